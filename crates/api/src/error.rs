@@ -1,0 +1,144 @@
+use std::collections::HashMap;
+use std::fmt;
+
+use tonic::{Code, Status};
+use tonic_types::{ErrorDetails, StatusExt};
+
+const DOMAIN: &str = "weirgate";
+
+macro_rules! reasons {
+    ($($(#[$doc:meta])* $variant:ident = $name:literal, $code:ident, $http:literal;)*) => {
+        /// Why a call failed. Its name is stable, so programs can act on it.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[non_exhaustive]
+        pub enum Reason {
+            $($(#[$doc])* $variant,)*
+        }
+
+        impl Reason {
+            #[doc(hidden)]
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            /// The name on the wire, such as `NO_SUCH_STREAM`.
+            pub fn name(self) -> &'static str {
+                match self { $(Self::$variant => $name,)* }
+            }
+
+            fn code(self) -> Code {
+                match self { $(Self::$variant => Code::$code,)* }
+            }
+
+            #[doc(hidden)]
+            pub fn http_status(self) -> u16 {
+                match self { $(Self::$variant => $http,)* }
+            }
+        }
+    };
+}
+
+reasons! {
+    /// A name, setting, position or input cannot be used as given.
+    InvalidArgument = "INVALID_ARGUMENT", InvalidArgument, 400;
+    /// A record or request is over its limit.
+    TooLarge = "TOO_LARGE", InvalidArgument, 413;
+    /// No stream has that name.
+    NoSuchStream = "NO_SUCH_STREAM", NotFound, 404;
+    /// The stream has no partition of that number.
+    NoSuchPartition = "NO_SUCH_PARTITION", NotFound, 404;
+    /// The stream has no group of that name.
+    NoSuchGroup = "NO_SUCH_GROUP", NotFound, 404;
+    /// The server has no such call or route.
+    NoSuchCall = "NO_SUCH_CALL", Unimplemented, 404;
+    /// A stream of that name exists.
+    StreamExists = "STREAM_EXISTS", AlreadyExists, 409;
+    /// A group of that name exists.
+    GroupExists = "GROUP_EXISTS", AlreadyExists, 409;
+    /// The group exists, with another order.
+    OrderDiffers = "ORDER_DIFFERS", FailedPrecondition, 409;
+    /// The offset is before the partition's start or after its end.
+    OffsetOutOfRange = "OFFSET_OUT_OF_RANGE", OutOfRange, 400;
+    /// A drain cannot end without an operator.
+    Stuck = "STUCK", FailedPrecondition, 409;
+    /// There are as many of something as there may be.
+    LimitReached = "LIMIT_REACHED", ResourceExhausted, 429;
+    /// The server's disk is full.
+    DiskFull = "DISK_FULL", ResourceExhausted, 507;
+    /// A write failed after some of its records were, or may have been, written.
+    PartlyWritten = "PARTLY_WRITTEN", Internal, 500;
+    /// Stored bytes cannot be read.
+    Damaged = "DAMAGED", DataLoss, 500;
+    /// The server's disk failed in some other way.
+    StorageFailed = "STORAGE_FAILED", Internal, 500;
+    /// The call was not carried out, and can be made again.
+    Unavailable = "UNAVAILABLE", Unavailable, 503;
+    /// The call was cut off, and may or may not have been carried out.
+    Interrupted = "INTERRUPTED", Aborted, 503;
+    /// Anything else, such as a reason that only a later version knows.
+    Unknown = "UNKNOWN", Unknown, 500;
+}
+
+/// A failed call. Its text names the cause and the next step.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Error {
+    reason: Reason,
+    message: String,
+}
+
+impl Error {
+    #[doc(hidden)]
+    pub fn new(reason: Reason, message: impl Into<String>) -> Self {
+        Self { reason, message: message.into() }
+    }
+
+    #[doc(hidden)]
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::new(Reason::InvalidArgument, message)
+    }
+
+    /// What kind of failure this is.
+    pub fn reason(&self) -> Reason {
+        self.reason
+    }
+
+    /// Whether the cause is a lost connection or a server that is starting or stopping.
+    pub fn is_transient(&self) -> bool {
+        matches!(self.reason, Reason::Unavailable | Reason::Interrupted)
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+#[doc(hidden)]
+impl From<Error> for Status {
+    fn from(Error { reason, message }: Error) -> Self {
+        let details = ErrorDetails::with_error_info(reason.name(), DOMAIN, HashMap::new());
+        // Both travel in headers, whose size peers limit.
+        Self::with_error_details(reason.code(), crate::text::cut(&message, 2000), details)
+    }
+}
+
+#[doc(hidden)]
+impl From<Status> for Error {
+    fn from(status: Status) -> Self {
+        if let Some(info) = status.get_details_error_info() {
+            let known = Reason::ALL.iter().find(|reason| reason.name() == info.reason);
+            return Self::new(known.copied().unwrap_or(Reason::Unknown), status.message());
+        }
+        // What has no details came from gRPC itself.
+        match status.code() {
+            Code::Unimplemented => Self::new(Reason::NoSuchCall, "the server does not know this call; upgrade it"),
+            Code::OutOfRange => Self::new(Reason::TooLarge, status.message()),
+            _ => {
+                let causes = std::iter::successors(Some(&status as &dyn std::error::Error), |error| error.source());
+                let cause = causes.skip(1).last().map_or(status.message().into(), ToString::to_string);
+                Self::new(Reason::Interrupted, format!("the connection to the server broke ({cause})"))
+            }
+        }
+    }
+}

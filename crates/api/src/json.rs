@@ -1,0 +1,133 @@
+//! The JSON that scripts and workers read. Fields may be added, but none is renamed or removed.
+
+use std::io::Write;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use serde_json::{Value, json};
+
+use crate::text::Named;
+use crate::{Group, Record, Stream};
+
+/// How keys, values and header values are written.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum BytesAs {
+    /// As strings, unless they are not UTF-8.
+    #[default]
+    Auto,
+    Base64,
+}
+
+impl Named for BytesAs {
+    const NAMES: &'static [(Self, &'static str)] = &[(Self::Auto, "auto"), (Self::Base64, "base64")];
+}
+
+pub fn write_string(out: &mut Vec<u8>, text: &str) {
+    serde_json::to_writer(out, text).expect("writing to memory cannot fail");
+}
+
+fn write_bytes(out: &mut Vec<u8>, bytes: Option<&[u8]>, style: BytesAs) {
+    match bytes.map(|bytes| (bytes, str::from_utf8(bytes), style)) {
+        None => out.extend_from_slice(b"null"),
+        Some((_, Ok(text), BytesAs::Auto)) => write_string(out, text),
+        Some((bytes, ..)) => drop(write!(out, r#"{{"base64":"{}"}}"#, BASE64_STANDARD.encode(bytes))),
+    }
+}
+
+/// Writes a record's fields without the braces, so that a caller can add its own.
+pub fn write_record_fields(out: &mut Vec<u8>, stream: &str, partition: u32, record: &Record, style: BytesAs) {
+    out.extend_from_slice(br#""stream":"#);
+    write_string(out, stream);
+    let (offset, timestamp) = (record.offset, record.timestamp());
+    let _ = write!(out, r#","partition":{partition},"offset":{offset},"timestamp":{timestamp},"key":"#);
+    write_bytes(out, record.key.as_deref(), style);
+    out.extend_from_slice(br#","headers":["#);
+    for (index, header) in record.headers.iter().enumerate() {
+        out.extend_from_slice(if index == 0 { b"[" } else { b",[" });
+        write_string(out, &header.name);
+        out.push(b',');
+        write_bytes(out, header.value.as_deref(), style);
+        out.push(b']');
+    }
+    out.extend_from_slice(br#"],"value":"#);
+    write_bytes(out, record.value.as_deref(), style);
+}
+
+fn bytes(bytes: Option<&[u8]>) -> Value {
+    let mut text = Vec::new();
+    write_bytes(&mut text, bytes, BytesAs::Auto);
+    serde_json::from_slice(&text).unwrap_or_default()
+}
+
+fn unless_empty(text: &str) -> Option<&str> {
+    Some(text).filter(|text| !text.is_empty())
+}
+
+pub fn stream(stream: &Stream) -> Value {
+    let partitions = stream.partitions.iter().map(|partition| {
+        let mut fields = json!({"partition": partition.partition, "start": partition.start, "end": partition.end});
+        if let Some(error) = unless_empty(&partition.error) {
+            fields["error"] = error.into();
+        }
+        fields
+    });
+    json!({
+        "stream": stream.stream,
+        "id": stream.id,
+        "file_size": stream.settings.unwrap_or_default().file_size,
+        "partitions": partitions.collect::<Value>(),
+    })
+}
+
+pub fn group(group: &Group) -> Value {
+    let (progress, settings) = (group.progress.unwrap_or_default(), group.settings.clone().unwrap_or_default());
+    let top_keys = group.top_keys.iter().map(|key| {
+        json!({
+            "key": bytes(key.key.as_deref()),
+            "partition": key.partition,
+            "offset": key.offset,
+            "state": key.state().name(),
+            "waiting": key.waiting,
+            "attempt": key.attempt,
+            "error": unless_empty(&key.error),
+            "retry_in_ms": key.retry_in_ms,
+        })
+    });
+    let partitions = group.partitions.iter().map(|partition| {
+        json!({
+            "partition": partition.partition,
+            "floor": partition.floor,
+            "end": partition.end,
+            "lag": partition.progress.unwrap_or_default().lag,
+            "condition": partition.condition().name(),
+            "reason": unless_empty(&partition.reason),
+        })
+    });
+    json!({
+        "stream": group.stream,
+        "group": group.group,
+        "lag": progress.lag,
+        "runnable": progress.runnable,
+        "running": progress.running,
+        "delayed": progress.delayed,
+        "held": progress.held,
+        "dead": progress.dead,
+        "lost": progress.lost,
+        "readers": group.readers,
+        "paused": group.paused,
+        "oldest_age_ms": group.oldest_age_ms.unwrap_or(0),
+        "last_error": unless_empty(&group.last_error),
+        "top_keys": top_keys.collect::<Value>(),
+        "partitions": partitions.collect::<Value>(),
+        "settings": {
+            "order": settings.order().name(),
+            "attempts": settings.attempts.filter(|attempts| *attempts > 0),
+            "backoff_ms": settings.backoff_ms,
+            "lease_ms": settings.lease_ms,
+            "on_failure": settings.on_failure().name(),
+            "dead_letter": settings.dead_letter,
+            "on_loss": settings.on_loss().name(),
+            "partition_in_flight": settings.partition_in_flight,
+        },
+    })
+}

@@ -1,0 +1,47 @@
+//! Limits that a client must keep to. docs/limits.md lists them all.
+
+use crate::{Error, Reason};
+
+/// A record's key, value and headers together.
+pub const RECORD_BYTES: usize = 4 << 20;
+/// One gRPC message, or one JSON request.
+pub const MESSAGE_BYTES: usize = 16 << 20;
+/// A worker's error, as it is kept.
+pub const ERROR_BYTES: usize = 1 << 10;
+pub const PARTITIONS: u32 = 100_000;
+const STREAM_NAME_LEN: usize = 249;
+const GROUP_NAME_LEN: usize = 100;
+
+/// Kafka's rules; and names that start with two underscores are weirgate's own.
+pub fn check_stream_name(name: &str) -> Result<(), Error> {
+    check_name("stream", name, STREAM_NAME_LEN, "._-")?;
+    if name == "." || name == ".." || name.starts_with("__") {
+        return Err(Error::invalid(format!("the stream name {name:?} is reserved; choose another")));
+    }
+    Ok(())
+}
+
+pub fn check_group_name(name: &str) -> Result<(), Error> {
+    check_name("group", name, GROUP_NAME_LEN, "_-")
+}
+
+fn check_name(kind: &str, name: &str, max_len: usize, marks: &str) -> Result<(), Error> {
+    if (1..=max_len).contains(&name.len()) && name.chars().all(|c| c.is_ascii_alphanumeric() || marks.contains(c)) {
+        return Ok(());
+    }
+    let shown = crate::text::cut(name, 60);
+    Err(Error::invalid(format!(
+        "{shown:?} is not a {kind} name; use 1 to {max_len} ASCII letters, digits and the marks {marks}"
+    )))
+}
+
+pub fn check_record_size(size: usize) -> Result<(), Error> {
+    if size <= RECORD_BYTES {
+        return Ok(());
+    }
+    let message = format!(
+        "a record of {size} bytes is over the limit of {}; split it, or store it elsewhere and send a link",
+        crate::text::size(RECORD_BYTES as u64)
+    );
+    Err(Error::new(Reason::TooLarge, message))
+}

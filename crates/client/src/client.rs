@@ -1,0 +1,102 @@
+use tonic::transport::Channel;
+use tonic::{Response, Status};
+use weirgate_api::groups_client::GroupsClient;
+use weirgate_api::streams_client::StreamsClient;
+use weirgate_api::{CreateStreamRequest, Mark, ProduceRequest, limits};
+
+use crate::dial::{self, Backoff, Dial};
+use crate::{Error, Group, NewRecord, Reason, Result, Subscribe};
+
+/// A call that was not carried out is made again this often, which covers a change of server.
+const TRIES: u32 = 4;
+/// Records are sent in requests of about this size.
+const REQUEST_BYTES: usize = 1 << 20;
+
+/// A connection to weirgate. Clones share it.
+#[derive(Clone)]
+pub struct Client {
+    channel: Channel,
+}
+
+/// What [`Client::produce`] wrote.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Produced {
+    /// How many records.
+    pub records: u64,
+    /// Names the last record written to each partition.
+    pub mark: String,
+}
+
+impl Client {
+    /// Takes a URL such as `http://127.0.0.1:7420`, or a comma-separated list to fail over among.
+    /// It connects when first used, and must be made inside a Tokio runtime.
+    pub fn new(servers: &str) -> Result<Self> {
+        Ok(Self::with_dial(dial::tcp(servers)?))
+    }
+
+    /// Makes a stream. It fails with [`Reason::StreamExists`] if there is one of that name.
+    pub async fn create_stream(&self, stream: &str, partitions: u32) -> Result<()> {
+        let request = CreateStreamRequest { stream: stream.into(), partitions: Some(partitions), settings: None };
+        self.call(request, |request| async { self.streams().create_stream(request).await }).await.map(drop)
+    }
+
+    /// Writes records in order, and returns once all are durable. A missing stream is made, with one partition.
+    ///
+    /// They are sent about a megabyte at a time, so after an error the earlier ones may have been written.
+    pub async fn produce(&self, stream: &str, records: impl IntoIterator<Item = NewRecord>) -> Result<Produced> {
+        let (mut records, mut count, mut mark) = (records.into_iter().peekable(), 0, Mark::default());
+        while records.peek().is_some() {
+            let mut request = ProduceRequest { stream: stream.into(), create: true, ..ProduceRequest::default() };
+            let mut bytes = 0;
+            while let Some(NewRecord(record)) = records.next_if(|_| bytes < REQUEST_BYTES) {
+                limits::check_record_size(record.size())?;
+                bytes += record.size() + 32;
+                request.records.push(record);
+            }
+            let response = self.call(request, |request| async { self.streams().produce(request).await }).await?;
+            count += response.records;
+            mark.merge(response.mark.parse()?);
+        }
+        Ok(Produced { records: count, mark: mark.to_string() })
+    }
+
+    /// Prepares to read a stream in order, by itself.
+    pub fn subscribe(&self, stream: &str) -> Subscribe {
+        Subscribe::new(self.clone(), stream)
+    }
+
+    /// Prepares to share a stream with the other readers of a group.
+    pub fn group(&self, stream: &str, group: &str) -> Group {
+        Group::new(self.clone(), stream, group)
+    }
+}
+
+#[doc(hidden)]
+impl Client {
+    pub fn with_dial(dial: Dial) -> Self {
+        Self { channel: dial::channel(dial) }
+    }
+
+    pub fn streams(&self) -> StreamsClient<Channel> {
+        StreamsClient::new(self.channel.clone()).max_decoding_message_size(4 * limits::MESSAGE_BYTES)
+    }
+
+    pub fn groups(&self) -> GroupsClient<Channel> {
+        GroupsClient::new(self.channel.clone()).max_decoding_message_size(4 * limits::MESSAGE_BYTES)
+    }
+
+    /// Makes a call, and makes it again only if it is known not to have been carried out.
+    pub async fn call<R: Clone, T, F>(&self, request: R, call: impl Fn(R) -> F) -> Result<T, Error>
+    where
+        F: Future<Output = Result<Response<T>, Status>>,
+    {
+        let mut backoff = Backoff::default();
+        loop {
+            match call(request.clone()).await.map_err(dial::explain) {
+                Err(error) if error.reason() == Reason::Unavailable && backoff.tries() < TRIES => backoff.wait().await,
+                result => return result.map(Response::into_inner),
+            }
+        }
+    }
+}

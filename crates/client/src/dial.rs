@@ -1,0 +1,123 @@
+//! Opens connections, and tells a call that never left from one that may have been carried out.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use futures::future::BoxFuture;
+use futures::{FutureExt, TryFutureExt};
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
+use tonic::Status;
+use tonic::transport::{Channel, Endpoint};
+
+use crate::{Error, Reason, Result};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+/// A server that does not answer a ping for this long is taken for gone.
+const PING_TIMEOUT: Duration = Duration::from_secs(10);
+const WINDOW_BYTES: u32 = 8 << 20;
+
+pub trait Connection: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Connection for T {}
+
+/// Called for the first connection, and again whenever one is lost.
+pub type Dial = Arc<dyn Fn() -> BoxFuture<'static, Result<Box<dyn Connection>>> + Send + Sync>;
+
+pub fn channel(dial: Dial) -> Channel {
+    Endpoint::from_static("http://localhost")
+        .initial_stream_window_size(WINDOW_BYTES)
+        .initial_connection_window_size(4 * WINDOW_BYTES)
+        .max_frame_size(1 << 20)
+        .http2_keep_alive_interval(PING_TIMEOUT / 2)
+        .keep_alive_timeout(PING_TIMEOUT)
+        .connect_with_connector_lazy(tower::service_fn(move |_| dial().map_ok(TokioIo::new)))
+}
+
+/// Tries each of a comma-separated list of servers, starting after the one last used.
+pub fn tcp(servers: &str) -> Result<Dial> {
+    let addresses: Arc<[String]> = servers.split(',').map(|url| address(url.trim())).collect::<Result<_>>()?;
+    let next = Arc::new(AtomicUsize::new(0));
+    Ok(Arc::new(move || {
+        let (addresses, next) = (addresses.clone(), next.clone());
+        async move {
+            let mut failures = Vec::new();
+            for _ in 0..addresses.len() {
+                let address = &addresses[next.fetch_add(1, Relaxed) % addresses.len()];
+                match connect(address).await {
+                    Ok(stream) => return Ok(Box::new(stream) as Box<dyn Connection>),
+                    Err(error) => failures.push(format!("{address} ({})", error.kind())),
+                }
+            }
+            let message = format!(
+                "cannot reach a server at {}; start one with `weirgate serve`, \
+                 name another with --server, or use --data DIR to need none",
+                failures.join(" or ")
+            );
+            Err(Error::new(Reason::Unavailable, message))
+        }
+        .boxed()
+    }))
+}
+
+async fn connect(address: &str) -> std::io::Result<TcpStream> {
+    let stream = tokio::time::timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await??;
+    stream.set_nodelay(true)?;
+    Ok(stream)
+}
+
+fn address(url: &str) -> Result<String> {
+    let uri = url.parse::<http::Uri>().ok();
+    let plain =
+        uri.as_ref().filter(|uri| uri.scheme_str().is_none_or(|scheme| scheme == "http") && uri.path().len() <= 1);
+    let address = plain.and_then(http::Uri::authority).and_then(|authority| match authority.port() {
+        Some(port) => Some(format!("{}:{port}", authority.host())),
+        None => (authority.as_str() == authority.host()).then(|| format!("{authority}:7420")),
+    });
+    address.ok_or_else(|| Error::invalid(format!("{url:?} is not a server's address; write it as http://HOST:PORT")))
+}
+
+pub fn explain(status: Status) -> Error {
+    for cause in std::iter::successors(std::error::Error::source(&status), |cause| cause.source()) {
+        if let Some(error) = cause.downcast_ref::<Error>() {
+            return error.clone();
+        }
+        let was_refused = |error: &h2::Error| {
+            error.is_remote() && (error.is_go_away() || error.reason() == Some(h2::Reason::REFUSED_STREAM))
+        };
+        if cause.downcast_ref().is_some_and(hyper::Error::is_canceled) || cause.downcast_ref().is_some_and(was_refused)
+        {
+            return Error::new(Reason::Unavailable, "the server closed the connection; check that it is running");
+        }
+    }
+    status.into()
+}
+
+/// Waits between tries to reach a server: briefly at first, and never for long.
+#[derive(Default)]
+pub struct Backoff {
+    tries: u32,
+}
+
+impl Backoff {
+    pub async fn wait(&mut self) {
+        let longest = (10u64 << self.tries.min(6)).min(500);
+        self.tries += 1;
+        tokio::time::sleep(Duration::from_millis(fastrand::u64(longest / 2..=longest))).await;
+    }
+
+    pub fn tries(&self) -> u32 {
+        self.tries
+    }
+}
+
+#[test]
+fn addresses() {
+    for (url, expected) in [("http://db:1/", "db:1"), ("db:1", "db:1"), ("http://[::1]", "[::1]:7420")] {
+        assert_eq!(address(url).unwrap(), expected);
+    }
+    for url in ["", "https://db:1", "http://db:1/v1", "http://db:99999", "a b"] {
+        assert!(address(url).is_err(), "{url}");
+    }
+}

@@ -1,0 +1,103 @@
+//! Carries an inbox's messages, across any number of connections.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use futures::StreamExt;
+use tokio::sync::mpsc;
+use tonic::Streaming;
+use weirgate_api::{Join, ReadRequest, ReadResponse};
+
+use crate::dial::{self, Backoff};
+use crate::reader::Shared;
+use crate::subscription::ended_early;
+use crate::{Client, Result};
+
+pub struct Driver {
+    pub client: Client,
+    pub join: Join,
+    pub shared: Arc<Shared>,
+}
+
+pub struct Call {
+    requests: mpsc::Sender<ReadRequest>,
+    responses: Streaming<ReadResponse>,
+}
+
+impl Driver {
+    pub async fn connect(&self) -> Result<Call> {
+        let (requests, mut queue) = mpsc::channel(2);
+        let join = ReadRequest { join: Some(self.join.clone()), ..ReadRequest::default() };
+        let outgoing =
+            futures::stream::iter([join]).chain(futures::stream::poll_fn(move |context| queue.poll_recv(context)));
+        let mut responses = self.client.groups().read(outgoing).await.map_err(dial::explain)?.into_inner();
+        responses.message().await.map_err(dial::explain)?.ok_or_else(ended_early)?;
+        Ok(Call { requests, responses })
+    }
+
+    /// Ends when the reader has left, or on an error that is not transient.
+    pub async fn run(&self, mut call: Result<Call>) -> Result<()> {
+        let mut backoff = Backoff::default();
+        loop {
+            let result = match call {
+                Ok(call) => {
+                    if std::mem::take(&mut backoff).tries() > 3 {
+                        tracing::info!("the server is back");
+                    }
+                    self.converse(call).await
+                }
+                Err(error) => Err(error),
+            };
+            match result {
+                Err(error) if error.is_transient() && backoff.tries() == 3 => {
+                    tracing::warn!("{error}. Trying again until it is back")
+                }
+                Err(error) if error.is_transient() => {}
+                result => return result,
+            }
+            if backoff.tries() > 0 && self.shared.is_stopping.load(Relaxed) && self.shared.inbox.lock().is_settled() {
+                return Ok(());
+            }
+            backoff.wait().await;
+            call = self.connect().await;
+        }
+    }
+
+    async fn converse(&self, Call { requests, mut responses }: Call) -> Result<()> {
+        let shared = &self.shared;
+        shared.inbox.lock().handle_connected();
+        loop {
+            let mut room = requests.try_reserve().ok();
+            let deadline = {
+                let mut inbox = shared.inbox.lock();
+                while room.is_some()
+                    && let Some(request) = inbox.poll_request(shared.now())
+                {
+                    room.take().into_iter().zip([request]).for_each(|(room, request)| room.send(request));
+                    room = requests.try_reserve().ok();
+                }
+                if inbox.has_left() {
+                    break;
+                }
+                inbox.poll_deadline().filter(|_| room.is_some())
+            };
+            tokio::select! {
+                response = responses.message() => {
+                    let response = response.map_err(dial::explain)?.ok_or_else(ended_early)?;
+                    let (mut inbox, now) = (shared.inbox.lock(), shared.now());
+                    response.seats.into_iter().for_each(|response| inbox.handle_response(now, response));
+                    if inbox.has_work() {
+                        shared.work.notify_one();
+                    }
+                }
+                () = shared.news.notified() => {}
+                Ok(_) = requests.reserve(), if room.is_none() => {}
+                () = shared.sleep_until(deadline.unwrap_or(0)), if deadline.is_some() => {}
+            }
+        }
+        // The server ends the call once it has taken in all that was sent.
+        drop(requests);
+        while let Ok(Some(_)) = responses.message().await {}
+        Ok(())
+    }
+}

@@ -1,0 +1,102 @@
+//! Records that one handler or worker has taken, to run one after another.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use crate::inbox::{Inbox, Outcome, Span};
+use crate::reader::Shared;
+use crate::{Record, Verdict};
+
+/// Quick handlers report this often, rather than after each record.
+const REPORT_EVERY: Duration = Duration::from_millis(1);
+
+/// Dropping it reports its acks, and gives back the rest untried. Its work must have stopped by then.
+pub struct Job {
+    shared: Arc<Shared>,
+    /// What has no verdict. Those from `acked_from` up to it are acked and not yet reported.
+    rest: Span,
+    acked_from: usize,
+    timed_from: Instant,
+    last_started: Instant,
+}
+
+impl Job {
+    pub(crate) fn new(shared: Arc<Shared>, rest: Span) -> Self {
+        let now = Instant::now();
+        Self { shared, acked_from: rest.range.start, rest, timed_from: now, last_started: now }
+    }
+
+    /// The record to run now. `None` if none is left, the lease is over, or the reader is stopping.
+    #[inline]
+    pub fn start_next(&mut self) -> Option<Record> {
+        self.last_started = Instant::now();
+        let has_lease = self.shared.millis_at(self.last_started) < self.rest.deadline();
+        self.rest.first().filter(|_| has_lease && !self.shared.is_stopping.load(Relaxed))
+    }
+
+    /// All that has no verdict, in an order in which it may run.
+    pub fn records(&self) -> impl Iterator<Item = Record> {
+        self.rest.range.clone().map(|index| Record { batch: self.rest.batch.clone(), index })
+    }
+
+    /// Gives the verdict on the running record. An ack waits for [`Self::report`].
+    #[inline]
+    pub fn settle(&mut self, verdict: Verdict) {
+        match verdict.0 {
+            None => self.rest.range.start += 1,
+            Some(failure) => self.end_run(Outcome::Failed(*failure)),
+        }
+    }
+
+    fn end_run(&mut self, outcome: Outcome) {
+        self.update(1, |inbox, rest| inbox.settle(rest.split_run(), outcome));
+    }
+
+    pub(crate) fn is_report_due(&self) -> bool {
+        self.last_started.saturating_duration_since(self.timed_from) >= REPORT_EVERY
+    }
+
+    /// Hands on the acks so far. Runs after the present one go back in line, so that none waits for a slow record.
+    pub fn report(&mut self) {
+        if self.acked_from < self.rest.range.start
+            || self.rest.batch.run_end(self.rest.range.start) < self.rest.range.end
+        {
+            let now = self.shared.now();
+            self.update(0, |inbox, rest| {
+                let run = rest.split_run();
+                inbox.untake(now, std::mem::replace(rest, run));
+            });
+        }
+    }
+
+    fn update(&mut self, failed: usize, change: impl FnOnce(&mut Inbox, &mut Span)) {
+        let acked = Span { batch: self.rest.batch.clone(), range: self.acked_from..self.rest.range.start };
+        let mut inbox = self.shared.inbox.lock();
+        if let records @ 1.. = acked.range.len() + failed {
+            let now = Instant::now();
+            inbox.timed(records, now - std::mem::replace(&mut self.timed_from, now));
+        }
+        inbox.settle(acked, Outcome::Acked);
+        change(&mut inbox, &mut self.rest);
+        self.acked_from = self.rest.range.start;
+        if inbox.has_work() {
+            self.shared.work.notify_one();
+        }
+        drop(inbox);
+        self.shared.news.notify_one();
+    }
+
+    /// Waits until the running record must stop, because its lease could not be renewed.
+    pub async fn lease_ending(&self) {
+        while self.shared.now() < self.rest.deadline() {
+            self.shared.sleep_until(self.rest.deadline()).await;
+        }
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        self.update(0, |inbox, rest| inbox.settle(rest.clone(), Outcome::Untried));
+    }
+}

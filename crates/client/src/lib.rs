@@ -1,0 +1,50 @@
+//! The Rust client for weirgate. A handler is one async closure and a concurrency; leases, resends
+//! and reconnects are done for it.
+//!
+//! ```no_run
+//! use weirgate_client::{Client, NewRecord, Verdict};
+//!
+//! # async fn example() -> Result<(), weirgate_client::Error> {
+//! let client = Client::new("http://127.0.0.1:7420")?;
+//! client.produce("orders", [NewRecord::new(r#"{"total":12.5}"#).key("c-7")]).await?;
+//!
+//! let billing = client.group("orders", "billing");
+//! billing.work(64, async |order| match order.value() {
+//!     Some(_) => Verdict::ack(),
+//!     None => Verdict::reject("the order is empty"),
+//! }).await?;
+//! # Ok(()) }
+//! ```
+
+mod client;
+mod dial;
+mod drain;
+mod driver;
+mod group;
+mod inbox;
+mod job;
+mod reader;
+mod record;
+mod subscription;
+mod verdict;
+
+pub use client::{Client, Produced};
+pub use drain::Drained;
+pub use group::{Group, OnFailure, Order};
+pub use record::{NewRecord, Record};
+pub use subscription::{Subscribe, Subscription};
+pub use verdict::Verdict;
+pub use weirgate_api::{Error, Reason};
+
+/// The result of a call to the server.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// For weirgate's own crates. Any release may change it.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::dial::{Connection, Dial};
+    pub use crate::drain::Drain;
+    pub use crate::inbox::{Inbox, Outcome, Span};
+    pub use crate::job::Job;
+    pub use crate::reader::Reader;
+}

@@ -1,0 +1,165 @@
+//! One reader of a group: an inbox, a task that keeps it connected, and those who take work from it.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
+use weirgate_api::Join;
+
+use crate::driver::Driver;
+use crate::inbox::{Inbox, Millis};
+use crate::job::Job;
+use crate::{Client, Error, Reason, Result};
+
+/// How long leaving waits for the server to confirm the last verdicts.
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub struct Shared {
+    pub inbox: Mutex<Inbox>,
+    /// Wakes one taker, which wakes the next if it leaves work behind.
+    pub work: Notify,
+    /// Wakes the driver.
+    pub news: Notify,
+    pub is_stopping: AtomicBool,
+    stopped: Notify,
+    started: Instant,
+}
+
+impl Shared {
+    #[inline]
+    pub fn millis_at(&self, instant: Instant) -> Millis {
+        let elapsed = instant.saturating_duration_since(self.started);
+        elapsed.as_secs() * 1000 + u64::from(elapsed.subsec_millis())
+    }
+
+    pub fn now(&self) -> Millis {
+        self.millis_at(Instant::now())
+    }
+
+    pub async fn sleep_until(&self, time: Millis) {
+        tokio::time::sleep(Duration::from_millis(time.saturating_sub(self.now()))).await;
+    }
+
+    pub fn stop(&self) {
+        self.is_stopping.store(true, Relaxed);
+        self.inbox.lock().close();
+        self.stopped.notify_waiters();
+        self.work.notify_waiters();
+        self.news.notify_one();
+    }
+}
+
+pub struct Reader {
+    shared: Arc<Shared>,
+    /// Set when the driver has ended.
+    ending: watch::Receiver<Option<Result<()>>>,
+    driver: tokio::task::AbortHandle,
+}
+
+impl Reader {
+    /// Joins a group that exists. `join.reader` must be chosen at random.
+    pub async fn join(client: &Client, join: Join, concurrency: usize) -> Result<Self> {
+        let shared = Arc::new(Shared {
+            inbox: Mutex::new(Inbox::new(&join.stream, concurrency)),
+            work: Notify::new(),
+            news: Notify::new(),
+            is_stopping: AtomicBool::new(false),
+            stopped: Notify::new(),
+            started: Instant::now(),
+        });
+        let driver = Driver { client: client.clone(), join, shared: shared.clone() };
+        let call = driver.connect().await;
+        if let Err(error) = &call
+            && !error.is_transient()
+        {
+            return Err(error.clone());
+        }
+        let (ended, ending) = watch::channel(None);
+        let driver = tokio::spawn(async move {
+            ended.send_replace(Some(driver.run(call).await));
+            driver.shared.stop();
+        });
+        Ok(Self { shared, ending, driver: driver.abort_handle() })
+    }
+
+    /// Waits for one run of records; with `many`, for several if they have been quick.
+    /// `None` once the reader is stopping. Safe to cancel.
+    pub async fn next_job(&self, many: bool) -> Option<Job> {
+        let shared = &self.shared;
+        loop {
+            let mut work = pin!(shared.work.notified());
+            {
+                let mut inbox = shared.inbox.lock();
+                let had_work = inbox.has_work();
+                let span = inbox.take(shared.now(), many);
+                // Taking can also give back records whose lease has ended.
+                if span.is_some() && inbox.has_credit_to_give() || span.is_none() && had_work {
+                    shared.news.notify_one();
+                }
+                if let Some(span) = span {
+                    if inbox.has_work() {
+                        shared.work.notify_one();
+                    }
+                    return Some(Job::new(shared.clone(), span));
+                }
+                if shared.is_stopping.load(Relaxed) {
+                    return None;
+                }
+                work.as_mut().enable();
+            }
+            work.await;
+        }
+    }
+
+    /// Starts nothing new, and gives back what has not started.
+    pub fn stop(&self) {
+        self.shared.stop();
+    }
+
+    pub async fn stopping(&self) {
+        let stopped = self.shared.stopped.notified();
+        if !self.shared.is_stopping.load(Relaxed) {
+            stopped.await;
+        }
+    }
+
+    /// Waits for an error that no reconnecting can mend, such as the group's deletion.
+    pub async fn failure(&self) -> Error {
+        match self.ended().await {
+            Err(error) => error,
+            Ok(()) => std::future::pending().await,
+        }
+    }
+
+    async fn ended(&self) -> Result<()> {
+        let mut ending = self.ending.clone();
+        let ended = ending.wait_for(Option::is_some).await.ok().and_then(|result| result.clone());
+        ended.unwrap_or_else(|| Err(Error::new(Reason::Unknown, "the reader's task has ended")))
+    }
+
+    /// Waits until the last verdicts are confirmed, and leaves the group. Drop all jobs first.
+    pub async fn leave(&self) -> Result<()> {
+        self.stop();
+        tokio::time::timeout(LEAVE_TIMEOUT, self.ended()).await.unwrap_or_else(|_| {
+            let message = "the server did not confirm the last verdicts, so those records may run again";
+            if self.shared.inbox.lock().is_settled() { Ok(()) } else { Err(Error::new(Reason::Interrupted, message)) }
+        })
+    }
+}
+
+impl Drop for Reader {
+    /// The driver gets a while to hand back what is held, so that no one waits for the lease.
+    fn drop(&mut self) {
+        self.stop();
+        let driver = self.driver.clone();
+        if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+            runtime.spawn(async move {
+                tokio::time::sleep(LEAVE_TIMEOUT).await;
+                driver.abort();
+            });
+        }
+    }
+}

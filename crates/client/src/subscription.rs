@@ -1,0 +1,118 @@
+use std::sync::Arc;
+
+use bytes::Bytes;
+use tonic::Streaming;
+use weirgate_api::{Span, SubscribeRequest, SubscribeResponse};
+
+use crate::dial::{self, Backoff};
+use crate::record::Batch;
+use crate::{Client, Error, Reason, Record, Result};
+
+/// Says what to read. [`Subscribe::start`] begins.
+#[must_use]
+pub struct Subscribe {
+    client: Client,
+    request: SubscribeRequest,
+}
+
+impl Subscribe {
+    pub(crate) fn new(client: Client, stream: &str) -> Self {
+        Self { client, request: SubscribeRequest { stream: stream.into(), ..SubscribeRequest::default() } }
+    }
+
+    /// `start` (the default), `end`, `end-N`, an offset, `@2026-01-31T09:00:00Z` or `@-2h`.
+    pub fn from(mut self, position: &str) -> Self {
+        self.request.from = position.into();
+        self
+    }
+
+    /// Only this partition.
+    pub fn partition(mut self, partition: u32) -> Self {
+        self.request.partition = Some(partition);
+        self
+    }
+
+    /// Only records with this key.
+    pub fn key(mut self, key: impl Into<Bytes>) -> Self {
+        self.request.key = Some(key.into());
+        self
+    }
+
+    /// Ends after what the stream holds at the start, rather than following it.
+    pub fn drain(mut self) -> Self {
+        self.request.drain = true;
+        self
+    }
+
+    /// Returns once the position is fixed, so a record written after that is not missed.
+    pub async fn start(self) -> Result<Subscription> {
+        let stream = self.request.stream.as_str().into();
+        let mut subscription = Subscription { client: self.client, request: self.request, stream, call: None };
+        subscription.open().await?;
+        Ok(subscription)
+    }
+}
+
+/// Reads each partition in order. If the server goes away it waits, and goes on where it was.
+pub struct Subscription {
+    client: Client,
+    /// Kept up to date, so that making it again resumes.
+    request: SubscribeRequest,
+    stream: Arc<str>,
+    call: Option<Streaming<SubscribeResponse>>,
+}
+
+impl Subscription {
+    /// The next records, all of one partition; or `None` when a drain has ended. Safe to cancel.
+    pub async fn next(&mut self) -> Result<Option<Vec<Record>>> {
+        let mut backoff = Backoff::default();
+        loop {
+            match self.receive().await {
+                Ok(Some(records)) if records.is_empty() => {}
+                Err(error) if error.is_transient() => {
+                    if backoff.tries() == 3 {
+                        tracing::warn!("{error}. Trying again until it is back");
+                    }
+                    self.call = None;
+                    backoff.wait().await;
+                }
+                result => return result,
+            }
+        }
+    }
+
+    /// How many offsets are left of a drain.
+    #[doc(hidden)]
+    pub fn remaining(&self) -> u64 {
+        self.request.resume.iter().map(|span| span.end().saturating_sub(span.next)).sum()
+    }
+
+    async fn open(&mut self) -> Result<()> {
+        let client = &self.client;
+        let mut call =
+            client.call(self.request.clone(), |request| async { client.streams().subscribe(request).await }).await?;
+        let first = call.message().await.map_err(dial::explain)?.ok_or_else(ended_early)?;
+        (self.request.stream_id, self.request.resume) = (first.stream_id, first.spans);
+        self.call = Some(call);
+        Ok(())
+    }
+
+    async fn receive(&mut self) -> Result<Option<Vec<Record>>> {
+        let Some(call) = &mut self.call else { return self.open().await.map(|()| Some(Vec::new())) };
+        let Some(SubscribeResponse { partition, records, next, .. }) = call.message().await.map_err(dial::explain)?
+        else {
+            return if self.request.drain && self.remaining() == 0 { Ok(None) } else { Err(ended_early()) };
+        };
+        let spans = &mut self.request.resume;
+        match spans.binary_search_by_key(&partition, |span| span.partition) {
+            Ok(at) => spans[at].next = next,
+            Err(at) => spans.insert(at, Span { partition, next, end: None }),
+        }
+        let batch = Arc::new(Batch { stream: self.stream.clone(), partition, records, ..Batch::default() });
+        Ok(Some((0..batch.records.len()).map(|index| Record { batch: batch.clone(), index }).collect()))
+    }
+}
+
+pub fn ended_early() -> Error {
+    Error::new(Reason::Interrupted, "the server ended the call")
+}

@@ -1,0 +1,85 @@
+//! What a dispatcher asks its node to do.
+
+use weirgate_api::{SeatResponse, seat_response};
+
+use crate::{Letter, Link, Parcel};
+
+#[derive(Debug)]
+pub enum Action {
+    Send(Link, Reply),
+    /// Answered by [`crate::Dispatcher::handle_found_bounds`].
+    FindBounds(Errand),
+    /// Answered by [`crate::Dispatcher::handle_read`].
+    Read(Errand, u64),
+    /// Read these redriven records, by their first offsets. Answered by [`crate::Dispatcher::handle_letters`].
+    FetchLetters(Errand, Vec<(u64, Letter)>),
+    /// Write these dead letters. Answered by [`crate::Dispatcher::handle_buried`].
+    Bury(Errand, Vec<Burial>),
+}
+
+/// Comes back with the answer. One from before a seek is ignored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Errand {
+    pub(crate) generation: u64,
+    pub(crate) purpose: Purpose,
+}
+
+/// One errand of each purpose runs at a time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Bounds,
+    Scan,
+    Sweep,
+    Letters,
+    Burial,
+}
+
+#[derive(Debug)]
+pub struct Reply {
+    pub(crate) seat: u64,
+    pub(crate) epoch: u64,
+    pub(crate) content: Content,
+}
+
+#[derive(Debug)]
+pub(crate) enum Content {
+    Message(seat_response::Message),
+    Records(Parcel),
+}
+
+impl Reply {
+    /// About how much memory it holds beyond its own size.
+    pub fn size(&self) -> usize {
+        match &self.content {
+            Content::Message(seat_response::Message::Confirm(confirm)) => size_of_val(&*confirm.refused),
+            Content::Message(_) => 0,
+            Content::Records(parcel) => parcel.bytes,
+        }
+    }
+
+    /// Decodes any records, which is best done away from the dispatcher's thread.
+    pub fn into_response(self, partition: u32) -> SeatResponse {
+        let message = match self.content {
+            Content::Message(message) => message,
+            Content::Records(parcel) => seat_response::Message::Grant(parcel.into_grant()),
+        };
+        SeatResponse { partition, seat: self.seat, epoch: self.epoch, message: Some(message) }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Burial {
+    pub offset: u64,
+    pub attempts: u32,
+    pub error: String,
+    /// Where its content is, if it was redriven.
+    pub letter: Option<Letter>,
+}
+
+/// A record that is in neither list is asked for again.
+#[derive(Debug, Default)]
+pub struct Buried {
+    pub written: Vec<u64>,
+    /// The log no longer has these.
+    pub gone: Vec<u64>,
+}

@@ -1,0 +1,136 @@
+//! Fills a reader's credit with the oldest runnable records.
+
+use weirgate_api::{NO_KEY_ID, Note};
+
+use super::Dispatcher;
+use crate::action::Content;
+use crate::offsets;
+use crate::seats::Phase;
+use crate::{Action, Credit, Link, Millis, Parcel, Reply};
+
+/// A grant ends once it is this large, or refers to twice as much in chunks.
+const GRANT_BYTES: usize = 256 << 10;
+
+impl Dispatcher {
+    fn room_in_flight(&self) -> u64 {
+        self.settings.in_flight.saturating_sub(self.seats.all().map(|seat| seat.held()).sum())
+    }
+
+    pub(super) fn may_grant(&self) -> bool {
+        self.may_read() && !self.waits_for_old_seats() && self.room_in_flight() > 0
+    }
+
+    /// How many runs could be granted now, at most.
+    pub fn grantable(&self, now: Millis) -> u64 {
+        let ready = self.work.keys.ready() + self.work.loose.ready();
+        match self.work.outage.is_on() {
+            _ if ready == 0 || !self.may_grant() => 0,
+            true => self.work.outage.next_probe_at().is_some_and(|time| time <= now).into(),
+            false => ready,
+        }
+    }
+
+    /// Makes one grant within `credit`, and gives what that used. A reader with no seat is offered one.
+    pub fn offer(&mut self, now: Millis, link: Link, credit: Credit) -> Option<Credit> {
+        if credit.runs == 0 || credit.bytes == 0 || self.grantable(now) == 0 {
+            return None;
+        }
+        let Some(id) = self.seats.of_reader(link.reader) else {
+            self.invite(now, link);
+            return None;
+        };
+        let seat = self.seats.get(id)?;
+        let has_joined = matches!(seat.phase, Phase::Active(ticket) if ticket <= self.outbox.counted);
+        // A seat that has stopped renewing would only hold the records up.
+        if !has_joined || seat.link != Some(link) || seat.expires < now + self.settings.lease / 3 {
+            return None;
+        }
+        let parcel = if self.work.outage.is_on() { self.pack_probe(id) } else { self.pack(id, credit) };
+        let used = Credit { runs: parcel.runs, bytes: parcel.bytes, ..credit };
+        (parcel.records > 0).then(|| self.send(link, id, parcel)).map(|()| used)
+    }
+
+    fn pack(&mut self, seat: u64, credit: Credit) -> Parcel {
+        let (max_records, max_bytes) = (self.room_in_flight(), credit.bytes.min(GRANT_BYTES));
+        let suspects = Some(&*self.ledger.lost_twice).filter(|suspects| !suspects.is_empty());
+        let has_room = |parcel: &Parcel| parcel.records < max_records && parcel.bytes < max_bytes;
+        let goes_on = |parcel: &Parcel, length: usize, neighbours: [u64; 2]| {
+            let has_suspect =
+                suspects.is_some_and(|suspects| neighbours.iter().any(|offset| suspects.contains(*offset)));
+            length < credit.run_length && has_room(parcel) && !has_suspect
+        };
+        let (keys, loose) = (&mut self.work.keys, &mut self.work.loose);
+        let (mut parcel, mut chunk_bytes) = (Parcel::default(), 0);
+        while parcel.runs < credit.runs && has_room(&parcel) && chunk_bytes < 2 * GRANT_BYTES {
+            match (keys.first_ready(seat), loose.first_ready()) {
+                (None, None) => break,
+                (Some((offset, key)), other) if other.is_none_or(|other| offset < other) => {
+                    keys.take_run(key, &mut parcel, goes_on)
+                }
+                (keyed, _) => {
+                    let (before, chunks) = (keyed.map_or(u64::MAX, |(offset, _)| offset), parcel.loose.len());
+                    let records = (credit.runs - parcel.runs).min(max_records - parcel.records);
+                    loose.take(before, records, max_bytes - parcel.bytes, &mut parcel);
+                    chunk_bytes += parcel.loose[chunks..].iter().map(|(chunk, _)| chunk.size()).sum::<usize>();
+                }
+            }
+        }
+        parcel
+    }
+
+    /// One fresh record, which is not charged; or, when none is left, a failed one, which is.
+    fn pack_probe(&mut self, seat: u64) -> Parcel {
+        let work = &self.work;
+        let ready = || work.keys.all_ready(seat).chain(work.loose.all_ready().map(|offset| (offset, NO_KEY_ID)));
+        let fresh = work.outage.choose(ready().filter(|(offset, _)| !self.ledger.troubles.contains_key(offset)));
+        let failed = || ready().min().filter(|_| !work.errands.is_reading());
+        let mut parcel = Parcel::default();
+        if let Some((offset, key)) = fresh.or_else(failed) {
+            self.work.outage.probe_with(offset, fresh.is_none());
+            match key {
+                NO_KEY_ID => self.work.loose.take_one(offset, &mut parcel),
+                _ => self.work.keys.take_run(key, &mut parcel, |_, _, _| false),
+            }
+        }
+        parcel
+    }
+
+    /// In an outage with nothing to probe with, lets go of one record whose retry is due.
+    pub(super) fn prepare_probe(&mut self, now: Millis) {
+        let work = &self.work;
+        let is_on_its_way = |offset| self.ledger.troubles.get(&offset).is_some_and(|trouble| trouble.released);
+        if work.outage.next_probe_at().is_some_and(|time| time <= now)
+            && work.keys.ready() + work.loose.ready() == 0
+            && !work.errands.is_reading()
+            && !work.outage.candidate.is_some_and(is_on_its_way)
+            && let Some(&(_, offset)) = work.retries.first().filter(|(due, _)| *due <= now)
+        {
+            self.work.outage.candidate = Some(offset);
+            self.release(offset);
+        }
+    }
+
+    fn send(&mut self, link: Link, id: u64, mut parcel: Parcel) {
+        let Some(seat) = self.seats.get_mut(id) else { return };
+        seat.keyed.extend(parcel.keyed.iter().map(|(key, record)| (record.offset, *key)));
+        seat.loose |= &offsets::from_unsorted(parcel.loose_offsets().collect());
+
+        let (troubles, suspects) = (&self.ledger.troubles, &self.ledger.lost_twice);
+        if !troubles.is_empty() || !suspects.is_empty() {
+            let note = |(index, offset): (usize, u64)| {
+                let (failed, alone) =
+                    (troubles.get(&offset).map_or(0, |trouble| trouble.attempts), suspects.contains(offset));
+                (failed > 0 || alone).then_some(Note { index: index as u32, attempt: failed.saturating_add(1), alone })
+            };
+            parcel.notes = parcel.offsets().enumerate().filter_map(note).collect();
+        }
+
+        let is_watched = self.left_to_watch > 0;
+        if is_watched {
+            self.left_to_watch = self.left_to_watch.saturating_sub(parcel.records);
+            self.ledger.watched.add(&offsets::from_unsorted(parcel.offsets().collect()));
+        }
+        let grant = Action::Send(link, Reply { seat: id, epoch: self.epoch, content: Content::Records(parcel) });
+        if is_watched { self.outbox.push_after_commit(grant) } else { self.outbox.ready.push_back(grant) }
+    }
+}

@@ -1,0 +1,121 @@
+//! Dead letters: having them written, and running them again.
+
+use weirgate_api::{Error, Reason};
+use weirgate_log::{Chunk, RecordRef};
+
+use super::Dispatcher;
+use crate::action::Purpose;
+use crate::keys::Queued;
+use crate::ledger::Wait;
+use crate::offsets::{self, Offsets};
+use crate::{Action, Budget, Burial, Buried, Errand, Letter, Map, Millis};
+
+/// The most records in one errand.
+const BATCH: usize = 1024;
+/// The most redriven records that may be unfinished in one partition.
+const MAX_REDRIVING: usize = 200_000;
+
+impl Dispatcher {
+    fn awaits_burial(&self, offset: u64) -> bool {
+        self.ledger.troubles.get(&offset).is_some_and(|trouble| trouble.wait() == Wait::Burial)
+    }
+
+    pub(super) fn start_burials(&mut self, now: Millis) {
+        if !self.work.errands.can_start(Purpose::Burial, now) {
+            return;
+        }
+        let mut burials = Vec::new();
+        while burials.len() < BATCH
+            && let Some((_, offset)) = self.work.burials.pop_front_if(|(ticket, _)| *ticket <= self.outbox.counted)
+        {
+            burials.extend(self.ledger.troubles.get(&offset).map(|trouble| Burial {
+                offset,
+                attempts: trouble.attempts,
+                error: trouble.error.clone(),
+                letter: self.ledger.letters.get(&offset).cloned(),
+            }));
+        }
+        if !burials.is_empty() {
+            self.work.errands.burials = burials.iter().map(|burial| burial.offset).collect();
+            self.outbox.ready.push_back(Action::Bury(self.work.errands.start(Purpose::Burial), burials));
+        }
+    }
+
+    pub fn handle_buried(&mut self, now: Millis, errand: Errand, result: Result<Buried, String>) {
+        if !self.work.errands.finish(now, errand, result.as_ref().err().cloned()) {
+            return;
+        }
+        let Buried { written, gone } = result.unwrap_or_default();
+        let waiting =
+            |offsets: Vec<u64>| offsets.into_iter().filter(|offset| self.awaits_burial(*offset)).collect::<Offsets>();
+        let (written, gone) = (waiting(written), waiting(gone));
+        self.ledger.dead.add(&written);
+        self.ledger.head.dead_total += written.len();
+        self.ledger.head.lost += gone.len();
+        self.finish_waiting(&(written | gone));
+        for offset in std::mem::take(&mut self.work.errands.burials).into_iter().rev() {
+            if self.awaits_burial(offset) {
+                self.work.burials.push_front((0, offset));
+            }
+        }
+    }
+
+    /// Of these dead letters, by their records' first offsets, takes up to `limit` that have not been
+    /// redriven, and gives those offsets. With `dry_run` it only says which it would take.
+    pub fn redrive(&mut self, letters: Vec<(u64, Letter)>, limit: usize, dry_run: bool) -> Result<Vec<u64>, Error> {
+        let mut chosen = Offsets::new();
+        let is_new = |(offset, _): &(u64, Letter)| self.ledger.dead.contains(*offset) && chosen.insert(*offset);
+        let letters: Vec<_> = letters.into_iter().filter(is_new).take(limit).collect();
+        let taken: Vec<_> = letters.iter().map(|(offset, _)| *offset).collect();
+        if dry_run {
+            return Ok(taken);
+        }
+        if self.ledger.letters.len() + letters.len() > MAX_REDRIVING {
+            let message = format!(
+                "a partition may have {MAX_REDRIVING} redriven records at a time; let them finish, then redrive the rest"
+            );
+            return Err(Error::new(Reason::LimitReached, message));
+        }
+        self.ledger.dead.remove(&offsets::from_unsorted(taken.clone()));
+        for (offset, letter) in letters {
+            self.work.keys.add_letter(self.ledger.head.order(), offset, &letter, self.outbox.ticket());
+            self.ledger.letters.insert(offset, letter);
+        }
+        Ok(taken)
+    }
+
+    pub(super) fn start_fetching_letters(&mut self, now: Millis, budget: Budget) {
+        if !self.work.errands.can_start(Purpose::Letters, now) || self.buffered() >= 2 * budget.records {
+            return;
+        }
+        let offsets: Vec<_> = std::iter::from_fn(|| self.work.keys.next_wanted_letter()).take(BATCH).collect();
+        if !offsets.is_empty() {
+            let letters = offsets.iter().filter_map(|offset| Some((*offset, self.ledger.letters.get(offset)?.clone())));
+            self.outbox
+                .ready
+                .push_back(Action::FetchLetters(self.work.errands.start(Purpose::Letters), letters.collect()));
+            self.work.errands.letters = offsets;
+        }
+    }
+
+    /// Gives each letter's record as it first was, alone in a chunk, or `None` if the letter is gone. One left out is asked for again.
+    pub fn handle_letters(&mut self, now: Millis, errand: Errand, result: Result<Vec<(u64, Option<Chunk>)>, String>) {
+        if !self.work.errands.finish(now, errand, result.as_ref().err().cloned()) {
+            return;
+        }
+        let answers: Map<_, _> = result.unwrap_or_default().into_iter().collect();
+        let mut gone = Offsets::new();
+        for offset in std::mem::take(&mut self.work.errands.letters) {
+            let Some(letter) = self.ledger.letters.get(&offset) else { continue };
+            let answer = answers.get(&offset).map(|chunk| chunk.as_ref()?.records().next());
+            let record = answer.flatten().map(|record| Queued::copy_of(RecordRef { offset, ..record }));
+            self.work.keys.letter_arrived(self.ledger.head.order(), offset, letter, record);
+            let is_out = self.seats.all().any(|seat| seat.keyed.contains_key(&offset));
+            if matches!(answer, Some(None)) && !is_out {
+                gone.insert(offset);
+            }
+        }
+        self.ledger.head.lost += gone.len();
+        self.finish_waiting(&gone);
+    }
+}

@@ -1,0 +1,142 @@
+//! What an operator can do to a group.
+
+use weirgate_api::{NO_KEY_ID, Order, Seek};
+use weirgate_log::Bounds;
+
+use super::Dispatcher;
+use crate::keys::key_hash;
+use crate::ledger::{Trouble, Wait};
+use crate::seats::Phase;
+use crate::{Millis, Settings};
+
+#[derive(Clone, Debug)]
+pub enum Selection {
+    /// Keys are known here only under `order key`. Under the others this selects all.
+    Key(bytes::Bytes),
+    Offsets(Vec<u64>),
+    All,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verb {
+    Retry,
+    Skip,
+}
+
+impl Dispatcher {
+    /// Starts the group `group_id` at `floor`, in place of any other.
+    pub fn begin(&mut self, now: Millis, group_id: u64, floor: u64, settings: Settings) {
+        self.settings = settings;
+        self.ledger.begin(group_id, settings.order, floor);
+        self.last_error = None;
+        self.restart(now);
+    }
+
+    pub fn delete(&mut self, now: Millis) {
+        if self.ledger.group_id() != 0 {
+            self.begin(now, 0, 0, self.settings);
+        }
+    }
+
+    pub fn handle_settings(&mut self, now: Millis, settings: Settings) {
+        self.settings = settings;
+        if settings.order != self.ledger.head.order() {
+            self.ledger.reorder(settings.order);
+            self.restart(now);
+        }
+    }
+
+    /// `to` must be within `bounds`, which the log gave just now.
+    pub fn seek(&mut self, now: Millis, partition: u32, to: u64, bounds: Bounds, dry_run: bool) -> Seek {
+        let (from, finished) = (self.ledger.head.floor, &self.ledger.finished);
+        let skipped = to.saturating_sub(from) - finished.range_cardinality(..to);
+        let repeated = from.saturating_sub(to) + finished.range_cardinality(to..);
+        if !dry_run {
+            if self.ledger.head.shrunk_to.is_some() {
+                self.bounds = bounds;
+            }
+            self.ledger.seek(to);
+            self.restart(now);
+            self.handle_bounds(bounds);
+        }
+        Seek { partition, from, to, skipped, repeated }
+    }
+
+    fn restart(&mut self, now: Millis) {
+        self.seats.ids_where(|seat| seat.phase != Phase::Revoked).into_iter().for_each(|id| self.revoke(id));
+        self.rebuild_work(now);
+    }
+
+    /// The held and delayed records that `selection` names, in order.
+    pub fn select(&self, selection: &Selection) -> Vec<u64> {
+        let troubles = self.ledger.troubles.iter().filter(|(_, trouble)| trouble.wait() != Wait::Burial);
+        let mut offsets: Vec<u64> = match selection {
+            Selection::All => troubles.map(|(offset, _)| *offset).collect(),
+            Selection::Offsets(offsets) => {
+                let waits = |offset: &u64| {
+                    self.ledger.troubles.get(offset).is_some_and(|trouble| trouble.wait() != Wait::Burial)
+                };
+                offsets.iter().copied().filter(waits).collect()
+            }
+            Selection::Key(key) => {
+                let is_of_key =
+                    |trouble: &Trouble| self.settings.order != Order::Key || trouble.key == key_hash(Some(key));
+                troubles.filter(|(_, trouble)| is_of_key(trouble)).map(|(offset, _)| *offset).collect()
+            }
+        };
+        offsets.sort_unstable();
+        offsets.dedup();
+        offsets
+    }
+
+    /// Acts on those of `offsets` that wait, and gives their number, and the offsets that are running just now.
+    pub fn intervene(&mut self, verb: Verb, offsets: Vec<u64>) -> (u64, Vec<u64>) {
+        let (mut count, mut running) = (0, Vec::new());
+        for offset in self.select(&Selection::Offsets(offsets)) {
+            let Some(trouble) = self.ledger.troubles.get(&offset).cloned() else { continue };
+            let key_is_running = self.work.keys.get(trouble.key).is_some_and(|key| key.is_running());
+            let may_run = trouble.released && self.waits_for_old_seats();
+            if key_is_running || may_run || self.seats.all().any(|seat| seat.loose.contains(offset)) {
+                running.push(offset);
+                continue;
+            }
+            count += 1;
+            match verb {
+                // It is on its way already, and only stops showing as held.
+                Verb::Retry if trouble.released => {
+                    self.ledger.troubles.get_mut(offset).into_iter().for_each(|trouble| trouble.set_wait(Wait::Delayed))
+                }
+                Verb::Retry => {
+                    self.set_trouble(offset, Trouble { wait: Wait::Delayed.into(), released: true, ..trouble })
+                }
+                Verb::Skip => {
+                    if trouble.released {
+                        self.park_again(offset, trouble.key);
+                    }
+                    self.set_trouble(
+                        offset,
+                        Trouble { wait: Wait::Burial.into(), released: false, due: None, ..trouble },
+                    );
+                }
+            }
+        }
+        if verb == Verb::Retry && count > 0 {
+            // The operator has most likely mended the cause.
+            self.work.outage.end();
+        }
+        (count, running)
+    }
+
+    /// Takes a record that was let go of, and is not running, out of memory again.
+    fn park_again(&mut self, offset: u64, key: u64) {
+        let only = [offset].into();
+        if key == NO_KEY_ID {
+            self.work.loose.forget(&only);
+            self.work.loose.take_one(offset, &mut Default::default());
+            self.ledger.parked.add(&only);
+        } else {
+            self.work.keys.park_all(&mut self.ledger, key, offset);
+        }
+        self.work.scan.skip(&only);
+    }
+}

@@ -1,0 +1,255 @@
+//! Seats: how they begin, are renewed, outlast a connection or an owner, and end.
+
+use weirgate_api::{Claim, Confirm, Ended, NO_KEY_ID, Order, Recall, Report, Verdicts, seat_request, seat_response};
+
+use super::Dispatcher;
+use crate::ledger::SeatEntry;
+use crate::offsets::{self, Offsets};
+use crate::seats::{Phase, Seat};
+use crate::{Link, Millis};
+
+/// With no order, waiting for a missing reader only saves repeated work, so the wait is short.
+const UNORDERED_TAKEOVER: Millis = 3000;
+/// How many records are journaled as they are granted, after a reader and the node died together.
+const WATCHED_RECORDS: u64 = 100_000;
+
+impl Dispatcher {
+    /// A reader has connected, for the first time or again.
+    pub fn handle_attach(&mut self, link: Link) {
+        for id in self.seats.ids_where(|seat| seat.reader == link.reader) {
+            let Some(seat) = self.seats.get_mut(id) else { continue };
+            seat.link = Some(link);
+            match seat.phase {
+                Phase::Revoked => self.tell_ended(link, id),
+                Phase::Inherited => self.recall(id),
+                Phase::Recalled | Phase::Active(_) => {
+                    seat.phase = Phase::Recalled;
+                    self.recall(id);
+                }
+            }
+        }
+    }
+
+    /// The reader may still be working, so its seats keep their records until their leases end.
+    pub fn handle_detach(&mut self, now: Millis, link: Link) {
+        for id in self.seats.ids_where(|seat| seat.link == Some(link)) {
+            let never_had_a_lease = self.applied(id) == 0;
+            let Some(seat) = self.seats.get_mut(id) else { continue };
+            seat.link = None;
+            if never_had_a_lease && seat.phase == Phase::Recalled {
+                self.end_seat(now, id, false);
+            }
+        }
+    }
+
+    pub fn has_seat_of(&self, reader: u64) -> bool {
+        self.seats.all().any(|seat| seat.reader == reader)
+    }
+
+    /// The reader and all its workers are known to be dead, so its leases need not be waited out.
+    pub fn handle_gone(&mut self, now: Millis, reader: u64) {
+        for id in self.seats.ids_where(|seat| seat.reader == reader) {
+            self.end_seat(now, id, true);
+        }
+    }
+
+    pub fn handle_request(&mut self, now: Millis, link: Link, id: u64, message: seat_request::Message) {
+        self.end_lapsed_seats(now);
+        let Some(seat) = self.seats.get(id).filter(|seat| seat.reader == link.reader) else {
+            if !matches!(message, seat_request::Message::Leave(_)) {
+                self.tell_ended(link, id);
+            }
+            return;
+        };
+        match (message, seat.phase) {
+            _ if seat.link != Some(link) => {}
+            (seat_request::Message::Leave(_), _) => self.end_seat(now, id, false),
+            (_, Phase::Revoked) => {}
+            (seat_request::Message::Report(report), phase) => self.take_report(now, id, phase, report),
+            (seat_request::Message::Verdicts(batch), Phase::Active(_))
+                if batch.sequence == self.applied(id).wrapping_add(1) =>
+            {
+                self.take_batches(now, id, &[batch]);
+            }
+            // Its report will hold this batch too.
+            (seat_request::Message::Verdicts(_), _) => {}
+        }
+    }
+
+    pub(super) fn invite(&mut self, now: Millis, link: Link) {
+        // Random, so that no two owners give out one id; and 53 bits, so that any JSON reader keeps it.
+        let id = self.random.u64(1..1 << 53);
+        let lease = self.settings.lease;
+        self.seats.insert(id, Seat { link: Some(link), ..Seat::new(link.reader, Phase::Recalled, now + lease) });
+        self.ledger.seats.insert(id, SeatEntry { reader: link.reader, lease, applied: 0, revoked: false });
+        self.recall(id);
+    }
+
+    pub(super) fn recall(&mut self, id: u64) {
+        if let Some(link) = self.seats.get(id).and_then(|seat| seat.link) {
+            let recall = seat_response::Message::Recall(Recall { applied: self.applied(id) });
+            self.outbox.ready.push_back(self.message(link, id, recall));
+        }
+    }
+
+    fn tell_ended(&mut self, link: Link, id: u64) {
+        self.outbox.push_after_commit(self.message(link, id, seat_response::Message::Ended(Ended {})));
+    }
+
+    fn applied(&self, id: u64) -> u64 {
+        self.ledger.seats.get(&id).map_or(0, |entry| entry.applied)
+    }
+
+    fn take_report(&mut self, now: Millis, id: u64, phase: Phase, report: Report) {
+        // A report of offsets past the known end is asked for again when the end moves.
+        if report.epoch != self.epoch || report.claims.iter().any(|claim| claim.offset >= self.end()) {
+            return;
+        }
+        let Report { batches, mut claims, .. } = report;
+        let applied = self.applied(id);
+        claims.retain(|claim| claim.settled_in == 0 || claim.settled_in > applied);
+        let open = offsets::from_unsorted(
+            claims.iter().filter(|claim| claim.settled_in == 0).map(|claim| claim.offset).collect(),
+        );
+        if phase == Phase::Inherited {
+            self.adopt(id, claims);
+        }
+        self.take_batches(now, id, &batches);
+        // A second report on one link may have crossed with grants, so only the first says what is held.
+        if let Some(seat) = self.seats.get_mut(id).filter(|_| !matches!(phase, Phase::Active(_))) {
+            seat.phase = Phase::Active(self.outbox.ticket());
+            let never_arrived = seat.offsets() - open;
+            self.take_back(id, &never_arrived);
+        }
+        if phase == Phase::Inherited {
+            self.finish_takeover(now, id);
+        }
+    }
+
+    /// Gives a seat the records that an earlier owner granted it. None has been read yet.
+    pub(super) fn adopt(&mut self, id: u64, mut claims: Vec<Claim>) {
+        // The order in which they ran, which a redriven record makes differ from that of offsets.
+        claims.sort_unstable_by_key(|claim| (claim.settled_in.wrapping_sub(1), claim.offset));
+        let mut taken: Offsets = self.seats.all().fold(Offsets::new(), |taken, seat| taken | seat.offsets());
+        let Some(seat) = self.seats.get_mut(id) else { return };
+        let mut adopted = Vec::new();
+        for Claim { offset, key_id, .. } in claims {
+            let is_open = !self.ledger.is_finished(offset) || self.ledger.letters.contains_key(&offset);
+            let waits = self.ledger.troubles.get(&offset).is_some_and(|trouble| !trouble.released);
+            if !is_open || waits || self.work.keys.is_blocked(key_id) || !taken.insert(offset) {
+                continue;
+            }
+            if key_id == NO_KEY_ID {
+                seat.loose.insert(offset);
+            } else {
+                seat.keyed.insert(offset, key_id);
+                self.work.keys.adopt(&mut self.ledger, key_id, offset);
+            }
+            adopted.push(offset);
+        }
+        let adopted = offsets::from_unsorted(adopted);
+        self.ledger.parked.remove(&adopted);
+        self.work.scan.skip(&adopted);
+        self.work.loose.forget(&adopted);
+    }
+
+    /// Applies the batches that are new, renews the lease, and confirms both once that has counted.
+    fn take_batches(&mut self, now: Millis, id: u64, batches: &[Verdicts]) {
+        let (mut applied, mut refused) = (self.applied(id), Vec::new());
+        for batch in batches {
+            if batch.sequence > applied {
+                applied = batch.sequence;
+                self.apply_verdicts(now, id, batch, &mut refused);
+            }
+        }
+        let (Some(seat), Some(entry)) = (self.seats.get_mut(id), self.ledger.seats.get_mut(id)) else { return };
+        // The reader counts from when it sent the batch, which was before now and before the commit.
+        seat.expires = seat.expires.max(now + self.settings.lease);
+        (entry.applied, entry.lease) = (applied, seat.expires - now);
+        if let Some(link) = seat.link {
+            let confirm = Confirm { sequence: applied, lease_ms: self.settings.lease, refused };
+            self.outbox.push_after_commit(self.message(link, id, seat_response::Message::Confirm(confirm)));
+        }
+    }
+
+    fn unordered_takeover_ends_at(&self) -> Option<Millis> {
+        (self.settings.order == Order::None && self.seats.any_in(Phase::Inherited))
+            .then_some(self.claimed_at + UNORDERED_TAKEOVER)
+    }
+
+    pub(super) fn seat_deadline(&self) -> Option<Millis> {
+        self.seats.all().map(|seat| seat.ends_at(self.settings.lease)).chain(self.unordered_takeover_ends_at()).min()
+    }
+
+    pub(super) fn end_lapsed_seats(&mut self, now: Millis) {
+        for id in self.seats.ids_where(|seat| seat.ends_at(self.settings.lease) <= now) {
+            self.end_seat(now, id, true);
+        }
+        if self.unordered_takeover_ends_at().is_some_and(|time| time <= now) {
+            for id in self.seats.ids_where(|seat| seat.phase == Phase::Inherited) {
+                self.takeover_was_blind = true;
+                self.revoke(id);
+                self.finish_takeover(now, id);
+            }
+        }
+    }
+
+    fn end_seat(&mut self, now: Millis, id: u64, died: bool) {
+        let Some(seat) = self.seats.get_mut(id) else { return };
+        let (held, link, was_inherited) = (seat.offsets(), seat.link, seat.phase == Phase::Inherited);
+        seat.phase = Phase::Recalled;
+        if died {
+            self.lose(now, id, &held);
+        } else {
+            self.take_back(id, &held);
+        }
+        if was_inherited {
+            self.takeover_was_blind |= died;
+            self.finish_takeover(now, id);
+        }
+        self.seats.remove(id);
+        self.ledger.seats.remove(id);
+        if let Some(link) = link.filter(|_| died) {
+            self.tell_ended(link, id);
+        }
+    }
+
+    /// Refuses a seat's verdicts from now on. It holds up ordered work until it leaves or its lease ends.
+    pub(super) fn revoke(&mut self, id: u64) {
+        let Some(seat) = self.seats.remove(id) else { return };
+        if seat.is_idle() {
+            self.ledger.seats.remove(id);
+        } else {
+            self.seats.insert(id, Seat { link: seat.link, ..Seat::new(seat.reader, Phase::Revoked, seat.expires) });
+            self.ledger.seats.get_mut(id).into_iter().for_each(|entry| entry.revoked = true);
+        }
+        if let Some(link) = seat.link {
+            self.tell_ended(link, id);
+        }
+    }
+
+    /// Once the last inherited seat, `id`, is accounted for, what none of them has was lost with a reader.
+    fn finish_takeover(&mut self, now: Millis, id: u64) {
+        if self.seats.any_in(Phase::Inherited) {
+            return;
+        }
+        let held = self.seats.all().fold(Offsets::new(), |held, seat| held | seat.offsets());
+        let started = self.ledger.started.iter().filter(|(offset, _)| !held.contains(**offset));
+        let started: Vec<_> =
+            started.map(|(offset, run)| Claim { offset: *offset, key_id: run.key, settled_in: 0 }).collect();
+        let killers: Offsets = started.iter().map(|claim| claim.offset).collect();
+        let unclaimed = (&*self.ledger.watched - held) | &killers;
+        if self.takeover_was_blind {
+            self.left_to_watch = WATCHED_RECORDS;
+            self.ledger.suspect(&unclaimed);
+            self.adopt(id, started);
+            self.lose(now, id, &killers);
+        }
+        self.ledger.came_back(&unclaimed);
+    }
+
+    /// Whether a reader may be running records that this owner does not know of.
+    pub(super) fn waits_for_old_seats(&self) -> bool {
+        self.seats.any_in(Phase::Inherited) || self.settings.order != Order::None && self.seats.any_in(Phase::Revoked)
+    }
+}

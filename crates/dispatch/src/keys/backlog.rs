@@ -1,0 +1,213 @@
+//! Parks a key's records as offsets, and queues them again as a sweep reads past them.
+
+use std::ops::Range;
+
+use weirgate_log::RecordRef;
+
+use super::{Key, KeyId, Keys, Lists, Queued};
+use crate::ledger::Backlog;
+use crate::{Ledger, Set, Ticket, offsets};
+
+impl Key {
+    #[inline]
+    fn push(&mut self, record: RecordRef<'_>) {
+        let record = Queued::copy_of(record);
+        self.bytes += record.cost();
+        self.queue.push_back(record);
+    }
+
+    /// The caller adds the offset to the ledger's parked set, in a batch.
+    fn park(&mut self, ledger: &mut Ledger, id: KeyId, offset: u64) {
+        self.has_backlog = true;
+        match ledger.backlogs.get_mut(id) {
+            Some(Backlog { from, last, count }) => {
+                (*from, *last, *count) = (offset.min(*from), offset.max(*last), *count + 1)
+            }
+            None => _ = ledger.backlogs.insert(id, Backlog { from: offset, last: offset, count: 1 }),
+        }
+    }
+
+    /// Parks all but the first `kept` records of the queue, and adds their offsets to `parked`.
+    fn evict(&mut self, ledger: &mut Ledger, id: KeyId, kept: usize, parked: &mut Vec<u64>) {
+        for (index, record) in self.queue.split_off(kept).into_iter().enumerate() {
+            if kept + index >= self.out {
+                self.bytes -= record.cost();
+            }
+            if !ledger.letters.contains_key(&record.offset) {
+                self.park(ledger, id, record.offset);
+                parked.push(record.offset);
+            }
+        }
+        self.out = self.out.min(kept);
+        self.queue.shrink_to_fit();
+    }
+}
+
+impl Lists {
+    pub(super) fn refresh_hunger(&mut self, id: KeyId, key: &Key) {
+        if key.has_backlog && !key.blocked && key.queue.len() == key.out {
+            self.turn += 1;
+            self.hungry.entry(id).or_insert(self.turn);
+        } else if !self.hungry.is_empty() {
+            self.hungry.remove(&id);
+        }
+    }
+}
+
+/// One read of parked records. A key takes from it only if that skips none of its own.
+pub struct Sweep {
+    range: Range<u64>,
+    /// What one key may have queued.
+    share: usize,
+    /// Keys that had to leave a record, and so can take no later one.
+    full: Set<KeyId>,
+}
+
+impl Keys {
+    /// Queues a record that is read for the first time. False if it must be parked.
+    #[inline]
+    pub fn admit(&mut self, ledger: &mut Ledger, id: KeyId, record: RecordRef<'_>) -> bool {
+        self.change(id, |key| {
+            let is_behind = |backlog: &Backlog| record.offset >= backlog.from;
+            let must_park = key.blocked || key.has_backlog && ledger.backlogs.get(&id).is_some_and(is_behind);
+            if must_park {
+                key.park(ledger, id, record.offset)
+            } else {
+                key.push(record)
+            }
+            !must_park
+        })
+    }
+
+    /// Takes back `offset` and the rest of its run, which it gives, and parks them with all behind them.
+    pub fn put_back(
+        &mut self,
+        ledger: &mut Ledger,
+        id: KeyId,
+        offset: u64,
+        ticket: Ticket,
+        parked: &mut Vec<u64>,
+    ) -> Vec<u64> {
+        self.change(id, |key| {
+            let out = key.queue.iter().take(key.out).map(|record| record.offset);
+            let returned: Vec<_> = out.skip_while(|other| *other != offset).collect();
+            if !returned.is_empty() {
+                key.evict(ledger, id, key.out - returned.len(), parked);
+                key.close_gate(ticket);
+            }
+            returned
+        })
+    }
+
+    /// Parks all that is queued of a key that is not running, and `first` even if it has not been read.
+    pub fn park_all(&mut self, ledger: &mut Ledger, id: KeyId, first: u64) {
+        let mut parked = Vec::new();
+        self.change(id, |key| {
+            key.drop_fetched_letter();
+            key.evict(ledger, id, 0, &mut parked);
+            if !parked.contains(&first) && !ledger.parked.contains(first) && !ledger.letters.contains_key(&first) {
+                key.park(ledger, id, first);
+                parked.push(first);
+            }
+        });
+        ledger.parked.add(&offsets::from_unsorted(parked));
+    }
+
+    /// Parks the long queues' tails, until all queues together fit in `budget`.
+    pub fn make_room(&mut self, ledger: &mut Ledger, budget: usize) {
+        let queued: Vec<_> = self.iter().filter(|(_, key)| key.bytes > 0).map(|(id, _)| id).collect();
+        let share = budget / queued.len().max(1);
+        let mut parked = Vec::new();
+        for id in queued {
+            self.change(id, |key| {
+                let mut bytes = 0;
+                let fits = |record: &&Queued| {
+                    bytes += record.cost();
+                    bytes <= share
+                };
+                // A key that can run keeps a record, or it would only have it read again.
+                let kept = (key.out + key.queue.iter().skip(key.out).take_while(fits).count()).max(1);
+                if kept < key.queue.len() {
+                    key.evict(ledger, id, kept, &mut parked);
+                }
+            });
+        }
+        ledger.parked.add(&offsets::from_unsorted(parked));
+    }
+
+    pub fn is_hungry(&self) -> bool {
+        !self.lists.hungry.is_empty()
+    }
+
+    /// Where the next sweep should read, below `before`. Going to the lowest offset lets one pass
+    /// serve all keys; going to the key that has waited longest keeps a long pass from starving it.
+    pub fn sweep_start(&mut self, ledger: &mut Ledger, before: u64, lowest: bool) -> Option<u64> {
+        loop {
+            let hungry = self.lists.hungry.iter().filter_map(|(id, turn)| Some((ledger.backlogs.get(id)?.from, *turn)));
+            let reachable = hungry.filter(|(from, _)| *from < before);
+            let (from, _) = reachable.min_by_key(|(from, turn)| if lowest { *from } else { *turn })?;
+            let next = offsets::starting_at(&ledger.parked, from).next().unwrap_or(before).min(before);
+            if next == from {
+                return Some(from);
+            }
+            self.advance_backlogs(ledger, from..next, &Set::default());
+        }
+    }
+
+    pub fn begin_sweep(&self, range: Range<u64>, flowing_keys: usize, budget: usize) -> Sweep {
+        Sweep { range, share: budget / flowing_keys.max(1), full: Set::default() }
+    }
+
+    /// Queues a parked record, if its key can take it. The caller then unparks the offset.
+    #[inline]
+    pub fn sweep_up(&mut self, ledger: &mut Ledger, sweep: &mut Sweep, id: KeyId, record: RecordRef<'_>) -> bool {
+        let Some(backlog) = ledger.backlogs.get(&id) else {
+            // Only a reader that misreported a key gets here. The next sweep serves the record.
+            sweep.full.insert(id);
+            self.change(id, |key| key.park(ledger, id, record.offset));
+            return false;
+        };
+        if backlog.from < sweep.range.start || sweep.full.contains(&id) {
+            return false;
+        }
+        let share = sweep.share;
+        let taken = self.change(id, |key| {
+            let has_room = !key.blocked && (key.bytes == 0 || key.bytes < share);
+            has_room.then(|| key.push(record)).is_some()
+        });
+        if let Some(backlog) = ledger.backlogs.get_mut(id) {
+            backlog.from = record.offset;
+            backlog.count = backlog.count.saturating_sub(taken.into());
+        }
+        if !taken {
+            sweep.full.insert(id);
+        }
+        taken
+    }
+
+    /// The sweep got as far as `end`.
+    pub fn end_sweep(&mut self, ledger: &mut Ledger, sweep: Sweep, end: u64) {
+        self.advance_backlogs(ledger, sweep.range.start..end.min(sweep.range.end), &sweep.full);
+    }
+
+    /// No key whose backlog starts in `passed` has a parked record there, apart from those `left`.
+    pub fn advance_backlogs(&mut self, ledger: &mut Ledger, passed: Range<u64>, left: &Set<KeyId>) {
+        let mut ended = Vec::new();
+        for (id, backlog) in ledger.backlogs.iter_mut_unrecorded() {
+            if passed.contains(&backlog.from) && !left.contains(id) {
+                backlog.from = passed.end;
+                if backlog.from > backlog.last {
+                    ended.push(*id);
+                } else if let Some(turn) = self.lists.hungry.get_mut(id) {
+                    self.lists.turn += 1;
+                    *turn = self.lists.turn;
+                }
+            }
+        }
+        for id in ended {
+            ledger.backlogs.remove(id);
+            self.lists.hungry.remove(&id);
+            self.change(id, |key| key.has_backlog = false);
+        }
+    }
+}

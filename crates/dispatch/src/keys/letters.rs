@@ -1,0 +1,116 @@
+//! Redriven records. Each runs by itself under its key, and is read from its dead letter.
+
+use std::collections::BTreeSet;
+
+use weirgate_api::{NO_KEY_ID, Order};
+
+use super::{Key, KeyId, Keys, Queued, key_hash, key_id};
+use crate::{Letter, Ticket};
+
+#[derive(Default)]
+pub struct Letters {
+    offsets: BTreeSet<u64>,
+    next: Next,
+}
+
+#[derive(Default)]
+enum Next {
+    #[default]
+    Unknown,
+    Asked,
+    Fetched(Queued),
+}
+
+impl Letters {
+    /// The offset of the next to run, if it has been fetched.
+    pub(super) fn next_or_ask(&mut self, ask: impl FnOnce()) -> Option<u64> {
+        match &self.next {
+            Next::Fetched(record) => return Some(record.offset),
+            Next::Asked => {}
+            Next::Unknown => {
+                self.next = Next::Asked;
+                ask();
+            }
+        }
+        None
+    }
+}
+
+impl Key {
+    pub fn letters(&self) -> u64 {
+        self.letters.as_ref().map_or(0, |letters| letters.offsets.len() as u64)
+    }
+
+    /// Puts the fetched letter, if there is one, at the front of the queue.
+    #[inline]
+    pub(super) fn queue_letter(&mut self) -> bool {
+        let Some(letters) = &mut self.letters else { return false };
+        if let Next::Fetched(record) = std::mem::take(&mut letters.next) {
+            self.queue.push_front(record);
+        }
+        true
+    }
+
+    pub(super) fn drop_fetched_letter(&mut self) {
+        if let Some(letters) = &mut self.letters
+            && let Next::Fetched(record) = &letters.next
+        {
+            self.bytes -= record.cost();
+            letters.next = Next::Unknown;
+        }
+    }
+
+    #[inline]
+    pub(super) fn remove_letter(&mut self, offset: u64) {
+        if self.letters.as_mut().is_some_and(|letters| letters.offsets.remove(&offset) && letters.offsets.is_empty()) {
+            self.letters = None;
+        }
+    }
+}
+
+/// A letter that is in no order still gets a key, of its own, to wait under.
+fn letter_key(order: Order, offset: u64, letter: &Letter) -> KeyId {
+    match key_id(order, || letter.key_hash) {
+        NO_KEY_ID => key_hash(Some(&offset.to_be_bytes())).rotate_left(1),
+        id => id,
+    }
+}
+
+impl Keys {
+    pub fn add_letter(&mut self, order: Order, offset: u64, letter: &Letter, ticket: Ticket) {
+        self.change(letter_key(order, offset, letter), |key| {
+            key.letters.get_or_insert_default().offsets.insert(offset);
+            key.close_gate(ticket);
+        });
+    }
+
+    /// For a letter that is finished while it is neither out nor fetched.
+    pub fn remove_letter(&mut self, order: Order, offset: u64, letter: &Letter) {
+        self.change(letter_key(order, offset, letter), |key| key.remove_letter(offset));
+    }
+
+    pub fn wants_letters(&self) -> bool {
+        !self.lists.wanting_letters.is_empty()
+    }
+
+    /// The offset of a letter to fetch. Each must be followed by [`Self::letter_arrived`].
+    pub fn next_wanted_letter(&mut self) -> Option<u64> {
+        loop {
+            let key = self.keys.get(&self.lists.wanting_letters.pop_front()?);
+            if let Some(offset) = key.and_then(|key| key.letters.as_ref()?.offsets.first()) {
+                return Some(*offset);
+            }
+        }
+    }
+
+    /// With no record, it is asked for again.
+    pub fn letter_arrived(&mut self, order: Order, offset: u64, letter: &Letter, record: Option<Queued>) {
+        self.change(letter_key(order, offset, letter), |key| {
+            if let Some(letters) = key.letters.as_mut().filter(|letters| matches!(letters.next, Next::Asked)) {
+                let record = record.filter(|_| key.out == 0 && !key.blocked && letters.offsets.contains(&offset));
+                key.bytes += record.as_ref().map_or(0, Queued::cost);
+                letters.next = record.map_or(Next::Unknown, Next::Fetched);
+            }
+        });
+    }
+}

@@ -1,0 +1,310 @@
+//! Records that are in order: a queue for each key that has unfinished records.
+//!
+//! A key's unfinished records are, in order: those that are out with a seat, those queued in
+//! memory, those parked in its backlog, and those not yet read. Redriven records go before all that wait.
+
+mod backlog;
+mod letters;
+
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, VecDeque};
+
+use weirgate_api::{NO_KEY_ID, Order};
+use weirgate_log::RecordRef;
+use xxhash_rust::xxh3::xxh3_64;
+
+use self::letters::Letters;
+use crate::parcel::{Parcel, RECORD_OVERHEAD};
+use crate::{Ledger, Map, Ticket};
+
+/// Two keys with one hash would share one order: slower for both, and wrong for neither.
+pub type KeyId = u64;
+
+const WHOLE_PARTITION: KeyId = 1;
+/// About what a key costs in memory, without its records.
+pub const KEY_BYTES: usize = 256;
+
+/// The journal stores these, so the function must never change.
+#[inline]
+pub fn key_hash(key: Option<&[u8]>) -> u64 {
+    key.map_or(NO_KEY_ID, |key| xxh3_64(key).max(1))
+}
+
+#[inline]
+pub fn key_id(order: Order, hash: impl FnOnce() -> u64) -> KeyId {
+    match order {
+        Order::Key | Order::Unspecified => hash(),
+        Order::Partition => WHOLE_PARTITION,
+        Order::None => NO_KEY_ID,
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Queued {
+    pub offset: u64,
+    pub timestamp: i64,
+    pub body: Box<[u8]>,
+}
+
+impl Queued {
+    pub fn copy_of(record: RecordRef<'_>) -> Self {
+        Self { offset: record.offset, timestamp: record.timestamp, body: record.body.0.into() }
+    }
+
+    fn cost(&self) -> usize {
+        self.body.len() + RECORD_OVERHEAD
+    }
+}
+
+#[derive(Default)]
+pub struct Key {
+    /// The first `out` of these are granted, and have given up their bodies.
+    queue: VecDeque<Queued>,
+    out: usize,
+    /// The cost of those that are not.
+    bytes: usize,
+    /// Until this has counted, only the favoured seat may have the key.
+    gate: Ticket,
+    favoured: Option<u64>,
+    /// The offset under which it is in the heap of ready keys.
+    listed: Option<u64>,
+    blocked: bool,
+    has_backlog: bool,
+    letters: Option<Box<Letters>>,
+}
+
+impl Key {
+    pub fn first(&self) -> Option<u64> {
+        self.queue.front().map(|record| record.offset)
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.out > 0
+    }
+
+    pub fn in_memory(&self) -> u64 {
+        self.queue.len() as u64
+    }
+
+    fn close_gate(&mut self, ticket: Ticket) {
+        (self.gate, self.favoured) = (ticket, None);
+    }
+}
+
+#[derive(Default)]
+pub struct Keys {
+    keys: Map<KeyId, Key>,
+    lists: Lists,
+    bytes: usize,
+    blocked: usize,
+}
+
+/// Which keys want what. All is derived from the keys, by [`Lists::refresh`].
+#[derive(Default)]
+struct Lists {
+    /// By first offset. An entry is stale unless its key is `listed` under it.
+    ready: BinaryHeap<Reverse<(u64, KeyId)>>,
+    ready_count: u64,
+    /// Keys to look at again once a ticket has counted.
+    cooling: VecDeque<(Ticket, KeyId)>,
+    /// Keys that have run out of queued records and have parked ones, each with its place in line.
+    hungry: Map<KeyId, u64>,
+    turn: u64,
+    /// Keys whose next redriven record must be fetched.
+    wanting_letters: VecDeque<KeyId>,
+    counted: Ticket,
+}
+
+impl Lists {
+    /// Must follow every change to a key. True if nothing is left of the key.
+    #[inline]
+    fn refresh(&mut self, id: KeyId, key: &mut Key) -> bool {
+        let next = match &mut key.letters {
+            _ if key.out > 0 || key.blocked => None,
+            Some(letters) => letters.next_or_ask(|| self.wanting_letters.push_back(id)),
+            None => key.first(),
+        };
+        if next != key.listed {
+            self.ready_count = self.ready_count + u64::from(next.is_some()) - u64::from(key.listed.is_some());
+            self.ready.extend(next.map(|offset| Reverse((offset, id))));
+            key.listed = next;
+        }
+        if key.has_backlog {
+            self.refresh_hunger(id, key);
+        }
+        let is_empty = key.queue.is_empty() && !key.has_backlog && !key.blocked && key.letters.is_none();
+        if is_empty && key.gate > self.counted {
+            self.cooling.push_back((key.gate, id));
+        }
+        is_empty && key.gate <= self.counted
+    }
+}
+
+impl Keys {
+    /// The keys that a ledger knows, with nothing in memory.
+    pub fn new(ledger: &Ledger, counted: Ticket) -> Self {
+        let mut keys = Self::default();
+        keys.lists.counted = counted;
+        for trouble in ledger.troubles.values().filter(|trouble| !trouble.released && trouble.key != NO_KEY_ID) {
+            keys.change(trouble.key, |key| key.blocked = true);
+        }
+        for id in ledger.backlogs.keys() {
+            keys.change(*id, |key| key.has_backlog = true);
+        }
+        for (offset, letter) in ledger.letters.iter() {
+            keys.add_letter(ledger.head.order(), *offset, letter, counted);
+        }
+        keys
+    }
+
+    #[inline]
+    fn change<T>(&mut self, id: KeyId, change: impl FnOnce(&mut Key) -> T) -> T {
+        let key = self.keys.entry(id).or_default();
+        let (bytes_before, was_blocked) = (key.bytes, key.blocked);
+        let result = change(key);
+        self.bytes = self.bytes + key.bytes - bytes_before;
+        self.blocked = self.blocked + usize::from(key.blocked) - usize::from(was_blocked);
+        if self.lists.refresh(id, key) {
+            self.keys.remove(&id);
+        }
+        result
+    }
+
+    pub fn get(&self, id: KeyId) -> Option<&Key> {
+        self.keys.get(&id)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (KeyId, &Key)> {
+        self.keys.iter().map(|(id, key)| (*id, key))
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub fn ready(&self) -> u64 {
+        self.lists.ready_count
+    }
+
+    pub fn blocked(&self) -> usize {
+        self.blocked
+    }
+
+    pub fn is_blocked(&self, id: KeyId) -> bool {
+        self.get(id).is_some_and(|key| key.blocked)
+    }
+
+    /// Whether no new record of the partition could be queued, under `order partition`.
+    pub fn partition_is_behind(&self) -> bool {
+        self.get(WHOLE_PARTITION).is_some_and(|key| key.blocked || key.has_backlog)
+    }
+
+    /// Whether `offset` is the first of its key's records that are out.
+    pub fn is_first_out(&self, id: KeyId, offset: u64) -> bool {
+        self.get(id).is_some_and(|key| key.out > 0 && key.first() == Some(offset))
+    }
+
+    /// The first offset and id of every key that `seat` could have now, in no order.
+    pub fn all_ready(&self, seat: u64) -> impl Iterator<Item = (u64, KeyId)> {
+        let is_open = move |key: &Key| key.gate <= self.lists.counted || key.favoured == Some(seat);
+        self.iter().filter(move |(_, key)| is_open(key)).filter_map(|(id, key)| Some((key.listed?, id)))
+    }
+
+    /// The key with the oldest record that `seat` could have now.
+    #[inline]
+    pub fn first_ready(&mut self, seat: u64) -> Option<(u64, KeyId)> {
+        let lists = &mut self.lists;
+        loop {
+            let Reverse((offset, id)) = *lists.ready.peek()?;
+            if let Some(key) = self.keys.get_mut(&id).filter(|key| key.listed == Some(offset)) {
+                if key.gate <= lists.counted || key.favoured == Some(seat) {
+                    return Some((offset, id));
+                }
+                key.listed = None;
+                lists.ready_count -= 1;
+                lists.cooling.push_back((key.gate, id));
+            }
+            lists.ready.pop();
+        }
+    }
+
+    /// Moves a run of a ready key into `parcel`: its first record, and more while `goes_on` says so.
+    /// `goes_on` is given the parcel so far, the length of the run, and the offsets of the last and next records.
+    #[inline]
+    pub fn take_run(&mut self, id: KeyId, parcel: &mut Parcel, goes_on: impl Fn(&Parcel, usize, [u64; 2]) -> bool) {
+        parcel.runs += 1;
+        self.change(id, |key| {
+            let is_letter = key.queue_letter();
+            while let Some(record) = key.queue.get_mut(key.out) {
+                let (offset, cost) = (record.offset, record.cost());
+                parcel.keyed.push((id, std::mem::replace(record, Queued { offset, ..Queued::default() })));
+                parcel.records += 1;
+                parcel.bytes += cost;
+                key.bytes -= cost;
+                key.out += 1;
+                if is_letter
+                    || !key.queue.get(key.out).is_some_and(|next| goes_on(parcel, key.out, [offset, next.offset]))
+                {
+                    break;
+                }
+            }
+        });
+    }
+
+    /// Takes an acked record off its key. False if an earlier one is unfinished.
+    #[inline]
+    pub fn ack(&mut self, id: KeyId, offset: u64, seat: u64, ticket: Ticket) -> bool {
+        let counted = self.lists.counted;
+        self.change(id, |key| {
+            if key.out == 0 || key.queue.pop_front_if(|first| first.offset == offset).is_none() {
+                return false;
+            }
+            key.out -= 1;
+            key.remove_letter(offset);
+            // What was given back must not return, even to the same seat, before that has counted.
+            key.favoured = (key.gate <= counted || key.favoured == Some(seat)).then_some(seat);
+            key.gate = ticket;
+            true
+        })
+    }
+
+    /// Notes that a seat has `offset`, from an earlier owner. Nothing of the key may be queued.
+    pub fn adopt(&mut self, ledger: &mut Ledger, id: KeyId, offset: u64) {
+        if ledger.parked.contains(offset)
+            && let Some(backlog) = ledger.backlogs.get_mut(id)
+        {
+            backlog.count = backlog.count.saturating_sub(1);
+        }
+        self.change(id, |key| {
+            key.queue.push_back(Queued { offset, ..Queued::default() });
+            key.out += 1;
+        });
+    }
+
+    /// A key is blocked only while nothing of it is in memory.
+    pub fn set_blocked(&mut self, id: KeyId, blocked: bool, ticket: Ticket) {
+        self.change(id, |key| {
+            key.blocked = blocked;
+            key.close_gate(ticket);
+        });
+    }
+
+    pub fn handle_counted(&mut self, counted: Ticket) {
+        self.lists.counted = counted;
+        for _ in 0..self.lists.cooling.len() {
+            let Some((_, id)) = self.lists.cooling.pop_front_if(|(gate, _)| *gate <= counted) else { break };
+            if self.keys.get_mut(&id).is_some_and(|key| self.lists.refresh(id, key)) {
+                self.keys.remove(&id);
+            }
+        }
+        if self.keys.is_empty() && self.lists.cooling.is_empty() {
+            // An idle partition keeps no memory from its busy times.
+            *self = Self { lists: Lists { counted, ..Lists::default() }, ..Self::default() };
+        }
+    }
+}
+
+#[test]
+fn key_hashes_are_pinned() {
+    assert_eq!([key_hash(None), key_hash(Some(b""))], [0, 0x2d06_8005_38d3_94c2]);
+}

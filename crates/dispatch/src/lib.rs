@@ -1,0 +1,37 @@
+//! Decides which reader gets which record of one group on one partition. Start at [`Dispatcher`].
+//!
+//! Invariant: a key's records are out with at most one seat, and go out in offset order.
+//! Invariant: a key moves to another seat only once the commit that freed it has counted.
+//! Invariant: a record is finished only by a verdict, a seek, or the log no longer having it.
+//!
+//! Nothing here does I/O or reads a clock, so the node and the simulation run the same code.
+
+mod action;
+mod dispatcher;
+mod keys;
+mod ledger;
+mod loose;
+mod offsets;
+mod outage;
+mod parcel;
+mod scan;
+mod seats;
+mod settings;
+
+pub use action::{Action, Burial, Buried, Errand, Reply};
+pub use dispatcher::{Dispatcher, Selection, Status, Verb};
+pub use keys::key_hash;
+pub use ledger::{Delta, Ledger, Letter};
+pub use parcel::{Parcel, to_record};
+pub use seats::{Credit, Link};
+pub use settings::{Budget, Settings};
+
+/// Milliseconds on a clock that never goes back, and that started from the time since 1970.
+pub type Millis = u64;
+
+/// Numbers a dispatcher's commits, from 1. What changes now goes into the next one.
+pub type Ticket = u64;
+
+/// Hashing is not seeded at random, so that a simulation can be replayed.
+type Map<K, V> = std::collections::HashMap<K, V, foldhash::fast::FixedState>;
+type Set<K> = std::collections::HashSet<K, foldhash::fast::FixedState>;

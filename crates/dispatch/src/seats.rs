@@ -1,0 +1,131 @@
+//! A reader's place at one partition: its lease and the records that it holds.
+
+use std::collections::BTreeMap;
+
+use weirgate_api::NO_KEY_ID;
+
+use crate::keys::KeyId;
+use crate::offsets::{self, Offsets};
+use crate::{Ledger, Map, Millis, Ticket};
+
+/// One connection of one reader.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Link {
+    pub reader: u64,
+    pub connection: u64,
+}
+
+/// What a reader will take, or what a grant used of that.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Credit {
+    pub runs: u64,
+    pub bytes: usize,
+    pub run_length: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    /// From an earlier owner, and not yet heard from: what it holds is unknown.
+    Inherited,
+    /// It owes a report on its present link.
+    Recalled,
+    /// It may have grants once this ticket, which holds its report, has counted.
+    Active(Ticket),
+    /// Its verdicts no longer count, but it may still be running records.
+    Revoked,
+}
+
+pub struct Seat {
+    pub reader: u64,
+    pub link: Option<Link>,
+    pub phase: Phase,
+    pub expires: Millis,
+    pub keyed: Map<u64, KeyId>,
+    pub loose: Offsets,
+}
+
+impl Seat {
+    pub fn new(reader: u64, phase: Phase, expires: Millis) -> Self {
+        Self { reader, link: None, phase, expires, keyed: Map::default(), loose: Offsets::new() }
+    }
+
+    pub fn held(&self) -> u64 {
+        self.keyed.len() as u64 + self.loose.len()
+    }
+
+    pub fn offsets(&self) -> Offsets {
+        offsets::from_unsorted(self.keyed.keys().copied().collect()) | &self.loose
+    }
+
+    pub fn key_of(&self, offset: u64) -> Option<KeyId> {
+        self.keyed.get(&offset).copied().or_else(|| self.loose.contains(offset).then_some(NO_KEY_ID))
+    }
+
+    /// Whether it is known to hold nothing.
+    pub fn is_idle(&self) -> bool {
+        matches!(self.phase, Phase::Recalled | Phase::Active(_)) && self.keyed.is_empty() && self.loose.is_empty()
+    }
+
+    /// An idle seat ends early, so that it costs no renewals and a next owner does not wait for it.
+    pub fn ends_at(&self, lease: Millis) -> Millis {
+        self.expires.saturating_sub(if self.is_idle() { lease / 2 } else { 0 })
+    }
+}
+
+#[derive(Default)]
+pub struct Seats {
+    seats: BTreeMap<u64, Seat>,
+    /// Each reader's seat that is not revoked.
+    by_reader: Map<u64, u64>,
+}
+
+impl Seats {
+    /// The last owner's leases cannot outlast their length, counted from the claim.
+    pub fn inherit(ledger: &Ledger, claimed_at: Millis) -> Self {
+        let mut seats = Self::default();
+        for (id, entry) in ledger.seats.iter() {
+            let phase = if entry.revoked { Phase::Revoked } else { Phase::Inherited };
+            seats.insert(*id, Seat::new(entry.reader, phase, claimed_at.saturating_add(entry.lease)));
+        }
+        seats
+    }
+
+    pub fn insert(&mut self, id: u64, seat: Seat) {
+        if seat.phase != Phase::Revoked {
+            self.by_reader.insert(seat.reader, id);
+        }
+        self.seats.insert(id, seat);
+    }
+
+    pub fn remove(&mut self, id: u64) -> Option<Seat> {
+        let seat = self.seats.remove(&id)?;
+        if self.of_reader(seat.reader) == Some(id) {
+            self.by_reader.remove(&seat.reader);
+        }
+        Some(seat)
+    }
+
+    pub fn of_reader(&self, reader: u64) -> Option<u64> {
+        self.by_reader.get(&reader).copied()
+    }
+
+    pub fn get(&self, id: u64) -> Option<&Seat> {
+        self.seats.get(&id)
+    }
+
+    pub fn get_mut(&mut self, id: u64) -> Option<&mut Seat> {
+        self.seats.get_mut(&id)
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Seat> {
+        self.seats.values()
+    }
+
+    pub fn ids_where(&self, wanted: impl Fn(&Seat) -> bool) -> Vec<u64> {
+        self.seats.iter().filter(|(_, seat)| wanted(seat)).map(|(id, _)| *id).collect()
+    }
+
+    pub fn any_in(&self, phase: Phase) -> bool {
+        self.all().any(|seat| seat.phase == phase)
+    }
+}

@@ -1,0 +1,190 @@
+use std::io::Read;
+
+use crate::*;
+
+const CLEAN: &str = "name,city,note\nZoë,Köln,\"a, \"\"b\"\"\"\nAl,€ town,007\n";
+const CLEAN_RECORDS: [(&str, &str); 2] = [
+    ("Zoë", r#"{"name":"Zoë","city":"Köln","note":"a, \"b\""}"#),
+    ("Al", r#"{"name":"Al","city":"€ town","note":"007"}"#),
+];
+
+fn keyed(fields: &str) -> Options {
+    Options { key_fields: fields.split_terminator(',').map(Into::into).collect(), ..Options::default() }
+}
+
+fn formatted(format: Format) -> Options {
+    Options { format: Some(format), ..Options::default() }
+}
+
+/// Gives one byte at a time, as a slow pipe might.
+struct Trickle<'a>(&'a [u8]);
+
+impl Read for Trickle<'_> {
+    fn read(&mut self, out: &mut [u8]) -> std::io::Result<usize> {
+        self.0.read(&mut out[..1])
+    }
+}
+
+fn read(input: impl Read, options: Options) -> Result<Vec<(String, String)>, String> {
+    let text = |bytes: Option<bytes::Bytes>| bytes.map_or("-".into(), |bytes| String::from_utf8_lossy(&bytes).into());
+    let records = Records::new(input, options).and_then(Iterator::collect::<Result<Vec<_>, _>>);
+    Ok(records
+        .map_err(|error| error.to_string())?
+        .into_iter()
+        .map(|(_, record)| (text(record.key), text(record.value)))
+        .collect())
+}
+
+fn values(input: &str, options: Options) -> Vec<String> {
+    read(input.as_bytes(), options).unwrap().into_iter().map(|(_, value)| value).collect()
+}
+
+fn keys(input: &str, fields: &str) -> Vec<String> {
+    read(input.as_bytes(), keyed(fields)).unwrap().into_iter().map(|(key, _)| key).collect()
+}
+
+fn utf16(text: &str, to_bytes: fn(u16) -> [u8; 2]) -> Vec<u8> {
+    text.encode_utf16().flat_map(to_bytes).collect()
+}
+
+fn windows_1252(text: &str) -> Vec<u8> {
+    encoding_rs::WINDOWS_1252.encode(text).0.into()
+}
+
+fn spreadsheet_forms() -> Vec<(&'static str, Vec<u8>)> {
+    let semicolons = "name;city;note\nZoë;Köln;\"a, \"\"b\"\"\"\nAl;€ town;007\n";
+    vec![
+        ("clean", CLEAN.into()),
+        ("no last newline", CLEAN.trim_end().into()),
+        ("semicolons", semicolons.into()),
+        ("tabs", semicolons.replace(';', "\t").into()),
+        ("stated delimiter", format!("sep=;\n{semicolons}").into()),
+        ("byte-order mark", format!("\u{feff}{CLEAN}").into()),
+        ("UTF-16LE", utf16(&format!("\u{feff}{}", CLEAN.replace('\n', "\r\n")), u16::to_le_bytes)),
+        ("UTF-16BE", utf16(&format!("\u{feff}{CLEAN}"), u16::to_be_bytes)),
+        ("UTF-16 with no mark", utf16(CLEAN, u16::to_le_bytes)),
+        ("Windows-1252", windows_1252(semicolons)),
+        ("CRLF", CLEAN.replace('\n', "\r\n").into()),
+        ("empty rows", format!("\n{}", CLEAN.replace('\n', "\n,,\n\n")).into()),
+        ("title", format!("People, by city\nMay\n\n{CLEAN}").into()),
+        ("padded title", format!("People;;\n;;\n{semicolons}").into()),
+        ("empty last column", CLEAN.replace('\n', ",\n").into()),
+        ("spaces in the header", CLEAN.replacen(",city,", " , city,", 1).into()),
+    ]
+}
+
+#[test]
+fn spreadsheet_forms_give_the_clean_records() {
+    let expected = CLEAN_RECORDS.map(|(key, value)| (key.to_owned(), value.to_owned())).to_vec();
+    for (name, bytes) in spreadsheet_forms() {
+        assert_eq!(read(&*bytes, keyed("NAME")).as_ref(), Ok(&expected), "{name}");
+        assert_eq!(read(Trickle(&bytes), keyed("name")).as_ref(), Ok(&expected), "{name}, slowly");
+        let unkeyed = read(&*bytes, formatted(Format::Csv)).unwrap();
+        assert!(
+            unkeyed.iter().map(|(_, value)| value).eq(expected.iter().map(|(_, value)| value)),
+            "{name}: {unkeyed:?}"
+        );
+    }
+    assert_eq!(read(CLEAN.replace('\n', "\r").as_bytes(), keyed("name")), Ok(expected));
+}
+
+#[test]
+fn json_forms_give_the_clean_records() {
+    let expected = CLEAN_RECORDS.map(|(key, value)| (key.to_owned(), value.to_owned())).to_vec();
+    let [one, two] = CLEAN_RECORDS.map(|(_, value)| value);
+    let pretty = |value: &str| value.replace(r#"",""#, "\",\n  \"").replace(r#"":""#, r#"": ""#).replace('}', "\n}");
+    for bytes in [
+        format!("{one}\n{two}").into_bytes(),
+        format!("\u{feff}\r\n{one}\r\n\r\n  {two} \r\n").into(),
+        format!("[{one},{two}]\n").into(),
+        format!("[\n{},\n{}\n]", pretty(one), pretty(two)).into(),
+        format!("{}\n{}", pretty(one), pretty(two)).into(),
+        utf16(&format!("\u{feff}[{one}, {two}]"), u16::to_le_bytes),
+        windows_1252(&format!("{one}\n{two}\n")),
+        windows_1252(&format!("[{},\n{two}]", pretty(one))),
+    ] {
+        assert_eq!(read(&*bytes, keyed("Name")).as_ref(), Ok(&expected), "{}", String::from_utf8_lossy(&bytes));
+        assert_eq!(read(Trickle(&bytes), keyed("Name")).as_ref(), Ok(&expected));
+    }
+}
+
+#[test]
+fn values_keep_their_text() {
+    assert_eq!(
+        values("[9007199254740993, 1.50, \"a]\\\\\", [1, 2]]", Options::default()),
+        ["9007199254740993", "1.50", r#""a]\\""#, "[1, 2]"]
+    );
+    assert_eq!(values("[1,2]\n[3]\n", Options::default()), ["[1,2]", "[3]"]);
+    assert_eq!(values("[info] up, at last\n\n  down\r\n", Options::default()), ["[info] up, at last", "", "  down"]);
+    assert_eq!(values("a;b\n1,5;\"x\ny\"\n", formatted(Format::Csv)), [r#"{"a":"1,5","b":"x\ny"}"#]);
+    assert_eq!(values("a\n1\n2\n", formatted(Format::Csv)), [r#"{"a":"1"}"#, r#"{"a":"2"}"#]);
+    assert_eq!([values("", keyed("a")), values("a,b\n", keyed("a")), values("[]", keyed("a"))].concat(), [""; 0]);
+}
+
+#[test]
+fn keys_are_alike_in_every_format() {
+    assert_eq!(keys("name,year\nAmy,1975\n\"a,b\",\n", "name,year"), ["Amy,1975", "\"a,b\","]);
+    assert_eq!(keys(r#"{"year":1975,"name":"Am\u0079"}"#, "name,year"), ["Amy,1975"]);
+    assert_eq!(keys("{\"c\":{\"id\":7}}\n{\"c.id\":null}\n", "c.id"), ["7", "-"]);
+    assert_eq!(keys(r#"{"ID":1,"id":2}"#, "id"), ["2"]);
+}
+
+#[test]
+fn bad_input_names_its_line_and_cause() {
+    let csv = || formatted(Format::Csv);
+    let cases: [(&[u8], Options, &str); 19] = [
+        (b"{\"a\":1}\n\n{\"a\":\n", keyed("a"), "line 3: it is not JSON"),
+        (b"{\"a\":1}\n{\"b\":1}\n", keyed("a"), "line 2: there is no field \"a\" for --key-field; the fields are: b"),
+        (b"{\"Ab\":1,\"aB\":2}", keyed("ab"), "could be \"Ab\" or \"aB\""),
+        (b"{\"a\":{}}", keyed("a"), "is an object or a list"),
+        (b"[{\"a\":1},\n{\"a\":2}", keyed("a"), "line 2: the array has no closing"),
+        (b"[\n{\"a\":1 \n2}]", keyed("a"), "line 2: it is not JSON"),
+        (b"a,b\r\n\r\n\"1\r\n\",2\r\n3\r\n", keyed("a"), "line 5: it has 1 cell and the header has 2"),
+        (b"a,b\n1,2\n1,2,3\n", keyed("a"), "line 3: it has 3 cells"),
+        (b"a,b\n1,2\n3,\"4\n5,6\n", keyed("a"), "line 3: a quote that opens here is never closed"),
+        (b"a,b\n1,2\na,b\n", keyed("a"), "line 3: it repeats the header"),
+        (b"a,a\n1,2\n", csv(), "two columns named \"a\""),
+        (b"a,b\n1,2\n", keyed("c"), "line 1: there is no field \"c\""),
+        (b"1,2\n3,4\n", csv(), "CSV needs a header"),
+        (b"a,b;c\n1,2;3\n", csv(), "could be ',' or ';'"),
+        (b"a,b\n1,2\n", Options::default(), "it could be CSV or plain lines"),
+        (b"a,b\n\xc3\xa9,1\n\xe9,2\n", keyed("a"), "line 3: it mixes UTF-8"),
+        (b"ok\ncaf\xe9\n", Options::default(), "line 2: it is not UTF-8"),
+        (b"PK\x03\x04rest", csv(), "a workbook"),
+        (b"{\"key\":\"k\"}", formatted(Format::Records), "missing field `value`"),
+    ];
+    for (input, options, expected) in cases {
+        let error = read(input, options).unwrap_err();
+        assert!(error.contains(expected), "{error:?} should say {expected:?}");
+    }
+}
+
+#[test]
+fn an_endless_record_is_refused_without_being_read() {
+    for (start, format) in [("", Format::Lines), ("[\"", Format::Json), ("a,b\n1,\"", Format::Csv)] {
+        let error = read(start.as_bytes().chain(std::io::repeat(b'x')), formatted(format)).unwrap_err();
+        assert!(error.contains("over the limit of 4MiB"), "{error}");
+    }
+}
+
+#[test]
+fn mangled_input_never_panics() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut samples: Vec<_> = spreadsheet_forms().into_iter().map(|(_, bytes)| bytes).collect();
+    samples.push(b"[{\"name\":\"a\\\"\"},\n{\"name\":[1]}]".into());
+    let mut outcomes = [0, 0];
+    for _ in 0..5000 {
+        let mut bytes = random.choice(&samples).unwrap().clone();
+        for _ in 0..random.usize(1..4) {
+            let at = random.usize(..bytes.len());
+            bytes[at] = *random.choice(b"\"\n\r,;[]{}\\\0\xff a").unwrap();
+        }
+        bytes.truncate(random.usize(..2 * bytes.len()));
+        let options = Options {
+            format: random.choice(Format::NAMES).filter(|_| random.bool()).map(|(format, _)| *format),
+            ..keyed(["", "name"][random.usize(..2)])
+        };
+        outcomes[usize::from(read(&*bytes, options).is_ok())] += 1;
+    }
+    assert!(outcomes.iter().all(|count| *count > 500), "{outcomes:?}");
+}

@@ -1,0 +1,80 @@
+//! The value of one journal record. Integers are big-endian.
+//!
+//! ```text
+//! size
+//!    1  format version: 1
+//!    1  kind: 1 claim, 2 commit
+//!
+//! a commit goes on:
+//!    1  flags: 1 the payload goes on in the next commit, 2 a snapshot starts here
+//!    8  epoch
+//!    8  sequence number, from 0 in each epoch
+//!       payload
+//! ```
+
+use bytes::Buf;
+use weirgate_log::{Chunk, ChunkBuilder, RecordRef};
+
+use crate::{Error, Result};
+
+const VERSION: u8 = 1;
+const CLAIM: u8 = 1;
+const COMMIT: u8 = 2;
+const CONTINUES: u8 = 1;
+const STARTS_SNAPSHOT: u8 = 2;
+
+/// Keeps a record under 512 KiB, which any Kafka broker takes.
+pub const MAX_PAYLOAD: usize = 500 << 10;
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Entry<'a> {
+    Claim,
+    Commit { epoch: u64, sequence: u64, continues: bool, starts_snapshot: bool, payload: &'a [u8] },
+}
+
+impl<'a> Entry<'a> {
+    pub fn to_chunk(&self) -> Chunk {
+        let value = match *self {
+            Self::Claim => vec![VERSION, CLAIM],
+            Self::Commit { epoch, sequence, continues, starts_snapshot, payload } => {
+                let flags = (CONTINUES * u8::from(continues)) | (STARTS_SNAPSHOT * u8::from(starts_snapshot));
+                [&[VERSION, COMMIT, flags][..], &epoch.to_be_bytes(), &sequence.to_be_bytes(), payload].concat()
+            }
+        };
+        let mut builder = ChunkBuilder::default();
+        builder.push(0, None, Some(&value), []);
+        builder.finish().expect("a record was pushed")
+    }
+
+    pub fn decode(record: RecordRef<'a>) -> Result<Self> {
+        let offset = record.offset;
+        match record.body.value().unwrap_or_default() {
+            [VERSION, CLAIM, ..] => Ok(Self::Claim),
+            [VERSION, COMMIT, flags, rest @ ..] if rest.len() >= 16 => {
+                let (mut numbers, payload) = rest.split_at(16);
+                Ok(Self::Commit {
+                    epoch: numbers.get_u64(),
+                    sequence: numbers.get_u64(),
+                    continues: flags & CONTINUES != 0,
+                    starts_snapshot: flags & STARTS_SNAPSHOT != 0,
+                    payload,
+                })
+            }
+            [] | [VERSION, ..] => Err(Error::Unreadable { offset, cause: "it is no claim or commit".into() }),
+            &[found, ..] => Err(Error::UnknownVersion { offset, found }),
+        }
+    }
+}
+
+#[test]
+fn bytes_are_as_drawn() {
+    let commit = Entry::Commit { epoch: 258, sequence: 3, continues: false, starts_snapshot: true, payload: b"hi" };
+    let pinned: [(_, &[u8]); 2] =
+        [(Entry::Claim, b"\x01\x01"), (commit, b"\x01\x02\x02\0\0\0\0\0\0\x01\x02\0\0\0\0\0\0\0\x03hi")];
+    for (entry, bytes) in pinned {
+        let chunk = entry.to_chunk();
+        let record = chunk.records().next().unwrap();
+        assert_eq!(record.body.value(), Some(bytes));
+        assert_eq!(Entry::decode(record), Ok(entry));
+    }
+}

@@ -1,0 +1,93 @@
+//! Reads a journal, and decides which commits count.
+
+use std::ops::Range;
+
+use weirgate_log::{Log, PartitionId};
+
+use crate::entry::Entry;
+use crate::{Error, Result};
+
+const READ_BYTES: usize = 1 << 20;
+
+/// What a shard's commits build.
+///
+/// Replay may begin at a snapshot. Commits between its parts can then speak of things that have not
+/// been restated yet, so `apply` must accept those, and a restatement must replace what they left.
+pub trait State: Default {
+    fn apply(&mut self, payload: &[u8]) -> Result<(), String>;
+}
+
+#[derive(Default)]
+pub struct Replay<S> {
+    pub state: S,
+    pub bytes: u64,
+    /// The epoch and sequence number of the next commit that would count.
+    expected: Option<(u64, u64)>,
+    /// The start of a payload that spans commits. It takes effect only with its last part.
+    unfinished: Vec<u8>,
+}
+
+impl<S: State> Replay<S> {
+    /// The state just before the claim at offset `claim`.
+    pub async fn up_to(log: &dyn Log, partition: &PartitionId, claim: u64) -> Result<Self> {
+        loop {
+            let start = log.bounds(partition).await?.start;
+            if start > claim {
+                return Err(Error::Fenced);
+            }
+            let mut replay = Self::default();
+            match visit(log, partition, start..claim, |offset, entry| replay.accept(offset, entry)).await {
+                Err(Error::Log(weirgate_log::Error::Trimmed { .. })) => {}
+                result => return result.map(|bytes| Self { bytes, ..replay }),
+            }
+        }
+    }
+
+    fn accept(&mut self, offset: u64, entry: Entry<'_>) -> Result<()> {
+        let starts_snapshot = matches!(entry, Entry::Commit { starts_snapshot: true, .. });
+        if self.expected.is_none() && offset > 0 && !starts_snapshot {
+            let cause = "the records before it were removed, and it is not the start of a snapshot".into();
+            return Err(Error::Unreadable { offset, cause });
+        }
+        match entry {
+            Entry::Claim => {
+                self.expected = Some((offset, 0));
+                self.unfinished.clear();
+            }
+            Entry::Commit { epoch, sequence, continues, payload, .. } => {
+                if *self.expected.get_or_insert((epoch, sequence)) != (epoch, sequence) {
+                    return Ok(());
+                }
+                self.expected = Some((epoch, sequence.wrapping_add(1)));
+                self.unfinished.extend_from_slice(payload);
+                if !continues {
+                    self.state.apply(&self.unfinished).map_err(|cause| Error::Unreadable { offset, cause })?;
+                    self.unfinished.clear();
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Shows `each` the entries at `offsets`, and gives the number of bytes read.
+pub async fn visit(
+    log: &dyn Log,
+    partition: &PartitionId,
+    mut offsets: Range<u64>,
+    mut each: impl FnMut(u64, Entry<'_>) -> Result<()>,
+) -> Result<u64> {
+    let mut bytes = 0;
+    while !offsets.is_empty() {
+        let fetch = log.read(partition, offsets.start, READ_BYTES).await?;
+        if fetch.next == offsets.start {
+            return Err(Error::Doubtful);
+        }
+        for record in fetch.records(offsets.start).take_while(|record| record.offset < offsets.end) {
+            each(record.offset, Entry::decode(record)?)?;
+        }
+        bytes += fetch.chunks.iter().map(|chunk| chunk.size() as u64).sum::<u64>();
+        offsets.start = fetch.next;
+    }
+    Ok(bytes)
+}

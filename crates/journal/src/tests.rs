@@ -1,0 +1,169 @@
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use weirgate_log::{ChunkBuilder, Embedded, Log, PartitionId, StreamLayout};
+
+use crate::entry::{Entry, MAX_PAYLOAD};
+use crate::{Error, Journal, State};
+
+/// A commit `a=text` restates the part `a`, and `a+text` adds to it.
+#[derive(Default, Debug)]
+struct Parts(BTreeMap<u8, String>);
+
+impl State for Parts {
+    fn apply(&mut self, payload: &[u8]) -> Result<(), String> {
+        let [name, how, text @ ..] = payload else { return Err("too short".into()) };
+        let part = self.0.entry(*name).or_default();
+        if *how == b'=' {
+            part.clear();
+        }
+        part.push_str(str::from_utf8(text).unwrap());
+        Ok(())
+    }
+}
+
+struct Shard {
+    log: Arc<dyn Log>,
+    partition: PartitionId,
+    _folder: tempfile::TempDir,
+}
+
+impl Shard {
+    async fn new() -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let log = Arc::new(Embedded::open(folder.path()).unwrap());
+        let layout = StreamLayout { partitions: 1, file_size: 1 << 16, uses_reserve: true };
+        Self { partition: log.create_stream("j", layout).await.unwrap().partition(0), log, _folder: folder }
+    }
+
+    async fn claim(&self) -> Result<(Journal, Vec<String>), Error> {
+        let (journal, parts) = Journal::claim::<Parts>(self.log.clone(), self.partition.clone()).await?;
+        Ok((journal, parts.0.into_values().collect()))
+    }
+
+    async fn owner(&self) -> Journal {
+        self.claim().await.unwrap().0
+    }
+
+    async fn state(&self) -> Vec<String> {
+        self.claim().await.unwrap().1
+    }
+
+    async fn forge(&self, epoch: u64, sequence: u64, continues: bool, payload: &[u8]) {
+        let entry = Entry::Commit { epoch, sequence, continues, starts_snapshot: false, payload };
+        self.log.append(&self.partition, vec![entry.to_chunk()]).await.unwrap();
+    }
+
+    async fn start(&self) -> u64 {
+        self.log.bounds(&self.partition).await.unwrap().start
+    }
+}
+
+#[tokio::test]
+async fn pipelined_commits_count_in_order() {
+    let shard = Shard::new().await;
+    let mut journal = shard.owner().await;
+    for sequence in [b"a+1", b"a+2", b"a+3"].map(|payload| journal.commit(payload)) {
+        assert_eq!(journal.counted().await, Ok(sequence));
+    }
+    assert_eq!(shard.state().await, ["123"]);
+}
+
+#[tokio::test]
+async fn a_claim_fences_the_old_owner_whose_commits_then_disturb_no_one() {
+    let shard = Shard::new().await;
+    let (mut old, mut new) = (shard.owner().await, shard.owner().await);
+    old.commit(b"a+old");
+    assert_eq!(old.counted().await, Err(Error::Fenced));
+    old.commit(b"a+older");
+    assert_eq!(old.counted().await, Err(Error::Fenced));
+    new.commit(b"a+new");
+    new.flush().await.unwrap();
+    assert_eq!(shard.state().await, ["new"]);
+}
+
+#[tokio::test]
+async fn a_commit_that_is_doubled_or_follows_a_lost_one_does_not_count() {
+    let shard = Shard::new().await;
+    let epoch = shard.owner().await.epoch();
+    for (sequence, payload) in [(0, b"a+1"), (0, b"a+1"), (2, b"a+3")] {
+        shard.forge(epoch, sequence, false, payload).await;
+    }
+    assert_eq!(shard.state().await, ["1"]);
+}
+
+#[tokio::test]
+async fn a_large_commit_takes_effect_whole_or_not_at_all() {
+    let shard = Shard::new().await;
+    let mut journal = shard.owner().await;
+    let text = "x".repeat(2 * MAX_PAYLOAD);
+    let sequence = journal.commit(format!("a={text}").as_bytes());
+    assert_eq!((sequence, journal.counted().await), (2, Ok(2)));
+    shard.forge(journal.epoch(), 3, true, b"a=half of a commit").await;
+
+    let mut next = shard.owner().await;
+    next.commit(b"b=whole");
+    next.flush().await.unwrap();
+    assert!(shard.state().await == [text, "whole".into()]);
+}
+
+#[tokio::test]
+async fn a_snapshot_is_trimmed_to_only_when_its_last_commit_has_counted() {
+    let shard = Shard::new().await;
+    let mut journal = shard.owner().await;
+    journal.commit(b"a+1");
+    journal.commit(b"b+1");
+    journal.begin_snapshot();
+    journal.commit(b"a=1");
+    journal.commit(b"a+2");
+    journal.commit(b"b+2");
+    journal.flush().await.unwrap();
+    assert_eq!(shard.start().await, 0);
+
+    journal.end_snapshot(b"b=12");
+    journal.commit(b"b+3");
+    journal.flush().await.unwrap();
+    assert_eq!(shard.start().await, 3);
+    assert_eq!(shard.state().await, ["12", "123"]);
+}
+
+#[tokio::test]
+async fn a_read_back_that_meets_a_trim_is_doubtful() {
+    let shard = Shard::new().await;
+    let (mut old, mut new) = (shard.owner().await, shard.owner().await);
+    new.begin_snapshot();
+    new.end_snapshot(b"a=new");
+    new.flush().await.unwrap();
+    old.commit(b"a=old");
+    assert_eq!(old.counted().await, Err(Error::Doubtful));
+    assert_eq!(shard.state().await, ["new"]);
+}
+
+#[tokio::test]
+async fn its_size_follows_the_state_and_not_the_history() {
+    let shard = Shard::new().await;
+    let mut journal = shard.owner().await;
+    let payload = format!("a={}", "x".repeat(10_000));
+    for _ in 0..300 {
+        if journal.wants_snapshot() {
+            journal.begin_snapshot();
+            journal.end_snapshot(payload.as_bytes());
+        }
+        journal.commit(payload.as_bytes());
+        journal.flush().await.unwrap();
+        let bounds = shard.log.bounds(&shard.partition).await.unwrap();
+        assert!(bounds.end - bounds.start < 30, "{bounds:?}");
+    }
+}
+
+#[tokio::test]
+async fn what_cannot_be_understood_is_refused() {
+    let shard = Shard::new().await;
+    let mut later_version = ChunkBuilder::default();
+    later_version.push(0, None, Some(&[7, 1]), []);
+    shard.log.append(&shard.partition, vec![later_version.finish().unwrap()]).await.unwrap();
+    assert_eq!(shard.claim().await.err(), Some(Error::UnknownVersion { offset: 0, found: 7 }));
+
+    shard.log.trim(&shard.partition, 1).await.unwrap();
+    assert!(matches!(shard.claim().await, Err(Error::Unreadable { offset: 1, .. })));
+}

@@ -1,0 +1,155 @@
+//! One read serves every consumer that is near the same place.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use futures::FutureExt;
+use futures::future::{BoxFuture, WeakShared};
+use parking_lot::Mutex;
+
+use crate::{Chunk, Fetch, Log, PartitionId, Result, StreamId};
+
+/// A good size for a read that goes on through a partition.
+pub const READ_BYTES: usize = 512 << 10;
+/// What an entry costs beyond its chunks.
+const ENTRY_BYTES: usize = 256;
+
+/// A stream, a partition and an offset.
+type Place = (StreamId, u32, u64);
+type Reading = BoxFuture<'static, Result<Fetch>>;
+
+/// Recent reads of a [`Log`], within a byte budget. The oldest read is dropped first.
+/// It may still serve records that the log has trimmed.
+pub struct ReadCache {
+    log: Arc<dyn Log>,
+    state: Arc<Mutex<State>>,
+}
+
+#[derive(Default)]
+struct State {
+    budget: usize,
+    bytes: usize,
+    fetches: BTreeMap<Place, Fetch>,
+    by_age: VecDeque<Place>,
+    under_way: HashMap<Place, WeakShared<Reading>>,
+}
+
+impl ReadCache {
+    pub fn new(log: Arc<dyn Log>, budget: usize) -> Self {
+        Self { log, state: Arc::new(Mutex::new(State { budget, ..State::default() })) }
+    }
+
+    /// As [`Log::read`].
+    pub async fn read(&self, partition: &PartitionId, from: u64, max_bytes: usize) -> Result<Fetch> {
+        let place = (partition.stream_id, partition.index, from);
+        let reading = {
+            let mut state = self.state.lock();
+            if let Some(fetch) = state.find(place, max_bytes) {
+                return Ok(fetch);
+            }
+            state.under_way.get(&place).and_then(WeakShared::upgrade).unwrap_or_else(|| {
+                let reading = self.read_through(partition.clone(), place, max_bytes).shared();
+                // Callers that gave up leave dead entries; sweep them before the map would grow.
+                if state.under_way.len() == state.under_way.capacity() {
+                    state.under_way.retain(|_, reading| reading.upgrade().is_some());
+                }
+                state.under_way.extend(reading.downgrade().map(|weak| (place, weak)));
+                reading
+            })
+        };
+        reading.await
+    }
+
+    fn read_through(&self, partition: PartitionId, place: Place, max_bytes: usize) -> Reading {
+        let (log, state) = (self.log.clone(), self.state.clone());
+        Box::pin(async move {
+            let result = log.read(&partition, place.2, max_bytes).await;
+            let mut state = state.lock();
+            state.under_way.remove(&place);
+            if let Ok(fetch) = &result {
+                state.keep(place, fetch);
+            }
+            result
+        })
+    }
+}
+
+fn cost(fetch: &Fetch) -> usize {
+    ENTRY_BYTES + fetch.chunks.iter().map(|chunk| chunk.size() + size_of::<Chunk>()).sum::<usize>()
+}
+
+impl State {
+    /// Joins the kept reads that run on from `place` without a break.
+    fn find(&self, (stream, index, from): Place, max_bytes: usize) -> Option<Fetch> {
+        let mut found = Fetch { chunks: Vec::new(), next: from };
+        let mut bytes = 0;
+        while bytes <= max_bytes / 2 {
+            let before = self.fetches.range((stream, index, 0)..=(stream, index, found.next)).next_back();
+            let Some((_, kept)) = before.filter(|(_, kept)| kept.next > found.next) else { break };
+            let wanted = &kept.chunks[kept.chunks.partition_point(|chunk| chunk.end() <= found.next)..];
+            bytes += wanted.iter().map(Chunk::size).sum::<usize>();
+            found.chunks.extend_from_slice(wanted);
+            found.next = kept.next;
+        }
+        (found.next > from).then_some(found)
+    }
+
+    fn keep(&mut self, (stream, index, from): Place, fetch: &Fetch) {
+        let place = (stream, index, fetch.chunks.first().map_or(from, Chunk::base).min(from));
+        if fetch.next <= from || self.fetches.contains_key(&place) {
+            return;
+        }
+        self.bytes += cost(fetch);
+        self.fetches.insert(place, fetch.clone());
+        self.by_age.push_back(place);
+        while self.bytes > self.budget
+            && let Some(oldest) = self.by_age.pop_front()
+        {
+            self.bytes -= self.fetches.remove(&oldest).as_ref().map_or(0, cost);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Embedded;
+    use crate::conformance::{chunks, stream_with, values};
+
+    #[tokio::test]
+    async fn nearby_readers_share_one_read() {
+        let folder = tempfile::tempdir().unwrap();
+        let log = Arc::new(Embedded::open(folder.path()).unwrap());
+        let partition = stream_with(&*log, &[&["a", "b"], &["c"]]).await;
+        let cache = ReadCache::new(log.clone(), 1 << 20);
+
+        let (first, second) =
+            tokio::join!(cache.read(&partition, 0, READ_BYTES), cache.read(&partition, 0, READ_BYTES));
+        let memory = |fetch: &Fetch| fetch.chunks.last().unwrap().bytes().as_ptr();
+        let first = first.unwrap();
+        assert_eq!(memory(&first), memory(&second.unwrap()));
+        let later = cache.read(&partition, 2, READ_BYTES).await.unwrap();
+        assert_eq!((memory(&first), values(&later, 2)), (memory(&later), vec!["c".into()]));
+
+        assert_eq!(cache.read(&partition, 3, READ_BYTES).await.unwrap().next, 3);
+        log.append(&partition, chunks(&["d"])).await.unwrap();
+        assert_eq!(values(&cache.read(&partition, 3, READ_BYTES).await.unwrap(), 3), ["d"]);
+        assert_eq!(values(&cache.read(&partition, 1, READ_BYTES).await.unwrap(), 1), ["b", "c", "d"]);
+    }
+
+    #[tokio::test]
+    async fn stays_within_its_budget() {
+        let folder = tempfile::tempdir().unwrap();
+        let log = Arc::new(Embedded::open(folder.path()).unwrap());
+        let large = "x".repeat(300_000);
+        let partition = stream_with(&*log, &[&[large.as_str()][..]; 20]).await;
+        let cache = ReadCache::new(log, 2 << 20);
+        let mut from = 0;
+        while from < 20 {
+            from = cache.read(&partition, from, READ_BYTES).await.unwrap().next;
+            let kept: usize = cache.state.lock().fetches.values().map(cost).sum();
+            assert!(kept > 0 && kept <= 2 << 20, "{kept} bytes are kept");
+        }
+    }
+}

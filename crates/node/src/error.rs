@@ -1,0 +1,39 @@
+//! Gives the errors of lower crates their reasons.
+
+use weirgate_api::{Error, Reason};
+
+pub fn from_log(error: weirgate_log::Error) -> Error {
+    use weirgate_log::Error::*;
+    let reason = match error {
+        NoSuchStream(_) => Reason::NoSuchStream,
+        StreamExists(_) => Reason::StreamExists,
+        NoSuchPartition { .. } => Reason::NoSuchPartition,
+        CannotShrink { .. } => Reason::InvalidArgument,
+        Trimmed { .. } | PastEnd { .. } => Reason::OffsetOutOfRange,
+        Damaged { .. } | Unreadable { .. } | UnknownVersion { .. } => Reason::Damaged,
+        DiskFull(_) => Reason::DiskFull,
+        WritesStopped { .. } | Io { .. } => Reason::StorageFailed,
+        Locked { .. } => Reason::Unavailable,
+        Closed => Reason::Interrupted,
+    };
+    Error::new(reason, error.to_string())
+}
+
+pub fn from_journal(error: weirgate_journal::Error) -> Error {
+    use weirgate_journal::Error::*;
+    match error {
+        Log(error) => from_log(error),
+        Fenced | Doubtful => interrupted(),
+        UnknownVersion { .. } | Unreadable { .. } => Error::new(Reason::Damaged, error.to_string()),
+    }
+}
+
+pub fn interrupted() -> Error {
+    Error::new(Reason::Interrupted, "the server could not confirm this call; check whether it took effect")
+}
+
+pub fn no_such_group(stream: &str, group: &str) -> Error {
+    let message =
+        format!("stream {stream} has no group named {group}; `weirgate group list {stream}` shows those that it has");
+    Error::new(Reason::NoSuchGroup, message)
+}

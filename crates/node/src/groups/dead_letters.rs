@@ -1,0 +1,110 @@
+//! A dead letter is its record, with these headers after the record's own:
+//!
+//! ```text
+//! weirgate-origin     STREAM:PARTITION:OFFSET
+//! weirgate-group      the group's name
+//! weirgate-group-id   16 hex digits, which tell it from an earlier group of that name
+//! weirgate-attempts   how many failed
+//! weirgate-error      the last error
+//! ```
+
+use weirgate_api::{Header, Record};
+use weirgate_dispatch::{Burial, Buried, Letter};
+use weirgate_log::{Chunk, ChunkBuilder, PartitionId};
+
+use super::lookup::record_at;
+use crate::catalog::GroupDef;
+use crate::shard::Resources;
+use crate::streams::{find_or_create, produce};
+use crate::{Result, from_log};
+
+const NAMES: [&str; 5] =
+    ["weirgate-origin", "weirgate-group", "weirgate-group-id", "weirgate-attempts", "weirgate-error"];
+/// One errand stops at about this size, and leaves the rest for the next.
+const ERRAND_BYTES: usize = 1 << 20;
+
+/// The partition and offset that a dead letter of this group came from. `None` for any other record.
+pub fn origin(letter: &Record, group_id: u64) -> Option<(u32, u64)> {
+    let added = letter.headers.last_chunk::<5>().filter(|added| added.iter().map(|header| &header.name).eq(NAMES))?;
+    let text = |index: usize| str::from_utf8(added[index].value.as_deref()?).ok();
+    let mut place =
+        text(0).filter(|_| text(2).and_then(|id| u64::from_str_radix(id, 16).ok()) == Some(group_id))?.rsplit(':');
+    let offset = place.next()?.parse().ok()?;
+    Some((place.next()?.parse().ok()?, offset))
+}
+
+/// A record as it first was, read from its dead letter if it has one. `None` if it is gone.
+pub async fn original(
+    resources: &Resources,
+    source: &PartitionId,
+    group_id: u64,
+    offset: u64,
+    letter: Option<&Letter>,
+) -> Result<Option<Record>> {
+    let Some(letter) = letter else { return record_at(resources, source, offset).await.map_err(from_log) };
+    let found = match resources.log.stream(&letter.stream).await {
+        Err(weirgate_log::Error::NoSuchStream(_)) => None,
+        stream => record_at(resources, &stream.map_err(from_log)?.partition(letter.partition), letter.offset)
+            .await
+            .map_err(from_log)?,
+    };
+    // The stream may have been made again, with other records at these offsets.
+    Ok(found.filter(|found| origin(found, group_id) == Some((source.index, offset))).map(|mut record| {
+        record.headers.truncate(record.headers.len() - NAMES.len());
+        Record { offset, ..record }
+    }))
+}
+
+pub async fn bury(
+    resources: &Resources,
+    source: &PartitionId,
+    group: &str,
+    def: &GroupDef,
+    burials: Vec<Burial>,
+) -> Result<Buried> {
+    let (mut buried, mut letters, mut bytes) = (Buried::default(), Vec::new(), 0);
+    for Burial { offset, attempts, error, letter } in burials {
+        let Some(mut record) = original(resources, source, def.id, offset, letter.as_ref()).await? else {
+            buried.gone.push(offset);
+            continue;
+        };
+        let origin = format!("{}:{}:{offset}", source.stream, source.index);
+        let values = [origin, group.into(), format!("{:016x}", def.id), attempts.to_string(), error];
+        record.headers.extend(
+            NAMES.into_iter().zip(values).map(|(name, value)| Header { name: name.into(), value: Some(value.into()) }),
+        );
+        bytes += record.size();
+        buried.written.push(offset);
+        letters.push(record);
+        if bytes >= ERRAND_BYTES {
+            break;
+        }
+    }
+    if !letters.is_empty() {
+        let (stream, _) = find_or_create(&*resources.log, def.dead_letter_stream()).await?;
+        produce::append(&*resources.log, &stream, None, &letters).await?;
+    }
+    Ok(buried)
+}
+
+/// Each redriven record, in a chunk of its own; or `None` if its letter is gone.
+pub async fn fetch(
+    resources: &Resources,
+    source: &PartitionId,
+    group_id: u64,
+    letters: Vec<(u64, Letter)>,
+) -> Result<Vec<(u64, Option<Chunk>)>> {
+    let (mut found, mut bytes) = (Vec::new(), 0);
+    for (offset, letter) in letters {
+        let mut builder = ChunkBuilder::default();
+        if let Some(record) = original(resources, source, group_id, offset, Some(&letter)).await? {
+            produce::push(&mut builder, &record, 0);
+        }
+        bytes += builder.size();
+        found.push((offset, builder.finish()));
+        if bytes >= ERRAND_BYTES {
+            break;
+        }
+    }
+    Ok(found)
+}

@@ -1,0 +1,114 @@
+//! The `Groups` service.
+
+pub mod dead_letters;
+mod lookup;
+mod manage;
+mod operate;
+mod session;
+mod settings;
+mod status;
+
+use std::sync::Arc;
+
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
+use tonic::{Request, Status, Streaming};
+use weirgate_api::groups_server::Groups;
+use weirgate_api::*;
+use weirgate_dispatch::Verb;
+use weirgate_log::StreamInfo;
+
+pub use self::session::Readers;
+use crate::catalog::{GroupDef, GroupKey};
+use crate::error::no_such_group;
+use crate::streams::Answer;
+use crate::{Core, Result};
+
+pub struct Service(pub Arc<Core>);
+
+/// A group as it was when it was looked up.
+struct Found {
+    stream: StreamInfo,
+    key: GroupKey,
+    def: Arc<GroupDef>,
+}
+
+impl Core {
+    async fn find_group(&self, stream: &str, group: &str) -> Result<Found> {
+        limits::check_group_name(group)?;
+        let stream = self.stream(stream).await?;
+        let key = GroupKey { stream_id: stream.id, name: group.into() };
+        let def = self.catalog.group(&key).ok_or_else(|| no_such_group(&stream.name, group))?;
+        Ok(Found { stream, key, def })
+    }
+}
+
+impl Service {
+    async fn set_paused(&self, GroupName { stream, group }: GroupName, paused: bool) -> Answer<Group> {
+        Ok(self
+            .0
+            .uninterrupted(|core| core.update_group(stream, group, GroupSettings::default(), Some(paused)))
+            .await?
+            .into())
+    }
+}
+
+#[tonic::async_trait]
+impl Groups for Service {
+    async fn create_group(&self, request: Request<CreateGroupRequest>) -> Answer<Group> {
+        Ok(self.0.uninterrupted(|core| core.create_group(request.into_inner())).await?.into())
+    }
+
+    async fn update_group(&self, request: Request<UpdateGroupRequest>) -> Answer<Group> {
+        let UpdateGroupRequest { stream, group, settings } = request.into_inner();
+        Ok(self
+            .0
+            .uninterrupted(|core| core.update_group(stream, group, settings.unwrap_or_default(), None))
+            .await?
+            .into())
+    }
+
+    async fn list_groups(&self, request: Request<ListGroupsRequest>) -> Answer<ListGroupsResponse> {
+        Ok(ListGroupsResponse { groups: self.0.list_groups(&request.get_ref().stream).await? }.into())
+    }
+
+    async fn get_group(&self, request: Request<GetGroupRequest>) -> Answer<Group> {
+        let GetGroupRequest { stream, group, top_keys } = request.into_inner();
+        Ok(self.0.group_status(&stream, &group, top_keys).await?.into())
+    }
+
+    async fn pause_group(&self, request: Request<GroupName>) -> Answer<Group> {
+        self.set_paused(request.into_inner(), true).await
+    }
+
+    async fn resume_group(&self, request: Request<GroupName>) -> Answer<Group> {
+        self.set_paused(request.into_inner(), false).await
+    }
+
+    async fn delete_group(&self, request: Request<GroupName>) -> Answer<DeleteGroupResponse> {
+        self.0.uninterrupted(|core| core.delete_group(request.into_inner())).await?;
+        Ok(DeleteGroupResponse {}.into())
+    }
+
+    async fn retry_records(&self, request: Request<SelectRecords>) -> Answer<RecordCount> {
+        Ok(RecordCount { records: self.0.intervene(Verb::Retry, request.into_inner()).await? }.into())
+    }
+
+    async fn skip_records(&self, request: Request<SelectRecords>) -> Answer<RecordCount> {
+        Ok(RecordCount { records: self.0.intervene(Verb::Skip, request.into_inner()).await? }.into())
+    }
+
+    async fn redrive(&self, request: Request<RedriveRequest>) -> Answer<RecordCount> {
+        Ok(RecordCount { records: self.0.redrive(request.into_inner()).await? }.into())
+    }
+
+    async fn seek_group(&self, request: Request<SeekGroupRequest>) -> Answer<SeekGroupResponse> {
+        Ok(SeekGroupResponse { partitions: self.0.uninterrupted(|core| core.seek(request.into_inner())).await? }.into())
+    }
+
+    type ReadStream = BoxStream<'static, Result<ReadResponse, Status>>;
+
+    async fn read(&self, request: Request<Streaming<ReadRequest>>) -> Answer<Self::ReadStream> {
+        Ok(session::start(self.0.clone(), request.into_inner()).await?.map_err(Status::from).boxed().into())
+    }
+}

@@ -1,0 +1,164 @@
+//! Retry, skip, redrive and seek.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::HashSet;
+use weirgate_api::{Error, Order, RedriveRequest, Seek, SeekGroupRequest, SelectRecords, select_records};
+use weirgate_dispatch::{Letter, Selection, Verb, key_hash, to_record};
+use weirgate_log::{Bounds, PartitionId, READ_BYTES};
+
+use super::lookup::record_at;
+use super::{Found, dead_letters};
+use crate::streams::position;
+use crate::{Core, Result, from_log};
+
+/// How often a record that is running is looked at again.
+const LOOK_EVERY: Duration = Duration::from_millis(50);
+
+impl Core {
+    /// Gives the number of records acted on. For one that is running it waits, and acts if it fails again.
+    pub(super) async fn intervene(&self, verb: Verb, request: SelectRecords) -> Result<u64> {
+        let found = self.find_group(&request.stream, &request.group).await?;
+        let (mut left, mut count) = (self.select(&found, request).await?, 0);
+        loop {
+            left.retain(|(_, offsets)| !offsets.is_empty());
+            let answers = self
+                .shards
+                .ask(&found.key, left, move |dispatcher, _, _, offsets| dispatcher.intervene(verb, offsets))
+                .await?;
+            count += answers.iter().map(|(_, (done, _))| done).sum::<u64>();
+            left = answers.into_iter().map(|(partition, (_, running))| (partition, running)).collect();
+            if left.iter().all(|(_, running)| running.is_empty()) {
+                return Ok(count);
+            }
+            self.stopping
+                .run_until_cancelled(tokio::time::sleep(LOOK_EVERY))
+                .await
+                .ok_or_else(crate::error::interrupted)?;
+        }
+    }
+
+    async fn select(&self, found: &Found, request: SelectRecords) -> Result<Vec<(u32, Vec<u64>)>> {
+        let selection = match request.selection {
+            Some(select_records::Selection::Key(key)) => Selection::Key(key),
+            Some(select_records::Selection::All(true)) => Selection::All,
+            Some(select_records::Selection::Offset(offset)) => {
+                position::require_partition(&found.stream, request.partition)?;
+                Selection::Offsets(vec![offset])
+            }
+            _ => return Err(Error::invalid("say which records, with a key, an offset or all")),
+        };
+        let inputs =
+            position::partitions(&found.stream, request.partition)?.map(|partition| (partition, selection.clone()));
+        let mut selected =
+            self.shards.ask(&found.key, inputs, |dispatcher, _, _, selection| dispatcher.select(&selection)).await?;
+        if let (Selection::Key(key), false) = (&selection, found.def.resolved().order == Order::Key) {
+            for (partition, offsets) in &mut selected {
+                for offset in std::mem::take(offsets) {
+                    let record = record_at(&self.resources, &found.stream.partition(*partition), offset)
+                        .await
+                        .map_err(from_log)?;
+                    offsets.extend(record.is_some_and(|record| record.key.as_ref() == Some(key)).then_some(offset));
+                }
+            }
+        }
+        Ok(selected)
+    }
+
+    pub(super) async fn seek(self: Arc<Self>, request: SeekGroupRequest) -> Result<Vec<Seek>> {
+        let found = self.find_group(&request.stream, &request.group).await?;
+        if request.to.is_empty() {
+            return Err(Error::invalid("say where to seek to, such as start or end"));
+        }
+        let places = position::resolve(self.log(), &found.stream, request.partition, &request.to).await?;
+        let (inputs, dry_run) = (places.into_iter().map(|place| (place.partition, place)), request.dry_run);
+        let seeks = self.shards.ask(&found.key, inputs, move |dispatcher, now, partition, place| {
+            dispatcher.seek(now, partition, place.offset, place.bounds, dry_run)
+        });
+        Ok(seeks.await?.into_iter().map(|(_, seek)| seek).collect())
+    }
+
+    pub(super) async fn redrive(&self, request: RedriveRequest) -> Result<u64> {
+        let found = self.find_group(&request.stream, &request.group).await?;
+        let mut redrive = Redrive {
+            core: self,
+            left: request.count.unwrap_or(u64::MAX),
+            found: &found,
+            request: &request,
+            seen: HashSet::default(),
+        };
+        // The ends are fixed first, so that a record that dies again is not redriven twice.
+        let mut sources = Vec::new();
+        for name in &found.def.dead_letter_streams {
+            let Ok(stream) = self.log().stream(name).await else { continue };
+            for partition in stream.partitions() {
+                sources.push((self.log().bounds(&partition).await.map_err(from_log)?, partition));
+            }
+        }
+        for (bounds, partition) in sources {
+            redrive.take_from(&partition, bounds).await?;
+        }
+        Ok(request.count.unwrap_or(u64::MAX) - redrive.left)
+    }
+}
+
+struct Redrive<'a> {
+    core: &'a Core,
+    found: &'a Found,
+    request: &'a RedriveRequest,
+    left: u64,
+    /// The origins of the letters that were taken. A record can have several letters.
+    seen: HashSet<(u32, u64)>,
+}
+
+impl Redrive<'_> {
+    async fn take_from(&mut self, source: &PartitionId, Bounds { mut start, end }: Bounds) -> Result<()> {
+        while start < end && self.left > 0 {
+            let fetch = self.core.resources.cache.read(source, start, READ_BYTES).await.map_err(from_log)?;
+            let mut by_partition = BTreeMap::<u32, Vec<_>>::new();
+            for chunk in &fetch.chunks {
+                for record in chunk
+                    .records()
+                    .filter(|record| (start..end).contains(&record.offset))
+                    .map(|record| to_record(chunk.bytes(), record))
+                {
+                    let is_wanted = |origin: &_| {
+                        !self.seen.contains(origin) && (self.request.key.is_none() || self.request.key == record.key)
+                    };
+                    if let Some((partition, offset)) =
+                        dead_letters::origin(&record, self.found.def.id).filter(is_wanted)
+                    {
+                        let key_hash = key_hash(record.key.as_deref());
+                        let letter = Letter {
+                            stream: source.stream.to_string(),
+                            partition: source.index,
+                            offset: record.offset,
+                            key_hash,
+                        };
+                        by_partition.entry(partition).or_default().push((offset, letter));
+                    }
+                }
+            }
+            for letters in by_partition {
+                self.offer(letters).await?;
+            }
+            start = fetch.next;
+        }
+        Ok(())
+    }
+
+    async fn offer(&mut self, letters: (u32, Vec<(u64, Letter)>)) -> Result<()> {
+        let (limit, dry_run) = (self.left.try_into().unwrap_or(usize::MAX), self.request.dry_run);
+        let asking = self.core.shards.ask(&self.found.key, [letters], move |dispatcher, _, _, letters| {
+            dispatcher.redrive(letters, limit, dry_run)
+        });
+        for (partition, taken) in asking.await? {
+            let taken = taken?;
+            self.left -= taken.len() as u64;
+            self.seen.extend(taken.into_iter().map(|offset| (partition, offset)));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,66 @@
+//! Checks a group's settings, and merges them with those that it has.
+
+use std::ops::RangeInclusive;
+
+use weirgate_api::{Error, GroupSettings, OnFailure, OnLoss, Order, limits, text};
+
+use crate::Result;
+use crate::catalog::GroupDef;
+
+const LEASES: RangeInclusive<u64> = 500..=3_600_000;
+const BACKOFFS: RangeInclusive<u64> = 0..=86_400_000;
+const IN_FLIGHT: RangeInclusive<u64> = 1..=10_000_000;
+/// Redrive looks in this many of the streams that a group has written dead letters to.
+const DEAD_LETTER_STREAMS: usize = 16;
+
+fn check(name: &str, value: Option<u64>, allowed: RangeInclusive<u64>, show: fn(u64) -> String) -> Result<()> {
+    match value {
+        Some(value) if !allowed.contains(&value) => {
+            Err(Error::invalid(format!("{name} must be from {} to {}", show(*allowed.start()), show(*allowed.end()))))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Applies the settings that are given. Those never given stay unset, and so follow their defaults.
+pub fn apply(def: &mut GroupDef, given: GroupSettings, stream: &str, group: &str) -> Result<()> {
+    check("the lease", given.lease_ms, LEASES, text::duration)?;
+    check("the backoff", given.backoff_ms, BACKOFFS, text::duration)?;
+    check("the limit on records in flight", given.partition_in_flight, IN_FLIGHT, text::number)?;
+    if Order::try_from(given.order).is_err()
+        || OnFailure::try_from(given.on_failure).is_err()
+        || OnLoss::try_from(given.on_loss).is_err()
+    {
+        return Err(Error::invalid("the server does not know that order, on-failure or on-loss; upgrade it"));
+    }
+    prost::Message::merge(&mut def.settings, &*prost::Message::encode_to_vec(&given))
+        .map_err(|error| Error::invalid(error.to_string()))?;
+
+    let dead_letter = def.settings.dead_letter.clone().unwrap_or_else(|| format!("{stream}.{group}.dead"));
+    limits::check_stream_name(&dead_letter)
+        .map_err(|error| Error::invalid(format!("{error}; name the stream for dead letters with --dead-letter")))?;
+    if dead_letter == stream {
+        return Err(Error::invalid(
+            "dead letters cannot go to the group's own stream; name another with --dead-letter",
+        ));
+    }
+    def.dead_letter_streams.retain(|earlier| *earlier != dead_letter);
+    def.dead_letter_streams.push(dead_letter);
+    def.dead_letter_streams.drain(..def.dead_letter_streams.len().saturating_sub(DEAD_LETTER_STREAMS));
+    Ok(())
+}
+
+/// With every default filled in.
+pub fn in_effect(def: &GroupDef) -> GroupSettings {
+    let settings = def.resolved();
+    GroupSettings {
+        order: settings.order.into(),
+        attempts: Some(settings.attempts),
+        backoff_ms: Some(settings.backoff),
+        lease_ms: Some(settings.lease),
+        on_failure: settings.on_failure.into(),
+        dead_letter: Some(def.dead_letter_stream().into()),
+        on_loss: settings.on_loss.into(),
+        partition_in_flight: Some(settings.in_flight),
+    }
+}

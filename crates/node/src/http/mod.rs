@@ -1,0 +1,106 @@
+//! One port for gRPC, the same calls as JSON, and the plain routes.
+
+mod plain;
+mod transcode;
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Json;
+use axum::extract::Request;
+use axum::response::{IntoResponse, Response};
+use futures::{Stream, StreamExt};
+use http::{StatusCode, header};
+use serde_json::{Value, json};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tonic::service::Routes;
+use tonic::transport::Server;
+use tonic::transport::server::Connected;
+use tonic_health::ServingStatus;
+use tower::ServiceExt;
+use weirgate_api::groups_server::{self, GroupsServer};
+use weirgate_api::streams_server::{self, StreamsServer};
+use weirgate_api::{DESCRIPTORS, Error, Reason, limits, text};
+
+use self::transcode::Transcoder;
+use crate::{Core, Result, groups, streams};
+
+const WINDOW_BYTES: u32 = 4 << 20;
+const CALLS_ON_A_CONNECTION: u32 = 1024;
+/// A peer that does not answer a ping for this long is taken for gone.
+const PING_TIMEOUT: Duration = Duration::from_secs(20);
+
+pub async fn serve<Io>(core: Arc<Core>, accepted: impl Stream<Item = io::Result<Io>>)
+where
+    Io: AsyncRead + AsyncWrite + Connected + Unpin + Send + 'static,
+{
+    let connections = accepted.filter_map(async |connection| {
+        if let Err(error) = &connection {
+            tracing::warn!("cannot accept a connection: {error}");
+            // Most likely there are too many open files, which takes time to pass.
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+        connection.ok().map(io::Result::Ok)
+    });
+    let grpc = grpc_routes(&core).await;
+    let transcoder = Arc::new(Transcoder::new(grpc.clone()));
+    let routes = plain::routes(core.clone()).fallback(async move |request: Request| {
+        let content_type = request.headers().get(header::CONTENT_TYPE).map(|value| value.as_bytes());
+        match content_type.is_some_and(|value| value.starts_with(b"application/grpc")) {
+            true => grpc.oneshot(request).await.into_response(),
+            false => transcoder.call(request).await.unwrap_or_else(error_response),
+        }
+    });
+    let server = Server::builder()
+        .accept_http1(true)
+        .initial_stream_window_size(WINDOW_BYTES)
+        .initial_connection_window_size(4 * WINDOW_BYTES)
+        .max_frame_size(1 << 20)
+        .max_concurrent_streams(CALLS_ON_A_CONNECTION)
+        .http2_keepalive_interval(Some(PING_TIMEOUT))
+        .http2_keepalive_timeout(Some(PING_TIMEOUT));
+    if let Err(error) = server.serve_with_incoming_shutdown(routes, connections, core.stopping.cancelled()).await {
+        tracing::error!("the server has stopped taking calls: {error}");
+    }
+}
+
+async fn grpc_routes(core: &Arc<Core>) -> axum::Router {
+    let (reporter, health) = tonic_health::server::health_reporter();
+    for service in [streams_server::SERVICE_NAME, groups_server::SERVICE_NAME] {
+        reporter.set_service_status(service, ServingStatus::Serving).await;
+    }
+    let reflection = || {
+        let builder = tonic_reflection::server::Builder::configure().register_encoded_file_descriptor_set(DESCRIPTORS);
+        builder.register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+    };
+    Routes::new(StreamsServer::new(streams::Service(core.clone())).max_decoding_message_size(limits::MESSAGE_BYTES))
+        .add_service(GroupsServer::new(groups::Service(core.clone())).max_decoding_message_size(limits::MESSAGE_BYTES))
+        .add_service(health)
+        .add_service(reflection().build_v1().expect("the descriptors are built in"))
+        .add_service(reflection().build_v1alpha().expect("the descriptors are built in"))
+        .into_axum_router()
+}
+
+fn error_json(error: &Error) -> Value {
+    json!({"reason": error.reason().name(), "error": error.to_string()})
+}
+
+fn error_response(error: Error) -> Response {
+    let status = StatusCode::from_u16(error.reason().http_status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+    (status, Json(error_json(&error))).into_response()
+}
+
+fn too_large() -> Error {
+    let limit = text::size(limits::MESSAGE_BYTES as u64);
+    Error::new(Reason::TooLarge, format!("a request may hold {limit}; send it in parts, or use `weirgate produce`"))
+}
+
+async fn whole_body(body: axum::body::Body) -> Result<bytes::Bytes> {
+    axum::body::to_bytes(body, limits::MESSAGE_BYTES).await.map_err(|error| {
+        match error.into_inner().is::<http_body_util::LengthLimitError>() {
+            true => too_large(),
+            false => Error::invalid("the request's body was cut short; send it again"),
+        }
+    })
+}

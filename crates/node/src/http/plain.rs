@@ -1,0 +1,125 @@
+//! Routes that suit curl, probes and autoscalers.
+
+use std::sync::Arc;
+
+use axum::extract::rejection::QueryRejection;
+use axum::extract::{Path, Query, Request, State};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use http::{StatusCode, header};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use weirgate_api::text::Named;
+use weirgate_api::{Error, ProduceRequest, json};
+use weirgate_input::{Format, Options, Records};
+
+use super::{error_json, error_response, whole_body};
+use crate::streams::produce::produce;
+use crate::{Core, Result};
+
+const TOP_KEYS: u32 = 10;
+/// What the records of one request may take in memory. Tiny lines cost far more than their bytes.
+const PARSED_BYTES: usize = 128 << 20;
+
+pub fn routes(core: Arc<Core>) -> Router {
+    Router::new()
+        .route("/healthz", get("ok\n"))
+        .route("/readyz", get(ready))
+        .route("/v1/streams/{stream}/records", post(records))
+        .route("/v1/streams/{stream}/groups/{group}", get(group))
+        .with_state(core)
+}
+
+fn respond(result: Result<Value>) -> Response {
+    result.map_or_else(error_response, |value| Json(value).into_response())
+}
+
+async fn ready(State(core): State<Arc<Core>>) -> Response {
+    match core.stopping.is_cancelled().then(crate::stopping).or_else(|| core.shards.failure()) {
+        None => "ready\n".into_response(),
+        Some(error) => (StatusCode::SERVICE_UNAVAILABLE, Json(error_json(&error))).into_response(),
+    }
+}
+
+async fn group(State(core): State<Arc<Core>>, Path((stream, group)): Path<(String, String)>) -> Response {
+    respond(core.group_status(&stream, &group, TOP_KEYS).await.map(|group| json::group(&group)))
+}
+
+/// The flags of `weirgate produce`.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Parameters {
+    key_field: Option<String>,
+    key: Option<String>,
+    partition: Option<u32>,
+    input: Option<String>,
+    delimiter: Option<String>,
+    encoding: Option<String>,
+}
+
+async fn records(
+    State(core): State<Arc<Core>>,
+    Path(stream): Path<String>,
+    parameters: Result<Query<Parameters>, QueryRejection>,
+    request: Request,
+) -> Response {
+    let written = async {
+        let Query(parameters) = parameters.map_err(|rejection| Error::invalid(rejection.body_text()))?;
+        let content_type = request.headers().get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok());
+        let (partition, options) = (parameters.partition, options(parameters, content_type.unwrap_or_default())?);
+        let body = whole_body(request.into_body()).await?;
+        let parsing = tokio::task::spawn_blocking(move || parse(&body, options));
+        let (records, notes) = parsing.await.map_err(|_| crate::stopping())??;
+        let response = produce(&core, ProduceRequest { stream, records, partition, create: true }).await?;
+        Ok(json!({"records": response.records, "mark": response.mark, "notes": notes}))
+    };
+    respond(written.await)
+}
+
+fn options(parameters: Parameters, content_type: &str) -> Result<Options> {
+    if parameters.key.is_some() && parameters.key_field.is_some() {
+        return Err(Error::invalid("give key or key_field, not both"));
+    }
+    let named = |name: String| {
+        let format = Format::NAMES.iter().find(|(_, known)| *known == name).map(|(format, _)| *format);
+        format.ok_or_else(|| Error::invalid("input must be jsonl, json, csv, lines or records"))
+    };
+    let extension = match content_type.split(';').next().unwrap_or_default().trim() {
+        "application/json" => "json",
+        "application/x-ndjson" | "application/jsonl" => "jsonl",
+        "text/csv" | "text/tab-separated-values" => "csv",
+        _ => "",
+    };
+    Ok(Options {
+        format: parameters.input.map(named).transpose()?,
+        extension: Some(extension.into()),
+        key_fields: parameters.key_field.iter().flat_map(|fields| fields.split(',')).map(Into::into).collect(),
+        key: parameters.key.map(Into::into),
+        delimiter: parameters
+            .delimiter
+            .as_deref()
+            .map(weirgate_input::parse_delimiter)
+            .transpose()
+            .map_err(Error::invalid)?,
+        encoding: parameters.encoding,
+    })
+}
+
+/// All or nothing, since a caller could not tell which part to send again.
+fn parse(body: &[u8], options: Options) -> Result<(Vec<weirgate_api::Record>, Vec<String>)> {
+    let refuse = |error| Error::invalid(format!("{error}. Nothing was written"));
+    let (mut input, mut records, mut bytes) = (Records::new(body, options).map_err(refuse)?, Vec::new(), 0);
+    for item in &mut input {
+        let (_, record) = item.map_err(refuse)?;
+        bytes += record.size() + 2 * size_of_val(&record);
+        if bytes > PARSED_BYTES {
+            return Err(Error::new(
+                weirgate_api::Reason::TooLarge,
+                "the request holds too many records; send it in parts, or use `weirgate produce`",
+            ));
+        }
+        records.push(record);
+    }
+    Ok((records, input.take_notes()))
+}

@@ -1,0 +1,259 @@
+//! One epoch of a shard: takes in what has happened, lets dispatchers act on it, and commits their changes together.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
+use futures::StreamExt;
+use futures::future::OptionFuture;
+use futures::stream::FuturesUnordered;
+use prost::Message;
+use tokio::sync::mpsc;
+use weirgate_dispatch::{Millis, Ticket};
+use weirgate_journal::Journal;
+use weirgate_log::{Bounds, PartitionId};
+
+use super::errands::Running;
+use super::slots::{Ends, Group, Slot, SlotId};
+use super::stored::{Commit, Entry, Ledgers};
+use super::{Answer, Command, MAILBOX, ReaderLink, Resources};
+use crate::Result;
+use crate::catalog::{Catalog, GroupKey};
+use crate::error::{from_journal, from_log};
+
+/// While this many are on their way, changes gather for the next.
+const COMMITS_IN_FLIGHT: usize = 2;
+/// A snapshot adds about this much to each commit, so that it holds up no one.
+const SNAPSHOT_STEP_BYTES: usize = 128 << 10;
+
+#[derive(Clone)]
+pub struct Home {
+    pub index: usize,
+    /// The journal's.
+    pub partition: PartitionId,
+    pub resources: Arc<Resources>,
+    pub catalog: Arc<Catalog>,
+}
+
+pub struct Owner {
+    pub(super) home: Home,
+    pub(super) journal: Journal,
+    pub(super) slots: HashMap<SlotId, Slot>,
+    pub(super) last_slot: SlotId,
+    pub(super) groups: HashMap<GroupKey, Group>,
+    pub(super) ends: Arc<Ends>,
+    pub(super) errands: FuturesUnordered<Running>,
+    pub(super) timers: BTreeSet<(Millis, SlotId)>,
+    /// Slots that have had input, and groups that may have something to grant, since the last round.
+    pub(super) touched: HashSet<SlotId>,
+    to_grant: HashSet<GroupKey>,
+    /// What the next commit is for.
+    changed: HashSet<SlotId>,
+    answers: Vec<Answer>,
+    in_flight: VecDeque<InFlight>,
+    /// While a snapshot is under way, the slots that it has yet to restate.
+    to_restate: Option<Vec<SlotId>>,
+    is_stopping: bool,
+}
+
+/// Who waits for a commit to count.
+struct InFlight {
+    tickets: Vec<(SlotId, Ticket)>,
+    answers: Vec<Answer>,
+}
+
+impl Owner {
+    pub async fn claim(home: Home) -> Result<Self> {
+        let log = home.resources.log.clone();
+        let (journal, Ledgers(ledgers)) =
+            Journal::claim(log.clone(), home.partition.clone()).await.map_err(from_journal)?;
+        let streams = log.streams().await.map_err(from_log)?;
+        let now = home.resources.clock.now();
+        let mut owner = Self {
+            home,
+            journal,
+            slots: HashMap::default(),
+            last_slot: 0,
+            groups: HashMap::default(),
+            ends: Arc::default(),
+            errands: FuturesUnordered::new(),
+            timers: BTreeSet::new(),
+            touched: HashSet::default(),
+            to_grant: HashSet::default(),
+            changed: HashSet::default(),
+            answers: Vec::new(),
+            in_flight: VecDeque::new(),
+            to_restate: None,
+            is_stopping: false,
+        };
+        for ((group, partition), ledger) in ledgers {
+            owner.add_slot(now, &group, partition, ledger);
+        }
+        let mut deleted: HashSet<_> = owner.groups.keys().cloned().collect();
+        for stream in &streams {
+            for group in owner.home.catalog.groups_of(stream.id) {
+                owner.reconcile(now, &group, Some(stream));
+                deleted.remove(&group);
+            }
+        }
+        deleted.iter().for_each(|group| owner.reconcile(now, group, None));
+        Ok(owner)
+    }
+
+    pub fn into_links(self) -> Vec<Arc<ReaderLink>> {
+        self.groups.into_values().flat_map(|group| group.links.into_values()).collect()
+    }
+
+    /// Returns when told to stop, or when a commit fails.
+    pub(super) async fn run(&mut self, mailbox: &mut mpsc::Receiver<Command>) -> Result<()> {
+        let (clock, ends) = (self.home.resources.clock, self.ends.clone());
+        let mut commands = Vec::new();
+        loop {
+            self.round(clock.now());
+            if self.is_stopping && self.in_flight.is_empty() {
+                // Only a trim can be left, and the next snapshot would make up for it.
+                let _ = self.journal.flush().await;
+                return Ok(());
+            }
+            let deadline = self.timers.first().map(|(time, _)| clock.instant_of(*time));
+            tokio::select! {
+                received = mailbox.recv_many(&mut commands, MAILBOX), if !self.is_stopping => self.is_stopping = received == 0,
+                counted = self.journal.counted() => match counted {
+                    Ok(_) => self.handle_counted(),
+                    Err(_) if self.is_stopping => return Ok(()),
+                    Err(error) => return Err(from_journal(error)),
+                },
+                Some((id, outcome)) = self.errands.next(), if !self.is_stopping => self.with_slot(id, |slot| outcome(&mut slot.dispatcher, clock.now())),
+                () = ends.news.notified() => {}
+                Some(()) = OptionFuture::from(deadline.map(tokio::time::sleep_until)) => {}
+            }
+            // Before any question, so that its answer covers every append that was acknowledged.
+            for (id, end) in std::mem::take(&mut *ends.moved.lock()) {
+                self.with_slot(id, |slot| slot.dispatcher.handle_bounds(Bounds { start: 0, end }));
+            }
+            commands.drain(..).for_each(|command| self.obey(clock.now(), command));
+        }
+    }
+
+    fn with_slot(&mut self, id: SlotId, change: impl FnOnce(&mut Slot)) {
+        if let Some(slot) = self.slots.get_mut(&id) {
+            change(slot);
+            self.touched.insert(id);
+        }
+    }
+
+    fn obey(&mut self, now: Millis, command: Command) {
+        match command {
+            Command::Reconcile(group, stream) => self.reconcile(now, &group, Some(&stream)),
+            Command::Attach(link) => self.attach(link),
+            Command::Detach(link) => self.detach(now, &link),
+            Command::Requests(group, link, requests) => {
+                for request in requests {
+                    if let (Some(slot), Some(message)) = (self.slot(&group, request.partition), request.message) {
+                        slot.dispatcher.handle_request(now, link, request.seat, message);
+                        slot.just_heard = slot.dispatcher.favours_holders().then_some(link);
+                    }
+                }
+            }
+            Command::Credit(group) => _ = self.to_grant.insert(group),
+            Command::Ask(question) => {
+                let answer = question(Ok(self), now);
+                self.answers.push(answer);
+            }
+            Command::Stop => self.is_stopping = true,
+        }
+    }
+
+    fn handle_counted(&mut self) {
+        let Some(InFlight { tickets, answers }) = self.in_flight.pop_front() else { return };
+        for (id, ticket) in tickets {
+            self.with_slot(id, |slot| slot.dispatcher.handle_counted(ticket));
+        }
+        answers.into_iter().for_each(|answer| answer());
+    }
+
+    fn round(&mut self, now: Millis) {
+        while let Some(&(_, id)) = self.timers.first().filter(|(time, _)| *time <= now) {
+            self.timers.pop_first();
+            self.with_slot(id, |slot| slot.deadline = None);
+        }
+        self.advance_touched(now);
+        for group in std::mem::take(&mut self.to_grant) {
+            self.grant(now, &group);
+        }
+        // Granting frees memory, which may call for a read. It makes nothing else grantable.
+        self.advance_touched(now);
+        self.to_grant.clear();
+        if self.in_flight.len() < COMMITS_IN_FLIGHT {
+            self.commit();
+        }
+    }
+
+    fn advance_touched(&mut self, now: Millis) {
+        let budget = self.home.resources.budget();
+        for id in std::mem::take(&mut self.touched) {
+            let Some(slot) = self.slots.get_mut(&id) else { continue };
+            let Some(group) = self.groups.get_mut(&slot.group) else { continue };
+            let dispatcher = &mut slot.dispatcher;
+            dispatcher.advance(now, !group.links.is_empty() && !self.is_stopping, budget);
+            slot.busy.set(dispatcher.is_busy());
+            if dispatcher.grantable(now) > 0 {
+                group.with_work.extend((!std::mem::replace(&mut slot.has_work, true)).then_some(id));
+                self.to_grant.insert(slot.group.clone());
+            } else {
+                slot.just_heard = None;
+            }
+            if dispatcher.wants_commit() || dispatcher.is_spent() {
+                self.changed.insert(id);
+            }
+            let deadline = dispatcher.poll_deadline(now);
+            if deadline != slot.deadline {
+                self.timers.remove(&(slot.deadline.unwrap_or(0), id));
+                self.timers.extend(deadline.map(|time| (time, id)));
+                slot.deadline = deadline;
+            }
+            self.carry_out(id);
+        }
+    }
+
+    fn commit(&mut self) {
+        if self.journal.wants_snapshot() {
+            self.journal.begin_snapshot();
+            self.to_restate = Some(self.slots.keys().copied().collect());
+        }
+        if self.changed.is_empty() && self.answers.is_empty() && self.to_restate.is_none() {
+            return;
+        }
+        let (mut commit, mut tickets) = (Commit::default(), Vec::new());
+        let mut restated_bytes = 0;
+        while restated_bytes < SNAPSHOT_STEP_BYTES
+            && let Some(id) = self.to_restate.as_mut().and_then(Vec::pop)
+        {
+            self.slots.get_mut(&id).into_iter().for_each(|slot| slot.dispatcher.restate());
+            self.changed.remove(&id);
+            let entry = self.take_entry(id, &mut tickets);
+            restated_bytes += entry.as_ref().map_or(0, Entry::encoded_len);
+            commit.entries.extend(entry);
+        }
+        for id in std::mem::take(&mut self.changed) {
+            commit.entries.extend(self.take_entry(id, &mut tickets));
+        }
+        match self.to_restate.take_if(|left| left.is_empty()) {
+            Some(_) => self.journal.end_snapshot(&commit.encode_to_vec()),
+            None => self.journal.commit(&commit.encode_to_vec()),
+        };
+        self.in_flight.push_back(InFlight { tickets, answers: std::mem::take(&mut self.answers) });
+    }
+
+    fn take_entry(&mut self, id: SlotId, tickets: &mut Vec<(SlotId, Ticket)>) -> Option<Entry> {
+        let slot = self.slots.get_mut(&id)?;
+        if slot.dispatcher.is_spent() {
+            let entry = Entry::new(&slot.group, slot.index, None);
+            self.remove_slot(id);
+            return Some(entry);
+        }
+        let (ticket, delta) = slot.dispatcher.take_commit();
+        tickets.push((id, ticket));
+        Some(Entry::new(&slot.group, slot.index, Some(delta)))
+    }
+}

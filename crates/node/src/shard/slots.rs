@@ -1,0 +1,199 @@
+//! A shard's dispatchers, kept in line with the catalog.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use weirgate_dispatch::{Dispatcher, Ledger, Link, Millis, Settings};
+use weirgate_log::{PartitionId, StreamInfo, Watcher};
+
+use super::owner::Owner;
+use super::{ReaderLink, Resources, shard_of};
+use crate::catalog::{GroupDef, GroupKey};
+
+pub type SlotId = u64;
+
+/// One group on one partition.
+pub struct Slot {
+    pub group: GroupKey,
+    pub index: u32,
+    /// Both are `None` if the stream is gone.
+    pub partition: Option<PartitionId>,
+    watcher: Option<Arc<dyn Watcher>>,
+    pub dispatcher: Dispatcher,
+    pub deadline: Option<Millis>,
+    /// Whether it is in its group's `with_work`.
+    pub has_work: bool,
+    /// The reader whose verdicts have just come. It may have its keys' next records at once.
+    pub just_heard: Option<Link>,
+    pub busy: Busy,
+}
+
+/// Counts a partition among those that share the node's memory.
+pub struct Busy {
+    resources: Arc<Resources>,
+    is_busy: bool,
+}
+
+impl Busy {
+    pub fn set(&mut self, is_busy: bool) {
+        match (std::mem::replace(&mut self.is_busy, is_busy), is_busy) {
+            (false, true) => _ = self.resources.busy_partitions.fetch_add(1, Relaxed),
+            (true, false) => _ = self.resources.busy_partitions.fetch_sub(1, Relaxed),
+            _ => {}
+        }
+    }
+}
+
+impl Drop for Busy {
+    fn drop(&mut self) {
+        self.set(false);
+    }
+}
+
+#[derive(Default)]
+pub struct Group {
+    /// `None` once it is deleted.
+    pub def: Option<Arc<GroupDef>>,
+    pub slots: BTreeMap<u32, SlotId>,
+    /// By reader.
+    pub links: BTreeMap<u64, Arc<ReaderLink>>,
+    /// Slots that may have something to grant. They take turns, as do readers.
+    pub with_work: VecDeque<SlotId>,
+    pub turn: usize,
+}
+
+/// New ends of partitions, on their way from the log's threads.
+#[derive(Default)]
+pub struct Ends {
+    pub moved: Mutex<HashMap<SlotId, u64>>,
+    pub news: Notify,
+}
+
+struct EndWatcher(Arc<Ends>, SlotId);
+
+impl Watcher for EndWatcher {
+    fn moved(&self, end: u64) {
+        self.0.moved.lock().insert(self.1, end);
+        self.0.news.notify_one();
+    }
+}
+
+impl Owner {
+    pub(super) fn add_slot(&mut self, now: Millis, key: &GroupKey, index: u32, ledger: Ledger) -> SlotId {
+        let settings =
+            self.home.catalog.group(key).map_or_else(|| Settings::new(&Default::default(), true), |def| def.resolved());
+        let dispatcher = Dispatcher::new(now, self.journal.epoch(), ledger, settings, fastrand::u64(..));
+        let busy = Busy { resources: self.home.resources.clone(), is_busy: false };
+        self.last_slot += 1;
+        let slot = Slot {
+            group: key.clone(),
+            index,
+            partition: None,
+            watcher: None,
+            dispatcher,
+            deadline: None,
+            has_work: false,
+            just_heard: None,
+            busy,
+        };
+        self.slots.insert(self.last_slot, slot);
+        self.groups.entry(key.clone()).or_default().slots.insert(index, self.last_slot);
+        self.last_slot
+    }
+
+    /// With no stream, the group is taken for deleted.
+    pub(super) fn reconcile(&mut self, now: Millis, key: &GroupKey, stream: Option<&StreamInfo>) {
+        let def = stream.and_then(|_| self.home.catalog.group(key));
+        let (shard, shards) = (self.home.index, self.home.catalog.shards() as usize);
+        let partitions = stream.filter(|_| def.is_some()).map_or(0, |stream| stream.layout.partitions);
+        for index in (0..partitions).filter(|index| shard_of(key.stream_id, *index, shards) == shard) {
+            if self.groups.get(key).is_none_or(|group| !group.slots.contains_key(&index)) {
+                self.add_slot(now, key, index, Ledger::default());
+            }
+        }
+        let Some(group) = self.groups.get_mut(key) else { return };
+        group.def = def.clone();
+        for id in group.slots.values().copied().collect::<Vec<_>>() {
+            let Some(slot) = self.slots.get_mut(&id) else { continue };
+            let dispatcher = &mut slot.dispatcher;
+            match &def {
+                Some(def) if def.id == dispatcher.ledger().group_id() => {
+                    dispatcher.handle_settings(now, def.resolved())
+                }
+                Some(def) => dispatcher.begin(
+                    now,
+                    def.id,
+                    def.starts.get(slot.index as usize).copied().unwrap_or(0),
+                    def.resolved(),
+                ),
+                None => dispatcher.delete(now),
+            }
+            if let Some(stream) = stream.filter(|_| def.is_some() && slot.partition.is_none()) {
+                let (partition, watcher) =
+                    (stream.partition(slot.index), Arc::new(EndWatcher(self.ends.clone(), id)) as Arc<dyn Watcher>);
+                // If the stream has just been deleted, asking for its bounds says so.
+                let _ = self.home.resources.log.watch(&partition, Arc::downgrade(&watcher));
+                (slot.partition, slot.watcher) = (Some(partition), Some(watcher));
+            }
+            self.touched.insert(id);
+        }
+    }
+
+    pub(super) fn remove_slot(&mut self, id: SlotId) {
+        let Some(slot) = self.slots.remove(&id) else { return };
+        self.timers.remove(&(slot.deadline.unwrap_or(0), id));
+        self.groups.get_mut(&slot.group).into_iter().for_each(|group| _ = group.slots.remove(&slot.index));
+        self.drop_group_if_unused(&slot.group);
+    }
+
+    fn drop_group_if_unused(&mut self, key: &GroupKey) {
+        if self.groups.get(key).is_some_and(|group| group.slots.is_empty() && group.links.is_empty()) {
+            self.groups.remove(key);
+        }
+    }
+
+    fn for_each_of(&mut self, key: &GroupKey, mut change: impl FnMut(&mut Dispatcher)) {
+        for id in self.groups.get(key).into_iter().flat_map(|group| group.slots.values()) {
+            self.slots.get_mut(id).into_iter().for_each(|slot| change(&mut slot.dispatcher));
+            self.touched.insert(*id);
+        }
+    }
+
+    pub(super) fn attach(&mut self, link: Arc<ReaderLink>) {
+        let links = &mut self.groups.entry(link.group.clone()).or_default().links;
+        // The attach of a call that has been replaced can come late.
+        if links.get(&link.id.reader).is_none_or(|known| known.id < link.id) {
+            links.insert(link.id.reader, link.clone());
+            self.for_each_of(&link.group, |dispatcher| dispatcher.handle_attach(link.id));
+        }
+    }
+
+    pub(super) fn detach(&mut self, now: Millis, link: &ReaderLink) {
+        self.for_each_of(&link.group, |dispatcher| dispatcher.handle_detach(now, link.id));
+        if let Some(group) = self.groups.get_mut(&link.group) {
+            group.links.retain(|_, known| known.id != link.id);
+        }
+        self.drop_group_if_unused(&link.group);
+    }
+
+    pub fn forget_reader(&mut self, now: Millis, reader: u64) {
+        for (id, slot) in self.slots.iter_mut().filter(|(_, slot)| slot.dispatcher.has_seat_of(reader)) {
+            slot.dispatcher.handle_gone(now, reader);
+            self.touched.insert(*id);
+        }
+    }
+
+    pub(super) fn slot(&mut self, group: &GroupKey, partition: u32) -> Option<&mut Slot> {
+        let id = *self.groups.get(group)?.slots.get(&partition)?;
+        self.touched.insert(id);
+        self.slots.get_mut(&id)
+    }
+
+    pub fn dispatcher(&mut self, group: &GroupKey, partition: u32) -> Option<&mut Dispatcher> {
+        self.slot(group, partition).map(|slot| &mut slot.dispatcher)
+    }
+}

@@ -1,0 +1,91 @@
+//! Turns records into chunks and appends them.
+
+use std::collections::BTreeMap;
+
+use futures::future::join_all;
+use weirgate_api::{Error, Mark, ProduceRequest, ProduceResponse, Reason, Record, limits, text};
+use weirgate_log::{Chunk, ChunkBuilder, Log, StreamInfo};
+
+use super::partitioner::Partitioner;
+use super::{find_or_create, position};
+use crate::clock::time_of_day;
+use crate::{Core, Result, from_log};
+
+/// A chunk is the least that can be read, so it is kept small.
+const CHUNK_BYTES: usize = 32 << 10;
+
+pub async fn produce(core: &Core, request: ProduceRequest) -> Result<ProduceResponse> {
+    request.records.iter().try_for_each(|record| limits::check_record_size(record.size()))?;
+    let (stream, created) = match request.create && request.partition.unwrap_or(0) == 0 {
+        true => find_or_create(core.log(), &request.stream).await?,
+        false => (core.stream(&request.stream).await?, false),
+    };
+    position::partitions(&stream, request.partition)?;
+    let mark = append(core.log(), &stream, request.partition, &request.records).await?;
+    Ok(ProduceResponse { records: request.records.len() as u64, mark: mark.to_string(), created })
+}
+
+#[derive(Default)]
+struct Batch {
+    chunks: Vec<Chunk>,
+    open: ChunkBuilder,
+    records: u64,
+}
+
+impl Batch {
+    fn close_chunk(&mut self) {
+        self.chunks.extend(std::mem::take(&mut self.open).finish());
+    }
+}
+
+/// A record with no timestamp gets `now`.
+pub fn push(chunk: &mut ChunkBuilder, record: &Record, now: i64) {
+    let headers = record.headers.iter().map(|header| (header.name.as_bytes(), header.value.as_deref()));
+    chunk.push(record.timestamp.unwrap_or(now), record.key.as_deref(), record.value.as_deref(), headers);
+}
+
+/// Returns once every record is durable.
+pub async fn append(log: &dyn Log, stream: &StreamInfo, partition: Option<u32>, records: &[Record]) -> Result<Mark> {
+    let (mut batches, now) = (BTreeMap::<u32, Batch>::new(), time_of_day());
+    let mut partitioner = Partitioner::new(stream.layout.partitions);
+    for record in records {
+        let size = record.size();
+        let batch =
+            batches.entry(partition.unwrap_or_else(|| partitioner.place(record.key.as_deref(), size))).or_default();
+        if batch.open.size() + size > CHUNK_BYTES {
+            batch.close_chunk();
+        }
+        push(&mut batch.open, record, now);
+        batch.records += 1;
+    }
+    let appends = batches.into_iter().map(|(index, mut batch)| {
+        batch.close_chunk();
+        let appending = log.append(&stream.partition(index), batch.chunks);
+        async move { (index, batch.records, appending.await) }
+    });
+
+    let (mut mark, mut written, mut failure) = (Mark::default(), Vec::new(), None::<weirgate_log::Error>);
+    for (index, count, landed) in join_all(appends).await {
+        match landed {
+            Ok(first) => {
+                mark.add(&stream.name, stream.id, index, first + count - 1);
+                written.push((index, count));
+            }
+            Err(error) => failure = failure.filter(|earlier| !earlier.wrote_nothing()).or(Some(error)),
+        }
+    }
+    failure.map_or(Ok(mark), |error| Err(explain(error, &written)))
+}
+
+fn explain(error: weirgate_log::Error, written: &[(u32, u64)]) -> Error {
+    if error.wrote_nothing() && written.is_empty() {
+        return from_log(error);
+    }
+    let count = text::count(written.iter().map(|(_, count)| count).sum(), "record");
+    let partitions: Vec<_> = written.iter().map(|(index, _)| index).collect();
+    let rest = if error.wrote_nothing() { "the rest were not" } else { "the rest may have been" };
+    Error::new(
+        Reason::PartlyWritten,
+        format!("{error}. Of this batch, {count} for the partitions {partitions:?} were written, and {rest}"),
+    )
+}

@@ -1,0 +1,176 @@
+//! Reads a stream in order for one caller, at that caller's pace.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::Stream;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::{Instant, timeout_at};
+use weirgate_api::{Error, Reason, Span, SubscribeRequest, SubscribeResponse, text};
+use weirgate_dispatch::to_record;
+use weirgate_log::{READ_BYTES, StreamInfo, Watcher};
+
+use super::position;
+use crate::{Core, Result, from_log};
+
+/// How often it looks for new partitions.
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+
+/// Partitions that may have records to read.
+#[derive(Default)]
+struct Unread {
+    partitions: Mutex<BTreeSet<u32>>,
+    news: Notify,
+}
+
+struct Bell(Arc<Unread>, u32);
+
+impl Watcher for Bell {
+    fn moved(&self, _: u64) {
+        self.0.partitions.lock().insert(self.1);
+        self.0.news.notify_one();
+    }
+}
+
+struct Subscription {
+    core: Arc<Core>,
+    request: SubscribeRequest,
+    stream: StreamInfo,
+    spans: BTreeMap<u32, Span>,
+    unread: Arc<Unread>,
+    bells: Vec<Arc<dyn Watcher>>,
+    next_partition: u32,
+    next_look_at: Instant,
+}
+
+pub async fn start(
+    core: Arc<Core>,
+    mut request: SubscribeRequest,
+) -> Result<impl Stream<Item = Result<SubscribeResponse>>> {
+    let stream = core.stream(&request.stream).await?;
+    let spans = if request.stream_id.is_empty() {
+        let places = position::resolve(core.log(), &stream, request.partition, &request.from).await?.into_iter();
+        places
+            .map(|place| Span {
+                partition: place.partition,
+                next: place.offset,
+                end: request.drain.then_some(place.bounds.end),
+            })
+            .collect()
+    } else {
+        check_same(&stream, &request.stream_id)?;
+        std::mem::take(&mut request.resume)
+    };
+    let mut subscription = Subscription {
+        core,
+        request,
+        stream,
+        spans: BTreeMap::new(),
+        unread: Arc::default(),
+        bells: Vec::new(),
+        next_partition: 0,
+        next_look_at: Instant::now(),
+    };
+    spans.into_iter().try_for_each(|span| subscription.add(span))?;
+    Ok(async_stream::try_stream! {
+        let (stream_id, spans) = (subscription.stream.id.to_string(), subscription.spans.values().copied().collect());
+        yield SubscribeResponse { stream_id, spans, ..SubscribeResponse::default() };
+        let stopping = subscription.core.stopping.clone();
+        while let Some(response) = stopping.run_until_cancelled(subscription.next()).await.ok_or_else(crate::stopping)?? {
+            yield response;
+        }
+    })
+}
+
+fn check_same(stream: &StreamInfo, id: &str) -> Result<()> {
+    if stream.id.to_string() == id {
+        return Ok(());
+    }
+    let message =
+        format!("stream {} was deleted and made again while it was read; start again, with --from", stream.name);
+    Err(Error::new(Reason::NoSuchStream, message))
+}
+
+impl Subscription {
+    fn add(&mut self, span: Span) -> Result<()> {
+        if self.spans.insert(span.partition, span).is_none() {
+            let bell: Arc<dyn Watcher> = Arc::new(Bell(self.unread.clone(), span.partition));
+            self.core.log().watch(&self.stream.partition(span.partition), Arc::downgrade(&bell)).map_err(from_log)?;
+            bell.moved(0);
+            self.bells.push(bell);
+        }
+        Ok(())
+    }
+
+    async fn look_for_partitions(&mut self) -> Result<()> {
+        self.next_look_at = Instant::now() + LOOK_EVERY;
+        let stream = self.core.stream(&self.request.stream).await?;
+        check_same(&stream, &self.stream.id.to_string())?;
+        if !self.request.drain
+            && self.request.partition.is_none()
+            && self.spans.len() < stream.layout.partitions as usize
+        {
+            let new: Vec<_> = (0..stream.layout.partitions).filter(|index| !self.spans.contains_key(index)).collect();
+            new.into_iter().try_for_each(|partition| self.add(Span { partition, next: 0, end: None }))?;
+        }
+        Ok(())
+    }
+
+    fn next_in_turn(&mut self) -> Option<u32> {
+        let mut unread = self.unread.partitions.lock();
+        let partition = *unread.range(self.next_partition..).chain(&*unread).next()?;
+        self.next_partition = partition + 1;
+        unread.take(&partition)
+    }
+
+    async fn next(&mut self) -> Result<Option<SubscribeResponse>> {
+        loop {
+            if Instant::now() >= self.next_look_at {
+                self.look_for_partitions().await?;
+            }
+            match self.next_in_turn() {
+                Some(partition) => {
+                    if let Some(response) = self.read(partition).await? {
+                        return Ok(Some(response));
+                    }
+                }
+                None if self.request.drain => return Ok(None),
+                None => _ = timeout_at(self.next_look_at, self.unread.news.notified()).await,
+            }
+        }
+    }
+
+    async fn read(&mut self, partition: u32) -> Result<Option<SubscribeResponse>> {
+        let Some(span) = self.spans.get_mut(&partition).filter(|span| span.end.is_none_or(|end| span.next < end))
+        else {
+            return Ok(None);
+        };
+        let from = span.next;
+        let fetch = self.core.resources.cache.read(&self.stream.partition(partition), from, READ_BYTES).await.map_err(
+            |error| match error {
+                weirgate_log::Error::Trimmed { start, .. } => {
+                    let message =
+                        format!("{error}, so {} were lost; read on with --from", text::count(start - from, "offset"));
+                    Error::new(Reason::OffsetOutOfRange, message)
+                }
+                error => from_log(error),
+            },
+        )?;
+        span.next = fetch.next.min(span.end.unwrap_or(u64::MAX));
+        let (next, key) = (span.next, self.request.key.as_deref());
+        if next == from {
+            return Ok(None);
+        }
+        self.unread.partitions.lock().insert(partition);
+        let mut records = Vec::with_capacity(if key.is_some() { 0 } else { (next - from).min(8192) as usize });
+        for chunk in &fetch.chunks {
+            let wanted = chunk
+                .records()
+                .filter(|record| (from..next).contains(&record.offset) && key.is_none_or(|_| record.body.key() == key));
+            records.extend(wanted.map(|record| to_record(chunk.bytes(), record)));
+        }
+        Ok(Some(SubscribeResponse { partition, records, next, ..SubscribeResponse::default() }))
+    }
+}

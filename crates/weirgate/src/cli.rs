@@ -1,0 +1,105 @@
+//! The commands, and the flags that they share.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use weirgate_api::text::{self, Named};
+
+use crate::commands::{consume, group, produce, serve, stream, work};
+
+const EXAMPLES: &str = "\
+Examples:
+  weirgate demo
+  weirgate produce orders orders.csv --key-field customer --data ./data
+  weirgate work orders --workers 8 --drain --data ./data -- python3 worker.py
+  weirgate group show orders default --data ./data
+
+Exit status: 0 done, 1 failed, 2 wrong usage, 3 a drain ended with held keys or new dead letters.";
+
+/// Many workers on one stream, each key in order, and nothing lost in a crash.
+#[derive(Parser)]
+#[command(name = "weirgate", version, after_help = EXAMPLES, max_term_width = 100)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+
+    #[command(flatten)]
+    pub target: Target,
+
+    /// `json` prints one object a line
+    #[arg(long, global = true, value_enum, default_value_t, help_heading = "Common options")]
+    pub format: Format,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Common options")]
+pub struct Target {
+    /// The server, or a comma-separated list to fail over among [env: WEIRGATE_SERVER] [default: http://127.0.0.1:7420]
+    #[arg(long, global = true, value_name = "URL")]
+    pub server: Option<String>,
+
+    /// Use this data folder, with no server needed
+    #[arg(long, global = true, value_name = "DIR")]
+    pub data: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
+pub enum Format {
+    #[default]
+    Text,
+    Json,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Watch real workers handle made-up orders, a bad record and a crash
+    Demo,
+    Serve(serve::Args),
+    #[command(subcommand)]
+    Stream(stream::Command),
+    Produce(produce::Args),
+    Consume(consume::Args),
+    Work(work::Args),
+    #[command(subcommand)]
+    Group(group::Command),
+    #[command(hide = true, name = GUARD)]
+    Guard,
+    #[command(hide = true, name = DEMO_WORKER)]
+    DemoWorker {
+        trace: PathBuf,
+    },
+}
+
+/// Commands that weirgate runs for itself. They may change in any release.
+pub const GUARD: &str = "__guard";
+pub const DEMO_WORKER: &str = "__demo-worker";
+
+impl Command {
+    /// For the others, a folder that does not exist is most likely a slip.
+    pub fn makes_folder(&self) -> bool {
+        matches!(self, Self::Produce(_) | Self::Stream(stream::Command::Create { .. }))
+    }
+}
+
+pub fn named<T: Named + Send + Sync>() -> impl TypedValueParser<Value = T> {
+    let value_of = |name: String| T::NAMES.iter().find(|(_, known)| *known == name).map(|(value, _)| *value);
+    PossibleValuesParser::new(T::NAMES.iter().map(|(_, name)| name))
+        .try_map(move |name| value_of(name).ok_or("unknown value"))
+}
+
+pub fn positive_duration(text: &str) -> Result<Duration, weirgate_api::Error> {
+    Some(text::parse_duration(text)?)
+        .filter(|duration| !duration.is_zero())
+        .ok_or_else(|| weirgate_api::Error::invalid("it must be more than 0"))
+}
+
+pub fn position(text: &str) -> Result<String, weirgate_api::Error> {
+    text.parse::<weirgate_api::Position>().map(|_| text.into())
+}
+
+#[test]
+fn flags_do_not_clash() {
+    <Cli as clap::CommandFactory>::command().debug_assert();
+}

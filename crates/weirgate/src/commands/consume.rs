@@ -1,0 +1,159 @@
+use std::ffi::OsString;
+use std::io::{self, IsTerminal, Write};
+use std::os::unix::ffi::OsStringExt;
+
+use indicatif::ProgressBar;
+use weirgate_api::json::BytesAs;
+use weirgate_api::{CreateGroupRequest, text};
+use weirgate_client::internal::Reader;
+use weirgate_client::{Client, Record, Verdict};
+
+use super::reading;
+use crate::cli::{Format, named, position};
+use crate::connect::Connection;
+use crate::signals::Signals;
+use crate::{Exit, terminal};
+
+const EXAMPLES: &str = "\
+Examples:
+  weirgate consume orders --drain                  all that is there now
+  weirgate consume orders --from end-10            the last ten of each partition, then follow
+  weirgate consume orders --from @-2h --key c-7 --format json
+  weirgate consume orders --group export --ack --drain >> orders.jsonl";
+
+/// Print a stream's values, or with --format json its whole records
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    stream: String,
+
+    /// start, end, end-N, an offset, @2026-01-31T09:00:00Z or @-2h [default: start]
+    #[arg(long, value_name = "POS", value_parser = position)]
+    from: Option<String>,
+
+    /// Only this partition
+    #[arg(long, value_name = "P", conflicts_with = "group")]
+    partition: Option<u32>,
+
+    /// Only records with this key
+    #[arg(long, conflicts_with = "group")]
+    key: Option<OsString>,
+
+    /// Read as one of this group's readers; it is made if it is missing
+    #[arg(long, requires = "ack")]
+    group: Option<String>,
+
+    /// With --group: ack each record once it is printed
+    #[arg(long, requires = "group")]
+    ack: bool,
+
+    /// End after what the stream holds now, rather than following it
+    #[arg(long)]
+    drain: bool,
+
+    /// End after this many records
+    #[arg(long, value_name = "N")]
+    count: Option<u64>,
+
+    /// How --format json writes keys and values; `auto` uses base64 only for what is not UTF-8
+    #[arg(long, value_parser = named::<BytesAs>(), default_value = "auto")]
+    bytes: BytesAs,
+}
+
+struct Printer {
+    format: Format,
+    bytes: BytesAs,
+    is_terminal: bool,
+    left: u64,
+}
+
+impl Printer {
+    /// Gives how many it printed.
+    fn print(&mut self, records: impl IntoIterator<Item = Record>) -> io::Result<u64> {
+        let (mut text, mut printed) = (Vec::new(), 0);
+        for record in records.into_iter().take(self.left.try_into().unwrap_or(usize::MAX)) {
+            let value = record.value().unwrap_or_default();
+            match self.format {
+                Format::Json => {
+                    text.push(b'{');
+                    record.write_json_fields(&mut text, self.bytes);
+                    text.push(b'}');
+                }
+                Format::Text if self.is_terminal => text.extend_from_slice(text::printable(value).as_bytes()),
+                Format::Text => text.extend_from_slice(value),
+            }
+            text.push(b'\n');
+            printed += 1;
+        }
+        self.left -= printed;
+        let mut out = io::stdout().lock();
+        out.write_all(&text).and_then(|()| out.flush()).map(|()| printed)
+    }
+
+    /// On a terminal the records themselves show the progress.
+    fn bar(&self, total: Option<u64>) -> ProgressBar {
+        if self.is_terminal || total.is_none() { ProgressBar::hidden() } else { terminal::records_bar(total) }
+    }
+}
+
+pub async fn run(args: Args, connection: &Connection, format: Format) -> anyhow::Result<Exit> {
+    let mut printer = Printer {
+        format,
+        bytes: args.bytes,
+        is_terminal: io::stdout().is_terminal(),
+        left: args.count.unwrap_or(u64::MAX),
+    };
+    let signals = Signals::listen()?;
+    let Some(group) = args.group.clone() else {
+        signals.stop.run_until_cancelled(read_alone(args, &connection.client, &mut printer)).await.transpose()?;
+        return Ok(Exit::Done);
+    };
+
+    let request =
+        CreateGroupRequest { stream: args.stream, group, from: args.from.unwrap_or_default(), ..Default::default() };
+    let group = reading::open_group(connection, request).await?;
+    let bar = printer.bar(args.drain.then(|| group.progress.unwrap_or_default().runnable));
+    let (reader, mark) = connection.join(&group, 1).await?;
+    let ending = tokio::select! {
+        printed = print_and_ack(&reader, &mut printer, &bar) => printed.map(|()| None),
+        drained = reading::watch(connection, &group, args.drain, |_| {}) => drained.map(Some).map_err(Into::into),
+        () = signals.stop.cancelled() => Ok(None),
+    };
+    drop(bar);
+    reader.leave().await?;
+    mark.into_iter().for_each(|mark| mark.remove());
+    Ok(ending?.map_or(Exit::Done, |drained| reading::conclude(connection, &group, drained)))
+}
+
+async fn read_alone(args: Args, client: &Client, printer: &mut Printer) -> anyhow::Result<()> {
+    let mut subscribe = client.subscribe(&args.stream).from(&args.from.unwrap_or_default());
+    if let Some(partition) = args.partition {
+        subscribe = subscribe.partition(partition);
+    }
+    if let Some(key) = args.key {
+        subscribe = subscribe.key(key.into_vec());
+    }
+    let mut subscription = if args.drain { subscribe.drain() } else { subscribe }.start().await?;
+    let total = subscription.remaining();
+    let bar = printer.bar(args.drain.then_some(total));
+    while printer.left > 0
+        && let Some(records) = subscription.next().await?
+    {
+        printer.print(records)?;
+        bar.set_position(total.saturating_sub(subscription.remaining()));
+    }
+    Ok(())
+}
+
+async fn print_and_ack(reader: &Reader, printer: &mut Printer, bar: &ProgressBar) -> anyhow::Result<()> {
+    while printer.left > 0
+        && let Some(mut job) = reader.next_job(true).await
+    {
+        let printed = printer.print(job.records())?;
+        (0..printed).for_each(|_| job.settle(Verdict::ack()));
+        drop(job);
+        bar.inc(printed);
+        tokio::task::coop::consume_budget().await;
+    }
+    Ok(())
+}

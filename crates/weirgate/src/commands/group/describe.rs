@@ -1,0 +1,120 @@
+//! Groups, for people.
+
+use weirgate_api::text::{Named, count, cut, duration, number, printable};
+use weirgate_api::{Condition, Group, KeyState, KeyStatus, Seek};
+
+use crate::output::table;
+
+/// Partitions with something to report, beyond these, are only counted.
+const PARTITIONS_SHOWN: usize = 10;
+
+pub fn settings(group: &Group) -> String {
+    let settings = group.settings.clone().unwrap_or_default();
+    let attempts = match settings.attempts() {
+        0 => "unlimited attempts".into(),
+        attempts => format!("{}, then {}", count(attempts.into(), "attempt"), settings.on_failure().name()),
+    };
+    let (order, backoff, lease) =
+        (settings.order().name(), duration(settings.backoff_ms()), duration(settings.lease_ms()));
+    format!("order {order}; {attempts}; backoff {backoff}; lease {lease}")
+}
+
+pub fn list(groups: &[Group]) -> String {
+    let row = |group: &Group| {
+        let (progress, order) =
+            (group.progress.unwrap_or_default(), group.settings.clone().unwrap_or_default().order().name());
+        let troubled = group
+            .partitions
+            .iter()
+            .map(|partition| partition.condition())
+            .find(|condition| *condition != Condition::Ok);
+        let note = if group.paused { "paused" } else { troubled.map_or("", Named::name) };
+        let [lag, held, dead, readers] = [progress.lag, progress.held, progress.dead, group.readers.into()].map(number);
+        [group.stream.clone(), group.group.clone(), order.into(), lag, held, dead, readers, note.into()]
+    };
+    table(["STREAM", "GROUP", "ORDER", ">LAG", ">HELD", ">DEAD", ">READERS", ""], groups.iter().map(row))
+}
+
+pub fn status(group: &Group) -> String {
+    let (progress, names) = (group.progress.unwrap_or_default(), format!("{} {}", group.stream, group.group));
+    let oldest = group
+        .oldest_age_ms
+        .map(|age| format!("; the oldest is {} old", duration(age.next_multiple_of(1000))))
+        .unwrap_or_default();
+    let dead_letters = group.settings.as_ref().map_or("", |settings| settings.dead_letter());
+    let mut facts = vec![
+        ("settings", settings(group)),
+        ("readers", number(group.readers.into())),
+        (
+            "lag",
+            format!(
+                "{} ({} runnable, {} running){oldest}",
+                number(progress.lag),
+                number(progress.runnable),
+                number(progress.running)
+            ),
+        ),
+        ("keys", format!("{} held, {} waiting to retry", number(progress.held), number(progress.delayed))),
+        ("dead", format!("{} in {dead_letters}", count(progress.dead, "letter"))),
+    ];
+    facts.extend(
+        (progress.lost > 0)
+            .then(|| ("lost", format!("{} were removed before they were finished", count(progress.lost, "offset")))),
+    );
+    facts.extend(group.paused.then(|| ("paused", format!("`weirgate group resume {names}` lets it go on"))));
+    facts.extend((!group.last_error.is_empty()).then(|| ("last error", printable(group.last_error.as_bytes()))));
+    let troubled: Vec<_> = group.partitions.iter().filter(|partition| partition.condition() != Condition::Ok).collect();
+    for partition in troubled.iter().take(PARTITIONS_SHOWN) {
+        facts.push((partition.condition().name(), format!("partition {}: {}", partition.partition, partition.reason)));
+    }
+    facts.extend(
+        (troubled.len() > PARTITIONS_SHOWN)
+            .then(|| ("", format!("and {} more; --format json lists all", troubled.len() - PARTITIONS_SHOWN))),
+    );
+
+    let mut text = format!("group {} of stream {}\n", group.group, group.stream);
+    text.extend(facts.into_iter().map(|(name, fact)| format!("  {name:<11} {fact}\n")));
+    if !group.top_keys.is_empty() {
+        text += &format!("\n{}", keys(&group.top_keys));
+    }
+    if group.top_keys.iter().any(|key| key.state() == KeyState::Held) {
+        text += &format!("\nTo run a held record again:  weirgate group retry {names} --key KEY\n");
+        text += &format!("To make it a dead letter:    weirgate group skip {names} --key KEY\n");
+    }
+    text
+}
+
+pub fn keys(keys: &[KeyStatus]) -> String {
+    let row = |key: &KeyStatus| {
+        let state = match key.retry_in_ms {
+            Some(wait) => format!("{}, next try in {}", key.state().name(), duration(wait.next_multiple_of(1000))),
+            None => key.state().name().into(),
+        };
+        let name = key.key.as_deref().map_or("(none)".into(), printable);
+        let error = printable(cut(&key.error, 100).as_bytes());
+        [
+            name,
+            key.partition.to_string(),
+            key.offset.to_string(),
+            number(key.waiting),
+            key.attempt.to_string(),
+            state,
+            error,
+        ]
+    };
+    table(["KEY", ">PARTITION", ">OFFSET", ">WAITING", ">FAILED", "STATE", "ERROR"], keys.iter().map(row))
+}
+
+pub fn seeks(seeks: &[Seek], dry_run: bool) -> String {
+    let row = |seek: &Seek| {
+        [
+            seek.partition.to_string(),
+            seek.from.to_string(),
+            seek.to.to_string(),
+            number(seek.skipped),
+            number(seek.repeated),
+        ]
+    };
+    let table = table([">PARTITION", ">FROM", ">TO", ">SKIPPED", ">RUN AGAIN"], seeks.iter().map(row));
+    if dry_run { table + "Nothing was changed." } else { table }
+}

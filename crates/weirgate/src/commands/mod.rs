@@ -1,0 +1,17 @@
+//! One module a command, each with its flags and its help.
+
+pub mod consume;
+pub mod group;
+pub mod produce;
+mod reading;
+pub mod serve;
+pub mod stream;
+pub mod work;
+
+/// `call!(client.groups().get_group(request))` makes the call, and again if it never reached the server.
+macro_rules! call {
+    ($client:ident.$service:ident().$method:ident($request:expr)) => {
+        $client.call($request, |request| async move { $client.$service().$method(request).await }).await
+    };
+}
+pub(crate) use call;

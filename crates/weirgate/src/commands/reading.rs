@@ -1,0 +1,102 @@
+//! What `work` and `consume --group` share: making the group, following its status, and ending a drain.
+
+use std::time::Duration;
+
+use weirgate_api::text::count;
+use weirgate_api::{Condition, CreateGroupRequest, Group};
+use weirgate_client::Drained;
+use weirgate_client::internal::Drain;
+
+use super::call;
+use crate::Exit;
+use crate::connect::Connection;
+
+/// A group that is followed is looked at this often, only to tell the user what holds it up.
+const LOOK_EVERY: Duration = Duration::from_secs(2);
+
+pub async fn open_group(connection: &Connection, request: CreateGroupRequest) -> anyhow::Result<Group> {
+    let (client, gave_position) = (&connection.client, !request.from.is_empty());
+    let group = call!(client.groups().create_group(CreateGroupRequest { or_update: true, ..request }))?;
+    if group.created {
+        tracing::info!("made group {} of stream {}", group.group, group.stream);
+    } else if gave_position {
+        tracing::info!("group {} exists, so it goes on where it was; `weirgate group seek` moves it", group.group);
+    }
+    Ok(group)
+}
+
+/// Says, once each time, why a group is not moving.
+#[derive(Default)]
+struct Commentary {
+    said: Option<(bool, Option<Condition>)>,
+}
+
+impl Commentary {
+    fn update(&mut self, group: &Group) {
+        let troubled = group.partitions.iter().find(|partition| partition.condition() != Condition::Ok);
+        let state = (group.paused, troubled.map(|partition| partition.condition()));
+        if self.said.replace(state) == Some(state) {
+            return;
+        }
+        if group.paused {
+            tracing::warn!(
+                "the group is paused; `weirgate group resume {} {}` lets it go on",
+                group.stream,
+                group.group
+            );
+        } else if let Some(partition) = troubled {
+            tracing::warn!("partition {}: {}", partition.partition, partition.reason);
+        }
+    }
+}
+
+/// Shows `seen` the group's status from time to time. With `drains`, it returns when the drain ends.
+pub async fn watch(
+    connection: &Connection,
+    group: &Group,
+    drains: bool,
+    mut seen: impl FnMut(&Group),
+) -> Result<Drained, weirgate_api::Error> {
+    let (drain, mut commentary, started) =
+        (Drain::of_all_in(group.clone()), Commentary::default(), std::time::Instant::now());
+    let mut seen = |group: &Group| {
+        // A takeover after a crash mostly ends in a moment, and is not worth a word.
+        if started.elapsed() > Duration::from_millis(500) {
+            commentary.update(group);
+        }
+        seen(group);
+    };
+    if drains {
+        return drain.wait(&connection.client, seen).await;
+    }
+    let mut pause = LOOK_EVERY / 2;
+    loop {
+        tokio::time::sleep(pause).await;
+        let Some(status) = drain.status(&connection.client).await? else { continue };
+        seen(&status);
+        // Each look costs the server a commit, so an idle group is looked at less and less.
+        pause =
+            if status.progress.unwrap_or_default().lag == 0 { (2 * pause).min(30 * LOOK_EVERY) } else { LOOK_EVERY };
+    }
+}
+
+/// Says what a drain left, and what to do about it.
+pub fn conclude(connection: &Connection, at_start: &Group, drained: Drained) -> Exit {
+    let (names, flags) = (format!("{} {}", at_start.stream, at_start.group), connection.flags());
+    if at_start.progress.unwrap_or_default().lag == 0 {
+        tracing::info!(
+            "the group had nothing left to do; to run its records again: weirgate group seek {names} --to start{flags}"
+        );
+    }
+    if drained.held > 0 {
+        tracing::warn!("{} held; to see why: weirgate group show {names}{flags}", count(drained.held, "key"));
+    }
+    if drained.dead_letters > 0 {
+        let stream = at_start.settings.as_ref().map_or("", |settings| settings.dead_letter());
+        tracing::warn!(
+            "{} in {stream}; to run again: weirgate group redrive {names}{flags}",
+            count(drained.dead_letters, "new dead letter")
+        );
+    }
+    if drained == Drained::default() { Exit::Done } else { Exit::LeftSome }
+}

@@ -1,0 +1,117 @@
+//! Reaches a server, or a data folder through whoever holds it.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use futures::FutureExt;
+use tokio::sync::Mutex;
+use weirgate_api::{Error, Group, Join, Reason};
+use weirgate_client::Client;
+use weirgate_client::internal::{self, Reader};
+use weirgate_node::{LocalReader, Node};
+
+use crate::cli::Target;
+use crate::folder;
+
+const DEFAULT_SERVER: &str = "http://127.0.0.1:7420";
+/// How long the folder's holder may take to start or stop.
+const HOLDER_WAIT: Duration = Duration::from_secs(10);
+
+pub struct Connection {
+    pub client: Client,
+    local: Option<Arc<Local>>,
+}
+
+struct Local {
+    folder: PathBuf,
+    holding: Mutex<Holding>,
+}
+
+enum Holding {
+    No,
+    Yes(Node),
+    Closed,
+}
+
+impl Connection {
+    pub fn open(target: Target, makes_folder: bool) -> anyhow::Result<Self> {
+        match target {
+            Target { server: Some(_), data: Some(_) } => {
+                Err(Error::invalid("give --server or --data, not both").into())
+            }
+            Target { data: Some(folder), .. } => {
+                let advice = "check the path; `weirgate produce` and `weirgate stream create` make one";
+                anyhow::ensure!(
+                    makes_folder || weirgate_log::Embedded::is_at(&folder),
+                    "{} is not a data folder; {advice}",
+                    folder.display()
+                );
+                Ok(Self::to_folder(&folder))
+            }
+            Target { server, .. } => {
+                let server =
+                    server.or_else(|| std::env::var("WEIRGATE_SERVER").ok().filter(|server| !server.is_empty()));
+                Ok(Self { client: Client::new(server.as_deref().unwrap_or(DEFAULT_SERVER))?, local: None })
+            }
+        }
+    }
+
+    pub fn to_folder(folder: &Path) -> Self {
+        let local = Arc::new(Local { folder: folder.into(), holding: Mutex::new(Holding::No) });
+        let dialled = local.clone();
+        Self { client: Client::with_dial(Arc::new(move || dialled.clone().dial().boxed())), local: Some(local) }
+    }
+
+    /// Joins a group. In a data folder the reader leaves a mark, which spares its successor the wait for its lease.
+    pub async fn join(&self, group: &Group, concurrency: usize) -> anyhow::Result<(Arc<Reader>, Option<LocalReader>)> {
+        let mark = self
+            .local
+            .as_ref()
+            .map(|local| LocalReader::new(&local.folder))
+            .transpose()
+            .context("cannot write in the data folder")?;
+        let reader = mark.as_ref().map_or_else(|| fastrand::u64(1..), |mark| mark.id);
+        let join = Join { stream: group.stream.clone(), group: group.group.clone(), reader };
+        Ok((Arc::new(Reader::join(&self.client, join, concurrency).await?), mark))
+    }
+
+    /// What to add to a command that is suggested to the user.
+    pub fn flags(&self) -> String {
+        self.local.as_ref().map(|local| format!(" --data {}", local.folder.display())).unwrap_or_default()
+    }
+
+    pub async fn close(self) {
+        drop(self.client);
+        if let Some(local) = self.local
+            && let Holding::Yes(node) = std::mem::replace(&mut *local.holding.lock().await, Holding::Closed)
+        {
+            node.stop().await;
+        }
+    }
+}
+
+impl Local {
+    /// Takes the folder if it is free. So when its holder exits, a command that was using it carries on.
+    async fn dial(self: Arc<Self>) -> Result<Box<dyn internal::Connection>, Error> {
+        let (mut holding, started) = (self.holding.lock().await, Instant::now());
+        loop {
+            let refusal = match *holding {
+                Holding::No => folder::hold(&self.folder, None).await.map(|node| *holding = Holding::Yes(node)).err(),
+                Holding::Yes(_) | Holding::Closed => None,
+            };
+            match (refusal, folder::connect(&self.folder).await) {
+                (Some(error), _) if error.reason() != Reason::Unavailable => return Err(error),
+                (_, Ok(stream)) => return Ok(Box::new(stream)),
+                (Some(_), Err(_)) if started.elapsed() < HOLDER_WAIT => {
+                    tokio::time::sleep(Duration::from_millis(10)).await
+                }
+                (refusal, Err(error)) => {
+                    let message = format!("cannot reach the weirgate that holds {} ({error})", self.folder.display());
+                    return Err(refusal.unwrap_or_else(|| Error::new(Reason::Unavailable, message)));
+                }
+            }
+        }
+    }
+}

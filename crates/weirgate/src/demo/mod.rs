@@ -1,0 +1,209 @@
+//! `weirgate demo`: the real server and real worker processes, on made-up orders in a temporary folder.
+
+mod trace;
+pub mod worker;
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use console::style;
+use indicatif::ProgressBar;
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::json;
+use weirgate_api::select_records::Selection;
+use weirgate_api::text::count;
+use weirgate_api::{CreateGroupRequest, GetGroupRequest, Group, GroupSettings, SelectRecords};
+use weirgate_client::{Client, NewRecord};
+
+use self::trace::Trace;
+use crate::cli::DEMO_WORKER;
+use crate::commands::group::describe;
+use crate::commands::{call, work};
+use crate::connect::Connection;
+use crate::signals::Signals;
+use crate::{Exit, terminal};
+
+const STREAM: &str = "orders";
+const GROUP: &str = "billing";
+const CUSTOMERS: usize = 12;
+const ORDERS_EACH: u64 = 100;
+const ORDERS: u64 = CUSTOMERS as u64 * ORDERS_EACH;
+const WORKERS: usize = 8;
+/// A customer, and the number of their order.
+const BAD_ORDER: (usize, u64) = (6, 30);
+const TIME_LIMIT: Duration = Duration::from_secs(50);
+
+fn customer_name(index: usize) -> String {
+    format!("customer-{:02}", index + 1)
+}
+
+fn orders() -> impl Iterator<Item = NewRecord> {
+    (1..=ORDERS_EACH).flat_map(|number| {
+        (0..CUSTOMERS).map(move |customer| {
+            let total = if (customer, number) == BAD_ORDER { json!("twelve") } else { json!(fastrand::u32(5..500)) };
+            NewRecord::new(json!({"customer": customer, "number": number, "total": total}).to_string())
+                .key(customer_name(customer))
+        })
+    })
+}
+
+fn say(text: impl std::fmt::Display) {
+    terminal::above_bars(|| _ = writeln!(std::io::stdout(), "{text}"));
+}
+
+fn step(number: u32, text: impl std::fmt::Display) {
+    say(format_args!("\n{} {text}", style(format!("{number}.")).cyan().bold()));
+}
+
+pub async fn run() -> anyhow::Result<Exit> {
+    let signals = Signals::listen()?;
+    let folder =
+        tempfile::Builder::new().prefix("weirgate-demo-").tempdir().context("cannot make a temporary folder")?;
+    let connection = Connection::to_folder(&folder.path().join("data"));
+    let result = play(&connection, folder.path().join("trace"), &signals).await;
+    connection.close().await;
+    result
+}
+
+async fn play(connection: &Connection, trace: PathBuf, signals: &Signals) -> anyhow::Result<Exit> {
+    let client = &connection.client;
+    say(style("weirgate demo: many workers, each customer's orders in order, nothing lost").bold());
+    step(
+        1,
+        format_args!(
+            "Writing {} of {CUSTOMERS} customers to one partition. The customer is the key.",
+            count(ORDERS, "order")
+        ),
+    );
+    client.produce(STREAM, orders()).await?;
+    let settings = Some(GroupSettings { attempts: Some(3), backoff_ms: Some(200), ..GroupSettings::default() });
+    let group = call!(client.groups().create_group(CreateGroupRequest {
+        stream: STREAM.into(),
+        group: GROUP.into(),
+        settings,
+        ..Default::default()
+    }))?;
+
+    step(2, format_args!("Starting {WORKERS} worker processes. One order of {} is bad.", customer_name(BAD_ORDER.0)));
+    std::fs::write(&trace, "")?;
+    let settings = work::pool_settings(
+        &group,
+        vec![std::env::current_exe()?.into(), DEMO_WORKER.into(), trace.clone().into()],
+        WORKERS,
+    )?;
+    let mut stage = Stage::new(client, trace);
+    let story = async { tokio::time::timeout(TIME_LIMIT, stage.tell()).await.context("the demo took too long")? };
+    let Some(status) =
+        work::work(connection, &group, settings, &Arc::default(), (signals, Duration::from_secs(1)), story).await?
+    else {
+        return Ok(Exit::Failed);
+    };
+
+    let trace = stage.trace()?;
+    drop(stage);
+    step(6, "Checking what the workers themselves wrote down:");
+    trace.check_complete()?;
+    ensure!(
+        trace.done == ORDERS - 1 && status.progress.unwrap_or_default().dead == 1,
+        "only {} orders were done",
+        trace.done
+    );
+    let ok = style("ok").green().bold();
+    say(format_args!(
+        "   {ok}  complete: {} done, and the bad one is kept as a dead letter",
+        count(trace.done, "order")
+    ));
+    say(format_args!("   {ok}  in order: each customer's orders ran one at a time, first to last"));
+    say(format_args!("   {ok}  parallel: up to {} orders ran at once, from one partition", trace.most_at_once));
+    say(format_args!("   {ok}  the kill cost a rerun of {}", count(trace.rerun, "order")));
+    say("\nNow with your own data and code:");
+    say("   weirgate produce orders orders.csv --key-field customer --data ./data");
+    say("   weirgate work orders --workers 8 --drain --data ./data -- python3 worker.py");
+    Ok(Exit::Done)
+}
+
+struct Stage<'a> {
+    client: &'a Client,
+    trace: PathBuf,
+    killed: Option<u32>,
+    bars: Vec<ProgressBar>,
+    /// Without a terminal, progress is told in steps of a quarter.
+    quarters_told: u64,
+}
+
+impl<'a> Stage<'a> {
+    fn new(client: &'a Client, trace: PathBuf) -> Self {
+        let bar = |index| {
+            let bar =
+                terminal::bar("   {prefix} [{bar:40.green}] {pos:>3}/{len} {msg}").with_prefix(customer_name(index));
+            bar.set_length(ORDERS_EACH);
+            bar
+        };
+        Self { client, trace, killed: None, bars: (0..CUSTOMERS).map(bar).collect(), quarters_told: 0 }
+    }
+
+    async fn tell(&mut self) -> anyhow::Result<Group> {
+        let victim =
+            self.show_until(|trace, _| trace.customers[0].running.filter(|_| trace.done > ORDERS / 2)).await?.0;
+        step(3, format_args!("Killing a worker (process {victim}) with SIGKILL, in the middle of an order."));
+        self.killed = Some(victim);
+        kill_process(Pid::from_raw(victim as i32).context("no process id")?, Signal::KILL)?;
+
+        let only_held_is_left =
+            |_: &Trace, group: &Group| group.progress.filter(|now| now.held == 1 && now.delayed + now.runnable == 0);
+        let status = self.show_until(only_held_is_left).await?.1;
+        step(4, "The other customers are done. The bad order is held, and only its own customer waits:");
+        describe::keys(&status.top_keys).lines().for_each(|line| say(format_args!("   {line}")));
+
+        let (client, key) = (self.client, customer_name(BAD_ORDER.0));
+        step(5, format_args!("Setting it aside, so that they go on: weirgate group skip {STREAM} {GROUP} --key {key}"));
+        let selection = Some(Selection::Key(key.into()));
+        call!(client.groups().skip_records(SelectRecords {
+            stream: STREAM.into(),
+            group: GROUP.into(),
+            partition: None,
+            selection
+        }))?;
+        Ok(self.show_until(|_, group| group.progress.filter(|now| now.lag == 0)).await?.1)
+    }
+
+    fn trace(&self) -> anyhow::Result<Trace> {
+        Trace::read(&std::fs::read_to_string(&self.trace)?, self.killed)
+    }
+
+    async fn show_until<T>(&mut self, found: impl Fn(&Trace, &Group) -> Option<T>) -> anyhow::Result<(T, Group)> {
+        let client = self.client;
+        loop {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+            let status = call!(client.groups().get_group(GetGroupRequest {
+                stream: STREAM.into(),
+                group: GROUP.into(),
+                top_keys: CUSTOMERS as u32
+            }))?;
+            let trace = self.trace()?;
+            self.show(&trace, &status);
+            if let Some(found) = found(&trace, &status) {
+                return Ok((found, status));
+            }
+        }
+    }
+
+    fn show(&mut self, trace: &Trace, status: &Group) {
+        for (index, (bar, customer)) in self.bars.iter().zip(&trace.customers).enumerate() {
+            let key = status.top_keys.iter().find(|key| key.key() == customer_name(index).as_bytes());
+            bar.set_position(customer.done);
+            bar.set_message(match key.map(|key| key.state()) {
+                Some(weirgate_api::KeyState::Held) => style("held").for_stderr().red().to_string(),
+                Some(weirgate_api::KeyState::Delayed) => style("waiting to retry").for_stderr().yellow().to_string(),
+                _ => customer.running.map(|process| format!("process {process}")).unwrap_or_default(),
+            });
+        }
+        if self.bars[0].is_hidden() && 4 * trace.done / ORDERS > self.quarters_told {
+            self.quarters_told += 1;
+            say(format_args!("   {} done", count(trace.done, "order")));
+        }
+    }
+}

@@ -1,0 +1,42 @@
+//! Whoever holds a data folder serves it on a socket there, so that other commands can use it too.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use tokio::net::{UnixListener, UnixStream};
+use weirgate_api::{Error, Reason};
+use weirgate_log::Embedded;
+use weirgate_node::{Config, Node, from_log};
+
+const SOCKET: &str = "node.sock";
+
+/// A socket's path may have only about 100 bytes, so the folder is reached through a descriptor of it.
+fn socket_in(folder: &Path) -> io::Result<(File, PathBuf)> {
+    let folder = File::open(folder)?;
+    let path = format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd()).into();
+    Ok((folder, path))
+}
+
+/// Fails with [`Reason::Unavailable`] if another process holds the folder.
+pub async fn hold(folder: &Path, shards: Option<u32>) -> Result<Node, Error> {
+    let log = Embedded::open(folder).map_err(from_log)?;
+    let node = Node::start(Arc::new(log), Config { shards, folder: Some(folder.into()) }).await?;
+    let listen = || {
+        let (_folder, path) = socket_in(folder)?;
+        let _ = fs::remove_file(&path);
+        UnixListener::bind(path)
+    };
+    let cannot_listen = |error| {
+        format!("cannot make the socket {}: {error}; use a folder on a local disk", folder.join(SOCKET).display())
+    };
+    node.serve_unix(listen().map_err(|error| Error::new(Reason::StorageFailed, cannot_listen(error)))?);
+    Ok(node)
+}
+
+pub async fn connect(folder: &Path) -> io::Result<UnixStream> {
+    let (_folder, path) = socket_in(folder)?;
+    UnixStream::connect(path).await
+}

@@ -1,0 +1,87 @@
+//! The `weirgate` command.
+
+mod cli;
+mod commands;
+mod connect;
+mod demo;
+mod folder;
+mod output;
+mod signals;
+mod terminal;
+
+use std::io::ErrorKind;
+
+use clap::Parser;
+use weirgate_api::Reason;
+
+use self::cli::{Cli, Command};
+use self::connect::Connection;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// File reads and syncs run on these. More would only wait for the disk.
+const BLOCKING_THREADS: usize = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exit {
+    Done = 0,
+    Failed = 1,
+    Usage = 2,
+    /// A drain ended with held keys or new dead letters.
+    LeftSome = 3,
+}
+
+fn main() {
+    let cli = Cli::parse();
+    terminal::start_logging();
+    let result = match cli.command {
+        Command::Guard => {
+            weirgate_pool::stand_guard(std::io::stdin().lock());
+            return;
+        }
+        Command::DemoWorker { trace } => demo::worker::work(&trace).map(|()| Exit::Done),
+        _ => match tokio::runtime::Builder::new_multi_thread()
+            .max_blocking_threads(BLOCKING_THREADS)
+            .enable_all()
+            .build()
+        {
+            // The runtime is not dropped, since that would wait for a read of standard input.
+            Ok(runtime) => Box::leak(Box::new(runtime)).block_on(run(cli)),
+            Err(error) => Err(error.into()),
+        },
+    };
+    std::process::exit(result.unwrap_or_else(|error| report(&error)) as i32);
+}
+
+async fn run(Cli { command, target, format }: Cli) -> anyhow::Result<Exit> {
+    let connection = match command {
+        Command::Serve(args) => return commands::serve::run(args, target).await,
+        Command::Demo => return demo::run().await,
+        _ => Connection::open(target, command.makes_folder())?,
+    };
+    let result = match command {
+        Command::Stream(command) => commands::stream::run(command, &connection.client, format).await,
+        Command::Produce(args) => commands::produce::run(args, &connection.client, format).await,
+        Command::Consume(args) => commands::consume::run(args, &connection, format).await,
+        Command::Work(args) => commands::work::run(args, &connection, format).await,
+        Command::Group(command) => commands::group::run(command, &connection.client, format).await,
+        Command::Serve(_) | Command::Demo | Command::Guard | Command::DemoWorker { .. } => {
+            unreachable!("these need no connection")
+        }
+    };
+    connection.close().await;
+    result
+}
+
+fn report(error: &anyhow::Error) -> Exit {
+    // Whoever reads the output has seen enough, as `head` does.
+    if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) {
+        return Exit::Done;
+    }
+    tracing::error!("{error:#}");
+    match error.downcast_ref::<weirgate_api::Error>().map(weirgate_api::Error::reason) {
+        Some(Reason::InvalidArgument) => Exit::Usage,
+        _ => Exit::Failed,
+    }
+}
