@@ -1,1 +1,53 @@
-fn main() {}
+//! Benchmarks that drive a real `weirgate serve` through the Rust client. Each checks that all the work was done.
+
+mod held_key;
+mod load;
+mod no_op;
+mod server;
+mod slow_handlers;
+
+use clap::{Parser, ValueEnum};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Benchmark {
+    NoOp,
+    SlowHandlers,
+    HeldKey,
+}
+
+#[derive(Parser)]
+pub struct Options {
+    /// All of them, if none is named
+    benchmarks: Vec<Benchmark>,
+    /// Divide the number of records by this
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u64).range(1..=1000))]
+    shrink: u64,
+    /// Each figure is the median of this many
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u64).range(1..))]
+    runs: u64,
+}
+
+#[tokio::main]
+async fn main() -> anyhow::Result<()> {
+    let options = Options::parse();
+    let wants = |benchmark| options.benchmarks.is_empty() || options.benchmarks.contains(&benchmark);
+    if wants(Benchmark::NoOp) {
+        no_op::run(&options).await?;
+    }
+    if wants(Benchmark::SlowHandlers) {
+        slow_handlers::run(&options).await?;
+    }
+    if wants(Benchmark::HeldKey) {
+        held_key::run(&options).await?;
+    }
+    Ok(())
+}
+
+fn median(figures: impl IntoIterator<Item = f64>) -> f64 {
+    let mut figures: Vec<_> = figures.into_iter().collect();
+    figures.sort_by(f64::total_cmp);
+    figures[figures.len() / 2]
+}

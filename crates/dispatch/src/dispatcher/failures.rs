@@ -56,9 +56,9 @@ impl Dispatcher {
     pub(super) fn set_trouble(&mut self, offset: u64, trouble: Trouble) {
         self.remove_trouble(offset);
         let ticket = self.outbox.ticket();
-        if trouble.key != NO_KEY_ID {
-            self.work.keys.set_blocked(trouble.key, !trouble.released, ticket);
-        } else if trouble.released {
+        if trouble.key != NO_KEY_ID && !trouble.released {
+            self.work.keys.block(trouble.key);
+        } else if trouble.key == NO_KEY_ID && trouble.released {
             self.ledger.parked.remove(&[offset].into());
             self.work.loose.put_back(&[offset].into(), ticket);
         }
@@ -76,13 +76,15 @@ impl Dispatcher {
         }
     }
 
-    fn remove_trouble(&mut self, offset: u64) -> Option<Trouble> {
-        let trouble = self.ledger.troubles.remove(offset)?;
+    fn remove_trouble(&mut self, offset: u64) {
+        let Some(trouble) = self.ledger.troubles.remove(offset) else { return };
+        if trouble.key != NO_KEY_ID && !trouble.released {
+            self.work.keys.unblock(trouble.key, self.outbox.ticket());
+        }
         self.work.trouble_bytes -= KEY_BYTES + trouble.error.len();
         let timer = (trouble.due.unwrap_or(0), offset);
         self.work.retries.remove(&timer);
         self.work.held_tries.remove(&timer);
-        Some(trouble)
     }
 
     /// Sets the timers of the troubles that an earlier owner left.
@@ -126,13 +128,7 @@ impl Dispatcher {
             }
             _ => offsets.iter().collect(),
         };
-        for offset in troubled {
-            if let Some(trouble) =
-                self.remove_trouble(offset).filter(|trouble| !trouble.released && trouble.key != NO_KEY_ID)
-            {
-                self.work.keys.set_blocked(trouble.key, false, self.outbox.ticket());
-            }
-        }
+        troubled.into_iter().for_each(|offset| self.remove_trouble(offset));
         self.ledger.finish(offsets);
     }
 

@@ -85,12 +85,15 @@ impl Dispatcher {
     }
 
     pub(super) fn start_fetching_letters(&mut self, now: Millis, budget: Budget) {
-        if !self.work.errands.can_start(Purpose::Letters, now) || self.buffered() >= 2 * budget.records {
+        // What fills the memory may be waiting for these very letters.
+        let has_room = self.buffered() < 2 * budget.records || self.work.keys.ready() + self.work.loose.ready() == 0;
+        if !self.work.errands.can_start(Purpose::Letters, now) || !has_room {
             return;
         }
         let offsets: Vec<_> = std::iter::from_fn(|| self.work.keys.next_wanted_letter()).take(BATCH).collect();
         if !offsets.is_empty() {
-            let letters = offsets.iter().filter_map(|offset| Some((*offset, self.ledger.letters.get(offset)?.clone())));
+            let letters =
+                offsets.iter().filter_map(|(_, offset)| Some((*offset, self.ledger.letters.get(offset)?.clone())));
             self.outbox
                 .ready
                 .push_back(Action::FetchLetters(self.work.errands.start(Purpose::Letters), letters.collect()));
@@ -105,13 +108,12 @@ impl Dispatcher {
         }
         let answers: Map<_, _> = result.unwrap_or_default().into_iter().collect();
         let mut gone = Offsets::new();
-        for offset in std::mem::take(&mut self.work.errands.letters) {
-            let Some(letter) = self.ledger.letters.get(&offset) else { continue };
+        for (key, offset) in std::mem::take(&mut self.work.errands.letters) {
             let answer = answers.get(&offset).map(|chunk| chunk.as_ref()?.records().next());
             let record = answer.flatten().map(|record| Queued::copy_of(RecordRef { offset, ..record }));
-            self.work.keys.letter_arrived(self.ledger.head.order(), offset, letter, record);
+            self.work.keys.letter_arrived(key, offset, record);
             let is_out = self.seats.all().any(|seat| seat.keyed.contains_key(&offset));
-            if matches!(answer, Some(None)) && !is_out {
+            if matches!(answer, Some(None)) && !is_out && self.ledger.letters.contains_key(&offset) {
                 gone.insert(offset);
             }
         }

@@ -147,6 +147,7 @@ impl Dispatcher {
             self.start_reads(now, budget);
             self.start_fetching_letters(now, budget);
             self.prepare_probe(now);
+            self.work.errands.forget_stale_failures(now);
         }
     }
 

@@ -25,7 +25,7 @@ pub(super) struct Errands {
     sweep_from: u64,
     sweeps: u64,
     /// What the letter fetch or burial under way was asked for.
-    pub letters: Vec<u64>,
+    pub letters: Vec<(KeyId, u64)>,
     pub burials: Vec<u64>,
 }
 
@@ -59,6 +59,13 @@ impl Errands {
             self.states[errand.purpose as usize] = ErrandState { is_running: false, failure };
         }
         is_current
+    }
+
+    /// Forgets the failure of an errand that was due to be tried again, and is no longer needed.
+    pub fn forget_stale_failures(&mut self, now: Millis) {
+        for state in self.states.iter_mut().filter(|state| !state.is_running) {
+            state.failure.take_if(|(_, retry_at)| *retry_at <= now);
+        }
     }
 
     pub fn is_reading(&self) -> bool {

@@ -108,7 +108,9 @@ impl Dispatcher {
         }
         let queued = work.keys.iter().filter(|(id, _)| !held_keys.contains(id)).filter_map(|(_, key)| key.first());
         let parked = ledger.backlogs.iter().filter(|(id, _)| !held_keys.contains(id)).map(|(_, backlog)| backlog.from);
-        let failed = ledger.troubles.iter().filter(|(_, trouble)| !self.is_held(trouble)).map(|(offset, _)| *offset);
+        let is_behind_held = |trouble: &Trouble| trouble.key != NO_KEY_ID && held_keys.contains(&trouble.key);
+        let failed = ledger.troubles.iter().filter(|(_, trouble)| !self.is_held(trouble) && !is_behind_held(trouble));
+        let failed = failed.map(|(offset, _)| *offset);
         let loose = self.seats.all().filter_map(|seat| seat.loose.min()).chain(work.loose.oldest());
         queued.chain(parked).chain(failed).chain(loose).fold(work.scan.position(), u64::min).max(ledger.head.floor)
     }

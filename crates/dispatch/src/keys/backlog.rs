@@ -45,7 +45,7 @@ impl Key {
 
 impl Lists {
     pub(super) fn refresh_hunger(&mut self, id: KeyId, key: &Key) {
-        if key.has_backlog && !key.blocked && key.queue.len() == key.out {
+        if key.has_backlog && !key.is_blocked() && key.queue.len() == key.out {
             self.turn += 1;
             self.hungry.entry(id).or_insert(self.turn);
         } else if !self.hungry.is_empty() {
@@ -69,7 +69,7 @@ impl Keys {
     pub fn admit(&mut self, ledger: &mut Ledger, id: KeyId, record: RecordRef<'_>) -> bool {
         self.change(id, |key| {
             let is_behind = |backlog: &Backlog| record.offset >= backlog.from;
-            let must_park = key.blocked || key.has_backlog && ledger.backlogs.get(&id).is_some_and(is_behind);
+            let must_park = key.is_blocked() || key.has_backlog && ledger.backlogs.get(&id).is_some_and(is_behind);
             if must_park {
                 key.park(ledger, id, record.offset)
             } else {
@@ -172,7 +172,7 @@ impl Keys {
         }
         let share = sweep.share;
         let taken = self.change(id, |key| {
-            let has_room = !key.blocked && (key.bytes == 0 || key.bytes < share);
+            let has_room = !key.is_blocked() && (key.bytes == 0 || key.bytes < share);
             has_room.then(|| key.push(record)).is_some()
         });
         if let Some(backlog) = ledger.backlogs.get_mut(id) {

@@ -93,21 +93,21 @@ impl Keys {
         !self.lists.wanting_letters.is_empty()
     }
 
-    /// The offset of a letter to fetch. Each must be followed by [`Self::letter_arrived`].
-    pub fn next_wanted_letter(&mut self) -> Option<u64> {
+    /// A key, and the offset of its letter to fetch. Each must be followed by [`Self::letter_arrived`].
+    pub fn next_wanted_letter(&mut self) -> Option<(KeyId, u64)> {
         loop {
-            let key = self.keys.get(&self.lists.wanting_letters.pop_front()?);
-            if let Some(offset) = key.and_then(|key| key.letters.as_ref()?.offsets.first()) {
-                return Some(*offset);
+            let id = self.lists.wanting_letters.pop_front()?;
+            if let Some(offset) = self.keys.get(&id).and_then(|key| key.letters.as_ref()?.offsets.first()) {
+                return Some((id, *offset));
             }
         }
     }
 
-    /// With no record, it is asked for again.
-    pub fn letter_arrived(&mut self, order: Order, offset: u64, letter: &Letter, record: Option<Queued>) {
-        self.change(letter_key(order, offset, letter), |key| {
+    /// With no record, or one that is no longer wanted, the key asks again.
+    pub fn letter_arrived(&mut self, id: KeyId, offset: u64, record: Option<Queued>) {
+        self.change(id, |key| {
             if let Some(letters) = key.letters.as_mut().filter(|letters| matches!(letters.next, Next::Asked)) {
-                let record = record.filter(|_| key.out == 0 && !key.blocked && letters.offsets.contains(&offset));
+                let record = record.filter(|_| key.out == 0 && key.blockers == 0 && letters.offsets.contains(&offset));
                 key.bytes += record.as_ref().map_or(0, Queued::cost);
                 letters.next = record.map_or(Next::Unknown, Next::Fetched);
             }

@@ -68,7 +68,8 @@ pub struct Key {
     favoured: Option<u64>,
     /// The offset under which it is in the heap of ready keys.
     listed: Option<u64>,
-    blocked: bool,
+    /// Its failed records that wait. There can be two, since a redriven record goes before one that was let go.
+    blockers: u32,
     has_backlog: bool,
     letters: Option<Box<Letters>>,
 }
@@ -80,6 +81,10 @@ impl Key {
 
     pub fn is_running(&self) -> bool {
         self.out > 0
+    }
+
+    fn is_blocked(&self) -> bool {
+        self.blockers > 0
     }
 
     pub fn in_memory(&self) -> u64 {
@@ -120,7 +125,7 @@ impl Lists {
     #[inline]
     fn refresh(&mut self, id: KeyId, key: &mut Key) -> bool {
         let next = match &mut key.letters {
-            _ if key.out > 0 || key.blocked => None,
+            _ if key.out > 0 || key.blockers > 0 => None,
             Some(letters) => letters.next_or_ask(|| self.wanting_letters.push_back(id)),
             None => key.first(),
         };
@@ -132,7 +137,7 @@ impl Lists {
         if key.has_backlog {
             self.refresh_hunger(id, key);
         }
-        let is_empty = key.queue.is_empty() && !key.has_backlog && !key.blocked && key.letters.is_none();
+        let is_empty = key.queue.is_empty() && !key.has_backlog && !key.is_blocked() && key.letters.is_none();
         if is_empty && key.gate > self.counted {
             self.cooling.push_back((key.gate, id));
         }
@@ -146,7 +151,7 @@ impl Keys {
         let mut keys = Self::default();
         keys.lists.counted = counted;
         for trouble in ledger.troubles.values().filter(|trouble| !trouble.released && trouble.key != NO_KEY_ID) {
-            keys.change(trouble.key, |key| key.blocked = true);
+            keys.change(trouble.key, |key| key.blockers += 1);
         }
         for id in ledger.backlogs.keys() {
             keys.change(*id, |key| key.has_backlog = true);
@@ -160,10 +165,10 @@ impl Keys {
     #[inline]
     fn change<T>(&mut self, id: KeyId, change: impl FnOnce(&mut Key) -> T) -> T {
         let key = self.keys.entry(id).or_default();
-        let (bytes_before, was_blocked) = (key.bytes, key.blocked);
+        let (bytes_before, was_blocked) = (key.bytes, key.is_blocked());
         let result = change(key);
         self.bytes = self.bytes + key.bytes - bytes_before;
-        self.blocked = self.blocked + usize::from(key.blocked) - usize::from(was_blocked);
+        self.blocked = self.blocked + usize::from(key.is_blocked()) - usize::from(was_blocked);
         if self.lists.refresh(id, key) {
             self.keys.remove(&id);
         }
@@ -191,12 +196,12 @@ impl Keys {
     }
 
     pub fn is_blocked(&self, id: KeyId) -> bool {
-        self.get(id).is_some_and(|key| key.blocked)
+        self.get(id).is_some_and(|key| key.is_blocked())
     }
 
     /// Whether no new record of the partition could be queued, under `order partition`.
     pub fn partition_is_behind(&self) -> bool {
-        self.get(WHOLE_PARTITION).is_some_and(|key| key.blocked || key.has_backlog)
+        self.get(WHOLE_PARTITION).is_some_and(|key| key.is_blocked() || key.has_backlog)
     }
 
     /// Whether `offset` is the first of its key's records that are out.
@@ -281,10 +286,14 @@ impl Keys {
         });
     }
 
-    /// A key is blocked only while nothing of it is in memory.
-    pub fn set_blocked(&mut self, id: KeyId, blocked: bool, ticket: Ticket) {
+    /// Nothing of the key may be in memory.
+    pub fn block(&mut self, id: KeyId) {
+        self.change(id, |key| key.blockers += 1);
+    }
+
+    pub fn unblock(&mut self, id: KeyId, ticket: Ticket) {
         self.change(id, |key| {
-            key.blocked = blocked;
+            key.blockers -= 1;
             key.close_gate(ticket);
         });
     }

@@ -107,7 +107,9 @@ impl Ledger {
 
     /// The offset after the last one that the ledger speaks of.
     pub(crate) fn top(&self) -> u64 {
-        self.finished.max().max(self.parked.max()).map_or(self.head.floor, |last| last + 1)
+        let waiting = self.backlogs.values().map(|backlog| backlog.last).chain(self.troubles.keys().copied());
+        let last = waiting.chain(self.finished.max()).chain(self.parked.max()).max();
+        last.map_or(0, |last| last + 1).max(self.head.floor)
     }
 
     /// Leaves troubles to the caller, since keys wait on those.

@@ -1,0 +1,31 @@
+//! Made-up records, the same in every run.
+
+use bytes::Bytes;
+use weirgate_client::NewRecord;
+
+pub const KEYS: usize = 10_000;
+const VALUE: &[u8] = &[b'x'; 100];
+
+pub fn record(key: Bytes) -> NewRecord {
+    NewRecord::new(VALUE).key(key)
+}
+
+/// Key number k comes in proportion to 1 / k^`exponent`, so 0 is even.
+pub fn records(count: u64, exponent: f64) -> impl Iterator<Item = NewRecord> {
+    let keys: Vec<Bytes> = (0..KEYS).map(|number| format!("key-{number:04}").into()).collect();
+    let mut total = 0.0;
+    let add = |rank| {
+        total += (rank as f64).powf(-exponent);
+        total
+    };
+    let bounds: Vec<f64> = (1..=KEYS).map(add).collect();
+    let mut random = fastrand::Rng::with_seed(1);
+    (0..count).map(move |_| {
+        let point = random.f64() * total;
+        record(keys[bounds.partition_point(|bound| *bound < point)].clone())
+    })
+}
+
+pub fn key_number(key: Option<&[u8]>) -> Option<usize> {
+    str::from_utf8(key?.strip_prefix(b"key-")?).ok()?.parse().ok()
+}

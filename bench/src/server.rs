@@ -1,0 +1,76 @@
+//! A `weirgate serve` of its own for each benchmark, from the folder that this program is in.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Command, Stdio};
+
+use anyhow::{Context, Result};
+use tempfile::TempDir;
+use weirgate_client::Client;
+
+/// The unit of CPU times in /proc, on every Linux.
+const TICKS_A_SECOND: f64 = 100.0;
+
+pub struct Server {
+    process: Child,
+    address: String,
+    folder: TempDir,
+}
+
+fn spawn(folder: &TempDir, address: &str) -> Result<(Child, String)> {
+    let program = std::env::current_exe()?.with_file_name("weirgate");
+    let mut command = Command::new(&program);
+    command.args(["serve", "--listen", address, "--data"]).arg(folder.path()).stderr(Stdio::piped());
+    let mut process = command.spawn().with_context(|| format!("cannot run {}; use bench/run", program.display()))?;
+    let mut log = BufReader::new(process.stderr.take().context("no log")?).lines().map_while(Result::ok);
+    let address =
+        log.find_map(|line| Some(line.split_once("http://")?.1.to_owned())).context("the server did not start")?;
+    std::thread::spawn(move || log.for_each(|line| eprintln!("server: {line}")));
+    Ok((process, address))
+}
+
+impl Server {
+    pub fn start() -> Result<Self> {
+        let folder = tempfile::tempdir()?;
+        let (process, address) = spawn(&folder, "127.0.0.1:0")?;
+        Ok(Self { process, address, folder })
+    }
+
+    pub fn client(&self) -> Result<Client> {
+        Ok(Client::new(&self.address)?)
+    }
+
+    pub fn kill(&mut self) {
+        let _ = self.process.kill().and_then(|()| self.process.wait());
+    }
+
+    pub fn start_again(&mut self) -> Result<()> {
+        self.process = spawn(&self.folder, &self.address)?.0;
+        Ok(())
+    }
+
+    /// The most that it has had resident.
+    pub fn peak_mib(&self) -> Result<f64> {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.id()))?;
+        let peak = status
+            .lines()
+            .find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB"))
+            .context("no VmHWM")?;
+        Ok(peak.parse::<f64>()? / 1024.0)
+    }
+
+    /// CPU seconds so far, of the server and of this process.
+    pub fn cpu_seconds(&self) -> Result<[f64; 2]> {
+        let of = |process: u32| -> Result<f64> {
+            let stat = std::fs::read_to_string(format!("/proc/{process}/stat"))?;
+            let after_name = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
+            Ok(after_name.skip(11).take(2).map(str::parse::<f64>).sum::<Result<f64, _>>()? / TICKS_A_SECOND)
+        };
+        Ok([of(self.process.id())?, of(std::process::id())?])
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}

@@ -1,0 +1,3 @@
+mod simulation;
+mod stream;
+mod transcript;

@@ -1,0 +1,86 @@
+//! A partition in memory, which can lose records as a real one does.
+
+use weirgate_dispatch::{Action, Budget, Burial, Buried, Dispatcher, Letter, Millis, key_hash};
+use weirgate_log::{Bounds, Chunk, ChunkBuilder, Error, Fetch, PartitionId, StreamId};
+
+#[derive(Default)]
+pub struct Stream {
+    /// By offset: `None` is a gap, and `Some(None)` a record with no key.
+    pub records: Vec<Option<Option<String>>>,
+    pub start: u64,
+    pub offsets_in_a_read: u64,
+    /// The origin of each dead letter.
+    pub dead_letters: Vec<u64>,
+    /// While set, reads and dead letters fail with it.
+    pub failure: Option<String>,
+}
+
+impl Stream {
+    pub fn bounds(&self) -> Bounds {
+        Bounds { start: self.start, end: self.records.len() as u64 }
+    }
+
+    pub fn key(&self, offset: u64) -> Option<&str> {
+        self.records[offset as usize].as_ref()?.as_deref()
+    }
+
+    fn chunk(&self, offsets: std::ops::Range<u64>) -> Option<Chunk> {
+        let mut builder = ChunkBuilder::default();
+        for offset in offsets.clone() {
+            match &self.records[offset as usize] {
+                Some(key) => {
+                    builder.push(0, key.as_deref().map(str::as_bytes), Some(offset.to_string().as_bytes()), [])
+                }
+                None => builder.skip_offset(),
+            }
+        }
+        Some(builder.finish()?.placed_at(offsets.start))
+    }
+
+    /// Chunks hold three offsets, so a read can start inside one.
+    fn read(&self, from: u64) -> Result<Fetch, Error> {
+        let partition = PartitionId { stream: "s".into(), stream_id: StreamId(1), index: 0 };
+        let Bounds { start, end } = self.bounds();
+        match &self.failure {
+            Some(cause) => Err(Error::Io { action: "read", path: "log".into(), cause: cause.clone() }),
+            None if from < start => Err(Error::Trimmed { partition, start }),
+            None if from > end => Err(Error::PastEnd { partition, end }),
+            None => {
+                let next = (from + self.offsets_in_a_read).next_multiple_of(3).min(end);
+                let chunks = (from / 3 * 3..next).step_by(3).filter_map(|base| self.chunk(base..next.min(base + 3)));
+                Ok(Fetch { chunks: chunks.collect(), next })
+            }
+        }
+    }
+
+    fn bury(&mut self, burials: &[Burial]) -> Result<Buried, String> {
+        self.failure.clone().map_or(Ok(()), Err)?;
+        let (written, gone): (Vec<&Burial>, _) =
+            burials.iter().partition(|it| it.offset >= self.start || it.letter.is_some());
+        let [written, gone] = [written, gone].map(|burials| burials.iter().map(|it| it.offset).collect::<Vec<_>>());
+        self.dead_letters.extend(&written);
+        Ok(Buried { written, gone })
+    }
+
+    pub fn letters(&self) -> Vec<(u64, Letter)> {
+        let letter = |(offset, origin): (u64, &u64)| {
+            let key_hash = key_hash(self.key(*origin).map(str::as_bytes));
+            (*origin, Letter { stream: "dead".into(), partition: 0, offset, key_hash })
+        };
+        (0..).zip(&self.dead_letters).map(letter).collect()
+    }
+
+    /// Does what a node would, for any action but a send.
+    pub fn run_errand(&mut self, dispatcher: &mut Dispatcher, now: Millis, action: Action, budget: Budget) {
+        match action {
+            Action::Send(..) => panic!("a send is no errand"),
+            Action::FindBounds(errand) => dispatcher.handle_found_bounds(now, errand, Ok(self.bounds())),
+            Action::Read(errand, from) => dispatcher.handle_read(now, errand, self.read(from), budget),
+            Action::Bury(errand, burials) => dispatcher.handle_buried(now, errand, self.bury(&burials)),
+            Action::FetchLetters(errand, letters) => {
+                let found = letters.iter().take(3).map(|(offset, _)| (*offset, self.chunk(*offset..offset + 1)));
+                dispatcher.handle_letters(now, errand, self.failure.clone().map_or(Ok(found.collect()), Err));
+            }
+        }
+    }
+}
