@@ -35,7 +35,9 @@ impl Drain {
         let open: Vec<_> =
             self.at_start.partitions.iter().zip(&now.partitions).filter(is_open).map(|(_, now)| now).collect();
         let progress = now.progress.unwrap_or_default();
-        if !progress.succeeded && open.iter().any(|partition| partition.condition() == Condition::Outage) {
+        // An outage may be left from earlier workers, so it takes a failure of these to show that it goes on.
+        let probe_failed = |(then, now): (&GroupPartition, &GroupPartition)| now.failed_probes > then.failed_probes;
+        if !progress.succeeded && self.at_start.partitions.iter().zip(&now.partitions).any(probe_failed) {
             let message = format!(
                 "no record has succeeded, and many have failed; mend the cause and run this again. The last error was: {}",
                 weirgate_api::text::printable(now.last_error.as_bytes())

@@ -19,7 +19,7 @@ mod seats;
 mod settings;
 
 pub use action::{Action, Burial, Buried, Errand, Reply};
-pub use dispatcher::{Dispatcher, Selection, Status, Verb};
+pub use dispatcher::{Dispatcher, Intervention, Selection, Status, Verb};
 pub use keys::key_hash;
 pub use ledger::{Delta, Ledger, Letter};
 pub use parcel::{Parcel, to_record};

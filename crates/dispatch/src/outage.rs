@@ -9,7 +9,10 @@ const LONGEST_GAP: Millis = 1000;
 
 #[derive(Default)]
 pub struct Outage {
+    is_on: bool,
+    /// Until it is on, the records that have failed since the last success.
     failed: Set<u64>,
+    pub failed_probes: u64,
     probe: Option<Probe>,
     next_probe_at: Millis,
     probes: u64,
@@ -23,24 +26,24 @@ struct Probe {
 }
 
 impl Outage {
-    pub fn is_on(&self) -> bool {
-        self.failed.len() >= FAILURES
+    pub fn new(is_on: bool) -> Self {
+        Self { is_on, ..Self::default() }
     }
 
-    pub fn end(&mut self) {
-        if !self.failed.is_empty() {
-            *self = Self::default();
-        }
+    pub fn is_on(&self) -> bool {
+        self.is_on
     }
 
     /// Notes a failure, and says whether the record is charged for it.
     pub fn fail(&mut self, now: Millis, offset: u64, backoff: Millis) -> bool {
         if !self.is_on() {
             self.failed.insert(offset);
+            self.is_on = self.failed.len() >= FAILURES;
             return true;
         }
         let probe = self.probe.take_if(|probe| probe.offset == offset);
         if probe.is_some() {
+            self.failed_probes += 1;
             self.next_probe_at = now + backoff.min(LONGEST_GAP);
         }
         probe.is_some_and(|probe| probe.is_charged)

@@ -13,6 +13,7 @@ pub const RECORD_OVERHEAD: usize = 64;
 pub struct Parcel {
     /// Runs, one after another.
     pub(crate) keyed: Vec<(KeyId, Queued)>,
+    pub(crate) bodies: Vec<u8>,
     /// Chunks, each with the offsets that are granted of it, in order.
     pub(crate) loose: Vec<(Chunk, Vec<u64>)>,
     pub(crate) notes: Vec<Note>,
@@ -22,6 +23,14 @@ pub struct Parcel {
 }
 
 impl Parcel {
+    #[inline]
+    pub(crate) fn push_keyed(&mut self, key: KeyId, record: Queued, body: &[u8]) {
+        self.keyed.push((key, record));
+        self.bodies.extend_from_slice(body);
+        self.records += 1;
+        self.bytes += body.len() + RECORD_OVERHEAD;
+    }
+
     /// In the grant's order.
     pub(crate) fn offsets(&self) -> impl Iterator<Item = u64> {
         self.keyed.iter().map(|(_, record)| record.offset).chain(self.loose_offsets())
@@ -34,11 +43,10 @@ impl Parcel {
     pub(crate) fn into_grant(self) -> Grant {
         let mut records = Vec::with_capacity(self.records as usize);
         let mut key_ids = Vec::with_capacity(self.records as usize);
-        // One buffer for all, so that sharing it takes no allocation for each record.
-        let bodies = Bytes::from(self.keyed.iter().map(|(_, record)| &*record.body).collect::<Vec<_>>().concat());
+        let bodies = Bytes::from(self.bodies);
         let mut rest = &*bodies;
-        for (key, Queued { offset, timestamp, body }) in self.keyed {
-            let body = Body(rest.split_off(..body.len()).unwrap_or_default());
+        for (key, Queued { offset, timestamp, len }) in self.keyed {
+            let body = Body(rest.split_off(..len).unwrap_or_default());
             records.push(to_record(&bodies, RecordRef { offset, timestamp, body }));
             key_ids.push(key);
         }

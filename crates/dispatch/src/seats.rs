@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use weirgate_api::NO_KEY_ID;
 
-use crate::keys::KeyId;
+use crate::keys::{Key, KeyId, Keys};
 use crate::offsets::{self, Offsets};
 use crate::{Ledger, Map, Millis, Ticket};
 
@@ -40,30 +40,39 @@ pub struct Seat {
     pub link: Option<Link>,
     pub phase: Phase,
     pub expires: Millis,
-    pub keyed: Map<u64, KeyId>,
+    /// Its keys, each by the first offset that it holds of that key; and how many records they have in all.
+    pub runs: Map<u64, KeyId>,
+    pub in_runs: u64,
     pub loose: Offsets,
 }
 
 impl Seat {
     pub fn new(reader: u64, phase: Phase, expires: Millis) -> Self {
-        Self { reader, link: None, phase, expires, keyed: Map::default(), loose: Offsets::new() }
+        Self { reader, link: None, phase, expires, runs: Map::default(), in_runs: 0, loose: Offsets::new() }
     }
 
     pub fn held(&self) -> u64 {
-        self.keyed.len() as u64 + self.loose.len()
+        self.in_runs + self.loose.len()
     }
 
-    pub fn offsets(&self) -> Offsets {
-        offsets::from_unsorted(self.keyed.keys().copied().collect()) | &self.loose
+    /// Each offset that it holds in a run, with its key.
+    pub fn keyed<'a>(&'a self, keys: &'a Keys) -> impl Iterator<Item = (u64, KeyId)> {
+        let run = |id: &'a KeyId| keys.get(*id).into_iter().flat_map(Key::offsets_out).map(|offset| (offset, *id));
+        self.runs.values().flat_map(run)
     }
 
-    pub fn key_of(&self, offset: u64) -> Option<KeyId> {
-        self.keyed.get(&offset).copied().or_else(|| self.loose.contains(offset).then_some(NO_KEY_ID))
+    pub fn offsets(&self, keys: &Keys) -> Offsets {
+        offsets::from_unsorted(self.keyed(keys).map(|(offset, _)| offset).collect()) | &self.loose
+    }
+
+    /// The key of `offset`, if the seat holds it and no earlier record of that key.
+    pub fn key_if_first(&self, offset: u64) -> Option<KeyId> {
+        self.runs.get(&offset).copied().or_else(|| self.loose.contains(offset).then_some(NO_KEY_ID))
     }
 
     /// Whether it is known to hold nothing.
     pub fn is_idle(&self) -> bool {
-        matches!(self.phase, Phase::Recalled | Phase::Active(_)) && self.keyed.is_empty() && self.loose.is_empty()
+        matches!(self.phase, Phase::Recalled | Phase::Active(_)) && self.runs.is_empty() && self.loose.is_empty()
     }
 
     /// An idle seat ends early, so that it costs no renewals and a next owner does not wait for it.

@@ -61,6 +61,17 @@ impl ReadCache {
         reading.await
     }
 
+    /// As [`Self::read`], for a caller that will go on from there: the next read is begun at once.
+    pub async fn read_on(self: &Arc<Self>, partition: &PartitionId, from: u64, max_bytes: usize) -> Result<Fetch> {
+        let fetch = self.read(partition, from, max_bytes).await?;
+        // A short read has reached the end, or the caller has little memory to spare.
+        if cost(&fetch) > READ_BYTES / 2 {
+            let (cache, partition, next) = (self.clone(), partition.clone(), fetch.next);
+            tokio::spawn(async move { cache.read(&partition, next, max_bytes).await });
+        }
+        Ok(fetch)
+    }
+
     fn read_through(&self, partition: PartitionId, place: Place, max_bytes: usize) -> Reading {
         let (log, state) = (self.log.clone(), self.state.clone());
         Box::pin(async move {

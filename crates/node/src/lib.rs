@@ -110,15 +110,18 @@ impl Node {
         };
         self.servers.spawn(http::serve(
             self.core.clone(),
+            true,
             async_stream::stream! {
                 loop { yield accept(&listener).await }
             },
         ));
     }
 
+    /// HTTP/2 only. The server then speaks first, and once it has, a stop loses none of the connection's calls.
     pub fn serve_unix(&self, listener: UnixListener) {
         self.servers.spawn(http::serve(
             self.core.clone(),
+            false,
             async_stream::stream! {
                 loop { yield listener.accept().await.map(|(connection, _)| connection) }
             },

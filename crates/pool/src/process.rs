@@ -56,7 +56,6 @@ impl<'a> Process<'a> {
             unreachable!("all three were piped");
         };
         let group = child.id().and_then(|id| Pid::from_raw(id as i32));
-        group.inspect(|group| pool.guard.watch(*group));
         Ok((Self { pool, child, group, errors: ErrorLog::forward(errors, number) }, input, output))
     }
 
@@ -100,13 +99,14 @@ impl Ending {
 
 #[allow(unsafe_code)]
 fn tie_to_this_process(command: &mut Command, pool: &Pool) {
-    let (parent, inherited) = (getpid(), pool.settings.inherited.clone());
+    let (parent, inherited, introduce) = (getpid(), pool.settings.inherited.clone(), pool.guard.introduction());
     // The signal comes when the thread that forked ends. The runtime's threads last as long as the process.
     let in_child = move || {
         set_parent_process_death_signal(Some(Signal::KILL))?;
         if getppid() != Some(parent) {
             return Err(io::ErrorKind::BrokenPipe.into());
         }
+        introduce();
         Ok(inherited.as_ref().map_or(Ok(()), |file| fcntl_setfd(file, FdFlags::empty()))?)
     };
     // SAFETY: between fork and exec the closure only makes system calls; it takes no lock and allocates nothing.

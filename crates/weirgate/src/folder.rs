@@ -5,13 +5,16 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
+use tokio::io::Interest;
 use tokio::net::{UnixListener, UnixStream};
 use weirgate_api::{Error, Reason};
 use weirgate_log::Embedded;
 use weirgate_node::{Config, Node, from_log};
 
 const SOCKET: &str = "node.sock";
+const GREETING_WAIT: Duration = Duration::from_secs(10);
 
 /// A socket's path may have only about 100 bytes, so the folder is reached through a descriptor of it.
 fn socket_in(folder: &Path) -> io::Result<(File, PathBuf)> {
@@ -38,5 +41,8 @@ pub async fn hold(folder: &Path, shards: Option<u32>) -> Result<Node, Error> {
 
 pub async fn connect(folder: &Path) -> io::Result<UnixStream> {
     let (_folder, path) = socket_in(folder)?;
-    UnixStream::connect(path).await
+    let stream = UnixStream::connect(path).await?;
+    // A holder that is stopping may never accept it, and a call sent meanwhile would be in doubt.
+    let greeting = tokio::time::timeout(GREETING_WAIT, stream.ready(Interest::READABLE)).await??;
+    if greeting.is_read_closed() { Err(io::ErrorKind::ConnectionReset.into()) } else { Ok(stream) }
 }

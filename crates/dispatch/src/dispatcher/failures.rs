@@ -21,6 +21,7 @@ impl Dispatcher {
         let was_held = before.is_some_and(|trouble| trouble.wait() == Wait::Held);
         let is_deliberate = matches!(kind, FailureKind::Reject | FailureKind::Hold);
         let is_charged = is_deliberate || was_held || self.work.outage.fail(now, offset, self.settings.backoff);
+        self.ledger.head.in_outage = self.work.outage.is_on();
         let attempts = before.map_or(0, |trouble| trouble.attempts).saturating_add(is_charged.into());
         let ran_out = is_charged && self.settings.attempts > 0 && attempts >= self.settings.attempts;
         let (wait, delay) = match (kind, ran_out.then_some(self.settings.on_failure)) {
@@ -50,6 +51,10 @@ impl Dispatcher {
             self.finish_waiting(&only);
         }
         true
+    }
+
+    pub(super) fn end_outage(&mut self) {
+        (self.work.outage, self.ledger.head.in_outage) = Default::default();
     }
 
     /// Records a trouble, and blocks or frees its key to match. Its record must be parked, or a letter.

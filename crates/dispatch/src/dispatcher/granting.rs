@@ -4,6 +4,7 @@ use weirgate_api::{NO_KEY_ID, Note};
 
 use super::Dispatcher;
 use crate::action::Content;
+use crate::ledger::Trouble;
 use crate::offsets;
 use crate::seats::Phase;
 use crate::{Action, Credit, Link, Millis, Parcel, Reply};
@@ -98,7 +99,8 @@ impl Dispatcher {
     /// In an outage with nothing to probe with, lets go of one record whose retry is due.
     pub(super) fn prepare_probe(&mut self, now: Millis) {
         let work = &self.work;
-        let is_on_its_way = |offset| self.ledger.troubles.get(&offset).is_some_and(|trouble| trouble.released);
+        let is_free = |trouble: &Trouble| trouble.released && !work.keys.is_blocked(trouble.key);
+        let is_on_its_way = |offset| self.ledger.troubles.get(&offset).is_some_and(is_free);
         if work.outage.next_probe_at().is_some_and(|time| time <= now)
             && work.keys.ready() + work.loose.ready() == 0
             && !work.errands.is_reading()
@@ -112,7 +114,9 @@ impl Dispatcher {
 
     fn send(&mut self, link: Link, id: u64, mut parcel: Parcel) {
         let Some(seat) = self.seats.get_mut(id) else { return };
-        seat.keyed.extend(parcel.keyed.iter().map(|(key, record)| (record.offset, *key)));
+        let runs = parcel.keyed.chunk_by(|(one, _), (other, _)| one == other);
+        seat.runs.extend(runs.map(|run| (run[0].1.offset, run[0].0)));
+        seat.in_runs += parcel.keyed.len() as u64;
         seat.loose |= &offsets::from_unsorted(parcel.loose_offsets().collect());
 
         let (troubles, suspects) = (&self.ledger.troubles, &self.ledger.lost_twice);

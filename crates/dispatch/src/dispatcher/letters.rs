@@ -5,7 +5,6 @@ use weirgate_log::{Chunk, RecordRef};
 
 use super::Dispatcher;
 use crate::action::Purpose;
-use crate::keys::Queued;
 use crate::ledger::Wait;
 use crate::offsets::{self, Offsets};
 use crate::{Action, Budget, Burial, Buried, Errand, Letter, Map, Millis};
@@ -16,7 +15,7 @@ const BATCH: usize = 1024;
 const MAX_REDRIVING: usize = 200_000;
 
 impl Dispatcher {
-    fn awaits_burial(&self, offset: u64) -> bool {
+    pub(super) fn awaits_burial(&self, offset: u64) -> bool {
         self.ledger.troubles.get(&offset).is_some_and(|trouble| trouble.wait() == Wait::Burial)
     }
 
@@ -110,9 +109,9 @@ impl Dispatcher {
         let mut gone = Offsets::new();
         for (key, offset) in std::mem::take(&mut self.work.errands.letters) {
             let answer = answers.get(&offset).map(|chunk| chunk.as_ref()?.records().next());
-            let record = answer.flatten().map(|record| Queued::copy_of(RecordRef { offset, ..record }));
+            let record = answer.flatten().map(|record| RecordRef { offset, ..record });
             self.work.keys.letter_arrived(key, offset, record);
-            let is_out = self.seats.all().any(|seat| seat.keyed.contains_key(&offset));
+            let is_out = self.seats.all().any(|seat| seat.runs.contains_key(&offset));
             if matches!(answer, Some(None)) && !is_out && self.ledger.letters.contains_key(&offset) {
                 gone.insert(offset);
             }

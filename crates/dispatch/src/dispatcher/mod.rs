@@ -15,7 +15,7 @@ use std::collections::{BTreeSet, VecDeque};
 use weirgate_api::seat_response;
 use weirgate_log::Bounds;
 
-pub use self::operator::{Selection, Verb};
+pub use self::operator::{Intervention, Selection, Verb};
 use self::reading::Errands;
 pub use self::status::Status;
 use crate::action::Content;
@@ -112,6 +112,7 @@ impl Dispatcher {
         self.work = Work {
             keys: Keys::new(&self.ledger, self.outbox.counted),
             scan: Scan::new(&self.ledger),
+            outage: Outage::new(self.ledger.head.in_outage),
             errands: self.work.errands.next_generation(),
             ..Work::default()
         };

@@ -23,6 +23,16 @@ pub enum Verb {
     Skip,
 }
 
+#[derive(Debug)]
+pub struct Intervention {
+    /// How many records were acted on.
+    pub count: u64,
+    /// Those to ask about again: they are running, or their dead letters are not written yet.
+    pub pending: Vec<u64>,
+    /// Why those dead letters cannot be written.
+    pub failure: Option<String>,
+}
+
 impl Dispatcher {
     /// Starts the group `group_id` at `floor`, in place of any other.
     pub fn begin(&mut self, now: Millis, group_id: u64, floor: u64, settings: Settings) {
@@ -89,15 +99,15 @@ impl Dispatcher {
         offsets
     }
 
-    /// Acts on those of `offsets` that wait, and gives their number, and the offsets that are running just now.
-    pub fn intervene(&mut self, verb: Verb, offsets: Vec<u64>) -> (u64, Vec<u64>) {
-        let (mut count, mut running) = (0, Vec::new());
-        for offset in self.select(&Selection::Offsets(offsets)) {
+    /// Acts on those of `offsets` that wait.
+    pub fn intervene(&mut self, verb: Verb, offsets: Vec<u64>) -> Intervention {
+        let (mut count, mut pending) = (0, Vec::new());
+        for offset in self.select(&Selection::Offsets(offsets.clone())) {
             let Some(trouble) = self.ledger.troubles.get(&offset).cloned() else { continue };
             let key_is_running = self.work.keys.get(trouble.key).is_some_and(|key| key.is_running());
             let may_run = trouble.released && self.waits_for_old_seats();
             if key_is_running || may_run || self.seats.all().any(|seat| seat.loose.contains(offset)) {
-                running.push(offset);
+                pending.push(offset);
                 continue;
             }
             count += 1;
@@ -122,9 +132,12 @@ impl Dispatcher {
         }
         if verb == Verb::Retry && count > 0 {
             // The operator has most likely mended the cause.
-            self.work.outage.end();
+            self.end_outage();
         }
-        (count, running)
+        let unburied: Vec<_> =
+            offsets.into_iter().filter(|offset| verb == Verb::Skip && self.awaits_burial(*offset)).collect();
+        let failure = self.burial_failure().filter(|_| !unburied.is_empty());
+        Intervention { count, pending: [pending, unburied].concat(), failure }
     }
 
     /// Takes a record that was let go of, and is not running, out of memory again.

@@ -118,7 +118,7 @@ impl Dispatcher {
         // A second report on one link may have crossed with grants, so only the first says what is held.
         if let Some(seat) = self.seats.get_mut(id).filter(|_| !matches!(phase, Phase::Active(_))) {
             seat.phase = Phase::Active(self.outbox.ticket());
-            let never_arrived = seat.offsets() - open;
+            let never_arrived = seat.offsets(&self.work.keys) - open;
             self.take_back(id, &never_arrived);
         }
         if phase == Phase::Inherited {
@@ -130,19 +130,23 @@ impl Dispatcher {
     pub(super) fn adopt(&mut self, id: u64, mut claims: Vec<Claim>) {
         // The order in which they ran, which a redriven record makes differ from that of offsets.
         claims.sort_unstable_by_key(|claim| (claim.settled_in.wrapping_sub(1), claim.offset));
-        let mut taken: Offsets = self.seats.all().fold(Offsets::new(), |taken, seat| taken | seat.offsets());
+        let mut taken: Offsets =
+            self.seats.all().fold(Offsets::new(), |taken, seat| taken | seat.offsets(&self.work.keys));
         let Some(seat) = self.seats.get_mut(id) else { return };
         let mut adopted = Vec::new();
         for Claim { offset, key_id, .. } in claims {
             let is_open = !self.ledger.is_finished(offset) || self.ledger.letters.contains_key(&offset);
             let waits = self.ledger.troubles.get(&offset).is_some_and(|trouble| !trouble.released);
-            if !is_open || waits || self.work.keys.is_blocked(key_id) || !taken.insert(offset) {
+            let first_out = self.work.keys.get(key_id).and_then(|key| key.offsets_out().next());
+            let is_with_another = first_out.is_some_and(|first| !seat.runs.contains_key(&first));
+            if !is_open || waits || is_with_another || self.work.keys.is_blocked(key_id) || !taken.insert(offset) {
                 continue;
             }
             if key_id == NO_KEY_ID {
                 seat.loose.insert(offset);
             } else {
-                seat.keyed.insert(offset, key_id);
+                seat.runs.insert(first_out.unwrap_or(offset), key_id);
+                seat.in_runs += 1;
                 self.work.keys.adopt(&mut self.ledger, key_id, offset);
             }
             adopted.push(offset);
@@ -196,7 +200,7 @@ impl Dispatcher {
 
     fn end_seat(&mut self, now: Millis, id: u64, died: bool) {
         let Some(seat) = self.seats.get_mut(id) else { return };
-        let (held, link, was_inherited) = (seat.offsets(), seat.link, seat.phase == Phase::Inherited);
+        let (held, link, was_inherited) = (seat.offsets(&self.work.keys), seat.link, seat.phase == Phase::Inherited);
         seat.phase = Phase::Recalled;
         if died {
             self.lose(now, id, &held);
@@ -233,7 +237,7 @@ impl Dispatcher {
         if self.seats.any_in(Phase::Inherited) {
             return;
         }
-        let held = self.seats.all().fold(Offsets::new(), |held, seat| held | seat.offsets());
+        let held = self.seats.all().fold(Offsets::new(), |held, seat| held | seat.offsets(&self.work.keys));
         let started = self.ledger.started.iter().filter(|(offset, _)| !held.contains(**offset));
         let started: Vec<_> =
             started.map(|(offset, run)| Claim { offset: *offset, key_id: run.key, settled_in: 0 }).collect();

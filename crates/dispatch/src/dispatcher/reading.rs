@@ -6,7 +6,7 @@ use weirgate_log::{Bounds, Chunk, Error, Fetch, RecordRef};
 
 use super::Dispatcher;
 use crate::action::Purpose;
-use crate::keys::{KEY_BYTES, KeyId, key_hash, key_id};
+use crate::keys::{KEY_BYTES, KeyId, Parking, key_hash, key_id};
 use crate::offsets::{self, Offsets};
 use crate::seats::Phase;
 use crate::{Action, Budget, Errand, Millis, Set};
@@ -229,7 +229,7 @@ impl Dispatcher {
 
     fn scan(&mut self, fetch: &Fetch, budget: Budget) {
         self.handle_bounds(Bounds { start: 0, end: fetch.next });
-        let (mut present, mut parked) = (Offsets::new(), Vec::new());
+        let (mut present, mut parking) = (Offsets::new(), Parking::default());
         let mut reached = fetch.next;
         for chunk in &fetch.chunks {
             if chunk.has_gaps() {
@@ -237,13 +237,13 @@ impl Dispatcher {
             } else {
                 present.insert_range(chunk.base()..chunk.end());
             }
-            let stopped_at = self.scan_chunk(chunk, budget, &mut parked);
+            let stopped_at = self.scan_chunk(chunk, budget, &mut parking);
             if stopped_at < chunk.end() || self.buffered() >= budget.records {
                 reached = stopped_at;
                 break;
             }
         }
-        self.ledger.parked.add(&offsets::from_unsorted(parked));
+        self.work.keys.end_scan(&mut self.ledger, parking);
         let gaps = self.work.scan.pass(reached) - present;
         if !gaps.is_empty() {
             self.finish(&gaps);
@@ -251,7 +251,7 @@ impl Dispatcher {
     }
 
     /// Gives the offset that it got to.
-    fn scan_chunk(&mut self, chunk: &Chunk, budget: Budget, parked: &mut Vec<u64>) -> u64 {
+    fn scan_chunk(&mut self, chunk: &Chunk, budget: Budget, parking: &mut Parking) -> u64 {
         let (mut loose, mut reached) = (Vec::new(), chunk.end());
         if self.settings.order == Order::None && !chunk.has_gaps() {
             loose.extend((chunk.base()..chunk.end()).filter(|offset| self.work.scan.wants(*offset)));
@@ -260,12 +260,11 @@ impl Dispatcher {
                 match self.work.scan.wants(record.offset).then(|| self.key_of(record)) {
                     None => {}
                     Some(NO_KEY_ID) => loose.push(record.offset),
-                    Some(key) if !self.work.keys.admit(&mut self.ledger, key, record) => parked.push(record.offset),
-                    Some(_) if self.buffered() >= budget.records => {
-                        reached = record.offset + 1;
-                        break;
-                    }
-                    Some(_) => {}
+                    Some(key) => self.work.keys.admit(&self.ledger, parking, key, record),
+                }
+                if self.buffered() >= budget.records && record.offset >= self.work.scan.position() {
+                    reached = record.offset + 1;
+                    break;
                 }
             }
         }

@@ -65,6 +65,7 @@ impl Dispatcher {
                 progress: Some(progress),
                 condition: condition.into(),
                 reason,
+                failed_probes: self.work.outage.failed_probes,
                 grantable: self.grantable_soon(),
             },
             top_keys: if top_keys > 0 { self.top_keys(now, partition, top_keys) } else { Vec::new() },
@@ -85,7 +86,7 @@ impl Dispatcher {
         (work.keys.ready() + work.loose.ready()).max((is_sweeping || self.buffered() > 0).into())
     }
 
-    fn burial_failure(&self) -> Option<String> {
+    pub(super) fn burial_failure(&self) -> Option<String> {
         self.work.errands.failure(Purpose::Burial).map(|cause| format!("a dead letter cannot be written: {cause}"))
     }
 

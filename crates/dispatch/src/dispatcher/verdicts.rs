@@ -1,6 +1,6 @@
 //! What a reader says of the records that it holds.
 
-use weirgate_api::{Failure, FailureKind, NO_KEY_ID, Verdicts};
+use weirgate_api::{Failure, FailureKind, Verdicts};
 
 use super::Dispatcher;
 use crate::Millis;
@@ -29,15 +29,16 @@ impl Dispatcher {
         let Some(seat) = self.seats.get_mut(id).filter(|_| !acks.is_empty()) else { return };
         let ticket = self.outbox.ticket();
         let (mut keyed, mut others) = (Vec::with_capacity(acks.len()), Vec::new());
-        for &offset in acks {
-            match seat.keyed.remove(&offset) {
-                Some(key) if self.work.keys.ack(key, offset, id, ticket) => keyed.push(offset),
-                Some(key) => {
-                    seat.keyed.insert(offset, key);
-                    refused.push(offset);
-                }
-                None => others.push(offset),
-            }
+        let mut rest = acks;
+        while let Some(offset) = rest.first() {
+            let Some(key) = seat.runs.remove(offset) else {
+                others.extend(rest.split_off_first());
+                continue;
+            };
+            let (count, next) = self.work.keys.ack(key, rest, id, ticket);
+            seat.runs.extend(next.map(|next| (next, key)));
+            seat.in_runs -= count as u64;
+            keyed.extend_from_slice(rest.split_off(..count).unwrap_or_default());
         }
         let others = offsets::from_unsorted(others);
         let loose = &others & &seat.loose;
@@ -47,15 +48,13 @@ impl Dispatcher {
         let finished = offsets::from_unsorted(keyed) | loose;
         if !finished.is_empty() {
             self.ledger.head.succeeded = true;
-            self.work.outage.end();
+            self.end_outage();
             self.finish(&finished);
         }
     }
 
-    /// The key of `offset`, if the seat holds it and no earlier record of that key.
     pub(super) fn key_if_first(&self, id: u64, offset: u64) -> Option<u64> {
-        let key = self.seats.get(id)?.key_of(offset)?;
-        (key == NO_KEY_ID || self.work.keys.is_first_out(key, offset)).then_some(key)
+        self.seats.get(id)?.key_if_first(offset)
     }
 
     /// Takes from a seat those of `offsets` that it holds, with the rest of their runs, and charges none.
@@ -71,12 +70,17 @@ impl Dispatcher {
         let Some(seat) = self.seats.get_mut(id).filter(|_| !offsets.is_empty()) else { return Offsets::new() };
         let ticket = self.outbox.ticket();
         let (mut keyed, mut parked) = (Vec::new(), Vec::new());
-        for offset in offsets {
-            if let Some(&key) = seat.keyed.get(&offset) {
-                let run = self.work.keys.put_back(&mut self.ledger, key, offset, ticket, &mut parked);
-                run.iter().for_each(|offset| _ = seat.keyed.remove(offset));
-                keyed.extend(run);
-            }
+        // Finding a record in the middle of a run takes a search, which the first of one is spared.
+        let mut wanted: Vec<_> = match offsets.iter().all(|offset| seat.key_if_first(offset).is_some()) {
+            true => offsets.iter().filter_map(|offset| Some((offset, *seat.runs.get(&offset)?))).collect(),
+            false => seat.keyed(&self.work.keys).filter(|(offset, _)| offsets.contains(*offset)).collect(),
+        };
+        wanted.dedup_by_key(|(_, key)| *key);
+        for (offset, key) in wanted {
+            let run = self.work.keys.put_back(&mut self.ledger, key, offset, ticket, &mut parked);
+            seat.runs.remove(&offset);
+            seat.in_runs -= run.len() as u64;
+            keyed.extend(run);
         }
         self.ledger.parked.add(&offsets::from_unsorted(parked));
         let loose = offsets & &seat.loose;
@@ -91,7 +95,7 @@ impl Dispatcher {
     /// Something that was running these died. Only a record that ran alone is known to be the cause.
     pub(super) fn lose(&mut self, now: Millis, id: u64, offsets: &Offsets) {
         let Some(seat) = self.seats.get(id).filter(|_| !offsets.is_empty()) else { return };
-        let held = offsets & seat.offsets();
+        let held = offsets & seat.offsets(&self.work.keys);
         self.ledger.suspect(&held);
         let mut killers: Vec<_> = self.ledger.started.keys().copied().filter(|offset| held.contains(*offset)).collect();
         killers.sort_unstable();

@@ -4,48 +4,47 @@ use std::ops::Range;
 
 use weirgate_log::RecordRef;
 
-use super::{Key, KeyId, Keys, Lists, Queued};
+use super::{Key, KeyId, Keys, Lists};
 use crate::ledger::Backlog;
-use crate::{Ledger, Set, Ticket, offsets};
+use crate::{Ledger, Map, Set, Ticket, offsets};
 
 impl Key {
-    #[inline]
-    fn push(&mut self, record: RecordRef<'_>) {
-        let record = Queued::copy_of(record);
-        self.bytes += record.cost();
-        self.queue.push_back(record);
-    }
-
-    /// The caller adds the offset to the ledger's parked set, in a batch.
-    fn park(&mut self, ledger: &mut Ledger, id: KeyId, offset: u64) {
+    /// The caller adds the offsets to the ledger's parked set, in a batch.
+    fn park(&mut self, ledger: &mut Ledger, id: KeyId, added: Backlog) {
         self.has_backlog = true;
-        match ledger.backlogs.get_mut(id) {
-            Some(Backlog { from, last, count }) => {
-                (*from, *last, *count) = (offset.min(*from), offset.max(*last), *count + 1)
-            }
-            None => _ = ledger.backlogs.insert(id, Backlog { from: offset, last: offset, count: 1 }),
-        }
+        let merge = |known: &Backlog| Backlog {
+            from: known.from.min(added.from),
+            last: known.last.max(added.last),
+            count: known.count + added.count,
+        };
+        ledger.backlogs.insert(id, ledger.backlogs.get(&id).map_or(added, merge));
     }
 
     /// Parks all but the first `kept` records of the queue, and adds their offsets to `parked`.
     fn evict(&mut self, ledger: &mut Ledger, id: KeyId, kept: usize, parked: &mut Vec<u64>) {
-        for (index, record) in self.queue.split_off(kept).into_iter().enumerate() {
-            if kept + index >= self.out {
-                self.bytes -= record.cost();
-            }
-            if !ledger.letters.contains_key(&record.offset) {
-                self.park(ledger, id, record.offset);
-                parked.push(record.offset);
-            }
+        let mut offsets = self.queue.cut(kept);
+        offsets.retain(|offset| !ledger.letters.contains_key(offset));
+        if let (Some(&from), Some(&last)) = (offsets.iter().min(), offsets.iter().max()) {
+            self.park(ledger, id, Backlog { from, last, count: offsets.len() as u64 });
         }
-        self.out = self.out.min(kept);
-        self.queue.shrink_to_fit();
+        parked.append(&mut offsets);
     }
+}
+
+fn only(offset: u64) -> Backlog {
+    Backlog { from: offset, last: offset, count: 1 }
+}
+
+/// What one scan has parked so far. It reaches the keys and the ledger once, at the end.
+#[derive(Default)]
+pub struct Parking {
+    by_key: Map<KeyId, Backlog>,
+    offsets: Vec<u64>,
 }
 
 impl Lists {
     pub(super) fn refresh_hunger(&mut self, id: KeyId, key: &Key) {
-        if key.has_backlog && !key.is_blocked() && key.queue.len() == key.out {
+        if key.has_backlog && !key.is_blocked() && key.queue.len() == key.queue.out() {
             self.turn += 1;
             self.hungry.entry(id).or_insert(self.turn);
         } else if !self.hungry.is_empty() {
@@ -64,19 +63,27 @@ pub struct Sweep {
 }
 
 impl Keys {
-    /// Queues a record that is read for the first time. False if it must be parked.
+    /// Queues or parks a record that is read for the first time.
     #[inline]
-    pub fn admit(&mut self, ledger: &mut Ledger, id: KeyId, record: RecordRef<'_>) -> bool {
+    pub fn admit(&mut self, ledger: &Ledger, parking: &mut Parking, id: KeyId, record: RecordRef<'_>) {
+        if let Some(backlog) = parking.by_key.get_mut(&id) {
+            (backlog.last, backlog.count) = (record.offset, backlog.count + 1);
+            return parking.offsets.push(record.offset);
+        }
         self.change(id, |key| {
             let is_behind = |backlog: &Backlog| record.offset >= backlog.from;
-            let must_park = key.is_blocked() || key.has_backlog && ledger.backlogs.get(&id).is_some_and(is_behind);
-            if must_park {
-                key.park(ledger, id, record.offset)
+            if key.is_blocked() || key.has_backlog && ledger.backlogs.get(&id).is_some_and(is_behind) {
+                parking.by_key.insert(id, only(record.offset));
+                parking.offsets.push(record.offset);
             } else {
-                key.push(record)
+                key.queue.push(record);
             }
-            !must_park
-        })
+        });
+    }
+
+    pub fn end_scan(&mut self, ledger: &mut Ledger, parking: Parking) {
+        parking.by_key.into_iter().for_each(|(id, added)| self.change(id, |key| key.park(ledger, id, added)));
+        ledger.parked.add(&offsets::from_unsorted(parking.offsets));
     }
 
     /// Takes back `offset` and the rest of its run, which it gives, and parks them with all behind them.
@@ -89,10 +96,9 @@ impl Keys {
         parked: &mut Vec<u64>,
     ) -> Vec<u64> {
         self.change(id, |key| {
-            let out = key.queue.iter().take(key.out).map(|record| record.offset);
-            let returned: Vec<_> = out.skip_while(|other| *other != offset).collect();
+            let returned: Vec<_> = key.offsets_out().skip_while(|other| *other != offset).collect();
             if !returned.is_empty() {
-                key.evict(ledger, id, key.out - returned.len(), parked);
+                key.evict(ledger, id, key.queue.out() - returned.len(), parked);
                 key.close_gate(ticket);
             }
             returned
@@ -106,7 +112,7 @@ impl Keys {
             key.drop_fetched_letter();
             key.evict(ledger, id, 0, &mut parked);
             if !parked.contains(&first) && !ledger.parked.contains(first) && !ledger.letters.contains_key(&first) {
-                key.park(ledger, id, first);
+                key.park(ledger, id, only(first));
                 parked.push(first);
             }
         });
@@ -115,18 +121,13 @@ impl Keys {
 
     /// Parks the long queues' tails, until all queues together fit in `budget`.
     pub fn make_room(&mut self, ledger: &mut Ledger, budget: usize) {
-        let queued: Vec<_> = self.iter().filter(|(_, key)| key.bytes > 0).map(|(id, _)| id).collect();
+        let queued: Vec<_> = self.iter().filter(|(_, key)| key.bytes() > 0).map(|(id, _)| id).collect();
         let share = budget / queued.len().max(1);
         let mut parked = Vec::new();
         for id in queued {
             self.change(id, |key| {
-                let mut bytes = 0;
-                let fits = |record: &&Queued| {
-                    bytes += record.cost();
-                    bytes <= share
-                };
                 // A key that can run keeps a record, or it would only have it read again.
-                let kept = (key.out + key.queue.iter().skip(key.out).take_while(fits).count()).max(1);
+                let kept = key.queue.count_within(share).max(1);
                 if kept < key.queue.len() {
                     key.evict(ledger, id, kept, &mut parked);
                 }
@@ -164,7 +165,7 @@ impl Keys {
         let Some(backlog) = ledger.backlogs.get(&id) else {
             // Only a reader that misreported a key gets here. The next sweep serves the record.
             sweep.full.insert(id);
-            self.change(id, |key| key.park(ledger, id, record.offset));
+            self.change(id, |key| key.park(ledger, id, only(record.offset)));
             return false;
         };
         if backlog.from < sweep.range.start || sweep.full.contains(&id) {
@@ -172,8 +173,8 @@ impl Keys {
         }
         let share = sweep.share;
         let taken = self.change(id, |key| {
-            let has_room = !key.is_blocked() && (key.bytes == 0 || key.bytes < share);
-            has_room.then(|| key.push(record)).is_some()
+            let has_room = !key.is_blocked() && (key.bytes() == 0 || key.bytes() < share);
+            has_room.then(|| key.queue.push(record)).is_some()
         });
         if let Some(backlog) = ledger.backlogs.get_mut(id) {
             backlog.from = record.offset;

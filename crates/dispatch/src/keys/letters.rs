@@ -3,8 +3,10 @@
 use std::collections::BTreeSet;
 
 use weirgate_api::{NO_KEY_ID, Order};
+use weirgate_log::RecordRef;
 
 use super::{Key, KeyId, Keys, Queued, key_hash, key_id};
+use crate::parcel::{Parcel, RECORD_OVERHEAD};
 use crate::{Letter, Ticket};
 
 #[derive(Default)]
@@ -18,14 +20,18 @@ enum Next {
     #[default]
     Unknown,
     Asked,
-    Fetched(Queued),
+    Fetched(Queued, Box<[u8]>),
 }
 
 impl Letters {
+    pub(super) fn bytes(&self) -> usize {
+        if let Next::Fetched(_, body) = &self.next { body.len() + RECORD_OVERHEAD } else { 0 }
+    }
+
     /// The offset of the next to run, if it has been fetched.
     pub(super) fn next_or_ask(&mut self, ask: impl FnOnce()) -> Option<u64> {
         match &self.next {
-            Next::Fetched(record) => return Some(record.offset),
+            Next::Fetched(record, _) => return Some(record.offset),
             Next::Asked => {}
             Next::Unknown => {
                 self.next = Next::Asked;
@@ -41,21 +47,19 @@ impl Key {
         self.letters.as_ref().map_or(0, |letters| letters.offsets.len() as u64)
     }
 
-    /// Puts the fetched letter, if there is one, at the front of the queue.
+    /// False if the key has no letter to go first.
     #[inline]
-    pub(super) fn queue_letter(&mut self) -> bool {
+    pub(super) fn grant_letter(&mut self, id: KeyId, parcel: &mut Parcel) -> bool {
         let Some(letters) = &mut self.letters else { return false };
-        if let Next::Fetched(record) = std::mem::take(&mut letters.next) {
-            self.queue.push_front(record);
+        if let Next::Fetched(record, body) = std::mem::take(&mut letters.next) {
+            parcel.push_keyed(id, record, &body);
+            self.queue.push_out(record.offset);
         }
         true
     }
 
     pub(super) fn drop_fetched_letter(&mut self) {
-        if let Some(letters) = &mut self.letters
-            && let Next::Fetched(record) = &letters.next
-        {
-            self.bytes -= record.cost();
+        if let Some(letters) = self.letters.as_mut().filter(|letters| matches!(letters.next, Next::Fetched(..))) {
             letters.next = Next::Unknown;
         }
     }
@@ -104,12 +108,13 @@ impl Keys {
     }
 
     /// With no record, or one that is no longer wanted, the key asks again.
-    pub fn letter_arrived(&mut self, id: KeyId, offset: u64, record: Option<Queued>) {
+    pub fn letter_arrived(&mut self, id: KeyId, offset: u64, record: Option<RecordRef<'_>>) {
         self.change(id, |key| {
             if let Some(letters) = key.letters.as_mut().filter(|letters| matches!(letters.next, Next::Asked)) {
-                let record = record.filter(|_| key.out == 0 && key.blockers == 0 && letters.offsets.contains(&offset));
-                key.bytes += record.as_ref().map_or(0, Queued::cost);
-                letters.next = record.map_or(Next::Unknown, Next::Fetched);
+                let record =
+                    record.filter(|_| key.queue.out() == 0 && key.blockers == 0 && letters.offsets.contains(&offset));
+                letters.next =
+                    record.map_or(Next::Unknown, |record| Next::Fetched(Queued::of(record), record.body.0.into()));
             }
         });
     }

@@ -5,16 +5,19 @@
 
 mod backlog;
 mod letters;
+mod queue;
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 
 use weirgate_api::{NO_KEY_ID, Order};
-use weirgate_log::RecordRef;
 use xxhash_rust::xxh3::xxh3_64;
 
+pub use self::backlog::Parking;
 use self::letters::Letters;
-use crate::parcel::{Parcel, RECORD_OVERHEAD};
+use self::queue::Queue;
+pub use self::queue::Queued;
+use crate::parcel::Parcel;
 use crate::{Ledger, Map, Ticket};
 
 /// Two keys with one hash would share one order: slower for both, and wrong for neither.
@@ -39,30 +42,9 @@ pub fn key_id(order: Order, hash: impl FnOnce() -> u64) -> KeyId {
     }
 }
 
-#[derive(Debug, Default)]
-pub struct Queued {
-    pub offset: u64,
-    pub timestamp: i64,
-    pub body: Box<[u8]>,
-}
-
-impl Queued {
-    pub fn copy_of(record: RecordRef<'_>) -> Self {
-        Self { offset: record.offset, timestamp: record.timestamp, body: record.body.0.into() }
-    }
-
-    fn cost(&self) -> usize {
-        self.body.len() + RECORD_OVERHEAD
-    }
-}
-
 #[derive(Default)]
 pub struct Key {
-    /// The first `out` of these are granted, and have given up their bodies.
-    queue: VecDeque<Queued>,
-    out: usize,
-    /// The cost of those that are not.
-    bytes: usize,
+    queue: Queue,
     /// Until this has counted, only the favoured seat may have the key.
     gate: Ticket,
     favoured: Option<u64>,
@@ -76,11 +58,20 @@ pub struct Key {
 
 impl Key {
     pub fn first(&self) -> Option<u64> {
-        self.queue.front().map(|record| record.offset)
+        self.queue.first()
     }
 
     pub fn is_running(&self) -> bool {
-        self.out > 0
+        self.queue.out() > 0
+    }
+
+    pub fn offsets_out(&self) -> impl Iterator<Item = u64> {
+        self.queue.offsets_out()
+    }
+
+    #[inline]
+    fn bytes(&self) -> usize {
+        self.queue.bytes() + self.letters.as_ref().map_or(0, |letters| letters.bytes())
     }
 
     fn is_blocked(&self) -> bool {
@@ -125,7 +116,7 @@ impl Lists {
     #[inline]
     fn refresh(&mut self, id: KeyId, key: &mut Key) -> bool {
         let next = match &mut key.letters {
-            _ if key.out > 0 || key.blockers > 0 => None,
+            _ if key.queue.out() > 0 || key.blockers > 0 => None,
             Some(letters) => letters.next_or_ask(|| self.wanting_letters.push_back(id)),
             None => key.first(),
         };
@@ -137,7 +128,7 @@ impl Lists {
         if key.has_backlog {
             self.refresh_hunger(id, key);
         }
-        let is_empty = key.queue.is_empty() && !key.has_backlog && !key.is_blocked() && key.letters.is_none();
+        let is_empty = key.queue.len() == 0 && !key.has_backlog && !key.is_blocked() && key.letters.is_none();
         if is_empty && key.gate > self.counted {
             self.cooling.push_back((key.gate, id));
         }
@@ -165,9 +156,9 @@ impl Keys {
     #[inline]
     fn change<T>(&mut self, id: KeyId, change: impl FnOnce(&mut Key) -> T) -> T {
         let key = self.keys.entry(id).or_default();
-        let (bytes_before, was_blocked) = (key.bytes, key.is_blocked());
+        let (bytes_before, was_blocked) = (key.bytes(), key.is_blocked());
         let result = change(key);
-        self.bytes = self.bytes + key.bytes - bytes_before;
+        self.bytes = self.bytes + key.bytes() - bytes_before;
         self.blocked = self.blocked + usize::from(key.is_blocked()) - usize::from(was_blocked);
         if self.lists.refresh(id, key) {
             self.keys.remove(&id);
@@ -204,11 +195,6 @@ impl Keys {
         self.get(WHOLE_PARTITION).is_some_and(|key| key.is_blocked() || key.has_backlog)
     }
 
-    /// Whether `offset` is the first of its key's records that are out.
-    pub fn is_first_out(&self, id: KeyId, offset: u64) -> bool {
-        self.get(id).is_some_and(|key| key.out > 0 && key.first() == Some(offset))
-    }
-
     /// The first offset and id of every key that `seat` could have now, in no order.
     pub fn all_ready(&self, seat: u64) -> impl Iterator<Item = (u64, KeyId)> {
         let is_open = move |key: &Key| key.gate <= self.lists.counted || key.favoured == Some(seat);
@@ -239,37 +225,25 @@ impl Keys {
     pub fn take_run(&mut self, id: KeyId, parcel: &mut Parcel, goes_on: impl Fn(&Parcel, usize, [u64; 2]) -> bool) {
         parcel.runs += 1;
         self.change(id, |key| {
-            let is_letter = key.queue_letter();
-            while let Some(record) = key.queue.get_mut(key.out) {
-                let (offset, cost) = (record.offset, record.cost());
-                parcel.keyed.push((id, std::mem::replace(record, Queued { offset, ..Queued::default() })));
-                parcel.records += 1;
-                parcel.bytes += cost;
-                key.bytes -= cost;
-                key.out += 1;
-                if is_letter
-                    || !key.queue.get(key.out).is_some_and(|next| goes_on(parcel, key.out, [offset, next.offset]))
-                {
-                    break;
-                }
+            if !key.grant_letter(id, parcel) {
+                key.queue.grant(id, parcel, goes_on);
             }
         });
     }
 
-    /// Takes an acked record off its key. False if an earlier one is unfinished.
+    /// Takes off a key those of its records that `acks` starts with. Gives their number, and the next that is out.
     #[inline]
-    pub fn ack(&mut self, id: KeyId, offset: u64, seat: u64, ticket: Ticket) -> bool {
+    pub fn ack(&mut self, id: KeyId, acks: &[u64], seat: u64, ticket: Ticket) -> (usize, Option<u64>) {
         let counted = self.lists.counted;
         self.change(id, |key| {
-            if key.out == 0 || key.queue.pop_front_if(|first| first.offset == offset).is_none() {
-                return false;
+            let count = key.queue.ack(acks);
+            if key.letters.is_some() {
+                acks[..count].iter().for_each(|offset| key.remove_letter(*offset));
             }
-            key.out -= 1;
-            key.remove_letter(offset);
             // What was given back must not return, even to the same seat, before that has counted.
             key.favoured = (key.gate <= counted || key.favoured == Some(seat)).then_some(seat);
             key.gate = ticket;
-            true
+            (count, key.offsets_out().next())
         })
     }
 
@@ -280,10 +254,7 @@ impl Keys {
         {
             backlog.count = backlog.count.saturating_sub(1);
         }
-        self.change(id, |key| {
-            key.queue.push_back(Queued { offset, ..Queued::default() });
-            key.out += 1;
-        });
+        self.change(id, |key| key.queue.push_out(offset));
     }
 
     /// Nothing of the key may be in memory.

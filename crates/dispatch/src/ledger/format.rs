@@ -71,6 +71,8 @@ pub struct Head {
     /// Where the log ended when it was found to have gone backwards.
     #[prost(uint64, optional, tag = "7")]
     pub shrunk_to: Option<u64>,
+    #[prost(bool, tag = "8")]
+    pub in_outage: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Message)]

@@ -154,7 +154,7 @@ impl Ledger {
     /// Forgets who waits for what, and keeps what is finished, dead or redriven.
     pub(crate) fn reorder(&mut self, order: Order) {
         let old = std::mem::take(self);
-        let head = Head { order: order.into(), ..old.head };
+        let head = Head { order: order.into(), in_outage: false, ..old.head };
         let (finished, dead, seats, letters) = (old.finished, old.dead, old.seats, old.letters);
         *self = Self { head, finished, dead, seats, letters, replaced: true, ..Self::default() };
     }

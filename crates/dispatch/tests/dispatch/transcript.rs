@@ -6,7 +6,7 @@ use std::fmt::Write;
 
 use weirgate_api::text::Named;
 use weirgate_api::*;
-use weirgate_dispatch::{Action, Budget, Dispatcher, Ledger, Link, Millis, Selection, Settings, Verb};
+use weirgate_dispatch::{Action, Budget, Dispatcher, Intervention, Ledger, Link, Millis, Selection, Settings, Verb};
 
 use crate::stream::Stream;
 
@@ -138,9 +138,9 @@ impl Rig {
             }
             ["operator", verb, offsets @ ..] => {
                 let offsets = self.dispatcher.select(&Selection::Offsets(numbers(offsets)));
-                let (count, running) =
+                let Intervention { count, pending, .. } =
                     self.dispatcher.intervene(if *verb == "skip" { Verb::Skip } else { Verb::Retry }, offsets);
-                self.say(format_args!("acted on {count}, must wait for {running:?}"));
+                self.say(format_args!("acted on {count}, must wait for {pending:?}"));
             }
             [reader, verb, rest @ ..] => self.obey_reader(reader, verb, rest),
             _ => panic!("no command {words:?}"),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::HashSet;
-use weirgate_api::{Error, Order, RedriveRequest, Seek, SeekGroupRequest, SelectRecords, select_records};
+use weirgate_api::{Error, Order, Reason, RedriveRequest, Seek, SeekGroupRequest, SelectRecords, select_records};
 use weirgate_dispatch::{Letter, Selection, Verb, key_hash, to_record};
 use weirgate_log::{Bounds, PartitionId, READ_BYTES};
 
@@ -15,7 +15,7 @@ use crate::streams::position;
 use crate::{Core, Result, from_log};
 
 /// How often a record that is running is looked at again.
-const LOOK_EVERY: Duration = Duration::from_millis(50);
+const LOOK_EVERY: Duration = Duration::from_millis(20);
 
 impl Core {
     /// Gives the number of records acted on. For one that is running it waits, and acts if it fails again.
@@ -28,9 +28,15 @@ impl Core {
                 .shards
                 .ask(&found.key, left, move |dispatcher, _, _, offsets| dispatcher.intervene(verb, offsets))
                 .await?;
-            count += answers.iter().map(|(_, (done, _))| done).sum::<u64>();
-            left = answers.into_iter().map(|(partition, (_, running))| (partition, running)).collect();
-            if left.iter().all(|(_, running)| running.is_empty()) {
+            if let Some(failure) = answers.iter().find_map(|(_, answer)| answer.failure.as_ref()) {
+                return Err(Error::new(
+                    Reason::StorageFailed,
+                    format!("{failure}. The record is held, and skipped as soon as it can be"),
+                ));
+            }
+            count += answers.iter().map(|(_, answer)| answer.count).sum::<u64>();
+            left = answers.into_iter().map(|(partition, answer)| (partition, answer.pending)).collect();
+            if left.iter().all(|(_, pending)| pending.is_empty()) {
                 return Ok(count);
             }
             self.stopping

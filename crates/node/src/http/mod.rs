@@ -31,7 +31,7 @@ const CALLS_ON_A_CONNECTION: u32 = 1024;
 /// A peer that does not answer a ping for this long is taken for gone.
 const PING_TIMEOUT: Duration = Duration::from_secs(20);
 
-pub async fn serve<Io>(core: Arc<Core>, accepted: impl Stream<Item = io::Result<Io>>)
+pub async fn serve<Io>(core: Arc<Core>, takes_http1: bool, accepted: impl Stream<Item = io::Result<Io>>)
 where
     Io: AsyncRead + AsyncWrite + Connected + Unpin + Send + 'static,
 {
@@ -53,7 +53,7 @@ where
         }
     });
     let server = Server::builder()
-        .accept_http1(true)
+        .accept_http1(takes_http1)
         .initial_stream_window_size(WINDOW_BYTES)
         .initial_connection_window_size(4 * WINDOW_BYTES)
         .max_frame_size(1 << 20)

@@ -53,7 +53,7 @@ impl Owner {
                 }),
                 (Action::Read(errand, from), Some(partition), _) => start(id, resources, async move |resources| {
                     let budget = resources.budget();
-                    let fetch = resources.cache.read(&partition, from, budget.records.min(READ_BYTES)).await;
+                    let fetch = resources.cache.read_on(&partition, from, budget.records.min(READ_BYTES)).await;
                     Box::new(move |dispatcher: &mut Dispatcher, now| dispatcher.handle_read(now, errand, fetch, budget))
                         as Outcome
                 }),

@@ -40,7 +40,7 @@ const MAILBOX: usize = 1024;
 /// What all of a node's shards share.
 pub struct Resources {
     pub log: Arc<dyn Log>,
-    pub cache: ReadCache,
+    pub cache: Arc<ReadCache>,
     pub clock: Clock,
     errands: Semaphore,
     busy_partitions: AtomicUsize,
@@ -49,7 +49,7 @@ pub struct Resources {
 impl Resources {
     pub fn new(log: Arc<dyn Log>) -> Self {
         Self {
-            cache: ReadCache::new(log.clone(), CACHE_BYTES),
+            cache: Arc::new(ReadCache::new(log.clone(), CACHE_BYTES)),
             log,
             clock: Clock::new(),
             errands: Semaphore::new(ERRANDS),

@@ -148,16 +148,19 @@ impl Subscription {
             return Ok(None);
         };
         let from = span.next;
-        let fetch = self.core.resources.cache.read(&self.stream.partition(partition), from, READ_BYTES).await.map_err(
-            |error| match error {
-                weirgate_log::Error::Trimmed { start, .. } => {
-                    let message =
-                        format!("{error}, so {} were lost; read on with --from", text::count(start - from, "offset"));
-                    Error::new(Reason::OffsetOutOfRange, message)
-                }
-                error => from_log(error),
-            },
-        )?;
+        let fetch =
+            self.core.resources.cache.read_on(&self.stream.partition(partition), from, READ_BYTES).await.map_err(
+                |error| match error {
+                    weirgate_log::Error::Trimmed { start, .. } => {
+                        let message = format!(
+                            "{error}, so {} were lost; read on with --from",
+                            text::count(start - from, "offset")
+                        );
+                        Error::new(Reason::OffsetOutOfRange, message)
+                    }
+                    error => from_log(error),
+                },
+            )?;
         span.next = fetch.next.min(span.end.unwrap_or(u64::MAX));
         let (next, key) = (span.next, self.request.key.as_deref());
         if next == from {
