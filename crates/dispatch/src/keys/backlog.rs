@@ -173,7 +173,8 @@ impl Keys {
         }
         let share = sweep.share;
         let taken = self.change(id, |key| {
-            let has_room = !key.is_blocked() && (key.bytes() == 0 || key.bytes() < share);
+            // A fetched letter does not count: the key would stay hungry, and be swept for without end.
+            let has_room = !key.is_blocked() && key.queue.bytes() < share.max(1);
             has_room.then(|| key.queue.push(record)).is_some()
         });
         if let Some(backlog) = ledger.backlogs.get_mut(id) {

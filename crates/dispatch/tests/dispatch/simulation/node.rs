@@ -141,6 +141,7 @@ impl Owner {
         }
         if !self.errands.is_empty() && world.random.bool() {
             let errand = self.errands.swap_remove(world.random.usize(..self.errands.len()));
+            world.note("errand", format_args!("{errand:?}"));
             world.stream.run_errand(&mut self.dispatcher, world.now, errand, world.budget);
             self.has_input = true;
         }
