@@ -9,6 +9,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let descriptors = protox::compile(["weirgate/v1/streams.proto", "weirgate/v1/groups.proto"], ["proto"])?;
     let out = PathBuf::from(std::env::var("OUT_DIR")?);
     std::fs::write(out.join("descriptors.bin"), descriptors.encode_to_vec())?;
-    tonic_prost_build::configure().bytes(".").compile_fds(descriptors)?;
+    let mut messages = tonic_prost_build::Config::new();
+    messages.enable_type_names();
+    let services = tonic_prost_build::configure().bytes(".").codec_path("crate::codec::Bounded");
+    services.compile_fds_with_config(descriptors, messages)?;
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! The `weirgate.v1` API: what is generated from the .proto files, and the spellings, limits and
 //! errors that both of its ends share.
 
+mod codec;
 mod error;
 pub mod json;
 pub mod limits;

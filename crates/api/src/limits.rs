@@ -6,6 +6,8 @@ use crate::{Error, Reason};
 pub const RECORD_BYTES: usize = 4 << 20;
 /// One gRPC message, or one JSON request.
 pub const MESSAGE_BYTES: usize = 16 << 20;
+/// The records, headers and other parts of one request.
+pub const REQUEST_PARTS: usize = 1_000_000;
 /// A worker's error, as it is kept.
 pub const ERROR_BYTES: usize = 1 << 10;
 pub const PARTITIONS: u32 = 100_000;
@@ -33,6 +35,13 @@ fn check_name(kind: &str, name: &str, max_len: usize, marks: &str) -> Result<(),
     Err(Error::invalid(format!(
         "{shown:?} is not a {kind} name; use 1 to {max_len} ASCII letters, digits and the marks {marks}"
     )))
+}
+
+pub fn check_parts(parts: usize) -> Result<(), Error> {
+    match parts {
+        ..=REQUEST_PARTS => Ok(()),
+        _ => Err(Error::new(Reason::TooLarge, "the request holds too many records or other items; send it in parts")),
+    }
 }
 
 pub fn check_record_size(size: usize) -> Result<(), Error> {

@@ -27,6 +27,7 @@ use self::text::{Decoder, Source};
 pub const CSV_HEADER: &str = "weirgate-csv";
 /// The longest line, row or array element. Escapes and base64 make one longer than its record.
 const ITEM_BYTES: usize = 8 * limits::RECORD_BYTES;
+const KEY_PARTS: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
@@ -113,6 +114,9 @@ enum Items<'a> {
 
 impl<'a> Records<'a> {
     pub fn new(input: impl Read + 'a, options: Options) -> Result<Self, Error> {
+        if options.key_fields.iter().flat_map(|field| field.split('.')).count() > KEY_PARTS {
+            return Err(Error::whole(format!("a key may have {KEY_PARTS} fields and levels in all; name fewer")));
+        }
         let (mut source, mut decoder) = text::open(input, options.encoding.as_deref())?;
         let format = options.format.map_or_else(|| sniff::format(&mut source, &options), Ok)?;
         let items = match format {

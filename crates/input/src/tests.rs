@@ -117,6 +117,10 @@ fn values_keep_their_text() {
     assert_eq!(values("[1,2]\n[3]\n", Options::default()), ["[1,2]", "[3]"]);
     assert_eq!(values("[info] up, at last\n\n  down\r\n", Options::default()), ["[info] up, at last", "", "  down"]);
     assert_eq!(values("a;b\n1,5;\"x\ny\"\n", formatted(Format::Csv)), [r#"{"a":"1,5","b":"x\ny"}"#]);
+    for delimiter in *b" eot\0" {
+        let options = Options { delimiter: Some(delimiter), ..formatted(Format::Csv) };
+        assert_eq!(values(&"a_b\nx_y\n".replace('_', &char::from(delimiter).to_string()), options).len(), 1);
+    }
     assert_eq!(values("a\n1\n2\n", formatted(Format::Csv)), [r#"{"a":"1"}"#, r#"{"a":"2"}"#]);
     assert_eq!([values("", keyed("a")), values("a,b\n", keyed("a")), values("[]", keyed("a"))].concat(), [""; 0]);
 }
@@ -132,7 +136,9 @@ fn keys_are_alike_in_every_format() {
 #[test]
 fn bad_input_names_its_line_and_cause() {
     let csv = || formatted(Format::Csv);
-    let cases: [(&[u8], Options, &str); 19] = [
+    let cases: [(&[u8], Options, &str); 21] = [
+        (b"{}", keyed(&"a.".repeat(15_000)), "a key may have 64 fields and levels"),
+        (b"name\nAl\nBo\nx;y\n", csv(), "line 4: it could be a header with no rows"),
         (b"{\"a\":1}\n\n{\"a\":\n", keyed("a"), "line 3: it is not JSON"),
         (b"{\"a\":1}\n{\"b\":1}\n", keyed("a"), "line 2: there is no field \"a\" for --key-field; the fields are: b"),
         (b"{\"Ab\":1,\"aB\":2}", keyed("ab"), "could be \"Ab\" or \"aB\""),

@@ -43,12 +43,14 @@ impl ReadCache {
     /// As [`Log::read`].
     pub async fn read(&self, partition: &PartitionId, from: u64, max_bytes: usize) -> Result<Fetch> {
         let place = (partition.stream_id, partition.index, from);
+        let mut has_joined = true;
         let reading = {
             let mut state = self.state.lock();
             if let Some(fetch) = state.find(place, max_bytes) {
                 return Ok(fetch);
             }
             state.under_way.get(&place).and_then(WeakShared::upgrade).unwrap_or_else(|| {
+                has_joined = false;
                 let reading = self.read_through(partition.clone(), place, max_bytes).shared();
                 // Callers that gave up leave dead entries; sweep them before the map would grow.
                 if state.under_way.len() == state.under_way.capacity() {
@@ -58,7 +60,12 @@ impl ReadCache {
                 reading
             })
         };
-        reading.await
+        match reading.await {
+            Ok(fetch) if fetch.next > from => Ok(fetch),
+            // That read began before this call, so it may have missed an append that the caller knows of.
+            _ if has_joined => self.log.read(partition, from, max_bytes).await,
+            result => result,
+        }
     }
 
     /// As [`Self::read`], for a caller that will go on from there: the next read is begun at once.
@@ -147,6 +154,20 @@ mod tests {
         log.append(&partition, chunks(&["d"])).await.unwrap();
         assert_eq!(values(&cache.read(&partition, 3, READ_BYTES).await.unwrap(), 3), ["d"]);
         assert_eq!(values(&cache.read(&partition, 1, READ_BYTES).await.unwrap(), 1), ["b", "c", "d"]);
+    }
+
+    #[tokio::test]
+    async fn a_read_sees_every_append_that_came_before_it() {
+        let folder = tempfile::tempdir().unwrap();
+        let log = Arc::new(Embedded::open(folder.path()).unwrap());
+        let partition = stream_with(&*log, &[]).await;
+        let cache = ReadCache::new(log.clone(), 1 << 20);
+        for offset in 0..20 {
+            let mut earlier = Box::pin(cache.read(&partition, offset, READ_BYTES));
+            let _ = futures::poll!(&mut earlier);
+            log.append(&partition, chunks(&["a"])).await.unwrap();
+            assert_eq!(cache.read(&partition, offset, READ_BYTES).await.unwrap().next, offset + 1);
+        }
     }
 
     #[tokio::test]

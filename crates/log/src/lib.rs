@@ -132,4 +132,7 @@ pub trait Log: Send + Sync {
 
     /// Calls `watcher` until it is dropped. Ask for [`Log::bounds`] afterwards, to miss nothing.
     fn watch(&self, partition: &PartitionId, watcher: Weak<dyn Watcher>) -> Result<()>;
+
+    /// For a clean stop. Leaving it out loses nothing that was acknowledged.
+    async fn close(&self) {}
 }

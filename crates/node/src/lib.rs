@@ -148,6 +148,7 @@ impl Node {
         self.servers.close();
         let _ = tokio::time::timeout(STOP_TIMEOUT, self.servers.wait()).await;
         self.core.shards.stop().await;
+        self.core.log().close().await;
     }
 }
 

@@ -54,7 +54,8 @@ impl Dispatcher {
     }
 
     pub(super) fn end_outage(&mut self) {
-        (self.work.outage, self.ledger.head.in_outage) = Default::default();
+        self.work.outage.end();
+        self.ledger.head.in_outage = false;
     }
 
     /// Records a trouble, and blocks or frees its key to match. Its record must be parked, or a letter.

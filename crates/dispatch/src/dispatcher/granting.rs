@@ -6,11 +6,13 @@ use super::Dispatcher;
 use crate::action::Content;
 use crate::ledger::Trouble;
 use crate::offsets;
-use crate::seats::Phase;
+use crate::seats::{Phase, Seat};
 use crate::{Action, Credit, Link, Millis, Parcel, Reply};
 
 /// A grant ends once it is this large, or refers to twice as much in chunks.
 const GRANT_BYTES: usize = 256 << 10;
+/// A seat that is joining is counted on for this long. So one record does not seat every reader.
+const JOINING_TIME: Millis = 100;
 
 impl Dispatcher {
     fn room_in_flight(&self) -> u64 {
@@ -26,7 +28,7 @@ impl Dispatcher {
         let ready = self.work.keys.ready() + self.work.loose.ready();
         match self.work.outage.is_on() {
             _ if ready == 0 || !self.may_grant() => 0,
-            true => self.work.outage.next_probe_at().is_some_and(|time| time <= now).into(),
+            true => self.work.outage.may_probe(now).into(),
             false => ready,
         }
     }
@@ -37,7 +39,10 @@ impl Dispatcher {
             return None;
         }
         let Some(id) = self.seats.of_reader(link.reader) else {
-            self.invite(now, link);
+            let is_joining = |seat: &&Seat| self.joining_until(seat).is_some_and(|time| time > now);
+            if (self.seats.all().filter(is_joining).count() as u64) < self.grantable(now) {
+                self.invite(now, link);
+            }
             return None;
         };
         let seat = self.seats.get(id)?;
@@ -46,19 +51,34 @@ impl Dispatcher {
         if !has_joined || seat.link != Some(link) || seat.expires < now + self.settings.lease / 3 {
             return None;
         }
-        let parcel = if self.work.outage.is_on() { self.pack_probe(id) } else { self.pack(id, credit) };
+        let parcel = if self.work.outage.is_on() { self.pack_probe(now, id) } else { self.pack(id, credit) };
         let used = Credit { runs: parcel.runs, bytes: parcel.bytes, ..credit };
         (parcel.records > 0).then(|| self.send(link, id, parcel)).map(|()| used)
     }
 
+    pub(super) fn joining_until(&self, seat: &Seat) -> Option<Millis> {
+        let is_joining = match seat.phase {
+            Phase::Active(ticket) => ticket > self.outbox.counted,
+            phase => phase == Phase::Recalled,
+        };
+        is_joining.then(|| (seat.expires + JOINING_TIME).saturating_sub(self.settings.lease))
+    }
+
+    /// One key must not use up the limit on records in flight, since its run may turn out slow.
+    fn longest_run(&self, room: u64) -> usize {
+        let running: u64 = self.seats.all().map(|seat| seat.runs.len() as u64).sum();
+        (self.settings.in_flight / (running + self.work.keys.ready()).max(1)).min(room / 2) as usize
+    }
+
     fn pack(&mut self, seat: u64, credit: Credit) -> Parcel {
         let (max_records, max_bytes) = (self.room_in_flight(), credit.bytes.min(GRANT_BYTES));
+        let run_length = credit.run_length.min(self.longest_run(max_records));
         let suspects = Some(&*self.ledger.lost_twice).filter(|suspects| !suspects.is_empty());
         let has_room = |parcel: &Parcel| parcel.records < max_records && parcel.bytes < max_bytes;
         let goes_on = |parcel: &Parcel, length: usize, neighbours: [u64; 2]| {
             let has_suspect =
                 suspects.is_some_and(|suspects| neighbours.iter().any(|offset| suspects.contains(*offset)));
-            length < credit.run_length && has_room(parcel) && !has_suspect
+            length < run_length && has_room(parcel) && !has_suspect
         };
         let (keys, loose) = (&mut self.work.keys, &mut self.work.loose);
         let (mut parcel, mut chunk_bytes) = (Parcel::default(), 0);
@@ -80,14 +100,14 @@ impl Dispatcher {
     }
 
     /// One fresh record, which is not charged; or, when none is left, a failed one, which is.
-    fn pack_probe(&mut self, seat: u64) -> Parcel {
+    fn pack_probe(&mut self, now: Millis, seat: u64) -> Parcel {
         let work = &self.work;
         let ready = || work.keys.all_ready(seat).chain(work.loose.all_ready().map(|offset| (offset, NO_KEY_ID)));
         let fresh = work.outage.choose(ready().filter(|(offset, _)| !self.ledger.troubles.contains_key(offset)));
         let failed = || ready().min().filter(|_| !work.errands.is_reading());
         let mut parcel = Parcel::default();
         if let Some((offset, key)) = fresh.or_else(failed) {
-            self.work.outage.probe_with(offset, fresh.is_none());
+            self.work.outage.probe_with(now, offset, fresh.is_none());
             match key {
                 NO_KEY_ID => self.work.loose.take_one(offset, &mut parcel),
                 _ => self.work.keys.take_run(key, &mut parcel, |_, _, _| false),
@@ -101,7 +121,7 @@ impl Dispatcher {
         let work = &self.work;
         let is_free = |trouble: &Trouble| trouble.released && !work.keys.is_blocked(trouble.key);
         let is_on_its_way = |offset| self.ledger.troubles.get(&offset).is_some_and(is_free);
-        if work.outage.next_probe_at().is_some_and(|time| time <= now)
+        if work.outage.may_probe(now)
             && work.keys.ready() + work.loose.ready() == 0
             && !work.errands.is_reading()
             && !work.outage.candidate.is_some_and(is_on_its_way)

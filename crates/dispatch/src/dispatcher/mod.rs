@@ -11,6 +11,7 @@ mod status;
 mod verdicts;
 
 use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
 
 use weirgate_api::seat_response;
 use weirgate_log::Bounds;
@@ -24,7 +25,7 @@ use crate::loose::Loose;
 use crate::outage::Outage;
 use crate::scan::Scan;
 use crate::seats::Seats;
-use crate::{Action, Budget, Delta, Ledger, Link, Millis, Reply, Settings, Ticket};
+use crate::{Action, Budget, Delta, Ledger, Link, Millis, Reply, Settings, Streak, Ticket};
 
 pub struct Dispatcher {
     settings: Settings,
@@ -112,11 +113,16 @@ impl Dispatcher {
         self.work = Work {
             keys: Keys::new(&self.ledger, self.outbox.counted),
             scan: Scan::new(&self.ledger),
-            outage: Outage::new(self.ledger.head.in_outage),
+            outage: self.work.outage.reset(self.ledger.head.in_outage),
             errands: self.work.errands.next_generation(),
             ..Work::default()
         };
         self.recall_troubles(now);
+    }
+
+    /// Counts failures together with the group's other partitions.
+    pub fn share(&mut self, streak: Arc<Streak>) {
+        self.work.outage.streak = streak;
     }
 
     pub fn ledger(&self) -> &Ledger {
@@ -158,7 +164,8 @@ impl Dispatcher {
         let timers = [
             work.retries.first().map(|(due, _)| *due),
             work.held_tries.first().map(|(due, _)| *due),
-            work.outage.next_probe_at(),
+            work.outage.next_look_at(now),
+            self.seats.all().filter_map(|seat| self.joining_until(seat)).filter(|time| *time > now).min(),
             work.errands.next_retry_at(now),
             self.parking_deadline(),
         ];

@@ -79,6 +79,10 @@ impl Split {
         let Some((line, row)) = self.rows.iter().find(|(_, row)| !is_title(row)).or(self.rows.first()) else {
             return Ok(1);
         };
+        if self.rows.len() > 1 && self.rows.last().is_some_and(|(last, _)| last == line) {
+            let cause = "it could be a header with no rows under it, or a row of a one-column file; give --delimiter";
+            return Err(Error::at(*line, cause));
+        }
         if 2 * row.iter().filter(|cell| is_number(cell)).count() > filled(row) && is_number(&row[0]) {
             return Err(Error::at(
                 *line,
@@ -95,6 +99,7 @@ impl Layout {
             // Excel reads and writes a first line such as `sep=;`.
             let stated =
                 sample.strip_prefix(b"sep=").or(sample.strip_prefix(b"\"sep=")).and_then(<[u8]>::first).copied();
+            let stated = stated.filter(u8::is_ascii);
             let delimiters = options.delimiter.or(stated).map_or(DELIMITERS.to_vec(), |only| vec![only]);
             let mut splits: Vec<_> =
                 delimiters.into_iter().map(|delimiter| Split::new(sample, is_whole, delimiter)).collect();

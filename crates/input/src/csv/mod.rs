@@ -15,7 +15,8 @@ use crate::text::{Decoder, Source};
 use crate::{CSV_HEADER, Error, ITEM_BYTES, Options, key, too_long};
 
 /// Added as a last row. The csv crate lets a quote stay open at the end, and this row then joins its cell.
-const LAST_ROW: &[u8] = b"\n\0end of input\0\n";
+/// Its bytes are no delimiter, and no text in UTF-8 or Windows-1252.
+const LAST_ROW: &[u8] = b"\n\x81\x8d\x8f\x90\x9d\n";
 
 /// Fails once a row has taken more than its share of memory.
 struct Limited<R> {

@@ -150,4 +150,9 @@ impl Log for Embedded {
     fn watch(&self, partition: &PartitionId, watcher: Weak<dyn Watcher>) -> Result<()> {
         self.partition(partition).map(|partition| partition.watch(watcher))
     }
+
+    async fn close(&self) {
+        let partitions: Vec<_> = self.0.streams.read().values().flat_map(|stream| stream.used_partitions()).collect();
+        let _ = tokio::task::spawn_blocking(move || partitions.iter().for_each(|partition| partition.close())).await;
+    }
 }

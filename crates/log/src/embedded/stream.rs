@@ -116,6 +116,10 @@ impl Stream {
         fs::remove_dir_all(&grave).map_err(Error::io("delete", &self.path))
     }
 
+    pub fn used_partitions(&self) -> Vec<Arc<Partition>> {
+        self.partitions.lock().values().cloned().collect()
+    }
+
     pub fn partition(&self, id: &PartitionId) -> Result<Arc<Partition>> {
         let (stream_id, count) = {
             let info = self.info.read();

@@ -122,6 +122,18 @@ async fn any_flipped_byte_is_reported_and_nothing_is_deleted() {
     }
 }
 
+#[tokio::test]
+async fn after_a_clean_stop_nothing_is_taken_for_a_tear() {
+    let rig = Files::start().await;
+    let partition = stream_with(rig.log(), &[&["\0".repeat(2000).as_str()]]).await;
+    rig.log.close().await;
+    let file = rig.files("log").remove(0);
+    let mut bytes = fs::read(&file).unwrap();
+    bytes[100] ^= 1;
+    let rig = rig.restart_after(|| fs::write(&file, &bytes).unwrap()).await;
+    assert!(matches!(rig.log.read(&partition, 0, 1).await, Err(Error::Damaged { first: 0, resume: 1, .. })));
+}
+
 async fn three_files() -> (Files, PartitionId, Vec<PathBuf>) {
     let rig = Files::start().await;
     let large = "x".repeat(600_000);

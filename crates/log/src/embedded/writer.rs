@@ -30,6 +30,7 @@ pub struct Queue {
 pub struct Writer {
     /// Set by a failed sync: what the file holds is then unknown, and a later sync would not say.
     stopped: Option<Error>,
+    has_written: bool,
 }
 
 impl Partition {
@@ -99,6 +100,7 @@ impl Partition {
         let write = || self.write_durably(&mut writer, &segment, position, &bytes);
         self.folder.reserve.around(layout.uses_reserve, write)?;
 
+        writer.has_written = true;
         let mut files = files.lock();
         for chunk in chunks {
             files.last.push(chunk.span(), chunk.size(), chunk.max_timestamp());
@@ -146,6 +148,17 @@ impl Partition {
         files.bases.push(segment.base);
         files.last = segment.empty_index();
         Ok(())
+    }
+
+    /// Saves the index, which tells the next start that no write was torn.
+    pub fn close(&self) {
+        let mut writer = self.writer.lock();
+        if std::mem::take(&mut writer.has_written)
+            && let Ok(files) = self.files()
+        {
+            let index = files.lock().last.clone();
+            index.save(&Segment::at(&self.path, index.base()).index_path());
+        }
     }
 
     pub fn trim(&self, start: u64) -> Result<()> {

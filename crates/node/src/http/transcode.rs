@@ -73,6 +73,8 @@ impl Transcoder {
 }
 
 fn parse(json: &[u8], descriptor: MessageDescriptor) -> Result<DynamicMessage> {
+    // An object that is parsed by descriptor takes several times the memory of a decoded one.
+    limits::check_parts(json.iter().map(|byte| 5 * usize::from(*byte == b'{') + usize::from(*byte == b',')).sum())?;
     let mut input = serde_json::Deserializer::from_slice(if json.trim_ascii().is_empty() { b"{}" } else { json });
     let message =
         DynamicMessage::deserialize(descriptor.clone(), &mut input).and_then(|message| input.end().map(|()| message));

@@ -9,15 +9,16 @@ mod stored;
 mod task;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 
+use foldhash::HashMap;
 use futures::future::{join_all, try_join_all};
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio_util::task::TaskTracker;
 use weirgate_api::{Error, SeatRequest};
-use weirgate_dispatch::{Budget, Dispatcher, Link, Millis};
+use weirgate_dispatch::{Budget, Dispatcher, Link, Millis, Streak};
 use weirgate_log::{Log, ReadCache, StreamId, StreamInfo};
 
 pub use self::link::ReaderLink;
@@ -44,6 +45,8 @@ pub struct Resources {
     pub clock: Clock,
     errands: Semaphore,
     busy_partitions: AtomicUsize,
+    /// By group id.
+    streaks: Mutex<HashMap<u64, Weak<Streak>>>,
 }
 
 impl Resources {
@@ -54,7 +57,18 @@ impl Resources {
             clock: Clock::new(),
             errands: Semaphore::new(ERRANDS),
             busy_partitions: AtomicUsize::new(0),
+            streaks: Mutex::default(),
         }
+    }
+
+    fn streak_of(&self, group_id: u64) -> Arc<Streak> {
+        let mut streaks = self.streaks.lock();
+        if streaks.len() == streaks.capacity() {
+            streaks.retain(|_, streak| streak.strong_count() > 0);
+        }
+        let streak = streaks.get(&group_id).and_then(Weak::upgrade).unwrap_or_default();
+        streaks.insert(group_id, Arc::downgrade(&streak));
+        streak
     }
 
     fn budget(&self) -> Budget {

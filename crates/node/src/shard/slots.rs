@@ -120,6 +120,7 @@ impl Owner {
         for id in group.slots.values().copied().collect::<Vec<_>>() {
             let Some(slot) = self.slots.get_mut(&id) else { continue };
             let dispatcher = &mut slot.dispatcher;
+            def.iter().for_each(|def| dispatcher.share(self.home.resources.streak_of(def.id)));
             match &def {
                 Some(def) if def.id == dispatcher.ledger().group_id() => {
                     dispatcher.handle_settings(now, def.resolved())

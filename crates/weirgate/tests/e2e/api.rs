@@ -117,3 +117,15 @@ fn grpc_has_health_and_reflection() {
         assert!(services.contains("weirgate.v1.Streams") && services.contains("weirgate.v1.Groups"), "{services}");
     });
 }
+
+#[test]
+fn a_request_of_countless_tiny_records_is_refused_before_it_fills_the_memory() {
+    let site = Site::with_server();
+    let records = vec![weirgate_api::Record::default(); 1_100_000];
+    let request = weirgate_api::ProduceRequest { stream: "s".into(), records, create: true, partition: None };
+    let refusal = block_on(async { site.client().streams().produce(request).await }).unwrap_err();
+    assert_eq!(weirgate_api::Error::from(refusal).reason().name(), "TOO_LARGE");
+    let body = format!(r#"{{"stream":"s","records":[{}{{}}]}}"#, "{},".repeat(5_000_000));
+    assert_eq!(site.http("POST /weirgate.v1.Streams/Produce", body).0, 413);
+    assert!(site.server().peak_mib() < 100, "{} MiB", site.server().peak_mib());
+}

@@ -151,3 +151,15 @@ fn an_outage_fails_a_drain_and_uses_up_no_attempts() {
     site.work(flags, &worker(":")).wait().ok();
     assert_eq!(fields(&site.status(), "lag dead"), json!([0, 0]));
 }
+
+#[test]
+fn an_outage_is_seen_across_many_small_partitions() {
+    let site = Site::with_server();
+    site.run("stream create s --partitions 32").ok();
+    site.produce((0..320).map(|number| format!("k{number}")));
+    let flags = "s --group g --attempts 1 --on-failure dead-letter --workers 4 --drain";
+    site.work(flags, &worker("verdict=retry")).wait().exits(1, "no record has succeeded");
+    site.work(flags, &worker(":")).wait();
+    let status = site.status();
+    assert!(status["lag"] == 0 && status["dead"].as_u64().unwrap() < 50, "{status}");
+}

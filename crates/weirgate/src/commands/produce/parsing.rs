@@ -123,8 +123,10 @@ fn parse(input: &Input, options: &Options, gatherer: &RefCell<Gatherer>) -> anyh
     let file: Box<dyn Read> = if input.is_stdin() { Box::new(io::stdin()) } else { Box::new(File::open(&input.path)?) };
     let extension = input.path.extension().map(|extension| extension.to_string_lossy().into());
     let mut records = Records::new(Eager(file, gatherer), Options { extension, ..options.clone() })?;
-    while let Some(item) = records.next() {
+    loop {
+        let item = records.next();
         records.take_notes().iter().for_each(|note| tracing::info!("{}: {note}", input.name()));
+        let Some(item) = item else { return Ok(()) };
         let ((line, record), mut gatherer) = (item?, gatherer.borrow_mut());
         gatherer.batch.bytes += record.size() + RECORD_OVERHEAD;
         gatherer.batch.records.push(record);
@@ -133,5 +135,4 @@ fn parse(input: &Input, options: &Options, gatherer: &RefCell<Gatherer>) -> anyh
             gatherer.send()?;
         }
     }
-    Ok(())
 }
