@@ -113,6 +113,7 @@ pub fn group(group: &Group) -> Value {
         "held": progress.held,
         "dead": progress.dead,
         "lost": progress.lost,
+        "dropped": progress.dropped,
         "readers": group.readers,
         "paused": group.paused,
         "oldest_age_ms": group.oldest_age_ms.unwrap_or(0),

@@ -41,6 +41,7 @@ impl Progress {
         self.delayed += other.delayed;
         self.held += other.held;
         self.dead += other.dead;
+        self.dropped += other.dropped;
         self.lost += other.lost;
         self.dead_total += other.dead_total;
         self.redriving += other.redriving;

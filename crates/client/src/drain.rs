@@ -14,6 +14,8 @@ pub struct Drained {
     pub held: u64,
     /// Dead letters that were written meanwhile.
     pub dead_letters: u64,
+    /// Records that [`crate::OnFailure::Skip`] dropped meanwhile.
+    pub dropped: u64,
 }
 
 pub struct Drain {
@@ -38,17 +40,25 @@ impl Drain {
         // An outage may be left from earlier workers, so it takes a failure of these to show that it goes on.
         let probe_failed = |(then, now): (&GroupPartition, &GroupPartition)| now.failed_probes > then.failed_probes;
         if !progress.succeeded && self.at_start.partitions.iter().zip(&now.partitions).any(probe_failed) {
+            let set_aside = match progress.dead + progress.dropped {
+                0 => String::new(),
+                count => format!(" ({count} ran out of attempts, and will not run again unaided)"),
+            };
             let message = format!(
-                "no record has succeeded, and many have failed; mend the cause and run this again. The last error was: {}",
+                "no record has succeeded, and many have failed{set_aside}; mend the cause and run this again. The last error was: {}",
                 weirgate_api::text::printable(now.last_error.as_bytes())
             );
             return Err(Error::new(Reason::Stuck, message));
         }
         match open.first() {
             None => {
-                let dead_letters =
-                    progress.dead_total.saturating_sub(self.at_start.progress.unwrap_or_default().dead_total);
-                Ok(Some(Drained { held: progress.held, dead_letters }))
+                let then = self.at_start.progress.unwrap_or_default();
+                let dead_letters = progress.dead_total.saturating_sub(then.dead_total);
+                Ok(Some(Drained {
+                    held: progress.held,
+                    dead_letters,
+                    dropped: progress.dropped.saturating_sub(then.dropped),
+                }))
             }
             Some(first) if open.iter().all(|partition| is_stuck(partition)) => {
                 Err(Error::new(Reason::Stuck, format!("partition {} cannot go on: {}", first.partition, first.reason)))

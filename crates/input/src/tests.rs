@@ -136,7 +136,10 @@ fn keys_are_alike_in_every_format() {
 #[test]
 fn bad_input_names_its_line_and_cause() {
     let csv = || formatted(Format::Csv);
-    let cases: [(&[u8], Options, &str); 21] = [
+    let cases: [(&[u8], Options, &str); 24] = [
+        (b"id,name\n1,Smith,John\n2,Doe,Jane\n", csv(), "line 2: it has more cells than line 1"),
+        (b"id,,\n1,a,b\n2,c,d\n", csv(), "line 2: it has more cells than line 1"),
+        (b"name\nSmith, John\nDoe, Jane\n", csv(), "line 2: it has more cells than line 1"),
         (b"{}", keyed(&"a.".repeat(15_000)), "a key may have 64 fields and levels"),
         (b"name\nAl\nBo\nx;y\n", csv(), "line 4: it could be a header with no rows"),
         (b"{\"a\":1}\n\n{\"a\":\n", keyed("a"), "line 3: it is not JSON"),

@@ -210,8 +210,8 @@ fn broken(line: &[u8], cause: &str) -> Answer {
 fn warn_of_buffering(shared: &Shared) {
     if !shared.needs_no_warning.swap(true, Relaxed) {
         tracing::warn!(
-            "no worker has replied yet. Unless records take this long, its output may be buffered: flush after each reply \
-             (Python: flush=True; jq: --unbuffered). For a command that reads one value and exits, add --each"
+            "no worker has replied yet. Unless records take this long, its output may be buffered: flush after each reply, \
+             which must be one line (Python: flush=True; jq: -c --unbuffered). For a command that reads one value and exits, add --each"
         );
     }
 }

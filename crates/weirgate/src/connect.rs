@@ -18,6 +18,7 @@ use crate::folder;
 const DEFAULT_SERVER: &str = "http://127.0.0.1:7420";
 /// How long the folder's holder may take to start or stop.
 const HOLDER_WAIT: Duration = Duration::from_secs(10);
+const SLOW_HOLDER: Duration = Duration::from_secs(2);
 
 pub struct Connection {
     pub client: Client,
@@ -101,7 +102,19 @@ impl Local {
                 Holding::No => folder::hold(&self.folder, None).await.map(|node| *holding = Holding::Yes(node)).err(),
                 Holding::Yes(_) | Holding::Closed => None,
             };
-            match (refusal, folder::connect(&self.folder).await) {
+            let connecting = folder::connect(&self.folder);
+            let warning = async {
+                tokio::time::sleep(SLOW_HOLDER).await;
+                refusal.iter().for_each(|_| {
+                    tracing::warn!(
+                        "waiting for the process in {}, which holds the folder and may be suspended",
+                        self.folder.join("lock").display()
+                    )
+                });
+                std::future::pending().await
+            };
+            let connected = tokio::select! { connected = connecting => connected, never = warning => never };
+            match (refusal, connected) {
                 (Some(error), _) if error.reason() != Reason::Unavailable => return Err(error),
                 (_, Ok(stream)) => return Ok(Box::new(stream)),
                 (Some(_), Err(_)) if started.elapsed() < HOLDER_WAIT => {

@@ -48,6 +48,7 @@ impl Dispatcher {
             Trouble { key, attempts, wait: wait.into(), due, failed_at: now, error, released: false },
         );
         if !is_deliberate && ran_out && self.settings.on_failure == OnFailure::Skip {
+            self.ledger.head.dropped += 1;
             self.finish_waiting(&only);
         }
         true

@@ -59,7 +59,8 @@ impl Dispatcher {
     /// `to` must be within `bounds`, which the log gave just now.
     pub fn seek(&mut self, now: Millis, partition: u32, to: u64, bounds: Bounds, dry_run: bool) -> Seek {
         let (from, finished) = (self.ledger.head.floor, &self.ledger.finished);
-        let skipped = to.saturating_sub(from) - finished.range_cardinality(..to);
+        let redriven = self.ledger.letters.keys().filter(|offset| **offset < to).count() as u64;
+        let skipped = to.saturating_sub(from) - finished.range_cardinality(..to) + redriven;
         let repeated = from.saturating_sub(to) + finished.range_cardinality(to..);
         if !dry_run {
             if self.ledger.head.shrunk_to.is_some() {

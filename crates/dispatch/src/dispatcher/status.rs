@@ -37,6 +37,7 @@ impl Dispatcher {
             running: self.seats.all().map(|seat| seat.held()).sum(),
             dead: ledger.dead.len(),
             lost: head.lost,
+            dropped: head.dropped,
             dead_total: head.dead_total,
             redriving: self
                 .work
@@ -140,7 +141,7 @@ impl Dispatcher {
                 Condition::Waiting,
                 format!("an earlier reader may still be running records; its lease ends within {}", duration(left)),
             )
-        } else if self.work.outage.is_on() {
+        } else if self.work.outage.is_on() && self.unfinished() > 0 {
             let reason = format!(
                 "{} or more records failed in a row, so one at a time is tried until one succeeds",
                 outage::FAILURES

@@ -73,6 +73,8 @@ pub struct Head {
     pub shrunk_to: Option<u64>,
     #[prost(bool, tag = "8")]
     pub in_outage: bool,
+    #[prost(uint64, tag = "9")]
+    pub dropped: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Message)]

@@ -163,10 +163,9 @@ impl Ledger {
         self.reorder(self.head.order());
         (self.head.floor, self.head.shrunk_to) = (to, None);
         self.finished.forget(..);
-        // These run again from the stream itself.
+        // Redriven records become dead letters again, unless they run again from the stream itself.
+        self.dead.add(&std::mem::take(&mut self.letters).keys().copied().collect());
         self.dead.forget(to..);
-        let overtaken: Vec<_> = self.letters.keys().copied().filter(|offset| *offset >= to).collect();
-        overtaken.into_iter().for_each(|offset| _ = self.letters.remove(offset));
     }
 }
 

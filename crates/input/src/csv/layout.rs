@@ -35,7 +35,7 @@ fn filled(row: &ByteRecord) -> usize {
     row.iter().filter(|cell| !cell.trim_ascii().is_empty()).count()
 }
 
-fn is_number(cell: &[u8]) -> bool {
+pub fn is_number(cell: &[u8]) -> bool {
     cell.iter().any(u8::is_ascii_digit) && cell.iter().all(|byte| b"0123456789.,-+ ".contains(byte))
 }
 
@@ -81,6 +81,18 @@ impl Split {
         };
         if self.rows.len() > 1 && self.rows.last().is_some_and(|(last, _)| last == line) {
             let cause = "it could be a header with no rows under it, or a row of a one-column file; give --delimiter";
+            return Err(Error::at(*line, cause));
+        }
+        let above = self.rows.iter().take_while(|(other, _)| other < line).last();
+        if let Some((title_line, title)) = above
+            && (is_number(&row[0])
+                || row.iter().any(|cell| cell.starts_with(b" ")) && title_line + 1 == *line
+                || 2 * filled(title) > width && title_line + 1 == *line && row.iter().any(is_number))
+        {
+            let cause = format!(
+                "it has more cells than line {title_line}, which could be the header or a title; put quotes around \
+                 cells that hold the delimiter, or remove the title, or name a column with --key-field"
+            );
             return Err(Error::at(*line, cause));
         }
         if 2 * row.iter().filter(|cell| is_number(cell)).count() > filled(row) && is_number(&row[0]) {

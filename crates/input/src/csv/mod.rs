@@ -94,6 +94,10 @@ impl<'a> Rows<'a> {
             decoder.notes.push(format!("line {header_line} is taken as the header, and what is above it is left out"));
         }
 
+        if options.key_fields.is_empty() && header.iter().any(layout::is_number) {
+            decoder.notes.push(format!("line {header_line} is taken as the header, though it holds numbers"));
+        }
+
         let at_header = |cause| Error::at(header_line, cause);
         let names = column_names(&header, decoder).map_err(at_header)?;
         let all = || names.iter().map(String::as_str);
@@ -120,7 +124,7 @@ impl<'a> Rows<'a> {
         let (columns, cells) = (self.prefixes.len(), layout::used_width(row).max(row.len().min(self.prefixes.len())));
         if cells != columns {
             let advice = if cells > columns {
-                "put quotes around a cell that holds the delimiter"
+                "name every column, and put quotes around a cell that holds the delimiter"
             } else {
                 "complete the row or remove it"
             };

@@ -11,7 +11,7 @@ use http::{StatusCode, header};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use weirgate_api::text::Named;
-use weirgate_api::{Error, ProduceRequest, json};
+use weirgate_api::{Error, ProduceRequest, Reason, json};
 use weirgate_input::{Format, Options, Records};
 
 use super::{error_json, error_response, whole_body};
@@ -28,6 +28,9 @@ pub fn routes(core: Arc<Core>) -> Router {
         .route("/readyz", get(ready))
         .route("/v1/streams/{stream}/records", post(records))
         .route("/v1/streams/{stream}/groups/{group}", get(group))
+        .method_not_allowed_fallback(async |method: http::Method| {
+            error_response(Error::new(Reason::NoSuchCall, format!("this route does not take {method}")))
+        })
         .with_state(core)
 }
 
@@ -115,11 +118,14 @@ fn parse(body: &[u8], options: Options) -> Result<(Vec<weirgate_api::Record>, Ve
         bytes += record.size() + 2 * size_of_val(&record);
         if bytes > PARSED_BYTES {
             return Err(Error::new(
-                weirgate_api::Reason::TooLarge,
+                Reason::TooLarge,
                 "the request holds too many records; send it in parts, or use `weirgate produce`",
             ));
         }
         records.push(record);
+    }
+    if records.is_empty() && !body.contains(&b'\n') && body.trim_ascii().first().is_some_and(|first| *first != b'[') {
+        return Err(Error::invalid("the body is one line, and holds no record; with curl, use --data-binary, not -d"));
     }
     Ok((records, input.take_notes()))
 }

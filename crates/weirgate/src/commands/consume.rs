@@ -87,7 +87,10 @@ impl Printer {
         }
         self.left -= printed;
         let mut out = io::stdout().lock();
-        out.write_all(&text).and_then(|()| out.flush()).map(|()| printed)
+        out.write_all(&text)
+            .and_then(|()| out.flush())
+            .map(|()| printed)
+            .map_err(|error| io::Error::new(error.kind(), format!("cannot write to standard output: {error}")))
     }
 
     /// On a terminal the records themselves show the progress.

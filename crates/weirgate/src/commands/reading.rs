@@ -1,6 +1,6 @@
 //! What `work` and `consume --group` share: making the group, following its status, and ending a drain.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use weirgate_api::text::count;
 use weirgate_api::{Condition, CreateGroupRequest, Group};
@@ -13,6 +13,7 @@ use crate::connect::Connection;
 
 /// A group that is followed is looked at this often, only to tell the user what holds it up.
 const LOOK_EVERY: Duration = Duration::from_secs(2);
+const LONG_WAIT: Duration = Duration::from_secs(10);
 
 pub async fn open_group(connection: &Connection, request: CreateGroupRequest) -> anyhow::Result<Group> {
     let (client, gave_position) = (&connection.client, !request.from.is_empty());
@@ -28,13 +29,19 @@ pub async fn open_group(connection: &Connection, request: CreateGroupRequest) ->
 /// Says, once each time, why a group is not moving.
 #[derive(Default)]
 struct Commentary {
-    said: Option<(bool, Option<Condition>)>,
+    said: Option<(bool, Option<Condition>, bool)>,
+    /// Since when all that is left has waited to be retried.
+    waiting_since: Option<Instant>,
 }
 
 impl Commentary {
     fn update(&mut self, group: &Group) {
         let troubled = group.partitions.iter().find(|partition| partition.condition() != Condition::Ok);
-        let state = (group.paused, troubled.map(|partition| partition.condition()));
+        let progress = group.progress.unwrap_or_default();
+        self.waiting_since =
+            (progress.delayed > 0 && progress.runnable == 0).then(|| self.waiting_since.unwrap_or_else(Instant::now));
+        let only_waits = self.waiting_since.is_some_and(|since| since.elapsed() > LONG_WAIT);
+        let state = (group.paused, troubled.map(|partition| partition.condition()), only_waits);
         if self.said.replace(state) == Some(state) {
             return;
         }
@@ -46,6 +53,12 @@ impl Commentary {
             );
         } else if let Some(partition) = troubled {
             tracing::warn!("partition {}: {}", partition.partition, partition.reason);
+        } else if only_waits {
+            tracing::info!(
+                "what is left waits to be retried; `weirgate group show {} {}` says until when",
+                group.stream,
+                group.group
+            );
         }
     }
 }
@@ -57,8 +70,7 @@ pub async fn watch(
     drains: bool,
     mut seen: impl FnMut(&Group),
 ) -> Result<Drained, weirgate_api::Error> {
-    let (drain, mut commentary, started) =
-        (Drain::of_all_in(group.clone()), Commentary::default(), std::time::Instant::now());
+    let (drain, mut commentary, started) = (Drain::of_all_in(group.clone()), Commentary::default(), Instant::now());
     let mut seen = |group: &Group| {
         // A takeover after a crash mostly ends in a moment, and is not worth a word.
         if started.elapsed() > Duration::from_millis(500) {
@@ -98,5 +110,8 @@ pub fn conclude(connection: &Connection, at_start: &Group, drained: Drained) -> 
             count(drained.dead_letters, "new dead letter")
         );
     }
-    if drained == Drained::default() { Exit::Done } else { Exit::LeftSome }
+    if drained.dropped > 0 {
+        tracing::warn!("{} dropped, as --on-failure skip says", count(drained.dropped, "record"));
+    }
+    if drained.held + drained.dead_letters == 0 { Exit::Done } else { Exit::LeftSome }
 }

@@ -22,7 +22,7 @@ const EXAMPLES: &str = r#"A worker reads one record a line, as JSON, and writes 
   {"ack":17}   {"retry":17,"error":"why","delay":"5s"}   {"reject":17,"error":"why"}   {"hold":17,"error":"why"}
 where 17 is the record's "id". Any other line that it prints is logged.
 
-With --each the value is on standard input, and WEIRGATE_STREAM, _PARTITION, _OFFSET, _KEY and _ATTEMPT are set. Exit status 0 acks, 65 rejects, and any other retries.
+With --each the value is on standard input, with no newline added, and WEIRGATE_STREAM, _PARTITION, _OFFSET, _KEY and _ATTEMPT are set. Exit status 0 acks, 65 rejects, and any other retries.
 
 Examples:
   weirgate work orders --workers 8 -- python3 worker.py
@@ -114,6 +114,9 @@ pub async fn run(args: Args, connection: &Connection, format: Format) -> anyhow:
         (tally.acked.load(Relaxed), tally.failed.load(Relaxed), text::millis(started.elapsed()));
     let failures = if failed > 0 { format!(", with {}", count(failed, "failed attempt")) } else { String::new() };
     tracing::info!("finished {} in {}{failures}", count(acked, "record"), text::duration(took));
+    if args.drain && drained.is_none() {
+        tracing::warn!("the drain was stopped before its end; run it again to go on");
+    }
     let Drained { held, dead_letters, .. } = drained.unwrap_or_default();
     // With --each, standard output is the commands'.
     if !args.each {

@@ -38,6 +38,8 @@ fn plain_routes() {
         ("POST /v1/streams/__weirgate/records", "x".into(), (400, "INVALID_ARGUMENT")),
         ("GET /v1/streams/t/groups/g", String::new(), (404, "NO_SUCH_STREAM")),
         ("GET /v1/streams/s/groups/h", String::new(), (404, "NO_SUCH_GROUP")),
+        ("POST /v1/streams/s/records?key_field=id", "id,x7,y".into(), (400, "INVALID_ARGUMENT")),
+        ("GET /v1/streams/s/records", String::new(), (404, "NO_SUCH_CALL")),
         ("GET /nothing", String::new(), (404, "NO_SUCH_CALL")),
     ] {
         let (status, error) = call(&site, request, &body);

@@ -163,3 +163,12 @@ fn an_outage_is_seen_across_many_small_partitions() {
     let status = site.status();
     assert!(status["lag"] == 0 && status["dead"].as_u64().unwrap() < 50, "{status}");
 }
+
+#[test]
+fn dropped_records_are_counted() {
+    let site = Site::with_server();
+    site.produce(["a", "b"]);
+    let flags = "s --group g --attempts 1 --on-failure skip --drain";
+    site.work(flags, &worker("[ $offset = 0 ] || verdict=retry")).wait().exits(0, "1 record dropped");
+    assert_eq!(fields(&site.status(), "lag dead dropped"), json!([0, 0, 1]));
+}

@@ -61,6 +61,10 @@ pub fn status(group: &Group) -> String {
         (progress.lost > 0)
             .then(|| ("lost", format!("{} were removed before they were finished", count(progress.lost, "offset")))),
     );
+    facts.extend(
+        (progress.dropped > 0)
+            .then(|| ("dropped", format!("{}, by --on-failure skip", count(progress.dropped, "record")))),
+    );
     facts.extend(group.paused.then(|| ("paused", format!("`weirgate group resume {names}` lets it go on"))));
     facts.extend((!group.last_error.is_empty()).then(|| ("last error", printable(group.last_error.as_bytes()))));
     let troubled: Vec<_> = group.partitions.iter().filter(|partition| partition.condition() != Condition::Ok).collect();
@@ -91,7 +95,7 @@ pub fn keys(keys: &[KeyStatus]) -> String {
             None => key.state().name().into(),
         };
         let name = key.key.as_deref().map_or("(none)".into(), printable);
-        let error = printable(cut(&key.error, 100).as_bytes());
+        let error = printable(cut(&key.error, 100).as_bytes()) + if key.error.len() > 100 { "..." } else { "" };
         [
             name,
             key.partition.to_string(),
