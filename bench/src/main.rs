@@ -1,8 +1,11 @@
 //! Benchmarks that drive a real `weirgate serve` through the Rust client. Each checks that all the work was done.
 
+mod cursors;
 mod held_key;
+mod idle;
 mod load;
 mod no_op;
+mod pool;
 mod server;
 mod slow_handlers;
 
@@ -16,6 +19,9 @@ enum Benchmark {
     NoOp,
     SlowHandlers,
     HeldKey,
+    Cursors,
+    Pool,
+    Idle,
 }
 
 #[derive(Parser)]
@@ -42,6 +48,15 @@ async fn main() -> anyhow::Result<()> {
     }
     if wants(Benchmark::HeldKey) {
         held_key::run(&options).await?;
+    }
+    if wants(Benchmark::Cursors) {
+        cursors::run(&options).await?;
+    }
+    if wants(Benchmark::Pool) {
+        pool::run(&options).await?;
+    }
+    if wants(Benchmark::Idle) {
+        idle::run(&options).await?;
     }
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! A `weirgate serve` of its own for each benchmark, from the folder that this program is in.
 
 use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result};
@@ -16,8 +17,12 @@ pub struct Server {
     folder: TempDir,
 }
 
+fn program() -> Result<PathBuf> {
+    Ok(std::env::current_exe()?.with_file_name("weirgate"))
+}
+
 fn spawn(folder: &TempDir, address: &str) -> Result<(Child, String)> {
-    let program = std::env::current_exe()?.with_file_name("weirgate");
+    let program = program()?;
     let mut command = Command::new(&program);
     command.args(["serve", "--listen", address, "--data"]).arg(folder.path()).stderr(Stdio::piped());
     let mut process = command.spawn().with_context(|| format!("cannot run {}; use bench/run", program.display()))?;
@@ -37,6 +42,27 @@ impl Server {
 
     pub fn client(&self) -> Result<Client> {
         Ok(Client::new(&self.address)?)
+    }
+
+    /// A `weirgate` command that talks to it. `line` is split at spaces.
+    pub fn command(&self, line: &str) -> Result<Command> {
+        let mut command = Command::new(program()?);
+        command.args(["--server", &self.address]).args(line.split(' '));
+        Ok(command)
+    }
+
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+
+    pub fn open_files(&self) -> Result<usize> {
+        Ok(std::fs::read_dir(format!("/proc/{}/fd", self.process.id()))?.count())
+    }
+
+    /// The disk space that the journal takes.
+    pub fn journal_mib(&self) -> Result<f64> {
+        let du = Command::new("sh").args(["-c", "du -sk streams/__weirgate-*"]).current_dir(&self.folder).output()?;
+        Ok(str::from_utf8(&du.stdout)?.split('\t').next().unwrap_or_default().parse::<f64>()? / 1024.0)
     }
 
     pub fn kill(&mut self) {

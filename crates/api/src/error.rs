@@ -57,6 +57,8 @@ reasons! {
     OrderDiffers = "ORDER_DIFFERS", FailedPrecondition, 409;
     /// The offset is before the partition's start or after its end.
     OffsetOutOfRange = "OFFSET_OUT_OF_RANGE", OutOfRange, 400;
+    /// A cursor cannot be put at that offset, which is outside its partition.
+    InvalidCursorOffset = "INVALID_CURSOR_OFFSET", OutOfRange, 400;
     /// A drain cannot end without an operator.
     Stuck = "STUCK", FailedPrecondition, 409;
     /// There are as many of something as there may be.

@@ -7,7 +7,7 @@ use base64::prelude::BASE64_STANDARD;
 use serde_json::{Value, json};
 
 use crate::text::Named;
-use crate::{Group, Record, Stream};
+use crate::{Consumer, Cursor, Group, Lag, Record, Stream, Truncation};
 
 /// How keys, values and header values are written.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -65,17 +65,61 @@ fn unless_empty(text: &str) -> Option<&str> {
 
 pub fn stream(stream: &Stream) -> Value {
     let partitions = stream.partitions.iter().map(|partition| {
-        let mut fields = json!({"partition": partition.partition, "start": partition.start, "end": partition.end});
+        let mut fields = json!({"partition": partition.partition, "start": partition.start, "end": partition.end, "bytes": partition.bytes});
+        if let Some(holder) = &partition.held_by {
+            fields["held_by"] = consumer(holder);
+        }
         if let Some(error) = unless_empty(&partition.error) {
             fields["error"] = error.into();
         }
         fields
     });
+    let settings = stream.settings.unwrap_or_default();
     json!({
         "stream": stream.stream,
         "id": stream.id,
-        "file_size": stream.settings.unwrap_or_default().file_size,
+        "file_size": settings.file_size,
+        "retention": settings.retention().name(),
+        "max_age_ms": settings.max_age_ms,
+        "max_size": settings.max_size,
         "partitions": partitions.collect::<Value>(),
+    })
+}
+
+fn consumer(consumer: &Consumer) -> Value {
+    json!({"kind": consumer.kind().name(), "name": consumer.name, "position": consumer.position})
+}
+
+pub fn truncation(cut: &Truncation) -> Value {
+    let held_by = cut.held_by.as_ref().map(consumer);
+    json!({"partition": cut.partition, "start": cut.start, "removed": cut.removed, "held_by": held_by})
+}
+
+pub fn cursor(cursor: &Cursor) -> Value {
+    let mut fields = json!({"id": cursor.id, "partition": cursor.partition, "offset": cursor.offset});
+    if cursor.ttl_ms.is_some() {
+        (fields["ttl_ms"], fields["expires_in_ms"]) = (cursor.ttl_ms.into(), cursor.expires_in_ms.into());
+    }
+    fields
+}
+
+pub fn lag(lag: &Lag) -> Value {
+    let consumer = lag.consumer.clone().unwrap_or_default();
+    json!({
+        "stream": lag.stream,
+        "partition": lag.partition,
+        "kind": consumer.kind().name(),
+        "name": consumer.name,
+        "position": consumer.position,
+        "end": lag.end,
+        "lag": lag.lag,
+        "status": lag.status().name(),
+        "reason": unless_empty(&lag.reason),
+        "oldest_age_ms": lag.oldest_age_ms,
+        "rate": lag.pace.map(|pace| (pace.rate * 100.0).round() / 100.0),
+        "catch_up_ms": lag.pace.and_then(|pace| pace.catch_up_ms),
+        "lost": lag.lost,
+        "at_risk": lag.at_risk,
     })
 }
 
@@ -113,6 +157,7 @@ pub fn group(group: &Group) -> Value {
         "held": progress.held,
         "dead": progress.dead,
         "lost": progress.lost,
+        "at_risk": progress.at_risk,
         "dropped": progress.dropped,
         "readers": group.readers,
         "paused": group.paused,

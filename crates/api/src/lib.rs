@@ -43,6 +43,7 @@ impl Progress {
         self.dead += other.dead;
         self.dropped += other.dropped;
         self.lost += other.lost;
+        self.at_risk += other.at_risk;
         self.dead_total += other.dead_total;
         self.redriving += other.redriving;
         self.succeeded |= other.succeeded;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{Condition, Error, KeyState, OnFailure, OnLoss, Order};
+use crate::{Condition, ConsumerKind, Error, KeyState, LagStatus, OnFailure, OnLoss, Order, Retention};
 
 pub fn parse_duration(text: &str) -> Result<Duration, Error> {
     humantime::parse_duration(text).map_err(|_| {
@@ -104,6 +104,26 @@ impl Named for Condition {
         (Self::Outage, "outage"),
         (Self::KeyBudget, "key-budget"),
         (Self::ReadError, "read-error"),
+        (Self::Stopped, "stopped"),
+    ];
+}
+
+impl Named for Retention {
+    const NAMES: &'static [(Self, &'static str)] = &[(Self::Limits, "limits"), (Self::Interest, "interest")];
+}
+
+impl Named for ConsumerKind {
+    const NAMES: &'static [(Self, &'static str)] = &[(Self::Cursor, "cursor"), (Self::Group, "group")];
+}
+
+impl Named for LagStatus {
+    const NAMES: &'static [(Self, &'static str)] = &[
+        (Self::Ok, "ok"),
+        (Self::NoReaders, "no-readers"),
+        (Self::Paused, "paused"),
+        (Self::Held, "held"),
+        (Self::Retrying, "retrying"),
+        (Self::Outage, "outage"),
         (Self::Stopped, "stopped"),
     ];
 }

@@ -1,11 +1,12 @@
 use tonic::transport::Channel;
 use tonic::{Response, Status};
+use weirgate_api::cursors_client::CursorsClient;
 use weirgate_api::groups_client::GroupsClient;
 use weirgate_api::streams_client::StreamsClient;
 use weirgate_api::{CreateStreamRequest, Mark, ProduceRequest, limits};
 
 use crate::dial::{self, Backoff, Dial};
-use crate::{Error, Group, NewRecord, Reason, Result, Subscribe};
+use crate::{Cursor, Error, Group, NewRecord, Reason, Result, Subscribe};
 
 /// A call that was not carried out is made again this often, which covers a change of server.
 const TRIES: u32 = 4;
@@ -66,6 +67,11 @@ impl Client {
         Subscribe::new(self.clone(), stream)
     }
 
+    /// Names a cursor, to set, get or delete it.
+    pub fn cursor(&self, stream: &str, id: &str) -> Cursor {
+        Cursor::new(self.clone(), stream, id, "")
+    }
+
     /// Prepares to share a stream with the other readers of a group.
     pub fn group(&self, stream: &str, group: &str) -> Group {
         Group::new(self.clone(), stream, group)
@@ -84,6 +90,10 @@ impl Client {
 
     pub fn groups(&self) -> GroupsClient<Channel> {
         GroupsClient::new(self.channel.clone()).max_decoding_message_size(4 * limits::MESSAGE_BYTES)
+    }
+
+    pub fn cursors(&self) -> CursorsClient<Channel> {
+        CursorsClient::new(self.channel.clone()).max_decoding_message_size(4 * limits::MESSAGE_BYTES)
     }
 
     /// Makes a call, and makes it again only if it is known not to have been carried out.

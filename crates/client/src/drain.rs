@@ -16,6 +16,8 @@ pub struct Drained {
     pub dead_letters: u64,
     /// Records that [`crate::OnFailure::Skip`] dropped meanwhile.
     pub dropped: u64,
+    /// Offsets that retention removed meanwhile, before they were finished.
+    pub lost: u64,
 }
 
 pub struct Drain {
@@ -57,6 +59,7 @@ impl Drain {
                 Ok(Some(Drained {
                     held: progress.held,
                     dead_letters,
+                    lost: progress.lost.saturating_sub(then.lost),
                     dropped: progress.dropped.saturating_sub(then.dropped),
                 }))
             }

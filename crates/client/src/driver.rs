@@ -44,7 +44,8 @@ impl Driver {
                     if std::mem::take(&mut backoff).tries() > 3 {
                         tracing::info!("the server is back");
                     }
-                    self.converse(call).await
+                    self.set_connected(true);
+                    self.converse(call).await.inspect_err(|_| self.set_connected(false))
                 }
                 Err(error) => Err(error),
             };
@@ -61,6 +62,11 @@ impl Driver {
             backoff.wait().await;
             call = self.connect().await;
         }
+    }
+
+    fn set_connected(&self, is_connected: bool) {
+        self.shared.is_connected.store(is_connected, Relaxed);
+        self.shared.work.notify_one();
     }
 
     async fn converse(&self, Call { requests, mut responses }: Call) -> Result<()> {

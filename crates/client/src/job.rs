@@ -87,6 +87,25 @@ impl Job {
         self.shared.news.notify_one();
     }
 
+    /// Hands on the acks so far, and puts the rest back in line.
+    pub fn put_back(mut self) {
+        let now = self.shared.now();
+        self.update(0, |inbox, rest| match rest.range.is_empty() {
+            true => inbox.expect_successor(now),
+            false => inbox.untake(now, rest.split_run()),
+        });
+    }
+
+    /// Whether it has been with readers that died, so that nothing may run beside it.
+    pub fn must_run_alone(&self) -> bool {
+        self.rest.batch.note(self.rest.range.start).is_some_and(|note| note.alone)
+    }
+
+    /// When its work must stop, unless the lease is renewed.
+    pub fn lease_ends_at(&self) -> Instant {
+        self.shared.instant_of(self.rest.deadline())
+    }
+
     /// Waits until the running record must stop, because its lease could not be renewed.
     pub async fn lease_ending(&self) {
         while self.shared.now() < self.rest.deadline() {
@@ -97,6 +116,8 @@ impl Job {
 
 impl Drop for Job {
     fn drop(&mut self) {
-        self.update(0, |inbox, rest| inbox.settle(rest.clone(), Outcome::Untried));
+        if self.acked_from < self.rest.range.end {
+            self.update(0, |inbox, rest| inbox.settle(rest.clone(), Outcome::Untried));
+        }
     }
 }

@@ -16,7 +16,9 @@
 //! # Ok(()) }
 //! ```
 
+mod checkpoints;
 mod client;
+mod cursor;
 mod dial;
 mod drain;
 mod driver;
@@ -29,6 +31,7 @@ mod subscription;
 mod verdict;
 
 pub use client::{Client, Produced};
+pub use cursor::Cursor;
 pub use drain::Drained;
 pub use group::{Group, OnFailure, Order};
 pub use record::{NewRecord, Record};
@@ -44,7 +47,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub mod internal {
     pub use crate::dial::{Connection, Dial};
     pub use crate::drain::Drain;
-    pub use crate::inbox::{Inbox, Outcome, Span};
+    pub use crate::inbox::{Inbox, Outcome, Outlook, Span};
     pub use crate::job::Job;
     pub use crate::reader::Reader;
 }

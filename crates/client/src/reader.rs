@@ -10,7 +10,7 @@ use tokio::sync::{Notify, watch};
 use weirgate_api::Join;
 
 use crate::driver::Driver;
-use crate::inbox::{Inbox, Millis};
+use crate::inbox::{Inbox, Millis, Outlook};
 use crate::job::Job;
 use crate::{Client, Error, Reason, Result};
 
@@ -20,11 +20,11 @@ const LEAVE_TIMEOUT: Duration = Duration::from_secs(10);
 pub struct Shared {
     pub inbox: Mutex<Inbox>,
     /// Wakes one taker, which wakes the next if it leaves work behind.
-    pub work: Notify,
+    pub work: Arc<Notify>,
     /// Wakes the driver.
     pub news: Notify,
     pub is_stopping: AtomicBool,
-    stopped: Notify,
+    pub is_connected: AtomicBool,
     started: Instant,
 }
 
@@ -39,6 +39,10 @@ impl Shared {
         self.millis_at(Instant::now())
     }
 
+    pub fn instant_of(&self, time: Millis) -> Instant {
+        self.started + Duration::from_millis(time)
+    }
+
     pub async fn sleep_until(&self, time: Millis) {
         tokio::time::sleep(Duration::from_millis(time.saturating_sub(self.now()))).await;
     }
@@ -46,8 +50,8 @@ impl Shared {
     pub fn stop(&self) {
         self.is_stopping.store(true, Relaxed);
         self.inbox.lock().close();
-        self.stopped.notify_waiters();
         self.work.notify_waiters();
+        self.work.notify_one();
         self.news.notify_one();
     }
 }
@@ -62,12 +66,17 @@ pub struct Reader {
 impl Reader {
     /// Joins a group that exists. `join.reader` must be chosen at random.
     pub async fn join(client: &Client, join: Join, concurrency: usize) -> Result<Self> {
+        Self::join_with(client, Inbox::new(&join.stream, concurrency), join, Arc::default()).await
+    }
+
+    /// `work` is notified when there may be a job, and when the reader connects, is cut off or stops.
+    pub async fn join_with(client: &Client, inbox: Inbox, join: Join, work: Arc<Notify>) -> Result<Self> {
         let shared = Arc::new(Shared {
-            inbox: Mutex::new(Inbox::new(&join.stream, concurrency)),
-            work: Notify::new(),
+            inbox: Mutex::new(inbox),
+            work,
             news: Notify::new(),
             is_stopping: AtomicBool::new(false),
-            stopped: Notify::new(),
+            is_connected: AtomicBool::new(false),
             started: Instant::now(),
         });
         let driver = Driver { client: client.clone(), join, shared: shared.clone() };
@@ -88,30 +97,43 @@ impl Reader {
     /// Waits for one run of records; with `many`, for several if they have been quick.
     /// `None` once the reader is stopping. Safe to cancel.
     pub async fn next_job(&self, many: bool) -> Option<Job> {
-        let shared = &self.shared;
         loop {
-            let mut work = pin!(shared.work.notified());
-            {
-                let mut inbox = shared.inbox.lock();
-                let had_work = inbox.has_work();
-                let span = inbox.take(shared.now(), many);
-                // Taking can also give back records whose lease has ended.
-                if span.is_some() && inbox.has_credit_to_give() || span.is_none() && had_work {
-                    shared.news.notify_one();
-                }
-                if let Some(span) = span {
-                    if inbox.has_work() {
-                        shared.work.notify_one();
-                    }
-                    return Some(Job::new(shared.clone(), span));
-                }
-                if shared.is_stopping.load(Relaxed) {
-                    return None;
-                }
-                work.as_mut().enable();
+            let mut work = pin!(self.shared.work.notified());
+            let job = self.take(many, || _ = work.as_mut().enable());
+            if job.is_some() || self.is_stopping() {
+                return job;
             }
             work.await;
         }
+    }
+
+    /// One run of records, if there is one now.
+    pub fn try_job(&self) -> Option<Job> {
+        self.take(false, || {})
+    }
+
+    fn take(&self, many: bool, if_none: impl FnOnce()) -> Option<Job> {
+        let (shared, mut inbox) = (&self.shared, self.shared.inbox.lock());
+        let had_work = inbox.has_work();
+        let span = inbox.take(shared.now(), many);
+        // Taking can also give back records whose lease has ended.
+        if span.is_some() && inbox.has_credit_to_give() || span.is_none() && had_work {
+            shared.news.notify_one();
+        }
+        match span {
+            Some(_) if inbox.has_work() => shared.work.notify_one(),
+            Some(_) => {}
+            None => if_none(),
+        }
+        span.map(|span| Job::new(shared.clone(), span))
+    }
+
+    pub fn outlook(&self, now: Instant) -> Outlook {
+        self.shared.inbox.lock().outlook(self.shared.millis_at(now))
+    }
+
+    pub fn is_connected(&self) -> bool {
+        self.shared.is_connected.load(Relaxed)
     }
 
     /// Starts nothing new, and gives back what has not started.
@@ -119,11 +141,8 @@ impl Reader {
         self.shared.stop();
     }
 
-    pub async fn stopping(&self) {
-        let stopped = self.shared.stopped.notified();
-        if !self.shared.is_stopping.load(Relaxed) {
-            stopped.await;
-        }
+    pub fn is_stopping(&self) -> bool {
+        self.shared.is_stopping.load(Relaxed)
     }
 
     /// Waits for an error that no reconnecting can mend, such as the group's deletion.

@@ -1,12 +1,14 @@
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use tonic::Streaming;
-use weirgate_api::{Span, SubscribeRequest, SubscribeResponse};
+use weirgate_api::{Span, SubscribeRequest, SubscribeResponse, text};
 
+use crate::checkpoints::Checkpoints;
 use crate::dial::{self, Backoff};
 use crate::record::Batch;
-use crate::{Client, Error, Reason, Record, Result};
+use crate::{Client, Cursor, Error, Reason, Record, Result};
 
 /// Says what to read. [`Subscribe::start`] begins.
 #[must_use]
@@ -38,6 +40,20 @@ impl Subscribe {
         self
     }
 
+    /// Goes on from this cursor, and moves it past what is finished. Where it is missing, it is made at [`Self::from`].
+    ///
+    /// Records are finished when [`Subscription::next`] is called again, or [`Subscription::finished`] says so.
+    pub fn cursor(mut self, id: &str) -> Self {
+        self.request.cursor = id.into();
+        self
+    }
+
+    /// The cursor is deleted once it has been neither read from nor set for this long. Zero is for ever.
+    pub fn cursor_ttl(mut self, ttl: Duration) -> Self {
+        self.request.cursor_ttl_ms = Some(text::millis(ttl));
+        self
+    }
+
     /// Ends after what the stream holds at the start, rather than following it.
     pub fn drain(mut self) -> Self {
         self.request.drain = true;
@@ -47,8 +63,22 @@ impl Subscribe {
     /// Returns once the position is fixed, so a record written after that is not missed.
     pub async fn start(self) -> Result<Subscription> {
         let stream = self.request.stream.as_str().into();
-        let mut subscription = Subscription { client: self.client, request: self.request, stream, call: None };
+        let mut subscription = Subscription {
+            client: self.client,
+            request: self.request,
+            stream,
+            call: None,
+            checkpoints: None,
+            given: None,
+        };
         subscription.open().await?;
+        let SubscribeRequest { stream, cursor, stream_id, cursor_ttl_ms, .. } = &subscription.request;
+        if !cursor.is_empty() {
+            let cursor = Cursor::new(subscription.client.clone(), stream, cursor, stream_id);
+            // A set makes an expired cursor again, which must expire again too.
+            let cursor = cursor_ttl_ms.map(Duration::from_millis).into_iter().fold(cursor, Cursor::ttl);
+            subscription.checkpoints = Some(Checkpoints::start(cursor));
+        }
         Ok(subscription)
     }
 }
@@ -60,14 +90,23 @@ pub struct Subscription {
     request: SubscribeRequest,
     stream: Arc<str>,
     call: Option<Streaming<SubscribeResponse>>,
+    checkpoints: Option<Checkpoints>,
+    /// The partition of the last records given, and its position after them.
+    given: Option<(u32, u64)>,
 }
 
 impl Subscription {
     /// The next records, all of one partition; or `None` when a drain has ended. Safe to cancel.
+    ///
+    /// With a cursor, this says that the earlier records are finished. When a drain ends, the cursor is durable.
     pub async fn next(&mut self) -> Result<Option<Vec<Record>>> {
         let mut backoff = Backoff::default();
         loop {
+            if let (Some(checkpoints), Some((partition, next))) = (&self.checkpoints, self.given.take()) {
+                checkpoints.reach(partition, next);
+            }
             match self.receive().await {
+                Ok(None) => return self.save().await.map(|()| None),
                 Ok(Some(records)) if records.is_empty() => {}
                 Err(error) if error.is_transient() => {
                     if backoff.tries() == 3 {
@@ -79,6 +118,16 @@ impl Subscription {
                 result => return result,
             }
         }
+    }
+
+    /// Says that `record`, and all before it in its partition, are finished. The cursor follows in the background.
+    pub fn finished(&self, record: &Record) {
+        self.checkpoints.iter().for_each(|checkpoints| checkpoints.reach(record.partition(), record.offset() + 1));
+    }
+
+    /// Waits until the cursor is durably past all that is finished. Call it before you stop, or some may come again.
+    pub async fn save(&mut self) -> Result<()> {
+        futures::future::OptionFuture::from(self.checkpoints.as_ref().map(Checkpoints::flush)).await.unwrap_or(Ok(()))
     }
 
     /// How many offsets are left of a drain.
@@ -103,6 +152,7 @@ impl Subscription {
         else {
             return if self.request.drain && self.remaining() == 0 { Ok(None) } else { Err(ended_early()) };
         };
+        self.given = Some((partition, next));
         let spans = &mut self.request.resume;
         match spans.binary_search_by_key(&partition, |span| span.partition) {
             Ok(at) => spans[at].next = next,

@@ -20,6 +20,7 @@ pub struct Parcel {
     pub(crate) runs: u64,
     pub(crate) records: u64,
     pub(crate) bytes: usize,
+    pub(crate) more: bool,
 }
 
 impl Parcel {
@@ -56,7 +57,7 @@ impl Parcel {
             records.extend(granted.map(|record| to_record(chunk.bytes(), record)));
         }
         key_ids.resize(records.len(), NO_KEY_ID);
-        Grant { records, key_ids, notes: self.notes, bytes: self.bytes as u64 }
+        Grant { records, key_ids, notes: self.notes, bytes: self.bytes as u64, more: self.more }
     }
 }
 

@@ -44,11 +44,23 @@ pub struct Seat {
     pub runs: Map<u64, KeyId>,
     pub in_runs: u64,
     pub loose: Offsets,
+    /// After it gives records back, it gets no younger ones until this ticket has counted and they are read again,
+    /// or until this time.
+    pub gave_back: Option<(Ticket, Millis)>,
 }
 
 impl Seat {
     pub fn new(reader: u64, phase: Phase, expires: Millis) -> Self {
-        Self { reader, link: None, phase, expires, runs: Map::default(), in_runs: 0, loose: Offsets::new() }
+        Self {
+            reader,
+            link: None,
+            phase,
+            expires,
+            runs: Map::default(),
+            in_runs: 0,
+            loose: Offsets::new(),
+            gave_back: None,
+        }
     }
 
     pub fn held(&self) -> u64 {

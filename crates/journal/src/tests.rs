@@ -32,7 +32,7 @@ impl Shard {
     async fn new() -> Self {
         let folder = tempfile::tempdir().unwrap();
         let log = Arc::new(Embedded::open(folder.path()).unwrap());
-        let layout = StreamLayout { partitions: 1, file_size: 1 << 16, uses_reserve: true };
+        let layout = StreamLayout { uses_reserve: true, ..StreamLayout::new(1, 1 << 16) };
         Self { partition: log.create_stream("j", layout).await.unwrap().partition(0), log, _folder: folder }
     }
 

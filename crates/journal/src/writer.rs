@@ -32,7 +32,9 @@ pub struct Journal {
     trimming: Option<BoxFuture<'static, ()>>,
     snapshot: Option<Snapshot>,
     bytes: u64,
-    snapshot_due_at: u64,
+    /// The size of the state: the part that the owner keeps count of, and the rest as of the last snapshot.
+    known_size: u64,
+    other_size: u64,
     failure: Option<Error>,
 }
 
@@ -64,7 +66,8 @@ impl Journal {
             trimming: None,
             snapshot: None,
             bytes: replay.bytes,
-            snapshot_due_at: SNAPSHOT_AFTER_BYTES,
+            known_size: 0,
+            other_size: 0,
             failure: None,
         };
         Ok((journal, replay.state))
@@ -136,7 +139,12 @@ impl Journal {
 
     /// True when the journal has grown to a few times the size of its state.
     pub fn wants_snapshot(&self) -> bool {
-        self.snapshot.is_none() && self.bytes >= self.snapshot_due_at
+        self.snapshot.is_none() && self.bytes >= SNAPSHOT_AFTER_BYTES.max(3 * (self.known_size + self.other_size))
+    }
+
+    /// Says how large a part of the state is now, so that the journal follows it down as well as up.
+    pub fn set_known_size(&mut self, bytes: u64) {
+        self.known_size = bytes;
     }
 
     /// Until [`Self::end_snapshot`], the owner restates each part of its state in some commit,
@@ -149,7 +157,7 @@ impl Journal {
     /// Sends the snapshot's last commit. All before its first is trimmed once this has counted.
     pub fn end_snapshot(&mut self, payload: &[u8]) -> Sequence {
         let last = self.commit(payload);
-        self.snapshot_due_at = SNAPSHOT_AFTER_BYTES.max(3 * self.bytes);
+        self.other_size = self.bytes.saturating_sub(self.known_size);
         if let Some(snapshot) = &mut self.snapshot {
             snapshot.last = Some(last);
         }

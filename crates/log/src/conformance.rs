@@ -40,7 +40,7 @@ macro_rules! conformance_suite {
 }
 pub(crate) use conformance_suite;
 
-pub const LAYOUT: StreamLayout = StreamLayout { partitions: 1, file_size: 1 << 20, uses_reserve: false };
+pub const LAYOUT: StreamLayout = StreamLayout::new(1, 1 << 20);
 
 pub fn chunks(values: &[&str]) -> Vec<Chunk> {
     vec![chunk(values)]
@@ -151,10 +151,11 @@ pub async fn streams_are_made_listed_grown_and_deleted(rig: impl Rig) {
     assert_eq!(log.create_stream("a", LAYOUT).await, Err(Error::StreamExists("a".into())));
     assert!(matches!(log.bounds(&first.partition(1)).await, Err(Error::NoSuchPartition { count: 1, .. })));
 
-    let grown = log.alter_stream("a", Some(3), None).await.unwrap();
-    assert_eq!((grown.id, grown.layout.partitions), (first.id, 3));
+    let layout = StreamLayout { partitions: 3, max_age: Some(86_400_000), max_size: Some(1 << 30), ..LAYOUT };
+    let grown = log.alter_stream("a", layout).await.unwrap();
+    assert_eq!((grown.id, grown.layout), (first.id, layout));
     assert_eq!(log.append(&grown.partition(2), chunks(&["x"])).await, Ok(0));
-    assert!(matches!(log.alter_stream("a", Some(2), None).await, Err(Error::CannotShrink { .. })));
+    assert!(matches!(log.alter_stream("a", LAYOUT).await, Err(Error::CannotShrink { .. })));
     let names: Vec<_> = log.streams().await.unwrap().iter().map(|stream| stream.name.to_string()).collect();
     assert_eq!(names, ["a", "b"]);
 

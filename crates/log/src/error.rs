@@ -57,6 +57,10 @@ pub enum Error {
     #[error("cannot {action} {}: {cause}", path.display())]
     Io { action: &'static str, path: PathBuf, cause: String },
 
+    /// The first chunks of an append landed before this happened.
+    #[error(transparent)]
+    PartWay(Box<Self>),
+
     #[error("the log is shutting down")]
     Closed,
 }
@@ -64,7 +68,7 @@ pub enum Error {
 impl Error {
     /// Whether an append that failed this way is known not to have landed.
     pub fn wrote_nothing(&self) -> bool {
-        !matches!(self, Self::WritesStopped { .. } | Self::Closed)
+        !matches!(self, Self::WritesStopped { .. } | Self::PartWay(_) | Self::Closed)
     }
 
     pub(crate) fn io<'a>(action: &'static str, path: &'a Path) -> impl Fn(io::Error) -> Self + 'a {

@@ -10,6 +10,7 @@ mod varint;
 
 use std::fmt;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use futures::future::BoxFuture;
@@ -49,6 +50,33 @@ pub struct StreamLayout {
     pub file_size: u64,
     /// Whether appends may use the space that is kept back for a full disk.
     pub uses_reserve: bool,
+    /// Milliseconds since a record was written, by this machine's clock. See [`Log::usage`].
+    pub max_age: Option<u64>,
+    /// Bytes in each partition.
+    pub max_size: Option<u64>,
+}
+
+impl StreamLayout {
+    pub const fn new(partitions: u32, file_size: u64) -> Self {
+        Self { partitions, file_size, uses_reserve: false, max_age: None, max_size: None }
+    }
+
+    pub fn has_limits(&self) -> bool {
+        self.max_age.is_some() || self.max_size.is_some()
+    }
+}
+
+/// How a partition stands against its stream's limits of age and size.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    pub bounds: Bounds,
+    pub bytes: u64,
+    /// The records before this offset are past a limit.
+    pub expired_before: u64,
+    /// Those before this one are past four fifths of a limit.
+    pub expiring_before: u64,
+    /// In how long more will be too old, if nothing is written.
+    pub next_expiry: Option<Duration>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -109,8 +137,8 @@ pub trait Log: Send + Sync {
     /// All streams, by name.
     async fn streams(&self) -> Result<Vec<StreamInfo>>;
 
-    /// Changes what is given. Partitions can only be added.
-    async fn alter_stream(&self, name: &str, partitions: Option<u32>, file_size: Option<u64>) -> Result<StreamInfo>;
+    /// Partitions can only be added.
+    async fn alter_stream(&self, name: &str, layout: StreamLayout) -> Result<StreamInfo>;
 
     async fn delete_stream(&self, name: &str) -> Result<()>;
 
@@ -123,6 +151,9 @@ pub trait Log: Send + Sync {
     async fn read(&self, partition: &PartitionId, from: u64, max_bytes: usize) -> Result<Fetch>;
 
     async fn bounds(&self, partition: &PartitionId) -> Result<Bounds>;
+
+    /// What is past a limit stays until the caller trims it.
+    async fn usage(&self, partition: &PartitionId) -> Result<Usage>;
 
     /// The first offset whose timestamp is at least `timestamp`, or else the end.
     async fn offset_at(&self, partition: &PartitionId, timestamp: i64) -> Result<u64>;

@@ -1,6 +1,6 @@
-//! Shard 0: which groups exist, and their settings.
+//! Shard 0: which groups exist, their settings, and which streams are kept by interest.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use parking_lot::RwLock;
@@ -20,10 +20,13 @@ pub struct GroupKey {
     pub name: Arc<str>,
 }
 
+pub fn stream_id(bytes: &[u8]) -> Result<StreamId, String> {
+    Ok(StreamId(u128::from_be_bytes(bytes.try_into().map_err(|_| "a stream id is not 16 bytes long")?)))
+}
+
 impl GroupKey {
-    pub fn decode(stream_id: &[u8], name: &str) -> Result<Self, String> {
-        let stream_id = stream_id.try_into().map_err(|_| "a stream id is not 16 bytes long")?;
-        Ok(Self { stream_id: StreamId(u128::from_be_bytes(stream_id)), name: name.into() })
+    pub fn decode(stream: &[u8], name: &str) -> Result<Self, String> {
+        Ok(Self { stream_id: stream_id(stream)?, name: name.into() })
     }
 
     pub fn stream_id_bytes(&self) -> Vec<u8> {
@@ -31,7 +34,7 @@ impl GroupKey {
     }
 }
 
-/// This and the two messages below are stored, so their tags must never be reused.
+/// This and the messages below are stored, so their tags must never be reused.
 #[derive(Clone, PartialEq, Message)]
 pub struct GroupDef {
     /// Tells a group from an earlier one of its name. Never 0.
@@ -60,6 +63,14 @@ struct Entry {
     group: Option<GroupDef>,
 }
 
+#[derive(Clone, PartialEq, Message)]
+struct StreamEntry {
+    #[prost(bytes, tag = "1")]
+    stream_id: Vec<u8>,
+    #[prost(bool, tag = "2")]
+    follows_interest: bool,
+}
+
 /// One commit.
 #[derive(Clone, PartialEq, Message)]
 struct Change {
@@ -68,6 +79,8 @@ struct Change {
     shards: Option<u32>,
     #[prost(message, repeated, tag = "2")]
     entries: Vec<Entry>,
+    #[prost(message, repeated, tag = "3")]
+    streams: Vec<StreamEntry>,
 }
 
 impl GroupDef {
@@ -84,13 +97,18 @@ impl GroupDef {
 struct Content {
     shards: u32,
     groups: BTreeMap<GroupKey, Arc<GroupDef>>,
+    by_interest: BTreeSet<StreamId>,
 }
 
 impl State for Content {
     fn apply(&mut self, payload: &[u8]) -> Result<(), String> {
         let change = Change::decode(payload).map_err(|error| error.to_string())?;
         if let Some(shards) = change.shards {
-            *self = Self { shards, groups: BTreeMap::new() };
+            *self = Self { shards, ..Self::default() };
+        }
+        for stream in change.streams {
+            let id = stream_id(&stream.stream_id)?;
+            _ = if stream.follows_interest { self.by_interest.insert(id) } else { self.by_interest.remove(&id) };
         }
         for Entry { stream_id, name, group } in change.entries {
             let key = GroupKey::decode(&stream_id, &name)?;
@@ -105,6 +123,10 @@ impl State for Content {
 
 fn entry(key: &GroupKey, group: Option<GroupDef>) -> Entry {
     Entry { stream_id: key.stream_id_bytes(), name: key.name.to_string(), group }
+}
+
+fn stream_entry(id: StreamId, follows_interest: bool) -> StreamEntry {
+    StreamEntry { stream_id: id.0.to_be_bytes().into(), follows_interest }
 }
 
 pub struct Catalog {
@@ -131,7 +153,7 @@ impl Catalog {
             editor
                 .commit(Change {
                     shards: Some(journal.layout.partitions.saturating_sub(1).max(1)),
-                    entries: Vec::new(),
+                    ..Change::default()
                 })
                 .await?;
         }
@@ -146,6 +168,10 @@ impl Catalog {
 
     pub fn group(&self, key: &GroupKey) -> Option<Arc<GroupDef>> {
         self.content.read().groups.get(key).cloned()
+    }
+
+    pub fn follows_interest(&self, stream: StreamId) -> bool {
+        self.content.read().by_interest.contains(&stream)
     }
 
     pub fn group_count(&self) -> usize {
@@ -172,8 +198,16 @@ impl Catalog {
 impl Editor<'_> {
     /// Makes, changes or, with `None`, deletes a group.
     pub async fn put(&mut self, key: &GroupKey, group: Option<GroupDef>) -> Result<()> {
-        self.commit(Change { shards: None, entries: vec![entry(key, group)] }).await?;
+        self.commit(Change { entries: vec![entry(key, group)], ..Change::default() }).await?;
         self.tidy().await;
+        Ok(())
+    }
+
+    pub async fn set_interest(&mut self, stream: StreamId, follows: bool) -> Result<()> {
+        if follows != self.catalog.follows_interest(stream) {
+            self.commit(Change { streams: vec![stream_entry(stream, follows)], ..Change::default() }).await?;
+            self.tidy().await;
+        }
         Ok(())
     }
 
@@ -191,7 +225,8 @@ impl Editor<'_> {
         let snapshot = {
             let content = self.catalog.content.read();
             let entries = content.groups.iter().map(|(key, group)| entry(key, Some(GroupDef::clone(group))));
-            Change { shards: Some(content.shards), entries: entries.collect() }
+            let streams = content.by_interest.iter().map(|id| stream_entry(*id, true)).collect();
+            Change { shards: Some(content.shards), entries: entries.collect(), streams }
         };
         journal.begin_snapshot();
         journal.end_snapshot(&snapshot.encode_to_vec());
@@ -208,9 +243,14 @@ fn stored_bytes_are_pinned() {
     let pinned = [
         8, 2,  18, 44,  10, 16, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 7,  18, 1, b'g',
         26, 21,  9, 9, 0, 0, 0, 0, 0, 0, 0,  18, 2, 16, 3,  24, 1,  34, 1, 4,  42, 1, b'd',
+        26, 20,  10, 16, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 7,  16, 1,
     ];
-    assert_eq!(Change { shards: Some(2), entries: vec![entry(&key, Some(group.clone()))] }.encode_to_vec(), pinned);
+    let streams = vec![stream_entry(key.stream_id, true)];
+    assert_eq!(
+        Change { shards: Some(2), entries: vec![entry(&key, Some(group.clone()))], streams }.encode_to_vec(),
+        pinned
+    );
     let mut content = Content::default();
     content.apply(&pinned).unwrap();
-    assert_eq!((content.shards, &*content.groups[&key]), (2, &group));
+    assert_eq!((content.shards, &*content.groups[&key], content.by_interest), (2, &group, [key.stream_id].into()));
 }

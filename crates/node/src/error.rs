@@ -5,6 +5,7 @@ use weirgate_api::{Error, Reason};
 pub fn from_log(error: weirgate_log::Error) -> Error {
     use weirgate_log::Error::*;
     let reason = match error {
+        PartWay(_) => Reason::PartlyWritten,
         NoSuchStream(_) => Reason::NoSuchStream,
         StreamExists(_) => Reason::StreamExists,
         NoSuchPartition { .. } => Reason::NoSuchPartition,

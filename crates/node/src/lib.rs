@@ -1,13 +1,16 @@
 //! Runs shards and serves the API. Start at [`Node`].
 //!
-//! Invariant: a reply about a group is worked out first, and sent once a later commit has counted.
+//! Invariant: a reply about a consumer is worked out first, and sent once a later commit has counted.
 
 mod catalog;
 mod clock;
+mod cursors;
 mod error;
 mod groups;
 mod http;
+mod lag;
 mod local_readers;
+mod retention;
 mod shard;
 mod streams;
 
@@ -15,11 +18,13 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use foldhash::HashMap;
+use parking_lot::Mutex;
 use tokio::net::{TcpListener, UnixListener};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use weirgate_api::{Error, Reason};
-use weirgate_log::{Log, StreamInfo, StreamLayout};
+use weirgate_log::{Log, StreamId, StreamInfo, StreamLayout};
 
 use self::catalog::Catalog;
 pub use self::error::from_log;
@@ -34,6 +39,8 @@ const DEFAULT_SHARDS: u32 = 8;
 pub const MAX_SHARDS: u32 = 256;
 /// How long a stop waits for calls that are under way.
 const STOP_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a start waits for retention, so that a short command does not see records that are past a limit.
+const FIRST_RETENTION_WAIT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, Default)]
 pub struct Config {
@@ -47,6 +54,7 @@ pub struct Config {
 pub struct Node {
     core: Arc<Core>,
     servers: TaskTracker,
+    retention: tokio::task::JoinHandle<()>,
 }
 
 /// What every call works with.
@@ -56,7 +64,10 @@ struct Core {
     shards: Shards,
     readers: groups::Readers,
     folder: Option<PathBuf>,
+    /// The number of partitions that each stream had when its cursors were last spread.
+    spread_to: Mutex<HashMap<StreamId, u32>>,
     stopping: CancellationToken,
+    stopped_serving: CancellationToken,
 }
 
 impl Core {
@@ -97,10 +108,15 @@ impl Node {
             shards,
             readers: groups::Readers::default(),
             folder: config.folder,
+            spread_to: Mutex::default(),
             stopping: CancellationToken::new(),
+            stopped_serving: CancellationToken::new(),
         });
         local_readers::watch_all(&core);
-        Ok(Self { core, servers: TaskTracker::new() })
+        let (first_pass_done, first_pass) = tokio::sync::oneshot::channel();
+        let retention = tokio::spawn(retention::run(core.clone(), first_pass_done));
+        let _ = tokio::time::timeout(FIRST_RETENTION_WAIT, first_pass).await;
+        Ok(Self { core, servers: TaskTracker::new(), retention })
     }
 
     pub fn serve_tcp(&self, listener: TcpListener) {
@@ -147,6 +163,8 @@ impl Node {
         self.core.stopping.cancel();
         self.servers.close();
         let _ = tokio::time::timeout(STOP_TIMEOUT, self.servers.wait()).await;
+        self.core.stopped_serving.cancel();
+        let _ = tokio::time::timeout(STOP_TIMEOUT, self.retention).await;
         self.core.shards.stop().await;
         self.core.log().close().await;
     }
@@ -156,7 +174,7 @@ async fn open_journal(log: &dyn Log, shards: Option<u32>) -> Result<StreamInfo> 
     // Partition 0 is the catalog.
     let partitions = 1 + shards.unwrap_or(DEFAULT_SHARDS).clamp(1, MAX_SHARDS);
     match log
-        .create_stream(JOURNAL, StreamLayout { partitions, file_size: JOURNAL_FILE_SIZE, uses_reserve: true })
+        .create_stream(JOURNAL, StreamLayout { uses_reserve: true, ..StreamLayout::new(partitions, JOURNAL_FILE_SIZE) })
         .await
     {
         Err(weirgate_log::Error::StreamExists(_)) => log.stream(JOURNAL).await,

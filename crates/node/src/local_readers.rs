@@ -55,7 +55,8 @@ pub(crate) fn watch(core: &Arc<Core>, reader: u64) {
         while !core.readers.is_connected(reader)
             && let Ok(file) = File::open(&path)
         {
-            if file.try_lock().is_ok() && core.shards.forget_reader(reader).await.is_ok() {
+            let forget = || core.shards.ask_all(move |owner, now| owner.forget_reader(now, reader));
+            if file.try_lock().is_ok() && forget().await.is_ok() {
                 let _ = fs::remove_file(&path);
             }
             tokio::time::sleep(pause).await;

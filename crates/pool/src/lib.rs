@@ -1,49 +1,38 @@
-//! Worker processes, fed from a reader. Start at [`run`]. It uses only the client.
+//! One set of workers, fed from several pipelines. Start at [`run`]. It uses only the client.
 //!
-//! Invariant: a worker is dead, with its children, before its record is given back or fails.
+//! Invariant: a worker is dead, with its children, before a record that it had is given back or fails.
 //! Invariant: no worker outlives the pool's process, however that ends.
+//! Invariant: a record is charged only for an attempt that was its own.
 
-mod each;
+mod foreman;
 mod guard;
-mod long_lived;
-mod output;
+mod handlers;
+mod lane;
+mod lines;
+mod memory;
 mod process;
-mod protocol;
+mod settings;
+mod shares;
+mod sink;
+mod status;
+mod task;
+mod worker;
 
 use std::ffi::OsString;
-use std::fs::File;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Duration;
 
-use tokio::task::JoinSet;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
-use weirgate_api::json::BytesAs;
-use weirgate_api::{FailureKind, text};
-use weirgate_client::internal::{Job, Reader};
-use weirgate_client::{Record, Verdict};
+use weirgate_client::Client;
 
-use self::guard::Guard;
 pub use self::guard::stand_guard;
+pub use self::handlers::Url;
+pub use self::settings::*;
+pub use self::status::{PipelineStatus, Status};
 
-pub const MAX_WORKERS: usize = 4096;
 /// The `tracing` target of what workers print.
 pub const WORKER_LOG: &str = "worker";
-
-pub struct Settings {
-    pub group: String,
-    /// The program and its arguments.
-    pub command: Vec<OsString>,
-    /// Whether the command runs once a record.
-    pub each: bool,
-    pub workers: usize,
-    pub timeout: Duration,
-    pub bytes: BytesAs,
-    /// A command that calls [`stand_guard`].
-    pub guard: Vec<OsString>,
-    /// Workers keep this open, so that its lock shows whether any is alive.
-    pub inherited: Option<Arc<File>>,
-}
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -57,86 +46,29 @@ pub enum Error {
 
     #[error("cannot write to standard output: {0}")]
     Output(std::io::Error),
+
+    #[error("cannot use https: {0}; install the system's CA certificates, or name a file of them in SSL_CERT_FILE")]
+    NoCertificates(std::io::Error),
+
+    #[error(transparent)]
+    Server(#[from] weirgate_client::Error),
 }
 
-/// Counts verdicts as they are given.
-#[derive(Debug, Default)]
-pub struct Tally {
-    pub acked: AtomicU64,
-    pub failed: AtomicU64,
+/// Steers and watches a pool from outside.
+#[derive(Default)]
+pub struct Controls {
+    /// Start nothing new, and end when what runs has finished or its grace is over.
+    pub stop: CancellationToken,
+    /// Kill what runs, and give it back.
+    pub abort: CancellationToken,
+    /// Replace the workers one by one.
+    pub reload: Notify,
+    pub status: Mutex<Status>,
 }
 
-struct Pool {
-    settings: Settings,
-    reader: Arc<Reader>,
-    tally: Arc<Tally>,
-    guard: Guard,
-    abort: CancellationToken,
-    long_lived: long_lived::Shared,
-}
-
-/// Works until `reader` is stopped and what runs has finished. On `abort`, what runs is killed and given back.
-pub async fn run(
-    reader: Arc<Reader>,
-    settings: Settings,
-    tally: Arc<Tally>,
-    abort: CancellationToken,
-) -> Result<(), Error> {
-    let guard = Guard::start(&settings.guard)?;
-    let pool = Arc::new(Pool { settings, reader, tally, guard, abort, long_lived: Default::default() });
-    let mut workers = JoinSet::new();
-    for number in 1..=pool.settings.workers {
-        let pool = pool.clone();
-        workers.spawn(async move {
-            let result = if pool.settings.each {
-                each::work(&pool, number).await
-            } else {
-                long_lived::work(&pool, number).await
-            };
-            result.inspect_err(|_| pool.reader.stop())
-        });
-    }
-    workers.join_all().await.into_iter().collect()
-}
-
-/// Why a record was cut short.
-enum Cut {
-    TimedOut,
-    /// It is given back, and not charged.
-    Withdrawn,
-}
-
-impl Pool {
-    async fn cut_short(&self, job: &Job) -> Cut {
-        tokio::select! {
-            () = tokio::time::sleep(self.settings.timeout) => Cut::TimedOut,
-            () = self.abort.cancelled() => Cut::Withdrawn,
-            () = job.lease_ending() => {
-                tracing::warn!("a worker is stopped, because its lease could not be renewed");
-                Cut::Withdrawn
-            }
-        }
-    }
-
-    fn timed_out(&self, last_words: &str) -> Verdict {
-        let timeout = text::duration(text::millis(self.settings.timeout));
-        Verdict::crash(format_args!("the worker gave no answer within the timeout of {timeout}{last_words}"))
-    }
-
-    fn settle(&self, job: &mut Job, record: &Record, verdict: Verdict) {
-        if let Some(failure) = verdict.as_failure() {
-            let key = record.key().map(|key| format!(", key {}", text::printable(&key[..key.len().min(100)])));
-            let what = match failure.kind() {
-                FailureKind::Reject => "was rejected".into(),
-                FailureKind::Hold => "is held".into(),
-                FailureKind::Retry | FailureKind::Crash => format!("failed attempt {}", record.attempt()),
-            };
-            let (partition, offset, error) =
-                (record.partition(), record.offset(), text::printable(failure.error.as_bytes()));
-            tracing::warn!("partition {partition}, offset {offset}{} {what}: {error}", key.unwrap_or_default());
-        }
-        if verdict.as_failure().is_some() { &self.tally.failed } else { &self.tally.acked }.fetch_add(1, Relaxed);
-        job.settle(verdict);
-        job.report();
-    }
+/// Works until it is stopped or fails, and then leaves its groups, which must exist.
+pub async fn run(client: Client, settings: Settings, controls: Arc<Controls>) -> Result<(), Error> {
+    // Spawned, so that it shares a thread with the tasks that it talks to.
+    let working = tokio::spawn(async move { foreman::Foreman::start(client, settings, controls).await?.run().await });
+    working.await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
 }

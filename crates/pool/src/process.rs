@@ -1,23 +1,43 @@
 //! A worker's process, in a process group of its own so that its children can be killed with it.
 
 use std::ffi::OsString;
+use std::fs::File;
 use std::io;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{ExitStatus, Stdio};
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::process::{Pid, Signal, getpid, getppid, kill_process_group, set_parent_process_death_signal};
 use tokio::process::{Child, ChildStdin, ChildStdout, Command};
 
-use crate::output::ErrorLog;
-use crate::{Error, Pool};
+use crate::guard::Guard;
+use crate::lines::ErrorLog;
+use crate::{Error, Settings};
 
 /// A process that has left the group can keep a pipe open for ever, so the wait for its end is limited.
 pub const LAST_OUTPUT_WAIT: Duration = Duration::from_secs(1);
 
-pub struct Process<'a> {
-    pool: &'a Pool,
+/// A command, and what each process of it is started with.
+pub struct Program {
+    command: Vec<OsString>,
+    guard: Guard,
+    inherited: Option<Arc<File>>,
+}
+
+impl Program {
+    pub fn new(command: &[OsString], settings: &Settings) -> Result<Arc<Self>, Error> {
+        Ok(Arc::new(Self {
+            command: command.into(),
+            guard: Guard::start(&settings.guard)?,
+            inherited: settings.inherited.clone(),
+        }))
+    }
+}
+
+pub struct Process {
+    program: Arc<Program>,
     child: Child,
     /// `None` once it has been killed.
     group: Option<Pid>,
@@ -30,16 +50,16 @@ pub struct Ending {
     pub last_words: String,
 }
 
-impl<'a> Process<'a> {
+impl Process {
     /// `environment` sets variables or, with `None`, unsets them.
     pub fn start(
-        pool: &'a Pool,
+        program: &Arc<Program>,
         number: usize,
         environment: &[(&str, Option<OsString>)],
     ) -> Result<(Self, ChildStdin, ChildStdout), Error> {
-        let program = pool.settings.command.first().cloned().unwrap_or_default();
-        let mut command = Command::new(&program);
-        command.args(pool.settings.command.iter().skip(1)).process_group(0);
+        let name = program.command.first().cloned().unwrap_or_default();
+        let mut command = Command::new(&name);
+        command.args(program.command.iter().skip(1)).process_group(0);
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command.env("WEIRGATE_WORKER", number.to_string());
         for (name, value) in environment {
@@ -48,15 +68,19 @@ impl<'a> Process<'a> {
                 None => command.env_remove(name),
             };
         }
-        tie_to_this_process(&mut command, pool);
+        tie_to_this_process(&mut command, program);
 
-        let mut child = command.spawn().map_err(|cause| Error::CannotStart { program, cause })?;
+        let mut child = command.spawn().map_err(|cause| Error::CannotStart { program: name, cause })?;
         let (Some(input), Some(output), Some(errors)) = (child.stdin.take(), child.stdout.take(), child.stderr.take())
         else {
             unreachable!("all three were piped");
         };
         let group = child.id().and_then(|id| Pid::from_raw(id as i32));
-        Ok((Self { pool, child, group, errors: ErrorLog::forward(errors, number) }, input, output))
+        Ok((Self { program: program.clone(), child, group, errors: ErrorLog::forward(errors, number) }, input, output))
+    }
+
+    pub fn id(&self) -> Option<u32> {
+        self.child.id()
     }
 
     /// Safe to cancel.
@@ -69,7 +93,7 @@ impl<'a> Process<'a> {
             let _ = kill_process_group(group, Signal::KILL);
             // In case it has moved to another group.
             let _ = self.child.start_kill();
-            self.pool.guard.forget(group);
+            self.program.guard.forget(group);
         }
     }
 
@@ -80,7 +104,7 @@ impl<'a> Process<'a> {
     }
 }
 
-impl Drop for Process<'_> {
+impl Drop for Process {
     fn drop(&mut self) {
         self.kill();
     }
@@ -98,8 +122,8 @@ impl Ending {
 }
 
 #[allow(unsafe_code)]
-fn tie_to_this_process(command: &mut Command, pool: &Pool) {
-    let (parent, inherited, introduce) = (getpid(), pool.settings.inherited.clone(), pool.guard.introduction());
+fn tie_to_this_process(command: &mut Command, program: &Program) {
+    let (parent, inherited, introduce) = (getpid(), program.inherited.clone(), program.guard.introduction());
     // The signal comes when the thread that forked ends. The runtime's threads last as long as the process.
     let in_child = move || {
         set_parent_process_death_signal(Some(Signal::KILL))?;

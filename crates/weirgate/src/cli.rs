@@ -7,7 +7,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use weirgate_api::text::{self, Named};
 
-use crate::commands::{consume, group, produce, serve, stream, work};
+use crate::commands::{consume, cursor, group, lag, produce, serve, stream, work};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -15,6 +15,7 @@ Examples:
   weirgate produce orders orders.csv --key-field customer --data ./data
   weirgate work orders --workers 8 --drain --data ./data -- python3 worker.py
   weirgate group show orders default --data ./data
+  weirgate lag --watch
 
 Exit status: 0 done, 1 failed, 2 wrong usage, 3 a drain ended with held keys or new dead letters.";
 
@@ -61,9 +62,12 @@ pub enum Command {
     Stream(stream::Command),
     Produce(produce::Args),
     Consume(consume::Args),
-    Work(work::Args),
+    Work(Box<work::Args>),
     #[command(subcommand)]
     Group(group::Command),
+    #[command(subcommand)]
+    Cursor(cursor::Command),
+    Lag(lag::Args),
     #[command(hide = true, name = GUARD)]
     Guard,
     #[command(hide = true, name = DEMO_WORKER)]
@@ -93,6 +97,11 @@ pub fn positive_duration(text: &str) -> Result<Duration, weirgate_api::Error> {
     Some(text::parse_duration(text)?)
         .filter(|duration| !duration.is_zero())
         .ok_or_else(|| weirgate_api::Error::invalid("it must be more than 0"))
+}
+
+/// Gives 0 for `unlimited`, as the API has it.
+pub fn duration_limit(text: &str) -> Result<u64, weirgate_api::Error> {
+    if text == "unlimited" { Ok(0) } else { positive_duration(text).map(|duration| text::millis(duration).max(1)) }
 }
 
 pub fn position(text: &str) -> Result<String, weirgate_api::Error> {

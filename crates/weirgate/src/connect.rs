@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use futures::FutureExt;
 use tokio::sync::Mutex;
-use weirgate_api::{Error, Group, Join, Reason};
+use weirgate_api::{Error, Reason};
 use weirgate_client::Client;
-use weirgate_client::internal::{self, Reader};
+use weirgate_client::internal;
 use weirgate_node::{LocalReader, Node};
 
 use crate::cli::Target;
@@ -65,17 +65,13 @@ impl Connection {
         Self { client: Client::with_dial(Arc::new(move || dialled.clone().dial().boxed())), local: Some(local) }
     }
 
-    /// Joins a group. In a data folder the reader leaves a mark, which spares its successor the wait for its lease.
-    pub async fn join(&self, group: &Group, concurrency: usize) -> anyhow::Result<(Arc<Reader>, Option<LocalReader>)> {
-        let mark = self
-            .local
+    /// In a data folder a reader leaves a mark, which spares its successor the wait for its lease.
+    pub fn mark(&self) -> anyhow::Result<Option<LocalReader>> {
+        self.local
             .as_ref()
             .map(|local| LocalReader::new(&local.folder))
             .transpose()
-            .context("cannot write in the data folder")?;
-        let reader = mark.as_ref().map_or_else(|| fastrand::u64(1..), |mark| mark.id);
-        let join = Join { stream: group.stream.clone(), group: group.group.clone(), reader };
-        Ok((Arc::new(Reader::join(&self.client, join, concurrency).await?), mark))
+            .context("cannot write in the data folder")
     }
 
     /// What to add to a command that is suggested to the user.

@@ -2,6 +2,7 @@
 //!
 //! Invariant: every granted record waits here, or is in a [`Span`] that was taken, until it is settled once.
 
+mod outlook;
 mod pace;
 mod seat;
 
@@ -14,6 +15,8 @@ use std::time::Duration;
 use weirgate_api::seat_response::Message;
 use weirgate_api::{Failure, Grant, ReadRequest, SeatRequest, SeatResponse, seat_request};
 
+pub use self::outlook::Outlook;
+use self::outlook::{Expectation, WHEN_GIVEN_BACK};
 use self::pace::Pace;
 use self::seat::{Seat, State};
 use crate::Record;
@@ -108,6 +111,7 @@ pub struct Inbox {
     held_runs: usize,
     grants: u64,
     pace: Pace,
+    expectation: Expectation,
     is_closing: bool,
 }
 
@@ -127,8 +131,13 @@ impl Inbox {
             held_runs: 0,
             grants: 0,
             pace: Pace::new(concurrency),
+            expectation: Expectation::default(),
             is_closing: false,
         }
+    }
+
+    pub fn set_batch(&mut self, records: usize) {
+        self.pace.batch = records;
     }
 
     pub fn handle_connected(&mut self) {
@@ -171,7 +180,7 @@ impl Inbox {
     }
 
     fn accept(&mut self, now: Millis, id: SeatId, epoch: u64, grant: Grant) {
-        let Grant { records, mut key_ids, notes, bytes } = grant;
+        let Grant { records, mut key_ids, notes, bytes, more } = grant;
         key_ids.resize(records.len(), weirgate_api::NO_KEY_ID);
         // For a seat that it does not know, the reader holds nothing, and leaves.
         let seat = self.seats.entry(id).or_insert_with(|| Seat::new(now, State::Ended));
@@ -190,6 +199,7 @@ impl Inbox {
         let mut span = Span { range: 0..batch.records.len(), batch: batch.clone() };
         let runs = span.runs();
         self.pace.granted(runs, span.range.len(), bytes);
+        self.expectation.granted(now, runs, more);
         if seat.epoch != epoch || matches!(seat.state, State::Ended | State::Away { .. }) || span.range.is_empty() {
             return;
         }
@@ -255,7 +265,10 @@ impl Inbox {
 
     /// Returns whole runs that were taken and not started, for another handler.
     pub fn untake(&mut self, now: Millis, span: Span) {
-        if self.is_closing || self.seats.get(&span.seat()).is_none_or(|seat| seat.state == State::Ended) {
+        if self.is_closing
+            || self.loner_is_running
+            || self.seats.get(&span.seat()).is_none_or(|seat| seat.state == State::Ended)
+        {
             return self.settle(span, Outcome::Untried);
         }
         self.taken -= span.range.len();
@@ -326,6 +339,7 @@ impl Inbox {
             self.next_check_at = now + STALE_AFTER / 4;
             if self.give_back(|_, since| since.is_some_and(|since| now >= since + STALE_AFTER)) {
                 self.pace.fell_behind();
+                self.expect(now, usize::MAX, WHEN_GIVEN_BACK);
             }
             self.seats.retain(|_, seat| !seat.is_forgotten(now));
         }

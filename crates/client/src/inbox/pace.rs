@@ -18,6 +18,8 @@ const WAITING_BYTES: i64 = 4 << 20;
 
 pub struct Pace {
     concurrency: usize,
+    /// How many records a handler takes at once.
+    pub batch: usize,
     /// Recent means. Until a record has been timed, records are taken to be slow.
     record_nanos: Option<f64>,
     run_length: f64,
@@ -27,7 +29,7 @@ pub struct Pace {
 
 impl Pace {
     pub fn new(concurrency: usize) -> Self {
-        Self { concurrency, record_nanos: None, run_length: 1.0, given: Credit::default() }
+        Self { concurrency, batch: 1, record_nanos: None, run_length: 1.0, given: Credit::default() }
     }
 
     pub fn timed(&mut self, records: usize, took: Duration) {
@@ -50,6 +52,10 @@ impl Pace {
         self.given = Credit::default();
     }
 
+    pub fn is_out_of_runs(&self) -> bool {
+        self.given.runs <= 0
+    }
+
     pub fn is_short_of_bytes(&self) -> bool {
         self.given.bytes < WAITING_BYTES / 2
     }
@@ -65,10 +71,12 @@ impl Pace {
     /// The change of credit that is due, given the runs that are held and the bytes that wait.
     pub fn top_up(&mut self, held_runs: usize, waiting_bytes: i64, wants_more: bool) -> Option<Credit> {
         let ahead = self.runs_in(AHEAD_NANOS * self.concurrency as f64).min(MAX_AHEAD_RUNS) as usize;
+        let in_hand = self.concurrency * self.batch.div_ceil(self.run_length.max(1.0) as usize);
+        let run_length = self.record_nanos.map_or(1.0, |record| RUN_NANOS / record).clamp(1.0, MAX_RUN_LENGTH) as usize;
         let wanted = Credit {
-            runs: if wants_more { (self.concurrency + ahead).saturating_sub(held_runs) as i64 } else { 0 },
+            runs: if wants_more { (in_hand + ahead).saturating_sub(held_runs) as i64 } else { 0 },
             bytes: (WAITING_BYTES - waiting_bytes).max(0),
-            run_length: self.record_nanos.map_or(1.0, |record| RUN_NANOS / record).clamp(1.0, MAX_RUN_LENGTH) as u32,
+            run_length: run_length.next_multiple_of(self.batch) as u32,
         };
         let given = std::mem::replace(&mut self.given, wanted);
         (given != wanted).then_some(Credit {

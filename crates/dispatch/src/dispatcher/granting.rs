@@ -51,9 +51,17 @@ impl Dispatcher {
         if !has_joined || seat.link != Some(link) || seat.expires < now + self.settings.lease / 3 {
             return None;
         }
+        let is_coming_back = |ticket| ticket > self.outbox.counted || self.has_to_sweep();
+        if seat.gave_back.is_some_and(|(ticket, until)| now < until && is_coming_back(ticket)) {
+            return None;
+        }
         let parcel = if self.work.outage.is_on() { self.pack_probe(now, id) } else { self.pack(id, credit) };
         let used = Credit { runs: parcel.runs, bytes: parcel.bytes, ..credit };
         (parcel.records > 0).then(|| self.send(link, id, parcel)).map(|()| used)
+    }
+
+    fn has_to_sweep(&self) -> bool {
+        self.work.keys.is_hungry() || !self.work.loose.unread.is_empty()
     }
 
     pub(super) fn joining_until(&self, seat: &Seat) -> Option<Millis> {
@@ -133,7 +141,10 @@ impl Dispatcher {
     }
 
     fn send(&mut self, link: Link, id: u64, mut parcel: Parcel) {
+        parcel.more =
+            self.buffered() > 0 || self.has_more_to_scan() || self.ledger.backlogs.len() > self.work.keys.blocked();
         let Some(seat) = self.seats.get_mut(id) else { return };
+        seat.gave_back = None;
         let runs = parcel.keyed.chunk_by(|(one, _), (other, _)| one == other);
         seat.runs.extend(runs.map(|run| (run[0].1.offset, run[0].0)));
         seat.in_runs += parcel.keyed.len() as u64;

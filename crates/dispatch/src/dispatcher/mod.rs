@@ -150,6 +150,9 @@ impl Dispatcher {
         self.find_bounds(now);
         self.release_due(now);
         self.start_burials(now);
+        if self.overtaken() > 0 && self.may_read() {
+            self.write_off_overtaken();
+        }
         if has_readers && self.may_read() {
             self.start_reads(now, budget);
             self.start_fetching_letters(now, budget);
@@ -166,6 +169,7 @@ impl Dispatcher {
             work.held_tries.first().map(|(due, _)| *due),
             work.outage.next_look_at(now),
             self.seats.all().filter_map(|seat| self.joining_until(seat)).filter(|time| *time > now).min(),
+            self.seats.all().filter_map(|seat| Some(seat.gave_back?.1)).filter(|time| *time > now).min(),
             work.errands.next_retry_at(now),
             self.parking_deadline(),
         ];

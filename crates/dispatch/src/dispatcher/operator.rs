@@ -63,6 +63,7 @@ impl Dispatcher {
         let skipped = to.saturating_sub(from) - finished.range_cardinality(..to) + redriven;
         let repeated = from.saturating_sub(to) + finished.range_cardinality(to..);
         if !dry_run {
+            self.ledger.head.lost += self.overtaken();
             if self.ledger.head.shrunk_to.is_some() {
                 self.bounds = bounds;
             }

@@ -133,7 +133,7 @@ impl Dispatcher {
         }
     }
 
-    fn write_off_overtaken(&mut self) {
+    pub(super) fn write_off_overtaken(&mut self) {
         let start = self.bounds.start;
         let unread = offsets::within(&self.work.loose.unread, 0..start);
         self.work.loose.unread -= &unread;
@@ -144,9 +144,6 @@ impl Dispatcher {
     }
 
     pub(super) fn start_reads(&mut self, now: Millis, budget: Budget) {
-        if self.overtaken() > 0 {
-            self.write_off_overtaken();
-        }
         self.work.at_key_budget = self.work.trouble_bytes + self.ledger.backlogs.len() * KEY_BYTES >= budget.keys;
         self.park_slow_keys(now, budget);
 
@@ -166,7 +163,7 @@ impl Dispatcher {
     }
 
     /// Holes are always read, since no sweep may pass one.
-    fn has_more_to_scan(&self) -> bool {
+    pub(super) fn has_more_to_scan(&self) -> bool {
         let work = &self.work;
         let would_only_park = self.settings.order == Order::Partition && work.keys.partition_is_behind();
         work.scan.has_holes() || work.scan.frontier() < self.end() && !work.at_key_budget && !would_only_park

@@ -36,7 +36,7 @@ impl Dispatcher {
             lag: self.unfinished(),
             running: self.seats.all().map(|seat| seat.held()).sum(),
             dead: ledger.dead.len(),
-            lost: head.lost,
+            lost: head.lost + self.overtaken(),
             dropped: head.dropped,
             dead_total: head.dead_total,
             redriving: self
@@ -68,10 +68,27 @@ impl Dispatcher {
                 reason,
                 failed_probes: self.work.outage.failed_probes,
                 grantable: self.grantable_soon(),
+                ..GroupPartition::default()
             },
             top_keys: if top_keys > 0 { self.top_keys(now, partition, top_keys) } else { Vec::new() },
             last_error: self.burial_failure().map(|failure| (now, failure)).or_else(|| self.last_error.clone()),
         }
+    }
+
+    /// The group needs no record before this.
+    pub fn position(&self) -> u64 {
+        self.ledger.head.floor.min(self.ledger.head.shrunk_to.unwrap_or(u64::MAX))
+    }
+
+    /// How many offsets are finished, and how many there are.
+    pub fn headway(&self) -> (u64, u64) {
+        (self.ledger.head.floor + self.ledger.finished.len(), self.end())
+    }
+
+    /// How many unfinished records the log still has before `offset`.
+    pub fn unfinished_before(&self, offset: u64) -> u64 {
+        let from = self.ledger.head.floor.max(self.bounds.start).min(offset);
+        offset - from - self.ledger.finished.range_cardinality(from..offset)
     }
 
     fn unfinished(&self) -> u64 {

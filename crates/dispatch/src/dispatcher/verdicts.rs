@@ -7,6 +7,8 @@ use crate::Millis;
 use crate::ledger::Started;
 use crate::offsets::{self, Offsets};
 
+const READ_AGAIN_TIME: Millis = 250;
+
 impl Dispatcher {
     pub(super) fn apply_verdicts(&mut self, now: Millis, id: u64, batch: &Verdicts, refused: &mut Vec<u64>) {
         self.ack(id, &batch.acks, refused);
@@ -17,6 +19,9 @@ impl Dispatcher {
         }
         self.lose(now, id, &offsets::from_unsorted(batch.lost.clone()));
         self.take_back(id, &offsets::from_unsorted(batch.untried.clone()));
+        if let Some(seat) = self.seats.get_mut(id).filter(|_| !batch.untried.is_empty()) {
+            seat.gave_back = Some((self.outbox.ticket(), now + READ_AGAIN_TIME));
+        }
         if let Some(offset) = batch.starting {
             match self.key_if_first(id, offset) {
                 Some(key) => _ = self.ledger.started.insert(offset, Started { key }),

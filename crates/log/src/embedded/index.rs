@@ -54,6 +54,17 @@ impl Index {
         self.end.latest_before = self.end.latest_before.max(max_timestamp);
     }
 
+    /// Goes on from a later chunk, with no word of those between.
+    pub fn skip_to(&mut self, offset: u64, position: u64) {
+        self.end = Mark { offset, position, ..self.end };
+        self.marks.push(self.end);
+    }
+
+    /// The first mark at or after a byte, or else the last.
+    pub fn mark_from(&self, position: u64) -> Mark {
+        self.marks[self.marks.partition_point(|mark| mark.position < position).min(self.marks.len() - 1)]
+    }
+
     /// Whole chunks, about `max_bytes` of them, that include `offset`.
     pub fn span(&self, offset: u64, max_bytes: usize) -> Range<Mark> {
         let after = self.marks.partition_point(|mark| mark.offset <= offset).max(1);

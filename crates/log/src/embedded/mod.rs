@@ -5,9 +5,9 @@
 //! lock                        locked by the holder, and holds its process id
 //! reserve                     space kept back for a full disk
 //! streams/NAME-ID/
-//!   stream.json               name, id, partitions, file size
+//!   stream.json               name, id, partitions, file size, limits
 //!   PARTITION/                made by the first append
-//!     start.json              the first offset, once trimmed
+//!     start.json              the first offset, once trimmed, and where the first file's hole ends
 //!     OFFSET.log              chunks, from that offset on (see `segment`)
 //!     OFFSET.index            where they are; can be rebuilt (see `index`)
 //!     OFFSET.BYTE.N.torn      a torn tail that was set aside
@@ -23,6 +23,8 @@ mod small_file;
 mod stream;
 #[cfg(test)]
 mod tests;
+mod trim;
+mod usage;
 mod writer;
 
 use std::collections::BTreeMap;
@@ -36,7 +38,9 @@ use self::folder::Folder;
 use self::partition::Partition;
 pub use self::reserve::RESERVE_BYTES;
 use self::stream::Stream;
-use crate::{Appending, Bounds, Chunk, Error, Fetch, Log, PartitionId, Result, StreamInfo, StreamLayout, Watcher};
+use crate::{
+    Appending, Bounds, Chunk, Error, Fetch, Log, PartitionId, Result, StreamInfo, StreamLayout, Usage, Watcher,
+};
 
 pub struct Embedded(Arc<Engine>);
 
@@ -110,8 +114,8 @@ impl Log for Embedded {
         Ok(self.0.streams.read().values().map(|stream| stream.info()).collect())
     }
 
-    async fn alter_stream(&self, name: &str, partitions: Option<u32>, file_size: Option<u64>) -> Result<StreamInfo> {
-        self.change(name, move |engine, name| engine.stream(name)?.alter(partitions, file_size)).await
+    async fn alter_stream(&self, name: &str, layout: StreamLayout) -> Result<StreamInfo> {
+        self.change(name, move |engine, name| engine.stream(name)?.alter(layout)).await
     }
 
     async fn delete_stream(&self, name: &str) -> Result<()> {
@@ -135,6 +139,11 @@ impl Log for Embedded {
             Some(bounds) => Ok(bounds),
             None => blocking(move || partition.bounds()).await,
         }
+    }
+
+    async fn usage(&self, partition: &PartitionId) -> Result<Usage> {
+        let partition = self.partition(partition)?;
+        blocking(move || partition.usage()).await
     }
 
     async fn offset_at(&self, partition: &PartitionId, timestamp: i64) -> Result<u64> {

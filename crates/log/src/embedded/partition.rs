@@ -6,21 +6,15 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::{Mutex, RwLock};
-use serde::{Deserialize, Serialize};
 
 use super::folder::Folder;
 use super::index::Index;
 use super::segment::Segment;
+use super::trim::{Hole, START_FILE, Start};
+use super::usage::Stored;
 use super::writer::{Queue, Writer};
 use super::{recovery, small_file};
 use crate::{Bounds, Error, Fetch, PartitionId, Result, StreamInfo, Watcher};
-
-pub const START_FILE: &str = "start.json";
-
-#[derive(Serialize, Deserialize)]
-pub struct Start {
-    pub start: u64,
-}
 
 pub struct Partition {
     pub id: PartitionId,
@@ -38,8 +32,9 @@ pub struct Partition {
 /// Shows only what is synced.
 pub struct Files {
     pub start: u64,
-    /// The first offset of each file. The last is the one that grows.
-    pub bases: Vec<u64>,
+    pub hole: Option<Hole>,
+    /// In order. The last is the one that grows.
+    pub all: Vec<Stored>,
     pub last: Index,
     /// The index of the earlier file that was read most recently.
     earlier: Option<Arc<Index>>,
@@ -80,13 +75,13 @@ impl Partition {
     }
 
     fn recover(&self) -> Result<Files> {
-        let start = small_file::read_json(&self.path.join(START_FILE))?.map_or(0, |Start { start }| start);
+        let Start { start, hole } = small_file::read_json(&self.path.join(START_FILE))?.unwrap_or_default();
         let bases = Segment::list(&self.path)?;
         let mut last = Segment::at(&self.path, start).empty_index();
         if let Some(&base) = bases.last() {
             let segment = Segment::at(&self.path, base);
             let file_len;
-            (last, file_len) = recovery::scan(&segment)?;
+            (last, file_len) = recovery::scan(&segment, hole)?;
             if last.end.position < file_len {
                 self.folder.reserve.around(true, || recovery::set_aside(&segment, last.end.position, file_len))?;
             }
@@ -94,7 +89,8 @@ impl Partition {
             let sync = || File::open(&segment.path)?.sync_data();
             sync().map_err(Error::io("sync", &segment.path))?;
         }
-        Ok(Files { start: start.min(last.end.offset), bases, last, earlier: None })
+        let all = bases.into_iter().map(|base| Stored::of(&Segment::at(&self.path, base))).collect::<Result<_>>()?;
+        Ok(Files { start: start.min(last.end.offset), hole, all, last, earlier: None })
     }
 
     pub fn known_bounds(&self) -> Option<Bounds> {
@@ -130,35 +126,56 @@ impl Partition {
             drop(files);
             return segment.read(span, from);
         }
-        let after = files.bases.partition_point(|base| *base <= from);
-        let (base, next_base) = (after.checked_sub(1).map(|at| files.bases[at]), files.bases[after]);
+        let after = files.all.partition_point(|file| file.base <= from);
+        let (base, next_base) = (after.checked_sub(1).map(|at| files.all[at].base), files.all[after].base);
         drop(files);
         let Some(base) = base else { return Err(Segment::at(&self.path, from).damaged(0, from..next_base)) };
-        let (segment, index) = (Segment::at(&self.path, base), self.earlier_index(base)?);
+        let (segment, index) = (Segment::at(&self.path, base), self.index_of(base)?);
         if from >= index.end.offset {
             return Err(segment.damaged(index.end.position, index.end.offset..next_base));
         }
         segment.read(index.span(from, max_bytes), from)
     }
 
-    fn earlier_index(&self, base: u64) -> Result<Arc<Index>> {
-        if let Some(index) = self.files()?.lock().earlier.clone().filter(|index| index.base() == base) {
+    pub fn index_of(&self, base: u64) -> Result<Arc<Index>> {
+        let files = self.files()?.lock();
+        if base == files.last.base() {
+            return Ok(Arc::new(files.last.clone()));
+        }
+        if let Some(index) = files.earlier.clone().filter(|index| index.base() == base) {
             return Ok(index);
         }
-        let index = Arc::new(recovery::scan(&Segment::at(&self.path, base))?.0);
+        let hole = files.hole;
+        drop(files);
+        let index = Arc::new(recovery::scan(&Segment::at(&self.path, base), hole)?.0);
         self.files()?.lock().earlier = Some(index.clone());
         Ok(index)
     }
 
     pub fn offset_at(&self, timestamp: i64) -> Result<u64> {
-        let (Bounds { start, end }, bases, last) = {
+        self.despite_trims(|| self.search(timestamp))
+    }
+
+    /// Looks again if a look failed while a trim took files from under it.
+    pub fn despite_trims<T>(&self, look: impl Fn() -> Result<T>) -> Result<T> {
+        loop {
+            let start = self.bounds()?.start;
+            match look() {
+                Err(_) if self.bounds()?.start > start => {}
+                result => return result,
+            }
+        }
+    }
+
+    fn search(&self, timestamp: i64) -> Result<u64> {
+        let (Bounds { start, end }, all) = {
             let files = self.files()?.lock();
-            (files.bounds(), files.bases.clone(), Arc::new(files.last.clone()))
+            (files.bounds(), files.all.clone())
         };
-        for base in bases {
-            let index = if base == last.base() { last.clone() } else { self.earlier_index(base)? };
+        for file in all {
+            let index = self.index_of(file.base)?;
             let mut from = index.offset_near(timestamp).map_or(end, |near| near.max(start));
-            while from < index.end.offset {
+            while from < index.end.offset.min(end) {
                 let fetch = self.read(from, 64 << 10)?;
                 if let Some(record) = fetch.records(from).find(|record| record.timestamp >= timestamp) {
                     return Ok(record.offset);

@@ -9,6 +9,7 @@ use std::fs::{self, File};
 use super::index::Index;
 use super::segment::Segment;
 use super::small_file;
+use super::trim::Hole;
 use crate::chunk::{HEADER_LEN, Header};
 use crate::{Error, Result};
 
@@ -16,7 +17,7 @@ const SCAN_BYTES: u64 = 1 << 20;
 const SECTOR: u64 = 512;
 
 /// Indexes all that can be of `segment`. Anything beyond the index's end is a torn tail.
-pub fn scan(segment: &Segment) -> Result<(Index, u64)> {
+pub fn scan(segment: &Segment, hole: Option<Hole>) -> Result<(Index, u64)> {
     let file_len = segment.check()?;
     let saved = Index::load(&segment.index_path());
     let mut index = match saved {
@@ -27,6 +28,13 @@ pub fn scan(segment: &Segment) -> Result<(Index, u64)> {
             segment.empty_index()
         }
     };
+    let is_ahead = |hole: &Hole| hole.base == segment.base && hole.position > index.end.position;
+    if let Some(hole) = hole.filter(is_ahead) {
+        if hole.position > file_len || hole.offset < index.end.offset {
+            return Err(Error::Unreadable { file: segment.path.clone(), cause: "start.json does not fit it".into() });
+        }
+        index.skip_to(hole.offset, hole.position);
+    }
     while index.end.position < file_len {
         let position = index.end.position;
         let head = segment.read_bytes(position..position + HEADER_LEN as u64)?;

@@ -24,6 +24,8 @@ struct Settings {
     partitions: u32,
     file_size: u64,
     uses_reserve: bool,
+    max_age_ms: Option<u64>,
+    max_size: Option<u64>,
 }
 
 pub struct Stream {
@@ -71,19 +73,19 @@ impl Stream {
             let has_records = small_file::list(&path)?.iter().any(|name| name.parse::<u32>().is_ok());
             return if has_records { Err(unreadable("it is missing")) } else { Ok(None) };
         };
-        let Settings { name, id, partitions, file_size, uses_reserve } = settings;
+        let Settings { name, id, partitions, file_size, uses_reserve, max_age_ms: max_age, max_size } = settings;
         let id = StreamId(u128::from_str_radix(&id, 16).map_err(|_| unreadable("its id is not hexadecimal"))?);
         if partitions == 0 {
             return Err(unreadable("it gives no partitions"));
         }
-        let layout = StreamLayout { partitions, file_size, uses_reserve };
+        let layout = StreamLayout { partitions, file_size, uses_reserve, max_age, max_size };
         Ok(Some(Self::new(folder, path, StreamInfo { name: name.into(), id, layout })))
     }
 
     fn save(&self, info: &StreamInfo) -> Result<()> {
-        let StreamLayout { partitions, file_size, uses_reserve } = info.layout;
-        let settings =
-            Settings { name: info.name.to_string(), id: info.id.to_string(), partitions, file_size, uses_reserve };
+        let StreamLayout { partitions, file_size, uses_reserve, max_age: max_age_ms, max_size } = info.layout;
+        let (name, id) = (info.name.to_string(), info.id.to_string());
+        let settings = Settings { name, id, partitions, file_size, uses_reserve, max_age_ms, max_size };
         small_file::write_json(&self.path.join(SETTINGS), &settings)
     }
 
@@ -91,14 +93,13 @@ impl Stream {
         self.info.read().clone()
     }
 
-    pub fn alter(&self, partitions: Option<u32>, file_size: Option<u64>) -> Result<StreamInfo> {
+    pub fn alter(&self, layout: StreamLayout) -> Result<StreamInfo> {
         let mut info = self.info();
         let count = info.layout.partitions;
-        if partitions.is_some_and(|partitions| partitions < count) {
+        if layout.partitions < count {
             return Err(Error::CannotShrink { stream: info.name.to_string(), count });
         }
-        info.layout.partitions = partitions.unwrap_or(count);
-        info.layout.file_size = file_size.unwrap_or(info.layout.file_size);
+        info.layout = layout;
         self.folder.reserve.around(true, || self.save(&info))?;
         *self.info.write() = info.clone();
         Ok(info)

@@ -1,5 +1,7 @@
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
 
 use tempfile::TempDir;
 
@@ -174,6 +176,55 @@ async fn trimming_gives_back_the_space() {
     assert_eq!(rig.files("log"), files[1..]);
     rig.log.trim(&partition, 6).await.unwrap();
     assert_eq!(rig.files("log"), [Segment::at(files[0].parent().unwrap(), 6).path]);
+}
+
+/// A hundred records of 40,000 bytes, in one append.
+async fn hundred_records(layout: StreamLayout) -> (Files, PartitionId) {
+    let rig = Files::start().await;
+    let partition = rig.log.create_stream("s", layout).await.unwrap().partition(0);
+    rig.log.append(&partition, vec![chunk(&[&"x".repeat(40_000)]); 100]).await.unwrap();
+    (rig, partition)
+}
+
+#[tokio::test]
+async fn trimming_within_a_file_leaves_a_hole_that_is_not_taken_for_damage() {
+    let (mut rig, partition) = hundred_records(StreamLayout::new(1, 1 << 30)).await;
+    let file = rig.files("log").remove(0);
+    let written_at = file.metadata().unwrap().modified().unwrap();
+    for start in [50, 90] {
+        rig.log.trim(&partition, start).await.unwrap();
+        let (facts, left) = (file.metadata().unwrap(), (100 - start) * 40_000);
+        let bytes = [facts.blocks() * 512, rig.log.usage(&partition).await.unwrap().bytes];
+        assert!(bytes.iter().all(|bytes| (left..left + 20_000).contains(bytes)), "{bytes:?}");
+        assert_eq!(facts.modified().unwrap(), written_at);
+        rig = rig.restart().await;
+        assert_eq!(read_to_end(rig.log(), &partition, start).await.unwrap().len() as u64, 100 - start);
+        assert_eq!((rig.files("torn"), rig.log.offset_at(&partition, 0).await), (Vec::new(), Ok(start)));
+    }
+}
+
+#[tokio::test]
+async fn the_newest_records_that_fit_are_within_the_size_limit() {
+    let (rig, partition) = hundred_records(StreamLayout { max_size: Some(1_020_000), ..LAYOUT }).await;
+    let usage = rig.log.usage(&partition).await.unwrap();
+    assert_eq!((rig.files("log").len(), usage.expired_before, usage.expiring_before), (25, 75, 80));
+    rig.log.alter_stream("s", StreamLayout { max_size: Some(10), ..LAYOUT }).await.unwrap();
+    assert_eq!(rig.log.usage(&partition).await.unwrap().expired_before, 99);
+}
+
+#[tokio::test]
+async fn age_goes_by_when_a_file_was_written_and_not_by_timestamps() {
+    const MINUTE: Duration = Duration::from_secs(60);
+    let (rig, partition) = hundred_records(StreamLayout { max_age: Some(100 * 60_000), ..LAYOUT }).await;
+    assert_eq!(rig.log.usage(&partition).await.unwrap().expired_before, 0);
+    let files = rig.files("log").into_iter().map(|path| fs::File::open(path).unwrap()).zip([101, 90, 50, 20]);
+    let age = || files.for_each(|(file, age)| file.set_modified(SystemTime::now() - age * MINUTE).unwrap());
+    let rig = rig.restart_after(age).await;
+    let usage = rig.log.usage(&partition).await.unwrap();
+    assert_eq!((usage.expired_before, usage.expiring_before), (27, 54));
+    assert!((9 * MINUTE..=10 * MINUTE).contains(&usage.next_expiry.unwrap()));
+    rig.log.append(&partition, chunks(&["new"])).await.unwrap();
+    assert_eq!(rig.files("log").len(), 5, "a new record must not keep old ones");
 }
 
 #[tokio::test]

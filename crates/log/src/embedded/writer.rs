@@ -1,4 +1,4 @@
-//! Appends and trims. A thread runs, and a file is open, only while appends wait.
+//! Appends. A thread runs, and a file is open, only while appends wait.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -7,9 +7,11 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use super::partition::{Files, Partition, START_FILE, Start};
+use super::partition::{Files, Partition};
 use super::segment::Segment;
 use super::small_file;
+use super::trim::Hole;
+use super::usage::{self, Stored};
 use crate::{Chunk, Error, MAX_CHUNK_BYTES, Result};
 
 /// The most that shares one sync, beyond a first append.
@@ -29,8 +31,10 @@ pub struct Queue {
 #[derive(Default)]
 pub struct Writer {
     /// Set by a failed sync: what the file holds is then unknown, and a later sync would not say.
-    stopped: Option<Error>,
+    pub stopped: Option<Error>,
     has_written: bool,
+    /// The last that this process made.
+    pub punched: Option<Hole>,
 }
 
 impl Partition {
@@ -49,15 +53,35 @@ impl Partition {
     fn flush(&self) {
         while let Some(appends) = self.next_write() {
             let chunks: Vec<_> = appends.iter().flat_map(|(chunks, _)| chunks).collect();
-            let mut landed = self.files().and_then(|files| self.write(files, &chunks));
-            if landed.is_ok() {
+            let (mut next, mut landed, failure) = self.write_all(&chunks);
+            if landed > 0 {
                 self.tell_watchers();
             }
             for (chunks, reply) in appends {
-                let _ = reply.send(landed.clone());
-                landed = landed.map(|base| base + chunks.iter().map(Chunk::span).sum::<u64>());
+                let _ = reply.send(match failure.clone() {
+                    Some(error) if landed == 0 => Err(error),
+                    Some(error) if landed < chunks.len() => Err(Error::PartWay(error.into())),
+                    _ => Ok(next),
+                });
+                next += chunks.iter().map(Chunk::span).sum::<u64>();
+                landed = landed.saturating_sub(chunks.len());
             }
         }
+    }
+
+    /// Gives the offset of the first chunk, how many landed, and why the rest did not.
+    fn write_all(&self, chunks: &[&Chunk]) -> (u64, usize, Option<Error>) {
+        let (mut first, mut landed) = (None, 0);
+        let failure = loop {
+            match self.files().and_then(|files| self.write(files, &chunks[landed..])) {
+                Ok((offset, count)) => (first, landed) = (first.or(Some(offset)), landed + count),
+                Err(error) => break Some(error),
+            }
+            if landed == chunks.len() {
+                break None;
+            }
+        };
+        (first.unwrap_or(0), landed, failure)
     }
 
     fn next_write(&self) -> Option<Vec<(Vec<Chunk>, Reply)>> {
@@ -73,42 +97,40 @@ impl Partition {
         queue.flushing.then(|| queue.waiting.drain(..count).collect())
     }
 
-    /// Writes and syncs `chunks`, and gives the offset of the first.
-    fn write(&self, files: &Mutex<Files>, chunks: &[&Chunk]) -> Result<u64> {
+    /// Writes and syncs as many chunks as go in one file. Gives the offset of the first, and their number.
+    fn write(&self, files: &Mutex<Files>, chunks: &[&Chunk]) -> Result<(u64, usize)> {
         let mut writer = self.writer.lock();
         writer.stopped.clone().map_or(Ok(()), Err)?;
         let layout = self.stream.read().layout;
-        let (needs_file, first) = {
-            let files = files.lock();
-            let is_full = files.last.end.position >= layout.file_size && files.bounds().end > files.last.base();
-            (files.bases.is_empty() || is_full, files.bounds().end)
-        };
-        if needs_file {
+        if files.lock().all.last().is_none_or(|last| last.is_closed(&layout)) {
             self.folder.reserve.around(layout.uses_reserve, || self.start_file(&mut writer, files))?;
         }
+        let (segment, first, position) = {
+            let last = &files.lock().last;
+            (Segment::at(&self.path, last.base()), last.end.offset, last.end.position)
+        };
 
         let mut bytes = Vec::with_capacity(chunks.iter().map(|chunk| chunk.size()).sum());
-        let mut offset = first;
-        for chunk in chunks {
-            chunk.write_at(offset, offset == first, &mut bytes);
-            offset += chunk.span();
+        let (mut offset, mut count) = (first, 0);
+        while let Some(chunk) = chunks.get(count)
+            && (count == 0 || position + (bytes.len() as u64) < usage::file_size(&layout))
+        {
+            chunk.write_at(offset, count == 0, &mut bytes);
+            (offset, count) = (offset + chunk.span(), count + 1);
         }
-        let (segment, position) = {
-            let files = files.lock();
-            (Segment::at(&self.path, files.last.base()), files.last.end.position)
-        };
         let write = || self.write_durably(&mut writer, &segment, position, &bytes);
         self.folder.reserve.around(layout.uses_reserve, write)?;
 
         writer.has_written = true;
         let mut files = files.lock();
-        for chunk in chunks {
+        for chunk in &chunks[..count] {
             files.last.push(chunk.span(), chunk.size(), chunk.max_timestamp());
         }
+        files.all.last_mut().into_iter().for_each(|last| last.grew_to(position + bytes.len() as u64));
         let due = (position / INDEX_EVERY < files.last.end.position / INDEX_EVERY).then(|| files.last.clone());
         drop(files);
         due.inspect(|index| index.save(&segment.index_path()));
-        Ok(first)
+        Ok((first, count))
     }
 
     fn write_durably(&self, writer: &mut Writer, segment: &Segment, position: u64, bytes: &[u8]) -> Result<()> {
@@ -128,10 +150,10 @@ impl Partition {
         writer.stopped.insert(error).clone()
     }
 
-    fn start_file(&self, writer: &mut Writer, files: &Mutex<Files>) -> Result<()> {
+    pub fn start_file(&self, writer: &mut Writer, files: &Mutex<Files>) -> Result<()> {
         let (is_first, old) = {
             let files = files.lock();
-            (files.bases.is_empty(), files.last.clone())
+            (files.all.is_empty(), files.last.clone())
         };
         if is_first {
             small_file::create_dir(&self.path)?;
@@ -145,7 +167,7 @@ impl Partition {
             other => other?,
         }
         let mut files = files.lock();
-        files.bases.push(segment.base);
+        files.all.push(Stored::empty(segment.base));
         files.last = segment.empty_index();
         Ok(())
     }
@@ -159,31 +181,5 @@ impl Partition {
             let index = files.lock().last.clone();
             index.save(&Segment::at(&self.path, index.base()).index_path());
         }
-    }
-
-    pub fn trim(&self, start: u64) -> Result<()> {
-        let files = self.files()?;
-        let mut writer = self.writer.lock();
-        let (bounds, last_base) = {
-            let files = files.lock();
-            (files.bounds(), files.last.base())
-        };
-        if start > bounds.end {
-            return Err(Error::PastEnd { partition: self.id.clone(), end: bounds.end });
-        }
-        if start > bounds.start {
-            let save = || small_file::write_json(&self.path.join(START_FILE), &Start { start });
-            self.folder.reserve.around(true, save)?;
-            files.lock().start = start;
-        }
-        if start == bounds.end && start > last_base && writer.stopped.is_none() {
-            self.folder.reserve.around(true, || self.start_file(&mut writer, files))?;
-        }
-        let spent: Vec<u64> = {
-            let mut files = files.lock();
-            let count = files.bases.partition_point(|base| *base <= start).saturating_sub(1);
-            files.bases.drain(..count).collect()
-        };
-        spent.into_iter().try_for_each(|base| Segment::at(&self.path, base).delete())
     }
 }

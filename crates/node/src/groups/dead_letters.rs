@@ -82,7 +82,7 @@ pub async fn bury(
     }
     if !letters.is_empty() {
         let (stream, _) = find_or_create(&*resources.log, def.dead_letter_stream()).await?;
-        produce::append(&*resources.log, &stream, None, &letters).await?;
+        produce::append(resources, &stream, None, &letters).await?;
     }
     Ok(buried)
 }

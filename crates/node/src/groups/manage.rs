@@ -62,11 +62,23 @@ impl Core {
             let message = "an offset belongs to one partition; make the group, then move it with `weirgate group seek --partition`";
             return Err(Error::invalid(message));
         }
-        let starts =
-            position::resolve(self.log(), &stream, None, from).await?.iter().map(|place| place.offset).collect();
+        let mut places = position::resolve(self.log(), &stream, None, from).await?;
+        let starts = places.iter().map(|place| place.offset).collect();
         let mut def = GroupDef { id: fastrand::u64(1..), starts, ..GroupDef::default() };
         settings::apply(&mut def, given, &stream.name, name)?;
-        self.put_group(editor, &stream, &GroupKey { stream_id: stream.id, name: name.into() }, Some(def)).await
+        let key = GroupKey { stream_id: stream.id, name: name.into() };
+        self.put_group(editor, &stream, &key, Some(def)).await?;
+        // A truncation may have passed the offset before the group was there to stop it.
+        let Some(place) = places.pop().filter(|place| place.is_exact) else { return Ok(()) };
+        let partition = stream.partition(place.partition);
+        match self
+            .shards
+            .ask_owner((stream.id, place.partition), move |owner, _| owner.admit(&partition, &place))
+            .await?
+        {
+            Ok(_) => Ok(()),
+            Err(error) => self.remove_group(editor, &stream, &key).await.and(Err(error)),
+        }
     }
 
     pub(super) async fn update_group(

@@ -51,7 +51,7 @@ impl Core {
             Some(select_records::Selection::Key(key)) => Selection::Key(key),
             Some(select_records::Selection::All(true)) => Selection::All,
             Some(select_records::Selection::Offset(offset)) => {
-                position::require_partition(&found.stream, request.partition)?;
+                position::require_partition(&found.stream, request.partition, "an offset")?;
                 Selection::Offsets(vec![offset])
             }
             _ => return Err(Error::invalid("say which records, with a key, an offset or all")),
@@ -75,15 +75,14 @@ impl Core {
 
     pub(super) async fn seek(self: Arc<Self>, request: SeekGroupRequest) -> Result<Vec<Seek>> {
         let found = self.find_group(&request.stream, &request.group).await?;
-        if request.to.is_empty() {
-            return Err(Error::invalid("say where to seek to, such as start or end"));
-        }
+        position::require(&request.to)?;
         let places = position::resolve(self.log(), &found.stream, request.partition, &request.to).await?;
-        let (inputs, dry_run) = (places.into_iter().map(|place| (place.partition, place)), request.dry_run);
-        let seeks = self.shards.ask(&found.key, inputs, move |dispatcher, now, partition, place| {
-            dispatcher.seek(now, partition, place.offset, place.bounds, dry_run)
+        let inputs = places.into_iter().map(|place| (place.partition, place));
+        let (Found { stream, key, .. }, dry_run) = (found, request.dry_run);
+        let seeks = self.shards.ask_owners(stream.id, inputs, move |owner, now, index, place| {
+            owner.seek_group(now, &key, &stream.partition(index), place, dry_run)
         });
-        Ok(seeks.await?.into_iter().map(|(_, seek)| seek).collect())
+        seeks.await?.into_iter().collect()
     }
 
     pub(super) async fn redrive(&self, request: RedriveRequest) -> Result<u64> {

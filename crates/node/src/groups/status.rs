@@ -1,29 +1,40 @@
 //! Puts a group's status together from its partitions'.
 
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
 use weirgate_api::{Group, KeyStatus, Progress};
 use weirgate_dispatch::Status;
-use weirgate_log::READ_BYTES;
+use weirgate_log::{PartitionId, READ_BYTES, StreamInfo, Usage};
 
 use super::{Found, dead_letters, settings};
 use crate::clock::time_of_day;
 use crate::{Core, Result};
 
 const MAX_TOP_KEYS: u32 = 1000;
+/// Of partitions. Those asked for together share their commits.
+const STATUSES_AT_ONCE: usize = 256;
 const KEY_BYTES_SHOWN: usize = 1 << 10;
 /// The oldest record is looked for in this many partitions, those with the most lag.
 const PARTITIONS_DATED: usize = 256;
 
 impl Core {
     pub(super) async fn list_groups(&self, stream: &str) -> Result<Vec<Group>> {
-        let streams = if stream.is_empty() { self.user_streams().await? } else { vec![self.stream(stream).await?] };
         let mut groups = Vec::new();
-        for stream in streams {
-            for key in self.catalog.groups_of(stream.id) {
-                let Some(def) = self.catalog.group(&key) else { continue };
-                groups.push(self.status_of(&Found { stream: stream.clone(), key, def }, 0).await?);
-            }
+        for stream in self.streams_named(stream).await? {
+            groups.extend(self.groups_of(&stream).try_collect::<Vec<_>>().await?);
         }
         Ok(groups)
+    }
+
+    /// By name.
+    pub(crate) fn groups_of<'a>(&'a self, stream: &StreamInfo) -> BoxStream<'a, Result<Group>> {
+        let find = |key| Some(Found { stream: stream.clone(), def: self.catalog.group(&key)?, key });
+        let found: Vec<_> = self.catalog.groups_of(stream.id).into_iter().filter_map(find).collect();
+        let at_once = (STATUSES_AT_ONCE / stream.layout.partitions as usize).max(1);
+        futures::stream::iter(found)
+            .map(move |found| async move { self.status_of(&found, 0).await })
+            .buffered(at_once)
+            .boxed()
     }
 
     pub(crate) async fn group_status(&self, stream: &str, group: &str, top_keys: u32) -> Result<Group> {
@@ -31,14 +42,16 @@ impl Core {
     }
 
     async fn status_of(&self, found: &Found, top_keys: usize) -> Result<Group> {
-        // A dispatcher that has just started may not have heard from the log yet.
-        let mut inputs = Vec::new();
+        let (mut inputs, key) = (Vec::new(), found.key.clone());
         for partition in found.stream.partitions() {
-            inputs.push((partition.index, self.log().bounds(&partition).await.unwrap_or_default()));
+            let usage = match found.stream.layout.has_limits() {
+                true => self.log().usage(&partition).await,
+                false => self.log().bounds(&partition).await.map(|bounds| Usage { bounds, ..Usage::default() }),
+            };
+            inputs.push((partition.index, usage.unwrap_or_default()));
         }
-        let asking = self.shards.ask(&found.key, inputs, move |dispatcher, now, partition, bounds| {
-            dispatcher.handle_bounds(bounds);
-            dispatcher.status(now, partition, top_keys)
+        let asking = self.shards.ask_owners(key.stream_id, inputs, move |owner, now, index, usage| {
+            owner.group_status(now, &key, index, usage, top_keys)
         });
         let mut group = Group {
             stream: found.stream.name.to_string(),
@@ -49,7 +62,7 @@ impl Core {
             ..Group::default()
         };
         let (mut progress, mut keys, mut last_error) = (Progress::default(), Vec::new(), None);
-        for (_, status) in asking.await? {
+        for status in asking.await?.into_iter().flatten() {
             progress.add(&status.partition.progress.unwrap_or_default());
             group.partitions.push(status.partition);
             keys.extend(status.top_keys);
@@ -69,24 +82,25 @@ impl Core {
             group.top_keys.push(KeyStatus { key, ..status });
         }
         if top_keys > 0 {
-            group.oldest_age_ms =
-                self.oldest_timestamp(found, &group).await.map(|time| time_of_day().saturating_sub(time).max(0) as u64);
+            group.oldest_age_ms = self.oldest_age(found, &group).await;
         }
         Ok(group)
     }
 
-    async fn oldest_timestamp(&self, found: &Found, group: &Group) -> Option<i64> {
+    async fn oldest_age(&self, found: &Found, group: &Group) -> Option<u64> {
         let mut behind: Vec<_> = group.partitions.iter().filter(|partition| partition.floor < partition.end).collect();
         behind.sort_unstable_by_key(|partition| std::cmp::Reverse(partition.end - partition.floor));
-        let mut times = Vec::new();
+        let mut oldest = None;
         for partition in behind.into_iter().take(PARTITIONS_DATED) {
-            let fetch = self
-                .resources
-                .cache
-                .read(&found.stream.partition(partition.partition), partition.floor, READ_BYTES / 16)
-                .await;
-            times.extend(fetch.ok().and_then(|fetch| Some(fetch.records(partition.floor).next()?.timestamp)));
+            oldest = oldest.max(self.age_at(&found.stream.partition(partition.partition), partition.floor).await);
         }
-        times.into_iter().min()
+        oldest
+    }
+
+    /// By its timestamp, the age of the first record from `offset` on.
+    pub(crate) async fn age_at(&self, partition: &PartitionId, offset: u64) -> Option<u64> {
+        let offset = offset.max(self.log().bounds(partition).await.ok()?.start);
+        let fetch = self.resources.cache.read(partition, offset, READ_BYTES / 16).await.ok()?;
+        Some(time_of_day().saturating_sub(fetch.records(offset).next()?.timestamp).max(0) as u64)
     }
 }

@@ -19,12 +19,13 @@ use tonic::transport::Server;
 use tonic::transport::server::Connected;
 use tonic_health::ServingStatus;
 use tower::ServiceExt;
+use weirgate_api::cursors_server::{self, CursorsServer};
 use weirgate_api::groups_server::{self, GroupsServer};
 use weirgate_api::streams_server::{self, StreamsServer};
 use weirgate_api::{DESCRIPTORS, Error, Reason, limits, text};
 
 use self::transcode::Transcoder;
-use crate::{Core, Result, groups, streams};
+use crate::{Core, Result, cursors, groups, streams};
 
 const WINDOW_BYTES: u32 = 4 << 20;
 const CALLS_ON_A_CONNECTION: u32 = 1024;
@@ -67,7 +68,7 @@ where
 
 async fn grpc_routes(core: &Arc<Core>) -> axum::Router {
     let (reporter, health) = tonic_health::server::health_reporter();
-    for service in [streams_server::SERVICE_NAME, groups_server::SERVICE_NAME] {
+    for service in [streams_server::SERVICE_NAME, groups_server::SERVICE_NAME, cursors_server::SERVICE_NAME] {
         reporter.set_service_status(service, ServingStatus::Serving).await;
     }
     let reflection = || {
@@ -76,6 +77,7 @@ async fn grpc_routes(core: &Arc<Core>) -> axum::Router {
     };
     Routes::new(StreamsServer::new(streams::Service(core.clone())).max_decoding_message_size(limits::MESSAGE_BYTES))
         .add_service(GroupsServer::new(groups::Service(core.clone())).max_decoding_message_size(limits::MESSAGE_BYTES))
+        .add_service(CursorsServer::new(cursors::Service(core.clone())))
         .add_service(health)
         .add_service(reflection().build_v1().expect("the descriptors are built in"))
         .add_service(reflection().build_v1alpha().expect("the descriptors are built in"))

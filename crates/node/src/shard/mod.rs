@@ -1,9 +1,12 @@
-//! A shard is one task that owns a journal and the dispatchers whose partitions hash to it.
+//! A shard is one task that owns a journal and the consumers of the partitions that hash to it.
 
+mod consumers;
 mod errands;
 mod granting;
 mod link;
+mod meter;
 mod owner;
+mod partitions;
 mod slots;
 mod stored;
 mod task;
@@ -13,7 +16,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use foldhash::HashMap;
-use futures::future::{join_all, try_join_all};
+use futures::future::try_join_all;
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio_util::task::TaskTracker;
@@ -21,12 +24,16 @@ use weirgate_api::{Error, SeatRequest};
 use weirgate_dispatch::{Budget, Dispatcher, Link, Millis, Streak};
 use weirgate_log::{Log, ReadCache, StreamId, StreamInfo};
 
+pub use self::consumers::Reach;
 pub use self::link::ReaderLink;
-use self::owner::Owner;
+pub use self::meter::Meter;
+pub use self::owner::Owner;
+pub use self::partitions::{Cursor, Place};
 use crate::Result;
 use crate::catalog::{Catalog, GroupKey};
 use crate::clock::Clock;
 use crate::error::interrupted;
+use crate::retention::Agenda;
 
 const CACHE_BYTES: usize = 32 << 20;
 /// Shared among the node's busy partitions, each of which gets a part within these bounds.
@@ -43,6 +50,7 @@ pub struct Resources {
     pub log: Arc<dyn Log>,
     pub cache: Arc<ReadCache>,
     pub clock: Clock,
+    pub retention: Agenda,
     errands: Semaphore,
     busy_partitions: AtomicUsize,
     /// By group id.
@@ -55,6 +63,7 @@ impl Resources {
             cache: Arc::new(ReadCache::new(log.clone(), CACHE_BYTES)),
             log,
             clock: Clock::new(),
+            retention: Agenda::default(),
             errands: Semaphore::new(ERRANDS),
             busy_partitions: AtomicUsize::new(0),
             streaks: Mutex::default(),
@@ -135,8 +144,8 @@ impl Shards {
         self.handles.iter().find_map(|handle| handle.failure.lock().clone())
     }
 
-    fn index_of(&self, group: &GroupKey, partition: u32) -> usize {
-        shard_of(group.stream_id, partition, self.handles.len())
+    fn index_of(&self, stream: StreamId, partition: u32) -> usize {
+        shard_of(stream, partition, self.handles.len())
     }
 
     async fn tell(&self, shard: usize, command: Command) {
@@ -165,7 +174,7 @@ impl Shards {
     pub async fn route(&self, link: &ReaderLink, requests: Vec<SeatRequest>) {
         let mut by_shard = BTreeMap::<_, Vec<_>>::new();
         requests.into_iter().for_each(|request| {
-            by_shard.entry(self.index_of(&link.group, request.partition)).or_default().push(request)
+            by_shard.entry(self.index_of(link.group.stream_id, request.partition)).or_default().push(request)
         });
         for (shard, requests) in by_shard {
             self.tell(shard, Command::Requests(link.group.clone(), link.id, requests)).await;
@@ -192,35 +201,54 @@ impl Shards {
         answer.await.unwrap_or_else(|_| Err(interrupted()))
     }
 
-    /// Runs `ask` on the group's dispatcher for each of `inputs`' partitions, and gives the answers, in
-    /// order of partition, once they are durable. A partition that has no dispatcher gives none.
+    /// Runs `ask` on the owner of each of `inputs`' partitions, and gives the answers, in order of partition,
+    /// once they are durable.
+    pub async fn ask_owners<I: Send + 'static, T: Send + 'static>(
+        &self,
+        stream: StreamId,
+        inputs: impl IntoIterator<Item = (u32, I)>,
+        ask: impl Fn(&mut Owner, Millis, u32, I) -> T + Clone + Send + 'static,
+    ) -> Result<Vec<T>> {
+        let mut by_shard = BTreeMap::<_, Vec<_>>::new();
+        inputs.into_iter().for_each(|input| by_shard.entry(self.index_of(stream, input.0)).or_default().push(input));
+        let asking = by_shard.into_iter().map(|(shard, inputs)| {
+            let ask = ask.clone();
+            self.ask_shard(shard, move |owner, now| {
+                inputs.into_iter().map(|(index, input)| (index, ask(owner, now, index, input))).collect::<Vec<_>>()
+            })
+        });
+        let mut answers: Vec<_> = try_join_all(asking).await?.into_iter().flatten().collect();
+        answers.sort_by_key(|(partition, _)| *partition);
+        Ok(answers.into_iter().map(|(_, answer)| answer).collect())
+    }
+
+    pub async fn ask_owner<T: Send + 'static>(
+        &self,
+        (stream, partition): Place,
+        ask: impl FnOnce(&mut Owner, Millis) -> T + Send + 'static,
+    ) -> Result<T> {
+        self.ask_shard(self.index_of(stream, partition), ask).await
+    }
+
+    pub async fn ask_all<T: Send + 'static>(
+        &self,
+        ask: impl FnOnce(&mut Owner, Millis) -> T + Clone + Send + 'static,
+    ) -> Result<Vec<T>> {
+        try_join_all((0..self.handles.len()).map(|shard| self.ask_shard(shard, ask.clone()))).await
+    }
+
+    /// As [`Self::ask_owners`], of a group's dispatchers. A partition that has none gives no answer.
     pub async fn ask<I: Send + 'static, T: Send + 'static>(
         &self,
         group: &GroupKey,
         inputs: impl IntoIterator<Item = (u32, I)>,
         ask: impl Fn(&mut Dispatcher, Millis, u32, I) -> T + Clone + Send + 'static,
     ) -> Result<Vec<(u32, T)>> {
-        let mut by_shard = BTreeMap::<_, Vec<_>>::new();
-        inputs.into_iter().for_each(|input| by_shard.entry(self.index_of(group, input.0)).or_default().push(input));
-        let asking = by_shard.into_iter().map(|(shard, inputs)| {
-            let (group, ask) = (group.clone(), ask.clone());
-            self.ask_shard(shard, move |owner, now| {
-                let answer = |(partition, input)| {
-                    Some((partition, ask(owner.dispatcher(&group, partition)?, now, partition, input)))
-                };
-                inputs.into_iter().filter_map(answer).collect::<Vec<_>>()
-            })
+        let key = group.clone();
+        let asking = self.ask_owners(group.stream_id, inputs, move |owner, now, partition, input| {
+            Some((partition, ask(owner.dispatcher(&key, partition)?, now, partition, input)))
         });
-        let mut answers: Vec<_> = try_join_all(asking).await?.into_iter().flatten().collect();
-        answers.sort_unstable_by_key(|(partition, _)| *partition);
-        Ok(answers)
-    }
-
-    /// The reader and its workers are dead.
-    pub async fn forget_reader(&self, reader: u64) -> Result<()> {
-        let asking = (0..self.handles.len())
-            .map(|shard| self.ask_shard(shard, move |owner, now| owner.forget_reader(now, reader)));
-        join_all(asking).await.into_iter().collect()
+        Ok(asking.await?.into_iter().flatten().collect())
     }
 }
 

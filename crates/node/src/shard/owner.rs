@@ -14,8 +14,10 @@ use weirgate_journal::Journal;
 use weirgate_log::{Bounds, PartitionId};
 
 use super::errands::Running;
+use super::meter::Meter;
+use super::partitions::Partitions;
 use super::slots::{Ends, Group, Slot, SlotId};
-use super::stored::{Commit, Entry, Ledgers};
+use super::stored::{Commit, Entry, Replayed};
 use super::{Answer, Command, MAILBOX, ReaderLink, Resources};
 use crate::Result;
 use crate::catalog::{Catalog, GroupKey};
@@ -41,6 +43,7 @@ pub struct Owner {
     pub(super) slots: HashMap<SlotId, Slot>,
     pub(super) last_slot: SlotId,
     pub(super) groups: HashMap<GroupKey, Group>,
+    pub partitions: Partitions,
     pub(super) ends: Arc<Ends>,
     pub(super) errands: FuturesUnordered<Running>,
     pub(super) timers: BTreeSet<(Millis, SlotId)>,
@@ -65,11 +68,16 @@ struct InFlight {
 impl Owner {
     pub async fn claim(home: Home) -> Result<Self> {
         let log = home.resources.log.clone();
-        let (journal, Ledgers(ledgers)) =
+        let (journal, Replayed { ledgers, mut partitions }) =
             Journal::claim(log.clone(), home.partition.clone()).await.map_err(from_journal)?;
         let streams = log.streams().await.map_err(from_log)?;
         let now = home.resources.clock.now();
+        let live: HashSet<_> = streams.iter().map(|stream| stream.id).collect();
+        partitions.forget_streams(|stream| !live.contains(&stream));
+        // The last owner may have died between a truncation's commit and its trim.
+        partitions.truncated().for_each(|place| home.resources.retention.ask_for(place));
         let mut owner = Self {
+            partitions,
             home,
             journal,
             slots: HashMap::default(),
@@ -115,7 +123,8 @@ impl Owner {
                 let _ = self.journal.flush().await;
                 return Ok(());
             }
-            let deadline = self.timers.first().map(|(time, _)| clock.instant_of(*time));
+            let deadline = self.timers.first().map(|(time, _)| *time).into_iter().chain(self.partitions.next_expiry());
+            let deadline = deadline.min().map(|time| clock.instant_of(time));
             tokio::select! {
                 received = mailbox.recv_many(&mut commands, MAILBOX), if !self.is_stopping => self.is_stopping = received == 0,
                 counted = self.journal.counted() => match counted {
@@ -157,6 +166,7 @@ impl Owner {
             }
             Command::Credit(group) => _ = self.to_grant.insert(group),
             Command::Ask(question) => {
+                self.partitions.expire(now);
                 let answer = question(Ok(self), now);
                 self.answers.push(answer);
             }
@@ -173,6 +183,7 @@ impl Owner {
     }
 
     fn round(&mut self, now: Millis) {
+        self.partitions.expire(now);
         while let Some(&(_, id)) = self.timers.first().filter(|(time, _)| *time <= now) {
             self.timers.pop_first();
             self.with_slot(id, |slot| slot.deadline = None);
@@ -185,7 +196,7 @@ impl Owner {
         self.advance_touched(now);
         self.to_grant.clear();
         if self.in_flight.len() < COMMITS_IN_FLIGHT {
-            self.commit();
+            self.commit(now);
         }
     }
 
@@ -216,14 +227,18 @@ impl Owner {
         }
     }
 
-    fn commit(&mut self) {
+    fn commit(&mut self, now: Millis) {
+        self.journal.set_known_size(self.partitions.stored_bytes());
         if self.journal.wants_snapshot() {
             self.journal.begin_snapshot();
             self.to_restate = Some(self.slots.keys().copied().collect());
+            self.partitions.begin_restating();
         }
-        if self.changed.is_empty() && self.answers.is_empty() && self.to_restate.is_none() {
+        let is_changed = !self.changed.is_empty() || self.partitions.changed().next().is_some();
+        if !is_changed && self.answers.is_empty() && self.to_restate.is_none() {
             return;
         }
+        self.note_progress(now);
         let (mut commit, mut tickets) = (Commit::default(), Vec::new());
         let mut restated_bytes = 0;
         while restated_bytes < SNAPSHOT_STEP_BYTES
@@ -238,11 +253,27 @@ impl Owner {
         for id in std::mem::take(&mut self.changed) {
             commit.entries.extend(self.take_entry(id, &mut tickets));
         }
-        match self.to_restate.take_if(|left| left.is_empty()) {
+        let has_restated_partitions = self.partitions.restate(SNAPSHOT_STEP_BYTES);
+        commit.partitions = self.partitions.take_entries();
+        match self.to_restate.take_if(|left| left.is_empty() && has_restated_partitions) {
             Some(_) => self.journal.end_snapshot(&commit.encode_to_vec()),
             None => self.journal.commit(&commit.encode_to_vec()),
         };
         self.in_flight.push_back(InFlight { tickets, answers: std::mem::take(&mut self.answers) });
+    }
+
+    /// Tells meters and retention of what the next commit changes.
+    fn note_progress(&mut self, now: Millis) {
+        let mut places: Vec<_> = self.partitions.changed().collect();
+        for id in &self.changed {
+            let Some(slot) = self.slots.get_mut(id) else { continue };
+            places.push((slot.group.stream_id, slot.index));
+            if self.groups.get(&slot.group).is_some_and(|group| !group.links.is_empty()) {
+                Meter::note(&mut slot.meter, now, slot.dispatcher.headway());
+            }
+        }
+        places.retain(|(stream, _)| self.home.catalog.follows_interest(*stream));
+        places.into_iter().for_each(|place| self.home.resources.retention.ask_for(place));
     }
 
     fn take_entry(&mut self, id: SlotId, tickets: &mut Vec<(SlotId, Ticket)>) -> Option<Entry> {

@@ -10,6 +10,7 @@ use tokio::sync::Notify;
 use weirgate_dispatch::{Dispatcher, Ledger, Link, Millis, Settings};
 use weirgate_log::{PartitionId, StreamInfo, Watcher};
 
+use super::meter::Meter;
 use super::owner::Owner;
 use super::{ReaderLink, Resources, shard_of};
 use crate::catalog::{GroupDef, GroupKey};
@@ -30,6 +31,7 @@ pub struct Slot {
     /// The reader whose verdicts have just come. It may have its keys' next records at once.
     pub just_heard: Option<Link>,
     pub busy: Busy,
+    pub meter: Option<Box<Meter>>,
 }
 
 /// Counts a partition among those that share the node's memory.
@@ -99,6 +101,7 @@ impl Owner {
             has_work: false,
             just_heard: None,
             busy,
+            meter: None,
         };
         self.slots.insert(self.last_slot, slot);
         self.groups.entry(key.clone()).or_default().slots.insert(index, self.last_slot);
@@ -125,12 +128,16 @@ impl Owner {
                 Some(def) if def.id == dispatcher.ledger().group_id() => {
                     dispatcher.handle_settings(now, def.resolved())
                 }
-                Some(def) => dispatcher.begin(
-                    now,
-                    def.id,
-                    def.starts.get(slot.index as usize).copied().unwrap_or(0),
-                    def.resolved(),
-                ),
+                Some(def) => {
+                    // A truncation may have come between the choice of a start and the catalog's commit.
+                    let start = def.starts.get(slot.index as usize).copied().unwrap_or(0);
+                    dispatcher.begin(
+                        now,
+                        def.id,
+                        start.max(self.partitions.start((key.stream_id, slot.index))),
+                        def.resolved(),
+                    );
+                }
                 None => dispatcher.delete(now),
             }
             if let Some(stream) = stream.filter(|_| def.is_some() && slot.partition.is_none()) {
@@ -192,6 +199,10 @@ impl Owner {
         let id = *self.groups.get(group)?.slots.get(&partition)?;
         self.touched.insert(id);
         self.slots.get_mut(&id)
+    }
+
+    pub(super) fn peek(&self, group: &GroupKey, partition: u32) -> Option<&Dispatcher> {
+        Some(&self.slots.get(self.groups.get(group)?.slots.get(&partition)?)?.dispatcher)
     }
 
     pub fn dispatcher(&mut self, group: &GroupKey, partition: u32) -> Option<&mut Dispatcher> {

@@ -6,12 +6,44 @@ use prost::Message;
 use weirgate_dispatch::{Delta, Ledger};
 use weirgate_journal::State;
 
-use crate::catalog::GroupKey;
+use super::partitions::Partitions;
+use crate::catalog::{GroupKey, stream_id};
 
 #[derive(Clone, PartialEq, Message)]
 pub struct Commit {
     #[prost(message, repeated, tag = "1")]
     pub entries: Vec<Entry>,
+    #[prost(message, repeated, tag = "2")]
+    pub partitions: Vec<PartitionEntry>,
+}
+
+/// A partition's committed start, and those of its cursors that have changed.
+#[derive(Clone, PartialEq, Message)]
+pub struct PartitionEntry {
+    #[prost(bytes, tag = "1")]
+    pub stream_id: Vec<u8>,
+    #[prost(uint32, tag = "2")]
+    pub partition: u32,
+    /// None if nothing is kept of the partition.
+    #[prost(uint64, optional, tag = "3")]
+    pub start: Option<u64>,
+    #[prost(message, repeated, tag = "4")]
+    pub cursors: Vec<CursorEntry>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct CursorEntry {
+    #[prost(string, tag = "1")]
+    pub id: String,
+    /// None if it was deleted.
+    #[prost(uint64, optional, tag = "2")]
+    pub offset: Option<u64>,
+    #[prost(uint64, tag = "3")]
+    pub ttl: u64,
+    #[prost(uint64, tag = "4")]
+    pub expires: u64,
+    #[prost(uint32, tag = "5")]
+    pub covers: u32,
 }
 
 /// A change to one group on one partition.
@@ -35,15 +67,22 @@ impl Entry {
 }
 
 #[derive(Default)]
-pub struct Ledgers(pub BTreeMap<(GroupKey, u32), Ledger>);
+pub struct Replayed {
+    pub ledgers: BTreeMap<(GroupKey, u32), Ledger>,
+    pub partitions: Partitions,
+}
 
-impl State for Ledgers {
+impl State for Replayed {
     fn apply(&mut self, payload: &[u8]) -> Result<(), String> {
-        for entry in Commit::decode(payload).map_err(|error| error.to_string())?.entries {
+        let commit = Commit::decode(payload).map_err(|error| error.to_string())?;
+        for entry in commit.partitions {
+            self.partitions.apply((stream_id(&entry.stream_id)?, entry.partition), entry);
+        }
+        for entry in commit.entries {
             let key = (GroupKey::decode(&entry.stream_id, &entry.group)?, entry.partition);
             match entry.delta {
-                Some(delta) => self.0.entry(key).or_default().apply(delta)?,
-                None => _ = self.0.remove(&key),
+                Some(delta) => self.ledgers.entry(key).or_default().apply(delta)?,
+                None => _ = self.ledgers.remove(&key),
             }
         }
         Ok(())
@@ -53,9 +92,20 @@ impl State for Ledgers {
 #[test]
 fn stored_bytes_are_pinned() {
     let group = GroupKey { stream_id: weirgate_log::StreamId(7), name: "g".into() };
-    let pinned = [10, 25, 10, 16, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 7, 16, 3, 26, 1, b'g', 34, 0];
-    assert_eq!(Commit { entries: vec![Entry::new(&group, 3, Some(Delta::default()))] }.encode_to_vec(), pinned);
-    let mut ledgers = Ledgers::default();
-    ledgers.apply(&pinned).unwrap();
-    assert_eq!(ledgers.0.into_keys().collect::<Vec<_>>(), [(group, 3)]);
+    #[rustfmt::skip]
+    let pinned = [
+        10, 25,  10, 16, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 7,  16, 3,  26, 1, b'g',  34, 0,
+        18, 35,  10, 16, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 7,  16, 3,  24, 4,
+        34, 11,  10, 1, b'c',  16, 5,  24, 6,  32, 7,  40, 8,
+    ];
+    let mut replayed = Replayed::default();
+    replayed.apply(&pinned).unwrap();
+    assert_eq!(replayed.ledgers.into_keys().collect::<Vec<_>>(), [(group.clone(), 3)]);
+    let (place, partitions) = ((group.stream_id, 3), &mut replayed.partitions);
+    let cursor = partitions.cursor(place, "c").unwrap();
+    assert_eq!((partitions.start(place), cursor.offset, cursor.ttl, cursor.expires, cursor.covers), (4, 5, 6, 7, 8));
+    partitions.begin_restating();
+    partitions.restate(100);
+    let entries = vec![Entry::new(&group, 3, Some(Delta::default()))];
+    assert_eq!(Commit { entries, partitions: partitions.take_entries() }.encode_to_vec(), pinned);
 }

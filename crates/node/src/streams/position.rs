@@ -1,15 +1,18 @@
 //! The one way to turn a position into offsets, for every kind of consumer.
 
 use weirgate_api::{Error, Position, Reason, text};
-use weirgate_log::{Bounds, Log, StreamInfo};
+use weirgate_log::{Bounds, Log, PartitionId, StreamInfo};
 
 use crate::clock::time_of_day;
 use crate::{Result, from_log};
 
+#[derive(Default)]
 pub struct Place {
     pub partition: u32,
     pub offset: u64,
     pub bounds: Bounds,
+    /// Whether it was given as this offset, so that no other will do.
+    pub is_exact: bool,
 }
 
 /// The given partition, or else all of them.
@@ -24,11 +27,22 @@ pub fn partitions(stream: &StreamInfo, only: Option<u32>) -> Result<std::ops::Ra
     }
 }
 
-/// An offset means nothing without its partition.
-pub fn require_partition(stream: &StreamInfo, only: Option<u32>) -> Result<()> {
+pub fn require(position: &str) -> Result<()> {
+    if position.is_empty() { Err(Error::invalid("say where to seek to, such as start or end")) } else { Ok(()) }
+}
+
+pub fn outside(partition: &PartitionId, offset: impl std::fmt::Display, Bounds { start, end }: Bounds) -> Error {
+    Error::new(
+        Reason::OffsetOutOfRange,
+        format!("offset {offset} is outside {partition}; give one from {start} to {end}"),
+    )
+}
+
+/// `what` means nothing without its partition.
+pub fn require_partition(stream: &StreamInfo, only: Option<u32>, what: &str) -> Result<()> {
     if only.is_none() && stream.layout.partitions > 1 {
         let (name, count) = (&stream.name, stream.layout.partitions);
-        return Err(Error::invalid(format!("stream {name} has {count} partitions, so an offset needs --partition")));
+        return Err(Error::invalid(format!("stream {name} has {count} partitions, so {what} needs --partition")));
     }
     Ok(())
 }
@@ -36,7 +50,7 @@ pub fn require_partition(stream: &StreamInfo, only: Option<u32>) -> Result<()> {
 pub async fn resolve(log: &dyn Log, stream: &StreamInfo, only: Option<u32>, position: &str) -> Result<Vec<Place>> {
     let position = position.parse()?;
     if let Position::Offset(_) = position {
-        require_partition(stream, only)?;
+        require_partition(stream, only, "an offset")?;
     }
     let (mut places, now) = (Vec::new(), time_of_day());
     for index in partitions(stream, only)? {
@@ -51,12 +65,9 @@ pub async fn resolve(log: &dyn Log, stream: &StreamInfo, only: Option<u32>, posi
             Position::Time(time) => at_time(time).await?,
             Position::Ago(age) => at_time(now.saturating_sub_unsigned(text::millis(age))).await?,
             Position::Offset(offset) if (start..=end).contains(&offset) => offset,
-            Position::Offset(offset) => {
-                let message = format!("offset {offset} is outside {partition}; give one from {start} to {end}");
-                return Err(Error::new(Reason::OffsetOutOfRange, message));
-            }
+            Position::Offset(offset) => return Err(outside(&partition, offset, bounds)),
         };
-        places.push(Place { partition: index, offset, bounds });
+        places.push(Place { partition: index, offset, bounds, is_exact: matches!(position, Position::Offset(_)) });
     }
     Ok(places)
 }

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 
 use futures::future::join_all;
 use weirgate_api::{Error, Mark, ProduceRequest, ProduceResponse, Reason, Record, limits, text};
-use weirgate_log::{Chunk, ChunkBuilder, Log, StreamInfo};
+use weirgate_log::{Chunk, ChunkBuilder, StreamInfo};
 
 use super::partitioner::Partitioner;
 use super::{find_or_create, position};
 use crate::clock::time_of_day;
+use crate::shard::Resources;
 use crate::{Core, Result, from_log};
 
 /// A chunk is the least that can be read, so it is kept small.
@@ -21,7 +22,7 @@ pub async fn produce(core: &Core, request: ProduceRequest) -> Result<ProduceResp
         false => (core.stream(&request.stream).await?, false),
     };
     position::partitions(&stream, request.partition)?;
-    let mark = append(core.log(), &stream, request.partition, &request.records).await?;
+    let mark = append(&core.resources, &stream, request.partition, &request.records).await?;
     Ok(ProduceResponse { records: request.records.len() as u64, mark: mark.to_string(), created })
 }
 
@@ -45,7 +46,12 @@ pub fn push(chunk: &mut ChunkBuilder, record: &Record, now: i64) {
 }
 
 /// Returns once every record is durable.
-pub async fn append(log: &dyn Log, stream: &StreamInfo, partition: Option<u32>, records: &[Record]) -> Result<Mark> {
+pub async fn append(
+    resources: &Resources,
+    stream: &StreamInfo,
+    partition: Option<u32>,
+    records: &[Record],
+) -> Result<Mark> {
     let (mut batches, now) = (BTreeMap::<u32, Batch>::new(), time_of_day());
     let mut partitioner = Partitioner::new(stream.layout.partitions);
     for record in records {
@@ -60,12 +66,15 @@ pub async fn append(log: &dyn Log, stream: &StreamInfo, partition: Option<u32>, 
     }
     let appends = batches.into_iter().map(|(index, mut batch)| {
         batch.close_chunk();
-        let appending = log.append(&stream.partition(index), batch.chunks);
+        let appending = resources.log.append(&stream.partition(index), batch.chunks);
         async move { (index, batch.records, appending.await) }
     });
 
     let (mut mark, mut written, mut failure) = (Mark::default(), Vec::new(), None::<weirgate_log::Error>);
     for (index, count, landed) in join_all(appends).await {
+        if stream.layout.has_limits() {
+            resources.retention.ask_for((stream.id, index));
+        }
         match landed {
             Ok(first) => {
                 mark.add(&stream.name, stream.id, index, first + count - 1);

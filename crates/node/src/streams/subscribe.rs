@@ -10,9 +10,10 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 use weirgate_api::{Error, Reason, Span, SubscribeRequest, SubscribeResponse, text};
 use weirgate_dispatch::to_record;
-use weirgate_log::{READ_BYTES, StreamInfo, Watcher};
+use weirgate_log::{Bounds, PartitionId, READ_BYTES, StreamInfo, Watcher};
 
-use super::position;
+use super::{check_same, position};
+use crate::cursors::Placing;
 use crate::{Core, Result, from_log};
 
 /// How often it looks for new partitions.
@@ -43,6 +44,8 @@ struct Subscription {
     bells: Vec<Arc<dyn Watcher>>,
     next_partition: u32,
     next_look_at: Instant,
+    /// When the cursor's time to live is next started anew.
+    renew_at: Option<Instant>,
 }
 
 pub async fn start(
@@ -51,19 +54,13 @@ pub async fn start(
 ) -> Result<impl Stream<Item = Result<SubscribeResponse>>> {
     let stream = core.stream(&request.stream).await?;
     let spans = if request.stream_id.is_empty() {
-        let places = position::resolve(core.log(), &stream, request.partition, &request.from).await?.into_iter();
-        places
-            .map(|place| Span {
-                partition: place.partition,
-                next: place.offset,
-                end: request.drain.then_some(place.bounds.end),
-            })
-            .collect()
+        first_spans(&core, &stream, &request).await?
     } else {
         check_same(&stream, &request.stream_id)?;
         std::mem::take(&mut request.resume)
     };
     let mut subscription = Subscription {
+        renew_at: (!request.cursor.is_empty()).then(Instant::now),
         core,
         request,
         stream,
@@ -84,13 +81,47 @@ pub async fn start(
     })
 }
 
-fn check_same(stream: &StreamInfo, id: &str) -> Result<()> {
-    if stream.id.to_string() == id {
-        return Ok(());
+async fn first_spans(core: &Core, stream: &StreamInfo, request: &SubscribeRequest) -> Result<Vec<Span>> {
+    let span = |partition, next, bounds: Bounds| Span { partition, next, end: request.drain.then_some(bounds.end) };
+    if request.cursor.is_empty() {
+        let places = position::resolve(core.log(), stream, request.partition, &request.from).await?;
+        return Ok(places.into_iter().map(|place| span(place.partition, place.offset, place.bounds)).collect());
     }
-    let message =
-        format!("stream {} was deleted and made again while it was read; start again, with --from", stream.name);
-    Err(Error::new(Reason::NoSuchStream, message))
+    let placing = Placing { id: request.cursor.as_str().into(), ttl: request.cursor_ttl_ms, only_if_missing: true };
+    let mut spans = Vec::new();
+    for cursor in core.place_cursor(stream, request.partition, &request.from, placing).await? {
+        let (partition, next) = (stream.partition(cursor.partition), cursor.offset as u64);
+        let bounds = core.log().bounds(&partition).await.map_err(from_log)?;
+        if !(bounds.start..=bounds.end).contains(&next) {
+            return Err(out_of_reach(request, &partition, next, bounds));
+        }
+        spans.push(span(cursor.partition, next, bounds));
+    }
+    Ok(spans)
+}
+
+/// The log no longer has `next`. Only the bound that it is beyond is used.
+fn out_of_reach(
+    request: &SubscribeRequest,
+    partition: &PartitionId,
+    next: u64,
+    Bounds { start, end }: Bounds,
+) -> Error {
+    let cause = match start.saturating_sub(next) {
+        0 => format!("{partition} has gone back to offset {end}, from {next} or more"),
+        lost => format!(
+            "retention overtook the reader: {partition} now starts at offset {start}, so {} were lost",
+            text::count(lost, "offset")
+        ),
+    };
+    let next_step = match &*request.cursor {
+        "" => "read on with --from".into(),
+        id => format!(
+            "to go on: weirgate cursor seek {} {id} --to start --partition {}",
+            partition.stream, partition.index
+        ),
+    };
+    Error::new(Reason::OffsetOutOfRange, format!("{cause}; {next_step}"))
 }
 
 impl Subscription {
@@ -118,6 +149,13 @@ impl Subscription {
         Ok(())
     }
 
+    async fn renew_cursor(&mut self) -> Result<()> {
+        let (partitions, id) = (self.spans.keys().copied().collect(), self.request.cursor.as_str().into());
+        let ttl = self.core.renew_cursor(&self.stream, partitions, id).await?;
+        self.renew_at = ttl.and_then(|ttl| Instant::now().checked_add(Duration::from_millis(ttl / 3)));
+        Ok(())
+    }
+
     fn next_in_turn(&mut self) -> Option<u32> {
         let mut unread = self.unread.partitions.lock();
         let partition = *unread.range(self.next_partition..).chain(&*unread).next()?;
@@ -130,6 +168,10 @@ impl Subscription {
             if Instant::now() >= self.next_look_at {
                 self.look_for_partitions().await?;
             }
+            if self.renew_at.is_some_and(|time| Instant::now() >= time) {
+                self.renew_cursor().await?;
+            }
+            let wake_at = self.next_look_at.min(self.renew_at.unwrap_or(self.next_look_at));
             match self.next_in_turn() {
                 Some(partition) => {
                     if let Some(response) = self.read(partition).await? {
@@ -137,7 +179,7 @@ impl Subscription {
                     }
                 }
                 None if self.request.drain => return Ok(None),
-                None => _ = timeout_at(self.next_look_at, self.unread.news.notified()).await,
+                None => _ = timeout_at(wake_at, self.unread.news.notified()).await,
             }
         }
     }
@@ -147,20 +189,16 @@ impl Subscription {
         else {
             return Ok(None);
         };
-        let from = span.next;
-        let fetch =
-            self.core.resources.cache.read_on(&self.stream.partition(partition), from, READ_BYTES).await.map_err(
-                |error| match error {
-                    weirgate_log::Error::Trimmed { start, .. } => {
-                        let message = format!(
-                            "{error}, so {} were lost; read on with --from",
-                            text::count(start - from, "offset")
-                        );
-                        Error::new(Reason::OffsetOutOfRange, message)
-                    }
-                    error => from_log(error),
-                },
-            )?;
+        let (from, id) = (span.next, self.stream.partition(partition));
+        let fetch = self.core.resources.cache.read_on(&id, from, READ_BYTES).await.map_err(|error| match error {
+            weirgate_log::Error::Trimmed { start, .. } => {
+                out_of_reach(&self.request, &id, from, Bounds { start, end: start })
+            }
+            weirgate_log::Error::PastEnd { end, .. } => {
+                out_of_reach(&self.request, &id, from, Bounds { start: 0, end })
+            }
+            error => from_log(error),
+        })?;
         span.next = fetch.next.min(span.end.unwrap_or(u64::MAX));
         let (next, key) = (span.next, self.request.key.as_deref());
         if next == from {

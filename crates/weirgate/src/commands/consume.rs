@@ -1,15 +1,16 @@
 use std::ffi::OsString;
 use std::io::{self, IsTerminal, Write};
 use std::os::unix::ffi::OsStringExt;
+use std::time::Duration;
 
 use indicatif::ProgressBar;
 use weirgate_api::json::BytesAs;
-use weirgate_api::{CreateGroupRequest, text};
+use weirgate_api::{CreateGroupRequest, Join, text};
 use weirgate_client::internal::Reader;
-use weirgate_client::{Client, Record, Verdict};
+use weirgate_client::{Client, Record, Subscription, Verdict};
 
 use super::reading;
-use crate::cli::{Format, named, position};
+use crate::cli::{Format, duration_limit, named, position};
 use crate::connect::Connection;
 use crate::signals::Signals;
 use crate::{Exit, terminal};
@@ -19,6 +20,7 @@ Examples:
   weirgate consume orders --drain                  all that is there now
   weirgate consume orders --from end-10            the last ten of each partition, then follow
   weirgate consume orders --from @-2h --key c-7 --format json
+  weirgate consume orders --cursor audit --drain   what is new since the last time
   weirgate consume orders --group export --ack --drain >> orders.jsonl";
 
 /// Print a stream's values, or with --format json its whole records
@@ -39,6 +41,14 @@ pub struct Args {
     #[arg(long, conflicts_with = "group")]
     key: Option<OsString>,
 
+    /// Go on from this cursor, and move it past what is printed; where it is missing, it is made at --from
+    #[arg(long, value_name = "ID", conflicts_with = "group", value_parser = cursor_id)]
+    cursor: Option<String>,
+
+    /// With --cursor: delete it once it has been unused for this long
+    #[arg(long, value_name = "D|unlimited", requires = "cursor", value_parser = duration_limit)]
+    ttl: Option<u64>,
+
     /// Read as one of this group's readers; it is made if it is missing
     #[arg(long, requires = "ack")]
     group: Option<String>,
@@ -58,6 +68,10 @@ pub struct Args {
     /// How --format json writes keys and values; `auto` uses base64 only for what is not UTF-8
     #[arg(long, value_parser = named::<BytesAs>(), default_value = "auto")]
     bytes: BytesAs,
+}
+
+fn cursor_id(id: &str) -> Result<String, weirgate_api::Error> {
+    weirgate_api::limits::check_cursor_id(id).map(|()| id.into())
 }
 
 struct Printer {
@@ -108,15 +122,18 @@ pub async fn run(args: Args, connection: &Connection, format: Format) -> anyhow:
     };
     let signals = Signals::listen()?;
     let Some(group) = args.group.clone() else {
-        signals.stop.run_until_cancelled(read_alone(args, &connection.client, &mut printer)).await.transpose()?;
-        return Ok(Exit::Done);
+        return read_alone(args, &connection.client, &mut printer, &signals).await.map(|()| Exit::Done);
     };
 
     let request =
         CreateGroupRequest { stream: args.stream, group, from: args.from.unwrap_or_default(), ..Default::default() };
     let group = reading::open_group(connection, request).await?;
     let bar = printer.bar(args.drain.then(|| group.progress.unwrap_or_default().runnable));
-    let (reader, mark) = connection.join(&group, 1).await?;
+    let mark = connection.mark()?;
+    let reader = mark.as_ref().map_or_else(|| fastrand::u64(1..), |mark| mark.id);
+    let reader =
+        Reader::join(&connection.client, Join { stream: group.stream.clone(), group: group.group.clone(), reader }, 1)
+            .await?;
     let ending = tokio::select! {
         printed = print_and_ack(&reader, &mut printer, &bar) => printed.map(|()| None),
         drained = reading::watch(connection, &group, args.drain, |_| {}) => drained.map(Some).map_err(Into::into),
@@ -125,10 +142,11 @@ pub async fn run(args: Args, connection: &Connection, format: Format) -> anyhow:
     drop(bar);
     reader.leave().await?;
     mark.into_iter().for_each(|mark| mark.remove());
-    Ok(ending?.map_or(Exit::Done, |drained| reading::conclude(connection, &group, drained)))
+    let had_nothing = group.progress.unwrap_or_default().lag == 0;
+    Ok(ending?.map_or(Exit::Done, |drained| reading::conclude(connection, &group, drained, had_nothing)))
 }
 
-async fn read_alone(args: Args, client: &Client, printer: &mut Printer) -> anyhow::Result<()> {
+async fn read_alone(args: Args, client: &Client, printer: &mut Printer, signals: &Signals) -> anyhow::Result<()> {
     let mut subscribe = client.subscribe(&args.stream).from(&args.from.unwrap_or_default());
     if let Some(partition) = args.partition {
         subscribe = subscribe.partition(partition);
@@ -136,13 +154,26 @@ async fn read_alone(args: Args, client: &Client, printer: &mut Printer) -> anyho
     if let Some(key) = args.key {
         subscribe = subscribe.key(key.into_vec());
     }
-    let mut subscription = if args.drain { subscribe.drain() } else { subscribe }.start().await?;
+    if let Some(ttl) = args.ttl {
+        subscribe = subscribe.cursor_ttl(Duration::from_millis(ttl));
+    }
+    let subscribe = subscribe.cursor(&args.cursor.unwrap_or_default());
+    let starting = if args.drain { subscribe.drain() } else { subscribe }.start();
+    let Some(mut subscription) = signals.stop.run_until_cancelled(starting).await.transpose()? else { return Ok(()) };
+    let printed = signals.stop.run_until_cancelled(print_all(&mut subscription, printer, args.drain)).await;
+    let saved = subscription.save().await;
+    printed.transpose()?;
+    Ok(saved?)
+}
+
+async fn print_all(subscription: &mut Subscription, printer: &mut Printer, drains: bool) -> anyhow::Result<()> {
     let total = subscription.remaining();
-    let bar = printer.bar(args.drain.then_some(total));
+    let bar = printer.bar(drains.then_some(total));
     while printer.left > 0
         && let Some(records) = subscription.next().await?
     {
-        printer.print(records)?;
+        let printed = printer.print(records.iter().cloned())?;
+        records[..printed as usize].last().inspect(|last| subscription.finished(last));
         bar.set_position(total.saturating_sub(subscription.remaining()));
     }
     Ok(())

@@ -1,7 +1,9 @@
 //! One module a command, each with its flags and its help.
 
 pub mod consume;
+pub mod cursor;
 pub mod group;
+pub mod lag;
 pub mod produce;
 mod reading;
 pub mod serve;

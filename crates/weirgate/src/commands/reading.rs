@@ -23,6 +23,13 @@ pub async fn open_group(connection: &Connection, request: CreateGroupRequest) ->
     } else if gave_position {
         tracing::info!("group {} exists, so it goes on where it was; `weirgate group seek` moves it", group.group);
     }
+    if let lost @ 1.. = group.progress.unwrap_or_default().lost {
+        tracing::warn!(
+            "retention has overtaken group {}, which has lost {} so far",
+            group.group,
+            count(lost, "offset")
+        );
+    }
     Ok(group)
 }
 
@@ -32,12 +39,19 @@ struct Commentary {
     said: Option<(bool, Option<Condition>, bool)>,
     /// Since when all that is left has waited to be retried.
     waiting_since: Option<Instant>,
+    /// The loss that was last told, and when.
+    lost: u64,
+    loss_told_at: Option<Instant>,
 }
 
 impl Commentary {
     fn update(&mut self, group: &Group) {
         let troubled = group.partitions.iter().find(|partition| partition.condition() != Condition::Ok);
         let progress = group.progress.unwrap_or_default();
+        if progress.lost > self.lost && self.loss_told_at.is_none_or(|time| time.elapsed() > LONG_WAIT) {
+            tell_of_loss(group, progress.lost - self.lost);
+            (self.lost, self.loss_told_at) = (progress.lost, Some(Instant::now()));
+        }
         self.waiting_since =
             (progress.delayed > 0 && progress.runnable == 0).then(|| self.waiting_since.unwrap_or_else(Instant::now));
         let only_waits = self.waiting_since.is_some_and(|since| since.elapsed() > LONG_WAIT);
@@ -52,7 +66,7 @@ impl Commentary {
                 group.group
             );
         } else if let Some(partition) = troubled {
-            tracing::warn!("partition {}: {}", partition.partition, partition.reason);
+            tracing::warn!("partition {} of {}: {}", partition.partition, group.stream, partition.reason);
         } else if only_waits {
             tracing::info!(
                 "what is left waits to be retried; `weirgate group show {} {}` says until when",
@@ -63,6 +77,11 @@ impl Commentary {
     }
 }
 
+fn tell_of_loss(group: &Group, lost: u64) {
+    let (lost, stream) = (count(lost, "offset"), &group.stream);
+    tracing::warn!("retention removed {lost} of stream {stream} before group {} had finished them", group.group);
+}
+
 /// Shows `seen` the group's status from time to time. With `drains`, it returns when the drain ends.
 pub async fn watch(
     connection: &Connection,
@@ -70,7 +89,8 @@ pub async fn watch(
     drains: bool,
     mut seen: impl FnMut(&Group),
 ) -> Result<Drained, weirgate_api::Error> {
-    let (drain, mut commentary, started) = (Drain::of_all_in(group.clone()), Commentary::default(), Instant::now());
+    let (drain, started) = (Drain::of_all_in(group.clone()), Instant::now());
+    let mut commentary = Commentary { lost: group.progress.unwrap_or_default().lost, ..Commentary::default() };
     let mut seen = |group: &Group| {
         // A takeover after a crash mostly ends in a moment, and is not worth a word.
         if started.elapsed() > Duration::from_millis(500) {
@@ -93,9 +113,9 @@ pub async fn watch(
 }
 
 /// Says what a drain left, and what to do about it.
-pub fn conclude(connection: &Connection, at_start: &Group, drained: Drained) -> Exit {
+pub fn conclude(connection: &Connection, at_start: &Group, drained: Drained, had_nothing: bool) -> Exit {
     let (names, flags) = (format!("{} {}", at_start.stream, at_start.group), connection.flags());
-    if at_start.progress.unwrap_or_default().lag == 0 {
+    if had_nothing {
         tracing::info!(
             "the group had nothing left to do; to run its records again: weirgate group seek {names} --to start{flags}"
         );
@@ -109,6 +129,9 @@ pub fn conclude(connection: &Connection, at_start: &Group, drained: Drained) -> 
             "{} in {stream}; to run again: weirgate group redrive {names}{flags}",
             count(drained.dead_letters, "new dead letter")
         );
+    }
+    if drained.lost > 0 {
+        tell_of_loss(at_start, drained.lost);
     }
     if drained.dropped > 0 {
         tracing::warn!("{} dropped, as --on-failure skip says", count(drained.dropped, "record"));

@@ -1,7 +1,5 @@
 use std::time::{Duration, Instant};
 
-use anyhow::Context;
-use tokio::net::{TcpListener, lookup_host};
 use weirgate_api::{Error, Reason};
 
 use crate::cli::Target;
@@ -40,15 +38,7 @@ pub async fn run(Args { listen, shards, insecure }: Args, target: Target) -> any
     if target.server.is_some() {
         return Err(Error::invalid("`serve` takes its address from --listen, not --server").into());
     }
-    let not_an_address = |error| Error::invalid(format!("cannot listen on {listen:?}: {error}; write it as HOST:PORT"));
-    let addresses: Vec<_> = lookup_host(&listen).await.map_err(not_an_address)?.collect();
-    if !insecure && addresses.iter().any(|address| !address.ip().is_loopback()) {
-        let message = format!(
-            "{listen} can be reached from other machines, and calls are not authenticated; use 127.0.0.1, or add --insecure"
-        );
-        return Err(Error::invalid(message).into());
-    }
-
+    let addresses = crate::listen::resolve(&listen, insecure).await?;
     let signals = Signals::listen()?;
     let (data, started) = (target.data.unwrap_or_else(|| DEFAULT_FOLDER.into()), Instant::now());
     let node = loop {
@@ -59,9 +49,7 @@ pub async fn run(Args { listen, shards, insecure }: Args, target: Target) -> any
             result => break result?,
         }
     };
-    let listener = TcpListener::bind(&*addresses)
-        .await
-        .with_context(|| format!("cannot listen on {listen}; choose another address with --listen"))?;
+    let listener = crate::listen::bind(&listen, &addresses).await?;
     tracing::info!("serving {} on http://{}", data.display(), listener.local_addr()?);
     node.serve_tcp(listener);
     node.check_partitions();

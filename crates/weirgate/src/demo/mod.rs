@@ -15,13 +15,16 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 use weirgate_api::select_records::Selection;
 use weirgate_api::text::count;
-use weirgate_api::{CreateGroupRequest, GetGroupRequest, Group, GroupSettings, SelectRecords};
+use weirgate_api::{
+    CreateGroupRequest, GetGroupRequest, GetLagRequest, Group, GroupSettings, SelectRecords, TruncateRequest,
+};
 use weirgate_client::{Client, NewRecord};
 
 use self::trace::Trace;
 use crate::cli::DEMO_WORKER;
 use crate::commands::group::describe;
-use crate::commands::{call, work};
+use crate::commands::work::flags::{PipelineFlags, PoolFlags};
+use crate::commands::{call, lag, work};
 use crate::connect::Connection;
 use crate::signals::Signals;
 use crate::{Exit, terminal};
@@ -80,7 +83,7 @@ async fn play(connection: &Connection, trace: PathBuf, signals: &Signals) -> any
     );
     client.produce(STREAM, orders()).await?;
     let settings = Some(GroupSettings { attempts: Some(3), backoff_ms: Some(200), ..GroupSettings::default() });
-    let group = call!(client.groups().create_group(CreateGroupRequest {
+    call!(client.groups().create_group(CreateGroupRequest {
         stream: STREAM.into(),
         group: GROUP.into(),
         settings,
@@ -89,22 +92,23 @@ async fn play(connection: &Connection, trace: PathBuf, signals: &Signals) -> any
 
     step(2, format_args!("Starting {WORKERS} worker processes. One order of {} is bad.", customer_name(BAD_ORDER.0)));
     std::fs::write(&trace, "")?;
-    let settings = work::pool_settings(
-        &group,
-        vec![std::env::current_exe()?.into(), DEMO_WORKER.into(), trace.clone().into()],
-        WORKERS,
-    )?;
+    let command = vec![std::env::current_exe()?.into(), DEMO_WORKER.into(), trace.clone().into()];
+    let mut pipeline = PipelineFlags { stream: STREAM.into(), ..PipelineFlags::default() };
+    pipeline.source.group = Some(GROUP.into());
+    let settings = PoolFlags { command, workers: Some(WORKERS), ..PoolFlags::default() }.to_settings(&[pipeline])?;
     let mut stage = Stage::new(client, trace);
     let story = async { tokio::time::timeout(TIME_LIMIT, stage.tell()).await.context("the demo took too long")? };
-    let Some(status) =
-        work::work(connection, &group, settings, &Arc::default(), (signals, Duration::from_secs(1)), story).await?
-    else {
+    let Some(status) = work::work(connection, settings, &Arc::default(), signals, story).await? else {
         return Ok(Exit::Failed);
     };
 
     let trace = stage.trace()?;
     drop(stage);
-    step(6, "Checking what the workers themselves wrote down:");
+    step(6, format_args!("Freeing the space of all that is finished: weirgate stream truncate {STREAM}"));
+    let cuts =
+        call!(client.streams().truncate_stream(TruncateRequest { stream: STREAM.into(), ..Default::default() }))?;
+    say(format_args!("   {} removed", count(cuts.partitions.iter().map(|cut| cut.removed).sum(), "order")));
+    step(7, "Checking what the workers themselves wrote down:");
     trace.check_complete()?;
     ensure!(
         trace.done == ORDERS - 1 && status.progress.unwrap_or_default().dead == 1,
@@ -157,6 +161,7 @@ impl<'a> Stage<'a> {
         let status = self.show_until(only_held_is_left).await?.1;
         step(4, "The other customers are done. The bad order is held, and only its own customer waits:");
         describe::keys(&status.top_keys).lines().for_each(|line| say(format_args!("   {line}")));
+        self.show_lag().await?;
 
         let (client, key) = (self.client, customer_name(BAD_ORDER.0));
         step(5, format_args!("Setting it aside, so that they go on: weirgate group skip {STREAM} {GROUP} --key {key}"));
@@ -168,6 +173,17 @@ impl<'a> Stage<'a> {
             selection
         }))?;
         Ok(self.show_until(|_, group| group.progress.filter(|now| now.lag == 0)).await?.1)
+    }
+
+    async fn show_lag(&self) -> anyhow::Result<()> {
+        let client = self.client;
+        let mut responses = call!(client.streams().get_lag(GetLagRequest { stream: STREAM.into() }))?;
+        let lags = responses.message().await?.context("no lag was reported")?.lags;
+        say("\n   `weirgate lag` says so too:");
+        lag::describe(&lags)
+            .lines()
+            .for_each(|line| say(format_args!("   {}", line.split(';').next().unwrap_or(line))));
+        Ok(())
     }
 
     fn trace(&self) -> anyhow::Result<Trace> {

@@ -52,6 +52,7 @@ fn plain_routes() {
 fn every_call_is_served_as_json() {
     let site = Site::with_server();
     let group = r#""stream":"s","group":"g""#;
+    let cursor = r#""stream":"s","id":"c","partition":0"#;
     let mut calls = vec![
         ("Streams/CreateStream", r#""stream":"s""#.to_owned(), "/partitions/0/end", json!(0)),
         ("Streams/Produce", r#""stream":"s","records":[{"value":"aGk="}]"#.into(), "/records", json!(1)),
@@ -81,6 +82,15 @@ fn every_call_is_served_as_json() {
         ("Groups/SkipRecords", format!(r#"{group},"key":"aw==""#), "/records", json!(0)),
         ("Groups/Redrive", group.into(), "/records", json!(0)),
         ("Groups/SeekGroup", format!(r#"{group},"to":"end""#), "/partitions/0/skipped", json!(1)),
+        ("Streams/GetLag", String::new(), "/lags/0/consumer/name", json!("g")),
+        ("Cursors/SetCursor", format!(r#"{cursor},"offset":1"#), "/offset", json!(1)),
+        ("Cursors/GetCursor", cursor.into(), "/offset", json!(1)),
+        ("Cursors/SeekCursor", format!(r#"{cursor},"to":"start""#), "/cursors/0/offset", json!(0)),
+        ("Cursors/ListCursors", r#""stream":"s""#.into(), "/cursors/0/id", json!("c")),
+        ("Cursors/QueryEarliestCursor", r#""stream":"s","partition":1"#.into(), "/offset", json!(-1)),
+        ("Cursors/DeleteCursor", cursor.into(), "/deleted", json!(1)),
+        ("Cursors/TruncateFromEarliestCursor", r#""stream":"s""#.into(), "/partitions/0/removed", json!(0)),
+        ("Streams/TruncateStream", r#""stream":"s""#.into(), "/partitions/0/removed", json!(1)),
         ("Groups/DeleteGroup", group.into(), "", json!({})),
         ("Streams/DeleteStream", r#""stream":"s""#.into(), "", json!({})),
     ];

@@ -31,9 +31,12 @@ fn streams_are_made_changed_and_deleted_with_their_groups() {
     let stream = site.json("stream set s --file-size 2MiB");
     assert_eq!(
         fields(&stream, "stream file_size partitions"),
-        json!(["s", 2 << 20, [{"partition": 0, "start": 0, "end": 0}, {"partition": 1, "start": 0, "end": 1}]])
+        json!(["s", 2 << 20, [{"partition": 0, "start": 0, "end": 0, "bytes": 0}, {"partition": 1, "start": 0, "end": 1, "bytes": 85}]])
     );
-    assert_eq!(site.run("stream list").ok().stdout, "STREAM  PARTITIONS  RECORDS\ns                2        1\n");
+    assert_eq!(
+        site.run("stream list").ok().stdout,
+        "STREAM  PARTITIONS  RECORDS  SIZE\ns                2        1   85B\n"
+    );
 
     site.run("group create s g").ok();
     site.run("stream delete s").exits(2, "add --yes");

@@ -6,17 +6,17 @@ use std::process::{Command, Stdio};
 
 use crate::harness::*;
 
-fn root() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap()
-}
-
 #[test]
 fn the_manual_s_commands_work() {
     if !machine_can("python3 -V && jq -V && curl -V && bash -c :") {
         return;
     }
-    let pages =
-        fs::read_dir(root().join("docs")).unwrap().map(|entry| entry.unwrap().path()).chain([root().join("README.md")]);
+    let mut missing = ["grpcurl ", "node ", "php "].to_vec();
+    missing.retain(|tool| !machine_can(&format!("command -v {tool}")));
+    let pages = fs::read_dir(project_root().join("docs"))
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .chain([project_root().join("README.md")]);
     let mut commands = 0;
     for page in pages {
         let (site, text) = (Site::with_server(), fs::read_to_string(&page).unwrap());
@@ -27,6 +27,7 @@ fn the_manual_s_commands_work() {
             !["cargo ", "bench/run", "weirgate serve", "WEIRGATE_"].iter().any(|start| line.starts_with(start))
         };
         let script = blocks
+            .filter(|block| !missing.iter().any(|tool| block.contains(tool)))
             .flat_map(str::lines)
             .filter(is_run)
             .collect::<Vec<_>>()
@@ -35,7 +36,7 @@ fn the_manual_s_commands_work() {
         commands += script.matches("weirgate ").count();
 
         fs::create_dir(site.path("page")).unwrap();
-        std::os::unix::fs::symlink(root().join("examples"), site.path("page/examples")).unwrap();
+        std::os::unix::fs::symlink(project_root().join("examples"), site.path("page/examples")).unwrap();
         let path = format!("{}:{}", Path::new(BINARY).parent().unwrap().display(), std::env::var("PATH").unwrap());
         let mut shell = Command::new("bash");
         shell.args(["-exo", "pipefail", "-c", &script]).current_dir(site.path("page")).stdin(Stdio::null());
@@ -47,7 +48,7 @@ fn the_manual_s_commands_work() {
 
 #[test]
 fn every_reason_is_documented() {
-    let page = fs::read_to_string(root().join("docs/api.md")).unwrap();
+    let page = fs::read_to_string(project_root().join("docs/api.md")).unwrap();
     for reason in weirgate_api::Reason::ALL {
         assert!(page.contains(&format!("| `{}` | {} |", reason.name(), reason.http_status())), "{reason:?}");
     }
@@ -55,7 +56,7 @@ fn every_reason_is_documented() {
 
 #[test]
 fn help_has_examples() {
-    for command in ["", "serve", "stream", "produce", "consume", "work", "group"] {
+    for command in ["", "serve", "stream", "produce", "consume", "work", "group", "cursor", "lag"] {
         assert!(
             Site::without_server().run(&format!("{command} --help")).ok().stdout.contains("Examples:\n  weirgate "),
             "{command}"

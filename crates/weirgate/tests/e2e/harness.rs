@@ -13,6 +13,10 @@ pub const BINARY: &str = env!("CARGO_BIN_EXE_weirgate");
 /// Only a test that has failed waits this long.
 const PATIENCE: Duration = Duration::from_secs(120);
 
+pub fn project_root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap()
+}
+
 pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
     let started = Instant::now();
     loop {
@@ -118,6 +122,14 @@ impl Process {
         status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap().parse::<u64>().unwrap() / 1024
     }
 
+    /// Waits until it says where it listens.
+    pub fn address(&mut self) -> String {
+        wait_for("a process to listen", || {
+            assert!(!self.has_ended(), "the process ended");
+            Some(self.stderr().split_once("http://")?.1.split_once('\n')?.0.to_owned())
+        })
+    }
+
     pub fn has_ended(&mut self) -> bool {
         self.child.try_wait().unwrap().is_some()
     }
@@ -177,10 +189,7 @@ impl Site {
         let words = [wrapper, &[BINARY, "serve", "--data", "data", "--listen", &address]].concat();
         let mut server =
             Process::start(Command::new(words[0]).args(&words[1..]).current_dir(&self.folder).stdin(Stdio::null()));
-        self.address = Some(wait_for("the server to start", || {
-            assert!(!server.has_ended(), "the server ended");
-            Some(server.stderr().split_once("http://")?.1.split_once('\n')?.0.to_owned())
-        }));
+        self.address = Some(server.address());
         self.server = Some(server);
     }
 
@@ -217,6 +226,34 @@ impl Site {
         let mut files: Vec<_> = list(&folder).filter(|path| path.extension().unwrap() == "log").collect();
         files.sort();
         files
+    }
+
+    /// The disk space that a stream's files take.
+    pub fn bytes_on_disk(&self, stream: &str) -> u64 {
+        let du = Command::new("sh")
+            .args(["-c", &format!("du -sk data/streams/{stream}-*")])
+            .current_dir(&self.folder)
+            .output();
+        1024 * String::from_utf8(du.unwrap().stdout).unwrap().split('\t').next().unwrap().parse::<u64>().unwrap()
+    }
+
+    /// The numbers in a file, one a line.
+    pub fn numbers(&self, file: &str) -> Vec<u32> {
+        self.read(file).lines().map(|line| line.parse().unwrap()).collect()
+    }
+
+    /// Writes records with no key, whose values are their numbers.
+    pub fn fill(&self, stream: &str, records: u32) {
+        self.feed(
+            &format!("produce {stream} --input lines"),
+            (0..records).map(|number| format!("{number}\n")).collect::<String>(),
+        )
+        .ok();
+    }
+
+    /// Partition 0 of stream `s`.
+    pub fn partition(&self) -> Value {
+        self.json("stream show s")["partitions"][0].take()
     }
 
     /// `line` is split at spaces.
@@ -282,16 +319,20 @@ impl Site {
         block_on(async { self.client().produce("s", records).await.unwrap() });
     }
 
-    /// Gives the status and the body.
     pub fn http(&self, method_and_path: &str, body: impl AsRef<[u8]>) -> (u16, String) {
-        let (mut stream, body) = (std::net::TcpStream::connect(self.address.as_ref().unwrap()).unwrap(), body.as_ref());
-        write!(stream, "{method_and_path} HTTP/1.0\r\nContent-Length: {}\r\n\r\n", body.len()).unwrap();
-        // A refusal can come before the body has all been sent.
-        let mut response = Vec::new();
-        let _ = (stream.write_all(body), stream.read_to_end(&mut response));
-        let response = String::from_utf8(response).unwrap();
-        (response[9..12].parse().unwrap(), response.split_once("\r\n\r\n").unwrap().1.into())
+        http(self.address.as_ref().unwrap(), method_and_path, body)
     }
+}
+
+/// Gives the status and the body.
+pub fn http(address: &str, method_and_path: &str, body: impl AsRef<[u8]>) -> (u16, String) {
+    let (mut stream, body) = (std::net::TcpStream::connect(address).unwrap(), body.as_ref());
+    write!(stream, "{method_and_path} HTTP/1.0\r\nContent-Length: {}\r\n\r\n", body.len()).unwrap();
+    // A refusal can come before the body has all been sent.
+    let mut response = Vec::new();
+    let _ = (stream.write_all(body), stream.read_to_end(&mut response));
+    let response = String::from_utf8(response).unwrap();
+    (response[9..12].parse().unwrap(), response.split_once("\r\n\r\n").unwrap().1.into())
 }
 
 /// A long-lived worker in shell. `body` sees `$line`, `$id`, `$offset` and `$attempt`, and may set `$verdict`.

@@ -3,9 +3,14 @@
 mod api;
 mod commands;
 mod crashes;
+mod cursors;
 mod docs;
 mod groups;
 mod harness;
+mod lag;
+mod pool;
+mod retention;
 mod scenarios;
 mod storage;
+mod supervision;
 mod workers;

@@ -5,10 +5,6 @@ use serde_json::json;
 
 use crate::harness::*;
 
-fn processes_in(site: &Site, file: &str) -> Vec<u32> {
-    site.read(file).lines().map(|line| line.parse().unwrap()).collect()
-}
-
 #[test]
 fn chatty_worker() {
     let site = Site::with_server();
@@ -41,8 +37,8 @@ fn hung_worker() {
     site.work("s --group g --workers 2 --timeout 2s --backoff 10ms --drain", &worker(body))
         .wait()
         .exits(0, "no answer within the timeout of 2s");
-    assert!(!is_alive(processes_in(&site, "hung")[0]));
-    assert_eq!(processes_in(&site, "runs"), (1..50).chain([0]).collect::<Vec<_>>());
+    assert!(!is_alive(site.numbers("hung")[0]));
+    assert_eq!(site.numbers("runs"), (1..50).chain([0]).collect::<Vec<_>>());
 }
 
 #[test]
@@ -59,7 +55,7 @@ fn no_worker_or_child_outlives_work() {
         let work = site.work(&format!("s --workers 2 {flags}"), &script);
         wait_until("the workers to start", || site.read("processes").matches('\n').count() == 8);
         work.signal(how);
-        wait_until("all to be dead", || !processes_in(&site, "processes").into_iter().any(is_alive));
+        wait_until("all to be dead", || !site.numbers("processes").into_iter().any(is_alive));
     }
 }
 

@@ -104,10 +104,13 @@ impl Log for JournalLog {
     async fn streams(&self) -> Result<Vec<StreamInfo>> {
         unreachable!()
     }
-    async fn alter_stream(&self, _: &str, _: Option<u32>, _: Option<u64>) -> Result<StreamInfo> {
+    async fn alter_stream(&self, _: &str, _: StreamLayout) -> Result<StreamInfo> {
         unreachable!()
     }
     async fn delete_stream(&self, _: &str) -> Result<()> {
+        unreachable!()
+    }
+    async fn usage(&self, _: &PartitionId) -> Result<weirgate_log::Usage> {
         unreachable!()
     }
     async fn offset_at(&self, _: &PartitionId, _: i64) -> Result<u64> {

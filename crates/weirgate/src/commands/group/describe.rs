@@ -62,6 +62,11 @@ pub fn status(group: &Group) -> String {
             .then(|| ("lost", format!("{} were removed before they were finished", count(progress.lost, "offset")))),
     );
     facts.extend(
+        (progress.at_risk > 0).then(|| {
+            ("at risk", format!("retention will soon remove {}", count(progress.at_risk, "unfinished record")))
+        }),
+    );
+    facts.extend(
         (progress.dropped > 0)
             .then(|| ("dropped", format!("{}, by --on-failure skip", count(progress.dropped, "record")))),
     );

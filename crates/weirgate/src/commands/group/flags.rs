@@ -4,7 +4,7 @@ use weirgate_api::{GroupSettings, OnFailure, OnLoss, Order, text};
 
 use crate::cli::named;
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 #[command(next_help_heading = "Group settings")]
 pub struct GroupFlags {
     /// Which records run one at a time, in order: those of a key, of a partition, or none [default: key]

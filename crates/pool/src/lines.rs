@@ -29,8 +29,8 @@ impl<R: AsyncRead + Unpin> Lines<R> {
         Self { input: BufReader::new(input), line: Vec::new(), was_given: false, max_bytes }
     }
 
-    /// A line that is too long comes in pieces. Safe to cancel.
-    pub async fn next(&mut self) -> Option<&[u8]> {
+    /// Moves on to the next line; false at the end. One that is too long comes in pieces. Safe to cancel.
+    pub async fn advance(&mut self) -> bool {
         if std::mem::take(&mut self.was_given) {
             self.line.clear();
             self.line.shrink_to(LOG_LINE_BYTES);
@@ -38,7 +38,16 @@ impl<R: AsyncRead + Unpin> Lines<R> {
         let room = (self.max_bytes - self.line.len()) as u64;
         let _ = (&mut self.input).take(room).read_until(b'\n', &mut self.line).await;
         self.was_given = true;
-        (!self.line.is_empty()).then(|| self.line.trim_ascii_end())
+        !self.line.is_empty()
+    }
+
+    pub fn line(&self) -> &[u8] {
+        self.line.trim_ascii_end()
+    }
+
+    /// Whether [`Self::advance`] would not wait.
+    pub fn has_whole_line(&self) -> bool {
+        self.input.buffer().contains(&b'\n')
     }
 }
 
@@ -63,7 +72,8 @@ impl ErrorLog {
         let last_lines = Arc::new(Mutex::new(VecDeque::new()));
         let (mut lines, remembered) = (Lines::new(errors, LOG_LINE_BYTES), last_lines.clone());
         let task = tokio::spawn(async move {
-            while let Some(line) = lines.next().await {
+            while lines.advance().await {
+                let line = lines.line();
                 log(worker, line);
                 let mut remembered = remembered.lock();
                 remembered.extend(Some(quote(line)).filter(|line| !line.is_empty()));

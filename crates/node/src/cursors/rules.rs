@@ -1,0 +1,98 @@
+//! The ways in which a cursor changes. Each runs in the cursor's shard.
+
+use weirgate_api::{self as api, Error, Reason, text};
+use weirgate_dispatch::Millis;
+use weirgate_log::{Bounds, PartitionId};
+
+use crate::Result;
+use crate::shard::{Cursor, Meter, Owner, Place};
+use crate::streams::position;
+
+const MAX_IN_A_SHARD: usize = 2_000_000;
+
+pub fn describe(now: Millis, partition: u32, id: &str, cursor: Option<&Cursor>) -> api::Cursor {
+    let mortal = cursor.filter(|cursor| cursor.ttl > 0);
+    api::Cursor {
+        id: id.into(),
+        partition,
+        offset: cursor.map_or(-1, |cursor| cursor.offset as i64),
+        ttl_ms: mortal.map(|cursor| cursor.ttl),
+        expires_in_ms: mortal.map(|cursor| cursor.expires.saturating_sub(now)),
+    }
+}
+
+fn invalid_offset(error: Error) -> Error {
+    Error::new(Reason::InvalidCursorOffset, error.to_string())
+}
+
+/// An offset that is outside its partition has its own reason where it is for a cursor.
+pub fn for_cursor(error: Error) -> Error {
+    if error.reason() == Reason::OffsetOutOfRange { invalid_offset(error) } else { error }
+}
+
+/// One cursor, which may not exist, and the time to live that a call gives it.
+pub struct Change<'a> {
+    pub owner: &'a mut Owner,
+    pub now: Millis,
+    pub partition: &'a PartitionId,
+    pub id: &'a str,
+    pub ttl: Option<Millis>,
+}
+
+impl Change<'_> {
+    fn place(&self) -> Place {
+        (self.partition.stream_id, self.partition.index)
+    }
+
+    fn found(&self) -> Option<Cursor> {
+        self.owner.partitions.cursor(self.place(), self.id).cloned()
+    }
+
+    pub fn set(self, offset: i64, bounds: Bounds) -> Result<api::Cursor> {
+        let start = bounds.start.max(self.owner.partitions.start(self.place()));
+        let mut cursor = match (self.found(), u64::try_from(offset)) {
+            (Some(kept), _) if offset <= kept.offset as i64 => kept,
+            (kept, Ok(offset)) if (start..=bounds.end).contains(&offset) => {
+                Cursor { offset, ..kept.unwrap_or_default() }
+            }
+            _ => {
+                let bounds = Bounds { start, end: bounds.end.max(start) };
+                return Err(invalid_offset(position::outside(self.partition, offset, bounds)));
+            }
+        };
+        Meter::note(&mut cursor.meter, self.now, (cursor.offset, bounds.end));
+        self.keep(cursor)
+    }
+
+    /// Puts it at `place`; with `only_if_missing`, one that exists stays where it is. `covers` is as in [`Cursor`].
+    pub fn put(self, place: &position::Place, only_if_missing: bool, covers: u32) -> Result<api::Cursor> {
+        let mut cursor = match self.found() {
+            Some(kept) if only_if_missing => kept,
+            kept => {
+                let offset = self.owner.admit(self.partition, place).map_err(for_cursor)?;
+                Cursor { offset, meter: None, ..kept.unwrap_or_default() }
+            }
+        };
+        cursor.covers = cursor.covers.max(if self.partition.index == 0 { covers } else { 0 });
+        self.keep(cursor)
+    }
+
+    pub fn renew(self) -> Result<Option<api::Cursor>> {
+        self.found().map(|cursor| self.keep(cursor)).transpose()
+    }
+
+    fn keep(self, mut cursor: Cursor) -> Result<api::Cursor> {
+        let (place, partitions) = (self.place(), &mut self.owner.partitions);
+        if partitions.cursor_count() >= MAX_IN_A_SHARD && partitions.cursor(place, self.id).is_none() {
+            let limit = text::count(MAX_IN_A_SHARD as u64, "cursor");
+            let message =
+                format!("the shard of {} already has {limit}; delete some, or give them a --ttl", self.partition);
+            return Err(Error::new(Reason::LimitReached, message));
+        }
+        cursor.ttl = self.ttl.unwrap_or(cursor.ttl);
+        cursor.expires = if cursor.ttl > 0 { self.now.saturating_add(cursor.ttl) } else { 0 };
+        let described = describe(self.now, place.1, self.id, Some(&cursor));
+        partitions.put(place, self.id, Some(cursor));
+        Ok(described)
+    }
+}

@@ -1,0 +1,168 @@
+//! One report for every kind of consumer: how far behind it is in each partition, and why.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use futures::Stream;
+use weirgate_api::text::{self, count};
+use weirgate_api::{Condition, Consumer, ConsumerKind, GetLagResponse, Group, GroupPartition, Lag, LagStatus};
+use weirgate_dispatch::Millis;
+use weirgate_log::{StreamInfo, Usage};
+
+use crate::cursors::PAGE;
+use crate::shard::Cursor;
+use crate::{Core, Result};
+
+/// A cursor that is behind, and has not been set for this long, is taken to have no reader.
+const CURSOR_QUIET: Millis = 10_000;
+/// Each age costs a read.
+const PLACES_DATED: usize = 4096;
+const LINES_IN_A_RESPONSE: usize = 1000;
+
+pub async fn report(core: Arc<Core>, stream: &str) -> Result<impl Stream<Item = Result<GetLagResponse>> + use<>> {
+    let streams = core.streams_named(stream).await?;
+    Ok(async_stream::try_stream! {
+        let mut ages = Ages { core: &core, known: HashMap::default() };
+        for stream in &streams {
+            let mut lags = Vec::new();
+            for await group in core.groups_of(stream) {
+                let group = group?;
+                for partition in &group.partitions {
+                    lags.push(of_group(&group, partition));
+                    if lags.len() == LINES_IN_A_RESPONSE {
+                        yield ages.add_to(stream, std::mem::take(&mut lags)).await;
+                    }
+                }
+            }
+            if !lags.is_empty() {
+                yield ages.add_to(stream, lags).await;
+            }
+            let (mut last, mut usage) = (None, None);
+            loop {
+                let (all, show) = (0..stream.layout.partitions, |now, _, _: &str, cursor: &Cursor| (now, cursor.clone()));
+                let page = core.cursor_page(stream.id, all, last, PAGE, show).await?;
+                for some in page.chunks(LINES_IN_A_RESPONSE) {
+                    let mut lags = Vec::new();
+                    for ((index, id), (now, cursor)) in some {
+                        // Asked after the cursor was read, so the cursor cannot be past the end by a race.
+                        let found = match usage.take().filter(|(known, _)| known == index) {
+                            Some((_, found)) => found,
+                            None => core.log().usage(&stream.partition(*index)).await,
+                        };
+                        lags.push(of_cursor(*now, stream, *index, id, cursor, &usage.insert((*index, found)).1));
+                    }
+                    yield ages.add_to(stream, lags).await;
+                }
+                (last, usage) = (page.get(PAGE - 1).map(|(key, _)| key.clone()), None);
+                if last.is_none() {
+                    break;
+                }
+            }
+        }
+    })
+}
+
+struct Ages<'a> {
+    core: &'a Core,
+    known: HashMap<(crate::shard::Place, u64), Option<u64>>,
+}
+
+impl Ages<'_> {
+    async fn add_to(&mut self, stream: &StreamInfo, mut lags: Vec<Lag>) -> GetLagResponse {
+        for lag in lags.iter_mut().filter(|lag| lag.lag > 0) {
+            let place = ((stream.id, lag.partition), lag.consumer.as_ref().map_or(0, |consumer| consumer.position));
+            if self.known.len() < PLACES_DATED && !self.known.contains_key(&place) {
+                self.known.insert(place, self.core.age_at(&stream.partition(lag.partition), place.1).await);
+            }
+            lag.oldest_age_ms = self.known.get(&place).copied().flatten();
+        }
+        GetLagResponse { lags }
+    }
+}
+
+fn of_group(group: &Group, partition: &GroupPartition) -> Lag {
+    let (progress, names) = (partition.progress.unwrap_or_default(), format!("{} {}", group.stream, group.group));
+    let (explained, show) = (partition.reason.clone(), format!("see `weirgate group show {names}`"));
+    let (status, reason) = match partition.condition() {
+        Condition::Stopped => (LagStatus::Stopped, explained),
+        _ if group.paused => (LagStatus::Paused, format!("`weirgate group resume {names}` lets it go on")),
+        _ if progress.lag == 0 => (LagStatus::Ok, String::new()),
+        // A reader would not help, so the cause that would be left comes first.
+        _ if progress.held > 0 && progress.runnable + progress.delayed == 0 => {
+            (LagStatus::Held, format!("{} held; {show}", count(progress.held, "key")))
+        }
+        _ if group.readers == 0 => (LagStatus::NoReaders, "no `weirgate work` or other reader is connected".into()),
+        Condition::Outage => (LagStatus::Outage, format!("{explained}; the last error was: {}", group.last_error)),
+        Condition::ReadError => (LagStatus::Retrying, explained),
+        _ if progress.held > 0 => (LagStatus::Held, format!("{} held; {show}", count(progress.held, "key"))),
+        _ if progress.delayed > 0 => {
+            (LagStatus::Retrying, format!("{} waiting to retry; {show}", count(progress.delayed, "key")))
+        }
+        _ => (LagStatus::Ok, explained),
+    };
+    let consumer = Consumer { kind: ConsumerKind::Group.into(), name: group.group.clone(), position: partition.floor };
+    let lag = Lag {
+        stream: group.stream.clone(),
+        partition: partition.partition,
+        consumer: Some(consumer),
+        end: partition.end,
+        lag: progress.lag,
+        pace: partition.pace,
+        lost: progress.lost,
+        at_risk: progress.at_risk,
+        ..Lag::default()
+    };
+    conclude(lag, status, reason)
+}
+
+fn of_cursor(
+    now: Millis,
+    stream: &StreamInfo,
+    index: u32,
+    id: &str,
+    cursor: &Cursor,
+    usage: &weirgate_log::Result<Usage>,
+) -> Lag {
+    let (Usage { bounds, expiring_before, .. }, position) = (usage.clone().unwrap_or_default(), cursor.offset);
+    let lag = Lag {
+        stream: stream.name.to_string(),
+        partition: index,
+        consumer: Some(Consumer { kind: ConsumerKind::Cursor.into(), name: id.into(), position }),
+        end: bounds.end,
+        lag: bounds.end.saturating_sub(position),
+        pace: cursor.meter.as_ref().and_then(|meter| meter.pace(now, (position, bounds.end))),
+        lost: bounds.start.saturating_sub(position),
+        at_risk: expiring_before.saturating_sub(position.max(bounds.start)),
+        ..Lag::default()
+    };
+    let seek = "go on with `weirgate cursor seek`";
+    let (status, reason) = match (usage, cursor.meter.as_ref().map(|meter| now.saturating_sub(meter.noted_at))) {
+        (Err(error), _) => (LagStatus::Unknown, error.to_string()),
+        _ if position > bounds.end => (LagStatus::Stopped, format!("the log has gone back behind it; {seek}")),
+        _ if lag.lost > 0 => {
+            (LagStatus::Stopped, format!("retention overtook it, and {} were lost; {seek}", count(lag.lost, "offset")))
+        }
+        _ if lag.lag == 0 => (LagStatus::Ok, String::new()),
+        (_, Some(..CURSOR_QUIET)) => (LagStatus::Ok, String::new()),
+        (_, Some(quiet)) => {
+            (LagStatus::NoReaders, format!("it was last set {} ago", text::duration(quiet / 1000 * 1000)))
+        }
+        (_, None) => (LagStatus::NoReaders, "it has not been set since it was placed, or the server started".into()),
+    };
+    conclude(lag, status, reason)
+}
+
+fn conclude(mut lag: Lag, status: LagStatus, reason: String) -> Lag {
+    let lost = (lag.lost > 0 && status != LagStatus::Stopped)
+        .then(|| format!("retention overtook it, and it lost {}", count(lag.lost, "offset")));
+    let at_risk =
+        (lag.at_risk > 0).then(|| format!("retention will soon remove {}", count(lag.at_risk, "unfinished record")));
+    lag.reason = [Some(reason).filter(|reason| !reason.is_empty()), lost, at_risk]
+        .into_iter()
+        .flatten()
+        .collect::<Vec<_>>()
+        .join("; ");
+    lag.pace = lag.pace.filter(|_| !matches!(status, LagStatus::NoReaders | LagStatus::Paused | LagStatus::Stopped));
+    lag.set_status(status);
+    lag
+}

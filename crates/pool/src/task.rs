@@ -1,0 +1,98 @@
+//! Records that go to a worker together: one, or a batch. A batch that fails is halved until the cause is alone.
+
+use std::time::Instant;
+
+use weirgate_api::{FailureKind, text};
+use weirgate_client::internal::{Job, Reader};
+use weirgate_client::{Record, Verdict};
+
+use crate::PipelineStatus;
+
+/// A batch takes no further record once it has this many bytes.
+const BATCH_BYTES: usize = 8 << 20;
+
+/// Dropping it gives back what has no verdict, untried.
+pub struct Task {
+    jobs: Vec<Job>,
+    /// What is left, each record with its job. They run one after another, from the last.
+    parts: Vec<Vec<(usize, Record)>>,
+    /// Whether it must have its worker to itself, so that a death would be known to be its own.
+    pub is_suspect: bool,
+}
+
+impl Task {
+    pub fn take(reader: &Reader, most: usize) -> Option<Self> {
+        let (mut jobs, mut part, mut bytes) = (Vec::new(), Vec::new(), 0);
+        while part.len() < most
+            && bytes < BATCH_BYTES
+            && let Some(job) = reader.try_job()
+        {
+            for record in job.records().take(most - part.len()) {
+                if bytes < BATCH_BYTES {
+                    bytes += record.value().map_or(0, <[u8]>::len);
+                    part.push((jobs.len(), record));
+                }
+            }
+            jobs.push(job);
+        }
+        part.sort_by_key(|(_, record)| (record.partition(), record.offset()));
+        Some(Self { is_suspect: jobs.first()?.must_run_alone(), jobs, parts: vec![part] })
+    }
+
+    /// Those to run now.
+    pub fn records(&self) -> impl ExactSizeIterator<Item = &Record> + DoubleEndedIterator {
+        self.parts.last().map_or(&[][..], Vec::as_slice).iter().map(|(_, record)| record)
+    }
+
+    pub fn lease_ends_at(&self) -> Option<Instant> {
+        self.jobs.iter().map(Job::lease_ends_at).min()
+    }
+
+    /// Takes the verdict on [`Self::records`]. Gives the task back if it has more to run.
+    pub fn settle(mut self, verdict: Verdict, status: &mut PipelineStatus) -> Option<Self> {
+        let mut part = self.parts.pop()?;
+        match &part[..] {
+            _ if verdict.as_failure().is_none() => {
+                status.acked += part.len() as u64;
+                part.iter().for_each(|(job, _)| self.jobs[*job].settle(Verdict::ack()));
+            }
+            [(failed, record)] => {
+                status.failed += 1;
+                log_failure(record, &verdict);
+                self.jobs[*failed].settle(verdict);
+                // The rest of its run has gone back with it.
+                self.parts.iter_mut().for_each(|part| part.retain(|(job, _)| job != failed));
+                self.parts.retain(|part| !part.is_empty());
+            }
+            _ => self.parts.extend([part.split_off(part.len() / 2), part]),
+        }
+        if self.parts.is_empty() {
+            self.jobs.into_iter().for_each(Job::put_back);
+            return None;
+        }
+        self.jobs.iter_mut().for_each(Job::report);
+        Some(self)
+    }
+
+    /// For one that got no verdict. Gives it back if it knows more than its records would by themselves.
+    pub fn put_back(self) -> Option<Self> {
+        if self.is_suspect || self.parts.len() > 1 {
+            return Some(self);
+        }
+        self.jobs.into_iter().for_each(Job::put_back);
+        None
+    }
+}
+
+fn log_failure(record: &Record, verdict: &Verdict) {
+    let Some(failure) = verdict.as_failure() else { return };
+    let key = record.key().map(|key| format!(", key {}", text::printable(&key[..key.len().min(100)])));
+    let what = match failure.kind() {
+        FailureKind::Reject => "was rejected".into(),
+        FailureKind::Hold => "is held".into(),
+        FailureKind::Retry | FailureKind::Crash => format!("failed attempt {}", record.attempt()),
+    };
+    let (stream, partition, offset) = (record.stream(), record.partition(), record.offset());
+    let error = text::printable(failure.error.as_bytes());
+    tracing::warn!("{stream}, partition {partition}, offset {offset}{} {what}: {error}", key.unwrap_or_default());
+}

@@ -1,0 +1,253 @@
+//! The settings of `work`. A config file's keys are these flags, so each is defined once.
+
+use std::ffi::OsString;
+use std::sync::Arc;
+use std::time::Duration;
+
+use clap::builder::RangedU64ValueParser;
+use weirgate_api::json::BytesAs;
+use weirgate_api::{CreateGroupRequest, Error, limits, text};
+use weirgate_pool::{Handler, MAX_BATCH, MAX_WINDOW, MAX_WORKERS, Pipeline, Settings, Url};
+
+use crate::cli::{GUARD, named, position, positive_duration};
+use crate::commands::group::GroupFlags;
+
+fn up_to(most: usize) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=most as u64)
+}
+
+fn share(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|share| (0.0..=0.9).contains(share)).ok_or("give a fraction from 0 to 0.9, such as 0.05")
+}
+
+fn memory(text: &str) -> Result<u64, Error> {
+    let size = Some(text::parse_size(text)?).filter(|size| *size >= 1 << 20);
+    size.ok_or_else(|| Error::invalid("it must be at least 1MiB; give it with its unit, as in 256MiB"))
+}
+
+#[derive(clap::Args, Default)]
+#[command(next_help_heading = "Pool settings")]
+pub struct PoolFlags {
+    /// How many run at once [default: the number of cores]
+    #[arg(long, value_name = "N", value_parser = up_to(MAX_WORKERS))]
+    pub workers: Option<usize>,
+
+    /// Run the command once for each record
+    #[arg(long)]
+    pub each: bool,
+
+    /// POST each record here, in place of a command: 2xx acks, 422 rejects, and all else retries
+    #[arg(long)]
+    pub url: Option<Url>,
+
+    /// How many lines a worker may have unanswered; it may answer in any order [default: 1]
+    #[arg(long, value_name = "N", value_parser = up_to(MAX_WINDOW))]
+    pub window: Option<usize>,
+
+    /// How keys and values are written; `auto` uses base64 only for what is not UTF-8 [default: auto]
+    #[arg(long, value_parser = named::<BytesAs>())]
+    pub bytes: Option<BytesAs>,
+
+    /// Replace a worker after this many records
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    pub max_records: Option<u64>,
+
+    /// Replace a worker that, with its children, has more than this in memory after a reply
+    #[arg(long, value_name = "SIZE", value_parser = memory)]
+    pub max_memory: Option<u64>,
+
+    /// How long running records get to finish after SIGTERM or Ctrl-C [default: 25s]
+    #[arg(long, value_name = "D", value_parser = text::parse_duration)]
+    pub grace: Option<Duration>,
+
+    /// With --config: the part of the workers' time that waiting lower priorities get [default: 0.05]
+    #[arg(long, value_name = "FRACTION", value_parser = share)]
+    pub min_share: Option<f64>,
+
+    /// Serve /healthz, /readyz, /status and /metrics here
+    #[arg(long, value_name = "HOST:PORT")]
+    pub listen: Option<String>,
+
+    /// Let --listen be an address beyond this machine. It shows names and counts, and changes nothing
+    #[arg(long)]
+    pub insecure: bool,
+
+    #[command(flatten)]
+    pub tasks: TaskFlags,
+
+    /// The worker, with its arguments
+    #[arg(last = true, help_heading = "Arguments")]
+    pub command: Vec<OsString>,
+}
+
+/// These may be set for the pool, and again for a pipeline.
+#[derive(clap::Args, Clone, Copy, Default)]
+pub struct TaskFlags {
+    /// A worker that takes longer over a record or batch is killed, and the attempt fails [default: 5m]
+    #[arg(long, value_name = "D", value_parser = positive_duration)]
+    timeout: Option<Duration>,
+
+    /// Send up to this many records in a line, as {"id":17,"records":[...]}, for one reply
+    #[arg(long, value_name = "N", value_parser = up_to(MAX_BATCH))]
+    batch: Option<usize>,
+
+    /// How long to wait for a batch to fill [default: 0s]
+    #[arg(long, value_name = "D", value_parser = text::parse_duration)]
+    batch_wait: Option<Duration>,
+}
+
+#[derive(clap::Args, Default)]
+pub struct SourceFlags {
+    /// It is made if it is missing. Every `work` of one group shares its records [default: default]
+    #[arg(long)]
+    pub group: Option<String>,
+
+    /// Where a new group starts: start, end, end-N, an offset, @2026-01-31T09:00:00Z or @-2h [default: start]
+    #[arg(long, value_name = "POS", value_parser = position)]
+    from: Option<String>,
+
+    /// Write the workers' output to this stream, durably before each ack; it is made if it is missing
+    #[arg(long, value_name = "STREAM")]
+    output: Option<String>,
+
+    #[command(flatten)]
+    settings: GroupFlags,
+}
+
+/// Only a config file has the last four.
+#[derive(clap::Args, Default)]
+pub struct PipelineFlags {
+    #[arg(long)]
+    pub stream: String,
+    #[command(flatten)]
+    pub source: SourceFlags,
+    #[command(flatten)]
+    pub tasks: TaskFlags,
+    #[arg(long)]
+    pub priority: Option<i32>,
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
+    pub weight: Option<u32>,
+    #[arg(long, value_parser = up_to(MAX_WORKERS))]
+    pub max_workers: Option<usize>,
+}
+
+impl TaskFlags {
+    fn or(self, other: Self) -> Self {
+        Self {
+            timeout: self.timeout.or(other.timeout),
+            batch: self.batch.or(other.batch),
+            batch_wait: self.batch_wait.or(other.batch_wait),
+        }
+    }
+}
+
+impl PoolFlags {
+    /// Fills in what is not given from `other`.
+    pub fn or(self, other: Self) -> Self {
+        let has_handler = self.url.is_some() || !self.command.is_empty();
+        Self {
+            workers: self.workers.or(other.workers),
+            each: self.each || other.each && self.url.is_none(),
+            url: if has_handler { self.url } else { other.url },
+            command: if has_handler { self.command } else { other.command },
+            window: self.window.or(other.window),
+            bytes: self.bytes.or(other.bytes),
+            max_records: self.max_records.or(other.max_records),
+            max_memory: self.max_memory.or(other.max_memory),
+            grace: self.grace.or(other.grace),
+            min_share: self.min_share.or(other.min_share),
+            listen: self.listen.or(other.listen),
+            insecure: self.insecure || other.insecure,
+            tasks: self.tasks.or(other.tasks),
+        }
+    }
+
+    fn handler(&self) -> Result<Handler, Error> {
+        let handler = match (&self.url, self.command.is_empty(), self.each) {
+            (None, false, false) => return Ok(Handler::LongLived(self.command.clone())),
+            (None, false, true) => Handler::Each(self.command.clone()),
+            (Some(url), true, false) => Handler::Url(url.clone()),
+            (Some(_), ..) => return Err(Error::invalid("give a URL or a command, not both")),
+            (None, true, _) => {
+                return Err(Error::invalid(
+                    "say what does the work: a command after `--`, or --url; in a config file, `command` or `url` under [pool]",
+                ));
+            }
+        };
+        match (self.window, self.max_records, self.max_memory) {
+            (Some(2..), ..) => {
+                Err(Error::invalid("--window is for long-lived workers; with --each or --url, raise --workers"))
+            }
+            (_, None, None) => Ok(handler),
+            _ => Err(Error::invalid(
+                "--max-records and --max-memory are for long-lived workers; leave them out with --each or --url",
+            )),
+        }
+    }
+
+    pub fn to_settings(&self, pipelines: &[PipelineFlags]) -> anyhow::Result<Settings> {
+        Ok(Settings {
+            handler: self.handler()?,
+            pipelines: pipelines
+                .iter()
+                .map(|pipeline| pipeline.to_pipeline(self).map(Arc::new))
+                .collect::<Result<_, _>>()?,
+            workers: self.workers.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from)),
+            window: self.window.unwrap_or(1),
+            min_share: self.min_share.unwrap_or(0.05),
+            bytes: self.bytes.unwrap_or_default(),
+            max_records: self.max_records,
+            max_memory: self.max_memory,
+            grace: self.grace.unwrap_or(Duration::from_secs(25)),
+            reader: fastrand::u64(1..),
+            guard: vec![std::env::current_exe()?.into(), GUARD.into()],
+            inherited: None,
+        })
+    }
+}
+
+impl PipelineFlags {
+    pub fn group(&self) -> &str {
+        self.source.group.as_deref().unwrap_or("default")
+    }
+
+    pub fn to_request(&self) -> CreateGroupRequest {
+        CreateGroupRequest {
+            stream: self.stream.clone(),
+            group: self.group().into(),
+            settings: Some(self.source.settings.to_settings()),
+            from: self.source.from.clone().unwrap_or_default(),
+            or_update: true,
+        }
+    }
+
+    fn to_pipeline(&self, pool: &PoolFlags) -> Result<Pipeline, Error> {
+        let (tasks, output) = (self.tasks.or(pool.tasks), self.source.output.clone());
+        limits::check_stream_name(&self.stream)?;
+        limits::check_group_name(self.group())?;
+        output.as_deref().map(limits::check_stream_name).transpose()?;
+        let mistake = match () {
+            () if output.as_ref() == Some(&self.stream) => {
+                "its output cannot go to its own stream, where it would be worked on for ever"
+            }
+            () if pool.each && tasks.batch.is_some() => "--each runs one record at a time; leave out --batch",
+            () if self.tasks.batch_wait.is_some() && tasks.batch.is_none() => "--batch-wait needs --batch",
+            () => "",
+        };
+        if !mistake.is_empty() {
+            return Err(Error::invalid(format!("stream {}: {mistake}", self.stream)));
+        }
+        Ok(Pipeline {
+            stream: self.stream.clone(),
+            group: self.group().into(),
+            priority: self.priority.unwrap_or(10),
+            weight: self.weight.unwrap_or(1),
+            max_workers: self.max_workers,
+            timeout: tasks.timeout.unwrap_or(Duration::from_secs(300)),
+            batch: tasks.batch,
+            batch_wait: tasks.batch_wait.unwrap_or_default(),
+            output,
+            has_backlog: false,
+        })
+    }
+}

@@ -1,0 +1,273 @@
+mod config;
+pub mod flags;
+mod probes;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures::future::try_join_all;
+use indicatif::ProgressBar;
+use serde_json::json;
+use tokio::signal::unix::{SignalKind, signal};
+use weirgate_api::text::{self, count};
+use weirgate_api::{Error, GetGroupRequest, Group, ProduceRequest, Progress};
+use weirgate_client::Drained;
+use weirgate_client::internal::Drain;
+use weirgate_pool::{Controls, Handler, Pipeline, Settings, Status};
+
+use self::flags::{PipelineFlags, PoolFlags, SourceFlags};
+use super::{call, reading};
+use crate::cli::Format;
+use crate::connect::Connection;
+use crate::signals::Signals;
+use crate::{Exit, listen, terminal};
+
+const EXAMPLES: &str = r#"A worker reads one record a line, as JSON, and writes one reply a line:
+  {"ack":17}   {"retry":17,"error":"why","delay":"5s"}   {"reject":17,"error":"why"}   {"hold":17,"error":"why"}
+where 17 is the record's "id". Any other line that it prints is logged.
+
+With --each the value is on standard input, with no newline added, and WEIRGATE_STREAM, _PARTITION, _OFFSET, _KEY and _ATTEMPT are set. Exit status 0 acks, 65 rejects, and any other retries.
+
+Examples:
+  weirgate work orders --workers 8 -- python3 worker.py
+  weirgate work orders --drain -- jq -c --unbuffered '{ack: .id}'
+  weirgate work orders --group mail --order none --each -- ./send-mail.sh
+  weirgate work orders --group hooks --workers 32 --url http://127.0.0.1:8080/orders
+  weirgate work --config pool.toml
+
+A config file gives several pipelines one pool. Its keys are the flags' names:
+  [pool]
+  command = ["python3", "worker.py"]
+  [[pipeline]]
+  stream = "payments"
+  priority = 1      # lower runs first; default 10
+  weight = 3        # its share of worker time within a priority; default 1
+  max-workers = 8
+
+SIGHUP replaces the workers one by one. SIGTERM or Ctrl-C stops cleanly."#;
+
+/// Run streams' records through worker processes, or a URL
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    #[arg(required_unless_present = "config")]
+    stream: Option<String>,
+
+    /// Take the pipelines and the pool's settings from this TOML file; pool settings that are given here win
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["stream", "group", "from", "output", "GroupFlags"])]
+    config: Option<PathBuf>,
+
+    /// End when all that the stream holds now is finished, held, or behind a held key
+    #[arg(long)]
+    drain: bool,
+
+    #[command(flatten)]
+    source: SourceFlags,
+
+    #[command(flatten)]
+    pool: PoolFlags,
+}
+
+pub async fn run(args: Args, connection: &Connection, format: Format) -> anyhow::Result<Exit> {
+    let (signals, started, mut hangups) = (Signals::listen()?, Instant::now(), signal(SignalKind::hangup())?);
+    let (from_file, flags) = match &args.config {
+        Some(path) => config::read(path)?,
+        None => {
+            let only = PipelineFlags {
+                stream: args.stream.unwrap_or_default(),
+                source: args.source,
+                tasks: args.pool.tasks,
+                ..Default::default()
+            };
+            (PoolFlags::default(), vec![only])
+        }
+    };
+    let pool = args.pool.or(from_file);
+    let (mut settings, controls) = (pool.to_settings(&flags)?, Arc::new(Controls::default()));
+    if let Some(address) = &pool.listen {
+        let listener = listen::bind(address, &listen::resolve(address, pool.insecure).await?).await?;
+        tracing::info!("probes and metrics are on http://{}", listener.local_addr()?);
+        probes::serve(listener, settings.pipelines.clone(), controls.clone());
+    }
+    let groups = open_groups(connection, &flags, &mut settings).await?;
+    let (pipelines, is_each) = (settings.pipelines.clone(), matches!(settings.handler, Handler::Each(_)));
+
+    let bar = terminal::records_bar(args.drain.then(|| groups.iter().map(runnable).sum()));
+    let watching = async {
+        let mut following = std::pin::pin!(follow(&bar, &controls));
+        let mut watching = std::pin::pin!(watch(connection, &groups, &pipelines, args.drain, &bar));
+        loop {
+            tokio::select! {
+                drained = &mut watching => return drained,
+                () = &mut following => {}
+                _ = hangups.recv() => controls.reload.notify_one(),
+            }
+        }
+    };
+    let drained = work(connection, settings, &controls, &signals, watching).await;
+    drop(bar);
+
+    let (drained, status) = (drained?, controls.status.lock().clone());
+    let (acked, failed) = status.pipelines.iter().fold((0, 0), |sums, one| (sums.0 + one.acked, sums.1 + one.failed));
+    let failures = if failed > 0 { format!(", with {}", count(failed, "failure")) } else { String::new() };
+    tracing::info!(
+        "finished {} in {}{failures}",
+        count(acked, "record"),
+        text::duration(text::millis(started.elapsed()))
+    );
+    tell_of_shares(&status, &pipelines);
+    if args.drain && drained.is_none() {
+        tracing::warn!("the drain was stopped before its end; run it again to go on");
+    }
+    let drained = drained.unwrap_or_default();
+    // Standard output is the workers', if they use it.
+    if !status.has_printed && (!is_each || pipelines.iter().all(|pipeline| pipeline.output.is_some())) {
+        let sum = |figure: fn(&Drained) -> u64| drained.iter().map(figure).sum::<u64>();
+        let (held, dead_letters, each) =
+            (sum(|one| one.held), sum(|one| one.dead_letters), probes::describe_pipelines(&status, &pipelines));
+        format.print(
+            [json!({"acked": acked, "failed": failed, "held": held, "dead_letters": dead_letters, "pipelines": each})],
+            String::new,
+        )?;
+    }
+    let had_nothing = |group: &Group, acked| group.progress.unwrap_or_default().lag == 0 && acked == 0;
+    let mut exit = Exit::Done;
+    for ((group, drained), status) in groups.iter().zip(drained).zip(&status.pipelines) {
+        if reading::conclude(connection, group, drained, had_nothing(group, status.acked)) == Exit::LeftSome {
+            exit = Exit::LeftSome;
+        }
+    }
+    Ok(exit)
+}
+
+fn runnable(group: &Group) -> u64 {
+    group.progress.unwrap_or_default().runnable
+}
+
+async fn open_groups(
+    connection: &Connection,
+    flags: &[PipelineFlags],
+    settings: &mut Settings,
+) -> anyhow::Result<Vec<Group>> {
+    let client = &connection.client;
+    // First, since one pipeline may read what another writes.
+    for stream in settings.pipelines.iter().filter_map(|pipeline| pipeline.output.as_ref()) {
+        let request = ProduceRequest { stream: stream.clone(), create: true, ..ProduceRequest::default() };
+        if call!(client.streams().produce(request))?.created {
+            tracing::info!("made stream {stream}, with 1 partition");
+        }
+    }
+    let mut groups = Vec::new();
+    for (flags, pipeline) in flags.iter().zip(&mut settings.pipelines) {
+        let group = reading::open_group(connection, flags.to_request()).await?;
+        Arc::make_mut(pipeline).has_backlog = runnable(&group) > 0 && !group.paused;
+        groups.push(group);
+    }
+    Ok(groups)
+}
+
+/// With `drains`, it returns when all have drained, and so has what they wrote for each other.
+async fn watch(
+    connection: &Connection,
+    groups: &[Group],
+    pipelines: &[Arc<Pipeline>],
+    drains: bool,
+    bar: &ProgressBar,
+) -> Result<Vec<Drained>, Error> {
+    let (client, latest) = (&connection.client, std::cell::RefCell::new(vec![Progress::default(); groups.len()]));
+    let watch_one = async |index: usize, from: &Group| {
+        let seen = |status: &Group| {
+            latest.borrow_mut()[index] = status.progress.unwrap_or_default();
+            show(bar, &latest.borrow());
+        };
+        reading::watch(connection, from, drains, seen).await
+    };
+    let mut drained = try_join_all(groups.iter().enumerate().map(|(index, group)| watch_one(index, group))).await?;
+    let is_fed =
+        |(_, group): &(usize, &Group)| pipelines.iter().any(|other| other.output.as_ref() == Some(&group.stream));
+    let fed: Vec<_> = groups.iter().enumerate().filter(is_fed).collect();
+    // No chain is longer than this, unless it is a loop.
+    for _ in 0..fed.len() {
+        for &(index, at_start) in &fed {
+            let request =
+                GetGroupRequest { stream: at_start.stream.clone(), group: at_start.group.clone(), top_keys: 0 };
+            watch_one(index, &call!(client.groups().get_group(request))?).await?;
+            drained[index] = Drain::of_all_in(at_start.clone()).wait(client, |_| {}).await?;
+        }
+    }
+    Ok(drained)
+}
+
+fn tell_of_shares(status: &Status, pipelines: &[Arc<Pipeline>]) {
+    let total: Duration = status.pipelines.iter().map(|one| one.worker_time).sum();
+    for (pipeline, one) in pipelines.iter().zip(&status.pipelines).filter(|_| pipelines.len() > 1 && !total.is_zero()) {
+        let (share, waited) =
+            (100.0 * one.worker_time.div_duration_f64(total), text::duration(text::millis(one.longest_wait())));
+        let (stream, group, records) = (&pipeline.stream, &pipeline.group, count(one.acked, "record"));
+        tracing::info!("  {stream} {group}: {records}, {share:.0}% of worker time, longest wait {waited}");
+    }
+}
+
+/// Runs workers until `until` ends, which gives `Some`, or a signal comes.
+pub async fn work<T, E: Into<anyhow::Error>>(
+    connection: &Connection,
+    mut settings: Settings,
+    controls: &Arc<Controls>,
+    signals: &Signals,
+    until: impl Future<Output = Result<T, E>>,
+) -> anyhow::Result<Option<T>> {
+    allow_open_files();
+    let (mark, grace) = (connection.mark()?, text::duration(text::millis(settings.grace)));
+    if let Some(mark) = &mark {
+        (settings.reader, settings.inherited) = (mark.id, Some(mark.lock.clone()));
+    }
+    let steering = async {
+        let ending = tokio::select! {
+            ending = until => ending.map(Some).map_err(Into::into),
+            () = controls.stop.cancelled() => Ok(None),
+            () = signals.stop.cancelled() => {
+                tracing::info!("stopping: running records have {grace} to finish, or until a second signal");
+                Ok(None)
+            }
+        };
+        controls.stop.cancel();
+        controls.abort.run_until_cancelled(signals.abort.cancelled()).await;
+        controls.abort.cancel();
+        ending
+    };
+    let working = async {
+        let _when_it_ends = [&controls.stop, &controls.abort].map(|token| token.drop_guard_ref());
+        weirgate_pool::run(connection.client.clone(), settings, controls.clone()).await
+    };
+    let (ending, worked) = tokio::join!(steering, working);
+    mark.filter(|_| worked.is_ok()).into_iter().for_each(|mark| mark.remove());
+    worked?;
+    ending
+}
+
+/// Each worker takes a few descriptors, and the usual soft limit is 1024.
+fn allow_open_files() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    let wanted = Some(8 * weirgate_pool::MAX_WORKERS as u64).min(maximum.or(Some(u64::MAX)));
+    if current.is_some() && current < wanted {
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: wanted, maximum });
+    }
+}
+
+async fn follow(bar: &ProgressBar, controls: &Controls) {
+    while !bar.is_hidden() {
+        bar.set_position(controls.status.lock().pipelines.iter().map(|one| one.acked).sum());
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+    std::future::pending().await
+}
+
+fn show(bar: &ProgressBar, each: &[Progress]) {
+    let mut sum = Progress::default();
+    each.iter().for_each(|one| sum.add(one));
+    let counts = [(sum.delayed, "waiting to retry"), (sum.held, "held"), (sum.dead, "dead")];
+    let counts = counts.into_iter().filter(|(count, _)| *count > 0);
+    bar.set_message(counts.map(|(count, what)| format!("| {} {what} ", text::number(count))).collect::<String>());
+}

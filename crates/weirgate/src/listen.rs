@@ -1,0 +1,22 @@
+use std::net::SocketAddr;
+
+use anyhow::Context;
+use tokio::net::{TcpListener, lookup_host};
+use weirgate_api::Error;
+
+/// Refuses an address beyond loopback, unless that is `insecure`ly allowed.
+pub async fn resolve(listen: &str, insecure: bool) -> Result<Vec<SocketAddr>, Error> {
+    let not_an_address = |error| Error::invalid(format!("cannot listen on {listen:?}: {error}; write it as HOST:PORT"));
+    let addresses: Vec<_> = lookup_host(listen).await.map_err(not_an_address)?.collect();
+    if !insecure && addresses.iter().any(|address| !address.ip().is_loopback()) {
+        return Err(Error::invalid(format!(
+            "{listen} can be reached from other machines, and calls are not authenticated; use 127.0.0.1, or add --insecure"
+        )));
+    }
+    Ok(addresses)
+}
+
+pub async fn bind(listen: &str, addresses: &[SocketAddr]) -> anyhow::Result<TcpListener> {
+    let bound = TcpListener::bind(addresses).await;
+    bound.with_context(|| format!("cannot listen on {listen}; choose another address with --listen"))
+}

@@ -1,0 +1,203 @@
+//! Cursors, by command and through the Rust client.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+
+use futures::{StreamExt, TryStreamExt};
+use serde_json::{Value, json};
+use weirgate_client::Reason;
+
+use crate::harness::*;
+
+fn offset(site: &Site, line: &str) -> Value {
+    site.json(&format!("cursor {line}"))["offset"].take()
+}
+
+fn listed(site: &Site) -> Value {
+    site.run("cursor list s --format json")
+        .ok()
+        .json_lines()
+        .iter()
+        .map(|line| fields(line, "id partition offset"))
+        .collect()
+}
+
+#[test]
+fn never_backwards() {
+    let mut site = Site::with_server();
+    site.fill("s", 300);
+    assert_eq!(offset(&site, "set s c 100"), 100);
+    site.restart_server();
+    assert_eq!(offset(&site, "set s c 200"), 200);
+    site.restart_server();
+    assert_eq!(["set s c 150", "set s c -7", "get s c"].map(|line| offset(&site, line)), [200; 3]);
+    site.restart_server();
+    assert_eq!(["get s c", "seek s c --to 150"].map(|line| offset(&site, line)), [200, 150]);
+    site.restart_server();
+    assert_eq!(offset(&site, "get s c"), 150);
+}
+
+#[test]
+fn a_cursor_lies_in_its_partition_and_goes_with_its_stream() {
+    let site = Site::with_server();
+    site.fill("s", 10);
+    assert_eq!(site.json("cursor earliest s"), json!({"id": "", "partition": 0, "offset": -1}));
+    assert_eq!((offset(&site, "get s a"), &site.json("stream truncate s")["removed"]), (json!(-1), &json!(0)));
+    assert_eq!(["set s a 10", "set s b 4", "earliest s"].map(|line| offset(&site, line)), [10, 4, 4]);
+    assert_eq!(fields(&site.json("stream truncate s --dry-run"), "start removed"), json!([4, 4]));
+    assert_eq!(site.partition()["start"], 0);
+    site.run("stream truncate s").ok();
+    for (fields, status, reason) in [
+        (r#""stream":"s","id":"new","offset":3"#, 400, "INVALID_CURSOR_OFFSET"),
+        (r#""stream":"s","id":"new","offset":-1"#, 400, "INVALID_CURSOR_OFFSET"),
+        (r#""stream":"s","id":"a","offset":11"#, 400, "INVALID_CURSOR_OFFSET"),
+        (r#""stream":"s","id":"""#, 400, "INVALID_ARGUMENT"),
+        (r#""stream":"s","id":"a","partition":1"#, 404, "NO_SUCH_PARTITION"),
+        (r#""stream":"s","id":"a","stream_id":"1f""#, 404, "NO_SUCH_STREAM"),
+        (r#""stream":"t","id":"a""#, 404, "NO_SUCH_STREAM"),
+    ] {
+        let answer = site.http("POST /weirgate.v1.Cursors/SetCursor", format!("{{{fields}}}"));
+        assert!(answer.0 == status && answer.1.contains(reason), "{fields}: {answer:?}");
+    }
+    site.run("cursor seek s a --to 3").exits(1, "give one from 4 to 10");
+    site.run("stream grow s --partitions 2").ok();
+    site.run("cursor set s a 0").exits(2, "needs --partition");
+    site.run("cursor delete s b").ok();
+    assert_eq!(listed(&site), json!([["a", 0, 10]]));
+    site.run("stream delete s --yes").ok();
+    site.run("stream create s").ok();
+    assert_eq!(listed(&site), json!([]));
+}
+
+#[test]
+fn racing_writers_never_read_less_than_was_confirmed() {
+    let mut site = Site::with_server();
+    site.fill("s", 200_000);
+    let (address, confirmed, next, is_over) =
+        (site.address.clone().unwrap(), AtomicU64::new(0), AtomicU64::new(1), AtomicBool::new(false));
+    let race = async |_| {
+        let cursor = weirgate_client::Client::new(&address).unwrap().cursor("s", "c");
+        while !is_over.load(SeqCst) {
+            let (least, wanted) = (confirmed.load(SeqCst), next.fetch_add(1, SeqCst).min(200_000));
+            // Some sets are late, and the rest of the calls only read.
+            let answer = match wanted % 4 {
+                0 => cursor.get().await.map(Option::unwrap_or_default),
+                1 => cursor.set(wanted / 2).await,
+                _ => cursor.set(wanted).await.inspect(|kept| assert!(*kept >= wanted)),
+            };
+            match answer {
+                Ok(kept) if kept < least => panic!("{kept} came after {least}"),
+                Ok(kept) => _ = confirmed.fetch_max(kept, SeqCst),
+                Err(error) => assert!(error.is_transient(), "{error}"),
+            }
+        }
+    };
+    std::thread::scope(|scope| {
+        let writers = scope.spawn(|| block_on(futures::future::join_all((0..16).map(&race))));
+        for _ in 0..20 {
+            let goal = next.load(SeqCst) + 200;
+            wait_until("more sets", || confirmed.load(SeqCst) > goal || writers.is_finished());
+            site.restart_server();
+        }
+        is_over.store(true, SeqCst);
+    });
+    assert!(offset(&site, "get s c").as_u64() >= Some(confirmed.into_inner()));
+}
+
+#[test]
+fn cursor_outlives_data() {
+    let mut site = Site::with_server();
+    site.run("stream create s --max-age 2s").ok();
+    site.fill("s", 10);
+    site.run("cursor set s c 10").ok();
+    site.fill("s", 5);
+    wait_until("the records to go", || site.partition()["start"] == 15);
+    site.restart_server();
+    assert_eq!(["get s c", "get s never"].map(|line| offset(&site, line)), [10, -1]);
+    site.run("consume s --cursor c --drain")
+        .exits(1, "5 offsets were lost; to go on: weirgate cursor seek s c --to start");
+    assert_eq!(fields(&site.json("lag s"), "status lost"), json!(["stopped", 5]));
+}
+
+#[test]
+fn sets_are_durable_through_snapshots_and_the_journal_follows_their_number() {
+    const CURSORS: u64 = 25_000;
+    let mut site = Site::with_server();
+    site.fill("s", 100);
+    let set_all = |site: &Site, offset| {
+        block_on(async {
+            let client = site.client();
+            let set = async |number| client.cursor("s", &format!("c{number}")).set(offset).await.map(drop);
+            futures::stream::iter(0..CURSORS).map(set).buffer_unordered(512).try_collect::<()>().await.unwrap();
+        });
+    };
+    for offset in 1..=8 {
+        set_all(&site, offset);
+        site.restart_server();
+        let all = listed(&site);
+        assert_eq!(all.as_array().unwrap().iter().filter(|cursor| cursor[2] == offset).count() as u64, CURSORS);
+        assert!(site.bytes_on_disk("__weirgate") < CURSORS * 100, "{} bytes", site.bytes_on_disk("__weirgate"));
+    }
+    assert_eq!(site.run("lag s --format json").ok().stdout.lines().count() as u64, CURSORS);
+    site.run("stream delete s --yes").ok();
+    wait_until("the journal to shrink", || site.bytes_on_disk("__weirgate") < 400_000);
+}
+
+#[test]
+fn consume_goes_on_after_what_it_printed() {
+    let site = Site::without_server();
+    site.fill("s", 5);
+    let printed = |flags: &str| site.run(&format!("consume s --cursor c {flags}")).ok().stdout.replace('\n', "");
+    assert_eq!(["--from 1 --count 2", "--from end --drain", "--drain"].map(printed), ["12", "34", ""]);
+    site.fill("s", 2);
+    let mut unwritable = site.command("consume s --cursor c --drain");
+    assert!(!unwritable.stdout(std::fs::File::create("/dev/full").unwrap()).output().unwrap().status.success());
+    assert_eq!(offset(&site, "get s c"), 5);
+}
+
+#[test]
+fn a_subscription_saves_only_what_is_finished() {
+    let mut site = Site::with_server();
+    site.fill("s", 10);
+    block_on(async {
+        let (client, cursor) = (site.client(), site.client().cursor("s", "c"));
+        let mut subscription = client.subscribe("s").cursor("c").start().await.unwrap();
+        let records = subscription.next().await.unwrap().unwrap();
+        subscription.save().await.unwrap();
+        assert_eq!((records.len(), cursor.get().await), (10, Ok(Some(0))));
+        site.restart_server();
+        subscription.finished(&records[3]);
+        subscription.save().await.unwrap();
+        drop(subscription);
+
+        let mut subscription = client.subscribe("s").cursor("c").drain().start().await.unwrap();
+        assert_eq!(subscription.next().await.unwrap().unwrap()[0].offset(), 4);
+        assert!(subscription.next().await.unwrap().is_none());
+        assert_eq!(cursor.get().await, Ok(Some(10)));
+        assert_eq!(cursor.set(11).await.unwrap_err().reason(), Reason::InvalidCursorOffset);
+    });
+}
+
+#[test]
+fn a_cursor_of_the_whole_stream_holds_partitions_that_are_added() {
+    let site = Site::with_server();
+    site.run("stream create s").ok();
+    site.run("cursor seek s whole --to end").ok();
+    site.run("stream grow s --partitions 2").ok();
+    site.feed("produce s --partition 1 --input lines", "a\nb\n").ok();
+    site.run("cursor set s quick 2 --partition 1").ok();
+    assert_eq!(site.json("stream truncate s --partition 1")["held_by"]["name"], "whole");
+    assert_eq!(site.run("consume s --cursor whole --drain").ok().stdout, "a\nb\n");
+}
+
+#[test]
+fn a_cursor_that_is_read_from_outlives_its_time_to_live() {
+    let site = Site::with_server();
+    site.fill("s", 1);
+    let mut reader = site.start("consume s --cursor read --ttl 2s");
+    wait_until("the record", || offset(&site, "get s read") == 1);
+    site.run("cursor set s left 0 --ttl 3s").ok();
+    wait_until("the other to expire", || offset(&site, "get s left") == -1);
+    assert_eq!(offset(&site, "get s read"), 1);
+    reader.kill();
+    wait_until("it to expire", || offset(&site, "get s read") == -1);
+}

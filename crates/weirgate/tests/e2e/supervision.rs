@@ -1,0 +1,92 @@
+//! Workers are recycled, reloaded, reaped and given time to recover.
+
+use std::collections::BTreeSet;
+use std::process::Command;
+
+use rustix::process::Signal;
+use serde_json::json;
+
+use crate::harness::*;
+
+#[test]
+fn leftover_processes() {
+    const AS_PROCESS_ONE: &str = "-rpf --kill-child --mount-proc";
+    if !machine_can(&format!("unshare {AS_PROCESS_ONE} true")) {
+        return;
+    }
+    let site = Site::with_server();
+    site.fill("s", 12);
+    // The last record waits until only its own worker's children are left, dead or alive.
+    let body = "[ $offset != 11 ] || until [ $(cat /proc/*/comm 2>/dev/null | grep -c sleep) = 50 ]; do :; done";
+    let script = format!("for child in $(seq 50); do sleep 600 & done; {}", worker(body));
+    let words = format!(
+        "{AS_PROCESS_ONE} {BINARY} work s --workers 1 --max-records 2 --attempts 1 --timeout 60s --drain -- sh -c"
+    );
+    let mut command = Command::new("unshare");
+    command.args(words.split(' ')).arg(script).env("WEIRGATE_SERVER", site.address.as_ref().unwrap());
+    Process::start(&mut command).wait().exits(0, "finished 12 records");
+}
+
+#[test]
+fn workers_are_recycled_by_records_and_by_memory() {
+    let site = Site::with_server();
+    site.fill("s", 9);
+    let runs_of_each = |flags: &str, body: &str| {
+        site.write("runs", "");
+        // The worker is a child of the command, as under a script.
+        let script = format!("({}); true", worker(&format!("echo $$ >> runs; {body}")));
+        site.work(&format!("s --workers 1 --attempts 1 --drain {flags}"), &script).wait().ok();
+        site.numbers("runs").chunk_by(|one, other| one == other).map(<[_]>::len).collect::<Vec<_>>()
+    };
+    assert_eq!(runs_of_each("--group a --max-records 4 --window 3", ":"), [4, 4, 1]);
+    let leak = r#"[ $offset != 2 ] || kept=$(head -c 40000000 /dev/zero | tr '\0' x)"#;
+    assert_eq!(runs_of_each("--group b --max-memory 30MiB", leak), [3, 6]);
+}
+
+#[test]
+fn a_reload_replaces_workers_one_by_one_and_stops_at_broken_code() {
+    let site = Site::with_server();
+    site.fill("s", 100_000);
+    let version = |number: u32| {
+        site.write("worker.sh", worker(&format!("echo {number} >> runs; echo $$ >> v{number}; sleep 0.02")))
+    };
+    let workers_of = |file| site.numbers(file).into_iter().collect::<BTreeSet<_>>();
+    version(1);
+    let work = site.start("work s --group g --workers 3 -- sh worker.sh");
+    wait_until("all to work", || workers_of("v1").len() == 3);
+
+    std::fs::remove_file(site.path("worker.sh")).unwrap();
+    work.signal(Signal::HUP);
+    wait_until("the pauses to grow", || work.stderr().contains("is replaced in 640ms"));
+    assert_eq!(workers_of("v1").into_iter().filter(|process| is_alive(*process)).count(), 2);
+
+    version(2);
+    wait_until("the reload to end", || {
+        work.stderr().contains("all workers are replaced") && workers_of("v2").len() == 3
+    });
+    assert!(!workers_of("v1").into_iter().any(is_alive));
+    assert_eq!(fields(&site.status(), "held delayed last_error"), json!([0, 0, null]));
+}
+
+#[test]
+fn probes_follow_the_server_and_the_workers() {
+    let mut site = Site::with_server();
+    site.fill("s", 1);
+    site.work("s --listen 0.0.0.0:0", "cat").wait().exits(2, "add --insecure");
+    let mut work = site.work(
+        "s --group g --workers 1 --listen 127.0.0.1:0",
+        &format!("[ ! -e broken ] || exit 1; echo $$ > process; {}", worker(":")),
+    );
+    let address = work.address();
+    let becomes = |text: &str| wait_until(text, || http(&address, "GET /readyz", "").1.trim() == text);
+    site.wait_for_status("the record", |status| status["lag"] == 0);
+    becomes("ready");
+    site.kill_server();
+    becomes("it cannot reach the server");
+    assert_eq!(["/healthz", "/readyz"].map(|path| http(&address, &format!("GET {path}"), "").0), [200, 503]);
+    site.start_server();
+    becomes("ready");
+    site.write("broken", "");
+    signal(site.numbers("process")[0], Signal::KILL);
+    becomes("its workers keep dying");
+}
