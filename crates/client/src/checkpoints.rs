@@ -25,12 +25,13 @@ struct Shared {
     cursor: Cursor,
     /// By partition, the positions that are finished and not known to be durable.
     unsaved: Mutex<BTreeMap<u32, u64>>,
+    saved: Mutex<BTreeMap<u32, u64>>,
     news: Notify,
 }
 
 impl Checkpoints {
-    pub fn start(cursor: Cursor) -> Self {
-        let shared = Arc::new(Shared { cursor, unsaved: Mutex::default(), news: Notify::new() });
+    pub fn start(cursor: Cursor, saved: BTreeMap<u32, u64>) -> Self {
+        let shared = Arc::new(Shared { cursor, saved: saved.into(), unsaved: Mutex::default(), news: Notify::new() });
         let saver = shared.clone();
         let task = tokio::spawn(async move {
             let mut has_warned = false;
@@ -50,6 +51,12 @@ impl Checkpoints {
         let reached = unsaved.entry(partition).or_default();
         *reached = position.max(*reached);
         self.shared.news.notify_one();
+    }
+
+    /// Makes the cursor again, in case it expired while the server was away.
+    pub fn restore(&self) {
+        let saved = self.shared.saved.lock().clone();
+        saved.into_iter().for_each(|(partition, position)| self.reach(partition, position));
     }
 
     /// Safe to cancel.
@@ -83,6 +90,7 @@ impl Shared {
             }
             backoff.wait().await;
         }
+        self.saved.lock().insert(partition, position);
         let mut unsaved = self.unsaved.lock();
         if unsaved.get(&partition) == Some(&position) {
             unsaved.remove(&partition);

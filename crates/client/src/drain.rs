@@ -47,7 +47,9 @@ impl Drain {
                 count => format!(" ({count} ran out of attempts, and will not run again unaided)"),
             };
             let message = format!(
-                "no record has succeeded, and many have failed{set_aside}; mend the cause and run this again. The last error was: {}",
+                "in group {} of stream {}, no record has succeeded, and many have failed{set_aside}; mend the cause and run this again. The last error was: {}",
+                now.group,
+                now.stream,
                 weirgate_api::text::printable(now.last_error.as_bytes())
             );
             return Err(Error::new(Reason::Stuck, message));
@@ -63,9 +65,13 @@ impl Drain {
                     dropped: progress.dropped.saturating_sub(then.dropped),
                 }))
             }
-            Some(first) if open.iter().all(|partition| is_stuck(partition)) => {
-                Err(Error::new(Reason::Stuck, format!("partition {} cannot go on: {}", first.partition, first.reason)))
-            }
+            Some(first) if open.iter().all(|partition| is_stuck(partition)) => Err(Error::new(
+                Reason::Stuck,
+                format!(
+                    "group {} cannot go on in partition {} of stream {}: {}",
+                    now.group, first.partition, now.stream, first.reason
+                ),
+            )),
             Some(_) => Ok(None),
         }
     }

@@ -13,6 +13,9 @@ use crate::reader::Shared;
 use crate::subscription::ended_early;
 use crate::{Client, Result};
 
+/// How many milliseconds the verdicts of quick handlers are gathered for.
+const GATHER_FOR: u64 = 3;
+
 pub struct Driver {
     pub client: Client,
     pub join: Join,
@@ -72,20 +75,31 @@ impl Driver {
     async fn converse(&self, Call { requests, mut responses }: Call) -> Result<()> {
         let shared = &self.shared;
         shared.inbox.lock().handle_connected();
+        let mut sent_at = 0;
         loop {
             let mut room = requests.try_reserve().ok();
-            let deadline = {
+            let (deadline, is_gathering) = {
                 let mut inbox = shared.inbox.lock();
+                let is_due = !inbox.can_gather() || shared.now() >= sent_at + GATHER_FOR;
                 while room.is_some()
+                    && is_due
                     && let Some(request) = inbox.poll_request(shared.now())
                 {
                     room.take().into_iter().zip([request]).for_each(|(room, request)| room.send(request));
-                    room = requests.try_reserve().ok();
+                    (room, sent_at) = (requests.try_reserve().ok(), shared.now());
                 }
                 if inbox.has_left() {
                     break;
                 }
-                inbox.poll_deadline().filter(|_| room.is_some())
+                let is_gathering = !is_due || inbox.can_gather() && shared.now() < sent_at + GATHER_FOR;
+                (
+                    if is_gathering {
+                        Some(sent_at + GATHER_FOR)
+                    } else {
+                        inbox.poll_deadline().filter(|_| room.is_some())
+                    },
+                    is_gathering,
+                )
             };
             tokio::select! {
                 response = responses.message() => {
@@ -96,7 +110,7 @@ impl Driver {
                         shared.work.notify_one();
                     }
                 }
-                () = shared.news.notified() => {}
+                () = shared.news.notified(), if !is_gathering => {}
                 Ok(_) = requests.reserve(), if room.is_none() => {}
                 () = shared.sleep_until(deadline.unwrap_or(0)), if deadline.is_some() => {}
             }

@@ -77,7 +77,8 @@ impl Subscribe {
             let cursor = Cursor::new(subscription.client.clone(), stream, cursor, stream_id);
             // A set makes an expired cursor again, which must expire again too.
             let cursor = cursor_ttl_ms.map(Duration::from_millis).into_iter().fold(cursor, Cursor::ttl);
-            subscription.checkpoints = Some(Checkpoints::start(cursor));
+            let saved = subscription.request.resume.iter().map(|span| (span.partition, span.next)).collect();
+            subscription.checkpoints = Some(Checkpoints::start(cursor, saved));
         }
         Ok(subscription)
     }
@@ -143,6 +144,7 @@ impl Subscription {
         let first = call.message().await.map_err(dial::explain)?.ok_or_else(ended_early)?;
         (self.request.stream_id, self.request.resume) = (first.stream_id, first.spans);
         self.call = Some(call);
+        self.checkpoints.iter().filter(|_| self.request.cursor_ttl_ms.is_some()).for_each(Checkpoints::restore);
         Ok(())
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
-use weirgate_api::Join;
+use weirgate_api::{Join, text};
 use weirgate_client::internal::{Inbox, Reader};
 use weirgate_client::{Client, Verdict};
 
@@ -46,7 +46,7 @@ impl Lane {
         let places = settings.workers.min(pipeline.max_workers.unwrap_or(usize::MAX)) * settings.window;
         // A record is still held while its output is written, and its worker is not.
         let mut inbox = Inbox::new(&pipeline.stream, if pipeline.output.is_some() { 2 * places } else { places });
-        inbox.set_batch(pipeline.batch.unwrap_or(1));
+        inbox.set_batch(pipeline.batch.unwrap_or(1), text::millis(pipeline.batch_wait));
         inbox.expect(
             0,
             if pipeline.has_backlog { usize::MAX } else { 0 },
@@ -64,29 +64,32 @@ impl Lane {
     }
 
     pub fn demand(&mut self, now: Instant) -> Demand {
-        let (outlook, since) = (self.reader.outlook(now), &mut self.status.waiting_since);
-        if outlook.ready > 0 || !self.resumed.is_empty() {
+        let (outlook, (ending, ends_by)) = (self.reader.outlook(now), self.sink.ending_soon(now).unzip());
+        let expected = outlook.expected.saturating_add(ending.unwrap_or(0));
+        let pauses = || self.resumed.iter().map(|task| task.not_before.filter(|time| *time > now));
+        let (can_resume, since) = (pauses().any(|pause| pause.is_none()), &mut self.status.waiting_since);
+        if outlook.ready > 0 || can_resume {
             since.get_or_insert(now);
-        } else if outlook.expected == 0 {
+        } else if expected == 0 {
             *since = None;
         }
         let filled_at = since.and_then(|since| since.checked_add(self.pipeline.batch_wait));
-        match outlook.ready {
-            _ if self.sink.is_full() => Demand::default(),
-            _ if !self.resumed.is_empty() => Demand { is_ready: true, ..Demand::default() },
+        let is_filled = outlook.ready > 0 && (outlook.is_all || filled_at.is_some_and(|time| time <= now));
+        let (expected, changes) = match outlook.ready {
+            _ if self.sink.is_full() => return Demand::default(),
+            _ if can_resume || is_filled => return Demand { is_ready: true, ..Demand::default() },
             0 => {
-                let until = (outlook.expected > 0).then(|| now + Duration::from_millis(outlook.expected_for));
-                Demand { is_ready: false, expected: outlook.expected, until }
+                (expected, [ends_by, (outlook.expected > 0).then(|| now + Duration::from_millis(outlook.expected_for))])
             }
-            _ if outlook.is_all || filled_at.is_some_and(|time| time <= now) => {
-                Demand { is_ready: true, ..Demand::default() }
-            }
-            _ => Demand { until: filled_at.into_iter().chain([now + LOOK_AT_BATCH_EVERY]).min(), ..Demand::default() },
-        }
+            _ => (0, [filled_at, Some(now + LOOK_AT_BATCH_EVERY)]),
+        };
+        Demand { is_ready: false, expected, until: changes.into_iter().chain(pauses()).flatten().min() }
     }
 
     pub fn take(&mut self, now: Instant) -> Option<Task> {
-        let resumed = std::iter::from_fn(|| self.resumed.pop_front()).find(|task| task.lease_ends_at() > Some(now));
+        let is_due = |task: &Task| task.not_before <= Some(now);
+        let due = || self.resumed.iter().position(is_due).and_then(|place| self.resumed.remove(place));
+        let resumed = std::iter::from_fn(due).find(|task| task.lease_ends_at() > Some(now));
         let task = resumed.or_else(|| Task::take(&self.reader, self.pipeline.batch.unwrap_or(1)))?;
         let waited = self.status.waiting_since.take().map_or(Duration::ZERO, |since| now - since);
         self.status.longest_wait = self.status.longest_wait.max(waited);

@@ -1,7 +1,7 @@
 //! Holds back the acks of tasks that gave output, until that is written.
 
 use std::io::Write;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use weirgate_api::{Reason, limits};
@@ -14,6 +14,8 @@ use crate::task::Task;
 /// A pipeline starts nothing while this much of its output is unwritten.
 const UNWRITTEN_BYTES: usize = 32 << 20;
 const ORIGIN_BYTES: usize = 320;
+/// A write that has taken longer than this is not about to end.
+const USUAL_WRITE: Duration = Duration::from_millis(100);
 const RETRY_AFTER: Duration = Duration::from_millis(250);
 
 struct Item {
@@ -29,6 +31,7 @@ pub struct Sink {
     waiting_bytes: usize,
     /// One write is under way at a time, and takes all that waited.
     writing: Vec<Task>,
+    began_at: Option<Instant>,
 }
 
 /// Whether each output would fit in a record, with its source's key.
@@ -53,6 +56,12 @@ impl Sink {
         self.waiting_bytes >= UNWRITTEN_BYTES
     }
 
+    /// How many tasks will soon be acked, and so make room for others; and until when that is likely.
+    pub fn ending_soon(&self, now: Instant) -> Option<(usize, Instant)> {
+        let until = self.began_at.unwrap_or(now) + USUAL_WRITE;
+        (!self.is_idle() && now < until).then_some((self.waiting.len() + self.writing.len(), until))
+    }
+
     pub fn is_idle(&self) -> bool {
         self.waiting.is_empty() && self.writing.is_empty()
     }
@@ -67,6 +76,7 @@ impl Sink {
             return None;
         }
         (self.writing, self.waiting_bytes) = (std::mem::take(&mut self.waiting), 0);
+        self.began_at = Some(Instant::now());
         let (client, stream, items) = (client.clone(), stream.clone(), std::mem::take(&mut self.items));
         Some(async move {
             match stream {
@@ -77,6 +87,7 @@ impl Sink {
     }
 
     pub fn written(&mut self) -> Vec<Task> {
+        self.began_at = None;
         std::mem::take(&mut self.writing)
     }
 }

@@ -1,6 +1,6 @@
 //! Records that go to a worker together: one, or a batch. A batch that fails is halved until the cause is alone.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use weirgate_api::{FailureKind, text};
 use weirgate_client::internal::{Job, Reader};
@@ -11,6 +11,9 @@ use crate::PipelineStatus;
 /// A batch takes no further record once it has this many bytes.
 const BATCH_BYTES: usize = 8 << 20;
 
+/// A failed batch that was given a delay waits that long before its halves run, and no longer than this.
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+
 /// Dropping it gives back what has no verdict, untried.
 pub struct Task {
     jobs: Vec<Job>,
@@ -18,6 +21,7 @@ pub struct Task {
     parts: Vec<Vec<(usize, Record)>>,
     /// Whether it must have its worker to itself, so that a death would be known to be its own.
     pub is_suspect: bool,
+    pub not_before: Option<Instant>,
 }
 
 impl Task {
@@ -36,7 +40,7 @@ impl Task {
             jobs.push(job);
         }
         part.sort_by_key(|(_, record)| (record.partition(), record.offset()));
-        Some(Self { is_suspect: jobs.first()?.must_run_alone(), jobs, parts: vec![part] })
+        Some(Self { is_suspect: jobs.first()?.must_run_alone(), jobs, parts: vec![part], not_before: None })
     }
 
     /// Those to run now.
@@ -45,7 +49,7 @@ impl Task {
     }
 
     pub fn lease_ends_at(&self) -> Option<Instant> {
-        self.jobs.iter().map(Job::lease_ends_at).min()
+        self.parts.iter().flatten().map(|(job, _)| self.jobs[*job].lease_ends_at()).min()
     }
 
     /// Takes the verdict on [`Self::records`]. Gives the task back if it has more to run.
@@ -64,7 +68,11 @@ impl Task {
                 self.parts.iter_mut().for_each(|part| part.retain(|(job, _)| job != failed));
                 self.parts.retain(|part| !part.is_empty());
             }
-            _ => self.parts.extend([part.split_off(part.len() / 2), part]),
+            _ => {
+                let delay = verdict.as_failure().and_then(|failure| failure.delay_ms).map(Duration::from_millis);
+                self.not_before = delay.map(|delay| Instant::now() + delay.min(LONGEST_PAUSE));
+                self.parts.extend([part.split_off(part.len() / 2), part]);
+            }
         }
         if self.parts.is_empty() {
             self.jobs.into_iter().for_each(Job::put_back);

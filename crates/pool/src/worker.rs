@@ -29,7 +29,7 @@ pub enum Cut {
 pub enum Place {
     /// Until this time.
     Empty(Instant),
-    Filled(Worker),
+    Filled(Box<Worker>),
 }
 
 pub struct Worker {

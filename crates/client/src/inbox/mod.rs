@@ -101,6 +101,7 @@ pub struct Inbox {
     waiting_bytes: i64,
     next_partition: u32,
     next_check_at: Millis,
+    stale_after: Millis,
     /// Records that must run alone. While there are any, nothing else starts.
     loners: VecDeque<(Span, Millis)>,
     /// The batch that announced the first of them.
@@ -124,6 +125,7 @@ impl Inbox {
             waiting_bytes: 0,
             next_partition: 0,
             next_check_at: 0,
+            stale_after: STALE_AFTER,
             loners: VecDeque::new(),
             announced_in: None,
             loner_is_running: false,
@@ -136,8 +138,9 @@ impl Inbox {
         }
     }
 
-    pub fn set_batch(&mut self, records: usize) {
-        self.pace.batch = records;
+    /// A batch may take `wait` to fill.
+    pub fn set_batch(&mut self, records: usize, wait: Millis) {
+        (self.pace.batch, self.stale_after) = (records, STALE_AFTER.saturating_add(wait));
     }
 
     pub fn handle_connected(&mut self) {
@@ -291,6 +294,11 @@ impl Inbox {
         self.pace.timed(records, took);
     }
 
+    /// Whether verdicts can wait a moment for others, with no handler going short.
+    pub fn can_gather(&self) -> bool {
+        self.pace.is_stocked(self.held_runs) && !self.is_closing
+    }
+
     /// Whether taking has freed credit that the server should hear of soon.
     pub fn has_credit_to_give(&self) -> bool {
         self.pace.is_short_of_bytes()
@@ -337,7 +345,8 @@ impl Inbox {
     pub fn poll_request(&mut self, now: Millis) -> Option<ReadRequest> {
         if now >= self.next_check_at {
             self.next_check_at = now + STALE_AFTER / 4;
-            if self.give_back(|_, since| since.is_some_and(|since| now >= since + STALE_AFTER)) {
+            let stale_after = self.stale_after;
+            if self.give_back(|_, since| since.is_some_and(|since| now >= since.saturating_add(stale_after))) {
                 self.pace.fell_behind();
                 self.expect(now, usize::MAX, WHEN_GIVEN_BACK);
             }

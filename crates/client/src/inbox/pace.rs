@@ -6,6 +6,9 @@ use weirgate_api::Credit;
 
 /// Enough work is kept in hand to cover a round trip of this long.
 const AHEAD_NANOS: f64 = 5e6;
+/// Records this quick get more in hand, so that their verdicts can be gathered and cost fewer messages and commits.
+const QUICK_NANOS: f64 = 3e6;
+const QUICK_AHEAD_NANOS: f64 = 20e6;
 /// A run should last about this long: far more than a round trip, and too short to unbalance readers.
 const RUN_NANOS: f64 = 50e6;
 /// A handler takes about this much work at a time.
@@ -68,9 +71,23 @@ impl Pace {
         self.runs_in(JOB_NANOS).clamp(1.0, MAX_JOB_RUNS) as usize
     }
 
+    fn is_quick(&self) -> bool {
+        self.record_nanos.is_some_and(|record| record < QUICK_NANOS)
+    }
+
+    fn ahead(&self) -> usize {
+        let nanos = if self.is_quick() { QUICK_AHEAD_NANOS } else { AHEAD_NANOS };
+        self.runs_in(nanos * self.concurrency as f64).min(MAX_AHEAD_RUNS) as usize
+    }
+
+    /// Whether the handlers have enough for the next few milliseconds.
+    pub fn is_stocked(&self, held_runs: usize) -> bool {
+        self.is_quick() && held_runs > self.concurrency + self.ahead() * 3 / 4
+    }
+
     /// The change of credit that is due, given the runs that are held and the bytes that wait.
     pub fn top_up(&mut self, held_runs: usize, waiting_bytes: i64, wants_more: bool) -> Option<Credit> {
-        let ahead = self.runs_in(AHEAD_NANOS * self.concurrency as f64).min(MAX_AHEAD_RUNS) as usize;
+        let ahead = self.ahead();
         let in_hand = self.concurrency * self.batch.div_ceil(self.run_length.max(1.0) as usize);
         let run_length = self.record_nanos.map_or(1.0, |record| RUN_NANOS / record).clamp(1.0, MAX_RUN_LENGTH) as usize;
         let wanted = Credit {

@@ -89,6 +89,10 @@ impl Partition {
             let sync = || File::open(&segment.path)?.sync_data();
             sync().map_err(Error::io("sync", &segment.path))?;
         }
+        if start > last.end.offset {
+            // The log has gone backwards, and the old start must not hide what is written next.
+            small_file::write_json(&self.path.join(START_FILE), &Start { start: last.end.offset, hole: None })?;
+        }
         let all = bases.into_iter().map(|base| Stored::of(&Segment::at(&self.path, base))).collect::<Result<_>>()?;
         Ok(Files { start: start.min(last.end.offset), hole, all, last, earlier: None })
     }
@@ -172,7 +176,7 @@ impl Partition {
             let files = self.files()?.lock();
             (files.bounds(), files.all.clone())
         };
-        for file in all {
+        for file in &all[all.partition_point(|file| file.base <= start).saturating_sub(1)..] {
             let index = self.index_of(file.base)?;
             let mut from = index.offset_near(timestamp).map_or(end, |near| near.max(start));
             while from < index.end.offset.min(end) {

@@ -60,6 +60,8 @@ impl Partition {
             let files = self.files()?.lock();
             (files.bounds(), files.hole, files.all.clone())
         };
+        // A trim may be about to delete these.
+        all.drain(..all.partition_point(|file| file.base <= bounds.start).saturating_sub(1));
         all.retain(|file| file.len > HEADER_LEN);
         let freed = hole.filter(|hole| all.iter().any(|file| file.base == hole.base)).map_or(0, |hole| hole.position);
         let bytes = all.iter().map(|file| file.len).sum::<u64>().saturating_sub(freed);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use weirgate_api::{self as api, limits};
 use weirgate_log::StreamInfo;
 
-use super::rules::{Change, for_cursor};
+use super::rules::Change;
 use crate::shard::{Cursor, Owner};
 use crate::streams::position::{self, Place};
 use crate::{Core, Result};
@@ -28,7 +28,7 @@ impl Core {
     ) -> Result<Vec<api::Cursor>> {
         limits::check_cursor_id(&placing.id)?;
         self.spread_cursors(stream).await?;
-        let places = position::resolve(self.log(), stream, only, position).await.map_err(for_cursor)?;
+        let places = position::resolve_unchecked(self.log(), stream, only, position).await?;
         let covers = if only.is_none() { stream.layout.partitions } else { 0 };
         let placed = self.put_cursors(stream, places, placing, covers).await?;
         // The stream may have grown, and been looked at for such cursors, before this one was there.

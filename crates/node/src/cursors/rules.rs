@@ -25,11 +25,6 @@ fn invalid_offset(error: Error) -> Error {
     Error::new(Reason::InvalidCursorOffset, error.to_string())
 }
 
-/// An offset that is outside its partition has its own reason where it is for a cursor.
-pub fn for_cursor(error: Error) -> Error {
-    if error.reason() == Reason::OffsetOutOfRange { invalid_offset(error) } else { error }
-}
-
 /// One cursor, which may not exist, and the time to live that a call gives it.
 pub struct Change<'a> {
     pub owner: &'a mut Owner,
@@ -69,7 +64,7 @@ impl Change<'_> {
         let mut cursor = match self.found() {
             Some(kept) if only_if_missing => kept,
             kept => {
-                let offset = self.owner.admit(self.partition, place).map_err(for_cursor)?;
+                let offset = self.owner.admit(self.partition, place).map_err(invalid_offset)?;
                 Cursor { offset, meter: None, ..kept.unwrap_or_default() }
             }
         };

@@ -7,7 +7,7 @@ use weirgate_log::{Bounds, PartitionId, StreamInfo, Usage};
 use super::owner::Owner;
 use crate::Result;
 use crate::catalog::GroupKey;
-use crate::streams::position::{self, Place};
+use crate::streams::position::Place;
 
 /// How far a truncation goes, beyond what is past a limit.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -67,12 +67,8 @@ impl Owner {
 
     /// The offset for a consumer that is put at `place`, which a truncation may have passed since it was found.
     pub fn admit(&self, partition: &PartitionId, place: &Place) -> Result<u64> {
-        match self.partitions.start((partition.stream_id, partition.index)) {
-            start if place.is_exact && place.offset < start => {
-                Err(position::outside(partition, place.offset, Bounds { start, end: place.bounds.end.max(start) }))
-            }
-            start => Ok(place.offset.max(start)),
-        }
+        let start = self.partitions.start((partition.stream_id, partition.index));
+        place.check(partition, start).map(|()| place.offset.max(start))
     }
 
     pub fn seek_group(

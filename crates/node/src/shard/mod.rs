@@ -50,7 +50,7 @@ pub struct Resources {
     pub log: Arc<dyn Log>,
     pub cache: Arc<ReadCache>,
     pub clock: Clock,
-    pub retention: Agenda,
+    pub retention: Arc<Agenda>,
     errands: Semaphore,
     busy_partitions: AtomicUsize,
     /// By group id.
@@ -63,7 +63,7 @@ impl Resources {
             cache: Arc::new(ReadCache::new(log.clone(), CACHE_BYTES)),
             log,
             clock: Clock::new(),
-            retention: Agenda::default(),
+            retention: Arc::default(),
             errands: Semaphore::new(ERRANDS),
             busy_partitions: AtomicUsize::new(0),
             streaks: Mutex::default(),

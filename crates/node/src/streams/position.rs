@@ -32,9 +32,10 @@ pub fn require(position: &str) -> Result<()> {
 }
 
 pub fn outside(partition: &PartitionId, offset: impl std::fmt::Display, Bounds { start, end }: Bounds) -> Error {
+    let removed = if start > 0 { format!(", whose records before {start} were removed") } else { String::new() };
     Error::new(
         Reason::OffsetOutOfRange,
-        format!("offset {offset} is outside {partition}; give one from {start} to {end}"),
+        format!("offset {offset} is outside {partition}{removed}; give one from {start} to {end}"),
     )
 }
 
@@ -42,12 +43,35 @@ pub fn outside(partition: &PartitionId, offset: impl std::fmt::Display, Bounds {
 pub fn require_partition(stream: &StreamInfo, only: Option<u32>, what: &str) -> Result<()> {
     if only.is_none() && stream.layout.partitions > 1 {
         let (name, count) = (&stream.name, stream.layout.partitions);
-        return Err(Error::invalid(format!("stream {name} has {count} partitions, so {what} needs --partition")));
+        return Err(Error::invalid(format!(
+            "stream {name} has {count} partitions, so {what} needs a partition (--partition)"
+        )));
     }
     Ok(())
 }
 
+impl Place {
+    /// Refuses an offset that was given as such, and is outside its partition.
+    pub fn check(&self, partition: &PartitionId, least: u64) -> Result<()> {
+        let start = self.bounds.start.max(least);
+        match self.is_exact && !(start..=self.bounds.end).contains(&self.offset) {
+            true => Err(outside(partition, self.offset, Bounds { start, end: self.bounds.end.max(start) })),
+            false => Ok(()),
+        }
+    }
+}
+
 pub async fn resolve(log: &dyn Log, stream: &StreamInfo, only: Option<u32>, position: &str) -> Result<Vec<Place>> {
+    let places = resolve_unchecked(log, stream, only, position).await?;
+    places.iter().try_for_each(|place| place.check(&stream.partition(place.partition), 0)).map(|()| places)
+}
+
+pub async fn resolve_unchecked(
+    log: &dyn Log,
+    stream: &StreamInfo,
+    only: Option<u32>,
+    position: &str,
+) -> Result<Vec<Place>> {
     let position = position.parse()?;
     if let Position::Offset(_) = position {
         require_partition(stream, only, "an offset")?;
@@ -64,8 +88,7 @@ pub async fn resolve(log: &dyn Log, stream: &StreamInfo, only: Option<u32>, posi
             Position::BeforeEnd(count) => end.saturating_sub(count).max(start),
             Position::Time(time) => at_time(time).await?,
             Position::Ago(age) => at_time(now.saturating_sub_unsigned(text::millis(age))).await?,
-            Position::Offset(offset) if (start..=end).contains(&offset) => offset,
-            Position::Offset(offset) => return Err(outside(&partition, offset, bounds)),
+            Position::Offset(offset) => offset,
         };
         places.push(Place { partition: index, offset, bounds, is_exact: matches!(position, Position::Offset(_)) });
     }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use futures::FutureExt;
 use futures::future::join_all;
 use weirgate_api::{Error, Mark, ProduceRequest, ProduceResponse, Reason, Record, limits, text};
 use weirgate_log::{Chunk, ChunkBuilder, StreamInfo};
@@ -67,14 +68,20 @@ pub async fn append(
     let appends = batches.into_iter().map(|(index, mut batch)| {
         batch.close_chunk();
         let appending = resources.log.append(&stream.partition(index), batch.chunks);
-        async move { (index, batch.records, appending.await) }
+        let agenda = stream.layout.has_limits().then(|| resources.retention.clone());
+        let landing = match agenda.zip(Some((stream.id, index))) {
+            None => appending,
+            // It lands even if the caller leaves, and must then still expire.
+            Some((agenda, place)) => {
+                let task = tokio::spawn(appending.inspect(move |_| agenda.ask_for(place)));
+                task.map(|landed| landed.unwrap_or(Err(weirgate_log::Error::Closed))).boxed()
+            }
+        };
+        async move { (index, batch.records, landing.await) }
     });
 
     let (mut mark, mut written, mut failure) = (Mark::default(), Vec::new(), None::<weirgate_log::Error>);
     for (index, count, landed) in join_all(appends).await {
-        if stream.layout.has_limits() {
-            resources.retention.ask_for((stream.id, index));
-        }
         match landed {
             Ok(first) => {
                 mark.add(&stream.name, stream.id, index, first + count - 1);

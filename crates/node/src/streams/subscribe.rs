@@ -8,6 +8,7 @@ use futures::Stream;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
+use tokio_util::task::AbortOnDropHandle;
 use weirgate_api::{Error, Reason, Span, SubscribeRequest, SubscribeResponse, text};
 use weirgate_dispatch::to_record;
 use weirgate_log::{Bounds, PartitionId, READ_BYTES, StreamInfo, Watcher};
@@ -44,8 +45,6 @@ struct Subscription {
     bells: Vec<Arc<dyn Watcher>>,
     next_partition: u32,
     next_look_at: Instant,
-    /// When the cursor's time to live is next started anew.
-    renew_at: Option<Instant>,
 }
 
 pub async fn start(
@@ -59,8 +58,10 @@ pub async fn start(
         check_same(&stream, &request.stream_id)?;
         std::mem::take(&mut request.resume)
     };
+    // A task of its own, since a slow caller leaves the call unpolled.
+    let renewing = (!request.cursor.is_empty())
+        .then(|| AbortOnDropHandle::new(tokio::spawn(keep_alive(core.clone(), request.clone()))));
     let mut subscription = Subscription {
-        renew_at: (!request.cursor.is_empty()).then(Instant::now),
         core,
         request,
         stream,
@@ -72,6 +73,7 @@ pub async fn start(
     };
     spans.into_iter().try_for_each(|span| subscription.add(span))?;
     Ok(async_stream::try_stream! {
+        let _for_as_long_as_the_call = renewing;
         let (stream_id, spans) = (subscription.stream.id.to_string(), subscription.spans.values().copied().collect());
         yield SubscribeResponse { stream_id, spans, ..SubscribeResponse::default() };
         let stopping = subscription.core.stopping.clone();
@@ -79,6 +81,21 @@ pub async fn start(
             yield response;
         }
     })
+}
+
+/// Keeps starting the cursor's time to live anew, if it has one.
+async fn keep_alive(core: Arc<Core>, request: SubscribeRequest) {
+    let renew = async || {
+        let stream = core.stream(&request.stream).await?;
+        let partitions = position::partitions(&stream, request.partition)?.collect();
+        core.renew_cursor(&stream, partitions, request.cursor.as_str().into()).await
+    };
+    let mut ttl = request.cursor_ttl_ms.filter(|ttl| *ttl > 0);
+    loop {
+        ttl = renew().await.unwrap_or(Some(3000)).or(ttl);
+        let Some(ttl) = ttl else { return };
+        tokio::time::sleep(Duration::from_millis((ttl / 3).max(10))).await;
+    }
 }
 
 async fn first_spans(core: &Core, stream: &StreamInfo, request: &SubscribeRequest) -> Result<Vec<Span>> {
@@ -149,13 +166,6 @@ impl Subscription {
         Ok(())
     }
 
-    async fn renew_cursor(&mut self) -> Result<()> {
-        let (partitions, id) = (self.spans.keys().copied().collect(), self.request.cursor.as_str().into());
-        let ttl = self.core.renew_cursor(&self.stream, partitions, id).await?;
-        self.renew_at = ttl.and_then(|ttl| Instant::now().checked_add(Duration::from_millis(ttl / 3)));
-        Ok(())
-    }
-
     fn next_in_turn(&mut self) -> Option<u32> {
         let mut unread = self.unread.partitions.lock();
         let partition = *unread.range(self.next_partition..).chain(&*unread).next()?;
@@ -168,10 +178,6 @@ impl Subscription {
             if Instant::now() >= self.next_look_at {
                 self.look_for_partitions().await?;
             }
-            if self.renew_at.is_some_and(|time| Instant::now() >= time) {
-                self.renew_cursor().await?;
-            }
-            let wake_at = self.next_look_at.min(self.renew_at.unwrap_or(self.next_look_at));
             match self.next_in_turn() {
                 Some(partition) => {
                     if let Some(response) = self.read(partition).await? {
@@ -179,7 +185,7 @@ impl Subscription {
                     }
                 }
                 None if self.request.drain => return Ok(None),
-                None => _ = timeout_at(wake_at, self.unread.news.notified()).await,
+                None => _ = timeout_at(self.next_look_at, self.unread.news.notified()).await,
             }
         }
     }

@@ -28,7 +28,9 @@ impl Foreman {
             let Some(turn) = self.shares.choose(self.seconds(now), wants) else { break };
             let (lane, demand) = (turn.pipeline, &mut demands[turn.pipeline]);
             match self.best_place(lane) {
-                Some(_) if !demand.is_ready => (demand.expected, kept_free) = (demand.expected - 1, kept_free + 1),
+                Some(_) if !demand.is_ready => {
+                    kept_free = std::mem::take(&mut demand.expected).saturating_add(kept_free)
+                }
                 Some(index) if let Some(task) = self.lanes[lane].take(now) => {
                     self.give(now, index, task, turn);
                     *demand = self.lanes[lane].demand(now);

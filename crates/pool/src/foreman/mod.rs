@@ -95,7 +95,10 @@ impl Foreman {
             }
             tokio::select! {
                 _ = self.events.1.recv_many(&mut events, usize::MAX) => {}
-                Some(Ok((lane, result))) = self.writes.join_next() => self.handle_written(lane, result),
+                Some(written) = self.writes.join_next() => {
+                    let (lane, result) = written.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()));
+                    self.handle_written(lane, result);
+                }
                 () = self.work.notified() => {}
                 () = &mut alarm => {}
                 () = &mut reload => {

@@ -55,8 +55,9 @@ impl Foreman {
         for mut running in worker.running.drain(..) {
             self.bill(now, &running, since.replace(now));
             let lane = &mut self.lanes[running.turn.pipeline];
+            let is_to_blame = running.id <= end.last_read && !worker.said_exit && worker.cut != Some(Cut::Withdrawn);
             match worker.cut {
-                Some(Cut::TimedOut(id)) if id == running.id => {
+                Some(Cut::TimedOut(id)) if is_to_blame && read == 1 && id == running.id => {
                     let timeout = text::duration(text::millis(lane.pipeline.timeout));
                     let error = format!("the worker gave no answer within the timeout of {timeout}{}", end.last_words);
                     // A slow server is no reason to think that the record kills.
@@ -64,11 +65,9 @@ impl Foreman {
                         if let Handler::Url(_) = self.settings.handler { Verdict::retry } else { Verdict::crash };
                     lane.settle(running.task, verdict(error));
                 }
-                None if running.id <= end.last_read && !worker.said_exit && read == 1 => {
-                    lane.settle(running.task, Verdict::crash(&end.error))
-                }
-                cut => {
-                    running.task.is_suspect |= cut.is_none() && running.id <= end.last_read && !worker.said_exit;
+                None if is_to_blame && read == 1 => lane.settle(running.task, Verdict::crash(&end.error)),
+                _ => {
+                    running.task.is_suspect |= is_to_blame;
                     lane.put_back(running.task);
                 }
             }

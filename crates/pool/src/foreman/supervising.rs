@@ -82,7 +82,7 @@ impl Foreman {
     fn fill(&mut self, now: Instant, index: usize) {
         let ((sender, requests), kill) = (unbounded_channel(), CancellationToken::new());
         match self.launcher.launch(Line { index, requests, events: self.events.0.clone(), kill: kill.clone() }) {
-            Ok(()) => self.places[index] = Place::Filled(Worker::new(now, sender, kill)),
+            Ok(()) => self.places[index] = Place::Filled(Worker::new(now, sender, kill).into()),
             // It has worked before, so its file may be in the middle of being replaced.
             Err(error) if self.supervision.any_has_read => {
                 let pause = self.back_off(now, index);
@@ -108,20 +108,23 @@ impl Foreman {
         }
         self.supervision.replaced += 1;
         self.supervision.any_has_read |= read > 0;
-        if worker.cut.is_some() || worker.said_exit || worker.requests.is_none() {
-            return;
-        }
+        let ending = match worker.cut {
+            Some(Cut::Withdrawn) => return,
+            Some(Cut::TimedOut(_)) => format!("ran out of time{}", end.last_words),
+            None if worker.said_exit || worker.requests.is_none() => return,
+            None => end.ending.clone(),
+        };
         let when = if worker.replied_at.is_some() { "now".into() } else { format!("in {}", self.back_off(now, index)) };
         match read {
             0 if !self.supervision.any_has_read && self.supervision.deaths[index] >= FALSE_STARTS => {
-                self.fail(Error::NeverReads { ending: end.ending.clone() })
+                self.fail(Error::NeverReads { ending })
             }
             0 if self.supervision.any_has_read => {
-                tracing::warn!("worker {} {} between records, and is replaced {when}", index + 1, end.ending)
+                tracing::warn!("worker {} {ending} between records, and is replaced {when}", index + 1)
             }
             2.. => tracing::warn!(
-                "{}, with {read} lines unanswered; none is charged, and each runs again by itself",
-                end.error
+                "worker {} {ending} with {read} lines unanswered; none is charged, and each runs again by itself",
+                index + 1
             ),
             _ => {}
         }

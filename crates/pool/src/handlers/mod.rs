@@ -86,7 +86,7 @@ impl Line {
                     let outputs = Vec::from_iter((!value.is_empty()).then_some(Output { of: None, value }));
                     self.tell(Event::Replies(self.index, vec![Reply { id, verdict, outputs, retires: false }]));
                 }
-                Err(Unanswered::Killed { last_words }) => break End { last_words, ..End::default() },
+                Err(Unanswered::Killed { last_words }) => break End { last_read: id, last_words, ..End::default() },
                 Err(Unanswered::Failed(error)) => {
                     self.tell(Event::Failed(error));
                     break End::default();

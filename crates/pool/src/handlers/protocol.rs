@@ -79,6 +79,16 @@ fn reply<'a>(line: &'a [u8], verb: &str, id: &Value, fields: &Map<String, Value>
             Verdict::retry_after(text::parse_duration(&as_text(delay)).map_err(|error| error.to_string())?, error)
         }
     };
+    let is_known = |name: &&String| [verb, "error", "delay", "exit", "output"].contains(&name.as_str());
+    if let Some((name, _)) = fields.iter().find(|(name, value)| !is_known(name) && !value.is_null()) {
+        static ONCE: std::sync::Once = std::sync::Once::new();
+        ONCE.call_once(|| {
+            tracing::warn!(
+                "a reply's field {:?} is ignored; those that count are error, delay, exit and output",
+                text::cut(name, 60)
+            )
+        });
+    }
     // As it was written, so that no number is rounded.
     let as_written = |_| Some(serde_json::from_slice::<HashMap<String, &RawValue>>(line).ok()?.get("output")?.get());
     let output = given("output").filter(|_| verb == "ack").and_then(as_written);

@@ -15,6 +15,9 @@ use crate::connect::Connection;
 use crate::signals::Signals;
 use crate::{Exit, terminal};
 
+/// A cursor moves on each time that this much has been printed.
+const CURSOR_STEP_BYTES: usize = 16 << 10;
+
 const EXAMPLES: &str = "\
 Examples:
   weirgate consume orders --drain                  all that is there now
@@ -79,11 +82,12 @@ struct Printer {
     bytes: BytesAs,
     is_terminal: bool,
     left: u64,
+    piece_bytes: usize,
 }
 
 impl Printer {
-    /// Gives how many it printed.
-    fn print(&mut self, records: impl IntoIterator<Item = Record>) -> io::Result<u64> {
+    /// Prints no more once it has `piece_bytes`, and gives how many it printed.
+    async fn print(&mut self, records: impl IntoIterator<Item = Record>) -> io::Result<u64> {
         let (mut text, mut printed) = (Vec::new(), 0);
         for record in records.into_iter().take(self.left.try_into().unwrap_or(usize::MAX)) {
             let value = record.value().unwrap_or_default();
@@ -98,11 +102,15 @@ impl Printer {
             }
             text.push(b'\n');
             printed += 1;
+            if text.len() >= self.piece_bytes {
+                break;
+            }
         }
         self.left -= printed;
-        let mut out = io::stdout().lock();
-        out.write_all(&text)
-            .and_then(|()| out.flush())
+        // On another thread, so that a signal is heard while a pipe is full.
+        let write = move || io::stdout().write_all(&text).and_then(|()| io::stdout().flush());
+        tokio::task::spawn_blocking(write)
+            .await?
             .map(|()| printed)
             .map_err(|error| io::Error::new(error.kind(), format!("cannot write to standard output: {error}")))
     }
@@ -119,6 +127,7 @@ pub async fn run(args: Args, connection: &Connection, format: Format) -> anyhow:
         bytes: args.bytes,
         is_terminal: io::stdout().is_terminal(),
         left: args.count.unwrap_or(u64::MAX),
+        piece_bytes: if args.cursor.is_some() { CURSOR_STEP_BYTES } else { usize::MAX },
     };
     let signals = Signals::listen()?;
     let Some(group) = args.group.clone() else {
@@ -172,8 +181,11 @@ async fn print_all(subscription: &mut Subscription, printer: &mut Printer, drain
     while printer.left > 0
         && let Some(records) = subscription.next().await?
     {
-        let printed = printer.print(records.iter().cloned())?;
-        records[..printed as usize].last().inspect(|last| subscription.finished(last));
+        let mut printed = 0;
+        while printed < records.len() && printer.left > 0 {
+            printed += printer.print(records[printed..].iter().cloned()).await? as usize;
+            subscription.finished(&records[printed - 1]);
+        }
         bar.set_position(total.saturating_sub(subscription.remaining()));
     }
     Ok(())
@@ -183,7 +195,7 @@ async fn print_and_ack(reader: &Reader, printer: &mut Printer, bar: &ProgressBar
     while printer.left > 0
         && let Some(mut job) = reader.next_job(true).await
     {
-        let printed = printer.print(job.records())?;
+        let printed = printer.print(job.records()).await?;
         (0..printed).for_each(|_| job.settle(Verdict::ack()));
         drop(job);
         bar.inc(printed);

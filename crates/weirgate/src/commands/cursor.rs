@@ -39,7 +39,7 @@ pub struct Scope {
 
 #[derive(clap::Args)]
 pub struct Ttl {
-    /// Delete it once it has not been set for this long [default: as it was; at first, unlimited]
+    /// Delete it once it has been neither set nor read from for this long [default: as it was; at first, unlimited]
     #[arg(long, value_name = "D|unlimited", value_parser = duration_limit)]
     ttl: Option<u64>,
 }
@@ -64,7 +64,7 @@ pub enum Command {
     List(Scope),
     /// Show the cursor that is furthest behind
     Earliest(Scope),
-    /// Delete a cursor, so that it no longer holds records back
+    /// Delete a cursor, so that it no longer holds records back. Stop its reader first
     Delete {
         #[command(flatten)]
         name: Name,
@@ -72,7 +72,7 @@ pub enum Command {
         #[arg(long)]
         yes: bool,
     },
-    /// Put a cursor anywhere, in every partition. Stop its reader first
+    /// Put a cursor anywhere, in every partition; it is made if it is missing. Stop its reader first
     Seek {
         #[command(flatten)]
         name: Name,

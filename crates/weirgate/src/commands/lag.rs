@@ -42,7 +42,10 @@ pub async fn run(Args { stream, watch }: Args, client: &Client, format: Format) 
     let watching = async {
         let mut failure = None;
         report(client, &request, format, redraws).await?;
-        while watch {
+        if !watch {
+            return anyhow::Ok(());
+        }
+        loop {
             tokio::time::sleep(WATCH_EVERY).await;
             format.print([], || if redraws { "" } else { "\n" }.into())?;
             match report(client, &request, format, redraws).await {
@@ -52,7 +55,6 @@ pub async fn run(Args { stream, watch }: Args, client: &Client, format: Format) 
                 result => failure = result.map(|()| None)?,
             }
         }
-        anyhow::Ok(())
     };
     Signals::listen()?.stop.run_until_cancelled(watching).await.transpose()?;
     Ok(Exit::Done)

@@ -60,7 +60,7 @@ fn a_cursor_lies_in_its_partition_and_goes_with_its_stream() {
     }
     site.run("cursor seek s a --to 3").exits(1, "give one from 4 to 10");
     site.run("stream grow s --partitions 2").ok();
-    site.run("cursor set s a 0").exits(2, "needs --partition");
+    site.run("cursor set s a 0").exits(2, "needs a partition");
     site.run("cursor delete s b").ok();
     assert_eq!(listed(&site), json!([["a", 0, 10]]));
     site.run("stream delete s --yes").ok();
@@ -148,6 +148,8 @@ fn consume_goes_on_after_what_it_printed() {
     site.fill("s", 5);
     let printed = |flags: &str| site.run(&format!("consume s --cursor c {flags}")).ok().stdout.replace('\n', "");
     assert_eq!(["--from 1 --count 2", "--from end --drain", "--drain"].map(printed), ["12", "34", ""]);
+    site.run("stream truncate s").ok();
+    assert_eq!(printed("--from 1 --drain"), "", "--from counts only for a new cursor");
     site.fill("s", 2);
     let mut unwritable = site.command("consume s --cursor c --drain");
     assert!(!unwritable.stdout(std::fs::File::create("/dev/full").unwrap()).output().unwrap().status.success());
@@ -192,12 +194,15 @@ fn a_cursor_of_the_whole_stream_holds_partitions_that_are_added() {
 #[test]
 fn a_cursor_that_is_read_from_outlives_its_time_to_live() {
     let site = Site::with_server();
-    site.fill("s", 1);
-    let mut reader = site.start("consume s --cursor read --ttl 2s");
-    wait_until("the record", || offset(&site, "get s read") == 1);
+    site.produce_many((0..40_000).map(|_| weirgate_client::NewRecord::new(vec![b'x'; 1000])));
+    // Nothing reads the pipe, so it stalls.
+    let mut reader =
+        site.command("consume s --cursor read --ttl 2s").stdout(std::process::Stdio::piped()).spawn().unwrap();
+    wait_until("what fits in the pipe", || offset(&site, "get s read").as_i64() > Some(0));
     site.run("cursor set s left 0 --ttl 3s").ok();
     wait_until("the other to expire", || offset(&site, "get s left") == -1);
-    assert_eq!(offset(&site, "get s read"), 1);
-    reader.kill();
+    assert!(offset(&site, "get s read").as_i64() > Some(0));
+    signal(reader.id(), rustix::process::Signal::TERM);
+    assert!(wait_for("the reader to stop", || reader.try_wait().unwrap()).success());
     wait_until("it to expire", || offset(&site, "get s read") == -1);
 }

@@ -51,6 +51,47 @@ fn equal_priority() {
 }
 
 #[test]
+fn a_strict_priority_holds_across_round_trips_and_writes() {
+    let site = Site::with_server();
+    site.fill("urgent", 40);
+    site.fill("low", 40);
+    let body = r#"sleep 0.02; echo "{\"ack\":$id,\"output\":\"$stream\"}"; continue"#;
+    let order = start_pool(&site, "--workers 1 --min-share 0 --drain", URGENT_AND_LOW, body).wait().ok().stdout;
+    // A grant is waited for only briefly, so on a busy machine a few get past.
+    assert!(order.rsplit_once("urgent").unwrap().0.matches("low").count() < 10, "{order}");
+}
+
+#[test]
+fn a_pipeline_that_always_fails_lets_the_others_drain() {
+    let site = Site::with_server();
+    site.fill("urgent", 100);
+    site.fill("low", 100);
+    let body = "[ $stream = low ] && sleep 0.03 || verdict=retry";
+    start_pool(&site, "--workers 1 --drain", URGENT_AND_LOW, body)
+        .wait()
+        .exits(1, "of stream urgent, no record has succeeded");
+    assert_eq!(site.json("group show low default")["lag"], 0);
+}
+
+#[test]
+fn a_timeout_in_a_window_charges_only_its_cause() {
+    let site = Site::with_server();
+    site.fill("s", 4);
+    // It answers only once it has been through all that has come.
+    let script = r#"while lines=$(dd bs=64k count=1 2>/dev/null) && [ "$lines" ]; do
+        case $lines in *'"offset":2,'*) sleep 600;; esac
+        echo "$lines" | sed 's/."id":\([0-9]*\).*/{"ack":\1}/'
+    done"#;
+    site.work("s --group g --workers 1 --window 4 --timeout 1s --attempts 1 --drain", script)
+        .wait()
+        .exits(3, "1 key held");
+    assert_eq!(site.status()["top_keys"][0]["offset"], 2);
+    site.work("s --group h --timeout 100ms --drain", "sleep 600")
+        .wait()
+        .exits(1, "ran out of time before it read a record");
+}
+
+#[test]
 fn partitions_stay_in_order_while_weights_share_the_time() {
     let site = Site::with_server();
     site.run("stream create s --partitions 3").ok();

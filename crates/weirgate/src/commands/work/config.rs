@@ -160,7 +160,7 @@ fn mistakes_are_named() {
         ("window = 2", "move it to [pool]"),
         ("timeout = 30", "give a unit"),
         ("order = 'keys'", "give one of key, partition, none"),
-        ("weight = 0", "`weight` cannot have that value: 0 is not in 1"),
+        ("weight = 0", "`weight` cannot have that value: give a whole number"),
         ("weight = [1]", "must be a string or a number"),
         ("order = key", "this is not TOML"),
         ("[[pipeline]]\nstream = 's'", "give each its own group"),

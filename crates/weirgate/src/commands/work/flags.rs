@@ -20,6 +20,10 @@ fn share(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|share| (0.0..=0.9).contains(share)).ok_or("give a fraction from 0 to 0.9, such as 0.05")
 }
 
+fn weight(text: &str) -> Result<u32, &'static str> {
+    text.parse().ok().filter(|weight| (1..=1_000_000).contains(weight)).ok_or("give a whole number from 1 to 1,000,000")
+}
+
 fn memory(text: &str) -> Result<u64, Error> {
     let size = Some(text::parse_size(text)?).filter(|size| *size >= 1 << 20);
     size.ok_or_else(|| Error::invalid("it must be at least 1MiB; give it with its unit, as in 256MiB"))
@@ -104,7 +108,7 @@ pub struct SourceFlags {
 
     /// Where a new group starts: start, end, end-N, an offset, @2026-01-31T09:00:00Z or @-2h [default: start]
     #[arg(long, value_name = "POS", value_parser = position)]
-    from: Option<String>,
+    pub from: Option<String>,
 
     /// Write the workers' output to this stream, durably before each ack; it is made if it is missing
     #[arg(long, value_name = "STREAM")]
@@ -125,7 +129,7 @@ pub struct PipelineFlags {
     pub tasks: TaskFlags,
     #[arg(long)]
     pub priority: Option<i32>,
-    #[arg(long, value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
+    #[arg(long, value_parser = weight)]
     pub weight: Option<u32>,
     #[arg(long, value_parser = up_to(MAX_WORKERS))]
     pub max_workers: Option<usize>,

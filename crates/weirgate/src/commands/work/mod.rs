@@ -11,7 +11,7 @@ use indicatif::ProgressBar;
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 use weirgate_api::text::{self, count};
-use weirgate_api::{Error, GetGroupRequest, Group, ProduceRequest, Progress};
+use weirgate_api::{Error, GetGroupRequest, Group, ProduceRequest, Progress, Reason};
 use weirgate_client::Drained;
 use weirgate_client::internal::Drain;
 use weirgate_pool::{Controls, Handler, Pipeline, Settings, Status};
@@ -158,13 +158,31 @@ async fn open_groups(
             tracing::info!("made stream {stream}, with 1 partition");
         }
     }
-    let mut groups = Vec::new();
-    for (flags, pipeline) in flags.iter().zip(&mut settings.pipelines) {
-        let group = reading::open_group(connection, flags.to_request()).await?;
-        Arc::make_mut(pipeline).has_backlog = runnable(&group) > 0 && !group.paused;
-        groups.push(group);
+    // Under interest, a group that starts late would let records go before one that starts early is there.
+    let mut order: Vec<_> = (0..flags.len()).collect();
+    order.sort_by_key(|index| flags[*index].source.from.as_deref().map(|from| (from != "start", from == "end")));
+    let mut groups = vec![Group::default(); flags.len()];
+    for index in order {
+        groups[index] = reading::open_group(connection, flags[index].to_request()).await?;
+        Arc::make_mut(&mut settings.pipelines[index]).has_backlog =
+            runnable(&groups[index]) > 0 && !groups[index].paused;
+    }
+    if let Some(stream) = stream_in_a_loop(&settings.pipelines) {
+        tracing::warn!(
+            "the pipelines' outputs go round in a loop, into {stream}; unless the workers end it, it never ends"
+        );
     }
     Ok(groups)
+}
+
+fn stream_in_a_loop(pipelines: &[Arc<Pipeline>]) -> Option<&str> {
+    let mut left: Vec<_> = pipelines.iter().collect();
+    while let Some(unfed) =
+        left.iter().position(|one| left.iter().all(|other| other.output.as_ref() != Some(&one.stream)))
+    {
+        left.swap_remove(unfed);
+    }
+    left.first().map(|pipeline| &*pipeline.stream)
 }
 
 /// With `drains`, it returns when all have drained, and so has what they wrote for each other.
@@ -183,7 +201,13 @@ async fn watch(
         };
         reading::watch(connection, from, drains, seen).await
     };
-    let mut drained = try_join_all(groups.iter().enumerate().map(|(index, group)| watch_one(index, group))).await?;
+    // One that is stuck fails the drain, once the others have had theirs.
+    let to_its_end = async |(index, group)| match watch_one(index, group).await {
+        Err(error) if error.reason() != Reason::Stuck => Err(error),
+        ending => Ok(ending),
+    };
+    let endings = try_join_all(groups.iter().enumerate().map(to_its_end)).await?;
+    let mut drained = endings.into_iter().collect::<Result<Vec<_>, _>>()?;
     let is_fed =
         |(_, group): &(usize, &Group)| pipelines.iter().any(|other| other.output.as_ref() == Some(&group.stream));
     let fed: Vec<_> = groups.iter().enumerate().filter(is_fed).collect();
