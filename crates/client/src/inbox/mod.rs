@@ -346,7 +346,10 @@ impl Inbox {
         if now >= self.next_check_at {
             self.next_check_at = now + STALE_AFTER / 4;
             let stale_after = self.stale_after;
-            if self.give_back(|_, since| since.is_some_and(|since| now >= since.saturating_add(stale_after))) {
+            let is_stale = |since: &Millis| now >= since.saturating_add(stale_after);
+            // The younger ones go too, or they would run first.
+            let is_behind = self.waiting.values().any(|(_, since)| is_stale(since));
+            if self.give_back(|_, since| since.is_some_and(|since| is_behind || is_stale(&since))) {
                 self.pace.fell_behind();
                 self.expect(now, usize::MAX, WHEN_GIVEN_BACK);
             }

@@ -138,6 +138,8 @@ impl Dispatcher {
         let read_failure = [Purpose::Bounds, Purpose::Scan, Purpose::Sweep, Purpose::Letters]
             .into_iter()
             .find_map(|purpose| self.work.errands.failure(purpose));
+        let is_at_budget = self.work.at_key_budget && self.work.scan.frontier() < self.end();
+        let has_probes = !self.work.retries.is_empty() || self.grantable_soon() > 0;
         if let Some(end) = self.ledger.head.shrunk_to {
             let reason = format!(
                 "the log went back to offset {end}, behind records that the group had read; choose where to go on with `weirgate group seek`"
@@ -158,13 +160,13 @@ impl Dispatcher {
                 Condition::Waiting,
                 format!("an earlier reader may still be running records; its lease ends within {}", duration(left)),
             )
-        } else if self.work.outage.is_on() && self.unfinished() > 0 {
+        } else if self.work.outage.is_on() && self.unfinished() > 0 && (!is_at_budget || has_probes) {
             let reason = format!(
                 "{} or more records failed in a row, so one at a time is tried until one succeeds",
                 outage::FAILURES
             );
             (Condition::Outage, reason)
-        } else if self.work.at_key_budget && self.work.scan.frontier() < self.end() {
+        } else if is_at_budget {
             let waiting = count(self.ledger.troubles.len().max(self.ledger.backlogs.len()) as u64, "key");
             (
                 Condition::KeyBudget,

@@ -131,7 +131,7 @@ fn consume_starts_at_every_kind_of_position() {
     }
     site.run("consume s --from yesterday").exits(2, "is not a position");
     site.run("stream grow s --partitions 2").ok();
-    site.run("consume s --from 1").exits(2, "an offset needs --partition");
+    site.run("consume s --from 1").exits(2, "an offset needs a partition");
     assert_eq!(site.run("consume s --from 1 --partition 0 --drain").ok().stdout, "1\n2\n");
 }
 
