@@ -4,15 +4,24 @@ use std::path::PathBuf;
 
 use prost::Message;
 
+/// These also go between nodes, inside questions and their answers.
+const ALSO_JSON: [&str; 8] =
+    ["Consumer", "Cursor", "GroupPartition", "KeyStatus", "Pace", "Progress", "Seek", "Truncation"];
+
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
-    let files = ["streams", "groups", "cursors"].map(|name| format!("weirgate/v1/{name}.proto"));
-    let descriptors = protox::compile(files, ["proto"])?;
-    let out = PathBuf::from(std::env::var("OUT_DIR")?);
-    std::fs::write(out.join("descriptors.bin"), descriptors.encode_to_vec())?;
+    let files = ["streams", "groups", "cursors", "nodes", "peers"].map(|name| format!("weirgate/v1/{name}.proto"));
+    let public = protox::compile(&files[..4], ["proto"])?;
+    std::fs::write(PathBuf::from(std::env::var("OUT_DIR")?).join("descriptors.bin"), public.encode_to_vec())?;
     let mut messages = tonic_prost_build::Config::new();
     messages.enable_type_names();
+    for name in ALSO_JSON {
+        messages.message_attribute(
+            format!(".weirgate.v1.{name}"),
+            "#[derive(serde::Serialize, serde::Deserialize)] #[serde(default)]",
+        );
+    }
     let services = tonic_prost_build::configure().bytes(".").codec_path("crate::codec::Bounded");
-    services.compile_fds_with_config(descriptors, messages)?;
+    services.compile_fds_with_config(protox::compile(files, ["proto"])?, messages)?;
     Ok(())
 }

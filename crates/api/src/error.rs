@@ -55,6 +55,12 @@ reasons! {
     GroupExists = "GROUP_EXISTS", AlreadyExists, 409;
     /// The group exists, with another order.
     OrderDiffers = "ORDER_DIFFERS", FailedPrecondition, 409;
+    /// The stream was deleted and made again, so the group needs a seek.
+    StreamReplaced = "STREAM_REPLACED", FailedPrecondition, 409;
+    /// Kafka refused a login, or its ACLs do not allow what is needed.
+    PermissionDenied = "PERMISSION_DENIED", PermissionDenied, 403;
+    /// The server was not started with `--manage-topics`.
+    NotManaged = "NOT_MANAGED", FailedPrecondition, 403;
     /// The offset is before the partition's start or after its end.
     OffsetOutOfRange = "OFFSET_OUT_OF_RANGE", OutOfRange, 400;
     /// A cursor cannot be put at that offset, which is outside its partition.
@@ -69,7 +75,7 @@ reasons! {
     PartlyWritten = "PARTLY_WRITTEN", Internal, 500;
     /// Stored bytes cannot be read.
     Damaged = "DAMAGED", DataLoss, 500;
-    /// The server's disk failed in some other way.
+    /// The server's disk failed, or Kafka refused, in some other way.
     StorageFailed = "STORAGE_FAILED", Internal, 500;
     /// The call was not carried out, and can be made again.
     Unavailable = "UNAVAILABLE", Unavailable, 503;
@@ -108,6 +114,13 @@ impl Error {
     }
 }
 
+impl Reason {
+    #[doc(hidden)]
+    pub fn named(name: &str) -> Self {
+        Self::ALL.iter().copied().find(|reason| reason.name() == name).unwrap_or(Self::Unknown)
+    }
+}
+
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.message)
@@ -129,8 +142,7 @@ impl From<Error> for Status {
 impl From<Status> for Error {
     fn from(status: Status) -> Self {
         if let Some(info) = status.get_details_error_info() {
-            let known = Reason::ALL.iter().find(|reason| reason.name() == info.reason);
-            return Self::new(known.copied().unwrap_or(Reason::Unknown), status.message());
+            return Self::new(Reason::named(&info.reason), status.message());
         }
         // What has no details came from gRPC itself.
         match status.code() {

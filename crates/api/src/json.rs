@@ -7,7 +7,7 @@ use base64::prelude::BASE64_STANDARD;
 use serde_json::{Value, json};
 
 use crate::text::Named;
-use crate::{Consumer, Cursor, Group, Lag, Record, Stream, Truncation};
+use crate::{Consumer, Cursor, Group, Lag, Node, Record, Stream, Truncation};
 
 /// How keys, values and header values are written.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -103,6 +103,11 @@ pub fn cursor(cursor: &Cursor) -> Value {
     fields
 }
 
+pub fn node(node: &Node) -> Value {
+    let Node { node, address, shards, alive, joining } = node;
+    json!({"node": node, "address": address, "shards": shards.len(), "alive": alive, "joining": joining, "owns": shards})
+}
+
 pub fn lag(lag: &Lag) -> Value {
     let consumer = lag.consumer.clone().unwrap_or_default();
     json!({
@@ -143,6 +148,7 @@ pub fn group(group: &Group) -> Value {
             "floor": partition.floor,
             "end": partition.end,
             "lag": partition.progress.unwrap_or_default().lag,
+            "uncommitted": partition.uncommitted,
             "condition": partition.condition().name(),
             "reason": unless_empty(&partition.reason),
         })
@@ -174,6 +180,7 @@ pub fn group(group: &Group) -> Value {
             "dead_letter": settings.dead_letter,
             "on_loss": settings.on_loss().name(),
             "partition_in_flight": settings.partition_in_flight,
+            "kafka_group": settings.kafka_group,
         },
     })
 }

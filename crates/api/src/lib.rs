@@ -16,6 +16,10 @@ pub use position::Position;
 
 mod generated {
     tonic::include_proto!("weirgate.v1");
+
+    pub mod peers {
+        tonic::include_proto!("weirgate.v1.peers");
+    }
 }
 
 /// An encoded `FileDescriptorSet` of the whole API.

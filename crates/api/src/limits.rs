@@ -13,7 +13,7 @@ pub const ERROR_BYTES: usize = 1 << 10;
 pub const PARTITIONS: u32 = 100_000;
 const STREAM_NAME_LEN: usize = 249;
 const GROUP_NAME_LEN: usize = 100;
-const CURSOR_ID_LEN: usize = 255;
+const TEXT_LEN: usize = 255;
 
 /// Kafka's rules; and names that start with two underscores are weirgate's own.
 pub fn check_stream_name(name: &str) -> Result<(), Error> {
@@ -28,14 +28,32 @@ pub fn check_group_name(name: &str) -> Result<(), Error> {
     check_name("group", name, GROUP_NAME_LEN, "_-")
 }
 
+pub fn check_cluster_name(name: &str) -> Result<(), Error> {
+    check_name("cluster", name, GROUP_NAME_LEN, "_-")?;
+    match ["consumer_offsets", "transaction_state", "share_group_state", "cluster_metadata"].contains(&name) {
+        true => Err(Error::invalid(format!("the topic __{name} is Kafka's own; choose another cluster name"))),
+        false => Ok(()),
+    }
+}
+
 pub fn check_cursor_id(id: &str) -> Result<(), Error> {
-    if (1..=CURSOR_ID_LEN).contains(&id.len()) && !id.contains(char::is_control) {
+    check_text("a cursor's id", id)
+}
+
+pub fn check_kafka_group(name: &str) -> Result<(), Error> {
+    check_text("a Kafka group's name", name)
+}
+
+pub fn check_node_name(name: &str) -> Result<(), Error> {
+    check_text("a node's name", name)
+}
+
+fn check_text(what: &str, id: &str) -> Result<(), Error> {
+    if (1..=TEXT_LEN).contains(&id.len()) && !id.contains(char::is_control) {
         return Ok(());
     }
     let shown = crate::text::cut(id, 60);
-    Err(Error::invalid(format!(
-        "{shown:?} is not a cursor's id; use 1 to {CURSOR_ID_LEN} bytes, with no control characters"
-    )))
+    Err(Error::invalid(format!("{shown:?} is not {what}; use 1 to {TEXT_LEN} bytes, with no control characters")))
 }
 
 fn check_name(kind: &str, name: &str, max_len: usize, marks: &str) -> Result<(), Error> {

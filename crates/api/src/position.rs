@@ -4,7 +4,7 @@ use std::time::Duration;
 use crate::{Error, text};
 
 /// A way to name the next offset to read.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Position {
     Start,
     /// This many offsets before the end, or the start if there are fewer.
@@ -14,6 +14,8 @@ pub enum Position {
     Time(i64),
     /// The first record no older than this, by the server's clock.
     Ago(Duration),
+    /// That Kafka consumer group's committed offsets.
+    KafkaGroup(String),
 }
 
 impl FromStr for Position {
@@ -24,6 +26,9 @@ impl FromStr for Position {
             "" | "start" => Some(Self::Start),
             "end" => Some(Self::BeforeEnd(0)),
             _ if let Some(count) = text.strip_prefix("end-") => count.parse().ok().map(Self::BeforeEnd),
+            _ if let Some(name) = text.strip_prefix("kafka-group:") => {
+                crate::limits::check_kafka_group(name).ok().map(|()| Self::KafkaGroup(name.into()))
+            }
             _ if let Some(age) = text.strip_prefix("@-") => text::parse_duration(age).ok().map(Self::Ago),
             _ if let Some(time) = text.strip_prefix('@') => {
                 time.parse().ok().map(|time: jiff::Timestamp| Self::Time(time.as_millisecond()))
@@ -33,7 +38,7 @@ impl FromStr for Position {
         position.ok_or_else(|| {
             Error::invalid(format!(
                 "{:?} is not a position; give start, end, end-N, an offset, \
-                 a time with its zone such as @2026-01-31T09:00:00Z, or an age such as @-2h",
+                 a time with its zone such as @2026-01-31T09:00:00Z, an age such as @-2h, or kafka-group:NAME",
                 text::cut(text, 60)
             ))
         })
@@ -46,6 +51,7 @@ fn every_spelling() {
         ("start", Position::Start),
         ("end", Position::BeforeEnd(0)),
         ("end-20", Position::BeforeEnd(20)),
+        ("kafka-group:a:b", Position::KafkaGroup("a:b".into())),
         ("41", Position::Offset(41)),
         ("@2026-01-31T09:00:00Z", Position::Time(1_769_850_000_000)),
         ("@2026-01-31 11:00:00+02:00", Position::Time(1_769_850_000_000)),

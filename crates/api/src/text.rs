@@ -113,7 +113,8 @@ impl Named for Retention {
 }
 
 impl Named for ConsumerKind {
-    const NAMES: &'static [(Self, &'static str)] = &[(Self::Cursor, "cursor"), (Self::Group, "group")];
+    const NAMES: &'static [(Self, &'static str)] =
+        &[(Self::Cursor, "cursor"), (Self::Group, "group"), (Self::KafkaGroup, "kafka-group")];
 }
 
 impl Named for LagStatus {

@@ -2,6 +2,7 @@ use tonic::transport::Channel;
 use tonic::{Response, Status};
 use weirgate_api::cursors_client::CursorsClient;
 use weirgate_api::groups_client::GroupsClient;
+use weirgate_api::nodes_client::NodesClient;
 use weirgate_api::streams_client::StreamsClient;
 use weirgate_api::{CreateStreamRequest, Mark, ProduceRequest, limits};
 
@@ -42,7 +43,7 @@ impl Client {
         self.call(request, |request| async { self.streams().create_stream(request).await }).await.map(drop)
     }
 
-    /// Writes records in order, and returns once all are durable. A missing stream is made, with one partition.
+    /// Writes records in order, and returns once all are durable. On the embedded log, a missing stream is made.
     ///
     /// They are sent about a megabyte at a time, so after an error the earlier ones may have been written.
     pub async fn produce(&self, stream: &str, records: impl IntoIterator<Item = NewRecord>) -> Result<Produced> {
@@ -94,6 +95,10 @@ impl Client {
 
     pub fn cursors(&self) -> CursorsClient<Channel> {
         CursorsClient::new(self.channel.clone()).max_decoding_message_size(4 * limits::MESSAGE_BYTES)
+    }
+
+    pub fn nodes(&self) -> NodesClient<Channel> {
+        NodesClient::new(self.channel.clone())
     }
 
     /// Makes a call, and makes it again only if it is known not to have been carried out.

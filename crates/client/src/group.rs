@@ -60,7 +60,7 @@ impl Group {
         self
     }
 
-    /// Where a new group starts, as in [`crate::Subscribe::from`].
+    /// Where a new group starts, as in [`crate::Subscribe::from`]. On Kafka it must be given.
     pub fn from(mut self, position: &str) -> Self {
         self.request.from = position.into();
         self

@@ -22,7 +22,7 @@ impl Subscribe {
         Self { client, request: SubscribeRequest { stream: stream.into(), ..SubscribeRequest::default() } }
     }
 
-    /// `start` (the default), `end`, `end-N`, an offset, `@2026-01-31T09:00:00Z` or `@-2h`.
+    /// `start` (the default), `end`, `end-N`, an offset, `@2026-01-31T09:00:00Z`, `@-2h` or `kafka-group:NAME`.
     pub fn from(mut self, position: &str) -> Self {
         self.request.from = position.into();
         self

@@ -7,6 +7,8 @@ use crate::{Letter, Link, Parcel};
 #[derive(Debug)]
 pub enum Action {
     Send(Link, Reply),
+    /// The reader's node is to fetch these, and to answer by [`crate::Dispatcher::handle_range_report`].
+    Range(Link, weirgate_api::peers::Range),
     /// Answered by [`crate::Dispatcher::handle_found_bounds`].
     FindBounds(Errand),
     /// Answered by [`crate::Dispatcher::handle_read`].

@@ -21,6 +21,8 @@ pub struct Credit {
     pub runs: u64,
     pub bytes: usize,
     pub run_length: usize,
+    /// How long a range it would take; 0 if it would take none.
+    pub range_length: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -16,6 +16,8 @@ pub struct Settings {
     pub on_loss: OnLoss,
     pub in_flight: u64,
     pub paused: bool,
+    /// Whether readers' nodes can fetch for themselves, so that an unordered backlog goes out as ranges.
+    pub has_ranges: bool,
 }
 
 impl Settings {
@@ -34,6 +36,7 @@ impl Settings {
             on_loss: if given.on_loss() == OnLoss::Stop { OnLoss::Stop } else { OnLoss::Continue },
             in_flight: given.partition_in_flight.unwrap_or(100_000),
             paused,
+            has_ranges: false,
         }
     }
 

@@ -3,7 +3,9 @@
 //! ```text
 //! size
 //!    1  format version: 1
-//!    1  kind: 1 claim, 2 commit
+//!    1  kind: 1 claim, 2 commit, 3 note
+//!
+//! a note goes on with its payload
 //!
 //! a commit goes on:
 //!    1  flags: 1 the payload goes on in the next commit, 2 a snapshot starts here
@@ -20,6 +22,7 @@ use crate::{Error, Result};
 const VERSION: u8 = 1;
 const CLAIM: u8 = 1;
 const COMMIT: u8 = 2;
+const NOTE: u8 = 3;
 const CONTINUES: u8 = 1;
 const STARTS_SNAPSHOT: u8 = 2;
 
@@ -29,13 +32,22 @@ pub const MAX_PAYLOAD: usize = 500 << 10;
 #[derive(Debug, PartialEq, Eq)]
 pub enum Entry<'a> {
     Claim,
-    Commit { epoch: u64, sequence: u64, continues: bool, starts_snapshot: bool, payload: &'a [u8] },
+    /// Anyone may write one, and it is no part of the state.
+    Note(&'a [u8]),
+    Commit {
+        epoch: u64,
+        sequence: u64,
+        continues: bool,
+        starts_snapshot: bool,
+        payload: &'a [u8],
+    },
 }
 
 impl<'a> Entry<'a> {
     pub fn to_chunk(&self) -> Chunk {
         let value = match *self {
             Self::Claim => vec![VERSION, CLAIM],
+            Self::Note(payload) => [&[VERSION, NOTE], payload].concat(),
             Self::Commit { epoch, sequence, continues, starts_snapshot, payload } => {
                 let flags = (CONTINUES * u8::from(continues)) | (STARTS_SNAPSHOT * u8::from(starts_snapshot));
                 [&[VERSION, COMMIT, flags][..], &epoch.to_be_bytes(), &sequence.to_be_bytes(), payload].concat()
@@ -50,6 +62,7 @@ impl<'a> Entry<'a> {
         let offset = record.offset;
         match record.body.value().unwrap_or_default() {
             [VERSION, CLAIM, ..] => Ok(Self::Claim),
+            [VERSION, NOTE, payload @ ..] => Ok(Self::Note(payload)),
             [VERSION, COMMIT, flags, rest @ ..] if rest.len() >= 16 => {
                 let (mut numbers, payload) = rest.split_at(16);
                 Ok(Self::Commit {
@@ -60,7 +73,7 @@ impl<'a> Entry<'a> {
                     payload,
                 })
             }
-            [] | [VERSION, ..] => Err(Error::Unreadable { offset, cause: "it is no claim or commit".into() }),
+            [] | [VERSION, ..] => Err(Error::Unreadable { offset, cause: "it is no claim, commit or note".into() }),
             &[found, ..] => Err(Error::UnknownVersion { offset, found }),
         }
     }
@@ -69,8 +82,11 @@ impl<'a> Entry<'a> {
 #[test]
 fn bytes_are_as_drawn() {
     let commit = Entry::Commit { epoch: 258, sequence: 3, continues: false, starts_snapshot: true, payload: b"hi" };
-    let pinned: [(_, &[u8]); 2] =
-        [(Entry::Claim, b"\x01\x01"), (commit, b"\x01\x02\x02\0\0\0\0\0\0\x01\x02\0\0\0\0\0\0\0\x03hi")];
+    let pinned: [(_, &[u8]); 3] = [
+        (Entry::Claim, b"\x01\x01"),
+        (Entry::Note(b"hi"), b"\x01\x03hi"),
+        (commit, b"\x01\x02\x02\0\0\0\0\0\0\x01\x02\0\0\0\0\0\0\0\x03hi"),
+    ];
     for (entry, bytes) in pinned {
         let chunk = entry.to_chunk();
         let record = chunk.records().next().unwrap();

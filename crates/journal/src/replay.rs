@@ -17,12 +17,17 @@ pub trait State: Default {
     fn apply(&mut self, payload: &[u8]) -> Result<(), String>;
 }
 
-#[derive(Default)]
 pub struct Replay<S> {
     pub state: S,
     pub bytes: u64,
+}
+
+/// Goes through a journal from its start, and decides which commits count.
+#[derive(Default)]
+pub struct Counter {
+    has_begun: bool,
     /// The epoch and sequence number of the next commit that would count.
-    expected: Option<(u64, u64)>,
+    pub expected: Option<(u64, u64)>,
     /// The start of a payload that spans commits. It takes effect only with its last part.
     unfinished: Vec<u8>,
 }
@@ -35,21 +40,31 @@ impl<S: State> Replay<S> {
             if start > claim {
                 return Err(Error::Fenced);
             }
-            let mut replay = Self::default();
-            match visit(log, partition, start..claim, |offset, entry| replay.accept(offset, entry)).await {
+            let (mut state, mut counter) = (S::default(), Counter::default());
+            let accept = |offset, entry: Entry<'_>| counter.accept(offset, entry, |payload| state.apply(payload));
+            match visit(log, partition, start..claim, accept).await {
                 Err(Error::Log(weirgate_log::Error::Trimmed { .. })) => {}
-                result => return result.map(|bytes| Self { bytes, ..replay }),
+                result => return result.map(|bytes| Self { state, bytes }),
             }
         }
     }
+}
 
-    fn accept(&mut self, offset: u64, entry: Entry<'_>) -> Result<()> {
+impl Counter {
+    /// Calls `apply` with each whole payload that counts.
+    pub fn accept(
+        &mut self,
+        offset: u64,
+        entry: Entry<'_>,
+        apply: impl FnOnce(&[u8]) -> Result<(), String>,
+    ) -> Result<()> {
         let starts_snapshot = matches!(entry, Entry::Commit { starts_snapshot: true, .. });
-        if self.expected.is_none() && offset > 0 && !starts_snapshot {
+        if !std::mem::replace(&mut self.has_begun, true) && offset > 0 && !starts_snapshot {
             let cause = "the records before it were removed, and it is not the start of a snapshot".into();
             return Err(Error::Unreadable { offset, cause });
         }
         match entry {
+            Entry::Note(_) => {}
             Entry::Claim => {
                 self.expected = Some((offset, 0));
                 self.unfinished.clear();
@@ -61,7 +76,7 @@ impl<S: State> Replay<S> {
                 self.expected = Some((epoch, sequence.wrapping_add(1)));
                 self.unfinished.extend_from_slice(payload);
                 if !continues {
-                    self.state.apply(&self.unfinished).map_err(|cause| Error::Unreadable { offset, cause })?;
+                    apply(&self.unfinished).map_err(|cause| Error::Unreadable { offset, cause })?;
                     self.unfinished.clear();
                 }
             }

@@ -167,3 +167,38 @@ async fn what_cannot_be_understood_is_refused() {
     shard.log.trim(&shard.partition, 1).await.unwrap();
     assert!(matches!(shard.claim().await, Err(Error::Unreadable { offset: 1, .. })));
 }
+
+#[derive(Default)]
+struct Shown(std::sync::Mutex<Vec<String>>);
+
+impl crate::Observer for Shown {
+    fn commit(&self, payload: &[u8]) -> Result<(), String> {
+        self.note(0, &payload[..payload.len().min(4)]);
+        Ok(())
+    }
+
+    fn note(&self, _: u64, payload: &[u8]) {
+        self.0.lock().unwrap().push(String::from_utf8_lossy(payload).into());
+    }
+}
+
+#[tokio::test]
+async fn a_board_takes_a_commit_only_from_one_who_has_seen_all_before_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let log: Arc<dyn Log> = Arc::new(Embedded::open(folder.path()).unwrap());
+    let partition = log.create_stream("j", StreamLayout::new(1, 1 << 16)).await.unwrap().partition(0);
+    let [(mut a, by_a), (mut b, by_b), (mut late, by_late)] =
+        [(); 3].map(|()| (crate::Board::new(log.clone(), partition.clone()), Shown::default()));
+    crate::Board::note(&*log, &partition, b"note").await.unwrap();
+    a.commit(b"a1", false, &by_a).await.unwrap();
+    late.read_to(a.position(), &by_late).await.unwrap();
+    assert_eq!(b.commit(b"lost", false, &by_b).await, Err(crate::Error::Fenced));
+    b.commit(b"b1", false, &by_b).await.unwrap();
+    assert_eq!(a.commit(b"lost", false, &by_a).await, Err(crate::Error::Fenced));
+    let snapshot = a.commit(&vec![b's'; 600_000], true, &by_a).await.unwrap();
+    b.read_to(a.position(), &by_b).await.unwrap();
+    log.trim(&partition, snapshot).await.unwrap();
+    late.read_to(a.position(), &by_late).await.unwrap();
+    let [by_a, by_b, by_late] = [by_a, by_b, by_late].map(|shown| shown.0.into_inner().unwrap().join(" "));
+    assert_eq!([by_a, by_b, by_late], ["note a1 b1 ssss", "note a1 b1 ssss", "note a1 ssss"]);
+}

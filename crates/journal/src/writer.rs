@@ -14,7 +14,7 @@ use crate::replay::{Replay, State, visit};
 use crate::{Error, Result};
 
 /// A journal smaller than this is not worth a snapshot.
-const SNAPSHOT_AFTER_BYTES: u64 = 256 << 10;
+pub const SNAPSHOT_AFTER_BYTES: u64 = 256 << 10;
 
 /// Names a commit within its epoch. Commits count in this order.
 pub type Sequence = u64;

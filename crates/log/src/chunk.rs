@@ -219,6 +219,15 @@ impl ChunkBuilder {
         self.bytes.len()
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.count == 0
+    }
+
+    /// The next record is this far from the first.
+    pub(crate) fn skip_to(&mut self, delta: u32) {
+        self.next_delta = delta;
+    }
+
     /// Leaves a gap of one offset, as compaction does.
     pub fn skip_offset(&mut self) {
         self.next_delta += 1;
@@ -265,12 +274,17 @@ impl ChunkBuilder {
     }
 
     /// The chunk, or `None` if nothing was pushed.
-    pub fn finish(mut self) -> Option<Chunk> {
+    pub fn finish(self) -> Option<Chunk> {
+        self.finish_at(0)
+    }
+
+    pub(crate) fn finish_at(mut self, base: u64) -> Option<Chunk> {
         if self.count == 0 {
             return None;
         }
         let length = (self.bytes.len() - EPOCH_AT) as u32;
         let mut set = |at: usize, field: &[u8]| self.bytes[at..at + field.len()].copy_from_slice(field);
+        set(0, &base.to_be_bytes());
         set(LENGTH_AT, &length.to_be_bytes());
         set(MAGIC_AT, &[MAGIC]);
         set(LAST_DELTA_AT, &(self.next_delta - 1).to_be_bytes());

@@ -1,4 +1,4 @@
-//! What every engine must do. An engine runs it with `conformance_suite!(module, Rig)`.
+//! What every engine must do. An engine runs it with `conformance_suite!(#[attribute of each test] module, Rig)`.
 
 use std::sync::Arc;
 
@@ -15,8 +15,8 @@ pub trait Rig: Sized {
 }
 
 macro_rules! conformance_suite {
-    ($module:ident, $rig:ty) => {
-        conformance_suite!($module, $rig:
+    (#[$mark:meta] $module:ident, $rig:ty) => {
+        conformance_suite!(#[$mark] $module, $rig:
             appends_land_in_the_order_of_the_calls
             records_come_back_unchanged
             small_reads_always_make_progress
@@ -28,10 +28,11 @@ macro_rules! conformance_suite {
             offsets_are_found_by_time
             watchers_hear_of_appends);
     };
-    ($module:ident, $rig:ty: $($check:ident)*) => {
+    (#[$mark:meta] $module:ident, $rig:ty: $($check:ident)*) => {
         mod $module {
             use super::*;
             $(#[tokio::test]
+            #[$mark]
             async fn $check() {
                 $crate::conformance::$check(<$rig as $crate::conformance::Rig>::start().await).await;
             })*
@@ -140,8 +141,8 @@ pub async fn offsets_go_on_after_everything_is_trimmed(rig: impl Rig) {
     let partition = stream_with(rig.log(), &[&["a", "b"]]).await;
     rig.log().trim(&partition, 2).await.unwrap();
     let rig = rig.restart().await;
-    assert_eq!(rig.log().append(&partition, chunks(&["c"])).await, Ok(2));
-    assert_eq!(read_to_end(rig.log(), &partition, 2).await.unwrap(), ["c"]);
+    assert_eq!(rig.log().append(&partition, chunks(&["c", "d"])).await, Ok(3));
+    assert_eq!(read_to_end(rig.log(), &partition, 2).await.unwrap(), ["c", "d"]);
 }
 
 pub async fn streams_are_made_listed_grown_and_deleted(rig: impl Rig) {
@@ -156,12 +157,14 @@ pub async fn streams_are_made_listed_grown_and_deleted(rig: impl Rig) {
     assert_eq!((grown.id, grown.layout), (first.id, layout));
     assert_eq!(log.append(&grown.partition(2), chunks(&["x"])).await, Ok(0));
     assert!(matches!(log.alter_stream("a", LAYOUT).await, Err(Error::CannotShrink { .. })));
-    let names: Vec<_> = log.streams().await.unwrap().iter().map(|stream| stream.name.to_string()).collect();
-    assert_eq!(names, ["a", "b"]);
+    let listed =
+        async |log: &dyn Log| log.streams().await.unwrap().into_iter().filter(|stream| !stream.name.starts_with("__"));
+    assert_eq!(listed(log).await.map(|stream| stream.name.to_string()).collect::<Vec<_>>(), ["a", "b"]);
 
     log.delete_stream("b").await.unwrap();
     assert_eq!(log.delete_stream("b").await, Err(Error::NoSuchStream("b".into())));
-    assert_eq!(rig.restart().await.log().streams().await.unwrap(), [grown]);
+    assert_eq!(listed(log).await.collect::<Vec<_>>(), std::slice::from_ref(&grown));
+    assert_eq!(rig.restart().await.log().stream("a").await, Ok(grown));
 }
 
 pub async fn a_stream_made_again_is_another_stream(rig: impl Rig) {

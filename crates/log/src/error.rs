@@ -57,7 +57,21 @@ pub enum Error {
     #[error("cannot {action} {}: {cause}", path.display())]
     Io { action: &'static str, path: PathBuf, cause: String },
 
-    /// The first chunks of an append landed before this happened.
+    #[error("topic {0} is not changed, truncated or deleted unless the server is started with --manage-topics")]
+    NotManaged(String),
+
+    #[error("a record, or a batch of them, is larger than topic {0} takes; raise its max.message.bytes")]
+    TooLarge(String),
+
+    /// These three are from a log's own servers, and name the fix.
+    #[error("{0}")]
+    Unreachable(String),
+    #[error("{0}")]
+    Denied(String),
+    #[error("{0}")]
+    Refused(String),
+
+    /// Some of an append landed, or may have, before this happened.
     #[error(transparent)]
     PartWay(Box<Self>),
 

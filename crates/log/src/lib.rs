@@ -6,14 +6,17 @@ mod chunk;
 mod conformance;
 mod embedded;
 mod error;
+pub mod kafka;
 mod varint;
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use async_trait::async_trait;
 use futures::future::BoxFuture;
+use serde::{Deserialize, Serialize};
 
 pub use cache::{READ_BYTES, ReadCache};
 pub use chunk::{Body, Chunk, ChunkBuilder, MAX_CHUNK_BYTES, RecordRef};
@@ -21,7 +24,7 @@ pub use embedded::{Embedded, RESERVE_BYTES};
 pub use error::{Error, Result};
 
 /// Tells a stream from an earlier one of the same name.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct StreamId(pub u128);
 
 impl fmt::Display for StreamId {
@@ -43,7 +46,7 @@ impl fmt::Display for PartitionId {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StreamLayout {
     pub partitions: u32,
     /// A partition starts a new file once its last is this large.
@@ -66,11 +69,24 @@ impl StreamLayout {
     }
 }
 
+/// How old an answer may be, where a new one costs a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Freshness {
+    Exact,
+    /// While records flow, as of the last fetch.
+    Flowing,
+    /// A second old, if the end is at this offset or later. Only the bounds are wanted.
+    Reaching(u64),
+}
+
 /// How a partition stands against its stream's limits of age and size.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Usage {
     pub bounds: Bounds,
-    pub bytes: u64,
+    /// Offsets past the end: those that fetches have told of, and those that an open transaction holds back.
+    pub unseen: u64,
+    pub uncommitted: u64,
+    pub bytes: Option<u64>,
     /// The records before this offset are past a limit.
     pub expired_before: u64,
     /// Those before this one are past four fifths of a limit.
@@ -79,7 +95,7 @@ pub struct Usage {
     pub next_expiry: Option<Duration>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StreamInfo {
     pub name: Arc<str>,
     pub id: StreamId,
@@ -97,7 +113,7 @@ impl StreamInfo {
 }
 
 /// A partition holds offsets `start..end`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Bounds {
     pub start: u64,
     pub end: u64,
@@ -123,7 +139,7 @@ pub trait Watcher: Send + Sync {
     fn moved(&self, end: u64);
 }
 
-/// An append under way. It gives the offset of its first record.
+/// An append under way. It gives the offset of its last record.
 pub type Appending = BoxFuture<'static, Result<u64>>;
 
 /// A partitioned log. A call on a partition whose stream was deleted, or deleted and made again,
@@ -152,8 +168,8 @@ pub trait Log: Send + Sync {
 
     async fn bounds(&self, partition: &PartitionId) -> Result<Bounds>;
 
-    /// What is past a limit stays until the caller trims it.
-    async fn usage(&self, partition: &PartitionId) -> Result<Usage>;
+    /// The caller trims what this says has expired. An engine that does so itself says that nothing has.
+    async fn usage(&self, partition: &PartitionId, freshness: Freshness) -> Result<Usage>;
 
     /// The first offset whose timestamp is at least `timestamp`, or else the end.
     async fn offset_at(&self, partition: &PartitionId, timestamp: i64) -> Result<u64>;
@@ -166,4 +182,32 @@ pub trait Log: Send + Sync {
 
     /// For a clean stop. Leaving it out loses nothing that was acknowledged.
     async fn close(&self) {}
+
+    /// `Some` if other nodes and other programs use this log too.
+    fn shared(&self) -> Option<&dyn SharedLog> {
+        None
+    }
+}
+
+/// What a log has that is not one node's own. Its *groups* are other programs' positions.
+#[async_trait]
+pub trait SharedLog: Send + Sync {
+    /// Fails if the stream could not be trusted with a journal. Gives a warning if it could be safer.
+    async fn check_journal(&self, stream: &str) -> Result<Option<String>>;
+
+    fn check_may_change(&self, stream: &str) -> Result<()>;
+
+    async fn check_may_trim(&self, stream: &StreamInfo) -> Result<()>;
+
+    async fn has_members(&self, group: &str) -> Result<bool>;
+
+    /// By partition, where it has one.
+    async fn offsets_of(&self, group: &str, stream: &StreamInfo) -> Result<BTreeMap<u32, u64>>;
+
+    /// The same, for every group.
+    async fn all_offsets(&self, stream: &StreamInfo) -> Result<Vec<(String, BTreeMap<u32, u64>)>>;
+
+    async fn commit_offsets(&self, group: &str, stream: &str, offsets: &BTreeMap<u32, u64>) -> Result<()>;
+
+    async fn delete_group(&self, group: &str) -> Result<()>;
 }

@@ -14,7 +14,11 @@ pub fn from_log(error: weirgate_log::Error) -> Error {
         Damaged { .. } | Unreadable { .. } | UnknownVersion { .. } => Reason::Damaged,
         DiskFull(_) => Reason::DiskFull,
         WritesStopped { .. } | Io { .. } => Reason::StorageFailed,
-        Locked { .. } => Reason::Unavailable,
+        Refused(_) => Reason::StorageFailed,
+        Denied(_) => Reason::PermissionDenied,
+        NotManaged(_) => Reason::NotManaged,
+        TooLarge(_) => Reason::TooLarge,
+        Locked { .. } | Unreachable(_) => Reason::Unavailable,
         Closed => Reason::Interrupted,
     };
     Error::new(reason, error.to_string())
@@ -23,6 +27,7 @@ pub fn from_log(error: weirgate_log::Error) -> Error {
 pub fn from_journal(error: weirgate_journal::Error) -> Error {
     use weirgate_journal::Error::*;
     match error {
+        Log(weirgate_log::Error::PartWay(cause)) => Error::new(Reason::Interrupted, cause.to_string()),
         Log(error) => from_log(error),
         Fenced | Doubtful => interrupted(),
         UnknownVersion { .. } | Unreadable { .. } => Error::new(Reason::Damaged, error.to_string()),
@@ -31,6 +36,13 @@ pub fn from_journal(error: weirgate_journal::Error) -> Error {
 
 pub fn interrupted() -> Error {
     Error::new(Reason::Interrupted, "the server could not confirm this call; check whether it took effect")
+}
+
+pub fn replaced(stream: &str, group: &str) -> Error {
+    let message = format!(
+        "stream {stream} was deleted and made again, so the position of group {group} means nothing in it; go on with `weirgate group seek {stream} {group} --to start`"
+    );
+    Error::new(Reason::StreamReplaced, message)
 }
 
 pub fn no_such_group(stream: &str, group: &str) -> Error {

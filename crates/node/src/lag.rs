@@ -5,11 +5,13 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use futures::Stream;
 use weirgate_api::text::{self, count};
-use weirgate_api::{Condition, Consumer, ConsumerKind, GetLagResponse, Group, GroupPartition, Lag, LagStatus};
+use weirgate_api::{Condition, Consumer, ConsumerKind, Error, GetLagResponse, Group, GroupPartition, Lag, LagStatus};
 use weirgate_dispatch::Millis;
-use weirgate_log::{StreamInfo, Usage};
+use weirgate_log::{Freshness, StreamInfo, Usage};
 
 use crate::cursors::PAGE;
+use crate::cursors::questions::CursorPage;
+use crate::error::replaced;
 use crate::shard::Cursor;
 use crate::{Core, Result};
 
@@ -25,41 +27,51 @@ pub async fn report(core: Arc<Core>, stream: &str) -> Result<impl Stream<Item = 
         let mut ages = Ages { core: &core, known: HashMap::default() };
         for stream in &streams {
             let mut lags = Vec::new();
-            for await group in core.groups_of(stream) {
-                let group = group?;
-                for partition in &group.partitions {
-                    lags.push(of_group(&group, partition));
-                    if lags.len() == LINES_IN_A_RESPONSE {
-                        yield ages.add_to(stream, std::mem::take(&mut lags)).await;
-                    }
+            for (key, _) in core.catalog.groups_where(|key, def| core.is_shared() && *def.stream == *stream.name && key.stream_id != stream.id) {
+                lags.extend(of_unknown_group(stream, &key.name, LagStatus::Stopped, &replaced(&stream.name, &key.name)));
+            }
+            for await (name, group) in core.groups_of(stream) {
+                match group {
+                    Ok(group) => lags.extend(group.partitions.iter().map(|partition| of_group(&group, partition))),
+                    Err(error) => lags.extend(of_unknown_group(stream, &name, LagStatus::Unknown, &error)),
+                }
+                while lags.len() >= LINES_IN_A_RESPONSE {
+                    yield ages.add_to(stream, lags.drain(..LINES_IN_A_RESPONSE).collect()).await;
                 }
             }
             if !lags.is_empty() {
                 yield ages.add_to(stream, lags).await;
             }
-            let (mut last, mut usage) = (None, None);
+            let mut after = None;
             loop {
-                let (all, show) = (0..stream.layout.partitions, |now, _, _: &str, cursor: &Cursor| (now, cursor.clone()));
-                let page = core.cursor_page(stream.id, all, last, PAGE, show).await?;
+                let page = core.cursor_page(stream, CursorPage { partitions: 0..stream.layout.partitions, after, limit: PAGE }).await?;
+                let mut partitions: Vec<_> = page.iter().map(|((index, _), ..)| *index).collect();
+                partitions.dedup();
+                // Asked after the cursors were read, so that none can be past the end by a race.
+                let usages: HashMap<_, _> = partitions.iter().copied().zip(core.usages(stream, partitions.clone(), Freshness::Flowing).await).collect();
                 for some in page.chunks(LINES_IN_A_RESPONSE) {
-                    let mut lags = Vec::new();
-                    for ((index, id), (now, cursor)) in some {
-                        // Asked after the cursor was read, so the cursor cannot be past the end by a race.
-                        let found = match usage.take().filter(|(known, _)| known == index) {
-                            Some((_, found)) => found,
-                            None => core.log().usage(&stream.partition(*index)).await,
-                        };
-                        lags.push(of_cursor(*now, stream, *index, id, cursor, &usage.insert((*index, found)).1));
-                    }
+                    let lags = some.iter().map(|((index, id), now, cursor)| of_cursor(*now, stream, *index, id, cursor, &usages[index])).collect();
                     yield ages.add_to(stream, lags).await;
                 }
-                (last, usage) = (page.get(PAGE - 1).map(|(key, _)| key.clone()), None);
-                if last.is_none() {
+                after = page.get(PAGE - 1).map(|(key, ..)| key.clone());
+                if after.is_none() {
                     break;
                 }
             }
         }
     })
+}
+
+fn of_unknown_group(stream: &StreamInfo, name: &str, status: LagStatus, error: &Error) -> Vec<Lag> {
+    let consumer = Some(Consumer { kind: ConsumerKind::Group.into(), name: name.into(), position: 0 });
+    let lag = Lag {
+        stream: stream.name.to_string(),
+        consumer,
+        status: status.into(),
+        reason: error.to_string(),
+        ..Lag::default()
+    };
+    (0..stream.layout.partitions).map(|partition| Lag { partition, ..lag.clone() }).collect()
 }
 
 struct Ages<'a> {
@@ -112,18 +124,13 @@ fn of_group(group: &Group, partition: &GroupPartition) -> Lag {
         at_risk: progress.at_risk,
         ..Lag::default()
     };
-    conclude(lag, status, reason)
+    conclude(lag, status, reason, partition.uncommitted)
 }
 
-fn of_cursor(
-    now: Millis,
-    stream: &StreamInfo,
-    index: u32,
-    id: &str,
-    cursor: &Cursor,
-    usage: &weirgate_log::Result<Usage>,
-) -> Lag {
-    let (Usage { bounds, expiring_before, .. }, position) = (usage.clone().unwrap_or_default(), cursor.offset);
+fn of_cursor(now: Millis, stream: &StreamInfo, index: u32, id: &str, cursor: &Cursor, usage: &Result<Usage>) -> Lag {
+    let (Usage { mut bounds, expiring_before, unseen, uncommitted, .. }, position) =
+        (usage.clone().unwrap_or_default(), cursor.offset);
+    bounds.end += unseen;
     let lag = Lag {
         stream: stream.name.to_string(),
         partition: index,
@@ -149,15 +156,16 @@ fn of_cursor(
         }
         (_, None) => (LagStatus::NoReaders, "it has not been set since it was placed, or the server started".into()),
     };
-    conclude(lag, status, reason)
+    conclude(lag, status, reason, uncommitted)
 }
 
-fn conclude(mut lag: Lag, status: LagStatus, reason: String) -> Lag {
+fn conclude(mut lag: Lag, status: LagStatus, reason: String, uncommitted: u64) -> Lag {
+    let open = (uncommitted > 0).then(|| format!("an open transaction holds back {}", count(uncommitted, "offset")));
     let lost = (lag.lost > 0 && status != LagStatus::Stopped)
         .then(|| format!("retention overtook it, and it lost {}", count(lag.lost, "offset")));
     let at_risk =
         (lag.at_risk > 0).then(|| format!("retention will soon remove {}", count(lag.at_risk, "unfinished record")));
-    lag.reason = [Some(reason).filter(|reason| !reason.is_empty()), lost, at_risk]
+    lag.reason = [Some(reason).filter(|reason| !reason.is_empty()), lost, at_risk, open]
         .into_iter()
         .flatten()
         .collect::<Vec<_>>()

@@ -4,16 +4,20 @@
 
 mod catalog;
 mod clock;
+mod cluster;
 mod cursors;
 mod error;
 mod groups;
 mod http;
 mod lag;
 mod local_readers;
+mod mirror;
+mod needs;
 mod retention;
 mod shard;
 mod streams;
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,6 +25,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::net::{TcpListener, UnixListener};
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use weirgate_api::{Error, Reason};
@@ -29,16 +34,19 @@ use weirgate_log::{Log, StreamId, StreamInfo, StreamLayout};
 use self::catalog::Catalog;
 pub use self::error::from_log;
 pub use self::local_readers::LocalReader;
+pub use self::needs::{GroupNeeds, needs_of_groups};
 use self::shard::{Resources, Shards};
+pub use self::streams::DEFAULT_LAYOUT;
 
 type Result<T, E = Error> = std::result::Result<T, E>;
 
-const JOURNAL: &str = "__weirgate";
 const JOURNAL_FILE_SIZE: u64 = 256 << 10;
-const DEFAULT_SHARDS: u32 = 8;
+/// For one node, and for a log that many can share.
+const DEFAULT_SHARDS: [u32; 2] = [8, 16];
 pub const MAX_SHARDS: u32 = 256;
-/// How long a stop waits for calls that are under way.
+/// How long a stop waits for calls that are under way; and how long of that its shards wait to be handed over.
 const STOP_TIMEOUT: Duration = Duration::from_secs(5);
+const HANDOVER_WAIT: Duration = Duration::from_millis(200);
 /// How long a start waits for retention, so that a short command does not see records that are past a limit.
 const FIRST_RETENTION_WAIT: Duration = Duration::from_secs(1);
 
@@ -48,13 +56,33 @@ pub struct Config {
     pub shards: Option<u32>,
     /// The folder where [`LocalReader`]s leave their marks.
     pub folder: Option<PathBuf>,
+    pub cluster: Option<String>,
+    pub name: Option<String>,
+    /// The address that it listens on, and the one that other nodes are to use if that differs.
+    pub bound: Option<SocketAddr>,
+    pub advertise: Option<String>,
+}
+
+impl Config {
+    pub fn cluster(&self) -> &str {
+        self.cluster.as_deref().unwrap_or("weirgate")
+    }
+
+    /// The stream that holds the cluster's state, as it would be made. Its partition 0 is the catalog.
+    pub fn journal(&self, log: &dyn Log) -> (String, StreamLayout) {
+        let shards = self.shards.unwrap_or(DEFAULT_SHARDS[usize::from(log.shared().is_some())]).clamp(1, MAX_SHARDS);
+        (
+            format!("__{}", self.cluster()),
+            StreamLayout { uses_reserve: true, ..StreamLayout::new(1 + shards, JOURNAL_FILE_SIZE) },
+        )
+    }
 }
 
 /// A running server.
 pub struct Node {
     core: Arc<Core>,
     servers: TaskTracker,
-    retention: tokio::task::JoinHandle<()>,
+    retention: TaskTracker,
 }
 
 /// What every call works with.
@@ -64,10 +92,15 @@ struct Core {
     shards: Shards,
     readers: groups::Readers,
     folder: Option<PathBuf>,
+    me: cluster::Member,
+    connections: cluster::peers::Connections,
+    last_beat: Mutex<Option<tokio::time::Instant>>,
     /// The number of partitions that each stream had when its cursors were last spread.
     spread_to: Mutex<HashMap<StreamId, u32>>,
+    /// A stop goes through these in turn.
     stopping: CancellationToken,
     stopped_serving: CancellationToken,
+    stopped: CancellationToken,
 }
 
 impl Core {
@@ -75,73 +108,115 @@ impl Core {
         &*self.resources.log
     }
 
-    async fn stream(&self, name: &str) -> Result<StreamInfo> {
-        weirgate_api::limits::check_stream_name(name)?;
-        self.log().stream(name).await.map_err(from_log)
+    fn is_shared(&self) -> bool {
+        self.log().shared().is_some()
     }
 
-    /// Runs a change of several steps to its end, even if its caller leaves.
-    async fn uninterrupted<T: Send + 'static, F>(self: &Arc<Self>, change: impl FnOnce(Arc<Self>) -> F) -> Result<T>
+    async fn stream(&self, name: &str) -> Result<StreamInfo> {
+        weirgate_api::limits::check_stream_name(name)?;
+        let stream = self.log().stream(name).await.map_err(from_log)?;
+        if let Some(earlier) = self.catalog.see(&stream) {
+            self.forget_stream(&earlier).await;
+        }
+        Ok(stream)
+    }
+
+    /// Runs a change of several steps to its end, even if its caller leaves; and again, if another node's came between.
+    async fn uninterrupted<T: Send + 'static, F>(
+        self: &Arc<Self>,
+        change: impl FnOnce(Arc<Self>) -> F + Clone,
+    ) -> Result<T>
     where
         F: Future<Output = Result<T>> + Send + 'static,
     {
-        tokio::spawn(change(self.clone())).await.unwrap_or_else(|_| Err(error::interrupted()))
+        loop {
+            match tokio::spawn(change.clone()(self.clone())).await.unwrap_or_else(|_| Err(error::interrupted())) {
+                Err(error) if error == catalog::conflict() => {}
+                result => return result,
+            }
+        }
+    }
+
+    /// For as long as the node's shards run.
+    fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        tokio::spawn(self.stopped.clone().run_until_cancelled_owned(task));
     }
 }
 
 impl Node {
-    /// Returns once every shard is claimed and replayed.
-    pub async fn start(log: Arc<dyn Log>, config: Config) -> Result<Self> {
-        let journal = open_journal(&*log, config.shards).await?;
-        let catalog = Arc::new(Catalog::open(log.clone(), &journal).await?);
+    /// It owns no shards until it has joined. On a shared log it must be served before that, for the others to reach it.
+    pub async fn open(log: Arc<dyn Log>, config: Config) -> Result<Self> {
+        let journal = open_journal(&*log, &config).await?;
+        let catalog = Arc::new(Catalog::read(log.clone(), &journal).await?);
+        catalog.begin(journal.layout.partitions.saturating_sub(1).min(MAX_SHARDS)).await?;
         let count = catalog.shards();
         if config.shards.is_some_and(|shards| shards != count) {
             return Err(Error::invalid(format!(
-                "this data has {count} shards, and that cannot change; leave out --shards"
+                "{} has {count} shards, and that cannot change; leave out --shards",
+                journal.name
             )));
         }
-        let resources = Arc::new(Resources::new(log));
-        let shards = Shards::start(&resources, &catalog, &journal).await?;
+        let (resources, me) = (Arc::new(Resources::new(log, config.cluster())), cluster::this_node(&config));
         let core = Arc::new(Core {
+            shards: Shards::start(&resources, &catalog, &journal, me.id),
             resources,
             catalog,
-            shards,
             readers: groups::Readers::default(),
             folder: config.folder,
+            me,
+            connections: Default::default(),
+            last_beat: Mutex::default(),
             spread_to: Mutex::default(),
             stopping: CancellationToken::new(),
             stopped_serving: CancellationToken::new(),
+            stopped: CancellationToken::new(),
         });
-        local_readers::watch_all(&core);
-        let (first_pass_done, first_pass) = tokio::sync::oneshot::channel();
-        let retention = tokio::spawn(retention::run(core.clone(), first_pass_done));
-        let _ = tokio::time::timeout(FIRST_RETENTION_WAIT, first_pass).await;
-        Ok(Self { core, servers: TaskTracker::new(), retention })
+        Ok(Self { core, servers: TaskTracker::new(), retention: TaskTracker::new() })
     }
 
-    pub fn serve_tcp(&self, listener: TcpListener) {
+    /// Returns once the shards that fall to it are claimed and replayed. If it fails, it has stopped.
+    pub async fn join(self) -> Result<Self> {
+        let core = &self.core;
+        let joined = async {
+            if core.is_shared() {
+                core.join().await?;
+                core.spawn(mirror::run(core.clone()));
+            } else {
+                // The folder's lock takes the place of heartbeats.
+                core.user_streams().await?.iter().for_each(|stream| _ = core.catalog.see(stream));
+                core.catalog.change_members(|members| members.admit(0, core.me.clone()));
+            }
+            core.shards.claimed(core.is_shared()).await
+        };
+        if let Err(error) = joined.await {
+            self.stop().await;
+            return Err(error);
+        }
+        local_readers::watch_all(core);
+        let (first_pass_done, first_pass) = tokio::sync::oneshot::channel();
+        self.retention.spawn(retention::run(core.clone(), first_pass_done));
+        let _ = timeout(FIRST_RETENTION_WAIT, first_pass).await;
+        Ok(self)
+    }
+
+    /// `first` takes the paths that it has.
+    pub fn serve_tcp(&self, listener: TcpListener, first: axum::Router) {
         let accept = async move |listener: &TcpListener| {
             let (connection, _) = listener.accept().await?;
             connection.set_nodelay(true).map(|()| connection)
         };
-        self.servers.spawn(http::serve(
-            self.core.clone(),
-            true,
-            async_stream::stream! {
-                loop { yield accept(&listener).await }
-            },
-        ));
+        let accepted = async_stream::stream! {
+            loop { yield accept(&listener).await }
+        };
+        self.servers.spawn(http::serve(self.core.clone(), Some(first), accepted));
     }
 
     /// HTTP/2 only. The server then speaks first, and once it has, a stop loses none of the connection's calls.
     pub fn serve_unix(&self, listener: UnixListener) {
-        self.servers.spawn(http::serve(
-            self.core.clone(),
-            false,
-            async_stream::stream! {
-                loop { yield listener.accept().await.map(|(connection, _)| connection) }
-            },
-        ));
+        let accepted = async_stream::stream! {
+            loop { yield listener.accept().await.map(|(connection, _)| connection) }
+        };
+        self.servers.spawn(http::serve(self.core.clone(), None, accepted));
     }
 
     /// Checks the end of every partition now, rather than at first use, so that damage is reported at once.
@@ -158,29 +233,38 @@ impl Node {
         }));
     }
 
-    /// Finishes the calls that are under way, and makes all that was accepted durable.
+    /// Finishes the calls that are under way, makes all that was accepted durable, and hands its shards over.
     pub async fn stop(self) {
-        self.core.stopping.cancel();
-        self.servers.close();
-        let _ = tokio::time::timeout(STOP_TIMEOUT, self.servers.wait()).await;
-        self.core.stopped_serving.cancel();
-        let _ = tokio::time::timeout(STOP_TIMEOUT, self.retention).await;
-        self.core.shards.stop().await;
-        self.core.log().close().await;
+        let Self { core, servers, retention } = self;
+        core.stopping.cancel();
+        let waits = if core.is_shared() { HANDOVER_WAIT } else { STOP_TIMEOUT };
+        _ = (servers.close(), retention.close());
+        let _ = timeout(waits, servers.wait()).await;
+        core.stopped_serving.cancel();
+        let _ = timeout(waits, retention.wait()).await;
+        let _ = timeout(if core.is_shared() { STOP_TIMEOUT } else { Duration::MAX }, core.shards.stop()).await;
+        core.stopped.cancel();
+        if core.is_shared() {
+            core.say_farewell().await;
+            let _ = timeout(STOP_TIMEOUT, async { tokio::join!(mirror::flush(&core), servers.wait()) }).await;
+        }
+        core.log().close().await;
     }
 }
 
-async fn open_journal(log: &dyn Log, shards: Option<u32>) -> Result<StreamInfo> {
-    // Partition 0 is the catalog.
-    let partitions = 1 + shards.unwrap_or(DEFAULT_SHARDS).clamp(1, MAX_SHARDS);
-    match log
-        .create_stream(JOURNAL, StreamLayout { uses_reserve: true, ..StreamLayout::new(partitions, JOURNAL_FILE_SIZE) })
-        .await
-    {
-        Err(weirgate_log::Error::StreamExists(_)) => log.stream(JOURNAL).await,
-        other => other,
+async fn open_journal(log: &dyn Log, config: &Config) -> Result<StreamInfo> {
+    use weirgate_log::Error::{NoSuchStream, StreamExists};
+    let (name, layout) = config.journal(log);
+    if let Err(NoSuchStream(_)) = log.stream(&name).await {
+        log.create_stream(&name, layout)
+            .await
+            .map(drop)
+            .or_else(|error| if let StreamExists(_) = error { Ok(()) } else { Err(from_log(error)) })?;
     }
-    .map_err(from_log)
+    if let Some(shared) = log.shared() {
+        shared.check_journal(&name).await.map_err(from_log)?.inspect(|warning| tracing::warn!("{warning}"));
+    }
+    log.stream(&name).await.map_err(from_log)
 }
 
 fn stopping() -> Error {

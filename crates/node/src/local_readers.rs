@@ -55,7 +55,7 @@ pub(crate) fn watch(core: &Arc<Core>, reader: u64) {
         while !core.readers.is_connected(reader)
             && let Ok(file) = File::open(&path)
         {
-            let forget = || core.shards.ask_all(move |owner, now| owner.forget_reader(now, reader));
+            let forget = || core.shards.forget_reader(reader);
             if file.try_lock().is_ok() && forget().await.is_ok() {
                 let _ = fs::remove_file(&path);
             }

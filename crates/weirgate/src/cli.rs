@@ -7,7 +7,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use weirgate_api::text::{self, Named};
 
-use crate::commands::{consume, cursor, group, lag, produce, serve, stream, work};
+use crate::commands::{consume, cursor, doctor, group, lag, nodes, produce, serve, stream, work};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -16,6 +16,7 @@ Examples:
   weirgate work orders --workers 8 --drain --data ./data -- python3 worker.py
   weirgate group show orders default --data ./data
   weirgate lag --watch
+  weirgate work orders --kafka kafka-1:9092 --from kafka-group:billing -- python3 worker.py
 
 Exit status: 0 done, 1 failed, 2 wrong usage, 3 a drain ended with held keys or new dead letters.";
 
@@ -57,7 +58,10 @@ pub enum Format {
 pub enum Command {
     /// Watch real workers handle made-up orders, a bad record and a crash
     Demo,
+    /// Run a server, on the embedded log or on Kafka
+    #[command(after_help = serve::EXAMPLES)]
     Serve(serve::Args),
+    Doctor(doctor::Args),
     #[command(subcommand)]
     Stream(stream::Command),
     Produce(produce::Args),
@@ -68,6 +72,9 @@ pub enum Command {
     #[command(subcommand)]
     Cursor(cursor::Command),
     Lag(lag::Args),
+    /// List the nodes, and the shards that each has
+    #[command(after_help = nodes::EXAMPLES)]
+    Nodes,
     #[command(hide = true, name = GUARD)]
     Guard,
     #[command(hide = true, name = DEMO_WORKER)]

@@ -1,5 +1,6 @@
 //! Reaches a server, or a data folder through whoever holds it.
 
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,7 +11,7 @@ use tokio::sync::Mutex;
 use weirgate_api::{Error, Reason};
 use weirgate_client::Client;
 use weirgate_client::internal;
-use weirgate_node::{LocalReader, Node};
+use weirgate_node::{Config, LocalReader, Node};
 
 use crate::cli::Target;
 use crate::folder;
@@ -23,6 +24,8 @@ const SLOW_HOLDER: Duration = Duration::from_secs(2);
 pub struct Connection {
     pub client: Client,
     local: Option<Arc<Local>>,
+    /// A node on Kafka, which runs for as long as the command.
+    own: Option<Node>,
 }
 
 struct Local {
@@ -54,7 +57,7 @@ impl Connection {
             Target { server, .. } => {
                 let server =
                     server.or_else(|| std::env::var("WEIRGATE_SERVER").ok().filter(|server| !server.is_empty()));
-                Ok(Self { client: Client::new(server.as_deref().unwrap_or(DEFAULT_SERVER))?, local: None })
+                Ok(Self { client: Client::new(server.as_deref().unwrap_or(DEFAULT_SERVER))?, local: None, own: None })
             }
         }
     }
@@ -62,7 +65,19 @@ impl Connection {
     pub fn to_folder(folder: &Path) -> Self {
         let local = Arc::new(Local { folder: folder.into(), holding: Mutex::new(Holding::No) });
         let dialled = local.clone();
-        Self { client: Client::with_dial(Arc::new(move || dialled.clone().dial().boxed())), local: Some(local) }
+        Self {
+            client: Client::with_dial(Arc::new(move || dialled.clone().dial().boxed())),
+            local: Some(local),
+            own: None,
+        }
+    }
+
+    /// `node` listens on `bound`.
+    pub fn to_own(node: Node, mut bound: SocketAddr) -> Result<Self, Error> {
+        if bound.ip().is_unspecified() {
+            bound.set_ip(if bound.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
+        }
+        Ok(Self { client: Client::new(&bound.to_string())?, local: None, own: Some(node) })
     }
 
     /// In a data folder a reader leaves a mark, which spares its successor the wait for its lease.
@@ -76,11 +91,18 @@ impl Connection {
 
     /// What to add to a command that is suggested to the user.
     pub fn flags(&self) -> String {
-        self.local.as_ref().map(|local| format!(" --data {}", local.folder.display())).unwrap_or_default()
+        match (&self.local, &self.own) {
+            (Some(local), _) => format!(" --data {}", local.folder.display()),
+            (_, Some(_)) => " (it needs a node, such as `weirgate serve --kafka`)".into(),
+            _ => String::new(),
+        }
     }
 
     pub async fn close(self) {
         drop(self.client);
+        if let Some(node) = self.own {
+            node.stop().await;
+        }
         if let Some(local) = self.local
             && let Holding::Yes(node) = std::mem::replace(&mut *local.holding.lock().await, Holding::Closed)
         {
@@ -95,7 +117,9 @@ impl Local {
         let (mut holding, started) = (self.holding.lock().await, Instant::now());
         loop {
             let refusal = match *holding {
-                Holding::No => folder::hold(&self.folder, None).await.map(|node| *holding = Holding::Yes(node)).err(),
+                Holding::No => {
+                    folder::hold(&self.folder, Config::default()).await.map(|node| *holding = Holding::Yes(node)).err()
+                }
                 Holding::Yes(_) | Holding::Closed => None,
             };
             let connecting = folder::connect(&self.folder);

@@ -24,9 +24,9 @@ fn socket_in(folder: &Path) -> io::Result<(File, PathBuf)> {
 }
 
 /// Fails with [`Reason::Unavailable`] if another process holds the folder.
-pub async fn hold(folder: &Path, shards: Option<u32>) -> Result<Node, Error> {
+pub async fn hold(folder: &Path, config: Config) -> Result<Node, Error> {
     let log = Embedded::open(folder).map_err(from_log)?;
-    let node = Node::start(Arc::new(log), Config { shards, folder: Some(folder.into()) }).await?;
+    let node = Node::open(Arc::new(log), Config { folder: Some(folder.into()), ..config }).await?.join().await?;
     let listen = || {
         let (_folder, path) = socket_in(folder)?;
         let _ = fs::remove_file(&path);

@@ -1,8 +1,7 @@
 use std::net::SocketAddr;
 
-use anyhow::Context;
 use tokio::net::{TcpListener, lookup_host};
-use weirgate_api::Error;
+use weirgate_api::{Error, Reason};
 
 /// Refuses an address beyond loopback, unless that is `insecure`ly allowed.
 pub async fn resolve(listen: &str, insecure: bool) -> Result<Vec<SocketAddr>, Error> {
@@ -16,7 +15,7 @@ pub async fn resolve(listen: &str, insecure: bool) -> Result<Vec<SocketAddr>, Er
     Ok(addresses)
 }
 
-pub async fn bind(listen: &str, addresses: &[SocketAddr]) -> anyhow::Result<TcpListener> {
-    let bound = TcpListener::bind(addresses).await;
-    bound.with_context(|| format!("cannot listen on {listen}; choose another address with --listen"))
+pub async fn bind(listen: &str, addresses: &[SocketAddr]) -> Result<TcpListener, Error> {
+    let explain = |error| format!("cannot listen on {listen} ({error}); choose another address with --listen");
+    TcpListener::bind(addresses).await.map_err(|error| Error::new(Reason::Unavailable, explain(error)))
 }

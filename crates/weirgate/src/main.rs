@@ -5,6 +5,7 @@ mod commands;
 mod connect;
 mod demo;
 mod folder;
+mod hosting;
 mod init;
 mod listen;
 mod output;
@@ -60,6 +61,8 @@ async fn run(Cli { command, target, format }: Cli) -> anyhow::Result<Exit> {
     let connection = match command {
         Command::Serve(args) => return commands::serve::run(args, target).await,
         Command::Work(_) if init::is_process_one() => match init::reap_for_child().await? {},
+        Command::Work(args) => return commands::work::run(*args, target, format).await,
+        Command::Doctor(args) => return commands::doctor::run(args, target, format).await,
         Command::Demo => return demo::run().await,
         _ => Connection::open(target, command.makes_folder())?,
     };
@@ -67,13 +70,11 @@ async fn run(Cli { command, target, format }: Cli) -> anyhow::Result<Exit> {
         Command::Stream(command) => commands::stream::run(command, &connection.client, format).await,
         Command::Produce(args) => commands::produce::run(args, &connection.client, format).await,
         Command::Consume(args) => commands::consume::run(args, &connection, format).await,
-        Command::Work(args) => commands::work::run(*args, &connection, format).await,
         Command::Group(command) => commands::group::run(command, &connection.client, format).await,
         Command::Cursor(command) => commands::cursor::run(command, &connection.client, format).await,
         Command::Lag(args) => commands::lag::run(args, &connection.client, format).await,
-        Command::Serve(_) | Command::Demo | Command::Guard | Command::DemoWorker { .. } => {
-            unreachable!("these need no connection")
-        }
+        Command::Nodes => commands::nodes::run(&connection.client, format).await,
+        _ => unreachable!("the others have returned"),
     };
     connection.close().await;
     result

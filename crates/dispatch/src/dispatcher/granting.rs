@@ -15,7 +15,7 @@ const GRANT_BYTES: usize = 256 << 10;
 const JOINING_TIME: Millis = 100;
 
 impl Dispatcher {
-    fn room_in_flight(&self) -> u64 {
+    pub(super) fn room_in_flight(&self) -> u64 {
         self.settings.in_flight.saturating_sub(self.seats.all().map(|seat| seat.held()).sum())
     }
 
@@ -25,7 +25,7 @@ impl Dispatcher {
 
     /// How many runs could be granted now, at most.
     pub fn grantable(&self, now: Millis) -> u64 {
-        let ready = self.work.keys.ready() + self.work.loose.ready();
+        let ready = self.work.keys.ready() + self.work.loose.ready() + self.backlog_for_ranges();
         match self.work.outage.is_on() {
             _ if ready == 0 || !self.may_grant() => 0,
             true => self.work.outage.may_probe(now).into(),
@@ -56,8 +56,12 @@ impl Dispatcher {
             return None;
         }
         let parcel = if self.work.outage.is_on() { self.pack_probe(now, id) } else { self.pack(id, credit) };
-        let used = Credit { runs: parcel.runs, bytes: parcel.bytes, ..credit };
-        (parcel.records > 0).then(|| self.send(link, id, parcel)).map(|()| used)
+        if parcel.records == 0 {
+            return self.send_range(link, id, credit.range_length).then_some(Credit { runs: 0, bytes: 0, ..credit });
+        }
+        let used = Credit { runs: parcel.runs, bytes: parcel.bytes, range_length: 0, ..credit };
+        self.send(link, id, parcel);
+        Some(used)
     }
 
     fn has_to_sweep(&self) -> bool {

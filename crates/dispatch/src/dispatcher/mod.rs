@@ -5,6 +5,7 @@ mod failures;
 mod granting;
 mod letters;
 mod operator;
+mod ranges;
 mod readers;
 mod reading;
 mod status;

@@ -9,7 +9,7 @@ use crate::ledger::{Trouble, Wait};
 use crate::seats::Phase;
 use crate::{Millis, Settings};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub enum Selection {
     /// Keys are known here only under `order key`. Under the others this selects all.
     Key(bytes::Bytes),
@@ -17,13 +17,13 @@ pub enum Selection {
     All,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Verb {
     Retry,
     Skip,
 }
 
-#[derive(Debug)]
+#[derive(Debug, serde::Serialize, serde::Deserialize)]
 pub struct Intervention {
     /// How many records were acted on.
     pub count: u64,

@@ -154,7 +154,10 @@ impl Dispatcher {
             self.work.errands.sweep_from = from;
             self.outbox.ready.push_back(Action::Read(self.work.errands.start(Purpose::Sweep), from));
         }
-        if self.work.errands.can_start(Purpose::Scan, now) && self.work.full_since.is_none() && self.has_more_to_scan()
+        if self.work.errands.can_start(Purpose::Scan, now)
+            && self.work.full_since.is_none()
+            && self.has_more_to_scan()
+            && self.backlog_for_ranges() == 0
         {
             self.outbox
                 .ready

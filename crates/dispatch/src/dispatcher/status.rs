@@ -12,7 +12,7 @@ use crate::ledger::{Trouble, Wait};
 use crate::seats::Phase;
 use crate::{Letter, Millis, Set, outage};
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct Status {
     pub partition: GroupPartition,
     /// Their keys are not filled in: the node reads those from the log, or from the letter.
@@ -101,7 +101,8 @@ impl Dispatcher {
         let is_sweeping =
             work.errands.failure(Purpose::Sweep).is_none() && (work.keys.is_hungry() || work.loose.oldest().is_some());
         // Keys that wait for a commit to count have records in memory, though they are not ready.
-        (work.keys.ready() + work.loose.ready()).max((is_sweeping || self.buffered() > 0).into())
+        (work.keys.ready() + work.loose.ready() + self.backlog_for_ranges())
+            .max((is_sweeping || self.buffered() > 0).into())
     }
 
     pub(super) fn burial_failure(&self) -> Option<String> {

@@ -18,15 +18,19 @@ impl Dispatcher {
             }
         }
         self.lose(now, id, &offsets::from_unsorted(batch.lost.clone()));
-        self.take_back(id, &offsets::from_unsorted(batch.untried.clone()));
-        if let Some(seat) = self.seats.get_mut(id).filter(|_| !batch.untried.is_empty()) {
-            seat.gave_back = Some((self.outbox.ticket(), now + READ_AGAIN_TIME));
-        }
+        self.take_untried(now, id, &offsets::from_unsorted(batch.untried.clone()));
         if let Some(offset) = batch.starting {
             match self.key_if_first(id, offset) {
                 Some(key) => _ = self.ledger.started.insert(offset, Started { key }),
                 None => refused.push(offset),
             }
+        }
+    }
+
+    pub(super) fn take_untried(&mut self, now: Millis, id: u64, offsets: &Offsets) {
+        self.take_back(id, offsets);
+        if let Some(seat) = self.seats.get_mut(id).filter(|_| !offsets.is_empty()) {
+            seat.gave_back = Some((self.outbox.ticket(), now + READ_AGAIN_TIME));
         }
     }
 

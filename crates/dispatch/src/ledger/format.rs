@@ -134,7 +134,7 @@ pub enum Wait {
 }
 
 /// Where a redriven record is to be read from.
-#[derive(Clone, PartialEq, Message)]
+#[derive(Clone, PartialEq, Message, serde::Serialize, serde::Deserialize)]
 pub struct Letter {
     #[prost(string, tag = "1")]
     pub stream: String,

@@ -92,7 +92,7 @@ impl Rig {
             "disk" => self.stream.failure = (value != "ok").then(|| value.into()),
             _ => panic!("no setting {name}"),
         }
-        self.dispatcher.handle_settings(self.now, Settings::new(&self.given, false));
+        self.dispatcher.handle_settings(self.now, Settings { has_ranges: true, ..Settings::new(&self.given, false) });
     }
 
     fn obey(&mut self, words: &[&str]) {
@@ -171,8 +171,15 @@ impl Rig {
                     runs: offsets.first().copied().unwrap_or(0),
                     bytes: 1 << 20,
                     run_length,
+                    range_length: option("range").map_or(0, |length| length.parse().unwrap()),
                 };
                 return;
+            }
+            "finds-gaps" | "leaves-unused" => {
+                let span = peers::Offsets { from: offsets[0], end: offsets[offsets.len() - 1] + 1 };
+                let (gaps, unused) = if verb == "finds-gaps" { (vec![span], None) } else { (Vec::new(), Some(span)) };
+                let report = peers::RangeReport { partition: 0, seat: reader.seat, gaps, unused };
+                return self.dispatcher.handle_range_report(self.now, reader.link.unwrap(), report);
             }
             "vanishes" => {
                 return reader.link.take().into_iter().for_each(|link| self.dispatcher.handle_detach(self.now, link));
@@ -240,6 +247,7 @@ impl Rig {
         for reader in self.readers.values_mut() {
             let used = reader.link.and_then(|link| self.dispatcher.offer(self.now, link, reader.credit));
             reader.credit.runs -= used.unwrap_or_default().runs;
+            reader.credit.range_length -= used.unwrap_or_default().range_length;
         }
         let actions: Vec<_> = std::iter::from_fn(|| self.dispatcher.poll_action()).collect();
         let has_changed = !actions.is_empty() || self.dispatcher.wants_commit() && !self.holds_commits;
@@ -259,6 +267,9 @@ impl Rig {
         }
         match action {
             Action::Send(link, reply) => self.hear(link, reply.into_response(0)),
+            Action::Range(_, range) => {
+                self.say(format_args!("range {:?}", range.offsets.map(|span| span.from..span.end).unwrap()))
+            }
             errand => self.stream.run_errand(&mut self.dispatcher, self.now, errand, self.budget),
         }
     }

@@ -39,7 +39,8 @@ use self::partition::Partition;
 pub use self::reserve::RESERVE_BYTES;
 use self::stream::Stream;
 use crate::{
-    Appending, Bounds, Chunk, Error, Fetch, Log, PartitionId, Result, StreamInfo, StreamLayout, Usage, Watcher,
+    Appending, Bounds, Chunk, Error, Fetch, Freshness, Log, PartitionId, Result, StreamInfo, StreamLayout, Usage,
+    Watcher,
 };
 
 pub struct Embedded(Arc<Engine>);
@@ -141,9 +142,10 @@ impl Log for Embedded {
         }
     }
 
-    async fn usage(&self, partition: &PartitionId) -> Result<Usage> {
+    async fn usage(&self, partition: &PartitionId, _: Freshness) -> Result<Usage> {
         let partition = self.partition(partition)?;
-        blocking(move || partition.usage()).await
+        let may_block = partition.known_bounds().is_none() || partition.stream.read().layout.max_size.is_some();
+        if may_block { blocking(move || partition.usage()).await } else { partition.usage() }
     }
 
     async fn offset_at(&self, partition: &PartitionId, timestamp: i64) -> Result<u64> {

@@ -51,7 +51,11 @@ impl Files {
     }
 }
 
-conformance_suite!(conformance, Files);
+conformance_suite!(
+    #[cfg(test)]
+    conformance,
+    Files
+);
 
 const THREE: [&[&str]; 3] = [&["a", "b"], &["c", "d"], &["e", "f"]];
 
@@ -194,7 +198,7 @@ async fn trimming_within_a_file_leaves_a_hole_that_is_not_taken_for_damage() {
     for start in [50, 90] {
         rig.log.trim(&partition, start).await.unwrap();
         let (facts, left) = (file.metadata().unwrap(), (100 - start) * 40_000);
-        let bytes = [facts.blocks() * 512, rig.log.usage(&partition).await.unwrap().bytes];
+        let bytes = [facts.blocks() * 512, rig.log.usage(&partition, Freshness::Exact).await.unwrap().bytes.unwrap()];
         assert!(bytes.iter().all(|bytes| (left..left + 20_000).contains(bytes)), "{bytes:?}");
         assert_eq!(facts.modified().unwrap(), written_at);
         rig = rig.restart().await;
@@ -206,21 +210,21 @@ async fn trimming_within_a_file_leaves_a_hole_that_is_not_taken_for_damage() {
 #[tokio::test]
 async fn the_newest_records_that_fit_are_within_the_size_limit() {
     let (rig, partition) = hundred_records(StreamLayout { max_size: Some(1_020_000), ..LAYOUT }).await;
-    let usage = rig.log.usage(&partition).await.unwrap();
+    let usage = rig.log.usage(&partition, Freshness::Exact).await.unwrap();
     assert_eq!((rig.files("log").len(), usage.expired_before, usage.expiring_before), (25, 75, 80));
     rig.log.alter_stream("s", StreamLayout { max_size: Some(10), ..LAYOUT }).await.unwrap();
-    assert_eq!(rig.log.usage(&partition).await.unwrap().expired_before, 99);
+    assert_eq!(rig.log.usage(&partition, Freshness::Exact).await.unwrap().expired_before, 99);
 }
 
 #[tokio::test]
 async fn age_goes_by_when_a_file_was_written_and_not_by_timestamps() {
     const MINUTE: Duration = Duration::from_secs(60);
     let (rig, partition) = hundred_records(StreamLayout { max_age: Some(100 * 60_000), ..LAYOUT }).await;
-    assert_eq!(rig.log.usage(&partition).await.unwrap().expired_before, 0);
+    assert_eq!(rig.log.usage(&partition, Freshness::Exact).await.unwrap().expired_before, 0);
     let files = rig.files("log").into_iter().map(|path| fs::File::open(path).unwrap()).zip([101, 90, 50, 20]);
     let age = || files.for_each(|(file, age)| file.set_modified(SystemTime::now() - age * MINUTE).unwrap());
     let rig = rig.restart_after(age).await;
-    let usage = rig.log.usage(&partition).await.unwrap();
+    let usage = rig.log.usage(&partition, Freshness::Exact).await.unwrap();
     assert_eq!((usage.expired_before, usage.expiring_before), (27, 54));
     assert!((9 * MINUTE..=10 * MINUTE).contains(&usage.next_expiry.unwrap()));
     rig.log.append(&partition, chunks(&["new"])).await.unwrap();

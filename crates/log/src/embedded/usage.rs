@@ -76,10 +76,11 @@ impl Partition {
         let expires_at = layout.max_age.and_then(|age| Some(first_younger(age)?.written_at.saturating_add(age)));
         Ok(Usage {
             bounds,
-            bytes,
+            bytes: Some(bytes),
             expired_before: cut(|limit| limit)?,
             expiring_before: cut(|limit| limit - limit / 5)?,
             next_expiry: expires_at.map(|time| Duration::from_millis(time - now)),
+            ..Usage::default()
         })
     }
 

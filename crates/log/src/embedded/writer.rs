@@ -58,12 +58,12 @@ impl Partition {
                 self.tell_watchers();
             }
             for (chunks, reply) in appends {
+                next += chunks.iter().map(Chunk::span).sum::<u64>();
                 let _ = reply.send(match failure.clone() {
                     Some(error) if landed == 0 => Err(error),
                     Some(error) if landed < chunks.len() => Err(Error::PartWay(error.into())),
-                    _ => Ok(next),
+                    _ => Ok(next.saturating_sub(1)),
                 });
-                next += chunks.iter().map(Chunk::span).sum::<u64>();
                 landed = landed.saturating_sub(chunks.len());
             }
         }

@@ -1,59 +1,48 @@
 //! The `Cursors` service.
 
 mod placing;
+pub mod questions;
 mod rules;
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use tonic::Request;
 use weirgate_api::cursors_server::Cursors;
 use weirgate_api::*;
-use weirgate_dispatch::Millis;
-use weirgate_log::{PartitionId, StreamId};
+use weirgate_log::StreamInfo;
 
-pub use self::placing::Placing;
-use self::rules::{Change, describe};
-use crate::shard::{self, Owner, Reach};
+use self::questions::{CursorPage, OfCursor, PutCursor, SetCursor};
+use crate::cluster::{Question, each};
+use crate::retention::questions::Reach;
 use crate::streams::{Answer, check_same, position};
-use crate::{Core, Result, from_log};
+use crate::{Core, Result};
 
 pub const PAGE: usize = 10_000;
 
 pub struct Service(pub Arc<Core>);
 
-/// A cursor's partition and id, which lists are in the order of.
-pub type Key = (u32, String);
-
 impl Core {
-    /// Up to `limit` cursors of `partitions` that come after `last`, each as `show` gives it.
-    pub(crate) async fn cursor_page<T: Send + 'static>(
+    pub(crate) async fn cursor_page(
         &self,
-        stream: StreamId,
-        partitions: Range<u32>,
-        last: Option<Key>,
-        limit: usize,
-        show: impl Fn(Millis, u32, &str, &shard::Cursor) -> T + Clone + Send + 'static,
-    ) -> Result<Vec<(Key, T)>> {
-        let (first, last_id) = last.filter(|(index, _)| *index >= partitions.start).unzip();
-        let page = move |owner: &mut Owner, now| {
-            let rest = owner.partitions.cursors((stream, first.unwrap_or(partitions.start)), last_id.as_deref());
-            let page = rest.take_while(|(index, ..)| *index < partitions.end).take(limit);
-            page.map(|(index, id, cursor)| ((index, id.to_owned()), show(now, index, id, cursor))).collect::<Vec<_>>()
-        };
-        let mut cursors: Vec<_> = self.shards.ask_all(page).await?.into_iter().flatten().collect();
-        cursors.sort_by(|(one, _), (other, _)| one.cmp(other));
+        stream: &StreamInfo,
+        page: CursorPage,
+    ) -> Result<<CursorPage as Question>::Answer> {
+        // Partitions go round the shards in turn, so the first few name each shard once.
+        let (one_of_each_shard, limit) = (each(page.partitions.clone().take(self.shards.count())), page.limit);
+        let mut cursors: Vec<_> = self.ask(stream, page, one_of_each_shard).await?.into_iter().flatten().collect();
+        cursors.sort_by(|one, other| one.0.cmp(&other.0));
         cursors.truncate(limit);
         Ok(cursors)
     }
 
-    async fn one_partition(&self, stream: &str, stream_id: &str, only: Option<u32>) -> Result<PartitionId> {
-        let stream = self.stream(stream).await?;
-        if !stream_id.is_empty() {
-            check_same(&stream, stream_id)?;
-        }
+    async fn ask_of_one<Q: Question<Input = (), Answer = Cursor>>(
+        &self,
+        stream: StreamInfo,
+        only: Option<u32>,
+        question: Q,
+    ) -> Answer<Cursor> {
         position::require_partition(&stream, only, "a cursor")?;
-        Ok(stream.partition(position::partitions(&stream, only)?.start))
+        Ok(self.ask_one(&stream, position::partitions(&stream, only)?.start, question, ()).await?.into())
     }
 }
 
@@ -62,37 +51,33 @@ impl Cursors for Service {
     async fn set_cursor(&self, request: Request<SetCursorRequest>) -> Answer<Cursor> {
         let SetCursorRequest { stream, id, partition, offset, ttl_ms: ttl, stream_id } = request.into_inner();
         limits::check_cursor_id(&id)?;
-        let partition = self.0.one_partition(&stream, &stream_id, partition).await?;
-        let bounds = self.0.log().bounds(&partition).await.map_err(from_log)?;
-        let asking = self.0.shards.ask_owner((partition.stream_id, partition.index), move |owner, now| {
-            Change { owner, now, partition: &partition, id: &id, ttl }.set(offset, bounds)
-        });
-        Ok(asking.await??.into())
+        let stream = self.0.stream(&stream).await?;
+        if !stream_id.is_empty() {
+            check_same(&stream, &stream_id)?;
+        }
+        self.0.ask_of_one(stream, partition, SetCursor { id, offset, ttl }).await
     }
 
     async fn get_cursor(&self, request: Request<CursorName>) -> Answer<Cursor> {
         let CursorName { stream, id, partition } = request.into_inner();
         limits::check_cursor_id(&id)?;
-        let PartitionId { stream_id, index, .. } = self.0.one_partition(&stream, "", partition).await?;
-        let get =
-            move |owner: &mut Owner, now| describe(now, index, &id, owner.partitions.cursor((stream_id, index), &id));
-        Ok(self.0.shards.ask_owner((stream_id, index), get).await?.into())
+        self.0.ask_of_one(self.0.stream(&stream).await?, partition, OfCursor::Get(id)).await
     }
 
     async fn list_cursors(&self, request: Request<ListCursorsRequest>) -> Answer<ListCursorsResponse> {
         let ListCursorsRequest { stream, partition, page_size, page_token } = request.into_inner();
         let stream = self.0.stream(&stream).await?;
-        let last = page_token.split_once(':').and_then(|(index, id)| Some((index.parse().ok()?, id.to_owned())));
-        if last.is_none() && !page_token.is_empty() {
+        let after = page_token.split_once(':').and_then(|(index, id)| Some((index.parse().ok()?, id.to_owned())));
+        if after.is_none() && !page_token.is_empty() {
             return Err(Error::invalid("that is not a page token; give the last page's next_page_token").into());
         }
         let limit = if page_size == 0 { PAGE } else { PAGE.min(page_size as usize) };
-        let show = |now, index, id: &str, cursor: &_| describe(now, index, id, Some(cursor));
-        let mut page =
-            self.0.cursor_page(stream.id, position::partitions(&stream, partition)?, last, limit + 1, show).await?;
+        let page = CursorPage { partitions: position::partitions(&stream, partition)?, after, limit: limit + 1 };
+        let mut page = self.0.cursor_page(&stream, page).await?;
         let has_more = page.drain(limit.min(page.len())..).count() > 0;
-        let next_page_token = page.last().filter(|_| has_more).map(|((index, id), _)| format!("{index}:{id}"));
-        let cursors = page.into_iter().map(|(_, cursor)| cursor).collect();
+        let next_page_token = page.last().filter(|_| has_more).map(|((index, id), ..)| format!("{index}:{id}"));
+        let cursors =
+            page.iter().map(|((index, id), now, cursor)| rules::describe(*now, *index, id, Some(cursor))).collect();
         Ok(ListCursorsResponse { cursors, next_page_token: next_page_token.unwrap_or_default() }.into())
     }
 
@@ -100,33 +85,27 @@ impl Cursors for Service {
         let CursorName { stream, id, partition } = request.into_inner();
         limits::check_cursor_id(&id)?;
         let stream = self.0.stream(&stream).await?;
-        let inputs = position::partitions(&stream, partition)?.map(|index| (index, ()));
-        let asking = self.0.shards.ask_owners(stream.id, inputs, move |owner, _, index, ()| {
-            u32::from(owner.partitions.put((stream.id, index), &id, None))
-        });
-        Ok(DeleteCursorResponse { deleted: asking.await?.into_iter().sum() }.into())
+        let were = self.0.ask(&stream, OfCursor::Delete(id), each(position::partitions(&stream, partition)?)).await?;
+        Ok(DeleteCursorResponse { deleted: were.iter().filter(|cursor| cursor.offset >= 0).count() as u32 }.into())
     }
 
     async fn query_earliest_cursor(&self, request: Request<QueryEarliestCursorRequest>) -> Answer<Cursor> {
         let QueryEarliestCursorRequest { stream, partition } = request.into_inner();
-        let PartitionId { stream_id, index, .. } = self.0.one_partition(&stream, "", partition).await?;
-        let asking = self.0.shards.ask_owner((stream_id, index), move |owner, now| {
-            let (id, cursor) = owner.partitions.earliest((stream_id, index)).unzip();
-            describe(now, index, id.unwrap_or_default(), cursor)
-        });
-        Ok(asking.await?.into())
+        self.0.ask_of_one(self.0.stream(&stream).await?, partition, OfCursor::Earliest).await
     }
 
     async fn truncate_from_earliest_cursor(&self, request: Request<TruncateRequest>) -> Answer<TruncateResponse> {
-        let truncate = |core: Arc<Core>| core.truncate_on_request(request.into_inner(), Reach::EarliestCursor);
-        Ok(self.0.uninterrupted(truncate).await?.into())
+        let request = request.into_inner();
+        Ok(self.0.uninterrupted(|core| core.truncate_on_request(request, Reach::EarliestCursor)).await?.into())
     }
 
     async fn seek_cursor(&self, request: Request<SeekCursorRequest>) -> Answer<SeekCursorResponse> {
         let SeekCursorRequest { stream, id, to, partition, ttl_ms: ttl } = request.into_inner();
         position::require(&to)?;
-        let (stream, placing) = (self.0.stream(&stream).await?, Placing { id: id.into(), ttl, only_if_missing: false });
-        let seek = async move |core: Arc<Core>| core.place_cursor(&stream, partition, &to, placing).await;
+        let stream = self.0.stream(&stream).await?;
+        let seek = move |core: Arc<Core>| async move {
+            core.place_cursor(&stream, partition, &to, PutCursor { id, ttl, only_if_missing: false, covers: 0 }).await
+        };
         Ok(SeekCursorResponse { cursors: self.0.uninterrupted(seek).await? }.into())
     }
 }

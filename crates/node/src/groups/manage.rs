@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use weirgate_api::text::Named;
 use weirgate_api::{CreateGroupRequest, Error, Group, GroupName, GroupSettings, Order, Reason, limits};
-use weirgate_log::StreamInfo;
+use weirgate_log::{Freshness, StreamInfo};
 
 use super::{Found, settings};
-use crate::catalog::{Editor, GroupDef, GroupKey};
-use crate::streams::position;
+use crate::catalog::{GroupDef, GroupKey};
+use crate::retention::questions::Admit;
+use crate::streams::position::Place;
 use crate::{Core, Result};
 
 const MAX_GROUPS: usize = 100_000;
@@ -17,7 +18,7 @@ impl Core {
     pub(super) async fn create_group(self: Arc<Self>, request: CreateGroupRequest) -> Result<Group> {
         let CreateGroupRequest { stream: stream_name, group: name, settings, from, or_update } = request;
         let given = settings.unwrap_or_default();
-        let mut editor = self.catalog.edit().await?;
+        let editing = self.catalog.editing.lock().await;
         let created = match self.find_group(&stream_name, &name).await {
             Ok(_) if !or_update => {
                 let message = format!(
@@ -32,24 +33,23 @@ impl Core {
                 );
                 return Err(Error::new(Reason::OrderDiffers, message));
             }
-            Ok(found) => self.change_group(&mut editor, &found, given, None).await.map(|()| false)?,
+            Ok(found) => self.change_group(&found, given, None).await.map(|()| false)?,
+            Err(error) if error.reason() == Reason::NoSuchGroup && or_update && from.is_empty() && self.is_shared() => {
+                let message = format!(
+                    "group {name} is new, so say where in {stream_name} it starts: --from start, --from end, or --from kafka-group:NAME"
+                );
+                return Err(Error::invalid(message));
+            }
             Err(error) if error.reason() == Reason::NoSuchGroup => {
-                self.add_group(&mut editor, &stream_name, &name, given, &from).await.map(|()| true)?
+                self.add_group(&stream_name, &name, given, &from).await.map(|()| true)?
             }
             Err(error) => return Err(error),
         };
-        drop(editor);
-        Ok(Group { created, ..self.group_status(&stream_name, &name, 0).await? })
+        drop(editing);
+        Ok(Group { created, ..self.group_status(&stream_name, &name, 0, Freshness::Exact).await? })
     }
 
-    async fn add_group(
-        &self,
-        editor: &mut Editor<'_>,
-        stream: &str,
-        name: &str,
-        given: GroupSettings,
-        from: &str,
-    ) -> Result<()> {
+    async fn add_group(&self, stream: &str, name: &str, given: GroupSettings, from: &str) -> Result<()> {
         limits::check_group_name(name)?;
         if self.catalog.group_count() >= MAX_GROUPS {
             return Err(Error::new(
@@ -62,23 +62,27 @@ impl Core {
             let message = "an offset belongs to one partition; make the group, then move it with `weirgate group seek --partition`";
             return Err(Error::invalid(message));
         }
-        let mut places = position::resolve(self.log(), &stream, None, from).await?;
-        let starts = places.iter().map(|place| place.offset).collect();
-        let mut def = GroupDef { id: fastrand::u64(1..), starts, ..GroupDef::default() };
-        settings::apply(&mut def, given, &stream.name, name)?;
+        let mut places = self.resolve(&stream, None, from).await?;
+        let mut def = begun_at(&places, GroupDef { stream: stream.name.to_string(), ..GroupDef::default() });
+        settings::apply(&mut def, given, name, self.is_shared())?;
         let key = GroupKey { stream_id: stream.id, name: name.into() };
-        self.put_group(editor, &stream, &key, Some(def)).await?;
+        self.put_groups(&[(&key, None, Some(&def))]).await?;
         // A truncation may have passed the offset before the group was there to stop it.
         let Some(place) = places.pop().filter(|place| place.is_exact) else { return Ok(()) };
-        let partition = stream.partition(place.partition);
-        match self
-            .shards
-            .ask_owner((stream.id, place.partition), move |owner, _| owner.admit(&partition, &place))
-            .await?
-        {
-            Ok(_) => Ok(()),
-            Err(error) => self.remove_group(editor, &stream, &key).await.and(Err(error)),
+        match self.ask_one(&stream, place.partition, Admit, place).await {
+            Err(error) if error.reason() == Reason::OffsetOutOfRange => {
+                self.remove_group(&key, &def).await.and(Err(error))
+            }
+            admitted => admitted.map(drop),
         }
+    }
+
+    /// Starts a group of a stream that was deleted anew, with its settings, in the one that has taken its name.
+    pub(super) async fn adopt_group(&self, stream: &StreamInfo, name: &str, places: &[Place]) -> Result<()> {
+        let Some((old_key, old)) = self.orphan(&stream.name, name) else { return Err(crate::catalog::conflict()) };
+        let key = GroupKey { stream_id: stream.id, name: name.into() };
+        self.put_groups(&[(&old_key, Some(&old), None), (&key, None, Some(&begun_at(places, GroupDef::clone(&old))))])
+            .await
     }
 
     pub(super) async fn update_group(
@@ -88,50 +92,52 @@ impl Core {
         given: GroupSettings,
         paused: Option<bool>,
     ) -> Result<Group> {
-        let mut editor = self.catalog.edit().await?;
-        self.change_group(&mut editor, &self.find_group(&stream, &name).await?, given, paused).await?;
-        drop(editor);
-        self.group_status(&stream, &name, 0).await
+        self.change_group(&self.find_group(&stream, &name).await?, given, paused).await?;
+        self.group_status(&stream, &name, 0, Freshness::Flowing).await
     }
 
-    async fn change_group(
-        &self,
-        editor: &mut Editor<'_>,
-        found: &Found,
-        given: GroupSettings,
-        paused: Option<bool>,
-    ) -> Result<()> {
+    async fn change_group(&self, found: &Found, given: GroupSettings, paused: Option<bool>) -> Result<()> {
         let mut def = GroupDef { paused: paused.unwrap_or(found.def.paused), ..GroupDef::clone(&found.def) };
-        settings::apply(&mut def, given, &found.stream.name, &found.key.name)?;
-        if def == *found.def { Ok(()) } else { self.put_group(editor, &found.stream, &found.key, Some(def)).await }
+        settings::apply(&mut def, given, &found.key.name, self.is_shared())?;
+        if def != *found.def {
+            return self.put_groups(&[(&found.key, Some(&found.def), Some(&def))]).await;
+        }
+        // It may only seem so already.
+        self.catalog.sync().await?;
+        if self.catalog.group(&found.key).as_deref() == Some(&def) { Ok(()) } else { Err(crate::catalog::conflict()) }
     }
 
     pub(super) async fn delete_group(self: Arc<Self>, name: GroupName) -> Result<()> {
-        let mut editor = self.catalog.edit().await?;
-        let Found { stream, key, .. } = self.find_group(&name.stream, &name.group).await?;
-        self.remove_group(&mut editor, &stream, &key).await
+        let (key, def) = match self.find_group(&name.stream, &name.group).await {
+            Ok(Found { key, def, .. }) => (key, def),
+            Err(error) if matches!(error.reason(), Reason::NoSuchStream | Reason::StreamReplaced) => {
+                self.orphan(&name.stream, &name.group).ok_or(error)?
+            }
+            Err(error) => return Err(error),
+        };
+        self.remove_group(&key, &def).await
     }
 
-    pub(crate) async fn remove_group(
-        &self,
-        editor: &mut Editor<'_>,
-        stream: &StreamInfo,
-        key: &GroupKey,
-    ) -> Result<()> {
-        self.put_group(editor, stream, key, None).await?;
-        self.readers.dismiss(key);
+    pub(crate) async fn remove_group(&self, key: &GroupKey, def: &GroupDef) -> Result<()> {
+        self.put_groups(&[(key, Some(def), None)]).await?;
+        // A mirror that the user named is theirs. This one would show a growing lag, and hold truncation back.
+        if let Some(shared) = self.log().shared().filter(|_| def.settings.kafka_group.is_none()) {
+            let (mirror, _no_write_under_way) =
+                (def.kafka_group(&self.resources.cluster, &key.name), self.resources.mirror.writing.lock().await);
+            if let Err(error) = shared.delete_group(&mirror).await {
+                tracing::warn!("Kafka group {mirror} is left until its offsets expire: {error}");
+            }
+        }
         Ok(())
     }
 
-    async fn put_group(
-        &self,
-        editor: &mut Editor<'_>,
-        stream: &StreamInfo,
-        key: &GroupKey,
-        def: Option<GroupDef>,
-    ) -> Result<()> {
-        editor.put(key, def).await?;
-        self.shards.reconcile(key, stream).await;
+    async fn put_groups(&self, groups: &[(&GroupKey, Option<&GroupDef>, Option<&GroupDef>)]) -> Result<()> {
+        self.catalog.put(groups).await?;
+        self.spread_catalog().await;
         Ok(())
     }
+}
+
+fn begun_at(places: &[Place], def: GroupDef) -> GroupDef {
+    GroupDef { id: fastrand::u64(1..), starts: places.iter().map(|place| place.offset).collect(), ..def }
 }

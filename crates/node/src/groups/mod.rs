@@ -4,6 +4,7 @@ pub mod dead_letters;
 mod lookup;
 mod manage;
 mod operate;
+pub mod questions;
 mod session;
 mod settings;
 mod status;
@@ -16,11 +17,11 @@ use tonic::{Request, Status, Streaming};
 use weirgate_api::groups_server::Groups;
 use weirgate_api::*;
 use weirgate_dispatch::Verb;
-use weirgate_log::StreamInfo;
+use weirgate_log::{Freshness, StreamInfo};
 
-pub use self::session::Readers;
+pub use self::session::{Readers, serve_relay};
 use crate::catalog::{GroupDef, GroupKey};
-use crate::error::no_such_group;
+use crate::error::{no_such_group, replaced};
 use crate::streams::Answer;
 use crate::{Core, Result};
 
@@ -38,8 +39,20 @@ impl Core {
         limits::check_group_name(group)?;
         let stream = self.stream(stream).await?;
         let key = GroupKey { stream_id: stream.id, name: group.into() };
-        let def = self.catalog.group(&key).ok_or_else(|| no_such_group(&stream.name, group))?;
-        Ok(Found { stream, key, def })
+        if self.catalog.group(&key).is_none() {
+            self.catalog.sync().await?;
+        }
+        match self.catalog.group(&key) {
+            Some(def) => Ok(Found { stream, key, def }),
+            None if self.orphan(&stream.name, group).is_some() => Err(replaced(&stream.name, group)),
+            None => Err(no_such_group(&stream.name, group)),
+        }
+    }
+
+    /// A group of some stream that had this name, which another program may have deleted.
+    fn orphan(&self, stream: &str, group: &str) -> Option<(GroupKey, Arc<GroupDef>)> {
+        self.is_shared()
+            .then(|| self.catalog.groups_where(|key, def| &*key.name == group && def.stream == stream).pop())?
     }
 }
 
@@ -56,7 +69,8 @@ impl Service {
 #[tonic::async_trait]
 impl Groups for Service {
     async fn create_group(&self, request: Request<CreateGroupRequest>) -> Answer<Group> {
-        Ok(self.0.uninterrupted(|core| core.create_group(request.into_inner())).await?.into())
+        let request = request.into_inner();
+        Ok(self.0.uninterrupted(|core| core.create_group(request)).await?.into())
     }
 
     async fn update_group(&self, request: Request<UpdateGroupRequest>) -> Answer<Group> {
@@ -74,7 +88,7 @@ impl Groups for Service {
 
     async fn get_group(&self, request: Request<GetGroupRequest>) -> Answer<Group> {
         let GetGroupRequest { stream, group, top_keys } = request.into_inner();
-        Ok(self.0.group_status(&stream, &group, top_keys).await?.into())
+        Ok(self.0.group_status(&stream, &group, top_keys, Freshness::Flowing).await?.into())
     }
 
     async fn pause_group(&self, request: Request<GroupName>) -> Answer<Group> {
@@ -86,7 +100,8 @@ impl Groups for Service {
     }
 
     async fn delete_group(&self, request: Request<GroupName>) -> Answer<DeleteGroupResponse> {
-        self.0.uninterrupted(|core| core.delete_group(request.into_inner())).await?;
+        let request = request.into_inner();
+        self.0.uninterrupted(|core| core.delete_group(request)).await?;
         Ok(DeleteGroupResponse {}.into())
     }
 
@@ -103,7 +118,8 @@ impl Groups for Service {
     }
 
     async fn seek_group(&self, request: Request<SeekGroupRequest>) -> Answer<SeekGroupResponse> {
-        Ok(SeekGroupResponse { partitions: self.0.uninterrupted(|core| core.seek(request.into_inner())).await? }.into())
+        let request = request.into_inner();
+        Ok(SeekGroupResponse { partitions: self.0.uninterrupted(|core| core.seek(request)).await? }.into())
     }
 
     type ReadStream = BoxStream<'static, Result<ReadResponse, Status>>;

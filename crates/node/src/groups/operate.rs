@@ -7,11 +7,13 @@ use std::time::Duration;
 use foldhash::HashSet;
 use weirgate_api::{Error, Order, Reason, RedriveRequest, Seek, SeekGroupRequest, SelectRecords, select_records};
 use weirgate_dispatch::{Letter, Selection, Verb, key_hash, to_record};
-use weirgate_log::{Bounds, PartitionId, READ_BYTES};
+use weirgate_log::{Bounds, Freshness, PartitionId, READ_BYTES};
 
 use super::lookup::record_at;
+use super::questions::{self, Intervene, SeekGroup, Select};
 use super::{Found, dead_letters};
-use crate::streams::position;
+use crate::cluster::each;
+use crate::streams::position::{self, Place};
 use crate::{Core, Result, from_log};
 
 /// How often a record that is running is looked at again.
@@ -24,10 +26,7 @@ impl Core {
         let (mut left, mut count) = (self.select(&found, request).await?, 0);
         loop {
             left.retain(|(_, offsets)| !offsets.is_empty());
-            let answers = self
-                .shards
-                .ask(&found.key, left, move |dispatcher, _, _, offsets| dispatcher.intervene(verb, offsets))
-                .await?;
+            let answers = self.ask(&found.stream, Intervene(found.key.clone(), verb), left).await?;
             if let Some(failure) = answers.iter().find_map(|(_, answer)| answer.failure.as_ref()) {
                 return Err(Error::new(
                     Reason::StorageFailed,
@@ -56,10 +55,8 @@ impl Core {
             }
             _ => return Err(Error::invalid("say which records, with a key, an offset or all")),
         };
-        let inputs =
-            position::partitions(&found.stream, request.partition)?.map(|partition| (partition, selection.clone()));
-        let mut selected =
-            self.shards.ask(&found.key, inputs, |dispatcher, _, _, selection| dispatcher.select(&selection)).await?;
+        let partitions = each(position::partitions(&found.stream, request.partition)?);
+        let mut selected = self.ask(&found.stream, Select(found.key.clone(), selection.clone()), partitions).await?;
         if let (Selection::Key(key), false) = (&selection, found.def.resolved().order == Order::Key) {
             for (partition, offsets) in &mut selected {
                 for offset in std::mem::take(offsets) {
@@ -74,15 +71,32 @@ impl Core {
     }
 
     pub(super) async fn seek(self: Arc<Self>, request: SeekGroupRequest) -> Result<Vec<Seek>> {
-        let found = self.find_group(&request.stream, &request.group).await?;
-        position::require(&request.to)?;
-        let places = position::resolve(self.log(), &found.stream, request.partition, &request.to).await?;
-        let inputs = places.into_iter().map(|place| (place.partition, place));
-        let (Found { stream, key, .. }, dry_run) = (found, request.dry_run);
-        let seeks = self.shards.ask_owners(stream.id, inputs, move |owner, now, index, place| {
-            owner.seek_group(now, &key, &stream.partition(index), place, dry_run)
-        });
-        seeks.await?.into_iter().collect()
+        let SeekGroupRequest { stream, group, to, partition, dry_run } = request;
+        position::require(&to)?;
+        match self.find_group(&stream, &group).await {
+            Ok(Found { stream, key, .. }) => {
+                let places =
+                    self.resolve(&stream, partition, &to).await?.into_iter().map(|place| (place.partition, place));
+                self.ask(&stream, SeekGroup { group: key, dry_run }, places).await
+            }
+            Err(error) if error.reason() == Reason::StreamReplaced && partition.is_none() => {
+                let stream = self.stream(&stream).await?;
+                let places = self.resolve(&stream, None, &to).await?;
+                if !dry_run {
+                    self.adopt_group(&stream, &group, &places).await?;
+                    self.group_status(&stream.name, &group, 0, Freshness::Flowing).await?;
+                }
+                let seek = |place: &Place| Seek {
+                    partition: place.partition,
+                    from: place.bounds.start,
+                    to: place.offset,
+                    skipped: place.offset.saturating_sub(place.bounds.start),
+                    repeated: 0,
+                };
+                Ok(places.iter().map(seek).collect())
+            }
+            Err(error) => Err(error),
+        }
     }
 
     pub(super) async fn redrive(&self, request: RedriveRequest) -> Result<u64> {
@@ -97,7 +111,10 @@ impl Core {
         // The ends are fixed first, so that a record that dies again is not redriven twice.
         let mut sources = Vec::new();
         for name in &found.def.dead_letter_streams {
-            let Ok(stream) = self.log().stream(name).await else { continue };
+            let stream = match self.log().stream(name).await {
+                Err(weirgate_log::Error::NoSuchStream(_)) => continue,
+                stream => stream.map_err(from_log)?,
+            };
             for partition in stream.partitions() {
                 sources.push((self.log().bounds(&partition).await.map_err(from_log)?, partition));
             }
@@ -154,13 +171,15 @@ impl Redrive<'_> {
         Ok(())
     }
 
-    async fn offer(&mut self, letters: (u32, Vec<(u64, Letter)>)) -> Result<()> {
-        let (limit, dry_run) = (self.left.try_into().unwrap_or(usize::MAX), self.request.dry_run);
-        let asking = self.core.shards.ask(&self.found.key, [letters], move |dispatcher, _, _, letters| {
-            dispatcher.redrive(letters, limit, dry_run)
-        });
-        for (partition, taken) in asking.await? {
-            let taken = taken?;
+    async fn offer(&mut self, (partition, letters): (u32, Vec<(u64, Letter)>)) -> Result<()> {
+        let Found { stream, key, .. } = self.found;
+        if partition < stream.layout.partitions {
+            let redrive = questions::Redrive {
+                group: key.clone(),
+                limit: self.left.try_into().unwrap_or(usize::MAX),
+                dry_run: self.request.dry_run,
+            };
+            let taken = self.core.ask_one(stream, partition, redrive, letters).await?;
             self.left -= taken.len() as u64;
             self.seen.extend(taken.into_iter().map(|offset| (partition, offset)));
         }

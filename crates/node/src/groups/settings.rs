@@ -23,7 +23,12 @@ fn check(name: &str, value: Option<u64>, allowed: RangeInclusive<u64>, show: fn(
 }
 
 /// Applies the settings that are given. Those never given stay unset, and so follow their defaults.
-pub fn apply(def: &mut GroupDef, given: GroupSettings, stream: &str, group: &str) -> Result<()> {
+pub fn apply(def: &mut GroupDef, given: GroupSettings, group: &str, is_on_kafka: bool) -> Result<()> {
+    match &given.kafka_group {
+        Some(_) if !is_on_kafka => return Err(Error::invalid("--kafka-group is a setting only on Kafka")),
+        Some(name) => limits::check_kafka_group(name)?,
+        None => {}
+    }
     check("the lease", given.lease_ms, LEASES, text::duration)?;
     check("the backoff", given.backoff_ms, BACKOFFS, text::duration)?;
     check("the limit on records in flight", given.partition_in_flight, IN_FLIGHT, text::number)?;
@@ -36,10 +41,10 @@ pub fn apply(def: &mut GroupDef, given: GroupSettings, stream: &str, group: &str
     prost::Message::merge(&mut def.settings, &*prost::Message::encode_to_vec(&given))
         .map_err(|error| Error::invalid(error.to_string()))?;
 
-    let dead_letter = def.settings.dead_letter.clone().unwrap_or_else(|| format!("{stream}.{group}.dead"));
+    let dead_letter = def.dead_letter(group);
     limits::check_stream_name(&dead_letter)
         .map_err(|error| Error::invalid(format!("{error}; name the stream for dead letters with --dead-letter")))?;
-    if dead_letter == stream {
+    if dead_letter == def.stream {
         return Err(Error::invalid(
             "dead letters cannot go to the group's own stream; name another with --dead-letter",
         ));
@@ -51,7 +56,7 @@ pub fn apply(def: &mut GroupDef, given: GroupSettings, stream: &str, group: &str
 }
 
 /// With every default filled in.
-pub fn in_effect(def: &GroupDef) -> GroupSettings {
+pub fn in_effect(def: &GroupDef, kafka_group: Option<String>) -> GroupSettings {
     let settings = def.resolved();
     GroupSettings {
         order: settings.order.into(),
@@ -62,5 +67,6 @@ pub fn in_effect(def: &GroupDef) -> GroupSettings {
         dead_letter: Some(def.dead_letter_stream().into()),
         on_loss: settings.on_loss.into(),
         partition_in_flight: Some(settings.in_flight),
+        kafka_group,
     }
 }

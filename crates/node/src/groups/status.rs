@@ -1,13 +1,17 @@
 //! Puts a group's status together from its partitions'.
 
+use std::sync::Arc;
+
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
-use weirgate_api::{Group, KeyStatus, Progress};
+use weirgate_api::{Group, KeyStatus, Progress, Reason};
 use weirgate_dispatch::Status;
-use weirgate_log::{PartitionId, READ_BYTES, StreamInfo, Usage};
+use weirgate_log::{Freshness, PartitionId, READ_BYTES, StreamInfo};
 
+use super::questions::GroupStatus;
 use super::{Found, dead_letters, settings};
 use crate::clock::time_of_day;
+use crate::cluster::each;
 use crate::{Core, Result};
 
 const MAX_TOP_KEYS: u32 = 1000;
@@ -21,48 +25,54 @@ impl Core {
     pub(super) async fn list_groups(&self, stream: &str) -> Result<Vec<Group>> {
         let mut groups = Vec::new();
         for stream in self.streams_named(stream).await? {
-            groups.extend(self.groups_of(&stream).try_collect::<Vec<_>>().await?);
+            groups.extend(self.groups_of(&stream).map(|(_, status)| status).try_collect::<Vec<_>>().await?);
         }
         Ok(groups)
     }
 
     /// By name.
-    pub(crate) fn groups_of<'a>(&'a self, stream: &StreamInfo) -> BoxStream<'a, Result<Group>> {
+    pub(crate) fn groups_of<'a>(&'a self, stream: &StreamInfo) -> BoxStream<'a, (Arc<str>, Result<Group>)> {
         let find = |key| Some(Found { stream: stream.clone(), def: self.catalog.group(&key)?, key });
         let found: Vec<_> = self.catalog.groups_of(stream.id).into_iter().filter_map(find).collect();
         let at_once = (STATUSES_AT_ONCE / stream.layout.partitions as usize).max(1);
-        futures::stream::iter(found)
-            .map(move |found| async move { self.status_of(&found, 0).await })
-            .buffered(at_once)
-            .boxed()
-    }
-
-    pub(crate) async fn group_status(&self, stream: &str, group: &str, top_keys: u32) -> Result<Group> {
-        self.status_of(&self.find_group(stream, group).await?, top_keys.min(MAX_TOP_KEYS) as usize).await
-    }
-
-    async fn status_of(&self, found: &Found, top_keys: usize) -> Result<Group> {
-        let (mut inputs, key) = (Vec::new(), found.key.clone());
-        for partition in found.stream.partitions() {
-            let usage = match found.stream.layout.has_limits() {
-                true => self.log().usage(&partition).await,
-                false => self.log().bounds(&partition).await.map(|bounds| Usage { bounds, ..Usage::default() }),
-            };
-            inputs.push((partition.index, usage.unwrap_or_default()));
+        if !found.is_empty() {
+            self.catalog.see(stream);
         }
-        let asking = self.shards.ask_owners(key.stream_id, inputs, move |owner, now, index, usage| {
-            owner.group_status(now, &key, index, usage, top_keys)
-        });
+        let status = move |found: Found| async move {
+            (found.key.name.clone(), self.status_of(&found, 0, Freshness::Flowing).await)
+        };
+        let is_there = |(_, status): &(_, Result<Group>)| {
+            std::future::ready(!status.as_ref().is_err_and(|error| error.reason() == Reason::NoSuchGroup))
+        };
+        futures::stream::iter(found).map(status).buffered(at_once).filter(is_there).boxed()
+    }
+
+    pub(crate) async fn group_status(
+        &self,
+        stream: &str,
+        group: &str,
+        top_keys: u32,
+        freshness: Freshness,
+    ) -> Result<Group> {
+        self.status_of(&self.find_group(stream, group).await?, top_keys.min(MAX_TOP_KEYS) as usize, freshness).await
+    }
+
+    async fn status_of(&self, found: &Found, top_keys: usize, freshness: Freshness) -> Result<Group> {
+        let Found { stream, key, def } = found;
+        let statuses = self
+            .ask(stream, GroupStatus { group: key.clone(), top_keys, freshness }, each(0..stream.layout.partitions))
+            .await?;
+        let kafka_group = self.is_shared().then(|| def.kafka_group(&self.resources.cluster, &key.name));
         let mut group = Group {
-            stream: found.stream.name.to_string(),
-            group: found.key.name.to_string(),
-            settings: Some(settings::in_effect(&found.def)),
-            paused: found.def.paused,
-            readers: self.readers.count(&found.key),
+            stream: stream.name.to_string(),
+            group: key.name.to_string(),
+            settings: Some(settings::in_effect(def, kafka_group)),
+            paused: def.paused,
+            readers: statuses.iter().map(|(_, readers)| *readers).max().unwrap_or(0),
             ..Group::default()
         };
         let (mut progress, mut keys, mut last_error) = (Progress::default(), Vec::new(), None);
-        for status in asking.await?.into_iter().flatten() {
+        for (status, _) in statuses {
             progress.add(&status.partition.progress.unwrap_or_default());
             group.partitions.push(status.partition);
             keys.extend(status.top_keys);
@@ -99,8 +109,12 @@ impl Core {
 
     /// By its timestamp, the age of the first record from `offset` on.
     pub(crate) async fn age_at(&self, partition: &PartitionId, offset: u64) -> Option<u64> {
-        let offset = offset.max(self.log().bounds(partition).await.ok()?.start);
-        let fetch = self.resources.cache.read(partition, offset, READ_BYTES / 16).await.ok()?;
+        let (offset, fetch) = match self.resources.cache.read(partition, offset, READ_BYTES / 16).await {
+            Err(weirgate_log::Error::Trimmed { start, .. }) => {
+                (start, self.resources.cache.read(partition, start, READ_BYTES / 16).await.ok()?)
+            }
+            fetch => (offset, fetch.ok()?),
+        };
         Some(time_of_day().saturating_sub(fetch.records(offset).next()?.timestamp).max(0) as u64)
     }
 }

@@ -21,18 +21,23 @@ use tonic_health::ServingStatus;
 use tower::ServiceExt;
 use weirgate_api::cursors_server::{self, CursorsServer};
 use weirgate_api::groups_server::{self, GroupsServer};
+use weirgate_api::nodes_server::{self, NodesServer};
+use weirgate_api::peers::peers_server::PeersServer;
 use weirgate_api::streams_server::{self, StreamsServer};
 use weirgate_api::{DESCRIPTORS, Error, Reason, limits, text};
 
 use self::transcode::Transcoder;
+use crate::cluster::{self, peers};
 use crate::{Core, Result, cursors, groups, streams};
 
 const WINDOW_BYTES: u32 = 4 << 20;
-const CALLS_ON_A_CONNECTION: u32 = 1024;
+/// Another node carries all its readers on one.
+const CALLS_ON_A_CONNECTION: u32 = 16_384;
 /// A peer that does not answer a ping for this long is taken for gone.
 const PING_TIMEOUT: Duration = Duration::from_secs(20);
 
-pub async fn serve<Io>(core: Arc<Core>, takes_http1: bool, accepted: impl Stream<Item = io::Result<Io>>)
+/// Without `first`, whose paths come before all others, it takes only HTTP/2.
+pub async fn serve<Io>(core: Arc<Core>, first: Option<axum::Router>, accepted: impl Stream<Item = io::Result<Io>>)
 where
     Io: AsyncRead + AsyncWrite + Connected + Unpin + Send + 'static,
 {
@@ -54,13 +59,14 @@ where
         }
     });
     let server = Server::builder()
-        .accept_http1(takes_http1)
+        .accept_http1(first.is_some())
         .initial_stream_window_size(WINDOW_BYTES)
         .initial_connection_window_size(4 * WINDOW_BYTES)
         .max_frame_size(1 << 20)
         .max_concurrent_streams(CALLS_ON_A_CONNECTION)
         .http2_keepalive_interval(Some(PING_TIMEOUT))
         .http2_keepalive_timeout(Some(PING_TIMEOUT));
+    let routes = first.unwrap_or_default().fallback_service(routes);
     if let Err(error) = server.serve_with_incoming_shutdown(routes, connections, core.stopping.cancelled()).await {
         tracing::error!("the server has stopped taking calls: {error}");
     }
@@ -68,7 +74,12 @@ where
 
 async fn grpc_routes(core: &Arc<Core>) -> axum::Router {
     let (reporter, health) = tonic_health::server::health_reporter();
-    for service in [streams_server::SERVICE_NAME, groups_server::SERVICE_NAME, cursors_server::SERVICE_NAME] {
+    for service in [
+        streams_server::SERVICE_NAME,
+        groups_server::SERVICE_NAME,
+        cursors_server::SERVICE_NAME,
+        nodes_server::SERVICE_NAME,
+    ] {
         reporter.set_service_status(service, ServingStatus::Serving).await;
     }
     let reflection = || {
@@ -78,6 +89,8 @@ async fn grpc_routes(core: &Arc<Core>) -> axum::Router {
     Routes::new(StreamsServer::new(streams::Service(core.clone())).max_decoding_message_size(limits::MESSAGE_BYTES))
         .add_service(GroupsServer::new(groups::Service(core.clone())).max_decoding_message_size(limits::MESSAGE_BYTES))
         .add_service(CursorsServer::new(cursors::Service(core.clone())))
+        .add_service(NodesServer::new(cluster::Service(core.clone())))
+        .add_service(PeersServer::new(peers::Service(core.clone())).max_decoding_message_size(peers::MESSAGE_BYTES))
         .add_service(health)
         .add_service(reflection().build_v1().expect("the descriptors are built in"))
         .add_service(reflection().build_v1alpha().expect("the descriptors are built in"))

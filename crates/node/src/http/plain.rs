@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 use weirgate_api::text::Named;
 use weirgate_api::{Error, ProduceRequest, Reason, json};
 use weirgate_input::{Format, Options, Records};
+use weirgate_log::Freshness;
 
 use super::{error_json, error_response, whole_body};
 use crate::streams::produce::produce;
@@ -39,14 +40,20 @@ fn respond(result: Result<Value>) -> Response {
 }
 
 async fn ready(State(core): State<Arc<Core>>) -> Response {
-    match core.stopping.is_cancelled().then(crate::stopping).or_else(|| core.shards.failure()) {
+    match core
+        .stopping
+        .is_cancelled()
+        .then(crate::stopping)
+        .or_else(|| core.check_heartbeat().err())
+        .or_else(|| core.shards.failure())
+    {
         None => "ready\n".into_response(),
         Some(error) => (StatusCode::SERVICE_UNAVAILABLE, Json(error_json(&error))).into_response(),
     }
 }
 
 async fn group(State(core): State<Arc<Core>>, Path((stream, group)): Path<(String, String)>) -> Response {
-    respond(core.group_status(&stream, &group, TOP_KEYS).await.map(|group| json::group(&group)))
+    respond(core.group_status(&stream, &group, TOP_KEYS, Freshness::Flowing).await.map(|group| json::group(&group)))
 }
 
 /// The flags of `weirgate produce`.

@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use weirgate_dispatch::{Action, Dispatcher, Millis};
+use weirgate_api::peers::Range;
+use weirgate_dispatch::{Action, Dispatcher, Link, Millis};
 use weirgate_log::READ_BYTES;
 
-use super::Resources;
 use super::owner::Owner;
 use super::slots::SlotId;
+use super::{Outgoing, Resources};
 use crate::groups::dead_letters;
 
 /// Hands an errand's result to the dispatcher that asked.
@@ -36,11 +37,18 @@ impl Owner {
     pub(super) fn carry_out(&mut self, id: SlotId) {
         let Some(slot) = self.slots.get_mut(&id) else { return };
         let (group, resources) = (self.groups.get(&slot.group), &self.home.resources);
+        let send = |to: Link, outgoing| {
+            let link = group.and_then(|group| group.links.get(&to.reader)).filter(|link| link.id == to);
+            link.into_iter().zip([outgoing]).for_each(|(link, outgoing)| link.send(outgoing));
+        };
         while let Some(action) = slot.dispatcher.poll_action() {
             let errand = match (action, slot.partition.clone(), group.and_then(|group| group.def.clone())) {
                 (Action::Send(to, reply), ..) => {
-                    let link = group.and_then(|group| group.links.get(&to.reader)).filter(|link| link.id == to);
-                    link.into_iter().zip([reply]).for_each(|(link, reply)| link.send(slot.index, reply));
+                    send(to, Outgoing::Reply(slot.index, reply));
+                    continue;
+                }
+                (Action::Range(to, range), ..) => {
+                    send(to, Outgoing::Range(Range { partition: slot.index, ..range }));
                     continue;
                 }
                 // The group has been deleted since it asked.

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use weirgate_dispatch::{Credit, Millis};
 
-use super::ReaderLink;
 use super::owner::Owner;
 use super::slots::Slot;
+use super::{ReaderLink, Taker};
 use crate::catalog::GroupKey;
 
 impl Owner {
@@ -39,7 +39,7 @@ fn grant_in_turn(now: Millis, shard: usize, slot: &mut Slot, links: &[Arc<Reader
                 return;
             }
             let share = grantable.div_ceil((links.len() - turn) as u64);
-            has_granted |= link.spend(shard, |credit| {
+            has_granted |= link.spend(&Taker::Shard(shard), |credit| {
                 slot.dispatcher.offer(now, link.id, Credit { runs: credit.runs.min(share), ..credit })
             });
         }

@@ -1,11 +1,12 @@
-//! What the shards share with one reader's call.
+//! What a node's shards share with one reader's call, which may have come through another node.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
-use tokio::sync::mpsc;
+use tokio::sync::{Notify, mpsc};
 use tokio_util::sync::CancellationToken;
-use weirgate_api::{self as api, Error, Reason};
+use weirgate_api::peers::{Loan, Range};
+use weirgate_api::{self as api, Error, Reason, SeatResponse};
 use weirgate_dispatch::{Credit, Link, Reply};
 
 use crate::catalog::GroupKey;
@@ -22,87 +23,172 @@ pub struct ReaderLink {
     pub group_id: u64,
     state: Mutex<State>,
     /// Bounded by `unsent_bytes`.
-    replies: mpsc::UnboundedSender<(u32, Reply)>,
+    outgoing: mpsc::UnboundedSender<Outgoing>,
+    /// Notified when a shard begins to wait for credit.
+    pub wanted: Notify,
     closed: CancellationToken,
     closed_because: OnceLock<Error>,
 }
 
-/// Credit stays here until a shard has something to grant, so none is parked where there is no work.
+pub enum Outgoing {
+    Reply(u32, Reply),
+    Response(SeatResponse),
+    Range(Range),
+}
+
+impl Outgoing {
+    pub fn size(&self) -> usize {
+        REPLY_OVERHEAD
+            + match self {
+                Self::Reply(_, reply) => reply.size(),
+                Self::Response(SeatResponse { message: Some(api::seat_response::Message::Grant(grant)), .. }) => {
+                    grant.bytes as usize
+                }
+                Self::Response(_) | Self::Range(_) => 0,
+            }
+    }
+}
+
+/// Something that has had records for the reader, and found no credit.
+#[derive(Clone)]
+pub enum Taker {
+    Shard(usize),
+    Task(Arc<Notify>),
+}
+
+impl PartialEq for Taker {
+    fn eq(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Shard(one), Self::Shard(other)) => one == other,
+            (Self::Task(one), Self::Task(other)) => Arc::ptr_eq(one, other),
+            _ => false,
+        }
+    }
+}
+
+/// Credit stays here until there is something to grant, so none is parked where there is no work.
 #[derive(Default)]
 struct State {
     runs: i64,
     bytes: i64,
-    run_length: usize,
+    run_length: u32,
+    ranges: u32,
+    range_length: u64,
     unsent_bytes: usize,
-    /// Shards that had work and found no credit.
-    waiting: Vec<usize>,
+    waiting: Vec<Taker>,
 }
 
 impl State {
     fn available(&self) -> Option<Credit> {
-        let has_some = self.runs > 0 && self.bytes > 0 && self.unsent_bytes < MAX_UNSENT_BYTES;
-        has_some.then_some(Credit { runs: self.runs as u64, bytes: self.bytes as usize, run_length: self.run_length })
+        (self.runs > 0 && self.bytes > 0 && self.unsent_bytes < MAX_UNSENT_BYTES).then_some(Credit {
+            runs: self.runs as u64,
+            bytes: self.bytes as usize,
+            run_length: self.run_length as usize,
+            range_length: if self.ranges > 0 { self.range_length } else { 0 },
+        })
     }
 
-    /// In no fixed order, so that no shard is always first.
-    fn shards_to_wake(&mut self) -> Vec<usize> {
-        let mut shards = self.available().map(|_| std::mem::take(&mut self.waiting)).unwrap_or_default();
-        fastrand::shuffle(&mut shards);
-        shards
+    /// In no fixed order, so that none is always first.
+    fn takers_to_wake(&mut self) -> Vec<Taker> {
+        let mut takers = self.available().map(|_| std::mem::take(&mut self.waiting)).unwrap_or_default();
+        fastrand::shuffle(&mut takers);
+        takers
     }
 }
 
 impl ReaderLink {
-    pub fn new(id: Link, group: GroupKey, group_id: u64) -> (Self, mpsc::UnboundedReceiver<(u32, Reply)>) {
-        let (replies, unsent) = mpsc::unbounded_channel();
-        let (closed, closed_because) = Default::default();
-        (Self { id, group, group_id, state: Mutex::default(), replies, closed, closed_because }, unsent)
+    pub fn new(id: Link, group: GroupKey, group_id: u64) -> (Self, mpsc::UnboundedReceiver<Outgoing>) {
+        let ((outgoing, unsent), (state, wanted, closed, closed_because)) =
+            (mpsc::unbounded_channel(), Default::default());
+        (Self { id, group, group_id, state, outgoing, wanted, closed, closed_because }, unsent)
     }
 
-    /// Gives the shards that should hear of it.
-    pub fn add_credit(&self, credit: api::Credit) -> Vec<usize> {
-        let mut state = self.state.lock();
+    /// A length of 0 changes nothing. Gives those who should hear of it.
+    pub fn add_credit(&self, Loan { credit, ranges, range_length }: Loan) -> Vec<Taker> {
+        let (mut state, credit) = (self.state.lock(), credit.unwrap_or_default());
         state.runs = state.runs.saturating_add(credit.runs).clamp(-MAX_CREDIT_RUNS, MAX_CREDIT_RUNS);
         state.bytes = state.bytes.saturating_add(credit.bytes).clamp(-MAX_CREDIT_BYTES, MAX_CREDIT_BYTES);
-        state.run_length = credit.run_length as usize;
-        state.shards_to_wake()
+        state.ranges = state.ranges.saturating_add(ranges);
+        state.run_length = if credit.run_length > 0 { credit.run_length } else { state.run_length };
+        state.range_length = if range_length > 0 { range_length } else { state.range_length };
+        state.takers_to_wake()
+    }
+
+    /// All the credit that is left, even a debt.
+    pub fn take_all(&self) -> Loan {
+        let mut state = self.state.lock();
+        let credit = api::Credit {
+            runs: std::mem::take(&mut state.runs),
+            bytes: std::mem::take(&mut state.bytes),
+            run_length: 0,
+        };
+        Loan { credit: Some(credit), ranges: std::mem::take(&mut state.ranges), range_length: 0 }
+    }
+
+    /// All the credit, for another node. If there is none, `taker` is told when there is.
+    pub fn lend(&self, taker: Option<&Taker>) -> Option<Loan> {
+        let mut state = self.state.lock();
+        if state.available().is_none() {
+            taker.into_iter().for_each(|taker| self.enlist(&mut state, taker));
+            return None;
+        }
+        let credit = api::Credit {
+            runs: std::mem::take(&mut state.runs),
+            bytes: std::mem::take(&mut state.bytes),
+            run_length: state.run_length,
+        };
+        Some(Loan { credit: Some(credit), ranges: std::mem::take(&mut state.ranges), range_length: state.range_length })
+    }
+
+    fn enlist(&self, state: &mut State, taker: &Taker) {
+        if !state.waiting.contains(taker) {
+            state.waiting.push(taker.clone());
+            self.wanted.notify_one();
+        }
+    }
+
+    pub fn is_wanted(&self) -> bool {
+        !self.state.lock().waiting.is_empty()
     }
 
     /// If there is none, `shard` is told when there is.
     pub(super) fn has_credit(&self, shard: usize) -> bool {
-        self.spend(shard, |credit| Some(Credit { runs: 0, bytes: 0, ..credit }))
+        self.spend(&Taker::Shard(shard), |credit| Some(Credit { runs: 0, bytes: 0, range_length: 0, ..credit }))
     }
 
-    /// Lets `grant` use the credit, which no other shard can use meanwhile. False if it used none.
-    pub(super) fn spend(&self, shard: usize, grant: impl FnOnce(Credit) -> Option<Credit>) -> bool {
+    /// Lets `grant` use the credit, which no one else can use meanwhile. False if it used none.
+    pub fn spend(&self, taker: &Taker, grant: impl FnOnce(Credit) -> Option<Credit>) -> bool {
         let mut state = self.state.lock();
-        let Some(credit) = state.available().filter(|_| self.closed_because.get().is_none()) else {
-            if !state.waiting.contains(&shard) {
-                state.waiting.push(shard);
+        let credit = state.available().filter(|_| self.closed_because.get().is_none());
+        let Some(used) = credit.and_then(grant) else {
+            // It may have had only a range to give.
+            if credit.is_none_or(|credit| credit.range_length == 0) {
+                self.enlist(&mut state, taker);
             }
             return false;
         };
-        let Some(used) = grant(credit) else { return false };
         state.runs -= used.runs as i64;
         state.bytes -= used.bytes as i64;
+        state.ranges -= u32::from(used.range_length > 0);
         true
     }
 
-    pub(super) fn send(&self, partition: u32, reply: Reply) {
+    pub fn send(&self, outgoing: Outgoing) {
         let mut state = self.state.lock();
-        state.unsent_bytes += reply.size() + REPLY_OVERHEAD;
+        state.unsent_bytes += outgoing.size();
         if state.unsent_bytes > 2 * MAX_UNSENT_BYTES + MAX_CREDIT_BYTES as usize {
             self.close(Error::new(Reason::Interrupted, "the reader does not read what it is sent"));
         } else {
-            let _ = self.replies.send((partition, reply));
+            let _ = self.outgoing.send(outgoing);
         }
     }
 
-    /// Gives the shards that should hear that there is room again.
-    pub fn sent(&self, replies: usize, bytes: usize) -> Vec<usize> {
+    /// Gives those who should hear that there is room again.
+    pub fn sent(&self, bytes: usize) -> Vec<Taker> {
         let mut state = self.state.lock();
-        state.unsent_bytes -= bytes + replies * REPLY_OVERHEAD;
-        state.shards_to_wake()
+        let was_full = state.unsent_bytes >= MAX_UNSENT_BYTES;
+        state.unsent_bytes -= bytes;
+        if was_full { state.takers_to_wake() } else { Vec::new() }
     }
 
     /// Ends the call with `error`.

@@ -1,5 +1,6 @@
 //! How fast a consumer has lately been finishing records, and how fast they have come.
 
+use serde::{Deserialize, Serialize};
 use weirgate_api::Pace;
 use weirgate_dispatch::Millis;
 
@@ -7,14 +8,14 @@ use weirgate_dispatch::Millis;
 const WINDOW: Millis = 5000;
 const SHORTEST: Millis = 200;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 struct Sample {
     at: Millis,
     done: u64,
     end: u64,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Meter {
     older: Sample,
     newer: Sample,

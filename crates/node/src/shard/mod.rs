@@ -18,21 +18,23 @@ use std::sync::{Arc, Weak};
 use foldhash::HashMap;
 use futures::future::try_join_all;
 use parking_lot::Mutex;
-use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 use tokio_util::task::TaskTracker;
+use weirgate_api::peers::RangeReport;
 use weirgate_api::{Error, SeatRequest};
-use weirgate_dispatch::{Budget, Dispatcher, Link, Millis, Streak};
+use weirgate_dispatch::{Budget, Link, Millis, Streak};
 use weirgate_log::{Log, ReadCache, StreamId, StreamInfo};
 
-pub use self::consumers::Reach;
-pub use self::link::ReaderLink;
+pub use self::link::{Outgoing, ReaderLink, Taker};
 pub use self::meter::Meter;
 pub use self::owner::Owner;
 pub use self::partitions::{Cursor, Place};
+use self::task::Standing;
 use crate::Result;
 use crate::catalog::{Catalog, GroupKey};
 use crate::clock::Clock;
 use crate::error::interrupted;
+use crate::mirror::Mirror;
 use crate::retention::Agenda;
 
 const CACHE_BYTES: usize = 32 << 20;
@@ -51,6 +53,8 @@ pub struct Resources {
     pub cache: Arc<ReadCache>,
     pub clock: Clock,
     pub retention: Arc<Agenda>,
+    pub mirror: Mirror,
+    pub cluster: String,
     errands: Semaphore,
     busy_partitions: AtomicUsize,
     /// By group id.
@@ -58,8 +62,10 @@ pub struct Resources {
 }
 
 impl Resources {
-    pub fn new(log: Arc<dyn Log>) -> Self {
+    pub fn new(log: Arc<dyn Log>, cluster: &str) -> Self {
         Self {
+            mirror: Mirror::default(),
+            cluster: cluster.into(),
             cache: Arc::new(ReadCache::new(log.clone(), CACHE_BYTES)),
             log,
             clock: Clock::new(),
@@ -92,26 +98,28 @@ type Answer = Box<dyn FnOnce() + Send>;
 type Question = Box<dyn FnOnce(Result<&mut Owner>, Millis) -> Answer + Send>;
 
 enum Command {
-    /// Bring the group's dispatchers in line with the catalog.
-    Reconcile(GroupKey, StreamInfo),
     Attach(Arc<ReaderLink>),
     Detach(Arc<ReaderLink>),
     Requests(GroupKey, Link, Vec<SeatRequest>),
     /// A reader that had no credit has some.
     Credit(GroupKey),
+    Report(GroupKey, Link, RangeReport),
+    /// It is dropped once the shard has acted on all that came before.
+    Barrier(mpsc::Sender<()>),
     Ask(Question),
     Stop,
 }
 
 struct Handle {
     mailbox: mpsc::Sender<Command>,
-    /// Why it has no owner just now.
-    failure: Arc<Mutex<Option<Error>>>,
+    standing: watch::Receiver<Standing>,
 }
 
 pub struct Shards {
     handles: Vec<Handle>,
     tasks: TaskTracker,
+    catalog: Arc<Catalog>,
+    node: u64,
 }
 
 /// Stored state depends on this, so it must never change. A stream's partitions go round the shards in turn.
@@ -120,18 +128,40 @@ fn shard_of(stream_id: StreamId, partition: u32, shards: usize) -> usize {
 }
 
 impl Shards {
-    pub async fn start(resources: &Arc<Resources>, catalog: &Arc<Catalog>, journal: &StreamInfo) -> Result<Self> {
+    /// Each is claimed whenever it falls to `node`.
+    pub fn start(resources: &Arc<Resources>, catalog: &Arc<Catalog>, journal: &StreamInfo, node: u64) -> Self {
         let tasks = TaskTracker::new();
         let start = |index: u32| {
-            let home = owner::Home {
-                index: index as usize,
-                partition: journal.partition(1 + index),
-                resources: resources.clone(),
-                catalog: catalog.clone(),
-            };
-            task::start(home, &tasks)
+            let (resources, catalog) = (resources.clone(), catalog.clone());
+            task::start(
+                owner::Home {
+                    index: index as usize,
+                    node,
+                    partition: journal.partition(1 + index),
+                    resources,
+                    catalog,
+                },
+                &tasks,
+            )
         };
-        Ok(Self { handles: try_join_all((0..catalog.shards()).map(start)).await?, tasks })
+        Self { handles: (0..catalog.shards()).map(start).collect(), tasks, catalog: catalog.clone(), node }
+    }
+
+    /// Waits for the first claim of each shard that is this node's. With `may_wait`, a passing failure is none.
+    pub async fn claimed(&self, may_wait: bool) -> Result<()> {
+        for (shard, handle) in self.handles.iter().enumerate() {
+            let is_mine = || self.catalog.roster.borrow().term_of(self.node, shard).is_some();
+            let mut standing = handle.standing.clone();
+            match standing
+                .wait_for(|now| matches!(now, Standing::Owned | Standing::Failed(_)) || !is_mine())
+                .await
+                .as_deref()
+            {
+                Ok(Standing::Failed(error)) if !(may_wait && error.is_transient()) => return Err(error.clone()),
+                _ => {}
+            }
+        }
+        Ok(())
     }
 
     pub async fn stop(&self) {
@@ -141,10 +171,16 @@ impl Shards {
     }
 
     pub fn failure(&self) -> Option<Error> {
-        self.handles.iter().find_map(|handle| handle.failure.lock().clone())
+        self.handles.iter().find_map(|handle| {
+            if let Standing::Failed(error) = &*handle.standing.borrow() { Some(error.clone()) } else { None }
+        })
     }
 
-    fn index_of(&self, stream: StreamId, partition: u32) -> usize {
+    pub fn count(&self) -> usize {
+        self.handles.len()
+    }
+
+    pub fn index_of(&self, stream: StreamId, partition: u32) -> usize {
         shard_of(stream, partition, self.handles.len())
     }
 
@@ -159,10 +195,6 @@ impl Shards {
         }
     }
 
-    pub async fn reconcile(&self, group: &GroupKey, stream: &StreamInfo) {
-        self.tell_all(|| Command::Reconcile(group.clone(), stream.clone())).await;
-    }
-
     pub async fn attach(&self, link: &Arc<ReaderLink>) {
         self.tell_all(|| Command::Attach(link.clone())).await;
     }
@@ -171,23 +203,48 @@ impl Shards {
         self.tell_all(|| Command::Detach(link.clone())).await;
     }
 
-    pub async fn route(&self, link: &ReaderLink, requests: Vec<SeatRequest>) {
+    /// Gives the shards that were told.
+    pub async fn route(&self, link: &ReaderLink, requests: Vec<SeatRequest>) -> Vec<usize> {
         let mut by_shard = BTreeMap::<_, Vec<_>>::new();
         requests.into_iter().for_each(|request| {
             by_shard.entry(self.index_of(link.group.stream_id, request.partition)).or_default().push(request)
         });
+        let told = by_shard.keys().copied().collect();
         for (shard, requests) in by_shard {
             self.tell(shard, Command::Requests(link.group.clone(), link.id, requests)).await;
         }
+        told
     }
 
-    pub async fn offer_credit(&self, group: &GroupKey, shards: Vec<usize>) {
-        for shard in shards {
-            self.tell(shard, Command::Credit(group.clone())).await;
+    pub async fn report(&self, link: &ReaderLink, report: RangeReport) {
+        self.tell(
+            self.index_of(link.group.stream_id, report.partition),
+            Command::Report(link.group.clone(), link.id, report),
+        )
+        .await;
+    }
+
+    pub async fn offer_credit(&self, group: &GroupKey, takers: Vec<Taker>) {
+        for taker in takers {
+            match taker {
+                Taker::Shard(shard) => self.tell(shard, Command::Credit(group.clone())).await,
+                Taker::Task(wake) => wake.notify_one(),
+            }
         }
     }
 
-    async fn ask_shard<T: Send + 'static>(
+    /// Waits until these shards have acted on all that they were told.
+    pub async fn catch_up(&self, shards: impl IntoIterator<Item = usize>) {
+        let (barrier, mut passed) = mpsc::channel(1);
+        for shard in shards {
+            self.tell(shard, Command::Barrier(barrier.clone())).await;
+        }
+        drop(barrier);
+        passed.recv().await;
+    }
+
+    /// Gives the answer once it is durable. It fails if this node does not own the shard.
+    pub async fn ask<T: Send + 'static>(
         &self,
         shard: usize,
         ask: impl FnOnce(&mut Owner, Millis) -> T + Send + 'static,
@@ -197,58 +254,16 @@ impl Shards {
             let result = owner.map(|owner| ask(owner, now));
             Box::new(move || _ = reply.send(result))
         });
-        self.tell(shard, Command::Ask(question)).await;
+        self.handles[shard].mailbox.send(Command::Ask(question)).await.map_err(|_| crate::stopping())?;
         answer.await.unwrap_or_else(|_| Err(interrupted()))
     }
 
-    /// Runs `ask` on the owner of each of `inputs`' partitions, and gives the answers, in order of partition,
-    /// once they are durable.
-    pub async fn ask_owners<I: Send + 'static, T: Send + 'static>(
-        &self,
-        stream: StreamId,
-        inputs: impl IntoIterator<Item = (u32, I)>,
-        ask: impl Fn(&mut Owner, Millis, u32, I) -> T + Clone + Send + 'static,
-    ) -> Result<Vec<T>> {
-        let mut by_shard = BTreeMap::<_, Vec<_>>::new();
-        inputs.into_iter().for_each(|input| by_shard.entry(self.index_of(stream, input.0)).or_default().push(input));
-        let asking = by_shard.into_iter().map(|(shard, inputs)| {
-            let ask = ask.clone();
-            self.ask_shard(shard, move |owner, now| {
-                inputs.into_iter().map(|(index, input)| (index, ask(owner, now, index, input))).collect::<Vec<_>>()
-            })
-        });
-        let mut answers: Vec<_> = try_join_all(asking).await?.into_iter().flatten().collect();
-        answers.sort_by_key(|(partition, _)| *partition);
-        Ok(answers.into_iter().map(|(_, answer)| answer).collect())
-    }
-
-    pub async fn ask_owner<T: Send + 'static>(
-        &self,
-        (stream, partition): Place,
-        ask: impl FnOnce(&mut Owner, Millis) -> T + Send + 'static,
-    ) -> Result<T> {
-        self.ask_shard(self.index_of(stream, partition), ask).await
-    }
-
-    pub async fn ask_all<T: Send + 'static>(
-        &self,
-        ask: impl FnOnce(&mut Owner, Millis) -> T + Clone + Send + 'static,
-    ) -> Result<Vec<T>> {
-        try_join_all((0..self.handles.len()).map(|shard| self.ask_shard(shard, ask.clone()))).await
-    }
-
-    /// As [`Self::ask_owners`], of a group's dispatchers. A partition that has none gives no answer.
-    pub async fn ask<I: Send + 'static, T: Send + 'static>(
-        &self,
-        group: &GroupKey,
-        inputs: impl IntoIterator<Item = (u32, I)>,
-        ask: impl Fn(&mut Dispatcher, Millis, u32, I) -> T + Clone + Send + 'static,
-    ) -> Result<Vec<(u32, T)>> {
-        let key = group.clone();
-        let asking = self.ask_owners(group.stream_id, inputs, move |owner, now, partition, input| {
-            Some((partition, ask(owner.dispatcher(&key, partition)?, now, partition, input)))
-        });
-        Ok(asking.await?.into_iter().flatten().collect())
+    /// The reader and its workers are dead. Only a node that has all the shards can know that.
+    pub async fn forget_reader(&self, reader: u64) -> Result<Vec<()>> {
+        try_join_all(
+            (0..self.handles.len()).map(|shard| self.ask(shard, move |owner, now| owner.forget_reader(now, reader))),
+        )
+        .await
     }
 }
 

@@ -20,7 +20,7 @@ use super::slots::{Ends, Group, Slot, SlotId};
 use super::stored::{Commit, Entry, Replayed};
 use super::{Answer, Command, MAILBOX, ReaderLink, Resources};
 use crate::Result;
-use crate::catalog::{Catalog, GroupKey};
+use crate::catalog::{Catalog, Changed, GroupKey};
 use crate::error::{from_journal, from_log};
 
 /// While this many are on their way, changes gather for the next.
@@ -28,9 +28,12 @@ const COMMITS_IN_FLIGHT: usize = 2;
 /// A snapshot adds about this much to each commit, so that it holds up no one.
 const SNAPSHOT_STEP_BYTES: usize = 128 << 10;
 
+const MIRROR_AGAIN_AFTER: Millis = 3_600_000;
+
 #[derive(Clone)]
 pub struct Home {
     pub index: usize,
+    pub node: u64,
     /// The journal's.
     pub partition: PartitionId,
     pub resources: Arc<Resources>,
@@ -56,12 +59,24 @@ pub struct Owner {
     in_flight: VecDeque<InFlight>,
     /// While a snapshot is under way, the slots that it has yet to restate.
     to_restate: Option<Vec<SlotId>>,
-    is_stopping: bool,
+    barriers: Vec<mpsc::Sender<()>>,
+    /// Of the catalog, as far as the dispatchers have followed it.
+    pub(super) version: u64,
+    /// Kafka forgets the offsets of a group that commits none for a long time.
+    mirror_again_at: Option<Millis>,
+    ending: Option<Ending>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Ending {
+    Stopped,
+    Moved,
 }
 
 /// Who waits for a commit to count.
 struct InFlight {
-    tickets: Vec<(SlotId, Ticket)>,
+    /// Each with its slot's floor.
+    tickets: Vec<(SlotId, Ticket, u64)>,
     answers: Vec<Answer>,
 }
 
@@ -70,10 +85,14 @@ impl Owner {
         let log = home.resources.log.clone();
         let (journal, Replayed { ledgers, mut partitions }) =
             Journal::claim(log.clone(), home.partition.clone()).await.map_err(from_journal)?;
-        let streams = log.streams().await.map_err(from_log)?;
+        // After the claim, so that it has every group that the journal speaks of.
+        home.catalog.sync().await?;
         let now = home.resources.clock.now();
-        let live: HashSet<_> = streams.iter().map(|stream| stream.id).collect();
-        partitions.forget_streams(|stream| !live.contains(&stream));
+        // A shared log can seem to lack a stream that it has, for want of a right.
+        if log.shared().is_none() {
+            let live: HashSet<_> = log.streams().await.map_err(from_log)?.iter().map(|stream| stream.id).collect();
+            partitions.forget_streams(|stream| !live.contains(&stream));
+        }
         // The last owner may have died between a truncation's commit and its trim.
         partitions.truncated().for_each(|place| home.resources.retention.ask_for(place));
         let mut owner = Self {
@@ -92,19 +111,16 @@ impl Owner {
             answers: Vec::new(),
             in_flight: VecDeque::new(),
             to_restate: None,
-            is_stopping: false,
+            barriers: Vec::new(),
+            version: 0,
+            mirror_again_at: log.shared().map(|_| now),
+            ending: None,
         };
         for ((group, partition), ledger) in ledgers {
             owner.add_slot(now, &group, partition, ledger);
         }
-        let mut deleted: HashSet<_> = owner.groups.keys().cloned().collect();
-        for stream in &streams {
-            for group in owner.home.catalog.groups_of(stream.id) {
-                owner.reconcile(now, &group, Some(stream));
-                deleted.remove(&group);
-            }
-        }
-        deleted.iter().for_each(|group| owner.reconcile(now, group, None));
+        owner.version = *owner.home.catalog.version.borrow();
+        owner.follow(now, Changed::All);
         Ok(owner)
     }
 
@@ -112,33 +128,45 @@ impl Owner {
         self.groups.into_values().flat_map(|group| group.links.into_values()).collect()
     }
 
-    /// Returns when told to stop, or when a commit fails.
-    pub(super) async fn run(&mut self, mailbox: &mut mpsc::Receiver<Command>) -> Result<()> {
-        let (clock, ends) = (self.home.resources.clock, self.ends.clone());
+    /// Returns when it is told to stop or has `moved`, and its last commits have counted; or when a commit fails.
+    pub(super) async fn run(
+        &mut self,
+        mailbox: &mut mpsc::Receiver<Command>,
+        mut moved: impl Future<Output = ()> + Unpin,
+    ) -> Result<Ending> {
+        let (clock, ends, mut catalog) =
+            (self.home.resources.clock, self.ends.clone(), self.home.catalog.version.subscribe());
         let mut commands = Vec::new();
+        catalog.mark_changed();
         loop {
             self.round(clock.now());
-            if self.is_stopping && self.in_flight.is_empty() {
+            if let Some(ending) = self.ending.filter(|_| self.in_flight.is_empty()) {
                 // Only a trim can be left, and the next snapshot would make up for it.
                 let _ = self.journal.flush().await;
-                return Ok(());
+                return Ok(ending);
             }
-            let deadline = self.timers.first().map(|(time, _)| *time).into_iter().chain(self.partitions.next_expiry());
-            let deadline = deadline.min().map(|time| clock.instant_of(time));
+            let deadlines =
+                [self.timers.first().map(|(time, _)| *time), self.partitions.next_expiry(), self.mirror_again_at];
+            let (deadline, goes_on) =
+                (deadlines.into_iter().flatten().min().map(|time| clock.instant_of(time)), self.ending.is_none());
             tokio::select! {
-                received = mailbox.recv_many(&mut commands, MAILBOX), if !self.is_stopping => self.is_stopping = received == 0,
+                received = mailbox.recv_many(&mut commands, MAILBOX), if goes_on => self.ending = (received == 0).then_some(Ending::Stopped),
+                () = &mut moved, if goes_on => self.ending = Some(Ending::Moved),
+                Ok(()) = catalog.changed() => {}
                 counted = self.journal.counted() => match counted {
                     Ok(_) => self.handle_counted(),
-                    Err(_) if self.is_stopping => return Ok(()),
-                    Err(error) => return Err(from_journal(error)),
+                    Err(error) => return self.ending.ok_or_else(|| from_journal(error)),
                 },
-                Some((id, outcome)) = self.errands.next(), if !self.is_stopping => self.with_slot(id, |slot| outcome(&mut slot.dispatcher, clock.now())),
+                Some((id, outcome)) = self.errands.next(), if goes_on => self.with_slot(id, |slot| outcome(&mut slot.dispatcher, clock.now())),
                 () = ends.news.notified() => {}
                 Some(()) = OptionFuture::from(deadline.map(tokio::time::sleep_until)) => {}
             }
             // Before any question, so that its answer covers every append that was acknowledged.
             for (id, end) in std::mem::take(&mut *ends.moved.lock()) {
                 self.with_slot(id, |slot| slot.dispatcher.handle_bounds(Bounds { start: 0, end }));
+            }
+            if *catalog.borrow_and_update() != self.version {
+                self.follow_catalog(clock.now());
             }
             commands.drain(..).for_each(|command| self.obey(clock.now(), command));
         }
@@ -153,7 +181,6 @@ impl Owner {
 
     fn obey(&mut self, now: Millis, command: Command) {
         match command {
-            Command::Reconcile(group, stream) => self.reconcile(now, &group, Some(&stream)),
             Command::Attach(link) => self.attach(link),
             Command::Detach(link) => self.detach(now, &link),
             Command::Requests(group, link, requests) => {
@@ -170,14 +197,24 @@ impl Owner {
                 let answer = question(Ok(self), now);
                 self.answers.push(answer);
             }
-            Command::Stop => self.is_stopping = true,
+            Command::Report(group, link, report) => self
+                .dispatcher(&group, report.partition)
+                .into_iter()
+                .zip([report])
+                .for_each(|(group, report)| group.handle_range_report(now, link, report)),
+            Command::Barrier(barrier) => self.barriers.push(barrier),
+            Command::Stop => self.ending = Some(Ending::Stopped),
         }
     }
 
     fn handle_counted(&mut self) {
         let Some(InFlight { tickets, answers }) = self.in_flight.pop_front() else { return };
-        for (id, ticket) in tickets {
-            self.with_slot(id, |slot| slot.dispatcher.handle_counted(ticket));
+        let resources = self.home.resources.clone();
+        for (id, ticket, floor) in tickets {
+            self.with_slot(id, |slot| {
+                slot.dispatcher.handle_counted(ticket);
+                slot.mirror(&resources.mirror, Some(floor));
+            });
         }
         answers.into_iter().for_each(|answer| answer());
     }
@@ -195,6 +232,11 @@ impl Owner {
         // Granting frees memory, which may call for a read. It makes nothing else grantable.
         self.advance_touched(now);
         self.to_grant.clear();
+        self.barriers.clear();
+        if let Some(time) = self.mirror_again_at.as_mut().filter(|time| **time <= now) {
+            *time = now + MIRROR_AGAIN_AFTER;
+            self.slots.values_mut().for_each(|slot| slot.mirror(&self.home.resources.mirror, None));
+        }
         if self.in_flight.len() < COMMITS_IN_FLIGHT {
             self.commit(now);
         }
@@ -206,7 +248,7 @@ impl Owner {
             let Some(slot) = self.slots.get_mut(&id) else { continue };
             let Some(group) = self.groups.get_mut(&slot.group) else { continue };
             let dispatcher = &mut slot.dispatcher;
-            dispatcher.advance(now, !group.links.is_empty() && !self.is_stopping, budget);
+            dispatcher.advance(now, !group.links.is_empty() && self.ending.is_none(), budget);
             slot.busy.set(dispatcher.is_busy());
             if dispatcher.grantable(now) > 0 {
                 group.with_work.extend((!std::mem::replace(&mut slot.has_work, true)).then_some(id));
@@ -276,7 +318,7 @@ impl Owner {
         places.into_iter().for_each(|place| self.home.resources.retention.ask_for(place));
     }
 
-    fn take_entry(&mut self, id: SlotId, tickets: &mut Vec<(SlotId, Ticket)>) -> Option<Entry> {
+    fn take_entry(&mut self, id: SlotId, tickets: &mut Vec<(SlotId, Ticket, u64)>) -> Option<Entry> {
         let slot = self.slots.get_mut(&id)?;
         if slot.dispatcher.is_spent() {
             let entry = Entry::new(&slot.group, slot.index, None);
@@ -284,7 +326,7 @@ impl Owner {
             return Some(entry);
         }
         let (ticket, delta) = slot.dispatcher.take_commit();
-        tickets.push((id, ticket));
+        tickets.push((id, ticket, slot.dispatcher.position()));
         Some(Entry::new(&slot.group, slot.index, Some(delta)))
     }
 }

@@ -14,7 +14,7 @@ pub type Place = (StreamId, u32);
 /// About what a cursor takes in a commit, beyond its id.
 const ENTRY_BYTES: usize = 12;
 
-#[derive(Clone, Default)]
+#[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
 pub struct Cursor {
     pub offset: u64,
     /// 0 if it lives for ever.

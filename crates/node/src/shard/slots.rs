@@ -8,12 +8,13 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use weirgate_dispatch::{Dispatcher, Ledger, Link, Millis, Settings};
-use weirgate_log::{PartitionId, StreamInfo, Watcher};
+use weirgate_log::{PartitionId, StreamId, Watcher};
 
 use super::meter::Meter;
 use super::owner::Owner;
 use super::{ReaderLink, Resources, shard_of};
-use crate::catalog::{GroupDef, GroupKey};
+use crate::catalog::{Changed, GroupDef, GroupKey};
+use crate::mirror::{Floor, Mirror};
 
 pub type SlotId = u64;
 
@@ -21,7 +22,7 @@ pub type SlotId = u64;
 pub struct Slot {
     pub group: GroupKey,
     pub index: u32,
-    /// Both are `None` if the stream is gone.
+    /// Both are `None` if the group was deleted before the claim.
     pub partition: Option<PartitionId>,
     watcher: Option<Arc<dyn Watcher>>,
     pub dispatcher: Dispatcher,
@@ -32,6 +33,22 @@ pub struct Slot {
     pub just_heard: Option<Link>,
     pub busy: Busy,
     pub meter: Option<Box<Meter>>,
+    /// As of the last commit that counted; and where that is mirrored to.
+    durable_floor: Option<u64>,
+    kafka_group: Option<Arc<str>>,
+}
+
+impl Slot {
+    /// Takes the floor of a commit that has counted. With none, it says the last one again.
+    pub fn mirror(&mut self, mirror: &Mirror, counted: Option<u64>) {
+        let has_moved = counted.is_some() && counted != self.durable_floor;
+        self.durable_floor = counted.or(self.durable_floor);
+        if let (Some(group), Some(partition), Some(offset)) = (&self.kafka_group, &self.partition, self.durable_floor)
+            && (has_moved || counted.is_none())
+        {
+            mirror.note(group, partition, Floor { offset, has_moved });
+        }
+    }
 }
 
 /// Counts a partition among those that share the node's memory.
@@ -96,6 +113,8 @@ impl Owner {
             index,
             partition: None,
             watcher: None,
+            durable_floor: (dispatcher.ledger().group_id() != 0).then(|| dispatcher.position()),
+            kafka_group: None,
             dispatcher,
             deadline: None,
             has_work: false,
@@ -108,46 +127,84 @@ impl Owner {
         self.last_slot
     }
 
-    /// With no stream, the group is taken for deleted.
-    pub(super) fn reconcile(&mut self, now: Millis, key: &GroupKey, stream: Option<&StreamInfo>) {
-        let def = stream.and_then(|_| self.home.catalog.group(key));
+    pub(super) fn follow_catalog(&mut self, now: Millis) {
+        let (version, changes) = self.home.catalog.changes_since(self.version);
+        self.version = version;
+        changes.into_iter().for_each(|changed| self.follow(now, changed));
+    }
+
+    pub(super) fn follow(&mut self, now: Millis, changed: Changed) {
+        let catalog = self.home.catalog.clone();
+        let (groups, streams) = match changed {
+            Changed::Group(key) => (vec![key], Vec::new()),
+            Changed::Stream(id) => (catalog.groups_of(id), vec![id]),
+            Changed::All => {
+                let all = catalog.groups_where(|_, _| true).into_iter().map(|(key, _)| key);
+                (
+                    all.chain(self.groups.keys().filter(|key| catalog.group(key).is_none()).cloned()).collect(),
+                    catalog.all_seen(),
+                )
+            }
+        };
+        groups.iter().for_each(|key| self.reconcile(now, key));
+        for stream in streams.into_iter().filter(|id| catalog.follows_interest(*id)).filter_map(|id| catalog.seen(id)) {
+            self.own_of(stream.id, stream.layout.partitions)
+                .for_each(|index| self.home.resources.retention.ask_for((stream.id, index)));
+        }
+    }
+
+    fn own_of(&self, stream: StreamId, partitions: u32) -> impl Iterator<Item = u32> + use<> {
         let (shard, shards) = (self.home.index, self.home.catalog.shards() as usize);
-        let partitions = stream.filter(|_| def.is_some()).map_or(0, |stream| stream.layout.partitions);
-        for index in (0..partitions).filter(|index| shard_of(key.stream_id, *index, shards) == shard) {
-            if self.groups.get(key).is_none_or(|group| !group.slots.contains_key(&index)) {
+        (0..partitions).filter(move |index| shard_of(stream, *index, shards) == shard)
+    }
+
+    fn reconcile(&mut self, now: Millis, key: &GroupKey) {
+        let (def, resources) = (self.home.catalog.group(key), self.home.resources.clone());
+        let seen = self.home.catalog.seen(key.stream_id).map_or(0, |stream| stream.layout.partitions);
+        for index in self.own_of(key.stream_id, def.as_ref().map_or(0, |def| seen.max(def.starts.len() as u32))) {
+            if self.peek(key, index).is_none() {
                 self.add_slot(now, key, index, Ledger::default());
             }
         }
         let Some(group) = self.groups.get_mut(key) else { return };
         group.def = def.clone();
-        for id in group.slots.values().copied().collect::<Vec<_>>() {
-            let Some(slot) = self.slots.get_mut(&id) else { continue };
-            let dispatcher = &mut slot.dispatcher;
-            def.iter().for_each(|def| dispatcher.share(self.home.resources.streak_of(def.id)));
-            match &def {
-                Some(def) if def.id == dispatcher.ledger().group_id() => {
-                    dispatcher.handle_settings(now, def.resolved())
-                }
-                Some(def) => {
-                    // A truncation may have come between the choice of a start and the catalog's commit.
-                    let start = def.starts.get(slot.index as usize).copied().unwrap_or(0);
-                    dispatcher.begin(
-                        now,
-                        def.id,
-                        start.max(self.partitions.start((key.stream_id, slot.index))),
-                        def.resolved(),
-                    );
-                }
-                None => dispatcher.delete(now),
+        let is_shared = resources.log.shared().is_some();
+        let kafka_group =
+            def.as_ref().filter(|_| is_shared).map(|def| Arc::from(def.kafka_group(&resources.cluster, &key.name)));
+        for id in group.slots.values() {
+            let Some(slot) = self.slots.get_mut(id) else { continue };
+            self.touched.insert(*id);
+            let was_mirrored_to = std::mem::replace(&mut slot.kafka_group, kafka_group.clone());
+            let Some(def) = &def else {
+                slot.dispatcher.delete(now);
+                continue;
+            };
+            let settings = Settings { has_ranges: is_shared, ..def.resolved() };
+            slot.dispatcher.share(resources.streak_of(def.id));
+            if def.id == slot.dispatcher.ledger().group_id() {
+                slot.dispatcher.handle_settings(now, settings);
+            } else {
+                // A truncation may have come between the choice of a start and the catalog's commit.
+                let start = def.starts.get(slot.index as usize).copied().unwrap_or(0);
+                slot.dispatcher.begin(
+                    now,
+                    def.id,
+                    start.max(self.partitions.start((key.stream_id, slot.index))),
+                    settings,
+                );
+                slot.durable_floor = None;
             }
-            if let Some(stream) = stream.filter(|_| def.is_some() && slot.partition.is_none()) {
-                let (partition, watcher) =
-                    (stream.partition(slot.index), Arc::new(EndWatcher(self.ends.clone(), id)) as Arc<dyn Watcher>);
+            if slot.partition.is_none() {
+                let partition =
+                    PartitionId { stream: def.stream.as_str().into(), stream_id: key.stream_id, index: slot.index };
+                let watcher = Arc::new(EndWatcher(self.ends.clone(), *id)) as Arc<dyn Watcher>;
                 // If the stream has just been deleted, asking for its bounds says so.
-                let _ = self.home.resources.log.watch(&partition, Arc::downgrade(&watcher));
+                let _ = resources.log.watch(&partition, Arc::downgrade(&watcher));
                 (slot.partition, slot.watcher) = (Some(partition), Some(watcher));
+            } else if was_mirrored_to != kafka_group {
+                let floor = slot.durable_floor.take();
+                slot.mirror(&resources.mirror, floor);
             }
-            self.touched.insert(id);
         }
     }
 

@@ -1,64 +1,125 @@
-//! Keeps a shard owned: after any failed commit it drops its memory, claims again and replays.
+//! Keeps a shard owned for as long as it falls to this node. After any failed commit it drops its memory, claims
+//! again and replays.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tokio_util::task::TaskTracker;
 use weirgate_api::{Error, Reason};
 
-use super::owner::{Home, Owner};
+use super::owner::{Ending, Home, Owner};
 use super::{Command, Handle, MAILBOX, ReaderLink};
-use crate::Result;
+use crate::cluster::Roster;
+use crate::error::interrupted;
 
 const CLAIM_AGAIN_AFTER: Duration = Duration::from_secs(1);
+/// Being fenced mostly means that the shard is another's now, which the catalog is about to say.
+const CLAIM_AGAIN_AFTER_FENCE: Duration = Duration::from_millis(100);
 
-pub async fn start(home: Home, tasks: &TaskTracker) -> Result<Handle> {
-    // Spawned, so that shards replay side by side.
-    let owner = tokio::spawn(Owner::claim(home.clone())).await.map_err(|_| crate::error::interrupted())??;
-    let (mailbox, commands) = mpsc::channel(MAILBOX);
-    let failure = Arc::new(Mutex::new(None));
-    tasks.spawn(run(home, owner, commands, failure.clone()));
-    Ok(Handle { mailbox, failure })
+pub enum Standing {
+    Elsewhere,
+    Claiming,
+    Owned,
+    Failed(Error),
 }
 
-async fn run(home: Home, mut owner: Owner, mut commands: mpsc::Receiver<Command>, failure: Arc<Mutex<Option<Error>>>) {
-    while let Err(mut error) = owner.run(&mut commands).await {
-        tracing::error!("shard {} cannot record progress, and tries again: {error}", home.partition.index);
-        let mut links = owner.into_links();
-        owner = loop {
-            *failure.lock() = Some(error.clone());
-            if !refuse_for_a_while(&mut commands, &error, &mut links).await {
+struct Keeper {
+    home: Home,
+    commands: mpsc::Receiver<Command>,
+    roster: watch::Receiver<Arc<Roster>>,
+    standing: watch::Sender<Standing>,
+    /// Readers whose credit and messages were lost with the memory, so that they must start afresh.
+    stale_links: Vec<Arc<ReaderLink>>,
+}
+
+pub fn start(home: Home, tasks: &TaskTracker) -> Handle {
+    let ((mailbox, commands), (standing, watched)) = (mpsc::channel(MAILBOX), watch::channel(Standing::Elsewhere));
+    tasks.spawn(
+        Keeper { roster: home.catalog.roster.subscribe(), home, commands, standing, stale_links: Vec::new() }.run(),
+    );
+    Handle { mailbox, standing: watched }
+}
+
+impl Keeper {
+    async fn run(mut self) {
+        let (node, shard) = (self.home.node, self.home.index);
+        loop {
+            let Some(term) = self.roster.borrow_and_update().term_of(node, shard) else {
+                self.standing.send_replace(Standing::Elsewhere);
+                self.close_stale_links();
+                let moved = Error::new(Reason::Unavailable, format!("shard {} is moving to another node", shard + 1));
+                match self.refuse(&moved, Duration::MAX).await {
+                    true => continue,
+                    false => return,
+                }
+            };
+            let error = match self.own(term).await {
+                Ok(Ending::Stopped) => return,
+                Ok(Ending::Moved) => continue,
+                Err(error) => error,
+            };
+            let was_fenced = error == interrupted();
+            if !was_fenced
+                && !matches!(self.standing.send_replace(Standing::Failed(error.clone())), Standing::Failed(_))
+            {
+                tracing::error!("shard {} cannot record progress, and tries again: {error}", shard + 1);
+            }
+            let refusal = if error.is_transient() { Error::new(Reason::Unavailable, error.to_string()) } else { error };
+            if !self.refuse(&refusal, if was_fenced { CLAIM_AGAIN_AFTER_FENCE } else { CLAIM_AGAIN_AFTER }).await {
                 return;
             }
-            match Owner::claim(home.clone()).await {
-                Ok(owner) => break owner,
-                Err(next) => error = next,
-            }
-        };
-        *failure.lock() = None;
-        tracing::info!("shard {} records progress again", home.partition.index);
-        // Their credit and their seats' messages were lost with the memory, so they must start afresh.
-        links.iter().for_each(|link| link.close(Error::new(Reason::Unavailable, "a shard was claimed again")));
-    }
-}
-
-/// False if the shard is to stop.
-async fn refuse_for_a_while(
-    commands: &mut mpsc::Receiver<Command>,
-    error: &Error,
-    links: &mut Vec<Arc<ReaderLink>>,
-) -> bool {
-    let until = tokio::time::Instant::now() + CLAIM_AGAIN_AFTER;
-    while let Ok(command) = tokio::time::timeout_at(until, commands.recv()).await {
-        match command {
-            None | Some(Command::Stop) => return false,
-            Some(Command::Ask(question)) => question(Err(error.clone()), 0)(),
-            Some(Command::Attach(link)) => links.push(link),
-            Some(Command::Detach(gone)) => links.retain(|link| link.id != gone.id),
-            Some(Command::Reconcile(..) | Command::Requests(..) | Command::Credit(_)) => {}
+            let _ = self.home.catalog.sync().await;
         }
     }
-    true
+
+    /// While it claims, commands wait in the mailbox.
+    async fn own(&mut self, term: u64) -> crate::Result<Ending> {
+        let (node, shard) = (self.home.node, self.home.index);
+        self.standing.send_if_modified(|now| {
+            !matches!(now, Standing::Failed(_))
+                && !matches!(std::mem::replace(now, Standing::Claiming), Standing::Claiming)
+        });
+        let mut roster = self.roster.clone();
+        let mut moved =
+            std::pin::pin!(async move { _ = roster.wait_for(|now| now.term_of(node, shard) != Some(term)).await });
+        let mut owner = tokio::select! {
+            owner = Owner::claim(self.home.clone()) => owner?,
+            () = &mut moved => return Ok(Ending::Moved),
+        };
+        if let Standing::Failed(_) = self.standing.send_replace(Standing::Owned) {
+            tracing::info!("shard {} records progress again", shard + 1);
+        }
+        self.close_stale_links();
+        let ending = owner.run(&mut self.commands, moved).await;
+        self.stale_links = owner.into_links();
+        ending
+    }
+
+    fn close_stale_links(&mut self) {
+        self.stale_links
+            .drain(..)
+            .for_each(|link| link.close(Error::new(Reason::Unavailable, "a shard was claimed again")));
+    }
+
+    /// Until the time is up or the roster changes. False if the shard is to stop.
+    async fn refuse(&mut self, error: &Error, time: Duration) -> bool {
+        let mut time_is_up = std::pin::pin!(tokio::time::sleep(time));
+        loop {
+            let command = tokio::select! {
+                biased;
+                _ = self.roster.changed() => return true,
+                () = &mut time_is_up => return true,
+                command = self.commands.recv() => command,
+            };
+            match command {
+                None | Some(Command::Stop) => return false,
+                Some(Command::Ask(question)) => question(Err(error.clone()), 0)(),
+                // A reader of a shard that is elsewhere starts afresh by itself when that moves.
+                Some(Command::Attach(link)) if time != Duration::MAX => self.stale_links.push(link),
+                Some(Command::Detach(gone)) => self.stale_links.retain(|link| link.id != gone.id),
+                Some(_) => {}
+            }
+        }
+    }
 }

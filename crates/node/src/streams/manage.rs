@@ -3,15 +3,14 @@
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use futures::StreamExt;
 use weirgate_api::{Error, Partition, Reason, Retention, Stream, StreamSettings, limits, text};
-use weirgate_log::{Log, StreamInfo, StreamLayout, Usage};
+use weirgate_log::{Freshness, Log, StreamInfo, StreamLayout, Usage};
 
-use super::AT_ONCE;
-use crate::catalog::Editor;
-use crate::{Core, JOURNAL, Result, from_log};
+use crate::cluster::each;
+use crate::retention::questions::Earliest;
+use crate::{Core, Result, from_log};
 
-const DEFAULT_LAYOUT: StreamLayout = StreamLayout::new(1, 64 << 20);
+pub const DEFAULT_LAYOUT: StreamLayout = StreamLayout::new(1, 64 << 20);
 const FILE_SIZES: RangeInclusive<u64> = 4 << 10..=1 << 30;
 const LEAST_MAX_SIZE: u64 = 1 << 10;
 
@@ -41,8 +40,9 @@ fn change(layout: StreamLayout, partitions: Option<u32>, given: StreamSettings) 
 /// The stream, and whether this call made it.
 pub async fn find_or_create(log: &dyn Log, name: &str) -> Result<(StreamInfo, bool)> {
     limits::check_stream_name(name)?;
-    if let Ok(stream) = log.stream(name).await {
-        return Ok((stream, false));
+    match log.stream(name).await {
+        Err(weirgate_log::Error::NoSuchStream(_)) => {}
+        found => return Ok((found.map_err(from_log)?, false)),
     }
     match log.create_stream(name, DEFAULT_LAYOUT).await.map_err(from_log) {
         Err(error) if error.reason() == Reason::StreamExists => Ok((log.stream(name).await.map_err(from_log)?, false)),
@@ -61,28 +61,28 @@ pub fn check_same(stream: &StreamInfo, id: &str) -> Result<()> {
 impl Core {
     pub(crate) async fn user_streams(&self) -> Result<Vec<StreamInfo>> {
         let mut streams = self.log().streams().await.map_err(from_log)?;
-        streams.retain(|stream| &*stream.name != JOURNAL);
+        streams.retain(|stream| !stream.name.starts_with("__"));
         Ok(streams)
     }
 
-    /// All of them, if `name` is empty.
+    /// All that may have consumers, if `name` is empty.
     pub(crate) async fn streams_named(&self, name: &str) -> Result<Vec<StreamInfo>> {
         if name.is_empty() { self.user_streams().await } else { Ok(vec![self.stream(name).await?]) }
     }
 
     pub(super) async fn describe(&self, stream: &StreamInfo) -> Stream {
-        let describe = async |index| {
-            let usage = self.log().usage(&stream.partition(index)).await;
+        let StreamLayout { partitions, file_size, max_age, max_size, .. } = stream.layout;
+        let describe = |(index, usage): (u32, Result<Usage>)| {
             let error = usage.as_ref().err().map(ToString::to_string).unwrap_or_default();
             let Usage { bounds, bytes, .. } = usage.unwrap_or_default();
             Partition { partition: index, start: bounds.start, end: bounds.end, error, bytes, held_by: None }
         };
-        let StreamLayout { partitions, file_size, max_age, max_size, .. } = stream.layout;
+        let usages = self.usages(stream, (0..partitions).collect(), Freshness::Reaching(u64::MAX)).await;
         let retention = if self.catalog.follows_interest(stream.id) { Retention::Interest } else { Retention::Limits };
         Stream {
             stream: stream.name.to_string(),
             id: stream.id.to_string(),
-            partitions: futures::stream::iter(0..partitions).map(describe).buffered(AT_ONCE).collect().await,
+            partitions: (0..).zip(usages).map(describe).collect(),
             settings: Some(StreamSettings {
                 file_size: Some(file_size),
                 retention: retention.into(),
@@ -92,14 +92,19 @@ impl Core {
         }
     }
 
+    /// A shard that is failing, or a right that is missing, does not hide the stream.
     pub(super) async fn describe_with_holders(&self, stream: &StreamInfo) -> Stream {
-        let (info, inputs) = (stream.clone(), (0..stream.layout.partitions).map(|index| (index, ())));
-        let asking = self
-            .shards
-            .ask_owners(stream.id, inputs, move |owner, now, index, ()| owner.earliest_consumer(now, &info, index));
-        // A shard that is failing must not hide the stream.
-        let (holders, mut described) = (asking.await.unwrap_or_default(), self.describe(stream).await);
-        described.partitions.iter_mut().zip(holders).for_each(|(partition, holder)| partition.held_by = holder);
+        let holders = self.ask_each(stream, Earliest, each(0..stream.layout.partitions)).await;
+        let mut outsiders = match self.catalog.follows_interest(stream.id) {
+            true => self.earliest_outsiders(stream).await.unwrap_or_default(),
+            false => Default::default(),
+        };
+        let mut described = self.describe(stream).await;
+        for (partition, (index, holder)) in described.partitions.iter_mut().zip(holders) {
+            partition.held_by = holder
+                .unwrap_or_default()
+                .map(|own| outsiders.remove(&index).filter(|other| other.position < own.position).unwrap_or(own));
+        }
         described
     }
 
@@ -110,10 +115,14 @@ impl Core {
         given: StreamSettings,
     ) -> Result<Stream> {
         limits::check_stream_name(&name)?;
-        let (layout, mut editor) = (change(DEFAULT_LAYOUT, partitions, given)?, self.catalog.edit().await?);
+        let (layout, editing) = (change(DEFAULT_LAYOUT, partitions, given)?, self.catalog.editing.lock().await);
+        if given.retention() == Retention::Interest {
+            self.check_may_change(&name)?;
+        }
         let stream = self.log().create_stream(&name, layout).await.map_err(from_log)?;
-        set_retention(&mut editor, &stream, given).await?;
-        drop(editor);
+        self.catalog.see(&stream);
+        self.set_retention(&stream, given.retention()).await?;
+        drop(editing);
         Ok(self.describe(&stream).await)
     }
 
@@ -123,38 +132,55 @@ impl Core {
         partitions: Option<u32>,
         given: StreamSettings,
     ) -> Result<Stream> {
-        let mut editor = self.catalog.edit().await?;
-        let layout = change(self.stream(&name).await?.layout, partitions, given)?;
-        let stream = self.log().alter_stream(&name, layout).await.map_err(from_log)?;
-        for group in self.catalog.groups_of(stream.id) {
-            self.shards.reconcile(&group, &stream).await;
+        let editing = self.catalog.editing.lock().await;
+        let mut stream = self.stream(&name).await?;
+        let layout = change(stream.layout, partitions, given)?;
+        // Only the choice of retention is weirgate's own.
+        if partitions.is_some() || given != (StreamSettings { retention: given.retention, ..StreamSettings::default() })
+        {
+            stream = self.log().alter_stream(&name, layout).await.map_err(from_log)?;
+            self.catalog.see(&stream);
         }
-        set_retention(&mut editor, &stream, given).await?;
-        drop(editor);
+        self.set_retention(&stream, given.retention()).await?;
+        drop(editing);
         self.spread_cursors(&stream).await?;
-        self.resources.retention.ask_for_all(&stream);
+        if stream.layout.has_limits() && !self.is_shared() {
+            self.resources.retention.ask_for_all(&stream);
+        }
         Ok(self.describe_with_holders(&stream).await)
     }
 
-    /// Its groups go first, so that a crash between leaves none without its stream.
-    pub(super) async fn delete_stream(self: Arc<Self>, name: String) -> Result<()> {
-        let mut editor = self.catalog.edit().await?;
-        let stream = self.stream(&name).await?;
-        editor.set_interest(stream.id, false).await?;
-        for group in self.catalog.groups_of(stream.id) {
-            self.remove_group(&mut editor, &stream, &group).await?;
+    fn check_may_change(&self, name: &str) -> Result<()> {
+        self.log().shared().map_or(Ok(()), |shared| shared.check_may_change(name).map_err(from_log))
+    }
+
+    async fn set_retention(&self, stream: &StreamInfo, retention: Retention) -> Result<()> {
+        match (retention, self.log().shared()) {
+            (Retention::Unspecified, _) => return Ok(()),
+            (Retention::Interest, Some(shared)) => shared.check_may_trim(stream).await.map_err(from_log)?,
+            _ => {}
         }
-        self.log().delete_stream(&name).await.map_err(from_log)?;
-        self.spread_to.lock().remove(&stream.id);
-        // A shard that misses this forgets the stream at its next claim.
-        let _ = self.shards.ask_all(move |owner, _| owner.partitions.forget_streams(|id| id == stream.id)).await;
+        self.catalog.sync().await?;
+        self.catalog.set_interest(stream, retention == Retention::Interest).await?;
+        self.spread_catalog().await;
         Ok(())
     }
-}
 
-async fn set_retention(editor: &mut Editor<'_>, stream: &StreamInfo, given: StreamSettings) -> Result<()> {
-    match given.retention() {
-        Retention::Unspecified => Ok(()),
-        retention => editor.set_interest(stream.id, retention == Retention::Interest).await,
+    pub(super) async fn delete_stream(self: Arc<Self>, name: String) -> Result<()> {
+        let _editing = self.catalog.editing.lock().await;
+        let stream = self.stream(&name).await?;
+        // A shared log may refuse, and the groups must then stay. One's own goes last, so that a crash leaves no stray group.
+        if self.is_shared() {
+            self.log().delete_stream(&name).await.map_err(from_log)?;
+        }
+        self.set_retention(&stream, Retention::Limits).await?;
+        for (key, def) in self.catalog.groups_where(|_, def| def.stream == name) {
+            self.remove_group(&key, &def).await?;
+        }
+        if !self.is_shared() {
+            self.log().delete_stream(&name).await.map_err(from_log)?;
+        }
+        self.forget_stream(&stream).await;
+        Ok(())
     }
 }

@@ -14,8 +14,9 @@ use tonic::{Request, Response, Status};
 use weirgate_api::streams_server::Streams;
 use weirgate_api::*;
 
+pub use self::manage::DEFAULT_LAYOUT;
 pub use self::manage::{check_same, find_or_create};
-use crate::shard::Reach;
+use crate::retention::questions::Reach;
 use crate::{Core, Result, lag};
 
 /// How many partitions are worked on at once.
@@ -33,10 +34,9 @@ impl Streams for Service {
     }
 
     async fn list_streams(&self, _: Request<ListStreamsRequest>) -> Answer<ListStreamsResponse> {
-        let mut streams = Vec::new();
-        for stream in self.0.user_streams().await? {
-            streams.push(self.0.describe(&stream).await);
-        }
+        let describe = |stream| async move { self.0.describe(&stream).await };
+        let streams =
+            futures::stream::iter(self.0.user_streams().await?).map(describe).buffered(AT_ONCE).collect().await;
         Ok(ListStreamsResponse { streams }.into())
     }
 
@@ -55,7 +55,8 @@ impl Streams for Service {
     }
 
     async fn delete_stream(&self, request: Request<StreamName>) -> Answer<DeleteStreamResponse> {
-        self.0.uninterrupted(|core| core.delete_stream(request.into_inner().stream)).await?;
+        let StreamName { stream } = request.into_inner();
+        self.0.uninterrupted(|core| core.delete_stream(stream)).await?;
         Ok(DeleteStreamResponse {}.into())
     }
 
@@ -64,8 +65,8 @@ impl Streams for Service {
     }
 
     async fn truncate_stream(&self, request: Request<TruncateRequest>) -> Answer<TruncateResponse> {
-        let truncate = |core: Arc<Core>| core.truncate_on_request(request.into_inner(), Reach::EarliestConsumer);
-        Ok(self.0.uninterrupted(truncate).await?.into())
+        let request = request.into_inner();
+        Ok(self.0.uninterrupted(|core| core.truncate_on_request(request, Reach::EarliestConsumer)).await?.into())
     }
 
     type GetLagStream = BoxStream<'static, Result<GetLagResponse, Status>>;

@@ -1,12 +1,15 @@
 //! The one way to turn a position into offsets, for every kind of consumer.
 
+use std::collections::BTreeMap;
+
+use futures::{StreamExt, TryStreamExt};
 use weirgate_api::{Error, Position, Reason, text};
-use weirgate_log::{Bounds, Log, PartitionId, StreamInfo};
+use weirgate_log::{Bounds, PartitionId, StreamInfo};
 
 use crate::clock::time_of_day;
-use crate::{Result, from_log};
+use crate::{Core, Result, from_log};
 
-#[derive(Default)]
+#[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
 pub struct Place {
     pub partition: u32,
     pub offset: u64,
@@ -61,36 +64,69 @@ impl Place {
     }
 }
 
-pub async fn resolve(log: &dyn Log, stream: &StreamInfo, only: Option<u32>, position: &str) -> Result<Vec<Place>> {
-    let places = resolve_unchecked(log, stream, only, position).await?;
-    places.iter().try_for_each(|place| place.check(&stream.partition(place.partition), 0)).map(|()| places)
-}
+impl Core {
+    pub(crate) async fn resolve(&self, stream: &StreamInfo, only: Option<u32>, position: &str) -> Result<Vec<Place>> {
+        let places = self.resolve_unchecked(stream, only, position).await?;
+        places.iter().try_for_each(|place| place.check(&stream.partition(place.partition), 0)).map(|()| places)
+    }
 
-pub async fn resolve_unchecked(
-    log: &dyn Log,
-    stream: &StreamInfo,
-    only: Option<u32>,
-    position: &str,
-) -> Result<Vec<Place>> {
-    let position = position.parse()?;
-    if let Position::Offset(_) = position {
-        require_partition(stream, only, "an offset")?;
-    }
-    let (mut places, now) = (Vec::new(), time_of_day());
-    for index in partitions(stream, only)? {
-        let partition = stream.partition(index);
-        let bounds = log.bounds(&partition).await.map_err(from_log)?;
-        let Bounds { start, end } = bounds;
-        let at_time =
-            async |time| log.offset_at(&partition, time).await.map(|offset| offset.min(end)).map_err(from_log);
-        let offset = match position {
-            Position::Start => start,
-            Position::BeforeEnd(count) => end.saturating_sub(count).max(start),
-            Position::Time(time) => at_time(time).await?,
-            Position::Ago(age) => at_time(now.saturating_sub_unsigned(text::millis(age))).await?,
-            Position::Offset(offset) => offset,
+    pub(crate) async fn resolve_unchecked(
+        &self,
+        stream: &StreamInfo,
+        only: Option<u32>,
+        position: &str,
+    ) -> Result<Vec<Place>> {
+        let (position, now) = (&position.parse()?, time_of_day());
+        let committed = &match position {
+            Position::Offset(_) => require_partition(stream, only, "an offset").map(|()| BTreeMap::new())?,
+            Position::KafkaGroup(name) => self.offsets_to_take_over(stream, name).await?,
+            _ => BTreeMap::new(),
         };
-        places.push(Place { partition: index, offset, bounds, is_exact: matches!(position, Position::Offset(_)) });
+        let place = |index| async move {
+            let partition = stream.partition(index);
+            let bounds @ Bounds { start, end } = self.log().bounds(&partition).await?;
+            let offset = match *position {
+                Position::Start => start,
+                Position::BeforeEnd(count) => end.saturating_sub(count).max(start),
+                Position::Time(time) => self.log().offset_at(&partition, time).await?.min(end),
+                Position::Ago(age) => {
+                    self.log().offset_at(&partition, now.saturating_sub_unsigned(text::millis(age))).await?.min(end)
+                }
+                Position::Offset(offset) => offset,
+                // One that is before the start stays so, for the loss to be told.
+                Position::KafkaGroup(_) => committed.get(&index).map_or(start, |offset| end.min(*offset)),
+            };
+            Ok(Place { partition: index, offset, bounds, is_exact: matches!(position, Position::Offset(_)) })
+        };
+        futures::stream::iter(partitions(stream, only)?)
+            .map(place)
+            .buffered(self.at_once())
+            .try_collect()
+            .await
+            .map_err(from_log)
     }
-    Ok(places)
+
+    async fn offsets_to_take_over(&self, stream: &StreamInfo, group: &str) -> Result<BTreeMap<u32, u64>> {
+        let shared = self.log().shared().ok_or_else(|| Error::invalid("kafka-group: is a position only on Kafka"))?;
+        if shared.has_members(group).await.map_err(from_log)? {
+            let message = format!(
+                "Kafka group {group} still has members, so its offsets may move; stop its consumers, and wait for them to leave"
+            );
+            return Err(Error::new(Reason::Stuck, message));
+        }
+        let offsets = shared.offsets_of(group, stream).await.map_err(from_log)?;
+        if offsets.is_empty() {
+            let message = format!(
+                "Kafka group {group} has no offsets in topic {}; check its name, or give start or end",
+                stream.name
+            );
+            return Err(Error::new(Reason::NoSuchGroup, message));
+        }
+        Ok(offsets)
+    }
+
+    /// How many partitions are asked about together. On a shared log they share calls, and else they take threads.
+    pub(crate) fn at_once(&self) -> usize {
+        if self.is_shared() { 4096 } else { super::AT_ONCE }
+    }
 }

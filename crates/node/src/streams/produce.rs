@@ -18,13 +18,24 @@ const CHUNK_BYTES: usize = 32 << 10;
 
 pub async fn produce(core: &Core, request: ProduceRequest) -> Result<ProduceResponse> {
     request.records.iter().try_for_each(|record| limits::check_record_size(record.size()))?;
-    let (stream, created) = match request.create && request.partition.unwrap_or(0) == 0 {
-        true => find_or_create(core.log(), &request.stream).await?,
-        false => (core.stream(&request.stream).await?, false),
+    let (stream, created) = match request.create && !core.is_shared() && request.partition.unwrap_or(0) == 0 {
+        true => {
+            find_or_create(core.log(), &request.stream).await.inspect(|(stream, _)| _ = core.catalog.see(stream))?
+        }
+        false => (core.stream(&request.stream).await.map_err(advise)?, false),
     };
     position::partitions(&stream, request.partition)?;
     let mark = append(&core.resources, &stream, request.partition, &request.records).await?;
     Ok(ProduceResponse { records: request.records.len() as u64, mark: mark.to_string(), created })
+}
+
+fn advise(error: Error) -> Error {
+    match error.reason() {
+        Reason::NoSuchStream => {
+            Error::new(Reason::NoSuchStream, format!("{error}, and `weirgate stream create` makes one"))
+        }
+        _ => error,
+    }
 }
 
 #[derive(Default)]
@@ -68,7 +79,8 @@ pub async fn append(
     let appends = batches.into_iter().map(|(index, mut batch)| {
         batch.close_chunk();
         let appending = resources.log.append(&stream.partition(index), batch.chunks);
-        let agenda = stream.layout.has_limits().then(|| resources.retention.clone());
+        let agenda =
+            (stream.layout.has_limits() && resources.log.shared().is_none()).then(|| resources.retention.clone());
         let landing = match agenda.zip(Some((stream.id, index))) {
             None => appending,
             // It lands even if the caller leaves, and must then still expire.
@@ -83,8 +95,8 @@ pub async fn append(
     let (mut mark, mut written, mut failure) = (Mark::default(), Vec::new(), None::<weirgate_log::Error>);
     for (index, count, landed) in join_all(appends).await {
         match landed {
-            Ok(first) => {
-                mark.add(&stream.name, stream.id, index, first + count - 1);
+            Ok(last) => {
+                mark.add(&stream.name, stream.id, index, last);
                 written.push((index, count));
             }
             Err(error) => failure = failure.filter(|earlier| !earlier.wrote_nothing()).or(Some(error)),

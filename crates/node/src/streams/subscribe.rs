@@ -13,8 +13,10 @@ use weirgate_api::{Error, Reason, Span, SubscribeRequest, SubscribeResponse, tex
 use weirgate_dispatch::to_record;
 use weirgate_log::{Bounds, PartitionId, READ_BYTES, StreamInfo, Watcher};
 
-use super::{check_same, position};
-use crate::cursors::Placing;
+use super::check_same;
+use super::position::{self, Place};
+use crate::cluster::each;
+use crate::cursors::questions::{OfCursor, PutCursor};
 use crate::{Core, Result, from_log};
 
 /// How often it looks for new partitions.
@@ -87,8 +89,9 @@ pub async fn start(
 async fn keep_alive(core: Arc<Core>, request: SubscribeRequest) {
     let renew = async || {
         let stream = core.stream(&request.stream).await?;
-        let partitions = position::partitions(&stream, request.partition)?.collect();
-        core.renew_cursor(&stream, partitions, request.cursor.as_str().into()).await
+        let partitions = each(position::partitions(&stream, request.partition)?);
+        let cursors = core.ask(&stream, OfCursor::Renew(request.cursor.clone()), partitions).await?;
+        Ok::<_, Error>(cursors.iter().filter_map(|cursor| cursor.ttl_ms).min())
     };
     let mut ttl = request.cursor_ttl_ms.filter(|ttl| *ttl > 0);
     loop {
@@ -101,14 +104,15 @@ async fn keep_alive(core: Arc<Core>, request: SubscribeRequest) {
 async fn first_spans(core: &Core, stream: &StreamInfo, request: &SubscribeRequest) -> Result<Vec<Span>> {
     let span = |partition, next, bounds: Bounds| Span { partition, next, end: request.drain.then_some(bounds.end) };
     if request.cursor.is_empty() {
-        let places = position::resolve(core.log(), stream, request.partition, &request.from).await?;
+        let places = core.resolve(stream, request.partition, &request.from).await?;
         return Ok(places.into_iter().map(|place| span(place.partition, place.offset, place.bounds)).collect());
     }
-    let placing = Placing { id: request.cursor.as_str().into(), ttl: request.cursor_ttl_ms, only_if_missing: true };
+    let placing =
+        PutCursor { id: request.cursor.clone(), ttl: request.cursor_ttl_ms, only_if_missing: true, covers: 0 };
     let mut spans = Vec::new();
-    for cursor in core.place_cursor(stream, request.partition, &request.from, placing).await? {
+    let cursors = core.place_cursor(stream, request.partition, &request.from, placing).await?;
+    for (cursor, Place { bounds, .. }) in cursors.into_iter().zip(core.resolve(stream, request.partition, "").await?) {
         let (partition, next) = (stream.partition(cursor.partition), cursor.offset as u64);
-        let bounds = core.log().bounds(&partition).await.map_err(from_log)?;
         if !(bounds.start..=bounds.end).contains(&next) {
             return Err(out_of_reach(request, &partition, next, bounds));
         }

@@ -32,7 +32,7 @@ Examples:
 pub struct Args {
     stream: String,
 
-    /// start, end, end-N, an offset, @2026-01-31T09:00:00Z or @-2h [default: start]
+    /// start, end, end-N, an offset, @2026-01-31T09:00:00Z, @-2h or kafka-group:NAME [default: start]
     #[arg(long, value_name = "POS", value_parser = position)]
     from: Option<String>,
 
@@ -134,9 +134,9 @@ pub async fn run(args: Args, connection: &Connection, format: Format) -> anyhow:
         return read_alone(args, &connection.client, &mut printer, &signals).await.map(|()| Exit::Done);
     };
 
-    let request =
-        CreateGroupRequest { stream: args.stream, group, from: args.from.unwrap_or_default(), ..Default::default() };
-    let group = reading::open_group(connection, request).await?;
+    let (gave_position, from) = (args.from.is_some(), args.from.unwrap_or("start".into()));
+    let request = CreateGroupRequest { stream: args.stream, group, from, ..Default::default() };
+    let group = reading::open_group(connection, request, gave_position).await?;
     let bar = printer.bar(args.drain.then(|| group.progress.unwrap_or_default().runnable));
     let mark = connection.mark()?;
     let reader = mark.as_ref().map_or_else(|| fastrand::u64(1..), |mark| mark.id);

@@ -76,7 +76,7 @@ pub enum Command {
     Seek {
         #[command(flatten)]
         name: Name,
-        /// start, end, end-N, an offset, @2026-01-31T09:00:00Z or @-2h
+        /// start, end, end-N, an offset, @2026-01-31T09:00:00Z, @-2h or kafka-group:NAME
         #[arg(long, value_name = "POS", value_parser = position)]
         to: String,
         #[command(flatten)]

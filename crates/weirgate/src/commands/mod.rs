@@ -2,8 +2,10 @@
 
 pub mod consume;
 pub mod cursor;
+pub mod doctor;
 pub mod group;
 pub mod lag;
+pub mod nodes;
 pub mod produce;
 mod reading;
 pub mod serve;

@@ -15,8 +15,12 @@ use crate::connect::Connection;
 const LOOK_EVERY: Duration = Duration::from_secs(2);
 const LONG_WAIT: Duration = Duration::from_secs(10);
 
-pub async fn open_group(connection: &Connection, request: CreateGroupRequest) -> anyhow::Result<Group> {
-    let (client, gave_position) = (&connection.client, !request.from.is_empty());
+pub async fn open_group(
+    connection: &Connection,
+    request: CreateGroupRequest,
+    gave_position: bool,
+) -> anyhow::Result<Group> {
+    let client = &connection.client;
     let group = call!(client.groups().create_group(CreateGroupRequest { or_update: true, ..request }))?;
     if group.created {
         tracing::info!("made group {} of stream {}", group.group, group.stream);

@@ -1,61 +1,86 @@
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use axum::Router;
 use weirgate_api::{Error, Reason};
+use weirgate_node::Config;
 
 use crate::cli::Target;
+use crate::hosting::NodeFlags;
 use crate::signals::Signals;
-use crate::{Exit, folder};
+use crate::{Exit, folder, listen};
 
 const DEFAULT_FOLDER: &str = "./weirgate-data";
 /// Long enough for a command that has the folder to end, or a killed server to be gone.
-const LOCK_WAIT: Duration = Duration::from_secs(1);
+const RELEASE_WAIT: Duration = Duration::from_secs(1);
 
-const EXAMPLES: &str = "\
-The data folder is ./weirgate-data unless --data names another. SIGTERM or Ctrl-C stops it cleanly.
+pub const EXAMPLES: &str = "\
+The data folder is ./weirgate-data unless --data names another. On Kafka a node keeps nothing on its own disk.
+SIGTERM or Ctrl-C stops it cleanly.
 
 Examples:
   weirgate serve
-  weirgate serve --data /var/lib/weirgate --listen 127.0.0.1:8000";
+  weirgate serve --data /var/lib/weirgate --listen 127.0.0.1:8000
+  weirgate serve --kafka kafka-1:9092,kafka-2:9092 -F client.properties
+  weirgate serve --kafka kafka-1:9092 --listen 0.0.0.0:7420 --advertise node-2:7420 --insecure";
 
-/// Run a server on the embedded log
 #[derive(clap::Args)]
-#[command(after_help = EXAMPLES)]
 pub struct Args {
     /// One port serves gRPC and HTTP; port 0 takes any that is free
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:7420")]
-    listen: String,
-
-    /// How many slices the groups' state has; fixed when the folder is made [default: 8]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(weirgate_node::MAX_SHARDS)))]
-    shards: Option<u32>,
+    pub listen: String,
 
     /// Allow an address beyond this machine. Whoever can reach it can read, write and delete everything
     #[arg(long)]
-    insecure: bool,
+    pub insecure: bool,
+
+    #[command(flatten)]
+    pub node: NodeFlags,
 }
 
-pub async fn run(Args { listen, shards, insecure }: Args, target: Target) -> anyhow::Result<Exit> {
-    if target.server.is_some() {
-        return Err(Error::invalid("`serve` takes its address from --listen, not --server").into());
-    }
-    let addresses = crate::listen::resolve(&listen, insecure).await?;
-    let signals = Signals::listen()?;
-    let (data, started) = (target.data.unwrap_or_else(|| DEFAULT_FOLDER.into()), Instant::now());
-    let node = loop {
-        match folder::hold(&data, shards).await {
-            Err(error) if error.reason() == Reason::Unavailable && started.elapsed() < LOCK_WAIT => {
-                tokio::time::sleep(Duration::from_millis(20)).await
-            }
-            result => break result?,
+impl Args {
+    /// Gives the data folder.
+    pub fn check(&self, target: Target) -> Result<PathBuf, Error> {
+        self.node.check(true)?;
+        match target.server {
+            Some(_) => Err(Error::invalid("a node takes its address from --listen, not --server")),
+            None => Ok(target.data.unwrap_or_else(|| DEFAULT_FOLDER.into())),
         }
-    };
-    let listener = crate::listen::bind(&listen, &addresses).await?;
-    tracing::info!("serving {} on http://{}", data.display(), listener.local_addr()?);
-    node.serve_tcp(listener);
-    node.check_partitions();
+    }
+}
 
+pub async fn run(args: Args, target: Target) -> anyhow::Result<Exit> {
+    let (data, signals) = (args.check(target)?, Signals::listen()?);
+    let addresses = listen::resolve(&args.listen, args.insecure).await?;
+    let (listener, config) =
+        (patiently(async || listen::bind(&args.listen, &addresses).await).await?, args.node.config());
+    let address = listener.local_addr()?;
+    let node = if args.node.is_on_kafka() {
+        let node = args.node.start_on_kafka(listener, Router::new()).await?;
+        tracing::info!("serving cluster {} on http://{address}", config.cluster());
+        node
+    } else {
+        let node =
+            patiently(async || folder::hold(&data, Config { bound: Some(address), ..config.clone() }).await).await?;
+        tracing::info!("serving {} on http://{address}", data.display());
+        node.serve_tcp(listener, Router::new());
+        node.check_partitions();
+        node
+    };
     signals.stop.cancelled().await;
     node.stop().await;
     tracing::info!("stopped");
     Ok(Exit::Done)
+}
+
+async fn patiently<T>(take: impl AsyncFn() -> Result<T, Error>) -> Result<T, Error> {
+    let started = Instant::now();
+    loop {
+        match take().await {
+            Err(error) if error.reason() == Reason::Unavailable && started.elapsed() < RELEASE_WAIT => {
+                tokio::time::sleep(Duration::from_millis(20)).await
+            }
+            result => return result,
+        }
+    }
 }

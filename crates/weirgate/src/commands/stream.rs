@@ -108,7 +108,7 @@ pub async fn run(command: Command, client: &Client, format: Format) -> anyhow::R
                     stream.stream.clone(),
                     stream.partitions.len().to_string(),
                     number(records_in(stream)),
-                    size(bytes_in(stream)),
+                    size_if_known(stream.partitions.iter().map(|partition| partition.bytes).sum()),
                 ]
             };
             format.print(streams.iter().map(json::stream), || {
@@ -155,8 +155,8 @@ fn records_in(stream: &Stream) -> u64 {
     stream.partitions.iter().map(|partition| partition.end.saturating_sub(partition.start)).sum()
 }
 
-fn bytes_in(stream: &Stream) -> u64 {
-    stream.partitions.iter().map(|partition| partition.bytes).sum()
+fn size_if_known(bytes: Option<u64>) -> String {
+    bytes.map_or("-".into(), size)
 }
 
 fn holder(consumer: &Consumer) -> String {
@@ -178,7 +178,7 @@ fn describe(stream: &Stream) -> String {
             partition.partition.to_string(),
             partition.start.to_string(),
             partition.end.to_string(),
-            size(partition.bytes),
+            size_if_known(partition.bytes),
             note,
         ]
     };

@@ -17,6 +17,7 @@ fn call(site: &Site, method_and_path: &str, body: &str) -> (u16, Value) {
 #[test]
 fn plain_routes() {
     let site = Site::with_server();
+    site.run("stream create s").ok();
     assert_eq!([site.http("GET /healthz", "").0, site.http("GET /readyz", "").0], [200, 200]);
     for body in [r#"{"id":7}"#, r#"[{"id":7}]"#, "{\"id\":7}\n", "ID;x\r\n7;y\r\n"] {
         let (status, written) = call(&site, "POST /v1/streams/s/records?key_field=id", body);
@@ -82,6 +83,7 @@ fn every_call_is_served_as_json() {
         ("Groups/SkipRecords", format!(r#"{group},"key":"aw==""#), "/records", json!(0)),
         ("Groups/Redrive", group.into(), "/records", json!(0)),
         ("Groups/SeekGroup", format!(r#"{group},"to":"end""#), "/partitions/0/skipped", json!(1)),
+        ("Nodes/ListNodes", String::new(), "/nodes/0/alive", json!(true)),
         ("Streams/GetLag", String::new(), "/lags/0/consumer/name", json!("g")),
         ("Cursors/SetCursor", format!(r#"{cursor},"offset":1"#), "/offset", json!(1)),
         ("Cursors/GetCursor", cursor.into(), "/offset", json!(1)),

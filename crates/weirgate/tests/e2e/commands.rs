@@ -137,7 +137,7 @@ fn consume_starts_at_every_kind_of_position() {
 
 #[test]
 fn consume_in_a_group_acks_only_what_it_printed() {
-    let site = Site::without_server();
+    let site = Site::any();
     site.produce(["k"; 5000]);
     let first = site.run("consume s --group g --ack --count 3000").ok().stdout;
     assert_eq!(site.status()["lag"], 2000);
@@ -169,7 +169,7 @@ fn commands_share_a_folder_and_take_it_over_from_each_other() {
 
 #[test]
 fn servers_are_found_or_their_absence_is_explained() {
-    let (mut gone, site) = (Site::with_server(), Site::with_server());
+    let (mut gone, site) = (Site::embedded(), Site::embedded());
     gone.server().signal(Signal::TERM);
     gone.server.take().unwrap().wait().exits(0, "stopped");
     gone.run("stream list").exits(1, "start one with `weirgate serve`");
@@ -178,7 +178,13 @@ fn servers_are_found_or_their_absence_is_explained() {
     site.run("stream show s --data data").ok();
     site.run(&format!("serve --data other --listen {there}")).exits(1, "choose another address");
     site.run("serve --data other --listen 0.0.0.0:0").exits(2, "add --insecure");
-    site.run("serve --data other --shards 3").exits(2, "has 8 shards");
+    assert!(!site.path("other").exists());
+    site.run("stream create s --data other").ok();
+    site.run("serve --data other --listen 127.0.0.1:0 --shards 3").exits(2, "has 8 shards");
+    site.run("serve --cluster other").exits(2, "add --kafka");
+    assert_eq!(fields(&site.json("nodes"), "address shards alive"), json!([there, 8, true]));
+    assert!(site.run("doctor --data data").ok().stdout.contains("warning folder data"));
+    site.run("doctor --data /dev/null/data").exits(1, "1 thing to mend");
 }
 
 #[test]
@@ -197,5 +203,5 @@ fn on_a_terminal_there_is_progress_and_records_stay_text() {
         Process::start(script.env("WEIRGATE_SERVER", site.address.as_ref().unwrap())).wait().ok().stdout
     };
     assert_eq!(on_terminal("consume s --drain"), "\\u{1b}]0;owned\\u{7}\r\n");
-    assert!(on_terminal("work s --drain --each -- sleep 1").contains("0/1 records"));
+    assert!(on_terminal("work s --from start --drain --each -- sleep 1").contains("0/1 records"));
 }

@@ -144,7 +144,7 @@ fn sets_are_durable_through_snapshots_and_the_journal_follows_their_number() {
 
 #[test]
 fn consume_goes_on_after_what_it_printed() {
-    let site = Site::without_server();
+    let site = Site::any();
     site.fill("s", 5);
     let printed = |flags: &str| site.run(&format!("consume s --cursor c {flags}")).ok().stdout.replace('\n', "");
     assert_eq!(["--from 1 --count 2", "--from end --drain", "--drain"].map(printed), ["12", "34", ""]);

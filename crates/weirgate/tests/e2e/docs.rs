@@ -6,6 +6,30 @@ use std::process::{Command, Stdio};
 
 use crate::harness::*;
 
+/// Gives the number of weirgate commands that it ran.
+pub fn run_page(site: &Site, page: &Path, path: &str, missing: &[&str]) -> usize {
+    let (address, text) = (site.address.as_ref().unwrap(), fs::read_to_string(page).unwrap());
+    let blocks = text.split("```sh\n").skip(1).map(|rest| rest.split("```").next().unwrap());
+    // These build, test or serve, which the tests do in their own way.
+    let is_run = |line: &&str| {
+        !["cargo ", "bench/run", "dev/", "weirgate serve", "WEIRGATE_"].iter().any(|start| line.starts_with(start))
+    };
+    let lines =
+        blocks.filter(|block| !missing.iter().any(|tool| block.contains(tool))).flat_map(str::lines).filter(is_run);
+    let script = Vec::from_iter(lines).join("\n").replace("127.0.0.1:7420", address);
+    let script = script.replace("127.0.0.1:9092", site.kafka.as_ref().map_or("", |kafka| &kafka.address));
+
+    fs::create_dir(site.path("page")).unwrap();
+    for folder in ["examples", "dev"] {
+        std::os::unix::fs::symlink(project_root().join(folder), site.path("page").join(folder)).unwrap();
+    }
+    let mut shell = Command::new("bash");
+    shell.args(["-exo", "pipefail", "-c", &script]).current_dir(site.path("page")).stdin(Stdio::null());
+    let output = Process::start(shell.env("PATH", path).env("WEIRGATE_SERVER", address)).wait();
+    assert_eq!(output.code, Some(0), "{}:\n{}", page.display(), output.stderr);
+    script.matches("weirgate ").count()
+}
+
 #[test]
 fn the_manual_s_commands_work() {
     if !machine_can("python3 -V && jq -V && curl -V && bash -c :") {
@@ -13,36 +37,9 @@ fn the_manual_s_commands_work() {
     }
     let mut missing = ["grpcurl ", "node ", "php "].to_vec();
     missing.retain(|tool| !machine_can(&format!("command -v {tool}")));
-    let pages = fs::read_dir(project_root().join("docs"))
-        .unwrap()
-        .map(|entry| entry.unwrap().path())
-        .chain([project_root().join("README.md")]);
-    let mut commands = 0;
-    for page in pages {
-        let (site, text) = (Site::with_server(), fs::read_to_string(&page).unwrap());
-        let address = site.address.as_ref().unwrap();
-        let blocks = text.split("```sh\n").skip(1).map(|rest| rest.split("```").next().unwrap());
-        // These build, test or serve, which this test has done in its own way.
-        let is_run = |line: &&str| {
-            !["cargo ", "bench/run", "weirgate serve", "WEIRGATE_"].iter().any(|start| line.starts_with(start))
-        };
-        let script = blocks
-            .filter(|block| !missing.iter().any(|tool| block.contains(tool)))
-            .flat_map(str::lines)
-            .filter(is_run)
-            .collect::<Vec<_>>()
-            .join("\n")
-            .replace("127.0.0.1:7420", address);
-        commands += script.matches("weirgate ").count();
-
-        fs::create_dir(site.path("page")).unwrap();
-        std::os::unix::fs::symlink(project_root().join("examples"), site.path("page/examples")).unwrap();
-        let path = format!("{}:{}", Path::new(BINARY).parent().unwrap().display(), std::env::var("PATH").unwrap());
-        let mut shell = Command::new("bash");
-        shell.args(["-exo", "pipefail", "-c", &script]).current_dir(site.path("page")).stdin(Stdio::null());
-        let output = Process::start(shell.env("PATH", path).env("WEIRGATE_SERVER", address)).wait();
-        assert_eq!(output.code, Some(0), "{}:\n{}", page.display(), output.stderr);
-    }
+    let pages = fs::read_dir(project_root().join("docs")).unwrap().map(|entry| entry.unwrap().path());
+    let pages = pages.filter(|page| !page.ends_with("kafka.md")).chain([project_root().join("README.md")]);
+    let commands: usize = pages.map(|page| run_page(&Site::embedded(), &page, &path_with_weirgate(), &missing)).sum();
     assert!(commands > 20, "only {commands} commands were found");
 }
 
@@ -56,7 +53,7 @@ fn every_reason_is_documented() {
 
 #[test]
 fn help_has_examples() {
-    for command in ["", "serve", "stream", "produce", "consume", "work", "group", "cursor", "lag"] {
+    for command in ["", "serve", "doctor", "nodes", "stream", "produce", "consume", "work", "group", "cursor", "lag"] {
         assert!(
             Site::without_server().run(&format!("{command} --help")).ok().stdout.contains("Examples:\n  weirgate "),
             "{command}"

@@ -20,7 +20,7 @@ fn drain(site: &Site, flags: &str, code: i32) -> String {
 #[test]
 fn held_records_are_retried_skipped_and_redriven_in_every_order() {
     for (order, first, after_skip) in [("key", "0 1 2", "3"), ("partition", "0 1", "2 3"), ("none", "0 1 2 3", "")] {
-        let site = Site::without_server();
+        let site = Site::any();
         site.produce(["a", "b", "c", "b"]);
         site.write("verdict-1", "hold\n");
         assert_eq!(drain(&site, &format!("--order {order}"), 3), first);
@@ -71,7 +71,7 @@ fn groups_that_share_a_dead_letter_stream_get_only_their_own_back() {
 
 #[test]
 fn from_counts_only_when_a_group_is_made_and_seek_moves_it() {
-    let site = Site::without_server();
+    let site = Site::any();
     site.produce(["a"; 5]);
     assert_eq!(drain(&site, "--from end-2", 0), "3 4");
     site.work("s --group g --from start --drain", &worker("exit"))
@@ -86,7 +86,7 @@ fn from_counts_only_when_a_group_is_made_and_seek_moves_it() {
 
 #[test]
 fn settings_are_applied_but_another_order_names_group_set() {
-    let site = Site::without_server();
+    let site = Site::any();
     site.produce(["a", "a"]);
     site.write("verdict-0", "retry\n");
     assert_eq!(drain(&site, "--attempts 2 --backoff 1ms", 3), "0 0");
@@ -164,8 +164,7 @@ fn a_handler_s_error_or_panic_is_a_failed_attempt() {
     let drained = block_on(async {
         let missing = site.client().group("missing", "g").work(1, async |_| ()).await;
         assert_eq!(missing.unwrap_err().reason(), Reason::NoSuchStream);
-        let group =
-            site.client().group("s", "g").attempts(2).backoff(std::time::Duration::ZERO).on_failure(OnFailure::Hold);
+        let group = site.group("g").attempts(2).backoff(std::time::Duration::ZERO).on_failure(OnFailure::Hold);
         group.drain(2, handler).await.unwrap()
     });
     assert_eq!((drained.held, attempts.get()), (2, 5));
@@ -181,8 +180,7 @@ fn a_handler_can_run_in_a_spawned_task() {
     let shared = std::sync::Arc::new(tokio::sync::Mutex::new(Vec::new()));
     let seen = shared.clone();
     block_on(async {
-        let work =
-            site.client().group("s", "g").drain(4, async move |record: Record| seen.lock().await.push(record.offset()));
+        let work = site.group("g").drain(4, async move |record: Record| seen.lock().await.push(record.offset()));
         tokio::spawn(work).await.unwrap().unwrap();
     });
     assert_eq!(*shared.blocking_lock(), [0]);

@@ -8,7 +8,7 @@ use crate::harness::*;
 
 /// `body` is as for [`worker`], and also sees `$stream`.
 fn start_pool(site: &Site, flags: &str, config: &str, body: &str) -> Process {
-    site.write("pool.toml", config);
+    site.write_pool(config);
     site.work(
         &format!("--config pool.toml {flags}"),
         &worker(&format!(r#"stream=${{line#*\"stream\":\"}}; stream=${{stream%%\"*}}; {body}"#)),
@@ -206,7 +206,7 @@ fn a_batch_waits_until_it_is_full() {
 fn output_is_durable_before_its_ack_and_a_drain_follows_it() {
     let mut site = Site::with_server();
     site.produce((0..3000).map(|number| format!("k{}", number % 50)));
-    site.write("pool.toml", "[[pipeline]]\nstream = 's'\ngroup = 'g'\noutput = 'next'\nlease = '2s'\n[[pipeline]]\nstream = 'next'\noutput = 'last'\nlease = '2s'");
+    site.write_pool("[[pipeline]]\nstream = 's'\ngroup = 'g'\noutput = 'next'\nlease = '2s'\n[[pipeline]]\nstream = 'next'\noutput = 'last'\nlease = '2s'");
     let script = worker(r#"echo "{\"ack\":$id,\"output\":\"$offset\"}"; continue"#);
     for done in [300, 600, 900] {
         let mut work = site.work("--config pool.toml", &script);

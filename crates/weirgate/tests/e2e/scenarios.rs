@@ -28,7 +28,7 @@ fn work_until(
     std::thread::scope(|scope| {
         let status = scope.spawn(move || (site.wait_for_status("the work to settle", done), drop(stop)).0);
         block_on(async {
-            site.client().group("s", "g").until(async { _ = stopped.await }).work(concurrency, handler).await.unwrap()
+            site.group("g").until(async { _ = stopped.await }).work(concurrency, handler).await.unwrap()
         });
         status.join().unwrap()
     })
@@ -101,7 +101,7 @@ fn no_key() {
         }
         finished.set(finished.get() + 1);
     };
-    block_on(async { site.client().group("s", "g").drain(128, handler).await.unwrap() });
+    block_on(async { site.group("g").drain(128, handler).await.unwrap() });
     assert_eq!(finished.get(), 200);
 }
 
@@ -169,7 +169,7 @@ fn many_holes() {
         let (odd, even) = (Cell::new(0), Cell::new(0));
         let handler =
             async |record: Record| if record.offset() % 2 == 1 { &odd } else { &even }.update(|count| count + 1);
-        block_on(async { site.client().group("s", "g").drain(64, handler).await.unwrap() });
+        block_on(async { site.group("g").drain(64, handler).await.unwrap() });
         assert_eq!((odd.get(), even.get()), (count / 2, 0));
     }
 }
@@ -336,8 +336,7 @@ fn null_and_empty() {
     assert_eq!(each.wait().ok().stdout, "1:\n0:\n0:0a\n0:fffe\n");
     let seen = RefCell::new(Vec::new());
     block_on(async {
-        site.client()
-            .group("s", "rust")
+        site.group("rust")
             .drain(4, async |record| seen.borrow_mut().push(record.value().map(<[u8]>::to_vec)))
             .await
             .unwrap()

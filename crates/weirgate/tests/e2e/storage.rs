@@ -8,7 +8,7 @@ use crate::harness::*;
 
 /// A stopped server whose stream has three chunks of one record each.
 fn three_chunks() -> (Site, std::path::PathBuf, Vec<u8>) {
-    let mut site = Site::with_server();
+    let mut site = Site::embedded();
     ["first", "second", "third"].iter().for_each(|value| drop(site.feed("produce s", value).ok()));
     site.kill_server();
     let file = site.log_files("s", 0).remove(0);
@@ -71,7 +71,7 @@ fn a_damaged_journal_stops_the_start() {
 
 #[test]
 fn a_second_server_on_the_folder_is_refused() {
-    let site = Site::with_server();
+    let site = Site::embedded();
     let holder = format!("in use by another weirgate (process {})", site.server().child.id());
     site.run("serve --data data --listen 127.0.0.1:0").exits(1, &holder);
     site.run("stream create s --data data").ok();
@@ -142,7 +142,7 @@ fn journal_bytes(site: &Site) -> u64 {
 
 #[test]
 fn the_journal_is_trimmed_and_still_holds_everything() {
-    let mut site = Site::with_server();
+    let mut site = Site::embedded();
     site.produce(["held"].into_iter().chain(["k"; 6000]));
     let flags = "s --group g --workers 1 --partition-in-flight 1 --drain";
     site.work(flags, &worker("[ $offset != 0 ] || verdict=hold")).wait().exits(3, "1 key held");

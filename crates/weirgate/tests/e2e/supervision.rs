@@ -20,7 +20,7 @@ fn leftover_processes() {
     let body = "[ $offset != 11 ] || until [ $(cat /proc/*/comm 2>/dev/null | grep -c sleep) = 50 ]; do :; done";
     let script = format!("for child in $(seq 50); do sleep 600 & done; {}", worker(body));
     let words = format!(
-        "{AS_PROCESS_ONE} {BINARY} work s --workers 1 --max-records 2 --attempts 1 --timeout 60s --drain -- sh -c"
+        "{AS_PROCESS_ONE} {BINARY} work s --from start --workers 1 --max-records 2 --attempts 1 --timeout 60s --drain -- sh -c"
     );
     let mut command = Command::new("unshare");
     command.args(words.split(' ')).arg(script).env("WEIRGATE_SERVER", site.address.as_ref().unwrap());

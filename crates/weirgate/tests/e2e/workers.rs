@@ -93,7 +93,7 @@ fn a_worker_that_buffers_gets_a_warning() {
 
 #[test]
 fn each_takes_its_verdict_from_the_exit_status() {
-    let site = Site::without_server();
+    let site = Site::any();
     site.produce(["ok", "bad", "flaky", "-"]);
     let script = r#"echo "$(cat) $WEIRGATE_STREAM $WEIRGATE_PARTITION $WEIRGATE_OFFSET ${WEIRGATE_KEY-none} $WEIRGATE_ATTEMPT"
         case $WEIRGATE_KEY$WEIRGATE_ATTEMPT in bad1) echo 'no such customer' >&2; exit 65;; flaky1) exit 1;; esac"#;

@@ -110,7 +110,7 @@ impl Log for JournalLog {
     async fn delete_stream(&self, _: &str) -> Result<()> {
         unreachable!()
     }
-    async fn usage(&self, _: &PartitionId) -> Result<weirgate_log::Usage> {
+    async fn usage(&self, _: &PartitionId, _: weirgate_log::Freshness) -> Result<weirgate_log::Usage> {
         unreachable!()
     }
     async fn offset_at(&self, _: &PartitionId, _: i64) -> Result<u64> {

@@ -84,6 +84,7 @@ impl Simulation {
             on_loss: OnLoss::Continue,
             in_flight: [3, 20, 1000][pick(3)],
             paused: false,
+            has_ranges: false,
         };
         let budget = Budget { records: [300, 1500, 1 << 20][pick(3)], keys: [3000, 1 << 20, 1 << 20][pick(3)] };
         let stream = Stream { offsets_in_a_read: [1, 7, 40][pick(3)], ..Stream::default() };

@@ -192,8 +192,12 @@ impl Owner {
         world.random.shuffle(&mut open);
         for connection in &mut open {
             while let (runs @ 1.., bytes @ 1..) = connection.credit
-                && let credit =
-                    (Credit { runs: runs as u64, bytes: bytes as usize, run_length: connection.run_length as usize })
+                && let credit = (Credit {
+                    runs: runs as u64,
+                    bytes: bytes as usize,
+                    run_length: connection.run_length as usize,
+                    range_length: 0,
+                })
                 && let Some(used) = dispatcher.offer(now, connection.link, credit)
             {
                 connection.credit = (runs - used.runs as i64, bytes - used.bytes as i64);

@@ -70,6 +70,12 @@ pub fn status(group: &Group) -> String {
         (progress.dropped > 0)
             .then(|| ("dropped", format!("{}, by --on-failure skip", count(progress.dropped, "record")))),
     );
+    let uncommitted = group.partitions.iter().map(|partition| partition.uncommitted).sum();
+    facts.extend(
+        (uncommitted > 0).then(|| ("held back", format!("{}, by an open transaction", count(uncommitted, "offset")))),
+    );
+    let mirror = group.settings.as_ref().and_then(|settings| settings.kafka_group.as_ref());
+    facts.extend(mirror.map(|name| ("mirror", format!("Kafka group {}", printable(name.as_bytes())))));
     facts.extend(group.paused.then(|| ("paused", format!("`weirgate group resume {names}` lets it go on"))));
     facts.extend((!group.last_error.is_empty()).then(|| ("last error", printable(group.last_error.as_bytes()))));
     let troubled: Vec<_> = group.partitions.iter().filter(|partition| partition.condition() != Condition::Ok).collect();

@@ -38,6 +38,10 @@ pub struct GroupFlags {
     /// The most records of one partition that readers may hold [default: 100000]
     #[arg(long, value_name = "N")]
     partition_in_flight: Option<u64>,
+
+    /// On Kafka, the consumer group that its progress is mirrored to [default: CLUSTER.STREAM.GROUP]
+    #[arg(long, value_name = "NAME")]
+    kafka_group: Option<String>,
 }
 
 fn attempts(text: &str) -> Result<u32, &'static str> {
@@ -56,6 +60,7 @@ impl GroupFlags {
             dead_letter: self.dead_letter.clone(),
             on_loss: self.on_loss.unwrap_or_default().into(),
             partition_in_flight: self.partition_in_flight,
+            kafka_group: self.kafka_group.clone(),
         }
     }
 }

@@ -60,7 +60,7 @@ pub enum Command {
     Create {
         #[command(flatten)]
         name: Name,
-        /// start, end, end-N, an offset, @2026-01-31T09:00:00Z or @-2h [default: start]
+        /// start, end, end-N, an offset, @2026-01-31T09:00:00Z, @-2h or kafka-group:NAME [default: start]
         #[arg(long, value_name = "POS", value_parser = position)]
         from: Option<String>,
         #[command(flatten)]
@@ -117,7 +117,7 @@ pub enum Command {
     Seek {
         #[command(flatten)]
         name: Name,
-        /// start, end, end-N, an offset, @2026-01-31T09:00:00Z or @-2h
+        /// start, end, end-N, an offset, @2026-01-31T09:00:00Z, @-2h or kafka-group:NAME
         #[arg(long, value_name = "POS", value_parser = position)]
         to: String,
         /// Only this partition

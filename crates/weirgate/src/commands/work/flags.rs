@@ -68,11 +68,11 @@ pub struct PoolFlags {
     #[arg(long, value_name = "FRACTION", value_parser = share)]
     pub min_share: Option<f64>,
 
-    /// Serve /healthz, /readyz, /status and /metrics here
+    /// Serve /healthz, /readyz, /status and /metrics here; with --kafka, all of a node's calls too
     #[arg(long, value_name = "HOST:PORT")]
     pub listen: Option<String>,
 
-    /// Let --listen be an address beyond this machine. It shows names and counts, and changes nothing
+    /// Let --listen be an address beyond this machine. With --kafka, whoever can reach it can do all that a client can
     #[arg(long)]
     pub insecure: bool,
 
@@ -106,7 +106,7 @@ pub struct SourceFlags {
     #[arg(long)]
     pub group: Option<String>,
 
-    /// Where a new group starts: start, end, end-N, an offset, @2026-01-31T09:00:00Z or @-2h [default: start]
+    /// Where a new group starts: start, end, end-N, an offset, @2026-01-31T09:00:00Z, @-2h or kafka-group:NAME [default: start; on Kafka it must be given]
     #[arg(long, value_name = "POS", value_parser = position)]
     pub from: Option<String>,
 

@@ -9,17 +9,18 @@ use std::time::{Duration, Instant};
 use futures::future::try_join_all;
 use indicatif::ProgressBar;
 use serde_json::json;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use weirgate_api::text::{self, count};
-use weirgate_api::{Error, GetGroupRequest, Group, ProduceRequest, Progress, Reason};
+use weirgate_api::{Error, GetGroupRequest, Group, Progress, Reason, StreamName};
 use weirgate_client::Drained;
 use weirgate_client::internal::Drain;
 use weirgate_pool::{Controls, Handler, Pipeline, Settings, Status};
 
 use self::flags::{PipelineFlags, PoolFlags, SourceFlags};
 use super::{call, reading};
-use crate::cli::Format;
+use crate::cli::{Format, Target};
 use crate::connect::Connection;
+use crate::hosting::NodeFlags;
 use crate::signals::Signals;
 use crate::{Exit, listen, terminal};
 
@@ -35,6 +36,9 @@ Examples:
   weirgate work orders --group mail --order none --each -- ./send-mail.sh
   weirgate work orders --group hooks --workers 32 --url http://127.0.0.1:8080/orders
   weirgate work --config pool.toml
+  weirgate work orders --kafka kafka-1:9092 --from end -- python3 worker.py
+
+With --kafka it needs no server: it is a node itself, and shares its group with every other node.
 
 A config file gives several pipelines one pool. Its keys are the flags' names:
   [pool]
@@ -67,10 +71,14 @@ pub struct Args {
 
     #[command(flatten)]
     pool: PoolFlags,
+
+    #[command(flatten)]
+    node: NodeFlags,
 }
 
-pub async fn run(args: Args, connection: &Connection, format: Format) -> anyhow::Result<Exit> {
-    let (signals, started, mut hangups) = (Signals::listen()?, Instant::now(), signal(SignalKind::hangup())?);
+pub async fn run(args: Args, target: Target, format: Format) -> anyhow::Result<Exit> {
+    let (signals, hangups) = (Signals::listen()?, signal(SignalKind::hangup())?);
+    args.node.check(false)?;
     let (from_file, flags) = match &args.config {
         Some(path) => config::read(path)?,
         None => {
@@ -84,61 +92,106 @@ pub async fn run(args: Args, connection: &Connection, format: Format) -> anyhow:
         }
     };
     let pool = args.pool.or(from_file);
-    let (mut settings, controls) = (pool.to_settings(&flags)?, Arc::new(Controls::default()));
-    if let Some(address) = &pool.listen {
-        let listener = listen::bind(address, &listen::resolve(address, pool.insecure).await?).await?;
-        tracing::info!("probes and metrics are on http://{}", listener.local_addr()?);
-        probes::serve(listener, settings.pipelines.clone(), controls.clone());
-    }
-    let groups = open_groups(connection, &flags, &mut settings).await?;
-    let (pipelines, is_each) = (settings.pipelines.clone(), matches!(settings.handler, Handler::Each(_)));
+    let (settings, controls) = (pool.to_settings(&flags)?, Arc::new(Controls::default()));
+    let connection =
+        connect(target, &args.node, &pool, probes::routes(settings.pipelines.clone(), controls.clone())).await?;
+    let exit = Run { connection: &connection, controls, signals, hangups, drains: args.drain }
+        .until_it_ends(&flags, settings, format)
+        .await;
+    connection.close().await;
+    exit
+}
 
-    let bar = terminal::records_bar(args.drain.then(|| groups.iter().map(runnable).sum()));
-    let watching = async {
-        let mut following = std::pin::pin!(follow(&bar, &controls));
-        let mut watching = std::pin::pin!(watch(connection, &groups, &pipelines, args.drain, &bar));
-        loop {
-            tokio::select! {
-                drained = &mut watching => return drained,
-                () = &mut following => {}
-                _ = hangups.recv() => controls.reload.notify_one(),
-            }
-        }
+/// A node of its own shares one port with the probes.
+async fn connect(
+    target: Target,
+    node: &NodeFlags,
+    pool: &PoolFlags,
+    probes: axum::Router,
+) -> anyhow::Result<Connection> {
+    let Some(address) = pool.listen.as_deref().or(node.is_on_kafka().then_some("127.0.0.1:0")) else {
+        return Connection::open(target, false);
     };
-    let drained = work(connection, settings, &controls, &signals, watching).await;
-    drop(bar);
-
-    let (drained, status) = (drained?, controls.status.lock().clone());
-    let (acked, failed) = status.pipelines.iter().fold((0, 0), |sums, one| (sums.0 + one.acked, sums.1 + one.failed));
-    let failures = if failed > 0 { format!(", with {}", count(failed, "failure")) } else { String::new() };
-    tracing::info!(
-        "finished {} in {}{failures}",
-        count(acked, "record"),
-        text::duration(text::millis(started.elapsed()))
-    );
-    tell_of_shares(&status, &pipelines);
-    if args.drain && drained.is_none() {
-        tracing::warn!("the drain was stopped before its end; run it again to go on");
+    let listener = listen::bind(address, &listen::resolve(address, pool.insecure).await?).await?;
+    let bound = listener.local_addr()?;
+    if !node.is_on_kafka() {
+        tracing::info!("probes and metrics are on http://{bound}");
+        tokio::spawn(axum::serve(listener, probes).into_future());
+        return Connection::open(target, false);
     }
-    let drained = drained.unwrap_or_default();
-    // Standard output is the workers', if they use it.
-    if !status.has_printed && (!is_each || pipelines.iter().all(|pipeline| pipeline.output.is_some())) {
-        let sum = |figure: fn(&Drained) -> u64| drained.iter().map(figure).sum::<u64>();
-        let (held, dead_letters, each) =
-            (sum(|one| one.held), sum(|one| one.dead_letters), probes::describe_pipelines(&status, &pipelines));
-        format.print(
+    anyhow::ensure!(target.server.is_none(), Error::invalid("give --server or --kafka, not both"));
+    let own = node.start_on_kafka(listener, probes).await?;
+    tracing::info!("this is a node of cluster {}, on http://{bound}", node.config().cluster());
+    Ok(Connection::to_own(own, bound)?)
+}
+
+struct Run<'a> {
+    connection: &'a Connection,
+    controls: Arc<Controls>,
+    signals: Signals,
+    hangups: Signal,
+    drains: bool,
+}
+
+impl Run<'_> {
+    async fn until_it_ends(
+        self,
+        flags: &[PipelineFlags],
+        mut settings: Settings,
+        format: Format,
+    ) -> anyhow::Result<Exit> {
+        let (Self { connection, controls, signals, mut hangups, drains }, started) = (self, Instant::now());
+        let groups = open_groups(connection, flags, &mut settings).await?;
+        let (pipelines, is_each) = (settings.pipelines.clone(), matches!(settings.handler, Handler::Each(_)));
+
+        let bar = terminal::records_bar(drains.then(|| groups.iter().map(runnable).sum()));
+        let watching = async {
+            let mut following = std::pin::pin!(follow(&bar, &controls));
+            let mut watching = std::pin::pin!(watch(connection, &groups, &pipelines, drains, &bar));
+            loop {
+                tokio::select! {
+                    drained = &mut watching => return drained,
+                    () = &mut following => {}
+                    _ = hangups.recv() => controls.reload.notify_one(),
+                }
+            }
+        };
+        let drained = work(connection, settings, &controls, &signals, watching).await;
+        drop(bar);
+
+        let (drained, status) = (drained?, controls.status.lock().clone());
+        let (acked, failed) =
+            status.pipelines.iter().fold((0, 0), |sums, one| (sums.0 + one.acked, sums.1 + one.failed));
+        let failures = if failed > 0 { format!(", with {}", count(failed, "failure")) } else { String::new() };
+        tracing::info!(
+            "finished {} in {}{failures}",
+            count(acked, "record"),
+            text::duration(text::millis(started.elapsed()))
+        );
+        tell_of_shares(&status, &pipelines);
+        if drains && drained.is_none() {
+            tracing::warn!("the drain was stopped before its end; run it again to go on");
+        }
+        let drained = drained.unwrap_or_default();
+        // Standard output is the workers', if they use it.
+        if !status.has_printed && (!is_each || pipelines.iter().all(|pipeline| pipeline.output.is_some())) {
+            let sum = |figure: fn(&Drained) -> u64| drained.iter().map(figure).sum::<u64>();
+            let (held, dead_letters, each) =
+                (sum(|one| one.held), sum(|one| one.dead_letters), probes::describe_pipelines(&status, &pipelines));
+            format.print(
             [json!({"acked": acked, "failed": failed, "held": held, "dead_letters": dead_letters, "pipelines": each})],
             String::new,
         )?;
-    }
-    let had_nothing = |group: &Group, acked| group.progress.unwrap_or_default().lag == 0 && acked == 0;
-    let mut exit = Exit::Done;
-    for ((group, drained), status) in groups.iter().zip(drained).zip(&status.pipelines) {
-        if reading::conclude(connection, group, drained, had_nothing(group, status.acked)) == Exit::LeftSome {
-            exit = Exit::LeftSome;
         }
+        let had_nothing = |group: &Group, acked| group.progress.unwrap_or_default().lag == 0 && acked == 0;
+        let mut exit = Exit::Done;
+        for ((group, drained), status) in groups.iter().zip(drained).zip(&status.pipelines) {
+            if reading::conclude(connection, group, drained, had_nothing(group, status.acked)) == Exit::LeftSome {
+                exit = Exit::LeftSome;
+            }
+        }
+        Ok(exit)
     }
-    Ok(exit)
 }
 
 fn runnable(group: &Group) -> u64 {
@@ -153,9 +206,12 @@ async fn open_groups(
     let client = &connection.client;
     // First, since one pipeline may read what another writes.
     for stream in settings.pipelines.iter().filter_map(|pipeline| pipeline.output.as_ref()) {
-        let request = ProduceRequest { stream: stream.clone(), create: true, ..ProduceRequest::default() };
-        if call!(client.streams().produce(request))?.created {
-            tracing::info!("made stream {stream}, with 1 partition");
+        if let Err(error) = call!(client.streams().get_stream(StreamName { stream: stream.clone() })) {
+            anyhow::ensure!(error.reason() == Reason::NoSuchStream, error);
+            match client.create_stream(stream, 1).await {
+                Ok(()) => tracing::info!("made stream {stream}, with 1 partition"),
+                Err(error) => anyhow::ensure!(error.reason() == Reason::StreamExists, error),
+            }
         }
     }
     // Under interest, a group that starts late would let records go before one that starts early is there.
@@ -163,7 +219,8 @@ async fn open_groups(
     order.sort_by_key(|index| flags[*index].source.from.as_deref().map(|from| (from != "start", from == "end")));
     let mut groups = vec![Group::default(); flags.len()];
     for index in order {
-        groups[index] = reading::open_group(connection, flags[index].to_request()).await?;
+        groups[index] =
+            reading::open_group(connection, flags[index].to_request(), flags[index].source.from.is_some()).await?;
         Arc::make_mut(&mut settings.pipelines[index]).has_backlog =
             runnable(&groups[index]) > 0 && !groups[index].paused;
     }

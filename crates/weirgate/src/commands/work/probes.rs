@@ -7,7 +7,6 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Json, Router};
 use serde_json::{Value, json};
-use tokio::net::TcpListener;
 use weirgate_api::text::millis;
 use weirgate_pool::{Controls, Pipeline, PipelineStatus, Status};
 
@@ -20,17 +19,16 @@ const METRICS: [(&str, &str, &str, Figure); 5] = [
     ("wait_seconds", "gauge", "How long a record has been ready with none started.", |one| one.wait().as_secs_f64()),
 ];
 
-pub fn serve(listener: TcpListener, pipelines: Vec<Arc<Pipeline>>, controls: Arc<Controls>) {
+pub fn routes(pipelines: Vec<Arc<Pipeline>>, controls: Arc<Controls>) -> Router {
     let with = |show: fn(&Status, &[Arc<Pipeline>]) -> Response| {
         let (pipelines, controls) = (pipelines.clone(), controls.clone());
         get(async move || show(&controls.status.lock().clone(), &pipelines))
     };
-    let routes = Router::new()
+    Router::new()
         .route("/healthz", get("ok\n"))
         .route("/readyz", with(|status, _| ready(status).into_response()))
         .route("/status", with(|status, pipelines| Json(describe(status, pipelines)).into_response()))
-        .route("/metrics", with(|status, pipelines| metrics(status, pipelines).into_response()));
-    tokio::spawn(axum::serve(listener, routes).into_future());
+        .route("/metrics", with(|status, pipelines| metrics(status, pipelines).into_response()))
 }
 
 fn ready(status: &Status) -> (StatusCode, String) {

@@ -1,0 +1,132 @@
+//! A journal that every node follows, and that any may write: a writer claims it only when it has something to commit.
+
+use std::sync::Arc;
+
+use weirgate_log::{Appending, Log, PartitionId};
+
+use crate::entry::{Entry, MAX_PAYLOAD};
+use crate::replay::{Counter, visit};
+use crate::writer::SNAPSHOT_AFTER_BYTES;
+use crate::{Error, Result};
+
+/// Is shown what a board holds, in order. After a trim it may be shown a snapshot next, which must replace all.
+pub trait Observer: Sync {
+    fn commit(&self, payload: &[u8]) -> Result<(), String>;
+    fn note(&self, offset: u64, payload: &[u8]);
+}
+
+pub struct Board {
+    log: Arc<dyn Log>,
+    partition: PartitionId,
+    /// `None` until the log's start is known.
+    next: Option<u64>,
+    counter: Counter,
+    /// The offset of the last commit that counted.
+    last_commit: Option<u64>,
+    own_epoch: Option<u64>,
+    /// Of the last snapshot, and of all since.
+    snapshot_bytes: u64,
+    bytes: u64,
+    is_in_snapshot: bool,
+}
+
+/// About what a record takes beyond its payload.
+const RECORD_BYTES: u64 = 100;
+
+impl Board {
+    pub fn new(log: Arc<dyn Log>, partition: PartitionId) -> Self {
+        let counter = Counter::default();
+        Self {
+            log,
+            partition,
+            next: None,
+            counter,
+            last_commit: None,
+            own_epoch: None,
+            snapshot_bytes: 0,
+            bytes: 0,
+            is_in_snapshot: false,
+        }
+    }
+
+    pub fn note(log: &dyn Log, partition: &PartitionId, payload: &[u8]) -> Appending {
+        log.append(partition, vec![Entry::Note(payload).to_chunk()])
+    }
+
+    /// All before this has been shown.
+    pub fn position(&self) -> u64 {
+        self.next.unwrap_or(0)
+    }
+
+    pub fn last_commit(&self) -> Option<u64> {
+        self.last_commit
+    }
+
+    pub fn wants_snapshot(&self) -> bool {
+        self.bytes >= SNAPSHOT_AFTER_BYTES.max(3 * self.snapshot_bytes)
+    }
+
+    /// Safe to cancel.
+    pub async fn read_to(&mut self, end: u64, observer: &impl Observer) -> Result<()> {
+        let (log, partition) = (self.log.clone(), self.partition.clone());
+        loop {
+            let from = match self.next {
+                Some(next) => next,
+                None => log.bounds(&partition).await?.start,
+            };
+            match visit(&*log, &partition, from..end, |offset, entry| self.accept(offset, entry, observer)).await {
+                Err(Error::Log(weirgate_log::Error::Trimmed { .. })) => (self.next, self.counter) = Default::default(),
+                result => return result.map(|_| self.next = Some(from.max(end))),
+            }
+        }
+    }
+
+    fn accept(&mut self, offset: u64, entry: Entry<'_>, observer: &impl Observer) -> Result<()> {
+        match entry {
+            Entry::Claim => self.is_in_snapshot = false,
+            Entry::Note(payload) => observer.note(offset, payload),
+            Entry::Commit { starts_snapshot, .. } => self.is_in_snapshot |= starts_snapshot,
+        }
+        self.bytes += RECORD_BYTES;
+        self.counter.accept(offset, entry, |payload| {
+            (self.last_commit, self.bytes) = (Some(offset), self.bytes + payload.len() as u64);
+            if std::mem::take(&mut self.is_in_snapshot) {
+                (self.snapshot_bytes, self.bytes) = (payload.len() as u64, 0);
+            }
+            observer.commit(payload)
+        })?;
+        self.next = Some(offset + 1);
+        Ok(())
+    }
+
+    /// Commits on top of what has been shown, and gives the offset where that begins. [`Error::Fenced`] means that it
+    /// did not count, because another writer came first: look again. A snapshot must be all of the state.
+    pub async fn commit(&mut self, payload: &[u8], is_snapshot: bool, observer: &impl Observer) -> Result<u64> {
+        let (seen, mut epoch) = (self.last_commit, self.own_epoch.take());
+        if epoch.is_none() || epoch != self.counter.expected.map(|(epoch, _)| epoch) {
+            let claim = self.log.append(&self.partition, vec![Entry::Claim.to_chunk()]).await?;
+            self.read_to(claim + 1, observer).await?;
+            epoch = Some(claim);
+        }
+        let expected = self.counter.expected.filter(|(now, _)| Some(*now) == epoch && self.last_commit == seen);
+        let (epoch, first_sequence) = expected.ok_or(Error::Fenced)?;
+        let (count, mut offsets) = (payload.len().div_ceil(MAX_PAYLOAD).max(1), Vec::new());
+        for index in 0..count {
+            let payload = &payload[index * MAX_PAYLOAD..payload.len().min((index + 1) * MAX_PAYLOAD)];
+            let (sequence, continues, starts_snapshot) =
+                (first_sequence + index as u64, index + 1 < count, is_snapshot && index == 0);
+            let part = Entry::Commit { epoch, sequence, continues, starts_snapshot, payload };
+            offsets.push(self.log.append(&self.partition, vec![part.to_chunk()]).await?);
+        }
+        self.read_to(offsets[count - 1] + 1, observer).await?;
+        match self.last_commit {
+            Some(last) if last == offsets[count - 1] => {
+                self.own_epoch = Some(epoch);
+                Ok(offsets[0])
+            }
+            // A trim has passed it, so there is no telling.
+            _ if self.counter.expected.is_none() => Err(Error::Doubtful),
+            _ => Err(Error::Fenced),
+        }
+    }
+}

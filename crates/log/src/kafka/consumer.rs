@@ -1,0 +1,94 @@
+//! A client that fetches. It has one place in each partition, and one fetch in flight to each broker.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use tokio::sync::OwnedMutexGuard;
+
+use super::cluster::{Cluster, Need};
+use super::native::{self, Client, Fault};
+use super::topics::QUICK_TIMEOUT;
+use crate::{Fetch, PartitionId, Result, StreamId};
+
+/// Nothing is stored or committed, and nothing moves by itself.
+const FIXED: [(&str, &str); 7] = [
+    ("isolation.level", "read_committed"),
+    ("enable.auto.commit", "false"),
+    ("enable.auto.offset.store", "false"),
+    ("auto.offset.reset", "error"),
+    ("enable.partition.eof", "true"),
+    ("check.crcs", "true"),
+    ("fetch.error.backoff.ms", "100"),
+];
+
+pub type Place = OwnedMutexGuard<()>;
+
+pub struct Consumer {
+    cluster: Arc<Cluster>,
+    client: Client,
+    places: Mutex<HashMap<(Arc<str>, u32), Arc<tokio::sync::Mutex<()>>>>,
+    /// Each topic's id and number of partitions, as the client last learnt them.
+    learnt: Mutex<HashMap<Arc<str>, (StreamId, u32)>>,
+}
+
+/// It gives its place back once it has stopped.
+pub struct Feed(Option<(native::Feed, Place)>);
+
+impl Consumer {
+    pub fn new(cluster: &Arc<Cluster>, settings: &[(&str, &str)]) -> Result<Arc<Self>> {
+        let client = cluster.client(true, &[&FIXED, settings].concat())?;
+        Ok(Arc::new(Self { cluster: cluster.clone(), client, places: Mutex::default(), learnt: Mutex::default() }))
+    }
+
+    pub fn place(&self, partition: &PartitionId) -> Arc<tokio::sync::Mutex<()>> {
+        let mut places = self.places.lock();
+        if places.len() == places.capacity() {
+            places.retain(|_, place| Arc::strong_count(place) > 1);
+        }
+        places.entry((partition.stream.clone(), partition.index)).or_default().clone()
+    }
+
+    /// The topic has `partitions` now.
+    pub async fn start(&self, place: Place, partition: &PartitionId, partitions: u32, from: u64) -> Result<Feed> {
+        let explain = |fault| self.cluster.explain(fault, Need::Topic("Read", &partition.stream));
+        let now = (partition.stream_id, partitions);
+        let (id, count) = *self.learnt.lock().entry(partition.stream.clone()).or_insert(now);
+        if id != partition.stream_id || partition.index >= count {
+            self.client.refresh(Some(&partition.stream), QUICK_TIMEOUT).await.map_err(explain)?;
+            self.learnt.lock().insert(partition.stream.clone(), now);
+        }
+        Ok(Feed(Some((self.client.feed(&partition.stream, partition.index, from).map_err(explain)?, place))))
+    }
+
+    /// After a fault: its next feed of the topic starts by asking about it.
+    pub fn doubt(&self, partition: &PartitionId) {
+        self.learnt.lock().insert(partition.stream.clone(), (partition.stream_id, 0));
+    }
+}
+
+impl Feed {
+    fn native(&mut self) -> &mut native::Feed {
+        &mut self.0.as_mut().expect("it is taken only when dropped").0
+    }
+
+    /// The next records or gap, with the partition's start and high watermark. Safe to cancel.
+    pub async fn next(&mut self, max_bytes: usize) -> Result<(Fetch, (u64, u64)), Fault> {
+        let (filled, feed) = (self.native().filled(), self.native());
+        loop {
+            if let Some(fetch) = feed.take(max_bytes)? {
+                return Ok((fetch, feed.watermarks()));
+            }
+            filled.notified().await;
+        }
+    }
+}
+
+impl Drop for Feed {
+    fn drop(&mut self) {
+        if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+            let feed = self.0.take();
+            runtime.spawn_blocking(move || drop(feed));
+        }
+    }
+}

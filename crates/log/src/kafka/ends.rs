@@ -1,0 +1,147 @@
+//! Asks where partitions start and end. Callers share calls: each broker has one round under way at a time.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use rdkafka::bindings::rd_kafka_resp_err_t::*;
+use tokio::sync::oneshot;
+
+use super::cluster::{Cluster, Need, is_passing};
+use super::native::Fault;
+use super::topics::{QUICK_TIMEOUT, Topics};
+use crate::{Bounds, Error, PartitionId, Result};
+
+const START: i64 = -2;
+const END: i64 = -1;
+/// Long enough for Kafka to replace a leader that has died.
+const PATIENCE: Duration = Duration::from_secs(15);
+
+/// Read-committed bounds; and, if it was asked for, the end of all that had been written just before.
+type Measure = (Bounds, u64);
+type Key = (Arc<str>, u32);
+
+struct Waiter {
+    key: Key,
+    wants_written: bool,
+    answer: oneshot::Sender<Result<Measure, Fault>>,
+}
+
+pub struct Ends {
+    cluster: Arc<Cluster>,
+    topics: Arc<Topics>,
+    /// By leader. There is an entry while a task serves it.
+    waiting: Mutex<HashMap<i32, Vec<Waiter>>>,
+}
+
+impl Ends {
+    pub fn new(cluster: Arc<Cluster>, topics: Arc<Topics>) -> Self {
+        Self { cluster, topics, waiting: Mutex::default() }
+    }
+
+    /// As of some moment after this call began.
+    pub async fn measure(self: &Arc<Self>, partition: &PartitionId, wants_written: bool) -> Result<Measure> {
+        self.of_leader(partition, |leader| {
+            let ((answer, answered), key) = (oneshot::channel(), (partition.stream.clone(), partition.index));
+            let serve = || {
+                tokio::spawn(self.clone().serve(leader));
+                Vec::new()
+            };
+            self.waiting.lock().entry(leader).or_insert_with(serve).push(Waiter { key, wants_written, answer });
+            async { answered.await.unwrap_or(Err(Fault::of(RD_KAFKA_RESP_ERR__DESTROY))) }
+        })
+        .await
+    }
+
+    /// `None` if no record is that late.
+    pub async fn offset_at(&self, partition: &PartitionId, timestamp: i64) -> Result<Option<u64>> {
+        let key = (partition.stream.clone(), partition.index);
+        let ask = |_| async { self.list(std::slice::from_ref(&key), timestamp.max(0), true).await.remove(0) };
+        Ok(self.of_leader(partition, ask).await?.try_into().ok())
+    }
+
+    async fn of_leader<T, F: Future<Output = Result<T, Fault>>>(
+        &self,
+        partition: &PartitionId,
+        ask: impl Fn(i32) -> F,
+    ) -> Result<T> {
+        let started = Instant::now();
+        loop {
+            let leader = self.topics.of(partition).await?.topic.leaders[partition.index as usize];
+            let fault = match ask(leader).await {
+                Ok(answer) => return Ok(answer),
+                Err(fault) => fault,
+            };
+            // A topic that was just made is unknown to its leaders for a moment; one that is gone fails above.
+            let may_pass = is_passing(&fault)
+                || matches!(fault.code, RD_KAFKA_RESP_ERR_UNKNOWN_TOPIC_OR_PART | RD_KAFKA_RESP_ERR__UNKNOWN_TOPIC);
+            if !may_pass || started.elapsed() > PATIENCE {
+                return Err(match self.cluster.explain(fault, Need::Topic("Describe", &partition.stream)) {
+                    Error::Unreachable(cause) => Error::Unreachable(format!("{partition} does not answer: {cause}")),
+                    other => other,
+                });
+            }
+            tokio::time::sleep((started.elapsed() / 4).clamp(Duration::from_millis(5), Duration::from_millis(250)))
+                .await;
+        }
+    }
+
+    async fn serve(self: Arc<Self>, leader: i32) {
+        loop {
+            // So that those who ask together are served together.
+            tokio::task::yield_now().await;
+            let waiters = {
+                let mut waiting = self.waiting.lock();
+                match waiting.get_mut(&leader).map(std::mem::take).filter(|waiters| !waiters.is_empty()) {
+                    Some(waiters) => waiters,
+                    None => return drop(waiting.remove(&leader)),
+                }
+            };
+            let mut keys: Vec<_> = waiters.iter().map(|waiter| waiter.key.clone()).collect();
+            keys.sort_unstable();
+            keys.dedup();
+            // In this order, what lies between the two ends is truly held back.
+            let written = match waiters.iter().any(|waiter| waiter.wants_written) {
+                true => self.list(&keys, END, false).await,
+                false => vec![Ok(0); keys.len()],
+            };
+            let (starts, ends) = tokio::join!(self.list(&keys, START, false), self.list(&keys, END, true));
+            for Waiter { key, answer, .. } in waiters {
+                let at = keys.binary_search(&key).unwrap_or_default();
+                let offset = |all: &[Result<i64, Fault>]| all[at].clone().map(|offset| offset.max(0) as u64);
+                let measure = || {
+                    Ok((
+                        Bounds { start: offset(&starts)?, end: offset(&ends)?.max(offset(&starts)?) },
+                        offset(&written)?,
+                    ))
+                };
+                let _ = answer.send(measure());
+            }
+        }
+    }
+
+    /// An answer for each of `keys`, which must differ.
+    async fn list(&self, keys: &[Key], what: i64, committed: bool) -> Vec<Result<i64, Fault>> {
+        let entries: Vec<_> = keys.iter().map(|(topic, partition)| (&**topic, *partition, what)).collect();
+        let (mut found, missing) = match self.cluster.quick.list_offsets(&entries, committed, QUICK_TIMEOUT).await {
+            Ok(all) => (
+                all.into_iter().map(|(topic, index, offset)| ((topic.into(), index), offset)).collect(),
+                Fault::of(RD_KAFKA_RESP_ERR__NOENT),
+            ),
+            Err(fault) => (BTreeMap::<Key, _>::new(), fault),
+        };
+        let answers: Vec<_> =
+            keys.iter().map(|key| found.remove(key).unwrap_or_else(|| Err(missing.clone()))).collect();
+        let mut failed: Vec<_> =
+            keys.iter().zip(&answers).filter(|(_, answer)| answer.is_err()).map(|(key, _)| &*key.0).collect();
+        failed.dedup();
+        // The client keeps its own note of leaders, and does not mend it by itself.
+        futures::future::join_all(
+            failed.into_iter().map(|topic| self.cluster.quick.refresh(Some(topic), QUICK_TIMEOUT)),
+        )
+        .await;
+        answers
+    }
+}

@@ -1,0 +1,209 @@
+//! What the catalog holds, and how that is stored.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use prost::Message;
+use serde::{Deserialize, Serialize};
+use weirgate_api::GroupSettings;
+use weirgate_dispatch::Settings;
+use weirgate_log::{StreamId, StreamInfo};
+
+/// A shard that is further behind than this looks at everything.
+const CHANGES_KEPT: usize = 1024;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct GroupKey {
+    pub stream_id: StreamId,
+    pub name: Arc<str>,
+}
+
+pub fn stream_id(bytes: &[u8]) -> Result<StreamId, String> {
+    Ok(StreamId(u128::from_be_bytes(bytes.try_into().map_err(|_| "a stream id is not 16 bytes long")?)))
+}
+
+impl GroupKey {
+    pub fn decode(stream: &[u8], name: &str) -> Result<Self, String> {
+        Ok(Self { stream_id: stream_id(stream)?, name: name.into() })
+    }
+
+    pub fn stream_id_bytes(&self) -> Vec<u8> {
+        self.stream_id.0.to_be_bytes().into()
+    }
+}
+
+/// This and the messages below are stored, so their tags must never be reused.
+#[derive(Clone, PartialEq, Message)]
+pub struct GroupDef {
+    /// Tells a group from an earlier one of its name. Never 0.
+    #[prost(fixed64, tag = "1")]
+    pub id: u64,
+    #[prost(message, required, tag = "2")]
+    pub settings: GroupSettings,
+    #[prost(bool, tag = "3")]
+    pub paused: bool,
+    /// Where it starts in each partition that existed when it was made. In later ones it starts at 0.
+    #[prost(uint64, repeated, tag = "4")]
+    pub starts: Vec<u64>,
+    /// Every stream that it has been set to write dead letters to. The last is the present one.
+    #[prost(string, repeated, tag = "5")]
+    pub dead_letter_streams: Vec<String>,
+    /// The name that its stream had.
+    #[prost(string, tag = "6")]
+    pub stream: String,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct Entry {
+    #[prost(bytes, tag = "1")]
+    stream_id: Vec<u8>,
+    #[prost(string, tag = "2")]
+    name: String,
+    /// None if it was deleted.
+    #[prost(message, optional, tag = "3")]
+    group: Option<GroupDef>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct StreamEntry {
+    #[prost(bytes, tag = "1")]
+    stream_id: Vec<u8>,
+    #[prost(bool, tag = "2")]
+    follows_interest: bool,
+    #[prost(string, tag = "3")]
+    name: String,
+}
+
+/// One commit.
+#[derive(Clone, PartialEq, Message)]
+struct Change {
+    /// How many shards follow the catalog. Set in a snapshot, which replaces all before it.
+    #[prost(uint32, optional, tag = "1")]
+    shards: Option<u32>,
+    #[prost(message, repeated, tag = "2")]
+    entries: Vec<Entry>,
+    #[prost(message, repeated, tag = "3")]
+    streams: Vec<StreamEntry>,
+}
+
+impl GroupDef {
+    pub fn resolved(&self) -> Settings {
+        Settings::new(&self.settings, self.paused)
+    }
+
+    pub fn kafka_group(&self, cluster: &str, name: &str) -> String {
+        self.settings.kafka_group.clone().unwrap_or_else(|| format!("{cluster}.{}.{name}", self.stream))
+    }
+
+    /// As its settings say. `dead_letter_streams` ends with this once they have been applied.
+    pub fn dead_letter(&self, name: &str) -> String {
+        self.settings.dead_letter.clone().unwrap_or_else(|| format!("{}.{name}.dead", self.stream))
+    }
+
+    pub fn dead_letter_stream(&self) -> &str {
+        self.dead_letter_streams.last().map_or("", String::as_str)
+    }
+}
+
+#[derive(Clone)]
+pub enum Changed {
+    Group(GroupKey),
+    Stream(StreamId),
+    All,
+}
+
+#[derive(Default)]
+pub struct Content {
+    pub shards: u32,
+    pub groups: BTreeMap<GroupKey, Arc<GroupDef>>,
+    /// With their names.
+    pub by_interest: BTreeMap<StreamId, Arc<str>>,
+    /// Not stored: streams as this node last saw them, and what has changed lately.
+    pub seen: BTreeMap<StreamId, StreamInfo>,
+    pub version: u64,
+    changes: VecDeque<Changed>,
+}
+
+impl Content {
+    pub fn apply(&mut self, payload: &[u8]) -> Result<(), String> {
+        let change = Change::decode(payload).map_err(|error| error.to_string())?;
+        if let Some(shards) = change.shards {
+            (self.shards, self.groups, self.by_interest) = (shards, BTreeMap::new(), BTreeMap::new());
+            self.note(Changed::All);
+        }
+        for stream in change.streams {
+            let id = stream_id(&stream.stream_id)?;
+            _ = if stream.follows_interest {
+                self.by_interest.insert(id, stream.name.into())
+            } else {
+                self.by_interest.remove(&id)
+            };
+            self.note(Changed::Stream(id));
+        }
+        for Entry { stream_id, name, group } in change.entries {
+            let key = GroupKey::decode(&stream_id, &name)?;
+            match group {
+                Some(group) => self.groups.insert(key.clone(), Arc::new(group)),
+                None => self.groups.remove(&key),
+            };
+            self.note(Changed::Group(key));
+        }
+        Ok(())
+    }
+
+    pub fn note(&mut self, changed: Changed) {
+        self.version += 1;
+        self.changes.push_back(changed);
+        self.changes.drain(..self.changes.len().saturating_sub(CHANGES_KEPT));
+    }
+
+    pub fn changes_since(&self, version: u64) -> Vec<Changed> {
+        match self.changes.len().checked_sub((self.version - version) as usize) {
+            Some(first) if !self.changes.range(first..).any(|changed| matches!(changed, Changed::All)) => {
+                self.changes.range(first..).cloned().collect()
+            }
+            _ => vec![Changed::All],
+        }
+    }
+
+    pub fn snapshot(&self, shards: u32) -> Vec<u8> {
+        let entries = self.groups.iter().map(|(key, group)| entry(key, Some(GroupDef::clone(group)))).collect();
+        let streams = self.by_interest.iter().map(|(id, name)| stream_entry(*id, name, true)).collect();
+        Change { shards: Some(shards), entries, streams }.encode_to_vec()
+    }
+}
+
+fn entry(key: &GroupKey, group: Option<GroupDef>) -> Entry {
+    Entry { stream_id: key.stream_id_bytes(), name: key.name.to_string(), group }
+}
+
+fn stream_entry(id: StreamId, name: &str, follows_interest: bool) -> StreamEntry {
+    StreamEntry { stream_id: id.0.to_be_bytes().into(), follows_interest, name: name.into() }
+}
+
+/// With `None`, a group is deleted.
+pub fn change_of_groups(groups: &[(&GroupKey, Option<&GroupDef>)]) -> Vec<u8> {
+    Change { entries: groups.iter().map(|(key, group)| entry(key, group.cloned())).collect(), ..Change::default() }
+        .encode_to_vec()
+}
+
+pub fn change_of_interest(stream: &StreamInfo, follows: bool) -> Vec<u8> {
+    Change { streams: vec![stream_entry(stream.id, &stream.name, follows)], ..Change::default() }.encode_to_vec()
+}
+
+#[test]
+fn stored_bytes_are_pinned() {
+    let (settings, dead_letter_streams) =
+        (GroupSettings { attempts: Some(3), ..GroupSettings::default() }, vec!["d".into()]);
+    let group = GroupDef { id: 9, settings, paused: true, starts: vec![4], dead_letter_streams, stream: "s".into() };
+    #[rustfmt::skip]
+    let pinned = [
+        8, 2,  18, 47,  10, 16, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 7,  18, 1, b'g',
+        26, 24,  9, 9, 0, 0, 0, 0, 0, 0, 0,  18, 2, 16, 3,  24, 1,  34, 1, 4,  42, 1, b'd',  50, 1, b's',
+        26, 23,  10, 16, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 7,  16, 1,  26, 1, b's',
+    ];
+    let mut content = Content::default();
+    content.apply(&pinned).unwrap();
+    assert_eq!(*content.groups[&GroupKey { stream_id: StreamId(7), name: "g".into() }], group);
+    assert_eq!((&*content.by_interest[&StreamId(7)], content.snapshot(content.shards)), ("s", pinned.into()));
+}

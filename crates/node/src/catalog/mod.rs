@@ -1,0 +1,241 @@
+//! Shard 0: the settings of groups and streams, and the nodes' heartbeats. Every node follows it, and any may change it.
+
+mod content;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use parking_lot::{Mutex, RwLock};
+use tokio::sync::watch;
+use weirgate_api::{Error, Reason};
+use weirgate_journal::{Board, Observer};
+use weirgate_log::{Log, PartitionId, StreamId, StreamInfo};
+
+use self::content::Content;
+pub use self::content::{Changed, GroupDef, GroupKey, stream_id};
+use crate::cluster::{Members, Roster};
+use crate::error::from_journal;
+use crate::{Result, from_log};
+
+/// How often a commit is tried, when other nodes keep coming first.
+const TRIES: u64 = 50;
+/// A starting node learns who is alive from the heartbeats that a trim leaves.
+const TRIM_AFTER: Duration = Duration::from_secs(5);
+
+pub struct Catalog {
+    log: Arc<dyn Log>,
+    pub partition: PartitionId,
+    board: tokio::sync::Mutex<Board>,
+    position: AtomicU64,
+    /// Only what has counted.
+    content: RwLock<Content>,
+    members: Mutex<Members>,
+    pub version: watch::Sender<u64>,
+    pub roster: watch::Sender<Arc<Roster>>,
+    /// Held through a change of several steps, so that this node's own do not mix.
+    pub editing: tokio::sync::Mutex<()>,
+}
+
+impl Observer for Catalog {
+    fn commit(&self, payload: &[u8]) -> Result<(), String> {
+        let mut content = self.content.write();
+        content.apply(payload)?;
+        self.version.send_replace(content.version);
+        self.members.lock().set_shards(content.shards);
+        Ok(())
+    }
+
+    fn note(&self, offset: u64, payload: &[u8]) {
+        self.members.lock().hear(offset, payload);
+    }
+}
+
+/// Another node changed the group meanwhile, so the whole change must be worked out again.
+pub fn conflict() -> Error {
+    Error::new(Reason::Unavailable, "the group was changed by another call at the same moment; try again")
+}
+
+impl Catalog {
+    pub async fn read(log: Arc<dyn Log>, journal: &StreamInfo) -> Result<Self> {
+        let catalog = Self {
+            board: Board::new(log.clone(), journal.partition(0)).into(),
+            log,
+            partition: journal.partition(0),
+            position: AtomicU64::new(0),
+            content: RwLock::default(),
+            members: Mutex::default(),
+            version: watch::Sender::new(0),
+            roster: watch::Sender::default(),
+            editing: Default::default(),
+        };
+        catalog.sync().await.map(|()| catalog)
+    }
+
+    /// Fixes the number of shards, unless that has been done.
+    pub async fn begin(&self, shards: u32) -> Result<()> {
+        self.commit(true, |content| Ok((content.shards == 0).then(|| content.snapshot(shards)))).await.map(drop)
+    }
+
+    pub fn position(&self) -> u64 {
+        self.position.load(Relaxed)
+    }
+
+    /// Reads to a fresh end.
+    pub async fn sync(&self) -> Result<()> {
+        self.follow(self.log.bounds(&self.partition).await.map_err(from_log)?.end).await
+    }
+
+    pub async fn follow(&self, end: u64) -> Result<()> {
+        if end <= self.position() {
+            return Ok(());
+        }
+        let mut board = self.board.lock().await;
+        let read = board.read_to(end, self).await;
+        self.publish(&board);
+        read.map_err(from_journal)
+    }
+
+    fn publish(&self, board: &Board) {
+        self.change_members(|_| {});
+        self.position.store(board.position(), Relaxed);
+    }
+
+    pub fn change_members(&self, change: impl FnOnce(&mut Members)) {
+        let mut members = self.members.lock();
+        change(&mut members);
+        members.take_roster().into_iter().for_each(|roster| _ = self.roster.send_replace(Arc::new(roster)));
+    }
+
+    /// Commits what `change` gives, if anything. It is asked again if another node comes first.
+    async fn commit(
+        &self,
+        is_snapshot: bool,
+        change: impl Fn(&Content) -> Result<Option<Vec<u8>>>,
+    ) -> Result<Option<u64>> {
+        for tries in 1..=TRIES {
+            let mut board = self.board.lock().await;
+            let Some(payload) = change(&self.content.read())? else { return Ok(None) };
+            let committed = board.commit(&payload, is_snapshot, self).await;
+            self.publish(&board);
+            match committed {
+                Err(weirgate_journal::Error::Fenced) => drop(board),
+                other => return other.map(Some).map_err(from_journal),
+            }
+            tokio::time::sleep(Duration::from_millis(fastrand::u64(..10 * tries))).await;
+        }
+        Err(Error::new(Reason::Unavailable, "other nodes keep changing the catalog; try again"))
+    }
+
+    /// Each is a group, what it must be now, and what it is to be. `None` is no group.
+    pub async fn put(&self, groups: &[(&GroupKey, Option<&GroupDef>, Option<&GroupDef>)]) -> Result<()> {
+        let change = |content: &Content| match groups
+            .iter()
+            .all(|(key, old, _)| content.groups.get(key).map(|now| &**now) == *old)
+        {
+            true => {
+                Ok(Some(content::change_of_groups(&Vec::from_iter(groups.iter().map(|(key, _, new)| (*key, *new))))))
+            }
+            false => Err(conflict()),
+        };
+        self.commit(false, change).await.map(drop)
+    }
+
+    pub async fn set_interest(&self, stream: &StreamInfo, follows: bool) -> Result<()> {
+        let change = |content: &Content| {
+            Ok((follows != content.by_interest.contains_key(&stream.id))
+                .then(|| content::change_of_interest(stream, follows)))
+        };
+        self.commit(false, change).await.map(drop)
+    }
+
+    /// Takes a snapshot if one is due.
+    pub async fn tidy(&self) -> Result<()> {
+        if !self.board.lock().await.wants_snapshot() {
+            return Ok(());
+        }
+        let Some(start) = self.commit(true, |content| Ok(Some(content.snapshot(content.shards)))).await? else {
+            return Ok(());
+        };
+        tokio::time::sleep(if self.log.shared().is_some() { TRIM_AFTER } else { Duration::ZERO }).await;
+        self.log.trim(&self.partition, start).await.map_err(from_log)
+    }
+
+    /// Tells shards of a stream that is new or has grown. Gives the stream that had its name before, if one was seen.
+    pub fn see(&self, stream: &StreamInfo) -> Option<StreamInfo> {
+        let is_known = |content: &Content| {
+            content.seen.get(&stream.id).is_some_and(|seen| seen.layout.partitions >= stream.layout.partitions)
+        };
+        if is_known(&self.content.read()) {
+            return None;
+        }
+        let mut content = self.content.write();
+        let earlier = content.seen.values().find(|seen| seen.name == stream.name && seen.id != stream.id).cloned();
+        if !is_known(&content) {
+            content.seen.insert(stream.id, stream.clone());
+            content.note(Changed::Stream(stream.id));
+            self.version.send_replace(content.version);
+        }
+        earlier
+    }
+
+    pub fn unsee(&self, stream: StreamId) {
+        self.content.write().seen.remove(&stream);
+    }
+
+    pub fn seen(&self, stream: StreamId) -> Option<StreamInfo> {
+        self.content.read().seen.get(&stream).cloned()
+    }
+
+    pub fn all_seen(&self) -> Vec<StreamId> {
+        self.content.read().seen.keys().copied().collect()
+    }
+
+    /// The streams that have groups or are kept by interest.
+    pub fn streams_in_use(&self) -> std::collections::BTreeSet<Arc<str>> {
+        let content = self.content.read();
+        content
+            .groups
+            .values()
+            .map(|def| def.stream.as_str().into())
+            .chain(content.by_interest.values().cloned())
+            .collect()
+    }
+
+    pub fn changes_since(&self, version: u64) -> (u64, Vec<Changed>) {
+        let content = self.content.read();
+        (content.version, content.changes_since(version))
+    }
+
+    pub fn shards(&self) -> u32 {
+        self.content.read().shards
+    }
+
+    pub fn group(&self, key: &GroupKey) -> Option<Arc<GroupDef>> {
+        self.content.read().groups.get(key).cloned()
+    }
+
+    pub fn follows_interest(&self, stream: StreamId) -> bool {
+        self.content.read().by_interest.contains_key(&stream)
+    }
+
+    pub fn group_count(&self) -> usize {
+        self.content.read().groups.len()
+    }
+
+    pub fn groups_of(&self, stream_id: StreamId) -> Vec<GroupKey> {
+        let content = self.content.read();
+        let from_first = content.groups.range(GroupKey { stream_id, name: "".into() }..).map(|(key, _)| key);
+        from_first.take_while(|key| key.stream_id == stream_id).cloned().collect()
+    }
+
+    pub fn groups_where(&self, is_wanted: impl Fn(&GroupKey, &GroupDef) -> bool) -> Vec<(GroupKey, Arc<GroupDef>)> {
+        let content = self.content.read();
+        content
+            .groups
+            .iter()
+            .filter(|(key, def)| is_wanted(key, def))
+            .map(|(key, def)| (key.clone(), def.clone()))
+            .collect()
+    }
+}

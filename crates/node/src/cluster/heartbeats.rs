@@ -1,0 +1,148 @@
+//! A node's life among others on a shared log: joining, heartbeats, following the catalog, and a farewell.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use futures::future::join_all;
+use prost::Message;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, sleep_until};
+use weirgate_api::{Error, Reason};
+use weirgate_journal::Board;
+use weirgate_log::Watcher;
+
+use super::members::{MISSED_BEATS, Member, Stage};
+use crate::{Core, Result, from_log};
+
+const BEAT: Duration = Duration::from_secs(1);
+/// How often streams that are in use are looked at for new partitions, and how many at once.
+const LOOK_EVERY: Duration = Duration::from_secs(2);
+const STREAMS_AT_ONCE: usize = 16;
+
+struct End(watch::Sender<u64>);
+
+impl Watcher for End {
+    fn moved(&self, end: u64) {
+        self.0.send_replace(end);
+    }
+}
+
+impl Core {
+    /// Returns when it has landed.
+    async fn beat(&self, stage: Stage) -> Result<u64> {
+        let heartbeat = Member { stage: stage.into(), ..self.me.clone() }.encode_to_vec();
+        let offset = Board::note(self.log(), &self.catalog.partition, &heartbeat).await.map_err(from_log)?;
+        *self.last_beat.lock() = Some(Instant::now());
+        Ok(offset)
+    }
+
+    pub(crate) async fn join(self: &Arc<Self>) -> Result<()> {
+        self.spawn(self.clone().follow_catalog());
+        if let Err(error) = self.meet_the_others().await {
+            self.say_farewell().await;
+            return Err(error);
+        }
+        self.look_at_streams().await;
+        self.catalog.follow(self.beat(Stage::Live).await? + 1).await?;
+        self.spawn(self.clone().keep_beating());
+        let core = self.clone();
+        self.spawn(async move {
+            loop {
+                sleep(LOOK_EVERY).await;
+                core.look_at_streams().await;
+                let is_first = core.catalog.roster.borrow().alive.first().is_some_and(|first| first.id == core.me.id);
+                if is_first && let Err(error) = core.catalog.tidy().await {
+                    tracing::warn!("the catalog keeps its old records for now: {error}");
+                }
+            }
+        });
+        Ok(())
+    }
+
+    /// Those that do not answer are given time to be found dead.
+    async fn meet_the_others(&self) -> Result<()> {
+        for beats in 1.. {
+            let began = Instant::now();
+            self.catalog.follow(self.beat(Stage::Joining).await? + 1).await?;
+            let mut others = self.catalog.roster.borrow().alive.clone();
+            let mine = others.iter().position(|member| member.id == self.me.id).unwrap_or(others.len());
+            // Of two that join at once, the later one asks.
+            others = others
+                .into_iter()
+                .enumerate()
+                .filter(|(at, other)| *at < mine || *at > mine && other.stage() == Stage::Live)
+                .map(|(_, other)| other)
+                .collect();
+            let greetings = join_all(others.iter().map(|other| self.greet(other))).await;
+            match others.iter().zip(greetings).find_map(|(other, greeting)| Some((other, greeting.err()?))) {
+                None if others.iter().any(|other| other.name == self.me.name) => {
+                    return Err(Error::invalid(format!(
+                        "a node named {} is running; name this one with --node",
+                        self.me.name
+                    )));
+                }
+                None => break,
+                Some(_) if beats <= MISSED_BEATS + 1 => sleep_until(began + BEAT).await,
+                Some((other, error)) => {
+                    let (cluster, Member { name, address, .. }) = (&self.resources.cluster, &**other);
+                    let message = format!(
+                        "node {name} of cluster {cluster} is alive at {address}, and it and this one cannot reach each other ({error}). \
+                         Use it as a client, with --server; or give each node an address that the others can reach, with --listen and --advertise; \
+                         or keep this one apart, with --cluster"
+                    );
+                    return Err(Error::new(Reason::Unavailable, message));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn keep_beating(self: Arc<Self>) {
+        let (mut began, mut has_failed) = (Instant::now(), false);
+        loop {
+            sleep_until(began + BEAT).await;
+            began = Instant::now();
+            let failure = self.beat(Stage::Live).await.err();
+            match (std::mem::replace(&mut has_failed, failure.is_some()), failure) {
+                (false, Some(error)) => {
+                    tracing::error!("this node cannot write its heartbeat, and tries again: {error}")
+                }
+                (true, None) => tracing::info!("this node writes its heartbeats again"),
+                _ => {}
+            }
+        }
+    }
+
+    /// The others then take its shards at once.
+    pub(crate) async fn say_farewell(&self) {
+        let _ = tokio::time::timeout(2 * BEAT, self.beat(Stage::Farewell)).await;
+    }
+
+    pub(crate) fn check_heartbeat(&self) -> Result<()> {
+        match *self.last_beat.lock() {
+            Some(time) if time.elapsed() > BEAT * (MISSED_BEATS as u32 + 1) => {
+                Err(Error::new(Reason::Unavailable, "this node's heartbeats do not reach Kafka"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    async fn follow_catalog(self: Arc<Self>) {
+        let (end, mut moved) = watch::channel(0);
+        let watcher: Arc<dyn Watcher> = Arc::new(End(end));
+        let _ = self.log().watch(&self.catalog.partition, Arc::downgrade(&watcher));
+        while moved.changed().await.is_ok() {
+            let end = *moved.borrow_and_update();
+            if let Err(error) = self.catalog.follow(end).await {
+                tracing::warn!("this node cannot read the catalog, and tries again: {error}");
+                sleep(BEAT).await;
+            }
+        }
+    }
+
+    async fn look_at_streams(self: &Arc<Self>) {
+        let look = |name: Arc<str>| async move { _ = self.stream(&name).await };
+        futures::stream::iter(self.catalog.streams_in_use()).for_each_concurrent(STREAMS_AT_ONCE, look).await;
+    }
+}

@@ -1,0 +1,212 @@
+//! Who is alive, and who should own each shard. Both follow from the order of heartbeats alone, so all nodes agree.
+//! Safety never depends on them. No I/O and no clock.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use prost::Message;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+/// A node is dead once another has written this many heartbeats since its last.
+pub const MISSED_BEATS: usize = 4;
+/// The dead are listed until another node has written this many more, and only so many of them.
+const DEAD_FOR_BEATS: u32 = 600;
+const DEAD_KEPT: usize = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
+pub enum Stage {
+    /// It earns no shards yet.
+    Joining = 0,
+    Live = 1,
+    Farewell = 2,
+}
+
+/// One run of one node. This is stored, as its heartbeat, so its tags must never be reused.
+#[derive(Clone, PartialEq, Message)]
+pub struct Member {
+    #[prost(fixed64, tag = "1")]
+    pub id: u64,
+    #[prost(string, tag = "2")]
+    pub name: String,
+    #[prost(string, tag = "3")]
+    pub address: String,
+    #[prost(enumeration = "Stage", tag = "4")]
+    pub stage: i32,
+    /// Stands for its machine and the port that it has bound. An earlier node with the same must have died. 0 if unknown.
+    #[prost(fixed64, tag = "5")]
+    pub socket: u64,
+}
+
+/// A shard's owner. The term changes whenever the owner does, even if that is soon undone.
+#[derive(Clone, PartialEq)]
+pub struct Tenure {
+    pub member: Arc<Member>,
+    pub term: u64,
+}
+
+#[derive(Default)]
+pub struct Roster {
+    /// In the order in which they first wrote.
+    pub alive: Vec<Arc<Member>>,
+    pub dead: Vec<Arc<Member>>,
+    pub owners: Vec<Option<Tenure>>,
+}
+
+impl Roster {
+    pub fn owner(&self, shard: usize) -> Option<&Tenure> {
+        self.owners.get(shard)?.as_ref()
+    }
+
+    /// `None` unless `node` is the shard's owner.
+    pub fn term_of(&self, node: u64, shard: usize) -> Option<u64> {
+        self.owner(shard).filter(|tenure| tenure.member.id == node).map(|tenure| tenure.term)
+    }
+}
+
+#[derive(Default)]
+pub struct Members {
+    /// Each with the offsets of its last few heartbeats.
+    alive: Vec<(Arc<Member>, VecDeque<u64>)>,
+    dead: VecDeque<(Arc<Member>, u32)>,
+    owners: Vec<Option<Tenure>>,
+    terms: u64,
+    has_changed: bool,
+}
+
+impl Members {
+    pub fn set_shards(&mut self, shards: u32) {
+        if self.owners.len() != shards as usize {
+            self.owners.resize(shards as usize, None);
+            self.share_out();
+        }
+    }
+
+    pub fn hear(&mut self, offset: u64, heartbeat: &[u8]) {
+        Member::decode(heartbeat).into_iter().for_each(|member| self.admit(offset, member));
+    }
+
+    pub fn admit(&mut self, offset: u64, member: Member) {
+        let (member, counts) = (Arc::new(member), (self.alive.len(), self.dead.len()));
+        let at = self.alive.iter().position(|(known, _)| known.id == member.id).unwrap_or(self.alive.len());
+        let is_new = self.alive.get(at).is_none_or(|(known, _)| *known != member);
+        self.alive.extend((at == self.alive.len()).then(|| (member.clone(), VecDeque::new())));
+        let (known, beats) = &mut self.alive[at];
+        *known = member.clone();
+        beats.push_back(offset);
+        beats.drain(..beats.len().saturating_sub(MISSED_BEATS));
+
+        let since = beats.front().copied().filter(|_| beats.len() == MISSED_BEATS);
+        let has_died = |(other, beats): &mut (Arc<Member>, VecDeque<u64>)| {
+            beats.back().copied() < since
+                || other.id != member.id && other.socket == member.socket && member.socket != 0
+        };
+        self.dead.extend(self.alive.extract_if(.., has_died).map(|(other, _)| (other, 0)));
+        self.alive.retain(|(other, _)| other.stage() != Stage::Farewell);
+        self.dead.iter_mut().filter(|_| at == 0).for_each(|(_, age)| *age += 1);
+        self.dead.retain(|(other, age)| other.name != member.name && *age < DEAD_FOR_BEATS);
+        self.dead.drain(..self.dead.len().saturating_sub(DEAD_KEPT));
+        if is_new || counts != (self.alive.len(), self.dead.len()) {
+            self.share_out();
+        }
+    }
+
+    /// Each shard goes to the live node that hashes highest with it, of those that do not have their share yet.
+    fn share_out(&mut self) {
+        let mut live: Vec<_> = self
+            .alive
+            .iter()
+            .filter(|(member, _)| member.stage() == Stage::Live)
+            .map(|(member, _)| (member, 0))
+            .collect();
+        let (least, mut spare) = (self.owners.len() / live.len().max(1), self.owners.len() % live.len().max(1));
+        for (shard, tenure) in self.owners.iter_mut().enumerate() {
+            let free = live.iter_mut().filter(|(_, owned)| *owned < least + usize::from(spare > 0));
+            let owner = free
+                .max_by_key(|(member, _)| (xxh3_64_with_seed(member.name.as_bytes(), shard as u64), member.id))
+                .map(|(member, owned)| {
+                    (spare, *owned) = (spare - usize::from(*owned == least), *owned + 1);
+                    Arc::clone(member)
+                });
+            if owner.as_ref().map(|member| member.id) != tenure.as_ref().map(|tenure| tenure.member.id) {
+                self.terms += 1;
+                *tenure = owner.map(|member| Tenure { member, term: self.terms });
+            }
+        }
+        self.has_changed = true;
+    }
+
+    /// `None` if nothing has changed since the last.
+    pub fn take_roster(&mut self) -> Option<Roster> {
+        std::mem::take(&mut self.has_changed).then(|| Roster {
+            alive: self.alive.iter().map(|(member, _)| member.clone()).collect(),
+            dead: self.dead.iter().map(|(member, _)| member.clone()).collect(),
+            owners: self.owners.clone(),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each letter is a heartbeat: a small one live, a capital joining, and one before `!` a farewell.
+    /// Gives how many of 16 shards each live node has, and who is dead.
+    fn after(heartbeats: &str) -> (String, Roster) {
+        let mut members = Members::default();
+        members.set_shards(16);
+        for (offset, letter) in heartbeats.char_indices().filter(|(_, letter)| letter.is_alphabetic()) {
+            let stage = if letter.is_uppercase() {
+                Stage::Joining
+            } else if heartbeats[offset + 1..].starts_with('!') {
+                Stage::Farewell
+            } else {
+                Stage::Live
+            };
+            let name = letter.to_ascii_lowercase();
+            members.hear(
+                offset as u64,
+                &Member { id: name.into(), name: name.into(), stage: stage.into(), ..Member::default() }
+                    .encode_to_vec(),
+            );
+        }
+        let roster = members.take_roster().unwrap();
+        let mut owned: Vec<_> = roster
+            .alive
+            .iter()
+            .map(|member| (0..16).filter_map(|shard| roster.term_of(member.id, shard)).count())
+            .collect();
+        owned.sort_unstable();
+        (format!("{owned:?} {}", roster.dead.iter().map(|member| &*member.name).collect::<String>()), roster)
+    }
+
+    #[test]
+    fn the_order_of_heartbeats_decides() {
+        for (heartbeats, expected) in [
+            ("abc", "[5, 5, 6] "),
+            ("abC", "[0, 8, 8] "),
+            ("abc ab ab ab", "[5, 5, 6] "),
+            ("abc ab ab ab a", "[8, 8] c"),
+            ("abc ab ab ab a c", "[5, 5, 6] "),
+            ("abc b!", "[8, 8] "),
+            ("ab CCCC", "[0] ab"),
+        ] {
+            assert_eq!(after(heartbeats).0, expected, "{heartbeats}");
+        }
+    }
+
+    #[test]
+    fn a_node_that_comes_back_has_a_new_term() {
+        let ((_, before), (_, after)) = (after("ab"), after("ab aaaa b"));
+        let shard = (0..16).find(|shard| before.term_of('b'.into(), *shard).is_some()).unwrap();
+        assert!(after.term_of('b'.into(), shard) > before.term_of('b'.into(), shard));
+    }
+
+    #[test]
+    fn stored_bytes_are_pinned() {
+        let member = Member { id: 1, name: "n".into(), address: "a".into(), stage: Stage::Farewell.into(), socket: 3 };
+        assert_eq!(
+            member.encode_to_vec(),
+            [9, 1, 0, 0, 0, 0, 0, 0, 0, 18, 1, b'n', 26, 1, b'a', 32, 2, 41, 3, 0, 0, 0, 0, 0, 0, 0]
+        );
+    }
+}

@@ -1,0 +1,38 @@
+use weirgate_api::text::printable;
+use weirgate_api::{ListNodesRequest, Node, json};
+use weirgate_client::Client;
+
+use super::call;
+use crate::Exit;
+use crate::cli::Format;
+use crate::output::table;
+
+pub const EXAMPLES: &str = "\
+A node that died is listed for ten minutes, or until one of its name is back.
+
+Examples:
+  weirgate nodes
+  weirgate nodes --server node-1:7420,node-2:7420 --format json";
+
+pub async fn run(client: &Client, format: Format) -> anyhow::Result<Exit> {
+    let nodes = call!(client.nodes().list_nodes(ListNodesRequest {}))?.nodes;
+    let row = |node: &Node| {
+        let state = match (node.alive, node.joining) {
+            (false, _) => "dead",
+            (_, true) => "joining",
+            _ => "alive",
+        };
+        let owns = Vec::from_iter(node.shards.iter().map(u32::to_string)).join(",");
+        [
+            printable(node.node.as_bytes()),
+            printable(node.address.as_bytes()),
+            state.into(),
+            node.shards.len().to_string(),
+            owns,
+        ]
+    };
+    format.print(nodes.iter().map(json::node), || {
+        table(["NODE", "ADDRESS", "STATE", ">SHARDS", "WHICH"], nodes.iter().map(row))
+    })?;
+    Ok(Exit::Done)
+}

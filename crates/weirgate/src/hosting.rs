@@ -1,0 +1,106 @@
+//! The flags of a node, which `serve`, `doctor` and `work --kafka` share; and starting one on Kafka.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use tokio::net::TcpListener;
+use weirgate_api::{Error, limits};
+use weirgate_log::kafka::{Kafka, Settings};
+use weirgate_node::{Config, MAX_SHARDS, Node, from_log};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Node settings")]
+pub struct NodeFlags {
+    /// Run on this Kafka: one or more brokers, as HOST:PORT,...
+    #[arg(long, value_name = "BROKERS")]
+    kafka: Option<String>,
+
+    /// A Kafka client setting, by its Java or librdkafka name; may be repeated, and wins over -F
+    // A plain string, so that no error of the parser can quote a secret.
+    #[arg(short = 'X', value_name = "NAME=VALUE")]
+    settings: Vec<String>,
+
+    /// A file of Kafka client settings, such as Java's client.properties
+    #[arg(short = 'F', value_name = "FILE")]
+    files: Vec<PathBuf>,
+
+    /// Let calls change, truncate and delete Kafka's topics
+    #[arg(long)]
+    pub manage_topics: bool,
+
+    /// Nodes with one name share their groups and cursors, in the topic __NAME [default: weirgate]
+    #[arg(long, value_name = "NAME", value_parser = checked(limits::check_cluster_name))]
+    cluster: Option<String>,
+
+    /// How many slices the state has; fixed at the first start [default: 8; on Kafka, 16]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_SHARDS)))]
+    shards: Option<u32>,
+
+    /// This node's name [default: its address]
+    #[arg(long, value_name = "NAME", value_parser = checked(limits::check_node_name))]
+    node: Option<String>,
+
+    /// Where other nodes reach this one [default: as --listen]
+    #[arg(long, value_name = "HOST:PORT", value_parser = checked(check_address))]
+    advertise: Option<String>,
+}
+
+fn checked(check: fn(&str) -> Result<(), Error>) -> impl Fn(&str) -> Result<String, Error> + Clone {
+    move |text| check(text).map(|()| text.into())
+}
+
+fn check_address(text: &str) -> Result<(), Error> {
+    let has_port = text.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok_and(|port| port > 0));
+    match has_port && !text.contains([',', '/']) && weirgate_client::internal::tcp(text).is_ok() {
+        true => Ok(()),
+        false => Err(Error::invalid("write it as HOST:PORT")),
+    }
+}
+
+impl NodeFlags {
+    pub fn is_on_kafka(&self) -> bool {
+        self.kafka.is_some() || !self.files.is_empty() || !self.settings.is_empty()
+    }
+
+    /// Off Kafka, refuses the flags that would do nothing. A command that is no node also refuses `--shards` and `--node`.
+    pub fn check(&self, is_a_node: bool) -> Result<(), Error> {
+        let given = [
+            ("--manage-topics", self.manage_topics),
+            ("--cluster", self.cluster.is_some()),
+            ("--advertise", self.advertise.is_some()),
+            ("--shards", self.shards.is_some() && !is_a_node),
+            ("--node", self.node.is_some() && !is_a_node),
+        ];
+        match given.into_iter().find(|(_, is_given)| *is_given && !self.is_on_kafka()) {
+            Some((flag, _)) => {
+                Err(Error::invalid(format!("{flag} is for a node on Kafka; add --kafka, or leave it out")))
+            }
+            None => Ok(()),
+        }
+    }
+
+    pub fn config(&self) -> Config {
+        let Self { cluster, shards, node, advertise, .. } = self;
+        Config {
+            shards: *shards,
+            cluster: cluster.clone(),
+            name: node.clone(),
+            advertise: advertise.clone(),
+            ..Config::default()
+        }
+    }
+
+    pub fn kafka_settings(&self) -> Result<Settings, Error> {
+        Settings::read(self.kafka.as_deref(), &self.files, &self.settings).map_err(Error::invalid)
+    }
+
+    /// Returns once the node has its shards. `first` takes the paths that it has.
+    pub async fn start_on_kafka(&self, listener: TcpListener, first: axum::Router) -> anyhow::Result<Node> {
+        let settings = self.kafka_settings()?;
+        settings.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        let log = Kafka::connect(settings, self.manage_topics).await.map_err(from_log)?;
+        let node = Node::open(Arc::new(log), Config { bound: Some(listener.local_addr()?), ..self.config() }).await?;
+        node.serve_tcp(listener, first);
+        Ok(node.join().await?)
+    }
+}

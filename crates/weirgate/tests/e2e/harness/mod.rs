@@ -1,0 +1,101 @@
+mod kafka;
+mod process;
+mod site;
+
+use std::fs;
+use std::io::{Read, Write};
+use std::path::Path;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+
+pub use self::kafka::*;
+pub use self::process::*;
+pub use self::site::*;
+
+pub const BINARY: &str = env!("CARGO_BIN_EXE_weirgate");
+/// Only a test that has failed waits this long.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+pub fn project_root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap()
+}
+
+pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+    let started = Instant::now();
+    loop {
+        if let Some(found) = look() {
+            return found;
+        }
+        assert!(started.elapsed() < PATIENCE, "gave up waiting for {what}");
+        std::thread::sleep((started.elapsed() / 10).clamp(Duration::from_millis(2), Duration::from_millis(50)));
+    }
+}
+
+pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
+    wait_for(what, || holds().then_some(()));
+}
+
+pub fn block_on<T>(future: impl Future<Output = T>) -> T {
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap();
+    runtime.block_on(async { tokio::time::timeout(2 * PATIENCE, future).await.expect("the test took too long") })
+}
+
+/// Whether `script` works here. A test that needs more than Rust is left out if not, except in CI.
+pub fn machine_can(script: &str) -> bool {
+    let works = Command::new("sh").args(["-c", script]).output().is_ok_and(|output| output.status.success());
+    assert!(works || std::env::var_os("CI").is_none(), "CI must be able to run `{script}`");
+    if !works {
+        // Not eprintln, which the test runner would hide.
+        let _ = writeln!(std::io::stderr(), "left out a test, because `{script}` does not work here");
+    }
+    works
+}
+
+pub fn signal(process: u32, signal: Signal) {
+    let _ = kill_process(Pid::from_raw(process as i32).unwrap(), signal);
+}
+
+pub fn is_alive(process: u32) -> bool {
+    fs::read_to_string(format!("/proc/{process}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
+}
+
+/// A loopback address for one test alone, so that no other takes its ports while they are free.
+pub fn own_host() -> String {
+    format!("127.{}.{}.{}", fastrand::u8(1..), fastrand::u8(..), fastrand::u8(1..255))
+}
+
+/// Gives the status and the body.
+pub fn http(address: &str, method_and_path: &str, body: impl AsRef<[u8]>) -> (u16, String) {
+    let (mut stream, body) = (std::net::TcpStream::connect(address).unwrap(), body.as_ref());
+    write!(stream, "{method_and_path} HTTP/1.0\r\nContent-Length: {}\r\n\r\n", body.len()).unwrap();
+    // A refusal can come before the body has all been sent.
+    let mut response = Vec::new();
+    let _ = (stream.write_all(body), stream.read_to_end(&mut response));
+    let response = String::from_utf8(response).unwrap();
+    (response[9..12].parse().unwrap(), response.split_once("\r\n\r\n").unwrap().1.into())
+}
+
+/// A long-lived worker in shell. `body` sees `$line`, `$id`, `$offset` and `$attempt`, and may set `$verdict`.
+pub fn worker(body: &str) -> String {
+    format!(
+        r#"while read -r line; do
+            id=${{line#*:}}; id=${{id%%,*}}; verdict=ack
+            offset=${{line#*\"offset\":}}; offset=${{offset%%,*}}
+            attempt=${{line#*\"attempt\":}}; attempt=${{attempt%%,*}}
+            {body}
+            echo "{{\"$verdict\":$id,\"error\":\"it said $verdict\"}}"
+        done"#
+    )
+}
+
+/// The named fields of an object, in that order.
+pub fn fields(object: &Value, names: &str) -> Value {
+    names.split(' ').map(|name| object[name].clone()).collect()
+}
+
+pub fn path_with_weirgate() -> String {
+    format!("{}:{}", Path::new(BINARY).parent().unwrap().display(), std::env::var("PATH").unwrap())
+}

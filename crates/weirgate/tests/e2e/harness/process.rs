@@ -1,0 +1,109 @@
+use std::fs::{self, File};
+use std::process::{Child, Command};
+
+use rustix::process::Signal;
+use serde_json::Value;
+
+use super::{signal, wait_for};
+
+#[derive(Debug)]
+pub struct Output {
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Output {
+    #[track_caller]
+    pub fn ok(self) -> Self {
+        self.exits(0, "")
+    }
+
+    #[track_caller]
+    pub fn exits(self, code: i32, saying: &str) -> Self {
+        assert!(
+            self.code == Some(code) && self.stderr.contains(saying),
+            "expected status {code} and {saying:?}: {:.3000}",
+            format!("{self:?}")
+        );
+        self
+    }
+
+    pub fn json_lines(&self) -> Vec<Value> {
+        self.stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+}
+
+/// A process that is killed when it is dropped.
+pub struct Process {
+    pub child: Child,
+    stdout: File,
+    stderr: File,
+}
+
+fn text_of(file: &File) -> String {
+    // Opened anew, so that the process's own place in the file does not move.
+    let path = format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(file));
+    String::from_utf8_lossy(&fs::read(path).unwrap()).into()
+}
+
+impl Process {
+    pub fn start(command: &mut Command) -> Self {
+        let [stdout, stderr] = [(); 2].map(|()| tempfile::tempfile().unwrap());
+        let child = command.stdout(stdout.try_clone().unwrap()).stderr(stderr.try_clone().unwrap()).spawn().unwrap();
+        Self { child, stdout, stderr }
+    }
+
+    pub fn stdout(&self) -> String {
+        text_of(&self.stdout)
+    }
+
+    pub fn stderr(&self) -> String {
+        text_of(&self.stderr)
+    }
+
+    pub fn signal(&self, which: Signal) {
+        signal(self.child.id(), which);
+    }
+
+    /// The most memory that it has had resident.
+    pub fn peak_mib(&self) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
+        status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap().parse::<u64>().unwrap() / 1024
+    }
+
+    /// Waits until it says where it listens.
+    pub fn address(&mut self) -> String {
+        wait_for("a process to listen", || {
+            assert!(!self.has_ended(), "the process ended");
+            Some(self.stderr().split_once("http://")?.1.split_once('\n')?.0.to_owned())
+        })
+    }
+
+    pub fn has_ended(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some()
+    }
+
+    pub fn kill(&mut self) {
+        let _ = self.child.kill().and_then(|()| self.child.wait());
+    }
+
+    pub fn wait(mut self) -> Output {
+        let status = wait_for("a process to end", || self.child.try_wait().unwrap());
+        Output { code: status.code(), stdout: self.stdout(), stderr: self.stderr() }
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.kill();
+        if std::thread::panicking() {
+            let log = self.stderr();
+            eprintln!(
+                "process {} last said:\n{}",
+                self.child.id(),
+                &log[log.ceil_char_boundary(log.len().saturating_sub(2000))..]
+            );
+        }
+    }
+}

@@ -1,0 +1,245 @@
+//! Several nodes on one Kafka.
+
+use std::cell::RefCell;
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+use weirgate_client::{NewRecord, Order};
+
+use super::*;
+use crate::trial::Trial;
+
+struct Cluster {
+    nodes: Vec<Process>,
+    addresses: Vec<String>,
+    site: Site,
+}
+
+impl Cluster {
+    fn start(kafka: Kafka, count: usize, flags: &str) -> Self {
+        let (mut site, host) = (Site::beside(kafka), own_host());
+        site.flags += flags;
+        let addresses: Vec<_> = (0..count).map(|node| format!("{host}:{}", 7420 + node)).collect();
+        site.address = Some(addresses.join(","));
+        let mut cluster = Self { nodes: Vec::new(), addresses, site };
+        cluster.nodes = (0..count).map(|node| cluster.launch(node)).collect();
+        cluster.nodes.iter_mut().for_each(|node| drop(node.address()));
+        cluster.wait_for_nodes(count);
+        cluster
+    }
+
+    fn launch(&self, node: usize) -> Process {
+        self.site.start(&format!("serve {} --node n{node} --listen {}", self.site.flags, self.addresses[node]))
+    }
+
+    fn restart(&mut self, node: usize) {
+        self.nodes[node].kill();
+        self.nodes[node] = self.launch(node);
+        self.nodes[node].address();
+    }
+
+    /// The servers, from this one on.
+    fn from(&self, node: usize) -> String {
+        format!("--server {}", [&self.addresses[node..], &self.addresses[..node]].concat().join(","))
+    }
+
+    fn listed(&self, by: usize) -> Vec<Value> {
+        self.site.run(&format!("nodes --format json {}", self.from(by))).json_lines()
+    }
+
+    fn wait_for_nodes(&self, count: usize) {
+        wait_until("the nodes to share the shards", || {
+            self.listed(0).iter().filter(|node| node["shards"] != 0).count() == count
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs Kafka"]
+fn any_node_takes_any_call_and_new_nodes_go_on_where_the_old_ones_were() {
+    let mut cluster = Cluster::start(Kafka::shared(), 3, "");
+    let (site, at) = (&cluster.site, |node: usize, line: &str| format!("{line} {}", cluster.from(node % 3)));
+    let mut shards: Vec<_> = cluster.listed(1).iter().map(|node| node["shards"].as_u64().unwrap()).collect();
+    shards.sort_unstable();
+    assert_eq!(shards, [5, 5, 6]);
+    site.run(&at(0, "stream create s --partitions 12")).ok();
+    site.produce((0..600).map(|number| format!("k{}", number % 60)));
+    let body = r#"case $line in *'"key":"k7"'*) verdict=hold;; *'"value":"8"'*) verdict=reject;; esac"#;
+    site.work(&at(1, "s --group g --drain"), &worker(body)).wait().exits(3, "finished 589 records");
+    for partition in 0..12 {
+        site.run(&at(partition, &format!("cursor set s c 0 --partition {partition}"))).ok();
+    }
+    site.run(&at(2, "cursor seek s c --to end-1")).ok();
+    let state = |site: &Site, flags: &str| {
+        let [mut group, cursors] = ["group show s g", "cursor list s"]
+            .map(|line| site.run(&format!("{line} {flags} --format json")).ok().json_lines());
+        (fields(&group[0], "lag held dead"), group[0]["top_keys"].take(), cursors)
+    };
+    let before = state(site, &cluster.from(0));
+    assert_eq!((&before.0, before.2.len()), (&json!([10, 1, 1]), 12));
+    assert!((1..3).all(|node| state(site, &cluster.from(node)) == before));
+
+    // A node that stops cleanly is not waited for.
+    cluster.nodes[0].signal(Signal::TERM);
+    cluster.nodes.remove(0).wait().exits(0, "stopped");
+    assert_eq!(
+        Value::from_iter(cluster.listed(1).iter().map(|node| fields(node, "node shards alive"))),
+        json!([["n1", 8, true], ["n2", 8, true]])
+    );
+    cluster.nodes.clear();
+    assert!(!cluster.site.path("weirgate-data").exists() && !cluster.site.path("data").exists());
+    cluster.site.address = None;
+    cluster.site.start_server();
+    let site = &cluster.site;
+    assert_eq!(state(site, ""), before);
+    assert_eq!(site.run("nodes").ok().stdout.matches(" dead ").count(), 2);
+    site.run("group retry s g --all").ok();
+    site.run("group redrive s g").ok();
+    assert_eq!(drain(site, "--group g").len(), 11);
+}
+
+#[test]
+#[ignore = "needs Kafka"]
+fn a_node_that_cannot_be_reached_or_told_apart_does_not_join() {
+    let cluster = Cluster::start(Kafka::shared(), 1, "");
+    let serve = |flags: &str| cluster.site.start(&format!("serve {} --listen 127.0.0.1:0 {flags}", cluster.site.flags));
+    let refusal = serve(&format!("--advertise {}:1", own_host())).wait();
+    refusal.exits(1, "--server").exits(1, "--advertise").exits(1, "--cluster");
+    serve("--node n0").wait().exits(2, "a node named n0 is running");
+    serve("--shards 3").wait().exits(2, "has 16 shards");
+
+    cluster.site.fill("s", 3);
+    assert_eq!(drain(&cluster.site, ""), [0, 1, 2]);
+    assert_eq!(drain(&cluster.site, &format!("{} --cluster other", cluster.site.flags)), [0, 1, 2]);
+    assert_eq!(Value::from_iter(cluster.listed(0).iter().map(|node| fields(node, "node shards"))), json!([["n0", 16]]));
+}
+
+#[test]
+#[ignore = "needs Kafka"]
+fn pools_that_are_their_own_nodes_share_a_group() {
+    let site = Site::beside(Kafka::shared());
+    site.kafka().create("s", 4, &[]);
+    let start = |name: &str| {
+        site.work(&format!("s {} --workers 2", site.flags), &worker(&format!("echo $offset >> {name}; sleep 0.01")))
+    };
+    let mut pools = ["one", "other"].map(start);
+    let addresses = pools.each_mut().map(Process::address);
+    addresses.iter().for_each(|address| wait_until("a pool to be ready", || http(address, "GET /readyz", "").0 == 200));
+    (0..4).for_each(|partition| site.kafka().write(partition, 0..250));
+    let runs = || ["one", "other"].map(|file| site.read(file).lines().count());
+    wait_until("both to work", || runs().iter().all(|runs| *runs > 50));
+    let [leaving, _staying] = pools;
+    leaving.signal(Signal::TERM);
+    leaving.wait().ok();
+    wait_until("the rest", || {
+        http(&addresses[1], "GET /v1/streams/s/groups/default", "").1.contains(r#""lag":0,"runn"#)
+    });
+    assert_eq!(runs().iter().sum::<usize>(), 1000);
+}
+
+/// Bytes, by librdkafka's log of what it received.
+fn fetched(node: &Process) -> u64 {
+    let size = |line: &str| {
+        line.split_once("Received FetchResponse (")?.1.split(", ").nth(1)?.strip_suffix(" bytes")?.parse::<u64>().ok()
+    };
+    node.stderr().lines().filter_map(size).sum()
+}
+
+#[test]
+#[ignore = "needs Kafka"]
+fn an_unordered_backlog_is_fetched_by_the_reader_s_own_node() {
+    const RECORDS: u64 = 200_000;
+    let cluster = Cluster::start(Kafka::shared(), 2, " --shards 1 -X debug=protocol");
+    let away = cluster.listed(0).iter().position(|node| node["shards"] == 0).unwrap();
+    cluster.site.produce_many((0..RECORDS).map(|_| NewRecord::new(&[b'x'; 500][..])));
+    let seen = RefCell::new(Vec::new());
+    block_on(async {
+        let group = weirgate_client::Client::new(&cluster.addresses[away]).unwrap().group("s", "g").from("start");
+        group.order(Order::None).drain(64, async |record| seen.borrow_mut().push(record.offset())).await.unwrap()
+    });
+    seen.borrow_mut().sort_unstable();
+    assert!(seen.into_inner().into_iter().eq(0..RECORDS));
+    let [at_reader, at_owner] = [away, 1 - away].map(|node| fetched(&cluster.nodes[node]));
+    assert!(
+        at_reader > 450 * RECORDS && at_owner < at_reader / 10,
+        "the reader's node fetched {at_reader} bytes, and the owner {at_owner}"
+    );
+}
+
+#[test]
+#[ignore = "needs Kafka"]
+fn killing_only_nodes_repeats_no_record() {
+    let mut cluster = Cluster::start(Kafka::shared(), 3, "");
+    let mut trial = Trial::new(&cluster.site, 8, 8);
+    let pools = [0, 1].map(|node| Trial::start_pool(&cluster.site, &format!("--lease 60s {}", cluster.from(node))));
+    while trial.run_to_next_fault(&cluster.site).is_some() {
+        let node = trial.random.usize(..3);
+        if trial.random.bool() {
+            cluster.nodes[node].kill();
+            cluster.wait_for_nodes(2);
+        }
+        cluster.restart(node);
+    }
+    pools.into_iter().for_each(|pool| drop(pool.wait().ok()));
+    assert_eq!(trial.check(&cluster.site), 0);
+}
+
+#[test]
+#[ignore = "needs Kafka"]
+fn the_promise_holds_while_nodes_and_brokers_die_and_freeze() {
+    let mut cluster = Cluster::start(Kafka::start("--brokers 3"), 3, " --shards 6");
+    let (mut trial, mut faults) =
+        (Trial::new(&cluster.site, 8, 6), (1..).zip(["node", "broker", "freeze", "back", "freeze", "node"]));
+    let pools = [0, 1].map(|node| Trial::start_pool(&cluster.site, &format!("--lease 3s {}", cluster.from(node))));
+    let cursors = |cluster: &Cluster, node: usize| {
+        let list = || {
+            Some(cluster.site.run(&format!("cursor list s --format json {}", cluster.from(node))))
+                .filter(|list| list.code == Some(0))
+        };
+        Vec::from_iter(
+            wait_for("the cursors", list).json_lines().iter().map(|cursor| cursor["offset"].as_u64().unwrap()),
+        )
+    };
+    while trial.run_to_next_fault(&cluster.site).is_some() {
+        let (round, fault) = faults.next().unwrap();
+        let (node, other) = (round % 3, (round + 1) % 3);
+        let set_all = |offset, at: usize| {
+            let set = |partition| {
+                cluster.site.run(&format!("cursor set s c {offset} --partition {partition} {}", cluster.from(at)))
+            };
+            (0..8).for_each(|partition| wait_until("a cursor to be set", || set(partition).code == Some(0)));
+        };
+        set_all(2 * round, node);
+        let mut confirmed = 2 * round as u64;
+        match fault {
+            "node" => cluster.restart(node),
+            "broker" => cluster.site.kafka().kill_broker(2),
+            "back" => cluster.site.kafka.as_mut().unwrap().restart_broker(2),
+            _ => {
+                // Its shards move, and go on without it. It then wakes with all that it knew out of date.
+                cluster.nodes[node].signal(Signal::STOP);
+                set_all(2 * round + 1, other);
+                confirmed += 1;
+                wait_until("it to be found dead", || cluster.listed(other).iter().any(|node| node["alive"] == false));
+                cluster.nodes[node].signal(Signal::CONT);
+            }
+        }
+        assert_eq!(cursors(&cluster, node), [confirmed; 8], "after {fault}");
+    }
+    pools.into_iter().for_each(|pool| drop(pool.wait().ok()));
+    trial.check(&cluster.site);
+    cluster.wait_for_nodes(3);
+
+    // Every broker has a replica, and only one of them can be the leader.
+    let near = |rack: u32| {
+        let flags = format!("{} --cluster r{rack} -X client.rack=rack-{rack} -X debug=fetch", cluster.site.flags);
+        let output = cluster
+            .site
+            .work(&format!("s --order none --drain {flags}"), &worker(":"))
+            .wait()
+            .exits(0, "finished 4,000 records");
+        output.stderr.contains(&format!("to {rack} (leader is"))
+            || output.stderr.contains(&format!("preferred replica {rack}"))
+    };
+    assert!(near(1) || near(3));
+}

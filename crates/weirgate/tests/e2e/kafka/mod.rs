@@ -1,0 +1,30 @@
+//! What only Kafka has. `dev/test-kafka` runs these, and the other tests on Kafka too.
+
+mod cluster;
+mod neighbours;
+mod scenarios;
+mod setup;
+
+use crate::harness::*;
+
+/// A node that may not manage topics, and a topic `s`.
+fn site_with(partitions: i32, settings: &[(&str, &str)]) -> Site {
+    let site = Site::beside(Kafka::shared()).serving();
+    site.kafka().create("s", partitions, settings);
+    site
+}
+
+/// Drains a group, and gives the offsets that ran.
+fn drain(site: &Site, flags: &str) -> Vec<u32> {
+    site.write("runs", "");
+    site.work(&format!("s --drain {flags}"), &worker("echo $offset >> runs")).wait().ok();
+    let mut offsets = site.numbers("runs");
+    offsets.sort_unstable();
+    offsets
+}
+
+/// Runs a line with Kafka's own commands on the path.
+fn shell(site: &Site, line: &str) -> Output {
+    let mut shell = std::process::Command::new("sh");
+    Process::start(shell.args(["-ec", line]).env("PATH", path_with_kafka_s_tools()).current_dir(site.path(""))).wait()
+}

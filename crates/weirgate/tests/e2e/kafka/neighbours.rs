@@ -1,0 +1,92 @@
+//! Living beside Kafka's other users.
+
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use serde_json::json;
+
+use super::*;
+
+#[test]
+#[ignore = "needs Kafka"]
+fn the_manual_goes_from_a_consumer_group_to_weirgate_and_back() {
+    let site = Site::beside(Kafka::shared()).serving();
+    assert!(crate::docs::run_page(&site, &project_root().join("docs/kafka.md"), &path_with_kafka_s_tools(), &[]) > 5);
+    assert_eq!(site.read("page/after"), "after the way back\n");
+}
+
+#[test]
+#[ignore = "needs Kafka"]
+fn a_group_takes_over_from_a_kafka_group_that_has_stopped() {
+    let site = site_with(1, &[]);
+    site.kafka().write(0, 0..10);
+    site.kafka().commit("old", 4);
+    Process::start(&mut site.bare_command("work s --drain -- cat")).wait().exits(2, "--from kafka-group:NAME");
+    site.run("group create s g --from kafka-group:typo").exits(1, "has no offsets in topic s");
+    let member: BaseConsumer = site.kafka().client(&[("group.id", "old"), ("enable.auto.commit", "false")]);
+    member.subscribe(&["s"]).unwrap();
+    member.poll(TIMEOUT).unwrap().unwrap();
+    site.run("group create s g --from kafka-group:old").exits(1, "still has members");
+    drop(member);
+
+    let work = site.work(
+        "s --group g --from kafka-group:old --drain",
+        &worker("echo $offset >> runs; [ $offset != 7 ] || verdict=hold"),
+    );
+    work.wait().exits(3, "1 key held");
+    assert_eq!(site.numbers("runs").iter().sum::<u32>(), (4..10).sum::<u32>());
+    wait_until("the floor to be mirrored", || site.kafka().committed("weirgate.s.g") == Some(7));
+    assert_eq!(site.kafka().committed("old"), Some(4));
+    site.run("group seek s g --to 2").ok();
+    wait_until("the seek to be mirrored", || site.kafka().committed("weirgate.s.g") == Some(2));
+    site.run("group delete s g --yes").ok();
+    assert_eq!(site.kafka().committed("weirgate.s.g"), None);
+}
+
+#[test]
+#[ignore = "needs Kafka"]
+fn topics_are_changed_only_if_they_are_managed() {
+    let mut site = site_with(1, &[]);
+    site.kafka().write(0, 0..100);
+    site.run("cursor set s c 80").ok();
+    for line in
+        ["set s --max-age 1s", "set s --retention interest", "grow s --partitions 2", "truncate s", "delete s --yes"]
+    {
+        site.run(&format!("stream {line}")).exits(1, "--manage-topics");
+    }
+    assert_eq!(site.http("POST /weirgate.v1.Cursors/TruncateFromEarliestCursor", r#"{"stream":"s"}"#).0, 403);
+    assert_eq!(site.http("POST /v1/streams/typo/records", "x").0, 404);
+    assert_eq!(fields(&site.json("stream show s"), "max_age_ms partitions")[1][0]["start"], 0);
+    assert!(!site.kafka().topics().contains(&"typo".into()));
+
+    site.flags += " --manage-topics";
+    site.restart_server();
+    site.kafka().commit("theirs", 30);
+    assert_eq!(
+        fields(&site.json("stream truncate s"), "start held_by"),
+        json!([30, {"kind": "kafka-group", "name": "theirs", "position": 30}])
+    );
+    site.run("stream set s --retention interest").ok();
+    site.kafka().commit("theirs", 100);
+    wait_until("interest to follow", || site.partition()["start"] == 80);
+}
+
+#[test]
+#[ignore = "needs Kafka"]
+fn a_topic_that_is_made_again_is_noticed() {
+    let site = site_with(1, &[]);
+    site.kafka().write(0, 0..10);
+    site.run("cursor set s c 10").ok();
+    let work = site.work("s --group g --attempts 9", &worker(":"));
+    site.wait_for_status("the work", |status| status["lag"] == 0);
+    site.kafka().delete("s");
+    site.kafka().create("s", 2, &[]);
+    site.kafka().write(0, 0..20);
+    work.wait().exits(1, "seek");
+    site.work("s --group g --drain", "exit").wait().exits(1, "weirgate group seek s g --to start");
+    assert_eq!(
+        (&site.json("lag s")["status"], &site.json("cursor get s c --partition 0")["offset"]),
+        (&json!("stopped"), &json!(-1))
+    );
+    site.run("group seek s g --to start").ok();
+    assert_eq!(drain(&site, "--group g"), Vec::from_iter(0..20));
+    assert_eq!(site.status()["settings"]["attempts"], 9);
+}

@@ -1,0 +1,112 @@
+//! What is wrong with a set-up is named, with the command that mends it.
+
+use std::collections::BTreeSet;
+
+use serde_json::json;
+
+use super::*;
+
+/// Runs the commands that `text` gives an admin, and says how many there were.
+fn mend(site: &Site, text: &str) -> usize {
+    let commands: Vec<_> =
+        text.lines().filter_map(|line| Some(format!("kafka-{}", line.split_once(": kafka-")?.1))).collect();
+    shell(site, &commands.join("\n")).ok();
+    commands.len()
+}
+
+#[test]
+#[ignore = "needs Kafka"]
+fn a_broker_that_is_not_there_is_named() {
+    let (site, nowhere) = (Site::without_server(), own_host() + ":9092");
+    site.run(&format!("serve --listen 127.0.0.1:0 --kafka {nowhere}"))
+        .exits(1, &format!("cannot reach Kafka at {nowhere}"))
+        .exits(1, "check the address");
+    site.run(&format!("serve --kafka {nowhere} --listen 0.0.0.0:0")).exits(2, "add --insecure");
+    site.run(&format!("work s --kafka {nowhere} --listen 0.0.0.0:0 -- cat")).exits(2, "add --insecure");
+}
+
+#[test]
+#[ignore = "needs Kafka"]
+fn a_state_topic_that_could_lose_records_is_refused() {
+    let site = Site::beside(Kafka::shared());
+    site.kafka().create("__weirgate", 3, &[("cleanup.policy", "compact")]);
+    let [serve, doctor] = ["serve", "doctor"].map(|command| format!("{command} {} --listen 127.0.0.1:0", site.flags));
+    site.run(&serve).exits(1, "with cleanup.policy=compact,retention.ms=604800000 Kafka could drop some");
+    assert_eq!(mend(&site, &site.run(&doctor).exits(1, "1 thing to mend").stdout), 1);
+    assert!(site.run(&doctor).ok().stdout.contains("one replica of topic __weirgate is enough for a write"));
+    assert_eq!(site.serving().json("nodes")["shards"], 2);
+}
+
+/// As `topic NAME RIGHT`, from the manual's table.
+fn least_rights() -> BTreeSet<String> {
+    let page = std::fs::read_to_string(project_root().join("docs/kafka.md")).unwrap();
+    let rows = page.split_once("## Rights").unwrap().1.lines().skip_while(|line| !line.starts_with("|---")).skip(1);
+    let rights = |row: &str| {
+        let cells: Vec<_> = row.split(" | ").map(|cell| cell.replace(['|', '`'], "")).collect();
+        Vec::from_iter(cells[1].split(", ").map(|right| format!("{} {right}", cells[0].trim()).to_lowercase()))
+    };
+    rows.take_while(|line| line.starts_with('|')).flat_map(rights).collect()
+}
+
+fn granted(listing: &str) -> BTreeSet<String> {
+    let field = |text: &str, name: &str| text.split_once(name).unwrap().1.split(',').next().unwrap().to_lowercase();
+    let rights = |part: &str| {
+        let rights = part
+            .lines()
+            .skip(1)
+            .filter(|line| line.contains("User:app"))
+            .map(|line| field(line, "operation=").replace('_', ""));
+        Vec::from_iter(rights.map(|right| format!("{} {} {right}", field(part, "resourceType="), field(part, "name="))))
+    };
+    listing.split("Current ACLs").skip(1).flat_map(rights).collect()
+}
+
+#[test]
+#[ignore = "needs Kafka"]
+fn the_least_rights_are_enough_over_sasl_and_tls() {
+    let mut site = Site::beside(Kafka::start("--secure"));
+    for file in ["admin.properties", "client.properties", "ca.pem"] {
+        std::fs::copy(site.kafka().folder().join(file), site.path(file)).unwrap();
+    }
+    let admin = format!("--bootstrap-server {} --command-config admin.properties", site.kafka().address);
+    let produce = format!(
+        "kafka-topics.sh {admin} --create --topic orders; seq 3 | kafka-console-producer.sh {admin} --topic orders"
+    );
+    shell(&site, &produce).ok();
+    let bare = format!("serve {} --listen 127.0.0.1:0", site.flags);
+    site.flags += " -F client.properties";
+    let serve = format!("serve {} --listen 127.0.0.1:0", site.flags);
+    let refusals = [
+        site.run(&format!("{serve} -X sasl.password=wrong-secret -X debug=all"))
+            .exits(1, r#"refused the login of "app""#),
+        site.run(&format!("{bare} -X security.protocol=SSL")).exits(1, "ssl.ca.location"),
+        site.run(&bare).exits(1, "security.protocol"),
+        site.run(&serve).exits(1, "topic __weirgate"),
+    ];
+    assert!(refusals.iter().all(|refusal| !refusal.stderr.contains("-secret")));
+
+    let doctor = format!("doctor {} --listen 127.0.0.1:0 orders --group billing", site.flags);
+    assert_eq!(mend(&site, &site.run(&doctor).exits(1, "to mend").stdout), 10);
+    site.run(&doctor).ok();
+    assert_eq!(granted(&shell(&site, &format!("kafka-acls.sh {admin} --list")).ok().stdout), least_rights());
+
+    site.start_server();
+    site.work("orders --group billing --drain", &worker("[ $offset != 1 ] || verdict=reject"))
+        .wait()
+        .exits(3, "1 new dead letter");
+    site.run("group redrive orders billing").ok();
+    site.run("cursor set orders c 1").ok();
+    site.run("consume private --drain").exits(1, "do not allow Describe on topic private");
+    site.feed("produce orders", "x").exits(1, "do not allow Write on topic orders");
+    let log = site.server().stderr();
+    assert_eq!(log.matches("warning").count(), 1, "only that of one replica: {log}");
+
+    site.flags = format!("--kafka {} -X security.protocol=SASL_SSL -X ssl.ca.location=ca.pem", site.kafka().address);
+    site.flags += " -X sasl.mechanism=PLAIN -X sasl.username=app -X sasl.password=app-secret -X debug=all";
+    site.restart_server();
+    site.work("orders --group billing --drain", &worker(":")).wait().exits(0, "finished 1 record");
+    assert_eq!(fields(&site.json("group show orders billing"), "lag dead"), json!([0, 0]));
+    let offsets = format!("kafka-consumer-groups.sh {admin} --describe --group weirgate.orders.billing | tr -s ' '");
+    wait_until("the mirror", || shell(&site, &offsets).stdout.contains("orders 0 3 3 0"));
+    assert!(!site.server().stderr().contains("-secret"));
+}
