@@ -20,6 +20,9 @@ const DEFAULTS: [(&str, &str); 6] = [
     ("linger.ms", "1"),
 ];
 
+/// Otherwise a call that waits for a broker which is down makes librdkafka dial it without pause.
+const CALLS: &[(&str, &str)] = &[("enable.sparse.connections", "false")];
+
 /// What a call needs of Kafka's ACLs.
 #[derive(Clone, Copy)]
 pub enum Need<'a> {
@@ -45,7 +48,10 @@ fn client(settings: &Settings, consumes: bool, fixed: &[(&str, &str)]) -> Result
 
 impl Cluster {
     pub async fn connect(settings: Settings) -> Result<Arc<Self>> {
-        let cluster = Self { quick: client(&settings, false, &[])?, admin: client(&settings, false, &[])?, settings };
+        // Started this way, OpenSSL is not torn down at exit, under threads that still use it.
+        openssl::init();
+        let cluster =
+            Self { quick: client(&settings, false, CALLS)?, admin: client(&settings, false, CALLS)?, settings };
         let mut trouble = cluster.quick.trouble.clone();
         let is_final = |fault: &Option<Fault>| {
             fault
@@ -117,7 +123,9 @@ impl Cluster {
             RD_KAFKA_RESP_ERR__SSL => {
                 "check that this port speaks TLS, and name its CA's certificate with ssl.ca.location or ssl.truststore.location"
             }
-            _ if cause.text.contains("isconnected") => "check that security.protocol is what this port expects",
+            _ if cause.text.contains("isconnected") || cause.code == RD_KAFKA_RESP_ERR__TIMED_OUT => {
+                "check that the brokers run, that security.protocol is what this port expects, and that their advertised.listeners can be reached from here"
+            }
             _ if is_silence => {
                 "check the address, that the brokers run, and that their advertised.listeners can be reached from here"
             }

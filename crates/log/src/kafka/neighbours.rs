@@ -9,6 +9,7 @@ use rdkafka::bindings::rd_kafka_resp_err_t::*;
 use super::Kafka;
 use super::cluster::{Need, persist};
 use super::native::Right;
+use super::topics::QUICK_TIMEOUT;
 use crate::{Error, Result, SharedLog, StreamInfo, StreamLayout};
 
 const GROUPS_AT_ONCE: usize = 32;
@@ -166,9 +167,10 @@ impl SharedLog for Kafka {
 
     async fn all_offsets(&self, stream: &StreamInfo) -> Result<Vec<(String, BTreeMap<u32, u64>)>> {
         self.check_may_list_groups().await?;
-        let groups = persist(|| self.cluster.admin.list_groups())
-            .await
-            .map_err(|fault| self.cluster.explain(fault, Need::Cluster("Describe")))?;
+        let admin = &self.cluster.admin;
+        // Every broker is asked, so those that have gone must be forgotten first.
+        let list = || async { admin.refresh(Some(&stream.name), QUICK_TIMEOUT).await.and(admin.list_groups().await) };
+        let groups = persist(list).await.map_err(|fault| self.cluster.explain(fault, Need::Cluster("Describe")))?;
         let each = |group: String| async move { self.offsets_of(&group, stream).await.map(|offsets| (group, offsets)) };
         futures::stream::iter(groups).map(each).buffer_unordered(GROUPS_AT_ONCE).try_collect().await
     }

@@ -141,7 +141,7 @@ impl Topics {
         let lacking: Vec<_> = found.iter().filter(lacks_settings).map(|(name, _)| name.as_str()).collect();
         let mut settings = match lacking.is_empty() {
             true => BTreeMap::new(),
-            false => persist(|| self.cluster.quick.topic_settings(&lacking))
+            false => persist(|| self.cluster.quick.topic_settings(&lacking, QUICK_TIMEOUT))
                 .await
                 .map_err(|fault| explain(fault, lacking[0]))?,
         };

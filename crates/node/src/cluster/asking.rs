@@ -118,6 +118,11 @@ impl Core {
     }
 
     async fn ask_shard<Q: Question>(&self, shard: usize, posed: &Arc<Posed<Q>>) -> Result<Vec<Result<Q::Answer>>> {
+        let longest = if self.is_shared() { 2 * PATIENCE } else { Duration::MAX };
+        tokio::time::timeout(longest, self.ask_owner(shard, posed)).await.unwrap_or_else(|_| Err(interrupted()))
+    }
+
+    async fn ask_owner<Q: Question>(&self, shard: usize, posed: &Arc<Posed<Q>>) -> Result<Vec<Result<Q::Answer>>> {
         let (started, mut roster) = (Instant::now(), self.catalog.roster.subscribe());
         loop {
             let tenure = roster.borrow_and_update().owner(shard).cloned();

@@ -59,9 +59,9 @@ fn every_call_is_served_as_json() {
         ("Streams/Produce", r#""stream":"s","records":[{"value":"aGk="}]"#.into(), "/records", json!(1)),
         (
             "Streams/UpdateStream",
-            r#""stream":"s","settings":{"file_size":8192}"#.into(),
+            r#""stream":"s","settings":{"file_size":2097152}"#.into(),
             "/settings/file_size",
-            json!(8192),
+            json!(2 << 20),
         ),
         ("Streams/GrowStream", r#""stream":"s","partitions":2"#.into(), "/partitions/1/partition", json!(1)),
         ("Streams/GetStream", r#""stream":"s""#.into(), "/partitions/0/end", json!(1)),

@@ -135,7 +135,7 @@ fn sets_are_durable_through_snapshots_and_the_journal_follows_their_number() {
         site.restart_server();
         let all = listed(&site);
         assert_eq!(all.as_array().unwrap().iter().filter(|cursor| cursor[2] == offset).count() as u64, CURSORS);
-        assert!(site.bytes_on_disk("__weirgate") < CURSORS * 100, "{} bytes", site.bytes_on_disk("__weirgate"));
+        wait_until("the journal to be trimmed", || site.bytes_on_disk("__weirgate") < CURSORS * 100);
     }
     assert_eq!(site.run("lag s --format json").ok().stdout.lines().count() as u64, CURSORS);
     site.run("stream delete s --yes").ok();

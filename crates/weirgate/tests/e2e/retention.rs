@@ -45,7 +45,7 @@ fn a_group_holds_the_start_at_its_floor_with_no_server() {
 
 #[test]
 fn size_wins_over_interest_and_the_loss_is_told() {
-    let site = Site::with_server();
+    let site = Site::embedded();
     site.run("stream create s --retention interest --max-size 1MiB").ok();
     site.run("group create s g").ok();
     site.run("group create s strict --on-loss stop").ok();
@@ -71,7 +71,7 @@ fn size_wins_over_interest_and_the_loss_is_told() {
 
 #[test]
 fn age_goes_by_the_server_s_clock_and_limits_can_be_lifted() {
-    let site = Site::with_server();
+    let site = Site::embedded();
     site.run("stream create s --max-age 1h").ok();
     site.produce_many([0, i64::MAX / 2].into_iter().map(|time| NewRecord::new("x").timestamp(time)));
     site.run("stream create quick --max-age 1s").ok();
@@ -87,7 +87,7 @@ fn age_goes_by_the_server_s_clock_and_limits_can_be_lifted() {
 fn truncation_never_takes_what_an_accepted_consumer_needs() {
     let site = Site::with_server();
     site.fill("s", 10_000);
-    let (mut accepted, mut refused) = (0, 0);
+    let (mut accepted, mut refused, mut truncation_time) = (0, 0, std::time::Duration::ZERO);
     block_on(async {
         let client = site.client();
         for round in 0..600 {
@@ -108,6 +108,9 @@ fn truncation_never_takes_what_an_accepted_consumer_needs() {
                     .unwrap();
             };
             let join = async {
+                if is_on_kafka() {
+                    tokio::time::sleep(truncation_time.mul_f64(fastrand::f64())).await;
+                }
                 after(fastrand::u32(..300)).await;
                 let (stream, group) = ("s".to_owned(), name.clone());
                 let from = if round % 3 == 1 { needed.to_string() } else { "start".into() };
@@ -139,11 +142,13 @@ fn truncation_never_takes_what_an_accepted_consumer_needs() {
             }
             client.cursor("s", &name).delete().await.unwrap();
             let _ = client.groups().delete_group(weirgate_api::GroupName { stream: "s".into(), group: name }).await;
+            let began = std::time::Instant::now();
             client
                 .streams()
                 .truncate_stream(TruncateRequest { stream: "s".into(), ..Default::default() })
                 .await
                 .unwrap();
+            truncation_time = began.elapsed();
         }
     });
     assert!(accepted > 200 && refused > 0, "{accepted} were accepted and {refused} refused, which is no race");

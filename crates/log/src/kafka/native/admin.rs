@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ptr::{null, null_mut};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use rdkafka::bindings::rd_kafka_admin_op_t::*;
@@ -123,6 +124,11 @@ impl Call {
 #[allow(clippy::undocumented_unsafe_blocks, reason = "all are safe for the one reason above")]
 impl Client {
     async fn call(&self, kind: rd_kafka_admin_op_t, timeout: Duration, send: impl FnOnce(Call)) -> Outcome<Event> {
+        // librdkafka would send these to the broker that it last heard called the controller, even once that has died.
+        let is_for_any_broker = matches!(
+            kind,
+            RD_KAFKA_ADMIN_OP_DESCRIBECLUSTER | RD_KAFKA_ADMIN_OP_DESCRIBETOPICS | RD_KAFKA_ADMIN_OP_DESCRIBECONFIGS
+        );
         let queue = unsafe {
             let (client, mut why) = (self.handle.get(), [0; 128]);
             let options = Owned(rd_kafka_AdminOptions_new(client, kind), rd_kafka_AdminOptions_destroy);
@@ -132,12 +138,28 @@ impl Client {
                 why.as_mut_ptr(),
                 why.len(),
             );
+            if is_for_any_broker && let broker @ 0.. = self.answering.load(Relaxed) {
+                rd_kafka_AdminOptions_set_broker(options.0, broker, why.as_mut_ptr(), why.len());
+            }
             let queue = Queue::new(&self.handle, rd_kafka_queue_new(client));
             send(Call(client, options.0, queue.raw.0));
             queue
         };
         let event = queue.event().await;
-        event.outcome().map(|()| event)
+        event.outcome().map(|()| event).inspect_err(|_| self.answering.store(-1, Relaxed))
+    }
+
+    async fn find_a_broker(&self, topics: &[&str], timeout: Duration) -> Outcome<()> {
+        match topics.first() {
+            Some(topic) if self.answering.load(Relaxed) < 0 => self.refresh(Some(topic), timeout).await.map(drop),
+            _ => Ok(()),
+        }
+    }
+
+    /// For a call that only the controller, or a leader, can take.
+    async fn change(&self, topic: &str, kind: rd_kafka_admin_op_t, send: impl FnOnce(Call)) -> Outcome<Event> {
+        self.refresh(Some(topic), TIMEOUT).await?;
+        self.call(kind, 3 * TIMEOUT, send).await
     }
 
     /// The number of brokers, and the rights on the cluster.
@@ -158,6 +180,7 @@ impl Client {
         names: &[&str],
         timeout: Duration,
     ) -> Outcome<BTreeMap<String, Outcome<Topic>>> {
+        self.find_a_broker(names, timeout).await?;
         let event = self.call(RD_KAFKA_ADMIN_OP_DESCRIBETOPICS, timeout, |call| unsafe {
             let (Call(client, options, queue), names) =
                 (call.with_rights(), Vec::from_iter(names.iter().map(|name| c_text(name))));
@@ -189,8 +212,13 @@ impl Client {
             .collect())
     }
 
-    pub async fn topic_settings(&self, names: &[&str]) -> Outcome<BTreeMap<String, Outcome<BTreeMap<String, String>>>> {
-        let event = self.call(RD_KAFKA_ADMIN_OP_DESCRIBECONFIGS, TIMEOUT, |Call(client, options, queue)| unsafe {
+    pub async fn topic_settings(
+        &self,
+        names: &[&str],
+        timeout: Duration,
+    ) -> Outcome<BTreeMap<String, Outcome<BTreeMap<String, String>>>> {
+        self.find_a_broker(names, timeout).await?;
+        let event = self.call(RD_KAFKA_ADMIN_OP_DESCRIBECONFIGS, timeout, |Call(client, options, queue)| unsafe {
             let topics: Vec<_> = names.iter().map(|name| topic_resource(name)).collect();
             rd_kafka_DescribeConfigs(
                 client,
@@ -217,7 +245,7 @@ impl Client {
 
     pub async fn set_topic_settings(&self, name: &str, settings: &[(&str, String)]) -> Outcome<()> {
         let event =
-            self.call(RD_KAFKA_ADMIN_OP_INCREMENTALALTERCONFIGS, TIMEOUT, |Call(client, options, queue)| unsafe {
+            self.change(name, RD_KAFKA_ADMIN_OP_INCREMENTALALTERCONFIGS, |Call(client, options, queue)| unsafe {
                 let (mut topic, set) =
                     (topic_resource(name), rd_kafka_AlterConfigOpType_t::RD_KAFKA_ALTER_CONFIG_OP_TYPE_SET);
                 for (name, value) in settings {
@@ -245,7 +273,7 @@ impl Client {
         settings: &[(&str, String)],
         only_check: bool,
     ) -> Outcome<()> {
-        let event = self.call(RD_KAFKA_ADMIN_OP_CREATETOPICS, 3 * TIMEOUT, |Call(client, options, queue)| unsafe {
+        let event = self.change(name, RD_KAFKA_ADMIN_OP_CREATETOPICS, |Call(client, options, queue)| unsafe {
             let (partitions, replicas, mut why) =
                 (partitions.clamp(1, 100_000) as i32, replicas.clamp(1, 9) as i32, [0; 128]);
             let topic = rd_kafka_NewTopic_new(c_text(name).as_ptr(), partitions, replicas, why.as_mut_ptr(), why.len());
@@ -260,7 +288,7 @@ impl Client {
     }
 
     pub async fn grow_topic(&self, name: &str, partitions: u32) -> Outcome<()> {
-        let event = self.call(RD_KAFKA_ADMIN_OP_CREATEPARTITIONS, 3 * TIMEOUT, |Call(client, options, queue)| unsafe {
+        let event = self.change(name, RD_KAFKA_ADMIN_OP_CREATEPARTITIONS, |Call(client, options, queue)| unsafe {
             let growth =
                 rd_kafka_NewPartitions_new(c_text(name).as_ptr(), partitions.clamp(1, 100_000) as usize, null_mut(), 0);
             rd_kafka_CreatePartitions(client, &mut Owned(growth, rd_kafka_NewPartitions_destroy).0, 1, options, queue);
@@ -269,7 +297,7 @@ impl Client {
     }
 
     pub async fn delete_topic(&self, name: &str) -> Outcome<()> {
-        let event = self.call(RD_KAFKA_ADMIN_OP_DELETETOPICS, 3 * TIMEOUT, |Call(client, options, queue)| unsafe {
+        let event = self.change(name, RD_KAFKA_ADMIN_OP_DELETETOPICS, |Call(client, options, queue)| unsafe {
             let mut topic = Owned(rd_kafka_DeleteTopic_new(c_text(name).as_ptr()), rd_kafka_DeleteTopic_destroy);
             rd_kafka_DeleteTopics(client, &mut topic.0, 1, options, queue);
         });
@@ -277,7 +305,7 @@ impl Client {
     }
 
     pub async fn delete_records(&self, before: Entry<'_>) -> Outcome<()> {
-        let event = self.call(RD_KAFKA_ADMIN_OP_DELETERECORDS, 3 * TIMEOUT, |Call(client, options, queue)| unsafe {
+        let event = self.change(before.0, RD_KAFKA_ADMIN_OP_DELETERECORDS, |Call(client, options, queue)| unsafe {
             let mut records =
                 Owned(rd_kafka_DeleteRecords_new(partition_list(&[before]).0), rd_kafka_DeleteRecords_destroy);
             rd_kafka_DeleteRecords(client, &mut records.0, 1, options, queue);

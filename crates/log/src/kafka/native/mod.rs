@@ -8,6 +8,7 @@ mod producer;
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
 use rdkafka::bindings::rd_kafka_resp_err_t as Code;
 use rdkafka::bindings::*;
@@ -136,6 +137,8 @@ pub struct Client {
     handle: Arc<Handle>,
     /// What last went wrong with a connection.
     pub trouble: watch::Receiver<Option<Fault>>,
+    /// A broker that answered, with no trouble since; or negative.
+    answering: Arc<AtomicI32>,
     _events: AbortOnDropHandle<()>,
 }
 
@@ -167,6 +170,8 @@ impl Client {
             Queue::new(&Arc::new(Handle(Some(Owned(client, rd_kafka_destroy)))), rd_kafka_queue_get_main(client))
         };
         let ((troubles, trouble), handle) = (watch::channel(None::<Fault>), queue.client.clone());
+        let answering = Arc::new(AtomicI32::new(-1));
+        let doubted = answering.clone();
         let events = tokio::spawn(async move {
             loop {
                 let event = queue.event().await;
@@ -174,17 +179,17 @@ impl Client {
                     _ if producer::report(&event) => {}
                     // This sums up others, which say more.
                     Err(Fault { code: Code::RD_KAFKA_RESP_ERR__ALL_BROKERS_DOWN, .. }) | Ok(()) => {}
-                    Err(fault) => _ = troubles.send_replace(Some(fault)),
+                    Err(fault) => _ = (doubted.store(-1, Relaxed), troubles.send_replace(Some(fault))),
                 }
                 tokio::task::coop::consume_budget().await;
             }
         });
-        Ok(Self { handle, trouble, _events: AbortOnDropHandle::new(events) })
+        Ok(Self { handle, trouble, answering, _events: AbortOnDropHandle::new(events) })
     }
 
-    /// Makes it forget what it knew of a topic's partitions. With `None`, gives every topic's name.
+    /// Makes it learn anew of the brokers, and of a topic's leaders. With `None`, gives every topic's name.
     pub async fn refresh(&self, topic: Option<&str>, timeout: std::time::Duration) -> Outcome<Vec<String>> {
-        let (handle, topic) = (self.handle.clone(), topic.map(c_text));
+        let (handle, answering, topic) = (self.handle.clone(), self.answering.clone(), topic.map(c_text));
         // SAFETY: the client outlives the topic and the metadata, which is read before it is destroyed.
         let ask = move || unsafe {
             let only = topic.map(|name| rd_kafka_topic_new(handle.get(), name.as_ptr(), std::ptr::null_mut()));
@@ -199,6 +204,7 @@ impl Client {
             Fault::check(code, std::ptr::null())?;
             let names =
                 (0..(*found).topic_cnt as usize).map(|index| text((*(*found).topics.add(index)).topic)).collect();
+            answering.store((*found).orig_broker_id, Relaxed);
             rd_kafka_metadata_destroy(found);
             Ok(names)
         };

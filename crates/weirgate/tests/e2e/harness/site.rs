@@ -114,8 +114,12 @@ impl Site {
         files
     }
 
-    /// The disk space that a stream's files take.
+    /// The disk space that a stream's files take. On Kafka, the size of the values that it still has.
     pub fn bytes_on_disk(&self, stream: &str) -> u64 {
+        if let Some(kafka) = &self.kafka {
+            let sizes = Process::start(Command::new("kcat").args(["-Cqet", stream, "-f", "%S ", "-b", &kafka.address]));
+            return sizes.wait().ok().stdout.split_whitespace().map(|size| size.parse::<u64>().unwrap()).sum();
+        }
         let du = Command::new("sh")
             .args(["-c", &format!("du -sk data/streams/{stream}-*")])
             .current_dir(&self.folder)

@@ -49,7 +49,7 @@ impl Cluster {
 
     fn wait_for_nodes(&self, count: usize) {
         wait_until("the nodes to share the shards", || {
-            self.listed(0).iter().filter(|node| node["shards"] != 0).count() == count
+            self.listed(0).iter().filter(|node| node["alive"] == true && node["joining"] == false).count() == count
         });
     }
 }

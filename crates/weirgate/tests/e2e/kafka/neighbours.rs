@@ -23,7 +23,7 @@ fn a_group_takes_over_from_a_kafka_group_that_has_stopped() {
     site.run("group create s g --from kafka-group:typo").exits(1, "has no offsets in topic s");
     let member: BaseConsumer = site.kafka().client(&[("group.id", "old"), ("enable.auto.commit", "false")]);
     member.subscribe(&["s"]).unwrap();
-    member.poll(TIMEOUT).unwrap().unwrap();
+    wait_for("it to join", || member.poll(TIMEOUT)).unwrap();
     site.run("group create s g --from kafka-group:old").exits(1, "still has members");
     drop(member);
 

@@ -195,3 +195,17 @@ fn while_records_flow_lag_costs_no_call() {
     }
     assert!(calls() > 0 && costs.iter().filter(|cost| **cost > 0).count() < 10, "{costs:?}");
 }
+
+#[test]
+#[ignore = "needs Kafka"]
+fn lag_warns_before_kafka_s_retention_takes_unfinished_records() {
+    let (site, now) =
+        (site_with(1, &[("retention.ms", "3600000")]), std::time::UNIX_EPOCH.elapsed().unwrap().as_millis() as i64);
+    site.produce_many(
+        [55, 50, 40, 0]
+            .into_iter()
+            .map(|minutes| weirgate_client::NewRecord::new("v").timestamp(now - minutes * 60_000)),
+    );
+    site.run("group create s g").ok();
+    assert_eq!(fields(&site.json("lag s"), "lag at_risk"), json!([4, 2]));
+}
