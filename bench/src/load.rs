@@ -1,7 +1,7 @@
 //! Made-up records, the same in every run.
 
 use bytes::Bytes;
-use weirgate_client::NewRecord;
+use weirgate_client::{Client, NewRecord};
 
 pub const KEYS: usize = 10_000;
 const VALUE: &[u8] = &[b'x'; 100];
@@ -24,6 +24,11 @@ pub fn records(count: u64, exponent: f64) -> impl Iterator<Item = NewRecord> {
         let point = random.f64() * total;
         record(keys[bounds.partition_point(|bound| *bound < point)].clone())
     })
+}
+
+pub async fn fill(client: &Client, stream: &str, records: impl Iterator<Item = NewRecord>) -> anyhow::Result<()> {
+    client.create_stream(stream, 1).await?;
+    Ok(client.produce(stream, records).await.map(drop)?)
 }
 
 pub fn key_number(key: Option<&[u8]>) -> Option<usize> {

@@ -3,6 +3,7 @@
 mod cursors;
 mod held_key;
 mod idle;
+mod kafka;
 mod load;
 mod no_op;
 mod pool;
@@ -22,6 +23,9 @@ enum Benchmark {
     Cursors,
     Pool,
     Idle,
+    KafkaNoOp,
+    KafkaHeldKey,
+    KafkaFailover,
 }
 
 #[derive(Parser)]
@@ -57,6 +61,15 @@ async fn main() -> anyhow::Result<()> {
     }
     if wants(Benchmark::Idle) {
         idle::run(&options).await?;
+    }
+    if wants(Benchmark::KafkaNoOp) {
+        kafka::no_op(&options).await?;
+    }
+    if wants(Benchmark::KafkaHeldKey) {
+        kafka::held_key(&options).await?;
+    }
+    if wants(Benchmark::KafkaFailover) {
+        kafka::failover(&options).await?;
     }
     Ok(())
 }

@@ -14,6 +14,7 @@ const TICKS_A_SECOND: f64 = 100.0;
 pub struct Server {
     process: Child,
     address: String,
+    flags: String,
     folder: TempDir,
 }
 
@@ -21,10 +22,18 @@ fn program() -> Result<PathBuf> {
     Ok(std::env::current_exe()?.with_file_name("weirgate"))
 }
 
-fn spawn(folder: &TempDir, address: &str) -> Result<(Child, String)> {
+pub fn terminate(process: &Child) -> Result<()> {
+    Ok(Command::new("kill").arg(process.id().to_string()).status().map(drop)?)
+}
+
+fn spawn(folder: &TempDir, address: &str, flags: &str) -> Result<(Child, String)> {
     let program = program()?;
     let mut command = Command::new(&program);
-    command.args(["serve", "--listen", address, "--data"]).arg(folder.path()).stderr(Stdio::piped());
+    command
+        .args(["serve", "--listen", address, "--data"])
+        .arg(folder.path())
+        .args(flags.split_whitespace())
+        .stderr(Stdio::piped());
     let mut process = command.spawn().with_context(|| format!("cannot run {}; use bench/run", program.display()))?;
     let mut log = BufReader::new(process.stderr.take().context("no log")?).lines().map_while(Result::ok);
     let address =
@@ -35,9 +44,21 @@ fn spawn(folder: &TempDir, address: &str) -> Result<(Child, String)> {
 
 impl Server {
     pub fn start() -> Result<Self> {
+        Self::start_with("")
+    }
+
+    pub fn start_with(flags: &str) -> Result<Self> {
         let folder = tempfile::tempdir()?;
-        let (process, address) = spawn(&folder, "127.0.0.1:0")?;
-        Ok(Self { process, address, folder })
+        let (process, address) = spawn(&folder, "127.0.0.1:0", flags)?;
+        Ok(Self { process, address, flags: flags.into(), folder })
+    }
+
+    pub fn address(&self) -> &str {
+        &self.address
+    }
+
+    pub fn terminate(&self) -> Result<()> {
+        terminate(&self.process)
     }
 
     pub fn client(&self) -> Result<Client> {
@@ -70,7 +91,7 @@ impl Server {
     }
 
     pub fn start_again(&mut self) -> Result<()> {
-        self.process = spawn(&self.folder, &self.address)?.0;
+        self.process = spawn(&self.folder, &self.address, &self.flags)?.0;
         Ok(())
     }
 
