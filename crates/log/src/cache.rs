@@ -105,10 +105,8 @@ impl State {
         while bytes <= max_bytes / 2 {
             let before = self.fetches.range((stream, index, 0)..=(stream, index, found.next)).next_back();
             let Some((_, kept)) = before.filter(|(_, kept)| kept.next > found.next) else { break };
-            let wanted = &kept.chunks[kept.chunks.partition_point(|chunk| chunk.end() <= found.next)..];
-            bytes += wanted.iter().map(Chunk::size).sum::<usize>();
-            found.chunks.extend_from_slice(wanted);
-            found.next = kept.next;
+            let Some(added) = found.join(kept) else { break };
+            bytes += added;
         }
         (found.next > from).then_some(found)
     }
@@ -168,6 +166,25 @@ mod tests {
             log.append(&partition, chunks(&["a"])).await.unwrap();
             assert_eq!(cache.read(&partition, offset, READ_BYTES).await.unwrap().next, offset + 1);
         }
+    }
+
+    #[test]
+    fn reads_that_overlap_give_no_record_twice() {
+        let mut state = State { budget: 1 << 20, ..State::default() };
+        for offsets in [3..8, 0..5, 8..9] {
+            let mut chunk = crate::ChunkBuilder::default();
+            offsets.clone().for_each(|_| chunk.push(1, None, None, []));
+            state.keep(
+                (StreamId(1), 0, offsets.start),
+                &Fetch { chunks: Vec::from_iter(chunk.finish_at(offsets.start)), next: offsets.end },
+            );
+        }
+        let offsets = |from| {
+            Vec::from_iter(
+                state.find((StreamId(1), 0, from), READ_BYTES).unwrap().records(from).map(|record| record.offset),
+            )
+        };
+        assert_eq!([offsets(1), offsets(5)], [[1, 2, 3, 4], [5, 6, 7, 8]]);
     }
 
     #[tokio::test]

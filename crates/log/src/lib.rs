@@ -120,7 +120,7 @@ pub struct Bounds {
 }
 
 /// Every record from the offset asked for up to `next`. An offset in that range with no record is a gap.
-/// The first chunk may also hold earlier records.
+/// The first chunk may also hold earlier records. No record is there twice.
 #[derive(Clone, Debug, Default)]
 pub struct Fetch {
     pub chunks: Vec<Chunk>,
@@ -130,6 +130,18 @@ pub struct Fetch {
 impl Fetch {
     pub fn records(&self, from: u64) -> impl Iterator<Item = RecordRef<'_>> {
         self.chunks.iter().flat_map(Chunk::records).skip_while(move |record| record.offset < from)
+    }
+
+    /// Goes on with a read that began no later than this one ends, and gives the bytes that it added.
+    /// `None` if that would repeat records, since two reads of Kafka cut their chunks at different offsets.
+    fn join(&mut self, later: &Self) -> Option<usize> {
+        let new = &later.chunks[later.chunks.partition_point(|chunk| chunk.end() <= self.next)..];
+        if !self.chunks.is_empty() && new.first().is_some_and(|first| first.base() < self.next) {
+            return None;
+        }
+        self.chunks.extend_from_slice(new);
+        self.next = self.next.max(later.next);
+        Some(new.iter().map(Chunk::size).sum())
     }
 }
 

@@ -107,13 +107,12 @@ impl State {
     pub fn take_unread(&mut self, from: u64, max_bytes: usize) -> Option<Fetch> {
         let (mut found, mut bytes) = (Fetch { chunks: Vec::new(), next: from }, 0);
         while bytes < max_bytes
-            && let Some(mut unread) = self.unread.pop_front_if(|unread| unread.from <= found.next)
+            && let Some(unread) = self.unread.front().filter(|unread| unread.from <= found.next)
+            && let Some(added) = found.join(&unread.fetch)
         {
+            bytes += added;
             self.unread_bytes -= unread.bytes;
-            if unread.fetch.next > found.next {
-                found.chunks.extend(unread.fetch.chunks.drain(..).filter(|chunk| chunk.end() > found.next));
-                (found.next, bytes) = (unread.fetch.next, bytes + unread.bytes);
-            }
+            self.unread.pop_front();
         }
         (found.next > from).then_some(found)
     }

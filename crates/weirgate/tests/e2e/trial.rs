@@ -89,11 +89,7 @@ impl Trial {
                 assert!(number < KEYS || ended.contains(&(number - KEYS)), "line {line}: {number} skips a record");
                 assert!(
                     self.floors.iter().all(|(since, floors)| line < *since || offset >= floors[partition as usize]),
-                    "line {line}: {number} was confirmed {:?} {:?}",
-                    self.floors,
-                    Vec::from_iter(events.iter().enumerate().filter(|(l, e)| e.1 % KEYS == number % KEYS
-                        && e.1.abs_diff(number) < 100
-                        || l.abs_diff(line) < 12))
+                    "line {line}: {number} was confirmed"
                 );
                 starts += 1;
             } else {
