@@ -28,6 +28,10 @@ pub struct Board {
     snapshot_bytes: u64,
     bytes: u64,
     is_in_snapshot: bool,
+    /// How often a trim has overtaken it.
+    restarts: u64,
+    /// A commit that counted and could not be applied. Nothing after it would be right.
+    failure: Option<Error>,
 }
 
 /// About what a record takes beyond its payload.
@@ -46,6 +50,8 @@ impl Board {
             snapshot_bytes: 0,
             bytes: 0,
             is_in_snapshot: false,
+            restarts: 0,
+            failure: None,
         }
     }
 
@@ -67,15 +73,19 @@ impl Board {
     }
 
     /// Safe to cancel.
-    pub async fn read_to(&mut self, end: u64, observer: &impl Observer) -> Result<()> {
+    pub async fn read_to(&mut self, mut end: u64, observer: &impl Observer) -> Result<()> {
         let (log, partition) = (self.log.clone(), self.partition.clone());
+        self.failure.clone().map_or(Ok(()), Err)?;
         loop {
             let from = match self.next {
                 Some(next) => next,
-                None => log.bounds(&partition).await?.start,
+                // The snapshot at the start may end after `end`.
+                None => log.bounds(&partition).await.inspect(|bounds| end = end.max(bounds.end))?.start,
             };
             match visit(&*log, &partition, from..end, |offset, entry| self.accept(offset, entry, observer)).await {
-                Err(Error::Log(weirgate_log::Error::Trimmed { .. })) => (self.next, self.counter) = Default::default(),
+                Err(Error::Log(weirgate_log::Error::Trimmed { .. })) => {
+                    (self.next, self.counter, self.restarts) = (None, Counter::default(), self.restarts + 1)
+                }
                 result => return result.map(|_| self.next = Some(from.max(end))),
             }
         }
@@ -88,13 +98,14 @@ impl Board {
             Entry::Commit { starts_snapshot, .. } => self.is_in_snapshot |= starts_snapshot,
         }
         self.bytes += RECORD_BYTES;
-        self.counter.accept(offset, entry, |payload| {
+        let accepted = self.counter.accept(offset, entry, |payload| {
             (self.last_commit, self.bytes) = (Some(offset), self.bytes + payload.len() as u64);
             if std::mem::take(&mut self.is_in_snapshot) {
                 (self.snapshot_bytes, self.bytes) = (payload.len() as u64, 0);
             }
             observer.commit(payload)
-        })?;
+        });
+        accepted.inspect_err(|error| self.failure = Some(error.clone()))?;
         self.next = Some(offset + 1);
         Ok(())
     }
@@ -118,6 +129,7 @@ impl Board {
             let part = Entry::Commit { epoch, sequence, continues, starts_snapshot, payload };
             offsets.push(self.log.append(&self.partition, vec![part.to_chunk()]).await?);
         }
+        let restarts = self.restarts;
         self.read_to(offsets[count - 1] + 1, observer).await?;
         match self.last_commit {
             Some(last) if last == offsets[count - 1] => {
@@ -125,7 +137,7 @@ impl Board {
                 Ok(offsets[0])
             }
             // A trim has passed it, so there is no telling.
-            _ if self.counter.expected.is_none() => Err(Error::Doubtful),
+            _ if self.restarts > restarts => Err(Error::Doubtful),
             _ => Err(Error::Fenced),
         }
     }

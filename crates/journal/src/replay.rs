@@ -94,7 +94,12 @@ pub async fn visit(
 ) -> Result<u64> {
     let mut bytes = 0;
     while !offsets.is_empty() {
-        let fetch = log.read(partition, offsets.start, READ_BYTES).await?;
+        let mut fetch = log.read(partition, offsets.start, READ_BYTES).await?;
+        if fetch.next == offsets.start {
+            // A shared log may not have heard yet of what another node wrote.
+            log.bounds(partition).await?;
+            fetch = log.read(partition, offsets.start, READ_BYTES).await?;
+        }
         if fetch.next == offsets.start {
             return Err(Error::Doubtful);
         }

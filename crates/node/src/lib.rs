@@ -116,7 +116,8 @@ impl Core {
         weirgate_api::limits::check_stream_name(name)?;
         let stream = self.log().stream(name).await.map_err(from_log)?;
         if let Some(earlier) = self.catalog.see(&stream) {
-            self.forget_stream(&earlier).await;
+            self.catalog.unsee(earlier.id);
+            self.resources.retention.forget_later(earlier);
         }
         Ok(stream)
     }

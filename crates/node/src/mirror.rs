@@ -10,6 +10,7 @@ use tokio::sync::Notify;
 use weirgate_api::Reason;
 use weirgate_log::{PartitionId, SharedLog, StreamId};
 
+use crate::catalog::{GroupDef, GroupKey};
 use crate::{Core, Result, from_log};
 
 const PAUSE: Duration = Duration::from_millis(500);
@@ -22,7 +23,7 @@ type Target = (Arc<str>, Arc<str>, StreamId);
 #[derive(Clone, Copy)]
 pub struct Floor {
     pub offset: u64,
-    /// If not, it only raises what is there, which a consumer that took the group over may have moved on.
+    /// If not, it only raises a group that the user named, which a consumer may have taken over and moved on.
     pub has_moved: bool,
 }
 
@@ -97,13 +98,13 @@ async fn write(
     floors: &BTreeMap<u32, Floor>,
 ) -> Result<()> {
     let stream = core.stream(name).await?;
-    let is_its_mirror = |key: &crate::catalog::GroupKey| {
-        core.catalog.group(key).is_some_and(|def| def.kafka_group(&core.resources.cluster, &key.name) == **group)
+    let is_its_mirror = |key: &GroupKey, def: &GroupDef| {
+        key.stream_id == *id && def.kafka_group(&core.resources.cluster, &key.name) == **group
     };
-    if stream.id != *id || !core.catalog.groups_of(*id).iter().any(is_its_mirror) {
+    let Some((_, def)) = core.catalog.groups_where(is_its_mirror).pop().filter(|_| stream.id == *id) else {
         return Ok(());
-    }
-    let there = match floors.values().all(|floor| floor.has_moved) {
+    };
+    let there = match def.settings.kafka_group.is_none() || floors.values().all(|floor| floor.has_moved) {
         true => BTreeMap::new(),
         false => shared.offsets_of(group, &stream).await.map_err(from_log)?,
     };

@@ -129,7 +129,7 @@ impl Cluster {
             _ if is_silence => {
                 "check the address, that the brokers run, and that their advertised.listeners can be reached from here"
             }
-            _ => "it may be electing a leader, so try again",
+            _ => "it may be electing a leader, or the brokers that have the partition may be down",
         };
         Error::Unreachable(format!("cannot reach Kafka at {brokers} ({}); {advice}", cause.text))
     }

@@ -12,7 +12,9 @@ use super::topics::QUICK_TIMEOUT;
 use crate::{Fetch, PartitionId, Result, StreamId};
 
 /// Nothing is stored or committed, and nothing moves by itself.
-const FIXED: [(&str, &str); 7] = [
+const FIXED: [(&str, &str); 8] = [
+    // The user's is meant for writes, and librdkafka would refuse fetches that are smaller.
+    ("message.max.bytes", "1000000"),
     ("isolation.level", "read_committed"),
     ("enable.auto.commit", "false"),
     ("enable.auto.offset.store", "false"),
@@ -22,12 +24,13 @@ const FIXED: [(&str, &str); 7] = [
     ("fetch.error.backoff.ms", "100"),
 ];
 
+type PlaceLock = Arc<tokio::sync::Mutex<()>>;
 pub type Place = OwnedMutexGuard<()>;
 
 pub struct Consumer {
     cluster: Arc<Cluster>,
     client: Client,
-    places: Mutex<HashMap<(Arc<str>, u32), Arc<tokio::sync::Mutex<()>>>>,
+    places: Mutex<HashMap<(Arc<str>, u32), PlaceLock>>,
     /// Each topic's id and number of partitions, as the client last learnt them.
     learnt: Mutex<HashMap<Arc<str>, (StreamId, u32)>>,
 }
@@ -41,7 +44,7 @@ impl Consumer {
         Ok(Arc::new(Self { cluster: cluster.clone(), client, places: Mutex::default(), learnt: Mutex::default() }))
     }
 
-    pub fn place(&self, partition: &PartitionId) -> Arc<tokio::sync::Mutex<()>> {
+    pub fn place(&self, partition: &PartitionId) -> PlaceLock {
         let mut places = self.places.lock();
         if places.len() == places.capacity() {
             places.retain(|_, place| Arc::strong_count(place) > 1);

@@ -70,14 +70,17 @@ impl Ends {
         let started = Instant::now();
         loop {
             let leader = self.topics.of(partition).await?.topic.leaders[partition.index as usize];
-            let fault = match ask(leader).await {
+            let answer =
+                if leader < 0 { Err(Fault::of(RD_KAFKA_RESP_ERR_LEADER_NOT_AVAILABLE)) } else { ask(leader).await };
+            let fault = match answer {
                 Ok(answer) => return Ok(answer),
                 Err(fault) => fault,
             };
             // A topic that was just made is unknown to its leaders for a moment; one that is gone fails above.
             let may_pass = is_passing(&fault)
                 || matches!(fault.code, RD_KAFKA_RESP_ERR_UNKNOWN_TOPIC_OR_PART | RD_KAFKA_RESP_ERR__UNKNOWN_TOPIC);
-            if !may_pass || started.elapsed() > PATIENCE {
+            // With no replica left to lead it may be long, and the caller holds a turn that other partitions need.
+            if !may_pass || leader < 0 || started.elapsed() > PATIENCE {
                 return Err(match self.cluster.explain(fault, Need::Topic("Describe", &partition.stream)) {
                     Error::Unreachable(cause) => Error::Unreachable(format!("{partition} does not answer: {cause}")),
                     other => other,
@@ -110,7 +113,9 @@ impl Ends {
             let (starts, ends) = tokio::join!(self.list(&keys, START, false), self.list(&keys, END, true));
             for Waiter { key, answer, .. } in waiters {
                 let at = keys.binary_search(&key).unwrap_or_default();
-                let offset = |all: &[Result<i64, Fault>]| all[at].clone().map(|offset| offset.max(0) as u64);
+                let offset = |all: &[Result<i64, Fault>]| {
+                    u64::try_from(all[at].clone()?).map_err(|_| Fault::of(RD_KAFKA_RESP_ERR_OFFSET_NOT_AVAILABLE))
+                };
                 let measure = || {
                     Ok((
                         Bounds { start: offset(&starts)?, end: offset(&ends)?.max(offset(&starts)?) },

@@ -1,6 +1,6 @@
 //! Living beside Kafka's other users: their consumer groups, and the rights and settings that they have chosen.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use async_trait::async_trait;
 use futures::{StreamExt, TryStreamExt};
@@ -169,7 +169,12 @@ impl SharedLog for Kafka {
         self.check_may_list_groups().await?;
         let admin = &self.cluster.admin;
         // Every broker is asked, so those that have gone must be forgotten first.
-        let list = || async { admin.refresh(Some(&stream.name), QUICK_TIMEOUT).await.and(admin.list_groups().await) };
+        let list = || async {
+            admin.refresh(Some(&stream.name), QUICK_TIMEOUT).await?;
+            let mut groups = BTreeSet::from_iter(admin.list_groups().await?);
+            groups.extend(admin.list_groups_of_any_kind(5 * QUICK_TIMEOUT).await?);
+            Ok(groups)
+        };
         let groups = persist(list).await.map_err(|fault| self.cluster.explain(fault, Need::Cluster("Describe")))?;
         let each = |group: String| async move { self.offsets_of(&group, stream).await.map(|offsets| (group, offsets)) };
         futures::stream::iter(groups).map(each).buffer_unordered(GROUPS_AT_ONCE).try_collect().await

@@ -14,7 +14,7 @@ use super::cluster::{Cluster, Need};
 use super::consumer::Consumer;
 use super::ends::Ends;
 use super::partition::{Partition, State, Tail};
-use super::topics::Topics;
+use super::topics::{Described, Topics};
 use crate::{Bounds, Error, Fetch, Freshness, PartitionId, READ_BYTES, Result, Watcher};
 
 const POLL_EVERY: Duration = Duration::from_secs(1);
@@ -148,11 +148,11 @@ impl Reading {
     }
 
     pub async fn read(self: &Arc<Self>, id: &PartitionId, from: u64, max_bytes: usize) -> Result<Fetch> {
-        let (partitions, partition) = (self.topics.of(id).await?.info.layout.partitions, self.partition(id));
+        let (described, partition) = (self.topics.of(id).await?, self.partition(id));
         let fetch = match self.read_tail(&partition, from, max_bytes).await {
             Some(fetch) if fetch.next == from => return Ok(fetch),
             Some(fetch) => fetch,
-            None => self.read_backlog(&partition, partitions, from, max_bytes).await?,
+            None => self.read_backlog(&partition, &described, from, max_bytes).await?,
         };
         let is_far = {
             let mut state = partition.state.lock();
@@ -188,12 +188,13 @@ impl Reading {
     async fn read_backlog(
         self: &Arc<Self>,
         partition: &Arc<Partition>,
-        partitions: u32,
+        described: &Described,
         from: u64,
         max_bytes: usize,
     ) -> Result<Fetch> {
         let (id, mut bounds, mut written) = (&partition.id, partition.state.lock().bounds, 0);
-        if from >= bounds.end {
+        // With no leader this fails at once, where a fetch would wait.
+        if from >= bounds.end || described.topic.leaders[id.index as usize] < 0 {
             (bounds, written) = self.measure(partition, from > bounds.end).await?;
         }
         let check = |Bounds { start, end }, written: u64| match () {
@@ -206,7 +207,7 @@ impl Reading {
             return Ok(Fetch { chunks: Vec::new(), next: from });
         }
         match self.backlogs[usize::from(max_bytes > SMALL_READ)]
-            .read(id, partitions, [from, bounds.end], max_bytes)
+            .read(id, described.info.layout.partitions, [from, bounds.end], max_bytes)
             .await?
         {
             Ok((fetch, watermarks)) => {
@@ -236,7 +237,10 @@ impl Reading {
     /// It holds nothing that holds it, so that it ends with the log.
     async fn run_tail(reading: Weak<Self>, id: PartitionId, mut from: u64) {
         let Some((consumer, topics)) = reading.upgrade().map(|reading| {
-            let make = || Consumer::new(&reading.cluster, &[&TAIL, reading.more_settings].concat());
+            let make = || {
+                let made = Consumer::new(&reading.cluster, &[&TAIL, reading.more_settings].concat());
+                made.inspect_err(|error| tracing::error!("new records are found only once a second: {error}"))
+            };
             (reading.tails.get_or_init(make).clone(), reading.topics.clone())
         }) else {
             return;

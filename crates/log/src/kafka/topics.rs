@@ -1,10 +1,10 @@
 //! Topics as streams: what is known of them, and changes to them.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 use parking_lot::Mutex;
 use rdkafka::bindings::rd_kafka_resp_err_t::*;
 
@@ -19,6 +19,8 @@ const REFRESH_WAIT: Duration = Duration::from_millis(200);
 pub const QUICK_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a change may take to reach the broker that is asked.
 const SPREAD_TIME: Duration = Duration::from_secs(10);
+/// Not for ever, since it may be the broker that told of the replacement that was behind.
+const RETIRED_FOR: Duration = Duration::from_secs(60);
 /// Room for the largest record, as a dead letter.
 const MAX_MESSAGE_BYTES: u64 = 8 << 20;
 
@@ -40,11 +42,18 @@ impl Described {
 
 pub struct Topics {
     cluster: Arc<Cluster>,
-    /// Each with the time when it was last asked for.
-    known: Mutex<HashMap<Arc<str>, (Arc<Described>, Instant)>>,
-    /// Topics that were deleted. A broker that is behind may still tell of them.
-    retired: Mutex<HashSet<u128>>,
+    known: Mutex<HashMap<Arc<str>, Known>>,
+    /// The id that each name last had.
+    last_ids: Mutex<HashMap<String, u128>>,
+    /// Topics that were deleted, and when that was found. A broker that is behind may still tell of them.
+    retired: Mutex<HashMap<u128, Instant>>,
+    rounds: Mutex<HashMap<String, Weak<Round>>>,
 }
+
+/// With the time when it was last asked for.
+type Known = (Arc<Described>, Instant);
+/// The last answer about one topic, with the time when it was asked for. It is locked while a call is under way.
+type Round = tokio::sync::Mutex<Option<(Instant, Result<Arc<Described>>)>>;
 
 fn layout(partitions: usize, settings: &TopicSettings) -> StreamLayout {
     let number = |name: &str| settings.get(name)?.parse::<u64>().ok();
@@ -72,7 +81,13 @@ fn settings_for(layout: StreamLayout, old: Option<StreamLayout>) -> Vec<(&'stati
 
 impl Topics {
     pub fn new(cluster: Arc<Cluster>) -> Self {
-        Self { cluster, known: Mutex::default(), retired: Mutex::default() }
+        Self {
+            cluster,
+            known: Mutex::default(),
+            last_ids: Mutex::default(),
+            retired: Mutex::default(),
+            rounds: Mutex::default(),
+        }
     }
 
     /// No more than a moment old, unless Kafka is slow to answer.
@@ -119,11 +134,33 @@ impl Topics {
     }
 
     pub fn is_retired(&self, stream: StreamId) -> bool {
-        self.retired.lock().contains(&stream.0)
+        self.retired.lock().get(&stream.0).is_some_and(|since| since.elapsed() < RETIRED_FOR)
     }
 
+    fn retire(&self, id: u128) {
+        let mut retired = self.retired.lock();
+        retired.retain(|_, since| since.elapsed() < RETIRED_FOR);
+        retired.insert(id, Instant::now());
+    }
+
+    /// As of some moment after this call began. Callers share calls.
     pub async fn refresh(&self, name: &str) -> Result<Arc<Described>> {
-        self.refresh_all(&[name]).await?.pop().unwrap_or_else(|| Err(Error::NoSuchStream(name.into())))
+        let (called_at, round) = {
+            let mut rounds = self.rounds.lock();
+            if rounds.len() == rounds.capacity() {
+                rounds.retain(|_, round| round.strong_count() > 0);
+            }
+            let round = rounds.get(name).and_then(Weak::upgrade).unwrap_or_default();
+            rounds.insert(name.into(), Arc::downgrade(&round));
+            (Instant::now(), round)
+        };
+        let mut last = round.lock().await;
+        if let Some((_, answer)) = last.as_ref().filter(|(asked_at, _)| *asked_at > called_at) {
+            return answer.clone();
+        }
+        let (asked_at, found) = (Instant::now(), self.refresh_all(&[name]).await);
+        let answer = found.and_then(|mut found| found.pop().unwrap_or_else(|| Err(Error::NoSuchStream(name.into()))));
+        last.insert((asked_at, answer)).1.clone()
     }
 
     pub async fn refresh_all(&self, names: &[&str]) -> Result<Vec<Result<Arc<Described>>>> {
@@ -146,22 +183,26 @@ impl Topics {
                 .map_err(|fault| explain(fault, lacking[0]))?,
         };
         let describe = |(name, topic): (String, Result<Topic, Fault>)| {
+            let is_outdated = topic.as_ref().is_ok_and(|topic| self.is_retired(StreamId(topic.id)));
+            if let Some((known, _)) = self.known.lock().get(&*name).filter(|_| is_outdated) {
+                return Ok(known.clone());
+            }
             let topic = topic.map_err(|fault| explain(fault, &name)).and_then(|topic| match topic.id {
                 0 => Err(Error::Refused(
                     "this Kafka gives its topics no ids; weirgate needs version 2.8 or later".into(),
                 )),
-                id if topic.leaders.is_empty() || self.is_retired(StreamId(id)) => {
-                    Err(Error::NoSuchStream(name.clone()))
-                }
+                _ if topic.leaders.is_empty() || is_outdated => Err(Error::NoSuchStream(name.clone())),
                 _ => Ok(topic),
             });
             let mut topic = topic.inspect_err(|_| _ = self.known.lock().remove(&*name))?;
             let fresh = || (Arc::new(settings.remove(&name).and_then(Result::ok).unwrap_or_default()), Instant::now());
             let (settings, settings_at) = kept_settings(&name, &topic).unwrap_or_else(fresh);
             let mut known = self.known.lock();
-            match known.get(&*name).map(|(old, _)| &old.topic) {
-                Some(old) if old.id != topic.id => _ = self.retired.lock().insert(old.id),
-                Some(old) if old.leaders.len() > topic.leaders.len() => topic.leaders = old.leaders.clone(),
+            match (self.last_ids.lock().insert(name.clone(), topic.id), known.get(&*name)) {
+                (Some(old), _) if old != topic.id => self.retire(old),
+                (_, Some((old, _))) if old.topic.leaders.len() > topic.leaders.len() => {
+                    topic.leaders = old.topic.leaders.clone()
+                }
                 _ => {}
             }
             let info = StreamInfo {
@@ -252,7 +293,7 @@ impl Topics {
             .delete_topic(name)
             .await
             .map_err(|fault| self.cluster.explain(fault, Need::Topic("Delete", name)))?;
-        self.retired.lock().insert(id);
+        self.retire(id);
         self.known.lock().remove(name);
         Ok(())
     }

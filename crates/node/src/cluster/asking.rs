@@ -28,6 +28,8 @@ pub trait Question: Serialize + DeserializeOwned + Send + Sync + 'static {
     const IS_REPEATABLE: bool = true;
     /// Whether the owner's node must first read the catalog to a fresh end.
     const NEEDS_CATALOG: bool = false;
+    /// Whether it can move a floor back, which a later owner would not mirror.
+    const WAITS_FOR_MIRROR: bool = false;
     type Input: Serialize + DeserializeOwned + Clone + Send + Sync;
     type Answer: Serialize + DeserializeOwned + Send;
 
@@ -165,7 +167,11 @@ impl Core {
             };
             inputs.iter().map(answer).collect()
         };
-        self.shards.ask(shard, answer_all).await
+        let answers = self.shards.ask(shard, answer_all).await?;
+        if Q::WAITS_FOR_MIRROR {
+            let _ = tokio::time::timeout(PATIENCE / 4, crate::mirror::flush(self)).await;
+        }
+        Ok(answers)
     }
 
     pub(super) async fn answer_peer<Q: Question>(&self, json: &[u8]) -> Result<Vec<u8>> {

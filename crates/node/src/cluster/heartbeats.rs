@@ -51,6 +51,7 @@ impl Core {
             loop {
                 sleep(LOOK_EVERY).await;
                 core.look_at_streams().await;
+                core.forget_replaced_streams().await;
                 let is_first = core.catalog.roster.borrow().alive.first().is_some_and(|first| first.id == core.me.id);
                 if is_first && let Err(error) = core.catalog.tidy().await {
                     tracing::warn!("the catalog keeps its old records for now: {error}");

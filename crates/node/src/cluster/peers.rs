@@ -56,7 +56,10 @@ impl Core {
 
     pub(crate) async fn open(&self, envelope: Option<Envelope>) -> Result<()> {
         match envelope {
-            Some(Envelope { to, catalog }) if to == self.me.id => self.catalog.follow(catalog).await,
+            Some(Envelope { to, catalog }) if to == self.me.id => {
+                // The call has not begun, so it can be made again.
+                self.catalog.follow(catalog).await.map_err(|error| Error::new(Reason::Unavailable, error.to_string()))
+            }
             _ => Err(Error::new(Reason::Unavailable, "another node has that address")),
         }
     }

@@ -68,7 +68,7 @@ impl Core {
             self.ask_one(stream, 0, Spread(id), ()).await
         };
         for some in self.ask_one(stream, 0, Unspread, ()).await?.chunks(256) {
-            futures::future::try_join_all(some.to_vec().into_iter().map(&spread)).await?;
+            futures::future::try_join_all(Vec::from_iter(some.iter().cloned().map(&spread))).await?;
         }
         Ok(())
     }

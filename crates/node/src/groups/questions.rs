@@ -77,6 +77,7 @@ pub struct SeekGroup {
 
 impl Question for SeekGroup {
     const KIND: &'static str = "seek-group";
+    const WAITS_FOR_MIRROR: bool = true;
     const IS_REPEATABLE: bool = false;
     type Input = Place;
     type Answer = Seek;

@@ -25,6 +25,8 @@ const PAUSE: Duration = Duration::from_secs(1);
 const RETRY_AFTER: Duration = Duration::from_secs(5);
 /// The time of day can jump, and ages go by it.
 const LONGEST_SLEEP: Duration = Duration::from_secs(600);
+/// A broker that is behind can make a stream seem to be replaced, so its cursors are kept for this long.
+const FORGET_AFTER: Duration = Duration::from_secs(300);
 
 /// The partitions that the task is to look at.
 #[derive(Default)]
@@ -32,9 +34,15 @@ pub struct Agenda {
     now: Mutex<BTreeSet<Place>>,
     later: Mutex<BTreeMap<Place, Instant>>,
     news: Notify,
+    /// Streams that others have taken the names of.
+    replaced: Mutex<Vec<(Instant, StreamInfo)>>,
 }
 
 impl Agenda {
+    pub fn forget_later(&self, stream: StreamInfo) {
+        self.replaced.lock().push((Instant::now() + FORGET_AFTER, stream));
+    }
+
     pub fn ask_for(&self, place: Place) {
         if self.now.lock().insert(place) {
             self.news.notify_one();
@@ -155,16 +163,11 @@ impl Core {
         let inputs: Vec<_> = partitions.into_iter().map(|index| (index, outsiders.remove(&index))).collect();
         let trim = |(index, answer): (u32, Result<(Truncation, _)>)| async move {
             let (cut, next_expiry) = answer?;
-            match OptionFuture::from(
-                (cut.start > 0 && !dry_run)
-                    .then(|| async { self.log().trim(&stream.partition(index), cut.start).await }),
-            )
-            .await
-            {
-                Some(Err(weirgate_log::Error::PastEnd { .. })) => {
-                    self.ask_one(stream, index, Forget::Start, ()).await?
+            if cut.start > 0 && !dry_run {
+                match self.log().trim(&stream.partition(index), cut.start).await {
+                    Err(weirgate_log::Error::PastEnd { .. }) => self.ask_one(stream, index, Forget::Start, ()).await?,
+                    trimmed => trimmed.map_err(from_log)?,
                 }
-                trimmed => trimmed.unwrap_or(Ok(())).map_err(from_log)?,
             }
             Ok((cut, next_expiry))
         };
@@ -194,6 +197,16 @@ impl Core {
             }
         }
         Ok(earliest)
+    }
+
+    pub(crate) async fn forget_replaced_streams(&self) {
+        let (replaced, now) = (&self.resources.retention.replaced, Instant::now());
+        let due: Vec<_> = replaced.lock().extract_if(.., |(time, _)| *time <= now).collect();
+        for (_, earlier) in due {
+            if self.log().stream(&earlier.name).await.is_ok_and(|stream| stream.id != earlier.id) {
+                self.forget_stream(&earlier).await;
+            }
+        }
     }
 
     /// Drops the cursors of a stream that is gone.

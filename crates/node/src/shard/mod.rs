@@ -251,7 +251,9 @@ impl Shards {
     ) -> Result<T> {
         let (reply, answer) = oneshot::channel();
         let question: Question = Box::new(move |owner, now| {
-            let result = owner.map(|owner| ask(owner, now));
+            // Its caller has been told that it failed, and may have gone on to other things.
+            let result =
+                owner.and_then(|owner| if reply.is_closed() { Err(interrupted()) } else { Ok(ask(owner, now)) });
             Box::new(move || _ = reply.send(result))
         });
         self.handles[shard].mailbox.send(Command::Ask(question)).await.map_err(|_| crate::stopping())?;

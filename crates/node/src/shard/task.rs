@@ -16,6 +16,8 @@ use crate::error::interrupted;
 const CLAIM_AGAIN_AFTER: Duration = Duration::from_secs(1);
 /// Being fenced mostly means that the shard is another's now, which the catalog is about to say.
 const CLAIM_AGAIN_AFTER_FENCE: Duration = Duration::from_millis(100);
+/// Commands wait this long for a claim. After that they are refused, so that a full mailbox holds up no other shard.
+const CLAIM_WAIT: Duration = Duration::from_secs(1);
 
 pub enum Standing {
     Elsewhere,
@@ -73,7 +75,6 @@ impl Keeper {
         }
     }
 
-    /// While it claims, commands wait in the mailbox.
     async fn own(&mut self, term: u64) -> crate::Result<Ending> {
         let (node, shard) = (self.home.node, self.home.index);
         self.standing.send_if_modified(|now| {
@@ -83,8 +84,15 @@ impl Keeper {
         let mut roster = self.roster.clone();
         let mut moved =
             std::pin::pin!(async move { _ = roster.wait_for(|now| now.term_of(node, shard) != Some(term)).await });
+        let claim = Owner::claim(self.home.clone());
+        let refuse_until_stopped = async {
+            tokio::time::sleep(CLAIM_WAIT).await;
+            let slow = Error::new(Reason::Unavailable, format!("shard {} is still being claimed", shard + 1));
+            while self.refuse(&slow, CLAIM_WAIT).await {}
+        };
         let mut owner = tokio::select! {
-            owner = Owner::claim(self.home.clone()) => owner?,
+            owner = claim => owner?,
+            () = refuse_until_stopped => return Ok(Ending::Stopped),
             () = &mut moved => return Ok(Ending::Moved),
         };
         if let Standing::Failed(_) = self.standing.send_replace(Standing::Owned) {

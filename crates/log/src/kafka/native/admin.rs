@@ -8,7 +8,8 @@ use std::time::Duration;
 use rdkafka::bindings::rd_kafka_admin_op_t::*;
 use rdkafka::bindings::*;
 
-use super::{Client, Code, Event, Fault, Outcome, Owned, Queue, c_text, text};
+use super::{Client, Code, Event, Fault, Outcome, Owned, Queue, c_text, number, text};
+use super::{rd_kafka_ConfigResource_error, rd_kafka_topic_result_error};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -58,7 +59,7 @@ unsafe fn offset_of(element: *const rd_kafka_topic_partition_t) -> (String, u32,
         (
             text((*element).topic),
             (*element).partition as u32,
-            Fault::check((*element).err, null()).map(|()| (*element).offset),
+            Fault::check(number(&raw const (*element).err), null()).map(|()| (*element).offset),
         )
     }
 }
@@ -328,10 +329,12 @@ impl Client {
         });
         let event = event.await?;
         let infos = unsafe { event.results(rd_kafka_ListOffsets_result_infos) };
-        Ok(infos
-            .into_iter()
-            .map(|info| unsafe { offset_of(rd_kafka_ListOffsetsResultInfo_topic_partition(info)) })
-            .collect())
+        let answer = |info| match unsafe { offset_of(rd_kafka_ListOffsetsResultInfo_topic_partition(info)) } {
+            // A partition whose leader did not answer is left with no offset, and with no error.
+            (topic, index, Ok(..-1)) => (topic, index, Err(Fault::of(Code::RD_KAFKA_RESP_ERR__TIMED_OUT))),
+            answer => answer,
+        };
+        Ok(infos.into_iter().map(answer).collect())
     }
 
     pub async fn list_groups(&self) -> Outcome<Vec<String>> {

@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use rdkafka::bindings::*;
 
-use super::{Client, Code, Fault, Outcome, Owned, Queue, c_text};
+use super::{Client, Code, Fault, Outcome, Owned, Queue, c_text, number};
 use crate::{ChunkBuilder, Fetch};
 
 const CHUNK_BYTES: usize = 32 << 10;
 /// A chunk's offsets are sometimes gone through one by one, so a wide gap starts another.
 const CHUNK_SPAN: u64 = 1 << 14;
 const MESSAGES_AT_ONCE: usize = 128;
+const AT_THE_END: i32 = Code::RD_KAFKA_RESP_ERR__PARTITION_EOF as i32;
 
 /// A client can have only one of these for a partition. Dropping it blocks for a moment.
 pub struct Feed {
@@ -76,11 +77,12 @@ impl Feed {
             for message in messages[..count as usize].iter().map(|raw| Owned(*raw, rd_kafka_message_destroy)) {
                 // SAFETY: it is live until the end of this turn.
                 let (fields, offset) = unsafe { (&*message.0, (*message.0).offset.max(0) as u64) };
-                match fields.err {
+                // SAFETY: the same.
+                match unsafe { number(&raw const fields.err) } {
                     _ if self.fault.is_some() => {}
-                    Code::RD_KAFKA_RESP_ERR__PARTITION_EOF => self.next = self.next.max(offset),
-                    Code::RD_KAFKA_RESP_ERR_NO_ERROR if offset < self.next => {}
-                    Code::RD_KAFKA_RESP_ERR_NO_ERROR => {
+                    AT_THE_END => self.next = self.next.max(offset),
+                    0 if offset < self.next => {}
+                    0 => {
                         if open.0.is_empty() || open.0.size() >= CHUNK_BYTES || offset - open.1 >= CHUNK_SPAN {
                             let (full, base) = std::mem::replace(&mut open, (ChunkBuilder::default(), offset));
                             chunks.extend(full.finish_at(base));

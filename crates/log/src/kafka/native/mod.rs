@@ -19,6 +19,37 @@ pub use self::admin::{Right, Topic};
 pub use self::feed::Feed;
 pub use self::producer::Delivery;
 
+// A broker can send a code that the bindings' enum lacks, so these give it as a number.
+unsafe extern "C" {
+    fn rd_kafka_error_code(error: *const rd_kafka_error_t) -> c_int;
+    fn rd_kafka_event_error(event: *mut rd_kafka_event_t) -> c_int;
+    fn rd_kafka_topic_result_error(result: *const rd_kafka_topic_result_t) -> c_int;
+    fn rd_kafka_ConfigResource_error(resource: *const rd_kafka_ConfigResource_t) -> c_int;
+    fn rd_kafka_fatal_error(client: *mut rd_kafka_t, why: *mut c_char, size: usize) -> c_int;
+    fn rd_kafka_metadata(
+        client: *mut rd_kafka_t,
+        all_topics: c_int,
+        only: *mut rd_kafka_topic_t,
+        found: *mut *const rd_kafka_metadata_t,
+        timeout: c_int,
+    ) -> c_int;
+    fn rd_kafka_list_groups(
+        client: *mut rd_kafka_t,
+        only: *const c_char,
+        found: *mut *const rd_kafka_group_list,
+        timeout: c_int,
+    ) -> c_int;
+}
+
+/// The same, for a field.
+///
+/// # Safety
+/// `field` must be live.
+unsafe fn number(field: *const Code) -> c_int {
+    // SAFETY: as the caller promises. The enum is an `i32`.
+    unsafe { field.cast::<c_int>().read() }
+}
+
 /// An error as librdkafka gives it.
 #[derive(Clone, Debug)]
 pub struct Fault {
@@ -36,24 +67,24 @@ impl Fault {
 
     /// # Safety
     /// `detail` must be null or a C string.
-    unsafe fn check(code: Code, detail: *const c_char) -> Outcome<()> {
-        match code {
-            Code::RD_KAFKA_RESP_ERR_NO_ERROR => Ok(()),
-            _ if detail.is_null() => Err(Self::of(code)),
+    unsafe fn check(number: c_int, detail: *const c_char) -> Outcome<()> {
+        match Code::try_from(number) {
+            Ok(Code::RD_KAFKA_RESP_ERR_NO_ERROR) => Ok(()),
+            Ok(code) if detail.is_null() => Err(Self::of(code)),
             // SAFETY: as the caller promises.
-            _ => Err(Self { code, text: unsafe { text(detail) } }),
+            Ok(code) => Err(Self { code, text: unsafe { text(detail) } }),
+            Err(_) => Err(Self { code: Code::RD_KAFKA_RESP_ERR_UNKNOWN, text: format!("error code {number}") }),
         }
     }
 
     /// # Safety
     /// `error` must be null or live.
     unsafe fn check_error(error: *const rd_kafka_error_t) -> Outcome<()> {
-        // SAFETY: as the caller promises.
         if error.is_null() {
-            Ok(())
-        } else {
-            unsafe { Self::check(rd_kafka_error_code(error), rd_kafka_error_string(error)) }
+            return Ok(());
         }
+        // SAFETY: as the caller promises.
+        unsafe { Self::check(rd_kafka_error_code(error), rd_kafka_error_string(error)) }
     }
 }
 
@@ -208,8 +239,29 @@ impl Client {
             rd_kafka_metadata_destroy(found);
             Ok(names)
         };
-        tokio::task::spawn_blocking(ask).await.unwrap_or(Err(Fault::of(Code::RD_KAFKA_RESP_ERR__DESTROY)))
+        blocking(ask).await
     }
+
+    /// With those that are not plain consumer groups, such as Kafka Streams'. It can miss a broker that fails.
+    pub async fn list_groups_of_any_kind(&self, timeout: std::time::Duration) -> Outcome<Vec<String>> {
+        let handle = self.handle.clone();
+        // SAFETY: the client outlives the list, which is read before it is destroyed.
+        let ask = move || unsafe {
+            let mut found = std::ptr::null();
+            let code = rd_kafka_list_groups(handle.get(), std::ptr::null(), &mut found, timeout.as_millis() as c_int);
+            let count = found.as_ref().map_or(0, |found| found.group_cnt as usize);
+            let names = (0..count).map(|index| text((*(*found).groups.add(index)).group)).collect();
+            if !found.is_null() {
+                rd_kafka_group_list_destroy(found);
+            }
+            Fault::check(code, std::ptr::null()).map(|()| names)
+        };
+        blocking(ask).await
+    }
+}
+
+async fn blocking<T: Send + 'static>(call: impl FnOnce() -> Outcome<T> + Send + 'static) -> Outcome<T> {
+    tokio::task::spawn_blocking(call).await.unwrap_or(Err(Fault::of(Code::RD_KAFKA_RESP_ERR__DESTROY)))
 }
 
 struct Queue {
@@ -265,7 +317,7 @@ impl Event {
         // SAFETY: the event is live.
         unsafe {
             match rd_kafka_event_error(self.raw.0) {
-                Code::RD_KAFKA_RESP_ERR_NO_ERROR => Ok(()),
+                0 => Ok(()),
                 code => Fault::check(code, rd_kafka_event_error_string(self.raw.0)),
             }
         }

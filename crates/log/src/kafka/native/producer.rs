@@ -8,7 +8,7 @@ use rdkafka::bindings::rd_kafka_vtype_t::*;
 use rdkafka::bindings::*;
 use tokio::sync::oneshot;
 
-use super::{Client, Code, Event, Fault, Owned, c_text};
+use super::{Client, Code, Event, Fault, Owned, c_text, number, rd_kafka_fatal_error};
 use crate::Chunk;
 
 #[derive(Clone, Debug, Default)]
@@ -85,7 +85,7 @@ impl Client {
     /// Whether it can send no more, since the order of its records is in doubt.
     pub fn has_failed(&self) -> bool {
         // SAFETY: the client is live, and no text is asked for.
-        unsafe { rd_kafka_fatal_error(self.handle.get(), std::ptr::null_mut(), 0) != Code::RD_KAFKA_RESP_ERR_NO_ERROR }
+        unsafe { rd_kafka_fatal_error(self.handle.get(), std::ptr::null_mut(), 0) != 0 }
     }
 }
 
@@ -101,15 +101,13 @@ pub(super) fn report(event: &Event) -> bool {
             let mut delivery = tally.delivery.lock();
             delivery.may_have_landed |=
                 rd_kafka_message_status(message) != rd_kafka_msg_status_t::RD_KAFKA_MSG_STATUS_NOT_PERSISTED;
-            match (message.err, u64::try_from(message.offset)) {
-                (Code::RD_KAFKA_RESP_ERR_NO_ERROR, Ok(offset)) => {
-                    delivery.last_offset = delivery.last_offset.max(Some(offset))
-                }
+            match (Fault::check(number(&raw const message.err), std::ptr::null()), u64::try_from(message.offset)) {
+                (Ok(()), Ok(offset)) => delivery.last_offset = delivery.last_offset.max(Some(offset)),
                 // A resend that the broker knew again has no offset.
-                (Code::RD_KAFKA_RESP_ERR_NO_ERROR, _) => {
+                (Ok(()), _) => {
                     delivery.fault.get_or_insert(Fault::of(Code::RD_KAFKA_RESP_ERR_DUPLICATE_SEQUENCE_NUMBER));
                 }
-                (code, _) => _ = delivery.fault.get_or_insert_with(|| Fault::of(code)),
+                (Err(fault), _) => _ = delivery.fault.get_or_insert(fault),
             }
         }
         true

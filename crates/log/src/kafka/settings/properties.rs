@@ -8,14 +8,16 @@ pub fn parse(text: &str) -> Vec<(usize, String, String)> {
         if line.is_empty() || line.starts_with(['#', '!']) {
             continue;
         }
-        let mut line = line.to_owned();
-        while (line.len() - line.trim_end_matches('\\').len()) % 2 == 1 {
+        // Java has no such settings, and kcat takes a backslash as it is.
+        let (is_literal, mut line) =
+            (line.starts_with("sasl.password") || line.starts_with("sasl.username"), line.to_owned());
+        while !is_literal && (line.len() - line.trim_end_matches('\\').len()) % 2 == 1 {
             line.pop();
             line += lines.next().map_or("", |(next, _)| next);
         }
         let (name, rest) = line.split_at(line.find(['=', ':', ' ', '\t']).unwrap_or(line.len()));
         let value = rest.trim_start().strip_prefix(['=', ':']).unwrap_or(rest).trim();
-        entries.push((number, name.into(), unescape(value)));
+        entries.push((number, name.into(), if is_literal { value.into() } else { unescape(value) }));
     }
     entries
 }
@@ -69,6 +71,7 @@ fn java_s_spellings() {
         entries,
         [(3, "a", "1"), (4, "b", "xyé\\"), (6, "c", "")].map(|(line, name, value)| (line, name.into(), value.into()))
     );
+    assert_eq!(parse("sasl.password=a\\n\\\nb=c")[0].2, "a\\n\\");
     let options = [("username", "me"), ("password", r#"a "b";="#)].map(|(name, value)| (name.into(), value.into()));
     assert_eq!(
         jaas(r#"a.Module required username='me' password = "a \"b\";=";"#),

@@ -175,8 +175,7 @@ impl Session {
                     }
                 }
                 away.into_iter()
-                    .try_for_each(|(node, outward)| relays[&node].try_send(outward))
-                    .map_err(|_| rerouted())?;
+                    .try_for_each(|(node, outward)| relays[&node].try_send(outward).map_err(|_| rerouted()))?;
                 core.shards.route(link, here).await;
                 core.shards.offer_credit(&link.group, waiting.unwrap_or_default()).await;
                 next = requests.message().await?;

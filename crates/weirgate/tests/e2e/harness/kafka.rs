@@ -87,8 +87,12 @@ impl Kafka {
         self.own.as_ref().unwrap().folder.path().into()
     }
 
+    pub fn broker(&self, number: u32) -> u32 {
+        fs::read_to_string(self.folder().join(format!("{number}.pid"))).unwrap().trim().parse().unwrap()
+    }
+
     pub fn kill_broker(&self, number: u32) {
-        let process = fs::read_to_string(self.folder().join(format!("{number}.pid"))).unwrap().trim().parse().unwrap();
+        let process = self.broker(number);
         signal(process, Signal::KILL);
         wait_until("the broker to die", || !is_alive(process));
     }

@@ -242,4 +242,17 @@ fn the_promise_holds_while_nodes_and_brokers_die_and_freeze() {
             || output.stderr.contains(&format!("preferred replica {rack}"))
     };
     assert!(near(1) || near(3));
+
+    // A leader that does not answer is not an empty partition.
+    let site = &cluster.site;
+    let create = "--create --topic lone --replica-assignment 3";
+    shell(site, &format!("kafka-topics.sh --bootstrap-server {} {create}", site.kafka().address)).ok();
+    site.fill("lone", 5);
+    signal(site.kafka().broker(3), Signal::STOP);
+    for _ in 0..2 {
+        let output = site.run("consume lone --drain");
+        assert!(output.code == Some(1) && output.stderr.contains("Kafka"), "{output:?}");
+    }
+    signal(site.kafka().broker(3), Signal::CONT);
+    wait_until("the leader", || site.run("consume lone --drain").stdout.lines().count() == 5);
 }

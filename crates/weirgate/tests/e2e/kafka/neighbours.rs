@@ -36,7 +36,7 @@ fn a_group_takes_over_from_a_kafka_group_that_has_stopped() {
     wait_until("the floor to be mirrored", || site.kafka().committed("weirgate.s.g") == Some(7));
     assert_eq!(site.kafka().committed("old"), Some(4));
     site.run("group seek s g --to 2").ok();
-    wait_until("the seek to be mirrored", || site.kafka().committed("weirgate.s.g") == Some(2));
+    assert_eq!(site.kafka().committed("weirgate.s.g"), Some(2));
     site.run("group delete s g --yes").ok();
     assert_eq!(site.kafka().committed("weirgate.s.g"), None);
 }
