@@ -34,3 +34,25 @@ pub async fn fill(client: &Client, stream: &str, records: impl Iterator<Item = N
 pub fn key_number(key: Option<&[u8]>) -> Option<usize> {
     str::from_utf8(key?.strip_prefix(b"key-")?).ok()?.parse().ok()
 }
+
+pub const ORDER_COLUMNS: &str =
+    "id BIGINT, customer TEXT, product BIGINT, quantity BIGINT, price DOUBLE, status TEXT, placed TIMESTAMP";
+
+/// JSON of about 135 bytes. There are 100,000 customers and 1,000 products, and ten orders a second.
+pub fn order(id: u64) -> String {
+    let (mut random, seconds) = (fastrand::Rng::with_seed(id.wrapping_mul(0x9e37_79b9_7f4a_7c15)), id / 10);
+    let (customer, product, quantity, cents) =
+        (random.u32(..100_000), random.u32(..1000), random.u8(1..10), random.u32(100..50_000));
+    let status = ["placed", "paid", "shipped", "returned"][random.usize(..4)];
+    let placed = format!(
+        "2026-01-{:02}T{:02}:{:02}:{:02}Z",
+        1 + seconds / 86_400 % 31,
+        seconds / 3600 % 24,
+        seconds / 60 % 60,
+        seconds % 60
+    );
+    let price = f64::from(cents) / 100.0;
+    format!(
+        r#"{{"id":{id},"customer":"c-{customer:05}","product":{product},"quantity":{quantity},"price":{price},"status":"{status}","placed":"{placed}"}}"#
+    )
+}

@@ -2,6 +2,7 @@
 
 mod cursors;
 mod held_key;
+mod http;
 mod idle;
 mod kafka;
 mod load;
@@ -9,6 +10,8 @@ mod no_op;
 mod pool;
 mod server;
 mod slow_handlers;
+mod table_rows;
+mod table_scans;
 
 use clap::{Parser, ValueEnum};
 
@@ -23,6 +26,9 @@ enum Benchmark {
     Cursors,
     Pool,
     Idle,
+    TableScans,
+    TableLatency,
+    TableLookups,
     KafkaNoOp,
     KafkaHeldKey,
     KafkaFailover,
@@ -61,6 +67,15 @@ async fn main() -> anyhow::Result<()> {
     }
     if wants(Benchmark::Idle) {
         idle::run(&options).await?;
+    }
+    if wants(Benchmark::TableScans) {
+        table_scans::run(&options).await?;
+    }
+    if wants(Benchmark::TableLatency) {
+        table_rows::latency(&options).await?;
+    }
+    if wants(Benchmark::TableLookups) {
+        table_rows::lookups(&options).await?;
     }
     if wants(Benchmark::KafkaNoOp) {
         kafka::no_op(&options).await?;

@@ -72,6 +72,16 @@ impl Server {
         Ok(command)
     }
 
+    /// Runs a command, with one more argument if `last` is not empty, and gives the lines of its JSON.
+    pub fn json(&self, line: &str, last: &str) -> Result<Vec<serde_json::Value>> {
+        let output = self
+            .command(&format!("--format json {line}"))?
+            .args(Some(last).filter(|last| !last.is_empty()))
+            .output()?;
+        anyhow::ensure!(output.status.success(), "{line}: {}", String::from_utf8_lossy(&output.stderr));
+        Ok(str::from_utf8(&output.stdout)?.lines().map(serde_json::from_str).collect::<Result<_, _>>()?)
+    }
+
     pub fn folder(&self) -> &Path {
         self.folder.path()
     }

@@ -47,15 +47,29 @@ reasons! {
     NoSuchPartition = "NO_SUCH_PARTITION", NotFound, 404;
     /// The stream has no group of that name.
     NoSuchGroup = "NO_SUCH_GROUP", NotFound, 404;
+    /// No table has that name.
+    NoSuchTable = "NO_SUCH_TABLE", NotFound, 404;
+    /// The table has no row with that key.
+    NoSuchRow = "NO_SUCH_ROW", NotFound, 404;
     /// The server has no such call or route.
     NoSuchCall = "NO_SUCH_CALL", Unimplemented, 404;
     /// A stream of that name exists.
     StreamExists = "STREAM_EXISTS", AlreadyExists, 409;
     /// A group of that name exists.
     GroupExists = "GROUP_EXISTS", AlreadyExists, 409;
+    /// A table of that name exists.
+    TableExists = "TABLE_EXISTS", AlreadyExists, 409;
+    /// A table reads the stream, so it cannot be deleted.
+    StreamInUse = "STREAM_IN_USE", FailedPrecondition, 409;
+    /// No node has the store that holds the tables' files.
+    NoStore = "NO_STORE", FailedPrecondition, 409;
+    /// A table did not become as fresh as was asked, in the time allowed.
+    TooStale = "TOO_STALE", FailedPrecondition, 503;
+    /// A query ran for longer than its timeout.
+    TimedOut = "TIMED_OUT", DeadlineExceeded, 504;
     /// The group exists, with another order.
     OrderDiffers = "ORDER_DIFFERS", FailedPrecondition, 409;
-    /// The stream was deleted and made again, so the group needs a seek.
+    /// The stream was deleted and made again, so the group or table needs a seek.
     StreamReplaced = "STREAM_REPLACED", FailedPrecondition, 409;
     /// Kafka refused a login, or its ACLs do not allow what is needed.
     PermissionDenied = "PERMISSION_DENIED", PermissionDenied, 403;
@@ -67,7 +81,7 @@ reasons! {
     InvalidCursorOffset = "INVALID_CURSOR_OFFSET", OutOfRange, 400;
     /// A drain cannot end without an operator.
     Stuck = "STUCK", FailedPrecondition, 409;
-    /// There are as many of something as there may be.
+    /// There are as many of something as there may be, or a query needs more memory than it may have.
     LimitReached = "LIMIT_REACHED", ResourceExhausted, 429;
     /// The server's disk is full.
     DiskFull = "DISK_FULL", ResourceExhausted, 507;

@@ -6,8 +6,8 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde_json::{Value, json};
 
-use crate::text::Named;
-use crate::{Consumer, Cursor, Group, Lag, Node, Record, Stream, Truncation};
+use crate::text::{Named, time};
+use crate::{Column, Consumer, Cursor, Freshness, Group, Lag, Node, Record, Seek, Segment, Stream, Table, Truncation};
 
 /// How keys, values and header values are written.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -151,6 +151,7 @@ pub fn group(group: &Group) -> Value {
             "uncommitted": partition.uncommitted,
             "condition": partition.condition().name(),
             "reason": unless_empty(&partition.reason),
+            "mirror_error": unless_empty(&partition.mirror_error),
         })
     });
     json!({
@@ -183,4 +184,83 @@ pub fn group(group: &Group) -> Value {
             "kafka_group": settings.kafka_group,
         },
     })
+}
+
+pub fn seek(seek: &Seek) -> Value {
+    json!({"partition": seek.partition, "from": seek.from, "to": seek.to, "skipped": seek.skipped, "repeated": seek.repeated})
+}
+
+pub fn columns(columns: &[Column]) -> Value {
+    columns.iter().map(|column| json!({"name": column.name, "type": column.r#type})).collect()
+}
+
+pub fn table(table: &Table) -> Value {
+    let settings = table.settings.clone().unwrap_or_default();
+    let unknown_fields = table.unknown_fields.iter().map(|field| (field.name.clone(), Value::from(field.records)));
+    json!({
+        "table": table.table,
+        "stream": table.stream,
+        "columns": columns(&table.columns),
+        "upsert": table.upsert,
+        "primary_key": table.primary_key,
+        "version_column": unless_empty(&table.version_column),
+        "paused": table.paused,
+        "rows": table.rows,
+        "rejects": table.rejects,
+        "lag": table.partitions.iter().map(|partition| partition.lag).sum::<u64>(),
+        "lost": table.partitions.iter().map(|partition| partition.lost).sum::<u64>(),
+        "skipped": table.skipped,
+        "segments": table.segments,
+        "bytes": table.bytes,
+        "index_bytes": table.index_bytes,
+        "unknown_fields": Value::Object(unknown_fields.collect()),
+        "partitions": table.partitions.iter().map(lag).collect::<Value>(),
+        "settings": {
+            "segment_rows": settings.segment_rows,
+            "segment_bytes": settings.segment_bytes,
+            "segment_age_ms": settings.segment_age_ms,
+            "max_age_ms": settings.max_age_ms,
+            "staleness": settings.staleness,
+            "on_loss": settings.on_loss().name(),
+        },
+    })
+}
+
+pub fn segment(segment: &Segment) -> Value {
+    json!({
+        "partition": segment.partition,
+        "start": segment.start,
+        "end": segment.end,
+        "state": segment.state().name(),
+        "rows": segment.rows,
+        "rejects": segment.rejects,
+        "file": unless_empty(&segment.file),
+        "bytes": segment.bytes,
+    })
+}
+
+/// Written out field by field, since every lookup has one.
+pub fn write_freshness(out: &mut Vec<u8>, freshness: &Freshness) {
+    #[derive(serde::Serialize)]
+    struct Fields<'a> {
+        mark: &'a str,
+        staleness_ms: Option<u64>,
+        lag: Option<u64>,
+        complete_as_of: Option<String>,
+        newest_record: Option<String>,
+        table: String,
+        nodes: &'a [String],
+        uncommitted: u64,
+    }
+    let fields = Fields {
+        mark: &freshness.mark,
+        staleness_ms: freshness.staleness_ms,
+        lag: freshness.lag,
+        complete_as_of: freshness.complete_as_of.and_then(time),
+        newest_record: freshness.newest_record.and_then(time),
+        table: freshness.tables.join(","),
+        nodes: &freshness.nodes,
+        uncommitted: freshness.uncommitted,
+    };
+    serde_json::to_writer(out, &fields).expect("writing to memory cannot fail");
 }

@@ -25,6 +25,9 @@ mod generated {
 /// An encoded `FileDescriptorSet` of the whole API.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 
+/// A record made from a CSV row has this header, whose value is the delimiter.
+pub const CSV_HEADER: &str = "weirgate-csv";
+
 /// The `key_id` of a record that is in no order with any other.
 pub const NO_KEY_ID: u64 = 0;
 

@@ -28,6 +28,10 @@ pub fn check_group_name(name: &str) -> Result<(), Error> {
     check_name("group", name, GROUP_NAME_LEN, "_-")
 }
 
+pub fn check_table_name(name: &str) -> Result<(), Error> {
+    check_name("table", name, GROUP_NAME_LEN, "_-")
+}
+
 pub fn check_cluster_name(name: &str) -> Result<(), Error> {
     check_name("cluster", name, GROUP_NAME_LEN, "_-")?;
     match ["consumer_offsets", "transaction_state", "share_group_state", "cluster_metadata"].contains(&name) {

@@ -17,6 +17,14 @@ impl Mark {
         other.0.into_iter().for_each(|(place, offset)| self.raise(place, offset));
     }
 
+    /// Each stream's name, its id if that was given, a partition and an offset.
+    pub fn places(&self) -> impl Iterator<Item = (&str, Option<&str>, u32, u64)> {
+        self.0.iter().map(|((stream, partition), offset)| match stream.split_once('@') {
+            Some((name, id)) => (name, Some(id), *partition, *offset),
+            None => (stream.as_str(), None, *partition, *offset),
+        })
+    }
+
     fn raise(&mut self, place: (String, u32), offset: u64) {
         let kept = self.0.entry(place).or_default();
         *kept = offset.max(*kept);
@@ -40,15 +48,19 @@ impl FromStr for Mark {
             let (stream, partition) = rest.rsplit_once(':')?;
             Some(((stream.to_owned(), partition.parse().ok()?), offset.parse().ok()?))
         };
-        let places: Option<_> = text.split_terminator(',').map(parse).collect();
-        places.map(Self).ok_or_else(|| Error::invalid("that is not a mark; give one that `produce` printed"))
+        let advice = "give one from `produce` or from an answer, or STREAM:PARTITION:OFFSET";
+        text.split_terminator(',').try_fold(Self::default(), |mut mark, part| {
+            let (place, offset) = parse(part).ok_or_else(|| Error::invalid(format!("that is not a mark; {advice}")))?;
+            mark.raise(place, offset);
+            Ok(mark)
+        })
     }
 }
 
 #[test]
 fn merging_keeps_the_latest_of_each_partition() {
     let mut mark: Mark = "s@1f:0:7,s@1f:2:3".parse().unwrap();
-    mark.merge("s@1f:0:5,s@1f:1:9".parse().unwrap());
+    mark.merge("s@1f:0:5,s@1f:1:9,s@1f:1:8".parse().unwrap());
     mark.add("s", "1f", 2, 4);
     assert_eq!(mark.to_string(), "s@1f:0:7,s@1f:1:9,s@1f:2:4");
     assert!("s:0".parse::<Mark>().is_err());

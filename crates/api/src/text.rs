@@ -2,12 +2,30 @@
 
 use std::time::Duration;
 
-use crate::{Condition, ConsumerKind, Error, KeyState, LagStatus, OnFailure, OnLoss, Order, Retention};
+use crate::{Condition, ConsumerKind, Error, KeyState, LagStatus, OnFailure, OnLoss, Order, Retention, SegmentState};
 
 pub fn parse_duration(text: &str) -> Result<Duration, Error> {
     humantime::parse_duration(text).map_err(|_| {
         Error::invalid(format!("{:?} is not a duration; give a unit, as in 250ms, 10s, 2h or 7d", cut(text, 60)))
     })
+}
+
+/// `None` is `any`.
+pub fn parse_staleness(text: &str) -> Result<Option<Duration>, Error> {
+    let advice = "give a duration such as 0s or 250ms, or low, medium, high or any";
+    Ok(Some(match text {
+        "any" => return Ok(None),
+        "low" => Duration::from_secs(1),
+        "medium" => Duration::from_secs(10),
+        "high" => Duration::from_secs(60),
+        _ => parse_duration(text)
+            .map_err(|_| Error::invalid(format!("{:?} is not a staleness; {advice}", cut(text, 60))))?,
+    }))
+}
+
+/// Milliseconds since 1970 as `2026-01-31T09:00:00Z`, if the calendar reaches that far.
+pub fn time(millis: i64) -> Option<String> {
+    jiff::Timestamp::from_millisecond(millis).ok().map(|time| time.to_string())
 }
 
 pub fn millis(duration: Duration) -> u64 {
@@ -114,7 +132,16 @@ impl Named for Retention {
 
 impl Named for ConsumerKind {
     const NAMES: &'static [(Self, &'static str)] =
-        &[(Self::Cursor, "cursor"), (Self::Group, "group"), (Self::KafkaGroup, "kafka-group")];
+        &[(Self::Cursor, "cursor"), (Self::Group, "group"), (Self::KafkaGroup, "kafka-group"), (Self::Table, "table")];
+}
+
+impl Named for SegmentState {
+    const NAMES: &'static [(Self, &'static str)] = &[
+        (Self::Consuming, "consuming"),
+        (Self::Sealed, "sealed"),
+        (Self::Online, "online"),
+        (Self::Skipped, "skipped"),
+    ];
 }
 
 impl Named for LagStatus {

@@ -4,6 +4,7 @@ use weirgate_api::cursors_client::CursorsClient;
 use weirgate_api::groups_client::GroupsClient;
 use weirgate_api::nodes_client::NodesClient;
 use weirgate_api::streams_client::StreamsClient;
+use weirgate_api::tables_client::TablesClient;
 use weirgate_api::{CreateStreamRequest, Mark, ProduceRequest, limits};
 
 use crate::dial::{self, Backoff, Dial};
@@ -95,6 +96,10 @@ impl Client {
 
     pub fn cursors(&self) -> CursorsClient<Channel> {
         CursorsClient::new(self.channel.clone()).max_decoding_message_size(4 * limits::MESSAGE_BYTES)
+    }
+
+    pub fn tables(&self) -> TablesClient<Channel> {
+        TablesClient::new(self.channel.clone()).max_decoding_message_size(4 * limits::MESSAGE_BYTES)
     }
 
     pub fn nodes(&self) -> NodesClient<Channel> {

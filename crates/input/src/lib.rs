@@ -23,8 +23,6 @@ use weirgate_api::{Record, limits};
 use self::lines::Lines;
 use self::text::{Decoder, Source};
 
-/// A record made from a CSV row has this header, whose value is the delimiter.
-pub const CSV_HEADER: &str = "weirgate-csv";
 /// The longest line, row or array element. Escapes and base64 make one longer than its record.
 const ITEM_BYTES: usize = 8 * limits::RECORD_BYTES;
 const KEY_PARTS: usize = 64;

@@ -162,6 +162,11 @@ pub trait Log: Send + Sync {
 
     async fn stream(&self, name: &str) -> Result<StreamInfo>;
 
+    /// As of some moment after this call began, where [`Log::stream`] may be a moment old.
+    async fn fresh_stream(&self, name: &str) -> Result<StreamInfo> {
+        self.stream(name).await
+    }
+
     /// All streams, by name.
     async fn streams(&self) -> Result<Vec<StreamInfo>>;
 

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use futures::Stream;
 use weirgate_api::text::{self, count};
-use weirgate_api::{Condition, Consumer, ConsumerKind, Error, GetLagResponse, Group, GroupPartition, Lag, LagStatus};
+use weirgate_api::{
+    Condition, Consumer, ConsumerKind, Error, GetLagResponse, Group, GroupPartition, Lag, LagStatus, TableName,
+};
 use weirgate_dispatch::Millis;
 use weirgate_log::{Freshness, StreamInfo, Usage};
 
@@ -13,6 +15,7 @@ use crate::cursors::PAGE;
 use crate::cursors::questions::CursorPage;
 use crate::error::replaced;
 use crate::shard::Cursor;
+use crate::tables::Caller;
 use crate::{Core, Result};
 
 /// A cursor that is behind, and has not been set for this long, is taken to have no reader.
@@ -28,13 +31,20 @@ pub async fn report(core: Arc<Core>, stream: &str) -> Result<impl Stream<Item = 
         for stream in &streams {
             let mut lags = Vec::new();
             for (key, _) in core.catalog.groups_where(|key, def| core.is_shared() && *def.stream == *stream.name && key.stream_id != stream.id) {
-                lags.extend(of_unknown_group(stream, &key.name, LagStatus::Stopped, &replaced(&stream.name, &key.name)));
+                lags.extend(of_unknown(stream, ConsumerKind::Group, &key.name, LagStatus::Stopped, &replaced(&stream.name, &key.name)));
             }
             for await (name, group) in core.groups_of(stream) {
                 match group {
                     Ok(group) => lags.extend(group.partitions.iter().map(|partition| of_group(&group, partition))),
-                    Err(error) => lags.extend(of_unknown_group(stream, &name, LagStatus::Unknown, &error)),
+                    Err(error) => lags.extend(of_unknown(stream, ConsumerKind::Group, &name, LagStatus::Unknown, &error)),
                 }
+                while lags.len() >= LINES_IN_A_RESPONSE {
+                    yield ages.add_to(stream, lags.drain(..LINES_IN_A_RESPONSE).collect()).await;
+                }
+            }
+            for def in core.catalog.tables_where(|def| *def.stream == *stream.name) {
+                let table = core.get_table(Caller::Client, TableName { table: def.name.clone() }).await;
+                lags.extend(table.map_or_else(|error| of_unknown(stream, ConsumerKind::Table, &def.name, LagStatus::Unknown, &error), |table| table.partitions));
                 while lags.len() >= LINES_IN_A_RESPONSE {
                     yield ages.add_to(stream, lags.drain(..LINES_IN_A_RESPONSE).collect()).await;
                 }
@@ -62,8 +72,8 @@ pub async fn report(core: Arc<Core>, stream: &str) -> Result<impl Stream<Item = 
     })
 }
 
-fn of_unknown_group(stream: &StreamInfo, name: &str, status: LagStatus, error: &Error) -> Vec<Lag> {
-    let consumer = Some(Consumer { kind: ConsumerKind::Group.into(), name: name.into(), position: 0 });
+fn of_unknown(stream: &StreamInfo, kind: ConsumerKind, name: &str, status: LagStatus, error: &Error) -> Vec<Lag> {
+    let consumer = Some(Consumer { kind: kind.into(), name: name.into(), position: 0 });
     let lag = Lag {
         stream: stream.name.to_string(),
         consumer,
@@ -112,6 +122,10 @@ fn of_group(group: &Group, partition: &GroupPartition) -> Lag {
         }
         _ => (LagStatus::Ok, explained),
     };
+    let reason = match &*partition.mirror_error {
+        "" => reason,
+        cause => format!("{reason}{}its mirror is behind: {cause}", if reason.is_empty() { "" } else { "; " }),
+    };
     let consumer = Consumer { kind: ConsumerKind::Group.into(), name: group.group.clone(), position: partition.floor };
     let lag = Lag {
         stream: group.stream.clone(),
@@ -159,7 +173,7 @@ fn of_cursor(now: Millis, stream: &StreamInfo, index: u32, id: &str, cursor: &Cu
     conclude(lag, status, reason, uncommitted)
 }
 
-fn conclude(mut lag: Lag, status: LagStatus, reason: String, uncommitted: u64) -> Lag {
+pub fn conclude(mut lag: Lag, status: LagStatus, reason: String, uncommitted: u64) -> Lag {
     let open = (uncommitted > 0).then(|| format!("an open transaction holds back {}", count(uncommitted, "offset")));
     let lost = (lag.lost > 0 && status != LagStatus::Stopped)
         .then(|| format!("retention overtook it, and it lost {}", count(lag.lost, "offset")));

@@ -16,6 +16,7 @@ mod needs;
 mod retention;
 mod shard;
 mod streams;
+mod tables;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -61,6 +62,9 @@ pub struct Config {
     /// The address that it listens on, and the one that other nodes are to use if that differs.
     pub bound: Option<SocketAddr>,
     pub advertise: Option<String>,
+    /// The folder for tables' files, if it is not the one in [`Self::folder`].
+    pub store: Option<PathBuf>,
+    pub query_memory: Option<u64>,
 }
 
 impl Config {
@@ -91,6 +95,7 @@ struct Core {
     catalog: Arc<Catalog>,
     shards: Shards,
     readers: groups::Readers,
+    tables: tables::Host,
     folder: Option<PathBuf>,
     me: cluster::Member,
     connections: cluster::peers::Connections,
@@ -163,6 +168,7 @@ impl Node {
             resources,
             catalog,
             readers: groups::Readers::default(),
+            tables: tables::Host::new(&config, journal.id),
             folder: config.folder,
             me,
             connections: Default::default(),
@@ -180,6 +186,11 @@ impl Node {
         let core = &self.core;
         let joined = async {
             if core.is_shared() {
+                core.check_store()
+                    .await
+                    .err()
+                    .filter(|_| core.tables.is_given_a_store())
+                    .inspect(|error| tracing::warn!("{error}"));
                 core.join().await?;
                 core.spawn(mirror::run(core.clone()));
             } else {
@@ -194,6 +205,7 @@ impl Node {
             return Err(error);
         }
         local_readers::watch_all(core);
+        core.spawn(core.clone().host_tables());
         let (first_pass_done, first_pass) = tokio::sync::oneshot::channel();
         self.retention.spawn(retention::run(core.clone(), first_pass_done));
         let _ = timeout(FIRST_RETENTION_WAIT, first_pass).await;
@@ -241,6 +253,7 @@ impl Node {
         let waits = if core.is_shared() { HANDOVER_WAIT } else { STOP_TIMEOUT };
         _ = (servers.close(), retention.close());
         let _ = timeout(waits, servers.wait()).await;
+        core.stop_tables().await;
         core.stopped_serving.cancel();
         let _ = timeout(waits, retention.wait()).await;
         let _ = timeout(if core.is_shared() { STOP_TIMEOUT } else { Duration::MAX }, core.shards.stop()).await;

@@ -30,14 +30,19 @@ pub struct Floor {
 #[derive(Default)]
 pub struct Mirror {
     unsent: Mutex<BTreeMap<Target, BTreeMap<u32, Floor>>>,
-    /// When each last failed, until it succeeds.
-    failures: Mutex<BTreeMap<Target, Instant>>,
+    /// When each last failed and why, until it succeeds.
+    failures: Mutex<BTreeMap<Target, (Instant, String)>>,
     /// Held while it writes, so that an older floor never lands last.
     pub writing: tokio::sync::Mutex<()>,
     news: Notify,
 }
 
 impl Mirror {
+    pub fn failure(&self, group: &Arc<str>, partition: &PartitionId) -> Option<String> {
+        let target = (group.clone(), partition.stream.clone(), partition.stream_id);
+        self.failures.lock().get(&target).map(|(_, cause)| cause.clone())
+    }
+
     pub fn note(&self, group: &Arc<str>, partition: &PartitionId, floor: Floor) {
         let mut unsent = self.unsent.lock();
         let floors = unsent.entry((group.clone(), partition.stream.clone(), partition.stream_id)).or_default();
@@ -60,12 +65,12 @@ pub(crate) async fn flush(core: &Core) {
     let _one_at_a_time = mirror.writing.lock().await;
     let unsent = mirror.unsent.lock().clone();
     let send = |(target, floors): (Target, BTreeMap<u32, Floor>)| async move {
-        if mirror.failures.lock().get(&target).is_some_and(|time| time.elapsed() < RETRY_AFTER) {
+        if mirror.failures.lock().get(&target).is_some_and(|(time, _)| time.elapsed() < RETRY_AFTER) {
             return mirror.news.notify_one();
         }
         match write(core, shared, &target, &floors).await {
             Err(error) if error.reason() != Reason::NoSuchStream => {
-                if mirror.failures.lock().insert(target.clone(), Instant::now()).is_none() {
+                if mirror.failures.lock().insert(target.clone(), (Instant::now(), error.to_string())).is_none() {
                     tracing::warn!(
                         "work goes on, but its progress cannot be mirrored to Kafka group {}: {error}",
                         target.0

@@ -7,7 +7,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use weirgate_api::text::{self, Named};
 
-use crate::commands::{consume, cursor, doctor, group, lag, nodes, produce, serve, stream, work};
+use crate::commands::{consume, cursor, doctor, group, lag, nodes, produce, serve, sql, stream, table, work};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -15,12 +15,14 @@ Examples:
   weirgate produce orders orders.csv --key-field customer --data ./data
   weirgate work orders --workers 8 --drain --data ./data -- python3 worker.py
   weirgate group show orders default --data ./data
+  weirgate table create orders --stream orders --data ./data
+  weirgate sql 'SELECT customer, sum(total) FROM orders GROUP BY 1' --data ./data
   weirgate lag --watch
   weirgate work orders --kafka kafka-1:9092 --from kafka-group:billing -- python3 worker.py
 
-Exit status: 0 done, 1 failed, 2 wrong usage, 3 a drain ended with held keys or new dead letters.";
+Exit status: 0 done, 1 failed, 2 wrong usage, 3 a drain ended with held keys or new dead letters, 4 a table was too stale.";
 
-/// Many workers on one stream, each key in order, and nothing lost in a crash.
+/// Many workers on one stream, each key in order, nothing lost in a crash, and SQL that says how fresh it is.
 #[derive(Parser)]
 #[command(name = "weirgate", version, after_help = EXAMPLES, max_term_width = 100)]
 pub struct Cli {
@@ -30,7 +32,7 @@ pub struct Cli {
     #[command(flatten)]
     pub target: Target,
 
-    /// `json` prints one object a line
+    /// `json` prints one object a line; `csv` is for sql and get
     #[arg(long, global = true, value_enum, default_value_t, help_heading = "Common options")]
     pub format: Format,
 }
@@ -52,6 +54,7 @@ pub enum Format {
     #[default]
     Text,
     Json,
+    Csv,
 }
 
 #[derive(Subcommand)]
@@ -71,6 +74,10 @@ pub enum Command {
     Group(group::Command),
     #[command(subcommand)]
     Cursor(cursor::Command),
+    #[command(subcommand)]
+    Table(table::Command),
+    Sql(sql::Args),
+    Get(sql::GetArgs),
     Lag(lag::Args),
     /// List the nodes, and the shards that each has
     #[command(after_help = nodes::EXAMPLES)]
@@ -109,6 +116,10 @@ pub fn positive_duration(text: &str) -> Result<Duration, weirgate_api::Error> {
 /// Gives 0 for `unlimited`, as the API has it.
 pub fn duration_limit(text: &str) -> Result<u64, weirgate_api::Error> {
     if text == "unlimited" { Ok(0) } else { positive_duration(text).map(|duration| text::millis(duration).max(1)) }
+}
+
+pub fn staleness(text: &str) -> Result<String, weirgate_api::Error> {
+    text::parse_staleness(text).map(|_| text.into())
 }
 
 pub fn position(text: &str) -> Result<String, weirgate_api::Error> {

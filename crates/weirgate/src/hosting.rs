@@ -12,7 +12,7 @@ use weirgate_node::{Config, MAX_SHARDS, Node, from_log};
 #[command(next_help_heading = "Node settings")]
 pub struct NodeFlags {
     /// Run on this Kafka: one or more brokers, as HOST:PORT,...
-    #[arg(long, value_name = "BROKERS")]
+    #[arg(long, value_name = "BROKERS", alias = "bootstrap-server")]
     kafka: Option<String>,
 
     /// A Kafka client setting, by its Java or librdkafka name; may be repeated, and wins over -F
@@ -43,6 +43,24 @@ pub struct NodeFlags {
     /// Where other nodes reach this one [default: as --listen]
     #[arg(long, value_name = "HOST:PORT", value_parser = checked(check_address))]
     advertise: Option<String>,
+
+    /// The folder for tables' files [default: tables, in the data folder; on Kafka, none]
+    #[arg(long, value_name = "DIR", value_parser = checked(check_store))]
+    store: Option<String>,
+
+    /// The most memory that one query's joins, sorts and groups may take [default: 1GiB]
+    #[arg(long, value_name = "SIZE", value_parser = query_memory)]
+    query_memory: Option<u64>,
+}
+
+fn check_store(text: &str) -> Result<(), Error> {
+    if text.is_empty() || text.contains("://") { Err(Error::invalid("give the path of a folder")) } else { Ok(()) }
+}
+
+fn query_memory(text: &str) -> Result<u64, Error> {
+    Some(weirgate_api::text::parse_size(text)?)
+        .filter(|size| *size >= 1 << 20)
+        .ok_or_else(|| Error::invalid("it must be at least 1MiB"))
 }
 
 fn checked(check: fn(&str) -> Result<(), Error>) -> impl Fn(&str) -> Result<String, Error> + Clone {
@@ -62,7 +80,7 @@ impl NodeFlags {
         self.kafka.is_some() || !self.files.is_empty() || !self.settings.is_empty()
     }
 
-    /// Off Kafka, refuses the flags that would do nothing. A command that is no node also refuses `--shards` and `--node`.
+    /// Off Kafka, refuses the flags that would do nothing. A command that is no node refuses them all.
     pub fn check(&self, is_a_node: bool) -> Result<(), Error> {
         let given = [
             ("--manage-topics", self.manage_topics),
@@ -70,6 +88,8 @@ impl NodeFlags {
             ("--advertise", self.advertise.is_some()),
             ("--shards", self.shards.is_some() && !is_a_node),
             ("--node", self.node.is_some() && !is_a_node),
+            ("--store", self.store.is_some() && !is_a_node),
+            ("--query-memory", self.query_memory.is_some() && !is_a_node),
         ];
         match given.into_iter().find(|(_, is_given)| *is_given && !self.is_on_kafka()) {
             Some((flag, _)) => {
@@ -80,12 +100,14 @@ impl NodeFlags {
     }
 
     pub fn config(&self) -> Config {
-        let Self { cluster, shards, node, advertise, .. } = self;
+        let Self { cluster, shards, node, advertise, store, query_memory, .. } = self;
         Config {
             shards: *shards,
             cluster: cluster.clone(),
             name: node.clone(),
             advertise: advertise.clone(),
+            store: store.as_ref().map(PathBuf::from),
+            query_memory: *query_memory,
             ..Config::default()
         }
     }

@@ -17,7 +17,7 @@ use std::io::ErrorKind;
 use clap::Parser;
 use weirgate_api::Reason;
 
-use self::cli::{Cli, Command};
+use self::cli::{Cli, Command, Format};
 use self::connect::Connection;
 
 #[global_allocator]
@@ -33,6 +33,7 @@ pub enum Exit {
     Usage = 2,
     /// A drain ended with held keys or new dead letters.
     LeftSome = 3,
+    TooStale = 4,
 }
 
 fn main() {
@@ -58,6 +59,9 @@ fn main() {
 }
 
 async fn run(Cli { command, target, format }: Cli) -> anyhow::Result<Exit> {
+    if format == Format::Csv && !matches!(command, Command::Sql(_) | Command::Get(_)) {
+        return Err(weirgate_api::Error::invalid("--format csv is for sql and get; use --format json").into());
+    }
     let connection = match command {
         Command::Serve(args) => return commands::serve::run(args, target).await,
         Command::Work(_) if init::is_process_one() => match init::reap_for_child().await? {},
@@ -72,6 +76,9 @@ async fn run(Cli { command, target, format }: Cli) -> anyhow::Result<Exit> {
         Command::Consume(args) => commands::consume::run(args, &connection, format).await,
         Command::Group(command) => commands::group::run(command, &connection.client, format).await,
         Command::Cursor(command) => commands::cursor::run(command, &connection.client, format).await,
+        Command::Table(command) => commands::table::run(command, &connection, format).await,
+        Command::Sql(args) => commands::sql::run(args, &connection.client, format).await,
+        Command::Get(args) => commands::sql::get(args, &connection.client, format).await,
         Command::Lag(args) => commands::lag::run(args, &connection.client, format).await,
         Command::Nodes => commands::nodes::run(&connection.client, format).await,
         _ => unreachable!("the others have returned"),
@@ -88,6 +95,7 @@ fn report(error: &anyhow::Error) -> Exit {
     tracing::error!("{error:#}");
     match error.downcast_ref::<weirgate_api::Error>().map(weirgate_api::Error::reason) {
         Some(Reason::InvalidArgument) => Exit::Usage,
+        Some(Reason::TooStale) => Exit::TooStale,
         _ => Exit::Failed,
     }
 }

@@ -7,12 +7,12 @@ use std::io::{self, Read};
 use bytes::Bytes;
 use csv::ByteRecord;
 use weirgate_api::json::write_string;
-use weirgate_api::{Header, Record};
+use weirgate_api::{CSV_HEADER, Header, Record};
 
 use self::layout::Layout;
 pub use self::layout::is_table;
 use crate::text::{Decoder, Source};
-use crate::{CSV_HEADER, Error, ITEM_BYTES, Options, key, too_long};
+use crate::{Error, ITEM_BYTES, Options, key, too_long};
 
 /// Added as a last row. The csv crate lets a quote stay open at the end, and this row then joins its cell.
 /// Its bytes are no delimiter, and no text in UTF-8 or Windows-1252.

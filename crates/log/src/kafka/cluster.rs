@@ -87,7 +87,15 @@ impl Cluster {
         };
         let user = self.settings.get("sasl.username").unwrap_or("NAME");
         let command = self.command("acls", &format!("--add --allow-principal User:{user} --operation {right} {flag}"));
-        Error::Denied(format!("Kafka's ACLs do not allow {right} on {what}; an admin can grant it with: {command}"))
+        // Kafka hides a topic first, so the right that the call itself needs is not known.
+        let also = if matches!(need, Need::Topic("Describe", _)) {
+            " (Read, which a group needs, and Write each include it)"
+        } else {
+            ""
+        };
+        Error::Denied(format!(
+            "Kafka's ACLs do not allow {right} on {what}{also}; an admin can grant it with: {command}"
+        ))
     }
 
     pub fn explain(&self, fault: Fault, need: Need<'_>) -> Error {

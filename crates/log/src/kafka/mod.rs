@@ -100,6 +100,10 @@ impl Log for Kafka {
         Ok(self.topics.get(name).await?.info.clone())
     }
 
+    async fn fresh_stream(&self, name: &str) -> Result<StreamInfo> {
+        Ok(self.topics.refresh(name).await?.info.clone())
+    }
+
     async fn streams(&self) -> Result<Vec<StreamInfo>> {
         let names = persist(|| self.cluster.quick.refresh(None, 5 * topics::QUICK_TIMEOUT)).await;
         let mut names = names.map_err(|fault| self.cluster.explain(fault, Need::Cluster("Describe")))?;

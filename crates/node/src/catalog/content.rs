@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use prost::Message;
 use serde::{Deserialize, Serialize};
-use weirgate_api::GroupSettings;
+use weirgate_api::{GroupSettings, TableSettings};
 use weirgate_dispatch::Settings;
 use weirgate_log::{StreamId, StreamInfo};
 
@@ -54,6 +54,44 @@ pub struct GroupDef {
 }
 
 #[derive(Clone, PartialEq, Message)]
+pub struct TableDef {
+    /// Tells a table from an earlier one of its name.
+    #[prost(fixed64, tag = "1")]
+    pub id: u64,
+    #[prost(string, tag = "2")]
+    pub name: String,
+    #[prost(string, tag = "3")]
+    pub stream: String,
+    #[prost(bytes, tag = "4")]
+    pub stream_id_bytes: Vec<u8>,
+    /// As `--columns` takes them.
+    #[prost(string, tag = "5")]
+    pub columns: String,
+    #[prost(bool, tag = "6")]
+    pub is_upsert: bool,
+    #[prost(string, repeated, tag = "7")]
+    pub primary_key: Vec<String>,
+    #[prost(string, optional, tag = "8")]
+    pub version_column: Option<String>,
+    #[prost(message, required, tag = "9")]
+    pub settings: TableSettings,
+    #[prost(bool, tag = "10")]
+    pub paused: bool,
+    /// Where it began in each partition that it has found.
+    #[prost(uint64, repeated, tag = "11")]
+    pub starts: Vec<u64>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct TableEntry {
+    #[prost(string, tag = "1")]
+    name: String,
+    /// None if it was deleted.
+    #[prost(message, optional, tag = "2")]
+    table: Option<TableDef>,
+}
+
+#[derive(Clone, PartialEq, Message)]
 struct Entry {
     #[prost(bytes, tag = "1")]
     stream_id: Vec<u8>,
@@ -84,6 +122,14 @@ struct Change {
     entries: Vec<Entry>,
     #[prost(message, repeated, tag = "3")]
     streams: Vec<StreamEntry>,
+    #[prost(message, repeated, tag = "4")]
+    tables: Vec<TableEntry>,
+}
+
+impl TableDef {
+    pub fn stream_id(&self) -> StreamId {
+        stream_id(&self.stream_id_bytes).unwrap_or(StreamId(0))
+    }
 }
 
 impl GroupDef {
@@ -116,6 +162,8 @@ pub enum Changed {
 pub struct Content {
     pub shards: u32,
     pub groups: BTreeMap<GroupKey, Arc<GroupDef>>,
+    /// By name, in small letters.
+    pub tables: BTreeMap<String, Arc<TableDef>>,
     /// With their names.
     pub by_interest: BTreeMap<StreamId, Arc<str>>,
     /// Not stored: streams as this node last saw them, and what has changed lately.
@@ -128,7 +176,7 @@ impl Content {
     pub fn apply(&mut self, payload: &[u8]) -> Result<(), String> {
         let change = Change::decode(payload).map_err(|error| error.to_string())?;
         if let Some(shards) = change.shards {
-            (self.shards, self.groups, self.by_interest) = (shards, BTreeMap::new(), BTreeMap::new());
+            (self.shards, (self.groups, self.tables, self.by_interest)) = (shards, Default::default());
             self.note(Changed::All);
         }
         for stream in change.streams {
@@ -139,6 +187,12 @@ impl Content {
                 self.by_interest.remove(&id)
             };
             self.note(Changed::Stream(id));
+        }
+        for TableEntry { name, table } in change.tables {
+            let (name, table) = (name.to_ascii_lowercase(), table.map(Arc::new));
+            let old = self.tables.remove(&name);
+            old.iter().chain(&table).for_each(|def| self.note(Changed::Stream(def.stream_id())));
+            self.tables.extend(table.map(|def| (name, def)));
         }
         for Entry { stream_id, name, group } in change.entries {
             let key = GroupKey::decode(&stream_id, &name)?;
@@ -169,7 +223,12 @@ impl Content {
     pub fn snapshot(&self, shards: u32) -> Vec<u8> {
         let entries = self.groups.iter().map(|(key, group)| entry(key, Some(GroupDef::clone(group)))).collect();
         let streams = self.by_interest.iter().map(|(id, name)| stream_entry(*id, name, true)).collect();
-        Change { shards: Some(shards), entries, streams }.encode_to_vec()
+        let tables = self
+            .tables
+            .values()
+            .map(|def| TableEntry { name: def.name.clone(), table: Some(TableDef::clone(def)) })
+            .collect();
+        Change { shards: Some(shards), entries, streams, tables }.encode_to_vec()
     }
 }
 
@@ -184,6 +243,12 @@ fn stream_entry(id: StreamId, name: &str, follows_interest: bool) -> StreamEntry
 /// With `None`, a group is deleted.
 pub fn change_of_groups(groups: &[(&GroupKey, Option<&GroupDef>)]) -> Vec<u8> {
     Change { entries: groups.iter().map(|(key, group)| entry(key, group.cloned())).collect(), ..Change::default() }
+        .encode_to_vec()
+}
+
+/// With `None`, it is deleted.
+pub fn change_of_table(name: &str, table: Option<&TableDef>) -> Vec<u8> {
+    Change { tables: vec![TableEntry { name: name.into(), table: table.cloned() }], ..Change::default() }
         .encode_to_vec()
 }
 
@@ -206,4 +271,37 @@ fn stored_bytes_are_pinned() {
     content.apply(&pinned).unwrap();
     assert_eq!(*content.groups[&GroupKey { stream_id: StreamId(7), name: "g".into() }], group);
     assert_eq!((&*content.by_interest[&StreamId(7)], content.snapshot(content.shards)), ("s", pinned.into()));
+}
+
+#[test]
+fn a_table_s_stored_bytes_are_pinned() {
+    let settings = TableSettings {
+        segment_rows: Some(1),
+        segment_bytes: Some(2),
+        segment_age_ms: Some(3),
+        max_age_ms: Some(4),
+        staleness: Some("s".into()),
+        on_loss: 2,
+    };
+    let [name, stream, columns, key, version] = ["T", "s", "c", "k", "v"].map(String::from);
+    let (primary_key, version_column, starts) = (vec![key], Some(version), vec![5]);
+    let def = TableDef {
+        id: 9,
+        name,
+        stream,
+        stream_id_bytes: vec![7],
+        columns,
+        is_upsert: true,
+        primary_key,
+        version_column,
+        settings,
+        paused: true,
+        starts,
+    };
+    #[rustfmt::skip]
+    let pinned = [
+        34, 54,  10, 1, b'T',  18, 49,  9, 9, 0, 0, 0, 0, 0, 0, 0,  18, 1, b'T',  26, 1, b's',  34, 1, 7,  42, 1, b'c',
+        48, 1,  58, 1, b'k',  66, 1, b'v',  74, 13, 8, 1, 16, 2, 24, 3, 32, 4, 42, 1, b's', 48, 2,  80, 1,  90, 1, 5,
+    ];
+    assert_eq!(change_of_table("T", Some(&def)), pinned);
 }

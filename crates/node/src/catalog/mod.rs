@@ -1,4 +1,4 @@
-//! Shard 0: the settings of groups and streams, and the nodes' heartbeats. Every node follows it, and any may change it.
+//! Shard 0: the settings of groups, tables and streams, and the nodes' heartbeats. Every node follows it, and any may change it.
 
 mod content;
 
@@ -13,7 +13,7 @@ use weirgate_journal::{Board, Observer};
 use weirgate_log::{Log, PartitionId, StreamId, StreamInfo};
 
 use self::content::Content;
-pub use self::content::{Changed, GroupDef, GroupKey, stream_id};
+pub use self::content::{Changed, GroupDef, GroupKey, TableDef, stream_id};
 use crate::cluster::{Members, Roster};
 use crate::error::from_journal;
 use crate::{Result, from_log};
@@ -51,9 +51,9 @@ impl Observer for Catalog {
     }
 }
 
-/// Another node changed the group meanwhile, so the whole change must be worked out again.
+/// Another node changed the same thing meanwhile, so the whole change must be worked out again.
 pub fn conflict() -> Error {
-    Error::new(Reason::Unavailable, "the group was changed by another call at the same moment; try again")
+    Error::new(Reason::Unavailable, "it was changed by another call at the same moment; try again")
 }
 
 impl Catalog {
@@ -141,6 +141,24 @@ impl Catalog {
         self.commit(false, change).await.map(drop)
     }
 
+    /// As [`Self::put`].
+    pub async fn put_table(&self, name: &str, old: Option<&TableDef>, new: Option<&TableDef>) -> Result<()> {
+        let change = |content: &Content| match content.tables.get(&name.to_ascii_lowercase()).map(|now| &**now) == old {
+            true => Ok(Some(content::change_of_table(name, new))),
+            false => Err(conflict()),
+        };
+        self.commit(false, change).await.map(drop)
+    }
+
+    /// Letter case does not matter.
+    pub fn table(&self, name: &str) -> Option<Arc<TableDef>> {
+        self.content.read().tables.get(&name.to_ascii_lowercase()).cloned()
+    }
+
+    pub fn tables_where(&self, is_wanted: impl Fn(&TableDef) -> bool) -> Vec<Arc<TableDef>> {
+        self.content.read().tables.values().filter(|def| is_wanted(def)).cloned().collect()
+    }
+
     pub async fn set_interest(&self, stream: &StreamInfo, follows: bool) -> Result<()> {
         let change = |content: &Content| {
             Ok((follows != content.by_interest.contains_key(&stream.id))
@@ -191,13 +209,14 @@ impl Catalog {
         self.content.read().seen.keys().copied().collect()
     }
 
-    /// The streams that have groups or are kept by interest.
+    /// The streams that have groups or tables, or are kept by interest.
     pub fn streams_in_use(&self) -> std::collections::BTreeSet<Arc<str>> {
         let content = self.content.read();
         content
             .groups
             .values()
             .map(|def| def.stream.as_str().into())
+            .chain(content.tables.values().map(|def| def.stream.as_str().into()))
             .chain(content.by_interest.values().cloned())
             .collect()
     }

@@ -13,7 +13,6 @@ use weirgate_dispatch::Millis;
 use weirgate_log::{Freshness, PartitionId, StreamInfo, Usage};
 
 use crate::error::interrupted;
-use crate::retention::questions::Forget;
 use crate::shard::Owner;
 use crate::{Core, Result, from_log};
 
@@ -30,6 +29,8 @@ pub trait Question: Serialize + DeserializeOwned + Send + Sync + 'static {
     const NEEDS_CATALOG: bool = false;
     /// Whether it can move a floor back, which a later owner would not mirror.
     const WAITS_FOR_MIRROR: bool = false;
+    /// Whether its stream may be one that has been deleted.
+    const OUTLIVES_STREAM: bool = false;
     type Input: Serialize + DeserializeOwned + Clone + Send + Sync;
     type Answer: Serialize + DeserializeOwned + Send;
 
@@ -121,7 +122,8 @@ impl Core {
 
     async fn ask_shard<Q: Question>(&self, shard: usize, posed: &Arc<Posed<Q>>) -> Result<Vec<Result<Q::Answer>>> {
         let longest = if self.is_shared() { 2 * PATIENCE } else { Duration::MAX };
-        tokio::time::timeout(longest, self.ask_owner(shard, posed)).await.unwrap_or_else(|_| Err(interrupted()))
+        let asking = self.unless_cut_off(Reason::Interrupted, self.ask_owner(shard, posed));
+        tokio::time::timeout(longest, asking).await.unwrap_or_else(|_| Err(interrupted()))
     }
 
     async fn ask_owner<Q: Question>(&self, shard: usize, posed: &Arc<Posed<Q>>) -> Result<Vec<Result<Q::Answer>>> {
@@ -131,11 +133,10 @@ impl Core {
             let answers = match &tenure {
                 None => Err(Error::new(Reason::Unavailable, format!("shard {} has no owner yet", shard + 1))),
                 Some(tenure) if tenure.member.id == self.me.id => self.answer(posed.clone()).await,
-                Some(tenure) => tokio::select! {
-                    answer = self.ask_peer(&tenure.member, Q::KIND, encode(&**posed)) => answer.and_then(|json| decode_answers(&json)),
-                    // It may be frozen, and never answer.
-                    _ = roster.wait_for(|now| now.alive.iter().all(|member| member.id != tenure.member.id)) => Err(interrupted()),
-                },
+                Some(tenure) => {
+                    let asking = self.ask_peer(&tenure.member, Q::KIND, encode(&**posed));
+                    self.unless_dead(&tenure.member, asking).await.and_then(|json| decode_answers(&json?))
+                }
             };
             let may_pass =
                 |error: &Error| error.reason() == Reason::Unavailable || error.is_transient() && Q::IS_REPEATABLE;
@@ -176,7 +177,7 @@ impl Core {
 
     pub(super) async fn answer_peer<Q: Question>(&self, json: &[u8]) -> Result<Vec<u8>> {
         let posed: Posed<Q> = serde_json::from_slice(json).map_err(unreadable)?;
-        if Q::KIND != Forget::KIND {
+        if !Q::OUTLIVES_STREAM {
             self.catalog.see(&posed.stream);
         }
         let sent =

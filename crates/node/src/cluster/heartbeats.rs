@@ -7,8 +7,8 @@ use futures::StreamExt;
 use futures::future::join_all;
 use prost::Message;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, sleep_until};
-use weirgate_api::{Error, Reason};
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
+use weirgate_api::{Error, Reason, text};
 use weirgate_journal::Board;
 use weirgate_log::Watcher;
 
@@ -19,6 +19,8 @@ const BEAT: Duration = Duration::from_secs(1);
 /// How often streams that are in use are looked at for new partitions, and how many at once.
 const LOOK_EVERY: Duration = Duration::from_secs(2);
 const STREAMS_AT_ONCE: usize = 16;
+/// Longer than Kafka takes to replace a broker that has died.
+const CUT_OFF_AFTER: Duration = Duration::from_secs(15);
 
 struct End(watch::Sender<u64>);
 
@@ -31,7 +33,8 @@ impl Watcher for End {
 impl Core {
     /// Returns when it has landed.
     async fn beat(&self, stage: Stage) -> Result<u64> {
-        let heartbeat = Member { stage: stage.into(), ..self.me.clone() }.encode_to_vec();
+        let heartbeat =
+            Member { stage: stage.into(), has_store: self.tables.has_store(), ..self.me.clone() }.encode_to_vec();
         let offset = Board::note(self.log(), &self.catalog.partition, &heartbeat).await.map_err(from_log)?;
         *self.last_beat.lock() = Some(Instant::now());
         Ok(offset)
@@ -126,6 +129,27 @@ impl Core {
                 Err(Error::new(Reason::Unavailable, "this node's heartbeats do not reach Kafka"))
             }
             _ => Ok(()),
+        }
+    }
+
+    /// A call would otherwise sit through every timeout, and not say why. `reason` is for one that has begun.
+    pub(crate) async fn unless_cut_off<T>(&self, reason: Reason, call: impl Future<Output = Result<T>>) -> Result<T> {
+        let (mut call, mut reason_now) = (std::pin::pin!(call), Reason::Unavailable);
+        loop {
+            let last_beat = *self.last_beat.lock();
+            let Some(last_beat) = last_beat else { return call.await };
+            if last_beat.elapsed() >= CUT_OFF_AFTER {
+                let silence = text::duration(1000 * last_beat.elapsed().as_secs());
+                let message = format!(
+                    "node {} has not reached Kafka for {silence}; check the brokers, and the node's log",
+                    self.me.name
+                );
+                return Err(Error::new(reason_now, message));
+            }
+            match timeout_at(last_beat + CUT_OFF_AFTER, &mut call).await {
+                Ok(result) => return result,
+                Err(_) => reason_now = reason,
+            }
         }
     }
 

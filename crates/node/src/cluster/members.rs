@@ -35,6 +35,9 @@ pub struct Member {
     /// Stands for its machine and the port that it has bound. An earlier node with the same must have died. 0 if unknown.
     #[prost(fixed64, tag = "5")]
     pub socket: u64,
+    /// Whether it could host the cluster's tables.
+    #[prost(bool, tag = "6")]
+    pub has_store: bool,
 }
 
 /// A shard's owner. The term changes whenever the owner does, even if that is soon undone.
@@ -203,10 +206,17 @@ mod tests {
 
     #[test]
     fn stored_bytes_are_pinned() {
-        let member = Member { id: 1, name: "n".into(), address: "a".into(), stage: Stage::Farewell.into(), socket: 3 };
+        let member = Member {
+            id: 1,
+            name: "n".into(),
+            address: "a".into(),
+            stage: Stage::Farewell.into(),
+            socket: 3,
+            has_store: true,
+        };
         assert_eq!(
             member.encode_to_vec(),
-            [9, 1, 0, 0, 0, 0, 0, 0, 0, 18, 1, b'n', 26, 1, b'a', 32, 2, 41, 3, 0, 0, 0, 0, 0, 0, 0]
+            [9, 1, 0, 0, 0, 0, 0, 0, 0, 18, 1, b'n', 26, 1, b'a', 32, 2, 41, 3, 0, 0, 0, 0, 0, 0, 0, 48, 1]
         );
     }
 }

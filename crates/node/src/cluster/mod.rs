@@ -9,7 +9,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use tonic::Request;
-use weirgate_api::{ListNodesRequest, ListNodesResponse, Node, nodes_server};
+use weirgate_api::{ListNodesRequest, ListNodesResponse, Node, Reason, nodes_server};
 
 pub use self::asking::{At, Question, each};
 pub use self::members::{Member, Members, Roster, Stage};
@@ -38,6 +38,7 @@ pub fn this_node(config: &Config) -> Member {
         address,
         stage: Stage::Live.into(),
         socket: socket().map_or(0, |socket| xxhash_rust::xxh3::xxh3_64(socket.as_bytes())),
+        has_store: false,
     }
 }
 
@@ -46,7 +47,7 @@ pub struct Service(pub Arc<Core>);
 #[tonic::async_trait]
 impl nodes_server::Nodes for Service {
     async fn list_nodes(&self, _: Request<ListNodesRequest>) -> Answer<ListNodesResponse> {
-        self.0.catalog.sync().await?;
+        self.0.unless_cut_off(Reason::Unavailable, self.0.catalog.sync()).await?;
         let roster = self.0.catalog.roster.borrow().clone();
         let describe = |member: &Member, alive| Node {
             node: member.name.clone(),

@@ -19,7 +19,7 @@ use weirgate_client::internal as dial;
 
 use super::{Member, Question};
 use crate::streams::Answer;
-use crate::{Core, Result, cursors, groups, retention};
+use crate::{Core, Result, cursors, groups, retention, tables};
 
 pub const MESSAGE_BYTES: usize = 64 << 20;
 const GREETING_TIMEOUT: Duration = Duration::from_millis(900);
@@ -41,13 +41,17 @@ pub fn explain(address: &str, status: Status) -> Error {
 
 impl Core {
     pub(crate) fn peer(&self, address: &str) -> Result<PeersClient<Channel>> {
+        Ok(PeersClient::new(self.channel_to(address)?).max_decoding_message_size(MESSAGE_BYTES))
+    }
+
+    pub(crate) fn channel_to(&self, address: &str) -> Result<Channel> {
         let mut connections = self.connections.0.lock();
         if !connections.contains_key(address) {
             connections
                 .retain(|known, _| self.catalog.roster.borrow().alive.iter().any(|member| member.address == *known));
             connections.insert(address.into(), dial::channel(dial::tcp(address)?));
         }
-        Ok(PeersClient::new(connections[address].clone()).max_decoding_message_size(MESSAGE_BYTES))
+        Ok(connections[address].clone())
     }
 
     pub(crate) fn envelope(&self, to: u64) -> Option<Envelope> {
@@ -73,6 +77,15 @@ impl Core {
             .map_err(|status| explain(&peer.address, status))?
             .into_inner()
             .json)
+    }
+
+    /// A peer that is frozen may never answer.
+    pub(crate) async fn unless_dead<T>(&self, peer: &Member, call: impl Future<Output = T>) -> Result<T> {
+        let mut roster = self.catalog.roster.subscribe();
+        tokio::select! {
+            answer = call => Ok(answer),
+            _ = roster.wait_for(|now| now.alive.iter().all(|member| member.id != peer.id)) => Err(crate::error::interrupted()),
+        }
     }
 
     pub(super) async fn greet(&self, peer: &Member) -> Result<()> {
@@ -115,7 +128,7 @@ impl peers_server::Peers for Service {
                 }
             };
         }
-        use {cursors::questions::*, groups::questions::*, retention::questions::*};
+        use {cursors::questions::*, groups::questions::*, retention::questions::*, tables::questions::*};
         let json = answer!(
             GroupStatus,
             Select,
@@ -123,6 +136,7 @@ impl peers_server::Peers for Service {
             SeekGroup,
             Redrive,
             HasSeat,
+            FlushMirror,
             SetCursor,
             PutCursor,
             OfCursor,
@@ -132,7 +146,9 @@ impl peers_server::Peers for Service {
             Earliest,
             Truncate,
             Admit,
-            Forget
+            Forget,
+            OpenTable,
+            ChangeTable
         );
         Ok(Answered { json: json.into() }.into())
     }

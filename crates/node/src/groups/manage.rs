@@ -6,11 +6,13 @@ use weirgate_api::text::Named;
 use weirgate_api::{CreateGroupRequest, Error, Group, GroupName, GroupSettings, Order, Reason, limits};
 use weirgate_log::{Freshness, StreamInfo};
 
+use super::questions::FlushMirror;
 use super::{Found, settings};
 use crate::catalog::{GroupDef, GroupKey};
+use crate::cluster::each;
 use crate::retention::questions::Admit;
 use crate::streams::position::Place;
-use crate::{Core, Result};
+use crate::{Core, Result, from_log};
 
 const MAX_GROUPS: usize = 100_000;
 
@@ -65,6 +67,7 @@ impl Core {
         let mut places = self.resolve(&stream, None, from).await?;
         let mut def = begun_at(&places, GroupDef { stream: stream.name.to_string(), ..GroupDef::default() });
         settings::apply(&mut def, given, name, self.is_shared())?;
+        self.check_mirror(&stream, name, &def, from).await?;
         let key = GroupKey { stream_id: stream.id, name: name.into() };
         self.put_groups(&[(&key, None, Some(&def))]).await?;
         // A truncation may have passed the offset before the group was there to stop it.
@@ -75,6 +78,34 @@ impl Core {
             }
             admitted => admitted.map(drop),
         }
+    }
+
+    /// A mirror overwrites a Kafka group's offsets. So one that has some must be where this group began.
+    async fn check_mirror(&self, stream: &StreamInfo, name: &str, def: &GroupDef, from: &str) -> Result<()> {
+        let (Some(shared), Some(mirror)) = (self.log().shared(), &def.settings.kafka_group) else { return Ok(()) };
+        let has_it = |key: &GroupKey, other: &GroupDef| {
+            key.stream_id == stream.id && other.kafka_group(&self.resources.cluster, &key.name) == *mirror
+        };
+        match self.catalog.groups_where(has_it).pop() {
+            Some((key, _)) if *key.name == *name => return Ok(()),
+            Some((key, _)) => {
+                return Err(Error::invalid(format!(
+                    "group {} is mirrored to Kafka group {mirror} already; name another",
+                    key.name
+                )));
+            }
+            None if from.strip_prefix("kafka-group:") == Some(mirror) => return Ok(()),
+            None => {}
+        }
+        let there = shared.offsets_of(mirror, stream).await.map_err(from_log)?;
+        if there.iter().all(|(index, offset)| def.starts.get(*index as usize) == Some(offset)) {
+            return Ok(());
+        }
+        Err(Error::invalid(format!(
+            "Kafka group {mirror} has offsets of its own in topic {}, which a mirror would overwrite; \
+             start from them with --from kafka-group:{mirror}, or name another with --kafka-group",
+            stream.name
+        )))
     }
 
     /// Starts a group of a stream that was deleted anew, with its settings, in the one that has taken its name.
@@ -99,6 +130,9 @@ impl Core {
     async fn change_group(&self, found: &Found, given: GroupSettings, paused: Option<bool>) -> Result<()> {
         let mut def = GroupDef { paused: paused.unwrap_or(found.def.paused), ..GroupDef::clone(&found.def) };
         settings::apply(&mut def, given, &found.key.name, self.is_shared())?;
+        if def.settings.kafka_group != found.def.settings.kafka_group {
+            self.check_mirror(&found.stream, &found.key.name, &def, "").await?;
+        }
         if def != *found.def {
             return self.put_groups(&[(&found.key, Some(&found.def), Some(&def))]).await;
         }
@@ -109,7 +143,11 @@ impl Core {
 
     pub(super) async fn delete_group(self: Arc<Self>, name: GroupName) -> Result<()> {
         let (key, def) = match self.find_group(&name.stream, &name.group).await {
-            Ok(Found { key, def, .. }) => (key, def),
+            Ok(Found { key, def, stream }) => {
+                // A mirror that the user named is kept, and is the way back.
+                let partitions = if def.settings.kafka_group.is_some() { stream.layout.partitions } else { 0 };
+                self.ask(&stream, FlushMirror, each(0..partitions)).await.map(|_| (key, def))?
+            }
             Err(error) if matches!(error.reason(), Reason::NoSuchStream | Reason::StreamReplaced) => {
                 self.orphan(&name.stream, &name.group).ok_or(error)?
             }

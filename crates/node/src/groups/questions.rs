@@ -118,3 +118,18 @@ impl Question for HasSeat {
         Ok(dispatcher(at, &self.0).is_ok_and(|dispatcher| dispatcher.has_seat_of(self.1)))
     }
 }
+
+/// Returns once the owner has tried to mirror all its floors.
+#[derive(Serialize, Deserialize)]
+pub struct FlushMirror;
+
+impl Question for FlushMirror {
+    const KIND: &'static str = "flush-mirror";
+    const WAITS_FOR_MIRROR: bool = true;
+    type Input = ();
+    type Answer = ();
+
+    fn answer(&self, _: At<'_>, (): ()) -> Result<()> {
+        Ok(())
+    }
+}

@@ -1,6 +1,7 @@
 //! One port for gRPC, the same calls as JSON, and the plain routes.
 
 mod plain;
+mod rows;
 mod transcode;
 
 use std::io;
@@ -24,11 +25,12 @@ use weirgate_api::groups_server::{self, GroupsServer};
 use weirgate_api::nodes_server::{self, NodesServer};
 use weirgate_api::peers::peers_server::PeersServer;
 use weirgate_api::streams_server::{self, StreamsServer};
+use weirgate_api::tables_server::{self, TablesServer};
 use weirgate_api::{DESCRIPTORS, Error, Reason, limits, text};
 
 use self::transcode::Transcoder;
 use crate::cluster::{self, peers};
-use crate::{Core, Result, cursors, groups, streams};
+use crate::{Core, Result, cursors, groups, streams, tables};
 
 const WINDOW_BYTES: u32 = 4 << 20;
 /// Another node carries all its readers on one.
@@ -79,6 +81,7 @@ async fn grpc_routes(core: &Arc<Core>) -> axum::Router {
         groups_server::SERVICE_NAME,
         cursors_server::SERVICE_NAME,
         nodes_server::SERVICE_NAME,
+        tables_server::SERVICE_NAME,
     ] {
         reporter.set_service_status(service, ServingStatus::Serving).await;
     }
@@ -89,6 +92,7 @@ async fn grpc_routes(core: &Arc<Core>) -> axum::Router {
     Routes::new(StreamsServer::new(streams::Service(core.clone())).max_decoding_message_size(limits::MESSAGE_BYTES))
         .add_service(GroupsServer::new(groups::Service(core.clone())).max_decoding_message_size(limits::MESSAGE_BYTES))
         .add_service(CursorsServer::new(cursors::Service(core.clone())))
+        .add_service(TablesServer::new(tables::Service(core.clone())))
         .add_service(NodesServer::new(cluster::Service(core.clone())))
         .add_service(PeersServer::new(peers::Service(core.clone())).max_decoding_message_size(peers::MESSAGE_BYTES))
         .add_service(health)

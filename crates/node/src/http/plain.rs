@@ -15,7 +15,7 @@ use weirgate_api::{Error, ProduceRequest, Reason, json};
 use weirgate_input::{Format, Options, Records};
 use weirgate_log::Freshness;
 
-use super::{error_json, error_response, whole_body};
+use super::{error_json, error_response, rows, whole_body};
 use crate::streams::produce::produce;
 use crate::{Core, Result};
 
@@ -29,6 +29,8 @@ pub fn routes(core: Arc<Core>) -> Router {
         .route("/readyz", get(ready))
         .route("/v1/streams/{stream}/records", post(records))
         .route("/v1/streams/{stream}/groups/{group}", get(group))
+        .route("/v1/sql", post(rows::sql))
+        .route("/v1/tables/{table}/rows/{*key}", get(rows::row))
         .method_not_allowed_fallback(async |method: http::Method| {
             error_response(Error::new(Reason::NoSuchCall, format!("this route does not take {method}")))
         })

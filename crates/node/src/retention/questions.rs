@@ -93,6 +93,7 @@ pub enum Forget {
 
 impl Question for Forget {
     const KIND: &'static str = "forget";
+    const OUTLIVES_STREAM: bool = true;
     type Input = ();
     type Answer = ();
 

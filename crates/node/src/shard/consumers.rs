@@ -3,11 +3,12 @@
 use weirgate_api::{Consumer, ConsumerKind, Error, Reason, Seek};
 use weirgate_dispatch::{Millis, Status};
 use weirgate_log::{Bounds, PartitionId, Usage};
+use weirgate_table::{Change, Ledger};
 
 use super::owner::Owner;
 use crate::Result;
 use crate::catalog::GroupKey;
-use crate::streams::position::Place;
+use crate::streams::position::{Place, outside};
 
 impl Owner {
     pub fn earliest_consumer(&mut self, now: Millis, place: super::Place) -> Option<Consumer> {
@@ -20,7 +21,36 @@ impl Owner {
             let group = self.peek(&key, place.1).filter(|dispatcher| dispatcher.ledger().group_id() != 0)?;
             Some(consumer(ConsumerKind::Group, &key.name, group.position()))
         });
-        cursor.into_iter().chain(groups).min_by_key(|consumer| consumer.position)
+        let tables = self.home.catalog.tables_where(|def| def.stream_id() == place.0).into_iter().map(|def| {
+            let start = def.starts.get(place.1 as usize).copied().unwrap_or(0);
+            consumer(ConsumerKind::Table, &def.name, self.tables.position((def.id, place.1)).unwrap_or(start))
+        });
+        cursor.into_iter().chain(groups).chain(tables).min_by_key(|consumer| consumer.position)
+    }
+
+    /// A truncation may have come between the choice of `start` and the catalog's commit.
+    pub fn open_table(&mut self, table: u64, place: super::Place, start: u64) -> Ledger {
+        self.tables.open((table, place.1), start.max(self.partitions.start(place)))
+    }
+
+    /// False if it is refused, because the ledger is no longer as its replica thinks.
+    pub fn change_table(
+        &mut self,
+        (table, generation): (u64, u64),
+        partition: &PartitionId,
+        change: &Change,
+    ) -> Result<bool> {
+        let (key, place) = ((table, partition.index), (partition.stream_id, partition.index));
+        let (start, position) = (self.partitions.start(place), self.tables.position(key).unwrap_or(0));
+        if let Change::Seek { to, .. } = change
+            && *to < start.min(position)
+        {
+            return Err(outside(partition, to, Bounds { start, end: start.max(position) }));
+        }
+        if self.home.catalog.follows_interest(place.0) {
+            self.home.resources.retention.ask_for(place);
+        }
+        Ok(self.tables.change(key, generation, change))
     }
 
     /// Moves the committed start. The caller trims the log once this has counted.
@@ -67,7 +97,7 @@ impl Owner {
         usage: Usage,
         top_keys: usize,
     ) -> Option<(Status, u32)> {
-        let readers = self.groups.get(key)?.links.len() as u32;
+        let (readers, resources) = (self.groups.get(key)?.links.len() as u32, self.home.resources.clone());
         let slot = self.slot(key, index)?;
         // A dispatcher that has just started may not have heard from the log yet.
         slot.dispatcher.handle_bounds(usage.bounds);
@@ -76,6 +106,7 @@ impl Owner {
         let unseen = (usage.bounds.end + usage.unseen).saturating_sub(partition.end);
         (partition.end, partition.uncommitted) = (partition.end + unseen, usage.uncommitted);
         partition.pace = slot.meter.as_ref().and_then(|meter| meter.pace(now, (done, partition.end)));
+        partition.mirror_error = slot.mirror_failure(&resources.mirror).unwrap_or_default();
         let progress = partition.progress.get_or_insert_default();
         (progress.lag, progress.runnable) = (progress.lag + unseen, progress.runnable + unseen);
         progress.at_risk = slot.dispatcher.unfinished_before(usage.expiring_before);

@@ -3,6 +3,7 @@
 mod consumers;
 mod errands;
 mod granting;
+mod ledgers;
 mod link;
 mod meter;
 mod owner;

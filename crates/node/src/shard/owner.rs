@@ -14,6 +14,7 @@ use weirgate_journal::Journal;
 use weirgate_log::{Bounds, PartitionId};
 
 use super::errands::Running;
+use super::ledgers::Ledgers;
 use super::meter::Meter;
 use super::partitions::Partitions;
 use super::slots::{Ends, Group, Slot, SlotId};
@@ -47,6 +48,7 @@ pub struct Owner {
     pub(super) last_slot: SlotId,
     pub(super) groups: HashMap<GroupKey, Group>,
     pub partitions: Partitions,
+    pub(super) tables: Ledgers,
     pub(super) ends: Arc<Ends>,
     pub(super) errands: FuturesUnordered<Running>,
     pub(super) timers: BTreeSet<(Millis, SlotId)>,
@@ -83,7 +85,7 @@ struct InFlight {
 impl Owner {
     pub async fn claim(home: Home) -> Result<Self> {
         let log = home.resources.log.clone();
-        let (journal, Replayed { ledgers, mut partitions }) =
+        let (journal, Replayed { ledgers, mut partitions, tables }) =
             Journal::claim(log.clone(), home.partition.clone()).await.map_err(from_journal)?;
         // After the claim, so that it has every group that the journal speaks of.
         home.catalog.sync().await?;
@@ -97,6 +99,7 @@ impl Owner {
         partitions.truncated().for_each(|place| home.resources.retention.ask_for(place));
         let mut owner = Self {
             partitions,
+            tables,
             home,
             journal,
             slots: HashMap::default(),
@@ -275,8 +278,10 @@ impl Owner {
             self.journal.begin_snapshot();
             self.to_restate = Some(self.slots.keys().copied().collect());
             self.partitions.begin_restating();
+            self.tables.begin_restating();
         }
-        let is_changed = !self.changed.is_empty() || self.partitions.changed().next().is_some();
+        let is_changed =
+            !self.changed.is_empty() || self.partitions.changed().next().is_some() || self.tables.has_changed();
         if !is_changed && self.answers.is_empty() && self.to_restate.is_none() {
             return;
         }
@@ -295,9 +300,10 @@ impl Owner {
         for id in std::mem::take(&mut self.changed) {
             commit.entries.extend(self.take_entry(id, &mut tickets));
         }
-        let has_restated_partitions = self.partitions.restate(SNAPSHOT_STEP_BYTES);
-        commit.partitions = self.partitions.take_entries();
-        match self.to_restate.take_if(|left| left.is_empty() && has_restated_partitions) {
+        let has_restated_the_rest =
+            self.partitions.restate(SNAPSHOT_STEP_BYTES) && self.tables.restate(SNAPSHOT_STEP_BYTES);
+        (commit.partitions, commit.tables) = (self.partitions.take_entries(), self.tables.take_entries());
+        match self.to_restate.take_if(|left| left.is_empty() && has_restated_the_rest) {
             Some(_) => self.journal.end_snapshot(&commit.encode_to_vec()),
             None => self.journal.commit(&commit.encode_to_vec()),
         };

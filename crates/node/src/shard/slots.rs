@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use weirgate_dispatch::{Dispatcher, Ledger, Link, Millis, Settings};
@@ -39,6 +39,10 @@ pub struct Slot {
 }
 
 impl Slot {
+    pub fn mirror_failure(&self, mirror: &Mirror) -> Option<String> {
+        mirror.failure(self.kafka_group.as_ref()?, self.partition.as_ref()?)
+    }
+
     /// Takes the floor of a commit that has counted. With none, it says the last one again.
     pub fn mirror(&mut self, mirror: &Mirror, counted: Option<u64>) {
         let has_moved = counted.is_some() && counted != self.durable_floor;
@@ -147,6 +151,10 @@ impl Owner {
             }
         };
         groups.iter().for_each(|key| self.reconcile(now, key));
+        if !self.tables.is_empty() {
+            let tables: HashSet<_> = catalog.tables_where(|_| true).iter().map(|def| def.id).collect();
+            self.tables.keep_tables(|id| tables.contains(&id));
+        }
         for stream in streams.into_iter().filter(|id| catalog.follows_interest(*id)).filter_map(|id| catalog.seen(id)) {
             self.own_of(stream.id, stream.layout.partitions)
                 .for_each(|index| self.home.resources.retention.ask_for((stream.id, index)));

@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use prost::Message;
 use weirgate_dispatch::{Delta, Ledger};
 use weirgate_journal::State;
+use weirgate_table::LedgerDelta;
 
+use super::ledgers::Ledgers;
 use super::partitions::Partitions;
 use crate::catalog::{GroupKey, stream_id};
 
@@ -15,6 +17,20 @@ pub struct Commit {
     pub entries: Vec<Entry>,
     #[prost(message, repeated, tag = "2")]
     pub partitions: Vec<PartitionEntry>,
+    #[prost(message, repeated, tag = "3")]
+    pub tables: Vec<TableEntry>,
+}
+
+/// A change to one table on one partition.
+#[derive(Clone, PartialEq, Message)]
+pub struct TableEntry {
+    #[prost(fixed64, tag = "1")]
+    pub table: u64,
+    #[prost(uint32, tag = "2")]
+    pub partition: u32,
+    /// None if it is gone for good.
+    #[prost(message, optional, tag = "3")]
+    pub delta: Option<LedgerDelta>,
 }
 
 /// A partition's committed start, and those of its cursors that have changed.
@@ -70,11 +86,13 @@ impl Entry {
 pub struct Replayed {
     pub ledgers: BTreeMap<(GroupKey, u32), Ledger>,
     pub partitions: Partitions,
+    pub tables: Ledgers,
 }
 
 impl State for Replayed {
     fn apply(&mut self, payload: &[u8]) -> Result<(), String> {
         let commit = Commit::decode(payload).map_err(|error| error.to_string())?;
+        commit.tables.into_iter().for_each(|entry| self.tables.apply(entry));
         for entry in commit.partitions {
             self.partitions.apply((stream_id(&entry.stream_id)?, entry.partition), entry);
         }
@@ -97,6 +115,7 @@ fn stored_bytes_are_pinned() {
         10, 25,  10, 16, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 7,  16, 3,  26, 1, b'g',  34, 0,
         18, 35,  10, 16, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 7,  16, 3,  24, 4,
         34, 11,  10, 1, b'c',  16, 5,  24, 6,  32, 7,  40, 8,
+        26, 23,  9, 9, 0, 0, 0, 0, 0, 0, 0,  16, 3,  26, 10,  10, 4, 8, 1, 16, 5,  16, 1,  24, 2,
     ];
     let mut replayed = Replayed::default();
     replayed.apply(&pinned).unwrap();
@@ -107,5 +126,8 @@ fn stored_bytes_are_pinned() {
     partitions.begin_restating();
     partitions.restate(100);
     let entries = vec![Entry::new(&group, 3, Some(Delta::default()))];
-    assert_eq!(Commit { entries, partitions: partitions.take_entries() }.encode_to_vec(), pinned);
+    assert_eq!(replayed.tables.position((9, 3)), Some(5));
+    let ledger = weirgate_table::Ledger { generation: 1, position: 5, ..Default::default() };
+    let tables = vec![TableEntry { table: 9, partition: 3, delta: Some(ledger.delta(1..2)) }];
+    assert_eq!(Commit { entries, partitions: partitions.take_entries(), tables }.encode_to_vec(), pinned);
 }

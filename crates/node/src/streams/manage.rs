@@ -60,7 +60,8 @@ pub fn check_same(stream: &StreamInfo, id: &str) -> Result<()> {
 
 impl Core {
     pub(crate) async fn user_streams(&self) -> Result<Vec<StreamInfo>> {
-        let mut streams = self.log().streams().await.map_err(from_log)?;
+        let mut streams =
+            self.unless_cut_off(Reason::Unavailable, async { self.log().streams().await.map_err(from_log) }).await?;
         streams.retain(|stream| !stream.name.starts_with("__"));
         Ok(streams)
     }
@@ -169,6 +170,11 @@ impl Core {
     pub(super) async fn delete_stream(self: Arc<Self>, name: String) -> Result<()> {
         let _editing = self.catalog.editing.lock().await;
         let stream = self.stream(&name).await?;
+        if let Some(def) = self.catalog.tables_where(|def| def.stream_id() == stream.id).first() {
+            let message =
+                format!("table {0} reads stream {name}; first delete it, with `weirgate table delete {0}`", def.name);
+            return Err(Error::new(Reason::StreamInUse, message));
+        }
         // A shared log may refuse, and the groups must then stay. One's own goes last, so that a crash leaves no stray group.
         if self.is_shared() {
             self.log().delete_stream(&name).await.map_err(from_log)?;

@@ -97,8 +97,8 @@ impl Printer {
                     record.write_json_fields(&mut text, self.bytes);
                     text.push(b'}');
                 }
-                Format::Text if self.is_terminal => text.extend_from_slice(text::printable(value).as_bytes()),
-                Format::Text => text.extend_from_slice(value),
+                _ if self.is_terminal => text.extend_from_slice(text::printable(value).as_bytes()),
+                _ => text.extend_from_slice(value),
             }
             text.push(b'\n');
             printed += 1;

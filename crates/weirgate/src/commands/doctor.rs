@@ -14,8 +14,7 @@ use weirgate_log::{Embedded, Error, Log, SharedLog, StreamLayout};
 use weirgate_node::{DEFAULT_LAYOUT, GroupNeeds, needs_of_groups};
 
 use super::serve;
-use crate::cli::{Format, Target};
-use crate::hosting::NodeFlags;
+use crate::cli::{Format, Target, position};
 use crate::{Exit, listen};
 
 const EXAMPLES: &str = "\
@@ -38,6 +37,14 @@ pub struct Args {
     /// That group's name
     #[arg(long, default_value = "default", requires = "streams")]
     group: String,
+
+    /// Where it is to start. For kafka-group:NAME, that Kafka group is checked
+    #[arg(long, value_name = "POS", value_parser = position, requires = "streams")]
+    from: Option<String>,
+
+    /// The Kafka group that it is to be mirrored to [default: CLUSTER.STREAM.GROUP]
+    #[arg(long, value_name = "NAME", requires = "streams")]
+    kafka_group: Option<String>,
 
     #[command(flatten)]
     serve: serve::Args,
@@ -76,9 +83,12 @@ pub async fn run(args: Args, target: Target, format: Format) -> anyhow::Result<E
         },
     }
     if node.is_on_kafka() {
-        check_kafka(&mut report, node, &args.streams, &args.group).await;
+        check_kafka(&mut report, &args).await;
     } else {
         check_folder(&mut report, &data);
+    }
+    if let Some(store) = node.config().store {
+        report.judge(&format!("store {}", store.display()), may_write_in(&store, "--store"), "it can be written");
     }
     if report.failures > 0 {
         tracing::error!("{} to mend", count(report.failures, "thing"));
@@ -94,13 +104,17 @@ fn check_folder(report: &mut Report, data: &Path) {
             opened => drop(report.judge(check, opened, "it opens")),
         };
     }
-    let nearest = data.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
-    let may_write = access(nearest.join("."), Access::WRITE_OK | Access::EXEC_OK);
-    let explain = |error| format!("cannot write in {} ({error}); name another folder with --data", nearest.display());
-    report.judge(check, may_write.map_err(explain), "it can be made");
+    report.judge(check, may_write_in(data, "--data"), "it can be made");
 }
 
-async fn check_kafka(report: &mut Report, flags: &NodeFlags, streams: &[String], group: &str) -> Option<()> {
+fn may_write_in(folder: &Path, flag: &str) -> Result<(), String> {
+    let nearest = folder.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
+    let explain = |error| format!("cannot write in {} ({error}); name another folder with {flag}", nearest.display());
+    access(nearest.join("."), Access::WRITE_OK | Access::EXEC_OK).map_err(explain)
+}
+
+async fn check_kafka(report: &mut Report, args: &Args) -> Option<()> {
+    let Args { streams, group, from, kafka_group, serve: serve::Args { node: flags, .. } } = args;
     let settings = report.judge("settings", flags.kafka_settings(), "they can be read")?;
     settings.warnings.iter().for_each(|warning| report.say("warning", "settings", warning));
     let answers = format!("{} answers", settings.brokers());
@@ -108,6 +122,7 @@ async fn check_kafka(report: &mut Report, flags: &NodeFlags, streams: &[String],
 
     let config = flags.config();
     let mut groups: Vec<_> = streams.iter().map(|stream| GroupNeeds::by_default(&config, stream, group)).collect();
+    kafka_group.iter().for_each(|name| groups.iter_mut().for_each(|group| group.kafka_group.clone_from(name)));
     let (journal, layout) = config.journal(&*kafka);
     if check_topic(report, &kafka, &journal, &Kafka::JOURNAL_RIGHTS, Some(layout)).await {
         let check = &format!("state in {journal}");
@@ -136,8 +151,29 @@ async fn check_kafka(report: &mut Report, flags: &NodeFlags, streams: &[String],
             "progress can be mirrored to it",
         );
     }
+    if let Some(old) = from.as_ref().and_then(|from| from.strip_prefix("kafka-group:")) {
+        check_takeover(report, &kafka, old, streams).await;
+    }
     if flags.manage_topics {
         report.judge("truncation", kafka.check_may_list_groups().await, "other programs' groups can be seen");
+    }
+    Some(())
+}
+
+async fn check_takeover(report: &mut Report, kafka: &Kafka, group: &str, topics: &[String]) -> Option<()> {
+    let check = &format!("starting from Kafka group {group}");
+    if report.judge(check, kafka.has_members(group).await, "it can be described")? {
+        report.say("warning", check, "it has members, which must stop first");
+    }
+    for topic in topics {
+        let offsets =
+            kafka.offsets_of(group, &kafka.stream(topic).await.ok()?).await.map_err(|error| error.to_string());
+        let none = || format!("it has no offsets in topic {topic}; check its name");
+        report.judge(
+            check,
+            offsets.and_then(|offsets| offsets.into_values().next().ok_or_else(none)),
+            format!("it has offsets in topic {topic}"),
+        );
     }
     Some(())
 }

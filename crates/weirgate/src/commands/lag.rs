@@ -24,7 +24,7 @@ Examples:
   weirgate lag orders --watch
   weirgate lag --format json | jq 'select(.status != \"ok\")'";
 
-/// Show how far behind each group and cursor is, and why
+/// Show how far behind each group, cursor and table is, and why
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
@@ -92,7 +92,7 @@ fn redraw(mut lags: Vec<Lag>) -> std::io::Result<()> {
 
 pub fn describe(lags: &[Lag]) -> String {
     if lags.is_empty() {
-        return "there are no groups or cursors".into();
+        return "there are no groups, cursors or tables".into();
     }
     let roughly =
         |millis: Option<u64>| millis.map_or("-".into(), |millis| duration(millis.div_ceil(1000).saturating_mul(1000)));

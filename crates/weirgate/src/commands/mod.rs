@@ -9,7 +9,9 @@ pub mod nodes;
 pub mod produce;
 mod reading;
 pub mod serve;
+pub mod sql;
 pub mod stream;
+pub mod table;
 pub mod work;
 
 /// `call!(client.groups().get_group(request))` makes the call, and again if it never reached the server.

@@ -15,7 +15,8 @@ const DEFAULT_FOLDER: &str = "./weirgate-data";
 const RELEASE_WAIT: Duration = Duration::from_secs(1);
 
 pub const EXAMPLES: &str = "\
-The data folder is ./weirgate-data unless --data names another. On Kafka a node keeps nothing on its own disk.
+The data folder is ./weirgate-data unless --data names another. On Kafka a node keeps nothing on its own disk, and
+tables need --store.
 SIGTERM or Ctrl-C stops it cleanly.
 
 Examples:
@@ -42,6 +43,9 @@ impl Args {
     /// Gives the data folder.
     pub fn check(&self, target: Target) -> Result<PathBuf, Error> {
         self.node.check(true)?;
+        if self.node.is_on_kafka() && target.data.is_some() {
+            tracing::warn!("--data is not used, since a node on Kafka keeps its state there");
+        }
         match target.server {
             Some(_) => Err(Error::invalid("a node takes its address from --listen, not --server")),
             None => Ok(target.data.unwrap_or_else(|| DEFAULT_FOLDER.into())),

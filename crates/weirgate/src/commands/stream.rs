@@ -19,7 +19,7 @@ Examples:
 
 #[derive(clap::Args)]
 pub struct Settings {
-    /// With `interest`, records also go once every group and cursor has finished them [default: limits]
+    /// With `interest`, records also go once every group, cursor and table has finished them [default: limits]
     #[arg(long, value_name = "RULE", value_parser = named::<Retention>())]
     retention: Option<Retention>,
     /// Remove records this long after they were written, finished or not [default: unlimited]
@@ -66,7 +66,7 @@ pub enum Command {
         #[command(flatten)]
         settings: Settings,
     },
-    /// Remove the records that every group and cursor has finished. Where there is neither, nothing is removed
+    /// Remove the records that every group, cursor and table has finished. Where there is none, nothing is removed
     Truncate {
         stream: String,
         /// Only this partition
@@ -195,7 +195,7 @@ fn describe(stream: &Stream) -> String {
 
 fn describe_cuts(cuts: &[Truncation], dry_run: bool) -> String {
     let row = |cut: &Truncation| {
-        let held_by = cut.held_by.as_ref().map_or("no group or cursor, so all is kept".into(), holder);
+        let held_by = cut.held_by.as_ref().map_or("no group, cursor or table, so all is kept".into(), holder);
         [cut.partition.to_string(), number(cut.removed), cut.start.to_string(), held_by]
     };
     table([">PARTITION", ">REMOVED", ">START", "HELD BY"], cuts.iter().map(row))

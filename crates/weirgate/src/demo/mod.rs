@@ -16,15 +16,16 @@ use serde_json::json;
 use weirgate_api::select_records::Selection;
 use weirgate_api::text::count;
 use weirgate_api::{
-    CreateGroupRequest, GetGroupRequest, GetLagRequest, Group, GroupSettings, SelectRecords, TruncateRequest,
+    CreateGroupRequest, CreateTableRequest, GetGroupRequest, GetLagRequest, Group, GroupSettings, QueryRequest,
+    SelectRecords, TableName, TruncateRequest,
 };
 use weirgate_client::{Client, NewRecord};
 
 use self::trace::Trace;
-use crate::cli::DEMO_WORKER;
+use crate::cli::{DEMO_WORKER, Format};
 use crate::commands::group::describe;
 use crate::commands::work::flags::{PipelineFlags, PoolFlags};
-use crate::commands::{call, lag, work};
+use crate::commands::{call, lag, sql, work};
 use crate::connect::Connection;
 use crate::signals::Signals;
 use crate::{Exit, terminal};
@@ -37,6 +38,8 @@ const ORDERS: u64 = CUSTOMERS as u64 * ORDERS_EACH;
 const WORKERS: usize = 8;
 /// A customer, and the number of their order.
 const BAD_ORDER: (usize, u64) = (6, 30);
+const QUERY: &str =
+    "SELECT _key, count(*) AS orders, sum(total) AS spent FROM orders GROUP BY 1 ORDER BY 2, 3 DESC LIMIT 3";
 const TIME_LIMIT: Duration = Duration::from_secs(50);
 
 fn customer_name(index: usize) -> String {
@@ -104,11 +107,21 @@ async fn play(connection: &Connection, trace: PathBuf, signals: &Signals) -> any
 
     let trace = stage.trace()?;
     drop(stage);
-    step(6, format_args!("Freeing the space of all that is finished: weirgate stream truncate {STREAM}"));
+    step(6, format_args!("Keeping the orders as rows: weirgate table create {STREAM} --stream {STREAM} --columns ..."));
+    let (table, columns) = (STREAM.to_owned(), "customer INTEGER, number INTEGER, total BIGINT".into());
+    call!(client.tables().create_table(CreateTableRequest {
+        table: table.clone(),
+        stream: STREAM.into(),
+        columns,
+        ..Default::default()
+    }))?;
+    let table = call!(client.tables().seal_table(TableName { table }))?;
+    say(format_args!("   {}, and {} that did not fit", count(table.rows, "row"), count(table.rejects, "record")));
+    step(7, format_args!("Freeing the space of all that is finished: weirgate stream truncate {STREAM}"));
     let cuts =
         call!(client.streams().truncate_stream(TruncateRequest { stream: STREAM.into(), ..Default::default() }))?;
     say(format_args!("   {} removed", count(cuts.partitions.iter().map(|cut| cut.removed).sum(), "order")));
-    step(7, "Checking what the workers themselves wrote down:");
+    step(8, "Checking what the workers themselves wrote down:");
     trace.check_complete()?;
     ensure!(
         trace.done == ORDERS - 1 && status.progress.unwrap_or_default().dead == 1,
@@ -123,9 +136,12 @@ async fn play(connection: &Connection, trace: PathBuf, signals: &Signals) -> any
     say(format_args!("   {ok}  in order: each customer's orders ran one at a time, first to last"));
     say(format_args!("   {ok}  parallel: up to {} orders ran at once, from one partition", trace.most_at_once));
     say(format_args!("   {ok}  the kill cost a rerun of {}", count(trace.rerun, "order")));
+    step(9, format_args!("The rows outlive the stream's records: weirgate sql \"{QUERY}\""));
+    sql::ask(client, QueryRequest { sql: QUERY.into(), ..Default::default() }, Format::Text).await?;
     say("\nNow with your own data and code:");
     say("   weirgate produce orders orders.csv --key-field customer --data ./data");
     say("   weirgate work orders --workers 8 --drain --data ./data -- python3 worker.py");
+    say("   weirgate table create orders --stream orders --data ./data && weirgate sql --data ./data");
     Ok(Exit::Done)
 }
 

@@ -12,7 +12,9 @@ use crate::harness::*;
 fn the_demo_checks_itself() {
     let output = Site::without_server().run("demo").ok();
     assert!(
-        output.stdout.contains("complete: 1,199 orders done") && output.stdout.contains("ok  in order"),
+        output.stdout.contains("complete: 1,199 orders done")
+            && output.stdout.contains("ok  in order")
+            && output.stdout.contains("customer-07      99"),
         "{output:?}"
     );
 }

@@ -53,7 +53,10 @@ fn every_reason_is_documented() {
 
 #[test]
 fn help_has_examples() {
-    for command in ["", "serve", "doctor", "nodes", "stream", "produce", "consume", "work", "group", "cursor", "lag"] {
+    for command in [
+        "", "serve", "doctor", "nodes", "stream", "produce", "consume", "work", "group", "cursor", "lag", "table",
+        "sql", "get",
+    ] {
         assert!(
             Site::without_server().run(&format!("{command} --help")).ok().stdout.contains("Examples:\n  weirgate "),
             "{command}"

@@ -14,5 +14,6 @@ mod retention;
 mod scenarios;
 mod storage;
 mod supervision;
+mod tables;
 mod trial;
 mod workers;

@@ -75,6 +75,9 @@ impl Settings {
         }
         match settings.brokers() {
             "" => Err("say where Kafka is, with --kafka HOST:PORT".into()),
+            brokers if brokers.starts_with("kafka://") || brokers.starts_with("http") && brokers.contains("://") => {
+                Err("write the brokers as HOST:PORT, with nothing before".into())
+            }
             _ => Ok(settings),
         }
     }

@@ -76,6 +76,10 @@ pub fn status(group: &Group) -> String {
     );
     let mirror = group.settings.as_ref().and_then(|settings| settings.kafka_group.as_ref());
     facts.extend(mirror.map(|name| ("mirror", format!("Kafka group {}", printable(name.as_bytes())))));
+    let unmirrored = group.partitions.iter().find(|partition| !partition.mirror_error.is_empty());
+    facts.extend(
+        unmirrored.map(|partition| ("", format!("it is behind: {}", printable(partition.mirror_error.as_bytes())))),
+    );
     facts.extend(group.paused.then(|| ("paused", format!("`weirgate group resume {names}` lets it go on"))));
     facts.extend((!group.last_error.is_empty()).then(|| ("last error", printable(group.last_error.as_bytes()))));
     let troubled: Vec<_> = group.partitions.iter().filter(|partition| partition.condition() != Condition::Ok).collect();
@@ -92,11 +96,24 @@ pub fn status(group: &Group) -> String {
     if !group.top_keys.is_empty() {
         text += &format!("\n{}", keys(&group.top_keys));
     }
-    if group.top_keys.iter().any(|key| key.state() == KeyState::Held) {
-        text += &format!("\nTo run a held record again:  weirgate group retry {names} --key KEY\n");
-        text += &format!("To make it a dead letter:    weirgate group skip {names} --key KEY\n");
+    if let Some(held) = group.top_keys.iter().find(|key| key.state() == KeyState::Held) {
+        let which = if held.key.is_some() { "--key KEY" } else { "--partition P --offset N" };
+        text += &format!("\nTo run a held record again:  weirgate group retry {names} {which}\n");
+        text += &format!("To make it a dead letter:    weirgate group skip {names} {which}\n");
     }
     text
+}
+
+/// What deleting it would leave undone.
+pub fn losses(group: &Group) -> impl Iterator<Item = String> {
+    let (dead, letters) = (
+        group.progress.unwrap_or_default().dead,
+        group.settings.as_ref().map_or("", |settings| settings.dead_letter()),
+    );
+    let unmirrored = group.partitions.iter().find(|partition| !partition.mirror_error.is_empty());
+    let dead = (dead > 0)
+        .then(|| format!("{} in {letters} cannot be redriven once the group is gone", count(dead, "dead letter")));
+    dead.into_iter().chain(unmirrored.map(|partition| format!("its mirror is behind: {}", partition.mirror_error)))
 }
 
 pub fn keys(keys: &[KeyStatus]) -> String {
@@ -120,7 +137,8 @@ pub fn keys(keys: &[KeyStatus]) -> String {
     table(["KEY", ">PARTITION", ">OFFSET", ">WAITING", ">FAILED", "STATE", "ERROR"], keys.iter().map(row))
 }
 
-pub fn seeks(seeks: &[Seek], dry_run: bool) -> String {
+/// `again` heads the offsets that are repeated.
+pub fn seeks(seeks: &[Seek], again: &str, dry_run: bool) -> String {
     let row = |seek: &Seek| {
         [
             seek.partition.to_string(),
@@ -130,6 +148,6 @@ pub fn seeks(seeks: &[Seek], dry_run: bool) -> String {
             number(seek.repeated),
         ]
     };
-    let table = table([">PARTITION", ">FROM", ">TO", ">SKIPPED", ">RUN AGAIN"], seeks.iter().map(row));
+    let table = table([">PARTITION", ">FROM", ">TO", ">SKIPPED", again], seeks.iter().map(row));
     if dry_run { table + "Nothing was changed." } else { table }
 }

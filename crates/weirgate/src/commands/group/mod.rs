@@ -184,6 +184,12 @@ pub async fn run(command: Command, client: &Client, format: Format) -> anyhow::R
             changed(call!(client.groups().resume_group(GroupName { stream, group }))?, "resumed")?
         }
         Command::Delete { name: Name { stream, group }, yes } => {
+            // One that cannot be described can still be deleted.
+            let request = GetGroupRequest { stream: stream.clone(), group: group.clone(), top_keys: 0 };
+            call!(client.groups().get_group(request))
+                .iter()
+                .flat_map(describe::losses)
+                .for_each(|loss| tracing::warn!("{loss}"));
             confirm(yes, &format!("group {group} of stream {stream}, with its position"))?;
             call!(client.groups().delete_group(GroupName { stream: stream.clone(), group: group.clone() }))?;
             format.print([json!({"stream": stream, "group": group, "deleted": true})], || {
@@ -220,8 +226,7 @@ pub async fn run(command: Command, client: &Client, format: Format) -> anyhow::R
         Command::Seek { name: Name { stream, group }, to, partition, dry_run } => {
             let seeks = call!(client.groups().seek_group(SeekGroupRequest { stream, group, to, partition, dry_run }))?
                 .partitions;
-            let line = |seek: &Seek| json!({"partition": seek.partition, "from": seek.from, "to": seek.to, "skipped": seek.skipped, "repeated": seek.repeated});
-            format.print(seeks.iter().map(line), || describe::seeks(&seeks, dry_run))?;
+            format.print(seeks.iter().map(json::seek), || describe::seeks(&seeks, ">RUN AGAIN", dry_run))?;
         }
     }
     Ok(Exit::Done)

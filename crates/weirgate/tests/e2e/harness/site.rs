@@ -46,7 +46,7 @@ impl Site {
             return Self::embedded();
         }
         let mut site = Self::beside(Kafka::shared());
-        site.flags += " --manage-topics";
+        site.flags += " --manage-topics --store store";
         site.serving()
     }
 
@@ -202,6 +202,26 @@ impl Site {
     #[track_caller]
     pub fn json(&self, line: &str) -> Value {
         self.run(&format!("{line} --format json")).ok().json_lines().remove(0)
+    }
+
+    pub fn create_table(&self, line: &str, columns: &str) -> Output {
+        Process::start(self.command(&format!("table create {line} --columns")).arg(columns)).wait()
+    }
+
+    pub fn sql(&self, query: &str, flags: &str) -> Output {
+        Process::start(self.command(&format!("sql {flags}")).arg(query)).wait()
+    }
+
+    /// A list of values for each row.
+    #[track_caller]
+    pub fn rows(&self, query: &str) -> Value {
+        self.rows_with(query, "")
+    }
+
+    #[track_caller]
+    pub fn rows_with(&self, query: &str, flags: &str) -> Value {
+        let rows = self.sql(query, &format!("--format json {flags}")).ok().json_lines();
+        rows.iter().map(|row| Value::from_iter(row.as_object().unwrap().values().cloned())).collect()
     }
 
     /// The status of group `g` of stream `s`.

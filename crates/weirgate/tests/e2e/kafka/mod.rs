@@ -4,6 +4,7 @@ mod cluster;
 mod neighbours;
 mod scenarios;
 mod setup;
+mod tables;
 
 use crate::harness::*;
 

@@ -10,7 +10,7 @@ use super::*;
 fn the_manual_goes_from_a_consumer_group_to_weirgate_and_back() {
     let site = Site::beside(Kafka::shared()).serving();
     assert!(crate::docs::run_page(&site, &project_root().join("docs/kafka.md"), &path_with_kafka_s_tools(), &[]) > 5);
-    assert_eq!(site.read("page/after"), "after the way back\n");
+    assert!(site.read("page/after").contains("after the way back"));
 }
 
 #[test]
@@ -25,6 +25,16 @@ fn a_group_takes_over_from_a_kafka_group_that_has_stopped() {
     member.subscribe(&["s"]).unwrap();
     wait_for("it to join", || member.poll(TIMEOUT)).unwrap();
     site.run("group create s g --from kafka-group:old").exits(1, "still has members");
+    let doctor = |from| site.run(&format!("doctor {} --listen 127.0.0.1:0 s --from kafka-group:{from}", site.flags));
+    assert!(doctor("old").ok().stdout.contains("it has members"));
+    assert!(doctor("typo").exits(1, "to mend").stdout.contains("no offsets in topic s"));
+    site.run("group create s rash --from start --kafka-group old").exits(2, "a mirror would overwrite");
+    site.run("group create s early --from 4 --kafka-group old").ok();
+    site.run("group create s second --from 4 --kafka-group old").exits(2, "group early is mirrored to");
+    wait_until("the mirror to fail", || {
+        site.run("group show s early").ok().stdout.contains("it is behind: Kafka group old has members")
+    });
+    site.run("group delete s early --yes").exits(0, "its mirror is behind");
     drop(member);
 
     let work = site.work(

@@ -1,0 +1,95 @@
+//! What a shard keeps of tables: a ledger of segments for each table and partition. No I/O.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use weirgate_table::{Change, Ledger};
+
+use super::stored::TableEntry;
+
+/// A table's id, and a partition.
+type Key = (u64, u32);
+/// About what a ledger, and each of its segments, takes in a commit.
+const ENTRY_BYTES: usize = 128;
+
+#[derive(Default)]
+pub struct Ledgers {
+    all: BTreeMap<Key, Ledger>,
+    /// What the next commit must state: the offsets whose segments have changed.
+    changed: BTreeMap<Key, Range<u64>>,
+    to_restate: Vec<Key>,
+}
+
+impl Ledgers {
+    pub fn position(&self, key: Key) -> Option<u64> {
+        self.all.get(&key).map(|ledger| ledger.position)
+    }
+
+    /// Starts a new generation. A ledger that is missing begins at `start`.
+    pub fn open(&mut self, key: Key, start: u64) -> Ledger {
+        self.note(key, 0..0);
+        let ledger = self.all.entry(key).or_insert_with(|| Ledger { position: start, ..Ledger::default() });
+        ledger.open();
+        ledger.clone()
+    }
+
+    /// False if it is refused.
+    pub fn change(&mut self, key: Key, generation: u64, change: &Change) -> bool {
+        let changed = self.all.get_mut(&key).and_then(|ledger| ledger.change(generation, change));
+        changed.map(|offsets| self.note(key, offsets)).is_some()
+    }
+
+    fn note(&mut self, key: Key, offsets: Range<u64>) {
+        let known = self.changed.entry(key).or_insert(0..0);
+        *known = match () {
+            () if offsets.is_empty() => return,
+            () if Range::is_empty(known) => offsets,
+            () => known.start.min(offsets.start)..known.end.max(offsets.end),
+        };
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.all.is_empty()
+    }
+
+    pub fn keep_tables(&mut self, exists: impl Fn(u64) -> bool) {
+        self.changed
+            .extend(self.all.extract_if(.., |(table, _), _| !exists(*table)).map(|(key, _)| (key, Ledger::ALL)));
+    }
+
+    pub fn has_changed(&self) -> bool {
+        !self.changed.is_empty()
+    }
+
+    pub fn begin_restating(&mut self) {
+        self.to_restate = self.all.keys().copied().collect();
+    }
+
+    /// Adds about `bytes` more of the state to the next commit. True once all has been added.
+    pub fn restate(&mut self, mut bytes: usize) -> bool {
+        while bytes > 0
+            && let Some(key) = self.to_restate.pop()
+        {
+            bytes =
+                bytes.saturating_sub(ENTRY_BYTES * self.all.get(&key).map_or(0, |ledger| 1 + ledger.segments.len()));
+            self.note(key, Ledger::ALL);
+        }
+        self.to_restate.is_empty()
+    }
+
+    pub fn take_entries(&mut self) -> Vec<TableEntry> {
+        let entry = |(key, offsets): (Key, _)| TableEntry {
+            table: key.0,
+            partition: key.1,
+            delta: self.all.get(&key).map(|ledger| ledger.delta(offsets)),
+        };
+        std::mem::take(&mut self.changed).into_iter().map(entry).collect()
+    }
+
+    pub fn apply(&mut self, TableEntry { table, partition, delta }: TableEntry) {
+        match delta {
+            Some(delta) => self.all.entry((table, partition)).or_default().apply(delta),
+            None => _ = self.all.remove(&(table, partition)),
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! A table's settings: their defaults, and what they may be.
+
+use weirgate_api::{Error, OnLoss, TableSettings, text};
+use weirgate_table::{Schema, Upsert, parse_columns};
+
+use crate::Result;
+use crate::catalog::TableDef;
+
+pub const MAX_SEGMENT_BYTES: u64 = 128 << 20;
+
+impl TableDef {
+    /// With the defaults filled in.
+    pub fn in_effect(&self) -> TableSettings {
+        let given = &self.settings;
+        TableSettings {
+            segment_rows: given.segment_rows.or(Some(1_000_000)),
+            segment_bytes: given.segment_bytes.or(Some(64 << 20)),
+            segment_age_ms: given.segment_age_ms.or(Some(600_000)),
+            max_age_ms: given.max_age_ms,
+            staleness: given.staleness.clone().or(Some("0s".into())),
+            on_loss: if given.on_loss() == OnLoss::Stop { OnLoss::Stop } else { OnLoss::Continue }.into(),
+        }
+    }
+
+    pub fn schema(&self) -> Result<Schema> {
+        let upsert = || Upsert { primary_key: self.primary_key.clone(), version_column: self.version_column.clone() };
+        Schema::new(parse_columns(&self.columns)?, self.is_upsert.then(upsert))
+    }
+
+    /// Takes the settings that are given.
+    pub fn set(&mut self, given: TableSettings) -> Result<()> {
+        let refuse = |message: &str| Err(Error::invalid(message));
+        match given {
+            TableSettings { segment_rows: Some(0), .. } => return refuse("a segment must have at least one row"),
+            TableSettings { segment_age_ms: Some(..10), .. } => return refuse("a segment's age must be at least 10ms"),
+            TableSettings { segment_bytes: Some(bytes), .. } if !(1 << 10..=MAX_SEGMENT_BYTES).contains(&bytes) => {
+                return refuse(&format!("a segment's size must be from 1KiB to {}", text::size(MAX_SEGMENT_BYTES)));
+            }
+            TableSettings { max_age_ms: Some(1..), .. } if self.is_upsert => {
+                return refuse(
+                    "an upsert table cannot have --max-age, since dropping a delete could bring its row back; delete keys with null values",
+                );
+            }
+            _ => {}
+        }
+        given.staleness.as_deref().map(text::parse_staleness).transpose()?;
+        let on_loss = OnLoss::try_from(given.on_loss)
+            .map_err(|_| Error::invalid("the server does not know that on-loss; upgrade it"))?;
+        let old = std::mem::take(&mut self.settings);
+        self.settings = TableSettings {
+            segment_rows: given.segment_rows.or(old.segment_rows),
+            segment_bytes: given.segment_bytes.or(old.segment_bytes),
+            segment_age_ms: given.segment_age_ms.or(old.segment_age_ms),
+            max_age_ms: given.max_age_ms.or(old.max_age_ms).filter(|age| *age > 0),
+            staleness: given.staleness.or(old.staleness),
+            on_loss: if on_loss == OnLoss::Unspecified { old.on_loss } else { given.on_loss },
+        };
+        Ok(())
+    }
+}

@@ -1,0 +1,244 @@
+//! Gathers columns. Unlike Arrow's builders these can go back, so a record that fails half way leaves nothing.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use datafusion::arrow::array::*;
+use datafusion::arrow::buffer::{NullBuffer, OffsetBuffer};
+use datafusion::arrow::compute::cast;
+use datafusion::arrow::datatypes::DataType;
+use datafusion::arrow::error::ArrowError;
+use foldhash::HashMap;
+use weirgate_api::text::cut;
+
+use super::Unknown;
+use super::cells::{self, Csv, Number};
+use super::json::{Value, each_part};
+use crate::schema::{Column, Type};
+
+/// A list of empty objects takes far more memory than text.
+const ITEM_CELLS: usize = 2 << 20;
+
+/// What holds for one record.
+pub struct Context {
+    pub csv: Option<Csv>,
+    /// The values that its lists have added.
+    pub item_cells: usize,
+}
+
+pub struct Builder<'a> {
+    kind: &'a Type,
+    is_valid: Vec<bool>,
+    values: Values<'a>,
+}
+
+enum Values<'a> {
+    /// Also booleans, dates and timestamps.
+    Whole(Vec<i64>),
+    Double(Vec<f64>),
+    Decimal(Vec<i128>),
+    /// These two have where each row starts, and where the last ends.
+    Text(Vec<i32>, Vec<u8>),
+    List(Vec<i32>, Box<Builder<'a>>),
+    Struct(Fields<'a>),
+}
+
+/// The columns of a table, or of a struct.
+pub struct Fields<'a> {
+    columns: &'a [Column],
+    by_name: HashMap<&'a str, usize>,
+    pub builders: Vec<Builder<'a>>,
+    unknown: Unknown,
+}
+
+impl<'a> Fields<'a> {
+    pub fn new(columns: &'a [Column]) -> Self {
+        let by_name = columns.iter().map(|column| &*column.name).zip(0..).collect();
+        let builders = columns.iter().map(|column| Builder::new(&column.kind)).collect();
+        Self { columns, by_name, builders, unknown: Unknown::default() }
+    }
+
+    /// Makes an object row number `row`. After an error, call [`Self::truncate`].
+    pub fn push(&mut self, row: usize, object: &str, context: &mut Context) -> Result<(), String> {
+        let mut next = 0;
+        each_part(object, |name, raw| {
+            let guess = self.columns.get(next).filter(|column| column.name == name).map(|_| next);
+            let Some(at) = guess.or_else(|| self.by_name.get(name).copied()) else {
+                self.unknown.add(name, 1);
+                return Ok(());
+            };
+            next = at + 1;
+            // Of two members with one name, the last counts.
+            self.builders[at].truncate(row);
+            self.builders[at].push(raw, context).map_err(|cause| format!("{name}: {cause}"))
+        })?;
+        self.fill(row);
+        Ok(())
+    }
+
+    /// With nulls, where row number `row` has no value.
+    pub fn fill(&mut self, row: usize) {
+        self.builders.iter_mut().filter(|builder| builder.is_valid.len() == row).for_each(Builder::push_null);
+    }
+
+    pub fn truncate(&mut self, rows: usize) {
+        self.builders.iter_mut().for_each(|builder| builder.truncate(rows));
+    }
+
+    /// `path` ends with a dot, unless these are the table's own.
+    pub fn finish(self, path: &str, unknown: &mut Unknown) -> Result<Vec<ArrayRef>, ArrowError> {
+        self.unknown.0.iter().for_each(|(name, count)| unknown.add(&format!("{path}{name}"), *count));
+        let finish = |(builder, column): (Builder<'_>, &Column)| {
+            builder.finish(column.field(!path.is_empty()).data_type(), &format!("{path}{}.", column.name), unknown)
+        };
+        self.builders.into_iter().zip(self.columns).map(finish).collect()
+    }
+}
+
+impl<'a> Builder<'a> {
+    pub fn new(kind: &'a Type) -> Self {
+        let values = match kind {
+            Type::Double => Values::Double(Vec::new()),
+            Type::Decimal(..) => Values::Decimal(Vec::new()),
+            Type::Text | Type::Json => Values::Text(vec![0], Vec::new()),
+            Type::List(item) => Values::List(vec![0], Self::new(item).into()),
+            Type::Struct(columns) => Values::Struct(Fields::new(columns)),
+            _ => Values::Whole(Vec::new()),
+        };
+        Self { kind, is_valid: Vec::new(), values }
+    }
+
+    pub fn is_last_null(&self) -> bool {
+        self.is_valid.last() == Some(&false)
+    }
+
+    pub fn last_whole(&self) -> Option<i64> {
+        if let Values::Whole(values) = &self.values {
+            values.last().copied().filter(|_| !self.is_last_null())
+        } else {
+            None
+        }
+    }
+
+    fn push(&mut self, raw: &str, context: &mut Context) -> Result<(), String> {
+        let (value, kind) = (Value::of(raw)?, self.kind);
+        let misfit = || format!("{} does not fit {kind}", cut(raw, 60));
+        let text = match (&value, context.csv) {
+            (Value::Null, _) => None,
+            (Value::Text(cell), Some(_)) if Csv::is_null(cell) => None,
+            (Value::Text(text), _) if *kind == Type::Text => Some(Cow::from(&**text)),
+            (Value::Text(cell), Some(csv)) => Some(csv.number(cell.trim())),
+            (Value::Text(text), None) => Some(Cow::from(&**text)),
+            _ => Some(raw.into()),
+        };
+        let Some(text) = text else {
+            self.push_null();
+            return Ok(());
+        };
+        match (&mut self.values, &value) {
+            (Values::Text(ends, bytes), _) if *kind == Type::Json => {
+                // Outside strings these are only spacing, and an answer has a row a line.
+                bytes.extend(raw.bytes().filter(|byte| !matches!(byte, b'\n' | b'\r')));
+                ends.push(bytes.len() as i32);
+            }
+            (Values::Struct(fields), Value::Object) => {
+                let row = self.is_valid.len();
+                fields.push(row, raw, context).inspect_err(|_| fields.truncate(row))?
+            }
+            (Values::List(ends, items), Value::List) => {
+                let (before, width) = (items.is_valid.len(), items.kind.width());
+                let push = |_: &str, raw| {
+                    context.item_cells += width;
+                    if context.item_cells > ITEM_CELLS {
+                        Err("its lists hold too many values".into())
+                    } else {
+                        items.push(raw, context)
+                    }
+                };
+                each_part(raw, push).inspect_err(|_| items.truncate(before))?;
+                ends.push(items.is_valid.len() as i32);
+            }
+            (Values::Struct(_) | Values::List(..), _) | (_, Value::Object | Value::List) => return Err(misfit()),
+            (Values::Text(ends, bytes), _) => {
+                bytes.extend_from_slice(text.as_bytes());
+                ends.push(bytes.len() as i32);
+            }
+            (Values::Whole(values), _) => values.push(whole(kind, &text).ok_or_else(misfit)?),
+            (Values::Double(values), _) => values.push(cells::double(&text).ok_or_else(misfit)?),
+            (Values::Decimal(values), _) => values.push(decimal(kind, &text).ok_or_else(misfit)?),
+        }
+        self.is_valid.push(true);
+        Ok(())
+    }
+
+    fn push_null(&mut self) {
+        match &mut self.values {
+            Values::Whole(values) => values.push(0),
+            Values::Double(values) => values.push(0.0),
+            Values::Decimal(values) => values.push(0),
+            Values::Text(ends, _) | Values::List(ends, _) => ends.push(ends[ends.len() - 1]),
+            Values::Struct(fields) => fields.fill(self.is_valid.len()),
+        }
+        self.is_valid.push(false);
+    }
+
+    fn truncate(&mut self, rows: usize) {
+        if self.is_valid.len() <= rows {
+            return;
+        }
+        self.is_valid.truncate(rows);
+        match &mut self.values {
+            Values::Whole(values) => values.truncate(rows),
+            Values::Double(values) => values.truncate(rows),
+            Values::Decimal(values) => values.truncate(rows),
+            Values::Text(ends, bytes) => _ = (bytes.truncate(ends[rows] as usize), ends.truncate(rows + 1)),
+            Values::List(ends, items) => _ = (items.truncate(ends[rows] as usize), ends.truncate(rows + 1)),
+            Values::Struct(fields) => fields.truncate(rows),
+        }
+    }
+
+    fn finish(self, held_as: &DataType, path: &str, unknown: &mut Unknown) -> Result<ArrayRef, ArrowError> {
+        let nulls = Some(NullBuffer::from(self.is_valid)).filter(|nulls| nulls.null_count() > 0);
+        let offsets = |ends| OffsetBuffer::new(tight(ends).into());
+        Ok(match (self.values, held_as) {
+            (Values::Whole(values), _) => cast(&Int64Array::new(tight(values).into(), nulls), held_as)?,
+            (Values::Double(values), _) => Arc::new(Float64Array::new(tight(values).into(), nulls)),
+            (Values::Decimal(values), _) => {
+                Arc::new(Decimal128Array::new(tight(values).into(), nulls).with_data_type(held_as.clone()))
+            }
+            (Values::Text(ends, bytes), _) => {
+                cast(&StringArray::try_new(offsets(ends), tight(bytes).into(), nulls)?, held_as)?
+            }
+            (Values::List(ends, items), DataType::List(item)) => Arc::new(ListArray::try_new(
+                item.clone(),
+                offsets(ends),
+                items.finish(item.data_type(), path, unknown)?,
+                nulls,
+            )?),
+            (Values::Struct(fields), DataType::Struct(inner)) => {
+                Arc::new(StructArray::try_new(inner.clone(), fields.finish(path, unknown)?, nulls)?)
+            }
+            _ => return Err(ArrowError::SchemaError(format!("{} is not held as {held_as}", self.kind))),
+        })
+    }
+}
+
+pub fn tight<T>(mut values: Vec<T>) -> Vec<T> {
+    values.shrink_to_fit();
+    values
+}
+
+fn whole(kind: &Type, text: &str) -> Option<i64> {
+    match kind {
+        Type::Boolean => cells::boolean(text).map(i64::from),
+        Type::Integer => cells::whole(text).filter(|value| i32::try_from(*value).is_ok()),
+        Type::Date => cells::day(text),
+        Type::Timestamp(digits) => cells::timestamp(text, *digits),
+        _ => cells::whole(text),
+    }
+}
+
+fn decimal(kind: &Type, text: &str) -> Option<i128> {
+    let &Type::Decimal(digits, scale) = kind else { return None };
+    Number::parse(text)?.scaled(scale).filter(|value| value.unsigned_abs() < 10u128.pow(digits.into()))
+}

@@ -1,0 +1,138 @@
+//! Writes stored segments again: several as one, without the rows that have lost; or the start of one, for a seek.
+
+use std::ops::Range;
+
+use datafusion::arrow::array::{BooleanArray, RecordBatch};
+use datafusion::arrow::compute::filter_record_batch;
+use foldhash::HashMap;
+
+use super::index::Facts;
+use super::part::{self, offsets_of};
+use super::{Rows, Written};
+use crate::decode::{BATCH_ROWS, Unknown};
+use crate::store::formats;
+use crate::{Result, Segment, unexpected};
+
+/// So many small segments become one, of no more than this size in memory.
+const MERGED_AT_ONCE: usize = 8;
+const MERGED_BYTES: u64 = 64 << 20;
+const MERGED_ROWS: u64 = 1 << 20;
+/// A segment is written again by itself if this many of its rows have lost, and half of them.
+const WORTH_DROPPING: u64 = 4096;
+
+impl Rows {
+    /// The offsets of segments that are worth merging. They were sealed within `longest_span` of each other.
+    pub fn next_to_merge(&self, partition: u32, longest_span: Option<u64>) -> Option<Range<u64>> {
+        let state = self.state.read();
+        let (segments, parts) =
+            (&state.partitions[partition as usize].ledger.segments, &state.partitions[partition as usize].parts);
+        let beaten = |segment: &Segment| {
+            parts[part::within(parts, &(segment.start..segment.end))].iter().map(|part| part.beaten).sum::<u64>()
+        };
+        if let Some(wasteful) = segments.iter().find(|segment| beaten(segment) >= WORTH_DROPPING.max(segment.rows / 2))
+        {
+            return Some(wasteful.start..wasteful.end);
+        }
+        let weigh = |some: &[Segment]| {
+            let weights = some.iter().map(|segment| 1 + segment.rows + segment.rejects);
+            let (total, span) =
+                (weights.clone().sum::<u64>(), some[0].sealed_at.abs_diff(some[some.len() - 1].sealed_at));
+            let is_small = total <= MERGED_ROWS && some.iter().map(|segment| segment.size).sum::<u64>() <= MERGED_BYTES;
+            // The largest at least doubles, so a row is written only a few times.
+            let is_even = weights.max() <= Some(total / 2);
+            let may_mix =
+                !some.iter().any(|segment| segment.is_skipped) && longest_span.is_none_or(|longest| span <= longest);
+            (is_small && is_even && may_mix).then_some((total, some[0].start, some[some.len() - 1].end))
+        };
+        segments.windows(MERGED_AT_ONCE).filter_map(weigh).min().map(|(_, start, end)| start..end)
+    }
+
+    pub fn write_merged(&self, partition: u32, offsets: Range<u64>) -> Result<Written> {
+        self.rewrite(partition, offsets, self.schema.is_upsert)
+    }
+
+    /// What is before `to` of the stored segment that `to` is inside, if it is inside one.
+    pub fn write_until(&self, partition: u32, to: u64) -> Result<Option<Segment>> {
+        let is_cut = |segment: &&Segment| segment.start < to && to < segment.end;
+        let start =
+            self.with_ledger(partition, |ledger| ledger.segments.iter().find(is_cut).map(|segment| segment.start));
+        start.map(|start| Ok(self.rewrite(partition, start..to, false)?.segment)).transpose()
+    }
+
+    fn rewrite(&self, partition: u32, offsets: Range<u64>, drops_losers: bool) -> Result<Written> {
+        let old = self.with_ledger(partition, |ledger| ledger.segments[ledger.within(&offsets)].to_vec());
+        let (mut batches, mut rejects, mut unknown) = (Vec::new(), Vec::new(), Unknown::default());
+        let mut merged = Segment { start: offsets.start, end: offsets.end, ..Segment::default() };
+        for segment in &old {
+            match &segment.file {
+                Some(file) if !drops_losers => {
+                    batches.extend(formats::read_rows(&self.folder, file, &self.schema.arrow)?)
+                }
+                _ => batches.extend(self.local_rows(partition, segment)),
+            }
+            rejects.extend(
+                segment
+                    .reject_file
+                    .iter()
+                    .map(|file| formats::read_rejects(&self.folder, file))
+                    .next()
+                    .transpose()?
+                    .unwrap_or_default(),
+            );
+            unknown.add_all(&segment.unknown_fields);
+            (merged.lost, merged.newest) = (merged.lost + segment.lost, merged.newest.max(segment.newest));
+            (merged.sealed_at, merged.is_skipped) = (merged.sealed_at.max(segment.sealed_at), segment.is_skipped);
+        }
+        rejects.retain(|reject| offsets.contains(&reject.offset));
+        let is_before_end =
+            |batch| offsets_of(&self.schema, batch).iter().map(|offset| (*offset as u64) < offsets.end).collect();
+        let (kept, covered_until) = if drops_losers {
+            self.standing(partition, &batches)?
+        } else {
+            (batches.iter().map(is_before_end).collect(), 0)
+        };
+        let (mut joined, mut waiting) = (Vec::new(), Vec::new());
+        for (at, (batch, kept)) in batches.iter().zip(kept).enumerate() {
+            waiting.push(filter_record_batch(batch, &BooleanArray::from(kept)).map_err(unexpected)?);
+            if at + 1 == batches.len() || waiting.iter().map(RecordBatch::num_rows).sum::<usize>() >= BATCH_ROWS {
+                joined.push(part::join(&self.schema, &std::mem::take(&mut waiting))?);
+            }
+        }
+        drop(batches);
+        let mut written = self.write(partition, Segment { unknown_fields: unknown.0, ..merged }, joined, &rejects)?;
+        written.covered_until = covered_until;
+        Ok(written)
+    }
+
+    fn local_rows(&self, partition: u32, segment: &Segment) -> Vec<RecordBatch> {
+        let parts = &self.state.read().partitions[partition as usize].parts;
+        parts[part::within(parts, &(segment.start..segment.end))].iter().map(|part| part.batch.clone()).collect()
+    }
+
+    /// Which rows have not lost to a stored one; one that is not stored could still be lost. Deletes stand like any row.
+    /// Also gives the offset after the last row that covers an earlier one that is dropped.
+    fn standing(&self, partition: u32, batches: &[RecordBatch]) -> Result<(Vec<Vec<bool>>, u64)> {
+        let (index, mut kept, mut covered_until) = (partition as usize, Vec::<Vec<bool>>::new(), 0);
+        // For keys whose winner is not stored: the best of these rows so far, as its version and place.
+        let mut best = HashMap::<_, (i64, usize, usize)>::default();
+        for (at, batch) in batches.iter().enumerate() {
+            let (keys, offsets, state) = (self.keys_of(batch)?, offsets_of(&self.schema, batch), self.state.read());
+            kept.push(vec![true; keys.len()]);
+            for (row, (key, offset)) in keys.into_iter().zip(offsets.iter().map(|offset| *offset as u64)).enumerate() {
+                let winner = state.index.winner_in(index, key).unwrap_or(offset);
+                if winner < state.partitions[index].ledger.position {
+                    kept[at][row] = winner == offset;
+                    covered_until = covered_until.max(if winner > offset { winner + 1 } else { 0 });
+                    continue;
+                }
+                let own = (Facts::of(&self.schema, batch, row).version, at, row);
+                let Some(earlier) = best.insert(key, own) else { continue };
+                let (_, loser_at, loser_row) = own.min(earlier);
+                kept[loser_at][loser_row] = false;
+                best.insert(key, own.max(earlier));
+                covered_until = covered_until.max(if own > earlier { offset + 1 } else { 0 });
+            }
+        }
+        Ok((kept, covered_until))
+    }
+}

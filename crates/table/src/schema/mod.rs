@@ -1,0 +1,118 @@
+//! A table's columns and keys.
+
+mod declare;
+mod types;
+
+use datafusion::arrow::datatypes::{self as arrow, SchemaRef};
+
+pub use self::declare::parse_columns;
+pub use self::types::{Column, Type, is_json, type_name, write_columns};
+use crate::{Error, Result};
+
+pub const MAX_COLUMNS: usize = 1000;
+pub const MAX_DEPTH: usize = 16;
+pub const NAME_BYTES: usize = 255;
+
+/// Places in [`EXTRAS`].
+#[derive(Clone, Copy)]
+pub enum Extra {
+    Offset = 1,
+    Timestamp,
+    Key,
+    /// Only in an upsert table.
+    Deleted,
+    /// Only with a version column. A delete has the version of the row that it deletes.
+    Version,
+}
+
+/// The columns that follow a table's own, in memory and in its files. Queries can name the first four.
+const EXTRAS: [(&str, Type); 6] = [
+    ("_partition", Type::Integer),
+    ("_offset", Type::BigInt),
+    ("_timestamp", Type::Timestamp(3)),
+    ("_key", Type::Text),
+    ("_deleted", Type::Boolean),
+    ("_version", Type::BigInt),
+];
+pub const HIDDEN: [&str; 4] = ["_partition", "_offset", "_timestamp", "_key"];
+/// In a query's snapshot of an upsert table, whether a row is the one that its key shows.
+pub const SHOWN: &str = "_shown";
+
+pub fn is_reserved(name: &str) -> bool {
+    name == SHOWN || EXTRAS.iter().any(|(extra, _)| *extra == name)
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Upsert {
+    /// If it is empty, the key is the record's.
+    pub primary_key: Vec<String>,
+    pub version_column: Option<String>,
+}
+
+#[derive(Debug)]
+pub struct Schema {
+    pub columns: Vec<Column>,
+    pub(crate) is_upsert: bool,
+    pub(crate) primary_key: Vec<usize>,
+    pub(crate) version: Option<usize>,
+    /// With the extra columns.
+    pub(crate) arrow: SchemaRef,
+    pub(crate) json_names: Vec<Vec<u8>>,
+}
+
+impl Schema {
+    pub fn new(columns: Vec<Column>, upsert: Option<Upsert>) -> Result<Self> {
+        if columns.iter().map(|column| column.kind.width()).sum::<usize>() > MAX_COLUMNS {
+            return Err(Error::invalid(format!(
+                "a table may have {MAX_COLUMNS} columns, nested ones included; declare fewer, or some as JSON"
+            )));
+        }
+        for (at, Column { name, .. }) in columns.iter().enumerate() {
+            if is_reserved(name) || columns[..at].iter().any(|earlier| earlier.name == *name) {
+                return Err(Error::invalid(format!("the table has a column named {name:?} already")));
+            }
+        }
+        let find = |name: &String, role: &str, kinds: &str, fits: fn(&Type) -> bool| {
+            let names = || columns.iter().take(30).map(|column| &*column.name).collect::<Vec<_>>().join(", ");
+            match columns.iter().position(|column| column.name == *name) {
+                Some(at) if fits(&columns[at].kind) => Ok(at),
+                Some(at) => Err(Error::invalid(format!(
+                    "{role} must be {kinds}, and {name} is {}; choose another, or declare the columns",
+                    columns[at].kind
+                ))),
+                None => {
+                    Err(Error::invalid(format!("there is no column {name:?} for {role}; the columns are: {}", names())))
+                }
+            }
+        };
+        let can_be_key = |kind: &Type| !matches!(kind, Type::Double | Type::Json | Type::List(_) | Type::Struct(_));
+        let can_be_version =
+            |kind: &Type| matches!(kind, Type::Integer | Type::BigInt | Type::Date | Type::Timestamp(_));
+        let (is_upsert, Upsert { primary_key, version_column }) = (upsert.is_some(), upsert.unwrap_or_default());
+        let key_kinds = "text, an integer, a decimal, a boolean, a date or a timestamp";
+        let primary_key =
+            primary_key.iter().take(MAX_COLUMNS).map(|name| find(name, "the primary key", key_kinds, can_be_key));
+        let primary_key = primary_key.collect::<Result<_>>()?;
+        let version = version_column
+            .map(|name| find(&name, "the version", "an integer, a date or a timestamp", can_be_version))
+            .transpose()?;
+        let extras = &EXTRAS[..HIDDEN.len() + usize::from(is_upsert) + usize::from(version.is_some())];
+        let fields = columns.iter().map(|column| column.field(false));
+        let fields: Vec<_> = fields.chain(extras.iter().map(|(name, kind)| kind.field(name, false))).collect();
+        let json_names = crate::sql::json_names(columns.iter().map(|column| &*column.name));
+        Ok(Self { arrow: arrow::Schema::new(fields).into(), json_names, columns, is_upsert, primary_key, version })
+    }
+
+    pub fn is_upsert(&self) -> bool {
+        self.is_upsert
+    }
+
+    pub fn described(&self) -> Vec<weirgate_api::Column> {
+        let describe = |column: &Column| weirgate_api::Column { name: column.name.clone(), r#type: column.type_name() };
+        self.columns.iter().map(describe).collect()
+    }
+
+    pub(crate) fn at(&self, extra: Extra) -> usize {
+        self.columns.len() + extra as usize
+    }
+}

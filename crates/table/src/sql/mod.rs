@@ -1,0 +1,269 @@
+//! Runs SQL on snapshots of tables. It has threads of its own, at a low priority, so that no query holds up the node.
+//!
+//! A query can name only the tables that it is given. It cannot make, change or copy anything, so it reaches no file.
+
+mod functions;
+mod names;
+mod output;
+mod scan;
+
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use datafusion::arrow::datatypes::DataType;
+use datafusion::catalog::{CatalogProvider, CatalogProviderList, MemoryCatalogProvider, MemoryCatalogProviderList};
+use datafusion::catalog::{MemorySchemaProvider, SchemaProvider};
+use datafusion::common::config::Dialect;
+use datafusion::common::{DataFusionError, ScalarValue};
+use datafusion::execution::context::{SQLOptions, SessionConfig};
+use datafusion::execution::disk_manager::{DiskManagerBuilder, DiskManagerMode};
+use datafusion::execution::memory_pool::GreedyMemoryPool;
+use datafusion::execution::runtime_env::RuntimeEnvBuilder;
+use datafusion::execution::{SessionState, SessionStateBuilder};
+use datafusion::logical_expr::LogicalPlan;
+use datafusion::physical_plan::execute_stream;
+use datafusion::sql::parser::Statement;
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
+use tokio::runtime::Runtime;
+use tokio::sync::{Semaphore, mpsc};
+use tokio_util::task::AbortOnDropHandle;
+use weirgate_api::{Error, QueryResponse, Reason, text};
+
+pub(crate) use self::output::{json_names, write_rows};
+use crate::{Result, Snapshot};
+
+const SQL_BYTES: usize = 128 << 10;
+/// Others wait their turn, within their timeouts.
+const QUERIES_AT_ONCE: usize = 16;
+/// Enough to parse and drop the deepest SQL that fits in [`SQL_BYTES`]. Only what is used takes memory.
+const STACK_BYTES: usize = 64 << 20;
+const NICENESS: i32 = 10;
+const FOOTER_CACHE_BYTES: usize = 32 << 20;
+
+struct Engine {
+    runtime: Runtime,
+    base: SessionState,
+    turns: Semaphore,
+}
+
+/// Made at the first query, so that a node with no tables pays nothing.
+static ENGINE: LazyLock<Result<Engine>> = LazyLock::new(|| Engine::start().map_err(explain));
+
+pub struct Query {
+    statement: Statement,
+    /// As the query spells them.
+    pub tables: Vec<String>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Allowance {
+    pub memory: usize,
+    pub time: Duration,
+}
+
+impl Engine {
+    fn start() -> Result<Self, DataFusionError> {
+        let step_back = || _ = rustix::process::nice(NICENESS);
+        let mut threads = tokio::runtime::Builder::new_multi_thread();
+        threads.thread_name("sql").thread_stack_size(STACK_BYTES).max_blocking_threads(16).on_thread_start(step_back);
+        let mut config = SessionConfig::new().with_create_default_catalog_and_schema(false);
+        let options = config.options_mut();
+        options.sql_parser.enable_ident_normalization = false;
+        options.execution.time_zone = Some("UTC".parse()?);
+        let no_spilling = DiskManagerBuilder::default().with_mode(DiskManagerMode::Disabled);
+        let shared = RuntimeEnvBuilder::new()
+            .with_disk_manager_builder(no_spilling)
+            .with_metadata_cache_limit(FOOTER_CACHE_BYTES);
+        let mut base = SessionStateBuilder::new()
+            .with_config(config)
+            .with_runtime_env(shared.build_arc()?)
+            .with_default_features();
+        base.scalar_functions().get_or_insert_default().push(functions::json_text().into());
+        Ok(Self { runtime: threads.enable_time().build()?, base: base.build(), turns: Semaphore::new(QUERIES_AT_ONCE) })
+    }
+
+    fn get() -> Result<&'static Self> {
+        ENGINE.as_ref().map_err(Error::clone)
+    }
+
+    /// It stops if the future is dropped.
+    fn spawn<T: Send + 'static, F>(&self, work: F) -> impl Future<Output = Result<T>> + use<T, F>
+    where
+        F: Future<Output = Result<T>> + Send + 'static,
+    {
+        let task = AbortOnDropHandle::new(self.runtime.spawn(work));
+        async {
+            task.await.unwrap_or_else(|error| Err(Error::new(Reason::Unknown, format!("the query failed: {error}"))))
+        }
+    }
+
+    fn session(
+        &self,
+        tables: &[(String, Snapshot)],
+        query: &names::Rewritten,
+        memory: usize,
+    ) -> Result<SessionState, DataFusionError> {
+        let (schema, catalog, catalogs) =
+            (MemorySchemaProvider::new(), MemoryCatalogProvider::new(), MemoryCatalogProviderList::new());
+        for (name, snapshot) in tables {
+            schema.register_table(name.clone(), scan::view(name, snapshot, &query.hidden)?)?;
+        }
+        let defaults = &self.base.config_options().catalog;
+        catalog.register_schema(&defaults.default_schema, Arc::new(schema))?;
+        catalogs.register_catalog(defaults.default_catalog.clone(), Arc::new(catalog));
+        let own = RuntimeEnvBuilder::from_runtime_env(self.base.runtime_env())
+            .with_memory_pool(Arc::new(GreedyMemoryPool::new(memory)));
+        let session = SessionStateBuilder::new_from_existing(self.base.clone()).with_catalog_list(Arc::new(catalogs));
+        let mut session = session.with_runtime_env(own.build_arc()?).build();
+        session.mark_start_execution();
+        Ok(session)
+    }
+}
+
+impl Query {
+    pub async fn parse(sql: String) -> Result<Self> {
+        if sql.len() > SQL_BYTES {
+            return Err(Error::new(
+                Reason::TooLarge,
+                format!("a query may have {}; shorten it", text::size(SQL_BYTES as u64)),
+            ));
+        }
+        let engine = Engine::get()?;
+        let parse = async move {
+            let mut statement = engine.base.sql_to_statement(&sql, &Dialect::Generic).map_err(explain)?;
+            names::check(&mut statement)?;
+            let named = engine.base.resolve_table_references(&statement).map_err(explain)?;
+            // The names of functions such as generate_series are among them.
+            let tables = named
+                .iter()
+                .map(|name| name.table().to_owned())
+                .filter(|name| !names::is_called(&mut statement, name))
+                .collect();
+            Ok(Self { statement, tables })
+        };
+        engine.spawn(parse).await
+    }
+
+    /// `tables` has a snapshot for each of [`Self::tables`]. Each parameter is JSON. The first response has the columns.
+    pub fn run(
+        self,
+        tables: Vec<(String, Snapshot)>,
+        params: Vec<String>,
+        allowance: Allowance,
+    ) -> Result<BoxStream<'static, Result<QueryResponse>>> {
+        let (engine, (sender, mut responses)) = (Engine::get()?, mpsc::channel(2));
+        let over_memory = move |error: DataFusionError| match error.find_root() {
+            DataFusionError::ResourcesExhausted(_) => {
+                let limit = text::size(allowance.memory as u64);
+                Error::new(
+                    Reason::LimitReached,
+                    format!(
+                        "the query needs more than its {limit} of memory; narrow it, or raise the server's --query-memory"
+                    ),
+                )
+            }
+            _ => explain(error),
+        };
+        let work = engine.spawn(async move {
+            let _turn = engine.turns.acquire().await;
+            self.execute(engine, tables, params, allowance.memory, sender).await.map_err(over_memory)
+        });
+        // On the caller's threads, so that it holds whether the query yields or its caller reads, or neither.
+        let timed = AbortOnDropHandle::new(tokio::spawn(tokio::time::timeout(allowance.time, work)));
+        let too_long = move || {
+            let limit = text::duration(text::millis(allowance.time));
+            Error::new(
+                Reason::TimedOut,
+                format!("the query did not end within {limit}; narrow it, or allow more with --timeout"),
+            )
+        };
+        let ending = futures::stream::once(async move {
+            timed.await.ok().and_then(Result::ok).unwrap_or_else(|| Err(too_long())).map(|()| None)
+        });
+        let responses = futures::stream::poll_fn(move |context| responses.poll_recv(context)).map(Ok);
+        Ok(futures::stream::select(responses, ending.try_filter_map(async |none| Ok(none))).boxed())
+    }
+
+    async fn execute(
+        mut self,
+        engine: &Engine,
+        tables: Vec<(String, Snapshot)>,
+        params: Vec<String>,
+        memory: usize,
+        responses: mpsc::Sender<QueryResponse>,
+    ) -> Result<(), DataFusionError> {
+        let rewritten = names::rewrite(&mut self.statement, &tables);
+        let session = engine.session(&tables, &rewritten, memory)?;
+        drop(tables);
+        let plan = session.statement_to_plan(self.statement).await?;
+        SQLOptions::new()
+            .with_allow_ddl(false)
+            .with_allow_dml(false)
+            .with_allow_statements(false)
+            .verify_plan(&plan)?;
+        let plan = session.create_physical_plan(&with_params(plan, &params)?).await?;
+        let mut batches = execute_stream(plan.clone(), session.task_ctx())?;
+        let columns = output::columns(&plan.schema());
+        let names = json_names(columns.iter().map(|column| &*column.name));
+        let _ = responses.send(QueryResponse { columns, ..QueryResponse::default() }).await;
+        while let Some(batch) = batches.try_next().await? {
+            let mut left = 0..batch.num_rows();
+            while !left.is_empty() {
+                let rows =
+                    write_rows(&names, &batch, &mut left).map_err(|error| DataFusionError::External(error.into()))?;
+                let _ = responses.send(QueryResponse { rows, ..QueryResponse::default() }).await;
+            }
+        }
+        // The session has the snapshots, which keep their files.
+        drop(session);
+        Ok(())
+    }
+}
+
+/// Each takes the type of what it is compared with, or else that of its JSON.
+fn with_params(plan: LogicalPlan, params: &[String]) -> Result<LogicalPlan, DataFusionError> {
+    let kinds = plan.get_parameter_types()?;
+    let name = |index: usize| format!("${}", index + 1);
+    if kinds.len() != params.len() || (0..params.len()).any(|index| !kinds.contains_key(&name(index))) {
+        let (wanted, given) = (text::count(kinds.len() as u64, "parameter"), params.len());
+        return Err(DataFusionError::Plan(format!(
+            "the query has {wanted} and was given {given}; write them as $1, $2 and so on, and give each a value"
+        )));
+    }
+    let value = |(index, raw): (usize, &String)| {
+        let refuse = |cause: &str| {
+            DataFusionError::Plan(format!("parameter {} is {}, which {cause}", name(index), text::cut(raw, 60)))
+        };
+        let (own, as_text) = match serde_json::from_str(raw) {
+            Ok(serde_json::Value::Null) => return Ok(ScalarValue::Null),
+            Ok(serde_json::Value::Bool(value)) => (value.into(), raw.as_str().into()),
+            Ok(serde_json::Value::Number(number)) => {
+                (number.as_i64().map_or(number.as_f64().into(), ScalarValue::from), raw.as_str().into())
+            }
+            Ok(serde_json::Value::String(text)) => (text.as_str().into(), ScalarValue::from(text)),
+            _ => return Err(refuse("is not a JSON string, number, boolean or null")),
+        };
+        match kinds[&name(index)].as_ref().filter(|kind| **kind != DataType::Null) {
+            // Such as 2.5 beside an integer, which must not be rounded.
+            Some(kind) if kind.is_numeric() && own.data_type().is_numeric() => Ok(own),
+            Some(kind) => as_text.cast_to(kind).map_err(|_| refuse(&format!("is not {}", output::kind_name(kind)))),
+            None => Ok(own),
+        }
+    };
+    plan.with_param_values(params.iter().enumerate().map(value).collect::<Result<Vec<_>, _>>()?)
+}
+
+fn explain(error: DataFusionError) -> Error {
+    match error.find_root() {
+        DataFusionError::External(cause) if let Some(own) = cause.downcast_ref::<Error>() => own.clone(),
+        root @ (DataFusionError::ObjectStore(_) | DataFusionError::ParquetError(_) | DataFusionError::IoError(_)) => {
+            let advice = "`weirgate table segments` lists them. Restore it from a backup, or read its records again with `weirgate table seek`";
+            Error::new(Reason::Damaged, format!("a file of the table cannot be read ({root}); {advice}"))
+        }
+        DataFusionError::SQL(cause, _) => {
+            Error::invalid(cause.to_string().replace("sql parser error", "the query cannot be read"))
+        }
+        root => Error::invalid(root.message()),
+    }
+}

@@ -1,0 +1,102 @@
+//! Tables where Kafka is not a plain log, and on several nodes.
+
+use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use super::*;
+use crate::tables::write_numbers;
+
+const COUNT: &str = "SELECT count(*), sum(n) FROM t";
+
+fn site_with_table() -> Site {
+    let site = Site::with_server();
+    site.kafka().create("s", 1, &[]);
+    site.create_table("t --stream s", "n BIGINT").ok();
+    site
+}
+
+fn send_rows(producer: &BaseProducer, partition: i32, numbers: std::ops::Range<u32>) {
+    for row in numbers.map(|n| json!({"n": n}).to_string()) {
+        producer.send(BaseRecord::<(), _>::to("s").partition(partition).payload(&row)).unwrap();
+    }
+    producer.flush(TIMEOUT).unwrap();
+}
+
+#[test]
+#[ignore = "needs Kafka"]
+fn a_producer_s_own_offset_is_a_mark_and_transactions_are_respected() {
+    let mut site = site_with_table();
+    let plain = site.kafka().client(&[]);
+    for offset in 0..20 {
+        send_rows(&plain, 0, 1..2);
+        assert_eq!(site.rows_with(COUNT, &format!("--staleness any --after s:0:{offset}"))[0][0], offset + 1);
+    }
+    let producer = site.kafka().transaction();
+    send_rows(&producer, 0, 0..50_000);
+    producer.abort_transaction(TIMEOUT).and_then(|()| producer.begin_transaction()).unwrap();
+    send_rows(&producer, 0, 100..105);
+    wait_until("the abort to show", || site.sql(COUNT, "").stderr.contains("an open transaction holds back 5 offsets"));
+    assert_eq!(site.rows(COUNT), json!([[20, 20]]));
+    let waiting = Process::start(site.command("sql --format csv --wait 2m --after s:0:50025").arg(COUNT));
+    producer.commit_transaction(TIMEOUT).unwrap();
+    assert!(waiting.wait().ok().stdout.ends_with("25,530\n"));
+    site.restart_server();
+    assert_eq!(site.rows_with(COUNT, "--staleness 1s"), json!([[25, 530]]));
+    assert_eq!(fields(&site.json("lag s"), "position lag"), json!([50_027, 0]));
+}
+
+#[test]
+#[ignore = "needs Kafka"]
+fn growth_loss_and_replacement_by_others_are_noticed() {
+    let mut site = site_with_table();
+    site.kafka().grow("s", 2);
+    send_rows(&site.kafka().client(&[]), 1, 0..10);
+    assert_eq!(site.rows(COUNT), json!([[10, 45]]));
+    site.run("table pause t").ok();
+    send_rows(&site.kafka().client(&[]), 0, 0..10);
+    site.kafka().delete_records(9);
+    site.restart_server();
+    site.run("table resume t").ok();
+    assert_eq!((site.rows(COUNT), site.json("table show t")["lost"].take()), (json!([[11, 54]]), json!(9)));
+
+    site.kafka().delete("s");
+    site.kafka().create("s", 1, &[]);
+    send_rows(&site.kafka().client(&[]), 0, 0..3);
+    site.sql(COUNT, "--wait 0s").exits(4, "made again; go on with `weirgate table seek t`");
+    assert_eq!(site.rows_with(COUNT, "--staleness any"), json!([[11, 54]]));
+    site.run("table seek t --to start").ok();
+    assert_eq!(site.rows(COUNT), json!([[3, 3]]));
+}
+
+#[test]
+#[ignore = "needs Kafka"]
+fn any_node_answers_and_another_with_the_store_takes_over() {
+    let site = Site::beside(Kafka::shared()).serving();
+    write_numbers(&site, "", 0..250);
+    site.run("table create t --stream s").exits(1, "--store");
+    let start = || {
+        let mut node = site.start(&format!("serve {} --store store --listen {}:0", site.flags, own_host()));
+        (node.address(), node)
+    };
+    let [(first, frozen), (second, _next)] = [start(), start()];
+    wait_until("the table", || site.run("table create t --stream s --segment-rows 100").code == Some(0));
+    let answer = || {
+        let answer: Value =
+            serde_json::from_str(&site.http("POST /v1/sql", json!({"sql": COUNT}).to_string()).1).unwrap();
+        json!([answer["rows"][0]["count(*)"], answer["freshness"]["nodes"][0]])
+    };
+    assert_eq!(answer(), json!([250, first]));
+
+    frozen.signal(Signal::STOP);
+    write_numbers(&site, "", 250..550);
+    wait_until("the next node to answer", || answer() == json!([550, second]));
+    // It wakes with segments of its own to store.
+    frozen.signal(Signal::CONT);
+    wait_until("it to join again", || {
+        site.run("nodes --format json").json_lines().iter().all(|node| node["alive"] == true)
+    });
+    wait_until("a seal", || site.run("table seal t").code == Some(0));
+    let expected = json!([[550, (0..550).sum::<u32>()]]);
+    assert!([&first, &second].iter().all(|node| site.rows_with(COUNT, &format!("--server {node}")) == expected));
+}

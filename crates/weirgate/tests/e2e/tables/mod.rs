@@ -1,0 +1,75 @@
+//! Tables, on both engines. The table is `t` and its stream `s`, unless a test says otherwise.
+
+mod freshness;
+mod input;
+mod queries;
+mod segments;
+mod upserts;
+
+use std::path::PathBuf;
+
+use serde_json::{Value, json};
+
+use crate::harness::*;
+
+/// Each record's value is `{"n":NUMBER}`, and its key the number's last three digits.
+pub fn write_numbers(site: &Site, flags: &str, numbers: std::ops::Range<u64>) -> String {
+    let line = |number: u64| {
+        format!("{}\n", json!({"key": (number % 1000).to_string(), "value": json!({"n": number}).to_string()}))
+    };
+    let output =
+        site.feed(&format!("produce s --input records --format json {flags}"), numbers.map(line).collect::<String>());
+    output.ok().json_lines()[0]["mark"].as_str().unwrap().into()
+}
+
+/// Each is a key, a value and a timestamp.
+fn write_records(site: &Site, flags: &str, records: &[(&str, Option<&str>, i64)]) {
+    let line = |(key, value, timestamp): &(_, _, _)| {
+        format!("{}\n", json!({"key": key, "value": value, "timestamp": timestamp}))
+    };
+    site.feed(&format!("produce s --input records {flags}"), records.iter().map(line).collect::<String>()).ok();
+}
+
+fn site_with_table(partitions: u32, flags: &str, columns: &str) -> Site {
+    let site = Site::with_server();
+    site.run(&format!("stream create s --partitions {partitions}")).ok();
+    site.create_table(&format!("t --stream s {flags}"), columns).ok();
+    site
+}
+
+/// How many rows there are, how many differ, and their sum.
+fn tally(site: &Site) -> Value {
+    site.rows("SELECT count(*), count(DISTINCT n), sum(n) FROM t")[0].take()
+}
+
+fn tally_of(numbers: impl Iterator<Item = u64> + Clone) -> Value {
+    json!([numbers.clone().count(), numbers.clone().count(), numbers.sum::<u64>()])
+}
+
+fn listed(site: &Site, what: &str, names: &str) -> Value {
+    site.run(&format!("table {what} t --format json"))
+        .ok()
+        .json_lines()
+        .iter()
+        .map(|line| fields(line, names))
+        .collect()
+}
+
+fn store(site: &Site) -> PathBuf {
+    site.path(if is_on_kafka() { "store" } else { "data/tables" })
+}
+
+fn files(site: &Site) -> Vec<PathBuf> {
+    let list = |folder| std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    list(store(site)).flat_map(list).collect()
+}
+
+/// Before sealing, after kill -9, after sealing, and after kill -9 again.
+fn at_every_stage(site: &mut Site, check: impl Fn(&Site)) {
+    for _ in 0..2 {
+        check(site);
+        site.restart_server();
+        check(site);
+        site.run("table seal t").ok();
+    }
+}

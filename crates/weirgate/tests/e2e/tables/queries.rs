@@ -1,0 +1,150 @@
+//! What SQL gives, how it is printed, and what it may not do.
+
+use std::io::Write;
+use std::process::{Command, Stdio};
+
+use sqllogictest::{DB, DBOutput, DefaultColumnType, Runner};
+
+use super::*;
+
+const ENDLESS: &str = "SELECT sum(value % 7) FROM range(1000000000000)";
+
+struct Sql<'a>(&'a Site);
+
+impl DB for Sql<'_> {
+    type Error = std::io::Error;
+    type ColumnType = DefaultColumnType;
+
+    fn run(&mut self, sql: &str) -> std::io::Result<DBOutput<DefaultColumnType>> {
+        let answer: Value = serde_json::from_str(&self.0.http("POST /v1/sql", json!({"sql": sql}).to_string()).1)?;
+        let rows = answer["rows"].as_array().ok_or_else(|| std::io::Error::other(answer["error"].as_str().unwrap()))?;
+        let cell = |value: &Value| value.as_str().map_or(value.to_string(), String::from);
+        let rows = rows.iter().map(|row| row.as_object().unwrap().values().map(cell).collect()).collect();
+        Ok(DBOutput::Rows { types: Vec::new(), rows })
+    }
+}
+
+/// Each file runs on rows that are consuming, then partly stored, and then all stored.
+#[test]
+fn sql_behaves_as_the_files_say() {
+    let (site, folder) = (Site::embedded(), project_root().join("crates/weirgate/tests/sql"));
+    site.run(&format!("produce s {} --key-field Customer", folder.join("orders.jsonl").display())).ok();
+    site.run("table create latest --stream s --upsert").ok();
+    site.run("table create Orders --stream s").ok();
+    for stage in [&["set Orders --segment-rows 4", "seek Orders --to start"][..], &["seal Orders", "seal latest"], &[]]
+    {
+        for file in ["names.slt", "queries.slt", "refusals.slt"] {
+            let site = &site;
+            Runner::new(|| async move { Ok(Sql(site)) })
+                .run_file(folder.join(file))
+                .unwrap_or_else(|error| panic!("{error}"));
+        }
+        stage.iter().for_each(|line| drop(site.run(&format!("table {line}")).ok()));
+    }
+}
+
+#[test]
+fn answers_are_printed_for_people_and_spreadsheets_and_take_parameters() {
+    let site = site_with_table(1, "", "n DECIMAL(5,2), s TEXT, day DATE");
+    site.feed(
+        "produce s",
+        r#"[{"n":-1.5,"s":"=1+1"},{"n":100,"s":"a,\"b\u001b","day":"2026-01-31"},{"s":"007"},{"s":"7"}]"#,
+    )
+    .ok();
+    let all = "SELECT n, s FROM t WHERE n IS NOT NULL OR s = '007' ORDER BY _offset";
+    let text = site.sql(all, "").exits(0, "3 rows; complete as of").stdout;
+    assert_eq!(text, "     n  s\n -1.50  =1+1\n100.00  a,\"b\\u{1b}\n  NULL  007\n");
+    assert_eq!(site.sql(all, "--format csv").ok().stdout, "n,s\n-1.50,'=1+1\n100.00,\"a,\"\"b\u{1b}\"\n,007\n");
+    for (filter, value, offsets) in [
+        ("s = $1", "007", json!([[2]])),
+        ("s = $1", "7", json!([[3]])),
+        ("n < $1", "-1.49", json!([[0]])),
+        ("day = $1", "2026-01-31", json!([[1]])),
+        ("_offset > $1", "2.5", json!([[3]])),
+        ("s = $1", "'OR''='", json!([])),
+    ] {
+        assert_eq!(
+            site.rows_with(&format!("SELECT _offset FROM t WHERE {filter}"), &format!("--param {value}")),
+            offsets,
+            "{filter}"
+        );
+    }
+    site.sql("SELECT * FROM t WHERE day = $1", "--param soon").exits(2, "is not DATE");
+    site.sql("SELECT $1, $2", "--param 1").exits(2, "has 2 parameters and was given 1");
+    assert_eq!(site.feed("sql --format csv", "SELECT ';' AS a;\n-- b\nSELECT 2 AS b").ok().stdout, "a\n;\nb\n2\n");
+}
+
+#[test]
+fn the_shell_goes_on_after_an_error_and_keeps_its_history() {
+    if !machine_can("script -V") {
+        return;
+    }
+    let site = site_with_table(1, "", "n BIGINT");
+    let mut script = Command::new("script");
+    script.args(["-qec", &format!("{BINARY} sql --server {}", site.address.as_ref().unwrap()), "/dev/null"]);
+    let mut shell =
+        Process::start(script.env("XDG_STATE_HOME", site.path("state")).env("TERM", "xterm").stdin(Stdio::piped()));
+    let mut keys = shell.child.stdin.take().unwrap();
+    for (typed, shown) in [
+        ("", "Ctrl-D"),
+        ("SELECT typo FROM t;\r", "typo."),
+        ("SELECT 6 *\r", "->"),
+        ("7;\r", "42"),
+        ("\\d\r", "append"),
+    ] {
+        keys.write_all(typed.as_bytes()).unwrap();
+        wait_until(shown, || {
+            shell.stdout().rsplit_once(shown).is_some_and(|(_, after)| shown == "->" || after.contains("sql> "))
+        });
+    }
+    keys.write_all(b"\\q\r").unwrap();
+    shell.wait().ok();
+    assert!(site.read("state/weirgate/sql-history").contains("SELECT typo FROM t;"));
+}
+
+#[test]
+fn filters_and_projections_reach_the_files() {
+    let site = site_with_table(1, "--segment-rows 1000", "n BIGINT");
+    write_numbers(&site, "", 0..4000);
+    site.run("table seal t").ok();
+    let plan = site.sql("EXPLAIN ANALYZE SELECT n FROM t WHERE n = 2500", "").ok().stdout;
+    assert!(
+        plan.contains("projection=[n]") && plan.contains("row_groups_pruned_statistics=4 total → 1 matched"),
+        "{plan}"
+    );
+}
+
+fn sql_ticks(site: &Site) -> u64 {
+    let threads = std::fs::read_dir(format!("/proc/{}/task", site.server().child.id())).unwrap();
+    let stats = threads.filter_map(|thread| std::fs::read_to_string(thread.ok()?.path().join("stat")).ok());
+    stats.filter_map(|stat| stat.split_once("(sql) ")?.1.split(' ').nth(11)?.parse::<u64>().ok()).sum()
+}
+
+#[test]
+fn a_query_is_held_to_its_memory_and_time_and_stalls_nothing() {
+    let mut site = Site::without_server();
+    site.flags += " --query-memory 8MiB";
+    let site = site.serving();
+    site.sql("SELECT value FROM range(100000000) ORDER BY value % 1000", "").exits(1, "more than its 8MiB of memory");
+    site.sql(ENDLESS, "--timeout 200ms").exits(1, "did not end within 200ms");
+    site.sql(&format!("SELECT 1{}", "+1".repeat(60_000)), "").exits(2, "more than 256 deep");
+    site.sql(&format!("SELECT 1{}", " UNION SELECT 1".repeat(8000)), "").exits(2, "simplify it");
+    site.sql(&format!("SELECT {}1", "(".repeat(60_000)), "").exits(2, "recursion");
+    let (status, body) =
+        site.http("POST /v1/sql", json!({"sql": "SELECT 1 / (500000 - value) FROM range(600000)"}).to_string());
+    assert!(status == 400 || !body.contains("freshness"), "a part passed for the whole");
+
+    let (idle, heavy) = (sql_ticks(&site), [(); 4].map(|()| Process::start(site.command("sql").arg(ENDLESS))));
+    wait_until("them to run", || sql_ticks(&site) > idle + 50);
+    write_numbers(&site, "", 0..200);
+    site.run("table create t --stream s --upsert").ok();
+    assert_eq!(site.json("get t 7"), json!({"n": 7}));
+    site.work("s --group g --lease 1s --drain", &worker("echo $offset >> runs")).wait().ok();
+    assert_eq!((site.numbers("runs").len(), tally(&site)), (200, tally_of(0..200)));
+    assert!(heavy.into_iter().all(|mut query| !query.has_ended()));
+    wait_until("them to stop with their callers", || {
+        let before = sql_ticks(&site);
+        std::thread::sleep(std::time::Duration::from_millis(200));
+        sql_ticks(&site) == before
+    });
+}

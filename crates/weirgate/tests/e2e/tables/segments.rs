@@ -1,0 +1,160 @@
+//! Sealing, merging, seeking and retention.
+
+use std::fs;
+
+use super::*;
+
+#[test]
+fn segments_are_sealed_by_rows_bytes_and_age_and_a_restart_reads_only_the_rest() {
+    let mut site = site_with_table(1, "--segment-rows 100", "n BIGINT");
+    write_numbers(&site, "", 0..250);
+    let expected = json!([[0, 100, "online", 100], [100, 200, "online", 100], [200, 250, "consuming", 50]]);
+    wait_until("two segments", || listed(&site, "segments", "start end state rows") == expected);
+    let file = fs::read(listed(&site, "segments", "file")[0][0].as_str().unwrap()).unwrap();
+    assert!(file.starts_with(b"PAR1") && file.ends_with(b"PAR1"));
+    assert_eq!(
+        fields(&site.json("stream truncate s"), "start held_by"),
+        json!([200, {"kind": "table", "name": "t", "position": 200}])
+    );
+    site.restart_server();
+    assert_eq!((tally(&site), site.json("table show t")["lost"].take()), (tally_of(0..250), json!(0)));
+
+    site.run("table set t --segment-rows 1000000 --segment-size 8KiB").ok();
+    write_numbers(&site, "", 250..1000);
+    wait_until("a full segment", || listed(&site, "segments", "state")[2][0] == "online");
+    site.run("table set t --segment-size 1MiB --segment-age 50ms").ok();
+    site.run("stream set s --retention interest").ok();
+    write_numbers(&site, "", 1000..1001);
+    wait_until("the stream to be emptied", || site.partition()["start"] == 1001);
+    assert_eq!(tally(&site), tally_of(0..1001));
+    site.run("table seek t --to 5").exits(1, "whose records before 1001 were removed");
+
+    site.run("table set t --max-age 100ms").ok();
+    wait_until("its files to go", || files(&site).is_empty());
+    assert_eq!(site.rows("SELECT count(*) FROM t"), json!([[0]]));
+}
+
+#[test]
+fn tiny_files() {
+    let mut site = site_with_table(1, "--segment-rows 5", "n BIGINT");
+    let record = |n: i64| {
+        weirgate_client::NewRecord::new(json!({"n": n}).to_string()).timestamp(1 + n * 7919 % 5000 * 6_307_200)
+    };
+    site.produce_many((0..5000).map(record));
+    let is_stored_until = |site: &Site, end| {
+        listed(site, "segments", "end state")
+            .as_array()
+            .unwrap()
+            .iter()
+            .any(|segment| segment[0].as_u64() >= Some(end) && segment[1] == "online")
+    };
+    for end in [500, 1500, 2500, 5000] {
+        wait_until("sealing to go on", || {
+            assert_eq!(tally(&site), tally_of(0..5000));
+            is_stored_until(&site, end)
+        });
+        site.restart_server();
+    }
+    let segments = listed(&site, "segments", "file");
+    assert!(segments.as_array().unwrap().len() < 25, "{segments}");
+    wait_until("only those files to be left", || {
+        files(&site).len() == listed(&site, "segments", "file").as_array().unwrap().len()
+    });
+    assert_eq!(tally(&site), tally_of(0..5000));
+    site.run("table delete t").exits(2, "--yes");
+    site.run("table delete t --yes").ok();
+    assert_eq!(fs::read_dir(store(&site)).unwrap().count(), 1);
+}
+
+#[test]
+fn seal_fails() {
+    let mut site = site_with_table(1, "--segment-rows 100", "n BIGINT");
+    let (store, away) = (store(&site), site.path("away"));
+    // Permissions would not stop root.
+    fs::rename(&store, &away).and_then(|()| fs::write(&store, "")).unwrap();
+    write_numbers(&site, "", 0..250);
+    let lag = wait_for("the error", || Some(site.json("lag s")).filter(|lag| lag["status"] == "retrying"));
+    assert!(lag["reason"].as_str().unwrap().contains("a segment cannot be stored: cannot create"), "{lag}");
+    site.run("table seal t").exits(1, "check the store");
+    write_numbers(&site, "", 250..350);
+    assert_eq!((tally(&site), listed(&site, "segments", "state")[0].take()), (tally_of(0..350), json!(["sealed"])));
+    fs::remove_file(&store).and_then(|()| fs::rename(&away, &store)).unwrap();
+    wait_until("sealing to resume", || listed(&site, "segments", "state") == json!(vec![["online"]; 4]));
+    site.restart_server();
+    assert_eq!((tally(&site), site.json("lag s")["status"].take()), (tally_of(0..350), json!("ok")));
+}
+
+#[test]
+fn skipping_a_bad_stretch() {
+    let mut site = site_with_table(2, "", "n BIGINT");
+    write_numbers(&site, "--partition 1", 0..120);
+    site.run("table pause t").ok();
+    write_numbers(&site, "--partition 1", 120..5010);
+    site.restart_server();
+    let seek = "table seek t --to 5001 --partition 1";
+    assert_eq!(fields(&site.json(&format!("{seek} --dry-run")), "from skipped"), json!([120, 4881]));
+    site.run(seek).ok();
+    site.run("table resume t").ok();
+    at_every_stage(&mut site, |site| {
+        assert_eq!(
+            (tally(site), site.json("table show t")["skipped"].take()),
+            (tally_of((0..120).chain(5001..5010)), json!(4881))
+        );
+        assert_eq!(listed(site, "segments", "start end state")[1], json!([120, 5001, "skipped"]));
+    });
+    for to in [5000, 60] {
+        site.run(&format!("table seek t --to {to} --partition 1")).ok();
+        assert_eq!(tally(&site), tally_of((0..120.min(to)).chain(to..5010)));
+    }
+}
+
+#[test]
+fn a_loss_is_counted_or_stops_the_table() {
+    if is_on_kafka() {
+        return;
+    }
+    let site = site_with_table(1, "--on-loss stop", "n BIGINT");
+    site.create_table("lax --stream s", "n BIGINT").ok();
+    ["t", "lax"].iter().for_each(|table| drop(site.run(&format!("table pause {table}")).ok()));
+    write_numbers(&site, "", 0..100);
+    site.run("stream set s --max-age 1ms").ok();
+    wait_until("the records to go", || site.partition()["start"] == 100);
+    site.run("stream set s --max-age unlimited").ok();
+    write_numbers(&site, "", 100..110);
+    ["t", "lax"].iter().for_each(|table| drop(site.run(&format!("table resume {table}")).ok()));
+    assert_eq!(fields(&site.json("table show lax"), "rows lost"), json!([10, 100]));
+    site.sql("SELECT * FROM t", "--wait 300ms").exits(4, "100 offsets were lost; go on with `weirgate table seek t`");
+    site.run("table seek t --to start").ok();
+    assert_eq!(tally(&site), tally_of(100..110));
+}
+
+#[test]
+fn a_damaged_file_is_named_and_a_seek_mends_it() {
+    for flags in ["", "--upsert"] {
+        let mut site = site_with_table(1, flags, "n BIGINT");
+        write_numbers(&site, "", 0..100);
+        site.run("table seal t").ok();
+        let file = files(&site).remove(0);
+        fs::write(&file, "junk").unwrap();
+        site.restart_server();
+        site.sql("SELECT sum(n) FROM t", "")
+            .exits(1, "table seek")
+            .exits(1, file.file_name().unwrap().to_str().unwrap());
+        site.run("table seek t --to start").ok();
+        assert_eq!(tally(&site), tally_of(0..100));
+    }
+}
+
+#[test]
+fn tables_work_with_no_server_and_another_store_is_refused() {
+    let mut site = Site::without_server();
+    write_numbers(&site, "", 0..300);
+    site.run("table create t --stream s --segment-rows 100").ok();
+    write_numbers(&site, "", 300..350);
+    assert_eq!((tally(&site), files(&site).len()), (tally_of(0..350), 3));
+    site.flags += " --store elsewhere";
+    site.start_server();
+    site.sql("SELECT * FROM t", "").exits(1, "is not the store that has the tables' files");
+    fs::rename(site.path("data/tables"), site.path("elsewhere")).unwrap();
+    assert_eq!(tally(&site), tally_of(0..350));
+}
