@@ -7,7 +7,9 @@ import time
 import duckdb
 
 database = duckdb.connect()
-database.execute("SET enable_progress_bar = false; SET parquet_metadata_cache = true; SET TimeZone = 'UTC'")
+database.execute(
+    "SET enable_progress_bar = false; SET parquet_metadata_cache = true; SET TimeZone = 'UTC'"
+)
 for line in sys.stdin:
     started = time.perf_counter()
     rows = database.execute(line).fetchall()

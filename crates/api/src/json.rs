@@ -251,6 +251,7 @@ pub fn write_freshness(out: &mut Vec<u8>, freshness: &Freshness) {
         table: String,
         nodes: &'a [String],
         uncommitted: u64,
+        missing: u64,
     }
     let fields = Fields {
         mark: &freshness.mark,
@@ -261,6 +262,7 @@ pub fn write_freshness(out: &mut Vec<u8>, freshness: &Freshness) {
         table: freshness.tables.join(","),
         nodes: &freshness.nodes,
         uncommitted: freshness.uncommitted,
+        missing: freshness.missing,
     };
     serde_json::to_writer(out, &fields).expect("writing to memory cannot fail");
 }

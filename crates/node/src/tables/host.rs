@@ -184,6 +184,9 @@ impl Core {
     /// Waits while it loads.
     pub(super) async fn replica(self: &Arc<Self>, def: &TableDef) -> Result<Arc<Replica>> {
         let gone = || if self.catalog.table(&def.name).is_some() { moving() } else { no_such_table(&def.name) };
+        if self.host_elsewhere().is_some() {
+            return Err(moving());
+        }
         let mut replica = self.hosted(def).ok_or_else(crate::stopping)?;
         let is_ready = |now: &Loaded| {
             now.as_ref().is_some_and(|now| !now.as_ref().is_ok_and(|replica| replica.ended.is_cancelled()))

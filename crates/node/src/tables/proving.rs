@@ -107,6 +107,7 @@ impl Wishes {
             freshness.lag = freshness.lag.zip(report.lag).map(|(one, other)| one.max(other));
             freshness.newest_record = freshness.newest_record.max(extent.newest);
             freshness.uncommitted = freshness.uncommitted.max(report.uncommitted);
+            freshness.missing = freshness.missing.max(extent.missing);
             freshness.tables.push(def.name.clone());
         }
         let millis = |time: Duration| time.as_micros().div_ceil(1000) as u64;
@@ -131,6 +132,13 @@ impl Core {
             let advice = "Allow more with --wait or --staleness; `weirgate lag` says more";
             Error::new(Reason::TooStale, format!("table {name} is not fresh enough after {waited}: {cause}. {advice}"))
         };
+        // A producer's own offset is in the stream that has the name now.
+        let is_bare = |(stream, id, ..): (&str, Option<&str>, u32, u64)| stream == def.stream && id.is_none();
+        if wishes.after.places().any(is_bare)
+            && self.log().fresh_stream(&def.stream).await.map_err(from_log)?.id != def.stream_id()
+        {
+            return Err(too_stale(format!("stream {} was deleted and made again", def.stream)));
+        }
         loop {
             let loading = timeout_at(deadline.max(wishes.asked_at + PROBE_TIME).into(), self.replica(def));
             let replica = loading.await.map_err(|_| too_stale("it is still being loaded".into()))??;
@@ -177,7 +185,7 @@ impl Replica {
 
     async fn ask_for_ends(&self) -> Result<Probe, String> {
         let (def, positions, noted_at) = (&self.loaded, self.rows.positions(), Instant::now());
-        let seek = |cause: String| format!("{cause}; go on with `weirgate table seek {}`", def.name);
+        let seek = |cause: String| format!("{cause}; go on with `weirgate table seek {} --to POS`", def.name);
         let stream = self.core.log().fresh_stream(&def.stream).await.map_err(|error| from_log(error).to_string())?;
         if stream.id != def.stream_id() {
             return Err(seek(format!("stream {} was deleted and made again", def.stream)));

@@ -1,7 +1,6 @@
 //! Reads one partition into a replica's rows.
 
 use std::sync::{Arc, Weak};
-use std::time::Duration;
 
 use weirgate_api::{LagStatus, OnLoss, text};
 use weirgate_log::{Chunk, Error, READ_BYTES, Watcher};
@@ -39,19 +38,17 @@ impl Replica {
         // If the stream is gone, the read says so.
         let _ = self.core.log().watch(&self.loaded.stream_info().partition(lane.index), Arc::downgrade(&bell));
         loop {
-            let (trouble, pause) = match self.read(&lane).await {
-                Step::Moved => (None, None),
-                Step::Idle => (None, Some(Duration::MAX)),
-                Step::Full => {
-                    (Some((LagStatus::Ok, "it waits for its segments to be stored".into())), Some(RETRY_AFTER / 100))
-                }
-                Step::Failed(status, cause) => (Some((status, cause)), Some(RETRY_AFTER)),
+            let step = self.read(&lane).await;
+            lane.troubles.lock().reading = match &step {
+                Step::Moved | Step::Idle => None,
+                Step::Full => Some((LagStatus::Ok, "it waits for its segments to be stored".into())),
+                Step::Failed(status, cause) => Some((*status, cause.clone())),
             };
-            lane.troubles.lock().reading = trouble;
-            match pause {
-                Some(Duration::MAX) => lane.to_read.notified().await,
-                Some(pause) => tokio::time::sleep(pause).await,
-                None => tokio::task::coop::consume_budget().await,
+            match step {
+                Step::Moved => tokio::task::coop::consume_budget().await,
+                Step::Idle => lane.to_read.notified().await,
+                Step::Full => tokio::time::sleep(RETRY_AFTER / 100).await,
+                Step::Failed(..) => tokio::time::sleep(RETRY_AFTER).await,
             }
         }
     }
@@ -67,7 +64,7 @@ impl Replica {
             return Step::Full;
         }
         let stopped = |cause: String| {
-            Step::Failed(LagStatus::Stopped, format!("{cause}; go on with `weirgate table seek {}`", def.name))
+            Step::Failed(LagStatus::Stopped, format!("{cause}; go on with `weirgate table seek {} --to POS`", def.name))
         };
         let fetch = match self.core.resources.cache.read_on(&partition, from, READ_BYTES).await {
             Ok(fetch) if fetch.next <= from => return Step::Idle,

@@ -89,14 +89,24 @@ impl Core {
 impl Replica {
     fn check_seek(&self, place: &Place) -> Result<()> {
         let (Place { partition, offset, bounds, .. }, name) = (place, &self.loaded.name);
-        match self.rows.with_ledger(*partition, |ledger| ledger.covered_until) {
-            covered if *offset < covered && *offset > bounds.start => Err(Error::new(
-                Reason::OffsetOutOfRange,
-                format!(
-                    "table {name} no longer has the older rows that offset {offset} of partition {partition} would uncover; seek to {covered} or later, or to start"
-                ),
-            )),
-            _ => Ok(()),
+        let (covered, first) = self.rows.with_ledger(*partition, |ledger| {
+            (
+                ledger.covered_until,
+                ledger.segments.iter().find(|segment| !segment.is_skipped).map_or(u64::MAX, |segment| segment.start),
+            )
+        });
+        // With no segment left, there is nothing to uncover.
+        if *offset >= covered || *offset <= first {
+            return Ok(());
         }
+        let rebuild = if bounds.start <= first {
+            "or to start"
+        } else {
+            "or make a new table, which lacks the rows whose records are gone"
+        };
+        let message = format!(
+            "table {name} no longer has the older rows that offset {offset} of partition {partition} would uncover; seek to {covered} or later, {rebuild}"
+        );
+        Err(Error::new(Reason::OffsetOutOfRange, message))
     }
 }

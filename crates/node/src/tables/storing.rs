@@ -47,7 +47,7 @@ impl Replica {
         let ages = [settings.max_age_ms, layout.and_then(|layout| layout.max_age)].into_iter().flatten();
         let age = Duration::from_millis(ages.map(|age| age / 4).fold(settings.segment_age_ms(), u64::min).max(10));
         let size = layout.and_then(|layout| layout.max_size).map_or(u64::MAX, |size| size / 4);
-        if self.rows.consuming(index).is_some_and(|(since, bytes)| since.elapsed() >= age || bytes >= size) {
+        if self.rows.consuming(index).is_some_and(|(since, _, bytes)| since.elapsed() >= age || bytes >= size) {
             self.rows.close(index);
         }
         let mut storing = lane.storing.lock().await;
@@ -70,7 +70,7 @@ impl Replica {
         Ok(self
             .rows
             .consuming(index)
-            .map(|(since, _)| age.saturating_sub(since.elapsed()))
+            .map(|(since, ..)| age.saturating_sub(since.elapsed()))
             .into_iter()
             .chain(expiry)
             .min())

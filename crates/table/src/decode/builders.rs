@@ -127,6 +127,11 @@ impl<'a> Builder<'a> {
             (Value::Null, _) => None,
             (Value::Text(cell), Some(_)) if Csv::is_null(cell) => None,
             (Value::Text(text), _) if *kind == Type::Text => Some(Cow::from(&**text)),
+            (Value::Text(cell), Some(csv))
+                if matches!(kind, Type::Integer | Type::BigInt) && csv.is_ambiguous(cell) =>
+            {
+                return Err(format!("the point in {raw} may be a decimal point or not; write it with none"));
+            }
             (Value::Text(cell), Some(csv)) => Some(csv.number(cell.trim())),
             (Value::Text(text), None) => Some(Cow::from(&**text)),
             _ => Some(raw.into()),

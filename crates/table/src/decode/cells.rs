@@ -103,6 +103,17 @@ impl Csv {
         matches!(cell.trim(), "" | "NA" | "N/A" | "#N/A" | "NULL" | "\\N")
     }
 
+    /// Whether a point may be one that groups thousands, as in `1.234` of a semicolon file.
+    pub fn is_ambiguous(self, cell: &str) -> bool {
+        let is_group = |(whole, rest): (&str, &str)| {
+            (1..=3).contains(&whole.len())
+                && !whole.starts_with('0')
+                && rest.len() == 3
+                && rest.bytes().all(|digit| digit.is_ascii_digit())
+        };
+        self.delimiter == b';' && cell.trim().trim_start_matches('-').split_once('.').is_some_and(is_group)
+    }
+
     /// Respells `1,5` and `1.234,5` of a semicolon file, and `1,234.5` of a comma file, as JSON would have them.
     pub fn number(self, cell: &str) -> Cow<'_, str> {
         let (group, point) = match self.delimiter {

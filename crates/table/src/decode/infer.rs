@@ -48,9 +48,10 @@ struct Numbers {
     /// The most digits before the point, and after it.
     whole_digits: i32,
     scale: i32,
-    /// In a semicolon file, `1.234` may be a thousand or so if other cells have a decimal comma.
+    /// In a semicolon file, `1.234` is a fraction only if other cells show that a point is a decimal point.
+    has_ambiguous_point: bool,
+    has_decimal_point: bool,
     has_comma: bool,
-    has_lone_point: bool,
 }
 
 impl Sample {
@@ -134,8 +135,8 @@ impl Shape {
             let numbers = self.numbers.get_or_insert_default();
             numbers.add(&number);
             numbers.has_comma |= csv.delimiter == b';' && number != cell;
-            numbers.has_lone_point |=
-                number == cell && cell.split_once('.').is_some_and(|(_, fraction)| fraction.len() == 3);
+            numbers.has_ambiguous_point |= csv.is_ambiguous(cell);
+            numbers.has_decimal_point |= number == cell && cell.contains('.') && !csv.is_ambiguous(cell);
         } else if cell.len() > 1 && cells::boolean(cell).is_some() {
             self.has_boolean = true;
         } else {
@@ -186,7 +187,7 @@ impl Numbers {
 
     fn kind(&self) -> Type {
         match self {
-            Self { has_comma: true, has_lone_point: true, .. } => Type::Text,
+            Self { has_ambiguous_point: true, .. } if self.has_comma || !self.has_decimal_point => Type::Text,
             Self { exceeds_bigint: false, .. } => Type::BigInt,
             Self { has_fraction: true, exceeds_double: false, .. } => Type::Double,
             _ if self.whole_digits + self.scale <= 38 => Type::Decimal(38, self.scale as u8),
@@ -224,6 +225,8 @@ fn types_are_those_that_lose_nothing() {
         ("NA| 1 ||-2", b',', "BIGINT"),
         ("1,5|2", b';', "DOUBLE"),
         ("1,5|1.234", b';', "TEXT"),
+        ("2.500|12", b';', "TEXT"),
+        ("2.500|0.5", b';', "DOUBLE"),
         ("1,5", b',', "TEXT"),
         ("1,234|5", b',', "BIGINT"),
         ("12|007", b',', "TEXT"),

@@ -1,7 +1,7 @@
 //! Turns records into rows. The same records and schema always give the same rows and the same rejects.
 
 mod builders;
-mod cells;
+pub mod cells;
 mod infer;
 pub mod json;
 

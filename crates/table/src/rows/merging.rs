@@ -70,15 +70,9 @@ impl Rows {
                 }
                 _ => batches.extend(self.local_rows(partition, segment)),
             }
-            rejects.extend(
-                segment
-                    .reject_file
-                    .iter()
-                    .map(|file| formats::read_rejects(&self.folder, file))
-                    .next()
-                    .transpose()?
-                    .unwrap_or_default(),
-            );
+            if let Some(file) = &segment.reject_file {
+                rejects.extend(formats::read_rejects(&self.folder, file)?);
+            }
             unknown.add_all(&segment.unknown_fields);
             (merged.lost, merged.newest) = (merged.lost + segment.lost, merged.newest.max(segment.newest));
             (merged.sealed_at, merged.is_skipped) = (merged.sealed_at.max(segment.sealed_at), segment.is_skipped);

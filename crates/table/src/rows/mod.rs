@@ -31,6 +31,8 @@ const SMALL_PART_ROWS: usize = 2048;
 /// What a run, and a reject, take in memory beyond their content.
 const RUN_BYTES: usize = 4096;
 const REJECT_BYTES: usize = 100;
+/// The most that a record takes in the log beyond its body, which is when it has a chunk to itself.
+const RECORD_BYTES: usize = 70;
 
 /// A segment is sealed when it reaches either.
 #[derive(Clone, Copy)]
@@ -61,6 +63,8 @@ struct Partition {
     /// In order: the rows of the runs, and in an upsert table first a mapped copy of the stored ones.
     parts: Vec<Part>,
     runs: VecDeque<Run>,
+    /// Offsets that were lost or skipped.
+    missing: u64,
 }
 
 /// A segment that is not stored yet. Only the last can be open.
@@ -69,6 +73,8 @@ struct Run {
     end: u64,
     rows: u64,
     size: u64,
+    /// What its records take in the log.
+    log_bytes: u64,
     rejects: Vec<Reject>,
     unknown: Unknown,
     lost: u64,
@@ -88,6 +94,11 @@ impl Run {
 }
 
 impl Partition {
+    fn count_missing(&mut self) {
+        let of = |segment: &crate::Segment| if segment.is_skipped { segment.end - segment.start } else { segment.lost };
+        self.missing = self.ledger.segments.iter().map(of).chain(self.runs.iter().map(|run| run.lost)).sum();
+    }
+
     fn position(&self) -> u64 {
         self.runs.back().map_or(self.ledger.position, |run| run.end)
     }
@@ -123,6 +134,7 @@ impl State {
                 end,
                 rows: 0,
                 size: 0,
+                log_bytes: 0,
                 rejects,
                 unknown,
                 lost: 0,
@@ -161,7 +173,10 @@ impl Rows {
         let partition = {
             let mut state = self.state.write();
             state.newest = ledger.segments.iter().map(|segment| segment.newest).fold(state.newest, Option::max);
-            state.partitions.push(Partition { ledger: ledger.clone(), held, parts: Vec::new(), runs: VecDeque::new() });
+            let mut added =
+                Partition { ledger: ledger.clone(), held, parts: Vec::new(), runs: VecDeque::new(), missing: 0 };
+            added.count_missing();
+            state.partitions.push(added);
             state.partitions.len() - 1
         };
         for file in ledger.segments.iter().filter_map(|segment| segment.file.as_ref()).filter(|_| self.schema.is_upsert)
@@ -209,9 +224,10 @@ impl Rows {
                 .records
                 .saturating_sub(self.state.read().partitions[index].open_run().map_or(0, Run::records))
                 .max(1);
-            let (mut decoder, mut newest) = (Decoder::new(&self.schema, partition), None);
+            let (mut decoder, mut newest, mut log_bytes) = (Decoder::new(&self.schema, partition), None, 0);
             while let Some(record) = records.next_if(|_| !decoder.is_full() && (decoder.records() as u64) < room) {
                 newest = newest.max(Some(record.timestamp));
+                log_bytes += (RECORD_BYTES + record.body.0.len()) as u64;
                 decoder.push(record);
             }
             let (Decoded { batch, rejects, unknown }, end) =
@@ -225,6 +241,7 @@ impl Rows {
             state.newest = state.newest.max(newest);
             let run = state.extend_run(index, end, size);
             (run.rows, run.newest) = (run.rows + rows, run.newest.max(newest));
+            run.log_bytes += log_bytes;
             run.rejects.extend(rejects);
             run.unknown.add_all(&unknown.0);
             run.is_open = run.records() < limits.records && run.size < limits.bytes;
@@ -237,7 +254,9 @@ impl Rows {
     pub fn lose_until(&self, partition: u32, start: u64) {
         let lost = start.saturating_sub(self.position(partition));
         if lost > 0 {
-            self.state.write().extend_run(partition as usize, start, 0).lost += lost;
+            let mut state = self.state.write();
+            state.extend_run(partition as usize, start, 0).lost += lost;
+            state.partitions[partition as usize].count_missing();
         }
     }
 }

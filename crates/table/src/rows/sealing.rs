@@ -30,9 +30,9 @@ impl Rows {
         look(&self.state.read().partitions[partition as usize].ledger)
     }
 
-    /// When the consuming segment began, and its size.
-    pub fn consuming(&self, partition: u32) -> Option<(Instant, u64)> {
-        self.state.read().partitions[partition as usize].open_run().map(|run| (run.since, run.size))
+    /// When the consuming segment began, its size in memory, and that of its records in the log.
+    pub fn consuming(&self, partition: u32) -> Option<(Instant, u64, u64)> {
+        self.state.read().partitions[partition as usize].open_run().map(|run| (run.since, run.size, run.log_bytes))
     }
 
     /// Gives the consuming segment its end.
@@ -117,6 +117,7 @@ impl Rows {
             old_parts.extend(own.parts.splice(places, parts));
             own.held.extend(segment.files().map(|file| (file.name.clone(), self.folder.hold(&file.name))));
         }
+        own.count_missing();
         let kept: foldhash::HashSet<_> =
             own.ledger.segments.iter().flat_map(Segment::files).map(|file| &file.name).collect();
         let retired: Vec<_> = own.held.extract_if(|name, _| !kept.contains(name)).collect();

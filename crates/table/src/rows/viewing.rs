@@ -18,12 +18,14 @@ use crate::{Reject, Result, Schema, Segment, StoredFile};
 pub struct Extent {
     pub positions: Vec<u64>,
     pub newest: Option<i64>,
+    /// Offsets that were lost or skipped.
+    pub missing: u64,
 }
 
 pub struct Snapshot {
     pub(crate) schema: Arc<Schema>,
-    /// Of an append table, each with its size and its number of rows.
-    pub(crate) files: Vec<(Arc<Held>, u64, u64)>,
+    /// Of an append table, each with its number of rows.
+    pub(crate) files: Vec<(Arc<Held>, StoredFile, u64)>,
     /// In an upsert table, each with the rows that are shown.
     pub(crate) batches: Vec<(RecordBatch, Option<BooleanArray>)>,
     pub extent: Extent,
@@ -57,7 +59,11 @@ impl Rejects {
 
 impl State {
     fn extent(&self) -> Extent {
-        Extent { positions: self.partitions.iter().map(Partition::position).collect(), newest: self.newest }
+        Extent {
+            positions: self.partitions.iter().map(Partition::position).collect(),
+            newest: self.newest,
+            missing: self.partitions.iter().map(|partition| partition.missing).sum(),
+        }
     }
 }
 
@@ -67,7 +73,7 @@ impl Rows {
         let (mut files, mut batches) = (Vec::new(), Vec::new());
         for Partition { ledger, held, parts, .. } in &state.partitions {
             let file = |segment: &Segment| {
-                segment.file.as_ref().map(|file| (held[&file.name].clone(), file.bytes, segment.rows))
+                segment.file.as_ref().map(|file| (held[&file.name].clone(), file.clone(), segment.rows))
             };
             files.extend(ledger.segments.iter().filter(|_| !is_upsert).filter_map(file));
             batches.extend(

@@ -2,25 +2,25 @@
 //!
 //! A query can name only the tables that it is given. It cannot make, change or copy anything, so it reaches no file.
 
+mod checks;
 mod functions;
 mod names;
 mod output;
 mod scan;
+mod values;
 
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use datafusion::arrow::datatypes::DataType;
 use datafusion::catalog::{CatalogProvider, CatalogProviderList, MemoryCatalogProvider, MemoryCatalogProviderList};
 use datafusion::catalog::{MemorySchemaProvider, SchemaProvider};
+use datafusion::common::DataFusionError;
 use datafusion::common::config::Dialect;
-use datafusion::common::{DataFusionError, ScalarValue};
 use datafusion::execution::context::{SQLOptions, SessionConfig};
 use datafusion::execution::disk_manager::{DiskManagerBuilder, DiskManagerMode};
 use datafusion::execution::memory_pool::GreedyMemoryPool;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::execution::{SessionState, SessionStateBuilder};
-use datafusion::logical_expr::LogicalPlan;
 use datafusion::physical_plan::execute_stream;
 use datafusion::sql::parser::Statement;
 use futures::stream::BoxStream;
@@ -33,10 +33,9 @@ use weirgate_api::{Error, QueryResponse, Reason, text};
 pub(crate) use self::output::{json_names, write_rows};
 use crate::{Result, Snapshot};
 
-const SQL_BYTES: usize = 128 << 10;
 /// Others wait their turn, within their timeouts.
 const QUERIES_AT_ONCE: usize = 16;
-/// Enough to parse and drop the deepest SQL that fits in [`SQL_BYTES`]. Only what is used takes memory.
+/// Enough to parse and drop the deepest SQL that is short enough. Only what is used takes memory.
 const STACK_BYTES: usize = 64 << 20;
 const NICENESS: i32 = 10;
 const FOOTER_CACHE_BYTES: usize = 32 << 20;
@@ -79,7 +78,7 @@ impl Engine {
             .with_config(config)
             .with_runtime_env(shared.build_arc()?)
             .with_default_features();
-        base.scalar_functions().get_or_insert_default().push(functions::json_text().into());
+        functions::amend(base.scalar_functions().get_or_insert_default());
         Ok(Self { runtime: threads.enable_time().build()?, base: base.build(), turns: Semaphore::new(QUERIES_AT_ONCE) })
     }
 
@@ -101,13 +100,13 @@ impl Engine {
     fn session(
         &self,
         tables: &[(String, Snapshot)],
-        query: &names::Rewritten,
+        hidden: &[&str],
         memory: usize,
     ) -> Result<SessionState, DataFusionError> {
         let (schema, catalog, catalogs) =
             (MemorySchemaProvider::new(), MemoryCatalogProvider::new(), MemoryCatalogProviderList::new());
         for (name, snapshot) in tables {
-            schema.register_table(name.clone(), scan::view(name, snapshot, &query.hidden)?)?;
+            schema.register_table(name.clone(), scan::view(name, snapshot, hidden)?)?;
         }
         let defaults = &self.base.config_options().catalog;
         catalog.register_schema(&defaults.default_schema, Arc::new(schema))?;
@@ -123,16 +122,11 @@ impl Engine {
 
 impl Query {
     pub async fn parse(sql: String) -> Result<Self> {
-        if sql.len() > SQL_BYTES {
-            return Err(Error::new(
-                Reason::TooLarge,
-                format!("a query may have {}; shorten it", text::size(SQL_BYTES as u64)),
-            ));
-        }
+        checks::check_text(&sql)?;
         let engine = Engine::get()?;
         let parse = async move {
             let mut statement = engine.base.sql_to_statement(&sql, &Dialect::Generic).map_err(explain)?;
-            names::check(&mut statement)?;
+            checks::check(&mut statement)?;
             let named = engine.base.resolve_table_references(&statement).map_err(explain)?;
             // The names of functions such as generate_series are among them.
             let tables = named
@@ -193,8 +187,8 @@ impl Query {
         memory: usize,
         responses: mpsc::Sender<QueryResponse>,
     ) -> Result<(), DataFusionError> {
-        let rewritten = names::rewrite(&mut self.statement, &tables);
-        let session = engine.session(&tables, &rewritten, memory)?;
+        let hidden = names::rewrite(&mut self.statement, &tables)?;
+        let session = engine.session(&tables, &hidden, memory)?;
         drop(tables);
         let plan = session.statement_to_plan(self.statement).await?;
         SQLOptions::new()
@@ -202,7 +196,8 @@ impl Query {
             .with_allow_dml(false)
             .with_allow_statements(false)
             .verify_plan(&plan)?;
-        let plan = session.create_physical_plan(&with_params(plan, &params)?).await?;
+        let plan = values::with_exact_comparisons(values::with_params(plan, &params)?)?;
+        let plan = session.create_physical_plan(&plan).await?;
         let mut batches = execute_stream(plan.clone(), session.task_ctx())?;
         let columns = output::columns(&plan.schema());
         let names = json_names(columns.iter().map(|column| &*column.name));
@@ -221,38 +216,16 @@ impl Query {
     }
 }
 
-/// Each takes the type of what it is compared with, or else that of its JSON.
-fn with_params(plan: LogicalPlan, params: &[String]) -> Result<LogicalPlan, DataFusionError> {
-    let kinds = plan.get_parameter_types()?;
-    let name = |index: usize| format!("${}", index + 1);
-    if kinds.len() != params.len() || (0..params.len()).any(|index| !kinds.contains_key(&name(index))) {
-        let (wanted, given) = (text::count(kinds.len() as u64, "parameter"), params.len());
-        return Err(DataFusionError::Plan(format!(
-            "the query has {wanted} and was given {given}; write them as $1, $2 and so on, and give each a value"
-        )));
-    }
-    let value = |(index, raw): (usize, &String)| {
-        let refuse = |cause: &str| {
-            DataFusionError::Plan(format!("parameter {} is {}, which {cause}", name(index), text::cut(raw, 60)))
-        };
-        let (own, as_text) = match serde_json::from_str(raw) {
-            Ok(serde_json::Value::Null) => return Ok(ScalarValue::Null),
-            Ok(serde_json::Value::Bool(value)) => (value.into(), raw.as_str().into()),
-            Ok(serde_json::Value::Number(number)) => {
-                (number.as_i64().map_or(number.as_f64().into(), ScalarValue::from), raw.as_str().into())
-            }
-            Ok(serde_json::Value::String(text)) => (text.as_str().into(), ScalarValue::from(text)),
-            _ => return Err(refuse("is not a JSON string, number, boolean or null")),
-        };
-        match kinds[&name(index)].as_ref().filter(|kind| **kind != DataType::Null) {
-            // Such as 2.5 beside an integer, which must not be rounded.
-            Some(kind) if kind.is_numeric() && own.data_type().is_numeric() => Ok(own),
-            Some(kind) => as_text.cast_to(kind).map_err(|_| refuse(&format!("is not {}", output::kind_name(kind)))),
-            None => Ok(own),
-        }
-    };
-    plan.with_param_values(params.iter().enumerate().map(value).collect::<Result<Vec<_>, _>>()?)
-}
+/// What to do about a message of DataFusion's that has these words.
+const ADVICE: [(&str, &str); 7] = [
+    ("No field named", "Text goes in single quotes, and a name whose letter case matters in double quotes"),
+    ("not found in struct", "`weirgate table show` lists its fields"),
+    ("is not Struct", "For part of a JSON column, use json_text(column, 'a.b')"),
+    ("Operator ->", "For part of a JSON column, use json_text(column, 'a.b')"),
+    ("OuterReferenceColumn", "To list an array's items, put unnest(column) after SELECT"),
+    ("representable i64 range", "For milliseconds, use to_timestamp_millis"),
+    ("single SQL statement", "Give several on the standard input of `weirgate sql`"),
+];
 
 fn explain(error: DataFusionError) -> Error {
     match error.find_root() {
@@ -264,6 +237,19 @@ fn explain(error: DataFusionError) -> Error {
         DataFusionError::SQL(cause, _) => {
             Error::invalid(cause.to_string().replace("sql parser error", "the query cannot be read"))
         }
-        root => Error::invalid(root.message()),
+        root => {
+            // A sentence that names one of DataFusion's settings is of no use here.
+            let whole = root.message();
+            let message =
+                whole.split_inclusive(". ").filter(|sentence| !sentence.contains("datafusion.")).collect::<String>();
+            let advice = ADVICE
+                .iter()
+                .find(|(words, _)| whole.contains(words))
+                .map_or(String::new(), |(_, advice)| format!(". {advice}"));
+            Error::invalid(format!(
+                "{}{advice}",
+                text::cut(if message.is_empty() { &whole } else { &message }, 1000).trim_end_matches(['.', ' '])
+            ))
+        }
     }
 }

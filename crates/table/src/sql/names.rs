@@ -1,82 +1,17 @@
-//! Works on a query as it was written: what it may be, how it spells its names, and what `*` leaves out.
+//! Rewrites a query's names: their letter case, and what `*` stands for.
 
 use std::ops::ControlFlow;
 
+use datafusion::common::DataFusionError;
 use datafusion::sql::parser::Statement;
-use datafusion::sql::sqlparser::ast::{self, *};
+use datafusion::sql::sqlparser::ast::*;
 use foldhash::{HashMap, HashSet};
-use weirgate_api::Error;
 
+use super::checks::{inner, using};
+use crate::Snapshot;
 use crate::schema::{Column, HIDDEN, Type};
-use crate::{Result, Snapshot};
-
-/// Planning takes time and stack for each.
-const DEPTH: usize = 256;
-const RELATIONS: usize = 128;
 
 type Flow<B = ()> = ControlFlow<B>;
-
-/// `None` unless it only reads.
-fn inner(statement: &mut Statement) -> Option<&mut ast::Statement> {
-    match statement {
-        Statement::Explain(explain) => inner(&mut explain.statement),
-        Statement::Statement(inner) => Some(&mut **inner)
-            .filter(|inner| matches!(inner, ast::Statement::Query(_) | ast::Statement::ExplainTable { .. })),
-        _ => None,
-    }
-}
-
-#[derive(Default)]
-struct Size {
-    depth: usize,
-    relations: usize,
-}
-
-impl Size {
-    fn add_relation(&mut self) -> Flow<String> {
-        self.relations += 1;
-        if self.relations > RELATIONS {
-            Flow::Break(format!("more than {RELATIONS} tables and SELECTs"))
-        } else {
-            Flow::Continue(())
-        }
-    }
-}
-
-impl VisitorMut for Size {
-    type Break = String;
-
-    fn pre_visit_expr(&mut self, _: &mut Expr) -> Flow<String> {
-        self.depth += 1;
-        if self.depth > DEPTH {
-            Flow::Break(format!("an expression more than {DEPTH} deep"))
-        } else {
-            Flow::Continue(())
-        }
-    }
-
-    fn post_visit_expr(&mut self, _: &mut Expr) -> Flow<String> {
-        self.depth -= 1;
-        Flow::Continue(())
-    }
-
-    fn pre_visit_select(&mut self, _: &mut Select) -> Flow<String> {
-        self.add_relation()
-    }
-
-    fn pre_visit_table_factor(&mut self, _: &mut TableFactor) -> Flow<String> {
-        self.add_relation()
-    }
-}
-
-pub fn check(statement: &mut Statement) -> Result<()> {
-    let advice = "Rows come from `weirgate produce`, and `weirgate table` makes and lists tables";
-    let query = inner(statement)
-        .ok_or_else(|| Error::invalid(format!("SQL here only reads: SELECT, EXPLAIN and DESCRIBE. {advice}")))?;
-    VisitMut::visit(query, &mut Size::default())
-        .break_value()
-        .map_or(Ok(()), |excess| Err(Error::invalid(format!("the query has {excess}; simplify it"))))
-}
 
 /// Whether a table's name is that of a function which the query calls.
 pub fn is_called(statement: &mut Statement, name: &str) -> bool {
@@ -173,11 +108,6 @@ fn alias_of(factor: &TableFactor) -> Option<&TableAlias> {
     }
 }
 
-pub struct Rewritten {
-    /// The hidden columns that its tables must have.
-    pub hidden: Vec<&'static str>,
-}
-
 struct Rewriter<'a> {
     known: Known,
     hidden: &'a [&'static str],
@@ -194,31 +124,33 @@ impl Rewriter<'_> {
         only.into_iter().flatten().for_each(|spelling| ident.value.clone_from(spelling));
     }
 
-    fn leave_out(&self, options: &mut WildcardAdditionalOptions) {
-        let mut names = match options.opt_exclude.take() {
-            None => Vec::new(),
-            Some(ExcludeSelectItem::Single(name)) => vec![name],
-            Some(ExcludeSelectItem::Multiple(names)) => names,
-        };
-        let excepted = options
-            .opt_except
-            .take()
-            .into_iter()
-            .flat_map(|except| std::iter::once(except.first_element).chain(except.additional_elements));
-        names.extend(excepted.map(ObjectName::from));
-        names.retain(|name| !self.hidden.contains(&last_of(name)));
-        names.extend(self.hidden.iter().map(|name| ObjectName::from(Ident::new(*name))));
-        options.opt_exclude = Some(ExcludeSelectItem::Multiple(names));
-    }
-
-    /// The name that a relation goes by, and whether it is a table.
-    fn relation(&self, factor: &TableFactor) -> (Option<Ident>, bool) {
+    /// The name that a relation goes by, and the hidden columns that it has.
+    fn relation(&self, factor: &TableFactor) -> (Option<Ident>, Vec<ObjectName>) {
         let table = match factor {
             TableFactor::Table { name, args: None, .. } => Some(last_of(name)),
             _ => None,
         };
+        let hidden = self.hidden.iter().filter(|_| table.is_some_and(|table| !self.known.own_tables.contains(table)));
         let name = alias_of(factor).map(|alias| &*alias.name.value).or(table).map(Ident::new);
-        (name, table.is_some_and(|table| !self.known.own_tables.contains(table)))
+        (name, hidden.map(|name| Ident::new(*name).into()).collect())
+    }
+}
+
+fn leave_out(mut options: WildcardAdditionalOptions, more: &[ObjectName]) -> WildcardAdditionalOptions {
+    let mut names = match options.opt_exclude.take() {
+        None => Vec::new(),
+        Some(ExcludeSelectItem::Single(name)) => vec![name],
+        Some(ExcludeSelectItem::Multiple(names)) => names,
+    };
+    if let Some(except) = options.opt_except.take() {
+        names.extend(std::iter::once(except.first_element).chain(except.additional_elements).map(ObjectName::from));
+    }
+    for name in more {
+        names.extend(names.iter().all(|known| last_of(known) != last_of(name)).then(|| name.clone()));
+    }
+    WildcardAdditionalOptions {
+        opt_exclude: (!names.is_empty()).then_some(ExcludeSelectItem::Multiple(names)),
+        ..options
     }
 }
 
@@ -230,54 +162,80 @@ impl VisitorMut for Rewriter<'_> {
         Flow::Continue(())
     }
 
-    fn post_visit_select(&mut self, select: &mut Select) -> Flow {
-        let factors = select
-            .from
-            .iter()
-            .flat_map(|from| std::iter::once(&from.relation).chain(from.joins.iter().map(|join| &join.relation)));
-        let relations: Vec<_> = factors.map(|factor| self.relation(factor)).collect();
-        if self.hidden.is_empty() || relations.iter().all(|(_, is_table)| !is_table) {
-            return Flow::Continue(());
+    fn post_visit_expr(&mut self, expr: &mut Expr) -> Flow {
+        // An integer too large for 64 bits would become a double.
+        if let Expr::Value(ValueWithSpan { value: Value::Number(digits, _), .. }) = expr
+            && (digits.parse::<u64>().is_err()
+                && digits.len() <= 38
+                && digits.bytes().all(|digit| digit.is_ascii_digit()))
+        {
+            let data_type = DataType::Decimal(ExactNumberInfo::PrecisionAndScale(38, 0));
+            let value = Value::SingleQuotedString(digits.clone()).with_empty_span();
+            *expr = Expr::TypedString(TypedString { data_type, value, uses_odbc_syntax: false });
         }
-        for item in std::mem::take(&mut select.projection) {
-            match item {
-                SelectItem::Wildcard(options)
-                    if relations.len() > 1 && relations.iter().all(|(name, _)| name.is_some()) =>
-                {
-                    let of = |name: &Ident| {
-                        SelectItem::QualifiedWildcard(
-                            SelectItemQualifiedWildcardKind::ObjectName(name.clone().into()),
-                            options.clone(),
-                        )
-                    };
-                    select.projection.extend(relations.iter().flat_map(|(name, _)| name).map(of));
+        // DataFusion takes `items[1].name` only with the name as a string.
+        if let Expr::CompoundFieldAccess { access_chain, .. } = expr {
+            for step in access_chain.iter_mut().skip_while(|step| matches!(step, AccessExpr::Dot(_))) {
+                if let AccessExpr::Dot(Expr::Identifier(field)) = step {
+                    *step = AccessExpr::Dot(Expr::value(Value::SingleQuotedString(field.value.clone())));
                 }
-                other => select.projection.push(other),
             }
         }
-        for item in &mut select.projection {
-            match item {
-                SelectItem::Wildcard(options) => self.leave_out(options),
-                SelectItem::QualifiedWildcard(SelectItemQualifiedWildcardKind::ObjectName(name), options)
-                    if relations.contains(&(Some(Ident::new(last_of(name))), true)) =>
-                {
-                    self.leave_out(options)
+        Flow::Continue(())
+    }
+
+    fn post_visit_select(&mut self, select: &mut Select) -> Flow {
+        // Each with the columns that it shares with the one before, which `*` has only once.
+        let mut relations = Vec::new();
+        for from in &select.from {
+            relations.push((self.relation(&from.relation), &[][..]));
+            relations.extend(from.joins.iter().map(|join| (self.relation(&join.relation), using(join))));
+        }
+        let is_plain = relations.iter().all(|((_, hidden), shared)| hidden.is_empty() && shared.is_empty());
+        let mut items = std::mem::take(&mut select.projection);
+        // As in `FROM orders LIMIT 5`.
+        items.extend(items.is_empty().then(|| SelectItem::Wildcard(Default::default())));
+        let all_of = |name: ObjectName, options| {
+            SelectItem::QualifiedWildcard(SelectItemQualifiedWildcardKind::ObjectName(name), options)
+        };
+        for item in items {
+            match (item, &relations[..]) {
+                (item, _) if is_plain => select.projection.push(item),
+                (SelectItem::Wildcard(options), [((_, hidden), _)]) => {
+                    select.projection.push(SelectItem::Wildcard(leave_out(options, hidden)))
                 }
-                _ => {}
+                (SelectItem::Wildcard(options), _) => {
+                    for ((name, hidden), shared) in &relations {
+                        let Some(name) = name.clone() else { return Flow::Break(()) };
+                        select
+                            .projection
+                            .push(all_of(name.into(), leave_out(leave_out(options.clone(), hidden), shared)));
+                    }
+                }
+                (SelectItem::QualifiedWildcard(SelectItemQualifiedWildcardKind::ObjectName(name), options), _) => {
+                    let found = relations
+                        .iter()
+                        .find(|((known, _), _)| known.as_ref().is_some_and(|known| known.value == last_of(&name)));
+                    select
+                        .projection
+                        .push(all_of(name, leave_out(options, found.map_or(&[], |((_, hidden), _)| hidden))));
+                }
+                (item, _) => select.projection.push(item),
             }
         }
         Flow::Continue(())
     }
 }
 
-pub fn rewrite(statement: &mut Statement, tables: &[(String, Snapshot)]) -> Rewritten {
-    let (Some(query), mut known) = (inner(statement), Known::default()) else {
-        return Rewritten { hidden: Vec::new() };
-    };
+/// Gives the hidden columns that its tables must have.
+pub fn rewrite(statement: &mut Statement, tables: &[(String, Snapshot)]) -> Result<Vec<&'static str>, DataFusionError> {
+    let (Some(query), mut known) = (inner(statement), Known::default()) else { return Ok(Vec::new()) };
     HIDDEN.iter().for_each(|name| known.add(name));
     tables.iter().for_each(|(name, snapshot)| _ = (known.add(name), known.add_columns(&snapshot.schema.columns)));
     let _ = VisitMut::visit(query, &mut known);
     let hidden: Vec<_> = HIDDEN.into_iter().filter(|name| known.mentioned.contains(*name)).collect();
-    let _ = VisitMut::visit(query, &mut Rewriter { known, hidden: &hidden });
-    Rewritten { hidden }
+    match VisitMut::visit(query, &mut Rewriter { known, hidden: &hidden }) {
+        Flow::Break(()) => Err(DataFusionError::Plan("for this `*`, give each part of FROM a name, with AS".into())),
+        Flow::Continue(()) => Ok(hidden),
+    }
 }

@@ -52,13 +52,22 @@ pub fn kind_name(kind: &DataType) -> String {
     type_name(&Field::new("", kind.clone(), true))
 }
 
+/// DataFusion calls `ship.city` `orders.ship[city]`.
+fn short_name(name: &str) -> &str {
+    let field = name.strip_suffix(']').filter(|_| !name.contains(['(', ' '])).and_then(|rest| rest.rsplit_once('['));
+    field.map_or(name, |(_, field)| field)
+}
+
 /// Rows are objects, so a name that has come before gets a number.
 pub fn columns(schema: &Schema) -> Vec<Column> {
     let mut taken = foldhash::HashSet::default();
     let column = |field: &FieldRef| {
-        let numbered =
-            (2..).map(|number| format!("{}_{number}", field.name())).filter(|name| schema.index_of(name).is_err());
-        let name = std::iter::once(field.name().clone()).chain(numbered).find(|name| taken.insert(name.clone()));
+        let numbered = (2..)
+            .map(|number| format!("{}_{number}", short_name(field.name())))
+            .filter(|name| schema.index_of(name).is_err());
+        let name = std::iter::once(short_name(field.name()).to_owned())
+            .chain(numbered)
+            .find(|name| taken.insert(name.clone()));
         Column { name: name.unwrap_or_default(), r#type: type_name(field) }
     };
     schema.fields().iter().map(column).collect()

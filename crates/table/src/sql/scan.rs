@@ -20,14 +20,14 @@ use datafusion::object_store::path::Path;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::union::UnionExec;
 
-use crate::Snapshot;
 use crate::schema::SHOWN;
 use crate::store::Held;
+use crate::{Snapshot, StoredFile};
 
 #[derive(Debug)]
 struct Stored {
     schema: SchemaRef,
-    files: Vec<(Arc<Held>, u64, u64)>,
+    files: Vec<(Arc<Held>, StoredFile, u64)>,
     batches: Vec<RecordBatch>,
 }
 
@@ -60,8 +60,14 @@ impl Stored {
         session: &dyn Session,
         projection: Option<Vec<usize>>,
     ) -> Result<Arc<dyn ExecutionPlan>> {
-        let describe = |(held, bytes, _): &(Arc<Held>, u64, u64)| {
-            let mut file = PartitionedFile::new("", *bytes);
+        let reads_columns = projection.as_ref().is_none_or(|columns| !columns.is_empty());
+        for (held, stored, _) in self.files.iter().filter(|(held, ..)| reads_columns && !held.is_checked()) {
+            let (held, stored) = (held.clone(), stored.clone());
+            let checked = tokio::task::spawn_blocking(move || held.check(&stored)).await.map_err(crate::unexpected);
+            checked.flatten().map_err(|error| DataFusionError::External(error.into()))?;
+        }
+        let describe = |(held, stored, _): &(Arc<Held>, StoredFile, u64)| {
+            let mut file = PartitionedFile::new("", stored.bytes);
             file.object_meta.location = Path::from_filesystem_path(&held.path)
                 .map_err(|error| DataFusionError::External(crate::store::damaged(&held.path, error).into()))?;
             Ok(file)

@@ -52,9 +52,21 @@ pub struct Folder {
 pub struct Held {
     pub path: PathBuf,
     is_retired: AtomicBool,
+    /// Of a table that has been deleted, whose last file takes the folder with it.
+    is_orphan: AtomicBool,
+    is_checked: AtomicBool,
 }
 
 impl Held {
+    pub fn is_checked(&self) -> bool {
+        self.is_checked.load(Relaxed)
+    }
+
+    /// Reads it all, since Parquet's reader would not notice a changed byte.
+    pub fn check(&self, file: &StoredFile) -> Result<()> {
+        read_checked(&self.path, file).map(|_| self.is_checked.store(true, Relaxed))
+    }
+
     pub fn retire(&self) {
         self.is_retired.store(true, Relaxed);
     }
@@ -65,6 +77,7 @@ impl Drop for Held {
         if *self.is_retired.get_mut() {
             // The next sweep tries again.
             let _ = fs::remove_file(&self.path);
+            let _ = self.path.parent().filter(|_| self.is_orphan.load(Relaxed)).map(fs::remove_dir);
         }
     }
 }
@@ -90,6 +103,14 @@ fn write_new(path: &Path, bytes: &[u8]) -> Result<()> {
         let _ = fs::remove_file(path);
         failed("write", path)(error)
     })
+}
+
+fn read_checked(path: &Path, file: &StoredFile) -> Result<Bytes> {
+    match fs::read(path) {
+        Ok(bytes) if xxh3_64(&bytes) == file.hash => Ok(bytes.into()),
+        Ok(_) => Err(damaged(path, "it is not as it was written")),
+        Err(error) => Err(damaged(path, error)),
+    }
 }
 
 fn sync_parent(path: &Path) -> io::Result<()> {
@@ -181,7 +202,12 @@ impl Folder {
             if in_use.len() == in_use.capacity() {
                 in_use.retain(|_, held| held.strong_count() > 0);
             }
-            let held = Arc::new(Held { path: path.clone(), is_retired: false.into() });
+            let held = Arc::new(Held {
+                path: path.clone(),
+                is_retired: false.into(),
+                is_orphan: false.into(),
+                is_checked: false.into(),
+            });
             in_use.insert(path, Arc::downgrade(&held));
             held
         })
@@ -207,12 +233,7 @@ impl Folder {
     }
 
     pub(crate) fn read(&self, file: &StoredFile) -> Result<Bytes> {
-        let path = self.path_of(file);
-        match fs::read(&path) {
-            Ok(bytes) if xxh3_64(&bytes) == file.hash => Ok(bytes.into()),
-            Ok(_) => Err(damaged(&path, "it is not as it was written")),
-            Err(error) => Err(damaged(&path, error)),
-        }
+        read_checked(&self.path_of(file), file)
     }
 
     /// A file with no name, which is gone when it is closed.
@@ -236,10 +257,10 @@ impl Folder {
 
     /// For a table that has been deleted. Files that are not a segment's are left.
     pub fn remove(&self) {
-        names_in(&self.path)
-            .iter()
-            .filter(|name| origin(name).is_some())
-            .for_each(|name| _ = fs::remove_file(self.path.join(name)));
+        for file in names_in(&self.path).iter().filter(|name| origin(name).is_some()).map(|name| self.hold(name)) {
+            file.is_orphan.store(true, Relaxed);
+            file.retire();
+        }
         let _ = fs::remove_dir(&self.path);
     }
 }

@@ -135,5 +135,6 @@ fn describe(freshness: &Freshness) -> String {
         ..=200 => format!("mark {}", freshness.mark),
         _ => "--format json gives its mark".into(),
     });
-    [Some(as_of), Some(lag), open, mark].into_iter().flatten().map(|part| format!("; {part}")).collect()
+    let missing = (freshness.missing > 0).then(|| format!("{} lost or skipped", count(freshness.missing, "offset")));
+    [Some(as_of), missing, Some(lag), open, mark].into_iter().flatten().map(|part| format!("; {part}")).collect()
 }

@@ -46,6 +46,15 @@ pub fn made(table: &Table, flags: &str) -> String {
     )
 }
 
+pub fn unknown_fields(table: &Table) -> Option<String> {
+    let each = table
+        .unknown_fields
+        .iter()
+        .map(|field| format!("{} ({})", printable(field.name.as_bytes()), number(field.records)));
+    let all = each.reduce(|all, one| all + ", " + &one)?;
+    Some(format!("fields that are no column: {all}. Letter case matters; `weirgate table set --add-columns` adds one"))
+}
+
 pub fn table(table: &Table) -> String {
     let (name, settings) = (&table.table, table.settings.clone().unwrap_or_default());
     let mut lines = vec![
@@ -67,15 +76,7 @@ pub fn table(table: &Table) -> String {
         }),
     );
     lines.extend((table.skipped > 0).then(|| format!("{} skipped by a seek", count(table.skipped, "offset"))));
-    let unknown = table
-        .unknown_fields
-        .iter()
-        .map(|field| format!("{} ({})", printable(field.name.as_bytes()), number(field.records)));
-    lines.extend(
-        unknown
-            .reduce(|all, one| all + ", " + &one)
-            .map(|all| format!("fields that are no column: {all}; see `weirgate table set --help`")),
-    );
+    lines.extend(unknown_fields(table));
     let mut partitions = table.partitions.clone();
     if partitions.len() > PARTITIONS_SHOWN {
         partitions.sort_by_key(|partition| (partition.reason.is_empty(), std::cmp::Reverse(partition.lag)));

@@ -155,6 +155,7 @@ pub async fn run(command: Command, connection: &Connection, format: Format) -> a
                     table.table
                 );
             }
+            describe::unknown_fields(&table).inspect(|fields| tracing::warn!("{fields}"));
             print(table, &|table| describe::made(table, &flags))?;
         }
         Command::Set { table, add_columns, settings } => {

@@ -56,7 +56,7 @@ fn listed(site: &Site, what: &str, names: &str) -> Value {
 }
 
 fn store(site: &Site) -> PathBuf {
-    site.path(if is_on_kafka() { "store" } else { "data/tables" })
+    site.path(if site.kafka.is_some() { "store" } else { "data/tables" })
 }
 
 fn files(site: &Site) -> Vec<PathBuf> {

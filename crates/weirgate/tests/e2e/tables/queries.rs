@@ -129,6 +129,9 @@ fn a_query_is_held_to_its_memory_and_time_and_stalls_nothing() {
     site.sql(ENDLESS, "--timeout 200ms").exits(1, "did not end within 200ms");
     site.sql(&format!("SELECT 1{}", "+1".repeat(60_000)), "").exits(2, "more than 256 deep");
     site.sql(&format!("SELECT 1{}", " UNION SELECT 1".repeat(8000)), "").exits(2, "simplify it");
+    site.sql(&format!("VALUES (1){}", " UNION VALUES (1)".repeat(7000)), "").exits(2, "simplify it");
+    site.sql(&format!("SELECT NULL::INT{} FROM typo", "[]".repeat(60_000)), "").exits(1, "shorten it");
+    site.sql("SELECT length(repeat('abc', 500000000))", "").exits(2, "too much text");
     site.sql(&format!("SELECT {}1", "(".repeat(60_000)), "").exits(2, "recursion");
     let (status, body) =
         site.http("POST /v1/sql", json!({"sql": "SELECT 1 / (500000 - value) FROM range(600000)"}).to_string());
@@ -147,4 +150,22 @@ fn a_query_is_held_to_its_memory_and_time_and_stalls_nothing() {
         std::thread::sleep(std::time::Duration::from_millis(200));
         sql_ticks(&site) == before
     });
+}
+
+#[test]
+fn decimals_are_compared_exactly() {
+    let site = site_with_table(1, "", "price DECIMAL(12,2), id DECIMAL(38,0)");
+    let row = |(price, id)| format!("{{\"price\":{price},\"id\":{id}}}\n");
+    site.feed("produce s", [("8.03", "99999999999999999999"), ("8.04", "99999999999999999998")].map(row).concat()).ok();
+    for (filter, flags) in [
+        ("price = 8.03", ""),
+        ("price <= 8.03 AND price IN (1.5, 8.03)", ""),
+        ("price BETWEEN 8.025 AND 8.03", ""),
+        ("price IN (SELECT max(price) FROM t WHERE price < 8.04 HAVING sum(price) = 8.03)", ""),
+        ("id = 99999999999999999999", ""),
+        ("price < $1", "--param 8.031"),
+        ("id = $1", "--param 99999999999999999999"),
+    ] {
+        assert_eq!(site.rows_with(&format!("SELECT _offset FROM t WHERE {filter}"), flags), json!([[0]]), "{filter}");
+    }
 }

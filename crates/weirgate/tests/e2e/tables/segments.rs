@@ -63,7 +63,7 @@ fn tiny_files() {
     assert_eq!(tally(&site), tally_of(0..5000));
     site.run("table delete t").exits(2, "--yes");
     site.run("table delete t --yes").ok();
-    assert_eq!(fs::read_dir(store(&site)).unwrap().count(), 1);
+    wait_until("its folder to go", || fs::read_dir(store(&site)).unwrap().count() == 1);
 }
 
 #[test]
@@ -123,7 +123,9 @@ fn a_loss_is_counted_or_stops_the_table() {
     write_numbers(&site, "", 100..110);
     ["t", "lax"].iter().for_each(|table| drop(site.run(&format!("table resume {table}")).ok()));
     assert_eq!(fields(&site.json("table show lax"), "rows lost"), json!([10, 100]));
-    site.sql("SELECT * FROM t", "--wait 300ms").exits(4, "100 offsets were lost; go on with `weirgate table seek t`");
+    site.sql("SELECT * FROM lax", "").exits(0, "100 offsets lost or skipped");
+    site.sql("SELECT * FROM t", "--wait 300ms")
+        .exits(4, "100 offsets were lost; go on with `weirgate table seek t --to");
     site.run("table seek t --to start").ok();
     assert_eq!(tally(&site), tally_of(100..110));
 }
@@ -135,7 +137,9 @@ fn a_damaged_file_is_named_and_a_seek_mends_it() {
         write_numbers(&site, "", 0..100);
         site.run("table seal t").ok();
         let file = files(&site).remove(0);
-        fs::write(&file, "junk").unwrap();
+        let mut bytes = fs::read(&file).unwrap();
+        bytes[100] ^= 1;
+        fs::write(&file, bytes).unwrap();
         site.restart_server();
         site.sql("SELECT sum(n) FROM t", "")
             .exits(1, "table seek")

@@ -88,4 +88,9 @@ fn a_seek_back_uncovers_older_rows_unless_a_merge_has_dropped_them() {
     site.run("table seek t --to 5000 --dry-run").exits(1, "seek to 10000 or later, or to start");
     site.run("table seek t --to start").ok();
     assert_eq!(tally(&site), tally_of(9000..10_000));
+    // The start is no way to rebuild once the table has rows from before it.
+    site.run("table seal t").ok();
+    site.run("cursor set s c 5000").ok();
+    site.run("stream truncate s").ok();
+    site.run("table seek t --to start").exits(1, "or make a new table");
 }
