@@ -100,7 +100,7 @@ pub struct Csv {
 
 impl Csv {
     pub fn is_null(cell: &str) -> bool {
-        matches!(cell.trim(), "" | "NA" | "N/A" | "#N/A" | "NULL" | "\\N")
+        matches!(cell.trim(), "" | "NA" | "N/A" | "n/a" | "#N/A" | "NULL" | "\\N")
     }
 
     /// Whether a point may be one that groups thousands, as in `1.234` of a semicolon file.
@@ -116,7 +116,11 @@ impl Csv {
 
     /// Respells `1,5` and `1.234,5` of a semicolon file, and `1,234.5` of a comma file, as JSON would have them.
     pub fn number(self, cell: &str) -> Cow<'_, str> {
+        if let Some(unsigned) = cell.strip_prefix('\u{2212}').filter(|rest| !rest.starts_with('\u{2212}')) {
+            return format!("-{}", self.number(unsigned)).into();
+        }
         let (group, point) = match self.delimiter {
+            b';' if let Some(space) = cell.chars().find(|mark| matches!(mark, '\u{a0}' | '\u{202f}')) => (space, ','),
             b';' if cell.contains(',') || cell.matches('.').count() > 1 => ('.', ','),
             b',' if cell.contains(',') => (',', '.'),
             _ => return cell.into(),
@@ -152,5 +156,9 @@ fn nothing_is_rounded_or_wrapped() {
     assert_eq!([timestamp("1.5", 0), day("1969-12-31"), day("1970-01-01T01:00Z")], [Some(1500), Some(-1), None]);
     let respelt = |delimiter, cells: [&'static str; 4]| cells.map(|cell| Csv { delimiter }.number(cell));
     assert_eq!(respelt(b';', ["1,5", "-1.234,5", "1.5", "1.2.3"]), ["1.5", "-1234.5", "1.5", "1.2.3"]);
+    assert_eq!(
+        respelt(b';', ["1\u{a0}234,5", "1\u{202f}200", "\u{2212}1,5", "1 200"]),
+        ["1234.5", "1200", "-1.5", "1 200"]
+    );
     assert_eq!(respelt(b',', ["1,234.5", "1,5", "0,125", "7"]), ["1234.5", "1,5", "0,125", "7"]);
 }
