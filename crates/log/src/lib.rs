@@ -134,7 +134,7 @@ impl Fetch {
 
     /// Goes on with a read that began no later than this one ends, and gives the bytes that it added.
     /// `None` if that would repeat records, since two reads of Kafka cut their chunks at different offsets.
-    fn join(&mut self, later: &Self) -> Option<usize> {
+    pub fn join(&mut self, later: &Self) -> Option<usize> {
         let new = &later.chunks[later.chunks.partition_point(|chunk| chunk.end() <= self.next)..];
         if !self.chunks.is_empty() && new.first().is_some_and(|first| first.base() < self.next) {
             return None;

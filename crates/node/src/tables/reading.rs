@@ -3,7 +3,7 @@
 use std::sync::{Arc, Weak};
 
 use weirgate_api::{LagStatus, OnLoss, text};
-use weirgate_log::{Chunk, Error, READ_BYTES, Watcher};
+use weirgate_log::{Chunk, Error, Fetch, READ_BYTES, Watcher};
 use weirgate_table::Limits;
 
 use super::blocking;
@@ -15,6 +15,8 @@ use crate::shard::Meter;
 const CONSUMING_BYTES: u64 = MAX_SEGMENT_BYTES;
 /// So little is decoded on the spot, which is quicker than passing it to another thread.
 const SMALL_READ: usize = 32 << 10;
+/// The most that decode one partition at once.
+const THREADS: usize = 8;
 
 struct Bell(Weak<Replica>, Arc<Lane>);
 
@@ -66,7 +68,7 @@ impl Replica {
         let stopped = |cause: String| {
             Step::Failed(LagStatus::Stopped, format!("{cause}; go on with `weirgate table seek {} --to POS`", def.name))
         };
-        let fetch = match self.core.resources.cache.read_on(&partition, from, READ_BYTES).await {
+        let mut fetch = match self.core.resources.cache.read_on(&partition, from, READ_BYTES).await {
             Ok(fetch) if fetch.next <= from => return Step::Idle,
             Ok(fetch) => fetch,
             Err(Error::Trimmed { start, .. }) if settings.on_loss() == OnLoss::Stop => {
@@ -87,13 +89,24 @@ impl Replica {
             }
             Err(error) => return Step::Failed(LagStatus::Retrying, error.to_string()),
         };
-        let (rows, bytes) = (self.rows.clone(), fetch.chunks.iter().map(Chunk::size).sum::<usize>());
+        let (rows, size) = (self.rows.clone(), |fetch: &Fetch| fetch.chunks.iter().map(Chunk::size).sum::<usize>());
         let limits = Limits { records: settings.segment_rows(), bytes: settings.segment_bytes() };
-        let taken = if bytes <= SMALL_READ {
-            rows.take(index, &fetch, limits)
+        let taken = if size(&fetch) <= SMALL_READ {
+            rows.take(index, &fetch, limits, 1)
         } else {
-            let _turn = self.core.tables.decoding_turns.acquire().await;
-            blocking(move || rows.take(index, &fetch, limits)).await
+            let all_turns = &self.core.tables.decoding_turns;
+            let mut turns = vec![all_turns.acquire().await.ok()];
+            // A backlog also gets the cores that other partitions leave free, each with another read to decode.
+            while size(&fetch) > turns.len() * READ_BYTES / 2
+                && turns.len() < THREADS
+                && let Ok(turn) = all_turns.try_acquire()
+                && let Ok(more) = self.core.resources.cache.read_on(&partition, fetch.next, READ_BYTES).await
+                && fetch.join(&more).is_some_and(|bytes| bytes > 0)
+            {
+                turns.push(Some(turn));
+            }
+            let threads = turns.len();
+            blocking(move || rows.take(index, &fetch, limits, threads)).await
         };
         taken.map_or_else(|error| Step::Failed(LagStatus::Retrying, error.to_string()), |()| self.moved(lane))
     }

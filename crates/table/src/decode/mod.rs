@@ -25,7 +25,6 @@ use crate::{Result, unexpected};
 
 const UNKNOWN_NAMES: usize = 32;
 pub const BATCH_ROWS: usize = 8192;
-const BATCH_CELLS: usize = 1 << 20;
 
 /// A record that did not fit. This is stored, so its tags must never be reused.
 #[derive(Clone, PartialEq, prost::Message)]
@@ -78,8 +77,6 @@ pub struct Decoder<'a> {
     schema: &'a Schema,
     partition: u32,
     fields: Fields<'a>,
-    width: usize,
-    cells: usize,
     offsets: Vec<i64>,
     timestamps: Vec<i64>,
     keys: StringViewBuilder,
@@ -107,8 +104,6 @@ impl<'a> Decoder<'a> {
             schema,
             partition,
             fields: Fields::new(&schema.columns),
-            width: schema.columns.iter().map(|column| column.kind.width()).sum(),
-            cells: 0,
             offsets: Vec::new(),
             timestamps: Vec::new(),
             keys: StringViewBuilder::with_capacity(0),
@@ -116,15 +111,6 @@ impl<'a> Decoder<'a> {
             versions: Vec::new(),
             rejects: Vec::new(),
         }
-    }
-
-    /// Rows and rejects.
-    pub fn records(&self) -> usize {
-        self.offsets.len() + self.rejects.len()
-    }
-
-    pub fn is_full(&self) -> bool {
-        self.records() >= BATCH_ROWS || self.cells >= BATCH_CELLS
     }
 
     pub fn push(&mut self, record: RecordRef<'_>) {
@@ -149,7 +135,6 @@ impl<'a> Decoder<'a> {
     ) -> Result<(), String> {
         let (row, mut context) = (self.offsets.len(), Context { csv, item_cells: 0 });
         let version = self.push_columns(row, key, value, &mut context).inspect_err(|_| self.fields.truncate(row))?;
-        self.cells += self.width + context.item_cells;
         self.offsets.push(offset as i64);
         self.timestamps.push(timestamp);
         self.keys.append_option(key.map(key_text));

@@ -5,6 +5,7 @@
 mod index;
 mod merging;
 mod part;
+pub mod ranges;
 mod sealing;
 #[cfg(test)]
 mod tests;
@@ -16,13 +17,13 @@ use std::time::Instant;
 
 use datafusion::arrow::array::RecordBatch;
 use parking_lot::RwLock;
-use weirgate_log::{Chunk, Fetch};
+use weirgate_log::{Fetch, RecordRef};
 
 use self::index::{Index, Key};
 use self::part::Part;
 pub use self::sealing::Written;
 pub use self::viewing::{Extent, Rejects, Snapshot, Summary};
-use crate::decode::{Decoded, Decoder, Unknown};
+use crate::decode::{BATCH_ROWS, Decoded, Decoder, Unknown};
 use crate::store::{Folder, Held, formats};
 use crate::{Ledger, Reject, Result, Schema};
 
@@ -214,40 +215,66 @@ impl Rows {
         self.state.read().unsealed_bytes
     }
 
-    /// Takes in a read that began at or before the partition's position.
-    pub fn take(&self, partition: u32, fetch: &Fetch, limits: Limits) -> Result<()> {
-        let (index, from) = (partition as usize, self.position(partition));
-        let mut records =
-            fetch.chunks.iter().flat_map(Chunk::records).skip_while(|record| record.offset < from).peekable();
+    /// Takes in a read that began at or before the partition's position. So many batches are decoded at once.
+    pub fn take(&self, partition: u32, fetch: &Fetch, limits: Limits, threads: usize) -> Result<()> {
+        let records: Vec<_> = fetch.records(self.position(partition)).collect();
+        let batch_rows =
+            records.len().div_ceil(threads).clamp(SMALL_PART_ROWS, BATCH_ROWS).min(self.schema.batch_rows());
+        let mut rest = &records[..];
         while self.position(partition) < fetch.next {
-            let room = limits
-                .records
-                .saturating_sub(self.state.read().partitions[index].open_run().map_or(0, Run::records))
-                .max(1);
-            let (mut decoder, mut newest, mut log_bytes) = (Decoder::new(&self.schema, partition), None, 0);
-            while let Some(record) = records.next_if(|_| !decoder.is_full() && (decoder.records() as u64) < room) {
-                newest = newest.max(Some(record.timestamp));
-                log_bytes += (RECORD_BYTES + record.body.0.len()) as u64;
-                decoder.push(record);
+            let mut in_run = self.state.read().partitions[partition as usize].open_run().map_or(0, Run::records);
+            // Each with the offset that it ends at. None goes past the end of a segment.
+            let mut slices = Vec::new();
+            while slices.is_empty() || slices.len() < threads && !rest.is_empty() {
+                let room = limits.records.saturating_sub(in_run).clamp(1, batch_rows as u64);
+                let slice;
+                (slice, rest) = rest.split_at(rest.len().min(room as usize));
+                in_run = Some(in_run + room).filter(|records| *records < limits.records).unwrap_or(0);
+                slices.push((slice, rest.first().map_or(fetch.next, |next| next.offset)));
             }
-            let (Decoded { batch, rejects, unknown }, end) =
-                (decoder.finish()?, records.peek().map_or(fetch.next, |next| next.offset));
-            let (keys, rows) = (self.keys_of(&batch)?, batch.num_rows() as u64);
-
-            let state = &mut *self.state.write();
-            let batch =
-                state.index.fill_in_versions(&self.schema, (index, &state.partitions[index].parts), batch, &keys)?;
-            let size = state.add_part(&self.schema, index, batch, &keys) + size_of_rejects(&rejects);
-            state.newest = state.newest.max(newest);
-            let run = state.extend_run(index, end, size);
-            (run.rows, run.newest) = (run.rows + rows, run.newest.max(newest));
-            run.log_bytes += log_bytes;
-            run.rejects.extend(rejects);
-            run.unknown.add_all(&unknown.0);
-            run.is_open = run.records() < limits.records && run.size < limits.bytes;
-            state.partitions[index].tidy(&self.schema)?;
+            let decode = |(slice, _): &(&[RecordRef<'_>], u64)| {
+                let mut decoder = Decoder::new(&self.schema, partition);
+                slice.iter().for_each(|record| decoder.push(*record));
+                let decoded = decoder.finish()?;
+                self.keys_of(&decoded.batch).map(|keys| (decoded, keys))
+            };
+            let decoded = std::thread::scope(|scope| {
+                let spawn = |slice| std::thread::Builder::new().spawn_scoped(scope, move || decode(slice)).ok();
+                let helpers: Vec<_> = std::iter::once(None).chain(slices[1..].iter().map(spawn)).collect();
+                let done = slices.iter().zip(helpers).map(|(slice, helper)| {
+                    helper.and_then(|helper| helper.join().ok()).unwrap_or_else(|| decode(slice))
+                });
+                done.collect::<Result<Vec<_>>>()
+            });
+            for ((slice, end), (decoded, keys)) in slices.into_iter().zip(decoded?) {
+                self.add(partition as usize, (slice, end), decoded, &keys, limits)?;
+            }
         }
         Ok(())
+    }
+
+    fn add(
+        &self,
+        partition: usize,
+        (records, end): (&[RecordRef<'_>], u64),
+        decoded: Decoded,
+        keys: &[Key],
+        limits: Limits,
+    ) -> Result<()> {
+        let Decoded { batch, rejects, unknown } = decoded;
+        let (rows, newest) = (batch.num_rows() as u64, records.iter().map(|record| record.timestamp).max());
+        let log_bytes = records.iter().map(|record| (RECORD_BYTES + record.body.0.len()) as u64).sum::<u64>();
+        let state = &mut *self.state.write();
+        let batch =
+            state.index.fill_in_versions(&self.schema, (partition, &state.partitions[partition].parts), batch, keys)?;
+        let size = state.add_part(&self.schema, partition, batch, keys) + size_of_rejects(&rejects);
+        state.newest = state.newest.max(newest);
+        let run = state.extend_run(partition, end, size);
+        (run.rows, run.log_bytes, run.newest) = (run.rows + rows, run.log_bytes + log_bytes, run.newest.max(newest));
+        run.rejects.extend(rejects);
+        run.unknown.add_all(&unknown.0);
+        run.is_open = run.records() < limits.records && run.size < limits.bytes;
+        state.partitions[partition].tidy(&self.schema)
     }
 
     /// Goes on from `start`, since retention has removed all before it.

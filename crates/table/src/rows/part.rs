@@ -7,6 +7,7 @@ use datafusion::arrow::buffer::ScalarBuffer;
 use datafusion::arrow::compute::concat_batches;
 use datafusion::arrow::datatypes::Int64Type;
 
+use super::ranges::Ranges;
 use crate::schema::{Extra, Schema};
 use crate::{Result, unexpected};
 
@@ -14,6 +15,7 @@ use crate::{Result, unexpected};
 pub struct Part {
     pub batch: RecordBatch,
     pub offsets: ScalarBuffer<i64>,
+    pub ranges: Ranges,
     pub first: u64,
     pub last: u64,
     /// What it takes in memory, or would if it were not mapped.
@@ -50,7 +52,16 @@ impl Part {
         let mut shown = BooleanBufferBuilder::new(0);
         shown.append_n(if schema.is_upsert { offsets.len() } else { 0 }, false);
         let (first, last) = (*offsets.first()? as u64, *offsets.last()? as u64);
-        Some(Self { size: size_of_rows(&batch), batch, offsets, first, last, shown, beaten: 0 })
+        Some(Self {
+            size: size_of_rows(&batch),
+            ranges: Ranges::unknown(&batch),
+            batch,
+            offsets,
+            first,
+            last,
+            shown,
+            beaten: 0,
+        })
     }
 
     pub fn len(&self) -> usize {
@@ -59,6 +70,7 @@ impl Part {
 
     pub fn absorb(&mut self, schema: &Schema, next: &Self) -> Result<()> {
         self.batch = join(schema, [&self.batch, &next.batch])?;
+        self.ranges = Ranges::unknown(&self.batch);
         (self.offsets, self.last) = (offsets_of(schema, &self.batch), next.last);
         (self.size, self.beaten) = (self.size + next.size, self.beaten + next.beaten);
         self.shown.append_buffer(&next.shown.finish_cloned());

@@ -52,7 +52,12 @@ impl World {
             chunks.push(chunk.finish().unwrap().placed_at(offset as u64));
         }
         self.rows
-            .take(partition as u32, &Fetch { chunks, next: next as u64 }, Limits { records, bytes: 1 << 20 })
+            .take(
+                partition as u32,
+                &Fetch { chunks, next: next as u64 },
+                Limits { records, bytes: 1 << 20 },
+                1 + most % 3,
+            )
             .unwrap();
     }
 
@@ -101,7 +106,7 @@ impl World {
         let (mut expected, keys) = (self.expected(), Vec::from_iter((0..KEYS).map(|key| key.to_string())));
         assert_eq!(self.rows.lookup(&keys).unwrap().0, expected, "seed {seed}");
         let mut scanned = Vec::new();
-        for (batch, shown) in self.rows.snapshot().batches {
+        for (batch, shown, _) in self.rows.snapshot().batches {
             let is_shown = |(row, _): &(usize, _)| shown.as_ref().is_some_and(|shown: &BooleanArray| shown.value(*row));
             scanned.extend(
                 batch

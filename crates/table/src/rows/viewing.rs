@@ -8,6 +8,7 @@ use weirgate_api::{self as api, Error, SegmentState};
 
 use super::index::Key;
 use super::part::locate;
+use super::ranges::Ranges;
 use super::{Partition, Rows, State};
 use crate::decode::{Decoder, Unknown, key_text};
 use crate::sql::write_rows;
@@ -27,7 +28,7 @@ pub struct Snapshot {
     /// Of an append table, each with its number of rows.
     pub(crate) files: Vec<(Arc<Held>, StoredFile, u64)>,
     /// In an upsert table, each with the rows that are shown.
-    pub(crate) batches: Vec<(RecordBatch, Option<BooleanArray>)>,
+    pub(crate) batches: Vec<(RecordBatch, Option<BooleanArray>, Ranges)>,
     pub extent: Extent,
 }
 
@@ -76,9 +77,9 @@ impl Rows {
                 segment.file.as_ref().map(|file| (held[&file.name].clone(), file.clone(), segment.rows))
             };
             files.extend(ledger.segments.iter().filter(|_| !is_upsert).filter_map(file));
-            batches.extend(
-                parts.iter().map(|part| (part.batch.clone(), is_upsert.then(|| part.shown.finish_cloned().into()))),
-            );
+            batches.extend(parts.iter().map(|part| {
+                (part.batch.clone(), is_upsert.then(|| part.shown.finish_cloned().into()), part.ranges.clone())
+            }));
         }
         Snapshot { schema: self.schema.clone(), files, batches, extent: state.extent() }
     }

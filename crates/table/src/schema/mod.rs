@@ -112,6 +112,11 @@ impl Schema {
         self.columns.iter().map(describe).collect()
     }
 
+    /// The most that keep a batch within a million values.
+    pub(crate) fn batch_rows(&self) -> usize {
+        (1 << 20) / self.columns.iter().map(|column| column.kind.width()).sum::<usize>().max(1)
+    }
+
     pub(crate) fn at(&self, extra: Extra) -> usize {
         self.columns.len() + extra as usize
     }

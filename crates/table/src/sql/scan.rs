@@ -15,11 +15,12 @@ use datafusion::datasource::memory::MemorySourceConfig;
 use datafusion::datasource::physical_plan::{FileGroup, FileScanConfigBuilder, ParquetSource};
 use datafusion::datasource::{ViewTable, provider_as_source};
 use datafusion::execution::object_store::ObjectStoreUrl;
-use datafusion::logical_expr::{Expr, LogicalPlanBuilder, TableType};
+use datafusion::logical_expr::{Expr, LogicalPlanBuilder, TableProviderFilterPushDown, TableType};
 use datafusion::object_store::path::Path;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::union::UnionExec;
 
+use crate::rows::ranges::{Ranges, Test};
 use crate::schema::SHOWN;
 use crate::store::Held;
 use crate::{Snapshot, StoredFile};
@@ -28,7 +29,7 @@ use crate::{Snapshot, StoredFile};
 struct Stored {
     schema: SchemaRef,
     files: Vec<(Arc<Held>, StoredFile, u64)>,
-    batches: Vec<RecordBatch>,
+    batches: Vec<(RecordBatch, Ranges)>,
 }
 
 /// The table's own columns, and those of `hidden`. In an upsert table, a query's filters see only the rows that are shown.
@@ -36,9 +37,10 @@ pub fn view(name: &str, snapshot: &Snapshot, hidden: &[&str]) -> Result<Arc<dyn 
     let (table, column) = (&snapshot.schema, |name: &str| Expr::Column(Column::new_unqualified(name)));
     let shown = table.is_upsert.then(|| Arc::new(Field::new(SHOWN, DataType::Boolean, false)));
     let schema = Arc::new(Schema::new(Vec::from_iter(table.arrow.fields().iter().cloned().chain(shown))));
-    let batches = snapshot.batches.iter().map(|(batch, shown)| {
+    let batches = snapshot.batches.iter().map(|(batch, shown, ranges)| {
         let shown = shown.clone().map(|shown| Arc::new(shown) as ArrayRef);
         RecordBatch::try_new(schema.clone(), batch.columns().iter().cloned().chain(shown).collect())
+            .map(|batch| (batch, ranges.clone()))
     });
     let stored = Stored { batches: batches.collect::<Result<_, _>>()?, schema, files: snapshot.files.clone() };
     let mut plan = LogicalPlanBuilder::scan(TableReference::bare(name), provider_as_source(Arc::new(stored)), None)?;
@@ -100,24 +102,27 @@ impl TableProvider for Stored {
         TableType::Base
     }
 
+    fn supports_filters_pushdown(&self, filters: &[&Expr]) -> Result<Vec<TableProviderFilterPushDown>> {
+        Ok(vec![TableProviderFilterPushDown::Inexact; filters.len()])
+    }
+
     async fn scan(
         &self,
         session: &dyn Session,
         projection: Option<&[usize]>,
-        _: &[Expr],
+        filters: &[Expr],
         _: Option<usize>,
     ) -> Result<Arc<dyn ExecutionPlan>> {
         let (projection, mut sources) = (projection.map(<[_]>::to_vec), Vec::new());
         if !self.files.is_empty() {
             sources.push(self.scan_files(session, projection.clone()).await?);
         }
-        if !self.batches.is_empty() || sources.is_empty() {
+        let tests: Vec<_> = filters.iter().filter_map(|filter| Test::of(filter, &self.schema)).collect();
+        let kept = self.batches.iter().filter(|(batch, ranges)| tests.iter().all(|test| ranges.may_pass(batch, test)));
+        let batches: Vec<_> = kept.map(|(batch, _)| batch.clone()).collect();
+        if !batches.is_empty() || sources.is_empty() {
             // In one list, DataFusion shares them out if there are enough to be worth it.
-            sources.push(MemorySourceConfig::try_new_exec(
-                std::slice::from_ref(&self.batches),
-                self.schema.clone(),
-                projection,
-            )?);
+            sources.push(MemorySourceConfig::try_new_exec(&[batches], self.schema.clone(), projection)?);
         }
         UnionExec::try_new(sources)
     }
