@@ -54,6 +54,7 @@ fn every_call_is_served_as_json() {
     let site = Site::with_server();
     let group = r#""stream":"s","group":"g""#;
     let cursor = r#""stream":"s","id":"c","partition":0"#;
+    let table = r#""table":"t""#;
     let mut calls = vec![
         ("Streams/CreateStream", r#""stream":"s""#.to_owned(), "/partitions/0/end", json!(0)),
         ("Streams/Produce", r#""stream":"s","records":[{"value":"aGk="}]"#.into(), "/records", json!(1)),
@@ -93,6 +94,30 @@ fn every_call_is_served_as_json() {
         ("Cursors/DeleteCursor", cursor.into(), "/deleted", json!(1)),
         ("Cursors/TruncateFromEarliestCursor", r#""stream":"s""#.into(), "/partitions/0/removed", json!(0)),
         ("Streams/TruncateStream", r#""stream":"s""#.into(), "/partitions/0/removed", json!(1)),
+        (
+            "Streams/Produce",
+            r#""stream":"s","partition":0,"records":[{"key":"aw==","value":"eyJhIjoxfQ=="},{}]"#.into(),
+            "/records",
+            json!(2),
+        ),
+        ("Tables/CreateTable", format!(r#"{table},"stream":"s","upsert":true"#), "/columns/0/type", json!("BIGINT")),
+        (
+            "Tables/UpdateTable",
+            format!(r#"{table},"settings":{{"segment_rows":9}}"#),
+            "/settings/segment_rows",
+            json!(9),
+        ),
+        ("Tables/Query", r#""sql":"SELECT a + $1 AS b FROM t","params":["2"]"#.into(), "/rows", json!("{\"b\":3}\n")),
+        ("Tables/Lookup", format!(r#"{table},"keys":["aw=="]"#), "/rows/0", json!(r#"{"a":1}"#)),
+        ("Tables/ListRejects", table.into(), "/rejects/0/record/offset", json!(2)),
+        ("Tables/SealTable", table.into(), "/segments", json!(1)),
+        ("Tables/ListSegments", table.into(), "/segments/0/state", json!("SEGMENT_STATE_ONLINE")),
+        ("Tables/PauseTable", table.into(), "/paused", json!(true)),
+        ("Tables/SeekTable", format!(r#"{table},"to":"start""#), "/partitions/0/repeated", json!(2)),
+        ("Tables/GetTable", table.into(), "/rows", json!(0)),
+        ("Tables/ResumeTable", table.into(), "/paused", json!(false)),
+        ("Tables/ListTables", String::new(), "/tables/0/table", json!("t")),
+        ("Tables/DeleteTable", table.into(), "", json!({})),
         ("Groups/DeleteGroup", group.into(), "", json!({})),
         ("Streams/DeleteStream", r#""stream":"s""#.into(), "", json!({})),
     ];

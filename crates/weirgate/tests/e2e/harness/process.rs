@@ -66,10 +66,11 @@ impl Process {
         signal(self.child.id(), which);
     }
 
-    /// The most memory that it has had resident.
+    /// The most memory that it has had resident, less the pages of its own program.
     pub fn peak_mib(&self) -> u64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
-        status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap().parse::<u64>().unwrap() / 1024
+        let kib = |name| status.split_once(name).unwrap().1.split_whitespace().next().unwrap().parse::<u64>().unwrap();
+        kib("VmHWM:").saturating_sub(kib("RssFile:")) / 1024
     }
 
     /// Waits until it says where it listens.

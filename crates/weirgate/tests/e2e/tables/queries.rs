@@ -116,7 +116,7 @@ fn filters_and_projections_reach_the_files() {
     site.run("table create latest --stream s --upsert --segment-rows 1000").ok();
     let some = "SELECT count(*) FROM latest WHERE";
     let plan = site.sql(&format!("EXPLAIN {some} n = 4000"), "").ok().stdout;
-    assert!(plan.contains("partition_sizes=[0]"), "{plan}");
+    assert!(!plan.contains("DataSourceExec"), "{plan}");
     for (filter, count) in
         [("n = 3000", 1), ("n <= 3000", 1), ("n < 3001", 1), ("n >= 3999", 1), ("3998 < n", 1), ("n = 2999", 0)]
     {
