@@ -14,7 +14,7 @@ use super::replica::{Lane, Replica, Troubles};
 use crate::{Core, Result, lag};
 
 /// A report waits this long to take in what was written just before it.
-pub const SETTLE_WAIT: Duration = Duration::from_millis(500);
+pub const SETTLE_WAIT: Duration = Duration::from_secs(2);
 const RESPONSE_BYTES: usize = 1 << 20;
 
 impl Replica {
