@@ -12,7 +12,7 @@ use weirgate_api::{Error, Reason, text};
 use weirgate_journal::Board;
 use weirgate_log::Watcher;
 
-use super::members::{MISSED_BEATS, Member, Stage};
+use super::members::{MISSED_BEATS, Member, Roster, Stage};
 use crate::{Core, Result, from_log};
 
 const BEAT: Duration = Duration::from_secs(1);
@@ -123,7 +123,22 @@ impl Core {
         let _ = tokio::time::timeout(2 * BEAT, self.beat(Stage::Farewell)).await;
     }
 
+    fn is_live_in(&self, roster: &Roster) -> bool {
+        roster.alive.iter().any(|member| member.id == self.me.id && member.stage() == Stage::Live)
+    }
+
+    /// A node is served before it joins, and until then may take its own last run for a live node.
+    pub(crate) async fn wait_to_join(&self) {
+        if self.is_shared() {
+            let mut roster = self.catalog.roster.subscribe();
+            let _ = tokio::time::timeout(CUT_OFF_AFTER, roster.wait_for(|now| self.is_live_in(now))).await;
+        }
+    }
+
     pub(crate) fn check_heartbeat(&self) -> Result<()> {
+        if !self.is_live_in(&self.catalog.roster.borrow()) {
+            return Err(Error::new(Reason::Unavailable, "this node has not joined its cluster yet"));
+        }
         match *self.last_beat.lock() {
             Some(time) if time.elapsed() > BEAT * (MISSED_BEATS as u32 + 1) => {
                 Err(Error::new(Reason::Unavailable, "this node's heartbeats do not reach Kafka"))

@@ -103,6 +103,7 @@ impl Core {
 
     /// `None` if this node is the host.
     pub(super) async fn other_host(&self, caller: Caller) -> Result<Option<(Arc<Member>, TablesClient<Channel>)>> {
+        self.wait_to_join().await;
         match self.host_elsewhere() {
             None => self.check_store().await.map(|_| None),
             Some(_) if caller == Caller::Node => Err(moving()),

@@ -103,7 +103,12 @@ fn any_node_takes_any_call_and_new_nodes_go_on_where_the_old_ones_were() {
 fn a_node_that_cannot_be_reached_or_told_apart_does_not_join() {
     let cluster = Cluster::start(Kafka::shared(), 1, "");
     let serve = |flags: &str| cluster.site.start(&format!("serve {} --listen 127.0.0.1:0 {flags}", cluster.site.flags));
-    let refusal = serve(&format!("--advertise {}:1", own_host())).wait();
+    let address = own_host() + ":7420";
+    let joining =
+        cluster.site.start(&format!("serve {} --listen {address} --advertise {}:1", cluster.site.flags, own_host()));
+    wait_until("it to listen", || std::net::TcpStream::connect(&address).is_ok());
+    assert_eq!(http(&address, "GET /readyz", "").0, 503);
+    let refusal = joining.wait();
     refusal.exits(1, "--server").exits(1, "--advertise").exits(1, "--cluster");
     serve("--node n0").wait().exits(2, "a node named n0 is running");
     serve("--shards 3").wait().exits(2, "has 16 shards");
