@@ -16,13 +16,13 @@ use crate::{Options, held_key, load, median, no_op};
 const RECORDS: u64 = 10_000_000;
 const PARTITIONS: u32 = 16;
 
-struct Broker {
+pub struct Broker {
     launcher: Child,
-    address: String,
+    pub address: String,
 }
 
 impl Broker {
-    fn start() -> Result<Self> {
+    pub fn start() -> Result<Self> {
         let host = format!("127.{}.{}.1", fastrand::u8(1..), fastrand::u8(..));
         let launcher = Command::new("dev/kafka").args(["--host", &host]).stdout(Stdio::piped()).spawn();
         let mut launcher = launcher.context("cannot run dev/kafka; use bench/run")?;

@@ -8,8 +8,12 @@ mod kafka;
 mod load;
 mod no_op;
 mod pool;
+#[allow(dead_code, reason = "the tests use the rest")]
+#[path = "../../crates/weirgate/tests/e2e/harness/proxy.rs"]
+mod proxy;
 mod server;
 mod slow_handlers;
+mod table_replicas;
 mod table_rows;
 mod table_scans;
 
@@ -32,6 +36,7 @@ enum Benchmark {
     KafkaNoOp,
     KafkaHeldKey,
     KafkaFailover,
+    KafkaReplicas,
 }
 
 #[derive(Parser)]
@@ -86,6 +91,9 @@ async fn main() -> anyhow::Result<()> {
     if wants(Benchmark::KafkaFailover) {
         kafka::failover(&options).await?;
     }
+    if wants(Benchmark::KafkaReplicas) {
+        table_replicas::run(&options).await?;
+    }
     Ok(())
 }
 
@@ -93,4 +101,10 @@ fn median(figures: impl IntoIterator<Item = f64>) -> f64 {
     let mut figures: Vec<_> = figures.into_iter().collect();
     figures.sort_by(f64::total_cmp);
     figures[figures.len() / 2]
+}
+
+/// The median, the 99th percentile and the greatest.
+fn spread(mut figures: Vec<f64>) -> [f64; 3] {
+    figures.sort_by(f64::total_cmp);
+    [figures.len() / 2, figures.len() * 99 / 100, figures.len() - 1].map(|at| figures[at])
 }

@@ -48,8 +48,12 @@ impl Server {
     }
 
     pub fn start_with(flags: &str) -> Result<Self> {
+        Self::start_at("127.0.0.1:0", flags)
+    }
+
+    pub fn start_at(address: &str, flags: &str) -> Result<Self> {
         let folder = tempfile::tempdir()?;
-        let (process, address) = spawn(&folder, "127.0.0.1:0", flags)?;
+        let (process, address) = spawn(&folder, address, flags)?;
         Ok(Self { process, address, flags: flags.into(), folder })
     }
 

@@ -10,7 +10,7 @@ use weirgate_client::NewRecord;
 use crate::http::Http;
 use crate::load::{self, ORDER_COLUMNS};
 use crate::server::Server;
-use crate::{Options, median};
+use crate::{Options, median, spread};
 
 const KEYS: u64 = 10_000_000;
 const CONNECTIONS: usize = 32;
@@ -18,7 +18,7 @@ const CONNECTIONS: usize = 32;
 const WRITE: u64 = 100;
 const WRITES: u64 = 15_000;
 
-fn keyed_order(id: u64) -> NewRecord {
+pub fn keyed_order(id: u64) -> NewRecord {
     NewRecord::new(load::order(id)).key(format!("order-{id}"))
 }
 
@@ -53,10 +53,10 @@ pub async fn latency(options: &Options) -> Result<()> {
                 anyhow::Ok(Some(1e3 * acked.elapsed().as_secs_f64()))
             }));
         }
-        let mut waits: Vec<_> =
+        let waits: Vec<_> =
             try_join_all(writes).await?.into_iter().filter_map(Result::transpose).collect::<Result<_>>()?;
-        waits.sort_by(f64::total_cmp);
-        println!("| {name} | {:.2} ms | {:.2} ms |", waits[waits.len() / 2], waits[waits.len() * 99 / 100]);
+        let [median, p99, _] = spread(waits);
+        println!("| {name} | {median:.2} ms | {p99:.2} ms |");
     }
     Ok(())
 }

@@ -10,8 +10,8 @@ const ALSO_JSON: [&str; 8] =
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
-    let files =
-        ["streams", "groups", "cursors", "nodes", "tables", "peers"].map(|name| format!("weirgate/v1/{name}.proto"));
+    let files = ["streams", "groups", "cursors", "nodes", "tables", "peers", "replicas"]
+        .map(|name| format!("weirgate/v1/{name}.proto"));
     let public = protox::compile(&files[..5], ["proto"])?;
     std::fs::write(PathBuf::from(std::env::var("OUT_DIR")?).join("descriptors.bin"), public.encode_to_vec())?;
     let mut messages = tonic_prost_build::Config::new();

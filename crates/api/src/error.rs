@@ -61,6 +61,8 @@ reasons! {
     TableExists = "TABLE_EXISTS", AlreadyExists, 409;
     /// A table reads the stream, so it cannot be deleted.
     StreamInUse = "STREAM_IN_USE", FailedPrecondition, 409;
+    /// An alias names the table, so it cannot be deleted.
+    TableInUse = "TABLE_IN_USE", FailedPrecondition, 409;
     /// No node has the store that holds the tables' files.
     NoStore = "NO_STORE", FailedPrecondition, 409;
     /// A table did not become as fresh as was asked, in the time allowed.

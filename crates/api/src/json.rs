@@ -7,7 +7,10 @@ use base64::prelude::BASE64_STANDARD;
 use serde_json::{Value, json};
 
 use crate::text::{Named, time};
-use crate::{Column, Consumer, Cursor, Freshness, Group, Lag, Node, Record, Seek, Segment, Stream, Table, Truncation};
+use crate::{
+    Alias, Column, Consumer, Cursor, Freshness, Group, Lag, Node, Record, Replica, Seek, Segment, Stream, Table,
+    Truncation,
+};
 
 /// How keys, values and header values are written.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -221,6 +224,7 @@ pub fn table(table: &Table) -> Value {
             "segment_age_ms": settings.segment_age_ms,
             "max_age_ms": settings.max_age_ms,
             "staleness": settings.staleness,
+            "replicas": settings.replicas,
             "on_loss": settings.on_loss().name(),
         },
     })
@@ -236,7 +240,25 @@ pub fn segment(segment: &Segment) -> Value {
         "rejects": segment.rejects,
         "file": unless_empty(&segment.file),
         "bytes": segment.bytes,
+        "replicas": Value::from_iter(segment.replicas.iter().map(|copy| (&*copy.node, copy.source().name()))),
     })
+}
+
+pub fn replica(replica: &Replica) -> Value {
+    json!({
+        "partition": replica.partition,
+        "node": replica.node,
+        "state": replica.state().name(),
+        "position": replica.position,
+        "lag": replica.lag,
+        "report_age_ms": replica.report_age_ms,
+        "reason": unless_empty(&replica.reason),
+    })
+}
+
+pub fn alias(alias: &Alias) -> Value {
+    let tables = Value::from_iter(alias.targets.iter().map(|target| (&*target.table, target.percent())));
+    json!({"alias": alias.name, "tables": tables})
 }
 
 /// Written out field by field, since every lookup has one.

@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use crate::{Condition, ConsumerKind, Error, KeyState, LagStatus, OnFailure, OnLoss, Order, Retention, SegmentState};
+use crate::{
+    Condition, ConsumerKind, CopySource, Error, KeyState, LagStatus, OnFailure, OnLoss, Order, ReplicaState, Retention,
+    SegmentState,
+};
 
 pub fn parse_duration(text: &str) -> Result<Duration, Error> {
     humantime::parse_duration(text).map_err(|_| {
@@ -142,6 +145,20 @@ impl Named for SegmentState {
         (Self::Online, "online"),
         (Self::Skipped, "skipped"),
     ];
+}
+
+impl Named for CopySource {
+    const NAMES: &'static [(Self, &'static str)] = &[
+        (Self::Uploaded, "uploaded"),
+        (Self::Kept, "kept"),
+        (Self::CaughtUp, "caught-up"),
+        (Self::Downloaded, "downloaded"),
+    ];
+}
+
+impl Named for ReplicaState {
+    const NAMES: &'static [(Self, &'static str)] =
+        &[(Self::Serving, "serving"), (Self::Loading, "loading"), (Self::Leaving, "leaving")];
 }
 
 impl Named for LagStatus {

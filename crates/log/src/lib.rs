@@ -12,7 +12,7 @@ mod varint;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use futures::future::BoxFuture;
@@ -73,6 +73,8 @@ impl StreamLayout {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Freshness {
     Exact,
+    /// As exact, but only the end and what is uncommitted are wanted.
+    End,
     /// While records flow, as of the last fetch.
     Flowing,
     /// A second old, if the end is at this offset or later. Only the bounds are wanted.
@@ -211,6 +213,9 @@ pub trait Log: Send + Sync {
 pub trait SharedLog: Send + Sync {
     /// Fails if the stream could not be trusted with a journal. Gives a warning if it could be safer.
     async fn check_journal(&self, stream: &str) -> Result<Option<String>>;
+
+    /// The end that reads or calls last brought, and when. It asks nothing. An open transaction may be counted in.
+    fn known_end(&self, partition: &PartitionId) -> Option<(u64, Instant)>;
 
     fn check_may_change(&self, stream: &str) -> Result<()>;
 

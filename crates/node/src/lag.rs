@@ -3,19 +3,16 @@
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use futures::Stream;
+use futures::{Stream, StreamExt};
 use weirgate_api::text::{self, count};
-use weirgate_api::{
-    Condition, Consumer, ConsumerKind, Error, GetLagResponse, Group, GroupPartition, Lag, LagStatus, TableName,
-};
+use weirgate_api::{Condition, Consumer, ConsumerKind, Error, GetLagResponse, Group, GroupPartition, Lag, LagStatus};
 use weirgate_dispatch::Millis;
 use weirgate_log::{Freshness, StreamInfo, Usage};
 
 use crate::cursors::PAGE;
 use crate::cursors::questions::CursorPage;
 use crate::error::replaced;
-use crate::shard::Cursor;
-use crate::tables::Caller;
+use crate::shard::{Cursor, Meter};
 use crate::{Core, Result};
 
 /// A cursor that is behind, and has not been set for this long, is taken to have no reader.
@@ -23,6 +20,7 @@ const CURSOR_QUIET: Millis = 10_000;
 /// Each age costs a read.
 const PLACES_DATED: usize = 4096;
 const LINES_IN_A_RESPONSE: usize = 1000;
+const TABLES_AT_ONCE: usize = 16;
 
 pub async fn report(core: Arc<Core>, stream: &str) -> Result<impl Stream<Item = Result<GetLagResponse>> + use<>> {
     let streams = core.streams_named(stream).await?;
@@ -42,9 +40,9 @@ pub async fn report(core: Arc<Core>, stream: &str) -> Result<impl Stream<Item = 
                     yield ages.add_to(stream, lags.drain(..LINES_IN_A_RESPONSE).collect()).await;
                 }
             }
-            for def in core.catalog.tables_where(|def| *def.stream == *stream.name) {
-                let table = core.get_table(Caller::Client, TableName { table: def.name.clone() }).await;
-                lags.extend(table.map_or_else(|error| of_unknown(stream, ConsumerKind::Table, &def.name, LagStatus::Unknown, &error), |table| table.partitions));
+            let tables = futures::stream::iter(core.catalog.tables_where(|def| *def.stream == *stream.name));
+            for await lines in tables.map(|def| core.clone().table_lags(def)).buffered(TABLES_AT_ONCE) {
+                lags.extend(lines);
                 while lags.len() >= LINES_IN_A_RESPONSE {
                     yield ages.add_to(stream, lags.drain(..LINES_IN_A_RESPONSE).collect()).await;
                 }
@@ -141,25 +139,37 @@ fn of_group(group: &Group, partition: &GroupPartition) -> Lag {
     conclude(lag, status, reason, partition.uncommitted)
 }
 
-fn of_cursor(now: Millis, stream: &StreamInfo, index: u32, id: &str, cursor: &Cursor, usage: &Result<Usage>) -> Lag {
-    let (Usage { mut bounds, expiring_before, unseen, uncommitted, .. }, position) =
-        (usage.clone().unwrap_or_default(), cursor.offset);
-    bounds.end += unseen;
-    let lag = Lag {
-        stream: stream.name.to_string(),
-        partition: index,
-        consumer: Some(Consumer { kind: ConsumerKind::Cursor.into(), name: id.into(), position }),
-        end: bounds.end,
-        lag: bounds.end.saturating_sub(position),
-        pace: cursor.meter.as_ref().and_then(|meter| meter.pace(now, (position, bounds.end))),
+/// Of a consumer that has finished all before its position. It has no status yet.
+pub fn of_position(
+    now: Millis,
+    (stream, partition): (&str, u32),
+    consumer: Consumer,
+    meter: Option<&Meter>,
+    usage: Usage,
+) -> Lag {
+    let (Usage { bounds, expiring_before, unseen, .. }, position) = (usage, consumer.position);
+    let end = bounds.end + unseen;
+    Lag {
+        stream: stream.into(),
+        partition,
+        consumer: Some(consumer),
+        end,
+        lag: end.saturating_sub(position),
+        pace: meter.and_then(|meter| meter.pace(now, (position, end))),
         lost: bounds.start.saturating_sub(position),
         at_risk: expiring_before.saturating_sub(position.max(bounds.start)),
         ..Lag::default()
-    };
+    }
+}
+
+fn of_cursor(now: Millis, stream: &StreamInfo, index: u32, id: &str, cursor: &Cursor, usage: &Result<Usage>) -> Lag {
+    let (known, position) = (usage.clone().unwrap_or_default(), cursor.offset);
+    let consumer = Consumer { kind: ConsumerKind::Cursor.into(), name: id.into(), position };
+    let lag = of_position(now, (&stream.name, index), consumer, cursor.meter.as_deref(), known);
     let seek = "go on with `weirgate cursor seek`";
     let (status, reason) = match (usage, cursor.meter.as_ref().map(|meter| now.saturating_sub(meter.noted_at))) {
         (Err(error), _) => (LagStatus::Unknown, error.to_string()),
-        _ if position > bounds.end => (LagStatus::Stopped, format!("the log has gone back behind it; {seek}")),
+        _ if position > lag.end => (LagStatus::Stopped, format!("the log has gone back behind it; {seek}")),
         _ if lag.lost > 0 => {
             (LagStatus::Stopped, format!("retention overtook it, and {} were lost; {seek}", count(lag.lost, "offset")))
         }
@@ -170,7 +180,7 @@ fn of_cursor(now: Millis, stream: &StreamInfo, index: u32, id: &str, cursor: &Cu
         }
         (_, None) => (LagStatus::NoReaders, "it has not been set since it was placed, or the server started".into()),
     };
-    conclude(lag, status, reason, uncommitted)
+    conclude(lag, status, reason, known.uncommitted)
 }
 
 pub fn conclude(mut lag: Lag, status: LagStatus, reason: String, uncommitted: u64) -> Lag {

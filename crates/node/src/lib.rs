@@ -31,6 +31,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use weirgate_api::{Error, Reason};
 use weirgate_log::{Log, StreamId, StreamInfo, StreamLayout};
+pub use weirgate_table::{Location, Store};
 
 use self::catalog::Catalog;
 pub use self::error::from_log;
@@ -62,8 +63,9 @@ pub struct Config {
     /// The address that it listens on, and the one that other nodes are to use if that differs.
     pub bound: Option<SocketAddr>,
     pub advertise: Option<String>,
-    /// The folder for tables' files, if it is not the one in [`Self::folder`].
-    pub store: Option<PathBuf>,
+    /// Where tables' files are, if that is not in [`Self::folder`]; and the folder that has this node's copies of them.
+    pub store: Option<Location>,
+    pub data: PathBuf,
     pub query_memory: Option<u64>,
 }
 
@@ -163,12 +165,13 @@ impl Node {
             )));
         }
         let (resources, me) = (Arc::new(Resources::new(log, config.cluster())), cluster::this_node(&config));
+        let tables = tables::Host::new(&config, journal.id, resources.log.shared().is_some())?;
         let core = Arc::new(Core {
             shards: Shards::start(&resources, &catalog, &journal, me.id),
             resources,
             catalog,
             readers: groups::Readers::default(),
-            tables: tables::Host::new(&config, journal.id),
+            tables,
             folder: config.folder,
             me,
             connections: Default::default(),
@@ -186,11 +189,8 @@ impl Node {
         let core = &self.core;
         let joined = async {
             if core.is_shared() {
-                core.check_store()
-                    .await
-                    .err()
-                    .filter(|_| core.tables.is_given_a_store())
-                    .inspect(|error| tracing::warn!("{error}"));
+                // So that its first heartbeat says whether it has the store. A failure is reported once it has joined.
+                let _ = core.check_store().await;
                 core.join().await?;
                 core.spawn(mirror::run(core.clone()));
             } else {
@@ -205,7 +205,7 @@ impl Node {
             return Err(error);
         }
         local_readers::watch_all(core);
-        core.spawn(core.clone().host_tables());
+        core.start_tables();
         let (first_pass_done, first_pass) = tokio::sync::oneshot::channel();
         self.retention.spawn(retention::run(core.clone(), first_pass_done));
         let _ = timeout(FIRST_RETENTION_WAIT, first_pass).await;
@@ -249,6 +249,7 @@ impl Node {
     /// Finishes the calls that are under way, makes all that was accepted durable, and hands its shards over.
     pub async fn stop(self) {
         let Self { core, servers, retention } = self;
+        core.hand_tables_over().await;
         core.stopping.cancel();
         let waits = if core.is_shared() { HANDOVER_WAIT } else { STOP_TIMEOUT };
         _ = (servers.close(), retention.close());

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, PartialEq, Message, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Ledger {
-    /// A change that bears an older one is void, and so is any file that was written for it.
+    /// A seek, or an added column, starts a new one. What was read or written for an older one is void.
     #[prost(uint64, tag = "1")]
     pub generation: u64,
     /// All before this is in stored segments, or was never the table's to read.
@@ -25,6 +25,26 @@ pub struct Ledger {
     /// In order, each starting where the last ends.
     #[prost(message, repeated, tag = "5")]
     pub segments: Vec<Segment>,
+    /// These count all changes, and those that may have touched segments which were stored already.
+    #[prost(uint64, tag = "6")]
+    pub revision: u64,
+    #[prost(uint64, tag = "7")]
+    pub rewrites: u64,
+    /// The node that is to write the segment that is cut. None if whoever cut it would rather leave that to another.
+    #[prost(fixed64, optional, tag = "8")]
+    pub writer: Option<u64>,
+    /// How many columns the records from `position` on are read into.
+    #[prost(uint32, tag = "9")]
+    pub columns: u32,
+}
+
+/// The ledger as the replica that asks for a change knew it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Basis {
+    pub generation: u64,
+    pub position: u64,
+    pub revision: u64,
+    pub rewrites: u64,
 }
 
 #[derive(Clone, PartialEq, Message, Serialize, Deserialize)]
@@ -74,7 +94,7 @@ pub struct StoredFile {
 }
 
 /// A ledger with only the segments that start in `from..until`, which replace those that did.
-#[derive(Clone, PartialEq, Message)]
+#[derive(Clone, PartialEq, Message, Serialize, Deserialize)]
 pub struct LedgerDelta {
     #[prost(message, required, tag = "1")]
     ledger: Ledger,
@@ -84,17 +104,21 @@ pub struct LedgerDelta {
     until: u64,
 }
 
-/// Each may be asked for twice, if its first answer is lost.
+/// Each may be asked for twice, if its first answer is lost. The second time it is refused, or does no harm.
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Change {
-    /// Fixes the end of the next segment.
-    Cut(Range<u64>),
-    /// Stores that segment, or one in place of several that it has merged.
-    Store { segment: Segment, covered_until: u64 },
+    /// Fixes the end of the next segment, or takes that segment over from a writer that has failed.
+    Cut { end: u64, writer: Option<u64> },
+    /// Stores that segment. The first that is offered is taken, whoever wrote it.
+    Store(Segment),
+    /// Stores a segment in place of those that it has merged.
+    Replace { segment: Segment, covered_until: u64 },
     /// Drops the segments that end at or before this.
     Expire(u64),
     /// `last` is the range that is skipped, or what is left of the segment that `to` is in.
     Seek { to: u64, last: Option<Segment> },
+    /// Makes every merge and seek that is under way void, so that its files can be deleted.
+    Bar,
 }
 
 impl Segment {
@@ -106,9 +130,26 @@ impl Segment {
 impl Ledger {
     pub const ALL: Range<u64> = 0..u64::MAX;
 
-    /// For a replica that starts to read. What any other has under way is void.
-    pub fn open(&mut self) {
-        (self.generation, self.cut) = (self.generation + 1, None);
+    pub fn basis(&self) -> Basis {
+        Basis { generation: self.generation, position: self.position, revision: self.revision, rewrites: self.rewrites }
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = &StoredFile> {
+        self.segments.iter().flat_map(Segment::files)
+    }
+
+    /// For a replica with so many columns. False if that changes nothing.
+    pub fn widen(&mut self, columns: u32) -> bool {
+        let is_wider = columns > self.columns;
+        if is_wider {
+            (self.columns, self.revision) = (columns, self.revision + 1);
+            self.start_generation();
+        }
+        is_wider
+    }
+
+    fn start_generation(&mut self) {
+        (self.generation, self.cut, self.writer) = (self.generation + 1, None, None);
     }
 
     /// The places of the segments that start in `offsets`.
@@ -118,39 +159,51 @@ impl Ledger {
     }
 
     /// Gives the offsets whose segments have changed, or `None` if the change is refused.
-    pub fn change(&mut self, generation: u64, change: &Change) -> Option<Range<u64>> {
-        match change {
-            Change::Seek { to, .. } if self.generation == generation + 1 && self.position == *to => Some(0..0),
-            _ if self.generation != generation => None,
-            Change::Cut(offsets) => {
-                (offsets.start == self.position && *self.cut.get_or_insert(offsets.end) == offsets.end).then_some(0..0)
+    pub fn change(&mut self, basis: Basis, change: &Change) -> Option<Range<u64>> {
+        let changed = match change {
+            _ if basis.generation != self.generation => return None,
+            Change::Cut { end, writer } if basis == self.basis() && *end > self.position => {
+                (self.cut, self.writer) = (Some(*end), *writer);
+                0..0
             }
-            Change::Store { segment, covered_until } => {
-                let offsets = segment.start..segment.end;
-                let places = self.within(&offsets);
-                match &self.segments[places.clone()] {
-                    [] if offsets.start == self.position && self.cut == Some(offsets.end) => {
-                        (self.position, self.cut) = (offsets.end, None)
-                    }
-                    old if (old.first()?.start..old.last()?.end) == offsets => {}
-                    _ => return None,
+            Change::Store(segment) if (segment.start, Some(segment.end)) == (self.position, self.cut) => {
+                (self.position, self.cut, self.writer) = (segment.end, None, None);
+                self.segments.push(segment.clone());
+                segment.start..segment.end
+            }
+            Change::Replace { segment, covered_until } if basis.rewrites == self.rewrites => {
+                let (offsets, places) = (segment.start..segment.end, self.within(&(segment.start..segment.end)));
+                let old = &self.segments[places.clone()];
+                if (old.first()?.start..old.last()?.end) != offsets {
+                    return None;
                 }
                 self.segments.splice(places, [segment.clone()]);
                 self.covered_until = self.covered_until.max(*covered_until);
-                Some(offsets)
+                offsets
             }
             Change::Expire(until) => {
                 self.segments.retain(|segment| segment.end > *until);
-                Some(0..*until)
+                0..*until
             }
-            Change::Seek { to, last } => {
+            Change::Seek { to, last } if (basis.position, basis.rewrites) == (self.position, self.rewrites) => {
                 self.segments.retain(|segment| segment.end <= *to);
                 self.segments.extend(last.clone());
                 (self.position, self.covered_until) = (*to, self.covered_until.min(*to));
-                self.open();
-                Some(last.as_ref().map_or(*to, |last| last.start)..u64::MAX)
+                self.start_generation();
+                last.as_ref().map_or(*to, |last| last.start)..u64::MAX
             }
-        }
+            Change::Bar => 0..0,
+            _ => return None,
+        };
+        self.revision += 1;
+        self.rewrites += u64::from(!matches!(change, Change::Cut { .. } | Change::Store(_)));
+        Some(changed)
+    }
+
+    /// What a replica lacks that knew the ledger as `basis`.
+    pub fn since(&self, basis: Basis) -> LedgerDelta {
+        let has_only_grown = (basis.generation, basis.rewrites) == (self.generation, self.rewrites);
+        self.delta(if has_only_grown { basis.position..u64::MAX } else { Self::ALL })
     }
 
     pub fn delta(&self, offsets: Range<u64>) -> LedgerDelta {
@@ -169,38 +222,45 @@ impl Ledger {
 mod tests {
     use super::*;
 
-    fn store(start: u64, end: u64) -> Change {
-        Change::Store { segment: Segment { start, end, ..Segment::default() }, covered_until: 0 }
-    }
-
     #[test]
-    fn only_the_next_step_of_this_generation_counts_and_replay_agrees() {
-        let (mut ledger, mut replayed) = (Ledger::default(), Ledger::default());
-        let part = |start, end| Some(Segment { start, end, ..Segment::default() });
-        for (generation, change, expected) in [
+    fn a_change_counts_only_if_what_it_rests_on_still_holds_and_replay_agrees() {
+        let part = |start, end| Segment { start, end, ..Segment::default() };
+        let (cut, store) = (|end| Change::Cut { end, writer: None }, |start, end| Change::Store(part(start, end)));
+        let merge = |start, end| Change::Replace { segment: part(start, end), covered_until: 0 };
+        let (mut ledger, mut replayed, mut history) = (Ledger::default(), Ledger::default(), vec![Ledger::default()]);
+        // The first number is how many changes its replica has missed.
+        for (missed, change, expected) in [
             (0, store(0, 5), None),
-            (0, Change::Cut(0..5), Some("")),
-            (0, Change::Cut(0..6), None),
+            (0, cut(5), Some("")),
+            (1, cut(6), None),
             (0, store(0, 6), None),
-            (0, store(0, 5), Some("0..5")),
-            (0, store(0, 5), Some("0..5")),
-            (0, Change::Cut(5..9), Some("0..5")),
+            (1, store(0, 5), Some("0..5")),
+            (1, store(0, 5), None),
+            (0, cut(12), Some("0..5")),
+            (0, cut(9), Some("0..5")),
+            (1, store(5, 12), None),
             (0, store(5, 9), Some("0..5 5..9")),
-            (0, store(0, 7), None),
-            (0, store(0, 9), Some("0..9")),
-            (0, Change::Cut(9..12), Some("0..9")),
-            (0, Change::Seek { to: 20, last: part(9, 20) }, Some("0..9 9..20")),
-            (0, Change::Seek { to: 20, last: part(9, 20) }, Some("0..9 9..20")),
-            (0, store(9, 12), None),
-            (1, Change::Seek { to: 3, last: part(0, 3) }, Some("0..3")),
-            (1, Change::Cut(3..4), None),
-            (2, Change::Expire(3), Some("")),
+            (0, merge(0, 7), None),
+            (0, cut(12), Some("0..5 5..9")),
+            (1, merge(0, 9), Some("0..9")),
+            (1, merge(0, 9), None),
+            (0, Change::Bar, Some("0..9")),
+            (1, merge(0, 9), None),
+            (1, Change::Seek { to: 20, last: Some(part(9, 20)) }, None),
+            (0, Change::Seek { to: 20, last: Some(part(9, 20)) }, Some("0..9 9..20")),
+            (1, store(9, 12), None),
+            (0, Change::Seek { to: 3, last: Some(part(0, 3)) }, Some("0..3")),
+            (1, Change::Expire(3), None),
+            (0, Change::Expire(3), Some("")),
         ] {
-            let changed = ledger.change(generation, &change);
+            let mut known = history[history.len() - 1 - missed].clone();
+            let changed = ledger.change(known.basis(), &change);
             let segments = ledger.segments.iter().map(|segment| format!("{:?}", segment.start..segment.end));
             assert_eq!(changed.as_ref().map(|_| segments.collect::<Vec<_>>().join(" ")).as_deref(), expected);
+            history.extend(changed.as_ref().map(|_| ledger.clone()));
             changed.into_iter().for_each(|offsets| replayed.apply(ledger.delta(offsets)));
-            assert_eq!(replayed, ledger);
+            known.apply(ledger.since(known.basis()));
+            assert_eq!([&replayed, &known], [&ledger; 2]);
         }
     }
 
@@ -221,12 +281,23 @@ mod tests {
             sealed_at: 11,
             is_skipped: true,
         };
-        let ledger = Ledger { generation: 1, position: 2, cut: Some(3), covered_until: 4, segments: vec![segment] };
+        let (cut, segments, writer) = (Some(3), vec![segment], Some(7));
+        let ledger = Ledger {
+            generation: 1,
+            position: 2,
+            cut,
+            covered_until: 4,
+            segments,
+            revision: 5,
+            rewrites: 6,
+            writer,
+            columns: 8,
+        };
         #[rustfmt::skip]
         let pinned = [
-            10, 53,  8, 1,  16, 2,  24, 3,  32, 4,  42, 43,  8, 1,  16, 2,  24, 3,  32, 4,
+            10, 68,  8, 1,  16, 2,  24, 3,  32, 4,  42, 43,  8, 1,  16, 2,  24, 3,  32, 4,
             42, 14,  10, 1, b'f',  16, 5,  25, 6, 0, 0, 0, 0, 0, 0, 0,  48, 7,  58, 0,  66, 5, 10, 1, b'u', 16, 8,
-            72, 9,  80, 10,  88, 11,  96, 1,  16, 1,  24, 2,
+            72, 9,  80, 10,  88, 11,  96, 1,  48, 5,  56, 6,  65, 7, 0, 0, 0, 0, 0, 0, 0,  72, 8,  16, 1,  24, 2,
         ];
         assert_eq!(ledger.delta(1..2).encode_to_vec(), pinned);
     }

@@ -6,7 +6,9 @@ use std::sync::Arc;
 use tokio::net::TcpListener;
 use weirgate_api::{Error, limits};
 use weirgate_log::kafka::{Kafka, Settings};
-use weirgate_node::{Config, MAX_SHARDS, Node, from_log};
+use weirgate_node::{Config, Location, MAX_SHARDS, Node, from_log};
+
+pub const DEFAULT_FOLDER: &str = "./weirgate-data";
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Node settings")]
@@ -44,17 +46,13 @@ pub struct NodeFlags {
     #[arg(long, value_name = "HOST:PORT", value_parser = checked(check_address))]
     advertise: Option<String>,
 
-    /// The folder for tables' files [default: tables, in the data folder; on Kafka, none]
-    #[arg(long, value_name = "DIR", value_parser = checked(check_store))]
-    store: Option<String>,
+    /// Where tables' files are kept. S3 takes its keys, region and endpoint from the AWS_ variables [default: tables, in the data folder; on Kafka, none]
+    #[arg(long, value_name = "DIR|s3://BUCKET/PREFIX")]
+    store: Option<Location>,
 
     /// The most memory that one query's joins, sorts and groups may take [default: 1GiB]
     #[arg(long, value_name = "SIZE", value_parser = query_memory)]
     query_memory: Option<u64>,
-}
-
-fn check_store(text: &str) -> Result<(), Error> {
-    if text.is_empty() || text.contains("://") { Err(Error::invalid("give the path of a folder")) } else { Ok(()) }
 }
 
 fn query_memory(text: &str) -> Result<u64, Error> {
@@ -99,6 +97,10 @@ impl NodeFlags {
         }
     }
 
+    pub fn has_store(&self) -> bool {
+        self.store.is_some()
+    }
+
     pub fn config(&self) -> Config {
         let Self { cluster, shards, node, advertise, store, query_memory, .. } = self;
         Config {
@@ -106,7 +108,7 @@ impl NodeFlags {
             cluster: cluster.clone(),
             name: node.clone(),
             advertise: advertise.clone(),
-            store: store.as_ref().map(PathBuf::from),
+            store: store.clone(),
             query_memory: *query_memory,
             ..Config::default()
         }
@@ -117,11 +119,17 @@ impl NodeFlags {
     }
 
     /// Returns once the node has its shards. `first` takes the paths that it has.
-    pub async fn start_on_kafka(&self, listener: TcpListener, first: axum::Router) -> anyhow::Result<Node> {
+    pub async fn start_on_kafka(
+        &self,
+        data: Option<PathBuf>,
+        listener: TcpListener,
+        first: axum::Router,
+    ) -> anyhow::Result<Node> {
         let settings = self.kafka_settings()?;
         settings.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         let log = Kafka::connect(settings, self.manage_topics).await.map_err(from_log)?;
-        let node = Node::open(Arc::new(log), Config { bound: Some(listener.local_addr()?), ..self.config() }).await?;
+        let (bound, data) = (Some(listener.local_addr()?), data.unwrap_or_else(|| DEFAULT_FOLDER.into()));
+        let node = Node::open(Arc::new(log), Config { bound, data, ..self.config() }).await?;
         node.serve_tcp(listener, first);
         Ok(node.join().await?)
     }

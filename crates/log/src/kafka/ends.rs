@@ -1,4 +1,4 @@
-//! Asks where partitions start and end. Callers share calls: each broker has one round under way at a time.
+//! Asks where partitions start and end. Callers share calls: each broker has one under way at a time.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use rdkafka::bindings::rd_kafka_resp_err_t::*;
-use tokio::sync::oneshot;
+use tokio::sync::{OwnedMutexGuard, oneshot};
 
 use super::cluster::{Cluster, Need, is_passing};
 use super::native::Fault;
@@ -23,9 +23,21 @@ const PATIENCE: Duration = Duration::from_secs(15);
 type Measure = (Bounds, u64);
 type Key = (Arc<str>, u32);
 
+/// Besides the end. Each is a call of its own, and is 0 if no one wants it.
+#[derive(Clone, Copy)]
+pub struct Wants {
+    pub start: bool,
+    pub written: bool,
+}
+
+impl Wants {
+    pub const BOUNDS: Self = Self { start: true, written: false };
+    pub const ALL: Self = Self { start: true, written: true };
+}
+
 struct Waiter {
     key: Key,
-    wants_written: bool,
+    wants: Wants,
     answer: oneshot::Sender<Result<Measure, Fault>>,
 }
 
@@ -34,22 +46,23 @@ pub struct Ends {
     topics: Arc<Topics>,
     /// By leader. There is an entry while a task serves it.
     waiting: Mutex<HashMap<i32, Vec<Waiter>>>,
+    turns: Mutex<HashMap<i32, Arc<tokio::sync::Mutex<()>>>>,
 }
 
 impl Ends {
     pub fn new(cluster: Arc<Cluster>, topics: Arc<Topics>) -> Self {
-        Self { cluster, topics, waiting: Mutex::default() }
+        Self { cluster, topics, waiting: Mutex::default(), turns: Mutex::default() }
     }
 
     /// As of some moment after this call began.
-    pub async fn measure(self: &Arc<Self>, partition: &PartitionId, wants_written: bool) -> Result<Measure> {
+    pub async fn measure(self: &Arc<Self>, partition: &PartitionId, wants: Wants) -> Result<Measure> {
         self.of_leader(partition, |leader| {
             let ((answer, answered), key) = (oneshot::channel(), (partition.stream.clone(), partition.index));
             let serve = || {
                 tokio::spawn(self.clone().serve(leader));
                 Vec::new()
             };
-            self.waiting.lock().entry(leader).or_insert_with(serve).push(Waiter { key, wants_written, answer });
+            self.waiting.lock().entry(leader).or_insert_with(serve).push(Waiter { key, wants, answer });
             async { answered.await.unwrap_or(Err(Fault::of(RD_KAFKA_RESP_ERR__DESTROY))) }
         })
         .await
@@ -58,8 +71,17 @@ impl Ends {
     /// `None` if no record is that late.
     pub async fn offset_at(&self, partition: &PartitionId, timestamp: i64) -> Result<Option<u64>> {
         let key = (partition.stream.clone(), partition.index);
-        let ask = |_| async { self.list(std::slice::from_ref(&key), timestamp.max(0), true).await.remove(0) };
+        let keys = std::slice::from_ref(&key);
+        let ask = |leader| async move {
+            let _turn = self.turn(leader).await;
+            self.list(keys, timestamp.max(0), true).await.remove(0)
+        };
         Ok(self.of_leader(partition, ask).await?.try_into().ok())
+    }
+
+    async fn turn(&self, leader: i32) -> OwnedMutexGuard<()> {
+        let turns = self.turns.lock().entry(leader).or_default().clone();
+        turns.lock_owned().await
     }
 
     async fn of_leader<T, F: Future<Output = Result<T, Fault>>>(
@@ -105,12 +127,16 @@ impl Ends {
             let mut keys: Vec<_> = waiters.iter().map(|waiter| waiter.key.clone()).collect();
             keys.sort_unstable();
             keys.dedup();
-            // In this order, what lies between the two ends is truly held back.
-            let written = match waiters.iter().any(|waiter| waiter.wants_written) {
-                true => self.list(&keys, END, false).await,
+            let list_if = async |is_wanted: fn(&Waiter) -> bool, what| match waiters.iter().any(is_wanted) {
+                true => self.list(&keys, what, false).await,
                 false => vec![Ok(0); keys.len()],
             };
-            let (starts, ends) = tokio::join!(self.list(&keys, START, false), self.list(&keys, END, true));
+            let turn = self.turn(leader).await;
+            let starts = list_if(|waiter| waiter.wants.start, START).await;
+            // In this order, what lies between the two ends is truly held back.
+            let written = list_if(|waiter| waiter.wants.written, END).await;
+            let ends = self.list(&keys, END, true).await;
+            drop(turn);
             for Waiter { key, answer, .. } in waiters {
                 let at = keys.binary_search(&key).unwrap_or_default();
                 let offset = |all: &[Result<i64, Fault>]| {

@@ -25,7 +25,7 @@ use futures::FutureExt;
 use rdkafka::bindings::rd_kafka_resp_err_t::RD_KAFKA_RESP_ERR_OFFSET_OUT_OF_RANGE;
 
 use self::cluster::{Cluster, Need, persist};
-use self::ends::Ends;
+use self::ends::{Ends, Wants};
 use self::reading::Reading;
 pub use self::settings::Settings;
 use self::topics::Topics;
@@ -68,7 +68,7 @@ impl Kafka {
 
     /// Waits until each partition's leader answers for it.
     async fn ready(&self, stream: &StreamInfo) -> Result<StreamInfo> {
-        let measure = |partition| async move { self.ends.measure(&partition, false).await };
+        let measure = |partition| async move { self.ends.measure(&partition, Wants::BOUNDS).await };
         futures::future::try_join_all(stream.partitions().map(measure)).await.map(|_| stream.clone())
     }
 
@@ -144,13 +144,13 @@ impl Log for Kafka {
     }
 
     async fn bounds(&self, id: &PartitionId) -> Result<Bounds> {
-        Ok(self.reading(id).measure(&self.reading(id).partition(id), false).await?.0)
+        Ok(self.reading(id).measure(&self.reading(id).partition(id), Wants::BOUNDS).await?.0)
     }
 
     async fn usage(&self, partition: &PartitionId, freshness: Freshness) -> Result<Usage> {
         let (bounds, written, is_flowing) = self.reading(partition).usage(partition, freshness).await?;
         let expiring_before = match self.topics.of(partition).await?.info.layout.max_age {
-            Some(age) if !matches!(freshness, Freshness::Reaching(_)) => {
+            Some(age) if matches!(freshness, Freshness::Exact | Freshness::Flowing) => {
                 self.expiring_before(partition, age, bounds.end).await?
             }
             _ => 0,

@@ -1,6 +1,7 @@
 //! Living beside Kafka's other users: their consumer groups, and the rights and settings that they have chosen.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
 
 use async_trait::async_trait;
 use futures::{StreamExt, TryStreamExt};
@@ -10,7 +11,7 @@ use super::Kafka;
 use super::cluster::{Need, persist};
 use super::native::Right;
 use super::topics::QUICK_TIMEOUT;
-use crate::{Error, Result, SharedLog, StreamInfo, StreamLayout};
+use crate::{Error, PartitionId, Result, SharedLog, StreamInfo, StreamLayout};
 
 const GROUPS_AT_ONCE: usize = 32;
 /// What a journal's topic must have, or Kafka could drop what weirgate has promised to keep.
@@ -126,6 +127,10 @@ impl SharedLog for Kafka {
         Ok((get("min.insync.replicas") == Some("1")).then(|| {
             format!("one replica of topic {name} is enough for a write, so losing that broker can lose progress. With three replicas: {}", mend("min.insync.replicas=2"))
         }))
+    }
+
+    fn known_end(&self, partition: &PartitionId) -> Option<(u64, Instant)> {
+        self.reading(partition).partition(partition).state.lock().known_end()
     }
 
     fn check_may_change(&self, topic: &str) -> Result<()> {

@@ -28,7 +28,9 @@ pub struct Partition {
 pub struct State {
     /// A reader of committed records is known to be able to reach the end.
     pub bounds: Bounds,
+    /// When both bounds were last asked for, and when the end was.
     pub measured_at: Option<Instant>,
+    pub end_at: Option<Instant>,
     /// The end of all that is written, which open transactions may hold back.
     pub written: u64,
     /// The end of what this process has written.
@@ -72,6 +74,11 @@ fn is_recent(time: Option<Instant>) -> bool {
 impl State {
     pub fn is_flowing(&self) -> bool {
         is_recent(self.fetched_at) && is_recent(self.read_at)
+    }
+
+    pub fn known_end(&self) -> Option<(u64, Instant)> {
+        let unseen = if self.fetched_at > self.end_at { self.written } else { 0 };
+        Some((self.bounds.end.max(unseen), self.fetched_at.max(self.end_at)?))
     }
 
     pub fn is_watched(&self) -> bool {

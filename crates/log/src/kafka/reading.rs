@@ -12,7 +12,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::backlog::Backlog;
 use super::cluster::{Cluster, Need};
 use super::consumer::Consumer;
-use super::ends::Ends;
+use super::ends::{Ends, Wants};
 use super::partition::{Partition, State, Tail};
 use super::topics::{Described, Topics};
 use crate::{Bounds, Error, Fetch, Freshness, PartitionId, READ_BYTES, Result, Watcher};
@@ -89,7 +89,7 @@ impl Reading {
     fn measure_later(self: &Arc<Self>, partition: Arc<Partition>) {
         let reading = self.clone();
         tokio::spawn(async move {
-            if let Err(Error::NoSuchStream(_)) = reading.measure(&partition, false).await {
+            if let Err(Error::NoSuchStream(_)) = reading.measure(&partition, Wants::BOUNDS).await {
                 partition.state.lock().tell_watchers();
             }
         });
@@ -112,7 +112,7 @@ impl Reading {
         {
             let state = partition.state.lock();
             let is_enough = match freshness {
-                Freshness::Exact => false,
+                Freshness::Exact | Freshness::End => false,
                 Freshness::Flowing => state.is_flowing() && state.measured_at.is_some(),
                 Freshness::Reaching(offset) => {
                     offset <= state.bounds.end && state.measured_at.is_some_and(|time| time.elapsed() < POLL_EVERY)
@@ -122,17 +122,18 @@ impl Reading {
                 return Ok((state.bounds, state.written.max(state.appended), true));
             }
         }
-        let (bounds, written) = self.measure(&partition, !matches!(freshness, Freshness::Reaching(_))).await?;
+        let wants = Wants { start: freshness != Freshness::End, written: !matches!(freshness, Freshness::Reaching(_)) };
+        let (bounds, written) = self.measure(&partition, wants).await?;
         Ok((bounds, written, false))
     }
 
-    pub async fn measure(self: &Arc<Self>, partition: &Arc<Partition>, wants_written: bool) -> Result<(Bounds, u64)> {
+    pub async fn measure(self: &Arc<Self>, partition: &Arc<Partition>, wants: Wants) -> Result<(Bounds, u64)> {
         let known = partition.state.lock().bounds.end;
-        let (mut bounds, mut written) = self.ends.measure(&partition.id, wants_written).await?;
+        let (mut bounds, mut written) = self.ends.measure(&partition.id, wants).await?;
         if bounds.end < known {
             // A leader that does not know that it was replaced, or a topic made again, would say the same.
             tokio::time::sleep(POLL_EVERY).await;
-            (bounds, written) = self.ends.measure(&partition.id, wants_written).await?;
+            (bounds, written) = self.ends.measure(&partition.id, wants).await?;
         }
         let mut state = partition.state.lock();
         if bounds.end < known {
@@ -140,7 +141,8 @@ impl Reading {
             (state.watchers, state.wants_tail) = (watchers, true);
         }
         state.reach(bounds);
-        state.measured_at = Some(Instant::now());
+        state.end_at = Some(Instant::now());
+        state.measured_at = if wants.start { state.end_at } else { state.measured_at };
         if state.wants_tail {
             self.follow(partition, &mut state);
         }
@@ -163,7 +165,8 @@ impl Reading {
             state.written > fetch.next + FAR
         };
         // The reader is at the known end, and must be given a later one or a tail.
-        if !is_far || self.measure(&partition, false).await.map_or(true, |(bounds, _)| bounds.end == fetch.next) {
+        if !is_far || self.measure(&partition, Wants::BOUNDS).await.map_or(true, |(bounds, _)| bounds.end == fetch.next)
+        {
             self.follow(&partition, &mut partition.state.lock());
         }
         Ok(fetch)
@@ -195,7 +198,7 @@ impl Reading {
         let (id, mut bounds, mut written) = (&partition.id, partition.state.lock().bounds, 0);
         // With no leader this fails at once, where a fetch would wait.
         if from >= bounds.end || described.topic.leaders[id.index as usize] < 0 {
-            (bounds, written) = self.measure(partition, from > bounds.end).await?;
+            (bounds, written) = self.measure(partition, Wants { written: from > bounds.end, ..Wants::BOUNDS }).await?;
         }
         let check = |Bounds { start, end }, written: u64| match () {
             () if from < start => Err(Error::Trimmed { partition: id.clone(), start }),
@@ -217,7 +220,7 @@ impl Reading {
             Err(fault) => {
                 if fault.code == RD_KAFKA_RESP_ERR__AUTO_OFFSET_RESET {
                     self.topics.refresh(&id.stream).await?;
-                    self.measure(partition, true).await.and_then(|(bounds, written)| check(bounds, written))?;
+                    self.measure(partition, Wants::ALL).await.and_then(|(bounds, written)| check(bounds, written))?;
                 }
                 Err(self.cluster.explain(fault, Need::Topic("Read", &id.stream)))
             }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use prost::Message;
 use serde::{Deserialize, Serialize};
-use weirgate_api::{GroupSettings, TableSettings};
+use weirgate_api::{Alias, GroupSettings, TableSettings};
 use weirgate_dispatch::Settings;
 use weirgate_log::{StreamId, StreamInfo};
 
@@ -80,6 +80,9 @@ pub struct TableDef {
     /// Where it began in each partition that it has found.
     #[prost(uint64, repeated, tag = "11")]
     pub starts: Vec<u64>,
+    /// Each follows a seek. A replica that sees one more serves again only once it has read its ledgers.
+    #[prost(uint64, tag = "12")]
+    pub seeks: u64,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -124,6 +127,9 @@ struct Change {
     streams: Vec<StreamEntry>,
     #[prost(message, repeated, tag = "4")]
     tables: Vec<TableEntry>,
+    /// One with no targets is deleted.
+    #[prost(message, repeated, tag = "5")]
+    aliases: Vec<Alias>,
 }
 
 impl TableDef {
@@ -162,8 +168,9 @@ pub enum Changed {
 pub struct Content {
     pub shards: u32,
     pub groups: BTreeMap<GroupKey, Arc<GroupDef>>,
-    /// By name, in small letters.
+    /// Both by name, in small letters.
     pub tables: BTreeMap<String, Arc<TableDef>>,
+    pub aliases: BTreeMap<String, Arc<Alias>>,
     /// With their names.
     pub by_interest: BTreeMap<StreamId, Arc<str>>,
     /// Not stored: streams as this node last saw them, and what has changed lately.
@@ -176,7 +183,7 @@ impl Content {
     pub fn apply(&mut self, payload: &[u8]) -> Result<(), String> {
         let change = Change::decode(payload).map_err(|error| error.to_string())?;
         if let Some(shards) = change.shards {
-            (self.shards, (self.groups, self.tables, self.by_interest)) = (shards, Default::default());
+            (self.shards, (self.groups, self.tables, self.aliases, self.by_interest)) = (shards, Default::default());
             self.note(Changed::All);
         }
         for stream in change.streams {
@@ -193,6 +200,14 @@ impl Content {
             let old = self.tables.remove(&name);
             old.iter().chain(&table).for_each(|def| self.note(Changed::Stream(def.stream_id())));
             self.tables.extend(table.map(|def| (name, def)));
+        }
+        for alias in change.aliases {
+            let name = alias.name.to_ascii_lowercase();
+            _ = if alias.targets.is_empty() {
+                self.aliases.remove(&name)
+            } else {
+                self.aliases.insert(name, alias.into())
+            };
         }
         for Entry { stream_id, name, group } in change.entries {
             let key = GroupKey::decode(&stream_id, &name)?;
@@ -228,7 +243,8 @@ impl Content {
             .values()
             .map(|def| TableEntry { name: def.name.clone(), table: Some(TableDef::clone(def)) })
             .collect();
-        Change { shards: Some(shards), entries, streams, tables }.encode_to_vec()
+        let aliases = self.aliases.values().map(|alias| Alias::clone(alias)).collect();
+        Change { shards: Some(shards), entries, streams, tables, aliases }.encode_to_vec()
     }
 }
 
@@ -250,6 +266,10 @@ pub fn change_of_groups(groups: &[(&GroupKey, Option<&GroupDef>)]) -> Vec<u8> {
 pub fn change_of_table(name: &str, table: Option<&TableDef>) -> Vec<u8> {
     Change { tables: vec![TableEntry { name: name.into(), table: table.cloned() }], ..Change::default() }
         .encode_to_vec()
+}
+
+pub fn change_of_alias(alias: &Alias) -> Vec<u8> {
+    Change { aliases: vec![alias.clone()], ..Change::default() }.encode_to_vec()
 }
 
 pub fn change_of_interest(stream: &StreamInfo, follows: bool) -> Vec<u8> {
@@ -282,6 +302,7 @@ fn a_table_s_stored_bytes_are_pinned() {
         max_age_ms: Some(4),
         staleness: Some("s".into()),
         on_loss: 2,
+        replicas: Some(3),
     };
     let [name, stream, columns, key, version] = ["T", "s", "c", "k", "v"].map(String::from);
     let (primary_key, version_column, starts) = (vec![key], Some(version), vec![5]);
@@ -297,11 +318,18 @@ fn a_table_s_stored_bytes_are_pinned() {
         settings,
         paused: true,
         starts,
+        seeks: 6,
     };
     #[rustfmt::skip]
     let pinned = [
-        34, 54,  10, 1, b'T',  18, 49,  9, 9, 0, 0, 0, 0, 0, 0, 0,  18, 1, b'T',  26, 1, b's',  34, 1, 7,  42, 1, b'c',
-        48, 1,  58, 1, b'k',  66, 1, b'v',  74, 13, 8, 1, 16, 2, 24, 3, 32, 4, 42, 1, b's', 48, 2,  80, 1,  90, 1, 5,
+        34, 58,  10, 1, b'T',  18, 53,  9, 9, 0, 0, 0, 0, 0, 0, 0,  18, 1, b'T',  26, 1, b's',  34, 1, 7,  42, 1, b'c',
+        48, 1,  58, 1, b'k',  66, 1, b'v',  74, 15, 8, 1, 16, 2, 24, 3, 32, 4, 42, 1, b's', 48, 2, 56, 3,  80, 1,  90, 1, 5,
+        96, 6,
     ];
     assert_eq!(change_of_table("T", Some(&def)), pinned);
+    let targets = vec![weirgate_api::AliasTarget { table: "T".into(), percent: Some(100) }];
+    assert_eq!(
+        change_of_alias(&Alias { name: "a".into(), targets }),
+        [42, 10, 10, 1, b'a', 18, 5, 10, 1, b'T', 16, 100]
+    );
 }

@@ -1,6 +1,7 @@
 //! Shard 0: the settings of groups, tables and streams, and the nodes' heartbeats. Every node follows it, and any may change it.
 
 mod content;
+mod tables;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -28,6 +29,8 @@ pub struct Catalog {
     pub partition: PartitionId,
     board: tokio::sync::Mutex<Board>,
     position: AtomicU64,
+    /// A position by which the last commit had been read. `u64::MAX` while that is under way.
+    changed_by: AtomicU64,
     /// Only what has counted.
     content: RwLock<Content>,
     members: Mutex<Members>,
@@ -40,6 +43,7 @@ pub struct Catalog {
 impl Observer for Catalog {
     fn commit(&self, payload: &[u8]) -> Result<(), String> {
         let mut content = self.content.write();
+        self.changed_by.store(u64::MAX, Relaxed);
         content.apply(payload)?;
         self.version.send_replace(content.version);
         self.members.lock().set_shards(content.shards);
@@ -63,6 +67,7 @@ impl Catalog {
             log,
             partition: journal.partition(0),
             position: AtomicU64::new(0),
+            changed_by: AtomicU64::new(0),
             content: RwLock::default(),
             members: Mutex::default(),
             version: watch::Sender::new(0),
@@ -79,6 +84,11 @@ impl Catalog {
 
     pub fn position(&self) -> u64 {
         self.position.load(Relaxed)
+    }
+
+    /// Unlike the position, this does not move with heartbeats. So a node that cannot read the log can still be that far.
+    pub fn position_of_content(&self) -> u64 {
+        self.changed_by.load(Relaxed).min(self.position())
     }
 
     /// Reads to a fresh end.
@@ -99,6 +109,7 @@ impl Catalog {
     fn publish(&self, board: &Board) {
         self.change_members(|_| {});
         self.position.store(board.position(), Relaxed);
+        let _ = self.changed_by.compare_exchange(u64::MAX, board.position(), Relaxed, Relaxed);
     }
 
     pub fn change_members(&self, change: impl FnOnce(&mut Members)) {
@@ -139,24 +150,6 @@ impl Catalog {
             false => Err(conflict()),
         };
         self.commit(false, change).await.map(drop)
-    }
-
-    /// As [`Self::put`].
-    pub async fn put_table(&self, name: &str, old: Option<&TableDef>, new: Option<&TableDef>) -> Result<()> {
-        let change = |content: &Content| match content.tables.get(&name.to_ascii_lowercase()).map(|now| &**now) == old {
-            true => Ok(Some(content::change_of_table(name, new))),
-            false => Err(conflict()),
-        };
-        self.commit(false, change).await.map(drop)
-    }
-
-    /// Letter case does not matter.
-    pub fn table(&self, name: &str) -> Option<Arc<TableDef>> {
-        self.content.read().tables.get(&name.to_ascii_lowercase()).cloned()
-    }
-
-    pub fn tables_where(&self, is_wanted: impl Fn(&TableDef) -> bool) -> Vec<Arc<TableDef>> {
-        self.content.read().tables.values().filter(|def| is_wanted(def)).cloned().collect()
     }
 
     pub async fn set_interest(&self, stream: &StreamInfo, follows: bool) -> Result<()> {

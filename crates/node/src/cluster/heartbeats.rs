@@ -34,7 +34,7 @@ impl Core {
     /// Returns when it has landed.
     async fn beat(&self, stage: Stage) -> Result<u64> {
         let heartbeat =
-            Member { stage: stage.into(), has_store: self.tables.has_store(), ..self.me.clone() }.encode_to_vec();
+            Member { stage: stage.into(), has_store: self.tables.takes_replicas(), ..self.me.clone() }.encode_to_vec();
         let offset = Board::note(self.log(), &self.catalog.partition, &heartbeat).await.map_err(from_log)?;
         *self.last_beat.lock() = Some(Instant::now());
         Ok(offset)
@@ -118,6 +118,11 @@ impl Core {
         }
     }
 
+    /// Whether others may have taken it for dead, and so not waited for it to see a change.
+    pub(crate) fn has_been_away(&self) -> bool {
+        self.last_beat.lock().is_some_and(|time| time.elapsed() > BEAT * (MISSED_BEATS as u32 - 1))
+    }
+
     /// The others then take its shards at once.
     pub(crate) async fn say_farewell(&self) {
         let _ = tokio::time::timeout(2 * BEAT, self.beat(Stage::Farewell)).await;
@@ -129,7 +134,7 @@ impl Core {
 
     /// A node is served before it joins, and until then may take its own last run for a live node.
     pub(crate) async fn wait_to_join(&self) {
-        if self.is_shared() {
+        if self.is_shared() && !self.is_live_in(&self.catalog.roster.borrow()) {
             let mut roster = self.catalog.roster.subscribe();
             let _ = tokio::time::timeout(CUT_OFF_AFTER, roster.wait_for(|now| self.is_live_in(now))).await;
         }

@@ -35,7 +35,7 @@ pub struct Member {
     /// Stands for its machine and the port that it has bound. An earlier node with the same must have died. 0 if unknown.
     #[prost(fixed64, tag = "5")]
     pub socket: u64,
-    /// Whether it could host the cluster's tables.
+    /// Whether replicas of tables may be placed on it.
     #[prost(bool, tag = "6")]
     pub has_store: bool,
 }

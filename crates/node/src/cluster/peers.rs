@@ -147,8 +147,7 @@ impl peers_server::Peers for Service {
             Truncate,
             Admit,
             Forget,
-            OpenTable,
-            ChangeTable
+            Consult
         );
         Ok(Answered { json: json.into() }.into())
     }

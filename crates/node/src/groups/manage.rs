@@ -60,10 +60,7 @@ impl Core {
             ));
         }
         let stream = self.stream(stream).await?;
-        if let (Ok(weirgate_api::Position::Offset(_)), 2..) = (from.parse(), stream.layout.partitions) {
-            let message = "an offset belongs to one partition; make the group, then move it with `weirgate group seek --partition`";
-            return Err(Error::invalid(message));
-        }
+        crate::streams::position::check_first(&stream, from, "group")?;
         let mut places = self.resolve(&stream, None, from).await?;
         let mut def = begun_at(&places, GroupDef { stream: stream.name.to_string(), ..GroupDef::default() });
         settings::apply(&mut def, given, name, self.is_shared())?;

@@ -24,6 +24,7 @@ use weirgate_api::cursors_server::{self, CursorsServer};
 use weirgate_api::groups_server::{self, GroupsServer};
 use weirgate_api::nodes_server::{self, NodesServer};
 use weirgate_api::peers::peers_server::PeersServer;
+use weirgate_api::peers::replicas_server::ReplicasServer;
 use weirgate_api::streams_server::{self, StreamsServer};
 use weirgate_api::tables_server::{self, TablesServer};
 use weirgate_api::{DESCRIPTORS, Error, Reason, limits, text};
@@ -95,6 +96,9 @@ async fn grpc_routes(core: &Arc<Core>) -> axum::Router {
         .add_service(TablesServer::new(tables::Service(core.clone())))
         .add_service(NodesServer::new(cluster::Service(core.clone())))
         .add_service(PeersServer::new(peers::Service(core.clone())).max_decoding_message_size(peers::MESSAGE_BYTES))
+        .add_service(
+            ReplicasServer::new(tables::ReplicaService(core.clone())).max_decoding_message_size(peers::MESSAGE_BYTES),
+        )
         .add_service(health)
         .add_service(reflection().build_v1().expect("the descriptors are built in"))
         .add_service(reflection().build_v1alpha().expect("the descriptors are built in"))

@@ -13,7 +13,6 @@ use serde_json::value::RawValue;
 use weirgate_api::{Bound, Error, LookupRequest, QueryRequest, Reason, json, text};
 
 use super::{error_json, error_response, whole_body};
-use crate::tables::Caller;
 use crate::{Core, Result};
 
 /// An answer is held back until it ends or has this many bytes, so that most errors get their status.
@@ -71,8 +70,7 @@ pub async fn sql(State(core): State<Arc<Core>>, body: Body) -> Response {
             params.iter().flatten().map(|param| param.get().into()).collect(),
             Wishes { staleness, max_lag, after, wait }.bound()?,
         );
-        let mut responses =
-            core.query(Caller::Client, QueryRequest { sql, params, bound, timeout_ms: millis(timeout)? }).await?;
+        let mut responses = core.query(QueryRequest { sql, params, bound, timeout_ms: millis(timeout)? }).await?;
         let first = responses.try_next().await?.unwrap_or_default();
         let mut ending = br#"],"freshness":"#.to_vec();
         json::write_freshness(&mut ending, &first.freshness.unwrap_or_default());
@@ -104,7 +102,7 @@ pub async fn row(
     let answer = async {
         let Path((table, key)) = path.map_err(|rejection| Error::invalid(rejection.body_text()))?;
         let bound = wishes.map_err(|rejection| Error::invalid(rejection.body_text()))?.0.bound()?;
-        let found = core.lookup(Caller::Client, LookupRequest { table, keys: vec![key.into()], bound }, false).await?;
+        let found = core.lookup(LookupRequest { table, keys: vec![key.into()], bound }, false).await?;
         let mut body = Vec::with_capacity(1024);
         let status = match found.rows.first().filter(|row| !row.is_empty()) {
             Some(row) => {

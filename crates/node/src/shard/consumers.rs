@@ -3,12 +3,13 @@
 use weirgate_api::{Consumer, ConsumerKind, Error, Reason, Seek};
 use weirgate_dispatch::{Millis, Status};
 use weirgate_log::{Bounds, PartitionId, Usage};
-use weirgate_table::{Change, Ledger};
+use weirgate_table::{Change, LedgerDelta};
 
 use super::owner::Owner;
 use crate::Result;
 use crate::catalog::GroupKey;
 use crate::streams::position::{Place, outside};
+use crate::tables::questions::{Consult, Proposal};
 
 impl Owner {
     pub fn earliest_consumer(&mut self, now: Millis, place: super::Place) -> Option<Consumer> {
@@ -29,28 +30,28 @@ impl Owner {
     }
 
     /// A truncation may have come between the choice of `start` and the catalog's commit.
-    pub fn open_table(&mut self, table: u64, place: super::Place, start: u64) -> Ledger {
-        self.tables.open((table, place.1), start.max(self.partitions.start(place)))
-    }
-
-    /// False if it is refused, because the ledger is no longer as its replica thinks.
-    pub fn change_table(
+    /// Gives what the caller lacks of the ledger, whether or not its change was taken.
+    pub fn consult_table(
         &mut self,
-        (table, generation): (u64, u64),
+        table: &Consult,
         partition: &PartitionId,
-        change: &Change,
-    ) -> Result<bool> {
-        let (key, place) = ((table, partition.index), (partition.stream_id, partition.index));
+        proposal: Proposal,
+    ) -> Result<LedgerDelta> {
+        let (key, place) = ((table.id, partition.index), (partition.stream_id, partition.index));
+        let Proposal { start, basis, change } = proposal;
+        self.tables.open(key, start.max(self.partitions.start(place)), table.columns);
         let (start, position) = (self.partitions.start(place), self.tables.position(key).unwrap_or(0));
-        if let Change::Seek { to, .. } = change
+        if let Some(Change::Seek { to, .. }) = &change
             && *to < start.min(position)
         {
             return Err(outside(partition, to, Bounds { start, end: start.max(position) }));
         }
-        if self.home.catalog.follows_interest(place.0) {
+        if change.is_some_and(|change| self.tables.change(key, basis, &change))
+            && self.home.catalog.follows_interest(place.0)
+        {
             self.home.resources.retention.ask_for(place);
         }
-        Ok(self.tables.change(key, generation, change))
+        Ok(self.tables.since(key, basis))
     }
 
     /// Moves the committed start. The caller trims the log once this has counted.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use weirgate_table::{Change, Ledger};
+use weirgate_table::{Basis, Change, Ledger, LedgerDelta};
 
 use super::stored::TableEntry;
 
@@ -25,18 +25,24 @@ impl Ledgers {
         self.all.get(&key).map(|ledger| ledger.position)
     }
 
-    /// Starts a new generation. A ledger that is missing begins at `start`.
-    pub fn open(&mut self, key: Key, start: u64) -> Ledger {
-        self.note(key, 0..0);
-        let ledger = self.all.entry(key).or_insert_with(|| Ledger { position: start, ..Ledger::default() });
-        ledger.open();
-        ledger.clone()
+    /// For a replica with so many columns. A ledger that is missing begins at `start`.
+    pub fn open(&mut self, key: Key, start: u64, columns: u32) {
+        let is_new = !self.all.contains_key(&key);
+        if self.all.entry(key).or_insert_with(|| Ledger { position: start, ..Ledger::default() }).widen(columns)
+            || is_new
+        {
+            self.note(key, 0..0);
+        }
     }
 
     /// False if it is refused.
-    pub fn change(&mut self, key: Key, generation: u64, change: &Change) -> bool {
-        let changed = self.all.get_mut(&key).and_then(|ledger| ledger.change(generation, change));
+    pub fn change(&mut self, key: Key, basis: Basis, change: &Change) -> bool {
+        let changed = self.all.get_mut(&key).and_then(|ledger| ledger.change(basis, change));
         changed.map(|offsets| self.note(key, offsets)).is_some()
+    }
+
+    pub fn since(&self, key: Key, basis: Basis) -> LedgerDelta {
+        self.all.get(&key).unwrap_or(&Ledger::default()).since(basis)
     }
 
     fn note(&mut self, key: Key, offsets: Range<u64>) {

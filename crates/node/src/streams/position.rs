@@ -30,6 +30,16 @@ pub fn partitions(stream: &StreamInfo, only: Option<u32>) -> Result<std::ops::Ra
     }
 }
 
+/// For a consumer that is being made. `kind` is its command.
+pub fn check_first(stream: &StreamInfo, position: &str, kind: &str) -> Result<()> {
+    match (position.parse(), stream.layout.partitions) {
+        (Ok(Position::Offset(_)), 2..) => Err(Error::invalid(format!(
+            "an offset belongs to one partition; make the {kind}, then move it with `weirgate {kind} seek --partition`"
+        ))),
+        _ => Ok(()),
+    }
+}
+
 pub fn require(position: &str) -> Result<()> {
     if position.is_empty() { Err(Error::invalid("say where to seek to, such as start or end")) } else { Ok(()) }
 }

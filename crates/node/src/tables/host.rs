@@ -1,212 +1,217 @@
-//! Which node hosts the tables: of those that have the cluster's store, the one that has been alive longest.
-//! Safety does not depend on the nodes agreeing, since a replica that starts makes all of an earlier one's work void.
+//! This node's store and replicas. Every node with the store has a [`Replica`] of each table, if only with no partitions.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
+use futures::future::join_all;
 use parking_lot::Mutex;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::{Notify, Semaphore};
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
-use tonic::transport::Channel;
-use weirgate_api::tables_client::TablesClient;
 use weirgate_api::{Error, Reason};
+use weirgate_freshness::NodeId;
 use weirgate_log::StreamId;
-use weirgate_table::Store;
+use weirgate_table::sql::Pinned;
+use weirgate_table::{Location, Store};
 
 use super::replica::Replica;
-use super::{Caller, blocking, no_such_table};
+use super::reporting::Gossip;
 use crate::catalog::TableDef;
-use crate::cluster::{Member, Stage, peers};
+use crate::cluster::{Roster, Stage};
 use crate::{Config, Core, Result};
 
 const QUERY_MEMORY: u64 = 1 << 30;
 const SEGMENTS_WRITTEN_AT_ONCE: usize = 2;
-const LOAD_AGAIN_AFTER: Duration = Duration::from_secs(1);
+const SEGMENTS_FETCHED_AT_ONCE: usize = 4;
 const LOOK_FOR_STORE_EVERY: Duration = Duration::from_secs(2);
-/// How long a stop waits for segments to be stored. Their records are read again otherwise.
+/// How long a stop waits for other nodes to serve what only this one does; and then for segments to be stored.
+const HAND_OVER_WAIT: Duration = Duration::from_secs(15);
 const STOP_WAIT: Duration = Duration::from_secs(10);
 
 pub struct Host {
     store: Option<Arc<Store>>,
-    has_store: AtomicBool,
-    /// Once it has been seen to be the cluster's, a store that fails does not take the tables away.
-    has_seen_marker: AtomicBool,
+    store_is: Mutex<StoreIs>,
+    is_leaving: AtomicBool,
     /// A short command on a data folder loads only the tables that it uses.
     loads_all: bool,
     pub(super) query_memory: usize,
     /// By id. `None` once the node has stopped.
     hosted: Mutex<Option<HashMap<u64, Hosted>>>,
+    /// Notified when a replica has ended.
+    pub(super) to_replace: Notify,
+    pub(super) gossip: Gossip,
+    /// Snapshots that other nodes' queries read.
+    pub(super) pins: Mutex<HashMap<u64, Arc<Pinned>>>,
     pub(super) decoding_turns: Semaphore,
     pub(super) writing_turns: Semaphore,
+    pub(super) fetching_turns: Semaphore,
 }
 
-/// `None` while it loads.
-type Loaded = Option<Result<Arc<Replica>>>;
+#[derive(Clone, Copy, PartialEq)]
+enum StoreIs {
+    Unusable,
+    /// As far as can be told while there are no tables.
+    Usable,
+    /// Once it has been seen to be the cluster's, a store that fails does not take the tables away.
+    Ours,
+}
 
 struct Hosted {
-    replica: watch::Receiver<Loaded>,
+    replica: Arc<Replica>,
     _task: AbortOnDropHandle<()>,
 }
 
 impl Host {
-    pub fn new(config: &Config, cluster: StreamId) -> Self {
-        let root = config.store.clone().or_else(|| config.folder.as_ref().map(|folder| folder.join("tables")));
-        Self {
-            store: root.map(|root| Store::new(&root, cluster.to_string())),
-            has_store: false.into(),
-            has_seen_marker: false.into(),
+    pub fn new(config: &Config, cluster: StreamId, is_shared: bool) -> Result<Self> {
+        let location = config.store.clone().or_else(|| Location::folder(config.folder.as_ref()?.join("tables")));
+        let copies = config.folder.as_ref().unwrap_or(&config.data).join("copies");
+        Ok(Self {
+            store: location
+                .map(|location| Store::new(&location, cluster.to_string(), copies, is_shared))
+                .transpose()?,
+            store_is: Mutex::new(StoreIs::Unusable),
+            is_leaving: false.into(),
             loads_all: config.bound.is_some(),
             query_memory: config.query_memory.unwrap_or(QUERY_MEMORY) as usize,
             hosted: Mutex::new(Some(HashMap::default())),
+            to_replace: Notify::new(),
+            gossip: Gossip::default(),
+            pins: Mutex::default(),
             decoding_turns: Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from)),
             writing_turns: Semaphore::new(SEGMENTS_WRITTEN_AT_ONCE),
-        }
+            fetching_turns: Semaphore::new(SEGMENTS_FETCHED_AT_ONCE),
+        })
     }
 
-    pub fn is_given_a_store(&self) -> bool {
+    pub(super) fn is_given_a_store(&self) -> bool {
         self.store.is_some()
     }
 
-    pub fn has_store(&self) -> bool {
-        self.has_store.load(Relaxed)
+    pub fn takes_replicas(&self) -> bool {
+        *self.store_is.lock() != StoreIs::Unusable && !self.is_leaving.load(Relaxed)
     }
+
+    pub(super) fn replicas(&self) -> Vec<Arc<Replica>> {
+        self.hosted.lock().iter().flat_map(HashMap::values).map(|hosted| hosted.replica.clone()).collect()
+    }
+
+    /// Only if it is loaded.
+    pub(super) fn replica(&self, table: u64) -> Option<Arc<Replica>> {
+        Some(self.hosted.lock().as_ref()?.get(&table)?.replica.clone())
+    }
+}
+
+pub fn no_store() -> Error {
+    let advice = "start one with --store DIR or --store s3://BUCKET, or see its log for why it cannot use its own";
+    Error::new(Reason::NoStore, format!("tables need a store for their files, and no node has it; {advice}"))
 }
 
 impl Core {
     pub(crate) async fn check_store(&self) -> Result<Arc<Store>> {
-        let missing = || {
-            Error::new(
-                Reason::NoStore,
-                "tables need a folder for their files, and no node has one; start one with --store DIR",
-            )
-        };
-        let store = self.tables.store.clone().ok_or_else(missing)?;
-        if !self.tables.has_seen_marker.load(Relaxed) {
-            let (checked, is_new) = (store.clone(), self.catalog.tables_where(|_| true).is_empty());
-            let result = blocking(move || checked.check(is_new)).await;
-            self.tables.has_store.store(result.is_ok(), Relaxed);
-            self.tables.has_seen_marker.store(result.is_ok() && !is_new, Relaxed);
+        let (store, known) = (self.tables.store.clone().ok_or_else(no_store)?, *self.tables.store_is.lock());
+        let best = if known == StoreIs::Ours || self.catalog.has_tables() { StoreIs::Ours } else { StoreIs::Usable };
+        if known != best {
+            let result = store.check(best == StoreIs::Usable).await;
+            *self.tables.store_is.lock() = if result.is_ok() { best } else { StoreIs::Unusable };
             result?;
         }
         Ok(store)
     }
 
-    /// `None` if it is this one, or if there is none.
-    fn host_elsewhere(&self) -> Option<Arc<Member>> {
-        let roster = self.catalog.roster.borrow();
-        let host = roster.alive.iter().find(|member| member.has_store && member.stage() == Stage::Live);
-        host.filter(|host| host.id != self.me.id).cloned()
+    /// The nodes that replicas are placed on.
+    pub(super) fn hosts<'a>(&self, roster: &'a Roster) -> Vec<(NodeId, &'a str)> {
+        let live = roster.alive.iter().filter(|member| member.stage() == Stage::Live);
+        live.filter(|member| member.has_store || !self.is_shared()).map(|member| (member.id, &*member.name)).collect()
     }
 
-    /// `None` if this node is the host.
-    pub(super) async fn other_host(&self, caller: Caller) -> Result<Option<(Arc<Member>, TablesClient<Channel>)>> {
-        self.wait_to_join().await;
-        match self.host_elsewhere() {
-            None => self.check_store().await.map(|_| None),
-            Some(_) if caller == Caller::Node => Err(moving()),
-            Some(host) => {
-                let client =
-                    TablesClient::new(self.channel_to(&host.address)?).max_decoding_message_size(peers::MESSAGE_BYTES);
-                Ok(Some((host, client)))
-            }
+    pub(crate) fn start_tables(self: &Arc<Self>) {
+        self.spawn(self.clone().keep_replicas());
+        self.spawn(self.clone().keep_removing_strays());
+        if self.is_shared() {
+            self.spawn(self.clone().keep_reporting());
+            self.spawn(self.clone().keep_listening());
         }
     }
 
-    /// Keeps the replicas in line with the catalog and the roster.
-    pub(crate) async fn host_tables(self: Arc<Self>) {
-        let (mut version, mut roster, mut was_host) =
-            (self.catalog.version.subscribe(), self.catalog.roster.subscribe(), false);
-        let mut complaint = None;
-        loop {
-            let store = self.check_store().await;
-            let is_host = store.is_ok() && self.host_elsewhere().is_none();
+    async fn keep_replicas(self: Arc<Self>) {
+        let (mut version, mut complaint) = (self.catalog.version.subscribe(), None);
+        while self.tables.is_given_a_store() {
             // Under the lock, so that a table which has just been made and loaded is not taken for a deleted one.
             if let Some(hosted) = &mut *self.tables.hosted.lock() {
-                let ids: HashSet<_> = self.catalog.tables_where(|_| is_host).iter().map(|def| def.id).collect();
-                hosted.retain(|id, _| ids.contains(id));
+                hosted.retain(|_, Hosted { replica, .. }| self.def_of(&replica.loaded.name, replica.loaded.id).is_ok());
             }
-            self.catalog.tables_where(|_| is_host && self.tables.loads_all).iter().for_each(|def| _ = self.hosted(def));
-            match &store {
-                Ok(store) if is_host && !was_host => self.remove_stray_folders(store.clone()).await,
-                Err(error) if !self.is_shared() && self.tables.loads_all => {
-                    _ = complaint.get_or_insert_with(|| tracing::error!("{error}"))
-                }
-                _ => {}
+            let mut failure = self.check_store().await.err();
+            for def in self.catalog.tables_where(|_| failure.is_none() && self.tables.loads_all) {
+                failure = failure.or(self.replica(&def.name, def.id).await.err().filter(|error| !error.is_transient()));
             }
-            was_host = is_host;
+            if let Some(error) = failure.as_ref().filter(|_| failure != complaint && self.tables.loads_all) {
+                tracing::error!("this node holds no tables for now: {error}");
+            }
+            complaint = failure;
             tokio::select! {
                 _ = version.changed() => {}
-                _ = roster.changed() => {}
-                () = sleep(LOOK_FOR_STORE_EVERY), if store.is_err() && self.tables.is_given_a_store() => {}
+                () = self.tables.to_replace.notified() => {}
+                () = sleep(LOOK_FOR_STORE_EVERY), if complaint.is_some() => {}
             }
         }
     }
 
-    /// A table is in the catalog before it has a folder, and is out of it before that is removed.
-    async fn remove_stray_folders(&self, store: Arc<Store>) {
-        let Ok(mut folders) =
-            blocking(move || Ok(store.check(false).map(|()| store.folders()).unwrap_or_default())).await
-        else {
-            return;
+    /// As it is now, unless another table has taken its name.
+    pub(super) fn def_of(&self, name: &str, id: u64) -> Result<Arc<TableDef>> {
+        let changed = || Error::new(Reason::Unavailable, format!("table {name} has just been made anew; try again"));
+        Some(self.catalog.table(name)?).filter(|def| def.id == id).ok_or_else(changed)
+    }
+
+    /// It may still be loading.
+    pub(super) async fn replica(self: &Arc<Self>, name: &str, id: u64) -> Result<Arc<Replica>> {
+        let def = self.def_of(name, id)?;
+        if let Some(replica) = self.tables.replica(id).filter(|replica| replica.is_of(&def)) {
+            return Ok(replica);
+        }
+        let folder = self.check_store().await?.folder(&def.name, id).await?;
+        let mut guard = self.tables.hosted.lock();
+        let (hosted, def) = (guard.as_mut().ok_or_else(crate::stopping)?, self.def_of(name, id)?);
+        if !hosted.get(&id).is_some_and(|hosted| hosted.replica.is_of(&def)) {
+            let replica = Replica::new(self.clone(), def, folder)?;
+            hosted.insert(id, Hosted { _task: AbortOnDropHandle::new(tokio::spawn(replica.clone().run())), replica });
+        }
+        Ok(hosted[&id].replica.clone())
+    }
+
+    /// For a table that has been deleted. What this leaves goes in a later sweep.
+    pub(super) async fn remove_files(&self, def: &TableDef) {
+        self.tables.hosted.lock().as_mut().and_then(|hosted| hosted.remove(&def.id));
+        if let Some(store) = self.tables.store.as_ref().filter(|_| *self.tables.store_is.lock() == StoreIs::Ours)
+            && let Ok(folder) = store.folder(&def.name, def.id).await
+        {
+            let _ = folder.remove(true).await;
+        }
+    }
+
+    /// For a clean stop. This node goes on serving until others serve all that it does.
+    pub(crate) async fn hand_tables_over(&self) {
+        let is_needed = || {
+            let has_heirs = self.hosts(&self.catalog.roster.borrow()).iter().any(|(node, _)| *node != self.me.id);
+            has_heirs
+                && !self.has_been_away()
+                && self.tables.replicas().iter().any(|replica| !replica.sole_lanes().is_empty())
         };
-        if !folders.is_empty() && self.catalog.sync().await.is_ok() {
-            folders.retain(|(id, _)| self.catalog.tables_where(|def| def.id == *id).is_empty());
-            tokio::task::spawn_blocking(move || folders.iter().for_each(|(_, folder)| folder.remove()));
+        if is_needed() {
+            tracing::info!("handing its tables over to the other nodes");
+            self.tables.is_leaving.store(true, Relaxed);
+            let handed_over = async {
+                while is_needed() {
+                    sleep(Duration::from_millis(50)).await;
+                }
+            };
+            let _ = timeout(HAND_OVER_WAIT, handed_over).await;
         }
-    }
-
-    fn hosted(self: &Arc<Self>, def: &TableDef) -> Option<watch::Receiver<Loaded>> {
-        let start = || {
-            let (loaded, replica) = watch::channel(None);
-            Hosted {
-                replica,
-                _task: AbortOnDropHandle::new(tokio::spawn(self.clone().keep_loaded(def.name.clone(), def.id, loaded))),
-            }
-        };
-        Some(self.tables.hosted.lock().as_mut()?.entry(def.id).or_insert_with(start).replica.clone())
-    }
-
-    async fn keep_loaded(self: Arc<Self>, name: String, id: u64, loaded: watch::Sender<Loaded>) {
-        while let Some(def) = self.catalog.table(&name).filter(|def| def.id == id) {
-            let replica = Replica::load(self.clone(), def).await;
-            if let (None, Err(error)) = (loaded.send_replace(Some(replica.clone())), &replica) {
-                tracing::error!("table {name} cannot be loaded, and is tried again: {error}");
-            }
-            match replica {
-                Ok(replica) => _ = (replica.run().await, loaded.send_replace(None)),
-                Err(_) => sleep(LOAD_AGAIN_AFTER).await,
-            }
-        }
-    }
-
-    /// Waits while it loads.
-    pub(super) async fn replica(self: &Arc<Self>, def: &TableDef) -> Result<Arc<Replica>> {
-        let gone = || if self.catalog.table(&def.name).is_some() { moving() } else { no_such_table(&def.name) };
-        if self.host_elsewhere().is_some() {
-            return Err(moving());
-        }
-        let mut replica = self.hosted(def).ok_or_else(crate::stopping)?;
-        let is_ready = |now: &Loaded| {
-            now.as_ref().is_some_and(|now| !now.as_ref().is_ok_and(|replica| replica.ended.is_cancelled()))
-        };
-        let ready = replica.wait_for(is_ready).await.ok().and_then(|now| now.clone());
-        ready.unwrap_or_else(|| Err(gone()))
-    }
-
-    pub(super) fn unload(&self, table: u64) {
-        self.tables.hosted.lock().as_mut().and_then(|hosted| hosted.remove(&table));
     }
 
     pub(crate) async fn stop_tables(&self) {
         let hosted = self.tables.hosted.lock().take().unwrap_or_default();
-        let replicas: Vec<_> = hosted.values().filter_map(|hosted| hosted.replica.borrow().clone()?.ok()).collect();
-        let _ = timeout(STOP_WAIT, futures::future::join_all(replicas.iter().map(|replica| replica.finish()))).await;
+        let _ = timeout(STOP_WAIT, join_all(hosted.values().map(|hosted| hosted.replica.finish()))).await;
     }
-}
-
-fn moving() -> Error {
-    Error::new(Reason::Unavailable, "the table is being loaded again, or is moving to another node; try again")
 }

@@ -3,13 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use weirgate_api::{CreateTableRequest, Error, Position, Reason, Table, UpdateTableRequest, limits};
+use weirgate_api::peers::Errand;
+use weirgate_api::peers::errand::Task;
+use weirgate_api::{CreateTableRequest, Error, Reason, Table, UpdateTableRequest, limits};
 use weirgate_log::{READ_BYTES, StreamInfo};
-use weirgate_table::{Sample, Schema, parse_columns, write_columns};
+use weirgate_table::{Sample, Schema, blocking, parse_columns, write_columns};
 
-use super::blocking;
+use super::host::no_store;
+use super::status::{SETTLE_WAIT, errand};
 use crate::catalog::TableDef;
-use crate::streams::position::Place;
+use crate::streams::position::{self, Place};
 use crate::{Core, Result, from_log};
 
 const MAX_TABLES: usize = 1000;
@@ -26,7 +29,7 @@ impl Core {
         limits::check_table_name(&name)?;
         // Its stream must not be deleted meanwhile.
         let editing = self.catalog.editing.lock().await;
-        if let Some(other) = self.catalog.table(&name) {
+        if let Ok(other) = self.catalog.table(&name) {
             let message =
                 format!("table {0} already exists; change it with `weirgate table set {0}`, or delete it", other.name);
             return Err(Error::new(Reason::TableExists, message));
@@ -41,11 +44,7 @@ impl Core {
             return Err(Error::invalid("a primary key and a version column are for an upsert table; add --upsert"));
         }
         let stream = self.stream(&stream).await?;
-        if let (Ok(Position::Offset(_)), 2..) = (from.parse(), stream.layout.partitions) {
-            return Err(Error::invalid(
-                "an offset belongs to one partition; make the table, then move it with `weirgate table seek --partition`",
-            ));
-        }
+        position::check_first(&stream, &from, "table")?;
         let places = self.resolve(&stream, None, &from).await?;
         let (columns, sampled) = match columns.trim() {
             "" => self.sample(&stream, &places).await.map(|sample| (sample.columns(), sample.records))?,
@@ -70,11 +69,29 @@ impl Core {
         .begun_at(&stream, &places);
         def.set(settings.unwrap_or_default())?;
         check_columns(&def)?;
-        let store = self.check_store().await?;
-        blocking(move || store.claim()).await?;
+        self.claim_store(&def).await?;
         self.put_table(None, &def).await?;
         drop(editing);
-        Ok(Table { sampled, ..self.table_status(&def.name).await? })
+        Ok(Table { sampled, ..self.table_status(&def.name, SETTLE_WAIT).await? })
+    }
+
+    /// Through the node that has had it longest, so that two with different stores do not each claim their own.
+    async fn claim_store(self: &Arc<Self>, def: &TableDef) -> Result<()> {
+        self.wait_to_join().await;
+        let (roster, mut failure) = (self.catalog.roster.borrow().clone(), None);
+        for (node, _) in self.hosts(&roster) {
+            match self
+                .errand_on(
+                    node,
+                    Errand { slice: self.slice(def, node, &[]), ..errand(Task::ClaimStore, Duration::ZERO) },
+                )
+                .await
+            {
+                Err(error) if error.is_transient() => failure = Some(error),
+                claimed => return claimed.map(drop),
+            }
+        }
+        Err(failure.or(self.check_store().await.err()).unwrap_or_else(no_store))
     }
 
     /// Of what the table will read; or, if that is nothing yet, of all the stream.
@@ -114,56 +131,50 @@ impl Core {
     }
 
     pub(super) async fn update_table(self: Arc<Self>, request: UpdateTableRequest) -> Result<Table> {
-        let old = self.find_table(&request.table)?;
+        let old = self.catalog.table(&request.table)?;
         let mut def = TableDef::clone(&old);
         def.set(request.settings.unwrap_or_default())?;
-        if request.add_columns.trim().is_empty() {
-            self.put_table(Some(&old), &def).await?;
-        } else {
+        if !request.add_columns.trim().is_empty() {
             let columns = [parse_columns(&def.columns)?, parse_columns(&request.add_columns)?].concat();
             def.columns = write_columns(&Schema::new(columns, None)?.columns);
             check_columns(&def)?;
-            // So the new columns count from the end of a stored segment, whenever the records are read.
-            let replica = self.settled_replica(&def.name, SEAL_WAIT).await?;
-            let held = replica.hold_still().await;
-            replica.store_all(&held, true).await?;
-            self.put_table(Some(&old), &def).await?;
-            replica.ended.cancel();
+            // The new columns count from the end of what is stored when a replica first has them.
+            self.run_on_best(&old, &errand(Task::Seal, SEAL_WAIT)).await?;
         }
-        self.table_status(&def.name).await
+        self.put_table(Some(&old), &def).await?;
+        self.table_status(&def.name, SETTLE_WAIT).await
     }
 
     pub(super) async fn pause_table(self: Arc<Self>, name: String, paused: bool) -> Result<Table> {
-        let wait = if paused { super::status::SETTLE_WAIT } else { Duration::ZERO };
-        let replica = self.settled_replica(&name, wait).await?;
-        let old = replica.def();
+        let old = self.catalog.table(&name)?;
+        if paused {
+            // Each replica reads what was written before, and so has proved itself complete as of now.
+            self.errand_on_all(&old, &errand(Task::Status, SETTLE_WAIT)).await;
+        }
         self.put_table(Some(&old), &TableDef { paused, ..TableDef::clone(&old) }).await?;
         if paused {
-            // A restart would not read its rows again. If this fails, the status says so.
-            let _ = replica.seal().await;
+            // So all replicas stop at one offset, and a restart has the rows. If this fails, the status says so.
+            let _ = self.run_on_best(&old, &errand(Task::Seal, Duration::ZERO)).await;
+            for task in [Task::Seal, Task::Refresh] {
+                self.errand_on_all(&old, &Errand { load_ms: 0, ..errand(task, Duration::ZERO) }).await;
+            }
         }
-        self.table_status(&name).await
+        self.table_status(&name, if paused { Duration::ZERO } else { SETTLE_WAIT }).await
     }
 
     pub(super) async fn seal_table(self: Arc<Self>, name: String) -> Result<Table> {
-        self.settled_replica(&name, SEAL_WAIT).await?.seal().await?;
-        self.table_status(&name).await
+        let def = self.catalog.table(&name)?;
+        self.run_on_best(&def, &errand(Task::Seal, SEAL_WAIT)).await?;
+        self.errand_on_all(&def, &Errand { load_ms: 0, ..errand(Task::Refresh, Duration::ZERO) }).await;
+        self.table_status(&name, Duration::ZERO).await
     }
 
     pub(super) async fn delete_table(self: Arc<Self>, name: String) -> Result<()> {
-        let def = self.find_table(&name)?;
+        let def = self.catalog.table(&name)?;
         self.catalog.put_table(&name, Some(&def), None).await?;
         self.spread_catalog().await;
         self.remove_files(&def).await;
         Ok(())
-    }
-
-    /// What this leaves is removed when a node next becomes the host.
-    pub(super) async fn remove_files(&self, def: &TableDef) {
-        self.unload(def.id);
-        if let Ok(folder) = self.check_store().await.map(|store| store.folder(&def.name, def.id)) {
-            let _ = tokio::task::spawn_blocking(move || folder.remove()).await;
-        }
     }
 }
 

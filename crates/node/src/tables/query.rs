@@ -1,74 +1,224 @@
-//! Answers queries and lookups from this node's replicas.
+//! Answers queries and lookups, from replicas here and on other nodes.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use futures::future::try_join_all;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
+use parking_lot::Mutex;
+use tonic::Streaming;
+use weirgate_api::peers::{Fragment, Served, Visit};
 use weirgate_api::{Error, LookupRequest, LookupResponse, QueryRequest, QueryResponse, Reason};
-use weirgate_table::sql::{Allowance, Query};
+use weirgate_freshness::NodeId;
+use weirgate_table::sql::{Allowance, Pinned, Query, Share, Source};
 
-use super::proving::Wishes;
+use super::routing::{Answered, Leanings};
+use super::wishes::Wishes;
 use crate::{Core, Result};
 
 const TIMEOUT: Duration = Duration::from_secs(300);
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(3600);
 const KEYS_AT_ONCE: usize = 1000;
+/// An answer from other nodes is held back until it ends or has this many bytes, so that it can be begun again if one
+/// of them fails. It is begun so many times.
+const HELD_BACK_BYTES: usize = 32 << 20;
+const TRIES: usize = 4;
+
+type Responses = BoxStream<'static, Result<QueryResponse>>;
+/// The nodes whose shares of a query have failed in a way that another replica's might not.
+type Failed = Arc<Mutex<Vec<NodeId>>>;
+
+enum Pin {
+    Here(Arc<Pinned>),
+    /// It lasts as long as its call.
+    There {
+        _call: Box<Mutex<Streaming<Served>>>,
+    },
+}
+
+struct PinnedShare {
+    core: Arc<Core>,
+    node: NodeId,
+    name: String,
+    served: Served,
+    pin: Pin,
+    failed: Failed,
+}
+
+impl Share for PinnedShare {
+    fn node(&self) -> &str {
+        &self.name
+    }
+
+    fn rows(&self) -> u64 {
+        self.served.rows
+    }
+
+    fn run(&self, plan: Bytes) -> BoxStream<'static, Result<Bytes>> {
+        let (core, node, pin, failed) = (self.core.clone(), self.node, self.served.pin, self.failed.clone());
+        let pieces = match &self.pin {
+            Pin::Here(pinned) => pinned.clone().run(plan),
+            Pin::There { .. } => Box::pin(async_stream::try_stream! {
+                let mut pieces = core.on_peer(node, async move |mut peer| peer.run(Fragment { pin, plan }).await).await?;
+                while let Some(piece) = core.next_from(node, &mut pieces).await? {
+                    yield piece.arrow;
+                }
+            }),
+        };
+        let is_its_own =
+            |error: &Error| error.is_transient() || matches!(error.reason(), Reason::Damaged | Reason::StorageFailed);
+        pieces.inspect_err(move |error| failed.lock().extend(is_its_own(error).then_some(node))).boxed()
+    }
+}
 
 impl Core {
-    pub(super) async fn query_here(
-        self: &Arc<Self>,
-        request: QueryRequest,
-    ) -> Result<BoxStream<'static, Result<QueryResponse>>> {
-        let QueryRequest { sql, params, bound, timeout_ms } = request;
-        let time = Some(timeout_ms.map_or(TIMEOUT, Duration::from_millis)).filter(|time| *time <= LONGEST_TIMEOUT);
+    /// The first response has the columns and the freshness.
+    pub(crate) async fn query(self: &Arc<Self>, request: QueryRequest) -> Result<Responses> {
+        let time =
+            Some(request.timeout_ms.map_or(TIMEOUT, Duration::from_millis)).filter(|time| *time <= LONGEST_TIMEOUT);
         let time = time.ok_or_else(|| Error::invalid("a query's timeout may be at most 1h"))?;
-        let (wishes, query) = (Wishes::new(bound)?, Query::parse(sql).await?);
-        let defs = query.tables.iter().map(|name| self.find_table(name)).collect::<Result<Vec<_>>>()?;
-        wishes.check_mark(&defs)?;
-        let replicas = try_join_all(defs.iter().map(|def| self.fresh_replica(def, &wishes))).await?;
-        let snapshots: Vec<_> = replicas.iter().map(|(replica, _)| replica.rows.snapshot()).collect();
-        let tables = replicas
-            .iter()
-            .zip(&snapshots)
-            .map(|((replica, report), snapshot)| (&*replica.loaded, *report, &snapshot.extent));
-        let (freshness, tables) =
-            (wishes.describe(self, tables), query.tables.iter().cloned().zip(snapshots).collect());
-        let mut responses = query.run(tables, params, Allowance { memory: self.tables.query_memory, time })?;
-        let first = QueryResponse { freshness: Some(freshness), ..responses.try_next().await?.unwrap_or_default() };
+        let (wishes, failed, mut began) = (Wishes::new(request.bound.clone())?, Failed::default(), None);
+        self.wait_to_join().await;
+        let (mut tries, mut last_error) = (0, None);
+        let mut responses = loop {
+            let (query, avoided) = (Query::parse(request.sql.clone()).await?, failed.lock().clone());
+            let pinned = self.pin_tables(&query.tables, &wishes, &avoided, wishes.wait + time).await;
+            let (places, answers) = pinned
+                .map_err(|error| last_error.take().filter(|last: &Error| !last.is_transient()).unwrap_or(error))?;
+            let freshness = wishes.describe(self, &answers);
+            let sources =
+                answers.into_iter().map(|answered| self.source(answered, &failed)).collect::<Result<Vec<_>>>()?;
+            let held_back =
+                if sources.iter().any(|source| matches!(source, Source::Spread(..))) { HELD_BACK_BYTES } else { 0 };
+            let tables = query.tables.iter().cloned().zip(places.iter().map(|at| sources[*at].clone())).collect();
+            let left = time.saturating_sub(began.get_or_insert_with(Instant::now).elapsed());
+            let allowance = Allowance { memory: self.tables.query_memory, time: if tries == 0 { time } else { left } };
+            let responses = query.run(tables, request.params.clone(), allowance)?;
+            drop(sources);
+            tries += 1;
+            match self
+                .stopping
+                .run_until_cancelled(hold_back(responses, held_back))
+                .await
+                .ok_or_else(crate::stopping)?
+            {
+                Err(error) if tries < TRIES && failed.lock().len() > avoided.len() => last_error = Some(error),
+                Err(error) => return Err(error),
+                Ok((mut held, rest)) => {
+                    held.first_mut().into_iter().for_each(|first| first.freshness = Some(freshness.clone()));
+                    break futures::stream::iter(held).map(Ok).chain(rest);
+                }
+            }
+        };
         let stopping = self.stopping.clone();
         Ok(Box::pin(async_stream::try_stream! {
-            yield first;
             while let Some(response) = stopping.run_until_cancelled(responses.next()).await.ok_or_else(crate::stopping)? {
                 yield response?;
             }
         }))
     }
 
-    pub(super) async fn lookup_here(
+    /// Gives each name's place among the answers. One that is spelt in two ways is still read once.
+    async fn pin_tables(
+        self: &Arc<Self>,
+        names: &[String],
+        wishes: &Wishes,
+        avoided: &[NodeId],
+        keep: Duration,
+    ) -> Result<(Vec<usize>, Vec<Answered<Pin>>)> {
+        let (mut places, mut all) = (Vec::new(), Vec::new());
+        for (at, name) in names.iter().enumerate() {
+            match names[..at].iter().position(|earlier| earlier.eq_ignore_ascii_case(name)) {
+                Some(earlier) => places.push(places[earlier]),
+                None => _ = (places.push(all.len()), all.push(self.choices(name, wishes).await?)),
+            }
+        }
+        wishes.check_mark(all.iter().flatten())?;
+        let visit = |node, visit: Visit| async move {
+            if node == self.me.id {
+                return self.pin(&visit).await.map(|(served, pinned)| (served, Pin::Here(pinned)));
+            }
+            let visit = Visit { keep: keep.as_micros() as u64, ..visit };
+            let mut call = self.on_peer(node, async move |mut peer| peer.pin(visit).await).await?;
+            let served = self.next_from(node, &mut call).await?.ok_or_else(crate::error::interrupted)?;
+            Ok((served, Pin::There { _call: Box::new(call.into()) }))
+        };
+        let leanings = Leanings { prefers_here: false, avoided };
+        Ok((
+            places,
+            try_join_all(all.iter().map(|choices| self.route_to_one((choices, wishes), leanings, &visit))).await?,
+        ))
+    }
+
+    fn source(self: &Arc<Self>, Answered { def, shares, .. }: Answered<Pin>, failed: &Failed) -> Result<Source> {
+        if let [(.., Pin::Here(pinned))] = &shares[..] {
+            return Ok(Source::Here(pinned.snapshot.clone()));
+        }
+        let share = |(node, served, pin)| -> Arc<dyn Share> {
+            Arc::new(PinnedShare {
+                core: self.clone(),
+                node,
+                name: self.name_of(node),
+                served,
+                pin,
+                failed: failed.clone(),
+            })
+        };
+        Ok(Source::Spread(def.schema()?.into(), shares.into_iter().map(share).collect()))
+    }
+
+    pub(crate) async fn lookup(
         self: &Arc<Self>,
         request: LookupRequest,
         wants_columns: bool,
     ) -> Result<LookupResponse> {
-        let (wishes, def) = (Wishes::new(request.bound)?, self.find_table(&request.table)?);
-        if !def.is_upsert {
+        let LookupRequest { table, keys, bound } = request;
+        let wishes = Wishes::new(bound)?;
+        self.wait_to_join().await;
+        let choices = self.choices(&table, &wishes).await?;
+        if let Some(def) = choices.iter().find(|def| !def.is_upsert) {
             let message = format!(
                 "table {0} keeps every row, so it has no keys to look up; make one with --upsert, or use SQL such as: SELECT * FROM {0} WHERE _key = 'k'",
                 def.name
             );
             return Err(Error::invalid(message));
         }
-        if request.keys.len() > KEYS_AT_ONCE {
+        if keys.len() > KEYS_AT_ONCE {
             return Err(Error::new(
                 Reason::TooLarge,
                 format!("a lookup may have {KEYS_AT_ONCE} keys; send them in parts"),
             ));
         }
-        wishes.check_mark(std::slice::from_ref(&def))?;
-        let (replica, report) = self.fresh_replica(&def, &wishes).await?;
-        let (rows, extent) = replica.rows.lookup(&request.keys)?;
-        let columns = if wants_columns { replica.rows.schema.described() } else { Vec::new() };
-        Ok(LookupResponse { rows, columns, freshness: Some(wishes.describe(self, [(&*def, report, &extent)])) })
+        wishes.check_mark(choices.iter())?;
+        let visit = |node, visit| {
+            let visit = Visit { keys: keys.clone(), wants_columns, ..visit };
+            async move {
+                let served = match node == self.me.id {
+                    true => self.look_up(&visit).await,
+                    false => Box::pin(self.on_peer(node, async move |mut peer| peer.lookup(visit).await)).await,
+                };
+                served.map(|served| (served, ()))
+            }
+        };
+        // Passing a lookup on costs more than answering it.
+        let mut answered =
+            self.route_to_one((&choices, &wishes), Leanings { prefers_here: true, avoided: &[] }, &visit).await?;
+        let freshness = Some(wishes.describe(self, std::slice::from_ref(&answered)));
+        let Served { found, columns, .. } = answered.shares.pop().map(|(_, served, ())| served).unwrap_or_default();
+        Ok(LookupResponse { rows: found, columns, freshness })
     }
+}
+
+/// Takes responses until they have more than `bytes` of rows, and at least the first. Also gives the rest.
+async fn hold_back(responses: Responses, bytes: usize) -> Result<(Vec<QueryResponse>, Responses)> {
+    let (mut responses, mut held, mut size) = (responses.fuse(), Vec::new(), 0);
+    while (held.is_empty() || size < bytes)
+        && let Some(response) = responses.try_next().await?
+    {
+        size += size_of::<QueryResponse>() + response.rows.len();
+        held.push(response);
+    }
+    Ok((held, responses.boxed()))
 }

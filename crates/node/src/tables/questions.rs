@@ -1,41 +1,40 @@
-//! What a table's replica asks of a partition's shard.
+//! What is asked of the shard that has a table's ledger in a partition.
 
 use serde::{Deserialize, Serialize};
-use weirgate_table::{Change, Ledger};
+use weirgate_table::{Basis, Change, LedgerDelta};
 
 use crate::Result;
+use crate::catalog::TableDef;
 use crate::cluster::{At, Question};
 
-/// Gives the ledger, in a generation of the caller's own.
 #[derive(Serialize, Deserialize)]
-pub struct OpenTable(pub u64);
+pub struct Consult {
+    pub id: u64,
+    /// How many the caller reads records into.
+    pub columns: u32,
+}
 
-impl Question for OpenTable {
-    const KIND: &'static str = "open-table";
-    const OUTLIVES_STREAM: bool = true;
-    /// Where it starts, if it is new to the partition.
-    type Input = u64;
-    type Answer = Ledger;
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Proposal {
+    /// Where the table starts, if it is new to the partition.
+    pub start: u64,
+    pub basis: Basis,
+    pub change: Option<Change>,
+}
 
-    fn answer(&self, at: At<'_>, start: u64) -> Result<Ledger> {
-        Ok(at.owner.open_table(self.0, at.place(), start))
+impl Proposal {
+    pub fn new(def: &TableDef, partition: u32, basis: Basis, change: Option<Change>) -> Self {
+        Self { start: def.starts.get(partition as usize).copied().unwrap_or(0), basis, change }
     }
 }
 
-#[derive(Serialize, Deserialize)]
-pub struct ChangeTable {
-    pub table: u64,
-    pub generation: u64,
-}
-
-impl Question for ChangeTable {
-    const KIND: &'static str = "change-table";
+impl Question for Consult {
+    const KIND: &'static str = "consult-table";
     const OUTLIVES_STREAM: bool = true;
-    type Input = Change;
-    /// Whether it was taken.
-    type Answer = bool;
+    type Input = Proposal;
+    type Answer = LedgerDelta;
 
-    fn answer(&self, at: At<'_>, change: Change) -> Result<bool> {
-        at.owner.change_table((self.table, self.generation), at.partition, &change)
+    fn answer(&self, at: At<'_>, proposal: Proposal) -> Result<LedgerDelta> {
+        at.owner.consult_table(self, at.partition, proposal)
     }
 }

@@ -1,139 +1,198 @@
-//! One table on this node, from one loading to the next. Whenever its ledgers change under it, it ends and is loaded again.
+//! One table on this node, with the partitions that are placed here.
+//!
+//! It ends, and another is loaded, when columns are added; and an upsert table's whenever rows must be taken back.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
-use weirgate_api::{Error, LagStatus};
-use weirgate_freshness::Proofs;
-use weirgate_log::{StreamInfo, StreamLayout};
-use weirgate_table::{Ledger, Rows};
+use weirgate_api::{Error, LagStatus, Reason};
+use weirgate_freshness::{Proofs, is_replaced, place};
+use weirgate_table::{Folder, Ledger, Rows};
 
-use super::blocking;
-use super::questions::OpenTable;
+use super::storing::Waits;
 use crate::catalog::TableDef;
 use crate::shard::Meter;
 use crate::{Core, Result};
 
-/// A damaged file may have been restored.
-const DAMAGE_LASTS: Duration = Duration::from_secs(10);
 pub const RETRY_AFTER: Duration = Duration::from_secs(1);
+const LOOK_FOR_HEIRS_EVERY: Duration = Duration::from_millis(250);
 
 pub struct Replica {
     pub core: Arc<Core>,
     /// As it was when this was loaded.
     pub loaded: Arc<TableDef>,
     pub rows: Arc<Rows>,
-    /// With this it serves only reports and a seek.
-    pub damage: Option<Error>,
-    pub lanes: RwLock<Vec<Arc<Lane>>>,
+    /// One for each of the table's partitions.
+    lanes: RwLock<Arc<[Arc<Lane>]>>,
     pub proofs: Mutex<Proofs>,
-    /// Held while the ends are asked for, so that queries share the call.
-    pub probing: tokio::sync::Mutex<()>,
-    /// Notified when a position has moved.
+    /// Held while the ends are asked for, so that queries share the call; and the same for reports.
+    pub probing: Arc<tokio::sync::Mutex<()>>,
+    pub learning_ends: Arc<tokio::sync::Mutex<()>>,
+    /// Notified when a position has moved, or a probe has ended.
     pub progress: Notify,
+    pub to_sweep: Notify,
     pub ended: CancellationToken,
 }
 
-/// One partition, which has a task that reads and one that stores.
+/// One partition. Once it has been placed here, it has a task that reads and one that follows its ledger.
 #[derive(Default)]
 pub struct Lane {
     pub index: u32,
-    /// Each is held through a step of its task, and notified when there may be another.
-    pub reading: Arc<tokio::sync::Mutex<()>>,
+    role: Mutex<Role>,
+    /// The latest that has been fetched, which the rows may not have followed yet.
+    pub ledger: Mutex<Option<Arc<Ledger>>>,
+    /// Whether there is reason to think that it has changed since.
+    pub is_outdated: AtomicBool,
+    /// The table's count of seeks, as of which the rows are known to be of the right generation.
+    pub seeks: AtomicU64,
+    /// Held while rows are added or taken away.
+    pub reading: tokio::sync::Mutex<()>,
     pub to_read: Notify,
-    pub storing: Arc<tokio::sync::Mutex<()>>,
+    /// Held through a step of following and storing.
+    pub storing: tokio::sync::Mutex<Waits>,
     pub to_store: Notify,
+    /// The storing task wants to know when the position, or the log's bytes in the consuming segment, reach these.
+    pub awaited: Mutex<(Option<u64>, Option<u64>)>,
+    /// The last that the log has announced.
+    pub end: Mutex<Option<u64>>,
     pub troubles: Mutex<Troubles>,
     pub meter: Mutex<Option<Box<Meter>>>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Role {
+    #[default]
+    Absent,
+    /// It is no longer placed here, and serves until those that are placed do.
+    Leaving,
+    Follower,
+    /// It also merges and drops segments.
+    Lead,
 }
 
 #[derive(Clone, Default)]
 pub struct Troubles {
     pub reading: Option<(LagStatus, String)>,
-    pub sealing: Option<String>,
+    pub storing: Option<Error>,
     pub merging: Option<String>,
 }
 
-impl TableDef {
-    /// Enough to find its shards by, even if the stream is gone.
-    pub fn stream_info(&self) -> StreamInfo {
-        StreamInfo {
-            name: self.stream.as_str().into(),
-            id: self.stream_id(),
-            layout: StreamLayout::new(self.starts.len() as u32, 0),
-        }
+impl Lane {
+    pub fn role(&self) -> Role {
+        *self.role.lock()
     }
-}
 
-impl Core {
-    async fn open_ledgers(&self, def: &TableDef, first: usize) -> Result<Vec<Ledger>> {
-        let starts: Vec<_> = (0..).zip(def.starts.iter().copied()).skip(first).collect();
-        self.ask(&def.stream_info(), OpenTable(def.id), starts).await
+    pub fn is_here(&self) -> bool {
+        self.role() != Role::Absent
+    }
+
+    pub fn wake(&self) {
+        _ = (self.to_read.notify_one(), self.to_store.notify_one());
     }
 }
 
 impl Replica {
-    pub async fn load(core: Arc<Core>, def: Arc<TableDef>) -> Result<Arc<Self>> {
-        let rows = Arc::new(Rows::new(def.schema()?.into(), core.check_store().await?.folder(&def.name, def.id)));
-        let (ledgers, loading) = (core.open_ledgers(&def, 0).await?, rows.clone());
-        let load = move || {
-            loading.folder.sweep(&ledgers);
-            Ok(ledgers.into_iter().map(|ledger| loading.add_partition(ledger).err()).fold(None, Option::or))
-        };
-        let damage =
-            blocking(load).await?.inspect(|error| tracing::error!("table {} cannot be used: {error}", def.name));
-        let lanes = (0..def.starts.len() as u32).map(|index| Arc::new(Lane { index, ..Lane::default() })).collect();
-        Ok(Arc::new(Self {
+    pub fn new(core: Arc<Core>, def: Arc<TableDef>, folder: Folder) -> Result<Arc<Self>> {
+        let replica = Self {
             core,
+            rows: Arc::new(Rows::new(def.schema()?.into(), folder)),
             loaded: def,
-            rows,
-            damage,
-            lanes: RwLock::new(lanes),
+            lanes: RwLock::default(),
             proofs: Mutex::default(),
-            probing: Default::default(),
+            probing: Arc::default(),
+            learning_ends: Arc::default(),
             progress: Notify::new(),
+            to_sweep: Notify::new(),
             ended: CancellationToken::new(),
-        }))
+        };
+        replica.take_roles();
+        Ok(replica.into())
+    }
+
+    pub fn is_of(&self, def: &Arc<TableDef>) -> bool {
+        let is_alike = || def.columns == self.loaded.columns && (!def.is_upsert || def.seeks == self.loaded.seeks);
+        !self.ended.is_cancelled() && (Arc::ptr_eq(def, &self.loaded) || is_alike())
     }
 
     /// As it is now.
     pub fn def(&self) -> Arc<TableDef> {
-        self.core
-            .catalog
-            .table(&self.loaded.name)
-            .filter(|def| def.id == self.loaded.id)
-            .unwrap_or_else(|| self.loaded.clone())
+        self.core.def_of(&self.loaded.name, self.loaded.id).unwrap_or_else(|_| self.loaded.clone())
     }
 
-    pub fn lanes(&self) -> Vec<Arc<Lane>> {
+    pub fn lanes(&self) -> Arc<[Arc<Lane>]> {
         self.lanes.read().clone()
     }
 
-    /// Returns when it has ended.
-    pub async fn run(self: &Arc<Self>) {
-        let _however_this_ends = self.ended.drop_guard_ref();
-        if self.damage.is_some() {
-            self.ended.run_until_cancelled(tokio::time::sleep(DAMAGE_LASTS)).await;
-            return;
+    /// `None` unless queries may read it.
+    pub fn served_position(&self, lane: &Lane, def: &TableDef) -> Option<u64> {
+        self.rows.position(lane.index).filter(|_| lane.is_here() && lane.seeks.load(Relaxed) >= def.seeks)
+    }
+
+    /// Those that it serves, and no other node does as well.
+    pub fn sole_lanes(&self) -> Vec<Arc<Lane>> {
+        let (sights, roster) = (self.core.sights(self.loaded.id), self.core.catalog.roster.borrow().clone());
+        let others = || roster.alive.iter().map(|member| member.id).filter(|node| *node != self.core.me.id);
+        let is_sole = |lane: &&Arc<Lane>| {
+            let position = self.rows.position(lane.index);
+            position.is_some() && !others().any(|node| is_replaced(&sights, lane.index, position, node))
+        };
+        self.lanes().iter().filter(is_sole).cloned().collect()
+    }
+
+    /// Why a partition does not move, if it does not.
+    pub fn condition(&self, lane: &Lane, def: &TableDef) -> (LagStatus, String) {
+        let Troubles { reading, storing, merging } = lane.troubles.lock().clone();
+        let position = self.served_position(lane, def);
+        match (reading, storing, merging) {
+            (_, Some(error), _) if error.reason() == Reason::Damaged => (LagStatus::Stopped, error.to_string()),
+            (Some(stopped @ (LagStatus::Stopped, _)), ..) => stopped,
+            (_, Some(error), _) => (LagStatus::Retrying, error.to_string()),
+            _ if position.is_none() => (LagStatus::Unknown, "it is being loaded".into()),
+            _ if def.paused => {
+                (LagStatus::Paused, format!("it is paused; `weirgate table resume {}` lets it go on", def.name))
+            }
+            (Some(trouble), ..) => trouble,
+            _ if lane.ledger.lock().as_ref().map(|ledger| ledger.position) > position => {
+                (LagStatus::Ok, "it is behind a segment that another replica has stored".into())
+            }
+            (.., Some(cause)) => (LagStatus::Ok, format!("small segments cannot be merged: {cause}")),
+            _ => (LagStatus::Ok, String::new()),
         }
-        let (mut version, mut tasks, mut known) = (self.core.catalog.version.subscribe(), JoinSet::new(), None);
-        while self.def().columns == self.loaded.columns {
+    }
+
+    pub async fn run(self: Arc<Self>) {
+        let _however_this_ends = Ending(&self);
+        let (mut version, mut roster) = (self.core.catalog.version.subscribe(), self.core.catalog.roster.subscribe());
+        let (mut tasks, mut has_tasks, mut known) = (JoinSet::new(), Vec::new(), None);
+        tasks.spawn(self.clone().keep_sweeping());
+        while self.is_of(&self.def()) {
             let has_grown = self.find_partitions().await;
-            for lane in self.lanes().into_iter().skip(tasks.len() / 2) {
-                tasks.spawn(self.clone().keep_reading(lane.clone()));
-                tasks.spawn(self.clone().keep_storing(lane));
+            self.take_roles();
+            let (lanes, now) = (self.lanes(), self.def());
+            let has_changed = known.replace(now.clone()) != Some(now);
+            has_tasks.resize(lanes.len(), false);
+            for lane in lanes.iter().filter(|lane| lane.is_here()) {
+                if !std::mem::replace(&mut has_tasks[lane.index as usize], true) {
+                    tasks.spawn(self.clone().keep_reading(lane.clone()));
+                    tasks.spawn(self.clone().keep_storing(lane.clone()));
+                } else if has_changed {
+                    lane.wake();
+                }
             }
-            if known.replace(self.def()) != known {
-                self.lanes().iter().for_each(|lane| _ = (lane.to_read.notify_one(), lane.to_store.notify_one()));
-            }
+            let is_leaving = lanes.iter().any(|lane| lane.role() == Role::Leaving);
             tokio::select! {
                 _ = version.changed() => {}
-                () = tokio::time::sleep(RETRY_AFTER), if has_grown.is_err() => {}
-                () = self.ended.cancelled() => return,
+                _ = roster.changed() => {
+                    known = None;
+                    self.to_sweep.notify_one();
+                }
+                () = tokio::time::sleep(LOOK_FOR_HEIRS_EVERY), if is_leaving || has_grown.is_err() => {}
+                () = self.ended.cancelled() => {}
                 // Only a fault of the code ends one, and its partition must not be left unread.
                 Some(_) = tasks.join_next() => return tokio::time::sleep(RETRY_AFTER).await,
             }
@@ -142,21 +201,56 @@ impl Replica {
 
     /// A partition that was added is read from its start.
     async fn find_partitions(&self) -> Result<()> {
-        let (old, known) = (self.def(), self.lanes.read().len());
-        let count = self.core.catalog.seen(old.stream_id()).map_or(0, |stream| stream.layout.partitions as usize);
-        if count > old.starts.len() {
-            let starts = old.starts.iter().copied().chain(std::iter::repeat(0)).take(count).collect();
-            self.core
-                .catalog
-                .put_table(&old.name, Some(&old), Some(&TableDef { starts, ..TableDef::clone(&old) }))
-                .await?;
+        let old = self.def();
+        let count = self.core.partitions_of(&old) as usize;
+        if count == old.starts.len() {
+            return Ok(());
         }
-        for (index, ledger) in (known as u32..).zip(self.core.open_ledgers(&self.def(), known).await?) {
-            let rows = self.rows.clone();
-            blocking(move || rows.add_partition(ledger)).await.inspect_err(|_| self.ended.cancel())?;
-            self.lanes.write().push(Arc::new(Lane { index, ..Lane::default() }));
-            self.progress.notify_waiters();
+        let starts = old.starts.iter().copied().chain(std::iter::repeat(0)).take(count).collect();
+        self.core.catalog.put_table(&old.name, Some(&old), Some(&TableDef { starts, ..TableDef::clone(&old) })).await
+    }
+
+    fn take_roles(&self) {
+        let (def, old, roster) = (self.def(), self.lanes(), self.core.catalog.roster.borrow().clone());
+        if old.len() < def.starts.len() {
+            self.rows.grow(def.starts.len());
+            let new = (old.len() as u32..def.partitions()).map(|index| Arc::new(Lane { index, ..Lane::default() }));
+            *self.lanes.write() = old.iter().cloned().chain(new).collect();
         }
-        Ok(())
+        // One that was taken for dead is about to get back what it had.
+        if roster.alive.iter().all(|member| member.id != self.core.me.id) {
+            return;
+        }
+        let (hosts, sights, lanes) = (self.core.hosts(&roster), self.core.sights(def.id), self.lanes());
+        for (slice, lanes) in (0..).zip(lanes.chunks(if def.is_upsert { usize::MAX } else { 1 })) {
+            let placed = place(def.id, slice, def.replicas(), &hosts);
+            let is_needed = |lane: &Arc<Lane>| {
+                let position = self.rows.position(lane.index).filter(|_| lane.is_here());
+                position.is_some()
+                    && (placed.is_empty()
+                        || !placed.iter().all(|heir| is_replaced(&sights, lane.index, position, *heir)))
+            };
+            let role = match placed.iter().position(|node| *node == self.core.me.id) {
+                Some(0) => Role::Lead,
+                Some(_) => Role::Follower,
+                None if lanes.iter().any(is_needed) => Role::Leaving,
+                None if def.is_upsert && lanes[0].is_here() => return self.ended.cancel(),
+                None => Role::Absent,
+            };
+            lanes
+                .iter()
+                .filter(|lane| std::mem::replace(&mut *lane.role.lock(), role) != role)
+                .for_each(|lane| lane.wake());
+        }
+    }
+}
+
+struct Ending<'a>(&'a Replica);
+
+impl Drop for Ending<'_> {
+    fn drop(&mut self) {
+        self.0.ended.cancel();
+        self.0.progress.notify_waiters();
+        self.0.core.tables.to_replace.notify_one();
     }
 }

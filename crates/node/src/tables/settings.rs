@@ -1,12 +1,14 @@
 //! A table's settings: their defaults, and what they may be.
 
 use weirgate_api::{Error, OnLoss, TableSettings, text};
+use weirgate_log::{StreamInfo, StreamLayout};
 use weirgate_table::{Schema, Upsert, parse_columns};
 
 use crate::Result;
 use crate::catalog::TableDef;
 
 pub const MAX_SEGMENT_BYTES: u64 = 128 << 20;
+const MAX_REPLICAS: u32 = 16;
 
 impl TableDef {
     /// With the defaults filled in.
@@ -19,6 +21,24 @@ impl TableDef {
             max_age_ms: given.max_age_ms,
             staleness: given.staleness.clone().or(Some("0s".into())),
             on_loss: if given.on_loss() == OnLoss::Stop { OnLoss::Stop } else { OnLoss::Continue }.into(),
+            replicas: Some(self.replicas()),
+        }
+    }
+
+    pub fn replicas(&self) -> u32 {
+        self.settings.replicas.unwrap_or(1)
+    }
+
+    pub fn partitions(&self) -> u32 {
+        self.starts.len() as u32
+    }
+
+    /// Enough to find its shards by, even if the stream is gone.
+    pub fn stream_info(&self) -> StreamInfo {
+        StreamInfo {
+            name: self.stream.as_str().into(),
+            id: self.stream_id(),
+            layout: StreamLayout::new(self.partitions(), 0),
         }
     }
 
@@ -35,6 +55,9 @@ impl TableDef {
             TableSettings { segment_age_ms: Some(..10), .. } => return refuse("a segment's age must be at least 10ms"),
             TableSettings { segment_bytes: Some(bytes), .. } if !(1 << 10..=MAX_SEGMENT_BYTES).contains(&bytes) => {
                 return refuse(&format!("a segment's size must be from 1KiB to {}", text::size(MAX_SEGMENT_BYTES)));
+            }
+            TableSettings { replicas: Some(count), .. } if !(1..=MAX_REPLICAS).contains(&count) => {
+                return refuse(&format!("a table may have from 1 to {MAX_REPLICAS} replicas"));
             }
             TableSettings { max_age_ms: Some(1..), .. } if self.is_upsert => {
                 return refuse(
@@ -53,6 +76,7 @@ impl TableDef {
             segment_age_ms: given.segment_age_ms.or(old.segment_age_ms),
             max_age_ms: given.max_age_ms.or(old.max_age_ms).filter(|age| *age > 0),
             staleness: given.staleness.or(old.staleness),
+            replicas: given.replicas.or(old.replicas),
             on_loss: if on_loss == OnLoss::Unspecified { old.on_loss } else { given.on_loss },
         };
         Ok(())

@@ -1,117 +1,129 @@
-//! Reports on a table.
+//! Reports on a table, each partition's part of which comes from the replica that is most caught up.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::Stream;
-use weirgate_api::{Consumer, ConsumerKind, Lag, LagStatus, ListRejectsResponse, Reject, Table, UnknownField};
-use weirgate_dispatch::to_record;
-use weirgate_log::{Freshness, Usage};
+use weirgate_api::peers::errand::Task;
+use weirgate_api::peers::{Done, Errand};
+use weirgate_api::{
+    Consumer, ConsumerKind, Error, Lag, LagStatus, ListRejectsResponse, Segment, Table, UnknownField, text,
+};
 
-use super::blocking;
-use super::proving::Wishes;
-use super::replica::{Lane, Replica, Troubles};
-use crate::{Core, Result, lag};
+use crate::catalog::TableDef;
+use crate::{Core, Result};
 
-/// A report waits this long to take in what was written just before it.
+/// A report waits this long to take in what was written just before it; and first, for the table to load.
 pub const SETTLE_WAIT: Duration = Duration::from_secs(2);
-const RESPONSE_BYTES: usize = 1 << 20;
+const LOAD_WAIT: Duration = Duration::from_secs(600);
+/// Long enough for a node to be found dead, and its partitions placed on others.
+const PATIENCE: Duration = Duration::from_secs(15);
 
-impl Replica {
-    /// Why a partition does not move, if it does not.
-    pub(super) fn condition(&self, lane: &Lane) -> (LagStatus, String) {
-        let (def, Troubles { reading, sealing, merging }) = (self.def(), lane.troubles.lock().clone());
-        match (&self.damage, reading, sealing, merging) {
-            (Some(error), ..) => (LagStatus::Stopped, error.to_string()),
-            (_, Some(stopped @ (LagStatus::Stopped, _)), ..) => stopped,
-            (_, _, Some(cause), _) => (LagStatus::Retrying, format!("a segment cannot be stored: {cause}")),
-            _ if def.paused => {
-                (LagStatus::Paused, format!("it is paused; `weirgate table resume {}` lets it go on", def.name))
-            }
-            (_, Some(trouble), ..) => trouble,
-            (.., Some(cause)) => (LagStatus::Ok, format!("small segments cannot be merged: {cause}")),
-            _ => (LagStatus::Ok, String::new()),
-        }
-    }
+pub fn errand(task: Task, settle: Duration) -> Errand {
+    Errand { task: task.into(), load_ms: text::millis(LOAD_WAIT), settle_ms: text::millis(settle), ..Errand::default() }
+}
 
-    fn lag(&self, lane: &Lane, (position, lost): (u64, u64), usage: Result<Usage>) -> Lag {
-        let (status, reason) = match (self.condition(lane), &usage) {
-            ((LagStatus::Ok, _), Err(error)) => (LagStatus::Unknown, error.to_string()),
-            (condition, _) => condition,
-        };
-        let Usage { bounds, unseen, uncommitted, expiring_before, .. } = usage.unwrap_or_default();
-        let (end, now) = (bounds.end + unseen, self.core.resources.clock.now());
-        let lag = Lag {
-            stream: self.loaded.stream.clone(),
-            partition: lane.index,
-            consumer: Some(Consumer { kind: ConsumerKind::Table.into(), name: self.loaded.name.clone(), position }),
-            end,
-            lag: end.saturating_sub(position),
-            pace: lane.meter.lock().as_ref().and_then(|meter| meter.pace(now, (position, end))),
-            lost: lost + bounds.start.saturating_sub(position),
-            at_risk: expiring_before.saturating_sub(position.max(bounds.start)),
-            ..Lag::default()
-        };
-        lag::conclude(lag, status, reason, uncommitted)
-    }
+fn unknown(def: &TableDef, partition: u32, error: &Error) -> Lag {
+    let consumer = Some(Consumer { kind: ConsumerKind::Table.into(), name: def.name.clone(), position: 0 });
+    let (status, reason) = (LagStatus::Unknown.into(), error.to_string());
+    Lag { stream: def.stream.clone(), partition, consumer, status, reason, ..Lag::default() }
 }
 
 impl Core {
-    /// It has read all that was written before the call, unless that would take too long.
-    pub(super) async fn settled_replica(self: &Arc<Self>, name: &str, wait: Duration) -> Result<Arc<Replica>> {
-        let def = self.find_table(name)?;
-        let replica = self.replica(&def).await?;
-        let can_move = replica.lanes().iter().all(|lane| replica.condition(lane).0 == LagStatus::Ok);
-        let _ = self.fresh_replica(&def, &Wishes::all_so_far(if can_move { wait } else { Duration::ZERO })).await;
-        self.replica(&def).await
+    /// Unless it fails for some partition.
+    pub(super) async fn run_on_best(self: &Arc<Self>, def: &TableDef, errand: &Errand) -> Result<Vec<Done>> {
+        self.errand_on_best(def, errand, PATIENCE).await?.into_iter().map(|(_, done)| done).collect()
     }
 
-    pub(super) async fn table_status(self: &Arc<Self>, name: &str) -> Result<Table> {
-        let replica = self.settled_replica(name, SETTLE_WAIT).await?;
-        let (def, lanes, summary) = (replica.def(), replica.lanes(), replica.rows.summary());
-        let usages = self.usages(&def.stream_info(), (0..lanes.len() as u32).collect(), Freshness::Flowing).await;
-        let places = lanes.iter().zip(summary.partitions).zip(usages);
-        Ok(Table {
+    pub(super) async fn table_status(self: &Arc<Self>, name: &str, settle: Duration) -> Result<Table> {
+        let def = self.catalog.table(name)?;
+        let mut table = Table {
             table: def.name.clone(),
             stream: def.stream.clone(),
-            columns: replica.rows.schema.described(),
+            columns: def.schema()?.described(),
             upsert: def.is_upsert,
             primary_key: def.primary_key.clone(),
             version_column: def.version_column.clone().unwrap_or_default(),
             settings: Some(def.in_effect()),
             paused: def.paused,
-            rows: summary.rows,
-            rejects: summary.rejects,
-            skipped: summary.skipped,
-            segments: summary.segments,
-            bytes: summary.bytes,
-            index_bytes: summary.index_bytes,
-            unknown_fields: summary
-                .unknown_fields
+            ..Table::default()
+        };
+        let mut unknown_fields = BTreeMap::<_, u64>::new();
+        for part in
+            self.run_on_best(&def, &errand(Task::Status, settle)).await?.into_iter().filter_map(|done| done.status)
+        {
+            (table.rows, table.rejects) = (table.rows + part.rows, table.rejects + part.rejects);
+            (table.segments, table.bytes) = (table.segments + part.segments, table.bytes + part.bytes);
+            (table.skipped, table.index_bytes) = (table.skipped + part.skipped, table.index_bytes + part.index_bytes);
+            part.unknown_fields
                 .into_iter()
-                .map(|(name, records)| UnknownField { name, records })
-                .collect(),
-            partitions: places.map(|((lane, place), usage)| replica.lag(lane, place, usage)).collect(),
-            sampled: 0,
-        })
+                .for_each(|field| *unknown_fields.entry(field.name).or_default() += field.records);
+            table.partitions.extend(part.partitions);
+        }
+        table.partitions.sort_by_key(|lag| lag.partition);
+        table.unknown_fields =
+            unknown_fields.into_iter().map(|(name, records)| UnknownField { name, records }).collect();
+        Ok(table)
+    }
+
+    /// On a shared log it waits for nothing, so that watching the lag asks for no ends while records flow.
+    pub(crate) async fn table_lags(self: Arc<Self>, def: Arc<TableDef>) -> Vec<Lag> {
+        let errand = errand(Task::Status, if self.is_shared() { Duration::ZERO } else { SETTLE_WAIT });
+        let errand = Errand { load_ms: text::millis(SETTLE_WAIT), ..errand };
+        let mut lags = match self.errand_on_best(&def, &errand, Duration::ZERO).await {
+            Err(error) => (0..def.partitions()).map(|partition| unknown(&def, partition, &error)).collect(),
+            Ok(parts) => Vec::from_iter(parts.into_iter().flat_map(|(ask, done)| match done {
+                Ok(done) => done.status.unwrap_or_default().partitions,
+                Err(error) => ask.partitions.iter().map(|partition| unknown(&def, *partition, &error)).collect(),
+            })),
+        };
+        lags.sort_by_key(|lag| lag.partition);
+        lags
+    }
+
+    pub(super) async fn segments_of(self: &Arc<Self>, name: &str) -> Result<Vec<Segment>> {
+        let def = self.catalog.table(name)?;
+        let best = self.run_on_best(&def, &errand(Task::Segments, SETTLE_WAIT)).await?;
+        let mut segments: Vec<_> = best.into_iter().flat_map(|done| done.segments).collect();
+        segments.sort_by_key(|segment| (segment.partition, segment.start));
+        let others = self.errand_on_all(&def, &Errand { load_ms: 0, ..errand(Task::Segments, Duration::ZERO) }).await;
+        for other in others.into_iter().flat_map(|done| done.segments) {
+            if let Ok(at) = segments
+                .binary_search_by_key(&(other.partition, other.start), |segment| (segment.partition, segment.start))
+                && let Segment { end, file, state, replicas, .. } = &mut segments[at]
+                && (*end, &*file, *state) == (other.end, &other.file, other.state)
+            {
+                replicas.extend(other.replicas);
+                replicas.sort_by(|one, other| one.node.cmp(&other.node));
+                replicas.dedup_by(|one, other| one.node == other.node);
+            }
+        }
+        Ok(segments)
     }
 
     pub(super) async fn rejects_of(
-        self: &Arc<Self>,
+        self: Arc<Self>,
         name: &str,
     ) -> Result<impl Stream<Item = Result<ListRejectsResponse>> + use<>> {
-        let replica = self.settled_replica(name, SETTLE_WAIT).await?;
-        let (stream, lists) = (replica.loaded.stream.clone(), replica.rows.rejects());
+        let (def, mut places) = (self.catalog.table(name)?, Vec::new());
+        for (ask, done) in self.errand_on_best(&def, &errand(Task::Status, SETTLE_WAIT), PATIENCE).await? {
+            done.map(|_| places.extend(ask.partitions.iter().map(|partition| (*partition, ask.node))))?;
+        }
+        places.sort_unstable();
         Ok(async_stream::try_stream! {
-            for list in lists {
-                let (partition, mut rest) = (list.partition, blocking(move || list.read()).await?.into_iter().peekable());
-                while rest.peek().is_some() {
-                    let (mut rejects, mut bytes) = (Vec::new(), 0);
-                    while let Some(reject) = rest.next_if(|_| bytes < RESPONSE_BYTES) {
-                        bytes += reject.body.len() + reject.reason.len();
-                        rejects.push(Reject { partition, record: Some(to_record(&reject.body, reject.record())), reason: reject.reason });
+            for run in places.chunk_by(|one, other| one.1 == other.1) {
+                let (node, partitions) = (run[0].1, Vec::from_iter(run.iter().map(|(partition, _)| *partition)));
+                let errand = Errand { slice: self.slice(&def, node, &partitions), ..errand(Task::Unspecified, Duration::ZERO) };
+                if node == self.me.id {
+                    for await response in self.rejects_here(&errand).await? {
+                        yield response?;
                     }
-                    yield ListRejectsResponse { stream: stream.clone(), rejects };
+                } else {
+                    let mut responses = self.on_peer(node, async move |mut peer| peer.list_rejects(errand).await).await?;
+                    while let Some(response) = self.next_from(node, &mut responses).await? {
+                        yield response;
+                    }
                 }
             }
         })

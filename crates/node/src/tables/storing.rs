@@ -1,185 +1,225 @@
-//! Seals, merges and drops one partition's segments. Each step counts in the journal before the replica takes it in.
+//! Seals, merges and drops one partition's segments. Any replica may propose a cut, and the first proposal's writer
+//! uploads. Safety needs none of the waits here, since the ledger takes only one file for each segment.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures::future::join_all;
-use tokio::sync::OwnedMutexGuard;
+use tokio::time::{sleep, timeout};
 use weirgate_api::{Error, Reason};
-use weirgate_table::{Change, Rows, Written};
+use weirgate_freshness::NodeId;
+use weirgate_table::{Change, Draft, Ledger, Origin, Rows};
 
-use super::blocking;
-use super::questions::ChangeTable;
-use super::replica::{Lane, RETRY_AFTER, Replica};
+use super::replica::{Lane, RETRY_AFTER, Replica, Role};
 use crate::Result;
 use crate::clock::time_of_day;
 
 /// The time of day can jump, and ages go by it.
 const LONGEST_SLEEP: Duration = Duration::from_secs(600);
+/// A damaged file may have been restored by then.
+const DAMAGE_LASTS: Duration = Duration::from_secs(10);
+/// How long a writer that is alive gets, before another takes its segment over.
+const WRITER_TIME: Duration = Duration::from_secs(10);
+const SEAL_TIME: Duration = Duration::from_secs(120);
+
+#[derive(Default)]
+pub struct Waits {
+    /// Since when the ledger has been past this replica.
+    pub behind_since: Option<Instant>,
+    /// A cut and its writer, and when they were first seen.
+    cut: Option<((u64, Option<NodeId>), Instant)>,
+}
 
 impl Replica {
     pub(super) async fn keep_storing(self: Arc<Self>, lane: Arc<Lane>) {
-        // A stop stores segments and does not merge them.
-        let storing = lane.storing.lock().await;
-        self.merge(&lane).await;
-        drop(storing);
         loop {
-            let stored = self.store_what_is_due(&lane).await;
-            let failure = stored.as_ref().err().map(Error::to_string);
-            if let (None, Some(cause)) =
-                (std::mem::replace(&mut lane.troubles.lock().sealing, failure.clone()), failure)
+            let stepped = self.step(&lane).await;
+            let failure = stepped.as_ref().err().filter(|_| !self.ended.is_cancelled());
+            if let (None, Some(error)) =
+                (std::mem::replace(&mut lane.troubles.lock().storing, failure.cloned()), failure)
             {
-                tracing::error!("table {} cannot store a segment, and tries again: {cause}", self.loaded.name);
+                tracing::error!(
+                    "partition {} of table {} is held up, and tries again: {error}",
+                    lane.index,
+                    self.loaded.name
+                );
+                self.progress.notify_waiters();
             }
-            match stored {
+            match stepped {
                 Ok(None) => lane.to_store.notified().await,
-                Ok(Some(wait)) => _ = tokio::time::timeout(wait.min(LONGEST_SLEEP), lane.to_store.notified()).await,
-                Err(_) => tokio::time::sleep(RETRY_AFTER).await,
+                Ok(Some(Duration::ZERO)) => tokio::task::coop::consume_budget().await,
+                Ok(Some(wait)) => _ = timeout(wait.min(LONGEST_SLEEP), lane.to_store.notified()).await,
+                Err(error) if error.reason() == Reason::Damaged => {
+                    _ = timeout(DAMAGE_LASTS, lane.to_store.notified()).await
+                }
+                Err(_) => sleep(RETRY_AFTER).await,
             }
         }
     }
 
-    /// Gives the time until more is due.
-    async fn store_what_is_due(&self, lane: &Lane) -> Result<Option<Duration>> {
-        let (index, settings) = (lane.index, self.def().in_effect());
-        // Rows are stored well before the stream's limits could take their records, or their own limit is up.
+    /// Does the next thing that is due, and gives the time until more is.
+    async fn step(&self, lane: &Lane) -> Result<Option<Duration>> {
+        let waits = &mut *lane.storing.lock().await;
+        if !lane.is_here() {
+            self.release(lane).await;
+            (*lane.ledger.lock(), *waits) = Default::default();
+            return Ok(None);
+        }
+        lane.awaited.lock().0 = None;
+        if let Some(wait) = self.follow(lane, waits, None).await? {
+            return Ok(Some(wait));
+        }
+        let (closing, storing) = (self.close_if_due(lane).await, self.store_next(lane, waits).await?);
+        let mut expiry = None;
+        if lane.role() == Role::Lead && !self.core.stopping.is_cancelled() {
+            let failure = self.merge(lane, waits).await.err();
+            lane.troubles.lock().merging = failure.map(|error| error.to_string());
+            expiry = self.expire(lane).await?;
+        }
+        let is_followed =
+            lane.ledger.lock().as_ref().is_some_and(|ledger| ledger.revision == self.rows.ledger(lane.index).revision);
+        Ok([closing, storing, expiry, (!is_followed).then_some(Duration::ZERO)].into_iter().flatten().min())
+    }
+
+    /// Rows are stored well before the stream's limits could take their records, or their own limit is up.
+    async fn close_if_due(&self, lane: &Lane) -> Option<Duration> {
+        self.rows.consuming(lane.index)?;
         let layout = self.core.log().stream(&self.loaded.stream).await.ok().map(|stream| stream.layout);
+        let settings = self.def().in_effect();
         let ages = [settings.max_age_ms, layout.and_then(|layout| layout.max_age)].into_iter().flatten();
         let age = Duration::from_millis(ages.map(|age| age / 4).fold(settings.segment_age_ms(), u64::min).max(10));
-        let size = layout.and_then(|layout| layout.max_size).map_or(u64::MAX, |size| size / 4);
-        if self.rows.consuming(index).is_some_and(|(since, _, bytes)| since.elapsed() >= age || bytes >= size) {
-            self.rows.close(index);
+        let size = layout.and_then(|layout| layout.max_size).map(|size| size / 4);
+        lane.awaited.lock().1 = size;
+        let open = self.rows.consuming(lane.index)?;
+        let left = age.checked_sub(open.since.elapsed()).filter(|_| size.is_none_or(|size| open.log_bytes < size));
+        if left.is_none() {
+            self.rows.close_before(lane.index, open.end);
         }
-        let mut storing = lane.storing.lock().await;
-        while self.store_next(index).await? {
-            self.merge(lane).await;
-            // A call that waits for the lock gets its turn.
-            drop(storing);
-            storing = lane.storing.lock().await;
-        }
-        let left = |sealed_at: i64| settings.max_age_ms.map(|age| age.saturating_add_signed(sealed_at - time_of_day()));
-        let expired = self.rows.with_ledger(index, |ledger| {
-            ledger.segments.iter().take_while(|old| left(old.sealed_at) == Some(0)).last().map(|old| old.end)
-        });
-        if let Some(until) = expired {
-            self.commit_and_apply(index, Change::Expire(until), None).await?;
-        }
-        drop(storing);
-        let expiry =
-            self.rows.with_ledger(index, |ledger| left(ledger.segments.first()?.sealed_at)).map(Duration::from_millis);
-        Ok(self
-            .rows
-            .consuming(index)
-            .map(|(since, ..)| age.saturating_sub(since.elapsed()))
-            .into_iter()
-            .chain(expiry)
-            .min())
+        left
     }
 
-    /// False if no segment is waiting.
-    async fn store_next(&self, index: u32) -> Result<bool> {
-        let Some(offsets) = self.rows.next_to_store(index) else { return Ok(false) };
-        if self.rows.with_ledger(index, |ledger| ledger.cut.is_none()) {
-            let cut = Change::Cut(offsets);
-            self.commit(index, cut.clone()).await.and_then(|()| self.rows.apply(index, &cut, None))?;
+    async fn store_next(&self, lane: &Lane, waits: &mut Waits) -> Result<Option<Duration>> {
+        let (index, me, mut ledger) = (lane.index, self.core.me.id, self.rows.ledger(lane.index));
+        let (position, proposed) = (self.rows.position(index).unwrap_or(0), self.rows.proposed_end(index));
+        // One that has not reached another's cut can only propose its own in its place.
+        let Some(end) = ledger.cut.filter(|cut| *cut <= position).or(proposed) else {
+            return Ok(ledger.cut.map(|cut| self.wait_to_read(lane, cut, LONGEST_SLEEP)));
+        };
+        if (ledger.cut, ledger.writer) != (Some(end), Some(me)) {
+            // Another may have the records that retention took from this one.
+            let defers = self.def().replicas() > 1 && self.core.is_shared() && self.rows.has_lost(index, end);
+            if let Some(wait) = self.time_left_to_others(&ledger, defers, waits) {
+                return Ok(Some(wait));
+            }
+            let writer = (!defers || ledger.cut.is_some()).then_some(me);
+            let cut = self.consult(lane, &ledger, Some(Change::Cut { end, writer })).await?;
+            if (cut.position, cut.generation, cut.cut, cut.writer)
+                != (ledger.position, ledger.generation, Some(end), Some(me))
+            {
+                return Ok(Some(Duration::ZERO));
+            }
+            ledger = cut;
         }
-        let written = self.write(move |rows| rows.write_next(index, time_of_day())).await?;
-        self.commit_and_apply(index, written.change(), Some(written)).await.map(|()| true)
+        let offsets = ledger.position..end;
+        let draft = self.upload(move |rows| rows.draft(index, offsets, time_of_day())).await;
+        let draft =
+            draft.map_err(|error| Error::new(error.reason(), format!("a segment cannot be stored: {error}")))?;
+        self.commit(lane, &ledger, Change::Store(draft.segment.clone())).await?;
+        self.follow(lane, waits, Some(draft)).await.map(|_| Some(Duration::ZERO))
+    }
+
+    fn time_left_to_others(&self, ledger: &Ledger, defers: bool, waits: &mut Waits) -> Option<Duration> {
+        let cut = (ledger.cut?, ledger.writer);
+        waits.cut.take_if(|(known, _)| *known != cut);
+        let is_alive = |node| self.core.catalog.roster.borrow().alive.iter().any(|member| member.id == node);
+        let is_busy = ledger.writer.is_some_and(|writer| writer != self.core.me.id && is_alive(writer));
+        let allowed = WRITER_TIME * (u32::from(is_busy) + u32::from(defers));
+        allowed.checked_sub(waits.cut.get_or_insert((cut, Instant::now())).1.elapsed()).filter(|left| !left.is_zero())
     }
 
     /// A merge that fails holds up no sealing.
-    async fn merge(&self, lane: &Lane) {
+    async fn merge(&self, lane: &Lane, waits: &mut Waits) -> Result<()> {
         let (index, longest_span) = (lane.index, self.def().settings.max_age_ms.map(|age| age / 4));
-        let merging = async {
-            while let Some(offsets) = self.rows.next_to_merge(index, longest_span) {
-                let written = self.write(move |rows| rows.write_merged(index, offsets)).await?;
-                self.commit_and_apply(index, written.change(), Some(written)).await?;
+        while let Some(offsets) = self.rows.next_to_merge(index, longest_span) {
+            let ledger = self.rows.ledger(index);
+            self.rows.check_files(&ledger, &offsets).await?;
+            let draft = self.upload(move |rows| rows.draft_merged(index, offsets)).await?;
+            let change = Change::Replace { segment: draft.segment.clone(), covered_until: draft.covered_until };
+            self.commit(lane, &ledger, change).await?;
+            if self.follow(lane, waits, Some(draft)).await?.is_some() {
+                break;
             }
-            Ok::<_, Error>(())
-        };
-        let failure = merging.await.err();
-        lane.troubles.lock().merging = failure.map(|error| error.to_string());
-    }
-
-    pub(super) async fn write<T: Send + 'static>(
-        &self,
-        write: impl FnOnce(&Rows) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let (_turn, rows) = (self.core.tables.writing_turns.acquire().await, self.rows.clone());
-        blocking(move || write(&rows)).await
-    }
-
-    pub(super) async fn commit(&self, index: u32, change: Change) -> Result<()> {
-        let question =
-            ChangeTable { table: self.loaded.id, generation: self.rows.with_ledger(index, |ledger| ledger.generation) };
-        if self.ended.is_cancelled() || !self.core.ask_one(&self.loaded.stream_info(), index, question, change).await? {
-            self.ended.cancel();
-            return Err(Error::new(Reason::Unavailable, "the table is being loaded again; try again"));
         }
         Ok(())
     }
 
-    /// If it is in doubt whether the change counted, only the journal can say.
-    async fn commit_and_apply(&self, index: u32, change: Change, written: Option<Written>) -> Result<()> {
-        let in_doubt = self.ended.drop_guard_ref();
-        self.commit(index, change.clone()).await?;
-        let rows = self.rows.clone();
-        blocking(move || rows.apply(index, &change, written)).await?;
-        in_doubt.disarm();
-        Ok(())
-    }
-
-    /// Returns once all that has been read is stored.
-    pub(super) async fn seal(&self) -> Result<()> {
-        let seal = |lane: Arc<Lane>| async move {
-            let end = {
-                let _reading = lane.reading.lock().await;
-                self.rows.close(lane.index);
-                self.rows.position(lane.index)
-            };
-            let _storing = lane.storing.lock().await;
-            while self.rows.with_ledger(lane.index, |ledger| ledger.position < end)
-                && self.store_next(lane.index).await?
-            {
-                self.merge(&lane).await;
-            }
-            Ok(())
+    async fn expire(&self, lane: &Lane) -> Result<Option<Duration>> {
+        let (Some(age), ledger) = (self.def().settings.max_age_ms, self.rows.ledger(lane.index)) else {
+            return Ok(None);
         };
-        let lanes = self.lanes();
-        let sealed = join_all(lanes.iter().cloned().map(seal)).await;
-        // If that failed, their own tasks go on trying.
-        lanes.iter().for_each(|lane| lane.to_store.notify_one());
-        sealed.into_iter().collect()
+        let left = |sealed_at: i64| Duration::from_millis(age.saturating_add_signed(sealed_at - time_of_day()));
+        match ledger.segments.iter().take_while(|old| left(old.sealed_at).is_zero()).last() {
+            Some(old) => self.commit(lane, &ledger, Change::Expire(old.end)).await.map(|_| Some(Duration::ZERO)),
+            None => Ok(ledger.segments.first().map(|oldest| left(oldest.sealed_at))),
+        }
     }
 
-    /// Nothing is read, sealed or merged until this is dropped.
-    pub(super) async fn hold_still(&self) -> Vec<OwnedMutexGuard<()>> {
-        let (lanes, mut guards) = (self.lanes(), Vec::new());
-        for lock in
-            lanes.iter().map(|lane| &lane.reading).chain(lanes.iter().map(|lane| &lane.storing)).collect::<Vec<_>>()
+    pub(super) async fn upload(&self, draft: impl FnOnce(&Rows) -> Result<Draft> + Send + 'static) -> Result<Draft> {
+        let _turn = self.core.tables.writing_turns.acquire().await;
+        let draft = self.on_rows(draft).await?;
+        self.rows.upload(&draft).await.map(|()| draft)
+    }
+
+    /// Then deletes the files that were retired since `known`, and those of the change if it came too late. A sweep
+    /// deletes any that this leaves.
+    pub(super) async fn commit(&self, lane: &Lane, known: &Ledger, change: Change) -> Result<Arc<Ledger>> {
+        let offered = match &change {
+            Change::Store(segment) | Change::Replace { segment, .. } | Change::Seek { last: Some(segment), .. } => {
+                Some(segment.clone())
+            }
+            _ => None,
+        };
+        let ledger = self.consult(lane, known, Some(change)).await?;
+        let kept: foldhash::HashSet<_> = ledger.files().map(|file| &file.name).collect();
+        let names = known.files().chain(offered.iter().flat_map(|segment| segment.files())).map(|file| &file.name);
+        let unused = names
+            .filter(|name| !kept.contains(name) && Origin::of(name).is_some_and(|file| file.is_barred_by(&ledger)));
+        join_all(unused.map(|name| self.rows.folder.delete(name))).await;
+        Ok(ledger)
+    }
+
+    /// Returns once all before `end` is stored, by whichever replica.
+    pub(super) async fn seal_until(&self, lane: &Lane, end: u64) -> Result<()> {
+        let began = Instant::now();
+        while lane.is_here()
+            && self.rows.ledger(lane.index).position < end.min(self.rows.position(lane.index).unwrap_or(0))
         {
-            guards.push(lock.clone().lock_owned().await);
-        }
-        guards
-    }
-
-    /// While it is held still. With `with_consuming`, that is all that has been read.
-    pub(super) async fn store_all(&self, held: &[OwnedMutexGuard<()>], with_consuming: bool) -> Result<()> {
-        let store = |lane: Arc<Lane>| async move {
-            if with_consuming {
-                self.rows.close(lane.index);
-                lane.to_store.notify_one();
+            self.rows.close_before(lane.index, end);
+            let stepped = self.step(lane).await;
+            // If that failed, its own task goes on trying.
+            lane.to_store.notify_one();
+            if stepped? != Some(Duration::ZERO) {
+                sleep(RETRY_AFTER / 50).await;
             }
-            while self.store_next(lane.index).await? {}
-            Ok(())
-        };
-        join_all(self.lanes().into_iter().take(held.len() / 2).map(store)).await.into_iter().collect()
+            if began.elapsed() > SEAL_TIME {
+                let message = format!(
+                    "table {} is still being sealed; `weirgate table segments` shows how far it is",
+                    self.loaded.name
+                );
+                return Err(Error::new(Reason::TimedOut, message));
+            }
+        }
+        Ok(())
     }
 
     /// For a clean stop. Consuming segments are stored too if the stream's limits could take their records meanwhile.
     pub(super) async fn finish(&self) {
-        let (held, stream) = (self.hold_still().await, self.core.log().stream(&self.loaded.stream).await);
-        let _ = self.store_all(&held, stream.is_ok_and(|stream| stream.layout.has_limits())).await;
-        self.ended.cancel();
+        let has_limits =
+            self.core.log().stream(&self.loaded.stream).await.is_ok_and(|stream| stream.layout.has_limits());
+        let finish = |lane: Arc<Lane>| async move {
+            let open = self.rows.consuming(lane.index).filter(|_| !has_limits);
+            self.seal_until(&lane, open.map(|open| open.start).or(self.rows.position(lane.index)).unwrap_or(0)).await
+        };
+        join_all(self.sole_lanes().into_iter().map(finish)).await;
     }
 }

@@ -8,10 +8,10 @@ use foldhash::HashMap;
 
 use super::index::Facts;
 use super::part::{self, offsets_of};
-use super::{Rows, Written};
+use super::{Draft, Rows};
 use crate::decode::{BATCH_ROWS, Unknown};
-use crate::store::formats;
-use crate::{Result, Segment, unexpected};
+use crate::store::{Origin, formats};
+use crate::{Ledger, Result, Segment, unexpected};
 
 /// So many small segments become one, of no more than this size in memory.
 const MERGED_AT_ONCE: usize = 8;
@@ -47,28 +47,32 @@ impl Rows {
         segments.windows(MERGED_AT_ONCE).filter_map(weigh).min().map(|(_, start, end)| start..end)
     }
 
-    pub fn write_merged(&self, partition: u32, offsets: Range<u64>) -> Result<Written> {
-        self.rewrite(partition, offsets, self.schema.is_upsert)
+    /// Call it before either of the next two, with the offsets that they are to read.
+    pub async fn check_files(&self, ledger: &Ledger, offsets: &Range<u64>) -> Result<()> {
+        for file in ledger.segments[ledger.within(offsets)].iter().flat_map(Segment::files) {
+            self.folder.check(file).await?;
+        }
+        Ok(())
     }
 
-    /// What is before `to` of the stored segment that `to` is inside, if it is inside one.
-    pub fn write_until(&self, partition: u32, to: u64) -> Result<Option<Segment>> {
-        let is_cut = |segment: &&Segment| segment.start < to && to < segment.end;
-        let start =
-            self.with_ledger(partition, |ledger| ledger.segments.iter().find(is_cut).map(|segment| segment.start));
-        start.map(|start| Ok(self.rewrite(partition, start..to, false)?.segment)).transpose()
+    pub fn draft_merged(&self, partition: u32, offsets: Range<u64>) -> Result<Draft> {
+        self.rewrite(partition, &self.ledger(partition), offsets, self.schema.is_upsert)
     }
 
-    fn rewrite(&self, partition: u32, offsets: Range<u64>, drops_losers: bool) -> Result<Written> {
-        let old = self.with_ledger(partition, |ledger| ledger.segments[ledger.within(&offsets)].to_vec());
+    /// `offsets` are the first of a segment of `ledger`, which need not have been followed.
+    pub fn draft_start(&self, partition: u32, ledger: &Ledger, offsets: Range<u64>) -> Result<Draft> {
+        self.rewrite(partition, ledger, offsets, false)
+    }
+
+    fn rewrite(&self, partition: u32, ledger: &Ledger, offsets: Range<u64>, drops_losers: bool) -> Result<Draft> {
+        let old = &ledger.segments[ledger.within(&offsets)];
         let (mut batches, mut rejects, mut unknown) = (Vec::new(), Vec::new(), Unknown::default());
-        let mut merged = Segment { start: offsets.start, end: offsets.end, ..Segment::default() };
-        for segment in &old {
+        let mut merged = Segment::default();
+        for segment in old {
             match &segment.file {
-                Some(file) if !drops_losers => {
-                    batches.extend(formats::read_rows(&self.folder, file, &self.schema.arrow)?)
-                }
-                _ => batches.extend(self.local_rows(partition, segment)),
+                None => {}
+                Some(_) if drops_losers => batches.extend(self.local_rows(partition, segment)),
+                Some(file) => batches.extend(formats::read_rows(&self.folder, file, &self.schema.arrow)?),
             }
             if let Some(file) = &segment.reject_file {
                 rejects.extend(formats::read_rejects(&self.folder, file)?);
@@ -93,9 +97,9 @@ impl Rows {
             }
         }
         drop(batches);
-        let mut written = self.write(partition, Segment { unknown_fields: unknown.0, ..merged }, joined, &rejects)?;
-        written.covered_until = covered_until;
-        Ok(written)
+        let origin = Origin { partition, offsets, generation: ledger.generation, rewrites: Some(ledger.rewrites) };
+        let draft = self.encode(&origin, Segment { unknown_fields: unknown.0, ..merged }, joined, &rejects)?;
+        Ok(Draft { covered_until, ..draft })
     }
 
     fn local_rows(&self, partition: u32, segment: &Segment) -> Vec<RecordBatch> {

@@ -1,36 +1,40 @@
-//! One replica's rows: a ledger of stored segments for each partition, and what has been read since.
+//! One table's rows on one node: for each partition that it holds, the stored segments and what has been read since.
 //!
-//! It starts no task. For each partition the caller runs one reader, and one writer of segments. Most calls may block.
+//! It starts no task. For each partition the caller runs one reader, and one follower of the ledger. Most calls may block.
 
+mod drafting;
+mod following;
 mod index;
 mod merging;
 mod part;
 pub mod ranges;
-mod sealing;
 #[cfg(test)]
 mod tests;
+mod unsealed;
 mod viewing;
 
-use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Instant;
 
 use datafusion::arrow::array::RecordBatch;
+use foldhash::HashMap;
 use parking_lot::RwLock;
+use weirgate_api::CopySource;
 use weirgate_log::{Fetch, RecordRef};
 
+pub use self::drafting::Draft;
+pub use self::following::Arrival;
 use self::index::{Index, Key};
 use self::part::Part;
-pub use self::sealing::Written;
+pub use self::unsealed::Consuming;
+use self::unsealed::Unsealed;
 pub use self::viewing::{Extent, Rejects, Snapshot, Summary};
-use crate::decode::{BATCH_ROWS, Decoded, Decoder, Unknown};
-use crate::store::{Folder, Held, formats};
+use crate::decode::{BATCH_ROWS, Decoded, Decoder};
+use crate::store::{Folder, Held};
 use crate::{Ledger, Reject, Result, Schema};
 
 /// Parts with fewer rows are joined as they come, so that a trickle does not slow queries down.
 const SMALL_PART_ROWS: usize = 2048;
-/// What a run, and a reject, take in memory beyond their content.
-const RUN_BYTES: usize = 4096;
+/// What a reject takes in memory beyond its content.
 const REJECT_BYTES: usize = 100;
 /// The most that a record takes in the log beyond its body, which is when it has a chunk to itself.
 const RECORD_BYTES: usize = 70;
@@ -54,63 +58,37 @@ struct State {
     partitions: Vec<Partition>,
     index: Index,
     unsealed_bytes: u64,
-    newest: Option<i64>,
 }
 
+#[derive(Default)]
 struct Partition {
-    ledger: Ledger,
-    /// The files of the ledger's segments.
-    held: foldhash::HashMap<String, Arc<Held>>,
-    /// In order: the rows of the runs, and in an upsert table first a mapped copy of the stored ones.
+    /// Whether it has all the rows before its position, and none after. If not, it is not read into or served.
+    is_whole: bool,
+    /// As far as it has been followed.
+    ledger: Arc<Ledger>,
+    /// The files of the ledger's segments, and how each segment came here, by its start.
+    held: HashMap<String, Arc<Held>>,
+    sources: HashMap<u64, CopySource>,
+    /// In order: the unsealed rows, and in an upsert table first a mapped copy of the stored ones.
     parts: Vec<Part>,
-    runs: VecDeque<Run>,
-    /// Offsets that were lost or skipped.
-    missing: u64,
-}
-
-/// A segment that is not stored yet. Only the last can be open.
-struct Run {
-    start: u64,
-    end: u64,
-    rows: u64,
-    size: u64,
-    /// What its records take in the log.
-    log_bytes: u64,
-    rejects: Vec<Reject>,
-    unknown: Unknown,
-    lost: u64,
+    unsealed: Unsealed,
     newest: Option<i64>,
-    since: Instant,
-    is_open: bool,
+    /// Offsets that stored segments have lost or skipped.
+    missing: u64,
 }
 
 fn size_of_rejects(rejects: &[Reject]) -> usize {
     rejects.iter().map(|reject| REJECT_BYTES + reject.body.len() + reject.reason.len()).sum()
 }
 
-impl Run {
-    fn records(&self) -> u64 {
-        self.rows + self.rejects.len() as u64
-    }
-}
-
 impl Partition {
-    fn count_missing(&mut self) {
-        let of = |segment: &crate::Segment| if segment.is_skipped { segment.end - segment.start } else { segment.lost };
-        self.missing = self.ledger.segments.iter().map(of).chain(self.runs.iter().map(|run| run.lost)).sum();
-    }
-
     fn position(&self) -> u64 {
-        self.runs.back().map_or(self.ledger.position, |run| run.end)
-    }
-
-    fn open_run(&self) -> Option<&Run> {
-        self.runs.back().filter(|run| run.is_open)
+        self.unsealed.end().unwrap_or(self.ledger.position)
     }
 
     /// Joins the last parts while they are small and alike in size, so each row is copied only a few times.
     fn tidy(&mut self, schema: &Schema) -> Result<()> {
-        let start = self.open_run().map_or(u64::MAX, |run| run.start);
+        let start = self.unsealed.consuming().map_or(u64::MAX, |open| open.start);
         while let [.., before, last] = &mut self.parts[..]
             && before.first >= start
             && before.len() < SMALL_PART_ROWS.min(2 * last.len())
@@ -124,30 +102,12 @@ impl Partition {
 }
 
 impl State {
-    /// The open run, moved on to `end` and grown by `bytes`.
-    fn extend_run(&mut self, partition: usize, end: u64, mut bytes: usize) -> &mut Run {
-        let partition = &mut self.partitions[partition];
-        if partition.open_run().is_none() {
-            let (start, since, rejects, unknown) =
-                (partition.position(), Instant::now(), Vec::new(), Unknown::default());
-            partition.runs.push_back(Run {
-                start,
-                end,
-                rows: 0,
-                size: 0,
-                log_bytes: 0,
-                rejects,
-                unknown,
-                lost: 0,
-                newest: None,
-                since,
-                is_open: true,
-            });
-            bytes += RUN_BYTES;
-        }
-        let run = partition.runs.back_mut().expect("one is open");
-        (run.end, run.size, self.unsealed_bytes) = (end, run.size + bytes as u64, self.unsealed_bytes + bytes as u64);
-        run
+    /// Keeps the count of unsealed bytes.
+    fn change<T>(&mut self, partition: usize, change: impl FnOnce(&mut Partition) -> T) -> T {
+        let own = &mut self.partitions[partition];
+        let (before, result) = (own.unsealed.size, change(own));
+        self.unsealed_bytes = self.unsealed_bytes + own.unsealed.size - before;
+        result
     }
 
     /// Gives its size.
@@ -167,48 +127,33 @@ impl Rows {
         Self { schema, folder, seed: fastrand::u64(..), state: RwLock::default() }
     }
 
-    /// Adds the next partition. An upsert table reads all its files. After an error these rows serve only for a seek.
-    pub fn add_partition(&self, ledger: Ledger) -> Result<()> {
-        let files = ledger.segments.iter().flat_map(|segment| segment.files());
-        let held = files.map(|file| (file.name.clone(), self.folder.hold(&file.name))).collect();
-        let partition = {
-            let mut state = self.state.write();
-            state.newest = ledger.segments.iter().map(|segment| segment.newest).fold(state.newest, Option::max);
-            let mut added =
-                Partition { ledger: ledger.clone(), held, parts: Vec::new(), runs: VecDeque::new(), missing: 0 };
-            added.count_missing();
-            state.partitions.push(added);
-            state.partitions.len() - 1
-        };
-        for file in ledger.segments.iter().filter_map(|segment| segment.file.as_ref()).filter(|_| self.schema.is_upsert)
-        {
-            for batch in self.local_copy(formats::read_rows(&self.folder, file, &self.schema.arrow)?) {
-                let keys = self.keys_of(&batch)?;
-                self.state.write().add_part(&self.schema, partition, batch, &keys);
-            }
-        }
-        Ok(())
+    /// Makes room for so many partitions. One is held once it has followed a ledger.
+    pub fn grow(&self, count: usize) {
+        let partitions = &mut self.state.write().partitions;
+        partitions.resize_with(count.max(partitions.len()), Partition::default);
     }
 
-    /// Where there is no room for it, the rows stay in memory.
-    fn local_copy(&self, batches: Vec<RecordBatch>) -> Vec<RecordBatch> {
-        let warn = |error: &_| {
-            tracing::warn!("a segment of an upsert table is kept in memory, since its local copy failed: {error}")
-        };
-        formats::mapped(&self.folder, &self.schema.arrow, &batches).inspect_err(warn).unwrap_or(batches)
+    /// Lets go of a partition of an append table.
+    pub fn release(&self, partition: u32) {
+        let _freed_after_the_lock = self.state.write().change(partition as usize, std::mem::take);
+    }
+
+    fn with<T>(&self, partition: u32, look: impl FnOnce(&Partition) -> T) -> T {
+        look(&self.state.read().partitions[partition as usize])
     }
 
     fn keys_of(&self, batch: &RecordBatch) -> Result<Vec<Key>> {
         if self.schema.is_upsert { Key::of_rows(&self.schema, batch, self.seed) } else { Ok(Vec::new()) }
     }
 
-    /// The next offset to read.
-    pub fn position(&self, partition: u32) -> u64 {
-        self.state.read().partitions[partition as usize].position()
+    /// The next offset to read. `None` unless the partition is held whole.
+    pub fn position(&self, partition: u32) -> Option<u64> {
+        self.state.read().partitions.get(partition as usize).filter(|own| own.is_whole).map(Partition::position)
     }
 
-    pub fn positions(&self) -> Vec<u64> {
-        self.state.read().partitions.iter().map(Partition::position).collect()
+    /// As far as it has been followed.
+    pub fn ledger(&self, partition: u32) -> Arc<Ledger> {
+        self.with(partition, |own| own.ledger.clone())
     }
 
     pub fn unsealed_bytes(&self) -> u64 {
@@ -217,12 +162,12 @@ impl Rows {
 
     /// Takes in a read that began at or before the partition's position. So many batches are decoded at once.
     pub fn take(&self, partition: u32, fetch: &Fetch, limits: Limits, threads: usize) -> Result<()> {
-        let records: Vec<_> = fetch.records(self.position(partition)).collect();
+        let records: Vec<_> = fetch.records(self.with(partition, Partition::position)).collect();
         let batch_rows =
             records.len().div_ceil(threads).clamp(SMALL_PART_ROWS, BATCH_ROWS).min(self.schema.batch_rows());
         let mut rest = &records[..];
-        while self.position(partition) < fetch.next {
-            let mut in_run = self.state.read().partitions[partition as usize].open_run().map_or(0, Run::records);
+        while self.with(partition, Partition::position) < fetch.next {
+            let mut in_run = self.consuming(partition).map_or(0, |open| open.records);
             // Each with the offset that it ends at. None goes past the end of a segment.
             let mut slices = Vec::new();
             while slices.is_empty() || slices.len() < threads && !rest.is_empty() {
@@ -262,28 +207,25 @@ impl Rows {
         limits: Limits,
     ) -> Result<()> {
         let Decoded { batch, rejects, unknown } = decoded;
-        let (rows, newest) = (batch.num_rows() as u64, records.iter().map(|record| record.timestamp).max());
+        let newest = records.iter().map(|record| record.timestamp).max();
         let log_bytes = records.iter().map(|record| (RECORD_BYTES + record.body.0.len()) as u64).sum::<u64>();
         let state = &mut *self.state.write();
         let batch =
             state.index.fill_in_versions(&self.schema, (partition, &state.partitions[partition].parts), batch, keys)?;
         let size = state.add_part(&self.schema, partition, batch, keys) + size_of_rejects(&rejects);
-        state.newest = state.newest.max(newest);
-        let run = state.extend_run(partition, end, size);
-        (run.rows, run.log_bytes, run.newest) = (run.rows + rows, run.log_bytes + log_bytes, run.newest.max(newest));
-        run.rejects.extend(rejects);
-        run.unknown.add_all(&unknown.0);
-        run.is_open = run.records() < limits.records && run.size < limits.bytes;
-        state.partitions[partition].tidy(&self.schema)
+        state.change(partition, |own| {
+            own.newest = own.newest.max(newest);
+            let open = own.unsealed.extend(own.position()..end, size as u64, rejects, &unknown);
+            (open.records, open.log_bytes) = (open.records + records.len() as u64, open.log_bytes + log_bytes);
+            if open.records >= limits.records || open.size >= limits.bytes {
+                own.unsealed.close_before(u64::MAX);
+            }
+            own.tidy(&self.schema)
+        })
     }
 
     /// Goes on from `start`, since retention has removed all before it.
     pub fn lose_until(&self, partition: u32, start: u64) {
-        let lost = start.saturating_sub(self.position(partition));
-        if lost > 0 {
-            let mut state = self.state.write();
-            state.extend_run(partition as usize, start, 0).lost += lost;
-            state.partitions[partition as usize].count_missing();
-        }
+        self.state.write().change(partition as usize, |own| own.unsealed.lose(own.position()..start));
     }
 }

@@ -1,5 +1,6 @@
 //! A batch of one partition's rows, found by offset.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{Array, AsArray, BooleanBufferBuilder, RecordBatch};
@@ -68,6 +69,19 @@ impl Part {
         self.offsets.len()
     }
 
+    fn places_of(&self, offsets: &Range<u64>) -> Range<usize> {
+        let before = |end| self.offsets.partition_point(|offset| (*offset as u64) < end);
+        before(offsets.start)..before(offsets.end)
+    }
+
+    fn rows(&self, schema: &Schema, places: Range<usize>) -> Result<RecordBatch> {
+        if places.len() == self.len() {
+            Ok(self.batch.clone())
+        } else {
+            join(schema, [&self.batch.slice(places.start, places.len())])
+        }
+    }
+
     pub fn absorb(&mut self, schema: &Schema, next: &Self) -> Result<()> {
         self.batch = join(schema, [&self.batch, &next.batch])?;
         self.ranges = Ranges::unknown(&self.batch);
@@ -89,8 +103,38 @@ pub fn locate(parts: &[Part], offset: u64) -> (usize, usize) {
 }
 
 /// The places of the parts whose rows are in `offsets`, which must not cut one.
-pub fn within(parts: &[Part], offsets: &std::ops::Range<u64>) -> std::ops::Range<usize> {
+pub fn within(parts: &[Part], offsets: &Range<u64>) -> Range<usize> {
     parts.partition_point(|part| part.last < offsets.start)..parts.partition_point(|part| part.last < offsets.end)
+}
+
+/// The rows of `offsets`, which may cut parts.
+pub fn rows_in(schema: &Schema, parts: &[Part], offsets: &Range<u64>) -> Result<Vec<RecordBatch>> {
+    let some = parts[within(parts, offsets).start..].iter().take_while(|part| part.first < offsets.end);
+    let some = some.map(|part| (part, part.places_of(offsets))).filter(|(_, places)| !places.is_empty());
+    some.map(|(part, places)| part.rows(schema, places)).collect()
+}
+
+pub fn count_in(parts: &[Part], offsets: &Range<u64>) -> u64 {
+    let some = parts[within(parts, offsets).start..].iter().take_while(|part| part.first < offsets.end);
+    some.map(|part| part.places_of(offsets).len() as u64).sum()
+}
+
+/// Afterwards no part has rows on both sides of `offset`.
+pub fn split_at(schema: &Schema, parts: &mut Vec<Part>, offset: u64) -> Result<()> {
+    let at = parts.partition_point(|part| part.last < offset);
+    if let Some(whole) = parts.get(at).filter(|part| part.first < offset) {
+        let halves = [0..offset, offset..u64::MAX].map(|offsets| whole.rows(schema, whole.places_of(&offsets)));
+        let mut halves = Vec::from_iter(
+            halves.into_iter().collect::<Result<Vec<_>>>()?.into_iter().filter_map(|half| Part::new(schema, half)),
+        );
+        if schema.is_upsert {
+            carry_over(std::slice::from_ref(whole), &mut halves);
+            halves[0].beaten = whole.beaten.min(halves[0].len() as u64);
+            halves[1].beaten = whole.beaten - halves[0].beaten;
+        }
+        parts.splice(at..=at, halves);
+    }
+    Ok(())
 }
 
 /// `new` has some or all of the rows of `old`, and is to take its place.

@@ -14,21 +14,35 @@ type Range = OnceLock<Option<(i64, i64)>>;
 #[derive(Clone, Debug)]
 pub struct Ranges(Arc<[Range]>);
 
-/// A filter that compares a column with a value.
-pub struct Test(usize, Operator, i64);
+/// A filter that keeps a column within two values. It goes between nodes.
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct Test {
+    #[prost(string, tag = "1")]
+    column: String,
+    #[prost(int64, tag = "2")]
+    least: i64,
+    #[prost(int64, tag = "3")]
+    greatest: i64,
+}
 
 impl Test {
     pub fn of(filter: &Expr, schema: &Schema) -> Option<Self> {
         let Expr::BinaryExpr(BinaryExpr { left, op, right }) = filter else { return None };
         let (Expr::Column(column), Expr::Literal(value, _)) = (&**left, &**right) else { return None };
-        let (at, field) = schema.column_with_name(&column.name)?;
+        let (_, field) = schema.column_with_name(&column.name)?;
         let is_whole =
             matches!(field.data_type(), DataType::Int32 | DataType::Int64 | DataType::Date32 | DataType::Timestamp(..));
-        match Some(value).filter(|value| is_whole && value.data_type() == *field.data_type())?.cast_to(&DataType::Int64)
-        {
-            Ok(ScalarValue::Int64(Some(value))) => Some(Self(at, *op, value)),
-            _ => None,
-        }
+        let value = Some(value).filter(|value| is_whole && value.data_type() == *field.data_type())?;
+        let Ok(ScalarValue::Int64(Some(value))) = value.cast_to(&DataType::Int64) else { return None };
+        let (least, greatest) = match op {
+            Operator::Eq => (value, value),
+            Operator::Lt => (i64::MIN, value.saturating_sub(1)),
+            Operator::LtEq => (i64::MIN, value),
+            Operator::Gt => (value.saturating_add(1), i64::MAX),
+            Operator::GtEq => (value, i64::MAX),
+            _ => return None,
+        };
+        Some(Self { column: column.name.clone(), least, greatest })
     }
 }
 
@@ -38,18 +52,13 @@ impl Ranges {
     }
 
     /// False only if no row of `batch`, which these are of, can pass.
-    pub fn may_pass(&self, batch: &RecordBatch, &Test(at, op, value): &Test) -> bool {
+    pub fn may_pass(&self, batch: &RecordBatch, test: &Test) -> bool {
+        let Some((at, _)) = batch.schema_ref().column_with_name(&test.column) else { return true };
         let measure = || {
             let values = cast(batch.column(at), &DataType::Int64).ok()?;
             min(values.as_primitive::<Int64Type>()).zip(max(values.as_primitive::<Int64Type>()))
         };
-        self.0[at].get_or_init(measure).is_none_or(|(least, greatest)| match op {
-            Operator::Eq => (least..=greatest).contains(&value),
-            Operator::Lt => least < value,
-            Operator::LtEq => least <= value,
-            Operator::Gt => greatest > value,
-            Operator::GtEq => greatest >= value,
-            _ => true,
-        })
+        let range = self.0.get(at).and_then(|range| *range.get_or_init(measure));
+        range.is_none_or(|(least, greatest)| least <= test.greatest && test.least <= greatest)
     }
 }

@@ -1,4 +1,4 @@
-//! Compares an upsert table with a plain model, under random writes, deletes, seals, merges, seeks and crashes.
+//! Compares the replicas of an upsert table with a plain model, under random writes, deletes, cuts, merges, seeks and crashes.
 
 use std::collections::BTreeMap;
 
@@ -6,9 +6,10 @@ use datafusion::arrow::array::{AsArray, BooleanArray};
 use weirgate_log::ChunkBuilder;
 
 use super::*;
-use crate::{Change, Segment, Store, Upsert, parse_columns};
+use crate::{Change, Location, Segment, Store, Upsert, parse_columns};
 
 const KEYS: u8 = 6;
+const REPLICAS: usize = 3;
 
 #[derive(Clone, Copy)]
 struct Write {
@@ -22,7 +23,9 @@ struct World {
     /// By partition and offset. `None` is a gap, or was skipped.
     log: Vec<Vec<Option<Write>>>,
     journal: Vec<Ledger>,
-    rows: Rows,
+    replicas: Vec<Rows>,
+    sources: BTreeMap<CopySource, u32>,
+    _folder: tempfile::TempDir,
 }
 
 fn row(partition: usize, offset: usize, key: u8, version: i64) -> String {
@@ -30,15 +33,41 @@ fn row(partition: usize, offset: usize, key: u8, version: i64) -> String {
 }
 
 impl World {
-    fn restart(&mut self) {
-        self.rows = Rows::new(self.rows.schema.clone(), self.rows.folder.clone());
-        self.journal.iter_mut().for_each(Ledger::open);
-        self.rows.folder.sweep(&self.journal);
-        self.journal.iter().for_each(|ledger| self.rows.add_partition(ledger.clone()).unwrap());
+    async fn new(upsert: Upsert) -> Self {
+        let schema = Arc::new(Schema::new(parse_columns("k INT, v BIGINT, at TEXT").unwrap(), Some(upsert)).unwrap());
+        // Syncing a disk would take most of the time.
+        let folder = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
+        let (location, mut replicas) = (Location::folder(folder.path().join("store")).unwrap(), Vec::new());
+        for _ in 0..REPLICAS {
+            let store = Store::new(&location, String::new(), folder.path().join("copies"), true).unwrap();
+            store.claim().await.unwrap();
+            replicas.push(Rows::new(schema.clone(), store.folder("t", 1).await.unwrap()));
+        }
+        let mut world =
+            Self { log: Vec::new(), journal: Vec::new(), replicas, sources: BTreeMap::new(), _folder: folder };
+        world.add_partition().await;
+        world
     }
 
-    fn read(&self, partition: usize, most: usize, records: u64) {
-        let (from, mut chunks) = (self.rows.position(partition as u32) as usize, Vec::new());
+    async fn add_partition(&mut self) {
+        _ = (self.log.push(Vec::new()), self.journal.push(Ledger::default()));
+        for replica in 0..REPLICAS {
+            self.replicas[replica].grow(self.log.len());
+            assert!(self.follow(replica, self.log.len() - 1).await);
+        }
+    }
+
+    async fn restart(&mut self, replica: usize) {
+        let old = &self.replicas[replica];
+        self.replicas[replica] = Rows::new(old.schema.clone(), old.folder.clone());
+        self.replicas[replica].grow(self.log.len());
+        for partition in 0..self.log.len() {
+            assert!(self.follow(replica, partition).await);
+        }
+    }
+
+    fn read(&self, replica: usize, partition: usize, most: usize, records: u64) {
+        let (from, mut chunks) = (self.replicas[replica].position(partition as u32).unwrap() as usize, Vec::new());
         let next = self.log[partition].len().min(from + most);
         for (offset, write) in (from..next).filter_map(|offset| Some((offset, self.log[partition][offset]?))) {
             let (mut chunk, value) =
@@ -51,41 +80,48 @@ impl World {
             );
             chunks.push(chunk.finish().unwrap().placed_at(offset as u64));
         }
-        self.rows
-            .take(
-                partition as u32,
-                &Fetch { chunks, next: next as u64 },
-                Limits { records, bytes: 1 << 20 },
-                1 + most % 3,
-            )
-            .unwrap();
+        let (fetch, limits) = (Fetch { chunks, next: next as u64 }, Limits { records, bytes: 1 << 20 });
+        self.replicas[replica].take(partition as u32, &fetch, limits, 1 + most % 3).unwrap();
     }
 
-    fn commit(&mut self, partition: usize, change: Change, written: Option<Written>) {
+    async fn follow(&mut self, replica: usize, partition: usize) -> bool {
+        let (rows, index, ledger) = (&self.replicas[replica], partition as u32, &self.journal[partition]);
+        let (read, mut arrivals) = (rows.ledger(index).position..rows.position(index).unwrap_or(0), Vec::new());
+        for segment in rows.lacking(index, ledger) {
+            let has_read = read.start <= segment.start && segment.end <= read.end;
+            let draft = has_read.then(|| rows.draft(index, segment.start..segment.end, 0).unwrap());
+            let kept = draft.and_then(|draft| rows.arrive_as_drafted(&segment, draft, CopySource::Kept).unwrap());
+            *self.sources.entry(if kept.is_some() { CopySource::Kept } else { CopySource::Downloaded }).or_default() +=
+                1;
+            arrivals.push(if let Some(kept) = kept { kept } else { rows.arrive_from_store(segment).await.unwrap() });
+        }
+        rows.follow(index, ledger.clone().into(), arrivals).unwrap()
+    }
+
+    fn commit(&mut self, partition: usize, change: Change) {
         let ledger = &mut self.journal[partition];
-        ledger.change(ledger.generation, &change).unwrap();
-        if !matches!(change, Change::Seek { .. }) {
-            self.rows.apply(partition as u32, &change, written).unwrap();
-        }
+        ledger.change(ledger.basis(), &change).unwrap();
     }
 
-    fn seal(&mut self, partition: usize, crashes: bool) {
-        while let Some(offsets) = self.rows.next_to_store(partition as u32) {
-            self.commit(partition, Change::Cut(offsets), None);
-            let written = self.rows.write_next(partition as u32, 0).unwrap();
-            if crashes {
-                return self.restart();
-            }
-            self.commit(partition, written.change(), Some(written));
-        }
+    /// It stores what another has cut, if it has read that far.
+    async fn seal(&mut self, replica: usize, partition: usize, crashes: bool) {
+        assert!(self.follow(replica, partition).await);
+        let (rows, index, ledger) = (&self.replicas[replica], partition as u32, &self.journal[partition]);
+        let Some(end) = ledger.cut.filter(|cut| Some(*cut) <= rows.position(index)).or(rows.proposed_end(index)) else {
+            return;
+        };
+        let draft = rows.draft(index, ledger.position..end, 0).unwrap();
+        rows.upload(&draft).await.unwrap();
+        self.commit(partition, Change::Cut { end, writer: None });
+        if crashes { self.restart(replica).await } else { self.commit(partition, Change::Store(draft.segment)) }
     }
 
-    fn expected(&self) -> Vec<String> {
-        let (has_versions, positions) = (self.rows.schema.version.is_some(), self.rows.positions());
+    fn expected(&self, positions: &[(u32, u64)]) -> Vec<String> {
+        let has_versions = self.replicas[0].schema.version.is_some();
         let shown = |key| {
             let mut winners = BTreeMap::<usize, (i64, Write, usize)>::new();
             for (partition, log) in self.log.iter().enumerate() {
-                for (offset, write) in log.iter().enumerate().take(positions[partition] as usize) {
+                for (offset, write) in log.iter().enumerate().take(positions[partition].1 as usize) {
                     let Some(write) = write.filter(|write| write.key == key) else { continue };
                     let best = winners.get(&partition).map_or(i64::MIN, |(version, ..)| *version);
                     let version = if has_versions { write.version.unwrap_or(best) } else { 0 };
@@ -102,21 +138,16 @@ impl World {
         (0..KEYS).map(shown).collect()
     }
 
-    fn check(&self, seed: u64) {
-        let (mut expected, keys) = (self.expected(), Vec::from_iter((0..KEYS).map(|key| key.to_string())));
-        assert_eq!(self.rows.lookup(&keys).unwrap().0, expected, "seed {seed}");
-        let mut scanned = Vec::new();
-        for (batch, shown, _) in self.rows.snapshot().batches {
+    fn check(&self, rows: &Rows, seed: u64) {
+        let (all, keys) =
+            (Vec::from_iter(0..self.log.len() as u32), Vec::from_iter((0..KEYS).map(|key| key.to_string())));
+        let (found, extent) = rows.lookup(&all, &keys).unwrap().unwrap();
+        let (mut expected, mut scanned) = (self.expected(&extent.positions), Vec::new());
+        assert_eq!(found, expected, "seed {seed}");
+        for (batch, shown, _) in rows.snapshot(&all).unwrap().batches {
             let is_shown = |(row, _): &(usize, _)| shown.as_ref().is_some_and(|shown: &BooleanArray| shown.value(*row));
-            scanned.extend(
-                batch
-                    .column(2)
-                    .as_string_view()
-                    .iter()
-                    .enumerate()
-                    .filter(is_shown)
-                    .map(|(_, at)| at.unwrap().to_owned()),
-            );
+            let places = batch.column(2).as_string_view().iter().enumerate().filter(is_shown);
+            scanned.extend(places.map(|(_, at)| at.unwrap().to_owned()));
         }
         expected.retain(|row| !row.is_empty());
         assert!(
@@ -124,86 +155,101 @@ impl World {
                 && scanned.iter().all(|at| expected.iter().any(|row| row.contains(&format!("{at:?}")))),
             "seed {seed}"
         );
-        assert_eq!(self.rows.summary().rows, expected.len() as u64, "seed {seed}");
+        assert_eq!(rows.summary(&all).rows, expected.len() as u64, "seed {seed}");
     }
 }
 
-#[test]
-fn an_upsert_table_agrees_with_its_model() {
-    let mut dropped_by_merges = 0;
-    for seed in 0..std::env::var("WEIRGATE_SEEDS").map_or(40, |seeds| seeds.parse().unwrap()) {
-        let (mut random, folder) = (fastrand::Rng::with_seed(seed), tempfile::tempdir().unwrap());
+#[tokio::test]
+async fn each_replica_of_an_upsert_table_agrees_with_its_model() {
+    let (mut dropped_by_merges, mut sources) = (0, BTreeMap::new());
+    for seed in 0..std::env::var("WEIRGATE_SEEDS").map_or(30, |seeds| seeds.parse().unwrap()) {
+        let mut random = fastrand::Rng::with_seed(seed);
         let upsert = Upsert {
             primary_key: Vec::from_iter(random.bool().then(|| "k".into())),
             version_column: random.bool().then(|| "v".into()),
         };
-        let schema = Schema::new(parse_columns("k INT, v BIGINT, at TEXT").unwrap(), Some(upsert)).unwrap();
-        let rows = Rows::new(schema.into(), Store::new(folder.path(), String::new()).folder("t", 1));
-        let mut world = World { log: vec![Vec::new()], journal: vec![Ledger::default()], rows };
-        world.restart();
-        for step in 0..150 {
-            let partition = random.usize(..world.log.len());
+        let mut world = World { sources, ..World::new(upsert).await };
+        for step in 0..300 {
+            let (replica, partition) = (random.usize(..REPLICAS), random.usize(..world.log.len()));
             let (index, ledger) = (partition as u32, world.journal[partition].clone());
-            match random.u8(..40) {
-                0..12 => world.log[partition].extend((0..random.u8(1..6)).map(|_| {
+            match random.u8(..80) {
+                0..14 => world.log[partition].extend((0..random.u8(1..6)).map(|_| {
                     let (timestamp, version) =
-                        (step / 10 + random.i64(0..3), (random.u8(..4) > 0).then(|| step / 10 + random.i64(0..3)));
+                        (step / 20 + random.i64(0..3), (random.u8(..4) > 0).then(|| step / 20 + random.i64(0..3)));
                     (random.u8(..10) > 0).then(|| Write { key: random.u8(..KEYS), timestamp, version })
                 })),
-                12..24 => world.read(partition, random.usize(1..20), random.u64(1..12)),
-                24..27 => world.rows.close(index),
-                27..32 => world.seal(partition, random.u8(..8) == 0),
-                32..36 if !ledger.segments.is_empty() => {
+                14..48 => world.read(replica, partition, random.usize(1..20), random.u64(1..12)),
+                48..52 => world.replicas[replica].close_before(index, u64::MAX),
+                52..64 => world.seal(replica, partition, random.u8(..8) == 0).await,
+                64..70 => assert!(world.follow(replica, partition).await, "seed {seed}"),
+                70..76 if !ledger.segments.is_empty() => {
                     let first = random.usize(..ledger.segments.len());
                     let some = &ledger.segments[first..=random.usize(first..ledger.segments.len())];
-                    if some.iter().all(|segment| !segment.is_skipped) {
-                        let written = world.rows.write_merged(index, some[0].start..some[some.len() - 1].end).unwrap();
-                        dropped_by_merges +=
-                            some.iter().map(|segment| segment.rows).sum::<u64>() - written.segment.rows;
-                        world.commit(partition, written.change(), Some(written));
+                    if some.iter().all(|segment| !segment.is_skipped) && world.follow(replica, partition).await {
+                        let rows = &world.replicas[replica];
+                        let draft = rows.draft_merged(index, some[0].start..some[some.len() - 1].end).unwrap();
+                        rows.upload(&draft).await.unwrap();
+                        dropped_by_merges += some.iter().map(|segment| segment.rows).sum::<u64>() - draft.segment.rows;
+                        world.commit(
+                            partition,
+                            Change::Replace { segment: draft.segment, covered_until: draft.covered_until },
+                        );
                     }
                 }
-                36 => world.restart(),
-                37 if world.log.len() < 3 => {
-                    _ = (world.log.push(Vec::new()), world.journal.push(Ledger::default()));
-                    world.rows.add_partition(Ledger::default()).unwrap();
-                }
-                38 => {
-                    let to = if random.u8(..4) == 0 {
-                        0
-                    } else {
-                        random.u64(ledger.covered_until..=world.log[partition].len() as u64)
-                    };
-                    let skipped = (to > ledger.position).then(|| Segment {
-                        start: ledger.position,
-                        end: to,
-                        is_skipped: true,
-                        ..Segment::default()
-                    });
-                    skipped
-                        .iter()
-                        .for_each(|skipped| world.log[partition][skipped.start as usize..to as usize].fill(None));
-                    world.commit(
-                        partition,
-                        Change::Seek { to, last: skipped.or(world.rows.write_until(index, to).unwrap()) },
-                        None,
-                    );
-                    world.restart();
+                76 => world.restart(replica).await,
+                77 if world.log.len() < 3 => world.add_partition().await,
+                78 => {
+                    let any = random.u64(ledger.covered_until..=world.log[partition].len() as u64);
+                    let (to, rows, mut last) =
+                        (if random.u8(..4) == 0 { 0 } else { any }, &world.replicas[replica], None);
+                    if to > ledger.position {
+                        world.log[partition][ledger.position as usize..to as usize].fill(None);
+                        last =
+                            Some(Segment { start: ledger.position, end: to, is_skipped: true, ..Segment::default() });
+                    } else if let Some(cut) =
+                        ledger.segments.iter().find(|segment| segment.start < to && to < segment.end)
+                    {
+                        rows.check_files(&ledger, &(cut.start..to)).await.unwrap();
+                        let draft = rows.draft_start(index, &ledger, cut.start..to).unwrap();
+                        last = rows.upload(&draft).await.map(|()| Some(draft.segment)).unwrap();
+                    }
+                    world.commit(partition, Change::Seek { to, last });
+                    for replica in 0..REPLICAS {
+                        world.restart(replica).await;
+                    }
                 }
                 _ => {}
             }
-            world.check(seed);
+            world.check(&world.replicas[replica], seed);
         }
-        world.restart();
-        let files = std::fs::read_dir(folder.path())
-            .unwrap()
-            .flatten()
-            .flat_map(|table| std::fs::read_dir(table.path()).unwrap());
-        assert_eq!(
-            files.count(),
-            world.journal.iter().flat_map(|ledger| &ledger.segments).flat_map(Segment::files).count(),
-            "seed {seed}"
-        );
+        sources = world.sources;
     }
-    assert!(dropped_by_merges > 100);
+    assert!(dropped_by_merges > 100 && sources.len() == 2 && sources.values().all(|count| *count > 100), "{sources:?}");
+}
+
+#[tokio::test]
+async fn rows_that_the_stored_ones_contradict_are_not_kept() {
+    let write = |key, version| Some(Write { key, timestamp: 0, version: Some(version) });
+    for other in [None, write(1, 9)] {
+        let mut world = World::new(Upsert::default()).await;
+        world.log[0] = vec![write(0, 0), write(1, 0)];
+        world.read(0, 0, 2, 2);
+        world.log[0][1] = other;
+        world.read(1, 0, 2, 2);
+        world.replicas[1].close_before(0, 2);
+        world.seal(1, 0, false).await;
+        assert!(!world.follow(0, 0).await && world.replicas[0].position(0).is_none());
+    }
+}
+
+#[tokio::test]
+async fn a_large_segment_has_the_same_bytes_however_it_was_read() {
+    let mut world = World::new(Upsert::default()).await;
+    world.log[0] = (0..60_000).map(|at| Some(Write { key: at as u8, timestamp: at, version: Some(at * at) })).collect();
+    for (replica, most) in [(0, 60_000), (1, 777)] {
+        (0..60_000 / most + 1).for_each(|_| world.read(replica, 0, most, 50_000 + 1000 * replica as u64));
+    }
+    world.seal(0, 0, false).await;
+    assert!(world.follow(1, 0).await);
+    assert_eq!(world.sources, [(CopySource::Kept, 1)].into());
 }

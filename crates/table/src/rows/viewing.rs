@@ -1,23 +1,25 @@
-//! What queries, lookups and reports see. Each sees the whole table at one moment.
+//! What queries, lookups and reports see. Each sees its partitions at one moment.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{BooleanArray, RecordBatch};
-use weirgate_api::{self as api, Error, SegmentState};
+use weirgate_api::{self as api, Error, SegmentCopy, SegmentState};
 
 use super::index::Key;
-use super::part::locate;
+use super::part::{count_in, locate};
 use super::ranges::Ranges;
 use super::{Partition, Rows, State};
 use crate::decode::{Decoder, Unknown, key_text};
 use crate::sql::write_rows;
 use crate::store::{Folder, Held, formats};
-use crate::{Reject, Result, Schema, Segment, StoredFile};
+use crate::{Ledger, Reject, Result, Schema, Segment, StoredFile, blocking};
 
 /// How far into the stream an answer reaches.
+#[derive(Clone)]
 pub struct Extent {
-    pub positions: Vec<u64>,
+    /// By partition.
+    pub positions: Vec<(u32, u64)>,
     pub newest: Option<i64>,
     /// Offsets that were lost or skipped.
     pub missing: u64,
@@ -25,6 +27,7 @@ pub struct Extent {
 
 pub struct Snapshot {
     pub(crate) schema: Arc<Schema>,
+    pub(crate) folder: Folder,
     /// Of an append table, each with its number of rows.
     pub(crate) files: Vec<(Arc<Held>, StoredFile, u64)>,
     /// In an upsert table, each with the rows that are shown.
@@ -53,26 +56,49 @@ pub struct Rejects {
 }
 
 impl Rejects {
-    pub fn read(self) -> Result<Vec<Reject>> {
-        self.stored.map_or(Ok(self.unsealed), |(folder, file, _held)| formats::read_rejects(&folder, &file))
+    pub async fn read(self) -> Result<Vec<Reject>> {
+        let Some((folder, file, _held)) = self.stored else { return Ok(self.unsealed) };
+        folder.check(&file).await?;
+        blocking(move || formats::read_rejects(&folder, &file)).await
+    }
+}
+
+impl Snapshot {
+    /// In an upsert table, with those that are not shown.
+    pub fn rows(&self) -> u64 {
+        let in_memory = self.batches.iter().map(|(batch, ..)| batch.num_rows() as u64);
+        self.files.iter().map(|(.., rows)| *rows).chain(in_memory).sum()
     }
 }
 
 impl State {
-    fn extent(&self) -> Extent {
-        Extent {
-            positions: self.partitions.iter().map(Partition::position).collect(),
-            newest: self.newest,
-            missing: self.partitions.iter().map(|partition| partition.missing).sum(),
+    fn each<'a>(&'a self, partitions: &'a [u32]) -> impl Iterator<Item = (u32, &'a Partition)> {
+        partitions.iter().filter_map(|index| Some((*index, self.partitions.get(*index as usize)?)))
+    }
+
+    fn extent(&self, schema: &Schema, partitions: &[u32]) -> Option<Extent> {
+        let mut extent = Extent { positions: Vec::with_capacity(partitions.len()), newest: None, missing: 0 };
+        for (index, own) in self.each(partitions).filter(|(_, own)| own.is_whole) {
+            extent.positions.push((index, own.position()));
+            extent.newest = extent.newest.max(own.newest);
+            extent.missing += own.missing + own.unsealed.lost_in(&Ledger::ALL);
         }
+        // Which of an upsert table's rows are shown depends on all its partitions.
+        let is_all = !schema.is_upsert || partitions.len() == self.partitions.len();
+        (is_all && extent.positions.len() == partitions.len()).then_some(extent)
     }
 }
 
+/// Those that give an `Option` give none unless all of `partitions` are whole, and in an upsert table they are all there are.
 impl Rows {
-    pub fn snapshot(&self) -> Snapshot {
+    pub fn extent(&self, partitions: &[u32]) -> Option<Extent> {
+        self.state.read().extent(&self.schema, partitions)
+    }
+
+    pub fn snapshot(&self, partitions: &[u32]) -> Option<Snapshot> {
         let (state, is_upsert) = (self.state.read(), self.schema.is_upsert);
-        let (mut files, mut batches) = (Vec::new(), Vec::new());
-        for Partition { ledger, held, parts, .. } in &state.partitions {
+        let (extent, mut files, mut batches) = (state.extent(&self.schema, partitions)?, Vec::new(), Vec::new());
+        for (_, Partition { ledger, held, parts, .. }) in state.each(partitions) {
             let file = |segment: &Segment| {
                 segment.file.as_ref().map(|file| (held[&file.name].clone(), file.clone(), segment.rows))
             };
@@ -81,11 +107,11 @@ impl Rows {
                 (part.batch.clone(), is_upsert.then(|| part.shown.finish_cloned().into()), part.ranges.clone())
             }));
         }
-        Snapshot { schema: self.schema.clone(), files, batches, extent: state.extent() }
+        Some(Snapshot { schema: self.schema.clone(), folder: self.folder.clone(), files, batches, extent })
     }
 
     /// For each key a JSON object, or nothing if it has no row. Only for an upsert table.
-    pub fn lookup(&self, keys: &[impl AsRef<[u8]>]) -> Result<(Vec<String>, Extent)> {
+    pub fn lookup(&self, partitions: &[u32], keys: &[impl AsRef<[u8]>]) -> Result<Option<(Vec<String>, Extent)>> {
         let keys = match self.schema.primary_key.is_empty() {
             true => keys.iter().map(|key| Key::of(key_text(key.as_ref()).as_bytes(), self.seed)).collect(),
             false => {
@@ -95,13 +121,13 @@ impl Rows {
             }
         };
         let state = self.state.read();
+        let Some(extent) = state.extent(&self.schema, partitions) else { return Ok(None) };
         let shown = |(partition, offset): (usize, u64)| {
             let parts = &state.partitions[partition].parts;
             let (part, row) = locate(parts, offset);
             parts[part].shown.get_bit(row).then(|| (parts[part].batch.clone(), row))
         };
-        let (found, extent): (Vec<_>, _) =
-            (keys.into_iter().map(|key| state.index.winners(key).find_map(shown)).collect(), state.extent());
+        let found: Vec<_> = keys.into_iter().map(|key| state.index.winners(key).find_map(shown)).collect();
         drop(state);
         let (names, mut left) = (&self.schema.json_names, api::limits::MESSAGE_BYTES * 3);
         let as_json = |found: Option<(RecordBatch, usize)>| {
@@ -113,13 +139,13 @@ impl Rows {
             })?;
             Ok(text)
         };
-        Ok((found.into_iter().map(as_json).collect::<Result<_>>()?, extent))
+        Ok(Some((found.into_iter().map(as_json).collect::<Result<_>>()?, extent)))
     }
 
-    pub fn summary(&self) -> Summary {
+    pub fn summary(&self, partitions: &[u32]) -> Summary {
         let (state, mut summary, mut unknown) = (self.state.read(), Summary::default(), Unknown::default());
-        for partition in &state.partitions {
-            let mut lost = 0;
+        for (_, partition) in state.each(partitions) {
+            let mut lost = partition.unsealed.lost_in(&Ledger::ALL);
             for segment in &partition.ledger.segments {
                 (summary.rows, summary.rejects) = (summary.rows + segment.rows, summary.rejects + segment.rejects);
                 summary.skipped += if segment.is_skipped { segment.end - segment.start } else { 0 };
@@ -128,20 +154,19 @@ impl Rows {
                 unknown.add_all(&segment.unknown_fields);
                 lost += segment.lost;
             }
-            for run in &partition.runs {
-                (summary.rows, summary.rejects) = (summary.rows + run.rows, summary.rejects + run.rejects.len() as u64);
-                unknown.add_all(&run.unknown.0);
-                lost += run.lost;
-            }
+            summary.rows += count_in(&partition.parts, &(partition.ledger.position..u64::MAX));
+            summary.rejects += partition.unsealed.rejects_in(&Ledger::ALL).len() as u64;
+            unknown.add_all(&partition.unsealed.unknown_before(u64::MAX).0);
             summary.partitions.push((partition.position(), lost));
         }
         let rows = if self.schema.is_upsert { state.index.rows_shown } else { summary.rows };
         Summary { rows, index_bytes: state.index.bytes(), unknown_fields: unknown.0, ..summary }
     }
 
-    pub fn segments(&self) -> Vec<api::Segment> {
+    /// `node` is this one's name.
+    pub fn segments(&self, partitions: &[u32], node: &str) -> Vec<api::Segment> {
         let mut all = Vec::new();
-        for (partition, Partition { ledger, runs, .. }) in (0..).zip(&self.state.read().partitions) {
+        for (partition, Partition { ledger, sources, parts, unsealed, .. }) in self.state.read().each(partitions) {
             let describe = |start, end, state: SegmentState, rows, rejects| api::Segment {
                 partition,
                 start,
@@ -153,24 +178,31 @@ impl Rows {
             };
             for Segment { start, end, rows, rejects, file, is_skipped, .. } in &ledger.segments {
                 let state = if *is_skipped { SegmentState::Skipped } else { SegmentState::Online };
-                let (file, bytes) = file
-                    .as_ref()
-                    .map(|file| (self.folder.path_of(file).display().to_string(), file.bytes))
-                    .unwrap_or_default();
-                all.push(api::Segment { file, bytes, ..describe(*start, *end, state, *rows, *rejects) });
+                let (file, bytes) =
+                    file.as_ref().map(|file| (self.folder.describe(file), file.bytes)).unwrap_or_default();
+                let source = sources.get(start).filter(|_| !is_skipped);
+                let replicas =
+                    Vec::from_iter(source.map(|source| SegmentCopy { node: node.into(), source: *source as i32 }));
+                all.push(api::Segment { file, bytes, replicas, ..describe(*start, *end, state, *rows, *rejects) });
             }
-            for run in runs {
-                let state = if run.is_open { SegmentState::Consuming } else { SegmentState::Sealed };
-                all.push(describe(run.start, run.end, state, run.rows, run.rejects.len() as u64));
+            for (run, is_open) in unsealed.runs() {
+                let state = if is_open { SegmentState::Consuming } else { SegmentState::Sealed };
+                all.push(describe(
+                    run.start,
+                    run.end,
+                    state,
+                    count_in(parts, &run),
+                    unsealed.rejects_in(&run).len() as u64,
+                ));
             }
         }
         all
     }
 
     /// By partition and offset.
-    pub fn rejects(&self) -> Vec<Rejects> {
+    pub fn rejects(&self, partitions: &[u32]) -> Vec<Rejects> {
         let mut all = Vec::new();
-        for (partition, Partition { ledger, held, runs, .. }) in (0..).zip(&self.state.read().partitions) {
+        for (partition, Partition { ledger, held, unsealed, .. }) in self.state.read().each(partitions) {
             for file in ledger.segments.iter().filter_map(|segment| segment.reject_file.as_ref()) {
                 all.push(Rejects {
                     partition,
@@ -178,11 +210,7 @@ impl Rows {
                     unsealed: Vec::new(),
                 });
             }
-            all.push(Rejects {
-                partition,
-                stored: None,
-                unsealed: runs.iter().flat_map(|run| run.rejects.clone()).collect(),
-            });
+            all.push(Rejects { partition, stored: None, unsealed: unsealed.rejects_in(&Ledger::ALL).to_vec() });
         }
         all
     }

@@ -3,7 +3,9 @@
 //! A query can name only the tables that it is given. It cannot make, change or copy anything, so it reaches no file.
 
 mod checks;
+mod fragment;
 mod functions;
+mod gather;
 mod names;
 mod output;
 mod scan;
@@ -12,6 +14,7 @@ mod values;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
+use bytes::Bytes;
 use datafusion::catalog::{CatalogProvider, CatalogProviderList, MemoryCatalogProvider, MemoryCatalogProviderList};
 use datafusion::catalog::{MemorySchemaProvider, SchemaProvider};
 use datafusion::common::DataFusionError;
@@ -30,8 +33,9 @@ use tokio::sync::{Semaphore, mpsc};
 use tokio_util::task::AbortOnDropHandle;
 use weirgate_api::{Error, QueryResponse, Reason, text};
 
+pub use self::fragment::Pinned;
 pub(crate) use self::output::{json_names, write_rows};
-use crate::{Result, Snapshot};
+use crate::{Result, Schema, Snapshot};
 
 /// Others wait their turn, within their timeouts.
 const QUERIES_AT_ONCE: usize = 16;
@@ -53,6 +57,32 @@ pub struct Query {
     statement: Statement,
     /// As the query spells them.
     pub tables: Vec<String>,
+}
+
+/// Where a query finds a table's rows.
+#[derive(Clone)]
+pub enum Source {
+    Here(Arc<Snapshot>),
+    Spread(Arc<Schema>, Vec<Arc<dyn Share>>),
+}
+
+/// Some of a table's partitions, as one node has [`Pinned`] them.
+pub trait Share: Send + Sync {
+    fn node(&self) -> &str;
+
+    fn rows(&self) -> u64;
+
+    /// As [`Pinned::run`].
+    fn run(&self, fragment: Bytes) -> BoxStream<'static, Result<Bytes>>;
+}
+
+impl Source {
+    fn schema(&self) -> &Arc<Schema> {
+        match self {
+            Self::Here(snapshot) => &snapshot.schema,
+            Self::Spread(schema, _) => schema,
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -79,7 +109,7 @@ impl Engine {
             .with_runtime_env(shared.build_arc()?)
             .with_default_features();
         functions::amend(base.scalar_functions().get_or_insert_default());
-        Ok(Self { runtime: threads.enable_time().build()?, base: base.build(), turns: Semaphore::new(QUERIES_AT_ONCE) })
+        Ok(Self { runtime: threads.enable_all().build()?, base: base.build(), turns: Semaphore::new(QUERIES_AT_ONCE) })
     }
 
     fn get() -> Result<&'static Self> {
@@ -99,21 +129,24 @@ impl Engine {
 
     fn session(
         &self,
-        tables: &[(String, Snapshot)],
+        tables: &[(String, Source)],
         hidden: &[&str],
-        memory: usize,
+        memory: Arc<GreedyMemoryPool>,
     ) -> Result<SessionState, DataFusionError> {
         let (schema, catalog, catalogs) =
             (MemorySchemaProvider::new(), MemoryCatalogProvider::new(), MemoryCatalogProviderList::new());
-        for (name, snapshot) in tables {
-            schema.register_table(name.clone(), scan::view(name, snapshot, hidden)?)?;
+        for (name, source) in tables {
+            schema.register_table(name.clone(), scan::view(name, source, hidden)?)?;
         }
         let defaults = &self.base.config_options().catalog;
         catalog.register_schema(&defaults.default_schema, Arc::new(schema))?;
         catalogs.register_catalog(defaults.default_catalog.clone(), Arc::new(catalog));
-        let own = RuntimeEnvBuilder::from_runtime_env(self.base.runtime_env())
-            .with_memory_pool(Arc::new(GreedyMemoryPool::new(memory)));
-        let session = SessionStateBuilder::new_from_existing(self.base.clone()).with_catalog_list(Arc::new(catalogs));
+        let own = RuntimeEnvBuilder::from_runtime_env(self.base.runtime_env()).with_memory_pool(memory);
+        let mut session =
+            SessionStateBuilder::new_from_existing(self.base.clone()).with_catalog_list(Arc::new(catalogs));
+        if tables.iter().any(|(_, source)| matches!(source, Source::Spread(..))) {
+            session = session.with_physical_optimizer_rule(Arc::new(gather::Shipping(self.base.task_ctx())));
+        }
         let mut session = session.with_runtime_env(own.build_arc()?).build();
         session.mark_start_execution();
         Ok(session)
@@ -139,29 +172,19 @@ impl Query {
         engine.spawn(parse).await
     }
 
-    /// `tables` has a snapshot for each of [`Self::tables`]. Each parameter is JSON. The first response has the columns.
+    /// `tables` has a source for each of [`Self::tables`]. Each parameter is JSON. The first response has the columns.
     pub fn run(
         self,
-        tables: Vec<(String, Snapshot)>,
+        tables: Vec<(String, Source)>,
         params: Vec<String>,
         allowance: Allowance,
     ) -> Result<BoxStream<'static, Result<QueryResponse>>> {
         let (engine, (sender, mut responses)) = (Engine::get()?, mpsc::channel(2));
-        let over_memory = move |error: DataFusionError| match error.find_root() {
-            DataFusionError::ResourcesExhausted(_) => {
-                let limit = text::size(allowance.memory as u64);
-                Error::new(
-                    Reason::LimitReached,
-                    format!(
-                        "the query needs more than its {limit} of memory; narrow it, or raise the server's --query-memory"
-                    ),
-                )
-            }
-            _ => explain(error),
-        };
         let work = engine.spawn(async move {
             let _turn = engine.turns.acquire().await;
-            self.execute(engine, tables, params, allowance.memory, sender).await.map_err(over_memory)
+            self.execute(engine, tables, params, allowance.memory, sender)
+                .await
+                .map_err(|error| explain_run(error, allowance.memory))
         });
         // On the caller's threads, so that it holds whether the query yields or its caller reads, or neither.
         let timed = AbortOnDropHandle::new(tokio::spawn(tokio::time::timeout(allowance.time, work)));
@@ -182,13 +205,13 @@ impl Query {
     async fn execute(
         mut self,
         engine: &Engine,
-        tables: Vec<(String, Snapshot)>,
+        tables: Vec<(String, Source)>,
         params: Vec<String>,
         memory: usize,
         responses: mpsc::Sender<QueryResponse>,
     ) -> Result<(), DataFusionError> {
         let hidden = names::rewrite(&mut self.statement, &tables)?;
-        let session = engine.session(&tables, &hidden, memory)?;
+        let session = engine.session(&tables, &hidden, Arc::new(GreedyMemoryPool::new(memory)))?;
         drop(tables);
         let plan = session.statement_to_plan(self.statement).await?;
         SQLOptions::new()
@@ -205,8 +228,7 @@ impl Query {
         while let Some(batch) = batches.try_next().await? {
             let mut left = 0..batch.num_rows();
             while !left.is_empty() {
-                let rows =
-                    write_rows(&names, &batch, &mut left).map_err(|error| DataFusionError::External(error.into()))?;
+                let rows = write_rows(&names, &batch, &mut left).map_err(external)?;
                 let _ = responses.send(QueryResponse { rows, ..QueryResponse::default() }).await;
             }
         }
@@ -226,6 +248,16 @@ const ADVICE: [(&str, &str); 7] = [
     ("representable i64 range", "For milliseconds, use to_timestamp_millis"),
     ("single SQL statement", "Give several on the standard input of `weirgate sql`"),
 ];
+
+fn explain_run(error: DataFusionError, memory: usize) -> Error {
+    let DataFusionError::ResourcesExhausted(_) = error.find_root() else { return explain(error) };
+    let (limit, advice) = (text::size(memory as u64), "narrow it, or raise the server's --query-memory");
+    Error::new(Reason::LimitReached, format!("the query needs more than its {limit} of memory; {advice}"))
+}
+
+fn external(error: Error) -> DataFusionError {
+    DataFusionError::External(error.into())
+}
 
 fn explain(error: DataFusionError) -> Error {
     match error.find_root() {

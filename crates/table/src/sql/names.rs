@@ -7,8 +7,8 @@ use datafusion::sql::parser::Statement;
 use datafusion::sql::sqlparser::ast::*;
 use foldhash::{HashMap, HashSet};
 
+use super::Source;
 use super::checks::{inner, using};
-use crate::Snapshot;
 use crate::schema::{Column, HIDDEN, Type};
 
 type Flow<B = ()> = ControlFlow<B>;
@@ -228,10 +228,10 @@ impl VisitorMut for Rewriter<'_> {
 }
 
 /// Gives the hidden columns that its tables must have.
-pub fn rewrite(statement: &mut Statement, tables: &[(String, Snapshot)]) -> Result<Vec<&'static str>, DataFusionError> {
+pub fn rewrite(statement: &mut Statement, tables: &[(String, Source)]) -> Result<Vec<&'static str>, DataFusionError> {
     let (Some(query), mut known) = (inner(statement), Known::default()) else { return Ok(Vec::new()) };
     HIDDEN.iter().for_each(|name| known.add(name));
-    tables.iter().for_each(|(name, snapshot)| _ = (known.add(name), known.add_columns(&snapshot.schema.columns)));
+    tables.iter().for_each(|(name, source)| _ = (known.add(name), known.add_columns(&source.schema().columns)));
     let _ = VisitMut::visit(query, &mut known);
     let hidden: Vec<_> = HIDDEN.into_iter().filter(|name| known.mentioned.contains(*name)).collect();
     match VisitMut::visit(query, &mut Rewriter { known, hidden: &hidden }) {

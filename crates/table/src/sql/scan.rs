@@ -1,4 +1,4 @@
-//! A snapshot as a table of DataFusion's. Its optimiser takes filters and projections down into the files.
+//! A table as DataFusion sees it, and the scan of a snapshot. Its optimiser takes filters and projections down into the files.
 
 use std::sync::Arc;
 
@@ -7,7 +7,7 @@ use datafusion::arrow::array::{ArrayRef, RecordBatch};
 use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::stats::Precision;
-use datafusion::common::{Column, DataFusionError, Result, Statistics, TableReference};
+use datafusion::common::{Column, Result, Statistics, TableReference};
 use datafusion::datasource::file_format::FileFormat;
 use datafusion::datasource::file_format::parquet::ParquetFormat;
 use datafusion::datasource::listing::PartitionedFile;
@@ -20,30 +20,29 @@ use datafusion::object_store::path::Path;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::union::UnionExec;
 
-use crate::rows::ranges::{Ranges, Test};
+use super::gather::GatherExec;
+use super::{Source, external};
+use crate::rows::ranges::Test;
 use crate::schema::SHOWN;
-use crate::store::Held;
+use crate::store::{Held, damaged};
 use crate::{Snapshot, StoredFile};
 
-#[derive(Debug)]
-struct Stored {
+struct Provider {
     schema: SchemaRef,
-    files: Vec<(Arc<Held>, StoredFile, u64)>,
-    batches: Vec<(RecordBatch, Ranges)>,
+    source: Source,
+}
+
+/// With the extra columns, and in an upsert table whether each row is shown.
+pub fn scanned_schema(table: &crate::Schema) -> SchemaRef {
+    let shown = table.is_upsert.then(|| Arc::new(Field::new(SHOWN, DataType::Boolean, false)));
+    Arc::new(Schema::new(Vec::from_iter(table.arrow.fields().iter().cloned().chain(shown))))
 }
 
 /// The table's own columns, and those of `hidden`. In an upsert table, a query's filters see only the rows that are shown.
-pub fn view(name: &str, snapshot: &Snapshot, hidden: &[&str]) -> Result<Arc<dyn TableProvider>> {
-    let (table, column) = (&snapshot.schema, |name: &str| Expr::Column(Column::new_unqualified(name)));
-    let shown = table.is_upsert.then(|| Arc::new(Field::new(SHOWN, DataType::Boolean, false)));
-    let schema = Arc::new(Schema::new(Vec::from_iter(table.arrow.fields().iter().cloned().chain(shown))));
-    let batches = snapshot.batches.iter().map(|(batch, shown, ranges)| {
-        let shown = shown.clone().map(|shown| Arc::new(shown) as ArrayRef);
-        RecordBatch::try_new(schema.clone(), batch.columns().iter().cloned().chain(shown).collect())
-            .map(|batch| (batch, ranges.clone()))
-    });
-    let stored = Stored { batches: batches.collect::<Result<_, _>>()?, schema, files: snapshot.files.clone() };
-    let mut plan = LogicalPlanBuilder::scan(TableReference::bare(name), provider_as_source(Arc::new(stored)), None)?;
+pub fn view(name: &str, source: &Source, hidden: &[&str]) -> Result<Arc<dyn TableProvider>> {
+    let (table, column) = (source.schema(), |name: &str| Expr::Column(Column::new_unqualified(name)));
+    let provider = Arc::new(Provider { schema: scanned_schema(table), source: source.clone() });
+    let mut plan = LogicalPlanBuilder::scan(TableReference::bare(name), provider_as_source(provider), None)?;
     if table.is_upsert {
         plan = plan.filter(column(SHOWN))?;
     }
@@ -56,44 +55,71 @@ fn shared_out<T: Clone>(all: &[T], count: usize) -> Vec<Vec<T>> {
     all.chunks(all.len().div_ceil(count).max(1)).map(<[T]>::to_vec).collect()
 }
 
-impl Stored {
-    async fn scan_files(
-        &self,
-        session: &dyn Session,
-        projection: Option<Vec<usize>>,
-    ) -> Result<Arc<dyn ExecutionPlan>> {
-        let reads_columns = projection.as_ref().is_none_or(|columns| !columns.is_empty());
-        for (held, stored, _) in self.files.iter().filter(|(held, ..)| reads_columns && !held.is_checked()) {
-            let (held, stored) = (held.clone(), stored.clone());
-            let checked = tokio::task::spawn_blocking(move || held.check(&stored)).await.map_err(crate::unexpected);
-            checked.flatten().map_err(|error| DataFusionError::External(error.into()))?;
-        }
-        let describe = |(held, stored, _): &(Arc<Held>, StoredFile, u64)| {
-            let mut file = PartitionedFile::new("", stored.bytes);
-            file.object_meta.location = Path::from_filesystem_path(&held.path)
-                .map_err(|error| DataFusionError::External(crate::store::damaged(&held.path, error).into()))?;
-            Ok(file)
-        };
-        let files = self.files.iter().map(describe).collect::<Result<Vec<_>>>()?;
-        let rows = self.files.iter().map(|(.., rows)| *rows as usize).sum();
-        let scan = FileScanConfigBuilder::new(
-            ObjectStoreUrl::local_filesystem(),
-            Arc::new(ParquetSource::new(self.schema.clone())),
-        )
-        .with_file_groups(
-            shared_out(&files, session.config().target_partitions()).into_iter().map(FileGroup::new).collect(),
-        )
-        .with_statistics(Statistics::new_unknown(&self.schema).with_num_rows(Precision::Exact(rows)))
-        .with_projection_indices(projection)?;
-        ParquetFormat::new()
-            .with_options(session.default_table_options().parquet)
-            .create_physical_plan(session, scan.build())
-            .await
+async fn scan_files(
+    snapshot: &Snapshot,
+    schema: &SchemaRef,
+    session: &dyn Session,
+    projection: Option<Vec<usize>>,
+) -> Result<Arc<dyn ExecutionPlan>> {
+    let reads_columns = projection.as_ref().is_none_or(|columns| !columns.is_empty());
+    for (_, stored, _) in snapshot.files.iter().filter(|_| reads_columns) {
+        snapshot.folder.check(stored).await.map_err(external)?;
+    }
+    let describe = |(held, stored, _): &(Arc<Held>, StoredFile, u64)| {
+        let mut file = PartitionedFile::new("", stored.bytes);
+        file.object_meta.location =
+            Path::from_filesystem_path(&held.path).map_err(|error| external(damaged(held.path.display(), error)))?;
+        Ok(file)
+    };
+    let files = snapshot.files.iter().map(describe).collect::<Result<Vec<_>>>()?;
+    let rows = snapshot.files.iter().map(|(.., rows)| *rows as usize).sum();
+    let scan =
+        FileScanConfigBuilder::new(ObjectStoreUrl::local_filesystem(), Arc::new(ParquetSource::new(schema.clone())))
+            .with_file_groups(
+                shared_out(&files, session.config().target_partitions()).into_iter().map(FileGroup::new).collect(),
+            )
+            .with_statistics(Statistics::new_unknown(schema).with_num_rows(Precision::Exact(rows)))
+            .with_projection_indices(projection)?;
+    ParquetFormat::new()
+        .with_options(session.default_table_options().parquet)
+        .create_physical_plan(session, scan.build())
+        .await
+}
+
+/// It may leave out rows that fail `tests`. The snapshot must outlive the plan, to keep its files.
+pub async fn scan(
+    snapshot: &Snapshot,
+    schema: &SchemaRef,
+    session: &dyn Session,
+    projection: Option<Vec<usize>>,
+    tests: &[Test],
+) -> Result<Arc<dyn ExecutionPlan>> {
+    let mut sources = Vec::new();
+    if !snapshot.files.is_empty() {
+        sources.push(scan_files(snapshot, schema, session, projection.clone()).await?);
+    }
+    let kept =
+        snapshot.batches.iter().filter(|(batch, _, ranges)| tests.iter().all(|test| ranges.may_pass(batch, test)));
+    let batches = kept.map(|(batch, shown, _)| {
+        let shown = shown.clone().map(|shown| Arc::new(shown) as ArrayRef);
+        RecordBatch::try_new(schema.clone(), batch.columns().iter().cloned().chain(shown).collect())
+    });
+    let batches = batches.collect::<Result<Vec<_>, _>>()?;
+    if !batches.is_empty() || sources.is_empty() {
+        // In one list, DataFusion shares them out if there are enough to be worth it.
+        sources.push(MemorySourceConfig::try_new_exec(&[batches], schema.clone(), projection)?);
+    }
+    UnionExec::try_new(sources)
+}
+
+impl std::fmt::Debug for Provider {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.schema.fmt(f)
     }
 }
 
 #[async_trait]
-impl TableProvider for Stored {
+impl TableProvider for Provider {
     fn schema(&self) -> SchemaRef {
         self.schema.clone()
     }
@@ -113,17 +139,16 @@ impl TableProvider for Stored {
         filters: &[Expr],
         _: Option<usize>,
     ) -> Result<Arc<dyn ExecutionPlan>> {
-        let (projection, mut sources) = (projection.map(<[_]>::to_vec), Vec::new());
-        if !self.files.is_empty() {
-            sources.push(self.scan_files(session, projection.clone()).await?);
-        }
         let tests: Vec<_> = filters.iter().filter_map(|filter| Test::of(filter, &self.schema)).collect();
-        let kept = self.batches.iter().filter(|(batch, ranges)| tests.iter().all(|test| ranges.may_pass(batch, test)));
-        let batches: Vec<_> = kept.map(|(batch, _)| batch.clone()).collect();
-        if !batches.is_empty() || sources.is_empty() {
-            // In one list, DataFusion shares them out if there are enough to be worth it.
-            sources.push(MemorySourceConfig::try_new_exec(&[batches], self.schema.clone(), projection)?);
+        match &self.source {
+            Source::Here(snapshot) => {
+                scan(snapshot, &self.schema, session, projection.map(<[_]>::to_vec), &tests).await
+            }
+            Source::Spread(_, shares) => {
+                let schema =
+                    projection.map_or(Ok(self.schema.clone()), |columns| self.schema.project(columns).map(Arc::new));
+                Ok(Arc::new(GatherExec::of_rows(shares.clone(), schema?, tests)?))
+            }
         }
-        UnionExec::try_new(sources)
     }
 }

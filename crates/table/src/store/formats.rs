@@ -6,12 +6,11 @@
 //! A file of rejects is one byte of version, and then [`Reject`] messages, each after its length as a varint.
 
 use std::io::{self, BufWriter};
-use std::path::Path;
 
 use bytes::{Buf, Bytes};
 use datafusion::arrow::array::{RecordBatch, new_null_array};
 use datafusion::arrow::buffer::Buffer;
-use datafusion::arrow::compute::cast;
+use datafusion::arrow::compute::{BatchCoalescer, cast};
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::arrow::error::ArrowError;
 use datafusion::arrow::ipc::reader::StreamDecoder;
@@ -36,14 +35,15 @@ const GROUP_ROWS: usize = 128 << 10;
 /// A column whose values rarely repeat gives its dictionary up at this size.
 const DICTIONARY_BYTES: usize = 256 << 10;
 
-pub fn unknown_version(path: &Path, found: impl std::fmt::Display) -> Error {
+pub fn unknown_version(file: impl std::fmt::Display, found: impl std::fmt::Display) -> Error {
     let advice = "run the version that wrote it, or a later one";
     Error::new(
         Reason::Damaged,
-        format!("{} has format version {found}, which this weirgate does not know; {advice}", path.display()),
+        format!("{file} has format version {found}, which this weirgate does not know; {advice}"),
     )
 }
 
+/// The same rows give the same bytes, however they are batched. So a file's hash is a hash of its rows too.
 pub fn encode_rows(schema: &SchemaRef, batches: &[RecordBatch]) -> Result<Vec<u8>> {
     let mut properties = WriterProperties::builder()
         .set_compression(Compression::SNAPPY)
@@ -58,12 +58,24 @@ pub fn encode_rows(schema: &SchemaRef, batches: &[RecordBatch]) -> Result<Vec<u8
     // Arrow's own schema would name types that older readers lack.
     let options = ArrowWriterOptions::new().with_properties(properties.build()).with_skip_arrow_metadata(true);
     let mut writer = ArrowWriter::try_new_with_options(Vec::new(), schema.clone(), options).map_err(unexpected)?;
-    batches.iter().try_for_each(|batch| writer.write(batch)).and_then(|()| writer.into_inner()).map_err(unexpected)
+    // Where a page ends depends on where the batches do.
+    let mut even = BatchCoalescer::new(schema.clone(), BATCH_ROWS);
+    for batch in batches.iter().map(Some).chain([None]) {
+        match batch {
+            Some(batch) => even.push_batch(batch.clone()),
+            None => even.finish_buffered_batch(),
+        }
+        .map_err(unexpected)?;
+        std::iter::from_fn(|| even.next_completed_batch())
+            .try_for_each(|batch| writer.write(&batch))
+            .map_err(unexpected)?;
+    }
+    writer.into_inner().map_err(unexpected)
 }
 
 /// Columns that were added since the file was written are null.
 pub fn read_rows(folder: &Folder, file: &StoredFile, schema: &SchemaRef) -> Result<Vec<RecordBatch>> {
-    let path = &folder.path_of(file);
+    let path = &folder.describe(file);
     let reader = ParquetRecordBatchReaderBuilder::try_new(folder.read(file)?).map_err(|error| damaged(path, error))?;
     let mut keys = reader.metadata().file_metadata().key_value_metadata().into_iter().flatten();
     let version = keys.find(|key| key.key == VERSION_KEY).and_then(|key| key.value.clone()).unwrap_or_default();
@@ -87,7 +99,7 @@ pub fn encode_rejects(rejects: &[Reject]) -> Vec<u8> {
 }
 
 pub fn read_rejects(folder: &Folder, file: &StoredFile) -> Result<Vec<Reject>> {
-    let (path, mut bytes) = (&folder.path_of(file), folder.read(file)?);
+    let (path, mut bytes) = (&folder.describe(file), folder.read(file)?);
     match bytes.try_get_u8().unwrap_or(0).into() {
         VERSION => std::iter::from_fn(|| bytes.has_remaining().then(|| Reject::decode_length_delimited(&mut bytes)))
             .collect::<Result<_, _>>()

@@ -1,31 +1,38 @@
-//! The folder that holds tables' files. A file never changes, and its name is never used again.
+//! The store that holds tables' files: a folder, or S3. A file never changes, and its name is never used again.
 //!
 //! ```text
-//! store.json                             {"version":1,"cluster":"ID of the cluster's journal"}
+//! store.json                     {"version":1,"cluster":"ID of the cluster's journal"}
 //! TABLE-ID/
-//!   pPARTITION-START-END-gGENERATION-RANDOM.parquet     a segment's rows (see `formats`)
-//!   pPARTITION-START-END-gGENERATION-RANDOM.rejects     its records that did not fit
+//!   ORIGIN-RANDOM.parquet        a segment's rows (see `formats`, and `origin`)
+//!   ORIGIN-RANDOM.rejects        its records that did not fit
 //! ```
-//! Only the journal says which files count. All here may block.
+//! Only the journal says which files count. Queries read local files alone: see `local`.
 
+mod folder;
 pub mod formats;
+mod local;
+mod location;
+mod origin;
 
-use std::fs::{self, File};
-use std::io::{self, Write};
-use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
-use foldhash::{HashMap, HashSet};
-use parking_lot::Mutex;
-use weirgate_api::{Error, Reason};
-use xxhash_rust::xxh3::xxh3_64;
+use object_store::path::Path as Key;
+use object_store::{ObjectStore, ObjectStoreExt, PutMode};
+use weirgate_api::{Error, Reason, text};
 
-use crate::{Ledger, Result, StoredFile};
+pub use self::folder::Folder;
+pub use self::local::Held;
+use self::local::Local;
+pub use self::location::Location;
+pub use self::origin::Origin;
+use crate::{Result, blocking};
 
 const MARKER: &str = "store.json";
+/// A call may take this long, and a second more for each mebibyte.
+const CALL_TIME: Duration = Duration::from_secs(20);
 
 #[derive(serde::Serialize, serde::Deserialize)]
 struct Marker {
@@ -35,232 +42,174 @@ struct Marker {
 }
 
 pub struct Store {
-    root: PathBuf,
+    location: Location,
+    objects: Arc<dyn ObjectStore>,
+    prefix: Key,
     cluster: String,
-    in_use: Mutex<HashMap<PathBuf, Weak<Held>>>,
+    local: Local,
 }
 
-/// One table's.
-#[derive(Clone)]
-pub struct Folder {
-    store: Arc<Store>,
-    path: PathBuf,
+pub fn failed(action: &str, what: impl std::fmt::Display, error: &(dyn std::error::Error + 'static)) -> Error {
+    use std::io::ErrorKind::{QuotaExceeded, StorageFull};
+    let cause = std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error);
+    let (reason, advice) = match cause.downcast_ref::<std::io::Error>().map(std::io::Error::kind) {
+        Some(StorageFull | QuotaExceeded) => (Reason::DiskFull, "free some space"),
+        _ => (Reason::StorageFailed, "check the store"),
+    };
+    let cause = cause.to_string().split_whitespace().collect::<Vec<_>>().join(" ");
+    Error::new(reason, format!("cannot {action} {what}: {}; {advice}", text::cut(&cause, 400)))
 }
 
-/// Keeps a file for whoever reads it. One that has been retired is deleted when the last lets go.
-#[derive(Debug)]
-pub struct Held {
-    pub path: PathBuf,
-    is_retired: AtomicBool,
-    /// Of a table that has been deleted, whose last file takes the folder with it.
-    is_orphan: AtomicBool,
-    is_checked: AtomicBool,
-}
-
-impl Held {
-    pub fn is_checked(&self) -> bool {
-        self.is_checked.load(Relaxed)
-    }
-
-    /// Reads it all, since Parquet's reader would not notice a changed byte.
-    pub fn check(&self, file: &StoredFile) -> Result<()> {
-        read_checked(&self.path, file).map(|_| self.is_checked.store(true, Relaxed))
-    }
-
-    pub fn retire(&self) {
-        self.is_retired.store(true, Relaxed);
-    }
-}
-
-impl Drop for Held {
-    fn drop(&mut self) {
-        if *self.is_retired.get_mut() {
-            // The next sweep tries again.
-            let _ = fs::remove_file(&self.path);
-            let _ = self.path.parent().filter(|_| self.is_orphan.load(Relaxed)).map(fs::remove_dir);
-        }
-    }
-}
-
-pub fn failed<'a>(action: &'a str, path: &'a Path) -> impl Fn(io::Error) -> Error + 'a {
-    move |error| {
-        let is_full = matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded);
-        let (reason, advice) =
-            if is_full { (Reason::DiskFull, "free some space") } else { (Reason::StorageFailed, "check the store") };
-        Error::new(reason, format!("cannot {action} {}: {error}; {advice}", path.display()))
-    }
-}
-
-pub fn damaged(path: &Path, cause: impl std::fmt::Display) -> Error {
+pub fn damaged(what: impl std::fmt::Display, cause: impl std::fmt::Display) -> Error {
     let advice = "Restore it from a backup, or read its records again with `weirgate table seek`";
-    Error::new(Reason::Damaged, format!("{} cannot be read: {cause}. {advice}", path.display()))
-}
-
-/// Once this returns, the file survives a crash.
-fn write_new(path: &Path, bytes: &[u8]) -> Result<()> {
-    let mut file = File::create_new(path).map_err(failed("write", path))?;
-    file.write_all(bytes).and_then(|()| file.sync_data()).and_then(|()| sync_parent(path)).map_err(|error| {
-        let _ = fs::remove_file(path);
-        failed("write", path)(error)
-    })
-}
-
-fn read_checked(path: &Path, file: &StoredFile) -> Result<Bytes> {
-    match fs::read(path) {
-        Ok(bytes) if xxh3_64(&bytes) == file.hash => Ok(bytes.into()),
-        Ok(_) => Err(damaged(path, "it is not as it was written")),
-        Err(error) => Err(damaged(path, error)),
-    }
-}
-
-fn sync_parent(path: &Path) -> io::Result<()> {
-    File::open(path.parent().unwrap_or(path))?.sync_all()
+    Error::new(Reason::Damaged, format!("{what} cannot be read: {cause}. {advice}"))
 }
 
 fn names_in(folder: &Path) -> Vec<String> {
-    fs::read_dir(folder)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .map(|entry| entry.file_name().to_string_lossy().into())
-        .collect()
+    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.map(|entry| entry.file_name().to_string_lossy().into()).collect()
+}
+
+fn table_of(folder: &str) -> Option<u64> {
+    u64::from_str_radix(folder.rsplit_once('-').filter(|(_, id)| id.len() == 16)?.1, 16).ok()
 }
 
 impl Store {
-    pub fn new(root: &Path, cluster: String) -> Arc<Self> {
-        let root = std::path::absolute(root).unwrap_or_else(|_| root.into());
-        Arc::new(Self { root, cluster, in_use: Mutex::default() })
+    /// It keeps copies of its files in `copies`, unless it is a folder that no other node uses.
+    pub fn new(location: &Location, cluster: String, copies: PathBuf, is_shared: bool) -> Result<Arc<Self>> {
+        let (objects, prefix) = location.connect()?;
+        let local = match location {
+            Location::Folder(root) if !is_shared => Local::in_place(root.clone()),
+            _ => Local::copies_in(copies, &cluster),
+        };
+        Ok(Arc::new(Self { location: location.clone(), objects, prefix, cluster, local }))
+    }
+
+    /// `path` is within the store, as are those below.
+    fn key(&self, path: &str) -> Key {
+        self.prefix.parts().chain(path.split('/').map(Into::into)).collect()
+    }
+
+    fn describe(&self, path: &str) -> String {
+        format!("{}/{path}", self.location)
+    }
+
+    async fn call<T>(
+        &self,
+        (action, path, bytes): (&str, &str, u64),
+        call: impl Future<Output = object_store::Result<T>>,
+    ) -> Result<T> {
+        match tokio::time::timeout(CALL_TIME + Duration::from_secs(bytes >> 20), call).await {
+            Ok(result) => result.map_err(|error| failed(action, self.describe(path), &error)),
+            Err(_) => Err(failed(action, self.describe(path), &std::io::Error::other("it does not answer in time"))),
+        }
+    }
+
+    /// `None` if it is not there. `bytes` is the size that it should have.
+    async fn get(&self, path: &str, bytes: u64) -> Result<Option<Bytes>> {
+        let get = async {
+            match self.objects.get(&self.key(path)).await {
+                Err(object_store::Error::NotFound { .. }) => Ok(None),
+                Ok(found) if found.meta.size > bytes => Ok(Some(Bytes::new())),
+                found => found?.bytes().await.map(Some),
+            }
+        };
+        self.call(("read", path, bytes), get).await
+    }
+
+    /// Once this returns, the file survives a crash.
+    async fn put(&self, path: &str, bytes: Bytes) -> Result<()> {
+        if let Location::Folder(root) = &self.location {
+            // Where a disk is no longer mounted, the folder would be made anew.
+            let (marker, file) = (root.join(MARKER), self.describe(path));
+            blocking(move || std::fs::metadata(marker).map_err(|error| failed("write", file, &error))).await?;
+        }
+        self.call(("write", path, bytes.len() as u64), self.objects.put(&self.key(path), bytes.into())).await.map(drop)
+    }
+
+    async fn delete(&self, path: &str) -> Result<()> {
+        // Only so can a file be deleted that a crash left half written.
+        if let Location::Folder(root) = &self.location {
+            let path = root.join(path);
+            return blocking(move || match std::fs::remove_file(&path) {
+                Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
+                    Err(failed("delete", path.display(), &error))
+                }
+                _ => Ok(()),
+            })
+            .await;
+        }
+        self.call(("delete", path, 0), self.objects.delete(&self.key(path))).await
+    }
+
+    /// The names of its files and folders.
+    async fn list(&self, path: &str) -> Result<Vec<String>> {
+        if let Location::Folder(root) = &self.location {
+            let path = root.join(path);
+            return blocking(move || Ok(names_in(&path))).await;
+        }
+        let key = if path.is_empty() { self.prefix.clone() } else { self.key(path) };
+        let found = self.call(("list", path, 100 << 20), self.objects.list_with_delimiter(Some(&key))).await?;
+        let keys = found.objects.iter().map(|object| &object.location).chain(&found.common_prefixes);
+        Ok(keys.filter_map(Key::filename).map(String::from).collect())
     }
 
     /// Fails unless it is this cluster's. With `is_new`, the cluster has no tables, so it may be no one's yet.
-    pub fn check(&self, is_new: bool) -> Result<()> {
-        let (path, root) = (self.root.join(MARKER), self.root.display());
+    pub async fn check(&self, is_new: bool) -> Result<()> {
+        let (path, root) = (self.describe(MARKER), &self.location);
         let refuse = |cause: String| Err(Error::new(Reason::NoStore, cause));
-        let marker = match fs::read(&path) {
-            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(failed("read", &path)(error)),
-            Err(_) if is_new => return Ok(()),
-            Err(_) => {
-                return refuse(format!(
-                    "{root} is not the store that has the tables' files; name that one with --store"
-                ));
+        match self.get(MARKER, 1 << 16).await?.map(|text| serde_json::from_slice::<Marker>(&text)) {
+            None if is_new => Ok(()),
+            None => refuse(format!("{root} is not the store that has the tables' files; name that one with --store")),
+            Some(Err(error)) => refuse(format!("{path} cannot be read ({error}); restore it from a backup")),
+            Some(Ok(Marker { version: formats::VERSION, cluster })) if cluster == self.cluster => Ok(()),
+            Some(Ok(Marker { version: formats::VERSION, .. })) => {
+                refuse(format!("{root} is another cluster's store; name one of this cluster's own with --store"))
             }
-            Ok(text) => serde_json::from_slice::<Marker>(&text),
-        };
-        match marker {
-            Err(error) => refuse(format!("{} cannot be read ({error}); restore it from a backup", path.display())),
-            Ok(Marker { version: formats::VERSION, cluster }) if cluster == self.cluster => Ok(()),
-            Ok(Marker { version: formats::VERSION, .. }) => {
-                refuse(format!("{root} is another cluster's store; name a folder of this one's own with --store"))
-            }
-            Ok(Marker { version, .. }) => Err(formats::unknown_version(&path, version)),
+            Some(Ok(Marker { version, .. })) => Err(formats::unknown_version(path, version)),
         }
     }
 
     /// Makes it this cluster's, if it is no one's.
-    pub fn claim(&self) -> Result<()> {
-        let (path, draft) = (self.root.join(MARKER), self.root.join(format!("{:x}.draft", fastrand::u64(..))));
-        if !path.exists() {
-            fs::create_dir_all(&self.root)
-                .and_then(|()| sync_parent(&self.root))
-                .map_err(failed("create", &self.root))?;
+    pub async fn claim(&self) -> Result<()> {
+        if self.get(MARKER, 1 << 16).await?.is_none() {
             let marker = Marker { version: formats::VERSION, cluster: self.cluster.clone() };
-            write_new(&draft, &serde_json::to_vec(&marker).expect("plain fields"))?;
-            fs::rename(&draft, &path).and_then(|()| sync_parent(&path)).map_err(failed("write", &path))?;
+            let (key, marker) = (self.key(MARKER), serde_json::to_vec(&marker).expect("plain fields"));
+            let claim = async {
+                match self.objects.put_opts(&key, marker.into(), PutMode::Create.into()).await {
+                    Err(object_store::Error::AlreadyExists { .. }) => Ok(()),
+                    other => other.map(drop),
+                }
+            };
+            self.call(("write", MARKER, 0), claim).await?;
         }
-        self.check(false)
+        self.check(false).await
     }
 
-    pub fn folder(self: &Arc<Self>, table: &str, id: u64) -> Folder {
-        Folder { store: self.clone(), path: self.root.join(format!("{table}-{id:016x}")) }
+    /// Writes, reads, lists and deletes a file of its own.
+    pub async fn try_out(location: &Location) -> Result<()> {
+        let (store, name) =
+            (Self::new(location, String::new(), PathBuf::new(), true)?, format!("{:x}.trial", fastrand::u64(..)));
+        store.put(&name, Bytes::new()).await?;
+        let (read, listed) = (store.get(&name, 0).await, store.list("").await);
+        store.delete(&name).await.and(read).and(listed).map(drop)
     }
 
-    /// Each with its table's id.
-    pub fn folders(self: &Arc<Self>) -> Vec<(u64, Folder)> {
-        let folder = |name: String| {
-            let (table, id) = name.rsplit_once('-').filter(|(_, id)| id.len() == 16)?;
-            u64::from_str_radix(id, 16).ok().map(|id| (id, self.folder(table, id)))
-        };
-        names_in(&self.root).into_iter().filter_map(folder).collect()
-    }
-}
-
-/// The partition and generation, if it is a segment's file.
-fn origin(name: &str) -> Option<(usize, u64)> {
-    let stem = name.strip_suffix(".parquet").or(name.strip_suffix(".rejects"))?;
-    let [partition, _, _, generation, _] = stem.split('-').collect::<Vec<_>>()[..] else { return None };
-    Some((partition.strip_prefix('p')?.parse().ok()?, generation.strip_prefix('g')?.parse().ok()?))
-}
-
-impl Folder {
-    pub fn path_of(&self, file: &StoredFile) -> PathBuf {
-        self.path.join(&file.name)
+    pub async fn folder(self: &Arc<Self>, table: &str, id: u64) -> Result<Folder> {
+        Folder::open(self.clone(), format!("{table}-{id:016x}")).await
     }
 
-    pub(crate) fn hold(&self, name: &str) -> Arc<Held> {
-        let (path, mut in_use) = (self.path.join(name), self.store.in_use.lock());
-        in_use.get(&path).and_then(Weak::upgrade).unwrap_or_else(|| {
-            if in_use.len() == in_use.capacity() {
-                in_use.retain(|_, held| held.strong_count() > 0);
-            }
-            let held = Arc::new(Held {
-                path: path.clone(),
-                is_retired: false.into(),
-                is_orphan: false.into(),
-                is_checked: false.into(),
-            });
-            in_use.insert(path, Arc::downgrade(&held));
-            held
-        })
-    }
-
-    pub(crate) fn write(
-        &self,
-        (partition, generation): (u32, u64),
-        offsets: &Range<u64>,
-        kind: &str,
-        bytes: &[u8],
-    ) -> Result<StoredFile> {
-        if !self.path.exists() {
-            fs::create_dir(&self.path)
-                .or_else(|error| if self.path.exists() { Ok(()) } else { Err(error) })
-                .map_err(failed("create", &self.path))?;
+    /// Those that this node has files of, and with `in_store` all others too. Each with its table's id.
+    pub async fn folders(self: &Arc<Self>, in_store: bool) -> Result<Vec<(u64, Folder)>> {
+        let store = self.clone();
+        let mut names = blocking(move || Ok(store.local.folders())).await?;
+        if in_store {
+            names.extend(self.list("").await?);
         }
-        sync_parent(&self.path).map_err(failed("sync", &self.store.root))?;
-        let name =
-            format!("p{partition}-{}-{}-g{generation}-{:08x}.{kind}", offsets.start, offsets.end, fastrand::u32(..));
-        write_new(&self.path.join(&name), bytes)?;
-        Ok(StoredFile { name, bytes: bytes.len() as u64, hash: xxh3_64(bytes) })
-    }
-
-    pub(crate) fn read(&self, file: &StoredFile) -> Result<Bytes> {
-        read_checked(&self.path_of(file), file)
-    }
-
-    /// A file with no name, which is gone when it is closed.
-    pub(crate) fn scratch(&self) -> io::Result<File> {
-        tempfile::tempfile_in(&self.store.root)
-    }
-
-    /// Retires the files that no ledger has, and that are of too old a generation for one ever to get.
-    pub fn sweep(&self, ledgers: &[Ledger]) {
-        let segments = ledgers.iter().flat_map(|ledger| &ledger.segments);
-        let kept: HashSet<_> = segments.flat_map(|segment| segment.files()).map(|file| &*file.name).collect();
-        let is_void = |(partition, generation): (usize, u64)| {
-            ledgers.get(partition).is_some_and(|ledger| generation < ledger.generation)
-        };
-        for name in
-            names_in(&self.path).iter().filter(|name| !kept.contains(&***name) && origin(name).is_some_and(is_void))
-        {
-            self.hold(name).retire();
+        let mut folders = Vec::new();
+        for (id, name) in names.into_iter().filter_map(|name| Some((table_of(&name)?, name))) {
+            folders.push((id, Folder::open(self.clone(), name).await?));
         }
-    }
-
-    /// For a table that has been deleted. Files that are not a segment's are left.
-    pub fn remove(&self) {
-        for file in names_in(&self.path).iter().filter(|name| origin(name).is_some()).map(|name| self.hold(name)) {
-            file.is_orphan.store(true, Relaxed);
-            file.retire();
-        }
-        let _ = fs::remove_dir(&self.path);
+        Ok(folders)
     }
 }

@@ -11,7 +11,7 @@ use weirgate_api::limits;
 use weirgate_api::text::count;
 use weirgate_log::kafka::Kafka;
 use weirgate_log::{Embedded, Error, Log, SharedLog, StreamLayout};
-use weirgate_node::{DEFAULT_LAYOUT, GroupNeeds, needs_of_groups};
+use weirgate_node::{DEFAULT_LAYOUT, GroupNeeds, Location, Store, needs_of_groups};
 
 use super::serve;
 use crate::cli::{Format, Target, position};
@@ -87,8 +87,25 @@ pub async fn run(args: Args, target: Target, format: Format) -> anyhow::Result<E
     } else {
         check_folder(&mut report, &data);
     }
-    if let Some(store) = node.config().store {
-        report.judge(&format!("store {}", store.display()), may_write_in(&store, "--store"), "it can be written");
+    match node.config().store {
+        Some(Location::Folder(path)) => {
+            report.judge(&format!("store {}", path.display()), may_write_in(&path, "--store"), "it can be written");
+        }
+        Some(s3) => {
+            _ = report.judge(
+                &format!("store {s3}"),
+                Store::try_out(&s3).await,
+                "files can be written, read, listed and deleted",
+            )
+        }
+        None => {}
+    }
+    if node.is_on_kafka() && node.has_store() {
+        report.judge(
+            &format!("folder {}", data.display()),
+            may_write_in(&data, "--data"),
+            "it can take copies of tables' files",
+        );
     }
     if report.failures > 0 {
         tracing::error!("{} to mend", count(report.failures, "thing"));

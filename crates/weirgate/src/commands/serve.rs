@@ -6,23 +6,22 @@ use weirgate_api::{Error, Reason};
 use weirgate_node::Config;
 
 use crate::cli::Target;
-use crate::hosting::NodeFlags;
+use crate::hosting::{DEFAULT_FOLDER, NodeFlags};
 use crate::signals::Signals;
 use crate::{Exit, folder, listen};
 
-const DEFAULT_FOLDER: &str = "./weirgate-data";
 /// Long enough for a command that has the folder to end, or a killed server to be gone.
 const RELEASE_WAIT: Duration = Duration::from_secs(1);
 
 pub const EXAMPLES: &str = "\
-The data folder is ./weirgate-data unless --data names another. On Kafka a node keeps nothing on its own disk, and
-tables need --store.
+The data folder is ./weirgate-data unless --data names another. On Kafka tables need --store, and the data
+folder has only copies of their files.
 SIGTERM or Ctrl-C stops it cleanly.
 
 Examples:
   weirgate serve
   weirgate serve --data /var/lib/weirgate --listen 127.0.0.1:8000
-  weirgate serve --kafka kafka-1:9092,kafka-2:9092 -F client.properties
+  weirgate serve --kafka kafka-1:9092,kafka-2:9092 -F client.properties --store s3://bucket/weirgate
   weirgate serve --kafka kafka-1:9092 --listen 0.0.0.0:7420 --advertise node-2:7420 --insecure";
 
 #[derive(clap::Args)]
@@ -43,7 +42,7 @@ impl Args {
     /// Gives the data folder.
     pub fn check(&self, target: Target) -> Result<PathBuf, Error> {
         self.node.check(true)?;
-        if self.node.is_on_kafka() && target.data.is_some() {
+        if self.node.is_on_kafka() && target.data.is_some() && !self.node.has_store() {
             tracing::warn!("--data is not used, since a node on Kafka keeps its state there");
         }
         match target.server {
@@ -60,7 +59,7 @@ pub async fn run(args: Args, target: Target) -> anyhow::Result<Exit> {
         (patiently(async || listen::bind(&args.listen, &addresses).await).await?, args.node.config());
     let address = listener.local_addr()?;
     let node = if args.node.is_on_kafka() {
-        let node = args.node.start_on_kafka(listener, Router::new()).await?;
+        let node = args.node.start_on_kafka(Some(data), listener, Router::new()).await?;
         tracing::info!("serving cluster {} on http://{address}", config.cluster());
         node
     } else {

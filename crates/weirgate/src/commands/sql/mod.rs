@@ -108,10 +108,23 @@ pub async fn run(
     Ok(Exit::Done)
 }
 
+/// A read does no harm twice, and the next server of the list may be well.
+async fn again_if_cut_off<T>(read: impl AsyncFn() -> Result<T, Error>) -> Result<T, Error> {
+    match read().await {
+        Err(error) if error.reason() == Reason::Interrupted => read().await,
+        result => result,
+    }
+}
+
 pub async fn ask(client: &Client, request: QueryRequest, format: Format) -> anyhow::Result<()> {
-    let mut responses = call!(client.tables().query(request))?;
-    let first = responses.message().await.map_err(Error::from)?.unwrap_or_default();
+    let begin = async || {
+        let mut responses = call!(client.tables().query(request.clone()))?;
+        let first = responses.message().await?.unwrap_or_default();
+        Ok((first, responses.message().await?, responses))
+    };
+    let (first, second, mut responses) = again_if_cut_off(begin).await?;
     let mut printer = Printer::new(first.columns, format);
+    second.map_or(Ok(()), |response| printer.add(response.rows.lines()))?;
     while let Some(response) = responses.message().await.map_err(Error::from)? {
         printer.add(response.rows.lines())?;
     }
@@ -120,11 +133,8 @@ pub async fn ask(client: &Client, request: QueryRequest, format: Format) -> anyh
 
 pub async fn get(GetArgs { table, keys, freshness }: GetArgs, client: &Client, format: Format) -> anyhow::Result<Exit> {
     let keys: Vec<_> = keys.into_iter().map(|key| key.into_vec().into()).collect();
-    let found = call!(client.tables().lookup(LookupRequest {
-        table: table.clone(),
-        keys: keys.clone(),
-        bound: freshness.into()
-    }))?;
+    let request = LookupRequest { table: table.clone(), keys: keys.clone(), bound: freshness.into() };
+    let found = again_if_cut_off(async || call!(client.tables().lookup(request.clone()))).await?;
     let mut printer = Printer::new(found.columns, format);
     printer.add(found.rows.iter().filter(|row| !row.is_empty()).map(String::as_str))?;
     printer.finish(&found.freshness.unwrap_or_default())?;

@@ -136,5 +136,11 @@ fn describe(freshness: &Freshness) -> String {
         _ => "--format json gives its mark".into(),
     });
     let missing = (freshness.missing > 0).then(|| format!("{} lost or skipped", count(freshness.missing, "offset")));
-    [Some(as_of), missing, Some(lag), open, mark].into_iter().flatten().map(|part| format!("; {part}")).collect()
+    let source = format!("from {}", freshness.tables.join(", "));
+    let nodes = (freshness.nodes.len() > 1).then(|| format!(" on {}", freshness.nodes.join(", ")));
+    [Some(as_of), Some(source + &nodes.unwrap_or_default()), missing, Some(lag), open, mark]
+        .into_iter()
+        .flatten()
+        .map(|part| format!("; {part}"))
+        .collect()
 }

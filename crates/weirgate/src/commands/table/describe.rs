@@ -1,7 +1,7 @@
 //! Tables, for people.
 
 use weirgate_api::text::{Named, count, cut, duration, number, printable, size};
-use weirgate_api::{Column, LagStatus, Record, Segment, Table};
+use weirgate_api::{Column, LagStatus, Record, Replica, Segment, Table};
 
 use crate::commands::lag;
 use crate::output;
@@ -61,7 +61,8 @@ pub fn table(table: &Table) -> String {
         format!("table {name}: {} of stream {}", kind(table), table.stream),
         format!("{}; {} stored, in {}", count(table.rows, "row"), count(table.segments, "segment"), size(table.bytes)),
         format!(
-            "seals at {}, {} or {}{}; staleness {}; on loss, {}",
+            "{}; seals at {}, {} or {}{}; staleness {}; on loss, {}",
+            count(settings.replicas().into(), "replica"),
             count(settings.segment_rows(), "record"),
             size(settings.segment_bytes()),
             duration(settings.segment_age_ms()),
@@ -114,9 +115,43 @@ pub fn segments(segments: &[Segment]) -> String {
         let [partition, start, end] =
             [segment.partition.into(), segment.start, segment.end].map(|number| number.to_string());
         let bytes = if segment.file.is_empty() { "-".into() } else { size(segment.bytes) };
-        [partition, start, end, segment.state().name().into(), number(segment.rows), bytes, segment.file.clone()]
+        let copies =
+            Vec::from_iter(segment.replicas.iter().map(|copy| format!("{} {}", copy.node, copy.source().name())))
+                .join(", ");
+        [
+            partition,
+            start,
+            end,
+            segment.state().name().into(),
+            number(segment.rows),
+            bytes,
+            copies,
+            segment.file.clone(),
+        ]
     };
-    output::table([">PARTITION", ">START", ">END", "STATE", ">ROWS", ">SIZE", "FILE"], segments.iter().map(row))
+    output::table(
+        [">PARTITION", ">START", ">END", "STATE", ">ROWS", ">SIZE", "REPLICAS", "FILE"],
+        segments.iter().map(row),
+    )
+}
+
+pub fn replicas(replicas: &[Replica]) -> String {
+    let row = |replica: &Replica| {
+        let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".into());
+        [
+            replica.partition.to_string(),
+            replica.node.clone(),
+            replica.state().name().into(),
+            or_dash(replica.position.map(|position| position.to_string())),
+            or_dash(replica.lag.map(number)),
+            or_dash(replica.report_age_ms.map(duration)),
+            printable(replica.reason.as_bytes()),
+        ]
+    };
+    output::table(
+        [">PARTITION", "NODE", "STATE", ">POSITION", ">LAG", ">REPORT AGE", "REASON"],
+        replicas.iter().map(row),
+    )
 }
 
 pub fn reject(partition: u32, record: &Record, reason: &str) -> String {

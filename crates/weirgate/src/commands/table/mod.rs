@@ -1,3 +1,4 @@
+mod alias;
 pub mod describe;
 
 use std::io::Write;
@@ -21,7 +22,9 @@ Examples:
   weirgate table show orders
   weirgate table rejects orders
   weirgate table set orders --add-columns \"coupon TEXT\"
-  weirgate table seek orders --to start --dry-run";
+  weirgate table set orders --replicas 2
+  weirgate table seek orders --to start --dry-run
+  weirgate table alias orders orders orders_v2=10";
 
 const TYPES: &str = "\
 The types are BOOLEAN, INTEGER, BIGINT, DOUBLE, DECIMAL(p,s), TEXT, JSON, DATE, TIMESTAMP, STRUCT(name TYPE, ...) and TYPE[].
@@ -30,6 +33,9 @@ A number in a TIMESTAMP is milliseconds since 1970; in TIMESTAMP(0), (6) and (9)
 #[derive(clap::Args)]
 #[command(next_help_heading = "Table settings")]
 pub struct Settings {
+    /// How many nodes hold each partition, if there are so many [default: 1]
+    #[arg(long, value_name = "N")]
+    replicas: Option<u32>,
     /// Seal a partition's segment at this many records [default: 1000000]
     #[arg(long, value_name = "N")]
     segment_rows: Option<u64>,
@@ -58,6 +64,7 @@ impl From<Settings> for TableSettings {
             segment_age_ms: given.segment_age.map(millis),
             max_age_ms: given.max_age,
             staleness: given.staleness,
+            replicas: given.replicas,
             on_loss: given.on_loss.unwrap_or_default().into(),
         }
     }
@@ -104,17 +111,34 @@ pub enum Command {
     /// List the tables
     List,
     /// Show a table's columns, rows, rejects and lag
-    Show { table: String },
-    /// List its segments, with their Parquet files
-    Segments { table: String },
+    Show {
+        table: String,
+    },
+    /// List its segments, with their Parquet files and how each replica came by them
+    Segments {
+        table: String,
+    },
+    /// List where each partition is held, and how far behind it is there
+    Replicas {
+        table: String,
+    },
+    Alias(alias::Args),
     /// Print the records that did not fit, and why
-    Rejects { table: String },
+    Rejects {
+        table: String,
+    },
     /// Store all that it has read, now
-    Seal { table: String },
+    Seal {
+        table: String,
+    },
     /// Stop reading the stream. Queries then need a --staleness that allows for it
-    Pause { table: String },
+    Pause {
+        table: String,
+    },
     /// Go on reading
-    Resume { table: String },
+    Resume {
+        table: String,
+    },
     /// Go forward to skip records, or back to drop their rows and read them again
     Seek {
         table: String,
@@ -170,12 +194,20 @@ pub async fn run(command: Command, connection: &Connection, format: Format) -> a
         Command::List => {
             let tables = call!(client.tables().list_tables(ListTablesRequest {}))?.tables;
             format.print(tables.iter().map(json::table), || describe::list(&tables))?;
+            if format != Format::Json {
+                alias::mention_all(client).await?;
+            }
         }
         Command::Show { table } => print(call!(client.tables().get_table(TableName { table }))?, &describe::table)?,
         Command::Segments { table } => {
             let segments = call!(client.tables().list_segments(TableName { table }))?.segments;
             format.print(segments.iter().map(json::segment), || describe::segments(&segments))?;
         }
+        Command::Replicas { table } => {
+            let replicas = call!(client.tables().list_replicas(TableName { table }))?.replicas;
+            format.print(replicas.iter().map(json::replica), || describe::replicas(&replicas))?;
+        }
+        Command::Alias(args) => alias::run(args, client, format).await?,
         Command::Rejects { table } => {
             print_rejects(call!(client.tables().list_rejects(TableName { table }))?, format).await?
         }

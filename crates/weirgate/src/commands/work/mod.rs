@@ -120,7 +120,7 @@ async fn connect(
         return Connection::open(target, false);
     }
     anyhow::ensure!(target.server.is_none(), Error::invalid("give --server or --kafka, not both"));
-    let own = node.start_on_kafka(listener, probes).await?;
+    let own = node.start_on_kafka(target.data, listener, probes).await?;
     tracing::info!("this is a node of cluster {}, on http://{bound}", node.config().cluster());
     Ok(Connection::to_own(own, bound)?)
 }

@@ -1,5 +1,8 @@
+mod cluster;
 mod kafka;
 mod process;
+mod proxy;
+mod s3;
 mod site;
 
 use std::fs;
@@ -11,8 +14,11 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
+pub use self::cluster::*;
 pub use self::kafka::*;
 pub use self::process::*;
+pub use self::proxy::*;
+pub use self::s3::*;
 pub use self::site::*;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_weirgate");

@@ -9,9 +9,20 @@ use weirgate_client::{Client, NewRecord};
 
 use super::*;
 
+thread_local!(static NODES: std::cell::Cell<usize> = const { std::cell::Cell::new(1) });
+
+/// Runs a test so that [`Site::with_server`] has three nodes, and its tables two replicas.
+pub fn on_three_nodes(test: fn()) {
+    NODES.set(3);
+    test();
+    NODES.set(1);
+}
+
 /// A temporary folder that commands run in, with or without a server.
 pub struct Site {
     pub server: Option<Process>,
+    /// More nodes of the same cluster.
+    pub others: Vec<Process>,
     /// `None` if commands use `--data`.
     pub address: Option<String>,
     pub kafka: Option<Kafka>,
@@ -24,6 +35,7 @@ impl Site {
     pub fn without_server() -> Self {
         Self {
             server: None,
+            others: Vec::new(),
             address: None,
             kafka: None,
             flags: "--data data".into(),
@@ -47,7 +59,15 @@ impl Site {
         }
         let mut site = Self::beside(Kafka::shared());
         site.flags += " --manage-topics --store store";
-        site.serving()
+        site.start_server();
+        (1..NODES.get()).for_each(|_| site.add_node());
+        site
+    }
+
+    pub fn add_node(&mut self) {
+        let mut node = self.start(&format!("serve {} --listen {}:0", self.flags, own_host()));
+        node.address();
+        self.others.push(node);
     }
 
     /// The same, but with no server where none is needed.
@@ -205,7 +225,8 @@ impl Site {
     }
 
     pub fn create_table(&self, line: &str, columns: &str) -> Output {
-        Process::start(self.command(&format!("table create {line} --columns")).arg(columns)).wait()
+        let replicas = if self.others.is_empty() || line.contains("--replicas") { "" } else { "--replicas 2" };
+        Process::start(self.command(&format!("table create {line} {replicas} --columns")).arg(columns)).wait()
     }
 
     pub fn sql(&self, query: &str, flags: &str) -> Output {

@@ -9,51 +9,6 @@ use weirgate_client::{NewRecord, Order};
 use super::*;
 use crate::trial::Trial;
 
-struct Cluster {
-    nodes: Vec<Process>,
-    addresses: Vec<String>,
-    site: Site,
-}
-
-impl Cluster {
-    fn start(kafka: Kafka, count: usize, flags: &str) -> Self {
-        let (mut site, host) = (Site::beside(kafka), own_host());
-        site.flags += flags;
-        let addresses: Vec<_> = (0..count).map(|node| format!("{host}:{}", 7420 + node)).collect();
-        site.address = Some(addresses.join(","));
-        let mut cluster = Self { nodes: Vec::new(), addresses, site };
-        cluster.nodes = (0..count).map(|node| cluster.launch(node)).collect();
-        cluster.nodes.iter_mut().for_each(|node| drop(node.address()));
-        cluster.wait_for_nodes(count);
-        cluster
-    }
-
-    fn launch(&self, node: usize) -> Process {
-        self.site.start(&format!("serve {} --node n{node} --listen {}", self.site.flags, self.addresses[node]))
-    }
-
-    fn restart(&mut self, node: usize) {
-        self.nodes[node].kill();
-        self.nodes[node] = self.launch(node);
-        self.nodes[node].address();
-    }
-
-    /// The servers, from this one on.
-    fn from(&self, node: usize) -> String {
-        format!("--server {}", [&self.addresses[node..], &self.addresses[..node]].concat().join(","))
-    }
-
-    fn listed(&self, by: usize) -> Vec<Value> {
-        self.site.run(&format!("nodes --format json {}", self.from(by))).json_lines()
-    }
-
-    fn wait_for_nodes(&self, count: usize) {
-        wait_until("the nodes to share the shards", || {
-            self.listed(0).iter().filter(|node| node["alive"] == true && node["joining"] == false).count() == count
-        });
-    }
-}
-
 #[test]
 #[ignore = "needs Kafka"]
 fn any_node_takes_any_call_and_new_nodes_go_on_where_the_old_ones_were() {

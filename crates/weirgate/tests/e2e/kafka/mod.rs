@@ -2,6 +2,7 @@
 
 mod cluster;
 mod neighbours;
+mod replicas;
 mod scenarios;
 mod setup;
 mod tables;

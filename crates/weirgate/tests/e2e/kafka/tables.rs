@@ -1,11 +1,9 @@
-//! Tables where Kafka is not a plain log, and on several nodes.
+//! Tables where Kafka is not a plain log.
 
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
-use rustix::process::Signal;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::*;
-use crate::tables::write_numbers;
 
 const COUNT: &str = "SELECT count(*), sum(n) FROM t";
 
@@ -16,9 +14,9 @@ fn site_with_table() -> Site {
     site
 }
 
-fn send_rows(producer: &BaseProducer, partition: i32, numbers: std::ops::Range<u32>) {
+pub fn send_rows(producer: &BaseProducer, partition: i32, numbers: std::ops::Range<u32>) {
     for row in numbers.map(|n| json!({"n": n}).to_string()) {
-        producer.send(BaseRecord::<(), _>::to("s").partition(partition).payload(&row)).unwrap();
+        producer.send(BaseRecord::to("s").partition(partition).key(&row[5..]).payload(&row)).unwrap();
     }
     producer.flush(TIMEOUT).unwrap();
 }
@@ -68,36 +66,4 @@ fn growth_loss_and_replacement_by_others_are_noticed() {
     assert_eq!(site.rows_with(COUNT, "--staleness any"), json!([[11, 54]]));
     site.run("table seek t --to start").ok();
     assert_eq!(site.rows(COUNT), json!([[3, 3]]));
-}
-
-#[test]
-#[ignore = "needs Kafka"]
-fn any_node_answers_and_another_with_the_store_takes_over() {
-    let site = Site::beside(Kafka::shared()).serving();
-    write_numbers(&site, "", 0..250);
-    site.run("table create t --stream s").exits(1, "--store");
-    let start = || {
-        let mut node = site.start(&format!("serve {} --store store --listen {}:0", site.flags, own_host()));
-        (node.address(), node)
-    };
-    let [(first, frozen), (second, _next)] = [start(), start()];
-    wait_until("the table", || site.run("table create t --stream s --segment-rows 100").code == Some(0));
-    let answer = || {
-        let answer: Value =
-            serde_json::from_str(&site.http("POST /v1/sql", json!({"sql": COUNT}).to_string()).1).unwrap();
-        json!([answer["rows"][0]["count(*)"], answer["freshness"]["nodes"][0]])
-    };
-    assert_eq!(answer(), json!([250, first]));
-
-    frozen.signal(Signal::STOP);
-    write_numbers(&site, "", 250..550);
-    wait_until("the next node to answer", || answer() == json!([550, second]));
-    // It wakes with segments of its own to store.
-    frozen.signal(Signal::CONT);
-    wait_until("it to join again", || {
-        site.run("nodes --format json").json_lines().iter().all(|node| node["alive"] == true)
-    });
-    wait_until("a seal", || site.run("table seal t").code == Some(0));
-    let expected = json!([[550, (0..550).sum::<u32>()]]);
-    assert!([&first, &second].iter().all(|node| site.rows_with(COUNT, &format!("--server {node}")) == expected));
 }

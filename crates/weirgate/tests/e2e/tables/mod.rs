@@ -1,10 +1,11 @@
 //! Tables, on both engines. The table is `t` and its stream `s`, unless a test says otherwise.
 
-mod freshness;
+mod aliases;
+pub mod freshness;
 mod input;
-mod queries;
-mod segments;
-mod upserts;
+pub mod queries;
+pub mod segments;
+pub mod upserts;
 
 use std::path::PathBuf;
 
@@ -38,15 +39,15 @@ fn site_with_table(partitions: u32, flags: &str, columns: &str) -> Site {
 }
 
 /// How many rows there are, how many differ, and their sum.
-fn tally(site: &Site) -> Value {
+pub fn tally(site: &Site) -> Value {
     site.rows("SELECT count(*), count(DISTINCT n), sum(n) FROM t")[0].take()
 }
 
-fn tally_of(numbers: impl Iterator<Item = u64> + Clone) -> Value {
+pub fn tally_of(numbers: impl Iterator<Item = u64> + Clone) -> Value {
     json!([numbers.clone().count(), numbers.clone().count(), numbers.sum::<u64>()])
 }
 
-fn listed(site: &Site, what: &str, names: &str) -> Value {
+pub fn listed(site: &Site, what: &str, names: &str) -> Value {
     site.run(&format!("table {what} t --format json"))
         .ok()
         .json_lines()
@@ -59,7 +60,7 @@ fn store(site: &Site) -> PathBuf {
     site.path(if site.kafka.is_some() { "store" } else { "data/tables" })
 }
 
-fn files(site: &Site) -> Vec<PathBuf> {
+pub fn files(site: &Site) -> Vec<PathBuf> {
     let list = |folder| std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
     list(store(site)).flat_map(list).collect()
 }

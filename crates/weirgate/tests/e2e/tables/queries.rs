@@ -24,10 +24,14 @@ impl DB for Sql<'_> {
     }
 }
 
-/// Each file runs on rows that are consuming, then partly stored, and then all stored.
 #[test]
 fn sql_behaves_as_the_files_say() {
-    let (site, folder) = (Site::embedded(), project_root().join("crates/weirgate/tests/sql"));
+    run_the_files(Site::embedded());
+}
+
+/// Each runs on rows that are consuming, then partly stored, and then all stored.
+pub fn run_the_files(site: Site) {
+    let folder = project_root().join("crates/weirgate/tests/sql");
     site.run(&format!("produce s {} --key-field Customer", folder.join("orders.jsonl").display())).ok();
     site.run("table create latest --stream s --upsert").ok();
     site.run("table create Orders --stream s").ok();

@@ -1,6 +1,8 @@
 //! Sealing, merging, seeking and retention.
 
 use std::fs;
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
 
 use super::*;
 
@@ -35,7 +37,7 @@ fn segments_are_sealed_by_rows_bytes_and_age_and_a_restart_reads_only_the_rest()
 }
 
 #[test]
-fn tiny_files() {
+pub fn tiny_files() {
     let mut site = site_with_table(1, "--segment-rows 5", "n BIGINT");
     let record = |n: i64| {
         weirgate_client::NewRecord::new(json!({"n": n}).to_string()).timestamp(1 + n * 7919 % 5000 * 6_307_200)
@@ -55,8 +57,7 @@ fn tiny_files() {
         });
         site.restart_server();
     }
-    let segments = listed(&site, "segments", "file");
-    assert!(segments.as_array().unwrap().len() < 25, "{segments}");
+    wait_until("them to be merged", || listed(&site, "segments", "file").as_array().unwrap().len() < 25);
     wait_until("only those files to be left", || {
         files(&site).len() == listed(&site, "segments", "file").as_array().unwrap().len()
     });
@@ -67,14 +68,14 @@ fn tiny_files() {
 }
 
 #[test]
-fn seal_fails() {
-    let mut site = site_with_table(1, "--segment-rows 100", "n BIGINT");
+pub fn seal_fails() {
+    let mut site = site_with_table(1, "--segment-rows 100 --replicas 1", "n BIGINT");
     let (store, away) = (store(&site), site.path("away"));
     // Permissions would not stop root.
     fs::rename(&store, &away).and_then(|()| fs::write(&store, "")).unwrap();
     write_numbers(&site, "", 0..250);
     let lag = wait_for("the error", || Some(site.json("lag s")).filter(|lag| lag["status"] == "retrying"));
-    assert!(lag["reason"].as_str().unwrap().contains("a segment cannot be stored: cannot create"), "{lag}");
+    assert!(lag["reason"].as_str().unwrap().contains("a segment cannot be stored: cannot write"), "{lag}");
     site.run("table seal t").exits(1, "check the store");
     write_numbers(&site, "", 250..350);
     assert_eq!((tally(&site), listed(&site, "segments", "state")[0].take()), (tally_of(0..350), json!(["sealed"])));
@@ -85,7 +86,7 @@ fn seal_fails() {
 }
 
 #[test]
-fn skipping_a_bad_stretch() {
+pub fn skipping_a_bad_stretch() {
     let mut site = site_with_table(2, "", "n BIGINT");
     write_numbers(&site, "--partition 1", 0..120);
     site.run("table pause t").ok();
@@ -140,7 +141,9 @@ fn a_damaged_file_is_named_and_a_seek_mends_it() {
         let mut bytes = fs::read(&file).unwrap();
         bytes[100] ^= 1;
         fs::write(&file, bytes).unwrap();
-        site.restart_server();
+        site.kill_server();
+        let _copies_would_hide_it = fs::remove_dir_all(site.path("weirgate-data"));
+        site.start_server();
         site.sql("SELECT sum(n) FROM t", "")
             .exits(1, "table seek")
             .exits(1, file.file_name().unwrap().to_str().unwrap());
@@ -161,4 +164,21 @@ fn tables_work_with_no_server_and_another_store_is_refused() {
     site.sql("SELECT * FROM t", "").exits(1, "is not the store that has the tables' files");
     fs::rename(site.path("data/tables"), site.path("elsewhere")).unwrap();
     assert_eq!(tally(&site), tally_of(0..350));
+}
+
+#[test]
+fn a_query_that_runs_keeps_its_files() {
+    let site = site_with_table(1, "--segment-rows 50000", "n BIGINT");
+    write_numbers(&site, "", 0..200_000);
+    site.run("table seal t").ok();
+    // It stalls in its first file, since its output is not read.
+    let mut query = site.command("sql --format csv");
+    let mut query =
+        query.arg("SELECT n, repeat('x', 500) FROM t").stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    let mut lines = BufReader::new(query.stdout.take().unwrap()).lines();
+    lines.next();
+    site.run("table delete t --yes").ok();
+    let sum: u64 = lines.map(|line| line.unwrap().split_once(',').unwrap().0.parse::<u64>().unwrap()).sum();
+    assert_eq!((sum, query.wait().unwrap().code()), ((0..200_000).sum(), Some(0)));
+    wait_until("its files to go", || files(&site).is_empty());
 }

@@ -3,7 +3,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use super::*;
 
 #[test]
-fn steady_count() {
+pub fn steady_count() {
     let (site, is_done) = (site_with_table(2, "--upsert --segment-rows 500", "n BIGINT"), AtomicBool::new(false));
     write_numbers(&site, "", 0..1000);
     std::thread::scope(|scope| {
@@ -22,13 +22,14 @@ fn steady_count() {
     });
     assert_eq!(tally(&site), tally_of(27_300..28_300));
     site.run("table seal t").ok();
-    let stored: u64 =
-        listed(&site, "segments", "rows").as_array().unwrap().iter().map(|rows| rows[0].as_u64().unwrap()).sum();
-    assert!(stored < 12_000, "merges left {stored} rows");
+    let stored = || {
+        listed(&site, "segments", "rows").as_array().unwrap().iter().map(|rows| rows[0].as_u64().unwrap()).sum::<u64>()
+    };
+    wait_until("merges to drop most rows", || stored() < 12_000);
 }
 
 #[test]
-fn deleted_stays_deleted_and_only_null_deletes() {
+pub fn deleted_stays_deleted_and_only_null_deletes() {
     let mut site = site_with_table(1, "--upsert", "n BIGINT");
     write_numbers(&site, "", 0..1000);
     site.run("table seal t").ok();
@@ -38,8 +39,13 @@ fn deleted_stays_deleted_and_only_null_deletes() {
         site.run("table seal t").ok();
         write_numbers(&site, "", number..number + 1);
     }
-    assert_eq!(listed(&site, "segments", "start state"), json!([[0, "online"], [1000, "online"], [1010, "consuming"]]));
+    let merged = json!([[0, "online"], [1000, "online"], [1010, "consuming"]]);
+    wait_until("the merge", || listed(&site, "segments", "start state") == merged);
     at_every_stage(&mut site, |site| {
+        // Each stage has one more replica, which reads only the files.
+        let replicas = site.json("table show t")["settings"]["replicas"].as_u64().unwrap();
+        site.run(&format!("table set t --replicas {}", replicas + 1)).ok();
+        (0..4 * site.others.len()).for_each(|_| assert_eq!(site.rows("SELECT * FROM t WHERE _key = '7'"), json!([])));
         assert_eq!(
             site.run("get t 8 7 9 --format json").exits(1, r#"no row with the key "7""#).json_lines(),
             [json!({"n": 8}), json!({"n": 9})]
@@ -51,7 +57,7 @@ fn deleted_stays_deleted_and_only_null_deletes() {
 }
 
 #[test]
-fn a_primary_key_and_a_version_decide_across_partitions_and_filters_come_after() {
+pub fn a_primary_key_and_a_version_decide_across_partitions_and_filters_come_after() {
     let mut site =
         site_with_table(2, "--upsert --primary-key name,year --version-column v", "name TEXT, year INT, v BIGINT");
     let row = |name: &str, version: Value| json!({"name": name, "year": 2005, "v": version}).to_string();
@@ -76,7 +82,7 @@ fn a_primary_key_and_a_version_decide_across_partitions_and_filters_come_after()
 }
 
 #[test]
-fn a_seek_back_uncovers_older_rows_unless_a_merge_has_dropped_them() {
+pub fn a_seek_back_uncovers_older_rows_unless_a_merge_has_dropped_them() {
     let site = site_with_table(1, "--upsert", "n BIGINT");
     write_numbers(&site, "", 0..2000);
     site.run("table pause t").ok();

@@ -1,0 +1,22 @@
+//! Which nodes hold each *slice* of a table: a partition, or all of a table that is held whole.
+
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use crate::reports::of_partition;
+use crate::{NEAR, NodeId, Sight};
+
+/// The nodes that hash highest with the slice, from the highest. So a node that comes or goes moves only its own
+/// share, a change of `replicas` moves none, and a node that restarts under its name gets back what it had.
+pub fn place(table: u64, slice: u32, replicas: u32, hosts: &[(NodeId, &str)]) -> Vec<NodeId> {
+    let seed = xxh3_64_with_seed(&slice.to_le_bytes(), table);
+    let mut ranked: Vec<_> = hosts.iter().map(|(id, name)| (xxh3_64_with_seed(name.as_bytes(), seed), *id)).collect();
+    ranked.sort_unstable_by(|one, other| other.cmp(one));
+    ranked.into_iter().take(replicas as usize).map(|(_, id)| id).collect()
+}
+
+/// Whether `heir` serves a partition about as well as a replica at `position` does.
+pub fn is_replaced(sights: &[Sight], partition: u32, position: Option<u64>, heir: NodeId) -> bool {
+    let keeps_up =
+        |sight: &Sight| sight.own_lag().is_some_and(|lag| lag <= NEAR || sight.standing.position >= position);
+    of_partition(sights, partition).iter().any(|sight| sight.node == heir && !sight.is_quiet && keeps_up(sight))
+}

@@ -1,0 +1,109 @@
+//! What one node has heard of all replicas, its own included.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use crate::NodeId;
+
+/// A replica asks for an end that its reads have not brought for this long.
+pub const END_DUE: Duration = Duration::from_secs(1);
+/// A report is as old as the log's reply that gave its end, and says nothing of the lag after this long.
+pub const REPORT_LASTS: Duration = Duration::from_secs(3);
+/// Nodes speak twice in this time, even with nothing to say.
+const QUIET_AFTER: Duration = Duration::from_secs(1);
+
+/// A replica's report on one partition.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Standing {
+    pub partition: u32,
+    /// `None` while it cannot serve.
+    pub position: Option<u64>,
+    /// With the time, by the listener's clock, at which the log gave it.
+    pub end: Option<(u64, Instant)>,
+    /// Of its list of segments.
+    pub revision: u64,
+    pub trouble: String,
+}
+
+/// A report as it counts now.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Sight {
+    pub node: NodeId,
+    pub standing: Standing,
+    /// Behind the greatest end that any replica has seen. `None` if it is not known, which is not zero.
+    pub lag: Option<u64>,
+    /// Its node has missed a turn to speak.
+    pub is_quiet: bool,
+}
+
+#[derive(Default)]
+pub struct Reports(BTreeMap<NodeId, Heard>);
+
+struct Heard {
+    at: Instant,
+    by_table: BTreeMap<u64, Vec<Standing>>,
+}
+
+impl Sight {
+    /// Behind the end that it has seen itself. Unlike `lag`, this does not grow between two reports.
+    pub fn own_lag(&self) -> Option<u64> {
+        self.lag.and(Some(self.standing.end?.0.saturating_sub(self.standing.position?)))
+    }
+}
+
+impl Reports {
+    /// Of tables that are not named, its last report stands.
+    pub fn hear(&mut self, node: NodeId, now: Instant, tables: impl IntoIterator<Item = (u64, Vec<Standing>)>) {
+        let heard = self.0.entry(node).or_insert_with(|| Heard { at: now, by_table: BTreeMap::new() });
+        heard.at = now;
+        for (table, standings) in tables {
+            _ = if standings.is_empty() {
+                heard.by_table.remove(&table)
+            } else {
+                heard.by_table.insert(table, standings)
+            };
+        }
+    }
+
+    pub fn forget(&mut self, node: NodeId) {
+        self.0.remove(&node);
+    }
+
+    pub fn heard_at(&self, node: NodeId) -> Option<Instant> {
+        self.0.get(&node).map(|heard| heard.at)
+    }
+
+    /// By partition.
+    pub fn sights(&self, table: u64, now: Instant) -> Vec<Sight> {
+        let mut sights = Vec::new();
+        for (node, heard) in &self.0 {
+            let is_quiet = now.duration_since(heard.at) > QUIET_AFTER;
+            let sight = |standing: &Standing| Sight { node: *node, standing: standing.clone(), lag: None, is_quiet };
+            sights.extend(heard.by_table.get(&table).into_iter().flatten().map(sight));
+        }
+        sights.sort_by_key(|sight| sight.standing.partition);
+        let end_of = |sight: &Sight| {
+            let (end, _) = sight.standing.end.filter(|(_, time)| now.duration_since(*time) <= REPORT_LASTS)?;
+            Some(end.max(sight.standing.position.unwrap_or(0)))
+        };
+        for rivals in sights.chunk_by_mut(|one, other| one.standing.partition == other.standing.partition) {
+            let greatest = rivals.iter().filter_map(end_of).max();
+            for sight in rivals {
+                sight.lag =
+                    end_of(sight).and(greatest).zip(sight.standing.position).map(|(end, position)| end - position);
+            }
+        }
+        sights
+    }
+}
+
+/// Those of one partition.
+pub(crate) fn of_partition(sights: &[Sight], partition: u32) -> &[Sight] {
+    let rest = &sights[sights.partition_point(|sight| sight.standing.partition < partition)..];
+    &rest[..rest.partition_point(|sight| sight.standing.partition == partition)]
+}
+
+/// How far behind a table is, with each partition on its best replica. `None` if that is not known of some.
+pub fn least_lag(sights: &[Sight], partitions: u32) -> Option<u64> {
+    (0..partitions).map(|partition| of_partition(sights, partition).iter().filter_map(Sight::own_lag).min()).sum()
+}

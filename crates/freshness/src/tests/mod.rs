@@ -1,0 +1,97 @@
+mod simulation;
+
+use std::collections::BTreeSet;
+
+use super::*;
+
+fn ms(millis: u64) -> Duration {
+    Duration::from_millis(millis)
+}
+
+#[test]
+fn unknown_lag_is_not_zero_and_a_probe_expires() {
+    let (start, mut proofs) = (Instant::now(), Proofs::default());
+    let near = |millis| Bound { max_lag: Some(10), ..Bound::any(start + ms(millis)) };
+    let proven = |complete_as_of, lag| Ok(Proven { complete_as_of, lag, uncommitted: 0, partitions: 2 });
+    assert_eq!(proofs.judge(&near(0), &[(1, 0)]), Err(Shortfall::EndsUnknown(None)));
+    let ends = vec![End { partition: 1, offset: 5000, uncommitted: 0 }];
+    proofs.handle_probe(Probe { noted_at: start + ms(1), partitions: 2, ends });
+    assert_eq!(proofs.judge(&near(2), &[(1, 0)]), Err(Shortfall::Behind { partition: 1, position: 0, wanted: 5000 }));
+    assert_eq!(proofs.judge(&near(2), &[(1, 4990)]), proven(None, Some(10)));
+    assert_eq!(proofs.judge(&near(2), &[(0, 0), (1, 4990)]), Err(Shortfall::EndsUnknown(None)));
+    proofs.handle_end(1, 5001);
+    assert!(proofs.judge(&near(2), &[(1, 4990)]).is_err() && !proofs.wants_probe(&near(2), &[1], start + ms(2)));
+
+    proofs.handle_failure(start + ms(1500), "it is down".into());
+    assert_eq!(proofs.judge(&near(1500), &[(1, 5001)]), Err(Shortfall::EndsUnknown(Some("it is down".into()))));
+    assert_eq!([1600, 1800].map(|now| proofs.wants_probe(&near(1500), &[1], start + ms(now))), [false, true]);
+    let any = Bound::any(start + ms(1500));
+    assert_eq!(proofs.judge(&any, &[(1, 5001)]), proven(Some(start + ms(1)), None));
+    assert_eq!(proofs.judge(&any, &[(1, 7)]), proven(None, None), "a seek back voids the proof");
+}
+
+#[test]
+fn a_replica_that_stays_behind_still_proves_something() {
+    let (start, mut proofs) = (Instant::now(), Proofs::default());
+    for step in 1..1000u64 {
+        let ends = vec![End { partition: 0, offset: step, uncommitted: 0 }];
+        proofs.handle_probe(Probe { noted_at: start + ms(step), partitions: 1, ends });
+        let proven = proofs.judge(&Bound::any(start + ms(step)), &[(0, step.saturating_sub(150))]).unwrap();
+        assert!(step < 400 || proven.complete_as_of > Some(start + ms(step - 400)), "{step}");
+    }
+}
+
+/// Node 1 is at the first position of partition 0, and so on. Each has seen no end beyond its own position.
+fn heard(at: Instant, positions: &[u64]) -> Reports {
+    let mut reports = Reports::default();
+    for (node, position) in (1..).zip(positions) {
+        let standing = Standing { position: Some(*position), end: Some((*position, at)), ..Standing::default() };
+        reports.hear(node, at, [(7, vec![standing])]);
+    }
+    reports
+}
+
+#[test]
+fn the_greatest_end_wins_and_a_report_expires() {
+    let start = Instant::now();
+    let mut reports = heard(start, &[100, 1100]);
+    let lags =
+        |reports: &Reports, millis| Vec::from_iter(reports.sights(7, start + ms(millis)).iter().map(|sight| sight.lag));
+    assert_eq!(lags(&reports, 0), [Some(1000), Some(0)]);
+    // Its node still speaks, but has not heard from the log.
+    reports.hear(2, start + ms(3001), []);
+    assert_eq!(lags(&reports, 3001), [None, None]);
+}
+
+#[test]
+fn the_most_caught_up_is_asked_and_a_laggard_only_when_the_others_fail() {
+    let now = Instant::now();
+    let sights = heard(now, &[5000, 5000, 4990, 100]).sights(7, now);
+    let asked = |max_lag, favourite, outcome, deadline| {
+        let mut route = Route::new(Bound { max_lag, ..Bound::any(now) }, now + ms(deadline), false, favourite);
+        let round = || {
+            let Step::Ask(asks) = route.next(now, 1, &sights, |_| vec![5, 1]) else { return None };
+            assert_eq!(route.judge(&asks, &[outcome]), Err(Miss::Ask(0)));
+            Some(asks[0].node)
+        };
+        Vec::from_iter(std::iter::from_fn(round).take(6))
+    };
+    assert_eq!(asked(None, 0, Outcome::Refused, 1), [1, 2, 3, 1, 2, 3]);
+    assert_eq!(asked(Some(9), 2, Outcome::Refused, 1), [2, 1, 2, 1, 2, 1]);
+    assert_eq!(asked(None, 0, Outcome::Failed, 1), [1, 2, 3, 4, 5, 1]);
+    assert_eq!(asked(None, 0, Outcome::Failed, 0), [1, 2, 3, 4, 5]);
+}
+
+#[test]
+fn placement_is_even_and_moves_as_little_as_it_can() {
+    let hosts = [(1, "a"), (2, "b"), (3, "c"), (4, "d")];
+    let all = |replicas, hosts: &[_]| -> BTreeSet<_> {
+        (0..1200)
+            .flat_map(|slice| place(9, slice, replicas, hosts).into_iter().map(move |node| (slice, node)))
+            .collect()
+    };
+    let (three, four) = (all(2, &hosts[..3]), all(2, &hosts));
+    assert!(four.difference(&three).all(|(_, node)| *node == 4));
+    assert!((1..=4).all(|node| (540..660).contains(&four.iter().filter(|(_, other)| *other == node).count())));
+    assert!(four.is_subset(&all(3, &hosts)) && all(9, &hosts).len() == 4800);
+}

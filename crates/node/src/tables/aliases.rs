@@ -1,0 +1,123 @@
+//! Aliases, and the choice of one of their tables for a whole query.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use weirgate_api::peers::{Served, Visit};
+use weirgate_api::{Alias, AliasTarget, Error, Reason, limits, text};
+use weirgate_freshness::{NEAR, NodeId, least_lag};
+
+use super::routing::{Answered, Leanings};
+use super::wishes::Wishes;
+use crate::catalog::TableDef;
+use crate::{Core, Result};
+
+const MAX_TARGETS: usize = 16;
+/// How long one table gets to meet the bound, before the next is tried.
+const TURN: Duration = Duration::from_millis(250);
+
+/// Gives each target a percent.
+fn share_out(targets: &mut [AliasTarget]) -> Result<()> {
+    let given: u64 = targets.iter().map(|target| u64::from(target.percent())).sum();
+    let mut open: Vec<_> = targets.iter_mut().filter(|target| target.percent.is_none()).collect();
+    if given > 100 || given < 100 && open.is_empty() {
+        return Err(Error::invalid(format!(
+            "the percents add up to {given}; make that 100, or leave one out to give it the rest"
+        )));
+    }
+    let (rest, count) = (100 - given as u32, open.len() as u32);
+    (0..).zip(&mut open).for_each(|(at, target)| target.percent = Some(rest / count + u32::from(at < rest % count)));
+    Ok(())
+}
+
+impl Core {
+    pub(super) async fn set_alias(self: Arc<Self>, mut alias: Alias) -> Result<Alias> {
+        limits::check_table_name(&alias.name)?;
+        if !(1..=MAX_TARGETS).contains(&alias.targets.len()) {
+            return Err(Error::invalid(format!("give an alias from 1 to {MAX_TARGETS} tables")));
+        }
+        for at in 0..alias.targets.len() {
+            let name = self.catalog.table(&alias.targets[at].table)?.name.clone();
+            if alias.targets[..at].iter().any(|earlier| earlier.table == name) {
+                return Err(Error::invalid(format!("table {name} is named twice; name it once")));
+            }
+            alias.targets[at].table = name;
+        }
+        share_out(&mut alias.targets)?;
+        self.catalog.put_alias(&alias).await?;
+        self.spread_catalog().await;
+        Ok(alias)
+    }
+
+    pub(super) async fn delete_alias(self: Arc<Self>, name: String) -> Result<()> {
+        if self.catalog.alias(&name).is_none() {
+            let message =
+                format!("there is no alias named {}; `weirgate table alias` lists them", text::cut(&name, 120));
+            return Err(Error::new(Reason::NoSuchTable, message));
+        }
+        self.catalog.put_alias(&Alias { name, targets: Vec::new() }).await?;
+        self.spread_catalog().await;
+        Ok(())
+    }
+
+    /// The tables that a name in a query may stand for, in the order in which they are tried.
+    pub(super) async fn choices(self: &Arc<Self>, name: &str, wishes: &Wishes) -> Result<Vec<Arc<TableDef>>> {
+        let Some(alias) = self.catalog.alias(name) else { return Ok(vec![self.catalog.table(name)?]) };
+        let (mut choices, mut until) = (Vec::new(), 0);
+        for target in &alias.targets {
+            let (def, share) = (self.catalog.table(&target.table)?, until..until + u64::from(target.percent()));
+            let lag =
+                least_lag(&self.sights_even_alone(&def).await, def.partitions()).filter(|lag| !def.paused || *lag == 0);
+            until = share.end;
+            choices.push((!share.contains(&(wishes.draw % 100)), std::cmp::Reverse(target.percent()), lag, def));
+        }
+        // A table of another stream could not honour the mark.
+        if choices.iter().any(|(.., def)| wishes.marks(def)) {
+            choices.retain(|(.., def)| wishes.marks(def));
+        }
+        // One that is still catching up gets no query, even with no bound, while another can answer.
+        let least = choices.iter().filter_map(|(_, _, lag, _)| *lag).min().unwrap_or(0);
+        let allowed = wishes.max_lag.unwrap_or(u64::MAX).clamp(least, least + NEAR);
+        choices
+            .sort_by_key(|(is_undrawn, percent, lag, _)| (lag.is_none_or(|lag| lag > allowed), *is_undrawn, *percent));
+        Ok(choices.into_iter().map(|(.., def)| def).collect())
+    }
+
+    /// To the first of `choices` that can meet the bound.
+    pub(super) async fn route_to_one<T, F: Future<Output = Result<(Served, T)>>>(
+        &self,
+        (choices, wishes): (&[Arc<TableDef>], &Wishes),
+        leanings: Leanings<'_>,
+        visit: &impl Fn(NodeId, Visit) -> F,
+    ) -> Result<Answered<T>> {
+        loop {
+            let mut errors = Vec::new();
+            for def in choices {
+                let deadline =
+                    if choices.len() == 1 { wishes.deadline() } else { wishes.deadline().min(Instant::now() + TURN) };
+                match self.route((def, wishes), deadline, leanings, visit).await {
+                    Ok(answered) => return Ok(answered),
+                    Err(error) => errors.push(error),
+                }
+            }
+            if choices.len() == 1
+                || Instant::now() >= wishes.deadline()
+                || errors.iter().all(|error| error.reason() != Reason::TooStale)
+            {
+                return Err(errors.swap_remove(0));
+            }
+            tokio::time::sleep(TURN / 10).await;
+        }
+    }
+}
+
+#[test]
+fn targets_with_no_percent_share_the_rest() {
+    let shared = |given: &[Option<u32>]| {
+        let mut targets: Vec<_> =
+            given.iter().map(|percent| AliasTarget { table: String::new(), percent: *percent }).collect();
+        share_out(&mut targets).ok().map(|()| Vec::from_iter(targets.iter().map(AliasTarget::percent)))
+    };
+    assert_eq!([shared(&[None; 3]), shared(&[None, Some(10)])], [Some(vec![34, 33, 33]), Some(vec![90, 10])]);
+    assert_eq!([shared(&[Some(99)]), shared(&[Some(u32::MAX), Some(101), None])], [None, None]);
+}

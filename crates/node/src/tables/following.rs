@@ -1,0 +1,172 @@
+//! Keeps one partition's rows in line with its ledger. For each segment that another replica has stored, this one keeps
+//! its own rows, catches up and then keeps them, or downloads the file.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use futures::{StreamExt, TryStreamExt};
+use weirgate_api::{CopySource, Error, Reason};
+use weirgate_table::{Arrival, Change, Draft, Ledger, Rows, Segment, blocking};
+
+use super::questions::{Consult, Proposal};
+use super::replica::{Lane, Replica};
+use super::storing::Waits;
+use crate::Result;
+
+/// A replica that is behind by so many offsets, or by a tenth of what was stored, gets this long to catch up.
+const LITTLE: u64 = 10_000;
+const CATCH_UP_TIME: Duration = Duration::from_secs(2);
+const ARRIVALS_AT_ONCE: usize = 4;
+
+fn loading_again() -> Error {
+    Error::new(Reason::Unavailable, "the table is being loaded again; try again")
+}
+
+impl Replica {
+    /// Gives the ledger as it is after the change, which may have been refused.
+    pub(super) async fn consult(&self, lane: &Lane, known: &Ledger, change: Option<Change>) -> Result<Arc<Ledger>> {
+        let (def, columns) = (self.def(), self.rows.schema.columns.len() as u32);
+        let (stream, proposal) = (def.stream_info(), Proposal::new(&def, lane.index, known.basis(), change));
+        let delta = self.core.ask_one(&stream, lane.index, Consult { id: def.id, columns }, proposal).await;
+        let mut ledger = known.clone();
+        ledger.apply(delta.inspect_err(|_| lane.is_outdated.store(true, Relaxed))?);
+        let (ledger, mut latest) = (Arc::new(ledger), lane.ledger.lock());
+        if latest.as_ref().is_none_or(|latest| latest.revision < ledger.revision) {
+            *latest = Some(ledger.clone());
+        }
+        Ok(ledger)
+    }
+
+    pub(super) async fn fetch_ledger(&self, lane: &Lane) -> Result<Arc<Ledger>> {
+        let known = lane.ledger.lock().clone().unwrap_or_default();
+        self.consult(lane, &known, None).await
+    }
+
+    /// Gives how long to wait, if it is catching up. `own` is what this replica has just offered.
+    pub(super) async fn follow(
+        &self,
+        lane: &Lane,
+        waits: &mut Waits,
+        mut own: Option<Draft>,
+    ) -> Result<Option<Duration>> {
+        loop {
+            let (seeks, known) = (self.def().seeks, lane.ledger.lock().clone());
+            let is_current = !lane.is_outdated.swap(false, Relaxed) && lane.seeks.load(Relaxed) >= seeks;
+            let ledger = match known.filter(|_| is_current) {
+                Some(ledger) => ledger,
+                None => self.fetch_ledger(lane).await?,
+            };
+            self.check_generation(lane, &ledger).await?;
+            lane.seeks.store(seeks, Relaxed);
+            let followed = self.take_in(lane, waits, &ledger, own.take()).await;
+            self.progress.notify_waiters();
+            match followed {
+                // A merge may have replaced the file.
+                Err(_) if self.fetch_ledger(lane).await.is_ok_and(|now| now.rewrites > ledger.rewrites) => {}
+                followed => return followed,
+            }
+        }
+    }
+
+    async fn check_generation(&self, lane: &Lane, ledger: &Ledger) -> Result<()> {
+        let followed = self.rows.ledger(lane.index);
+        if followed.revision > 0 && followed.generation != ledger.generation {
+            if self.loaded.is_upsert {
+                self.ended.cancel();
+            } else {
+                self.release(lane).await;
+            }
+        }
+        let lacks_columns = ledger.columns as usize > self.rows.schema.columns.len();
+        if lacks_columns || self.loaded.is_upsert && self.ended.is_cancelled() { Err(loading_again()) } else { Ok(()) }
+    }
+
+    pub(super) async fn release(&self, lane: &Lane) {
+        let _reading = lane.reading.lock().await;
+        self.rows.release(lane.index);
+        self.to_sweep.notify_one();
+    }
+
+    async fn take_in(
+        &self,
+        lane: &Lane,
+        waits: &mut Waits,
+        ledger: &Arc<Ledger>,
+        own: Option<Draft>,
+    ) -> Result<Option<Duration>> {
+        let (index, followed, position) = (lane.index, self.rows.ledger(lane.index), self.rows.position(lane.index));
+        if position.is_some() && followed.revision >= ledger.revision {
+            return Ok(None);
+        }
+        let little = LITTLE.max(ledger.position.saturating_sub(followed.position) / 10);
+        let can_read = !self.def().paused && lane.troubles.lock().reading.is_none();
+        if position.is_some_and(|at| at < ledger.position && ledger.position - at <= little && can_read) {
+            let left = CATCH_UP_TIME.saturating_sub(waits.behind_since.get_or_insert_with(Instant::now).elapsed());
+            if !left.is_zero() {
+                return Ok(Some(self.wait_to_read(lane, ledger.position, left)));
+            }
+        }
+        let kept = if waits.behind_since.is_some() { CopySource::CaughtUp } else { CopySource::Kept };
+        let (read, own) = (position.map_or(0..0, |position| followed.position..position), parking_lot::Mutex::new(own));
+        let arrive = |segment: Segment| {
+            let draft = own.lock().take_if(|own| own.segment == segment);
+            self.arrive(index, (read.start <= segment.start && segment.end <= read.end).then_some(kept), segment, draft)
+        };
+        let arrivals = futures::stream::iter(self.rows.lacking(index, ledger)).map(arrive).buffered(ARRIVALS_AT_ONCE);
+        let (arrivals, ledger, rows) = (arrivals.try_collect().await?, ledger.clone(), self.rows.clone());
+        let _reading = if position < Some(ledger.position) { Some(lane.reading.lock().await) } else { None };
+        if !blocking(move || rows.follow(index, ledger, arrivals)).await? {
+            tracing::warn!(
+                "table {} is loaded again, since its rows differ from those that another replica stored",
+                self.loaded.name
+            );
+            self.ended.cancel();
+            return Err(loading_again());
+        }
+        waits.behind_since = None;
+        lane.to_read.notify_one();
+        Ok(None)
+    }
+
+    /// With `kept`, it has read all the segment's offsets.
+    async fn arrive(
+        &self,
+        index: u32,
+        kept: Option<CopySource>,
+        segment: Segment,
+        own: Option<Draft>,
+    ) -> Result<Arrival> {
+        let (stored, source) = (segment.clone(), if own.is_some() { Some(CopySource::Uploaded) } else { kept });
+        if let Some(source) = source {
+            let arrive = move |rows: &Rows| {
+                let draft = own.map_or_else(|| rows.draft(index, stored.start..stored.end, 0), Ok)?;
+                rows.arrive_as_drafted(&stored, draft, source)
+            };
+            let _turn = if source == CopySource::Uploaded {
+                None
+            } else {
+                Some(self.core.tables.writing_turns.acquire().await)
+            };
+            if let Some(arrival) = self.on_rows(arrive).await? {
+                return Ok(arrival);
+            }
+        }
+        let _turn = self.core.tables.fetching_turns.acquire().await;
+        self.rows.arrive_from_store(segment).await
+    }
+
+    pub(super) async fn on_rows<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Rows) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let rows = self.rows.clone();
+        blocking(move || work(&rows)).await
+    }
+
+    /// Has the storing task woken at `position`, and gives how long it should sleep.
+    pub(super) fn wait_to_read(&self, lane: &Lane, position: u64, longest: Duration) -> Duration {
+        lane.awaited.lock().0 = Some(position);
+        if self.rows.position(lane.index) >= Some(position) { Duration::ZERO } else { longest }
+    }
+}

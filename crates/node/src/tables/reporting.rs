@@ -1,0 +1,246 @@
+//! Nodes tell each other where their replicas stand. Each listens to the others, so it hears only those that it can call.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+use futures::Stream;
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
+use weirgate_api::peers::{PartitionReport, TableReport, Tidings};
+use weirgate_api::{self as api, LagStatus, ReplicaState, text};
+use weirgate_freshness::{END_DUE, NodeId, REPORT_LASTS, Reports, Sight, Standing, place};
+use weirgate_log::Freshness;
+
+use super::replica::{Lane, Replica};
+use crate::catalog::TableDef;
+use crate::{Core, Result};
+
+const REPORT_EVERY: Duration = Duration::from_millis(100);
+const SPEAK_EVERY: Duration = Duration::from_millis(500);
+const LISTEN_AGAIN_AFTER: Duration = Duration::from_millis(200);
+const TROUBLE_BYTES: usize = 300;
+
+type ByTable = BTreeMap<u64, Arc<Vec<Standing>>>;
+
+#[derive(Default)]
+pub struct Gossip {
+    pub heard: Mutex<Reports>,
+    own: watch::Sender<ByTable>,
+}
+
+/// Those of `new` that differ, and an empty one for each that has gone.
+fn changes<'a>(old: &'a ByTable, new: &'a ByTable) -> impl Iterator<Item = (u64, Vec<Standing>)> {
+    let changed = new.iter().filter(|(id, standings)| old.get(id) != Some(standings));
+    let gone = old.keys().filter(|id| !new.contains_key(id)).map(|id| (*id, Vec::new()));
+    changed.map(|(id, standings)| (*id, standings.to_vec())).chain(gone)
+}
+
+impl Replica {
+    fn known_end(&self, lane: &Lane) -> Option<(u64, Instant)> {
+        match self.core.log().shared() {
+            Some(log) => log.known_end(&self.loaded.stream_info().partition(lane.index)),
+            None => lane.end.lock().map(|end| (end, Instant::now())),
+        }
+    }
+
+    fn standings(&self) -> Vec<Standing> {
+        let def = self.def();
+        let standing = |lane: &Arc<Lane>| {
+            let (position, (status, reason)) = (self.served_position(lane, &def), self.condition(lane, &def));
+            Standing {
+                partition: lane.index,
+                position,
+                end: position.and_then(|_| self.known_end(lane)),
+                revision: lane.ledger.lock().as_ref().map_or(0, |ledger| ledger.revision),
+                trouble: if status == LagStatus::Unknown { "" } else { text::cut(&reason, TROUBLE_BYTES) }.into(),
+            }
+        };
+        self.lanes().iter().filter(|lane| lane.is_here()).map(standing).collect()
+    }
+
+    /// Asks, in one call, for the ends that reads have not brought lately.
+    fn learn_ends(&self, standings: &[Standing]) -> Option<tokio::task::JoinHandle<()>> {
+        let is_due = |standing: &&Standing| {
+            standing.position.is_some() && standing.end.is_none_or(|(_, time)| time.elapsed() >= END_DUE)
+        };
+        let due: Vec<_> = standings.iter().filter(is_due).map(|standing| standing.partition).collect();
+        let turn = self.learning_ends.clone().try_lock_owned().ok().filter(|_| !due.is_empty())?;
+        let (core, stream) = (self.core.clone(), self.loaded.stream_info());
+        Some(tokio::spawn(async move {
+            if core.usages(&stream, due, Freshness::End).await.iter().any(Result::is_err) {
+                tokio::spawn(async move { (sleep(END_DUE).await, turn) });
+            }
+        }))
+    }
+
+    /// A replica that is further in a ledger shows that this one's is out of date.
+    fn compare(&self, others: &[Standing]) {
+        let lanes = self.lanes();
+        for (other, lane) in others.iter().filter_map(|other| Some((other, lanes.get(other.partition as usize)?))) {
+            if lane.ledger.lock().as_ref().is_some_and(|ledger| ledger.revision < other.revision) {
+                lane.is_outdated.store(true, Relaxed);
+                lane.to_store.notify_one();
+            }
+        }
+    }
+}
+
+impl Core {
+    fn is_alone(&self) -> bool {
+        self.catalog.roster.borrow().alive.iter().all(|member| member.id == self.me.id)
+    }
+
+    /// As of the last reports. A node that is alone makes none.
+    pub(super) fn sights(&self, table: u64) -> Vec<Sight> {
+        self.tables.gossip.heard.lock().sights(table, Instant::now())
+    }
+
+    /// The same, but a node that is alone looks at its own replica.
+    pub(super) async fn sights_even_alone(self: &Arc<Self>, def: &TableDef) -> Vec<Sight> {
+        if !self.is_alone() {
+            return self.sights(def.id);
+        }
+        let Ok(replica) = self.replica(&def.name, def.id).await else { return Vec::new() };
+        let (mut standings, mut reports) = (replica.standings(), Reports::default());
+        if let Some(learning) = replica.learn_ends(&standings) {
+            let _ = timeout(REPORT_EVERY, learning).await;
+            standings = replica.standings();
+        }
+        reports.hear(self.me.id, Instant::now(), [(def.id, standings)]);
+        reports.sights(def.id, Instant::now())
+    }
+
+    pub(super) async fn keep_reporting(self: Arc<Self>) {
+        let (gossip, mut version) = (&self.tables.gossip, self.catalog.version.subscribe());
+        while self.tables.is_given_a_store() {
+            let (replicas, mut own) =
+                (if self.is_alone() { Vec::new() } else { self.tables.replicas() }, ByTable::new());
+            for replica in replicas {
+                let standings = replica.standings();
+                replica.learn_ends(&standings);
+                own.extend((!standings.is_empty()).then(|| (replica.loaded.id, standings.into())));
+            }
+            gossip.own.send_if_modified(|old| {
+                gossip.heard.lock().hear(self.me.id, Instant::now(), changes(old, &own));
+                std::mem::replace(old, own) != *old
+            });
+            sleep(REPORT_EVERY).await;
+            if gossip.own.borrow().is_empty() && !self.catalog.has_tables() {
+                let _ = version.changed().await;
+            }
+        }
+    }
+
+    pub(super) fn tidings(&self) -> impl Stream<Item = Tidings> + use<> {
+        let (mut own, mut told) = (self.tables.gossip.own.subscribe(), ByTable::new());
+        let report = |Standing { partition, position, end, revision, trouble }| {
+            let end_age_ms = end.map_or(0, |(_, time)| text::millis(time.elapsed()));
+            PartitionReport { partition, position, end: end.map(|(end, _)| end), end_age_ms, revision, trouble }
+        };
+        async_stream::stream! {
+            loop {
+                let now = own.borrow_and_update().clone();
+                let tables = changes(&told, &now).map(|(table, all)| TableReport { table, partitions: all.into_iter().map(report).collect() });
+                yield Tidings { tables: tables.collect() };
+                told = now;
+                let _ = timeout(SPEAK_EVERY, own.changed()).await;
+            }
+        }
+    }
+
+    /// To each node that has had the store, for as long as it lives.
+    pub(super) async fn keep_listening(self: Arc<Self>) {
+        let (mut roster, mut listeners) = (self.catalog.roster.subscribe(), HashMap::default());
+        loop {
+            let alive = roster.borrow_and_update().alive.clone();
+            listeners.retain(|node, _| alive.iter().any(|member| member.id == *node));
+            for member in alive.iter().filter(|member| member.has_store && member.id != self.me.id) {
+                listeners
+                    .entry(member.id)
+                    .or_insert_with(|| AbortOnDropHandle::new(tokio::spawn(self.clone().listen_to(member.id))));
+            }
+            let _ = roster.changed().await;
+        }
+    }
+
+    async fn listen_to(self: Arc<Self>, node: NodeId) {
+        loop {
+            let (heard, envelope) = (Heard(&self, node), self.envelope_of_content(node));
+            if let Ok(mut all) = self.on_peer(node, async move |mut peer| peer.listen(envelope).await).await {
+                // Its last reports are left to expire, rather than vanish, while it is only silent.
+                while let Ok(Ok(Some(tidings))) = timeout(2 * REPORT_LASTS, all.message()).await {
+                    heard.take(tidings);
+                }
+            }
+            drop(heard);
+            sleep(LISTEN_AGAIN_AFTER).await;
+        }
+    }
+
+    pub(super) async fn replicas_of(self: &Arc<Self>, name: &str) -> Result<Vec<api::Replica>> {
+        let (def, roster) = (self.catalog.table(name)?, self.catalog.roster.borrow().clone());
+        let (hosts, mut sights) = (self.hosts(&roster), self.sights_even_alone(&def).await.into_iter().peekable());
+        let mut all = Vec::new();
+        for partition in 0..def.partitions() {
+            let mut placed = place(def.id, if def.is_upsert { 0 } else { partition }, def.replicas(), &hosts);
+            let of = |node, state: ReplicaState| api::Replica {
+                partition,
+                node: self.name_of(node),
+                state: state.into(),
+                ..Default::default()
+            };
+            while let Some(Sight { node, standing, lag, .. }) =
+                sights.next_if(|sight| sight.standing.partition == partition)
+            {
+                let state = match (standing.position, lag, placed.extract_if(.., |other| *other == node).count()) {
+                    (None, ..) => ReplicaState::Loading,
+                    (_, None, _) => ReplicaState::Unknown,
+                    (.., 0) => ReplicaState::Leaving,
+                    _ => ReplicaState::Serving,
+                };
+                let report_age_ms = standing.end.map(|(_, time)| text::millis(time.elapsed()));
+                all.push(api::Replica {
+                    position: standing.position,
+                    lag,
+                    report_age_ms,
+                    reason: standing.trouble,
+                    ..of(node, state)
+                });
+            }
+            all.extend(placed.into_iter().map(|node| of(node, ReplicaState::Unknown)));
+        }
+        all.sort_by(|one, other| (one.partition, &one.node).cmp(&(other.partition, &other.node)));
+        Ok(all)
+    }
+}
+
+/// What one call to a node has brought. It is forgotten when the call ends.
+struct Heard<'a>(&'a Core, NodeId);
+
+impl Heard<'_> {
+    fn take(&self, tidings: Tidings) {
+        let (Self(core, node), now) = (self, Instant::now());
+        let standing = |PartitionReport { partition, position, end, end_age_ms, revision, trouble }| {
+            let end = end.zip(now.checked_sub(Duration::from_millis(end_age_ms)));
+            Standing { partition, position, end, revision, trouble }
+        };
+        let of_table =
+            |TableReport { table, partitions }| (table, Vec::from_iter(partitions.into_iter().map(standing)));
+        let tables: Vec<_> = tidings.tables.into_iter().map(of_table).collect();
+        for (table, standings) in &tables {
+            core.tables.replica(*table).inspect(|replica| replica.compare(standings));
+        }
+        core.tables.gossip.heard.lock().hear(*node, now, tables);
+    }
+}
+
+impl Drop for Heard<'_> {
+    fn drop(&mut self) {
+        self.0.tables.gossip.heard.lock().forget(self.1);
+    }
+}

@@ -1,0 +1,217 @@
+//! A replica's side of a query or a lookup. It checks the bound itself, whatever its router has heard of it.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::task::JoinHandle;
+use tokio::time::{timeout, timeout_at};
+use weirgate_api::peers::{Place, Served, Visit};
+use weirgate_api::{Error, Reason, text};
+use weirgate_freshness::{Bound, End, Probe, Proven, RETRY_AFTER, Shortfall};
+use weirgate_log::Freshness;
+use weirgate_table::sql::Pinned;
+use weirgate_table::{Extent, Rows};
+
+use super::replica::Replica;
+use crate::catalog::TableDef;
+use crate::{Core, Result, from_log};
+
+/// However short the wait, a partition gets this long to load, and the log to say where it ends.
+pub const LEAST_WAIT: Duration = Duration::from_secs(1);
+/// The log gets only this long if the ends are just for the answer's report.
+const REPORT_TIME: Duration = Duration::from_millis(100);
+
+enum Obstacle {
+    /// It is not here, or not loaded.
+    Unserved(u32),
+    Short(Shortfall),
+}
+
+impl Core {
+    pub(super) async fn pin(self: &Arc<Self>, visit: &Visit) -> Result<(Served, Arc<Pinned>)> {
+        let take = |rows: &Rows, partitions: &[u32]| {
+            Ok(rows.snapshot(partitions).map(|snapshot| (snapshot.extent.clone(), snapshot)))
+        };
+        let (served, snapshot) = self.serve(visit, take).await?;
+        Ok((Served { rows: snapshot.rows(), ..served }, Arc::new(Pinned::new(snapshot, self.tables.query_memory))))
+    }
+
+    pub(super) async fn look_up(self: &Arc<Self>, visit: &Visit) -> Result<Served> {
+        let take = |rows: &Rows, partitions: &[u32]| {
+            let columns = if visit.wants_columns { rows.schema.described() } else { Vec::new() };
+            Ok(rows.lookup(partitions, &visit.keys)?.map(|(found, extent)| (extent, (found, columns))))
+        };
+        self.serve(visit, take).await.map(|(served, (found, columns))| Served { found, columns, ..served })
+    }
+
+    /// Waits until the bound is met, and gives what `take` takes of the rows then. A refusal's text is its cause alone.
+    pub(super) async fn serve<T>(
+        self: &Arc<Self>,
+        visit: &Visit,
+        take: impl Fn(&Rows, &[u32]) -> Result<Option<(Extent, T)>>,
+    ) -> Result<(Served, T)> {
+        let (came_at, micros) = (Instant::now(), Duration::from_micros);
+        let slice = visit.slice.as_ref().ok_or_else(|| Error::invalid("no table is named"))?;
+        let bound = Bound {
+            asked_at: came_at.checked_sub(micros(visit.waited)).unwrap_or(came_at),
+            staleness: visit.staleness.map(micros),
+            max_lag: visit.max_lag,
+            after: visit.after.iter().map(|place| (place.partition, place.offset)).collect(),
+        };
+        loop {
+            let replica = self.replica(&slice.table, slice.id).await?;
+            let (progress, partitions) = (replica.progress.notified(), replica.with_the_rest(&slice.partitions));
+            let wants_probe = replica.proofs.lock().wants_probe(&bound, &partitions, Instant::now());
+            if wants_probe
+                && let Some(probing) = replica.begin_probe(&partitions).await
+                && !bound.needs_ends()
+            {
+                let _ = timeout(REPORT_TIME, probing).await;
+            }
+            let (def, judge) =
+                (replica.def(), |extent: &Extent| replica.proofs.lock().judge(&bound, &extent.positions));
+            let obstacle =
+                match replica.extent(&partitions, &def).and_then(|extent| judge(&extent).map_err(Obstacle::Short)) {
+                    Err(obstacle) => obstacle,
+                    // What is taken is judged again, since a seek may have come between.
+                    Ok(_) => {
+                        match take(&replica.rows, &partitions)?.map(|(extent, taken)| (judge(&extent), extent, taken)) {
+                            Some((Ok(proven), extent, taken)) => return Ok((served(came_at, proven, extent), taken)),
+                            _ => continue,
+                        }
+                    }
+                };
+            let is_soon_over =
+                matches!(obstacle, Obstacle::Unserved(_) | Obstacle::Short(Shortfall::EndsUnknown(None)));
+            let deadline = came_at + micros(visit.wait).max(if is_soon_over { LEAST_WAIT } else { Duration::ZERO });
+            if let Some(damage) = replica.damage(&obstacle) {
+                return Err(damage);
+            } else if Instant::now() >= deadline {
+                return Err(Error::new(Reason::TooStale, replica.explain(obstacle, &def)));
+            }
+            let _ = timeout_at(deadline.min(Instant::now() + RETRY_AFTER).into(), progress).await;
+        }
+    }
+}
+
+fn served(came_at: Instant, proven: Proven, Extent { positions, newest, missing }: Extent) -> Served {
+    let since = |time: Instant| match time.checked_duration_since(came_at) {
+        Some(later) => later.as_micros() as i64,
+        None => -((came_at - time).as_nanos().div_ceil(1000) as i64),
+    };
+    let Proven { complete_as_of, lag, uncommitted, partitions } = proven;
+    let positions = positions.into_iter().map(|(partition, offset)| Place { partition, offset }).collect();
+    Served {
+        positions,
+        complete: complete_as_of.map(since),
+        lag,
+        uncommitted,
+        partitions,
+        newest,
+        missing,
+        ..Served::default()
+    }
+}
+
+impl Replica {
+    /// An upsert table is read whole, with any partitions that the router does not know of yet.
+    pub(super) fn with_the_rest(&self, partitions: &[u32]) -> Vec<u32> {
+        match self.loaded.is_upsert {
+            true => (0..self.lanes().len().max(partitions.len()) as u32).collect(),
+            false => partitions.to_vec(),
+        }
+    }
+
+    fn extent(&self, partitions: &[u32], def: &Arc<TableDef>) -> Result<Extent, Obstacle> {
+        let lanes = self.lanes();
+        let is_served =
+            |index: &&u32| lanes.get(**index as usize).is_some_and(|lane| self.served_position(lane, def).is_some());
+        let unserved = partitions.iter().find(|index| !is_served(index));
+        let extent = (unserved.is_none() && self.is_of(def)).then(|| self.rows.extent(partitions)).flatten();
+        extent.ok_or_else(|| Obstacle::Unserved(unserved.or(partitions.first()).copied().unwrap_or(0)))
+    }
+
+    /// One at a time, for all its partitions. It goes on if its query gives up. `None` if none is left running by this call.
+    async fn begin_probe(self: &Arc<Self>, asked: &[u32]) -> Option<JoinHandle<()>> {
+        // Ends of partitions that are not here would be of no use, and be asked for again at once.
+        let lanes = Some(self.lanes())
+            .filter(|lanes| asked.iter().all(|index| lanes.get(*index as usize).is_some_and(|lane| lane.is_here())))?;
+        let (turn, replica) = (self.probing.clone().try_lock_owned().ok()?, self.clone());
+        let mut probing = Box::pin(async move {
+            match replica
+                .ask_for_ends(lanes.iter().filter(|lane| lane.is_here()).map(|lane| lane.index).collect())
+                .await
+            {
+                Ok(probe) => replica.proofs.lock().handle_probe(probe),
+                Err(cause) => replica.proofs.lock().handle_failure(Instant::now(), cause),
+            }
+            drop(turn);
+            replica.progress.notify_waiters();
+        });
+        // The embedded log answers at once.
+        futures::poll!(&mut probing).is_pending().then(|| tokio::spawn(probing))
+    }
+
+    async fn ask_for_ends(&self, partitions: Vec<u32>) -> Result<Probe, String> {
+        let (core, def) = (&self.core, &self.loaded);
+        let positions: Vec<_> = partitions.iter().map(|index| self.rows.position(*index)).collect();
+        let noted_at = Instant::now();
+        // A seek may have ended without it.
+        if core.has_been_away() {
+            core.catalog.sync().await.map_err(|error| error.to_string())?;
+        }
+        let seek = |cause: String| format!("{cause}; go on with `weirgate table seek {} --to POS`", def.name);
+        let stream = core.log().fresh_stream(&def.stream).await.map_err(|error| from_log(error).to_string())?;
+        if stream.id != def.stream_id() {
+            return Err(seek(format!("stream {} was deleted and made again", def.stream)));
+        }
+        core.catalog.see(&stream);
+        let (usages, mut ends) = (core.usages(&stream, partitions.clone(), Freshness::End).await, Vec::new());
+        for ((partition, position), usage) in partitions.into_iter().zip(positions).zip(usages) {
+            let usage = usage.map_err(|error| format!("partition {partition} cannot be reached: {error}"))?;
+            if position > Some(usage.bounds.end) {
+                self.lanes()[partition as usize].to_read.notify_one();
+                return Err(seek(format!("partition {partition} has gone back to offset {}", usage.bounds.end)));
+            }
+            ends.push(End { partition, offset: usage.bounds.end, uncommitted: usage.uncommitted });
+        }
+        Ok(Probe { noted_at, partitions: stream.layout.partitions, ends })
+    }
+
+    fn damage(&self, obstacle: &Obstacle) -> Option<Error> {
+        let Obstacle::Unserved(partition) = obstacle else { return None };
+        let trouble = self.lanes().get(*partition as usize)?.troubles.lock().storing.clone();
+        trouble.filter(|error| error.reason() == Reason::Damaged)
+    }
+
+    fn explain(&self, obstacle: Obstacle, def: &TableDef) -> String {
+        let node = if self.core.is_shared() { format!(" on node {}", self.core.me.name) } else { String::new() };
+        let lanes = self.lanes();
+        let reason = |index: u32| Some(self.condition(lanes.get(index as usize).filter(|lane| lane.is_here())?, def).1);
+        match obstacle {
+            Obstacle::Unserved(partition) => {
+                let cause = reason(partition).filter(|reason| !reason.is_empty());
+                format!(
+                    "partition {partition} has no replica yet ({}{node})",
+                    cause.as_deref().unwrap_or("it is being placed")
+                )
+            }
+            Obstacle::Short(Shortfall::EndsUnknown(cause)) => {
+                cause.unwrap_or_else(|| format!("the log has not said where its partitions end{node}"))
+            }
+            Obstacle::Short(Shortfall::Behind { partition, position, wanted }) => {
+                let cause = match reason(partition).filter(|reason| !reason.is_empty()) {
+                    _ if self.proofs.lock().end_of(partition).is_some_and(|end| end < wanted) => {
+                        "the mark is past its end".into()
+                    }
+                    None => format!("it is catching up{node}"),
+                    Some(reason) => reason,
+                };
+                format!(
+                    "partition {partition} is {} behind, at {position} ({cause})",
+                    text::count(wanted - position, "offset")
+                )
+            }
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! `table alias`.
+
+use serde_json::json;
+use weirgate_api::{Alias, AliasTarget, DeleteAliasRequest, Error, ListAliasesRequest, Reason, json};
+use weirgate_client::Client;
+
+use crate::cli::Format;
+use crate::commands::call;
+
+const EXAMPLES: &str = "\
+Each query or lookup of NAME goes to one of its tables, and says which. A table that is not fresh enough gets none.
+NAME may be that of a table, so that its clients need no change.
+
+Examples:
+  weirgate table alias orders orders orders_v2=10       try the new table on a tenth of the queries
+  weirgate table alias orders orders=0 orders_v2        all of them, unless it falls behind
+  weirgate table alias orders orders_v2                 the old table can now be deleted
+  weirgate table alias                                  list the aliases";
+
+/// Send a name's queries to one table, or share them among several
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    name: Option<String>,
+    /// Those with no percent share what is left
+    #[arg(value_name = "TABLE[=PERCENT]", value_parser = target)]
+    tables: Vec<AliasTarget>,
+    /// Delete the alias. Its tables stay
+    #[arg(long, requires = "name", conflicts_with = "tables")]
+    delete: bool,
+}
+
+fn target(text: &str) -> Result<AliasTarget, Error> {
+    let Some((table, percent)) = text.split_once('=') else {
+        return Ok(AliasTarget { table: text.into(), percent: None });
+    };
+    match percent.trim_end_matches('%').parse() {
+        Ok(percent @ 0..=100) => Ok(AliasTarget { table: table.into(), percent: Some(percent) }),
+        _ => Err(Error::invalid("a percent is a whole number from 0 to 100")),
+    }
+}
+
+fn describe(alias: &Alias) -> String {
+    let targets = alias.targets.iter().map(|target| format!("{}% to {}", target.percent(), target.table));
+    format!("queries of {} go {}", alias.name, Vec::from_iter(targets).join(", "))
+}
+
+/// Beside a list of tables.
+pub async fn mention_all(client: &Client) -> anyhow::Result<()> {
+    call!(client.tables().list_aliases(ListAliasesRequest {}))?
+        .aliases
+        .iter()
+        .for_each(|alias| tracing::info!("{}", describe(alias)));
+    Ok(())
+}
+
+pub async fn run(Args { name, tables: targets, delete }: Args, client: &Client, format: Format) -> anyhow::Result<()> {
+    let aliases = match name {
+        Some(name) if delete => {
+            call!(client.tables().delete_alias(DeleteAliasRequest { name: name.clone() }))?;
+            return Ok(format.print([json!({"alias": name, "deleted": true})], || format!("deleted alias {name}"))?);
+        }
+        Some(name) if !targets.is_empty() => vec![call!(client.tables().set_alias(Alias { name, targets }))?],
+        name => {
+            let mut aliases = call!(client.tables().list_aliases(ListAliasesRequest {}))?.aliases;
+            aliases.retain(|alias| name.as_ref().is_none_or(|name| alias.name.eq_ignore_ascii_case(name)));
+            if let Some(name) = name.filter(|_| aliases.is_empty()) {
+                let message = format!("there is no alias named {name}; to make one, name its tables after it");
+                return Err(Error::new(Reason::NoSuchTable, message).into());
+            }
+            aliases
+        }
+    };
+    let lines = || {
+        aliases
+            .iter()
+            .map(describe)
+            .reduce(|all, one| all + "\n" + &one)
+            .unwrap_or_else(|| "there are no aliases".into())
+    };
+    Ok(format.print(aliases.iter().map(json::alias), lines)?)
+}
