@@ -107,8 +107,8 @@ pub fn cursor(cursor: &Cursor) -> Value {
 }
 
 pub fn node(node: &Node) -> Value {
-    let Node { node, address, shards, alive, joining } = node;
-    json!({"node": node, "address": address, "shards": shards.len(), "alive": alive, "joining": joining, "owns": shards})
+    let Node { node, address, shards, alive, joining, has_store } = node;
+    json!({"node": node, "address": address, "shards": shards.len(), "alive": alive, "joining": joining, "has_store": has_store, "owns": shards})
 }
 
 pub fn lag(lag: &Lag) -> Value {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures::future::BoxFuture;
 use futures::{FutureExt, TryFutureExt};
 use hyper_util::rt::TokioIo;
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tonic::Status;
 use tonic::transport::{Channel, Endpoint};
@@ -15,6 +15,8 @@ use tonic::transport::{Channel, Endpoint};
 use crate::{Error, Reason, Result};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+/// A server of a list that is silent for this long is used only if all are.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
 /// A server that does not answer a ping for this long is taken for gone.
 const PING_TIMEOUT: Duration = Duration::from_secs(10);
 const WINDOW_BYTES: u32 = 8 << 20;
@@ -26,9 +28,18 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Connection for T {}
 pub type Dial = Arc<dyn Fn() -> BoxFuture<'static, Result<Box<dyn Connection>>> + Send + Sync>;
 
 pub fn channel(dial: Dial) -> Channel {
+    channel_with(dial, WINDOW_BYTES, 4 * WINDOW_BYTES)
+}
+
+/// For calls whose answers may be read slowly. Each takes little memory, and none holds another up.
+pub fn patient_channel(dial: Dial) -> Channel {
+    channel_with(dial, WINDOW_BYTES / 8, i32::MAX as u32)
+}
+
+fn channel_with(dial: Dial, call_window: u32, window: u32) -> Channel {
     Endpoint::from_static("http://localhost")
-        .initial_stream_window_size(WINDOW_BYTES)
-        .initial_connection_window_size(4 * WINDOW_BYTES)
+        .initial_stream_window_size(call_window)
+        .initial_connection_window_size(window)
         .max_frame_size(1 << 20)
         .http2_keep_alive_interval(PING_TIMEOUT / 2)
         .keep_alive_timeout(PING_TIMEOUT)
@@ -42,13 +53,19 @@ pub fn tcp(servers: &str) -> Result<Dial> {
     Ok(Arc::new(move || {
         let (addresses, next) = (addresses.clone(), next.clone());
         async move {
-            let mut failures = Vec::new();
+            let (mut failures, mut silent) = (Vec::new(), None);
             for _ in 0..addresses.len() {
                 let address = &addresses[next.fetch_add(1, Relaxed) % addresses.len()];
                 match connect(address).await {
-                    Ok(stream) => return Ok(Box::new(stream) as Box<dyn Connection>),
+                    Ok(stream) if addresses.len() == 1 || answers(address).await => {
+                        return Ok(Box::new(stream) as Box<dyn Connection>);
+                    }
+                    Ok(stream) => _ = silent.get_or_insert(stream),
                     Err(error) => failures.push(format!("{address} ({})", error.kind())),
                 }
+            }
+            if let Some(stream) = silent {
+                return Ok(Box::new(stream));
             }
             let message = format!(
                 "cannot reach a server at {}; start one with `weirgate serve`, \
@@ -65,6 +82,16 @@ async fn connect(address: &str) -> std::io::Result<TcpStream> {
     let stream = tokio::time::timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await??;
     stream.set_nodelay(true)?;
     Ok(stream)
+}
+
+/// The kernel takes connections for a server that is frozen. Any reply will do, even a refusal.
+async fn answers(address: &str) -> bool {
+    let ask = async {
+        let mut stream = connect(address).await?;
+        stream.write_all(b"GET /healthz HTTP/1.0\r\n\r\n").await?;
+        stream.read_u8().await
+    };
+    tokio::time::timeout(ANSWER_TIMEOUT, ask).await.is_ok()
 }
 
 fn address(url: &str) -> Result<String> {

@@ -45,7 +45,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// For weirgate's own crates. Any release may change it.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::dial::{Connection, Dial, channel, explain, tcp};
+    pub use crate::dial::{Connection, Dial, channel, explain, patient_channel, tcp};
     pub use crate::drain::Drain;
     pub use crate::inbox::{Inbox, Outcome, Outlook, Span};
     pub use crate::job::Job;

@@ -13,7 +13,7 @@ mod tests;
 use std::time::{Duration, Instant};
 
 pub use placement::{is_replaced, place};
-pub use proofs::{End, Probe, Proofs, RETRY_AFTER, Shortfall};
+pub use proofs::{End, PROBE_AGAIN_AFTER, Probe, Proofs, Shortfall};
 pub use reports::{END_DUE, REPORT_LASTS, Reports, Sight, Standing, least_lag};
 pub use route::{Ask, Miss, Outcome, Route, Step};
 
@@ -21,7 +21,12 @@ pub use route::{Ask, Miss, Outcome, Route, Step};
 pub type NodeId = u64;
 
 /// A replica that is within so many offsets of another, or of the end, keeps up with it.
-pub const NEAR: u64 = 1000;
+const NEAR: u64 = 1000;
+
+/// That still keeps up with the `least` of any rival, for a query with this bound.
+pub fn greatest_lag_beside(least: u64, max_lag: Option<u64>) -> u64 {
+    max_lag.unwrap_or(u64::MAX).clamp(least, least.saturating_add(NEAR))
+}
 
 /// What a query asks of a table.
 #[derive(Clone, Debug)]

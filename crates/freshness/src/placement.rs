@@ -18,5 +18,7 @@ pub fn place(table: u64, slice: u32, replicas: u32, hosts: &[(NodeId, &str)]) ->
 pub fn is_replaced(sights: &[Sight], partition: u32, position: Option<u64>, heir: NodeId) -> bool {
     let keeps_up =
         |sight: &Sight| sight.own_lag().is_some_and(|lag| lag <= NEAR || sight.standing.position >= position);
-    of_partition(sights, partition).iter().any(|sight| sight.node == heir && !sight.is_quiet && keeps_up(sight))
+    of_partition(sights, partition)
+        .iter()
+        .any(|sight| sight.node == heir && !sight.is_quiet && !sight.standing.has_lost && keeps_up(sight))
 }

@@ -9,7 +9,7 @@ use crate::{Bound, Proven};
 /// Ends that were asked for longer ago than this prove nothing of the lag.
 const PROBE_LASTS: Duration = Duration::from_secs(1);
 /// A probe that failed is not made again sooner.
-pub const RETRY_AFTER: Duration = Duration::from_millis(250);
+pub const PROBE_AGAIN_AFTER: Duration = Duration::from_millis(250);
 const OPEN_PROBES: usize = 64;
 
 /// How many partitions there were, and where some ended, at some moment after `noted_at`.
@@ -102,7 +102,7 @@ impl Proofs {
         let age = bound.staleness.unwrap_or(Duration::MAX).min(PROBE_LASTS);
         let is_known = |partition| self.by_partition.get(partition).is_some_and(|proof| proof.is_as_new_as(bound, age));
         !partitions.iter().all(is_known)
-            && self.failure.as_ref().is_none_or(|(time, _)| now.duration_since(*time) >= RETRY_AFTER)
+            && self.failure.as_ref().is_none_or(|(time, _)| now.duration_since(*time) >= PROBE_AGAIN_AFTER)
     }
 
     /// `positions` are by rising partition. What the bound asks of other partitions is left to their replicas.

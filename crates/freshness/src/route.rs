@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use crate::reports::of_partition;
-use crate::{Bound, NEAR, NodeId, Proven, Sight};
+use crate::{Bound, NodeId, Proven, Sight, greatest_lag_beside};
 
 pub struct Route {
     pub bound: Bound,
@@ -66,7 +66,7 @@ pub enum Miss {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Rank {
     KeepsUp,
-    /// It is behind another, or its lag is not known.
+    /// It is behind another, lacks rows, or has a lag that is not known.
     Doubtful,
     NotServing,
 }
@@ -81,7 +81,11 @@ struct Candidate {
 
 impl Candidate {
     fn of(sight: &Sight) -> Self {
-        Self { node: sight.node, position: sight.standing.position, lag: sight.lag.filter(|_| !sight.is_quiet) }
+        Self {
+            node: sight.node,
+            position: sight.standing.position,
+            lag: sight.lag.filter(|_| !sight.is_quiet && !sight.standing.has_lost),
+        }
     }
 }
 
@@ -134,7 +138,7 @@ impl Route {
         placed.retain(|node| all.iter().all(|known| known.node != *node));
         all.extend(placed.into_iter().map(|node| Candidate { node, position: None, lag: None }));
         let least = all.iter().filter_map(|candidate| candidate.lag).min().unwrap_or(0);
-        let allowed = self.bound.max_lag.unwrap_or(u64::MAX).clamp(least, least + NEAR);
+        let allowed = greatest_lag_beside(least, self.bound.max_lag);
         let order = |Candidate { node, position, lag }: Candidate| {
             let rank = match (position, lag) {
                 (None, _) => Rank::NotServing,

@@ -36,7 +36,7 @@ pub use weirgate_table::{Location, Store};
 use self::catalog::Catalog;
 pub use self::error::from_log;
 pub use self::local_readers::LocalReader;
-pub use self::needs::{GroupNeeds, needs_of_groups};
+pub use self::needs::{GroupNeeds, Needs, needs_of_cluster};
 use self::shard::{Resources, Shards};
 pub use self::streams::DEFAULT_LAYOUT;
 

@@ -1,8 +1,9 @@
-//! What groups need of a shared log, for a check before they run.
+//! What a cluster's groups and tables need, for a check before a node runs.
 
 use std::sync::Arc;
 
 use weirgate_log::Log;
+use weirgate_table::Store;
 
 use crate::catalog::{Catalog, GroupDef};
 use crate::{Config, Result, from_log};
@@ -29,9 +30,18 @@ impl GroupNeeds {
     }
 }
 
+pub struct Needs {
+    pub groups: Vec<GroupNeeds>,
+    /// Whether the store, if one is given, is that of the cluster's tables.
+    pub store: Option<Result<()>>,
+}
+
 /// Reads a cluster's catalog, and changes nothing.
-pub async fn needs_of_groups(log: Arc<dyn Log>, config: &Config) -> Result<Vec<GroupNeeds>> {
+pub async fn needs_of_cluster(log: Arc<dyn Log>, config: &Config) -> Result<Needs> {
     let journal = log.stream(&config.journal(&*log).0).await.map_err(from_log)?;
-    let groups = Catalog::read(log, &journal).await?.groups_where(|_, _| true);
-    Ok(groups.iter().map(|(key, def)| GroupNeeds::of(config, &key.name, def)).collect())
+    let catalog = Catalog::read(log, &journal).await?;
+    let groups = catalog.groups_where(|_, _| true).iter().map(|(key, def)| GroupNeeds::of(config, &key.name, def)).collect();
+    let Some(location) = &config.store else { return Ok(Needs { groups, store: None }) };
+    let store = Store::new(location, journal.id.to_string(), config.data.clone(), true)?;
+    Ok(Needs { groups, store: Some(store.check(!catalog.has_tables()).await) })
 }

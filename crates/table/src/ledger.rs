@@ -36,6 +36,9 @@ pub struct Ledger {
     /// How many columns the records from `position` on are read into.
     #[prost(uint32, tag = "9")]
     pub columns: u32,
+    /// The id of the last seek, so that one which is asked for again is known.
+    #[prost(fixed64, tag = "10")]
+    pub seek: u64,
 }
 
 /// The ledger as the replica that asks for a change knew it.
@@ -116,7 +119,7 @@ pub enum Change {
     /// Drops the segments that end at or before this.
     Expire(u64),
     /// `last` is the range that is skipped, or what is left of the segment that `to` is in.
-    Seek { to: u64, last: Option<Segment> },
+    Seek { id: u64, to: u64, last: Option<Segment> },
     /// Makes every merge and seek that is under way void, so that its files can be deleted.
     Bar,
 }
@@ -185,10 +188,10 @@ impl Ledger {
                 self.segments.retain(|segment| segment.end > *until);
                 0..*until
             }
-            Change::Seek { to, last } if (basis.position, basis.rewrites) == (self.position, self.rewrites) => {
+            Change::Seek { id, to, last } if (basis.position, basis.rewrites) == (self.position, self.rewrites) => {
                 self.segments.retain(|segment| segment.end <= *to);
                 self.segments.extend(last.clone());
-                (self.position, self.covered_until) = (*to, self.covered_until.min(*to));
+                (self.seek, self.position, self.covered_until) = (*id, *to, self.covered_until.min(*to));
                 self.start_generation();
                 last.as_ref().map_or(*to, |last| last.start)..u64::MAX
             }
@@ -246,10 +249,10 @@ mod tests {
             (1, merge(0, 9), None),
             (0, Change::Bar, Some("0..9")),
             (1, merge(0, 9), None),
-            (1, Change::Seek { to: 20, last: Some(part(9, 20)) }, None),
-            (0, Change::Seek { to: 20, last: Some(part(9, 20)) }, Some("0..9 9..20")),
+            (1, Change::Seek { id: 1, to: 20, last: Some(part(9, 20)) }, None),
+            (0, Change::Seek { id: 1, to: 20, last: Some(part(9, 20)) }, Some("0..9 9..20")),
             (1, store(9, 12), None),
-            (0, Change::Seek { to: 3, last: Some(part(0, 3)) }, Some("0..3")),
+            (0, Change::Seek { id: 1, to: 3, last: Some(part(0, 3)) }, Some("0..3")),
             (1, Change::Expire(3), None),
             (0, Change::Expire(3), Some("")),
         ] {
@@ -292,12 +295,14 @@ mod tests {
             rewrites: 6,
             writer,
             columns: 8,
+            seek: 9,
         };
         #[rustfmt::skip]
         let pinned = [
-            10, 68,  8, 1,  16, 2,  24, 3,  32, 4,  42, 43,  8, 1,  16, 2,  24, 3,  32, 4,
+            10, 77,  8, 1,  16, 2,  24, 3,  32, 4,  42, 43,  8, 1,  16, 2,  24, 3,  32, 4,
             42, 14,  10, 1, b'f',  16, 5,  25, 6, 0, 0, 0, 0, 0, 0, 0,  48, 7,  58, 0,  66, 5, 10, 1, b'u', 16, 8,
-            72, 9,  80, 10,  88, 11,  96, 1,  48, 5,  56, 6,  65, 7, 0, 0, 0, 0, 0, 0, 0,  72, 8,  16, 1,  24, 2,
+            72, 9,  80, 10,  88, 11,  96, 1,  48, 5,  56, 6,  65, 7, 0, 0, 0, 0, 0, 0, 0,  72, 8,
+            81, 9, 0, 0, 0, 0, 0, 0, 0,  16, 1,  24, 2,
         ];
         assert_eq!(ledger.delta(1..2).encode_to_vec(), pinned);
     }

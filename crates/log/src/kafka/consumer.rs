@@ -29,19 +29,33 @@ pub type Place = OwnedMutexGuard<()>;
 
 pub struct Consumer {
     cluster: Arc<Cluster>,
-    client: Client,
+    settings: Vec<(String, String)>,
     places: Mutex<HashMap<(Arc<str>, u32), PlaceLock>>,
+    current: Mutex<Current>,
+}
+
+/// A client keeps state of a deleted topic that can stall fetches of the next of its name, so it is then replaced.
+struct Current {
+    client: Arc<Client>,
     /// Each topic's id and number of partitions, as the client last learnt them.
-    learnt: Mutex<HashMap<Arc<str>, (StreamId, u32)>>,
+    learnt: HashMap<Arc<str>, (StreamId, u32)>,
 }
 
 /// It gives its place back once it has stopped.
-pub struct Feed(Option<(native::Feed, Place)>);
+pub struct Feed(Option<(native::Feed, Arc<Client>, Place)>);
+
+impl Current {
+    fn new(cluster: &Cluster, settings: &[(String, String)]) -> Result<Self> {
+        let settings = Vec::from_iter(FIXED.into_iter().chain(settings.iter().map(|(name, value)| (&**name, &**value))));
+        Ok(Self { client: Arc::new(cluster.client(true, &settings)?), learnt: HashMap::default() })
+    }
+}
 
 impl Consumer {
     pub fn new(cluster: &Arc<Cluster>, settings: &[(&str, &str)]) -> Result<Arc<Self>> {
-        let client = cluster.client(true, &[&FIXED, settings].concat())?;
-        Ok(Arc::new(Self { cluster: cluster.clone(), client, places: Mutex::default(), learnt: Mutex::default() }))
+        let settings: Vec<_> = settings.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();
+        let current = Current::new(cluster, &settings)?.into();
+        Ok(Arc::new(Self { cluster: cluster.clone(), settings, places: Mutex::default(), current }))
     }
 
     pub fn place(&self, partition: &PartitionId) -> PlaceLock {
@@ -56,17 +70,30 @@ impl Consumer {
     pub async fn start(&self, place: Place, partition: &PartitionId, partitions: u32, from: u64) -> Result<Feed> {
         let explain = |fault| self.cluster.explain(fault, Need::Topic("Read", &partition.stream));
         let now = (partition.stream_id, partitions);
-        let (id, count) = *self.learnt.lock().entry(partition.stream.clone()).or_insert(now);
-        if id != partition.stream_id || partition.index >= count {
-            self.client.refresh(Some(&partition.stream), QUICK_TIMEOUT).await.map_err(explain)?;
-            self.learnt.lock().insert(partition.stream.clone(), now);
+        let (client, count) = {
+            let mut current = self.current.lock();
+            if current.learnt.get(&partition.stream).is_some_and(|(id, _)| *id != partition.stream_id) {
+                *current = Current::new(&self.cluster, &self.settings)?;
+            }
+            (current.client.clone(), current.learnt.entry(partition.stream.clone()).or_insert(now).1)
+        };
+        if partition.index >= count {
+            client.refresh(Some(&partition.stream), QUICK_TIMEOUT).await.map_err(explain)?;
+            self.set_count(partition, partitions);
         }
-        Ok(Feed(Some((self.client.feed(&partition.stream, partition.index, from).map_err(explain)?, place))))
+        Ok(Feed(Some((client.feed(&partition.stream, partition.index, from).map_err(explain)?, client, place))))
     }
 
     /// After a fault: its next feed of the topic starts by asking about it.
     pub fn doubt(&self, partition: &PartitionId) {
-        self.learnt.lock().insert(partition.stream.clone(), (partition.stream_id, 0));
+        self.set_count(partition, 0);
+    }
+
+    fn set_count(&self, partition: &PartitionId, partitions: u32) {
+        let mut current = self.current.lock();
+        if let Some((_, count)) = current.learnt.get_mut(&partition.stream).filter(|(id, _)| *id == partition.stream_id) {
+            *count = partitions;
+        }
     }
 }
 

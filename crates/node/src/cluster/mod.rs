@@ -58,6 +58,7 @@ impl nodes_server::Nodes for Service {
                 .collect(),
             alive,
             joining: alive && member.stage() == Stage::Joining,
+            has_store: alive && (member.has_store || !self.0.is_shared()),
         };
         let mut nodes: Vec<_> = roster.alive.iter().map(|member| describe(member, true)).collect();
         nodes.extend(roster.dead.iter().map(|member| describe(member, false)));

@@ -26,9 +26,16 @@ const GREETING_TIMEOUT: Duration = Duration::from_millis(900);
 /// A change of the catalog waits this long for the other nodes to have seen it.
 const SPREAD_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// A connection to each address, made when it is first used.
+/// By address. Each connection is made when it is first used.
 #[derive(Default)]
-pub struct Connections(Mutex<HashMap<String, Channel>>);
+pub struct Connections(Mutex<HashMap<String, Channels>>);
+
+#[derive(Clone)]
+pub struct Channels {
+    calls: Channel,
+    /// Rows are read only as fast as a query's client takes them.
+    pub tables: Channel,
+}
 
 pub fn explain(address: &str, status: Status) -> Error {
     match dial::explain(status) {
@@ -41,15 +48,19 @@ pub fn explain(address: &str, status: Status) -> Error {
 
 impl Core {
     pub(crate) fn peer(&self, address: &str) -> Result<PeersClient<Channel>> {
-        Ok(PeersClient::new(self.channel_to(address)?).max_decoding_message_size(MESSAGE_BYTES))
+        Ok(PeersClient::new(self.channels_to(address)?.calls).max_decoding_message_size(MESSAGE_BYTES))
     }
 
-    pub(crate) fn channel_to(&self, address: &str) -> Result<Channel> {
+    pub(crate) fn channels_to(&self, address: &str) -> Result<Channels> {
         let mut connections = self.connections.0.lock();
         if !connections.contains_key(address) {
             connections
                 .retain(|known, _| self.catalog.roster.borrow().alive.iter().any(|member| member.address == *known));
-            connections.insert(address.into(), dial::channel(dial::tcp(address)?));
+            let dial = dial::tcp(address)?;
+            connections.insert(
+                address.into(),
+                Channels { calls: dial::channel(dial.clone()), tables: dial::patient_channel(dial) },
+            );
         }
         Ok(connections[address].clone())
     }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use weirgate_api::peers::{Served, Visit};
 use weirgate_api::{Alias, AliasTarget, Error, Reason, limits, text};
-use weirgate_freshness::{NEAR, NodeId, least_lag};
+use weirgate_freshness::{NodeId, greatest_lag_beside, least_lag};
 
 use super::routing::{Answered, Leanings};
 use super::wishes::Wishes;
@@ -30,23 +30,38 @@ fn share_out(targets: &mut [AliasTarget]) -> Result<()> {
     Ok(())
 }
 
+/// What could make a query of `one` fail on `other`, or mean something else there.
+fn difference(one: &TableDef, other: &TableDef) -> Option<String> {
+    let (name, other_name) = (&one.name, &other.name);
+    if one.is_upsert && !other.is_upsert {
+        return Some(format!("table {name} has the latest row of each key, and {other_name} has every row"));
+    }
+    let theirs = other.schema().ok()?.described();
+    let column = one.schema().ok()?.described().into_iter().find(|column| !theirs.contains(column))?;
+    Some(format!("table {name} has the column {} {}, and {other_name} has not", column.name, column.r#type))
+}
+
 impl Core {
     pub(super) async fn set_alias(self: Arc<Self>, mut alias: Alias) -> Result<Alias> {
         limits::check_table_name(&alias.name)?;
         if !(1..=MAX_TARGETS).contains(&alias.targets.len()) {
             return Err(Error::invalid(format!("give an alias from 1 to {MAX_TARGETS} tables")));
         }
-        for at in 0..alias.targets.len() {
-            let name = self.catalog.table(&alias.targets[at].table)?.name.clone();
-            if alias.targets[..at].iter().any(|earlier| earlier.table == name) {
-                return Err(Error::invalid(format!("table {name} is named twice; name it once")));
+        let mut defs = Vec::<Arc<TableDef>>::new();
+        for target in &mut alias.targets {
+            let def = self.catalog.table(&target.table)?;
+            if defs.iter().any(|earlier| earlier.id == def.id) {
+                return Err(Error::invalid(format!("table {} is named twice; name it once", def.name)));
             }
-            alias.targets[at].table = name;
+            target.table.clone_from(&def.name);
+            defs.push(def);
         }
         share_out(&mut alias.targets)?;
+        alias.warning.clear();
         self.catalog.put_alias(&alias).await?;
         self.spread_catalog().await;
-        Ok(alias)
+        let warning = defs.iter().flat_map(|one| defs.iter().filter_map(|other| difference(one, other))).next();
+        Ok(Alias { warning: warning.unwrap_or_default(), ..alias })
     }
 
     pub(super) async fn delete_alias(self: Arc<Self>, name: String) -> Result<()> {
@@ -55,7 +70,7 @@ impl Core {
                 format!("there is no alias named {}; `weirgate table alias` lists them", text::cut(&name, 120));
             return Err(Error::new(Reason::NoSuchTable, message));
         }
-        self.catalog.put_alias(&Alias { name, targets: Vec::new() }).await?;
+        self.catalog.put_alias(&Alias { name, ..Alias::default() }).await?;
         self.spread_catalog().await;
         Ok(())
     }
@@ -77,7 +92,7 @@ impl Core {
         }
         // One that is still catching up gets no query, even with no bound, while another can answer.
         let least = choices.iter().filter_map(|(_, _, lag, _)| *lag).min().unwrap_or(0);
-        let allowed = wishes.max_lag.unwrap_or(u64::MAX).clamp(least, least + NEAR);
+        let allowed = greatest_lag_beside(least, wishes.max_lag);
         choices
             .sort_by_key(|(is_undrawn, percent, lag, _)| (lag.is_none_or(|lag| lag > allowed), *is_undrawn, *percent));
         Ok(choices.into_iter().map(|(.., def)| def).collect())
@@ -94,14 +109,14 @@ impl Core {
             let mut errors = Vec::new();
             for def in choices {
                 let deadline =
-                    if choices.len() == 1 { wishes.deadline() } else { wishes.deadline().min(Instant::now() + TURN) };
+                    if choices.len() == 1 { wishes.deadline } else { wishes.deadline.min(Instant::now() + TURN) };
                 match self.route((def, wishes), deadline, leanings, visit).await {
                     Ok(answered) => return Ok(answered),
                     Err(error) => errors.push(error),
                 }
             }
             if choices.len() == 1
-                || Instant::now() >= wishes.deadline()
+                || Instant::now() >= wishes.deadline
                 || errors.iter().all(|error| error.reason() != Reason::TooStale)
             {
                 return Err(errors.swap_remove(0));

@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use futures::Stream;
 use futures::future::join_all;
+use futures::stream::FuturesUnordered;
+use futures::{Stream, TryStreamExt};
 use tokio::time::{sleep, timeout};
 use weirgate_api::peers::errand::Task;
 use weirgate_api::peers::{Done, Errand, Slice, Visit};
@@ -13,7 +14,6 @@ use weirgate_api::{
     Consumer, ConsumerKind, Error, Lag, LagStatus, ListRejectsResponse, Reason, Reject, Table, UnknownField,
 };
 use weirgate_dispatch::to_record;
-use weirgate_freshness::RETRY_AFTER;
 use weirgate_log::{Freshness, Usage};
 
 use super::replica::{Lane, Replica};
@@ -22,7 +22,10 @@ use crate::catalog::TableDef;
 use crate::{Core, Result, lag};
 
 const RESPONSE_BYTES: usize = 1 << 20;
+const LOOK_AGAIN_AFTER: Duration = Duration::from_millis(50);
 const ENDS_WAIT: Duration = Duration::from_secs(5);
+/// A seal that makes no headway for this long fails, if the store has been failing.
+const TROUBLE_WAIT: Duration = Duration::from_secs(10);
 
 type Lanes = Vec<Arc<Lane>>;
 
@@ -46,16 +49,15 @@ impl Core {
             }
             Task::Seal => {
                 replica.check_loaded(&lanes)?;
-                join_all(lanes.iter().map(|lane| replica.seal(lane))).await.into_iter().collect::<Result<()>>()?
+                replica.seal(&lanes).await?
             }
             Task::Refresh => {
                 join_all(lanes.iter().map(|lane| replica.refresh(lane))).await;
                 replica.to_sweep.notify_one();
                 self.settled(&errand).await.map(drop)?
             }
-            Task::CheckSeek | Task::Seek => {
-                done.seeks = replica.seek(&lanes, &errand.targets, task == Task::CheckSeek).await?
-            }
+            Task::CheckSeek => done.checked = replica.check_seeks(&lanes, &errand.targets).await?,
+            Task::Seek => replica.seek(&lanes, &errand.targets).await?,
             Task::Unspecified | Task::ClaimStore => {
                 return Err(Error::new(Reason::NoSuchCall, "a node does not know this call; upgrade it"));
             }
@@ -88,7 +90,7 @@ impl Core {
                     format!("table {} is moving between nodes; try again", def.name),
                 ));
             }
-            let _ = timeout(RETRY_AFTER, progress).await;
+            let _ = timeout(LOOK_AGAIN_AFTER, progress).await;
         };
         let def = replica.def();
         if errand.settle_ms > 0
@@ -134,9 +136,23 @@ impl Replica {
         Err(lane.troubles.lock().storing.clone().unwrap_or_else(loading))
     }
 
-    async fn seal(&self, lane: &Lane) -> Result<()> {
-        let end = (lane.reading.lock().await, self.rows.position(lane.index)).1;
-        self.seal_until(lane, end.unwrap_or(0)).await
+    /// The seals go on by themselves if this gives up.
+    async fn seal(self: &Arc<Self>, lanes: &[Arc<Lane>]) -> Result<()> {
+        let seal = |lane: &Arc<Lane>| {
+            let (replica, lane) = (self.clone(), lane.clone());
+            self.core.uninterrupted(|_| async move {
+                let end = (lane.reading.lock().await, replica.rows.position(lane.index)).1;
+                replica.seal_until(&lane, end.unwrap_or(0)).await
+            })
+        };
+        let mut seals = FuturesUnordered::from_iter(lanes.iter().map(seal));
+        loop {
+            match timeout(TROUBLE_WAIT, seals.try_next()).await {
+                Ok(Ok(Some(()))) => {}
+                Ok(ended) => return ended.map(drop),
+                Err(_) => lanes.iter().find_map(|lane| lane.troubles.lock().storing.clone()).map_or(Ok(()), Err)?,
+            }
+        }
     }
 
     async fn refresh(&self, lane: &Lane) {
@@ -147,13 +163,13 @@ impl Replica {
                 lane.troubles.lock().storing = followed.err().filter(|_| !self.ended.is_cancelled());
                 return lane.wake();
             }
-            sleep(RETRY_AFTER / 10).await;
+            sleep(LOOK_AGAIN_AFTER).await;
         }
     }
 
     async fn status(&self, lanes: &[Arc<Lane>]) -> Table {
         let (def, summary) = (self.def(), self.rows.summary(&indexes(lanes)));
-        let silence = || vec![Err(Error::new(Reason::Unavailable, "the log does not say where it ends")); lanes.len()];
+        let silence = || vec![Err(Error::new(Reason::Unavailable, "Kafka does not say where it ends")); lanes.len()];
         let usages = timeout(ENDS_WAIT, self.core.usages(&def.stream_info(), indexes(lanes), Freshness::Flowing)).await;
         let places = lanes.iter().zip(summary.partitions).zip(usages.unwrap_or_else(|_| silence()));
         Table {

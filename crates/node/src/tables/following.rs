@@ -25,13 +25,20 @@ fn loading_again() -> Error {
 
 impl Replica {
     /// Gives the ledger as it is after the change, which may have been refused.
+    pub(super) async fn ask_shard(&self, partition: u32, known: &Ledger, change: Option<Change>) -> Result<Ledger> {
+        let (def, columns, mut ledger) = (self.def(), self.rows.schema.columns.len() as u32, known.clone());
+        let proposal =
+            Proposal { start: def.starts.get(partition as usize).copied().unwrap_or(0), basis: known.basis(), change };
+        ledger
+            .apply(self.core.ask_one(&def.stream_info(), partition, Consult { id: def.id, columns }, proposal).await?);
+        Ok(ledger)
+    }
+
+    /// The same, and the lane is to follow it.
     pub(super) async fn consult(&self, lane: &Lane, known: &Ledger, change: Option<Change>) -> Result<Arc<Ledger>> {
-        let (def, columns) = (self.def(), self.rows.schema.columns.len() as u32);
-        let (stream, proposal) = (def.stream_info(), Proposal::new(&def, lane.index, known.basis(), change));
-        let delta = self.core.ask_one(&stream, lane.index, Consult { id: def.id, columns }, proposal).await;
-        let mut ledger = known.clone();
-        ledger.apply(delta.inspect_err(|_| lane.is_outdated.store(true, Relaxed))?);
-        let (ledger, mut latest) = (Arc::new(ledger), lane.ledger.lock());
+        let asked = self.ask_shard(lane.index, known, change).await;
+        let ledger = Arc::new(asked.inspect_err(|_| lane.is_outdated.store(true, Relaxed))?);
+        let mut latest = lane.ledger.lock();
         if latest.as_ref().is_none_or(|latest| latest.revision < ledger.revision) {
             *latest = Some(ledger.clone());
         }
@@ -57,7 +64,7 @@ impl Replica {
                 Some(ledger) => ledger,
                 None => self.fetch_ledger(lane).await?,
             };
-            self.check_generation(lane, &ledger).await?;
+            self.check_generation(lane, waits, &ledger).await?;
             lane.seeks.store(seeks, Relaxed);
             let followed = self.take_in(lane, waits, &ledger, own.take()).await;
             self.progress.notify_waiters();
@@ -69,9 +76,8 @@ impl Replica {
         }
     }
 
-    async fn check_generation(&self, lane: &Lane, ledger: &Ledger) -> Result<()> {
-        let followed = self.rows.ledger(lane.index);
-        if followed.revision > 0 && followed.generation != ledger.generation {
+    async fn check_generation(&self, lane: &Lane, waits: &mut Waits, ledger: &Ledger) -> Result<()> {
+        if waits.generation.replace(ledger.generation).is_some_and(|held| held != ledger.generation) {
             if self.loaded.is_upsert {
                 self.ended.cancel();
             } else {
@@ -152,7 +158,6 @@ impl Replica {
                 return Ok(arrival);
             }
         }
-        let _turn = self.core.tables.fetching_turns.acquire().await;
         self.rows.arrive_from_store(segment).await
     }
 

@@ -18,13 +18,13 @@ use weirgate_table::{Location, Store};
 
 use super::replica::Replica;
 use super::reporting::Gossip;
+use super::room::Room;
 use crate::catalog::TableDef;
 use crate::cluster::{Roster, Stage};
 use crate::{Config, Core, Result};
 
 const QUERY_MEMORY: u64 = 1 << 30;
 const SEGMENTS_WRITTEN_AT_ONCE: usize = 2;
-const SEGMENTS_FETCHED_AT_ONCE: usize = 4;
 const LOOK_FOR_STORE_EVERY: Duration = Duration::from_secs(2);
 /// How long a stop waits for other nodes to serve what only this one does; and then for segments to be stored.
 const HAND_OVER_WAIT: Duration = Duration::from_secs(15);
@@ -46,7 +46,7 @@ pub struct Host {
     pub(super) pins: Mutex<HashMap<u64, Arc<Pinned>>>,
     pub(super) decoding_turns: Semaphore,
     pub(super) writing_turns: Semaphore,
-    pub(super) fetching_turns: Semaphore,
+    pub(super) query_room: Room,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -81,7 +81,7 @@ impl Host {
             pins: Mutex::default(),
             decoding_turns: Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from)),
             writing_turns: Semaphore::new(SEGMENTS_WRITTEN_AT_ONCE),
-            fetching_turns: Semaphore::new(SEGMENTS_FETCHED_AT_ONCE),
+            query_room: Room::default(),
         })
     }
 
@@ -113,7 +113,10 @@ impl Core {
         let (store, known) = (self.tables.store.clone().ok_or_else(no_store)?, *self.tables.store_is.lock());
         let best = if known == StoreIs::Ours || self.catalog.has_tables() { StoreIs::Ours } else { StoreIs::Usable };
         if known != best {
-            let result = store.check(best == StoreIs::Usable).await;
+            let mut result = store.check(best == StoreIs::Usable).await;
+            if best == StoreIs::Ours && result.is_ok() {
+                result = store.check_local().await;
+            }
             *self.tables.store_is.lock() = if result.is_ok() { best } else { StoreIs::Unusable };
             result?;
         }
@@ -146,7 +149,8 @@ impl Core {
             for def in self.catalog.tables_where(|_| failure.is_none() && self.tables.loads_all) {
                 failure = failure.or(self.replica(&def.name, def.id).await.err().filter(|error| !error.is_transient()));
             }
-            if let Some(error) = failure.as_ref().filter(|_| failure != complaint && self.tables.loads_all) {
+            let is_news = failure.as_ref().map(Error::reason) != complaint.as_ref().map(Error::reason);
+            if let Some(error) = failure.as_ref().filter(|_| is_news && self.tables.loads_all) {
                 tracing::error!("this node holds no tables for now: {error}");
             }
             complaint = failure;
@@ -206,7 +210,9 @@ impl Core {
                     sleep(Duration::from_millis(50)).await;
                 }
             };
-            let _ = timeout(HAND_OVER_WAIT, handed_over).await;
+            if timeout(HAND_OVER_WAIT, handed_over).await.is_err() {
+                tracing::warn!("the other nodes do not serve all its partitions yet, so queries of those will wait");
+            }
         }
     }
 

@@ -14,6 +14,7 @@ pub mod questions;
 mod reading;
 mod replica;
 mod reporting;
+mod room;
 mod routing;
 mod seek;
 mod serving;
@@ -86,7 +87,7 @@ impl Tables for Service {
 
     async fn seek_table(&self, request: Request<SeekTableRequest>) -> Answer<SeekTableResponse> {
         let request = request.into_inner();
-        Ok(SeekTableResponse { partitions: self.0.uninterrupted(|core| core.seek_table(request)).await? }.into())
+        Ok(self.0.uninterrupted(|core| core.seek_table(request)).await?.into())
     }
 
     async fn list_segments(&self, request: Request<TableName>) -> Answer<ListSegmentsResponse> {

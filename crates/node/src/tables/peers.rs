@@ -42,12 +42,12 @@ impl Core {
         F: Future<Output = Result<Response<T>, Status>>,
     {
         let member = self.member(node).ok_or_else(|| Error::new(Reason::Unavailable, "its node has left"))?;
-        let client =
-            ReplicasClient::new(self.channel_to(&member.address)?).max_decoding_message_size(peers::MESSAGE_BYTES);
+        let client = ReplicasClient::new(self.channels_to(&member.address)?.tables)
+            .max_decoding_message_size(peers::MESSAGE_BYTES);
         let answer = self.unless_silent(node, call(client)).await?;
         answer.map(Response::into_inner).map_err(|status| match peers::explain(&member.address, status) {
-            // Another node may have the store.
-            error if error.is_transient() || error.reason() == Reason::NoStore => {
+            // Another node may have the store, and this one's own catalog says whether there is such a table.
+            error if error.is_transient() || matches!(error.reason(), Reason::NoStore | Reason::NoSuchTable) => {
                 Error::new(Reason::Unavailable, format!("node {}: {error}", member.name))
             }
             error => error,
@@ -56,6 +56,19 @@ impl Core {
 
     pub(super) async fn next_from<T>(&self, node: NodeId, messages: &mut Streaming<T>) -> Result<Option<T>> {
         Ok(self.unless_silent(node, messages.message()).await??)
+    }
+
+    /// They end with an error when the node stops, so that no part can pass for the whole.
+    pub(super) fn until_stopped<T: Send + 'static>(
+        &self,
+        all: impl Stream<Item = Result<T>> + Send + 'static,
+    ) -> BoxStream<'static, Result<T>> {
+        let (stopping, mut all) = (self.stopping.clone(), all.boxed());
+        Box::pin(async_stream::try_stream! {
+            while let Some(one) = stopping.run_until_cancelled(all.next()).await.ok_or_else(crate::stopping)? {
+                yield one?;
+            }
+        })
     }
 
     async fn unless_silent<T>(&self, node: NodeId, call: impl Future<Output = T>) -> Result<T> {
@@ -92,15 +105,8 @@ impl ReplicaService {
         tokio::time::timeout(CATALOG_WAIT, opening).await.unwrap_or_else(|_| behind())
     }
 
-    /// They end with an error when the node stops, so that no part can pass for the whole.
     fn send<T: Send + 'static>(&self, messages: impl Stream<Item = Result<T>> + Send + 'static) -> Answer<Messages<T>> {
-        let (stopping, mut messages) = (self.0.stopping.clone(), messages.boxed());
-        let until_stopped = async_stream::try_stream! {
-            while let Some(message) = stopping.run_until_cancelled(messages.next()).await.ok_or_else(crate::stopping)? {
-                yield message?;
-            }
-        };
-        Ok(until_stopped.map_err(|error: Error| error.into()).boxed().into())
+        Ok(self.0.until_stopped(messages).map_err(Status::from).boxed().into())
     }
 }
 

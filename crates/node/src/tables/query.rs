@@ -14,6 +14,7 @@ use weirgate_api::{Error, LookupRequest, LookupResponse, QueryRequest, QueryResp
 use weirgate_freshness::NodeId;
 use weirgate_table::sql::{Allowance, Pinned, Query, Share, Source};
 
+use super::room::{QUERIES, Responses};
 use super::routing::{Answered, Leanings};
 use super::wishes::Wishes;
 use crate::{Core, Result};
@@ -21,12 +22,9 @@ use crate::{Core, Result};
 const TIMEOUT: Duration = Duration::from_secs(300);
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(3600);
 const KEYS_AT_ONCE: usize = 1000;
-/// An answer from other nodes is held back until it ends or has this many bytes, so that it can be begun again if one
-/// of them fails. It is begun so many times.
-const HELD_BACK_BYTES: usize = 32 << 20;
+/// A query is begun again if a node fails it.
 const TRIES: usize = 4;
 
-type Responses = BoxStream<'static, Result<QueryResponse>>;
 /// The nodes whose shares of a query have failed in a way that another replica's might not.
 type Failed = Arc<Mutex<Vec<NodeId>>>;
 
@@ -45,6 +43,10 @@ struct PinnedShare {
     served: Served,
     pin: Pin,
     failed: Failed,
+}
+
+fn is_its_own(error: &Error) -> bool {
+    error.is_transient() || matches!(error.reason(), Reason::Damaged | Reason::StorageFailed)
 }
 
 impl Share for PinnedShare {
@@ -67,8 +69,6 @@ impl Share for PinnedShare {
                 }
             }),
         };
-        let is_its_own =
-            |error: &Error| error.is_transient() || matches!(error.reason(), Reason::Damaged | Reason::StorageFailed);
         pieces.inspect_err(move |error| failed.lock().extend(is_its_own(error).then_some(node))).boxed()
     }
 }
@@ -79,45 +79,56 @@ impl Core {
         let time =
             Some(request.timeout_ms.map_or(TIMEOUT, Duration::from_millis)).filter(|time| *time <= LONGEST_TIMEOUT);
         let time = time.ok_or_else(|| Error::invalid("a query's timeout may be at most 1h"))?;
-        let (wishes, failed, mut began) = (Wishes::new(request.bound.clone())?, Failed::default(), None);
+        let busy = || {
+            Error::new(Reason::LimitReached, format!("this node has {QUERIES} queries under way; send fewer at once"))
+        };
+        let admitted = self.tables.query_room.queries.clone().try_acquire_owned().map_err(|_| busy())?;
+        let (mut wishes, failed, mut spent) = (Wishes::new(request.bound.clone())?, Failed::default(), Duration::ZERO);
         self.wait_to_join().await;
-        let (mut tries, mut last_error) = (0, None);
-        let mut responses = loop {
+        let (mut tries, mut last_error) = (1, None::<Error>);
+        loop {
             let (query, avoided) = (Query::parse(request.sql.clone()).await?, failed.lock().clone());
             let pinned = self.pin_tables(&query.tables, &wishes, &avoided, wishes.wait + time).await;
-            let (places, answers) = pinned
-                .map_err(|error| last_error.take().filter(|last: &Error| !last.is_transient()).unwrap_or(error))?;
-            let freshness = wishes.describe(self, &answers);
+            let (places, answers) = pinned.map_err(|error| last_error.take().unwrap_or(error))?;
+            let (freshness, began) = (wishes.describe(self, &answers), Instant::now());
+            let drawn = self.describe_draws(&query.tables, &places, &answers);
             let sources =
                 answers.into_iter().map(|answered| self.source(answered, &failed)).collect::<Result<Vec<_>>>()?;
-            let held_back =
-                if sources.iter().any(|source| matches!(source, Source::Spread(..))) { HELD_BACK_BYTES } else { 0 };
+            let is_spread = sources.iter().any(|source| matches!(source, Source::Spread(..)));
             let tables = query.tables.iter().cloned().zip(places.iter().map(|at| sources[*at].clone())).collect();
-            let left = time.saturating_sub(began.get_or_insert_with(Instant::now).elapsed());
-            let allowance = Allowance { memory: self.tables.query_memory, time: if tries == 0 { time } else { left } };
-            let responses = query.run(tables, request.params.clone(), allowance)?;
             drop(sources);
-            tries += 1;
-            match self
-                .stopping
-                .run_until_cancelled(hold_back(responses, held_back))
-                .await
-                .ok_or_else(crate::stopping)?
-            {
-                Err(error) if tries < TRIES && failed.lock().len() > avoided.len() => last_error = Some(error),
-                Err(error) => return Err(error),
-                Ok((mut held, rest)) => {
-                    held.first_mut().into_iter().for_each(|first| first.freshness = Some(freshness.clone()));
-                    break futures::stream::iter(held).map(Ok).chain(rest);
+            let allowance = Allowance { memory: self.tables.query_memory, time: time.saturating_sub(spent) };
+            let responses = self.until_stopped(query.run(tables, request.params.clone(), allowance)?);
+            let error = match self.tables.query_room.hold_back(responses, is_spread).await {
+                Err(error) => error,
+                Ok(responses) => {
+                    let mut freshness = Some(freshness);
+                    let finish = move |response| {
+                        let _until_it_ends = &admitted;
+                        QueryResponse { freshness: freshness.take(), ..response }
+                    };
+                    return Ok(responses.map_ok(finish).boxed());
                 }
+            };
+            // No share has failed, so it was a table that is read here.
+            let mut failed = failed.lock();
+            if failed.len() == avoided.len() && is_its_own(&error) && !avoided.contains(&self.me.id) && self.is_shared()
+            {
+                failed.push(self.me.id);
             }
-        };
-        let stopping = self.stopping.clone();
-        Ok(Box::pin(async_stream::try_stream! {
-            while let Some(response) = stopping.run_until_cancelled(responses.next()).await.ok_or_else(crate::stopping)? {
-                yield response?;
+            if tries == TRIES || failed.len() == avoided.len() || self.stopping.is_cancelled() {
+                return Err(if drawn.is_empty() { error } else { Error::new(error.reason(), format!("{error}{drawn}")) });
             }
-        }))
+            (tries, spent, last_error) =
+                (tries + 1, spent + began.elapsed(), Some(error).filter(|error| !error.is_transient()));
+            wishes.wait_again();
+        }
+    }
+
+    /// For an error, which may be of only one of an alias's tables.
+    fn describe_draws(&self, names: &[String], places: &[usize], answers: &[Answered<Pin>]) -> String {
+        let aliases = names.iter().zip(places).filter(|(name, _)| self.catalog.alias(name).is_some());
+        aliases.map(|(name, at)| format!(" (alias {name} chose table {})", answers[*at].def.name)).collect()
     }
 
     /// Gives each name's place among the answers. One that is spelt in two ways is still read once.
@@ -209,16 +220,4 @@ impl Core {
         let Served { found, columns, .. } = answered.shares.pop().map(|(_, served, ())| served).unwrap_or_default();
         Ok(LookupResponse { rows: found, columns, freshness })
     }
-}
-
-/// Takes responses until they have more than `bytes` of rows, and at least the first. Also gives the rest.
-async fn hold_back(responses: Responses, bytes: usize) -> Result<(Vec<QueryResponse>, Responses)> {
-    let (mut responses, mut held, mut size) = (responses.fuse(), Vec::new(), 0);
-    while (held.is_empty() || size < bytes)
-        && let Some(response) = responses.try_next().await?
-    {
-        size += size_of::<QueryResponse>() + response.rows.len();
-        held.push(response);
-    }
-    Ok((held, responses.boxed()))
 }

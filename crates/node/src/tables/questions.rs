@@ -4,7 +4,6 @@ use serde::{Deserialize, Serialize};
 use weirgate_table::{Basis, Change, LedgerDelta};
 
 use crate::Result;
-use crate::catalog::TableDef;
 use crate::cluster::{At, Question};
 
 #[derive(Serialize, Deserialize)]
@@ -20,12 +19,6 @@ pub struct Proposal {
     pub start: u64,
     pub basis: Basis,
     pub change: Option<Change>,
-}
-
-impl Proposal {
-    pub fn new(def: &TableDef, partition: u32, basis: Basis, change: Option<Change>) -> Self {
-        Self { start: def.starts.get(partition as usize).copied().unwrap_or(0), basis, change }
-    }
 }
 
 impl Question for Consult {

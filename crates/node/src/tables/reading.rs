@@ -42,7 +42,8 @@ impl Replica {
     pub(super) async fn keep_reading(self: Arc<Self>, lane: Arc<Lane>) {
         let mut bell = None;
         loop {
-            let from = self.rows.position(lane.index).filter(|_| lane.is_here());
+            let (progress, from) =
+                (self.progress.notified(), self.rows.position(lane.index).filter(|_| lane.is_here()));
             match (from, &bell) {
                 (Some(_), None) => bell = Some(self.watch(&lane).await),
                 (None, Some(_)) if !lane.is_here() => bell = None,
@@ -57,7 +58,7 @@ impl Replica {
             match step {
                 Step::Moved => tokio::task::coop::consume_budget().await,
                 Step::Idle => lane.to_read.notified().await,
-                Step::Full => tokio::time::sleep(RETRY_AFTER / 100).await,
+                Step::Full => _ = timeout(RETRY_AFTER, progress).await,
                 Step::Failed(LagStatus::Stopped, _) => {
                     _ = tokio::time::timeout(RETRY_AFTER, lane.to_read.notified()).await
                 }

@@ -29,6 +29,8 @@ pub struct Replica {
     pub rows: Arc<Rows>,
     /// One for each of the table's partitions.
     lanes: RwLock<Arc<[Arc<Lane>]>>,
+    /// False while the others have yet to hear that this node has the store, and so place nothing on it.
+    pub has_roles: AtomicBool,
     pub proofs: Mutex<Proofs>,
     /// Held while the ends are asked for, so that queries share the call; and the same for reports.
     pub probing: Arc<tokio::sync::Mutex<()>>,
@@ -103,6 +105,7 @@ impl Replica {
             rows: Arc::new(Rows::new(def.schema()?.into(), folder)),
             loaded: def,
             lanes: RwLock::default(),
+            has_roles: false.into(),
             proofs: Mutex::default(),
             probing: Arc::default(),
             learning_ends: Arc::default(),
@@ -168,13 +171,16 @@ impl Replica {
     pub async fn run(self: Arc<Self>) {
         let _however_this_ends = Ending(&self);
         let (mut version, mut roster) = (self.core.catalog.version.subscribe(), self.core.catalog.roster.subscribe());
-        let (mut tasks, mut has_tasks, mut known) = (JoinSet::new(), Vec::new(), None);
+        let (mut tasks, mut has_tasks, mut known, mut is_leaving) = (JoinSet::new(), Vec::new(), None, false);
         tasks.spawn(self.clone().keep_sweeping());
         while self.is_of(&self.def()) {
             let has_grown = self.find_partitions().await;
-            self.take_roles();
-            let (lanes, now) = (self.lanes(), self.def());
+            let now = self.def();
             let has_changed = known.replace(now.clone()) != Some(now);
+            if has_changed || is_leaving {
+                self.take_roles();
+            }
+            let lanes = self.lanes();
             has_tasks.resize(lanes.len(), false);
             for lane in lanes.iter().filter(|lane| lane.is_here()) {
                 if !std::mem::replace(&mut has_tasks[lane.index as usize], true) {
@@ -184,7 +190,7 @@ impl Replica {
                     lane.wake();
                 }
             }
-            let is_leaving = lanes.iter().any(|lane| lane.role() == Role::Leaving);
+            is_leaving = lanes.iter().any(|lane| lane.role() == Role::Leaving);
             tokio::select! {
                 _ = version.changed() => {}
                 _ = roster.changed() => {
@@ -242,6 +248,7 @@ impl Replica {
                 .filter(|lane| std::mem::replace(&mut *lane.role.lock(), role) != role)
                 .for_each(|lane| lane.wake());
         }
+        self.has_roles.store(hosts.iter().any(|(node, _)| *node == self.core.me.id), Relaxed);
     }
 }
 

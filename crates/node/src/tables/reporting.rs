@@ -16,6 +16,7 @@ use weirgate_api::{self as api, LagStatus, ReplicaState, text};
 use weirgate_freshness::{END_DUE, NodeId, REPORT_LASTS, Reports, Sight, Standing, place};
 use weirgate_log::Freshness;
 
+use super::host::no_store;
 use super::replica::{Lane, Replica};
 use crate::catalog::TableDef;
 use crate::{Core, Result};
@@ -24,6 +25,8 @@ const REPORT_EVERY: Duration = Duration::from_millis(100);
 const SPEAK_EVERY: Duration = Duration::from_millis(500);
 const LISTEN_AGAIN_AFTER: Duration = Duration::from_millis(200);
 const TROUBLE_BYTES: usize = 300;
+const EXPIRED: &str = "its last report has expired: its node is frozen, or cut off from Kafka or from this one";
+const UNHEARD: &str = "its node has made no report to this one";
 
 type ByTable = BTreeMap<u64, Arc<Vec<Standing>>>;
 
@@ -38,6 +41,18 @@ fn changes<'a>(old: &'a ByTable, new: &'a ByTable) -> impl Iterator<Item = (u64,
     let changed = new.iter().filter(|(id, standings)| old.get(id) != Some(standings));
     let gone = old.keys().filter(|id| !new.contains_key(id)).map(|id| (*id, Vec::new()));
     changed.map(|(id, standings)| (*id, standings.to_vec())).chain(gone)
+}
+
+fn report(table: u64, old: &[Standing], new: &[Standing]) -> TableReport {
+    let find =
+        |all: &[Standing], one: &Standing| all.binary_search_by_key(&one.partition, |other| other.partition).ok();
+    let partition = |Standing { partition, position, end, revision, has_lost, trouble, is_failing }| {
+        let end_age_ms = end.map_or(0, |(_, time)| text::millis(time.elapsed()));
+        PartitionReport { partition, position, end: end.map(|(end, _)| end), end_age_ms, revision, has_lost, trouble, is_failing }
+    };
+    let changed = new.iter().filter(|one| find(old, one).is_none_or(|at| old[at] != **one));
+    let dropped = old.iter().filter(|one| find(new, one).is_none()).map(|one| one.partition);
+    TableReport { table, partitions: changed.cloned().map(partition).collect(), dropped: dropped.collect() }
 }
 
 impl Replica {
@@ -57,7 +72,9 @@ impl Replica {
                 position,
                 end: position.and_then(|_| self.known_end(lane)),
                 revision: lane.ledger.lock().as_ref().map_or(0, |ledger| ledger.revision),
+                has_lost: self.rows.has_lost(lane.index, u64::MAX),
                 trouble: if status == LagStatus::Unknown { "" } else { text::cut(&reason, TROUBLE_BYTES) }.into(),
+                is_failing: matches!(status, LagStatus::Retrying | LagStatus::Stopped),
             }
         };
         self.lanes().iter().filter(|lane| lane.is_here()).map(standing).collect()
@@ -93,6 +110,13 @@ impl Replica {
 impl Core {
     fn is_alone(&self) -> bool {
         self.catalog.roster.borrow().alive.iter().all(|member| member.id == self.me.id)
+    }
+
+    /// A node that has just started knows nothing yet of the others' replicas.
+    pub(super) fn has_unheard_nodes(&self) -> bool {
+        let roster = self.catalog.roster.borrow().clone();
+        let mut others = self.hosts(&roster).into_iter().filter(|(node, _)| *node != self.me.id);
+        others.any(|(node, _)| self.tables.gossip.heard.lock().heard_at(node).is_none())
     }
 
     /// As of the last reports. A node that is alone makes none.
@@ -138,14 +162,10 @@ impl Core {
 
     pub(super) fn tidings(&self) -> impl Stream<Item = Tidings> + use<> {
         let (mut own, mut told) = (self.tables.gossip.own.subscribe(), ByTable::new());
-        let report = |Standing { partition, position, end, revision, trouble }| {
-            let end_age_ms = end.map_or(0, |(_, time)| text::millis(time.elapsed()));
-            PartitionReport { partition, position, end: end.map(|(end, _)| end), end_age_ms, revision, trouble }
-        };
         async_stream::stream! {
             loop {
                 let now = own.borrow_and_update().clone();
-                let tables = changes(&told, &now).map(|(table, all)| TableReport { table, partitions: all.into_iter().map(report).collect() });
+                let tables = changes(&told, &now).map(|(table, new)| report(table, told.get(&table).map_or(&[], |old| old), &new));
                 yield Tidings { tables: tables.collect() };
                 told = now;
                 let _ = timeout(SPEAK_EVERY, own.changed()).await;
@@ -170,7 +190,7 @@ impl Core {
 
     async fn listen_to(self: Arc<Self>, node: NodeId) {
         loop {
-            let (heard, envelope) = (Heard(&self, node), self.envelope_of_content(node));
+            let (mut heard, envelope) = (Heard(&self, node, HashMap::default()), self.envelope_of_content(node));
             if let Ok(mut all) = self.on_peer(node, async move |mut peer| peer.listen(envelope).await).await {
                 // Its last reports are left to expire, rather than vanish, while it is only silent.
                 while let Ok(Ok(Some(tidings))) = timeout(2 * REPORT_LASTS, all.message()).await {
@@ -185,6 +205,9 @@ impl Core {
     pub(super) async fn replicas_of(self: &Arc<Self>, name: &str) -> Result<Vec<api::Replica>> {
         let (def, roster) = (self.catalog.table(name)?, self.catalog.roster.borrow().clone());
         let (hosts, mut sights) = (self.hosts(&roster), self.sights_even_alone(&def).await.into_iter().peekable());
+        if hosts.is_empty() && sights.peek().is_none() {
+            return Err(no_store());
+        }
         let mut all = Vec::new();
         for partition in 0..def.partitions() {
             let mut placed = place(def.id, if def.is_upsert { 0 } else { partition }, def.replicas(), &hosts);
@@ -204,15 +227,11 @@ impl Core {
                     _ => ReplicaState::Serving,
                 };
                 let report_age_ms = standing.end.map(|(_, time)| text::millis(time.elapsed()));
-                all.push(api::Replica {
-                    position: standing.position,
-                    lag,
-                    report_age_ms,
-                    reason: standing.trouble,
-                    ..of(node, state)
-                });
+                let is_unexplained = state == ReplicaState::Unknown && standing.trouble.is_empty();
+                let reason = if is_unexplained { EXPIRED.into() } else { standing.trouble };
+                all.push(api::Replica { position: standing.position, lag, report_age_ms, reason, ..of(node, state) });
             }
-            all.extend(placed.into_iter().map(|node| of(node, ReplicaState::Unknown)));
+            all.extend(placed.into_iter().map(|node| api::Replica { reason: UNHEARD.into(), ..of(node, ReplicaState::Unknown) }));
         }
         all.sort_by(|one, other| (one.partition, &one.node).cmp(&(other.partition, &other.node)));
         Ok(all)
@@ -220,21 +239,24 @@ impl Core {
 }
 
 /// What one call to a node has brought. It is forgotten when the call ends.
-struct Heard<'a>(&'a Core, NodeId);
+struct Heard<'a>(&'a Core, NodeId, HashMap<u64, BTreeMap<u32, Standing>>);
 
 impl Heard<'_> {
-    fn take(&self, tidings: Tidings) {
-        let (Self(core, node), now) = (self, Instant::now());
-        let standing = |PartitionReport { partition, position, end, end_age_ms, revision, trouble }| {
+    fn take(&mut self, tidings: Tidings) {
+        let (Self(core, node, known), now, mut tables) = (self, Instant::now(), Vec::new());
+        let standing = |PartitionReport { partition, position, end, end_age_ms, revision, has_lost, trouble, is_failing }| {
             let end = end.zip(now.checked_sub(Duration::from_millis(end_age_ms)));
-            Standing { partition, position, end, revision, trouble }
+            Standing { partition, position, end, revision, has_lost, trouble, is_failing }
         };
-        let of_table =
-            |TableReport { table, partitions }| (table, Vec::from_iter(partitions.into_iter().map(standing)));
-        let tables: Vec<_> = tidings.tables.into_iter().map(of_table).collect();
-        for (table, standings) in &tables {
-            core.tables.replica(*table).inspect(|replica| replica.compare(standings));
+        for TableReport { table, partitions, dropped } in tidings.tables {
+            let (all, changed) =
+                (known.entry(table).or_default(), Vec::from_iter(partitions.into_iter().map(standing)));
+            core.tables.replica(table).inspect(|replica| replica.compare(&changed));
+            all.extend(changed.into_iter().map(|standing| (standing.partition, standing)));
+            dropped.iter().for_each(|partition| _ = all.remove(partition));
+            tables.push((table, all.values().cloned().collect()));
         }
+        known.retain(|_, all| !all.is_empty());
         core.tables.gossip.heard.lock().hear(*node, now, tables);
     }
 }

@@ -104,7 +104,11 @@ impl Core {
                     continue;
                 }
                 Step::Unplaced(partition) => {
-                    return Err(stale(&format!("partition {partition} has no replica (no live node has the store)")));
+                    let message = format!(
+                        "table {} cannot be read: partition {partition} has no replica, as no live node has the store; `weirgate nodes` lists them, and each one's log says why",
+                        def.name
+                    );
+                    return Err(Error::new(Reason::TooStale, message));
                 }
                 Step::GiveUp => return Err(failure.unwrap_or_else(|| stale("its only replicas have failed"))),
             };
@@ -154,7 +158,13 @@ impl Core {
 
     pub(super) async fn errand_on(self: &Arc<Self>, node: NodeId, errand: Errand) -> Result<Done> {
         match node == self.me.id {
-            true => self.uninterrupted(|core| core.run_errand(errand)).await,
+            true => match self.uninterrupted(|core| core.run_errand(errand)).await {
+                // It has just found that its store is not the cluster's, and the others have yet to hear so.
+                Err(error) if error.reason() == Reason::NoStore && self.is_shared() && !self.tables.takes_replicas() => {
+                    Err(Error::new(Reason::Unavailable, error.to_string()))
+                }
+                done => done,
+            },
             false => self.on_peer(node, async move |mut peer| peer.run_errand(errand).await).await,
         }
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures::future::join_all;
 use weirgate_api::peers::errand::Task;
 use weirgate_api::peers::{Errand, Target};
-use weirgate_api::{Error, Reason, Seek, SeekTableRequest};
+use weirgate_api::{Error, Reason, Seek, SeekTableRequest, SeekTableResponse};
 use weirgate_log::StreamInfo;
 use weirgate_table::{Change, Ledger, Segment};
 
@@ -25,31 +25,33 @@ fn describe(partition: u32, from: u64, to: u64) -> Seek {
 }
 
 impl Core {
-    pub(super) async fn seek_table(self: Arc<Self>, request: SeekTableRequest) -> Result<Vec<Seek>> {
+    pub(super) async fn seek_table(self: Arc<Self>, request: SeekTableRequest) -> Result<SeekTableResponse> {
         let SeekTableRequest { table, to, partition, dry_run } = request;
         position::require(&to)?;
         let def = self.catalog.table(&table)?;
         let stream = self.stream(&def.stream).await?;
         if stream.id != def.stream_id() {
-            return self.rebuild(&def, &stream, partition, &to, dry_run).await;
+            let partitions = self.rebuild(&def, &stream, partition, &to, dry_run).await?;
+            return Ok(SeekTableResponse { partitions, drops_all_rows: true });
         }
         let places = self.resolve(&stream, partition, &to).await?;
-        let targets: Vec<_> = places
-            .iter()
-            .map(|place| Target { partition: place.partition, to: place.offset, start: place.bounds.start })
-            .collect();
-        let checked = self
-            .run_on_best(&def, &Errand { targets: targets.clone(), ..errand(Task::CheckSeek, SETTLE_WAIT) })
-            .await?;
-        let mut seeks: Vec<_> = checked.into_iter().flat_map(|done| done.seeks).collect();
-        seeks.sort_by_key(|seek| seek.partition);
-        if !dry_run && seeks.iter().any(|seek| seek.from != seek.to) {
+        let target = |place: &position::Place| {
+            let (partition, to, start) = (place.partition, place.offset, place.bounds.start);
+            Target { partition, to, start, id: fastrand::u64(1..), ..Target::default() }
+        };
+        let check = Errand { targets: places.iter().map(target).collect(), ..errand(Task::CheckSeek, SETTLE_WAIT) };
+        let mut targets: Vec<_> =
+            self.run_on_best(&def, &check).await?.into_iter().flat_map(|done| done.checked).collect();
+        targets.sort_by_key(|target| target.partition);
+        let seeks = targets.iter().map(|target| describe(target.partition, target.from, target.to)).collect();
+        targets.retain(|target| target.from != target.to);
+        if !dry_run && !targets.is_empty() {
             let moved = self.run_on_best(&def, &Errand { targets, ..errand(Task::Seek, Duration::ZERO) }).await;
             // Some partitions may have moved even if others have not.
             self.announce_seek(&def).await?;
             moved?;
         }
-        Ok(seeks)
+        Ok(SeekTableResponse { partitions: seeks, drops_all_rows: false })
     }
 
     /// Returns once each replica that answers has taken it up. Any other does so before it serves again.
@@ -90,36 +92,49 @@ impl Core {
     }
 }
 
+/// Those of `targets` that are among `lanes`.
+fn moves<'a>(lanes: &'a [Arc<Lane>], targets: &'a [Target]) -> impl Iterator<Item = (&'a Lane, &'a Target)> {
+    let place = |target: &Target| lanes.binary_search_by_key(&target.partition, |lane| lane.index).ok();
+    targets.iter().filter_map(move |target| Some((&*lanes[place(target)?], target)))
+}
+
+/// The lanes need not have loaded.
 impl Replica {
-    /// Of those `targets` that are among `lanes`. The lanes need not have loaded.
-    pub(super) async fn seek(&self, lanes: &[Arc<Lane>], targets: &[Target], is_dry: bool) -> Result<Vec<Seek>> {
-        let lane_of = |target: &Target| {
-            lanes.binary_search_by_key(&target.partition, |lane| lane.index).ok().map(|at| &*lanes[at])
-        };
-        let moves = Vec::from_iter(targets.iter().filter_map(|target| Some((lane_of(target)?, target))));
-        let prepare = async |(lane, target): (&Lane, &Target)| {
+    pub(super) async fn check_seeks(&self, lanes: &[Arc<Lane>], targets: &[Target]) -> Result<Vec<Target>> {
+        let check = async |(lane, target): (&Lane, &Target)| {
             let ledger = self.fetch_ledger(lane).await?;
             let is_of_now = self.rows.ledger(lane.index).generation == ledger.generation;
             let from = self.rows.position(lane.index).filter(|_| is_of_now).unwrap_or(0).max(ledger.position);
-            self.check_seek(&ledger, target)?;
-            if !is_dry && from != target.to && ledger.position < from.min(target.to) {
-                self.seal_until(lane, from.min(target.to)).await?;
-            }
-            Ok(describe(lane.index, from, target.to))
+            self.check_seek(&ledger, target).map(|()| Target { from, generation: ledger.generation, ..*target })
         };
-        let seeks = join_all(moves.iter().copied().map(prepare)).await.into_iter().collect::<Result<Vec<_>>>()?;
-        let due = moves.into_iter().zip(&seeks).filter(|(_, seek)| !is_dry && seek.from != seek.to);
-        join_all(due.map(|((lane, target), _)| self.commit_seek(lane, target)))
-            .await
-            .into_iter()
-            .collect::<Result<()>>()?;
-        Ok(seeks)
+        join_all(moves(lanes, targets).map(check)).await.into_iter().collect()
+    }
+
+    pub(super) async fn seek(&self, lanes: &[Arc<Lane>], targets: &[Target]) -> Result<()> {
+        // All are sealed first, since an upsert table stops reading at its first move.
+        let seal = moves(lanes, targets).map(|(lane, target)| self.seal_until(lane, target.from.min(target.to)));
+        join_all(seal).await.into_iter().collect::<Result<()>>()?;
+        join_all(moves(lanes, targets).map(|(lane, target)| self.commit_seek(lane, target))).await.into_iter().collect()
     }
 
     async fn commit_seek(&self, lane: &Lane, target: &Target) -> Result<()> {
-        let (_storing, index, to) = (lane.storing.lock().await, lane.index, target.to);
-        let mut known = self.fetch_ledger(lane).await?;
+        let (_storing, index, Target { id, to, .. }) = (lane.storing.lock().await, lane.index, *target);
+        let (mut known, name) = (self.fetch_ledger(lane).await?, &self.loaded.name);
         for _ in 0..TRIES {
+            if known.seek == id {
+                return Ok(());
+            } else if known.generation != target.generation {
+                let message = format!(
+                    "table {name} was changed by another seek or new columns meanwhile; look at it, and seek again"
+                );
+                return Err(Error::new(Reason::OffsetOutOfRange, message));
+            } else if known.position < target.from.min(to) {
+                // The replica that was checked had read further than this one, and those rows must not be skipped.
+                return Err(Error::new(
+                    Reason::Unavailable,
+                    format!("table {name} is moving between nodes; try again"),
+                ));
+            }
             self.check_seek(&known, target)?;
             let last = match known.segments.iter().find(|segment| segment.start < to && to < segment.end) {
                 _ if to > known.position => Some(Segment {
@@ -136,20 +151,13 @@ impl Replica {
                 }
                 None => None,
             };
-            let ledger = self.commit(lane, &known, Change::Seek { to, last }).await?;
+            known = self.commit(lane, &known, Change::Seek { id, to, last }).await?;
             lane.to_store.notify_one();
-            if ledger.generation > known.generation && ledger.position == to {
-                return Ok(());
-            }
-            known = ledger;
         }
-        Err(Error::new(
-            Reason::Unavailable,
-            format!("table {0} changes too fast for a seek; pause it first", self.loaded.name),
-        ))
+        Err(Error::new(Reason::Unavailable, format!("table {name} changes too fast for a seek; pause it first")))
     }
 
-    fn check_seek(&self, ledger: &Ledger, Target { partition, to, start }: &Target) -> Result<()> {
+    fn check_seek(&self, ledger: &Ledger, Target { partition, to, start, .. }: &Target) -> Result<()> {
         let (covered, name) = (ledger.covered_until, &self.loaded.name);
         let first =
             ledger.segments.iter().find(|segment| !segment.is_skipped).map_or(u64::MAX, |segment| segment.start);

@@ -7,7 +7,7 @@ use tokio::task::JoinHandle;
 use tokio::time::{timeout, timeout_at};
 use weirgate_api::peers::{Place, Served, Visit};
 use weirgate_api::{Error, Reason, text};
-use weirgate_freshness::{Bound, End, Probe, Proven, RETRY_AFTER, Shortfall};
+use weirgate_freshness::{Bound, End, PROBE_AGAIN_AFTER, Probe, Proven, Shortfall};
 use weirgate_log::Freshness;
 use weirgate_table::sql::Pinned;
 use weirgate_table::{Extent, Rows};
@@ -89,7 +89,7 @@ impl Core {
             } else if Instant::now() >= deadline {
                 return Err(Error::new(Reason::TooStale, replica.explain(obstacle, &def)));
             }
-            let _ = timeout_at(deadline.min(Instant::now() + RETRY_AFTER).into(), progress).await;
+            let _ = timeout_at(deadline.min(Instant::now() + PROBE_AGAIN_AFTER).into(), progress).await;
         }
     }
 }
@@ -163,7 +163,7 @@ impl Replica {
         let seek = |cause: String| format!("{cause}; go on with `weirgate table seek {} --to POS`", def.name);
         let stream = core.log().fresh_stream(&def.stream).await.map_err(|error| from_log(error).to_string())?;
         if stream.id != def.stream_id() {
-            return Err(seek(format!("stream {} was deleted and made again", def.stream)));
+            return Err(seek(format!("stream {} was deleted and made again", def.stream)) + ", which drops all its rows");
         }
         core.catalog.see(&stream);
         let (usages, mut ends) = (core.usages(&stream, partitions.clone(), Freshness::End).await, Vec::new());
@@ -197,7 +197,7 @@ impl Replica {
                 )
             }
             Obstacle::Short(Shortfall::EndsUnknown(cause)) => {
-                cause.unwrap_or_else(|| format!("the log has not said where its partitions end{node}"))
+                cause.unwrap_or_else(|| format!("Kafka has not said where its partitions end{node}"))
             }
             Obstacle::Short(Shortfall::Behind { partition, position, wanted }) => {
                 let cause = match reason(partition).filter(|reason| !reason.is_empty()) {

@@ -10,6 +10,7 @@ use weirgate_api::peers::{Done, Errand};
 use weirgate_api::{
     Consumer, ConsumerKind, Error, Lag, LagStatus, ListRejectsResponse, Segment, Table, UnknownField, text,
 };
+use weirgate_freshness::Sight;
 
 use crate::catalog::TableDef;
 use crate::{Core, Result};
@@ -61,7 +62,7 @@ impl Core {
                 .for_each(|field| *unknown_fields.entry(field.name).or_default() += field.records);
             table.partitions.extend(part.partitions);
         }
-        table.partitions.sort_by_key(|lag| lag.partition);
+        self.sum_up(&def, &mut table.partitions);
         table.unknown_fields =
             unknown_fields.into_iter().map(|(name, records)| UnknownField { name, records }).collect();
         Ok(table)
@@ -78,8 +79,21 @@ impl Core {
                 Err(error) => ask.partitions.iter().map(|partition| unknown(&def, *partition, &error)).collect(),
             })),
         };
-        lags.sort_by_key(|lag| lag.partition);
+        self.sum_up(&def, &mut lags);
         lags
+    }
+
+    /// Puts them in order. A partition is not well while any of its replicas fails, though the best is well.
+    fn sum_up(&self, def: &TableDef, lags: &mut [Lag]) {
+        lags.sort_by_key(|lag| lag.partition);
+        for Sight { node, standing, .. } in self.sights(def.id).into_iter().filter(|sight| sight.standing.is_failing) {
+            if let Ok(at) = lags.binary_search_by_key(&standing.partition, |lag| lag.partition)
+                && lags[at].status() == LagStatus::Ok
+            {
+                lags[at].set_status(LagStatus::Retrying);
+                lags[at].reason = format!("on node {}, {}", self.name_of(node), standing.trouble);
+            }
+        }
     }
 
     pub(super) async fn segments_of(self: &Arc<Self>, name: &str) -> Result<Vec<Segment>> {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use futures::future::join_all;
 use tokio::time::{sleep, timeout};
 use weirgate_api::{Error, Reason};
-use weirgate_freshness::NodeId;
+use weirgate_freshness::{NodeId, Sight};
 use weirgate_table::{Change, Draft, Ledger, Origin, Rows};
 
 use super::replica::{Lane, RETRY_AFTER, Replica, Role};
@@ -24,6 +24,8 @@ const SEAL_TIME: Duration = Duration::from_secs(120);
 
 #[derive(Default)]
 pub struct Waits {
+    /// That of the rows, if it has begun to load any.
+    pub generation: Option<u64>,
     /// Since when the ledger has been past this replica.
     pub behind_since: Option<Instant>,
     /// A cut and its writer, and when they were first seen.
@@ -106,8 +108,10 @@ impl Replica {
             return Ok(ledger.cut.map(|cut| self.wait_to_read(lane, cut, LONGEST_SLEEP)));
         };
         if (ledger.cut, ledger.writer) != (Some(end), Some(me)) {
+            let is_other = |sight: &Sight| sight.node != me && sight.standing.partition == index;
             // Another may have the records that retention took from this one.
-            let defers = self.def().replicas() > 1 && self.core.is_shared() && self.rows.has_lost(index, end);
+            let defers = self.rows.has_lost(index, end)
+                && (self.core.has_unheard_nodes() || self.core.sights(self.loaded.id).iter().any(is_other));
             if let Some(wait) = self.time_left_to_others(&ledger, defers, waits) {
                 return Ok(Some(wait));
             }

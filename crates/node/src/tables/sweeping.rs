@@ -2,14 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use foldhash::{HashMap, HashSet};
+use futures::StreamExt;
 use tokio::time::{sleep, timeout};
-use weirgate_table::{Change, Ledger};
+use weirgate_freshness::Sight;
+use weirgate_table::{Change, Ledger, Origin};
 
-use super::questions::{Consult, Proposal};
-use super::replica::{Replica, Role};
+use super::replica::{Lane, Replica, Role};
 use crate::{Core, Result};
 
 /// Sweeps are this near after a node has come or gone, and then four times further apart, up to the longest pause.
@@ -17,19 +19,37 @@ const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 /// A merge or a seek whose file has waited this long to be offered is taken to have died.
 const OFFER_TIME: Duration = Duration::from_secs(60);
+const LEDGERS_AT_ONCE: usize = 64;
+
+#[derive(Default)]
+struct Memory {
+    /// So that only those which have changed are asked for.
+    ledgers: HashMap<u32, Arc<Ledger>>,
+    /// The files that a ledger could still take, and when each was first seen.
+    undecided: HashMap<String, Instant>,
+}
+
+type Files = Vec<(String, Origin)>;
+
+fn unused<'a>(files: &'a Files, ledger: &'a Ledger) -> impl Iterator<Item = &'a (String, Origin)> {
+    let used: HashSet<_> = ledger.files().map(|file| &file.name).collect();
+    files.iter().filter(move |(name, _)| !used.contains(name))
+}
 
 impl Replica {
     pub(super) async fn keep_sweeping(self: Arc<Self>) {
-        let (mut pause, mut undecided) = (SHORTEST_PAUSE, HashMap::default());
+        let (mut pause, mut memory) = (SHORTEST_PAUSE, Memory::default());
         loop {
             let (def, lanes) = (self.def(), self.lanes());
             // A partition that is loading does not hold its copies yet.
-            if lanes.iter().all(|lane| !lane.is_here() || self.served_position(lane, &def).is_some()) {
+            if self.has_roles.load(Relaxed)
+                && lanes.iter().all(|lane| !lane.is_here() || self.served_position(lane, &def).is_some())
+            {
                 let folder = self.rows.folder.clone();
                 let _ = tokio::task::spawn_blocking(move || folder.drop_unused_copies()).await;
             }
             if lanes.first().is_some_and(|first| first.role() == Role::Lead)
-                && let Err(error) = self.sweep(&mut undecided).await
+                && let Err(error) = self.sweep(&mut memory).await
             {
                 tracing::debug!("table {} is swept later: {error}", def.name);
             }
@@ -39,44 +59,52 @@ impl Replica {
         }
     }
 
-    /// `undecided` has the files that a ledger could still take, and when each was first seen.
-    async fn sweep(&self, undecided: &mut HashMap<String, Instant>) -> Result<()> {
-        let (def, lanes, mut by_partition) = (self.def(), self.lanes(), BTreeMap::<_, Vec<_>>::new());
+    /// The files are listed first, so a ledger that is fetched afterwards has all of them that it will ever have taken.
+    async fn sweep(&self, memory: &mut Memory) -> Result<()> {
+        let (lanes, mut by_partition, mut revisions) =
+            (self.lanes(), BTreeMap::<_, Files>::new(), HashMap::<_, u64>::default());
         for (name, origin) in self.rows.folder.list().await? {
             by_partition.entry(origin.partition).or_default().push((name, origin));
         }
-        let mut seen_at = std::mem::take(undecided);
-        for (partition, mut files) in by_partition.into_iter().filter(|(partition, _)| *partition < def.partitions()) {
-            let consult = async |known: &Ledger, change| {
-                let (proposal, mut ledger) = (Proposal::new(&def, partition, known.basis(), change), known.clone());
-                ledger.apply(
-                    self.core
-                        .ask_one(&def.stream_info(), partition, Consult { id: def.id, columns: 0 }, proposal)
-                        .await?,
-                );
-                Ok::<_, weirgate_api::Error>(ledger)
-            };
-            let known = lanes.get(partition as usize).and_then(|lane| lane.ledger.lock().clone()).unwrap_or_default();
-            let mut keep_unused = |ledger: &Ledger| {
-                let used: HashSet<_> = ledger.files().map(|file| &file.name).collect();
-                files.retain(|(name, _)| !used.contains(name));
-                !files.is_empty()
-            };
-            if !keep_unused(&known) {
-                continue;
-            }
-            let ledger = consult(&known, None).await?;
-            keep_unused(&ledger);
-            for (name, origin) in files {
-                let since = seen_at.remove(&name).unwrap_or_else(Instant::now);
+        for Sight { standing, .. } in self.core.sights(self.loaded.id) {
+            revisions
+                .entry(standing.partition)
+                .and_modify(|most| *most = standing.revision.max(*most))
+                .or_insert(standing.revision);
+        }
+        let due = by_partition.into_iter().filter_map(|(partition, files)| {
+            let lane = lanes.get(partition as usize)?.clone();
+            let own = lane.ledger.lock().clone();
+            let known = own
+                .into_iter()
+                .chain(memory.ledgers.get(&partition).cloned())
+                .max_by_key(|ledger| ledger.revision)
+                .unwrap_or_default();
+            let is_due = unused(&files, &known).next().is_some() || revisions.get(&partition) > Some(&known.revision);
+            is_due.then_some((lane, known, files))
+        });
+        let fetch = |(lane, known, files): (Arc<Lane>, Arc<Ledger>, Files)| async move {
+            (self.ask_shard(lane.index, &known, None).await, lane, files)
+        };
+        let fetched = futures::stream::iter(Vec::from_iter(due))
+            .map(fetch)
+            .buffer_unordered(LEDGERS_AT_ONCE)
+            .collect::<Vec<_>>()
+            .await;
+        let mut seen_at = std::mem::take(&mut memory.undecided);
+        for (ledger, lane, files) in fetched {
+            let Ok(ledger) = ledger else { continue };
+            for (name, origin) in unused(&files, &ledger) {
+                let since = seen_at.remove(name).unwrap_or_else(Instant::now);
                 if origin.is_barred_by(&ledger) {
-                    self.rows.folder.delete(&name).await?;
+                    self.rows.folder.delete(name).await?;
                 } else if origin.rewrites.is_some() && since.elapsed() > OFFER_TIME {
-                    consult(&ledger, Some(Change::Bar)).await.map(|_| self.to_sweep.notify_one())?;
+                    self.ask_shard(lane.index, &ledger, Some(Change::Bar)).await.map(|_| self.to_sweep.notify_one())?;
                 } else {
-                    undecided.insert(name, since);
+                    memory.undecided.insert(name.clone(), since);
                 }
             }
+            memory.ledgers.insert(lane.index, ledger.into());
         }
         Ok(())
     }

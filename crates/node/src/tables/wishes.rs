@@ -18,6 +18,7 @@ const LONGEST_WAIT: Duration = Duration::from_secs(3600);
 pub struct Wishes {
     pub asked_at: Instant,
     pub wait: Duration,
+    pub deadline: Instant,
     /// `None` if none was given.
     staleness: Option<Option<Duration>>,
     pub max_lag: Option<u64>,
@@ -30,9 +31,11 @@ impl Wishes {
     pub fn new(bound: Option<api::Bound>) -> Result<Self> {
         let api::Bound { staleness, max_lag, after, wait_ms } = bound.unwrap_or_default();
         let wait = Some(wait_ms.map_or(WAIT, Duration::from_millis)).filter(|wait| *wait <= LONGEST_WAIT);
+        let (asked_at, wait) = (Instant::now(), wait.ok_or_else(|| Error::invalid("a query may wait for at most 1h"))?);
         Ok(Self {
-            asked_at: Instant::now(),
-            wait: wait.ok_or_else(|| Error::invalid("a query may wait for at most 1h"))?,
+            asked_at,
+            wait,
+            deadline: asked_at + wait,
             staleness: (!staleness.is_empty()).then(|| text::parse_staleness(&staleness)).transpose()?,
             max_lag,
             after: after.parse()?,
@@ -40,8 +43,9 @@ impl Wishes {
         })
     }
 
-    pub fn deadline(&self) -> Instant {
-        self.asked_at + self.wait
+    /// For a query that is begun again. Its bound stays as it was.
+    pub fn wait_again(&mut self) {
+        self.deadline = Instant::now() + self.wait;
     }
 
     pub fn marks(&self, def: &TableDef) -> bool {
@@ -61,7 +65,10 @@ impl Wishes {
 
     pub fn too_stale(&self, def: &TableDef, cause: &str) -> Error {
         let (name, waited) = (&def.name, text::duration(text::millis(self.wait)));
-        let advice = "Allow more with --wait or --staleness; `weirgate lag` says more";
+        let advice = match self.staleness == Some(None) && self.max_lag.is_none() {
+            true => "Wait longer with --wait; `weirgate lag` says more",
+            false => "Allow more with --wait or --staleness; `weirgate lag` says more",
+        };
         Error::new(Reason::TooStale, format!("table {name} is not fresh enough after {waited}: {cause}. {advice}"))
     }
 
@@ -112,7 +119,7 @@ impl Wishes {
             freshness.lag = freshness.lag.zip(proven.lag).map(|(one, other)| one.max(other));
             freshness.uncommitted = freshness.uncommitted.max(proven.uncommitted);
             freshness.missing = freshness.missing.max(missing);
-            freshness.tables.push(def.name.clone());
+            freshness.tables.extend((!freshness.tables.contains(&def.name)).then(|| def.name.clone()));
         }
         nodes.extend(tables.is_empty().then_some(core.me.id));
         freshness.nodes = nodes.into_iter().map(|node| core.name_of(node)).collect();

@@ -213,7 +213,7 @@ async fn each_replica_of_an_upsert_table_agrees_with_its_model() {
                         let draft = rows.draft_start(index, &ledger, cut.start..to).unwrap();
                         last = rows.upload(&draft).await.map(|()| Some(draft.segment)).unwrap();
                     }
-                    world.commit(partition, Change::Seek { to, last });
+                    world.commit(partition, Change::Seek { id: 0, to, last });
                     for replica in 0..REPLICAS {
                         world.restart(replica).await;
                     }

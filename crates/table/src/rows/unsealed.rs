@@ -88,6 +88,8 @@ impl Unsealed {
         if !offsets.is_empty() {
             self.extend(offsets.clone(), size_of::<Range<u64>>() as u64, Vec::new(), &Unknown::default());
             self.lost.push(offsets);
+            // So that a replica which has those records stores them while it can.
+            self.is_open = false;
         }
     }
 

@@ -62,8 +62,10 @@ async fn scan_files(
     projection: Option<Vec<usize>>,
 ) -> Result<Arc<dyn ExecutionPlan>> {
     let reads_columns = projection.as_ref().is_none_or(|columns| !columns.is_empty());
-    for (_, stored, _) in snapshot.files.iter().filter(|_| reads_columns) {
-        snapshot.folder.check(stored).await.map_err(external)?;
+    for (_, stored, _) in &snapshot.files {
+        let folder = &snapshot.folder;
+        if reads_columns { folder.check(stored).await.map(drop) } else { folder.obtain(stored).await.map(drop) }
+            .map_err(external)?;
     }
     let describe = |(held, stored, _): &(Arc<Held>, StoredFile, u64)| {
         let mut file = PartitionedFile::new("", stored.bytes);

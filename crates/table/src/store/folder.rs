@@ -72,6 +72,12 @@ impl Folder {
     }
 
     async fn download(&self, held: &Arc<Held>, file: &StoredFile) -> Result<()> {
+        held.is_checked.store(false, Relaxed);
+        let _turn = self.store.downloads.acquire().await;
+        // Another caller has fetched it meanwhile.
+        if held.is_checked.load(Relaxed) {
+            return Ok(());
+        }
         let bytes = self.store.get(&self.in_store(&file.name), file.bytes).await?;
         let (this, held, file) = (self.clone(), held.clone(), file.clone());
         blocking(move || match bytes {
@@ -85,8 +91,10 @@ impl Folder {
     pub(crate) async fn check(&self, file: &StoredFile) -> Result<Arc<Held>> {
         let held = self.hold(&file.name);
         if !held.is_checked.load(Relaxed) || self.is_missing(&held, file) {
-            let (this, own) = (self.clone(), file.clone());
-            match blocking(move || this.read(&own)).await {
+            let (this, own, turn) = (self.clone(), file.clone(), self.store.checks.acquire().await);
+            let read = blocking(move || this.read(&own).map(drop)).await;
+            drop(turn);
+            match read {
                 Err(_) if self.store.local.has_copies() => self.download(&held, file).await?,
                 read => read.map(|_| held.is_checked.store(true, Relaxed))?,
             }

@@ -29,7 +29,9 @@ impl FromStr for Location {
 
     fn from_str(text: &str) -> Result<Self> {
         let refusal = || Error::invalid("give the path of a folder, or s3://BUCKET/PREFIX");
-        let Some((scheme, rest)) = text.split_once("://") else { return Self::folder(text.into()).ok_or_else(refusal) };
+        let Some((scheme, rest)) = text.split_once("://") else {
+            return Self::folder(text.into()).filter(|_| !text.to_lowercase().starts_with("s3:")).ok_or_else(refusal);
+        };
         let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
         let is_name = !bucket.is_empty() && bucket.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
         let prefix = Key::parse(prefix).ok().filter(|_| scheme == "s3" && is_name).ok_or_else(refusal)?;

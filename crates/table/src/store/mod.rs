@@ -21,6 +21,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use object_store::path::Path as Key;
 use object_store::{ObjectStore, ObjectStoreExt, PutMode};
+use tokio::sync::Semaphore;
 use weirgate_api::{Error, Reason, text};
 
 pub use self::folder::Folder;
@@ -31,6 +32,7 @@ pub use self::origin::Origin;
 use crate::{Result, blocking};
 
 const MARKER: &str = "store.json";
+const FILES_AT_ONCE: usize = 4;
 /// A call may take this long, and a second more for each mebibyte.
 const CALL_TIME: Duration = Duration::from_secs(20);
 
@@ -47,17 +49,29 @@ pub struct Store {
     prefix: Key,
     cluster: String,
     local: Local,
+    /// Each has a whole file in memory.
+    downloads: Semaphore,
+    checks: Semaphore,
 }
 
 pub fn failed(action: &str, what: impl std::fmt::Display, error: &(dyn std::error::Error + 'static)) -> Error {
     use std::io::ErrorKind::{QuotaExceeded, StorageFull};
-    let cause = std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error);
+    let (cause, what) = (std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error), what.to_string());
+    let said = cause.to_string().split_whitespace().collect::<Vec<_>>().join(" ");
     let (reason, advice) = match cause.downcast_ref::<std::io::Error>().map(std::io::Error::kind) {
         Some(StorageFull | QuotaExceeded) => (Reason::DiskFull, "free some space"),
+        _ if said.contains("403 Forbidden") => {
+            (Reason::StorageFailed, "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, and their rights")
+        }
+        _ if what.starts_with("s3://") => (Reason::StorageFailed, "check the store, and AWS_ENDPOINT_URL or AWS_REGION"),
         _ => (Reason::StorageFailed, "check the store"),
     };
-    let cause = cause.to_string().split_whitespace().collect::<Vec<_>>().join(" ");
-    Error::new(reason, format!("cannot {action} {what}: {}; {advice}", text::cut(&cause, 400)))
+    // S3 explains itself in XML, which goes on with ids.
+    let element = |name: &str| Some(said.split_once(&format!("<{name}>"))?.1.split_once('<')?.0);
+    let brief = element("Code").map(|code| {
+        format!("{} {code} ({})", said.split('<').next().unwrap_or_default().trim(), element("Message").unwrap_or_default())
+    });
+    Error::new(reason, format!("cannot {action} {what}: {}; {advice}", text::cut(brief.as_ref().unwrap_or(&said), 400)))
 }
 
 pub fn damaged(what: impl std::fmt::Display, cause: impl std::fmt::Display) -> Error {
@@ -82,7 +96,15 @@ impl Store {
             Location::Folder(root) if !is_shared => Local::in_place(root.clone()),
             _ => Local::copies_in(copies, &cluster),
         };
-        Ok(Arc::new(Self { location: location.clone(), objects, prefix, cluster, local }))
+        Ok(Arc::new(Self {
+            location: location.clone(),
+            objects,
+            prefix,
+            cluster,
+            local,
+            downloads: Semaphore::new(FILES_AT_ONCE),
+            checks: Semaphore::new(FILES_AT_ONCE),
+        }))
     }
 
     /// `path` is within the store, as are those below.
@@ -160,7 +182,7 @@ impl Store {
         let refuse = |cause: String| Err(Error::new(Reason::NoStore, cause));
         match self.get(MARKER, 1 << 16).await?.map(|text| serde_json::from_slice::<Marker>(&text)) {
             None if is_new => Ok(()),
-            None => refuse(format!("{root} is not the store that has the tables' files; name that one with --store")),
+            None => refuse(format!("{root} is not the store that has the tables' files; name that one with --store, which all nodes must share")),
             Some(Err(error)) => refuse(format!("{path} cannot be read ({error}); restore it from a backup")),
             Some(Ok(Marker { version: formats::VERSION, cluster })) if cluster == self.cluster => Ok(()),
             Some(Ok(Marker { version: formats::VERSION, .. })) => {
@@ -168,6 +190,12 @@ impl Store {
             }
             Some(Ok(Marker { version, .. })) => Err(formats::unknown_version(path, version)),
         }
+    }
+
+    /// Fails if this node has nowhere to keep its copies.
+    pub async fn check_local(self: &Arc<Self>) -> Result<()> {
+        let store = self.clone();
+        blocking(move || store.local.root().map(drop)).await
     }
 
     /// Makes it this cluster's, if it is no one's.

@@ -11,7 +11,7 @@ use weirgate_api::limits;
 use weirgate_api::text::count;
 use weirgate_log::kafka::Kafka;
 use weirgate_log::{Embedded, Error, Log, SharedLog, StreamLayout};
-use weirgate_node::{DEFAULT_LAYOUT, GroupNeeds, Location, Store, needs_of_groups};
+use weirgate_node::{DEFAULT_LAYOUT, GroupNeeds, Location, Needs, Store, needs_of_cluster};
 
 use super::serve;
 use crate::cli::{Format, Target, position};
@@ -147,10 +147,12 @@ async fn check_kafka(report: &mut Report, args: &Args) -> Option<()> {
             Ok(Some(warning)) => report.say("warning", check, warning),
             verdict => drop(report.judge(check, verdict, "the topic's settings keep it safe")),
         }
-        let existing =
-            report.judge(check, needs_of_groups(kafka.clone(), &config).await, "it can be read").unwrap_or_default();
-        groups.retain(|new| !existing.iter().any(|old| (&old.stream, &old.name) == (&new.stream, &new.name)));
-        groups.extend(existing);
+        let needs = report.judge(check, needs_of_cluster(kafka.clone(), &config).await, "it can be read");
+        if let Some(Needs { groups: existing, store }) = needs {
+            groups.retain(|new| !existing.iter().any(|old| (&old.stream, &old.name) == (&new.stream, &new.name)));
+            groups.extend(existing);
+            store.and_then(|checked| report.judge("store", checked, "this cluster may use it"));
+        }
     }
 
     let each = |name: fn(&GroupNeeds) -> &str| groups.iter().map(name).collect::<BTreeSet<_>>();

@@ -27,12 +27,13 @@ pub async fn run(client: &Client, format: Format) -> anyhow::Result<Exit> {
             printable(node.node.as_bytes()),
             printable(node.address.as_bytes()),
             state.into(),
+            if node.has_store { "yes" } else { "no" }.into(),
             node.shards.len().to_string(),
             owns,
         ]
     };
     format.print(nodes.iter().map(json::node), || {
-        table(["NODE", "ADDRESS", "STATE", ">SHARDS", "WHICH"], nodes.iter().map(row))
+        table(["NODE", "ADDRESS", "STATE", "STORE", ">SHARDS", "WHICH"], nodes.iter().map(row))
     })?;
     Ok(Exit::Done)
 }

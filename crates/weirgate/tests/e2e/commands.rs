@@ -207,3 +207,12 @@ fn on_a_terminal_there_is_progress_and_records_stay_text() {
     assert_eq!(on_terminal("consume s --drain"), "\\u{1b}]0;owned\\u{7}\r\n");
     assert!(on_terminal("work s --from start --drain --each -- sleep 1").contains("0/1 records"));
 }
+
+#[test]
+fn a_list_of_servers_passes_over_one_that_is_frozen() {
+    let (frozen, well) = (Site::embedded(), Site::embedded());
+    well.fill("s", 1);
+    frozen.server().signal(rustix::process::Signal::STOP);
+    let servers = [&frozen, &well].map(|site| site.address.clone().unwrap()).join(",");
+    assert_eq!(well.json(&format!("stream show s --server {servers}"))["stream"], "s");
+}

@@ -137,8 +137,8 @@ fn describe(freshness: &Freshness) -> String {
     });
     let missing = (freshness.missing > 0).then(|| format!("{} lost or skipped", count(freshness.missing, "offset")));
     let source = format!("from {}", freshness.tables.join(", "));
-    let nodes = (freshness.nodes.len() > 1).then(|| format!(" on {}", freshness.nodes.join(", ")));
-    [Some(as_of), Some(source + &nodes.unwrap_or_default()), missing, Some(lag), open, mark]
+    let nodes = (freshness.nodes != ["local"]).then(|| format!("on {}", text::printable(freshness.nodes.join(", ").as_bytes())));
+    [Some(as_of), Some(source), missing, Some(lag), open, nodes, mark]
         .into_iter()
         .flatten()
         .map(|part| format!("; {part}"))

@@ -1,6 +1,7 @@
 //! `table alias`.
 
 use serde_json::json;
+use weirgate_api::text::printable;
 use weirgate_api::{Alias, AliasTarget, DeleteAliasRequest, Error, ListAliasesRequest, Reason, json};
 use weirgate_client::Client;
 
@@ -45,12 +46,12 @@ fn describe(alias: &Alias) -> String {
     format!("queries of {} go {}", alias.name, Vec::from_iter(targets).join(", "))
 }
 
-/// Beside a list of tables.
-pub async fn mention_all(client: &Client) -> anyhow::Result<()> {
-    call!(client.tables().list_aliases(ListAliasesRequest {}))?
-        .aliases
-        .iter()
-        .for_each(|alias| tracing::info!("{}", describe(alias)));
+/// Beside a list of tables, or beside one that an alias may hide.
+pub async fn mention(client: &Client, only: Option<&str>) -> anyhow::Result<()> {
+    let aliases = call!(client.tables().list_aliases(ListAliasesRequest {}))?.aliases;
+    for alias in aliases.iter().filter(|alias| only.is_none_or(|name| alias.name.eq_ignore_ascii_case(name))) {
+        tracing::info!("{}", describe(alias));
+    }
     Ok(())
 }
 
@@ -60,7 +61,13 @@ pub async fn run(Args { name, tables: targets, delete }: Args, client: &Client, 
             call!(client.tables().delete_alias(DeleteAliasRequest { name: name.clone() }))?;
             return Ok(format.print([json!({"alias": name, "deleted": true})], || format!("deleted alias {name}"))?);
         }
-        Some(name) if !targets.is_empty() => vec![call!(client.tables().set_alias(Alias { name, targets }))?],
+        Some(name) if !targets.is_empty() => {
+            let alias = call!(client.tables().set_alias(Alias { name, targets, ..Alias::default() }))?;
+            if !alias.warning.is_empty() {
+                tracing::warn!("{}; a query must suit each of them", printable(alias.warning.as_bytes()));
+            }
+            vec![alias]
+        }
         name => {
             let mut aliases = call!(client.tables().list_aliases(ListAliasesRequest {}))?.aliases;
             aliases.retain(|alias| name.as_ref().is_none_or(|name| alias.name.eq_ignore_ascii_case(name)));

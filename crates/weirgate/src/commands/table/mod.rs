@@ -8,6 +8,7 @@ use serde_json::json;
 use weirgate_api::json::{self, BytesAs};
 use weirgate_api::text::{count, millis, parse_size};
 use weirgate_api::*;
+use weirgate_client::Client;
 
 use super::{call, group};
 use crate::Exit;
@@ -33,7 +34,7 @@ A number in a TIMESTAMP is milliseconds since 1970; in TIMESTAMP(0), (6) and (9)
 #[derive(clap::Args)]
 #[command(next_help_heading = "Table settings")]
 pub struct Settings {
-    /// How many nodes hold each partition, if there are so many [default: 1]
+    /// How many nodes hold each partition, if there are so many; at most 16 [default: 1]
     #[arg(long, value_name = "N")]
     replicas: Option<u32>,
     /// Seal a partition's segment at this many records [default: 1000000]
@@ -180,6 +181,7 @@ pub async fn run(command: Command, connection: &Connection, format: Format) -> a
                 );
             }
             describe::unknown_fields(&table).inspect(|fields| tracing::warn!("{fields}"));
+            warn_of_too_few_nodes(client, &table).await;
             print(table, &|table| describe::made(table, &flags))?;
         }
         Command::Set { table, add_columns, settings } => {
@@ -189,16 +191,25 @@ pub async fn run(command: Command, connection: &Connection, format: Format) -> a
                 Error::invalid("give a setting to change; `weirgate table set --help` lists them")
             );
             let request = UpdateTableRequest { table, settings, add_columns: add_columns.unwrap_or_default() };
-            print(call!(client.tables().update_table(request))?, &describe::table)?;
+            let table = call!(client.tables().update_table(request))?;
+            warn_of_too_few_nodes(client, &table).await;
+            print(table, &describe::table)?;
         }
         Command::List => {
             let tables = call!(client.tables().list_tables(ListTablesRequest {}))?.tables;
             format.print(tables.iter().map(json::table), || describe::list(&tables))?;
             if format != Format::Json {
-                alias::mention_all(client).await?;
+                alias::mention(client, None).await?;
             }
         }
-        Command::Show { table } => print(call!(client.tables().get_table(TableName { table }))?, &describe::table)?,
+        Command::Show { table } => {
+            let table = call!(client.tables().get_table(TableName { table }))?;
+            if format != Format::Json {
+                alias::mention(client, Some(&table.table)).await?;
+                warn_of_too_few_nodes(client, &table).await;
+            }
+            print(table, &describe::table)?
+        }
         Command::Segments { table } => {
             let segments = call!(client.tables().list_segments(TableName { table }))?.segments;
             format.print(segments.iter().map(json::segment), || describe::segments(&segments))?;
@@ -222,8 +233,12 @@ pub async fn run(command: Command, connection: &Connection, format: Format) -> a
             format!("resumed table {}", table.table)
         })?,
         Command::Seek { table, to, partition, dry_run } => {
-            let seeks =
-                call!(client.tables().seek_table(SeekTableRequest { table, to, partition, dry_run }))?.partitions;
+            let SeekTableResponse { partitions: seeks, drops_all_rows } =
+                call!(client.tables().seek_table(SeekTableRequest { table, to, partition, dry_run }))?;
+            if drops_all_rows {
+                let are = if dry_run { "would be" } else { "are" };
+                tracing::warn!("its stream was deleted and made again, so all its rows {are} dropped");
+            }
             format.print(seeks.iter().map(json::seek), || group::describe::seeks(&seeks, ">READ AGAIN", dry_run))?;
         }
         Command::Delete { table, yes } => {
@@ -233,6 +248,17 @@ pub async fn run(command: Command, connection: &Connection, format: Format) -> a
         }
     }
     Ok(Exit::Done)
+}
+
+async fn warn_of_too_few_nodes(client: &Client, table: &Table) {
+    let wanted = table.settings.as_ref().map_or(1, TableSettings::replicas) as usize;
+    if wanted > 1
+        && let Ok(listed) = call!(client.nodes().list_nodes(ListNodesRequest {}))
+        && let hosts = listed.nodes.iter().filter(|node| node.has_store).count()
+        && hosts < wanted
+    {
+        tracing::warn!("it has {} until more nodes have the store", count(hosts as u64, "replica"));
+    }
 }
 
 async fn print_rejects(

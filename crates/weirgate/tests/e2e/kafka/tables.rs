@@ -64,6 +64,21 @@ fn growth_loss_and_replacement_by_others_are_noticed() {
     site.sql(COUNT, "--wait 0s").exits(4, "made again; go on with `weirgate table seek t --to");
     site.sql(COUNT, "--staleness any --after s:0:2").exits(4, "made again");
     assert_eq!(site.rows_with(COUNT, "--staleness any"), json!([[11, 54]]));
-    site.run("table seek t --to start").ok();
+    site.run("table seek t --to start").exits(0, "all its rows are dropped");
     assert_eq!(site.rows(COUNT), json!([[3, 3]]));
+}
+
+#[test]
+#[ignore = "needs Kafka"]
+fn a_topic_made_again_with_more_or_fewer_partitions_is_read_at_once() {
+    let site = site_with_table();
+    for partitions in [3, 5, 2, 4, 1, 5] {
+        site.kafka().delete("s");
+        site.kafka().create("s", partitions, &[]);
+        let producer = site.kafka().client(&[]);
+        (0..partitions).for_each(|partition| send_rows(&producer, partition, 0..10));
+        site.run("table seek t --to start").ok();
+        assert_eq!(site.rows(COUNT), json!([[10 * partitions, 45 * partitions]]));
+        assert_eq!(site.run("consume s --drain").ok().stdout.lines().count(), 10 * partitions as usize);
+    }
 }

@@ -64,10 +64,13 @@ fn a_node_without_the_store_routes_and_holds_nothing() {
     site.flags += " --store store";
     site.add_node();
     let holder = site.others[0].address();
-    site.run("table create t --stream s --replicas 3").ok();
+    site.run("table create t --stream s --replicas 3").exits(0, "it has 1 replica until more nodes");
     site.flags += "-of-its-own";
     site.add_node();
     wait_until("it to say so", || site.others[1].stderr().contains("is not the store that has the tables' files"));
+    assert!(site.run(&format!("doctor {}", site.flags)).exits(1, "").stdout.contains("all nodes must share"));
+    let stores = site.run("nodes --format json").json_lines().into_iter().filter(|node| node["has_store"] == true);
+    assert_eq!(Vec::from_iter(stores.map(|node| node["node"].clone())), [json!(holder)]);
     Process::start(site.command("table set t --add-columns").arg("m BIGINT")).wait().ok();
     site.feed("produce s", r#"[{"n":250,"m":1}, {"n":"x"}]"#).ok();
     assert_eq!(site.rows("SELECT count(*), count(m) FROM t"), json!([[251, 1]]));
@@ -75,5 +78,18 @@ fn a_node_without_the_store_routes_and_holds_nothing() {
     assert_eq!(listed(&site, "replicas", "node"), json!([[holder]]));
     site.others.clear();
     wait_until("it to say so", || site.sql(TALLY, "--wait 0s").stderr.contains("no live node has the store"));
+    site.run("table replicas t").exits(1, "no node has it");
     site.run("table delete t --yes").ok();
+}
+
+#[test]
+#[ignore = "needs Kafka"]
+fn of_two_stores_that_are_not_shared_one_is_used() {
+    let mut site = Site::with_server();
+    site.flags += "-of-its-own";
+    site.add_node();
+    crate::tables::write_numbers(&site, "", 0..250);
+    let second = site.others[0].address();
+    site.run(&format!("table create t --stream s --replicas 2 --server {second}")).ok();
+    assert_eq!(crate::tables::tally(&site), tally_of(0..250));
 }

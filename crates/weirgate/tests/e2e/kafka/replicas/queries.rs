@@ -1,5 +1,8 @@
 //! Plans that are shipped give what one node gives.
 
+use std::io::Read;
+use std::process::Stdio;
+
 use super::*;
 
 #[test]
@@ -107,4 +110,24 @@ fn an_aggregate_moves_under_a_hundredth_of_the_table_and_a_query_outlives_a_node
         let answer = asking.join().unwrap();
         assert_eq!(answer["rows"].as_array().map(Vec::len), Some(15_000), "{:.500}", answer.to_string());
     });
+}
+
+#[test]
+#[ignore = "needs Kafka"]
+fn answers_that_no_one_reads_hold_up_no_other_call() {
+    let mut site = Site::beside(Kafka::shared()).serving();
+    site.flags += " --store store";
+    site.add_node();
+    crate::tables::write_numbers(&site, "", 0..100_000);
+    site.run("table create t --stream s").ok();
+    let stall = |_| {
+        let mut query = site.command("sql --format csv");
+        let query = query.arg("SELECT repeat(_key, 400) AS long FROM t").stdout(Stdio::piped()).stderr(Stdio::null());
+        let mut query = query.spawn().unwrap();
+        query.stdout.as_mut().unwrap().read_exact(&mut [0; 100]).unwrap();
+        query
+    };
+    let stalled: Vec<_> = (0..8).map(stall).collect();
+    (0..20).for_each(|_| assert_eq!(crate::tables::tally(&site), tally_of(0..100_000)));
+    stalled.into_iter().for_each(|mut query| _ = (query.kill(), query.wait()));
 }

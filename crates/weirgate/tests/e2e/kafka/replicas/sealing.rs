@@ -145,11 +145,51 @@ fn a_replica_that_lost_records_leaves_their_segment_to_one_that_has_them() {
     cluster.settled(0, 2);
     cluster.site.kafka().delete_records(90);
     cluster.restart(0);
-    cluster.wait_for_replica(0, 0, |replica| replica["position"] == 100);
-    // A node asks its own replica first.
-    cluster.site.run("table seal t").ok();
+    assert_eq!(sources(&cluster, 0, 2)[1], "uploaded");
     assert_eq!(fields(&cluster.site.json("table show t"), "rows lost"), json!([100, 0]));
     cluster.all_have(2, 0..100);
+}
+
+#[test]
+#[ignore = "needs Kafka"]
+fn a_replica_does_not_leave_with_rows_that_only_it_has() {
+    let mut cluster = Cluster::wired(1, None).with_table(1, "");
+    cluster.write(0, 0..100);
+    cluster.settled(0, 1);
+    cluster.site.kafka().delete_records(90);
+    cluster.add_node();
+    cluster.wait_for_nodes(2);
+    cluster.nodes[0].signal(Signal::TERM);
+    wait_until("it to stop", || cluster.nodes[0].has_ended());
+    assert_eq!(cluster.tally(1, json!({})), (tally_of(0..100), vec![1]));
+}
+
+#[test]
+#[ignore = "needs Kafka and S3"]
+fn a_seek_skips_nothing_and_counts_once_if_its_replica_stalls() {
+    let cluster = Cluster::wired(3, Some(S3::start())).with_table(1, "--replicas 2");
+    let [ahead, behind, router] = cluster.two_and_a_router();
+    [behind, router].iter().for_each(|node| cluster.wires[*node].kafka.hold(RECORDS));
+    cluster.write(0, 0..1000);
+    cluster.wait_for_replica(router, ahead, |replica| replica["position"] == 1000);
+    let upload = cluster.wires[ahead].s3.as_ref().unwrap();
+    upload.hold(Hold::Requests("PUT "));
+    let seek = cluster.site.start(&format!("table seek t --to 997 --format json {}", cluster.from(router)));
+    wait_until("it to seal", || upload.state.holding.load(Relaxed) > 0);
+    cluster.nodes[ahead].signal(Signal::STOP);
+    // By now the seek has gone to the one that has read nothing.
+    cluster.wait_until_it_sees(router, 2);
+    cluster.wires.iter().for_each(|wires| wires.kafka.hold(Hold::Nothing));
+    assert_eq!(fields(&seek.wait().ok().json_lines()[0], "from skipped"), json!([1000, 0]));
+    assert_eq!(cluster.tally(router, json!({})).0, tally_of(0..1000));
+
+    cluster.site.run(&format!("table pause t {}", cluster.from(router))).ok();
+    cluster.site.run(&format!("table seek t --to 10 {}", cluster.from(router))).ok();
+    upload.hold(Hold::Nothing);
+    cluster.nodes[ahead].signal(Signal::CONT);
+    cluster.wait_for_replica(router, ahead, |replica| replica["position"] == 10);
+    wait_for_one_file_each(&cluster);
+    assert_eq!(listed(&cluster.site, "segments", "start end state"), json!([[0, 10, "online"]]));
 }
 
 #[test]
@@ -168,6 +208,8 @@ fn a_copy_that_is_damaged_or_gone_is_fetched_again() {
     cluster.restart(0);
     cluster.all_have(1, 0..1000);
     std::fs::remove_dir_all(copy.parent().unwrap()).unwrap();
+    assert_eq!(cluster.site.rows("SELECT count(*) FROM t"), json!([[1000]]));
+    std::fs::remove_file(&copy).unwrap();
     cluster.all_have(1, 0..1000);
 }
 
@@ -185,7 +227,7 @@ fn one_node_on_its_own_log_can_keep_its_files_in_s3() {
     };
     assert!(doctor("weirgate-secret").ok().stdout.contains("can be written, read"));
     let refusal = doctor("wrong-secret").exits(1, "").stdout;
-    assert!(refusal.contains("403") && !refusal.contains("wrong-secret"), "{refusal}");
+    assert!(refusal.contains("AWS_SECRET_ACCESS_KEY") && !refusal.contains("<Code>") && !refusal.contains("wrong-secret"), "{refusal}");
     for has_table in [false, true] {
         site.kill_server();
         let _ = std::fs::remove_dir_all(site.path("data/copies"));
@@ -202,4 +244,34 @@ fn one_node_on_its_own_log_can_keep_its_files_in_s3() {
             (tally_of(0..250), json!([s3.files()]))
         );
     }
+}
+
+#[test]
+#[ignore = "needs Kafka and S3"]
+fn a_store_that_does_not_answer_fails_a_seal() {
+    let cluster = Cluster::wired(1, Some(S3::start())).with_table(12, "");
+    (0..12).for_each(|partition| cluster.write(partition, 10 * partition as u32..10 * partition as u32 + 10));
+    let store = cluster.wires[0].s3.as_ref().unwrap();
+    store.hold(Hold::Requests("PUT "));
+    cluster.site.run("table seal t").exits(1, "does not answer in time");
+    store.hold(Hold::Nothing);
+    cluster.site.run("table seal t").ok();
+    assert_eq!(cluster.tally(0, json!({})).0, tally_of(0..120));
+}
+
+#[test]
+#[ignore = "needs Kafka"]
+fn lag_tells_of_a_replica_that_fails_while_another_is_well() {
+    let mut cluster = Cluster::wired(2, None).with_table(1, "--replicas 1");
+    cluster.write(0, 0..100);
+    cluster.site.run("table seal t").ok();
+    let (_, holder) = cluster.settled(0, 1).pop_first().unwrap();
+    crate::tables::files(&cluster.site).iter().for_each(|file| std::fs::write(file, "damaged").unwrap());
+    cluster.site.run("table set t --replicas 2").ok();
+    wait_until("the lag to say so", || {
+        let lag = cluster.site.json("lag s");
+        lag["status"] == "retrying" && lag["reason"].as_str().unwrap().starts_with(&format!("on node n{}", 1 - holder))
+    });
+    cluster.nodes[1 - holder].kill();
+    wait_until("it to be well", || cluster.site.json("lag s")["status"] == "ok");
 }
