@@ -1,0 +1,146 @@
+package weirgate
+
+import (
+	"context"
+	"errors"
+	"io"
+	"log/slog"
+	"math/rand/v2"
+	"strings"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/status"
+)
+
+// A call that was not carried out is made again this often: for most of a second, which covers a change of server.
+const maxResends = 7
+
+// A call is one gRPC call, whose errors are all of type [Error].
+type call struct {
+	client *Client
+	ctx    context.Context
+	stream grpc.ClientStream
+	end    context.CancelFunc
+}
+
+// begin starts a call of method, such as "Streams/Produce", and sends its first request.
+func (c *Client) begin(ctx context.Context, method string, request any) (*call, error) {
+	callCtx, end := context.WithCancel(ctx)
+	stream, err := c.conn.NewStream(callCtx, &grpc.StreamDesc{ClientStreams: true, ServerStreams: true}, "/weirgate.v1."+method)
+	if err != nil {
+		end()
+		return nil, c.unlessStopped(ctx, c.unreachable(status.Convert(err).Message()))
+	}
+	// After io.EOF, it is receiving that tells what went wrong.
+	if err := stream.SendMsg(request); err != nil && err != io.EOF {
+		end()
+		if strings.Contains(err.Error(), "invalid UTF-8") {
+			return nil, errorf(ErrInvalidArgument, "a name or other text is not UTF-8; only keys and values may hold any bytes")
+		}
+		return nil, c.unlessStopped(ctx, fromStatus(status.Convert(err)))
+	}
+	return &call{client: c, ctx: ctx, stream: stream, end: end}, nil
+}
+
+func (c *Client) unreachable(cause string) error {
+	advice := "start one with `weirgate serve`, or name another"
+	switch {
+	case strings.Contains(cause, "x509:"):
+		advice = "its certificate must bear that name, and be trusted through WithTLSCA or WEIRGATE_TLS_CA"
+	case strings.Contains(cause, "handshake"), strings.Contains(cause, "preface"):
+		advice = "check that it answers, and whether it needs http:// or https://"
+	}
+	cause = strings.Trim(strings.TrimPrefix(cause, "connection error: desc = "), `"`)
+	return errorf(ErrUnavailable, "cannot reach a server at %s (%s); %s", c.servers, cause, advice)
+}
+
+// unlessStopped gives err, unless it was the caller who ended the call.
+func (c *Client) unlessStopped(ctx context.Context, err error) error {
+	if stopped := contextError(ctx); stopped != nil {
+		return stopped
+	}
+	if c.isClosed.Load() {
+		return errorf(ErrInterrupted, "%w", errClosed)
+	}
+	return err
+}
+
+// receive gives io.EOF once the call has ended well.
+func (c *call) receive(response any) error {
+	err := c.stream.RecvMsg(response)
+	if err == nil || err == io.EOF {
+		return err
+	}
+	return c.client.unlessStopped(c.ctx, fromStatus(status.Convert(err)))
+}
+
+// receiveMore is for where the call must not end.
+func (c *call) receiveMore(response any) error {
+	if err := c.receive(response); err != io.EOF {
+		return err
+	}
+	return endedEarly()
+}
+
+// open makes a call of one request, as far as its first response.
+// It makes the call again only if it is known not to have been carried out.
+func (c *Client) open(ctx context.Context, method string, request, response any) (*call, error) {
+	var backoff backoff
+	for {
+		call, err := c.begin(ctx, method, request)
+		if err == nil {
+			call.stream.CloseSend()
+			if err = call.receiveMore(response); err == nil {
+				return call, nil
+			}
+			call.end()
+		}
+		if !errors.Is(err, ErrUnavailable) || backoff.tries == maxResends {
+			return nil, err
+		}
+		if err := backoff.wait(ctx); err != nil {
+			return nil, err
+		}
+	}
+}
+
+// ask makes a call of one request and one response.
+func (c *Client) ask(ctx context.Context, method string, request, response any) error {
+	call, err := c.open(ctx, method, request, response)
+	if err != nil {
+		return err
+	}
+	defer call.end()
+	// The response is the answer. Reading on to the end only spares the server a reset.
+	_ = call.receive(response)
+	return nil
+}
+
+// A backoff waits between tries to reach a server: briefly at first, and never for long.
+type backoff struct {
+	tries int
+}
+
+func (b *backoff) wait(ctx context.Context) error {
+	longest := min(10*time.Millisecond<<min(b.tries, 6), 500*time.Millisecond)
+	b.tries++
+	return sleep(ctx, longest/2+rand.N(longest/2))
+}
+
+// waitOut is for tries that go on for ever, and so says once why nothing happens.
+func (b *backoff) waitOut(ctx context.Context, cause error) error {
+	if b.tries == 3 {
+		slog.WarnContext(ctx, "weirgate: the server is away; trying again until it is back", "error", cause)
+	}
+	return b.wait(ctx)
+}
+
+func sleep(ctx context.Context, duration time.Duration) error {
+	select {
+	case <-time.After(duration):
+		return nil
+	case <-ctx.Done():
+		return contextError(ctx)
+	}
+}

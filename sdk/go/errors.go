@@ -1,0 +1,112 @@
+package weirgate
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"google.golang.org/genproto/googleapis/rpc/errdetails"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+)
+
+// Error is the type of every error that this package's calls give.
+// If a context ended the call, the reason is [ErrInterrupted], and [errors.Is] also finds the context's error.
+type Error struct {
+	Reason  Reason
+	message string
+	cause   error
+}
+
+// Error names the cause and the next step. The wording may change.
+func (e *Error) Error() string { return e.message }
+
+// Is lets [errors.Is] compare an error with a [Reason].
+func (e *Error) Is(target error) bool { return target == e.Reason }
+
+// Unwrap gives the error behind this one, if there is one.
+func (e *Error) Unwrap() error { return e.cause }
+
+// A Reason says why a call failed, by the stable name that the API gives it.
+// The server has more than are listed here, and they are passed on as they are.
+type Reason string
+
+// Error gives the reason's name.
+func (r Reason) Error() string { return string(r) }
+
+// The reasons that a program is likely to act on.
+const (
+	ErrInvalidArgument     Reason = "INVALID_ARGUMENT"      // A name, setting, position or query cannot be used.
+	ErrTooLarge            Reason = "TOO_LARGE"             // A record or request is over its limit.
+	ErrUnauthenticated     Reason = "UNAUTHENTICATED"       // The token is missing or wrong.
+	ErrPermissionDenied    Reason = "PERMISSION_DENIED"     // The token, or the server's Kafka login, lacks a right.
+	ErrNoSuchStream        Reason = "NO_SUCH_STREAM"        // No stream has that name.
+	ErrNoSuchPartition     Reason = "NO_SUCH_PARTITION"     // The stream has no partition of that number.
+	ErrNoSuchGroup         Reason = "NO_SUCH_GROUP"         // The group was deleted.
+	ErrNoSuchTable         Reason = "NO_SUCH_TABLE"         // No table has that name.
+	ErrNoSuchCall          Reason = "NO_SUCH_CALL"          // The server is too old for this call.
+	ErrStreamExists        Reason = "STREAM_EXISTS"         // A stream of that name exists.
+	ErrOrderDiffers        Reason = "ORDER_DIFFERS"         // The group exists, with another order.
+	ErrOffsetOutOfRange    Reason = "OFFSET_OUT_OF_RANGE"   // The offset is outside the partition.
+	ErrInvalidCursorOffset Reason = "INVALID_CURSOR_OFFSET" // The same, for a cursor.
+	ErrStuck               Reason = "STUCK"                 // A drain cannot end without an operator.
+	ErrTooStale            Reason = "TOO_STALE"             // A table did not meet the bound in time.
+	ErrTimedOut            Reason = "TIMED_OUT"             // A query ran past its timeout.
+	ErrUnavailable         Reason = "UNAVAILABLE"           // The call was not carried out; make it again.
+	ErrInterrupted         Reason = "INTERRUPTED"           // The call may or may not have been carried out.
+	ErrUnknown             Reason = "UNKNOWN"               // Anything else.
+)
+
+var errClosed = errors.New("the client is closed; make another")
+
+// errorf takes %w as [fmt.Errorf] does.
+func errorf(reason Reason, format string, args ...any) error {
+	err := fmt.Errorf(format, args...)
+	return &Error{Reason: reason, message: err.Error(), cause: errors.Unwrap(err)}
+}
+
+// isTransient says whether the cause is a lost connection, or a server that is starting or stopping.
+func isTransient(err error) bool {
+	failure, ok := errors.AsType[*Error](err)
+	return ok && failure.cause == nil && (failure.Reason == ErrUnavailable || failure.Reason == ErrInterrupted)
+}
+
+// contextError is nil while ctx lasts.
+func contextError(ctx context.Context) error {
+	cause := ctx.Err()
+	// The server knows the deadline too, and may act on it first.
+	if deadline, ok := ctx.Deadline(); cause == nil && ok && !time.Now().Before(deadline) {
+		cause = context.DeadlineExceeded
+	}
+	if cause == nil {
+		return nil
+	}
+	return errorf(ErrInterrupted, "the call was stopped before its end: %w", cause)
+}
+
+func endedEarly() error {
+	return errorf(ErrInterrupted, "the server ended the call; check that it is running")
+}
+
+// fromStatus explains the failure of a call that has left.
+func fromStatus(failure *status.Status) error {
+	for _, detail := range failure.Details() {
+		if info, ok := detail.(*errdetails.ErrorInfo); ok {
+			return errorf(Reason(info.Reason), "%s", failure.Message())
+		}
+	}
+	// What has no details came from gRPC itself, or from a proxy.
+	switch failure.Code() {
+	case codes.Unimplemented:
+		return errorf(ErrNoSuchCall, "the server does not know this call; check its address, or upgrade it")
+	case codes.OutOfRange, codes.ResourceExhausted:
+		return errorf(ErrTooLarge, "%s", failure.Message())
+	case codes.Unauthenticated:
+		return errorf(ErrUnauthenticated, "the token is missing or wrong; give one with WithToken or WEIRGATE_TOKEN")
+	case codes.PermissionDenied:
+		return errorf(ErrPermissionDenied, "the call was refused; use a token that has the right to make it")
+	default:
+		return errorf(ErrInterrupted, "the connection to the server broke (%s)", failure.Message())
+	}
+}

@@ -1,0 +1,84 @@
+package weirgate
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+
+	"weirgate.invalid/sdk/go/internal/pb"
+)
+
+const (
+	maxRecordBytes = 4 << 20
+	// Records are sent in requests of about this size.
+	requestBytes = 1 << 20
+)
+
+// CreateStream makes a stream. It fails with [ErrStreamExists] if there is one of that name.
+func (c *Client) CreateStream(ctx context.Context, stream string, partitions int) error {
+	var args arguments
+	request := &pb.CreateStreamRequest{Stream: stream, Partitions: args.count("the number of partitions", &partitions)}
+	if args.err != nil {
+		return args.err
+	}
+	return c.ask(ctx, "Streams/CreateStream", request, &pb.Stream{})
+}
+
+// Produced says what [Client.Produce] wrote.
+type Produced struct {
+	Records int
+	Mark    string // Names the last record written to each partition. [Bound] takes it.
+}
+
+// Produce writes records in order, and returns once all are durable. On the embedded log, a missing stream is made.
+//
+// They are sent about a megabyte at a time, so even with an error the result counts those that are known to be written.
+// After [ErrInterrupted] more may have been, and sending them again can write them twice.
+func (c *Client) Produce(ctx context.Context, stream string, records ...NewRecord) (Produced, error) {
+	for _, record := range records {
+		if size := record.size(); size > maxRecordBytes {
+			return Produced{}, errorf(ErrTooLarge, "a record of %d bytes is over the limit of 4MiB; split it, or store it elsewhere and send a link", size)
+		}
+	}
+	written, mark := 0, mark{}
+	for written < len(records) {
+		request, response := &pb.ProduceRequest{Stream: stream, Create: true}, &pb.ProduceResponse{}
+		for next, bytes := written, 0; next < len(records) && bytes < requestBytes; next++ {
+			request.Records = append(request.Records, records[next].encode())
+			bytes += records[next].size() + 32
+		}
+		if err := c.ask(ctx, "Streams/Produce", request, response); err != nil {
+			if failure, ok := errors.AsType[*Error](err); ok && written > 0 {
+				failure.message += fmt.Sprintf(". The first %d records were written", written)
+			}
+			return Produced{written, mark.String()}, err
+		}
+		written += len(request.Records)
+		mark.add(response.Mark)
+	}
+	return Produced{written, mark.String()}, nil
+}
+
+// A mark has the last offset of each STREAM@ID:PARTITION.
+type mark map[string]uint64
+
+func (m mark) add(text string) {
+	for part := range strings.SplitSeq(text, ",") {
+		colon := strings.LastIndexByte(part, ':')
+		if offset, err := strconv.ParseUint(part[colon+1:], 10, 64); colon >= 0 && err == nil {
+			m[part[:colon]] = max(m[part[:colon]], offset)
+		}
+	}
+}
+
+func (m mark) String() string {
+	var parts []string
+	for _, place := range slices.Sorted(maps.Keys(m)) {
+		parts = append(parts, fmt.Sprintf("%s:%d", place, m[place]))
+	}
+	return strings.Join(parts, ",")
+}

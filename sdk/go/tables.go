@@ -1,0 +1,148 @@
+package weirgate
+
+import (
+	"context"
+	"encoding/json"
+	"io"
+	"iter"
+	"strings"
+	"time"
+
+	"weirgate.invalid/sdk/go/internal/pb"
+)
+
+// QueryOptions has what goes with a query's text.
+type QueryOptions struct {
+	// Params are for $1, $2 and so on. Each must be a string, a number, a boolean or null once it is JSON.
+	Params  []any
+	Bound   Bound
+	Timeout time.Duration // How long the server lets it run. Zero is 5 minutes.
+}
+
+// A Column is one column of an answer.
+type Column struct {
+	Name string
+	Type string // As in SQL, such as "DECIMAL(12,2)".
+}
+
+// An Answer gives the rows of a query as they come. It is for one goroutine.
+type Answer[Row any] struct {
+	Columns   []Column
+	Freshness Freshness
+
+	call  *call
+	lines string // Rows that have come, and have not been yielded.
+	err   error  // Why no more will be. It is io.EOF if the answer was whole.
+}
+
+// Query runs SQL, and returns once the answer has begun. Range over its rows, or close it.
+//
+// Each row is decoded as by [json.Unmarshal], so Row may be a struct, a map or a [json.RawMessage].
+// A number that is put in an interface is a [json.Number], which keeps every digit.
+func Query[Row any](ctx context.Context, client *Client, sql string, options QueryOptions) (*Answer[Row], error) {
+	var args arguments
+	request := &pb.QueryRequest{Sql: sql, Bound: options.Bound.encode(&args), TimeoutMs: args.millis("Timeout", unlessZero(options.Timeout))}
+	if args.err != nil {
+		return nil, args.err
+	}
+	for i, param := range options.Params {
+		text, err := json.Marshal(param)
+		if err != nil {
+			return nil, errorf(ErrInvalidArgument, "$%d cannot be written as JSON (%w); give a string, a number, a boolean or nil", i+1, err)
+		}
+		request.Params = append(request.Params, string(text))
+	}
+	first := &pb.QueryResponse{}
+	call, err := client.open(ctx, "Tables/Query", request, first)
+	if err != nil {
+		return nil, err
+	}
+	return &Answer[Row]{Columns: decodeColumns(first.Columns), Freshness: decodeFreshness(first.Freshness), call: call, lines: first.Rows}, nil
+}
+
+// Rows yields each row once. The answer is whole only if the loop ends with no error. Leaving the loop closes it.
+func (a *Answer[Row]) Rows() iter.Seq2[Row, error] {
+	return func(yield func(Row, error) bool) {
+		defer a.Close()
+		for {
+			row, err := a.next()
+			if err == io.EOF || !yield(row, err) || err != nil {
+				return
+			}
+		}
+	}
+}
+
+func (a *Answer[Row]) next() (row Row, err error) {
+	for a.err == nil && a.lines == "" {
+		response := &pb.QueryResponse{}
+		a.err = a.call.receive(response)
+		a.lines = response.Rows
+	}
+	if a.err == nil {
+		var line string
+		line, a.lines, _ = strings.Cut(a.lines, "\n")
+		a.err = decodeRow(line, &row)
+	}
+	return row, a.err
+}
+
+// Close stops the query, if it has not ended.
+func (a *Answer[Row]) Close() {
+	a.call.end()
+	if a.err == nil {
+		a.err = errorf(ErrInterrupted, "the answer was closed before its end; run the query again")
+	}
+}
+
+// Found is what a lookup gives.
+type Found[Row any] struct {
+	Rows      []*Row // One for each key, in order. It is nil if the key has no row.
+	Columns   []Column
+	Freshness Freshness
+}
+
+// Lookup finds the rows of an upsert table by key, and decodes them as [Query] does.
+//
+// A key is a record's, and may hold any bytes. With a primary key it is its value; or its values, as a CSV row or a JSON object.
+func Lookup[Row any](ctx context.Context, client *Client, table string, bound Bound, keys ...string) (Found[Row], error) {
+	var args arguments
+	request, response := &pb.LookupRequest{Table: table, Bound: bound.encode(&args)}, &pb.LookupResponse{}
+	if args.err != nil {
+		return Found[Row]{}, args.err
+	}
+	for _, key := range keys {
+		request.Keys = append(request.Keys, []byte(key))
+	}
+	if err := client.ask(ctx, "Tables/Lookup", request, response); err != nil {
+		return Found[Row]{}, err
+	}
+	rows := make([]*Row, len(response.Rows))
+	for i, line := range response.Rows {
+		if line == "" {
+			continue
+		}
+		rows[i] = new(Row)
+		if err := decodeRow(line, rows[i]); err != nil {
+			return Found[Row]{}, err
+		}
+	}
+	return Found[Row]{rows, decodeColumns(response.Columns), decodeFreshness(response.Freshness)}, nil
+}
+
+func decodeRow(line string, row any) error {
+	decoder := json.NewDecoder(strings.NewReader(line))
+	decoder.UseNumber()
+	if err := decoder.Decode(row); err != nil {
+		return errorf(ErrInvalidArgument, "a row does not fit its Go type (%w); change the type, or cast the column", err)
+	}
+	return nil
+}
+
+func decodeColumns(given []*pb.Column) []Column {
+	columns := make([]Column, len(given))
+	for i, column := range given {
+		columns[i] = Column{column.Name, column.Type}
+	}
+	return columns
+}
