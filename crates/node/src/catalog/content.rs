@@ -329,7 +329,7 @@ fn a_table_s_stored_bytes_are_pinned() {
     assert_eq!(change_of_table("T", Some(&def)), pinned);
     let targets = vec![weirgate_api::AliasTarget { table: "T".into(), percent: Some(100) }];
     assert_eq!(
-        change_of_alias(&Alias { name: "a".into(), targets }),
+        change_of_alias(&Alias { name: "a".into(), targets, ..Alias::default() }),
         [42, 10, 10, 1, b'a', 18, 5, 10, 1, b'T', 16, 100]
     );
 }
