@@ -1,0 +1,84 @@
+package weirgate_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	weirgate "weirgate.invalid/sdk/go"
+)
+
+const secret = "a-secret-of-some-length"
+
+func TestBadAddressesAreRefused(t *testing.T) {
+	for _, servers := range []string{"a b", "ftp://db", "http://db:99999", "http://db:1/v1", "db:1,", "https://a,http://b"} {
+		_, err := weirgate.NewClient(servers)
+		failsWith(t, err, weirgate.ErrInvalidArgument)
+	}
+	for _, file := range []string{filepath.Join(t.TempDir(), "missing"), "README.md"} {
+		_, err := weirgate.NewClient("https://127.0.0.1", weirgate.WithTLSCA(file))
+		failsWith(t, err, weirgate.ErrInvalidArgument)
+	}
+}
+
+func TestATokenIsNeverPrinted(t *testing.T) {
+	option := weirgate.WithToken(secret)
+	_, badToken := weirgate.NewClient("", weirgate.WithToken(secret+"\x00"))
+	failsWith(t, badToken, weirgate.ErrInvalidArgument)
+	_, inAddress := weirgate.NewClient("http://app:" + secret + "@127.0.0.1")
+	failsWith(t, inAddress, weirgate.ErrInvalidArgument)
+	for _, value := range []any{option, connect(t, "", option), badToken, inAddress} {
+		if text := fmt.Sprintf("%v %+v %#v", value, value, value); strings.Contains(text, secret) {
+			t.Errorf("it shows in %s", text)
+		}
+	}
+}
+
+func TestDeadAndFrozenServersArePassedOver(t *testing.T) {
+	dead, frozen, alive := startServer(t), startServer(t), startServer(t)
+	dead.kill()
+	frozen.freeze()
+	client := connect(t, dead.address+", http://"+frozen.address+"/,"+alive.address)
+	check(t, client.CreateStream(t.Context(), "s", 1))
+	failsWith(t, connect(t, alive.address).CreateStream(t.Context(), "s", 1), weirgate.ErrStreamExists)
+}
+
+func TestACallThatMayHaveBeenCarriedOutDiffersFromOneThatWasNot(t *testing.T) {
+	server := startServer(t)
+	client := server.withKeys("a")
+	server.freeze()
+
+	ctx, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
+	defer cancel()
+	_, err := client.Produce(ctx, "s", weirgate.NewRecord{})
+	failsWith(t, err, weirgate.ErrInterrupted)
+	equal(t, errors.Is(err, context.DeadlineExceeded), true)
+
+	// Pings go unanswered, which ends the connection.
+	_, err = client.Produce(t.Context(), "s", weirgate.NewRecord{})
+	failsWith(t, err, weirgate.ErrInterrupted)
+
+	server.kill()
+	_, err = client.Produce(t.Context(), "s", weirgate.NewRecord{})
+	failsWith(t, err, weirgate.ErrUnavailable)
+
+	server.start()
+	equal(t, len(readAll(t, client, "s", weirgate.SubscribeOptions{})), 1)
+}
+
+func TestARecordThatIsTooLargeStopsAllOfItsCall(t *testing.T) {
+	client := startServer(t).withKeys("a")
+	largest := weirgate.NewRecord{Value: make([]byte, 4<<20)}
+	_, err := client.Produce(t.Context(), "s", largest, weirgate.NewRecord{Key: []byte("k"), Value: largest.Value})
+	failsWith(t, err, weirgate.ErrTooLarge)
+	produced, err := client.Produce(t.Context(), "s", largest, largest)
+	check(t, err)
+	equal(t, produced.Records, 2)
+	if !strings.HasSuffix(produced.Mark, ":0:2") || strings.Contains(produced.Mark, ",") {
+		t.Fatalf("the mark is %s", produced.Mark)
+	}
+}
