@@ -1,0 +1,38 @@
+"""Parses the types that the server gives for columns."""
+
+import re
+from dataclasses import dataclass, field
+
+_TOKEN = re.compile(r'"(?:[^"]|"")*"|\[\]|[(),]|[^\s(),\[]+')
+
+
+@dataclass
+class ColumnType:
+    name: str
+    # A decimal's digits and scale, or a timestamp's digits of a second.
+    numbers: list[int] = field(default_factory=list)
+    fields: dict[str, "ColumnType"] = field(default_factory=dict)
+    # Set for a list.
+    item: "ColumnType | None" = None
+
+
+def parse_type(text: str) -> ColumnType:
+    return _parse(["", *reversed(_TOKEN.findall(text))])
+
+
+def _parse(tokens: list[str]) -> ColumnType:
+    """Takes one type from the end of `tokens`, which are in reverse."""
+    kind = ColumnType(tokens.pop())
+    if tokens[-1] == "(":
+        tokens.pop()
+        while (token := tokens.pop()) != ")":
+            if token == ",":
+                continue
+            if kind.name == "STRUCT":
+                kind.fields[token[1:-1].replace('""', '"') if token.startswith('"') else token] = _parse(tokens)
+            else:
+                kind.numbers.append(int(token))
+    while tokens[-1] == "[]":
+        tokens.pop()
+        kind = ColumnType("LIST", item=kind)
+    return kind

@@ -1,0 +1,68 @@
+"""Decides when all that was in a stream at some moment has been dealt with."""
+
+import asyncio
+from dataclasses import dataclass
+
+from ._connection import Connection
+from ._errors import Error, is_transient
+from ._proto import groups_pb2 as api
+
+
+@dataclass(frozen=True, kw_only=True)
+class Drained:
+    """How a drain ended."""
+
+    held: int = 0
+    """Keys that wait for an operator."""
+    dead_letters: int = 0
+    """Those that were written meanwhile."""
+    dropped: int = 0
+    """Records that on_failure="skip" dropped meanwhile."""
+    lost: int = 0
+    """Offsets that retention removed meanwhile, before they were finished."""
+    stopped: bool = False
+    """It was stopped before its end, and nothing was counted."""
+
+
+async def wait_until_drained(connection: Connection, at_start: api.Group) -> Drained:
+    request, pause = api.GetGroupRequest(stream=at_start.stream, group=at_start.group), 0.005
+    while True:
+        await asyncio.sleep(pause)
+        pause = min(pause * 1.5, 0.1)
+        try:
+            if drained := check(at_start, await connection.call("Groups/GetGroup", request, api.Group)):
+                return drained
+        except Error as error:
+            if not is_transient(error):
+                raise
+
+
+def check(at_start: api.Group, group: api.Group) -> Drained | None:
+    """None while there is more to do. It raises if that cannot be done."""
+    pairs = list(zip(at_start.partitions, group.partitions, strict=False))
+    name = f"group {group.group} of stream {group.stream}"
+    # An outage may be left from earlier workers, so it takes a failure of these to show that it goes on.
+    if not group.progress.succeeded and any(now.failed_probes > then.failed_probes for then, now in pairs):
+        advice = f"mend the cause and run this again. The last error was {group.last_error!r}"
+        raise Error("STUCK", f"in {name}, no record has succeeded, and many have failed; {advice}")
+    unfinished = [
+        now
+        for then, now in pairs
+        if now.drained_to < then.end or now.progress.redriving or now.condition == api.CONDITION_STOPPED
+    ]
+    if not unfinished:
+        return Drained(
+            held=group.progress.held,
+            dead_letters=max(group.progress.dead_total - at_start.progress.dead_total, 0),
+            dropped=max(group.progress.dropped - at_start.progress.dropped, 0),
+            lost=max(group.progress.lost - at_start.progress.lost, 0),
+        )
+    if all(map(_is_stuck, unfinished)):
+        raise Error("STUCK", f"{name} cannot go on in partition {unfinished[0].partition}: {unfinished[0].reason}")
+    return None
+
+
+def _is_stuck(partition: api.GroupPartition) -> bool:
+    if partition.condition in (api.CONDITION_READ_ERROR, api.CONDITION_KEY_BUDGET):
+        return not (partition.progress.running or partition.progress.delayed or partition.grantable)
+    return partition.condition == api.CONDITION_STOPPED and not partition.progress.running

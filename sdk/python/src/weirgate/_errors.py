@@ -1,0 +1,66 @@
+"""The one error type, and how gRPC's failures become it."""
+
+import logging
+
+import grpc
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.unknown_fields import UnknownFieldSet
+
+log = logging.getLogger("weirgate")
+
+
+class Error(Exception):
+    """A failed call. Its text names the cause and the next step.
+
+    `reason` is stable, such as "NO_SUCH_STREAM", so programs can act on it. More reasons may be added.
+    """
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(reason, message)
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return str(self.args[1])
+
+
+def invalid(message: str) -> Error:
+    return Error("INVALID_ARGUMENT", message)
+
+
+def ended_early() -> Error:
+    return Error("INTERRUPTED", "the server ended the call; check that it is running")
+
+
+def is_transient(error: Error) -> bool:
+    return error.reason in ("UNAVAILABLE", "INTERRUPTED")
+
+
+def explain(failure: grpc.aio.AioRpcError) -> Error:
+    code, details = failure.code(), failure.details() or ""
+    if reason := stated_reason(failure):
+        return Error(reason, details)
+    # What has no reason came from gRPC itself, or from a proxy.
+    if code == grpc.StatusCode.UNIMPLEMENTED:
+        return Error("NO_SUCH_CALL", "the server does not know this call; upgrade it")
+    if code in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED):
+        return Error(code.name, details)
+    if code == grpc.StatusCode.OUT_OF_RANGE or "larger than max" in details:
+        return Error("TOO_LARGE", details)
+    if details.startswith("failed to connect to all addresses"):
+        return Error("UNAVAILABLE", "the server closed the connection; check that it is running")
+    return Error("INTERRUPTED", f"the connection to the server broke ({details}); the call may have been carried out")
+
+
+def stated_reason(failure: grpc.aio.AioRpcError) -> str | None:
+    """Reads google.rpc.Status by its field numbers, which saves two dependencies."""
+    status = (failure.trailing_metadata() or grpc.aio.Metadata()).get("grpc-status-details-bin")
+    for detail in _fields(status, 3) if isinstance(status, bytes) else []:
+        if _fields(detail, 1) == [b"type.googleapis.com/google.rpc.ErrorInfo"]:
+            return next((reason.decode() for info in _fields(detail, 2) for reason in _fields(info, 1)), None)
+    return None
+
+
+def _fields(message: bytes, number: int) -> list[bytes]:
+    unknown = UnknownFieldSet(Empty.FromString(message))
+    fields = (unknown[index] for index in range(len(unknown)))
+    return [field.data for field in fields if field.field_number == number and isinstance(field.data, bytes)]

@@ -1,0 +1,187 @@
+"""The reader's side of Groups.Read, with no I/O and no clock. reading.proto gives the rules.
+
+Every granted run is in one of the queues here, or was taken and is yet to be released.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable
+
+from ._errors import log
+from ._pace import Pace
+from ._proto.reading_pb2 import Failure, Grant, ReadRequest, SeatResponse
+from ._seat import Run, Seat, State
+
+# A run that has not started after this long is given back, for a reader that is free.
+_STALE_AFTER = 0.5
+_REQUEST_BYTES = 1 << 20
+
+
+class Inbox:
+    def __init__(self, concurrency: int) -> None:
+        self._concurrency = concurrency
+        self._pace = Pace(concurrency)
+        self._seats: dict[tuple[int, int], Seat] = {}
+        self._waiting: deque[Run] = deque()
+        # Runs whose key is still with a handler that outlived its lease. Keeping them keeps other readers off it too.
+        self._blocked: deque[Run] = deque()
+        # Runs that may kill readers. While there are any, nothing else starts.
+        self._loners: deque[Run] = deque()
+        # The batch that announced the first of them.
+        self._announced_in: int | None = None
+        self._loner_is_running = False
+        self._taken_lanes: set[tuple[int, int, int]] = set()
+        self.is_closing = False
+
+    def handle_connected(self) -> None:
+        self._pace.reconnected()
+        for seat in self._seats.values():
+            if seat.state is not State.ENDED:
+                seat.state = State.AWAY
+
+    def handle_response(self, now: float, response: SeatResponse) -> None:
+        kind, place = response.WhichOneof("message"), (response.partition, response.seat)
+        if kind is None:
+            return
+        if place not in self._seats:
+            # Of a seat that it does not know, the reader holds nothing, and leaves it unless it is offered.
+            self._seats[place] = Seat(*place, State.AWAY if kind in ("recall", "confirm") else State.ENDED, now)
+        seat = self._seats[place]
+        if kind == "grant":
+            self._accept(now, seat, response.epoch, response.grant)
+        elif response.epoch < seat.epoch or seat.state is State.ENDED:
+            return
+        elif kind == "recall":
+            seat.recall(response.epoch, response.recall.applied)
+        elif kind == "confirm":
+            if refused := list(response.confirm.refused):
+                log.warning("the server refused verdicts on offsets %s of partition %d", refused, seat.partition)
+            seat.confirm(response.confirm)
+        else:
+            seat.state = State.ENDED
+            self._give_back(lambda run: run.seat is seat)
+
+    def _accept(self, now: float, seat: Seat, epoch: int, grant: Grant) -> None:
+        runs = _split_into_runs(now, seat, grant)
+        self._pace.granted(len(runs), len(grant.records), grant.bytes)
+        if epoch != seat.epoch or seat.state not in (State.RECALLED, State.PRESENT):
+            return
+        seat.runs.update(runs)
+        for run in runs:
+            if self.is_closing:
+                seat.give_back(run)
+            else:
+                (self._loners if run.is_alone else self._waiting).append(run)
+
+    def take(self, now: float) -> Run | None:
+        """A run that may start now, if there is one and a handler is free."""
+        while len(self._taken_lanes) < self._concurrency and (run := self._next_in_line()):
+            if run.lane in self._taken_lanes:
+                self._blocked.append(run)
+            elif not self.may_go_on(now, run):
+                run.seat.give_back(run)
+            else:
+                self._taken_lanes.add(run.lane)
+                self._loner_is_running = run.is_alone
+                return run
+        return None
+
+    def _next_in_line(self) -> Run | None:
+        if self._loner_is_running:
+            return None
+        if not self._loners:
+            return self._waiting.popleft() if self._waiting else None
+        if self._announced_in is None or self._loners[0].seat.confirmed < self._announced_in:
+            return None
+        self._announced_in = None
+        return self._loners.popleft()
+
+    def may_go_on(self, now: float, run: Run) -> bool:
+        """Whether the next record of a run may start."""
+        seat = run.seat
+        return bool(run.records) and now < seat.deadline and seat.state is not State.ENDED and not self.is_closing
+
+    def settle(self, run: Run, failure: Failure | None, seconds: float) -> None:
+        """Gives the verdict on the first record of a taken run, and the time that it took."""
+        self._pace.timed(seconds)
+        run.seat.settle(run, failure)
+
+    def release(self, now: float, run: Run) -> None:
+        """Says that nothing of a taken run is running any more. What is left of it goes back untried."""
+        run.seat.give_back(run)
+        self._taken_lanes.remove(run.lane)
+        self._loner_is_running = False
+        for successor in [blocked for blocked in self._blocked if blocked.lane == run.lane]:
+            self._blocked.remove(successor)
+            successor.waits_since = now
+            self._waiting.append(successor)
+
+    def _give_back(self, is_unwanted: Callable[[Run], bool]) -> None:
+        if self._loners and is_unwanted(self._loners[0]):
+            self._announced_in = None
+        for queue in (self._waiting, self._blocked, self._loners):
+            for _ in range(len(queue)):
+                if is_unwanted(run := queue.popleft()):
+                    run.seat.give_back(run)
+                else:
+                    queue.append(run)
+
+    def close(self) -> None:
+        """Takes no more. Once what was taken is released and its verdicts are confirmed, it leaves its seats."""
+        self.is_closing = True
+        self._give_back(lambda run: True)
+
+    def has_left(self) -> bool:
+        return self.is_closing and not self._seats
+
+    def is_settled(self) -> bool:
+        return all(seat.is_settled() for seat in self._seats.values())
+
+    def poll_request(self, now: float) -> ReadRequest | None:
+        """What to send now. Call it until it gives None."""
+        if now >= self._stale_at():
+            self._pace.fell_behind()
+            # The younger ones go too, or they would run first. The first loner would have to wait on any reader.
+            stale = {*self._waiting, *list(self._loners)[1:]}
+            self._give_back(stale.__contains__)
+        if self._loners and not self._taken_lanes and self._announced_in is None:
+            self._announced_in = self._loners[0].seat.announce(self._loners[0])
+
+        messages, size = [], 0
+        for place, seat in list(self._seats.items()):
+            if seat.is_forgotten(now):
+                del self._seats[place]
+            elif size < _REQUEST_BYTES and (message := seat.poll(now, self.is_closing)):
+                messages.append(message)
+                size += message.ByteSize()
+                if message.HasField("leave"):
+                    del self._seats[place]
+        credit = self._pace.top_up(
+            held_runs=len(self._waiting) + len(self._taken_lanes),
+            waiting_bytes=sum(run.size for run in self._waiting),
+            wants_more=not (self.is_closing or self._loners or self._loner_is_running),
+        )
+        return ReadRequest(credit=credit, seats=messages) if credit or messages else None
+
+    def poll_deadline(self) -> float:
+        """When to call `poll_request` if nothing else happens. It may be infinite."""
+        return min([self._stale_at(), *(seat.renewal_due_at() for seat in self._seats.values())])
+
+    def _stale_at(self) -> float:
+        first_waiting = self._waiting[0].waits_since if self._waiting else math.inf
+        second_loner = self._loners[1].waits_since if len(self._loners) > 1 else math.inf
+        return min(first_waiting, second_loner) + _STALE_AFTER
+
+
+def _split_into_runs(now: float, seat: Seat, grant: Grant) -> list[Run]:
+    notes = {note.index: note for note in grant.notes}
+    record_size = grant.bytes // max(len(grant.records), 1)
+    runs: list[Run] = []
+    for index, (record, key_id) in enumerate(zip(grant.records, grant.key_ids, strict=True)):
+        if not (key_id and runs and runs[-1].key_id == key_id):
+            runs.append(Run(seat, key_id, (seat.partition, key_id, 0 if key_id else record.offset), now))
+        run, note = runs[-1], notes.get(index)
+        run.records.append((record, note.attempt if note else 1))
+        run.size += record_size
+        run.is_alone |= bool(note and note.alone)
+    return runs

@@ -1,0 +1,2 @@
+# Written by generate.py. Do not edit.
+# mypy: ignore-errors

@@ -1,0 +1,69 @@
+"""What a handler says of a record."""
+
+from dataclasses import dataclass
+
+from ._arguments import Duration, millis
+from ._errors import log
+from ._proto.reading_pb2 import FAILURE_KIND_HOLD, FAILURE_KIND_REJECT, FAILURE_KIND_RETRY, Failure, FailureKind
+from ._records import Job
+
+_ERROR_BYTES = 1 << 10
+
+
+@dataclass(frozen=True, repr=False)
+class Verdict:
+    """What became of a record. A handler may also return None, which acks, or raise, which retries."""
+
+    _failure: Failure | None
+
+    @staticmethod
+    def ack() -> "Verdict":
+        """It is done."""
+        return _ACK
+
+    @staticmethod
+    def retry(error: str | BaseException, *, after: Duration | None = None) -> "Verdict":
+        """Run it again, `after` so many seconds or else the group's backoff. Its key waits for it."""
+        return _failed(FAILURE_KIND_RETRY, error, millis(after, "after"))
+
+    @staticmethod
+    def reject(error: str | BaseException) -> "Verdict":
+        """It can never succeed. It becomes a dead letter at once, and its key goes on."""
+        return _failed(FAILURE_KIND_REJECT, error)
+
+    @staticmethod
+    def hold(error: str | BaseException) -> "Verdict":
+        """It needs a person. Its key waits for `weirgate group retry` or `weirgate group skip`."""
+        return _failed(FAILURE_KIND_HOLD, error)
+
+    def __repr__(self) -> str:
+        if self._failure is None:
+            return "Verdict.ack()"
+        kind = FailureKind.Name(self._failure.kind).removeprefix("FAILURE_KIND_").lower()
+        after = f", after={self._failure.delay_ms / 1000}" if self._failure.HasField("delay_ms") else ""
+        return f"Verdict.{kind}({self._failure.error!r}{after})"
+
+
+_ACK = Verdict(None)
+
+
+def _failed(kind: FailureKind, error: str | BaseException, delay_ms: int | None = None) -> Verdict:
+    text = f"{type(error).__name__}: {error}".removesuffix(": ") if isinstance(error, BaseException) else str(error)
+    text = text.encode(errors="replace")[:_ERROR_BYTES].decode(errors="ignore")
+    return Verdict(Failure(kind=kind, error=text, delay_ms=delay_ms))
+
+
+def of_result(result: object) -> Verdict:
+    if result is None:
+        return _ACK
+    if isinstance(result, Verdict):
+        return result
+    # An ack would lose the record of a handler that meant False, or forgot to await.
+    raise TypeError(f"the handler returned a {type(result).__name__}; return None to ack, or a Verdict")
+
+
+def of_exception(job: Job, error: BaseException) -> Verdict:
+    if not job.lease_is_over():
+        place = f"{job.stream}:{job.partition}:{job.offset}"
+        log.warning("the handler failed on %s, attempt %d", place, job.attempt, exc_info=error)
+    return Verdict.retry(error)

@@ -1,0 +1,108 @@
+"""Every type of column, from a real server into Python, Arrow and pandas."""
+
+from datetime import date, datetime, time, timezone
+from decimal import Decimal
+
+import pandas
+import pyarrow
+import pytest
+from servers import Server
+
+from weirgate import Client, Error
+
+UTC = timezone.utc
+COLUMNS = """ok BOOLEAN, small INTEGER, big BIGINT, ratio DOUBLE, total DECIMAL(38,10), name TEXT, day DATE,
+    moment TIMESTAMP, fine TIMESTAMP(9), ship STRUCT("a ""b"", (c)" DECIMAL(4,1)[], since DATE), extra JSON"""
+ROW = """{"ok": true, "small": -7, "big": 9223372036854775807, "ratio": 2,
+    "total": 1234567890123456789012345678.0123456789, "name": "a\\nb\u2028", "day": "1969-12-31",
+    "moment": "2026-01-31T10:00:00.5+01:00", "fine": "2026-01-31T09:00:00.123456789Z",
+    "ship": {"a \\"b\\", (c)": [0.1, null], "since": "2026-01-01"},
+    "extra": {"n":[0.10,"0.10",18446744073709551617]}}"""
+
+
+@pytest.fixture(autouse=True)
+def table(server: Server) -> None:
+    server.produce_rows([("full", ROW), ("nulls", "{}")])
+    server.call("Tables/CreateTable", table="t", stream="s", upsert=True, columns=COLUMNS)
+
+
+def test_rows_have_pythons_types(client: Client) -> None:
+    full, nulls = client.sql("SELECT * FROM t ORDER BY _offset")
+    expected = {
+        "ok": True,
+        "small": -7,
+        "big": 2**63 - 1,
+        "ratio": 2.0,
+        "total": Decimal("1234567890123456789012345678.0123456789"),
+        "name": "a\nb\u2028",
+        "day": date(1969, 12, 31),
+        "moment": datetime(2026, 1, 31, 9, 0, 0, 500_000, UTC),
+        "fine": datetime(2026, 1, 31, 9, 0, 0, 123_456, UTC),
+        "ship": {'a "b", (c)': [Decimal("0.1"), None], "since": date(2026, 1, 1)},
+        "extra": {"n": [0.1, "0.10", 2**64 + 1]},
+    }
+    assert repr(full) == repr(expected)
+    assert nulls == dict.fromkeys(expected)
+    assert client.lookup("t", ["full", "absent", b"nulls"]).rows == [full, None, nulls]
+
+
+def test_arrow_has_the_columns_types_even_with_no_rows(client: Client) -> None:
+    ship = pyarrow.struct({'a "b", (c)': pyarrow.list_(pyarrow.decimal128(4, 1)), "since": pyarrow.date32()})
+    types = ["bool", "int32", "int64", "double", "decimal128(38, 10)", "string", "date32[day]"]
+    types += ["timestamp[ms, tz=UTC]", "timestamp[ns, tz=UTC]", str(ship), "string"]
+    for query in ("SELECT * FROM t", "SELECT * FROM t WHERE false"):
+        assert list(map(str, client.sql(query).to_arrow().schema.types)) == types
+
+
+def test_pandas_keeps_every_digit_beside_nulls(client: Client) -> None:
+    result = client.lookup("t", ["full", "nulls", "absent"])
+    frame, full = result.to_pandas(), result.rows[0]
+    assert full and len(result) == len(frame) == 3
+    for name in full.keys() - {"fine", "extra"}:
+        assert frame[name][0] == full[name]
+    assert frame["fine"][0] == pandas.Timestamp("2026-01-31T09:00:00.123456789Z")
+    assert frame["extra"][0] == '{"n":[0.10,"0.10",18446744073709551617]}'
+    assert frame[1:].isna().all(axis=None)
+
+
+@pytest.mark.parametrize(
+    ("expression", "value", "arrow_type"),
+    [
+        ("18446744073709551615", 2**64 - 1, "uint64"),
+        ("CAST('1' AS DECIMAL(50,0))", Decimal(1), "decimal256(50, 0)"),
+        ("NULL", None, "null"),
+        ("1e300", 1e300, "double"),
+        ("TIME '01:02:03.5'", time(1, 2, 3, 500_000), "time64[ns]"),
+        ("X'00ff'", b"\0\xff", "binary"),
+        (
+            "TIMESTAMP '1969-12-31 23:59:59.5'",
+            datetime(1969, 12, 31, 23, 59, 59, 500_000, UTC),
+            "timestamp[ns, tz=UTC]",
+        ),
+        (
+            "to_timestamp_seconds(1) AT TIME ZONE '-03:30'",
+            datetime(1970, 1, 1, 0, 0, 1, 0, UTC),
+            "timestamp[ns, tz=UTC]",
+        ),
+        ("[[1], []]", [[1], []], "list<item: list<item: int64>>"),
+    ],
+)
+def test_types_that_only_queries_give(client: Client, expression: str, value: object, arrow_type: str) -> None:
+    result = client.sql(f"SELECT {expression} AS x")
+    assert result.rows == result.to_arrow().to_pylist() == [{"x": value}]
+    assert str(result.to_arrow().schema.types[0]) == arrow_type
+
+
+def test_what_python_has_no_type_for(client: Client) -> None:
+    result = client.sql("SELECT CAST(3000000 AS DATE) AS far, MAP {'a': 1.5} AS map, INTERVAL '2 days' AS span")
+    assert result.rows == [{"far": "+10183-09-21", "map": {"a": 1.5}, "span": "2 days"}]
+    far, map_, span = (column[0] for column in result.to_arrow().columns)
+    assert (far.value, map_.as_py(), span.as_py()) == (3_000_000, '{"a":1.5}', "2 days")
+
+
+def test_every_value_finds_its_row_as_a_parameter(client: Client) -> None:
+    [row] = client.sql("SELECT ok, small, big, ratio, total, name, day, moment FROM t WHERE ok")
+    for name, value in row.items():
+        assert client.sql(f"SELECT _key FROM t WHERE {name} = $1", [value]).rows == [{"_key": "full"}], name
+    with pytest.raises(Error, match="finite"):
+        client.sql("SELECT $1", [float("inf")])

@@ -1,0 +1,53 @@
+"""What is Python's own about subscriptions: exceptions, timeouts and other threads."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from servers import PATIENCE, Server, wait_until
+
+from weirgate import AsyncClient, Client
+
+
+def test_a_record_whose_loop_raised_comes_again(client: Client, server: Server) -> None:
+    server.produce("abc")
+    with pytest.raises(ZeroDivisionError), client.subscribe("s", cursor="c") as records:
+        for record in records:
+            print(1 / (1 - record.offset))
+    assert client.get_cursor("s", "c") == 1
+
+
+def test_entering_fixes_the_position(client: Client, server: Server) -> None:
+    server.produce("a")
+    with client.subscribe("s", start="end") as records:
+        server.produce("b")
+        assert next(records).key == b"b"
+
+
+def test_another_thread_can_end_a_subscription(client: Client, server: Server) -> None:
+    server.produce("ab")
+    with ThreadPoolExecutor() as threads, client.subscribe("s", cursor="c") as records:
+        reading = threads.submit(lambda: [record.key for record in records])
+        wait_until(lambda: server.cursor() == 2, "it waits for more")
+    assert reading.result(PATIENCE) == [b"a", b"b"]
+
+
+def test_a_wait_that_timed_out_loses_nothing(server: Server) -> None:
+    async def scenario() -> list[int]:
+        async with AsyncClient(server.url) as client, client.subscribe("s") as records:
+            first = await anext(records)
+            with pytest.raises(asyncio.TimeoutError):
+                await asyncio.wait_for(anext(records), 0.05)
+            server.produce("b")
+            return [first.offset, (await anext(records)).offset]
+
+    server.produce("a")
+    assert asyncio.run(scenario()) == [0, 1]
+
+
+def test_a_cursor_with_a_time_to_live_expires_once_it_is_unused(client: Client, server: Server) -> None:
+    server.produce("a")
+    with client.subscribe("s", cursor="c", cursor_ttl=1, drain=True) as records:
+        assert len(list(records)) == 1
+    assert client.set_cursor("s", "other", 1, ttl=1) == client.get_cursor("s", "c") == 1
+    wait_until(lambda: client.get_cursor("s", "c") is client.get_cursor("s", "other") is None, "both expire")
