@@ -1,0 +1,89 @@
+// Runs a query, and shows a bounded part of its answer with how fresh it is.
+
+/** @import { Column } from "./grid.js" */
+import { responses } from "./api.js";
+import { marker } from "./bytes.js";
+import { h } from "./dom.js";
+import { count, cut, duration, number, someOf, timestamp } from "./format.js";
+import { grid } from "./grid.js";
+import { valuesOf } from "./json.js";
+import { card, empty, facts, flagged } from "./widgets.js";
+
+const ROWS = 1000;
+const COLUMNS = 100;
+const CELL_CHARACTERS = 2000;
+const ANSWER_CHARACTERS = 8 * 1024 * 1024;
+const MARK_CHARACTERS = 2000;
+
+/** A number stays as the server wrote it, so that no digit is lost. @param {string | undefined} json */
+function cellOf(json = "null") {
+  if (json === "null") return marker("null");
+  const text = json.startsWith('"') ? JSON.parse(json) : json;
+  if (text === "") return marker("empty");
+  return h("span.data", {}, text.slice(0, CELL_CHARACTERS), text.length > CELL_CHARACTERS && marker("…"));
+}
+
+/** @param {object} request @param {AbortSignal} signal */
+export async function runQuery(request, signal) {
+  const began = performance.now();
+  /** @type {Api.Column[]} */
+  let columns = [];
+  /** @type {Api.Freshness | undefined} */
+  let freshness;
+  /** @type {string[][]} */
+  const rows = [];
+  let characters = 0;
+  let isCut = false;
+  reading: for await (const response of responses("Tables/Query", request, { signal })) {
+    if (response.columns.length > 0) ({ columns, freshness } = response);
+    for (const line of response.rows.split("\n").slice(0, -1)) {
+      isCut = rows.length >= ROWS || characters >= ANSWER_CHARACTERS;
+      if (isCut) break reading;
+      characters += line.length;
+      rows.push(valuesOf(line).slice(0, COLUMNS));
+    }
+  }
+  const list = grid({ label: "Rows", columns: columns.slice(0, COLUMNS).map(gridColumn) });
+  return { columns, freshness, rows, isCut, list, tookMs: performance.now() - began };
+}
+
+/** @param {Api.Column} column @param {number} index @returns {Column<string[]>} */
+function gridColumn({ name, type }, index) {
+  return {
+    title: [h("span.data", {}, cut(name, 100)), " ", h("span.type", {}, cut(type, 40))],
+    look: /^(INTEGER|BIGINT|DOUBLE|DECIMAL)[^[]*$/.test(type) ? "number" : undefined,
+    cell: (row) => cellOf(row[index]),
+  };
+}
+
+/** @param {Api.Freshness} freshness */
+function freshnessCard(freshness) {
+  const { complete_as_of, staleness_ms, lag, newest_record, missing, uncommitted, tables, nodes, mark } = freshness;
+  const note = complete_as_of === undefined
+    ? "How fresh this answer is could not be proved."
+    : `The answer has all that was written before ${timestamp(complete_as_of)} UTC.`;
+  return card("Freshness", { note },
+    facts(
+      ["Staleness", staleness_ms === undefined ? "unknown" : duration(staleness_ms)],
+      ["Offsets not read", lag === undefined ? "unknown" : flagged(lag, "warn")],
+      missing > 0 && ["Offsets missing", flagged(missing, "bad")],
+      uncommitted > 0 && ["Uncommitted", flagged(uncommitted, "warn")],
+      ["Newest record (UTC)", timestamp(newest_record)],
+      ["Tables", someOf(tables)],
+      ["Nodes", someOf(nodes)],
+      ["Mark", mark.length > MARK_CHARACTERS ? "too long to show" : h("span.data", {}, mark)]));
+}
+
+/** @param {Awaited<ReturnType<typeof runQuery>>} answer */
+export function answerView({ columns, freshness, rows, isCut, list, tookMs }) {
+  const note = [
+    isCut ? `The first ${count(rows.length, "row")}; there are more` : count(rows.length, "row"),
+    columns.length > COLUMNS && `the first ${COLUMNS} of ${number(columns.length)} columns`,
+    duration(tookMs),
+  ];
+  return [
+    freshness && freshness.tables.length > 0 && freshnessCard(freshness),
+    card("Answer", { note: h("span", { role: "status" }, note.filter(Boolean).join(" · ")) },
+      h("div.answer", {}, rows.length > 0 ? list(rows) : empty("No rows"))),
+  ];
+}
