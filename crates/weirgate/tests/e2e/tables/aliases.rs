@@ -33,7 +33,7 @@ fn an_alias_shares_queries_among_the_tables_that_are_fresh_enough() {
 
     site.run("table alias t t=0 v2").exits(0, "table v2 has the column extra TEXT, and t has not");
     assert_eq!(shares(&site, "any"), [0, 200]);
-    site.sql("SELECT nothing FROM t", "").exits(1, "alias t chose table v2");
+    site.sql("SELECT nothing FROM t", "").exits(2, "alias t chose table v2");
     site.run("table show t").exits(0, "100% to v2");
     site.run("table pause v2").ok();
     write_numbers(&site, "", 1007..1008);

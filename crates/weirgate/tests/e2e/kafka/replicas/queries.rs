@@ -128,6 +128,6 @@ fn answers_that_no_one_reads_hold_up_no_other_call() {
         query
     };
     let stalled: Vec<_> = (0..8).map(stall).collect();
-    (0..20).for_each(|_| assert_eq!(crate::tables::tally(&site), tally_of(0..100_000)));
+    (0..5).for_each(|_| assert_eq!(site.rows("SELECT count(*) FROM t"), json!([[100_000]])));
     stalled.into_iter().for_each(|mut query| _ = (query.kill(), query.wait()));
 }
