@@ -18,7 +18,7 @@ export const isWaiting = (status) => status.state !== "KEY_STATE_RUNNING";
 export function cause(/** @type {Consumer} */ { state, reason }, /** @type {Api.Group | undefined} */ group) {
   /** @type {{ [state in State]?: string }} */
   const ofGroup = group ? {
-    held: `${count(group.progress.held, "key")} held, until the record is retried or skipped.`,
+    held: `${count(group.progress.held, "key")} held, waiting for a retry or a skip.`,
     retrying: group.progress.delayed > 0 ? `${count(group.progress.delayed, "key")} waiting to retry.` : undefined,
     paused: "No records are given to readers until it is resumed.",
     "no readers": `Nothing reads for it. Start \`weirgate work ${group.stream} --group ${group.group}\`.`,

@@ -36,7 +36,9 @@ export function grid({ label, columns, keyOf, nameOf, detailOf, pageRows = PAGE_
     const key = keyOf?.(row) ?? index;
     const detail = detailOf?.(row);
     return [
-      h("tr", { key }, columns.map(({ cell, look }) => h("td", { class: look }, cell(row)))),
+      h("tr", { key }, columns.map(({ title, cell, look }) => {
+        return h("td", { class: look, "data-title": typeof title === "string" && title }, cell(row));
+      })),
       detail && h("tr.detail", { key: `under ${key}` }, h("td", { colspan: columns.length }, detail)),
     ];
   }

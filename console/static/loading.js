@@ -5,8 +5,8 @@ import { redraw } from "./dom.js";
 
 const POLL_EVERY_MS = 2000;
 const POLL_TIMEOUT_MS = 15_000;
-/** A slow server is asked for at most a fifth of the time. */
-const REST_FACTOR = 4;
+/** A slow server gets a rest of so many times what its answer took. */
+const REST_FACTOR = 2;
 
 /** @template T */
 export class Poll {

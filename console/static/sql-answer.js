@@ -57,14 +57,17 @@ function gridColumn({ name, type }, index) {
 }
 
 /** @param {Api.Freshness} freshness */
+const staleness = ({ staleness_ms }) => (staleness_ms === undefined ? "unknown" : duration(staleness_ms));
+
+/** @param {Api.Freshness} freshness */
 function freshnessCard(freshness) {
-  const { complete_as_of, staleness_ms, lag, newest_record, missing, uncommitted, tables, nodes, mark } = freshness;
+  const { complete_as_of, lag, newest_record, missing, uncommitted, tables, nodes, mark } = freshness;
   const note = complete_as_of === undefined
     ? "How fresh this answer is could not be proved."
     : `The answer has all that was written before ${timestamp(complete_as_of)} UTC.`;
   return card("Freshness", { note },
     facts(
-      ["Staleness", staleness_ms === undefined ? "unknown" : duration(staleness_ms)],
+      ["Staleness", staleness(freshness)],
       ["Offsets not read", lag === undefined ? "unknown" : flagged(lag, "warn")],
       missing > 0 && ["Offsets missing", flagged(missing, "bad")],
       uncommitted > 0 && ["Uncommitted", flagged(uncommitted, "warn")],
@@ -76,14 +79,16 @@ function freshnessCard(freshness) {
 
 /** @param {Awaited<ReturnType<typeof runQuery>>} answer */
 export function answerView({ columns, freshness, rows, isCut, list, tookMs }) {
+  const isOfTables = freshness !== undefined && freshness.tables.length > 0;
   const note = [
     isCut ? `The first ${count(rows.length, "row")}; there are more` : count(rows.length, "row"),
     columns.length > COLUMNS && `the first ${COLUMNS} of ${number(columns.length)} columns`,
-    duration(tookMs),
+    `took ${duration(tookMs)}`,
+    isOfTables && `staleness ${staleness(freshness)}`,
   ];
   return [
-    freshness && freshness.tables.length > 0 && freshnessCard(freshness),
     card("Answer", { note: h("span", { role: "status" }, note.filter(Boolean).join(" · ")) },
       h("div.answer", {}, rows.length > 0 ? list(rows) : empty("No rows"))),
+    isOfTables && freshnessCard(freshness),
   ];
 }

@@ -17,5 +17,5 @@ function onchange({ target }) {
 
 export function themeSwitch() {
   return h("select", { "aria-label": "Theme", value: root.dataset.theme, onchange },
-    THEMES.map((theme) => h("option", { value: theme }, capitalized(theme))));
+    THEMES.map((theme) => h("option", { value: theme }, `${capitalized(theme)} theme`)));
 }

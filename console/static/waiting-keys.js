@@ -6,7 +6,7 @@
 import { isWaiting } from "./attention.js";
 import { inlineBytes } from "./bytes.js";
 import { h } from "./dom.js";
-import { duration, number } from "./format.js";
+import { count, duration, number } from "./format.js";
 import { grid } from "./grid.js";
 import { retry, skip } from "./group-operations.js";
 import { Task } from "./loading.js";
@@ -70,7 +70,7 @@ export function waitingKeys(group, operation) {
   /** @param {Api.KeyStatus} status */
   function trouble({ error, attempt, retry_in_ms }) {
     const next = retry_in_ms === undefined ? "waits for you" : `next try in ${duration(retry_in_ms)}`;
-    return [errorText(error), h("p.muted", {}, `${number(attempt)} failed · ${next}`)];
+    return [errorText(error), h("p.muted", {}, `${count(attempt, "failed attempt")} · ${next}`)];
   }
 
   const list = grid({
@@ -104,7 +104,7 @@ export function waitingKeys(group, operation) {
             operation("Skip all…", () => skip(group), { name: "Skip all" }),
           ],
         },
-        keys.length > 0 ? list(keys) : h("p.all-clear", {}, "No key is held or delayed."),
+        keys.length > 0 ? h("div.stacked", {}, list(keys)) : h("p.all-clear", {}, "No key is held or delayed."),
         keys.length === 0 && group.last_error && h("p.inset", {}, muted("Last error: "), errorText(group.last_error)));
     },
   };
