@@ -1,6 +1,8 @@
 """Arguments, defaults and errors."""
 
 import pickle
+import subprocess
+import sys
 import traceback
 from pathlib import Path
 from typing import Any
@@ -78,3 +80,23 @@ def test_a_client_outlasts_its_server_but_not_its_own_closing(client: Client, se
     client.close()
     with pytest.raises(Error, match="closed"):
         client.produce("s", ["late"])
+
+
+@pytest.mark.parametrize(("before_the_fork", "outcome"), [("client.close()", "written"), ("", "forked while")])
+def test_a_forked_child_works_or_says_why_not(server: Server, before_the_fork: str, outcome: str) -> None:
+    script = f"""
+import os, signal, weirgate
+client = weirgate.Client({server.url!r})
+client.create_stream("s")
+{before_the_fork}
+if os.fork():
+    os.wait()
+else:
+    signal.alarm(20)
+    try:
+        print("written", weirgate.Client({server.url!r}).produce("s", ["a"]), flush=True)
+    except weirgate.Error as error:
+        print(error, flush=True)
+    os._exit(0)
+"""
+    assert outcome in subprocess.check_output([sys.executable, "-c", script], text=True, timeout=60)

@@ -80,7 +80,7 @@ def test_pandas_keeps_every_digit_beside_nulls(client: Client) -> None:
             "timestamp[ns, tz=UTC]",
         ),
         (
-            "to_timestamp_seconds(1) AT TIME ZONE '-03:30'",
+            "TIMESTAMP '1969-12-31 20:30:01' AT TIME ZONE '-03:30'",
             datetime(1970, 1, 1, 0, 0, 1, 0, UTC),
             "timestamp[ns, tz=UTC]",
         ),

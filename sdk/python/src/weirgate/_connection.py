@@ -3,6 +3,7 @@
 import asyncio
 import os
 import random
+import weakref
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
@@ -46,11 +47,20 @@ class _SharedChannel:
     def __init__(self, channel: grpc.aio.Channel) -> None:
         self.channel = channel
         self.users = 1
+        _open_channels.add(self)
 
     async def release(self) -> None:
         self.users -= 1
         if self.users == 0:
+            _open_channels.discard(self)
             await self.channel.close()
+
+
+_open_channels = weakref.WeakSet[_SharedChannel]()
+# gRPC hangs for ever in a process that was forked while a channel was open.
+_inherited_channels: list[_SharedChannel] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _inherited_channels.extend(_open_channels))
 
 
 class Call(Generic[Response]):
@@ -138,6 +148,9 @@ class Connection:
         await self._let_go()
 
     async def _acquire(self) -> _SharedChannel:
+        if _inherited_channels:
+            advice = 'close every client before the fork, or use the start method "spawn"'
+            raise invalid(f"this process was forked while a client was connected, which gRPC cannot survive; {advice}")
         has_dialed = False
         while not self._is_closed:
             current = self._current
@@ -163,7 +176,7 @@ class Connection:
 
     async def _let_go(self) -> None:
         current, self._current = self._current, None
-        if current:
+        if current and not _inherited_channels:
             await current.release()
 
 

@@ -7,6 +7,7 @@ import inspect
 import os
 import threading
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from . import _verdict
@@ -55,21 +56,20 @@ def run_handlers(
     loop, stopping = _loop(), asyncio.Event()
     threads = concurrent.futures.ThreadPoolExecutor(concurrency, "weirgate-handler")
 
-    def handle(job: Job) -> Verdict:
+    def handle(job: Job, verdicts: asyncio.Queue[Verdict]) -> None:
         try:
-            return _verdict.of_result(handler(job))
+            verdict = _verdict.of_result(handler(job))
         except BaseException as error:
-            return _verdict.of_exception(job, error)
+            verdict = _verdict.of_exception(job, error)
+        loop.call_soon_threadsafe(verdicts.put_nowait, verdict)
 
     async def handle_on_a_thread(job: Job) -> Verdict:
-        handling = loop.run_in_executor(threads, contextvars.copy_context().run, handle, job)
+        verdicts: asyncio.Queue[Verdict] = asyncio.Queue()
+        threads.submit(contextvars.copy_context().run, handle, job, verdicts)
         # A thread cannot be cancelled, so its key stays busy until it returns. Its job tells it to.
-        while not handling.done():
-            try:
-                await asyncio.shield(handling)
-            except asyncio.CancelledError:
-                continue
-        return handling.result()
+        while True:
+            with suppress(asyncio.CancelledError):
+                return await verdicts.get()
 
     future = asyncio.run_coroutine_threadsafe(work(handle_on_a_thread, stopping), loop)
     try:

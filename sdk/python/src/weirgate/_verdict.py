@@ -1,6 +1,7 @@
 """What a handler says of a record."""
 
 from dataclasses import dataclass
+from traceback import format_exception_only
 
 from ._arguments import Duration, millis
 from ._errors import log
@@ -48,7 +49,8 @@ _ACK = Verdict(None)
 
 
 def _failed(kind: FailureKind, error: str | BaseException, delay_ms: int | None = None) -> Verdict:
-    text = f"{type(error).__name__}: {error}".removesuffix(": ") if isinstance(error, BaseException) else str(error)
+    # Unlike str, this copes with an exception whose own __str__ fails.
+    text = "".join(format_exception_only(error)).strip() if isinstance(error, BaseException) else str(error)
     text = text.encode(errors="replace")[:_ERROR_BYTES].decode(errors="ignore")
     return Verdict(Failure(kind=kind, error=text, delay_ms=delay_ms))
 
