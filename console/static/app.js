@@ -9,7 +9,7 @@ import { groupsPage } from "./groups-page.js";
 import { remember } from "./history.js";
 import { Poll } from "./loading.js";
 import { nodesPage } from "./nodes-page.js";
-import { operationsView, withdrawQuestion } from "./operations.js";
+import { decline, operationsView } from "./operations.js";
 import { overviewPage } from "./overview-page.js";
 import { currentRoute, href } from "./routes.js";
 import { signOut, token } from "./session.js";
@@ -79,7 +79,7 @@ function focusMain() {
 }
 
 function navigate() {
-  withdrawQuestion();
+  decline();
   current.poll.stop();
   current.page.close?.();
   current = openPage();

@@ -5,7 +5,6 @@ import { size } from "./format.js";
 import { indented, isJson } from "./json.js";
 
 const HEX_BYTES = 1024;
-const HEX_BYTES_INLINE = 16;
 
 /** @param {Api.Base64} base64 */
 export const byteLength = (base64) => (base64.length / 4) * 3 - (base64.slice(-2).split("=").length - 1);
@@ -41,8 +40,9 @@ export function inlineBytes(base64, limit = 120) {
   if (!base64) return marker(base64 === undefined ? "null" : "empty");
   const { bytes, isCut, text } = head(base64, limit);
   if (text !== undefined) return h("span.data", {}, text, isCut && marker("…"));
-  const more = byteLength(base64) > HEX_BYTES_INLINE && marker("…");
-  return h("span.data", {}, marker("binary"), " ", hex(bytes.subarray(0, HEX_BYTES_INLINE)), more);
+  // A byte takes three characters.
+  const shown = bytes.subarray(0, limit / 3);
+  return h("span.data.hex", {}, marker("binary"), " ", hex(shown), byteLength(base64) > shown.length && marker("…"));
 }
 
 /** @param {Api.Base64 | undefined} base64 @param {number} limit */

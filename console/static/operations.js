@@ -40,8 +40,11 @@ function tell(outcome) {
   redraw({ unasked: outcome === undefined });
 }
 
-/** A question is about the page that asked it. */
-export const withdrawQuestion = () => question && settle(false);
+/** Answers no, if a question is open. */
+export const decline = () => question && settle(false);
+
+/** A browser may close the dialog with no `cancel` event. */
+const onclose = () => dialog().open || decline();
 
 /**
  * Gives the function that draws a page's buttons. Each is off while its operation runs.
@@ -71,12 +74,12 @@ export function operationButtons(refresh) {
 export function operationsView() {
   const dismiss = button("Dismiss", () => tell(undefined));
   return [
-    h("dialog", { "aria-labelledby": "question", "aria-describedby": "effect", oncancel: () => settle(false) },
+    h("dialog", { "aria-labelledby": "question", "aria-describedby": "effect", oncancel: decline, onclose },
       question && [
         h("h2", { id: "question" }, question.title),
         h("div", { id: "effect" }, question.body),
         actions(
-          button("Cancel", () => settle(false), { autofocus: true }),
+          button("Cancel", decline, { autofocus: true }),
           button(question.verb, () => settle(true), { look: "danger" })),
       ]),
     h("div.report", { role: "status" },

@@ -42,7 +42,7 @@ export function overviewPage({ lags }) {
     view({ streams, groups, tables, nodes, errors }) {
       if (streams.length === 0) return [heading("Overview"), NO_STREAMS];
       const report = lags();
-      if (!report) return [heading("Overview"), loading()];
+      if (!report) return [heading("Overview"), errors.length === 0 && loading()];
       const groupsById = new Map(groups.map((group) => [consumerId("group", group.stream, group.group), group]));
       const items = [
         ...nodes.filter(({ alive }) => !alive).map((node) => () => deadNodeItem(node)),
