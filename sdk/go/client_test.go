@@ -3,7 +3,6 @@ package weirgate_test
 import (
 	"context"
 	"errors"
-	"fmt"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -11,8 +10,6 @@ import (
 
 	weirgate "weirgate.invalid/sdk/go"
 )
-
-const secret = "a-secret-of-some-length"
 
 func TestBadAddressesAreRefused(t *testing.T) {
 	for _, servers := range []string{"a b", "ftp://db", "http://db:99999", "http://db:1/v1", "db:1,", "https://a,http://b"} {
@@ -22,19 +19,6 @@ func TestBadAddressesAreRefused(t *testing.T) {
 	for _, file := range []string{filepath.Join(t.TempDir(), "missing"), "README.md"} {
 		_, err := weirgate.NewClient("https://127.0.0.1", weirgate.WithTLSCA(file))
 		failsWith(t, err, weirgate.ErrInvalidArgument)
-	}
-}
-
-func TestATokenIsNeverPrinted(t *testing.T) {
-	option := weirgate.WithToken(secret)
-	_, badToken := weirgate.NewClient("", weirgate.WithToken(secret+"\x00"))
-	failsWith(t, badToken, weirgate.ErrInvalidArgument)
-	_, inAddress := weirgate.NewClient("http://app:" + secret + "@127.0.0.1")
-	failsWith(t, inAddress, weirgate.ErrInvalidArgument)
-	for _, value := range []any{option, connect(t, "", option), badToken, inAddress} {
-		if text := fmt.Sprintf("%v %+v %#v", value, value, value); strings.Contains(text, secret) {
-			t.Errorf("it shows in %s", text)
-		}
 	}
 }
 

@@ -67,7 +67,7 @@ var (
 	}
 )
 
-// Work runs handler on up to concurrency records at once, each in a goroutine of its own, and follows the stream.
+// Work runs handler on up to concurrency records at once, on as many goroutines, and follows the stream.
 // Once it has begun, it waits for a server that is away for as long as that takes.
 //
 // Ending ctx stops it cleanly: nothing new starts, running handlers finish, their verdicts are confirmed,

@@ -29,10 +29,9 @@ type reader struct {
 	timer *time.Timer
 
 	group   Group
-	handler Handler
+	crew    *crew
 	values  context.Context
 	running map[*inbox.Job]context.CancelCauseFunc
-	results chan result
 
 	stop        <-chan struct{}
 	isStopping  bool
@@ -40,11 +39,6 @@ type reader struct {
 	givesUpAt   time.Time
 	failures    int   // Calls that have broken, or not begun, since one last began.
 	failure     error // One that no new call can mend.
-}
-
-type result struct {
-	job     *inbox.Job
-	failure *pb.Failure
 }
 
 // read takes part in a group until ctx ends, or there is an error that no new call can mend.
@@ -55,14 +49,14 @@ func (c *Client) read(ctx context.Context, group Group, concurrency int, handler
 		link:    &link{client: c, join: join, events: make(chan linkEvent, 16), sent: make(chan struct{}, 1)},
 		timer:   time.NewTimer(0),
 		group:   group,
-		handler: handler,
+		crew:    newCrew(handler, concurrency),
 		values:  context.WithoutCancel(ctx),
 		running: map[*inbox.Job]context.CancelCauseFunc{},
-		results: make(chan result, concurrency),
 		stop:    ctx.Done(),
 	}
 	linkCtx, cut := context.WithCancel(r.values)
 	defer cut()
+	defer r.crew.dismiss()
 	go r.link.run(linkCtx)
 
 	for {
@@ -110,11 +104,7 @@ func (r *reader) act(now time.Time) time.Time {
 func (r *reader) start(job *inbox.Job) {
 	ctx, cancel := context.WithCancelCause(r.values)
 	r.running[job] = cancel
-	record := decodeRecord(r.group.Stream, job.Partition, job.Attempt, job.Record)
-	go attempt(ctx, r.handler, record, func(failure *pb.Failure) {
-		cancel(nil)
-		r.results <- result{job, failure}
-	})
+	r.crew.start(task{ctx, job, decodeRecord(r.group.Stream, job.Partition, job.Attempt, job.Record)}, len(r.running))
 }
 
 func (r *reader) cancel(jobs []*inbox.Job, cause error) {
@@ -173,7 +163,7 @@ func (r *reader) wait(wakeAt time.Time) {
 		r.timer.Reset(time.Until(wakeAt))
 	}
 	select {
-	case result := <-r.results:
+	case result := <-r.crew.results:
 		r.finish(result)
 	case event := <-r.link.events:
 		r.hear(event)
@@ -181,8 +171,8 @@ func (r *reader) wait(wakeAt time.Time) {
 	case <-r.timer.C:
 	case <-r.stop:
 	}
-	for range len(r.results) {
-		r.finish(<-r.results)
+	for range len(r.crew.results) {
+		r.finish(<-r.crew.results)
 	}
 	for range len(r.link.events) {
 		r.hear(<-r.link.events)
@@ -190,8 +180,9 @@ func (r *reader) wait(wakeAt time.Time) {
 }
 
 func (r *reader) finish(result result) {
+	r.running[result.job](nil)
 	delete(r.running, result.job)
-	r.inbox.Finish(time.Now(), result.job, result.failure)
+	r.inbox.Finish(time.Now(), result.job, result.took, result.failure)
 }
 
 func (r *reader) hear(event linkEvent) {

@@ -3,9 +3,6 @@ package weirgate
 import (
 	"context"
 	"errors"
-	"fmt"
-	"log/slog"
-	"runtime/debug"
 	"strings"
 	"time"
 
@@ -52,26 +49,6 @@ func (v *verdict) Error() string {
 }
 
 func (v *verdict) Unwrap() error { return v.cause }
-
-// attempt runs handler and reports once, however it ends. A nil failure is an ack.
-func attempt(ctx context.Context, handler Handler, record Record, report func(*pb.Failure)) {
-	var failure *pb.Failure
-	hasReturned := false
-	defer func() {
-		if !hasReturned {
-			text := "the handler ended its goroutine"
-			if value := recover(); value != nil {
-				text = fmt.Sprint("the handler panicked: ", value)
-			}
-			slog.ErrorContext(ctx, "weirgate: "+text,
-				"stream", record.Stream, "partition", record.Partition, "offset", record.Offset, "stack", string(debug.Stack()))
-			failure = newFailure(pb.FailureKind_FAILURE_KIND_CRASH, text)
-		}
-		report(failure)
-	}()
-	failure = failureOf(handler(ctx, record))
-	hasReturned = true
-}
 
 func failureOf(err error) *pb.Failure {
 	if err == nil {

@@ -117,7 +117,6 @@ func (in *Inbox) Start(now time.Time) *Job {
 	in.waitingBytes -= run.bytes
 	run.bytes = 0
 	job := run.jobs[0]
-	job.startedAt = now
 	in.running[run.key] = job
 	run.seat.active++
 	return job
@@ -164,7 +163,7 @@ func take(queue *[]*run, at int) *run {
 
 // Finish says that a job's handler has returned. A nil failure is an ack.
 // A job that was told to stop may have been cut short, so it goes back untried whatever it says.
-func (in *Inbox) Finish(now time.Time, job *Job, failure *pb.Failure) {
+func (in *Inbox) Finish(now time.Time, job *Job, took time.Duration, failure *pb.Failure) {
 	run, seat := job.run, job.run.seat
 	delete(in.running, run.key)
 	in.lonerRuns = false
@@ -174,7 +173,7 @@ func (in *Inbox) Finish(now time.Time, job *Job, failure *pb.Failure) {
 		return
 	}
 	seat.active--
-	in.pace.timed(now.Sub(job.startedAt))
+	in.pace.timed(took)
 	if failure != nil {
 		seat.fail(run.jobs, failure)
 		return

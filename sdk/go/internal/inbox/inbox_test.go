@@ -24,7 +24,7 @@ func TestRunsGoSideBySideAndTheirRecordsInTurn(t *testing.T) {
 func TestAFailureEndsItsRun(t *testing.T) {
 	o := seated(t, 1)
 	o.grants(0, 7, 7)
-	o.Finish(o.now, o.starts(0)[0], &pb.Failure{Error: "no"})
+	o.Finish(o.now, o.starts(0)[0], time.Second, &pb.Failure{Error: "no"})
 	o.starts()
 	o.hears(`verdicts {sequence: 2 failures {offset: 0 error: "no"}}`)
 	o.says(`confirm {sequence: 2 lease_ms: 3000}`)
@@ -213,12 +213,11 @@ func TestClosingLeavesOnlyAfterTheLastVerdictIsConfirmed(t *testing.T) {
 }
 
 func TestCreditFollowsTheHandlersSpeed(t *testing.T) {
-	for took, runs := range map[time.Duration]int64{time.Second: 2, time.Millisecond: 42} {
+	for took, runs := range map[time.Duration]int64{time.Second: 2, time.Millisecond: 42, 0: 5002} {
 		o := seated(t, 2)
 		o.grants(0, 7)
 		job := o.starts(0)[0]
-		o.now = o.now.Add(took)
-		o.Finish(o.now, job, nil)
+		o.Finish(o.now, job, took, nil)
 		o.listen()
 		o.hasCredit(runs)
 	}
@@ -241,7 +240,7 @@ func TestVerdictsForASilentOwnerComeInBoundedBatches(t *testing.T) {
 	sent := 0
 	for offset := range uint64(records) {
 		o.grants(offset, 0)
-		o.Finish(o.now, o.starts(offset)[0], &pb.Failure{Error: strings.Repeat("x", 1000)})
+		o.Finish(o.now, o.starts(offset)[0], time.Second, &pb.Failure{Error: strings.Repeat("x", 1000)})
 		sent += count()
 	}
 	if sent != maxUnconfirmed {

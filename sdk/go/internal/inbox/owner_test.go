@@ -122,7 +122,7 @@ func (o *owner) passes(millis time.Duration) {
 // acks takes long enough that the inbox keeps no stock.
 func (o *owner) acks(job *Job) {
 	o.passes(50)
-	o.Finish(o.now, job, nil)
+	o.Finish(o.now, job, 50*time.Millisecond, nil)
 }
 
 func (o *owner) reconnects() {

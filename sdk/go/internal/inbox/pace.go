@@ -14,6 +14,8 @@ const (
 	quickRoundTrip = 20 * time.Millisecond
 	// A run should last about this long: far more than a round trip, and too short to unbalance readers.
 	runTime = 50 * time.Millisecond
+	// Records are handed out one at a time, so however quick the handlers are, each takes about this long.
+	handOverTime = 4 * time.Microsecond
 
 	maxRunsAhead    = 16384
 	maxRunLength    = 4096
@@ -34,10 +36,11 @@ type credit struct {
 }
 
 func (p *pace) timed(took time.Duration) {
+	took = max(took, time.Duration(p.concurrency)*handOverTime)
 	if p.recordTime == 0 {
 		p.recordTime = took
 	}
-	p.recordTime = max(p.recordTime+(took-p.recordTime)/16, 1)
+	p.recordTime += (took - p.recordTime) / 16
 }
 
 func (p *pace) granted(runs int, grant *pb.Grant) {

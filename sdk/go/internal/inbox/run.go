@@ -14,7 +14,6 @@ type Job struct {
 
 	run       *run
 	isAlone   bool
-	startedAt time.Time
 	isStopped bool
 }
 
