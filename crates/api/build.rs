@@ -13,7 +13,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let files = ["streams", "groups", "cursors", "nodes", "tables", "peers", "replicas"]
         .map(|name| format!("weirgate/v1/{name}.proto"));
     let public = protox::compile(&files[..5], ["proto"])?;
-    std::fs::write(PathBuf::from(std::env::var("OUT_DIR")?).join("descriptors.bin"), public.encode_to_vec())?;
+    let (all, folder) = (protox::compile(files, ["proto"])?, PathBuf::from(std::env::var("OUT_DIR")?));
+    std::fs::write(folder.join("descriptors.bin"), public.encode_to_vec())?;
+    std::fs::write(folder.join("all-descriptors.bin"), all.encode_to_vec())?;
     let mut messages = tonic_prost_build::Config::new();
     messages.enable_type_names();
     for name in ALSO_JSON {
@@ -23,6 +25,6 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         );
     }
     let services = tonic_prost_build::configure().bytes(".").codec_path("crate::codec::Bounded");
-    services.compile_fds_with_config(protox::compile(files, ["proto"])?, messages)?;
+    services.compile_fds_with_config(all, messages)?;
     Ok(())
 }

@@ -73,7 +73,9 @@ reasons! {
     OrderDiffers = "ORDER_DIFFERS", FailedPrecondition, 409;
     /// The stream was deleted and made again, so the group or table needs a seek.
     StreamReplaced = "STREAM_REPLACED", FailedPrecondition, 409;
-    /// Kafka refused a login, or its ACLs do not allow what is needed.
+    /// The server needs a token, and the call has none that it knows.
+    Unauthenticated = "UNAUTHENTICATED", Unauthenticated, 401;
+    /// The token lacks a right; or Kafka refused a login, or its ACLs do not allow what is needed.
     PermissionDenied = "PERMISSION_DENIED", PermissionDenied, 403;
     /// The server was not started with `--manage-topics`.
     NotManaged = "NOT_MANAGED", FailedPrecondition, 403;

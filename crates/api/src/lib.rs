@@ -25,6 +25,9 @@ mod generated {
 /// An encoded `FileDescriptorSet` of the whole API.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 
+/// The same, with the calls between nodes.
+pub const DESCRIPTORS_WITH_PEERS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/all-descriptors.bin"));
+
 /// A record made from a CSV row has this header, whose value is the delimiter.
 pub const CSV_HEADER: &str = "weirgate-csv";
 

@@ -73,13 +73,28 @@ pub fn cut(text: &str, max_bytes: usize) -> &str {
     &text[..text.floor_char_boundary(max_bytes)]
 }
 
+fn can_steer(character: char) -> bool {
+    character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// Lines that cannot steer a terminal. JSON keeps its meaning.
+pub fn defused(lines: &str) -> String {
+    let mut text = String::with_capacity(lines.len());
+    for character in lines.chars() {
+        match can_steer(character) && !matches!(character, '\n' | '\t') {
+            true => text += &format!("\\u{:04x}", u32::from(character)),
+            false => text.push(character),
+        }
+    }
+    text
+}
+
 /// Bytes as one line that cannot steer a terminal.
 pub fn printable(bytes: &[u8]) -> String {
     let mut text = String::with_capacity(bytes.len());
     for part in bytes.utf8_chunks() {
         for character in part.valid().chars() {
-            let reorders_text = matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-            if character.is_control() || reorders_text {
+            if can_steer(character) {
                 text.extend(character.escape_default());
             } else {
                 text.push(character);
@@ -180,5 +195,6 @@ fn spellings() {
     assert!(parse_duration("10").is_err());
     assert_eq!((parse_size("64MiB"), size(64 << 20)), (Ok(64 << 20), "64MiB".into()));
     assert_eq!([1, 20_008].map(|number| count(number, "key")), ["1 key", "20,008 keys"]);
+    assert_eq!(defused("\u{9b}2J\r\u{202e}\té\n"), "\\u009b2J\\u000d\\u202e\té\n");
     assert_eq!(printable(b"\x1b[2J\xc3\xa9\n\xff"), r"\u{1b}[2Jé\n\xff");
 }

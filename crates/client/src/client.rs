@@ -1,4 +1,3 @@
-use tonic::transport::Channel;
 use tonic::{Response, Status};
 use weirgate_api::cursors_client::CursorsClient;
 use weirgate_api::groups_client::GroupsClient;
@@ -8,6 +7,7 @@ use weirgate_api::tables_client::TablesClient;
 use weirgate_api::{CreateStreamRequest, Mark, ProduceRequest, limits};
 
 use crate::dial::{self, Backoff, Dial};
+use crate::security::{Bearer, Calls, Trust};
 use crate::{Cursor, Error, Group, NewRecord, Reason, Result, Subscribe};
 
 /// A call that was not carried out is made again this often, which covers a change of server.
@@ -18,7 +18,33 @@ const REQUEST_BYTES: usize = 1 << 20;
 /// A connection to weirgate. Clones share it.
 #[derive(Clone)]
 pub struct Client {
-    channel: Channel,
+    channel: Calls,
+}
+
+/// Says how to reach a server that has TLS or tokens.
+#[must_use]
+pub struct ClientBuilder {
+    servers: String,
+    token: String,
+    tls_ca: Option<Vec<u8>>,
+}
+
+impl ClientBuilder {
+    /// The secret of one of the server's tokens.
+    pub fn token(self, token: impl Into<String>) -> Self {
+        Self { token: token.into(), ..self }
+    }
+
+    /// For `https://`, trusts these authorities, in PEM, in place of the system's.
+    pub fn tls_ca(self, pem: impl Into<Vec<u8>>) -> Self {
+        Self { tls_ca: Some(pem.into()), ..self }
+    }
+
+    /// As [`Client::new`].
+    pub fn build(self) -> Result<Client> {
+        let dial = dial::tcp(&self.servers, self.tls_ca.as_deref().map(Trust::only).transpose()?)?;
+        Ok(Client { channel: Bearer::new(&self.token)?.on(dial::channel(dial)) })
+    }
 }
 
 /// What [`Client::produce`] wrote.
@@ -35,7 +61,12 @@ impl Client {
     /// Takes a URL such as `http://127.0.0.1:7420`, or a comma-separated list to fail over among.
     /// It connects when first used, and must be made inside a Tokio runtime.
     pub fn new(servers: &str) -> Result<Self> {
-        Ok(Self::with_dial(dial::tcp(servers)?))
+        Self::builder(servers).build()
+    }
+
+    /// The same, with a token or an authority for TLS.
+    pub fn builder(servers: &str) -> ClientBuilder {
+        ClientBuilder { servers: servers.into(), token: String::new(), tls_ca: None }
     }
 
     /// Makes a stream. It fails with [`Reason::StreamExists`] if there is one of that name.
@@ -83,26 +114,26 @@ impl Client {
 #[doc(hidden)]
 impl Client {
     pub fn with_dial(dial: Dial) -> Self {
-        Self { channel: dial::channel(dial) }
+        Self { channel: Bearer::default().on(dial::channel(dial)) }
     }
 
-    pub fn streams(&self) -> StreamsClient<Channel> {
+    pub fn streams(&self) -> StreamsClient<Calls> {
         StreamsClient::new(self.channel.clone()).max_decoding_message_size(4 * limits::MESSAGE_BYTES)
     }
 
-    pub fn groups(&self) -> GroupsClient<Channel> {
+    pub fn groups(&self) -> GroupsClient<Calls> {
         GroupsClient::new(self.channel.clone()).max_decoding_message_size(4 * limits::MESSAGE_BYTES)
     }
 
-    pub fn cursors(&self) -> CursorsClient<Channel> {
+    pub fn cursors(&self) -> CursorsClient<Calls> {
         CursorsClient::new(self.channel.clone()).max_decoding_message_size(4 * limits::MESSAGE_BYTES)
     }
 
-    pub fn tables(&self) -> TablesClient<Channel> {
+    pub fn tables(&self) -> TablesClient<Calls> {
         TablesClient::new(self.channel.clone()).max_decoding_message_size(4 * limits::MESSAGE_BYTES)
     }
 
-    pub fn nodes(&self) -> NodesClient<Channel> {
+    pub fn nodes(&self) -> NodesClient<Calls> {
         NodesClient::new(self.channel.clone())
     }
 

@@ -9,9 +9,11 @@ use futures::{FutureExt, TryFutureExt};
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
+use tokio::time::timeout;
 use tonic::Status;
 use tonic::transport::{Channel, Endpoint};
 
+use crate::security::Trust;
 use crate::{Error, Reason, Result};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -46,40 +48,57 @@ fn channel_with(dial: Dial, call_window: u32, window: u32) -> Channel {
         .connect_with_connector_lazy(tower::service_fn(move |_| dial().map_ok(TokioIo::new)))
 }
 
+struct Server {
+    host: String,
+    /// With the port.
+    address: String,
+    is_secure: bool,
+}
+
 /// Tries each of a comma-separated list of servers, starting after the one last used.
-pub fn tcp(servers: &str) -> Result<Dial> {
-    let addresses: Arc<[String]> = servers.split(',').map(|url| address(url.trim())).collect::<Result<_>>()?;
+pub fn tcp(servers: &str, trust: Option<Trust>) -> Result<Dial> {
+    let servers: Arc<[Server]> = servers.split(',').map(|url| server(url.trim())).collect::<Result<_>>()?;
+    let trust = trust.or_else(|| servers.iter().any(|server| server.is_secure).then(|| Trust::system_and(Vec::new())));
     let next = Arc::new(AtomicUsize::new(0));
     Ok(Arc::new(move || {
-        let (addresses, next) = (addresses.clone(), next.clone());
-        async move {
-            let (mut failures, mut silent) = (Vec::new(), None);
-            for _ in 0..addresses.len() {
-                let address = &addresses[next.fetch_add(1, Relaxed) % addresses.len()];
-                match connect(address).await {
-                    Ok(stream) if addresses.len() == 1 || answers(address).await => {
-                        return Ok(Box::new(stream) as Box<dyn Connection>);
-                    }
-                    Ok(stream) => _ = silent.get_or_insert(stream),
-                    Err(error) => failures.push(format!("{address} ({})", error.kind())),
-                }
-            }
-            if let Some(stream) = silent {
-                return Ok(Box::new(stream));
-            }
-            let message = format!(
-                "cannot reach a server at {}; start one with `weirgate serve`, \
-                 name another with --server, or use --data DIR to need none",
-                failures.join(" or ")
-            );
-            Err(Error::new(Reason::Unavailable, message))
-        }
-        .boxed()
+        let (servers, trust, next) = (servers.clone(), trust.clone(), next.clone());
+        async move { first_that_answers(&servers, trust.as_ref(), &next).await }.boxed()
     }))
 }
 
+async fn first_that_answers(
+    servers: &[Server],
+    trust: Option<&Trust>,
+    next: &AtomicUsize,
+) -> Result<Box<dyn Connection>> {
+    let (mut failures, mut silent, mut insecure) = (Vec::new(), None, None);
+    for _ in servers {
+        let Server { host, address, is_secure } = &servers[next.fetch_add(1, Relaxed) % servers.len()];
+        match (connect(address).await, trust.filter(|_| *is_secure)) {
+            (Err(error), _) => failures.push(format!("{address} ({})", error.kind())),
+            (Ok(stream), Some(trust)) => match timeout(CONNECT_TIMEOUT, trust.secure(host, stream)).await {
+                Ok(Ok(stream)) => return Ok(stream),
+                Ok(Err(cause)) => insecure = Some(format!("TLS with {address} failed: {cause}")),
+                Err(_) => failures.push(format!("{address} (timed out)")),
+            },
+            (Ok(stream), None) if servers.len() == 1 || answers(address).await => return Ok(Box::new(stream)),
+            (Ok(stream), None) => _ = silent.get_or_insert(stream),
+        }
+    }
+    let unreached = || {
+        format!(
+            "cannot reach a server at {}; start one with `weirgate serve`, \
+             name another with --server, or use --data DIR to need none",
+            failures.join(" or ")
+        )
+    };
+    silent
+        .map(|stream| Box::new(stream) as _)
+        .ok_or_else(|| Error::new(Reason::Unavailable, insecure.unwrap_or_else(unreached)))
+}
+
 async fn connect(address: &str) -> std::io::Result<TcpStream> {
-    let stream = tokio::time::timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await??;
+    let stream = timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await??;
     stream.set_nodelay(true)?;
     Ok(stream)
 }
@@ -91,18 +110,23 @@ async fn answers(address: &str) -> bool {
         stream.write_all(b"GET /healthz HTTP/1.0\r\n\r\n").await?;
         stream.read_u8().await
     };
-    tokio::time::timeout(ANSWER_TIMEOUT, ask).await.is_ok()
+    timeout(ANSWER_TIMEOUT, ask).await.is_ok()
 }
 
-fn address(url: &str) -> Result<String> {
-    let uri = url.parse::<http::Uri>().ok();
-    let plain =
-        uri.as_ref().filter(|uri| uri.scheme_str().is_none_or(|scheme| scheme == "http") && uri.path().len() <= 1);
-    let address = plain.and_then(http::Uri::authority).and_then(|authority| match authority.port() {
-        Some(port) => Some(format!("{}:{port}", authority.host())),
-        None => (authority.as_str() == authority.host()).then(|| format!("{authority}:7420")),
+fn server(url: &str) -> Result<Server> {
+    if url.contains('@') {
+        return Err(Error::invalid("a server's address has no user or password; give a token with --token"));
+    }
+    let uri = url.parse::<http::Uri>().ok().filter(|uri| uri.path().len() <= 1);
+    let server = uri.and_then(|uri| {
+        let is_secure = ["http", "https"].iter().position(|scheme| *scheme == uri.scheme_str().unwrap_or("http"))? == 1;
+        let authority = uri.authority()?;
+        let port = authority.port_u16().or((authority.as_str() == authority.host()).then_some(7420))?;
+        Some(Server { host: authority.host().into(), address: format!("{}:{port}", authority.host()), is_secure })
     });
-    address.ok_or_else(|| Error::invalid(format!("{url:?} is not a server's address; write it as http://HOST:PORT")))
+    server.ok_or_else(|| {
+        Error::invalid(format!("{url:?} is not a server's address; write it as http://HOST:PORT or https://HOST:PORT"))
+    })
 }
 
 pub fn explain(status: Status) -> Error {
@@ -141,10 +165,12 @@ impl Backoff {
 
 #[test]
 fn addresses() {
-    for (url, expected) in [("http://db:1/", "db:1"), ("db:1", "db:1"), ("http://[::1]", "[::1]:7420")] {
-        assert_eq!(address(url).unwrap(), expected);
+    for (url, expected) in
+        [("http://db:1/", "db:1"), ("db:1", "db:1"), ("https://db:1", "db:1"), ("http://[::1]", "[::1]:7420")]
+    {
+        assert_eq!(server(url).unwrap().address, expected);
     }
-    for url in ["", "https://db:1", "http://db:1/v1", "http://db:99999", "a b"] {
-        assert!(address(url).is_err(), "{url}");
+    for url in ["", "ftp://db:1", "http://me:secret@db:1", "http://db:1/v1", "http://db:99999", "a b"] {
+        assert!(server(url).is_err_and(|error| !error.to_string().contains("secret")), "{url}");
     }
 }

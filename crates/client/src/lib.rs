@@ -27,15 +27,18 @@ mod inbox;
 mod job;
 mod reader;
 mod record;
+mod security;
 mod subscription;
+mod tables;
 mod verdict;
 
-pub use client::{Client, Produced};
+pub use client::{Client, ClientBuilder, Produced};
 pub use cursor::Cursor;
 pub use drain::Drained;
 pub use group::{Group, OnFailure, Order};
 pub use record::{NewRecord, Record};
 pub use subscription::{Subscribe, Subscription};
+pub use tables::{Answer, Bound, Column, Freshness};
 pub use verdict::Verdict;
 pub use weirgate_api::{Error, Reason};
 
@@ -50,4 +53,6 @@ pub mod internal {
     pub use crate::inbox::{Inbox, Outcome, Outlook, Span};
     pub use crate::job::Job;
     pub use crate::reader::Reader;
+    pub use crate::security::{Bearer, Calls, Trust, certificates, cryptography};
+    pub use crate::tables::again_if_cut_off;
 }

@@ -126,6 +126,12 @@ impl NewRecord {
         self
     }
 
+    /// Adds a header whose value is null, which differs from empty.
+    pub fn null_header(mut self, name: impl Into<String>) -> Self {
+        self.0.headers.push(api::Header { name: name.into(), value: None });
+        self
+    }
+
     /// Milliseconds since 1970. The default is the time when the server takes it.
     pub fn timestamp(mut self, millis: i64) -> Self {
         self.0.timestamp = Some(millis);

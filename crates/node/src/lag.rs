@@ -9,6 +9,7 @@ use weirgate_api::{Condition, Consumer, ConsumerKind, Error, GetLagResponse, Gro
 use weirgate_dispatch::Millis;
 use weirgate_log::{Freshness, StreamInfo, Usage};
 
+use crate::access::Caller;
 use crate::cursors::PAGE;
 use crate::cursors::questions::CursorPage;
 use crate::error::replaced;
@@ -22,15 +23,16 @@ const PLACES_DATED: usize = 4096;
 const LINES_IN_A_RESPONSE: usize = 1000;
 const TABLES_AT_ONCE: usize = 16;
 
-pub async fn report(core: Arc<Core>, stream: &str) -> Result<impl Stream<Item = Result<GetLagResponse>> + use<>> {
-    let streams = core.streams_named(stream).await?;
+pub async fn report(
+    core: Arc<Core>,
+    stream: &str,
+    caller: Caller,
+) -> Result<impl Stream<Item = Result<GetLagResponse>> + use<>> {
+    let streams = core.streams_named(stream, &caller).await?;
     Ok(async_stream::try_stream! {
         let mut ages = Ages { core: &core, known: HashMap::default() };
         for stream in &streams {
-            let mut lags = Vec::new();
-            for (key, _) in core.catalog.groups_where(|key, def| core.is_shared() && *def.stream == *stream.name && key.stream_id != stream.id) {
-                lags.extend(of_unknown(stream, ConsumerKind::Group, &key.name, LagStatus::Stopped, &replaced(&stream.name, &key.name)));
-            }
+            let mut lags = of_orphans(&core, stream);
             for await (name, group) in core.groups_of(stream) {
                 match group {
                     Ok(group) => lags.extend(group.partitions.iter().map(|partition| of_group(&group, partition))),
@@ -40,9 +42,9 @@ pub async fn report(core: Arc<Core>, stream: &str) -> Result<impl Stream<Item = 
                     yield ages.add_to(stream, lags.drain(..LINES_IN_A_RESPONSE).collect()).await;
                 }
             }
-            let tables = futures::stream::iter(core.catalog.tables_where(|def| *def.stream == *stream.name));
-            for await lines in tables.map(|def| core.clone().table_lags(def)).buffered(TABLES_AT_ONCE) {
-                lags.extend(lines);
+            let tables = futures::stream::iter(core.catalog.tables_where(|def| *def.stream == *stream.name && caller.check_table(&def.name).is_ok()));
+            for await table in tables.map(|def| core.clone().table_at_a_glance(def)).buffered(TABLES_AT_ONCE) {
+                lags.extend(table.partitions);
                 while lags.len() >= LINES_IN_A_RESPONSE {
                     yield ages.add_to(stream, lags.drain(..LINES_IN_A_RESPONSE).collect()).await;
                 }
@@ -70,7 +72,17 @@ pub async fn report(core: Arc<Core>, stream: &str) -> Result<impl Stream<Item = 
     })
 }
 
-fn of_unknown(stream: &StreamInfo, kind: ConsumerKind, name: &str, status: LagStatus, error: &Error) -> Vec<Lag> {
+/// Of groups of an earlier stream that had its name.
+pub(crate) fn of_orphans(core: &Core, stream: &StreamInfo) -> Vec<Lag> {
+    let orphans = core
+        .catalog
+        .groups_where(|key, def| core.is_shared() && *def.stream == *stream.name && key.stream_id != stream.id);
+    let stopped =
+        |name| of_unknown(stream, ConsumerKind::Group, name, LagStatus::Stopped, &replaced(&stream.name, name));
+    orphans.iter().flat_map(|(key, _)| stopped(&key.name)).collect()
+}
+
+pub fn of_unknown(stream: &StreamInfo, kind: ConsumerKind, name: &str, status: LagStatus, error: &Error) -> Vec<Lag> {
     let consumer = Some(Consumer { kind: kind.into(), name: name.into(), position: 0 });
     let lag = Lag {
         stream: stream.name.to_string(),
@@ -100,7 +112,7 @@ impl Ages<'_> {
     }
 }
 
-fn of_group(group: &Group, partition: &GroupPartition) -> Lag {
+pub fn of_group(group: &Group, partition: &GroupPartition) -> Lag {
     let (progress, names) = (partition.progress.unwrap_or_default(), format!("{} {}", group.stream, group.group));
     let (explained, show) = (partition.reason.clone(), format!("see `weirgate group show {names}`"));
     let (status, reason) = match partition.condition() {

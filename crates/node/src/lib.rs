@@ -2,6 +2,7 @@
 //!
 //! Invariant: a reply about a consumer is worked out first, and sent once a later commit has counted.
 
+mod access;
 mod catalog;
 mod clock;
 mod cluster;
@@ -11,6 +12,7 @@ mod groups;
 mod http;
 mod lag;
 mod local_readers;
+pub mod metrics;
 mod mirror;
 mod needs;
 mod retention;
@@ -24,17 +26,22 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::HashMap;
+use futures::StreamExt;
 use parking_lot::Mutex;
-use tokio::net::{TcpListener, UnixListener};
+use tokio::net::{TcpListener, UnixListener, UnixStream};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use weirgate_api::{Error, Reason};
+use weirgate_client::Client;
 use weirgate_log::{Log, StreamId, StreamInfo, StreamLayout};
 pub use weirgate_table::{Location, Store};
 
+pub use self::access::{Access, Keys, Role, Secret, Tls, Token, Tokens};
 use self::catalog::Catalog;
 pub use self::error::from_log;
+use self::http::connections::{self, Accepted};
+pub use self::http::guard::guarded;
 pub use self::local_readers::LocalReader;
 pub use self::needs::{GroupNeeds, Needs, needs_of_cluster};
 use self::shard::{Resources, Shards};
@@ -52,7 +59,7 @@ const HANDOVER_WAIT: Duration = Duration::from_millis(200);
 /// How long a start waits for retention, so that a short command does not see records that are past a limit.
 const FIRST_RETENTION_WAIT: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub struct Config {
     /// Counts only when the journal is first made.
     pub shards: Option<u32>,
@@ -67,6 +74,7 @@ pub struct Config {
     pub store: Option<Location>,
     pub data: PathBuf,
     pub query_memory: Option<u64>,
+    pub access: Arc<Access>,
 }
 
 impl Config {
@@ -100,6 +108,8 @@ struct Core {
     tables: tables::Host,
     folder: Option<PathBuf>,
     me: cluster::Member,
+    access: Arc<Access>,
+    last_scrape: metrics::LastScrape,
     connections: cluster::peers::Connections,
     last_beat: Mutex<Option<tokio::time::Instant>>,
     /// The number of partitions that each stream had when its cursors were last spread.
@@ -117,6 +127,15 @@ impl Core {
 
     fn is_shared(&self) -> bool {
         self.log().shared().is_some()
+    }
+
+    /// Why it cannot serve, if it cannot.
+    fn unreadiness(&self) -> Option<Error> {
+        self.stopping
+            .is_cancelled()
+            .then(stopping)
+            .or_else(|| self.check_heartbeat().err())
+            .or_else(|| self.shards.failure())
     }
 
     async fn stream(&self, name: &str) -> Result<StreamInfo> {
@@ -174,6 +193,8 @@ impl Node {
             tables,
             folder: config.folder,
             me,
+            access: config.access,
+            last_scrape: Default::default(),
             connections: Default::default(),
             last_beat: Mutex::default(),
             spread_to: Mutex::default(),
@@ -214,22 +235,28 @@ impl Node {
 
     /// `first` takes the paths that it has.
     pub fn serve_tcp(&self, listener: TcpListener, first: axum::Router) {
-        let accept = async move |listener: &TcpListener| {
-            let (connection, _) = listener.accept().await?;
-            connection.set_nodelay(true).map(|()| connection)
-        };
-        let accepted = async_stream::stream! {
-            loop { yield accept(&listener).await }
-        };
+        let accepted = connections::of_tcp(listener, self.core.access.clone());
         self.servers.spawn(http::serve(self.core.clone(), Some(first), accepted));
     }
 
     /// HTTP/2 only. The server then speaks first, and once it has, a stop loses none of the connection's calls.
     pub fn serve_unix(&self, listener: UnixListener) {
-        let accepted = async_stream::stream! {
-            loop { yield listener.accept().await.map(|(connection, _)| connection) }
-        };
-        self.servers.spawn(http::serve(self.core.clone(), None, accepted));
+        self.servers.spawn(http::serve(self.core.clone(), None, connections::of_unix(listener)));
+    }
+
+    /// For this process's own calls, which need no token.
+    pub fn client(&self) -> Client {
+        let (sender, receiver) = futures::channel::mpsc::unbounded();
+        // The server would stop with its last connection.
+        self.servers.spawn(http::serve(self.core.clone(), None, receiver.chain(futures::stream::pending())));
+        Client::with_dial(Arc::new(move || {
+            let pair = UnixStream::pair()
+                .map_err(|error| Error::new(Reason::Unavailable, format!("cannot make a socket: {error}")));
+            let connected = pair.and_then(|(near, far)| {
+                sender.unbounded_send(Accepted::local(far)).map(|()| Box::new(near) as _).map_err(|_| stopping())
+            });
+            Box::pin(std::future::ready(connected))
+        }))
     }
 
     /// Checks the end of every partition now, rather than at first use, so that damage is reported at once.

@@ -40,7 +40,8 @@ pub struct Needs {
 pub async fn needs_of_cluster(log: Arc<dyn Log>, config: &Config) -> Result<Needs> {
     let journal = log.stream(&config.journal(&*log).0).await.map_err(from_log)?;
     let catalog = Catalog::read(log, &journal).await?;
-    let groups = catalog.groups_where(|_, _| true).iter().map(|(key, def)| GroupNeeds::of(config, &key.name, def)).collect();
+    let groups =
+        catalog.groups_where(|_, _| true).iter().map(|(key, def)| GroupNeeds::of(config, &key.name, def)).collect();
     let Some(location) = &config.store else { return Ok(Needs { groups, store: None }) };
     let store = Store::new(location, journal.id.to_string(), config.data.clone(), true)?;
     Ok(Needs { groups, store: Some(store.check(!catalog.has_tables()).await) })

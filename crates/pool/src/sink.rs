@@ -1,6 +1,6 @@
 //! Holds back the acks of tasks that gave output, until that is written.
 
-use std::io::Write;
+use std::io::{IsTerminal, Write};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -114,7 +114,15 @@ async fn produce(client: &Client, stream: &str, items: &[Item]) -> Result<(), Er
 async fn print(items: Vec<Item>) -> Result<(), Error> {
     let write = move || {
         let mut out = std::io::BufWriter::new(std::io::stdout().lock());
-        items.iter().try_for_each(|item| out.write_all(&item.value)).and_then(|()| out.flush())
+        let is_terminal = std::io::stdout().is_terminal();
+        for Item { value, .. } in &items {
+            match is_terminal {
+                // It may well quote a record.
+                true => out.write_all(weirgate_api::text::defused(&String::from_utf8_lossy(value)).as_bytes())?,
+                false => out.write_all(value)?,
+            }
+        }
+        out.flush()
     };
     tokio::task::spawn_blocking(write).await.unwrap_or_else(|error| Err(error.into())).map_err(Error::Output)
 }

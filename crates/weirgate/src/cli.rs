@@ -4,10 +4,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
 use weirgate_api::text::{self, Named};
 
 use crate::commands::{consume, cursor, doctor, group, lag, nodes, produce, serve, sql, stream, table, work};
+use crate::settings;
+use crate::terminal::LogFormat;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -35,6 +37,33 @@ pub struct Cli {
     /// `json` prints one object a line; `csv` is for sql and get
     #[arg(long, global = true, value_enum, default_value_t, help_heading = "Common options")]
     pub format: Format,
+
+    /// `json` writes each line of the log as an object
+    #[arg(
+        long,
+        global = true,
+        value_enum,
+        default_value_t,
+        env = "WEIRGATE_LOG_FORMAT",
+        hide_env_values = true,
+        help_heading = "Common options"
+    )]
+    pub log_format: LogFormat,
+}
+
+impl Cli {
+    /// A server's settings are filled in from its variables and its config file.
+    pub fn read() -> (Self, Result<(), weirgate_api::Error>) {
+        let (matches, words) = (Self::command().get_matches(), std::env::args_os());
+        let more = match matches.subcommand() {
+            Some(("serve" | "doctor", given)) => settings::not_given(given),
+            _ => Ok(Vec::new()),
+        };
+        match more {
+            Ok(more) if !more.is_empty() => (Self::parse_from(words.chain(more)), Ok(())),
+            more => (Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()), more.map(drop)),
+        }
+    }
 }
 
 #[derive(Args)]
@@ -47,6 +76,20 @@ pub struct Target {
     /// Use this data folder, with no server needed
     #[arg(long, global = true, value_name = "DIR")]
     pub data: Option<PathBuf>,
+
+    /// For a server that has tokens. Others can see a command line, so prefer the variable [env: WEIRGATE_TOKEN]
+    #[arg(long, global = true, allow_hyphen_values = true)]
+    pub token: Option<String>,
+
+    /// For https://, trust this authority, in PEM, in place of the system's [env: WEIRGATE_TLS_CA]
+    #[arg(long, global = true, value_name = "FILE")]
+    tls_ca: Option<PathBuf>,
+}
+
+impl Target {
+    pub fn authority(&self) -> Option<PathBuf> {
+        self.tls_ca.clone().or_else(|| settings::variable("WEIRGATE_TLS_CA").map(Into::into))
+    }
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
@@ -60,7 +103,11 @@ pub enum Format {
 #[derive(Subcommand)]
 pub enum Command {
     /// Watch real workers handle made-up orders, a bad record and a crash
-    Demo,
+    Demo {
+        /// Then go on, with new orders and a held key, so that there is time to try the console
+        #[arg(long)]
+        stay: bool,
+    },
     /// Run a server, on the embedded log or on Kafka
     #[command(after_help = serve::EXAMPLES)]
     Serve(serve::Args),
@@ -82,6 +129,18 @@ pub enum Command {
     /// List the nodes, and the shards that each has
     #[command(after_help = nodes::EXAMPLES)]
     Nodes,
+    /// Print the script that completes these commands in a shell
+    #[command(
+        after_help = "Examples:\n  weirgate completions bash > ~/.local/share/bash-completion/completions/weirgate"
+    )]
+    Completions {
+        shell: clap_complete::Shell,
+    },
+    /// Write a man page for each command into a folder
+    #[command(after_help = "Examples:\n  weirgate man ~/.local/share/man/man1")]
+    Man {
+        folder: PathBuf,
+    },
     #[command(hide = true, name = GUARD)]
     Guard,
     #[command(hide = true, name = DEMO_WORKER)]
@@ -128,5 +187,5 @@ pub fn position(text: &str) -> Result<String, weirgate_api::Error> {
 
 #[test]
 fn flags_do_not_clash() {
-    <Cli as clap::CommandFactory>::command().debug_assert();
+    Cli::command().debug_assert();
 }

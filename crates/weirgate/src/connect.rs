@@ -1,6 +1,5 @@
 //! Reaches a server, or a data folder through whoever holds it.
 
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -9,12 +8,12 @@ use anyhow::Context;
 use futures::FutureExt;
 use tokio::sync::Mutex;
 use weirgate_api::{Error, Reason};
-use weirgate_client::Client;
 use weirgate_client::internal;
+use weirgate_client::{Client, ClientBuilder};
 use weirgate_node::{Config, LocalReader, Node};
 
 use crate::cli::Target;
-use crate::folder;
+use crate::{folder, settings};
 
 const DEFAULT_SERVER: &str = "http://127.0.0.1:7420";
 /// How long the folder's holder may take to start or stop.
@@ -24,7 +23,7 @@ const SLOW_HOLDER: Duration = Duration::from_secs(2);
 pub struct Connection {
     pub client: Client,
     local: Option<Arc<Local>>,
-    /// A node on Kafka, which runs for as long as the command.
+    /// A node that runs for as long as the command.
     own: Option<Node>,
 }
 
@@ -42,7 +41,7 @@ enum Holding {
 impl Connection {
     pub fn open(target: Target, makes_folder: bool) -> anyhow::Result<Self> {
         match target {
-            Target { server: Some(_), data: Some(_) } => {
+            Target { server: Some(_), data: Some(_), .. } => {
                 Err(Error::invalid("give --server or --data, not both").into())
             }
             Target { data: Some(folder), .. } => {
@@ -54,10 +53,16 @@ impl Connection {
                 );
                 Ok(Self::to_folder(&folder))
             }
-            Target { server, .. } => {
-                let server =
-                    server.or_else(|| std::env::var("WEIRGATE_SERVER").ok().filter(|server| !server.is_empty()));
-                Ok(Self { client: Client::new(server.as_deref().unwrap_or(DEFAULT_SERVER))?, local: None, own: None })
+            Target { ref server, ref token, .. } => {
+                let or_variable = |flag: &Option<String>, name| {
+                    flag.clone().or_else(|| settings::variable(name).map(|value| value.to_string_lossy().into()))
+                };
+                let client =
+                    Client::builder(or_variable(server, "WEIRGATE_SERVER").as_deref().unwrap_or(DEFAULT_SERVER))
+                        .token(or_variable(token, "WEIRGATE_TOKEN").unwrap_or_default().trim());
+                let authority = target.authority().as_deref().map(settings::file::read_small).transpose()?;
+                let client = authority.into_iter().fold(client, ClientBuilder::tls_ca).build()?;
+                Ok(Self { client, local: None, own: None })
             }
         }
     }
@@ -72,12 +77,8 @@ impl Connection {
         }
     }
 
-    /// `node` listens on `bound`.
-    pub fn to_own(node: Node, mut bound: SocketAddr) -> Result<Self, Error> {
-        if bound.ip().is_unspecified() {
-            bound.set_ip(if bound.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
-        }
-        Ok(Self { client: Client::new(&bound.to_string())?, local: None, own: Some(node) })
+    pub fn to_own(node: Node) -> Self {
+        Self { client: node.client(), local: None, own: Some(node) }
     }
 
     /// In a data folder a reader leaves a mark, which spares its successor the wait for its lease.

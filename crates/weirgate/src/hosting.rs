@@ -6,7 +6,11 @@ use std::sync::Arc;
 use tokio::net::TcpListener;
 use weirgate_api::{Error, limits};
 use weirgate_log::kafka::{Kafka, Settings};
-use weirgate_node::{Config, Location, MAX_SHARDS, Node, from_log};
+use weirgate_node::{Access, Config, Location, MAX_SHARDS, Node, from_log};
+
+use crate::cli::Target;
+use crate::settings::access::{AccessFlags, Listen};
+use crate::web;
 
 pub const DEFAULT_FOLDER: &str = "./weirgate-data";
 
@@ -19,11 +23,11 @@ pub struct NodeFlags {
 
     /// A Kafka client setting, by its Java or librdkafka name; may be repeated, and wins over -F
     // A plain string, so that no error of the parser can quote a secret.
-    #[arg(short = 'X', value_name = "NAME=VALUE")]
+    #[arg(short = 'X', long = "kafka-setting", value_name = "NAME=VALUE")]
     settings: Vec<String>,
 
     /// A file of Kafka client settings, such as Java's client.properties
-    #[arg(short = 'F', value_name = "FILE")]
+    #[arg(short = 'F', long = "kafka-file", value_name = "FILE")]
     files: Vec<PathBuf>,
 
     /// Let calls change, truncate and delete Kafka's topics
@@ -53,6 +57,9 @@ pub struct NodeFlags {
     /// The most memory that one query's joins, sorts and groups may take [default: 1GiB]
     #[arg(long, value_name = "SIZE", value_parser = query_memory)]
     query_memory: Option<u64>,
+
+    #[command(flatten)]
+    pub access: AccessFlags,
 }
 
 fn query_memory(text: &str) -> Result<u64, Error> {
@@ -67,7 +74,7 @@ fn checked(check: fn(&str) -> Result<(), Error>) -> impl Fn(&str) -> Result<Stri
 
 fn check_address(text: &str) -> Result<(), Error> {
     let has_port = text.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok_and(|port| port > 0));
-    match has_port && !text.contains([',', '/']) && weirgate_client::internal::tcp(text).is_ok() {
+    match has_port && !text.contains([',', '/']) && weirgate_client::internal::tcp(text, None).is_ok() {
         true => Ok(()),
         false => Err(Error::invalid("write it as HOST:PORT")),
     }
@@ -88,6 +95,9 @@ impl NodeFlags {
             ("--node", self.node.is_some() && !is_a_node),
             ("--store", self.store.is_some() && !is_a_node),
             ("--query-memory", self.query_memory.is_some() && !is_a_node),
+            ("--tokens", self.access.tokens.is_some() && !is_a_node),
+            ("--tls-cert", self.access.tls_cert.is_some() && !is_a_node),
+            ("--tls-key", self.access.tls_key.is_some() && !is_a_node),
         ];
         match given.into_iter().find(|(_, is_given)| *is_given && !self.is_on_kafka()) {
             Some((flag, _)) => {
@@ -114,23 +124,28 @@ impl NodeFlags {
         }
     }
 
+    pub fn start_access(&self, listen: &str, insecure: bool, target: &Target) -> anyhow::Result<Arc<Access>> {
+        let addresses = self.advertise.as_deref().into_iter().chain([listen]).collect();
+        self.access.start(&Listen { addresses, insecure }, target.authority(), self.is_on_kafka())
+    }
+
     pub fn kafka_settings(&self) -> Result<Settings, Error> {
         Settings::read(self.kafka.as_deref(), &self.files, &self.settings).map_err(Error::invalid)
     }
 
-    /// Returns once the node has its shards. `first` takes the paths that it has.
+    /// Returns once the node has its shards. It also serves `probes`, and the console.
     pub async fn start_on_kafka(
         &self,
         data: Option<PathBuf>,
-        listener: TcpListener,
-        first: axum::Router,
+        (listener, access): (TcpListener, Arc<Access>),
+        probes: axum::Router,
     ) -> anyhow::Result<Node> {
         let settings = self.kafka_settings()?;
         settings.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         let log = Kafka::connect(settings, self.manage_topics).await.map_err(from_log)?;
         let (bound, data) = (Some(listener.local_addr()?), data.unwrap_or_else(|| DEFAULT_FOLDER.into()));
-        let node = Node::open(Arc::new(log), Config { bound, data, ..self.config() }).await?;
-        node.serve_tcp(listener, first);
+        let node = Node::open(Arc::new(log), Config { bound, data, access, ..self.config() }).await?;
+        node.serve_tcp(listener, probes.merge(web::routes()));
         Ok(node.join().await?)
     }
 }

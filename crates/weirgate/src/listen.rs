@@ -3,14 +3,21 @@ use std::net::SocketAddr;
 use tokio::net::{TcpListener, lookup_host};
 use weirgate_api::{Error, Reason};
 
-/// Refuses an address beyond loopback, unless that is `insecure`ly allowed.
-pub async fn resolve(listen: &str, insecure: bool) -> Result<Vec<SocketAddr>, Error> {
+use crate::settings::access::AccessFlags;
+
+/// Refuses an address beyond loopback, unless tokens guard it or it is `insecure`ly allowed.
+pub async fn resolve(listen: &str, insecure: bool, access: &AccessFlags) -> Result<Vec<SocketAddr>, Error> {
     let not_an_address = |error| Error::invalid(format!("cannot listen on {listen:?}: {error}; write it as HOST:PORT"));
     let addresses: Vec<_> = lookup_host(listen).await.map_err(not_an_address)?.collect();
-    if !insecure && addresses.iter().any(|address| !address.ip().is_loopback()) {
-        return Err(Error::invalid(format!(
-            "{listen} can be reached from other machines, and calls are not authenticated; use 127.0.0.1, or add --insecure"
-        )));
+    match (&access.tokens, &access.tls_cert) {
+        _ if insecure || addresses.iter().all(|address| address.ip().is_loopback()) => {}
+        (None, _) => {
+            return Err(Error::invalid(format!(
+                "{listen} can be reached from other machines, and calls are not authenticated; use 127.0.0.1, or add --insecure; or for a node, --tokens"
+            )));
+        }
+        (_, None) => tracing::warn!("tokens and records cross the network unencrypted; add --tls-cert and --tls-key"),
+        _ => {}
     }
     Ok(addresses)
 }

@@ -9,12 +9,14 @@ mod hosting;
 mod init;
 mod listen;
 mod output;
+mod reference;
+mod settings;
 mod signals;
 mod terminal;
+mod web;
 
 use std::io::ErrorKind;
 
-use clap::Parser;
 use weirgate_api::Reason;
 
 use self::cli::{Cli, Command, Format};
@@ -37,9 +39,14 @@ pub enum Exit {
 }
 
 fn main() {
-    let cli = Cli::parse();
-    terminal::start_logging();
+    let (cli, settings) = Cli::read();
+    terminal::start_logging(cli.log_format);
+    if let Err(error) = settings {
+        std::process::exit(report(&error.into()) as i32);
+    }
     let result = match cli.command {
+        Command::Completions { shell } => reference::print_completions(shell),
+        Command::Man { folder } => reference::write_man_pages(&folder),
         Command::Guard => {
             weirgate_pool::stand_guard(std::io::stdin().lock());
             return;
@@ -58,7 +65,7 @@ fn main() {
     std::process::exit(result.unwrap_or_else(|error| report(&error)) as i32);
 }
 
-async fn run(Cli { command, target, format }: Cli) -> anyhow::Result<Exit> {
+async fn run(Cli { command, target, format, .. }: Cli) -> anyhow::Result<Exit> {
     if format == Format::Csv && !matches!(command, Command::Sql(_) | Command::Get(_)) {
         return Err(weirgate_api::Error::invalid("--format csv is for sql and get; use --format json").into());
     }
@@ -67,7 +74,7 @@ async fn run(Cli { command, target, format }: Cli) -> anyhow::Result<Exit> {
         Command::Work(_) if init::is_process_one() => match init::reap_for_child().await? {},
         Command::Work(args) => return commands::work::run(*args, target, format).await,
         Command::Doctor(args) => return commands::doctor::run(args, target, format).await,
-        Command::Demo => return demo::run().await,
+        Command::Demo { stay } => return demo::run(stay).await,
         _ => Connection::open(target, command.makes_folder())?,
     };
     let result = match command {

@@ -1,20 +1,32 @@
 //! Standard output: results, for people or as JSON.
 
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
+use std::sync::LazyLock;
 
 use console::measure_text_width;
 use serde_json::Value;
+use weirgate_api::text::defused;
 
 use crate::cli::Format;
 
 impl Format {
     /// Prints the objects, one a line, or else the text.
     pub fn print(self, objects: impl IntoIterator<Item = Value>, text: impl FnOnce() -> String) -> io::Result<()> {
-        let mut out = io::stdout().lock();
         match self {
-            Self::Json => objects.into_iter().try_for_each(|object| writeln!(out, "{object}")),
-            Self::Text | Self::Csv => text().lines().try_for_each(|line| writeln!(out, "{line}")),
+            Self::Json => objects.into_iter().try_for_each(|object| write(format!("{object}\n").as_bytes())),
+            Self::Text | Self::Csv => {
+                write(&Vec::from_iter(text().lines().flat_map(|line| line.bytes().chain([b'\n']))))
+            }
         }
+    }
+}
+
+/// A pipe or a file gets the very bytes, and a terminal none that could steer it.
+pub fn write(bytes: &[u8]) -> io::Result<()> {
+    static IS_TERMINAL: LazyLock<bool> = LazyLock::new(|| io::stdout().is_terminal());
+    match *IS_TERMINAL {
+        true => io::stdout().write_all(defused(&String::from_utf8_lossy(bytes)).as_bytes()),
+        false => io::stdout().write_all(bytes),
     }
 }
 

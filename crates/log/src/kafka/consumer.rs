@@ -46,7 +46,8 @@ pub struct Feed(Option<(native::Feed, Arc<Client>, Place)>);
 
 impl Current {
     fn new(cluster: &Cluster, settings: &[(String, String)]) -> Result<Self> {
-        let settings = Vec::from_iter(FIXED.into_iter().chain(settings.iter().map(|(name, value)| (&**name, &**value))));
+        let settings =
+            Vec::from_iter(FIXED.into_iter().chain(settings.iter().map(|(name, value)| (&**name, &**value))));
         Ok(Self { client: Arc::new(cluster.client(true, &settings)?), learnt: HashMap::default() })
     }
 }
@@ -91,7 +92,8 @@ impl Consumer {
 
     fn set_count(&self, partition: &PartitionId, partitions: u32) {
         let mut current = self.current.lock();
-        if let Some((_, count)) = current.learnt.get_mut(&partition.stream).filter(|(id, _)| *id == partition.stream_id) {
+        if let Some((_, count)) = current.learnt.get_mut(&partition.stream).filter(|(id, _)| *id == partition.stream_id)
+        {
             *count = partitions;
         }
     }

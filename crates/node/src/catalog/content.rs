@@ -138,6 +138,10 @@ impl TableDef {
     }
 }
 
+pub fn default_dead_letter(stream: &str, group: &str) -> String {
+    format!("{stream}.{group}.dead")
+}
+
 impl GroupDef {
     pub fn resolved(&self) -> Settings {
         Settings::new(&self.settings, self.paused)
@@ -149,7 +153,7 @@ impl GroupDef {
 
     /// As its settings say. `dead_letter_streams` ends with this once they have been applied.
     pub fn dead_letter(&self, name: &str) -> String {
-        self.settings.dead_letter.clone().unwrap_or_else(|| format!("{}.{name}.dead", self.stream))
+        self.settings.dead_letter.clone().unwrap_or_else(|| default_dead_letter(&self.stream, name))
     }
 
     pub fn dead_letter_stream(&self) -> &str {

@@ -14,7 +14,7 @@ use weirgate_journal::{Board, Observer};
 use weirgate_log::{Log, PartitionId, StreamId, StreamInfo};
 
 use self::content::Content;
-pub use self::content::{Changed, GroupDef, GroupKey, TableDef, stream_id};
+pub use self::content::{Changed, GroupDef, GroupKey, TableDef, default_dead_letter, stream_id};
 use crate::cluster::{Members, Roster};
 use crate::error::from_journal;
 use crate::{Result, from_log};

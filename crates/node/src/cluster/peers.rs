@@ -15,7 +15,7 @@ use tonic::{Request, Status, Streaming};
 use weirgate_api::peers::peers_client::PeersClient;
 use weirgate_api::peers::{Answered, Asking, Envelope, Greeting, Homeward, Outward, peers_server};
 use weirgate_api::{Error, Reason};
-use weirgate_client::internal as dial;
+use weirgate_client::internal::{self as dial, Calls};
 
 use super::{Member, Question};
 use crate::streams::Answer;
@@ -28,13 +28,12 @@ const SPREAD_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// By address. Each connection is made when it is first used.
 #[derive(Default)]
-pub struct Connections(Mutex<HashMap<String, Channels>>);
+pub struct Connections(Mutex<HashMap<String, [Channel; 2]>>);
 
-#[derive(Clone)]
 pub struct Channels {
-    calls: Channel,
+    calls: Calls,
     /// Rows are read only as fast as a query's client takes them.
-    pub tables: Channel,
+    pub tables: Calls,
 }
 
 pub fn explain(address: &str, status: Status) -> Error {
@@ -42,27 +41,31 @@ pub fn explain(address: &str, status: Status) -> Error {
         error if error.to_string().starts_with("cannot reach a server") => {
             Error::new(Reason::Unavailable, format!("nothing answers at {address}"))
         }
+        // It is not the client's token that is at fault.
+        error if error.reason() == Reason::Unauthenticated || error.to_string().contains("lacks the role node") => {
+            let message =
+                format!("{address} refuses this node's token; all nodes need the same one, with the role node");
+            Error::new(Reason::Unavailable, message)
+        }
         error => error,
     }
 }
 
 impl Core {
-    pub(crate) fn peer(&self, address: &str) -> Result<PeersClient<Channel>> {
-        Ok(PeersClient::new(self.channels_to(address)?.calls).max_decoding_message_size(MESSAGE_BYTES))
+    pub(crate) fn peer(&self, address: &str) -> PeersClient<Calls> {
+        PeersClient::new(self.channels_to(address).calls).max_decoding_message_size(MESSAGE_BYTES)
     }
 
-    pub(crate) fn channels_to(&self, address: &str) -> Result<Channels> {
+    pub(crate) fn channels_to(&self, address: &str) -> Channels {
         let mut connections = self.connections.0.lock();
         if !connections.contains_key(address) {
             connections
                 .retain(|known, _| self.catalog.roster.borrow().alive.iter().any(|member| member.address == *known));
-            let dial = dial::tcp(address)?;
-            connections.insert(
-                address.into(),
-                Channels { calls: dial::channel(dial.clone()), tables: dial::patient_channel(dial) },
-            );
+            let dial = self.access.dial(address);
+            connections.insert(address.into(), [dial::channel(dial.clone()), dial::patient_channel(dial)]);
         }
-        Ok(connections[address].clone())
+        let [calls, tables] = connections[address].clone().map(|channel| self.access.bearer().on(channel));
+        Channels { calls, tables }
     }
 
     pub(crate) fn envelope(&self, to: u64) -> Option<Envelope> {
@@ -82,7 +85,7 @@ impl Core {
     pub(super) async fn ask_peer(&self, peer: &Member, kind: &str, json: Vec<u8>) -> Result<Bytes> {
         let asking = Asking { envelope: self.envelope(peer.id), kind: kind.into(), json: json.into() };
         Ok(self
-            .peer(&peer.address)?
+            .peer(&peer.address)
             .ask(asking)
             .await
             .map_err(|status| explain(&peer.address, status))?
@@ -102,7 +105,7 @@ impl Core {
     pub(super) async fn greet(&self, peer: &Member) -> Result<()> {
         let greeting =
             Greeting { envelope: self.envelope(peer.id), from: self.me.id, address: self.me.address.clone() };
-        let answer = timeout(3 * GREETING_TIMEOUT, self.peer(&peer.address)?.greet(greeting))
+        let answer = timeout(3 * GREETING_TIMEOUT, self.peer(&peer.address).greet(greeting))
             .await
             .map_err(|_| silence(&peer.address))?;
         answer.map(drop).map_err(|status| explain(&peer.address, status))

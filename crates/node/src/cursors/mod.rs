@@ -12,6 +12,7 @@ use weirgate_api::*;
 use weirgate_log::StreamInfo;
 
 use self::questions::{CursorPage, OfCursor, PutCursor, SetCursor};
+use crate::access::admit;
 use crate::cluster::{Question, each};
 use crate::retention::questions::Reach;
 use crate::streams::{Answer, check_same, position};
@@ -49,7 +50,7 @@ impl Core {
 #[tonic::async_trait]
 impl Cursors for Service {
     async fn set_cursor(&self, request: Request<SetCursorRequest>) -> Answer<Cursor> {
-        let SetCursorRequest { stream, id, partition, offset, ttl_ms: ttl, stream_id } = request.into_inner();
+        let SetCursorRequest { stream, id, partition, offset, ttl_ms: ttl, stream_id } = admit(request)?;
         limits::check_cursor_id(&id)?;
         let stream = self.0.stream(&stream).await?;
         if !stream_id.is_empty() {
@@ -59,13 +60,13 @@ impl Cursors for Service {
     }
 
     async fn get_cursor(&self, request: Request<CursorName>) -> Answer<Cursor> {
-        let CursorName { stream, id, partition } = request.into_inner();
+        let CursorName { stream, id, partition } = admit(request)?;
         limits::check_cursor_id(&id)?;
         self.0.ask_of_one(self.0.stream(&stream).await?, partition, OfCursor::Get(id)).await
     }
 
     async fn list_cursors(&self, request: Request<ListCursorsRequest>) -> Answer<ListCursorsResponse> {
-        let ListCursorsRequest { stream, partition, page_size, page_token } = request.into_inner();
+        let ListCursorsRequest { stream, partition, page_size, page_token } = admit(request)?;
         let stream = self.0.stream(&stream).await?;
         let after = page_token.split_once(':').and_then(|(index, id)| Some((index.parse().ok()?, id.to_owned())));
         if after.is_none() && !page_token.is_empty() {
@@ -82,7 +83,7 @@ impl Cursors for Service {
     }
 
     async fn delete_cursor(&self, request: Request<CursorName>) -> Answer<DeleteCursorResponse> {
-        let CursorName { stream, id, partition } = request.into_inner();
+        let CursorName { stream, id, partition } = admit(request)?;
         limits::check_cursor_id(&id)?;
         let stream = self.0.stream(&stream).await?;
         let were = self.0.ask(&stream, OfCursor::Delete(id), each(position::partitions(&stream, partition)?)).await?;
@@ -90,17 +91,17 @@ impl Cursors for Service {
     }
 
     async fn query_earliest_cursor(&self, request: Request<QueryEarliestCursorRequest>) -> Answer<Cursor> {
-        let QueryEarliestCursorRequest { stream, partition } = request.into_inner();
+        let QueryEarliestCursorRequest { stream, partition } = admit(request)?;
         self.0.ask_of_one(self.0.stream(&stream).await?, partition, OfCursor::Earliest).await
     }
 
     async fn truncate_from_earliest_cursor(&self, request: Request<TruncateRequest>) -> Answer<TruncateResponse> {
-        let request = request.into_inner();
+        let request = admit(request)?;
         Ok(self.0.uninterrupted(|core| core.truncate_on_request(request, Reach::EarliestCursor)).await?.into())
     }
 
     async fn seek_cursor(&self, request: Request<SeekCursorRequest>) -> Answer<SeekCursorResponse> {
-        let SeekCursorRequest { stream, id, to, partition, ttl_ms: ttl } = request.into_inner();
+        let SeekCursorRequest { stream, id, to, partition, ttl_ms: ttl } = admit(request)?;
         position::require(&to)?;
         let stream = self.0.stream(&stream).await?;
         let seek = move |core: Arc<Core>| async move {

@@ -20,6 +20,7 @@ use weirgate_dispatch::Verb;
 use weirgate_log::{Freshness, StreamInfo};
 
 pub use self::session::{Readers, serve_relay};
+use crate::access::{admit, admit_with_caller};
 use crate::catalog::{GroupDef, GroupKey};
 use crate::error::{no_such_group, replaced};
 use crate::streams::Answer;
@@ -69,12 +70,12 @@ impl Service {
 #[tonic::async_trait]
 impl Groups for Service {
     async fn create_group(&self, request: Request<CreateGroupRequest>) -> Answer<Group> {
-        let request = request.into_inner();
+        let request = admit(request)?;
         Ok(self.0.uninterrupted(|core| core.create_group(request)).await?.into())
     }
 
     async fn update_group(&self, request: Request<UpdateGroupRequest>) -> Answer<Group> {
-        let UpdateGroupRequest { stream, group, settings } = request.into_inner();
+        let UpdateGroupRequest { stream, group, settings } = admit(request)?;
         Ok(self
             .0
             .uninterrupted(|core| core.update_group(stream, group, settings.unwrap_or_default(), None))
@@ -83,48 +84,50 @@ impl Groups for Service {
     }
 
     async fn list_groups(&self, request: Request<ListGroupsRequest>) -> Answer<ListGroupsResponse> {
-        Ok(ListGroupsResponse { groups: self.0.list_groups(&request.get_ref().stream).await? }.into())
+        let (request, caller) = admit_with_caller(request)?;
+        Ok(ListGroupsResponse { groups: self.0.list_groups(&request.stream, &caller).await? }.into())
     }
 
     async fn get_group(&self, request: Request<GetGroupRequest>) -> Answer<Group> {
-        let GetGroupRequest { stream, group, top_keys } = request.into_inner();
+        let GetGroupRequest { stream, group, top_keys } = admit(request)?;
         Ok(self.0.group_status(&stream, &group, top_keys, Freshness::Flowing).await?.into())
     }
 
     async fn pause_group(&self, request: Request<GroupName>) -> Answer<Group> {
-        self.set_paused(request.into_inner(), true).await
+        self.set_paused(admit(request)?, true).await
     }
 
     async fn resume_group(&self, request: Request<GroupName>) -> Answer<Group> {
-        self.set_paused(request.into_inner(), false).await
+        self.set_paused(admit(request)?, false).await
     }
 
     async fn delete_group(&self, request: Request<GroupName>) -> Answer<DeleteGroupResponse> {
-        let request = request.into_inner();
+        let request = admit(request)?;
         self.0.uninterrupted(|core| core.delete_group(request)).await?;
         Ok(DeleteGroupResponse {}.into())
     }
 
     async fn retry_records(&self, request: Request<SelectRecords>) -> Answer<RecordCount> {
-        Ok(RecordCount { records: self.0.intervene(Verb::Retry, request.into_inner()).await? }.into())
+        Ok(RecordCount { records: self.0.intervene(Verb::Retry, admit(request)?).await? }.into())
     }
 
     async fn skip_records(&self, request: Request<SelectRecords>) -> Answer<RecordCount> {
-        Ok(RecordCount { records: self.0.intervene(Verb::Skip, request.into_inner()).await? }.into())
+        Ok(RecordCount { records: self.0.intervene(Verb::Skip, admit(request)?).await? }.into())
     }
 
     async fn redrive(&self, request: Request<RedriveRequest>) -> Answer<RecordCount> {
-        Ok(RecordCount { records: self.0.redrive(request.into_inner()).await? }.into())
+        Ok(RecordCount { records: self.0.redrive(admit(request)?).await? }.into())
     }
 
     async fn seek_group(&self, request: Request<SeekGroupRequest>) -> Answer<SeekGroupResponse> {
-        let request = request.into_inner();
+        let request = admit(request)?;
         Ok(SeekGroupResponse { partitions: self.0.uninterrupted(|core| core.seek(request)).await? }.into())
     }
 
     type ReadStream = BoxStream<'static, Result<ReadResponse, Status>>;
 
     async fn read(&self, request: Request<Streaming<ReadRequest>>) -> Answer<Self::ReadStream> {
-        Ok(session::start(self.0.clone(), request.into_inner()).await?.map_err(Status::from).boxed().into())
+        let (requests, caller) = admit_with_caller(request)?;
+        Ok(session::start(self.0.clone(), requests, caller).await?.map_err(Status::from).boxed().into())
     }
 }

@@ -10,6 +10,7 @@ use weirgate_log::{Freshness, PartitionId, READ_BYTES, StreamInfo};
 
 use super::questions::GroupStatus;
 use super::{Found, dead_letters, settings};
+use crate::access::Caller;
 use crate::clock::time_of_day;
 use crate::cluster::each;
 use crate::{Core, Result};
@@ -22,9 +23,9 @@ const KEY_BYTES_SHOWN: usize = 1 << 10;
 const PARTITIONS_DATED: usize = 256;
 
 impl Core {
-    pub(super) async fn list_groups(&self, stream: &str) -> Result<Vec<Group>> {
+    pub(super) async fn list_groups(&self, stream: &str, caller: &Caller) -> Result<Vec<Group>> {
         let mut groups = Vec::new();
-        for stream in self.streams_named(stream).await? {
+        for stream in self.streams_named(stream, caller).await? {
             groups.extend(self.groups_of(&stream).map(|(_, status)| status).try_collect::<Vec<_>>().await?);
         }
         Ok(groups)

@@ -1,5 +1,7 @@
 //! One port for gRPC, the same calls as JSON, and the plain routes.
 
+pub mod connections;
+pub mod guard;
 mod plain;
 mod rows;
 mod transcode;
@@ -14,10 +16,8 @@ use axum::response::{IntoResponse, Response};
 use futures::{Stream, StreamExt};
 use http::{StatusCode, header};
 use serde_json::{Value, json};
-use tokio::io::{AsyncRead, AsyncWrite};
 use tonic::service::Routes;
 use tonic::transport::Server;
-use tonic::transport::server::Connected;
 use tonic_health::ServingStatus;
 use tower::ServiceExt;
 use weirgate_api::cursors_server::{self, CursorsServer};
@@ -29,6 +29,7 @@ use weirgate_api::streams_server::{self, StreamsServer};
 use weirgate_api::tables_server::{self, TablesServer};
 use weirgate_api::{DESCRIPTORS, Error, Reason, limits, text};
 
+use self::connections::Accepted;
 use self::transcode::Transcoder;
 use crate::cluster::{self, peers};
 use crate::{Core, Result, cursors, groups, streams, tables};
@@ -40,26 +41,12 @@ const CALLS_ON_A_CONNECTION: u32 = 16_384;
 const PING_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Without `first`, whose paths come before all others, it takes only HTTP/2.
-pub async fn serve<Io>(core: Arc<Core>, first: Option<axum::Router>, accepted: impl Stream<Item = io::Result<Io>>)
-where
-    Io: AsyncRead + AsyncWrite + Connected + Unpin + Send + 'static,
-{
-    let connections = accepted.filter_map(async |connection| {
-        if let Err(error) = &connection {
-            tracing::warn!("cannot accept a connection: {error}");
-            // Most likely there are too many open files, which takes time to pass.
-            tokio::time::sleep(Duration::from_millis(100)).await;
-        }
-        connection.ok().map(io::Result::Ok)
-    });
+pub async fn serve(core: Arc<Core>, first: Option<axum::Router>, accepted: impl Stream<Item = Accepted>) {
     let grpc = grpc_routes(&core).await;
     let transcoder = Arc::new(Transcoder::new(grpc.clone()));
-    let routes = plain::routes(core.clone()).fallback(async move |request: Request| {
-        let content_type = request.headers().get(header::CONTENT_TYPE).map(|value| value.as_bytes());
-        match content_type.is_some_and(|value| value.starts_with(b"application/grpc")) {
-            true => grpc.oneshot(request).await.into_response(),
-            false => transcoder.call(request).await.unwrap_or_else(error_response),
-        }
+    let routes = plain::routes(core.clone()).fallback(async move |request: Request| match is_grpc(&request) {
+        true => grpc.oneshot(request).await.into_response(),
+        false => transcoder.call(request).await.unwrap_or_else(error_response),
     });
     let server = Server::builder()
         .accept_http1(first.is_some())
@@ -69,10 +56,15 @@ where
         .max_concurrent_streams(CALLS_ON_A_CONNECTION)
         .http2_keepalive_interval(Some(PING_TIMEOUT))
         .http2_keepalive_timeout(Some(PING_TIMEOUT));
-    let routes = first.unwrap_or_default().fallback_service(routes);
+    let routes = guard::guarded(first.unwrap_or_default().fallback_service(routes), core.access.clone());
+    let connections = accepted.map(io::Result::Ok);
     if let Err(error) = server.serve_with_incoming_shutdown(routes, connections, core.stopping.cancelled()).await {
         tracing::error!("the server has stopped taking calls: {error}");
     }
+}
+
+fn is_grpc(request: &Request) -> bool {
+    request.headers().get(header::CONTENT_TYPE).is_some_and(|value| value.as_bytes().starts_with(b"application/grpc"))
 }
 
 async fn grpc_routes(core: &Arc<Core>) -> axum::Router {
@@ -111,7 +103,8 @@ fn error_json(error: &Error) -> Value {
 
 fn error_response(error: Error) -> Response {
     let status = StatusCode::from_u16(error.reason().http_status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
-    (status, Json(error_json(&error))).into_response()
+    let challenge = (status == StatusCode::UNAUTHORIZED).then_some([(header::WWW_AUTHENTICATE, "Bearer")]);
+    (status, challenge, Json(error_json(&error))).into_response()
 }
 
 fn too_large() -> Error {

@@ -6,7 +6,7 @@ use axum::extract::rejection::QueryRejection;
 use axum::extract::{Path, Query, Request, State};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use axum::{Json, Router};
+use axum::{Extension, Json, Router};
 use http::{StatusCode, header};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -16,8 +16,9 @@ use weirgate_input::{Format, Options, Records};
 use weirgate_log::Freshness;
 
 use super::{error_json, error_response, rows, whole_body};
+use crate::access::Caller;
 use crate::streams::produce::produce;
-use crate::{Core, Result};
+use crate::{Core, Result, metrics};
 
 const TOP_KEYS: u32 = 10;
 /// What the records of one request may take in memory. Tiny lines cost far more than their bytes.
@@ -27,6 +28,7 @@ pub fn routes(core: Arc<Core>) -> Router {
     Router::new()
         .route("/healthz", get("ok\n"))
         .route("/readyz", get(ready))
+        .route("/metrics", get(async |State(core): State<Arc<Core>>| metrics::scrape(&core).await))
         .route("/v1/streams/{stream}/records", post(records))
         .route("/v1/streams/{stream}/groups/{group}", get(group))
         .route("/v1/sql", post(rows::sql))
@@ -42,20 +44,22 @@ fn respond(result: Result<Value>) -> Response {
 }
 
 async fn ready(State(core): State<Arc<Core>>) -> Response {
-    match core
-        .stopping
-        .is_cancelled()
-        .then(crate::stopping)
-        .or_else(|| core.check_heartbeat().err())
-        .or_else(|| core.shards.failure())
-    {
+    match core.unreadiness() {
         None => "ready\n".into_response(),
         Some(error) => (StatusCode::SERVICE_UNAVAILABLE, Json(error_json(&error))).into_response(),
     }
 }
 
-async fn group(State(core): State<Arc<Core>>, Path((stream, group)): Path<(String, String)>) -> Response {
-    respond(core.group_status(&stream, &group, TOP_KEYS, Freshness::Flowing).await.map(|group| json::group(&group)))
+async fn group(
+    State(core): State<Arc<Core>>,
+    Extension(caller): Extension<Caller>,
+    Path((stream, group)): Path<(String, String)>,
+) -> Response {
+    let status = async {
+        caller.check_stream(&stream)?;
+        Ok(json::group(&core.group_status(&stream, &group, TOP_KEYS, Freshness::Flowing).await?))
+    };
+    respond(status.await)
 }
 
 /// The flags of `weirgate produce`.
@@ -72,11 +76,13 @@ struct Parameters {
 
 async fn records(
     State(core): State<Arc<Core>>,
+    Extension(caller): Extension<Caller>,
     Path(stream): Path<String>,
     parameters: Result<Query<Parameters>, QueryRejection>,
     request: Request,
 ) -> Response {
     let written = async {
+        caller.check_stream(&stream)?;
         let Query(parameters) = parameters.map_err(|rejection| Error::invalid(rejection.body_text()))?;
         let content_type = request.headers().get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok());
         let (partition, options) = (parameters.partition, options(parameters, content_type.unwrap_or_default())?);

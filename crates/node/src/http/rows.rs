@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use axum::Extension;
 use axum::body::Body;
 use axum::extract::rejection::{PathRejection, QueryRejection};
 use axum::extract::{Path, Query, State};
@@ -13,6 +14,7 @@ use serde_json::value::RawValue;
 use weirgate_api::{Bound, Error, LookupRequest, QueryRequest, Reason, json, text};
 
 use super::{error_json, error_response, whole_body};
+use crate::access::Caller;
 use crate::{Core, Result};
 
 /// An answer is held back until it ends or has this many bytes, so that most errors get their status.
@@ -59,7 +61,7 @@ fn as_json(status: StatusCode, body: impl Into<Body>) -> Response {
     (status, [(header::CONTENT_TYPE, HeaderValue::from_static("application/json"))], body.into()).into_response()
 }
 
-pub async fn sql(State(core): State<Arc<Core>>, body: Body) -> Response {
+pub async fn sql(State(core): State<Arc<Core>>, Extension(caller): Extension<Caller>, body: Body) -> Response {
     let answer = async {
         let body = whole_body(body).await?;
         weirgate_api::limits::check_parts(body.iter().filter(|byte| **byte == b',').count())?;
@@ -70,7 +72,8 @@ pub async fn sql(State(core): State<Arc<Core>>, body: Body) -> Response {
             params.iter().flatten().map(|param| param.get().into()).collect(),
             Wishes { staleness, max_lag, after, wait }.bound()?,
         );
-        let mut responses = core.query(QueryRequest { sql, params, bound, timeout_ms: millis(timeout)? }).await?;
+        let mut responses =
+            core.query(QueryRequest { sql, params, bound, timeout_ms: millis(timeout)? }, &caller).await?;
         let first = responses.try_next().await?.unwrap_or_default();
         let mut ending = br#"],"freshness":"#.to_vec();
         json::write_freshness(&mut ending, &first.freshness.unwrap_or_default());
@@ -96,13 +99,14 @@ pub async fn sql(State(core): State<Arc<Core>>, body: Body) -> Response {
 
 pub async fn row(
     State(core): State<Arc<Core>>,
+    Extension(caller): Extension<Caller>,
     path: Result<Path<(String, String)>, PathRejection>,
     wishes: Result<Query<Wishes>, QueryRejection>,
 ) -> Response {
     let answer = async {
         let Path((table, key)) = path.map_err(|rejection| Error::invalid(rejection.body_text()))?;
         let bound = wishes.map_err(|rejection| Error::invalid(rejection.body_text()))?.0.bound()?;
-        let found = core.lookup(LookupRequest { table, keys: vec![key.into()], bound }, false).await?;
+        let found = core.lookup(LookupRequest { table, keys: vec![key.into()], bound }, &caller, false).await?;
         let mut body = Vec::with_capacity(1024);
         let status = match found.rows.first().filter(|row| !row.is_empty()) {
             Some(row) => {

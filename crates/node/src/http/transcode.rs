@@ -21,6 +21,7 @@ use weirgate_api::{DESCRIPTORS, Error, Reason, limits, text};
 
 use super::{error_json, too_large, whole_body};
 use crate::Result;
+use crate::access::Caller;
 
 pub struct Transcoder {
     descriptors: DescriptorPool,
@@ -48,13 +49,15 @@ impl Transcoder {
             ));
         };
         // A request stream has no way to carry an error, so a bad line ends it and leaves its error here.
-        let bad_line = Arc::new(Mutex::new(None));
+        let (bad_line, caller) = (Arc::new(Mutex::new(None)), request.extensions().get::<Caller>().cloned());
         let requests = match method.is_client_streaming() {
             true => lines(request.into_body(), method.input(), bad_line.clone()),
             false => futures::stream::iter([parse(&whole_body(request.into_body()).await?, method.input())?]).boxed(),
         };
         let mut client = tonic::client::Grpc::new(self.grpc.clone()).max_decoding_message_size(usize::MAX);
-        let called = client.streaming(tonic::Request::new(requests), path, Dynamic(method.output())).await;
+        let mut request = tonic::Request::new(requests);
+        caller.into_iter().for_each(|caller| _ = request.extensions_mut().insert(caller));
+        let called = client.streaming(request, path, Dynamic(method.output())).await;
         let mut responses =
             called.map_err(|status| bad_line.lock().take().unwrap_or_else(|| status.into()))?.into_inner();
         if !method.is_server_streaming() {

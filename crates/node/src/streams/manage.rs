@@ -6,6 +6,7 @@ use std::sync::Arc;
 use weirgate_api::{Error, Partition, Reason, Retention, Stream, StreamSettings, limits, text};
 use weirgate_log::{Freshness, Log, StreamInfo, StreamLayout, Usage};
 
+use crate::access::Caller;
 use crate::cluster::each;
 use crate::retention::questions::Earliest;
 use crate::{Core, Result, from_log};
@@ -67,8 +68,10 @@ impl Core {
     }
 
     /// All that may have consumers, if `name` is empty.
-    pub(crate) async fn streams_named(&self, name: &str) -> Result<Vec<StreamInfo>> {
-        if name.is_empty() { self.user_streams().await } else { Ok(vec![self.stream(name).await?]) }
+    pub(crate) async fn streams_named(&self, name: &str, caller: &Caller) -> Result<Vec<StreamInfo>> {
+        let mut streams = if name.is_empty() { self.user_streams().await? } else { vec![self.stream(name).await?] };
+        streams.retain(|stream| caller.check_stream(&stream.name).is_ok());
+        Ok(streams)
     }
 
     pub(super) async fn describe(&self, stream: &StreamInfo) -> Stream {

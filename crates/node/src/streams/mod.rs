@@ -16,6 +16,7 @@ use weirgate_api::*;
 
 pub use self::manage::DEFAULT_LAYOUT;
 pub use self::manage::{check_same, find_or_create};
+use crate::access::{admit, admit_with_caller};
 use crate::retention::questions::Reach;
 use crate::{Core, Result, lag};
 
@@ -29,55 +30,60 @@ pub type Answer<T> = Result<Response<T>, Status>;
 #[tonic::async_trait]
 impl Streams for Service {
     async fn create_stream(&self, request: Request<CreateStreamRequest>) -> Answer<Stream> {
-        let CreateStreamRequest { stream, partitions, settings } = request.into_inner();
+        let CreateStreamRequest { stream, partitions, settings } = admit(request)?;
         Ok(self.0.uninterrupted(|core| core.create(stream, partitions, settings.unwrap_or_default())).await?.into())
     }
 
-    async fn list_streams(&self, _: Request<ListStreamsRequest>) -> Answer<ListStreamsResponse> {
+    async fn list_streams(&self, request: Request<ListStreamsRequest>) -> Answer<ListStreamsResponse> {
+        let (_, caller) = admit_with_caller(request)?;
         let describe = |stream| async move { self.0.describe(&stream).await };
-        let streams =
-            futures::stream::iter(self.0.user_streams().await?).map(describe).buffered(AT_ONCE).collect().await;
+        let streams = futures::stream::iter(self.0.streams_named("", &caller).await?)
+            .map(describe)
+            .buffered(AT_ONCE)
+            .collect()
+            .await;
         Ok(ListStreamsResponse { streams }.into())
     }
 
     async fn get_stream(&self, request: Request<StreamName>) -> Answer<Stream> {
-        Ok(self.0.describe_with_holders(&self.0.stream(&request.get_ref().stream).await?).await.into())
+        Ok(self.0.describe_with_holders(&self.0.stream(&admit(request)?.stream).await?).await.into())
     }
 
     async fn update_stream(&self, request: Request<UpdateStreamRequest>) -> Answer<Stream> {
-        let UpdateStreamRequest { stream, settings } = request.into_inner();
+        let UpdateStreamRequest { stream, settings } = admit(request)?;
         Ok(self.0.uninterrupted(|core| core.alter(stream, None, settings.unwrap_or_default())).await?.into())
     }
 
     async fn grow_stream(&self, request: Request<GrowStreamRequest>) -> Answer<Stream> {
-        let GrowStreamRequest { stream, partitions } = request.into_inner();
+        let GrowStreamRequest { stream, partitions } = admit(request)?;
         Ok(self.0.uninterrupted(|core| core.alter(stream, Some(partitions), StreamSettings::default())).await?.into())
     }
 
     async fn delete_stream(&self, request: Request<StreamName>) -> Answer<DeleteStreamResponse> {
-        let StreamName { stream } = request.into_inner();
+        let StreamName { stream } = admit(request)?;
         self.0.uninterrupted(|core| core.delete_stream(stream)).await?;
         Ok(DeleteStreamResponse {}.into())
     }
 
     async fn produce(&self, request: Request<ProduceRequest>) -> Answer<ProduceResponse> {
-        Ok(produce::produce(&self.0, request.into_inner()).await?.into())
+        Ok(produce::produce(&self.0, admit(request)?).await?.into())
     }
 
     async fn truncate_stream(&self, request: Request<TruncateRequest>) -> Answer<TruncateResponse> {
-        let request = request.into_inner();
+        let request = admit(request)?;
         Ok(self.0.uninterrupted(|core| core.truncate_on_request(request, Reach::EarliestConsumer)).await?.into())
     }
 
     type GetLagStream = BoxStream<'static, Result<GetLagResponse, Status>>;
 
     async fn get_lag(&self, request: Request<GetLagRequest>) -> Answer<Self::GetLagStream> {
-        Ok(lag::report(self.0.clone(), &request.get_ref().stream).await?.map_err(Status::from).boxed().into())
+        let (request, caller) = admit_with_caller(request)?;
+        Ok(lag::report(self.0.clone(), &request.stream, caller).await?.map_err(Status::from).boxed().into())
     }
 
     type SubscribeStream = BoxStream<'static, Result<SubscribeResponse, Status>>;
 
     async fn subscribe(&self, request: Request<SubscribeRequest>) -> Answer<Self::SubscribeStream> {
-        Ok(subscribe::start(self.0.clone(), request.into_inner()).await?.map_err(Status::from).boxed().into())
+        Ok(subscribe::start(self.0.clone(), admit(request)?).await?.map_err(Status::from).boxed().into())
     }
 }

@@ -26,6 +26,7 @@ pub async fn produce(core: &Core, request: ProduceRequest) -> Result<ProduceResp
     };
     position::partitions(&stream, request.partition)?;
     let mark = append(&core.resources, &stream, request.partition, &request.records).await?;
+    crate::metrics::count_produced(&request.records);
     Ok(ProduceResponse { records: request.records.len() as u64, mark: mark.to_string(), created })
 }
 

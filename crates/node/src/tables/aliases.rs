@@ -9,6 +9,7 @@ use weirgate_freshness::{NodeId, greatest_lag_beside, least_lag};
 
 use super::routing::{Answered, Leanings};
 use super::wishes::Wishes;
+use crate::access::Caller;
 use crate::catalog::TableDef;
 use crate::{Core, Result};
 
@@ -76,10 +77,17 @@ impl Core {
     }
 
     /// The tables that a name in a query may stand for, in the order in which they are tried.
-    pub(super) async fn choices(self: &Arc<Self>, name: &str, wishes: &Wishes) -> Result<Vec<Arc<TableDef>>> {
+    pub(super) async fn choices(
+        self: &Arc<Self>,
+        name: &str,
+        caller: &Caller,
+        wishes: &Wishes,
+    ) -> Result<Vec<Arc<TableDef>>> {
+        caller.check_table(name)?;
         let Some(alias) = self.catalog.alias(name) else { return Ok(vec![self.catalog.table(name)?]) };
         let (mut choices, mut until) = (Vec::new(), 0);
         for target in &alias.targets {
+            caller.check_table(&target.table)?;
             let (def, share) = (self.catalog.table(&target.table)?, until..until + u64::from(target.percent()));
             let lag =
                 least_lag(&self.sights_even_alone(&def).await, def.partitions()).filter(|lag| !def.paused || *lag == 0);

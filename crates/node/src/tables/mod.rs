@@ -35,24 +35,36 @@ use weirgate_api::*;
 pub use self::host::Host;
 pub use self::peers::ReplicaService;
 use crate::Core;
+use crate::access::{Caller, admit, admit_with_caller};
 use crate::streams::Answer;
 
 pub struct Service(pub Arc<Core>);
 
+impl Service {
+    /// For a call that gives, or takes into the table, more of the stream than its rows have.
+    fn check_its_stream(&self, table: &str, caller: &Caller) -> crate::Result<()> {
+        caller.check_stream(&self.0.catalog.table(table)?.stream)
+    }
+}
+
 #[tonic::async_trait]
 impl Tables for Service {
     async fn create_table(&self, request: Request<CreateTableRequest>) -> Answer<Table> {
-        let request = request.into_inner();
+        let request = admit(request)?;
         Ok(self.0.uninterrupted(|core| core.create_table(request)).await?.into())
     }
 
     async fn update_table(&self, request: Request<UpdateTableRequest>) -> Answer<Table> {
-        let request = request.into_inner();
+        let (request, caller) = admit_with_caller(request)?;
+        if !request.add_columns.is_empty() {
+            self.check_its_stream(&request.table, &caller)?;
+        }
         Ok(self.0.uninterrupted(|core| core.update_table(request)).await?.into())
     }
 
-    async fn list_tables(&self, _: Request<ListTablesRequest>) -> Answer<ListTablesResponse> {
-        let defs = self.0.catalog.tables_where(|_| true);
+    async fn list_tables(&self, request: Request<ListTablesRequest>) -> Answer<ListTablesResponse> {
+        let (_, caller) = admit_with_caller(request)?;
+        let defs = self.0.catalog.tables_where(|def| caller.check_table(&def.name).is_ok());
         let statuses = defs.iter().map(|def| self.0.table_status(&def.name, status::SETTLE_WAIT));
         let statuses = futures::future::join_all(statuses).await.into_iter();
         let tables =
@@ -61,54 +73,57 @@ impl Tables for Service {
     }
 
     async fn get_table(&self, request: Request<TableName>) -> Answer<Table> {
-        Ok(self.0.table_status(&request.into_inner().table, status::SETTLE_WAIT).await?.into())
+        Ok(self.0.table_status(&admit(request)?.table, status::SETTLE_WAIT).await?.into())
     }
 
     async fn delete_table(&self, request: Request<TableName>) -> Answer<DeleteTableResponse> {
-        let name = request.into_inner().table;
+        let name = admit(request)?.table;
         self.0.uninterrupted(|core| core.delete_table(name)).await?;
         Ok(DeleteTableResponse {}.into())
     }
 
     async fn pause_table(&self, request: Request<TableName>) -> Answer<Table> {
-        let name = request.into_inner().table;
+        let name = admit(request)?.table;
         Ok(self.0.uninterrupted(|core| core.pause_table(name, true)).await?.into())
     }
 
     async fn resume_table(&self, request: Request<TableName>) -> Answer<Table> {
-        let name = request.into_inner().table;
+        let name = admit(request)?.table;
         Ok(self.0.uninterrupted(|core| core.pause_table(name, false)).await?.into())
     }
 
     async fn seal_table(&self, request: Request<TableName>) -> Answer<Table> {
-        let name = request.into_inner().table;
+        let name = admit(request)?.table;
         Ok(self.0.uninterrupted(|core| core.seal_table(name)).await?.into())
     }
 
     async fn seek_table(&self, request: Request<SeekTableRequest>) -> Answer<SeekTableResponse> {
-        let request = request.into_inner();
+        let (request, caller) = admit_with_caller(request)?;
+        self.check_its_stream(&request.table, &caller)?;
         Ok(self.0.uninterrupted(|core| core.seek_table(request)).await?.into())
     }
 
     async fn list_segments(&self, request: Request<TableName>) -> Answer<ListSegmentsResponse> {
-        Ok(ListSegmentsResponse { segments: self.0.segments_of(&request.into_inner().table).await? }.into())
+        Ok(ListSegmentsResponse { segments: self.0.segments_of(&admit(request)?.table).await? }.into())
     }
 
     async fn list_replicas(&self, request: Request<TableName>) -> Answer<ListReplicasResponse> {
-        Ok(ListReplicasResponse { replicas: self.0.replicas_of(&request.into_inner().table).await? }.into())
+        Ok(ListReplicasResponse { replicas: self.0.replicas_of(&admit(request)?.table).await? }.into())
     }
 
     async fn set_alias(&self, request: Request<Alias>) -> Answer<Alias> {
-        let alias = request.into_inner();
+        let alias = admit(request)?;
         Ok(self.0.uninterrupted(|core| core.set_alias(alias)).await?.into())
     }
 
-    async fn list_aliases(&self, _: Request<ListAliasesRequest>) -> Answer<ListAliasesResponse> {
-        Ok(ListAliasesResponse { aliases: self.0.catalog.aliases() }.into())
+    async fn list_aliases(&self, request: Request<ListAliasesRequest>) -> Answer<ListAliasesResponse> {
+        let ((_, caller), mut aliases) = (admit_with_caller(request)?, self.0.catalog.aliases());
+        aliases.retain(|alias| caller.check_table(&alias.name).is_ok());
+        Ok(ListAliasesResponse { aliases }.into())
     }
 
     async fn delete_alias(&self, request: Request<DeleteAliasRequest>) -> Answer<DeleteAliasResponse> {
-        let name = request.into_inner().name;
+        let name = admit(request)?.name;
         self.0.uninterrupted(|core| core.delete_alias(name)).await?;
         Ok(DeleteAliasResponse {}.into())
     }
@@ -116,16 +131,20 @@ impl Tables for Service {
     type ListRejectsStream = BoxStream<'static, Result<ListRejectsResponse, Status>>;
 
     async fn list_rejects(&self, request: Request<TableName>) -> Answer<Self::ListRejectsStream> {
-        Ok(self.0.clone().rejects_of(&request.into_inner().table).await?.map_err(Status::from).boxed().into())
+        let (TableName { table }, caller) = admit_with_caller(request)?;
+        self.check_its_stream(&table, &caller)?;
+        Ok(self.0.clone().rejects_of(&table).await?.map_err(Status::from).boxed().into())
     }
 
     type QueryStream = BoxStream<'static, Result<QueryResponse, Status>>;
 
     async fn query(&self, request: Request<QueryRequest>) -> Answer<Self::QueryStream> {
-        Ok(self.0.query(request.into_inner()).await?.map_err(Status::from).boxed().into())
+        let (request, caller) = admit_with_caller(request)?;
+        Ok(self.0.query(request, &caller).await?.map_err(Status::from).boxed().into())
     }
 
     async fn lookup(&self, request: Request<LookupRequest>) -> Answer<LookupResponse> {
-        Ok(self.0.lookup(request.into_inner(), true).await?.into())
+        let (request, caller) = admit_with_caller(request)?;
+        Ok(self.0.lookup(request, &caller, true).await?.into())
     }
 }

@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 
 use futures::stream::BoxStream;
 use futures::{Stream, StreamExt, TryStreamExt};
-use tonic::transport::Channel;
 use tonic::{Request, Response, Status, Streaming};
 use weirgate_api::peers::replicas_client::ReplicasClient;
 use weirgate_api::peers::*;
 use weirgate_api::{Error, ListRejectsResponse, Reason};
+use weirgate_client::internal::Calls;
 use weirgate_freshness::NodeId;
 
 use crate::cluster::{Member, peers};
@@ -37,12 +37,12 @@ impl Core {
         Envelope { to, catalog: self.catalog.position_of_content() }
     }
 
-    pub(super) async fn on_peer<T, F>(&self, node: NodeId, call: impl FnOnce(ReplicasClient<Channel>) -> F) -> Result<T>
+    pub(super) async fn on_peer<T, F>(&self, node: NodeId, call: impl FnOnce(ReplicasClient<Calls>) -> F) -> Result<T>
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
         let member = self.member(node).ok_or_else(|| Error::new(Reason::Unavailable, "its node has left"))?;
-        let client = ReplicasClient::new(self.channels_to(&member.address)?.tables)
+        let client = ReplicasClient::new(self.channels_to(&member.address).tables)
             .max_decoding_message_size(peers::MESSAGE_BYTES);
         let answer = self.unless_silent(node, call(client)).await?;
         answer.map(Response::into_inner).map_err(|status| match peers::explain(&member.address, status) {

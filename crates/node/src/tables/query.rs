@@ -17,6 +17,7 @@ use weirgate_table::sql::{Allowance, Pinned, Query, Share, Source};
 use super::room::{QUERIES, Responses};
 use super::routing::{Answered, Leanings};
 use super::wishes::Wishes;
+use crate::access::Caller;
 use crate::{Core, Result};
 
 const TIMEOUT: Duration = Duration::from_secs(300);
@@ -75,7 +76,7 @@ impl Share for PinnedShare {
 
 impl Core {
     /// The first response has the columns and the freshness.
-    pub(crate) async fn query(self: &Arc<Self>, request: QueryRequest) -> Result<Responses> {
+    pub(crate) async fn query(self: &Arc<Self>, request: QueryRequest, caller: &Caller) -> Result<Responses> {
         let time =
             Some(request.timeout_ms.map_or(TIMEOUT, Duration::from_millis)).filter(|time| *time <= LONGEST_TIMEOUT);
         let time = time.ok_or_else(|| Error::invalid("a query's timeout may be at most 1h"))?;
@@ -88,7 +89,7 @@ impl Core {
         let (mut tries, mut last_error) = (1, None::<Error>);
         loop {
             let (query, avoided) = (Query::parse(request.sql.clone()).await?, failed.lock().clone());
-            let pinned = self.pin_tables(&query.tables, &wishes, &avoided, wishes.wait + time).await;
+            let pinned = self.pin_tables((&query.tables, caller), &wishes, &avoided, wishes.wait + time).await;
             let (places, answers) = pinned.map_err(|error| last_error.take().unwrap_or(error))?;
             let (freshness, began) = (wishes.describe(self, &answers), Instant::now());
             let drawn = self.describe_draws(&query.tables, &places, &answers);
@@ -117,7 +118,11 @@ impl Core {
                 failed.push(self.me.id);
             }
             if tries == TRIES || failed.len() == avoided.len() || self.stopping.is_cancelled() {
-                return Err(if drawn.is_empty() { error } else { Error::new(error.reason(), format!("{error}{drawn}")) });
+                return Err(if drawn.is_empty() {
+                    error
+                } else {
+                    Error::new(error.reason(), format!("{error}{drawn}"))
+                });
             }
             (tries, spent, last_error) =
                 (tries + 1, spent + began.elapsed(), Some(error).filter(|error| !error.is_transient()));
@@ -134,7 +139,7 @@ impl Core {
     /// Gives each name's place among the answers. One that is spelt in two ways is still read once.
     async fn pin_tables(
         self: &Arc<Self>,
-        names: &[String],
+        (names, caller): (&[String], &Caller),
         wishes: &Wishes,
         avoided: &[NodeId],
         keep: Duration,
@@ -143,7 +148,7 @@ impl Core {
         for (at, name) in names.iter().enumerate() {
             match names[..at].iter().position(|earlier| earlier.eq_ignore_ascii_case(name)) {
                 Some(earlier) => places.push(places[earlier]),
-                None => _ = (places.push(all.len()), all.push(self.choices(name, wishes).await?)),
+                None => _ = (places.push(all.len()), all.push(self.choices(name, caller, wishes).await?)),
             }
         }
         wishes.check_mark(all.iter().flatten())?;
@@ -183,12 +188,13 @@ impl Core {
     pub(crate) async fn lookup(
         self: &Arc<Self>,
         request: LookupRequest,
+        caller: &Caller,
         wants_columns: bool,
     ) -> Result<LookupResponse> {
         let LookupRequest { table, keys, bound } = request;
         let wishes = Wishes::new(bound)?;
         self.wait_to_join().await;
-        let choices = self.choices(&table, &wishes).await?;
+        let choices = self.choices(&table, caller, &wishes).await?;
         if let Some(def) = choices.iter().find(|def| !def.is_upsert) {
             let message = format!(
                 "table {0} keeps every row, so it has no keys to look up; make one with --upsert, or use SQL such as: SELECT * FROM {0} WHERE _key = 'k'",

@@ -48,7 +48,16 @@ fn report(table: u64, old: &[Standing], new: &[Standing]) -> TableReport {
         |all: &[Standing], one: &Standing| all.binary_search_by_key(&one.partition, |other| other.partition).ok();
     let partition = |Standing { partition, position, end, revision, has_lost, trouble, is_failing }| {
         let end_age_ms = end.map_or(0, |(_, time)| text::millis(time.elapsed()));
-        PartitionReport { partition, position, end: end.map(|(end, _)| end), end_age_ms, revision, has_lost, trouble, is_failing }
+        PartitionReport {
+            partition,
+            position,
+            end: end.map(|(end, _)| end),
+            end_age_ms,
+            revision,
+            has_lost,
+            trouble,
+            is_failing,
+        }
     };
     let changed = new.iter().filter(|one| find(old, one).is_none_or(|at| old[at] != **one));
     let dropped = old.iter().filter(|one| find(new, one).is_none()).map(|one| one.partition);
@@ -231,7 +240,11 @@ impl Core {
                 let reason = if is_unexplained { EXPIRED.into() } else { standing.trouble };
                 all.push(api::Replica { position: standing.position, lag, report_age_ms, reason, ..of(node, state) });
             }
-            all.extend(placed.into_iter().map(|node| api::Replica { reason: UNHEARD.into(), ..of(node, ReplicaState::Unknown) }));
+            all.extend(
+                placed
+                    .into_iter()
+                    .map(|node| api::Replica { reason: UNHEARD.into(), ..of(node, ReplicaState::Unknown) }),
+            );
         }
         all.sort_by(|one, other| (one.partition, &one.node).cmp(&(other.partition, &other.node)));
         Ok(all)
@@ -244,10 +257,11 @@ struct Heard<'a>(&'a Core, NodeId, HashMap<u64, BTreeMap<u32, Standing>>);
 impl Heard<'_> {
     fn take(&mut self, tidings: Tidings) {
         let (Self(core, node, known), now, mut tables) = (self, Instant::now(), Vec::new());
-        let standing = |PartitionReport { partition, position, end, end_age_ms, revision, has_lost, trouble, is_failing }| {
-            let end = end.zip(now.checked_sub(Duration::from_millis(end_age_ms)));
-            Standing { partition, position, end, revision, has_lost, trouble, is_failing }
-        };
+        let standing =
+            |PartitionReport { partition, position, end, end_age_ms, revision, has_lost, trouble, is_failing }| {
+                let end = end.zip(now.checked_sub(Duration::from_millis(end_age_ms)));
+                Standing { partition, position, end, revision, has_lost, trouble, is_failing }
+            };
         for TableReport { table, partitions, dropped } in tidings.tables {
             let (all, changed) =
                 (known.entry(table).or_default(), Vec::from_iter(partitions.into_iter().map(standing)));

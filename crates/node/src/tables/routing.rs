@@ -160,7 +160,9 @@ impl Core {
         match node == self.me.id {
             true => match self.uninterrupted(|core| core.run_errand(errand)).await {
                 // It has just found that its store is not the cluster's, and the others have yet to hear so.
-                Err(error) if error.reason() == Reason::NoStore && self.is_shared() && !self.tables.takes_replicas() => {
+                Err(error)
+                    if error.reason() == Reason::NoStore && self.is_shared() && !self.tables.takes_replicas() =>
+                {
                     Err(Error::new(Reason::Unavailable, error.to_string()))
                 }
                 done => done,

@@ -163,7 +163,9 @@ impl Replica {
         let seek = |cause: String| format!("{cause}; go on with `weirgate table seek {} --to POS`", def.name);
         let stream = core.log().fresh_stream(&def.stream).await.map_err(|error| from_log(error).to_string())?;
         if stream.id != def.stream_id() {
-            return Err(seek(format!("stream {} was deleted and made again", def.stream)) + ", which drops all its rows");
+            return Err(
+                seek(format!("stream {} was deleted and made again", def.stream)) + ", which drops all its rows"
+            );
         }
         core.catalog.see(&stream);
         let (usages, mut ends) = (core.usages(&stream, partitions.clone(), Freshness::End).await, Vec::new());

@@ -25,10 +25,14 @@ pub fn errand(task: Task, settle: Duration) -> Errand {
     Errand { task: task.into(), load_ms: text::millis(LOAD_WAIT), settle_ms: text::millis(settle), ..Errand::default() }
 }
 
-fn unknown(def: &TableDef, partition: u32, error: &Error) -> Lag {
+fn unknown(def: &TableDef, partitions: impl IntoIterator<Item = u32>, error: &Error) -> Table {
     let consumer = Some(Consumer { kind: ConsumerKind::Table.into(), name: def.name.clone(), position: 0 });
     let (status, reason) = (LagStatus::Unknown.into(), error.to_string());
-    Lag { stream: def.stream.clone(), partition, consumer, status, reason, ..Lag::default() }
+    let lag = Lag { stream: def.stream.clone(), consumer, status, reason, ..Lag::default() };
+    Table {
+        partitions: partitions.into_iter().map(|partition| Lag { partition, ..lag.clone() }).collect(),
+        ..Table::default()
+    }
 }
 
 impl Core {
@@ -39,7 +43,7 @@ impl Core {
 
     pub(super) async fn table_status(self: &Arc<Self>, name: &str, settle: Duration) -> Result<Table> {
         let def = self.catalog.table(name)?;
-        let mut table = Table {
+        let table = Table {
             table: def.name.clone(),
             stream: def.stream.clone(),
             columns: def.schema()?.described(),
@@ -50,10 +54,26 @@ impl Core {
             paused: def.paused,
             ..Table::default()
         };
+        let parts = self.run_on_best(&def, &errand(Task::Status, settle)).await?;
+        Ok(self.sum_up(&def, table, parts.into_iter().filter_map(|done| done.status)))
+    }
+
+    /// Its counts and lag alone. On a shared log it waits for nothing, so that it asks for no ends while records flow.
+    pub(crate) async fn table_at_a_glance(self: Arc<Self>, def: Arc<TableDef>) -> Table {
+        let errand = errand(Task::Status, if self.is_shared() { Duration::ZERO } else { SETTLE_WAIT });
+        let errand = Errand { load_ms: text::millis(SETTLE_WAIT), ..errand };
+        let parts = match self.errand_on_best(&def, &errand, Duration::ZERO).await {
+            Err(error) => vec![unknown(&def, 0..def.partitions(), &error)],
+            Ok(parts) => Vec::from_iter(parts.into_iter().map(|(ask, done)| {
+                done.map_or_else(|error| unknown(&def, ask.partitions, &error), |done| done.status.unwrap_or_default())
+            })),
+        };
+        self.sum_up(&def, Table { table: def.name.clone(), ..Table::default() }, parts)
+    }
+
+    fn sum_up(&self, def: &TableDef, mut table: Table, parts: impl IntoIterator<Item = Table>) -> Table {
         let mut unknown_fields = BTreeMap::<_, u64>::new();
-        for part in
-            self.run_on_best(&def, &errand(Task::Status, settle)).await?.into_iter().filter_map(|done| done.status)
-        {
+        for part in parts {
             (table.rows, table.rejects) = (table.rows + part.rows, table.rejects + part.rejects);
             (table.segments, table.bytes) = (table.segments + part.segments, table.bytes + part.bytes);
             (table.skipped, table.index_bytes) = (table.skipped + part.skipped, table.index_bytes + part.index_bytes);
@@ -62,30 +82,11 @@ impl Core {
                 .for_each(|field| *unknown_fields.entry(field.name).or_default() += field.records);
             table.partitions.extend(part.partitions);
         }
-        self.sum_up(&def, &mut table.partitions);
         table.unknown_fields =
             unknown_fields.into_iter().map(|(name, records)| UnknownField { name, records }).collect();
-        Ok(table)
-    }
-
-    /// On a shared log it waits for nothing, so that watching the lag asks for no ends while records flow.
-    pub(crate) async fn table_lags(self: Arc<Self>, def: Arc<TableDef>) -> Vec<Lag> {
-        let errand = errand(Task::Status, if self.is_shared() { Duration::ZERO } else { SETTLE_WAIT });
-        let errand = Errand { load_ms: text::millis(SETTLE_WAIT), ..errand };
-        let mut lags = match self.errand_on_best(&def, &errand, Duration::ZERO).await {
-            Err(error) => (0..def.partitions()).map(|partition| unknown(&def, partition, &error)).collect(),
-            Ok(parts) => Vec::from_iter(parts.into_iter().flat_map(|(ask, done)| match done {
-                Ok(done) => done.status.unwrap_or_default().partitions,
-                Err(error) => ask.partitions.iter().map(|partition| unknown(&def, *partition, &error)).collect(),
-            })),
-        };
-        self.sum_up(&def, &mut lags);
-        lags
-    }
-
-    /// Puts them in order. A partition is not well while any of its replicas fails, though the best is well.
-    fn sum_up(&self, def: &TableDef, lags: &mut [Lag]) {
+        let lags = &mut table.partitions;
         lags.sort_by_key(|lag| lag.partition);
+        // A partition is not well while any of its replicas fails, though the best is well.
         for Sight { node, standing, .. } in self.sights(def.id).into_iter().filter(|sight| sight.standing.is_failing) {
             if let Ok(at) = lags.binary_search_by_key(&standing.partition, |lag| lag.partition)
                 && lags[at].status() == LagStatus::Ok
@@ -94,6 +95,7 @@ impl Core {
                 lags[at].reason = format!("on node {}, {}", self.name_of(node), standing.trouble);
             }
         }
+        table
     }
 
     pub(super) async fn segments_of(self: &Arc<Self>, name: &str) -> Result<Vec<Segment>> {

@@ -56,20 +56,27 @@ pub struct Store {
 
 pub fn failed(action: &str, what: impl std::fmt::Display, error: &(dyn std::error::Error + 'static)) -> Error {
     use std::io::ErrorKind::{QuotaExceeded, StorageFull};
-    let (cause, what) = (std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error), what.to_string());
+    let (cause, what) =
+        (std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error), what.to_string());
     let said = cause.to_string().split_whitespace().collect::<Vec<_>>().join(" ");
     let (reason, advice) = match cause.downcast_ref::<std::io::Error>().map(std::io::Error::kind) {
         Some(StorageFull | QuotaExceeded) => (Reason::DiskFull, "free some space"),
         _ if said.contains("403 Forbidden") => {
             (Reason::StorageFailed, "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, and their rights")
         }
-        _ if what.starts_with("s3://") => (Reason::StorageFailed, "check the store, and AWS_ENDPOINT_URL or AWS_REGION"),
+        _ if what.starts_with("s3://") => {
+            (Reason::StorageFailed, "check the store, and AWS_ENDPOINT_URL or AWS_REGION")
+        }
         _ => (Reason::StorageFailed, "check the store"),
     };
     // S3 explains itself in XML, which goes on with ids.
     let element = |name: &str| Some(said.split_once(&format!("<{name}>"))?.1.split_once('<')?.0);
     let brief = element("Code").map(|code| {
-        format!("{} {code} ({})", said.split('<').next().unwrap_or_default().trim(), element("Message").unwrap_or_default())
+        format!(
+            "{} {code} ({})",
+            said.split('<').next().unwrap_or_default().trim(),
+            element("Message").unwrap_or_default()
+        )
     });
     Error::new(reason, format!("cannot {action} {what}: {}; {advice}", text::cut(brief.as_ref().unwrap_or(&said), 400)))
 }
@@ -182,7 +189,9 @@ impl Store {
         let refuse = |cause: String| Err(Error::new(Reason::NoStore, cause));
         match self.get(MARKER, 1 << 16).await?.map(|text| serde_json::from_slice::<Marker>(&text)) {
             None if is_new => Ok(()),
-            None => refuse(format!("{root} is not the store that has the tables' files; name that one with --store, which all nodes must share")),
+            None => refuse(format!(
+                "{root} is not the store that has the tables' files; name that one with --store, which all nodes must share"
+            )),
             Some(Err(error)) => refuse(format!("{path} cannot be read ({error}); restore it from a backup")),
             Some(Ok(Marker { version: formats::VERSION, cluster })) if cluster == self.cluster => Ok(()),
             Some(Ok(Marker { version: formats::VERSION, .. })) => {

@@ -108,7 +108,7 @@ impl Printer {
         }
         self.left -= printed;
         // On another thread, so that a signal is heard while a pipe is full.
-        let write = move || io::stdout().write_all(&text).and_then(|()| io::stdout().flush());
+        let write = move || crate::output::write(&text).and_then(|()| io::stdout().flush());
         tokio::task::spawn_blocking(write)
             .await?
             .map(|()| printed)

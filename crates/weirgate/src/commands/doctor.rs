@@ -70,11 +70,18 @@ impl Report {
 }
 
 pub async fn run(args: Args, target: Target, format: Format) -> anyhow::Result<Exit> {
-    let (data, mut report) = (args.serve.check(target)?, Report { format, failures: 0 });
+    let (data, mut report) = (args.serve.check(&target)?, Report { format, failures: 0 });
     args.streams.iter().try_for_each(|stream| limits::check_stream_name(stream))?;
     limits::check_group_name(&args.group)?;
-    let serve::Args { listen, insecure, node } = &args.serve;
-    match listen::resolve(listen, *insecure).await {
+    let serve::Args { listen, insecure, node, .. } = &args.serve;
+    if node.access.tokens.is_some() || node.access.tls_cert.is_some() || node.access.tls_key.is_some() {
+        report.judge(
+            "access",
+            node.access.read(target.authority().as_deref(), node.is_on_kafka()),
+            "its files can be used",
+        );
+    }
+    match listen::resolve(listen, *insecure, &node.access).await {
         Err(error) => report.say("failed", "address", error),
         Ok(addresses) => match listen::bind(listen, &addresses).await {
             Ok(_) => report.say("ok", "address", format!("{listen} is free")),

@@ -1,14 +1,13 @@
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use axum::Router;
 use weirgate_api::{Error, Reason};
 use weirgate_node::Config;
 
 use crate::cli::Target;
 use crate::hosting::{DEFAULT_FOLDER, NodeFlags};
 use crate::signals::Signals;
-use crate::{Exit, folder, listen};
+use crate::{Exit, folder, listen, settings, web};
 
 /// Long enough for a command that has the folder to end, or a killed server to be gone.
 const RELEASE_WAIT: Duration = Duration::from_secs(1);
@@ -16,13 +15,16 @@ const RELEASE_WAIT: Duration = Duration::from_secs(1);
 pub const EXAMPLES: &str = "\
 The data folder is ./weirgate-data unless --data names another. On Kafka tables need --store, and the data
 folder has only copies of their files.
-SIGTERM or Ctrl-C stops it cleanly.
+The console is at its address. SIGTERM or Ctrl-C stops it cleanly.
+
+A setting that no flag gives comes from a variable such as WEIRGATE_LISTEN, or else from --config.
 
 Examples:
   weirgate serve
   weirgate serve --data /var/lib/weirgate --listen 127.0.0.1:8000
   weirgate serve --kafka kafka-1:9092,kafka-2:9092 -F client.properties --store s3://bucket/weirgate
-  weirgate serve --kafka kafka-1:9092 --listen 0.0.0.0:7420 --advertise node-2:7420 --insecure";
+  weirgate serve --listen 0.0.0.0:7420 --tokens tokens.toml --tls-cert cert.pem --tls-key key.pem
+  weirgate serve --config /etc/weirgate/weirgate.toml";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -30,7 +32,11 @@ pub struct Args {
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:7420")]
     pub listen: String,
 
-    /// Allow an address beyond this machine. Whoever can reach it can read, write and delete everything
+    /// Take settings from this TOML file, whose keys are the flags' names
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+
+    /// Allow an address beyond this machine with no tokens. Whoever can reach it can read, write and delete everything
     #[arg(long)]
     pub insecure: bool,
 
@@ -40,33 +46,39 @@ pub struct Args {
 
 impl Args {
     /// Gives the data folder.
-    pub fn check(&self, target: Target) -> Result<PathBuf, Error> {
+    pub fn check(&self, target: &Target) -> Result<PathBuf, Error> {
         self.node.check(true)?;
+        settings::warn_of_misspelt_variables();
         if self.node.is_on_kafka() && target.data.is_some() && !self.node.has_store() {
             tracing::warn!("--data is not used, since a node on Kafka keeps its state there");
         }
-        match target.server {
-            Some(_) => Err(Error::invalid("a node takes its address from --listen, not --server")),
-            None => Ok(target.data.unwrap_or_else(|| DEFAULT_FOLDER.into())),
+        match target {
+            Target { server: Some(_), .. } => {
+                Err(Error::invalid("a node takes its address from --listen, not --server"))
+            }
+            Target { token: Some(_), .. } => {
+                Err(Error::invalid("a node takes its tokens from --tokens FILE, not --token"))
+            }
+            Target { data, .. } => Ok(data.clone().unwrap_or_else(|| DEFAULT_FOLDER.into())),
         }
     }
 }
 
 pub async fn run(args: Args, target: Target) -> anyhow::Result<Exit> {
-    let (data, signals) = (args.check(target)?, Signals::listen()?);
-    let addresses = listen::resolve(&args.listen, args.insecure).await?;
-    let (listener, config) =
-        (patiently(async || listen::bind(&args.listen, &addresses).await).await?, args.node.config());
-    let address = listener.local_addr()?;
+    let (data, signals) = (args.check(&target)?, Signals::listen()?);
+    let access = args.node.start_access(&args.listen, args.insecure, &target)?;
+    let addresses = listen::resolve(&args.listen, args.insecure, &args.node.access).await?;
+    let listener = patiently(async || listen::bind(&args.listen, &addresses).await).await?;
+    let (address, scheme, config) = (listener.local_addr()?, access.scheme(), args.node.config());
     let node = if args.node.is_on_kafka() {
-        let node = args.node.start_on_kafka(Some(data), listener, Router::new()).await?;
-        tracing::info!("serving cluster {} on http://{address}", config.cluster());
+        let node = args.node.start_on_kafka(Some(data), (listener, access), axum::Router::new()).await?;
+        tracing::info!("serving cluster {} on {scheme}://{address}", config.cluster());
         node
     } else {
-        let node =
-            patiently(async || folder::hold(&data, Config { bound: Some(address), ..config.clone() }).await).await?;
-        tracing::info!("serving {} on http://{address}", data.display());
-        node.serve_tcp(listener, Router::new());
+        let config = Config { bound: Some(address), access, ..config };
+        let node = patiently(async || folder::hold(&data, config.clone()).await).await?;
+        tracing::info!("serving {} on {scheme}://{address}", data.display());
+        node.serve_tcp(listener, web::routes());
         node.check_partitions();
         node
     };

@@ -4,7 +4,7 @@ mod trace;
 pub mod worker;
 
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,6 +13,7 @@ use console::style;
 use indicatif::ProgressBar;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
+use tokio::net::TcpListener;
 use weirgate_api::select_records::Selection;
 use weirgate_api::text::count;
 use weirgate_api::{
@@ -20,6 +21,7 @@ use weirgate_api::{
     SelectRecords, TableName, TruncateRequest,
 };
 use weirgate_client::{Client, NewRecord};
+use weirgate_node::Config;
 
 use self::trace::Trace;
 use crate::cli::{DEMO_WORKER, Format};
@@ -28,7 +30,7 @@ use crate::commands::work::flags::{PipelineFlags, PoolFlags};
 use crate::commands::{call, lag, sql, work};
 use crate::connect::Connection;
 use crate::signals::Signals;
-use crate::{Exit, terminal};
+use crate::{Exit, folder, terminal, web};
 
 const STREAM: &str = "orders";
 const GROUP: &str = "billing";
@@ -40,20 +42,30 @@ const WORKERS: usize = 8;
 const BAD_ORDER: (usize, u64) = (6, 30);
 const QUERY: &str =
     "SELECT _key, count(*) AS orders, sum(total) AS spent FROM orders GROUP BY 1 ORDER BY 2, 3 DESC LIMIT 3";
+/// About a day, which bounds what a demo that is forgotten puts on the disk.
+const STAY_ROUNDS: u64 = 350_000;
 const TIME_LIMIT: Duration = Duration::from_secs(50);
 
 fn customer_name(index: usize) -> String {
     format!("customer-{:02}", index + 1)
 }
 
+fn order(customer: usize, number: u64, is_bad: bool) -> NewRecord {
+    let total = if is_bad { json!("twelve") } else { json!(fastrand::u32(5..500)) };
+    NewRecord::new(json!({"customer": customer, "number": number, "total": total}).to_string())
+        .key(customer_name(customer))
+}
+
 fn orders() -> impl Iterator<Item = NewRecord> {
-    (1..=ORDERS_EACH).flat_map(|number| {
-        (0..CUSTOMERS).map(move |customer| {
-            let total = if (customer, number) == BAD_ORDER { json!("twelve") } else { json!(fastrand::u32(5..500)) };
-            NewRecord::new(json!({"customer": customer, "number": number, "total": total}).to_string())
-                .key(customer_name(customer))
-        })
-    })
+    (1..=ORDERS_EACH)
+        .flat_map(|number| (0..CUSTOMERS).map(move |customer| order(customer, number, (customer, number) == BAD_ORDER)))
+}
+
+fn pool(trace: &Path) -> anyhow::Result<weirgate_pool::Settings> {
+    let command = vec![std::env::current_exe()?.into(), DEMO_WORKER.into(), trace.into()];
+    let mut pipeline = PipelineFlags { stream: STREAM.into(), ..PipelineFlags::default() };
+    pipeline.source.group = Some(GROUP.into());
+    PoolFlags { command, workers: Some(WORKERS), ..PoolFlags::default() }.to_settings(&[pipeline])
 }
 
 fn say(text: impl std::fmt::Display) {
@@ -64,19 +76,51 @@ fn step(number: u32, text: impl std::fmt::Display) {
     say(format_args!("\n{} {text}", style(format!("{number}.")).cyan().bold()));
 }
 
-pub async fn run() -> anyhow::Result<Exit> {
+pub async fn run(stays: bool) -> anyhow::Result<Exit> {
     let signals = Signals::listen()?;
     let folder =
         tempfile::Builder::new().prefix("weirgate-demo-").tempdir().context("cannot make a temporary folder")?;
-    let connection = Connection::to_folder(&folder.path().join("data"));
-    let result = play(&connection, folder.path().join("trace"), &signals).await;
+    let listener = TcpListener::bind("127.0.0.1:0").await.context("cannot listen on loopback")?;
+    let address = listener.local_addr()?;
+    let node = folder::hold(&folder.path().join("data"), Config { bound: Some(address), ..Config::default() }).await?;
+    node.serve_tcp(listener, web::routes());
+    let connection = Connection::to_own(node);
+    say(style("weirgate demo: many workers, each customer's orders in order, nothing lost").bold());
+    say(format_args!(
+        "The console is at http://{address}{}",
+        if stays { "" } else { " until this ends; --stay keeps it open" }
+    ));
+    let mut result = play(&connection, folder.path().join("trace"), &signals).await;
+    if stays && matches!(result, Ok(Exit::Done)) {
+        say(format_args!(
+            "\nOrders keep coming, and now and then one is bad. Find it at http://{address} and skip it. Ctrl-C ends this."
+        ));
+        result = stay(&connection, &signals).await;
+    }
     connection.close().await;
     result
 }
 
+async fn stay(connection: &Connection, signals: &Signals) -> anyhow::Result<Exit> {
+    let keep_ordering = async {
+        for round in 0..STAY_ROUNDS {
+            let (number, bad) = (ORDERS_EACH + 1 + round, (round % 500 == 0).then(|| fastrand::usize(..CUSTOMERS)));
+            let customers = (0..CUSTOMERS).filter(|customer| Some(*customer) == bad || fastrand::bool());
+            connection
+                .client
+                .produce(STREAM, customers.map(|customer| order(customer, number, Some(customer) == bad)))
+                .await?;
+            tokio::time::sleep(Duration::from_millis(250)).await;
+        }
+        anyhow::Ok(())
+    };
+    work::work(connection, pool(Path::new("/dev/null"))?, &Arc::default(), signals, keep_ordering)
+        .await
+        .map(|_| Exit::Done)
+}
+
 async fn play(connection: &Connection, trace: PathBuf, signals: &Signals) -> anyhow::Result<Exit> {
     let client = &connection.client;
-    say(style("weirgate demo: many workers, each customer's orders in order, nothing lost").bold());
     step(
         1,
         format_args!(
@@ -95,11 +139,7 @@ async fn play(connection: &Connection, trace: PathBuf, signals: &Signals) -> any
 
     step(2, format_args!("Starting {WORKERS} worker processes. One order of {} is bad.", customer_name(BAD_ORDER.0)));
     std::fs::write(&trace, "")?;
-    let command = vec![std::env::current_exe()?.into(), DEMO_WORKER.into(), trace.clone().into()];
-    let mut pipeline = PipelineFlags { stream: STREAM.into(), ..PipelineFlags::default() };
-    pipeline.source.group = Some(GROUP.into());
-    let settings = PoolFlags { command, workers: Some(WORKERS), ..PoolFlags::default() }.to_settings(&[pipeline])?;
-    let mut stage = Stage::new(client, trace);
+    let (settings, mut stage) = (pool(&trace)?, Stage::new(client, trace));
     let story = async { tokio::time::timeout(TIME_LIMIT, stage.tell()).await.context("the demo took too long")? };
     let Some(status) = work::work(connection, settings, &Arc::default(), signals, story).await? else {
         return Ok(Exit::Failed);

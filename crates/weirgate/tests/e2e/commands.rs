@@ -20,6 +20,21 @@ fn the_demo_checks_itself() {
 }
 
 #[test]
+fn the_demo_can_stay_for_its_console() {
+    let site = Site::without_server();
+    let demo = site.start("demo --stay");
+    let address =
+        wait_for("its address", || Some(demo.stdout().split_once("http://")?.1.split_once('\n')?.0.to_owned()));
+    assert!(http(&address, "GET /", "").1.contains("<title>"));
+    wait_until("it to stay", || demo.stdout().contains("Ctrl-C ends this"));
+    wait_until("a key to be held", || {
+        http(&address, "GET /v1/streams/orders/groups/billing", "").1.contains(r#""held":1"#)
+    });
+    demo.signal(Signal::INT);
+    demo.wait().ok();
+}
+
+#[test]
 fn streams_are_made_changed_and_deleted_with_their_groups() {
     let site = Site::without_server();
     site.run("stream list").exits(1, "is not a data folder");

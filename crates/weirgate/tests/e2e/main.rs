@@ -1,5 +1,6 @@
 //! Tests of the built binary, with real servers, workers, signals and disks.
 
+mod access;
 mod api;
 mod commands;
 mod crashes;
@@ -9,11 +10,14 @@ mod groups;
 mod harness;
 mod kafka;
 mod lag;
+mod metrics;
 mod pool;
 mod retention;
 mod scenarios;
+mod settings;
 mod storage;
 mod supervision;
 mod tables;
+mod terminal;
 mod trial;
 mod workers;

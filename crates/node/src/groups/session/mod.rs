@@ -26,6 +26,7 @@ use weirgate_dispatch::Link;
 pub use self::away::serve_relay;
 use super::Found;
 use super::questions::HasSeat;
+use crate::access::Caller;
 use crate::catalog::GroupKey;
 use crate::cluster::{Roster, each};
 use crate::shard::{Outgoing, ReaderLink};
@@ -91,10 +92,12 @@ fn rerouted() -> Error {
 pub async fn start(
     core: Arc<Core>,
     mut requests: Streaming<ReadRequest>,
+    caller: Caller,
 ) -> Result<impl Stream<Item = Result<ReadResponse>>> {
     let mut first =
         core.stopping.run_until_cancelled(requests.message()).await.ok_or_else(crate::stopping)??.unwrap_or_default();
     let join = first.join.take().ok_or_else(|| Error::invalid("the first request of a Read call must have a join"))?;
+    caller.check_stream(&join.stream)?;
     let (session, mut outgoing) = Session::open(core, &join).await?;
     let ((to_fetch, ranges), hung_up) = (mpsc::unbounded_channel(), CancellationToken::new());
     let mut listening = tokio::spawn(session.clone().listen(join, first, requests, ranges, hung_up.clone()));

@@ -26,7 +26,7 @@ async fn connect(session: &Session, peer: &Member, join: &Join) -> Result<Call> 
     let first = Outward { envelope: session.core.envelope(peer.id), join: Some(join.clone()), ..Outward::default() };
     let messages =
         futures::stream::iter([first]).chain(futures::stream::poll_fn(move |context| queue.poll_recv(context)));
-    Ok((outward, session.core.peer(&peer.address)?.relay(messages).await?.into_inner()))
+    Ok((outward, session.core.peer(&peer.address).relay(messages).await?.into_inner()))
 }
 
 pub async fn run(session: Arc<Session>, peer: Arc<Member>, join: Join, mut queue: mpsc::Receiver<Outward>) {

@@ -93,7 +93,7 @@ impl Printer {
                 }
             }
         }
-        io::stdout().write_all(out.as_bytes())
+        crate::output::write(out.as_bytes())
     }
 
     fn take_waiting(&mut self) -> String {
@@ -108,7 +108,7 @@ impl Printer {
     }
 
     pub fn finish(mut self, freshness: &Freshness) -> anyhow::Result<()> {
-        io::stdout().write_all(self.take_waiting().as_bytes())?;
+        crate::output::write(self.take_waiting().as_bytes())?;
         let mut note = Vec::new();
         match self.format {
             Format::Json => json::write_freshness(&mut note, freshness),
@@ -137,7 +137,8 @@ fn describe(freshness: &Freshness) -> String {
     });
     let missing = (freshness.missing > 0).then(|| format!("{} lost or skipped", count(freshness.missing, "offset")));
     let source = format!("from {}", freshness.tables.join(", "));
-    let nodes = (freshness.nodes != ["local"]).then(|| format!("on {}", text::printable(freshness.nodes.join(", ").as_bytes())));
+    let nodes = (freshness.nodes != ["local"])
+        .then(|| format!("on {}", text::printable(freshness.nodes.join(", ").as_bytes())));
     [Some(as_of), Some(source), missing, Some(lag), open, nodes, mark]
         .into_iter()
         .flatten()

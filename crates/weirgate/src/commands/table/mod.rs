@@ -280,7 +280,7 @@ async fn print_rejects(
                 text.extend(describe::reject(*partition, &record, reason).bytes());
             }
         }
-        std::io::stdout().write_all(&text)?;
+        crate::output::write(&text)?;
         is_empty = false;
     }
     if is_empty {

@@ -94,7 +94,7 @@ pub async fn run(args: Args, target: Target, format: Format) -> anyhow::Result<E
     let pool = args.pool.or(from_file);
     let (settings, controls) = (pool.to_settings(&flags)?, Arc::new(Controls::default()));
     let connection =
-        connect(target, &args.node, &pool, probes::routes(settings.pipelines.clone(), controls.clone())).await?;
+        connect(target, &args.node, &pool, probes::start(settings.pipelines.clone(), controls.clone())?).await?;
     let exit = Run { connection: &connection, controls, signals, hangups, drains: args.drain }
         .until_it_ends(&flags, settings, format)
         .await;
@@ -112,17 +112,19 @@ async fn connect(
     let Some(address) = pool.listen.as_deref().or(node.is_on_kafka().then_some("127.0.0.1:0")) else {
         return Connection::open(target, false);
     };
-    let listener = listen::bind(address, &listen::resolve(address, pool.insecure).await?).await?;
-    let bound = listener.local_addr()?;
+    let access = node.start_access(address, pool.insecure, &target)?;
+    let listener = listen::bind(address, &listen::resolve(address, pool.insecure, &node.access).await?).await?;
+    let (bound, scheme) = (listener.local_addr()?, access.scheme());
     if !node.is_on_kafka() {
         tracing::info!("probes and metrics are on http://{bound}");
-        tokio::spawn(axum::serve(listener, probes).into_future());
+        let routes = probes.route("/metrics", axum::routing::get(async || weirgate_node::metrics::page(&[])));
+        tokio::spawn(axum::serve(listener, weirgate_node::guarded(routes, access)).into_future());
         return Connection::open(target, false);
     }
     anyhow::ensure!(target.server.is_none(), Error::invalid("give --server or --kafka, not both"));
-    let own = node.start_on_kafka(target.data, listener, probes).await?;
-    tracing::info!("this is a node of cluster {}, on http://{bound}", node.config().cluster());
-    Ok(Connection::to_own(own, bound)?)
+    let own = node.start_on_kafka(target.data, (listener, access), probes).await?;
+    tracing::info!("this is a node of cluster {}, on {scheme}://{bound}", node.config().cluster());
+    Ok(Connection::to_own(own))
 }
 
 struct Run<'a> {

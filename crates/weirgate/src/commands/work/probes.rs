@@ -6,29 +6,35 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Json, Router};
+use prometheus::core::{Collector, Desc};
+use prometheus::proto::MetricFamily;
 use serde_json::{Value, json};
 use weirgate_api::text::millis;
+use weirgate_node::metrics::Families;
 use weirgate_pool::{Controls, Pipeline, PipelineStatus, Status};
 
 type Figure = fn(&PipelineStatus) -> f64;
-const METRICS: [(&str, &str, &str, Figure); 5] = [
-    ("acked_total", "counter", "Records acked.", |one| one.acked as f64),
-    ("failed_total", "counter", "Verdicts other than an ack.", |one| one.failed as f64),
-    ("worker_seconds_total", "counter", "Time that workers have spent.", |one| one.worker_time.as_secs_f64()),
-    ("running_records", "gauge", "Records that workers have now.", |one| one.running as f64),
-    ("wait_seconds", "gauge", "How long a record has been ready with none started.", |one| one.wait().as_secs_f64()),
+const METRICS: [(&str, &str, Figure); 5] = [
+    ("pool_acked_total", "Records acked.", |one| one.acked as f64),
+    ("pool_failed_total", "Verdicts other than an ack.", |one| one.failed as f64),
+    ("pool_worker_seconds_total", "Time that workers have spent.", |one| one.worker_time.as_secs_f64()),
+    ("pool_running_records", "Records that workers have now.", |one| one.running as f64),
+    ("pool_wait_seconds", "How long a record has been ready with none started.", |one| one.wait().as_secs_f64()),
 ];
 
-pub fn routes(pipelines: Vec<Arc<Pipeline>>, controls: Arc<Controls>) -> Router {
+struct Metrics(Vec<Arc<Pipeline>>, Arc<Controls>);
+
+/// Adds the pool's metrics to those of the process, and gives its other routes.
+pub fn start(pipelines: Vec<Arc<Pipeline>>, controls: Arc<Controls>) -> prometheus::Result<Router> {
+    prometheus::register(Box::new(Metrics(pipelines.clone(), controls.clone())))?;
     let with = |show: fn(&Status, &[Arc<Pipeline>]) -> Response| {
         let (pipelines, controls) = (pipelines.clone(), controls.clone());
         get(async move || show(&controls.status.lock().clone(), &pipelines))
     };
-    Router::new()
+    Ok(Router::new()
         .route("/healthz", get("ok\n"))
         .route("/readyz", with(|status, _| ready(status).into_response()))
-        .route("/status", with(|status, pipelines| Json(describe(status, pipelines)).into_response()))
-        .route("/metrics", with(|status, pipelines| metrics(status, pipelines).into_response()))
+        .route("/status", with(|status, pipelines| Json(describe(status, pipelines)).into_response())))
 }
 
 fn ready(status: &Status) -> (StatusCode, String) {
@@ -60,23 +66,19 @@ fn describe(status: &Status, pipelines: &[Arc<Pipeline>]) -> Value {
     json!({"workers": status.workers, "replaced": status.replaced, "pipelines": describe_pipelines(status, pipelines)})
 }
 
-fn metrics(status: &Status, pipelines: &[Arc<Pipeline>]) -> String {
-    let head = |name, kind, help| format!("# HELP weirgate_pool_{name} {help}\n# TYPE weirgate_pool_{name} {kind}\n");
-    let mut text =
-        head("workers", "gauge", "Workers that are alive.") + &format!("weirgate_pool_workers {}\n", status.workers);
-    text += &head("replaced_total", "counter", "Workers that died or were recycled.");
-    text += &format!("weirgate_pool_replaced_total {}\n", status.replaced);
-    for (name, kind, help, figure) in METRICS {
-        text += &head(name, kind, help);
-        for (pipeline, status) in pipelines.iter().zip(&status.pipelines) {
-            // Neither kind of name can hold a character that would need escaping.
-            text += &format!(
-                "weirgate_pool_{name}{{stream=\"{}\",group=\"{}\"}} {}\n",
-                pipeline.stream,
-                pipeline.group,
-                figure(status)
-            );
-        }
+impl Collector for Metrics {
+    fn desc(&self) -> Vec<&Desc> {
+        Vec::new()
     }
-    text
+
+    fn collect(&self) -> Vec<MetricFamily> {
+        let (status, mut families) = (self.1.status.lock().clone(), Families::default());
+        families.set("pool_workers", "Workers that are alive.", &[], status.workers as f64);
+        families.set("pool_replaced_total", "Workers that died or were recycled.", &[], status.replaced as f64);
+        for (pipeline, status) in self.0.iter().zip(&status.pipelines) {
+            let labels = [("stream", &*pipeline.stream), ("group", &*pipeline.group)];
+            METRICS.iter().for_each(|(name, help, figure)| families.set(name, help, &labels, figure(status)));
+        }
+        families.finish()
+    }
 }

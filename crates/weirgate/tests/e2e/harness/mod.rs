@@ -75,8 +75,13 @@ pub fn own_host() -> String {
 
 /// Gives the status and the body.
 pub fn http(address: &str, method_and_path: &str, body: impl AsRef<[u8]>) -> (u16, String) {
+    http_with(address, method_and_path, &[], body)
+}
+
+pub fn http_with(address: &str, method_and_path: &str, headers: &[&str], body: impl AsRef<[u8]>) -> (u16, String) {
+    let headers: String = headers.iter().map(|header| format!("{header}\r\n")).collect();
     let (mut stream, body) = (std::net::TcpStream::connect(address).unwrap(), body.as_ref());
-    write!(stream, "{method_and_path} HTTP/1.0\r\nContent-Length: {}\r\n\r\n", body.len()).unwrap();
+    write!(stream, "{method_and_path} HTTP/1.0\r\n{headers}Content-Length: {}\r\n\r\n", body.len()).unwrap();
     // A refusal can come before the body has all been sent.
     let mut response = Vec::new();
     let _ = (stream.write_all(body), stream.read_to_end(&mut response));

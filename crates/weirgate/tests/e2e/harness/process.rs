@@ -77,7 +77,8 @@ impl Process {
     pub fn address(&mut self) -> String {
         wait_for("a process to listen", || {
             assert!(!self.has_ended(), "the process ended");
-            Some(self.stderr().split_once("http://")?.1.split_once('\n')?.0.to_owned())
+            let url = self.stderr().split_once(" on http")?.1.split_once('\n')?.0.to_owned();
+            Some(url.strip_prefix("://").map_or(format!("http{url}"), String::from))
         })
     }
 

@@ -227,7 +227,10 @@ fn one_node_on_its_own_log_can_keep_its_files_in_s3() {
     };
     assert!(doctor("weirgate-secret").ok().stdout.contains("can be written, read"));
     let refusal = doctor("wrong-secret").exits(1, "").stdout;
-    assert!(refusal.contains("AWS_SECRET_ACCESS_KEY") && !refusal.contains("<Code>") && !refusal.contains("wrong-secret"), "{refusal}");
+    assert!(
+        refusal.contains("AWS_SECRET_ACCESS_KEY") && !refusal.contains("<Code>") && !refusal.contains("wrong-secret"),
+        "{refusal}"
+    );
     for has_table in [false, true] {
         site.kill_server();
         let _ = std::fs::remove_dir_all(site.path("data/copies"));

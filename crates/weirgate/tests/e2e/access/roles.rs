@@ -1,0 +1,178 @@
+use prost_reflect::{DescriptorPool, MethodDescriptor};
+use weirgate_api::Error;
+
+use super::*;
+
+/// The roles that may make a call, by the manual. A call that it does not name fails the test.
+fn allowed(method: &MethodDescriptor) -> Vec<&'static str> {
+    if method.full_name().contains(".peers.") {
+        return vec!["node"];
+    }
+    let page = std::fs::read_to_string(project_root().join("docs/access.md")).unwrap();
+    let row = page.lines().find(|line| line.starts_with('|') && line.contains(&format!("`{}`", method.name())));
+    match row.unwrap_or_else(|| panic!("the manual gives {} no role", method.name())).split('|').nth(1).unwrap().trim()
+    {
+        "any" => vec!["read", "write", "work", "admin"],
+        "`read`" => vec!["read", "work", "admin"],
+        "`write`" => vec!["write", "admin"],
+        "`work`" => vec!["work", "admin"],
+        other => Vec::from_iter((other == "`admin`").then_some("admin")),
+    }
+}
+
+fn methods(descriptors: &[u8]) -> Vec<(String, MethodDescriptor)> {
+    let pool = DescriptorPool::decode(descriptors).unwrap();
+    let of_service = |service: prost_reflect::ServiceDescriptor| Vec::from_iter(service.methods());
+    let path =
+        |method: MethodDescriptor| (format!("/{}/{}", method.parent_service().full_name(), method.name()), method);
+    pool.services().flat_map(of_service).map(path).collect()
+}
+
+/// The reason that an empty request fails with, over gRPC.
+fn call(site: &Site, path: &str, name: Option<&str>) -> Option<&'static str> {
+    block_on(async {
+        let channel = tonic::transport::Endpoint::new(format!("http://{}", site.address.as_ref().unwrap())).unwrap();
+        let (mut client, mut request) = (
+            tonic::client::Grpc::new(channel.connect().await.unwrap()),
+            tonic::Request::new(futures::stream::iter([()])),
+        );
+        name.map(|name| {
+            request.metadata_mut().insert("authorization", format!("Bearer {}", secret(name)).parse().unwrap())
+        });
+        client.ready().await.unwrap();
+        let answer =
+            client.streaming(request, path.parse().unwrap(), tonic_prost::ProstCodec::<(), ()>::default()).await;
+        answer.err().map(|status| Error::from(status).reason().name())
+    })
+}
+
+#[test]
+fn every_call_of_the_api_and_between_nodes_needs_its_role() {
+    let (site, all) = (site_with_tokens("").serving(), methods(weirgate_api::DESCRIPTORS_WITH_PEERS));
+    assert!(all.len() > 50, "{}", all.len());
+    for (path, method) in all {
+        assert_eq!(
+            [None, Some("unknown")].map(|name| call(&site, &path, name)),
+            [Some("UNAUTHENTICATED"); 2],
+            "{path}"
+        );
+        assert_eq!(
+            [site.http(&format!("POST {path}"), "").0, site.http_as("unknown", &format!("POST {path}"), "").0],
+            [401; 2]
+        );
+        for role in ROLES {
+            let (reason, (status, _)) =
+                (call(&site, &path, Some(role)), site.http_as(role, &format!("POST {path}"), "{}"));
+            let is_denied = !allowed(&method).contains(&role);
+            assert_eq!(
+                [reason == Some("PERMISSION_DENIED"), status == 403],
+                [is_denied; 2],
+                "{role} {path}: {reason:?} {status}"
+            );
+            assert!(reason != Some("UNAUTHENTICATED") && status != 401, "{role} {path}");
+        }
+    }
+    let reflection = "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo";
+    assert_eq!([None, Some("write")].map(|name| call(&site, reflection, name)), [Some("UNAUTHENTICATED"), None]);
+    assert_eq!(call(&site, "/grpc.health.v1.Health/Check", None), None);
+    assert!(!site.server().stderr().contains(SECRET));
+}
+
+#[test]
+fn every_call_of_the_api_keeps_to_its_token_s_names() {
+    let site = site_with_tokens(&token("limited", "admin", "streams = ['mine']\ntables = ['MINE']")).serving();
+    ["mine", "theirs"].iter().for_each(|name| site.furnish(name));
+    site.run_as("admin", "table alias theirs2 theirs").ok();
+    site.run_as("admin", "table alias mine2 mine").ok();
+    let named = json!({"stream": "theirs", "table": "theirs", "name": "theirs2", "group": "g", "id": "c",
+        "sql": "SELECT * FROM mine, theirs", "join": {"stream": "theirs", "group": "g", "reader": 1}});
+    for (path, method) in methods(weirgate_api::DESCRIPTORS) {
+        let mut request = named.as_object().unwrap().clone();
+        request.retain(|field, _| method.input().get_field_by_name(field).is_some());
+        if !request.is_empty() {
+            let (status, body) =
+                site.http_as("limited", &format!("POST {path}"), &Value::from(request.clone()).to_string());
+            assert!(status == 403 && body.contains("has no right on"), "{path}: {status} {body}");
+        }
+        if method.name() != "ListNodes" && (request.is_empty() || ["ListGroups", "GetLag"].contains(&method.name())) {
+            let (status, body) = site.http_as("limited", &format!("POST {path}"), "{}");
+            assert!(status == 200 && body.contains("mine") && !body.contains("theirs"), "{path}: {status} {body}");
+        }
+    }
+}
+
+#[test]
+fn the_plain_routes_need_their_role_and_their_names() {
+    let site = site_with_tokens(&token("limited", "admin", "streams = ['mine']\ntables = ['mine']")).serving();
+    site.furnish("s");
+    for (route, body, roles) in [
+        ("POST /v1/streams/s/records", "{}\n", "write admin"),
+        ("GET /v1/streams/s/groups/g", "", "read work admin"),
+        ("POST /v1/sql", r#"{"sql": "SELECT * FROM s"}"#, "read work admin"),
+        ("GET /v1/tables/s/rows/k", "", "read work admin"),
+        ("GET /metrics", "", "read work admin"),
+    ] {
+        assert_eq!([site.http(route, body).0, site.http_as("limited", route, body).0], [401, 403], "{route}");
+        assert_eq!(
+            ROLES.map(|role| site.http_as(role, route, body).0),
+            ROLES.map(|role| if roles.contains(role) { 200 } else { 403 }),
+            "{route}"
+        );
+    }
+    assert_eq!(
+        ["GET /healthz", "GET /readyz", "GET /", "GET /other"].map(|route| site.http(route, "").0),
+        [200, 200, 200, 401]
+    );
+    for path in
+        ["/console/../v1/tables/s/rows/k", "/console/%2e%2e/metrics", "//metrics", "/healthz/../metrics", "/%6detrics"]
+    {
+        assert!([401, 404].contains(&site.http(&format!("GET {path}"), "").0), "{path}");
+    }
+}
+
+#[test]
+fn a_table_needs_its_own_right_and_gives_none_on_its_stream() {
+    let tokens = [token("streams", "admin", "streams = ['']"), token("tables", "admin", "tables = ['s', 'other']")];
+    let site = site_with_tokens(&tokens.concat()).serving();
+    ["s", "hidden"].iter().for_each(|name| site.furnish(name));
+    site.run_as("admin", "table alias s2 s hidden=0").ok();
+    let sql = |name, query| site.http_as(name, "POST /v1/sql", &json!({"sql": query}).to_string()).0;
+    assert_eq!([sql("streams", "SELECT * FROM s"), sql("tables", "SELECT * FROM S")], [403, 200]);
+    for query in [
+        "SELECT * FROM s2",
+        "DESCRIBE hidden",
+        "EXPLAIN SELECT * FROM hidden",
+        "SELECT (SELECT max(id) FROM \"HIDDEN\") FROM s",
+        "WITH s AS (SELECT * FROM hidden) SELECT * FROM s",
+    ] {
+        assert_eq!(sql("tables", query), 403, "{query}");
+    }
+    assert!(!site.run_as("streams", "lag").ok().stdout.contains("table"));
+    site.run_as("streams", "table create other --stream s").exits(1, "no right on table other");
+    site.run_as("tables", "table alias other hidden").exits(1, "no right on table hidden");
+    site.run_as("tables", "table seal s").ok();
+    for line in [
+        "table create other --stream s",
+        "table rejects s",
+        "table seek s --to start",
+        "table set s --add-columns x",
+        "consume s",
+    ] {
+        site.run_as("tables", line).exits(1, "no right on stream s");
+    }
+}
+
+#[test]
+fn a_worker_s_token_can_work_and_write_nowhere() {
+    let site = site_with_tokens(&token("billing", "work", "streams = ['s']")).serving();
+    site.furnish("s");
+    site.run_as("billing", "work s --group g --drain --each -- true").exits(0, "finished 1 record");
+    site.run_as("billing", "consume s --cursor c --drain").ok();
+    site.run_as("read", "consume s --cursor c --drain").exits(1, "lacks the role work");
+    site.run_as("billing", "group create s h --dead-letter s2").exits(1, "lacks the role write");
+    site.run_as("billing", "group create s h --kafka-group other").exits(1, "lacks the role admin");
+    site.run_as("billing", "group create s h --dead-letter s.h.dead").ok();
+    site.write("more.jsonl", "{}\n");
+    site.run_as("write", "produce s more.jsonl").ok();
+    site.run_as("billing", "work s --group g --drain --output s2 --each -- cat").exits(1, "lacks the role");
+}
