@@ -25,9 +25,10 @@ export const PAGE_ROWS = 50;
  * @param {(row: Row) => string} [options.nameOf] what a filter looks in
  * @param {(row: Row) => Child} [options.detailOf] what is shown under a row
  * @param {number} [options.pageRows]
+ * @param {boolean} [options.stacks] whether a narrow screen gets each row's cells one under another
  * @returns {(rows: Row[]) => Child}
  */
-export function grid({ label, columns, keyOf, nameOf, detailOf, pageRows = PAGE_ROWS }) {
+export function grid({ label, columns, keyOf, nameOf, detailOf, pageRows = PAGE_ROWS, stacks = false }) {
   let page = 0;
   let filter = "";
 
@@ -58,7 +59,7 @@ export function grid({ label, columns, keyOf, nameOf, detailOf, pageRows = PAGE_
     const range = `${number(first + 1)}–${number(first + shown.length)} of ${number(rows.length)}`;
     return [
       h("div.scroller", { tabindex: 0, role: "group", "aria-label": `${label}, which scrolls` },
-        h("table", { "aria-label": label },
+        h("table", { "aria-label": label, class: stacks && "stacked" },
           h("thead", {}, h("tr", {}, columns.map(({ title, look }) => h("th", { scope: "col", class: look }, title)))),
           h("tbody", {}, shown.map(drawRow)))),
       (all.length > pageRows || filter !== "") && h("div.pager", {},

@@ -13,6 +13,7 @@ export function recordList(label, more) {
   let open = "";
   return grid({
     label,
+    stacks: true,
     keyOf: placeOf,
     detailOf: (record) => open === placeOf(record) && recordView(record),
     columns: /** @type {Column<PlacedRecord>[]} */ ([

@@ -42,7 +42,7 @@ const SEGMENT_COLUMNS = [
     title: "Copies",
     cell: ({ replicas }) => someOf(replicas.map(({ node, source }) => `${node} (${enumWords(source, "COPY_SOURCE")})`)),
   },
-  { title: "File", look: "wide", cell: ({ file }) => muted(data(file)) },
+  { title: "File", cell: ({ file }) => h("span.data.muted", { title: file }, file.split("/").at(-1)) },
 ];
 
 /** @type {Column<Api.Replica>[]} */

@@ -76,6 +76,7 @@ export function waitingKeys(group, operation) {
   const list = grid({
     label: "Held and delayed keys",
     pageRows: PAGE_KEYS,
+    stacks: true,
     keyOf: placeOf,
     detailOf: (status) => open === placeOf(status) && detail(),
     columns: /** @type {Column<Api.KeyStatus>[]} */ ([
@@ -104,7 +105,7 @@ export function waitingKeys(group, operation) {
             operation("Skip all…", () => skip(group), { name: "Skip all" }),
           ],
         },
-        keys.length > 0 ? h("div.stacked", {}, list(keys)) : h("p.all-clear", {}, "No key is held or delayed."),
+        keys.length > 0 ? list(keys) : h("p.all-clear", {}, "No key is held or delayed."),
         keys.length === 0 && group.last_error && h("p.inset", {}, muted("Last error: "), errorText(group.last_error)));
     },
   };

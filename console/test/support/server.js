@@ -65,7 +65,10 @@ export class Server {
       server.#flags = ["--tokens", file];
       server.#secret = tokens.admin;
     }
-    await server.up();
+    await server.up().catch(async (error) => {
+      await server.close();
+      throw error;
+    });
     return server;
   }
 
