@@ -1,7 +1,8 @@
 # Three nodes on Kafka, with tokens and TLS. Build the image from the Dockerfile, and make two secrets:
 #   kubectl create secret generic weirgate-tokens --from-file=tokens.toml
-#   kubectl create secret tls weirgate-tls --cert=cert.pem --key=key.pem
+#   kubectl create secret generic weirgate-tls --from-file=tls.crt --from-file=tls.key --from-file=ca.crt
 # The certificate is for *.weirgate-nodes.NAMESPACE.svc, and for the name that clients use, such as weirgate.NAMESPACE.svc.
+# After either secret changes, run: kubectl rollout restart statefulset weirgate
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -15,6 +16,7 @@ data:
     tokens = "/etc/weirgate/tokens.toml"
     tls-cert = "/etc/weirgate/tls.crt"
     tls-key = "/etc/weirgate/tls.key"
+    tls-ca = "/etc/weirgate/ca.crt"
     log-format = "json"
 ---
 apiVersion: v1

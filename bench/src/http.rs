@@ -18,8 +18,11 @@ impl Http {
         let Self(stream, response) = self;
         stream
             .write_all(
-                format!("{method_and_path} HTTP/1.1\r\nhost: bench\r\ncontent-length: {}\r\n\r\n{body}", body.len())
-                    .as_bytes(),
+                format!(
+                    "{method_and_path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {}\r\n\r\n{body}",
+                    body.len()
+                )
+                .as_bytes(),
             )
             .await?;
         response.clear();

@@ -143,20 +143,21 @@ async fn shared_calls(broker: &Broker) -> Result<()> {
 }
 
 async fn sealing(broker: &Broker, options: &Options) -> Result<()> {
-    println!("\nFrom a write's ack to its row in a lookup, at 20,000 records a second, with three replicas\n");
+    let size = WRITE.div_ceil(options.shrink);
+    println!("\nFrom a write's ack to its row in a lookup, at {} records a second, with three replicas\n", 100 * size);
     println!("| | segments | median | p99 | worst |\n|---|--:|--:|--:|--:|");
     for (name, rows) in [("with no sealing", 1_000_000), ("sealing", 10_000 / options.shrink)] {
         let stream = format!("seal{rows}");
         let trio = Trio::start(broker, &stream, &format!("--upsert --replicas 3 --segment-rows {rows}")).await?;
         let (client, started, mut writes) = (trio.first().client()?, tokio::time::Instant::now(), Vec::new());
-        for write in 0..100 + WRITES / options.shrink {
+        for write in 0..100 + WRITES {
             sleep_until(started + Duration::from_millis(10 * write)).await;
-            let (client, stream, id) = (client.clone(), stream.clone(), write * WRITE);
+            let (client, stream, id) = (client.clone(), stream.clone(), write * size);
             let address = trio.nodes[write as usize % 3].0.address().to_owned();
             // Each is a task of its own, so that a stall delays no later write and is not hidden.
             writes.push(tokio::spawn(async move {
                 let mut http = Http::connect(&address).await?;
-                client.produce(&stream, (id..id + WRITE).map(keyed_order)).await?;
+                client.produce(&stream, (id..id + size).map(keyed_order)).await?;
                 let acked = Instant::now();
                 ensure!(
                     http.call(&format!("GET /v1/tables/t/rows/order-{id}"), "").await?.contains(&format!(":{id},")),

@@ -36,6 +36,11 @@ def test_a_call_that_is_cut_off_is_interrupted_and_not_made_again(driver: Driver
     assert waiting.expect("error")["reason"] == "INTERRUPTED"
 
 
+def test_a_list_that_mixes_tls_and_plain_servers_is_refused(driver: Driver, server: Server, dead_url: str) -> None:
+    servers = f"{dead_url.replace('http:', 'https:')},{server.url}"
+    assert driver.error("produce", servers=servers, records=[{}])["reason"] == "INVALID_ARGUMENT"
+
+
 def test_work_ends_when_its_group_is_deleted(driver: Driver, server: Server) -> None:
     server.produce("a")
     worker = driver.begin("work", drain=False)

@@ -10,6 +10,7 @@ use tokio::io::{AsyncBufReadExt, BufReader, Lines, Stdin};
 use tokio::sync::oneshot;
 use weirgate_client::{Answer, Bound, Client, NewRecord, OnFailure, Order, Record, Result, Verdict};
 
+type Row = Box<serde_json::value::RawValue>;
 type Input = Lines<BufReader<Stdin>>;
 
 async fn read(input: &mut Input) -> Option<Value> {
@@ -42,20 +43,20 @@ async fn main() {
     let mut input = BufReader::new(tokio::io::stdin()).lines();
     let order = read(&mut input).await.expect("the first line is the operation");
     match run(&order, input).await {
-        Ok(result) => println!("{}", json!({"done": result})),
+        Ok(result) => println!(r#"{{"done":{result}}}"#),
         Err(error) => println!("{}", json!({"error": error.to_string(), "reason": error.reason().name()})),
     }
     // The runtime would wait for a read of standard input.
     std::process::exit(0);
 }
 
-async fn run(order: &Value, input: Input) -> Result<Value> {
-    let authority = order["tls_ca"].as_str().map(|path| std::fs::read(path).expect("the authority can be read"));
+/// Gives JSON as text, since a `Value` would round long decimals.
+async fn run(order: &Value, input: Input) -> Result<String> {
     let builder = Client::builder(text(&order["servers"])).token(text(&order["token"]));
-    let (client, stream) =
-        (with(builder, authority, |builder, pem| builder.tls_ca(pem)).build()?, text(&order["stream"]));
+    let client = with(builder, order["tls_ca"].as_str(), |builder, file| builder.tls_ca(file)).build()?;
+    let stream = text(&order["stream"]);
     let list = |name: &str| order[name].as_array().cloned().unwrap_or_default();
-    match text(&order["op"]) {
+    let result = match text(&order["op"]) {
         "create_stream" => {
             client.create_stream(stream, number(&order["partitions"]).unwrap_or(1)).await.map(|()| json!({}))
         }
@@ -75,13 +76,16 @@ async fn run(order: &Value, input: Input) -> Result<Value> {
             };
             Ok(json!({"offset": offset}))
         }
-        "sql" => client.sql::<Value>(text(&order["sql"]), &list("params"), bound(order)).await.map(describe_answer),
+        "sql" => {
+            return client.sql::<Row>(text(&order["sql"]), &list("params"), bound(order)).await.map(describe_answer);
+        }
         "get" => {
             let keys = Vec::from_iter(list("keys").iter().filter_map(bytes));
-            client.lookup::<Value>(text(&order["table"]), keys, bound(order)).await.map(describe_answer)
+            return client.lookup::<Row>(text(&order["table"]), keys, bound(order)).await.map(describe_answer);
         }
         other => panic!("{other} is no operation"),
-    }
+    };
+    result.map(|result| result.to_string())
 }
 
 fn new_record(given: &Value) -> NewRecord {
@@ -115,12 +119,13 @@ fn bound(order: &Value) -> Bound {
     with(bound, millis(&order["wait_ms"]), Bound::wait)
 }
 
-fn describe_answer<T: serde::Serialize>(Answer { columns, rows, freshness, .. }: Answer<T>) -> Value {
+fn describe_answer<T: serde::Serialize>(Answer { columns, rows, freshness, .. }: Answer<T>) -> String {
     let columns = Vec::from_iter(columns.iter().map(|column| json!({"name": column.name, "type": column.sql_type})));
     let staleness_ms = freshness.staleness.map(|staleness| staleness.as_millis() as u64);
     let freshness =
         json!({"mark": freshness.mark, "staleness_ms": staleness_ms, "lag": freshness.lag, "tables": freshness.tables});
-    json!({"columns": columns, "rows": rows, "freshness": freshness})
+    let rows = serde_json::to_string(&rows).expect("each row is JSON");
+    format!(r#"{{"columns":{},"rows":{rows},"freshness":{freshness}}}"#, json!(columns))
 }
 
 /// The client stops a handler by dropping it.

@@ -1,3 +1,5 @@
+use std::path::PathBuf;
+
 use tonic::{Response, Status};
 use weirgate_api::cursors_client::CursorsClient;
 use weirgate_api::groups_client::GroupsClient;
@@ -26,7 +28,7 @@ pub struct Client {
 pub struct ClientBuilder {
     servers: String,
     token: String,
-    tls_ca: Option<Vec<u8>>,
+    tls_ca: Option<PathBuf>,
 }
 
 impl ClientBuilder {
@@ -35,9 +37,9 @@ impl ClientBuilder {
         Self { token: token.into(), ..self }
     }
 
-    /// For `https://`, trusts these authorities, in PEM, in place of the system's.
-    pub fn tls_ca(self, pem: impl Into<Vec<u8>>) -> Self {
-        Self { tls_ca: Some(pem.into()), ..self }
+    /// For `https://`, trusts the authorities in this PEM file, in place of the system's.
+    pub fn tls_ca(self, file: impl Into<PathBuf>) -> Self {
+        Self { tls_ca: Some(file.into()), ..self }
     }
 
     /// As [`Client::new`].
@@ -88,7 +90,14 @@ impl Client {
                 bytes += record.size() + 32;
                 request.records.push(record);
             }
-            let response = self.call(request, |request| async { self.streams().produce(request).await }).await?;
+            let response = self.call(request, |request| async { self.streams().produce(request).await }).await;
+            let response = response.map_err(|error| match error.reason() {
+                // That reason would say that all can be sent again.
+                Reason::Unavailable if count > 0 => {
+                    Error::new(Reason::PartlyWritten, format!("{error}. The first {count} records were written"))
+                }
+                _ => error,
+            })?;
             count += response.records;
             mark.merge(response.mark.parse()?);
         }

@@ -58,7 +58,10 @@ struct Server {
 /// Tries each of a comma-separated list of servers, starting after the one last used.
 pub fn tcp(servers: &str, trust: Option<Trust>) -> Result<Dial> {
     let servers: Arc<[Server]> = servers.split(',').map(|url| server(url.trim())).collect::<Result<_>>()?;
-    let trust = trust.or_else(|| servers.iter().any(|server| server.is_secure).then(|| Trust::system_and(Vec::new())));
+    if servers.iter().any(|server| server.is_secure != servers[0].is_secure) {
+        return Err(Error::invalid("a failover would drop TLS; write https:// before every server, or before none"));
+    }
+    let trust = servers[0].is_secure.then(|| trust.unwrap_or_else(|| Trust::system_and(Vec::new())));
     let next = Arc::new(AtomicUsize::new(0));
     Ok(Arc::new(move || {
         let (servers, trust, next) = (servers.clone(), trust.clone(), next.clone());
@@ -73,8 +76,8 @@ async fn first_that_answers(
 ) -> Result<Box<dyn Connection>> {
     let (mut failures, mut silent, mut insecure) = (Vec::new(), None, None);
     for _ in servers {
-        let Server { host, address, is_secure } = &servers[next.fetch_add(1, Relaxed) % servers.len()];
-        match (connect(address).await, trust.filter(|_| *is_secure)) {
+        let Server { host, address, .. } = &servers[next.fetch_add(1, Relaxed) % servers.len()];
+        match (connect(address).await, trust) {
             (Err(error), _) => failures.push(format!("{address} ({})", error.kind())),
             (Ok(stream), Some(trust)) => match timeout(CONNECT_TIMEOUT, trust.secure(host, stream)).await {
                 Ok(Ok(stream)) => return Ok(stream),
@@ -117,7 +120,7 @@ fn server(url: &str) -> Result<Server> {
     if url.contains('@') {
         return Err(Error::invalid("a server's address has no user or password; give a token with --token"));
     }
-    let uri = url.parse::<http::Uri>().ok().filter(|uri| uri.path().len() <= 1);
+    let uri = url.parse::<http::Uri>().ok().filter(|uri| uri.path().len() <= 1 && uri.query().is_none());
     let server = uri.and_then(|uri| {
         let is_secure = ["http", "https"].iter().position(|scheme| *scheme == uri.scheme_str().unwrap_or("http"))? == 1;
         let authority = uri.authority()?;

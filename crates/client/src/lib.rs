@@ -54,5 +54,4 @@ pub mod internal {
     pub use crate::job::Job;
     pub use crate::reader::Reader;
     pub use crate::security::{Bearer, Calls, Trust, certificates, cryptography};
-    pub use crate::tables::again_if_cut_off;
 }

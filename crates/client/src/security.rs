@@ -1,5 +1,7 @@
 //! TLS, and the token that each call bears.
 
+use std::io::Read;
+use std::path::Path;
 use std::sync::Arc;
 
 use rustls::pki_types::pem::PemObject;
@@ -15,6 +17,8 @@ use tonic::{Request, Status};
 
 use crate::dial::Connection;
 use crate::{Error, Result};
+
+const PEM_BYTES: u64 = 1 << 20;
 
 /// A channel whose calls bear a token, if there is one.
 pub type Calls = InterceptedService<Channel, Bearer>;
@@ -58,10 +62,13 @@ pub fn certificates(pem: &[u8]) -> Option<Vec<CertificateDer<'static>>> {
 }
 
 impl Trust {
-    /// These authorities alone.
-    pub fn only(pem: &[u8]) -> Result<Self> {
-        let refusal = || Error::invalid("the TLS authority is no certificate; give a PEM file, with BEGIN CERTIFICATE");
-        Ok(Self::of(certificates(pem).ok_or_else(refusal)?))
+    /// The authorities in this file alone.
+    pub fn only(file: &Path) -> Result<Self> {
+        let (name, mut pem) = (file.display(), Vec::new());
+        let read = std::fs::File::open(file).and_then(|file| file.take(PEM_BYTES).read_to_end(&mut pem));
+        read.map_err(|error| Error::invalid(format!("cannot read the TLS authority {name}: {error}")))?;
+        let refusal = || Error::invalid(format!("{name} is no certificate; give a PEM file, with BEGIN CERTIFICATE"));
+        Ok(Self::of(certificates(&pem).ok_or_else(refusal)?))
     }
 
     pub fn system_and(more: Vec<CertificateDer<'static>>) -> Self {

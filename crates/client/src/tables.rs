@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use weirgate_api::{self as api, LookupRequest, QueryRequest, text};
 
-use crate::{Client, Error, Reason, Result, dial};
+use crate::{Client, Error, Result, dial};
 
 /// How fresh an answer must be. By default that is as its table says: mostly, all that was written before the call.
 #[derive(Clone, Debug, Default)]
@@ -35,7 +35,7 @@ impl Bound {
         Self(api::Bound { after: mark.into(), ..self.0 })
     }
 
-    /// How long to wait for all that, before the call fails with [`Reason::TooStale`]. The default is 10 seconds.
+    /// How long to wait for all that, before the call fails with [`crate::Reason::TooStale`]. The default is 10 seconds.
     pub fn wait(self, wait: Duration) -> Self {
         Self(api::Bound { wait_ms: Some(text::millis(wait)), ..self.0 })
     }
@@ -94,16 +94,9 @@ fn decode<T: DeserializeOwned>(row: &str) -> Result<T> {
         .map_err(|error| Error::invalid(format!("a row is not a {}: {error}", std::any::type_name::<T>())))
 }
 
-/// A read does no harm twice, and the next server of the list may be well.
-pub async fn again_if_cut_off<T, F: Future<Output = Result<T>>>(read: impl Fn() -> F) -> Result<T> {
-    match read().await {
-        Err(error) if error.reason() == Reason::Interrupted => read().await,
-        result => result,
-    }
-}
-
 impl Client {
     /// Runs a query, with `params` as `$1`, `$2` and so on. Each row is a JSON object, read as a `T`.
+    /// A `Value` rounds a decimal of over 15 digits, and a `RawValue` does not.
     ///
     /// ```no_run
     /// # async fn example(client: weirgate_client::Client) -> weirgate_client::Result<()> {
@@ -117,15 +110,12 @@ impl Client {
     pub async fn sql<T: DeserializeOwned>(&self, query: &str, params: &[Value], bound: Bound) -> Result<Answer<T>> {
         let params = params.iter().map(Value::to_string).collect();
         let request = QueryRequest { sql: query.into(), params, bound: Some(bound.0), timeout_ms: None };
-        again_if_cut_off(|| async {
-            let mut call = self.call(request.clone(), |request| async { self.tables().query(request).await }).await?;
-            let (first, mut rows) = (call.message().await.map_err(dial::explain)?.unwrap_or_default(), Vec::new());
-            while let Some(more) = call.message().await.map_err(dial::explain)? {
-                more.rows.lines().try_for_each(|row| decode(row).map(|row| rows.push(row)))?;
-            }
-            Ok(Answer::new(first.columns, rows, first.freshness))
-        })
-        .await
+        let mut call = self.call(request, |request| async { self.tables().query(request).await }).await?;
+        let (first, mut rows) = (call.message().await.map_err(dial::explain)?.unwrap_or_default(), Vec::new());
+        while let Some(more) = call.message().await.map_err(dial::explain)? {
+            more.rows.lines().try_for_each(|row| decode(row).map(|row| rows.push(row)))?;
+        }
+        Ok(Answer::new(first.columns, rows, first.freshness))
     }
 
     /// Finds the rows of an upsert table by key. A key with no row gives `None`.
@@ -137,8 +127,7 @@ impl Client {
     ) -> Result<Answer<Option<T>>> {
         let keys = keys.into_iter().map(Into::into).collect();
         let request = LookupRequest { table: table.into(), keys, bound: Some(bound.0) };
-        let look = || self.call(request.clone(), |request| async { self.tables().lookup(request).await });
-        let found = again_if_cut_off(look).await?;
+        let found = self.call(request, |request| async { self.tables().lookup(request).await }).await?;
         let rows = found.rows.iter().map(|row| (!row.is_empty()).then(|| decode(row)).transpose());
         Ok(Answer::new(found.columns, rows.collect::<Result<_>>()?, found.freshness))
     }

@@ -28,12 +28,17 @@ pub async fn report(
     stream: &str,
     caller: Caller,
 ) -> Result<impl Stream<Item = Result<GetLagResponse>> + use<>> {
-    let streams = core.streams_named(stream, &caller).await?;
+    let mut streams = core.streams_named(stream, &Caller::Trusted).await?;
+    let tables = core.catalog.tables_where(|def| caller.check_table(&def.name).is_ok());
+    streams.retain(|stream| {
+        caller.check_stream(&stream.name).is_ok() || tables.iter().any(|def| *def.stream == *stream.name)
+    });
     Ok(async_stream::try_stream! {
         let mut ages = Ages { core: &core, known: HashMap::default() };
         for stream in &streams {
-            let mut lags = of_orphans(&core, stream);
-            for await (name, group) in core.groups_of(stream) {
+            let has_right = caller.check_stream(&stream.name).is_ok();
+            let mut lags = if has_right { of_orphans(&core, stream) } else { Vec::new() };
+            for await (name, group) in core.groups_of(stream).take(if has_right { usize::MAX } else { 0 }) {
                 match group {
                     Ok(group) => lags.extend(group.partitions.iter().map(|partition| of_group(&group, partition))),
                     Err(error) => lags.extend(of_unknown(stream, ConsumerKind::Group, &name, LagStatus::Unknown, &error)),
@@ -42,7 +47,7 @@ pub async fn report(
                     yield ages.add_to(stream, lags.drain(..LINES_IN_A_RESPONSE).collect()).await;
                 }
             }
-            let tables = futures::stream::iter(core.catalog.tables_where(|def| *def.stream == *stream.name && caller.check_table(&def.name).is_ok()));
+            let tables = futures::stream::iter(Vec::from_iter(tables.iter().filter(|def| *def.stream == *stream.name).cloned()));
             for await table in tables.map(|def| core.clone().table_at_a_glance(def)).buffered(TABLES_AT_ONCE) {
                 lags.extend(table.partitions);
                 while lags.len() >= LINES_IN_A_RESPONSE {
@@ -51,6 +56,9 @@ pub async fn report(
             }
             if !lags.is_empty() {
                 yield ages.add_to(stream, lags).await;
+            }
+            if !has_right {
+                continue;
             }
             let mut after = None;
             loop {
@@ -207,6 +215,7 @@ pub fn conclude(mut lag: Lag, status: LagStatus, reason: String, uncommitted: u6
         .collect::<Vec<_>>()
         .join("; ");
     lag.pace = lag.pace.filter(|_| !matches!(status, LagStatus::NoReaders | LagStatus::Paused | LagStatus::Stopped));
+    lag.pace.iter_mut().filter(|_| status == LagStatus::Held).for_each(|pace| pace.catch_up_ms = None);
     lag.set_status(status);
     lag
 }

@@ -41,7 +41,7 @@ pub use self::access::{Access, Keys, Role, Secret, Tls, Token, Tokens};
 use self::catalog::Catalog;
 pub use self::error::from_log;
 use self::http::connections::{self, Accepted};
-pub use self::http::guard::guarded;
+pub use self::http::serve_only;
 pub use self::local_readers::LocalReader;
 pub use self::needs::{GroupNeeds, Needs, needs_of_cluster};
 use self::shard::{Resources, Shards};

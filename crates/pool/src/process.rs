@@ -61,7 +61,8 @@ impl Process {
         let mut command = Command::new(&name);
         command.args(program.command.iter().skip(1)).process_group(0);
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        command.env("WEIRGATE_WORKER", number.to_string());
+        // What a worker prints is logged, and it has no need of the pool's token.
+        command.env("WEIRGATE_WORKER", number.to_string()).env_remove("WEIRGATE_TOKEN");
         for (name, value) in environment {
             match value {
                 Some(value) => command.env(name, value),

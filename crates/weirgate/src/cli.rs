@@ -54,13 +54,14 @@ pub struct Cli {
 impl Cli {
     /// A server's settings are filled in from its variables and its config file.
     pub fn read() -> (Self, Result<(), weirgate_api::Error>) {
-        let (matches, words) = (Self::command().get_matches(), std::env::args_os());
+        let (matches, words) = (Self::command().get_matches(), Vec::from_iter(std::env::args_os()));
+        let (flags, rest) = words.split_at(words.iter().position(|word| word == "--").unwrap_or(words.len()));
         let more = match matches.subcommand() {
             Some(("serve" | "doctor", given)) => settings::not_given(given),
             _ => Ok(Vec::new()),
         };
         match more {
-            Ok(more) if !more.is_empty() => (Self::parse_from(words.chain(more)), Ok(())),
+            Ok(more) if !more.is_empty() => (Self::parse_from([flags, &more, rest].concat()), Ok(())),
             more => (Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()), more.map(drop)),
         }
     }

@@ -60,8 +60,7 @@ impl Connection {
                 let client =
                     Client::builder(or_variable(server, "WEIRGATE_SERVER").as_deref().unwrap_or(DEFAULT_SERVER))
                         .token(or_variable(token, "WEIRGATE_TOKEN").unwrap_or_default().trim());
-                let authority = target.authority().as_deref().map(settings::file::read_small).transpose()?;
-                let client = authority.into_iter().fold(client, ClientBuilder::tls_ca).build()?;
+                let client = target.authority().into_iter().fold(client, ClientBuilder::tls_ca).build()?;
                 Ok(Self { client, local: None, own: None })
             }
         }

@@ -1,5 +1,7 @@
 //! The flags of a node, which `serve`, `doctor` and `work --kafka` share; and starting one on Kafka.
 
+use std::fs::DirBuilder;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -9,7 +11,7 @@ use weirgate_log::kafka::{Kafka, Settings};
 use weirgate_node::{Access, Config, Location, MAX_SHARDS, Node, from_log};
 
 use crate::cli::Target;
-use crate::settings::access::{AccessFlags, Listen};
+use crate::settings::access::{AccessFlags, warn_if_open};
 use crate::web;
 
 pub const DEFAULT_FOLDER: &str = "./weirgate-data";
@@ -95,9 +97,6 @@ impl NodeFlags {
             ("--node", self.node.is_some() && !is_a_node),
             ("--store", self.store.is_some() && !is_a_node),
             ("--query-memory", self.query_memory.is_some() && !is_a_node),
-            ("--tokens", self.access.tokens.is_some() && !is_a_node),
-            ("--tls-cert", self.access.tls_cert.is_some() && !is_a_node),
-            ("--tls-key", self.access.tls_key.is_some() && !is_a_node),
         ];
         match given.into_iter().find(|(_, is_given)| *is_given && !self.is_on_kafka()) {
             Some((flag, _)) => {
@@ -124,9 +123,26 @@ impl NodeFlags {
         }
     }
 
-    pub fn start_access(&self, listen: &str, insecure: bool, target: &Target) -> anyhow::Result<Arc<Access>> {
-        let addresses = self.advertise.as_deref().into_iter().chain([listen]).collect();
-        self.access.start(&Listen { addresses, insecure }, target.authority(), self.is_on_kafka())
+    pub fn start_access(
+        &self,
+        listen: &str,
+        insecure: bool,
+        target: &Target,
+        is_a_node: bool,
+    ) -> anyhow::Result<Arc<Access>> {
+        let own_names =
+            self.advertise.as_deref().into_iter().chain([listen]).filter_map(|address| address.rsplit_once(':'));
+        let hosts = self.access.allow_host.iter().cloned().chain(own_names.map(|(host, _)| host.into())).collect();
+        let (authority, is_on_kafka) = (target.authority(), self.is_on_kafka());
+        let access = Access::new(self.access.read(authority.as_deref(), is_on_kafka)?, hosts, insecure);
+        if self.access.tokens.is_some() && is_a_node && (!is_on_kafka || self.has_store()) {
+            // Whoever can read its files needs no token. If it cannot be made, opening it says why.
+            let data = target.data.as_deref().unwrap_or(DEFAULT_FOLDER.as_ref());
+            let _ = DirBuilder::new().recursive(true).mode(0o700).create(data);
+            warn_if_open(data);
+        }
+        self.access.read_again_at_sighup(access.clone(), authority, is_on_kafka)?;
+        Ok(access)
     }
 
     pub fn kafka_settings(&self) -> Result<Settings, Error> {

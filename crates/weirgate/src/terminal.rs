@@ -30,7 +30,10 @@ impl<S: Subscriber> Layer<S> for LogFormat {
         event.record(&mut |_: &tracing::field::Field, value: &dyn std::fmt::Debug| message += &format!("{value:?}"));
         let line = match (self, *about.level()) {
             (Self::Json, level) => {
-                let time = text::time(text::millis(UNIX_EPOCH.elapsed().unwrap_or_default()) as i64);
+                // Of one width, so that lines sort as text.
+                let now = text::millis(UNIX_EPOCH.elapsed().unwrap_or_default()) as i64;
+                let time =
+                    text::time(now - now % 1000).map(|second| second.replace('Z', &format!(".{:03}Z", now % 1000)));
                 let source = if about.target() == weirgate_pool::WORKER_LOG { "worker" } else { "weirgate" };
                 let level = level.as_str().to_lowercase();
                 defused(&json!({"time": time, "level": level, "source": source, "message": message}).to_string())

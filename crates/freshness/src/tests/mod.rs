@@ -95,3 +95,14 @@ fn placement_is_even_and_moves_as_little_as_it_can() {
     assert!((1..=4).all(|node| (540..660).contains(&four.iter().filter(|(_, other)| *other == node).count())));
     assert!(four.is_subset(&all(3, &hosts)) && all(9, &hosts).len() == 4800);
 }
+
+#[test]
+fn a_replica_that_lost_records_takes_no_other_s_place_and_is_asked_last() {
+    let now = Instant::now();
+    let mut sights = heard(now, &[100, 100]).sights(7, now);
+    assert!(is_replaced(&sights, 0, Some(100), 2));
+    sights[1].standing.has_lost = true;
+    assert!(!is_replaced(&sights, 0, Some(100), 2));
+    let step = Route::new(Bound::any(now), now, false, 2).next(now, 1, &sights, |_| vec![2]);
+    assert!(matches!(step, Step::Ask(asks) if asks[0].node == 1));
+}

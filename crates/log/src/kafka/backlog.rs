@@ -67,7 +67,8 @@ impl Backlog {
     ) -> Result<Result<(Fetch, (u64, u64)), Fault>> {
         let _turn = self.turns.acquire().await;
         let (consumer, mut feed) = self.feed(partition, partitions, from).await?;
-        let fetched = tokio::time::timeout(READ_TIMEOUT, feed.next(max_bytes)).await;
+        let fetched =
+            tokio::time::timeout(READ_TIMEOUT, feed.next(max_bytes)).await.inspect_err(|_| consumer.replace());
         let fetched =
             fetched.unwrap_or(Err(Fault::of(RD_KAFKA_RESP_ERR__TIMED_OUT))).inspect_err(|_| consumer.doubt(partition));
         if let Some(next) = fetched.as_ref().ok().map(|(fetch, _)| fetch.next).filter(|next| *next < end) {

@@ -34,7 +34,7 @@ pub struct Consumer {
     current: Mutex<Current>,
 }
 
-/// A client keeps state of a deleted topic that can stall fetches of the next of its name, so it is then replaced.
+/// A client keeps the partitions and leader epochs of a deleted topic, so it is replaced when one is made again.
 struct Current {
     client: Arc<Client>,
     /// Each topic's id and number of partitions, as the client last learnt them.
@@ -88,6 +88,13 @@ impl Consumer {
     /// After a fault: its next feed of the topic starts by asking about it.
     pub fn doubt(&self, partition: &PartitionId) {
         self.set_count(partition, 0);
+    }
+
+    /// After a fetch that never came. Feeds that have begun keep the old client.
+    pub fn replace(&self) {
+        if let Ok(new) = Current::new(&self.cluster, &self.settings) {
+            *self.current.lock() = new;
+        }
     }
 
     fn set_count(&self, partition: &PartitionId, partitions: u32) {

@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use weirgate_api::text::{Named, cut, printable};
-use weirgate_api::{Error, Reason};
+use weirgate_api::{Consumer, ConsumerKind, Error, Reason};
 
 use super::{Role, Token};
 use crate::Result;
@@ -48,6 +48,14 @@ impl Caller {
         let begins = |prefix: &String| name.get(..prefix.len()).is_some_and(|start| start.eq_ignore_ascii_case(prefix));
         let lack = || format!("has no right on table {}", printable(cut(name, 100).as_bytes()));
         self.unless(|token| token.tables.iter().any(begins), lack)
+    }
+
+    pub fn hide_name(&self, consumer: &mut Option<Consumer>) {
+        let is_hidden = |consumer: &&mut Consumer| {
+            self.check_role(Role::Read).is_err()
+                || consumer.kind() == ConsumerKind::Table && self.check_table(&consumer.name).is_err()
+        };
+        consumer.iter_mut().filter(is_hidden).for_each(|consumer| consumer.name = "(hidden)".into());
     }
 
     pub fn check_all_names(&self) -> Result<()> {

@@ -12,7 +12,7 @@ use parking_lot::RwLock;
 use weirgate_client::internal::{self as dial, Bearer, Dial};
 
 pub use self::caller::Caller;
-pub use self::scope::{admit, admit_with_caller};
+pub use self::scope::{Scope, admit, admit_with_caller};
 pub use self::tls::Tls;
 pub use self::tokens::{Role, Secret, Token, Tokens};
 use crate::Result;
@@ -23,6 +23,7 @@ pub struct Access {
     keys: RwLock<Arc<Keys>>,
     /// Names under which browsers may reach it, besides `localhost` and plain addresses.
     pub(crate) hosts: Vec<String>,
+    /// Except from a page.
     pub(crate) takes_any_host: bool,
 }
 

@@ -17,9 +17,9 @@ pub struct Tls {
 }
 
 impl Tls {
-    /// Each is a path, and the PEM that is in it. With no `authority`, other nodes have the same certificate, or one that
-    /// its chain or the system vouches for.
-    pub fn new(chain: (&Path, &[u8]), key: (&Path, &[u8]), authority: Option<&[u8]>) -> Result<Self> {
+    /// The first two are each a path, and the PEM that is in it. With no `authority`, other nodes must have a certificate
+    /// that one of this chain, or the system, has signed.
+    pub fn new(chain: (&Path, &[u8]), key: (&Path, &[u8]), authority: Option<&Path>) -> Result<Self> {
         let lacks = |path: &Path, what: &str| Error::invalid(format!("{} has no {what}", path.display()));
         let own = certificates(chain.1).ok_or_else(|| lacks(chain.0, "certificate; give --tls-cert a PEM file"))?;
         let secret = PrivateKeyDer::from_pem_slice(key.1)

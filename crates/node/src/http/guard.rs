@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use axum::Router;
 use axum::extract::{Request, State};
@@ -10,13 +10,14 @@ use axum::middleware::{Next, from_fn_with_state};
 use axum::response::Response;
 use http::uri::Authority;
 use http::{Version, header};
+use parking_lot::Mutex;
 use weirgate_api::text::{cut, printable};
 use weirgate_api::{Error, Reason};
 
 use super::connections::Way;
 use super::{error_response, is_grpc};
 use crate::access::rules::{self, Need};
-use crate::access::{Access, Caller};
+use crate::access::{Access, Caller, Role};
 use crate::{Result, metrics};
 
 pub fn guarded(routes: Router, access: Arc<Access>) -> Router {
@@ -25,18 +26,45 @@ pub fn guarded(routes: Router, access: Arc<Access>) -> Router {
 
 async fn guard(State(access): State<Arc<Access>>, mut request: Request, next: Next) -> Response {
     let (began, (call, need)) = (Instant::now(), rules::of(request.uri().path()));
-    let response = match find_caller(&access, &request, need) {
-        Ok(caller) => {
-            if let Some(caller) = caller {
-                request.extensions_mut().insert(caller);
-            }
+    let (found, admitted) = match find_caller(&access, &request, need) {
+        Ok(found) => (found.clone(), found.map_or(Ok(()), |caller| need.check(&caller))),
+        Err(error) => (None, Err(error)),
+    };
+    let response = match admitted {
+        Ok(()) => {
+            found.iter().for_each(|caller| _ = request.extensions_mut().insert(caller.clone()));
             next.run(request).await
         }
         Err(error) if is_grpc(&request) => tonic::Status::from(error).into_http(),
         Err(error) => error_response(error),
     };
-    metrics::count_call(call, &response, began.elapsed());
+    let outcome = metrics::count_call(call, &response, began.elapsed());
+    tell_of(call, need, found.as_ref(), outcome);
     response
+}
+
+/// Logs which token changed something, and at most once a second, which was denied.
+fn tell_of(call: &str, need: Need, caller: Option<&Caller>, outcome: &str) {
+    static LAST_DENIAL: Mutex<Option<Instant>> = Mutex::new(None);
+    let name = match caller {
+        Some(Caller::Trusted) => return,
+        Some(Caller::Bearing(token)) => Some(&token.name),
+        None => None,
+    };
+    match (outcome, name) {
+        ("ok", Some(name)) if need == Need::Role(Role::Admin) => tracing::info!("token {name} called {call}"),
+        ("denied", _) => {
+            let mut last = LAST_DENIAL.lock();
+            if last.is_none_or(|time| time.elapsed() >= Duration::from_secs(1)) {
+                *last = Some(Instant::now());
+                let whom = name.map_or("another site's page, or a caller with no known token".into(), |name| {
+                    format!("token {name}")
+                });
+                tracing::warn!("{call} was denied to {whom}");
+            }
+        }
+        _ => {}
+    }
 }
 
 /// `None` for a call that needs none.
@@ -54,7 +82,8 @@ fn find_caller(access: &Access, request: &Request, need: Need) -> Result<Option<
     check_origin(request)?;
     let Some(tokens) = &keys.tokens else {
         // No browser speaks HTTP/2 with no TLS, and with TLS the certificate vouches for the name.
-        if way == Way::Plain && request.version() < Version::HTTP_2 && !access.takes_any_host {
+        let is_excused = access.takes_any_host && text_of(request, "origin").is_none();
+        if way == Way::Plain && request.version() < Version::HTTP_2 && !is_excused {
             check_host(access, request)?;
         }
         return Ok(Some(Caller::Trusted));
@@ -70,7 +99,7 @@ fn find_caller(access: &Access, request: &Request, need: Need) -> Result<Option<
     let caller = Caller::Bearing(token.ok_or_else(|| {
         refuse("the server does not know that token; check that it is whole, and is in the server's --tokens file")
     })?);
-    need.check(&caller).map(|()| Some(caller))
+    Ok(Some(caller))
 }
 
 /// One that is not ASCII is there, and matches nothing.

@@ -1,7 +1,7 @@
 //! One port for gRPC, the same calls as JSON, and the plain routes.
 
 pub mod connections;
-pub mod guard;
+mod guard;
 mod plain;
 mod rows;
 mod transcode;
@@ -16,6 +16,7 @@ use axum::response::{IntoResponse, Response};
 use futures::{Stream, StreamExt};
 use http::{StatusCode, header};
 use serde_json::{Value, json};
+use tokio::net::TcpListener;
 use tonic::service::Routes;
 use tonic::transport::Server;
 use tonic_health::ServingStatus;
@@ -31,10 +32,13 @@ use weirgate_api::{DESCRIPTORS, Error, Reason, limits, text};
 
 use self::connections::Accepted;
 use self::transcode::Transcoder;
+use crate::access::Access;
 use crate::cluster::{self, peers};
 use crate::{Core, Result, cursors, groups, streams, tables};
 
 const WINDOW_BYTES: u32 = 4 << 20;
+/// These calls need no token.
+const HEALTH_BYTES: usize = 1 << 10;
 /// Another node carries all its readers on one.
 const CALLS_ON_A_CONNECTION: u32 = 16_384;
 /// A peer that does not answer a ping for this long is taken for gone.
@@ -60,6 +64,15 @@ pub async fn serve(core: Arc<Core>, first: Option<axum::Router>, accepted: impl 
     let connections = accepted.map(io::Result::Ok);
     if let Err(error) = server.serve_with_incoming_shutdown(routes, connections, core.stopping.cancelled()).await {
         tracing::error!("the server has stopped taking calls: {error}");
+    }
+}
+
+/// For a process that is no node, and guards its routes as one does.
+pub async fn serve_only(routes: axum::Router, listener: TcpListener, access: Arc<Access>) {
+    let connections = connections::of_tcp(listener, access.clone()).map(io::Result::Ok);
+    let server = Server::builder().accept_http1(true);
+    if let Err(error) = server.serve_with_incoming(guard::guarded(routes, access), connections).await {
+        tracing::error!("probes are no longer answered: {error}");
     }
 }
 
@@ -91,7 +104,7 @@ async fn grpc_routes(core: &Arc<Core>) -> axum::Router {
         .add_service(
             ReplicasServer::new(tables::ReplicaService(core.clone())).max_decoding_message_size(peers::MESSAGE_BYTES),
         )
-        .add_service(health)
+        .add_service(health.max_decoding_message_size(HEALTH_BYTES))
         .add_service(reflection().build_v1().expect("the descriptors are built in"))
         .add_service(reflection().build_v1alpha().expect("the descriptors are built in"))
         .into_axum_router()

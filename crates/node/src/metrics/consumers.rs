@@ -84,7 +84,7 @@ fn find(core: Arc<Core>, stream: StreamInfo) -> impl Stream<Item = Result<Found>
         let usages = usages.into_iter().collect::<Result<Vec<_>>>()?;
         let of_cursor = |cursor: &weirgate_api::Cursor| {
             let (kind, position) = (ConsumerKind::Cursor.into(), cursor.offset.try_into().ok()?);
-            let (consumer, usage) = (Consumer { kind, name: String::new(), position }, usages[cursor.partition as usize]);
+            let (consumer, usage) = (Consumer { kind, name: String::new(), position }, *usages.get(cursor.partition as usize)?);
             let lag = lag::of_position(0, (&stream.name, cursor.partition), consumer, None, usage);
             Some(Lag { status: if lag.lost > 0 { LagStatus::Stopped } else { LagStatus::Ok }.into(), ..lag })
         };

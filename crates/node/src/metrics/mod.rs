@@ -55,7 +55,8 @@ static COUNTERS: LazyLock<Counters> = LazyLock::new(|| {
     register().expect("each name is valid, and is registered once")
 });
 
-pub(crate) fn count_call(call: &str, response: &Response, took: Duration) {
+/// Gives its outcome.
+pub(crate) fn count_call(call: &str, response: &Response, took: Duration) -> &'static str {
     use Code::*;
     let code = response.headers().get("grpc-status").map(|code| Code::from_bytes(code.as_bytes()));
     let outcome = match (response.status().as_u16(), code) {
@@ -66,6 +67,7 @@ pub(crate) fn count_call(call: &str, response: &Response, took: Duration) {
     };
     COUNTERS.calls.with_label_values(&[call, outcome]).inc();
     COUNTERS.call_times.with_label_values(&[call]).observe(took.as_secs_f64());
+    outcome
 }
 
 pub(crate) fn count_produced(records: &[Record]) {

@@ -46,7 +46,10 @@ impl Streams for Service {
     }
 
     async fn get_stream(&self, request: Request<StreamName>) -> Answer<Stream> {
-        Ok(self.0.describe_with_holders(&self.0.stream(&admit(request)?.stream).await?).await.into())
+        let (StreamName { stream }, caller) = admit_with_caller(request)?;
+        let mut stream = self.0.describe_with_holders(&self.0.stream(&stream).await?).await;
+        stream.partitions.iter_mut().for_each(|partition| caller.hide_name(&mut partition.held_by));
+        Ok(stream.into())
     }
 
     async fn update_stream(&self, request: Request<UpdateStreamRequest>) -> Answer<Stream> {

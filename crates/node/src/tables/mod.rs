@@ -35,12 +35,16 @@ use weirgate_api::*;
 pub use self::host::Host;
 pub use self::peers::ReplicaService;
 use crate::Core;
-use crate::access::{Caller, admit, admit_with_caller};
+use crate::access::{Caller, Scope, admit, admit_with_caller};
 use crate::streams::Answer;
 
 pub struct Service(pub Arc<Core>);
 
 impl Service {
+    fn check_old_alias(&self, name: &str, caller: &Caller) -> crate::Result<()> {
+        self.0.catalog.alias(name).map_or(Ok(()), |alias| alias.check(caller))
+    }
+
     /// For a call that gives, or takes into the table, more of the stream than its rows have.
     fn check_its_stream(&self, table: &str, caller: &Caller) -> crate::Result<()> {
         caller.check_stream(&self.0.catalog.table(table)?.stream)
@@ -112,18 +116,20 @@ impl Tables for Service {
     }
 
     async fn set_alias(&self, request: Request<Alias>) -> Answer<Alias> {
-        let alias = admit(request)?;
+        let (alias, caller) = admit_with_caller(request)?;
+        self.check_old_alias(&alias.name, &caller)?;
         Ok(self.0.uninterrupted(|core| core.set_alias(alias)).await?.into())
     }
 
     async fn list_aliases(&self, request: Request<ListAliasesRequest>) -> Answer<ListAliasesResponse> {
         let ((_, caller), mut aliases) = (admit_with_caller(request)?, self.0.catalog.aliases());
-        aliases.retain(|alias| caller.check_table(&alias.name).is_ok());
+        aliases.retain(|alias| alias.check(&caller).is_ok());
         Ok(ListAliasesResponse { aliases }.into())
     }
 
     async fn delete_alias(&self, request: Request<DeleteAliasRequest>) -> Answer<DeleteAliasResponse> {
-        let name = admit(request)?.name;
+        let (DeleteAliasRequest { name }, caller) = admit_with_caller(request)?;
+        self.check_old_alias(&name, &caller)?;
         self.0.uninterrupted(|core| core.delete_alias(name)).await?;
         Ok(DeleteAliasResponse {}.into())
     }

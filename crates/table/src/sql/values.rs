@@ -40,7 +40,11 @@ pub fn with_params(plan: LogicalPlan, params: &[String]) -> Result<LogicalPlan, 
             Ok(serde_json::Value::Null) => return Ok(ScalarValue::Null),
             Ok(serde_json::Value::Bool(value)) => (value.into(), raw.as_str().into()),
             Ok(serde_json::Value::Number(number)) => {
-                (number.as_i64().map_or(number.as_f64().into(), ScalarValue::from), raw.as_str().into())
+                let whole = number
+                    .as_i64()
+                    .map(ScalarValue::from)
+                    .or_else(|| decimal(raw).filter(|_| !raw.contains(['.', 'e', 'E'])));
+                (whole.unwrap_or(number.as_f64().into()), raw.as_str().into())
             }
             Ok(serde_json::Value::String(text)) => (text.as_str().into(), ScalarValue::from(text)),
             _ => return Err(refuse("is not a JSON string, number, boolean or null")),

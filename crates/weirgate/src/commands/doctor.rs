@@ -74,7 +74,7 @@ pub async fn run(args: Args, target: Target, format: Format) -> anyhow::Result<E
     args.streams.iter().try_for_each(|stream| limits::check_stream_name(stream))?;
     limits::check_group_name(&args.group)?;
     let serve::Args { listen, insecure, node, .. } = &args.serve;
-    if node.access.tokens.is_some() || node.access.tls_cert.is_some() || node.access.tls_key.is_some() {
+    if node.access.has_keys() {
         report.judge(
             "access",
             node.access.read(target.authority().as_deref(), node.is_on_kafka()),

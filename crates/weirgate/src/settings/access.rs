@@ -1,6 +1,7 @@
 //! The flags that guard a node's port, and the files that they name.
 
 use std::io::IsTerminal;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -56,7 +57,7 @@ fn is_plain(text: &str) -> bool {
 fn name(text: &str) -> Result<String, &'static str> {
     ((1..=100).contains(&text.len()) && is_plain(text))
         .then(|| text.into())
-        .ok_or("give up to 100 letters, digits, . _ and -")
+        .ok_or("give up to 100 ASCII letters, digits, . _ and -")
 }
 
 fn prefix(text: &str) -> Result<String, &'static str> {
@@ -98,9 +99,24 @@ fn take_tokens(all: &DeTable<'_>) -> Result<Tokens, Mistake> {
     Some(tokens).filter(|tokens| tokens.count() > 0).ok_or((0, "the file has no [[token]]".into()))
 }
 
+pub fn warn_if_open(path: &Path) {
+    if std::fs::metadata(path).is_ok_and(|about| about.mode() & 0o004 != 0) {
+        tracing::warn!("every user of this machine may read {0}; close it with: chmod o-rwx {0}", path.display());
+    }
+}
+
 impl AccessFlags {
     /// `authority` vouches for other nodes.
     pub fn read(&self, authority: Option<&Path>, is_on_kafka: bool) -> Result<Keys, Error> {
+        for (flag, path) in [("--tokens", &self.tokens), ("--tls-key", &self.tls_key), ("--tls-cert", &self.tls_cert)] {
+            // What was given may be the secret itself, so it is not quoted.
+            if let Some(Err(error)) = path.as_ref().map(std::fs::metadata) {
+                return Err(Error::invalid(format!(
+                    "cannot find the file of {flag} ({error}); give its path, and not what is in it"
+                )));
+            }
+        }
+        self.tokens.iter().chain(&self.tls_key).for_each(|path| warn_if_open(path));
         let tokens = self.tokens.as_deref().map(|path| file::read(path, take_tokens)).transpose()?;
         if is_on_kafka && tokens.as_ref().is_some_and(|tokens| !tokens.has_one_for_nodes()) {
             let advice = r#"add a [[token]] with a `secret` and roles = ["node"], the same on every node"#;
@@ -109,45 +125,36 @@ impl AccessFlags {
         let tls = match (&self.tls_cert, &self.tls_key) {
             (None, None) => None,
             (Some(chain), Some(key)) => {
-                let authority = authority.map(read_small).transpose()?;
-                Some(Tls::new((chain, &read_small(chain)?), (key, &read_small(key)?), authority.as_deref())?)
+                Some(Tls::new((chain, &read_small(chain)?), (key, &read_small(key)?), authority)?)
             }
             _ => return Err(Error::invalid("give both --tls-cert and --tls-key")),
         };
         Ok(Keys { tokens, tls })
     }
 
-    /// As [`Self::read`], and again at each SIGHUP.
-    pub fn start(
+    pub fn has_keys(&self) -> bool {
+        self.tokens.is_some() || self.tls_cert.is_some() || self.tls_key.is_some()
+    }
+
+    pub fn read_again_at_sighup(
         &self,
-        listen: &Listen<'_>,
+        access: Arc<Access>,
         authority: Option<PathBuf>,
         is_on_kafka: bool,
-    ) -> anyhow::Result<Arc<Access>> {
-        let own_names = listen.addresses.iter().filter_map(|address| Some(address.rsplit_once(':')?.0.to_owned()));
-        let hosts = self.allow_host.iter().cloned().chain(own_names).collect();
-        let access = Access::new(self.read(authority.as_deref(), is_on_kafka)?, hosts, listen.insecure);
+    ) -> std::io::Result<()> {
         // With nothing to read again, a server in a terminal still ends with it.
-        if self.tokens.is_some() || self.tls_cert.is_some() || !std::io::stdin().is_terminal() {
-            let (flags, access, mut hangups) = (self.clone(), access.clone(), signal(SignalKind::hangup())?);
-            tokio::spawn(async move {
-                while hangups.recv().await.is_some() {
-                    match flags.read(authority.as_deref(), is_on_kafka) {
-                        Ok(Keys { tokens: None, tls: None }) => {}
-                        Ok(keys) => {
-                            _ = (access.replace(keys), tracing::info!("read its tokens and certificates again"))
-                        }
-                        Err(error) => tracing::error!("{error}. It keeps the tokens and certificates that it had"),
-                    }
-                }
-            });
+        if !self.has_keys() && std::io::stdin().is_terminal() {
+            return Ok(());
         }
-        Ok(access)
+        let (flags, mut hangups) = (self.clone(), signal(SignalKind::hangup())?);
+        tokio::spawn(async move {
+            while hangups.recv().await.is_some() && flags.has_keys() {
+                match flags.read(authority.as_deref(), is_on_kafka) {
+                    Ok(keys) => _ = (access.replace(keys), tracing::info!("read its tokens and certificates again")),
+                    Err(error) => tracing::error!("{error}. It keeps the tokens and certificates that it had"),
+                }
+            }
+        });
+        Ok(())
     }
-}
-
-pub struct Listen<'a> {
-    /// As they were given, each with its port.
-    pub addresses: Vec<&'a str>,
-    pub insecure: bool,
 }

@@ -145,5 +145,8 @@ fn words(flag: &clap::Arg, value: &DeValue<'_>) -> Result<Vec<String>, &'static 
         }
         _ => vec![scalar(value).ok_or("must be a string or a number")?],
     };
+    if values.iter().any(|value| value.starts_with("~/")) {
+        return Err("must have a whole path, since only a shell knows ~");
+    }
     Ok(values.iter().map(|value| format!("--{key}={value}")).collect())
 }

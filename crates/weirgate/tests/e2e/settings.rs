@@ -42,6 +42,7 @@ fn a_mistaken_setting_is_named() {
         ("query_memory = '1GiB'", "did you mean `query-memory`?"),
         ("[server]\nlisten = 'x'", "keys go at the top"),
         ("[pool]", "weirgate work --config"),
+        ("data = '~/here'", "only a shell knows ~"),
         ("shards = 0", "`shards` cannot have that value"),
         ("insecure = 'yes'", "must be true or false"),
         ("kafka-setting = [['a']]", "must be a list"),

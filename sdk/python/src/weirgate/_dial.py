@@ -58,7 +58,9 @@ class Dialer:
             servers = os.environ.get("WEIRGATE_SERVER") or f"http://127.0.0.1:{_DEFAULT_PORT}"
         self.addresses = [Address.parse(url.strip()) for url in servers.split(",")]
         tls_ca = tls_ca or os.environ.get("WEIRGATE_TLS_CA")
-        uses_tls = any(address.uses_tls for address in self.addresses)
+        uses_tls = self.addresses[0].uses_tls
+        if any(address.uses_tls != uses_tls for address in self.addresses):
+            raise invalid("a failover would drop TLS; write https:// before every server, or before none")
         self._authorities = _read_authorities(Path(tls_ca)) if tls_ca and uses_tls else None
         self._next = 0
 

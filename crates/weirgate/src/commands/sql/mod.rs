@@ -11,7 +11,6 @@ use serde_json::{Number, json};
 use weirgate_api::text::{millis, parse_duration, printable};
 use weirgate_api::{Bound, Error, LookupRequest, Mark, QueryRequest, Reason};
 use weirgate_client::Client;
-use weirgate_client::internal::again_if_cut_off;
 
 use self::printing::Printer;
 use super::call;
@@ -109,8 +108,16 @@ pub async fn run(
     Ok(Exit::Done)
 }
 
+/// A read does no harm twice, and the next server of the list may be well.
+async fn again_if_cut_off<T>(read: impl AsyncFn() -> Result<T, Error>) -> Result<T, Error> {
+    match read().await {
+        Err(error) if error.reason() == Reason::Interrupted => read().await,
+        result => result,
+    }
+}
+
 pub async fn ask(client: &Client, request: QueryRequest, format: Format) -> anyhow::Result<()> {
-    let begin = || async {
+    let begin = async || {
         let mut responses = call!(client.tables().query(request.clone()))?;
         let first = responses.message().await?.unwrap_or_default();
         Ok((first, responses.message().await?, responses))
@@ -127,7 +134,7 @@ pub async fn ask(client: &Client, request: QueryRequest, format: Format) -> anyh
 pub async fn get(GetArgs { table, keys, freshness }: GetArgs, client: &Client, format: Format) -> anyhow::Result<Exit> {
     let keys: Vec<_> = keys.into_iter().map(|key| key.into_vec().into()).collect();
     let request = LookupRequest { table: table.clone(), keys: keys.clone(), bound: freshness.into() };
-    let found = again_if_cut_off(|| async { call!(client.tables().lookup(request.clone())) }).await?;
+    let found = again_if_cut_off(async || call!(client.tables().lookup(request.clone()))).await?;
     let mut printer = Printer::new(found.columns, format);
     printer.add(found.rows.iter().filter(|row| !row.is_empty()).map(String::as_str))?;
     printer.finish(&found.freshness.unwrap_or_default())?;

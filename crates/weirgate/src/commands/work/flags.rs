@@ -72,7 +72,7 @@ pub struct PoolFlags {
     #[arg(long, value_name = "HOST:PORT")]
     pub listen: Option<String>,
 
-    /// Let --listen be an address beyond this machine. With --kafka, whoever can reach it can do all that a client can
+    /// Let --listen be an address beyond this machine, with no --tokens. With --kafka, whoever can reach it can do all that a client can
     #[arg(long)]
     pub insecure: bool,
 

@@ -11,7 +11,7 @@ use indicatif::ProgressBar;
 use serde_json::json;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use weirgate_api::text::{self, count};
-use weirgate_api::{Error, GetGroupRequest, Group, Progress, Reason, StreamName};
+use weirgate_api::{Error, GetGroupRequest, Group, ProduceRequest, Progress, Reason};
 use weirgate_client::Drained;
 use weirgate_client::internal::Drain;
 use weirgate_pool::{Controls, Handler, Pipeline, Settings, Status};
@@ -110,15 +110,17 @@ async fn connect(
     probes: axum::Router,
 ) -> anyhow::Result<Connection> {
     let Some(address) = pool.listen.as_deref().or(node.is_on_kafka().then_some("127.0.0.1:0")) else {
+        let advice = "--tokens and --tls-cert guard the port of --listen; to call a server, give --token or --tls-ca";
+        anyhow::ensure!(!node.access.has_keys(), Error::invalid(advice));
         return Connection::open(target, false);
     };
-    let access = node.start_access(address, pool.insecure, &target)?;
+    let access = node.start_access(address, pool.insecure, &target, node.is_on_kafka())?;
     let listener = listen::bind(address, &listen::resolve(address, pool.insecure, &node.access).await?).await?;
     let (bound, scheme) = (listener.local_addr()?, access.scheme());
     if !node.is_on_kafka() {
-        tracing::info!("probes and metrics are on http://{bound}");
+        tracing::info!("probes and metrics are on {scheme}://{bound}");
         let routes = probes.route("/metrics", axum::routing::get(async || weirgate_node::metrics::page(&[])));
-        tokio::spawn(axum::serve(listener, weirgate_node::guarded(routes, access)).into_future());
+        tokio::spawn(weirgate_node::serve_only(routes, listener, access));
         return Connection::open(target, false);
     }
     anyhow::ensure!(target.server.is_none(), Error::invalid("give --server or --kafka, not both"));
@@ -208,7 +210,12 @@ async fn open_groups(
     let client = &connection.client;
     // First, since one pipeline may read what another writes.
     for stream in settings.pipelines.iter().filter_map(|pipeline| pipeline.output.as_ref()) {
-        if let Err(error) = call!(client.streams().get_stream(StreamName { stream: stream.clone() })) {
+        // This also shows, before any record runs, whether its token may write there.
+        let nothing = ProduceRequest { stream: stream.clone(), create: true, ..ProduceRequest::default() };
+        let written = call!(client.streams().produce(nothing));
+        if written.as_ref().is_ok_and(|written| written.created) {
+            tracing::info!("made stream {stream}, with 1 partition");
+        } else if let Err(error) = written {
             anyhow::ensure!(error.reason() == Reason::NoSuchStream, error);
             match client.create_stream(stream, 1).await {
                 Ok(()) => tracing::info!("made stream {stream}, with 1 partition"),

@@ -39,3 +39,13 @@ fn a_page_of_another_site_cannot_drive_the_server() {
         "a link opens the console"
     );
 }
+
+#[test]
+fn an_insecure_server_takes_any_host_except_from_a_page() {
+    let mut site = Site::without_server();
+    site.flags += " --insecure";
+    let site = site.serving();
+    let write =
+        |headers: &[&str]| http_with(site.address.as_ref().unwrap(), "POST /v1/streams/s/records", headers, "{}\n").0;
+    assert_eq!([write(&["Host: other.test"]), write(&["Host: other.test", "Origin: http://other.test"])], [200, 403]);
+}

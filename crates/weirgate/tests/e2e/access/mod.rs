@@ -85,6 +85,11 @@ fn a_mistake_in_the_tokens_is_named_and_no_secret_is_quoted() {
         let output = site.run("serve --tokens tokens.toml").exits(2, expected);
         assert!(!output.stderr.contains(SECRET), "{output:?}");
     }
+    for flag in ["--tokens", "--tls-key"] {
+        assert!(
+            !site.run(&format!("serve {flag} {}", secret("app"))).exits(2, "give its path").stderr.contains(SECRET)
+        );
+    }
     assert!(!site.run_as("app", "lag --help").ok().stdout.contains(SECRET));
 }
 

@@ -12,7 +12,7 @@ fn allowed(method: &MethodDescriptor) -> Vec<&'static str> {
     let row = page.lines().find(|line| line.starts_with('|') && line.contains(&format!("`{}`", method.name())));
     match row.unwrap_or_else(|| panic!("the manual gives {} no role", method.name())).split('|').nth(1).unwrap().trim()
     {
-        "any" => vec!["read", "write", "work", "admin"],
+        "any but `node`" => vec!["read", "write", "work", "admin"],
         "`read`" => vec!["read", "work", "admin"],
         "`write`" => vec!["write", "admin"],
         "`work`" => vec!["work", "admin"],
@@ -147,10 +147,18 @@ fn a_table_needs_its_own_right_and_gives_none_on_its_stream() {
     ] {
         assert_eq!(sql("tables", query), 403, "{query}");
     }
-    assert!(!site.run_as("streams", "lag").ok().stdout.contains("table"));
+    let kinds = |name| {
+        Value::from_iter(site.run_as(name, "lag --format json").ok().json_lines().iter().map(|lag| lag["kind"].clone()))
+    };
+    assert_eq!([kinds("streams"), kinds("tables")], [json!(["group", "group"]), json!(["table"])]);
     site.run_as("streams", "table create other --stream s").exits(1, "no right on table other");
     site.run_as("tables", "table alias other hidden").exits(1, "no right on table hidden");
     site.run_as("tables", "table seal s").ok();
+    assert!(!site.run_as("tables", "table alias").ok().stdout.contains("hidden"));
+    for line in ["table alias s2 s", "table alias s2 --delete"] {
+        site.run_as("tables", line).exits(1, "no right on table hidden");
+    }
+    assert!(site.run_as("write", "stream show s").ok().stdout.contains("(hidden)"));
     for line in [
         "table create other --stream s",
         "table rejects s",
@@ -166,7 +174,7 @@ fn a_table_needs_its_own_right_and_gives_none_on_its_stream() {
 fn a_worker_s_token_can_work_and_write_nowhere() {
     let site = site_with_tokens(&token("billing", "work", "streams = ['s']")).serving();
     site.furnish("s");
-    site.run_as("billing", "work s --group g --drain --each -- true").exits(0, "finished 1 record");
+    assert!(site.run_as("billing", "work s --group g --drain --each -- env").ok().stdout.contains("WEIRGATE_OFFSET"));
     site.run_as("billing", "consume s --cursor c --drain").ok();
     site.run_as("read", "consume s --cursor c --drain").exits(1, "lacks the role work");
     site.run_as("billing", "group create s h --dead-letter s2").exits(1, "lacks the role write");
@@ -174,5 +182,25 @@ fn a_worker_s_token_can_work_and_write_nowhere() {
     site.run_as("billing", "group create s h --dead-letter s.h.dead").ok();
     site.write("more.jsonl", "{}\n");
     site.run_as("write", "produce s more.jsonl").ok();
-    site.run_as("billing", "work s --group g --drain --output s2 --each -- cat").exits(1, "lacks the role");
+    site.run_as("billing", "work s --group g --drain --output s2 --each -- touch ran").exits(1, "lacks the role write");
+    assert!(!site.path("ran").exists());
+    let log = site.server().stderr();
+    assert!(
+        log.contains("token admin called Streams/CreateStream") && log.contains("Subscribe was denied to token read"),
+        "{log}"
+    );
+    let mode = std::os::unix::fs::MetadataExt::mode(
+        &std::fs::metadata(site.path(if is_on_kafka() { "weirgate-data" } else { "data" })).unwrap(),
+    );
+    assert_eq!(mode & 0o777, 0o700);
+
+    let mut pool =
+        site.command(&format!("work s --group g --listen {}:0 --tokens tokens.toml --each -- true", own_host()));
+    let mut pool = Process::start(pool.env("WEIRGATE_TOKEN", secret("billing")));
+    let (address, header) = (pool.address(), format!("Authorization: Bearer {}", secret("read")));
+    assert_eq!(
+        ["GET /healthz", "GET /status", "GET /metrics"].map(|route| http(&address, route, "").0),
+        [200, 401, 401]
+    );
+    assert_eq!(http_with(&address, "GET /metrics", &[&header], "").0, 200);
 }

@@ -74,6 +74,10 @@ fn answers_are_printed_for_people_and_spreadsheets_and_take_parameters() {
         );
     }
     site.sql("SELECT * FROM t WHERE day = $1", "--param soon").exits(2, "is not DATE");
+    assert_eq!(
+        site.rows_with("SELECT $1 = $2", "--param 18446744073709551615 --param 18446744073709551614"),
+        json!([[false]])
+    );
     site.sql("SELECT $1, $2", "--param 1").exits(2, "has 2 parameters and was given 1");
     assert_eq!(site.feed("sql --format csv", "SELECT ';' AS a;\n-- b\nSELECT 2 AS b").ok().stdout, "a\n;\nb\n2\n");
 }
