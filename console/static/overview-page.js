@@ -40,7 +40,7 @@ export function overviewPage({ lags }) {
     title: "Overview",
     load: loadOverview,
     view({ streams, groups, tables, nodes, errors }) {
-      if (streams.length === 0) return [heading("Overview"), NO_STREAMS];
+      if (streams.length === 0 && tables.length === 0) return [heading("Overview"), NO_STREAMS];
       const report = lags();
       if (!report) return [heading("Overview"), errors.length === 0 && loading()];
       const groupsById = new Map(groups.map((group) => [consumerId("group", group.stream, group.group), group]));
