@@ -27,16 +27,20 @@ fn python(site: &Site, flags: &str, script: &str) -> Process {
 fn starved_by_urgency() {
     let site = Site::with_server();
     site.fill("urgent", 100_000);
-    site.fill("low", 10);
+    site.run("stream create low").ok();
     let mut pool =
         start_pool(&site, "--workers 2 --listen 127.0.0.1:0", URGENT_AND_LOW, "echo $stream >> runs; sleep 0.01");
+    // The ten would rightly run at once if they reached the workers first.
+    wait_until("urgent records to run", || site.read("runs").lines().count() > 10);
+    site.fill("low", 10);
     wait_until("the ten to finish", || {
         site.run("group show low default --format json").stdout.contains(r#""lag":0,"runn"#)
     });
     let status: Value = serde_json::from_str(&http(&pool.address(), "GET /status", "").1).unwrap();
     assert!(status["pipelines"][0]["longest_wait_ms"].as_u64() > Some(50), "{status}");
-    let urgent_first = site.read("runs").rsplit_once("low").unwrap().0.matches("urgent").count();
-    assert!((60..1000).contains(&urgent_first), "{urgent_first} urgent records ran before the last of the ten");
+    let runs = site.read("runs");
+    let between = runs[runs.find("low").unwrap()..runs.rfind("low").unwrap()].matches("urgent").count();
+    assert!((60..1000).contains(&between), "{between} urgent records ran among the ten");
 }
 
 #[test]
