@@ -56,7 +56,7 @@ func TestTheEnvironmentGivesAccessAndAnOptionOverridesIt(t *testing.T) {
 	failsWith(t, produce("", weirgate.WithToken("")), weirgate.ErrUnauthenticated)
 	failsWith(t, produce("", weirgate.WithTLSCA("")), weirgate.ErrUnavailable)
 	err := produce("http://" + server.address)
-	failsWith(t, err, weirgate.ErrUnavailable)
+	failsWith(t, err, weirgate.ErrInvalidArgument)
 	if !strings.Contains(err.Error(), "https://") {
 		t.Fatalf("it does not suggest https: %v", err)
 	}

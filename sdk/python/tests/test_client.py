@@ -17,7 +17,7 @@ SECRET = "a-secret-of-enough-letters"
 
 def test_addresses() -> None:
     assert repr(Client()) == "Client('http://127.0.0.1:7420')"
-    assert repr(AsyncClient("db:1, https://[::1]/")) == "AsyncClient('http://db:1,https://[::1]:7420')"
+    assert repr(AsyncClient("db:1, http://[::1]/")) == "AsyncClient('http://db:1,http://[::1]:7420')"
 
 
 @pytest.mark.parametrize("servers", ["", "db:1,", "http://db:1/v1", "db:99999", "a b", f"http://me:{SECRET}@db"])
