@@ -1,81 +1,111 @@
-//! `SetCursor` beside the disk's own sync, and what a million cursors cost.
+//! `SetCursor` beside Kafka's own commit of an offset, and what many cursors cost.
 
-use std::io::Write;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt};
+use tonic::transport::Channel;
+use tonic_health::pb::HealthCheckRequest;
+use tonic_health::pb::health_client::HealthClient;
+use weirgate_client::Client;
 
-use crate::server::Server;
-use crate::{Options, load, median};
+use crate::report::{Aim, Report, number};
+use crate::rig::{Done, Race, Server, unused_name};
+use crate::{Options, load};
 
 const CALLERS: usize = 64;
-const SETS_EACH: u64 = 2000;
-const SYNCS: usize = 2000;
-const CURSORS: u64 = 1_000_000;
+const SETS_EACH: u64 = 1000;
+const CURSORS: u64 = 300_000;
 const ROUNDS: u64 = 6;
+const ON_ONE_CLIENT: &str = "weirgate, on one client";
+const ON_THEIR_OWN: &str = "weirgate, a connection each";
 
-pub async fn run(options: &Options) -> Result<()> {
-    let (mut server, sets_each) = (Server::start()?, SETS_EACH / options.shrink);
-    server.client()?.produce("s", load::records(SETS_EACH, 0.0)).await?;
-    let (mut syncs, mut sets) = (Vec::new(), Vec::new());
-    for run in 0..options.runs {
-        syncs.push(sync_alone(&server)?);
+pub async fn run(options: &Options, report: &mut Report) -> Result<()> {
+    for engine in options.engines() {
+        let mut server = Server::start(options, engine)?;
+        let stream = load::stream(&server.client()?, load::records(SETS_EACH)).await?;
+        race(options, report, &server, &stream).await?;
+        if server.broker.is_none() && options.only.is_empty() {
+            crowd(options, report, &mut server, &stream).await?;
+        }
+    }
+    Ok(())
+}
+
+async fn race(options: &Options, report: &mut Report, server: &Server, stream: &str) -> Result<()> {
+    let (each, peer) = (options.count(SETS_EACH), server.broker.as_ref().map(|broker| &broker.driver));
+    let channel = &Channel::from_shared(format!("http://{}", server.address()))?.connect().await?;
+    let (promise, mut race) = (if peer.is_some() { "in Kafka" } else { "synced" }, Race::default());
+    let own = (0..CALLERS).map(|_| server.client()).collect::<Result<Vec<_>>>()?;
+    for (name, clients) in [(ON_ONE_CLIENT, vec![server.client()?; CALLERS]), (ON_THEIR_OWN, own)] {
+        race.enter(name, promise, server.sides(), async move || {
+            let started = Instant::now();
+            let callers = clients.iter().map(|client| tokio::spawn(set_in_turn(client.clone(), stream.into(), each)));
+            try_join_all(callers).await?.into_iter().collect::<Result<()>>()?;
+            Ok(Done::since(started, CALLERS as u64 * each))
+        });
+    }
+    race.enter("weirgate, a gRPC call that does nothing", "", server.sides(), async move || {
         let started = Instant::now();
-        let callers = (0..CALLERS).map(|caller| set_in_turn(&server, format!("{run}-{caller}"), sets_each));
-        sets.push(summarise(try_join_all(callers).await?.concat(), started));
+        let callers = (0..CALLERS).map(|_| tokio::spawn(check_in_turn(HealthClient::new(channel.clone()), each)));
+        try_join_all(callers).await?.into_iter().collect::<Result<()>>()?;
+        Ok(Done::since(started, CALLERS as u64 * each))
+    });
+    let theirs = peer.map(|peer| peer.name("Kafka")).transpose()?.unwrap_or_default() + " commitSync";
+    if let Some(peer) = peer {
+        race.enter(&theirs, promise, peer.sides(), async move || peer.commit(stream, CALLERS, each));
     }
-    println!("\nSetCursor from {CALLERS} callers, each with its own connection and cursor, on one partition\n");
-    println!("| | a second | median | p99 |\n|---|--:|--:|--:|");
-    for (name, runs) in [("append and sync a plain file, one at a time", syncs), ("`SetCursor`", sets)] {
-        let [rate, middle, p99] = [0, 1, 2].map(|column| median(runs.iter().map(|run| run[column])));
-        println!("| {name} | {rate:.0} | {middle:.2} ms | {p99:.2} ms |");
+    let (scores, engine) = (race.run(options).await?, if peer.is_some() { "on Kafka" } else { "embedded" });
+    report.race(&format!("`SetCursor` from {CALLERS} callers, {engine}"), "call", &scores);
+    for (ours, how) in [(ON_ONE_CLIENT, "on one client"), (ON_THEIR_OWN, "with a connection each")] {
+        let work = format!("`SetCursor` on Kafka, {CALLERS} callers {how}: times `commitSync`");
+        report.target(&work, scores.ratio(ours, &theirs), "", Aim::AtLeast(3.0));
     }
+    Ok(())
+}
 
-    let (client, cursors, mut sizes) = (server.client()?, CURSORS / options.shrink, Vec::new());
+async fn set_in_turn(client: Client, stream: String, sets: u64) -> Result<()> {
+    let cursor = client.cursor(&stream, &unused_name());
+    for offset in 1..=sets {
+        ensure!(cursor.set(offset).await? == offset, "a cursor did not move");
+    }
+    Ok(())
+}
+
+async fn check_in_turn(mut client: HealthClient<Channel>, checks: u64) -> Result<()> {
+    for _ in 0..checks {
+        client.check(HealthCheckRequest::default()).await?;
+    }
+    Ok(())
+}
+
+/// Sets so many cursors to `offset`, many at once.
+pub async fn set_many(client: &Client, stream: &str, cursors: u64, offset: u64) -> Result<()> {
+    let set = async |number| {
+        ensure!(
+            client.cursor(stream, &format!("cursor-{number:07}")).set(offset).await? == offset,
+            "a cursor did not move"
+        );
+        Ok(())
+    };
+    futures::stream::iter(0..cursors).map(set).buffer_unordered(512).try_collect().await
+}
+
+async fn crowd(options: &Options, report: &mut Report, server: &mut Server, stream: &str) -> Result<()> {
+    let (client, cursors, mut sizes) = (server.client()?, options.count(CURSORS), Vec::new());
     for round in 1..=ROUNDS {
-        let set = async |number| client.cursor("s", &format!("cursor-{number:07}")).set(round).await.map(drop);
-        futures::stream::iter(0..cursors).map(set).buffer_unordered(512).try_collect::<()>().await?;
+        set_many(&client, stream, cursors, round).await?;
         sizes.push(format!("{:.0}", server.journal_mib()?));
     }
     let (peak, killed) = (server.peak_mib()?, Instant::now());
     server.kill();
     server.start_again()?;
-    ensure!(
-        server.client()?.cursor("s", &format!("cursor-{:07}", cursors - 1)).get().await? == Some(ROUNDS),
-        "a set was lost"
-    );
-    println!("\n{cursors} cursors on one partition, each set {ROUNDS} times\n\n| | |\n|---|--:|");
-    println!("| the journal after each round | {} MiB |", sizes.join(", "));
-    println!("| the node's peak memory | {peak:.0} MiB |");
-    println!("| from kill -9 to the next answer | {:.2} s |", killed.elapsed().as_secs_f64());
+    let last = server.client()?.cursor(stream, &format!("cursor-{:07}", cursors - 1)).get().await?;
+    ensure!(last == Some(ROUNDS), "a set was lost");
+    report.table(&format!("{cursors} cursors on one partition, each set {ROUNDS} times"), &["", ""]);
+    report.row("from kill -9 to the next answer", [number(killed.elapsed().as_secs_f64()) + " s"]);
+    report.row("the journal after each round", [sizes.join(", ") + " MiB"]);
+    report.row("the node's peak memory", [number(peak) + " MiB"]);
     Ok(())
-}
-
-/// The rate, and the median and p99 in milliseconds.
-fn summarise(mut times: Vec<Duration>, started: Instant) -> [f64; 3] {
-    let rate = times.len() as f64 / started.elapsed().as_secs_f64();
-    times.sort_unstable();
-    let at = |percent: usize| 1e3 * times[times.len() * percent / 100].as_secs_f64();
-    [rate, at(50), at(99)]
-}
-
-fn sync_alone(server: &Server) -> Result<[f64; 3]> {
-    let (mut file, started) = (tempfile::tempfile_in(server.folder())?, Instant::now());
-    let sync = |_| {
-        let began = Instant::now();
-        file.write_all(&[b'x'; 100]).and_then(|()| file.sync_data()).map(|()| began.elapsed())
-    };
-    Ok(summarise((0..SYNCS).map(sync).collect::<Result<_, _>>()?, started))
-}
-
-async fn set_in_turn(server: &Server, id: String, sets: u64) -> Result<Vec<Duration>> {
-    let (cursor, mut times) = (server.client()?.cursor("s", &id), Vec::new());
-    for offset in 1..=sets {
-        let began = Instant::now();
-        ensure!(cursor.set(offset).await? == offset, "a cursor did not move");
-        times.push(began.elapsed());
-    }
-    Ok(times)
 }

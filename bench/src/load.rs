@@ -1,18 +1,36 @@
 //! Made-up records, the same in every run.
 
+use anyhow::Result;
 use bytes::Bytes;
 use weirgate_client::{Client, NewRecord};
 
-pub const KEYS: usize = 10_000;
-const VALUE: &[u8] = &[b'x'; 100];
+use crate::rig::unused_name;
 
+pub const KEYS: usize = 10_000;
+static FILLING: [u8; 1000] = [b'x'; 1000];
+
+/// Its value has 100 bytes.
 pub fn record(key: Bytes) -> NewRecord {
-    NewRecord::new(VALUE).key(key)
+    NewRecord::new(&FILLING[..100]).key(key)
+}
+
+pub fn key(number: usize) -> Bytes {
+    format!("key-{number:04}").into()
+}
+
+/// Values of so many bytes, spread evenly over so many keys.
+pub fn sized(count: u64, keys: usize, bytes: usize) -> impl Iterator<Item = NewRecord> {
+    let (keys, mut random) = (Vec::from_iter((0..keys).map(key)), fastrand::Rng::with_seed(1));
+    (0..count).map(move |_| NewRecord::new(&FILLING[..bytes]).key(keys[random.usize(..keys.len())].clone()))
+}
+
+pub fn records(count: u64) -> impl Iterator<Item = NewRecord> {
+    sized(count, KEYS, 100)
 }
 
 /// Key number k comes in proportion to 1 / k^`exponent`, so 0 is even.
-pub fn records(count: u64, exponent: f64) -> impl Iterator<Item = NewRecord> {
-    let keys: Vec<Bytes> = (0..KEYS).map(|number| format!("key-{number:04}").into()).collect();
+pub fn zipf(count: u64, exponent: f64) -> impl Iterator<Item = NewRecord> {
+    let keys = Vec::from_iter((0..KEYS).map(key));
     let mut total = 0.0;
     let add = |rank| {
         total += (rank as f64).powf(-exponent);
@@ -26,9 +44,12 @@ pub fn records(count: u64, exponent: f64) -> impl Iterator<Item = NewRecord> {
     })
 }
 
-pub async fn fill(client: &Client, stream: &str, records: impl Iterator<Item = NewRecord>) -> anyhow::Result<()> {
-    client.create_stream(stream, 1).await?;
-    Ok(client.produce(stream, records).await.map(drop)?)
+/// Gives the name of a new stream of one partition, which has these records.
+pub async fn stream(client: &Client, records: impl Iterator<Item = NewRecord>) -> Result<String> {
+    let stream = unused_name();
+    client.create_stream(&stream, 1).await?;
+    client.produce(&stream, records).await?;
+    Ok(stream)
 }
 
 pub fn key_number(key: Option<&[u8]>) -> Option<usize> {
@@ -55,4 +76,8 @@ pub fn order(id: u64) -> String {
     format!(
         r#"{{"id":{id},"customer":"c-{customer:05}","product":{product},"quantity":{quantity},"price":{price},"status":"{status}","placed":"{placed}"}}"#
     )
+}
+
+pub fn keyed_order(id: u64) -> NewRecord {
+    NewRecord::new(order(id)).key(format!("order-{id}"))
 }

@@ -1,23 +1,27 @@
-//! Benchmarks that drive a real `weirgate serve` through the Rust client. Each checks that all the work was done.
+//! Benchmarks that drive a real `weirgate serve` and its peers. Each checks that all the work was done.
 
+mod costs;
 mod cursors;
-mod held_key;
-mod http;
+mod groups;
+mod growth;
 mod idle;
-mod kafka;
 mod load;
-mod no_op;
-mod pool;
-#[allow(dead_code, reason = "the tests use the rest")]
-#[path = "../../crates/weirgate/tests/e2e/harness/proxy.rs"]
-mod proxy;
-mod server;
-mod slow_handlers;
-mod table_replicas;
-mod table_rows;
-mod table_scans;
+mod overload;
+mod produce;
+mod report;
+mod rig;
+mod soak;
+mod tables;
+
+use std::cell::OnceCell;
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::time::Duration;
 
 use clap::{Parser, ValueEnum};
+
+use self::report::Report;
+use self::rig::Broker;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -27,84 +31,112 @@ enum Benchmark {
     NoOp,
     SlowHandlers,
     HeldKey,
-    Cursors,
+    Latency,
     Pool,
-    Idle,
+    Cursors,
+    Produce,
     TableScans,
-    TableLatency,
     TableLookups,
-    KafkaNoOp,
-    KafkaHeldKey,
-    KafkaFailover,
-    KafkaReplicas,
+    TableLatency,
+    Idle,
+    Failover,
+    Replicas,
+    Growth,
+    Costs,
+    Overload,
+    Soak,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Engine {
+    Embedded,
+    Kafka,
 }
 
 #[derive(Parser)]
 pub struct Options {
     /// All of them, if none is named
     benchmarks: Vec<Benchmark>,
-    /// Divide the number of records by this
+    /// Leave out what runs on the other engine
+    #[arg(long)]
+    engine: Option<Engine>,
+    /// Where systems take turns, run only those whose names have this text
+    #[arg(long, default_value = "")]
+    only: String,
+    /// Divide the amount of work by this, up to 1000. Small runs mostly time their own start, and miss their aims
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u64).range(1..=1000))]
     shrink: u64,
     /// Each figure is the median of this many
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u64).range(1..))]
     runs: u64,
+    /// The folder for results.md and chart.svg
+    #[arg(long)]
+    out: PathBuf,
+    #[arg(skip)]
+    broker: OnceCell<Rc<Broker>>,
+}
+
+impl Options {
+    /// All benchmarks share one, since Java takes minutes to reach its speed.
+    fn broker(&self) -> anyhow::Result<Rc<Broker>> {
+        if let Some(broker) = self.broker.get() {
+            return Ok(broker.clone());
+        }
+        let broker = Broker::start()?;
+        broker.warm_up(self)?;
+        Ok(self.broker.get_or_init(|| broker.into()).clone())
+    }
+
+    fn engines(&self) -> impl Iterator<Item = Engine> {
+        [Engine::Embedded, Engine::Kafka].into_iter().filter(|engine| self.has(*engine))
+    }
+
+    fn has(&self, engine: Engine) -> bool {
+        self.engine.is_none_or(|only| only == engine)
+    }
+
+    fn count(&self, whole: u64) -> u64 {
+        whole.div_ceil(self.shrink)
+    }
+
+    fn seconds(&self, whole: u64) -> Duration {
+        (Duration::from_secs(whole) / self.shrink as u32).max(Duration::from_millis(500))
+    }
 }
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
-    let options = Options::parse();
-    let wants = |benchmark| options.benchmarks.is_empty() || options.benchmarks.contains(&benchmark);
-    if wants(Benchmark::NoOp) {
-        no_op::run(&options).await?;
+    let options = &Options::parse();
+    let report = &mut Report::new(options)?;
+    for benchmark in Benchmark::value_variants() {
+        match benchmark {
+            _ if !options.benchmarks.is_empty() && !options.benchmarks.contains(benchmark) => continue,
+            Benchmark::NoOp => groups::no_op::run(options, report).await,
+            Benchmark::SlowHandlers => groups::slow_handlers::run(options, report).await,
+            Benchmark::HeldKey => groups::held_key::run(options, report).await,
+            Benchmark::Latency => groups::latency::run(options, report).await,
+            Benchmark::Cursors => cursors::run(options, report).await,
+            Benchmark::Growth => growth::run(options, report).await,
+            Benchmark::TableLookups => tables::lookups::run(options, report).await,
+            Benchmark::Failover | Benchmark::Replicas | Benchmark::Costs if !options.has(Engine::Kafka) => continue,
+            Benchmark::Failover => groups::failover::run(options, report).await,
+            Benchmark::Replicas => tables::replicas::run(options, report).await,
+            Benchmark::Costs => costs::run(options, report).await,
+            _ if !options.has(Engine::Embedded) => continue,
+            Benchmark::Pool => groups::pool::run(options, report).await,
+            Benchmark::Produce => produce::run(options, report).await,
+            Benchmark::TableScans => tables::scans::run(options, report).await,
+            Benchmark::TableLatency => tables::latency::run(options, report).await,
+            Benchmark::Idle => idle::run(options, report).await,
+            Benchmark::Overload => overload::run(options, report).await,
+            Benchmark::Soak => soak::run(options, report).await,
+        }?;
+        report.save(&options.out)?;
+        if let Some(broker) = options.broker.get() {
+            broker.delete_topics().await?;
+        }
     }
-    if wants(Benchmark::SlowHandlers) {
-        slow_handlers::run(&options).await?;
-    }
-    if wants(Benchmark::HeldKey) {
-        held_key::run(&options).await?;
-    }
-    if wants(Benchmark::Cursors) {
-        cursors::run(&options).await?;
-    }
-    if wants(Benchmark::Pool) {
-        pool::run(&options).await?;
-    }
-    if wants(Benchmark::Idle) {
-        idle::run(&options).await?;
-    }
-    if wants(Benchmark::TableScans) {
-        table_scans::run(&options).await?;
-    }
-    if wants(Benchmark::TableLatency) {
-        table_rows::latency(&options).await?;
-    }
-    if wants(Benchmark::TableLookups) {
-        table_rows::lookups(&options).await?;
-    }
-    if wants(Benchmark::KafkaNoOp) {
-        kafka::no_op(&options).await?;
-    }
-    if wants(Benchmark::KafkaHeldKey) {
-        kafka::held_key(&options).await?;
-    }
-    if wants(Benchmark::KafkaFailover) {
-        kafka::failover(&options).await?;
-    }
-    if wants(Benchmark::KafkaReplicas) {
-        table_replicas::run(&options).await?;
-    }
+    anyhow::ensure!(report.has_figures(), "nothing matched; leave out --engine or --only, or name other benchmarks");
+    println!("\n{}\nAll of this is in {}, with a chart.", report.summary(), options.out.join("results.md").display());
     Ok(())
-}
-
-fn median(figures: impl IntoIterator<Item = f64>) -> f64 {
-    let mut figures: Vec<_> = figures.into_iter().collect();
-    figures.sort_by(f64::total_cmp);
-    figures[figures.len() / 2]
-}
-
-/// The median, the 99th percentile and the greatest.
-fn spread(mut figures: Vec<f64>) -> [f64; 3] {
-    figures.sort_by(f64::total_cmp);
-    [figures.len() / 2, figures.len() * 99 / 100, figures.len() - 1].map(|at| figures[at])
 }

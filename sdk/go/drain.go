@@ -48,7 +48,8 @@ func checkDrain(atStart, now *pb.Group) (isDone bool, err error) {
 			return false, nothingSucceeds(now)
 		}
 		isOpen := partition.DrainedTo < then.End || partition.Progress.GetRedriving() > 0 ||
-			partition.Condition == pb.Condition_CONDITION_STOPPED
+			partition.Condition == pb.Condition_CONDITION_STOPPED ||
+			hasNoEnd(then) && (hasNoEnd(partition) || partition.DrainedTo < partition.End)
 		if isOpen && !isStuck(partition) {
 			canGoOn = true
 		} else if isOpen && stuck == nil {
@@ -90,4 +91,9 @@ func drainedBetween(then, now *pb.Progress) Drained {
 		Dropped:     growth(then.GetDropped(), now.GetDropped()),
 		Lost:        growth(then.GetLost(), now.GetLost()),
 	}
+}
+
+// hasNoEnd says that it only seems to have nothing left, since the server could not learn where it ends.
+func hasNoEnd(partition *pb.GroupPartition) bool {
+	return partition.Condition == pb.Condition_CONDITION_READ_ERROR && partition.End <= partition.Floor
 }

@@ -165,7 +165,10 @@ impl From<Status> for Error {
         // What has no details came from gRPC itself.
         match status.code() {
             Code::Unimplemented => Self::new(Reason::NoSuchCall, "the server does not know this call; upgrade it"),
-            Code::OutOfRange => Self::new(Reason::TooLarge, status.message()),
+            Code::OutOfRange => {
+                let advice = "Send less in one call; or, if it is a record on Kafka that cannot be read, seek past it";
+                Self::new(Reason::TooLarge, format!("a message is too large ({}). {advice}", status.message()))
+            }
             _ => {
                 let causes = std::iter::successors(Some(&status as &dyn std::error::Error), |error| error.source());
                 let cause = causes.skip(1).last().map_or(status.message().into(), ToString::to_string);

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::text::{Named, time};
 use crate::{
-    Alias, Column, Consumer, Cursor, Freshness, Group, Lag, Node, Record, Replica, Seek, Segment, Stream, Table,
+    Alias, Column, Consumer, Cursor, Freshness, Group, Lag, Node, RecordView, Replica, Seek, Segment, Stream, Table,
     Truncation,
 };
 
@@ -38,22 +38,22 @@ fn write_bytes(out: &mut Vec<u8>, bytes: Option<&[u8]>, style: BytesAs) {
 }
 
 /// Writes a record's fields without the braces, so that a caller can add its own.
-pub fn write_record_fields(out: &mut Vec<u8>, stream: &str, partition: u32, record: &Record, style: BytesAs) {
+pub fn write_record_fields(out: &mut Vec<u8>, stream: &str, partition: u32, record: RecordView<'_>, style: BytesAs) {
     out.extend_from_slice(br#""stream":"#);
     write_string(out, stream);
-    let (offset, timestamp) = (record.offset, record.timestamp());
+    let (offset, timestamp) = (record.offset, record.timestamp.unwrap_or(0));
     let _ = write!(out, r#","partition":{partition},"offset":{offset},"timestamp":{timestamp},"key":"#);
-    write_bytes(out, record.key.as_deref(), style);
+    write_bytes(out, record.key, style);
     out.extend_from_slice(br#","headers":["#);
-    for (index, header) in record.headers.iter().enumerate() {
+    for (index, (name, value)) in record.headers().enumerate() {
         out.extend_from_slice(if index == 0 { b"[" } else { b",[" });
-        write_string(out, &header.name);
+        write_string(out, name);
         out.push(b',');
-        write_bytes(out, header.value.as_deref(), style);
+        write_bytes(out, value, style);
         out.push(b']');
     }
     out.extend_from_slice(br#"],"value":"#);
-    write_bytes(out, record.value.as_deref(), style);
+    write_bytes(out, record.value, style);
 }
 
 fn bytes(bytes: Option<&[u8]>) -> Value {
@@ -118,9 +118,9 @@ pub fn lag(lag: &Lag) -> Value {
         "partition": lag.partition,
         "kind": consumer.kind().name(),
         "name": consumer.name,
-        "position": consumer.position,
-        "end": lag.end,
-        "lag": lag.lag,
+        "position": lag.position(),
+        "end": lag.is_known().then_some(lag.end),
+        "lag": lag.is_known().then_some(lag.lag),
         "status": lag.status().name(),
         "reason": unless_empty(&lag.reason),
         "oldest_age_ms": lag.oldest_age_ms,
@@ -210,7 +210,7 @@ pub fn table(table: &Table) -> Value {
         "paused": table.paused,
         "rows": table.rows,
         "rejects": table.rejects,
-        "lag": table.partitions.iter().map(|partition| partition.lag).sum::<u64>(),
+        "lag": table.partitions.iter().map(|one| one.is_known().then_some(one.lag)).sum::<Option<u64>>(),
         "lost": table.partitions.iter().map(|partition| partition.lost).sum::<u64>(),
         "skipped": table.skipped,
         "segments": table.segments,

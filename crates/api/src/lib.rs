@@ -7,15 +7,24 @@ pub mod json;
 pub mod limits;
 mod mark;
 mod position;
+mod records;
 pub mod text;
 
 pub use error::{Error, Reason};
 pub use generated::*;
 pub use mark::Mark;
 pub use position::Position;
+pub use records::{RecordView, Records, WithRecords};
 
 mod generated {
     tonic::include_proto!("weirgate.v1");
+
+    tonic::include_proto!("with_records");
+
+    /// Of the messages that are [`crate::WithRecords`].
+    pub mod rest {
+        tonic::include_proto!("weirgate.v1.rest");
+    }
 
     pub mod peers {
         tonic::include_proto!("weirgate.v1.peers");
@@ -34,15 +43,6 @@ pub const CSV_HEADER: &str = "weirgate-csv";
 /// The `key_id` of a record that is in no order with any other.
 pub const NO_KEY_ID: u64 = 0;
 
-impl Record {
-    /// The bytes that count against [`limits::RECORD_BYTES`]: its content, and 8 for each header.
-    pub fn size(&self) -> usize {
-        let len = |bytes: &Option<bytes::Bytes>| bytes.as_ref().map_or(0, bytes::Bytes::len);
-        let headers = self.headers.iter().map(|header| 8 + header.name.len() + len(&header.value));
-        len(&self.key) + len(&self.value) + headers.sum::<usize>()
-    }
-}
-
 impl Progress {
     pub fn add(&mut self, other: &Self) {
         self.lag += other.lag;
@@ -57,5 +57,18 @@ impl Progress {
         self.dead_total += other.dead_total;
         self.redriving += other.redriving;
         self.succeeded |= other.succeeded;
+    }
+}
+
+impl Lag {
+    /// If not, its end and its lag say nothing.
+    pub fn is_known(&self) -> bool {
+        self.status() != LagStatus::Unknown
+    }
+
+    /// A cursor's is known even when its partition does not answer.
+    pub fn position(&self) -> Option<u64> {
+        let consumer = self.consumer.as_ref()?;
+        (self.is_known() || consumer.kind() == ConsumerKind::Cursor).then_some(consumer.position)
     }
 }

@@ -4,8 +4,12 @@ use crate::{Error, Reason};
 
 /// A record's key, value and headers together.
 pub const RECORD_BYTES: usize = 4 << 20;
-/// One gRPC message, or one JSON request.
+/// One request, by gRPC or as JSON.
 pub const MESSAGE_BYTES: usize = 16 << 20;
+/// One response, or one message between nodes.
+pub const RESPONSE_BYTES: usize = 64 << 20;
+/// The rows of one lookup, or one row of a query.
+pub const ROWS_BYTES: usize = 48 << 20;
 /// The records, headers and other parts of one request.
 pub const REQUEST_PARTS: usize = 1_000_000;
 /// A worker's error, as it is kept.
@@ -56,17 +60,24 @@ fn check_text(what: &str, id: &str) -> Result<(), Error> {
     if (1..=TEXT_LEN).contains(&id.len()) && !id.contains(char::is_control) {
         return Ok(());
     }
-    let shown = crate::text::cut(id, 60);
-    Err(Error::invalid(format!("{shown:?} is not {what}; use 1 to {TEXT_LEN} bytes, with no control characters")))
+    let shown = quoted(id);
+    Err(Error::invalid(format!("{shown} is not {what}; use 1 to {TEXT_LEN} bytes, with no control characters")))
+}
+
+fn quoted(name: &str) -> String {
+    match crate::text::cut(name, 60) {
+        start if start.len() < name.len() => format!("{start:?}... ({} bytes)", name.len()),
+        whole => format!("{whole:?}"),
+    }
 }
 
 fn check_name(kind: &str, name: &str, max_len: usize, marks: &str) -> Result<(), Error> {
     if (1..=max_len).contains(&name.len()) && name.chars().all(|c| c.is_ascii_alphanumeric() || marks.contains(c)) {
         return Ok(());
     }
-    let shown = crate::text::cut(name, 60);
+    let shown = quoted(name);
     Err(Error::invalid(format!(
-        "{shown:?} is not a {kind} name; use 1 to {max_len} ASCII letters, digits and the marks {marks}"
+        "{shown} is not a {kind} name; use 1 to {max_len} ASCII letters, digits and the marks {marks}"
     )))
 }
 

@@ -1,5 +1,8 @@
 //! How durations, sizes, counts and settings are written for people.
 
+use std::borrow::Cow;
+use std::io::IsTerminal;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use crate::{
@@ -87,6 +90,12 @@ pub fn defused(lines: &str) -> String {
         }
     }
     text
+}
+
+/// A pipe or a file gets the very bytes, and a terminal none that could steer it.
+pub fn for_stdout(bytes: &[u8]) -> Cow<'_, [u8]> {
+    static IS_TERMINAL: LazyLock<bool> = LazyLock::new(|| std::io::stdout().is_terminal());
+    if *IS_TERMINAL { defused(&String::from_utf8_lossy(bytes)).into_bytes().into() } else { bytes.into() }
 }
 
 /// Bytes as one line that cannot steer a terminal.

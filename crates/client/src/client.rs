@@ -16,6 +16,8 @@ use crate::{Cursor, Error, Group, NewRecord, Reason, Result, Subscribe};
 const TRIES: u32 = 4;
 /// Records are sent in requests of about this size.
 const REQUEST_BYTES: usize = 1 << 20;
+/// What a record counts for beyond its content. It keeps the number of empty ones in a request within the limit.
+const RECORD_ROOM: usize = 16;
 
 /// A connection to weirgate. Clones share it.
 #[derive(Clone)]
@@ -83,12 +85,18 @@ impl Client {
     pub async fn produce(&self, stream: &str, records: impl IntoIterator<Item = NewRecord>) -> Result<Produced> {
         let (mut records, mut count, mut mark) = (records.into_iter().peekable(), 0, Mark::default());
         while records.peek().is_some() {
-            let mut request = ProduceRequest { stream: stream.into(), create: true, ..ProduceRequest::default() };
-            let mut bytes = 0;
-            while let Some(NewRecord(record)) = records.next_if(|_| bytes < REQUEST_BYTES) {
+            let mut request = ProduceRequest::default();
+            (request.stream, request.create) = (stream.into(), true);
+            while let Some(NewRecord(record)) =
+                records.next_if(|_| request.records.bytes() + RECORD_ROOM * request.records.len() < REQUEST_BYTES)
+            {
                 limits::check_record_size(record.size())?;
-                bytes += record.size() + 32;
-                request.records.push(record);
+                if request.records.is_empty() {
+                    request.records.reserve(
+                        (records.size_hint().0 + 1).saturating_mul(record.size() + RECORD_ROOM).min(REQUEST_BYTES),
+                    );
+                }
+                request.records.add(&record);
             }
             let response = self.call(request, |request| async { self.streams().produce(request).await }).await;
             let response = response.map_err(|error| match error.reason() {
@@ -127,19 +135,19 @@ impl Client {
     }
 
     pub fn streams(&self) -> StreamsClient<Calls> {
-        StreamsClient::new(self.channel.clone()).max_decoding_message_size(4 * limits::MESSAGE_BYTES)
+        StreamsClient::new(self.channel.clone()).max_decoding_message_size(limits::RESPONSE_BYTES)
     }
 
     pub fn groups(&self) -> GroupsClient<Calls> {
-        GroupsClient::new(self.channel.clone()).max_decoding_message_size(4 * limits::MESSAGE_BYTES)
+        GroupsClient::new(self.channel.clone()).max_decoding_message_size(limits::RESPONSE_BYTES)
     }
 
     pub fn cursors(&self) -> CursorsClient<Calls> {
-        CursorsClient::new(self.channel.clone()).max_decoding_message_size(4 * limits::MESSAGE_BYTES)
+        CursorsClient::new(self.channel.clone()).max_decoding_message_size(limits::RESPONSE_BYTES)
     }
 
     pub fn tables(&self) -> TablesClient<Calls> {
-        TablesClient::new(self.channel.clone()).max_decoding_message_size(4 * limits::MESSAGE_BYTES)
+        TablesClient::new(self.channel.clone()).max_decoding_message_size(limits::RESPONSE_BYTES)
     }
 
     pub fn nodes(&self) -> NodesClient<Calls> {

@@ -13,6 +13,7 @@ use tokio::time::timeout;
 use tonic::Status;
 use tonic::transport::{Channel, Endpoint};
 
+use crate::hearing::HeardOut;
 use crate::security::Trust;
 use crate::{Error, Reason, Result};
 
@@ -45,7 +46,7 @@ fn channel_with(dial: Dial, call_window: u32, window: u32) -> Channel {
         .max_frame_size(1 << 20)
         .http2_keep_alive_interval(PING_TIMEOUT / 2)
         .keep_alive_timeout(PING_TIMEOUT)
-        .connect_with_connector_lazy(tower::service_fn(move |_| dial().map_ok(TokioIo::new)))
+        .connect_with_connector_lazy(tower::service_fn(move |_| dial().map_ok(HeardOut).map_ok(TokioIo::new)))
 }
 
 struct Server {

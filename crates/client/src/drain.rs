@@ -33,6 +33,7 @@ impl Drain {
     pub fn check(&self, now: &Group) -> Result<Option<Drained>> {
         let is_open = |(then, now): &(&GroupPartition, &GroupPartition)| {
             now.drained_to < then.end
+                || has_no_end(then) && (has_no_end(now) || now.drained_to < now.end)
                 || now.progress.unwrap_or_default().redriving > 0
                 || now.condition() == Condition::Stopped
         };
@@ -99,6 +100,11 @@ impl Drain {
             result => result.map(Some),
         }
     }
+}
+
+/// It only seems to have nothing left, since the server could not learn where it ends.
+fn has_no_end(partition: &GroupPartition) -> bool {
+    partition.condition() == Condition::ReadError && partition.end <= partition.floor
 }
 
 fn is_stuck(partition: &GroupPartition) -> bool {

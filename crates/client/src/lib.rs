@@ -23,6 +23,7 @@ mod dial;
 mod drain;
 mod driver;
 mod group;
+mod hearing;
 mod inbox;
 mod job;
 mod reader;
@@ -53,5 +54,5 @@ pub mod internal {
     pub use crate::inbox::{Inbox, Outcome, Outlook, Span};
     pub use crate::job::Job;
     pub use crate::reader::Reader;
-    pub use crate::security::{Bearer, Calls, Trust, certificates, cryptography};
+    pub use crate::security::{Bearer, Calls, Trust, certificates, cryptography, read_small};
 }

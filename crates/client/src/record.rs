@@ -4,14 +4,14 @@ use std::sync::atomic::AtomicU64;
 
 use bytes::Bytes;
 use weirgate_api::json::{self, BytesAs};
-use weirgate_api::{self as api, NO_KEY_ID, Note};
+use weirgate_api::{self as api, NO_KEY_ID, Note, RecordView, Records};
 
 /// Records that arrived together. All but the first three fields are for grants alone.
 #[derive(Debug, Default)]
 pub struct Batch {
     pub stream: Arc<str>,
     pub partition: u32,
-    pub records: Vec<api::Record>,
+    pub records: Records,
     pub seat: u64,
     /// Numbers the grants that a reader has had.
     pub number: u64,
@@ -48,8 +48,8 @@ pub struct Record {
 }
 
 impl Record {
-    fn stored(&self) -> &api::Record {
-        &self.batch.records[self.index]
+    fn stored(&self) -> RecordView<'_> {
+        self.batch.records.get(self.index)
     }
 
     /// The stream that it is in.
@@ -63,28 +63,29 @@ impl Record {
     }
 
     /// Its place in its partition.
+    #[inline]
     pub fn offset(&self) -> u64 {
-        self.stored().offset
+        self.batch.records.offset(self.index)
     }
 
     /// Milliseconds since 1970.
     pub fn timestamp(&self) -> i64 {
-        self.stored().timestamp()
+        self.stored().timestamp.unwrap_or(0)
     }
 
     /// `None` is no key, which differs from an empty one.
     pub fn key(&self) -> Option<&[u8]> {
-        self.stored().key.as_deref()
+        self.stored().key
     }
 
     /// `None` is a null value, which differs from an empty one.
     pub fn value(&self) -> Option<&[u8]> {
-        self.stored().value.as_deref()
+        self.stored().value
     }
 
     /// Names and values, in the order written. A name may repeat.
     pub fn headers(&self) -> impl Iterator<Item = (&str, Option<&[u8]>)> {
-        self.stored().headers.iter().map(|header| (header.name.as_str(), header.value.as_deref()))
+        self.stored().headers()
     }
 
     /// Which attempt this is in its group, from 1.

@@ -1,6 +1,6 @@
 //! TLS, and the token that each call bears.
 
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -18,7 +18,7 @@ use tonic::{Request, Status};
 use crate::dial::Connection;
 use crate::{Error, Result};
 
-const PEM_BYTES: u64 = 1 << 20;
+const SMALL_FILE_BYTES: u64 = 1 << 20;
 
 /// A channel whose calls bear a token, if there is one.
 pub type Calls = InterceptedService<Channel, Bearer>;
@@ -53,8 +53,17 @@ impl Interceptor for Bearer {
 pub struct Trust(TlsConnector);
 
 pub fn cryptography() -> Arc<rustls::crypto::CryptoProvider> {
-    #[allow(deprecated, reason = "the other provider is a large C library, and slow to build")]
+    #[allow(deprecated, reason = "it lacks only post-quantum key exchange, and builds far faster than what has it")]
     rustls::crypto::ring::default_provider().into()
+}
+
+/// For keys and settings, whose path may by mistake be of a huge or endless file.
+pub fn read_small(path: &Path) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    match std::fs::File::open(path)?.take(SMALL_FILE_BYTES + 1).read_to_end(&mut bytes)? as u64 {
+        ..=SMALL_FILE_BYTES => Ok(bytes),
+        _ => Err(io::Error::other("it is over the limit of 1MiB")),
+    }
 }
 
 pub fn certificates(pem: &[u8]) -> Option<Vec<CertificateDer<'static>>> {
@@ -64,9 +73,9 @@ pub fn certificates(pem: &[u8]) -> Option<Vec<CertificateDer<'static>>> {
 impl Trust {
     /// The authorities in this file alone.
     pub fn only(file: &Path) -> Result<Self> {
-        let (name, mut pem) = (file.display(), Vec::new());
-        let read = std::fs::File::open(file).and_then(|file| file.take(PEM_BYTES).read_to_end(&mut pem));
-        read.map_err(|error| Error::invalid(format!("cannot read the TLS authority {name}: {error}")))?;
+        let name = file.display();
+        let pem = read_small(file)
+            .map_err(|error| Error::invalid(format!("cannot read the TLS authority {name}: {error}")))?;
         let refusal = || Error::invalid(format!("{name} is no certificate; give a PEM file, with BEGIN CERTIFICATE"));
         Ok(Self::of(certificates(&pem).ok_or_else(refusal)?))
     }

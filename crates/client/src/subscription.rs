@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use tonic::Streaming;
-use weirgate_api::{Span, SubscribeRequest, SubscribeResponse, text};
+use weirgate_api::{Span, SubscribeRequest, SubscribeResponse, rest, text};
 
 use crate::checkpoints::Checkpoints;
 use crate::dial::{self, Backoff};
@@ -141,7 +141,7 @@ impl Subscription {
         let client = &self.client;
         let mut call =
             client.call(self.request.clone(), |request| async { client.streams().subscribe(request).await }).await?;
-        let first = call.message().await.map_err(dial::explain)?.ok_or_else(ended_early)?;
+        let first = call.message().await.map_err(dial::explain)?.ok_or_else(ended_early)?.rest;
         (self.request.stream_id, self.request.resume) = (first.stream_id, first.spans);
         self.call = Some(call);
         self.checkpoints.iter().filter(|_| self.request.cursor_ttl_ms.is_some()).for_each(Checkpoints::restore);
@@ -150,7 +150,8 @@ impl Subscription {
 
     async fn receive(&mut self) -> Result<Option<Vec<Record>>> {
         let Some(call) = &mut self.call else { return self.open().await.map(|()| Some(Vec::new())) };
-        let Some(SubscribeResponse { partition, records, next, .. }) = call.message().await.map_err(dial::explain)?
+        let Some(SubscribeResponse { records, rest: rest::SubscribeResponse { partition, next, .. } }) =
+            call.message().await.map_err(dial::explain)?
         else {
             return if self.request.drain && self.remaining() == 0 { Ok(None) } else { Err(ended_early()) };
         };

@@ -10,7 +10,10 @@ pub enum Action {
     /// The reader's node is to fetch these, and to answer by [`crate::Dispatcher::handle_range_report`].
     Range(Link, weirgate_api::peers::Range),
     /// Answered by [`crate::Dispatcher::handle_found_bounds`].
-    FindBounds(Errand),
+    FindBounds {
+        errand: Errand,
+        reached: u64,
+    },
     /// Answered by [`crate::Dispatcher::handle_read`].
     Read(Errand, u64),
     /// Read these redriven records, by their first offsets. Answered by [`crate::Dispatcher::handle_letters`].

@@ -23,7 +23,7 @@ pub use dispatcher::{Dispatcher, Intervention, Selection, Status, Verb};
 pub use keys::key_hash;
 pub use ledger::{Delta, Ledger, Letter};
 pub use outage::Streak;
-pub use parcel::{Parcel, to_record};
+pub use parcel::{Parcel, RECORD_OVERHEAD, push_record, to_record};
 pub use seats::{Credit, Link};
 pub use settings::{Budget, Settings};
 

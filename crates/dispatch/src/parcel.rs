@@ -1,10 +1,10 @@
-//! The records of a grant, before they are decoded.
+//! The records of a grant.
 
 use bytes::Bytes;
-use weirgate_api::{Grant, Header, NO_KEY_ID, Note, Record};
-use weirgate_log::{Body, Chunk, RecordRef};
+use weirgate_api::{Grant, Header, NO_KEY_ID, Note, Record, Records, rest};
+use weirgate_log::{Chunk, RecordRef};
 
-use crate::keys::{KeyId, Queued};
+use crate::keys::KeyId;
 
 /// What a record costs in memory and in credit, beyond its own bytes.
 pub const RECORD_OVERHEAD: usize = 64;
@@ -12,9 +12,9 @@ pub const RECORD_OVERHEAD: usize = 64;
 #[derive(Debug, Default)]
 pub struct Parcel {
     /// Runs, one after another.
-    pub(crate) keyed: Vec<(KeyId, Queued)>,
-    pub(crate) bodies: Vec<u8>,
-    /// Chunks, each with the offsets that are granted of it, in order.
+    pub(crate) keyed: Records,
+    pub(crate) key_ids: Vec<KeyId>,
+    /// Chunks, still undecoded, each with the offsets that are granted of it, in order.
     pub(crate) loose: Vec<(Chunk, Vec<u64>)>,
     pub(crate) notes: Vec<Note>,
     pub(crate) runs: u64,
@@ -25,40 +25,47 @@ pub struct Parcel {
 
 impl Parcel {
     #[inline]
-    pub(crate) fn push_keyed(&mut self, key: KeyId, record: Queued, body: &[u8]) {
-        self.keyed.push((key, record));
-        self.bodies.extend_from_slice(body);
+    pub(crate) fn push_keyed(&mut self, key: KeyId, record: RecordRef<'_>) {
+        push_record(&mut self.keyed, record);
+        self.key_ids.push(key);
         self.records += 1;
-        self.bytes += body.len() + RECORD_OVERHEAD;
+        self.bytes += record.body.0.len() + RECORD_OVERHEAD;
     }
 
     /// In the grant's order.
     pub(crate) fn offsets(&self) -> impl Iterator<Item = u64> {
-        self.keyed.iter().map(|(_, record)| record.offset).chain(self.loose_offsets())
+        self.keyed.offsets(0..self.keyed.len()).chain(self.loose_offsets())
     }
 
     pub(crate) fn loose_offsets(&self) -> impl Iterator<Item = u64> {
         self.loose.iter().flat_map(|(_, offsets)| offsets).copied()
     }
 
+    /// The first offset and the key of each run.
+    pub(crate) fn keyed_runs(&self) -> impl Iterator<Item = (u64, KeyId)> {
+        let runs = self.key_ids.chunk_by(|one, other| one == other);
+        runs.scan(0, |start, run| Some((self.keyed.offset(std::mem::replace(start, *start + run.len())), run[0])))
+    }
+
     pub(crate) fn into_grant(self) -> Grant {
-        let mut records = Vec::with_capacity(self.records as usize);
-        let mut key_ids = Vec::with_capacity(self.records as usize);
-        let bodies = Bytes::from(self.bodies);
-        let mut rest = &*bodies;
-        for (key, Queued { offset, timestamp, len }) in self.keyed {
-            let body = Body(rest.split_off(..len).unwrap_or_default());
-            records.push(to_record(&bodies, RecordRef { offset, timestamp, body }));
-            key_ids.push(key);
+        let Self { keyed: mut records, mut key_ids, loose, notes, bytes, more, .. } = self;
+        if !loose.is_empty() {
+            records.reserve(bytes.saturating_sub(records.bytes()));
         }
-        for (chunk, offsets) in &self.loose {
+        for (chunk, offsets) in &loose {
             let mut stored = chunk.records();
             let granted = offsets.iter().map_while(|offset| stored.find(|record| record.offset == *offset));
-            records.extend(granted.map(|record| to_record(chunk.bytes(), record)));
+            granted.for_each(|record| push_record(&mut records, record));
         }
         key_ids.resize(records.len(), NO_KEY_ID);
-        Grant { records, key_ids, notes: self.notes, bytes: self.bytes as u64, more: self.more }
+        Grant { records, rest: rest::Grant { key_ids, notes, bytes: bytes as u64, more } }
     }
+}
+
+#[inline]
+pub fn push_record(records: &mut Records, RecordRef { offset, timestamp, body }: RecordRef<'_>) {
+    let headers = body.headers().map(|(name, value)| (String::from_utf8_lossy(name), value));
+    records.push((offset, Some(timestamp)), [body.key(), body.value()], headers);
 }
 
 /// The API's form of a record that lies in `bytes`, sharing them.

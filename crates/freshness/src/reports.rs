@@ -22,7 +22,7 @@ pub struct Standing {
     pub end: Option<(u64, Instant)>,
     /// Of its list of segments.
     pub revision: u64,
-    /// Retention took records from it that are not stored yet, and that another replica may have.
+    /// Retention took, or may have taken, records that are not stored yet and that another replica may have.
     pub has_lost: bool,
     pub trouble: String,
     /// Its trouble is a fault, and not only a wait.

@@ -9,6 +9,7 @@
 
 mod board;
 mod entry;
+pub mod fuzzing;
 mod replay;
 #[cfg(test)]
 mod tests;

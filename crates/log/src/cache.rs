@@ -73,10 +73,22 @@ impl ReadCache {
         let fetch = self.read(partition, from, max_bytes).await?;
         // A short read has reached the end, or the caller has little memory to spare.
         if cost(&fetch) > READ_BYTES / 2 {
-            let (cache, partition, next) = (self.clone(), partition.clone(), fetch.next);
-            tokio::spawn(async move { cache.read(&partition, next, max_bytes).await });
+            self.read_ahead(partition, fetch.next, max_bytes, 1);
         }
         Ok(fetch)
+    }
+
+    /// Begins so many reads in turn, for a caller that will soon want them.
+    pub fn read_ahead(self: &Arc<Self>, partition: &PartitionId, mut from: u64, max_bytes: usize, reads: usize) {
+        let (cache, partition) = (self.clone(), partition.clone());
+        tokio::spawn(async move {
+            for _ in 0..reads {
+                match cache.read(&partition, from, max_bytes).await {
+                    Ok(fetch) if cost(&fetch) > READ_BYTES / 2 => from = fetch.next,
+                    _ => break,
+                }
+            }
+        });
     }
 
     fn read_through(&self, partition: PartitionId, place: Place, max_bytes: usize) -> Reading {

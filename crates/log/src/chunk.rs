@@ -41,6 +41,11 @@ const MAGIC: u8 = 2;
 /// No writer makes a larger chunk, so a larger length in a file is damage.
 pub const MAX_CHUNK_BYTES: usize = 8 << 20;
 
+/// A chunk is the least that can be read, so it is kept small.
+const USUAL_CHUNK_BYTES: usize = 32 << 10;
+/// For a record's lengths, time and offset.
+const RECORD_ROOM: usize = 32;
+
 /// The fixed fields at the start of what may be a chunk.
 #[derive(Clone, Copy)]
 pub(crate) struct Header<'a>(&'a [u8; HEADER_LEN]);
@@ -153,6 +158,7 @@ impl Chunk {
         Self(bytes.into())
     }
 
+    #[inline]
     pub fn records(&self) -> impl Iterator<Item = RecordRef<'_>> {
         let base = self.base();
         let first_time = i64::from_be_bytes(self.header().field(FIRST_TIME_AT));
@@ -210,11 +216,28 @@ pub struct ChunkBuilder {
 
 impl Default for ChunkBuilder {
     fn default() -> Self {
-        Self { bytes: vec![0; HEADER_LEN], count: 0, next_delta: 0, first_time: 0, max_time: i64::MIN }
+        Self::with_capacity(HEADER_LEN)
     }
 }
 
 impl ChunkBuilder {
+    /// For when it is likely to be filled.
+    pub fn roomy() -> Self {
+        Self::with_capacity(USUAL_CHUNK_BYTES)
+    }
+
+    /// Whether a record with so much content should go in another chunk.
+    #[inline]
+    pub fn is_full_for(&self, content: usize) -> bool {
+        self.size() + content + RECORD_ROOM > USUAL_CHUNK_BYTES
+    }
+
+    pub fn with_capacity(size: usize) -> Self {
+        let mut bytes = Vec::with_capacity(size);
+        bytes.resize(HEADER_LEN, 0);
+        Self { bytes, count: 0, next_delta: 0, first_time: 0, max_time: i64::MIN }
+    }
+
     pub fn size(&self) -> usize {
         self.bytes.len()
     }

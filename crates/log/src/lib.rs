@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 
 pub use cache::{READ_BYTES, ReadCache};
 pub use chunk::{Body, Chunk, ChunkBuilder, MAX_CHUNK_BYTES, RecordRef};
-pub use embedded::{Embedded, RESERVE_BYTES};
+pub use embedded::{Embedded, RESERVE_BYTES, fuzzing};
 pub use error::{Error, Result};
 
 /// Tells a stream from an earlier one of the same name.
@@ -186,6 +186,11 @@ pub trait Log: Send + Sync {
     async fn read(&self, partition: &PartitionId, from: u64, max_bytes: usize) -> Result<Fetch>;
 
     async fn bounds(&self, partition: &PartitionId) -> Result<Bounds>;
+
+    /// For a consumer that has `reached` an offset. An end short of that is made sure of, since it stops the consumer.
+    async fn bounds_for(&self, partition: &PartitionId, _reached: u64) -> Result<Bounds> {
+        self.bounds(partition).await
+    }
 
     /// The caller trims what this says has expired. An engine that does so itself says that nothing has.
     async fn usage(&self, partition: &PartitionId, freshness: Freshness) -> Result<Usage>;

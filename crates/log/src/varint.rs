@@ -1,13 +1,16 @@
 //! Kafka's signed variable-length integers: zigzag, then seven bits a byte, low bits first.
 
+#[inline]
 fn zigzag(value: i64) -> u64 {
     ((value << 1) ^ (value >> 63)) as u64
 }
 
+#[inline]
 pub fn len(value: i64) -> usize {
     (64 - (zigzag(value) | 1).leading_zeros() as usize).div_ceil(7)
 }
 
+#[inline]
 pub fn put(out: &mut Vec<u8>, value: i64) {
     let mut rest = zigzag(value);
     while rest >= 0x80 {
@@ -32,11 +35,13 @@ pub fn take(input: &mut &[u8]) -> Option<i64> {
 }
 
 /// Bytes after their length, where a length of -1 is null.
+#[inline]
 pub fn put_bytes(out: &mut Vec<u8>, bytes: Option<&[u8]>) {
     put(out, bytes.map_or(-1, |bytes| bytes.len() as i64));
     out.extend_from_slice(bytes.unwrap_or_default());
 }
 
+#[inline]
 pub fn bytes_len(bytes: Option<&[u8]>) -> usize {
     bytes.map_or(1, |bytes| len(bytes.len() as i64) + bytes.len())
 }

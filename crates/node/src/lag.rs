@@ -10,6 +10,7 @@ use weirgate_dispatch::Millis;
 use weirgate_log::{Freshness, StreamInfo, Usage};
 
 use crate::access::Caller;
+use crate::catalog::TableDef;
 use crate::cursors::PAGE;
 use crate::cursors::questions::CursorPage;
 use crate::error::replaced;
@@ -47,8 +48,7 @@ pub async fn report(
                     yield ages.add_to(stream, lags.drain(..LINES_IN_A_RESPONSE).collect()).await;
                 }
             }
-            let tables = futures::stream::iter(Vec::from_iter(tables.iter().filter(|def| *def.stream == *stream.name).cloned()));
-            for await table in tables.map(|def| core.clone().table_at_a_glance(def)).buffered(TABLES_AT_ONCE) {
+            for await table in of_tables(&core, tables.iter().filter(|def| *def.stream == *stream.name).cloned().collect()) {
                 lags.extend(table.partitions);
                 while lags.len() >= LINES_IN_A_RESPONSE {
                     yield ages.add_to(stream, lags.drain(..LINES_IN_A_RESPONSE).collect()).await;
@@ -80,6 +80,11 @@ pub async fn report(
     })
 }
 
+pub fn of_tables(core: &Arc<Core>, defs: Vec<Arc<TableDef>>) -> impl Stream<Item = weirgate_api::Table> + use<> {
+    let core = core.clone();
+    futures::stream::iter(defs).map(move |def| core.clone().table_at_a_glance(def)).buffered(TABLES_AT_ONCE)
+}
+
 /// Of groups of an earlier stream that had its name.
 pub(crate) fn of_orphans(core: &Core, stream: &StreamInfo) -> Vec<Lag> {
     let orphans = core
@@ -90,15 +95,15 @@ pub(crate) fn of_orphans(core: &Core, stream: &StreamInfo) -> Vec<Lag> {
     orphans.iter().flat_map(|(key, _)| stopped(&key.name)).collect()
 }
 
-pub fn of_unknown(stream: &StreamInfo, kind: ConsumerKind, name: &str, status: LagStatus, error: &Error) -> Vec<Lag> {
+/// Of a consumer that could not be asked.
+pub fn of_failure(stream: &str, kind: ConsumerKind, name: &str, status: LagStatus, error: &Error) -> Lag {
     let consumer = Some(Consumer { kind: kind.into(), name: name.into(), position: 0 });
-    let lag = Lag {
-        stream: stream.name.to_string(),
-        consumer,
-        status: status.into(),
-        reason: error.to_string(),
-        ..Lag::default()
-    };
+    Lag { stream: stream.into(), consumer, status: status.into(), reason: error.to_string(), ..Lag::default() }
+}
+
+/// The same, in each partition.
+pub fn of_unknown(stream: &StreamInfo, kind: ConsumerKind, name: &str, status: LagStatus, error: &Error) -> Vec<Lag> {
+    let lag = of_failure(&stream.name, kind, name, status, error);
     (0..stream.layout.partitions).map(|partition| Lag { partition, ..lag.clone() }).collect()
 }
 
@@ -126,6 +131,7 @@ pub fn of_group(group: &Group, partition: &GroupPartition) -> Lag {
     let (status, reason) = match partition.condition() {
         Condition::Stopped => (LagStatus::Stopped, explained),
         _ if group.paused => (LagStatus::Paused, format!("`weirgate group resume {names}` lets it go on")),
+        Condition::ReadError => (LagStatus::Retrying, explained),
         _ if progress.lag == 0 => (LagStatus::Ok, String::new()),
         // A reader would not help, so the cause that would be left comes first.
         _ if progress.held > 0 && progress.runnable + progress.delayed == 0 => {
@@ -133,7 +139,6 @@ pub fn of_group(group: &Group, partition: &GroupPartition) -> Lag {
         }
         _ if group.readers == 0 => (LagStatus::NoReaders, "no `weirgate work` or other reader is connected".into()),
         Condition::Outage => (LagStatus::Outage, format!("{explained}; the last error was: {}", group.last_error)),
-        Condition::ReadError => (LagStatus::Retrying, explained),
         _ if progress.held > 0 => (LagStatus::Held, format!("{} held; {show}", count(progress.held, "key"))),
         _ if progress.delayed > 0 => {
             (LagStatus::Retrying, format!("{} waiting to retry; {show}", count(progress.delayed, "key")))
@@ -189,7 +194,9 @@ fn of_cursor(now: Millis, stream: &StreamInfo, index: u32, id: &str, cursor: &Cu
     let seek = "go on with `weirgate cursor seek`";
     let (status, reason) = match (usage, cursor.meter.as_ref().map(|meter| now.saturating_sub(meter.noted_at))) {
         (Err(error), _) => (LagStatus::Unknown, error.to_string()),
-        _ if position > lag.end => (LagStatus::Stopped, format!("the log has gone back behind it; {seek}")),
+        _ if let Some(end) = cursor.went_back_to.or((position > lag.end).then_some(lag.end)) => {
+            (LagStatus::Stopped, format!("the log has gone back behind it, to offset {end}; {seek}"))
+        }
         _ if lag.lost > 0 => {
             (LagStatus::Stopped, format!("retention overtook it, and {} were lost; {seek}", count(lag.lost, "offset")))
         }

@@ -8,6 +8,7 @@ mod clock;
 mod cluster;
 mod cursors;
 mod error;
+pub mod fuzzing;
 mod groups;
 mod http;
 mod lag;
@@ -138,14 +139,24 @@ impl Core {
             .or_else(|| self.shards.failure())
     }
 
+    /// On Kafka it may be a moment old.
     async fn stream(&self, name: &str) -> Result<StreamInfo> {
         weirgate_api::limits::check_stream_name(name)?;
-        let stream = self.log().stream(name).await.map_err(from_log)?;
+        Ok(self.seen(self.log().stream(name).await.map_err(from_log)?))
+    }
+
+    /// For a call that chooses offsets or changes the stream. It must act on the topic that has the name now.
+    async fn fresh_stream(&self, name: &str) -> Result<StreamInfo> {
+        weirgate_api::limits::check_stream_name(name)?;
+        Ok(self.seen(self.log().fresh_stream(name).await.map_err(from_log)?))
+    }
+
+    fn seen(&self, stream: StreamInfo) -> StreamInfo {
         if let Some(earlier) = self.catalog.see(&stream) {
             self.catalog.unsee(earlier.id);
             self.resources.retention.forget_later(earlier);
         }
-        Ok(stream)
+        stream
     }
 
     /// Runs a change of several steps to its end, even if its caller leaves; and again, if another node's came between.

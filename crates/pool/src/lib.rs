@@ -5,6 +5,7 @@
 //! Invariant: a record is charged only for an attempt that was its own.
 
 mod foreman;
+pub mod fuzzing;
 mod guard;
 mod handlers;
 mod lane;

@@ -1,10 +1,10 @@
 //! Holds back the acks of tasks that gave output, until that is written.
 
-use std::io::{IsTerminal, Write};
+use std::io::Write;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use weirgate_api::{Reason, limits};
+use weirgate_api::{Reason, limits, text};
 use weirgate_client::{Client, NewRecord, Record};
 
 use crate::Error;
@@ -114,14 +114,7 @@ async fn produce(client: &Client, stream: &str, items: &[Item]) -> Result<(), Er
 async fn print(items: Vec<Item>) -> Result<(), Error> {
     let write = move || {
         let mut out = std::io::BufWriter::new(std::io::stdout().lock());
-        let is_terminal = std::io::stdout().is_terminal();
-        for Item { value, .. } in &items {
-            match is_terminal {
-                // It may well quote a record.
-                true => out.write_all(weirgate_api::text::defused(&String::from_utf8_lossy(value)).as_bytes())?,
-                false => out.write_all(value)?,
-            }
-        }
+        items.iter().try_for_each(|item| out.write_all(&text::for_stdout(&item.value)))?;
         out.flush()
     };
     tokio::task::spawn_blocking(write).await.unwrap_or_else(|error| Err(error.into())).map_err(Error::Output)

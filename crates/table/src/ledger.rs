@@ -39,6 +39,9 @@ pub struct Ledger {
     /// The id of the last seek, so that one which is asked for again is known.
     #[prost(fixed64, tag = "10")]
     pub seek: u64,
+    /// Where the log ended when it was found to have gone back behind the table, which then needs a seek.
+    #[prost(uint64, optional, tag = "11")]
+    pub went_back_to: Option<u64>,
 }
 
 /// The ledger as the replica that asks for a change knew it.
@@ -120,6 +123,8 @@ pub enum Change {
     Expire(u64),
     /// `last` is the range that is skipped, or what is left of the segment that `to` is in.
     Seek { id: u64, to: u64, last: Option<Segment> },
+    /// The log has gone back, to this end.
+    WentBack(u64),
     /// Makes every merge and seek that is under way void, so that its files can be deleted.
     Bar,
 }
@@ -192,8 +197,13 @@ impl Ledger {
                 self.segments.retain(|segment| segment.end <= *to);
                 self.segments.extend(last.clone());
                 (self.seek, self.position, self.covered_until) = (*id, *to, self.covered_until.min(*to));
+                self.went_back_to = None;
                 self.start_generation();
                 last.as_ref().map_or(*to, |last| last.start)..u64::MAX
+            }
+            Change::WentBack(end) if self.went_back_to.is_none() => {
+                self.went_back_to = Some(*end);
+                0..0
             }
             Change::Bar => 0..0,
             _ => return None,
@@ -286,6 +296,7 @@ mod tests {
         };
         let (cut, segments, writer) = (Some(3), vec![segment], Some(7));
         let ledger = Ledger {
+            went_back_to: None,
             generation: 1,
             position: 2,
             cut,

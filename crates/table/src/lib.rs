@@ -1,6 +1,7 @@
 //! Rows, segments and SQL. This is the only crate that knows Arrow, Parquet and DataFusion. Start at [`Rows`].
 
 mod decode;
+pub mod fuzzing;
 mod ledger;
 mod rows;
 mod schema;

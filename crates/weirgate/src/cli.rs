@@ -182,6 +182,20 @@ pub fn staleness(text: &str) -> Result<String, weirgate_api::Error> {
     text::parse_staleness(text).map(|_| text.into())
 }
 
+pub const POSITIONS: &str = "start, end, end-N, an offset, @2026-01-31T09:00:00Z, @-2h or kafka-group:NAME";
+
+#[derive(clap::Args)]
+pub struct SeekFlags {
+    #[arg(long, value_name = "POS", value_parser = position, help = POSITIONS)]
+    pub to: String,
+    /// Only this partition
+    #[arg(long, value_name = "P")]
+    pub partition: Option<u32>,
+    /// Only show what it would do
+    #[arg(long)]
+    pub dry_run: bool,
+}
+
 pub fn position(text: &str) -> Result<String, weirgate_api::Error> {
     text.parse::<weirgate_api::Position>().map(|_| text.into())
 }

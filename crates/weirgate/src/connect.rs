@@ -89,6 +89,14 @@ impl Connection {
             .context("cannot write in the data folder")
     }
 
+    /// Whether the node is in this process, so that only this process's end would restart it.
+    pub async fn is_to_itself(&self) -> bool {
+        match &self.local {
+            Some(local) => matches!(*local.holding.lock().await, Holding::Yes(_)),
+            None => self.own.is_some(),
+        }
+    }
+
     /// What to add to a command that is suggested to the user.
     pub fn flags(&self) -> String {
         match (&self.local, &self.own) {

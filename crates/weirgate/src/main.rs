@@ -17,6 +17,7 @@ mod web;
 
 use std::io::ErrorKind;
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use weirgate_api::Reason;
 
 use self::cli::{Cli, Command, Format};
@@ -27,6 +28,8 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// File reads and syncs run on these. More would only wait for the disk.
 const BLOCKING_THREADS: usize = 64;
+/// Enough for a node's connections and files, or a few for each worker. The usual soft limit is 1024.
+const OPEN_FILES: u64 = 40_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Exit {
@@ -44,6 +47,7 @@ fn main() {
     if let Err(error) = settings {
         std::process::exit(report(&error.into()) as i32);
     }
+    allow_open_files();
     let result = match cli.command {
         Command::Completions { shell } => reference::print_completions(shell),
         Command::Man { folder } => reference::write_man_pages(&folder),
@@ -63,6 +67,14 @@ fn main() {
         },
     };
     std::process::exit(result.unwrap_or_else(|error| report(&error)) as i32);
+}
+
+fn allow_open_files() {
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    let wanted = Some(OPEN_FILES.min(maximum.unwrap_or(u64::MAX)));
+    if current.is_some() && current < wanted {
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: wanted, maximum });
+    }
 }
 
 async fn run(Cli { command, target, format, .. }: Cli) -> anyhow::Result<Exit> {

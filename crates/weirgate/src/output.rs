@@ -1,11 +1,10 @@
 //! Standard output: results, for people or as JSON.
 
-use std::io::{self, IsTerminal, Write};
-use std::sync::LazyLock;
+use std::io::{self, Write};
 
 use console::measure_text_width;
 use serde_json::Value;
-use weirgate_api::text::defused;
+use weirgate_api::text::for_stdout;
 
 use crate::cli::Format;
 
@@ -21,13 +20,8 @@ impl Format {
     }
 }
 
-/// A pipe or a file gets the very bytes, and a terminal none that could steer it.
 pub fn write(bytes: &[u8]) -> io::Result<()> {
-    static IS_TERMINAL: LazyLock<bool> = LazyLock::new(|| io::stdout().is_terminal());
-    match *IS_TERMINAL {
-        true => io::stdout().write_all(defused(&String::from_utf8_lossy(bytes)).as_bytes()),
-        false => io::stdout().write_all(bytes),
-    }
+    io::stdout().write_all(&for_stdout(bytes))
 }
 
 /// Lines up rows under their headings. A heading that starts with `>` is aligned to the right.

@@ -70,7 +70,7 @@ impl Span {
     }
 
     fn offset(&self) -> u64 {
-        self.batch.records[self.range.start].offset
+        self.batch.records.offset(self.range.start)
     }
 
     fn runs(&self) -> usize {
@@ -183,7 +183,7 @@ impl Inbox {
     }
 
     fn accept(&mut self, now: Millis, id: SeatId, epoch: u64, grant: Grant) {
-        let Grant { records, mut key_ids, notes, bytes, more } = grant;
+        let Grant { records, rest: weirgate_api::rest::Grant { mut key_ids, notes, bytes, more } } = grant;
         key_ids.resize(records.len(), weirgate_api::NO_KEY_ID);
         // For a seat that it does not know, the reader holds nothing, and leaves.
         let seat = self.seats.entry(id).or_insert_with(|| Seat::new(now, State::Ended));

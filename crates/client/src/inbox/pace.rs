@@ -9,8 +9,9 @@ const AHEAD_NANOS: f64 = 5e6;
 /// Records this quick get more in hand, so that their verdicts can be gathered and cost fewer messages and commits.
 const QUICK_NANOS: f64 = 3e6;
 const QUICK_AHEAD_NANOS: f64 = 20e6;
-/// A run should last about this long: far more than a round trip, and too short to unbalance readers.
-const RUN_NANOS: f64 = 50e6;
+/// A run should last about this long: far more than a round trip and the wait for a free handler, which a busy key
+/// pays after each, and too short to unbalance readers.
+const RUN_NANOS: f64 = 100e6;
 /// A handler takes about this much work at a time.
 const JOB_NANOS: f64 = 100e3;
 const MAX_AHEAD_RUNS: f64 = 16_384.0;

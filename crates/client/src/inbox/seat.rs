@@ -91,7 +91,7 @@ impl Seat {
         held.open -= range.len();
         self.open -= range.len();
         self.gathered_bytes += 8 * range.len();
-        let mut offsets = batch.records[range].iter().map(|record| record.offset);
+        let mut offsets = batch.records.offsets(range);
         match outcome {
             Outcome::Acked => self.gathering.acks.extend(offsets),
             Outcome::Untried => self.gathering.untried.extend(offsets),
@@ -188,12 +188,8 @@ impl Seat {
         self.close_batch();
         while self.send_next(now).is_some() {}
         let claims = self.grants.values().flat_map(|Held { batch, settled_in, .. }| {
-            let records = batch.records.iter().zip(&batch.key_ids).zip(settled_in);
-            records.map(|((record, key_id), settled_in)| Claim {
-                offset: record.offset,
-                key_id: *key_id,
-                settled_in: *settled_in,
-            })
+            let records = batch.records.offsets(0..settled_in.len()).zip(&batch.key_ids).zip(settled_in);
+            records.map(|((offset, key_id), settled_in)| Claim { offset, key_id: *key_id, settled_in: *settled_in })
         });
         Report {
             epoch: self.epoch,

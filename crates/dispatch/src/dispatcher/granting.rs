@@ -11,6 +11,11 @@ use crate::{Action, Credit, Link, Millis, Parcel, Reply};
 
 /// A grant ends once it is this large, or refers to twice as much in chunks.
 const GRANT_BYTES: usize = 256 << 10;
+/// A guess, for the memory that a grant starts with.
+const RUN_BYTES: usize = 256;
+/// A run may step over so many offsets for each run that is out, and over the least in any case.
+const STEP_FOR_EACH_RUN: u64 = 4;
+const LEAST_STEP: u64 = 1024;
 /// A seat that is joining is counted on for this long. So one record does not seat every reader.
 const JOINING_TIME: Millis = 100;
 
@@ -76,29 +81,40 @@ impl Dispatcher {
         is_joining.then(|| (seat.expires + JOINING_TIME).saturating_sub(self.settings.lease))
     }
 
-    /// One key must not use up the limit on records in flight, since its run may turn out slow.
-    fn longest_run(&self, room: u64) -> usize {
-        let running: u64 = self.seats.all().map(|seat| seat.runs.len() as u64).sum();
-        (self.settings.in_flight / (running + self.work.keys.ready()).max(1)).min(room / 2) as usize
+    /// The most records that a run may have, and the most offsets between two of them.
+    fn longest_run(&self, credit: Credit, room: u64) -> (usize, u64) {
+        let (running, ready) =
+            (self.seats.all().map(|seat| seat.runs.len() as u64).sum::<u64>(), self.work.keys.ready());
+        // One key must not use up the limit on records in flight, since its run may turn out slow.
+        let records = (self.settings.in_flight / (running + ready).max(1)).min(room / 2).min(credit.run_length as u64);
+        // While keys wait their turn, a run must not reach far past them. If many did, the oldest record would move
+        // on slowly, and the busiest key, which needs every moment, would have to wait for it.
+        let step =
+            if ready > credit.runs { (STEP_FOR_EACH_RUN * (running + credit.runs)).max(LEAST_STEP) } else { u64::MAX };
+        (records as usize, step)
     }
 
     fn pack(&mut self, seat: u64, credit: Credit) -> Parcel {
         let (max_records, max_bytes) = (self.room_in_flight(), credit.bytes.min(GRANT_BYTES));
-        let run_length = credit.run_length.min(self.longest_run(max_records));
+        let (run_length, longest_step) = self.longest_run(credit, max_records);
         let suspects = Some(&*self.ledger.lost_twice).filter(|suspects| !suspects.is_empty());
         let has_room = |parcel: &Parcel| parcel.records < max_records && parcel.bytes < max_bytes;
         let goes_on = |parcel: &Parcel, length: usize, neighbours: [u64; 2]| {
             let has_suspect =
                 suspects.is_some_and(|suspects| neighbours.iter().any(|offset| suspects.contains(*offset)));
-            length < run_length && has_room(parcel) && !has_suspect
+            length < run_length
+                && neighbours[1].saturating_sub(neighbours[0]) <= longest_step
+                && has_room(parcel)
+                && !has_suspect
         };
         let (keys, loose) = (&mut self.work.keys, &mut self.work.loose);
         let (mut parcel, mut chunk_bytes) = (Parcel::default(), 0);
+        parcel.keyed.reserve(max_bytes.min(keys.bytes()).min((credit.runs as usize).saturating_mul(RUN_BYTES)));
         while parcel.runs < credit.runs && has_room(&parcel) && chunk_bytes < 2 * GRANT_BYTES {
             match (keys.first_ready(seat), loose.first_ready()) {
                 (None, None) => break,
-                (Some((offset, key)), other) if other.is_none_or(|other| offset < other) => {
-                    keys.take_run(key, &mut parcel, goes_on)
+                (Some((offset, slot)), other) if other.is_none_or(|other| offset < other) => {
+                    keys.take_run(slot, &mut parcel, goes_on)
                 }
                 (keyed, _) => {
                     let (before, chunks) = (keyed.map_or(u64::MAX, |(offset, _)| offset), parcel.loose.len());
@@ -122,7 +138,7 @@ impl Dispatcher {
             self.work.outage.probe_with(now, offset, fresh.is_none());
             match key {
                 NO_KEY_ID => self.work.loose.take_one(offset, &mut parcel),
-                _ => self.work.keys.take_run(key, &mut parcel, |_, _, _| false),
+                _ => self.work.keys.take_one(key, &mut parcel),
             }
         }
         parcel
@@ -149,8 +165,7 @@ impl Dispatcher {
             self.buffered() > 0 || self.has_more_to_scan() || self.ledger.backlogs.len() > self.work.keys.blocked();
         let Some(seat) = self.seats.get_mut(id) else { return };
         seat.gave_back = None;
-        let runs = parcel.keyed.chunk_by(|(one, _), (other, _)| one == other);
-        seat.runs.extend(runs.map(|run| (run[0].1.offset, run[0].0)));
+        seat.runs.extend(parcel.keyed_runs());
         seat.in_runs += parcel.keyed.len() as u64;
         seat.loose |= &offsets::from_unsorted(parcel.loose_offsets().collect());
 

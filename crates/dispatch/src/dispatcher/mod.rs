@@ -60,8 +60,8 @@ struct Work {
     held_tries: BTreeSet<(Millis, u64)>,
     burials: VecDeque<(Ticket, u64)>,
     trouble_bytes: usize,
-    /// Since when the records in memory have been at their budget.
-    full_since: Option<Millis>,
+    /// Since when the records in memory have been at their budget and not draining, and their size then.
+    full_since: Option<(Millis, usize)>,
     at_key_budget: bool,
 }
 

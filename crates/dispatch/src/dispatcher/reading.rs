@@ -11,9 +11,10 @@ use crate::offsets::{self, Offsets};
 use crate::seats::Phase;
 use crate::{Action, Budget, Errand, Millis, Set};
 
-/// Memory that stays full for this long, with nothing to grant, is held by slow keys.
+/// Memory that is full, and does not fall by one of so many steps in this time, is held by slow keys.
 /// Fast keys drain it sooner, and parking those would only mean reading them twice.
 const PATIENCE: Millis = 50;
+const DRAINING_STEPS: usize = 64;
 const RETRY_ERRAND_AFTER: Millis = 1000;
 
 #[derive(Default)]
@@ -86,7 +87,8 @@ impl Errands {
 impl Dispatcher {
     pub(super) fn find_bounds(&mut self, now: Millis) {
         if !self.has_checked_end && self.ledger.group_id() != 0 && self.work.errands.can_start(Purpose::Bounds, now) {
-            self.outbox.ready.push_back(Action::FindBounds(self.work.errands.start(Purpose::Bounds)));
+            let (errand, reached) = (self.work.errands.start(Purpose::Bounds), self.work.scan.frontier());
+            self.outbox.ready.push_back(Action::FindBounds { errand, reached });
         }
     }
 
@@ -182,10 +184,14 @@ impl Dispatcher {
     }
 
     pub(super) fn parking_deadline(&self) -> Option<Millis> {
-        self.work.full_since.map(|since| since + PATIENCE)
+        self.work.full_since.map(|(since, _)| since + PATIENCE)
     }
 
     fn park_slow_keys(&mut self, now: Millis, budget: Budget) {
+        let buffered = self.buffered();
+        if self.work.full_since.is_some_and(|(_, level)| buffered + budget.records / DRAINING_STEPS < level) {
+            self.work.full_since = Some((now, buffered));
+        }
         let work = &self.work;
         let is_starved = work.keys.ready() + work.loose.ready() == 0
             && self.parking_deadline().is_some_and(|time| time <= now)
@@ -199,7 +205,7 @@ impl Dispatcher {
             self.work.keys.make_room(&mut self.ledger, budget.records / 4);
         }
         match self.buffered() {
-            bytes if bytes >= budget.records => _ = self.work.full_since.get_or_insert(now),
+            bytes if bytes >= budget.records => _ = self.work.full_since.get_or_insert((now, bytes)),
             bytes if bytes < budget.records / 4 * 3 => self.work.full_since = None,
             _ => {}
         }

@@ -4,28 +4,29 @@ use std::ops::Range;
 
 use weirgate_log::RecordRef;
 
+use super::shelf::Shelf;
 use super::{Key, KeyId, Keys, Lists};
 use crate::ledger::Backlog;
 use crate::{Ledger, Map, Set, Ticket, offsets};
 
 impl Key {
     /// The caller adds the offsets to the ledger's parked set, in a batch.
-    fn park(&mut self, ledger: &mut Ledger, id: KeyId, added: Backlog) {
+    fn park(&mut self, ledger: &mut Ledger, added: Backlog) {
         self.has_backlog = true;
         let merge = |known: &Backlog| Backlog {
             from: known.from.min(added.from),
             last: known.last.max(added.last),
             count: known.count + added.count,
         };
-        ledger.backlogs.insert(id, ledger.backlogs.get(&id).map_or(added, merge));
+        ledger.backlogs.insert(self.id, ledger.backlogs.get(&self.id).map_or(added, merge));
     }
 
     /// Parks all but the first `kept` records of the queue, and adds their offsets to `parked`.
-    fn evict(&mut self, ledger: &mut Ledger, id: KeyId, kept: usize, parked: &mut Vec<u64>) {
-        let mut offsets = self.queue.cut(kept);
+    fn evict(&mut self, ledger: &mut Ledger, shelf: &mut Shelf, kept: usize, parked: &mut Vec<u64>) {
+        let mut offsets = self.queue.cut(shelf, kept);
         offsets.retain(|offset| !ledger.letters.contains_key(offset));
         if let (Some(&from), Some(&last)) = (offsets.iter().min(), offsets.iter().max()) {
-            self.park(ledger, id, Backlog { from, last, count: offsets.len() as u64 });
+            self.park(ledger, Backlog { from, last, count: offsets.len() as u64 });
         }
         parked.append(&mut offsets);
     }
@@ -43,12 +44,12 @@ pub struct Parking {
 }
 
 impl Lists {
-    pub(super) fn refresh_hunger(&mut self, id: KeyId, key: &Key) {
-        if key.has_backlog && !key.is_blocked() && key.queue.len() == key.queue.out() {
+    pub(super) fn refresh_hunger(&mut self, key: &Key) {
+        if !key.is_blocked() && key.queue.len() == key.queue.out() {
             self.turn += 1;
-            self.hungry.entry(id).or_insert(self.turn);
+            self.hungry.entry(key.id).or_insert(self.turn);
         } else if !self.hungry.is_empty() {
-            self.hungry.remove(&id);
+            self.hungry.remove(&key.id);
         }
     }
 }
@@ -70,20 +71,21 @@ impl Keys {
             (backlog.last, backlog.count) = (record.offset, backlog.count + 1);
             return parking.offsets.push(record.offset);
         }
-        self.change(id, |key| {
+        self.change(id, |key, shelf| {
             let is_behind = |backlog: &Backlog| record.offset >= backlog.from;
             if key.is_blocked() || key.has_backlog && ledger.backlogs.get(&id).is_some_and(is_behind) {
                 parking.by_key.insert(id, only(record.offset));
                 parking.offsets.push(record.offset);
             } else {
-                key.queue.push(record);
+                key.queue.push(shelf, record);
             }
         });
     }
 
     pub fn end_scan(&mut self, ledger: &mut Ledger, parking: Parking) {
-        parking.by_key.into_iter().for_each(|(id, added)| self.change(id, |key| key.park(ledger, id, added)));
+        parking.by_key.into_iter().for_each(|(id, added)| self.change(id, |key, _| key.park(ledger, added)));
         ledger.parked.add(&offsets::from_unsorted(parking.offsets));
+        self.tidy_shelf();
     }
 
     /// Takes back `offset` and the rest of its run, which it gives, and parks them with all behind them.
@@ -95,10 +97,10 @@ impl Keys {
         ticket: Ticket,
         parked: &mut Vec<u64>,
     ) -> Vec<u64> {
-        self.change(id, |key| {
+        self.change(id, |key, shelf| {
             let returned: Vec<_> = key.offsets_out().skip_while(|other| *other != offset).collect();
             if !returned.is_empty() {
-                key.evict(ledger, id, key.queue.out() - returned.len(), parked);
+                key.evict(ledger, shelf, key.queue.out() - returned.len(), parked);
                 key.close_gate(ticket);
             }
             returned
@@ -108,11 +110,11 @@ impl Keys {
     /// Parks all that is queued of a key that is not running, and `first` even if it has not been read.
     pub fn park_all(&mut self, ledger: &mut Ledger, id: KeyId, first: u64) {
         let mut parked = Vec::new();
-        self.change(id, |key| {
+        self.change(id, |key, shelf| {
             key.drop_fetched_letter();
-            key.evict(ledger, id, 0, &mut parked);
+            key.evict(ledger, shelf, 0, &mut parked);
             if !parked.contains(&first) && !ledger.parked.contains(first) && !ledger.letters.contains_key(&first) {
-                key.park(ledger, id, only(first));
+                key.park(ledger, only(first));
                 parked.push(first);
             }
         });
@@ -125,11 +127,11 @@ impl Keys {
         let share = budget / queued.len().max(1);
         let mut parked = Vec::new();
         for id in queued {
-            self.change(id, |key| {
+            self.change(id, |key, shelf| {
                 // A key that can run keeps a record, or it would only have it read again.
-                let kept = key.queue.count_within(share).max(1);
+                let kept = key.queue.count_within(shelf, share).max(1);
                 if kept < key.queue.len() {
-                    key.evict(ledger, id, kept, &mut parked);
+                    key.evict(ledger, shelf, kept, &mut parked);
                 }
             });
         }
@@ -165,17 +167,17 @@ impl Keys {
         let Some(backlog) = ledger.backlogs.get(&id) else {
             // Only a reader that misreported a key gets here. The next sweep serves the record.
             sweep.full.insert(id);
-            self.change(id, |key| key.park(ledger, id, only(record.offset)));
+            self.change(id, |key, _| key.park(ledger, only(record.offset)));
             return false;
         };
         if backlog.from < sweep.range.start || sweep.full.contains(&id) {
             return false;
         }
         let share = sweep.share;
-        let taken = self.change(id, |key| {
+        let taken = self.change(id, |key, shelf| {
             // A fetched letter does not count: the key would stay hungry, and be swept for without end.
             let has_room = !key.is_blocked() && key.queue.bytes() < share.max(1);
-            has_room.then(|| key.queue.push(record)).is_some()
+            has_room.then(|| key.queue.push(shelf, record)).is_some()
         });
         if let Some(backlog) = ledger.backlogs.get_mut(id) {
             backlog.from = record.offset;
@@ -209,7 +211,7 @@ impl Keys {
         for id in ended {
             ledger.backlogs.remove(id);
             self.lists.hungry.remove(&id);
-            self.change(id, |key| key.has_backlog = false);
+            self.change(id, |key, _| key.has_backlog = false);
         }
     }
 }

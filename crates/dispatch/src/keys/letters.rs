@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use weirgate_api::{NO_KEY_ID, Order};
-use weirgate_log::RecordRef;
+use weirgate_log::{Body, RecordRef};
 
-use super::{Key, KeyId, Keys, Queued, key_hash, key_id};
+use super::{Key, KeyId, Keys, key_hash, key_id};
 use crate::parcel::{Parcel, RECORD_OVERHEAD};
 use crate::{Letter, Ticket};
 
@@ -20,18 +20,22 @@ enum Next {
     #[default]
     Unknown,
     Asked,
-    Fetched(Queued, Box<[u8]>),
+    Fetched {
+        offset: u64,
+        timestamp: i64,
+        body: Box<[u8]>,
+    },
 }
 
 impl Letters {
     pub(super) fn bytes(&self) -> usize {
-        if let Next::Fetched(_, body) = &self.next { body.len() + RECORD_OVERHEAD } else { 0 }
+        if let Next::Fetched { body, .. } = &self.next { body.len() + RECORD_OVERHEAD } else { 0 }
     }
 
     /// The offset of the next to run, if it has been fetched.
     pub(super) fn next_or_ask(&mut self, ask: impl FnOnce()) -> Option<u64> {
         match &self.next {
-            Next::Fetched(record, _) => return Some(record.offset),
+            Next::Fetched { offset, .. } => return Some(*offset),
             Next::Asked => {}
             Next::Unknown => {
                 self.next = Next::Asked;
@@ -49,17 +53,17 @@ impl Key {
 
     /// False if the key has no letter to go first.
     #[inline]
-    pub(super) fn grant_letter(&mut self, id: KeyId, parcel: &mut Parcel) -> bool {
+    pub(super) fn grant_letter(&mut self, parcel: &mut Parcel) -> bool {
         let Some(letters) = &mut self.letters else { return false };
-        if let Next::Fetched(record, body) = std::mem::take(&mut letters.next) {
-            parcel.push_keyed(id, record, &body);
-            self.queue.push_out(record.offset);
+        if let Next::Fetched { offset, timestamp, body } = std::mem::take(&mut letters.next) {
+            parcel.push_keyed(self.id, RecordRef { offset, timestamp, body: Body(&body) });
+            self.queue.push_out(offset);
         }
         true
     }
 
     pub(super) fn drop_fetched_letter(&mut self) {
-        if let Some(letters) = self.letters.as_mut().filter(|letters| matches!(letters.next, Next::Fetched(..))) {
+        if let Some(letters) = self.letters.as_mut().filter(|letters| matches!(letters.next, Next::Fetched { .. })) {
             letters.next = Next::Unknown;
         }
     }
@@ -82,7 +86,7 @@ fn letter_key(order: Order, offset: u64, letter: &Letter) -> KeyId {
 
 impl Keys {
     pub fn add_letter(&mut self, order: Order, offset: u64, letter: &Letter, ticket: Ticket) {
-        self.change(letter_key(order, offset, letter), |key| {
+        self.change(letter_key(order, offset, letter), |key, _| {
             key.letters.get_or_insert_default().offsets.insert(offset);
             key.close_gate(ticket);
         });
@@ -90,7 +94,7 @@ impl Keys {
 
     /// For a letter that is finished while it is neither out nor fetched.
     pub fn remove_letter(&mut self, order: Order, offset: u64, letter: &Letter) {
-        self.change(letter_key(order, offset, letter), |key| key.remove_letter(offset));
+        self.change(letter_key(order, offset, letter), |key, _| key.remove_letter(offset));
     }
 
     pub fn wants_letters(&self) -> bool {
@@ -101,7 +105,7 @@ impl Keys {
     pub fn next_wanted_letter(&mut self) -> Option<(KeyId, u64)> {
         loop {
             let id = self.lists.wanting_letters.pop_front()?;
-            if let Some(offset) = self.keys.get(&id).and_then(|key| key.letters.as_ref()?.offsets.first()) {
+            if let Some(offset) = self.keys.get(id).and_then(|key| key.letters.as_ref()?.offsets.first()) {
                 return Some((id, *offset));
             }
         }
@@ -109,12 +113,15 @@ impl Keys {
 
     /// With no record, or one that is no longer wanted, the key asks again.
     pub fn letter_arrived(&mut self, id: KeyId, offset: u64, record: Option<RecordRef<'_>>) {
-        self.change(id, |key| {
+        self.change(id, |key, _| {
             if let Some(letters) = key.letters.as_mut().filter(|letters| matches!(letters.next, Next::Asked)) {
                 let record =
                     record.filter(|_| key.queue.out() == 0 && key.blockers == 0 && letters.offsets.contains(&offset));
-                letters.next =
-                    record.map_or(Next::Unknown, |record| Next::Fetched(Queued::of(record), record.body.0.into()));
+                letters.next = record.map_or(Next::Unknown, |RecordRef { offset, timestamp, body }| Next::Fetched {
+                    offset,
+                    timestamp,
+                    body: body.0.into(),
+                });
             }
         });
     }

@@ -5,18 +5,22 @@
 
 mod backlog;
 mod letters;
+mod line;
 mod queue;
+mod shelf;
+mod table;
 
-use std::cmp::Reverse;
-use std::collections::{BinaryHeap, VecDeque};
+use std::collections::VecDeque;
 
 use weirgate_api::{NO_KEY_ID, Order};
 use xxhash_rust::xxh3::xxh3_64;
 
 pub use self::backlog::Parking;
 use self::letters::Letters;
+use self::line::Line;
 use self::queue::Queue;
-pub use self::queue::Queued;
+use self::shelf::Shelf;
+use self::table::{Slot, Table};
 use crate::parcel::Parcel;
 use crate::{Ledger, Map, Ticket};
 
@@ -44,11 +48,13 @@ pub fn key_id(order: Order, hash: impl FnOnce() -> u64) -> KeyId {
 
 #[derive(Default)]
 pub struct Key {
+    id: KeyId,
+    has_slot: bool,
     queue: Queue,
     /// Until this has counted, only the favoured seat may have the key.
     gate: Ticket,
     favoured: Option<u64>,
-    /// The offset under which it is in the heap of ready keys.
+    /// The offset under which it is in the line of ready keys.
     listed: Option<u64>,
     /// Its failed records that wait. There can be two, since a redriven record goes before one that was let go.
     blockers: u32,
@@ -89,7 +95,8 @@ impl Key {
 
 #[derive(Default)]
 pub struct Keys {
-    keys: Map<KeyId, Key>,
+    keys: Table,
+    shelf: Shelf,
     lists: Lists,
     bytes: usize,
     blocked: usize,
@@ -98,11 +105,11 @@ pub struct Keys {
 /// Which keys want what. All is derived from the keys, by [`Lists::refresh`].
 #[derive(Default)]
 struct Lists {
-    /// By first offset. An entry is stale unless its key is `listed` under it.
-    ready: BinaryHeap<Reverse<(u64, KeyId)>>,
+    /// An entry is stale unless its slot's key is `listed` under its offset.
+    ready: Line,
     ready_count: u64,
     /// Keys to look at again once a ticket has counted.
-    cooling: VecDeque<(Ticket, KeyId)>,
+    cooling: VecDeque<(Ticket, Slot)>,
     /// Keys that have run out of queued records and have parked ones, each with its place in line.
     hungry: Map<KeyId, u64>,
     turn: u64,
@@ -113,8 +120,9 @@ struct Lists {
 
 impl Lists {
     /// Must follow every change to a key. True if nothing is left of the key.
-    #[inline]
-    fn refresh(&mut self, id: KeyId, key: &mut Key) -> bool {
+    #[inline(always)]
+    fn refresh(&mut self, slot: Slot, key: &mut Key) -> bool {
+        let id = key.id;
         let next = match &mut key.letters {
             _ if key.queue.out() > 0 || key.blockers > 0 => None,
             Some(letters) => letters.next_or_ask(|| self.wanting_letters.push_back(id)),
@@ -122,15 +130,15 @@ impl Lists {
         };
         if next != key.listed {
             self.ready_count = self.ready_count + u64::from(next.is_some()) - u64::from(key.listed.is_some());
-            self.ready.extend(next.map(|offset| Reverse((offset, id))));
+            next.into_iter().for_each(|offset| self.ready.push(offset, slot));
             key.listed = next;
         }
         if key.has_backlog {
-            self.refresh_hunger(id, key);
+            self.refresh_hunger(key);
         }
         let is_empty = key.queue.len() == 0 && !key.has_backlog && !key.is_blocked() && key.letters.is_none();
         if is_empty && key.gate > self.counted {
-            self.cooling.push_back((key.gate, id));
+            self.cooling.push_back((key.gate, slot));
         }
         is_empty && key.gate <= self.counted
     }
@@ -142,10 +150,10 @@ impl Keys {
         let mut keys = Self::default();
         keys.lists.counted = counted;
         for trouble in ledger.troubles.values().filter(|trouble| !trouble.released && trouble.key != NO_KEY_ID) {
-            keys.change(trouble.key, |key| key.blockers += 1);
+            keys.change(trouble.key, |key, _| key.blockers += 1);
         }
         for id in ledger.backlogs.keys() {
-            keys.change(*id, |key| key.has_backlog = true);
+            keys.change(*id, |key, _| key.has_backlog = true);
         }
         for (offset, letter) in ledger.letters.iter() {
             keys.add_letter(ledger.head.order(), *offset, letter, counted);
@@ -154,24 +162,30 @@ impl Keys {
     }
 
     #[inline]
-    fn change<T>(&mut self, id: KeyId, change: impl FnOnce(&mut Key) -> T) -> T {
-        let key = self.keys.entry(id).or_default();
+    fn change<T>(&mut self, id: KeyId, change: impl FnOnce(&mut Key, &mut Shelf) -> T) -> T {
+        let slot = self.keys.find_or_add(id);
+        self.change_at(slot, change)
+    }
+
+    #[inline]
+    fn change_at<T>(&mut self, slot: Slot, change: impl FnOnce(&mut Key, &mut Shelf) -> T) -> T {
+        let key = &mut self.keys.slots()[slot as usize];
         let (bytes_before, was_blocked) = (key.bytes(), key.is_blocked());
-        let result = change(key);
+        let result = change(key, &mut self.shelf);
         self.bytes = self.bytes + key.bytes() - bytes_before;
         self.blocked = self.blocked + usize::from(key.is_blocked()) - usize::from(was_blocked);
-        if self.lists.refresh(id, key) {
-            self.keys.remove(&id);
+        if self.lists.refresh(slot, key) {
+            self.keys.remove(slot);
         }
         result
     }
 
     pub fn get(&self, id: KeyId) -> Option<&Key> {
-        self.keys.get(&id)
+        self.keys.get(id)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (KeyId, &Key)> {
-        self.keys.iter().map(|(id, key)| (*id, key))
+        self.keys.iter().map(|key| (key.id, key))
     }
 
     pub fn bytes(&self) -> usize {
@@ -201,19 +215,20 @@ impl Keys {
         self.iter().filter(move |(_, key)| is_open(key)).filter_map(|(id, key)| Some((key.listed?, id)))
     }
 
-    /// The key with the oldest record that `seat` could have now.
+    /// The oldest record that `seat` could have now, and where its key is.
     #[inline]
-    pub fn first_ready(&mut self, seat: u64) -> Option<(u64, KeyId)> {
+    pub fn first_ready(&mut self, seat: u64) -> Option<(u64, Slot)> {
         let lists = &mut self.lists;
         loop {
-            let Reverse((offset, id)) = *lists.ready.peek()?;
-            if let Some(key) = self.keys.get_mut(&id).filter(|key| key.listed == Some(offset)) {
+            let (offset, slot) = lists.ready.first()?;
+            let key = &mut self.keys.slots()[slot as usize];
+            if key.listed == Some(offset) {
                 if key.gate <= lists.counted || key.favoured == Some(seat) {
-                    return Some((offset, id));
+                    return Some((offset, slot));
                 }
                 key.listed = None;
                 lists.ready_count -= 1;
-                lists.cooling.push_back((key.gate, id));
+                lists.cooling.push_back((key.gate, slot));
             }
             lists.ready.pop();
         }
@@ -222,20 +237,26 @@ impl Keys {
     /// Moves a run of a ready key into `parcel`: its first record, and more while `goes_on` says so.
     /// `goes_on` is given the parcel so far, the length of the run, and the offsets of the last and next records.
     #[inline]
-    pub fn take_run(&mut self, id: KeyId, parcel: &mut Parcel, goes_on: impl Fn(&Parcel, usize, [u64; 2]) -> bool) {
+    pub fn take_run(&mut self, slot: Slot, parcel: &mut Parcel, goes_on: impl Fn(&Parcel, usize, [u64; 2]) -> bool) {
         parcel.runs += 1;
-        self.change(id, |key| {
-            if !key.grant_letter(id, parcel) {
-                key.queue.grant(id, parcel, goes_on);
+        self.change_at(slot, |key, shelf| {
+            if !key.grant_letter(parcel) {
+                key.queue.grant((key.id, shelf), parcel, goes_on);
             }
         });
+    }
+
+    /// Moves a ready key's first record into `parcel`.
+    pub fn take_one(&mut self, id: KeyId, parcel: &mut Parcel) {
+        let slot = self.keys.find_or_add(id);
+        self.take_run(slot, parcel, |_, _, _| false);
     }
 
     /// Takes off a key those of its records that `acks` starts with. Gives their number, and the next that is out.
     #[inline]
     pub fn ack(&mut self, id: KeyId, acks: &[u64], seat: u64, ticket: Ticket) -> (usize, Option<u64>) {
         let counted = self.lists.counted;
-        self.change(id, |key| {
+        self.change(id, |key, _| {
             let count = key.queue.ack(acks);
             if key.letters.is_some() {
                 acks[..count].iter().for_each(|offset| key.remove_letter(*offset));
@@ -254,28 +275,36 @@ impl Keys {
         {
             backlog.count = backlog.count.saturating_sub(1);
         }
-        self.change(id, |key| key.queue.push_out(offset));
+        self.change(id, |key, _| key.queue.push_out(offset));
     }
 
     /// Nothing of the key may be in memory.
     pub fn block(&mut self, id: KeyId) {
-        self.change(id, |key| key.blockers += 1);
+        self.change(id, |key, _| key.blockers += 1);
     }
 
     pub fn unblock(&mut self, id: KeyId, ticket: Ticket) {
-        self.change(id, |key| {
+        self.change(id, |key, _| {
             key.blockers -= 1;
             key.close_gate(ticket);
         });
     }
 
+    /// Keeps the memory that is used within a few times what [`Self::bytes`] says. It looks at every key, so it waits
+    /// for enough waste to pay for that.
+    fn tidy_shelf(&mut self) {
+        if self.shelf.waste() > 4096 + 16 * self.keys.slots().len() {
+            let old = std::mem::take(&mut self.shelf);
+            self.keys.slots().iter_mut().for_each(|key| key.queue.move_bodies(&old, &mut self.shelf));
+        }
+    }
+
     pub fn handle_counted(&mut self, counted: Ticket) {
+        self.tidy_shelf();
         self.lists.counted = counted;
         for _ in 0..self.lists.cooling.len() {
-            let Some((_, id)) = self.lists.cooling.pop_front_if(|(gate, _)| *gate <= counted) else { break };
-            if self.keys.get_mut(&id).is_some_and(|key| self.lists.refresh(id, key)) {
-                self.keys.remove(&id);
-            }
+            let Some((_, slot)) = self.lists.cooling.pop_front_if(|(gate, _)| *gate <= counted) else { break };
+            self.change_at(slot, |_, _| {});
         }
         if self.keys.is_empty() && self.lists.cooling.is_empty() {
             // An idle partition keeps no memory from its busy times.
@@ -287,4 +316,29 @@ impl Keys {
 #[test]
 fn key_hashes_are_pinned() {
     assert_eq!([key_hash(None), key_hash(Some(b""))], [0, 0x2d06_8005_38d3_94c2]);
+}
+
+#[test]
+fn a_slow_key_s_records_do_not_keep_the_memory_of_those_that_have_gone() {
+    use weirgate_log::ChunkBuilder;
+
+    const SLOW: KeyId = 1;
+    let (mut keys, ledger, mut chunk) = (Keys::default(), Ledger::default(), ChunkBuilder::default());
+    let value = |offset: u64| format!("{offset:0100}").into_bytes();
+    (0..20_000).for_each(|offset| chunk.push(offset as i64, None, Some(&value(offset)), []));
+    for record in chunk.finish().unwrap().records() {
+        keys.admit(&ledger, &mut Parking::default(), if record.offset % 100 == 0 { SLOW } else { 2 }, record);
+    }
+    let take_all = |keys: &mut Keys, id| {
+        let (mut parcel, slot) = (Parcel::default(), keys.keys.find_or_add(id));
+        keys.take_run(slot, &mut parcel, |_, _, _| true);
+        let is_whole = |record: weirgate_api::RecordView<'_>| {
+            (record.timestamp, record.value) == (Some(record.offset as i64), Some(&value(record.offset)[..]))
+        };
+        parcel.keyed.iter().filter(|record| is_whole(*record)).count()
+    };
+    assert_eq!(take_all(&mut keys, 2), 19_800);
+    assert!(keys.shelf.waste() > 2_000_000);
+    keys.handle_counted(1);
+    assert_eq!((keys.shelf.waste(), take_all(&mut keys, SLOW), keys.bytes()), (0, 200, 0));
 }

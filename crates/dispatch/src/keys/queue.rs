@@ -1,36 +1,28 @@
-//! One key's records in memory. Their bodies lie end to end, so a record takes no allocation of its own.
+//! One key's records in memory.
 
 use std::collections::VecDeque;
 
 use weirgate_log::RecordRef;
 
 use super::KeyId;
+use super::shelf::{Place, Shelf};
 use crate::parcel::{Parcel, RECORD_OVERHEAD};
 
-/// Spare memory below this is not worth giving back.
-const SPARE_BYTES: usize = 256;
+/// Room for so many records is not worth giving back.
+const SPARE_RECORDS: usize = 16;
 
 #[derive(Clone, Copy, Debug)]
-pub struct Queued {
-    pub offset: u64,
-    pub timestamp: i64,
-    pub len: usize,
-}
-
-impl Queued {
-    pub fn of(record: RecordRef<'_>) -> Self {
-        Self { offset: record.offset, timestamp: record.timestamp, len: record.body.0.len() }
-    }
+struct Queued {
+    offset: u64,
+    place: Place,
 }
 
 #[derive(Default)]
 pub struct Queue {
-    /// The first `out` of these are granted, and have given up their bodies.
+    /// The first `out` of these are granted, and have left the shelf.
     records: VecDeque<Queued>,
     out: usize,
-    /// The others' bodies are from `start` on.
-    bodies: Vec<u8>,
-    start: usize,
+    bytes: usize,
 }
 
 impl Queue {
@@ -43,11 +35,11 @@ impl Queue {
     }
 
     /// The cost of the records that are not out.
-    #[inline]
     pub fn bytes(&self) -> usize {
-        self.bodies.len() - self.start + (self.records.len() - self.out) * RECORD_OVERHEAD
+        self.bytes
     }
 
+    #[inline]
     pub fn first(&self) -> Option<u64> {
         self.records.front().map(|record| record.offset)
     }
@@ -57,32 +49,34 @@ impl Queue {
     }
 
     #[inline]
-    pub fn push(&mut self, record: RecordRef<'_>) {
-        if self.start > self.bodies.len() / 2 {
-            self.bodies.drain(..std::mem::take(&mut self.start));
-        }
-        self.bodies.extend_from_slice(record.body.0);
-        self.records.push_back(Queued::of(record));
+    pub fn push(&mut self, shelf: &mut Shelf, record: RecordRef<'_>) {
+        self.records.push_back(Queued { offset: record.offset, place: shelf.put(record.timestamp, record.body) });
+        self.bytes += record.body.0.len() + RECORD_OVERHEAD;
     }
 
     /// For a record that is granted, and was never queued here.
     pub fn push_out(&mut self, offset: u64) {
-        self.records.insert(self.out, Queued { offset, timestamp: 0, len: 0 });
+        self.records.insert(self.out, Queued { offset, place: Place::default() });
         self.out += 1;
     }
 
     /// Moves the first record into `parcel`, and more while `goes_on`, as [`super::Keys::take_run`] says.
     #[inline]
-    pub fn grant(&mut self, id: KeyId, parcel: &mut Parcel, goes_on: impl Fn(&Parcel, usize, [u64; 2]) -> bool) {
-        while let Some(&record) = self.records.get(self.out) {
-            parcel.push_keyed(id, record, &self.bodies[self.start..][..record.len]);
-            self.start += record.len;
+    pub fn grant(
+        &mut self,
+        (id, shelf): (KeyId, &mut Shelf),
+        parcel: &mut Parcel,
+        goes_on: impl Fn(&Parcel, usize, [u64; 2]) -> bool,
+    ) {
+        shelf.warm(self.records.range(self.out..).take(SPARE_RECORDS).map(|record| record.place));
+        while let Some(&Queued { offset, place }) = self.records.get(self.out) {
+            parcel.push_keyed(id, shelf.get(offset, place));
+            self.bytes -= shelf.remove(place) + RECORD_OVERHEAD;
             self.out += 1;
-            if !self.records.get(self.out).is_some_and(|next| goes_on(parcel, self.out, [record.offset, next.offset])) {
+            if !self.records.get(self.out).is_some_and(|next| goes_on(parcel, self.out, [offset, next.offset])) {
                 break;
             }
         }
-        self.give_back_memory();
     }
 
     /// Takes off the front those records that are out and that `acks` starts with, and gives their number.
@@ -91,32 +85,38 @@ impl Queue {
         let count = self.offsets_out().zip(acks).take_while(|(offset, ack)| offset == *ack).count();
         self.records.drain(..count);
         self.out -= count;
+        self.give_back_memory();
         count
     }
 
     /// How many records, with those that are out, cost no more than `bytes`.
-    pub fn count_within(&self, mut bytes: usize) -> usize {
-        let fits =
-            |record: &&Queued| bytes.checked_sub(record.len + RECORD_OVERHEAD).map(|left| bytes = left).is_some();
+    pub fn count_within(&self, shelf: &Shelf, mut bytes: usize) -> usize {
+        let cost = |record: &Queued| shelf.get(record.offset, record.place).body.0.len() + RECORD_OVERHEAD;
+        let fits = |record: &&Queued| bytes.checked_sub(cost(record)).map(|left| bytes = left).is_some();
         self.out + self.records.range(self.out..).take_while(fits).count()
     }
 
     /// Drops all but the first `kept` records, and gives their offsets.
-    pub fn cut(&mut self, kept: usize) -> Vec<u64> {
+    pub fn cut(&mut self, shelf: &mut Shelf, kept: usize) -> Vec<u64> {
+        for record in self.records.range(kept.max(self.out)..) {
+            self.bytes -= shelf.remove(record.place) + RECORD_OVERHEAD;
+        }
         let dropped = self.records.drain(kept..).map(|record| record.offset).collect();
         self.out = self.out.min(kept);
-        self.bodies.truncate(self.start + self.records.range(self.out..).map(|record| record.len).sum::<usize>());
         self.give_back_memory();
         dropped
     }
 
-    /// Keeps the memory that is used within a few times what [`Self::bytes`] says.
+    pub fn move_bodies(&mut self, from: &Shelf, to: &mut Shelf) {
+        for record in self.records.range_mut(self.out..) {
+            let RecordRef { timestamp, body, .. } = from.get(record.offset, record.place);
+            record.place = to.put(timestamp, body);
+        }
+    }
+
     #[inline]
     fn give_back_memory(&mut self) {
-        if self.bodies.capacity() > 4 * (self.bodies.len() - self.start) + SPARE_BYTES {
-            self.bodies = self.bodies[std::mem::take(&mut self.start)..].to_vec();
-        }
-        if self.records.capacity() > 4 * self.records.len() + SPARE_BYTES / size_of::<Queued>() {
+        if self.records.capacity() > 4 * self.records.len() + SPARE_RECORDS {
             self.records.shrink_to(2 * self.records.len());
         }
     }

@@ -10,6 +10,9 @@ pub use self::format::{Delta, Letter};
 use self::tracked::{Table, TrackedOffsets};
 use crate::offsets::{self, Offsets};
 
+/// Far more unfinished offsets than any owner has had in memory. A set of so many still takes under 100 MiB.
+const MOST_HOLES: u64 = 1 << 36;
+
 /// Applying its deltas in order, from any whole one, gives the same ledger again.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Ledger {
@@ -57,6 +60,15 @@ impl Ledger {
         self.troubles.apply(delta.troubles)?;
         self.letters.apply(delta.letters)?;
         self.started.apply(delta.started)
+    }
+
+    /// For one that was replayed. A wild offset would have a dispatcher fill the memory with all those before it.
+    pub fn check(&self) -> Result<(), String> {
+        let top = self.started.keys().fold(self.top(), |top, offset| top.max(*offset));
+        match (top - self.head.floor).saturating_sub(self.finished.len() + self.parked.len()) {
+            ..=MOST_HOLES => Ok(()),
+            _ => Err(format!("it speaks of offset {top}, too far beyond its floor of {}", self.head.floor)),
+        }
     }
 
     pub(crate) fn is_changed(&self) -> bool {
@@ -109,7 +121,7 @@ impl Ledger {
     pub(crate) fn top(&self) -> u64 {
         let waiting = self.backlogs.values().map(|backlog| backlog.last).chain(self.troubles.keys().copied());
         let last = waiting.chain(self.finished.max()).chain(self.parked.max()).max();
-        last.map_or(0, |last| last + 1).max(self.head.floor)
+        last.map_or(0, |last| last.saturating_add(1)).max(self.head.floor)
     }
 
     /// Leaves troubles to the caller, since keys wait on those.
@@ -167,6 +179,14 @@ impl Ledger {
         self.dead.add(&std::mem::take(&mut self.letters).keys().copied().collect());
         self.dead.forget(to..);
     }
+}
+
+#[test]
+fn a_wild_offset_is_refused_and_a_long_held_key_is_not() {
+    let (mut wild, mut held) = (Ledger::default(), Ledger::default());
+    wild.finish(&[2 * MOST_HOLES].into());
+    held.finish(&offsets::from_range(1..2 * MOST_HOLES));
+    assert_eq!((wild.check().is_ok(), held.check()), (false, Ok(())));
 }
 
 #[test]

@@ -74,7 +74,7 @@ impl Stream {
     pub fn run_errand(&mut self, dispatcher: &mut Dispatcher, now: Millis, action: Action, budget: Budget) {
         match action {
             Action::Send(..) | Action::Range(..) => panic!("a send is no errand"),
-            Action::FindBounds(errand) => dispatcher.handle_found_bounds(now, errand, Ok(self.bounds())),
+            Action::FindBounds { errand, .. } => dispatcher.handle_found_bounds(now, errand, Ok(self.bounds())),
             Action::Read(errand, from) => dispatcher.handle_read(now, errand, self.read(from), budget),
             Action::Bury(errand, burials) => dispatcher.handle_buried(now, errand, self.bury(&burials)),
             Action::FetchLetters(errand, letters) => {

@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt::Write;
 
+use prost::Message;
 use weirgate_api::text::Named;
 use weirgate_api::*;
 use weirgate_dispatch::{Action, Budget, Dispatcher, Intervention, Ledger, Link, Millis, Selection, Settings, Verb};
@@ -84,6 +85,8 @@ impl Rig {
             "on-failure" => self.given.set_on_failure(named(value)),
             "on-loss" => self.given.set_on_loss(named(value)),
             "attempts" => self.given.attempts = value.parse().ok(),
+            "backoff" => self.given.backoff_ms = text::parse_duration(value).ok().map(text::millis),
+            "lease" => self.given.lease_ms = text::parse_duration(value).ok().map(text::millis),
             "in-flight" => self.given.partition_in_flight = value.parse().ok(),
             "record-budget" => self.budget.records = value.parse().unwrap(),
             "key-budget" => self.budget.keys = value.parse().unwrap(),
@@ -315,7 +318,7 @@ impl Rig {
                         line,
                         "{}{}{}",
                         if follows { "+" } else { " " },
-                        String::from_utf8_lossy(record.key()),
+                        String::from_utf8_lossy(record.key.unwrap_or_default()),
                         record.offset
                     )
                     .unwrap();
@@ -386,4 +389,17 @@ fn transcripts() {
             panic!("{}:{number}\n  expected: {was}\n  but got:  {is}", path.display());
         }
     }
+}
+
+#[test]
+fn a_commit_s_size_follows_the_work_and_not_the_backlog() {
+    let (mut rig, even) = (Rig::new(), String::from_iter((0..4000).step_by(2).map(|offset| format!(" {offset}"))));
+    for line in ["append -*4000", "A takes 4000", format!("A acks{even}").as_str(), "set commits=held", "A acks 3001"] {
+        rig.obey(&Vec::from_iter(line.split(' ')));
+    }
+    assert!(rig.dispatcher.ledger().is_finished(3001));
+    let change = rig.dispatcher.take_commit().1.encoded_len();
+    rig.dispatcher.restate();
+    let whole = rig.dispatcher.take_commit().1.encoded_len();
+    assert!(change < 200 && whole > 2000, "one ack took {change} bytes, and the whole state {whole}");
 }

@@ -1,5 +1,5 @@
 use std::fs::{self, File, TryLockError};
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
 use super::reserve::Reserve;
@@ -33,7 +33,14 @@ impl Folder {
 
 fn lock(folder: &Path) -> Result<File> {
     let path = folder.join("lock");
-    let mut file = File::options().create(true).append(true).open(&path).map_err(Error::io("open", &path))?;
+    let mut file = File::options().create(true).append(true).open(&path).map_err(|error| {
+        let is_denied = matches!(error.kind(), ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem);
+        let advice = "even reading needs the right to write there, so run as the folder's owner, or use a copy";
+        match is_denied {
+            true => Error::Io { action: "open", path: path.clone(), cause: format!("{error}; {advice}") },
+            false => Error::io("open", &path)(error),
+        }
+    })?;
     match file.try_lock() {
         Ok(()) => {
             // Only the next process's error message needs this, so a full disk is no failure.

@@ -14,6 +14,7 @@
 //! ```
 
 mod folder;
+pub mod fuzzing;
 mod index;
 mod partition;
 mod recovery;

@@ -1,6 +1,5 @@
 //! What is known of one partition's files, and reads of them. All but `known_bounds` and `watch` may block.
 
-use std::fs::File;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
@@ -80,14 +79,13 @@ impl Partition {
         let mut last = Segment::at(&self.path, start).empty_index();
         if let Some(&base) = bases.last() {
             let segment = Segment::at(&self.path, base);
-            let file_len;
-            (last, file_len) = recovery::scan(&segment, hole)?;
-            if last.end.position < file_len {
-                self.folder.reserve.around(true, || recovery::set_aside(&segment, last.end.position, file_len))?;
+            let scan = recovery::scan(&segment, hole)?;
+            let (sound_len, reserve) = (scan.index.end.position, &self.folder.reserve);
+            if sound_len < scan.file_len {
+                reserve.around(true, || recovery::set_aside(&segment, sound_len, scan.file_len))?;
             }
-            // A process that was killed may have written more than it synced.
-            let sync = || File::open(&segment.path)?.sync_data();
-            sync().map_err(Error::io("sync", &segment.path))?;
+            reserve.around(true, || scan.make_durable(&segment))?;
+            last = scan.index;
         }
         if start > last.end.offset {
             // The log has gone backwards, and the old start must not hide what is written next.
@@ -151,7 +149,7 @@ impl Partition {
         }
         let hole = files.hole;
         drop(files);
-        let index = Arc::new(recovery::scan(&Segment::at(&self.path, base), hole)?.0);
+        let index = Arc::new(recovery::scan(&Segment::at(&self.path, base), hole)?.index);
         self.files()?.lock().earlier = Some(index.clone());
         Ok(index)
     }

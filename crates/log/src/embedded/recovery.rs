@@ -5,6 +5,7 @@
 //! records: they stay where they are, keep their offsets, and fail the reads that meet them.
 
 use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
 
 use super::index::Index;
 use super::segment::Segment;
@@ -16,8 +17,16 @@ use crate::{Error, Result};
 const SCAN_BYTES: u64 = 1 << 20;
 const SECTOR: u64 = 512;
 
-/// Indexes all that can be of `segment`. Anything beyond the index's end is a torn tail.
-pub fn scan(segment: &Segment, hole: Option<Hole>) -> Result<(Index, u64)> {
+pub struct Scan {
+    /// Anything beyond its end is a torn tail.
+    pub index: Index,
+    pub file_len: u64,
+    /// Where the last write began, unless the saved index shows that it was synced.
+    last_write: Option<u64>,
+}
+
+/// Indexes all that can be of `segment`.
+pub fn scan(segment: &Segment, hole: Option<Hole>) -> Result<Scan> {
     let file_len = segment.check()?;
     let saved = Index::load(&segment.index_path());
     let mut index = match saved {
@@ -35,38 +44,64 @@ pub fn scan(segment: &Segment, hole: Option<Hole>) -> Result<(Index, u64)> {
         }
         index.skip_to(hole.offset, hole.position);
     }
-    while index.end.position < file_len {
-        let position = index.end.position;
+    let mut scan = Scan { index, file_len, last_write: None };
+    while scan.index.end.position < file_len {
+        let position = scan.index.end.position;
         let head = segment.read_bytes(position..position + HEADER_LEN as u64)?;
         let first_len = Header::of(&head).and_then(Header::len).unwrap_or(0) as u64;
         let window = segment.read_bytes(position..file_len.min(position + SCAN_BYTES.max(first_len)))?;
-        if index_sound(&mut index, &window) == 0 {
-            index_around_damage(segment, &mut index, &segment.read_bytes(position..file_len)?);
+        if scan.index_sound(&window) == 0 {
+            scan.index_around_damage(segment, &segment.read_bytes(position..file_len)?);
             break;
         }
     }
-    Ok((index, file_len))
+    Ok(scan)
 }
 
-/// Indexes the sound chunks that `bytes` starts with, and gives their length.
-fn index_sound(index: &mut Index, bytes: &[u8]) -> usize {
-    let mut at = 0;
-    while let Some((header, len)) = Header::sound(&bytes[at..])
-        && header.base() == index.end.offset
-    {
-        index.push(header.span(), len, header.max_timestamp());
-        at += len;
+impl Scan {
+    /// Indexes the sound chunks that `bytes` starts with, and gives their length.
+    fn index_sound(&mut self, bytes: &[u8]) -> usize {
+        let mut at = 0;
+        while let Some((header, len)) = Header::sound(&bytes[at..])
+            && header.base() == self.index.end.offset
+        {
+            if header.starts_write() {
+                self.last_write = Some(self.index.end.position);
+            }
+            self.index.push(header.span(), len, header.max_timestamp());
+            at += len;
+        }
+        at
     }
-    at
-}
 
-fn index_around_damage(segment: &Segment, index: &mut Index, mut rest: &[u8]) {
-    while let Some((len, offsets)) = damage_at_start(rest, index.end.position, index.end.offset) {
-        let first = index.end.offset;
-        tracing::error!("{}", segment.damaged(index.end.position, first..first + offsets));
-        index.push(offsets, len, i64::MIN);
-        rest = &rest[len..];
-        rest = &rest[index_sound(index, rest)..];
+    fn index_around_damage(&mut self, segment: &Segment, mut rest: &[u8]) {
+        while let Some((len, offsets)) = damage_at_start(rest, self.index.end.position, self.index.end.offset) {
+            let first = self.index.end.offset;
+            tracing::error!("{}", segment.damaged(self.index.end.position, first..first + offsets));
+            self.index.push(offsets, len, i64::MIN);
+            rest = &rest[len..];
+            rest = &rest[self.index_sound(rest)..];
+        }
+    }
+
+    /// Puts on the disk all that was indexed, which the last process may have left only in the page cache.
+    ///
+    /// After a failed sync, Linux keeps the pages and calls them clean. So a sync is not enough: they are written again.
+    pub fn make_durable(&self, segment: &Segment) -> Result<()> {
+        if let Some(position) = self.last_write {
+            let bytes = segment.read_bytes(position..self.index.end.position)?;
+            let write = || {
+                let file = File::options().write(true).open(&segment.path)?;
+                // The file's age decides when its records expire.
+                let modified = file.metadata()?.modified()?;
+                file.write_all_at(&bytes, position)?;
+                let _ = file.set_modified(modified);
+                Ok(())
+            };
+            write().map_err(Error::io("write", &segment.path))?;
+        }
+        File::open(&segment.path).and_then(|file| file.sync_data()).map_err(Error::io("sync", &segment.path))?;
+        small_file::sync_parent(&segment.path)
     }
 }
 

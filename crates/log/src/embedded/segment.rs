@@ -34,11 +34,20 @@ impl Segment {
         Self { path: partition.join(format!("{base:020}.log")), base }
     }
 
-    /// The first offset of each of a partition's files, in order.
+    /// The first offset of each of a partition's files, in order. It fails if the last is known to be missing.
     pub fn list(partition: &Path) -> Result<Vec<u64>> {
-        let base_of = |name: &String| u64::try_from(name.strip_suffix(".log")?.parse::<i64>().ok()?).ok();
-        let mut bases: Vec<_> = small_file::list(partition)?.iter().filter_map(base_of).collect();
+        let names = small_file::list(partition)?;
+        let bases_of = |ending: &'static str| {
+            names.iter().filter_map(move |name| u64::try_from(name.strip_suffix(ending)?.parse::<i64>().ok()?).ok())
+        };
+        let mut bases: Vec<_> = bases_of(".log").collect();
         bases.sort_unstable();
+        // An index is saved only once its file is durable, and the last file is never deleted.
+        if let Some(base) = bases_of(".index").max().filter(|base| Some(base) > bases.last()) {
+            let cause =
+                "it is missing, though its .index is there. Only once that is deleted too are its offsets used again";
+            return Err(Error::Unreadable { file: Self::at(partition, base).path, cause: cause.into() });
+        }
         Ok(bases)
     }
 
@@ -50,7 +59,7 @@ impl Segment {
         Index::new(self.base, HEADER_LEN)
     }
 
-    fn header(&self) -> Vec<u8> {
+    pub fn header(&self) -> Vec<u8> {
         [&MAGIC[..], &(small_file::VERSION as u16).to_be_bytes(), &self.base.to_be_bytes()].concat()
     }
 

@@ -25,12 +25,13 @@ pub fn check_version(file: &Path, found: u64) -> Result<()> {
     if found == VERSION { Ok(()) } else { Err(Error::UnknownVersion { file: file.into(), found }) }
 }
 
-/// `None` if there is no such file.
+/// `None` if there is no such file. What it gives survives a crash, even if its writer died before the last sync.
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     let text = match fs::read(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
         other => other.map_err(Error::io("read", path))?,
     };
+    sync_parent(path)?;
     let unreadable = |error: serde_json::Error| Error::Unreadable { file: path.into(), cause: error.to_string() };
     check_version(path, serde_json::from_slice::<Versioned<Empty>>(&text).map_err(unreadable)?.version)?;
     serde_json::from_slice(&text).map(Some).map_err(unreadable)

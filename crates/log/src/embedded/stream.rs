@@ -1,7 +1,7 @@
 //! A stream's folder and settings.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -36,6 +36,10 @@ pub struct Stream {
     partitions: Mutex<HashMap<u32, Arc<Partition>>>,
 }
 
+fn has_records(stream: &Path) -> Result<bool> {
+    Ok(small_file::list(stream)?.iter().any(|name| name.parse::<u32>().is_ok()))
+}
+
 impl Stream {
     fn new(folder: &Arc<Folder>, path: PathBuf, info: StreamInfo) -> Arc<Self> {
         Arc::new(Self { folder: folder.clone(), path, info: Arc::new(info.into()), partitions: Mutex::default() })
@@ -45,23 +49,25 @@ impl Stream {
         let info = StreamInfo { name: name.into(), id: StreamId(fastrand::u128(..)), layout };
         // The id is in the path, so a late write never reaches a stream made again under this name.
         let stream = Self::new(folder, folder.streams.join(format!("{name:.100}-{}", info.id)), info.clone());
-        folder.reserve.around(layout.uses_reserve, || {
-            small_file::create_dir(&stream.path)?;
-            stream.save(&info)
-        })?;
+        let make = || small_file::create_dir(&stream.path).and_then(|()| stream.save(&info));
+        // If only the last sync failed, the next start would find it beside the stream that a second try makes.
+        folder.reserve.around(layout.uses_reserve, make).inspect_err(|_| _ = fs::remove_dir_all(&stream.path))?;
         Ok(stream)
     }
 
+    /// Of two with one name, the later is the one that was used.
     pub fn find_all(folder: &Arc<Folder>) -> Result<Vec<Arc<Self>>> {
         let mut streams = Vec::new();
         for name in small_file::list(&folder.streams)? {
             let path = folder.streams.join(&name);
             if name.ends_with(DELETED) {
+                small_file::sync_parent(&path)?;
                 fs::remove_dir_all(&path).map_err(Error::io("finish deleting", &path))?;
-            } else if path.is_dir() {
+            } else if fs::metadata(&path).map_err(Error::io("read", &path))?.is_dir() {
                 streams.extend(Self::load(folder, path)?);
             }
         }
+        streams.sort_by_cached_key(|stream| has_records(&stream.path).unwrap_or(true));
         Ok(streams)
     }
 
@@ -70,8 +76,7 @@ impl Stream {
         let file = path.join(SETTINGS);
         let unreadable = |cause: &str| Error::Unreadable { file: file.clone(), cause: cause.into() };
         let Some(settings) = small_file::read_json::<Settings>(&file)? else {
-            let has_records = small_file::list(&path)?.iter().any(|name| name.parse::<u32>().is_ok());
-            return if has_records { Err(unreadable("it is missing")) } else { Ok(None) };
+            return if has_records(&path)? { Err(unreadable("it is missing")) } else { Ok(None) };
         };
         let Settings { name, id, partitions, file_size, uses_reserve, max_age_ms: max_age, max_size } = settings;
         let id = StreamId(u128::from_str_radix(&id, 16).map_err(|_| unreadable("its id is not hexadecimal"))?);

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -33,6 +34,10 @@ pub struct Writer {
     /// Set by a failed sync: what the file holds is then unknown, and a later sync would not say.
     pub stopped: Option<Error>,
     has_written: bool,
+    /// A file, and the length beyond which it may hold part of a write that failed.
+    leftover: Option<(PathBuf, u64)>,
+    /// A new file may be there, though making it failed. The next start would take it for the last, so the old must not grow.
+    owes_file: bool,
     /// The last that this process made.
     pub punched: Option<Hole>,
 }
@@ -101,8 +106,9 @@ impl Partition {
     fn write(&self, files: &Mutex<Files>, chunks: &[&Chunk]) -> Result<(u64, usize)> {
         let mut writer = self.writer.lock();
         writer.stopped.clone().map_or(Ok(()), Err)?;
+        self.cut_leftover(&mut writer)?;
         let layout = self.stream.read().layout;
-        if files.lock().all.last().is_none_or(|last| last.is_closed(&layout)) {
+        if writer.owes_file || files.lock().all.last().is_none_or(|last| last.is_closed(&layout)) {
             self.folder.reserve.around(layout.uses_reserve, || self.start_file(&mut writer, files))?;
         }
         let (segment, first, position) = {
@@ -136,21 +142,34 @@ impl Partition {
     fn write_durably(&self, writer: &mut Writer, segment: &Segment, position: u64, bytes: &[u8]) -> Result<()> {
         let path = &segment.path;
         let file = File::options().write(true).open(path).map_err(Error::io("open", path))?;
-        let written = file.write_all_at(bytes, position);
-        let undone = if written.is_err() { file.set_len(position) } else { Ok(()) };
-        match undone.and_then(|()| file.sync_data()) {
-            Ok(()) => written.map_err(Error::io("write", path)),
-            Err(error) => Err(self.stop(writer, format!("a sync of {} failed ({error})", path.display()))),
+        let Err(error) = file.write_all_at(bytes, position).map_err(Error::io("write", path)) else {
+            return self.sync(writer, &file, path);
+        };
+        writer.leftover = Some((path.clone(), position));
+        match self.cut_leftover(writer) {
+            Ok(()) => Err(error),
+            // After a crash, its whole chunks would count.
+            Err(_) => Err(writer.stopped.clone().unwrap_or(Error::PartWay(error.into()))),
         }
     }
 
-    fn stop(&self, writer: &mut Writer, cause: String) -> Error {
+    fn cut_leftover(&self, writer: &mut Writer) -> Result<()> {
+        let Some((path, len)) = writer.leftover.clone() else { return Ok(()) };
+        let file = File::options().write(true).open(&path).map_err(Error::io("open", &path))?;
+        file.set_len(len).map_err(Error::io("shorten", &path))?;
+        self.sync(writer, &file, &path).map(|()| writer.leftover = None)
+    }
+
+    fn sync(&self, writer: &mut Writer, file: &File, path: &Path) -> Result<()> {
+        let Err(error) = file.sync_data() else { return Ok(()) };
+        let cause = format!("a sync of {} failed ({error})", path.display());
         let error = Error::WritesStopped { partition: self.id.clone(), cause };
         tracing::error!("{error}");
-        writer.stopped.insert(error).clone()
+        Err(writer.stopped.insert(error).clone())
     }
 
     pub fn start_file(&self, writer: &mut Writer, files: &Mutex<Files>) -> Result<()> {
+        self.cut_leftover(writer)?;
         let (is_first, old) = {
             let files = files.lock();
             (files.all.is_empty(), files.last.clone())
@@ -161,11 +180,9 @@ impl Partition {
             old.save(&Segment::at(&self.path, old.base()).index_path());
         }
         let segment = Segment::at(&self.path, old.end.offset);
-        match segment.create() {
-            // The next start would take this file for the last, so the old one must not grow.
-            Err(error) if segment.path.exists() => return Err(self.stop(writer, error.to_string())),
-            other => other?,
-        }
+        writer.owes_file = true;
+        segment.create()?;
+        writer.owes_file = false;
         let mut files = files.lock();
         files.all.push(Stored::empty(segment.base));
         files.last = segment.empty_index();

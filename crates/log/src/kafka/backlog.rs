@@ -38,11 +38,12 @@ struct Parked {
 }
 
 impl Backlog {
-    pub fn new(cluster: &Arc<Cluster>, fetch_bytes: usize, more: &[(&'static str, &str)]) -> Self {
+    pub fn new(cluster: &Arc<Cluster>, read_bytes: usize, more: &[(&'static str, &str)]) -> Self {
         let mut settings = vec![
-            ("max.partition.fetch.bytes", fetch_bytes.to_string()),
-            ("queued.max.messages.kbytes", (fetch_bytes >> 10).to_string()),
-            ("queued.min.messages", (fetch_bytes >> 7).to_string()),
+            // A fetch ends with part of a batch, which is sent in vain. The larger the fetch, the less that matters.
+            ("max.partition.fetch.bytes", (2 * read_bytes).to_string()),
+            ("queued.max.messages.kbytes", (read_bytes >> 10).to_string()),
+            ("queued.min.messages", (read_bytes >> 7).to_string()),
             ("fetch.queue.backoff.ms", "1".into()),
             // A feed that starts waits behind the fetch in flight.
             ("fetch.wait.max.ms", "10".into()),

@@ -21,7 +21,7 @@ const DEFAULTS: [(&str, &str); 6] = [
 ];
 
 /// Otherwise a call that waits for a broker which is down makes librdkafka dial it without pause.
-const CALLS: &[(&str, &str)] = &[("enable.sparse.connections", "false")];
+pub const CALLS: &[(&str, &str)] = &[("enable.sparse.connections", "false")];
 
 /// What a call needs of Kafka's ACLs.
 #[derive(Clone, Copy)]

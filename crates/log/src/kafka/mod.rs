@@ -6,6 +6,7 @@
 mod backlog;
 mod cluster;
 mod consumer;
+mod coordinators;
 mod ends;
 mod native;
 mod neighbours;
@@ -25,9 +26,10 @@ use futures::FutureExt;
 use rdkafka::bindings::rd_kafka_resp_err_t::RD_KAFKA_RESP_ERR_OFFSET_OUT_OF_RANGE;
 
 use self::cluster::{Cluster, Need, persist};
+use self::coordinators::Coordinators;
 use self::ends::{Ends, Wants};
 use self::reading::Reading;
-pub use self::settings::Settings;
+pub use self::settings::{Settings, properties};
 use self::topics::Topics;
 use self::writing::Writing;
 use crate::*;
@@ -41,6 +43,7 @@ pub struct Kafka {
     cluster: Arc<Cluster>,
     topics: Arc<Topics>,
     ends: Arc<Ends>,
+    coordinators: Coordinators,
     /// For the user's topics, and for weirgate's own.
     reading: [Arc<Reading>; 2],
     writing: [Arc<Writing>; 2],
@@ -59,7 +62,15 @@ impl Kafka {
         let ends = Arc::new(Ends::new(cluster.clone(), topics.clone()));
         let reading = [&[], JOURNAL_READS].map(|settings| Reading::start(&cluster, &topics, &ends, settings));
         let writing = [&[], JOURNAL_WRITES].map(|settings| Arc::new(Writing::new(&cluster, settings)));
-        Ok(Self { cluster, topics, ends, reading, writing, manages_topics })
+        Ok(Self {
+            coordinators: Coordinators::new(cluster.clone()),
+            cluster,
+            topics,
+            ends,
+            reading,
+            writing,
+            manages_topics,
+        })
     }
 
     fn reading(&self, partition: &PartitionId) -> &Arc<Reading> {
@@ -144,7 +155,11 @@ impl Log for Kafka {
     }
 
     async fn bounds(&self, id: &PartitionId) -> Result<Bounds> {
-        Ok(self.reading(id).measure(&self.reading(id).partition(id), Wants::BOUNDS).await?.0)
+        self.bounds_for(id, 0).await
+    }
+
+    async fn bounds_for(&self, id: &PartitionId, reached: u64) -> Result<Bounds> {
+        Ok(self.reading(id).measure_for(&self.reading(id).partition(id), Wants::BOUNDS, reached).await?.0)
     }
 
     async fn usage(&self, partition: &PartitionId, freshness: Freshness) -> Result<Usage> {

@@ -75,7 +75,7 @@ impl Kafka {
     }
 
     async fn describe_group(&self, group: &str, right: &'static str) -> Result<(usize, Vec<Right>)> {
-        match persist(|| self.cluster.admin.describe_group(group)).await {
+        match self.coordinators.ask(group, |client| async move { client.describe_group(group).await }).await {
             Err(fault) if fault.code == RD_KAFKA_RESP_ERR_GROUP_ID_NOT_FOUND => Ok((0, Vec::new())),
             result => result.map_err(|fault| self.cluster.explain(fault, Need::Group(right, group))),
         }
@@ -158,9 +158,9 @@ impl SharedLog for Kafka {
     }
 
     async fn offsets_of(&self, group: &str, stream: &StreamInfo) -> Result<BTreeMap<u32, u64>> {
-        let partitions: Vec<_> = (0..stream.layout.partitions).map(|index| (&*stream.name, index, -1001)).collect();
-        let found = persist(|| async {
-            let all = self.cluster.admin.group_offsets(group, &partitions).await?;
+        let partitions = &Vec::from_iter((0..stream.layout.partitions).map(|index| (&*stream.name, index, -1001)));
+        let found = self.coordinators.ask(group, |client| async move {
+            let all = client.group_offsets(group, partitions).await?;
             all.into_iter().map(|(_, index, offset)| Ok((index, offset?))).collect::<Result<Vec<_>, _>>()
         });
         let found = match found.await {
@@ -186,8 +186,9 @@ impl SharedLog for Kafka {
     }
 
     async fn commit_offsets(&self, group: &str, stream: &str, offsets: &BTreeMap<u32, u64>) -> Result<()> {
-        let entries: Vec<_> = offsets.iter().map(|(index, offset)| (stream, *index, *offset as i64)).collect();
-        persist(|| self.cluster.admin.set_group_offsets(group, &entries)).await.map_err(|fault| match fault.code {
+        let entries = &Vec::from_iter(offsets.iter().map(|(index, offset)| (stream, *index, *offset as i64)));
+        let set = self.coordinators.ask(group, |client| async move { client.set_group_offsets(group, entries).await });
+        set.await.map_err(|fault| match fault.code {
             RD_KAFKA_RESP_ERR_UNKNOWN_MEMBER_ID | RD_KAFKA_RESP_ERR_REBALANCE_IN_PROGRESS => Error::Refused(format!(
                 "Kafka group {group} has members; stop them, or name another with --kafka-group"
             )),
@@ -197,7 +198,7 @@ impl SharedLog for Kafka {
     }
 
     async fn delete_group(&self, group: &str) -> Result<()> {
-        match persist(|| self.cluster.admin.delete_group(group)).await {
+        match self.coordinators.ask(group, |client| async move { client.delete_group(group).await }).await {
             Err(fault) if fault.code != RD_KAFKA_RESP_ERR_GROUP_ID_NOT_FOUND => {
                 Err(self.cluster.explain(fault, Need::Group("Delete", group)))
             }

@@ -14,10 +14,13 @@ use super::cluster::{Cluster, Need};
 use super::consumer::Consumer;
 use super::ends::{Ends, Wants};
 use super::partition::{Partition, State, Tail};
-use super::topics::{Described, Topics};
+use super::topics::{Described, QUICK_TIMEOUT, Topics};
 use crate::{Bounds, Error, Fetch, Freshness, PartitionId, READ_BYTES, Result, Watcher};
 
 const POLL_EVERY: Duration = Duration::from_secs(1);
+/// An end that has gone back may be from a topic made again, or from a leader that does not know that it was replaced.
+/// Each look first asks who leads, and may be told by that same broker.
+const SECOND_LOOKS: u32 = 10;
 /// Reads of up to this size have clients of their own, which fetch little.
 const SMALL_READ: usize = 64 << 10;
 /// A reader that is this many offsets behind what is written is not at the tail yet.
@@ -127,12 +130,24 @@ impl Reading {
         Ok((bounds, written, false))
     }
 
-    pub async fn measure(self: &Arc<Self>, partition: &Arc<Partition>, wants: Wants) -> Result<(Bounds, u64)> {
+    async fn measure(self: &Arc<Self>, partition: &Arc<Partition>, wants: Wants) -> Result<(Bounds, u64)> {
+        self.measure_for(partition, wants, 0).await
+    }
+
+    pub async fn measure_for(
+        self: &Arc<Self>,
+        partition: &Arc<Partition>,
+        wants: Wants,
+        reached: u64,
+    ) -> Result<(Bounds, u64)> {
         let known = partition.state.lock().bounds.end;
         let (mut bounds, mut written) = self.ends.measure(&partition.id, wants).await?;
-        if bounds.end < known {
-            // A leader that does not know that it was replaced, or a topic made again, would say the same.
-            tokio::time::sleep(POLL_EVERY).await;
+        for _ in 0..SECOND_LOOKS {
+            if bounds.end >= known && bounds.end.max(written) >= reached {
+                break;
+            }
+            tokio::time::sleep(POLL_EVERY / SECOND_LOOKS).await;
+            let _ = self.cluster.quick.refresh(Some(&partition.id.stream), QUICK_TIMEOUT).await;
             (bounds, written) = self.ends.measure(&partition.id, wants).await?;
         }
         let mut state = partition.state.lock();
@@ -198,7 +213,8 @@ impl Reading {
         let (id, mut bounds, mut written) = (&partition.id, partition.state.lock().bounds, 0);
         // With no leader this fails at once, where a fetch would wait.
         if from >= bounds.end || described.topic.leaders[id.index as usize] < 0 {
-            (bounds, written) = self.measure(partition, Wants { written: from > bounds.end, ..Wants::BOUNDS }).await?;
+            let wants = Wants { written: from > bounds.end, ..Wants::BOUNDS };
+            (bounds, written) = self.measure_for(partition, wants, from).await?;
         }
         let check = |Bounds { start, end }, written: u64| match () {
             () if from < start => Err(Error::Trimmed { partition: id.clone(), start }),
@@ -220,7 +236,8 @@ impl Reading {
             Err(fault) => {
                 if fault.code == RD_KAFKA_RESP_ERR__AUTO_OFFSET_RESET {
                     self.topics.refresh(&id.stream).await?;
-                    self.measure(partition, Wants::ALL).await.and_then(|(bounds, written)| check(bounds, written))?;
+                    let (bounds, written) = self.measure_for(partition, Wants::ALL, from).await?;
+                    check(bounds, written)?;
                 }
                 Err(self.cluster.explain(fault, Need::Topic("Read", &id.stream)))
             }

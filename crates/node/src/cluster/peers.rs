@@ -21,7 +21,6 @@ use super::{Member, Question};
 use crate::streams::Answer;
 use crate::{Core, Result, cursors, groups, retention, tables};
 
-pub const MESSAGE_BYTES: usize = 64 << 20;
 const GREETING_TIMEOUT: Duration = Duration::from_millis(900);
 /// A change of the catalog waits this long for the other nodes to have seen it.
 const SPREAD_TIMEOUT: Duration = Duration::from_secs(1);
@@ -53,7 +52,8 @@ pub fn explain(address: &str, status: Status) -> Error {
 
 impl Core {
     pub(crate) fn peer(&self, address: &str) -> PeersClient<Calls> {
-        PeersClient::new(self.channels_to(address).calls).max_decoding_message_size(MESSAGE_BYTES)
+        PeersClient::new(self.channels_to(address).calls)
+            .max_decoding_message_size(weirgate_api::limits::RESPONSE_BYTES)
     }
 
     pub(crate) fn channels_to(&self, address: &str) -> Channels {

@@ -103,7 +103,7 @@ impl Cursors for Service {
     async fn seek_cursor(&self, request: Request<SeekCursorRequest>) -> Answer<SeekCursorResponse> {
         let SeekCursorRequest { stream, id, to, partition, ttl_ms: ttl } = admit(request)?;
         position::require(&to)?;
-        let stream = self.0.stream(&stream).await?;
+        let stream = self.0.fresh_stream(&stream).await?;
         let seek = move |core: Arc<Core>| async move {
             core.place_cursor(&stream, partition, &to, PutCursor { id, ttl, only_if_missing: false, covers: 0 }).await
         };

@@ -58,6 +58,8 @@ pub enum OfCursor {
     Delete(String),
     /// Starts its time to live anew.
     Renew(String),
+    /// Fails if it must not be read from.
+    Resume(String),
     Earliest,
 }
 
@@ -69,13 +71,14 @@ impl Question for OfCursor {
     fn answer(&self, at: At<'_>, (): ()) -> Result<api::Cursor> {
         let (place, At { owner, now, partition, .. }) = (at.place(), at);
         let id = match self {
-            Self::Get(id) | Self::Delete(id) | Self::Renew(id) => id,
+            Self::Get(id) | Self::Delete(id) | Self::Renew(id) | Self::Resume(id) => id,
             Self::Earliest => owner.partitions.earliest(place).map_or("", |(id, _)| id),
         };
         let found = describe(now, place.1, id, owner.partitions.cursor(place, id));
         match self {
             Self::Delete(id) => _ = owner.partitions.put(place, id, None),
             Self::Renew(id) => _ = Change { owner, now, partition, id, ttl: None }.renew()?,
+            Self::Resume(id) => Change { owner, now, partition, id, ttl: None }.check_not_stopped()?,
             Self::Get(_) | Self::Earliest => {}
         }
         Ok(found)

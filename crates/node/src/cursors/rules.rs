@@ -7,6 +7,7 @@ use weirgate_log::{Bounds, PartitionId};
 use crate::Result;
 use crate::shard::{Cursor, Meter, Owner, Place};
 use crate::streams::position;
+use crate::streams::subscribe::out_of_reach;
 
 const MAX_IN_A_SHARD: usize = 2_000_000;
 
@@ -43,7 +44,18 @@ impl Change<'_> {
         self.owner.partitions.cursor(self.place(), self.id).cloned()
     }
 
+    /// Only a seek moves a cursor that the log has gone back behind.
+    pub fn check_not_stopped(&self) -> Result<()> {
+        match self.owner.partitions.cursor(self.place(), self.id) {
+            Some(&Cursor { offset, went_back_to: Some(end), .. }) => {
+                Err(out_of_reach(self.id, self.partition, offset, Bounds { start: 0, end }))
+            }
+            _ => Ok(()),
+        }
+    }
+
     pub fn set(self, offset: i64, bounds: Bounds) -> Result<api::Cursor> {
+        self.check_not_stopped()?;
         let start = bounds.start.max(self.owner.partitions.start(self.place()));
         let mut cursor = match (self.found(), u64::try_from(offset)) {
             (Some(kept), _) if offset <= kept.offset as i64 => kept,
@@ -62,10 +74,10 @@ impl Change<'_> {
     /// Puts it at `place`; with `only_if_missing`, one that exists stays where it is. `covers` is as in [`Cursor`].
     pub fn put(self, place: &position::Place, only_if_missing: bool, covers: u32) -> Result<api::Cursor> {
         let mut cursor = match self.found() {
-            Some(kept) if only_if_missing => kept,
+            Some(kept) if only_if_missing => self.check_not_stopped().map(|()| kept)?,
             kept => {
                 let offset = self.owner.admit(self.partition, place).map_err(invalid_offset)?;
-                Cursor { offset, meter: None, ..kept.unwrap_or_default() }
+                Cursor { offset, went_back_to: None, meter: None, ..kept.unwrap_or_default() }
             }
         };
         cursor.covers = cursor.covers.max(if self.partition.index == 0 { covers } else { 0 });

@@ -8,7 +8,7 @@
 //! weirgate-error      the last error
 //! ```
 
-use weirgate_api::{Header, Record};
+use weirgate_api::{Header, Record, Records};
 use weirgate_dispatch::{Burial, Buried, Letter};
 use weirgate_log::{Chunk, ChunkBuilder, PartitionId};
 
@@ -62,7 +62,7 @@ pub async fn bury(
     def: &GroupDef,
     burials: Vec<Burial>,
 ) -> Result<Buried> {
-    let (mut buried, mut letters, mut bytes) = (Buried::default(), Vec::new(), 0);
+    let (mut buried, mut letters, mut bytes) = (Buried::default(), Records::default(), 0);
     for Burial { offset, attempts, error, letter } in burials {
         let Some(mut record) = original(resources, source, def.id, offset, letter.as_ref()).await? else {
             buried.gone.push(offset);
@@ -75,7 +75,7 @@ pub async fn bury(
         );
         bytes += record.size();
         buried.written.push(offset);
-        letters.push(record);
+        letters.add(&record);
         if bytes >= ERRAND_BYTES {
             break;
         }
@@ -98,7 +98,7 @@ pub async fn fetch(
     for (offset, letter) in letters {
         let mut builder = ChunkBuilder::default();
         if let Some(record) = original(resources, source, group_id, offset, Some(&letter)).await? {
-            produce::push(&mut builder, &record, 0);
+            produce::push(&mut builder, Records::from_iter([&record]).get(0), 0);
         }
         bytes += builder.size();
         found.push((offset, builder.finish()));

@@ -59,7 +59,7 @@ impl Core {
                 format!("there are already {MAX_GROUPS} groups; delete some"),
             ));
         }
-        let stream = self.stream(stream).await?;
+        let stream = self.fresh_stream(stream).await?;
         crate::streams::position::check_first(&stream, from, "group")?;
         let mut places = self.resolve(&stream, None, from).await?;
         let mut def = begun_at(&places, GroupDef { stream: stream.name.to_string(), ..GroupDef::default() });

@@ -73,14 +73,14 @@ impl Core {
     pub(super) async fn seek(self: Arc<Self>, request: SeekGroupRequest) -> Result<Vec<Seek>> {
         let SeekGroupRequest { stream, group, to, partition, dry_run } = request;
         position::require(&to)?;
-        match self.find_group(&stream, &group).await {
+        let stream = self.fresh_stream(&stream).await?;
+        match self.find_group(&stream.name, &group).await {
             Ok(Found { stream, key, .. }) => {
                 let places =
                     self.resolve(&stream, partition, &to).await?.into_iter().map(|place| (place.partition, place));
                 self.ask(&stream, SeekGroup { group: key, dry_run }, places).await
             }
             Err(error) if error.reason() == Reason::StreamReplaced && partition.is_none() => {
-                let stream = self.stream(&stream).await?;
                 let places = self.resolve(&stream, None, &to).await?;
                 if !dry_run {
                     self.adopt_group(&stream, &group, &places).await?;

@@ -2,15 +2,19 @@
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use futures::{Stream, StreamExt};
+use rustix::process::{Resource, getrlimit};
+use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
+use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 use tonic::transport::server::Connected;
+use weirgate_api::{Error, Reason, text};
 use weirgate_client::internal::Connection;
 
 use crate::access::Access;
@@ -18,6 +22,22 @@ use crate::access::Access;
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
 /// The first byte that a client of TLS sends.
 const HANDSHAKE: u8 = 22;
+/// HTTP/1 has no pings, so only this finds a peer that has vanished.
+const KEEPALIVE: Duration = Duration::from_secs(60);
+/// Long enough to be told that there are too many.
+const SURPLUS_TIME: Duration = Duration::from_secs(2);
+
+/// Half of the files that may be open are kept for the log.
+static MAX_CONNECTIONS: LazyLock<u64> =
+    LazyLock::new(|| (getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 2).min(20_000));
+static SEATS: LazyLock<Semaphore> = LazyLock::new(|| Semaphore::new(*MAX_CONNECTIONS as usize));
+static SURPLUS_SEATS: Semaphore = Semaphore::const_new(64);
+
+pub fn too_many() -> Error {
+    let most = text::number(*MAX_CONNECTIONS);
+    let message = format!("the server has {most} connections, and takes no more; close some, or share one among calls");
+    Error::new(Reason::Unavailable, message)
+}
 
 /// How a call came.
 #[derive(Clone, Copy, PartialEq)]
@@ -26,13 +46,19 @@ pub enum Way {
     Tls,
     /// Through the data folder, or from this process.
     Local,
+    /// On a connection beyond the limit.
+    Surplus,
 }
 
-pub struct Accepted(Box<dyn Connection>, Way);
+pub struct Accepted {
+    stream: Box<dyn Connection>,
+    way: Way,
+    _seat: Option<SemaphorePermit<'static>>,
+}
 
 impl Accepted {
     pub fn local(stream: UnixStream) -> Self {
-        Self(Box::new(stream), Way::Local)
+        Self { stream: Box::new(stream), way: Way::Local, _seat: None }
     }
 }
 
@@ -59,23 +85,35 @@ pub fn of_tcp(listener: TcpListener, access: Arc<Access>) -> impl Stream<Item = 
     let streams = async_stream::stream! {
         loop {
             if let Some((stream, _)) = survive(listener.accept().await).await {
-                yield timeout(HANDSHAKE_TIME, open(stream, access.clone()));
+                yield seat(stream, access.clone());
             }
         }
     };
     // However many handshakes stall, they hold up no other.
-    streams.buffer_unordered(usize::MAX).filter_map(async |opened| opened.ok()?.ok())
+    streams.buffer_unordered(usize::MAX).filter_map(async |seated| seated)
+}
+
+async fn seat(stream: TcpStream, access: Arc<Access>) -> Option<Accepted> {
+    if let Ok(seat) = SEATS.try_acquire() {
+        let (stream, way) = timeout(HANDSHAKE_TIME, open(stream, access)).await.ok()?.ok()?;
+        return Some(Accepted { stream, way, _seat: Some(seat) });
+    }
+    let seat = SURPLUS_SEATS.try_acquire().ok()?;
+    let (mut stream, _) = timeout(SURPLUS_TIME, open(stream, access)).await.ok()?.ok()?;
+    let (near, mut far) = tokio::io::duplex(16 << 10);
+    tokio::spawn(timeout(SURPLUS_TIME, async move { tokio::io::copy_bidirectional(&mut stream, &mut far).await }));
+    Some(Accepted { stream: Box::new(near), way: Way::Surplus, _seat: Some(seat) })
 }
 
 /// A node with TLS takes plain connections too, for probes and to tell callers of their mistake.
-async fn open(stream: TcpStream, access: Arc<Access>) -> io::Result<Accepted> {
+async fn open(stream: TcpStream, access: Arc<Access>) -> io::Result<(Box<dyn Connection>, Way)> {
     stream.set_nodelay(true)?;
+    SockRef::from(&stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE))?;
     let mut first = [0];
+    stream.peek(&mut first).await?;
     match &access.keys().tls {
-        Some(tls) if stream.peek(&mut first).await? == 1 && first == [HANDSHAKE] => {
-            Ok(Accepted(Box::new(tls.acceptor.accept(stream).await?), Way::Tls))
-        }
-        _ => Ok(Accepted(Box::new(stream), Way::Plain)),
+        Some(tls) if first == [HANDSHAKE] => Ok((Box::new(tls.acceptor.accept(stream).await?), Way::Tls)),
+        _ => Ok((Box::new(stream), Way::Plain)),
     }
 }
 
@@ -83,7 +121,7 @@ impl Connected for Accepted {
     type ConnectInfo = Way;
 
     fn connect_info(&self) -> Way {
-        self.1
+        self.way
     }
 }
 
@@ -93,13 +131,13 @@ impl AsyncRead for Accepted {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_read(context, buffer)
+        Pin::new(&mut self.stream).poll_read(context, buffer)
     }
 }
 
 impl AsyncWrite for Accepted {
     fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.0).poll_write(context, bytes)
+        Pin::new(&mut self.stream).poll_write(context, bytes)
     }
 
     fn poll_write_vectored(
@@ -107,18 +145,18 @@ impl AsyncWrite for Accepted {
         context: &mut Context<'_>,
         all: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.0).poll_write_vectored(context, all)
+        Pin::new(&mut self.stream).poll_write_vectored(context, all)
     }
 
     fn is_write_vectored(&self) -> bool {
-        self.0.is_write_vectored()
+        self.stream.is_write_vectored()
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_flush(context)
+        Pin::new(&mut self.stream).poll_flush(context)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_shutdown(context)
+        Pin::new(&mut self.stream).poll_shutdown(context)
     }
 }

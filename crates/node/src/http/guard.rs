@@ -1,50 +1,72 @@
 //! Stands before every route. It refuses other sites' pages, finds the caller, checks its role, and counts the call.
 
+use std::convert::Infallible;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use axum::Router;
-use axum::extract::{Request, State};
-use axum::middleware::{Next, from_fn_with_state};
+use axum::body::Body;
+use axum::extract::Request;
 use axum::response::Response;
 use http::uri::Authority;
-use http::{Version, header};
+use http::{Method, Version, header};
 use parking_lot::Mutex;
+use tower::Service;
 use weirgate_api::text::{cut, printable};
 use weirgate_api::{Error, Reason};
 
-use super::connections::Way;
-use super::{error_response, is_grpc};
+use super::connections::{self, Way};
+use super::{error_response, intake, is_grpc};
 use crate::access::rules::{self, Need};
 use crate::access::{Access, Caller, Role};
+use crate::metrics::Outcome;
 use crate::{Result, metrics};
 
-pub fn guarded(routes: Router, access: Arc<Access>) -> Router {
-    routes.layer(from_fn_with_state(access, guard))
+/// A plain function, since each layer of a router costs a call several allocations.
+pub fn guarded<F: Future<Output = Response> + Send + 'static>(
+    access: Arc<Access>,
+    next: impl Fn(Request) -> F + Send + Sync + 'static,
+) -> impl Service<http::Request<tonic::body::Body>, Response = Response, Error = Infallible, Future: Send + 'static>
++ Clone
++ Send
++ 'static {
+    let shared = Arc::new((access, next));
+    tower::service_fn(move |request: http::Request<tonic::body::Body>| {
+        let shared = shared.clone();
+        async move { Ok(guard(&shared.0, request.map(Body::new), &shared.1).await) }
+    })
 }
 
-async fn guard(State(access): State<Arc<Access>>, mut request: Request, next: Next) -> Response {
+async fn guard<F: Future<Output = Response> + Send + 'static>(
+    access: &Access,
+    mut request: Request,
+    next: impl Fn(Request) -> F,
+) -> Response {
     let (began, (call, need)) = (Instant::now(), rules::of(request.uri().path()));
-    let (found, admitted) = match find_caller(&access, &request, need) {
+    let (found, admitted) = match find_caller(access, &request, need) {
         Ok(found) => (found.clone(), found.map_or(Ok(()), |caller| need.check(&caller))),
         Err(error) => (None, Err(error)),
     };
-    let response = match admitted {
-        Ok(()) => {
-            found.iter().for_each(|caller| _ = request.extensions_mut().insert(caller.clone()));
-            next.run(request).await
-        }
-        Err(error) if is_grpc(&request) => tonic::Status::from(error).into_http(),
-        Err(error) => error_response(error),
+    let (is_grpc, is_head) = (is_grpc(&request), request.method() == Method::HEAD);
+    found.iter().for_each(|caller| _ = request.extensions_mut().insert(caller.clone()));
+    let answered = match admitted {
+        Ok(()) if call == "Streams/Produce" => intake::within_budget(request, next).await,
+        Ok(()) => Ok(next(request).await),
+        Err(error) => Err(error),
     };
-    let outcome = metrics::count_call(call, &response, began.elapsed());
+    let response = answered.unwrap_or_else(|error| match () {
+        () if is_grpc => tonic::Status::from(error).into_http(),
+        () if is_head => error_response(error).map(|_| Body::empty()),
+        () => error_response(error),
+    });
+    let outcome = Outcome::of(&response);
+    metrics::count_call(call, outcome, began.elapsed());
     tell_of(call, need, found.as_ref(), outcome);
     response
 }
 
 /// Logs which token changed something, and at most once a second, which was denied.
-fn tell_of(call: &str, need: Need, caller: Option<&Caller>, outcome: &str) {
+fn tell_of(call: &str, need: Need, caller: Option<&Caller>, outcome: Outcome) {
     static LAST_DENIAL: Mutex<Option<Instant>> = Mutex::new(None);
     let name = match caller {
         Some(Caller::Trusted) => return,
@@ -52,8 +74,8 @@ fn tell_of(call: &str, need: Need, caller: Option<&Caller>, outcome: &str) {
         None => None,
     };
     match (outcome, name) {
-        ("ok", Some(name)) if need == Need::Role(Role::Admin) => tracing::info!("token {name} called {call}"),
-        ("denied", _) => {
+        (Outcome::Ok, Some(name)) if need == Need::Role(Role::Admin) => tracing::info!("token {name} called {call}"),
+        (Outcome::Denied, _) => {
             let mut last = LAST_DENIAL.lock();
             if last.is_none_or(|time| time.elapsed() >= Duration::from_secs(1)) {
                 *last = Some(Instant::now());
@@ -72,6 +94,9 @@ fn find_caller(access: &Access, request: &Request, need: Need) -> Result<Option<
     let (way, keys) = (request.extensions().get().copied().unwrap_or(Way::Plain), access.keys());
     if way == Way::Local {
         return Ok(Some(Caller::Trusted));
+    } else if way == Way::Surplus {
+        // A probe that failed would have a busy node killed.
+        return if need == Need::Nothing { Ok(None) } else { Err(connections::too_many()) };
     }
     let lacks_tls = way == Way::Plain && keys.tls.is_some();
     if need == Need::Nothing && !(lacks_tls && request.uri().path() == "/") {

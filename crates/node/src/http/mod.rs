@@ -2,18 +2,19 @@
 
 pub mod connections;
 mod guard;
+mod intake;
 mod plain;
 mod rows;
 mod transcode;
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use axum::Json;
 use axum::extract::Request;
 use axum::response::{IntoResponse, Response};
-use futures::{Stream, StreamExt};
+use futures::{FutureExt, Stream, StreamExt};
 use http::{StatusCode, header};
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
@@ -31,7 +32,6 @@ use weirgate_api::tables_server::{self, TablesServer};
 use weirgate_api::{DESCRIPTORS, Error, Reason, limits, text};
 
 use self::connections::Accepted;
-use self::transcode::Transcoder;
 use crate::access::Access;
 use crate::cluster::{self, peers};
 use crate::{Core, Result, cursors, groups, streams, tables};
@@ -44,14 +44,25 @@ const CALLS_ON_A_CONNECTION: u32 = 16_384;
 /// A peer that does not answer a ping for this long is taken for gone.
 const PING_TIMEOUT: Duration = Duration::from_secs(20);
 
+/// Made when it is first asked for, since few nodes need it.
+static REFLECTION: LazyLock<axum::Router> = LazyLock::new(|| {
+    let builder = || {
+        let builder = tonic_reflection::server::Builder::configure().register_encoded_file_descriptor_set(DESCRIPTORS);
+        builder.register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+    };
+    Routes::new(builder().build_v1().expect("the descriptors are built in"))
+        .add_service(builder().build_v1alpha().expect("the descriptors are built in"))
+        .into_axum_router()
+});
+
 /// Without `first`, whose paths come before all others, it takes only HTTP/2.
 pub async fn serve(core: Arc<Core>, first: Option<axum::Router>, accepted: impl Stream<Item = Accepted>) {
     let grpc = grpc_routes(&core).await;
-    let transcoder = Arc::new(Transcoder::new(grpc.clone()));
-    let routes = plain::routes(core.clone()).fallback(async move |request: Request| match is_grpc(&request) {
-        true => grpc.oneshot(request).await.into_response(),
-        false => transcoder.call(request).await.unwrap_or_else(error_response),
-    });
+    let transcode = {
+        let grpc = grpc.clone();
+        async move |request: Request| transcode::call(grpc, request).await.unwrap_or_else(error_response)
+    };
+    let plain = plain::routes(core.clone()).fallback(transcode).with_state::<()>(());
     let server = Server::builder()
         .accept_http1(first.is_some())
         .initial_stream_window_size(WINDOW_BYTES)
@@ -60,7 +71,12 @@ pub async fn serve(core: Arc<Core>, first: Option<axum::Router>, accepted: impl 
         .max_concurrent_streams(CALLS_ON_A_CONNECTION)
         .http2_keepalive_interval(Some(PING_TIMEOUT))
         .http2_keepalive_timeout(Some(PING_TIMEOUT));
-    let routes = guard::guarded(first.unwrap_or_default().fallback_service(routes), core.access.clone());
+    let plain = first.unwrap_or_default().fallback_service(plain).with_state(());
+    let routes = guard::guarded(core.access.clone(), move |request| match is_grpc(&request) {
+        true if request.uri().path().starts_with("/grpc.reflection.") => route(&REFLECTION, request),
+        true => route(&grpc, request),
+        false => route(&plain, request),
+    });
     let connections = accepted.map(io::Result::Ok);
     if let Err(error) = server.serve_with_incoming_shutdown(routes, connections, core.stopping.cancelled()).await {
         tracing::error!("the server has stopped taking calls: {error}");
@@ -71,9 +87,14 @@ pub async fn serve(core: Arc<Core>, first: Option<axum::Router>, accepted: impl 
 pub async fn serve_only(routes: axum::Router, listener: TcpListener, access: Arc<Access>) {
     let connections = connections::of_tcp(listener, access.clone()).map(io::Result::Ok);
     let server = Server::builder().accept_http1(true);
-    if let Err(error) = server.serve_with_incoming(guard::guarded(routes, access), connections).await {
+    let routes = guard::guarded(access, move |request| route(&routes, request));
+    if let Err(error) = server.serve_with_incoming(routes, connections).await {
         tracing::error!("probes are no longer answered: {error}");
     }
+}
+
+fn route(routes: &axum::Router, request: Request) -> impl Future<Output = Response> + use<> {
+    routes.clone().oneshot(request).map(IntoResponse::into_response)
 }
 
 fn is_grpc(request: &Request) -> bool {
@@ -91,22 +112,17 @@ async fn grpc_routes(core: &Arc<Core>) -> axum::Router {
     ] {
         reporter.set_service_status(service, ServingStatus::Serving).await;
     }
-    let reflection = || {
-        let builder = tonic_reflection::server::Builder::configure().register_encoded_file_descriptor_set(DESCRIPTORS);
-        builder.register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
-    };
     Routes::new(StreamsServer::new(streams::Service(core.clone())).max_decoding_message_size(limits::MESSAGE_BYTES))
         .add_service(GroupsServer::new(groups::Service(core.clone())).max_decoding_message_size(limits::MESSAGE_BYTES))
         .add_service(CursorsServer::new(cursors::Service(core.clone())))
         .add_service(TablesServer::new(tables::Service(core.clone())))
         .add_service(NodesServer::new(cluster::Service(core.clone())))
-        .add_service(PeersServer::new(peers::Service(core.clone())).max_decoding_message_size(peers::MESSAGE_BYTES))
+        .add_service(PeersServer::new(peers::Service(core.clone())).max_decoding_message_size(limits::RESPONSE_BYTES))
         .add_service(
-            ReplicasServer::new(tables::ReplicaService(core.clone())).max_decoding_message_size(peers::MESSAGE_BYTES),
+            ReplicasServer::new(tables::ReplicaService(core.clone())).max_decoding_message_size(limits::RESPONSE_BYTES),
         )
         .add_service(health.max_decoding_message_size(HEALTH_BYTES))
-        .add_service(reflection().build_v1().expect("the descriptors are built in"))
-        .add_service(reflection().build_v1alpha().expect("the descriptors are built in"))
+        .prepare()
         .into_axum_router()
 }
 
@@ -125,11 +141,15 @@ fn too_large() -> Error {
     Error::new(Reason::TooLarge, format!("a request may hold {limit}; send it in parts, or use `weirgate produce`"))
 }
 
+fn cut_short() -> Error {
+    Error::invalid("the request's body was cut short; send it again")
+}
+
 async fn whole_body(body: axum::body::Body) -> Result<bytes::Bytes> {
     axum::body::to_bytes(body, limits::MESSAGE_BYTES).await.map_err(|error| {
         match error.into_inner().is::<http_body_util::LengthLimitError>() {
             true => too_large(),
-            false => Error::invalid("the request's body was cut short; send it again"),
+            false => cut_short(),
         }
     })
 }

@@ -10,11 +10,13 @@ use axum::{Extension, Json, Router};
 use http::{StatusCode, header};
 use serde::Deserialize;
 use serde_json::{Value, json};
+use tokio::sync::Semaphore;
 use weirgate_api::text::Named;
 use weirgate_api::{Error, ProduceRequest, Reason, json};
 use weirgate_input::{Format, Options, Records};
 use weirgate_log::Freshness;
 
+use super::intake::Growth;
 use super::{error_json, error_response, rows, whole_body};
 use crate::access::Caller;
 use crate::streams::produce::produce;
@@ -22,7 +24,10 @@ use crate::{Core, Result, metrics};
 
 const TOP_KEYS: u32 = 10;
 /// What the records of one request may take in memory. Tiny lines cost far more than their bytes.
-const PARSED_BYTES: usize = 128 << 20;
+const PARSED_BYTES: usize = 96 << 20;
+
+/// Each parser has buffers of its own, and many at once would use up the budget with none finished.
+static PARSERS: Semaphore = Semaphore::const_new(2);
 
 pub fn routes(core: Arc<Core>) -> Router {
     Router::new()
@@ -87,9 +92,15 @@ async fn records(
         let content_type = request.headers().get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok());
         let (partition, options) = (parameters.partition, options(parameters, content_type.unwrap_or_default())?);
         let body = whole_body(request.into_body()).await?;
+        let turn = PARSERS.acquire().await;
         let parsing = tokio::task::spawn_blocking(move || parse(&body, options));
-        let (records, notes) = parsing.await.map_err(|_| crate::stopping())??;
-        let response = produce(&core, ProduceRequest { stream, records, partition, create: true }).await?;
+        let (records, notes, _share) = parsing.await.map_err(|_| crate::stopping())??;
+        drop(turn);
+        let response = produce(
+            &core,
+            ProduceRequest { records, rest: weirgate_api::rest::ProduceRequest { stream, partition, create: true } },
+        )
+        .await?;
         Ok(json!({"records": response.records, "mark": response.mark, "notes": notes}))
     };
     respond(written.await)
@@ -125,9 +136,11 @@ fn options(parameters: Parameters, content_type: &str) -> Result<Options> {
 }
 
 /// All or nothing, since a caller could not tell which part to send again.
-fn parse(body: &[u8], options: Options) -> Result<(Vec<weirgate_api::Record>, Vec<String>)> {
+fn parse(body: &[u8], options: Options) -> Result<(weirgate_api::Records, Vec<String>, Growth)> {
     let refuse = |error| Error::invalid(format!("{error}. Nothing was written"));
-    let (mut input, mut records, mut bytes) = (Records::new(body, options).map_err(refuse)?, Vec::new(), 0);
+    let (mut input, mut records, mut bytes) =
+        (Records::new(body, options).map_err(refuse)?, weirgate_api::Records::default(), 0);
+    let mut share = Growth::default();
     for item in &mut input {
         let (_, record) = item.map_err(refuse)?;
         bytes += record.size() + 2 * size_of_val(&record);
@@ -137,10 +150,11 @@ fn parse(body: &[u8], options: Options) -> Result<(Vec<weirgate_api::Record>, Ve
                 "the request holds too many records; send it in parts, or use `weirgate produce`",
             ));
         }
-        records.push(record);
+        share.reach(bytes)?;
+        records.add(&record);
     }
     if records.is_empty() && !body.contains(&b'\n') && body.trim_ascii().first().is_some_and(|first| *first != b'[') {
         return Err(Error::invalid("the body is one line, and holds no record; with curl, use --data-binary, not -d"));
     }
-    Ok((records, input.take_notes()))
+    Ok((records, input.take_notes(), share))
 }

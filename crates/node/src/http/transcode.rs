@@ -1,7 +1,7 @@
 //! Every gRPC call as JSON: `POST /weirgate.v1.SERVICE/METHOD`, with a JSON object a line where it streams.
 //! It works from the API's descriptors and calls the gRPC service, so no call needs code here.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use axum::body::Body;
 use axum::extract::Request;
@@ -23,56 +23,45 @@ use super::{error_json, too_large, whole_body};
 use crate::Result;
 use crate::access::Caller;
 
-pub struct Transcoder {
-    descriptors: DescriptorPool,
-    grpc: axum::Router,
+static POOL: LazyLock<DescriptorPool> =
+    LazyLock::new(|| DescriptorPool::decode(DESCRIPTORS).expect("they are built in"));
+
+fn method_of(request: &Request) -> Option<(MethodDescriptor, PathAndQuery)> {
+    let path = request.uri().path();
+    let (service, method) = path.strip_prefix('/').filter(|_| request.method() == Method::POST)?.split_once('/')?;
+    let method = POOL.get_service_by_name(service)?.methods().find(|known| known.name() == method)?;
+    Some((method, path.parse().ok()?))
 }
 
-impl Transcoder {
-    pub fn new(grpc: axum::Router) -> Self {
-        Self { descriptors: DescriptorPool::decode(DESCRIPTORS).expect("the descriptors are built in"), grpc }
+pub async fn call(grpc: axum::Router, request: Request) -> Result<Response> {
+    let Some((method, path)) = method_of(&request) else {
+        let asked = format!("{} {}", request.method(), text::cut(request.uri().path(), 200));
+        return Err(Error::new(
+            Reason::NoSuchCall,
+            format!("there is no {asked}; calls look like POST /weirgate.v1.Streams/ListStreams"),
+        ));
+    };
+    // A request stream has no way to carry an error, so a bad line ends it and leaves its error here.
+    let (bad_line, caller) = (Arc::new(Mutex::new(None)), request.extensions().get::<Caller>().cloned());
+    let requests = match method.is_client_streaming() {
+        true => lines(request.into_body(), method.input(), bad_line.clone()),
+        false => futures::stream::iter([parse(&whole_body(request.into_body()).await?, method.input())?]).boxed(),
+    };
+    let mut client = tonic::client::Grpc::new(grpc).max_decoding_message_size(usize::MAX);
+    let mut request = tonic::Request::new(requests);
+    caller.into_iter().for_each(|caller| _ = request.extensions_mut().insert(caller));
+    let called = client.streaming(request, path, Dynamic(method.output())).await;
+    let mut responses = called.map_err(|status| bad_line.lock().take().unwrap_or_else(|| status.into()))?.into_inner();
+    if !method.is_server_streaming() {
+        let response = responses.message().await?.ok_or_else(crate::error::interrupted)?;
+        return Ok(([(header::CONTENT_TYPE, "application/json")], to_line(&response)).into_response());
     }
-
-    fn method(&self, request: &Request) -> Option<(MethodDescriptor, PathAndQuery)> {
-        let path = request.uri().path();
-        let (service, method) = path.strip_prefix('/').filter(|_| request.method() == Method::POST)?.split_once('/')?;
-        let method = self.descriptors.get_service_by_name(service)?.methods().find(|known| known.name() == method)?;
-        Some((method, path.parse().ok()?))
-    }
-
-    pub async fn call(&self, request: Request) -> Result<Response> {
-        let Some((method, path)) = self.method(&request) else {
-            let asked = format!("{} {}", request.method(), text::cut(request.uri().path(), 200));
-            return Err(Error::new(
-                Reason::NoSuchCall,
-                format!("there is no {asked}; calls look like POST /weirgate.v1.Streams/ListStreams"),
-            ));
-        };
-        // A request stream has no way to carry an error, so a bad line ends it and leaves its error here.
-        let (bad_line, caller) = (Arc::new(Mutex::new(None)), request.extensions().get::<Caller>().cloned());
-        let requests = match method.is_client_streaming() {
-            true => lines(request.into_body(), method.input(), bad_line.clone()),
-            false => futures::stream::iter([parse(&whole_body(request.into_body()).await?, method.input())?]).boxed(),
-        };
-        let mut client = tonic::client::Grpc::new(self.grpc.clone()).max_decoding_message_size(usize::MAX);
-        let mut request = tonic::Request::new(requests);
-        caller.into_iter().for_each(|caller| _ = request.extensions_mut().insert(caller));
-        let called = client.streaming(request, path, Dynamic(method.output())).await;
-        let mut responses =
-            called.map_err(|status| bad_line.lock().take().unwrap_or_else(|| status.into()))?.into_inner();
-        if !method.is_server_streaming() {
-            let response = responses.message().await?.ok_or_else(crate::error::interrupted)?;
-            return Ok(([(header::CONTENT_TYPE, "application/json")], to_line(&response)).into_response());
-        }
-        let error_line = |error: Error| format!("{}\n", error_json(&error)).into_bytes();
-        let lines = responses.map(move |response| {
-            response.map_or_else(|status| error_line(status.into()), |response| to_line(&response))
-        });
-        let lines = lines
-            .chain(futures::stream::once(async move { bad_line.lock().take().map(error_line).unwrap_or_default() }));
-        Ok(([(header::CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(lines.map(Ok::<_, Error>)))
-            .into_response())
-    }
+    let error_line = |error: Error| format!("{}\n", error_json(&error)).into_bytes();
+    let lines = responses
+        .map(move |response| response.map_or_else(|status| error_line(status.into()), |response| to_line(&response)));
+    let lines =
+        lines.chain(futures::stream::once(async move { bad_line.lock().take().map(error_line).unwrap_or_default() }));
+    Ok(([(header::CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(lines.map(Ok::<_, Error>))).into_response())
 }
 
 fn parse(json: &[u8], descriptor: MessageDescriptor) -> Result<DynamicMessage> {

@@ -66,11 +66,10 @@ fn find(core: Arc<Core>, stream: StreamInfo) -> impl Stream<Item = Result<Found>
         for lags in orphans.chunks(partitions.len()) {
             yield Found::Consumer(lags.to_vec(), None, None);
         }
-        for def in core.catalog.tables_where(|def| *def.stream == *stream.name) {
-            let mut table = core.clone().table_at_a_glance(def).await;
+        for await mut table in lag::of_tables(&core, core.catalog.tables_where(|def| *def.stream == *stream.name)) {
             let lags = dated(&core, &stream, std::mem::take(&mut table.partitions)).await;
             // Its counts would seem to fall.
-            let table = lags.iter().all(|lag| lag.status() != LagStatus::Unknown).then(|| table.into());
+            let table = lags.iter().all(Lag::is_known).then(|| table.into());
             has_consumers = true;
             yield Found::Consumer(lags, None, table);
         }
@@ -86,7 +85,8 @@ fn find(core: Arc<Core>, stream: StreamInfo) -> impl Stream<Item = Result<Found>
             let (kind, position) = (ConsumerKind::Cursor.into(), cursor.offset.try_into().ok()?);
             let (consumer, usage) = (Consumer { kind, name: String::new(), position }, *usages.get(cursor.partition as usize)?);
             let lag = lag::of_position(0, (&stream.name, cursor.partition), consumer, None, usage);
-            Some(Lag { status: if lag.lost > 0 { LagStatus::Stopped } else { LagStatus::Ok }.into(), ..lag })
+            let is_stopped = lag.lost > 0 || position > lag.end;
+            Some(Lag { status: if is_stopped { LagStatus::Stopped } else { LagStatus::Ok }.into(), ..lag })
         };
         if !earliest.is_empty() {
             let lags = earliest.iter().filter_map(of_cursor).collect();
@@ -130,7 +130,7 @@ fn add(families: &mut Families, found: Found) {
         families.set("consumer_partitions", "Its partitions, by their status.", &labels, count as f64);
     }
     // An unknown lag is not zero.
-    if lags.iter().any(|lag| lag.status() == LagStatus::Unknown) {
+    if !lags.iter().all(Lag::is_known) {
         return;
     }
     let age = lags.iter().filter_map(|lag| lag.oldest_age_ms).max().unwrap_or(0) as f64 / 1000.0;

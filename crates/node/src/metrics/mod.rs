@@ -11,8 +11,8 @@ use http::header;
 use prometheus::proto::MetricFamily;
 use prometheus::{HistogramVec, IntCounter, IntCounterVec, TextEncoder};
 use prometheus::{register_histogram_vec, register_int_counter, register_int_counter_vec};
-use tonic::Code;
-use weirgate_api::Record;
+use tonic::{Code, Status};
+use weirgate_api::Error;
 
 pub use self::families::Families;
 use crate::Core;
@@ -55,24 +55,50 @@ static COUNTERS: LazyLock<Counters> = LazyLock::new(|| {
     register().expect("each name is valid, and is registered once")
 });
 
-/// Gives its outcome.
-pub(crate) fn count_call(call: &str, response: &Response, took: Duration) -> &'static str {
-    use Code::*;
-    let code = response.headers().get("grpc-status").map(|code| Code::from_bytes(code.as_bytes()));
-    let outcome = match (response.status().as_u16(), code) {
-        (401 | 403, _) | (_, Some(Unauthenticated | PermissionDenied)) => "denied",
-        (500.., _) | (_, Some(Unknown | Internal | Unavailable | Aborted | DataLoss | DeadlineExceeded)) => "failed",
-        (200..=399, None | Some(Ok)) => "ok",
-        _ => "refused",
-    };
-    COUNTERS.calls.with_label_values(&[call, outcome]).inc();
-    COUNTERS.call_times.with_label_values(&[call]).observe(took.as_secs_f64());
-    outcome
+#[derive(Clone, Copy)]
+pub(crate) enum Outcome {
+    Ok,
+    Denied,
+    Refused,
+    Failed,
 }
 
-pub(crate) fn count_produced(records: &[Record]) {
-    COUNTERS.produced_records.inc_by(records.len() as u64);
-    COUNTERS.produced_bytes.inc_by(records.iter().map(Record::size).sum::<usize>() as u64);
+impl Outcome {
+    /// It goes by an error's reason, so that it is the same over gRPC as over plain HTTP.
+    pub fn of(response: &Response) -> Self {
+        let has_failed = response.headers().get("grpc-status").is_some_and(|code| code != "0");
+        let status = match has_failed.then(|| Status::from_header_map(response.headers())).flatten() {
+            None => response.status().as_u16(),
+            Some(status) if !status.details().is_empty() => Error::from(status).reason().http_status(),
+            Some(status) if matches!(status.code(), Code::Unknown | Code::Internal) => 500,
+            Some(_) => 400,
+        };
+        match status {
+            ..=399 => Self::Ok,
+            401 | 403 => Self::Denied,
+            500.. => Self::Failed,
+            _ => Self::Refused,
+        }
+    }
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Ok => "ok",
+            Self::Denied => "denied",
+            Self::Refused => "refused",
+            Self::Failed => "failed",
+        }
+    }
+}
+
+pub(crate) fn count_call(call: &str, outcome: Outcome, took: Duration) {
+    COUNTERS.calls.with_label_values(&[call, outcome.name()]).inc();
+    COUNTERS.call_times.with_label_values(&[call]).observe(took.as_secs_f64());
+}
+
+pub(crate) fn count_produced(records: usize, bytes: usize) {
+    COUNTERS.produced_records.inc_by(records as u64);
+    COUNTERS.produced_bytes.inc_by(bytes as u64);
 }
 
 /// All that this process has registered, and `more`.
@@ -102,4 +128,13 @@ pub(crate) async fn scrape(core: &Arc<Core>) -> Response {
         *last = Some((Instant::now(), families.finish()));
     }
     page(last.as_ref().map_or(&[], |(_, families)| families))
+}
+
+#[test]
+fn an_outcome_is_the_same_over_grpc_as_over_http() {
+    for reason in weirgate_api::Reason::ALL {
+        let plain = http::StatusCode::from_u16(reason.http_status()).unwrap().into_response();
+        let grpc = Status::from(Error::new(*reason, "")).into_http();
+        assert_eq!(Outcome::of(&grpc).name(), Outcome::of(&plain).name(), "{reason:?}");
+    }
 }

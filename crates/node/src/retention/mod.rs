@@ -138,7 +138,7 @@ impl Core {
         request: TruncateRequest,
         reach: Reach,
     ) -> Result<TruncateResponse> {
-        let stream = self.stream(&request.stream).await?;
+        let stream = self.fresh_stream(&request.stream).await?;
         let partitions = position::partitions(&stream, request.partition)?.collect();
         let cuts = self.truncate(&stream, partitions, Truncate { reach, dry_run: request.dry_run }).await?;
         Ok(TruncateResponse { partitions: cuts.into_iter().map(|cut| Ok(cut?.0)).collect::<Result<_>>()? })

@@ -53,12 +53,15 @@ impl Owner {
                 }
                 // The group has been deleted since it asked.
                 (_, None, _) | (_, _, None) => continue,
-                (Action::FindBounds(errand), Some(partition), _) => start(id, resources, async move |resources| {
-                    let bounds = resources.log.bounds(&partition).await.map_err(|error| error.to_string());
-                    Box::new(move |dispatcher: &mut Dispatcher, now| {
-                        dispatcher.handle_found_bounds(now, errand, bounds)
-                    }) as Outcome
-                }),
+                (Action::FindBounds { errand, reached }, Some(partition), _) => {
+                    start(id, resources, async move |resources| {
+                        let bounds =
+                            resources.log.bounds_for(&partition, reached).await.map_err(|error| error.to_string());
+                        Box::new(move |dispatcher: &mut Dispatcher, now| {
+                            dispatcher.handle_found_bounds(now, errand, bounds)
+                        }) as Outcome
+                    })
+                }
                 (Action::Read(errand, from), Some(partition), _) => start(id, resources, async move |resources| {
                     let budget = resources.budget();
                     let fetch = resources.cache.read_on(&partition, from, budget.records.min(READ_BYTES)).await;

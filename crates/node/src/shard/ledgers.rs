@@ -25,6 +25,17 @@ impl Ledgers {
         self.all.get(&key).map(|ledger| ledger.position)
     }
 
+    /// By partition.
+    pub fn positions(&self, table: u64) -> impl Iterator<Item = (u32, u64)> {
+        self.all.range((table, 0)..=(table, u32::MAX)).map(|(key, ledger)| (key.1, ledger.position))
+    }
+
+    pub fn stop_beyond(&mut self, key: Key, end: u64) {
+        if let Some(ledger) = self.all.get(&key).filter(|ledger| ledger.position > end) {
+            self.change(key, ledger.basis(), &Change::WentBack(end));
+        }
+    }
+
     /// For a replica with so many columns. A ledger that is missing begins at `start`.
     pub fn open(&mut self, key: Key, start: u64, columns: u32) {
         let is_new = !self.all.contains_key(&key);

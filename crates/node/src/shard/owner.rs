@@ -9,6 +9,7 @@ use futures::future::OptionFuture;
 use futures::stream::FuturesUnordered;
 use prost::Message;
 use tokio::sync::mpsc;
+use weirgate_api::{Error, Reason};
 use weirgate_dispatch::{Millis, Ticket};
 use weirgate_journal::Journal;
 use weirgate_log::{Bounds, PartitionId};
@@ -17,6 +18,7 @@ use super::errands::Running;
 use super::ledgers::Ledgers;
 use super::meter::Meter;
 use super::partitions::Partitions;
+use super::rewinds::Rewinds;
 use super::slots::{Ends, Group, Slot, SlotId};
 use super::stored::{Commit, Entry, Replayed};
 use super::{Answer, Command, MAILBOX, ReaderLink, Resources};
@@ -51,6 +53,7 @@ pub struct Owner {
     pub(super) tables: Ledgers,
     pub(super) ends: Arc<Ends>,
     pub(super) errands: FuturesUnordered<Running>,
+    rewinds: Rewinds,
     pub(super) timers: BTreeSet<(Millis, SlotId)>,
     /// Slots that have had input, and groups that may have something to grant, since the last round.
     pub(super) touched: HashSet<SlotId>,
@@ -87,6 +90,14 @@ impl Owner {
         let log = home.resources.log.clone();
         let (journal, Replayed { ledgers, mut partitions, tables }) =
             Journal::claim(log.clone(), home.partition.clone()).await.map_err(from_journal)?;
+        for ((group, partition), ledger) in &ledgers {
+            ledger.check().map_err(|cause| {
+                let (name, advice) = (&group.name, "Nothing was deleted; restore it from a backup");
+                let message =
+                    format!("the journal is wrong about group {name} on partition {partition}: {cause}. {advice}");
+                Error::new(Reason::Damaged, message)
+            })?;
+        }
         // After the claim, so that it has every group that the journal speaks of.
         home.catalog.sync().await?;
         let now = home.resources.clock.now();
@@ -98,6 +109,7 @@ impl Owner {
         // The last owner may have died between a truncation's commit and its trim.
         partitions.truncated().for_each(|place| home.resources.retention.ask_for(place));
         let mut owner = Self {
+            rewinds: futures::stream::empty().boxed(),
             partitions,
             tables,
             home,
@@ -119,6 +131,13 @@ impl Owner {
             mirror_again_at: log.shared().map(|_| now),
             ending: None,
         };
+        owner.rewinds = owner.find_rewinds();
+        // The embedded log takes no write until this is done. Kafka's writers would not wait, and its leaders may be away.
+        while log.shared().is_none()
+            && let Some((place, end)) = owner.rewinds.next().await
+        {
+            owner.stop_beyond(place, end);
+        }
         for ((group, partition), ledger) in ledgers {
             owner.add_slot(now, &group, partition, ledger);
         }
@@ -161,6 +180,7 @@ impl Owner {
                     Err(error) => return self.ending.ok_or_else(|| from_journal(error)),
                 },
                 Some((id, outcome)) = self.errands.next(), if goes_on => self.with_slot(id, |slot| outcome(&mut slot.dispatcher, clock.now())),
+                Some((place, end)) = self.rewinds.next(), if goes_on => self.stop_beyond(place, end),
                 () = ends.news.notified() => {}
                 Some(()) = OptionFuture::from(deadline.map(tokio::time::sleep_until)) => {}
             }

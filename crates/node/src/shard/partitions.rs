@@ -22,6 +22,8 @@ pub struct Cursor {
     pub expires: Millis,
     /// In partition 0, for a cursor of the whole stream: in how many partitions it has been made. Else 0.
     pub covers: u32,
+    /// Where the log ended when it was found to have gone back behind the cursor.
+    pub went_back_to: Option<u64>,
     /// Not stored.
     pub meter: Option<Box<Meter>>,
 }
@@ -75,6 +77,19 @@ impl Partitions {
         Some((id, self.cursor(place, id)?))
     }
 
+    /// The greatest offset of each partition's cursors.
+    pub fn furthest(&self) -> impl Iterator<Item = (Place, u64)> {
+        self.all.iter().filter_map(|(place, kept)| Some((*place, kept.by_offset.last()?.0)))
+    }
+
+    pub fn stop_beyond(&mut self, place: Place, end: u64) {
+        let beyond = self.all.get(&place).into_iter().flat_map(|kept| kept.by_offset.range((end + 1, "".into())..));
+        for id in Vec::from_iter(beyond.map(|(_, id)| id.clone())) {
+            let stop = |cursor: &Cursor| Cursor { went_back_to: cursor.went_back_to.or(Some(end)), ..cursor.clone() };
+            self.put(place, &id, self.cursor(place, &id).map(stop));
+        }
+    }
+
     /// A stream's cursors by partition and id, from `first` on and, in that one, after `last_id`.
     pub fn cursors<'a>(
         &'a self,
@@ -97,7 +112,7 @@ impl Partitions {
 
     /// Makes, changes or, with `None`, deletes a cursor. True if there was one.
     pub fn put(&mut self, place: Place, id: &str, cursor: Option<Cursor>) -> bool {
-        let stored = |cursor: &Cursor| (cursor.offset, cursor.ttl, cursor.expires, cursor.covers);
+        let stored = |cursor: &Cursor| (cursor.offset, cursor.ttl, cursor.expires, cursor.covers, cursor.went_back_to);
         let (before, now) = (self.cursor(place, id).map(stored), cursor.as_ref().map(stored));
         let id = self.replace(place, id, cursor);
         if before != now {
@@ -188,8 +203,15 @@ impl Partitions {
             let kept = self.all.get(&place);
             let cursor = |id: Arc<str>| {
                 let found = self.cursor(place, &id);
-                let &Cursor { ttl, expires, covers, .. } = found.unwrap_or(&Cursor::default());
-                CursorEntry { id: id.to_string(), offset: found.map(|cursor| cursor.offset), ttl, expires, covers }
+                let &Cursor { ttl, expires, covers, went_back_to, .. } = found.unwrap_or(&Cursor::default());
+                CursorEntry {
+                    id: id.to_string(),
+                    offset: found.map(|cursor| cursor.offset),
+                    ttl,
+                    expires,
+                    covers,
+                    went_back_to,
+                }
             };
             PartitionEntry {
                 stream_id: place.0.0.to_be_bytes().into(),
@@ -204,8 +226,12 @@ impl Partitions {
     pub fn apply(&mut self, place: Place, entry: PartitionEntry) {
         let Some(start) = entry.start else { return self.forget(place) };
         self.all.entry(place).or_default().start = start;
-        for CursorEntry { id, offset, ttl, expires, covers } in entry.cursors {
-            self.replace(place, &id, offset.map(|offset| Cursor { offset, ttl, expires, covers, meter: None }));
+        for CursorEntry { id, offset, ttl, expires, covers, went_back_to } in entry.cursors {
+            self.replace(
+                place,
+                &id,
+                offset.map(|offset| Cursor { offset, ttl, expires, covers, went_back_to, meter: None }),
+            );
         }
     }
 }

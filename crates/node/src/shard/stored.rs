@@ -60,6 +60,8 @@ pub struct CursorEntry {
     pub expires: u64,
     #[prost(uint32, tag = "5")]
     pub covers: u32,
+    #[prost(uint64, optional, tag = "6")]
+    pub went_back_to: Option<u64>,
 }
 
 /// A change to one group on one partition.

@@ -137,7 +137,7 @@ impl Core {
         given: StreamSettings,
     ) -> Result<Stream> {
         let editing = self.catalog.editing.lock().await;
-        let mut stream = self.stream(&name).await?;
+        let mut stream = self.fresh_stream(&name).await?;
         let layout = change(stream.layout, partitions, given)?;
         // Only the choice of retention is weirgate's own.
         if partitions.is_some() || given != (StreamSettings { retention: given.retention, ..StreamSettings::default() })
@@ -172,7 +172,7 @@ impl Core {
 
     pub(super) async fn delete_stream(self: Arc<Self>, name: String) -> Result<()> {
         let _editing = self.catalog.editing.lock().await;
-        let stream = self.stream(&name).await?;
+        let stream = self.fresh_stream(&name).await?;
         if let Some(def) = self.catalog.tables_where(|def| def.stream_id() == stream.id).first() {
             let message =
                 format!("table {0} reads stream {name}; first delete it, with `weirgate table delete {0}`", def.name);

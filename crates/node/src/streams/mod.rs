@@ -4,7 +4,7 @@ mod manage;
 mod partitioner;
 pub mod position;
 pub mod produce;
-mod subscribe;
+pub mod subscribe;
 
 use std::sync::Arc;
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use futures::FutureExt;
 use futures::future::join_all;
-use weirgate_api::{Error, Mark, ProduceRequest, ProduceResponse, Reason, Record, limits, text};
+use weirgate_api::{Error, Mark, ProduceRequest, ProduceResponse, Reason, RecordView, Records, limits, text};
 use weirgate_log::{Chunk, ChunkBuilder, StreamInfo};
 
 use super::partitioner::Partitioner;
@@ -13,11 +13,9 @@ use crate::clock::time_of_day;
 use crate::shard::Resources;
 use crate::{Core, Result, from_log};
 
-/// A chunk is the least that can be read, so it is kept small.
-const CHUNK_BYTES: usize = 32 << 10;
-
 pub async fn produce(core: &Core, request: ProduceRequest) -> Result<ProduceResponse> {
-    request.records.iter().try_for_each(|record| limits::check_record_size(record.size()))?;
+    let size = |record: RecordView<'_>| limits::check_record_size(record.size()).map(|()| record.size());
+    let bytes = request.records.iter().map(size).sum::<Result<usize>>()?;
     let (stream, created) = match request.create && !core.is_shared() && request.partition.unwrap_or(0) == 0 {
         true => {
             find_or_create(core.log(), &request.stream).await.inspect(|(stream, _)| _ = core.catalog.see(stream))?
@@ -26,7 +24,7 @@ pub async fn produce(core: &Core, request: ProduceRequest) -> Result<ProduceResp
     };
     position::partitions(&stream, request.partition)?;
     let mark = append(&core.resources, &stream, request.partition, &request.records).await?;
-    crate::metrics::count_produced(&request.records);
+    crate::metrics::count_produced(request.records.len(), bytes);
     Ok(ProduceResponse { records: request.records.len() as u64, mark: mark.to_string(), created })
 }
 
@@ -46,16 +44,11 @@ struct Batch {
     records: u64,
 }
 
-impl Batch {
-    fn close_chunk(&mut self) {
-        self.chunks.extend(std::mem::take(&mut self.open).finish());
-    }
-}
-
 /// A record with no timestamp gets `now`.
-pub fn push(chunk: &mut ChunkBuilder, record: &Record, now: i64) {
-    let headers = record.headers.iter().map(|header| (header.name.as_bytes(), header.value.as_deref()));
-    chunk.push(record.timestamp.unwrap_or(now), record.key.as_deref(), record.value.as_deref(), headers);
+#[inline]
+pub fn push(chunk: &mut ChunkBuilder, record: RecordView<'_>, now: i64) {
+    let headers = record.headers().map(|(name, value)| (name.as_bytes(), value));
+    chunk.push(record.timestamp.unwrap_or(now), record.key, record.value, headers);
 }
 
 /// Returns once every record is durable.
@@ -63,22 +56,21 @@ pub async fn append(
     resources: &Resources,
     stream: &StreamInfo,
     partition: Option<u32>,
-    records: &[Record],
+    records: &Records,
 ) -> Result<Mark> {
     let (mut batches, now) = (BTreeMap::<u32, Batch>::new(), time_of_day());
     let mut partitioner = Partitioner::new(stream.layout.partitions);
-    for record in records {
+    for record in records.iter() {
         let size = record.size();
-        let batch =
-            batches.entry(partition.unwrap_or_else(|| partitioner.place(record.key.as_deref(), size))).or_default();
-        if batch.open.size() + size > CHUNK_BYTES {
-            batch.close_chunk();
+        let batch = batches.entry(partition.unwrap_or_else(|| partitioner.place(record.key, size))).or_default();
+        if batch.open.is_full_for(size) {
+            batch.chunks.extend(std::mem::replace(&mut batch.open, ChunkBuilder::roomy()).finish());
         }
         push(&mut batch.open, record, now);
         batch.records += 1;
     }
     let appends = batches.into_iter().map(|(index, mut batch)| {
-        batch.close_chunk();
+        batch.chunks.extend(batch.open.finish());
         let appending = resources.log.append(&stream.partition(index), batch.chunks);
         let agenda =
             (stream.layout.has_limits() && resources.log.shared().is_none()).then(|| resources.retention.clone());

@@ -9,9 +9,9 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
-use weirgate_api::{Error, Reason, Span, SubscribeRequest, SubscribeResponse, text};
-use weirgate_dispatch::to_record;
-use weirgate_log::{Bounds, PartitionId, READ_BYTES, StreamInfo, Watcher};
+use weirgate_api::{Error, Reason, Span, SubscribeRequest, SubscribeResponse, rest, text};
+use weirgate_dispatch::push_record;
+use weirgate_log::{Bounds, Chunk, PartitionId, READ_BYTES, StreamInfo, Watcher};
 
 use super::check_same;
 use super::position::{self, Place};
@@ -53,11 +53,15 @@ pub async fn start(
     core: Arc<Core>,
     mut request: SubscribeRequest,
 ) -> Result<impl Stream<Item = Result<SubscribeResponse>>> {
-    let stream = core.stream(&request.stream).await?;
+    let stream = core.fresh_stream(&request.stream).await?;
     let spans = if request.stream_id.is_empty() {
         first_spans(&core, &stream, &request).await?
     } else {
         check_same(&stream, &request.stream_id)?;
+        if !request.cursor.is_empty() {
+            let partitions = each(position::partitions(&stream, request.partition)?);
+            core.ask(&stream, OfCursor::Resume(request.cursor.clone()), partitions).await?;
+        }
         std::mem::take(&mut request.resume)
     };
     // A task of its own, since a slow caller leaves the call unpolled.
@@ -77,7 +81,7 @@ pub async fn start(
     Ok(async_stream::try_stream! {
         let _for_as_long_as_the_call = renewing;
         let (stream_id, spans) = (subscription.stream.id.to_string(), subscription.spans.values().copied().collect());
-        yield SubscribeResponse { stream_id, spans, ..SubscribeResponse::default() };
+        yield rest::SubscribeResponse { stream_id, spans, ..Default::default() }.into();
         let stopping = subscription.core.stopping.clone();
         while let Some(response) = stopping.run_until_cancelled(subscription.next()).await.ok_or_else(crate::stopping)?? {
             yield response;
@@ -114,7 +118,7 @@ async fn first_spans(core: &Core, stream: &StreamInfo, request: &SubscribeReques
     for (cursor, Place { bounds, .. }) in cursors.into_iter().zip(core.resolve(stream, request.partition, "").await?) {
         let (partition, next) = (stream.partition(cursor.partition), cursor.offset as u64);
         if !(bounds.start..=bounds.end).contains(&next) {
-            return Err(out_of_reach(request, &partition, next, bounds));
+            return Err(out_of_reach(&request.cursor, &partition, next, bounds));
         }
         spans.push(span(cursor.partition, next, bounds));
     }
@@ -122,12 +126,7 @@ async fn first_spans(core: &Core, stream: &StreamInfo, request: &SubscribeReques
 }
 
 /// The log no longer has `next`. Only the bound that it is beyond is used.
-fn out_of_reach(
-    request: &SubscribeRequest,
-    partition: &PartitionId,
-    next: u64,
-    Bounds { start, end }: Bounds,
-) -> Error {
+pub fn out_of_reach(cursor: &str, partition: &PartitionId, next: u64, Bounds { start, end }: Bounds) -> Error {
     let cause = match start.saturating_sub(next) {
         0 => format!("{partition} has gone back to offset {end}, from {next} or more"),
         lost => format!(
@@ -135,7 +134,7 @@ fn out_of_reach(
             text::count(lost, "offset")
         ),
     };
-    let next_step = match &*request.cursor {
+    let next_step = match cursor {
         "" => "read on with --from".into(),
         id => format!(
             "to go on: weirgate cursor seek {} {id} --to start --partition {}",
@@ -202,10 +201,10 @@ impl Subscription {
         let (from, id) = (span.next, self.stream.partition(partition));
         let fetch = self.core.resources.cache.read_on(&id, from, READ_BYTES).await.map_err(|error| match error {
             weirgate_log::Error::Trimmed { start, .. } => {
-                out_of_reach(&self.request, &id, from, Bounds { start, end: start })
+                out_of_reach(&self.request.cursor, &id, from, Bounds { start, end: start })
             }
             weirgate_log::Error::PastEnd { end, .. } => {
-                out_of_reach(&self.request, &id, from, Bounds { start: 0, end })
+                out_of_reach(&self.request.cursor, &id, from, Bounds { start: 0, end })
             }
             error => from_log(error),
         })?;
@@ -215,13 +214,13 @@ impl Subscription {
             return Ok(None);
         }
         self.unread.partitions.lock().insert(partition);
-        let mut records = Vec::with_capacity(if key.is_some() { 0 } else { (next - from).min(8192) as usize });
-        for chunk in &fetch.chunks {
-            let wanted = chunk
-                .records()
-                .filter(|record| (from..next).contains(&record.offset) && key.is_none_or(|_| record.body.key() == key));
-            records.extend(wanted.map(|record| to_record(chunk.bytes(), record)));
+        let mut response = SubscribeResponse::from(rest::SubscribeResponse { partition, next, ..Default::default() });
+        if key.is_none() {
+            response.records.reserve(fetch.chunks.iter().map(Chunk::size).sum::<usize>() * 9 / 8);
         }
-        Ok(Some(SubscribeResponse { partition, records, next, ..SubscribeResponse::default() }))
+        let wanted =
+            fetch.records(from).filter(|record| record.offset < next && key.is_none_or(|_| record.body.key() == key));
+        wanted.for_each(|record| push_record(&mut response.records, record));
+        Ok(Some(response))
     }
 }

@@ -43,7 +43,7 @@ impl Core {
         if !upsert && (!primary_key.is_empty() || !version_column.is_empty()) {
             return Err(Error::invalid("a primary key and a version column are for an upsert table; add --upsert"));
         }
-        let stream = self.stream(&stream).await?;
+        let stream = self.fresh_stream(&stream).await?;
         position::check_first(&stream, &from, "table")?;
         let places = self.resolve(&stream, None, &from).await?;
         let (columns, sampled) = match columns.trim() {

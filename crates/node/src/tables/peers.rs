@@ -43,7 +43,7 @@ impl Core {
     {
         let member = self.member(node).ok_or_else(|| Error::new(Reason::Unavailable, "its node has left"))?;
         let client = ReplicasClient::new(self.channels_to(&member.address).tables)
-            .max_decoding_message_size(peers::MESSAGE_BYTES);
+            .max_decoding_message_size(weirgate_api::limits::RESPONSE_BYTES);
         let answer = self.unless_silent(node, call(client)).await?;
         answer.map(Response::into_inner).map_err(|status| match peers::explain(&member.address, status) {
             // Another node may have the store, and this one's own catalog says whether there is such a table.

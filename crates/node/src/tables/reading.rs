@@ -1,12 +1,13 @@
 //! Reads one partition into a replica's rows.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use tokio::time::timeout;
 use weirgate_api::{LagStatus, OnLoss, text};
 use weirgate_log::{Chunk, Error, Fetch, READ_BYTES, Watcher};
-use weirgate_table::{Limits, blocking};
+use weirgate_table::{Change, Limits, blocking};
 
 use super::replica::{Lane, RETRY_AFTER, Replica};
 use super::settings::MAX_SEGMENT_BYTES;
@@ -49,6 +50,7 @@ impl Replica {
                 (None, Some(_)) if !lane.is_here() => bell = None,
                 _ => {}
             }
+            lane.has_tried_the_log.fetch_and(from.is_some(), Relaxed);
             let step = if let Some(from) = from { self.read(&lane, from).await } else { Step::Idle };
             lane.troubles.lock().reading = match &step {
                 Step::Moved | Step::Idle => None,
@@ -88,6 +90,8 @@ impl Replica {
             Some(lane.reading.lock().await).filter(|_| self.rows.position(index) == Some(from) && !self.def().paused)
         };
         if def.paused {
+            // It will not, and must still be able to take another's place.
+            lane.has_tried_the_log.store(true, Relaxed);
             return Step::Idle;
         }
         if self.rows.unsealed_bytes() >= 2 * CONSUMING_BYTES {
@@ -96,7 +100,13 @@ impl Replica {
         let stopped = |cause: String| {
             Step::Failed(LagStatus::Stopped, format!("{cause}; go on with `weirgate table seek {} --to POS`", def.name))
         };
-        let mut fetch = match self.core.resources.cache.read_on(&partition, from, READ_BYTES).await {
+        let known = self.rows.ledger(index);
+        let fetched = match lane.went_back_to() {
+            Some(end) => Err(Error::PastEnd { partition: partition.clone(), end }),
+            None => self.core.resources.cache.read_on(&partition, from, READ_BYTES).await,
+        };
+        lane.has_tried_the_log.fetch_or(fetched.is_ok(), Relaxed);
+        let mut fetch = match fetched {
             Ok(fetch) if fetch.next <= from => return Step::Idle,
             Ok(fetch) => fetch,
             Err(Error::Trimmed { start, .. }) => {
@@ -121,6 +131,11 @@ impl Replica {
                 return self.moved(lane, from, start);
             }
             Err(Error::PastEnd { end, .. }) => {
+                // Once the log has grown again, nothing else would show that those offsets are of other records.
+                if lane.went_back_to().is_none() && self.rows.position(index) == Some(from) {
+                    let _ = self.consult(lane, &known, Some(Change::WentBack(end))).await;
+                    lane.to_store.notify_one();
+                }
                 return stopped(format!("the log has gone back behind it, to offset {end}"));
             }
             Err(Error::NoSuchStream(name)) => {
@@ -143,6 +158,9 @@ impl Replica {
                 && fetch.join(&more).is_some_and(|bytes| bytes > 0)
             {
                 turns.push(Some(turn));
+            }
+            if turns.len() > 1 {
+                self.core.resources.cache.read_ahead(&partition, fetch.next, READ_BYTES, turns.len());
             }
         }
         let Some(_reading) = hold().await else { return Step::Moved };

@@ -50,6 +50,8 @@ pub struct Lane {
     pub ledger: Mutex<Option<Arc<Ledger>>>,
     /// Whether there is reason to think that it has changed since.
     pub is_outdated: AtomicBool,
+    /// Until the log has answered a read, the records that it needs may be gone without its knowing.
+    pub has_tried_the_log: AtomicBool,
     /// The table's count of seeks, as of which the rows are known to be of the right generation.
     pub seeks: AtomicU64,
     /// Held while rows are added or taken away.
@@ -91,6 +93,10 @@ impl Lane {
 
     pub fn is_here(&self) -> bool {
         self.role() != Role::Absent
+    }
+
+    pub fn went_back_to(&self) -> Option<u64> {
+        self.ledger.lock().as_ref()?.went_back_to
     }
 
     pub fn wake(&self) {

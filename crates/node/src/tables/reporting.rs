@@ -81,7 +81,7 @@ impl Replica {
                 position,
                 end: position.and_then(|_| self.known_end(lane)),
                 revision: lane.ledger.lock().as_ref().map_or(0, |ledger| ledger.revision),
-                has_lost: self.rows.has_lost(lane.index, u64::MAX),
+                has_lost: !lane.has_tried_the_log.load(Relaxed) || self.rows.has_lost(lane.index, u64::MAX),
                 trouble: if status == LagStatus::Unknown { "" } else { text::cut(&reason, TROUBLE_BYTES) }.into(),
                 is_failing: matches!(status, LagStatus::Retrying | LagStatus::Stopped),
             }
@@ -121,11 +121,12 @@ impl Core {
         self.catalog.roster.borrow().alive.iter().all(|member| member.id == self.me.id)
     }
 
-    /// A node that has just started knows nothing yet of the others' replicas.
-    pub(super) fn has_unheard_nodes(&self) -> bool {
+    /// Reports cannot show that none does: they come late, and a node makes none until it has seen another.
+    pub(super) fn may_another_hold(&self, table: u64, partition: u32) -> bool {
         let roster = self.catalog.roster.borrow().clone();
-        let mut others = self.hosts(&roster).into_iter().filter(|(node, _)| *node != self.me.id);
-        others.any(|(node, _)| self.tables.gossip.heard.lock().heard_at(node).is_none())
+        // One that is handing its tables over no longer says that it has the store.
+        roster.alive.iter().any(|member| member.id != self.me.id && member.has_store)
+            || self.sights(table).iter().any(|sight| sight.node != self.me.id && sight.standing.partition == partition)
     }
 
     /// As of the last reports. A node that is alone makes none.

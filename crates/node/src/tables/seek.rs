@@ -29,7 +29,7 @@ impl Core {
         let SeekTableRequest { table, to, partition, dry_run } = request;
         position::require(&to)?;
         let def = self.catalog.table(&table)?;
-        let stream = self.stream(&def.stream).await?;
+        let stream = self.fresh_stream(&def.stream).await?;
         if stream.id != def.stream_id() {
             let partitions = self.rebuild(&def, &stream, partition, &to, dry_run).await?;
             return Ok(SeekTableResponse { partitions, drops_all_rows: true });
@@ -44,7 +44,7 @@ impl Core {
             self.run_on_best(&def, &check).await?.into_iter().flat_map(|done| done.checked).collect();
         targets.sort_by_key(|target| target.partition);
         let seeks = targets.iter().map(|target| describe(target.partition, target.from, target.to)).collect();
-        targets.retain(|target| target.from != target.to);
+        targets.retain(|target| target.from != target.to || target.is_stopped);
         if !dry_run && !targets.is_empty() {
             let moved = self.run_on_best(&def, &Errand { targets, ..errand(Task::Seek, Duration::ZERO) }).await;
             // Some partitions may have moved even if others have not.
@@ -105,7 +105,8 @@ impl Replica {
             let ledger = self.fetch_ledger(lane).await?;
             let is_of_now = self.rows.ledger(lane.index).generation == ledger.generation;
             let from = self.rows.position(lane.index).filter(|_| is_of_now).unwrap_or(0).max(ledger.position);
-            self.check_seek(&ledger, target).map(|()| Target { from, generation: ledger.generation, ..*target })
+            let (generation, is_stopped) = (ledger.generation, ledger.went_back_to.is_some());
+            self.check_seek(&ledger, target).map(|()| Target { from, generation, is_stopped, ..*target })
         };
         join_all(moves(lanes, targets).map(check)).await.into_iter().collect()
     }

@@ -171,9 +171,10 @@ impl Replica {
         let (usages, mut ends) = (core.usages(&stream, partitions.clone(), Freshness::End).await, Vec::new());
         for ((partition, position), usage) in partitions.into_iter().zip(positions).zip(usages) {
             let usage = usage.map_err(|error| format!("partition {partition} cannot be reached: {error}"))?;
-            if position > Some(usage.bounds.end) {
-                self.lanes()[partition as usize].to_read.notify_one();
-                return Err(seek(format!("partition {partition} has gone back to offset {}", usage.bounds.end)));
+            let (lane, end) = (self.lanes()[partition as usize].clone(), usage.bounds.end);
+            if let Some(end) = lane.went_back_to().or((position > Some(end)).then_some(end)) {
+                lane.to_read.notify_one();
+                return Err(seek(format!("partition {partition} has gone back to offset {end}")));
             }
             ends.push(End { partition, offset: usage.bounds.end, uncommitted: usage.uncommitted });
         }

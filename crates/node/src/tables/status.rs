@@ -7,9 +7,7 @@ use std::time::Duration;
 use futures::Stream;
 use weirgate_api::peers::errand::Task;
 use weirgate_api::peers::{Done, Errand};
-use weirgate_api::{
-    Consumer, ConsumerKind, Error, Lag, LagStatus, ListRejectsResponse, Segment, Table, UnknownField, text,
-};
+use weirgate_api::{ConsumerKind, Error, Lag, LagStatus, ListRejectsResponse, Segment, Table, UnknownField, text};
 use weirgate_freshness::Sight;
 
 use crate::catalog::TableDef;
@@ -26,9 +24,7 @@ pub fn errand(task: Task, settle: Duration) -> Errand {
 }
 
 fn unknown(def: &TableDef, partitions: impl IntoIterator<Item = u32>, error: &Error) -> Table {
-    let consumer = Some(Consumer { kind: ConsumerKind::Table.into(), name: def.name.clone(), position: 0 });
-    let (status, reason) = (LagStatus::Unknown.into(), error.to_string());
-    let lag = Lag { stream: def.stream.clone(), consumer, status, reason, ..Lag::default() };
+    let lag = crate::lag::of_failure(&def.stream, ConsumerKind::Table, &def.name, LagStatus::Unknown, error);
     Table {
         partitions: partitions.into_iter().map(|partition| Lag { partition, ..lag.clone() }).collect(),
         ..Table::default()

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use futures::future::join_all;
 use tokio::time::{sleep, timeout};
 use weirgate_api::{Error, Reason};
-use weirgate_freshness::{NodeId, Sight};
+use weirgate_freshness::NodeId;
 use weirgate_table::{Change, Draft, Ledger, Origin, Rows};
 
 use super::replica::{Lane, RETRY_AFTER, Replica, Role};
@@ -108,10 +108,8 @@ impl Replica {
             return Ok(ledger.cut.map(|cut| self.wait_to_read(lane, cut, LONGEST_SLEEP)));
         };
         if (ledger.cut, ledger.writer) != (Some(end), Some(me)) {
-            let is_other = |sight: &Sight| sight.node != me && sight.standing.partition == index;
             // Another may have the records that retention took from this one.
-            let defers = self.rows.has_lost(index, end)
-                && (self.core.has_unheard_nodes() || self.core.sights(self.loaded.id).iter().any(is_other));
+            let defers = self.rows.has_lost(index, end) && self.core.may_another_hold(self.loaded.id, index);
             if let Some(wait) = self.time_left_to_others(&ledger, defers, waits) {
                 return Ok(Some(wait));
             }
@@ -216,12 +214,16 @@ impl Replica {
         Ok(())
     }
 
-    /// For a clean stop. Consuming segments are stored too if the stream's limits could take their records meanwhile.
+    /// For a clean stop. A consuming segment is stored too if the log has lost its records, or has limits that could take them.
     pub(super) async fn finish(&self) {
         let has_limits =
             self.core.log().stream(&self.loaded.stream).await.is_ok_and(|stream| stream.layout.has_limits());
         let finish = |lane: Arc<Lane>| async move {
-            let open = self.rows.consuming(lane.index).filter(|_| !has_limits);
+            let mut open = self.rows.consuming(lane.index).filter(|_| !has_limits);
+            if open.is_some() {
+                let bounds = self.core.log().bounds(&self.loaded.stream_info().partition(lane.index)).await;
+                open.take_if(|open| bounds.is_ok_and(|bounds| bounds.start > open.start));
+            }
             self.seal_until(&lane, open.map(|open| open.start).or(self.rows.position(lane.index)).unwrap_or(0)).await
         };
         join_all(self.sole_lanes().into_iter().map(finish)).await;

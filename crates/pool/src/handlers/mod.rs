@@ -2,7 +2,7 @@
 
 mod each;
 mod long_lived;
-mod protocol;
+pub mod protocol;
 mod url;
 
 use std::sync::Arc;

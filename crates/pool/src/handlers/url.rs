@@ -60,8 +60,7 @@ pub struct Poster {
 
 impl Poster {
     pub fn new(url: Url, bytes: BytesAs) -> Result<Self, Error> {
-        #[allow(deprecated, reason = "it lacks only post-quantum key exchange, and builds far faster than what has it")]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let provider = weirgate_client::internal::cryptography();
         let tls = match url.uri.scheme_str() {
             Some("https") => HttpsConnectorBuilder::new().with_provider_and_native_roots(provider),
             // Plain http must work on a machine that has no certificates.

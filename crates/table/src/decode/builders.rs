@@ -13,7 +13,8 @@ use weirgate_api::text::cut;
 
 use super::Unknown;
 use super::cells::{self, Csv, Number};
-use super::json::{Value, each_part};
+use super::json::{Value, each_part, each_part_left};
+use super::members::Members;
 use crate::schema::{Column, Type};
 
 /// A list of empty objects takes far more memory than text.
@@ -47,6 +48,8 @@ enum Values<'a> {
 pub struct Fields<'a> {
     columns: &'a [Column],
     by_name: HashMap<&'a str, usize>,
+    /// How the first columns begin, in an object that has them in order and has no spaces. Most do.
+    heads: Vec<String>,
     pub builders: Vec<Builder<'a>>,
     unknown: Unknown,
 }
@@ -55,14 +58,20 @@ impl<'a> Fields<'a> {
     pub fn new(columns: &'a [Column]) -> Self {
         let by_name = columns.iter().map(|column| &*column.name).zip(0..).collect();
         let builders = columns.iter().map(|column| Builder::new(&column.kind)).collect();
-        Self { columns, by_name, builders, unknown: Unknown::default() }
+        let heads = columns.iter().enumerate().map_while(|(at, column)| Members::head(&column.name, at == 0)).collect();
+        Self { columns, by_name, heads, builders, unknown: Unknown::default() }
     }
 
     /// Makes an object row number `row`. After an error, call [`Self::truncate`].
     pub fn push(&mut self, row: usize, object: &str, context: &mut Context) -> Result<(), String> {
-        let mut next = 0;
-        each_part(object, |name, raw| {
-            let guess = self.columns.get(next).filter(|column| column.name == name).map(|_| next);
+        let mut members = Members::new(object);
+        for ((head, builder), column) in self.heads.iter().zip(&mut self.builders).zip(self.columns) {
+            let Some(raw) = members.next_after(head) else { break };
+            builder.push_scalar(raw, context).map_err(|cause| format!("{}: {cause}", column.name))?;
+        }
+        let mut next = members.found;
+        each_part_left(members, |name, raw| {
+            let guess = self.columns.get(next).filter(|column| is_same(&column.name, name)).map(|_| next);
             let Some(at) = guess.or_else(|| self.by_name.get(name).copied()) else {
                 self.unknown.add(name, 1);
                 return Ok(());
@@ -120,13 +129,43 @@ impl<'a> Builder<'a> {
         }
     }
 
+    #[inline]
     fn push(&mut self, raw: &str, context: &mut Context) -> Result<(), String> {
+        let is_plain = matches!(raw.as_bytes(), [b'"' | b'0'..=b'9' | b'-', ..])
+            && !raw.bytes().fold(false, |found, byte| found | (byte == b'\\'));
+        if is_plain { self.push_scalar(raw, context) } else { self.push_any(raw, context) }
+    }
+
+    /// `raw` is a number, or text with no escape.
+    #[inline(always)]
+    fn push_scalar(&mut self, raw: &str, context: &mut Context) -> Result<(), String> {
+        if context.csv.is_none() && self.push_plain(raw).is_some() { Ok(()) } else { self.push_any(raw, context) }
+    }
+
+    /// The commonest cases of [`Self::push_any`].
+    #[inline(always)]
+    fn push_plain(&mut self, raw: &str) -> Option<()> {
+        let text = if raw.starts_with('"') { &raw[1..raw.len() - 1] } else { raw };
+        match &mut self.values {
+            Values::Text(ends, bytes) if matches!(self.kind, Type::Text) => {
+                bytes.extend_from_slice(text.as_bytes());
+                ends.push(bytes.len() as i32);
+            }
+            Values::Whole(values) => values.push(whole(self.kind, text)?),
+            Values::Double(values) => values.push(cells::double(text)?),
+            _ => return None,
+        }
+        self.is_valid.push(true);
+        Some(())
+    }
+
+    fn push_any(&mut self, raw: &str, context: &mut Context) -> Result<(), String> {
         let (value, kind) = (Value::of(raw)?, self.kind);
         let misfit = || format!("{} does not fit {kind}", cut(raw, 60));
         let text = match (&value, context.csv) {
             (Value::Null, _) => None,
             (Value::Text(cell), Some(_)) if Csv::is_null(cell) => None,
-            (Value::Text(text), _) if *kind == Type::Text => Some(Cow::from(&**text)),
+            (Value::Text(text), _) if matches!(kind, Type::Text) => Some(Cow::from(&**text)),
             (Value::Text(cell), Some(csv))
                 if matches!(kind, Type::Integer | Type::BigInt) && csv.is_ambiguous(cell) =>
             {
@@ -141,7 +180,7 @@ impl<'a> Builder<'a> {
             return Ok(());
         };
         match (&mut self.values, &value) {
-            (Values::Text(ends, bytes), _) if *kind == Type::Json => {
+            (Values::Text(ends, bytes), _) if matches!(kind, Type::Json) => {
                 // Outside strings these are only spacing, and an answer has a row a line.
                 bytes.extend(raw.bytes().filter(|byte| !matches!(byte, b'\n' | b'\r')));
                 ends.push(bytes.len() as i32);
@@ -187,10 +226,14 @@ impl<'a> Builder<'a> {
         self.is_valid.push(false);
     }
 
+    #[inline]
     fn truncate(&mut self, rows: usize) {
-        if self.is_valid.len() <= rows {
-            return;
+        if self.is_valid.len() > rows {
+            self.cut(rows);
         }
+    }
+
+    fn cut(&mut self, rows: usize) {
         self.is_valid.truncate(rows);
         match &mut self.values {
             Values::Whole(values) => values.truncate(rows),
@@ -228,11 +271,18 @@ impl<'a> Builder<'a> {
     }
 }
 
+/// For short text this is quicker than `==`, which calls the C library.
+#[inline]
+fn is_same(one: &str, other: &str) -> bool {
+    one.len() == other.len() && one.bytes().zip(other.bytes()).all(|(one, other)| one == other)
+}
+
 pub fn tight<T>(mut values: Vec<T>) -> Vec<T> {
     values.shrink_to_fit();
     values
 }
 
+#[inline]
 fn whole(kind: &Type, text: &str) -> Option<i64> {
     match kind {
         Type::Boolean => cells::boolean(text).map(i64::from),

@@ -2,12 +2,12 @@
 
 use std::borrow::Cow;
 
-use jiff::civil::{Date, DateTime, date};
+use jiff::civil::{Date, DateTime, Time, date};
 use jiff::tz::Offset;
 
 const EPOCH: Date = date(1970, 1, 1);
 /// From the year 1 to the year 9999.
-const SECONDS: std::ops::RangeInclusive<i128> = -62_135_596_800..=253_402_300_799;
+const SECONDS: std::ops::RangeInclusive<i64> = -62_135_596_800..=253_402_300_799;
 const SECONDS_A_DAY: i128 = 86_400;
 
 /// `digits` times ten to the power of `exponent`, with no zero at the end of `digits`.
@@ -50,6 +50,7 @@ impl Number {
     }
 }
 
+#[inline]
 pub fn whole(text: &str) -> Option<i64> {
     text.parse().ok().or_else(|| Number::parse(text)?.scaled(0)?.try_into().ok())
 }
@@ -79,11 +80,34 @@ pub fn instant(text: &str) -> Option<i128> {
     Some(civil.duration_since(EPOCH.into()).as_nanos() - i128::from(offset.seconds()) * 1_000_000_000)
 }
 
+/// As [`instant`], in seconds and nanoseconds, and only for the commonest form: `2026-01-31T23:59:59.5Z`.
+fn instant_in_utc(text: &str) -> Option<(i64, u32)> {
+    let (head, tail) = text.as_bytes().strip_suffix(b"Z")?.split_first_chunk::<19>()?;
+    let fraction = match tail {
+        [] => tail,
+        [b'.', digits @ ..] if (1..=9).contains(&digits.len()) => digits,
+        _ => return None,
+    };
+    let number =
+        |digits: &[u8]| digits.iter().try_fold(0, |sum, digit| Some(10 * sum + char::from(*digit).to_digit(10)?));
+    let part =
+        |at: usize, after: u8| number(&head[at..at + 2]).filter(|_| head[at - 1] == after).map(|part| part as i8);
+    let date = Date::new(number(&head[..4])? as i16, part(5, b'-')?, part(8, b'-')?).ok()?;
+    let time = Time::new(part(11, b'T')?, part(14, b':')?, part(17, b':')?, 0).ok()?;
+    let seconds = DateTime::from_parts(date, time).duration_since(EPOCH.into()).as_secs();
+    Some((seconds, number(fraction)? * 10u32.pow(9 - fraction.len() as u32)))
+}
+
 /// A number counts in units with `digits` digits of a second. The result has at least three.
 pub fn timestamp(text: &str, digits: u8) -> Option<i64> {
-    let nanos = instant(text).or_else(|| Number::parse(text)?.scaled(9 - digits))?;
-    let unit = 10i128.pow(9 - u32::from(digits.max(3)));
-    (nanos % unit == 0 && SECONDS.contains(&nanos.div_euclid(1_000_000_000))).then(|| (nanos / unit).try_into().ok())?
+    let (seconds, nanos) = instant_in_utc(text).or_else(|| {
+        let number = || text.parse().ok().map(|digits| Number { digits, exponent: 0 }).or_else(|| Number::parse(text));
+        let nanos = instant(text).or_else(|| number()?.scaled(9 - digits))?;
+        Some((nanos.div_euclid(1_000_000_000).try_into().ok()?, nanos.rem_euclid(1_000_000_000) as u32))
+    })?;
+    let [per_second, unit] = [digits.max(3), 9 - digits.max(3)].map(|power| 10u32.pow(power.into()));
+    let units = i128::from(seconds) * i128::from(per_second) + i128::from(nanos / unit);
+    units.try_into().ok().filter(|_| nanos % unit == 0 && SECONDS.contains(&seconds))
 }
 
 /// Days since 1970.
@@ -161,4 +185,22 @@ fn nothing_is_rounded_or_wrapped() {
         ["1234.5", "1200", "-1.5", "1 200"]
     );
     assert_eq!(respelt(b',', ["1,234.5", "1,5", "0,125", "7"]), ["1234.5", "1,5", "0,125", "7"]);
+}
+
+#[test]
+fn the_quick_way_reads_a_time_as_the_general_one_does() {
+    let (mut random, mut read) = (fastrand::Rng::with_seed(1), 0);
+    for _ in 0..20_000 {
+        let [year, month, day, hour, minute, second] = [10_000, 14, 33, 25, 61, 62].map(|limit| random.u32(..limit));
+        let fraction = &".0123456789"[..random.usize(..=11)];
+        let mut text = format!("{year:04}-{month:02}-{day:02}T{hour:02}:{minute:02}:{second:02}{fraction}Z");
+        if let Some(at) = Some(random.usize(..4 * text.len())).filter(|at| *at < text.len()) {
+            text.replace_range(at..=at, ["-", ":", "+", " ", "a"][random.usize(..5)]);
+        }
+        if let Some((seconds, nanos)) = instant_in_utc(&text) {
+            assert_eq!(instant(&text), Some(i128::from(seconds) * 1_000_000_000 + i128::from(nanos)), "{text}");
+            read += 1;
+        }
+    }
+    assert!(read > 5000, "{read}");
 }

@@ -4,6 +4,7 @@ mod builders;
 pub mod cells;
 mod infer;
 pub mod json;
+mod members;
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;

@@ -11,6 +11,7 @@ mod output;
 mod scan;
 mod values;
 
+use std::io;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
@@ -26,6 +27,7 @@ use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::execution::{SessionState, SessionStateBuilder};
 use datafusion::physical_plan::execute_stream;
 use datafusion::sql::parser::Statement;
+use datafusion::sql::sqlparser::parser::ParserError;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use tokio::runtime::Runtime;
@@ -259,12 +261,24 @@ fn external(error: Error) -> DataFusionError {
     DataFusionError::External(error.into())
 }
 
+/// Of a footer that could not be read, DataFusion keeps only the error's text.
+fn os_error_in(message: &str) -> Option<io::Error> {
+    Some(io::Error::from_raw_os_error(message.rsplit_once("(os error ")?.1.split_once(')')?.0.parse().ok()?))
+}
+
 fn explain(error: DataFusionError) -> Error {
     match error.find_root() {
         DataFusionError::External(cause) if let Some(own) = cause.downcast_ref::<Error>() => own.clone(),
         root @ (DataFusionError::ObjectStore(_) | DataFusionError::ParquetError(_) | DataFusionError::IoError(_)) => {
+            if let Some(cause) = os_error_in(&root.to_string()).filter(|cause| cause.kind() != io::ErrorKind::NotFound)
+            {
+                return crate::store::failed("read", "a file of the table", &cause);
+            }
             let advice = "`weirgate table segments` lists them. Restore it from a backup, or read its records again with `weirgate table seek`";
             Error::new(Reason::Damaged, format!("a file of the table cannot be read ({root}); {advice}"))
+        }
+        DataFusionError::SQL(cause, _) if **cause == ParserError::RecursionLimitExceeded => {
+            Error::invalid("the query has parentheses, calls or subqueries about 50 deep; take some apart with WITH")
         }
         DataFusionError::SQL(cause, _) => {
             Error::invalid(cause.to_string().replace("sql parser error", "the query cannot be read"))

@@ -102,7 +102,7 @@ pub fn write_rows(names: &[Vec<u8>], batch: &RecordBatch, rows: &mut Range<usize
         }
         out.extend_from_slice(b"}\n");
     }
-    if out.len() > 3 * limits::MESSAGE_BYTES {
+    if out.len() > limits::ROWS_BYTES {
         return Err(Error::new(Reason::TooLarge, "a row of the answer is over 48MiB; select less of it"));
     }
     String::from_utf8(out).map_err(crate::unexpected)

@@ -24,7 +24,7 @@ use super::gather::GatherExec;
 use super::{Source, external};
 use crate::rows::ranges::Test;
 use crate::schema::SHOWN;
-use crate::store::{Held, damaged};
+use crate::store::{Held, unreadable};
 use crate::{Snapshot, StoredFile};
 
 struct Provider {
@@ -69,8 +69,8 @@ async fn scan_files(
     }
     let describe = |(held, stored, _): &(Arc<Held>, StoredFile, u64)| {
         let mut file = PartitionedFile::new("", stored.bytes);
-        file.object_meta.location =
-            Path::from_filesystem_path(&held.path).map_err(|error| external(damaged(held.path.display(), error)))?;
+        let path = held.path.canonicalize().map_err(|error| external(unreadable(&held.path, &error)))?;
+        file.object_meta.location = Path::from_absolute_path(path)?;
         Ok(file)
     };
     let files = snapshot.files.iter().map(describe).collect::<Result<Vec<_>>>()?;

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use bytes::Bytes;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Held, Location, Origin, Store, damaged, names_in};
+use super::{Held, Location, Origin, Store, damaged, names_in, unreadable};
 use crate::{Result, StoredFile, blocking};
 
 const CHANGED: &str = "it is not as it was written";
@@ -108,7 +108,7 @@ impl Folder {
         let read = match fs::read(&path) {
             Ok(bytes) if xxh3_64(&bytes) == file.hash => return Ok(bytes.into()),
             Ok(_) => damaged(path.display(), CHANGED),
-            Err(error) => damaged(path.display(), error),
+            Err(error) => unreadable(&path, &error),
         };
         self.hold(&file.name).is_checked.store(false, Relaxed);
         Err(read)

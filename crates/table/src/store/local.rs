@@ -17,7 +17,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use weirgate_api::{Error, Reason};
 
-use super::names_in;
+use super::{is_full, names_in};
 use crate::Result;
 
 const DRAFT: &str = ".draft";
@@ -57,7 +57,7 @@ impl Drop for Held {
 }
 
 fn no_copy(path: &Path, error: io::Error) -> Error {
-    let reason = if error.kind() == io::ErrorKind::StorageFull { Reason::DiskFull } else { Reason::StorageFailed };
+    let reason = if is_full(&error) { Reason::DiskFull } else { Reason::StorageFailed };
     let advice = "free some space, or name another folder with --data";
     Error::new(reason, format!("cannot keep a copy of a table's files in {}: {error}; {advice}", path.display()))
 }

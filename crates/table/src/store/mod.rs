@@ -54,13 +54,16 @@ pub struct Store {
     checks: Semaphore,
 }
 
+fn is_full(error: &std::io::Error) -> bool {
+    matches!(error.kind(), std::io::ErrorKind::StorageFull | std::io::ErrorKind::QuotaExceeded)
+}
+
 pub fn failed(action: &str, what: impl std::fmt::Display, error: &(dyn std::error::Error + 'static)) -> Error {
-    use std::io::ErrorKind::{QuotaExceeded, StorageFull};
     let (cause, what) =
         (std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error), what.to_string());
     let said = cause.to_string().split_whitespace().collect::<Vec<_>>().join(" ");
-    let (reason, advice) = match cause.downcast_ref::<std::io::Error>().map(std::io::Error::kind) {
-        Some(StorageFull | QuotaExceeded) => (Reason::DiskFull, "free some space"),
+    let (reason, advice) = match cause.downcast_ref() {
+        Some(error) if is_full(error) => (Reason::DiskFull, "free some space"),
         _ if said.contains("403 Forbidden") => {
             (Reason::StorageFailed, "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, and their rights")
         }
@@ -84,6 +87,14 @@ pub fn failed(action: &str, what: impl std::fmt::Display, error: &(dyn std::erro
 pub fn damaged(what: impl std::fmt::Display, cause: impl std::fmt::Display) -> Error {
     let advice = "Restore it from a backup, or read its records again with `weirgate table seek`";
     Error::new(Reason::Damaged, format!("{what} cannot be read: {cause}. {advice}"))
+}
+
+pub fn unreadable(file: &Path, error: &std::io::Error) -> Error {
+    match error.kind() {
+        std::io::ErrorKind::NotFound => damaged(file.display(), error),
+        // A disk that fails now may have the file whole.
+        _ => failed("read", file.display(), error),
+    }
 }
 
 fn names_in(folder: &Path) -> Vec<String> {
@@ -153,7 +164,14 @@ impl Store {
             let (marker, file) = (root.join(MARKER), self.describe(path));
             blocking(move || std::fs::metadata(marker).map_err(|error| failed("write", file, &error))).await?;
         }
-        self.call(("write", path, bytes.len() as u64), self.objects.put(&self.key(path), bytes.into())).await.map(drop)
+        self.call(("write", path, bytes.len() as u64), self.objects.put(&self.key(path), bytes.into())).await?;
+        if let Location::Folder(root) = self.location.clone() {
+            // The library syncs a table's folder into the root only when it makes it, and that try may have failed.
+            let sync = move || std::fs::File::open(&root)?.sync_all();
+            let file = self.describe(path);
+            blocking(move || sync().map_err(|error| failed("write", file, &error))).await?;
+        }
+        Ok(())
     }
 
     async fn delete(&self, path: &str) -> Result<()> {

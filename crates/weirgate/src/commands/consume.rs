@@ -10,7 +10,7 @@ use weirgate_client::internal::Reader;
 use weirgate_client::{Client, Record, Subscription, Verdict};
 
 use super::reading;
-use crate::cli::{Format, duration_limit, named, position};
+use crate::cli::{Format, POSITIONS, duration_limit, named, position};
 use crate::connect::Connection;
 use crate::signals::Signals;
 use crate::{Exit, terminal};
@@ -32,8 +32,7 @@ Examples:
 pub struct Args {
     stream: String,
 
-    /// start, end, end-N, an offset, @2026-01-31T09:00:00Z, @-2h or kafka-group:NAME [default: start]
-    #[arg(long, value_name = "POS", value_parser = position)]
+    #[arg(long, value_name = "POS", value_parser = position, help = format!("{POSITIONS} [default: start]"))]
     from: Option<String>,
 
     /// Only this partition

@@ -6,7 +6,7 @@ use weirgate_client::Client;
 
 use super::call;
 use crate::Exit;
-use crate::cli::{Format, duration_limit, position};
+use crate::cli::{Format, POSITIONS, duration_limit, position};
 use crate::output::table;
 
 const CALLS_AT_ONCE: usize = 64;
@@ -76,8 +76,7 @@ pub enum Command {
     Seek {
         #[command(flatten)]
         name: Name,
-        /// start, end, end-N, an offset, @2026-01-31T09:00:00Z, @-2h or kafka-group:NAME
-        #[arg(long, value_name = "POS", value_parser = position)]
+        #[arg(long, value_name = "POS", value_parser = position, help = POSITIONS)]
         to: String,
         #[command(flatten)]
         ttl: Ttl,

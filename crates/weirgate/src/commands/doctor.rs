@@ -125,7 +125,9 @@ fn check_folder(report: &mut Report, data: &Path) {
     if Embedded::is_at(data) {
         return match Embedded::open(data) {
             Err(held @ Error::Locked { .. }) => report.say("warning", check, held),
-            opened => drop(report.judge(check, opened, "it opens")),
+            opened => {
+                drop(report.judge(check, opened, "it opens; its logs are not checked until `weirgate serve` starts"))
+            }
         };
     }
     report.judge(check, may_write_in(data, "--data"), "it can be made");

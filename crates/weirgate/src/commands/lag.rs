@@ -104,8 +104,8 @@ pub fn describe(lags: &[Lag]) -> String {
             lag.stream.clone(),
             format!("{} {}", consumer.kind().name(), printable(consumer.name.as_bytes())),
             lag.partition.to_string(),
-            consumer.position.to_string(),
-            number(lag.lag),
+            lag.position().map_or("-".into(), |position| position.to_string()),
+            if lag.is_known() { number(lag.lag) } else { "-".into() },
             roughly(lag.oldest_age_ms),
             lag.pace.map_or("-".into(), |pace| {
                 if pace.rate < 10.0 { format!("{:.1}", pace.rate) } else { number(pace.rate as u64) }

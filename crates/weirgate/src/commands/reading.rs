@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use weirgate_api::Reason;
 use weirgate_api::text::count;
 use weirgate_api::{Condition, CreateGroupRequest, Group};
 use weirgate_client::Drained;
@@ -86,6 +87,10 @@ fn tell_of_loss(group: &Group, lost: u64) {
     tracing::warn!("retention removed {lost} of stream {stream} before group {} had finished them", group.group);
 }
 
+async fn may_be_mended(connection: &Connection, error: &weirgate_api::Error) -> bool {
+    error.reason() == Reason::DiskFull || error.reason() == Reason::StorageFailed && !connection.is_to_itself().await
+}
+
 /// Shows `seen` the group's status from time to time. With `drains`, it returns when the drain ends.
 pub async fn watch(
     connection: &Connection,
@@ -105,10 +110,22 @@ pub async fn watch(
     if drains {
         return drain.wait(&connection.client, seen).await;
     }
-    let mut pause = LOOK_EVERY / 2;
+    let (mut pause, mut has_warned) = (LOOK_EVERY / 2, false);
     loop {
         tokio::time::sleep(pause).await;
-        let Some(status) = drain.status(&connection.client).await? else { continue };
+        let status = match drain.status(&connection.client).await {
+            Ok(Some(status)) => status,
+            Ok(None) => continue,
+            // The reader waits for the server's disk to be mended, so a mere look at its progress must not end it.
+            Err(error) if may_be_mended(connection, &error).await => {
+                if !std::mem::replace(&mut has_warned, true) {
+                    tracing::warn!("waiting for the server's disk: {error}");
+                }
+                continue;
+            }
+            Err(error) => return Err(error),
+        };
+        has_warned = false;
         seen(&status);
         // Each look costs the server a commit, so an idle group is looked at less and less.
         pause =

@@ -1,6 +1,5 @@
 //! Reads a TOML file whose keys are flags' names, and checks each key as its flag.
 
-use std::io::Read;
 use std::path::Path;
 
 use clap::ArgAction;
@@ -9,7 +8,6 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 use weirgate_api::{Error, text};
 
-const MAX_BYTES: u64 = 1 << 20;
 /// A longer key may be a secret that was put in the wrong place.
 const KEY_BYTES_QUOTED: usize = 15;
 
@@ -17,11 +15,7 @@ const KEY_BYTES_QUOTED: usize = 15;
 pub type Mistake = (usize, String);
 
 pub fn read_small(path: &Path) -> Result<Vec<u8>, Error> {
-    let mut bytes = Vec::new();
-    match std::fs::File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes)) {
-        Ok(length) if length as u64 > MAX_BYTES => Err(unreadable(path, "a config file may have 1MiB")),
-        read => read.map(|_| bytes).map_err(|error| unreadable(path, error)),
-    }
+    weirgate_client::internal::read_small(path).map_err(|error| unreadable(path, error))
 }
 
 fn unreadable(path: &Path, cause: impl std::fmt::Display) -> Error {

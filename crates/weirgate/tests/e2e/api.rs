@@ -164,8 +164,11 @@ fn grpc_has_health_and_reflection() {
 #[test]
 fn a_request_of_countless_tiny_records_is_refused_before_it_fills_the_memory() {
     let site = Site::with_server();
-    let records = vec![weirgate_api::Record::default(); 1_100_000];
-    let request = weirgate_api::ProduceRequest { stream: "s".into(), records, create: true, partition: None };
+    let records = std::iter::repeat_n(&weirgate_api::Record::default(), 1_100_000).collect();
+    let request = weirgate_api::ProduceRequest {
+        records,
+        rest: weirgate_api::rest::ProduceRequest { stream: "s".into(), create: true, partition: None },
+    };
     let refusal = block_on(async { site.client().streams().produce(request).await }).unwrap_err();
     assert_eq!(weirgate_api::Error::from(refusal).reason().name(), "TOO_LARGE");
     let body = format!(r#"{{"stream":"s","records":[{}{{}}]}}"#, "{},".repeat(5_000_000));

@@ -40,7 +40,7 @@ fn streams_are_made_changed_and_deleted_with_their_groups() {
     site.run("stream list").exits(1, "is not a data folder");
     site.run("stream create s --partitions 2 --file-size 1MiB").ok();
     site.run("stream create s").exits(1, "already exists");
-    for name in ["a/b", "..", "__weirgate"] {
+    for name in ["a/b", "..", "__weirgate", "x".repeat(250).as_str()] {
         site.run(&format!("stream create {name}")).exits(2, "name");
     }
     site.feed("produce s --partition 1", "x\n").ok();
@@ -61,6 +61,8 @@ fn streams_are_made_changed_and_deleted_with_their_groups() {
     site.run("stream show s").exits(1, "there is no stream named s");
     assert_ne!(site.json("stream create s")["id"], stream["id"]);
     site.run("group show s g").exits(1, "has no group named g");
+    assert_eq!(site.json("stream create a.B-9_ --retention interest")["retention"], "interest");
+    assert_eq!(site.json("stream set a.B-9_ --retention limits")["retention"], "limits");
 }
 
 #[test]
@@ -77,6 +79,42 @@ fn a_spreadsheet_s_file_gives_the_records_of_the_clean_one() {
             json!(["Zoë", r#"{"name":"Zoë","zip":"007"}"#, [["weirgate-csv", delimiter]]])
         );
     }
+}
+
+#[test]
+fn what_produce_is_told_wins_over_what_it_would_guess() {
+    let site = Site::without_server();
+    site.write("rows.txt", b"name/year\n\xc0\xed\xff/2005\n");
+    site.write("list.txt", "[1,2]\n");
+    for flags in
+        ["rows.txt --delimiter / --encoding windows-1251 --key-field name,year", "list.txt --input jsonl --key k"]
+    {
+        assert_eq!(site.json(&format!("produce s {flags}"))["records"], 1, "{flags}");
+    }
+    let records = site.run("consume s --drain --format json").ok().json_lines();
+    assert_eq!(
+        fields(&records[0], "key value headers"),
+        json!(["Аня,2005", r#"{"name":"Аня","year":"2005"}"#, [["weirgate-csv", "/"]]])
+    );
+    assert_eq!(fields(&records[1], "key value"), json!(["k", "[1,2]"]));
+}
+
+#[test]
+fn concurrent_appends_share_a_sync() {
+    if !machine_can("strace -o /dev/null true") {
+        return;
+    }
+    let site = Site::embedded();
+    site.fill("s", 1);
+    let strace = site.server().inject("fdatasync", "delay_exit=200000", Some(&site.log_files("s", 0)[0]));
+    std::thread::scope(|scope| {
+        for _ in 0..40 {
+            scope.spawn(|| assert_eq!(site.http("POST /v1/streams/s/records", "{}\n").0, 200));
+        }
+    });
+    strace.signal(Signal::INT);
+    let calls = strace.wait().stderr;
+    assert!((1..20).contains(&calls.matches("fdatasync(").count()), "{calls}");
 }
 
 #[test]
@@ -178,7 +216,7 @@ fn commands_share_a_folder_and_take_it_over_from_each_other() {
     site.produce(["k"]);
     wait_until("the pool to carry on", || site.read("runs") == "0\n");
     work.signal(Signal::INT);
-    work.wait().ok();
+    work.wait().exits(0, "running records have 25s to finish");
 
     std::thread::scope(|scope| (0..6).for_each(|_| _ = scope.spawn(|| (0..10).for_each(|_| site.produce(["k"])))));
     assert_eq!(site.json("stream show s")["partitions"][0]["end"], 61);
@@ -202,6 +240,26 @@ fn servers_are_found_or_their_absence_is_explained() {
     assert_eq!(fields(&site.json("nodes"), "address shards alive"), json!([there, 8, true]));
     assert!(site.run("doctor --data data").ok().stdout.contains("warning folder data"));
     site.run("doctor --data /dev/null/data").exits(1, "1 thing to mend");
+}
+
+/// It has a network of its own, so that it meets no other server and no other machine can reach it.
+#[test]
+fn a_server_is_on_loopback_unless_it_is_told_otherwise() {
+    if !machine_can("unshare -rn ip link set lo up") {
+        return;
+    }
+    let site = Site::without_server();
+    let script = r#"ip link set lo up && ip address add 192.0.2.1 dev lo || exit
+        for flags in "" "--listen 0.0.0.0:7420 --insecure"; do
+            weirgate serve $flags &
+            until weirgate stream list; do sleep 0.05; done
+            weirgate stream list --server http://192.0.2.1:7420 && echo reached || echo unreached
+            kill $! && wait
+        done"#;
+    let mut command = Command::new("unshare");
+    command.args(["-rn", "--pid", "--fork", "--kill-child", "sh", "-c", script]).current_dir(site.path(""));
+    let said = Process::start(command.env("PATH", path_with_weirgate())).wait().ok().stdout;
+    assert_eq!(Vec::from_iter(said.lines().filter(|line| line.ends_with("reached"))), ["unreached", "reached"]);
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Cursors, by command and through the Rust client.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::time::{Duration, Instant};
 
 use futures::{StreamExt, TryStreamExt};
 use serde_json::{Value, json};
@@ -118,11 +119,37 @@ fn cursor_outlives_data() {
     assert_eq!(fields(&site.json("lag s"), "status lost"), json!(["stopped", 5]));
 }
 
+/// Until nothing has been written to the journal for some seconds. Heartbeats on Kafka do not count.
+fn wait_for_quiet(site: &Site) {
+    let written = || match &site.kafka {
+        Some(kafka) => kafka.ends("__weirgate", 1..17).iter().sum::<i64>() as u64,
+        None => {
+            let files = (0..=8).flat_map(|shard| site.log_files("__weirgate", shard));
+            files.map(|file| file.metadata().unwrap().len()).sum::<u64>()
+        }
+    };
+    let (mut last, mut since) = (written(), Instant::now());
+    wait_until("an idle node to write nothing", || {
+        let now = written();
+        if now != last {
+            (last, since) = (now, Instant::now());
+        }
+        since.elapsed() > Duration::from_secs(3)
+    });
+}
+
 #[test]
-fn sets_are_durable_through_snapshots_and_the_journal_follows_their_number() {
+fn first_set_after_quiet() {
     const CURSORS: u64 = 25_000;
     let mut site = Site::with_server();
     site.fill("s", 100);
+    site.run("cursor set s c0 0").ok();
+    wait_for_quiet(&site);
+    assert_eq!(offset(&site, "set s c0 1"), 1);
+    site.restart_server();
+    assert_eq!(offset(&site, "get s c0"), 1);
+
+    // A snapshot of so many takes several commits, so sets land in the middle of each.
     let set_all = |site: &Site, offset| {
         block_on(async {
             let client = site.client();
@@ -189,6 +216,12 @@ fn a_cursor_of_the_whole_stream_holds_partitions_that_are_added() {
     site.run("cursor set s quick 2 --partition 1").ok();
     assert_eq!(site.json("stream truncate s --partition 1")["held_by"]["name"], "whole");
     assert_eq!(site.run("consume s --cursor whole --drain").ok().stdout, "a\nb\n");
+
+    assert_eq!(offset(&site, "seek s whole --to 1 --partition 1"), 1);
+    assert_eq!(site.json("cursor earliest s --partition 1"), json!({"id": "whole", "partition": 1, "offset": 1}));
+    assert_eq!(["get s whole --partition 1", "list s --partition 1"].map(|line| offset(&site, line)), [1, 2]);
+    site.run("cursor delete s whole --partition 1").ok();
+    assert_eq!(listed(&site), json!([["whole", 0, 0], ["quick", 1, 2]]));
 }
 
 #[test]

@@ -70,6 +70,44 @@ fn groups_that_share_a_dead_letter_stream_get_only_their_own_back() {
 }
 
 #[test]
+fn a_command_keeps_to_the_key_partition_or_stream_that_it_names() {
+    let site = Site::any();
+    site.run("stream create s --partitions 2").ok();
+    for partition in 0..2 {
+        site.feed(&format!("produce s --input lines --partition {partition} --key k{partition}"), "x\ny\n").ok();
+    }
+    site.work("s --group g --drain", &worker("verdict=hold")).wait().exits(3, "2 keys held");
+    site.run("group skip s g --offset 0").exits(2, "needs a partition");
+    assert_eq!(site.json("group skip s g --all")["records"], 2);
+    assert_eq!(site.json("group redrive s g --key k0")["records"], 1);
+    assert_eq!(fields(&site.json("group seek s g --to end --partition 1"), "partition skipped"), json!([1, 1]));
+    assert_eq!(fields(&site.status(), "lag dead held"), json!([2, 1, 0]));
+
+    site.run("stream create other").ok();
+    site.run("group create other h").ok();
+    assert_eq!(fields(&site.json("group list s"), "stream group lag"), json!(["s", "g", 2]));
+    let count = |stream: &str| site.run(&format!("group list {stream} --format json")).ok().json_lines().len();
+    assert_eq!(["s", ""].map(count), [1, 2]);
+}
+
+#[test]
+fn settings_have_their_defaults_until_they_are_set() {
+    let site = Site::any();
+    site.run("stream create s").ok();
+    site.run("group create s a.b").exits(2, "is not a group name");
+    let settings = |line: &str| {
+        let group = site.json(&format!("group {line}"));
+        fields(&group["settings"], "order attempts backoff_ms lease_ms on_failure on_loss")
+    };
+    assert_eq!(settings("create s g"), json!(["key", 5, 1000, 30_000, "hold", "continue"]));
+    assert_eq!(
+        settings("set s g --order none --attempts unlimited --on-failure hold --on-loss stop"),
+        json!(["none", null, 1000, 30_000, "hold", "stop"])
+    );
+    assert_eq!(settings("set s g --on-loss continue"), json!(["none", null, 1000, 30_000, "hold", "continue"]));
+}
+
+#[test]
 fn from_counts_only_when_a_group_is_made_and_seek_moves_it() {
     let site = Site::any();
     site.produce(["a"; 5]);

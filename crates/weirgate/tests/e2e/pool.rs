@@ -52,6 +52,19 @@ fn equal_priority() {
     let body = "echo $offset >> $stream; case $stream$offset in urgent?0 | low500) sleep 0.2;; low300) sleep 1;; esac";
     start_pool(&site, "--workers 1 --drain", URGENT_AND_LOW, body).wait().ok();
     assert_eq!((site.numbers("urgent"), site.numbers("low")), ((0..200).collect(), (0..1000).collect()));
+
+    site.run("stream create s --partitions 4").ok();
+    site.produce((0..1000).map(|number| format!("k{number}")));
+    let config = "[[pipeline]]\nstream = 's'\norder = 'partition'
+        [[pipeline]]\nstream = 'urgent'\ngroup = 'again'\npriority = 1";
+    let body = r#"part=${line#*\"partition\":}; part=${part%%,*}
+        echo $offset >> $stream$part; sleep 0.002; echo $offset >> $stream$part"#;
+    start_pool(&site, "--workers 8 --drain", config, body).wait().ok();
+    let each = ["s0", "s1", "s2", "s3"].map(|file| site.numbers(file));
+    assert_eq!(each.concat().len(), 2000);
+    for runs in each {
+        assert_eq!(runs, (0..runs.len() as u32).map(|line| line / 2).collect::<Vec<_>>());
+    }
 }
 
 #[test]
@@ -139,6 +152,24 @@ fn a_pipeline_keeps_to_its_max_workers_and_timeout() {
         .into_iter()
         .scan(0, |running, starts| Some(*running + 2 * starts as i32 - 1).inspect(|now| *running = *now));
     assert_eq!(at_once.max(), Some(2));
+}
+
+#[test]
+fn a_config_file_gives_the_command_and_one_pipeline_a_batch() {
+    let site = Site::with_server();
+    site.fill("single", 2);
+    site.fill("batched", 2);
+    site.write("worker.sh", worker(r#"printf '%s\n' "$line" >> lines"#));
+    site.write_pool(
+        "[pool]\ncommand = ['sh', 'worker.sh']\nworkers = 1\n[[pipeline]]\nstream = 'single'
+        [[pipeline]]\nstream = 'batched'\nbatch = 2\nbatch-wait = '1h'",
+    );
+    let summary = site.json("work --config pool.toml --drain");
+    assert_eq!(fields(&summary["pipelines"][0], "group priority weight"), json!(["default", 10, 1]));
+    let size = |line: &str| serde_json::from_str::<Value>(line).unwrap()["records"].as_array().map(Vec::len);
+    let mut sizes = Vec::from_iter(site.read("lines").lines().map(size));
+    sizes.sort_unstable();
+    assert_eq!(sizes, [None, None, Some(2)]);
 }
 
 #[test]

@@ -12,7 +12,8 @@ fn kilobytes(site: &Site, records: usize) {
 
 #[test]
 fn interest_ends() {
-    for (flags, ending) in [("", "cursor delete s b"), ("--ttl 1h", "cursor set s b 100 --ttl 300ms")] {
+    let (deleted, expires) = (("", "cursor delete s b"), ("--ttl 1h", "cursor set s b 100 --ttl 300ms"));
+    for ((flags, ending), restarts) in [(deleted, false), (deleted, true), (expires, false), (expires, true)] {
         let mut site = Site::with_server();
         site.run("stream create s --retention interest").ok();
         kilobytes(&site, 1000);
@@ -22,9 +23,25 @@ fn interest_ends() {
         assert!(site.run("stream show s").ok().stdout.contains("cursor b, at 100"));
         assert_eq!(site.run("consume s --drain").ok().stdout.lines().count(), 900);
         site.run(ending).ok();
-        site.restart_server();
+        if restarts {
+            site.restart_server();
+        }
         wait_until("the space to be freed", || site.bytes_on_disk("s") < 40_000);
-        assert_eq!(fields(&site.partition(), "start end"), json!([1000, 1000]));
+        wait_until("the start to move", || fields(&site.partition(), "start end") == json!([1000, 1000]));
+    }
+}
+
+#[test]
+fn a_group_or_a_table_holds_a_partition_that_is_added() {
+    for (making, name) in [("group create s g --from end", "g"), ("table create t --stream s --from end", "t")] {
+        let site = Site::with_server();
+        crate::tables::write_numbers(&site, "", 0..10);
+        site.run(making).ok();
+        site.run("stream grow s --partitions 2").ok();
+        crate::tables::write_numbers(&site, "--partition 1", 10..20);
+        site.run("cursor set s quick 10 --partition 1").ok();
+        let cut = site.json("stream truncate s --partition 1");
+        assert!(cut["start"] == 0 && cut["held_by"]["name"] == name, "{cut}");
     }
 }
 

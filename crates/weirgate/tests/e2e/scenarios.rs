@@ -316,9 +316,12 @@ fn check_they_arrive_unchanged(site: &Site, records: &[Value]) {
         .exits(3, "dead letter");
     assert_eq!(content(lines(site.read("first"))), expected);
     let mut letters = site.run("consume s.g.dead --drain --format json").ok().json_lines();
-    letters.iter_mut().for_each(|letter| {
-        letter["headers"].as_array_mut().unwrap().retain(|header| !header[0].as_str().unwrap().starts_with("weirgate-"))
-    });
+    for (offset, letter) in letters.iter_mut().enumerate() {
+        let headers = letter["headers"].as_array_mut().unwrap();
+        let added = [json!(["weirgate-origin", format!("s:0:{offset}")]), json!(["weirgate-error", "it said reject"])];
+        assert!(added.iter().all(|header| headers.contains(header)), "{headers:?}");
+        headers.retain(|header| !header[0].as_str().unwrap().starts_with("weirgate-"));
+    }
     assert_eq!(content(letters), expected);
 
     site.run("group redrive s g").ok();
@@ -330,7 +333,7 @@ fn check_they_arrive_unchanged(site: &Site, records: &[Value]) {
 fn null_and_empty() {
     let site = Site::with_server();
     let values = [json!(null), json!(""), json!("\n"), json!({"base64": "//4="})];
-    check_they_arrive_unchanged(&site, &values.map(|value| json!({"key": "k", "headers": [], "value": value})));
+    check_they_arrive_unchanged(&site, &values.clone().map(|value| json!({"key": "k", "headers": [], "value": value})));
 
     let each = site.work("s --group each --each --drain", r#"echo "${WEIRGATE_NULL:-0}:$(od -An -tx1 | tr -d ' ')""#);
     assert_eq!(each.wait().ok().stdout, "1:\n0:\n0:0a\n0:fffe\n");
@@ -342,6 +345,14 @@ fn null_and_empty() {
             .unwrap()
     });
     assert_eq!(seen.into_inner(), [None, Some(vec![]), Some(vec![b'\n']), Some(vec![0xff, 0xfe])]);
+
+    let mut records = String::new();
+    for (key, value) in ["null", "empty", "newline", "bytes"].into_iter().zip(values) {
+        records += &format!("{}\n{}\n", json!({"key": key, "value": "{}"}), json!({"key": key, "value": value}));
+    }
+    site.feed("produce rows --input records", records).ok();
+    site.create_table("t --stream rows --upsert", "n BIGINT").ok();
+    assert_eq!(site.rows("SELECT _key FROM t ORDER BY _offset"), json!([["empty"], ["newline"], ["bytes"]]));
 }
 
 #[test]

@@ -35,6 +35,16 @@ fn a_flag_wins_over_a_variable_and_that_over_the_file() {
 }
 
 #[test]
+fn a_server_has_a_default_folder_and_stops_at_ctrl_c() {
+    let site = Site::without_server();
+    let mut server = weirgate(&site, &format!("serve --listen {}:0", own_host()), &[]);
+    weirgate(&site, &format!("stream create s --server {}", server.address()), &[]).wait().ok();
+    server.signal(rustix::process::Signal::INT);
+    server.wait().exits(0, "stopped");
+    weirgate(&site, "stream show s --data weirgate-data", &[]).wait().ok();
+}
+
+#[test]
 fn a_mistaken_setting_is_named() {
     let site = Site::without_server();
     for (file, expected) in [

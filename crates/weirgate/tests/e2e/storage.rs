@@ -47,6 +47,25 @@ fn a_group_stops_when_the_log_has_gone_backwards_under_it() {
 }
 
 #[test]
+fn a_last_file_that_is_emptied_or_missing_is_not_taken_for_no_records() {
+    let site = Site::without_server();
+    site.feed("produce s --data data", "first").ok();
+    site.run("group create s g --from start --data data").ok();
+    let file = site.log_files("s", 0).remove(0);
+    for (spoil, cause) in
+        [(&(|| fs::write(&file, "")) as &dyn Fn() -> _, "header"), (&|| fs::remove_file(&file), "missing")]
+    {
+        spoil().unwrap();
+        site.run("consume s --group g --ack --drain --data data").exits(1, cause);
+        site.feed("produce s --data data", "second").exits(1, cause);
+        let lag = site.run("lag --data data").stdout;
+        assert!(lag.contains("retrying") && lag.contains(cause), "{lag}");
+    }
+    fs::remove_file(file.with_extension("index")).unwrap();
+    site.feed("produce s --data data", "second").ok();
+}
+
+#[test]
 fn a_flipped_byte_is_reported_with_its_file_and_offset_and_nothing_is_deleted() {
     let (mut site, file, bytes) = three_chunks();
     let at = bytes.windows(6).position(|window| window == b"second").unwrap();
@@ -118,10 +137,7 @@ fn after_a_failed_sync_the_partition_takes_no_more_writes() {
     let (mut site, file, _) = three_chunks();
     site.start_server();
     site.run("stream show s").ok();
-    let (server, file) = (site.server().child.id().to_string(), file.to_str().unwrap());
-    let faults = ["-f", "-e", "trace=fdatasync", "-e", "inject=fdatasync:error=EIO", "-P", file, "-p", &server];
-    let strace = Process::start(std::process::Command::new("strace").args(faults));
-    wait_until("strace to attach", || strace.stderr().contains("attached"));
+    let strace = site.server().inject("fdatasync", "error=EIO", Some(&file));
     site.feed("produce s", "doubtful").exits(1, "takes no more writes, because a sync").exits(1, "may have been");
     strace.signal(rustix::process::Signal::INT);
     strace.wait();
@@ -131,6 +147,81 @@ fn after_a_failed_sync_the_partition_takes_no_more_writes() {
     site.feed("produce other", "fine").ok();
     site.restart_server();
     site.feed("produce s", "again").ok();
+}
+
+#[test]
+fn writes_go_on_once_a_disk_that_failed_them_works_again() {
+    if !machine_can("strace -o /dev/null true") {
+        return;
+    }
+    let (mut site, file, _) = three_chunks();
+    site.start_server();
+    site.run("stream show s").ok();
+    let strace = site.server().inject("pwrite64,ftruncate", "error=EIO", Some(&file));
+    site.feed("produce s", "doubtful").exits(1, "Input/output error").exits(1, "may have been");
+    drop(strace);
+    // What the failed write might have left.
+    fs::write(&file, [fs::read(&file).unwrap(), vec![7; 500]].concat()).unwrap();
+    site.feed("produce s", "fourth").ok();
+    assert!(!fs::read(&file).unwrap().ends_with(&[7; 100]));
+
+    // The new file is there, though its folder could not be synced.
+    site.run("cursor seek s c --to end").ok();
+    let strace = site.server().inject("fsync", "error=EIO:when=2", file.parent());
+    site.run("stream truncate s").exits(1, "cannot sync");
+    drop(strace);
+    site.feed("produce s", "fifth").ok();
+    site.restart_server();
+    assert_eq!(site.run("consume s --drain").ok().stdout, "fifth\n");
+}
+
+#[test]
+fn workers_wait_out_a_failed_sync_of_the_journal_unless_the_node_is_their_own() {
+    if !machine_can("strace -o /dev/null true") {
+        return;
+    }
+    let mut site = Site::embedded();
+    site.produce(["a"]);
+    let script = worker("echo $offset >>done");
+    let pool = site.work("s --group g", &script);
+    wait_until("the first record", || site.read("done") == "0\n");
+    let strace = site.server().inject("fdatasync", "error=EIO", None);
+    wait_until("the pool to wait", || pool.stderr().contains("waiting for the server's disk"));
+    drop(strace);
+    site.restart_server();
+    site.produce(["b"]);
+    wait_until("the second record", || site.read("done").contains('1'));
+    drop(pool);
+
+    site.kill_server();
+    let pool = site.work("s --group h --data data", &worker("echo $offset >>own"));
+    wait_until("a record", || !site.read("own").is_empty());
+    let _strace = pool.inject("fdatasync", "error=EIO", None);
+    pool.wait().exits(1, "takes no more writes");
+}
+
+#[test]
+fn a_table_file_that_the_disk_fails_to_read_is_not_called_damaged() {
+    if !machine_can("strace -o /dev/null true") {
+        return;
+    }
+    let mut site = Site::embedded();
+    site.feed("produce s", r#"{"n":7}"#).ok();
+    site.run("table create t --stream s").ok();
+    site.run("table seal t").ok();
+    site.restart_server();
+    let file = crate::tables::files(&site).remove(0);
+    let fails_at = |call| {
+        let _strace = site.server().inject(call, "error=EIO", Some(&file));
+        let (_, body) = site.http("POST /v1/sql", r#"{"sql":"SELECT n FROM t"}"#);
+        assert!(body.contains("STORAGE_FAILED") && body.contains("Input/output error"), "{call}: {body}");
+    };
+    // While its hash is checked, its path is resolved, and its footer is read.
+    ["read", "readlink,readlinkat", "pread64"].into_iter().for_each(fails_at);
+    assert_eq!(site.rows("SELECT n FROM t"), json!([[7]]));
+    // While its rows are read.
+    fails_at("pread64");
+    assert_eq!(site.rows("SELECT n FROM t"), json!([[7]]));
 }
 
 fn journal_bytes(site: &Site) -> u64 {
@@ -150,4 +241,26 @@ fn the_journal_is_trimmed_and_still_holds_everything() {
     assert!((1..=8).any(is_trimmed) && journal_bytes(&site) < 600_000, "{} bytes", journal_bytes(&site));
     site.restart_server();
     assert_eq!(fields(&site.status(), "lag held last_error"), json!([1, 1, "it said hold"]));
+}
+
+#[test]
+fn a_start_writes_again_what_a_failed_sync_left_only_in_memory() {
+    if !machine_can("strace -o /dev/null true") {
+        return;
+    }
+    let (mut site, file, bytes) = three_chunks();
+    site.start_server_under(&[
+        "strace",
+        "-Df",
+        "-o",
+        "calls",
+        "-e",
+        "pwrite64,fdatasync",
+        "-P",
+        file.to_str().unwrap(),
+    ]);
+    site.run("stream show s").ok();
+    let calls = wait_for("the sync", || Some(site.read("calls")).filter(|calls| calls.contains("fdatasync")));
+    assert!(calls.contains(", 73, 163)") && calls.find("pwrite64") < calls.find("fdatasync"), "{calls}");
+    assert_eq!(fs::read(file).unwrap(), bytes);
 }

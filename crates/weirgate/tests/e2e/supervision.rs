@@ -28,7 +28,25 @@ fn leftover_processes() {
 }
 
 #[test]
-fn workers_are_recycled_by_records_and_by_memory() {
+fn leftover_processes_do_not_outlive_work() {
+    let site = Site::with_server();
+    site.produce(["a", "b"]);
+    let children = "for child in 1 2 3; do sleep 600 & echo $! >> processes; done; echo $$ >> processes";
+    for (how, flags, script) in [
+        (Signal::KILL, "--group a", format!("{children}; sleep 600")),
+        (Signal::KILL, "--group b --each", format!("{children}; sleep 600")),
+        (Signal::TERM, "--group c", format!("{children}; {}", worker(":"))),
+    ] {
+        site.write("processes", "");
+        let work = site.work(&format!("s --workers 2 {flags}"), &script);
+        wait_until("the workers to start", || site.read("processes").matches('\n').count() == 8);
+        work.signal(how);
+        wait_until("all to be dead", || !site.numbers("processes").into_iter().any(is_alive));
+    }
+}
+
+#[test]
+fn workers_are_recycled_by_records_by_memory_and_at_their_own_wish() {
     let site = Site::with_server();
     site.fill("s", 9);
     let runs_of_each = |flags: &str, body: &str| {
@@ -41,6 +59,8 @@ fn workers_are_recycled_by_records_and_by_memory() {
     assert_eq!(runs_of_each("--group a --max-records 4 --window 3", ":"), [4, 4, 1]);
     let leak = r#"[ $offset != 2 ] || kept=$(head -c 40000000 /dev/zero | tr '\0' x)"#;
     assert_eq!(runs_of_each("--group b --max-memory 30MiB", leak), [3, 6]);
+    let retire = r#"[ $offset != 1 ] || { echo "{\"ack\":$id,\"exit\":true}"; continue; }"#;
+    assert_eq!(runs_of_each("--group c", retire), [2, 7]);
 }
 
 #[test]

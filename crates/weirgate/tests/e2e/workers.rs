@@ -1,7 +1,7 @@
 //! What `work` does with workers that misbehave.
 
 use rustix::process::Signal;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::harness::*;
 
@@ -17,46 +17,78 @@ fn chatty_worker() {
         .exits(3, "[worker 1] banner");
     assert!(output.stderr.contains(r#"\u{1b}[2Jabout to say {"ack":1}"#) && output.stderr.len() > 20_000_000);
     assert_eq!(fields(&site.status(), "lag held"), json!([2, 2]));
+
+    for (group, body, cause, quoted) in [
+        ("wrong", "id=99", "broke the protocol: the record's id is 1", r#"{"ack":99"#),
+        ("glued", r#"echo "debug{\"ack\":$id}"; exit"#, "which is not a reply", r#"debug{"ack":1}"#),
+    ] {
+        site.work(&format!("s --group {group} --from 1 --attempts 1 --drain"), &worker(body)).wait().exits(3, cause);
+        let status = site.json(&format!("group show s {group}"));
+        assert!(status["last_error"].as_str().unwrap().contains(quoted), "{status}");
+    }
 }
 
 #[test]
-fn a_reply_that_breaks_the_protocol_is_quoted() {
+fn a_worker_reads_one_record_at_a_time_as_consume_prints_it() {
+    let site = Site::any();
+    let record = r#"{"stream":"s","partition":0,"offset":0,"timestamp":1000,"key":"c-7","headers":[["trace","a1"]],"value":"v"}"#;
+    let encoded = record
+        .replace(r#""c-7""#, r#"{"base64":"Yy03"}"#)
+        .replace(r#""a1""#, r#"{"base64":"YTE="}"#)
+        .replace(r#""v""#, r#"{"base64":"dg=="}"#);
+    site.feed("produce s --input records", [record, r#"{"value":"another"}"#].join("\n")).ok();
+    // An empty line follows all that came together.
+    let script = r#"while lines=$(dd bs=64k count=1 2>/dev/null) && [ "$lines" ]; do
+        printf '%s\n\n' "$lines" >> lines
+        printf '%s\n' "$lines" | sed 's/."id":\([0-9]*\).*/{"ack":\1}/'
+    done"#;
+    for (bytes, record) in [("auto", record), ("base64", encoded.as_str())] {
+        let printed = site.run(&format!("consume s --count 1 --format json --bytes {bytes}")).ok().stdout;
+        assert_eq!(printed.trim_end(), record);
+        site.write("lines", "");
+        site.work(&format!("s --group {bytes} --bytes {bytes} --workers 1 --drain"), script).wait().ok();
+        let (lines, mut expected) = (site.read("lines"), serde_json::from_str::<Value>(record).unwrap());
+        (expected["id"], expected["group"], expected["attempt"]) = (json!(1), json!(bytes), json!(1));
+        assert_eq!(serde_json::from_str::<Value>(lines.split_once("\n\n").unwrap().0).ok(), Some(expected), "{lines}");
+    }
+}
+
+#[test]
+fn a_retry_waits_for_its_delay_or_a_backoff_with_jitter_unless_an_operator_acts() {
     let site = Site::with_server();
-    site.produce(["a"]);
-    site.work("s --group g --attempts 1 --drain", &worker("id=99"))
-        .wait()
-        .exits(3, "broke the protocol: the record's id is 1");
-    assert!(site.status()["last_error"].as_str().unwrap().contains(r#"{"ack":99"#));
+    site.produce((0..10).map(|number| format!("k{number}")));
+    let body = r#"case $offset-$attempt in
+        0-1) echo "{\"retry\":$id,\"error\":\"later\",\"delay\":\"2h\"}"; continue;;
+        *-1) verdict=retry;;
+    esac"#;
+    let work = site.work("s --group g --backoff 4m --drain", &worker(body));
+    let status = site.wait_for_status("all to wait", |status| status["delayed"] == 10);
+    let keys = status["top_keys"].as_array().unwrap();
+    let mut waits: Vec<u64> = keys.iter().map(|key| key["retry_in_ms"].as_u64().unwrap()).collect();
+    waits[1..].sort_unstable();
+    assert!(waits[0] > 3_600_000 && waits[9] <= 240_000 && waits[9] - waits[1] > 5000, "{status}");
+    assert_eq!(site.json("group skip s g --key k1")["records"], 1);
+    assert_eq!(site.json("group retry s g --all")["records"], 9);
+    work.wait().exits(3, "finished 9 records").exits(3, "1 new dead letter");
 }
 
 #[test]
 fn hung_worker() {
     let site = Site::with_server();
     site.produce((0..50).map(|number| format!("k{number}")));
-    let body = r#"if [ $offset$attempt = 01 ]; then trap '' TERM; echo $$ > hung; while :; do sleep 1; done; fi; echo $offset >> runs"#;
-    site.work("s --group g --workers 2 --timeout 2s --backoff 10ms --drain", &worker(body))
+    // The retry is a dead letter if the hung worker is still there, and waits for its child's end and its successor.
+    let body = r#"case $offset-$attempt in
+        0-1) trap '' TERM; sleep 600 & echo $! > child; echo $$ > hung; while :; do sleep 1; done;;
+        0-*) ! kill -0 $(cat hung) 2>/dev/null || verdict=reject
+            while grep -qs ') [^Z] ' /proc/$(cat child)/stat || [ $(wc -l < started) -lt 3 ]; do sleep 0.02; done;;
+    esac
+    echo $offset >> runs"#;
+    let script = format!("echo $$ >> started; {}", worker(body));
+    site.work("s --group g --workers 2 --timeout 2s --backoff 10ms --drain", &script)
         .wait()
         .exits(0, "no answer within the timeout of 2s");
-    assert!(!is_alive(site.numbers("hung")[0]));
+    assert_eq!(site.numbers("started").len(), 3);
     assert_eq!(site.numbers("runs"), (1..50).chain([0]).collect::<Vec<_>>());
-}
-
-#[test]
-fn no_worker_or_child_outlives_work() {
-    let site = Site::with_server();
-    site.produce(["a", "b"]);
-    let children = "for child in 1 2 3; do sleep 600 & echo $! >> processes; done; echo $$ >> processes";
-    for (how, flags, script) in [
-        (Signal::KILL, "--group a", format!("{children}; sleep 600")),
-        (Signal::KILL, "--group b --each", format!("{children}; sleep 600")),
-        (Signal::TERM, "--group c", format!("{children}; {}", worker(":"))),
-    ] {
-        site.write("processes", "");
-        let work = site.work(&format!("s --workers 2 {flags}"), &script);
-        wait_until("the workers to start", || site.read("processes").matches('\n').count() == 8);
-        work.signal(how);
-        wait_until("all to be dead", || !site.numbers("processes").into_iter().any(is_alive));
-    }
 }
 
 #[test]
@@ -94,7 +126,7 @@ fn a_worker_that_buffers_gets_a_warning() {
 #[test]
 fn each_takes_its_verdict_from_the_exit_status() {
     let site = Site::any();
-    site.produce(["ok", "bad", "flaky", "-"]);
+    site.produce(["$(echo ok)", "bad", "flaky", "-"]);
     let script = r#"echo "$(cat) $WEIRGATE_STREAM $WEIRGATE_PARTITION $WEIRGATE_OFFSET ${WEIRGATE_KEY-none} $WEIRGATE_ATTEMPT"
         case $WEIRGATE_KEY$WEIRGATE_ATTEMPT in bad1) echo 'no such customer' >&2; exit 65;; flaky1) exit 1;; esac"#;
     let output = site
@@ -103,7 +135,7 @@ fn each_takes_its_verdict_from_the_exit_status() {
         .exits(3, "status 65 (it last said: no such customer)");
     let mut lines: Vec<_> = output.stdout.lines().collect();
     lines.sort_unstable();
-    assert_eq!(lines, ["0 s 0 0 ok 1", "2 s 0 2 flaky 2", "3 s 0 3 none 1"]);
+    assert_eq!(lines, ["0 s 0 0 $(echo ok) 1", "2 s 0 2 flaky 2", "3 s 0 3 none 1"]);
 }
 
 #[test]

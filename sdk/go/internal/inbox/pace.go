@@ -13,7 +13,7 @@ const (
 	quickRecord    = 3 * time.Millisecond
 	quickRoundTrip = 20 * time.Millisecond
 	// A run should last about this long: far more than a round trip, and too short to unbalance readers.
-	runTime = 50 * time.Millisecond
+	runTime = 100 * time.Millisecond
 	// Records are handed out one at a time, so however quick the handlers are, each takes about this long.
 	handOverTime = 4 * time.Microsecond
 

@@ -48,7 +48,10 @@ def check(at_start: api.Group, group: api.Group) -> Drained | None:
     unfinished = [
         now
         for then, now in pairs
-        if now.drained_to < then.end or now.progress.redriving or now.condition == api.CONDITION_STOPPED
+        if now.drained_to < then.end
+        or (_has_no_end(then) and (_has_no_end(now) or now.drained_to < now.end))
+        or now.progress.redriving
+        or now.condition == api.CONDITION_STOPPED
     ]
     if not unfinished:
         return Drained(
@@ -66,3 +69,8 @@ def _is_stuck(partition: api.GroupPartition) -> bool:
     if partition.condition in (api.CONDITION_READ_ERROR, api.CONDITION_KEY_BUDGET):
         return not (partition.progress.running or partition.progress.delayed or partition.grantable)
     return partition.condition == api.CONDITION_STOPPED and not partition.progress.running
+
+
+def _has_no_end(partition: api.GroupPartition) -> bool:
+    """It only seems to have nothing left, since the server could not learn where it ends."""
+    return partition.condition == api.CONDITION_READ_ERROR and partition.end <= partition.floor

@@ -6,7 +6,7 @@ from ._proto.reading_pb2 import Credit
 _AHEAD = 0.02
 _MAX_AHEAD_RUNS = 1024
 # A run should last about this long: far more than a round trip, and too short to unbalance readers.
-_RUN = 0.05
+_RUN = 0.1
 # Handing a record over takes about this long, however quick its handler is.
 _QUICKEST_RECORD = 50e-6
 _WAITING_BYTES = 4 << 20

@@ -12,6 +12,8 @@ use super::{Client, Code, Event, Fault, Outcome, Owned, Queue, c_text, number, t
 use super::{rd_kafka_ConfigResource_error, rd_kafka_topic_result_error};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
+/// For calls to a group's coordinator, which librdkafka must never time out: see `coordinators`.
+const LONGEST: Duration = Duration::from_secs(3600);
 
 pub use rdkafka::bindings::rd_kafka_AclOperation_t as Right;
 
@@ -352,7 +354,7 @@ impl Client {
 
     /// The number of members, and the rights on the group.
     pub async fn describe_group(&self, group: &str) -> Outcome<(usize, Vec<Right>)> {
-        let event = self.call(RD_KAFKA_ADMIN_OP_DESCRIBECONSUMERGROUPS, TIMEOUT, |call| unsafe {
+        let event = self.call(RD_KAFKA_ADMIN_OP_DESCRIBECONSUMERGROUPS, LONGEST, |call| unsafe {
             let (Call(client, options, queue), name) = (call.with_rights(), c_text(group));
             rd_kafka_DescribeConsumerGroups(client, &mut name.as_ptr(), 1, options, queue);
         });
@@ -369,7 +371,7 @@ impl Client {
     /// An offset is negative where the group has none.
     pub async fn group_offsets(&self, group: &str, partitions: &[Entry<'_>]) -> Outcome<Offsets> {
         let event =
-            self.call(RD_KAFKA_ADMIN_OP_LISTCONSUMERGROUPOFFSETS, TIMEOUT, |Call(client, options, queue)| unsafe {
+            self.call(RD_KAFKA_ADMIN_OP_LISTCONSUMERGROUPOFFSETS, LONGEST, |Call(client, options, queue)| unsafe {
                 let request =
                     rd_kafka_ListConsumerGroupOffsets_new(c_text(group).as_ptr(), partition_list(partitions).0);
                 let mut request = Owned(request, rd_kafka_ListConsumerGroupOffsets_destroy);
@@ -380,7 +382,7 @@ impl Client {
 
     pub async fn set_group_offsets(&self, group: &str, offsets: &[Entry<'_>]) -> Outcome<()> {
         let event =
-            self.call(RD_KAFKA_ADMIN_OP_ALTERCONSUMERGROUPOFFSETS, TIMEOUT, |Call(client, options, queue)| unsafe {
+            self.call(RD_KAFKA_ADMIN_OP_ALTERCONSUMERGROUPOFFSETS, LONGEST, |Call(client, options, queue)| unsafe {
                 let request = rd_kafka_AlterConsumerGroupOffsets_new(c_text(group).as_ptr(), partition_list(offsets).0);
                 let mut request = Owned(request, rd_kafka_AlterConsumerGroupOffsets_destroy);
                 rd_kafka_AlterConsumerGroupOffsets(client, &mut request.0, 1, options, queue);
@@ -390,7 +392,7 @@ impl Client {
     }
 
     pub async fn delete_group(&self, group: &str) -> Outcome<()> {
-        let event = self.call(RD_KAFKA_ADMIN_OP_DELETEGROUPS, TIMEOUT, |Call(client, options, queue)| unsafe {
+        let event = self.call(RD_KAFKA_ADMIN_OP_DELETEGROUPS, LONGEST, |Call(client, options, queue)| unsafe {
             let mut request = Owned(rd_kafka_DeleteGroup_new(c_text(group).as_ptr()), rd_kafka_DeleteGroup_destroy);
             rd_kafka_DeleteGroups(client, &mut request.0, 1, options, queue);
         });

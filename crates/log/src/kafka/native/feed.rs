@@ -8,7 +8,6 @@ use rdkafka::bindings::*;
 use super::{Client, Code, Fault, Outcome, Owned, Queue, c_text, number};
 use crate::{ChunkBuilder, Fetch};
 
-const CHUNK_BYTES: usize = 32 << 10;
 /// A chunk's offsets are sometimes gone through one by one, so a wide gap starts another.
 const CHUNK_SPAN: u64 = 1 << 14;
 const MESSAGES_AT_ONCE: usize = 128;
@@ -83,8 +82,10 @@ impl Feed {
                     AT_THE_END => self.next = self.next.max(offset),
                     0 if offset < self.next => {}
                     0 => {
-                        if open.0.is_empty() || open.0.size() >= CHUNK_BYTES || offset - open.1 >= CHUNK_SPAN {
-                            let (full, base) = std::mem::replace(&mut open, (ChunkBuilder::default(), offset));
+                        let is_full = open.0.is_full_for(fields.key_len + fields.len);
+                        if open.0.is_empty() || is_full || offset - open.1 >= CHUNK_SPAN {
+                            let next = if is_full { ChunkBuilder::roomy() } else { ChunkBuilder::default() };
+                            let (full, base) = std::mem::replace(&mut open, (next, offset));
                             chunks.extend(full.finish_at(base));
                         }
                         open.0.skip_to((offset - open.1) as u32);

@@ -1,6 +1,6 @@
 //! The user's client settings, in Java's or librdkafka's spelling. No message here quotes a secret.
 
-mod properties;
+pub mod properties;
 mod stores;
 
 use std::collections::BTreeMap;

@@ -6,9 +6,9 @@ use std::time::Duration;
 use tokio::sync::{Notify, mpsc};
 use tokio::time::{Instant, timeout_at};
 use weirgate_api::peers::{Loan, Offsets, Outward, Range, RangeReport};
-use weirgate_api::{Error, Grant, NO_KEY_ID, Record, SeatResponse, seat_response};
-use weirgate_dispatch::{Credit, to_record};
-use weirgate_log::READ_BYTES;
+use weirgate_api::{Error, Grant, NO_KEY_ID, SeatResponse, seat_response};
+use weirgate_dispatch::{Credit, RECORD_OVERHEAD, push_record};
+use weirgate_log::{READ_BYTES, RecordRef};
 
 use super::{RESPONSE_BYTES, Relays, Session, rerouted};
 use crate::Result;
@@ -19,7 +19,6 @@ const RANGES_AT_ONCE: u32 = 2;
 /// Ranges grow until one takes the reader about this long, or has this many bytes.
 const RANGE_TIME: Duration = Duration::from_millis(400);
 const RANGE_BYTES: u64 = 16 << 20;
-const RECORD_OVERHEAD: usize = 64;
 
 /// Each with the time when it came. There are no more than the reader has had credit for.
 pub type ToFetch = mpsc::UnboundedReceiver<(Range, Instant)>;
@@ -65,15 +64,7 @@ impl Fetcher<'_> {
             let fetch =
                 core.resources.cache.read(&partition, from, max_bytes).await.ok().filter(|fetch| fetch.next > from)?;
             let end = end.min(fetch.next);
-            let mut records = Vec::new();
-            for chunk in &fetch.chunks {
-                records.extend(
-                    chunk
-                        .records()
-                        .filter(|record| (from..end).contains(&record.offset))
-                        .map(|record| to_record(chunk.bytes(), record)),
-                );
-            }
+            let records = Vec::from_iter(fetch.records(from).take_while(|record| record.offset < end));
             let (ends, starts) = (
                 [from].into_iter().chain(records.iter().map(|record| record.offset + 1)),
                 records.iter().map(|record| record.offset).chain([end]),
@@ -93,24 +84,24 @@ impl Fetcher<'_> {
     }
 
     /// Safe to cancel.
-    async fn grant(&mut self, records: &mut std::vec::IntoIter<Record>) {
-        let (link, taker, mut grant) =
-            (&self.session.link, Taker::Task(self.has_credit.clone()), Grant { more: true, ..Grant::default() });
+    async fn grant(&mut self, records: &mut std::vec::IntoIter<RecordRef<'_>>) {
+        let (link, taker, mut grant) = (&self.session.link, Taker::Task(self.has_credit.clone()), Grant::default());
         let mut fill = |credit: Credit| {
             while (grant.records.len() as u64) < credit.runs
                 && (grant.bytes as usize) < credit.bytes.min(RESPONSE_BYTES)
                 && let Some(record) = records.next()
             {
-                grant.bytes += (record.size() + RECORD_OVERHEAD) as u64;
-                grant.records.push(record);
+                grant.bytes += (record.body.0.len() + RECORD_OVERHEAD) as u64;
+                push_record(&mut grant.records, record);
             }
             Some(Credit { runs: grant.records.len() as u64, bytes: grant.bytes as usize, ..Credit::default() })
         };
         while !link.spend(&taker, &mut fill) {
             self.has_credit.notified().await;
         }
-        grant.key_ids = vec![NO_KEY_ID; grant.records.len()];
-        self.rest.from = grant.records.last().map_or(self.rest.from, |last| last.offset + 1);
+        let count = grant.records.len();
+        (grant.key_ids, grant.more) = (vec![NO_KEY_ID; count], true);
+        self.rest.from = count.checked_sub(1).map_or(self.rest.from, |last| grant.records.offset(last) + 1);
         self.bytes += grant.bytes;
         let Range { partition, seat, epoch, .. } = self.range;
         link.send(Outgoing::Response(SeatResponse {

@@ -15,7 +15,7 @@ use weirgate_client::Client;
 pub use self::flags::GroupFlags;
 use super::call;
 use crate::Exit;
-use crate::cli::{Format, position};
+use crate::cli::{Format, POSITIONS, SeekFlags, position};
 use crate::terminal::confirm;
 
 const EXAMPLES: &str = "\
@@ -60,8 +60,7 @@ pub enum Command {
     Create {
         #[command(flatten)]
         name: Name,
-        /// start, end, end-N, an offset, @2026-01-31T09:00:00Z, @-2h or kafka-group:NAME [default: start]
-        #[arg(long, value_name = "POS", value_parser = position)]
+        #[arg(long, value_name = "POS", value_parser = position, help = format!("{POSITIONS} [default: start]"))]
         from: Option<String>,
         #[command(flatten)]
         settings: GroupFlags,
@@ -117,15 +116,8 @@ pub enum Command {
     Seek {
         #[command(flatten)]
         name: Name,
-        /// start, end, end-N, an offset, @2026-01-31T09:00:00Z, @-2h or kafka-group:NAME
-        #[arg(long, value_name = "POS", value_parser = position)]
-        to: String,
-        /// Only this partition
-        #[arg(long, value_name = "P")]
-        partition: Option<u32>,
-        /// Only show what it would do
-        #[arg(long)]
-        dry_run: bool,
+        #[command(flatten)]
+        flags: SeekFlags,
     },
 }
 
@@ -223,7 +215,7 @@ pub async fn run(command: Command, client: &Client, format: Format) -> anyhow::R
                 format!("{verb} {} back to the group", count(records, "dead letter"))
             })?;
         }
-        Command::Seek { name: Name { stream, group }, to, partition, dry_run } => {
+        Command::Seek { name: Name { stream, group }, flags: SeekFlags { to, partition, dry_run } } => {
             let seeks = call!(client.groups().seek_group(SeekGroupRequest { stream, group, to, partition, dry_run }))?
                 .partitions;
             format.print(seeks.iter().map(json::seek), || describe::seeks(&seeks, ">RUN AGAIN", dry_run))?;

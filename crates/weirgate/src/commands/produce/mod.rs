@@ -10,7 +10,7 @@ use indicatif::ProgressBar;
 use serde_json::json;
 use tokio::sync::mpsc::Receiver;
 use weirgate_api::text::count;
-use weirgate_api::{Mark, ProduceRequest, Reason, limits};
+use weirgate_api::{Mark, ProduceRequest, Reason, limits, rest};
 use weirgate_client::Client;
 use weirgate_input::{Options, parse_delimiter};
 
@@ -148,12 +148,9 @@ impl Writer<'_> {
 
     async fn write(&mut self, records: Vec<weirgate_api::Record>) -> anyhow::Result<()> {
         let (client, sent) = (self.client, records.len() as u64);
-        let request = ProduceRequest {
-            stream: self.stream.clone(),
-            records,
-            partition: self.partition,
-            create: self.records == 0,
-        };
+        let rest =
+            rest::ProduceRequest { stream: self.stream.clone(), partition: self.partition, create: self.records == 0 };
+        let request = ProduceRequest { records: records.iter().collect(), rest };
         let response = call!(client.streams().produce(request)).inspect_err(|error| {
             self.doubtful =
                 if matches!(error.reason(), Reason::Interrupted | Reason::PartlyWritten) { sent } else { 0 };

@@ -12,7 +12,7 @@ use weirgate_client::Client;
 
 use super::{call, group};
 use crate::Exit;
-use crate::cli::{Format, duration_limit, named, position, positive_duration, staleness};
+use crate::cli::{Format, POSITIONS, SeekFlags, duration_limit, named, position, positive_duration, staleness};
 use crate::connect::Connection;
 use crate::terminal::confirm;
 
@@ -84,8 +84,7 @@ pub enum Command {
         /// "name TYPE, ..." [default: inferred from a sample of the stream]
         #[arg(long)]
         columns: Option<String>,
-        /// Where it starts: start, end, end-N, @2026-01-31T09:00:00Z or @-2h [default: start]
-        #[arg(long, value_name = "POS", value_parser = position)]
+        #[arg(long, value_name = "POS", value_parser = position, help = format!("Where it starts: {POSITIONS} [default: start]"))]
         from: Option<String>,
         /// Show only the latest row of each key; a null value deletes
         #[arg(long)]
@@ -143,15 +142,8 @@ pub enum Command {
     /// Go forward to skip records, or back to drop their rows and read them again
     Seek {
         table: String,
-        /// start, end, end-N, an offset, @2026-01-31T09:00:00Z or @-2h
-        #[arg(long, value_name = "POS", value_parser = position)]
-        to: String,
-        /// Only this partition
-        #[arg(long, value_name = "P")]
-        partition: Option<u32>,
-        /// Only show what it would do
-        #[arg(long)]
-        dry_run: bool,
+        #[command(flatten)]
+        flags: SeekFlags,
     },
     /// Delete a table and its files. The stream is left as it is
     Delete {
@@ -232,7 +224,7 @@ pub async fn run(command: Command, connection: &Connection, format: Format) -> a
         Command::Resume { table } => print(call!(client.tables().resume_table(TableName { table }))?, &|table| {
             format!("resumed table {}", table.table)
         })?,
-        Command::Seek { table, to, partition, dry_run } => {
+        Command::Seek { table, flags: SeekFlags { to, partition, dry_run } } => {
             let SeekTableResponse { partitions: seeks, drops_all_rows } =
                 call!(client.tables().seek_table(SeekTableRequest { table, to, partition, dry_run }))?;
             if drops_all_rows {
@@ -274,7 +266,13 @@ async fn print_rejects(
             let record = record.clone().unwrap_or_default();
             if format == Format::Json {
                 text.push(b'{');
-                json::write_record_fields(&mut text, &stream, *partition, &record, BytesAs::Auto);
+                json::write_record_fields(
+                    &mut text,
+                    &stream,
+                    *partition,
+                    weirgate_api::Records::from_iter([&record]).get(0),
+                    BytesAs::Auto,
+                );
                 writeln!(text, r#","reason":{}}}"#, json!(reason))?;
             } else {
                 text.extend(describe::reject(*partition, &record, reason).bytes());

@@ -9,7 +9,7 @@ use weirgate_api::json::BytesAs;
 use weirgate_api::{CreateGroupRequest, Error, limits, text};
 use weirgate_pool::{Handler, MAX_BATCH, MAX_WINDOW, MAX_WORKERS, Pipeline, Settings, Url};
 
-use crate::cli::{GUARD, named, position, positive_duration};
+use crate::cli::{GUARD, POSITIONS, named, position, positive_duration};
 use crate::commands::group::GroupFlags;
 
 fn up_to(most: usize) -> RangedU64ValueParser<usize> {
@@ -106,8 +106,8 @@ pub struct SourceFlags {
     #[arg(long)]
     pub group: Option<String>,
 
-    /// Where a new group starts: start, end, end-N, an offset, @2026-01-31T09:00:00Z, @-2h or kafka-group:NAME [default: start; on Kafka it must be given]
     #[arg(long, value_name = "POS", value_parser = position)]
+    #[arg(help = format!("Where a new group starts: {POSITIONS} [default: start; on Kafka it must be given]"))]
     pub from: Option<String>,
 
     /// Write the workers' output to this stream, durably before each ack; it is made if it is missing
@@ -254,4 +254,13 @@ impl PipelineFlags {
             has_backlog: false,
         })
     }
+}
+
+#[test]
+fn a_pool_has_the_defaults_that_its_help_gives() {
+    let pipelines = [PipelineFlags { stream: "s".into(), ..PipelineFlags::default() }];
+    let pool = PoolFlags { command: vec!["cat".into()], ..PoolFlags::default() }.to_settings(&pipelines).unwrap();
+    let Pipeline { group, timeout, priority, weight, .. } = &*pool.pipelines[0];
+    assert_eq!((pool.window, pool.grace.as_secs(), pool.min_share), (1, 25, 0.05));
+    assert_eq!((&**group, timeout.as_secs(), *priority, *weight), ("default", 300, 10, 1));
 }

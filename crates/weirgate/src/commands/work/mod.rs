@@ -1,23 +1,24 @@
 mod config;
 pub mod flags;
+mod opening;
 mod probes;
+mod watching;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use futures::future::try_join_all;
-use indicatif::ProgressBar;
 use serde_json::json;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use weirgate_api::text::{self, count};
-use weirgate_api::{Error, GetGroupRequest, Group, ProduceRequest, Progress, Reason};
+use weirgate_api::{Error, Group};
 use weirgate_client::Drained;
-use weirgate_client::internal::Drain;
 use weirgate_pool::{Controls, Handler, Pipeline, Settings, Status};
 
 use self::flags::{PipelineFlags, PoolFlags, SourceFlags};
-use super::{call, reading};
+use self::opening::{open_groups, runnable};
+use self::watching::{follow, watch};
+use super::reading;
 use crate::cli::{Format, Target};
 use crate::connect::Connection;
 use crate::hosting::NodeFlags;
@@ -198,97 +199,6 @@ impl Run<'_> {
     }
 }
 
-fn runnable(group: &Group) -> u64 {
-    group.progress.unwrap_or_default().runnable
-}
-
-async fn open_groups(
-    connection: &Connection,
-    flags: &[PipelineFlags],
-    settings: &mut Settings,
-) -> anyhow::Result<Vec<Group>> {
-    let client = &connection.client;
-    // First, since one pipeline may read what another writes.
-    for stream in settings.pipelines.iter().filter_map(|pipeline| pipeline.output.as_ref()) {
-        // This also shows, before any record runs, whether its token may write there.
-        let nothing = ProduceRequest { stream: stream.clone(), create: true, ..ProduceRequest::default() };
-        let written = call!(client.streams().produce(nothing));
-        if written.as_ref().is_ok_and(|written| written.created) {
-            tracing::info!("made stream {stream}, with 1 partition");
-        } else if let Err(error) = written {
-            anyhow::ensure!(error.reason() == Reason::NoSuchStream, error);
-            match client.create_stream(stream, 1).await {
-                Ok(()) => tracing::info!("made stream {stream}, with 1 partition"),
-                Err(error) => anyhow::ensure!(error.reason() == Reason::StreamExists, error),
-            }
-        }
-    }
-    // Under interest, a group that starts late would let records go before one that starts early is there.
-    let mut order: Vec<_> = (0..flags.len()).collect();
-    order.sort_by_key(|index| flags[*index].source.from.as_deref().map(|from| (from != "start", from == "end")));
-    let mut groups = vec![Group::default(); flags.len()];
-    for index in order {
-        groups[index] =
-            reading::open_group(connection, flags[index].to_request(), flags[index].source.from.is_some()).await?;
-        Arc::make_mut(&mut settings.pipelines[index]).has_backlog =
-            runnable(&groups[index]) > 0 && !groups[index].paused;
-    }
-    if let Some(stream) = stream_in_a_loop(&settings.pipelines) {
-        tracing::warn!(
-            "the pipelines' outputs go round in a loop, into {stream}; unless the workers end it, it never ends"
-        );
-    }
-    Ok(groups)
-}
-
-fn stream_in_a_loop(pipelines: &[Arc<Pipeline>]) -> Option<&str> {
-    let mut left: Vec<_> = pipelines.iter().collect();
-    while let Some(unfed) =
-        left.iter().position(|one| left.iter().all(|other| other.output.as_ref() != Some(&one.stream)))
-    {
-        left.swap_remove(unfed);
-    }
-    left.first().map(|pipeline| &*pipeline.stream)
-}
-
-/// With `drains`, it returns when all have drained, and so has what they wrote for each other.
-async fn watch(
-    connection: &Connection,
-    groups: &[Group],
-    pipelines: &[Arc<Pipeline>],
-    drains: bool,
-    bar: &ProgressBar,
-) -> Result<Vec<Drained>, Error> {
-    let (client, latest) = (&connection.client, std::cell::RefCell::new(vec![Progress::default(); groups.len()]));
-    let watch_one = async |index: usize, from: &Group| {
-        let seen = |status: &Group| {
-            latest.borrow_mut()[index] = status.progress.unwrap_or_default();
-            show(bar, &latest.borrow());
-        };
-        reading::watch(connection, from, drains, seen).await
-    };
-    // One that is stuck fails the drain, once the others have had theirs.
-    let to_its_end = async |(index, group)| match watch_one(index, group).await {
-        Err(error) if error.reason() != Reason::Stuck => Err(error),
-        ending => Ok(ending),
-    };
-    let endings = try_join_all(groups.iter().enumerate().map(to_its_end)).await?;
-    let mut drained = endings.into_iter().collect::<Result<Vec<_>, _>>()?;
-    let is_fed =
-        |(_, group): &(usize, &Group)| pipelines.iter().any(|other| other.output.as_ref() == Some(&group.stream));
-    let fed: Vec<_> = groups.iter().enumerate().filter(is_fed).collect();
-    // No chain is longer than this, unless it is a loop.
-    for _ in 0..fed.len() {
-        for &(index, at_start) in &fed {
-            let request =
-                GetGroupRequest { stream: at_start.stream.clone(), group: at_start.group.clone(), top_keys: 0 };
-            watch_one(index, &call!(client.groups().get_group(request))?).await?;
-            drained[index] = Drain::of_all_in(at_start.clone()).wait(client, |_| {}).await?;
-        }
-    }
-    Ok(drained)
-}
-
 fn tell_of_shares(status: &Status, pipelines: &[Arc<Pipeline>]) {
     let total: Duration = status.pipelines.iter().map(|one| one.worker_time).sum();
     for (pipeline, one) in pipelines.iter().zip(&status.pipelines).filter(|_| pipelines.len() > 1 && !total.is_zero()) {
@@ -307,7 +217,6 @@ pub async fn work<T, E: Into<anyhow::Error>>(
     signals: &Signals,
     until: impl Future<Output = Result<T, E>>,
 ) -> anyhow::Result<Option<T>> {
-    allow_open_files();
     let (mark, grace) = (connection.mark()?, text::duration(text::millis(settings.grace)));
     if let Some(mark) = &mark {
         (settings.reader, settings.inherited) = (mark.id, Some(mark.lock.clone()));
@@ -334,30 +243,4 @@ pub async fn work<T, E: Into<anyhow::Error>>(
     mark.filter(|_| worked.is_ok()).into_iter().for_each(|mark| mark.remove());
     worked?;
     ending
-}
-
-/// Each worker takes a few descriptors, and the usual soft limit is 1024.
-fn allow_open_files() {
-    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-    let wanted = Some(8 * weirgate_pool::MAX_WORKERS as u64).min(maximum.or(Some(u64::MAX)));
-    if current.is_some() && current < wanted {
-        let _ = setrlimit(Resource::Nofile, Rlimit { current: wanted, maximum });
-    }
-}
-
-async fn follow(bar: &ProgressBar, controls: &Controls) {
-    while !bar.is_hidden() {
-        bar.set_position(controls.status.lock().pipelines.iter().map(|one| one.acked).sum());
-        tokio::time::sleep(Duration::from_millis(100)).await;
-    }
-    std::future::pending().await
-}
-
-fn show(bar: &ProgressBar, each: &[Progress]) {
-    let mut sum = Progress::default();
-    each.iter().for_each(|one| sum.add(one));
-    let counts = [(sum.delayed, "waiting to retry"), (sum.held, "held"), (sum.dead, "dead")];
-    let counts = counts.into_iter().filter(|(count, _)| *count > 0);
-    bar.set_message(counts.map(|(count, what)| format!("| {} {what} ", text::number(count))).collect::<String>());
 }

@@ -140,6 +140,11 @@ impl Kafka {
         wait_until("the partition to have a leader", || watermarks().is_ok());
     }
 
+    pub fn ends(&self, topic: &str, partitions: std::ops::Range<i32>) -> Vec<i64> {
+        let consumer: BaseConsumer = self.client(&[]);
+        partitions.map(|partition| consumer.fetch_watermarks(topic, partition, TIMEOUT).unwrap().1).collect()
+    }
+
     pub fn delete(&self, topic: &str) {
         block_on(self.admin().delete_topics(&[topic], &AdminOptions::new())).unwrap();
     }

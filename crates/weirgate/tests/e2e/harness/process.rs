@@ -1,10 +1,11 @@
 use std::fs::{self, File};
+use std::path::Path;
 use std::process::{Child, Command};
 
 use rustix::process::Signal;
 use serde_json::Value;
 
-use super::{signal, wait_for};
+use super::{signal, wait_for, wait_until};
 
 #[derive(Debug)]
 pub struct Output {
@@ -52,6 +53,16 @@ impl Process {
         let [stdout, stderr] = [(); 2].map(|()| tempfile::tempfile().unwrap());
         let child = command.stdout(stdout.try_clone().unwrap()).stderr(stderr.try_clone().unwrap()).spawn().unwrap();
         Self { child, stdout, stderr }
+    }
+
+    /// Until the process that it gives ends, `fault` strikes these system calls; with `only`, on that file alone.
+    pub fn inject(&self, calls: &str, fault: &str, only: Option<&Path>) -> Self {
+        let mut strace = Command::new("strace");
+        strace.args(["-f", "-e", &format!("trace={calls}"), "-e", &format!("inject={calls}:{fault}")]);
+        strace.args(["-p", &self.child.id().to_string()]).args(only.iter().flat_map(|file| [Path::new("-P"), file]));
+        let strace = Self::start(&mut strace);
+        wait_until("strace to attach", || strace.stderr().contains("attached"));
+        strace
     }
 
     pub fn stdout(&self) -> String {

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 
+use futures::{StreamExt, TryStreamExt};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use weirgate_client::{NewRecord, Order};
@@ -55,6 +56,54 @@ fn any_node_takes_any_call_and_new_nodes_go_on_where_the_old_ones_were() {
 
 #[test]
 #[ignore = "needs Kafka"]
+fn never_backwards() {
+    let mut cluster = Cluster::start(Kafka::shared(), 2, " --shards 1");
+    let owns = |cluster: &Cluster, node: usize| {
+        let name = format!("n{node}");
+        cluster.listed(node).iter().any(|listed| listed["node"] == name.as_str() && listed["shards"] == 1)
+    };
+    let offset = |cluster: &Cluster, node: usize, line: &str| {
+        let line = format!("cursor {line} --format json --server {}", cluster.addresses[node]);
+        wait_for("an answer", || cluster.site.run(&line).json_lines().pop())["offset"].take()
+    };
+    cluster.wait_until_it_sees(1, 2);
+    let (first, other) = if owns(&cluster, 0) { (0, 1) } else { (1, 0) };
+    cluster.site.fill("s", 300);
+    assert_eq!(offset(&cluster, first, "set s c 100"), 100);
+    // It wakes with 100 in its memory.
+    cluster.nodes[first].signal(Signal::STOP);
+    wait_until("the shard to move", || owns(&cluster, other));
+    assert_eq!(offset(&cluster, other, "set s c 200"), 200);
+    cluster.nodes[first].signal(Signal::CONT);
+    assert_eq!(offset(&cluster, first, "get s c"), 200);
+    wait_until("it to move back", || owns(&cluster, first) && !owns(&cluster, other));
+    assert_eq!([first, other].map(|node| offset(&cluster, node, "set s c 150")), [200; 2]);
+    cluster.restart(first);
+    assert_eq!(["get s c", "seek s c --to 150"].map(|line| offset(&cluster, first, line)), [200, 150]);
+}
+
+#[test]
+#[ignore = "needs Kafka"]
+fn even_a_read_waits_for_a_commit_and_calls_share_one() {
+    let cluster = Cluster::start(Kafka::shared(), 1, " --shards 1");
+    let site = &cluster.site;
+    site.fill("s", 1);
+    site.run("cursor set s c 1").ok();
+    let commits = || site.kafka().ends("__weirgate", 1..2)[0];
+    let before = commits();
+    site.run("cursor get s c --partition 0").ok();
+    assert!(commits() > before);
+    block_on(async {
+        let client = site.client();
+        let get = async |_: u32| client.cursor("s", "c").get().await.map(drop);
+        futures::stream::iter(0..4000).map(get).buffer_unordered(512).try_collect::<()>().await.unwrap();
+    });
+    let made = commits() - before;
+    assert!(made < 2000, "4,000 calls made {made} commits");
+}
+
+#[test]
+#[ignore = "needs Kafka"]
 fn a_node_that_cannot_be_reached_or_told_apart_does_not_join() {
     let cluster = Cluster::start(Kafka::shared(), 1, "");
     let serve = |flags: &str| cluster.site.start(&format!("serve {} --listen 127.0.0.1:0 {flags}", cluster.site.flags));
@@ -71,6 +120,7 @@ fn a_node_that_cannot_be_reached_or_told_apart_does_not_join() {
     cluster.site.fill("s", 3);
     assert_eq!(drain(&cluster.site, ""), [0, 1, 2]);
     assert_eq!(drain(&cluster.site, &format!("{} --cluster other", cluster.site.flags)), [0, 1, 2]);
+    assert!(cluster.site.kafka().topics().contains(&"__other".into()));
     assert_eq!(Value::from_iter(cluster.listed(0).iter().map(|node| fields(node, "node shards"))), json!([["n0", 16]]));
 }
 

@@ -16,6 +16,13 @@ fn site_with(partitions: i32, settings: &[(&str, &str)]) -> Site {
     site
 }
 
+/// A node that can hold tables, and a topic `s`.
+fn site_with_store(partitions: i32) -> Site {
+    let site = Site::with_server();
+    site.kafka().create("s", partitions, &[]);
+    site
+}
+
 /// Drains a group, and gives the offsets that ran.
 fn drain(site: &Site, flags: &str) -> Vec<u32> {
     site.write("runs", "");

@@ -1,6 +1,7 @@
 //! Living beside Kafka's other users.
 
 use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use serde_json::json;
 
 use super::*;
@@ -49,6 +50,24 @@ fn a_group_takes_over_from_a_kafka_group_that_has_stopped() {
     assert_eq!(site.kafka().committed("weirgate.s.g"), Some(2));
     site.run("group delete s g --yes").ok();
     assert_eq!(site.kafka().committed("weirgate.s.g"), None);
+}
+
+#[test]
+#[ignore = "needs Kafka"]
+fn a_record_larger_than_weirgate_would_write_is_read_or_else_refused() {
+    let site = site_with(1, &[("max.message.bytes", "99000000")]);
+    let producer: BaseProducer = site.kafka().client(&[("message.max.bytes", "99000000")]);
+    let write = |mib: usize| {
+        producer.send(BaseRecord::<(), _>::to("s").payload(&vec![b'x'; mib << 20])).unwrap();
+        producer.flush(TIMEOUT).unwrap();
+    };
+    write(20);
+    assert_eq!(site.run("work s --drain --each -- wc -c").ok().stdout.trim(), (20 << 20).to_string());
+    write(65);
+    site.kafka().write(0, 2..3);
+    site.run("work s --drain --lease 2s --each -- wc -c").exits(1, "seek past it");
+    site.run("group seek s default --to 2").ok();
+    assert_eq!(drain(&site, ""), [2]);
 }
 
 #[test]

@@ -6,6 +6,7 @@ use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
+use super::tables::{COUNT, send_rows, site_with_table};
 use super::*;
 
 const ORDERS: [&str; 3] = ["key", "partition", "none"];
@@ -60,11 +61,11 @@ fn lag_stuck_at_one() {
 #[test]
 #[ignore = "needs Kafka"]
 fn aborted_run() {
-    let site = site_with(1, &[]);
+    let site = site_with_table();
     let (_work, producer) = (site.work("s --group g", &worker("echo $offset >> followed")), site.kafka().transaction());
-    (0..2).for_each(|half| send(&producer, 0, half * 50_000..(half + 1) * 50_000));
+    (0..2).for_each(|half| send_rows(&producer, 0, half * 50_000..(half + 1) * 50_000));
     producer.abort_transaction(TIMEOUT).and_then(|()| producer.begin_transaction()).unwrap();
-    send(&producer, 0, 7..8);
+    send_rows(&producer, 0, 7..8);
     producer.commit_transaction(TIMEOUT).unwrap();
     site.wait_for_status("the follower", |status| status["partitions"][0]["floor"] == 100_003);
     assert_eq!(site.numbers("followed"), [100_001]);
@@ -72,39 +73,46 @@ fn aborted_run() {
         assert_eq!(drain(&site, &format!("--group {order} --order {order}")), [100_001]);
         assert_eq!(floor_lag_lost(&site, order), json!([100_003, 0, 0]));
     }
-    assert_eq!(site.run("consume s --drain").ok().stdout, "7\n");
+    assert_eq!(site.run("consume s --drain").ok().stdout, "{\"n\":7}\n");
+    assert_eq!(site.rows(COUNT), json!([[1, 7]]));
 }
 
 #[test]
 #[ignore = "needs Kafka"]
 fn open_transaction() {
-    let site = site_with(1, &[]);
-    site.kafka().write(0, 0..200);
+    let site = site_with_store(1);
+    send_rows(&site.kafka().client(&[("enable.idempotence", "true")]), 0, 0..200);
     let producer = site.kafka().transaction();
-    send(&producer, 0, 200..250);
+    send_rows(&producer, 0, 200..250);
     assert_eq!(drain(&site, "--group g"), Vec::from_iter(0..200));
     assert_eq!(site.run("consume s --drain").ok().stdout.lines().count(), 200);
     let lag = wait_for("records to stop flowing", || Some(site.json("lag s")).filter(|lag| lag["lag"] == 0));
     assert_eq!(fields(&lag, "end reason"), json!([200, "an open transaction holds back 50 offsets"]));
     assert!(site.run("group show s g").ok().stdout.contains("50 offsets, by an open transaction"));
+    site.create_table("t --stream s", "n BIGINT").ok();
+    let answer = site.sql(COUNT, "--format csv").exits(0, "an open transaction holds back 50 offsets");
+    assert!(answer.stdout.ends_with("\n200,19900\n"), "{answer:?}");
     producer.commit_transaction(TIMEOUT).unwrap();
     wait_until("the commit to show", || site.partition()["end"] == 251);
     assert_eq!(drain(&site, "--group g"), Vec::from_iter(200..250));
+    assert_eq!(site.rows(COUNT), json!([[250, 31_125]]));
 }
 
 #[test]
 #[ignore = "needs Kafka"]
 fn new_partitions() {
-    let site = site_with(2, &[]);
-    site.kafka().write(0, 0..5);
+    let site = site_with_store(2);
+    send_rows(&site.kafka().client(&[]), 0, 0..5);
+    site.create_table("t --stream s --from end", "n BIGINT").ok();
     let _work = site.work("s --group g --from end", &worker("echo $offset >> runs"));
     site.wait_for_status("the pool", |status| status["readers"] == 1);
     site.server().signal(Signal::STOP);
     site.kafka().grow("s", 4);
-    [2, 3].into_iter().for_each(|partition| site.kafka().write(partition, 0..5));
+    [2, 3].into_iter().for_each(|partition| send_rows(&site.kafka().client(&[]), partition, 0..5));
     site.server().signal(Signal::CONT);
     wait_until("all ten", || site.read("runs").lines().count() == 10);
     assert_eq!(site.numbers("runs").iter().sum::<u32>(), 20);
+    assert_eq!(site.rows(COUNT), json!([[10, 20]]));
 }
 
 #[test]
@@ -120,7 +128,7 @@ fn position_expired() {
     assert_eq!(drain(&site, "--group g"), Vec::from_iter(500..1000));
     assert_eq!(floor_lag_lost(&site, "g"), json!([1000, 0, 400]));
     site.work("s --group strict --drain", "exit").wait().exits(1, "seek");
-    assert_eq!(site.json("group show s strict")["partitions"][0]["floor"], 100);
+    assert_eq!(floor_lag_lost(&site, "strict"), json!([100, 900, 400]));
     site.run("consume s --cursor c --drain").exits(1, "400 offsets were lost");
 }
 

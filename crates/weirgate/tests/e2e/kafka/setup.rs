@@ -29,12 +29,27 @@ fn a_broker_that_is_not_there_is_named() {
 #[ignore = "needs Kafka"]
 fn a_state_topic_that_could_lose_records_is_refused() {
     let site = Site::beside(Kafka::shared());
-    site.kafka().create("__weirgate", 3, &[("cleanup.policy", "compact")]);
+    let settings =
+        [("cleanup.policy", "compact"), ("retention.bytes", "1000000000"), ("unclean.leader.election.enable", "true")];
+    site.kafka().create("__weirgate", 3, &settings);
     let [serve, doctor] = ["serve", "doctor"].map(|command| format!("{command} {} --listen 127.0.0.1:0", site.flags));
-    site.run(&serve).exits(1, "with cleanup.policy=compact,retention.ms=604800000 Kafka could drop some");
+    site.run(&serve)
+        .exits(1, "with cleanup.policy=compact,retention.ms=604800000,retention.bytes=1000000000,")
+        .exits(1, "unclean.leader.election.enable=true Kafka could drop some");
     assert_eq!(mend(&site, &site.run(&doctor).exits(1, "1 thing to mend").stdout), 1);
     assert!(site.run(&doctor).ok().stdout.contains("one replica of topic __weirgate is enough for a write"));
     assert_eq!(site.serving().json("nodes")["shards"], 2);
+}
+
+#[test]
+#[ignore = "needs Kafka"]
+fn the_state_is_written_with_idempotence_whatever_is_asked() {
+    let mut site = Site::beside(Kafka::shared());
+    site.flags += " -X acks=0 -X enable.idempotence=false -X debug=eos";
+    site.start_server();
+    // Only an idempotent producer asks for an id, and librdkafka allows one only with acks=all.
+    let log = site.server().stderr();
+    assert!(log.contains("acks is not used") && log.contains("Acquired PID"), "{log}");
 }
 
 /// As `topic NAME RIGHT`, from the manual's table.

@@ -5,11 +5,10 @@ use serde_json::json;
 
 use super::*;
 
-const COUNT: &str = "SELECT count(*), sum(n) FROM t";
+pub const COUNT: &str = "SELECT count(*), sum(n) FROM t";
 
-fn site_with_table() -> Site {
-    let site = Site::with_server();
-    site.kafka().create("s", 1, &[]);
+pub fn site_with_table() -> Site {
+    let site = site_with_store(1);
     site.create_table("t --stream s", "n BIGINT").ok();
     site
 }

@@ -1,3 +1,6 @@
+use rdkafka::producer::{BaseRecord, Producer};
+use weirgate_api::text::parse_staleness;
+
 use super::*;
 
 fn ask(site: &Site, body: Value) -> (u16, Value) {
@@ -17,6 +20,9 @@ pub fn a_write_is_always_seen_by_its_mark_and_by_default() {
             serde_json::from_str(&site.http(&format!("GET /v1/tables/t/rows/k?{wishes}"), "").1).unwrap();
         assert!(found["row"]["n"] == n && found["freshness"]["mark"].as_str().unwrap().contains(&mark), "{found}");
     }
+    let found = site.run("get t k --format json").ok();
+    assert_eq!(found.json_lines(), [json!({"n": 149})]);
+    assert_eq!(fields(&serde_json::from_str(&found.stderr).unwrap(), "table staleness_ms"), json!(["t", 0]));
     let mark = write_numbers(&site, "", 0..50_000);
     assert_eq!(site.rows_with("SELECT max(n) FROM t", &format!("--staleness any --after {mark}")), json!([[49_999]]));
     site.sql("SELECT * FROM t", "--after other:0:1").exits(2, "no table of this query reads");
@@ -27,7 +33,14 @@ pub fn a_write_is_always_seen_by_its_mark_and_by_default() {
 #[test]
 pub fn quiet_is_fresh() {
     let mut site = site_with_table(2, "", "n BIGINT");
-    write_records(&site, "--partition 1", &[("k", Some("{}"), 1000)]);
+    if let Some(kafka) = &site.kafka {
+        let producer = kafka.transaction();
+        producer.send(BaseRecord::to("s").partition(1).key("k").payload("{}").timestamp(1000)).unwrap();
+        producer.flush(TIMEOUT).and_then(|()| producer.commit_transaction(TIMEOUT)).unwrap();
+        wait_until("the commit's marker", || kafka.ends("s", 1..2) == [2]);
+    } else {
+        write_records(&site, "--partition 1", &[("k", Some("{}"), 1000)]);
+    }
     site.restart_server();
     let (status, answer) = ask(&site, json!({"sql": "SELECT count(*) AS c FROM t", "staleness": "1s"}));
     assert_eq!(
@@ -64,7 +77,14 @@ pub fn each_bound_holds_for_every_table_of_a_query() {
         );
     }
     site.run("get t 12 --wait 0s").exits(4, "partition 2");
-    assert_eq!(fields(&ask(&site, json!({"sql": join, "wait": "0s"})).1, "reason"), json!(["TOO_STALE"]));
+    for body in [
+        json!({"sql": join, "wait": "0s"}),
+        json!({"sql": join, "wait": "0s", "staleness": "any", "max_lag": 4}),
+        json!({"sql": join, "wait": "0s", "staleness": "any", "after": late}),
+    ] {
+        let (status, answer) = ask(&site, body);
+        assert!(status == 503 && answer["reason"] == "TOO_STALE", "{status} {answer}");
+    }
     assert_eq!(site.http("GET /v1/tables/t/rows/12?wait=0s", "").0, 503);
     for flags in ["--staleness 1h", "--max-lag 5", "--staleness any", &format!("--staleness any --after {early}")] {
         assert_eq!(site.rows_with(join, flags), json!([[10]]), "{flags}");
@@ -81,6 +101,23 @@ pub fn each_bound_holds_for_every_table_of_a_query() {
     let waiting = Process::start(site.command("sql --staleness 0s --wait 2m --format csv").arg(join));
     site.run("table resume t").ok();
     assert_eq!(waiting.wait().ok().stdout, "count(*)\n15\n");
+}
+
+#[test]
+fn a_query_waits_for_ten_seconds_and_a_staleness_may_be_a_name() {
+    let seconds = |name: &str| parse_staleness(name).unwrap().unwrap().as_secs();
+    assert_eq!(["low", "medium", "high"].map(seconds), [1, 10, 60]);
+
+    let (site, count) = (site_with_table(1, "--staleness high", "n BIGINT"), "SELECT count(*) FROM t");
+    write_numbers(&site, "", 0..10);
+    assert_eq!(site.rows_with(count, "--staleness 0s"), json!([[10]]));
+    site.run("table pause t").ok();
+    write_numbers(&site, "", 10..15);
+    site.sql(count, "--staleness 0s").exits(4, "not fresh enough after 10s");
+    for name in ["low", "medium"] {
+        site.sql(count, &format!("--staleness {name} --wait 0s")).exits(4, "partition 0");
+    }
+    assert_eq!([site.rows_with(count, "--staleness high"), site.rows(count)], [json!([[10]]), json!([[10]])]);
 }
 
 #[test]

@@ -25,15 +25,24 @@ fn undecodable_record() {
 }
 
 #[test]
-fn type_drift_and_big_integers() {
+fn type_drift() {
     let mut site = site_with_table(1, "", "v BIGINT");
     feed_values(&site, &["1", "\"2\"", "3.5", "[4]", "null", "6"]);
+    at_every_stage(&mut site, |site| {
+        assert_eq!(site.rows("SELECT v FROM t ORDER BY _offset"), json!([[1], [2], [null], [6]]));
+        let reasons = ["3.5", "[4]"].map(|value| [format!("v: {value} does not fit BIGINT")]);
+        assert_eq!(listed(site, "rejects", "reason"), json!(reasons));
+    });
+}
+
+#[test]
+fn big_integers() {
+    let mut site = site_with_table(1, "", "v BIGINT");
     feed_values(&site, &["9007199254740993", "-9223372036854775808", "9223372036854775807", "9223372036854775808"]);
     at_every_stage(&mut site, |site| {
-        let expected = json!([[1], [2], [null], [6], [9007199254740993u64], [i64::MIN], [i64::MAX]]);
+        let expected = json!([[9007199254740993u64], [i64::MIN], [i64::MAX]]);
         assert_eq!(site.rows("SELECT v FROM t ORDER BY _offset"), expected);
-        let reasons = ["3.5", "[4]", "9223372036854775808"].map(|value| [format!("v: {value} does not fit BIGINT")]);
-        assert_eq!(listed(site, "rejects", "reason"), json!(reasons));
+        assert_eq!(listed(site, "rejects", "reason"), json!([["v: 9223372036854775808 does not fit BIGINT"]]));
     });
     assert!(site.sql("SELECT v FROM t", "").ok().stdout.contains(" 9007199254740993\n"));
 }
@@ -124,6 +133,7 @@ fn slips_in_making_a_table_are_named_and_make_nothing() {
     assert_eq!(site.run("table list --format json").ok().stdout, "");
     site.create_table("t --stream s", "a INT").ok();
     site.create_table("T --stream s", "a INT").exits(1, "table t already exists");
+    assert_eq!(fields(&site.json("table list"), "table stream upsert"), json!(["t", "s", false]));
     site.run("get t k").exits(2, "--upsert");
     site.run("stream delete s --yes").exits(1, "weirgate table delete t");
     site.run("stream list --format csv").exits(2, "for sql and get");

@@ -73,6 +73,9 @@ fn answers_are_printed_for_people_and_spreadsheets_and_take_parameters() {
             "{filter}"
         );
     }
+    let query = json!({"sql": "SELECT _offset FROM t WHERE s = $1 OR n = $2 ORDER BY 1", "params": ["007", 100]});
+    let answer: Value = serde_json::from_str(&site.http("POST /v1/sql", query.to_string()).1).unwrap();
+    assert_eq!(answer["rows"], json!([{"_offset": 1}, {"_offset": 2}]), "{answer}");
     site.sql("SELECT * FROM t WHERE day = $1", "--param soon").exits(2, "is not DATE");
     assert_eq!(
         site.rows_with("SELECT $1 = $2", "--param 18446744073709551615 --param 18446744073709551614"),
@@ -150,7 +153,7 @@ fn a_query_is_held_to_its_memory_and_time_and_stalls_nothing() {
     site.sql(&format!("VALUES (1){}", " UNION VALUES (1)".repeat(7000)), "").exits(2, "simplify it");
     site.sql(&format!("SELECT NULL::INT{} FROM typo", "[]".repeat(60_000)), "").exits(1, "shorten it");
     site.sql("SELECT length(repeat('abc', 500000000))", "").exits(2, "too much text");
-    site.sql(&format!("SELECT {}1", "(".repeat(60_000)), "").exits(2, "recursion");
+    site.sql(&format!("SELECT {}1", "(".repeat(60_000)), "").exits(2, "about 50 deep");
     let (status, body) =
         site.http("POST /v1/sql", json!({"sql": "SELECT 1 / (500000 - value) FROM range(600000)"}).to_string());
     assert!(status == 400 || !body.contains("freshness"), "a part passed for the whole");

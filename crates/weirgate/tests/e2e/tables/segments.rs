@@ -97,11 +97,10 @@ pub fn skipping_a_bad_stretch() {
     site.run(seek).ok();
     site.run("table resume t").ok();
     at_every_stage(&mut site, |site| {
-        assert_eq!(
-            (tally(site), site.json("table show t")["skipped"].take()),
-            (tally_of((0..120).chain(5001..5010)), json!(4881))
-        );
-        assert_eq!(listed(site, "segments", "start end state")[1], json!([120, 5001, "skipped"]));
+        // Queries are spread among the replicas.
+        (0..=2 * site.others.len()).for_each(|_| assert_eq!(tally(site), tally_of((0..120).chain(5001..5010))));
+        assert_eq!(site.json("table show t")["skipped"], 4881);
+        assert_eq!(listed(site, "segments", "partition start end state")[1], json!([1, 120, 5001, "skipped"]));
     });
     for to in [5000, 60] {
         site.run(&format!("table seek t --to {to} --partition 1")).ok();
@@ -129,6 +128,49 @@ fn a_loss_is_counted_or_stops_the_table() {
         .exits(4, "100 offsets were lost; go on with `weirgate table seek t --to");
     site.run("table seek t --to start").ok();
     assert_eq!(tally(&site), tally_of(100..110));
+}
+
+#[test]
+fn a_table_and_a_cursor_stop_when_the_log_has_gone_backwards_under_them() {
+    let mut site = Site::embedded();
+    write_numbers(&site, "", 0..10);
+    write_numbers(&site, "", 10..11);
+    for table in ["t", "paused"] {
+        site.run(&format!("table create {table} --stream s")).ok();
+        site.run(&format!("table seal {table}")).ok();
+    }
+    for line in ["table pause paused", "cursor set s c 11"] {
+        site.run(line).ok();
+    }
+    site.kill_server();
+    let file = site.log_files("s", 0).remove(0);
+    let bytes = fs::read(&file).unwrap();
+    fs::write(&file, &bytes[..bytes.len() - 3]).unwrap();
+    site.start_server();
+    site.run("consume s --cursor c --drain").exits(1, "gone back to offset 10").exits(1, "weirgate cursor seek");
+    wait_until("both to be stopped", || {
+        let lags = site.run("lag s --format json").ok().json_lines();
+        lags.iter().filter(|lag| lag["status"] == "stopped").count() >= 2
+    });
+    write_numbers(&site, "", 10..13);
+    site.run("table resume paused").ok();
+    site.sql("SELECT * FROM paused", "--wait 300ms").exits(4, "gone back");
+    site.run("table seek paused --to 11").ok();
+    assert_eq!(site.rows("SELECT count(*) FROM paused"), json!([[13]]), "a seek to where it is lets it go on");
+    site.run("cursor set s c 12").exits(1, "gone back to offset 10");
+    let stream_id = site.http("POST /weirgate.v1.Streams/GetStream", r#"{"stream":"s"}"#).1;
+    let stream_id = serde_json::from_str::<serde_json::Value>(&stream_id).unwrap()["id"].clone();
+    let resume = json!({"stream": "s", "cursor": "c", "stream_id": stream_id, "resume": [{"next": 11}], "drain": true});
+    assert!(site.http("POST /weirgate.v1.Streams/Subscribe", resume.to_string()).1.contains("gone back"));
+    for _ in 0..2 {
+        site.sql("SELECT * FROM t", "--wait 300ms").exits(4, "gone back").exits(4, "weirgate table seek t");
+        site.run("consume s --cursor c --drain").exits(1, "gone back to offset 10");
+        site.restart_server();
+    }
+    site.run("table seek t --to 10").ok();
+    assert_eq!(tally(&site), tally_of(0..13));
+    site.run("cursor seek s c --to 10").ok();
+    assert_eq!(site.run("consume s --cursor c --drain").ok().stdout.lines().count(), 3);
 }
 
 #[test]

@@ -18,6 +18,7 @@ pub fn steady_count() {
             );
             let (status, body) = site.http("GET /v1/tables/t/rows/7?staleness=any", "");
             assert!(status == 200 && body.contains("7},"), "{body}");
+            assert_eq!(site.rows_with("SELECT count(*) FROM t WHERE _key = '7'", "--staleness any"), json!([[1]]));
         }
     });
     assert_eq!(tally(&site), tally_of(27_300..28_300));
@@ -29,7 +30,7 @@ pub fn steady_count() {
 }
 
 #[test]
-pub fn deleted_stays_deleted_and_only_null_deletes() {
+pub fn deleted_stays_deleted() {
     let mut site = site_with_table(1, "--upsert", "n BIGINT");
     write_numbers(&site, "", 0..1000);
     site.run("table seal t").ok();

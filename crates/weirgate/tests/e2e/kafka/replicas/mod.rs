@@ -33,7 +33,7 @@ macro_rules! again_on_three_nodes {
 
 again_on_three_nodes! {
     upserts::steady_count,
-    upserts::deleted_stays_deleted_and_only_null_deletes,
+    upserts::deleted_stays_deleted,
     upserts::a_primary_key_and_a_version_decide_across_partitions_and_filters_come_after,
     upserts::a_seek_back_uncovers_older_rows_unless_a_merge_has_dropped_them,
     segments::skipping_a_bad_stretch,

@@ -78,6 +78,7 @@ fn a_node_without_the_store_routes_and_holds_nothing() {
     assert_eq!(listed(&site, "replicas", "node"), json!([[holder]]));
     site.others.clear();
     wait_until("it to say so", || site.sql(TALLY, "--wait 0s").stderr.contains("no live node has the store"));
+    assert_eq!(fields(&site.json("lag s"), "kind status lag"), json!(["table", "unknown", null]));
     site.run("table replicas t").exits(1, "no node has it");
     site.run("table delete t --yes").ok();
 }

@@ -71,7 +71,8 @@ fn empty_or_behind() {
     cluster.site.run("get u 0}").ok();
     cluster.wires.iter().for_each(|wires| wires.kafka.hold(RECORDS));
     cluster.write(2, 40..45);
-    cluster.refuses(router, json!({"wait": "300ms"}), "partition 2 is 5 offsets behind, at 10");
+    let cause = format!("partition 2 is 5 offsets behind, at 10 (it is catching up on node n{holder})");
+    cluster.refuses(router, json!({"wait": "300ms"}), &cause);
     cluster.site.run("get u 44} --wait 300ms").exits(4, "partition 2 is 5 offsets behind");
 
     cluster.wires.iter().for_each(|wires| wires.kafka.hold(Hold::Nothing));

@@ -165,6 +165,21 @@ fn a_replica_does_not_leave_with_rows_that_only_it_has() {
 }
 
 #[test]
+#[ignore = "needs Kafka"]
+fn a_stop_stores_rows_whose_records_were_deleted_from_a_topic_with_no_limits() {
+    let mut cluster = Cluster::wired(1, None);
+    cluster.site.kafka().create("s", 1, &[("retention.ms", "-1")]);
+    cluster.site.create_table("t --stream s", "n BIGINT").ok();
+    cluster.write(0, 0..100);
+    cluster.settled(0, 1);
+    cluster.site.kafka().delete_records(90);
+    cluster.nodes[0].signal(Signal::TERM);
+    wait_until("it to stop", || cluster.nodes[0].has_ended());
+    cluster.restart(0);
+    cluster.all_have(1, 0..100);
+}
+
+#[test]
 #[ignore = "needs Kafka and S3"]
 fn a_seek_skips_nothing_and_counts_once_if_its_replica_stalls() {
     let cluster = Cluster::wired(3, Some(S3::start())).with_table(1, "--replicas 2");

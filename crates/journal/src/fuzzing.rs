@@ -1,0 +1,24 @@
+//! What `fuzz/` calls. It panics if a rule is broken.
+
+use weirgate_log::ChunkBuilder;
+
+use crate::entry::Entry;
+use crate::replay::Counter;
+
+/// Replays a journal whose records have these values.
+pub fn replay(values: &[&[u8]]) {
+    let (mut builder, mut counter) = (ChunkBuilder::default(), Counter::default());
+    values.iter().for_each(|value| builder.push(0, None, Some(value), []));
+    let mut applied = 0;
+    for record in builder.finish().iter().flat_map(|chunk| chunk.records()) {
+        let Ok(entry) = Entry::decode(record) else { return };
+        let again = entry.to_chunk();
+        assert_eq!(again.records().next().and_then(|record| Entry::decode(record).ok()).as_ref(), Some(&entry));
+        let apply = |payload: &[u8]| {
+            applied += payload.len();
+            Ok(())
+        };
+        counter.accept(record.offset, entry, apply).expect("it starts at the start");
+    }
+    assert!(applied <= values.concat().len(), "a payload was applied twice");
+}

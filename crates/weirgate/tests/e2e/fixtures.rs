@@ -1,0 +1,60 @@
+//! Data folders that earlier versions wrote, with `tests/fixtures/make`. Each must open, whole.
+
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use crate::harness::*;
+
+fn each(site: &Site, line: &str, names: &str) -> Value {
+    site.run(&format!("{line} --format json")).ok().json_lines().iter().map(|line| fields(line, names)).collect()
+}
+
+#[test]
+fn what_every_earlier_version_stored_opens_whole() {
+    let all = std::fs::read_dir(project_root().join("crates/weirgate/tests/fixtures")).unwrap();
+    let packed = all.map(|entry| entry.unwrap().path()).filter(|path| path.extension().is_some_and(|end| end == "gz"));
+    let packed = Vec::from_iter(packed);
+    assert!(!packed.is_empty());
+    for folder in packed {
+        let site = Site::without_server();
+        Process::start(Command::new("tar").arg("-xzf").arg(folder).current_dir(site.path(""))).wait().ok();
+        let mut site = site.serving();
+        check(&site);
+        site.restart_server();
+        check(&site);
+        go_on(&site);
+    }
+}
+
+fn check(site: &Site) {
+    let kept: String = (700..1500).map(|number| format!("{number}\n")).collect();
+    assert_eq!(site.run("consume trimmed --drain").ok().stdout, kept);
+    assert_eq!(each(site, "cursor list trimmed", "id offset"), json!([["reader", 700]]));
+    let odd = each(site, "consume jobs --from 8 --drain", "key value headers timestamp");
+    assert_eq!(odd, json!([[null, {"base64": "/wA="}, [["h", null]], 7]]));
+
+    let group = site.json("group show jobs g");
+    assert_eq!(fields(&group, "lag held dead"), json!([4, 1, 1]));
+    assert_eq!(fields(&group["settings"], "attempts on_failure"), json!([9, "dead-letter"]));
+    assert_eq!(fields(&group["top_keys"][0], "key offset state error"), json!(["a", 0, "held", "ask"]));
+    assert_eq!(fields(&site.json("group show jobs paused"), "lag paused"), json!([6, true]));
+
+    assert_eq!(site.rows("SELECT count(*), sum(n) FROM numbers"), json!([[103, 5259]]));
+    let latest = site.rows("SELECT n FROM latest ORDER BY k");
+    assert_eq!(latest, json!([[90], [102], [103], [104], [95], [96], [97], [98], [99]]));
+    assert_eq!(site.json("get latest k5"), json!({"n": 95, "k": "k5"}));
+    assert_eq!(each(site, "table rejects latest", "value"), json!([["not JSON"]]));
+}
+
+fn go_on(site: &Site) {
+    site.run("group retry jobs g --all").ok();
+    site.run("group redrive jobs g").ok();
+    let mut keys =
+        Vec::from_iter(site.run("consume jobs --group g --ack --drain").ok().stdout.lines().map(String::from));
+    keys.sort();
+    assert_eq!(keys, ["a", "a", "b", "b", "c"].map(|key| format!(r#"{{"k":"{key}"}}"#)));
+    site.feed("produce s --key-field k", r#"{"n":1000,"k":"k1"}"#).ok();
+    site.run("table seal latest").ok();
+    assert_eq!(site.rows("SELECT count(*), max(n) FROM latest"), json!([[10, 1000]]));
+}
