@@ -1,4 +1,4 @@
-//! Lists the console's files, for `web.rs` to build in, and tells the linker how to make a start cheap.
+//! Lists the console's files, for `web.rs` to build in, and makes use of what this glibc has.
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -17,6 +17,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     // Unpacked, its relocations are 7 MiB that every start must read, and that then stay in its memory.
     if glibc_version() >= Some(vec![2, 36]) {
         println!("cargo::rustc-link-arg-bins=-Wl,-z,pack-relative-relocs");
+    }
+    println!("cargo::rustc-check-cfg=cfg(has_clockwait)");
+    if glibc_version() >= Some(vec![2, 30]) {
+        println!("cargo::rustc-cfg=has_clockwait");
     }
     let (folder, mut rows) = ("../../console/static", Vec::new());
     println!("cargo::rerun-if-changed={folder}");

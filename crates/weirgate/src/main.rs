@@ -13,6 +13,8 @@ mod reference;
 mod settings;
 mod signals;
 mod terminal;
+#[cfg(has_clockwait)]
+mod timed_wait;
 mod web;
 
 use std::io::ErrorKind;
