@@ -12,12 +12,10 @@ const WITH_RECORDS: [&str; 3] = ["Grant", "ProduceRequest", "SubscribeResponse"]
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
-    let files = ["streams", "groups", "cursors", "nodes", "tables", "peers", "replicas"]
-        .map(|name| format!("weirgate/v1/{name}.proto"));
-    let public = protox::compile(&files[..5], ["proto"])?;
-    let (mut all, folder) = (protox::compile(files, ["proto"])?, PathBuf::from(std::env::var("OUT_DIR")?));
-    std::fs::write(folder.join("descriptors.bin"), public.encode_to_vec())?;
-    std::fs::write(folder.join("all-descriptors.bin"), all.encode_to_vec())?;
+    let files = ["streams", "groups", "cursors", "nodes", "tables"].map(|name| format!("weirgate/v1/{name}.proto"));
+    let mut all = protox::compile(files, ["proto"])?;
+    let folder = PathBuf::from(std::env::var("OUT_DIR")?);
+    std::fs::write(folder.join("descriptors.bin"), all.encode_to_vec())?;
     let mut messages = tonic_prost_build::Config::new();
     messages.enable_type_names();
     for name in ALSO_JSON {

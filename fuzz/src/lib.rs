@@ -9,7 +9,7 @@ use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 use prost::Message;
 use weirgate_api::{Mark, Position, ProduceRequest, Record, limits, text};
 use weirgate_input::{Format, Options, Records};
-use weirgate_log::kafka::properties;
+use weirgate_log_kafka::properties;
 
 pub type Target = fn(&[u8]);
 
@@ -59,14 +59,17 @@ fn chunks(bytes: &[u8]) {
             [&chunk[..8], &length.to_be_bytes(), &chunk[12..17], &checksum.to_be_bytes(), &chunk[21..]].concat()
         }
     };
-    weirgate_log::fuzzing::log_file(FOLDER.path(), &parts(bytes).into_iter().flat_map(seal).collect::<Vec<_>>());
+    weirgate_log_embedded::fuzzing::log_file(
+        FOLDER.path(),
+        &parts(bytes).into_iter().flat_map(seal).collect::<Vec<_>>(),
+    );
 }
 
 /// The first three bytes choose the format, the key and the encoding.
 fn input(bytes: &[u8]) {
     let [format, key, encoding, content @ ..] = bytes else { return };
     let options = Options {
-        format: <Format as text::Named>::NAMES.get(usize::from(format % 8)).map(|(format, _)| *format),
+        format: <Format as weirgate_wording::Named>::NAMES.get(usize::from(format % 8)).map(|(format, _)| *format),
         key_fields: ["id", "a.b"].iter().take(usize::from(key % 4)).map(|field| field.to_string()).collect(),
         encoding: ["utf-16le", "shift_jis", "binary"].get(usize::from(encoding % 8)).map(|name| name.to_string()),
         ..Options::default()

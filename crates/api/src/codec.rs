@@ -43,6 +43,7 @@ fn count_parts(name: &str, mut bytes: &[u8]) -> Option<usize> {
     Some(parts)
 }
 
+/// This is the gRPC codec of every call. It counts the parts of a request before it decodes them.
 pub struct Bounded<T, U>(PhantomData<fn(T) -> U>);
 
 impl<T, U> Default for Bounded<T, U> {

@@ -10,6 +10,7 @@ mod position;
 mod records;
 pub mod text;
 
+pub use codec::Bounded;
 pub use error::{Error, Reason};
 pub use generated::*;
 pub use mark::Mark;
@@ -25,17 +26,10 @@ mod generated {
     pub mod rest {
         tonic::include_proto!("weirgate.v1.rest");
     }
-
-    pub mod peers {
-        tonic::include_proto!("weirgate.v1.peers");
-    }
 }
 
 /// An encoded `FileDescriptorSet` of the whole API.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
-
-/// The same, with the calls between nodes.
-pub const DESCRIPTORS_WITH_PEERS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/all-descriptors.bin"));
 
 /// A record made from a CSV row has this header, whose value is the delimiter.
 pub const CSV_HEADER: &str = "weirgate-csv";

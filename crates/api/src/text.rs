@@ -1,14 +1,8 @@
-//! How durations, sizes, counts and settings are written for people.
+//! How durations, sizes and counts are written and read, in errors and in requests.
 
-use std::borrow::Cow;
-use std::io::IsTerminal;
-use std::sync::LazyLock;
 use std::time::Duration;
 
-use crate::{
-    Condition, ConsumerKind, CopySource, Error, KeyState, LagStatus, OnFailure, OnLoss, Order, ReplicaState, Retention,
-    SegmentState,
-};
+use crate::Error;
 
 pub fn parse_duration(text: &str) -> Result<Duration, Error> {
     humantime::parse_duration(text).map_err(|_| {
@@ -76,26 +70,9 @@ pub fn cut(text: &str, max_bytes: usize) -> &str {
     &text[..text.floor_char_boundary(max_bytes)]
 }
 
-fn can_steer(character: char) -> bool {
+/// Says whether a character could make a terminal do something other than show it.
+pub fn can_steer(character: char) -> bool {
     character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-}
-
-/// Lines that cannot steer a terminal. JSON keeps its meaning.
-pub fn defused(lines: &str) -> String {
-    let mut text = String::with_capacity(lines.len());
-    for character in lines.chars() {
-        match can_steer(character) && !matches!(character, '\n' | '\t') {
-            true => text += &format!("\\u{:04x}", u32::from(character)),
-            false => text.push(character),
-        }
-    }
-    text
-}
-
-/// A pipe or a file gets the very bytes, and a terminal none that could steer it.
-pub fn for_stdout(bytes: &[u8]) -> Cow<'_, [u8]> {
-    static IS_TERMINAL: LazyLock<bool> = LazyLock::new(|| std::io::stdout().is_terminal());
-    if *IS_TERMINAL { defused(&String::from_utf8_lossy(bytes)).into_bytes().into() } else { bytes.into() }
 }
 
 /// Bytes as one line that cannot steer a terminal.
@@ -114,89 +91,6 @@ pub fn printable(bytes: &[u8]) -> String {
     text
 }
 
-/// An enum whose values have the names that the command line uses.
-pub trait Named: Copy + PartialEq + 'static {
-    const NAMES: &'static [(Self, &'static str)];
-
-    fn name(self) -> &'static str {
-        Self::NAMES.iter().find(|(value, _)| *value == self).map_or("unknown", |(_, name)| name)
-    }
-}
-
-impl Named for Order {
-    const NAMES: &'static [(Self, &'static str)] =
-        &[(Self::Key, "key"), (Self::Partition, "partition"), (Self::None, "none")];
-}
-
-impl Named for OnFailure {
-    const NAMES: &'static [(Self, &'static str)] =
-        &[(Self::Hold, "hold"), (Self::DeadLetter, "dead-letter"), (Self::Skip, "skip")];
-}
-
-impl Named for OnLoss {
-    const NAMES: &'static [(Self, &'static str)] = &[(Self::Continue, "continue"), (Self::Stop, "stop")];
-}
-
-impl Named for KeyState {
-    const NAMES: &'static [(Self, &'static str)] =
-        &[(Self::Held, "held"), (Self::Delayed, "delayed"), (Self::Running, "running")];
-}
-
-impl Named for Condition {
-    const NAMES: &'static [(Self, &'static str)] = &[
-        (Self::Ok, "ok"),
-        (Self::Waiting, "waiting"),
-        (Self::Outage, "outage"),
-        (Self::KeyBudget, "key-budget"),
-        (Self::ReadError, "read-error"),
-        (Self::Stopped, "stopped"),
-    ];
-}
-
-impl Named for Retention {
-    const NAMES: &'static [(Self, &'static str)] = &[(Self::Limits, "limits"), (Self::Interest, "interest")];
-}
-
-impl Named for ConsumerKind {
-    const NAMES: &'static [(Self, &'static str)] =
-        &[(Self::Cursor, "cursor"), (Self::Group, "group"), (Self::KafkaGroup, "kafka-group"), (Self::Table, "table")];
-}
-
-impl Named for SegmentState {
-    const NAMES: &'static [(Self, &'static str)] = &[
-        (Self::Consuming, "consuming"),
-        (Self::Sealed, "sealed"),
-        (Self::Online, "online"),
-        (Self::Skipped, "skipped"),
-    ];
-}
-
-impl Named for CopySource {
-    const NAMES: &'static [(Self, &'static str)] = &[
-        (Self::Uploaded, "uploaded"),
-        (Self::Kept, "kept"),
-        (Self::CaughtUp, "caught-up"),
-        (Self::Downloaded, "downloaded"),
-    ];
-}
-
-impl Named for ReplicaState {
-    const NAMES: &'static [(Self, &'static str)] =
-        &[(Self::Serving, "serving"), (Self::Loading, "loading"), (Self::Leaving, "leaving")];
-}
-
-impl Named for LagStatus {
-    const NAMES: &'static [(Self, &'static str)] = &[
-        (Self::Ok, "ok"),
-        (Self::NoReaders, "no-readers"),
-        (Self::Paused, "paused"),
-        (Self::Held, "held"),
-        (Self::Retrying, "retrying"),
-        (Self::Outage, "outage"),
-        (Self::Stopped, "stopped"),
-    ];
-}
-
 #[test]
 fn spellings() {
     assert_eq!([0, 250, 1500, 90_000, 7_200_000].map(duration), ["0s", "250ms", "1s 500ms", "1m 30s", "2h"]);
@@ -204,6 +98,5 @@ fn spellings() {
     assert!(parse_duration("10").is_err());
     assert_eq!((parse_size("64MiB"), size(64 << 20)), (Ok(64 << 20), "64MiB".into()));
     assert_eq!([1, 20_008].map(|number| count(number, "key")), ["1 key", "20,008 keys"]);
-    assert_eq!(defused("\u{9b}2J\r\u{202e}\té\n"), "\\u009b2J\\u000d\\u202e\té\n");
     assert_eq!(printable(b"\x1b[2J\xc3\xa9\n\xff"), r"\u{1b}[2Jé\n\xff");
 }

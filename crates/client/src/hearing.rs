@@ -80,6 +80,8 @@ async fn a_call_that_a_closed_server_said_it_did_not_take_is_not_in_doubt() {
         let _ = to_client.write_all(&[&SETTINGS[..], &GO_AWAY_WITH_NO_CALL_TAKEN].concat()).await;
     };
     let mut streams = client.streams();
-    let (answer, ()) = tokio::join!(streams.create_stream(request), server);
+    let both = async { tokio::join!(streams.create_stream(request), server) };
+    let (answer, ()) =
+        tokio::time::timeout(std::time::Duration::from_secs(20), both).await.expect("the call never ended");
     assert_eq!(crate::dial::explain(answer.unwrap_err()).reason(), crate::Reason::Unavailable);
 }

@@ -8,7 +8,7 @@ use crate::{Letter, Link, Parcel};
 pub enum Action {
     Send(Link, Reply),
     /// The reader's node is to fetch these, and to answer by [`crate::Dispatcher::handle_range_report`].
-    Range(Link, weirgate_api::peers::Range),
+    Range(Link, weirgate_peers::Range),
     /// Answered by [`crate::Dispatcher::handle_found_bounds`].
     FindBounds {
         errand: Errand,

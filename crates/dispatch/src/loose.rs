@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use weirgate_log::Chunk;
+use weirgate_record::Chunk;
 
 use crate::Ticket;
 use crate::offsets::Offsets;

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use weirgate_api::{Grant, Header, NO_KEY_ID, Note, Record, Records, rest};
-use weirgate_log::{Chunk, RecordRef};
+use weirgate_record::{Chunk, RecordRef};
 
 use crate::keys::KeyId;
 

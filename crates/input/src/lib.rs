@@ -17,8 +17,8 @@ use std::fmt;
 use std::io::Read;
 
 use bytes::Bytes;
-use weirgate_api::text::Named;
 use weirgate_api::{Record, limits};
+use weirgate_wording::Named;
 
 use self::lines::Lines;
 use self::text::{Decoder, Source};

@@ -15,7 +15,7 @@
 //! ```
 
 use bytes::Buf;
-use weirgate_log::{Chunk, ChunkBuilder, RecordRef};
+use weirgate_record::{Chunk, ChunkBuilder, RecordRef};
 
 use crate::{Error, Result};
 

@@ -1,6 +1,6 @@
 //! What `fuzz/` calls. It panics if a rule is broken.
 
-use weirgate_log::ChunkBuilder;
+use weirgate_record::ChunkBuilder;
 
 use crate::entry::Entry;
 use crate::replay::Counter;

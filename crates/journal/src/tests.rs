@@ -1,7 +1,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use weirgate_log::{ChunkBuilder, Embedded, Log, PartitionId, StreamLayout};
+use weirgate_log::{Log, PartitionId, StreamLayout};
+use weirgate_log_embedded::Embedded;
+use weirgate_record::ChunkBuilder;
 
 use crate::entry::{Entry, MAX_PAYLOAD};
 use crate::{Error, Journal, State};

@@ -7,8 +7,9 @@ use foldhash::HashMap;
 use futures::FutureExt;
 use futures::future::{BoxFuture, WeakShared};
 use parking_lot::Mutex;
+use weirgate_record::Chunk;
 
-use crate::{Chunk, Fetch, Log, PartitionId, Result, StreamId};
+use crate::{Fetch, Log, PartitionId, Result, StreamId};
 
 /// A good size for a read that goes on through a partition.
 pub const READ_BYTES: usize = 512 << 10;
@@ -141,50 +142,15 @@ impl State {
 
 #[cfg(test)]
 mod tests {
+    use weirgate_record::ChunkBuilder;
+
     use super::*;
-    use crate::Embedded;
-    use crate::conformance::{chunks, stream_with, values};
-
-    #[tokio::test]
-    async fn nearby_readers_share_one_read() {
-        let folder = tempfile::tempdir().unwrap();
-        let log = Arc::new(Embedded::open(folder.path()).unwrap());
-        let partition = stream_with(&*log, &[&["a", "b"], &["c"]]).await;
-        let cache = ReadCache::new(log.clone(), 1 << 20);
-
-        let (first, second) =
-            tokio::join!(cache.read(&partition, 0, READ_BYTES), cache.read(&partition, 0, READ_BYTES));
-        let memory = |fetch: &Fetch| fetch.chunks.last().unwrap().bytes().as_ptr();
-        let first = first.unwrap();
-        assert_eq!(memory(&first), memory(&second.unwrap()));
-        let later = cache.read(&partition, 2, READ_BYTES).await.unwrap();
-        assert_eq!((memory(&first), values(&later, 2)), (memory(&later), vec!["c".into()]));
-
-        assert_eq!(cache.read(&partition, 3, READ_BYTES).await.unwrap().next, 3);
-        log.append(&partition, chunks(&["d"])).await.unwrap();
-        assert_eq!(values(&cache.read(&partition, 3, READ_BYTES).await.unwrap(), 3), ["d"]);
-        assert_eq!(values(&cache.read(&partition, 1, READ_BYTES).await.unwrap(), 1), ["b", "c", "d"]);
-    }
-
-    #[tokio::test]
-    async fn a_read_sees_every_append_that_came_before_it() {
-        let folder = tempfile::tempdir().unwrap();
-        let log = Arc::new(Embedded::open(folder.path()).unwrap());
-        let partition = stream_with(&*log, &[]).await;
-        let cache = ReadCache::new(log.clone(), 1 << 20);
-        for offset in 0..20 {
-            let mut earlier = Box::pin(cache.read(&partition, offset, READ_BYTES));
-            let _ = futures::poll!(&mut earlier);
-            log.append(&partition, chunks(&["a"])).await.unwrap();
-            assert_eq!(cache.read(&partition, offset, READ_BYTES).await.unwrap().next, offset + 1);
-        }
-    }
 
     #[test]
     fn reads_that_overlap_give_no_record_twice() {
         let mut state = State { budget: 1 << 20, ..State::default() };
         for offsets in [3..8, 0..5, 8..9] {
-            let mut chunk = crate::ChunkBuilder::default();
+            let mut chunk = ChunkBuilder::default();
             offsets.clone().for_each(|_| chunk.push(1, None, None, []));
             state.keep(
                 (StreamId(1), 0, offsets.start),
@@ -197,20 +163,5 @@ mod tests {
             )
         };
         assert_eq!([offsets(1), offsets(5)], [[1, 2, 3, 4], [5, 6, 7, 8]]);
-    }
-
-    #[tokio::test]
-    async fn stays_within_its_budget() {
-        let folder = tempfile::tempdir().unwrap();
-        let log = Arc::new(Embedded::open(folder.path()).unwrap());
-        let large = "x".repeat(300_000);
-        let partition = stream_with(&*log, &[&[large.as_str()][..]; 20]).await;
-        let cache = ReadCache::new(log, 2 << 20);
-        let mut from = 0;
-        while from < 20 {
-            from = cache.read(&partition, from, READ_BYTES).await.unwrap().next;
-            let kept: usize = cache.state.lock().fetches.values().map(cost).sum();
-            assert!(kept > 0 && kept <= 2 << 20, "{kept} bytes are kept");
-        }
     }
 }

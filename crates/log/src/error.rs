@@ -85,7 +85,8 @@ impl Error {
         !matches!(self, Self::WritesStopped { .. } | Self::PartWay(_) | Self::Closed)
     }
 
-    pub(crate) fn io<'a>(action: &'static str, path: &'a Path) -> impl Fn(io::Error) -> Self + 'a {
+    /// Gives a function that turns the failure of `action` on `path` into an error of the log.
+    pub fn io<'a>(action: &'static str, path: &'a Path) -> impl Fn(io::Error) -> Self + 'a {
         move |error| match error.kind() {
             io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Self::DiskFull(path.into()),
             _ => Self::Io { action, path: path.into(), cause: error.to_string() },

@@ -1,13 +1,8 @@
-//! Where records live. Start at [`Log`]; nothing above this crate knows which engine it is on.
+//! This crate says what a partitioned log does. Start at [`Log`], which `weirgate-log-embedded` and
+//! `weirgate-log-kafka` implement. Code that uses the trait does not know which engine it is on.
 
 mod cache;
-mod chunk;
-#[cfg(test)]
-mod conformance;
-mod embedded;
 mod error;
-pub mod kafka;
-mod varint;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -17,10 +12,9 @@ use std::time::{Duration, Instant};
 use async_trait::async_trait;
 use futures::future::BoxFuture;
 use serde::{Deserialize, Serialize};
+use weirgate_record::{Chunk, RecordRef};
 
 pub use cache::{READ_BYTES, ReadCache};
-pub use chunk::{Body, Chunk, ChunkBuilder, MAX_CHUNK_BYTES, RecordRef};
-pub use embedded::{Embedded, RESERVE_BYTES, fuzzing};
 pub use error::{Error, Result};
 
 /// Tells a stream from an earlier one of the same name.

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use weirgate_api::{Reason, limits, text};
+use weirgate_api::{Reason, limits};
 use weirgate_client::{Client, NewRecord, Record};
 
 use crate::Error;
@@ -114,7 +114,7 @@ async fn produce(client: &Client, stream: &str, items: &[Item]) -> Result<(), Er
 async fn print(items: Vec<Item>) -> Result<(), Error> {
     let write = move || {
         let mut out = std::io::BufWriter::new(std::io::stdout().lock());
-        items.iter().try_for_each(|item| out.write_all(&text::for_stdout(&item.value)))?;
+        items.iter().try_for_each(|item| out.write_all(&weirgate_wording::for_stdout(&item.value)))?;
         out.flush()
     };
     tokio::task::spawn_blocking(write).await.unwrap_or_else(|error| Err(error.into())).map_err(Error::Output)

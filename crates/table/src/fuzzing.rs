@@ -1,7 +1,7 @@
 //! What `fuzz/` calls. It panics if a rule is broken.
 
 use weirgate_api::CSV_HEADER;
-use weirgate_log::ChunkBuilder;
+use weirgate_record::ChunkBuilder;
 
 use crate::decode::Decoder;
 use crate::{Sample, Schema, parse_columns, write_columns};

@@ -1,24 +1,22 @@
-//! Rows, segments and SQL. This is the only crate that knows Arrow, Parquet and DataFusion. Start at [`Rows`].
+//! This crate turns records into a table's rows, as Arrow batches, and keeps them in Parquet files. Start at [`Rows`].
 
 mod decode;
 pub mod fuzzing;
-mod ledger;
+pub mod json_rows;
 mod rows;
 mod schema;
-pub mod sql;
 mod store;
 
-pub use decode::{Reject, Sample};
-pub use ledger::{Basis, Change, Ledger, LedgerDelta, Segment, StoredFile};
-pub use rows::{Arrival, Consuming, Draft, Extent, Limits, Rejects, Rows, Snapshot, Summary};
-pub use schema::{Column, Schema, Upsert, parse_columns, write_columns};
-pub use store::{Folder, Location, Origin, Store};
+pub use decode::{Reject, Sample, cells, json};
+pub use rows::{Arrival, Consuming, Draft, Extent, Limits, RangeFilter, Ranges, Rejects, Rows, Snapshot, Summary};
+pub use schema::{Column, HIDDEN, SHOWN, Schema, Type, Upsert, parse_columns, write_columns};
+pub use store::{Folder, Held, Location, Origin, Store, failed, unreadable};
 use weirgate_api::{Error, Reason};
 
 type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// For what no input should cause.
-fn unexpected(error: impl std::fmt::Display) -> Error {
+/// Makes the error for a failure that no input should cause.
+pub fn unexpected(error: impl std::fmt::Display) -> Error {
     Error::new(Reason::Unknown, format!("a table's rows could not be handled: {error}"))
 }
 

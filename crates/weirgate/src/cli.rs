@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
-use weirgate_api::text::{self, Named};
+use weirgate_api::text;
+use weirgate_wording::Named;
 
 use crate::commands::{consume, cursor, doctor, group, lag, nodes, produce, serve, sql, stream, table, work};
 use crate::settings;

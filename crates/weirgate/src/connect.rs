@@ -47,7 +47,7 @@ impl Connection {
             Target { data: Some(folder), .. } => {
                 let advice = "check the path; `weirgate produce` and `weirgate stream create` make one";
                 anyhow::ensure!(
-                    makes_folder || weirgate_log::Embedded::is_at(&folder),
+                    makes_folder || weirgate_log_embedded::Embedded::is_at(&folder),
                     "{} is not a data folder; {advice}",
                     folder.display()
                 );

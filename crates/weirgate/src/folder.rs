@@ -10,7 +10,7 @@ use std::time::Duration;
 use tokio::io::Interest;
 use tokio::net::{UnixListener, UnixStream};
 use weirgate_api::{Error, Reason};
-use weirgate_log::Embedded;
+use weirgate_log_embedded::Embedded;
 use weirgate_node::{Config, Node, from_log};
 
 const SOCKET: &str = "node.sock";

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use tokio::net::TcpListener;
 use weirgate_api::{Error, limits};
-use weirgate_log::kafka::{Kafka, Settings};
+use weirgate_log_kafka::{Kafka, Settings};
 use weirgate_node::{Access, Config, Location, MAX_SHARDS, Node, from_log};
 
 use crate::cli::Target;

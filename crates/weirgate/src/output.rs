@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use console::measure_text_width;
 use serde_json::Value;
-use weirgate_api::text::for_stdout;
+use weirgate_wording::for_stdout;
 
 use crate::cli::Format;
 

@@ -1,7 +1,7 @@
 //! Dead letters: having them written, and running them again.
 
 use weirgate_api::{Error, Reason};
-use weirgate_log::{Chunk, RecordRef};
+use weirgate_record::{Chunk, RecordRef};
 
 use super::Dispatcher;
 use crate::action::Purpose;

@@ -1,7 +1,7 @@
 //! Hands out an unordered backlog without reading it. A seat holds its range as it would any records.
 
 use weirgate_api::Order;
-use weirgate_api::peers::{self, Range, RangeReport};
+use weirgate_peers::{self as peers, Range, RangeReport};
 
 use super::Dispatcher;
 use crate::offsets::{self, Offsets};

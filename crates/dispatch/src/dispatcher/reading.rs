@@ -2,7 +2,8 @@
 //! again those that were parked or given back.
 
 use weirgate_api::{NO_KEY_ID, OnLoss, Order};
-use weirgate_log::{Bounds, Chunk, Error, Fetch, RecordRef};
+use weirgate_log::{Bounds, Error, Fetch};
+use weirgate_record::{Chunk, RecordRef};
 
 use super::Dispatcher;
 use crate::action::Purpose;

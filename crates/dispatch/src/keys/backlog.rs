@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use weirgate_log::RecordRef;
+use weirgate_record::RecordRef;
 
 use super::shelf::Shelf;
 use super::{Key, KeyId, Keys, Lists};

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use weirgate_api::{NO_KEY_ID, Order};
-use weirgate_log::{Body, RecordRef};
+use weirgate_record::{Body, RecordRef};
 
 use super::{Key, KeyId, Keys, key_hash, key_id};
 use crate::parcel::{Parcel, RECORD_OVERHEAD};

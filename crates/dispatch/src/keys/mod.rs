@@ -320,7 +320,7 @@ fn key_hashes_are_pinned() {
 
 #[test]
 fn a_slow_key_s_records_do_not_keep_the_memory_of_those_that_have_gone() {
-    use weirgate_log::ChunkBuilder;
+    use weirgate_record::ChunkBuilder;
 
     const SLOW: KeyId = 1;
     let (mut keys, ledger, mut chunk) = (Keys::default(), Ledger::default(), ChunkBuilder::default());

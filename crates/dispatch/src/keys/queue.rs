@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use weirgate_log::RecordRef;
+use weirgate_record::RecordRef;
 
 use super::KeyId;
 use super::shelf::{Place, Shelf};

@@ -2,7 +2,7 @@
 //!
 //! Keys come in no order, so a buffer for each would miss the cache at every write, and be made anew for every run.
 
-use weirgate_log::{Body, RecordRef};
+use weirgate_record::{Body, RecordRef};
 
 const BLOCK_BYTES: usize = 64 << 10;
 /// Before each body: its record's timestamp, and its length.

@@ -1,7 +1,8 @@
 //! A partition in memory, which can lose records as a real one does.
 
 use weirgate_dispatch::{Action, Budget, Burial, Buried, Dispatcher, Letter, Millis, key_hash};
-use weirgate_log::{Bounds, Chunk, ChunkBuilder, Error, Fetch, PartitionId, StreamId};
+use weirgate_log::{Bounds, Error, Fetch, PartitionId, StreamId};
+use weirgate_record::{Chunk, ChunkBuilder};
 
 #[derive(Default)]
 pub struct Stream {

@@ -5,9 +5,10 @@ use std::collections::{BTreeMap, VecDeque};
 use std::fmt::Write;
 
 use prost::Message;
-use weirgate_api::text::Named;
 use weirgate_api::*;
 use weirgate_dispatch::{Action, Budget, Dispatcher, Intervention, Ledger, Link, Millis, Selection, Settings, Verb};
+use weirgate_peers as peers;
+use weirgate_wording::Named;
 
 use crate::stream::Stream;
 

@@ -1,7 +1,8 @@
 use std::sync::Arc;
 
-use weirgate_api::text::{Named, cut, printable};
+use weirgate_api::text::{cut, printable};
 use weirgate_api::{Consumer, ConsumerKind, Error, Reason};
+use weirgate_wording::Named;
 
 use super::{Role, Token};
 use crate::Result;

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use weirgate_api::Error;
-use weirgate_api::text::Named;
 use weirgate_client::internal::Bearer;
+use weirgate_wording::Named;
 
 use crate::Result;
 

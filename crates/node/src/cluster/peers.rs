@@ -12,10 +12,10 @@ use parking_lot::Mutex;
 use tokio::time::timeout;
 use tonic::transport::Channel;
 use tonic::{Request, Status, Streaming};
-use weirgate_api::peers::peers_client::PeersClient;
-use weirgate_api::peers::{Answered, Asking, Envelope, Greeting, Homeward, Outward, peers_server};
 use weirgate_api::{Error, Reason};
 use weirgate_client::internal::{self as dial, Calls};
+use weirgate_peers::peers_client::PeersClient;
+use weirgate_peers::{Answered, Asking, Envelope, Greeting, Homeward, Outward, peers_server};
 
 use super::{Member, Question};
 use crate::streams::Answer;

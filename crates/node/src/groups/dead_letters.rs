@@ -10,7 +10,8 @@
 
 use weirgate_api::{Header, Record, Records};
 use weirgate_dispatch::{Burial, Buried, Letter};
-use weirgate_log::{Chunk, ChunkBuilder, PartitionId};
+use weirgate_log::PartitionId;
+use weirgate_record::{Chunk, ChunkBuilder};
 
 use super::lookup::record_at;
 use crate::catalog::GroupDef;

@@ -19,7 +19,7 @@ pub async fn record_at(resources: &Resources, partition: &PartitionId, offset: u
             // A copy, so that it does not keep all that was read with it in memory.
             let found = chunk.records().find(|record| record.offset == offset)?;
             let body = bytes::Bytes::copy_from_slice(found.body.0);
-            Some(to_record(&body, weirgate_log::RecordRef { body: weirgate_log::Body(&body), ..found }))
+            Some(to_record(&body, weirgate_record::RecordRef { body: weirgate_record::Body(&body), ..found }))
         })),
     }
 }

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use weirgate_api::text::Named;
 use weirgate_api::{CreateGroupRequest, Error, Group, GroupName, GroupSettings, Order, Reason, limits};
 use weirgate_log::{Freshness, StreamInfo};
+use weirgate_wording::Named;
 
 use super::questions::FlushMirror;
 use super::{Found, settings};

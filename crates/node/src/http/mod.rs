@@ -25,11 +25,11 @@ use tower::ServiceExt;
 use weirgate_api::cursors_server::{self, CursorsServer};
 use weirgate_api::groups_server::{self, GroupsServer};
 use weirgate_api::nodes_server::{self, NodesServer};
-use weirgate_api::peers::peers_server::PeersServer;
-use weirgate_api::peers::replicas_server::ReplicasServer;
 use weirgate_api::streams_server::{self, StreamsServer};
 use weirgate_api::tables_server::{self, TablesServer};
 use weirgate_api::{DESCRIPTORS, Error, Reason, limits, text};
+use weirgate_peers::peers_server::PeersServer;
+use weirgate_peers::replicas_server::ReplicasServer;
 
 use self::connections::Accepted;
 use crate::access::Access;

@@ -11,10 +11,11 @@ use http::{StatusCode, header};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
-use weirgate_api::text::Named;
-use weirgate_api::{Error, ProduceRequest, Reason, json};
+use weirgate_api::{Error, ProduceRequest, Reason};
 use weirgate_input::{Format, Options, Records};
 use weirgate_log::Freshness;
+use weirgate_wording::Named;
+use weirgate_wording::json;
 
 use super::intake::Growth;
 use super::{error_json, error_response, rows, whole_body};

@@ -11,7 +11,8 @@ use futures::{StreamExt, TryStreamExt};
 use http::{HeaderValue, StatusCode, header};
 use serde::Deserialize;
 use serde_json::value::RawValue;
-use weirgate_api::{Bound, Error, LookupRequest, QueryRequest, Reason, json, text};
+use weirgate_api::{Bound, Error, LookupRequest, QueryRequest, Reason, text};
+use weirgate_wording::json;
 
 use super::{error_json, error_response, whole_body};
 use crate::access::Caller;

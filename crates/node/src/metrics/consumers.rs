@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use futures::{Stream, StreamExt};
 use tokio::time::{Instant, timeout_at};
-use weirgate_api::text::Named;
 use weirgate_api::{Consumer, ConsumerKind, Group, Lag, LagStatus, Table};
 use weirgate_log::{Freshness, StreamInfo, Usage};
+use weirgate_wording::Named;
 
 use super::Families;
 use crate::cluster::each;

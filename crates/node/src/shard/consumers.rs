@@ -3,7 +3,7 @@
 use weirgate_api::{Consumer, ConsumerKind, Error, Reason, Seek};
 use weirgate_dispatch::{Millis, Status};
 use weirgate_log::{Bounds, PartitionId, Usage};
-use weirgate_table::{Change, LedgerDelta};
+use weirgate_manifest::{Change, LedgerDelta};
 
 use super::owner::Owner;
 use crate::Result;

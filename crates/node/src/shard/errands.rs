@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use weirgate_api::peers::Range;
 use weirgate_dispatch::{Action, Dispatcher, Link, Millis};
 use weirgate_log::READ_BYTES;
+use weirgate_peers::Range;
 
 use super::owner::Owner;
 use super::slots::SlotId;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use weirgate_table::{Basis, Change, Ledger, LedgerDelta};
+use weirgate_manifest::{Basis, Change, Ledger, LedgerDelta};
 
 use super::stored::TableEntry;
 

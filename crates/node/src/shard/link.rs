@@ -5,9 +5,9 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc};
 use tokio_util::sync::CancellationToken;
-use weirgate_api::peers::{Loan, Range};
 use weirgate_api::{self as api, Error, Reason, SeatResponse};
 use weirgate_dispatch::{Credit, Link, Reply};
+use weirgate_peers::{Loan, Range};
 
 use crate::catalog::GroupKey;
 

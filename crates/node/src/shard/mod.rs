@@ -22,10 +22,10 @@ use futures::future::try_join_all;
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 use tokio_util::task::TaskTracker;
-use weirgate_api::peers::RangeReport;
 use weirgate_api::{Error, SeatRequest};
 use weirgate_dispatch::{Budget, Link, Millis, Streak};
 use weirgate_log::{Log, ReadCache, StreamId, StreamInfo};
+use weirgate_peers::RangeReport;
 
 pub use self::link::{Outgoing, ReaderLink, Taker};
 pub use self::meter::Meter;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use prost::Message;
 use weirgate_dispatch::{Delta, Ledger};
 use weirgate_journal::State;
-use weirgate_table::LedgerDelta;
+use weirgate_manifest::LedgerDelta;
 
 use super::ledgers::Ledgers;
 use super::partitions::Partitions;
@@ -129,7 +129,7 @@ fn stored_bytes_are_pinned() {
     partitions.restate(100);
     let entries = vec![Entry::new(&group, 3, Some(Delta::default()))];
     assert_eq!(replayed.tables.position((9, 3)), Some(5));
-    let ledger = weirgate_table::Ledger { generation: 1, position: 5, ..Default::default() };
+    let ledger = weirgate_manifest::Ledger { generation: 1, position: 5, ..Default::default() };
     let tables = vec![TableEntry { table: 9, partition: 3, delta: Some(ledger.delta(1..2)) }];
     assert_eq!(Commit { entries, partitions: partitions.take_entries(), tables }.encode_to_vec(), pinned);
 }

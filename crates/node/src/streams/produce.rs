@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use futures::FutureExt;
 use futures::future::join_all;
 use weirgate_api::{Error, Mark, ProduceRequest, ProduceResponse, Reason, RecordView, Records, limits, text};
-use weirgate_log::{Chunk, ChunkBuilder, StreamInfo};
+use weirgate_log::StreamInfo;
+use weirgate_record::{Chunk, ChunkBuilder};
 
 use super::partitioner::Partitioner;
 use super::{find_or_create, position};

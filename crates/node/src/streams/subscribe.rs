@@ -11,7 +11,8 @@ use tokio::time::{Instant, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 use weirgate_api::{Error, Reason, Span, SubscribeRequest, SubscribeResponse, rest, text};
 use weirgate_dispatch::push_record;
-use weirgate_log::{Bounds, Chunk, PartitionId, READ_BYTES, StreamInfo, Watcher};
+use weirgate_log::{Bounds, PartitionId, READ_BYTES, StreamInfo, Watcher};
+use weirgate_record::Chunk;
 
 use super::check_same;
 use super::position::{self, Place};

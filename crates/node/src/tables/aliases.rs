@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use weirgate_api::peers::{Served, Visit};
 use weirgate_api::{Alias, AliasTarget, Error, Reason, limits, text};
 use weirgate_freshness::{NodeId, greatest_lag_beside, least_lag};
+use weirgate_peers::{Served, Visit};
 
 use super::routing::{Answered, Leanings};
 use super::wishes::Wishes;

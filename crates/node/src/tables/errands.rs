@@ -8,13 +8,13 @@ use futures::future::join_all;
 use futures::stream::FuturesUnordered;
 use futures::{Stream, TryStreamExt};
 use tokio::time::{sleep, timeout};
-use weirgate_api::peers::errand::Task;
-use weirgate_api::peers::{Done, Errand, Slice, Visit};
 use weirgate_api::{
     Consumer, ConsumerKind, Error, Lag, LagStatus, ListRejectsResponse, Reason, Reject, Table, UnknownField,
 };
 use weirgate_dispatch::to_record;
 use weirgate_log::{Freshness, Usage};
+use weirgate_peers::errand::Task;
+use weirgate_peers::{Done, Errand, Slice, Visit};
 
 use super::replica::{Lane, Replica};
 use super::serving::LEAST_WAIT;

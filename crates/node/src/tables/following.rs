@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 
 use futures::{StreamExt, TryStreamExt};
 use weirgate_api::{CopySource, Error, Reason};
-use weirgate_table::{Arrival, Change, Draft, Ledger, Rows, Segment, blocking};
+use weirgate_manifest::{Change, Ledger, Segment};
+use weirgate_table::{Arrival, Draft, Rows, blocking};
 
 use super::questions::{Consult, Proposal};
 use super::replica::{Lane, Replica};

@@ -13,7 +13,7 @@ use tokio_util::task::AbortOnDropHandle;
 use weirgate_api::{Error, Reason};
 use weirgate_freshness::NodeId;
 use weirgate_log::StreamId;
-use weirgate_table::sql::Pinned;
+use weirgate_sql::Pinned;
 use weirgate_table::{Location, Store};
 
 use super::replica::Replica;

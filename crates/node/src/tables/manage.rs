@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use weirgate_api::peers::Errand;
-use weirgate_api::peers::errand::Task;
 use weirgate_api::{CreateTableRequest, Error, Reason, Table, UpdateTableRequest, limits};
 use weirgate_log::{READ_BYTES, StreamInfo};
+use weirgate_peers::Errand;
+use weirgate_peers::errand::Task;
 use weirgate_table::{Sample, Schema, blocking, parse_columns, write_columns};
 
 use super::host::no_store;

@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 use futures::stream::BoxStream;
 use futures::{Stream, StreamExt, TryStreamExt};
 use tonic::{Request, Response, Status, Streaming};
-use weirgate_api::peers::replicas_client::ReplicasClient;
-use weirgate_api::peers::*;
 use weirgate_api::{Error, ListRejectsResponse, Reason};
 use weirgate_client::internal::Calls;
 use weirgate_freshness::NodeId;
+use weirgate_peers::replicas_client::ReplicasClient;
+use weirgate_peers::*;
 
 use crate::cluster::{Member, peers};
 use crate::streams::Answer;

@@ -9,10 +9,10 @@ use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use tonic::Streaming;
-use weirgate_api::peers::{Fragment, Served, Visit};
 use weirgate_api::{Error, LookupRequest, LookupResponse, QueryRequest, QueryResponse, Reason};
 use weirgate_freshness::NodeId;
-use weirgate_table::sql::{Allowance, Pinned, Query, Share, Source};
+use weirgate_peers::{Fragment, Served, Visit};
+use weirgate_sql::{Allowance, Pinned, Query, Share, Source};
 
 use super::room::{QUERIES, Responses};
 use super::routing::{Answered, Leanings};

@@ -1,7 +1,7 @@
 //! What is asked of the shard that has a table's ledger in a partition.
 
 use serde::{Deserialize, Serialize};
-use weirgate_table::{Basis, Change, LedgerDelta};
+use weirgate_manifest::{Basis, Change, LedgerDelta};
 
 use crate::Result;
 use crate::cluster::{At, Question};

@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use tokio::time::timeout;
 use weirgate_api::{LagStatus, OnLoss, text};
-use weirgate_log::{Chunk, Error, Fetch, READ_BYTES, Watcher};
-use weirgate_table::{Change, Limits, blocking};
+use weirgate_log::{Error, Fetch, READ_BYTES, Watcher};
+use weirgate_manifest::Change;
+use weirgate_record::Chunk;
+use weirgate_table::{Limits, blocking};
 
 use super::replica::{Lane, RETRY_AFTER, Replica};
 use super::settings::MAX_SEGMENT_BYTES;

@@ -12,7 +12,8 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 use weirgate_api::{Error, LagStatus, Reason};
 use weirgate_freshness::{Proofs, is_replaced, place};
-use weirgate_table::{Folder, Ledger, Rows};
+use weirgate_manifest::Ledger;
+use weirgate_table::{Folder, Rows};
 
 use super::storing::Waits;
 use crate::catalog::TableDef;

@@ -11,10 +11,10 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
-use weirgate_api::peers::{PartitionReport, TableReport, Tidings};
 use weirgate_api::{self as api, LagStatus, ReplicaState, text};
 use weirgate_freshness::{END_DUE, NodeId, REPORT_LASTS, Reports, Sight, Standing, place};
 use weirgate_log::Freshness;
+use weirgate_peers::{PartitionReport, TableReport, Tidings};
 
 use super::host::no_store;
 use super::replica::{Lane, Replica};

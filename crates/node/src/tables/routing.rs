@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use futures::future::join_all;
 use tokio::time::sleep;
-use weirgate_api::peers::{Done, Errand, Place, Served, Slice, Visit};
 use weirgate_api::{Error, Reason, text};
 use weirgate_freshness::{Ask, Bound, Miss, NodeId, Outcome, Proven, Route, Step, place};
+use weirgate_peers::{Done, Errand, Place, Served, Slice, Visit};
 
 use super::host::no_store;
 use super::wishes::Wishes;

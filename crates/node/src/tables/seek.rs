@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
-use weirgate_api::peers::errand::Task;
-use weirgate_api::peers::{Errand, Target};
 use weirgate_api::{Error, Reason, Seek, SeekTableRequest, SeekTableResponse};
 use weirgate_log::StreamInfo;
-use weirgate_table::{Change, Ledger, Segment};
+use weirgate_manifest::{Change, Ledger, Segment};
+use weirgate_peers::errand::Task;
+use weirgate_peers::{Errand, Target};
 
 use super::replica::{Lane, Replica};
 use super::status::{SETTLE_WAIT, errand};

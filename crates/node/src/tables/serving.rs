@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 
 use tokio::task::JoinHandle;
 use tokio::time::{timeout, timeout_at};
-use weirgate_api::peers::{Place, Served, Visit};
 use weirgate_api::{Error, Reason, text};
 use weirgate_freshness::{Bound, End, PROBE_AGAIN_AFTER, Probe, Proven, Shortfall};
 use weirgate_log::Freshness;
-use weirgate_table::sql::Pinned;
+use weirgate_peers::{Place, Served, Visit};
+use weirgate_sql::Pinned;
 use weirgate_table::{Extent, Rows};
 
 use super::replica::Replica;

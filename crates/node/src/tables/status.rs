@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::Stream;
-use weirgate_api::peers::errand::Task;
-use weirgate_api::peers::{Done, Errand};
 use weirgate_api::{ConsumerKind, Error, Lag, LagStatus, ListRejectsResponse, Segment, Table, UnknownField, text};
 use weirgate_freshness::Sight;
+use weirgate_peers::errand::Task;
+use weirgate_peers::{Done, Errand};
 
 use crate::catalog::TableDef;
 use crate::{Core, Result};

@@ -8,7 +8,8 @@ use futures::future::join_all;
 use tokio::time::{sleep, timeout};
 use weirgate_api::{Error, Reason};
 use weirgate_freshness::NodeId;
-use weirgate_table::{Change, Draft, Ledger, Origin, Rows};
+use weirgate_manifest::{Change, Ledger};
+use weirgate_table::{Draft, Origin, Rows};
 
 use super::replica::{Lane, RETRY_AFTER, Replica, Role};
 use crate::Result;

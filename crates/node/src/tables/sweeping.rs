@@ -9,7 +9,8 @@ use foldhash::{HashMap, HashSet};
 use futures::StreamExt;
 use tokio::time::{sleep, timeout};
 use weirgate_freshness::Sight;
-use weirgate_table::{Change, Ledger, Origin};
+use weirgate_manifest::{Change, Ledger};
+use weirgate_table::Origin;
 
 use super::replica::{Lane, Replica, Role};
 use crate::{Core, Result};

@@ -1,7 +1,7 @@
 //! Finds columns that every record of a sample fits.
 
 use foldhash::HashMap;
-use weirgate_log::RecordRef;
+use weirgate_record::RecordRef;
 
 use super::cells::{self, Csv, Number};
 use super::json::{Value, each_part, object_in};

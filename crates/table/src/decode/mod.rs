@@ -10,13 +10,13 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use arrow::array::*;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use bytes::Bytes;
-use datafusion::arrow::array::*;
 use weirgate_api::CSV_HEADER;
 use weirgate_api::text::cut;
-use weirgate_log::{Body, RecordRef};
+use weirgate_record::{Body, RecordRef};
 
 use self::builders::{Context, Fields, tight};
 use self::cells::Csv;

@@ -2,16 +2,17 @@
 
 use std::ops::Range;
 
+use arrow::array::{AsArray, RecordBatch};
+use arrow::compute::max;
+use arrow::datatypes::TimestampMillisecondType;
 use bytes::Bytes;
-use datafusion::arrow::array::{AsArray, RecordBatch};
-use datafusion::arrow::compute::max;
-use datafusion::arrow::datatypes::TimestampMillisecondType;
+use weirgate_manifest::{Segment, StoredFile};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Consuming, Rows, part, size_of_rejects};
 use crate::schema::Extra;
 use crate::store::{Origin, formats};
-use crate::{Reject, Result, Segment, StoredFile};
+use crate::{Reject, Result};
 
 /// A segment whose files are in memory. It counts once they are in the store, and the journal has it.
 pub struct Draft {

@@ -3,15 +3,16 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use datafusion::arrow::array::{BooleanArray, RecordBatch};
-use datafusion::arrow::compute::filter_record_batch;
+use arrow::array::{BooleanArray, RecordBatch};
+use arrow::compute::filter_record_batch;
 use foldhash::HashSet;
 use weirgate_api::CopySource;
+use weirgate_manifest::{Ledger, Segment};
 
 use super::part::{self, Part, offsets_of};
 use super::{Draft, Rows};
 use crate::store::{Held, formats};
-use crate::{Ledger, Result, Segment, unexpected};
+use crate::{Result, unexpected};
 
 /// A stored segment whose files are now on this node.
 pub struct Arrival {

@@ -5,9 +5,9 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{AsArray, Int64Array, RecordBatch};
-use datafusion::arrow::datatypes::{Int64Type, TimestampMillisecondType};
-use datafusion::arrow::row::{RowConverter, SortField};
+use arrow::array::{AsArray, Int64Array, RecordBatch};
+use arrow::datatypes::{Int64Type, TimestampMillisecondType};
+use arrow::row::{RowConverter, SortField};
 use foldhash::HashMap;
 use hashbrown::HashTable;
 use xxhash_rust::xxh3::xxh3_128_with_seed;

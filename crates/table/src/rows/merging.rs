@@ -2,16 +2,17 @@
 
 use std::ops::Range;
 
-use datafusion::arrow::array::{BooleanArray, RecordBatch};
-use datafusion::arrow::compute::filter_record_batch;
+use arrow::array::{BooleanArray, RecordBatch};
+use arrow::compute::filter_record_batch;
 use foldhash::HashMap;
+use weirgate_manifest::{Ledger, Segment};
 
 use super::index::Facts;
 use super::part::{self, offsets_of};
 use super::{Draft, Rows};
 use crate::decode::{BATCH_ROWS, Unknown};
 use crate::store::{Origin, formats};
-use crate::{Ledger, Result, Segment, unexpected};
+use crate::{Result, unexpected};
 
 /// So many small segments become one, of no more than this size in memory.
 const MERGED_AT_ONCE: usize = 8;

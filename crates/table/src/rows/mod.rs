@@ -7,7 +7,7 @@ mod following;
 mod index;
 mod merging;
 mod part;
-pub mod ranges;
+mod ranges;
 #[cfg(test)]
 mod tests;
 mod unsealed;
@@ -15,22 +15,25 @@ mod viewing;
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::RecordBatch;
+use arrow::array::RecordBatch;
 use foldhash::HashMap;
 use parking_lot::RwLock;
 use weirgate_api::CopySource;
-use weirgate_log::{Fetch, RecordRef};
+use weirgate_log::Fetch;
+use weirgate_manifest::Ledger;
+use weirgate_record::RecordRef;
 
 pub use self::drafting::Draft;
 pub use self::following::Arrival;
 use self::index::{Index, Key};
 use self::part::Part;
+pub use self::ranges::{RangeFilter, Ranges};
 pub use self::unsealed::Consuming;
 use self::unsealed::Unsealed;
 pub use self::viewing::{Extent, Rejects, Snapshot, Summary};
 use crate::decode::{BATCH_ROWS, Decoded, Decoder};
 use crate::store::{Folder, Held};
-use crate::{Ledger, Reject, Result, Schema};
+use crate::{Reject, Result, Schema};
 
 /// Parts with fewer rows are joined as they come, so that a trickle does not slow queries down.
 const SMALL_PART_ROWS: usize = 2048;

@@ -3,10 +3,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use datafusion::arrow::array::{Array, AsArray, BooleanBufferBuilder, RecordBatch};
-use datafusion::arrow::buffer::ScalarBuffer;
-use datafusion::arrow::compute::concat_batches;
-use datafusion::arrow::datatypes::Int64Type;
+use arrow::array::{Array, AsArray, BooleanBufferBuilder, RecordBatch};
+use arrow::buffer::ScalarBuffer;
+use arrow::compute::concat_batches;
+use arrow::datatypes::Int64Type;
 
 use super::ranges::Ranges;
 use crate::schema::{Extra, Schema};

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use datafusion::arrow::array::{AsArray, BooleanArray};
-use weirgate_log::ChunkBuilder;
+use arrow::array::{AsArray, BooleanArray};
+use weirgate_manifest::{Change, Segment};
+use weirgate_record::ChunkBuilder;
 
 use super::*;
-use crate::{Change, Location, Segment, Store, Upsert, parse_columns};
+use crate::{Location, Store, Upsert, parse_columns};
 
 const KEYS: u8 = 6;
 const REPLICAS: usize = 3;

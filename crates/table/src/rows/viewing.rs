@@ -3,17 +3,18 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use datafusion::arrow::array::{BooleanArray, RecordBatch};
+use arrow::array::{BooleanArray, RecordBatch};
 use weirgate_api::{self as api, Error, SegmentCopy, SegmentState};
+use weirgate_manifest::{Ledger, Segment, StoredFile};
 
 use super::index::Key;
 use super::part::{count_in, locate};
 use super::ranges::Ranges;
 use super::{Partition, Rows, State};
 use crate::decode::{Decoder, Unknown, key_text};
-use crate::sql::write_rows;
+use crate::json_rows::write_rows;
 use crate::store::{Folder, Held, formats};
-use crate::{Ledger, Reject, Result, Schema, Segment, StoredFile, blocking};
+use crate::{Reject, Result, Schema, blocking};
 
 /// How far into the stream an answer reaches.
 #[derive(Clone)]
@@ -25,13 +26,14 @@ pub struct Extent {
     pub missing: u64,
 }
 
+/// A snapshot is what one query sees of a table. It keeps its files from being deleted.
 pub struct Snapshot {
-    pub(crate) schema: Arc<Schema>,
-    pub(crate) folder: Folder,
+    pub schema: Arc<Schema>,
+    pub folder: Folder,
     /// Of an append table, each with its number of rows.
-    pub(crate) files: Vec<(Arc<Held>, StoredFile, u64)>,
+    pub files: Vec<(Arc<Held>, StoredFile, u64)>,
     /// In an upsert table, each with the rows that are shown.
-    pub(crate) batches: Vec<(RecordBatch, Option<BooleanArray>, Ranges)>,
+    pub batches: Vec<(RecordBatch, Option<BooleanArray>, Ranges)>,
     pub extent: Extent,
 }
 

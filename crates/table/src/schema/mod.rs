@@ -3,7 +3,7 @@
 mod declare;
 mod types;
 
-use datafusion::arrow::datatypes::{self as arrow, SchemaRef};
+use arrow::datatypes::SchemaRef;
 
 pub use self::declare::parse_columns;
 pub use self::types::{Column, Type, is_json, type_name, write_columns};
@@ -56,7 +56,7 @@ pub struct Schema {
     pub(crate) primary_key: Vec<usize>,
     pub(crate) version: Option<usize>,
     /// With the extra columns.
-    pub(crate) arrow: SchemaRef,
+    pub arrow: SchemaRef,
     pub(crate) json_names: Vec<Vec<u8>>,
 }
 
@@ -99,8 +99,15 @@ impl Schema {
         let extras = &EXTRAS[..HIDDEN.len() + usize::from(is_upsert) + usize::from(version.is_some())];
         let fields = columns.iter().map(|column| column.field(false));
         let fields: Vec<_> = fields.chain(extras.iter().map(|(name, kind)| kind.field(name, false))).collect();
-        let json_names = crate::sql::json_names(columns.iter().map(|column| &*column.name));
-        Ok(Self { arrow: arrow::Schema::new(fields).into(), json_names, columns, is_upsert, primary_key, version })
+        let json_names = crate::json_rows::json_names(columns.iter().map(|column| &*column.name));
+        Ok(Self {
+            arrow: arrow::datatypes::Schema::new(fields).into(),
+            json_names,
+            columns,
+            is_upsert,
+            primary_key,
+            version,
+        })
     }
 
     pub fn is_upsert(&self) -> bool {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fmt;
 
-use datafusion::arrow::datatypes::{DataType, Field, TimeUnit};
+use arrow::datatypes::{DataType, Field, TimeUnit};
 
 /// Marks a text field as holding JSON.
 const JSON_MARK: &str = "weirgate.json";
@@ -11,7 +11,7 @@ const JSON_MARK: &str = "weirgate.json";
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Column {
     pub name: String,
-    pub(crate) kind: Type,
+    pub kind: Type,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

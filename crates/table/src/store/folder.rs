@@ -6,10 +6,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
+use weirgate_manifest::StoredFile;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Held, Location, Origin, Store, damaged, names_in, unreadable};
-use crate::{Result, StoredFile, blocking};
+use crate::{Result, blocking};
 
 const CHANGED: &str = "it is not as it was written";
 
@@ -58,7 +59,7 @@ impl Folder {
     }
 
     /// Makes a file local. Also gives whether that took a download.
-    pub(crate) async fn obtain(&self, file: &StoredFile) -> Result<(Arc<Held>, bool)> {
+    pub async fn obtain(&self, file: &StoredFile) -> Result<(Arc<Held>, bool)> {
         let held = self.hold(&file.name);
         let is_missing = self.is_missing(&held, file);
         if is_missing {
@@ -88,7 +89,7 @@ impl Folder {
     }
 
     /// Reads it all the first time, since Parquet's reader would not notice a changed byte. A bad copy is fetched again.
-    pub(crate) async fn check(&self, file: &StoredFile) -> Result<Arc<Held>> {
+    pub async fn check(&self, file: &StoredFile) -> Result<Arc<Held>> {
         let held = self.hold(&file.name);
         if !held.is_checked.load(Relaxed) || self.is_missing(&held, file) {
             let (this, own, turn) = (self.clone(), file.clone(), self.store.checks.acquire().await);

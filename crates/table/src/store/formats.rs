@@ -7,26 +7,27 @@
 
 use std::io::{self, BufWriter};
 
+use arrow::array::{RecordBatch, new_null_array};
+use arrow::buffer::Buffer;
+use arrow::compute::{BatchCoalescer, cast};
+use arrow::datatypes::SchemaRef;
+use arrow::error::ArrowError;
+use arrow::ipc::reader::StreamDecoder;
+use arrow::ipc::writer::StreamWriter;
 use bytes::{Buf, Bytes};
-use datafusion::arrow::array::{RecordBatch, new_null_array};
-use datafusion::arrow::buffer::Buffer;
-use datafusion::arrow::compute::{BatchCoalescer, cast};
-use datafusion::arrow::datatypes::SchemaRef;
-use datafusion::arrow::error::ArrowError;
-use datafusion::arrow::ipc::reader::StreamDecoder;
-use datafusion::arrow::ipc::writer::StreamWriter;
-use datafusion::parquet::arrow::ArrowWriter;
-use datafusion::parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
-use datafusion::parquet::arrow::arrow_writer::ArrowWriterOptions;
-use datafusion::parquet::basic::{Compression, Encoding};
-use datafusion::parquet::file::metadata::KeyValue;
-use datafusion::parquet::file::properties::WriterProperties;
+use parquet::arrow::ArrowWriter;
+use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
+use parquet::arrow::arrow_writer::ArrowWriterOptions;
+use parquet::basic::{Compression, Encoding};
+use parquet::file::metadata::KeyValue;
+use parquet::file::properties::WriterProperties;
 use prost::Message;
 use weirgate_api::{Error, Reason};
+use weirgate_manifest::StoredFile;
 
 use super::{Folder, damaged};
 use crate::decode::BATCH_ROWS;
-use crate::{Reject, Result, StoredFile, unexpected};
+use crate::{Reject, Result, unexpected};
 
 pub const VERSION: u64 = 1;
 const VERSION_KEY: &str = "weirgate.version";

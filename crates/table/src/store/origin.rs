@@ -7,7 +7,7 @@
 
 use std::ops::Range;
 
-use crate::Ledger;
+use weirgate_manifest::Ledger;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Origin {

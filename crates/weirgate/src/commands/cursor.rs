@@ -3,6 +3,7 @@ use serde_json::json;
 use weirgate_api::text::{count, duration, printable};
 use weirgate_api::*;
 use weirgate_client::Client;
+use weirgate_wording::json;
 
 use super::call;
 use crate::Exit;

@@ -9,8 +9,9 @@ use rustix::fs::{Access, access};
 use serde_json::json;
 use weirgate_api::limits;
 use weirgate_api::text::count;
-use weirgate_log::kafka::Kafka;
-use weirgate_log::{Embedded, Error, Log, SharedLog, StreamLayout};
+use weirgate_log::{Error, Log, SharedLog, StreamLayout};
+use weirgate_log_embedded::Embedded;
+use weirgate_log_kafka::Kafka;
 use weirgate_node::{DEFAULT_LAYOUT, GroupNeeds, Location, Needs, Store, needs_of_cluster};
 
 use super::serve;

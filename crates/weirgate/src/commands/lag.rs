@@ -2,9 +2,11 @@ use std::io::{IsTerminal, Write};
 use std::time::Duration;
 
 use console::{Term, truncate_str};
-use weirgate_api::text::{Named, duration, number, printable};
-use weirgate_api::{Error, GetLagRequest, Lag, json};
+use weirgate_api::text::{duration, number, printable};
+use weirgate_api::{Error, GetLagRequest, Lag};
 use weirgate_client::Client;
+use weirgate_wording::Named;
+use weirgate_wording::json;
 
 use super::call;
 use crate::Exit;

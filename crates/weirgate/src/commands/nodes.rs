@@ -1,6 +1,7 @@
 use weirgate_api::text::printable;
-use weirgate_api::{ListNodesRequest, Node, json};
+use weirgate_api::{ListNodesRequest, Node};
 use weirgate_client::Client;
+use weirgate_wording::json;
 
 use super::call;
 use crate::Exit;

@@ -1,7 +1,9 @@
 use serde_json::json;
-use weirgate_api::text::{Named, count, duration, number, parse_size, printable, size};
+use weirgate_api::text::{count, duration, number, parse_size, printable, size};
 use weirgate_api::*;
 use weirgate_client::Client;
+use weirgate_wording::Named;
+use weirgate_wording::json;
 
 use super::call;
 use crate::Exit;

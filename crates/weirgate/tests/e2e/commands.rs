@@ -196,9 +196,8 @@ fn consume_in_a_group_acks_only_what_it_printed() {
     site.produce(["k"; 5000]);
     let first = site.run("consume s --group g --ack --count 3000").ok().stdout;
     assert_eq!(site.status()["lag"], 2000);
-    let full =
-        site.command("consume s --group g --ack --drain").stdout(std::fs::File::create("/dev/full").unwrap()).output();
-    assert_eq!((full.unwrap().status.code(), site.status()["lag"].clone()), (Some(1), json!(2000)));
+    let full = Process::start_with_full_output(&mut site.command("consume s --group g --ack --drain")).wait();
+    assert_eq!((full.code, site.status()["lag"].clone()), (Some(1), json!(2000)));
     let rest = site.run("consume s --group g --ack --drain").ok().stdout;
     assert_eq!(first + &rest, (0..5000).map(|number| format!("{number}\n")).collect::<String>());
 }

@@ -94,12 +94,12 @@ fn racing_writers_never_read_less_than_was_confirmed() {
     };
     std::thread::scope(|scope| {
         let writers = scope.spawn(|| block_on(futures::future::join_all((0..16).map(&race))));
+        let _however_it_ends = SetOnDrop(&is_over);
         for _ in 0..20 {
             let goal = next.load(SeqCst) + 200;
             wait_until("more sets", || confirmed.load(SeqCst) > goal || writers.is_finished());
             site.restart_server();
         }
-        is_over.store(true, SeqCst);
     });
     assert!(offset(&site, "get s c").as_u64() >= Some(confirmed.into_inner()));
 }
@@ -178,8 +178,8 @@ fn consume_goes_on_after_what_it_printed() {
     site.run("stream truncate s").ok();
     assert_eq!(printed("--from 1 --drain"), "", "--from counts only for a new cursor");
     site.fill("s", 2);
-    let mut unwritable = site.command("consume s --cursor c --drain");
-    assert!(!unwritable.stdout(std::fs::File::create("/dev/full").unwrap()).output().unwrap().status.success());
+    let unwritable = Process::start_with_full_output(&mut site.command("consume s --cursor c --drain")).wait();
+    assert_ne!(unwritable.code, Some(0));
     assert_eq!(offset(&site, "get s c"), 5);
 }
 

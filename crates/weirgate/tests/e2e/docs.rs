@@ -52,7 +52,9 @@ fn the_manual_s_commands_work() {
 #[test]
 fn every_link_leads_somewhere() {
     let pages = fs::read_dir(project_root().join("docs")).unwrap().map(|entry| entry.unwrap().path());
-    for page in pages.filter(|page| page.extension().unwrap() == "md").chain([project_root().join("README.md")]) {
+    let top_pages =
+        ["README.md", "ARCHITECTURE.md", "CHANGELOG.md", "CONTRIBUTING.md"].map(|name| project_root().join(name));
+    for page in pages.filter(|page| page.extension().unwrap() == "md").chain(top_pages) {
         let text = fs::read_to_string(&page).unwrap();
         for link in
             text.split("](").skip(1).filter_map(|rest| rest.split(')').next()).filter(|link| !link.starts_with("http"))

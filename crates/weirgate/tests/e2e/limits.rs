@@ -163,7 +163,7 @@ fn too_many_connections() {
     let mut site = Site::without_server();
     site.start_server_under(&["sh", "-c", r#"ulimit -n 400 && exec "$@""#, "-"]);
     let seated = |_| {
-        let mut stream = TcpStream::connect(site.address.as_ref().unwrap()).unwrap();
+        let mut stream = connect(site.address.as_ref().unwrap());
         stream.write_all(b"GET /healthz HTTP/1.1\r\nhost: localhost\r\n\r\n").unwrap();
         stream.read_exact(&mut [0; 12]).unwrap();
         stream
@@ -193,7 +193,7 @@ fn a_client_that_never_reads() {
         r#"{"join":{"stream":"s","group":"g","reader":1},"credit":{"runs":100000,"bytes":1000000000,"run_length":1}}"#;
     let send = |mut stream: &TcpStream, line: &str| write!(stream, "{:x}\r\n{line}\n\r\n", line.len() + 1).unwrap();
     let call = |name: &str, line: &str| {
-        let mut stream = TcpStream::connect(site.address.as_ref().unwrap()).unwrap();
+        let mut stream = connect(site.address.as_ref().unwrap());
         write!(stream, "POST /weirgate.v1.{name} HTTP/1.1\r\nhost: localhost\r\ntransfer-encoding: chunked\r\n\r\n")
             .unwrap();
         send(&stream, line);

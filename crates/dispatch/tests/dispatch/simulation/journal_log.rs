@@ -5,6 +5,7 @@ use std::sync::{Arc, Weak};
 use futures::channel::oneshot;
 use parking_lot::Mutex;
 use weirgate_log::*;
+use weirgate_record::Chunk;
 
 use super::World;
 

@@ -8,7 +8,7 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use tonic::Streaming;
 use weirgate_api::Error;
-use weirgate_api::peers::{Homeward, Loan, Outward};
+use weirgate_peers::{Homeward, Loan, Outward};
 
 use super::Session;
 use crate::shard::Taker;

@@ -19,9 +19,9 @@ use tokio::sync::mpsc::{self, UnboundedReceiver};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 use tonic::Streaming;
-use weirgate_api::peers::{Loan, Outward, Range};
 use weirgate_api::{Error, Join, ReadRequest, ReadResponse, Reason, SeatResponse};
 use weirgate_dispatch::Link;
+use weirgate_peers::{Loan, Outward, Range};
 
 pub use self::away::serve_relay;
 use super::Found;

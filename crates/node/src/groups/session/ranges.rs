@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use tokio::sync::{Notify, mpsc};
 use tokio::time::{Instant, timeout_at};
-use weirgate_api::peers::{Loan, Offsets, Outward, Range, RangeReport};
 use weirgate_api::{Error, Grant, NO_KEY_ID, SeatResponse, seat_response};
 use weirgate_dispatch::{Credit, RECORD_OVERHEAD, push_record};
-use weirgate_log::{READ_BYTES, RecordRef};
+use weirgate_log::READ_BYTES;
+use weirgate_peers::{Loan, Offsets, Outward, Range, RangeReport};
+use weirgate_record::RecordRef;
 
 use super::{RESPONSE_BYTES, Relays, Session, rerouted};
 use crate::Result;

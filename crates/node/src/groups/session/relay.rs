@@ -8,7 +8,7 @@ use tokio::sync::{Notify, mpsc};
 use tokio::time::{Instant, sleep, sleep_until};
 use tonic::Streaming;
 use weirgate_api::Join;
-use weirgate_api::peers::{Homeward, Outward};
+use weirgate_peers::{Homeward, Outward};
 
 use super::{RELAY_QUEUE, Session, rerouted};
 use crate::Result;

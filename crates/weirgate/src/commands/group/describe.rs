@@ -1,7 +1,8 @@
 //! Groups, for people.
 
-use weirgate_api::text::{Named, count, cut, duration, number, printable};
+use weirgate_api::text::{count, cut, duration, number, printable};
 use weirgate_api::{Condition, Group, KeyState, KeyStatus, Seek};
+use weirgate_wording::Named;
 
 use crate::output::table;
 

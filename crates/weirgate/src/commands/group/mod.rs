@@ -11,6 +11,7 @@ use weirgate_api::select_records::Selection;
 use weirgate_api::text::count;
 use weirgate_api::*;
 use weirgate_client::Client;
+use weirgate_wording::json;
 
 pub use self::flags::GroupFlags;
 use super::call;

@@ -6,7 +6,8 @@ use std::io::{self, Write};
 
 use serde_json::value::RawValue;
 use weirgate_api::text::{self, count, duration, printable};
-use weirgate_api::{Column, Freshness, json};
+use weirgate_api::{Column, Freshness};
+use weirgate_wording::json;
 
 use crate::cli::Format;
 use crate::output::Layout;

@@ -2,8 +2,9 @@
 
 use serde_json::json;
 use weirgate_api::text::printable;
-use weirgate_api::{Alias, AliasTarget, DeleteAliasRequest, Error, ListAliasesRequest, Reason, json};
+use weirgate_api::{Alias, AliasTarget, DeleteAliasRequest, Error, ListAliasesRequest, Reason};
 use weirgate_client::Client;
+use weirgate_wording::json;
 
 use crate::cli::Format;
 use crate::commands::call;

@@ -1,7 +1,8 @@
 //! Tables, for people.
 
-use weirgate_api::text::{Named, count, cut, duration, number, printable, size};
+use weirgate_api::text::{count, cut, duration, number, printable, size};
 use weirgate_api::{Column, LagStatus, Record, Replica, Segment, Table};
+use weirgate_wording::Named;
 
 use crate::commands::lag;
 use crate::output;

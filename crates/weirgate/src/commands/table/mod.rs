@@ -5,10 +5,11 @@ use std::io::Write;
 use std::time::Duration;
 
 use serde_json::json;
-use weirgate_api::json::{self, BytesAs};
+use weirgate_api::json::{BytesAs, write_record_fields};
 use weirgate_api::text::{count, millis, parse_size};
 use weirgate_api::*;
 use weirgate_client::Client;
+use weirgate_wording::json;
 
 use super::{call, group};
 use crate::Exit;
@@ -266,7 +267,7 @@ async fn print_rejects(
             let record = record.clone().unwrap_or_default();
             if format == Format::Json {
                 text.push(b'{');
-                json::write_record_fields(
+                write_record_fields(
                     &mut text,
                     &stream,
                     *partition,

@@ -1,3 +1,5 @@
+use std::collections::BTreeMap;
+
 use prost_reflect::{DescriptorPool, MethodDescriptor};
 use weirgate_api::Error;
 
@@ -48,7 +50,9 @@ fn call(site: &Site, path: &str, name: Option<&str>) -> Option<&'static str> {
 
 #[test]
 fn every_call_of_the_api_and_between_nodes_needs_its_role() {
-    let (site, all) = (site_with_tokens("").serving(), methods(weirgate_api::DESCRIPTORS_WITH_PEERS));
+    let site = site_with_tokens("").serving();
+    let all =
+        BTreeMap::from_iter([weirgate_api::DESCRIPTORS, weirgate_peers::DESCRIPTORS].into_iter().flat_map(methods));
     assert!(all.len() > 50, "{}", all.len());
     for (path, method) in all {
         assert_eq!(

@@ -5,10 +5,13 @@ mod proxy;
 mod s3;
 mod site;
 
+use std::cell::Cell;
 use std::fs;
 use std::io::{Read, Write};
+use std::net::TcpStream;
 use std::path::Path;
 use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -25,6 +28,24 @@ pub const BINARY: &str = env!("CARGO_BIN_EXE_weirgate");
 /// Only a test that has failed waits this long.
 const PATIENCE: Duration = Duration::from_secs(120);
 
+thread_local!(static WAIT_LIMIT: Cell<Duration> = const { Cell::new(PATIENCE) });
+
+/// Runs steps whose fault would show as a stall, and fails if any wait in them takes longer than `limit`.
+pub fn with_wait_limit(limit: Duration, steps: impl FnOnce()) {
+    WAIT_LIMIT.set(limit);
+    steps();
+    WAIT_LIMIT.set(PATIENCE);
+}
+
+/// Sets its flag however its scope ends, so that a thread which watches the flag does not outlast a failed test.
+pub struct SetOnDrop<'a>(pub &'a AtomicBool);
+
+impl Drop for SetOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, Ordering::SeqCst);
+    }
+}
+
 pub fn project_root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap()
 }
@@ -35,7 +56,7 @@ pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
         if let Some(found) = look() {
             return found;
         }
-        assert!(started.elapsed() < PATIENCE, "gave up waiting for {what}");
+        assert!(started.elapsed() < WAIT_LIMIT.get(), "gave up waiting for {what}");
         std::thread::sleep((started.elapsed() / 10).clamp(Duration::from_millis(2), Duration::from_millis(50)));
     }
 }
@@ -73,6 +94,14 @@ pub fn own_host() -> String {
     format!("127.{}.{}.{}", fastrand::u8(1..), fastrand::u8(..), fastrand::u8(1..255))
 }
 
+/// Opens a connection whose reads and writes fail, rather than wait for ever.
+pub fn connect(address: &str) -> TcpStream {
+    let stream = TcpStream::connect(address).unwrap();
+    stream.set_read_timeout(Some(WAIT_LIMIT.get())).unwrap();
+    stream.set_write_timeout(Some(WAIT_LIMIT.get())).unwrap();
+    stream
+}
+
 /// Gives the status and the body.
 pub fn http(address: &str, method_and_path: &str, body: impl AsRef<[u8]>) -> (u16, String) {
     http_with(address, method_and_path, &[], body)
@@ -80,12 +109,13 @@ pub fn http(address: &str, method_and_path: &str, body: impl AsRef<[u8]>) -> (u1
 
 pub fn http_with(address: &str, method_and_path: &str, headers: &[&str], body: impl AsRef<[u8]>) -> (u16, String) {
     let headers: String = headers.iter().map(|header| format!("{header}\r\n")).collect();
-    let (mut stream, body) = (std::net::TcpStream::connect(address).unwrap(), body.as_ref());
+    let (mut stream, body) = (connect(address), body.as_ref());
     write!(stream, "{method_and_path} HTTP/1.0\r\n{headers}Content-Length: {}\r\n\r\n", body.len()).unwrap();
     // A refusal can come before the body has all been sent.
     let mut response = Vec::new();
     let _ = (stream.write_all(body), stream.read_to_end(&mut response));
     let response = String::from_utf8(response).unwrap();
+    assert!(!response.is_empty(), "{method_and_path} got no answer");
     (response[9..12].parse().unwrap(), response.split_once("\r\n\r\n").unwrap().1.into())
 }
 

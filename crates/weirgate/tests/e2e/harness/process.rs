@@ -50,8 +50,18 @@ fn text_of(file: &File) -> String {
 
 impl Process {
     pub fn start(command: &mut Command) -> Self {
-        let [stdout, stderr] = [(); 2].map(|()| tempfile::tempfile().unwrap());
-        let child = command.stdout(stdout.try_clone().unwrap()).stderr(stderr.try_clone().unwrap()).spawn().unwrap();
+        let stdout = tempfile::tempfile().unwrap();
+        Self::spawn(command.stdout(stdout.try_clone().unwrap()), stdout)
+    }
+
+    /// Starts a process whose standard output fails every write, as a full disk does.
+    pub fn start_with_full_output(command: &mut Command) -> Self {
+        Self::spawn(command.stdout(File::create("/dev/full").unwrap()), tempfile::tempfile().unwrap())
+    }
+
+    fn spawn(command: &mut Command, stdout: File) -> Self {
+        let stderr = tempfile::tempfile().unwrap();
+        let child = command.stderr(stderr.try_clone().unwrap()).spawn().unwrap();
         Self { child, stdout, stderr }
     }
 

@@ -8,8 +8,8 @@ pub fn steady_count() {
     write_numbers(&site, "", 0..1000);
     std::thread::scope(|scope| {
         scope.spawn(|| {
+            let _however_it_ends = SetOnDrop(&is_done);
             (1..40).for_each(|round| drop(write_numbers(&site, "", round * 700 + 300..round * 700 + 1000)));
-            is_done.store(true, Relaxed);
         });
         while !is_done.load(Relaxed) {
             assert_eq!(

@@ -119,12 +119,3 @@ impl Cluster {
         });
     }
 }
-
-/// Ends a test's other threads, even if it fails.
-struct SetOnDrop<'a>(&'a std::sync::atomic::AtomicBool);
-
-impl Drop for SetOnDrop<'_> {
-    fn drop(&mut self) {
-        self.0.store(true, Relaxed);
-    }
-}

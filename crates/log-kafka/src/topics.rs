@@ -1,0 +1,300 @@
+//! Topics as streams: what is known of them, and changes to them.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use rdkafka::bindings::rd_kafka_resp_err_t::*;
+use weirgate_log::{Error, PartitionId, Result, StreamId, StreamInfo, StreamLayout};
+
+use super::cluster::{Cluster, Need, persist};
+use super::native::{Fault, Right, Topic};
+
+const DESCRIPTION_LASTS: Duration = Duration::from_millis(500);
+const SETTINGS_LAST: Duration = Duration::from_secs(5);
+/// An old description is used if a new one takes longer than this, so that one slow broker holds up nothing else.
+const REFRESH_WAIT: Duration = Duration::from_millis(200);
+pub const QUICK_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a change may take to reach the broker that is asked.
+const SPREAD_TIME: Duration = Duration::from_secs(10);
+/// Not for ever, since it may be the broker that told of the replacement that was behind.
+const RETIRED_FOR: Duration = Duration::from_secs(60);
+/// Room for the largest record, as a dead letter.
+const MAX_MESSAGE_BYTES: u64 = 8 << 20;
+
+pub type TopicSettings = BTreeMap<String, String>;
+
+pub struct Described {
+    pub info: StreamInfo,
+    pub topic: Topic,
+    /// Empty if they may not be read.
+    pub settings: Arc<TopicSettings>,
+    settings_at: Instant,
+}
+
+impl Described {
+    pub fn may_read_settings(&self) -> bool {
+        self.topic.rights.contains(&Right::RD_KAFKA_ACL_OPERATION_DESCRIBE_CONFIGS)
+    }
+}
+
+pub struct Topics {
+    cluster: Arc<Cluster>,
+    known: Mutex<HashMap<Arc<str>, Known>>,
+    /// The id that each name last had.
+    last_ids: Mutex<HashMap<String, u128>>,
+    /// Topics that were deleted, and when that was found. A broker that is behind may still tell of them.
+    retired: Mutex<HashMap<u128, Instant>>,
+    rounds: Mutex<HashMap<String, Weak<Round>>>,
+}
+
+/// With the time when it was last asked for.
+type Known = (Arc<Described>, Instant);
+/// The last answer about one topic, with the time when it was asked for. It is locked while a call is under way.
+type Round = tokio::sync::Mutex<Option<(Instant, Result<Arc<Described>>)>>;
+
+fn layout(partitions: usize, settings: &TopicSettings) -> StreamLayout {
+    let number = |name: &str| settings.get(name)?.parse::<u64>().ok();
+    let deletes = settings.get("cleanup.policy").is_some_and(|policy| policy.contains("delete"));
+    let [max_age, max_size] = ["retention.ms", "retention.bytes"].map(|name| number(name).filter(|_| deletes));
+    StreamLayout {
+        max_age,
+        max_size,
+        ..StreamLayout::new(partitions as u32, number("segment.bytes").unwrap_or(1 << 30))
+    }
+}
+
+/// Those for what differs from `old`.
+fn settings_for(layout: StreamLayout, old: Option<StreamLayout>) -> Vec<(&'static str, String)> {
+    let limit = |limit: Option<u64>| limit.map_or("-1".into(), |limit| limit.min(i64::MAX as u64).to_string());
+    let all = |layout: StreamLayout| {
+        [
+            ("retention.ms", limit(layout.max_age)),
+            ("retention.bytes", limit(layout.max_size)),
+            ("segment.bytes", layout.file_size.max(1 << 20).to_string()),
+        ]
+    };
+    all(layout).into_iter().filter(|setting| !old.is_some_and(|old| all(old).contains(setting))).collect()
+}
+
+impl Topics {
+    pub fn new(cluster: Arc<Cluster>) -> Self {
+        Self {
+            cluster,
+            known: Mutex::default(),
+            last_ids: Mutex::default(),
+            retired: Mutex::default(),
+            rounds: Mutex::default(),
+        }
+    }
+
+    /// No more than a moment old, unless Kafka is slow to answer.
+    pub async fn get(self: &Arc<Self>, name: &str) -> Result<Arc<Described>> {
+        let known = self.known.lock().get_mut(name).map(|(known, asked_at)| {
+            let is_due = asked_at.elapsed() > DESCRIPTION_LASTS;
+            *asked_at = if is_due { Instant::now() } else { *asked_at };
+            (known.clone(), is_due)
+        });
+        match known {
+            None => self.refresh(name).await,
+            Some((known, false)) => Ok(known),
+            Some((known, true)) => {
+                let (topics, name) = (self.clone(), name.to_owned());
+                match tokio::time::timeout(REFRESH_WAIT, tokio::spawn(async move { topics.refresh(&name).await })).await
+                {
+                    Ok(Ok(result)) if !matches!(result, Err(Error::Unreachable(_))) => result,
+                    _ => Ok(known),
+                }
+            }
+        }
+    }
+
+    pub async fn of(self: &Arc<Self>, partition: &PartitionId) -> Result<Arc<Described>> {
+        let check = |described: Arc<Described>| match described.info.layout.partitions {
+            _ if described.info.id != partition.stream_id => Err(Error::NoSuchStream(partition.stream.to_string())),
+            count if partition.index >= count => {
+                Err(Error::NoSuchPartition { stream: partition.stream.to_string(), index: partition.index, count })
+            }
+            _ => Ok(described),
+        };
+        match check(self.get(&partition.stream).await?) {
+            Err(_) if !self.is_retired(partition.stream_id) => check(self.refresh(&partition.stream).await?),
+            result => result,
+        }
+    }
+
+    /// The number of its stream's partitions, without asking.
+    pub fn partitions_of(&self, partition: &PartitionId) -> Result<u32> {
+        match self.known.lock().get(&partition.stream) {
+            _ if self.is_retired(partition.stream_id) => Err(Error::NoSuchStream(partition.stream.to_string())),
+            known => Ok(known.map_or(0, |(known, _)| known.info.layout.partitions).max(partition.index + 1)),
+        }
+    }
+
+    pub fn is_retired(&self, stream: StreamId) -> bool {
+        self.retired.lock().get(&stream.0).is_some_and(|since| since.elapsed() < RETIRED_FOR)
+    }
+
+    fn retire(&self, id: u128) {
+        let mut retired = self.retired.lock();
+        retired.retain(|_, since| since.elapsed() < RETIRED_FOR);
+        retired.insert(id, Instant::now());
+    }
+
+    /// As of some moment after this call began. Callers share calls.
+    pub async fn refresh(&self, name: &str) -> Result<Arc<Described>> {
+        let (called_at, round) = {
+            let mut rounds = self.rounds.lock();
+            if rounds.len() == rounds.capacity() {
+                rounds.retain(|_, round| round.strong_count() > 0);
+            }
+            let round = rounds.get(name).and_then(Weak::upgrade).unwrap_or_default();
+            rounds.insert(name.into(), Arc::downgrade(&round));
+            (Instant::now(), round)
+        };
+        let mut last = round.lock().await;
+        if let Some((_, answer)) = last.as_ref().filter(|(asked_at, _)| *asked_at > called_at) {
+            return answer.clone();
+        }
+        let (asked_at, found) = (Instant::now(), self.refresh_all(&[name]).await);
+        let answer = found.and_then(|mut found| found.pop().unwrap_or_else(|| Err(Error::NoSuchStream(name.into()))));
+        last.insert((asked_at, answer)).1.clone()
+    }
+
+    pub async fn refresh_all(&self, names: &[&str]) -> Result<Vec<Result<Arc<Described>>>> {
+        let explain = |fault, name: &str| self.cluster.explain(fault, Need::Topic("Describe", name));
+        let found = persist(|| self.cluster.quick.describe_topics(names, QUICK_TIMEOUT)).await;
+        let found = found.map_err(|fault| explain(fault, names.first().unwrap_or(&"")))?;
+        let kept_settings = |name: &str, topic: &Topic| {
+            let known = self.known.lock().get(name)?.0.clone();
+            (known.topic.id == topic.id && known.settings_at.elapsed() < SETTINGS_LAST)
+                .then(|| (known.settings.clone(), known.settings_at))
+        };
+        let lacks_settings = |(name, topic): &(&String, &Result<Topic, Fault>)| {
+            topic.as_ref().is_ok_and(|topic| kept_settings(name, topic).is_none())
+        };
+        let lacking: Vec<_> = found.iter().filter(lacks_settings).map(|(name, _)| name.as_str()).collect();
+        let mut settings = match lacking.is_empty() {
+            true => BTreeMap::new(),
+            false => persist(|| self.cluster.quick.topic_settings(&lacking, QUICK_TIMEOUT))
+                .await
+                .map_err(|fault| explain(fault, lacking[0]))?,
+        };
+        let describe = |(name, topic): (String, Result<Topic, Fault>)| {
+            let is_outdated = topic.as_ref().is_ok_and(|topic| self.is_retired(StreamId(topic.id)));
+            if let Some((known, _)) = self.known.lock().get(&*name).filter(|_| is_outdated) {
+                return Ok(known.clone());
+            }
+            let topic = topic.map_err(|fault| explain(fault, &name)).and_then(|topic| match topic.id {
+                0 => Err(Error::Refused(
+                    "this Kafka gives its topics no ids; weirgate needs version 2.8 or later".into(),
+                )),
+                _ if topic.leaders.is_empty() || is_outdated => Err(Error::NoSuchStream(name.clone())),
+                _ => Ok(topic),
+            });
+            let mut topic = topic.inspect_err(|_| _ = self.known.lock().remove(&*name))?;
+            let fresh = || (Arc::new(settings.remove(&name).and_then(Result::ok).unwrap_or_default()), Instant::now());
+            let (settings, settings_at) = kept_settings(&name, &topic).unwrap_or_else(fresh);
+            let mut known = self.known.lock();
+            match (self.last_ids.lock().insert(name.clone(), topic.id), known.get(&*name)) {
+                (Some(old), _) if old != topic.id => self.retire(old),
+                (_, Some((old, _))) if old.topic.leaders.len() > topic.leaders.len() => {
+                    topic.leaders = old.topic.leaders.clone()
+                }
+                _ => {}
+            }
+            let info = StreamInfo {
+                name: name.into(),
+                id: StreamId(topic.id),
+                layout: layout(topic.leaders.len(), &settings),
+            };
+            let described = Arc::new(Described { info, topic, settings, settings_at });
+            known.insert(described.info.name.clone(), (described.clone(), Instant::now()));
+            Ok(described)
+        };
+        Ok(found.into_iter().map(describe).collect())
+    }
+
+    /// The number of replicas, and the settings, that a topic is made with.
+    pub async fn plan(&self, layout: StreamLayout) -> Result<(u32, Vec<(&'static str, String)>)> {
+        let described = persist(|| self.cluster.quick.describe_cluster()).await;
+        let replicas =
+            described.map_err(|fault| self.cluster.explain(fault, Need::Cluster("Describe")))?.0.clamp(1, 3) as u32;
+        let mut settings = settings_for(layout, None);
+        settings.extend([("cleanup.policy", "delete".into()), ("max.message.bytes", MAX_MESSAGE_BYTES.to_string())]);
+        settings.push(("unclean.leader.election.enable", "false".into()));
+        settings.extend((replicas == 3).then(|| ("min.insync.replicas", "2".into())));
+        Ok((replicas, settings))
+    }
+
+    pub async fn create(&self, name: &str, layout: StreamLayout, only_check: bool) -> Result<()> {
+        let (replicas, settings) = self.plan(layout).await?;
+        let made = self.cluster.admin.create_topic(name, [layout.partitions, replicas], &settings, only_check).await;
+        made.map_err(|fault| match fault.code {
+            RD_KAFKA_RESP_ERR_TOPIC_AUTHORIZATION_FAILED
+            | RD_KAFKA_RESP_ERR_CLUSTER_AUTHORIZATION_FAILED
+            | RD_KAFKA_RESP_ERR_POLICY_VIOLATION => {
+                let settings: String =
+                    settings.iter().map(|(name, value)| format!(" --config {name}={value}")).collect();
+                let arguments = format!(
+                    "--create --topic {name} --partitions {} --replication-factor {replicas}{settings}",
+                    layout.partitions
+                );
+                let command = self.cluster.command("topics", &arguments);
+                Error::Denied(format!(
+                    "Kafka does not allow Create on topic {name} ({}); an admin can make it with: {command}",
+                    fault.text
+                ))
+            }
+            _ => self.cluster.explain(fault, Need::Topic("Create", name)),
+        })
+    }
+
+    pub async fn alter(&self, name: &str, layout: StreamLayout) -> Result<Arc<Described>> {
+        let (old, admin) = (self.refresh(name).await?.info.layout, &self.cluster.admin);
+        let explain = |right| move |fault| self.cluster.explain(fault, Need::Topic(right, name));
+        if layout.partitions < old.partitions {
+            return Err(Error::CannotShrink { stream: name.into(), count: old.partitions });
+        }
+        if layout.partitions > old.partitions {
+            admin.grow_topic(name, layout.partitions).await.map_err(explain("Alter"))?;
+        }
+        let changes = settings_for(layout, Some(old));
+        if !changes.is_empty() {
+            admin.set_topic_settings(name, &changes).await.map_err(explain("AlterConfigs"))?;
+        }
+        let has_changed = |now: &Described| {
+            let shows = |(name, value): &(&str, String)| now.settings.get(*name).is_none_or(|shown| shown == value);
+            now.info.layout.partitions >= layout.partitions && changes.iter().all(shows)
+        };
+        self.once(name, has_changed).await
+    }
+
+    /// Waits for a change to show.
+    pub async fn once(&self, name: &str, shows: impl Fn(&Described) -> bool) -> Result<Arc<Described>> {
+        let started = Instant::now();
+        loop {
+            self.known.lock().remove(name);
+            match self.refresh(name).await {
+                result if started.elapsed() > SPREAD_TIME => return result,
+                Ok(described) if shows(&described) && !described.topic.leaders.contains(&-1) => return Ok(described),
+                Ok(_) | Err(Error::NoSuchStream(_)) => tokio::time::sleep(Duration::from_millis(10)).await,
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    pub async fn delete(&self, name: &str) -> Result<()> {
+        let id = self.refresh(name).await?.topic.id;
+        self.cluster
+            .admin
+            .delete_topic(name)
+            .await
+            .map_err(|fault| self.cluster.explain(fault, Need::Topic("Delete", name)))?;
+        self.retire(id);
+        self.known.lock().remove(name);
+        Ok(())
+    }
+}

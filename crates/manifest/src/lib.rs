@@ -1,0 +1,320 @@
+//! A [`Ledger`] is what the journal keeps of one table in one partition: its segments and their files. This crate does
+//! no I/O. The messages are stored, so their tags must never be reused.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use prost::Message;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, PartialEq, Message, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Ledger {
+    /// A seek, or an added column, starts a new one. What was read or written for an older one is void.
+    #[prost(uint64, tag = "1")]
+    pub generation: u64,
+    /// All before this is in stored segments, or was never the table's to read.
+    #[prost(uint64, tag = "2")]
+    pub position: u64,
+    /// The end of the segment that is being written.
+    #[prost(uint64, optional, tag = "3")]
+    pub cut: Option<u64>,
+    /// A seek to before this would uncover a row that a merge has dropped.
+    #[prost(uint64, tag = "4")]
+    pub covered_until: u64,
+    /// In order, each starting where the last ends.
+    #[prost(message, repeated, tag = "5")]
+    pub segments: Vec<Segment>,
+    /// These count all changes, and those that may have touched segments which were stored already.
+    #[prost(uint64, tag = "6")]
+    pub revision: u64,
+    #[prost(uint64, tag = "7")]
+    pub rewrites: u64,
+    /// The node that is to write the segment that is cut. None if whoever cut it would rather leave that to another.
+    #[prost(fixed64, optional, tag = "8")]
+    pub writer: Option<u64>,
+    /// How many columns the records from `position` on are read into.
+    #[prost(uint32, tag = "9")]
+    pub columns: u32,
+    /// The id of the last seek, so that one which is asked for again is known.
+    #[prost(fixed64, tag = "10")]
+    pub seek: u64,
+    /// Where the log ended when it was found to have gone back behind the table, which then needs a seek.
+    #[prost(uint64, optional, tag = "11")]
+    pub went_back_to: Option<u64>,
+}
+
+/// The ledger as the replica that asks for a change knew it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Basis {
+    pub generation: u64,
+    pub position: u64,
+    pub revision: u64,
+    pub rewrites: u64,
+}
+
+#[derive(Clone, PartialEq, Message, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Segment {
+    #[prost(uint64, tag = "1")]
+    pub start: u64,
+    #[prost(uint64, tag = "2")]
+    pub end: u64,
+    #[prost(uint64, tag = "3")]
+    pub rows: u64,
+    /// What its rows and rejects take in memory.
+    #[prost(uint64, tag = "4")]
+    pub size: u64,
+    /// None if it has no rows.
+    #[prost(message, optional, tag = "5")]
+    pub file: Option<StoredFile>,
+    #[prost(uint64, tag = "6")]
+    pub rejects: u64,
+    #[prost(message, optional, tag = "7")]
+    pub reject_file: Option<StoredFile>,
+    #[prost(btree_map = "string, uint64", tag = "8")]
+    pub unknown_fields: BTreeMap<String, u64>,
+    /// Offsets that retention removed before they were read.
+    #[prost(uint64, tag = "9")]
+    pub lost: u64,
+    /// The greatest timestamp of its records.
+    #[prost(int64, optional, tag = "10")]
+    pub newest: Option<i64>,
+    /// By the server's clock. Of segments that were merged, the latest.
+    #[prost(int64, tag = "11")]
+    pub sealed_at: i64,
+    #[prost(bool, tag = "12")]
+    pub is_skipped: bool,
+}
+
+#[derive(Clone, PartialEq, Message, Serialize, Deserialize)]
+#[serde(default)]
+pub struct StoredFile {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(uint64, tag = "2")]
+    pub bytes: u64,
+    /// XXH3 of the whole file.
+    #[prost(fixed64, tag = "3")]
+    pub hash: u64,
+}
+
+/// A ledger with only the segments that start in `from..until`, which replace those that did.
+#[derive(Clone, PartialEq, Message, Serialize, Deserialize)]
+pub struct LedgerDelta {
+    #[prost(message, required, tag = "1")]
+    ledger: Ledger,
+    #[prost(uint64, tag = "2")]
+    from: u64,
+    #[prost(uint64, tag = "3")]
+    until: u64,
+}
+
+/// Each may be asked for twice, if its first answer is lost. The second time it is refused, or does no harm.
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Change {
+    /// Fixes the end of the next segment, or takes that segment over from a writer that has failed.
+    Cut { end: u64, writer: Option<u64> },
+    /// Stores that segment. The first that is offered is taken, whoever wrote it.
+    Store(Segment),
+    /// Stores a segment in place of those that it has merged.
+    Replace { segment: Segment, covered_until: u64 },
+    /// Drops the segments that end at or before this.
+    Expire(u64),
+    /// `last` is the range that is skipped, or what is left of the segment that `to` is in.
+    Seek { id: u64, to: u64, last: Option<Segment> },
+    /// The log has gone back, to this end.
+    WentBack(u64),
+    /// Makes every merge and seek that is under way void, so that its files can be deleted.
+    Bar,
+}
+
+impl Segment {
+    pub fn files(&self) -> impl Iterator<Item = &StoredFile> {
+        self.file.iter().chain(&self.reject_file)
+    }
+}
+
+impl Ledger {
+    pub const ALL: Range<u64> = 0..u64::MAX;
+
+    pub fn basis(&self) -> Basis {
+        Basis { generation: self.generation, position: self.position, revision: self.revision, rewrites: self.rewrites }
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = &StoredFile> {
+        self.segments.iter().flat_map(Segment::files)
+    }
+
+    /// For a replica with so many columns. False if that changes nothing.
+    pub fn widen(&mut self, columns: u32) -> bool {
+        let is_wider = columns > self.columns;
+        if is_wider {
+            (self.columns, self.revision) = (columns, self.revision + 1);
+            self.start_generation();
+        }
+        is_wider
+    }
+
+    fn start_generation(&mut self) {
+        (self.generation, self.cut, self.writer) = (self.generation + 1, None, None);
+    }
+
+    /// The places of the segments that start in `offsets`.
+    pub fn within(&self, offsets: &Range<u64>) -> Range<usize> {
+        let before = |offset| self.segments.partition_point(|segment| segment.start < offset);
+        before(offsets.start)..before(offsets.end.max(offsets.start))
+    }
+
+    /// Gives the offsets whose segments have changed, or `None` if the change is refused.
+    pub fn change(&mut self, basis: Basis, change: &Change) -> Option<Range<u64>> {
+        let changed = match change {
+            _ if basis.generation != self.generation => return None,
+            Change::Cut { end, writer } if basis == self.basis() && *end > self.position => {
+                (self.cut, self.writer) = (Some(*end), *writer);
+                0..0
+            }
+            Change::Store(segment) if (segment.start, Some(segment.end)) == (self.position, self.cut) => {
+                (self.position, self.cut, self.writer) = (segment.end, None, None);
+                self.segments.push(segment.clone());
+                segment.start..segment.end
+            }
+            Change::Replace { segment, covered_until } if basis.rewrites == self.rewrites => {
+                let (offsets, places) = (segment.start..segment.end, self.within(&(segment.start..segment.end)));
+                let old = &self.segments[places.clone()];
+                if (old.first()?.start..old.last()?.end) != offsets {
+                    return None;
+                }
+                self.segments.splice(places, [segment.clone()]);
+                self.covered_until = self.covered_until.max(*covered_until);
+                offsets
+            }
+            Change::Expire(until) => {
+                self.segments.retain(|segment| segment.end > *until);
+                0..*until
+            }
+            Change::Seek { id, to, last } if (basis.position, basis.rewrites) == (self.position, self.rewrites) => {
+                self.segments.retain(|segment| segment.end <= *to);
+                self.segments.extend(last.clone());
+                (self.seek, self.position, self.covered_until) = (*id, *to, self.covered_until.min(*to));
+                self.went_back_to = None;
+                self.start_generation();
+                last.as_ref().map_or(*to, |last| last.start)..u64::MAX
+            }
+            Change::WentBack(end) if self.went_back_to.is_none() => {
+                self.went_back_to = Some(*end);
+                0..0
+            }
+            Change::Bar => 0..0,
+            _ => return None,
+        };
+        self.revision += 1;
+        self.rewrites += u64::from(!matches!(change, Change::Cut { .. } | Change::Store(_)));
+        Some(changed)
+    }
+
+    /// What a replica lacks that knew the ledger as `basis`.
+    pub fn since(&self, basis: Basis) -> LedgerDelta {
+        let has_only_grown = (basis.generation, basis.rewrites) == (self.generation, self.rewrites);
+        self.delta(if has_only_grown { basis.position..u64::MAX } else { Self::ALL })
+    }
+
+    pub fn delta(&self, offsets: Range<u64>) -> LedgerDelta {
+        let ledger = Self { segments: self.segments[self.within(&offsets)].to_vec(), ..*self };
+        LedgerDelta { ledger, from: offsets.start, until: offsets.end }
+    }
+
+    pub fn apply(&mut self, LedgerDelta { ledger, from, until }: LedgerDelta) {
+        let (places, mut segments) = (self.within(&(from..until)), std::mem::take(&mut self.segments));
+        segments.splice(places, ledger.segments);
+        *self = Self { segments, ..ledger };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_change_counts_only_if_what_it_rests_on_still_holds_and_replay_agrees() {
+        let part = |start, end| Segment { start, end, ..Segment::default() };
+        let (cut, store) = (|end| Change::Cut { end, writer: None }, |start, end| Change::Store(part(start, end)));
+        let merge = |start, end| Change::Replace { segment: part(start, end), covered_until: 0 };
+        let (mut ledger, mut replayed, mut history) = (Ledger::default(), Ledger::default(), vec![Ledger::default()]);
+        // The first number is how many changes its replica has missed.
+        for (missed, change, expected) in [
+            (0, store(0, 5), None),
+            (0, cut(5), Some("")),
+            (1, cut(6), None),
+            (0, store(0, 6), None),
+            (1, store(0, 5), Some("0..5")),
+            (1, store(0, 5), None),
+            (0, cut(12), Some("0..5")),
+            (0, cut(9), Some("0..5")),
+            (1, store(5, 12), None),
+            (0, store(5, 9), Some("0..5 5..9")),
+            (0, merge(0, 7), None),
+            (0, cut(12), Some("0..5 5..9")),
+            (1, merge(0, 9), Some("0..9")),
+            (1, merge(0, 9), None),
+            (0, Change::Bar, Some("0..9")),
+            (1, merge(0, 9), None),
+            (1, Change::Seek { id: 1, to: 20, last: Some(part(9, 20)) }, None),
+            (0, Change::Seek { id: 1, to: 20, last: Some(part(9, 20)) }, Some("0..9 9..20")),
+            (1, store(9, 12), None),
+            (0, Change::Seek { id: 1, to: 3, last: Some(part(0, 3)) }, Some("0..3")),
+            (1, Change::Expire(3), None),
+            (0, Change::Expire(3), Some("")),
+        ] {
+            let mut known = history[history.len() - 1 - missed].clone();
+            let changed = ledger.change(known.basis(), &change);
+            let segments = ledger.segments.iter().map(|segment| format!("{:?}", segment.start..segment.end));
+            assert_eq!(changed.as_ref().map(|_| segments.collect::<Vec<_>>().join(" ")).as_deref(), expected);
+            history.extend(changed.as_ref().map(|_| ledger.clone()));
+            changed.into_iter().for_each(|offsets| replayed.apply(ledger.delta(offsets)));
+            known.apply(ledger.since(known.basis()));
+            assert_eq!([&replayed, &known], [&ledger; 2]);
+        }
+    }
+
+    #[test]
+    fn stored_bytes_are_pinned() {
+        let file = Some(StoredFile { name: "f".into(), bytes: 5, hash: 6 });
+        let segment = Segment {
+            start: 1,
+            end: 2,
+            rows: 3,
+            size: 4,
+            file,
+            rejects: 7,
+            reject_file: Some(StoredFile::default()),
+            unknown_fields: [("u".into(), 8)].into(),
+            lost: 9,
+            newest: Some(10),
+            sealed_at: 11,
+            is_skipped: true,
+        };
+        let (cut, segments, writer) = (Some(3), vec![segment], Some(7));
+        let ledger = Ledger {
+            went_back_to: None,
+            generation: 1,
+            position: 2,
+            cut,
+            covered_until: 4,
+            segments,
+            revision: 5,
+            rewrites: 6,
+            writer,
+            columns: 8,
+            seek: 9,
+        };
+        #[rustfmt::skip]
+        let pinned = [
+            10, 77,  8, 1,  16, 2,  24, 3,  32, 4,  42, 43,  8, 1,  16, 2,  24, 3,  32, 4,
+            42, 14,  10, 1, b'f',  16, 5,  25, 6, 0, 0, 0, 0, 0, 0, 0,  48, 7,  58, 0,  66, 5, 10, 1, b'u', 16, 8,
+            72, 9,  80, 10,  88, 11,  96, 1,  48, 5,  56, 6,  65, 7, 0, 0, 0, 0, 0, 0, 0,  72, 8,
+            81, 9, 0, 0, 0, 0, 0, 0, 0,  16, 1,  24, 2,
+        ];
+        assert_eq!(ledger.delta(1..2).encode_to_vec(), pinned);
+    }
+}

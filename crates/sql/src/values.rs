@@ -1,0 +1,98 @@
+//! Parameters and literals, which must not be rounded on their way to a comparison.
+
+use datafusion::arrow::datatypes::DataType;
+use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
+use datafusion::common::{DFSchema, DataFusionError, ScalarValue};
+use datafusion::logical_expr::expr_rewriter::NamePreserver;
+use datafusion::logical_expr::utils::merge_schema;
+use datafusion::logical_expr::{Case, Expr, ExprSchemable, LogicalPlan, lit};
+use weirgate_api::text;
+use weirgate_table::cells::Number;
+use weirgate_table::json_rows::kind_name;
+
+/// With as many places as it needs.
+pub fn decimal(text: &str) -> Option<ScalarValue> {
+    let number = Number::parse(text)?;
+    let scale = u8::try_from((-number.exponent).max(0)).ok()?;
+    let digits = (number.significant_digits() + number.exponent.max(0)).max(scale.into()).max(1);
+    (digits <= 38).then_some(ScalarValue::Decimal128(Some(number.scaled(scale)?), digits as u8, scale as i8))
+}
+
+/// Each takes the type of what it is compared with, or else that of its JSON.
+pub fn with_params(plan: LogicalPlan, params: &[String]) -> Result<LogicalPlan, DataFusionError> {
+    let kinds = plan.get_parameter_types()?;
+    let name = |index: usize| format!("${}", index + 1);
+    if kinds.contains_key("?") {
+        return Err(DataFusionError::Plan("write parameters as $1, $2 and so on, not as ?".into()));
+    }
+    if kinds.len() != params.len() || (0..params.len()).any(|index| !kinds.contains_key(&name(index))) {
+        let (wanted, given) = (text::count(kinds.len() as u64, "parameter"), params.len());
+        return Err(DataFusionError::Plan(format!(
+            "the query has {wanted} and was given {given}; write them as $1, $2 and so on, and give each a value"
+        )));
+    }
+    let value = |(index, raw): (usize, &String)| {
+        let refuse = |cause: &str| {
+            DataFusionError::Plan(format!("parameter {} is {}, which {cause}", name(index), text::cut(raw, 60)))
+        };
+        let (own, as_text) = match serde_json::from_str(raw) {
+            Ok(serde_json::Value::Null) => return Ok(ScalarValue::Null),
+            Ok(serde_json::Value::Bool(value)) => (value.into(), raw.as_str().into()),
+            Ok(serde_json::Value::Number(number)) => {
+                let whole = number
+                    .as_i64()
+                    .map(ScalarValue::from)
+                    .or_else(|| decimal(raw).filter(|_| !raw.contains(['.', 'e', 'E'])));
+                (whole.unwrap_or(number.as_f64().into()), raw.as_str().into())
+            }
+            Ok(serde_json::Value::String(text)) => (text.as_str().into(), ScalarValue::from(text)),
+            _ => return Err(refuse("is not a JSON string, number, boolean or null")),
+        };
+        match kinds[&name(index)].as_ref().filter(|kind| **kind != DataType::Null) {
+            Some(DataType::Decimal128(..)) => decimal(raw.trim_matches('"')).ok_or_else(|| refuse("is not a decimal")),
+            // Such as 2.5 beside an integer, which must not be rounded.
+            Some(kind) if kind.is_numeric() && own.data_type().is_numeric() => Ok(own),
+            Some(kind) => as_text.cast_to(kind).map_err(|_| refuse(&format!("is not {}", kind_name(kind)))),
+            None => Ok(own),
+        }
+    };
+    plan.with_param_values(params.iter().enumerate().map(value).collect::<Result<Vec<_>, _>>()?)
+}
+
+/// DataFusion reads `8.03` as a double, and beside a decimal makes that 8.029999999999999.
+pub fn with_exact_comparisons(plan: LogicalPlan) -> Result<LogicalPlan, DataFusionError> {
+    let mend = |plan: LogicalPlan| {
+        let (schema, names) = (merge_schema(&plan.inputs()), NamePreserver::new(&plan));
+        plan.map_expressions(|expr| {
+            let name = names.save(&expr);
+            Ok(expr.transform_up(|expr| Ok(compare_exactly(expr, &schema)))?.update_data(|expr| name.restore(expr)))
+        })
+    };
+    plan.transform_up_with_subqueries(mend).data()
+}
+
+fn compare_exactly(mut expr: Expr, schema: &DFSchema) -> Transformed<Expr> {
+    let operands: Vec<&mut Expr> = match &mut expr {
+        Expr::BinaryExpr(both) if !both.op.is_numerical_operators() => vec![&mut both.left, &mut both.right],
+        Expr::Between(between) => vec![&mut between.expr, &mut between.low, &mut between.high],
+        Expr::InList(among) => among.list.iter_mut().chain([&mut *among.expr]).collect(),
+        Expr::Case(Case { expr: Some(subject), when_then_expr, .. }) => {
+            when_then_expr.iter_mut().map(|(when, _)| &mut **when).chain([&mut **subject]).collect()
+        }
+        _ => Vec::new(),
+    };
+    let as_decimal = |operand: &Expr| match operand {
+        Expr::Literal(ScalarValue::Float64(Some(value)), _) => decimal(&value.to_string()),
+        _ => None,
+    };
+    let is_decimal = |operand: &Expr| operand.get_type(schema).is_ok_and(|kind| kind.is_decimal());
+    if !operands.iter().any(|operand| as_decimal(operand).is_some())
+        || !operands.iter().any(|operand| is_decimal(operand))
+    {
+        return Transformed::no(expr);
+    }
+    for operand in operands {
+        as_decimal(operand).into_iter().for_each(|exact| *operand = lit(exact));
+    }
+    Transformed::yes(expr)
+}

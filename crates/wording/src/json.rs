@@ -1,0 +1,244 @@
+//! This is the JSON that describes streams, groups and tables to scripts. Fields may be added, but none is renamed or
+//! removed.
+
+use serde_json::{Value, json};
+use weirgate_api::json::{BytesAs, write_bytes};
+use weirgate_api::text::time;
+use weirgate_api::{
+    Alias, Column, Consumer, Cursor, Freshness, Group, Lag, Node, Replica, Seek, Segment, Stream, Table, Truncation,
+};
+
+use crate::Named;
+
+fn bytes(bytes: Option<&[u8]>) -> Value {
+    let mut text = Vec::new();
+    write_bytes(&mut text, bytes, BytesAs::Auto);
+    serde_json::from_slice(&text).unwrap_or_default()
+}
+
+fn unless_empty(text: &str) -> Option<&str> {
+    Some(text).filter(|text| !text.is_empty())
+}
+
+pub fn stream(stream: &Stream) -> Value {
+    let partitions = stream.partitions.iter().map(|partition| {
+        let mut fields = json!({"partition": partition.partition, "start": partition.start, "end": partition.end, "bytes": partition.bytes});
+        if let Some(holder) = &partition.held_by {
+            fields["held_by"] = consumer(holder);
+        }
+        if let Some(error) = unless_empty(&partition.error) {
+            fields["error"] = error.into();
+        }
+        fields
+    });
+    let settings = stream.settings.unwrap_or_default();
+    json!({
+        "stream": stream.stream,
+        "id": stream.id,
+        "file_size": settings.file_size,
+        "retention": settings.retention().name(),
+        "max_age_ms": settings.max_age_ms,
+        "max_size": settings.max_size,
+        "partitions": partitions.collect::<Value>(),
+    })
+}
+
+fn consumer(consumer: &Consumer) -> Value {
+    json!({"kind": consumer.kind().name(), "name": consumer.name, "position": consumer.position})
+}
+
+pub fn truncation(cut: &Truncation) -> Value {
+    let held_by = cut.held_by.as_ref().map(consumer);
+    json!({"partition": cut.partition, "start": cut.start, "removed": cut.removed, "held_by": held_by})
+}
+
+pub fn cursor(cursor: &Cursor) -> Value {
+    let mut fields = json!({"id": cursor.id, "partition": cursor.partition, "offset": cursor.offset});
+    if cursor.ttl_ms.is_some() {
+        (fields["ttl_ms"], fields["expires_in_ms"]) = (cursor.ttl_ms.into(), cursor.expires_in_ms.into());
+    }
+    fields
+}
+
+pub fn node(node: &Node) -> Value {
+    let Node { node, address, shards, alive, joining, has_store } = node;
+    json!({"node": node, "address": address, "shards": shards.len(), "alive": alive, "joining": joining, "has_store": has_store, "owns": shards})
+}
+
+pub fn lag(lag: &Lag) -> Value {
+    let consumer = lag.consumer.clone().unwrap_or_default();
+    json!({
+        "stream": lag.stream,
+        "partition": lag.partition,
+        "kind": consumer.kind().name(),
+        "name": consumer.name,
+        "position": lag.position(),
+        "end": lag.is_known().then_some(lag.end),
+        "lag": lag.is_known().then_some(lag.lag),
+        "status": lag.status().name(),
+        "reason": unless_empty(&lag.reason),
+        "oldest_age_ms": lag.oldest_age_ms,
+        "rate": lag.pace.map(|pace| (pace.rate * 100.0).round() / 100.0),
+        "catch_up_ms": lag.pace.and_then(|pace| pace.catch_up_ms),
+        "lost": lag.lost,
+        "at_risk": lag.at_risk,
+    })
+}
+
+pub fn group(group: &Group) -> Value {
+    let (progress, settings) = (group.progress.unwrap_or_default(), group.settings.clone().unwrap_or_default());
+    let top_keys = group.top_keys.iter().map(|key| {
+        json!({
+            "key": bytes(key.key.as_deref()),
+            "partition": key.partition,
+            "offset": key.offset,
+            "state": key.state().name(),
+            "waiting": key.waiting,
+            "attempt": key.attempt,
+            "error": unless_empty(&key.error),
+            "retry_in_ms": key.retry_in_ms,
+        })
+    });
+    let partitions = group.partitions.iter().map(|partition| {
+        json!({
+            "partition": partition.partition,
+            "floor": partition.floor,
+            "end": partition.end,
+            "lag": partition.progress.unwrap_or_default().lag,
+            "uncommitted": partition.uncommitted,
+            "condition": partition.condition().name(),
+            "reason": unless_empty(&partition.reason),
+            "mirror_error": unless_empty(&partition.mirror_error),
+        })
+    });
+    json!({
+        "stream": group.stream,
+        "group": group.group,
+        "lag": progress.lag,
+        "runnable": progress.runnable,
+        "running": progress.running,
+        "delayed": progress.delayed,
+        "held": progress.held,
+        "dead": progress.dead,
+        "lost": progress.lost,
+        "at_risk": progress.at_risk,
+        "dropped": progress.dropped,
+        "readers": group.readers,
+        "paused": group.paused,
+        "oldest_age_ms": group.oldest_age_ms.unwrap_or(0),
+        "last_error": unless_empty(&group.last_error),
+        "top_keys": top_keys.collect::<Value>(),
+        "partitions": partitions.collect::<Value>(),
+        "settings": {
+            "order": settings.order().name(),
+            "attempts": settings.attempts.filter(|attempts| *attempts > 0),
+            "backoff_ms": settings.backoff_ms,
+            "lease_ms": settings.lease_ms,
+            "on_failure": settings.on_failure().name(),
+            "dead_letter": settings.dead_letter,
+            "on_loss": settings.on_loss().name(),
+            "partition_in_flight": settings.partition_in_flight,
+            "kafka_group": settings.kafka_group,
+        },
+    })
+}
+
+pub fn seek(seek: &Seek) -> Value {
+    json!({"partition": seek.partition, "from": seek.from, "to": seek.to, "skipped": seek.skipped, "repeated": seek.repeated})
+}
+
+pub fn columns(columns: &[Column]) -> Value {
+    columns.iter().map(|column| json!({"name": column.name, "type": column.r#type})).collect()
+}
+
+pub fn table(table: &Table) -> Value {
+    let settings = table.settings.clone().unwrap_or_default();
+    let unknown_fields = table.unknown_fields.iter().map(|field| (field.name.clone(), Value::from(field.records)));
+    json!({
+        "table": table.table,
+        "stream": table.stream,
+        "columns": columns(&table.columns),
+        "upsert": table.upsert,
+        "primary_key": table.primary_key,
+        "version_column": unless_empty(&table.version_column),
+        "paused": table.paused,
+        "rows": table.rows,
+        "rejects": table.rejects,
+        "lag": table.partitions.iter().map(|one| one.is_known().then_some(one.lag)).sum::<Option<u64>>(),
+        "lost": table.partitions.iter().map(|partition| partition.lost).sum::<u64>(),
+        "skipped": table.skipped,
+        "segments": table.segments,
+        "bytes": table.bytes,
+        "index_bytes": table.index_bytes,
+        "unknown_fields": Value::Object(unknown_fields.collect()),
+        "partitions": table.partitions.iter().map(lag).collect::<Value>(),
+        "settings": {
+            "segment_rows": settings.segment_rows,
+            "segment_bytes": settings.segment_bytes,
+            "segment_age_ms": settings.segment_age_ms,
+            "max_age_ms": settings.max_age_ms,
+            "staleness": settings.staleness,
+            "replicas": settings.replicas,
+            "on_loss": settings.on_loss().name(),
+        },
+    })
+}
+
+pub fn segment(segment: &Segment) -> Value {
+    json!({
+        "partition": segment.partition,
+        "start": segment.start,
+        "end": segment.end,
+        "state": segment.state().name(),
+        "rows": segment.rows,
+        "rejects": segment.rejects,
+        "file": unless_empty(&segment.file),
+        "bytes": segment.bytes,
+        "replicas": Value::from_iter(segment.replicas.iter().map(|copy| (&*copy.node, copy.source().name()))),
+    })
+}
+
+pub fn replica(replica: &Replica) -> Value {
+    json!({
+        "partition": replica.partition,
+        "node": replica.node,
+        "state": replica.state().name(),
+        "position": replica.position,
+        "lag": replica.lag,
+        "report_age_ms": replica.report_age_ms,
+        "reason": unless_empty(&replica.reason),
+    })
+}
+
+pub fn alias(alias: &Alias) -> Value {
+    let tables = Value::from_iter(alias.targets.iter().map(|target| (&*target.table, target.percent())));
+    json!({"alias": alias.name, "tables": tables})
+}
+
+/// Written out field by field, since every lookup has one.
+pub fn write_freshness(out: &mut Vec<u8>, freshness: &Freshness) {
+    #[derive(serde::Serialize)]
+    struct Fields<'a> {
+        mark: &'a str,
+        staleness_ms: Option<u64>,
+        lag: Option<u64>,
+        complete_as_of: Option<String>,
+        newest_record: Option<String>,
+        table: String,
+        nodes: &'a [String],
+        uncommitted: u64,
+        missing: u64,
+    }
+    let fields = Fields {
+        mark: &freshness.mark,
+        staleness_ms: freshness.staleness_ms,
+        lag: freshness.lag,
+        complete_as_of: freshness.complete_as_of.and_then(time),
+        newest_record: freshness.newest_record.and_then(time),
+        table: freshness.tables.join(","),
+        nodes: &freshness.nodes,
+        uncommitted: freshness.uncommitted,
+        missing: freshness.missing,
+    };
+    serde_json::to_writer(out, &fields).expect("writing to memory cannot fail");
+}
