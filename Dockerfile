@@ -1,15 +1,22 @@
 FROM rust:1.95-bookworm AS build
+RUN apt-get update && apt-get install -y --no-install-recommends jq
 WORKDIR /source
 COPY . .
-RUN cargo build --release --locked && strip target/release/weirgate
-RUN apt-get update && apt-get install -y --no-install-recommends jq && packaging/notices >NOTICES
+# The caches keep the libraries from one build to the next. Cargo goes by the times of files, and another checkout may
+# have used the caches since these were written, so weirgate's own code is always compiled.
+RUN --mount=type=cache,target=/usr/local/cargo/registry \
+    --mount=type=cache,id=weirgate-target,sharing=locked,target=/source/target \
+    find crates console -type f -exec touch {} + \
+    && cargo build --release --locked \
+    && strip -o weirgate target/release/weirgate \
+    && packaging/notices >NOTICES
 
 FROM debian:bookworm-slim
 RUN apt-get update \
     && apt-get install -y --no-install-recommends ca-certificates \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 7420 --user-group --create-home --home-dir /var/lib/weirgate weirgate
-COPY --from=build /source/target/release/weirgate /usr/local/bin/weirgate
+COPY --from=build /source/weirgate /usr/local/bin/weirgate
 COPY --from=build /source/LICENSE /source/NOTICES /usr/local/share/doc/weirgate/
 USER 7420:7420
 WORKDIR /var/lib/weirgate
