@@ -2,8 +2,8 @@ FROM rust:1.95-bookworm AS build
 RUN apt-get update && apt-get install -y --no-install-recommends jq
 WORKDIR /source
 COPY . .
-# The caches keep the libraries from one build to the next. Cargo goes by the times of files, and another checkout may
-# have used the caches since these were written, so weirgate's own code is always compiled.
+# The caches keep the compiled libraries from one build to the next. `touch` makes Cargo compile weirgate's own code
+# every time: it compares the times of files, and would otherwise trust what another checkout left in the cache.
 RUN --mount=type=cache,target=/usr/local/cargo/registry \
     --mount=type=cache,id=weirgate-target,sharing=locked,target=/source/target \
     find crates console -type f -exec touch {} + \

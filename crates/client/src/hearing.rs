@@ -65,6 +65,7 @@ async fn a_call_that_a_closed_server_said_it_did_not_take_is_not_in_doubt() {
     const SETTINGS: [u8; 9] = [0, 0, 0, 4, 0, 0, 0, 0, 0];
     const GO_AWAY_WITH_NO_CALL_TAKEN: [u8; 17] = [0, 0, 8, 7, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
 
+    let _deadline = weirgate_deadline::Deadline::after(std::time::Duration::from_secs(20));
     let ((incoming, mut to_client), (outgoing, mut from_client)) = (duplex(1024), duplex(1024));
     let connection = parking_lot::Mutex::new(Some(Box::new(join(incoming, outgoing)) as Box<dyn Connection>));
     let dial = move || std::future::ready(Ok(connection.lock().take().unwrap())).boxed();
@@ -80,8 +81,6 @@ async fn a_call_that_a_closed_server_said_it_did_not_take_is_not_in_doubt() {
         let _ = to_client.write_all(&[&SETTINGS[..], &GO_AWAY_WITH_NO_CALL_TAKEN].concat()).await;
     };
     let mut streams = client.streams();
-    let both = async { tokio::join!(streams.create_stream(request), server) };
-    let (answer, ()) =
-        tokio::time::timeout(std::time::Duration::from_secs(20), both).await.expect("the call never ended");
+    let (answer, ()) = tokio::join!(streams.create_stream(request), server);
     assert_eq!(crate::dial::explain(answer.unwrap_err()).reason(), crate::Reason::Unavailable);
 }

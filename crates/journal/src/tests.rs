@@ -1,6 +1,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use weirgate_deadline::Deadline;
 use weirgate_log::{Log, PartitionId, StreamLayout};
 use weirgate_log_embedded::Embedded;
 use weirgate_record::ChunkBuilder;
@@ -63,6 +64,7 @@ impl Shard {
 
 #[tokio::test]
 async fn pipelined_commits_count_in_order() {
+    let _deadline = Deadline::start();
     let shard = Shard::new().await;
     let mut journal = shard.owner().await;
     for sequence in [b"a+1", b"a+2", b"a+3"].map(|payload| journal.commit(payload)) {
@@ -73,6 +75,7 @@ async fn pipelined_commits_count_in_order() {
 
 #[tokio::test]
 async fn a_claim_fences_the_old_owner_whose_commits_then_disturb_no_one() {
+    let _deadline = Deadline::start();
     let shard = Shard::new().await;
     let (mut old, mut new) = (shard.owner().await, shard.owner().await);
     old.commit(b"a+old");
@@ -86,6 +89,7 @@ async fn a_claim_fences_the_old_owner_whose_commits_then_disturb_no_one() {
 
 #[tokio::test]
 async fn a_commit_that_is_doubled_or_follows_a_lost_one_does_not_count() {
+    let _deadline = Deadline::start();
     let shard = Shard::new().await;
     let epoch = shard.owner().await.epoch();
     for (sequence, payload) in [(0, b"a+1"), (0, b"a+1"), (2, b"a+3")] {
@@ -96,6 +100,7 @@ async fn a_commit_that_is_doubled_or_follows_a_lost_one_does_not_count() {
 
 #[tokio::test]
 async fn a_large_commit_takes_effect_whole_or_not_at_all() {
+    let _deadline = Deadline::start();
     let shard = Shard::new().await;
     let mut journal = shard.owner().await;
     let text = "x".repeat(2 * MAX_PAYLOAD);
@@ -111,6 +116,7 @@ async fn a_large_commit_takes_effect_whole_or_not_at_all() {
 
 #[tokio::test]
 async fn a_snapshot_is_trimmed_to_only_when_its_last_commit_has_counted() {
+    let _deadline = Deadline::start();
     let shard = Shard::new().await;
     let mut journal = shard.owner().await;
     journal.commit(b"a+1");
@@ -131,6 +137,7 @@ async fn a_snapshot_is_trimmed_to_only_when_its_last_commit_has_counted() {
 
 #[tokio::test]
 async fn a_read_back_that_meets_a_trim_is_doubtful() {
+    let _deadline = Deadline::start();
     let shard = Shard::new().await;
     let (mut old, mut new) = (shard.owner().await, shard.owner().await);
     new.begin_snapshot();
@@ -143,6 +150,7 @@ async fn a_read_back_that_meets_a_trim_is_doubtful() {
 
 #[tokio::test]
 async fn its_size_follows_the_state_and_not_the_history() {
+    let _deadline = Deadline::start();
     let shard = Shard::new().await;
     let mut journal = shard.owner().await;
     let payload = format!("a={}", "x".repeat(10_000));
@@ -160,6 +168,7 @@ async fn its_size_follows_the_state_and_not_the_history() {
 
 #[tokio::test]
 async fn what_cannot_be_understood_is_refused() {
+    let _deadline = Deadline::start();
     let shard = Shard::new().await;
     let mut later_version = ChunkBuilder::default();
     later_version.push(0, None, Some(&[7, 1]), []);
@@ -186,6 +195,7 @@ impl crate::Observer for Shown {
 
 #[tokio::test]
 async fn a_board_takes_a_commit_only_from_one_who_has_seen_all_before_it() {
+    let _deadline = Deadline::start();
     let folder = tempfile::tempdir().unwrap();
     let log: Arc<dyn Log> = Arc::new(Embedded::open(folder.path()).unwrap());
     let partition = log.create_stream("j", StreamLayout::new(1, 1 << 16)).await.unwrap().partition(0);

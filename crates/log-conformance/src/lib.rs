@@ -2,14 +2,12 @@
 //! `conformance_suite!(#[attribute of each test] module, Rig)`.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use tokio::sync::watch;
+#[doc(hidden)]
+pub use weirgate_deadline::Deadline;
 use weirgate_log::*;
 use weirgate_record::{Chunk, ChunkBuilder, RecordRef};
-
-/// Only a check that has failed takes this long.
-pub const DEADLINE: Duration = Duration::from_secs(120);
 
 /// Gives a check its own empty log.
 #[expect(async_fn_in_trait, reason = "no check sends a rig to another thread")]
@@ -42,8 +40,8 @@ macro_rules! conformance_suite {
             $(#[tokio::test]
             #[$mark]
             async fn $check() {
-                let rig = <$rig as $crate::Rig>::start().await;
-                tokio::time::timeout($crate::DEADLINE, $crate::$check(rig)).await.expect("the check took too long");
+                let _deadline = $crate::Deadline::start();
+                $crate::$check(<$rig as $crate::Rig>::start().await).await;
             })*
         }
     };

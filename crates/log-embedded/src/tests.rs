@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use tempfile::TempDir;
+use weirgate_deadline::Deadline;
 use weirgate_log::*;
 use weirgate_log_conformance::*;
 
@@ -71,6 +72,7 @@ async fn three_chunks() -> (Files, PartitionId, PathBuf, Vec<u8>, usize) {
 
 #[tokio::test]
 async fn a_tail_torn_at_any_byte_is_set_aside() {
+    let _deadline = Deadline::start();
     let (mut rig, partition, file, bytes, chunk_len) = three_chunks().await;
     let whole = bytes.len() - chunk_len;
     for cut in whole + 1..bytes.len() {
@@ -85,6 +87,7 @@ async fn a_tail_torn_at_any_byte_is_set_aside() {
 
 #[tokio::test]
 async fn zeros_or_junk_after_the_last_chunk_are_set_aside() {
+    let _deadline = Deadline::start();
     let (mut rig, partition, file, bytes, _) = three_chunks().await;
     let mut random = fastrand::Rng::with_seed(1);
     for tail in [vec![0; 4096], vec![0; 3], (0..700).map(|_| random.u8(..)).collect()] {
@@ -97,6 +100,7 @@ async fn zeros_or_junk_after_the_last_chunk_are_set_aside() {
 
 #[tokio::test]
 async fn a_lost_sector_is_a_tear_only_in_the_last_write() {
+    let _deadline = Deadline::start();
     let (mut rig, partition, file, bytes, _) = three_chunks().await;
     for shared_a_sync in [true, false] {
         let mut bytes = bytes.clone();
@@ -110,6 +114,7 @@ async fn a_lost_sector_is_a_tear_only_in_the_last_write() {
 
 #[tokio::test]
 async fn any_flipped_byte_is_reported_and_nothing_is_deleted() {
+    let _deadline = Deadline::start();
     let (mut rig, partition, file, bytes, chunk_len) = three_chunks().await;
     for at in HEADER_LEN as usize..bytes.len() {
         let (number, within) = ((at - HEADER_LEN as usize) / chunk_len, (at - HEADER_LEN as usize) % chunk_len);
@@ -131,6 +136,7 @@ async fn any_flipped_byte_is_reported_and_nothing_is_deleted() {
 
 #[tokio::test]
 async fn after_a_clean_stop_nothing_is_taken_for_a_tear() {
+    let _deadline = Deadline::start();
     let rig = Files::start().await;
     let partition = stream_with(rig.log(), &[&["\0".repeat(2000).as_str()]]).await;
     rig.log.close().await;
@@ -152,6 +158,7 @@ async fn three_files() -> (Files, PartitionId, Vec<PathBuf>) {
 
 #[tokio::test]
 async fn a_bad_or_missing_index_is_rebuilt() {
+    let _deadline = Deadline::start();
     let (rig, partition, _) = three_files().await;
     let indexes = rig.files("index");
     let spoil = || {
@@ -163,6 +170,7 @@ async fn a_bad_or_missing_index_is_rebuilt() {
 
 #[tokio::test]
 async fn an_earlier_file_that_is_short_or_missing_is_damage() {
+    let _deadline = Deadline::start();
     let (rig, partition, files) = three_files().await;
     let spoil = || {
         fs::remove_file(&files[0]).unwrap();
@@ -176,6 +184,7 @@ async fn an_earlier_file_that_is_short_or_missing_is_damage() {
 
 #[tokio::test]
 async fn trimming_gives_back_the_space() {
+    let _deadline = Deadline::start();
     let (rig, partition, files) = three_files().await;
     rig.log.trim(&partition, 3).await.unwrap();
     assert_eq!(rig.files("log"), files[1..]);
@@ -193,6 +202,7 @@ async fn hundred_records(layout: StreamLayout) -> (Files, PartitionId) {
 
 #[tokio::test]
 async fn trimming_within_a_file_leaves_a_hole_that_is_not_taken_for_damage() {
+    let _deadline = Deadline::start();
     let (mut rig, partition) = hundred_records(StreamLayout::new(1, 1 << 30)).await;
     let file = rig.files("log").remove(0);
     let written_at = file.metadata().unwrap().modified().unwrap();
@@ -210,6 +220,7 @@ async fn trimming_within_a_file_leaves_a_hole_that_is_not_taken_for_damage() {
 
 #[tokio::test]
 async fn the_newest_records_that_fit_are_within_the_size_limit() {
+    let _deadline = Deadline::start();
     let (rig, partition) = hundred_records(StreamLayout { max_size: Some(1_020_000), ..LAYOUT }).await;
     let usage = rig.log.usage(&partition, Freshness::Exact).await.unwrap();
     assert_eq!((rig.files("log").len(), usage.expired_before, usage.expiring_before), (25, 75, 80));
@@ -219,6 +230,7 @@ async fn the_newest_records_that_fit_are_within_the_size_limit() {
 
 #[tokio::test]
 async fn age_goes_by_when_a_file_was_written_and_not_by_timestamps() {
+    let _deadline = Deadline::start();
     const MINUTE: Duration = Duration::from_secs(60);
     let (rig, partition) = hundred_records(StreamLayout { max_age: Some(100 * 60_000), ..LAYOUT }).await;
     assert_eq!(rig.log.usage(&partition, Freshness::Exact).await.unwrap().expired_before, 0);
@@ -234,6 +246,7 @@ async fn age_goes_by_when_a_file_was_written_and_not_by_timestamps() {
 
 #[tokio::test]
 async fn unknown_versions_are_refused_by_name() {
+    let _deadline = Deadline::start();
     let (rig, partition, file, mut bytes, _) = three_chunks().await;
     bytes[7] = 9;
     let rig = rig.restart_after(|| fs::write(&file, &bytes).unwrap()).await;
@@ -246,6 +259,7 @@ async fn unknown_versions_are_refused_by_name() {
 
 #[tokio::test]
 async fn one_process_holds_the_folder_and_an_idle_partition_holds_no_file() {
+    let _deadline = Deadline::start();
     let (rig, partition, file, ..) = three_chunks().await;
     rig.log.read(&partition, 0, 1).await.unwrap();
     let second = Embedded::open(rig.folder.path()).err().unwrap().to_string();

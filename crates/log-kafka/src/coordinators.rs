@@ -73,6 +73,7 @@ async fn a_coordinator_that_has_moved_or_was_down_is_asked_by_a_new_client() {
     use rdkafka::mocking::{MockCluster, MockCoordinator};
     use rdkafka::types::RDKafkaApiKey;
 
+    let _deadline = weirgate_deadline::Deadline::after(Duration::from_secs(30));
     let mock = MockCluster::new(2).unwrap();
     mock.create_topic("t", 1, 1).unwrap();
     mock.coordinator(MockCoordinator::Group("g".into()), 2).unwrap();
@@ -90,8 +91,7 @@ async fn a_coordinator_that_has_moved_or_was_down_is_asked_by_a_new_client() {
     };
     mock.broker_down(2).unwrap();
     for _ in 0..2 {
-        let answer = tokio::time::timeout(4 * TIMEOUT, coordinators.ask("g", offsets)).await;
-        assert_eq!(answer.expect("the coordinator was never found").unwrap().len(), 1);
+        assert_eq!(coordinators.ask("g", offsets).await.unwrap().len(), 1);
     }
     let [unanswered, declined, .., new, kept] = &clients.lock().clone()[..] else { panic!("too few calls") };
     assert!(!Arc::ptr_eq(unanswered, declined) && !Arc::ptr_eq(declined, new) && Arc::ptr_eq(new, kept));

@@ -147,6 +147,19 @@ mod tests {
     use super::*;
 
     #[test]
+    fn no_read_takes_it_over_its_budget() {
+        let mut state = State { budget: 2 << 20, ..State::default() };
+        for offset in 0..20 {
+            let mut chunk = ChunkBuilder::default();
+            chunk.push(1, None, Some(&[0; 300_000]), []);
+            let fetch = Fetch { chunks: Vec::from_iter(chunk.finish_at(offset)), next: offset + 1 };
+            state.keep((StreamId(1), 0, offset), &fetch);
+            let kept: usize = state.fetches.values().map(cost).sum();
+            assert!(kept > 0 && kept <= 2 << 20, "{kept} bytes are kept");
+        }
+    }
+
+    #[test]
     fn reads_that_overlap_give_no_record_twice() {
         let mut state = State { budget: 1 << 20, ..State::default() };
         for offsets in [3..8, 0..5, 8..9] {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use weirgate_deadline::Deadline;
 use weirgate_log::{Fetch, Log, READ_BYTES, ReadCache};
 use weirgate_log_conformance::{chunks, stream_with, values};
 use weirgate_log_embedded::Embedded;
@@ -13,6 +14,7 @@ fn memory(fetch: &Fetch) -> *const u8 {
 
 #[tokio::test]
 async fn nearby_readers_share_one_read() {
+    let _deadline = Deadline::start();
     let folder = tempfile::tempdir().unwrap();
     let log = Arc::new(Embedded::open(folder.path()).unwrap());
     let partition = stream_with(&*log, &[&["a", "b"], &["c"]]).await;
@@ -32,6 +34,7 @@ async fn nearby_readers_share_one_read() {
 
 #[tokio::test]
 async fn a_read_sees_every_append_that_came_before_it() {
+    let _deadline = Deadline::start();
     let folder = tempfile::tempdir().unwrap();
     let log = Arc::new(Embedded::open(folder.path()).unwrap());
     let partition = stream_with(&*log, &[]).await;
@@ -46,6 +49,7 @@ async fn a_read_sees_every_append_that_came_before_it() {
 
 #[tokio::test]
 async fn stays_within_its_budget() {
+    let _deadline = Deadline::start();
     const BUDGET: usize = 2 << 20;
     let folder = tempfile::tempdir().unwrap();
     let log = Arc::new(Embedded::open(folder.path()).unwrap());
@@ -57,6 +61,7 @@ async fn stays_within_its_budget() {
     while from < 20 {
         let fetch = cache.read(&partition, from, READ_BYTES).await.unwrap();
         let next = fetch.next;
+        assert!(next > from);
         reads.push((from, fetch));
         from = next;
     }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use arrow::array::{AsArray, BooleanArray};
+use weirgate_deadline::Deadline;
 use weirgate_manifest::{Change, Segment};
 use weirgate_record::ChunkBuilder;
 
@@ -162,6 +163,7 @@ impl World {
 
 #[tokio::test]
 async fn each_replica_of_an_upsert_table_agrees_with_its_model() {
+    let _deadline = Deadline::start();
     let (mut dropped_by_merges, mut sources) = (0, BTreeMap::new());
     for seed in 0..std::env::var("WEIRGATE_SEEDS").map_or(30, |seeds| seeds.parse().unwrap()) {
         let mut random = fastrand::Rng::with_seed(seed);
@@ -230,6 +232,7 @@ async fn each_replica_of_an_upsert_table_agrees_with_its_model() {
 
 #[tokio::test]
 async fn rows_that_the_stored_ones_contradict_are_not_kept() {
+    let _deadline = Deadline::start();
     let write = |key, version| Some(Write { key, timestamp: 0, version: Some(version) });
     for other in [None, write(1, 9)] {
         let mut world = World::new(Upsert::default()).await;
@@ -245,6 +248,7 @@ async fn rows_that_the_stored_ones_contradict_are_not_kept() {
 
 #[tokio::test]
 async fn a_large_segment_has_the_same_bytes_however_it_was_read() {
+    let _deadline = Deadline::start();
     let mut world = World::new(Upsert::default()).await;
     world.log[0] = (0..60_000).map(|at| Some(Write { key: at as u8, timestamp: at, version: Some(at * at) })).collect();
     for (replica, most) in [(0, 60_000), (1, 777)] {

@@ -5,6 +5,7 @@ use std::process::{Command, Stdio};
 
 use rustix::process::Signal;
 use serde_json::json;
+use weirgate_deadline::Deadline;
 
 use crate::harness::*;
 
@@ -137,6 +138,7 @@ fn a_bad_line_is_reported_with_exactly_what_was_written() {
 
 #[test]
 fn a_large_file_is_streamed() {
+    let _deadline = Deadline::start();
     let site = Site::with_server();
     let mut produce = Process::start(site.command("produce s --input json").stdin(Stdio::piped()));
     let (mut input, elements) =

@@ -13,6 +13,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use fastrand::Rng;
 use weirgate_api::{OnFailure, OnLoss, Order};
+use weirgate_deadline::Deadline;
 use weirgate_dispatch::{Budget, Millis, Selection, Settings, Verb};
 
 use self::checker::Checker;
@@ -200,6 +201,7 @@ impl Simulation {
     }
 
     fn run(seed: u64, is_told: bool) -> BTreeMap<&'static str, u64> {
+        let _deadline = Deadline::start();
         let mut simulation = Self::new(seed, is_told);
         for _ in 0..STORMY_STEPS {
             simulation.storm();
@@ -224,7 +226,7 @@ fn the_promise_holds_for_every_seed() {
     for seed in 0..from_environment("WEIRGATE_SEEDS").unwrap_or(SEEDS) {
         let Ok(counts) = catch_unwind(AssertUnwindSafe(|| Simulation::run(seed, false))) else {
             panic!(
-                "seed {seed} failed. To replay it: WEIRGATE_SEED={seed} cargo test --workspace the_promise_holds -- --nocapture"
+                "seed {seed} failed. To replay it: WEIRGATE_SEED={seed} cargo test -p weirgate-dispatch the_promise_holds -- --nocapture"
             );
         };
         counts.into_iter().for_each(|(name, count)| *seen.entry(name).or_default() += count);

@@ -7,7 +7,7 @@ mod site;
 
 use std::cell::Cell;
 use std::fs;
-use std::io::{Read, Write};
+use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
 use std::path::Path;
 use std::process::Command;
@@ -30,7 +30,8 @@ const PATIENCE: Duration = Duration::from_secs(120);
 
 thread_local!(static WAIT_LIMIT: Cell<Duration> = const { Cell::new(PATIENCE) });
 
-/// Runs steps whose fault would show as a stall, and fails if any wait in them takes longer than `limit`.
+/// Runs steps whose fault would show as a stall, with a shorter limit on this thread's waits for conditions,
+/// processes and HTTP answers.
 pub fn with_wait_limit(limit: Duration, steps: impl FnOnce()) {
     WAIT_LIMIT.set(limit);
     steps();
@@ -113,9 +114,10 @@ pub fn http_with(address: &str, method_and_path: &str, headers: &[&str], body: i
     write!(stream, "{method_and_path} HTTP/1.0\r\n{headers}Content-Length: {}\r\n\r\n", body.len()).unwrap();
     // A refusal can come before the body has all been sent.
     let mut response = Vec::new();
-    let _ = (stream.write_all(body), stream.read_to_end(&mut response));
+    let _ = stream.write_all(body);
+    let has_timed_out = stream.read_to_end(&mut response).is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
+    assert!(!has_timed_out, "{method_and_path} was not answered in time");
     let response = String::from_utf8(response).unwrap();
-    assert!(!response.is_empty(), "{method_and_path} got no answer");
     (response[9..12].parse().unwrap(), response.split_once("\r\n\r\n").unwrap().1.into())
 }
 

@@ -4,6 +4,8 @@ use std::fs;
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 
+use weirgate_deadline::Deadline;
+
 use super::*;
 
 #[test]
@@ -210,6 +212,7 @@ fn tables_work_with_no_server_and_another_store_is_refused() {
 
 #[test]
 fn a_query_that_runs_keeps_its_files() {
+    let _deadline = Deadline::start();
     let site = site_with_table(1, "--segment-rows 50000", "n BIGINT");
     write_numbers(&site, "", 0..200_000);
     site.run("table seal t").ok();

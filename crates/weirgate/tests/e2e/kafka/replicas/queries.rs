@@ -3,6 +3,8 @@
 use std::io::Read;
 use std::process::Stdio;
 
+use weirgate_deadline::Deadline;
+
 use super::*;
 
 #[test]
@@ -115,6 +117,7 @@ fn an_aggregate_moves_under_a_hundredth_of_the_table_and_a_query_outlives_a_node
 #[test]
 #[ignore = "needs Kafka"]
 fn answers_that_no_one_reads_hold_up_no_other_call() {
+    let _deadline = Deadline::start();
     let mut site = Site::beside(Kafka::shared()).serving();
     site.flags += " --store store";
     site.add_node();
