@@ -76,8 +76,9 @@ pub fn machine_can(script: &str) -> bool {
     let works = Command::new("sh").args(["-c", script]).output().is_ok_and(|output| output.status.success());
     assert!(works || std::env::var_os("CI").is_none(), "CI must be able to run `{script}`");
     if !works {
+        let test = std::thread::current().name().unwrap_or("a test").to_owned();
         // Not eprintln, which the test runner would hide.
-        let _ = writeln!(std::io::stderr(), "left out a test, because `{script}` does not work here");
+        let _ = writeln!(std::io::stderr(), "{test} leaves out what needs `{}`, which fails here", script.trim());
     }
     works
 }
