@@ -33,13 +33,16 @@ struct Keeper {
     standing: watch::Sender<Standing>,
     /// Readers whose credit and messages were lost with the memory, so that they must start afresh.
     stale_links: Vec<Arc<ReaderLink>>,
+    /// Readers that attached while the shard seemed to be elsewhere. One may have seen it move here before this task
+    /// did, and then waits for no further move. So they too must start afresh once it is here.
+    early_links: Vec<Arc<ReaderLink>>,
 }
 
 pub fn start(home: Home, tasks: &TaskTracker) -> Handle {
     let ((mailbox, commands), (standing, watched)) = (mpsc::channel(MAILBOX), watch::channel(Standing::Elsewhere));
-    tasks.spawn(
-        Keeper { roster: home.catalog.roster.subscribe(), home, commands, standing, stale_links: Vec::new() }.run(),
-    );
+    let roster = home.catalog.roster.subscribe();
+    let keeper = Keeper { roster, home, commands, standing, stale_links: Vec::new(), early_links: Vec::new() };
+    tasks.spawn(keeper.run());
     Handle { mailbox, standing: watched }
 }
 
@@ -56,6 +59,7 @@ impl Keeper {
                     false => return,
                 }
             };
+            self.stale_links.append(&mut self.early_links);
             let error = match self.own(term).await {
                 Ok(Ending::Stopped) => return,
                 Ok(Ending::Moved) => continue,
@@ -123,9 +127,12 @@ impl Keeper {
             match command {
                 None | Some(Command::Stop) => return false,
                 Some(Command::Ask(question)) => question(Err(error.clone()), 0)(),
-                // A reader of a shard that is elsewhere starts afresh by itself when that moves.
-                Some(Command::Attach(link)) if time != Duration::MAX => self.stale_links.push(link),
-                Some(Command::Detach(gone)) => self.stale_links.retain(|link| link.id != gone.id),
+                Some(Command::Attach(link)) if time == Duration::MAX => self.early_links.push(link),
+                Some(Command::Attach(link)) => self.stale_links.push(link),
+                Some(Command::Detach(gone)) => {
+                    self.stale_links.retain(|link| link.id != gone.id);
+                    self.early_links.retain(|link| link.id != gone.id);
+                }
                 Some(_) => {}
             }
         }
