@@ -138,3 +138,38 @@ impl Keeper {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use weirgate_deadline::Deadline;
+    use weirgate_dispatch::Link;
+    use weirgate_log::{Log, StreamLayout};
+    use weirgate_log_embedded::Embedded;
+
+    use super::*;
+    use crate::catalog::{Catalog, GroupKey};
+    use crate::cluster::{Member, Stage};
+    use crate::shard::{Resources, Shards};
+
+    #[tokio::test]
+    async fn a_reader_that_attached_before_the_shard_came_starts_afresh() {
+        const NODE: u64 = 7;
+        let _deadline = Deadline::after(Duration::from_secs(20));
+        let folder = tempfile::tempdir().unwrap();
+        let log = Arc::new(Embedded::open(folder.path()).unwrap());
+        let journal = log.create_stream("journal", StreamLayout::new(2, 1 << 20)).await.unwrap();
+        let catalog = Arc::new(Catalog::read(log.clone(), &journal).await.unwrap());
+        catalog.begin(1).await.unwrap();
+        let shards = Shards::start(&Arc::new(Resources::new(log, "cluster")), &catalog, &journal, NODE);
+
+        let group = GroupKey { stream_id: journal.id, name: "g".into() };
+        let (link, _outgoing) = ReaderLink::new(Link { reader: 1, connection: 1 }, group, 1);
+        let link = Arc::new(link);
+        shards.attach(&link).await;
+        assert!(shards.ask(0, |_, _| ()).await.is_err(), "no node owns the shard yet");
+
+        let member = Member { id: NODE, stage: Stage::Live.into(), ..Member::default() };
+        catalog.change_members(|members| members.admit(0, member));
+        assert_eq!(link.closed().await.reason(), Reason::Unavailable);
+    }
+}
