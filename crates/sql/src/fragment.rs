@@ -43,21 +43,21 @@ pub struct Fragment {
     #[prost(bytes = "bytes", tag = "1")]
     plan: Bytes,
     #[prost(message, repeated, tag = "2")]
-    tests: Vec<RangeFilter>,
+    range_filters: Vec<RangeFilter>,
 }
 
 impl Fragment {
-    pub fn write(plan: Plan, tests: Vec<RangeFilter>) -> Result<Bytes, DataFusionError> {
-        Ok(Self { plan: physical_plan_to_bytes(plan)?, tests }.encode_to_vec().into())
+    pub fn write(plan: Plan, range_filters: Vec<RangeFilter>) -> Result<Bytes, DataFusionError> {
+        Ok(Self { plan: physical_plan_to_bytes(plan)?, range_filters }.encode_to_vec().into())
     }
 
     pub fn read(bytes: &Bytes, functions: &TaskContext) -> Result<(Plan, Vec<RangeFilter>), DataFusionError> {
-        let Self { plan, tests } = Self::decode(bytes.clone()).map_err(|error| external(unexpected(error)))?;
+        let Self { plan, range_filters } = Self::decode(bytes.clone()).map_err(|error| external(unexpected(error)))?;
         let plan = physical_plan_from_bytes(&plan, functions)?;
         // A plan could read or write any file, and whoever can reach the port can send one.
         match plan.exists(|step| Ok(!STEPS.contains(&step.name()) || step.children().len() > 1))? {
             true => Err(external(Error::invalid("a node runs no such plan for another"))),
-            false => Ok((plan, tests)),
+            false => Ok((plan, range_filters)),
         }
     }
 }
@@ -114,12 +114,12 @@ impl Pinned {
     ) -> Result<(), DataFusionError> {
         let (session, schema) =
             (engine.session(&[], &[], self.pool.clone())?, scan::scanned_schema(&self.snapshot.schema));
-        let (plan, tests) = Fragment::read(&fragment, &session.task_ctx())?;
+        let (plan, range_filters) = Fragment::read(&fragment, &session.task_ctx())?;
         let leaf = std::iter::successors(Some(&plan), |step| step.children().first().copied()).last().unwrap_or(&plan);
         // By name, since columns may have been added that the router does not know of yet.
         let columns =
             leaf.schema().fields().iter().map(|field| schema.index_of(field.name())).collect::<Result<_, _>>()?;
-        let scan = scan::scan(&self.snapshot, &schema, &session, Some(columns), &tests).await?;
+        let scan = scan::scan(&self.snapshot, &schema, &session, Some(columns), &range_filters).await?;
         let with_scan = |step: Plan| {
             Ok(if step.children().is_empty() { Transformed::yes(scan.clone()) } else { Transformed::no(step) })
         };

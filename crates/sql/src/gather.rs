@@ -44,7 +44,7 @@ type Plan = Arc<dyn ExecutionPlan>;
 /// rows of one for all there are.
 pub struct GatherExec {
     shares: Vec<Arc<dyn Share>>,
-    tests: Vec<RangeFilter>,
+    range_filters: Vec<RangeFilter>,
     /// Its leaf is empty, and stands for the scan.
     steps: Plan,
     encoded: Bytes,
@@ -52,16 +52,22 @@ pub struct GatherExec {
 }
 
 impl GatherExec {
-    pub fn of_rows(shares: Vec<Arc<dyn Share>>, columns: SchemaRef, tests: Vec<RangeFilter>) -> Result<Self> {
+    pub fn of_rows(shares: Vec<Arc<dyn Share>>, columns: SchemaRef, range_filters: Vec<RangeFilter>) -> Result<Self> {
         let scan: Plan = Arc::new(EmptyExec::new(columns).with_partitions(shares.len().max(2)));
-        Self::new(shares, tests, scan.clone(), &scan)
+        Self::new(shares, range_filters, scan.clone(), &scan)
     }
 
     /// It takes the place of `like`.
-    fn new(shares: Vec<Arc<dyn Share>>, tests: Vec<RangeFilter>, steps: Plan, like: &Plan) -> Result<Self> {
+    fn new(shares: Vec<Arc<dyn Share>>, range_filters: Vec<RangeFilter>, steps: Plan, like: &Plan) -> Result<Self> {
         let partitioning = Partitioning::UnknownPartitioning(shares.len().max(2));
         let properties = Arc::new(PlanProperties::clone(like.properties()).with_partitioning(partitioning));
-        Ok(Self { encoded: Fragment::write(steps.clone(), tests.clone())?, shares, tests, steps, properties })
+        Ok(Self {
+            encoded: Fragment::write(steps.clone(), range_filters.clone())?,
+            shares,
+            range_filters,
+            steps,
+            properties,
+        })
     }
 
     fn is_bare(&self) -> bool {
@@ -109,7 +115,9 @@ impl PhysicalOptimizerRule for Shipping {
     fn optimize(&self, plan: Plan, _: &ConfigOptions) -> Result<Plan> {
         let ship = |plan: Plan| {
             let shipped = steps_of(&plan, true)
-                .and_then(|(steps, scan)| GatherExec::new(scan.shares.clone(), scan.tests.clone(), steps, &plan).ok())
+                .and_then(|(steps, scan)| {
+                    GatherExec::new(scan.shares.clone(), scan.range_filters.clone(), steps, &plan).ok()
+                })
                 // One that needs a subquery's value, say, cannot be read back. Then the steps below it are tried.
                 .filter(|gather| Fragment::read(&gather.encoded, &self.0).is_ok());
             Ok(shipped.map_or(Transformed::no(plan), |gather| Transformed::yes(Arc::new(gather) as Plan)))
@@ -168,8 +176,11 @@ impl ExecutionPlan for GatherExec {
     fn statistics_from_inputs(&self, _: &[Arc<Statistics>], which: &StatisticsArgs) -> Result<Arc<Statistics>> {
         let shares = self.shares.iter().enumerate().filter(|(at, _)| which.partition().is_none_or(|one| one == *at));
         let rows = shares.map(|(_, share)| share.rows() as usize).sum();
-        let rows =
-            if self.is_bare() && self.tests.is_empty() { Precision::Exact(rows) } else { Precision::Inexact(rows) };
+        let rows = if self.is_bare() && self.range_filters.is_empty() {
+            Precision::Exact(rows)
+        } else {
+            Precision::Inexact(rows)
+        };
         Ok(Arc::new(Statistics::new_unknown(&self.schema()).with_num_rows(rows)))
     }
 

@@ -274,7 +274,7 @@ fn explain(error: DataFusionError) -> Error {
         root @ (DataFusionError::ObjectStore(_) | DataFusionError::ParquetError(_) | DataFusionError::IoError(_)) => {
             if let Some(cause) = os_error_in(&root.to_string()).filter(|cause| cause.kind() != io::ErrorKind::NotFound)
             {
-                return weirgate_table::failed("read", "a file of the table", &cause);
+                return weirgate_table::storage_error("read", "a file of the table", &cause);
             }
             let advice = "`weirgate table segments` lists them. Restore it from a backup, or read its records again with `weirgate table seek`";
             Error::new(Reason::Damaged, format!("a file of the table cannot be read ({root}); {advice}"))

@@ -22,7 +22,7 @@ use datafusion::object_store::path::Path;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::union::UnionExec;
 use weirgate_manifest::StoredFile;
-use weirgate_table::{Held, RangeFilter, SHOWN, Snapshot, unreadable};
+use weirgate_table::{Held, RangeFilter, SHOWN, Snapshot, read_error};
 
 use super::gather::GatherExec;
 use super::{Source, external};
@@ -89,7 +89,7 @@ async fn scan_files(
     }
     let describe = |(held, stored, _): &(Arc<Held>, StoredFile, u64)| {
         let mut file = PartitionedFile::new("", stored.bytes);
-        let path = held.path.canonicalize().map_err(|error| external(unreadable(&held.path, &error)))?;
+        let path = held.path.canonicalize().map_err(|error| external(read_error(&held.path, &error)))?;
         file.object_meta.location = Path::from_absolute_path(path)?;
         Ok(file)
     };
@@ -108,20 +108,22 @@ async fn scan_files(
         .await
 }
 
-/// It may leave out rows that fail `tests`. The snapshot must outlive the plan, to keep its files.
+/// It may leave out rows that fail `range_filters`. The snapshot must outlive the plan, to keep its files.
 pub async fn scan(
     snapshot: &Snapshot,
     schema: &SchemaRef,
     session: &dyn Session,
     projection: Option<Vec<usize>>,
-    tests: &[RangeFilter],
+    range_filters: &[RangeFilter],
 ) -> Result<Arc<dyn ExecutionPlan>> {
     let mut sources = Vec::new();
     if !snapshot.files.is_empty() {
         sources.push(scan_files(snapshot, schema, session, projection.clone()).await?);
     }
-    let kept =
-        snapshot.batches.iter().filter(|(batch, _, ranges)| tests.iter().all(|test| ranges.may_pass(batch, test)));
+    let kept = snapshot
+        .batches
+        .iter()
+        .filter(|(batch, _, ranges)| range_filters.iter().all(|filter| ranges.may_pass(batch, filter)));
     let batches = kept.map(|(batch, shown, _)| {
         let shown = shown.clone().map(|shown| Arc::new(shown) as ArrayRef);
         RecordBatch::try_new(schema.clone(), batch.columns().iter().cloned().chain(shown).collect())
@@ -161,15 +163,15 @@ impl TableProvider for Provider {
         filters: &[Expr],
         _: Option<usize>,
     ) -> Result<Arc<dyn ExecutionPlan>> {
-        let tests: Vec<_> = filters.iter().filter_map(|filter| as_range(filter, &self.schema)).collect();
+        let range_filters: Vec<_> = filters.iter().filter_map(|filter| as_range(filter, &self.schema)).collect();
         match &self.source {
             Source::Here(snapshot) => {
-                scan(snapshot, &self.schema, session, projection.map(<[_]>::to_vec), &tests).await
+                scan(snapshot, &self.schema, session, projection.map(<[_]>::to_vec), &range_filters).await
             }
             Source::Spread(_, shares) => {
                 let schema =
                     projection.map_or(Ok(self.schema.clone()), |columns| self.schema.project(columns).map(Arc::new));
-                Ok(Arc::new(GatherExec::of_rows(shares.clone(), schema?, tests)?))
+                Ok(Arc::new(GatherExec::of_rows(shares.clone(), schema?, range_filters)?))
             }
         }
     }

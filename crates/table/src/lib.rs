@@ -10,7 +10,7 @@ mod store;
 pub use decode::{Reject, Sample, cells, json};
 pub use rows::{Arrival, Consuming, Draft, Extent, Limits, RangeFilter, Ranges, Rejects, Rows, Snapshot, Summary};
 pub use schema::{Column, HIDDEN, SHOWN, Schema, Type, Upsert, parse_columns, write_columns};
-pub use store::{Folder, Held, Location, Origin, Store, failed, unreadable};
+pub use store::{Folder, Held, Location, Origin, Store, read_error, storage_error};
 use weirgate_api::{Error, Reason};
 
 type Result<T, E = Error> = std::result::Result<T, E>;

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use weirgate_manifest::StoredFile;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Held, Location, Origin, Store, damaged, names_in, unreadable};
+use super::{Held, Location, Origin, Store, damaged, names_in, read_error};
 use crate::{Result, blocking};
 
 const CHANGED: &str = "it is not as it was written";
@@ -109,7 +109,7 @@ impl Folder {
         let read = match fs::read(&path) {
             Ok(bytes) if xxh3_64(&bytes) == file.hash => return Ok(bytes.into()),
             Ok(_) => damaged(path.display(), CHANGED),
-            Err(error) => unreadable(&path, &error),
+            Err(error) => read_error(&path, &error),
         };
         self.hold(&file.name).is_checked.store(false, Relaxed);
         Err(read)

@@ -58,7 +58,8 @@ fn is_full(error: &std::io::Error) -> bool {
     matches!(error.kind(), std::io::ErrorKind::StorageFull | std::io::ErrorKind::QuotaExceeded)
 }
 
-pub fn failed(action: &str, what: impl std::fmt::Display, error: &(dyn std::error::Error + 'static)) -> Error {
+/// Makes the error for a disk or a store that failed. It names the deepest cause, and what to check.
+pub fn storage_error(action: &str, what: impl std::fmt::Display, error: &(dyn std::error::Error + 'static)) -> Error {
     let (cause, what) =
         (std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error), what.to_string());
     let said = cause.to_string().split_whitespace().collect::<Vec<_>>().join(" ");
@@ -89,11 +90,12 @@ pub fn damaged(what: impl std::fmt::Display, cause: impl std::fmt::Display) -> E
     Error::new(Reason::Damaged, format!("{what} cannot be read: {cause}. {advice}"))
 }
 
-pub fn unreadable(file: &Path, error: &std::io::Error) -> Error {
+/// Makes the error for a table's file that could not be read. Only a missing file counts as damage.
+pub fn read_error(file: &Path, error: &std::io::Error) -> Error {
     match error.kind() {
         std::io::ErrorKind::NotFound => damaged(file.display(), error),
         // A disk that fails now may have the file whole.
-        _ => failed("read", file.display(), error),
+        _ => storage_error("read", file.display(), error),
     }
 }
 
@@ -140,8 +142,10 @@ impl Store {
         call: impl Future<Output = object_store::Result<T>>,
     ) -> Result<T> {
         match tokio::time::timeout(CALL_TIME + Duration::from_secs(bytes >> 20), call).await {
-            Ok(result) => result.map_err(|error| failed(action, self.describe(path), &error)),
-            Err(_) => Err(failed(action, self.describe(path), &std::io::Error::other("it does not answer in time"))),
+            Ok(result) => result.map_err(|error| storage_error(action, self.describe(path), &error)),
+            Err(_) => {
+                Err(storage_error(action, self.describe(path), &std::io::Error::other("it does not answer in time")))
+            }
         }
     }
 
@@ -162,14 +166,14 @@ impl Store {
         if let Location::Folder(root) = &self.location {
             // Where a disk is no longer mounted, the folder would be made anew.
             let (marker, file) = (root.join(MARKER), self.describe(path));
-            blocking(move || std::fs::metadata(marker).map_err(|error| failed("write", file, &error))).await?;
+            blocking(move || std::fs::metadata(marker).map_err(|error| storage_error("write", file, &error))).await?;
         }
         self.call(("write", path, bytes.len() as u64), self.objects.put(&self.key(path), bytes.into())).await?;
         if let Location::Folder(root) = self.location.clone() {
             // The library syncs a table's folder into the root only when it makes it, and that try may have failed.
             let sync = move || std::fs::File::open(&root)?.sync_all();
             let file = self.describe(path);
-            blocking(move || sync().map_err(|error| failed("write", file, &error))).await?;
+            blocking(move || sync().map_err(|error| storage_error("write", file, &error))).await?;
         }
         Ok(())
     }
@@ -180,7 +184,7 @@ impl Store {
             let path = root.join(path);
             return blocking(move || match std::fs::remove_file(&path) {
                 Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
-                    Err(failed("delete", path.display(), &error))
+                    Err(storage_error("delete", path.display(), &error))
                 }
                 _ => Ok(()),
             })
