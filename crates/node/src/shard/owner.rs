@@ -146,8 +146,8 @@ impl Owner {
         Ok(owner)
     }
 
-    pub fn into_links(self) -> Vec<Arc<ReaderLink>> {
-        self.groups.into_values().flat_map(|group| group.links.into_values()).collect()
+    pub fn into_links(self) -> impl Iterator<Item = Arc<ReaderLink>> {
+        self.groups.into_values().flat_map(|group| group.links.into_values())
     }
 
     /// Returns when it is told to stop or has `moved`, and its last commits have counted; or when a commit fails.

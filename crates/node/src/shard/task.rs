@@ -1,12 +1,14 @@
 //! Keeps a shard owned for as long as it falls to this node. After any failed commit it drops its memory, claims
 //! again and replays.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::{mpsc, watch};
 use tokio_util::task::TaskTracker;
 use weirgate_api::{Error, Reason};
+use weirgate_dispatch::Link;
 
 use super::owner::{Ending, Home, Owner};
 use super::{Command, Handle, MAILBOX, ReaderLink};
@@ -32,16 +34,17 @@ struct Keeper {
     roster: watch::Receiver<Arc<Roster>>,
     standing: watch::Sender<Standing>,
     /// Readers whose credit and messages were lost with the memory, so that they must start afresh.
-    stale_links: Vec<Arc<ReaderLink>>,
-    /// Readers that attached while the shard seemed to be elsewhere. One may have seen it move here before this task
-    /// did, and then waits for no further move. So they too must start afresh once it is here.
-    early_links: Vec<Arc<ReaderLink>>,
+    stale_links: BTreeMap<Link, Arc<ReaderLink>>,
+    /// Readers that attached while the shard seemed to be elsewhere. A reader's call restarts when the roster changes.
+    /// If the call saw the new roster before this task did, no change is left to restart it, so this task must.
+    early_links: BTreeMap<Link, Arc<ReaderLink>>,
 }
 
 pub fn start(home: Home, tasks: &TaskTracker) -> Handle {
     let ((mailbox, commands), (standing, watched)) = (mpsc::channel(MAILBOX), watch::channel(Standing::Elsewhere));
     let roster = home.catalog.roster.subscribe();
-    let keeper = Keeper { roster, home, commands, standing, stale_links: Vec::new(), early_links: Vec::new() };
+    let keeper =
+        Keeper { roster, home, commands, standing, stale_links: BTreeMap::new(), early_links: BTreeMap::new() };
     tasks.spawn(keeper.run());
     Handle { mailbox, standing: watched }
 }
@@ -104,17 +107,22 @@ impl Keeper {
         }
         self.close_stale_links();
         let ending = owner.run(&mut self.commands, moved).await;
-        self.stale_links = owner.into_links();
+        self.stale_links = owner.into_links().map(|link| (link.id, link)).collect();
         ending
     }
 
     fn close_stale_links(&mut self) {
-        self.stale_links
-            .drain(..)
-            .for_each(|link| link.close(Error::new(Reason::Unavailable, "a shard was claimed again")));
+        for link in std::mem::take(&mut self.stale_links).into_values() {
+            link.close(Error::new(Reason::Unavailable, "a shard was claimed or has moved"));
+        }
     }
 
-    /// Until the time is up or the roster changes. False if the shard is to stop.
+    fn is_elsewhere(&self) -> bool {
+        matches!(*self.standing.borrow(), Standing::Elsewhere)
+    }
+
+    /// Answers every question with `error`, until the time is up or the roster changes. It drops what readers send, and
+    /// keeps those that attach, to restart them later. It returns false if the shard is to stop.
     async fn refuse(&mut self, error: &Error, time: Duration) -> bool {
         let mut time_is_up = std::pin::pin!(tokio::time::sleep(time));
         loop {
@@ -127,11 +135,11 @@ impl Keeper {
             match command {
                 None | Some(Command::Stop) => return false,
                 Some(Command::Ask(question)) => question(Err(error.clone()), 0)(),
-                Some(Command::Attach(link)) if time == Duration::MAX => self.early_links.push(link),
-                Some(Command::Attach(link)) => self.stale_links.push(link),
+                Some(Command::Attach(link)) if self.is_elsewhere() => _ = self.early_links.insert(link.id, link),
+                Some(Command::Attach(link)) => _ = self.stale_links.insert(link.id, link),
                 Some(Command::Detach(gone)) => {
-                    self.stale_links.retain(|link| link.id != gone.id);
-                    self.early_links.retain(|link| link.id != gone.id);
+                    self.stale_links.remove(&gone.id);
+                    self.early_links.remove(&gone.id);
                 }
                 Some(_) => {}
             }
@@ -142,7 +150,6 @@ impl Keeper {
 #[cfg(test)]
 mod tests {
     use weirgate_deadline::Deadline;
-    use weirgate_dispatch::Link;
     use weirgate_log::{Log, StreamLayout};
     use weirgate_log_embedded::Embedded;
 
@@ -166,6 +173,7 @@ mod tests {
         let (link, _outgoing) = ReaderLink::new(Link { reader: 1, connection: 1 }, group, 1);
         let link = Arc::new(link);
         shards.attach(&link).await;
+        // Commands are handled in order, so this answer also shows that the task has seen the reader.
         assert!(shards.ask(0, |_, _| ()).await.is_err(), "no node owns the shard yet");
 
         let member = Member { id: NODE, stage: Stage::Live.into(), ..Member::default() };
