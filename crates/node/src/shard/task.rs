@@ -35,8 +35,9 @@ struct Keeper {
     standing: watch::Sender<Standing>,
     /// Readers whose credit and messages were lost with the memory, so that they must start afresh.
     stale_links: BTreeMap<Link, Arc<ReaderLink>>,
-    /// Readers that attached while the shard seemed to be elsewhere. A reader's call restarts when the roster changes.
-    /// If the call saw the new roster before this task did, no change is left to restart it, so this task must.
+    /// Readers that attached while the shard seemed to be elsewhere. A reader's call restarts when a shard moves. If
+    /// the call saw this one move here before this task did, no move is left to restart it, so this task must.
+    /// They are apart from `stale_links`, which are closed at any change of the roster, even one that moves no shard.
     early_links: BTreeMap<Link, Arc<ReaderLink>>,
 }
 
