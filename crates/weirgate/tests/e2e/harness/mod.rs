@@ -119,6 +119,7 @@ pub fn http_with(address: &str, method_and_path: &str, headers: &[&str], body: i
     let has_timed_out = stream.read_to_end(&mut response).is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
     assert!(!has_timed_out, "{method_and_path} was not answered in time");
     let response = String::from_utf8(response).unwrap();
+    assert!(!response.is_empty(), "{method_and_path} got no answer");
     (response[9..12].parse().unwrap(), response.split_once("\r\n\r\n").unwrap().1.into())
 }
 
