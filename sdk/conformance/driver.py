@@ -86,7 +86,7 @@ def call(client: Client | AsyncClient, request: Json) -> Any:
         case "create_stream", _:
             return client.create_stream(stream, partitions=request["partitions"])
         case "produce", _:
-            return client.produce(stream, map(new_record, request["records"]))
+            return client.produce(stream, [new_record(record) for record in request["records"]])
         case "cursor", "set":
             return client.set_cursor(stream, request["id"], request["offset"], partition=partition)
         case "cursor", "get":
@@ -113,6 +113,15 @@ def result_json(op: str, result: Any) -> Json:
     return {"columns": columns, "rows": result.rows, "freshness": dataclasses.asdict(result.freshness)}
 
 
+def error_json(error: Error) -> Json:
+    described: Json = {"error": str(error), "reason": error.reason}
+    if error.produced:
+        described["written"] = error.produced.records
+    if error.drained:
+        described["drained"] = result_json("work", error.drained) | {"lost": error.drained.lost}
+    return described
+
+
 def work_arguments(request: Json) -> Json:
     settings = GroupSettings(
         start=request.get("from"),
@@ -122,7 +131,10 @@ def work_arguments(request: Json) -> Json:
         lease=seconds(request.get("lease_ms")),
         on_failure=request.get("on_failure"),
     )
-    return {name: request[name] for name in ("stream", "group", "concurrency")} | {"settings": settings}
+    arguments = {name: request[name] for name in ("stream", "group", "concurrency")} | {"settings": settings}
+    if "timeout_ms" in request:
+        arguments["timeout"] = seconds(request["timeout_ms"])
+    return arguments
 
 
 def subscribe_arguments(request: Json) -> Json:
@@ -204,7 +216,7 @@ def main() -> None:
         result = asyncio.run(run_async(request)) if sys.argv[1] == "asyncio" else run_sync(request)
         write({"done": result_json(request["op"], result)})
     except Error as error:
-        write({"error": str(error), "reason": error.reason})
+        write(error_json(error))
 
 
 if __name__ == "__main__":

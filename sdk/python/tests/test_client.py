@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,14 @@ SECRET = "a-secret-of-enough-letters"
 def test_addresses() -> None:
     assert repr(Client()) == "Client('http://127.0.0.1:7420')"
     assert repr(AsyncClient("db:1, http://[::1]/")) == "AsyncClient('http://db:1,http://[::1]:7420')"
+
+
+def test_a_ca_in_the_environment_makes_tls_the_default(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setenv("WEIRGATE_TLS_CA", str(make_certificate(tmp_path, "server")))
+    assert repr(Client()) == "Client('https://127.0.0.1:7420')"
+    assert repr(Client("http://db:1", tls_ca="")) == "Client('http://db:1')"
+    with pytest.raises(Error, match="unset WEIRGATE_TLS_CA"):
+        Client("http://db:1")
 
 
 @pytest.mark.parametrize("servers", ["", "db:1,", "http://db:1/v1", "db:99999", "a b", f"http://me:{SECRET}@db"])
@@ -62,11 +71,30 @@ def test_records_may_be_bare_values_and_headers_a_dict(client: Client) -> None:
     assert read == [("é".encode(), ()), (b"\xff", ()), (None, (("a", b"1"),))]
 
 
-def test_an_error_after_the_first_request_says_what_was_written(client: Client) -> None:
-    with pytest.raises(Error, match="the first 2 records were written") as failed:
-        client.produce("s", [b"", bytes(1 << 20), bytes(5 << 20)])
+@pytest.mark.parametrize(("last", "cause"), [(bytes(5 << 20), "TOO_LARGE"), (None, "OSError")], ids=["large", "raises"])
+def test_any_failure_of_a_generator_says_what_was_written(client: Client, last: bytes | None, cause: str) -> None:
+    def records() -> Iterator[bytes]:
+        yield from [b"", bytes(1 << 20), b"never sent"]
+        if last is None:
+            raise OSError("the file cannot be read")
+        yield last
+
+    with pytest.raises(Error, match=f"the first 2 records were written, and then came {cause}") as failed:
+        client.produce("s", records())
     copy = pickle.loads(pickle.dumps(failed.value))
-    assert (copy.reason, str(copy)) == ("PARTLY_WRITTEN", str(failed.value))
+    assert (copy.reason, str(copy), copy.produced.records) == ("PARTLY_WRITTEN", str(failed.value), 2)
+
+
+def test_ctrl_c_in_a_produce_stays_itself_and_logs_what_was_written(
+    client: Client, caplog: pytest.LogCaptureFixture
+) -> None:
+    def records() -> Iterator[bytes]:
+        yield bytes(1 << 20)
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        client.produce("s", records())
+    assert "first 1 records were written" in caplog.text
 
 
 def test_a_client_outlasts_its_server_but_not_its_own_closing(client: Client, server: Server) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import pytest
 from servers import PATIENCE, Server, wait_until
 
-from weirgate import AsyncClient, Client, Drained, GroupSettings, Job, Verdict
+from weirgate import AsyncClient, Client, Drained, Error, GroupSettings, Job
 
 
 def test_a_thread_that_outlives_its_lease_keeps_its_key_and_its_ack_is_ignored(client: Client, server: Server) -> None:
@@ -69,15 +69,44 @@ def test_a_handler_may_use_its_client_and_threads_may_share_one(client: Client, 
     assert len(server.records("copies")) == 40
 
 
-def test_a_stopped_drain_says_so(client: Client, server: Server) -> None:
+def test_work_on_a_thread_goes_on_after_the_main_thread_has_ended(server: Server) -> None:
+    server.produce("abc")
+    script = f"""
+import threading, weirgate
+def drain():
+    threading.main_thread().join()
+    settings = weirgate.GroupSettings(attempts=1)
+    print(weirgate.Client({server.url!r}).drain("s", "g", lambda job: None, concurrency=2, settings=settings).held)
+threading.Thread(target=drain).start()
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True, timeout=PATIENCE) == "0\n"
+    assert server.group()["lag"] == 0
+
+
+@pytest.mark.parametrize(
+    ("broken", "raised"), [("threading.Thread.start", Error), ("weirgate._handlers.contents", RuntimeError)]
+)
+def test_a_failure_of_the_clients_own_ends_the_work_and_uses_no_attempt(
+    client: Client, server: Server, broken: str, raised: type[Exception]
+) -> None:
+    def fail(*arguments: object) -> None:
+        raise RuntimeError("out of order")
+
+    server.produce("abc")
+    # gRPC starts its own threads now.
+    client.get_cursor("s", "c")
+    attempts: list[int] = []
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(raised, match="out of order"):
+        patch.setattr(broken, fail)
+        client.drain("s", "g", lambda job: None, settings=GroupSettings(attempts=1, lease=600))
+    assert client.drain("s", "g", lambda job: attempts.append(job.attempt)) == Drained()
+    assert attempts == [1, 1, 1]
+
+
+def test_what_cannot_be_called_is_refused_as_a_handler(client: Client, server: Server) -> None:
     server.produce("a")
-    stop = threading.Event()
-
-    def handle(job: Job) -> Verdict:
-        stop.set()
-        return Verdict.retry("later", after=60)
-
-    assert client.drain("s", "g", handle, stop=stop) == Drained(stopped=True)
+    with pytest.raises(TypeError, match="give a function"):
+        client.drain("s", "g", None, settings=GroupSettings(attempts=1))  # type: ignore[arg-type]
 
 
 def test_ctrl_c_lets_the_running_handler_finish(server: Server) -> None:

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from weirgate._abandoned import Abandoned
 from weirgate._inbox import Inbox
 from weirgate._proto.reading_pb2 import (
     Confirm,
@@ -24,7 +25,14 @@ class Scene:
     """An inbox that has a seat, with a lease of 10 seconds from time 0."""
 
     def __init__(self, concurrency: int = 2) -> None:
-        self.inbox, self.now, self.seat, self.epoch, self.credit = Inbox(concurrency), 0.0, 1, 1, 0
+        self.abandoned = Abandoned()
+        self.inbox, self.now, self.seat, self.epoch, self.credit = (
+            Inbox(concurrency, 60_000, self.abandoned),
+            0.0,
+            1,
+            1,
+            0,
+        )
         self.inbox.handle_connected()
         self.invite(1)
 
@@ -226,3 +234,19 @@ def test_closing_leaves_only_after_the_last_confirmation() -> None:
     assert scene.all_sent() == [] and not scene.inbox.is_settled()
     scene.confirm(2)
     assert scene.sent().HasField("leave") and scene.inbox.has_left()
+
+
+def test_a_loner_whose_key_is_with_an_abandoned_handler_holds_up_no_other_and_still_runs_alone() -> None:
+    scene = Scene()
+    scene.abandoned.add((0, 7, 0), 0)
+    scene.grant({0: 7}, alone=True)
+    scene.grant({1: 8})
+    other = scene.take()
+    assert offsets(other) == [1]
+
+    scene.abandoned.remove((0, 7, 0), 0)
+    scene.finish(other)
+    assert scene.inbox.take(scene.now) is None
+    assert scene.sent().verdicts.HasField("starting")
+    scene.confirm(2)
+    assert offsets(scene.take()) == [0]

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from servers import PATIENCE, Server, wait_until
 
-from weirgate import AsyncClient, Client
+from weirgate import AsyncClient, Client, Error
 
 
 def test_a_record_whose_loop_raised_comes_again(client: Client, server: Server) -> None:
@@ -30,6 +30,14 @@ def test_another_thread_can_end_a_subscription(client: Client, server: Server) -
         reading = threads.submit(lambda: [record.key for record in records])
         wait_until(lambda: server.cursor() == 2, "it waits for more")
     assert reading.result(PATIENCE) == [b"a", b"b"]
+
+
+def test_a_drain_that_is_closed_early_is_unfinished(client: Client, server: Server) -> None:
+    server.produce("ab")
+    with client.subscribe("s", drain=True) as records, pytest.raises(Error, match="closed before its end") as failed:
+        for _ in records:
+            records.close()
+    assert failed.value.reason == "UNFINISHED"
 
 
 def test_a_wait_that_timed_out_loses_nothing(server: Server) -> None:

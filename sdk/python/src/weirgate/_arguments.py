@@ -2,6 +2,7 @@
 
 import math
 from datetime import timedelta
+from itertools import pairwise
 
 from ._errors import invalid
 
@@ -19,6 +20,16 @@ def millis(duration: Duration | None, name: str) -> int | None:
         raise invalid(f"{name} is {duration}; give zero or more seconds")
     # Rounded up, since zero often means for ever.
     return math.ceil(round(min(seconds * 1000, _LONGEST_MILLIS), 6))
+
+
+def duration_text(milliseconds: int) -> str:
+    """Writes a duration as the server does, in its two largest units: "5m", or "1s 500ms"."""
+    units = [(86_400_000, "d"), (3_600_000, "h"), (60_000, "m"), (1000, "s"), (1, "ms")]
+    for (size, name), (next_size, next_name) in pairwise(units):
+        if milliseconds >= size:
+            whole, rest = milliseconds // size, milliseconds % size // next_size
+            return f"{whole}{name} {rest}{next_name}" if rest else f"{whole}{name}"
+    return f"{milliseconds}ms"
 
 
 def natural(number: int | None, name: str, bits: int = 32) -> int | None:

@@ -17,7 +17,7 @@ from ._records import NewRecord
 from ._results import Result
 from ._settings import GroupSettings, create_request, start_field
 from ._subscription import AsyncSubscription
-from ._work import AsyncHandler, work
+from ._work import DEFAULT_TIMEOUT, AsyncHandler, Work, attempt_of
 
 
 class AsyncClient:
@@ -61,15 +61,16 @@ class AsyncClient:
         *,
         concurrency: int = 1,
         settings: GroupSettings | None = None,
+        timeout: Duration = DEFAULT_TIMEOUT,
         stop: asyncio.Event | None = None,
     ) -> None:
         """Runs `handler` on up to `concurrency` records at once, and follows the stream until `stop` is set.
 
         Leases are renewed on this event loop, so blocking work belongs in the sync client. A handler is cancelled if
-        its lease is over, or if this call is cancelled; its record is then given back, and not charged.
+        its lease is over, or if this call is cancelled; its record is then given back, and not charged. It is also
+        cancelled after `timeout`, which fails the attempt.
         """
-        request = create_request(stream, group, settings or GroupSettings())
-        await work(self._connection, request, handler, concurrency, stop, drains=False)
+        await self._new_work(stream, group, concurrency, settings, timeout).follow(attempt_of(handler), stop)
 
     async def drain(
         self,
@@ -79,11 +80,17 @@ class AsyncClient:
         *,
         concurrency: int = 1,
         settings: GroupSettings | None = None,
+        timeout: Duration = DEFAULT_TIMEOUT,
         stop: asyncio.Event | None = None,
     ) -> Drained:
         """As `work`, until all that is in the stream now is finished, held, or behind a held key."""
+        return await self._new_work(stream, group, concurrency, settings, timeout).drain(attempt_of(handler), stop)
+
+    def _new_work(
+        self, stream: str, group: str, concurrency: int, settings: GroupSettings | None, timeout: Duration
+    ) -> Work:
         request = create_request(stream, group, settings or GroupSettings())
-        return await work(self._connection, request, handler, concurrency, stop, drains=True)
+        return Work(self._connection, request, concurrency, timeout)
 
     def subscribe(
         self,

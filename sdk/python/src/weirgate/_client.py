@@ -16,13 +16,15 @@ from ._results import Result
 from ._settings import GroupSettings
 from ._subscription import AsyncSubscription
 from ._threads import Handler, run, run_handlers
+from ._work import DEFAULT_TIMEOUT
 
 
 class Client:
     """A connection to weirgate, which threads may share. It connects when first used.
 
-    `servers` is a URL, or a comma-separated list to fail over among; https:// means TLS, which trusts the PEM file
-    `tls_ca` if that is given. The defaults are in WEIRGATE_SERVER, WEIRGATE_TOKEN and WEIRGATE_TLS_CA.
+    `servers` is a URL, or a comma-separated list to fail over among; https:// means TLS. With `tls_ca`, a PEM file
+    of the certificates to trust, an address with no scheme means TLS too, and http:// is refused.
+    The defaults are in WEIRGATE_SERVER, WEIRGATE_TOKEN and WEIRGATE_TLS_CA.
     Durations are seconds, or a timedelta.
     """
 
@@ -51,7 +53,8 @@ class Client:
     def produce(self, stream: str, records: Iterable[NewRecord | bytes | str]) -> Produced:
         """Writes records in order, and returns once all are durable. On the embedded log, a missing stream is made.
 
-        They are sent about a megabyte at a time. An error after the first of those is PARTLY_WRITTEN.
+        They are sent about a megabyte at a time. Any error after the first of those is PARTLY_WRITTEN, and its
+        `produced` says how many were written. The sizes in a list are checked before anything is sent.
         """
         # The records are taken on this thread, where a generator can neither hold up renewals nor lose its context.
         with Production(self._core._connection) as production:
@@ -67,21 +70,17 @@ class Client:
         *,
         concurrency: int = 1,
         settings: GroupSettings | None = None,
+        timeout: Duration = DEFAULT_TIMEOUT,
         stop: threading.Event | None = None,
     ) -> None:
         """Runs `handler` on up to `concurrency` threads, and follows the stream. A missing group is made.
 
         Once `stop` is set, or on Ctrl-C, nothing new starts, and this ends when the running handlers have.
-        A handler that takes long should watch `Job.lease_is_over`.
+        A handler that has not returned after `timeout` fails its attempt, and is not waited for any longer.
+        One that takes long should watch `Job.lease_is_over`.
         """
-        run_handlers(
-            lambda handle, stopping: self._core.work(
-                stream, group, handle, concurrency=concurrency, settings=settings, stop=stopping
-            ),
-            handler,
-            concurrency,
-            stop,
-        )
+        work = self._core._new_work(stream, group, concurrency, settings, timeout)
+        run_handlers(work.follow, handler, stop)
 
     def drain(
         self,
@@ -91,17 +90,15 @@ class Client:
         *,
         concurrency: int = 1,
         settings: GroupSettings | None = None,
+        timeout: Duration = DEFAULT_TIMEOUT,
         stop: threading.Event | None = None,
     ) -> Drained:
-        """As `work`, until all that is in the stream now is finished, held, or behind a held key."""
-        return run_handlers(
-            lambda handle, stopping: self._core.drain(
-                stream, group, handle, concurrency=concurrency, settings=settings, stop=stopping
-            ),
-            handler,
-            concurrency,
-            stop,
-        )
+        """As `work`, until all that is in the stream now is finished, held, or behind a held key.
+
+        It fails with UNFINISHED if it is stopped first, or if retention removes unfinished records meanwhile.
+        """
+        work = self._core._new_work(stream, group, concurrency, settings, timeout)
+        return run_handlers(work.drain, handler, stop)
 
     def subscribe(
         self,
@@ -211,5 +208,8 @@ class Subscription:
         self._core.finished(record)
 
     def close(self) -> None:
-        """Ends the iteration, even from another thread, and waits until the cursor is past all that is finished."""
+        """Ends the iteration, even from another thread, and waits until the cursor is past all that is finished.
+
+        The iteration of a drain that has records left ends with UNFINISHED.
+        """
         run(self._core.close())

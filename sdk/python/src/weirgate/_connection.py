@@ -1,4 +1,4 @@
-"""Makes calls on whichever server answers, and makes one again only if it is known not to have been carried out."""
+"""Makes calls on whichever server answers, and makes one again only if that can do no harm."""
 
 import asyncio
 import os
@@ -12,13 +12,24 @@ import grpc
 from google.protobuf.message import Message
 
 from ._dial import Dialer
-from ._errors import Error, ended_early, explain, invalid, is_transient, log
+from ._errors import Error, ended_early, explain, foreign_answer, invalid, is_transient, log
 
 T = TypeVar("T")
 Response = TypeVar("Response", bound=Message)
 
 # Enough to cover a change of server.
 _RETRIES = 4
+# These only read, or have the same effect however often they are carried out.
+_REPEATABLE_METHODS = {
+    "Cursors/GetCursor",
+    "Cursors/SetCursor",
+    # This client always sets or_update.
+    "Groups/CreateGroup",
+    "Groups/GetGroup",
+    "Streams/Subscribe",
+    "Tables/Lookup",
+    "Tables/Query",
+}
 
 
 class Backoff:
@@ -47,7 +58,17 @@ class _SharedChannel:
     def __init__(self, channel: grpc.aio.Channel) -> None:
         self.channel = channel
         self.users = 1
+        self._has_foreign_peer = False
         _open_channels.add(self)
+
+    def is_usable(self) -> bool:
+        return not self._has_foreign_peer and self.channel.get_state() == grpc.ChannelConnectivity.READY
+
+    def note_failure(self, failure: grpc.aio.AioRpcError) -> Error:
+        """Explains a call's failure. If it was not weirgate that answered, later calls try the next server."""
+        if foreign_answer(failure):
+            self._has_foreign_peer = True
+        return explain(failure)
 
     async def release(self) -> None:
         self.users -= 1
@@ -68,14 +89,15 @@ class Call(Generic[Response]):
 
     def __init__(self, call: Any, shared: _SharedChannel) -> None:
         self._call = call
-        self._shared: _SharedChannel | None = shared
+        self._shared = shared
+        self._is_closed = False
 
     async def read(self) -> Response | None:
         """None at the end. Cancelling this ends the call."""
         try:
             response = await self._call.read()
         except grpc.aio.AioRpcError as failure:
-            raise explain(failure) from None
+            raise self._shared.note_failure(failure) from None
         return response if isinstance(response, Message) else None  # type: ignore[return-value]
 
     async def write(self, request: Message | None) -> None:
@@ -84,10 +106,10 @@ class Call(Generic[Response]):
             await (self._call.done_writing() if request is None else self._call.write(request))
 
     async def close(self) -> None:
-        shared, self._shared = self._shared, None
-        if shared:
+        if not self._is_closed:
+            self._is_closed = True
             self._call.cancel()
-            await shared.release()
+            await self._shared.release()
 
 
 class Connection:
@@ -112,33 +134,49 @@ class Connection:
                 stub = shared.channel.unary_unary(f"/weirgate.v1.{method}", _serialize, response.FromString)
                 return await stub(request, metadata=self._metadata)
             except grpc.aio.AioRpcError as failure:
-                raise explain(failure) from None
+                raise shared.note_failure(failure) from None
             finally:
                 await shared.release()
 
-        return await _while_unavailable(attempt)
+        return await _with_retries(method, attempt)
 
     async def open(
         self, method: str, request: Message, response: type[Response], *, two_way: bool = False
     ) -> tuple[Call[Response], Response]:
         """Starts a call that streams, and gives it with its first response."""
+        return await _with_retries(method, lambda: self._open_once(method, request, response, two_way=two_way))
 
-        async def attempt() -> tuple[Call[Response], Response]:
-            shared = await self._acquire()
-            kind: Any = shared.channel.stream_stream if two_way else shared.channel.unary_stream
-            stub = kind(f"/weirgate.v1.{method}", _serialize, response.FromString)
-            call: Call[Response] = Call(stub(None if two_way else request, metadata=self._metadata), shared)
+    async def collect(self, method: str, request: Message, response: type[Response]) -> list[Response]:
+        """Gives all the responses of a call that streams. They come from one attempt, and there is at least one."""
+
+        async def attempt() -> list[Response]:
+            call, first = await self._open_once(method, request, response, two_way=False)
             try:
-                if two_way:
-                    await call.write(request)
-                if (first := await call.read()) is None:
-                    raise ended_early()
-            except BaseException:
+                responses = [first]
+                while (later := await call.read()) is not None:
+                    responses.append(later)
+                return responses
+            finally:
                 await call.close()
-                raise
-            return call, first
 
-        return await _while_unavailable(attempt)
+        return await _with_retries(method, attempt)
+
+    async def _open_once(
+        self, method: str, request: Message, response: type[Response], *, two_way: bool
+    ) -> tuple[Call[Response], Response]:
+        shared = await self._acquire()
+        kind: Any = shared.channel.stream_stream if two_way else shared.channel.unary_stream
+        stub = kind(f"/weirgate.v1.{method}", _serialize, response.FromString)
+        call: Call[Response] = Call(stub(None if two_way else request, metadata=self._metadata), shared)
+        try:
+            if two_way:
+                await call.write(request)
+            if (first := await call.read()) is None:
+                raise ended_early()
+        except BaseException:
+            await call.close()
+            raise
+        return call, first
 
     async def close(self) -> None:
         self._is_closed = True
@@ -154,7 +192,7 @@ class Connection:
         has_dialed = False
         while not self._is_closed:
             current = self._current
-            if current and (has_dialed or current.channel.get_state() == grpc.ChannelConnectivity.READY):
+            if current and (has_dialed or current.is_usable()):
                 current.users += 1
                 return current
             # Callers share one dial and its failure, and none of them can cancel it.
@@ -184,12 +222,21 @@ def _serialize(request: Message) -> bytes:
     return request.SerializeToString()
 
 
-async def _while_unavailable(attempt: Callable[[], Awaitable[T]]) -> T:
+async def _with_retries(method: str, attempt: Callable[[], Awaitable[T]]) -> T:
+    """Makes a call again if it was not carried out, or if it may have been and is repeatable."""
     backoff = Backoff()
+    interruption: Error | None = None
     while True:
         try:
             return await attempt()
         except Error as error:
-            if error.reason != "UNAVAILABLE" or backoff.tries == _RETRIES:
+            if error.reason == "INTERRUPTED" and method in _REPEATABLE_METHODS:
+                interruption = error
+            elif error.reason != "UNAVAILABLE":
                 raise
+            if backoff.tries == _RETRIES:
+                if interruption is None or interruption is error:
+                    raise
+                # UNAVAILABLE would promise that the call was not carried out.
+                raise Error("INTERRUPTED", f"{interruption}. On trying again: {error}") from error
         await backoff.wait()

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import grpc
 
-from ._errors import Error, invalid, stated_reason
+from ._errors import PROXY_ADVICE, Error, foreign_answer, invalid, stated_reason
 
 _DEFAULT_PORT = 7420
 _CONNECT_TIMEOUT = 3.0
@@ -35,11 +35,11 @@ class Address:
     uses_tls: bool
 
     @staticmethod
-    def parse(url: str) -> "Address":
+    def parse(url: str, default_scheme: str) -> "Address":
         if "@" in url:
             raise invalid("a server's address cannot hold a login; give token= or set WEIRGATE_TOKEN")
         try:
-            parts = urlsplit(url if "://" in url else f"http://{url}")
+            parts = urlsplit(url if "://" in url else f"{default_scheme}://{url}")
             host, port = parts.hostname, parts.port or _DEFAULT_PORT
             is_plain = parts.path in ("", "/") and not parts.query and " " not in url
             if host and is_plain and parts.scheme in ("http", "https"):
@@ -52,24 +52,38 @@ class Address:
         return f"{'https' if self.uses_tls else 'http'}://{self.target}"
 
 
+@dataclass(frozen=True)
+class _Failure:
+    """This is why a server was passed over."""
+
+    cause: str
+    # Whether something other than weirgate answered.
+    is_foreign: bool = False
+
+
 class Dialer:
     def __init__(self, servers: str | None, tls_ca: str | os.PathLike[str] | None) -> None:
         if servers is None:
-            servers = os.environ.get("WEIRGATE_SERVER") or f"http://127.0.0.1:{_DEFAULT_PORT}"
-        self.addresses = [Address.parse(url.strip()) for url in servers.split(",")]
-        tls_ca = tls_ca or os.environ.get("WEIRGATE_TLS_CA")
+            servers = os.environ.get("WEIRGATE_SERVER") or f"127.0.0.1:{_DEFAULT_PORT}"
+        if tls_ca is None:
+            tls_ca = os.environ.get("WEIRGATE_TLS_CA")
+        self.addresses = [Address.parse(url.strip(), "https" if tls_ca else "http") for url in servers.split(",")]
+        plain = [address for address in self.addresses if not address.uses_tls]
+        if tls_ca and plain:
+            advice = "write https:// for TLS, or leave out tls_ca= and unset WEIRGATE_TLS_CA for plain HTTP"
+            raise invalid(f"a CA is given, but {plain[0]} is not encrypted; {advice}")
         uses_tls = self.addresses[0].uses_tls
         if any(address.uses_tls != uses_tls for address in self.addresses):
             raise invalid("a failover would drop TLS; write https:// before every server, or before none")
-        self._authorities = _read_authorities(Path(tls_ca)) if tls_ca and uses_tls else None
+        self._authorities = _read_authorities(Path(tls_ca)) if tls_ca else None
         self._next = 0
 
     async def dial(self) -> grpc.aio.Channel:
         """Tries each server, starting after the one last used, and takes the first that answers."""
         count = len(self.addresses)
         untried = [(self._next + step) % count for step in range(count)]
-        probes: dict[asyncio.Task[str | None], tuple[int, grpc.aio.Channel]] = {}
-        failures = []
+        probes: dict[asyncio.Task[_Failure | None], tuple[int, grpc.aio.Channel]] = {}
+        failures: dict[Address, _Failure] = {}
         try:
             while untried or probes:
                 if untried:
@@ -82,16 +96,19 @@ class Dialer:
                     if failure is None:
                         self._next = index + 1
                         return channel
-                    failures.append(f"{self.addresses[index]} ({failure})")
+                    failures[self.addresses[index]] = failure
                     await channel.close()
         finally:
             for probe, (_, channel) in probes.items():
                 probe.cancel()
                 await channel.close()
         advice = "start one with `weirgate serve`, or name another, as in WEIRGATE_SERVER"
-        if any(address.uses_tls for address in self.addresses):
+        if any(failure.is_foreign for failure in failures.values()):
+            advice = PROXY_ADVICE
+        elif any(address.uses_tls for address in self.addresses):
             advice += ". If its certificate is not trusted, give tls_ca= or set WEIRGATE_TLS_CA"
-        raise Error("UNAVAILABLE", f"cannot reach a server at {' or '.join(failures)}; {advice}")
+        tried = " or ".join(f"{address} ({failure.cause})" for address, failure in failures.items())
+        raise Error("UNAVAILABLE", f"cannot reach a server at {tried}; {advice}")
 
     def _channel(self, address: Address) -> grpc.aio.Channel:
         # The scheme keeps a host such as `unix` from being taken for one.
@@ -101,16 +118,18 @@ class Dialer:
         return grpc.aio.insecure_channel(target, _OPTIONS)
 
 
-async def _probe(channel: grpc.aio.Channel) -> str | None:
-    """Says why a server is of no use, if it is not. Any reply will do, even a refusal."""
+async def _probe(channel: grpc.aio.Channel) -> _Failure | None:
+    """Says why a server is of no use, if it is not. A refusal will do, since a proxy may pass on only other calls."""
     check: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary("/grpc.health.v1.Health/Check")
     try:
         await check(b"", timeout=_CONNECT_TIMEOUT)
     except grpc.aio.AioRpcError as failure:
         if failure.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-            return "no answer"
+            return _Failure("no answer")
         if failure.code() == grpc.StatusCode.UNAVAILABLE and not stated_reason(failure):
-            return (failure.details() or "").rpartition("last error: ")[2]
+            if answer := foreign_answer(failure):
+                return _Failure(answer, is_foreign=True)
+            return _Failure((failure.details() or "").rpartition("last error: ")[2])
     return None
 
 

@@ -1,11 +1,15 @@
 """Decides when all that was in a stream at some moment has been dealt with."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import dataclass
 
 from ._connection import Connection
 from ._errors import Error, is_transient
 from ._proto import groups_pb2 as api
+
+# How long a drain that was stopped waits for its last counts.
+_LAST_STATUS_TIMEOUT = 2.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,21 +24,52 @@ class Drained:
     """Records that on_failure="skip" dropped meanwhile."""
     lost: int = 0
     """Offsets that retention removed meanwhile, before they were finished."""
-    stopped: bool = False
-    """It was stopped before its end, and nothing was counted."""
 
 
-async def wait_until_drained(connection: Connection, at_start: api.Group) -> Drained:
-    request, pause = api.GetGroupRequest(stream=at_start.stream, group=at_start.group), 0.005
-    while True:
-        await asyncio.sleep(pause)
-        pause = min(pause * 1.5, 0.1)
-        try:
-            if drained := check(at_start, await connection.call("Groups/GetGroup", request, api.Group)):
-                return drained
-        except Error as error:
-            if not is_transient(error):
-                raise
+class Drain:
+    """A drain follows a group's status, from the one that it had at the start."""
+
+    def __init__(self, connection: Connection, at_start: api.Group) -> None:
+        self._connection = connection
+        self._at_start = self._latest = at_start
+        self._has_ended = False
+
+    async def wait(self) -> None:
+        """Returns once all that the group had at the start is dealt with."""
+        pause = 0.005
+        while not self._has_ended:
+            await asyncio.sleep(pause)
+            pause = min(pause * 1.5, 0.1)
+            try:
+                await self._refresh()
+            except Error as error:
+                if not is_transient(error):
+                    raise
+            else:
+                self._has_ended = check(self._at_start, self._latest) is not None
+
+    async def result(self) -> Drained:
+        """Gives the counts once the work is over. It raises UNFINISHED if records were left or lost."""
+        causes = []
+        if not self._has_ended:
+            causes.append("it was stopped before its end; run it again to finish the rest")
+            # If no server answers, the counts are the last that were seen.
+            with suppress(Error, asyncio.TimeoutError):
+                await asyncio.wait_for(self._refresh(), _LAST_STATUS_TIMEOUT)
+        drained = _counts(self._at_start, self._latest)
+        if drained.lost:
+            advice = "produce them again if they are needed, and raise the stream's --max-age or --max-size"
+            causes.append(f"retention removed {drained.lost} of its records before they were finished; {advice}")
+        if not causes:
+            return drained
+        name = f"group {self._at_start.group} of stream {self._at_start.stream}"
+        error = Error("UNFINISHED", f"the drain of {name} did not finish: {'. Also, '.join(causes)}")
+        error.drained = drained
+        raise error
+
+    async def _refresh(self) -> None:
+        request = api.GetGroupRequest(stream=self._at_start.stream, group=self._at_start.group)
+        self._latest = await self._connection.call("Groups/GetGroup", request, api.Group)
 
 
 def check(at_start: api.Group, group: api.Group) -> Drained | None:
@@ -54,15 +89,19 @@ def check(at_start: api.Group, group: api.Group) -> Drained | None:
         or now.condition == api.CONDITION_STOPPED
     ]
     if not unfinished:
-        return Drained(
-            held=group.progress.held,
-            dead_letters=max(group.progress.dead_total - at_start.progress.dead_total, 0),
-            dropped=max(group.progress.dropped - at_start.progress.dropped, 0),
-            lost=max(group.progress.lost - at_start.progress.lost, 0),
-        )
+        return _counts(at_start, group)
     if all(map(_is_stuck, unfinished)):
         raise Error("STUCK", f"{name} cannot go on in partition {unfinished[0].partition}: {unfinished[0].reason}")
     return None
+
+
+def _counts(at_start: api.Group, group: api.Group) -> Drained:
+    return Drained(
+        held=group.progress.held,
+        dead_letters=max(group.progress.dead_total - at_start.progress.dead_total, 0),
+        dropped=max(group.progress.dropped - at_start.progress.dropped, 0),
+        lost=max(group.progress.lost - at_start.progress.lost, 0),
+    )
 
 
 def _is_stuck(partition: api.GroupPartition) -> bool:

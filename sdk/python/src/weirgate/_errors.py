@@ -1,12 +1,20 @@
 """The one error type, and how gRPC's failures become it."""
 
 import logging
+import re
+from typing import TYPE_CHECKING
 
 import grpc
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.unknown_fields import UnknownFieldSet
 
+if TYPE_CHECKING:
+    from ._drain import Drained
+    from ._producing import Produced
+
 log = logging.getLogger("weirgate")
+
+PROXY_ADVICE = "check the address, and that any proxy there passes gRPC over HTTP/2 to a running weirgate server"
 
 
 class Error(Exception):
@@ -14,6 +22,11 @@ class Error(Exception):
 
     `reason` is stable, such as "NO_SUCH_STREAM", so programs can act on it. More reasons may be added.
     """
+
+    produced: "Produced | None" = None
+    """With the reason PARTLY_WRITTEN, this is what `produce` is known to have written."""
+    drained: "Drained | None" = None
+    """With the reason UNFINISHED, these are the counts of a group's drain."""
 
     def __init__(self, reason: str, message: str) -> None:
         super().__init__(reason, message)
@@ -40,6 +53,8 @@ def explain(failure: grpc.aio.AioRpcError) -> Error:
     if reason := stated_reason(failure):
         return Error(reason, details)
     # What has no reason came from gRPC itself, or from a proxy.
+    if answer := foreign_answer(failure):
+        return Error(_reason_of_http_status(_http_status(details)), f"{answer}; {PROXY_ADVICE}")
     if code == grpc.StatusCode.UNIMPLEMENTED:
         return Error("NO_SUCH_CALL", "the server does not know this call; upgrade it")
     if code in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED):
@@ -49,6 +64,33 @@ def explain(failure: grpc.aio.AioRpcError) -> Error:
     if details.startswith("failed to connect to all addresses"):
         return Error("UNAVAILABLE", "the server closed the connection; check that it is running")
     return Error("INTERRUPTED", f"the connection to the server broke ({details}); the call may have been carried out")
+
+
+def foreign_answer(failure: grpc.aio.AioRpcError) -> str | None:
+    """Describes an answer that is plain HTTP, and not gRPC. Only the text of gRPC's error tells the two apart."""
+    details = failure.details() or ""
+    if stated_reason(failure):
+        return None
+    if "http1.x server" in details:
+        return "something that is not weirgate answered in HTTP/1"
+    if status := _http_status(details):
+        return f"something that is not weirgate answered with HTTP {status}"
+    # A gRPC answer ends with trailers, never with data.
+    if "Data frame with END_STREAM" in details:
+        return "something that is not weirgate answered in plain HTTP"
+    return None
+
+
+def _http_status(details: str) -> int | None:
+    found = re.search(r"(?:http2 header with status:|HTTP status) (\d{3})", details)
+    return int(found[1]) if found else None
+
+
+def _reason_of_http_status(status: int | None) -> str:
+    """A proxy that redirects or refuses a call has not passed it on. After any other answer, it may have."""
+    if status is None or not 300 <= status < 500:
+        return "INTERRUPTED"
+    return {401: "UNAUTHENTICATED", 403: "PERMISSION_DENIED", 413: "TOO_LARGE"}.get(status, "UNAVAILABLE")
 
 
 def stated_reason(failure: grpc.aio.AioRpcError) -> str | None:

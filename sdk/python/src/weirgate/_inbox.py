@@ -7,10 +7,12 @@ import math
 from collections import deque
 from collections.abc import Callable
 
+from . import _verdict
+from ._abandoned import Abandoned
 from ._errors import log
 from ._pace import Pace
 from ._proto.reading_pb2 import Failure, Grant, ReadRequest, SeatResponse
-from ._seat import Run, Seat, State
+from ._seat import Lane, Run, Seat, State
 
 # A run that has not started after this long is given back, for a reader that is free.
 _STALE_AFTER = 0.5
@@ -18,19 +20,22 @@ _REQUEST_BYTES = 1 << 20
 
 
 class Inbox:
-    def __init__(self, concurrency: int) -> None:
+    def __init__(self, concurrency: int, timeout_ms: int, abandoned: Abandoned) -> None:
         self._concurrency = concurrency
+        self._timeout_ms = timeout_ms
+        self._abandoned = abandoned
         self._pace = Pace(concurrency)
         self._seats: dict[tuple[int, int], Seat] = {}
         self._waiting: deque[Run] = deque()
-        # Runs whose key is still with a handler that outlived its lease. Keeping them keeps other readers off it too.
+        # Runs whose key is still with a handler that outlived its lease or its timeout. Keeping them keeps other
+        # readers off it too.
         self._blocked: deque[Run] = deque()
         # Runs that may kill readers. While there are any, nothing else starts.
         self._loners: deque[Run] = deque()
         # The batch that announced the first of them.
         self._announced_in: int | None = None
         self._loner_is_running = False
-        self._taken_lanes: set[tuple[int, int, int]] = set()
+        self._taken_lanes: set[Lane] = set()
         self.is_closing = False
 
     def handle_connected(self) -> None:
@@ -71,12 +76,18 @@ class Inbox:
             if self.is_closing:
                 seat.give_back(run)
             else:
-                (self._loners if run.is_alone else self._waiting).append(run)
+                self._line_up(run)
+
+    def _line_up(self, run: Run) -> None:
+        (self._loners if run.is_alone else self._waiting).append(run)
+
+    def _is_busy(self, lane: Lane) -> bool:
+        return lane in self._taken_lanes or self._abandoned.offset_in(lane) is not None
 
     def take(self, now: float) -> Run | None:
         """A run that may start now, if there is one and a handler is free."""
         while len(self._taken_lanes) < self._concurrency and (run := self._next_in_line()):
-            if run.lane in self._taken_lanes:
+            if self._is_busy(run.lane):
                 self._blocked.append(run)
             elif not self.may_go_on(now, run):
                 run.seat.give_back(run)
@@ -89,6 +100,10 @@ class Inbox:
     def _next_in_line(self) -> Run | None:
         if self._loner_is_running:
             return None
+        # One that cannot start must not be announced, nor keep the others waiting.
+        while self._loners and self._abandoned.offset_in(self._loners[0].lane) is not None:
+            self._blocked.append(self._loners.popleft())
+            self._announced_in = None
         if not self._loners:
             return self._waiting.popleft() if self._waiting else None
         if self._announced_in is None or self._loners[0].seat.confirmed < self._announced_in:
@@ -107,14 +122,29 @@ class Inbox:
         run.seat.settle(run, failure)
 
     def release(self, now: float, run: Run) -> None:
-        """Says that nothing of a taken run is running any more. What is left of it goes back untried."""
+        """Says that a taken run's handler has returned or is abandoned. What is left of it goes back untried."""
         run.seat.give_back(run)
         self._taken_lanes.remove(run.lane)
         self._loner_is_running = False
-        for successor in [blocked for blocked in self._blocked if blocked.lane == run.lane]:
-            self._blocked.remove(successor)
-            successor.waits_since = now
-            self._waiting.append(successor)
+        if self._blocked:
+            self.review_blocked(now)
+
+    def has_blocked(self) -> bool:
+        return bool(self._blocked)
+
+    def review_blocked(self, now: float) -> None:
+        """Lines up the blocked runs whose keys are free, and fails those that have waited a whole timeout."""
+        for _ in range(len(self._blocked)):
+            run = self._blocked.popleft()
+            abandoned_offset = self._abandoned.offset_in(run.lane)
+            if abandoned_offset is None and run.lane not in self._taken_lanes:
+                run.waits_since = now
+                self._line_up(run)
+            elif abandoned_offset is not None and now >= run.waits_since + self._timeout_ms / 1000:
+                offset = run.records[0][0].offset
+                run.seat.settle(run, _verdict.kept_waiting(self._timeout_ms, offset, abandoned_offset))
+            else:
+                self._blocked.append(run)
 
     def _give_back(self, is_unwanted: Callable[[Run], bool]) -> None:
         if self._loners and is_unwanted(self._loners[0]):

@@ -1,16 +1,20 @@
 """Cuts records into requests, and adds up what was written."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from ._arguments import as_bytes, refuse_lone
 from ._connection import Connection
-from ._errors import Error
+from ._errors import Error, log
 from ._proto.streams_pb2 import ProduceRequest, ProduceResponse
-from ._records import NewRecord
+from ._records import Headers, NewRecord
 
 _REQUEST_BYTES = 1 << 20
 _RECORD_BYTES = 4 << 20
+# Each header counts for this much, beside its name and value.
+_HEADER_BYTES = 8
+# A record takes about this much of a request, beside its size.
+_FRAMING_BYTES = 32
 
 
 @dataclass(frozen=True)
@@ -23,29 +27,58 @@ class Produced:
 
 
 def requests(stream: str, records: Iterable[NewRecord | bytes | str]) -> Iterator[ProduceRequest]:
+    """Cuts records into requests. If they are all at hand, all are checked before the first request is given."""
     refuse_lone(records, "records")
+    needs_check_ahead = isinstance(records, Collection)
     request, request_size = ProduceRequest(stream=stream, create=True), 0
     for record in records:
-        request_size += _add(request, record if isinstance(record, NewRecord) else NewRecord(record))
+        request_size += _add(request, record) + _FRAMING_BYTES
         if request_size >= _REQUEST_BYTES:
+            if needs_check_ahead:
+                _check_all(records)
+                needs_check_ahead = False
             yield request
             request, request_size = ProduceRequest(stream=stream, create=True), 0
     if request.records:
         yield request
 
 
-def _add(request: ProduceRequest, record: NewRecord) -> int:
-    """Gives about how many bytes the record takes in the request."""
-    key, value = as_bytes(record.key), as_bytes(record.value)
-    stored = request.records.add(key=key, value=value, timestamp=record.timestamp)
-    size = len(key or b"") + len(value or b"")
+def _check_all(records: Iterable[NewRecord | bytes | str]) -> None:
+    for record in records:
+        _checked_size(*_parts(record))
+
+
+def _add(request: ProduceRequest, record: NewRecord | bytes | str) -> int:
+    """Adds a record to a request, and gives its size."""
+    key, value, headers = _parts(record)
+    size = _checked_size(key, value, headers)
+    timestamp = record.timestamp if isinstance(record, NewRecord) else None
+    stored = request.records.add(key=key, value=value, timestamp=timestamp)
+    for name, data in headers:
+        stored.headers.add(name=name, value=data)
+    return size
+
+
+def _parts(record: NewRecord | bytes | str) -> tuple[bytes | None, bytes | None, Headers]:
+    """Gives a record's key, value and headers, as they are stored."""
+    if not isinstance(record, NewRecord):
+        return None, as_bytes(record), ()
+    headers: Headers = ()
     if record.headers:
-        for name, data in record.headers.items() if isinstance(record.headers, Mapping) else record.headers:
-            size += len(name.encode()) + len(stored.headers.add(name=name, value=as_bytes(data)).value)
+        pairs = record.headers.items() if isinstance(record.headers, Mapping) else record.headers
+        headers = tuple([(name, as_bytes(data)) for name, data in pairs])
+    return as_bytes(record.key), as_bytes(record.value), headers
+
+
+def _checked_size(key: bytes | None, value: bytes | None, headers: Headers) -> int:
+    """Gives a record's size as the server counts it, or raises TOO_LARGE."""
+    size = len(key or b"") + len(value or b"")
+    for name, data in headers:
+        size += _HEADER_BYTES + len(name.encode()) + len(data or b"")
     if size > _RECORD_BYTES:
         advice = "split it, or store it elsewhere and send a link"
         raise Error("TOO_LARGE", f"a record of {size} bytes is over the limit of 4MiB; {advice}")
-    return size + 32 + 8 * len(record.headers)
+    return size
 
 
 class Production:
@@ -70,7 +103,22 @@ class Production:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, Error) and self._records:
-            raise Error(
-                "PARTLY_WRITTEN", f"the first {self._records} records were written, and then: {error}"
-            ) from error
+        if error is None:
+            return
+        if not self._records:
+            # The server says this of a request that it wrote to only some partitions.
+            if isinstance(error, Error) and error.reason == "PARTLY_WRITTEN" and error.produced is None:
+                error.produced = self.result()
+            return
+        if not isinstance(error, Exception):
+            # Ctrl-C and a task's cancellation must stay what they are.
+            log.warning("produce was stopped after its first %d records were written; more may be", self._records)
+            return
+        cause = error.reason if isinstance(error, Error) else type(error).__name__
+        advice = "Send only the rest"
+        if cause in ("INTERRUPTED", "PARTLY_WRITTEN"):
+            advice += ", of which some may have been written too"
+        message = f"the first {self._records} records were written, and then came {cause}: {error}. {advice}"
+        partly_written = Error("PARTLY_WRITTEN", message)
+        partly_written.produced = self.result()
+        raise partly_written from error

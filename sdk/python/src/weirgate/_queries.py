@@ -31,14 +31,12 @@ async def query(
 ) -> Result[dict[str, Any]]:
     refuse_lone(params, "params")
     request = QueryRequest(sql=sql, params=map(_as_json, params), bound=bound, timeout_ms=millis(timeout, "timeout"))
-    call, first = await connection.open("Tables/Query", request, QueryResponse)
-    try:
-        chunks = [first.rows]
-        while (response := await call.read()) is not None:
-            chunks.append(response.rows)
-    finally:
-        await call.close()
-    return Result(first.columns, first.freshness, chunks)
+    responses = await connection.collect("Tables/Query", request, QueryResponse)
+    columns, freshness = responses[0].columns, responses[0].freshness
+    # Each response is let go as its rows are copied out, so that the answer is never in memory twice.
+    chunks = [responses.pop().rows for _ in range(len(responses))]
+    chunks.reverse()
+    return Result(columns, freshness, chunks)
 
 
 async def lookup(

@@ -75,9 +75,10 @@ class Job(Record):
     _lease: Lease = field(default_factory=Lease, repr=False, compare=False, kw_only=True)
 
     def lease_is_over(self, wait: float = 0) -> bool:
-        """Whether the handler must stop, since the record may go to another reader. What it returns is then ignored.
+        """Whether the handler must stop, since its timeout has passed or the record may go to another reader.
 
-        With `wait`, this blocks for up to that many seconds until it is so. An asyncio handler is also cancelled.
+        What it returns is then ignored, and an asyncio handler is also cancelled. With `wait`, this blocks for up to
+        that many seconds until it is so.
         """
         return self._lease.is_over(wait)
 

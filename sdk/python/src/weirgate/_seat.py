@@ -15,6 +15,9 @@ _MAX_UNCONFIRMED = 64
 # The owner ends an idle seat well before this, and may have no way to say so.
 _FORGOTTEN_AFTER = 60.0
 
+Lane = tuple[int, int, int]
+"""A lane tells which runs must never be beside each other, even in different seats."""
+
 
 class State(Enum):
     # The connection is new. The owner will send a recall, or an end once the seat has knocked.
@@ -31,8 +34,7 @@ class Run:
 
     seat: "Seat"
     key_id: int
-    # Tells which runs must never be beside each other, even in different seats.
-    lane: tuple[int, int, int]
+    lane: Lane
     waits_since: float
     # Those that have no verdict, each with its attempt.
     records: deque[tuple[Record, int]] = field(default_factory=deque)

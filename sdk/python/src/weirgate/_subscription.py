@@ -72,7 +72,7 @@ class AsyncSubscription:
         return None
 
     async def _receive(self) -> bool:
-        """Waits for a response. False at the end."""
+        """Waits for a response. False at the end; but a drain that was closed early raises UNFINISHED."""
         await self.__aenter__()
         backoff = Backoff()
         while not self._is_closed:
@@ -81,7 +81,7 @@ class AsyncSubscription:
                 if response is not None:
                     self._accept(response)
                     return True
-                if not self._request.drain or any(span.next < span.end for span in self._spans.values()):
+                if not self._request.drain or self._has_more_to_receive():
                     raise ended_early()
             except Error as error:
                 await self._hang_up()
@@ -93,7 +93,13 @@ class AsyncSubscription:
                     raise
             else:
                 await self.close()
+        if self._request.drain and (self._has_more_to_receive() or any(record for record, _, _ in self._received)):
+            advice = "subscribe again, with a cursor or a start, to read the rest"
+            raise Error("UNFINISHED", f"the drain of stream {self._request.stream} was closed before its end; {advice}")
         return False
+
+    def _has_more_to_receive(self) -> bool:
+        return any(span.next < span.end for span in self._spans.values())
 
     def _accept(self, response: SubscribeResponse) -> None:
         stream, partition = self._request.stream, response.partition

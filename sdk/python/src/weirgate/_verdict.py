@@ -3,9 +3,16 @@
 from dataclasses import dataclass
 from traceback import format_exception_only
 
-from ._arguments import Duration, millis
+from ._arguments import Duration, duration_text, millis
 from ._errors import log
-from ._proto.reading_pb2 import FAILURE_KIND_HOLD, FAILURE_KIND_REJECT, FAILURE_KIND_RETRY, Failure, FailureKind
+from ._proto.reading_pb2 import (
+    FAILURE_KIND_CRASH,
+    FAILURE_KIND_HOLD,
+    FAILURE_KIND_REJECT,
+    FAILURE_KIND_RETRY,
+    Failure,
+    FailureKind,
+)
 from ._records import Job
 
 _ERROR_BYTES = 1 << 10
@@ -69,3 +76,19 @@ def of_exception(job: Job, error: BaseException) -> Verdict:
         place = f"{job.stream}:{job.partition}:{job.offset}"
         log.warning("the handler failed on %s, attempt %d", place, job.attempt, exc_info=error)
     return Verdict.retry(error)
+
+
+def timed_out(timeout_ms: int) -> Failure:
+    """Gives the failure of a record whose handler has not answered."""
+    error = f"the handler gave no answer within the timeout of {duration_text(timeout_ms)}"
+    return Failure(kind=FAILURE_KIND_CRASH, error=error)
+
+
+def kept_waiting(timeout_ms: int, offset: int, abandoned_offset: int) -> Failure:
+    """Gives the failure of a record that has waited a whole timeout for an abandoned handler of its key."""
+    if offset == abandoned_offset:
+        return timed_out(timeout_ms)
+    # No handler has seen this record, so it must not run out of attempts and be skipped or made a dead letter.
+    advice = "restart its process if it does not return, and run `weirgate group retry`"
+    error = f"the handler of offset {abandoned_offset} of this key still runs after its timeout; {advice}"
+    return Failure(kind=FAILURE_KIND_HOLD, error=error)
