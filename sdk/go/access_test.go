@@ -54,8 +54,11 @@ func TestTheEnvironmentGivesAccessAndAnOptionOverridesIt(t *testing.T) {
 	}
 	check(t, produce(""))
 	failsWith(t, produce("", weirgate.WithToken("")), weirgate.ErrUnauthenticated)
+	check(t, produce(server.address))
 	failsWith(t, produce("", weirgate.WithTLSCA("")), weirgate.ErrUnavailable)
-	err := produce("http://" + server.address)
+	_, err := weirgate.NewClient("http://" + server.address)
+	failsWith(t, err, weirgate.ErrInvalidArgument)
+	err = produce("http://"+server.address, weirgate.WithTLSCA(""))
 	failsWith(t, err, weirgate.ErrInvalidArgument)
 	if !strings.Contains(err.Error(), "https://") {
 		t.Fatalf("it does not suggest https: %v", err)

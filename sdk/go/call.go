@@ -13,8 +13,19 @@ import (
 	"google.golang.org/grpc/status"
 )
 
-// A call that was not carried out is made again this often: for most of a second, which covers a change of server.
+// A call is made again at most this often: for most of a second, which covers a change of server.
 const maxResends = 7
+
+// These methods only read, or have the same effect however often they are carried out.
+var repeatableMethods = map[string]bool{
+	"Cursors/GetCursor":  true,
+	"Cursors/SetCursor":  true,
+	"Groups/CreateGroup": true, // This client always sets or_update.
+	"Groups/GetGroup":    true,
+	"Streams/Subscribe":  true,
+	"Tables/Lookup":      true,
+	"Tables/Query":       true,
+}
 
 // A call is one gRPC call, whose errors are all of type [Error].
 type call struct {
@@ -22,10 +33,12 @@ type call struct {
 	ctx    context.Context
 	stream grpc.ClientStream
 	end    context.CancelFunc
+	turn   int64 // The turn of the client's rotation in which it began.
 }
 
 // begin starts a call of method, such as "Streams/Produce", and sends its first request.
 func (c *Client) begin(ctx context.Context, method string, request any) (*call, error) {
+	turn := c.rotation.turns.Load()
 	callCtx, end := context.WithCancel(ctx)
 	stream, err := c.conn.NewStream(callCtx, &grpc.StreamDesc{ClientStreams: true, ServerStreams: true}, "/weirgate.v1."+method)
 	if err != nil {
@@ -40,7 +53,7 @@ func (c *Client) begin(ctx context.Context, method string, request any) (*call, 
 		}
 		return nil, c.unlessStopped(ctx, fromStatus(status.Convert(err)))
 	}
-	return &call{client: c, ctx: ctx, stream: stream, end: end}, nil
+	return &call{client: c, ctx: ctx, stream: stream, end: end, turn: turn}, nil
 }
 
 func (c *Client) unreachable(cause string) error {
@@ -48,6 +61,9 @@ func (c *Client) unreachable(cause string) error {
 	switch {
 	case strings.Contains(cause, "x509:"):
 		advice = "its certificate must bear that name, and be trusted through WithTLSCA or WEIRGATE_TLS_CA"
+	case strings.Contains(cause, "HTTP/1.1 header"):
+		cause = "something that is not weirgate answered in HTTP/1"
+		advice = proxyAdvice
 	case strings.Contains(cause, "handshake"), strings.Contains(cause, "preface"):
 		advice = "check that it answers, and whether it needs http:// or https://"
 	}
@@ -72,7 +88,11 @@ func (c *call) receive(response any) error {
 	if err == nil || err == io.EOF {
 		return err
 	}
-	return c.client.unlessStopped(c.ctx, fromStatus(status.Convert(err)))
+	failure := status.Convert(err)
+	if _, isForeign := foreignStatus(failure); isForeign {
+		c.client.rotation.turnFrom(c.turn)
+	}
+	return c.client.unlessStopped(c.ctx, fromStatus(failure))
 }
 
 // receiveMore is for where the call must not end.
@@ -84,23 +104,47 @@ func (c *call) receiveMore(response any) error {
 }
 
 // open makes a call of one request, as far as its first response.
-// It makes the call again only if it is known not to have been carried out.
 func (c *Client) open(ctx context.Context, method string, request, response any) (*call, error) {
+	return withResends(ctx, method, func() (*call, error) { return c.openOnce(ctx, method, request, response) })
+}
+
+func (c *Client) openOnce(ctx context.Context, method string, request, response any) (*call, error) {
+	call, err := c.begin(ctx, method, request)
+	if err != nil {
+		return nil, err
+	}
+	call.stream.CloseSend()
+	if err := call.receiveMore(response); err != nil {
+		call.end()
+		return nil, err
+	}
+	return call, nil
+}
+
+// withResends makes a call again if it was not carried out, or if it may have been and is repeatable.
+func withResends[Result any](ctx context.Context, method string, attempt func() (Result, error)) (Result, error) {
 	var backoff backoff
+	var interruption error
 	for {
-		call, err := c.begin(ctx, method, request)
-		if err == nil {
-			call.stream.CloseSend()
-			if err = call.receiveMore(response); err == nil {
-				return call, nil
-			}
-			call.end()
+		result, err := attempt()
+		if !isTransient(err) {
+			return result, err
 		}
-		if !errors.Is(err, ErrUnavailable) || backoff.tries == maxResends {
-			return nil, err
+		if errors.Is(err, ErrInterrupted) {
+			if !repeatableMethods[method] {
+				return result, err
+			}
+			interruption = err
+		}
+		if backoff.tries == maxResends {
+			if interruption == nil || interruption == err {
+				return result, err
+			}
+			// ErrUnavailable would promise that the call was not carried out.
+			return result, errorf(ErrInterrupted, "%v. On trying again: %v", interruption, err)
 		}
 		if err := backoff.wait(ctx); err != nil {
-			return nil, err
+			return result, err
 		}
 	}
 }

@@ -15,9 +15,13 @@ import (
 	"google.golang.org/grpc"
 )
 
+// It has no scheme, so that it means TLS if there is a CA.
+const defaultServer = "127.0.0.1:7420"
+
 // A Client is a connection to weirgate. Any number of goroutines may share it.
 type Client struct {
 	conn     *grpc.ClientConn
+	rotation *rotation
 	servers  string
 	isClosed atomic.Bool
 }
@@ -35,27 +39,28 @@ func WithToken(token string) Option {
 }
 
 // WithTLSCA names a PEM file of the certificates to trust for https, in place of WEIRGATE_TLS_CA.
-// With neither, the system's are trusted.
+// With neither, the system's are trusted. With either, an address with no scheme means https, and http is refused.
 func WithTLSCA(file string) Option {
 	return func(a *access) { a.caFile = file }
 }
 
 // NewClient takes a URL such as "https://gate:7420", or a comma-separated list to fail over among.
-// An empty one means WEIRGATE_SERVER, or else "http://127.0.0.1:7420". It connects when it is first used.
+// An empty one means WEIRGATE_SERVER, or else "127.0.0.1:7420". It connects when it is first used.
 func NewClient(servers string, options ...Option) (*Client, error) {
 	access := access{token: os.Getenv("WEIRGATE_TOKEN"), caFile: os.Getenv("WEIRGATE_TLS_CA")}
 	for _, option := range options {
 		option(&access)
 	}
-	list, err := parseServers(cmp.Or(servers, os.Getenv("WEIRGATE_SERVER"), "http://127.0.0.1:7420"))
+	list, err := parseServers(cmp.Or(servers, os.Getenv("WEIRGATE_SERVER"), defaultServer), access.caFile != "")
 	if err != nil {
 		return nil, err
 	}
-	conn, err := dial(list, access)
+	rotation := newRotation(list.addresses)
+	conn, err := dial(list, rotation, access)
 	if err != nil {
 		return nil, err
 	}
-	return &Client{conn: conn, servers: strings.Join(list.addresses, " or ")}, nil
+	return &Client{conn: conn, rotation: rotation, servers: strings.Join(list.addresses, " or ")}, nil
 }
 
 // Close ends the connection, and fails the calls that use it. Stop work and close subscriptions first.

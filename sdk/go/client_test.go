@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -65,4 +66,34 @@ func TestARecordThatIsTooLargeStopsAllOfItsCall(t *testing.T) {
 	if !strings.HasSuffix(produced.Mark, ":0:2") || strings.Contains(produced.Mark, ",") {
 		t.Fatalf("the mark is %s", produced.Mark)
 	}
+}
+
+func TestAProduceThatIsCancelledHalfWayIsPartlyWritten(t *testing.T) {
+	client := startServer(t).withKeys("a")
+	subscription, err := client.Subscribe(t.Context(), "s", weirgate.SubscribeOptions{From: "end"})
+	check(t, err)
+	defer subscription.Close()
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	var produced weirgate.Produced
+	ended := make(chan error)
+	go func() {
+		var err error
+		produced, err = client.Produce(ctx, "s", slices.Repeat([]weirgate.NewRecord{{Value: make([]byte, 1<<20)}}, 2000)...)
+		ended <- err
+	}()
+	// Each record is a request, so by the second the first has been answered.
+	for record, err := range subscription.Records() {
+		check(t, err)
+		if record.Offset == 2 {
+			break
+		}
+	}
+	cancel()
+
+	err = next(t, ended)
+	failsWith(t, err, weirgate.ErrPartlyWritten)
+	equal(t, produced.Records > 0, true)
+	equal(t, errors.Is(err, context.Canceled), true)
+	equal(t, errors.Is(err, weirgate.ErrInterrupted), false)
 }

@@ -15,7 +15,7 @@ import (
 type crew struct {
 	handler Handler
 	size    int
-	// Both have room for all that may run, so no send blocks.
+	// Both have room for all that may run at once. Only an abandoned handler can make a send of a result wait.
 	tasks   chan task
 	results chan result
 }

@@ -16,8 +16,6 @@ import (
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/keepalive"
-	"google.golang.org/grpc/resolver"
-	"google.golang.org/grpc/resolver/manual"
 )
 
 // One row of an answer may have 48 MiB.
@@ -28,16 +26,23 @@ type serverList struct {
 	usesTLS   bool
 }
 
-func parseServers(text string) (serverList, error) {
+func parseServers(text string, hasCA bool) (serverList, error) {
 	var list serverList
 	if strings.ContainsAny(text, "@?") {
 		// It is not quoted, as it may hold a secret.
 		return list, errorf(ErrInvalidArgument, "a server's address cannot have a user, password or query; give a token with WithToken or WEIRGATE_TOKEN")
 	}
+	defaultScheme := "http"
+	if hasCA {
+		defaultScheme = "https"
+	}
 	for server := range strings.SplitSeq(text, ",") {
-		address, usesTLS, ok := parseServer(strings.TrimSpace(server))
+		address, usesTLS, ok := parseServer(strings.TrimSpace(server), defaultScheme)
 		if !ok {
 			return list, errorf(ErrInvalidArgument, "%q is not a server's address; write it as http://HOST:PORT or https://HOST:PORT", server)
+		}
+		if hasCA && !usesTLS {
+			return list, errorf(ErrInvalidArgument, "a CA is given, but http://%s is not encrypted; write https:// for TLS, or leave out WithTLSCA and unset WEIRGATE_TLS_CA for plain HTTP", address)
 		}
 		if len(list.addresses) > 0 && usesTLS != list.usesTLS {
 			return list, errorf(ErrInvalidArgument, "the servers mix http and https, so a failover could drop the encryption; use one for all")
@@ -47,9 +52,9 @@ func parseServers(text string) (serverList, error) {
 	return list, nil
 }
 
-func parseServer(server string) (address string, usesTLS, ok bool) {
+func parseServer(server, defaultScheme string) (address string, usesTLS, ok bool) {
 	if !strings.Contains(server, "://") {
-		server = "http://" + server
+		server = defaultScheme + "://" + server
 	}
 	parsed, err := url.Parse(server)
 	if err != nil || parsed.Hostname() == "" || len(parsed.Path) > 1 || parsed.Scheme != "http" && parsed.Scheme != "https" {
@@ -62,19 +67,13 @@ func parseServer(server string) (address string, usesTLS, ok bool) {
 
 // dial leaves failover to gRPC. It takes the first server that answers, and tries the next after a
 // quarter of a second, so one that is frozen is passed over even though its kernel takes connections.
-func dial(servers serverList, access access) (*grpc.ClientConn, error) {
+func dial(servers serverList, rotation *rotation, access access) (*grpc.ClientConn, error) {
 	transport, err := transportFor(servers, access.caFile)
 	if err != nil {
 		return nil, err
 	}
-	var state resolver.State
-	for _, address := range servers.addresses {
-		state.Addresses = append(state.Addresses, resolver.Address{Addr: address, ServerName: address})
-	}
-	list := manual.NewBuilderWithScheme("weirgate")
-	list.InitialState(state)
 	options := []grpc.DialOption{
-		grpc.WithResolvers(list),
+		grpc.WithResolvers(rotation.resolver),
 		grpc.WithNoProxy(),
 		grpc.WithTransportCredentials(transport),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxResponseBytes)),

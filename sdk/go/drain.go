@@ -2,7 +2,9 @@ package weirgate
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"strings"
 	"time"
 
 	"weirgate.invalid/sdk/go/internal/pb"
@@ -16,25 +18,76 @@ type Drained struct {
 	Lost        int64 // Offsets that retention removed meanwhile, before they were finished.
 }
 
-// awaitDrain asks for the group's status until all that it had at the start is dealt with.
-func (c *Client) awaitDrain(ctx context.Context, atStart *pb.Group) (Drained, error) {
-	request := &pb.GetGroupRequest{Stream: atStart.Stream, Group: atStart.Group}
+// A drain that was stopped waits this long for its last counts.
+const lastStatusTimeout = 2 * time.Second
+
+// A drain follows a group's status, from the one that it had at the start.
+type drain struct {
+	client          *Client
+	atStart, latest *pb.Group
+}
+
+// wait returns nil once all that the group had at the start is dealt with.
+func (d *drain) wait(ctx context.Context) error {
 	for pause := 5 * time.Millisecond; ; pause = min(pause*3/2, 100*time.Millisecond) {
 		if err := sleep(ctx, pause); err != nil {
-			return Drained{}, err
+			return err
 		}
-		now := &pb.Group{}
-		if err := c.ask(ctx, "Groups/GetGroup", request, now); isTransient(err) {
+		if err := d.refresh(ctx); isTransient(err) {
 			continue
 		} else if err != nil {
-			return Drained{}, err
+			return err
 		}
-		if isDone, err := checkDrain(atStart, now); err != nil {
-			return Drained{}, err
-		} else if isDone {
-			return drainedBetween(atStart.Progress, now.Progress), nil
+		if isDone, err := checkDrain(d.atStart, d.latest); isDone || err != nil {
+			return err
 		}
 	}
+}
+
+func (d *drain) refresh(ctx context.Context) error {
+	request, status := &pb.GetGroupRequest{Stream: d.atStart.Stream, Group: d.atStart.Group}, &pb.Group{}
+	if err := d.client.ask(ctx, "Groups/GetGroup", request, status); err != nil {
+		return err
+	}
+	d.latest = status
+	return nil
+}
+
+// refreshAfterStop takes in the last verdicts. If no server answers, the counts stay as they were last seen.
+func (d *drain) refreshAfterStop(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), lastStatusTimeout)
+	defer cancel()
+	_ = d.refresh(ctx)
+}
+
+func (d *drain) counts() Drained {
+	return drainedBetween(d.atStart.Progress, d.latest.Progress)
+}
+
+// unfinished gives the error of a drain that left records or lost some, or else nil.
+// Its argument stoppedBy is the error of the context that ended it early, if one did.
+func unfinished(group Group, stoppedBy error, lost int64) error {
+	var causes []string
+	if stoppedBy != nil {
+		causes = append(causes, fmt.Sprintf("it was stopped before its end (%v); run it again to finish the rest", stoppedBy))
+	}
+	if lost > 0 {
+		const advice = "produce them again if they are needed, and raise the stream's --max-age or --max-size"
+		causes = append(causes, fmt.Sprintf("retention removed %d of its records before they were finished; %s", lost, advice))
+	}
+	if causes == nil {
+		return nil
+	}
+	message := fmt.Sprintf("the drain of group %s of stream %s did not finish: %s", group.Name, group.Stream, strings.Join(causes, ". Also, "))
+	return &Error{Reason: ErrUnfinished, message: message, cause: stoppedBy}
+}
+
+// contextCause gives the context's error that is behind err, if there is one.
+func contextCause(err error) error {
+	if errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded) {
+		return errors.Unwrap(err)
+	}
+	return nil
 }
 
 // checkDrain gives an error if there is more to do, and it cannot be done.

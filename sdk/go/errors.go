@@ -4,6 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/http"
+	"regexp"
+	"strconv"
 	"time"
 
 	"google.golang.org/genproto/googleapis/rpc/errdetails"
@@ -12,7 +15,8 @@ import (
 )
 
 // Error is the type of every error that this package's calls give.
-// If a context ended the call, the reason is [ErrInterrupted], and [errors.Is] also finds the context's error.
+// If a context ended the call, [errors.Is] also finds the context's error. The reason is then [ErrInterrupted],
+// or else [ErrPartlyWritten] or [ErrUnfinished] where one of those says more.
 type Error struct {
 	Reason  Reason
 	message string
@@ -53,10 +57,15 @@ const (
 	ErrStuck               Reason = "STUCK"                 // A drain cannot end without an operator.
 	ErrTooStale            Reason = "TOO_STALE"             // A table did not meet the bound in time.
 	ErrTimedOut            Reason = "TIMED_OUT"             // A query ran past its timeout.
+	ErrLimitReached        Reason = "LIMIT_REACHED"         // There are as many of something as there may be.
+	ErrPartlyWritten       Reason = "PARTLY_WRITTEN"        // A produce failed, and some of its records were written.
+	ErrUnfinished          Reason = "UNFINISHED"            // A drain was stopped early, or retention removed some of its records.
 	ErrUnavailable         Reason = "UNAVAILABLE"           // The call was not carried out; make it again.
 	ErrInterrupted         Reason = "INTERRUPTED"           // The call may or may not have been carried out.
 	ErrUnknown             Reason = "UNKNOWN"               // Anything else.
 )
+
+const proxyAdvice = "check the address, and that any proxy there passes gRPC over HTTP/2 to a running weirgate server"
 
 var errClosed = errors.New("the client is closed; make another")
 
@@ -97,6 +106,9 @@ func fromStatus(failure *status.Status) error {
 		}
 	}
 	// What has no details came from gRPC itself, or from a proxy.
+	if httpStatus, isForeign := foreignStatus(failure); isForeign {
+		return errorf(reasonOfHTTPStatus(httpStatus), "something that is not weirgate answered with HTTP %d; %s", httpStatus, proxyAdvice)
+	}
 	switch failure.Code() {
 	case codes.Unimplemented:
 		return errorf(ErrNoSuchCall, "the server does not know this call; check its address, or upgrade it")
@@ -108,5 +120,34 @@ func fromStatus(failure *status.Status) error {
 		return errorf(ErrPermissionDenied, "the call was refused; use a token that has the right to make it")
 	default:
 		return errorf(ErrInterrupted, "the connection to the server broke (%s)", failure.Message())
+	}
+}
+
+var httpStatusText = regexp.MustCompile(`^unexpected HTTP status code received from server: (\d{3})`)
+
+// foreignStatus gives the status of an answer that is plain HTTP, and not gRPC. Only the error's text tells the two apart.
+func foreignStatus(failure *status.Status) (httpStatus int, isForeign bool) {
+	found := httpStatusText.FindStringSubmatch(failure.Message())
+	if found == nil {
+		return 0, false
+	}
+	httpStatus, err := strconv.Atoi(found[1])
+	return httpStatus, err == nil
+}
+
+// reasonOfHTTPStatus takes it that a proxy which redirects or refuses a call has not passed it on.
+// After any other answer, it may have.
+func reasonOfHTTPStatus(httpStatus int) Reason {
+	switch {
+	case httpStatus == http.StatusUnauthorized:
+		return ErrUnauthenticated
+	case httpStatus == http.StatusForbidden:
+		return ErrPermissionDenied
+	case httpStatus == http.StatusRequestEntityTooLarge:
+		return ErrTooLarge
+	case httpStatus >= 300 && httpStatus < 500:
+		return ErrUnavailable
+	default:
+		return ErrInterrupted
 	}
 }

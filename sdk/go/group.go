@@ -1,7 +1,6 @@
 package weirgate
 
 import (
-	"cmp"
 	"context"
 	"time"
 
@@ -11,6 +10,7 @@ import (
 const (
 	maxConcurrency = 100_000
 	defaultGrace   = 25 * time.Second
+	defaultTimeout = 5 * time.Minute
 )
 
 // A Group names a group to work in. It is made if it is missing, and the settings that are not zero are applied to it.
@@ -27,6 +27,8 @@ type Group struct {
 
 	// Grace is how long this reader's handlers get to finish once it stops. Zero is 25 seconds.
 	Grace time.Duration
+	// Timeout is how long this reader's handler may take over a record before the attempt fails. Zero is 5 minutes.
+	Timeout time.Duration
 }
 
 // UnlimitedAttempts lets a record fail any number of times.
@@ -71,7 +73,9 @@ var (
 // Once it has begun, it waits for a server that is away for as long as that takes.
 //
 // Ending ctx stops it cleanly: nothing new starts, running handlers finish, their verdicts are confirmed,
-// and it returns nil. It never returns while a handler runs.
+// and it returns nil. It waits for a handler until the group's Timeout, and no longer.
+//
+// If more than concurrency plus 100 handlers still run after their timeout, it stops with [ErrLimitReached].
 func (c *Client) Work(ctx context.Context, group Group, concurrency int, handler Handler) error {
 	if _, err := c.prepare(ctx, group, concurrency, handler); err != nil {
 		if contextError(ctx) != nil {
@@ -83,23 +87,38 @@ func (c *Client) Work(ctx context.Context, group Group, concurrency int, handler
 }
 
 // Drain is as [Client.Work], until all that is in the stream now is finished, held, or behind a held key.
-// If ctx ends first, it stops as cleanly, and gives an error that wraps the context's.
+//
+// If ctx ends first, it stops as cleanly, and fails with [ErrUnfinished], which wraps the context's error. It also fails
+// with that if retention removes unfinished records meanwhile. The counts are given either way.
 func (c *Client) Drain(ctx context.Context, group Group, concurrency int, handler Handler) (Drained, error) {
 	atStart, err := c.prepare(ctx, group, concurrency, handler)
-	if err != nil {
+	if stoppedBy := contextCause(err); stoppedBy != nil {
+		return Drained{}, unfinished(group, stoppedBy, 0)
+	} else if err != nil {
 		return Drained{}, err
 	}
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
-	readErr := make(chan error)
+	readErrs := make(chan error)
 	go func() {
 		err := c.read(ctx, group, concurrency, handler)
 		stop()
-		readErr <- err
+		readErrs <- err
 	}()
-	drained, err := c.awaitDrain(ctx, atStart)
+	drain := &drain{client: c, atStart: atStart, latest: atStart}
+	err = drain.wait(ctx)
 	stop()
-	return drained, cmp.Or(<-readErr, err)
+	if readErr := <-readErrs; readErr != nil {
+		return drain.counts(), readErr
+	}
+	stoppedBy := contextCause(err)
+	if stoppedBy != nil {
+		drain.refreshAfterStop(ctx)
+	} else if err != nil {
+		return drain.counts(), err
+	}
+	drained := drain.counts()
+	return drained, unfinished(group, stoppedBy, drained.Lost)
 }
 
 // prepare makes the group or applies its settings, and gives its status.
@@ -114,6 +133,7 @@ func (c *Client) prepare(ctx context.Context, group Group, concurrency int, hand
 	args.check(isOrder, "Order is key, partition or none, and", group.Order)
 	args.check(isOnFailure, "OnFailure is hold, dead-letter or skip, and", group.OnFailure)
 	args.check(group.Grace >= 0, "Grace", group.Grace)
+	args.check(group.Timeout >= 0, "Timeout", group.Timeout)
 	attempts := unlessZero(group.Attempts)
 	if group.Attempts == UnlimitedAttempts {
 		attempts = new(0)

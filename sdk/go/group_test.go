@@ -105,7 +105,7 @@ func TestAStopLetsHandlersFinishForTheirGrace(t *testing.T) {
 	equal(t, len(worker.ended), 0)
 	slow.verdict <- slow.ctx.Err()
 	err := next(t, worker.ended)
-	failsWith(t, err, weirgate.ErrInterrupted)
+	failsWith(t, err, weirgate.ErrUnfinished)
 	equal(t, errors.Is(err, context.Canceled), true)
 
 	worker = startDrain(t, client, weirgate.Group{}, 2)
@@ -156,7 +156,7 @@ func TestEveryWayToFailReachesTheDeadLetters(t *testing.T) {
 func TestBadSettingsAreRefused(t *testing.T) {
 	client := startServer(t).withKeys("a")
 	ack := func(context.Context, weirgate.Record) error { return nil }
-	for _, group := range []weirgate.Group{{Order: "keys"}, {OnFailure: "drop"}, {Attempts: -2}, {Lease: -1}, {Grace: -1}, {From: "\xff"}} {
+	for _, group := range []weirgate.Group{{Order: "keys"}, {OnFailure: "drop"}, {Attempts: -2}, {Lease: -1}, {Grace: -1}, {Timeout: -1}, {From: "\xff"}} {
 		group.Stream, group.Name = "s", "g"
 		_, err := client.Drain(t.Context(), group, 1, ack)
 		failsWith(t, err, weirgate.ErrInvalidArgument)

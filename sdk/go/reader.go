@@ -33,6 +33,12 @@ type reader struct {
 	values  context.Context
 	running map[*inbox.Job]context.CancelCauseFunc
 
+	abandoned       *inbox.Abandoned // These are the group's, in the whole process.
+	ownAbandoned    int              // So many of them are on this reader's crew.
+	maxAbandoned    int
+	overload        error // This is set once there are too many.
+	reviewBlockedAt time.Time
+
 	stop        <-chan struct{}
 	isStopping  bool
 	graceEndsAt time.Time
@@ -44,8 +50,9 @@ type reader struct {
 // read takes part in a group until ctx ends, or there is an error that no new call can mend.
 func (c *Client) read(ctx context.Context, group Group, concurrency int, handler Handler) error {
 	join := &pb.Join{Stream: group.Stream, Group: group.Name, Reader: 1 + rand.Uint64N(math.MaxUint64)}
+	abandoned := abandonedOf(c.servers, group)
 	r := &reader{
-		inbox:   inbox.New(concurrency),
+		inbox:   inbox.New(concurrency, cmp.Or(group.Timeout, defaultTimeout), abandoned),
 		link:    &link{client: c, join: join, events: make(chan linkEvent, 16), sent: make(chan struct{}, 1)},
 		timer:   time.NewTimer(0),
 		group:   group,
@@ -53,7 +60,11 @@ func (c *Client) read(ctx context.Context, group Group, concurrency int, handler
 		values:  context.WithoutCancel(ctx),
 		running: map[*inbox.Job]context.CancelCauseFunc{},
 		stop:    ctx.Done(),
+
+		abandoned:    abandoned,
+		maxAbandoned: concurrency + spareAbandoned,
 	}
+	defer r.outlastAbandoned()
 	linkCtx, cut := context.WithCancel(r.values)
 	defer cut()
 	defer r.crew.dismiss()
@@ -67,7 +78,7 @@ func (c *Client) read(ctx context.Context, group Group, concurrency int, handler
 				r.givesUpAt = now.Add(confirmTimeout)
 			}
 			if isOver, err := r.leave(now); isOver {
-				return err
+				return cmp.Or(r.overload, err)
 			}
 			wakeAt = inbox.Earliest(wakeAt, r.givesUpAt)
 		}
@@ -82,15 +93,24 @@ func (r *reader) act(now time.Time) time.Time {
 		r.beginStop(now)
 	default:
 	}
+	r.abandonOverdue(now)
 	r.cancel(r.inbox.StopLapsed(now), errLeaseEnding)
 	if !r.graceEndsAt.IsZero() && !now.Before(r.graceEndsAt) {
 		r.graceEndsAt = time.Time{}
 		r.cancel(r.inbox.StopAll(), errGraceOver)
 	}
+	if r.inbox.HasBlocked() && !now.Before(r.reviewBlockedAt) {
+		r.reviewBlockedAt = now.Add(blockedReviewedEvery)
+		r.inbox.ReviewBlocked(now)
+	}
 	for job := r.inbox.Start(now); job != nil; job = r.inbox.Start(now) {
 		r.start(job)
 	}
 	wakeAt := inbox.Earliest(r.inbox.LapsesAt(), r.graceEndsAt)
+	wakeAt = inbox.Earliest(wakeAt, r.inbox.OverdueAt())
+	if r.inbox.HasBlocked() {
+		wakeAt = inbox.Earliest(wakeAt, r.reviewBlockedAt)
+	}
 	for len(r.queue) < cap(r.queue) {
 		request := r.inbox.NextRequest(now)
 		if request == nil {
@@ -104,7 +124,7 @@ func (r *reader) act(now time.Time) time.Time {
 func (r *reader) start(job *inbox.Job) {
 	ctx, cancel := context.WithCancelCause(r.values)
 	r.running[job] = cancel
-	r.crew.start(task{ctx, job, decodeRecord(r.group.Stream, job.Partition, job.Attempt, job.Record)}, len(r.running))
+	r.crew.start(task{ctx, job, decodeRecord(r.group.Stream, job.Partition, job.Attempt, job.Record)}, len(r.running)+r.ownAbandoned)
 }
 
 func (r *reader) cancel(jobs []*inbox.Job, cause error) {
@@ -121,7 +141,7 @@ func (r *reader) beginStop(now time.Time) {
 	}
 }
 
-// leave is for a reader that has stopped, and whose handlers have all returned.
+// leave is for a reader that has stopped, and whose handlers have all returned or are abandoned.
 func (r *reader) leave(now time.Time) (isOver bool, err error) {
 	switch {
 	case r.failure != nil:
@@ -180,7 +200,13 @@ func (r *reader) wait(wakeAt time.Time) {
 }
 
 func (r *reader) finish(result result) {
-	r.running[result.job](nil)
+	cancel, isAwaited := r.running[result.job]
+	if !isAwaited {
+		r.abandoned.Remove(result.job)
+		r.ownAbandoned--
+		return
+	}
+	cancel(nil)
 	delete(r.running, result.job)
 	r.inbox.Finish(time.Now(), result.job, result.took, result.failure)
 }

@@ -1,7 +1,9 @@
 package weirgate_test
 
 import (
+	"encoding/json"
 	"errors"
+	"net/http"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -94,6 +96,25 @@ func (s *server) run(args ...string) {
 	if output, err := exec.CommandContext(s.t.Context(), s.binary, append(args, "--server", s.address)...).CombinedOutput(); err != nil {
 		s.t.Fatalf("%v: %v: %s", args, err, output)
 	}
+}
+
+// A groupStatus is the part of a group's status that tests look at.
+type groupStatus struct {
+	LastError string `json:"last_error"`
+	TopKeys   []struct {
+		Attempt int
+		Error   string
+	} `json:"top_keys"`
+}
+
+// group gives the status of the group "g" of the stream "s".
+func (s *server) group() (status groupStatus) {
+	s.t.Helper()
+	response, err := http.Get("http://" + s.address + "/v1/streams/s/groups/g")
+	check(s.t, err)
+	defer response.Body.Close()
+	check(s.t, json.NewDecoder(response.Body).Decode(&status))
+	return status
 }
 
 // withKeys gives a client, having written a record of each key to the stream "s".

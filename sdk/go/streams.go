@@ -36,8 +36,9 @@ type Produced struct {
 
 // Produce writes records in order, and returns once all are durable. On the embedded log, a missing stream is made.
 //
-// They are sent about a megabyte at a time, so even with an error the result counts those that are known to be written.
-// After [ErrInterrupted] more may have been, and sending them again can write them twice.
+// Their sizes are checked first, and they are then sent about a megabyte at a time. Any failure after the first of those
+// is [ErrPartlyWritten], and the result counts the records that are known to be written. After [ErrInterrupted] the
+// first megabyte may have been written, and sending it again can write it twice.
 func (c *Client) Produce(ctx context.Context, stream string, records ...NewRecord) (Produced, error) {
 	for _, record := range records {
 		if size := record.size(); size > maxRecordBytes {
@@ -53,7 +54,7 @@ func (c *Client) Produce(ctx context.Context, stream string, records ...NewRecor
 		}
 		if err := c.ask(ctx, "Streams/Produce", request, response); err != nil {
 			if failure, ok := errors.AsType[*Error](err); ok && written > 0 {
-				failure.message += fmt.Sprintf(". The first %d records were written", written)
+				err = partlyWritten(written, failure)
 			}
 			return Produced{written, mark.String()}, err
 		}
@@ -61,6 +62,16 @@ func (c *Client) Produce(ctx context.Context, stream string, records ...NewRecor
 		mark.add(response.Mark)
 	}
 	return Produced{written, mark.String()}, nil
+}
+
+// partlyWritten does not wrap failure itself, since a program that found [ErrUnavailable] would send everything again.
+func partlyWritten(written int, failure *Error) error {
+	advice := "Send only the rest"
+	if failure.Reason == ErrInterrupted || failure.Reason == ErrPartlyWritten {
+		advice += ", of which some may have been written too"
+	}
+	message := fmt.Sprintf("the first %d records were written, and then came %s: %v. %s", written, failure.Reason, failure, advice)
+	return &Error{Reason: ErrPartlyWritten, message: message, cause: failure.cause}
 }
 
 // A mark has the last offset of each STREAM@ID:PARTITION.

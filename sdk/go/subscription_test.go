@@ -74,3 +74,15 @@ func TestACursorWithATimeToLiveExpires(t *testing.T) {
 		return !exists
 	}))
 }
+
+func TestADrainWhoseContextEndsNeverLooksComplete(t *testing.T) {
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	subscription, err := startServer(t).withKeys("a", "b").Subscribe(ctx, "s", weirgate.SubscribeOptions{Drain: true})
+	check(t, err)
+	defer subscription.Close()
+	for _, err = range subscription.Records() {
+		cancel()
+	}
+	equal(t, errors.Is(err, context.Canceled), true)
+}

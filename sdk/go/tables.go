@@ -11,6 +11,10 @@ import (
 	"weirgate.invalid/sdk/go/internal/pb"
 )
 
+// Query takes in this much of an answer before it returns. Once a row is yielded the query cannot be run again,
+// since another run may have other rows, or another order.
+const readAheadBytes = 64 << 20
+
 // QueryOptions has what goes with a query's text.
 type QueryOptions struct {
 	// Params are for $1, $2 and so on. Each must be a string, a number, a boolean or null once it is JSON.
@@ -25,17 +29,19 @@ type Column struct {
 	Type string // As in SQL, such as "DECIMAL(12,2)".
 }
 
-// An Answer gives the rows of a query as they come. It is for one goroutine.
+// An Answer gives the rows of a query. It is for one goroutine.
 type Answer[Row any] struct {
 	Columns   []Column
 	Freshness Freshness
 
-	call  *call
-	lines string // Rows that have come, and have not been yielded.
-	err   error  // Why no more will be. It is io.EOF if the answer was whole.
+	call    *call
+	chunks  []string // These rows have come, and have not been yielded. No chunk is empty.
+	callErr error    // This is why no more will come. It is io.EOF if the answer is whole.
+	err     error    // This is why no more will be yielded.
 }
 
-// Query runs SQL, and returns once the answer has begun. Range over its rows, or close it.
+// Query runs SQL, and returns once it has the whole answer, or its first 64 MiB. Range over its rows, or close it.
+// Until then, a query that is cut off is run again. The rest of a larger answer is read as you range over it.
 //
 // Each row is decoded as by [json.Unmarshal], so Row may be a struct, a map or a [json.RawMessage].
 // A number that is put in an interface is a [json.Number], which keeps every digit.
@@ -52,12 +58,40 @@ func Query[Row any](ctx context.Context, client *Client, sql string, options Que
 		}
 		request.Params = append(request.Params, string(text))
 	}
+	return withResends(ctx, "Tables/Query", func() (*Answer[Row], error) { return readAhead[Row](ctx, client, request) })
+}
+
+// readAhead runs a query once, and takes in the start of its answer.
+func readAhead[Row any](ctx context.Context, client *Client, request *pb.QueryRequest) (*Answer[Row], error) {
 	first := &pb.QueryResponse{}
-	call, err := client.open(ctx, "Tables/Query", request, first)
+	call, err := client.openOnce(ctx, "Tables/Query", request, first)
 	if err != nil {
 		return nil, err
 	}
-	return &Answer[Row]{Columns: decodeColumns(first.Columns), Freshness: decodeFreshness(first.Freshness), call: call, lines: first.Rows}, nil
+	answer := &Answer[Row]{Columns: decodeColumns(first.Columns), Freshness: decodeFreshness(first.Freshness), call: call}
+	answer.keep(first.Rows)
+	for bytes := len(first.Rows); answer.callErr == nil && bytes < readAheadBytes; {
+		bytes += answer.receive()
+	}
+	if answer.callErr != nil && answer.callErr != io.EOF {
+		call.end()
+		return nil, answer.callErr
+	}
+	return answer, nil
+}
+
+// receive takes in one response, and gives the size of its rows.
+func (a *Answer[Row]) receive() int {
+	response := &pb.QueryResponse{}
+	a.callErr = a.call.receive(response)
+	a.keep(response.Rows)
+	return len(response.Rows)
+}
+
+func (a *Answer[Row]) keep(rows string) {
+	if rows != "" {
+		a.chunks = append(a.chunks, rows)
+	}
 }
 
 // Rows yields each row once. The answer is whole only if the loop ends with no error. Leaving the loop closes it.
@@ -74,22 +108,28 @@ func (a *Answer[Row]) Rows() iter.Seq2[Row, error] {
 }
 
 func (a *Answer[Row]) next() (row Row, err error) {
-	for a.err == nil && a.lines == "" {
-		response := &pb.QueryResponse{}
-		a.err = a.call.receive(response)
-		a.lines = response.Rows
+	for a.err == nil && len(a.chunks) == 0 {
+		a.err = a.callErr
+		if a.err == nil {
+			a.receive()
+		}
 	}
-	if a.err == nil {
-		var line string
-		line, a.lines, _ = strings.Cut(a.lines, "\n")
-		a.err = decodeRow(line, &row)
+	if a.err != nil {
+		return row, a.err
 	}
+	line, rest, _ := strings.Cut(a.chunks[0], "\n")
+	a.chunks[0] = rest
+	if rest == "" {
+		a.chunks = a.chunks[1:]
+	}
+	a.err = decodeRow(line, &row)
 	return row, a.err
 }
 
 // Close stops the query, if it has not ended.
 func (a *Answer[Row]) Close() {
 	a.call.end()
+	a.chunks = nil
 	if a.err == nil {
 		a.err = errorf(ErrInterrupted, "the answer was closed before its end; run the query again")
 	}

@@ -62,3 +62,22 @@ func TestAnAnswerThatWasLeftNeverLooksWhole(t *testing.T) {
 	}
 	failsWith(t, err, weirgate.ErrInterrupted)
 }
+
+func TestAnAnswerThatIsTooLargeToReadAheadIsWholeOrFails(t *testing.T) {
+	server := startServer(t)
+	client := connect(t, server.address)
+	count := func(afterTheStart func()) (rows int, err error) {
+		answer, err := weirgate.Query[json.RawMessage](t.Context(), client, "SELECT repeat('x', 1000) FROM range(120000)", weirgate.QueryOptions{})
+		check(t, err)
+		afterTheStart()
+		for _, err = range answer.Rows() {
+			rows++
+		}
+		return rows, err
+	}
+	rows, err := count(func() {})
+	check(t, err)
+	equal(t, rows, 120_000)
+	_, err = count(server.kill)
+	failsWith(t, err, weirgate.ErrInterrupted)
+}

@@ -18,6 +18,8 @@ const maxErrorBytes = 1 << 10
 // Its context has the values of the one given to [Client.Work]. It is cancelled shortly before the lease ends, if
 // that cannot be renewed, or when a stop's grace is over. The handler must then return at once, since another
 // reader may get the record. Whatever it returns is ignored, and the record runs again, uncharged.
+//
+// The context is also cancelled at the group's Timeout. That fails the attempt, whatever the handler returns later.
 type Handler func(ctx context.Context, record Record) error
 
 // RetryAfter is a handler's verdict that its record is to run again after delay. Its key waits for it.

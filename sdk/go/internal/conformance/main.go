@@ -33,6 +33,7 @@ type order struct {
 	Attempts    *int
 	BackoffMs   *int64 `json:"backoff_ms"`
 	LeaseMs     int64  `json:"lease_ms"`
+	TimeoutMs   int64  `json:"timeout_ms"`
 
 	Key        []byte
 	Cursor     string
@@ -73,12 +74,24 @@ var (
 func main() {
 	result, err := run(read[order]())
 	if failure, ok := errors.AsType[*weirgate.Error](err); ok {
-		write(object{"error": failure.Error(), "reason": failure.Reason})
+		write(describeFailure(failure, result))
 	} else if err != nil {
 		log.Fatal(err)
 	} else {
 		write(object{"done": result})
 	}
+}
+
+// describeFailure takes the result that came beside the error.
+func describeFailure(failure *weirgate.Error, result object) object {
+	described := object{"error": failure.Error(), "reason": failure.Reason}
+	switch failure.Reason {
+	case weirgate.ErrPartlyWritten:
+		described["written"] = result["records"]
+	case weirgate.ErrUnfinished:
+		described["drained"] = result
+	}
+	return described
 }
 
 func run(order order) (object, error) {

@@ -20,16 +20,18 @@ func work(ctx context.Context, client *weirgate.Client, order order) (object, er
 		return object{}, client.Work(ctx, groupOf(order), order.Concurrency, handlers.handle)
 	}
 	drained, err := client.Drain(ctx, groupOf(order), order.Concurrency, handlers.handle)
-	if errors.Is(err, context.Canceled) {
-		err = nil
+	counts := object{"held": drained.Held, "dead": drained.DeadLetters}
+	if err != nil {
+		counts["lost"] = drained.Lost
 	}
-	return object{"held": drained.Held, "dead": drained.DeadLetters}, err
+	return counts, err
 }
 
 func groupOf(order order) weirgate.Group {
 	group := weirgate.Group{
 		Stream: order.Stream, Name: order.Group, From: order.From, Order: order.Order, OnFailure: order.OnFailure,
-		Lease: time.Duration(order.LeaseMs) * time.Millisecond,
+		Lease:   time.Duration(order.LeaseMs) * time.Millisecond,
+		Timeout: time.Duration(order.TimeoutMs) * time.Millisecond,
 	}
 	if order.Attempts != nil {
 		group.Attempts = cmp.Or(*order.Attempts, weirgate.UnlimitedAttempts)

@@ -24,11 +24,15 @@ type Inbox struct {
 	seats map[seatID]*seat
 	pace  pace
 
+	timeout   time.Duration
+	overdueAt time.Time // No running job is overdue before this.
+	abandoned *Abandoned
+
 	running map[key]*Job
 	resumed []*run // Begun, and between two records.
 	waiting []*run
-	// Their key is still with a handler that outlived its lease. They use no credit, or they would
-	// hold up other keys, and never go stale, or another reader would run them beside that handler.
+	// Their key is still with a handler that outlived its lease or its timeout. They use no credit, or they
+	// would hold up other keys, and never go stale, or another reader would run them beside that handler.
 	blocked []*run
 	// They may kill readers. While there are any, nothing else starts.
 	loners    []*run
@@ -41,9 +45,15 @@ type Inbox struct {
 	isClosing    bool
 }
 
-// New makes an inbox that runs up to concurrency jobs at once.
-func New(concurrency int) *Inbox {
-	return &Inbox{seats: map[seatID]*seat{}, running: map[key]*Job{}, pace: pace{concurrency: concurrency, runLength: 1}}
+// New makes an inbox that runs up to concurrency jobs at once, each for no longer than timeout.
+func New(concurrency int, timeout time.Duration, abandoned *Abandoned) *Inbox {
+	return &Inbox{
+		seats:     map[seatID]*seat{},
+		running:   map[key]*Job{},
+		pace:      pace{concurrency: concurrency, runLength: 1},
+		timeout:   timeout,
+		abandoned: abandoned,
+	}
 }
 
 // Connected says that a new call has begun.
@@ -108,7 +118,7 @@ func (in *Inbox) accept(now time.Time, seat *seat, epoch uint64, grant *pb.Grant
 	}
 }
 
-// Start gives a job to run now, or nil. Each must be followed by one call of Finish.
+// Start gives a job to run now, or nil. Each must be followed by one call of Finish, unless it is abandoned.
 func (in *Inbox) Start(now time.Time) *Job {
 	run := in.nextRun(now)
 	if run == nil {
@@ -119,12 +129,20 @@ func (in *Inbox) Start(now time.Time) *Job {
 	job := run.jobs[0]
 	in.running[run.key] = job
 	run.seat.active++
+	run.startedAt = now
+	if in.overdueAt.IsZero() {
+		in.overdueAt = now.Add(in.timeout)
+	}
 	return job
 }
 
 func (in *Inbox) nextRun(now time.Time) *run {
 	if in.lonerRuns || len(in.running) >= in.pace.concurrency {
 		return nil
+	}
+	// One that cannot start must not be announced, nor keep the others waiting.
+	for len(in.loners) > 0 && in.abandoned.jobOf(in.loners[0].key) != nil {
+		in.block(take(&in.loners, 0))
 	}
 	if len(in.loners) > 0 {
 		loner := in.loners[0]
@@ -141,15 +159,20 @@ func (in *Inbox) nextRun(now time.Time) *run {
 				break
 			}
 			run := take(queue, at)
-			if in.running[run.key] == nil {
+			if in.running[run.key] == nil && in.abandoned.jobOf(run.key) == nil {
 				return run
 			}
-			in.blocked = append(in.blocked, run)
-			in.waitingBytes -= run.bytes
-			run.bytes = 0
+			in.block(run)
 		}
 	}
 	return nil
+}
+
+func (in *Inbox) block(run *run) {
+	in.blocked = append(in.blocked, run)
+	in.waitingBytes -= run.bytes
+	run.bytes = 0
+	run.announced = 0
 }
 
 // take is quick near the front of the queue.
@@ -167,7 +190,7 @@ func (in *Inbox) Finish(now time.Time, job *Job, took time.Duration, failure *pb
 	run, seat := job.run, job.run.seat
 	delete(in.running, run.key)
 	in.lonerRuns = false
-	in.unblock(now, run.key)
+	in.ReviewBlocked(now)
 	if job.isStopped {
 		seat.giveBack(run.jobs)
 		return
@@ -187,13 +210,32 @@ func (in *Inbox) Finish(now time.Time, job *Job, took time.Duration, failure *pb
 	}
 }
 
-func (in *Inbox) unblock(now time.Time, freed key) {
+// HasBlocked says whether any run waits for a handler that was told to stop.
+func (in *Inbox) HasBlocked() bool {
+	return len(in.blocked) > 0
+}
+
+// ReviewBlocked lines up the blocked runs whose keys are free, and fails those that have waited a whole timeout.
+// Call it every so often while there are any.
+func (in *Inbox) ReviewBlocked(now time.Time) {
 	in.blocked = slices.DeleteFunc(in.blocked, func(r *run) bool {
-		if r.key == freed {
-			r.waitsSince = now
+		if abandoned := in.abandoned.jobOf(r.key); abandoned != nil {
+			isOverdue := now.Sub(r.waitsSince) >= in.timeout
+			if isOverdue {
+				r.seat.fail(r.jobs, in.keptWaiting(r.jobs[0], abandoned))
+			}
+			return isOverdue
+		}
+		if in.running[r.key] != nil {
+			return false
+		}
+		r.waitsSince = now
+		if r.jobs[0].isAlone {
+			in.loners = append(in.loners, r)
+		} else {
 			in.resumed = append(in.resumed, r)
 		}
-		return r.key == freed
+		return true
 	})
 }
 

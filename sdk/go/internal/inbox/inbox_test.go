@@ -251,3 +251,22 @@ func TestVerdictsForASilentOwnerComeInBoundedBatches(t *testing.T) {
 		t.Fatalf("%d failures were sent", failures)
 	}
 }
+
+func TestALonerWhoseKeyIsWithAnAbandonedJobHoldsUpNoOtherAndStillRunsAlone(t *testing.T) {
+	o := seated(t, 2)
+	o.timeout = time.Second
+	o.grants(0, 7)
+	hung := o.starts(0)[0]
+	o.passes(1000)
+	o.AbandonOverdue(o.now)
+	o.hears(`verdicts {sequence: 2 failures {kind: FAILURE_KIND_CRASH error: "the handler gave no answer within the timeout of 1s"}}`)
+	o.says(`grant {records {offset: 0} records {offset: 1} key_ids: [7, 8] notes {index: 0 attempt: 2 alone: true}}`)
+	other := o.starts(1)[0]
+
+	o.abandoned.Remove(hung)
+	o.acks(other)
+	o.starts()
+	o.hears(`verdicts {sequence: 3 acks: 1 starting: 0}`)
+	o.says(`confirm {sequence: 3 lease_ms: 3000}`)
+	o.starts(0)
+}

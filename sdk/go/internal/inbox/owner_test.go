@@ -22,7 +22,7 @@ type owner struct {
 
 // seated gives an inbox whose first batch is confirmed, with a lease of 3 seconds that is usable for 2.7.
 func seated(t *testing.T, concurrency int) *owner {
-	o := &owner{T: t, Inbox: New(concurrency), now: time.Unix(1, 0), epoch: 1}
+	o := &owner{T: t, Inbox: New(concurrency, time.Minute, &Abandoned{}), now: time.Unix(1, 0), epoch: 1}
 	o.Connected()
 	o.offerSeat()
 	return o

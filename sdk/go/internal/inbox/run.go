@@ -30,8 +30,9 @@ type run struct {
 	jobs []*Job // Those that have no verdict.
 
 	waitsSince time.Time
-	bytes      int64  // The credit that it uses, until it starts.
-	announced  uint64 // For one that must run alone, the batch that says so.
+	startedAt  time.Time // This is when its running job began.
+	bytes      int64     // The credit that it uses, until it starts.
+	announced  uint64    // For one that must run alone, the batch that says so.
 }
 
 func runsOf(now time.Time, seat *seat, grant *pb.Grant) []*run {
