@@ -76,9 +76,9 @@ class Process:
         self._process.stdin.write(json.dumps(message) + "\n")
         self._process.stdin.flush()
 
-    def expect(self, *kinds: str) -> Json:
+    def expect(self, *kinds: str, patience: float = PATIENCE) -> Json:
         try:
-            message = self._messages.get(timeout=PATIENCE)
+            message = self._messages.get(timeout=patience)
         except queue.Empty:
             raise AssertionError(f"the driver wrote nothing, where {' or '.join(kinds)} was due") from None
         assert message.keys() & kinds, f"the driver wrote {message}, where {' or '.join(kinds)} was due"

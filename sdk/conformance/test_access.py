@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from drivers import Driver
+from proxies import WebServer
 from servers import Server, make_certificate
 
 ALL_RIGHTS, READ_ONLY, UNKNOWN = "secret-with-all-rights", "secret-that-only-reads", "secret-that-nobody-has"
@@ -67,3 +68,22 @@ def test_a_certificate_must_be_trusted_and_name_its_server(driver: Driver, tmp_p
         assert all("certificate" in error["error"] for error in errors)
         missing = driver.error("produce", records=[{}], servers=server.url, tls_ca=str(tmp_path / "missing.pem"))
         assert missing["reason"] == "INVALID_ARGUMENT" and "missing.pem" in missing["error"]
+
+
+def test_with_a_ca_an_address_with_no_scheme_means_tls(driver: Driver, tmp_path: Path) -> None:
+    certificate = make_certificate(tmp_path, "server")
+    driver.defaults |= {"token": ALL_RIGHTS, "tls_ca": str(certificate)}
+    with WebServer(404) as plain:
+        assert driver.error("produce", records=[{}], servers=plain.address)["reason"] == "UNAVAILABLE"
+    assert plain.requests == []
+    with Server(tmp_path / "guarded", tokens=TOKENS, certificate=certificate) as server:
+        assert driver.run("produce", records=[{}], servers=server.url.removeprefix("https://"))["records"] == 1
+
+
+def test_a_ca_with_a_plain_address_is_refused_before_anything_is_sent(driver: Driver, tmp_path: Path) -> None:
+    driver.defaults |= {"token": ALL_RIGHTS, "tls_ca": str(make_certificate(tmp_path, "server"))}
+    with WebServer(404) as plain:
+        for servers in (plain.url, f"{plain.address},{plain.url}"):
+            error = driver.error("produce", records=[{}], servers=servers)
+            assert error["reason"] == "INVALID_ARGUMENT" and "https://" in error["error"]
+    assert plain.requests == []

@@ -28,7 +28,7 @@ def test_with_no_server_a_call_is_unavailable(driver: Driver, dead_url: str) -> 
     assert error["reason"] == "UNAVAILABLE" and dead_url.removeprefix("http://") in error["error"]
 
 
-def test_a_call_that_is_cut_off_is_interrupted_and_not_made_again(driver: Driver, server: Server) -> None:
+def test_a_query_whose_only_server_dies_is_interrupted(driver: Driver, server: Server) -> None:
     waiting = driver.begin("sql", sql="SELECT value FROM generate_series(1, 1000000000000) WHERE value % 1000 = 1001")
     used = server.cpu_seconds()
     wait_until(lambda: server.cpu_seconds() > used + 0.1, "the query runs")
