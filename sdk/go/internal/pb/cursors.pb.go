@@ -26,8 +26,10 @@ type Cursor struct {
 	Partition uint32                 `protobuf:"varint,2,opt,name=partition,proto3" json:"partition,omitempty"`
 	Offset    int64                  `protobuf:"varint,3,opt,name=offset,proto3" json:"offset,omitempty"`
 	// Set if it has a time to live.
-	TtlMs         *uint64 `protobuf:"varint,4,opt,name=ttl_ms,json=ttlMs,proto3,oneof" json:"ttl_ms,omitempty"`
-	ExpiresInMs   *uint64 `protobuf:"varint,5,opt,name=expires_in_ms,json=expiresInMs,proto3,oneof" json:"expires_in_ms,omitempty"`
+	TtlMs       *uint64 `protobuf:"varint,4,opt,name=ttl_ms,json=ttlMs,proto3,oneof" json:"ttl_ms,omitempty"`
+	ExpiresInMs *uint64 `protobuf:"varint,5,opt,name=expires_in_ms,json=expiresInMs,proto3,oneof" json:"expires_in_ms,omitempty"`
+	// Whether this call made it.
+	Created       bool `protobuf:"varint,6,opt,name=created,proto3" json:"created,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -95,6 +97,13 @@ func (x *Cursor) GetExpiresInMs() uint64 {
 		return *x.ExpiresInMs
 	}
 	return 0
+}
+
+func (x *Cursor) GetCreated() bool {
+	if x != nil {
+		return x.Created
+	}
+	return false
 }
 
 type CursorName struct {
@@ -169,7 +178,10 @@ type SetCursorRequest struct {
 	// The cursor is deleted once it has not been set for this long. Absent keeps what it has, and 0 is for ever.
 	TtlMs *uint64 `protobuf:"varint,5,opt,name=ttl_ms,json=ttlMs,proto3,oneof" json:"ttl_ms,omitempty"`
 	// If given, a stream that was deleted and made again is NO_SUCH_STREAM.
-	StreamId      string `protobuf:"bytes,6,opt,name=stream_id,json=streamId,proto3" json:"stream_id,omitempty"`
+	StreamId string `protobuf:"bytes,6,opt,name=stream_id,json=streamId,proto3" json:"stream_id,omitempty"`
+	// Where a reader last knew the cursor to be. If it is now missing or before that, the call fails with CURSOR_MOVED,
+	// and so does not undo a seek or a delete.
+	LastSeen      *uint64 `protobuf:"varint,7,opt,name=last_seen,json=lastSeen,proto3,oneof" json:"last_seen,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -244,6 +256,13 @@ func (x *SetCursorRequest) GetStreamId() string {
 		return x.StreamId
 	}
 	return ""
+}
+
+func (x *SetCursorRequest) GetLastSeen() uint64 {
+	if x != nil && x.LastSeen != nil {
+		return *x.LastSeen
+	}
+	return 0
 }
 
 type ListCursorsRequest struct {
@@ -593,13 +612,14 @@ var File_weirgate_sdk_cursors_proto protoreflect.FileDescriptor
 
 const file_weirgate_sdk_cursors_proto_rawDesc = "" +
 	"\n" +
-	"\x1aweirgate_sdk/cursors.proto\x12\fweirgate_sdk\x1a\x1aweirgate_sdk/streams.proto\"\xb0\x01\n" +
+	"\x1aweirgate_sdk/cursors.proto\x12\fweirgate_sdk\x1a\x1aweirgate_sdk/streams.proto\"\xca\x01\n" +
 	"\x06Cursor\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x1c\n" +
 	"\tpartition\x18\x02 \x01(\rR\tpartition\x12\x16\n" +
 	"\x06offset\x18\x03 \x01(\x03R\x06offset\x12\x1a\n" +
 	"\x06ttl_ms\x18\x04 \x01(\x04H\x00R\x05ttlMs\x88\x01\x01\x12'\n" +
-	"\rexpires_in_ms\x18\x05 \x01(\x04H\x01R\vexpiresInMs\x88\x01\x01B\t\n" +
+	"\rexpires_in_ms\x18\x05 \x01(\x04H\x01R\vexpiresInMs\x88\x01\x01\x12\x18\n" +
+	"\acreated\x18\x06 \x01(\bR\acreatedB\t\n" +
 	"\a_ttl_msB\x10\n" +
 	"\x0e_expires_in_ms\"e\n" +
 	"\n" +
@@ -608,17 +628,20 @@ const file_weirgate_sdk_cursors_proto_rawDesc = "" +
 	"\x02id\x18\x02 \x01(\tR\x02id\x12!\n" +
 	"\tpartition\x18\x03 \x01(\rH\x00R\tpartition\x88\x01\x01B\f\n" +
 	"\n" +
-	"_partition\"\xc7\x01\n" +
+	"_partition\"\xf7\x01\n" +
 	"\x10SetCursorRequest\x12\x16\n" +
 	"\x06stream\x18\x01 \x01(\tR\x06stream\x12\x0e\n" +
 	"\x02id\x18\x02 \x01(\tR\x02id\x12!\n" +
 	"\tpartition\x18\x03 \x01(\rH\x00R\tpartition\x88\x01\x01\x12\x16\n" +
 	"\x06offset\x18\x04 \x01(\x03R\x06offset\x12\x1a\n" +
 	"\x06ttl_ms\x18\x05 \x01(\x04H\x01R\x05ttlMs\x88\x01\x01\x12\x1b\n" +
-	"\tstream_id\x18\x06 \x01(\tR\bstreamIdB\f\n" +
+	"\tstream_id\x18\x06 \x01(\tR\bstreamId\x12 \n" +
+	"\tlast_seen\x18\a \x01(\x04H\x02R\blastSeen\x88\x01\x01B\f\n" +
 	"\n" +
 	"_partitionB\t\n" +
-	"\a_ttl_ms\"\x99\x01\n" +
+	"\a_ttl_msB\f\n" +
+	"\n" +
+	"_last_seen\"\x99\x01\n" +
 	"\x12ListCursorsRequest\x12\x16\n" +
 	"\x06stream\x18\x01 \x01(\tR\x06stream\x12!\n" +
 	"\tpartition\x18\x02 \x01(\rH\x00R\tpartition\x88\x01\x01\x12\x1b\n" +

@@ -184,7 +184,7 @@ const (
 	Condition_CONDITION_OK Condition = 0
 	// Readers of an earlier owner or position may still be running records.
 	Condition_CONDITION_WAITING Condition = 1
-	// So many records failed in a row that only probes are sent.
+	// Several records failed with no success between, so failures use up no attempts.
 	Condition_CONDITION_OUTAGE Condition = 2
 	// Too many keys wait, so no more records are read until some go on.
 	Condition_CONDITION_KEY_BUDGET Condition = 3
@@ -558,7 +558,11 @@ type Progress struct {
 	// Records that ON_FAILURE_SKIP has dropped.
 	Dropped uint64 `protobuf:"varint,11,opt,name=dropped,proto3" json:"dropped,omitempty"`
 	// Unfinished records that are near a limit of retention.
-	AtRisk        uint64 `protobuf:"varint,12,opt,name=at_risk,json=atRisk,proto3" json:"at_risk,omitempty"`
+	AtRisk uint64 `protobuf:"varint,12,opt,name=at_risk,json=atRisk,proto3" json:"at_risk,omitempty"`
+	// How many workers could be busy now: the keys that have a runnable record, and each runnable record that has no order.
+	RunnableKeys uint64 `protobuf:"varint,13,opt,name=runnable_keys,json=runnableKeys,proto3" json:"runnable_keys,omitempty"`
+	// Redriven records that are not finished.
+	Redriven      uint64 `protobuf:"varint,14,opt,name=redriven,proto3" json:"redriven,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -677,6 +681,20 @@ func (x *Progress) GetAtRisk() uint64 {
 	return 0
 }
 
+func (x *Progress) GetRunnableKeys() uint64 {
+	if x != nil {
+		return x.RunnableKeys
+	}
+	return 0
+}
+
+func (x *Progress) GetRedriven() uint64 {
+	if x != nil {
+		return x.Redriven
+	}
+	return 0
+}
+
 type GroupPartition struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	Partition uint32                 `protobuf:"varint,1,opt,name=partition,proto3" json:"partition,omitempty"`
@@ -691,13 +709,16 @@ type GroupPartition struct {
 	Reason string `protobuf:"bytes,7,opt,name=reason,proto3" json:"reason,omitempty"`
 	// Runs that are read, or being read again, and wait only for a reader.
 	Grantable uint64 `protobuf:"varint,8,opt,name=grantable,proto3" json:"grantable,omitempty"`
-	// In an outage, the probes that have failed under the present owner.
+	// The attempts that have failed in this outage, under the present owner. It is 0 until every record that can run has
+	// been tried, and 16 have failed. If it then grows in a group that has never had a success, a drain gives up.
 	FailedProbes uint64 `protobuf:"varint,9,opt,name=failed_probes,json=failedProbes,proto3" json:"failed_probes,omitempty"`
 	Pace         *Pace  `protobuf:"bytes,10,opt,name=pace,proto3" json:"pace,omitempty"`
 	// Offsets past the end, which an open transaction holds back.
 	Uncommitted uint64 `protobuf:"varint,11,opt,name=uncommitted,proto3" json:"uncommitted,omitempty"`
 	// On Kafka, why its floor cannot be mirrored, if it cannot.
-	MirrorError   string `protobuf:"bytes,12,opt,name=mirror_error,json=mirrorError,proto3" json:"mirror_error,omitempty"`
+	MirrorError string `protobuf:"bytes,12,opt,name=mirror_error,json=mirrorError,proto3" json:"mirror_error,omitempty"`
+	// With CONDITION_READ_ERROR: the cause may pass by itself, so a drain waits.
+	MayPass       bool `protobuf:"varint,13,opt,name=may_pass,json=mayPass,proto3" json:"may_pass,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -816,6 +837,13 @@ func (x *GroupPartition) GetMirrorError() string {
 	return ""
 }
 
+func (x *GroupPartition) GetMayPass() bool {
+	if x != nil {
+		return x.MayPass
+	}
+	return false
+}
+
 type KeyStatus struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Cut to 1 KiB.
@@ -826,7 +854,7 @@ type KeyStatus struct {
 	State  KeyState `protobuf:"varint,4,opt,name=state,proto3,enum=weirgate_sdk.KeyState" json:"state,omitempty"`
 	// Records known to be behind it.
 	Waiting uint64 `protobuf:"varint,5,opt,name=waiting,proto3" json:"waiting,omitempty"`
-	// Attempts that have failed.
+	// Attempts that have failed, apart from those in an outage.
 	Attempt uint32 `protobuf:"varint,6,opt,name=attempt,proto3" json:"attempt,omitempty"`
 	Error   string `protobuf:"bytes,7,opt,name=error,proto3" json:"error,omitempty"`
 	// When it is next tried unaided.
@@ -1206,7 +1234,10 @@ type GetGroupRequest struct {
 	Stream string                 `protobuf:"bytes,1,opt,name=stream,proto3" json:"stream,omitempty"`
 	Group  string                 `protobuf:"bytes,2,opt,name=group,proto3" json:"group,omitempty"`
 	// How many keys to report; at most 1000.
-	TopKeys       uint32 `protobuf:"varint,3,opt,name=top_keys,json=topKeys,proto3" json:"top_keys,omitempty"`
+	TopKeys uint32 `protobuf:"varint,3,opt,name=top_keys,json=topKeys,proto3" json:"top_keys,omitempty"`
+	// Set by a drain, and needs the role work. Once every record that can run has been tried, it ends an outage, so that
+	// failures use up attempts and the drain ends.
+	ForDrain      bool `protobuf:"varint,4,opt,name=for_drain,json=forDrain,proto3" json:"for_drain,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1262,6 +1293,13 @@ func (x *GetGroupRequest) GetTopKeys() uint32 {
 	return 0
 }
 
+func (x *GetGroupRequest) GetForDrain() bool {
+	if x != nil {
+		return x.ForDrain
+	}
+	return false
+}
+
 type DeleteGroupResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -1310,7 +1348,9 @@ type SelectRecords struct {
 	//	*SelectRecords_Key
 	//	*SelectRecords_Offset
 	//	*SelectRecords_All
-	Selection     isSelectRecords_Selection `protobuf_oneof:"selection"`
+	Selection isSelectRecords_Selection `protobuf_oneof:"selection"`
+	// For SkipRecords: drops them, with no dead letter.
+	Drop          bool `protobuf:"varint,7,opt,name=drop,proto3" json:"drop,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1396,6 +1436,13 @@ func (x *SelectRecords) GetAll() bool {
 		if x, ok := x.Selection.(*SelectRecords_All); ok {
 			return x.All
 		}
+	}
+	return false
+}
+
+func (x *SelectRecords) GetDrop() bool {
+	if x != nil {
+		return x.Drop
 	}
 	return false
 }
@@ -1783,7 +1830,7 @@ const file_weirgate_sdk_groups_proto_rawDesc = "" +
 	"last_error\x18\n" +
 	" \x01(\tR\tlastError\x12\x18\n" +
 	"\acreated\x18\v \x01(\bR\acreatedB\x10\n" +
-	"\x0e_oldest_age_ms\"\xb6\x02\n" +
+	"\x0e_oldest_age_ms\"\xf7\x02\n" +
 	"\bProgress\x12\x10\n" +
 	"\x03lag\x18\x01 \x01(\x04R\x03lag\x12\x1a\n" +
 	"\brunnable\x18\x02 \x01(\x04R\brunnable\x12\x18\n" +
@@ -1798,7 +1845,9 @@ const file_weirgate_sdk_groups_proto_rawDesc = "" +
 	"\tsucceeded\x18\n" +
 	" \x01(\bR\tsucceeded\x12\x18\n" +
 	"\adropped\x18\v \x01(\x04R\adropped\x12\x17\n" +
-	"\aat_risk\x18\f \x01(\x04R\x06atRisk\"\xa8\x03\n" +
+	"\aat_risk\x18\f \x01(\x04R\x06atRisk\x12#\n" +
+	"\rrunnable_keys\x18\r \x01(\x04R\frunnableKeys\x12\x1a\n" +
+	"\bredriven\x18\x0e \x01(\x04R\bredriven\"\xc3\x03\n" +
 	"\x0eGroupPartition\x12\x1c\n" +
 	"\tpartition\x18\x01 \x01(\rR\tpartition\x12\x14\n" +
 	"\x05floor\x18\x02 \x01(\x04R\x05floor\x12\x10\n" +
@@ -1813,7 +1862,8 @@ const file_weirgate_sdk_groups_proto_rawDesc = "" +
 	"\x04pace\x18\n" +
 	" \x01(\v2\x12.weirgate_sdk.PaceR\x04pace\x12 \n" +
 	"\vuncommitted\x18\v \x01(\x04R\vuncommitted\x12!\n" +
-	"\fmirror_error\x18\f \x01(\tR\vmirrorError\"\x8d\x02\n" +
+	"\fmirror_error\x18\f \x01(\tR\vmirrorError\x12\x19\n" +
+	"\bmay_pass\x18\r \x01(\bR\amayPass\"\x8d\x02\n" +
 	"\tKeyStatus\x12\x15\n" +
 	"\x03key\x18\x01 \x01(\fH\x00R\x03key\x88\x01\x01\x12\x1c\n" +
 	"\tpartition\x18\x02 \x01(\rR\tpartition\x12\x16\n" +
@@ -1841,19 +1891,21 @@ const file_weirgate_sdk_groups_proto_rawDesc = "" +
 	"\x11ListGroupsRequest\x12\x16\n" +
 	"\x06stream\x18\x01 \x01(\tR\x06stream\"A\n" +
 	"\x12ListGroupsResponse\x12+\n" +
-	"\x06groups\x18\x01 \x03(\v2\x13.weirgate_sdk.GroupR\x06groups\"Z\n" +
+	"\x06groups\x18\x01 \x03(\v2\x13.weirgate_sdk.GroupR\x06groups\"w\n" +
 	"\x0fGetGroupRequest\x12\x16\n" +
 	"\x06stream\x18\x01 \x01(\tR\x06stream\x12\x14\n" +
 	"\x05group\x18\x02 \x01(\tR\x05group\x12\x19\n" +
-	"\btop_keys\x18\x03 \x01(\rR\atopKeys\"\x15\n" +
-	"\x13DeleteGroupResponse\"\xbd\x01\n" +
+	"\btop_keys\x18\x03 \x01(\rR\atopKeys\x12\x1b\n" +
+	"\tfor_drain\x18\x04 \x01(\bR\bforDrain\"\x15\n" +
+	"\x13DeleteGroupResponse\"\xd1\x01\n" +
 	"\rSelectRecords\x12\x16\n" +
 	"\x06stream\x18\x01 \x01(\tR\x06stream\x12\x14\n" +
 	"\x05group\x18\x02 \x01(\tR\x05group\x12!\n" +
 	"\tpartition\x18\x03 \x01(\rH\x01R\tpartition\x88\x01\x01\x12\x12\n" +
 	"\x03key\x18\x04 \x01(\fH\x00R\x03key\x12\x18\n" +
 	"\x06offset\x18\x05 \x01(\x04H\x00R\x06offset\x12\x12\n" +
-	"\x03all\x18\x06 \x01(\bH\x00R\x03allB\v\n" +
+	"\x03all\x18\x06 \x01(\bH\x00R\x03all\x12\x12\n" +
+	"\x04drop\x18\a \x01(\bR\x04dropB\v\n" +
 	"\tselectionB\f\n" +
 	"\n" +
 	"_partition\"'\n" +

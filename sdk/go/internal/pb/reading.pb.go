@@ -471,8 +471,10 @@ type Failure struct {
 	Kind   FailureKind            `protobuf:"varint,2,opt,name=kind,proto3,enum=weirgate_sdk.FailureKind" json:"kind,omitempty"`
 	// Cut to 1 KiB.
 	Error string `protobuf:"bytes,3,opt,name=error,proto3" json:"error,omitempty"`
-	// For a retry, in place of the backoff.
-	DelayMs       *uint64 `protobuf:"varint,4,opt,name=delay_ms,json=delayMs,proto3,oneof" json:"delay_ms,omitempty"`
+	// For a retry, in place of the backoff. 0 is the backoff.
+	DelayMs *uint64 `protobuf:"varint,4,opt,name=delay_ms,json=delayMs,proto3,oneof" json:"delay_ms,omitempty"`
+	// The delay only lengthens the backoff, as HTTP's Retry-After does.
+	AtLeast       bool `protobuf:"varint,5,opt,name=at_least,json=atLeast,proto3" json:"at_least,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -533,6 +535,13 @@ func (x *Failure) GetDelayMs() uint64 {
 		return *x.DelayMs
 	}
 	return 0
+}
+
+func (x *Failure) GetAtLeast() bool {
+	if x != nil {
+		return x.AtLeast
+	}
+	return false
 }
 
 // The answer to a Recall. The reader sends no Verdicts between a lost connection and this.
@@ -755,6 +764,7 @@ type SeatResponse struct {
 	//	*SeatResponse_Confirm
 	//	*SeatResponse_Grant
 	//	*SeatResponse_Ended
+	//	*SeatResponse_GiveBack
 	Message       isSeatResponse_Message `protobuf_oneof:"message"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -854,6 +864,15 @@ func (x *SeatResponse) GetEnded() *Ended {
 	return nil
 }
 
+func (x *SeatResponse) GetGiveBack() *GiveBack {
+	if x != nil {
+		if x, ok := x.Message.(*SeatResponse_GiveBack); ok {
+			return x.GiveBack
+		}
+	}
+	return nil
+}
+
 type isSeatResponse_Message interface {
 	isSeatResponse_Message()
 }
@@ -874,6 +893,10 @@ type SeatResponse_Ended struct {
 	Ended *Ended `protobuf:"bytes,7,opt,name=ended,proto3,oneof"`
 }
 
+type SeatResponse_GiveBack struct {
+	GiveBack *GiveBack `protobuf:"bytes,8,opt,name=give_back,json=giveBack,proto3,oneof"`
+}
+
 func (*SeatResponse_Recall) isSeatResponse_Message() {}
 
 func (*SeatResponse_Confirm) isSeatResponse_Message() {}
@@ -881,6 +904,8 @@ func (*SeatResponse_Confirm) isSeatResponse_Message() {}
 func (*SeatResponse_Grant) isSeatResponse_Message() {}
 
 func (*SeatResponse_Ended) isSeatResponse_Message() {}
+
+func (*SeatResponse_GiveBack) isSeatResponse_Message() {}
 
 // Offers a new seat, or asks what the reader has of an old one.
 type Recall struct {
@@ -1076,10 +1101,12 @@ type Note struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The record's place in the grant.
 	Index uint32 `protobuf:"varint,1,opt,name=index,proto3" json:"index,omitempty"`
-	// From 1.
+	// From 1. It counts every failure, even those in an outage, which are free.
 	Attempt uint32 `protobuf:"varint,2,opt,name=attempt,proto3" json:"attempt,omitempty"`
-	// It may kill readers. Run nothing beside it, and say `starting` first.
-	Alone         bool `protobuf:"varint,3,opt,name=alone,proto3" json:"alone,omitempty"`
+	// It may kill readers. It is a run by itself. Run nothing beside it, and say `starting` first.
+	Alone bool `protobuf:"varint,3,opt,name=alone,proto3" json:"alone,omitempty"`
+	// It was a dead letter, so later records of its key may have run already.
+	Redriven      bool `protobuf:"varint,4,opt,name=redriven,proto3" json:"redriven,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1135,6 +1162,13 @@ func (x *Note) GetAlone() bool {
 	return false
 }
 
+func (x *Note) GetRedriven() bool {
+	if x != nil {
+		return x.Redriven
+	}
+	return false
+}
+
 // Start nothing more of this seat. Its unconfirmed verdicts are refused.
 type Ended struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -1172,6 +1206,44 @@ func (*Ended) Descriptor() ([]byte, []int) {
 	return file_weirgate_sdk_reading_proto_rawDescGZIP(), []int{15}
 }
 
+// The group is paused. Start nothing more of the grants so far, even in the middle of a run, and give it back untried.
+// Records that are running finish as usual.
+type GiveBack struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GiveBack) Reset() {
+	*x = GiveBack{}
+	mi := &file_weirgate_sdk_reading_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GiveBack) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GiveBack) ProtoMessage() {}
+
+func (x *GiveBack) ProtoReflect() protoreflect.Message {
+	mi := &file_weirgate_sdk_reading_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GiveBack.ProtoReflect.Descriptor instead.
+func (*GiveBack) Descriptor() ([]byte, []int) {
+	return file_weirgate_sdk_reading_proto_rawDescGZIP(), []int{16}
+}
+
 var File_weirgate_sdk_reading_proto protoreflect.FileDescriptor
 
 const file_weirgate_sdk_reading_proto_rawDesc = "" +
@@ -1204,12 +1276,13 @@ const file_weirgate_sdk_reading_proto_rawDesc = "" +
 	"\auntried\x18\x04 \x03(\x04R\auntried\x12\x12\n" +
 	"\x04lost\x18\x05 \x03(\x04R\x04lost\x12\x1f\n" +
 	"\bstarting\x18\x06 \x01(\x04H\x00R\bstarting\x88\x01\x01B\v\n" +
-	"\t_starting\"\x93\x01\n" +
+	"\t_starting\"\xae\x01\n" +
 	"\aFailure\x12\x16\n" +
 	"\x06offset\x18\x01 \x01(\x04R\x06offset\x12-\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x19.weirgate_sdk.FailureKindR\x04kind\x12\x14\n" +
 	"\x05error\x18\x03 \x01(\tR\x05error\x12\x1e\n" +
-	"\bdelay_ms\x18\x04 \x01(\x04H\x00R\adelayMs\x88\x01\x01B\v\n" +
+	"\bdelay_ms\x18\x04 \x01(\x04H\x00R\adelayMs\x88\x01\x01\x12\x19\n" +
+	"\bat_least\x18\x05 \x01(\bR\aatLeastB\v\n" +
 	"\t_delay_ms\"}\n" +
 	"\x06Report\x12\x14\n" +
 	"\x05epoch\x18\x01 \x01(\x04R\x05epoch\x120\n" +
@@ -1222,7 +1295,7 @@ const file_weirgate_sdk_reading_proto_rawDesc = "" +
 	"settled_in\x18\x03 \x01(\x04R\tsettledIn\"\a\n" +
 	"\x05Leave\"@\n" +
 	"\fReadResponse\x120\n" +
-	"\x05seats\x18\x01 \x03(\v2\x1a.weirgate_sdk.SeatResponseR\x05seats\"\x9e\x02\n" +
+	"\x05seats\x18\x01 \x03(\v2\x1a.weirgate_sdk.SeatResponseR\x05seats\"\xd5\x02\n" +
 	"\fSeatResponse\x12\x1c\n" +
 	"\tpartition\x18\x01 \x01(\rR\tpartition\x12\x12\n" +
 	"\x04seat\x18\x02 \x01(\x04R\x04seat\x12\x14\n" +
@@ -1230,7 +1303,8 @@ const file_weirgate_sdk_reading_proto_rawDesc = "" +
 	"\x06recall\x18\x04 \x01(\v2\x14.weirgate_sdk.RecallH\x00R\x06recall\x121\n" +
 	"\aconfirm\x18\x05 \x01(\v2\x15.weirgate_sdk.ConfirmH\x00R\aconfirm\x12+\n" +
 	"\x05grant\x18\x06 \x01(\v2\x13.weirgate_sdk.GrantH\x00R\x05grant\x12+\n" +
-	"\x05ended\x18\a \x01(\v2\x13.weirgate_sdk.EndedH\x00R\x05endedB\t\n" +
+	"\x05ended\x18\a \x01(\v2\x13.weirgate_sdk.EndedH\x00R\x05ended\x125\n" +
+	"\tgive_back\x18\b \x01(\v2\x16.weirgate_sdk.GiveBackH\x00R\bgiveBackB\t\n" +
 	"\amessage\"\"\n" +
 	"\x06Recall\x12\x18\n" +
 	"\aapplied\x18\x01 \x01(\x04R\aapplied\"Z\n" +
@@ -1243,12 +1317,15 @@ const file_weirgate_sdk_reading_proto_rawDesc = "" +
 	"\akey_ids\x18\x02 \x03(\x06R\x06keyIds\x12(\n" +
 	"\x05notes\x18\x03 \x03(\v2\x12.weirgate_sdk.NoteR\x05notes\x12\x14\n" +
 	"\x05bytes\x18\x04 \x01(\x04R\x05bytes\x12\x12\n" +
-	"\x04more\x18\x05 \x01(\bR\x04more\"L\n" +
+	"\x04more\x18\x05 \x01(\bR\x04more\"h\n" +
 	"\x04Note\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\rR\x05index\x12\x18\n" +
 	"\aattempt\x18\x02 \x01(\rR\aattempt\x12\x14\n" +
-	"\x05alone\x18\x03 \x01(\bR\x05alone\"\a\n" +
-	"\x05Ended*m\n" +
+	"\x05alone\x18\x03 \x01(\bR\x05alone\x12\x1a\n" +
+	"\bredriven\x18\x04 \x01(\bR\bredriven\"\a\n" +
+	"\x05Ended\"\n" +
+	"\n" +
+	"\bGiveBack*m\n" +
 	"\vFailureKind\x12\x16\n" +
 	"\x12FAILURE_KIND_RETRY\x10\x00\x12\x17\n" +
 	"\x13FAILURE_KIND_REJECT\x10\x01\x12\x15\n" +
@@ -1268,7 +1345,7 @@ func file_weirgate_sdk_reading_proto_rawDescGZIP() []byte {
 }
 
 var file_weirgate_sdk_reading_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_weirgate_sdk_reading_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
+var file_weirgate_sdk_reading_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
 var file_weirgate_sdk_reading_proto_goTypes = []any{
 	(FailureKind)(0),     // 0: weirgate_sdk.FailureKind
 	(*ReadRequest)(nil),  // 1: weirgate_sdk.ReadRequest
@@ -1287,7 +1364,8 @@ var file_weirgate_sdk_reading_proto_goTypes = []any{
 	(*Grant)(nil),        // 14: weirgate_sdk.Grant
 	(*Note)(nil),         // 15: weirgate_sdk.Note
 	(*Ended)(nil),        // 16: weirgate_sdk.Ended
-	(*Record)(nil),       // 17: weirgate_sdk.Record
+	(*GiveBack)(nil),     // 17: weirgate_sdk.GiveBack
+	(*Record)(nil),       // 18: weirgate_sdk.Record
 }
 var file_weirgate_sdk_reading_proto_depIdxs = []int32{
 	2,  // 0: weirgate_sdk.ReadRequest.join:type_name -> weirgate_sdk.Join
@@ -1305,13 +1383,14 @@ var file_weirgate_sdk_reading_proto_depIdxs = []int32{
 	13, // 12: weirgate_sdk.SeatResponse.confirm:type_name -> weirgate_sdk.Confirm
 	14, // 13: weirgate_sdk.SeatResponse.grant:type_name -> weirgate_sdk.Grant
 	16, // 14: weirgate_sdk.SeatResponse.ended:type_name -> weirgate_sdk.Ended
-	17, // 15: weirgate_sdk.Grant.records:type_name -> weirgate_sdk.Record
-	15, // 16: weirgate_sdk.Grant.notes:type_name -> weirgate_sdk.Note
-	17, // [17:17] is the sub-list for method output_type
-	17, // [17:17] is the sub-list for method input_type
-	17, // [17:17] is the sub-list for extension type_name
-	17, // [17:17] is the sub-list for extension extendee
-	0,  // [0:17] is the sub-list for field type_name
+	17, // 15: weirgate_sdk.SeatResponse.give_back:type_name -> weirgate_sdk.GiveBack
+	18, // 16: weirgate_sdk.Grant.records:type_name -> weirgate_sdk.Record
+	15, // 17: weirgate_sdk.Grant.notes:type_name -> weirgate_sdk.Note
+	18, // [18:18] is the sub-list for method output_type
+	18, // [18:18] is the sub-list for method input_type
+	18, // [18:18] is the sub-list for extension type_name
+	18, // [18:18] is the sub-list for extension extendee
+	0,  // [0:18] is the sub-list for field type_name
 }
 
 func init() { file_weirgate_sdk_reading_proto_init() }
@@ -1332,6 +1411,7 @@ func file_weirgate_sdk_reading_proto_init() {
 		(*SeatResponse_Confirm)(nil),
 		(*SeatResponse_Grant)(nil),
 		(*SeatResponse_Ended)(nil),
+		(*SeatResponse_GiveBack)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -1339,7 +1419,7 @@ func file_weirgate_sdk_reading_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_weirgate_sdk_reading_proto_rawDesc), len(file_weirgate_sdk_reading_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   16,
+			NumMessages:   17,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

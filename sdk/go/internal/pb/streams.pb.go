@@ -30,6 +30,8 @@ const (
 	ConsumerKind_CONSUMER_KIND_KAFKA_GROUP ConsumerKind = 3
 	// It holds a truncation back at the end of its last stored segment.
 	ConsumerKind_CONSUMER_KIND_TABLE ConsumerKind = 4
+	// A group's dead letters that have not been redriven. They can only hold a truncation back.
+	ConsumerKind_CONSUMER_KIND_DEAD_LETTERS ConsumerKind = 5
 )
 
 // Enum value maps for ConsumerKind.
@@ -40,13 +42,15 @@ var (
 		2: "CONSUMER_KIND_GROUP",
 		3: "CONSUMER_KIND_KAFKA_GROUP",
 		4: "CONSUMER_KIND_TABLE",
+		5: "CONSUMER_KIND_DEAD_LETTERS",
 	}
 	ConsumerKind_value = map[string]int32{
-		"CONSUMER_KIND_UNSPECIFIED": 0,
-		"CONSUMER_KIND_CURSOR":      1,
-		"CONSUMER_KIND_GROUP":       2,
-		"CONSUMER_KIND_KAFKA_GROUP": 3,
-		"CONSUMER_KIND_TABLE":       4,
+		"CONSUMER_KIND_UNSPECIFIED":  0,
+		"CONSUMER_KIND_CURSOR":       1,
+		"CONSUMER_KIND_GROUP":        2,
+		"CONSUMER_KIND_KAFKA_GROUP":  3,
+		"CONSUMER_KIND_TABLE":        4,
+		"CONSUMER_KIND_DEAD_LETTERS": 5,
 	}
 )
 
@@ -948,7 +952,9 @@ type ProduceRequest struct {
 	// and records with no key go to partitions in turn, 16 KiB at a time.
 	Partition *uint32 `protobuf:"varint,3,opt,name=partition,proto3,oneof" json:"partition,omitempty"`
 	// On the embedded log, makes a missing stream, with one partition.
-	Create        bool `protobuf:"varint,4,opt,name=create,proto3" json:"create,omitempty"`
+	Create bool `protobuf:"varint,4,opt,name=create,proto3" json:"create,omitempty"`
+	// Where some records cannot be written, writes the others, and lists them in unwritten rather than failing.
+	Partial       bool `protobuf:"varint,5,opt,name=partial,proto3" json:"partial,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1011,20 +1017,91 @@ func (x *ProduceRequest) GetCreate() bool {
 	return false
 }
 
+func (x *ProduceRequest) GetPartial() bool {
+	if x != nil {
+		return x.Partial
+	}
+	return false
+}
+
+// Records of a request that are not known to be written.
+type Unwritten struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Their places in the request.
+	Records []uint32 `protobuf:"varint,1,rep,packed,name=records,proto3" json:"records,omitempty"`
+	Error   string   `protobuf:"bytes,2,opt,name=error,proto3" json:"error,omitempty"`
+	// The stream will never take it as it is. Otherwise they can be sent again.
+	Refused       bool `protobuf:"varint,3,opt,name=refused,proto3" json:"refused,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Unwritten) Reset() {
+	*x = Unwritten{}
+	mi := &file_weirgate_sdk_streams_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Unwritten) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Unwritten) ProtoMessage() {}
+
+func (x *Unwritten) ProtoReflect() protoreflect.Message {
+	mi := &file_weirgate_sdk_streams_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Unwritten.ProtoReflect.Descriptor instead.
+func (*Unwritten) Descriptor() ([]byte, []int) {
+	return file_weirgate_sdk_streams_proto_rawDescGZIP(), []int{14}
+}
+
+func (x *Unwritten) GetRecords() []uint32 {
+	if x != nil {
+		return x.Records
+	}
+	return nil
+}
+
+func (x *Unwritten) GetError() string {
+	if x != nil {
+		return x.Error
+	}
+	return ""
+}
+
+func (x *Unwritten) GetRefused() bool {
+	if x != nil {
+		return x.Refused
+	}
+	return false
+}
+
 type ProduceResponse struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Records uint64                 `protobuf:"varint,1,opt,name=records,proto3" json:"records,omitempty"`
 	// Names the last record written to each partition.
 	Mark string `protobuf:"bytes,2,opt,name=mark,proto3" json:"mark,omitempty"`
 	// Whether this call made the stream.
-	Created       bool `protobuf:"varint,3,opt,name=created,proto3" json:"created,omitempty"`
+	Created       bool         `protobuf:"varint,3,opt,name=created,proto3" json:"created,omitempty"`
+	Unwritten     []*Unwritten `protobuf:"bytes,4,rep,name=unwritten,proto3" json:"unwritten,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ProduceResponse) Reset() {
 	*x = ProduceResponse{}
-	mi := &file_weirgate_sdk_streams_proto_msgTypes[14]
+	mi := &file_weirgate_sdk_streams_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1036,7 +1113,7 @@ func (x *ProduceResponse) String() string {
 func (*ProduceResponse) ProtoMessage() {}
 
 func (x *ProduceResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_weirgate_sdk_streams_proto_msgTypes[14]
+	mi := &file_weirgate_sdk_streams_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1049,7 +1126,7 @@ func (x *ProduceResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ProduceResponse.ProtoReflect.Descriptor instead.
 func (*ProduceResponse) Descriptor() ([]byte, []int) {
-	return file_weirgate_sdk_streams_proto_rawDescGZIP(), []int{14}
+	return file_weirgate_sdk_streams_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *ProduceResponse) GetRecords() uint64 {
@@ -1071,6 +1148,13 @@ func (x *ProduceResponse) GetCreated() bool {
 		return x.Created
 	}
 	return false
+}
+
+func (x *ProduceResponse) GetUnwritten() []*Unwritten {
+	if x != nil {
+		return x.Unwritten
+	}
+	return nil
 }
 
 type SubscribeRequest struct {
@@ -1098,7 +1182,7 @@ type SubscribeRequest struct {
 
 func (x *SubscribeRequest) Reset() {
 	*x = SubscribeRequest{}
-	mi := &file_weirgate_sdk_streams_proto_msgTypes[15]
+	mi := &file_weirgate_sdk_streams_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1110,7 +1194,7 @@ func (x *SubscribeRequest) String() string {
 func (*SubscribeRequest) ProtoMessage() {}
 
 func (x *SubscribeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_weirgate_sdk_streams_proto_msgTypes[15]
+	mi := &file_weirgate_sdk_streams_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1123,7 +1207,7 @@ func (x *SubscribeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SubscribeRequest.ProtoReflect.Descriptor instead.
 func (*SubscribeRequest) Descriptor() ([]byte, []int) {
-	return file_weirgate_sdk_streams_proto_rawDescGZIP(), []int{15}
+	return file_weirgate_sdk_streams_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *SubscribeRequest) GetStream() string {
@@ -1202,7 +1286,7 @@ type Span struct {
 
 func (x *Span) Reset() {
 	*x = Span{}
-	mi := &file_weirgate_sdk_streams_proto_msgTypes[16]
+	mi := &file_weirgate_sdk_streams_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1214,7 +1298,7 @@ func (x *Span) String() string {
 func (*Span) ProtoMessage() {}
 
 func (x *Span) ProtoReflect() protoreflect.Message {
-	mi := &file_weirgate_sdk_streams_proto_msgTypes[16]
+	mi := &file_weirgate_sdk_streams_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1227,7 +1311,7 @@ func (x *Span) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Span.ProtoReflect.Descriptor instead.
 func (*Span) Descriptor() ([]byte, []int) {
-	return file_weirgate_sdk_streams_proto_rawDescGZIP(), []int{16}
+	return file_weirgate_sdk_streams_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Span) GetPartition() uint32 {
@@ -1259,14 +1343,18 @@ type SubscribeResponse struct {
 	Partition uint32                 `protobuf:"varint,3,opt,name=partition,proto3" json:"partition,omitempty"`
 	Records   []*Record              `protobuf:"bytes,4,rep,name=records,proto3" json:"records,omitempty"`
 	// The partition's position after these records.
-	Next          uint64 `protobuf:"varint,5,opt,name=next,proto3" json:"next,omitempty"`
+	Next uint64 `protobuf:"varint,5,opt,name=next,proto3" json:"next,omitempty"`
+	// In the first response: whether the call made its cursor in some partition, because it was new or had expired.
+	MadeCursor bool `protobuf:"varint,6,opt,name=made_cursor,json=madeCursor,proto3" json:"made_cursor,omitempty"`
+	// In the first response: the cursor's time to live, or 0. A reader that is slower than its call must keep setting it.
+	CursorTtlMs   uint64 `protobuf:"varint,7,opt,name=cursor_ttl_ms,json=cursorTtlMs,proto3" json:"cursor_ttl_ms,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *SubscribeResponse) Reset() {
 	*x = SubscribeResponse{}
-	mi := &file_weirgate_sdk_streams_proto_msgTypes[17]
+	mi := &file_weirgate_sdk_streams_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1278,7 +1366,7 @@ func (x *SubscribeResponse) String() string {
 func (*SubscribeResponse) ProtoMessage() {}
 
 func (x *SubscribeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_weirgate_sdk_streams_proto_msgTypes[17]
+	mi := &file_weirgate_sdk_streams_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1291,7 +1379,7 @@ func (x *SubscribeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SubscribeResponse.ProtoReflect.Descriptor instead.
 func (*SubscribeResponse) Descriptor() ([]byte, []int) {
-	return file_weirgate_sdk_streams_proto_rawDescGZIP(), []int{17}
+	return file_weirgate_sdk_streams_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *SubscribeResponse) GetStreamId() string {
@@ -1329,6 +1417,20 @@ func (x *SubscribeResponse) GetNext() uint64 {
 	return 0
 }
 
+func (x *SubscribeResponse) GetMadeCursor() bool {
+	if x != nil {
+		return x.MadeCursor
+	}
+	return false
+}
+
+func (x *SubscribeResponse) GetCursorTtlMs() uint64 {
+	if x != nil {
+		return x.CursorTtlMs
+	}
+	return 0
+}
+
 type TruncateRequest struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Stream string                 `protobuf:"bytes,1,opt,name=stream,proto3" json:"stream,omitempty"`
@@ -1341,7 +1443,7 @@ type TruncateRequest struct {
 
 func (x *TruncateRequest) Reset() {
 	*x = TruncateRequest{}
-	mi := &file_weirgate_sdk_streams_proto_msgTypes[18]
+	mi := &file_weirgate_sdk_streams_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1353,7 +1455,7 @@ func (x *TruncateRequest) String() string {
 func (*TruncateRequest) ProtoMessage() {}
 
 func (x *TruncateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_weirgate_sdk_streams_proto_msgTypes[18]
+	mi := &file_weirgate_sdk_streams_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1366,7 +1468,7 @@ func (x *TruncateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TruncateRequest.ProtoReflect.Descriptor instead.
 func (*TruncateRequest) Descriptor() ([]byte, []int) {
-	return file_weirgate_sdk_streams_proto_rawDescGZIP(), []int{18}
+	return file_weirgate_sdk_streams_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *TruncateRequest) GetStream() string {
@@ -1399,7 +1501,7 @@ type TruncateResponse struct {
 
 func (x *TruncateResponse) Reset() {
 	*x = TruncateResponse{}
-	mi := &file_weirgate_sdk_streams_proto_msgTypes[19]
+	mi := &file_weirgate_sdk_streams_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1411,7 +1513,7 @@ func (x *TruncateResponse) String() string {
 func (*TruncateResponse) ProtoMessage() {}
 
 func (x *TruncateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_weirgate_sdk_streams_proto_msgTypes[19]
+	mi := &file_weirgate_sdk_streams_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1424,7 +1526,7 @@ func (x *TruncateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TruncateResponse.ProtoReflect.Descriptor instead.
 func (*TruncateResponse) Descriptor() ([]byte, []int) {
-	return file_weirgate_sdk_streams_proto_rawDescGZIP(), []int{19}
+	return file_weirgate_sdk_streams_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *TruncateResponse) GetPartitions() []*Truncation {
@@ -1448,7 +1550,7 @@ type Truncation struct {
 
 func (x *Truncation) Reset() {
 	*x = Truncation{}
-	mi := &file_weirgate_sdk_streams_proto_msgTypes[20]
+	mi := &file_weirgate_sdk_streams_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1460,7 +1562,7 @@ func (x *Truncation) String() string {
 func (*Truncation) ProtoMessage() {}
 
 func (x *Truncation) ProtoReflect() protoreflect.Message {
-	mi := &file_weirgate_sdk_streams_proto_msgTypes[20]
+	mi := &file_weirgate_sdk_streams_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1473,7 +1575,7 @@ func (x *Truncation) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Truncation.ProtoReflect.Descriptor instead.
 func (*Truncation) Descriptor() ([]byte, []int) {
-	return file_weirgate_sdk_streams_proto_rawDescGZIP(), []int{20}
+	return file_weirgate_sdk_streams_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *Truncation) GetPartition() uint32 {
@@ -1514,7 +1616,7 @@ type GetLagRequest struct {
 
 func (x *GetLagRequest) Reset() {
 	*x = GetLagRequest{}
-	mi := &file_weirgate_sdk_streams_proto_msgTypes[21]
+	mi := &file_weirgate_sdk_streams_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1526,7 +1628,7 @@ func (x *GetLagRequest) String() string {
 func (*GetLagRequest) ProtoMessage() {}
 
 func (x *GetLagRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_weirgate_sdk_streams_proto_msgTypes[21]
+	mi := &file_weirgate_sdk_streams_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1539,7 +1641,7 @@ func (x *GetLagRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetLagRequest.ProtoReflect.Descriptor instead.
 func (*GetLagRequest) Descriptor() ([]byte, []int) {
-	return file_weirgate_sdk_streams_proto_rawDescGZIP(), []int{21}
+	return file_weirgate_sdk_streams_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *GetLagRequest) GetStream() string {
@@ -1558,7 +1660,7 @@ type GetLagResponse struct {
 
 func (x *GetLagResponse) Reset() {
 	*x = GetLagResponse{}
-	mi := &file_weirgate_sdk_streams_proto_msgTypes[22]
+	mi := &file_weirgate_sdk_streams_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1570,7 +1672,7 @@ func (x *GetLagResponse) String() string {
 func (*GetLagResponse) ProtoMessage() {}
 
 func (x *GetLagResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_weirgate_sdk_streams_proto_msgTypes[22]
+	mi := &file_weirgate_sdk_streams_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1583,7 +1685,7 @@ func (x *GetLagResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetLagResponse.ProtoReflect.Descriptor instead.
 func (*GetLagResponse) Descriptor() ([]byte, []int) {
-	return file_weirgate_sdk_streams_proto_rawDescGZIP(), []int{22}
+	return file_weirgate_sdk_streams_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *GetLagResponse) GetLags() []*Lag {
@@ -1617,7 +1719,7 @@ type Lag struct {
 
 func (x *Lag) Reset() {
 	*x = Lag{}
-	mi := &file_weirgate_sdk_streams_proto_msgTypes[23]
+	mi := &file_weirgate_sdk_streams_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1629,7 +1731,7 @@ func (x *Lag) String() string {
 func (*Lag) ProtoMessage() {}
 
 func (x *Lag) ProtoReflect() protoreflect.Message {
-	mi := &file_weirgate_sdk_streams_proto_msgTypes[23]
+	mi := &file_weirgate_sdk_streams_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1642,7 +1744,7 @@ func (x *Lag) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Lag.ProtoReflect.Descriptor instead.
 func (*Lag) Descriptor() ([]byte, []int) {
-	return file_weirgate_sdk_streams_proto_rawDescGZIP(), []int{23}
+	return file_weirgate_sdk_streams_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *Lag) GetStream() string {
@@ -1735,7 +1837,7 @@ type Pace struct {
 
 func (x *Pace) Reset() {
 	*x = Pace{}
-	mi := &file_weirgate_sdk_streams_proto_msgTypes[24]
+	mi := &file_weirgate_sdk_streams_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1747,7 +1849,7 @@ func (x *Pace) String() string {
 func (*Pace) ProtoMessage() {}
 
 func (x *Pace) ProtoReflect() protoreflect.Message {
-	mi := &file_weirgate_sdk_streams_proto_msgTypes[24]
+	mi := &file_weirgate_sdk_streams_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1760,7 +1862,7 @@ func (x *Pace) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Pace.ProtoReflect.Descriptor instead.
 func (*Pace) Descriptor() ([]byte, []int) {
-	return file_weirgate_sdk_streams_proto_rawDescGZIP(), []int{24}
+	return file_weirgate_sdk_streams_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *Pace) GetRate() float64 {
@@ -1846,18 +1948,24 @@ const file_weirgate_sdk_streams_proto_rawDesc = "" +
 	"\n" +
 	"partitions\x18\x02 \x01(\rR\n" +
 	"partitions\"\x16\n" +
-	"\x14DeleteStreamResponse\"\xa1\x01\n" +
+	"\x14DeleteStreamResponse\"\xbb\x01\n" +
 	"\x0eProduceRequest\x12\x16\n" +
 	"\x06stream\x18\x01 \x01(\tR\x06stream\x12.\n" +
 	"\arecords\x18\x02 \x03(\v2\x14.weirgate_sdk.RecordR\arecords\x12!\n" +
 	"\tpartition\x18\x03 \x01(\rH\x00R\tpartition\x88\x01\x01\x12\x16\n" +
-	"\x06create\x18\x04 \x01(\bR\x06createB\f\n" +
+	"\x06create\x18\x04 \x01(\bR\x06create\x12\x18\n" +
+	"\apartial\x18\x05 \x01(\bR\apartialB\f\n" +
 	"\n" +
-	"_partition\"Y\n" +
+	"_partition\"U\n" +
+	"\tUnwritten\x12\x18\n" +
+	"\arecords\x18\x01 \x03(\rR\arecords\x12\x14\n" +
+	"\x05error\x18\x02 \x01(\tR\x05error\x12\x18\n" +
+	"\arefused\x18\x03 \x01(\bR\arefused\"\x90\x01\n" +
 	"\x0fProduceResponse\x12\x18\n" +
 	"\arecords\x18\x01 \x01(\x04R\arecords\x12\x12\n" +
 	"\x04mark\x18\x02 \x01(\tR\x04mark\x12\x18\n" +
-	"\acreated\x18\x03 \x01(\bR\acreated\"\xc0\x02\n" +
+	"\acreated\x18\x03 \x01(\bR\acreated\x125\n" +
+	"\tunwritten\x18\x04 \x03(\v2\x17.weirgate_sdk.UnwrittenR\tunwritten\"\xc0\x02\n" +
 	"\x10SubscribeRequest\x12\x16\n" +
 	"\x06stream\x18\x01 \x01(\tR\x06stream\x12\x12\n" +
 	"\x04from\x18\x02 \x01(\tR\x04from\x12!\n" +
@@ -1876,13 +1984,16 @@ const file_weirgate_sdk_streams_proto_rawDesc = "" +
 	"\tpartition\x18\x01 \x01(\rR\tpartition\x12\x12\n" +
 	"\x04next\x18\x02 \x01(\x04R\x04next\x12\x15\n" +
 	"\x03end\x18\x03 \x01(\x04H\x00R\x03end\x88\x01\x01B\x06\n" +
-	"\x04_end\"\xbc\x01\n" +
+	"\x04_end\"\x81\x02\n" +
 	"\x11SubscribeResponse\x12\x1b\n" +
 	"\tstream_id\x18\x01 \x01(\tR\bstreamId\x12(\n" +
 	"\x05spans\x18\x02 \x03(\v2\x12.weirgate_sdk.SpanR\x05spans\x12\x1c\n" +
 	"\tpartition\x18\x03 \x01(\rR\tpartition\x12.\n" +
 	"\arecords\x18\x04 \x03(\v2\x14.weirgate_sdk.RecordR\arecords\x12\x12\n" +
-	"\x04next\x18\x05 \x01(\x04R\x04next\"s\n" +
+	"\x04next\x18\x05 \x01(\x04R\x04next\x12\x1f\n" +
+	"\vmade_cursor\x18\x06 \x01(\bR\n" +
+	"madeCursor\x12\"\n" +
+	"\rcursor_ttl_ms\x18\a \x01(\x04R\vcursorTtlMs\"s\n" +
 	"\x0fTruncateRequest\x12\x16\n" +
 	"\x06stream\x18\x01 \x01(\tR\x06stream\x12!\n" +
 	"\tpartition\x18\x02 \x01(\rH\x00R\tpartition\x88\x01\x01\x12\x17\n" +
@@ -1920,13 +2031,14 @@ const file_weirgate_sdk_streams_proto_rawDesc = "" +
 	"\x04Pace\x12\x12\n" +
 	"\x04rate\x18\x01 \x01(\x01R\x04rate\x12#\n" +
 	"\vcatch_up_ms\x18\x02 \x01(\x04H\x00R\tcatchUpMs\x88\x01\x01B\x0e\n" +
-	"\f_catch_up_ms*\x98\x01\n" +
+	"\f_catch_up_ms*\xb8\x01\n" +
 	"\fConsumerKind\x12\x1d\n" +
 	"\x19CONSUMER_KIND_UNSPECIFIED\x10\x00\x12\x18\n" +
 	"\x14CONSUMER_KIND_CURSOR\x10\x01\x12\x17\n" +
 	"\x13CONSUMER_KIND_GROUP\x10\x02\x12\x1d\n" +
 	"\x19CONSUMER_KIND_KAFKA_GROUP\x10\x03\x12\x17\n" +
-	"\x13CONSUMER_KIND_TABLE\x10\x04*T\n" +
+	"\x13CONSUMER_KIND_TABLE\x10\x04\x12\x1e\n" +
+	"\x1aCONSUMER_KIND_DEAD_LETTERS\x10\x05*T\n" +
 	"\tRetention\x12\x19\n" +
 	"\x15RETENTION_UNSPECIFIED\x10\x00\x12\x14\n" +
 	"\x10RETENTION_LIMITS\x10\x01\x12\x16\n" +
@@ -1966,7 +2078,7 @@ func file_weirgate_sdk_streams_proto_rawDescGZIP() []byte {
 }
 
 var file_weirgate_sdk_streams_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_weirgate_sdk_streams_proto_msgTypes = make([]protoimpl.MessageInfo, 25)
+var file_weirgate_sdk_streams_proto_msgTypes = make([]protoimpl.MessageInfo, 26)
 var file_weirgate_sdk_streams_proto_goTypes = []any{
 	(ConsumerKind)(0),            // 0: weirgate_sdk.ConsumerKind
 	(Retention)(0),               // 1: weirgate_sdk.Retention
@@ -1985,17 +2097,18 @@ var file_weirgate_sdk_streams_proto_goTypes = []any{
 	(*GrowStreamRequest)(nil),    // 14: weirgate_sdk.GrowStreamRequest
 	(*DeleteStreamResponse)(nil), // 15: weirgate_sdk.DeleteStreamResponse
 	(*ProduceRequest)(nil),       // 16: weirgate_sdk.ProduceRequest
-	(*ProduceResponse)(nil),      // 17: weirgate_sdk.ProduceResponse
-	(*SubscribeRequest)(nil),     // 18: weirgate_sdk.SubscribeRequest
-	(*Span)(nil),                 // 19: weirgate_sdk.Span
-	(*SubscribeResponse)(nil),    // 20: weirgate_sdk.SubscribeResponse
-	(*TruncateRequest)(nil),      // 21: weirgate_sdk.TruncateRequest
-	(*TruncateResponse)(nil),     // 22: weirgate_sdk.TruncateResponse
-	(*Truncation)(nil),           // 23: weirgate_sdk.Truncation
-	(*GetLagRequest)(nil),        // 24: weirgate_sdk.GetLagRequest
-	(*GetLagResponse)(nil),       // 25: weirgate_sdk.GetLagResponse
-	(*Lag)(nil),                  // 26: weirgate_sdk.Lag
-	(*Pace)(nil),                 // 27: weirgate_sdk.Pace
+	(*Unwritten)(nil),            // 17: weirgate_sdk.Unwritten
+	(*ProduceResponse)(nil),      // 18: weirgate_sdk.ProduceResponse
+	(*SubscribeRequest)(nil),     // 19: weirgate_sdk.SubscribeRequest
+	(*Span)(nil),                 // 20: weirgate_sdk.Span
+	(*SubscribeResponse)(nil),    // 21: weirgate_sdk.SubscribeResponse
+	(*TruncateRequest)(nil),      // 22: weirgate_sdk.TruncateRequest
+	(*TruncateResponse)(nil),     // 23: weirgate_sdk.TruncateResponse
+	(*Truncation)(nil),           // 24: weirgate_sdk.Truncation
+	(*GetLagRequest)(nil),        // 25: weirgate_sdk.GetLagRequest
+	(*GetLagResponse)(nil),       // 26: weirgate_sdk.GetLagResponse
+	(*Lag)(nil),                  // 27: weirgate_sdk.Lag
+	(*Pace)(nil),                 // 28: weirgate_sdk.Pace
 }
 var file_weirgate_sdk_streams_proto_depIdxs = []int32{
 	4,  // 0: weirgate_sdk.Record.headers:type_name -> weirgate_sdk.Header
@@ -2008,40 +2121,41 @@ var file_weirgate_sdk_streams_proto_depIdxs = []int32{
 	5,  // 7: weirgate_sdk.ListStreamsResponse.streams:type_name -> weirgate_sdk.Stream
 	8,  // 8: weirgate_sdk.UpdateStreamRequest.settings:type_name -> weirgate_sdk.StreamSettings
 	3,  // 9: weirgate_sdk.ProduceRequest.records:type_name -> weirgate_sdk.Record
-	19, // 10: weirgate_sdk.SubscribeRequest.resume:type_name -> weirgate_sdk.Span
-	19, // 11: weirgate_sdk.SubscribeResponse.spans:type_name -> weirgate_sdk.Span
-	3,  // 12: weirgate_sdk.SubscribeResponse.records:type_name -> weirgate_sdk.Record
-	23, // 13: weirgate_sdk.TruncateResponse.partitions:type_name -> weirgate_sdk.Truncation
-	7,  // 14: weirgate_sdk.Truncation.held_by:type_name -> weirgate_sdk.Consumer
-	26, // 15: weirgate_sdk.GetLagResponse.lags:type_name -> weirgate_sdk.Lag
-	7,  // 16: weirgate_sdk.Lag.consumer:type_name -> weirgate_sdk.Consumer
-	2,  // 17: weirgate_sdk.Lag.status:type_name -> weirgate_sdk.LagStatus
-	27, // 18: weirgate_sdk.Lag.pace:type_name -> weirgate_sdk.Pace
-	10, // 19: weirgate_sdk.Streams.CreateStream:input_type -> weirgate_sdk.CreateStreamRequest
-	11, // 20: weirgate_sdk.Streams.ListStreams:input_type -> weirgate_sdk.ListStreamsRequest
-	9,  // 21: weirgate_sdk.Streams.GetStream:input_type -> weirgate_sdk.StreamName
-	13, // 22: weirgate_sdk.Streams.UpdateStream:input_type -> weirgate_sdk.UpdateStreamRequest
-	14, // 23: weirgate_sdk.Streams.GrowStream:input_type -> weirgate_sdk.GrowStreamRequest
-	9,  // 24: weirgate_sdk.Streams.DeleteStream:input_type -> weirgate_sdk.StreamName
-	16, // 25: weirgate_sdk.Streams.Produce:input_type -> weirgate_sdk.ProduceRequest
-	18, // 26: weirgate_sdk.Streams.Subscribe:input_type -> weirgate_sdk.SubscribeRequest
-	21, // 27: weirgate_sdk.Streams.TruncateStream:input_type -> weirgate_sdk.TruncateRequest
-	24, // 28: weirgate_sdk.Streams.GetLag:input_type -> weirgate_sdk.GetLagRequest
-	5,  // 29: weirgate_sdk.Streams.CreateStream:output_type -> weirgate_sdk.Stream
-	12, // 30: weirgate_sdk.Streams.ListStreams:output_type -> weirgate_sdk.ListStreamsResponse
-	5,  // 31: weirgate_sdk.Streams.GetStream:output_type -> weirgate_sdk.Stream
-	5,  // 32: weirgate_sdk.Streams.UpdateStream:output_type -> weirgate_sdk.Stream
-	5,  // 33: weirgate_sdk.Streams.GrowStream:output_type -> weirgate_sdk.Stream
-	15, // 34: weirgate_sdk.Streams.DeleteStream:output_type -> weirgate_sdk.DeleteStreamResponse
-	17, // 35: weirgate_sdk.Streams.Produce:output_type -> weirgate_sdk.ProduceResponse
-	20, // 36: weirgate_sdk.Streams.Subscribe:output_type -> weirgate_sdk.SubscribeResponse
-	22, // 37: weirgate_sdk.Streams.TruncateStream:output_type -> weirgate_sdk.TruncateResponse
-	25, // 38: weirgate_sdk.Streams.GetLag:output_type -> weirgate_sdk.GetLagResponse
-	29, // [29:39] is the sub-list for method output_type
-	19, // [19:29] is the sub-list for method input_type
-	19, // [19:19] is the sub-list for extension type_name
-	19, // [19:19] is the sub-list for extension extendee
-	0,  // [0:19] is the sub-list for field type_name
+	17, // 10: weirgate_sdk.ProduceResponse.unwritten:type_name -> weirgate_sdk.Unwritten
+	20, // 11: weirgate_sdk.SubscribeRequest.resume:type_name -> weirgate_sdk.Span
+	20, // 12: weirgate_sdk.SubscribeResponse.spans:type_name -> weirgate_sdk.Span
+	3,  // 13: weirgate_sdk.SubscribeResponse.records:type_name -> weirgate_sdk.Record
+	24, // 14: weirgate_sdk.TruncateResponse.partitions:type_name -> weirgate_sdk.Truncation
+	7,  // 15: weirgate_sdk.Truncation.held_by:type_name -> weirgate_sdk.Consumer
+	27, // 16: weirgate_sdk.GetLagResponse.lags:type_name -> weirgate_sdk.Lag
+	7,  // 17: weirgate_sdk.Lag.consumer:type_name -> weirgate_sdk.Consumer
+	2,  // 18: weirgate_sdk.Lag.status:type_name -> weirgate_sdk.LagStatus
+	28, // 19: weirgate_sdk.Lag.pace:type_name -> weirgate_sdk.Pace
+	10, // 20: weirgate_sdk.Streams.CreateStream:input_type -> weirgate_sdk.CreateStreamRequest
+	11, // 21: weirgate_sdk.Streams.ListStreams:input_type -> weirgate_sdk.ListStreamsRequest
+	9,  // 22: weirgate_sdk.Streams.GetStream:input_type -> weirgate_sdk.StreamName
+	13, // 23: weirgate_sdk.Streams.UpdateStream:input_type -> weirgate_sdk.UpdateStreamRequest
+	14, // 24: weirgate_sdk.Streams.GrowStream:input_type -> weirgate_sdk.GrowStreamRequest
+	9,  // 25: weirgate_sdk.Streams.DeleteStream:input_type -> weirgate_sdk.StreamName
+	16, // 26: weirgate_sdk.Streams.Produce:input_type -> weirgate_sdk.ProduceRequest
+	19, // 27: weirgate_sdk.Streams.Subscribe:input_type -> weirgate_sdk.SubscribeRequest
+	22, // 28: weirgate_sdk.Streams.TruncateStream:input_type -> weirgate_sdk.TruncateRequest
+	25, // 29: weirgate_sdk.Streams.GetLag:input_type -> weirgate_sdk.GetLagRequest
+	5,  // 30: weirgate_sdk.Streams.CreateStream:output_type -> weirgate_sdk.Stream
+	12, // 31: weirgate_sdk.Streams.ListStreams:output_type -> weirgate_sdk.ListStreamsResponse
+	5,  // 32: weirgate_sdk.Streams.GetStream:output_type -> weirgate_sdk.Stream
+	5,  // 33: weirgate_sdk.Streams.UpdateStream:output_type -> weirgate_sdk.Stream
+	5,  // 34: weirgate_sdk.Streams.GrowStream:output_type -> weirgate_sdk.Stream
+	15, // 35: weirgate_sdk.Streams.DeleteStream:output_type -> weirgate_sdk.DeleteStreamResponse
+	18, // 36: weirgate_sdk.Streams.Produce:output_type -> weirgate_sdk.ProduceResponse
+	21, // 37: weirgate_sdk.Streams.Subscribe:output_type -> weirgate_sdk.SubscribeResponse
+	23, // 38: weirgate_sdk.Streams.TruncateStream:output_type -> weirgate_sdk.TruncateResponse
+	26, // 39: weirgate_sdk.Streams.GetLag:output_type -> weirgate_sdk.GetLagResponse
+	30, // [30:40] is the sub-list for method output_type
+	20, // [20:30] is the sub-list for method input_type
+	20, // [20:20] is the sub-list for extension type_name
+	20, // [20:20] is the sub-list for extension extendee
+	0,  // [0:20] is the sub-list for field type_name
 }
 
 func init() { file_weirgate_sdk_streams_proto_init() }
@@ -2055,18 +2169,18 @@ func file_weirgate_sdk_streams_proto_init() {
 	file_weirgate_sdk_streams_proto_msgTypes[5].OneofWrappers = []any{}
 	file_weirgate_sdk_streams_proto_msgTypes[7].OneofWrappers = []any{}
 	file_weirgate_sdk_streams_proto_msgTypes[13].OneofWrappers = []any{}
-	file_weirgate_sdk_streams_proto_msgTypes[15].OneofWrappers = []any{}
 	file_weirgate_sdk_streams_proto_msgTypes[16].OneofWrappers = []any{}
-	file_weirgate_sdk_streams_proto_msgTypes[18].OneofWrappers = []any{}
-	file_weirgate_sdk_streams_proto_msgTypes[23].OneofWrappers = []any{}
+	file_weirgate_sdk_streams_proto_msgTypes[17].OneofWrappers = []any{}
+	file_weirgate_sdk_streams_proto_msgTypes[19].OneofWrappers = []any{}
 	file_weirgate_sdk_streams_proto_msgTypes[24].OneofWrappers = []any{}
+	file_weirgate_sdk_streams_proto_msgTypes[25].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_weirgate_sdk_streams_proto_rawDesc), len(file_weirgate_sdk_streams_proto_rawDesc)),
 			NumEnums:      3,
-			NumMessages:   25,
+			NumMessages:   26,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -17,7 +17,7 @@ _sym_db = _symbol_database.Default()
 from . import streams_pb2 as weirgate_dot_v1_dot_streams__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19weirgate/v1/cursors.proto\x12\x0bweirgate.v1\x1a\x19weirgate/v1/streams.proto\"\x85\x01\n\x06\x43ursor\x12\n\n\x02id\x18\x01 \x01(\t\x12\x11\n\tpartition\x18\x02 \x01(\r\x12\x0e\n\x06offset\x18\x03 \x01(\x03\x12\x13\n\x06ttl_ms\x18\x04 \x01(\x04H\x00\x88\x01\x01\x12\x1a\n\rexpires_in_ms\x18\x05 \x01(\x04H\x01\x88\x01\x01\x42\t\n\x07_ttl_msB\x10\n\x0e_expires_in_ms\"N\n\nCursorName\x12\x0e\n\x06stream\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x16\n\tpartition\x18\x03 \x01(\rH\x00\x88\x01\x01\x42\x0c\n\n_partition\"\x97\x01\n\x10SetCursorRequest\x12\x0e\n\x06stream\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x16\n\tpartition\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x0e\n\x06offset\x18\x04 \x01(\x03\x12\x13\n\x06ttl_ms\x18\x05 \x01(\x04H\x01\x88\x01\x01\x12\x11\n\tstream_id\x18\x06 \x01(\tB\x0c\n\n_partitionB\t\n\x07_ttl_ms\"q\n\x12ListCursorsRequest\x12\x0e\n\x06stream\x18\x01 \x01(\t\x12\x16\n\tpartition\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x11\n\tpage_size\x18\x03 \x01(\r\x12\x12\n\npage_token\x18\x04 \x01(\tB\x0c\n\n_partition\"T\n\x13ListCursorsResponse\x12$\n\x07\x63ursors\x18\x01 \x03(\x0b\x32\x13.weirgate.v1.Cursor\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\'\n\x14\x44\x65leteCursorResponse\x12\x0f\n\x07\x64\x65leted\x18\x01 \x01(\r\"R\n\x1aQueryEarliestCursorRequest\x12\x0e\n\x06stream\x18\x01 \x01(\t\x12\x16\n\tpartition\x18\x02 \x01(\rH\x00\x88\x01\x01\x42\x0c\n\n_partition\"\x81\x01\n\x11SeekCursorRequest\x12\x0e\n\x06stream\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\n\n\x02to\x18\x03 \x01(\t\x12\x16\n\tpartition\x18\x04 \x01(\rH\x00\x88\x01\x01\x12\x13\n\x06ttl_ms\x18\x05 \x01(\x04H\x01\x88\x01\x01\x42\x0c\n\n_partitionB\t\n\x07_ttl_ms\":\n\x12SeekCursorResponse\x12$\n\x07\x63ursors\x18\x01 \x03(\x0b\x32\x13.weirgate.v1.Cursor2\xa2\x04\n\x07\x43ursors\x12?\n\tSetCursor\x12\x1d.weirgate.v1.SetCursorRequest\x1a\x13.weirgate.v1.Cursor\x12\x39\n\tGetCursor\x12\x17.weirgate.v1.CursorName\x1a\x13.weirgate.v1.Cursor\x12P\n\x0bListCursors\x12\x1f.weirgate.v1.ListCursorsRequest\x1a .weirgate.v1.ListCursorsResponse\x12J\n\x0c\x44\x65leteCursor\x12\x17.weirgate.v1.CursorName\x1a!.weirgate.v1.DeleteCursorResponse\x12S\n\x13QueryEarliestCursor\x12\'.weirgate.v1.QueryEarliestCursorRequest\x1a\x13.weirgate.v1.Cursor\x12Y\n\x1aTruncateFromEarliestCursor\x12\x1c.weirgate.v1.TruncateRequest\x1a\x1d.weirgate.v1.TruncateResponse\x12M\n\nSeekCursor\x12\x1e.weirgate.v1.SeekCursorRequest\x1a\x1f.weirgate.v1.SeekCursorResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19weirgate/v1/cursors.proto\x12\x0bweirgate.v1\x1a\x19weirgate/v1/streams.proto\"\x96\x01\n\x06\x43ursor\x12\n\n\x02id\x18\x01 \x01(\t\x12\x11\n\tpartition\x18\x02 \x01(\r\x12\x0e\n\x06offset\x18\x03 \x01(\x03\x12\x13\n\x06ttl_ms\x18\x04 \x01(\x04H\x00\x88\x01\x01\x12\x1a\n\rexpires_in_ms\x18\x05 \x01(\x04H\x01\x88\x01\x01\x12\x0f\n\x07\x63reated\x18\x06 \x01(\x08\x42\t\n\x07_ttl_msB\x10\n\x0e_expires_in_ms\"N\n\nCursorName\x12\x0e\n\x06stream\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x16\n\tpartition\x18\x03 \x01(\rH\x00\x88\x01\x01\x42\x0c\n\n_partition\"\xbd\x01\n\x10SetCursorRequest\x12\x0e\n\x06stream\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x16\n\tpartition\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x0e\n\x06offset\x18\x04 \x01(\x03\x12\x13\n\x06ttl_ms\x18\x05 \x01(\x04H\x01\x88\x01\x01\x12\x11\n\tstream_id\x18\x06 \x01(\t\x12\x16\n\tlast_seen\x18\x07 \x01(\x04H\x02\x88\x01\x01\x42\x0c\n\n_partitionB\t\n\x07_ttl_msB\x0c\n\n_last_seen\"q\n\x12ListCursorsRequest\x12\x0e\n\x06stream\x18\x01 \x01(\t\x12\x16\n\tpartition\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x11\n\tpage_size\x18\x03 \x01(\r\x12\x12\n\npage_token\x18\x04 \x01(\tB\x0c\n\n_partition\"T\n\x13ListCursorsResponse\x12$\n\x07\x63ursors\x18\x01 \x03(\x0b\x32\x13.weirgate.v1.Cursor\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\'\n\x14\x44\x65leteCursorResponse\x12\x0f\n\x07\x64\x65leted\x18\x01 \x01(\r\"R\n\x1aQueryEarliestCursorRequest\x12\x0e\n\x06stream\x18\x01 \x01(\t\x12\x16\n\tpartition\x18\x02 \x01(\rH\x00\x88\x01\x01\x42\x0c\n\n_partition\"\x81\x01\n\x11SeekCursorRequest\x12\x0e\n\x06stream\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\n\n\x02to\x18\x03 \x01(\t\x12\x16\n\tpartition\x18\x04 \x01(\rH\x00\x88\x01\x01\x12\x13\n\x06ttl_ms\x18\x05 \x01(\x04H\x01\x88\x01\x01\x42\x0c\n\n_partitionB\t\n\x07_ttl_ms\":\n\x12SeekCursorResponse\x12$\n\x07\x63ursors\x18\x01 \x03(\x0b\x32\x13.weirgate.v1.Cursor2\xa2\x04\n\x07\x43ursors\x12?\n\tSetCursor\x12\x1d.weirgate.v1.SetCursorRequest\x1a\x13.weirgate.v1.Cursor\x12\x39\n\tGetCursor\x12\x17.weirgate.v1.CursorName\x1a\x13.weirgate.v1.Cursor\x12P\n\x0bListCursors\x12\x1f.weirgate.v1.ListCursorsRequest\x1a .weirgate.v1.ListCursorsResponse\x12J\n\x0c\x44\x65leteCursor\x12\x17.weirgate.v1.CursorName\x1a!.weirgate.v1.DeleteCursorResponse\x12S\n\x13QueryEarliestCursor\x12\'.weirgate.v1.QueryEarliestCursorRequest\x1a\x13.weirgate.v1.Cursor\x12Y\n\x1aTruncateFromEarliestCursor\x12\x1c.weirgate.v1.TruncateRequest\x1a\x1d.weirgate.v1.TruncateResponse\x12M\n\nSeekCursor\x12\x1e.weirgate.v1.SeekCursorRequest\x1a\x1f.weirgate.v1.SeekCursorResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -25,23 +25,23 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'weirgate._proto.cursors_pb2
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_CURSOR']._serialized_start=70
-  _globals['_CURSOR']._serialized_end=203
-  _globals['_CURSORNAME']._serialized_start=205
-  _globals['_CURSORNAME']._serialized_end=283
-  _globals['_SETCURSORREQUEST']._serialized_start=286
-  _globals['_SETCURSORREQUEST']._serialized_end=437
-  _globals['_LISTCURSORSREQUEST']._serialized_start=439
-  _globals['_LISTCURSORSREQUEST']._serialized_end=552
-  _globals['_LISTCURSORSRESPONSE']._serialized_start=554
-  _globals['_LISTCURSORSRESPONSE']._serialized_end=638
-  _globals['_DELETECURSORRESPONSE']._serialized_start=640
-  _globals['_DELETECURSORRESPONSE']._serialized_end=679
-  _globals['_QUERYEARLIESTCURSORREQUEST']._serialized_start=681
-  _globals['_QUERYEARLIESTCURSORREQUEST']._serialized_end=763
-  _globals['_SEEKCURSORREQUEST']._serialized_start=766
-  _globals['_SEEKCURSORREQUEST']._serialized_end=895
-  _globals['_SEEKCURSORRESPONSE']._serialized_start=897
-  _globals['_SEEKCURSORRESPONSE']._serialized_end=955
-  _globals['_CURSORS']._serialized_start=958
-  _globals['_CURSORS']._serialized_end=1504
+  _globals['_CURSOR']._serialized_end=220
+  _globals['_CURSORNAME']._serialized_start=222
+  _globals['_CURSORNAME']._serialized_end=300
+  _globals['_SETCURSORREQUEST']._serialized_start=303
+  _globals['_SETCURSORREQUEST']._serialized_end=492
+  _globals['_LISTCURSORSREQUEST']._serialized_start=494
+  _globals['_LISTCURSORSREQUEST']._serialized_end=607
+  _globals['_LISTCURSORSRESPONSE']._serialized_start=609
+  _globals['_LISTCURSORSRESPONSE']._serialized_end=693
+  _globals['_DELETECURSORRESPONSE']._serialized_start=695
+  _globals['_DELETECURSORRESPONSE']._serialized_end=734
+  _globals['_QUERYEARLIESTCURSORREQUEST']._serialized_start=736
+  _globals['_QUERYEARLIESTCURSORREQUEST']._serialized_end=818
+  _globals['_SEEKCURSORREQUEST']._serialized_start=821
+  _globals['_SEEKCURSORREQUEST']._serialized_end=950
+  _globals['_SEEKCURSORRESPONSE']._serialized_start=952
+  _globals['_SEEKCURSORRESPONSE']._serialized_end=1010
+  _globals['_CURSORS']._serialized_start=1013
+  _globals['_CURSORS']._serialized_end=1559
 # @@protoc_insertion_point(module_scope)

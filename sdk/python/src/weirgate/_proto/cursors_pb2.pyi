@@ -9,18 +9,20 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Cursor(_message.Message):
-    __slots__ = ("id", "partition", "offset", "ttl_ms", "expires_in_ms")
+    __slots__ = ("id", "partition", "offset", "ttl_ms", "expires_in_ms", "created")
     ID_FIELD_NUMBER: _ClassVar[int]
     PARTITION_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     TTL_MS_FIELD_NUMBER: _ClassVar[int]
     EXPIRES_IN_MS_FIELD_NUMBER: _ClassVar[int]
+    CREATED_FIELD_NUMBER: _ClassVar[int]
     id: str
     partition: int
     offset: int
     ttl_ms: int
     expires_in_ms: int
-    def __init__(self, id: _Optional[str] = ..., partition: _Optional[int] = ..., offset: _Optional[int] = ..., ttl_ms: _Optional[int] = ..., expires_in_ms: _Optional[int] = ...) -> None: ...
+    created: bool
+    def __init__(self, id: _Optional[str] = ..., partition: _Optional[int] = ..., offset: _Optional[int] = ..., ttl_ms: _Optional[int] = ..., expires_in_ms: _Optional[int] = ..., created: bool = ...) -> None: ...
 
 class CursorName(_message.Message):
     __slots__ = ("stream", "id", "partition")
@@ -33,20 +35,22 @@ class CursorName(_message.Message):
     def __init__(self, stream: _Optional[str] = ..., id: _Optional[str] = ..., partition: _Optional[int] = ...) -> None: ...
 
 class SetCursorRequest(_message.Message):
-    __slots__ = ("stream", "id", "partition", "offset", "ttl_ms", "stream_id")
+    __slots__ = ("stream", "id", "partition", "offset", "ttl_ms", "stream_id", "last_seen")
     STREAM_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     PARTITION_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     TTL_MS_FIELD_NUMBER: _ClassVar[int]
     STREAM_ID_FIELD_NUMBER: _ClassVar[int]
+    LAST_SEEN_FIELD_NUMBER: _ClassVar[int]
     stream: str
     id: str
     partition: int
     offset: int
     ttl_ms: int
     stream_id: str
-    def __init__(self, stream: _Optional[str] = ..., id: _Optional[str] = ..., partition: _Optional[int] = ..., offset: _Optional[int] = ..., ttl_ms: _Optional[int] = ..., stream_id: _Optional[str] = ...) -> None: ...
+    last_seen: int
+    def __init__(self, stream: _Optional[str] = ..., id: _Optional[str] = ..., partition: _Optional[int] = ..., offset: _Optional[int] = ..., ttl_ms: _Optional[int] = ..., stream_id: _Optional[str] = ..., last_seen: _Optional[int] = ...) -> None: ...
 
 class ListCursorsRequest(_message.Message):
     __slots__ = ("stream", "partition", "page_size", "page_token")

@@ -116,7 +116,7 @@ class Group(_message.Message):
     def __init__(self, stream: _Optional[str] = ..., group: _Optional[str] = ..., settings: _Optional[_Union[GroupSettings, _Mapping]] = ..., paused: bool = ..., readers: _Optional[int] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., partitions: _Optional[_Iterable[_Union[GroupPartition, _Mapping]]] = ..., top_keys: _Optional[_Iterable[_Union[KeyStatus, _Mapping]]] = ..., oldest_age_ms: _Optional[int] = ..., last_error: _Optional[str] = ..., created: bool = ...) -> None: ...
 
 class Progress(_message.Message):
-    __slots__ = ("lag", "runnable", "running", "delayed", "held", "dead", "lost", "dead_total", "redriving", "succeeded", "dropped", "at_risk")
+    __slots__ = ("lag", "runnable", "running", "delayed", "held", "dead", "lost", "dead_total", "redriving", "succeeded", "dropped", "at_risk", "runnable_keys", "redriven")
     LAG_FIELD_NUMBER: _ClassVar[int]
     RUNNABLE_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
@@ -129,6 +129,8 @@ class Progress(_message.Message):
     SUCCEEDED_FIELD_NUMBER: _ClassVar[int]
     DROPPED_FIELD_NUMBER: _ClassVar[int]
     AT_RISK_FIELD_NUMBER: _ClassVar[int]
+    RUNNABLE_KEYS_FIELD_NUMBER: _ClassVar[int]
+    REDRIVEN_FIELD_NUMBER: _ClassVar[int]
     lag: int
     runnable: int
     running: int
@@ -141,10 +143,12 @@ class Progress(_message.Message):
     succeeded: bool
     dropped: int
     at_risk: int
-    def __init__(self, lag: _Optional[int] = ..., runnable: _Optional[int] = ..., running: _Optional[int] = ..., delayed: _Optional[int] = ..., held: _Optional[int] = ..., dead: _Optional[int] = ..., lost: _Optional[int] = ..., dead_total: _Optional[int] = ..., redriving: _Optional[int] = ..., succeeded: bool = ..., dropped: _Optional[int] = ..., at_risk: _Optional[int] = ...) -> None: ...
+    runnable_keys: int
+    redriven: int
+    def __init__(self, lag: _Optional[int] = ..., runnable: _Optional[int] = ..., running: _Optional[int] = ..., delayed: _Optional[int] = ..., held: _Optional[int] = ..., dead: _Optional[int] = ..., lost: _Optional[int] = ..., dead_total: _Optional[int] = ..., redriving: _Optional[int] = ..., succeeded: bool = ..., dropped: _Optional[int] = ..., at_risk: _Optional[int] = ..., runnable_keys: _Optional[int] = ..., redriven: _Optional[int] = ...) -> None: ...
 
 class GroupPartition(_message.Message):
-    __slots__ = ("partition", "floor", "end", "drained_to", "progress", "condition", "reason", "grantable", "failed_probes", "pace", "uncommitted", "mirror_error")
+    __slots__ = ("partition", "floor", "end", "drained_to", "progress", "condition", "reason", "grantable", "failed_probes", "pace", "uncommitted", "mirror_error", "may_pass")
     PARTITION_FIELD_NUMBER: _ClassVar[int]
     FLOOR_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
@@ -157,6 +161,7 @@ class GroupPartition(_message.Message):
     PACE_FIELD_NUMBER: _ClassVar[int]
     UNCOMMITTED_FIELD_NUMBER: _ClassVar[int]
     MIRROR_ERROR_FIELD_NUMBER: _ClassVar[int]
+    MAY_PASS_FIELD_NUMBER: _ClassVar[int]
     partition: int
     floor: int
     end: int
@@ -169,7 +174,8 @@ class GroupPartition(_message.Message):
     pace: _streams_pb2.Pace
     uncommitted: int
     mirror_error: str
-    def __init__(self, partition: _Optional[int] = ..., floor: _Optional[int] = ..., end: _Optional[int] = ..., drained_to: _Optional[int] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., condition: _Optional[_Union[Condition, str]] = ..., reason: _Optional[str] = ..., grantable: _Optional[int] = ..., failed_probes: _Optional[int] = ..., pace: _Optional[_Union[_streams_pb2.Pace, _Mapping]] = ..., uncommitted: _Optional[int] = ..., mirror_error: _Optional[str] = ...) -> None: ...
+    may_pass: bool
+    def __init__(self, partition: _Optional[int] = ..., floor: _Optional[int] = ..., end: _Optional[int] = ..., drained_to: _Optional[int] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., condition: _Optional[_Union[Condition, str]] = ..., reason: _Optional[str] = ..., grantable: _Optional[int] = ..., failed_probes: _Optional[int] = ..., pace: _Optional[_Union[_streams_pb2.Pace, _Mapping]] = ..., uncommitted: _Optional[int] = ..., mirror_error: _Optional[str] = ..., may_pass: bool = ...) -> None: ...
 
 class KeyStatus(_message.Message):
     __slots__ = ("key", "partition", "offset", "state", "waiting", "attempt", "error", "retry_in_ms")
@@ -235,34 +241,38 @@ class ListGroupsResponse(_message.Message):
     def __init__(self, groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ...) -> None: ...
 
 class GetGroupRequest(_message.Message):
-    __slots__ = ("stream", "group", "top_keys")
+    __slots__ = ("stream", "group", "top_keys", "for_drain")
     STREAM_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
     TOP_KEYS_FIELD_NUMBER: _ClassVar[int]
+    FOR_DRAIN_FIELD_NUMBER: _ClassVar[int]
     stream: str
     group: str
     top_keys: int
-    def __init__(self, stream: _Optional[str] = ..., group: _Optional[str] = ..., top_keys: _Optional[int] = ...) -> None: ...
+    for_drain: bool
+    def __init__(self, stream: _Optional[str] = ..., group: _Optional[str] = ..., top_keys: _Optional[int] = ..., for_drain: bool = ...) -> None: ...
 
 class DeleteGroupResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class SelectRecords(_message.Message):
-    __slots__ = ("stream", "group", "partition", "key", "offset", "all")
+    __slots__ = ("stream", "group", "partition", "key", "offset", "all", "drop")
     STREAM_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
     PARTITION_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     ALL_FIELD_NUMBER: _ClassVar[int]
+    DROP_FIELD_NUMBER: _ClassVar[int]
     stream: str
     group: str
     partition: int
     key: bytes
     offset: int
     all: bool
-    def __init__(self, stream: _Optional[str] = ..., group: _Optional[str] = ..., partition: _Optional[int] = ..., key: _Optional[bytes] = ..., offset: _Optional[int] = ..., all: bool = ...) -> None: ...
+    drop: bool
+    def __init__(self, stream: _Optional[str] = ..., group: _Optional[str] = ..., partition: _Optional[int] = ..., key: _Optional[bytes] = ..., offset: _Optional[int] = ..., all: bool = ..., drop: bool = ...) -> None: ...
 
 class RecordCount(_message.Message):
     __slots__ = ("records",)

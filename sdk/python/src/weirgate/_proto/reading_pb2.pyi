@@ -81,16 +81,18 @@ class Verdicts(_message.Message):
     def __init__(self, sequence: _Optional[int] = ..., acks: _Optional[_Iterable[int]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., untried: _Optional[_Iterable[int]] = ..., lost: _Optional[_Iterable[int]] = ..., starting: _Optional[int] = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("offset", "kind", "error", "delay_ms")
+    __slots__ = ("offset", "kind", "error", "delay_ms", "at_least")
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     DELAY_MS_FIELD_NUMBER: _ClassVar[int]
+    AT_LEAST_FIELD_NUMBER: _ClassVar[int]
     offset: int
     kind: FailureKind
     error: str
     delay_ms: int
-    def __init__(self, offset: _Optional[int] = ..., kind: _Optional[_Union[FailureKind, str]] = ..., error: _Optional[str] = ..., delay_ms: _Optional[int] = ...) -> None: ...
+    at_least: bool
+    def __init__(self, offset: _Optional[int] = ..., kind: _Optional[_Union[FailureKind, str]] = ..., error: _Optional[str] = ..., delay_ms: _Optional[int] = ..., at_least: bool = ...) -> None: ...
 
 class Report(_message.Message):
     __slots__ = ("epoch", "batches", "claims")
@@ -123,7 +125,7 @@ class ReadResponse(_message.Message):
     def __init__(self, seats: _Optional[_Iterable[_Union[SeatResponse, _Mapping]]] = ...) -> None: ...
 
 class SeatResponse(_message.Message):
-    __slots__ = ("partition", "seat", "epoch", "recall", "confirm", "grant", "ended")
+    __slots__ = ("partition", "seat", "epoch", "recall", "confirm", "grant", "ended", "give_back")
     PARTITION_FIELD_NUMBER: _ClassVar[int]
     SEAT_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
@@ -131,6 +133,7 @@ class SeatResponse(_message.Message):
     CONFIRM_FIELD_NUMBER: _ClassVar[int]
     GRANT_FIELD_NUMBER: _ClassVar[int]
     ENDED_FIELD_NUMBER: _ClassVar[int]
+    GIVE_BACK_FIELD_NUMBER: _ClassVar[int]
     partition: int
     seat: int
     epoch: int
@@ -138,7 +141,8 @@ class SeatResponse(_message.Message):
     confirm: Confirm
     grant: Grant
     ended: Ended
-    def __init__(self, partition: _Optional[int] = ..., seat: _Optional[int] = ..., epoch: _Optional[int] = ..., recall: _Optional[_Union[Recall, _Mapping]] = ..., confirm: _Optional[_Union[Confirm, _Mapping]] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ..., ended: _Optional[_Union[Ended, _Mapping]] = ...) -> None: ...
+    give_back: GiveBack
+    def __init__(self, partition: _Optional[int] = ..., seat: _Optional[int] = ..., epoch: _Optional[int] = ..., recall: _Optional[_Union[Recall, _Mapping]] = ..., confirm: _Optional[_Union[Confirm, _Mapping]] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ..., ended: _Optional[_Union[Ended, _Mapping]] = ..., give_back: _Optional[_Union[GiveBack, _Mapping]] = ...) -> None: ...
 
 class Recall(_message.Message):
     __slots__ = ("applied",)
@@ -171,15 +175,21 @@ class Grant(_message.Message):
     def __init__(self, records: _Optional[_Iterable[_Union[_streams_pb2.Record, _Mapping]]] = ..., key_ids: _Optional[_Iterable[int]] = ..., notes: _Optional[_Iterable[_Union[Note, _Mapping]]] = ..., bytes: _Optional[int] = ..., more: bool = ...) -> None: ...
 
 class Note(_message.Message):
-    __slots__ = ("index", "attempt", "alone")
+    __slots__ = ("index", "attempt", "alone", "redriven")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     ALONE_FIELD_NUMBER: _ClassVar[int]
+    REDRIVEN_FIELD_NUMBER: _ClassVar[int]
     index: int
     attempt: int
     alone: bool
-    def __init__(self, index: _Optional[int] = ..., attempt: _Optional[int] = ..., alone: bool = ...) -> None: ...
+    redriven: bool
+    def __init__(self, index: _Optional[int] = ..., attempt: _Optional[int] = ..., alone: bool = ..., redriven: bool = ...) -> None: ...
 
 class Ended(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class GiveBack(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...

@@ -15,6 +15,7 @@ class ConsumerKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     CONSUMER_KIND_GROUP: _ClassVar[ConsumerKind]
     CONSUMER_KIND_KAFKA_GROUP: _ClassVar[ConsumerKind]
     CONSUMER_KIND_TABLE: _ClassVar[ConsumerKind]
+    CONSUMER_KIND_DEAD_LETTERS: _ClassVar[ConsumerKind]
 
 class Retention(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -37,6 +38,7 @@ CONSUMER_KIND_CURSOR: ConsumerKind
 CONSUMER_KIND_GROUP: ConsumerKind
 CONSUMER_KIND_KAFKA_GROUP: ConsumerKind
 CONSUMER_KIND_TABLE: ConsumerKind
+CONSUMER_KIND_DEAD_LETTERS: ConsumerKind
 RETENTION_UNSPECIFIED: Retention
 RETENTION_LIMITS: Retention
 RETENTION_INTEREST: Retention
@@ -168,26 +170,40 @@ class DeleteStreamResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class ProduceRequest(_message.Message):
-    __slots__ = ("stream", "records", "partition", "create")
+    __slots__ = ("stream", "records", "partition", "create", "partial")
     STREAM_FIELD_NUMBER: _ClassVar[int]
     RECORDS_FIELD_NUMBER: _ClassVar[int]
     PARTITION_FIELD_NUMBER: _ClassVar[int]
     CREATE_FIELD_NUMBER: _ClassVar[int]
+    PARTIAL_FIELD_NUMBER: _ClassVar[int]
     stream: str
     records: _containers.RepeatedCompositeFieldContainer[Record]
     partition: int
     create: bool
-    def __init__(self, stream: _Optional[str] = ..., records: _Optional[_Iterable[_Union[Record, _Mapping]]] = ..., partition: _Optional[int] = ..., create: bool = ...) -> None: ...
+    partial: bool
+    def __init__(self, stream: _Optional[str] = ..., records: _Optional[_Iterable[_Union[Record, _Mapping]]] = ..., partition: _Optional[int] = ..., create: bool = ..., partial: bool = ...) -> None: ...
+
+class Unwritten(_message.Message):
+    __slots__ = ("records", "error", "refused")
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    REFUSED_FIELD_NUMBER: _ClassVar[int]
+    records: _containers.RepeatedScalarFieldContainer[int]
+    error: str
+    refused: bool
+    def __init__(self, records: _Optional[_Iterable[int]] = ..., error: _Optional[str] = ..., refused: bool = ...) -> None: ...
 
 class ProduceResponse(_message.Message):
-    __slots__ = ("records", "mark", "created")
+    __slots__ = ("records", "mark", "created", "unwritten")
     RECORDS_FIELD_NUMBER: _ClassVar[int]
     MARK_FIELD_NUMBER: _ClassVar[int]
     CREATED_FIELD_NUMBER: _ClassVar[int]
+    UNWRITTEN_FIELD_NUMBER: _ClassVar[int]
     records: int
     mark: str
     created: bool
-    def __init__(self, records: _Optional[int] = ..., mark: _Optional[str] = ..., created: bool = ...) -> None: ...
+    unwritten: _containers.RepeatedCompositeFieldContainer[Unwritten]
+    def __init__(self, records: _Optional[int] = ..., mark: _Optional[str] = ..., created: bool = ..., unwritten: _Optional[_Iterable[_Union[Unwritten, _Mapping]]] = ...) -> None: ...
 
 class SubscribeRequest(_message.Message):
     __slots__ = ("stream", "partition", "key", "drain", "stream_id", "resume", "cursor", "cursor_ttl_ms")
@@ -221,18 +237,22 @@ class Span(_message.Message):
     def __init__(self, partition: _Optional[int] = ..., next: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
 
 class SubscribeResponse(_message.Message):
-    __slots__ = ("stream_id", "spans", "partition", "records", "next")
+    __slots__ = ("stream_id", "spans", "partition", "records", "next", "made_cursor", "cursor_ttl_ms")
     STREAM_ID_FIELD_NUMBER: _ClassVar[int]
     SPANS_FIELD_NUMBER: _ClassVar[int]
     PARTITION_FIELD_NUMBER: _ClassVar[int]
     RECORDS_FIELD_NUMBER: _ClassVar[int]
     NEXT_FIELD_NUMBER: _ClassVar[int]
+    MADE_CURSOR_FIELD_NUMBER: _ClassVar[int]
+    CURSOR_TTL_MS_FIELD_NUMBER: _ClassVar[int]
     stream_id: str
     spans: _containers.RepeatedCompositeFieldContainer[Span]
     partition: int
     records: _containers.RepeatedCompositeFieldContainer[Record]
     next: int
-    def __init__(self, stream_id: _Optional[str] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., partition: _Optional[int] = ..., records: _Optional[_Iterable[_Union[Record, _Mapping]]] = ..., next: _Optional[int] = ...) -> None: ...
+    made_cursor: bool
+    cursor_ttl_ms: int
+    def __init__(self, stream_id: _Optional[str] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., partition: _Optional[int] = ..., records: _Optional[_Iterable[_Union[Record, _Mapping]]] = ..., next: _Optional[int] = ..., made_cursor: bool = ..., cursor_ttl_ms: _Optional[int] = ...) -> None: ...
 
 class TruncateRequest(_message.Message):
     __slots__ = ("stream", "partition", "dry_run")
