@@ -54,6 +54,7 @@ def record_json(record: Record) -> Json:
         "value": encode(record.value),
         "headers": [[name, encode(value)] for name, value in record.headers],
         "attempt": record.attempt if isinstance(record, Job) else 1,
+        "redriven": isinstance(record, Job) and record.redriven,
     }
 
 

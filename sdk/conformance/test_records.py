@@ -13,7 +13,8 @@ ODD_RECORDS: list[Json] = [
     {"key": b64("k"), "value": None, "headers": [["a", b64("1")], ["b", None], ["a", b64("2")]], "timestamp": 5},
 ]
 AS_READ = [
-    {"stream": "s", "partition": 0, "offset": at, "attempt": 1, **record} for at, record in enumerate(ODD_RECORDS)
+    {"stream": "s", "partition": 0, "offset": at, "attempt": 1, "redriven": False, **record}
+    for at, record in enumerate(ODD_RECORDS)
 ]
 
 

@@ -1,10 +1,13 @@
 """Handlers: their order, their number, their verdicts and their end."""
 
 import random
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 
-from drivers import Driver, Start
+from drivers import Driver, Process, Start
 from servers import Server, b64, wait_until
 
 
@@ -89,6 +92,26 @@ def test_a_retry_may_choose_its_delay(driver: Driver, server: Server) -> None:
     assert second.at - first.at >= 0.29
 
 
+def test_a_delay_of_zero_is_the_backoff(driver: Driver, server: Server) -> None:
+    server.produce("a")
+    worker = driver.begin("work", backoff_ms=3_600_000)
+    worker.answer(worker.start(), "retry", error="busy", delay_ms=0)
+    wait_until(lambda: server.group()["delayed"] == 1, "the record waits")
+    worker.expect_silence(0.3)
+
+
+def test_a_redriven_record_says_so(driver: Driver, server: Server) -> None:
+    server.produce("aa")
+    first = driver.begin("work")
+    first.answer(first.start(), "reject", error="no such customer")
+    first.ack_the_rest()
+    server.call("Groups/Redrive", stream="s", group="g")
+    second = driver.begin("work")
+    second.ack_the_rest()
+    starts = first.starts + second.starts
+    assert [(start.offset, start.record["redriven"]) for start in starts] == [(0, False), (1, False), (0, True)]
+
+
 def test_a_rejected_record_is_a_dead_letter_and_its_key_goes_on(driver: Driver, server: Server) -> None:
     server.produce("aa")
     worker = driver.begin("work")
@@ -129,6 +152,27 @@ def test_a_drain_in_which_nothing_succeeds_is_stuck(driver: Driver, server: Serv
     assert message["reason"] == "STUCK" and "wrong password" in message["error"]
 
 
+def test_a_drain_ends_an_outage_once_every_record_has_been_tried(driver: Driver, server: Server) -> None:
+    server.produce("abcde")
+    worker = driver.begin("work", attempts=2, backoff_ms=10)
+    for start in worker.starts_until_done():
+        worker.answer(start, "ack" if start.key == "a" else "retry", error="no such customer")
+    assert worker.result == {"held": 4, "dead": 0}
+
+
+def test_failures_in_an_outage_use_up_no_attempts_but_are_numbered(driver: Driver, server: Server) -> None:
+    server.produce("abc")
+    worker = driver.begin("work", drain=False, concurrency=3, attempts=2, backoff_ms=10)
+    for start in [worker.start() for _ in range(3)]:
+        worker.answer(start, "retry", error="the database is down")
+    while (start := worker.start()).attempt < 3:
+        worker.answer(start, "retry", error="the database is down")
+    worker.answer(start)
+    for _ in range(2):
+        worker.answer(worker.start())
+    wait_until(lambda: server.group()["lag"] == 0, "all three are acked")
+
+
 def test_a_clean_stop_finishes_what_runs_and_gives_back_the_rest(driver: Driver, server: Server) -> None:
     server.produce("ab" * 100)
     first = driver.begin("work", concurrency=2, drain=False, lease_ms=600_000)
@@ -161,14 +205,59 @@ def test_a_reader_that_slows_down_gives_back_what_it_has_not_started(driver: Dri
     assert sorted(slow.history() + other.history()) == [(offset, 1) for offset in range(300)]
 
 
+@contextmanager
+def seeking(server: Server, to: str) -> Iterator[None]:
+    """Runs its block once the group has moved. The call itself returns only when nothing from before it runs."""
+    with ThreadPoolExecutor() as threads:
+        seek = threads.submit(server.call, "Groups/SeekGroup", stream="s", group="g", to=to)
+        floor = 0 if to == "start" else int(to)
+        wait_until(lambda: server.group()["partitions"][0]["floor"] == floor, "the group has moved")
+        yield
+        seek.result()
+
+
+def start_in_the_middle_of_a_run(worker: Process) -> Start:
+    """Answers the first 40 records of a key, after which the client has more of them in hand."""
+    for _ in range(40):
+        worker.answer(worker.start())
+    return worker.start()
+
+
+def test_a_pause_stops_a_run_and_its_rest_goes_back_untried(driver: Driver, server: Server) -> None:
+    server.produce("a" * 200)
+    worker = driver.begin("work", lease_ms=600_000)
+    running = start_in_the_middle_of_a_run(worker)
+    # It returns after 2 seconds, since a record is running.
+    server.call("Groups/PauseGroup", stream="s", group="g")
+    worker.answer(running)
+    wait_until(lambda: server.group()["running"] == 0, "the rest is given back")
+    worker.expect_silence(0.2)
+    assert server.group()["lag"] == 159
+
+    server.call("Groups/ResumeGroup", stream="s", group="g")
+    worker.ack_the_rest()
+    assert worker.history() == [(offset, 1) for offset in range(200)]
+
+
+def test_a_seek_stops_a_run(driver: Driver, server: Server) -> None:
+    server.produce("a" * 200)
+    worker = driver.begin("work", drain=False, lease_ms=600_000)
+    running = start_in_the_middle_of_a_run(worker)
+    with seeking(server, to="199"):
+        worker.expect_silence(0.3)
+        worker.answer(running)
+    assert worker.start().offset == 199
+
+
 def test_after_a_seek_a_record_runs_again_but_not_beside_itself(driver: Driver, server: Server) -> None:
     server.produce("aa")
     worker = driver.begin("work", concurrency=2, drain=False, lease_ms=600_000)
     worker.answer(worker.start())
     running = worker.start()
-    server.call("Groups/SeekGroup", stream="s", group="g", to="start")
-    worker.expect_silence(0.2)
-    worker.answer(running)
+    wait_until(lambda: server.group()["lag"] == 1, "the first is acked")
+    with seeking(server, to="start"):
+        worker.expect_silence(0.2)
+        worker.answer(running)
     for _ in range(2):
         worker.answer(worker.start())
     wait_until(lambda: server.group()["lag"] == 0, "both are acked again")

@@ -163,7 +163,9 @@ func (c *Client) ask(ctx context.Context, method string, request, response any) 
 
 // A backoff waits between tries to reach a server: briefly at first, and never for long.
 type backoff struct {
-	tries int
+	tries     int
+	hasWarned bool
+	cause     error // This is the last error that was waited out.
 }
 
 func (b *backoff) wait(ctx context.Context) error {
@@ -174,8 +176,10 @@ func (b *backoff) wait(ctx context.Context) error {
 
 // waitOut is for tries that go on for ever, and so says once why nothing happens.
 func (b *backoff) waitOut(ctx context.Context, cause error) error {
-	if b.tries == 3 {
-		slog.WarnContext(ctx, "weirgate: the server is away; trying again until it is back", "error", cause)
+	b.cause = cause
+	if !b.hasWarned && (b.tries >= 3 || isStorageFault(cause)) {
+		b.hasWarned = true
+		slog.WarnContext(ctx, "weirgate: the server is away or its storage has a fault; trying again until it is back", "error", cause)
 	}
 	return b.wait(ctx)
 }

@@ -29,23 +29,35 @@ type drain struct {
 
 // wait returns nil once all that the group had at the start is dealt with.
 func (d *drain) wait(ctx context.Context) error {
+	var retries backoff
 	for pause := 5 * time.Millisecond; ; pause = min(pause*3/2, 100*time.Millisecond) {
 		if err := sleep(ctx, pause); err != nil {
 			return err
 		}
-		if err := d.refresh(ctx); isTransient(err) {
+		switch err := d.refresh(ctx, true); {
+		case isTransient(err):
+			// The reader already warns of a server that is away.
 			continue
-		} else if err != nil {
+		case isStorageFault(err):
+			if err := retries.waitOut(ctx, err); err != nil {
+				return err
+			}
+			continue
+		case err != nil:
 			return err
 		}
+		retries = backoff{}
 		if isDone, err := checkDrain(d.atStart, d.latest); isDone || err != nil {
 			return err
 		}
 	}
 }
 
-func (d *drain) refresh(ctx context.Context) error {
-	request, status := &pb.GetGroupRequest{Stream: d.atStart.Stream, Group: d.atStart.Group}, &pb.Group{}
+// refresh asks for the status. With forDrain, the server ends an outage once every record has been tried, so that the
+// drain can end.
+func (d *drain) refresh(ctx context.Context, forDrain bool) error {
+	request := &pb.GetGroupRequest{Stream: d.atStart.Stream, Group: d.atStart.Group, ForDrain: forDrain}
+	status := &pb.Group{}
 	if err := d.client.ask(ctx, "Groups/GetGroup", request, status); err != nil {
 		return err
 	}
@@ -57,7 +69,7 @@ func (d *drain) refresh(ctx context.Context) error {
 func (d *drain) refreshAfterStop(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), lastStatusTimeout)
 	defer cancel()
-	_ = d.refresh(ctx)
+	_ = d.refresh(ctx, false)
 }
 
 func (d *drain) counts() Drained {
@@ -116,6 +128,9 @@ func checkDrain(atStart, now *pb.Group) (isDone bool, err error) {
 }
 
 func isStuck(partition *pb.GroupPartition) bool {
+	if partition.Condition == pb.Condition_CONDITION_READ_ERROR && partition.MayPass {
+		return false
+	}
 	progress := partition.Progress
 	switch partition.Condition {
 	case pb.Condition_CONDITION_STOPPED:

@@ -55,6 +55,10 @@ const (
 	ErrOffsetOutOfRange    Reason = "OFFSET_OUT_OF_RANGE"   // The offset is outside the partition.
 	ErrInvalidCursorOffset Reason = "INVALID_CURSOR_OFFSET" // The same, for a cursor.
 	ErrStuck               Reason = "STUCK"                 // A drain cannot end without an operator.
+	ErrCursorMoved         Reason = "CURSOR_MOVED"          // The cursor was moved back or deleted under its subscription.
+	ErrUpgradeNeeded       Reason = "UPGRADE_NEEDED"        // The call needs every node to run a later release than some do.
+	ErrDiskFull            Reason = "DISK_FULL"             // The server's disk is full.
+	ErrStorageFailed       Reason = "STORAGE_FAILED"        // The server could not read or write its storage.
 	ErrTooStale            Reason = "TOO_STALE"             // A table did not meet the bound in time.
 	ErrTimedOut            Reason = "TIMED_OUT"             // A query ran past its timeout.
 	ErrLimitReached        Reason = "LIMIT_REACHED"         // There are as many of something as there may be.
@@ -79,6 +83,15 @@ func errorf(reason Reason, format string, args ...any) error {
 func isTransient(err error) bool {
 	failure, ok := errors.AsType[*Error](err)
 	return ok && failure.cause == nil && (failure.Reason == ErrUnavailable || failure.Reason == ErrInterrupted)
+}
+
+func isStorageFault(err error) bool {
+	return errors.Is(err, ErrDiskFull) || errors.Is(err, ErrStorageFailed)
+}
+
+// mayPass says whether the cause may go away by itself. Whatever reads for a long time waits such an error out.
+func mayPass(err error) bool {
+	return isTransient(err) || isStorageFault(err)
 }
 
 // contextError is nil while ctx lasts.

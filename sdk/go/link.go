@@ -3,9 +3,13 @@ package weirgate
 import (
 	"context"
 	"log/slog"
+	"time"
 
 	"weirgate.invalid/sdk/go/internal/pb"
 )
+
+// A server with a storage fault may take a call and fail it at once. One that lasts this long shows that it has mended.
+const mendedAfter = time.Second
 
 // A link carries a reader's messages, across any number of calls. All that can block is done here.
 type link struct {
@@ -20,7 +24,7 @@ type link struct {
 type linkEvent struct {
 	joined   chan *pb.ReadRequest // A new call's queue. Closing it ends the call, once all in it is taken in.
 	response *pb.ReadResponse
-	broke    error // If it is transient, the link tries again.
+	broke    error // If it may pass, the link tries again.
 }
 
 func (l *link) run(ctx context.Context) {
@@ -28,7 +32,7 @@ func (l *link) run(ctx context.Context) {
 	for {
 		err := l.converse(ctx, &backoff)
 		l.tell(ctx, linkEvent{broke: err})
-		if !isTransient(err) || backoff.waitOut(ctx, err) != nil {
+		if !mayPass(err) || backoff.waitOut(ctx, err) != nil {
 			return
 		}
 	}
@@ -53,16 +57,19 @@ func (l *link) converse(ctx context.Context, retries *backoff) error {
 	if err := call.receiveMore(&pb.ReadResponse{}); err != nil {
 		return err
 	}
-	if retries.tries > 3 {
+	if retries.hasWarned && !isStorageFault(retries.cause) {
 		slog.InfoContext(ctx, "weirgate: the server is back")
 	}
-	*retries = backoff{}
+	joinedAt := time.Now()
 	queue := make(chan *pb.ReadRequest, 1)
 	go l.send(call, queue)
 	l.tell(ctx, linkEvent{joined: queue})
 	for {
 		response := &pb.ReadResponse{}
 		if err := call.receiveMore(response); err != nil {
+			if isTransient(err) || time.Since(joinedAt) >= mendedAfter {
+				*retries = backoff{}
+			}
 			return err
 		}
 		l.tell(ctx, linkEvent{response: response})

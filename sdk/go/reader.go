@@ -124,7 +124,9 @@ func (r *reader) act(now time.Time) time.Time {
 func (r *reader) start(job *inbox.Job) {
 	ctx, cancel := context.WithCancelCause(r.values)
 	r.running[job] = cancel
-	r.crew.start(task{ctx, job, decodeRecord(r.group.Stream, job.Partition, job.Attempt, job.Record)}, len(r.running)+r.ownAbandoned)
+	record := decodeRecord(r.group.Stream, job.Partition, job.Attempt, job.Record)
+	record.Redriven = job.Redriven
+	r.crew.start(task{ctx, job, record}, len(r.running)+r.ownAbandoned)
 }
 
 func (r *reader) cancel(jobs []*inbox.Job, cause error) {
@@ -224,7 +226,7 @@ func (r *reader) hear(event linkEvent) {
 	default:
 		r.queue = nil
 		r.failures++
-		if !isTransient(event.broke) {
+		if !mayPass(event.broke) {
 			r.failure = event.broke
 			r.beginStop(now)
 		}

@@ -24,7 +24,11 @@ type Record struct {
 	Key       []byte
 	Value     []byte
 	Headers   []Header
-	Attempt   int // From 1. Outside a group it is always 1.
+	// Attempt counts from 1, and takes in every failure, even those in an outage, which use up no attempts.
+	// Outside a group it is always 1.
+	Attempt int
+	// Redriven says that it was a dead letter and has been redriven. Later records of its key may then have run before it.
+	Redriven bool
 }
 
 // A Header is a named value of a record. Headers keep their order, and a name may repeat.

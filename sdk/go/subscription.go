@@ -2,8 +2,10 @@ package weirgate
 
 import (
 	"context"
+	"fmt"
 	"io"
 	"iter"
+	"log/slog"
 	"maps"
 	"slices"
 	"time"
@@ -27,6 +29,8 @@ type SubscribeOptions struct {
 
 // A Subscription reads each partition in order. If the server goes away it waits, and goes on where it was.
 // It is for one goroutine; to stop it from another, end its context.
+//
+// If its cursor is moved back or deleted meanwhile, its next read and [Subscription.Close] give [ErrCursorMoved].
 type Subscription struct {
 	client  *Client
 	ctx     context.Context
@@ -59,12 +63,14 @@ func (c *Client) Subscribe(ctx context.Context, stream string, options Subscribe
 	}
 	s := &Subscription{client: c, request: request, spans: map[uint32]*pb.Span{}}
 	s.ctx, s.end = context.WithCancel(ctx)
-	if err := s.open(); err != nil {
+	askedAt := time.Now()
+	first, err := s.open()
+	if err != nil {
 		s.end()
 		return nil, err
 	}
 	if options.Cursor != "" {
-		s.checkpoints = startCheckpoints(ctx, c, request, s.spans)
+		s.checkpoints = startCheckpoints(ctx, c, request, first, askedAt, s.end)
 	}
 	return s, nil
 }
@@ -80,6 +86,9 @@ func (s *Subscription) Records() iter.Seq2[Record, error] {
 			if err := s.fill(); err != nil {
 				if err == io.EOF {
 					err = s.checkpoints.flush()
+				} else if failure := s.checkpoints.failed(); failure != nil {
+					// It was this that ended the subscription's context.
+					err = failure
 				}
 				if err != nil {
 					yield(Record{}, err)
@@ -123,7 +132,7 @@ func (s *Subscription) fill() error {
 			return nil
 		}
 		err := s.receive()
-		if isTransient(err) {
+		if mayPass(err) {
 			err = s.backoff.waitOut(s.ctx, err)
 		}
 		if err != nil {
@@ -135,7 +144,8 @@ func (s *Subscription) fill() error {
 
 func (s *Subscription) receive() error {
 	if s.call == nil {
-		return s.open()
+		_, err := s.open()
+		return err
 	}
 	response := &pb.SubscribeResponse{}
 	switch err := s.call.receive(response); {
@@ -170,7 +180,8 @@ func (s *Subscription) isDrained() bool {
 	return s.request.Drain
 }
 
-func (s *Subscription) open() error {
+// open makes the call, and gives its first response.
+func (s *Subscription) open() (*pb.SubscribeResponse, error) {
 	s.request.Resume = nil
 	for _, partition := range slices.Sorted(maps.Keys(s.spans)) {
 		s.request.Resume = append(s.request.Resume, s.spans[partition])
@@ -178,14 +189,14 @@ func (s *Subscription) open() error {
 	first := &pb.SubscribeResponse{}
 	call, err := s.client.open(s.ctx, "Streams/Subscribe", s.request, first)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	s.call, s.request.StreamId = call, first.StreamId
 	for _, span := range first.Spans {
 		s.spans[span.Partition] = span
 	}
-	if s.request.CursorTtlMs != nil {
-		s.checkpoints.restore()
+	if first.MadeCursor {
+		slog.InfoContext(s.ctx, fmt.Sprintf("weirgate: made cursor %s of stream %s, which was new or had expired", s.request.Cursor, s.request.Stream))
 	}
-	return nil
+	return first, nil
 }

@@ -22,7 +22,8 @@ const maxErrorBytes = 1 << 10
 // The context is also cancelled at the group's Timeout. That fails the attempt, whatever the handler returns later.
 type Handler func(ctx context.Context, record Record) error
 
-// RetryAfter is a handler's verdict that its record is to run again after delay. Its key waits for it.
+// RetryAfter is a handler's verdict that its record is to run again after delay, or after the group's backoff if
+// delay is under a millisecond. Its key waits for it.
 func RetryAfter(delay time.Duration, cause error) error {
 	return &verdict{cause: cause, delayMillis: new(uint64(max(delay, 0).Milliseconds()))}
 }

@@ -75,7 +75,7 @@ class Scene:
 
 
 def offsets(run: Run) -> list[int]:
-    return [record.offset for record, _ in run.records]
+    return [granted.record.offset for granted in run.records]
 
 
 def test_neighbours_of_one_key_are_a_run_and_keyless_records_are_not() -> None:

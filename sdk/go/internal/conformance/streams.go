@@ -28,7 +28,7 @@ func describe(record weirgate.Record) object {
 	}
 	return object{
 		"stream": record.Stream, "partition": record.Partition, "offset": record.Offset, "timestamp": record.Timestamp.UnixMilli(),
-		"key": record.Key, "value": record.Value, "headers": headers, "attempt": record.Attempt,
+		"key": record.Key, "value": record.Value, "headers": headers, "attempt": record.Attempt, "redriven": record.Redriven,
 	}
 }
 

@@ -30,6 +30,7 @@ type Inbox struct {
 
 	running map[key]*Job
 	resumed []*run // Begun, and between two records.
+	// These start in the order of their grants, not of their offsets, so a retry never overtakes an untried record.
 	waiting []*run
 	// Their key is still with a handler that outlived its lease or its timeout. They use no credit, or they
 	// would hold up other keys, and never go stale, or another reader would run them beside that handler.
@@ -90,10 +91,20 @@ func (in *Inbox) Receive(now time.Time, response *pb.SeatResponse) {
 		seat.recall(response.Epoch, message.Recall.Applied)
 	case *pb.SeatResponse_Confirm:
 		seat.confirm(message.Confirm)
+	case *pb.SeatResponse_GiveBack:
+		in.withdraw(seat)
 	case *pb.SeatResponse_Ended:
 		seat.state = ended
-		in.giveBackAll(func(r *run) bool { return r.seat == seat })
+		in.withdraw(seat)
 	}
+}
+
+// withdraw starts nothing more of a seat's grants so far. The rest of a running job's run goes back when that finishes.
+func (in *Inbox) withdraw(seat *seat) {
+	for job := range seat.open {
+		job.run.isWithdrawn = true
+	}
+	in.giveBackAll(func(r *run) bool { return r.isWithdrawn })
 }
 
 func (in *Inbox) accept(now time.Time, seat *seat, epoch uint64, grant *pb.Grant) {
@@ -203,7 +214,7 @@ func (in *Inbox) Finish(now time.Time, job *Job, took time.Duration, failure *pb
 	}
 	seat.ack(job)
 	run.jobs, run.waitsSince = run.jobs[1:], now
-	if in.isClosing || seat.state == ended {
+	if in.isClosing || run.isWithdrawn {
 		seat.giveBack(run.jobs)
 	} else if len(run.jobs) > 0 {
 		in.resumed = append(in.resumed, run)

@@ -11,6 +11,7 @@ type Job struct {
 	Partition uint32
 	Record    *pb.Record
 	Attempt   uint32
+	Redriven  bool
 
 	run       *run
 	isAlone   bool
@@ -33,6 +34,8 @@ type run struct {
 	startedAt  time.Time // This is when its running job began.
 	bytes      int64     // The credit that it uses, until it starts.
 	announced  uint64    // For one that must run alone, the batch that says so.
+
+	isWithdrawn bool // A seek or a pause has taken it back, so no more of it may start.
 }
 
 func runsOf(now time.Time, seat *seat, grant *pb.Grant) []*run {
@@ -42,7 +45,10 @@ func runsOf(now time.Time, seat *seat, grant *pb.Grant) []*run {
 	}
 	for _, note := range grant.Notes {
 		if int(note.Index) < len(jobs) {
-			jobs[note.Index].Attempt, jobs[note.Index].isAlone = note.Attempt, note.Alone
+			job := jobs[note.Index]
+			job.Attempt = note.Attempt
+			job.Redriven = note.Redriven
+			job.isAlone = note.Alone
 		}
 	}
 	var runs []*run

@@ -182,6 +182,8 @@ class Subscription:
 
     Entering `with` fixes its position, and leaving saves its cursor. A record is finished when the next is asked for,
     or when it is given to `finished`.
+
+    If the cursor is moved back or deleted meanwhile, the next read and `close` raise CURSOR_MOVED.
     """
 
     def __init__(self, core: AsyncSubscription) -> None:

@@ -12,7 +12,7 @@ import grpc
 from google.protobuf.message import Message
 
 from ._dial import Dialer
-from ._errors import Error, ended_early, explain, foreign_answer, invalid, is_transient, log
+from ._errors import Error, ended_early, explain, foreign_answer, invalid, is_storage_fault, log, may_pass
 
 T = TypeVar("T")
 Response = TypeVar("Response", bound=Message)
@@ -37,6 +37,7 @@ class Backoff:
 
     def __init__(self) -> None:
         self.tries = 0
+        self._has_warned = False
 
     async def wait(self) -> None:
         longest = min(0.01 * 2 ** min(self.tries, 6), 0.5)
@@ -45,9 +46,10 @@ class Backoff:
 
     async def outlast(self, error: Error) -> None:
         """Waits if trying again can mend `error`, and else raises it."""
-        if not is_transient(error):
+        if not may_pass(error):
             raise error
-        if self.tries == 3:
+        if not self._has_warned and (self.tries >= 3 or is_storage_fault(error)):
+            self._has_warned = True
             log.warning("%s. Trying again until it is back", error)
         await self.wait()
 

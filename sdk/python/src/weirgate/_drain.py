@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 from dataclasses import dataclass
 
-from ._connection import Connection
+from ._connection import Backoff, Connection
 from ._errors import Error, is_transient
 from ._proto import groups_pb2 as api
 
@@ -37,15 +37,18 @@ class Drain:
     async def wait(self) -> None:
         """Returns once all that the group had at the start is dealt with."""
         pause = 0.005
+        backoff = Backoff()
         while not self._has_ended:
             await asyncio.sleep(pause)
             pause = min(pause * 1.5, 0.1)
             try:
-                await self._refresh()
+                await self._refresh(for_drain=True)
             except Error as error:
+                # The reader already warns of a server that is away.
                 if not is_transient(error):
-                    raise
+                    await backoff.outlast(error)
             else:
+                backoff = Backoff()
                 self._has_ended = check(self._at_start, self._latest) is not None
 
     async def result(self) -> Drained:
@@ -55,7 +58,7 @@ class Drain:
             causes.append("it was stopped before its end; run it again to finish the rest")
             # If no server answers, the counts are the last that were seen.
             with suppress(Error, asyncio.TimeoutError):
-                await asyncio.wait_for(self._refresh(), _LAST_STATUS_TIMEOUT)
+                await asyncio.wait_for(self._refresh(for_drain=False), _LAST_STATUS_TIMEOUT)
         drained = _counts(self._at_start, self._latest)
         if drained.lost:
             advice = "produce them again if they are needed, and raise the stream's --max-age or --max-size"
@@ -67,8 +70,9 @@ class Drain:
         error.drained = drained
         raise error
 
-    async def _refresh(self) -> None:
-        request = api.GetGroupRequest(stream=self._at_start.stream, group=self._at_start.group)
+    async def _refresh(self, *, for_drain: bool) -> None:
+        """With `for_drain`, the server ends an outage once every record has been tried, so that the drain can end."""
+        request = api.GetGroupRequest(stream=self._at_start.stream, group=self._at_start.group, for_drain=for_drain)
         self._latest = await self._connection.call("Groups/GetGroup", request, api.Group)
 
 
@@ -78,8 +82,10 @@ def check(at_start: api.Group, group: api.Group) -> Drained | None:
     name = f"group {group.group} of stream {group.stream}"
     # An outage may be left from earlier workers, so it takes a failure of these to show that it goes on.
     if not group.progress.succeeded and any(now.failed_probes > then.failed_probes for then, now in pairs):
+        count = group.progress.dead + group.progress.dropped
+        set_aside = f" ({count} ran out of attempts, and will not run again unaided)" if count else ""
         advice = f"mend the cause and run this again. The last error was {group.last_error!r}"
-        raise Error("STUCK", f"in {name}, no record has succeeded, and many have failed; {advice}")
+        raise Error("STUCK", f"in {name}, no record has succeeded, and many have failed{set_aside}; {advice}")
     unfinished = [
         now
         for then, now in pairs
@@ -105,6 +111,8 @@ def _counts(at_start: api.Group, group: api.Group) -> Drained:
 
 
 def _is_stuck(partition: api.GroupPartition) -> bool:
+    if partition.condition == api.CONDITION_READ_ERROR and partition.may_pass:
+        return False
     if partition.condition in (api.CONDITION_READ_ERROR, api.CONDITION_KEY_BUDGET):
         return not (partition.progress.running or partition.progress.delayed or partition.grantable)
     return partition.condition == api.CONDITION_STOPPED and not partition.progress.running

@@ -48,6 +48,15 @@ def is_transient(error: Error) -> bool:
     return error.reason in ("UNAVAILABLE", "INTERRUPTED")
 
 
+def is_storage_fault(error: Error) -> bool:
+    return error.reason in ("STORAGE_FAILED", "DISK_FULL")
+
+
+def may_pass(error: Error) -> bool:
+    """Says whether the cause may go away by itself. Whatever reads for a long time waits such an error out."""
+    return is_transient(error) or is_storage_fault(error)
+
+
 def explain(failure: grpc.aio.AioRpcError) -> Error:
     code, details = failure.code(), failure.details() or ""
     if reason := stated_reason(failure):

@@ -99,8 +99,8 @@ class Handlers:
         lease = running.lease
         while not lease.has_ended and self._inbox.may_go_on(now := time.monotonic(), run):
             running.started_at = now
-            stored, attempt = run.records[0]
-            job = Job(self._stream, run.seat.partition, *contents(stored), attempt, _lease=lease)
+            stored, attempt, redriven = run.records[0]
+            job = Job(self._stream, run.seat.partition, *contents(stored), attempt, redriven, _lease=lease)
             verdict = await self._attempt(job)
             # A handler that was told to stop may have returned with its work half done.
             if lease.has_ended:
@@ -148,7 +148,7 @@ class Handlers:
     def _check(self, run: Run, running: _Running) -> None:
         if running.task.done() or not run.records:
             return
-        place = f"{self._stream}:{run.seat.partition}:{run.records[0][0].offset}"
+        place = f"{self._stream}:{run.seat.partition}:{run.records[0].record.offset}"
         if time.monotonic() >= running.started_at + self._timeout_ms / 1000:
             log.warning("the handler gave no answer on %s within its timeout, so the attempt has failed", place)
             self._abandon(run, running)
@@ -160,7 +160,7 @@ class Handlers:
 
     def _abandon(self, run: Run, running: _Running) -> None:
         """Fails a handler's attempt, and frees its place. Its key stays busy until it returns."""
-        offset = run.records[0][0].offset
+        offset = run.records[0].record.offset
 
         def forget(task: asyncio.Task[None]) -> None:
             self._abandoned.remove(run.lane, offset)

@@ -12,7 +12,7 @@ from ._abandoned import Abandoned
 from ._errors import log
 from ._pace import Pace
 from ._proto.reading_pb2 import Failure, Grant, ReadRequest, SeatResponse
-from ._seat import Lane, Run, Seat, State
+from ._seat import Granted, Lane, Run, Seat, State
 
 # A run that has not started after this long is given back, for a reader that is free.
 _STALE_AFTER = 0.5
@@ -26,6 +26,7 @@ class Inbox:
         self._abandoned = abandoned
         self._pace = Pace(concurrency)
         self._seats: dict[tuple[int, int], Seat] = {}
+        # These start in the order of their grants, not of their offsets, so a retry never overtakes an untried record.
         self._waiting: deque[Run] = deque()
         # Runs whose key is still with a handler that outlived its lease or its timeout. Keeping them keeps other
         # readers off it too.
@@ -50,7 +51,7 @@ class Inbox:
             return
         if place not in self._seats:
             # Of a seat that it does not know, the reader holds nothing, and leaves it unless it is offered.
-            self._seats[place] = Seat(*place, State.AWAY if kind in ("recall", "confirm") else State.ENDED, now)
+            self._seats[place] = Seat(*place, State.ENDED if kind in ("grant", "ended") else State.AWAY, now)
         seat = self._seats[place]
         if kind == "grant":
             self._accept(now, seat, response.epoch, response.grant)
@@ -62,9 +63,17 @@ class Inbox:
             if refused := list(response.confirm.refused):
                 log.warning("the server refused verdicts on offsets %s of partition %d", refused, seat.partition)
             seat.confirm(response.confirm)
-        else:
+        elif kind == "give_back":
+            self._withdraw(seat)
+        elif kind == "ended":
             seat.state = State.ENDED
-            self._give_back(lambda run: run.seat is seat)
+            self._withdraw(seat)
+
+    def _withdraw(self, seat: Seat) -> None:
+        """Starts nothing more of a seat's grants so far. The rest of a taken run goes back when it is released."""
+        for run in seat.runs:
+            run.is_withdrawn = True
+        self._give_back(lambda run: run.is_withdrawn)
 
     def _accept(self, now: float, seat: Seat, epoch: int, grant: Grant) -> None:
         runs = _split_into_runs(now, seat, grant)
@@ -113,8 +122,7 @@ class Inbox:
 
     def may_go_on(self, now: float, run: Run) -> bool:
         """Whether the next record of a run may start."""
-        seat = run.seat
-        return bool(run.records) and now < seat.deadline and seat.state is not State.ENDED and not self.is_closing
+        return bool(run.records) and now < run.seat.deadline and not run.is_withdrawn and not self.is_closing
 
     def settle(self, run: Run, failure: Failure | None, seconds: float) -> None:
         """Gives the verdict on the first record of a taken run, and the time that it took."""
@@ -141,7 +149,7 @@ class Inbox:
                 run.waits_since = now
                 self._line_up(run)
             elif abandoned_offset is not None and now >= run.waits_since + self._timeout_ms / 1000:
-                offset = run.records[0][0].offset
+                offset = run.records[0].record.offset
                 run.seat.settle(run, _verdict.kept_waiting(self._timeout_ms, offset, abandoned_offset))
             else:
                 self._blocked.append(run)
@@ -211,7 +219,7 @@ def _split_into_runs(now: float, seat: Seat, grant: Grant) -> list[Run]:
         if not (key_id and runs and runs[-1].key_id == key_id):
             runs.append(Run(seat, key_id, (seat.partition, key_id, 0 if key_id else record.offset), now))
         run, note = runs[-1], notes.get(index)
-        run.records.append((record, note.attempt if note else 1))
+        run.records.append(Granted(record, note.attempt, note.redriven) if note else Granted(record))
         run.size += record_size
         run.is_alone |= bool(note and note.alone)
     return runs

@@ -7,9 +7,12 @@ import time
 from collections.abc import Callable
 
 from ._connection import Backoff, Call, Connection
-from ._errors import Error, ended_early, is_transient
+from ._errors import Error, ended_early, is_transient, may_pass
 from ._inbox import Inbox
 from ._proto.reading_pb2 import Join, ReadRequest, ReadResponse
+
+# A server with a storage fault may take a call and fail it at once. One that lasts this long shows that it has mended.
+_MENDED_AFTER = 1.0
 
 
 class Reader:
@@ -27,12 +30,15 @@ class Reader:
         """Ends when the inbox has left, or with an error that no reconnecting can mend."""
         backoff = Backoff()
         while True:
+            joined_at: float | None = None
             try:
                 call, _ = await self._connection.open("Groups/Read", self._join, ReadResponse, two_way=True)
-                backoff = Backoff()
+                joined_at = time.monotonic()
                 return await self._converse(call, on_response)
             except Error as error:
-                if is_transient(error) and backoff.tries and self._inbox.is_closing and self._inbox.is_settled():
+                if joined_at is not None and (is_transient(error) or time.monotonic() >= joined_at + _MENDED_AFTER):
+                    backoff = Backoff()
+                if may_pass(error) and backoff.tries and self._inbox.is_closing and self._inbox.is_settled():
                     return None
                 await backoff.outlast(error)
 

@@ -71,7 +71,9 @@ class Job(Record):
     """A record that a group has given to a handler."""
 
     attempt: int = 1
-    """From 1."""
+    """It counts from 1, and takes in every failure, even those in an outage, which use up no attempts."""
+    redriven: bool = False
+    """Whether it was a dead letter and has been redriven. Later records of its key may then have run before it."""
     _lease: Lease = field(default_factory=Lease, repr=False, compare=False, kw_only=True)
 
     def lease_is_over(self, wait: float = 0) -> bool:

@@ -4,6 +4,7 @@ import math
 from collections import deque
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import NamedTuple
 
 from ._proto.reading_pb2 import Claim, Confirm, Failure, Leave, Report, SeatRequest, Verdicts
 from ._proto.streams_pb2 import Record
@@ -28,6 +29,14 @@ class State(Enum):
     ENDED = auto()
 
 
+class Granted(NamedTuple):
+    """This is a record, with what its grant says of it."""
+
+    record: Record
+    attempt: int = 1
+    redriven: bool = False
+
+
 @dataclass(eq=False, slots=True)
 class Run:
     """Records of one key, which run one after another."""
@@ -36,10 +45,12 @@ class Run:
     key_id: int
     lane: Lane
     waits_since: float
-    # Those that have no verdict, each with its attempt.
-    records: deque[tuple[Record, int]] = field(default_factory=deque)
+    # Those that have no verdict.
+    records: deque[Granted] = field(default_factory=deque)
     size: int = 0
     is_alone: bool = False
+    # A seek or a pause has taken it back, so no more of it may start.
+    is_withdrawn: bool = False
 
 
 @dataclass(slots=True)
@@ -79,7 +90,7 @@ class Seat:
 
     def settle(self, run: Run, failure: Failure | None) -> None:
         """Gives the verdict on the first record of a run. A failure takes the rest of the run back with it."""
-        offset = run.records[0][0].offset
+        offset = run.records[0].record.offset
         if failure is None:
             self._gathering.verdicts.acks.append(offset)
             self._note_settled(run, 1)
@@ -90,20 +101,20 @@ class Seat:
 
     def give_back(self, run: Run) -> None:
         verdicts = self._gathering.verdicts
-        verdicts.untried.extend(record.offset for record, _ in run.records)
+        verdicts.untried.extend(granted.record.offset for granted in run.records)
         if run.is_alone and verdicts.starting in verdicts.untried:
             verdicts.ClearField("starting")
         self._note_settled(run, len(run.records))
 
     def _note_settled(self, run: Run, count: int) -> None:
         for _ in range(count):
-            self._gathering.settled.append((run.records.popleft()[0].offset, run.key_id))
+            self._gathering.settled.append((run.records.popleft().record.offset, run.key_id))
         if not run.records:
             self.runs.discard(run)
 
     def announce(self, run: Run) -> int:
         """Says that a run is about to start alone, and gives the batch that must be confirmed first."""
-        self._gathering.verdicts.starting = run.records[0][0].offset
+        self._gathering.verdicts.starting = run.records[0].record.offset
         return self._gathering.verdicts.sequence
 
     def is_settled(self) -> bool:
@@ -147,7 +158,7 @@ class Seat:
 
     def _report(self, now: float) -> Report:
         self._close_batch(now)
-        claims = [Claim(offset=record.offset, key_id=run.key_id) for run in self.runs for record, _ in run.records]
+        claims = [Claim(offset=held.record.offset, key_id=run.key_id) for run in self.runs for held in run.records]
         for batch in self._unconfirmed:
             sequence = batch.verdicts.sequence
             claims += [Claim(offset=offset, key_id=key_id, settled_in=sequence) for offset, key_id in batch.settled]

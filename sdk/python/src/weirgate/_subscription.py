@@ -1,11 +1,12 @@
 """Reads a stream in order, across any number of connections."""
 
 import asyncio
+import time
 from collections import deque
 
 from ._checkpoints import Checkpoints
 from ._connection import Backoff, Call, Connection
-from ._errors import Error, ended_early
+from ._errors import Error, ended_early, log
 from ._proto.streams_pb2 import Span, SubscribeRequest, SubscribeResponse
 from ._records import Record, contents
 
@@ -15,6 +16,8 @@ class AsyncSubscription:
 
     Entering `async with` fixes its position, and leaving saves its cursor. A record is finished when the next is asked
     for, or when it is given to `finished`. A wait for the next record is safe to cancel.
+
+    If the cursor is moved back or deleted meanwhile, the next read and `close` raise CURSOR_MOVED.
     """
 
     def __init__(self, connection: Connection, request: SubscribeRequest) -> None:
@@ -61,6 +64,8 @@ class AsyncSubscription:
     def _take(self) -> Record | None:
         """The next record, if it is here. This does no I/O, so the sync client calls it on its caller's thread."""
         while not self._is_closed:
+            if self._checkpoints:
+                self._checkpoints.raise_failure()
             if self._given and self._checkpoints:
                 self._checkpoints.reach(*self._given)
             if not self._received:
@@ -76,6 +81,8 @@ class AsyncSubscription:
         await self.__aenter__()
         backoff = Backoff()
         while not self._is_closed:
+            if self._checkpoints:
+                self._checkpoints.raise_failure()
             try:
                 response = await (self._call or await self._open()).read()
                 if response is not None:
@@ -88,8 +95,8 @@ class AsyncSubscription:
                 await backoff.outlast(error)
             except asyncio.CancelledError:
                 await self._hang_up()
-                # This is also how gRPC says that `close` has ended the call.
-                if not self._is_closed:
+                # This is also how gRPC says that `close`, or a failure of the cursor, has ended the call.
+                if not self._is_over():
                     raise
             else:
                 await self.close()
@@ -97,6 +104,9 @@ class AsyncSubscription:
             advice = "subscribe again, with a cursor or a start, to read the rest"
             raise Error("UNFINISHED", f"the drain of stream {self._request.stream} was closed before its end; {advice}")
         return False
+
+    def _is_over(self) -> bool:
+        return self._is_closed or bool(self._checkpoints and self._checkpoints.failure)
 
     def _has_more_to_receive(self) -> bool:
         return any(span.next < span.end for span in self._spans.values())
@@ -110,16 +120,17 @@ class AsyncSubscription:
 
     async def _open(self) -> Call[SubscribeResponse]:
         self._note_spans()
+        asked_at = time.monotonic()
         call, first = await self._connection.open("Streams/Subscribe", self._request, SubscribeResponse)
         self._call, self._request.stream_id = call, first.stream_id
         self._spans = {span.partition: span for span in first.spans}
-        if self._is_closed:
+        if first.made_cursor:
+            cursor, stream = self._request.cursor, self._request.stream
+            log.info("made cursor %s of stream %s, which was new or had expired", cursor, stream)
+        if self._is_over():
             await self._hang_up()
         elif self._request.cursor and self._checkpoints is None:
-            self._note_spans()
-            self._checkpoints = Checkpoints(self._connection, self._request)
-        elif self._checkpoints and self._request.cursor_ttl_ms:
-            self._checkpoints.restore()
+            self._checkpoints = Checkpoints(self._connection, self._request, first, asked_at, on_failure=self._hang_up)
         return call
 
     def _note_spans(self) -> None:

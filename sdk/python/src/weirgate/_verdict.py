@@ -31,7 +31,7 @@ class Verdict:
 
     @staticmethod
     def retry(error: str | BaseException, *, after: Duration | None = None) -> "Verdict":
-        """Run it again, `after` so many seconds or else the group's backoff. Its key waits for it."""
+        """Run it again, `after` so many seconds, or after the group's backoff if that is None or 0. Its key waits."""
         return _failed(FAILURE_KIND_RETRY, error, millis(after, "after"))
 
     @staticmethod
