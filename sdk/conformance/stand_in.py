@@ -81,7 +81,8 @@ class StandIn(grpc.GenericRpcHandler):
             self._refuse(method, reason, context)
         has_ended = threading.Event()
         context.add_callback(has_ended.set)
-        call: Any = self._upstream.stream_stream(path)(self._unless_hung(requests, has_ended))
+        stub: Any = self._upstream.stream_stream(path)
+        call = stub(self._unless_hung(requests, has_ended))
         context.add_callback(call.cancel)
         self._passing.append((method, call))
         for response in self._unless_hung(call, has_ended):

@@ -3,6 +3,7 @@ package weirgate
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"log/slog"
 	"math/rand/v2"
@@ -10,6 +11,7 @@ import (
 	"time"
 
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 )
 
@@ -33,17 +35,26 @@ type call struct {
 	ctx    context.Context
 	stream grpc.ClientStream
 	end    context.CancelFunc
-	turn   int64 // The turn of the client's rotation in which it began.
+
+	connection *connection
+	renewals   int64 // The connection had had so many when the call began.
 }
 
 // begin starts a call of method, such as "Streams/Produce", and sends its first request.
 func (c *Client) begin(ctx context.Context, method string, request any) (*call, error) {
-	turn := c.rotation.turns.Load()
+	connection, err := c.router.route(ctx)
+	if err != nil {
+		return nil, c.unlessStopped(ctx, err)
+	}
+	renewals := connection.renewals.Load()
 	callCtx, end := context.WithCancel(ctx)
-	stream, err := c.conn.NewStream(callCtx, &grpc.StreamDesc{ClientStreams: true, ServerStreams: true}, "/weirgate.v1."+method)
+	stream, err := connection.NewStream(callCtx, &grpc.StreamDesc{ClientStreams: true, ServerStreams: true}, "/weirgate.v1."+method)
 	if err != nil {
 		end()
-		return nil, c.unlessStopped(ctx, c.unreachable(status.Convert(err).Message()))
+		if ctx.Err() == nil {
+			c.router.doubt(connection)
+		}
+		return nil, c.unlessStopped(ctx, unreachable(c.servers, status.Convert(err).Message()))
 	}
 	// After io.EOF, it is receiving that tells what went wrong.
 	if err := stream.SendMsg(request); err != nil && err != io.EOF {
@@ -53,22 +64,30 @@ func (c *Client) begin(ctx context.Context, method string, request any) (*call, 
 		}
 		return nil, c.unlessStopped(ctx, fromStatus(status.Convert(err)))
 	}
-	return &call{client: c, ctx: ctx, stream: stream, end: end, turn: turn}, nil
+	return &call{client: c, ctx: ctx, stream: stream, end: end, connection: connection, renewals: renewals}, nil
 }
 
-func (c *Client) unreachable(cause string) error {
+// unreachable explains why no server could be reached, from what gRPC said of each that was tried.
+func unreachable(servers string, causes ...string) error {
 	advice := "start one with `weirgate serve`, or name another"
-	switch {
-	case strings.Contains(cause, "x509:"):
-		advice = "its certificate must bear that name, and be trusted through WithTLSCA or WEIRGATE_TLS_CA"
-	case strings.Contains(cause, "HTTP/1.1 header"):
-		cause = "something that is not weirgate answered in HTTP/1"
-		advice = proxyAdvice
-	case strings.Contains(cause, "handshake"), strings.Contains(cause, "preface"):
-		advice = "check that it answers, and whether it needs http:// or https://"
+	var explained []string
+	for _, cause := range causes {
+		httpStatus, isForeign := foreignStatus(status.New(codes.Unavailable, cause))
+		switch {
+		case isForeign:
+			cause = fmt.Sprintf("something that is not weirgate answered with HTTP %d", httpStatus)
+			advice = proxyAdvice
+		case strings.Contains(cause, "x509:"):
+			advice = "its certificate must bear that name, and be trusted through WithTLSCA or WEIRGATE_TLS_CA"
+		case strings.Contains(cause, "HTTP/1.1 header"):
+			cause = "something that is not weirgate answered in HTTP/1"
+			advice = proxyAdvice
+		case strings.Contains(cause, "handshake"), strings.Contains(cause, "preface"):
+			advice = "check that it answers, and whether it needs http:// or https://"
+		}
+		explained = append(explained, strings.Trim(strings.TrimPrefix(cause, "connection error: desc = "), `"`))
 	}
-	cause = strings.Trim(strings.TrimPrefix(cause, "connection error: desc = "), `"`)
-	return errorf(ErrUnavailable, "cannot reach a server at %s (%s); %s", c.servers, cause, advice)
+	return errorf(ErrUnavailable, "cannot reach a server at %s (%s); %s", servers, strings.Join(explained, "; "), advice)
 }
 
 // unlessStopped gives err, unless it was the caller who ended the call.
@@ -89,10 +108,16 @@ func (c *call) receive(response any) error {
 		return err
 	}
 	failure := status.Convert(err)
-	if _, isForeign := foreignStatus(failure); isForeign {
-		c.client.rotation.turnFrom(c.turn)
+	explained := fromStatus(failure)
+	_, isForeign := foreignStatus(failure)
+	if isForeign {
+		c.connection.hasForeignPeer.Store(true)
+		c.connection.renewAfter(c.renewals)
 	}
-	return c.client.unlessStopped(c.ctx, fromStatus(failure))
+	if isForeign || errors.Is(explained, ErrUnavailable) {
+		c.client.router.doubt(c.connection)
+	}
+	return c.client.unlessStopped(c.ctx, explained)
 }
 
 // receiveMore is for where the call must not end.

@@ -11,8 +11,6 @@ import (
 	"os"
 	"strings"
 	"sync/atomic"
-
-	"google.golang.org/grpc"
 )
 
 // It has no scheme, so that it means TLS if there is a CA.
@@ -20,8 +18,7 @@ const defaultServer = "127.0.0.1:7420"
 
 // A Client is a connection to weirgate. Any number of goroutines may share it.
 type Client struct {
-	conn     *grpc.ClientConn
-	rotation *rotation
+	router   *router
 	servers  string
 	isClosed atomic.Bool
 }
@@ -55,12 +52,15 @@ func NewClient(servers string, options ...Option) (*Client, error) {
 	if err != nil {
 		return nil, err
 	}
-	rotation := newRotation(list.addresses)
-	conn, err := dial(list, rotation, access)
+	dialing, err := dialOptions(list, access)
 	if err != nil {
 		return nil, err
 	}
-	return &Client{conn: conn, rotation: rotation, servers: strings.Join(list.addresses, " or ")}, nil
+	router, err := newRouter(list.addresses, dialing)
+	if err != nil {
+		return nil, err
+	}
+	return &Client{router: router, servers: strings.Join(list.addresses, " or ")}, nil
 }
 
 // Close ends the connection, and fails the calls that use it. Stop work and close subscriptions first.
@@ -68,7 +68,7 @@ func (c *Client) Close() error {
 	if c.isClosed.Swap(true) {
 		return nil
 	}
-	if err := c.conn.Close(); err != nil {
+	if err := c.router.close(); err != nil {
 		return errorf(ErrUnknown, "the connection cannot be closed: %w", err)
 	}
 	return nil

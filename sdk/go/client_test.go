@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strings"
 	"testing"
@@ -96,4 +97,19 @@ func TestAProduceThatIsCancelledHalfWayIsPartlyWritten(t *testing.T) {
 	equal(t, produced.Records > 0, true)
 	equal(t, errors.Is(err, context.Canceled), true)
 	equal(t, errors.Is(err, weirgate.ErrInterrupted), false)
+}
+
+func TestNoGoroutineOutlivesAClientThatHasJustLeftAServer(t *testing.T) {
+	first, second := startServer(t), startServer(t)
+	client := connect(t, first.address+","+second.address)
+	check(t, client.CreateStream(t.Context(), "s", 1))
+	first.kill()
+	equal(t, true, eventually(func() bool { return client.CreateStream(t.Context(), "s", 1) == nil }))
+	hasRouter := func() bool {
+		stacks := make([]byte, 1<<20)
+		return strings.Contains(string(stacks[:runtime.Stack(stacks, true)]), ".(*router).")
+	}
+	equal(t, hasRouter(), true)
+	check(t, client.Close())
+	equal(t, hasRouter(), false)
 }

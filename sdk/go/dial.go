@@ -65,15 +65,13 @@ func parseServer(server, defaultScheme string) (address string, usesTLS, ok bool
 	return net.JoinHostPort(parsed.Hostname(), port), parsed.Scheme == "https", err == nil
 }
 
-// dial leaves failover to gRPC. It takes the first server that answers, and tries the next after a
-// quarter of a second, so one that is frozen is passed over even though its kernel takes connections.
-func dial(servers serverList, rotation *rotation, access access) (*grpc.ClientConn, error) {
+// dialOptions gives the options that the connections to all the servers share.
+func dialOptions(servers serverList, access access) ([]grpc.DialOption, error) {
 	transport, err := transportFor(servers, access.caFile)
 	if err != nil {
 		return nil, err
 	}
 	options := []grpc.DialOption{
-		grpc.WithResolvers(rotation.resolver),
 		grpc.WithNoProxy(),
 		grpc.WithTransportCredentials(transport),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxResponseBytes)),
@@ -90,11 +88,7 @@ func dial(servers serverList, rotation *rotation, access access) (*grpc.ClientCo
 		}
 		options = append(options, grpc.WithPerRPCCredentials(bearer(func() string { return token })))
 	}
-	conn, err := grpc.NewClient("weirgate:///servers", options...)
-	if err != nil {
-		return nil, errorf(ErrUnknown, "a connection cannot be set up: %w", err)
-	}
-	return conn, nil
+	return options, nil
 }
 
 func transportFor(servers serverList, caFile string) (credentials.TransportCredentials, error) {

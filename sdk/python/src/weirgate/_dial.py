@@ -1,20 +1,25 @@
-"""Finds a server that answers, among those of a list."""
+"""Finds a server that is serving, or else one that answers, among those of a list."""
 
 import asyncio
 import os
 import ssl
+import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import grpc
+from google.protobuf.message import DecodeError
+from google.protobuf.wrappers_pb2 import Int32Value
 
 from ._errors import PROXY_ADVICE, Error, foreign_answer, invalid, stated_reason
 
 _DEFAULT_PORT = 7420
 _CONNECT_TIMEOUT = 3.0
-# When a server has been silent for this long, the next is tried beside it.
-_HEAD_START = 1.0
+# A server that has been silent for this long is not taken to be serving, and the next is tried beside it.
+_HEALTH_TIMEOUT = 1.0
+_SERVING = 1
 _OPTIONS = [
     ("grpc.max_receive_message_length", 64 << 20),
     ("grpc.max_metadata_size", 64 << 10),
@@ -61,6 +66,14 @@ class _Failure:
     is_foreign: bool = False
 
 
+@dataclass(frozen=True)
+class Dialed:
+    """This is a channel, with its server's place in the list."""
+
+    index: int
+    channel: grpc.aio.Channel
+
+
 class Dialer:
     def __init__(self, servers: str | None, tls_ca: str | os.PathLike[str] | None) -> None:
         if servers is None:
@@ -78,30 +91,11 @@ class Dialer:
         self._authorities = _read_authorities(Path(tls_ca)) if tls_ca else None
         self._next = 0
 
-    async def dial(self) -> grpc.aio.Channel:
-        """Tries each server, starting after the one last used, and takes the first that answers."""
-        count = len(self.addresses)
-        untried = [(self._next + step) % count for step in range(count)]
-        probes: dict[asyncio.Task[_Failure | None], tuple[int, grpc.aio.Channel]] = {}
+    async def dial(self) -> Dialed:
+        """Tries each server, starting after the one last used. It prefers the first that is serving."""
         failures: dict[Address, _Failure] = {}
-        try:
-            while untried or probes:
-                if untried:
-                    index = untried.pop(0)
-                    channel = self._channel(self.addresses[index])
-                    probes[asyncio.create_task(_probe(channel))] = index, channel
-                done, _ = await asyncio.wait(probes, timeout=_HEAD_START, return_when=asyncio.FIRST_COMPLETED)
-                for probe in done:
-                    failure, (index, channel) = probe.result(), probes.pop(probe)
-                    if failure is None:
-                        self._next = index + 1
-                        return channel
-                    failures[self.addresses[index]] = failure
-                    await channel.close()
-        finally:
-            for probe, (_, channel) in probes.items():
-                probe.cancel()
-                await channel.close()
+        if dialed := await self._choose(self._in_turn(), failures, must_serve=False):
+            return dialed
         advice = "start one with `weirgate serve`, or name another, as in WEIRGATE_SERVER"
         if any(failure.is_foreign for failure in failures.values()):
             advice = PROXY_ADVICE
@@ -109,6 +103,60 @@ class Dialer:
             advice += ". If its certificate is not trusted, give tls_ca= or set WEIRGATE_TLS_CA"
         tried = " or ".join(f"{address} ({failure.cause})" for address, failure in failures.items())
         raise Error("UNAVAILABLE", f"cannot reach a server at {tried}; {advice}")
+
+    async def dial_another(self, present: int) -> Dialed | None:
+        """Gives a server that is serving, other than the present one, if there is any."""
+        others = [index for index in self._in_turn() if index != present]
+        return await self._choose(others, {}, must_serve=True)
+
+    def _in_turn(self) -> list[int]:
+        count = len(self.addresses)
+        return [(self._next + step) % count for step in range(count)]
+
+    async def _choose(
+        self, untried: list[int], failures: dict[Address, _Failure], *, must_serve: bool
+    ) -> Dialed | None:
+        """Notes in `failures` why each server that gave no answer was passed over."""
+        timeout = _HEALTH_TIMEOUT if must_serve else _CONNECT_TIMEOUT
+        opened: list[Dialed] = []
+        probes: dict[asyncio.Task[bool | _Failure], Dialed] = {}
+        chosen: Dialed | None = None
+        fallback: Dialed | None = None
+        answer_due_at = 0.0
+        try:
+            while chosen is None and (untried or probes):
+                if untried:
+                    index = untried.pop(0)
+                    dialed = Dialed(index, self._channel(self.addresses[index]))
+                    opened.append(dialed)
+                    probes[asyncio.create_task(_probe(dialed.channel, timeout))] = dialed
+                    answer_due_at = time.monotonic() + _HEALTH_TIMEOUT
+                patience = answer_due_at - time.monotonic()
+                if patience <= 0 and fallback:
+                    break
+                await asyncio.wait(
+                    probes, timeout=patience if patience > 0 else None, return_when=asyncio.FIRST_COMPLETED
+                )
+                for probe in [probe for probe in probes if probe.done()]:
+                    dialed = probes.pop(probe)
+                    answer = probe.result()
+                    if isinstance(answer, _Failure):
+                        failures[self.addresses[dialed.index]] = answer
+                    elif answer:
+                        chosen = chosen or dialed
+                    elif not must_serve:
+                        fallback = fallback or dialed
+            chosen = chosen or fallback
+        finally:
+            for probe in probes:
+                probe.cancel()
+            for dialed in opened:
+                if dialed is not chosen:
+                    await dialed.channel.close()
+            await asyncio.gather(*probes, return_exceptions=True)
+        if chosen:
+            self._next = chosen.index + 1
+        return chosen
 
     def _channel(self, address: Address) -> grpc.aio.Channel:
         # The scheme keeps a host such as `unix` from being taken for one.
@@ -118,11 +166,19 @@ class Dialer:
         return grpc.aio.insecure_channel(target, _OPTIONS)
 
 
-async def _probe(channel: grpc.aio.Channel) -> _Failure | None:
-    """Says why a server is of no use, if it is not. A refusal will do, since a proxy may pass on only other calls."""
+async def is_serving(channel: grpc.aio.Channel) -> bool:
+    """Asks a server's health service, and waits only briefly."""
+    return await _probe(channel, _HEALTH_TIMEOUT) is True
+
+
+async def _probe(channel: grpc.aio.Channel, timeout: float) -> bool | _Failure:
+    """Says whether a server is serving, or why it is of no use.
+
+    A refusal counts as an answer, since a proxy may pass on only other calls.
+    """
     check: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary("/grpc.health.v1.Health/Check")
     try:
-        await check(b"", timeout=_CONNECT_TIMEOUT)
+        response = await check(b"", timeout=timeout)
     except grpc.aio.AioRpcError as failure:
         if failure.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
             return _Failure("no answer")
@@ -130,7 +186,11 @@ async def _probe(channel: grpc.aio.Channel) -> _Failure | None:
             if answer := foreign_answer(failure):
                 return _Failure(answer, is_foreign=True)
             return _Failure((failure.details() or "").rpartition("last error: ")[2])
-    return None
+        return False
+    with suppress(DecodeError):
+        # A HealthCheckResponse is encoded as an Int32Value is, which saves a dependency.
+        return Int32Value.FromString(response).value == _SERVING
+    return False
 
 
 def _read_authorities(path: Path) -> bytes:
