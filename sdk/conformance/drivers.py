@@ -87,6 +87,10 @@ class Process:
             self.result = message.get("done")
         return message
 
+    def has_written(self) -> bool:
+        """Says whether there is a line that no test has taken."""
+        return not self._messages.empty()
+
     def expect_silence(self, seconds: float) -> None:
         """For what must not happen, which no condition can be waited for."""
         with suppress(queue.Empty):

@@ -10,8 +10,21 @@ from weirgate._proto.cursors_pb2 import Cursor
 SET = "Cursors/SetCursor"
 
 
-def make_cursor(server: Server, ttl_ms: int) -> None:
-    server.call(SET, stream="s", id="c", offset=0, ttl_ms=ttl_ms)
+def subscribe_with_ttl(driver: Driver, server: Server, ttl_ms: int, **fields: object) -> Process:
+    """The client is not told the time to live. The cursor is kept alive for it until it has its first record."""
+
+    def renew() -> None:
+        server.call(SET, stream="s", id="c", offset=0, ttl_ms=ttl_ms)
+
+    renew()
+    reader = driver.begin("subscribe", cursor="c", **fields)
+
+    def has_begun() -> bool:
+        renew()
+        return reader.has_written()
+
+    wait_until(has_begun, "the subscription has begun")
+    return reader
 
 
 def seek(server: Server, to: str) -> None:
@@ -84,8 +97,7 @@ def test_a_save_that_can_never_succeed_ends_the_subscription(driver: Driver, ser
 
 def test_a_slow_drain_keeps_its_cursor_alive(driver: Driver, server: Server) -> None:
     server.produce("ab")
-    make_cursor(server, ttl_ms=1500)
-    reader = driver.begin("subscribe", cursor="c")
+    reader = subscribe_with_ttl(driver, server, ttl_ms=1500)
     reader.record()
     # The server has sent everything, so its call is over, and keeps nothing alive.
     reader.expect_silence(3)
@@ -97,8 +109,7 @@ def test_a_slow_drain_keeps_its_cursor_alive(driver: Driver, server: Server) -> 
 
 def test_a_deleted_cursor_with_a_time_to_live_is_not_made_again(driver: Driver, server: Server) -> None:
     server.produce("a")
-    make_cursor(server, ttl_ms=3000)
-    reader = driver.begin("subscribe", cursor="c", drain=False)
+    reader = subscribe_with_ttl(driver, server, ttl_ms=3000, drain=False)
     reader.record()
     reader.send(next=True)
     wait_until(lambda: server.cursor() == 1, "the cursor follows")
@@ -109,9 +120,8 @@ def test_a_deleted_cursor_with_a_time_to_live_is_not_made_again(driver: Driver, 
 
 def test_a_cursor_that_expired_while_it_could_not_be_set_is_made_again(driver: Driver, server: Server) -> None:
     server.produce("abcd")
-    make_cursor(server, ttl_ms=1500)
     with StandIn(server) as node:
-        reader = driver.begin("subscribe", servers=node.url, cursor="c")
+        reader = subscribe_with_ttl(driver, server, ttl_ms=1500, servers=node.url)
         finish_two_and_hold_the_third(reader, server)
         node.fail(SET, "UNAVAILABLE")
         wait_until(lambda: server.cursor() == -1, "the cursor expires")
@@ -124,9 +134,8 @@ def test_a_cursor_that_expired_while_it_could_not_be_set_is_made_again(driver: D
 
 def test_a_seek_while_the_cursor_could_not_be_set_is_not_taken_for_expiry(driver: Driver, server: Server) -> None:
     server.produce("abc")
-    make_cursor(server, ttl_ms=1500)
     with StandIn(server) as node:
-        reader = driver.begin("subscribe", servers=node.url, cursor="c")
+        reader = subscribe_with_ttl(driver, server, ttl_ms=1500, servers=node.url)
         finish_two_and_hold_the_third(reader, server)
         node.fail(SET, "UNAVAILABLE")
         wait_until(lambda: server.cursor() == -1, "the cursor expires")

@@ -3,6 +3,9 @@ package weirgate_test
 import (
 	"context"
 	"errors"
+	"log"
+	"os"
+	"strings"
 	"testing"
 
 	weirgate "weirgate.invalid/sdk/go"
@@ -85,4 +88,15 @@ func TestADrainWhoseContextEndsNeverLooksComplete(t *testing.T) {
 		cancel()
 	}
 	equal(t, errors.Is(err, context.Canceled), true)
+}
+
+func TestMakingACursorIsLogged(t *testing.T) {
+	client := startServer(t).withKeys("a")
+	var logged strings.Builder
+	log.SetOutput(&logged)
+	for range 2 {
+		readAll(t, client, "s", weirgate.SubscribeOptions{Cursor: "c"})
+	}
+	log.SetOutput(os.Stderr)
+	equal(t, strings.Count(logged.String(), "INFO weirgate: made cursor c of stream s, which was new or had expired"), 1)
 }

@@ -9,6 +9,7 @@ from weirgate._proto.reading_pb2 import (
     Confirm,
     Ended,
     Failure,
+    GiveBack,
     Grant,
     Note,
     ReadRequest,
@@ -250,3 +251,23 @@ def test_a_loner_whose_key_is_with_an_abandoned_handler_holds_up_no_other_and_st
     assert scene.sent().verdicts.HasField("starting")
     scene.confirm(2)
     assert offsets(scene.take()) == [0]
+
+
+def test_a_pause_takes_back_the_grants_so_far_and_not_later_ones() -> None:
+    scene = Scene(concurrency=1)
+    scene.grant({0: 7, 1: 7, 2: 8})
+    run = scene.take()
+    scene.hear(give_back=GiveBack())
+    scene.inbox.settle(run, None, 1)
+    assert not scene.inbox.may_go_on(0, run)
+    scene.inbox.release(0, run)
+    assert scene.sent().verdicts == Verdicts(sequence=2, acks=[0], untried=[2, 1])
+    scene.grant({1: 7})
+    assert offsets(scene.take()) == [1]
+
+
+def test_a_retry_does_not_overtake_untried_records() -> None:
+    scene = Scene(concurrency=9)
+    scene.grant({5: 7, 6: 8})
+    scene.hear(grant=Grant(records=[Record(offset=0)], key_ids=[9], notes=[Note(index=0, attempt=2)]))
+    assert [offsets(scene.take()) for _ in range(3)] == [[5], [6], [0]]

@@ -1,10 +1,12 @@
 """What is Python's own about subscriptions: exceptions, timeouts and other threads."""
 
 import asyncio
+import logging
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from servers import PATIENCE, Server, wait_until
+from stand_in import StandIn
 
 from weirgate import AsyncClient, Client, Error
 
@@ -59,3 +61,26 @@ def test_a_cursor_with_a_time_to_live_expires_once_it_is_unused(client: Client, 
         assert len(list(records)) == 1
     assert client.set_cursor("s", "other", 1, ttl=1) == client.get_cursor("s", "c") == 1
     wait_until(lambda: client.get_cursor("s", "c") is client.get_cursor("s", "other") is None, "both expire")
+
+
+def test_making_a_cursor_is_logged(client: Client, server: Server, caplog: pytest.LogCaptureFixture) -> None:
+    caplog.set_level(logging.INFO, "weirgate")
+    server.produce("a")
+    for _ in range(2):
+        with client.subscribe("s", cursor="c", drain=True) as records:
+            list(records)
+    assert caplog.record_tuples == [
+        ("weirgate", logging.INFO, "made cursor c of stream s, which was new or had expired")
+    ]
+
+
+def test_a_fault_of_many_saves_is_logged_once(server: Server, caplog: pytest.LogCaptureFixture) -> None:
+    server.call("Streams/CreateStream", stream="s", partitions=4)
+    server.produce("abcdefgh")
+    with StandIn(server) as node, Client(node.url) as client, client.subscribe("s", cursor="c") as records:
+        node.fail("Cursors/SetCursor", "DISK_FULL")
+        for _ in range(8):
+            next(records)
+        wait_until(lambda: node.refused["Cursors/SetCursor"] > 20, "the saves have been tried again")
+        node.refusals.clear()
+        assert ["DISK_FULL" in message for message in caplog.messages] == [True]

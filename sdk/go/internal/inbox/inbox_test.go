@@ -270,3 +270,22 @@ func TestALonerWhoseKeyIsWithAnAbandonedJobHoldsUpNoOtherAndStillRunsAlone(t *te
 	o.says(`confirm {sequence: 3 lease_ms: 3000}`)
 	o.starts(0)
 }
+
+func TestAPauseTakesBackTheGrantsSoFarAndNotLaterOnes(t *testing.T) {
+	o := seated(t, 1)
+	o.grants(0, 7, 7, 8)
+	job := o.starts(0)[0]
+	o.says(`give_back {}`)
+	o.acks(job)
+	o.starts()
+	o.hears(`verdicts {sequence: 2 acks: [0] untried: [2, 1]}`)
+	o.grants(1, 7)
+	o.starts(1)
+}
+
+func TestARetryDoesNotOvertakeUntriedRecords(t *testing.T) {
+	o := seated(t, 3)
+	o.grants(5, 7, 8)
+	o.says(`grant {records {offset: 0} key_ids: 9 notes {index: 0 attempt: 2}}`)
+	o.starts(5, 6, 0)
+}
