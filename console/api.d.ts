@@ -112,6 +112,8 @@ declare namespace Api {
   interface Progress {
     lag: Int;
     runnable: Int;
+    runnable_keys: Int;
+    redriven: Int;
     running: Int;
     delayed: Int;
     held: Int;

@@ -13,7 +13,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::disk::{Call, Disk, Troubles};
 use crate::history::{Event, Micros, now};
-use crate::worker::LINGER_FILE;
+use crate::worker::{LINGER_FILE, OUTAGE_FILE};
 use crate::world::{Host, Node, World, network};
 
 /// A crash waits this long for the call to the disk that it is aimed at.
@@ -41,6 +41,10 @@ pub enum Kind {
     StalledStore,
     PowerLoss,
     RollingRestart,
+    /// What the workers call is down
+    Outage,
+    /// One node of three is killed, frozen or cut off from Kafka, in a round of its own, and all must work without it
+    LostNode,
 }
 
 pub struct Round<'a> {
@@ -51,6 +55,7 @@ pub struct Round<'a> {
     /// After a failed sync, a partition takes no writes until its node is started again.
     to_restart: Vec<Arc<Host>>,
     restarts: JoinSet<()>,
+    pub lost_node: Option<usize>,
 }
 
 impl<'a> Round<'a> {
@@ -59,7 +64,7 @@ impl<'a> Round<'a> {
             std::fs::write(world.folder.join(LINGER_FILE), "")?;
         }
         let (frozen_pools, frozen_workers, to_restart, restarts) = Default::default();
-        Ok(Self { world, random, frozen_pools, frozen_workers, to_restart, restarts })
+        Ok(Self { world, random, frozen_pools, frozen_workers, to_restart, restarts, lost_node: None })
     }
 
     fn pick<T>(&mut self, all: &'a [T]) -> &'a T {
@@ -108,12 +113,25 @@ impl<'a> Round<'a> {
             Kind::FailedStore => trouble(&world.store, |troubles| troubles.fails_all = true),
             Kind::StalledStore => trouble(&world.store, |troubles| troubles.stalls_all = true),
             Kind::PowerLoss => Some(self.crash(node, true).await),
+            Kind::Outage => std::fs::write(world.folder.join(OUTAGE_FILE), "").map(|()| Some("all workers".into()))?,
+            Kind::LostNode => Some(self.lose(node)?),
             Kind::RollingRestart => {
                 self.restarts.spawn(restart_in_turn(world.hosts().skip(world.brokers.len()).cloned().collect()));
                 Some("nodes and pools".into())
             }
         };
         Ok(victim.map(|victim| world.history.note(began, Event::Fault(format!("{kind:?}: {victim}")))).is_some())
+    }
+
+    fn lose(&mut self, node: &Node) -> Result<String> {
+        self.lost_node = self.world.nodes.iter().position(|other| other.url == node.url);
+        let how = *self.pick(&["killed", "frozen", "cut off"]);
+        match how {
+            "killed" => node.host.kill_and_keep_down(),
+            "frozen" => drop(freeze(&node.host)),
+            _ => self.world.brokers.iter().try_for_each(|broker| network::cut(&node.host.address, &broker.address))?,
+        }
+        Ok(format!("{}, {how}", node.host.name))
     }
 
     fn signal_worker(&mut self, pool: &Host, signal: Signal) -> Option<String> {
@@ -204,7 +222,7 @@ impl<'a> Round<'a> {
     /// Returns once all have ended, and any rolling restart too.
     pub async fn heal(self) -> Result<()> {
         let world = self.world;
-        let _ = std::fs::remove_file(world.folder.join(LINGER_FILE));
+        let _ = [LINGER_FILE, OUTAGE_FILE].map(|file| std::fs::remove_file(world.folder.join(file)));
         network::mend_cuts()?;
         world.disks().for_each(|disk| disk.troubles(|troubles| *troubles = Troubles::default()));
         self.to_restart.iter().for_each(|host| host.kill_and_keep_down());

@@ -57,11 +57,37 @@ pub enum Event {
         value: u64,
     },
     Answer(Answer),
+    Job(Job),
+    /// Records of keys that nothing else has were acknowledged, while nothing was at fault.
+    Probed(Range<u64>),
+    /// A worker has been given one of those.
+    ProbeStarted(u64),
     Fault(String),
     /// This pool was frozen from the beginning to the end.
     Frozen(u64),
     /// A violation that needs no history to be seen.
     Broke(String),
+}
+
+/// Jobs are records of a second stream. Its group has batches and outputs, and an operator who steers it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Job {
+    /// These were acknowledged. One call is made at a time.
+    Queued(Range<u64>),
+    /// A worker of this pool has been given these.
+    Started(u64, Vec<u64>),
+    Acked(Vec<u64>),
+    Rejected(u64),
+    /// The group was paused, and a seek had returned, from the beginning to the end.
+    Stilled,
+    /// These are in the stream of outputs.
+    Outputs(Vec<u64>),
+    /// The group said that it had nothing left, and the outputs were then read.
+    Settled,
+    /// A drain, of another group, ran this one.
+    RanInDrain(u64),
+    /// That drain said that it had finished.
+    Drained,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

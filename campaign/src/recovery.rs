@@ -1,17 +1,22 @@
-//! After a round, everything must work again with no help: on every node, and in every pool.
+//! After a round, everything must work again with no help: on every node, and in every pool. With one node lost, it must
+//! work on the others.
 
-use std::time::Duration;
+use std::collections::HashSet;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail, ensure};
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 
+use crate::check::START_WITHIN;
 use crate::faults::Round;
 use crate::history::{Bound, Event, Group, PARTITIONS, Positions};
 use crate::load::Load;
+use crate::worker::LINGER_FILE;
 use crate::world::World;
 
 const LIMIT: Duration = Duration::from_secs(120);
+const FAILOVER_LIMIT: Duration = Duration::from_secs(45);
 /// A call that takes longer is made again.
 const TRY: Duration = Duration::from_secs(10);
 /// The pools at a partition's owner take all of a trickle. So many records at once spill over to the others.
@@ -57,19 +62,29 @@ pub async fn heal(round: Round<'_>, world: &World, load: &Load) -> Result<bool> 
     result.map_or(Ok(false), |result| result.map(|()| true))
 }
 
-async fn all_work(world: &World, load: &Load, waiting: &Waiting) -> Result<()> {
-    let since = world.history.len()?;
-    for host in world.hosts() {
-        waiting.until(&host.name, async || host.has_started().then_some(()).ok_or("it has not started")).await;
+/// Expects every kind of call to work for a client whose first server is `lost`, while it is lost. Gives how long that took.
+pub async fn work_without(lost: usize, world: &World, load: &Load) -> Duration {
+    let (waiting, started) = (Waiting::default(), Instant::now());
+    let _ = std::fs::remove_file(world.folder.join(LINGER_FILE));
+    let client = [(load.starting_with(lost), "the nodes that are left")];
+    if timeout(FAILOVER_LIMIT, calls_work(&client, load, &waiting)).await.is_err() {
+        world
+            .history
+            .broke(format!("calls kept failing for {FAILOVER_LIMIT:?} with one node lost: {}", waiting.0.lock()));
     }
+    started.elapsed()
+}
+
+/// Each of `clients` is what `load` knows it by, and its name.
+async fn calls_work(clients: &[(usize, &str)], load: &Load, waiting: &Waiting) {
     let mut mark = Positions::default();
-    for (index, node) in world.nodes.iter().enumerate() {
+    for &(index, name) in clients {
         let write = async || load.write(index, 12).await.map_err(|error| anyhow!(error));
         let to_all = async || write().await.and_then(|mark| reaches(mark, [1; PARTITIONS]).map(|()| mark));
-        mark = waiting.until(&format!("a write to {}", node.host.name), to_all).await;
+        mark = waiting.until(&format!("a write to {name}"), to_all).await;
     }
-    for (index, node) in world.nodes.iter().enumerate() {
-        let on = |what: &str| format!("{what} on {}", node.host.name);
+    for &(index, name) in clients {
+        let on = |what: &str| format!("{what} on {name}");
         for (partition, next) in mark.into_iter().enumerate() {
             waiting.until(&on("a cursor"), async || load.cursor(index, partition, Some(next)).await).await;
         }
@@ -81,6 +96,31 @@ async fn all_work(world: &World, load: &Load, waiting: &Waiting) -> Result<()> {
         }
     }
     waiting.until("the subscription", async || reaches(load.followed(), mark)).await;
+}
+
+/// The checker judges how long they took, so this waits only a little beyond its bound.
+async fn wait_for_probes(world: &World, load: &Load, waiting: &Waiting) -> Result<()> {
+    let since = world.history.len()?;
+    let mut unstarted =
+        HashSet::<u64>::from_iter(waiting.until("a write of probes", async || load.probe().await).await);
+    let written_at = Instant::now();
+    while !unstarted.is_empty() && written_at.elapsed() < Duration::from_micros(START_WITHIN) + Duration::from_secs(1) {
+        sleep(Duration::from_millis(50)).await;
+        for entry in world.history.read(since)? {
+            if let Event::ProbeStarted(id) = entry.event {
+                unstarted.remove(&id);
+            }
+        }
+    }
+    Ok(())
+}
+
+async fn all_work(world: &World, load: &Load, waiting: &Waiting) -> Result<()> {
+    let since = world.history.len()?;
+    for host in world.hosts() {
+        waiting.until(&host.name, async || host.has_started().then_some(()).ok_or("it has not started")).await;
+    }
+    calls_work(&Vec::from_iter(world.nodes.iter().map(|node| &*node.host.name).enumerate()), load, waiting).await;
     for pool in &world.pools {
         let has_worked = async || {
             let (life, entries) = (pool.life(), world.history.read(since)?);
@@ -93,6 +133,8 @@ async fn all_work(world: &World, load: &Load, waiting: &Waiting) -> Result<()> {
         };
         waiting.until(&pool.name, has_worked).await;
     }
+    waiting.until("the jobs", async || load.settle_jobs().await).await;
+    wait_for_probes(world, load, waiting).await?;
     waiting.until("the audit", async || load.audit().await).await;
     Ok(())
 }

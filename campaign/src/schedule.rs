@@ -9,7 +9,7 @@ use fastrand::Rng;
 
 use crate::check::{Violation, check};
 use crate::faults::{Kind, Round};
-use crate::history::{Entry, Event, Outcome, Step};
+use crate::history::{Entry, Event, Job, Outcome, Step};
 use crate::load::Load;
 use crate::world::World;
 use crate::{Options, recovery};
@@ -18,12 +18,14 @@ use crate::{Options, recovery};
 pub struct Tally {
     faults: BTreeMap<Kind, usize>,
     recoveries: Vec<Duration>,
+    failovers: Vec<Duration>,
 }
 
 pub async fn run(options: &Options, world: &World, mut random: Rng) -> Result<Vec<Violation>> {
     let (load, mut tally, started) = (Load::start(world, random.fork())?, Tally::default(), Instant::now());
-    let has_victims =
-        |kind: &&Kind| !world.brokers.is_empty() || !matches!(kind, Kind::KillBroker | Kind::FreezeBroker);
+    let has_victims = |kind: &&Kind| {
+        !world.brokers.is_empty() || !matches!(kind, Kind::KillBroker | Kind::FreezeBroker | Kind::LostNode)
+    };
     let kinds = if options.only.is_empty() { Kind::value_variants() } else { &options.only };
     let kinds: Vec<_> = kinds.iter().filter(has_victims).copied().collect();
     anyhow::ensure!(!kinds.is_empty(), "the embedded log has no brokers; name other faults");
@@ -49,6 +51,9 @@ pub async fn run(options: &Options, world: &World, mut random: Rng) -> Result<Ve
                 deck.clone_from(&kinds);
                 random.shuffle(&mut deck);
             }
+            if round.lost_node.is_some() || deck[0] == Kind::LostNode && !inflicted.is_empty() {
+                break;
+            }
             let kind = deck.remove(0);
             round.pause(0..700).await;
             if round.inflict(kind).await? {
@@ -62,7 +67,10 @@ pub async fn run(options: &Options, world: &World, mut random: Rng) -> Result<Ve
             1..10 => 4500..7000,
             _ => 100..1500,
         };
-        round.pause(hold).await;
+        match round.lost_node {
+            Some(node) => tally.failovers.push(recovery::work_without(node, world, &load).await),
+            None => round.pause(hold).await,
+        }
         let healed = Instant::now();
         resumed = recovery::heal(round, world, &load).await?;
         tally.recoveries.push(healed.elapsed());
@@ -88,6 +96,10 @@ impl Tally {
                 Event::Wrote(ids, Outcome::Acknowledged(_)) => ("records acknowledged", ids.clone().count()),
                 Event::Wrote(ids, Outcome::Refused(_)) => ("records refused", ids.clone().count()),
                 Event::Ran(_, Step::Start) => ("runs", 1),
+                Event::Job(Job::Queued(ids)) => ("jobs", ids.clone().count()),
+                Event::Job(Job::Stilled) => ("seeks", 1),
+                Event::Job(Job::Drained) => ("drains", 1),
+                Event::Probed(ids) => ("probes", ids.clone().count()),
                 Event::Cursor { .. } => ("cursor calls", 1),
                 Event::Answer(_) => ("answers", 1),
                 _ => continue,
@@ -96,6 +108,9 @@ impl Tally {
         }
         let (faults, rounds) = (self.faults.values().sum::<usize>(), self.recoveries.len());
         println!("{faults} faults in {rounds} rounds and {time:.0?}: {:?}\nchecked: {counts:?}", self.faults);
+        if let Some(longest) = self.failovers.iter().max() {
+            println!("all at work without a lost node after: {longest:.1?} at most");
+        }
         self.recoveries.sort();
         if let Some(longest) = self.recoveries.last() {
             println!(

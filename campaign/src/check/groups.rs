@@ -3,11 +3,8 @@
 use std::collections::HashMap;
 
 use super::log::Log;
-use super::{Rising, Violations};
+use super::{Freezes, Rising, Violations};
 use crate::history::{Entry, Event, Group, Micros, PARTITIONS, Positions, Run, Step, key_of};
-
-/// How long a pool that has thawed may take to stop its workers.
-const THAW_TIME: Micros = 1_000_000;
 
 #[derive(Default)]
 struct Progress {
@@ -31,22 +28,12 @@ struct Judge<'a> {
     keys: HashMap<u64, Key>,
 }
 
-/// `all` goes on beyond `history`, and has the ends of its freezes.
-pub fn check(history: &[Entry], all: &[Entry], log: &Log, found: &mut Violations) {
-    let freeze = |entry: &Entry| match entry.event {
-        Event::Frozen(pool) => Some((pool, entry.began..entry.ended + THAW_TIME)),
-        _ => None,
-    };
-    let freezes: Vec<_> = all.iter().filter_map(freeze).collect();
+pub fn check(history: &[Entry], freezes: &Freezes, log: &Log, found: &mut Violations) {
     let mut judge = Judge { log, groups: HashMap::new(), keys: HashMap::new() };
     for entry in history {
         match entry.event {
             Event::Floors(group, floors) => judge.floors(entry, group, floors, found),
-            Event::Ran(run, step) => {
-                // A frozen pool cannot stop its workers, so they may act after its lease. The manual says so.
-                let may_be_late = freezes.iter().any(|(pool, time)| *pool == run.pool && time.contains(&entry.ended));
-                judge.step(entry, run, step, may_be_late, found);
-            }
+            Event::Ran(run, step) => judge.step(entry, run, step, freezes.excuse(run.pool, entry.ended), found),
             _ => {}
         }
     }

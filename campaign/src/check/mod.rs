@@ -3,11 +3,16 @@
 mod answers;
 mod cursors;
 mod groups;
+mod jobs;
 mod log;
+mod progress;
 #[cfg(test)]
 mod tests;
 
+use std::ops::Range;
+
 use self::log::Log;
+pub use self::progress::START_WITHIN;
 use crate::history::{Entry, Event, Micros};
 
 /// A broken promise.
@@ -25,6 +30,26 @@ impl Violations {
     fn add(&mut self, kind: &'static str, entry: &Entry, what: impl std::fmt::Display) {
         let what = format!("{what}, in {:?}, which began at {}", entry.event, entry.began);
         self.0.push(Violation { kind, at: entry.ended, what });
+    }
+}
+
+/// These are the times at which pools were frozen. Such a pool cannot stop its workers, so they may act after its lease.
+struct Freezes(Vec<(u64, Range<Micros>)>);
+
+impl Freezes {
+    /// How long a pool that has thawed may take to stop its workers.
+    const THAW_TIME: Micros = 1_000_000;
+
+    fn of(history: &[Entry]) -> Self {
+        let freeze = |entry: &Entry| match entry.event {
+            Event::Frozen(pool) => Some((pool, entry.began..entry.ended + Self::THAW_TIME)),
+            _ => None,
+        };
+        Self(history.iter().filter_map(freeze).collect())
+    }
+
+    fn excuse(&self, pool: u64, at: Micros) -> bool {
+        self.0.iter().any(|(frozen, time)| *frozen == pool && time.contains(&at))
     }
 }
 
@@ -53,7 +78,10 @@ pub fn check(history: &[Entry]) -> Vec<Violation> {
     let audited = &history[..history.partition_point(|entry| entry.ended < audit)];
     let log = Log::of(history, &mut found);
     log.check_writes_and_reads(audited, &mut found);
-    groups::check(audited, history, &log, &mut found);
+    let freezes = Freezes::of(history);
+    groups::check(audited, &freezes, &log, &mut found);
+    jobs::check(history, &freezes, &mut found);
+    progress::check(history, &mut found);
     answers::check(audited, &log, &mut found);
     cursors::check(history, &mut found);
     for entry in history {

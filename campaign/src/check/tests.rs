@@ -31,7 +31,7 @@ fn kinds(events: impl IntoIterator<Item = Event>) -> Vec<&'static str> {
         let start_of = |run| history.iter().rfind(|entry| matches!(entry.event, Event::Ran(same, _) if same == run));
         let began = match event {
             Event::Ran(run, step) if step != Step::Start => start_of(run).unwrap().began,
-            Event::Frozen(_) => 0,
+            Event::Frozen(_) | Event::Job(Job::Stilled) => 0,
             _ => second * SECOND,
         };
         history.push(Entry { began, ended: second * SECOND, event });
@@ -100,4 +100,31 @@ fn answers() {
     assert_eq!(after_three(Event::Answer(lookup(Some(ids()[0])))), ["wrong rows"]);
     let doubled = Answer { rows: Rows::Latest(vec![(0, Some(ids()[1])); 2]), ..lookup(None) };
     assert_eq!(after_three(Event::Answer(doubled)), ["wrong rows"]);
+}
+
+#[test]
+fn jobs() {
+    let [first, second] = [ids()[0], ids()[1]];
+    let after_two = |more: &[Job]| {
+        let queued = [Job::Queued(first..first + 1), Job::Queued(second..second + 1)];
+        kinds(queued.iter().chain(more).cloned().map(Event::Job))
+    };
+    assert_eq!(after_two(&[Job::Acked(vec![first, second]), Job::Outputs(vec![first, second]), Job::Settled]), [""; 0]);
+    assert_eq!(after_two(&[Job::Rejected(first), Job::Acked(vec![second])]), [""; 0]);
+    assert_eq!(after_two(&[Job::Acked(vec![second])]), ["skipped record"]);
+    assert_eq!(after_two(&[Job::Outputs(vec![second]), Job::Settled]), ["lost job"]);
+    assert_eq!(after_two(&[Job::RanInDrain(first), Job::RanInDrain(second), Job::Drained]), [""; 0]);
+    assert_eq!(after_two(&[Job::RanInDrain(first), Job::Drained]), ["unfinished drain"]);
+    assert_eq!(after_two(&[Job::Stilled, Job::Started(1, vec![first])]), [""; 0]);
+    assert_eq!(after_two(&[Job::Started(1, vec![first]), Job::Stilled]), ["ran after a seek"]);
+}
+
+#[test]
+fn progress() {
+    let started_after = |seconds| {
+        let waiting = std::iter::repeat_n(Event::Fault(String::new()), seconds);
+        kinds([Event::Probed(1..3), Event::ProbeStarted(1)].into_iter().chain(waiting).chain([Event::ProbeStarted(2)]))
+    };
+    assert_eq!(started_after(5), [""; 0]);
+    assert_eq!(started_after(15), ["untried record waited"]);
 }

@@ -1,6 +1,7 @@
 //! The clients: writers, readers, cursors and queries. They call at a fixed rate, answered or not, and note each result.
 
 mod answers;
+mod jobs;
 mod reading;
 
 use std::collections::BTreeSet;
@@ -15,19 +16,23 @@ use weirgate_api::{GetGroupRequest, Mark};
 use weirgate_client::{Client, Error, NewRecord, Reason};
 
 use crate::history::{Event, Group, History, Outcome, PARTITIONS, Positions, key_of, now};
-use crate::world::{STREAM, World};
+use crate::world::{PROBES, STREAM, World};
 
 const PATIENCE: Duration = Duration::from_secs(8);
+const PROBES_AT_ONCE: u64 = 60;
 /// The cursor that all nodes are asked to set and get.
 const CONTESTED: &str = "contested";
 
 pub struct Load {
     history: Arc<History>,
-    /// One for each node, and no other.
+    /// One for each node, and no other; and then for each node, one that starts with it and may leave it.
     clients: Vec<Client>,
+    nodes: usize,
     /// It goes to whichever node answers.
     roaming: Client,
     state: Mutex<State>,
+    /// Whoever has it writes jobs, or steers their group.
+    desk: tokio::sync::Mutex<jobs::Desk>,
 }
 
 struct State {
@@ -50,9 +55,13 @@ fn positions(mark: &str) -> Result<Positions, Error> {
 impl Load {
     pub fn start(world: &World, random: Rng) -> Result<Arc<Self>> {
         let (written, followed, reasons) = Default::default();
+        let nodes = world.nodes.len();
+        let servers = world.nodes.iter().map(|node| node.url.clone()).chain((0..nodes).map(|first| world.urls(first)));
         let load = Arc::new(Self {
             history: world.history.clone(),
-            clients: world.nodes.iter().map(|node| Client::new(&node.url)).collect::<Result<_, _>>()?,
+            clients: servers.map(|servers| Client::new(&servers)).collect::<Result<_, _>>()?,
+            nodes,
+            desk: Default::default(),
             roaming: Client::new(&world.urls(0))?,
             state: State { random, next_id: 1, written, followed, reasons }.into(),
         });
@@ -63,6 +72,8 @@ impl Load {
         load.every(110, async |load, node| load.look_up(node, load.some_bound()).await);
         load.every(450, async |load, node| load.query(node, load.draw(0..3) == 0, load.some_bound()).await);
         tokio::spawn(load.clone().follow());
+        tokio::spawn(load.clone().queue_and_steer_jobs());
+        tokio::spawn(load.clone().drain_jobs());
         Ok(load)
     }
 
@@ -71,10 +82,10 @@ impl Load {
     where
         F: Future<Output = Result<(), Error>> + Send + 'static,
     {
-        let (load, mut ticks) = (self.clone(), interval(Duration::from_millis(millis * self.clients.len() as u64)));
+        let (load, mut ticks) = (self.clone(), interval(Duration::from_millis(millis * self.nodes as u64)));
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         tokio::spawn(async move {
-            for node in (0..load.clients.len()).cycle() {
+            for node in (0..load.nodes).cycle() {
                 ticks.tick().await;
                 let (load, calling) = (load.clone(), timeout(PATIENCE, call(load.clone(), node)));
                 tokio::spawn(async move { calling.await.map(|result| result.map_err(|error| load.weigh(&error))) });
@@ -95,17 +106,33 @@ impl Load {
         }
     }
 
+    /// Gives what to pass for a node, to have a client that may leave that node for another.
+    pub fn starting_with(&self, node: usize) -> usize {
+        self.nodes + node
+    }
+
+    fn take_ids(&self, count: u64) -> std::ops::Range<u64> {
+        let next_id = &mut self.state.lock().next_id;
+        *next_id += count;
+        *next_id - count..*next_id
+    }
+
+    /// Writes many records that fail, each with a key of its own, and a few good ones among them. Gives their ids.
+    pub async fn probe(&self) -> Result<std::ops::Range<u64>, Error> {
+        let (ids, began) = (self.take_ids(PROBES_AT_ONCE), now());
+        let record = |id: u64| NewRecord::new(format!(r#"{{"id":{id}}}"#)).key(id.to_string());
+        self.roaming.produce(PROBES, ids.clone().map(record)).await?;
+        self.history.note(began, Event::Probed(ids.clone()));
+        Ok(ids)
+    }
+
     fn draw(&self, range: std::ops::Range<u64>) -> u64 {
         self.state.lock().random.u64(range)
     }
 
     /// Gives its mark.
     pub async fn write(&self, node: usize, count: u64) -> Result<Positions, Error> {
-        let ids = {
-            let next_id = &mut self.state.lock().next_id;
-            *next_id += count;
-            *next_id - count..*next_id
-        };
+        let ids = self.take_ids(count);
         let record = |id| {
             let (account, padding) = (key_of(id), "x".repeat(self.draw(0..600) as usize));
             NewRecord::new(format!(r#"{{"id":{id},"account":{account},"note":"{padding}"}}"#)).key(account.to_string())
@@ -147,7 +174,7 @@ impl Load {
     pub async fn floors(&self, node: usize, group: Group) -> Result<Positions, Error> {
         let (client, began) = (&self.clients[node], now());
         let request =
-            GetGroupRequest { stream: STREAM.into(), group: format!("{group:?}").to_lowercase(), top_keys: 0 };
+            GetGroupRequest { stream: STREAM.into(), group: format!("{group:?}").to_lowercase(), ..Default::default() };
         let status = client.call(request, |request| async { client.groups().get_group(request).await }).await?;
         let mut floors = Positions::default();
         status.partitions.iter().for_each(|partition| floors[partition.partition as usize] = partition.floor);

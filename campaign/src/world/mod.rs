@@ -19,6 +19,10 @@ use crate::history::{History, PARTITIONS};
 use crate::{Engine, Options};
 
 pub const STREAM: &str = "payments";
+pub const JOBS: &str = "jobs";
+pub const JOB_GROUP: &str = "steered";
+pub const OUTPUTS: &str = "outputs";
+pub const PROBES: &str = "probes";
 const POOLS: usize = 3;
 
 /// With these Kafka loses no acknowledged write, and it notices a dead broker in seconds.
@@ -116,6 +120,11 @@ impl World {
             format!("cursor seek {STREAM} follow --to start"),
             format!("group create {STREAM} ordered --order key {group}"),
             format!("group create {STREAM} unordered --order none {group}"),
+            format!("stream create {JOBS} --partitions 2"),
+            format!("stream create {OUTPUTS}"),
+            format!("group create {JOBS} {JOB_GROUP} {group}"),
+            format!("stream create {PROBES}"),
+            format!("group create {PROBES} default --from start --lease 4s --backoff 5m"),
             format!("table create every {table}"),
             format!("table create latest --upsert {table}"),
         ] {
@@ -168,12 +177,22 @@ impl World {
     fn start_pools(&self) -> Result<()> {
         let (config, worker) = (self.folder.join("pool.toml"), text(&std::env::current_exe()?));
         let command = serde_json::json!(["env", "-u", "LD_PRELOAD", worker, "worker", text(&self.folder)]);
-        let pipeline = |group| format!("[[pipeline]]\nstream = \"{STREAM}\"\ngroup = \"{group}\"\n");
-        let (ordered, unordered) = (pipeline("ordered"), pipeline("unordered"));
-        fs::write(&config, format!("[pool]\ncommand = {command}\nworkers = 6\ngrace = \"2s\"\n{ordered}{unordered}"))?;
+        let pipelines = format!(
+            r#"pipeline = [
+                {{ stream = "{STREAM}", group = "ordered" }},
+                {{ stream = "{STREAM}", group = "unordered" }},
+                {{ stream = "{JOBS}", group = "{JOB_GROUP}", batch = 4, output = "{OUTPUTS}" }},
+                {{ stream = "{PROBES}" }},
+            ]"#
+        );
+        fs::write(&config, format!("{pipelines}\n[pool]\ncommand = {command}\nworkers = 6\ngrace = \"2s\"\n"))?;
         for (index, pool) in self.pools.iter().enumerate() {
-            let words = [&self.weirgate, "work", "--config", &text(&config), "--server", &self.urls(index)];
-            let (words, variables) = (words.map(String::from).into(), self.own_clock(pool)?);
+            // The second pool has windows, and the third a slow worker.
+            let window = if index == 1 { "3" } else { "1" };
+            let words =
+                [&self.weirgate, "work", "--config", &text(&config), "--window", window, "--server", &self.urls(index)];
+            let (words, mut variables) = (words.map(String::from).into(), self.own_clock(pool)?);
+            variables.extend((index == 2).then(|| (crate::worker::SLOW_VARIABLE, "1".into())));
             self.run(pool, Program { words, variables, greeting: crate::worker::GREETING });
         }
         Ok(())

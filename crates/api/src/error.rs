@@ -85,6 +85,12 @@ reasons! {
     InvalidCursorOffset = "INVALID_CURSOR_OFFSET", OutOfRange, 400;
     /// A drain cannot end without an operator.
     Stuck = "STUCK", FailedPrecondition, 409;
+    /// A drain ended, and some of its records were not run: it was stopped, or retention removed them.
+    Unfinished = "UNFINISHED", Aborted, 409;
+    /// The cursor was moved back or deleted under its reader.
+    CursorMoved = "CURSOR_MOVED", FailedPrecondition, 409;
+    /// The call needs every node to run a later release than some do.
+    UpgradeNeeded = "UPGRADE_NEEDED", FailedPrecondition, 409;
     /// There are as many of something as there may be, or a query needs more memory than it may have.
     LimitReached = "LIMIT_REACHED", ResourceExhausted, 429;
     /// The server's disk is full.
@@ -108,12 +114,55 @@ reasons! {
 pub struct Error {
     reason: Reason,
     message: String,
+    outcome: Option<Box<Outcome>>,
+}
+
+/// This is what a call had done before it failed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Outcome {
+    Written(u64),
+    Drained(Drained),
+}
+
+/// These are the records that a drain did not finish.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Drained {
+    /// Keys that wait for an operator.
+    pub held: u64,
+    /// Dead letters that were written meanwhile.
+    pub dead_letters: u64,
+    /// Records that were dropped meanwhile, with no dead letter.
+    pub dropped: u64,
+    /// Offsets that retention removed meanwhile, before they were finished.
+    pub lost: u64,
 }
 
 impl Error {
     #[doc(hidden)]
     pub fn new(reason: Reason, message: impl Into<String>) -> Self {
-        Self { reason, message: message.into() }
+        Self { reason, message: message.into(), outcome: None }
+    }
+
+    #[doc(hidden)]
+    pub fn after_writing(self, records: u64) -> Self {
+        let message = format!("the first {records} records were written, and then came {}: {self}", self.reason.name());
+        Self { reason: Reason::PartlyWritten, message, outcome: Some(Outcome::Written(records).into()) }
+    }
+
+    #[doc(hidden)]
+    pub fn unfinished(message: impl Into<String>, drained: Drained) -> Self {
+        Self { reason: Reason::Unfinished, message: message.into(), outcome: Some(Outcome::Drained(drained).into()) }
+    }
+
+    /// With [`Reason::PartlyWritten`], how many of the first records are known to be written. Some later ones may be too.
+    pub fn written(&self) -> u64 {
+        if let Some(Outcome::Written(records)) = self.outcome.as_deref() { *records } else { 0 }
+    }
+
+    /// With [`Reason::Unfinished`], what the drain had come to.
+    pub fn drained(&self) -> Option<Drained> {
+        if let Some(Outcome::Drained(drained)) = self.outcome.as_deref() { Some(*drained) } else { None }
     }
 
     #[doc(hidden)]
@@ -129,6 +178,11 @@ impl Error {
     /// Whether the cause is a lost connection or a server that is starting or stopping.
     pub fn is_transient(&self) -> bool {
         matches!(self.reason, Reason::Unavailable | Reason::Interrupted)
+    }
+
+    /// Whether it is transient, or a fault of the server's storage. Readers wait these out.
+    pub fn may_pass(&self) -> bool {
+        self.is_transient() || matches!(self.reason, Reason::DiskFull | Reason::StorageFailed)
     }
 }
 
@@ -149,7 +203,7 @@ impl std::error::Error for Error {}
 
 #[doc(hidden)]
 impl From<Error> for Status {
-    fn from(Error { reason, message }: Error) -> Self {
+    fn from(Error { reason, message, .. }: Error) -> Self {
         let details = ErrorDetails::with_error_info(reason.name(), DOMAIN, HashMap::new());
         // Both travel in headers, whose size peers limit.
         Self::with_error_details(reason.code(), crate::text::cut(&message, 2000), details)

@@ -16,8 +16,15 @@ pub enum BytesAs {
     Base64,
 }
 
+/// JSON allows these in a string, but some readers take them for the end of a line.
+const LINE_ENDS: [(char, &str); 3] = [('\u{85}', r"\u0085"), ('\u{2028}', r"\u2028"), ('\u{2029}', r"\u2029")];
+
 pub fn write_string(out: &mut Vec<u8>, text: &str) {
-    serde_json::to_writer(out, text).expect("writing to memory cannot fail");
+    if text.is_ascii() || !LINE_ENDS.iter().any(|(end, _)| text.contains(*end)) {
+        return serde_json::to_writer(out, text).expect("writing to memory cannot fail");
+    }
+    let json = serde_json::Value::from(text).to_string();
+    out.extend_from_slice(LINE_ENDS.iter().fold(json, |json, (end, escape)| json.replace(*end, escape)).as_bytes());
 }
 
 /// Writes a key, a value or a header's value, which may be null.

@@ -11,7 +11,7 @@ mod records;
 pub mod text;
 
 pub use codec::Bounded;
-pub use error::{Error, Reason};
+pub use error::{Drained, Error, Reason};
 pub use generated::*;
 pub use mark::Mark;
 pub use position::Position;
@@ -41,7 +41,9 @@ impl Progress {
     pub fn add(&mut self, other: &Self) {
         self.lag += other.lag;
         self.runnable += other.runnable;
+        self.runnable_keys += other.runnable_keys;
         self.running += other.running;
+        self.redriven += other.redriven;
         self.delayed += other.delayed;
         self.held += other.held;
         self.dead += other.dead;

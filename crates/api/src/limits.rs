@@ -8,6 +8,8 @@ pub const RECORD_BYTES: usize = 4 << 20;
 pub const MESSAGE_BYTES: usize = 16 << 20;
 /// One response, or one message between nodes.
 pub const RESPONSE_BYTES: usize = 64 << 20;
+/// A record that another program wrote to Kafka is sent to a reader only if it is no larger than this.
+pub const SENT_RECORD_BYTES: usize = 60 << 20;
 /// The rows of one lookup, or one row of a query.
 pub const ROWS_BYTES: usize = 48 << 20;
 /// The records, headers and other parts of one request.

@@ -44,7 +44,12 @@ async fn main() {
     let order = read(&mut input).await.expect("the first line is the operation");
     match run(&order, input).await {
         Ok(result) => println!(r#"{{"done":{result}}}"#),
-        Err(error) => println!("{}", json!({"error": error.to_string(), "reason": error.reason().name()})),
+        Err(error) => {
+            let drained =
+                error.drained().map(|left| json!({"held": left.held, "dead": left.dead_letters, "lost": left.lost}));
+            let (text, reason) = (error.to_string(), error.reason().name());
+            println!("{}", json!({"error": text, "reason": reason, "written": error.written(), "drained": drained}));
+        }
     }
     // The runtime would wait for a read of standard input.
     std::process::exit(0);
@@ -109,6 +114,7 @@ fn describe(record: &Record) -> Value {
         "value": encode(record.value()),
         "headers": Vec::from_iter(record.headers().map(|(name, value)| (name, encode(value)))),
         "attempt": record.attempt(),
+        "redriven": record.is_redriven(),
     })
 }
 
@@ -147,6 +153,7 @@ async fn work(client: &Client, order: &Value, mut input: Input) -> Result<Value>
     let group = with(group, on_failure, |group, (_, it)| group.on_failure(*it));
     let group = with(group, number(&order["attempts"]), |group, attempts| group.attempts(attempts));
     let group = with(group, millis(&order["backoff_ms"]), |group, backoff| group.backoff(backoff));
+    let group = with(group, millis(&order["timeout_ms"]), |group, timeout| group.timeout(timeout));
     let group =
         with(group, millis(&order["lease_ms"]), |group, lease| group.lease(lease)).until(async { _ = stopped.await });
 

@@ -1,13 +1,15 @@
 //! Moves a subscription's cursor in the background, so that reading never waits for a sync.
+//!
+//! Each set says where the cursor was last seen, so it never undoes a seek or a delete.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures::StreamExt;
 use parking_lot::Mutex;
-use tokio::sync::Notify;
-use tokio::task::AbortHandle;
+use tokio::sync::{Notify, SetOnce};
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::dial::Backoff;
 use crate::{Cursor, Error, Reason, Result};
@@ -18,49 +20,50 @@ const LAST_SAVE_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Checkpoints {
     shared: Arc<Shared>,
-    task: AbortHandle,
+    _task: AbortOnDropHandle<()>,
 }
 
 struct Shared {
     cursor: Cursor,
+    ttl: Option<Duration>,
     /// By partition, the positions that are finished and not known to be durable.
     unsaved: Mutex<BTreeMap<u32, u64>>,
-    saved: Mutex<BTreeMap<u32, u64>>,
+    /// By partition, where the cursor was last seen, and when that was asked.
+    seen: Mutex<BTreeMap<u32, (u64, Instant)>>,
     news: Notify,
+    failure: SetOnce<Error>,
 }
 
 impl Checkpoints {
-    pub fn start(cursor: Cursor, saved: BTreeMap<u32, u64>) -> Self {
-        let shared = Arc::new(Shared { cursor, saved: saved.into(), unsaved: Mutex::default(), news: Notify::new() });
-        let saver = shared.clone();
-        let task = tokio::spawn(async move {
-            let mut has_warned = false;
-            loop {
-                saver.news.notified().await;
-                let failure = saver.save().await.err();
-                if !std::mem::replace(&mut has_warned, failure.is_some()) {
-                    failure.inspect(|error| tracing::warn!("the cursor cannot be moved: {error}"));
-                }
-            }
+    /// The cursor was at `positions` at some time after `asked_at`.
+    pub fn start(cursor: Cursor, ttl: Option<Duration>, positions: BTreeMap<u32, u64>, asked_at: Instant) -> Self {
+        let seen = positions.into_iter().map(|(partition, position)| (partition, (position, asked_at))).collect();
+        let shared = Arc::new(Shared {
+            cursor,
+            ttl,
+            unsaved: Mutex::default(),
+            seen: Mutex::new(seen),
+            news: Notify::new(),
+            failure: SetOnce::new(),
         });
-        Self { shared, task: task.abort_handle() }
+        Self { _task: AbortOnDropHandle::new(tokio::spawn(shared.clone().keep_saving())), shared }
     }
 
     pub fn reach(&self, partition: u32, position: u64) {
-        let mut unsaved = self.shared.unsaved.lock();
-        let reached = unsaved.entry(partition).or_default();
-        *reached = position.max(*reached);
+        self.shared.reach(partition, position);
         self.shared.news.notify_one();
     }
 
-    /// Makes the cursor again, in case it expired while the server was away.
-    pub fn restore(&self) {
-        let saved = self.shared.saved.lock().clone();
-        saved.into_iter().for_each(|(partition, position)| self.reach(partition, position));
+    /// Waits for an error after which the cursor can no longer be moved.
+    pub async fn failure(&self) -> Error {
+        self.shared.failure.wait().await.clone()
     }
 
     /// Safe to cancel.
     pub async fn flush(&self) -> Result<()> {
+        if let Some(failure) = self.shared.failure.get() {
+            return Err(failure.clone());
+        }
         tokio::time::timeout(LAST_SAVE_TIMEOUT, self.shared.save()).await.unwrap_or_else(|_| {
             let message = "the server did not confirm the cursor's last position, so some records may come again";
             Err(Error::new(Reason::Interrupted, message))
@@ -68,13 +71,31 @@ impl Checkpoints {
     }
 }
 
-impl Drop for Checkpoints {
-    fn drop(&mut self) {
-        self.task.abort();
-    }
-}
-
 impl Shared {
+    fn reach(&self, partition: u32, position: u64) {
+        let mut unsaved = self.unsaved.lock();
+        let reached = unsaved.entry(partition).or_default();
+        *reached = position.max(*reached);
+    }
+
+    async fn keep_saving(self: Arc<Self>) {
+        let renew_every = self.ttl.map_or(Duration::MAX, |ttl| ttl / 3);
+        let mut renewed_at = Instant::now();
+        loop {
+            let _ = tokio::time::timeout(renew_every.saturating_sub(renewed_at.elapsed()), self.news.notified()).await;
+            // A drain's call ends long before a slow reader does, so the server cannot keep the cursor alive alone.
+            if renewed_at.elapsed() >= renew_every {
+                renewed_at = Instant::now();
+                let seen = self.seen.lock().clone();
+                seen.into_iter().for_each(|(partition, (position, _))| self.reach(partition, position));
+            }
+            if let Err(error) = self.save().await {
+                let _ = self.failure.set(error);
+                return;
+            }
+        }
+    }
+
     async fn save(&self) -> Result<()> {
         let unsaved = self.unsaved.lock().clone();
         let sets = futures::stream::iter(unsaved).map(|(partition, position)| self.save_one(partition, position));
@@ -83,18 +104,37 @@ impl Shared {
 
     /// A cursor only moves forward, so a set can be repeated.
     async fn save_one(&self, partition: u32, position: u64) -> Result<()> {
-        let (cursor, mut backoff) = (self.cursor.clone().partition(partition), Backoff::default());
-        while let Err(error) = cursor.set(position).await {
-            if !error.is_transient() {
+        let mut backoff = Backoff::default();
+        while let Err(error) = self.set(partition, position).await {
+            if !error.may_pass() {
                 return Err(error);
+            }
+            if backoff.tries() == 3 && !error.is_transient() {
+                tracing::warn!("the cursor cannot be moved for now: {error}");
             }
             backoff.wait().await;
         }
-        self.saved.lock().insert(partition, position);
         let mut unsaved = self.unsaved.lock();
         if unsaved.get(&partition) == Some(&position) {
             unsaved.remove(&partition);
         }
+        Ok(())
+    }
+
+    async fn set(&self, partition: u32, position: u64) -> Result<()> {
+        let (cursor, asked_at) = (self.cursor.clone().partition(partition), Instant::now());
+        let (last_seen, seen_at) = self.seen.lock().get(&partition).copied().unzip();
+        let may_have_expired = || self.ttl.zip(seen_at).is_some_and(|(ttl, seen_at)| seen_at.elapsed() >= ttl);
+        let now_at = match cursor.set_from(last_seen, position).await {
+            Err(error)
+                if error.reason() == Reason::CursorMoved && may_have_expired() && cursor.get().await?.is_none() =>
+            {
+                tracing::warn!("the cursor expired while the server was away, and is made again");
+                cursor.set(position).await?
+            }
+            set => set?,
+        };
+        self.seen.lock().insert(partition, (now_at, asked_at));
         Ok(())
     }
 }

@@ -1,3 +1,4 @@
+use std::iter::Peekable;
 use std::path::PathBuf;
 
 use tonic::{Response, Status};
@@ -8,7 +9,8 @@ use weirgate_api::streams_client::StreamsClient;
 use weirgate_api::tables_client::TablesClient;
 use weirgate_api::{CreateStreamRequest, Mark, ProduceRequest, limits};
 
-use crate::dial::{self, Backoff, Dial};
+use crate::channel::{Channel, explain};
+use crate::dial::{Backoff, Dial};
 use crate::security::{Bearer, Calls, Trust};
 use crate::{Cursor, Error, Group, NewRecord, Reason, Result, Subscribe};
 
@@ -18,6 +20,8 @@ const TRIES: u32 = 4;
 const REQUEST_BYTES: usize = 1 << 20;
 /// What a record counts for beyond its content. It keeps the number of empty ones in a request within the limit.
 const RECORD_ROOM: usize = 16;
+/// This many requests are built before the first is sent, so that a bad record among them means that nothing is written.
+const REQUESTS_AHEAD: usize = 16;
 
 /// A connection to weirgate. Clones share it.
 #[derive(Clone)]
@@ -39,15 +43,15 @@ impl ClientBuilder {
         Self { token: token.into(), ..self }
     }
 
-    /// For `https://`, trusts the authorities in this PEM file, in place of the system's.
+    /// Trusts the authorities in this PEM file, in place of the system's. An address with no scheme then means TLS.
     pub fn tls_ca(self, file: impl Into<PathBuf>) -> Self {
         Self { tls_ca: Some(file.into()), ..self }
     }
 
     /// As [`Client::new`].
     pub fn build(self) -> Result<Client> {
-        let dial = dial::tcp(&self.servers, self.tls_ca.as_deref().map(Trust::only).transpose()?)?;
-        Ok(Client { channel: Bearer::new(&self.token)?.on(dial::channel(dial)) })
+        let channel = Channel::to_servers(&self.servers, self.tls_ca.as_deref().map(Trust::only).transpose()?)?;
+        Ok(Client { channel: Bearer::new(&self.token)?.on(channel) })
     }
 }
 
@@ -81,35 +85,29 @@ impl Client {
 
     /// Writes records in order, and returns once all are durable. On the embedded log, a missing stream is made.
     ///
-    /// They are sent about a megabyte at a time, so after an error the earlier ones may have been written.
+    /// They are sent about a megabyte at a time. If some were written before a failure, the error's reason is
+    /// [`Reason::PartlyWritten`], and [`Error::written`] counts them.
     pub async fn produce(&self, stream: &str, records: impl IntoIterator<Item = NewRecord>) -> Result<Produced> {
         let (mut records, mut count, mut mark) = (records.into_iter().peekable(), 0, Mark::default());
-        while records.peek().is_some() {
-            let mut request = ProduceRequest::default();
-            (request.stream, request.create) = (stream.into(), true);
-            while let Some(NewRecord(record)) =
-                records.next_if(|_| request.records.bytes() + RECORD_ROOM * request.records.len() < REQUEST_BYTES)
-            {
-                limits::check_record_size(record.size())?;
-                if request.records.is_empty() {
-                    request.records.reserve(
-                        (records.size_hint().0 + 1).saturating_mul(record.size() + RECORD_ROOM).min(REQUEST_BYTES),
-                    );
+        let write_all = async {
+            while records.peek().is_some() {
+                let requests =
+                    std::iter::from_fn(|| records.peek().is_some().then(|| fill_request(stream, &mut records)));
+                let requests = requests.take(REQUESTS_AHEAD).collect::<Result<Vec<_>>>()?;
+                for request in requests {
+                    let response =
+                        self.call(request, |request| async { self.streams().produce(request).await }).await?;
+                    count += response.records;
+                    mark.merge(response.mark.parse()?);
                 }
-                request.records.add(&record);
             }
-            let response = self.call(request, |request| async { self.streams().produce(request).await }).await;
-            let response = response.map_err(|error| match error.reason() {
-                // That reason would say that all can be sent again.
-                Reason::Unavailable if count > 0 => {
-                    Error::new(Reason::PartlyWritten, format!("{error}. The first {count} records were written"))
-                }
-                _ => error,
-            })?;
-            count += response.records;
-            mark.merge(response.mark.parse()?);
+            Ok::<_, Error>(())
+        };
+        match write_all.await {
+            Ok(()) => Ok(Produced { records: count, mark: mark.to_string() }),
+            Err(error) if count > 0 => Err(error.after_writing(count)),
+            Err(error) => Err(error),
         }
-        Ok(Produced { records: count, mark: mark.to_string() })
     }
 
     /// Prepares to read a stream in order, by itself.
@@ -128,10 +126,41 @@ impl Client {
     }
 }
 
+fn fill_request(stream: &str, records: &mut Peekable<impl Iterator<Item = NewRecord>>) -> Result<ProduceRequest> {
+    let mut request = ProduceRequest::default();
+    request.stream = stream.into();
+    request.create = true;
+    while let Some(NewRecord(record)) =
+        records.next_if(|_| request.records.bytes() + RECORD_ROOM * request.records.len() < REQUEST_BYTES)
+    {
+        limits::check_record_size(record.size())?;
+        if request.records.is_empty() {
+            let likely_bytes = (records.size_hint().0 + 1).saturating_mul(record.size() + RECORD_ROOM);
+            request.records.reserve(likely_bytes.min(REQUEST_BYTES));
+        }
+        request.records.add(&record);
+    }
+    Ok(request)
+}
+
+/// Runs something that is safe to repeat, and again if its connection breaks.
+pub async fn repeating<T, F: Future<Output = Result<T>>>(mut run: impl FnMut() -> F) -> Result<T> {
+    let (mut backoff, mut in_doubt) = (Backoff::default(), None);
+    loop {
+        match run().await {
+            Err(error) if error.reason() == Reason::Interrupted && backoff.tries() < TRIES => in_doubt = Some(error),
+            // That reason would say that no try was carried out.
+            Err(error) if error.reason() == Reason::Unavailable => return Err(in_doubt.unwrap_or(error)),
+            result => return result,
+        }
+        backoff.wait().await;
+    }
+}
+
 #[doc(hidden)]
 impl Client {
     pub fn with_dial(dial: Dial) -> Self {
-        Self { channel: Bearer::default().on(dial::channel(dial)) }
+        Self { channel: Bearer::default().on(Channel::to_one(http::Uri::from_static("http://localhost"), dial, false)) }
     }
 
     pub fn streams(&self) -> StreamsClient<Calls> {
@@ -154,6 +183,14 @@ impl Client {
         NodesClient::new(self.channel.clone())
     }
 
+    /// Makes a call that is safe to repeat, and makes it again even if it may have been carried out.
+    pub async fn call_safely<R: Clone, T, F>(&self, request: R, call: impl Fn(R) -> F) -> Result<T, Error>
+    where
+        F: Future<Output = Result<Response<T>, Status>>,
+    {
+        repeating(|| self.call(request.clone(), &call)).await
+    }
+
     /// Makes a call, and makes it again only if it is known not to have been carried out.
     pub async fn call<R: Clone, T, F>(&self, request: R, call: impl Fn(R) -> F) -> Result<T, Error>
     where
@@ -161,7 +198,7 @@ impl Client {
     {
         let mut backoff = Backoff::default();
         loop {
-            match call(request.clone()).await.map_err(dial::explain) {
+            match call(request.clone()).await.map_err(explain) {
                 Err(error) if error.reason() == Reason::Unavailable && backoff.tries() < TRIES => backoff.wait().await,
                 result => return result.map(Response::into_inner),
             }

@@ -32,15 +32,23 @@ impl Cursor {
 
     /// Makes it or moves it forward, and returns its value once that is durable. A lower offset changes nothing.
     pub async fn set(&self, offset: u64) -> Result<u64> {
+        self.set_from(None, offset).await
+    }
+
+    /// It fails with `CursorMoved` if the cursor is now missing, or before `last_seen`.
+    pub(crate) async fn set_from(&self, last_seen: Option<u64>, offset: u64) -> Result<u64> {
         let client = &self.client;
-        let request = SetCursorRequest { offset: offset.try_into().unwrap_or(i64::MAX), ..self.request.clone() };
-        Ok(client.call(request, |request| async { client.cursors().set_cursor(request).await }).await?.offset as u64)
+        let request =
+            SetCursorRequest { offset: offset.try_into().unwrap_or(i64::MAX), last_seen, ..self.request.clone() };
+        Ok(client.call_safely(request, |request| async { client.cursors().set_cursor(request).await }).await?.offset
+            as u64)
     }
 
     /// `None` if there is no such cursor.
     pub async fn get(&self) -> Result<Option<u64>> {
         let client = &self.client;
-        let cursor = client.call(self.name(), |request| async { client.cursors().get_cursor(request).await }).await?;
+        let cursor =
+            client.call_safely(self.name(), |request| async { client.cursors().get_cursor(request).await }).await?;
         Ok(cursor.offset.try_into().ok())
     }
 

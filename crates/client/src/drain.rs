@@ -4,21 +4,7 @@ use std::time::Duration;
 
 use weirgate_api::{Condition, GetGroupRequest, Group, GroupPartition};
 
-use crate::{Client, Error, Reason, Result};
-
-/// How a drain ended.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Drained {
-    /// Keys that wait for an operator.
-    pub held: u64,
-    /// Dead letters that were written meanwhile.
-    pub dead_letters: u64,
-    /// Records that [`crate::OnFailure::Skip`] dropped meanwhile.
-    pub dropped: u64,
-    /// Offsets that retention removed meanwhile, before they were finished.
-    pub lost: u64,
-}
+use crate::{Client, Drained, Error, Reason, Result};
 
 pub struct Drain {
     at_start: Group,
@@ -27,6 +13,17 @@ pub struct Drain {
 impl Drain {
     pub fn of_all_in(at_start: Group) -> Self {
         Self { at_start }
+    }
+
+    /// Counts what has been left undone since the start.
+    pub fn so_far(&self, now: &Group) -> Drained {
+        let [then, now] = [&self.at_start, now].map(|group| group.progress.unwrap_or_default());
+        let mut drained = Drained::default();
+        drained.held = now.held;
+        drained.dead_letters = now.dead_total.saturating_sub(then.dead_total);
+        drained.lost = now.lost.saturating_sub(then.lost);
+        drained.dropped = now.dropped.saturating_sub(then.dropped);
+        drained
     }
 
     /// `None` while there is more to do. An error if that cannot be done.
@@ -56,16 +53,7 @@ impl Drain {
             return Err(Error::new(Reason::Stuck, message));
         }
         match open.first() {
-            None => {
-                let then = self.at_start.progress.unwrap_or_default();
-                let dead_letters = progress.dead_total.saturating_sub(then.dead_total);
-                Ok(Some(Drained {
-                    held: progress.held,
-                    dead_letters,
-                    lost: progress.lost.saturating_sub(then.lost),
-                    dropped: progress.dropped.saturating_sub(then.dropped),
-                }))
-            }
+            None => Ok(Some(self.so_far(now))),
             Some(first) if open.iter().all(|partition| is_stuck(partition)) => Err(Error::new(
                 Reason::Stuck,
                 format!(
@@ -77,14 +65,23 @@ impl Drain {
         }
     }
 
-    /// Asks for the group's status until the drain ends, and shows `seen` each one.
-    pub async fn wait(&self, client: &Client, mut seen: impl FnMut(&Group)) -> Result<Drained> {
-        let mut pause = Duration::from_millis(5);
+    /// Gives the pauses between looks at the group's status.
+    pub fn pauses() -> impl Iterator<Item = Duration> {
+        std::iter::successors(Some(Duration::from_millis(5)), |pause| {
+            Some((*pause * 3 / 2).min(Duration::from_millis(100)))
+        })
+    }
+
+    /// Asks for the group's status until the drain ends.
+    pub async fn wait(&self, client: &Client) -> Result<Drained> {
+        let mut pauses = Self::pauses();
         loop {
-            tokio::time::sleep(pause).await;
-            pause = (pause * 3 / 2).min(Duration::from_millis(100));
-            let Some(now) = self.status(client).await? else { continue };
-            seen(&now);
+            tokio::time::sleep(pauses.next().unwrap_or_default()).await;
+            let now = match self.status(client, true).await {
+                Ok(Some(now)) => now,
+                Err(error) if !error.may_pass() => return Err(error),
+                _ => continue,
+            };
             if let Some(drained) = self.check(&now)? {
                 return Ok(drained);
             }
@@ -92,9 +89,13 @@ impl Drain {
     }
 
     /// `None` while the server is away.
-    pub async fn status(&self, client: &Client) -> Result<Option<Group>> {
-        let request =
-            GetGroupRequest { stream: self.at_start.stream.clone(), group: self.at_start.group.clone(), top_keys: 0 };
+    pub async fn status(&self, client: &Client, for_drain: bool) -> Result<Option<Group>> {
+        let request = GetGroupRequest {
+            stream: self.at_start.stream.clone(),
+            group: self.at_start.group.clone(),
+            top_keys: 0,
+            for_drain,
+        };
         match client.call(request, |request| async { client.groups().get_group(request).await }).await {
             Err(error) if error.is_transient() => Ok(None),
             result => result.map(Some),
@@ -112,7 +113,8 @@ fn is_stuck(partition: &GroupPartition) -> bool {
     let is_idle = progress.running == 0 && progress.delayed == 0 && partition.grantable == 0;
     match partition.condition() {
         Condition::Stopped => progress.running == 0,
-        Condition::ReadError | Condition::KeyBudget => is_idle,
+        Condition::ReadError => is_idle && !partition.may_pass,
+        Condition::KeyBudget => is_idle,
         Condition::Ok | Condition::Waiting | Condition::Outage => false,
     }
 }

@@ -6,9 +6,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use futures::StreamExt;
 use tokio::sync::mpsc;
 use tonic::Streaming;
-use weirgate_api::{Join, ReadRequest, ReadResponse};
+use weirgate_api::seat_response::Message;
+use weirgate_api::{Join, ReadRequest, ReadResponse, SeatResponse};
 
-use crate::dial::{self, Backoff};
+use crate::channel::explain;
+use crate::dial::Backoff;
 use crate::reader::Shared;
 use crate::subscription::ended_early;
 use crate::{Client, Result};
@@ -33,12 +35,12 @@ impl Driver {
         let join = ReadRequest { join: Some(self.join.clone()), ..ReadRequest::default() };
         let outgoing =
             futures::stream::iter([join]).chain(futures::stream::poll_fn(move |context| queue.poll_recv(context)));
-        let mut responses = self.client.groups().read(outgoing).await.map_err(dial::explain)?.into_inner();
-        responses.message().await.map_err(dial::explain)?.ok_or_else(ended_early)?;
+        let mut responses = self.client.groups().read(outgoing).await.map_err(explain)?.into_inner();
+        responses.message().await.map_err(explain)?.ok_or_else(ended_early)?;
         Ok(Call { requests, responses })
     }
 
-    /// Ends when the reader has left, or on an error that is not transient.
+    /// Ends when the reader has left, or on an error that will not pass.
     pub async fn run(&self, mut call: Result<Call>) -> Result<()> {
         let mut backoff = Backoff::default();
         loop {
@@ -53,10 +55,10 @@ impl Driver {
                 Err(error) => Err(error),
             };
             match result {
-                Err(error) if error.is_transient() && backoff.tries() == 3 => {
+                Err(error) if error.may_pass() && backoff.tries() == 3 => {
                     tracing::warn!("{error}. Trying again until it is back")
                 }
-                Err(error) if error.is_transient() => {}
+                Err(error) if error.may_pass() => {}
                 result => return result,
             }
             if backoff.tries() > 0 && self.shared.is_stopping.load(Relaxed) && self.shared.inbox.lock().is_settled() {
@@ -103,10 +105,13 @@ impl Driver {
             };
             tokio::select! {
                 response = responses.message() => {
-                    let response = response.map_err(dial::explain)?.ok_or_else(ended_early)?;
+                    let response = response.map_err(explain)?.ok_or_else(ended_early)?;
                     let (mut inbox, now) = (shared.inbox.lock(), shared.now());
+                    let withdraws = |seat: &SeatResponse| matches!(seat.message, Some(Message::Ended(_) | Message::GiveBack(_)));
+                    // A pool may have taken records that it has not started.
+                    let has_withdrawn = response.seats.iter().any(withdraws);
                     response.seats.into_iter().for_each(|response| inbox.handle_response(now, response));
-                    if inbox.has_work() {
+                    if inbox.has_work() || has_withdrawn {
                         shared.work.notify_one();
                     }
                 }

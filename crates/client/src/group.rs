@@ -10,11 +10,12 @@ use futures::{FutureExt, StreamExt};
 use weirgate_api::{self as api, CreateGroupRequest, GroupSettings, Join, text};
 
 use crate::drain::Drain;
-use crate::job::Job;
+use crate::job::{Job, TimeUp};
 use crate::reader::Reader;
 use crate::{Client, Drained, Error, Record, Result, Verdict};
 
 const MAX_CONCURRENCY: usize = 100_000;
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// Which records must run one at a time, in the order of their offsets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,6 +46,7 @@ pub enum OnFailure {
 pub struct Group {
     client: Client,
     request: CreateGroupRequest,
+    timeout: Duration,
     stop: BoxFuture<'static, ()>,
 }
 
@@ -52,7 +54,7 @@ impl Group {
     pub(crate) fn new(client: Client, stream: &str, group: &str) -> Self {
         let request =
             CreateGroupRequest { stream: stream.into(), group: group.into(), or_update: true, ..Default::default() };
-        Self { client, request, stop: std::future::pending().boxed() }
+        Self { client, request, timeout: DEFAULT_TIMEOUT, stop: std::future::pending().boxed() }
     }
 
     fn set(mut self, change: impl FnOnce(&mut GroupSettings)) -> Self {
@@ -103,6 +105,11 @@ impl Group {
         })
     }
 
+    /// A handler that takes longer over a record is dropped, and the attempt fails. The default is 5 minutes.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
     /// Once `stop` completes, nothing new starts, and the work ends when the running handlers have.
     pub fn until(mut self, stop: impl Future<Output = ()> + Send + 'static) -> Self {
         self.stop = stop.boxed();
@@ -119,6 +126,8 @@ impl Group {
     }
 
     /// As [`Self::work`], until all that is in the stream now is finished, held, or behind a held key.
+    ///
+    /// It fails with [`crate::Reason::Unfinished`] if it is stopped first, or if retention removes records that had not run.
     pub async fn drain<V: Into<Verdict>>(
         self,
         concurrency: usize,
@@ -136,47 +145,70 @@ impl Group {
         if !(1..=MAX_CONCURRENCY).contains(&concurrency) {
             return Err(Error::invalid(format!("the concurrency must be from 1 to {MAX_CONCURRENCY}")));
         }
-        let Self { client, request, stop } = self;
+        let Self { client, request, timeout, stop } = self;
         let join = Join { stream: request.stream.clone(), group: request.group.clone(), reader: fastrand::u64(1..) };
-        let group = client.call(request, |request| async { client.groups().create_group(request).await }).await?;
+        let group =
+            client.call_safely(request, |request| async { client.groups().create_group(request).await }).await?;
         let (drain, reader) = (Drain::of_all_in(group), Reader::join(&client, join, concurrency).await?);
 
-        let handlers: FuturesUnordered<_> = (0..concurrency).map(|_| take_turns(&reader, &handler)).collect();
+        let handlers: FuturesUnordered<_> = (0..concurrency).map(|_| take_turns(&reader, &handler, timeout)).collect();
         let control = async {
             let result = tokio::select! {
-                () = stop => Ok(Drained::default()),
+                () = stop => Ok(None),
                 error = reader.failure() => Err(error),
-                drained = drain.wait(&client, |_| {}), if drains => drained,
+                drained = drain.wait(&client), if drains => drained.map(Some),
             };
             reader.stop();
             result
         };
         let (result, ()) = tokio::join!(control, handlers.collect::<()>());
         let left = reader.leave().await;
-        result.and_then(|drained| left.map(|()| drained))
+        let drained = result?;
+        left?;
+        match drained {
+            Some(drained) if drained.lost > 0 => {
+                let lost = text::count(drained.lost, "offset");
+                Err(Error::unfinished(format!("retention removed {lost} before the drain had finished them"), drained))
+            }
+            None if drains => {
+                let now = drain.status(&client, false).await.ok().flatten();
+                let so_far = now.map(|now| drain.so_far(&now)).unwrap_or_default();
+                Err(Error::unfinished("the drain was stopped before its end; run it again to go on", so_far))
+            }
+            drained => Ok(drained.unwrap_or_default()),
+        }
     }
 }
 
-async fn take_turns<V: Into<Verdict>>(reader: &Reader, handler: &impl AsyncFn(Record) -> V) {
+async fn take_turns<V: Into<Verdict>>(reader: &Reader, handler: &impl AsyncFn(Record) -> V, timeout: Duration) {
     while let Some(mut job) = reader.next_job(true).await {
-        run_job(&mut job, handler).await;
+        run_job(&mut job, handler, timeout).await;
         drop(job);
         tokio::task::coop::consume_budget().await;
     }
 }
 
-async fn run_job<V: Into<Verdict>>(job: &mut Job, handler: &impl AsyncFn(Record) -> V) {
+async fn run_job<V: Into<Verdict>>(job: &mut Job, handler: &impl AsyncFn(Record) -> V, timeout: Duration) {
     while let Some(record) = job.start_next() {
-        let mut running = pin!(AssertUnwindSafe(async { handler(record).await.into() }).catch_unwind());
-        // A handler that is done at once costs no lock and no timer.
-        let result = match poll_immediate(&mut running).await {
-            Some(result) => result,
-            None => {
-                job.report();
-                tokio::select! {
-                    biased;
-                    result = running => result,
-                    () = job.lease_ending() => return,
+        // The handler has been dropped by the time that its verdict is given.
+        let result = {
+            let mut running = pin!(AssertUnwindSafe(async { handler(record).await.into() }).catch_unwind());
+            // A handler that is done at once costs no lock and no timer.
+            match poll_immediate(&mut running).await {
+                Some(result) => result,
+                None => {
+                    job.report();
+                    tokio::select! {
+                        biased;
+                        result = running => result,
+                        ending = job.time_up(timeout) => match ending {
+                            TimeUp::Lease => return,
+                            TimeUp::Timeout => {
+                                let timeout = text::duration(text::millis(timeout));
+                                Ok(Verdict::crash(format_args!("the handler gave no answer within the timeout of {timeout}")))
+                            }
+                        },
+                    }
                 }
             }
         };

@@ -6,11 +6,22 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
 use crate::dial::Connection;
 
 /// Drops what is written once the server has closed, so that only a read ends the connection.
-pub struct HeardOut(pub Box<dyn Connection>);
+pub struct HeardOut {
+    connection: Box<dyn Connection>,
+    /// The client has left this server, so reads fail.
+    hung_up: Pin<Box<WaitForCancellationFutureOwned>>,
+}
+
+impl HeardOut {
+    pub fn new(connection: Box<dyn Connection>, hang_up: CancellationToken) -> Self {
+        Self { connection, hung_up: Box::pin(hang_up.cancelled_owned()) }
+    }
+}
 
 fn unless_closed<T>(written: Poll<io::Result<T>>, all: impl FnOnce() -> T) -> Poll<io::Result<T>> {
     written.map(|result| match result {
@@ -25,13 +36,19 @@ impl AsyncRead for HeardOut {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_read(context, buffer)
+        if self.hung_up.as_mut().poll(context).is_ready() {
+            return Poll::Ready(Err(io::Error::new(
+                ErrorKind::ConnectionAborted,
+                "the client has moved to another server",
+            )));
+        }
+        Pin::new(&mut self.connection).poll_read(context, buffer)
     }
 }
 
 impl AsyncWrite for HeardOut {
     fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        unless_closed(Pin::new(&mut self.0).poll_write(context, bytes), || bytes.len())
+        unless_closed(Pin::new(&mut self.connection).poll_write(context, bytes), || bytes.len())
     }
 
     fn poll_write_vectored(
@@ -39,20 +56,20 @@ impl AsyncWrite for HeardOut {
         context: &mut Context<'_>,
         all: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let written = Pin::new(&mut self.0).poll_write_vectored(context, all);
+        let written = Pin::new(&mut self.connection).poll_write_vectored(context, all);
         unless_closed(written, || all.iter().map(|bytes| bytes.len()).sum())
     }
 
     fn is_write_vectored(&self) -> bool {
-        self.0.is_write_vectored()
+        self.connection.is_write_vectored()
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        unless_closed(Pin::new(&mut self.0).poll_flush(context), || ())
+        unless_closed(Pin::new(&mut self.connection).poll_flush(context), || ())
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_shutdown(context)
+        Pin::new(&mut self.connection).poll_shutdown(context)
     }
 }
 
@@ -82,5 +99,5 @@ async fn a_call_that_a_closed_server_said_it_did_not_take_is_not_in_doubt() {
     };
     let mut streams = client.streams();
     let (answer, ()) = tokio::join!(streams.create_stream(request), server);
-    assert_eq!(crate::dial::explain(answer.unwrap_err()).reason(), crate::Reason::Unavailable);
+    assert_eq!(crate::channel::explain(answer.unwrap_err()).reason(), crate::Reason::Unavailable);
 }

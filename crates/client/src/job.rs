@@ -4,6 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use weirgate_api::text;
+
 use crate::inbox::{Inbox, Outcome, Span};
 use crate::reader::Shared;
 use crate::{Record, Verdict};
@@ -27,12 +29,18 @@ impl Job {
         Self { shared, acked_from: rest.range.start, rest, timed_from: now, last_started: now }
     }
 
-    /// The record to run now. `None` if none is left, the lease is over, or the reader is stopping.
+    /// The record to run now. `None` if none is left, the lease is over, the rest is withdrawn, or the reader is stopping.
     #[inline]
     pub fn start_next(&mut self) -> Option<Record> {
         self.last_started = Instant::now();
         let has_lease = self.shared.millis_at(self.last_started) < self.rest.deadline();
-        self.rest.first().filter(|_| has_lease && !self.shared.is_stopping.load(Relaxed))
+        self.rest.first().filter(|_| has_lease && !self.is_withdrawn() && !self.shared.is_stopping.load(Relaxed))
+    }
+
+    /// Whether a seek or a pause has taken its records back, so that no more of them may start.
+    #[inline]
+    pub fn is_withdrawn(&self) -> bool {
+        self.rest.is_withdrawn()
     }
 
     /// All that has no verdict, in an order in which it may run.
@@ -106,12 +114,23 @@ impl Job {
         self.shared.instant_of(self.rest.deadline())
     }
 
-    /// Waits until the running record must stop, because its lease could not be renewed.
-    pub async fn lease_ending(&self) {
-        while self.shared.now() < self.rest.deadline() {
-            self.shared.sleep_until(self.rest.deadline()).await;
+    /// Waits until the running record must stop.
+    pub(crate) async fn time_up(&self, timeout: Duration) -> TimeUp {
+        let timeout_at = self.shared.millis_at(self.last_started).saturating_add(text::millis(timeout));
+        loop {
+            match (self.shared.now(), self.rest.deadline()) {
+                (now, deadline) if now >= deadline => return TimeUp::Lease,
+                (now, _) if now > timeout_at => return TimeUp::Timeout,
+                (_, deadline) => self.shared.sleep_until(deadline.min(timeout_at.saturating_add(1))).await,
+            }
         }
     }
+}
+
+pub(crate) enum TimeUp {
+    /// It could not be renewed.
+    Lease,
+    Timeout,
 }
 
 impl Drop for Job {

@@ -16,6 +16,7 @@
 //! # Ok(()) }
 //! ```
 
+mod channel;
 mod checkpoints;
 mod client;
 mod cursor;
@@ -35,13 +36,12 @@ mod verdict;
 
 pub use client::{Client, ClientBuilder, Produced};
 pub use cursor::Cursor;
-pub use drain::Drained;
 pub use group::{Group, OnFailure, Order};
 pub use record::{NewRecord, Record};
 pub use subscription::{Subscribe, Subscription};
 pub use tables::{Answer, Bound, Column, Freshness};
 pub use verdict::Verdict;
-pub use weirgate_api::{Error, Reason};
+pub use weirgate_api::{Drained, Error, Reason};
 
 /// The result of a call to the server.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -49,7 +49,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// For weirgate's own crates. Any release may change it.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::dial::{Connection, Dial, channel, explain, patient_channel, tcp};
+    pub use crate::channel::{Channel, explain};
+    pub use crate::dial::{Address, Connection, Dial};
     pub use crate::drain::Drain;
     pub use crate::inbox::{Inbox, Outcome, Outlook, Span};
     pub use crate::job::Job;

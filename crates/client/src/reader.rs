@@ -132,6 +132,12 @@ impl Reader {
         self.shared.inbox.lock().outlook(self.shared.millis_at(now))
     }
 
+    /// As [`Inbox::set_aside`].
+    pub fn set_aside(&self, runs: usize) {
+        self.shared.inbox.lock().set_aside(runs);
+        self.shared.news.notify_one();
+    }
+
     pub fn is_connected(&self) -> bool {
         self.shared.is_connected.load(Relaxed)
     }

@@ -20,8 +20,18 @@ pub struct Batch {
     pub notes: Vec<Note>,
     /// The byte credit that each record used.
     pub record_cost: i64,
+    pub permission: Arc<Permission>,
+    /// Its records wait as if none had a lower offset than this.
+    pub least_rank: u64,
+}
+
+/// This is what a seat may still do. Its grants share it, so that handlers can look without a lock.
+#[derive(Debug, Default)]
+pub struct Permission {
     /// When work under the seat's lease must stop, on the reader's clock.
-    pub deadline: Arc<AtomicU64>,
+    pub deadline: AtomicU64,
+    /// No record may start of the grants up to this number.
+    pub withdrawn_to: AtomicU64,
 }
 
 impl Batch {
@@ -88,7 +98,12 @@ impl Record {
         self.stored().headers()
     }
 
-    /// Which attempt this is in its group, from 1.
+    /// Whether it was a dead letter and has been redriven. Later records of its key may then have run before it.
+    pub fn is_redriven(&self) -> bool {
+        self.batch.note(self.index).is_some_and(|note| note.redriven)
+    }
+
+    /// Which attempt this is in its group, from 1. It also counts those in an outage, which are free.
     pub fn attempt(&self) -> u32 {
         self.batch.note(self.index).map_or(1, |note| note.attempt)
     }

@@ -12,9 +12,9 @@ use tokio_rustls::TlsConnector;
 use tonic::metadata::AsciiMetadataValue;
 use tonic::service::Interceptor;
 use tonic::service::interceptor::InterceptedService;
-use tonic::transport::Channel;
 use tonic::{Request, Status};
 
+use crate::channel::Channel;
 use crate::dial::Connection;
 use crate::{Error, Result};
 

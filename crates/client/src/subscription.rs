@@ -1,12 +1,15 @@
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use futures::future::OptionFuture;
 use tonic::Streaming;
 use weirgate_api::{Span, SubscribeRequest, SubscribeResponse, rest, text};
 
+use crate::channel::explain;
 use crate::checkpoints::Checkpoints;
-use crate::dial::{self, Backoff};
+use crate::client::repeating;
+use crate::dial::Backoff;
 use crate::record::Batch;
 use crate::{Client, Cursor, Error, Reason, Record, Result};
 
@@ -71,14 +74,24 @@ impl Subscribe {
             checkpoints: None,
             given: None,
         };
-        subscription.open().await?;
-        let SubscribeRequest { stream, cursor, stream_id, cursor_ttl_ms, .. } = &subscription.request;
-        if !cursor.is_empty() {
-            let cursor = Cursor::new(subscription.client.clone(), stream, cursor, stream_id);
+        let asked_at = Instant::now();
+        let (call, first) = repeating(|| open(&subscription.client, subscription.request.clone())).await?;
+        let (made_cursor, ttl) =
+            (first.made_cursor, Some(first.cursor_ttl_ms).filter(|ttl| *ttl > 0).map(Duration::from_millis));
+        subscription.go_on_with(call, first);
+        let SubscribeRequest { stream, cursor: id, stream_id, .. } = &subscription.request;
+        if made_cursor {
+            tracing::info!(
+                "made cursor {} of stream {stream}, which was new or had expired",
+                text::printable(id.as_bytes())
+            );
+        }
+        if !id.is_empty() {
+            let cursor = Cursor::new(subscription.client.clone(), stream, id, stream_id);
             // A set makes an expired cursor again, which must expire again too.
-            let cursor = cursor_ttl_ms.map(Duration::from_millis).into_iter().fold(cursor, Cursor::ttl);
-            let saved = subscription.request.resume.iter().map(|span| (span.partition, span.next)).collect();
-            subscription.checkpoints = Some(Checkpoints::start(cursor, saved));
+            let cursor = ttl.into_iter().fold(cursor, Cursor::ttl);
+            let positions = subscription.request.resume.iter().map(|span| (span.partition, span.next)).collect();
+            subscription.checkpoints = Some(Checkpoints::start(cursor, ttl, positions, asked_at));
         }
         Ok(subscription)
     }
@@ -100,6 +113,7 @@ impl Subscription {
     /// The next records, all of one partition; or `None` when a drain has ended. Safe to cancel.
     ///
     /// With a cursor, this says that the earlier records are finished. When a drain ends, the cursor is durable.
+    /// If the cursor is moved back or deleted meanwhile, it fails with [`Reason::CursorMoved`].
     pub async fn next(&mut self) -> Result<Option<Vec<Record>>> {
         let mut backoff = Backoff::default();
         loop {
@@ -109,7 +123,7 @@ impl Subscription {
             match self.receive().await {
                 Ok(None) => return self.save().await.map(|()| None),
                 Ok(Some(records)) if records.is_empty() => {}
-                Err(error) if error.is_transient() => {
+                Err(error) if error.may_pass() => {
                     if backoff.tries() == 3 {
                         tracing::warn!("{error}. Trying again until it is back");
                     }
@@ -128,7 +142,7 @@ impl Subscription {
 
     /// Waits until the cursor is durably past all that is finished. Call it before you stop, or some may come again.
     pub async fn save(&mut self) -> Result<()> {
-        futures::future::OptionFuture::from(self.checkpoints.as_ref().map(Checkpoints::flush)).await.unwrap_or(Ok(()))
+        OptionFuture::from(self.checkpoints.as_ref().map(Checkpoints::flush)).await.unwrap_or(Ok(()))
     }
 
     /// How many offsets are left of a drain.
@@ -137,21 +151,24 @@ impl Subscription {
         self.request.resume.iter().map(|span| span.end().saturating_sub(span.next)).sum()
     }
 
-    async fn open(&mut self) -> Result<()> {
-        let client = &self.client;
-        let mut call =
-            client.call(self.request.clone(), |request| async { client.streams().subscribe(request).await }).await?;
-        let first = call.message().await.map_err(dial::explain)?.ok_or_else(ended_early)?.rest;
-        (self.request.stream_id, self.request.resume) = (first.stream_id, first.spans);
+    fn go_on_with(&mut self, call: Streaming<SubscribeResponse>, first: rest::SubscribeResponse) {
+        self.request.stream_id = first.stream_id;
+        self.request.resume = first.spans;
         self.call = Some(call);
-        self.checkpoints.iter().filter(|_| self.request.cursor_ttl_ms.is_some()).for_each(Checkpoints::restore);
-        Ok(())
     }
 
     async fn receive(&mut self) -> Result<Option<Vec<Record>>> {
-        let Some(call) = &mut self.call else { return self.open().await.map(|()| Some(Vec::new())) };
-        let Some(SubscribeResponse { records, rest: rest::SubscribeResponse { partition, next, .. } }) =
-            call.message().await.map_err(dial::explain)?
+        let Some(call) = &mut self.call else {
+            let (call, first) = open(&self.client, self.request.clone()).await?;
+            self.go_on_with(call, first);
+            return Ok(Some(Vec::new()));
+        };
+        let response = tokio::select! {
+            biased;
+            Some(error) = OptionFuture::from(self.checkpoints.as_ref().map(Checkpoints::failure)) => return Err(error),
+            response = call.message() => response.map_err(explain)?,
+        };
+        let Some(SubscribeResponse { records, rest: rest::SubscribeResponse { partition, next, .. } }) = response
         else {
             return if self.request.drain && self.remaining() == 0 { Ok(None) } else { Err(ended_early()) };
         };
@@ -164,6 +181,16 @@ impl Subscription {
         let batch = Arc::new(Batch { stream: self.stream.clone(), partition, records, ..Batch::default() });
         Ok(Some((0..batch.records.len()).map(|index| Record { batch: batch.clone(), index }).collect()))
     }
+}
+
+/// Gives the call, and its first response.
+async fn open(
+    client: &Client,
+    request: SubscribeRequest,
+) -> Result<(Streaming<SubscribeResponse>, rest::SubscribeResponse)> {
+    let mut call = client.call(request, |request| async { client.streams().subscribe(request).await }).await?;
+    let first = call.message().await.map_err(explain)?.ok_or_else(ended_early)?;
+    Ok((call, first.rest))
 }
 
 pub fn ended_early() -> Error {

@@ -7,7 +7,9 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use weirgate_api::{self as api, LookupRequest, QueryRequest, text};
 
-use crate::{Client, Error, Result, dial};
+use crate::channel::explain;
+use crate::client::repeating;
+use crate::{Client, Error, Result};
 
 /// How fresh an answer must be. By default that is as its table says: mostly, all that was written before the call.
 #[derive(Clone, Debug, Default)]
@@ -110,9 +112,13 @@ impl Client {
     pub async fn sql<T: DeserializeOwned>(&self, query: &str, params: &[Value], bound: Bound) -> Result<Answer<T>> {
         let params = params.iter().map(Value::to_string).collect();
         let request = QueryRequest { sql: query.into(), params, bound: Some(bound.0), timeout_ms: None };
+        repeating(|| self.run_query(request.clone())).await
+    }
+
+    async fn run_query<T: DeserializeOwned>(&self, request: QueryRequest) -> Result<Answer<T>> {
         let mut call = self.call(request, |request| async { self.tables().query(request).await }).await?;
-        let (first, mut rows) = (call.message().await.map_err(dial::explain)?.unwrap_or_default(), Vec::new());
-        while let Some(more) = call.message().await.map_err(dial::explain)? {
+        let (first, mut rows) = (call.message().await.map_err(explain)?.unwrap_or_default(), Vec::new());
+        while let Some(more) = call.message().await.map_err(explain)? {
             more.rows.lines().try_for_each(|row| decode(row).map(|row| rows.push(row)))?;
         }
         Ok(Answer::new(first.columns, rows, first.freshness))
@@ -127,7 +133,7 @@ impl Client {
     ) -> Result<Answer<Option<T>>> {
         let keys = keys.into_iter().map(Into::into).collect();
         let request = LookupRequest { table: table.into(), keys, bound: Some(bound.0) };
-        let found = self.call(request, |request| async { self.tables().lookup(request).await }).await?;
+        let found = self.call_safely(request, |request| async { self.tables().lookup(request).await }).await?;
         let rows = found.rows.iter().map(|row| (!row.is_empty()).then(|| decode(row)).transpose());
         Ok(Answer::new(found.columns, rows.collect::<Result<_>>()?, found.freshness))
     }

@@ -21,7 +21,7 @@ impl Verdict {
         Self::failure(FailureKind::Retry, error, None)
     }
 
-    /// Run it again after `delay`. Its key waits for it.
+    /// Run it again after `delay`, or after the backoff if that is zero. Its key waits for it.
     pub fn retry_after(delay: Duration, error: impl Display) -> Self {
         Self::failure(FailureKind::Retry, error, Some(text::millis(delay)))
     }
@@ -36,6 +36,14 @@ impl Verdict {
         Self::failure(FailureKind::Hold, error, None)
     }
 
+    /// Runs it again after `delay` or the backoff, whichever is longer.
+    #[doc(hidden)]
+    pub fn retry_no_sooner_than(delay: Duration, error: impl Display) -> Self {
+        let mut verdict = Self::retry_after(delay, error);
+        verdict.0.iter_mut().for_each(|failure| failure.at_least = true);
+        verdict
+    }
+
     #[doc(hidden)]
     pub fn crash(error: impl Display) -> Self {
         Self::failure(FailureKind::Crash, error, None)
@@ -48,7 +56,7 @@ impl Verdict {
 
     fn failure(kind: FailureKind, error: impl Display, delay_ms: Option<u64>) -> Self {
         let error = text::cut(&format!("{error:#}"), limits::ERROR_BYTES).to_owned();
-        Self(Some(Box::new(Failure { offset: 0, kind: kind.into(), error, delay_ms })))
+        Self(Some(Box::new(Failure { offset: 0, kind: kind.into(), error, delay_ms, at_least: false })))
     }
 }
 

@@ -81,10 +81,26 @@ pub struct Burial {
     pub letter: Option<Letter>,
 }
 
-/// A record that is in neither list is asked for again.
+/// A record that is in none of the lists is asked for again.
 #[derive(Debug, Default)]
 pub struct Buried {
     pub written: Vec<u64>,
     /// The log no longer has these.
     pub gone: Vec<u64>,
+    /// The stream for dead letters will never take these, each for the reason given.
+    pub refused: Vec<(u64, String)>,
+}
+
+/// This is why an errand failed. It is tried again in any case.
+#[derive(Clone, Debug)]
+pub struct Fault {
+    pub cause: String,
+    /// Whether it may pass by itself, so that a drain should wait for it.
+    pub may_pass: bool,
+}
+
+impl From<&weirgate_log::Error> for Fault {
+    fn from(error: &weirgate_log::Error) -> Self {
+        Self { cause: error.to_string(), may_pass: error.may_pass() }
+    }
 }

@@ -3,26 +3,29 @@
 //! Invariant: a key's records are out with at most one seat, and go out in offset order.
 //! Invariant: a key moves to another seat only once the commit that freed it has counted.
 //! Invariant: a record is finished only by a verdict, a seek, or the log no longer having it.
+//! Invariant: a record that has not been tried is never held back because others have failed.
 //!
 //! Nothing here does I/O or reads a clock, so the node and the simulation run the same code.
 
 mod action;
 mod dispatcher;
+mod group_wide;
 mod keys;
 mod ledger;
 mod loose;
 mod offsets;
-mod outage;
 mod parcel;
 mod scan;
 mod seats;
 mod settings;
+mod waits;
 
-pub use action::{Action, Burial, Buried, Errand, Reply};
+pub use action::{Action, Burial, Buried, Errand, Fault, Reply};
 pub use dispatcher::{Dispatcher, Intervention, Selection, Status, Verb};
+pub use group_wide::GroupWide;
 pub use keys::key_hash;
 pub use ledger::{Delta, Ledger, Letter};
-pub use outage::Streak;
+pub use offsets::Offsets;
 pub use parcel::{Parcel, RECORD_OVERHEAD, push_record, to_record};
 pub use seats::{Credit, Link};
 pub use settings::{Budget, Settings};

@@ -39,8 +39,9 @@ impl Loose {
         self.spans.keys().next().copied()
     }
 
-    pub fn all_ready(&self) -> impl Iterator<Item = u64> {
-        self.spans.values().flat_map(|span| &span.offsets).copied()
+    /// How many are ready, or will be once they are read again.
+    pub fn runnable(&self) -> u64 {
+        self.ready + self.unread.len() + self.cooling.iter().map(|(_, offsets)| offsets.len()).sum::<u64>()
     }
 
     pub fn oldest(&self) -> Option<u64> {

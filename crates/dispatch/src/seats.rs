@@ -49,6 +49,10 @@ pub struct Seat {
     /// After it gives records back, it gets no younger ones until this ticket has counted and they are read again,
     /// or until this time.
     pub gave_back: Option<(Ticket, Millis)>,
+    /// One keyed record at a time is timed from its grant to its verdict. This has its offset, and when it was granted.
+    pub timed: Option<(u64, Millis)>,
+    /// How long the last of those took, if that was long; otherwise 0.
+    pub slowness: Millis,
 }
 
 impl Seat {
@@ -62,6 +66,17 @@ impl Seat {
             in_runs: 0,
             loose: Offsets::new(),
             gave_back: None,
+            timed: None,
+            slowness: 0,
+        }
+    }
+
+    /// Ends the timing, if its record has had a verdict.
+    pub fn note_speed(&mut self, now: Millis) {
+        /// Waiting for a commit, or behind another reader, costs little beside a record that takes this long.
+        const SLOW_RECORD: Millis = 250;
+        if let Some((_, granted_at)) = self.timed.take_if(|(offset, _)| !self.runs.contains_key(offset)) {
+            self.slowness = Some(now.saturating_sub(granted_at)).filter(|took| *took >= SLOW_RECORD).unwrap_or(0);
         }
     }
 
@@ -108,7 +123,7 @@ impl Seats {
         let mut seats = Self::default();
         for (id, entry) in ledger.seats.iter() {
             let phase = if entry.revoked { Phase::Revoked } else { Phase::Inherited };
-            seats.insert(*id, Seat::new(entry.reader, phase, claimed_at.saturating_add(entry.lease)));
+            seats.insert(id, Seat::new(entry.reader, phase, claimed_at.saturating_add(entry.lease)));
         }
         seats
     }

@@ -1,4 +1,5 @@
 use weirgate_api::{GroupSettings, OnFailure, OnLoss, Order};
+use weirgate_journal::FeatureLevel;
 
 use crate::Millis;
 
@@ -18,6 +19,8 @@ pub struct Settings {
     pub paused: bool,
     /// Whether readers' nodes can fetch for themselves, so that an unordered backlog goes out as ranges.
     pub has_ranges: bool,
+    /// The level of the journal that the dispatcher commits to.
+    pub level: FeatureLevel,
 }
 
 impl Settings {
@@ -37,6 +40,7 @@ impl Settings {
             in_flight: given.partition_in_flight.unwrap_or(100_000),
             paused,
             has_ranges: false,
+            level: FeatureLevel::LATEST,
         }
     }
 
@@ -55,4 +59,6 @@ pub struct Budget {
     pub records: usize,
     /// For keys that wait. At this, no new records are read.
     pub keys: usize,
+    /// For the errors of records that wait. At this, a failed record's own error is not kept.
+    pub errors: usize,
 }

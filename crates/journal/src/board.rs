@@ -7,7 +7,7 @@ use weirgate_log::{Appending, Log, PartitionId};
 use crate::entry::{Entry, MAX_PAYLOAD};
 use crate::replay::{Counter, visit};
 use crate::writer::SNAPSHOT_AFTER_BYTES;
-use crate::{Error, Result};
+use crate::{Error, FeatureLevel, Result};
 
 /// Is shown what a board holds, in order. After a trim it may be shown a snapshot next, which must replace all.
 pub trait Observer: Sync {
@@ -55,13 +55,25 @@ impl Board {
         }
     }
 
+    /// Appends a note. Notes are always written at the first level, so that they cannot raise the board's.
     pub fn note(log: &dyn Log, partition: &PartitionId, payload: &[u8]) -> Appending {
-        log.append(partition, vec![Entry::Note(payload).to_chunk()])
+        log.append(partition, vec![Entry::Note(payload).to_chunk(FeatureLevel::FIRST)])
     }
 
     /// All before this has been shown.
     pub fn position(&self) -> u64 {
         self.next.unwrap_or(0)
+    }
+
+    /// The level that commits are written at, as far as the board has been read.
+    pub fn level(&self) -> FeatureLevel {
+        self.counter.level
+    }
+
+    /// Raises the board's level for good. Whoever does not know `level` can no longer read it.
+    pub async fn raise(&mut self, level: FeatureLevel, observer: &impl Observer) -> Result<()> {
+        let claim = self.log.append(&self.partition, vec![Entry::Claim.to_chunk(level)]).await?;
+        self.read_to(claim + 1, observer).await
     }
 
     pub fn last_commit(&self) -> Option<u64> {
@@ -82,7 +94,11 @@ impl Board {
                 // The snapshot at the start may end after `end`.
                 None => log.bounds(&partition).await.inspect(|bounds| end = end.max(bounds.end))?.start,
             };
-            match visit(&*log, &partition, from..end, |offset, entry| self.accept(offset, entry, observer)).await {
+            match visit(&*log, &partition, from..end, |offset, level, entry| {
+                self.accept(offset, level, entry, observer)
+            })
+            .await
+            {
                 Err(Error::Log(weirgate_log::Error::Trimmed { .. })) => {
                     (self.next, self.counter, self.restarts) = (None, Counter::default(), self.restarts + 1)
                 }
@@ -91,14 +107,14 @@ impl Board {
         }
     }
 
-    fn accept(&mut self, offset: u64, entry: Entry<'_>, observer: &impl Observer) -> Result<()> {
+    fn accept(&mut self, offset: u64, level: FeatureLevel, entry: Entry<'_>, observer: &impl Observer) -> Result<()> {
         match entry {
             Entry::Claim => self.is_in_snapshot = false,
             Entry::Note(payload) => observer.note(offset, payload),
             Entry::Commit { starts_snapshot, .. } => self.is_in_snapshot |= starts_snapshot,
         }
         self.bytes += RECORD_BYTES;
-        let accepted = self.counter.accept(offset, entry, |payload| {
+        let accepted = self.counter.accept(offset, level, entry, |payload| {
             (self.last_commit, self.bytes) = (Some(offset), self.bytes + payload.len() as u64);
             if std::mem::take(&mut self.is_in_snapshot) {
                 (self.snapshot_bytes, self.bytes) = (payload.len() as u64, 0);
@@ -115,7 +131,7 @@ impl Board {
     pub async fn commit(&mut self, payload: &[u8], is_snapshot: bool, observer: &impl Observer) -> Result<u64> {
         let (seen, mut epoch) = (self.last_commit, self.own_epoch.take());
         if epoch.is_none() || epoch != self.counter.expected.map(|(epoch, _)| epoch) {
-            let claim = self.log.append(&self.partition, vec![Entry::Claim.to_chunk()]).await?;
+            let claim = self.log.append(&self.partition, vec![Entry::Claim.to_chunk(self.level())]).await?;
             self.read_to(claim + 1, observer).await?;
             epoch = Some(claim);
         }
@@ -127,7 +143,7 @@ impl Board {
             let (sequence, continues, starts_snapshot) =
                 (first_sequence + index as u64, index + 1 < count, is_snapshot && index == 0);
             let part = Entry::Commit { epoch, sequence, continues, starts_snapshot, payload };
-            offsets.push(self.log.append(&self.partition, vec![part.to_chunk()]).await?);
+            offsets.push(self.log.append(&self.partition, vec![part.to_chunk(self.level())]).await?);
         }
         let restarts = self.restarts;
         self.read_to(offsets[count - 1] + 1, observer).await?;

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! size
-//!    1  format version: 1
+//!    1  format version: the feature level, 1 or 2
 //!    1  kind: 1 claim, 2 commit, 3 note
 //!
 //! a note goes on with its payload
@@ -17,9 +17,8 @@
 use bytes::Buf;
 use weirgate_record::{Chunk, ChunkBuilder, RecordRef};
 
-use crate::{Error, Result};
+use crate::{Error, FeatureLevel, Result};
 
-const VERSION: u8 = 1;
 const CLAIM: u8 = 1;
 const COMMIT: u8 = 2;
 const NOTE: u8 = 3;
@@ -44,13 +43,13 @@ pub enum Entry<'a> {
 }
 
 impl<'a> Entry<'a> {
-    pub fn to_chunk(&self) -> Chunk {
+    pub fn to_chunk(&self, FeatureLevel(version): FeatureLevel) -> Chunk {
         let value = match *self {
-            Self::Claim => vec![VERSION, CLAIM],
-            Self::Note(payload) => [&[VERSION, NOTE], payload].concat(),
+            Self::Claim => vec![version, CLAIM],
+            Self::Note(payload) => [&[version, NOTE], payload].concat(),
             Self::Commit { epoch, sequence, continues, starts_snapshot, payload } => {
                 let flags = (CONTINUES * u8::from(continues)) | (STARTS_SNAPSHOT * u8::from(starts_snapshot));
-                [&[VERSION, COMMIT, flags][..], &epoch.to_be_bytes(), &sequence.to_be_bytes(), payload].concat()
+                [&[version, COMMIT, flags][..], &epoch.to_be_bytes(), &sequence.to_be_bytes(), payload].concat()
             }
         };
         let mut builder = ChunkBuilder::default();
@@ -58,39 +57,46 @@ impl<'a> Entry<'a> {
         builder.finish().expect("a record was pushed")
     }
 
-    pub fn decode(record: RecordRef<'a>) -> Result<Self> {
+    pub fn decode(record: RecordRef<'a>) -> Result<(FeatureLevel, Self)> {
         let offset = record.offset;
-        match record.body.value().unwrap_or_default() {
-            [VERSION, CLAIM, ..] => Ok(Self::Claim),
-            [VERSION, NOTE, payload @ ..] => Ok(Self::Note(payload)),
-            [VERSION, COMMIT, flags, rest @ ..] if rest.len() >= 16 => {
+        let unreadable = || Error::Unreadable { offset, cause: "it is no claim, commit or note".into() };
+        let (&version, rest) = record.body.value().unwrap_or_default().split_first().ok_or_else(unreadable)?;
+        let level = FeatureLevel(version);
+        if !(FeatureLevel::FIRST..=FeatureLevel::LATEST).contains(&level) {
+            return Err(Error::UnknownVersion { offset, found: version });
+        }
+        let entry = match rest {
+            [CLAIM, ..] => Self::Claim,
+            [NOTE, payload @ ..] => Self::Note(payload),
+            [COMMIT, flags, rest @ ..] if rest.len() >= 16 => {
                 let (mut numbers, payload) = rest.split_at(16);
-                Ok(Self::Commit {
+                Self::Commit {
                     epoch: numbers.get_u64(),
                     sequence: numbers.get_u64(),
                     continues: flags & CONTINUES != 0,
                     starts_snapshot: flags & STARTS_SNAPSHOT != 0,
                     payload,
-                })
+                }
             }
-            [] | [VERSION, ..] => Err(Error::Unreadable { offset, cause: "it is no claim, commit or note".into() }),
-            &[found, ..] => Err(Error::UnknownVersion { offset, found }),
-        }
+            _ => return Err(unreadable()),
+        };
+        Ok((level, entry))
     }
 }
 
 #[test]
 fn bytes_are_as_drawn() {
     let commit = Entry::Commit { epoch: 258, sequence: 3, continues: false, starts_snapshot: true, payload: b"hi" };
-    let pinned: [(_, &[u8]); 3] = [
-        (Entry::Claim, b"\x01\x01"),
-        (Entry::Note(b"hi"), b"\x01\x03hi"),
-        (commit, b"\x01\x02\x02\0\0\0\0\0\0\x01\x02\0\0\0\0\0\0\0\x03hi"),
+    let pinned: [(_, _, &[u8]); 4] = [
+        (FeatureLevel::FIRST, Entry::Claim, b"\x01\x01"),
+        (FeatureLevel::SECOND, Entry::Claim, b"\x02\x01"),
+        (FeatureLevel::FIRST, Entry::Note(b"hi"), b"\x01\x03hi"),
+        (FeatureLevel::FIRST, commit, b"\x01\x02\x02\0\0\0\0\0\0\x01\x02\0\0\0\0\0\0\0\x03hi"),
     ];
-    for (entry, bytes) in pinned {
-        let chunk = entry.to_chunk();
+    for (level, entry, bytes) in pinned {
+        let chunk = entry.to_chunk(level);
         let record = chunk.records().next().unwrap();
         assert_eq!(record.body.value(), Some(bytes));
-        assert_eq!(Entry::decode(record), Ok(entry));
+        assert_eq!(Entry::decode(record), Ok((level, entry)));
     }
 }

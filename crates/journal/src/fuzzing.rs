@@ -11,14 +11,15 @@ pub fn replay(values: &[&[u8]]) {
     values.iter().for_each(|value| builder.push(0, None, Some(value), []));
     let mut applied = 0;
     for record in builder.finish().iter().flat_map(|chunk| chunk.records()) {
-        let Ok(entry) = Entry::decode(record) else { return };
-        let again = entry.to_chunk();
-        assert_eq!(again.records().next().and_then(|record| Entry::decode(record).ok()).as_ref(), Some(&entry));
+        let Ok((level, entry)) = Entry::decode(record) else { return };
+        let again = entry.to_chunk(level);
+        let decoded = again.records().next().and_then(|record| Entry::decode(record).ok());
+        assert_eq!(decoded.as_ref().map(|(level, entry)| (*level, entry)), Some((level, &entry)));
         let apply = |payload: &[u8]| {
             applied += payload.len();
             Ok(())
         };
-        counter.accept(record.offset, entry, apply).expect("it starts at the start");
+        counter.accept(record.offset, level, entry, apply).expect("it starts at the start");
     }
     assert!(applied <= values.concat().len(), "a payload was applied twice");
 }

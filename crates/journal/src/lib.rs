@@ -3,19 +3,21 @@
 //!
 //! A node takes the shard by appending a claim, whose offset is its epoch. A commit *counts* only if
 //! it bears the epoch of the last claim before it and the next sequence number. So the log's order is
-//! all that fences an old owner.
+//! all that fences an old owner. A claim or commit of a lower [`FeatureLevel`] than an earlier one is ignored.
 //!
 //! This crate starts no task and reads no clock, so a simulation can run it step by step.
 
 mod board;
 mod entry;
 pub mod fuzzing;
+mod level;
 mod replay;
 #[cfg(test)]
 mod tests;
 mod writer;
 
 pub use board::{Board, Observer};
+pub use level::FeatureLevel;
 pub use replay::State;
 pub use writer::{Journal, Sequence};
 

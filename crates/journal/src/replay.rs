@@ -5,7 +5,7 @@ use std::ops::Range;
 use weirgate_log::{Log, PartitionId};
 
 use crate::entry::Entry;
-use crate::{Error, Result};
+use crate::{Error, FeatureLevel, Result};
 
 const READ_BYTES: usize = 1 << 20;
 
@@ -20,12 +20,15 @@ pub trait State: Default {
 pub struct Replay<S> {
     pub state: S,
     pub bytes: u64,
+    pub level: FeatureLevel,
 }
 
 /// Goes through a journal from its start, and decides which commits count.
 #[derive(Default)]
 pub struct Counter {
     has_begun: bool,
+    /// The highest level of any claim or commit so far.
+    pub level: FeatureLevel,
     /// The epoch and sequence number of the next commit that would count.
     pub expected: Option<(u64, u64)>,
     /// The start of a payload that spans commits. It takes effect only with its last part.
@@ -41,10 +44,11 @@ impl<S: State> Replay<S> {
                 return Err(Error::Fenced);
             }
             let (mut state, mut counter) = (S::default(), Counter::default());
-            let accept = |offset, entry: Entry<'_>| counter.accept(offset, entry, |payload| state.apply(payload));
+            let accept =
+                |offset, level, entry: Entry<'_>| counter.accept(offset, level, entry, |payload| state.apply(payload));
             match visit(log, partition, start..claim, accept).await {
                 Err(Error::Log(weirgate_log::Error::Trimmed { .. })) => {}
-                result => return result.map(|bytes| Self { state, bytes }),
+                result => return result.map(|bytes| Self { state, bytes, level: counter.level }),
             }
         }
     }
@@ -55,6 +59,7 @@ impl Counter {
     pub fn accept(
         &mut self,
         offset: u64,
+        level: FeatureLevel,
         entry: Entry<'_>,
         apply: impl FnOnce(&[u8]) -> Result<(), String>,
     ) -> Result<()> {
@@ -63,6 +68,10 @@ impl Counter {
             let cause = "the records before it were removed, and it is not the start of a snapshot".into();
             return Err(Error::Unreadable { offset, cause });
         }
+        if matches!(entry, Entry::Note(_)) || level < self.level {
+            return Ok(());
+        }
+        self.level = level;
         match entry {
             Entry::Note(_) => {}
             Entry::Claim => {
@@ -90,7 +99,7 @@ pub async fn visit(
     log: &dyn Log,
     partition: &PartitionId,
     mut offsets: Range<u64>,
-    mut each: impl FnMut(u64, Entry<'_>) -> Result<()>,
+    mut each: impl FnMut(u64, FeatureLevel, Entry<'_>) -> Result<()>,
 ) -> Result<u64> {
     let mut bytes = 0;
     while !offsets.is_empty() {
@@ -104,7 +113,8 @@ pub async fn visit(
             return Err(Error::Doubtful);
         }
         for record in fetch.records(offsets.start).take_while(|record| record.offset < offsets.end) {
-            each(record.offset, Entry::decode(record)?)?;
+            let (level, entry) = Entry::decode(record)?;
+            each(record.offset, level, entry)?;
         }
         bytes += fetch.chunks.iter().map(|chunk| chunk.size() as u64).sum::<u64>();
         offsets.start = fetch.next;

@@ -7,7 +7,7 @@ use weirgate_log_embedded::Embedded;
 use weirgate_record::ChunkBuilder;
 
 use crate::entry::{Entry, MAX_PAYLOAD};
-use crate::{Error, Journal, State};
+use crate::{Error, FeatureLevel, Journal, State};
 
 /// A commit `a=text` restates the part `a`, and `a+text` adds to it.
 #[derive(Default, Debug)]
@@ -40,7 +40,11 @@ impl Shard {
     }
 
     async fn claim(&self) -> Result<(Journal, Vec<String>), Error> {
-        let (journal, parts) = Journal::claim::<Parts>(self.log.clone(), self.partition.clone()).await?;
+        self.claim_at(FeatureLevel::LATEST).await
+    }
+
+    async fn claim_at(&self, level: FeatureLevel) -> Result<(Journal, Vec<String>), Error> {
+        let (journal, parts) = Journal::claim::<Parts>(self.log.clone(), self.partition.clone(), level).await?;
         Ok((journal, parts.0.into_values().collect()))
     }
 
@@ -54,7 +58,7 @@ impl Shard {
 
     async fn forge(&self, epoch: u64, sequence: u64, continues: bool, payload: &[u8]) {
         let entry = Entry::Commit { epoch, sequence, continues, starts_snapshot: false, payload };
-        self.log.append(&self.partition, vec![entry.to_chunk()]).await.unwrap();
+        self.log.append(&self.partition, vec![entry.to_chunk(FeatureLevel::LATEST)]).await.unwrap();
     }
 
     async fn start(&self) -> u64 {
@@ -85,6 +89,22 @@ async fn a_claim_fences_the_old_owner_whose_commits_then_disturb_no_one() {
     new.commit(b"a+new");
     new.flush().await.unwrap();
     assert_eq!(shard.state().await, ["new"]);
+}
+
+#[tokio::test]
+async fn a_higher_level_takes_over_a_lower_one_which_can_never_fence_it() {
+    let _deadline = Deadline::start();
+    let shard = Shard::new().await;
+    let (mut lower, _) = shard.claim_at(FeatureLevel::FIRST).await.unwrap();
+    lower.commit(b"a+1");
+    lower.flush().await.unwrap();
+    let mut higher = shard.owner().await;
+    lower.commit(b"a+late");
+    assert_eq!(lower.counted().await, Err(Error::Fenced));
+    assert_eq!(shard.claim_at(FeatureLevel::FIRST).await.err(), Some(Error::Fenced));
+    higher.commit(b"a+2");
+    higher.flush().await.unwrap();
+    assert_eq!(shard.state().await, ["12"]);
 }
 
 #[tokio::test]

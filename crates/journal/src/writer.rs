@@ -11,7 +11,7 @@ use weirgate_log::{Appending, Log, PartitionId};
 
 use crate::entry::{Entry, MAX_PAYLOAD};
 use crate::replay::{Replay, State, visit};
-use crate::{Error, Result};
+use crate::{Error, FeatureLevel, Result};
 
 /// A journal smaller than this is not worth a snapshot.
 pub const SNAPSHOT_AFTER_BYTES: u64 = 256 << 10;
@@ -23,6 +23,7 @@ pub struct Journal {
     log: Arc<dyn Log>,
     partition: PartitionId,
     epoch: u64,
+    level: FeatureLevel,
     next_sequence: Sequence,
     /// The offset of the last record known to count.
     last_offset: u64,
@@ -51,14 +52,19 @@ struct Snapshot {
 }
 
 impl Journal {
-    /// Takes the shard from whoever had it, and gives the state that they left.
-    pub async fn claim<S: State>(log: Arc<dyn Log>, partition: PartitionId) -> Result<(Self, S)> {
-        let epoch = log.append(&partition, vec![Entry::Claim.to_chunk()]).await?;
+    /// Takes the shard from whoever had it, and gives the state that they left. It writes at `level`, and is fenced
+    /// if the journal has reached a higher one.
+    pub async fn claim<S: State>(log: Arc<dyn Log>, partition: PartitionId, level: FeatureLevel) -> Result<(Self, S)> {
+        let epoch = log.append(&partition, vec![Entry::Claim.to_chunk(level)]).await?;
         let replay = Replay::<S>::up_to(&*log, &partition, epoch).await?;
+        if replay.level > level {
+            return Err(Error::Fenced);
+        }
         let journal = Self {
             log,
             partition,
             epoch,
+            level,
             next_sequence: 0,
             last_offset: epoch,
             in_flight: VecDeque::new(),
@@ -77,6 +83,10 @@ impl Journal {
         self.epoch
     }
 
+    pub fn level(&self) -> FeatureLevel {
+        self.level
+    }
+
     /// Sends a commit without waiting for earlier ones. It takes effect whole or not at all:
     /// a payload too large for one record is split, and replay applies it with its last part.
     pub fn commit(&mut self, mut payload: &[u8]) -> Sequence {
@@ -85,7 +95,7 @@ impl Journal {
             let (sequence, continues) = (self.next_sequence, !rest.is_empty());
             let starts_snapshot = self.snapshot.as_ref().is_some_and(|snapshot| snapshot.first == sequence);
             let entry = Entry::Commit { epoch: self.epoch, sequence, continues, starts_snapshot, payload: part };
-            let chunk = entry.to_chunk();
+            let chunk = entry.to_chunk(self.level);
             self.bytes += chunk.size() as u64;
             self.next_sequence += 1;
             let appending = Some(self.log.append(&self.partition, vec![chunk]));
@@ -123,8 +133,9 @@ impl Journal {
             let Some(part) = self.in_flight.front_mut() else { return Poll::Pending };
             let (sequence, continues) = (part.sequence, part.continues);
             if let Some(appending) = part.appending.take() {
-                self.landing =
-                    Some(land(self.log.clone(), self.partition.clone(), self.last_offset, appending).boxed());
+                self.landing = Some(
+                    land(self.log.clone(), self.partition.clone(), self.level, self.last_offset, appending).boxed(),
+                );
             }
             let Some(landing) = &mut self.landing else { return Poll::Pending };
             self.last_offset =
@@ -182,12 +193,21 @@ impl Journal {
 }
 
 /// The commit before this one counted, at `last_offset`. So this one counts unless a claim came between.
-async fn land(log: Arc<dyn Log>, partition: PartitionId, last_offset: u64, appending: Appending) -> Result<u64> {
+/// A claim of a lower level is from a node that will refuse the journal, and fences no one.
+async fn land(
+    log: Arc<dyn Log>,
+    partition: PartitionId,
+    own_level: FeatureLevel,
+    last_offset: u64,
+    appending: Appending,
+) -> Result<u64> {
     let offset = appending.await?;
     if offset <= last_offset {
         return Err(Error::Doubtful);
     }
-    let no_claim = |_, entry: Entry<'_>| if entry == Entry::Claim { Err(Error::Fenced) } else { Ok(()) };
+    let no_claim = |_, level, entry: Entry<'_>| {
+        if entry == Entry::Claim && level >= own_level { Err(Error::Fenced) } else { Ok(()) }
+    };
     match visit(&*log, &partition, last_offset + 1..offset, no_claim).await {
         Err(Error::Log(weirgate_log::Error::Trimmed { .. })) => Err(Error::Doubtful),
         result => result.map(|_| offset),

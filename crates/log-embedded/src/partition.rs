@@ -85,6 +85,9 @@ impl Partition {
                 reserve.around(true, || recovery::set_aside(&segment, sound_len, scan.file_len))?;
             }
             reserve.around(true, || scan.make_durable(&segment))?;
+            if !segment.index_path().exists() {
+                segment.empty_index().save(&segment.index_path());
+            }
             last = scan.index;
         }
         if start > last.end.offset {

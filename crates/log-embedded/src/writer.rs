@@ -67,7 +67,10 @@ impl Partition {
                 next += chunks.iter().map(Chunk::span).sum::<u64>();
                 let _ = reply.send(match failure.clone() {
                     Some(error) if landed == 0 => Err(error),
-                    Some(error) if landed < chunks.len() => Err(Error::PartWay(error.into())),
+                    Some(error) if landed < chunks.len() => {
+                        let records = chunks[..landed].iter().map(Chunk::span).sum();
+                        Err(Error::PartWay { landed: records, cause: error.into() })
+                    }
                     _ => Ok(next.saturating_sub(1)),
                 });
                 landed = landed.saturating_sub(chunks.len());
@@ -150,7 +153,7 @@ impl Partition {
         match self.cut_leftover(writer) {
             Ok(()) => Err(error),
             // After a crash, its whole chunks would count.
-            Err(_) => Err(writer.stopped.clone().unwrap_or(Error::PartWay(error.into()))),
+            Err(_) => Err(writer.stopped.clone().unwrap_or(Error::PartWay { landed: 0, cause: error.into() })),
         }
     }
 
@@ -184,6 +187,8 @@ impl Partition {
         writer.owes_file = true;
         segment.create()?;
         writer.owes_file = false;
+        // If the file is ever lost, its index is what shows that it was there.
+        segment.empty_index().save(&segment.index_path());
         let mut files = files.lock();
         files.all.push(Stored::empty(segment.base));
         files.last = segment.empty_index();

@@ -8,7 +8,7 @@ use rdkafka::bindings::rd_kafka_resp_err_t::RD_KAFKA_RESP_ERR__TIMED_OUT;
 use tokio::sync::Semaphore;
 use weirgate_log::{Fetch, PartitionId, Result};
 
-use super::cluster::Cluster;
+use super::cluster::{ClientSettings, Cluster};
 use super::consumer::{Consumer, Feed};
 use super::native::Fault;
 
@@ -21,7 +21,7 @@ const READ_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub struct Backlog {
     cluster: Arc<Cluster>,
-    settings: Vec<(&'static str, String)>,
+    settings: ClientSettings,
     /// Made when first needed.
     clients: Mutex<Vec<Arc<Consumer>>>,
     /// From the one that has waited longest.
@@ -38,17 +38,16 @@ struct Parked {
 }
 
 impl Backlog {
-    pub fn new(cluster: &Arc<Cluster>, read_bytes: usize, more: &[(&'static str, &str)]) -> Self {
+    pub fn new(cluster: &Arc<Cluster>, read_bytes: usize, fetch_wait: Duration, more: &ClientSettings) -> Self {
         let mut settings = vec![
             // A fetch ends with part of a batch, which is sent in vain. The larger the fetch, the less that matters.
             ("max.partition.fetch.bytes", (2 * read_bytes).to_string()),
             ("queued.max.messages.kbytes", (read_bytes >> 10).to_string()),
             ("queued.min.messages", (read_bytes >> 7).to_string()),
             ("fetch.queue.backoff.ms", "1".into()),
-            // A feed that starts waits behind the fetch in flight.
-            ("fetch.wait.max.ms", "10".into()),
+            ("fetch.wait.max.ms", fetch_wait.as_millis().to_string()),
         ];
-        settings.extend(more.iter().map(|(name, value)| (*name, value.to_string())));
+        settings.extend(more.iter().cloned());
         Self {
             cluster: cluster.clone(),
             settings,

@@ -23,6 +23,9 @@ const DEFAULTS: [(&str, &str); 6] = [
 /// Otherwise a call that waits for a broker which is down makes librdkafka dial it without pause.
 pub const CALLS: &[(&str, &str)] = &[("enable.sparse.connections", "false")];
 
+/// These are settings for one kind of client, which win over the user's.
+pub type ClientSettings = Vec<(&'static str, String)>;
+
 /// What a call needs of Kafka's ACLs.
 #[derive(Clone, Copy)]
 pub enum Need<'a> {
@@ -111,6 +114,13 @@ impl Cluster {
             }
             (RD_KAFKA_RESP_ERR_TOPIC_ALREADY_EXISTS, Need::Topic(_, name)) => Error::StreamExists(name.into()),
             (RD_KAFKA_RESP_ERR_MSG_SIZE_TOO_LARGE, Need::Topic(_, name)) => Error::TooLarge(name.into()),
+            (RD_KAFKA_RESP_ERR_RECORD_LIST_TOO_LARGE, Need::Topic(_, name)) => Error::TooLarge(name.into()),
+            (RD_KAFKA_RESP_ERR_INVALID_TIMESTAMP, Need::Topic(_, name)) => Error::BadRecord(format!(
+                "a record cannot be written to topic {name}: its timestamp is too far from the broker's clock; check it, and this machine's clock"
+            )),
+            (RD_KAFKA_RESP_ERR_INVALID_RECORD, Need::Topic(_, name)) => {
+                Error::BadRecord(format!("a record cannot be written to topic {name}: {}", fault.text))
+            }
             _ if is_passing(&fault) => self.unreachable(fault),
             _ => Error::Refused(format!("Kafka refused: {}", fault.text)),
         }
@@ -127,6 +137,9 @@ impl Cluster {
                     "Kafka refused the login of {user:?} ({}); check the user name, the password and sasl.mechanism",
                     cause.text
                 ));
+            }
+            RD_KAFKA_RESP_ERR__SSL if self.settings.trusts_no_root() => {
+                "the truststore has no root certificate. Java accepts an intermediate CA alone, but OpenSSL does not, so add the root that signed it"
             }
             RD_KAFKA_RESP_ERR__SSL => {
                 "check that this port speaks TLS, and name its CA's certificate with ssl.ca.location or ssl.truststore.location"
@@ -159,6 +172,8 @@ pub fn is_passing(fault: &Fault) -> bool {
             | RD_KAFKA_RESP_ERR__NOENT
             | RD_KAFKA_RESP_ERR__FATAL
             | RD_KAFKA_RESP_ERR__PURGE_QUEUE
+            | RD_KAFKA_RESP_ERR__PURGE_INFLIGHT
+            | RD_KAFKA_RESP_ERR_OUT_OF_ORDER_SEQUENCE_NUMBER
             | RD_KAFKA_RESP_ERR_DUPLICATE_SEQUENCE_NUMBER
             | RD_KAFKA_RESP_ERR_REQUEST_TIMED_OUT
             | RD_KAFKA_RESP_ERR_LEADER_NOT_AVAILABLE

@@ -10,11 +10,14 @@ mod coordinators;
 mod ends;
 mod native;
 mod neighbours;
+mod new_topic;
 mod partition;
 mod reading;
 mod settings;
+mod share_groups;
 #[cfg(test)]
 mod tests;
+mod topic_limits;
 mod topics;
 mod writing;
 
@@ -27,11 +30,12 @@ use rdkafka::bindings::rd_kafka_resp_err_t::RD_KAFKA_RESP_ERR_OFFSET_OUT_OF_RANG
 use weirgate_log::*;
 use weirgate_record::Chunk;
 
-use self::cluster::{Cluster, Need, persist};
+use self::cluster::{ClientSettings, Cluster, Need, persist};
 use self::coordinators::Coordinators;
 use self::ends::{Ends, Wants};
 use self::reading::Reading;
 pub use self::settings::{Settings, properties};
+use self::share_groups::ShareGroups;
 use self::topics::Topics;
 use self::writing::Writing;
 
@@ -45,6 +49,7 @@ pub struct Kafka {
     topics: Arc<Topics>,
     ends: Arc<Ends>,
     coordinators: Coordinators,
+    share_groups: ShareGroups,
     /// For the user's topics, and for weirgate's own.
     reading: [Arc<Reading>; 2],
     writing: [Arc<Writing>; 2],
@@ -55,16 +60,28 @@ fn is_own(topic: &str) -> bool {
     topic.starts_with("__")
 }
 
+/// The journal's clients have an id of their own, so that a quota on the user's records does not delay heartbeats.
+fn for_journal(cluster: &Cluster, settings: &[(&'static str, &str)]) -> ClientSettings {
+    let id = format!("{}-journal", cluster.settings.get("client.id").unwrap_or("weirgate"));
+    settings.iter().map(|(name, value)| (*name, (*value).to_owned())).chain([("client.id", id)]).collect()
+}
+
 impl Kafka {
     /// Unless it `manages_topics`, it changes, truncates and deletes none of the user's.
     pub async fn connect(settings: Settings, manages_topics: bool) -> Result<Self> {
         let cluster = Cluster::connect(settings).await?;
         let topics = Arc::new(Topics::new(cluster.clone()));
         let ends = Arc::new(Ends::new(cluster.clone(), topics.clone()));
-        let reading = [&[], JOURNAL_READS].map(|settings| Reading::start(&cluster, &topics, &ends, settings));
-        let writing = [&[], JOURNAL_WRITES].map(|settings| Arc::new(Writing::new(&cluster, settings)));
+        let reading = [Vec::new(), for_journal(&cluster, JOURNAL_READS)]
+            .map(|settings| Reading::start(&cluster, &topics, &ends, settings));
+        let writing = [
+            Writing::new(&cluster, &Vec::new(), true),
+            Writing::new(&cluster, &for_journal(&cluster, JOURNAL_WRITES), false),
+        ]
+        .map(Arc::new);
         Ok(Self {
             coordinators: Coordinators::new(cluster.clone()),
+            share_groups: ShareGroups::default(),
             cluster,
             topics,
             ends,
@@ -140,7 +157,9 @@ impl Log for Kafka {
 
     fn append(&self, id: &PartitionId, chunks: Vec<Chunk>) -> Appending {
         let writing = &self.writing[usize::from(is_own(&id.stream))];
-        let queued = self.topics.partitions_of(id).and_then(|partitions| writing.append(id, partitions, &chunks));
+        let limits = self.topics.limits_of(&id.stream);
+        let queued =
+            self.topics.partitions_of(id).and_then(|partitions| writing.append(id, partitions, &limits, chunks));
         let partition = self.reading(id).partition(id);
         async move {
             let last = queued?.await?;

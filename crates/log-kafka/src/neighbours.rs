@@ -10,7 +10,7 @@ use weirgate_log::{Error, PartitionId, Result, SharedLog, StreamInfo, StreamLayo
 
 use super::Kafka;
 use super::cluster::{Need, persist};
-use super::native::Right;
+use super::native::{Group, Right};
 use super::topics::QUICK_TIMEOUT;
 
 const GROUPS_AT_ONCE: usize = 32;
@@ -61,7 +61,7 @@ impl Kafka {
 
     pub async fn check_may_commit(&self, group: &str) -> Result<()> {
         match self.describe_group(group, "Read").await? {
-            (_, rights) if allows(&rights, "Read") => Ok(()),
+            group if allows(&group.rights, "Read") => Ok(()),
             _ => Err(self.cluster.denied(Need::Group("Read", group))),
         }
     }
@@ -74,9 +74,21 @@ impl Kafka {
         if rights.contains(&right("Describe")) { Ok(()) } else { Err(self.cluster.denied(need)) }
     }
 
-    async fn describe_group(&self, group: &str, right: &'static str) -> Result<(usize, Vec<Right>)> {
+    /// A member that has committed nothing in a partition may still need all of it.
+    async fn positions_of(&self, group: &str, stream: &StreamInfo) -> Result<BTreeMap<u32, u64>> {
+        let mut positions = self.offsets_of(group, stream).await?;
+        if positions.len() < stream.layout.partitions as usize {
+            let assigned = self.describe_group(group, "Describe").await?.assigned;
+            for (_, index) in assigned.into_iter().filter(|(topic, _)| *topic == *stream.name) {
+                positions.entry(index).or_insert(0);
+            }
+        }
+        Ok(positions)
+    }
+
+    async fn describe_group(&self, group: &str, right: &'static str) -> Result<Group> {
         match self.coordinators.ask(group, |client| async move { client.describe_group(group).await }).await {
-            Err(fault) if fault.code == RD_KAFKA_RESP_ERR_GROUP_ID_NOT_FOUND => Ok((0, Vec::new())),
+            Err(fault) if fault.code == RD_KAFKA_RESP_ERR_GROUP_ID_NOT_FOUND => Ok(Group::default()),
             result => result.map_err(|fault| self.cluster.explain(fault, Need::Group(right, group))),
         }
     }
@@ -84,7 +96,7 @@ impl Kafka {
 
 #[async_trait]
 impl SharedLog for Kafka {
-    async fn check_journal(&self, name: &str) -> Result<Option<String>> {
+    async fn check_journal(&self, name: &str) -> Result<Vec<String>> {
         // Another node may have made it a moment ago.
         let _ = self.topics.once(name, |_| true).await;
         let missing = self.missing_rights(name, &Self::JOURNAL_RIGHTS).await?;
@@ -124,9 +136,16 @@ impl SharedLog for Kafka {
                 "topic {name} holds weirgate's state, and with {now} Kafka could drop some; mend it with: {command}"
             )));
         }
-        Ok((get("min.insync.replicas") == Some("1")).then(|| {
-            format!("one replica of topic {name} is enough for a write, so losing that broker can lose progress. With three replicas: {}", mend("min.insync.replicas=2"))
-        }))
+        let mut warnings = Vec::new();
+        let (replicas, brokers) = (described.topic.replicas, self.topics.brokers().await?);
+        // Two are what a cluster of three gives while one of its brokers is down.
+        if replicas == 2 || replicas < brokers.min(3) {
+            warnings.push(format!("topic {name} has only {replicas} of the 3 replicas that it should, perhaps because a broker was down when it was made; add more with kafka-reassign-partitions.sh"));
+        }
+        if get("min.insync.replicas") == Some("1") {
+            warnings.push(format!("one replica of topic {name} is enough for a write, so losing that broker can lose progress. With three replicas: {}", mend("min.insync.replicas=2")));
+        }
+        Ok(warnings)
     }
 
     fn known_end(&self, partition: &PartitionId) -> Option<(u64, Instant)> {
@@ -154,7 +173,7 @@ impl SharedLog for Kafka {
     }
 
     async fn has_members(&self, group: &str) -> Result<bool> {
-        Ok(self.describe_group(group, "Describe").await?.0 > 0)
+        Ok(self.describe_group(group, "Describe").await?.members > 0)
     }
 
     async fn offsets_of(&self, group: &str, stream: &StreamInfo) -> Result<BTreeMap<u32, u64>> {
@@ -176,13 +195,20 @@ impl SharedLog for Kafka {
         // Every broker is asked, so those that have gone must be forgotten first.
         let list = || async {
             admin.refresh(Some(&stream.name), QUICK_TIMEOUT).await?;
-            let mut groups = BTreeSet::from_iter(admin.list_groups().await?);
-            groups.extend(admin.list_groups_of_any_kind(5 * QUICK_TIMEOUT).await?);
-            Ok(groups)
+            let consumer_groups = BTreeSet::from_iter(admin.list_groups().await?);
+            Ok((consumer_groups, admin.list_groups_of_any_kind(5 * QUICK_TIMEOUT).await?))
         };
-        let groups = persist(list).await.map_err(|fault| self.cluster.explain(fault, Need::Cluster("Describe")))?;
-        let each = |group: String| async move { self.offsets_of(&group, stream).await.map(|offsets| (group, offsets)) };
-        futures::stream::iter(groups).map(each).buffer_unordered(GROUPS_AT_ONCE).try_collect().await
+        let listed = persist(list).await.map_err(|fault| self.cluster.explain(fault, Need::Cluster("Describe")))?;
+        let (mut groups, of_any_kind) = listed;
+        let may_share = |(name, is_classic): &&(String, bool)| !is_classic && !groups.contains(name);
+        let unknown = Vec::from_iter(of_any_kind.iter().filter(may_share).map(|(name, _)| name.clone()));
+        let mut positions = self.share_groups.positions(self, &unknown, stream).await?;
+        groups.extend(of_any_kind.into_iter().map(|(name, _)| name));
+        let each = |group: String| async move { self.positions_of(&group, stream).await.map(|found| (group, found)) };
+        let committed: Vec<_> =
+            futures::stream::iter(groups).map(each).buffer_unordered(GROUPS_AT_ONCE).try_collect().await?;
+        positions.extend(committed);
+        Ok(positions)
     }
 
     async fn commit_offsets(&self, group: &str, stream: &str, offsets: &BTreeMap<u32, u64>) -> Result<()> {

@@ -37,6 +37,8 @@ pub struct State {
     pub appended: u64,
     pub fetched_at: Option<Instant>,
     pub read_at: Option<Instant>,
+    /// When a read of its backlog last needed a long wait.
+    pub slow_at: Option<Instant>,
     /// The offset before which records are near their age limit, and when that was asked.
     pub expiring: Option<(u64, Instant)>,
     pub watchers: Vec<Weak<dyn Watcher>>,

@@ -11,9 +11,10 @@ use tokio_util::task::AbortOnDropHandle;
 use weirgate_log::{Bounds, Error, Fetch, Freshness, PartitionId, READ_BYTES, Result, Watcher};
 
 use super::backlog::Backlog;
-use super::cluster::{Cluster, Need};
+use super::cluster::{ClientSettings, Cluster, Need};
 use super::consumer::Consumer;
 use super::ends::{Ends, Wants};
+use super::native::Fault;
 use super::partition::{Partition, State, Tail};
 use super::topics::{Described, QUICK_TIMEOUT, Topics};
 
@@ -23,6 +24,12 @@ const POLL_EVERY: Duration = Duration::from_secs(1);
 const SECOND_LOOKS: u32 = 10;
 /// Reads of up to this size have clients of their own, which fetch little.
 const SMALL_READ: usize = 64 << 10;
+/// How long a fetch of a backlog waits for records. A feed that starts waits behind the fetch in flight, so it is brief.
+const BRIEF_FETCH: Duration = Duration::from_millis(10);
+const PATIENT_FETCH: Duration = Duration::from_secs(5);
+/// After a read that takes this long, its partition is read patiently for a while.
+const SLOW_READ: Duration = Duration::from_secs(2);
+const PATIENT_FOR: Duration = Duration::from_secs(20);
 /// A reader that is this many offsets behind what is written is not at the tail yet.
 const FAR: u64 = 20_000;
 /// How long a read waits for the tail to bring what is known to be there.
@@ -36,9 +43,11 @@ pub struct Reading {
     topics: Arc<Topics>,
     ends: Arc<Ends>,
     tails: OnceLock<Result<Arc<Consumer>>>,
-    more_settings: &'static [(&'static str, &'static str)],
+    more_settings: ClientSettings,
     /// For small reads, and for large.
     backlogs: [Backlog; 2],
+    /// For records that a broker is slow to find.
+    patient_backlog: Backlog,
     partitions: Mutex<HashMap<PartitionId, Arc<Partition>>>,
     unread_bytes: Arc<AtomicUsize>,
 }
@@ -48,15 +57,16 @@ impl Reading {
         cluster: &Arc<Cluster>,
         topics: &Arc<Topics>,
         ends: &Arc<Ends>,
-        more_settings: &'static [(&'static str, &'static str)],
+        more_settings: ClientSettings,
     ) -> Arc<Self> {
         let reading = Arc::new(Self {
             cluster: cluster.clone(),
             topics: topics.clone(),
             ends: ends.clone(),
             tails: OnceLock::new(),
+            backlogs: [SMALL_READ, READ_BYTES].map(|bytes| Backlog::new(cluster, bytes, BRIEF_FETCH, &more_settings)),
+            patient_backlog: Backlog::new(cluster, READ_BYTES, PATIENT_FETCH, &more_settings),
             more_settings,
-            backlogs: [SMALL_READ, READ_BYTES].map(|bytes| Backlog::new(cluster, bytes, more_settings)),
             partitions: Mutex::default(),
             unread_bytes: Arc::default(),
         });
@@ -75,7 +85,7 @@ impl Reading {
     }
 
     fn poll(self: &Arc<Self>) {
-        self.backlogs.iter().for_each(Backlog::stop_idle_feeds);
+        self.backlogs.iter().chain([&self.patient_backlog]).for_each(Backlog::stop_idle_feeds);
         self.partitions.lock().retain(|_, partition| {
             let mut state = partition.state.lock();
             state.stop_tail_if_unused();
@@ -225,10 +235,7 @@ impl Reading {
         if from >= bounds.end {
             return Ok(Fetch { chunks: Vec::new(), next: from });
         }
-        match self.backlogs[usize::from(max_bytes > SMALL_READ)]
-            .read(id, described.info.layout.partitions, [from, bounds.end], max_bytes)
-            .await?
-        {
+        match self.fetch_backlog(partition, described.info.layout.partitions, [from, bounds.end], max_bytes).await? {
             Ok((fetch, watermarks)) => {
                 partition.state.lock().note_fetch(fetch.next, watermarks);
                 Ok(fetch)
@@ -240,6 +247,34 @@ impl Reading {
                     check(bounds, written)?;
                 }
                 Err(self.cluster.explain(fault, Need::Topic("Read", &id.stream)))
+            }
+        }
+    }
+
+    /// With tiered storage, some brokers give up a remote read when the fetch's wait is over, and answer with nothing.
+    /// So a read that has brought nothing for a while is also made with a long wait.
+    async fn fetch_backlog(
+        &self,
+        partition: &Partition,
+        partitions: u32,
+        range: [u64; 2],
+        max_bytes: usize,
+    ) -> Result<Result<(Fetch, (u64, u64)), Fault>> {
+        let patiently = || self.patient_backlog.read(&partition.id, partitions, range, max_bytes);
+        if partition.state.lock().slow_at.is_some_and(|time| time.elapsed() < PATIENT_FOR) {
+            return patiently().await;
+        }
+        let backlog = &self.backlogs[usize::from(max_bytes > SMALL_READ)];
+        let second_try = async {
+            tokio::time::sleep(SLOW_READ).await;
+            patiently().await
+        };
+        tokio::select! {
+            biased;
+            fetched = backlog.read(&partition.id, partitions, range, max_bytes) => fetched,
+            fetched = second_try => {
+                partition.state.lock().slow_at = Some(Instant::now());
+                fetched
             }
         }
     }
@@ -258,7 +293,8 @@ impl Reading {
     async fn run_tail(reading: Weak<Self>, id: PartitionId, mut from: u64) {
         let Some((consumer, topics)) = reading.upgrade().map(|reading| {
             let make = || {
-                let made = Consumer::new(&reading.cluster, &[&TAIL, reading.more_settings].concat());
+                let more = reading.more_settings.iter().map(|(name, value)| (*name, value.as_str()));
+                let made = Consumer::new(&reading.cluster, &Vec::from_iter(TAIL.into_iter().chain(more)));
                 made.inspect_err(|error| tracing::error!("new records are found only once a second: {error}"))
             };
             (reading.tails.get_or_init(make).clone(), reading.topics.clone())

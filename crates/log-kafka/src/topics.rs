@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
-use rdkafka::bindings::rd_kafka_resp_err_t::*;
 use weirgate_log::{Error, PartitionId, Result, StreamId, StreamInfo, StreamLayout};
 
 use super::cluster::{Cluster, Need, persist};
 use super::native::{Fault, Right, Topic};
+use super::new_topic::NewTopic;
+use super::topic_limits::TopicLimits;
 
 const DESCRIPTION_LASTS: Duration = Duration::from_millis(500);
 const SETTINGS_LAST: Duration = Duration::from_secs(5);
@@ -21,8 +22,6 @@ pub const QUICK_TIMEOUT: Duration = Duration::from_secs(2);
 const SPREAD_TIME: Duration = Duration::from_secs(10);
 /// Not for ever, since it may be the broker that told of the replacement that was behind.
 const RETIRED_FOR: Duration = Duration::from_secs(60);
-/// Room for the largest record, as a dead letter.
-const MAX_MESSAGE_BYTES: u64 = 8 << 20;
 
 pub type TopicSettings = BTreeMap<String, String>;
 
@@ -67,7 +66,7 @@ fn layout(partitions: usize, settings: &TopicSettings) -> StreamLayout {
 }
 
 /// Those for what differs from `old`.
-fn settings_for(layout: StreamLayout, old: Option<StreamLayout>) -> Vec<(&'static str, String)> {
+pub fn settings_for(layout: StreamLayout, old: Option<StreamLayout>) -> Vec<(&'static str, String)> {
     let limit = |limit: Option<u64>| limit.map_or("-1".into(), |limit| limit.min(i64::MAX as u64).to_string());
     let all = |layout: StreamLayout| {
         [
@@ -131,6 +130,12 @@ impl Topics {
             _ if self.is_retired(partition.stream_id) => Err(Error::NoSuchStream(partition.stream.to_string())),
             known => Ok(known.map_or(0, |(known, _)| known.info.layout.partitions).max(partition.index + 1)),
         }
+    }
+
+    /// As last heard, without asking.
+    pub fn limits_of(&self, name: &str) -> TopicLimits {
+        let settings = self.known.lock().get(name).map(|(known, _)| known.settings.clone());
+        TopicLimits::new(&settings.unwrap_or_default(), &self.cluster.settings)
     }
 
     pub fn is_retired(&self, stream: StreamId) -> bool {
@@ -217,39 +222,14 @@ impl Topics {
         Ok(found.into_iter().map(describe).collect())
     }
 
-    /// The number of replicas, and the settings, that a topic is made with.
-    pub async fn plan(&self, layout: StreamLayout) -> Result<(u32, Vec<(&'static str, String)>)> {
+    /// How many brokers are up.
+    pub async fn brokers(&self) -> Result<usize> {
         let described = persist(|| self.cluster.quick.describe_cluster()).await;
-        let replicas =
-            described.map_err(|fault| self.cluster.explain(fault, Need::Cluster("Describe")))?.0.clamp(1, 3) as u32;
-        let mut settings = settings_for(layout, None);
-        settings.extend([("cleanup.policy", "delete".into()), ("max.message.bytes", MAX_MESSAGE_BYTES.to_string())]);
-        settings.push(("unclean.leader.election.enable", "false".into()));
-        settings.extend((replicas == 3).then(|| ("min.insync.replicas", "2".into())));
-        Ok((replicas, settings))
+        Ok(described.map_err(|fault| self.cluster.explain(fault, Need::Cluster("Describe")))?.0)
     }
 
     pub async fn create(&self, name: &str, layout: StreamLayout, only_check: bool) -> Result<()> {
-        let (replicas, settings) = self.plan(layout).await?;
-        let made = self.cluster.admin.create_topic(name, [layout.partitions, replicas], &settings, only_check).await;
-        made.map_err(|fault| match fault.code {
-            RD_KAFKA_RESP_ERR_TOPIC_AUTHORIZATION_FAILED
-            | RD_KAFKA_RESP_ERR_CLUSTER_AUTHORIZATION_FAILED
-            | RD_KAFKA_RESP_ERR_POLICY_VIOLATION => {
-                let settings: String =
-                    settings.iter().map(|(name, value)| format!(" --config {name}={value}")).collect();
-                let arguments = format!(
-                    "--create --topic {name} --partitions {} --replication-factor {replicas}{settings}",
-                    layout.partitions
-                );
-                let command = self.cluster.command("topics", &arguments);
-                Error::Denied(format!(
-                    "Kafka does not allow Create on topic {name} ({}); an admin can make it with: {command}",
-                    fault.text
-                ))
-            }
-            _ => self.cluster.explain(fault, Need::Topic("Create", name)),
-        })
+        NewTopic::new(&self.cluster, name, layout, self.brokers().await?).create(only_check).await
     }
 
     pub async fn alter(&self, name: &str, layout: StreamLayout) -> Result<Arc<Described>> {

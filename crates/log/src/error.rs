@@ -60,8 +60,12 @@ pub enum Error {
     #[error("topic {0} is not changed, truncated or deleted unless the server is started with --manage-topics")]
     NotManaged(String),
 
-    #[error("a record, or a batch of them, is larger than topic {0} takes; raise its max.message.bytes")]
+    #[error("a record is larger than topic {0} takes; raise its max.message.bytes")]
     TooLarge(String),
+
+    /// The log will never take some record as it is.
+    #[error("{0}")]
+    BadRecord(String),
 
     /// These three are from a log's own servers, and name the fix.
     #[error("{0}")]
@@ -71,9 +75,9 @@ pub enum Error {
     #[error("{0}")]
     Refused(String),
 
-    /// Some of an append landed, or may have, before this happened.
-    #[error(transparent)]
-    PartWay(Box<Self>),
+    /// Some of an append landed, or may have, before this happened. Its first `landed` records are known to have.
+    #[error("{cause}")]
+    PartWay { landed: u64, cause: Box<Self> },
 
     #[error("the log is shutting down")]
     Closed,
@@ -82,7 +86,28 @@ pub enum Error {
 impl Error {
     /// Whether an append that failed this way is known not to have landed.
     pub fn wrote_nothing(&self) -> bool {
-        !matches!(self, Self::WritesStopped { .. } | Self::PartWay(_) | Self::Closed)
+        !matches!(self, Self::WritesStopped { .. } | Self::PartWay { .. } | Self::Closed)
+    }
+
+    /// How many of an append's first records are known to have landed, and why the others are not.
+    pub fn split_landed(&self) -> (u64, &Self) {
+        match self {
+            Self::PartWay { landed, cause } => (*landed, cause),
+            other => (0, other),
+        }
+    }
+
+    /// Whether an append failed because of what one of its records is, so that the others could land without it.
+    pub fn is_about_a_record(&self) -> bool {
+        matches!(self.split_landed().1, Self::TooLarge(_) | Self::BadRecord(_))
+    }
+
+    /// Whether the same call may work later, with no one changing anything in weirgate.
+    pub fn may_pass(&self) -> bool {
+        match self {
+            Self::PartWay { cause, .. } => cause.may_pass(),
+            other => matches!(other, Self::Io { .. } | Self::DiskFull(_) | Self::Unreachable(_) | Self::Closed),
+        }
     }
 
     /// Gives a function that turns the failure of `action` on `path` into an error of the log.

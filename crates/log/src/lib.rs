@@ -210,8 +210,8 @@ pub trait Log: Send + Sync {
 /// What a log has that is not one node's own. Its *groups* are other programs' positions.
 #[async_trait]
 pub trait SharedLog: Send + Sync {
-    /// Fails if the stream could not be trusted with a journal. Gives a warning if it could be safer.
-    async fn check_journal(&self, stream: &str) -> Result<Option<String>>;
+    /// Fails if the stream could not be trusted with a journal. Gives a warning for each way that it could be safer.
+    async fn check_journal(&self, stream: &str) -> Result<Vec<String>>;
 
     /// The end that reads or calls last brought, and when. It asks nothing. An open transaction may be counted in.
     fn known_end(&self, partition: &PartitionId) -> Option<(u64, Instant)>;
@@ -225,7 +225,7 @@ pub trait SharedLog: Send + Sync {
     /// By partition, where it has one.
     async fn offsets_of(&self, group: &str, stream: &StreamInfo) -> Result<BTreeMap<u32, u64>>;
 
-    /// The same, for every group.
+    /// The first offsets that every group still needs, share groups and members that have committed nothing included.
     async fn all_offsets(&self, stream: &StreamInfo) -> Result<Vec<(String, BTreeMap<u32, u64>)>>;
 
     async fn commit_offsets(&self, group: &str, stream: &str, offsets: &BTreeMap<u32, u64>) -> Result<()>;

@@ -5,11 +5,11 @@ use weirgate_api::{Error, Reason};
 pub fn from_log(error: weirgate_log::Error) -> Error {
     use weirgate_log::Error::*;
     let reason = match error {
-        PartWay(_) => Reason::PartlyWritten,
+        PartWay { .. } => Reason::PartlyWritten,
         NoSuchStream(_) => Reason::NoSuchStream,
         StreamExists(_) => Reason::StreamExists,
         NoSuchPartition { .. } => Reason::NoSuchPartition,
-        CannotShrink { .. } => Reason::InvalidArgument,
+        CannotShrink { .. } | BadRecord(_) => Reason::InvalidArgument,
         Trimmed { .. } | PastEnd { .. } => Reason::OffsetOutOfRange,
         Damaged { .. } | Unreadable { .. } | UnknownVersion { .. } => Reason::Damaged,
         DiskFull(_) => Reason::DiskFull,
@@ -27,7 +27,7 @@ pub fn from_log(error: weirgate_log::Error) -> Error {
 pub fn from_journal(error: weirgate_journal::Error) -> Error {
     use weirgate_journal::Error::*;
     match error {
-        Log(weirgate_log::Error::PartWay(cause)) => Error::new(Reason::Interrupted, cause.to_string()),
+        Log(weirgate_log::Error::PartWay { cause, .. }) => Error::new(Reason::Interrupted, cause.to_string()),
         Log(error) => from_log(error),
         Fenced | Doubtful => interrupted(),
         UnknownVersion { .. } | Unreadable { .. } => Error::new(Reason::Damaged, error.to_string()),
@@ -49,4 +49,9 @@ pub fn no_such_group(stream: &str, group: &str) -> Error {
     let message =
         format!("stream {stream} has no group named {group}; `weirgate group list {stream}` shows those that it has");
     Error::new(Reason::NoSuchGroup, message)
+}
+
+/// Gives a dispatcher the reason why an errand failed.
+pub fn to_fault(error: Error) -> weirgate_dispatch::Fault {
+    weirgate_dispatch::Fault { may_pass: error.may_pass(), cause: error.to_string() }
 }

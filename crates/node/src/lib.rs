@@ -35,10 +35,11 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use weirgate_api::{Error, Reason};
 use weirgate_client::Client;
+use weirgate_journal::FeatureLevel;
 use weirgate_log::{Log, StreamId, StreamInfo, StreamLayout};
 pub use weirgate_table::{Location, Store};
 
-pub use self::access::{Access, Keys, Role, Secret, Tls, Token, Tokens};
+pub use self::access::{Access, Keys, Names, Role, Secret, Tls, Token, Tokens};
 use self::catalog::Catalog;
 pub use self::error::from_log;
 use self::http::connections::{self, Accepted};
@@ -106,6 +107,7 @@ struct Core {
     catalog: Arc<Catalog>,
     shards: Shards,
     readers: groups::Readers,
+    letter_audits: groups::Audits,
     tables: tables::Host,
     folder: Option<PathBuf>,
     me: cluster::Member,
@@ -201,6 +203,7 @@ impl Node {
             resources,
             catalog,
             readers: groups::Readers::default(),
+            letter_audits: groups::Audits::default(),
             tables,
             folder: config.folder,
             me,
@@ -227,6 +230,7 @@ impl Node {
                 core.spawn(mirror::run(core.clone()));
             } else {
                 // The folder's lock takes the place of heartbeats.
+                core.catalog.raise_level(FeatureLevel::LATEST).await?;
                 core.user_streams().await?.iter().for_each(|stream| _ = core.catalog.see(stream));
                 core.catalog.change_members(|members| members.admit(0, core.me.clone()));
             }
@@ -315,7 +319,9 @@ async fn open_journal(log: &dyn Log, config: &Config) -> Result<StreamInfo> {
             .or_else(|error| if let StreamExists(_) = error { Ok(()) } else { Err(from_log(error)) })?;
     }
     if let Some(shared) = log.shared() {
-        shared.check_journal(&name).await.map_err(from_log)?.inspect(|warning| tracing::warn!("{warning}"));
+        for warning in shared.check_journal(&name).await.map_err(from_log)? {
+            tracing::warn!("{warning}");
+        }
     }
     log.stream(&name).await.map_err(from_log)
 }

@@ -1,16 +1,17 @@
 //! What `fuzz/` calls. It panics if a rule is broken.
 
-use crate::handlers::protocol::{Heard, outputs, parse};
+use crate::handlers::protocol::{Heard, Line, outputs, parse};
 
 /// Hears a line from a long-lived worker.
 pub fn reply(line: &[u8]) {
-    let Ok(Some(Heard { id, output, .. })) = parse(line) else { return };
+    let hear = |line: &[u8]| parse(line, |id| id < 1000);
+    let Ok(Line::Reply(Heard { id, output, .. })) = hear(line) else { return };
     // The short way for a plain ack must agree with the long one. It also takes ids such as 007, which are not JSON.
     if serde_json::from_slice::<serde_json::Value>(line).is_ok() {
-        assert_eq!(parse(&[b" ", line].concat()).ok().flatten().map(|heard| heard.id), Some(id));
+        assert!(matches!(hear(&[b" ", line].concat()), Ok(Line::Reply(heard)) if heard.id == id));
     }
     for batch in [None, Some(2)] {
-        let all = output.and_then(|json| outputs(json, batch, true).ok()).unwrap_or_default();
+        let all = output.as_deref().and_then(|json| outputs(json, batch, true).ok()).unwrap_or_default();
         assert!(all.iter().all(|output| output.of.is_none() || output.of < batch));
     }
 }

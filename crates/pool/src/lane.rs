@@ -10,13 +10,15 @@ use weirgate_client::internal::{Inbox, Reader};
 use weirgate_client::{Client, Verdict};
 
 use crate::handlers::Output;
-use crate::sink::{self, Sink};
+use crate::sink::{self, Refusals, Sink};
 use crate::task::Task;
 use crate::{Pipeline, PipelineStatus, Settings};
 
 /// How long, in milliseconds, a backlog that was there at the start is waited for.
 const FIRST_GRANT_WAIT: u64 = 500;
 const LOOK_AT_BATCH_EVERY: Duration = Duration::from_millis(25);
+/// Beyond this many requests that have timed out and are still open, each takes up a worker.
+const OPEN_REQUESTS_FOR_A_WORKER: usize = 10;
 
 pub struct Lane {
     pub pipeline: Arc<Pipeline>,
@@ -25,6 +27,8 @@ pub struct Lane {
     pub resumed: VecDeque<Task>,
     pub sink: Sink,
     pub status: PipelineStatus,
+    open_requests: usize,
+    most_open_requests: usize,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -60,10 +64,13 @@ impl Lane {
             resumed: VecDeque::new(),
             sink: Sink::default(),
             status: PipelineStatus::default(),
+            open_requests: 0,
+            most_open_requests: OPEN_REQUESTS_FOR_A_WORKER * places,
         })
     }
 
     pub fn demand(&mut self, now: Instant) -> Demand {
+        self.resumed.retain(|task| !task.is_withdrawn());
         let (outlook, (ending, ends_by)) = (self.reader.outlook(now), self.sink.ending_soon(now).unzip());
         let expected = outlook.expected.saturating_add(ending.unwrap_or(0));
         let pauses = || self.resumed.iter().map(|task| task.not_before.filter(|time| *time > now));
@@ -99,15 +106,27 @@ impl Lane {
     pub fn answer(&mut self, task: Task, verdict: Verdict, outputs: Vec<Output>) {
         match self.pipeline.output.as_ref().map(|_| sink::check(&task, &outputs)) {
             _ if outputs.is_empty() => self.settle(task, verdict),
-            Some(Err(error)) => {
-                self.settle(task, Verdict::crash(format_args!("the output cannot be written: {error}")))
-            }
+            Some(Err(error)) => self.settle(task, sink::cannot_write(error)),
             _ => self.sink.add(task, outputs),
         }
     }
 
     pub fn settle(&mut self, task: Task, verdict: Verdict) {
         self.resumed.extend(task.settle(verdict, &mut self.status));
+    }
+
+    /// Settles a task whose output has been written, apart from `refusals`.
+    pub fn settle_written(&mut self, task: Task, refusals: Refusals) {
+        match refusals.of_all {
+            Some(verdict) => self.settle(task, verdict),
+            None => self.resumed.extend(task.settle_each(refusals.of_records, &mut self.status)),
+        }
+    }
+
+    /// Counts the tasks that wait for a request to close, by one more or one fewer. Others run in their place.
+    pub fn count_open_requests(&mut self, change: isize) {
+        self.open_requests = self.open_requests.saturating_add_signed(change);
+        self.reader.set_aside(self.open_requests.min(self.most_open_requests));
     }
 
     pub fn put_back(&mut self, task: Task) {

@@ -51,6 +51,9 @@ pub enum Error {
     #[error("cannot use https: {0}; install the system's CA certificates, or name a file of them in SSL_CERT_FILE")]
     NoCertificates(std::io::Error),
 
+    #[error("HTTPS_PROXY must be such as http://HOST:PORT; change it, or name the URL's host in NO_PROXY")]
+    UnusableProxy,
+
     #[error(transparent)]
     Server(#[from] weirgate_client::Error),
 }
@@ -62,7 +65,7 @@ pub struct Controls {
     pub stop: CancellationToken,
     /// Kill what runs, and give it back.
     pub abort: CancellationToken,
-    /// Replace the workers one by one.
+    /// Replace the workers one by one, once a new one has shown that it works.
     pub reload: Notify,
     pub status: Mutex<Status>,
 }

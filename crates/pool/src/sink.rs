@@ -1,11 +1,12 @@
 //! Holds back the acks of tasks that gave output, until that is written.
 
+use std::collections::{BTreeMap, VecDeque};
 use std::io::Write;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use weirgate_api::{Reason, limits};
-use weirgate_client::{Client, NewRecord, Record};
+use weirgate_api::{Header, ProduceRequest, Reason, Unwritten, limits, rest};
+use weirgate_client::{Client, Record, Verdict};
 
 use crate::Error;
 use crate::handlers::Output;
@@ -18,7 +19,25 @@ const ORIGIN_BYTES: usize = 320;
 const USUAL_WRITE: Duration = Duration::from_millis(100);
 const RETRY_AFTER: Duration = Duration::from_millis(250);
 
+/// Outputs are sent in requests of about this size.
+const REQUEST_BYTES: usize = 1 << 20;
+
+/// These are the outputs of one task that the stream will never take.
+#[derive(Default)]
+pub struct Refusals {
+    /// Of an output for a whole batch.
+    pub of_all: Option<Verdict>,
+    /// By the record's place in the task.
+    pub of_records: BTreeMap<usize, Verdict>,
+}
+
+/// A write gives the refusals by their task's place in the write.
+pub type Written = Result<BTreeMap<usize, Refusals>, Error>;
+
 struct Item {
+    task: usize,
+    /// The place of its record in the task, and that record's run; `None` if it is for the whole task.
+    of: Option<(usize, usize)>,
     source: Record,
     has_key: bool,
     value: Bytes,
@@ -42,12 +61,13 @@ pub fn check(task: &Task, outputs: &[Output]) -> Result<(), weirgate_client::Err
 
 impl Sink {
     pub fn add(&mut self, task: Task, outputs: Vec<Output>) {
-        let records: Vec<_> = task.records().collect();
+        let (records, runs) = (Vec::from_iter(task.records()), Vec::from_iter(task.runs()));
         for Output { of, value } in outputs {
             let Some(source) = of.map_or(records.last(), |index| records.get(index)) else { continue };
             let has_key = of.is_some() || records.iter().all(|record| record.key() == source.key());
             self.waiting_bytes += value.len();
-            self.items.push(Item { source: Record::clone(source), has_key, value });
+            let of = of.map(|place| (place, runs[place]));
+            self.items.push(Item { task: self.waiting.len(), of, source: Record::clone(source), has_key, value });
         }
         self.waiting.push(task);
     }
@@ -67,11 +87,7 @@ impl Sink {
     }
 
     /// The next write, if one is due. Call [`Self::written`] when it has ended.
-    pub fn start(
-        &mut self,
-        client: &Client,
-        stream: &Option<String>,
-    ) -> Option<impl Future<Output = Result<(), Error>> + use<>> {
+    pub fn start(&mut self, client: &Client, stream: &Option<String>) -> Option<impl Future<Output = Written> + use<>> {
         if self.waiting.is_empty() || !self.writing.is_empty() {
             return None;
         }
@@ -80,8 +96,8 @@ impl Sink {
         let (client, stream, items) = (client.clone(), stream.clone(), std::mem::take(&mut self.items));
         Some(async move {
             match stream {
-                Some(stream) => produce(&client, &stream, &items).await,
-                None => print(items).await,
+                Some(stream) => produce(&client, &stream, items).await,
+                None => print(items).await.map(|()| BTreeMap::new()),
             }
         })
     }
@@ -92,23 +108,70 @@ impl Sink {
     }
 }
 
-async fn produce(client: &Client, stream: &str, items: &[Item]) -> Result<(), Error> {
-    let record = |Item { source, has_key, value }: &Item| {
+impl Item {
+    fn to_record(&self) -> weirgate_api::Record {
+        let Self { source, has_key, value, .. } = self;
         let origin = format!("{}:{}:{}", source.stream(), source.partition(), source.offset());
-        let record = NewRecord::new(value.clone()).header("weirgate-origin", origin);
-        source.key().filter(|_| *has_key).map(Bytes::copy_from_slice).into_iter().fold(record, NewRecord::key)
-    };
-    let (records, mut has_warned): (Vec<_>, _) = (items.iter().map(record).collect(), false);
-    while let Err(error) = client.produce(stream, records.clone()).await {
-        if !error.is_transient() && !matches!(error.reason(), Reason::DiskFull | Reason::PartlyWritten) {
-            return Err(error.into());
+        weirgate_api::Record {
+            key: source.key().filter(|_| *has_key).map(Bytes::copy_from_slice),
+            value: Some(value.clone()),
+            headers: vec![Header { name: "weirgate-origin".into(), value: Some(origin.into()) }],
+            ..Default::default()
         }
-        if !std::mem::replace(&mut has_warned, true) {
-            tracing::warn!("output cannot be written to {stream}, so its records wait: {error}");
-        }
-        tokio::time::sleep(RETRY_AFTER).await;
     }
-    Ok(())
+
+    /// Whether it comes after `other` in one run, and so will be made again if that fails.
+    fn is_behind(&self, other: &Self) -> bool {
+        self.task == other.task && self.of.zip(other.of).is_some_and(|(own, other)| own.1 == other.1 && own.0 > other.0)
+    }
+}
+
+/// Writes each item once, or finds that the stream refuses it. It waits out faults that may pass.
+async fn produce(client: &Client, stream: &str, items: Vec<Item>) -> Written {
+    let (mut unwritten, mut refusals, mut has_warned) = (VecDeque::from(items), BTreeMap::<_, Refusals>::new(), false);
+    while !unwritten.is_empty() {
+        let rest = rest::ProduceRequest { stream: stream.into(), create: true, partial: true, partition: None };
+        let (mut request, mut sent) = (ProduceRequest::from(rest), Vec::new());
+        while let Some(item) = unwritten.pop_front_if(|_| request.records.bytes() < REQUEST_BYTES) {
+            request.records.add(&item.to_record());
+            sent.push(item);
+        }
+        let failures = match client.call(request, |request| async { client.streams().produce(request).await }).await {
+            Ok(response) => response.unwritten,
+            Err(error) if error.may_pass() || error.reason() == Reason::PartlyWritten => {
+                vec![Unwritten { records: (0..sent.len() as u32).collect(), error: error.to_string(), refused: false }]
+            }
+            Err(error) => return Err(error.into()),
+        };
+        let by_place =
+            failures.iter().flat_map(|failure| failure.records.iter().map(move |place| (*place as usize, failure)));
+        let by_place = BTreeMap::from_iter(by_place);
+        for (place, item) in sent.into_iter().enumerate().rev() {
+            match by_place.get(&place) {
+                None => {}
+                Some(Unwritten { refused: false, .. }) => unwritten.push_front(item),
+                Some(Unwritten { error, .. }) => {
+                    unwritten.retain(|later| !later.is_behind(&item));
+                    let (verdict, of_task) = (cannot_write(error), refusals.entry(item.task).or_default());
+                    match item.of {
+                        Some((place, _)) => _ = of_task.of_records.insert(place, verdict),
+                        None => of_task.of_all = Some(verdict),
+                    }
+                }
+            }
+        }
+        if let Some(failure) = failures.first().filter(|_| failures.iter().all(|failure| !failure.refused)) {
+            if !std::mem::replace(&mut has_warned, true) {
+                tracing::warn!("output cannot be written to {stream}, so its records wait: {}", failure.error);
+            }
+            tokio::time::sleep(RETRY_AFTER).await;
+        }
+    }
+    Ok(refusals)
+}
+
+pub fn cannot_write(cause: impl std::fmt::Display) -> Verdict {
+    Verdict::crash(format_args!("the output cannot be written: {cause}"))
 }
 
 async fn print(items: Vec<Item>) -> Result<(), Error> {

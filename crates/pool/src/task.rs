@@ -1,5 +1,6 @@
 //! Records that go to a worker together: one, or a batch. A batch that fails is halved until the cause is alone.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use weirgate_api::{FailureKind, text};
@@ -52,28 +53,59 @@ impl Task {
         self.parts.iter().flatten().map(|(job, _)| self.jobs[*job].lease_ends_at()).min()
     }
 
-    /// Takes the verdict on [`Self::records`]. Gives the task back if it has more to run.
+    /// Whether a seek or a pause has taken some of it back. It must then be dropped, and not run.
+    pub fn is_withdrawn(&self) -> bool {
+        self.jobs.iter().any(Job::is_withdrawn)
+    }
+
+    /// Which run each of [`Self::records`] is in. A run's records must finish in order.
+    pub fn runs(&self) -> impl Iterator<Item = usize> {
+        self.parts.last().into_iter().flatten().map(|(job, _)| *job)
+    }
+
+    /// Takes one verdict on all of [`Self::records`]. Gives the task back if it has more to run.
     pub fn settle(mut self, verdict: Verdict, status: &mut PipelineStatus) -> Option<Self> {
-        let mut part = self.parts.pop()?;
-        match &part[..] {
-            _ if verdict.as_failure().is_none() => {
-                status.acked += part.len() as u64;
-                part.iter().for_each(|(job, _)| self.jobs[*job].settle(Verdict::ack()));
-            }
-            [(failed, record)] => {
-                status.failed += 1;
-                log_failure(record, &verdict);
-                self.jobs[*failed].settle(verdict);
-                // The rest of its run has gone back with it.
-                self.parts.iter_mut().for_each(|part| part.retain(|(job, _)| job != failed));
-                self.parts.retain(|part| !part.is_empty());
-            }
-            _ => {
-                let delay = verdict.as_failure().and_then(|failure| failure.delay_ms).map(Duration::from_millis);
+        match verdict.as_failure() {
+            None => self.settle_each(BTreeMap::new(), status),
+            Some(_) if self.records().len() == 1 => self.settle_each([(0, verdict)].into(), status),
+            Some(failure) => {
+                let delay = failure.delay_ms.map(Duration::from_millis);
                 self.not_before = delay.map(|delay| Instant::now() + delay.min(LONGEST_PAUSE));
-                self.parts.extend([part.split_off(part.len() / 2), part]);
+                let mut first_half = self.parts.pop()?;
+                let second_half = first_half.split_off(first_half.len() / 2);
+                self.parts.extend([second_half, first_half]);
+                self.go_on()
             }
         }
+    }
+
+    /// Fails those of [`Self::records`] that are at these places, and acks the others unless they are behind one.
+    pub fn settle_each(mut self, mut failures: BTreeMap<usize, Verdict>, status: &mut PipelineStatus) -> Option<Self> {
+        let mut failed_jobs = Vec::new();
+        for (place, (job, record)) in self.parts.pop()?.into_iter().enumerate() {
+            match failures.remove(&place) {
+                _ if failed_jobs.contains(&job) => {}
+                None => {
+                    status.acked += 1;
+                    self.jobs[job].settle(Verdict::ack());
+                }
+                Some(verdict) => {
+                    status.failed += 1;
+                    log_failure(&record, &verdict);
+                    self.jobs[job].settle(verdict);
+                    failed_jobs.push(job);
+                }
+            }
+        }
+        if !failed_jobs.is_empty() {
+            // The rest of a run has gone back with the record that failed.
+            self.parts.iter_mut().for_each(|part| part.retain(|(job, _)| !failed_jobs.contains(job)));
+            self.parts.retain(|part| !part.is_empty());
+        }
+        self.go_on()
+    }
+
+    fn go_on(mut self) -> Option<Self> {
         if self.parts.is_empty() {
             self.jobs.into_iter().for_each(Job::put_back);
             return None;

@@ -1,7 +1,7 @@
 //! What the foreman knows of one place in the pool, whichever process is in it.
 
 use std::collections::VecDeque;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc::UnboundedSender;
 use tokio_util::sync::CancellationToken;
@@ -45,6 +45,13 @@ pub struct Worker {
     /// Only the first of `running` is timed, and only from here: the others may not have been looked at yet.
     pub first_since: Instant,
     pub replied_at: Option<Instant>,
+    /// It has replied, or said that it is ready. Until then it may still be starting.
+    pub is_warm: bool,
+    /// How long its last task took, and whether that was far longer than another worker's.
+    pub last_took: Option<Duration>,
+    pub is_slow: bool,
+    /// A slow worker takes nothing until then, so that the key which it has just freed goes to another.
+    pub rests_until: Option<Instant>,
     pub records: u64,
     pub is_retiring: bool,
     pub said_exit: bool,
@@ -74,6 +81,10 @@ impl Worker {
             next: None,
             first_since: now,
             replied_at: None,
+            is_warm: false,
+            last_took: None,
+            is_slow: false,
+            rests_until: None,
             records: 0,
             is_retiring: false,
             said_exit: false,
@@ -85,7 +96,7 @@ impl Worker {
     /// How many more tasks it can take.
     pub fn room(&self, window: usize) -> usize {
         let has_suspect = self.next.is_some() || self.running.front().is_some_and(|first| first.task.is_suspect);
-        if self.is_retiring || has_suspect { 0 } else { window - self.running.len() }
+        if self.is_retiring || has_suspect || self.rests_until.is_some() { 0 } else { window - self.running.len() }
     }
 
     pub fn serves(&self, pipeline: usize) -> bool {

@@ -15,7 +15,8 @@ use weirgate_node::{Config, LocalReader, Node};
 use crate::cli::Target;
 use crate::{folder, settings};
 
-const DEFAULT_SERVER: &str = "http://127.0.0.1:7420";
+/// It has no scheme, so that an authority for TLS is not ignored.
+const DEFAULT_SERVER: &str = "127.0.0.1:7420";
 /// How long the folder's holder may take to start or stop.
 const HOLDER_WAIT: Duration = Duration::from_secs(10);
 const SLOW_HOLDER: Duration = Duration::from_secs(2);

@@ -76,10 +76,20 @@ fn checked(check: fn(&str) -> Result<(), Error>) -> impl Fn(&str) -> Result<Stri
 
 fn check_address(text: &str) -> Result<(), Error> {
     let has_port = text.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok_and(|port| port > 0));
-    match has_port && !text.contains([',', '/']) && weirgate_client::internal::tcp(text, None).is_ok() {
+    match has_port && !text.contains([',', '/']) && weirgate_client::internal::Address::parse(text, false).is_ok() {
         true => Ok(()),
         false => Err(Error::invalid("write it as HOST:PORT")),
     }
+}
+
+/// Whose calls a port takes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Port {
+    /// It is a pool's, with no node behind it.
+    ForProbes,
+    /// The user did not ask for a port, so it does not lend the node's Kafka login to clients.
+    ForNodes,
+    ForAll,
 }
 
 impl NodeFlags {
@@ -128,14 +138,15 @@ impl NodeFlags {
         listen: &str,
         insecure: bool,
         target: &Target,
-        is_a_node: bool,
+        port: Port,
     ) -> anyhow::Result<Arc<Access>> {
         let own_names =
             self.advertise.as_deref().into_iter().chain([listen]).filter_map(|address| address.rsplit_once(':'));
         let hosts = self.access.allow_host.iter().cloned().chain(own_names.map(|(host, _)| host.into())).collect();
         let (authority, is_on_kafka) = (target.authority(), self.is_on_kafka());
-        let access = Access::new(self.access.read(authority.as_deref(), is_on_kafka)?, hosts, insecure);
-        if self.access.tokens.is_some() && is_a_node && (!is_on_kafka || self.has_store()) {
+        let access =
+            Access::new(self.access.read(authority.as_deref(), is_on_kafka)?, hosts, insecure, port == Port::ForNodes);
+        if self.access.tokens.is_some() && port != Port::ForProbes && (!is_on_kafka || self.has_store()) {
             // Whoever can read its files needs no token. If it cannot be made, opening it says why.
             let data = target.data.as_deref().unwrap_or(DEFAULT_FOLDER.as_ref());
             let _ = DirBuilder::new().recursive(true).mode(0o700).create(data);

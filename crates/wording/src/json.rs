@@ -60,9 +60,18 @@ pub fn cursor(cursor: &Cursor) -> Value {
     fields
 }
 
-pub fn node(node: &Node) -> Value {
-    let Node { node, address, shards, alive, joining, has_store } = node;
-    json!({"node": node, "address": address, "shards": shards.len(), "alive": alive, "joining": joining, "has_store": has_store, "owns": shards})
+pub fn node(node: &Node, cluster_level: u32) -> Value {
+    json!({
+        "node": node.node,
+        "address": node.address,
+        "shards": node.shards.len(),
+        "alive": node.alive,
+        "joining": node.joining,
+        "has_store": node.has_store,
+        "owns": node.shards,
+        "feature_level": node.feature_level,
+        "cluster_feature_level": cluster_level,
+    })
 }
 
 pub fn lag(lag: &Lag) -> Value {
@@ -116,10 +125,12 @@ pub fn group(group: &Group) -> Value {
         "group": group.group,
         "lag": progress.lag,
         "runnable": progress.runnable,
+        "runnable_keys": progress.runnable_keys,
         "running": progress.running,
         "delayed": progress.delayed,
         "held": progress.held,
         "dead": progress.dead,
+        "redriven": progress.redriven,
         "lost": progress.lost,
         "at_risk": progress.at_risk,
         "dropped": progress.dropped,

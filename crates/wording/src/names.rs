@@ -50,8 +50,13 @@ impl Named for Retention {
 }
 
 impl Named for ConsumerKind {
-    const NAMES: &'static [(Self, &'static str)] =
-        &[(Self::Cursor, "cursor"), (Self::Group, "group"), (Self::KafkaGroup, "kafka-group"), (Self::Table, "table")];
+    const NAMES: &'static [(Self, &'static str)] = &[
+        (Self::Cursor, "cursor"),
+        (Self::Group, "group"),
+        (Self::KafkaGroup, "kafka-group"),
+        (Self::Table, "table"),
+        (Self::DeadLetters, "dead-letters"),
+    ];
 }
 
 impl Named for SegmentState {

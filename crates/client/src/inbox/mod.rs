@@ -47,7 +47,13 @@ impl Span {
     /// When work on these must have stopped. It moves on as the lease is renewed.
     #[inline]
     pub fn deadline(&self) -> Millis {
-        self.batch.deadline.load(Relaxed)
+        self.batch.permission.deadline.load(Relaxed)
+    }
+
+    /// Whether a seek or a pause has taken these back, so that none of them may start.
+    #[inline]
+    pub fn is_withdrawn(&self) -> bool {
+        self.batch.number <= self.batch.permission.withdrawn_to.load(Relaxed)
     }
 
     pub fn split_first(&mut self) -> Self {
@@ -96,8 +102,8 @@ pub enum Outcome {
 pub struct Inbox {
     stream: Arc<str>,
     seats: BTreeMap<SeatId, Seat>,
-    /// By partition, first offset and grant, with the time when each began to wait.
-    waiting: BTreeMap<(u32, u64, u64), (Span, Millis)>,
+    /// By partition, rank, grant and first offset, with the time when each began to wait.
+    waiting: BTreeMap<(u32, u64, u64, u64), (Span, Millis)>,
     waiting_bytes: i64,
     next_partition: u32,
     next_check_at: Millis,
@@ -143,6 +149,11 @@ impl Inbox {
         (self.pace.batch, self.stale_after) = (records, STALE_AFTER.saturating_add(wait));
     }
 
+    /// Says how many runs are held that take up no handler, so that others are asked for in their place.
+    pub fn set_aside(&mut self, runs: usize) {
+        self.pace.set_aside = runs;
+    }
+
     pub fn handle_connected(&mut self) {
         self.pace.reconnected();
         for seat in self.seats.values_mut().filter(|seat| seat.state != State::Ended) {
@@ -174,8 +185,11 @@ impl Inbox {
                 }
                 seat.confirm(&confirm);
             }
-            Message::Ended(_) => {
-                seat.state = State::Ended;
+            Message::Ended(_) | Message::GiveBack(_) => {
+                if matches!(message, Message::Ended(_)) {
+                    seat.state = State::Ended;
+                }
+                seat.permission.withdrawn_to.store(self.grants, Relaxed);
                 self.give_back(|span, _| span.seat() == (partition, id));
             }
             Message::Grant(_) => {}
@@ -188,13 +202,18 @@ impl Inbox {
         // For a seat that it does not know, the reader holds nothing, and leaves.
         let seat = self.seats.entry(id).or_insert_with(|| Seat::new(now, State::Ended));
         self.grants += 1;
+        // Retries are old, and must not go before the untried records that are here already.
+        let has_retries = notes.iter().any(|note| note.attempt > 1);
+        let least_rank = if has_retries { seat.highest_offset } else { 0 };
+        seat.highest_offset = records.offsets(0..records.len()).fold(seat.highest_offset, u64::max);
         let batch = Arc::new(Batch {
             stream: self.stream.clone(),
             partition: id.0,
             seat: id.1,
             number: self.grants,
             record_cost: (bytes / records.len().max(1) as u64).min(u32::MAX.into()) as i64,
-            deadline: seat.deadline.clone(),
+            permission: seat.permission.clone(),
+            least_rank,
             records,
             key_ids,
             notes,
@@ -223,7 +242,8 @@ impl Inbox {
     fn enqueue(&mut self, since: Millis, span: Span) {
         if !span.range.is_empty() {
             self.waiting_bytes += span.cost();
-            self.waiting.insert((span.batch.partition, span.offset(), span.batch.number), (span, since));
+            let rank = span.offset().max(span.batch.least_rank);
+            self.waiting.insert((span.batch.partition, rank, span.batch.number, span.offset()), (span, since));
         }
     }
 
@@ -249,7 +269,7 @@ impl Inbox {
     }
 
     fn take_waiting(&mut self, runs: usize) -> Option<Span> {
-        let next = self.waiting.range((self.next_partition, 0, 0)..).chain(&self.waiting).next();
+        let next = self.waiting.range((self.next_partition, 0, 0, 0)..).chain(&self.waiting).next();
         let (mut rest, since) = next.map(|(place, _)| *place).and_then(|place| self.waiting.remove(&place))?;
         self.next_partition = rest.batch.partition.wrapping_add(1);
         self.waiting_bytes -= rest.cost();
@@ -268,10 +288,7 @@ impl Inbox {
 
     /// Returns whole runs that were taken and not started, for another handler.
     pub fn untake(&mut self, now: Millis, span: Span) {
-        if self.is_closing
-            || self.loner_is_running
-            || self.seats.get(&span.seat()).is_none_or(|seat| seat.state == State::Ended)
-        {
+        if self.is_closing || self.loner_is_running || span.is_withdrawn() || !self.seats.contains_key(&span.seat()) {
             return self.settle(span, Outcome::Untried);
         }
         self.taken -= span.range.len();

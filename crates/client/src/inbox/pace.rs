@@ -24,6 +24,8 @@ pub struct Pace {
     concurrency: usize,
     /// How many records a handler takes at once.
     pub batch: usize,
+    /// Runs that are held, but take up no handler.
+    pub set_aside: usize,
     /// Recent means. Until a record has been timed, records are taken to be slow.
     record_nanos: Option<f64>,
     run_length: f64,
@@ -33,7 +35,7 @@ pub struct Pace {
 
 impl Pace {
     pub fn new(concurrency: usize) -> Self {
-        Self { concurrency, batch: 1, record_nanos: None, run_length: 1.0, given: Credit::default() }
+        Self { concurrency, batch: 1, set_aside: 0, record_nanos: None, run_length: 1.0, given: Credit::default() }
     }
 
     pub fn timed(&mut self, records: usize, took: Duration) {
@@ -92,7 +94,7 @@ impl Pace {
         let in_hand = self.concurrency * self.batch.div_ceil(self.run_length.max(1.0) as usize);
         let run_length = self.record_nanos.map_or(1.0, |record| RUN_NANOS / record).clamp(1.0, MAX_RUN_LENGTH) as usize;
         let wanted = Credit {
-            runs: if wants_more { (in_hand + ahead).saturating_sub(held_runs) as i64 } else { 0 },
+            runs: if wants_more { (in_hand + ahead + self.set_aside).saturating_sub(held_runs) as i64 } else { 0 },
             bytes: (WAITING_BYTES - waiting_bytes).max(0),
             run_length: run_length.next_multiple_of(self.batch) as u32,
         };

@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
 use weirgate_api::seat_request::Message;
 use weirgate_api::{Claim, Confirm, Leave, Report, Verdicts};
 
 use super::{Millis, Outcome};
-use crate::record::Batch;
+use crate::record::{Batch, Permission};
 
 /// Work stops a tenth of the lease early, and no more than this, to leave time to end it.
 const LONGEST_MARGIN: Millis = 1000;
@@ -32,9 +32,11 @@ pub enum State {
 pub struct Seat {
     pub epoch: u64,
     pub state: State,
-    pub deadline: Arc<AtomicU64>,
+    pub permission: Arc<Permission>,
     /// Records that have no verdict.
     pub open: usize,
+    /// Of all that it has been granted.
+    pub highest_offset: u64,
     lease: Millis,
     last_sent_at: Millis,
     grants: BTreeMap<u64, Held>,
@@ -59,8 +61,9 @@ impl Seat {
         Self {
             epoch: 0,
             state,
-            deadline: Arc::default(),
+            permission: Arc::default(),
             open: 0,
+            highest_offset: 0,
             lease: 0,
             last_sent_at: now,
             grants: BTreeMap::new(),
@@ -133,7 +136,7 @@ impl Seat {
             if batch.sequence == confirm.sequence {
                 self.lease = confirm.lease_ms;
                 let usable = self.lease - (self.lease / 10).min(LONGEST_MARGIN);
-                self.deadline.fetch_max(sent_at.saturating_add(usable), Relaxed);
+                self.permission.deadline.fetch_max(sent_at.saturating_add(usable), Relaxed);
             }
         }
         self.grants.retain(|_, held| held.open > 0 || held.last_settled_in > confirm.sequence);

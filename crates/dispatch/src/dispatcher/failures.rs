@@ -1,11 +1,10 @@
-//! Records that have failed: what each waits for, and how it is let go or finished.
+//! Records that have failed: what each waits for, and how it is finished.
 
 use weirgate_api::{Failure, FailureKind, NO_KEY_ID, OnFailure, limits, text};
 
 use super::Dispatcher;
 use crate::Millis;
-use crate::keys::KEY_BYTES;
-use crate::ledger::{Trouble, Wait};
+use crate::ledger::{EarlyTry, Trouble, Wait};
 use crate::offsets::Offsets;
 
 /// A key that is held because its retries ran out is tried this often, in case the cause has gone.
@@ -13,50 +12,79 @@ const HELD_TRY_EVERY: Millis = 300_000;
 const LONGEST_DELAY: Millis = 30 * 86_400_000;
 
 impl Dispatcher {
-    /// False if the verdict is refused.
-    pub(super) fn fail(&mut self, now: Millis, seat: u64, failure: &Failure) -> bool {
-        let (offset, kind) = (failure.offset, failure.kind());
+    /// False if the verdict is refused. `is_among_acks` says that records succeeded at about the same time.
+    pub(super) fn fail(&mut self, now: Millis, seat: u64, failure: &Failure, is_among_acks: bool) -> bool {
+        let offset = failure.offset;
         let Some(key) = self.key_if_first(seat, offset) else { return false };
-        let before = self.ledger.troubles.get(&offset);
-        let was_held = before.is_some_and(|trouble| trouble.wait() == Wait::Held);
-        let is_deliberate = matches!(kind, FailureKind::Reject | FailureKind::Hold);
-        let is_charged = is_deliberate || was_held || self.work.outage.fail(now, offset, self.settings.backoff);
-        self.ledger.head.in_outage = self.work.outage.is_on();
-        let attempts = before.map_or(0, |trouble| trouble.attempts).saturating_add(is_charged.into());
-        let ran_out = is_charged && self.settings.attempts > 0 && attempts >= self.settings.attempts;
-        let (wait, delay) = match (kind, ran_out.then_some(self.settings.on_failure)) {
-            (FailureKind::Hold, _) => (Wait::Held, None),
-            (FailureKind::Reject, _) | (_, Some(OnFailure::DeadLetter | OnFailure::Skip)) => (Wait::Burial, None),
-            (_, Some(_)) => (Wait::Held, (kind == FailureKind::Retry).then_some(HELD_TRY_EVERY)),
-            (_, None) => {
-                let backoff = || self.settings.wait_after(attempts, &mut self.random);
-                (Wait::Delayed, Some(failure.delay_ms.unwrap_or_else(backoff).min(LONGEST_DELAY)))
-            }
+        let is_deliberate = matches!(failure.kind(), FailureKind::Reject | FailureKind::Hold);
+        if is_deliberate {
+            self.take_out_of_streak(offset);
+        } else if is_among_acks || self.ledger.troubles.contains(offset) {
+            self.follow_streak(now);
+        } else {
+            self.count_first_failure(now, offset);
+        }
+        let before = self.ledger.troubles.get(offset);
+        let was_held = before.is_some_and(|trouble| trouble.wait == Wait::Held);
+        let is_free = self.work.outage.is_on() && !is_deliberate && !was_held;
+        self.work.outage.free_failures += u64::from(is_free);
+        let error = text::cut(&failure.error, limits::ERROR_BYTES);
+        let failed = Trouble {
+            key,
+            attempts: before.map_or(0, |trouble| trouble.attempts).saturating_add((!is_free).into()),
+            failures: before.map_or(0, |trouble| trouble.failures).saturating_add(1),
+            wait: Wait::Delayed,
+            failed_at: now,
+            delay: 0,
+            is_timed: false,
+            early_try: before.map_or(EarlyTry::NotOwed, |trouble| trouble.early_try),
+            error: error.into(),
+            released: false,
         };
+        let has_run_out = !is_free && self.settings.attempts > 0 && failed.attempts >= self.settings.attempts;
+        let mut trouble = match (failure.kind(), has_run_out.then_some(self.settings.on_failure)) {
+            (FailureKind::Hold, _) => failed.waiting(Wait::Held, None),
+            (FailureKind::Reject, _) | (_, Some(OnFailure::DeadLetter | OnFailure::Skip)) => {
+                failed.waiting(Wait::Burial, None)
+            }
+            (FailureKind::Retry, Some(_)) => failed.waiting(Wait::Held, Some(HELD_TRY_EVERY)),
+            (FailureKind::Crash, Some(_)) => failed.waiting(Wait::Held, None),
+            (_, None) => self.delay(failed, failure, is_free),
+        };
+        if trouble.wait != Wait::Burial && self.work.waits.error_bytes >= self.error_budget {
+            trouble.error = Box::default();
+        }
+        self.last_error = Some((now, error.into()));
 
         let only = Offsets::from([offset]);
         let loose = self.withdraw(seat, &only);
         self.ledger.parked.add(&loose);
-        if kind != FailureKind::Crash {
+        if failure.kind() != FailureKind::Crash {
             self.ledger.clear_suspicion(&only);
         }
-        let error = text::cut(&failure.error, limits::ERROR_BYTES).to_owned();
-        self.last_error = Some((now, error.clone()));
-        let due = delay.map(|delay| now + delay);
-        self.set_trouble(
-            offset,
-            Trouble { key, attempts, wait: wait.into(), due, failed_at: now, error, released: false },
-        );
-        if !is_deliberate && ran_out && self.settings.on_failure == OnFailure::Skip {
+        self.set_trouble(offset, trouble);
+        if !is_deliberate && has_run_out && self.settings.on_failure == OnFailure::Skip {
             self.ledger.head.dropped += 1;
             self.finish_waiting(&only);
         }
         true
     }
 
-    pub(super) fn end_outage(&mut self) {
-        self.work.outage.end();
-        self.ledger.head.in_outage = false;
+    /// Makes a record wait for its backoff, or for the delay that its worker chose.
+    fn delay(&mut self, failed: Trouble, failure: &Failure, is_free: bool) -> Trouble {
+        let (delay, early_try) = match failure.delay_ms.filter(|delay| *delay > 0) {
+            Some(chosen) if failure.at_least => {
+                (chosen.max(self.settings.wait_after(failed.attempts, &mut self.random)), EarlyTry::Never)
+            }
+            Some(chosen) => (chosen, EarlyTry::Never),
+            None => {
+                // In an outage no attempt is counted, and the backoff must grow all the same.
+                let failures = if is_free { failed.failures } else { failed.attempts };
+                let early_try = self.work.outage.early_try(failed.failed_at, failed.early_try);
+                (self.settings.wait_after(failures, &mut self.random), early_try)
+            }
+        };
+        Trouble { early_try, ..failed }.waiting(Wait::Delayed, Some(delay.min(LONGEST_DELAY)))
     }
 
     /// Records a trouble, and blocks or frees its key to match. Its record must be parked, or a letter.
@@ -69,17 +97,16 @@ impl Dispatcher {
             self.ledger.parked.remove(&[offset].into());
             self.work.loose.put_back(&[offset].into(), ticket);
         }
-        self.schedule(offset, &trouble, ticket);
+        self.work.waits.add(offset, &trouble, ticket);
         self.ledger.troubles.insert(offset, trouble);
     }
 
-    fn schedule(&mut self, offset: u64, trouble: &Trouble, ticket: crate::Ticket) {
-        self.work.trouble_bytes += KEY_BYTES + trouble.error.len();
-        match (trouble.wait(), trouble.due) {
-            _ if trouble.released => {}
-            (Wait::Delayed, due) => _ = self.work.retries.insert((due.unwrap_or(0), offset)),
-            (Wait::Held, due) => self.work.held_tries.extend(due.map(|due| (due, offset))),
-            (Wait::Burial, _) => self.work.burials.push_back((ticket, offset)),
+    /// Changes the trouble of a record that is released, and stays so. The record may be anywhere.
+    pub(super) fn change_released(&mut self, offset: u64, trouble: Trouble) {
+        if let Some(known) = self.ledger.troubles.get_mut(offset) {
+            self.work.waits.remove(offset, known);
+            self.work.waits.add(offset, &trouble, self.outbox.counted);
+            *known = trouble;
         }
     }
 
@@ -88,68 +115,61 @@ impl Dispatcher {
         if trouble.key != NO_KEY_ID && !trouble.released {
             self.work.keys.unblock(trouble.key, self.outbox.ticket());
         }
-        self.work.trouble_bytes -= KEY_BYTES + trouble.error.len();
-        let timer = (trouble.due.unwrap_or(0), offset);
-        self.work.retries.remove(&timer);
-        self.work.held_tries.remove(&timer);
+        self.work.waits.remove(offset, &trouble);
+        self.work.retries.forget(offset);
     }
 
     /// Sets the timers of the troubles that an earlier owner left.
     pub(super) fn recall_troubles(&mut self, now: Millis) {
-        let mut troubles = Vec::new();
+        let latest = self.ledger.troubles.values().max_by_key(|trouble| (trouble.failed_at, &trouble.error));
+        if let Some(trouble) = latest {
+            self.last_error = Some((trouble.failed_at, trouble.error.to_string()));
+        }
         for (offset, trouble) in self.ledger.troubles.iter_mut_unrecorded() {
             // If the clock has gone back, a wait must not grow by that much.
-            trouble.due = trouble.due.map(|due| due.min(now.saturating_add(due.saturating_sub(trouble.failed_at))));
-            troubles.push((*offset, trouble.clone()));
+            trouble.failed_at = trouble.failed_at.min(now);
+            self.work.waits.add(offset, trouble, self.outbox.counted);
         }
-        troubles.sort_unstable_by_key(|(offset, _)| *offset);
-        for (offset, trouble) in &troubles {
-            self.schedule(*offset, trouble, self.outbox.counted);
-        }
-        let latest = troubles.into_iter().map(|(_, trouble)| (trouble.failed_at, trouble.error)).max();
-        self.last_error = latest.or(self.last_error.take());
-    }
-
-    pub(super) fn release(&mut self, offset: u64) {
-        if let Some(trouble) = self.ledger.troubles.get(&offset) {
-            self.set_trouble(offset, Trouble { released: true, ..trouble.clone() });
-        }
-    }
-
-    pub(super) fn release_due(&mut self, now: Millis) {
-        let is_due = |timer: &&(Millis, u64)| timer.0 <= now;
-        while let Some(&(_, offset)) = self.work.held_tries.first().filter(is_due) {
-            self.release(offset);
-        }
-        // In an outage they are let go one at a time, as probes.
-        while let Some(&(_, offset)) = self.work.retries.first().filter(is_due).filter(|_| !self.work.outage.is_on()) {
-            self.release(offset);
-        }
+        self.work.waits.burials.make_contiguous().sort_unstable();
     }
 
     /// Finishes records that are no longer in a queue or with a seat.
     pub(super) fn finish(&mut self, offsets: &Offsets) {
-        let troubled: Vec<_> = match self.ledger.troubles.len() as u64 {
-            count if count < offsets.len() => {
-                self.ledger.troubles.keys().copied().filter(|offset| offsets.contains(*offset)).collect()
-            }
-            _ => offsets.iter().collect(),
+        let troubles = &self.ledger.troubles;
+        let troubled: Vec<_> = if (troubles.len() as u64) < offsets.len() {
+            troubles.ids().filter(|offset| offsets.contains(*offset)).collect()
+        } else {
+            offsets.iter().filter(|offset| troubles.contains(*offset)).collect()
         };
-        troubled.into_iter().for_each(|offset| self.remove_trouble(offset));
+        for offset in troubled {
+            self.remove_trouble(offset);
+            self.take_out_of_streak(offset);
+        }
         self.ledger.finish(offsets);
     }
 
     /// Finishes failed records without running them again.
     pub(super) fn finish_waiting(&mut self, offsets: &Offsets) {
         for offset in offsets {
-            if let Some(letter) = self.ledger.letters.get(&offset) {
+            if let Some(letter) = self.ledger.letters.get(offset) {
                 self.work.keys.remove_letter(self.ledger.head.order(), offset, letter);
-            } else if let Some(key) = self.ledger.troubles.get(&offset).map(|trouble| trouble.key)
-                && let Some(backlog) = self.ledger.backlogs.get_mut(key)
-            {
-                backlog.count = backlog.count.saturating_sub(1);
+            } else if let Some(key) = self.ledger.troubles.get(offset).map(|trouble| trouble.key) {
+                self.work.keys.remove_parked(&mut self.ledger, key, offset);
             }
         }
         self.finish(offsets);
+    }
+
+    /// Takes a record that was released, and is not running, out of memory again.
+    pub(super) fn park_again(&mut self, offset: u64, key: u64) {
+        let only = [offset].into();
+        if key == NO_KEY_ID {
+            self.work.loose.forget(&only);
+            self.work.loose.take_one(offset, &mut Default::default());
+            self.ledger.parked.add(&only);
+        } else {
+            self.work.keys.park_all(&mut self.ledger, key, offset);
+        }
+        self.work.scan.skip(&only);
     }
 }

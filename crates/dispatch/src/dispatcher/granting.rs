@@ -1,10 +1,9 @@
 //! Fills a reader's credit with the oldest runnable records.
 
-use weirgate_api::{NO_KEY_ID, Note};
+use weirgate_api::{Failure, FailureKind, Note, limits, text};
 
 use super::Dispatcher;
 use crate::action::Content;
-use crate::ledger::Trouble;
 use crate::offsets;
 use crate::seats::{Phase, Seat};
 use crate::{Action, Credit, Link, Millis, Parcel, Reply};
@@ -29,23 +28,24 @@ impl Dispatcher {
     }
 
     /// How many runs could be granted now, at most.
-    pub fn grantable(&self, now: Millis) -> u64 {
+    pub fn grantable(&self) -> u64 {
         let ready = self.work.keys.ready() + self.work.loose.ready() + self.backlog_for_ranges();
-        match self.work.outage.is_on() {
-            _ if ready == 0 || !self.may_grant() => 0,
-            true => self.work.outage.may_probe(now).into(),
-            false => ready,
-        }
+        if ready > 0 && self.may_grant() { ready } else { 0 }
+    }
+
+    /// How long a reader's records take, if that is long; otherwise 0. Quicker readers are to be offered records first.
+    pub fn slowness(&self, link: Link) -> Millis {
+        self.seats.of_reader(link.reader).and_then(|id| self.seats.get(id)).map_or(0, |seat| seat.slowness)
     }
 
     /// Makes one grant within `credit`, and gives what that used. A reader with no seat is offered one.
     pub fn offer(&mut self, now: Millis, link: Link, credit: Credit) -> Option<Credit> {
-        if credit.runs == 0 || credit.bytes == 0 || self.grantable(now) == 0 {
+        if credit.runs == 0 || credit.bytes == 0 || self.grantable() == 0 {
             return None;
         }
         let Some(id) = self.seats.of_reader(link.reader) else {
             let is_joining = |seat: &&Seat| self.joining_until(seat).is_some_and(|time| time > now);
-            if (self.seats.all().filter(is_joining).count() as u64) < self.grantable(now) {
+            if (self.seats.all().filter(is_joining).count() as u64) < self.grantable() {
                 self.invite(now, link);
             }
             return None;
@@ -60,13 +60,46 @@ impl Dispatcher {
         if seat.gave_back.is_some_and(|(ticket, until)| now < until && is_coming_back(ticket)) {
             return None;
         }
-        let parcel = if self.work.outage.is_on() { self.pack_probe(now, id) } else { self.pack(id, credit) };
+        let parcel = self.pack(id, credit);
         if parcel.records == 0 {
             return self.send_range(link, id, credit.range_length).then_some(Credit { runs: 0, bytes: 0, ..credit });
         }
         let used = Credit { runs: parcel.runs, bytes: parcel.bytes, range_length: 0, ..credit };
-        self.send(link, id, parcel);
+        self.hand_to_seat(now, id, &parcel);
+        if !self.work.oversized.is_empty() && self.hold_oversized(now, id, &parcel) {
+            return Some(Credit { runs: 0, bytes: 0, ..used });
+        }
+        self.send(now, link, id, parcel);
         Some(used)
+    }
+
+    fn hand_to_seat(&mut self, now: Millis, id: u64, parcel: &Parcel) {
+        let Some(seat) = self.seats.get_mut(id) else { return };
+        seat.gave_back = None;
+        seat.timed = seat.timed.or_else(|| parcel.keyed_runs().next().map(|(offset, _)| (offset, now)));
+        seat.runs.extend(parcel.keyed_runs());
+        seat.in_runs += parcel.keyed.len() as u64;
+        seat.loose |= &offsets::from_unsorted(parcel.loose_offsets().collect());
+    }
+
+    /// Holds any record of a parcel that no message could carry, and takes the rest back. False if there is none.
+    fn hold_oversized(&mut self, now: Millis, id: u64, parcel: &Parcel) -> bool {
+        let packed = offsets::from_unsorted(parcel.offsets().collect());
+        let oversized = &packed & &self.work.oversized;
+        if oversized.is_empty() {
+            return false;
+        }
+        let limit = text::size(limits::SENT_RECORD_BYTES as u64);
+        for offset in &oversized {
+            let error = format!(
+                "the record at offset {offset} is over the limit of {limit}, so no worker can be given it; \
+                 go on without it by `weirgate group skip --drop`"
+            );
+            self.fail(now, id, &Failure { offset, kind: FailureKind::Hold.into(), error, ..Failure::default() }, false);
+        }
+        self.work.oversized -= oversized;
+        self.take_back(id, &packed);
+        true
     }
 
     fn has_to_sweep(&self) -> bool {
@@ -97,21 +130,25 @@ impl Dispatcher {
     fn pack(&mut self, seat: u64, credit: Credit) -> Parcel {
         let (max_records, max_bytes) = (self.room_in_flight(), credit.bytes.min(GRANT_BYTES));
         let (run_length, longest_step) = self.longest_run(credit, max_records);
-        let suspects = Some(&*self.ledger.lost_twice).filter(|suspects| !suspects.is_empty());
+        // Each of these is a run by itself.
+        let suspects = Some(&*self.ledger.lost_twice | &self.work.oversized).filter(|suspects| !suspects.is_empty());
         let has_room = |parcel: &Parcel| parcel.records < max_records && parcel.bytes < max_bytes;
         let goes_on = |parcel: &Parcel, length: usize, neighbours: [u64; 2]| {
             let has_suspect =
-                suspects.is_some_and(|suspects| neighbours.iter().any(|offset| suspects.contains(*offset)));
+                suspects.as_ref().is_some_and(|suspects| neighbours.iter().any(|offset| suspects.contains(*offset)));
             length < run_length
                 && neighbours[1].saturating_sub(neighbours[0]) <= longest_step
                 && has_room(parcel)
                 && !has_suspect
         };
+        // A slow reader would keep a key for ever if it could have it back before any other could.
+        let is_slow = self.seats.get(seat).is_some_and(|seat| seat.slowness > 0) && self.seats.all().nth(1).is_some();
+        let favoured = (!is_slow).then_some(seat);
         let (keys, loose) = (&mut self.work.keys, &mut self.work.loose);
         let (mut parcel, mut chunk_bytes) = (Parcel::default(), 0);
         parcel.keyed.reserve(max_bytes.min(keys.bytes()).min((credit.runs as usize).saturating_mul(RUN_BYTES)));
         while parcel.runs < credit.runs && has_room(&parcel) && chunk_bytes < 2 * GRANT_BYTES {
-            match (keys.first_ready(seat), loose.first_ready()) {
+            match (keys.first_ready(favoured), loose.first_ready()) {
                 (None, None) => break,
                 (Some((offset, slot)), other) if other.is_none_or(|other| offset < other) => {
                     keys.take_run(slot, &mut parcel, goes_on)
@@ -127,57 +164,9 @@ impl Dispatcher {
         parcel
     }
 
-    /// One fresh record, which is not charged; or, when none is left, a failed one, which is.
-    fn pack_probe(&mut self, now: Millis, seat: u64) -> Parcel {
-        let work = &self.work;
-        let ready = || work.keys.all_ready(seat).chain(work.loose.all_ready().map(|offset| (offset, NO_KEY_ID)));
-        let fresh = work.outage.choose(ready().filter(|(offset, _)| !self.ledger.troubles.contains_key(offset)));
-        let failed = || ready().min().filter(|_| !work.errands.is_reading());
-        let mut parcel = Parcel::default();
-        if let Some((offset, key)) = fresh.or_else(failed) {
-            self.work.outage.probe_with(now, offset, fresh.is_none());
-            match key {
-                NO_KEY_ID => self.work.loose.take_one(offset, &mut parcel),
-                _ => self.work.keys.take_one(key, &mut parcel),
-            }
-        }
-        parcel
-    }
-
-    /// In an outage with nothing to probe with, lets go of one record whose retry is due.
-    pub(super) fn prepare_probe(&mut self, now: Millis) {
-        let work = &self.work;
-        let is_free = |trouble: &Trouble| trouble.released && !work.keys.is_blocked(trouble.key);
-        let is_on_its_way = |offset| self.ledger.troubles.get(&offset).is_some_and(is_free);
-        if work.outage.may_probe(now)
-            && work.keys.ready() + work.loose.ready() == 0
-            && !work.errands.is_reading()
-            && !work.outage.candidate.is_some_and(is_on_its_way)
-            && let Some(&(_, offset)) = work.retries.first().filter(|(due, _)| *due <= now)
-        {
-            self.work.outage.candidate = Some(offset);
-            self.release(offset);
-        }
-    }
-
-    fn send(&mut self, link: Link, id: u64, mut parcel: Parcel) {
-        parcel.more =
-            self.buffered() > 0 || self.has_more_to_scan() || self.ledger.backlogs.len() > self.work.keys.blocked();
-        let Some(seat) = self.seats.get_mut(id) else { return };
-        seat.gave_back = None;
-        seat.runs.extend(parcel.keyed_runs());
-        seat.in_runs += parcel.keyed.len() as u64;
-        seat.loose |= &offsets::from_unsorted(parcel.loose_offsets().collect());
-
-        let (troubles, suspects) = (&self.ledger.troubles, &self.ledger.lost_twice);
-        if !troubles.is_empty() || !suspects.is_empty() {
-            let note = |(index, offset): (usize, u64)| {
-                let (failed, alone) =
-                    (troubles.get(&offset).map_or(0, |trouble| trouble.attempts), suspects.contains(offset));
-                (failed > 0 || alone).then_some(Note { index: index as u32, attempt: failed.saturating_add(1), alone })
-            };
-            parcel.notes = parcel.offsets().enumerate().filter_map(note).collect();
-        }
+    fn send(&mut self, now: Millis, link: Link, id: u64, mut parcel: Parcel) {
+        parcel.more = self.buffered() > 0 || self.has_more_to_scan() || !self.work.keys.flowing().is_empty();
+        parcel.notes = self.take_notes(now, &parcel);
 
         let is_watched = self.left_to_watch > 0;
         if is_watched {
@@ -186,5 +175,25 @@ impl Dispatcher {
         }
         let grant = Action::Send(link, Reply { seat: id, epoch: self.epoch, content: Content::Records(parcel) });
         if is_watched { self.outbox.push_after_commit(grant) } else { self.outbox.ready.push_back(grant) }
+    }
+
+    /// Gives a note for each record that is not simply on its first attempt, and counts the retries among them as running.
+    fn take_notes(&mut self, now: Millis, parcel: &Parcel) -> Vec<Note> {
+        let (ledger, released, mut notes) = (&self.ledger, &self.work.waits.released, Vec::new());
+        if released.is_empty() && ledger.lost_twice.is_empty() && ledger.letters.is_empty() {
+            return notes;
+        }
+        for (index, offset) in (0..).zip(parcel.offsets()) {
+            let trouble = released.contains(offset).then(|| ledger.troubles.get(offset)).flatten();
+            let (alone, redriven) = (ledger.lost_twice.contains(offset), ledger.letters.contains(offset));
+            if trouble.is_some() {
+                self.work.retries.granted(now, offset);
+            }
+            if trouble.is_some() || alone || redriven {
+                let attempt = trouble.map_or(0, |trouble| trouble.failures.max(1)).saturating_add(1);
+                notes.push(Note { index, attempt, alone, redriven });
+            }
+        }
+        notes
     }
 }

@@ -4,35 +4,42 @@
 mod failures;
 mod granting;
 mod letters;
+mod losses;
 mod operator;
+mod outages;
 mod ranges;
 mod readers;
 mod reading;
+mod retries;
 mod status;
 mod verdicts;
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use weirgate_api::seat_response;
 use weirgate_log::Bounds;
 
 pub use self::operator::{Intervention, Selection, Verb};
+use self::outages::Outage;
 use self::reading::Errands;
+use self::retries::Retries;
 pub use self::status::Status;
 use crate::action::Content;
 use crate::keys::Keys;
 use crate::loose::Loose;
-use crate::outage::Outage;
+use crate::offsets::Offsets;
 use crate::scan::Scan;
 use crate::seats::Seats;
-use crate::{Action, Budget, Delta, Ledger, Link, Millis, Reply, Settings, Streak, Ticket};
+use crate::waits::Waits;
+use crate::{Action, Budget, Delta, GroupWide, Ledger, Link, Millis, Reply, Settings, Ticket};
 
 pub struct Dispatcher {
     settings: Settings,
     epoch: u64,
     claimed_at: Millis,
     random: fastrand::Rng,
+    group: Arc<GroupWide>,
     ledger: Ledger,
     seats: Seats,
     work: Work,
@@ -45,6 +52,8 @@ pub struct Dispatcher {
     left_to_watch: u64,
     /// The last failure, and its time.
     last_error: Option<(Millis, String)>,
+    /// The budget for errors, as of the last [`Self::advance`].
+    error_budget: usize,
 }
 
 /// All that is derived from the ledger, and made anew after a seek.
@@ -55,11 +64,12 @@ struct Work {
     scan: Scan,
     outage: Outage,
     errands: Errands,
-    /// When delayed records, and held ones that are tried unaided, fall due.
-    retries: BTreeSet<(Millis, u64)>,
-    held_tries: BTreeSet<(Millis, u64)>,
-    burials: VecDeque<(Ticket, u64)>,
-    trouble_bytes: usize,
+    waits: Waits,
+    retries: Retries,
+    /// Records that have been read, and are too large for any grant.
+    oversized: Offsets,
+    /// Whether the last scan found nothing that could run.
+    only_parks: bool,
     /// Since when the records in memory have been at their budget and not draining, and their size then.
     full_since: Option<(Millis, usize)>,
     at_key_budget: bool,
@@ -97,6 +107,7 @@ impl Dispatcher {
             claimed_at: now,
             random: fastrand::Rng::with_seed(seed),
             seats: Seats::inherit(&ledger, now),
+            group: Arc::default(),
             ledger,
             work: Work::default(),
             bounds: Bounds::default(),
@@ -105,6 +116,7 @@ impl Dispatcher {
             takeover_was_blind: false,
             left_to_watch: 0,
             last_error: None,
+            error_budget: usize::MAX,
         };
         dispatcher.rebuild_work(now);
         dispatcher
@@ -114,16 +126,20 @@ impl Dispatcher {
         self.work = Work {
             keys: Keys::new(&self.ledger, self.outbox.counted),
             scan: Scan::new(&self.ledger),
-            outage: self.work.outage.reset(self.ledger.head.in_outage),
             errands: self.work.errands.next_generation(),
             ..Work::default()
         };
         self.recall_troubles(now);
+        self.recall_outage(now);
     }
 
-    /// Counts failures together with the group's other partitions.
-    pub fn share(&mut self, streak: Arc<Streak>) {
-        self.work.outage.streak = streak;
+    /// Counts failures and shares out retries together with the group's other partitions.
+    pub fn share(&mut self, now: Millis, group: Arc<GroupWide>) {
+        if !Arc::ptr_eq(&self.group, &group) {
+            self.group = group;
+            self.note_untried(false);
+            self.recall_outage(now);
+        }
     }
 
     pub fn ledger(&self) -> &Ledger {
@@ -147,17 +163,20 @@ impl Dispatcher {
 
     /// Does all that has fallen due, and asks for the reads that are needed.
     pub fn advance(&mut self, now: Millis, has_readers: bool, budget: Budget) {
+        self.error_budget = budget.errors;
         self.end_lapsed_seats(now);
         self.find_bounds(now);
-        self.release_due(now);
+        self.follow_streak(now);
+        self.work.waits.run_timers(now, &self.ledger);
         self.start_burials(now);
         if self.overtaken() > 0 && self.may_read() {
             self.write_off_overtaken();
         }
+        self.note_untried(has_readers);
         if has_readers && self.may_read() {
+            self.release_retries(now);
             self.start_reads(now, budget);
             self.start_fetching_letters(now, budget);
-            self.prepare_probe(now);
             self.work.errands.forget_stale_failures(now);
         }
     }
@@ -166,8 +185,8 @@ impl Dispatcher {
     pub fn poll_deadline(&self, now: Millis) -> Option<Millis> {
         let work = &self.work;
         let timers = [
-            work.retries.first().map(|(due, _)| *due),
-            work.held_tries.first().map(|(due, _)| *due),
+            work.waits.next_timer(),
+            work.retries.next_batch_at(),
             work.outage.next_look_at(now),
             self.seats.all().filter_map(|seat| self.joining_until(seat)).filter(|time| *time > now).min(),
             self.seats.all().filter_map(|seat| Some(seat.gave_back?.1)).filter(|time| *time > now).min(),
@@ -190,12 +209,17 @@ impl Dispatcher {
     pub fn take_commit(&mut self) -> (Ticket, Delta) {
         self.outbox.wants_commit = false;
         self.outbox.issued += 1;
-        (self.outbox.issued, self.ledger.take_delta())
+        (self.outbox.issued, self.ledger.take_delta(self.settings.level))
     }
 
-    /// Makes the next commit hold the whole ledger, for a snapshot.
-    pub fn restate(&mut self) {
-        self.ledger.restate();
+    /// Begins to state the whole ledger again, for a snapshot.
+    pub fn begin_restating(&mut self) {
+        self.ledger.begin_restating();
+    }
+
+    /// Adds about `rows` more rows of the ledger to the next commit. True once all have been added.
+    pub fn restate(&mut self, rows: usize) -> bool {
+        self.ledger.restate(rows)
     }
 
     pub fn handle_counted(&mut self, ticket: Ticket) {

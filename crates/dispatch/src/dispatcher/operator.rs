@@ -1,6 +1,6 @@
 //! What an operator can do to a group.
 
-use weirgate_api::{NO_KEY_ID, Order, Seek};
+use weirgate_api::{Order, Seek};
 use weirgate_log::Bounds;
 
 use super::Dispatcher;
@@ -8,6 +8,9 @@ use crate::keys::key_hash;
 use crate::ledger::{Trouble, Wait};
 use crate::seats::Phase;
 use crate::{Millis, Settings};
+
+/// So many records that an operator retries go out at once. The rest fall due, and go out as other retries do.
+const RETRIED_AT_ONCE: u64 = 1024;
 
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub enum Selection {
@@ -20,7 +23,10 @@ pub enum Selection {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Verb {
     Retry,
+    /// Makes it a dead letter.
     Skip,
+    /// Finishes it with no dead letter.
+    Drop,
 }
 
 #[derive(Debug, serde::Serialize, serde::Deserialize)]
@@ -49,6 +55,9 @@ impl Dispatcher {
     }
 
     pub fn handle_settings(&mut self, now: Millis, settings: Settings) {
+        if settings.paused && !self.settings.paused {
+            self.seats.ids_where(|_| true).into_iter().for_each(|id| self.ask_to_give_back(id));
+        }
         self.settings = settings;
         if settings.order != self.ledger.head.order() {
             self.ledger.reorder(settings.order);
@@ -59,11 +68,11 @@ impl Dispatcher {
     /// `to` must be within `bounds`, which the log gave just now.
     pub fn seek(&mut self, now: Millis, partition: u32, to: u64, bounds: Bounds, dry_run: bool) -> Seek {
         let (from, finished) = (self.ledger.head.floor, &self.ledger.finished);
-        let redriven = self.ledger.letters.keys().filter(|offset| **offset < to).count() as u64;
+        let redriven = self.ledger.letters.ids().filter(|offset| *offset < to).count() as u64;
         let skipped = to.saturating_sub(from) - finished.range_cardinality(..to) + redriven;
         let repeated = from.saturating_sub(to) + finished.range_cardinality(to..);
         if !dry_run {
-            self.ledger.head.lost += self.overtaken();
+            self.ledger.head.lost = self.lost();
             if self.ledger.head.shrunk_to.is_some() {
                 self.bounds = bounds;
             }
@@ -81,20 +90,17 @@ impl Dispatcher {
 
     /// The held and delayed records that `selection` names, in order.
     pub fn select(&self, selection: &Selection) -> Vec<u64> {
-        let troubles = self.ledger.troubles.iter().filter(|(_, trouble)| trouble.wait() != Wait::Burial);
+        let waits = |trouble: &Trouble| trouble.wait != Wait::Burial;
+        let troubles = self.ledger.troubles.iter().filter(|(_, trouble)| waits(trouble));
         let mut offsets: Vec<u64> = match selection {
-            Selection::All => troubles.map(|(offset, _)| *offset).collect(),
             Selection::Offsets(offsets) => {
-                let waits = |offset: &u64| {
-                    self.ledger.troubles.get(offset).is_some_and(|trouble| trouble.wait() != Wait::Burial)
-                };
-                offsets.iter().copied().filter(waits).collect()
+                offsets.iter().copied().filter(|offset| self.ledger.troubles.get(*offset).is_some_and(waits)).collect()
             }
-            Selection::Key(key) => {
-                let is_of_key =
-                    |trouble: &Trouble| self.settings.order != Order::Key || trouble.key == key_hash(Some(key));
-                troubles.filter(|(_, trouble)| is_of_key(trouble)).map(|(offset, _)| *offset).collect()
+            Selection::Key(key) if self.settings.order == Order::Key => {
+                let id = key_hash(Some(key));
+                troubles.filter(|(_, trouble)| trouble.key == id).map(|(offset, _)| offset).collect()
             }
+            Selection::Key(_) | Selection::All => troubles.map(|(offset, _)| offset).collect(),
         };
         offsets.sort_unstable();
         offsets.dedup();
@@ -105,7 +111,7 @@ impl Dispatcher {
     pub fn intervene(&mut self, verb: Verb, offsets: Vec<u64>) -> Intervention {
         let (mut count, mut pending) = (0, Vec::new());
         for offset in self.select(&Selection::Offsets(offsets.clone())) {
-            let Some(trouble) = self.ledger.troubles.get(&offset).cloned() else { continue };
+            let Some(trouble) = self.ledger.troubles.get(offset).cloned() else { continue };
             let key_is_running = self.work.keys.get(trouble.key).is_some_and(|key| key.is_running());
             let may_run = trouble.released && self.waits_for_old_seats();
             if key_is_running || may_run || self.seats.all().any(|seat| seat.loose.contains(offset)) {
@@ -114,44 +120,30 @@ impl Dispatcher {
             }
             count += 1;
             match verb {
+                _ if self.is_gone(offset) => self.give_up(offset),
                 // It is on its way already, and only stops showing as held.
                 Verb::Retry if trouble.released => {
-                    self.ledger.troubles.get_mut(offset).into_iter().for_each(|trouble| trouble.set_wait(Wait::Delayed))
+                    self.change_released(offset, Trouble { wait: Wait::Delayed, ..trouble })
                 }
                 Verb::Retry => {
-                    self.set_trouble(offset, Trouble { wait: Wait::Delayed.into(), released: true, ..trouble })
+                    let due = trouble.waiting(Wait::Delayed, Some(0));
+                    self.set_trouble(offset, Trouble { released: count <= RETRIED_AT_ONCE, ..due });
                 }
-                Verb::Skip => {
+                Verb::Skip | Verb::Drop => {
                     if trouble.released {
                         self.park_again(offset, trouble.key);
                     }
-                    self.set_trouble(
-                        offset,
-                        Trouble { wait: Wait::Burial.into(), released: false, due: None, ..trouble },
-                    );
+                    self.set_trouble(offset, trouble.waiting(Wait::Burial, None));
+                    if verb == Verb::Drop {
+                        self.ledger.head.dropped += 1;
+                        self.finish_waiting(&[offset].into());
+                    }
                 }
             }
-        }
-        if verb == Verb::Retry && count > 0 {
-            // The operator has most likely mended the cause.
-            self.end_outage();
         }
         let unburied: Vec<_> =
             offsets.into_iter().filter(|offset| verb == Verb::Skip && self.awaits_burial(*offset)).collect();
         let failure = self.burial_failure().filter(|_| !unburied.is_empty());
         Intervention { count, pending: [pending, unburied].concat(), failure }
-    }
-
-    /// Takes a record that was let go of, and is not running, out of memory again.
-    fn park_again(&mut self, offset: u64, key: u64) {
-        let only = [offset].into();
-        if key == NO_KEY_ID {
-            self.work.loose.forget(&only);
-            self.work.loose.take_one(offset, &mut Default::default());
-            self.ledger.parked.add(&only);
-        } else {
-            self.work.keys.park_all(&mut self.ledger, key, offset);
-        }
-        self.work.scan.skip(&only);
     }
 }

@@ -17,7 +17,6 @@ impl Dispatcher {
         let (work, frontier) = (&self.work, self.work.scan.frontier());
         let may_use = self.settings.has_ranges
             && self.settings.order == Order::None
-            && !work.outage.is_on()
             && !work.scan.has_holes()
             && self.left_to_watch == 0
             && self.ledger.lost_twice.max() < Some(frontier);

@@ -1,6 +1,8 @@
 //! Seats: how they begin, are renewed, outlast a connection or an owner, and end.
 
-use weirgate_api::{Claim, Confirm, Ended, NO_KEY_ID, Order, Recall, Report, Verdicts, seat_request, seat_response};
+use weirgate_api::{
+    Claim, Confirm, Ended, GiveBack, NO_KEY_ID, Order, Recall, Report, Verdicts, seat_request, seat_response,
+};
 
 use super::Dispatcher;
 use crate::ledger::SeatEntry;
@@ -97,7 +99,7 @@ impl Dispatcher {
     }
 
     fn applied(&self, id: u64) -> u64 {
-        self.ledger.seats.get(&id).map_or(0, |entry| entry.applied)
+        self.ledger.seats.get(id).map_or(0, |entry| entry.applied)
     }
 
     fn take_report(&mut self, now: Millis, id: u64, phase: Phase, report: Report) {
@@ -124,6 +126,17 @@ impl Dispatcher {
         if phase == Phase::Inherited {
             self.finish_takeover(now, id);
         }
+        if self.settings.paused {
+            self.ask_to_give_back(id);
+        }
+    }
+
+    /// Tells a seat's reader to start nothing more of what it holds.
+    pub(super) fn ask_to_give_back(&mut self, id: u64) {
+        if let Some(link) = self.seats.get(id).filter(|seat| seat.held() > 0).and_then(|seat| seat.link) {
+            // After the commit, so that it follows any grant that waits for one.
+            self.outbox.push_after_commit(self.message(link, id, seat_response::Message::GiveBack(GiveBack {})));
+        }
     }
 
     /// Gives a seat the records that an earlier owner granted it. None has been read yet.
@@ -135,8 +148,8 @@ impl Dispatcher {
         let Some(seat) = self.seats.get_mut(id) else { return };
         let mut adopted = Vec::new();
         for Claim { offset, key_id, .. } in claims {
-            let is_open = !self.ledger.is_finished(offset) || self.ledger.letters.contains_key(&offset);
-            let waits = self.ledger.troubles.get(&offset).is_some_and(|trouble| !trouble.released);
+            let is_open = !self.ledger.is_finished(offset) || self.ledger.letters.contains(offset);
+            let waits = self.ledger.troubles.get(offset).is_some_and(|trouble| !trouble.released);
             let first_out = self.work.keys.get(key_id).and_then(|key| key.offsets_out().next());
             let is_with_another = first_out.is_some_and(|first| !seat.runs.contains_key(&first));
             if !is_open || waits || is_with_another || self.work.keys.is_blocked(key_id) || !taken.insert(offset) {
@@ -238,9 +251,8 @@ impl Dispatcher {
             return;
         }
         let held = self.seats.all().fold(Offsets::new(), |held, seat| held | seat.offsets(&self.work.keys));
-        let started = self.ledger.started.iter().filter(|(offset, _)| !held.contains(**offset));
-        let started: Vec<_> =
-            started.map(|(offset, run)| Claim { offset: *offset, key_id: run.key, settled_in: 0 }).collect();
+        let started = self.ledger.started.iter().filter(|(offset, _)| !held.contains(*offset));
+        let started: Vec<_> = started.map(|(offset, run)| Claim { offset, key_id: run.key, settled_in: 0 }).collect();
         let killers: Offsets = started.iter().map(|claim| claim.offset).collect();
         let unclaimed = (&*self.ledger.watched - held) | &killers;
         if self.takeover_was_blind {

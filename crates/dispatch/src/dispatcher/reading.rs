@@ -1,7 +1,7 @@
 //! Brings records into memory. The *scan* reads each offset for the first time; the *sweep* reads
 //! again those that were parked or given back.
 
-use weirgate_api::{NO_KEY_ID, OnLoss, Order};
+use weirgate_api::{NO_KEY_ID, OnLoss, Order, limits};
 use weirgate_log::{Bounds, Error, Fetch};
 use weirgate_record::{Chunk, RecordRef};
 
@@ -10,13 +10,16 @@ use crate::action::Purpose;
 use crate::keys::{KEY_BYTES, KeyId, Parking, key_hash, key_id};
 use crate::offsets::{self, Offsets};
 use crate::seats::Phase;
-use crate::{Action, Budget, Errand, Millis, Set};
+use crate::{Action, Budget, Errand, Fault, Millis};
 
 /// Memory that is full, and does not fall by one of so many steps in this time, is held by slow keys.
 /// Fast keys drain it sooner, and parking those would only mean reading them twice.
 const PATIENCE: Millis = 50;
 const DRAINING_STEPS: usize = 64;
 const RETRY_ERRAND_AFTER: Millis = 1000;
+/// About what a failed record takes in memory with its timer, and what a key's parked records do.
+const TROUBLE_BYTES: usize = 80;
+const BACKLOG_BYTES: usize = 48;
 
 #[derive(Default)]
 pub(super) struct Errands {
@@ -35,7 +38,7 @@ pub(super) struct Errands {
 struct ErrandState {
     is_running: bool,
     /// Why the last one failed, and when to try again.
-    failure: Option<(String, Millis)>,
+    failure: Option<(Fault, Millis)>,
 }
 
 impl Errands {
@@ -54,7 +57,7 @@ impl Errands {
     }
 
     /// False if the errand is from before a seek.
-    pub fn finish(&mut self, now: Millis, errand: Errand, failure: Option<String>) -> bool {
+    pub fn finish(&mut self, now: Millis, errand: Errand, failure: Option<Fault>) -> bool {
         let is_current = errand.generation == self.generation;
         if is_current {
             let failure = failure.map(|cause| (cause, now + RETRY_ERRAND_AFTER));
@@ -76,8 +79,8 @@ impl Errands {
             .any(|purpose| self.states[*purpose as usize].is_running)
     }
 
-    pub fn failure(&self, purpose: Purpose) -> Option<&str> {
-        self.states[purpose as usize].failure.as_ref().map(|(cause, _)| cause.as_str())
+    pub fn failure(&self, purpose: Purpose) -> Option<&Fault> {
+        self.states[purpose as usize].failure.as_ref().map(|(fault, _)| fault)
     }
 
     pub fn next_retry_at(&self, now: Millis) -> Option<Millis> {
@@ -94,7 +97,7 @@ impl Dispatcher {
     }
 
     /// Only bounds that were asked for after the claim can show that the log has gone backwards.
-    pub fn handle_found_bounds(&mut self, now: Millis, errand: Errand, found: Result<Bounds, String>) {
+    pub fn handle_found_bounds(&mut self, now: Millis, errand: Errand, found: Result<Bounds, Fault>) {
         if self.work.errands.finish(now, errand, found.clone().err())
             && let Ok(bounds) = found
         {
@@ -124,30 +127,14 @@ impl Dispatcher {
             && (self.settings.on_loss == OnLoss::Continue || self.overtaken() == 0)
     }
 
-    /// How many unfinished records that are not in memory the log has dropped.
-    pub(super) fn overtaken(&self) -> u64 {
-        match self.bounds.start {
-            start if start <= self.ledger.head.floor => 0,
-            start => {
-                let unread =
-                    self.ledger.parked.range_cardinality(..start) + self.work.loose.unread.range_cardinality(..start);
-                self.work.scan.count_below(start) + unread
-            }
-        }
-    }
-
-    pub(super) fn write_off_overtaken(&mut self) {
-        let start = self.bounds.start;
-        let unread = offsets::within(&self.work.loose.unread, 0..start);
-        self.work.loose.unread -= &unread;
-        let lost = self.work.scan.pass(start) | offsets::within(&self.ledger.parked, 0..start) | unread;
-        self.ledger.head.lost += lost.len();
-        self.finish_waiting(&lost);
-        self.work.keys.advance_backlogs(&mut self.ledger, 0..start, &Set::default());
+    /// About how much memory the keys that wait take.
+    pub fn key_bytes(&self) -> usize {
+        let rows = self.ledger.troubles.len() * TROUBLE_BYTES + self.ledger.backlogs.len() * BACKLOG_BYTES;
+        rows + self.work.keys.flowing().len() * KEY_BYTES + self.work.waits.error_bytes
     }
 
     pub(super) fn start_reads(&mut self, now: Millis, budget: Budget) {
-        self.work.at_key_budget = self.work.trouble_bytes + self.ledger.backlogs.len() * KEY_BYTES >= budget.keys;
+        self.work.at_key_budget = self.key_bytes() >= budget.keys;
         self.park_slow_keys(now, budget);
 
         if self.work.errands.can_start(Purpose::Sweep, now)
@@ -178,7 +165,7 @@ impl Dispatcher {
     /// Keys and loose records take turns, so that neither starves the other.
     fn sweep_start(&mut self) -> Option<u64> {
         let (turn, work) = (self.work.errands.sweeps % 4, &mut self.work);
-        let keyed = work.keys.sweep_start(&mut self.ledger, work.scan.position(), turn < 2);
+        let keyed = work.keys.sweep_start(&mut self.ledger, self.bounds.start..work.scan.position(), turn < 2);
         let from = if turn % 2 == 0 { keyed.or(work.loose.unread.min()) } else { work.loose.unread.min().or(keyed) };
         work.errands.sweeps += u64::from(from.is_some());
         from
@@ -215,10 +202,15 @@ impl Dispatcher {
     pub fn handle_read(&mut self, now: Millis, errand: Errand, result: Result<Fetch, Error>, budget: Budget) {
         let failure = match &result {
             Ok(_) | Err(Error::Trimmed { .. } | Error::PastEnd { .. }) => None,
-            Err(error) => Some(error.to_string()),
+            Err(error) => Some(Fault::from(error)),
         };
         if !self.work.errands.finish(now, errand, failure) {
             return;
+        }
+        if let Ok(fetch) = &result {
+            let is_oversized = |bytes: usize| bytes > limits::SENT_RECORD_BYTES;
+            let records = fetch.chunks.iter().filter(|chunk| is_oversized(chunk.size())).flat_map(Chunk::records);
+            self.work.oversized.extend(records.filter(|it| is_oversized(it.body.0.len())).map(|it| it.offset));
         }
         match result {
             Ok(fetch) if errand.purpose == Purpose::Scan => self.scan(&fetch, budget),
@@ -237,7 +229,7 @@ impl Dispatcher {
     fn scan(&mut self, fetch: &Fetch, budget: Budget) {
         self.handle_bounds(Bounds { start: 0, end: fetch.next });
         let (mut present, mut parking) = (Offsets::new(), Parking::default());
-        let mut reached = fetch.next;
+        let (mut reached, buffered_before) = (fetch.next, self.buffered());
         for chunk in &fetch.chunks {
             if chunk.has_gaps() {
                 present.extend(chunk.records().map(|record| record.offset));
@@ -250,6 +242,7 @@ impl Dispatcher {
                 break;
             }
         }
+        self.work.only_parks = self.buffered() == buffered_before;
         self.work.keys.end_scan(&mut self.ledger, parking);
         let gaps = self.work.scan.pass(reached) - present;
         if !gaps.is_empty() {
@@ -285,8 +278,7 @@ impl Dispatcher {
         let keyed_end = fetch.next.min(self.work.scan.position()).max(from);
         let mut parked = offsets::within(&self.ledger.parked, from..keyed_end);
         let mut unread = offsets::within(&self.work.loose.unread, from..fetch.next);
-        let flowing = self.ledger.backlogs.len().saturating_sub(self.work.keys.blocked());
-        let mut sweep = self.work.keys.begin_sweep(from..keyed_end, flowing, budget.records / 4);
+        let mut sweep = self.work.keys.begin_sweep(from..keyed_end, budget.records / 4);
         let (mut present, mut queued, mut reached) = (Vec::new(), Vec::new(), fetch.next);
         for chunk in &fetch.chunks {
             let mut loose = Vec::new();

@@ -7,17 +7,26 @@ use weirgate_api::{Condition, GroupPartition, KeyState, KeyStatus, NO_KEY_ID, On
 
 use super::Dispatcher;
 use crate::action::Purpose;
+use crate::group_wide::OUTAGE_FAILURES;
 use crate::keys::KeyId;
-use crate::ledger::{Trouble, Wait};
+use crate::ledger::Wait;
+use crate::offsets::Offsets;
 use crate::seats::Phase;
-use crate::{Letter, Millis, Set, outage};
+use crate::{Fault, Letter, Millis, Set};
 
 #[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
+#[serde(default)]
 pub struct Status {
     pub partition: GroupPartition,
     /// Their keys are not filled in: the node reads those from the log, or from the letter.
     pub top_keys: Vec<(KeyStatus, Option<Letter>)>,
     pub last_error: Option<(Millis, String)>,
+    /// Whether some record that can run has yet to end its first attempt.
+    pub has_untried: bool,
+    /// The unfinished records that have failed, and are not held.
+    pub failing: u64,
+    /// Whether a reader may still be running records from before a seek.
+    pub has_revoked_seats: bool,
 }
 
 impl Status {
@@ -28,51 +37,77 @@ impl Status {
 }
 
 impl Dispatcher {
+    /// Unless `top_keys` are asked for, the time that this takes does not grow with the keys that wait.
     pub fn status(&self, now: Millis, partition: u32, top_keys: usize) -> Status {
-        let (head, ledger) = (&self.ledger.head, &self.ledger);
-        let held_keys: Set<KeyId> =
-            ledger.troubles.values().filter(|trouble| self.is_held(trouble)).map(|trouble| trouble.key).collect();
-        let mut progress = Progress {
-            lag: self.unfinished(),
+        let (head, ledger, waits) = (&self.ledger.head, &self.ledger, &self.work.waits);
+        let held = self.held();
+        let held_keys = self.held_keys_in_memory(&held);
+        let free_keys = || self.work.keys.iter().filter(|(id, _)| !held_keys.contains(id)).map(|(_, key)| key);
+        let (lag, active_runs) = (self.unfinished(), self.active_runs());
+        let runnable = lag.saturating_sub(self.stuck());
+        let progress = Progress {
+            lag,
+            runnable,
+            runnable_keys: match self.settings.order {
+                Order::None => runnable,
+                _ => (active_runs + waits.due.len()).max(1).min(runnable),
+            },
             running: self.seats.all().map(|seat| seat.held()).sum(),
+            delayed: waits.delayed.len(),
+            held: held.len(),
             dead: ledger.dead.len(),
-            lost: head.lost + self.overtaken(),
+            lost: self.lost() + ledger.lost_letters.len(),
             dropped: head.dropped,
             dead_total: head.dead_total,
-            redriving: self
-                .work
-                .keys
-                .iter()
-                .filter(|(id, _)| !held_keys.contains(id))
-                .map(|(_, key)| key.letters())
-                .sum(),
+            redriven: ledger.letters.len() as u64,
+            redriving: free_keys().map(|key| key.letters()).sum(),
             succeeded: head.succeeded,
-            ..Progress::default()
+            at_risk: 0,
         };
-        let mut stuck = 0;
-        for trouble in ledger.troubles.values().filter(|trouble| self.is_held(trouble) || !trouble.released) {
-            progress.held += u64::from(self.is_held(trouble));
-            progress.delayed += u64::from(trouble.wait() == Wait::Delayed);
-            stuck += self.behind(trouble.key) + 1;
-        }
-        progress.runnable = progress.lag.saturating_sub(stuck);
         let (condition, reason) = self.condition(now);
         Status {
             partition: GroupPartition {
                 partition,
                 floor: head.floor,
                 end: self.end(),
-                drained_to: self.drained_to(&held_keys),
+                drained_to: self.drained_to(&held, &held_keys),
                 progress: Some(progress),
                 condition: condition.into(),
                 reason,
-                failed_probes: self.work.outage.failed_probes,
+                may_pass: self.read_failure().is_some_and(|fault| fault.may_pass),
+                failed_probes: self.work.outage.free_failures,
                 grantable: self.grantable_soon(),
                 ..GroupPartition::default()
             },
-            top_keys: if top_keys > 0 { self.top_keys(now, partition, top_keys) } else { Vec::new() },
+            top_keys: if top_keys > 0 { self.top_keys(now, partition, top_keys, &held) } else { Vec::new() },
             last_error: self.burial_failure().map(|failure| (now, failure)).or_else(|| self.last_error.clone()),
+            has_untried: self.has_more_to_scan() || active_runs > waits.released.len(),
+            failing: ledger.troubles.len() as u64 - held.len(),
+            has_revoked_seats: self.seats.any_in(Phase::Revoked),
         }
+    }
+
+    /// How many keys, and records with no order, are running or could be.
+    fn active_runs(&self) -> u64 {
+        let keys = self.work.keys.iter().filter(|(_, key)| key.is_runnable()).count() as u64;
+        keys + self.work.loose.runnable() + self.seats.all().map(|seat| seat.loose.len()).sum::<u64>()
+    }
+
+    /// How many unfinished records are known to be held, delayed, or behind one that is.
+    fn stuck(&self) -> u64 {
+        let (keys, waits) = (&self.work.keys, &self.work.waits);
+        let due = waits.due.difference_len(&waits.held);
+        if self.settings.order == Order::Partition {
+            let is_stuck = !waits.held.is_empty() || self.ledger.troubles.len() as u64 > waits.released.len() + due;
+            return if is_stuck { self.unfinished() } else { 0 };
+        }
+        let backlogs = keys.flowing().iter().filter_map(|id| self.ledger.backlogs.get(*id));
+        let parked = self.ledger.parked.len().saturating_sub(backlogs.map(|backlog| backlog.count).sum());
+        let letters: u64 = keys.iter().filter(|(_, key)| key.is_blocked()).map(|(_, key)| key.letters()).sum();
+        let tried_while_held =
+            (&waits.held & &waits.released).into_iter().filter_map(|at| self.ledger.troubles.get(at));
+        let behind_those: u64 = tried_while_held.map(|trouble| 1 + self.behind(trouble.key)).sum();
+        (parked + letters + behind_those).saturating_sub(due)
     }
 
     /// The group needs no record before this.
@@ -106,41 +141,60 @@ impl Dispatcher {
     }
 
     pub(super) fn burial_failure(&self) -> Option<String> {
-        self.work.errands.failure(Purpose::Burial).map(|cause| format!("a dead letter cannot be written: {cause}"))
+        let fault = self.work.errands.failure(Purpose::Burial)?;
+        Some(format!("a dead letter cannot be written: {}", fault.cause))
     }
 
-    fn is_held(&self, trouble: &Trouble) -> bool {
-        trouble.wait() == Wait::Held
-            || trouble.wait() == Wait::Burial && self.work.errands.failure(Purpose::Burial).is_some()
+    /// The records that show as held. While dead letters cannot be written, those that wait for one do too.
+    fn held(&self) -> Offsets {
+        let waits = &self.work.waits;
+        match self.work.errands.failure(Purpose::Burial) {
+            Some(_) => &waits.held | &waits.for_burial,
+            None => waits.held.clone(),
+        }
+    }
+
+    /// The keys of held records, apart from dormant ones. A held key is in memory only while it is being tried, or if
+    /// it has a redriven record.
+    fn held_keys_in_memory(&self, held: &Offsets) -> Set<KeyId> {
+        let candidates = if self.ledger.letters.is_empty() { held & &self.work.waits.released } else { held.clone() };
+        let keys = candidates.into_iter().filter_map(|offset| Some(self.ledger.troubles.get(offset)?.key));
+        keys.filter(|id| self.work.keys.get(*id).is_some()).collect()
     }
 
     /// How many records are known to be behind the first of a key.
     fn behind(&self, id: KeyId) -> u64 {
-        let parked = self.ledger.backlogs.get(&id).map_or(0, |backlog| backlog.count);
-        let known = self.work.keys.get(id).map_or(0, |key| key.in_memory() + key.letters() + parked);
+        let parked = self.ledger.backlogs.get(id).map_or(0, |backlog| backlog.count);
+        let known = parked + self.work.keys.get(id).map_or(0, |key| key.in_memory() + key.letters());
         if self.settings.order == Order::Partition { self.unfinished() } else { known }.saturating_sub(1)
     }
 
-    fn drained_to(&self, held_keys: &Set<KeyId>) -> u64 {
+    fn drained_to(&self, held: &Offsets, held_keys: &Set<KeyId>) -> u64 {
         let (work, ledger) = (&self.work, &self.ledger);
-        if self.settings.order == Order::Partition && !held_keys.is_empty() {
+        if self.settings.order == Order::Partition && !held.is_empty() {
             return self.end();
         }
         let queued = work.keys.iter().filter(|(id, _)| !held_keys.contains(id)).filter_map(|(_, key)| key.first());
-        let parked = ledger.backlogs.iter().filter(|(id, _)| !held_keys.contains(id)).map(|(_, backlog)| backlog.from);
-        let is_behind_held = |trouble: &Trouble| trouble.key != NO_KEY_ID && held_keys.contains(&trouble.key);
-        let failed = ledger.troubles.iter().filter(|(_, trouble)| !self.is_held(trouble) && !is_behind_held(trouble));
-        let failed = failed.map(|(offset, _)| *offset);
+        let flowing = work.keys.flowing().iter().filter(|id| !held_keys.contains(id));
+        let parked = flowing.filter_map(|id| Some(ledger.backlogs.get(*id)?.from));
+        let is_free = |offset: &u64| {
+            !held.contains(*offset) && ledger.troubles.get(*offset).is_some_and(|it| !held_keys.contains(&it.key))
+        };
+        let waits = &work.waits;
+        let failed = [&waits.delayed, &waits.due, &waits.released, &waits.for_burial];
+        let failed = failed.into_iter().filter_map(|offsets| offsets.iter().find(is_free));
         let loose = self.seats.all().filter_map(|seat| seat.loose.min()).chain(work.loose.oldest());
         queued.chain(parked).chain(failed).chain(loose).fold(work.scan.position(), u64::min).max(ledger.head.floor)
     }
 
+    fn read_failure(&self) -> Option<&Fault> {
+        let reads = [Purpose::Bounds, Purpose::Scan, Purpose::Sweep, Purpose::Letters];
+        reads.into_iter().find_map(|purpose| self.work.errands.failure(purpose))
+    }
+
     fn condition(&self, now: Millis) -> (Condition, String) {
-        let read_failure = [Purpose::Bounds, Purpose::Scan, Purpose::Sweep, Purpose::Letters]
-            .into_iter()
-            .find_map(|purpose| self.work.errands.failure(purpose));
         let is_at_budget = self.work.at_key_budget && self.work.scan.frontier() < self.end();
-        let has_probes = !self.work.retries.is_empty() || self.grantable_soon() > 0;
+        let is_retrying = self.ledger.troubles.len() as u64 > self.work.waits.held.len();
         if let Some(end) = self.ledger.head.shrunk_to {
             let reason = format!(
                 "the log went back to offset {end}, behind records that the group had read; choose where to go on with `weirgate group seek`"
@@ -152,8 +206,8 @@ impl Dispatcher {
                 count(self.overtaken(), "offset")
             );
             (Condition::Stopped, reason)
-        } else if let Some(failure) = read_failure {
-            (Condition::ReadError, failure.into())
+        } else if let Some(fault) = self.read_failure() {
+            (Condition::ReadError, fault.cause.clone())
         } else if self.waits_for_old_seats() {
             let old = self.seats.all().filter(|seat| matches!(seat.phase, Phase::Inherited | Phase::Revoked));
             let left = old.map(|seat| seat.expires.saturating_sub(now)).max().unwrap_or(0).next_multiple_of(1000);
@@ -161,10 +215,9 @@ impl Dispatcher {
                 Condition::Waiting,
                 format!("an earlier reader may still be running records; its lease ends within {}", duration(left)),
             )
-        } else if self.work.outage.is_on() && self.unfinished() > 0 && (!is_at_budget || has_probes) {
+        } else if self.work.outage.is_on() && is_retrying {
             let reason = format!(
-                "{} or more records failed in a row, so one at a time is tried until one succeeds",
-                outage::FAILURES
+                "{OUTAGE_FAILURES} or more records failed with no success between, so failures use up no attempts until one succeeds"
             );
             (Condition::Outage, reason)
         } else if is_at_budget {
@@ -178,7 +231,7 @@ impl Dispatcher {
         }
     }
 
-    fn top_keys(&self, now: Millis, partition: u32, limit: usize) -> Vec<(KeyStatus, Option<Letter>)> {
+    fn top_keys(&self, now: Millis, partition: u32, limit: usize, held: &Offsets) -> Vec<(KeyStatus, Option<Letter>)> {
         let status = |offset, id, state: KeyState| KeyStatus {
             partition,
             offset,
@@ -186,30 +239,40 @@ impl Dispatcher {
             waiting: if id == NO_KEY_ID { 0 } else { self.behind(id) },
             ..KeyStatus::default()
         };
-        let failed = self.ledger.troubles.iter().filter_map(|(offset, trouble)| match trouble.wait() {
-            _ if self.is_held(trouble) => Some(status(*offset, trouble.key, KeyState::Held)),
-            Wait::Delayed if !trouble.released => Some(status(*offset, trouble.key, KeyState::Delayed)),
+        let failed = self.ledger.troubles.iter().filter_map(|(offset, trouble)| match trouble.wait {
+            _ if held.contains(offset) => Some(status(offset, trouble.key, KeyState::Held)),
+            Wait::Delayed if !trouble.released => Some(status(offset, trouble.key, KeyState::Delayed)),
             _ => None,
         });
-        let is_held = |offset| self.ledger.troubles.get(&offset).is_some_and(|trouble| self.is_held(trouble));
-        let running = self.work.keys.iter().filter(|(_, key)| key.is_running());
-        let running = running
-            .filter_map(|(id, key)| Some(status(key.first().filter(|first| !is_held(*first))?, id, KeyState::Running)));
+        let running = self.work.keys.iter().filter(|(_, key)| key.is_running()).filter_map(|(id, key)| {
+            Some(status(key.first().filter(|first| !held.contains(*first))?, id, KeyState::Running))
+        });
 
-        let mut keys: Vec<_> = failed.chain(running).collect();
-        keys.sort_unstable_by_key(Status::rank);
-        let explain = |mut key: KeyStatus| {
-            if let Some(trouble) = self.ledger.troubles.get(&key.offset) {
-                key.attempt = trouble.attempts;
-                key.retry_in_ms = trouble.due.filter(|_| !trouble.released).map(|due| due.saturating_sub(now));
-                key.error = self
-                    .burial_failure()
-                    .filter(|_| trouble.wait() == Wait::Burial)
-                    .unwrap_or_else(|| trouble.error.clone());
+        let mut keys = Vec::new();
+        for key in failed.chain(running) {
+            keys.push(key);
+            if keys.len() > 2 * limit + 1000 {
+                keys.select_nth_unstable_by_key(limit, Status::rank);
+                keys.truncate(limit);
             }
-            let letter = self.ledger.letters.get(&key.offset).cloned();
-            (key, letter)
+        }
+        keys.sort_unstable_by_key(Status::rank);
+        let with_letter = |key: KeyStatus| {
+            let letter = self.ledger.letters.get(key.offset).cloned();
+            (self.explain(now, key), letter)
         };
-        keys.into_iter().take(limit).map(explain).collect()
+        keys.into_iter().take(limit).map(with_letter).collect()
+    }
+
+    /// Adds what is known of a key's failures.
+    fn explain(&self, now: Millis, key: KeyStatus) -> KeyStatus {
+        let Some(trouble) = self.ledger.troubles.get(key.offset) else { return key };
+        let error = match self.burial_failure() {
+            Some(failure) if trouble.wait == Wait::Burial => failure,
+            _ if self.work.waits.gone.contains(key.offset) => self.describe_loss(key.offset, &trouble.error),
+            _ => trouble.error.to_string(),
+        };
+        let retry_in_ms = trouble.due().filter(|_| !trouble.released).map(|due| due.saturating_sub(now));
+        KeyStatus { attempt: trouble.attempts, retry_in_ms, error, ..key }
     }
 }

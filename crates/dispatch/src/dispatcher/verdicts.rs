@@ -13,15 +13,16 @@ impl Dispatcher {
     pub(super) fn apply_verdicts(&mut self, now: Millis, id: u64, batch: &Verdicts, refused: &mut Vec<u64>) {
         self.ack(id, &batch.acks, refused);
         for failure in &batch.failures {
-            if !self.fail(now, id, failure) {
+            if !self.fail(now, id, failure, !batch.acks.is_empty()) {
                 refused.push(failure.offset);
             }
         }
         self.lose(now, id, &offsets::from_unsorted(batch.lost.clone()));
         self.take_untried(now, id, &offsets::from_unsorted(batch.untried.clone()));
+        self.seats.get_mut(id).into_iter().for_each(|seat| seat.note_speed(now));
         if let Some(offset) = batch.starting {
             match self.key_if_first(id, offset) {
-                Some(key) => _ = self.ledger.started.insert(offset, Started { key }),
+                Some(key) => self.ledger.started.insert(offset, Started { key }),
                 None => refused.push(offset),
             }
         }
@@ -57,7 +58,7 @@ impl Dispatcher {
         let finished = offsets::from_unsorted(keyed) | loose;
         if !finished.is_empty() {
             self.ledger.head.succeeded = true;
-            self.end_outage();
+            self.group.end_streak(finished.len());
             self.finish(&finished);
         }
     }
@@ -68,9 +69,16 @@ impl Dispatcher {
 
     /// Takes from a seat those of `offsets` that it holds, with the rest of their runs, and charges none.
     pub(super) fn take_back(&mut self, id: u64, offsets: &Offsets) {
+        let running = self.work.retries.running_among(offsets);
+        let retries: Offsets = running.into_iter().filter(|offset| self.key_if_first(id, *offset).is_some()).collect();
         let loose = self.withdraw(id, offsets);
-        if !loose.is_empty() {
-            self.work.loose.put_back(&loose, self.outbox.ticket());
+        if !retries.is_empty() {
+            self.ledger.parked.add(&(&loose & &retries));
+            self.put_retries_back(&retries);
+        }
+        let untried = loose - retries;
+        if !untried.is_empty() {
+            self.work.loose.put_back(&untried, self.outbox.ticket());
         }
     }
 
@@ -97,7 +105,6 @@ impl Dispatcher {
 
         let returned = offsets::from_unsorted(keyed) | &loose;
         self.ledger.came_back(&returned);
-        self.work.outage.came_back(&returned);
         loose
     }
 
@@ -106,11 +113,16 @@ impl Dispatcher {
         let Some(seat) = self.seats.get(id).filter(|_| !offsets.is_empty()) else { return };
         let held = offsets & seat.offsets(&self.work.keys);
         self.ledger.suspect(&held);
-        let mut killers: Vec<_> = self.ledger.started.keys().copied().filter(|offset| held.contains(*offset)).collect();
+        let mut killers: Vec<_> = self.ledger.started.ids().filter(|offset| held.contains(*offset)).collect();
         killers.sort_unstable();
         for offset in killers {
             let error = "the reader died while it ran this record alone".into();
-            self.fail(now, id, &Failure { offset, kind: FailureKind::Crash.into(), error, delay_ms: None });
+            self.fail(
+                now,
+                id,
+                &Failure { offset, kind: FailureKind::Crash.into(), error, ..Failure::default() },
+                false,
+            );
         }
         self.take_back(id, &held);
     }

@@ -18,13 +18,13 @@ impl Key {
             last: known.last.max(added.last),
             count: known.count + added.count,
         };
-        ledger.backlogs.insert(self.id, ledger.backlogs.get(&self.id).map_or(added, merge));
+        ledger.backlogs.insert(self.id, ledger.backlogs.get(self.id).map_or(added, merge));
     }
 
     /// Parks all but the first `kept` records of the queue, and adds their offsets to `parked`.
     fn evict(&mut self, ledger: &mut Ledger, shelf: &mut Shelf, kept: usize, parked: &mut Vec<u64>) {
         let mut offsets = self.queue.cut(shelf, kept);
-        offsets.retain(|offset| !ledger.letters.contains_key(offset));
+        offsets.retain(|offset| !ledger.letters.contains(*offset));
         if let (Some(&from), Some(&last)) = (offsets.iter().min(), offsets.iter().max()) {
             self.park(ledger, Backlog { from, last, count: offsets.len() as u64 });
         }
@@ -73,7 +73,7 @@ impl Keys {
         }
         self.change(id, |key, shelf| {
             let is_behind = |backlog: &Backlog| record.offset >= backlog.from;
-            if key.is_blocked() || key.has_backlog && ledger.backlogs.get(&id).is_some_and(is_behind) {
+            if key.is_blocked() || key.has_backlog && ledger.backlogs.get(id).is_some_and(is_behind) {
                 parking.by_key.insert(id, only(record.offset));
                 parking.offsets.push(record.offset);
             } else {
@@ -113,12 +113,33 @@ impl Keys {
         self.change(id, |key, shelf| {
             key.drop_fetched_letter();
             key.evict(ledger, shelf, 0, &mut parked);
-            if !parked.contains(&first) && !ledger.parked.contains(first) && !ledger.letters.contains_key(&first) {
+            if !parked.contains(&first) && !ledger.parked.contains(first) && !ledger.letters.contains(first) {
                 key.park(ledger, only(first));
                 parked.push(first);
             }
         });
         ledger.parked.add(&offsets::from_unsorted(parked));
+    }
+
+    /// Parks a record that has not been read.
+    pub fn park_one(&mut self, ledger: &mut Ledger, id: KeyId, offset: u64) {
+        self.change(id, |key, _| key.park(ledger, only(offset)));
+        ledger.parked.add(&[offset].into());
+    }
+
+    /// Takes out of a key's backlog a record that is about to be finished.
+    pub fn remove_parked(&mut self, ledger: &mut Ledger, id: KeyId, offset: u64) {
+        let Some(backlog) = ledger.backlogs.get_mut(id) else { return };
+        backlog.count = backlog.count.saturating_sub(1);
+        if (backlog.from, backlog.last) == (offset, offset) {
+            self.end_backlog(ledger, id);
+        }
+    }
+
+    fn end_backlog(&mut self, ledger: &mut Ledger, id: KeyId) {
+        ledger.backlogs.remove(id);
+        self.lists.hungry.remove(&id);
+        self.change(id, |key, _| key.has_backlog = false);
     }
 
     /// Parks the long queues' tails, until all queues together fit in `budget`.
@@ -142,14 +163,17 @@ impl Keys {
         !self.lists.hungry.is_empty()
     }
 
-    /// Where the next sweep should read, below `before`. Going to the lowest offset lets one pass
+    /// Where the next sweep should read, within `readable`. Going to the lowest offset lets one pass
     /// serve all keys; going to the key that has waited longest keeps a long pass from starving it.
-    pub fn sweep_start(&mut self, ledger: &mut Ledger, before: u64, lowest: bool) -> Option<u64> {
+    pub fn sweep_start(&mut self, ledger: &mut Ledger, readable: Range<u64>, lowest: bool) -> Option<u64> {
+        let before = readable.end;
         loop {
-            let hungry = self.lists.hungry.iter().filter_map(|(id, turn)| Some((ledger.backlogs.get(id)?.from, *turn)));
+            let hungry =
+                self.lists.hungry.iter().filter_map(|(id, turn)| Some((ledger.backlogs.get(*id)?.from, *turn)));
             let reachable = hungry.filter(|(from, _)| *from < before);
             let (from, _) = reachable.min_by_key(|(from, turn)| if lowest { *from } else { *turn })?;
-            let next = offsets::starting_at(&ledger.parked, from).next().unwrap_or(before).min(before);
+            let next =
+                offsets::starting_at(&ledger.parked, from.max(readable.start)).next().unwrap_or(before).min(before);
             if next == from {
                 return Some(from);
             }
@@ -157,14 +181,17 @@ impl Keys {
         }
     }
 
-    pub fn begin_sweep(&self, range: Range<u64>, flowing_keys: usize, budget: usize) -> Sweep {
-        Sweep { range, share: budget / flowing_keys.max(1), full: Set::default() }
+    pub fn begin_sweep(&self, range: Range<u64>, budget: usize) -> Sweep {
+        Sweep { range, share: budget / self.flowing.len().max(1), full: Set::default() }
     }
 
     /// Queues a parked record, if its key can take it. The caller then unparks the offset.
     #[inline]
     pub fn sweep_up(&mut self, ledger: &mut Ledger, sweep: &mut Sweep, id: KeyId, record: RecordRef<'_>) -> bool {
-        let Some(backlog) = ledger.backlogs.get(&id) else {
+        if self.dormant.contains(&id) {
+            return false;
+        }
+        let Some(backlog) = ledger.backlogs.get(id) else {
             // Only a reader that misreported a key gets here. The next sweep serves the record.
             sweep.full.insert(id);
             self.change(id, |key, _| key.park(ledger, only(record.offset)));
@@ -194,10 +221,11 @@ impl Keys {
         self.advance_backlogs(ledger, sweep.range.start..end.min(sweep.range.end), &sweep.full);
     }
 
-    /// No key whose backlog starts in `passed` has a parked record there, apart from those `left`.
+    /// No flowing key whose backlog starts in `passed` has a parked record there, apart from those `left`.
     pub fn advance_backlogs(&mut self, ledger: &mut Ledger, passed: Range<u64>, left: &Set<KeyId>) {
         let mut ended = Vec::new();
-        for (id, backlog) in ledger.backlogs.iter_mut_unrecorded() {
+        for id in &self.flowing {
+            let Some(backlog) = ledger.backlogs.get_mut_unrecorded(*id) else { continue };
             if passed.contains(&backlog.from) && !left.contains(id) {
                 backlog.from = passed.end;
                 if backlog.from > backlog.last {
@@ -208,10 +236,6 @@ impl Keys {
                 }
             }
         }
-        for id in ended {
-            ledger.backlogs.remove(id);
-            self.lists.hungry.remove(&id);
-            self.change(id, |key, _| key.has_backlog = false);
-        }
+        ended.into_iter().for_each(|id| self.end_backlog(ledger, id));
     }
 }

@@ -2,6 +2,8 @@
 //!
 //! A key's unfinished records are, in order: those that are out with a seat, those queued in
 //! memory, those parked in its backlog, and those not yet read. Redriven records go before all that wait.
+//!
+//! A key that only waits for a failed record is *dormant*: it has no slot, and nothing of it is here but its id.
 
 mod backlog;
 mod letters;
@@ -22,7 +24,7 @@ use self::queue::Queue;
 use self::shelf::Shelf;
 use self::table::{Slot, Table};
 use crate::parcel::Parcel;
-use crate::{Ledger, Map, Ticket};
+use crate::{Ledger, Map, Set, Ticket};
 
 /// Two keys with one hash would share one order: slower for both, and wrong for neither.
 pub type KeyId = u64;
@@ -80,8 +82,22 @@ impl Key {
         self.queue.bytes() + self.letters.as_ref().map_or(0, |letters| letters.bytes())
     }
 
-    fn is_blocked(&self) -> bool {
+    pub fn is_blocked(&self) -> bool {
         self.blockers > 0
+    }
+
+    fn is_flowing(&self) -> bool {
+        self.has_backlog && !self.is_blocked()
+    }
+
+    /// Whether it has a record that is running, or could be.
+    pub fn is_runnable(&self) -> bool {
+        !self.is_blocked() && (self.queue.len() > 0 || self.has_backlog || self.letters.is_some())
+    }
+
+    /// Its gate need not be kept, since freeing it closes the gate anew.
+    fn may_be_dormant(&self) -> bool {
+        self.blockers == 1 && self.has_backlog && self.queue.len() == 0 && self.letters.is_none()
     }
 
     pub fn in_memory(&self) -> u64 {
@@ -99,7 +115,9 @@ pub struct Keys {
     shelf: Shelf,
     lists: Lists,
     bytes: usize,
-    blocked: usize,
+    dormant: Set<KeyId>,
+    /// The keys that have parked records and are not blocked. Sweeps serve only these.
+    flowing: Set<KeyId>,
 }
 
 /// Which keys want what. All is derived from the keys, by [`Lists::refresh`].
@@ -150,13 +168,18 @@ impl Keys {
         let mut keys = Self::default();
         keys.lists.counted = counted;
         for trouble in ledger.troubles.values().filter(|trouble| !trouble.released && trouble.key != NO_KEY_ID) {
-            keys.change(trouble.key, |key, _| key.blockers += 1);
+            keys.change(trouble.key, |key, _| {
+                key.blockers += 1;
+                key.has_backlog = ledger.backlogs.contains(trouble.key);
+            });
         }
-        for id in ledger.backlogs.keys() {
-            keys.change(*id, |key, _| key.has_backlog = true);
+        for id in ledger.backlogs.ids() {
+            if !keys.dormant.contains(&id) {
+                keys.change(id, |key, _| key.has_backlog = true);
+            }
         }
         for (offset, letter) in ledger.letters.iter() {
-            keys.add_letter(ledger.head.order(), *offset, letter, counted);
+            keys.add_letter(ledger.head.order(), offset, letter, counted);
         }
         keys
     }
@@ -164,26 +187,40 @@ impl Keys {
     #[inline]
     fn change<T>(&mut self, id: KeyId, change: impl FnOnce(&mut Key, &mut Shelf) -> T) -> T {
         let slot = self.keys.find_or_add(id);
+        if !self.dormant.is_empty() && self.dormant.remove(&id) {
+            let key = &mut self.keys.slots()[slot as usize];
+            key.blockers = 1;
+            key.has_backlog = true;
+        }
         self.change_at(slot, change)
     }
 
     #[inline]
     fn change_at<T>(&mut self, slot: Slot, change: impl FnOnce(&mut Key, &mut Shelf) -> T) -> T {
         let key = &mut self.keys.slots()[slot as usize];
-        let (bytes_before, was_blocked) = (key.bytes(), key.is_blocked());
+        let (bytes_before, was_flowing) = (key.bytes(), key.is_flowing());
         let result = change(key, &mut self.shelf);
         self.bytes = self.bytes + key.bytes() - bytes_before;
-        self.blocked = self.blocked + usize::from(key.is_blocked()) - usize::from(was_blocked);
+        match (was_flowing, key.is_flowing()) {
+            (false, true) => _ = self.flowing.insert(key.id),
+            (true, false) => _ = self.flowing.remove(&key.id),
+            _ => {}
+        }
         if self.lists.refresh(slot, key) {
+            self.keys.remove(slot);
+        } else if key.may_be_dormant() {
+            self.dormant.insert(key.id);
             self.keys.remove(slot);
         }
         result
     }
 
+    /// `None` for a dormant key too.
     pub fn get(&self, id: KeyId) -> Option<&Key> {
         self.keys.get(id)
     }
 
+    /// All but the dormant keys.
     pub fn iter(&self) -> impl Iterator<Item = (KeyId, &Key)> {
         self.keys.iter().map(|key| (key.id, key))
     }
@@ -196,34 +233,28 @@ impl Keys {
         self.lists.ready_count
     }
 
-    pub fn blocked(&self) -> usize {
-        self.blocked
+    pub fn flowing(&self) -> &Set<KeyId> {
+        &self.flowing
     }
 
     pub fn is_blocked(&self, id: KeyId) -> bool {
-        self.get(id).is_some_and(|key| key.is_blocked())
+        self.dormant.contains(&id) || self.get(id).is_some_and(Key::is_blocked)
     }
 
     /// Whether no new record of the partition could be queued, under `order partition`.
     pub fn partition_is_behind(&self) -> bool {
-        self.get(WHOLE_PARTITION).is_some_and(|key| key.is_blocked() || key.has_backlog)
+        self.is_blocked(WHOLE_PARTITION) || self.flowing.contains(&WHOLE_PARTITION)
     }
 
-    /// The first offset and id of every key that `seat` could have now, in no order.
-    pub fn all_ready(&self, seat: u64) -> impl Iterator<Item = (u64, KeyId)> {
-        let is_open = move |key: &Key| key.gate <= self.lists.counted || key.favoured == Some(seat);
-        self.iter().filter(move |(_, key)| is_open(key)).filter_map(|(id, key)| Some((key.listed?, id)))
-    }
-
-    /// The oldest record that `seat` could have now, and where its key is.
+    /// The oldest record that `seat` could have now, and where its key is. With no seat, the oldest that any could.
     #[inline]
-    pub fn first_ready(&mut self, seat: u64) -> Option<(u64, Slot)> {
+    pub fn first_ready(&mut self, seat: Option<u64>) -> Option<(u64, Slot)> {
         let lists = &mut self.lists;
         loop {
             let (offset, slot) = lists.ready.first()?;
             let key = &mut self.keys.slots()[slot as usize];
             if key.listed == Some(offset) {
-                if key.gate <= lists.counted || key.favoured == Some(seat) {
+                if key.gate <= lists.counted || seat.is_some() && key.favoured == seat {
                     return Some((offset, slot));
                 }
                 key.listed = None;
@@ -244,12 +275,6 @@ impl Keys {
                 key.queue.grant((key.id, shelf), parcel, goes_on);
             }
         });
-    }
-
-    /// Moves a ready key's first record into `parcel`.
-    pub fn take_one(&mut self, id: KeyId, parcel: &mut Parcel) {
-        let slot = self.keys.find_or_add(id);
-        self.take_run(slot, parcel, |_, _, _| false);
     }
 
     /// Takes off a key those of its records that `acks` starts with. Gives their number, and the next that is out.
@@ -308,7 +333,9 @@ impl Keys {
         }
         if self.keys.is_empty() && self.lists.cooling.is_empty() {
             // An idle partition keeps no memory from its busy times.
-            *self = Self { lists: Lists { counted, ..Lists::default() }, ..Self::default() };
+            let mut dormant = std::mem::take(&mut self.dormant);
+            dormant.shrink_to(2 * dormant.len());
+            *self = Self { dormant, lists: Lists { counted, ..Lists::default() }, ..Self::default() };
         }
     }
 }

@@ -32,6 +32,9 @@ pub struct Delta {
     pub(crate) letters: Vec<Row>,
     #[prost(message, repeated, tag = "13")]
     pub(crate) started: Vec<Row>,
+    /// This needs the second feature level.
+    #[prost(message, optional, tag = "14")]
+    pub(crate) lost_letters: Option<SetChange>,
 }
 
 /// Each is empty, or a 64-bit Roaring bitmap in its portable format.
@@ -106,7 +109,7 @@ pub struct Backlog {
 
 /// An unfinished record that has failed.
 #[derive(Clone, PartialEq, Message)]
-pub struct Trouble {
+pub struct StoredTrouble {
     #[prost(fixed64, tag = "1")]
     pub key: u64,
     #[prost(uint32, tag = "2")]
@@ -123,6 +126,24 @@ pub struct Trouble {
     /// It may run again, and no longer blocks its key.
     #[prost(bool, tag = "7")]
     pub released: bool,
+    /// Its failures in outages, which used up no attempt. This and the next field need the second feature level.
+    #[prost(uint32, tag = "8")]
+    pub free_failures: u32,
+    #[prost(enumeration = "EarlyTry", tag = "9")]
+    pub early_try: i32,
+}
+
+/// This says whether a failed record may run before its wait is over. All but the first may be an outage's probe.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
+pub enum EarlyTry {
+    /// Its worker chose the delay, or it is not waiting for a backoff.
+    Never = 0,
+    /// It has not failed in an outage.
+    NotOwed = 1,
+    /// It is tried when the outage ends.
+    Owed = 2,
+    /// It has had that try.
+    Used = 3,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]

@@ -1,23 +1,30 @@
 //! The part of a dispatcher that is durable.
 
 mod format;
+mod table;
 mod tracked;
+mod trouble;
 
 use weirgate_api::Order;
+use weirgate_journal::FeatureLevel;
 
-pub(crate) use self::format::{Backlog, Head, SeatEntry, Started, Trouble, Wait};
+pub(crate) use self::format::{Backlog, EarlyTry, Head, SeatEntry, Started, Wait};
 pub use self::format::{Delta, Letter};
-use self::tracked::{Table, TrackedOffsets};
+use self::table::Table;
+use self::tracked::TrackedOffsets;
+pub(crate) use self::trouble::Trouble;
 use crate::offsets::{self, Offsets};
 
 /// Far more unfinished offsets than any owner has had in memory. A set of so many still takes under 100 MiB.
 const MOST_HOLES: u64 = 1 << 36;
 
-/// Applying its deltas in order, from any whole one, gives the same ledger again.
+/// Applying its deltas in order, from any whole one or from the start of a finished restatement, gives the same
+/// ledger again.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Ledger {
     pub(crate) head: Head,
-    committed_head: Head,
+    /// `None` if the next delta must have the head.
+    committed_head: Option<Head>,
     /// The next delta must be a whole one.
     replaced: bool,
     /// Those above the floor.
@@ -26,6 +33,8 @@ pub struct Ledger {
     pub(crate) parked: TrackedOffsets,
     /// Records whose dead letters have not been redriven.
     pub(crate) dead: TrackedOffsets,
+    /// Records whose dead letters were removed before they were redriven. One that turns up again can still be.
+    pub(crate) lost_letters: TrackedOffsets,
     /// Records that were journaled as they were granted, to learn which ones kill the node.
     pub(crate) watched: TrackedOffsets,
     pub(crate) lost_once: TrackedOffsets,
@@ -45,13 +54,14 @@ impl Ledger {
             *self = Self::default();
         }
         if let Some(head) = delta.head {
-            self.committed_head = head.clone();
+            self.committed_head = Some(head.clone());
             self.head = head;
         }
         self.finished.apply(delta.finished)?;
         self.finished.forget(..self.head.floor);
         self.parked.apply(delta.parked)?;
         self.dead.apply(delta.dead)?;
+        self.lost_letters.apply(delta.lost_letters)?;
         self.watched.apply(delta.watched)?;
         self.lost_once.apply(delta.lost_once)?;
         self.lost_twice.apply(delta.lost_twice)?;
@@ -64,7 +74,7 @@ impl Ledger {
 
     /// For one that was replayed. A wild offset would have a dispatcher fill the memory with all those before it.
     pub fn check(&self) -> Result<(), String> {
-        let top = self.started.keys().fold(self.top(), |top, offset| top.max(*offset));
+        let top = self.started.ids().fold(self.top(), u64::max);
         match (top - self.head.floor).saturating_sub(self.finished.len() + self.parked.len()) {
             ..=MOST_HOLES => Ok(()),
             _ => Err(format!("it speaks of offset {top}, too far beyond its floor of {}", self.head.floor)),
@@ -72,9 +82,17 @@ impl Ledger {
     }
 
     pub(crate) fn is_changed(&self) -> bool {
-        let sets = [&self.finished, &self.parked, &self.dead, &self.watched, &self.lost_once, &self.lost_twice];
+        let sets = [
+            &self.finished,
+            &self.parked,
+            &self.dead,
+            &self.lost_letters,
+            &self.watched,
+            &self.lost_once,
+            &self.lost_twice,
+        ];
         self.replaced
-            || self.head != self.committed_head
+            || self.is_head_changed()
             || sets.into_iter().any(TrackedOffsets::is_changed)
             || self.seats.is_changed()
             || self.backlogs.is_changed()
@@ -83,29 +101,58 @@ impl Ledger {
             || self.started.is_changed()
     }
 
-    pub(crate) fn take_delta(&mut self) -> Delta {
+    fn is_head_changed(&self) -> bool {
+        self.committed_head.as_ref() != Some(&self.head)
+    }
+
+    pub(crate) fn take_delta(&mut self, level: FeatureLevel) -> Delta {
         let whole = std::mem::take(&mut self.replaced);
-        let head = (whole || self.head != self.committed_head).then(|| self.head.clone());
-        self.committed_head = self.head.clone();
+        let head = (whole || self.is_head_changed()).then(|| self.head.clone());
+        self.committed_head = Some(self.head.clone());
         Delta {
             whole,
             head,
             finished: self.finished.take_change(whole),
             parked: self.parked.take_change(whole),
             dead: self.dead.take_change(whole),
+            lost_letters: self.lost_letters.take_change(whole),
             watched: self.watched.take_change(whole),
             lost_once: self.lost_once.take_change(whole),
             lost_twice: self.lost_twice.take_change(whole),
-            seats: self.seats.take_change(whole),
-            backlogs: self.backlogs.take_change(whole),
-            troubles: self.troubles.take_change(whole),
-            letters: self.letters.take_change(whole),
-            started: self.started.take_change(whole),
+            seats: self.seats.take_change(whole, level),
+            backlogs: self.backlogs.take_change(whole, level),
+            troubles: self.troubles.take_change(whole, level),
+            letters: self.letters.take_change(whole, level),
+            started: self.started.take_change(whole, level),
         }
     }
 
-    pub(crate) fn restate(&mut self) {
-        self.replaced = true;
+    /// Begins to state all of it again, for a snapshot. The tables follow in steps, through [`Self::restate`].
+    pub(crate) fn begin_restating(&mut self) {
+        self.committed_head = None;
+        let Self { finished, parked, dead, lost_letters, watched, lost_once, lost_twice, .. } = self;
+        [finished, parked, dead, lost_letters, watched, lost_once, lost_twice]
+            .into_iter()
+            .for_each(TrackedOffsets::restate);
+        self.seats.begin_restating();
+        self.backlogs.begin_restating();
+        self.troubles.begin_restating();
+        self.letters.begin_restating();
+        self.started.begin_restating();
+    }
+
+    /// Adds up to `rows` more of each table to the next delta. True once all have been added.
+    pub(crate) fn restate(&mut self, rows: usize) -> bool {
+        self.seats.restate(rows)
+            && self.backlogs.restate(rows)
+            && self.troubles.restate(rows)
+            && self.letters.restate(rows)
+            && self.started.restate(rows)
+    }
+
+    /// Whether a dead letter of this record would be redriven.
+    pub(crate) fn awaits_redrive(&self, offset: u64) -> bool {
+        self.dead.contains(offset) || self.lost_letters.contains(offset)
     }
 
     /// 0 if the group was deleted, or never began here.
@@ -119,7 +166,7 @@ impl Ledger {
 
     /// The offset after the last one that the ledger speaks of.
     pub(crate) fn top(&self) -> u64 {
-        let waiting = self.backlogs.values().map(|backlog| backlog.last).chain(self.troubles.keys().copied());
+        let waiting = self.backlogs.values().map(|backlog| backlog.last).chain(self.troubles.ids());
         let last = waiting.chain(self.finished.max()).chain(self.parked.max()).max();
         last.map_or(0, |last| last.saturating_add(1)).max(self.head.floor)
     }
@@ -140,7 +187,7 @@ impl Ledger {
     /// These records are no longer running.
     pub(crate) fn came_back(&mut self, offsets: &Offsets) {
         self.watched.remove(offsets);
-        let ended: Vec<_> = self.started.keys().copied().filter(|offset| offsets.contains(*offset)).collect();
+        let ended: Vec<_> = self.started.ids().filter(|offset| offsets.contains(*offset)).collect();
         ended.into_iter().for_each(|offset| _ = self.started.remove(offset));
     }
 
@@ -167,8 +214,8 @@ impl Ledger {
     pub(crate) fn reorder(&mut self, order: Order) {
         let old = std::mem::take(self);
         let head = Head { order: order.into(), in_outage: false, ..old.head };
-        let (finished, dead, seats, letters) = (old.finished, old.dead, old.seats, old.letters);
-        *self = Self { head, finished, dead, seats, letters, replaced: true, ..Self::default() };
+        let Self { finished, dead, lost_letters, seats, letters, .. } = old;
+        *self = Self { head, finished, dead, lost_letters, seats, letters, replaced: true, ..Self::default() };
     }
 
     pub(crate) fn seek(&mut self, to: u64) {
@@ -176,8 +223,9 @@ impl Ledger {
         (self.head.floor, self.head.shrunk_to) = (to, None);
         self.finished.forget(..);
         // Redriven records become dead letters again, unless they run again from the stream itself.
-        self.dead.add(&std::mem::take(&mut self.letters).keys().copied().collect());
+        self.dead.add(&std::mem::take(&mut self.letters).ids().collect());
         self.dead.forget(to..);
+        self.lost_letters.forget(to..);
     }
 }
 
@@ -198,9 +246,19 @@ fn stored_bytes_are_pinned() {
     ledger.finish(&[4, 6].into());
     ledger.seats.insert(1, SeatEntry { reader: 2, lease: 3, applied: 4, revoked: true });
     ledger.backlogs.insert(7, Backlog { from: 5, last: 8, count: 2 });
-    let wait = Wait::Held.into();
-    let trouble = Trouble { key: 7, attempts: 2, wait, due: Some(9), failed_at: 8, error: "e".into(), released: true };
-    ledger.troubles.insert(5, trouble);
+    let trouble = Trouble {
+        key: 7,
+        attempts: 2,
+        failures: 2,
+        wait: Wait::Held,
+        failed_at: 8,
+        delay: 1,
+        is_timed: true,
+        early_try: EarlyTry::Never,
+        error: "e".into(),
+        released: true,
+    };
+    ledger.troubles.insert(5, trouble.clone());
     ledger.letters.insert(3, Letter { stream: "d".into(), partition: 1, offset: 2, key_hash: 7 });
     ledger.started.insert(5, Started { key: 7 });
     #[rustfmt::skip]
@@ -214,8 +272,15 @@ fn stored_bytes_are_pinned() {
         98, 20,  8, 3,  18, 16,  10, 1, b'd',  16, 1,  24, 2,  33, 7, 0, 0, 0, 0, 0, 0, 0,
         106, 13,  8, 5,  18, 9,  9, 7, 0, 0, 0, 0, 0, 0, 0,
     ];
-    assert_eq!(ledger.take_delta().encode_to_vec(), pinned);
+    assert_eq!(ledger.take_delta(FeatureLevel::FIRST).encode_to_vec(), pinned);
     let mut replayed = Ledger::default();
     replayed.apply(Delta::decode(pinned).unwrap()).unwrap();
     assert_eq!(replayed, ledger);
+
+    let later = Trouble { failures: 6, early_try: EarlyTry::Owed, ..trouble.clone() };
+    let first_form = table::Stored::to_bytes(&trouble, FeatureLevel::FIRST);
+    assert_eq!(table::Stored::to_bytes(&later, FeatureLevel::FIRST), first_form);
+    let second_form = [&first_form[..], &[64, 4, 72, 2]].concat();
+    assert_eq!(table::Stored::to_bytes(&later, FeatureLevel::SECOND), second_form);
+    assert_eq!(table::Stored::from_bytes(&second_form), Ok(later));
 }

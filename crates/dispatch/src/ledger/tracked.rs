@@ -1,12 +1,9 @@
-//! Collections that remember what changed since the last commit.
+//! A set of offsets that remembers what changed since the last commit.
 
 use std::ops::Deref;
 
-use prost::Message;
-
-use super::format::{Row, SetChange};
+use super::format::SetChange;
 use crate::offsets::Offsets;
-use crate::{Map, Set};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct TrackedOffsets {
@@ -45,6 +42,11 @@ impl TrackedOffsets {
         self.added.remove_range(range);
     }
 
+    /// Makes the next change hold the whole set.
+    pub fn restate(&mut self) {
+        self.added = self.all.clone();
+    }
+
     pub fn is_changed(&self) -> bool {
         !self.added.is_empty() || !self.removed.is_empty()
     }
@@ -81,59 +83,5 @@ fn decode(bytes: &[u8]) -> Result<Offsets, String> {
         Ok(Offsets::new())
     } else {
         Offsets::deserialize_from(bytes).map_err(|error| error.to_string())
-    }
-}
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Table<V> {
-    rows: Map<u64, V>,
-    changed: Set<u64>,
-}
-
-impl<V> Deref for Table<V> {
-    type Target = Map<u64, V>;
-
-    fn deref(&self) -> &Map<u64, V> {
-        &self.rows
-    }
-}
-
-impl<V: Message + Default> Table<V> {
-    pub fn insert(&mut self, id: u64, value: V) -> Option<V> {
-        self.changed.insert(id);
-        self.rows.insert(id, value)
-    }
-
-    pub fn remove(&mut self, id: u64) -> Option<V> {
-        self.rows.remove(&id).inspect(|_| _ = self.changed.insert(id))
-    }
-
-    pub fn get_mut(&mut self, id: u64) -> Option<&mut V> {
-        self.rows.get_mut(&id).inspect(|_| _ = self.changed.insert(id))
-    }
-
-    /// For changes that a next owner can do without.
-    pub fn iter_mut_unrecorded(&mut self) -> impl Iterator<Item = (&u64, &mut V)> {
-        self.rows.iter_mut()
-    }
-
-    pub fn is_changed(&self) -> bool {
-        !self.changed.is_empty()
-    }
-
-    pub fn take_change(&mut self, whole: bool) -> Vec<Row> {
-        let changed = std::mem::take(&mut self.changed);
-        let row = |id: &u64| Row { id: *id, value: self.rows.get(id).map(V::encode_to_vec) };
-        if whole { self.rows.keys().map(row).collect() } else { changed.iter().map(row).collect() }
-    }
-
-    pub fn apply(&mut self, rows: Vec<Row>) -> Result<(), String> {
-        for Row { id, value } in rows {
-            match value {
-                Some(value) => self.rows.insert(id, V::decode(&*value).map_err(|error| error.to_string())?),
-                None => self.rows.remove(&id),
-            };
-        }
-        Ok(())
     }
 }

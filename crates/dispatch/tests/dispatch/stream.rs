@@ -1,6 +1,6 @@
 //! A partition in memory, which can lose records as a real one does.
 
-use weirgate_dispatch::{Action, Budget, Burial, Buried, Dispatcher, Letter, Millis, key_hash};
+use weirgate_dispatch::{Action, Budget, Burial, Buried, Dispatcher, Fault, Letter, Millis, key_hash};
 use weirgate_log::{Bounds, Error, Fetch, PartitionId, StreamId};
 use weirgate_record::{Chunk, ChunkBuilder};
 
@@ -14,6 +14,8 @@ pub struct Stream {
     pub dead_letters: Vec<u64>,
     /// While set, reads and dead letters fail with it.
     pub failure: Option<String>,
+    /// The records whose dead letters are refused.
+    pub too_large: Vec<u64>,
 }
 
 impl Stream {
@@ -54,13 +56,24 @@ impl Stream {
         }
     }
 
-    fn bury(&mut self, burials: &[Burial]) -> Result<Buried, String> {
-        self.failure.clone().map_or(Ok(()), Err)?;
-        let (written, gone): (Vec<&Burial>, _) =
-            burials.iter().partition(|it| it.offset >= self.start || it.letter.is_some());
-        let [written, gone] = [written, gone].map(|burials| burials.iter().map(|it| it.offset).collect::<Vec<_>>());
-        self.dead_letters.extend(&written);
-        Ok(Buried { written, gone })
+    fn check_disk(&self) -> Result<(), Fault> {
+        self.failure.clone().map_or(Ok(()), |cause| Err(Fault { cause, may_pass: true }))
+    }
+
+    fn bury(&mut self, burials: &[Burial]) -> Result<Buried, Fault> {
+        self.check_disk()?;
+        let mut buried = Buried::default();
+        for Burial { offset, letter, .. } in burials {
+            if *offset < self.start && letter.is_none() {
+                buried.gone.push(*offset);
+            } else if self.too_large.contains(offset) {
+                buried.refused.push((*offset, "it is too large".into()));
+            } else {
+                buried.written.push(*offset);
+            }
+        }
+        self.dead_letters.extend(&buried.written);
+        Ok(buried)
     }
 
     pub fn letters(&self) -> Vec<(u64, Letter)> {
@@ -80,7 +93,7 @@ impl Stream {
             Action::Bury(errand, burials) => dispatcher.handle_buried(now, errand, self.bury(&burials)),
             Action::FetchLetters(errand, letters) => {
                 let found = letters.iter().take(3).map(|(offset, _)| (*offset, self.chunk(*offset..offset + 1)));
-                dispatcher.handle_letters(now, errand, self.failure.clone().map_or(Ok(found.collect()), Err));
+                dispatcher.handle_letters(now, errand, self.check_disk().map(|()| found.collect()));
             }
         }
     }

@@ -34,6 +34,7 @@ struct Rig {
     /// While set, commits wait for the command `commit`.
     holds_commits: bool,
     shows_reads: bool,
+    is_paused: bool,
     readers: BTreeMap<String, Reader>,
     requests: VecDeque<(Link, u64, seat_request::Message)>,
     connections: u64,
@@ -62,13 +63,14 @@ impl Rig {
         Self {
             now: 0,
             given: GroupSettings::default(),
-            budget: Budget { records: 1 << 20, keys: 1 << 20 },
+            budget: Budget { records: 1 << 20, keys: 1 << 20, errors: 1 << 20 },
             stream: Stream { offsets_in_a_read: 30, ..Stream::default() },
             dispatcher,
             epoch: 1,
             durable: Ledger::default(),
             holds_commits: false,
             shows_reads: false,
+            is_paused: false,
             readers: BTreeMap::new(),
             requests: VecDeque::new(),
             connections: 0,
@@ -91,12 +93,16 @@ impl Rig {
             "in-flight" => self.given.partition_in_flight = value.parse().ok(),
             "record-budget" => self.budget.records = value.parse().unwrap(),
             "key-budget" => self.budget.keys = value.parse().unwrap(),
+            "error-budget" => self.budget.errors = value.parse().unwrap(),
+            "too-large" => self.stream.too_large = numbers(&[value]),
+            "paused" => self.is_paused = value == "yes",
             "commits" => self.holds_commits = value == "held",
             "reads" => self.shows_reads = value == "shown",
             "disk" => self.stream.failure = (value != "ok").then(|| value.into()),
             _ => panic!("no setting {name}"),
         }
-        self.dispatcher.handle_settings(self.now, Settings { has_ranges: true, ..Settings::new(&self.given, false) });
+        self.dispatcher
+            .handle_settings(self.now, Settings { has_ranges: true, ..Settings::new(&self.given, self.is_paused) });
     }
 
     fn obey(&mut self, words: &[&str]) {
@@ -132,6 +138,12 @@ impl Rig {
                 self.readers.values_mut().for_each(|reader| reader.link = None);
             }
             ["status"] => self.status(),
+            ["runnable-keys"] => {
+                let progress = self.dispatcher.status(now, 0, 0).partition.progress.unwrap();
+                self.say(progress.runnable_keys);
+            }
+            ["bounds"] => self.dispatcher.handle_bounds(bounds),
+            ["end-outage"] => self.dispatcher.end_outage(now),
             ["seek", to] => {
                 let Seek { skipped, repeated, .. } = self.dispatcher.seek(now, 0, to.parse().unwrap(), bounds, false);
                 self.say(format_args!("skipped {skipped}, repeated {repeated}"));
@@ -142,8 +154,12 @@ impl Rig {
             }
             ["operator", verb, offsets @ ..] => {
                 let offsets = self.dispatcher.select(&Selection::Offsets(numbers(offsets)));
-                let Intervention { count, pending, .. } =
-                    self.dispatcher.intervene(if *verb == "skip" { Verb::Skip } else { Verb::Retry }, offsets);
+                let verb = match *verb {
+                    "skip" => Verb::Skip,
+                    "drop" => Verb::Drop,
+                    _ => Verb::Retry,
+                };
+                let Intervention { count, pending, .. } = self.dispatcher.intervene(verb, offsets);
                 self.say(format_args!("acted on {count}, must wait for {pending:?}"));
             }
             [reader, verb, rest @ ..] => self.obey_reader(reader, verb, rest),
@@ -156,10 +172,12 @@ impl Rig {
         let (reader, offsets) = (self.readers.entry(name.into()).or_default(), numbers(rest));
         let option = |name: &str| rest.iter().find_map(|word| word.strip_prefix(name)?.strip_prefix('='));
         let failures = |kind: FailureKind| {
-            let delay_ms = option("delay").map(|delay| text::millis(text::parse_duration(delay).unwrap()));
+            let at_least = option("at-least").is_some();
+            let delay_ms =
+                option("delay").or(option("at-least")).map(|delay| text::millis(text::parse_duration(delay).unwrap()));
             offsets
                 .iter()
-                .map(|offset| Failure { offset: *offset, kind: kind.into(), error: "oops".into(), delay_ms })
+                .map(|offset| Failure { offset: *offset, kind: kind.into(), error: "oops".into(), delay_ms, at_least })
                 .collect()
         };
         let id = name.bytes().fold(0, |id, byte| id << 8 | u64::from(byte));
@@ -263,7 +281,8 @@ impl Rig {
         match &action {
             Action::Read(_, from) if self.shows_reads => self.say(format_args!("read from {from}")),
             Action::Bury(_, burials) if self.stream.failure.is_none() => {
-                burials.iter().for_each(|it| {
+                let written = Vec::from_iter(burials.iter().filter(|it| !self.stream.too_large.contains(&it.offset)));
+                written.iter().for_each(|it| {
                     self.say(format_args!("dead letter {} after {} attempts: {}", it.offset, it.attempts, it.error))
                 });
             }
@@ -310,6 +329,7 @@ impl Rig {
             }
             seat_response::Message::Ended(_) if reader.claims.is_empty() && reader.unconfirmed.is_empty() => return,
             seat_response::Message::Ended(_) => format!("{name}'s seat has ended"),
+            seat_response::Message::GiveBack(_) => format!("{name} is told to give back"),
             seat_response::Message::Grant(grant) => {
                 let mut line = format!("{name} gets");
                 for (index, (record, key_id)) in grant.records.iter().zip(&grant.key_ids).enumerate() {
@@ -324,11 +344,11 @@ impl Rig {
                     )
                     .unwrap();
                     let note = grant.notes.iter().find(|note| note.index as usize == index);
-                    line.extend(
-                        note.map(|note| {
-                            format!("(attempt {}{})", note.attempt, if note.alone { ", alone" } else { "" })
-                        }),
-                    );
+                    line.extend(note.map(|note| {
+                        let alone = if note.alone { ", alone" } else { "" };
+                        let redriven = if note.redriven { ", redriven" } else { "" };
+                        format!("(attempt {}{alone}{redriven})", note.attempt)
+                    }));
                 }
                 line
             }
@@ -400,7 +420,7 @@ fn a_commit_s_size_follows_the_work_and_not_the_backlog() {
     }
     assert!(rig.dispatcher.ledger().is_finished(3001));
     let change = rig.dispatcher.take_commit().1.encoded_len();
-    rig.dispatcher.restate();
+    rig.dispatcher.begin_restating();
     let whole = rig.dispatcher.take_commit().1.encoded_len();
     assert!(change < 200 && whole > 2000, "one ack took {change} bytes, and the whole state {whole}");
 }

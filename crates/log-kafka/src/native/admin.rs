@@ -22,6 +22,16 @@ pub struct Topic {
     pub id: u128,
     /// For each partition; -1 if it has none.
     pub leaders: Vec<i32>,
+    /// The fewest that any partition has.
+    pub replicas: usize,
+    pub rights: Vec<Right>,
+}
+
+#[derive(Default)]
+pub struct Group {
+    pub members: usize,
+    /// The topics and partitions that its members are reading.
+    pub assigned: Vec<(String, u32)>,
     pub rights: Vec<Right>,
 }
 
@@ -203,10 +213,12 @@ impl Client {
             let leader = |partition| {
                 rd_kafka_TopicPartitionInfo_leader(partition).as_ref().map_or(-1, |node| rd_kafka_Node_id(node))
             };
+            let replicas_of = |one| array(|len| rd_kafka_TopicPartitionInfo_replicas(one, len).cast_const()).len();
+            let replicas = partitions.iter().copied().map(replicas_of).min().unwrap_or(0);
             let leaders: BTreeMap<_, _> =
                 partitions.into_iter().map(|one| (rd_kafka_TopicPartitionInfo_partition(one), leader(one))).collect();
             let rights = array(|len| rd_kafka_TopicDescription_authorized_operations(topic, len));
-            Ok(Topic { id: high << 64 | low, leaders: leaders.into_values().collect(), rights })
+            Ok(Topic { id: high << 64 | low, leaders: leaders.into_values().collect(), replicas, rights })
         };
         let topics = unsafe { event.results(rd_kafka_DescribeTopics_result_topics) };
         Ok(topics
@@ -352,8 +364,7 @@ impl Client {
         }
     }
 
-    /// The number of members, and the rights on the group.
-    pub async fn describe_group(&self, group: &str) -> Outcome<(usize, Vec<Right>)> {
+    pub async fn describe_group(&self, group: &str) -> Outcome<Group> {
         let event = self.call(RD_KAFKA_ADMIN_OP_DESCRIBECONSUMERGROUPS, LONGEST, |call| unsafe {
             let (Call(client, options, queue), name) = (call.with_rights(), c_text(group));
             rd_kafka_DescribeConsumerGroups(client, &mut name.as_ptr(), 1, options, queue);
@@ -364,7 +375,14 @@ impl Client {
             let group = group.ok_or_else(|| Fault::of(Code::RD_KAFKA_RESP_ERR_GROUP_ID_NOT_FOUND))?;
             Fault::check_error(rd_kafka_ConsumerGroupDescription_error(group))?;
             let rights = array(|len| rd_kafka_ConsumerGroupDescription_authorized_operations(group, len));
-            Ok((rd_kafka_ConsumerGroupDescription_member_count(group), rights))
+            let members = rd_kafka_ConsumerGroupDescription_member_count(group);
+            let assigned_to = |index| {
+                let assignment =
+                    rd_kafka_MemberDescription_assignment(rd_kafka_ConsumerGroupDescription_member(group, index));
+                offsets_in(rd_kafka_MemberAssignment_partitions(assignment))
+            };
+            let assigned = (0..members).flat_map(assigned_to).map(|(topic, index, _)| (topic, index)).collect();
+            Ok(Group { members, assigned, rights })
         }
     }
 

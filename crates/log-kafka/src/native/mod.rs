@@ -9,13 +9,15 @@ mod producer;
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use rdkafka::bindings::rd_kafka_resp_err_t as Code;
 use rdkafka::bindings::*;
 use tokio::sync::{Notify, watch};
 use tokio_util::task::AbortOnDropHandle;
 
-pub use self::admin::{Right, Topic};
+pub use self::admin::{Group, Right, Topic};
 pub use self::feed::Feed;
 pub use self::producer::Delivery;
 
@@ -181,6 +183,21 @@ unsafe extern "C" fn log(_: *const rd_kafka_t, level: c_int, _: *const c_char, l
     }
 }
 
+/// Says that a broker holds this client to a quota, at most twice a minute.
+unsafe extern "C" fn throttled(client: *mut rd_kafka_t, broker: *const c_char, _: i32, delay: c_int, _: *mut c_void) {
+    static SAID_AT: Mutex<Option<Instant>> = Mutex::new(None);
+    let mut said_at = SAID_AT.lock();
+    if delay > 0 && said_at.is_none_or(|time| time.elapsed() > Duration::from_secs(30)) {
+        *said_at = Some(Instant::now());
+        // SAFETY: librdkafka passes a live client and a C string.
+        let (name, broker) = unsafe { (text(rd_kafka_name(client)), text(broker)) };
+        let id = name.split('#').next().unwrap_or_default();
+        tracing::warn!(
+            "broker {broker} delays client.id {id} by {delay} ms, for a quota; an admin can raise it with kafka-configs.sh"
+        );
+    }
+}
+
 impl Client {
     /// The error says which setting it cannot use.
     pub fn new<'a>(consumes: bool, given: impl Iterator<Item = (&'a str, &'a str)>) -> Result<Self, String> {
@@ -192,6 +209,7 @@ impl Client {
         // SAFETY: the settings are live, and pass to the client only if one is made.
         let queue = unsafe {
             rd_kafka_conf_set_log_cb(settings.0.0, Some(log));
+            rd_kafka_conf_set_throttle_cb(settings.0.0, Some(throttled));
             rd_kafka_conf_set_events(settings.0.0, RD_KAFKA_EVENT_DR | RD_KAFKA_EVENT_ERROR);
             let client = rd_kafka_new(kind, settings.0.0, why.as_mut_ptr(), why.len());
             if client.is_null() {
@@ -219,7 +237,7 @@ impl Client {
     }
 
     /// Makes it learn anew of the brokers, and of a topic's leaders. With `None`, gives every topic's name.
-    pub async fn refresh(&self, topic: Option<&str>, timeout: std::time::Duration) -> Outcome<Vec<String>> {
+    pub async fn refresh(&self, topic: Option<&str>, timeout: Duration) -> Outcome<Vec<String>> {
         let (handle, answering, topic) = (self.handle.clone(), self.answering.clone(), topic.map(c_text));
         // SAFETY: the client outlives the topic and the metadata, which is read before it is destroyed.
         let ask = move || unsafe {
@@ -243,14 +261,16 @@ impl Client {
     }
 
     /// With those that are not plain consumer groups, such as Kafka Streams'. It can miss a broker that fails.
-    pub async fn list_groups_of_any_kind(&self, timeout: std::time::Duration) -> Outcome<Vec<String>> {
+    /// Each comes with whether it speaks the classic protocol: this call takes any other, such as a share group, for dead.
+    pub async fn list_groups_of_any_kind(&self, timeout: Duration) -> Outcome<Vec<(String, bool)>> {
         let handle = self.handle.clone();
         // SAFETY: the client outlives the list, which is read before it is destroyed.
         let ask = move || unsafe {
             let mut found = std::ptr::null();
             let code = rd_kafka_list_groups(handle.get(), std::ptr::null(), &mut found, timeout.as_millis() as c_int);
             let count = found.as_ref().map_or(0, |found| found.group_cnt as usize);
-            let names = (0..count).map(|index| text((*(*found).groups.add(index)).group)).collect();
+            let groups = (0..count).map(|index| (*found).groups.add(index));
+            let names = groups.map(|group| (text((*group).group), text((*group).state) != "Dead")).collect();
             if !found.is_null() {
                 rd_kafka_group_list_destroy(found);
             }

@@ -7,28 +7,63 @@ use parking_lot::Mutex;
 use rdkafka::bindings::rd_kafka_vtype_t::*;
 use rdkafka::bindings::*;
 use tokio::sync::oneshot;
-use weirgate_record::Chunk;
+use weirgate_record::RecordRef;
 
 use super::{Client, Code, Event, Fault, Owned, c_text, number, rd_kafka_fatal_error};
 
+/// This is what became of some records for one partition.
 #[derive(Clone, Debug, Default)]
 pub struct Delivery {
-    /// Of the records that are known to have landed.
+    /// How many of the first records are known to have landed, and the offset of the last of those.
+    pub landed: u64,
     pub last_offset: Option<u64>,
+    /// Whether any has landed, or may have.
     pub may_have_landed: bool,
+    /// Why the next record did not.
     pub fault: Option<Fault>,
+}
+
+impl Delivery {
+    pub fn followed_by(self, later: Self) -> Self {
+        Self {
+            landed: self.landed + later.landed,
+            last_offset: later.last_offset.or(self.last_offset),
+            may_have_landed: self.may_have_landed || later.may_have_landed,
+            fault: later.fault,
+        }
+    }
+
+    /// Keeps the first fault, unless that only says that the client has stopped.
+    fn fail(&mut self, fault: Fault) {
+        use Code::*;
+        let is_aftermath = |fault: &Fault| {
+            matches!(
+                fault.code,
+                RD_KAFKA_RESP_ERR__FATAL | RD_KAFKA_RESP_ERR__PURGE_QUEUE | RD_KAFKA_RESP_ERR__PURGE_INFLIGHT
+            )
+        };
+        if self.fault.as_ref().is_none_or(is_aftermath) {
+            self.fault = Some(fault);
+        }
+    }
 }
 
 /// Each record on its way holds a reference, so this is dropped, and answers, when the last is accounted for.
 struct Tally {
     delivery: Mutex<Delivery>,
+    /// Why the records after those that were queued were not.
+    unqueued: Mutex<Option<Fault>>,
     answer: Option<oneshot::Sender<Delivery>>,
     _client: Arc<Client>,
 }
 
 impl Drop for Tally {
     fn drop(&mut self) {
-        let _ = self.answer.take().map(|answer| answer.send(std::mem::take(self.delivery.get_mut())));
+        let mut delivery = std::mem::take(self.delivery.get_mut());
+        delivery.fault = delivery.fault.or(self.unqueued.get_mut().take());
+        if let Some(answer) = self.answer.take() {
+            let _ = answer.send(delivery);
+        }
     }
 }
 
@@ -43,12 +78,22 @@ fn bytes(vtype: rd_kafka_vtype_t, bytes: Option<&[u8]>) -> rd_kafka_vu_t {
 
 impl Client {
     /// Queues the records before it returns. It stops at the first that cannot be queued.
-    pub fn send(self: &Arc<Self>, topic: &str, partition: u32, chunks: &[Chunk]) -> oneshot::Receiver<Delivery> {
+    pub fn send<'a>(
+        self: &Arc<Self>,
+        topic: &str,
+        partition: u32,
+        records: impl Iterator<Item = RecordRef<'a>>,
+    ) -> oneshot::Receiver<Delivery> {
         type Value = rd_kafka_vu_s__bindgen_ty_1;
         let ((answer, delivered), topic) = (oneshot::channel(), c_text(topic));
-        let tally = Arc::new(Tally { delivery: Mutex::default(), answer: Some(answer), _client: self.clone() });
+        let tally = Arc::new(Tally {
+            delivery: Mutex::default(),
+            unqueued: Mutex::default(),
+            answer: Some(answer),
+            _client: self.clone(),
+        });
         let (mut fields, mut names) = (Vec::new(), Vec::new());
-        for record in chunks.iter().flat_map(Chunk::records) {
+        for record in records {
             let reference = Arc::into_raw(tally.clone());
             names.clear();
             names.extend(record.body.headers().map(|(name, _)| c_text(&String::from_utf8_lossy(name))));
@@ -57,7 +102,7 @@ impl Client {
                 field(RD_KAFKA_VTYPE_TOPIC, Value { cstr: topic.as_ptr() }),
                 field(RD_KAFKA_VTYPE_PARTITION, Value { i32_: partition as i32 }),
                 field(RD_KAFKA_VTYPE_MSGFLAGS, Value { i: RD_KAFKA_MSG_F_COPY }),
-                field(RD_KAFKA_VTYPE_TIMESTAMP, Value { i64_: record.timestamp.max(0) }),
+                field(RD_KAFKA_VTYPE_TIMESTAMP, Value { i64_: record.timestamp }),
                 field(RD_KAFKA_VTYPE_OPAQUE, Value { ptr: reference.cast_mut().cast() }),
                 bytes(RD_KAFKA_VTYPE_KEY, record.body.key()),
                 bytes(RD_KAFKA_VTYPE_VALUE, record.body.value()),
@@ -74,7 +119,7 @@ impl Client {
                 let error =
                     Owned(rd_kafka_produceva(self.handle.get(), fields.as_ptr(), fields.len()), rd_kafka_error_destroy);
                 if let Err(fault) = Fault::check_error(error.0) {
-                    Arc::from_raw(reference).delivery.lock().fault.get_or_insert(fault);
+                    *Arc::from_raw(reference).unqueued.lock() = Some(fault);
                     break;
                 }
             }
@@ -102,12 +147,14 @@ pub(super) fn report(event: &Event) -> bool {
             delivery.may_have_landed |=
                 rd_kafka_message_status(message) != rd_kafka_msg_status_t::RD_KAFKA_MSG_STATUS_NOT_PERSISTED;
             match (Fault::check(number(&raw const message.err), std::ptr::null()), u64::try_from(message.offset)) {
-                (Ok(()), Ok(offset)) => delivery.last_offset = delivery.last_offset.max(Some(offset)),
-                // A resend that the broker knew again has no offset.
-                (Ok(()), _) => {
-                    delivery.fault.get_or_insert(Fault::of(Code::RD_KAFKA_RESP_ERR_DUPLICATE_SEQUENCE_NUMBER));
+                (Ok(()), Ok(_)) if delivery.fault.is_some() => {}
+                (Ok(()), Ok(offset)) => {
+                    delivery.landed += 1;
+                    delivery.last_offset = Some(offset);
                 }
-                (Err(fault), _) => _ = delivery.fault.get_or_insert(fault),
+                // A resend that the broker knew again has no offset.
+                (Ok(()), _) => delivery.fail(Fault::of(Code::RD_KAFKA_RESP_ERR_DUPLICATE_SEQUENCE_NUMBER)),
+                (Err(fault), _) => delivery.fail(fault),
             }
         }
         true

@@ -24,7 +24,7 @@ const RENAMED: [(&str, &str); 11] = [
     ("message.timeout.ms", "delivery.timeout.ms"),
 ];
 /// Weirgate's promises, or its bounds on memory, rest on these. A name that ends in a dot is a prefix.
-const DECIDED: &str = "group. auto. enable.auto. enable.idempotence enable.partition.eof acks request.required.acks \
+const DECIDED: &str = "group. auto. enable.auto. enable.idempotence enable.gapless.guarantee enable.partition.eof acks request.required.acks \
     isolation.level transactional.id allow.auto.create.topics partitioner max.in.flight max.in.flight. retries \
     message.send.max.retries fetch. max.partition.fetch.bytes queued. queue. max.poll. session.timeout.ms \
     heartbeat.interval.ms partition.assignment.strategy delivery.report.only.error statistics.interval.ms";
@@ -114,6 +114,12 @@ impl Settings {
         self.get("bootstrap.servers").unwrap_or_default()
     }
 
+    /// Whether certificates are trusted of which none signs itself.
+    pub(super) fn trusts_no_root(&self) -> bool {
+        let in_file = || read(Path::new(self.get("ssl.ca.location")?)).ok();
+        self.get("ssl.ca.pem").map(Vec::from).or_else(in_file).is_some_and(|pem| stores::lacks_a_root(&pem))
+    }
+
     pub(super) fn all(&self) -> impl Iterator<Item = (&str, &str)> {
         self.values.iter().map(|(name, value)| (name.as_str(), value.as_str()))
     }
@@ -152,7 +158,10 @@ fn translate<'a>(name: &'a str, value: String, truststore_password: &str) -> Res
         }
         "ssl.keystore.location" => match stores::kind(&store()?) {
             Kind::Pem => vec![("ssl.certificate.location", value.clone()), ("ssl.key.location", value)],
-            Kind::Pkcs12 => vec![(name, value)],
+            Kind::Pkcs12 => {
+                stores::allow_old_ciphers();
+                vec![(name, value)]
+            }
             Kind::Jks => {
                 return Err(format!(
                     "is a JKS file; convert it with `keytool -importkeystore -srckeystore {value} -destkeystore client.p12 -deststoretype PKCS12`"

@@ -1,8 +1,11 @@
 //! Java's stores of certificates, as the PEM that librdkafka takes.
 
+use std::sync::OnceLock;
+
 use bytes::Buf;
 use openssl::pkcs12::Pkcs12;
-use openssl::x509::X509;
+use openssl::provider::Provider;
+use openssl::x509::{X509, X509VerifyResult};
 
 const JKS: &[u8] = &[0xfe, 0xed, 0xfe, 0xed];
 
@@ -21,12 +24,24 @@ pub fn kind(store: &[u8]) -> Kind {
     }
 }
 
+/// Java before 8u301 and 11.0.12 encrypts PKCS12 files with RC2. TLS does not use the ciphers that this adds.
+pub fn allow_old_ciphers() {
+    static LEGACY: OnceLock<Option<Provider>> = OnceLock::new();
+    LEGACY.get_or_init(|| Provider::try_load(None, "legacy", true).ok());
+}
+
+pub fn lacks_a_root(pem: &[u8]) -> bool {
+    let certificates = X509::stack_from_pem(pem).unwrap_or_default();
+    !certificates.is_empty() && certificates.iter().all(|one| one.issued(one) != X509VerifyResult::OK)
+}
+
 /// `None` if it is damaged or empty, or the password is wrong.
 pub fn trusted(store: &[u8], password: &str) -> Option<String> {
     let certificates = match kind(store) {
         Kind::Pem => X509::stack_from_pem(store).ok()?,
         Kind::Jks => in_jks(store)?,
         Kind::Pkcs12 => {
+            allow_old_ciphers();
             let parsed = Pkcs12::from_der(store).ok()?.parse2(password).ok()?;
             parsed.cert.into_iter().chain(parsed.ca.into_iter().flatten()).collect()
         }

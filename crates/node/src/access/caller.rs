@@ -4,8 +4,10 @@ use weirgate_api::text::{cut, printable};
 use weirgate_api::{Consumer, ConsumerKind, Error, Reason};
 use weirgate_wording::Named;
 
-use super::{Role, Token};
+use super::{Names, Role, Token};
 use crate::Result;
+
+const LIMITED: &str = "is limited to some names, and this tells of all";
 
 /// Whoever made a call.
 #[derive(Clone)]
@@ -40,27 +42,50 @@ impl Caller {
     }
 
     pub fn check_stream(&self, name: &str) -> Result<()> {
-        let allows = |token: &Token| token.streams.iter().any(|prefix| name.starts_with(prefix));
-        self.unless(allows, || format!("has no right on stream {}", printable(cut(name, 249).as_bytes())))
+        let lack = || format!("has no right on stream {}", printable(cut(name, 249).as_bytes()));
+        self.unless(|token| token.streams.iter().any(|names| names.has_stream(name)), lack)
     }
 
-    /// Letter case does not matter in a table's name.
     pub fn check_table(&self, name: &str) -> Result<()> {
-        let begins = |prefix: &String| name.get(..prefix.len()).is_some_and(|start| start.eq_ignore_ascii_case(prefix));
         let lack = || format!("has no right on table {}", printable(cut(name, 100).as_bytes()));
-        self.unless(|token| token.tables.iter().any(begins), lack)
+        self.unless(|token| token.tables.iter().any(|names| names.has_table(name)), lack)
+    }
+
+    /// For a table that the caller has reached through an alias, and whose name it must not learn.
+    pub fn check_table_of_alias(&self, alias: &str, table: &str) -> Result<()> {
+        self.unless(|_| self.check_table(table).is_ok(), || format!("has no right on a table of alias {alias}"))
+    }
+
+    /// For a write to `letters`, which holds the dead letters of a group of `source`.
+    pub fn check_may_feed(&self, letters: &str, source: &str) -> Result<()> {
+        let lack = || format!("may not write to {letters}, whose dead letters are of a stream that it has no right on");
+        self.unless(|_| self.check_stream(source).is_ok(), lack)
+    }
+
+    /// `change` is what a group would do from then on.
+    pub fn check_may_risk_records(&self, change: &str) -> Result<()> {
+        let lack = || format!("lacks the role admin, which it needs to make a group that exists {change}");
+        self.unless(|_| self.check_role(Role::Admin).is_ok(), lack)
     }
 
     pub fn hide_name(&self, consumer: &mut Option<Consumer>) {
-        let is_hidden = |consumer: &&mut Consumer| {
-            self.check_role(Role::Read).is_err()
-                || consumer.kind() == ConsumerKind::Table && self.check_table(&consumer.name).is_err()
+        let Some(consumer) = consumer else { return };
+        let right = match consumer.kind() {
+            ConsumerKind::Table => self.check_table(&consumer.name),
+            ConsumerKind::DeadLetters => self.check_stream(consumer.name.split(' ').next().unwrap_or_default()),
+            _ => Ok(()),
         };
-        consumer.iter_mut().filter(is_hidden).for_each(|consumer| consumer.name = "(hidden)".into());
+        if right.and_then(|()| self.check_role(Role::Read)).is_err() {
+            consumer.name = "(hidden)".into();
+        }
+    }
+
+    pub fn check_all_streams(&self) -> Result<()> {
+        self.unless(|token| token.streams.iter().any(Names::is_all), || LIMITED.into())
     }
 
     pub fn check_all_names(&self) -> Result<()> {
-        let allows = |token: &Token| [&token.streams, &token.tables].iter().all(|all| all.iter().any(String::is_empty));
-        self.unless(allows, || "is limited to some names, and this tells of all".into())
+        self.check_all_streams()?;
+        self.unless(|token| token.tables.iter().any(Names::is_all), || LIMITED.into())
     }
 }

@@ -1,6 +1,7 @@
 //! Who may call. `http::guard` finds each call's [`Caller`] and checks its role, and the call then checks its names.
 
 mod caller;
+mod names;
 pub mod rules;
 mod scope;
 mod tls;
@@ -9,13 +10,13 @@ mod tokens;
 use std::sync::Arc;
 
 use parking_lot::RwLock;
-use weirgate_client::internal::{self as dial, Bearer, Dial};
+use weirgate_client::internal::{Address, Bearer, Channel, Dial};
 
 pub use self::caller::Caller;
+pub use self::names::Names;
 pub use self::scope::{Scope, admit, admit_with_caller};
 pub use self::tls::Tls;
 pub use self::tokens::{Role, Secret, Token, Tokens};
-use crate::Result;
 
 /// What guards a node's port. By default nothing does.
 #[derive(Default)]
@@ -25,6 +26,8 @@ pub struct Access {
     pub(crate) hosts: Vec<String>,
     /// Except from a page.
     pub(crate) takes_any_host: bool,
+    /// Whether the port is there only for other nodes and for probes.
+    pub(crate) refuses_clients: bool,
 }
 
 /// These can be replaced while it runs.
@@ -35,13 +38,17 @@ pub struct Keys {
 }
 
 impl Access {
-    pub fn new(keys: Keys, hosts: Vec<String>, takes_any_host: bool) -> Arc<Self> {
-        Arc::new(Self { keys: Arc::new(keys).into(), hosts, takes_any_host })
+    pub fn new(keys: Keys, hosts: Vec<String>, takes_any_host: bool, refuses_clients: bool) -> Arc<Self> {
+        Arc::new(Self { keys: Arc::new(keys).into(), hosts, takes_any_host, refuses_clients })
     }
 
-    /// Calls and connections that have begun go on.
-    pub fn replace(&self, keys: Keys) {
-        *self.keys.write() = keys.into();
+    /// The calls of a token that is no longer there as it was are ended. Others go on.
+    pub fn replace(&self, mut keys: Keys) {
+        let mut current = self.keys.write();
+        if let (Some(new), Some(old)) = (&mut keys.tokens, &current.tokens) {
+            new.take_over_from(old);
+        }
+        *current = keys.into();
     }
 
     pub fn keys(&self) -> Arc<Keys> {
@@ -54,13 +61,16 @@ impl Access {
     }
 
     /// To another node, with TLS if this one has it.
-    pub(crate) fn dial(self: &Arc<Self>, address: &str) -> Dial {
-        let (access, address) = (self.clone(), address.to_owned());
-        Arc::new(move || {
-            let trust = access.keys().tls.as_ref().map(|tls| tls.trust.clone());
-            let dial: Result<Dial> = dial::tcp(&format!("{}://{address}", access.scheme()), trust);
-            Box::pin(async move { dial?().await })
-        })
+    pub(crate) fn channel_to(self: &Arc<Self>, address: &str, is_patient: bool) -> Channel {
+        let (access, address) = (self.clone(), Address::parse(address, self.keys().tls.is_some()));
+        let origin = address
+            .as_ref()
+            .map_or_else(|_| http::Uri::from_static("http://localhost"), |address| address.origin.clone());
+        let dial: Dial = Arc::new(move || {
+            let (address, trust) = (address.clone(), access.keys().tls.as_ref().map(|tls| tls.trust.clone()));
+            Box::pin(async move { address?.connect(trust).await })
+        });
+        Channel::to_one(origin, dial, is_patient)
     }
 
     pub fn scheme(&self) -> &'static str {

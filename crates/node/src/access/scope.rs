@@ -34,10 +34,14 @@ macro_rules! scopes {
 
 scopes! {
     StreamName, CreateStreamRequest, UpdateStreamRequest, GrowStreamRequest, ProduceRequest, TruncateRequest, GroupName,
-    GetGroupRequest, SelectRecords, RedriveRequest, SeekGroupRequest, CursorName, SetCursorRequest, ListCursorsRequest,
+    SelectRecords, RedriveRequest, SeekGroupRequest, CursorName, SetCursorRequest, ListCursorsRequest,
     QueryEarliestCursorRequest, SeekCursorRequest => |it, caller| caller.check_stream(&it.stream);
     GetLagRequest, ListGroupsRequest => |it, caller| if it.stream.is_empty() { Ok(()) } else { caller.check_stream(&it.stream) };
     CreateGroupRequest, UpdateGroupRequest => |it, caller| check_group(caller, (&it.stream, &it.group), &it.settings);
+    GetGroupRequest => |it, caller| {
+        caller.check_role(if it.for_drain { Role::Work } else { Role::Read })?;
+        caller.check_stream(&it.stream)
+    };
     // A cursor holds retention back.
     SubscribeRequest => |it, caller| {
         caller.check_role(if it.cursor.is_empty() { Role::Read } else { Role::Work })?;

@@ -3,10 +3,12 @@
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use tokio_util::sync::CancellationToken;
 use weirgate_api::Error;
 use weirgate_client::internal::Bearer;
 use weirgate_wording::Named;
 
+use super::Names;
 use crate::Result;
 
 const SECRET_LENGTHS: std::ops::RangeInclusive<usize> = 16..=512;
@@ -34,9 +36,17 @@ impl Named for Role {
 pub struct Token {
     pub name: String,
     pub roles: Vec<Role>,
-    /// The beginnings of the names that it has its roles on.
-    pub streams: Vec<String>,
-    pub tables: Vec<String>,
+    /// What it has its roles on.
+    pub streams: Vec<Names>,
+    pub tables: Vec<Names>,
+    /// It is cancelled once the token has been removed or changed.
+    pub revoked: CancellationToken,
+}
+
+impl Token {
+    fn has_same_rights(&self, other: &Self) -> bool {
+        (&self.roles, &self.streams, &self.tables) == (&other.roles, &other.streams, &other.tables)
+    }
 }
 
 pub enum Secret {
@@ -75,6 +85,16 @@ impl Tokens {
         match self.by_digest.insert(digest, token.into()) {
             Some(other) => Err(Error::invalid(format!("token {} has the same secret; give each its own", other.name))),
             None => Ok(()),
+        }
+    }
+
+    /// Revokes each of `old` that is not here with the same rights. The others' calls can be ended by a later file.
+    pub(super) fn take_over_from(&mut self, old: &Self) {
+        for (digest, old) in &old.by_digest {
+            match self.by_digest.get_mut(digest).and_then(Arc::get_mut).filter(|new| new.has_same_rights(old)) {
+                Some(new) => new.revoked = old.revoked.clone(),
+                None => old.revoked.cancel(),
+            }
         }
     }
 

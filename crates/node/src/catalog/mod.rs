@@ -10,7 +10,7 @@ use std::time::Duration;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
 use weirgate_api::{Error, Reason};
-use weirgate_journal::{Board, Observer};
+use weirgate_journal::{Board, FeatureLevel, Observer};
 use weirgate_log::{Log, PartitionId, StreamId, StreamInfo};
 
 pub use self::content::{Changed, Content, GroupDef, GroupKey, TableDef, default_dead_letter, stream_id};
@@ -76,9 +76,28 @@ impl Catalog {
         catalog.sync().await.map(|()| catalog)
     }
 
-    /// Fixes the number of shards, unless that has been done.
+    /// Fixes the number of shards, unless that has been done. A new cluster begins at the latest level.
     pub async fn begin(&self, shards: u32) -> Result<()> {
+        if self.shards() == 0 {
+            self.raise_level(FeatureLevel::LATEST).await?;
+        }
         self.commit(true, |content| Ok((content.shards == 0).then(|| content.snapshot(shards)))).await.map(drop)
+    }
+
+    /// The feature level that the cluster runs at.
+    pub fn level(&self) -> FeatureLevel {
+        self.roster.borrow().level
+    }
+
+    /// Raises the cluster's level for good, unless it is there already. No node below `level` can then read the catalog.
+    pub async fn raise_level(&self, level: FeatureLevel) -> Result<()> {
+        let mut board = self.board.lock().await;
+        if board.level() >= level {
+            return Ok(());
+        }
+        let raised = board.raise(level, self).await;
+        self.publish(&board);
+        raised.map_err(from_journal)
     }
 
     pub fn position(&self) -> u64 {
@@ -106,7 +125,7 @@ impl Catalog {
     }
 
     fn publish(&self, board: &Board) {
-        self.change_members(|_| {});
+        self.change_members(|members| members.raise_level(board.level()));
         self.position.store(board.position(), Relaxed);
         let _ = self.changed_by.compare_exchange(u64::MAX, board.position(), Relaxed, Relaxed);
     }
@@ -238,6 +257,11 @@ impl Catalog {
         let content = self.content.read();
         let from_first = content.groups.range(GroupKey { stream_id, name: "".into() }..).map(|(key, _)| key);
         from_first.take_while(|key| key.stream_id == stream_id).cloned().collect()
+    }
+
+    /// The groups that write their dead letters to this stream, or have.
+    pub fn groups_with_letters_in(&self, stream: &str) -> Vec<(GroupKey, Arc<GroupDef>)> {
+        self.groups_where(|_, def| def.dead_letter_streams.iter().any(|name| name == stream))
     }
 
     pub fn groups_where(&self, is_wanted: impl Fn(&GroupKey, &GroupDef) -> bool) -> Vec<(GroupKey, Arc<GroupDef>)> {

@@ -7,7 +7,7 @@ use futures::StreamExt;
 use futures::future::join_all;
 use prost::Message;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, sleep_until, timeout_at};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 use weirgate_api::{Error, Reason, text};
 use weirgate_journal::Board;
 use weirgate_log::Watcher;
@@ -21,6 +21,9 @@ const LOOK_EVERY: Duration = Duration::from_secs(2);
 const STREAMS_AT_ONCE: usize = 16;
 /// Longer than Kafka takes to replace a broker that has died.
 const CUT_OFF_AFTER: Duration = Duration::from_secs(15);
+/// A heartbeat is late after this long. A write then waits so long for a sign that Kafka can be reached.
+const LATE_AFTER: Duration = Duration::from_millis(1300);
+const SIGN_WAIT: Duration = Duration::from_secs(4);
 
 struct End(watch::Sender<u64>);
 
@@ -49,6 +52,7 @@ impl Core {
         self.look_at_streams().await;
         self.catalog.follow(self.beat(Stage::Live).await? + 1).await?;
         self.spawn(self.clone().keep_beating());
+        self.spawn(self.clone().finish_upgrade());
         let core = self.clone();
         self.spawn(async move {
             loop {
@@ -152,25 +156,54 @@ impl Core {
         }
     }
 
-    /// A call would otherwise sit through every timeout, and not say why. `reason` is for one that has begun.
-    pub(crate) async fn unless_cut_off<T>(&self, reason: Reason, call: impl Future<Output = Result<T>>) -> Result<T> {
-        let (mut call, mut reason_now) = (std::pin::pin!(call), Reason::Unavailable);
+    fn out_of_reach(&self, silence: Duration) -> Error {
+        let (name, silence) = (&self.me.name, text::duration(1000 * silence.as_secs()));
+        let message = format!("node {name} has not reached Kafka for {silence}; check the brokers, and the node's log");
+        Error::new(Reason::Unavailable, message)
+    }
+
+    /// Ends once the node has not reached Kafka for a long time.
+    pub(crate) async fn cut_off(&self) -> Error {
         loop {
             let last_beat = *self.last_beat.lock();
-            let Some(last_beat) = last_beat else { return call.await };
-            if last_beat.elapsed() >= CUT_OFF_AFTER {
-                let silence = text::duration(1000 * last_beat.elapsed().as_secs());
-                let message = format!(
-                    "node {} has not reached Kafka for {silence}; check the brokers, and the node's log",
-                    self.me.name
-                );
-                return Err(Error::new(reason_now, message));
-            }
-            match timeout_at(last_beat + CUT_OFF_AFTER, &mut call).await {
-                Ok(result) => return result,
-                Err(_) => reason_now = reason,
+            match last_beat {
+                Some(time) if time.elapsed() >= CUT_OFF_AFTER => return self.out_of_reach(time.elapsed()),
+                Some(time) => sleep_until(time + CUT_OFF_AFTER).await,
+                None => std::future::pending().await,
             }
         }
+    }
+
+    /// A call would otherwise sit through every timeout, and not say why. `reason` is for one that has begun.
+    pub(crate) async fn unless_cut_off<T>(&self, reason: Reason, call: impl Future<Output = Result<T>>) -> Result<T> {
+        if let Some(silence) = self.silence().filter(|silence| *silence >= CUT_OFF_AFTER) {
+            return Err(self.out_of_reach(silence));
+        }
+        tokio::select! {
+            biased;
+            result = call => result,
+            error = self.cut_off() => Err(Error::new(reason, error.to_string())),
+        }
+    }
+
+    /// The time since the last heartbeat landed. `None` on a log that is not shared.
+    fn silence(&self) -> Option<Duration> {
+        self.last_beat.lock().map(|time| time.elapsed())
+    }
+
+    /// Fails before a write is queued that could not land. Once queued it would be in doubt, and could not be sent to
+    /// another node. A late heartbeat alone shows little, since only the catalog's broker may be down.
+    pub(crate) async fn check_reaches_log(&self, stream: &str) -> Result<()> {
+        if self.silence().is_none_or(|silence| silence < LATE_AFTER) {
+            return Ok(());
+        }
+        let sign = async {
+            match timeout(SIGN_WAIT, self.log().fresh_stream(stream)).await {
+                Ok(answer) => answer.map(drop).map_err(from_log),
+                Err(_) => Err(self.out_of_reach(self.silence().unwrap_or_default())),
+            }
+        };
+        self.unless_cut_off(Reason::Unavailable, sign).await
     }
 
     async fn follow_catalog(self: Arc<Self>) {

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use prost::Message;
+use weirgate_journal::FeatureLevel;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 /// A node is dead once another has written this many heartbeats since its last.
@@ -38,9 +39,18 @@ pub struct Member {
     /// Whether replicas of tables may be placed on it.
     #[prost(bool, tag = "6")]
     pub has_store: bool,
+    /// The highest feature level that it knows. Release 0.1.0 writes none.
+    #[prost(uint32, optional, tag = "7")]
+    pub level: Option<u32>,
 }
 
-/// A shard's owner. The term changes whenever the owner does, even if that is soon undone.
+impl Member {
+    pub fn feature_level(&self) -> FeatureLevel {
+        self.level.map_or(FeatureLevel::FIRST, |level| FeatureLevel(level.try_into().unwrap_or(u8::MAX)))
+    }
+}
+
+/// A shard's owner. The term changes whenever the owner does, even if that is soon undone; and with the feature level.
 #[derive(Clone, PartialEq)]
 pub struct Tenure {
     pub member: Arc<Member>,
@@ -53,6 +63,8 @@ pub struct Roster {
     pub alive: Vec<Arc<Member>>,
     pub dead: Vec<Arc<Member>>,
     pub owners: Vec<Option<Tenure>>,
+    /// The level that the cluster runs at.
+    pub level: FeatureLevel,
 }
 
 impl Roster {
@@ -73,6 +85,7 @@ pub struct Members {
     dead: VecDeque<(Arc<Member>, u32)>,
     owners: Vec<Option<Tenure>>,
     terms: u64,
+    level: FeatureLevel,
     has_changed: bool,
 }
 
@@ -84,8 +97,22 @@ impl Members {
         }
     }
 
+    /// Takes up a higher level. Nodes that do not know it are out, and every shard is claimed anew.
+    pub fn raise_level(&mut self, level: FeatureLevel) {
+        if level > self.level {
+            self.level = level;
+            self.alive.retain(|(member, _)| member.feature_level() >= level);
+            self.owners.fill(None);
+            self.share_out();
+        }
+    }
+
     pub fn hear(&mut self, offset: u64, heartbeat: &[u8]) {
-        Member::decode(heartbeat).into_iter().for_each(|member| self.admit(offset, member));
+        if let Ok(member) = Member::decode(heartbeat)
+            && member.feature_level() >= self.level
+        {
+            self.admit(offset, member);
+        }
     }
 
     pub fn admit(&mut self, offset: u64, member: Member) {
@@ -144,6 +171,7 @@ impl Members {
             alive: self.alive.iter().map(|(member, _)| member.clone()).collect(),
             dead: self.dead.iter().map(|(member, _)| member.clone()).collect(),
             owners: self.owners.clone(),
+            level: self.level,
         })
     }
 }
@@ -205,6 +233,22 @@ mod tests {
     }
 
     #[test]
+    fn a_node_below_the_cluster_s_level_owns_nothing() {
+        let heartbeat =
+            |id, level| Member { id, level, stage: Stage::Live.into(), ..Member::default() }.encode_to_vec();
+        let mut members = Members::default();
+        members.set_shards(2);
+        members.hear(0, &heartbeat(1, None));
+        members.hear(1, &heartbeat(2, Some(2)));
+        let before = members.take_roster().unwrap();
+        members.raise_level(FeatureLevel::SECOND);
+        members.hear(2, &heartbeat(1, None));
+        let after = members.take_roster().unwrap();
+        assert_eq!((before.alive.len(), after.alive.len()), (2, 1));
+        assert!((0..2).all(|shard| after.term_of(2, shard) > before.term_of(2, shard)));
+    }
+
+    #[test]
     fn stored_bytes_are_pinned() {
         let member = Member {
             id: 1,
@@ -213,10 +257,11 @@ mod tests {
             stage: Stage::Farewell.into(),
             socket: 3,
             has_store: true,
+            level: Some(2),
         };
         assert_eq!(
             member.encode_to_vec(),
-            [9, 1, 0, 0, 0, 0, 0, 0, 0, 18, 1, b'n', 26, 1, b'a', 32, 2, 41, 3, 0, 0, 0, 0, 0, 0, 0, 48, 1]
+            [9, 1, 0, 0, 0, 0, 0, 0, 0, 18, 1, b'n', 26, 1, b'a', 32, 2, 41, 3, 0, 0, 0, 0, 0, 0, 0, 48, 1, 56, 2]
         );
     }
 }

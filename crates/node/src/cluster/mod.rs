@@ -4,17 +4,28 @@ mod asking;
 mod heartbeats;
 mod members;
 pub mod peers;
+mod upgrade;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use tonic::Request;
 use weirgate_api::{ListNodesRequest, ListNodesResponse, Node, Reason, nodes_server};
+use weirgate_journal::FeatureLevel;
 
 pub use self::asking::{At, Question, each};
 pub use self::members::{Member, Members, Roster, Stage};
 use crate::streams::Answer;
 use crate::{Config, Core};
+
+/// Makes a number that cannot be guessed, and is not 0.
+///
+/// A node's id is one, and is told only in its heartbeats. Each call between nodes must name it, which shows that the
+/// caller can read the cluster's state.
+pub fn secret_id() -> u64 {
+    let bytes = ring::rand::generate(&ring::rand::SystemRandom::new()).expect("the kernel has random numbers");
+    u64::from_be_bytes(bytes.expose()).max(1)
+}
 
 pub fn this_node(config: &Config) -> Member {
     let read = |path| std::fs::read_to_string(path).ok().map(|text| text.trim().to_owned());
@@ -33,12 +44,13 @@ pub fn this_node(config: &Config) -> Member {
         ))
     };
     Member {
-        id: fastrand::u64(1..),
+        id: secret_id(),
         name: config.name.clone().unwrap_or_else(|| if address.is_empty() { "local".into() } else { address.clone() }),
         address,
         stage: Stage::Live.into(),
         socket: socket().map_or(0, |socket| xxhash_rust::xxh3::xxh3_64(socket.as_bytes())),
         has_store: false,
+        level: Some(FeatureLevel::LATEST.0.into()),
     }
 }
 
@@ -59,10 +71,11 @@ impl nodes_server::Nodes for Service {
             alive,
             joining: alive && member.stage() == Stage::Joining,
             has_store: alive && (member.has_store || !self.0.is_shared()),
+            feature_level: member.feature_level().0.into(),
         };
         let mut nodes: Vec<_> = roster.alive.iter().map(|member| describe(member, true)).collect();
         nodes.extend(roster.dead.iter().map(|member| describe(member, false)));
         nodes.sort_by(|one, other| one.node.cmp(&other.node));
-        Ok(ListNodesResponse { nodes }.into())
+        Ok(ListNodesResponse { nodes, feature_level: roster.level.0.into() }.into())
     }
 }

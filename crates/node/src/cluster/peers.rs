@@ -10,10 +10,9 @@ use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use tokio::time::timeout;
-use tonic::transport::Channel;
 use tonic::{Request, Status, Streaming};
 use weirgate_api::{Error, Reason};
-use weirgate_client::internal::{self as dial, Calls};
+use weirgate_client::internal::{self as dial, Calls, Channel};
 use weirgate_peers::peers_client::PeersClient;
 use weirgate_peers::{Answered, Asking, Envelope, Greeting, Homeward, Outward, peers_server};
 
@@ -61,8 +60,8 @@ impl Core {
         if !connections.contains_key(address) {
             connections
                 .retain(|known, _| self.catalog.roster.borrow().alive.iter().any(|member| member.address == *known));
-            let dial = self.access.dial(address);
-            connections.insert(address.into(), [dial::channel(dial.clone()), dial::patient_channel(dial)]);
+            connections
+                .insert(address.into(), [false, true].map(|is_patient| self.access.channel_to(address, is_patient)));
         }
         let [calls, tables] = connections[address].clone().map(|channel| self.access.bearer().on(channel));
         Channels { calls, tables }
@@ -149,6 +148,9 @@ impl peers_server::Peers for Service {
             Intervene,
             SeekGroup,
             Redrive,
+            NeededLetters,
+            DeadPage,
+            LoseLetters,
             HasSeat,
             FlushMirror,
             SetCursor,

@@ -12,7 +12,7 @@ use weirgate_api::*;
 use weirgate_log::StreamInfo;
 
 use self::questions::{CursorPage, OfCursor, PutCursor, SetCursor};
-use crate::access::admit;
+use crate::access::{admit, admit_with_caller};
 use crate::cluster::{Question, each};
 use crate::retention::questions::Reach;
 use crate::streams::{Answer, check_same, position};
@@ -50,13 +50,13 @@ impl Core {
 #[tonic::async_trait]
 impl Cursors for Service {
     async fn set_cursor(&self, request: Request<SetCursorRequest>) -> Answer<Cursor> {
-        let SetCursorRequest { stream, id, partition, offset, ttl_ms: ttl, stream_id } = admit(request)?;
+        let SetCursorRequest { stream, id, partition, offset, ttl_ms: ttl, stream_id, last_seen } = admit(request)?;
         limits::check_cursor_id(&id)?;
         let stream = self.0.stream(&stream).await?;
         if !stream_id.is_empty() {
             check_same(&stream, &stream_id)?;
         }
-        self.0.ask_of_one(stream, partition, SetCursor { id, offset, ttl }).await
+        self.0.ask_of_one(stream, partition, SetCursor { id, offset, ttl, last_seen }).await
     }
 
     async fn get_cursor(&self, request: Request<CursorName>) -> Answer<Cursor> {
@@ -96,8 +96,8 @@ impl Cursors for Service {
     }
 
     async fn truncate_from_earliest_cursor(&self, request: Request<TruncateRequest>) -> Answer<TruncateResponse> {
-        let request = admit(request)?;
-        Ok(self.0.uninterrupted(|core| core.truncate_on_request(request, Reach::EarliestCursor)).await?.into())
+        let (request, caller) = admit_with_caller(request)?;
+        Ok(self.0.uninterrupted(|core| core.truncate_on_request(request, Reach::EarliestCursor, caller)).await?.into())
     }
 
     async fn seek_cursor(&self, request: Request<SeekCursorRequest>) -> Answer<SeekCursorResponse> {

@@ -16,6 +16,8 @@ pub struct SetCursor {
     pub id: String,
     pub offset: i64,
     pub ttl: Option<Millis>,
+    #[serde(default)]
+    pub last_seen: Option<u64>,
 }
 
 impl Question for SetCursor {
@@ -28,7 +30,11 @@ impl Question for SetCursor {
     }
 
     fn answer(&self, At { owner, now, partition, usage, .. }: At<'_>, (): ()) -> Result<api::Cursor> {
-        Change { owner, now, partition, id: &self.id, ttl: self.ttl }.set(self.offset, usage?.bounds)
+        let change = Change { owner, now, partition, id: &self.id, ttl: self.ttl };
+        if let Some(last_seen) = self.last_seen {
+            change.check_not_moved_back(last_seen)?;
+        }
+        change.set(self.offset, usage?.bounds)
     }
 }
 

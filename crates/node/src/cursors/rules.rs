@@ -19,6 +19,7 @@ pub fn describe(now: Millis, partition: u32, id: &str, cursor: Option<&Cursor>) 
         offset: cursor.map_or(-1, |cursor| cursor.offset as i64),
         ttl_ms: mortal.map(|cursor| cursor.ttl),
         expires_in_ms: mortal.map(|cursor| cursor.expires.saturating_sub(now)),
+        created: false,
     }
 }
 
@@ -52,6 +53,19 @@ impl Change<'_> {
             }
             _ => Ok(()),
         }
+    }
+
+    /// Fails if a seek or a delete has come since a reader saw the cursor at `last_seen`.
+    pub fn check_not_moved_back(&self, last_seen: u64) -> Result<()> {
+        let what = match self.owner.partitions.cursor(self.place(), self.id) {
+            Some(cursor) if cursor.offset >= last_seen => return Ok(()),
+            Some(cursor) => format!("was moved back to offset {}", cursor.offset),
+            None => "was deleted, or expired,".into(),
+        };
+        let (id, partition) = (text::printable(self.id.as_bytes()), self.partition);
+        let message =
+            format!("cursor {id} of {partition} {what} while it was read; start the reader again to go on from there");
+        Err(Error::new(Reason::CursorMoved, message))
     }
 
     pub fn set(self, offset: i64, bounds: Bounds) -> Result<api::Cursor> {
@@ -99,7 +113,7 @@ impl Change<'_> {
         cursor.ttl = self.ttl.unwrap_or(cursor.ttl);
         cursor.expires = if cursor.ttl > 0 { self.now.saturating_add(cursor.ttl) } else { 0 };
         let described = describe(self.now, place.1, self.id, Some(&cursor));
-        partitions.put(place, self.id, Some(cursor));
-        Ok(described)
+        let was_there = partitions.put(place, self.id, Some(cursor));
+        Ok(api::Cursor { created: !was_there, ..described })
     }
 }

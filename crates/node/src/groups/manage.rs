@@ -8,6 +8,7 @@ use weirgate_wording::Named;
 
 use super::questions::FlushMirror;
 use super::{Found, settings};
+use crate::access::Caller;
 use crate::catalog::{GroupDef, GroupKey};
 use crate::cluster::each;
 use crate::retention::questions::Admit;
@@ -17,7 +18,7 @@ use crate::{Core, Result, from_log};
 const MAX_GROUPS: usize = 100_000;
 
 impl Core {
-    pub(super) async fn create_group(self: Arc<Self>, request: CreateGroupRequest) -> Result<Group> {
+    pub(super) async fn create_group(self: Arc<Self>, request: CreateGroupRequest, caller: Caller) -> Result<Group> {
         let CreateGroupRequest { stream: stream_name, group: name, settings, from, or_update } = request;
         let given = settings.unwrap_or_default();
         let editing = self.catalog.editing.lock().await;
@@ -35,7 +36,13 @@ impl Core {
                 );
                 return Err(Error::new(Reason::OrderDiffers, message));
             }
-            Ok(found) => self.change_group(&found, given, None).await.map(|()| false)?,
+            Ok(found) => {
+                if let Some(change) = settings::change_that_can_lose_records(&found.def, &given, &name) {
+                    caller.check_may_risk_records(change)?;
+                }
+                self.change_group(&found, given, None).await?;
+                false
+            }
             Err(error) if error.reason() == Reason::NoSuchGroup && or_update && from.is_empty() && self.is_shared() => {
                 let message = format!(
                     "group {name} is new, so say where in {stream_name} it starts: --from start, --from end, or --from kafka-group:NAME"
@@ -120,7 +127,11 @@ impl Core {
         given: GroupSettings,
         paused: Option<bool>,
     ) -> Result<Group> {
-        self.change_group(&self.find_group(&stream, &name).await?, given, paused).await?;
+        let found = self.find_group(&stream, &name).await?;
+        self.change_group(&found, given, paused).await?;
+        if paused == Some(true) {
+            self.wait_for_pause(&found).await?;
+        }
         self.group_status(&stream, &name, 0, Freshness::Flowing).await
     }
 

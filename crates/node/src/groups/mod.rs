@@ -1,6 +1,7 @@
 //! The `Groups` service.
 
 pub mod dead_letters;
+mod kept_letters;
 mod lookup;
 mod manage;
 mod operate;
@@ -19,7 +20,9 @@ use weirgate_api::*;
 use weirgate_dispatch::Verb;
 use weirgate_log::{Freshness, StreamInfo};
 
+pub use self::kept_letters::Audits;
 pub use self::session::{Readers, serve_relay};
+use self::status::Detail;
 use crate::access::{admit, admit_with_caller};
 use crate::catalog::{GroupDef, GroupKey};
 use crate::error::{no_such_group, replaced};
@@ -29,6 +32,7 @@ use crate::{Core, Result};
 pub struct Service(pub Arc<Core>);
 
 /// A group as it was when it was looked up.
+#[derive(Clone)]
 struct Found {
     stream: StreamInfo,
     key: GroupKey,
@@ -70,8 +74,8 @@ impl Service {
 #[tonic::async_trait]
 impl Groups for Service {
     async fn create_group(&self, request: Request<CreateGroupRequest>) -> Answer<Group> {
-        let request = admit(request)?;
-        Ok(self.0.uninterrupted(|core| core.create_group(request)).await?.into())
+        let (request, caller) = admit_with_caller(request)?;
+        Ok(self.0.uninterrupted(|core| core.create_group(request, caller)).await?.into())
     }
 
     async fn update_group(&self, request: Request<UpdateGroupRequest>) -> Answer<Group> {
@@ -89,8 +93,9 @@ impl Groups for Service {
     }
 
     async fn get_group(&self, request: Request<GetGroupRequest>) -> Answer<Group> {
-        let GetGroupRequest { stream, group, top_keys } = admit(request)?;
-        Ok(self.0.group_status(&stream, &group, top_keys, Freshness::Flowing).await?.into())
+        let GetGroupRequest { stream, group, top_keys, for_drain } = admit(request)?;
+        let detail = Detail { top_keys, freshness: Freshness::Flowing, for_drain };
+        Ok(self.0.status_of(&self.0.find_group(&stream, &group).await?, detail).await?.into())
     }
 
     async fn pause_group(&self, request: Request<GroupName>) -> Answer<Group> {
@@ -112,7 +117,9 @@ impl Groups for Service {
     }
 
     async fn skip_records(&self, request: Request<SelectRecords>) -> Answer<RecordCount> {
-        Ok(RecordCount { records: self.0.intervene(Verb::Skip, admit(request)?).await? }.into())
+        let request = admit(request)?;
+        let verb = if request.drop { Verb::Drop } else { Verb::Skip };
+        Ok(RecordCount { records: self.0.intervene(verb, request).await? }.into())
     }
 
     async fn redrive(&self, request: Request<RedriveRequest>) -> Answer<RecordCount> {

@@ -23,6 +23,9 @@ pub struct GroupStatus {
     pub group: GroupKey,
     pub top_keys: usize,
     pub freshness: Freshness,
+    /// Whether to end an outage first, for a drain.
+    #[serde(default)]
+    pub ends_outage: bool,
 }
 
 impl Question for GroupStatus {
@@ -38,6 +41,9 @@ impl Question for GroupStatus {
     fn answer(&self, at: At<'_>, (): ()) -> Result<Self::Answer> {
         // The dispatcher says what is wrong with a partition that is damaged. One that is out of reach has no known end.
         let usage = at.usage.or_else(|error| if error.is_transient() { Err(error) } else { Ok(Default::default()) })?;
+        if let Some(dispatcher) = at.owner.dispatcher(&self.group, at.partition.index).filter(|_| self.ends_outage) {
+            dispatcher.end_outage(at.now);
+        }
         at.owner.group_status(at.now, &self.group, at.partition.index, usage, self.top_keys).ok_or_else(deleted)
     }
 }
@@ -64,8 +70,61 @@ impl Question for Intervene {
     type Input = Vec<u64>;
     type Answer = (u32, Intervention);
 
+    /// So that a record which retention has just removed is known to be gone.
+    fn needs(&self) -> Option<Freshness> {
+        Some(Freshness::Exact)
+    }
+
     fn answer(&self, at: At<'_>, offsets: Vec<u64>) -> Result<Self::Answer> {
-        Ok((at.partition.index, dispatcher(at, &self.0)?.intervene(self.1, offsets)))
+        let (partition, usage) = (at.partition.index, at.usage.clone().unwrap_or_default());
+        let dispatcher = dispatcher(at, &self.0)?;
+        dispatcher.handle_bounds(usage.bounds);
+        Ok((partition, dispatcher.intervene(self.1, offsets)))
+    }
+}
+
+/// Gives those of the records whose dead letters must be kept.
+#[derive(Serialize, Deserialize)]
+pub struct NeededLetters(pub GroupKey);
+
+impl Question for NeededLetters {
+    const KIND: &'static str = "needed-letters";
+    type Input = Vec<u64>;
+    type Answer = Vec<u64>;
+
+    fn answer(&self, at: At<'_>, offsets: Vec<u64>) -> Result<Vec<u64>> {
+        Ok(dispatcher(at, &self.0)?.needed_letters(offsets))
+    }
+}
+
+/// Gives the next records, from an offset on, whose dead letters have not been redriven.
+#[derive(Serialize, Deserialize)]
+pub struct DeadPage {
+    pub group: GroupKey,
+    pub most: usize,
+}
+
+impl Question for DeadPage {
+    const KIND: &'static str = "dead-page";
+    type Input = u64;
+    type Answer = Vec<u64>;
+
+    fn answer(&self, at: At<'_>, from: u64) -> Result<Vec<u64>> {
+        Ok(dispatcher(at, &self.group)?.dead_from(from, self.most))
+    }
+}
+
+/// Says that these records' dead letters are gone, and gives how many were still needed.
+#[derive(Serialize, Deserialize)]
+pub struct LoseLetters(pub GroupKey);
+
+impl Question for LoseLetters {
+    const KIND: &'static str = "lose-letters";
+    type Input = Vec<u64>;
+    type Answer = u64;
+
+    fn answer(&self, at: At<'_>, offsets: Vec<u64>) -> Result<u64> {
+        Ok(dispatcher(at, &self.0)?.lose_letters(offsets))
     }
 }
 

@@ -55,6 +55,28 @@ pub fn apply(def: &mut GroupDef, given: GroupSettings, group: &str, is_on_kafka:
     Ok(())
 }
 
+/// Names a setting of `given` that would let a group lose records which it keeps now.
+pub fn change_that_can_lose_records(def: &GroupDef, given: &GroupSettings, group: &str) -> Option<&'static str> {
+    let now = def.resolved();
+    let is_fewer = |attempts: u32| attempts > 0 && (now.attempts == 0 || attempts < now.attempts);
+    let drops_more = match now.on_failure {
+        OnFailure::Skip => {
+            matches!(given.on_failure(), OnFailure::Skip | OnFailure::Unspecified)
+                && given.attempts.is_some_and(is_fewer)
+        }
+        _ => given.on_failure() == OnFailure::Skip,
+    };
+    if drops_more {
+        Some("drop more of its failures")
+    } else if now.on_loss == OnLoss::Stop && given.on_loss() == OnLoss::Continue {
+        Some("go on past a loss")
+    } else if given.dead_letter.as_ref().is_some_and(|stream| *stream != def.dead_letter(group)) {
+        Some("write its dead letters elsewhere")
+    } else {
+        None
+    }
+}
+
 /// With every default filled in.
 pub fn in_effect(def: &GroupDef, kafka_group: Option<String>) -> GroupSettings {
     let settings = def.resolved();

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use axum::body::Body;
+use axum::body::{Body, HttpBody};
 use axum::extract::Request;
 use axum::response::Response;
 use http::uri::Authority;
@@ -16,7 +16,7 @@ use weirgate_api::text::{cut, printable};
 use weirgate_api::{Error, Reason};
 
 use super::connections::{self, Way};
-use super::{error_response, intake, is_grpc};
+use super::{error_response, intake, is_grpc, revoking};
 use crate::access::rules::{self, Need};
 use crate::access::{Access, Caller, Role};
 use crate::metrics::Outcome;
@@ -62,7 +62,13 @@ async fn guard<F: Future<Output = Response> + Send + 'static>(
     let outcome = Outcome::of(&response);
     metrics::count_call(call, outcome, began.elapsed());
     tell_of(call, need, found.as_ref(), outcome);
-    response
+    match found {
+        // A body of a known size is whole already.
+        Some(Caller::Bearing(token)) if response.body().size_hint().exact().is_none() => {
+            revoking::until_revoked(response, token.revoked.clone(), is_grpc)
+        }
+        _ => response,
+    }
 }
 
 /// Logs which token changed something, and at most once a second, which was denied.
@@ -103,6 +109,10 @@ fn find_caller(access: &Access, request: &Request, need: Need) -> Result<Option<
         return Ok(None);
     } else if lacks_tls {
         return Err(Error::invalid("this server takes calls only over TLS; write its address with https://"));
+    }
+    if access.refuses_clients && need != Need::Role(Role::Node) {
+        let advice = "call a `weirgate serve --kafka`, or start this `work` with --listen";
+        return Err(Error::new(Reason::PermissionDenied, format!("this port is only for other nodes; {advice}")));
     }
     check_origin(request)?;
     let Some(tokens) = &keys.tokens else {

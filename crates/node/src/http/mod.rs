@@ -2,8 +2,10 @@
 
 pub mod connections;
 mod guard;
+mod health;
 mod intake;
 mod plain;
+mod revoking;
 mod rows;
 mod transcode;
 
@@ -20,13 +22,13 @@ use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tonic::service::Routes;
 use tonic::transport::Server;
-use tonic_health::ServingStatus;
+use tonic_health::pb::health_server::HealthServer;
 use tower::ServiceExt;
-use weirgate_api::cursors_server::{self, CursorsServer};
-use weirgate_api::groups_server::{self, GroupsServer};
-use weirgate_api::nodes_server::{self, NodesServer};
-use weirgate_api::streams_server::{self, StreamsServer};
-use weirgate_api::tables_server::{self, TablesServer};
+use weirgate_api::cursors_server::CursorsServer;
+use weirgate_api::groups_server::GroupsServer;
+use weirgate_api::nodes_server::NodesServer;
+use weirgate_api::streams_server::StreamsServer;
+use weirgate_api::tables_server::TablesServer;
 use weirgate_api::{DESCRIPTORS, Error, Reason, limits, text};
 use weirgate_peers::peers_server::PeersServer;
 use weirgate_peers::replicas_server::ReplicasServer;
@@ -57,7 +59,8 @@ static REFLECTION: LazyLock<axum::Router> = LazyLock::new(|| {
 
 /// Without `first`, whose paths come before all others, it takes only HTTP/2.
 pub async fn serve(core: Arc<Core>, first: Option<axum::Router>, accepted: impl Stream<Item = Accepted>) {
-    let grpc = grpc_routes(&core).await;
+    let probes = first.clone().unwrap_or_default().fallback_service(plain::routes(core.clone()));
+    let grpc = grpc_routes(&core, health::Service { routes: probes, stopping: core.stopping.clone() });
     let transcode = {
         let grpc = grpc.clone();
         async move |request: Request| transcode::call(grpc, request).await.unwrap_or_else(error_response)
@@ -101,17 +104,7 @@ fn is_grpc(request: &Request) -> bool {
     request.headers().get(header::CONTENT_TYPE).is_some_and(|value| value.as_bytes().starts_with(b"application/grpc"))
 }
 
-async fn grpc_routes(core: &Arc<Core>) -> axum::Router {
-    let (reporter, health) = tonic_health::server::health_reporter();
-    for service in [
-        streams_server::SERVICE_NAME,
-        groups_server::SERVICE_NAME,
-        cursors_server::SERVICE_NAME,
-        nodes_server::SERVICE_NAME,
-        tables_server::SERVICE_NAME,
-    ] {
-        reporter.set_service_status(service, ServingStatus::Serving).await;
-    }
+fn grpc_routes(core: &Arc<Core>, health: health::Service) -> axum::Router {
     Routes::new(StreamsServer::new(streams::Service(core.clone())).max_decoding_message_size(limits::MESSAGE_BYTES))
         .add_service(GroupsServer::new(groups::Service(core.clone())).max_decoding_message_size(limits::MESSAGE_BYTES))
         .add_service(CursorsServer::new(cursors::Service(core.clone())))
@@ -121,7 +114,7 @@ async fn grpc_routes(core: &Arc<Core>) -> axum::Router {
         .add_service(
             ReplicasServer::new(tables::ReplicaService(core.clone())).max_decoding_message_size(limits::RESPONSE_BYTES),
         )
-        .add_service(health.max_decoding_message_size(HEALTH_BYTES))
+        .add_service(HealthServer::new(health).max_decoding_message_size(HEALTH_BYTES))
         .prepare()
         .into_axum_router()
 }

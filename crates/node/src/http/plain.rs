@@ -99,7 +99,11 @@ async fn records(
         drop(turn);
         let response = produce(
             &core,
-            ProduceRequest { records, rest: weirgate_api::rest::ProduceRequest { stream, partition, create: true } },
+            ProduceRequest {
+                records,
+                rest: weirgate_api::rest::ProduceRequest { stream, partition, create: true, partial: false },
+            },
+            &caller,
         )
         .await?;
         Ok(json!({"records": response.records, "mark": response.mark, "notes": notes}))

@@ -148,11 +148,8 @@ fn add(families: &mut Families, found: Found) {
     if let Some(group) = group {
         let progress = group.progress.unwrap_or_default();
         set("group_readers", "Readers that are connected.", group.readers.into());
-        set(
-            "group_runnable_records",
-            "Unfinished records that are not held or delayed. Scale on this.",
-            progress.runnable,
-        );
+        set("group_runnable_records", "Unfinished records that are not held or delayed.", progress.runnable);
+        set("group_runnable_keys", "How many workers could be busy now. Scale on this.", progress.runnable_keys);
         set("group_running_records", "Records that readers hold.", progress.running);
         set("group_held_keys", "Keys that wait for an operator.", progress.held);
         set("group_delayed_keys", "Keys that wait for a retry.", progress.delayed);

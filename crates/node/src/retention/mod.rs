@@ -15,6 +15,7 @@ use weirgate_api::{Consumer, ConsumerKind, Reason, TruncateRequest, TruncateResp
 use weirgate_log::StreamInfo;
 
 use self::questions::{Forget, Reach, Truncate};
+use crate::access::Caller;
 use crate::cluster::each;
 use crate::shard::Place;
 use crate::streams::{AT_ONCE, position};
@@ -114,13 +115,12 @@ impl Core {
             };
             let cuts = cuts.await.unwrap_or_else(|error| vec![Err(error)]);
             for (cut, next_expiry) in cuts.iter().flatten() {
-                // Nothing says when another program's group moves.
-                let is_held_outside =
-                    cut.held_by.as_ref().is_some_and(|holder| holder.kind() == ConsumerKind::KafkaGroup);
-                next_expiry
-                    .or(is_held_outside.then_some(RETRY_AFTER))
-                    .into_iter()
-                    .for_each(|wait| agenda.ask_in((seen.id, cut.partition), wait));
+                // Nothing says when another program's group moves, or a dead letter is no longer needed.
+                let holder = cut.held_by.as_ref().map(Consumer::kind);
+                let is_held_outside = matches!(holder, Some(ConsumerKind::KafkaGroup | ConsumerKind::DeadLetters));
+                if let Some(wait) = next_expiry.iter().copied().chain(is_held_outside.then_some(RETRY_AFTER)).min() {
+                    agenda.ask_in((seen.id, cut.partition), wait);
+                }
             }
             if let Some(error) =
                 cuts.into_iter().find_map(Result::err).filter(|error| error.reason() != Reason::NoSuchStream)
@@ -137,11 +137,14 @@ impl Core {
         self: Arc<Self>,
         request: TruncateRequest,
         reach: Reach,
+        caller: Caller,
     ) -> Result<TruncateResponse> {
         let stream = self.fresh_stream(&request.stream).await?;
         let partitions = position::partitions(&stream, request.partition)?.collect();
         let cuts = self.truncate(&stream, partitions, Truncate { reach, dry_run: request.dry_run }).await?;
-        Ok(TruncateResponse { partitions: cuts.into_iter().map(|cut| Ok(cut?.0)).collect::<Result<_>>()? })
+        let mut partitions = cuts.into_iter().map(|cut| Ok(cut?.0)).collect::<Result<Vec<_>>>()?;
+        partitions.iter_mut().for_each(|cut| caller.hide_name(&mut cut.held_by));
+        Ok(TruncateResponse { partitions })
     }
 
     /// One partition that fails does not keep the others' space.
@@ -160,6 +163,11 @@ impl Core {
             outsiders = self.earliest_outsiders(stream).await?;
         }
         self.spread_cursors(stream).await?;
+        if truncate.reach != Reach::Limits {
+            // A group that was just made elsewhere may write its dead letters here.
+            self.catalog.sync().await?;
+            self.add_needed_letters(stream, &mut outsiders).await?;
+        }
         let inputs: Vec<_> = partitions.into_iter().map(|index| (index, outsiders.remove(&index))).collect();
         let trim = |(index, answer): (u32, Result<(Truncation, _)>)| async move {
             let (cut, next_expiry) = answer?;

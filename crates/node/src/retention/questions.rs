@@ -42,7 +42,7 @@ impl Question for Truncate {
     const KIND: &'static str = "truncate";
     /// A partition that was added must not be truncated under a group that its owner has not heard of.
     const NEEDS_CATALOG: bool = true;
-    /// The earliest of other programs' groups.
+    /// The earliest of other programs' groups, and of dead letters that are needed.
     type Input = Option<Consumer>;
     /// With the time until more is too old.
     type Answer = (Truncation, Option<Duration>);

@@ -1,6 +1,6 @@
 //! What is decided in one step for all of a partition's consumers. So a truncation and a new position cannot pass each other.
 
-use weirgate_api::{Consumer, ConsumerKind, Error, Reason, Seek};
+use weirgate_api::{Consumer, ConsumerKind, Error, Reason, Seek, text};
 use weirgate_dispatch::{Millis, Status};
 use weirgate_log::{Bounds, PartitionId, Usage};
 use weirgate_manifest::{Change, LedgerDelta};
@@ -11,7 +11,36 @@ use crate::catalog::GroupKey;
 use crate::streams::position::{Place, outside};
 use crate::tables::questions::{Consult, Proposal};
 
+/// Of the cursors that expire at one moment, so many are logged.
+const EXPIRIES_LOGGED: usize = 20;
+
 impl Owner {
+    /// Deletes the cursors whose time is up, and logs what each had not read.
+    pub(super) fn expire_cursors(&mut self, now: Millis) {
+        let mut expired = self.partitions.expire(now);
+        if expired.is_empty() {
+            return;
+        }
+        let unlogged = expired.drain(EXPIRIES_LOGGED.min(expired.len())..).count();
+        let (catalog, log) = (self.home.catalog.clone(), self.home.resources.log.clone());
+        tokio::spawn(async move {
+            for ((stream, index), id, offset) in expired {
+                let Some(partition) = catalog.seen(stream).map(|stream| stream.partition(index)) else { continue };
+                let id = text::printable(id.as_bytes());
+                match log.bounds(&partition).await.map(|bounds| bounds.end.saturating_sub(offset)) {
+                    Ok(0) => tracing::info!("cursor {id} of {partition} expired at offset {offset}, with a lag of 0"),
+                    Ok(lag) => {
+                        tracing::warn!("cursor {id} of {partition} expired at offset {offset}, with a lag of {lag}")
+                    }
+                    Err(_) => tracing::warn!("cursor {id} of {partition} expired at offset {offset}"),
+                }
+            }
+            if unlogged > 0 {
+                tracing::warn!("{unlogged} more cursors expired at the same moment");
+            }
+        });
+    }
+
     pub fn earliest_consumer(&mut self, now: Millis, place: super::Place) -> Option<Consumer> {
         self.follow_catalog(now);
         let consumer =
@@ -110,6 +139,8 @@ impl Owner {
         partition.mirror_error = slot.mirror_failure(&resources.mirror).unwrap_or_default();
         let progress = partition.progress.get_or_insert_default();
         (progress.lag, progress.runnable) = (progress.lag + unseen, progress.runnable + unseen);
+        progress.runnable_keys = progress.runnable_keys.max(unseen.min(1));
+        status.has_untried |= unseen > 0;
         progress.at_risk = slot.dispatcher.unfinished_before(usage.expiring_before);
         Some((status, readers))
     }

@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use weirgate_dispatch::{Action, Dispatcher, Link, Millis};
+use weirgate_dispatch::{Action, Dispatcher, Fault, Link, Millis};
 use weirgate_log::READ_BYTES;
 use weirgate_peers::Range;
 
 use super::owner::Owner;
 use super::slots::SlotId;
 use super::{Outgoing, Resources};
+use crate::error::to_fault;
 use crate::groups::dead_letters;
 
 /// Hands an errand's result to the dispatcher that asked.
@@ -56,23 +57,22 @@ impl Owner {
                 (Action::FindBounds { errand, reached }, Some(partition), _) => {
                     start(id, resources, async move |resources| {
                         let bounds =
-                            resources.log.bounds_for(&partition, reached).await.map_err(|error| error.to_string());
+                            resources.log.bounds_for(&partition, reached).await.map_err(|error| Fault::from(&error));
                         Box::new(move |dispatcher: &mut Dispatcher, now| {
                             dispatcher.handle_found_bounds(now, errand, bounds)
                         }) as Outcome
                     })
                 }
                 (Action::Read(errand, from), Some(partition), _) => start(id, resources, async move |resources| {
-                    let budget = resources.budget();
+                    let budget = resources.memory.budget(0);
                     let fetch = resources.cache.read_on(&partition, from, budget.records.min(READ_BYTES)).await;
                     Box::new(move |dispatcher: &mut Dispatcher, now| dispatcher.handle_read(now, errand, fetch, budget))
                         as Outcome
                 }),
                 (Action::FetchLetters(errand, letters), Some(partition), Some(def)) => {
                     start(id, resources, async move |resources| {
-                        let found = dead_letters::fetch(&resources, &partition, def.id, letters)
-                            .await
-                            .map_err(|error| error.to_string());
+                        let found =
+                            dead_letters::fetch(&resources, &partition, def.id, letters).await.map_err(to_fault);
                         Box::new(move |dispatcher: &mut Dispatcher, now| dispatcher.handle_letters(now, errand, found))
                             as Outcome
                     })
@@ -80,9 +80,8 @@ impl Owner {
                 (Action::Bury(errand, burials), Some(partition), Some(def)) => {
                     let name = slot.group.name.clone();
                     start(id, resources, async move |resources| {
-                        let buried = dead_letters::bury(&resources, &partition, &name, &def, burials)
-                            .await
-                            .map_err(|error| error.to_string());
+                        let buried =
+                            dead_letters::bury(&resources, &partition, &name, &def, burials).await.map_err(to_fault);
                         Box::new(move |dispatcher: &mut Dispatcher, now| dispatcher.handle_buried(now, errand, buried))
                             as Outcome
                     })

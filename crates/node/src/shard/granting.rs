@@ -21,7 +21,7 @@ impl Owner {
             group.turn += 1;
             let heard = slot.just_heard.take().and_then(|heard| links.iter().position(|link| link.id == heard));
             grant_in_turn(now, shard, slot, &links, heard.unwrap_or(group.turn));
-            slot.has_work = slot.dispatcher.grantable(now) > 0;
+            slot.has_work = slot.dispatcher.grantable() > 0;
             group.with_work.extend(slot.has_work.then_some(id));
             self.touched.insert(id);
         }
@@ -31,10 +31,12 @@ impl Owner {
 }
 
 fn grant_in_turn(now: Millis, shard: usize, slot: &mut Slot, links: &[Arc<ReaderLink>], first: usize) {
+    let mut in_turn = Vec::from_iter(links.iter().cycle().skip(first % links.len()).take(links.len()));
+    in_turn.sort_by_cached_key(|link| slot.dispatcher.slowness(link.id));
     loop {
         let mut has_granted = false;
-        for turn in 0..links.len() {
-            let (link, grantable) = (&links[(first + turn) % links.len()], slot.dispatcher.grantable(now));
+        for (turn, link) in in_turn.iter().enumerate() {
+            let grantable = slot.dispatcher.grantable();
             if grantable == 0 {
                 return;
             }

@@ -5,6 +5,7 @@ mod errands;
 mod granting;
 mod ledgers;
 mod link;
+mod memory;
 mod meter;
 mod owner;
 mod partitions;
@@ -14,7 +15,6 @@ mod stored;
 mod task;
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use foldhash::HashMap;
@@ -23,11 +23,12 @@ use parking_lot::Mutex;
 use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 use tokio_util::task::TaskTracker;
 use weirgate_api::{Error, SeatRequest};
-use weirgate_dispatch::{Budget, Link, Millis, Streak};
+use weirgate_dispatch::{GroupWide, Link, Millis};
 use weirgate_log::{Log, ReadCache, StreamId, StreamInfo};
 use weirgate_peers::RangeReport;
 
 pub use self::link::{Outgoing, ReaderLink, Taker};
+use self::memory::Memory;
 pub use self::meter::Meter;
 pub use self::owner::Owner;
 pub use self::partitions::{Cursor, Place};
@@ -41,11 +42,6 @@ use crate::mirror::Mirror;
 use crate::retention::Agenda;
 
 const CACHE_BYTES: usize = 32 << 20;
-/// Shared among the node's busy partitions, each of which gets a part within these bounds.
-const RECORD_BYTES: usize = 64 << 20;
-const RECORD_BYTES_EACH: (usize, usize) = (16 << 10, 8 << 20);
-const KEY_BYTES: usize = 64 << 20;
-const KEY_BYTES_EACH: (usize, usize) = (64 << 10, KEY_BYTES);
 /// Reads and dead-letter writes that may be under way at once.
 const ERRANDS: usize = 32;
 const MAILBOX: usize = 1024;
@@ -59,9 +55,9 @@ pub struct Resources {
     pub mirror: Mirror,
     pub cluster: String,
     errands: Semaphore,
-    busy_partitions: AtomicUsize,
+    memory: Arc<Memory>,
     /// By group id.
-    streaks: Mutex<HashMap<u64, Weak<Streak>>>,
+    groups: Mutex<HashMap<u64, Weak<GroupWide>>>,
 }
 
 impl Resources {
@@ -74,25 +70,20 @@ impl Resources {
             clock: Clock::new(),
             retention: Arc::default(),
             errands: Semaphore::new(ERRANDS),
-            busy_partitions: AtomicUsize::new(0),
-            streaks: Mutex::default(),
+            memory: Arc::default(),
+            groups: Mutex::default(),
         }
     }
 
-    fn streak_of(&self, group_id: u64) -> Arc<Streak> {
-        let mut streaks = self.streaks.lock();
-        if streaks.len() == streaks.capacity() {
-            streaks.retain(|_, streak| streak.strong_count() > 0);
+    /// What the node's dispatchers of one group share.
+    pub fn group_wide(&self, group_id: u64) -> Arc<GroupWide> {
+        let mut groups = self.groups.lock();
+        if groups.len() == groups.capacity() {
+            groups.retain(|_, group| group.strong_count() > 0);
         }
-        let streak = streaks.get(&group_id).and_then(Weak::upgrade).unwrap_or_default();
-        streaks.insert(group_id, Arc::downgrade(&streak));
-        streak
-    }
-
-    fn budget(&self) -> Budget {
-        let share =
-            |total: usize, (least, most)| (total / self.busy_partitions.load(Relaxed).max(1)).clamp(least, most);
-        Budget { records: share(RECORD_BYTES, RECORD_BYTES_EACH), keys: share(KEY_BYTES, KEY_BYTES_EACH) }
+        let group = groups.get(&group_id).and_then(Weak::upgrade).unwrap_or_default();
+        groups.insert(group_id, Arc::downgrade(&group));
+        group
     }
 }
 

@@ -30,6 +30,7 @@ use crate::error::{from_journal, from_log};
 const COMMITS_IN_FLIGHT: usize = 2;
 /// A snapshot adds about this much to each commit, so that it holds up no one.
 const SNAPSHOT_STEP_BYTES: usize = 128 << 10;
+const SNAPSHOT_STEP_ROWS: usize = 2048;
 
 const MIRROR_AGAIN_AFTER: Millis = 3_600_000;
 
@@ -64,6 +65,8 @@ pub struct Owner {
     in_flight: VecDeque<InFlight>,
     /// While a snapshot is under way, the slots that it has yet to restate.
     to_restate: Option<Vec<SlotId>>,
+    /// The last of those, if it has begun.
+    restating: Option<SlotId>,
     barriers: Vec<mpsc::Sender<()>>,
     /// Of the catalog, as far as the dispatchers have followed it.
     pub(super) version: u64,
@@ -89,7 +92,7 @@ impl Owner {
     pub async fn claim(home: Home) -> Result<Self> {
         let log = home.resources.log.clone();
         let (journal, Replayed { ledgers, mut partitions, tables }) =
-            Journal::claim(log.clone(), home.partition.clone()).await.map_err(from_journal)?;
+            Journal::claim(log.clone(), home.partition.clone(), home.catalog.level()).await.map_err(from_journal)?;
         for ((group, partition), ledger) in &ledgers {
             ledger.check().map_err(|cause| {
                 let (name, advice) = (&group.name, "Nothing was deleted; restore it from a backup");
@@ -126,6 +129,7 @@ impl Owner {
             answers: Vec::new(),
             in_flight: VecDeque::new(),
             to_restate: None,
+            restating: None,
             barriers: Vec::new(),
             version: 0,
             mirror_again_at: log.shared().map(|_| now),
@@ -216,7 +220,7 @@ impl Owner {
             }
             Command::Credit(group) => _ = self.to_grant.insert(group),
             Command::Ask(question) => {
-                self.partitions.expire(now);
+                self.expire_cursors(now);
                 let answer = question(Ok(self), now);
                 self.answers.push(answer);
             }
@@ -243,7 +247,7 @@ impl Owner {
     }
 
     fn round(&mut self, now: Millis) {
-        self.partitions.expire(now);
+        self.expire_cursors(now);
         while let Some(&(_, id)) = self.timers.first().filter(|(time, _)| *time <= now) {
             self.timers.pop_first();
             self.with_slot(id, |slot| slot.deadline = None);
@@ -266,14 +270,13 @@ impl Owner {
     }
 
     fn advance_touched(&mut self, now: Millis) {
-        let budget = self.home.resources.budget();
         for id in std::mem::take(&mut self.touched) {
             let Some(slot) = self.slots.get_mut(&id) else { continue };
             let Some(group) = self.groups.get_mut(&slot.group) else { continue };
             let dispatcher = &mut slot.dispatcher;
-            dispatcher.advance(now, !group.links.is_empty() && self.ending.is_none(), budget);
-            slot.busy.set(dispatcher.is_busy());
-            if dispatcher.grantable(now) > 0 {
+            dispatcher.advance(now, !group.links.is_empty() && self.ending.is_none(), slot.memory.budget());
+            slot.memory.set(dispatcher.is_busy(), dispatcher.key_bytes());
+            if dispatcher.grantable() > 0 {
                 group.with_work.extend((!std::mem::replace(&mut slot.has_work, true)).then_some(id));
                 self.to_grant.insert(slot.group.clone());
             } else {
@@ -309,13 +312,17 @@ impl Owner {
         let (mut commit, mut tickets) = (Commit::default(), Vec::new());
         let mut restated_bytes = 0;
         while restated_bytes < SNAPSHOT_STEP_BYTES
-            && let Some(id) = self.to_restate.as_mut().and_then(Vec::pop)
+            && let Some(&id) = self.to_restate.as_ref().and_then(|left| left.last())
         {
-            self.slots.get_mut(&id).into_iter().for_each(|slot| slot.dispatcher.restate());
+            let is_restated = self.restate_more(id);
             self.changed.remove(&id);
             let entry = self.take_entry(id, &mut tickets);
             restated_bytes += entry.as_ref().map_or(0, Entry::encoded_len);
             commit.entries.extend(entry);
+            if !is_restated {
+                break;
+            }
+            self.to_restate.as_mut().and_then(Vec::pop);
         }
         for id in std::mem::take(&mut self.changed) {
             commit.entries.extend(self.take_entry(id, &mut tickets));
@@ -328,6 +335,17 @@ impl Owner {
             None => self.journal.commit(&commit.encode_to_vec()),
         };
         self.in_flight.push_back(InFlight { tickets, answers: std::mem::take(&mut self.answers) });
+    }
+
+    /// Adds the next part of a slot's ledger to its next commit. True once all of it has been added.
+    fn restate_more(&mut self, id: SlotId) -> bool {
+        let Some(slot) = self.slots.get_mut(&id) else { return true };
+        if self.restating != Some(id) {
+            slot.dispatcher.begin_restating();
+        }
+        let is_restated = slot.dispatcher.restate(SNAPSHOT_STEP_ROWS);
+        self.restating = (!is_restated).then_some(id);
+        is_restated
     }
 
     /// Tells meters and retention of what the next commit changes.

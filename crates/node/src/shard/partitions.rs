@@ -147,10 +147,15 @@ impl Partitions {
         self.expiries.first().map(|(time, ..)| *time)
     }
 
-    pub fn expire(&mut self, now: Millis) {
+    /// Deletes the cursors whose time is up, and gives each with its last offset.
+    pub fn expire(&mut self, now: Millis) -> Vec<(Place, Arc<str>, u64)> {
+        let mut expired = Vec::new();
         while let Some((_, place, id)) = self.expiries.first().filter(|(time, ..)| *time <= now).cloned() {
+            let offset = self.cursor(place, &id).map_or(0, |cursor| cursor.offset);
             self.put(place, &id, None);
+            expired.push((place, id, offset));
         }
+        expired
     }
 
     pub fn forget_streams(&mut self, is_gone: impl Fn(StreamId) -> bool) {

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
@@ -10,9 +9,10 @@ use tokio::sync::Notify;
 use weirgate_dispatch::{Dispatcher, Ledger, Link, Millis, Settings};
 use weirgate_log::{PartitionId, StreamId, Watcher};
 
+use super::memory::MemoryShare;
 use super::meter::Meter;
 use super::owner::Owner;
-use super::{ReaderLink, Resources, shard_of};
+use super::{ReaderLink, shard_of};
 use crate::catalog::{Changed, GroupDef, GroupKey};
 use crate::mirror::{Floor, Mirror};
 
@@ -31,7 +31,7 @@ pub struct Slot {
     pub has_work: bool,
     /// The reader whose verdicts have just come. It may have its keys' next records at once.
     pub just_heard: Option<Link>,
-    pub busy: Busy,
+    pub memory: MemoryShare,
     pub meter: Option<Box<Meter>>,
     /// As of the last commit that counted; and where that is mirrored to.
     durable_floor: Option<u64>,
@@ -52,28 +52,6 @@ impl Slot {
         {
             mirror.note(group, partition, Floor { offset, has_moved });
         }
-    }
-}
-
-/// Counts a partition among those that share the node's memory.
-pub struct Busy {
-    resources: Arc<Resources>,
-    is_busy: bool,
-}
-
-impl Busy {
-    pub fn set(&mut self, is_busy: bool) {
-        match (std::mem::replace(&mut self.is_busy, is_busy), is_busy) {
-            (false, true) => _ = self.resources.busy_partitions.fetch_add(1, Relaxed),
-            (true, false) => _ = self.resources.busy_partitions.fetch_sub(1, Relaxed),
-            _ => {}
-        }
-    }
-}
-
-impl Drop for Busy {
-    fn drop(&mut self) {
-        self.set(false);
     }
 }
 
@@ -109,8 +87,8 @@ impl Owner {
     pub(super) fn add_slot(&mut self, now: Millis, key: &GroupKey, index: u32, ledger: Ledger) -> SlotId {
         let settings =
             self.home.catalog.group(key).map_or_else(|| Settings::new(&Default::default(), true), |def| def.resolved());
+        let settings = Settings { level: self.journal.level(), ..settings };
         let dispatcher = Dispatcher::new(now, self.journal.epoch(), ledger, settings, fastrand::u64(..));
-        let busy = Busy { resources: self.home.resources.clone(), is_busy: false };
         self.last_slot += 1;
         let slot = Slot {
             group: key.clone(),
@@ -123,7 +101,7 @@ impl Owner {
             deadline: None,
             has_work: false,
             just_heard: None,
-            busy,
+            memory: MemoryShare::new(self.home.resources.memory.clone()),
             meter: None,
         };
         self.slots.insert(self.last_slot, slot);
@@ -187,8 +165,7 @@ impl Owner {
                 slot.dispatcher.delete(now);
                 continue;
             };
-            let settings = Settings { has_ranges: is_shared, ..def.resolved() };
-            slot.dispatcher.share(resources.streak_of(def.id));
+            let settings = Settings { has_ranges: is_shared, level: self.journal.level(), ..def.resolved() };
             if def.id == slot.dispatcher.ledger().group_id() {
                 slot.dispatcher.handle_settings(now, settings);
             } else {
@@ -202,6 +179,7 @@ impl Owner {
                 );
                 slot.durable_floor = None;
             }
+            slot.dispatcher.share(now, resources.group_wide(def.id));
             if slot.partition.is_none() {
                 let partition =
                     PartitionId { stream: def.stream.as_str().into(), stream_id: key.stream_id, index: slot.index };

@@ -103,6 +103,7 @@ impl Core {
             true => self.earliest_outsiders(stream).await.unwrap_or_default(),
             false => Default::default(),
         };
+        let _ = self.add_needed_letters(stream, &mut outsiders).await;
         let mut described = self.describe(stream).await;
         for (partition, (index, holder)) in described.partitions.iter_mut().zip(holders) {
             partition.held_by = holder
@@ -170,12 +171,19 @@ impl Core {
         Ok(())
     }
 
-    pub(super) async fn delete_stream(self: Arc<Self>, name: String) -> Result<()> {
+    pub(super) async fn delete_stream(self: Arc<Self>, name: String, caller: Caller) -> Result<()> {
         let _editing = self.catalog.editing.lock().await;
         let stream = self.fresh_stream(&name).await?;
         if let Some(def) = self.catalog.tables_where(|def| def.stream_id() == stream.id).first() {
-            let message =
-                format!("table {0} reads stream {name}; first delete it, with `weirgate table delete {0}`", def.name);
+            let message = match caller.check_table(&def.name) {
+                Ok(()) => {
+                    format!(
+                        "table {0} reads stream {name}; first delete it, with `weirgate table delete {0}`",
+                        def.name
+                    )
+                }
+                Err(_) => format!("a table that this token has no right on reads stream {name}; have it deleted first"),
+            };
             return Err(Error::new(Reason::StreamInUse, message));
         }
         // A shared log may refuse, and the groups must then stay. One's own goes last, so that a crash leaves no stray group.

@@ -1,5 +1,6 @@
 //! The `Streams` service.
 
+pub mod appending;
 mod manage;
 mod partitioner;
 pub mod position;
@@ -16,7 +17,7 @@ use weirgate_api::*;
 
 pub use self::manage::DEFAULT_LAYOUT;
 pub use self::manage::{check_same, find_or_create};
-use crate::access::{admit, admit_with_caller};
+use crate::access::{Caller, admit, admit_with_caller};
 use crate::retention::questions::Reach;
 use crate::{Core, Result, lag};
 
@@ -26,6 +27,11 @@ pub const AT_ONCE: usize = 8;
 pub struct Service(pub Arc<Core>);
 
 pub type Answer<T> = Result<Response<T>, Status>;
+
+fn as_seen_by(caller: &Caller, mut stream: Stream) -> Stream {
+    stream.partitions.iter_mut().for_each(|partition| caller.hide_name(&mut partition.held_by));
+    stream
+}
 
 #[tonic::async_trait]
 impl Streams for Service {
@@ -47,34 +53,39 @@ impl Streams for Service {
 
     async fn get_stream(&self, request: Request<StreamName>) -> Answer<Stream> {
         let (StreamName { stream }, caller) = admit_with_caller(request)?;
-        let mut stream = self.0.describe_with_holders(&self.0.stream(&stream).await?).await;
-        stream.partitions.iter_mut().for_each(|partition| caller.hide_name(&mut partition.held_by));
-        Ok(stream.into())
+        Ok(as_seen_by(&caller, self.0.describe_with_holders(&self.0.stream(&stream).await?).await).into())
     }
 
     async fn update_stream(&self, request: Request<UpdateStreamRequest>) -> Answer<Stream> {
-        let UpdateStreamRequest { stream, settings } = admit(request)?;
-        Ok(self.0.uninterrupted(|core| core.alter(stream, None, settings.unwrap_or_default())).await?.into())
+        let (UpdateStreamRequest { stream, settings }, caller) = admit_with_caller(request)?;
+        let stream = self.0.uninterrupted(|core| core.alter(stream, None, settings.unwrap_or_default())).await?;
+        Ok(as_seen_by(&caller, stream).into())
     }
 
     async fn grow_stream(&self, request: Request<GrowStreamRequest>) -> Answer<Stream> {
-        let GrowStreamRequest { stream, partitions } = admit(request)?;
-        Ok(self.0.uninterrupted(|core| core.alter(stream, Some(partitions), StreamSettings::default())).await?.into())
+        let (GrowStreamRequest { stream, partitions }, caller) = admit_with_caller(request)?;
+        let grow = |core: Arc<Core>| core.alter(stream, Some(partitions), StreamSettings::default());
+        Ok(as_seen_by(&caller, self.0.uninterrupted(grow).await?).into())
     }
 
     async fn delete_stream(&self, request: Request<StreamName>) -> Answer<DeleteStreamResponse> {
-        let StreamName { stream } = admit(request)?;
-        self.0.uninterrupted(|core| core.delete_stream(stream)).await?;
+        let (StreamName { stream }, caller) = admit_with_caller(request)?;
+        self.0.uninterrupted(|core| core.delete_stream(stream, caller)).await?;
         Ok(DeleteStreamResponse {}.into())
     }
 
     async fn produce(&self, request: Request<ProduceRequest>) -> Answer<ProduceResponse> {
-        Ok(produce::produce(&self.0, admit(request)?).await?.into())
+        let (request, caller) = admit_with_caller(request)?;
+        Ok(produce::produce(&self.0, request, &caller).await?.into())
     }
 
     async fn truncate_stream(&self, request: Request<TruncateRequest>) -> Answer<TruncateResponse> {
-        let request = admit(request)?;
-        Ok(self.0.uninterrupted(|core| core.truncate_on_request(request, Reach::EarliestConsumer)).await?.into())
+        let (request, caller) = admit_with_caller(request)?;
+        Ok(self
+            .0
+            .uninterrupted(|core| core.truncate_on_request(request, Reach::EarliestConsumer, caller))
+            .await?
+            .into())
     }
 
     type GetLagStream = BoxStream<'static, Result<GetLagResponse, Status>>;

@@ -1,20 +1,14 @@
-//! Turns records into chunks and appends them.
+//! The `Produce` call.
 
-use std::collections::BTreeMap;
+use weirgate_api::{Error, ProduceRequest, ProduceResponse, Reason, RecordView, Unwritten, limits, text};
 
-use futures::FutureExt;
-use futures::future::join_all;
-use weirgate_api::{Error, Mark, ProduceRequest, ProduceResponse, Reason, RecordView, Records, limits, text};
-use weirgate_log::StreamInfo;
-use weirgate_record::{Chunk, ChunkBuilder};
-
-use super::partitioner::Partitioner;
+use super::appending::{self, Appended};
 use super::{find_or_create, position};
-use crate::clock::time_of_day;
-use crate::shard::Resources;
+use crate::access::Caller;
 use crate::{Core, Result, from_log};
 
-pub async fn produce(core: &Core, request: ProduceRequest) -> Result<ProduceResponse> {
+pub async fn produce(core: &Core, request: ProduceRequest, caller: &Caller) -> Result<ProduceResponse> {
+    check_may_feed_groups(core, &request.stream, caller)?;
     let size = |record: RecordView<'_>| limits::check_record_size(record.size()).map(|()| record.size());
     let bytes = request.records.iter().map(size).sum::<Result<usize>>()?;
     let (stream, created) = match request.create && !core.is_shared() && request.partition.unwrap_or(0) == 0 {
@@ -24,9 +18,38 @@ pub async fn produce(core: &Core, request: ProduceRequest) -> Result<ProduceResp
         false => (core.stream(&request.stream).await.map_err(advise)?, false),
     };
     position::partitions(&stream, request.partition)?;
-    let mark = append(&core.resources, &stream, request.partition, &request.records).await?;
-    crate::metrics::count_produced(request.records.len(), bytes);
-    Ok(ProduceResponse { records: request.records.len() as u64, mark: mark.to_string(), created })
+    core.check_reaches_log(&stream.name).await?;
+    let (resources, records) = (&core.resources, &request.records);
+    let appending = async {
+        match request.partial {
+            true => Ok(appending::append_around_refusals(resources, &stream, request.partition, records).await),
+            false => Ok(appending::append(resources, &stream, request.partition, records, 0..records.len()).await),
+        }
+    };
+    let appended = core.unless_cut_off(Reason::Interrupted, appending).await?;
+    // Where nothing can be written, such as for want of a right, the error keeps its reason.
+    let is_about_the_stream =
+        |failure: &appending::Failure| failure.error.wrote_nothing() && !failure.error.is_about_a_record();
+    if !request.partial || appended.landed == 0 && appended.failures.iter().all(is_about_the_stream) {
+        check_all_landed(&appended)?;
+    }
+    crate::metrics::count_produced(appended.landed as usize, bytes);
+    let describe = |failure: appending::Failure| Unwritten {
+        refused: failure.is_refused,
+        error: failure.error.to_string(),
+        records: failure.records.into_iter().map(|index| index as u32).collect(),
+    };
+    let unwritten = appended.failures.into_iter().map(describe).collect();
+    Ok(ProduceResponse { records: appended.landed, mark: appended.mark.to_string(), created, unwritten })
+}
+
+/// A redrive runs what is in a stream of dead letters, so writing there is as strong as writing to the group's stream.
+fn check_may_feed_groups(core: &Core, stream: &str, caller: &Caller) -> Result<()> {
+    if caller.check_all_streams().is_ok() {
+        return Ok(());
+    }
+    let groups = core.catalog.groups_with_letters_in(stream);
+    groups.iter().try_for_each(|(_, def)| caller.check_may_feed(stream, &def.stream))
 }
 
 fn advise(error: Error) -> Error {
@@ -38,76 +61,15 @@ fn advise(error: Error) -> Error {
     }
 }
 
-#[derive(Default)]
-struct Batch {
-    chunks: Vec<Chunk>,
-    open: ChunkBuilder,
-    records: u64,
-}
-
-/// A record with no timestamp gets `now`.
-#[inline]
-pub fn push(chunk: &mut ChunkBuilder, record: RecordView<'_>, now: i64) {
-    let headers = record.headers().map(|(name, value)| (name.as_bytes(), value));
-    chunk.push(record.timestamp.unwrap_or(now), record.key, record.value, headers);
-}
-
-/// Returns once every record is durable.
-pub async fn append(
-    resources: &Resources,
-    stream: &StreamInfo,
-    partition: Option<u32>,
-    records: &Records,
-) -> Result<Mark> {
-    let (mut batches, now) = (BTreeMap::<u32, Batch>::new(), time_of_day());
-    let mut partitioner = Partitioner::new(stream.layout.partitions);
-    for record in records.iter() {
-        let size = record.size();
-        let batch = batches.entry(partition.unwrap_or_else(|| partitioner.place(record.key, size))).or_default();
-        if batch.open.is_full_for(size) {
-            batch.chunks.extend(std::mem::replace(&mut batch.open, ChunkBuilder::roomy()).finish());
-        }
-        push(&mut batch.open, record, now);
-        batch.records += 1;
+fn check_all_landed(Appended { landed, failures, .. }: &Appended) -> Result<()> {
+    let in_doubt = failures.iter().find(|failure| !failure.error.wrote_nothing());
+    let Some(error) = in_doubt.or(failures.first()).map(|failure| &failure.error) else { return Ok(()) };
+    if *landed == 0 && in_doubt.is_none() {
+        return Err(from_log(error.clone()));
     }
-    let appends = batches.into_iter().map(|(index, mut batch)| {
-        batch.chunks.extend(batch.open.finish());
-        let appending = resources.log.append(&stream.partition(index), batch.chunks);
-        let agenda =
-            (stream.layout.has_limits() && resources.log.shared().is_none()).then(|| resources.retention.clone());
-        let landing = match agenda.zip(Some((stream.id, index))) {
-            None => appending,
-            // It lands even if the caller leaves, and must then still expire.
-            Some((agenda, place)) => {
-                let task = tokio::spawn(appending.inspect(move |_| agenda.ask_for(place)));
-                task.map(|landed| landed.unwrap_or(Err(weirgate_log::Error::Closed))).boxed()
-            }
-        };
-        async move { (index, batch.records, landing.await) }
-    });
-
-    let (mut mark, mut written, mut failure) = (Mark::default(), Vec::new(), None::<weirgate_log::Error>);
-    for (index, count, landed) in join_all(appends).await {
-        match landed {
-            Ok(last) => {
-                mark.add(&stream.name, stream.id, index, last);
-                written.push((index, count));
-            }
-            Err(error) => failure = failure.filter(|earlier| !earlier.wrote_nothing()).or(Some(error)),
-        }
-    }
-    failure.map_or(Ok(mark), |error| Err(explain(error, &written)))
-}
-
-fn explain(error: weirgate_log::Error, written: &[(u32, u64)]) -> Error {
-    if error.wrote_nothing() && written.is_empty() {
-        return from_log(error);
-    }
-    let count = text::count(written.iter().map(|(_, count)| count).sum(), "record");
-    let partitions: Vec<_> = written.iter().map(|(index, _)| index).collect();
-    let rest = if error.wrote_nothing() { "the rest were not" } else { "the rest may have been" };
-    Error::new(
-        Reason::PartlyWritten,
-        format!("{error}. Of this batch, {count} for the partitions {partitions:?} were written, and {rest}"),
-    )
+    let (count, partitions) = (text::count(*landed, "record"), Vec::from_iter(failures.iter().map(|it| it.partition)));
+    let rest = if in_doubt.is_none() || error.is_about_a_record() { "were not" } else { "may have been" };
+    let message =
+        format!("{error}. Of this batch, {count} were written; the rest, for the partitions {partitions:?}, {rest}");
+    Err(Error::new(Reason::PartlyWritten, message))
 }

@@ -9,10 +9,10 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
-use weirgate_api::{Error, Reason, Span, SubscribeRequest, SubscribeResponse, rest, text};
+use weirgate_api::{Cursor, Error, Reason, Span, SubscribeRequest, SubscribeResponse, limits, rest, text};
 use weirgate_dispatch::push_record;
 use weirgate_log::{Bounds, PartitionId, READ_BYTES, StreamInfo, Watcher};
-use weirgate_record::Chunk;
+use weirgate_record::{Chunk, RecordRef};
 
 use super::check_same;
 use super::position::{self, Place};
@@ -54,17 +54,9 @@ pub async fn start(
     core: Arc<Core>,
     mut request: SubscribeRequest,
 ) -> Result<impl Stream<Item = Result<SubscribeResponse>>> {
-    let stream = core.fresh_stream(&request.stream).await?;
-    let spans = if request.stream_id.is_empty() {
-        first_spans(&core, &stream, &request).await?
-    } else {
-        check_same(&stream, &request.stream_id)?;
-        if !request.cursor.is_empty() {
-            let partitions = each(position::partitions(&stream, request.partition)?);
-            core.ask(&stream, OfCursor::Resume(request.cursor.clone()), partitions).await?;
-        }
-        std::mem::take(&mut request.resume)
-    };
+    let (stream, spans, cursors) = core.unless_cut_off(Reason::Unavailable, open(&core, &mut request)).await?;
+    let made_cursor = cursors.iter().any(|cursor| cursor.created);
+    let cursor_ttl_ms = cursors.iter().filter_map(|cursor| cursor.ttl_ms).min().unwrap_or(0);
     // A task of its own, since a slow caller leaves the call unpolled.
     let renewing = (!request.cursor.is_empty())
         .then(|| AbortOnDropHandle::new(tokio::spawn(keep_alive(core.clone(), request.clone()))));
@@ -82,12 +74,34 @@ pub async fn start(
     Ok(async_stream::try_stream! {
         let _for_as_long_as_the_call = renewing;
         let (stream_id, spans) = (subscription.stream.id.to_string(), subscription.spans.values().copied().collect());
-        yield rest::SubscribeResponse { stream_id, spans, ..Default::default() }.into();
-        let stopping = subscription.core.stopping.clone();
-        while let Some(response) = stopping.run_until_cancelled(subscription.next()).await.ok_or_else(crate::stopping)?? {
+        yield rest::SubscribeResponse { stream_id, spans, made_cursor, cursor_ttl_ms, ..Default::default() }.into();
+        let core = subscription.core.clone();
+        loop {
+            let next = tokio::select! {
+                next = subscription.next() => next,
+                () = core.stopping.cancelled() => Err(crate::stopping()),
+                error = core.cut_off() => Err(error),
+            };
+            let Some(response) = next? else { break };
             yield response;
         }
     })
+}
+
+/// Gives what there is to read, and the cursor in each partition, if the request has one.
+async fn open(core: &Core, request: &mut SubscribeRequest) -> Result<(StreamInfo, Vec<Span>, Vec<Cursor>)> {
+    let stream = core.fresh_stream(&request.stream).await?;
+    if request.stream_id.is_empty() {
+        let (spans, cursors) = first_spans(core, &stream, request).await?;
+        return Ok((stream, spans, cursors));
+    }
+    check_same(&stream, &request.stream_id)?;
+    let mut cursors = Vec::new();
+    if !request.cursor.is_empty() {
+        let partitions = each(position::partitions(&stream, request.partition)?);
+        cursors = core.ask(&stream, OfCursor::Resume(request.cursor.clone()), partitions).await?;
+    }
+    Ok((stream, std::mem::take(&mut request.resume), cursors))
 }
 
 /// Keeps starting the cursor's time to live anew, if it has one.
@@ -106,24 +120,25 @@ async fn keep_alive(core: Arc<Core>, request: SubscribeRequest) {
     }
 }
 
-async fn first_spans(core: &Core, stream: &StreamInfo, request: &SubscribeRequest) -> Result<Vec<Span>> {
+async fn first_spans(core: &Core, stream: &StreamInfo, request: &SubscribeRequest) -> Result<(Vec<Span>, Vec<Cursor>)> {
     let span = |partition, next, bounds: Bounds| Span { partition, next, end: request.drain.then_some(bounds.end) };
     if request.cursor.is_empty() {
         let places = core.resolve(stream, request.partition, &request.from).await?;
-        return Ok(places.into_iter().map(|place| span(place.partition, place.offset, place.bounds)).collect());
+        let spans = places.into_iter().map(|place| span(place.partition, place.offset, place.bounds));
+        return Ok((spans.collect(), Vec::new()));
     }
     let placing =
         PutCursor { id: request.cursor.clone(), ttl: request.cursor_ttl_ms, only_if_missing: true, covers: 0 };
     let mut spans = Vec::new();
     let cursors = core.place_cursor(stream, request.partition, &request.from, placing).await?;
-    for (cursor, Place { bounds, .. }) in cursors.into_iter().zip(core.resolve(stream, request.partition, "").await?) {
+    for (cursor, Place { bounds, .. }) in cursors.iter().zip(core.resolve(stream, request.partition, "").await?) {
         let (partition, next) = (stream.partition(cursor.partition), cursor.offset as u64);
         if !(bounds.start..=bounds.end).contains(&next) {
             return Err(out_of_reach(&request.cursor, &partition, next, bounds));
         }
         spans.push(span(cursor.partition, next, bounds));
     }
-    Ok(spans)
+    Ok((spans, cursors))
 }
 
 /// The log no longer has `next`. Only the bound that it is beyond is used.
@@ -143,6 +158,18 @@ pub fn out_of_reach(cursor: &str, partition: &PartitionId, next: u64, Bounds { s
         ),
     };
     Error::new(Reason::OffsetOutOfRange, format!("{cause}; {next_step}"))
+}
+
+fn too_large(cursor: &str, partition: &PartitionId, record: RecordRef<'_>) -> Error {
+    let [size, limit] = [record.body.0.len(), limits::SENT_RECORD_BYTES].map(|bytes| text::size(bytes as u64));
+    let (offset, next, index) = (record.offset, record.offset + 1, partition.index);
+    let next_step = match cursor {
+        "" => format!("read on with --from {next} --partition {index}"),
+        id => format!("to go on: weirgate cursor seek {} {id} --to {next} --partition {index}", partition.stream),
+    };
+    let message =
+        format!("the record at offset {offset} of {partition} has {size}, over the limit of {limit}; {next_step}");
+    Error::new(Reason::TooLarge, message)
 }
 
 impl Subscription {
@@ -209,8 +236,17 @@ impl Subscription {
             }
             error => from_log(error),
         })?;
-        span.next = fetch.next.min(span.end.unwrap_or(u64::MAX));
-        let (next, key) = (span.next, self.request.key.as_deref());
+        let key = self.request.key.as_deref();
+        let is_wanted = |record: &RecordRef<'_>| key.is_none_or(|_| record.body.key() == key);
+        let is_oversized = |bytes: usize| bytes > limits::SENT_RECORD_BYTES;
+        let large = fetch.chunks.iter().filter(|chunk| is_oversized(chunk.size())).flat_map(Chunk::records);
+        let oversized =
+            large.filter(is_wanted).find(|record| record.offset >= from && is_oversized(record.body.0.len()));
+        span.next = oversized.map_or(fetch.next, |record| record.offset).min(span.end.unwrap_or(u64::MAX));
+        let next = span.next;
+        if let Some(record) = oversized.filter(|record| record.offset == from) {
+            return Err(too_large(&self.request.cursor, &id, record));
+        }
         if next == from {
             return Ok(None);
         }
@@ -219,8 +255,7 @@ impl Subscription {
         if key.is_none() {
             response.records.reserve(fetch.chunks.iter().map(Chunk::size).sum::<usize>() * 9 / 8);
         }
-        let wanted =
-            fetch.records(from).filter(|record| record.offset < next && key.is_none_or(|_| record.body.key() == key));
+        let wanted = fetch.records(from).filter(|record| record.offset < next && is_wanted(record));
         wanted.for_each(|record| push_record(&mut response.records, record));
         Ok(Some(response))
     }

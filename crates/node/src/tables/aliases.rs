@@ -87,7 +87,7 @@ impl Core {
         let Some(alias) = self.catalog.alias(name) else { return Ok(vec![self.catalog.table(name)?]) };
         let (mut choices, mut until) = (Vec::new(), 0);
         for target in &alias.targets {
-            caller.check_table(&target.table)?;
+            caller.check_table_of_alias(&alias.name, &target.table)?;
             let (def, share) = (self.catalog.table(&target.table)?, until..until + u64::from(target.percent()));
             let lag =
                 least_lag(&self.sights_even_alone(&def).await, def.partitions()).filter(|lag| !def.paused || *lag == 0);

@@ -42,7 +42,8 @@ pub struct Service(pub Arc<Core>);
 
 impl Service {
     fn check_old_alias(&self, name: &str, caller: &Caller) -> crate::Result<()> {
-        self.0.catalog.alias(name).map_or(Ok(()), |alias| alias.check(caller))
+        let Some(alias) = self.0.catalog.alias(name) else { return Ok(()) };
+        alias.targets.iter().try_for_each(|target| caller.check_table_of_alias(&alias.name, &target.table))
     }
 
     /// For a call that gives, or takes into the table, more of the stream than its rows have.
@@ -81,7 +82,12 @@ impl Tables for Service {
     }
 
     async fn delete_table(&self, request: Request<TableName>) -> Answer<DeleteTableResponse> {
-        let name = admit(request)?.table;
+        let (TableName { table: name }, caller) = admit_with_caller(request)?;
+        let names_it = |alias: &Alias| alias.targets.iter().any(|target| target.table.eq_ignore_ascii_case(&name));
+        if self.0.catalog.aliases().iter().any(|alias| names_it(alias) && caller.check_table(&alias.name).is_err()) {
+            let message = format!("an alias that this token has no right on names table {name}; have it changed first");
+            return Err(Error::new(Reason::TableInUse, message).into());
+        }
         self.0.uninterrupted(|core| core.delete_table(name)).await?;
         Ok(DeleteTableResponse {}.into())
     }

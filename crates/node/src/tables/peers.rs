@@ -124,7 +124,8 @@ impl replicas_server::Replicas for ReplicaService {
     async fn pin(&self, request: Request<Visit>) -> Answer<Self::PinStream> {
         let visit = request.into_inner();
         self.open(&visit.slice).await?;
-        let ((served, pinned), release) = (self.0.pin(&visit).await?, Release(self.0.clone(), fastrand::u64(..)));
+        let (served, pinned) = self.0.pin(&visit).await?;
+        let release = Release(self.0.clone(), crate::cluster::secret_id());
         self.0.tables.pins.lock().insert(release.1, pinned);
         self.send(async_stream::stream! {
             let release = release;

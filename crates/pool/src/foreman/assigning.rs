@@ -7,7 +7,7 @@ use crate::handlers::Request;
 use crate::lane::Demand;
 use crate::shares::Turn;
 use crate::task::Task;
-use crate::worker::{Place, Running};
+use crate::worker::{Place, Running, Worker};
 
 impl Foreman {
     pub(super) fn assign(&mut self, now: Instant) {
@@ -53,14 +53,23 @@ impl Foreman {
         })
     }
 
-    /// The least loaded worker that may take a task of this pipeline.
+    /// The worker that may take a task of this pipeline, and is likely to finish it soonest.
     fn best_place(&self, lane: usize) -> Option<usize> {
         let workers = || self.places.iter().enumerate().filter_map(|(index, place)| Some((index, place.worker()?)));
         let serving = || workers().filter(|(_, worker)| worker.serves(lane)).count();
         let may_spread = self.lanes[lane].pipeline.max_workers.is_none_or(|most| serving() < most);
-        let free = workers()
-            .filter(|(_, worker)| worker.room(self.settings.window) > 0 && (may_spread || worker.serves(lane)));
-        free.min_by_key(|(_, worker)| worker.running.len()).map(|(index, _)| index)
+        // A worker that is on trial runs in place of another, and not beside it.
+        let busy = || workers().filter(|(_, worker)| !worker.running.is_empty()).count();
+        let may_wake = self.places[self.trial_place()].worker().is_none() || busy() < self.settings.workers;
+        let free = workers().filter(|(_, worker)| {
+            worker.room(self.settings.window) > 0
+                && (may_spread || worker.serves(lane))
+                && (may_wake || !worker.running.is_empty())
+        });
+        let rank = |(index, worker): &(usize, &Worker)| {
+            (*index != self.trial_place(), worker.is_slow, worker.running.len(), !worker.is_warm, worker.started)
+        };
+        free.min_by_key(rank).map(|(index, _)| index)
     }
 
     fn give(&mut self, now: Instant, index: usize, task: Task, turn: Turn) {
@@ -72,7 +81,11 @@ impl Foreman {
 
     fn send(&mut self, now: Instant, index: usize, task: Task, turn: Turn) {
         let (seconds, lease_ends_at) = (self.seconds(now), task.lease_ends_at());
-        let Some(worker) = self.places[index].worker_mut().filter(|_| lease_ends_at > Some(now)) else { return };
+        let Some(worker) =
+            self.places[index].worker_mut().filter(|_| lease_ends_at > Some(now) && !task.is_withdrawn())
+        else {
+            return;
+        };
         let (lane, records): (_, Vec<_>) = (&mut self.lanes[turn.pipeline], task.records().cloned().collect());
         self.last_id += 1;
         self.shares.start(turn, seconds);

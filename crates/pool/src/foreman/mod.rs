@@ -2,6 +2,7 @@
 
 mod assigning;
 mod outcomes;
+mod reloading;
 mod supervising;
 
 use std::sync::Arc;
@@ -11,12 +12,16 @@ use futures::future::{join_all, try_join_all};
 use tokio::sync::Notify;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::task::JoinSet;
-use weirgate_client::Client;
+use weirgate_client::{Client, Verdict};
 
+use self::reloading::Reload;
 use self::supervising::Supervision;
+use crate::handlers::protocol::LEAST_ID;
 use crate::handlers::{Event, Launcher};
 use crate::lane::Lane;
 use crate::shares::Shares;
+use crate::sink::Written;
+use crate::task::Task;
 use crate::worker::{Cut, Place};
 use crate::{Controls, Error, Settings};
 
@@ -28,13 +33,17 @@ pub struct Foreman {
     controls: Arc<Controls>,
     launcher: Launcher,
     lanes: Vec<Lane>,
+    /// One for each worker, and last the place where a reload tries the new code.
     places: Vec<Place>,
+    reload: Option<Reload>,
     shares: Shares,
     supervision: Supervision,
     /// Each event answers something that was sent, which bounds them.
     events: (UnboundedSender<Event>, UnboundedReceiver<Event>),
     /// Gives the lane whose output was written.
-    writes: JoinSet<(usize, Result<(), Error>)>,
+    writes: JoinSet<(usize, Written)>,
+    /// Gives a task that timed out, with its lane and verdict, once its request has closed.
+    open_requests: JoinSet<(usize, Task, Verdict)>,
     work: Arc<Notify>,
     started: Instant,
     wake_at: Instant,
@@ -55,9 +64,10 @@ impl Foreman {
         let (shares, now): (Vec<_>, _) =
             (settings.pipelines.iter().map(|one| (one.priority, one.weight)).collect(), Instant::now());
         Ok(Self {
-            places: (0..settings.workers).map(|_| Place::Empty(now)).collect(),
+            places: (0..=settings.workers).map(|_| Place::Empty(now)).collect(),
+            reload: None,
             shares: Shares::new(&shares, settings.min_share, settings.workers, settings.window),
-            supervision: Supervision::new(now, settings.workers),
+            supervision: Supervision::new(now, settings.workers + 1),
             client,
             settings,
             controls,
@@ -65,10 +75,11 @@ impl Foreman {
             lanes,
             events: unbounded_channel(),
             writes: JoinSet::new(),
+            open_requests: JoinSet::new(),
             work,
             started: now,
             wake_at: now,
-            last_id: 0,
+            last_id: LEAST_ID + fastrand::u64(..LEAST_ID / 10),
             has_printed: false,
             stopping_since: None,
             is_aborting: false,
@@ -99,6 +110,11 @@ impl Foreman {
                     let (lane, result) = written.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()));
                     self.handle_written(lane, result);
                 }
+                Some(closed) = self.open_requests.join_next() => {
+                    let (lane, task, verdict) = closed.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()));
+                    self.lanes[lane].count_open_requests(-1);
+                    self.lanes[lane].settle(task, verdict);
+                }
                 () = self.work.notified() => {}
                 () = &mut alarm => {}
                 () = &mut reload => {
@@ -110,6 +126,8 @@ impl Foreman {
             }
         }
         self.writes.abort_all();
+        self.open_requests.shutdown().await;
+        self.lanes.iter_mut().for_each(|lane| lane.resumed.clear());
         self.lanes.iter_mut().for_each(|lane| lane.sink = Default::default());
         let left: Result<Vec<()>, _> =
             join_all(self.lanes.iter().map(|lane| lane.reader.leave())).await.into_iter().collect();
@@ -164,7 +182,7 @@ impl Foreman {
     fn has_ended(&self) -> bool {
         self.stopping_since.is_some()
             && self.places.iter().all(|place| place.worker().is_none())
-            && (self.is_aborting || self.lanes.iter().all(|lane| lane.sink.is_idle()))
+            && (self.is_aborting || self.open_requests.is_empty() && self.lanes.iter().all(|lane| lane.sink.is_idle()))
     }
 
     fn publish(&self) {

@@ -6,6 +6,7 @@ use tokio::sync::mpsc::unbounded_channel;
 use tokio_util::sync::CancellationToken;
 use weirgate_api::text;
 
+use super::reloading::Reload;
 use super::{Foreman, LONGEST_SLEEP};
 use crate::handlers::{End, Line};
 use crate::worker::{Cut, Place, Worker};
@@ -16,8 +17,8 @@ const FALSE_STARTS: u32 = 3;
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 const FIRST_REPLY_WARNING: Duration = Duration::from_secs(3);
-/// A new worker that has not replied is taken to be sound after this long: if it is idle, and if it is busy.
-const SOUND_AFTER: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(5)];
+/// A worker that has lived this long is not counted as dying.
+const SURVIVAL_TIME: Duration = Duration::from_millis(500);
 
 pub struct Supervision {
     /// No timeout or lease ends before this.
@@ -26,24 +27,24 @@ pub struct Supervision {
     pub replaced: u64,
     /// By place, the workers in a row that died with no reply.
     deaths: Vec<u32>,
-    any_has_read: bool,
+    /// By place, the workers in a row that died before they read a record. Only those make the next one wait.
+    false_starts: Vec<u32>,
+    /// Whether the command is known to have been right, so that workers which do not start are no reason to give up.
+    pub has_worked: bool,
     /// Set by the first reply, or by the warning that there has been none.
     needs_no_warning: bool,
-    /// The place that a reload has come to.
-    reloading: Option<usize>,
 }
 
 impl Supervision {
-    pub fn new(now: Instant, workers: usize) -> Self {
-        let deaths = vec![0; workers];
+    pub fn new(now: Instant, places: usize) -> Self {
         Self {
             next_check: now,
             first_sent: None,
             replaced: 0,
-            deaths,
-            any_has_read: false,
+            deaths: vec![0; places],
+            false_starts: vec![0; places],
+            has_worked: false,
             needs_no_warning: false,
-            reloading: None,
         }
     }
 
@@ -52,7 +53,10 @@ impl Supervision {
     }
 
     pub fn note_reply(&mut self, index: usize) {
-        (self.deaths[index], self.any_has_read, self.needs_no_warning) = (0, true, true);
+        self.deaths[index] = 0;
+        self.false_starts[index] = 0;
+        self.has_worked = true;
+        self.needs_no_warning = true;
     }
 }
 
@@ -65,12 +69,15 @@ impl Foreman {
         self.warn_of_buffering(now);
         for index in 0..self.places.len() {
             let is_stopping = self.stopping_since.is_some();
+            let is_unused = index == self.trial_place() && self.reload != Some(Reload::Trying);
             match &mut self.places[index] {
-                Place::Empty(_) if is_stopping => {}
+                Place::Empty(_) if is_stopping || is_unused => {}
                 Place::Empty(until) if *until <= now => self.fill(now, index),
                 Place::Empty(until) => self.wake_at = self.wake_at.min(*until),
                 Place::Filled(worker) => {
-                    worker.next.take_if(|_| is_stopping);
+                    worker.next.take_if(|(task, _)| is_stopping || task.is_withdrawn());
+                    worker.rests_until.take_if(|until| *until <= now);
+                    self.wake_at = worker.rests_until.map_or(self.wake_at, |until| until.min(self.wake_at));
                     if (worker.is_retiring || is_stopping) && worker.running.is_empty() && worker.next.is_none() {
                         worker.requests = None;
                     }
@@ -84,7 +91,8 @@ impl Foreman {
         match self.launcher.launch(Line { index, requests, events: self.events.0.clone(), kill: kill.clone() }) {
             Ok(()) => self.places[index] = Place::Filled(Worker::new(now, sender, kill).into()),
             // It has worked before, so its file may be in the middle of being replaced.
-            Err(error) if self.supervision.any_has_read => {
+            Err(error) if self.supervision.has_worked => {
+                self.supervision.deaths[index] += 1;
                 let pause = self.back_off(now, index);
                 tracing::warn!("{error}. Trying again in {pause}");
             }
@@ -93,9 +101,9 @@ impl Foreman {
     }
 
     fn back_off(&mut self, now: Instant, index: usize) -> String {
-        let deaths = &mut self.supervision.deaths[index];
-        *deaths += 1;
-        let pause = (FIRST_PAUSE * (1 << (*deaths).min(10))).min(LONGEST_PAUSE);
+        let false_starts = &mut self.supervision.false_starts[index];
+        *false_starts += 1;
+        let pause = (FIRST_PAUSE * (1 << (*false_starts).min(10))).min(LONGEST_PAUSE);
         self.places[index] = Place::Empty(now + pause);
         self.wake_by(now + pause);
         text::duration(text::millis(pause))
@@ -106,20 +114,35 @@ impl Foreman {
         if self.stopping_since.is_some() || !matches!(self.settings.handler, Handler::LongLived(_)) {
             return;
         }
+        if index == self.trial_place() {
+            if worker.requests.is_some() && !worker.is_retiring || matches!(worker.cut, Some(Cut::TimedOut(_))) {
+                let (ending, pause) = (&end.ending, self.back_off(now, index));
+                tracing::warn!(
+                    "a new worker {ending}, so the old ones stay, and no record is charged. Trying again in {pause}"
+                );
+            }
+            return;
+        }
         self.supervision.replaced += 1;
-        self.supervision.any_has_read |= read > 0;
+        self.supervision.has_worked |= read > 0;
         let ending = match worker.cut {
             Some(Cut::Withdrawn) => return,
             Some(Cut::TimedOut(_)) => format!("ran out of time{}", end.last_words),
             None if worker.said_exit || worker.requests.is_none() => return,
             None => end.ending.clone(),
         };
-        let when = if worker.replied_at.is_some() { "now".into() } else { format!("in {}", self.back_off(now, index)) };
+        self.supervision.deaths[index] += u32::from(worker.replied_at.is_none());
+        let when = if read > 0 || worker.replied_at.is_some() {
+            self.supervision.false_starts[index] = 0;
+            "now".into()
+        } else {
+            format!("in {}", self.back_off(now, index))
+        };
         match read {
-            0 if !self.supervision.any_has_read && self.supervision.deaths[index] >= FALSE_STARTS => {
+            0 if !self.supervision.has_worked && self.supervision.deaths[index] >= FALSE_STARTS => {
                 self.fail(Error::NeverReads { ending })
             }
-            0 if self.supervision.any_has_read => {
+            0 if self.supervision.has_worked => {
                 tracing::warn!("worker {} {ending} between records, and is replaced {when}", index + 1)
             }
             2.. => tracing::warn!(
@@ -131,8 +154,8 @@ impl Foreman {
     }
 
     pub(super) fn workers_keep_dying(&self) -> bool {
-        let is_new = |worker: &Worker| worker.started.elapsed() < SOUND_AFTER[0];
-        self.places
+        let is_new = |worker: &Worker| worker.started.elapsed() < SURVIVAL_TIME;
+        self.places[..self.trial_place()]
             .iter()
             .zip(&self.supervision.deaths)
             .all(|(place, deaths)| *deaths >= FALSE_STARTS && place.worker().is_none_or(is_new))
@@ -159,35 +182,6 @@ impl Foreman {
             }
             cut.into_iter().for_each(|cut| worker.cut_short(cut));
         }
-    }
-
-    pub(super) fn begin_reload(&mut self) {
-        if let Handler::LongLived(_) = self.settings.handler {
-            tracing::info!("replacing the workers one by one");
-            self.places.iter_mut().filter_map(Place::worker_mut).for_each(|worker| worker.is_outdated = true);
-            self.supervision.reloading.get_or_insert(0);
-        }
-    }
-
-    /// The next old worker goes only when the last new one is sound. So broken code costs one worker.
-    fn go_on_reloading(&mut self, now: Instant) {
-        while let Some(worker) = self.supervision.reloading.and_then(|index| self.places[index].worker_mut()) {
-            if worker.is_outdated {
-                worker.is_retiring = true;
-                return;
-            }
-            let sound_at = worker.started + SOUND_AFTER[usize::from(!worker.running.is_empty())];
-            if worker.replied_at.is_none() && now < sound_at {
-                return self.wake_by(sound_at);
-            }
-            self.supervision.reloading =
-                self.places.iter().position(|place| place.worker().is_some_and(|worker| worker.is_outdated));
-            if self.supervision.reloading.is_none() {
-                tracing::info!("all workers are replaced");
-            }
-        }
-        // The place is about to be filled.
-        self.supervision.reloading.into_iter().for_each(|_| self.wake_by(now + SOUND_AFTER[0]));
     }
 
     fn warn_of_buffering(&mut self, now: Instant) {

@@ -23,9 +23,9 @@ const OUTPUT_BYTES: usize = 16 << 20;
 /// Linux allows 128 KiB in a variable.
 const KEY_BYTES: usize = 64 << 10;
 
-fn environment(group: &str, record: &Record) -> [(&'static str, Option<OsString>); 8] {
+fn environment(group: &str, record: &Record) -> [(&'static str, Option<OsString>); 9] {
     let text = |value: &dyn ToString| Some(value.to_string().into());
-    let key = record.key().filter(|key| key.len() <= KEY_BYTES);
+    let key = record.key();
     [
         ("WEIRGATE_STREAM", text(&record.stream())),
         ("WEIRGATE_GROUP", text(&group)),
@@ -35,6 +35,7 @@ fn environment(group: &str, record: &Record) -> [(&'static str, Option<OsString>
         // A variable cannot hold a zero byte.
         ("WEIRGATE_KEY", key.filter(|key| !key.contains(&0)).map(|key| OsStr::from_bytes(key).into())),
         ("WEIRGATE_KEY_BASE64", key.map(|key| BASE64_STANDARD.encode(key).into())),
+        ("WEIRGATE_REDRIVEN", record.is_redriven().then(|| "1".into())),
         ("WEIRGATE_NULL", record.value().is_none().then(|| "1".into())),
     ]
 }
@@ -46,6 +47,12 @@ pub async fn run(
     kill: CancellationToken,
 ) -> Result<(Verdict, Bytes), Unanswered> {
     let record = &request.records[0];
+    if let Some(key) = record.key().filter(|key| key.len() > KEY_BYTES) {
+        let [size, limit] = [key.len(), KEY_BYTES].map(|bytes| text::size(bytes as u64));
+        let error =
+            format!("its key has {size}, and a variable takes only {limit}; use a long-lived worker, without --each");
+        return Ok((Verdict::retry(error), Bytes::new()));
+    }
     let started = Process::start(&program, number, &environment(&request.pipeline.group, record));
     let (mut process, mut input, output) = started.map_err(Unanswered::Failed)?;
     let (mut output, mut printed) = (output.take(OUTPUT_BYTES as u64 + 1), Vec::new());

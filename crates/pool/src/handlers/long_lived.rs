@@ -8,7 +8,7 @@ use bytes::{Buf, BytesMut};
 use futures::future::OptionFuture;
 use tokio::io::AsyncWriteExt;
 use tokio::process::{ChildStdin, ChildStdout};
-use tokio::time::sleep;
+use tokio::time::{sleep, sleep_until};
 use weirgate_api::{limits, text};
 
 use super::protocol::{self, Heard};
@@ -19,6 +19,8 @@ use crate::{Error, Settings, memory};
 
 /// How long a worker has to exit once its input is closed.
 const EXIT_WAIT: Duration = Duration::from_secs(5);
+/// A line that quotes a reply is taken for a spoilt one, if the reply itself does not follow within this.
+const QUOTATION_WAIT: Duration = Duration::from_secs(2);
 /// Memory is measured after replies, and no more often than this.
 const MEASURE_EVERY: Duration = Duration::from_millis(2);
 
@@ -33,6 +35,10 @@ pub struct Worker {
     unanswered: VecDeque<Sent>,
     /// The last line that was not a reply, since the last that was.
     stray_line: Option<String>,
+    /// A line that ended in a reply to this id, which has had no other yet; and when it came.
+    quoted: Option<(u64, tokio::time::Instant, String)>,
+    /// The id of the last reply that was found at the end of other text.
+    may_come_again: Option<u64>,
     /// `None` once it is known to be too large, or if there is no limit.
     measure_at: Option<Instant>,
 }
@@ -59,6 +65,8 @@ impl Worker {
             written: 0,
             unanswered: VecDeque::new(),
             stray_line: None,
+            quoted: None,
+            may_come_again: None,
             measure_at: settings.max_memory.map(|_| Instant::now()),
         })
     }
@@ -73,7 +81,13 @@ impl Worker {
         let stray =
             self.stray_line.map(|line| format!("; it printed this, which is not a reply: {line}")).unwrap_or_default();
         let error = broken.unwrap_or_else(|| format!("the worker {}{stray}", ending.describe()));
-        let end = End { last_read, ending: ending.describe(), error, last_words: ending.last_words + &stray };
+        let end = End {
+            last_read,
+            ending: ending.describe(),
+            error,
+            last_words: ending.last_words + &stray,
+            open_request: None,
+        };
         self.line.tell(Event::Ended(self.line.index, end));
     }
 
@@ -85,6 +99,7 @@ impl Worker {
         while is_alive || is_talking {
             let has_input = self.input.is_some();
             let writing = self.input.as_mut().filter(|_| can_write && !self.unwritten.is_empty());
+            let quotation_over = self.quoted.as_ref().map(|(_, at, _)| sleep_until(*at + QUOTATION_WAIT));
             let time_left = tokio::select! {
                 biased;
                 () = &mut killed => break,
@@ -123,6 +138,10 @@ impl Worker {
                         if has_input { LAST_OUTPUT_WAIT } else { EXIT_WAIT }
                     }
                 },
+                Some(()) = OptionFuture::from(quotation_over) => {
+                    let line = self.quoted.take().map(|(.., line)| line).unwrap_or_default();
+                    return Err(format!("the worker's reply {line} has other text before it; end each line of its log with a newline"));
+                }
             };
             last_moment.as_mut().reset(tokio::time::Instant::now() + time_left);
             is_ending = true;
@@ -173,12 +192,31 @@ impl Worker {
 
     fn hear(&mut self) -> Result<Option<Reply>, String> {
         let line = self.output.line();
-        let heard = if self.unanswered.is_empty() { None } else { protocol::parse(line)? };
-        let Some(Heard { id, verdict, output, retires }) = heard else {
-            lines::log(self.line.index + 1, line);
-            self.stray_line = Some(lines::quote(line));
-            return Ok(None);
+        let is_awaited = |id| self.unanswered.iter().any(|sent| sent.id == id);
+        let Heard { id, verdict, output, retires, follows_text } = match protocol::parse(line, is_awaited) {
+            Ok(protocol::Line::Ready) => {
+                self.line.tell(Event::Ready(self.line.index));
+                return Ok(None);
+            }
+            Ok(protocol::Line::Reply(heard))
+                if !self.unanswered.is_empty() && self.may_come_again != Some(heard.id) =>
+            {
+                heard
+            }
+            Err(cause) if !self.unanswered.is_empty() => return Err(cause),
+            other => {
+                if let Ok(protocol::Line::Quotation(id)) = other {
+                    self.quoted.get_or_insert((id, tokio::time::Instant::now(), lines::quote(line)));
+                }
+                lines::log(self.line.index + 1, line);
+                self.stray_line = Some(lines::quote(line));
+                return Ok(None);
+            }
         };
+        if follows_text {
+            lines::log(self.line.index + 1, line);
+            self.may_come_again = Some(id);
+        }
         let place =
             self.unanswered.iter().position(|sent| sent.id == id).ok_or_else(|| match self.unanswered.len() {
                 1 => format!("the record's id is {}", self.unanswered[0].id),
@@ -186,8 +224,9 @@ impl Worker {
             })?;
         let Sent { batch, is_printed, .. } = self.unanswered[place];
         let outputs =
-            output.map(|output| protocol::outputs(output, batch, is_printed)).transpose()?.unwrap_or_default();
+            output.map(|output| protocol::outputs(&output, batch, is_printed)).transpose()?.unwrap_or_default();
         self.unanswered.remove(place);
+        self.quoted.take_if(|(quoted, ..)| *quoted == id);
         self.stray_line = None;
         Ok(Some(Reply { id, verdict, outputs, retires }))
     }

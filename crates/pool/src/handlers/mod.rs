@@ -8,6 +8,7 @@ mod url;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use futures::future::BoxFuture;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 use tokio_util::sync::CancellationToken;
 use weirgate_client::{Record, Verdict};
@@ -47,11 +48,15 @@ pub struct End {
     pub error: String,
     /// What it last printed, ready to follow a sentence; or nothing.
     pub last_words: String,
+    /// It ends when a request that the URL has not answered does. Dropping it closes the connection.
+    pub open_request: Option<BoxFuture<'static, ()>>,
 }
 
 /// Each bears the worker's place.
 pub enum Event {
     Replies(usize, Vec<Reply>),
+    /// It has said that it has finished starting.
+    Ready(usize),
     /// It is over the limit on memory.
     Outgrown(usize),
     /// Nothing of it is running any more.
@@ -87,6 +92,9 @@ impl Line {
                     self.tell(Event::Replies(self.index, vec![Reply { id, verdict, outputs, retires: false }]));
                 }
                 Err(Unanswered::Killed { last_words }) => break End { last_read: id, last_words, ..End::default() },
+                Err(Unanswered::StillOpen(request)) => {
+                    break End { last_read: id, open_request: Some(request), ..End::default() };
+                }
                 Err(Unanswered::Failed(error)) => {
                     self.tell(Event::Failed(error));
                     break End::default();
@@ -99,6 +107,7 @@ impl Line {
 
 enum Unanswered {
     Killed { last_words: String },
+    StillOpen(BoxFuture<'static, ()>),
     Failed(Error),
 }
 

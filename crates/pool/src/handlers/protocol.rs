@@ -1,12 +1,12 @@
 //! The lines that a long-lived worker reads and writes.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::io::Write;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde_json::value::RawValue;
-use serde_json::{Map, Value};
 use weirgate_api::json::{BytesAs, write_string};
 use weirgate_api::text;
 use weirgate_client::{Record, Verdict};
@@ -17,7 +17,7 @@ pub fn write_request(line: &mut Vec<u8>, Request { id, pipeline, records }: &Req
     let write_fields = |line: &mut Vec<u8>, record: &Record| {
         let _ = write!(line, r#""attempt":{},"group":"#, record.attempt());
         write_string(line, &pipeline.group);
-        line.push(b',');
+        line.extend_from_slice(if record.is_redriven() { br#","redriven":true,"# } else { b"," });
         record.write_json_fields(line, bytes);
     };
     let _ = write!(line, r#"{{"id":{id},"#);
@@ -35,40 +35,115 @@ pub fn write_request(line: &mut Vec<u8>, Request { id, pipeline, records }: &Req
     line.extend_from_slice(b"}\n");
 }
 
+/// Ids count up from somewhere after this. So a small number in a line of a worker's log is not taken for one.
+pub const LEAST_ID: u64 = 1_000_000_000;
+
+const VERBS: [&str; 4] = ["ack", "retry", "reject", "hold"];
+const OTHER_FIELDS: [&str; 4] = ["error", "delay", "exit", "output"];
+
+type Fields<'a> = HashMap<String, &'a RawValue>;
+
+/// This is what one line from a worker means.
 #[derive(Debug, PartialEq)]
-pub struct Heard<'a> {
+pub enum Line {
+    Log,
+    /// It has finished starting.
+    Ready,
+    Reply(Heard),
+    /// It ends in a reply to this id, after words. Most likely the worker logs what it is about to say.
+    Quotation(u64),
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Heard {
     pub id: u64,
     pub verdict: Verdict,
     /// As JSON.
-    pub output: Option<&'a str>,
+    pub output: Option<String>,
     pub retires: bool,
+    /// Text that had no newline ran into it.
+    pub follows_text: bool,
 }
 
-/// `None` for a line of the worker's log. An error if it was meant as a reply, and is not one.
-pub fn parse(line: &[u8]) -> Result<Option<Heard<'_>>, String> {
+/// The error says why a line that was meant as a reply is not one.
+pub fn parse(line: &[u8], is_awaited: impl Fn(u64) -> bool) -> Result<Line, String> {
     let plain_ack = line.strip_prefix(br#"{"ack":"#).and_then(|rest| str::from_utf8(rest.strip_suffix(b"}")?).ok());
     if let Some(id) = plain_ack.and_then(|id| id.trim_start().parse().ok()) {
-        return Ok(Some(Heard { id, verdict: Verdict::ack(), output: None, retires: false }));
+        return Ok(Line::Reply(Heard {
+            id,
+            verdict: Verdict::ack(),
+            output: None,
+            retires: false,
+            follows_text: false,
+        }));
     }
-    let Ok(fields) = serde_json::from_slice::<Map<String, Value>>(line) else { return Ok(None) };
-    // A log line such as {"retry":true} is not mistaken for a reply.
-    let looks_like_id =
-        |value: &Value| value.is_number() || value.as_str().is_some_and(|text| text.parse::<u64>().is_ok());
-    let verbs = ["ack", "retry", "reject", "hold"].into_iter();
-    let mut verbs = verbs.filter_map(|verb| {
-        Some((verb, fields.get(verb).filter(|id| looks_like_id(id) || verb == "ack" && fields.len() == 1)?))
-    });
-    match (verbs.next(), verbs.next()) {
-        (None, _) => Ok(None),
-        (Some((verb, id)), None) => reply(line, verb, id, &fields).map(Some),
-        _ => Err("it gives two verdicts".into()),
+    let text = String::from_utf8_lossy(line);
+    let json = text.trim_start_matches('\u{feff}').trim_start();
+    let heard = match serde_json::from_str::<Fields<'_>>(json) {
+        Ok(fields) => parse_fields(&fields, &is_awaited)?,
+        Err(cause) => parse_damaged(json, &cause, &is_awaited)?,
+    };
+    let was_replaced = |output: &str| matches!(text, Cow::Owned(_)) && output.contains(char::REPLACEMENT_CHARACTER);
+    match &heard {
+        Line::Reply(Heard { output: Some(output), .. }) if was_replaced(output) => {
+            Err(r#"its output is not UTF-8; give other bytes as {"base64":"..."}"#.into())
+        }
+        _ => Ok(heard),
     }
 }
 
-fn reply<'a>(line: &'a [u8], verb: &str, id: &Value, fields: &Map<String, Value>) -> Result<Heard<'a>, String> {
-    let id = id.as_u64().ok_or("its verdict must give the record's id, as a number")?;
-    let given = |name| fields.get(name).filter(|value| !value.is_null());
-    let as_text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), Into::into);
+/// Looks in a line that is not a JSON object for a verdict on an awaited id.
+fn parse_damaged(line: &str, cause: &serde_json::Error, is_awaited: &impl Fn(u64) -> bool) -> Result<Line, String> {
+    let gives_verdict = |(at, verb): (usize, &str)| {
+        let rest = line[at + verb.len()..].strip_prefix(['"', '\''])?.trim_start().strip_prefix(':')?.trim_start();
+        let id = rest.split(|letter: char| !letter.is_ascii_digit()).next()?.parse().ok()?;
+        is_awaited(id).then_some(at)
+    };
+    let Some(verdict_at) = VERBS.iter().flat_map(|verb| line.match_indices(verb)).find_map(gives_verdict) else {
+        return Ok(Line::Log);
+    };
+    // Text that was printed with no newline runs into the reply.
+    let starts = line[..verdict_at].match_indices('{').map(|(at, _)| at).take(16);
+    match starts.filter_map(|at| Some((&line[..at], serde_json::from_str::<Fields<'_>>(&line[at..]).ok()?))).next() {
+        Some((before, fields)) => match parse_fields(&fields, is_awaited)? {
+            Line::Reply(heard) if before.ends_with([' ', '\t', ':', '=', '>']) => Ok(Line::Quotation(heard.id)),
+            Line::Reply(heard) => Ok(Line::Reply(Heard { follows_text: true, ..heard })),
+            _ => Ok(Line::Log),
+        },
+        None if line.starts_with('{') => Err(format!("it is not JSON: {cause}")),
+        None => Ok(Line::Log),
+    }
+}
+
+fn parse_fields(fields: &Fields<'_>, is_awaited: &impl Fn(u64) -> bool) -> Result<Line, String> {
+    let given = |name: &str| fields.get(name).map(|value| value.get()).filter(|value| *value != "null");
+    if fields.len() == 1 && given("ready") == Some("true") {
+        return Ok(Line::Ready);
+    }
+    let unknown = fields.keys().find(|name| {
+        !VERBS.contains(&name.as_str()) && !OTHER_FIELDS.contains(&name.as_str()) && given(name).is_some()
+    });
+    // A log line such as {"level":"info","retry":0} is no verdict. A bare {"ack":0} is a wrong one.
+    let is_verdict = |verb: &str, value: &str| match value.trim_matches('"').parse::<f64>() {
+        Ok(id) if is_awaited(id as u64) => true,
+        Ok(id) => unknown.is_none() && (verb == "ack" || fields.len() == 1 || id >= LEAST_ID as f64),
+        Err(_) => verb == "ack" && fields.len() == 1,
+    };
+    let mut verdicts =
+        VERBS.into_iter().filter_map(|verb| Some((verb, given(verb).filter(|id| is_verdict(verb, id))?)));
+    let Some((verb, id)) = verdicts.next() else { return Ok(Line::Log) };
+    if verdicts.next().is_some() {
+        return Err("it gives two verdicts".into());
+    }
+    let id = id.parse().map_err(|_| "its verdict must give the record's id, as a whole number")?;
+    if let Some(name) = unknown {
+        static ONCE: std::sync::Once = std::sync::Once::new();
+        let name = text::cut(name, 60);
+        ONCE.call_once(|| {
+            tracing::warn!("a reply's field {name:?} is ignored; those that count are error, delay, exit and output")
+        });
+    }
+    let as_text = |json: &str| serde_json::from_str::<String>(json).unwrap_or_else(|_| json.into());
     let error = given("error").map_or_else(|| format!("the worker said {verb}, and gave no error"), as_text);
     let verdict = match (verb, given("delay")) {
         ("ack", _) => Verdict::ack(),
@@ -79,20 +154,9 @@ fn reply<'a>(line: &'a [u8], verb: &str, id: &Value, fields: &Map<String, Value>
             Verdict::retry_after(text::parse_duration(&as_text(delay)).map_err(|error| error.to_string())?, error)
         }
     };
-    let is_known = |name: &&String| [verb, "error", "delay", "exit", "output"].contains(&name.as_str());
-    if let Some((name, _)) = fields.iter().find(|(name, value)| !is_known(name) && !value.is_null()) {
-        static ONCE: std::sync::Once = std::sync::Once::new();
-        ONCE.call_once(|| {
-            tracing::warn!(
-                "a reply's field {:?} is ignored; those that count are error, delay, exit and output",
-                text::cut(name, 60)
-            )
-        });
-    }
     // As it was written, so that no number is rounded.
-    let as_written = |_| Some(serde_json::from_slice::<HashMap<String, &RawValue>>(line).ok()?.get("output")?.get());
-    let output = given("output").filter(|_| verb == "ack").and_then(as_written);
-    Ok(Heard { id, verdict, output, retires: given("exit") == Some(&Value::Bool(true)) })
+    let output = given("output").filter(|_| verb == "ack").map(String::from);
+    Ok(Line::Reply(Heard { id, verdict, output, retires: given("exit") == Some("true"), follows_text: false }))
 }
 
 /// A reply's output. For a batch, a list has one for each record.
@@ -101,7 +165,12 @@ pub fn outputs(json: &str, batch: Option<usize>, as_lines: bool) -> Result<Vec<O
         let wrapped = serde_json::from_str::<HashMap<String, String>>(json).ok().filter(|fields| fields.len() == 1);
         let mut value = match wrapped.as_ref().and_then(|fields| fields.get("base64")) {
             Some(encoded) => BASE64_STANDARD.decode(encoded).map_err(|_| "its output is not base64")?,
-            None => serde_json::from_str::<String>(json).unwrap_or_else(|_| json.into()).into_bytes(),
+            None if json.starts_with('"') => {
+                let text = serde_json::from_str::<String>(json);
+                text.map_err(|_| "its output has half of a surrogate pair, as a string that was cut in an emoji has")?
+                    .into_bytes()
+            }
+            None => json.into(),
         };
         value.extend(as_lines.then_some(b'\n'));
         Ok(Output { of, value: value.into() })
@@ -117,25 +186,63 @@ pub fn outputs(json: &str, batch: Option<usize>, as_lines: bool) -> Result<Vec<O
     }
 }
 
+#[cfg(test)]
+fn hear(line: impl AsRef<[u8]>) -> Result<Line, String> {
+    parse(line.as_ref(), |id| id == 7)
+}
+
 #[test]
-fn only_a_whole_reply_is_a_verdict() {
-    let reply = |verdict, retires| Some(Heard { id: 7, verdict, output: None, retires });
+fn a_reply_is_taken_where_its_meaning_is_plain() {
+    let heard = |verdict| Heard { id: 7, verdict, output: None, retires: false, follows_text: false };
     let five_seconds = std::time::Duration::from_secs(5);
     for (line, expected) in [
-        (r#"{"ack": 7}"#, reply(Verdict::ack(), false)),
-        (r#" {"ack": 7, "exit": true}"#, reply(Verdict::ack(), true)),
-        (r#"{"retry":7,"error":"down","delay":"5s"}"#, reply(Verdict::retry_after(five_seconds, "down"), false)),
-        (r#"{"reject":7,"error":{"code":3},"output":"x"}"#, reply(Verdict::reject(r#"{"code":3}"#), false)),
-        (r#"{"hold":7,"ack":null,"error":"who?"}"#, reply(Verdict::hold("who?"), false)),
-        (r#"about to say {"ack":7}"#, None),
-        (r#"{"level":"warn","retry":true}"#, None),
-        ("7", None),
+        (&br#"{"ack": 7}"#[..], heard(Verdict::ack())),
+        (br#" {"ack": 7, "exit": true}"#, Heard { retires: true, ..heard(Verdict::ack()) }),
+        (br#"{"retry":7,"error":"down","delay":"5s"}"#, heard(Verdict::retry_after(five_seconds, "down"))),
+        (br#"{"reject":7,"error":{"code":3},"output":"x"}"#, heard(Verdict::reject(r#"{"code":3}"#))),
+        (br#"{"hold":7,"ack":null,"error":"who?"}"#, heard(Verdict::hold("who?"))),
+        (br#"{"ack":7,"retry":2,"took":0.1}"#, heard(Verdict::ack())),
+        (b"\xef\xbb\xbf{\"ack\":7}", heard(Verdict::ack())),
+        (br#"saving {a}...{"ack":7}"#, Heard { follows_text: true, ..heard(Verdict::ack()) }),
+        (br#"{"reject":7,"error":"cut \ud83d"}"#, heard(Verdict::reject(r#""cut \ud83d""#))),
+        (b"{\"reject\":7,\"error\":\"caf\xe9\"}", heard(Verdict::reject("caf\u{fffd}"))),
     ] {
-        assert_eq!(parse(line.as_bytes()), Ok(expected), "{line}");
+        assert_eq!(hear(line), Ok(Line::Reply(expected)), "{}", line.escape_ascii());
     }
-    for line in [r#"{"ack":"7"}"#, r#"{"ack":true}"#, r#"{"ack":7,"retry":7}"#, r#"{"retry":7,"delay":5}"#] {
-        assert!(parse(line.as_bytes()).is_err(), "{line}");
+    assert_eq!(hear(r#"about to say {"ack":7}"#), Ok(Line::Quotation(7)));
+    assert_eq!(hear(r#"{"ready": true}"#), Ok(Line::Ready));
+}
+
+#[test]
+fn a_line_of_the_log_is_no_verdict() {
+    for line in [
+        r#"will say {"ack":7} if this works"#,
+        r#"last time I said {"ack":6}"#,
+        r#"{"level":"warn","retry":true}"#,
+        r#"{"level":"info","reject":1}"#,
+        r#"{"error":"timeout","retry":0}"#,
+        r#"{"level":"info","ready":true}"#,
+        "7",
+    ] {
+        assert_eq!(hear(line), Ok(Line::Log), "{line}");
     }
+}
+
+#[test]
+fn a_reply_that_cannot_be_taken_says_why() {
+    for (line, cause) in [
+        (&br#"{"ack":"7"}"#[..], "whole number"),
+        (br#"{"ack":true}"#, "whole number"),
+        (br#"{"ack":7,"retry":7}"#, "two verdicts"),
+        (br#"{"retry":7,"delay":5}"#, "unit"),
+        (br#"{"ack":7,"output":NaN}"#, "not JSON"),
+        (b"{'ack': 7}", "not JSON"),
+        (br#"{"ack":7}done"#, "not JSON"),
+        (b"{\"ack\":7,\"output\":\"caf\xe9\"}", "not UTF-8"),
+    ] {
+        assert!(hear(line).is_err_and(|error| error.contains(cause)), "{}", line.escape_ascii());
+    }
+    assert!(outputs(r#""cut \ud83d""#, None, false).is_err_and(|error| error.contains("surrogate")));
 }
 
 #[test]

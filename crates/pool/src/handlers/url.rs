@@ -7,13 +7,19 @@ use std::time::{Duration, SystemTime};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use bytes::Bytes;
+use futures::FutureExt;
 use http::{HeaderValue, StatusCode, Uri, header};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::rt::{TokioExecutor, TokioTimer};
+use hyper_util::client::legacy::connect::proxy::Tunnel;
+use hyper_util::client::proxy::matcher::Matcher;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use tokio::net::TcpStream;
 use tokio_util::sync::CancellationToken;
+use tower::util::BoxCloneSyncService;
+use tower::{BoxError, ServiceExt};
 use weirgate_api::json::BytesAs;
 use weirgate_api::limits;
 use weirgate_client::Verdict;
@@ -52,8 +58,39 @@ impl FromStr for Url {
     }
 }
 
+type Connector = BoxCloneSyncService<Uri, TokioIo<TcpStream>, BoxError>;
+
+/// Connects directly, or for `https` through the proxy that `HTTPS_PROXY` and `NO_PROXY` choose.
+fn connector(target: &Uri) -> Result<Connector, Error> {
+    let mut tcp = HttpConnector::new();
+    tcp.set_nodelay(true);
+    tcp.enforce_http(false);
+    let Some(proxy) = Matcher::from_env().intercept(target).filter(|_| target.scheme_str() == Some("https")) else {
+        return Ok(Connector::new(tcp.map_err(Into::into)));
+    };
+    if proxy.uri().scheme_str() != Some("http") {
+        return Err(Error::UnusableProxy);
+    }
+    let tunnel = proxy.basic_auth().cloned().into_iter().fold(Tunnel::new(proxy.uri().clone(), tcp), Tunnel::with_auth);
+    Ok(Connector::new(tunnel.map_err(Into::into)))
+}
+
+/// It is the same for each attempt at the same records, and new after a redrive.
+fn idempotency_key(Request { pipeline, records, .. }: &Request) -> String {
+    let mut digest = ring::digest::Context::new(&ring::digest::SHA256);
+    for record in records {
+        // The timestamp tells a stream that was made again from its namesake.
+        let facts = (record.partition(), record.offset(), record.timestamp(), record.is_redriven());
+        digest.update(
+            format!("{} {} {} {} {} {}\n", pipeline.stream, pipeline.group, facts.0, facts.1, facts.2, facts.3)
+                .as_bytes(),
+        );
+    }
+    digest.finish().as_ref()[..16].iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
 pub struct Poster {
-    client: Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
+    client: Client<HttpsConnector<Connector>, Full<Bytes>>,
     url: Url,
     bytes: BytesAs,
 }
@@ -71,9 +108,7 @@ impl Poster {
                 .map_err(std::io::Error::other),
         };
         let tls = tls.map_err(Error::NoCertificates)?;
-        let mut tcp = HttpConnector::new();
-        tcp.set_nodelay(true);
-        tcp.enforce_http(false);
+        let tcp = connector(&url.uri)?;
         let mut builder = Client::builder(TokioExecutor::new());
         builder.pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE_TIMEOUT);
         Ok(Self { client: builder.build(tls.https_or_http().enable_http1().wrap_connector(tcp)), url, bytes })
@@ -84,19 +119,24 @@ impl Poster {
         request: Request,
         kill: CancellationToken,
     ) -> Result<(Verdict, Bytes), Unanswered> {
-        let answer = kill.run_until_cancelled(self.exchange(&request)).await;
-        Ok(answer.ok_or(Unanswered::Killed { last_words: String::new() })?.unwrap_or_else(|error| {
+        let poster = self.clone();
+        let mut exchange = async move { poster.exchange(&request).await }.boxed();
+        let Some(answer) = kill.run_until_cancelled(&mut exchange).await else {
+            return Err(Unanswered::StillOpen(exchange.map(drop).boxed()));
+        };
+        Ok(answer.unwrap_or_else(|error| {
             let cause = std::iter::successors(Some(&*error as &dyn std::error::Error), |error| error.source()).last();
             let host = self.url.uri.authority().map_or("", |authority| authority.as_str());
             (Verdict::retry(format_args!("the POST to {host} failed: {}", cause.unwrap_or(&*error))), Bytes::new())
         }))
     }
 
-    async fn exchange(&self, request: &Request) -> Result<(Verdict, Bytes), Box<dyn std::error::Error + Send + Sync>> {
+    async fn exchange(&self, request: &Request) -> Result<(Verdict, Bytes), BoxError> {
         let mut body = Vec::new();
         protocol::write_request(&mut body, request, self.bytes);
         let mut post = http::Request::post(&self.url.uri).header(header::CONTENT_TYPE, "application/json");
         post = post.header(header::USER_AGENT, concat!("weirgate/", env!("CARGO_PKG_VERSION")));
+        post = post.header("idempotency-key", idempotency_key(request));
         post = self.url.authorization.iter().fold(post, |post, value| post.header(header::AUTHORIZATION, value));
         let (head, body) = self.client.request(post.body(body.into())?).await?.into_parts();
         let body = Limited::new(body, limits::RECORD_BYTES).collect().await.map(|body| body.to_bytes());
@@ -107,7 +147,7 @@ impl Poster {
         let error = error.trim_end_matches([':', ' ']);
         let verdict = match head.headers.get(header::RETRY_AFTER).and_then(|value| delay(value.to_str().ok()?)) {
             _ if head.status == StatusCode::UNPROCESSABLE_ENTITY => Verdict::reject(error),
-            Some(delay) => Verdict::retry_after(delay, error),
+            Some(delay) => Verdict::retry_no_sooner_than(delay, error),
             None => Verdict::retry(error),
         };
         Ok((verdict, Bytes::new()))

@@ -70,7 +70,14 @@ impl Location {
         let _ = rustls::crypto::ring::default_provider().install_default();
         // Callers try again themselves, say why meanwhile, and allow each call time by its size.
         let retry = RetryConfig { max_retries: 2, retry_timeout: Duration::from_secs(10), ..RetryConfig::default() };
-        let mut s3 = AmazonS3Builder::from_env().with_bucket_name(bucket).with_retry(retry);
+        // Files are deleted one at a time anyway, and not every store has the call for many.
+        let mut s3 =
+            AmazonS3Builder::from_env().with_bucket_name(bucket).with_retry(retry).with_disable_bulk_delete(true);
+        let has_profile = std::env::var_os("AWS_PROFILE").is_some_and(|profile| !profile.is_empty());
+        if has_profile && s3.get_config_value(&AmazonS3ConfigKey::AccessKeyId).is_none() {
+            let advice = r#"give its keys with: eval "$(aws configure export-credentials --format env)", or unset it"#;
+            return Err(unusable(&format_args!("AWS_PROFILE is set, but weirgate reads no profiles; {advice}")));
+        }
         s3 = s3.with_config(AmazonS3ConfigKey::Client(ClientConfigKey::Timeout), "10m");
         for endpoint in
             [AmazonS3ConfigKey::Endpoint, AmazonS3ConfigKey::S3Endpoint].map(|key| s3.get_config_value(&key))

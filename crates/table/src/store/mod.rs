@@ -178,6 +178,16 @@ impl Store {
         Ok(())
     }
 
+    async fn put_if_missing(&self, path: &str, bytes: Bytes) -> Result<()> {
+        let put = async {
+            match self.objects.put_opts(&self.key(path), bytes.into(), PutMode::Create.into()).await {
+                Err(object_store::Error::AlreadyExists { .. }) => Ok(()),
+                other => other.map(drop),
+            }
+        };
+        self.call(("write, if it is missing (a conditional put),", path, 0), put).await
+    }
+
     async fn delete(&self, path: &str) -> Result<()> {
         // Only so can a file be deleted that a crash left half written.
         if let Location::Folder(root) = &self.location {
@@ -233,25 +243,19 @@ impl Store {
     pub async fn claim(&self) -> Result<()> {
         if self.get(MARKER, 1 << 16).await?.is_none() {
             let marker = Marker { version: formats::VERSION, cluster: self.cluster.clone() };
-            let (key, marker) = (self.key(MARKER), serde_json::to_vec(&marker).expect("plain fields"));
-            let claim = async {
-                match self.objects.put_opts(&key, marker.into(), PutMode::Create.into()).await {
-                    Err(object_store::Error::AlreadyExists { .. }) => Ok(()),
-                    other => other.map(drop),
-                }
-            };
-            self.call(("write", MARKER, 0), claim).await?;
+            self.put_if_missing(MARKER, serde_json::to_vec(&marker).expect("plain fields").into()).await?;
         }
         self.check(false).await
     }
 
-    /// Writes, reads, lists and deletes a file of its own.
+    /// Writes in both ways, reads, lists and deletes a file of its own.
     pub async fn try_out(location: &Location) -> Result<()> {
         let (store, name) =
             (Self::new(location, String::new(), PathBuf::new(), true)?, format!("{:x}.trial", fastrand::u64(..)));
         store.put(&name, Bytes::new()).await?;
+        let claimed = store.put_if_missing(&name, Bytes::new()).await;
         let (read, listed) = (store.get(&name, 0).await, store.list("").await);
-        store.delete(&name).await.and(read).and(listed).map(drop)
+        store.delete(&name).await.and(claimed).and(read).and(listed).map(drop)
     }
 
     pub async fn folder(self: &Arc<Self>, table: &str, id: u64) -> Result<Folder> {

@@ -130,7 +130,7 @@ pub async fn run(args: Args, connection: &Connection, format: Format) -> anyhow:
     };
     let signals = Signals::listen()?;
     let Some(group) = args.group.clone() else {
-        return read_alone(args, &connection.client, &mut printer, &signals).await.map(|()| Exit::Done);
+        return read_alone(args, &connection.client, &mut printer, &signals).await;
     };
 
     let (gave_position, from) = (args.from.is_some(), args.from.unwrap_or("start".into()));
@@ -151,10 +151,14 @@ pub async fn run(args: Args, connection: &Connection, format: Format) -> anyhow:
     reader.leave().await?;
     mark.into_iter().for_each(|mark| mark.remove());
     let had_nothing = group.progress.unwrap_or_default().lag == 0;
-    Ok(ending?.map_or(Exit::Done, |drained| reading::conclude(connection, &group, drained, had_nothing)))
+    Ok(match ending? {
+        Some(drained) => reading::conclude(connection, &group, drained, had_nothing),
+        None if printer.left == 0 => Exit::Done,
+        None => reading::stopped(args.drain),
+    })
 }
 
-async fn read_alone(args: Args, client: &Client, printer: &mut Printer, signals: &Signals) -> anyhow::Result<()> {
+async fn read_alone(args: Args, client: &Client, printer: &mut Printer, signals: &Signals) -> anyhow::Result<Exit> {
     let mut subscribe = client.subscribe(&args.stream).from(&args.from.unwrap_or_default());
     if let Some(partition) = args.partition {
         subscribe = subscribe.partition(partition);
@@ -167,11 +171,14 @@ async fn read_alone(args: Args, client: &Client, printer: &mut Printer, signals:
     }
     let subscribe = subscribe.cursor(&args.cursor.unwrap_or_default());
     let starting = if args.drain { subscribe.drain() } else { subscribe }.start();
-    let Some(mut subscription) = signals.stop.run_until_cancelled(starting).await.transpose()? else { return Ok(()) };
+    let Some(mut subscription) = signals.stop.run_until_cancelled(starting).await.transpose()? else {
+        return Ok(reading::stopped(args.drain));
+    };
     let printed = signals.stop.run_until_cancelled(print_all(&mut subscription, printer, args.drain)).await;
     let saved = subscription.save().await;
-    printed.transpose()?;
-    Ok(saved?)
+    let printed = printed.transpose()?;
+    saved?;
+    Ok(if printed.is_some() { Exit::Done } else { reading::stopped(args.drain) })
 }
 
 async fn print_all(subscription: &mut Subscription, printer: &mut Printer, drains: bool) -> anyhow::Result<()> {

@@ -88,7 +88,7 @@ pub async fn run(command: Command, client: &Client, format: Format) -> anyhow::R
     let print = |cursors: &[Cursor]| format.print(cursors.iter().map(json::cursor), || describe(cursors));
     match command {
         Command::Set { name: Name { stream, id, partition }, offset, ttl } => {
-            let request = SetCursorRequest { stream, id, partition, offset, ttl_ms: ttl.ttl, stream_id: String::new() };
+            let request = SetCursorRequest { stream, id, partition, offset, ttl_ms: ttl.ttl, ..Default::default() };
             let cursor = call!(client.cursors().set_cursor(request))?;
             if cursor.offset > offset {
                 tracing::info!(

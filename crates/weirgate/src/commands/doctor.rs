@@ -154,7 +154,7 @@ async fn check_kafka(report: &mut Report, args: &Args) -> Option<()> {
     if check_topic(report, &kafka, &journal, &Kafka::JOURNAL_RIGHTS, Some(layout)).await {
         let check = &format!("state in {journal}");
         match kafka.check_journal(&journal).await {
-            Ok(Some(warning)) => report.say("warning", check, warning),
+            Ok(warnings) if !warnings.is_empty() => report.say("warning", check, warnings.join("\n")),
             verdict => drop(report.judge(check, verdict, "the topic's settings keep it safe")),
         }
         let needs = report.judge(check, needs_of_cluster(kafka.clone(), &config).await, "it can be read");

@@ -1,5 +1,5 @@
 use weirgate_api::text::printable;
-use weirgate_api::{ListNodesRequest, Node};
+use weirgate_api::{ListNodesRequest, ListNodesResponse, Node};
 use weirgate_client::Client;
 use weirgate_wording::json;
 
@@ -16,7 +16,7 @@ Examples:
   weirgate nodes --server node-1:7420,node-2:7420 --format json";
 
 pub async fn run(client: &Client, format: Format) -> anyhow::Result<Exit> {
-    let nodes = call!(client.nodes().list_nodes(ListNodesRequest {}))?.nodes;
+    let ListNodesResponse { nodes, feature_level } = call!(client.nodes().list_nodes(ListNodesRequest {}))?;
     let row = |node: &Node| {
         let state = match (node.alive, node.joining) {
             (false, _) => "dead",
@@ -29,12 +29,16 @@ pub async fn run(client: &Client, format: Format) -> anyhow::Result<Exit> {
             printable(node.address.as_bytes()),
             state.into(),
             if node.has_store { "yes" } else { "no" }.into(),
+            node.feature_level.to_string(),
             node.shards.len().to_string(),
             owns,
         ]
     };
-    format.print(nodes.iter().map(json::node), || {
-        table(["NODE", "ADDRESS", "STATE", "STORE", ">SHARDS", "WHICH"], nodes.iter().map(row))
+    format.print(nodes.iter().map(|node| json::node(node, feature_level)), || {
+        table(["NODE", "ADDRESS", "STATE", "STORE", ">LEVEL", ">SHARDS", "WHICH"], nodes.iter().map(row))
     })?;
+    if nodes.iter().any(|node| node.alive && node.feature_level > feature_level) {
+        tracing::info!("the cluster runs at feature level {feature_level} until every node is upgraded");
+    }
     Ok(Exit::Done)
 }

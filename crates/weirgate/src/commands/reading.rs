@@ -107,13 +107,10 @@ pub async fn watch(
         }
         seen(group);
     };
-    if drains {
-        return drain.wait(&connection.client, seen).await;
-    }
-    let (mut pause, mut has_warned) = (LOOK_EVERY / 2, false);
+    let (mut drain_pauses, mut idle_pause, mut has_warned) = (Drain::pauses(), LOOK_EVERY / 2, false);
     loop {
-        tokio::time::sleep(pause).await;
-        let status = match drain.status(&connection.client).await {
+        tokio::time::sleep(drain_pauses.next().filter(|_| drains).unwrap_or(idle_pause)).await;
+        let status = match drain.status(&connection.client, drains).await {
             Ok(Some(status)) => status,
             Ok(None) => continue,
             // The reader waits for the server's disk to be mended, so a mere look at its progress must not end it.
@@ -127,9 +124,15 @@ pub async fn watch(
         };
         has_warned = false;
         seen(&status);
+        if drains && let Some(drained) = drain.check(&status)? {
+            return Ok(drained);
+        }
         // Each look costs the server a commit, so an idle group is looked at less and less.
-        pause =
-            if status.progress.unwrap_or_default().lag == 0 { (2 * pause).min(30 * LOOK_EVERY) } else { LOOK_EVERY };
+        idle_pause = if status.progress.unwrap_or_default().lag == 0 {
+            (2 * idle_pause).min(30 * LOOK_EVERY)
+        } else {
+            LOOK_EVERY
+        };
     }
 }
 
@@ -155,7 +158,19 @@ pub fn conclude(connection: &Connection, at_start: &Group, drained: Drained, had
         tell_of_loss(at_start, drained.lost);
     }
     if drained.dropped > 0 {
-        tracing::warn!("{} dropped, as --on-failure skip says", count(drained.dropped, "record"));
+        tracing::warn!("{} dropped, with no dead letter", count(drained.dropped, "record"));
     }
-    if drained.held + drained.dead_letters == 0 { Exit::Done } else { Exit::LeftSome }
+    match drained {
+        Drained { lost: 1.., .. } => Exit::Failed,
+        Drained { held: 0, dead_letters: 0, .. } => Exit::Done,
+        _ => Exit::LeftSome,
+    }
+}
+
+/// Ends a command that a signal stopped. A drain has then failed, so that `&& next-step` does not run.
+pub fn stopped(drains: bool) -> Exit {
+    if drains {
+        tracing::error!("the drain was stopped before its end; run it again to go on");
+    }
+    if drains { Exit::Failed } else { Exit::Done }
 }

@@ -226,6 +226,7 @@ impl<'a> Stage<'a> {
             stream: STREAM.into(),
             group: GROUP.into(),
             partition: None,
+            drop: false,
             selection
         }))?;
         Ok(self.show_until(|_, group| group.progress.filter(|now| now.lag == 0)).await?.1)
@@ -253,7 +254,8 @@ impl<'a> Stage<'a> {
             let status = call!(client.groups().get_group(GetGroupRequest {
                 stream: STREAM.into(),
                 group: GROUP.into(),
-                top_keys: CUSTOMERS as u32
+                top_keys: CUSTOMERS as u32,
+                for_drain: false
             }))?;
             let trace = self.trace()?;
             self.show(&trace, &status);

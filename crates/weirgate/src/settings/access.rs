@@ -8,7 +8,7 @@ use std::sync::Arc;
 use tokio::signal::unix::{SignalKind, signal};
 use toml::de::{DeTable, DeValue};
 use weirgate_api::Error;
-use weirgate_node::{Access, Keys, Role, Secret, Tls, Token, Tokens};
+use weirgate_node::{Access, Keys, Names, Role, Secret, Tls, Token, Tokens};
 
 use super::file::{self, Mistake, read_small};
 use crate::cli::named;
@@ -44,10 +44,10 @@ struct TokenKeys {
     sha256: Option<[u8; 32]>,
     #[arg(long, required = true, value_parser = named::<Role>())]
     roles: Vec<Role>,
-    #[arg(long, value_parser = prefix)]
-    streams: Vec<String>,
-    #[arg(long, value_parser = prefix)]
-    tables: Vec<String>,
+    #[arg(long)]
+    streams: Vec<Names>,
+    #[arg(long)]
+    tables: Vec<Names>,
 }
 
 fn is_plain(text: &str) -> bool {
@@ -58,10 +58,6 @@ fn name(text: &str) -> Result<String, &'static str> {
     ((1..=100).contains(&text.len()) && is_plain(text))
         .then(|| text.into())
         .ok_or("give up to 100 ASCII letters, digits, . _ and -")
-}
-
-fn prefix(text: &str) -> Result<String, &'static str> {
-    is_plain(text).then(|| text.into()).ok_or(r#"give the beginnings of names, with no *; "" is every name"#)
 }
 
 fn digest(text: &str) -> Result<[u8; 32], &'static str> {
@@ -89,10 +85,10 @@ fn take_tokens(all: &DeTable<'_>) -> Result<Tokens, Mistake> {
                 (None, Some(digest)) => Ok(Secret::Sha256(digest)),
                 _ => Err("this [[token]] needs either a `secret` or its `sha256`"),
             };
-            let [streams, tables] = [streams, tables].map(|some| if is_limited { some } else { vec![String::new()] });
-            let added = secret
-                .map_err(Error::invalid)
-                .and_then(|secret| tokens.add(Token { name, roles, streams, tables }, secret));
+            let [streams, tables] = [streams, tables].map(|some| if is_limited { some } else { vec![Names::ALL] });
+            let added = secret.map_err(Error::invalid).and_then(|secret| {
+                tokens.add(Token { name, roles, streams, tables, revoked: Default::default() }, secret)
+            });
             added.map_err(|error| (table.span().start, error.to_string()))?;
         }
     }

@@ -167,7 +167,7 @@ fn a_request_of_countless_tiny_records_is_refused_before_it_fills_the_memory() {
     let records = std::iter::repeat_n(&weirgate_api::Record::default(), 1_100_000).collect();
     let request = weirgate_api::ProduceRequest {
         records,
-        rest: weirgate_api::rest::ProduceRequest { stream: "s".into(), create: true, partition: None },
+        rest: weirgate_api::rest::ProduceRequest { stream: "s".into(), create: true, ..Default::default() },
     };
     let refusal = block_on(async { site.client().streams().produce(request).await }).unwrap_err();
     assert_eq!(weirgate_api::Error::from(refusal).reason().name(), "TOO_LARGE");

@@ -239,3 +239,43 @@ fn a_cursor_that_is_read_from_outlives_its_time_to_live() {
     assert!(wait_for("the reader to stop", || reader.try_wait().unwrap()).success());
     wait_until("it to expire", || offset(&site, "get s read") == -1);
 }
+
+#[test]
+fn a_reader_does_not_undo_a_seek_or_a_delete() {
+    let site = Site::with_server();
+    site.fill("s", 3);
+    for (command, cause, left_at) in [("seek s c --to 1", "was moved back", 1), ("delete s c", "was deleted", -1)] {
+        let reader = site.start("consume s --cursor c");
+        wait_until("it to read all", || offset(&site, "get s c") == site.partition()["end"]);
+        site.run(&format!("cursor {command}")).ok();
+        site.fill("s", 1);
+        reader.wait().exits(1, cause);
+        assert_eq!(offset(&site, "get s c"), left_at);
+    }
+}
+
+#[test]
+fn an_expiry_is_logged_with_its_lag_and_a_reader_says_that_it_made_its_cursor() {
+    let site = Site::with_server();
+    site.fill("s", 10);
+    site.run("consume s --cursor c --ttl 1s --count 2").exits(0, "made cursor c");
+    wait_until("the expiry", || {
+        site.server().stderr().lines().any(|line| line.contains("expired") && line.contains("8 offsets"))
+    });
+    site.run("consume s --cursor c --drain").exits(0, "made cursor c");
+    assert!(!site.run("consume s --cursor c --drain").ok().stderr.contains("made cursor"));
+}
+
+#[test]
+fn the_cursor_of_a_slow_drain_lives_after_the_server_has_sent_all() {
+    let site = Site::with_server();
+    site.fill("s", 3);
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let _slow = runtime.block_on(async {
+        let subscribe = site.client().subscribe("s").cursor("slow").cursor_ttl(std::time::Duration::from_secs(2));
+        subscribe.drain().start().await.unwrap()
+    });
+    site.run("cursor set s left 0 --ttl 4s").ok();
+    wait_until("the other to expire", || offset(&site, "get s left") == -1);
+    assert_eq!(offset(&site, "get s slow"), 0);
+}

@@ -1,4 +1,4 @@
-//! Data folders that earlier versions wrote, with `tests/fixtures/make`. Each must open, whole.
+//! Data folders and clusters that earlier versions wrote, with `tests/fixtures/make`. Each must open, whole.
 
 use std::process::Command;
 
@@ -10,20 +10,41 @@ fn each(site: &Site, line: &str, names: &str) -> Value {
     site.run(&format!("{line} --format json")).ok().json_lines().iter().map(|line| fields(line, names)).collect()
 }
 
+/// Gives a site for each fixture of one engine, with that unpacked in its folder.
+fn unpacked(is_of_kafka: bool) -> Vec<Site> {
+    let all = std::fs::read_dir(project_root().join("crates/weirgate/tests/fixtures")).unwrap().map(Result::unwrap);
+    let is_wanted = |name: &str| name.ends_with(".tar.gz") && name.starts_with("kafka-") == is_of_kafka;
+    let unpack = |packed: std::fs::DirEntry| {
+        let site = Site::without_server();
+        Process::start(Command::new("tar").arg("-xzf").arg(packed.path()).current_dir(site.path(""))).wait().ok();
+        site
+    };
+    let sites = Vec::from_iter(all.filter(|entry| is_wanted(&entry.file_name().to_string_lossy())).map(unpack));
+    assert!(!sites.is_empty());
+    sites
+}
+
+fn open_whole(mut site: Site) {
+    site.start_server();
+    check(&site);
+    site.restart_server();
+    check(&site);
+    go_on(&site);
+}
+
 #[test]
 fn what_every_earlier_version_stored_opens_whole() {
-    let all = std::fs::read_dir(project_root().join("crates/weirgate/tests/fixtures")).unwrap();
-    let packed = all.map(|entry| entry.unwrap().path()).filter(|path| path.extension().is_some_and(|end| end == "gz"));
-    let packed = Vec::from_iter(packed);
-    assert!(!packed.is_empty());
-    for folder in packed {
-        let site = Site::without_server();
-        Process::start(Command::new("tar").arg("-xzf").arg(folder).current_dir(site.path(""))).wait().ok();
-        let mut site = site.serving();
-        check(&site);
-        site.restart_server();
-        check(&site);
-        go_on(&site);
+    unpacked(false).into_iter().for_each(open_whole);
+}
+
+#[test]
+#[ignore = "needs Kafka"]
+fn what_every_earlier_version_stored_on_kafka_opens_whole() {
+    for mut site in unpacked(true) {
+        let kafka = Kafka::start_from(&site.path("kafka/1"));
+        site.flags = format!("--kafka {} --manage-topics --store store --node first", kafka.address);
+        site.kafka = Some(kafka);
+        open_whole(site);
     }
 }
 

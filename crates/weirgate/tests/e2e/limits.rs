@@ -92,7 +92,7 @@ fn deep_json() {
             let (status, body) = site.http(&format!("POST {call}"), &value);
             assert!(status == 400 || status == 413, "{call}: {status} {body:.200}");
         }
-        site.write("reply", value.replace(r#"{"a":["#, r#"{"ack":1,"output":["#) + "\n");
+        site.write("reply", value + "\n");
         let script = worker("cat reply");
         site.work("s --group g --drain", &script).wait().ok();
     }

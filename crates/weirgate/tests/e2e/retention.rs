@@ -137,7 +137,7 @@ fn truncation_never_takes_what_an_accepted_consumer_needs() {
                 client.groups().create_group(CreateGroupRequest { stream, group, from, ..Default::default() }).await?;
                 let group = client
                     .groups()
-                    .get_group(GetGroupRequest { stream: "s".into(), group: name.clone(), top_keys: 0 })
+                    .get_group(GetGroupRequest { stream: "s".into(), group: name.clone(), ..Default::default() })
                     .await?;
                 assert_eq!(group.get_ref().progress.unwrap().lost, 0);
                 Ok(group.get_ref().partitions[0].floor)

@@ -150,7 +150,7 @@ async fn ack_every_second(site: &Site, count: u64) {
                 }
                 seat_response::Message::Confirm(confirm) if received == count && confirm.sequence == sequence => return,
                 seat_response::Message::Confirm(confirm) => assert!(confirm.refused.is_empty()),
-                seat_response::Message::Ended(_) => panic!("the seat ended"),
+                seat_response::Message::Ended(_) | seat_response::Message::GiveBack(_) => panic!("the seat ended"),
             }
         }
     }

@@ -264,3 +264,37 @@ fn a_start_writes_again_what_a_failed_sync_left_only_in_memory() {
     assert!(calls.contains(", 73, 163)") && calls.find("pwrite64") < calls.find("fdatasync"), "{calls}");
     assert_eq!(fs::read(file).unwrap(), bytes);
 }
+
+#[test]
+fn a_missing_last_file_is_noticed() {
+    let mut site = Site::embedded();
+    site.fill("s", 1000);
+    site.kill_server();
+    std::fs::remove_file(&site.log_files("s", 0)[0]).unwrap();
+    site.address = None;
+    site.run("consume s --drain").exits(1, ".log");
+}
+
+#[test]
+fn drains_subscriptions_and_outputs_wait_out_a_fault_of_the_disk() {
+    if !machine_can("strace -o /dev/null true") {
+        return;
+    }
+    let mut site = Site::embedded();
+    site.fill("s", 3);
+    site.restart_server();
+    let reads_fail = site.server().inject("pread64", "error=EIO", Some(&site.log_files("s", 0)[0]));
+    let (drain, alone) = (site.work("s --group g --drain", &worker(":")), site.start("consume s --drain"));
+    wait_until("both to wait", || [&drain, &alone].iter().all(|reader| reader.stderr().contains("cannot read")));
+    drop(reads_fail);
+    drain.wait().exits(0, "finished 3 records");
+    assert_eq!(alone.wait().ok().stdout, "0\n1\n2\n");
+
+    site.fill("out", 1);
+    let writes_fail = site.server().inject("pwrite64", "error=EIO", Some(&site.log_files("out", 0)[0]));
+    let copying = site.work("s --group h --each --output out --drain", "cat");
+    wait_until("it to wait", || copying.stderr().contains("output cannot be written"));
+    drop(writes_fail);
+    copying.wait().ok();
+    assert_eq!(site.run("consume out --drain").stdout.lines().count(), 4);
+}

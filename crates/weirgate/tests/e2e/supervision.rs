@@ -77,12 +77,12 @@ fn a_reload_replaces_workers_one_by_one_and_stops_at_broken_code() {
 
     std::fs::remove_file(site.path("worker.sh")).unwrap();
     work.signal(Signal::HUP);
-    wait_until("the pauses to grow", || work.stderr().contains("is replaced in 640ms"));
-    assert_eq!(workers_of("v1").into_iter().filter(|process| is_alive(*process)).count(), 2);
+    wait_until("the pauses to grow", || work.stderr().contains("Trying again in 640ms"));
+    assert_eq!(workers_of("v1").into_iter().filter(|process| is_alive(*process)).count(), 3);
 
     version(2);
     wait_until("the reload to end", || {
-        work.stderr().contains("all workers are replaced") && workers_of("v2").len() == 3
+        work.stderr().contains("all workers are replaced") && workers_of("v2").len() == 4
     });
     assert!(!workers_of("v1").into_iter().any(is_alive));
     assert_eq!(fields(&site.status(), "held delayed last_error"), json!([0, 0, null]));
@@ -109,4 +109,83 @@ fn probes_follow_the_server_and_the_workers() {
     site.write("broken", "");
     signal(site.numbers("process")[0], Signal::KILL);
     becomes("its workers keep dying");
+}
+
+#[test]
+fn an_idle_pool_keeps_its_workers_until_a_new_one_has_shown_that_it_works() {
+    let site = Site::with_server();
+    site.run("stream create s").ok();
+    site.write("worker.sh", format!("echo $$ >> old; {}", worker(":")));
+    let mut work = site.start("work s --group g --workers 4 -- sh worker.sh");
+    wait_until("all to start", || site.read("old").matches('\n').count() == 4);
+
+    site.write("worker.sh", "sleep 0.6; exit 1");
+    work.signal(Signal::HUP);
+    wait_until("four new ones to die", || work.stderr().matches("the old ones stay, and").count() >= 4);
+    assert!(site.numbers("old").into_iter().all(is_alive) && !work.has_ended());
+    site.produce(["a"]);
+    site.wait_for_status("an old one to work", |status| status["lag"] == 0);
+
+    site.write("worker.sh", format!(r#"echo '{{"ready":true}}'; {}"#, worker(":")));
+    wait_until("the reload to end", || work.stderr().contains("all workers are replaced"));
+    assert!(!site.numbers("old").into_iter().any(is_alive));
+    assert_eq!(site.status()["last_error"], json!(null));
+}
+
+#[test]
+fn a_change_to_the_pool_s_file_is_refused_by_name() {
+    let site = Site::with_server();
+    site.produce(["a"]);
+    site.write_pool("[pool]\nworkers = 1\n[[pipeline]]\nstream = 's'\ngroup = 'g'");
+    let work = site.work("--config pool.toml", &worker(":"));
+    site.wait_for_status("the record", |status| status["lag"] == 0);
+    site.write_pool("[pool]\nworkers = 2\n[[pipeline]]\nstream = 's'\ngroup = 'g'\n[[pipeline]]\nstream = 't'");
+    work.signal(Signal::HUP);
+    let refusal = "take a restart: pipeline[2].from, pipeline[2].stream, pool.workers";
+    wait_until("the refusal", || work.stderr().contains(refusal));
+}
+
+#[test]
+fn a_warm_worker_goes_before_one_that_is_starting() {
+    let site = Site::with_server();
+    site.run("stream create s").ok();
+    // The first worker's successor never finishes starting.
+    let script = format!(
+        r#"[ ! -e replaced ] || {{ touch starting; exec sleep 600; }}; echo '{{"ready":true}}'; echo $$ >> ready; {}"#,
+        worker(r#"[ $offset != 0 ] || { touch replaced; echo "{\"ack\":$id,\"exit\":true}"; continue; }"#)
+    );
+    let _work = site.work("s --group g --workers 2", &script);
+    wait_until("both to be ready", || site.read("ready").matches('\n').count() == 2);
+    site.produce(["a"]);
+    wait_until("the successor", || site.path("starting").exists());
+    for _ in 0..3 {
+        site.produce(["a"]);
+        site.wait_for_status("the record", |status| status["lag"] == 0);
+    }
+}
+
+#[test]
+fn workers_that_die_of_records_are_replaced_with_no_pause() {
+    let site = Site::with_server();
+    site.produce((0..61).map(|number| format!("k{number}")));
+    let _work = site.work("s --group g --workers 1 --backoff 5m", &worker("[ $offset = 60 ] || exit 1; touch good"));
+    // Pauses that doubled would add up to four minutes.
+    wait_until("the good record", || site.path("good").exists());
+}
+
+#[test]
+fn a_key_does_not_stick_to_a_slow_worker_or_pool() {
+    let site = Site::with_server();
+    site.produce((0..600).map(|number| format!("k{}", number % 20)));
+    let slowly = "echo $offset >> slow; sleep 1";
+    let in_one_pool = worker(&format!("[ $WEIRGATE_WORKER != 1 ] || {{ {slowly}; }}"));
+    site.work("s --group one --workers 4 --drain", &in_one_pool).wait().ok();
+    assert!((1..10).contains(&site.numbers("slow").len()), "{:?}", site.numbers("slow"));
+
+    site.write("slow", "");
+    let slow_pool = site.work("s --group two --workers 1 --drain", &worker(slowly));
+    wait_until("it to have a key", || !site.read("slow").is_empty());
+    site.work("s --group two --workers 3 --drain", &worker(":")).wait().ok();
+    slow_pool.wait().ok();
+    assert!(site.numbers("slow").len() < 10, "{:?}", site.numbers("slow"));
 }

@@ -10,17 +10,17 @@ fn chatty_worker() {
     let site = Site::with_server();
     site.produce(["a", "b"]);
     let body =
-        r#"printf '\033[2Jabout to say {"ack":%s}\n' $id; head -c 10000000 /dev/zero | tr '\0' x >&2; verdict=hold"#;
+        r#"head -c 10000000 /dev/zero | tr '\0' x >&2; printf '\033[2Jabout to say {"ack":%s}\n' $id; verdict=hold"#;
     let output = site
         .work("s --group g --workers 1 --drain", &format!("echo banner; {}", worker(body)))
         .wait()
         .exits(3, "[worker 1] banner");
-    assert!(output.stderr.contains(r#"\u{1b}[2Jabout to say {"ack":1}"#) && output.stderr.len() > 20_000_000);
+    assert!(output.stderr.contains(r#"\u{1b}[2Jabout to say {"ack":1"#) && output.stderr.len() > 20_000_000);
     assert_eq!(fields(&site.status(), "lag held"), json!([2, 2]));
 
     for (group, body, cause, quoted) in [
         ("wrong", "id=99", "broke the protocol: the record's id is 1", r#"{"ack":99"#),
-        ("glued", r#"echo "debug{\"ack\":$id}"; exit"#, "which is not a reply", r#"debug{"ack":1}"#),
+        ("glued", r#"echo "debug{ack:$id}"; exit"#, "which is not a reply", r#"debug{ack:1"#),
     ] {
         site.work(&format!("s --group {group} --from 1 --attempts 1 --drain"), &worker(body)).wait().exits(3, cause);
         let status = site.json(&format!("group show s {group}"));
@@ -48,28 +48,31 @@ fn a_worker_reads_one_record_at_a_time_as_consume_prints_it() {
         site.write("lines", "");
         site.work(&format!("s --group {bytes} --bytes {bytes} --workers 1 --drain"), script).wait().ok();
         let (lines, mut expected) = (site.read("lines"), serde_json::from_str::<Value>(record).unwrap());
-        (expected["id"], expected["group"], expected["attempt"]) = (json!(1), json!(bytes), json!(1));
-        assert_eq!(serde_json::from_str::<Value>(lines.split_once("\n\n").unwrap().0).ok(), Some(expected), "{lines}");
+        let line: Value = serde_json::from_str(lines.split_once("\n\n").unwrap().0).unwrap();
+        assert!((1_000_000_000..1 << 31).contains(&line["id"].as_u64().unwrap()), "{line}");
+        (expected["id"], expected["group"], expected["attempt"]) = (line["id"].clone(), json!(bytes), json!(1));
+        assert_eq!(line, expected);
     }
 }
 
 #[test]
 fn a_retry_waits_for_its_delay_or_a_backoff_with_jitter_unless_an_operator_acts() {
     let site = Site::with_server();
-    site.produce((0..10).map(|number| format!("k{number}")));
+    // A success comes between the failures, so that they are no outage.
+    site.produce((0..20).map(|number| format!("k{number}")));
     let body = r#"case $offset-$attempt in
         0-1) echo "{\"retry\":$id,\"error\":\"later\",\"delay\":\"2h\"}"; continue;;
-        *-1) verdict=retry;;
+        *[02468]-1) verdict=retry;;
     esac"#;
-    let work = site.work("s --group g --backoff 4m --drain", &worker(body));
+    let work = site.work("s --group g --workers 1 --backoff 4m --drain", &worker(body));
     let status = site.wait_for_status("all to wait", |status| status["delayed"] == 10);
     let keys = status["top_keys"].as_array().unwrap();
     let mut waits: Vec<u64> = keys.iter().map(|key| key["retry_in_ms"].as_u64().unwrap()).collect();
     waits[1..].sort_unstable();
     assert!(waits[0] > 3_600_000 && waits[9] <= 240_000 && waits[9] - waits[1] > 5000, "{status}");
-    assert_eq!(site.json("group skip s g --key k1")["records"], 1);
+    assert_eq!(site.json("group skip s g --key k2")["records"], 1);
     assert_eq!(site.json("group retry s g --all")["records"], 9);
-    work.wait().exits(3, "finished 9 records").exits(3, "1 new dead letter");
+    work.wait().exits(3, "finished 19 records").exits(3, "1 new dead letter");
 }
 
 #[test]
@@ -199,4 +202,44 @@ fn dropped_records_are_counted() {
     let flags = "s --group g --attempts 1 --on-failure skip --drain";
     site.work(flags, &worker("[ $offset = 0 ] || verdict=retry")).wait().exits(0, "1 record dropped");
     assert_eq!(fields(&site.status(), "lag dead dropped"), json!([0, 0, 1]));
+}
+
+#[test]
+fn a_reply_that_is_nearly_valid_is_taken_or_fails_at_once() {
+    let site = Site::with_server();
+    site.produce(["marked", "glued", "logged", "cut", "nan", "latin", "spaced"]);
+    let body = r#"case $offset in
+        0) printf '\357\273\277{"ack":%s}\n' $id; continue;;
+        1) printf 'saving...';;
+        2) echo '{"level":"info","reject":1}'; echo '{"level":"info","retry":0}';;
+        3) printf '{"ack":%s,"output":"cut \\ud83d"}\n' $id; continue;;
+        4) printf '{"ack":%s,"output":NaN}\n' $id; continue;;
+        5) printf '{"ack":%s,"output":"caf\351"}\n' $id; continue;;
+        6) printf 'saving... ';;
+    esac"#;
+    site.work("s --group g --workers 1 --attempts 1 --drain", &worker(body)).wait().exits(3, "finished 3 records");
+    let status = site.status();
+    assert_eq!(fields(&status, "held dead"), json!([4, 0]));
+    for (key, cause) in
+        [("cut", "surrogate"), ("nan", "not JSON"), ("latin", "not UTF-8"), ("spaced", "text before it")]
+    {
+        let held = status["top_keys"].as_array().unwrap().iter().find(|held| held["key"] == key).unwrap();
+        assert!(held["error"].as_str().unwrap().contains(cause), "{held}");
+    }
+}
+
+#[test]
+fn characters_that_some_readers_take_for_a_line_s_end_are_escaped() {
+    let site = Site::with_server();
+    site.feed("produce s --input lines", "a\u{2028}b\u{2029}c\u{85}\n").ok();
+    site.work("s --drain", &worker(r#"printf '%s' "$line" > line"#)).wait().ok();
+    assert!(site.read("line").ends_with(r#""value":"a\u2028b\u2029c\u0085"}"#), "{}", site.read("line"));
+}
+
+#[test]
+fn each_fails_a_key_that_no_variable_can_hold() {
+    let site = Site::with_server();
+    site.produce(["k".repeat(100_000)]);
+    site.work("s --group g --each --attempts 1 --drain", "touch ran").wait().exits(3, "a variable takes only 64KiB");
+    assert!(!site.path("ran").exists());
 }

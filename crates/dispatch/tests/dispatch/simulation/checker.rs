@@ -18,6 +18,7 @@ pub struct Checker {
     expected: (u64, u64),
     checked_below: u64,
     pub running: Vec<Run>,
+    pub tried: BTreeSet<u64>,
     /// By offset, the readers that acked it.
     acked: BTreeMap<u64, Vec<u64>>,
     failures: BTreeMap<u64, u32>,
@@ -39,7 +40,7 @@ pub struct Run {
 
 impl World {
     /// Whether two records must run one at a time.
-    fn are_ordered(&self, one: u64, other: u64) -> bool {
+    pub fn are_ordered(&self, one: u64, other: u64) -> bool {
         let key = self.stream.key(one);
         match self.settings.order {
             Order::Partition if !self.checker.has_sought => true,
@@ -48,7 +49,7 @@ impl World {
         }
     }
 
-    fn records_before(&self, end: u64) -> impl Iterator<Item = u64> {
+    pub fn records_before(&self, end: u64) -> impl Iterator<Item = u64> {
         (0..end).filter(|offset| self.stream.records[*offset as usize].is_some())
     }
 }
@@ -121,6 +122,7 @@ impl Checker {
                 assert!(checker.durable.is_finished(earlier) || was_acked_here, "{offset} overtakes {earlier}");
             }
         }
+        world.checker.tried.insert(offset);
         world.checker.running.push(Run { reader, handler, span: span.clone() });
     }
 

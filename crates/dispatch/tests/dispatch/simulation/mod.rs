@@ -6,15 +6,17 @@
 mod checker;
 mod journal_log;
 mod node;
+mod progress;
 mod reader;
 
 use std::collections::BTreeMap;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::panic::catch_unwind;
 
 use fastrand::Rng;
 use weirgate_api::{OnFailure, OnLoss, Order};
 use weirgate_deadline::Deadline;
 use weirgate_dispatch::{Budget, Millis, Selection, Settings, Verb};
+use weirgate_journal::FeatureLevel;
 
 use self::checker::Checker;
 use self::journal_log::JournalLog;
@@ -23,6 +25,7 @@ use self::reader::{Connection, Reader};
 use crate::stream::Stream;
 
 const SEEDS: u64 = 3000;
+const PROGRESS_SEEDS: u64 = 200;
 const STORMY_STEPS: u32 = 900;
 const CALM_STEPS: u32 = 30_000;
 
@@ -31,6 +34,8 @@ pub struct World {
     now: Millis,
     random: Rng,
     is_stormy: bool,
+    /// Of every hundred records, so many always fail.
+    bad_percent: u64,
     is_told: bool,
     settings: Settings,
     budget: Budget,
@@ -86,14 +91,17 @@ impl Simulation {
             in_flight: [3, 20, 1000][pick(3)],
             paused: false,
             has_ranges: false,
+            level: FeatureLevel::LATEST,
         };
-        let budget = Budget { records: [300, 1500, 1 << 20][pick(3)], keys: [3000, 1 << 20, 1 << 20][pick(3)] };
+        let budget =
+            Budget { records: [300, 1500, 1 << 20][pick(3)], keys: [3000, 1 << 20, 1 << 20][pick(3)], errors: 1000 };
         let stream = Stream { offsets_in_a_read: [1, 7, 40][pick(3)], ..Stream::default() };
         let (keys, readers, seeks) = ([2, 6, 40][pick(3)], 1 + pick(3), pick(6) == 0);
         let mut world = World {
             now: 1000,
             random,
             is_stormy: true,
+            bad_percent: 0,
             is_told,
             settings,
             budget,
@@ -131,6 +139,9 @@ impl Simulation {
             world.stream.failure =
                 world.stream.failure.is_none().then(|| "failed".into()).filter(|_| world.fault(10, "reads fail"));
         }
+        if world.fault(if world.settings.paused { 30 } else { 400 }, "pause or resume") {
+            world.settings.paused = !world.settings.paused;
+        }
         if world.fault(600, "outage begins") {
             world.checker.outage_ends_at = world.now + 3000;
         }
@@ -152,6 +163,9 @@ impl Simulation {
             offsets.retain(|_| world.random.bool());
             dispatcher.intervene(world.pick(&[Verb::Retry, Verb::Skip]), offsets);
         }
+        if world.fault(100, "a drain ends an outage") {
+            dispatcher.end_outage(world.now);
+        }
         if world.fault(100, "redrive") {
             let taken = dispatcher.redrive(world.stream.letters(), world.random.usize(1..9), false).unwrap();
             world.checker.redriven.extend(taken);
@@ -170,6 +184,7 @@ impl Simulation {
     /// With no more faults, all but what is held must finish unaided; and the rest once it is retried.
     fn calm(&mut self) {
         (self.world.is_stormy, self.world.stream.failure) = (false, None);
+        self.world.settings.paused = false;
         self.nodes[1].crash(&mut self.world);
         for _ in 0..CALM_STEPS {
             if self.nodes[0].is_down() {
@@ -216,23 +231,30 @@ fn from_environment(name: &str) -> Option<u64> {
     std::env::var(name).ok().map(|number| number.parse().unwrap())
 }
 
-#[test]
-fn the_promise_holds_for_every_seed() {
+/// Runs every seed, and checks that each of `to_reach` happened often.
+fn run_seeds(test: &str, seeds: u64, run: fn(u64, bool) -> BTreeMap<&'static str, u64>, to_reach: &[&str]) {
     if let Some(seed) = from_environment("WEIRGATE_SEED") {
-        Simulation::run(seed, true);
+        run(seed, true);
         return;
     }
     let mut seen = BTreeMap::<_, u64>::new();
-    for seed in 0..from_environment("WEIRGATE_SEEDS").unwrap_or(SEEDS) {
-        let Ok(counts) = catch_unwind(AssertUnwindSafe(|| Simulation::run(seed, false))) else {
+    for seed in 0..from_environment("WEIRGATE_SEEDS").unwrap_or(seeds) {
+        let Ok(counts) = catch_unwind(|| run(seed, false)) else {
             panic!(
-                "seed {seed} failed. To replay it: WEIRGATE_SEED={seed} cargo test -p weirgate-dispatch the_promise_holds -- --nocapture"
+                "seed {seed} failed. To replay it: WEIRGATE_SEED={seed} cargo test -p weirgate-dispatch {test} -- --nocapture"
             );
         };
         counts.into_iter().for_each(|(name, count)| *seen.entry(name).or_default() += count);
     }
     println!("{seen:#?}");
-    for name in [
+    for name in to_reach {
+        assert!(seen.get(name).is_some_and(|count| *count > 100), "the simulation hardly reaches {name:?}");
+    }
+}
+
+#[test]
+fn the_promise_holds_for_every_seed() {
+    let to_reach = [
         "fenced",
         "grant of an old owner",
         "report with claims",
@@ -240,9 +262,13 @@ fn the_promise_holds_for_every_seed() {
         "run redriven",
         "journal trimmed",
         "lease ran out",
-    ] {
-        assert!(seen.get(name).is_some_and(|count| *count > 100), "the simulation hardly reaches {name:?}");
-    }
+    ];
+    run_seeds("the_promise_holds", SEEDS, Simulation::run, &to_reach);
+}
+
+#[test]
+fn failures_hold_back_no_untried_record() {
+    run_seeds("failures_hold_back", PROGRESS_SEEDS, progress::run, &["outage begins", "bad record"]);
 }
 
 #[test]

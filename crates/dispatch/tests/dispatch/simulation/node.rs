@@ -6,8 +6,8 @@ use std::sync::Arc;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use prost::Message;
-use weirgate_dispatch::{Action, Credit, Delta, Dispatcher, Ledger, Millis, Ticket};
-use weirgate_journal::{Journal, State};
+use weirgate_dispatch::{Action, Credit, Delta, Dispatcher, Ledger, Millis, Settings, Ticket};
+use weirgate_journal::{FeatureLevel, Journal, State};
 
 use super::{World, journal_log};
 
@@ -35,13 +35,20 @@ enum Life {
     Owning(Box<Owner>),
 }
 
+enum Snapshot {
+    None,
+    Begun,
+    Restating,
+}
+
 struct Owner {
     address: Address,
     journal: Journal,
     dispatcher: Dispatcher,
+    settings: Settings,
     in_flight: VecDeque<Ticket>,
     errands: Vec<Action>,
-    is_in_snapshot: bool,
+    snapshot: Snapshot,
     /// It is advanced only on input or at its deadline, so a deadline that is missing shows as a stall.
     deadline: Option<Millis>,
     has_input: bool,
@@ -73,7 +80,7 @@ impl Node {
     pub fn claim(&mut self, world: &mut World) {
         self.crash(world);
         let log = Arc::new(world.journal.for_writer(world.random.u64(..)));
-        self.life = Life::Claiming(Journal::claim(log, journal_log::partition()).boxed());
+        self.life = Life::Claiming(Journal::claim(log, journal_log::partition(), FeatureLevel::LATEST).boxed());
     }
 
     pub fn step(&mut self, world: &mut World) {
@@ -111,13 +118,15 @@ impl Owner {
         if dispatcher.ledger().group_id() == 0 {
             dispatcher.begin(world.now, 1, 0, world.settings);
         }
+        dispatcher.handle_settings(world.now, world.settings);
         Self {
             address,
             journal,
             dispatcher,
+            settings: world.settings,
             in_flight: VecDeque::new(),
             errands: Vec::new(),
-            is_in_snapshot: false,
+            snapshot: Snapshot::None,
             deadline: None,
             has_input: true,
         }
@@ -134,7 +143,11 @@ impl Owner {
             self.dispatcher.handle_counted(self.in_flight.pop_front().unwrap());
             self.has_input = true;
         }
-        self.dispatcher.handle_settings(world.now, world.settings);
+        if self.settings != world.settings {
+            self.settings = world.settings;
+            self.dispatcher.handle_settings(world.now, world.settings);
+            self.has_input = true;
+        }
         if world.random.u32(..4) == 0 && self.dispatcher.status(0, 0, 0).partition.end < world.stream.bounds().end {
             self.dispatcher.handle_bounds(world.stream.bounds());
             self.has_input = true;
@@ -222,21 +235,27 @@ impl Owner {
         }
     }
 
-    /// A snapshot starts with an ordinary commit and ends with the restatement, so replay meets deltas with no base.
+    /// A snapshot starts with an ordinary commit, and restates a little in each, so replay meets deltas with no base.
     fn commit(&mut self, world: &mut World) {
         if self.in_flight.len() >= 3 || !self.dispatcher.wants_commit() {
             return;
         }
-        let ends_snapshot = self.is_in_snapshot && world.random.bool();
-        if ends_snapshot {
-            self.dispatcher.restate();
-        } else if !self.is_in_snapshot && world.random.u32(..30) == 0 {
-            self.journal.begin_snapshot();
-            self.is_in_snapshot = true;
+        let mut ends_snapshot = false;
+        match self.snapshot {
+            Snapshot::None if world.random.u32(..30) == 0 => {
+                self.journal.begin_snapshot();
+                self.snapshot = Snapshot::Begun;
+            }
+            Snapshot::None => {}
+            Snapshot::Begun => {
+                self.dispatcher.begin_restating();
+                self.snapshot = Snapshot::Restating;
+            }
+            Snapshot::Restating => ends_snapshot = self.dispatcher.restate(3),
         }
         let (ticket, delta) = self.dispatcher.take_commit();
-        self.is_in_snapshot &= !ends_snapshot;
         if ends_snapshot {
+            self.snapshot = Snapshot::None;
             self.journal.end_snapshot(&delta.encode_to_vec())
         } else {
             self.journal.commit(&delta.encode_to_vec())

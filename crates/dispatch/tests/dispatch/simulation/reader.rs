@@ -84,6 +84,10 @@ impl Reader {
         self.send(world);
     }
 
+    pub fn has_free_handler(&self) -> bool {
+        self.handlers.iter().any(Option::is_none)
+    }
+
     fn connection<'a>(&self, world: &'a mut World) -> Option<&'a mut Connection> {
         world.connections.iter_mut().find(|connection| Some(connection.link) == self.link)
     }
@@ -194,6 +198,10 @@ impl Reader {
                 world.note("lease ran out", format_args!("{:x} {offset}", self.id));
                 self.inbox.settle(span, Outcome::Untried);
             }
+            None if span.is_withdrawn() => {
+                world.note("withdrawn", format_args!("{:x} {offset}", self.id));
+                self.inbox.settle(span, Outcome::Untried);
+            }
             None => {
                 Checker::starts(world, self.id, index, &span);
                 let longest = if world.fault(60, "slow record") { 3 * world.settings.lease } else { 30 };
@@ -202,7 +210,7 @@ impl Reader {
             Some(time) if time > now => self.handlers[index] = Some(Handler { span, done_at }),
             Some(_) => {
                 self.inbox.timed(1, self.pretends_to_take);
-                let outcome = outcome(world);
+                let outcome = outcome(world, offset);
                 world.note("ends", format_args!("{:x} {offset} {outcome:?}", self.id));
                 world.checker.ended(self.id, offset, &outcome);
                 let is_acked = matches!(outcome, Outcome::Acked);
@@ -216,9 +224,13 @@ impl Reader {
     }
 }
 
-fn outcome(world: &mut World) -> Outcome {
+fn outcome(world: &mut World, offset: u64) -> Outcome {
     let failed =
         |kind: FailureKind, delay_ms| Outcome::Failed(Failure { kind: kind.into(), delay_ms, ..Failure::default() });
+    if offset * 37 % 100 < world.bad_percent {
+        world.note("bad record", format_args!("{offset}"));
+        return failed(world.pick(&[FailureKind::Retry, FailureKind::Crash]), None);
+    }
     match () {
         () if world.now < world.checker.outage_ends_at || world.fault(8, "retry") => failed(FailureKind::Retry, None),
         () if world.fault(60, "retry after a delay") => failed(FailureKind::Retry, Some(world.pick(&[0, 2000]))),

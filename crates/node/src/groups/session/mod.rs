@@ -122,7 +122,7 @@ pub async fn start(
 
 impl Session {
     async fn open(core: Arc<Core>, join: &Join) -> Result<(Arc<Self>, UnboundedReceiver<Outgoing>)> {
-        let found = core.find_group(&join.stream, &join.group).await?;
+        let found = core.unless_cut_off(Reason::Unavailable, core.find_group(&join.stream, &join.group)).await?;
         let id = Link { reader: join.reader, connection: core.readers.connections.fetch_add(1, Relaxed) };
         let (link, outgoing) = ReaderLink::new(id, found.key.clone(), found.def.id);
         let (link, roster) = (Arc::new(link), core.catalog.roster.borrow().clone());
@@ -140,6 +140,7 @@ impl Session {
             error = link.closed() => Err(error),
             _ = roster.wait_for(|now| now.owners != self.roster.owners) => Err(rerouted()),
             () = core.stopping.cancelled() => Err(crate::stopping()),
+            error = core.cut_off() => Err(error),
         };
         core.shards.detach(link).await;
         core.readers.remove(link);

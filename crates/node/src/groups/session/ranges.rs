@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::sync::{Notify, mpsc};
 use tokio::time::{Instant, timeout_at};
-use weirgate_api::{Error, Grant, NO_KEY_ID, SeatResponse, seat_response};
+use weirgate_api::{Error, Grant, NO_KEY_ID, SeatResponse, limits, seat_response};
 use weirgate_dispatch::{Credit, RECORD_OVERHEAD, push_record};
 use weirgate_log::READ_BYTES;
 use weirgate_peers::{Loan, Offsets, Outward, Range, RangeReport};
@@ -42,7 +42,7 @@ pub async fn fetch_all(session: &Session, relays: &Relays, mut ranges: ToFetch) 
         let Some((range, came_at)) = ranges.recv().await else { return std::future::pending().await };
         let (all, began) = (range.offsets.unwrap_or_default(), Instant::now());
         let mut fetcher = Fetcher { session, relays, has_credit: has_credit.clone(), range, rest: all, bytes: 0 };
-        // A read that fails is left to the owner, which knows what a loss means.
+        // A read that fails, or a record that is too large, is left to the owner, which knows what to do with it.
         let _ = timeout_at(came_at + Duration::from_millis(range.patience_ms.min(60_000)), fetcher.pass_on()).await;
         if fetcher.rest.from < all.end
             && let Err(error) = fetcher.report(Vec::new(), Some(fetcher.rest)).await
@@ -66,6 +66,9 @@ impl Fetcher<'_> {
                 core.resources.cache.read(&partition, from, max_bytes).await.ok().filter(|fetch| fetch.next > from)?;
             let end = end.min(fetch.next);
             let records = Vec::from_iter(fetch.records(from).take_while(|record| record.offset < end));
+            if records.iter().any(|record| record.body.0.len() > limits::SENT_RECORD_BYTES) {
+                return None;
+            }
             let (ends, starts) = (
                 [from].into_iter().chain(records.iter().map(|record| record.offset + 1)),
                 records.iter().map(|record| record.offset).chain([end]),
@@ -77,15 +80,19 @@ impl Fetcher<'_> {
             }
             let mut records = records.into_iter();
             while !records.as_slice().is_empty() {
-                self.grant(&mut records).await;
+                self.grant(&mut records).await?;
             }
             self.rest.from = end;
         }
         Some(())
     }
 
-    /// Safe to cancel.
-    async fn grant(&mut self, records: &mut std::vec::IntoIter<RecordRef<'_>>) {
+    fn is_paused(&self) -> bool {
+        self.session.core.catalog.group(&self.session.found.key).is_some_and(|def| def.paused)
+    }
+
+    /// Safe to cancel. `None` if the group has been paused.
+    async fn grant(&mut self, records: &mut std::vec::IntoIter<RecordRef<'_>>) -> Option<()> {
         let (link, taker, mut grant) = (&self.session.link, Taker::Task(self.has_credit.clone()), Grant::default());
         let mut fill = |credit: Credit| {
             while (grant.records.len() as u64) < credit.runs
@@ -97,7 +104,12 @@ impl Fetcher<'_> {
             }
             Some(Credit { runs: grant.records.len() as u64, bytes: grant.bytes as usize, ..Credit::default() })
         };
-        while !link.spend(&taker, &mut fill) {
+        loop {
+            if self.is_paused() {
+                return None;
+            } else if link.spend(&taker, &mut fill) {
+                break;
+            }
             self.has_credit.notified().await;
         }
         let count = grant.records.len();
@@ -111,6 +123,7 @@ impl Fetcher<'_> {
             epoch,
             message: Some(seat_response::Message::Grant(grant)),
         }));
+        Some(())
     }
 
     async fn report(&self, gaps: Vec<Offsets>, unused: Option<Offsets>) -> Result<()> {

@@ -55,9 +55,21 @@ pub fn status(group: &Group) -> String {
                 number(progress.running)
             ),
         ),
-        ("keys", format!("{} held, {} waiting to retry", number(progress.held), number(progress.delayed))),
+        (
+            "keys",
+            format!(
+                "{} runnable, {} held, {} waiting to retry",
+                number(progress.runnable_keys),
+                number(progress.held),
+                number(progress.delayed)
+            ),
+        ),
         ("dead", format!("{} in {dead_letters}", count(progress.dead, "letter"))),
     ];
+    facts.extend(
+        (progress.redriven > 0)
+            .then(|| ("redriven", format!("{} not finished yet", count(progress.redriven, "record")))),
+    );
     facts.extend(
         (progress.lost > 0)
             .then(|| ("lost", format!("{} were removed before they were finished", count(progress.lost, "offset")))),
@@ -69,7 +81,7 @@ pub fn status(group: &Group) -> String {
     );
     facts.extend(
         (progress.dropped > 0)
-            .then(|| ("dropped", format!("{}, by --on-failure skip", count(progress.dropped, "record")))),
+            .then(|| ("dropped", format!("{}, with no dead letter", count(progress.dropped, "record")))),
     );
     let uncommitted = group.partitions.iter().map(|partition| partition.uncommitted).sum();
     facts.extend(

@@ -83,7 +83,7 @@ pub enum Command {
         #[arg(long, value_name = "N", default_value_t = 10, value_parser = clap::value_parser!(u32).range(1..=1000))]
         keys: u32,
     },
-    /// Stop handing out records; those that readers have still run
+    /// Start no more records; those that are running finish
     Pause(Name),
     /// Hand out records again
     Resume(Name),
@@ -98,7 +98,13 @@ pub enum Command {
     /// Run held or delayed records now
     Retry(Select),
     /// Make held or delayed records dead letters, so that their keys go on
-    Skip(Select),
+    Skip {
+        #[command(flatten)]
+        select: Select,
+        /// Drop them for good, with no dead letter. It is for a record that the stream of dead letters refuses
+        #[arg(long)]
+        drop: bool,
+    },
     /// Give dead letters back to the group, each once
     Redrive {
         #[command(flatten)]
@@ -132,7 +138,13 @@ impl Select {
             .map(Selection::Key)
             .or(self.offset.map(Selection::Offset))
             .or(Some(Selection::All(self.all)));
-        SelectRecords { stream: self.name.stream, group: self.name.group, partition: self.partition, selection }
+        SelectRecords {
+            stream: self.name.stream,
+            group: self.name.group,
+            partition: self.partition,
+            selection,
+            drop: false,
+        }
     }
 }
 
@@ -167,7 +179,8 @@ pub async fn run(command: Command, client: &Client, format: Format) -> anyhow::R
             format.print(groups.iter().map(json::group), || describe::list(&groups))?;
         }
         Command::Show { name: Name { stream, group }, keys } => {
-            let group = call!(client.groups().get_group(GetGroupRequest { stream, group, top_keys: keys }))?;
+            let group =
+                call!(client.groups().get_group(GetGroupRequest { stream, group, top_keys: keys, for_drain: false }))?;
             format.print([json::group(&group)], || describe::status(&group))?;
         }
         Command::Pause(Name { stream, group }) => {
@@ -178,7 +191,7 @@ pub async fn run(command: Command, client: &Client, format: Format) -> anyhow::R
         }
         Command::Delete { name: Name { stream, group }, yes } => {
             // One that cannot be described can still be deleted.
-            let request = GetGroupRequest { stream: stream.clone(), group: group.clone(), top_keys: 0 };
+            let request = GetGroupRequest { stream: stream.clone(), group: group.clone(), ..Default::default() };
             call!(client.groups().get_group(request))
                 .iter()
                 .flat_map(describe::losses)
@@ -193,14 +206,10 @@ pub async fn run(command: Command, client: &Client, format: Format) -> anyhow::R
             let request = select.into_request();
             report(format, &request, call!(client.groups().retry_records(request.clone()))?, "released {} to run now")?;
         }
-        Command::Skip(select) => {
-            let request = select.into_request();
-            report(
-                format,
-                &request,
-                call!(client.groups().skip_records(request.clone()))?,
-                "skipped {}; `weirgate group redrive` runs dead letters again",
-            )?;
+        Command::Skip { select, drop } => {
+            let request = SelectRecords { drop, ..select.into_request() };
+            let done = if drop { "dropped {}" } else { "skipped {}; `weirgate group redrive` runs dead letters again" };
+            report(format, &request, call!(client.groups().skip_records(request.clone()))?, done)?;
         }
         Command::Redrive { name: Name { stream, group }, key, count: limit, dry_run } => {
             let records = call!(client.groups().redrive(RedriveRequest {

@@ -148,8 +148,12 @@ impl Writer<'_> {
 
     async fn write(&mut self, records: Vec<weirgate_api::Record>) -> anyhow::Result<()> {
         let (client, sent) = (self.client, records.len() as u64);
-        let rest =
-            rest::ProduceRequest { stream: self.stream.clone(), partition: self.partition, create: self.records == 0 };
+        let rest = rest::ProduceRequest {
+            stream: self.stream.clone(),
+            partition: self.partition,
+            create: self.records == 0,
+            partial: false,
+        };
         let request = ProduceRequest { records: records.iter().collect(), rest };
         let response = call!(client.streams().produce(request)).inspect_err(|error| {
             self.doubtful =

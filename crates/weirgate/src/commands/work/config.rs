@@ -1,6 +1,7 @@
 //! The config file of a pool.
 
-use std::path::Path;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
 
 use toml::de::{DeTable, DeValue};
 use weirgate_api::Error;
@@ -9,8 +10,55 @@ use weirgate_pool::MAX_PIPELINES;
 use super::flags::{PipelineFlags, PoolFlags};
 use crate::settings::file::{self, Mistake};
 
-pub fn read(path: &Path) -> Result<(PoolFlags, Vec<PipelineFlags>), Error> {
-    file::read(path, take)
+pub fn read(path: &Path) -> Result<((PoolFlags, Vec<PipelineFlags>), AsStarted), Error> {
+    file::read(path, |all| Ok((take(all)?, AsStarted { path: path.into(), settings: settings_by_name(all) })))
+}
+
+/// This is what a pool's file said when the pool started. A SIGHUP does not apply changes to it, so it names them.
+pub struct AsStarted {
+    path: PathBuf,
+    settings: BTreeMap<String, String>,
+}
+
+impl AsStarted {
+    pub fn refuse_changes(&self) {
+        let now = match file::read(&self.path, |all| Ok(settings_by_name(all))) {
+            Ok(now) => now,
+            Err(error) => return tracing::error!("{error}. The pool keeps the settings that it started with"),
+        };
+        let names = BTreeSet::from_iter(self.settings.keys().chain(now.keys()));
+        let changed =
+            Vec::from_iter(names.into_iter().filter(|name| self.settings.get(*name) != now.get(*name)).cloned());
+        if !changed.is_empty() {
+            let (path, changed) = (self.path.display(), changed.join(", "));
+            tracing::error!(
+                "these changes to {path} are not applied, and take a restart: {changed}. The pool keeps the settings that it started with"
+            );
+        }
+    }
+}
+
+/// Names each setting as `pool.workers` or `pipeline[2].stream`.
+fn settings_by_name(all: &DeTable<'_>) -> BTreeMap<String, String> {
+    let mut settings = BTreeMap::new();
+    all.iter().for_each(|(key, value)| flatten(key.get_ref().to_string(), value.get_ref(), &mut settings));
+    settings
+}
+
+fn flatten(name: String, value: &DeValue<'_>, settings: &mut BTreeMap<String, String>) {
+    match value {
+        DeValue::Table(table) => {
+            table
+                .iter()
+                .for_each(|(key, value)| flatten(format!("{name}.{}", key.get_ref()), value.get_ref(), settings));
+        }
+        DeValue::Array(list) => {
+            (1..)
+                .zip(list.iter())
+                .for_each(|(number, value)| flatten(format!("{name}[{number}]"), value.get_ref(), settings));
+        }
+        plain => _ = settings.insert(name, format!("{plain:?}")),
+    }
 }
 
 fn move_to<Other: clap::Args>(other: &str) -> impl Fn(&str, &DeValue<'_>) -> Option<String> {

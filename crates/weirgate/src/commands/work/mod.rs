@@ -21,7 +21,7 @@ use self::watching::{follow, watch};
 use super::reading;
 use crate::cli::{Format, Target};
 use crate::connect::Connection;
-use crate::hosting::NodeFlags;
+use crate::hosting::{NodeFlags, Port};
 use crate::signals::Signals;
 use crate::{Exit, listen, terminal};
 
@@ -50,7 +50,7 @@ A config file gives several pipelines one pool. Its keys are the flags' names:
   weight = 3        # its share of worker time within a priority; default 1
   max-workers = 8
 
-SIGHUP replaces the workers one by one. SIGTERM or Ctrl-C stops cleanly."#;
+SIGHUP replaces the workers one by one, once a new one works. SIGTERM or Ctrl-C stops cleanly."#;
 
 /// Run streams' records through worker processes, or a URL
 #[derive(clap::Args)]
@@ -80,8 +80,9 @@ pub struct Args {
 pub async fn run(args: Args, target: Target, format: Format) -> anyhow::Result<Exit> {
     let (signals, hangups) = (Signals::listen()?, signal(SignalKind::hangup())?);
     args.node.check(false)?;
-    let (from_file, flags) = match &args.config {
-        Some(path) => config::read(path)?,
+    let (read, config_file) = args.config.as_deref().map(config::read).transpose()?.unzip();
+    let (from_file, flags) = match read {
+        Some(read) => read,
         None => {
             let only = PipelineFlags {
                 stream: args.stream.unwrap_or_default(),
@@ -96,7 +97,7 @@ pub async fn run(args: Args, target: Target, format: Format) -> anyhow::Result<E
     let (settings, controls) = (pool.to_settings(&flags)?, Arc::new(Controls::default()));
     let connection =
         connect(target, &args.node, &pool, probes::start(settings.pipelines.clone(), controls.clone())?).await?;
-    let exit = Run { connection: &connection, controls, signals, hangups, drains: args.drain }
+    let exit = Run { connection: &connection, controls, signals, hangups, config_file, drains: args.drain }
         .until_it_ends(&flags, settings, format)
         .await;
     connection.close().await;
@@ -115,7 +116,12 @@ async fn connect(
         anyhow::ensure!(!node.access.has_keys(), Error::invalid(advice));
         return Connection::open(target, false);
     };
-    let access = node.start_access(address, pool.insecure, &target, node.is_on_kafka())?;
+    let port = match (&pool.listen, node.is_on_kafka()) {
+        (_, false) => Port::ForProbes,
+        (None, true) => Port::ForNodes,
+        (Some(_), true) => Port::ForAll,
+    };
+    let access = node.start_access(address, pool.insecure, &target, port)?;
     let listener = listen::bind(address, &listen::resolve(address, pool.insecure, &node.access).await?).await?;
     let (bound, scheme) = (listener.local_addr()?, access.scheme());
     if !node.is_on_kafka() {
@@ -135,6 +141,7 @@ struct Run<'a> {
     controls: Arc<Controls>,
     signals: Signals,
     hangups: Signal,
+    config_file: Option<config::AsStarted>,
     drains: bool,
 }
 
@@ -145,7 +152,8 @@ impl Run<'_> {
         mut settings: Settings,
         format: Format,
     ) -> anyhow::Result<Exit> {
-        let (Self { connection, controls, signals, mut hangups, drains }, started) = (self, Instant::now());
+        let (Self { connection, controls, signals, mut hangups, config_file, drains }, started) =
+            (self, Instant::now());
         let groups = open_groups(connection, flags, &mut settings).await?;
         let (pipelines, is_each) = (settings.pipelines.clone(), matches!(settings.handler, Handler::Each(_)));
 
@@ -157,7 +165,10 @@ impl Run<'_> {
                 tokio::select! {
                     drained = &mut watching => return drained,
                     () = &mut following => {}
-                    _ = hangups.recv() => controls.reload.notify_one(),
+                    _ = hangups.recv() => {
+                        config_file.iter().for_each(config::AsStarted::refuse_changes);
+                        controls.reload.notify_one();
+                    }
                 }
             }
         };
@@ -174,9 +185,7 @@ impl Run<'_> {
             text::duration(text::millis(started.elapsed()))
         );
         tell_of_shares(&status, &pipelines);
-        if drains && drained.is_none() {
-            tracing::warn!("the drain was stopped before its end; run it again to go on");
-        }
+        let mut exit = if drained.is_some() { Exit::Done } else { reading::stopped(drains) };
         let drained = drained.unwrap_or_default();
         // Standard output is the workers', if they use it.
         if !status.has_printed && (!is_each || pipelines.iter().all(|pipeline| pipeline.output.is_some())) {
@@ -189,10 +198,10 @@ impl Run<'_> {
         )?;
         }
         let had_nothing = |group: &Group, acked| group.progress.unwrap_or_default().lag == 0 && acked == 0;
-        let mut exit = Exit::Done;
         for ((group, drained), status) in groups.iter().zip(drained).zip(&status.pipelines) {
-            if reading::conclude(connection, group, drained, had_nothing(group, status.acked)) == Exit::LeftSome {
-                exit = Exit::LeftSome;
+            let ending = reading::conclude(connection, group, drained, had_nothing(group, status.acked));
+            if exit != Exit::Failed && ending != Exit::Done {
+                exit = ending;
             }
         }
         Ok(exit)

@@ -25,7 +25,7 @@ pub async fn open_groups(
         let nothing = ProduceRequest::from(weirgate_api::rest::ProduceRequest {
             stream: stream.clone(),
             create: true,
-            partition: None,
+            ..Default::default()
         });
         let written = call!(client.streams().produce(nothing));
         if written.as_ref().is_ok_and(|written| written.created) {

@@ -42,10 +42,13 @@ pub async fn watch(
     // No chain is longer than this, unless it is a loop.
     for _ in 0..fed.len() {
         for &(index, at_start) in &fed {
-            let request =
-                GetGroupRequest { stream: at_start.stream.clone(), group: at_start.group.clone(), top_keys: 0 };
+            let request = GetGroupRequest {
+                stream: at_start.stream.clone(),
+                group: at_start.group.clone(),
+                ..Default::default()
+            };
             watch_one(index, &call!(client.groups().get_group(request))?).await?;
-            drained[index] = Drain::of_all_in(at_start.clone()).wait(client, |_| {}).await?;
+            drained[index] = Drain::of_all_in(at_start.clone()).wait(client).await?;
         }
     }
     Ok(drained)

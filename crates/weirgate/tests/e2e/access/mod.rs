@@ -74,7 +74,7 @@ fn a_mistake_in_the_tokens_is_named_and_no_secret_is_quoted() {
         (good.replace("name =", "# "), "needs a `name`"),
         (good.replace("secret = ", "secret "), "this is not TOML"),
         (format!("{good}{} = 'read'", secret("app")), "has no such key"),
-        (format!("{good}streams = ['orders*']"), "with no *"),
+        (format!("{good}streams = ['or*ders']"), "with * after them"),
         (token("app", "node", "streams = []"), "cannot be limited"),
         (good.repeat(2), "token app has the same secret"),
         (format!("{} = 'read'", secret("app")), "under a heading [[token]]"),

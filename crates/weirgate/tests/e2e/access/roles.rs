@@ -84,7 +84,7 @@ fn every_call_of_the_api_and_between_nodes_needs_its_role() {
 
 #[test]
 fn every_call_of_the_api_keeps_to_its_token_s_names() {
-    let site = site_with_tokens(&token("limited", "admin", "streams = ['mine']\ntables = ['MINE']")).serving();
+    let site = site_with_tokens(&token("limited", "admin", "streams = ['mine']\ntables = ['MINE*']")).serving();
     ["mine", "theirs"].iter().for_each(|name| site.furnish(name));
     site.run_as("admin", "table alias theirs2 theirs").ok();
     site.run_as("admin", "table alias mine2 mine").ok();
@@ -136,7 +136,7 @@ fn the_plain_routes_need_their_role_and_their_names() {
 
 #[test]
 fn a_table_needs_its_own_right_and_gives_none_on_its_stream() {
-    let tokens = [token("streams", "admin", "streams = ['']"), token("tables", "admin", "tables = ['s', 'other']")];
+    let tokens = [token("streams", "admin", "streams = ['']"), token("tables", "admin", "tables = ['s*', 'other']")];
     let site = site_with_tokens(&tokens.concat()).serving();
     ["s", "hidden"].iter().for_each(|name| site.furnish(name));
     site.run_as("admin", "table alias s2 s hidden=0").ok();
@@ -160,7 +160,7 @@ fn a_table_needs_its_own_right_and_gives_none_on_its_stream() {
     site.run_as("tables", "table seal s").ok();
     assert!(!site.run_as("tables", "table alias").ok().stdout.contains("hidden"));
     for line in ["table alias s2 s", "table alias s2 --delete"] {
-        site.run_as("tables", line).exits(1, "no right on table hidden");
+        assert!(!site.run_as("tables", line).exits(1, "no right on").stderr.contains("hidden"));
     }
     assert!(site.run_as("write", "stream show s").ok().stdout.contains("(hidden)"));
     for line in [
@@ -207,4 +207,43 @@ fn a_worker_s_token_can_work_and_write_nowhere() {
         [200, 401, 401]
     );
     assert_eq!(http_with(&address, "GET /metrics", &[&header], "").0, 200);
+}
+
+#[test]
+fn a_name_is_exact_unless_it_ends_in_a_star() {
+    let tokens = [token("exact", "read", "streams = ['orders']"), token("prefix", "read", "streams = ['orders*']")];
+    let site = site_with_tokens(&tokens.concat()).serving();
+    for (stream, status_if_exact) in [("orders", 0), ("orders.billing.dead", 0), ("ordersecret", 1)] {
+        site.run_as("admin", &format!("stream create {stream}")).ok();
+        site.run_as("exact", &format!("consume {stream} --drain")).exits(status_if_exact, "");
+        site.run_as("prefix", &format!("consume {stream} --drain")).ok();
+    }
+}
+
+#[test]
+fn the_calls_of_a_token_end_when_it_is_removed() {
+    let site = site_with_tokens(&token("app", "work", "")).serving();
+    site.furnish("s");
+    let start = |name, line| Process::start(site.bare_command(line).env("WEIRGATE_TOKEN", secret(name)));
+    let [alone, in_group] = ["consume s", "consume s --group g --ack"].map(|line| start("app", line));
+    let mut other = start("read", "consume s");
+    wait_until("all to read", || [&alone, &in_group, &other].iter().all(|reader| !reader.stdout().is_empty()));
+    site.write("tokens.toml", ROLES.map(|role| token(role, role, "")).concat());
+    site.server().signal(rustix::process::Signal::HUP);
+    [alone, in_group].into_iter().for_each(|reader| drop(reader.wait().exits(1, "token")));
+    site.run_as("write", "produce s rows.jsonl").ok();
+    wait_until("the other to read on", || other.stdout().lines().count() == 2);
+    assert!(!other.has_ended());
+}
+
+#[test]
+fn no_role_reaches_further_by_way_of_a_group() {
+    let tokens = [token("worker", "work", "streams = ['s']"), token("letters", "write", "streams = ['s.g.dead']")];
+    let site = site_with_tokens(&tokens.concat()).serving();
+    site.furnish("s");
+    site.run_as("worker", "work s --group g --on-failure skip --drain --each -- true").exits(1, "admin");
+    site.run_as("worker", "work s --group g --attempts 9 --drain --each -- true").ok();
+    site.run_as("worker", "group create s new").ok();
+    site.run_as("admin", "stream create s.g.dead");
+    site.run_as("letters", "produce s.g.dead rows.jsonl").exits(1, "dead letters");
 }

@@ -72,7 +72,17 @@ impl Kafka {
 
     /// `flags` are those of `dev/kafka`.
     pub fn start(flags: &str) -> Self {
+        Self::start_in(tempfile::tempdir().unwrap(), flags)
+    }
+
+    /// Starts one broker on the files that another wrote, which are moved.
+    pub fn start_from(files: &Path) -> Self {
         let folder = tempfile::tempdir().unwrap();
+        fs::rename(files, folder.path().join("1")).unwrap();
+        Self::start_in(folder, "--brokers 1")
+    }
+
+    fn start_in(folder: TempDir, flags: &str) -> Self {
         let launcher = launch(&format!("{flags} --host {} --dir {}", own_host(), folder.path().display()));
         let mut kafka = Self { address: String::new(), own: Some(Own { restarted: Vec::new(), launcher, folder }) };
         let launcher = &mut kafka.own.as_mut().unwrap().launcher;

@@ -266,3 +266,21 @@ fn the_promise_holds_while_nodes_and_brokers_die_and_freeze() {
     signal(site.kafka().broker(3), Signal::CONT);
     wait_until("the leader", || site.run("consume lone --drain").stdout.lines().count() == 5);
 }
+
+#[test]
+#[ignore = "needs Kafka"]
+fn clients_leave_a_node_that_is_cut_off_from_kafka() {
+    let cluster = Cluster::wired(2, None);
+    let site = &cluster.site;
+    site.produce(["a"]);
+    let (reader, _pool) = (site.start("consume s"), site.work("s --group g", &worker("echo $offset >> runs")));
+    wait_until("both to read", || reader.stdout() == "0\n" && site.read("runs") == "0\n");
+    cluster.wires[0].kafka.hold(Hold::All);
+    wait_until("the node to notice", || http(&cluster.addresses[0], "GET /readyz", "").0 == 503);
+    with_wait_limit(std::time::Duration::from_secs(60), || {
+        site.produce(["b"]);
+        assert_eq!(site.run("consume s --drain").ok().stdout, "0\n0\n");
+        site.work("s --group new --drain", &worker(":")).wait().exits(0, "finished 2 records");
+        wait_until("both to read on", || reader.stdout() == "0\n0\n" && site.read("runs").ends_with("1\n"));
+    });
+}

@@ -1,11 +1,13 @@
 //! What only Kafka has. `dev/test-kafka` runs these, and the other tests on Kafka too.
 
 mod cluster;
+mod limits;
 mod neighbours;
 mod replicas;
 mod scenarios;
 mod setup;
 mod tables;
+mod upgrade;
 
 use crate::harness::*;
 

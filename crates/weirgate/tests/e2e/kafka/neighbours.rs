@@ -54,7 +54,7 @@ fn a_group_takes_over_from_a_kafka_group_that_has_stopped() {
 
 #[test]
 #[ignore = "needs Kafka"]
-fn a_record_larger_than_weirgate_would_write_is_read_or_else_refused() {
+fn a_record_larger_than_weirgate_would_write_is_read_or_else_held_by_offset() {
     let site = site_with(1, &[("max.message.bytes", "99000000")]);
     let producer: BaseProducer = site.kafka().client(&[("message.max.bytes", "99000000")]);
     let write = |mib: usize| {
@@ -65,9 +65,12 @@ fn a_record_larger_than_weirgate_would_write_is_read_or_else_refused() {
     assert_eq!(site.run("work s --drain --each -- wc -c").ok().stdout.trim(), (20 << 20).to_string());
     write(65);
     site.kafka().write(0, 2..3);
-    site.run("work s --drain --lease 2s --each -- wc -c").exits(1, "seek past it");
-    site.run("group seek s default --to 2").ok();
-    assert_eq!(drain(&site, ""), [2]);
+    site.work("s --group g --from 1 --drain", &worker("echo $offset >> runs")).wait().exits(3, "1 key held");
+    assert_eq!(site.numbers("runs"), [2]);
+    assert!(site.status()["top_keys"][0]["error"].as_str().unwrap().contains("offset 1"));
+    site.run("consume s --from 1 --drain").exits(1, "the record at offset 1");
+    site.run("group skip s g --offset 1 --drop").ok();
+    assert_eq!(site.status()["lag"], 0);
 }
 
 #[test]
@@ -118,4 +121,44 @@ fn a_topic_that_is_made_again_is_noticed() {
     site.run("group seek s g --to start").ok();
     assert_eq!(drain(&site, "--group g"), Vec::from_iter(0..20));
     assert_eq!(site.status()["settings"]["attempts"], 9);
+}
+
+fn start_after_truncation(site: &Site) -> serde_json::Value {
+    site.run("stream truncate s").ok();
+    site.partition()["start"].take()
+}
+
+#[test]
+#[ignore = "needs Kafka"]
+fn truncation_waits_for_a_member_that_has_committed_nothing() {
+    let site = site_with_store(1);
+    site.kafka().write(0, 0..10);
+    site.run("cursor set s c 10").ok();
+    let settings = [("group.id", "quiet"), ("enable.auto.commit", "false"), ("auto.offset.reset", "earliest")];
+    let member: BaseConsumer = site.kafka().client(&settings);
+    member.subscribe(&["s"]).unwrap();
+    wait_for("it to join", || member.poll(TIMEOUT)).unwrap();
+    assert_eq!(start_after_truncation(&site), 0);
+    drop(member);
+    wait_until("it to be forgotten", || start_after_truncation(&site) == 10);
+}
+
+#[test]
+#[ignore = "needs Kafka"]
+fn truncation_stops_at_a_share_group_s_position() {
+    let mut site = Site::beside(Kafka::start("--brokers 1"));
+    site.flags += " --manage-topics";
+    site.start_server();
+    site.kafka().create("s", 1, &[]);
+    site.kafka().write(0, 0..4);
+    let broker = format!("--bootstrap-server {}", site.kafka().address);
+    let read_four = format!(
+        "kafka-configs.sh {broker} --alter --group shared --add-config share.auto.offset.reset=earliest
+        kafka-run-class.sh org.apache.kafka.tools.consumer.ConsoleShareConsumer {broker} --topic s --group shared --max-messages 4"
+    );
+    shell(&site, &read_four).ok();
+    site.kafka().write(0, 4..10);
+    site.run("cursor set s c 10").ok();
+    assert!(site.run("stream truncate s").ok().stdout.contains("shared"));
+    assert_eq!(site.partition()["start"], 4);
 }

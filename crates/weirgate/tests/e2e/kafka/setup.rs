@@ -140,3 +140,63 @@ fn a_clock_that_is_set_back_stops_no_write() {
     });
     assert_eq!(site.kafka().ends("s", 0..1), [1]);
 }
+
+#[test]
+#[ignore = "needs Kafka"]
+fn an_old_truststore_works_and_one_with_no_root_is_named() {
+    let site = Site::beside(Kafka::start("--secure"));
+    std::fs::copy(site.kafka().folder().join("ca.pem"), site.path("ca.pem")).unwrap();
+    let stores =
+        "keytool -J-Dkeystore.pkcs12.legacy -importcert -keystore rc2.p12 -storepass secret -file ca.pem -noprompt
+        new='openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes'
+        $new -subj /CN=root -keyout root.key -out root.pem
+        $new -subj /CN=middle -keyout middle.key -out middle.pem -CA root.pem -CAkey root.key
+        keytool -importcert -keystore middle.jks -storetype JKS -storepass secret -file middle.pem -noprompt";
+    shell(&site, stores).ok();
+    let login =
+        "-X security.protocol=SASL_SSL -X sasl.mechanism=PLAIN -X sasl.username=app -X sasl.password=app-secret";
+    let doctor = |store| {
+        let trust = format!("-X ssl.truststore.location={store} -X ssl.truststore.password=secret");
+        site.run(&format!("doctor {} --listen 127.0.0.1:0 {login} {trust}", site.flags)).stdout
+    };
+    assert!(doctor("rc2.p12").contains("ok      brokers"), "{}", doctor("rc2.p12"));
+    assert!(doctor("middle.jks").contains("the truststore has no root certificate"), "{}", doctor("middle.jks"));
+}
+
+#[test]
+#[ignore = "needs Kafka"]
+fn a_state_topic_that_was_made_while_a_broker_was_down_is_named() {
+    let mut site = Site::beside(Kafka::start("--brokers 3"));
+    site.kafka().kill_broker(3);
+    let brokers = || {
+        let client: rdkafka::consumer::BaseConsumer = site.kafka().client(&[]);
+        rdkafka::consumer::Consumer::fetch_metadata(&client, None, TIMEOUT).map(|known| known.brokers().len())
+    };
+    wait_until("the others to notice", || brokers() == Ok(2));
+    site.start_server();
+    let warning = "has only 2 of the 3 replicas";
+    assert!(site.server().stderr().contains(warning));
+    assert!(site.run(&format!("doctor {} --listen 127.0.0.1:0", site.flags)).stdout.contains(warning));
+}
+
+#[test]
+#[ignore = "needs Kafka"]
+fn a_pool_that_is_its_own_node_answers_no_client_unless_it_listens() {
+    let site = Site::beside(Kafka::shared());
+    site.kafka().create("s", 1, &[]);
+    site.kafka().write(0, 0..1);
+    let start = |more: &str| {
+        let mut command = std::process::Command::new(BINARY);
+        let line = format!("work s {} --from start {more} --each -- true", site.flags);
+        Process::start(command.args(line.split_whitespace()).current_dir(site.path("")))
+    };
+    let call = |line: &str, pool: &mut Process| {
+        let mut command = std::process::Command::new(BINARY);
+        Process::start(command.args(line.split(' ')).args(["--server", &pool.address()])).wait()
+    };
+    let mut closed = start("");
+    for line in ["consume s --drain", "stream list", "group create s g --from end"] {
+        call(line, &mut closed).exits(1, "--listen");
+    }
+    assert_eq!(call("consume s --drain", &mut start("--listen 127.0.0.1:0")).ok().stdout, "0\n");
+}

@@ -1,0 +1,58 @@
+//! The names that a token has its roles on.
+
+use std::str::FromStr;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Names {
+    Exact(String),
+    /// All that begin with this. It is written with a `*` after it.
+    Prefix(String),
+}
+
+impl Names {
+    pub const ALL: Self = Self::Prefix(String::new());
+
+    pub fn is_all(&self) -> bool {
+        *self == Self::ALL
+    }
+
+    /// An exact name also covers the default streams of its groups' dead letters, `NAME.GROUP.dead`.
+    pub fn has_stream(&self, stream: &str) -> bool {
+        let source_of_letters = || stream.strip_suffix(".dead")?.rsplit_once('.').map(|(source, _)| source);
+        match self {
+            Self::Exact(name) => name == stream || source_of_letters() == Some(name),
+            Self::Prefix(start) => stream.starts_with(start),
+        }
+    }
+
+    /// Letter case does not matter in a table's name.
+    pub fn has_table(&self, table: &str) -> bool {
+        match self {
+            Self::Exact(name) => name.eq_ignore_ascii_case(table),
+            Self::Prefix(start) => table.get(..start.len()).is_some_and(|own| own.eq_ignore_ascii_case(start)),
+        }
+    }
+}
+
+impl FromStr for Names {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let name = text.strip_suffix('*').unwrap_or(text);
+        if !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte)) {
+            return Err(r#"give whole names, or beginnings with * after them, as in "orders*"; "*" is every name"#);
+        }
+        Ok(if name == text && !name.is_empty() { Self::Exact(name.into()) } else { Self::Prefix(name.into()) })
+    }
+}
+
+#[test]
+fn a_name_is_exact_with_its_dead_letters_and_a_star_makes_a_prefix() {
+    let streams =
+        ["orders", "orders.billing.dead", "ordersecret", "orders.eu", "orders.eu.billing.dead", "orders.dead"];
+    let covered = |names: &str| streams.map(|stream| u8::from(names.parse::<Names>().unwrap().has_stream(stream)));
+    assert_eq!(covered("orders"), [1, 1, 0, 0, 0, 0]);
+    assert_eq!(covered("orders.*"), [0, 1, 0, 1, 1, 1]);
+    assert_eq!([covered("orders*"), covered("*"), covered("")], [[1; 6]; 3]);
+    assert!("or*ders".parse::<Names>().is_err());
+}
