@@ -1106,7 +1106,9 @@ type Note struct {
 	// It may kill readers. It is a run by itself. Run nothing beside it, and say `starting` first.
 	Alone bool `protobuf:"varint,3,opt,name=alone,proto3" json:"alone,omitempty"`
 	// It was a dead letter, so later records of its key may have run already.
-	Redriven      bool `protobuf:"varint,4,opt,name=redriven,proto3" json:"redriven,omitempty"`
+	Redriven bool `protobuf:"varint,4,opt,name=redriven,proto3" json:"redriven,omitempty"`
+	// With redriven: it differs for each time that the record is redriven.
+	RedriveId     uint64 `protobuf:"varint,5,opt,name=redrive_id,json=redriveId,proto3" json:"redrive_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1167,6 +1169,13 @@ func (x *Note) GetRedriven() bool {
 		return x.Redriven
 	}
 	return false
+}
+
+func (x *Note) GetRedriveId() uint64 {
+	if x != nil {
+		return x.RedriveId
+	}
+	return 0
 }
 
 // Start nothing more of this seat. Its unconfirmed verdicts are refused.
@@ -1317,12 +1326,14 @@ const file_weirgate_sdk_reading_proto_rawDesc = "" +
 	"\akey_ids\x18\x02 \x03(\x06R\x06keyIds\x12(\n" +
 	"\x05notes\x18\x03 \x03(\v2\x12.weirgate_sdk.NoteR\x05notes\x12\x14\n" +
 	"\x05bytes\x18\x04 \x01(\x04R\x05bytes\x12\x12\n" +
-	"\x04more\x18\x05 \x01(\bR\x04more\"h\n" +
+	"\x04more\x18\x05 \x01(\bR\x04more\"\x87\x01\n" +
 	"\x04Note\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\rR\x05index\x12\x18\n" +
 	"\aattempt\x18\x02 \x01(\rR\aattempt\x12\x14\n" +
 	"\x05alone\x18\x03 \x01(\bR\x05alone\x12\x1a\n" +
-	"\bredriven\x18\x04 \x01(\bR\bredriven\"\a\n" +
+	"\bredriven\x18\x04 \x01(\bR\bredriven\x12\x1d\n" +
+	"\n" +
+	"redrive_id\x18\x05 \x01(\x04R\tredriveId\"\a\n" +
 	"\x05Ended\"\n" +
 	"\n" +
 	"\bGiveBack*m\n" +

@@ -175,16 +175,18 @@ class Grant(_message.Message):
     def __init__(self, records: _Optional[_Iterable[_Union[_streams_pb2.Record, _Mapping]]] = ..., key_ids: _Optional[_Iterable[int]] = ..., notes: _Optional[_Iterable[_Union[Note, _Mapping]]] = ..., bytes: _Optional[int] = ..., more: bool = ...) -> None: ...
 
 class Note(_message.Message):
-    __slots__ = ("index", "attempt", "alone", "redriven")
+    __slots__ = ("index", "attempt", "alone", "redriven", "redrive_id")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     ALONE_FIELD_NUMBER: _ClassVar[int]
     REDRIVEN_FIELD_NUMBER: _ClassVar[int]
+    REDRIVE_ID_FIELD_NUMBER: _ClassVar[int]
     index: int
     attempt: int
     alone: bool
     redriven: bool
-    def __init__(self, index: _Optional[int] = ..., attempt: _Optional[int] = ..., alone: bool = ..., redriven: bool = ...) -> None: ...
+    redrive_id: int
+    def __init__(self, index: _Optional[int] = ..., attempt: _Optional[int] = ..., alone: bool = ..., redriven: bool = ..., redrive_id: _Optional[int] = ...) -> None: ...
 
 class Ended(_message.Message):
     __slots__ = ()
