@@ -43,6 +43,27 @@ def finish_two_and_hold_the_third(reader: Process, server: Server) -> None:
     wait_until(lambda: server.cursor() == 2, "the cursor follows")
 
 
+def finish_one_more_until_a_set_gives(offset: int, reader: Process, node: StandIn) -> None:
+    answers: list[int] = []
+
+    def note(response: bytes) -> bytes:
+        answers.append(Cursor.FromString(response).offset)
+        return response
+
+    node.edits[SET] = note
+    reader.send(next=True)
+    reader.record()
+    wait_until(lambda: offset in answers, f"a set has given the offset {offset}")
+
+
+def produce_many_batches(server: Server) -> int:
+    """Gives the number of records."""
+    requests, rows = 20, [("k", "x" * 32_000)] * 25
+    for _ in range(requests):
+        server.produce_rows(rows)
+    return requests * len(rows)
+
+
 def read_until_it_fails(reader: Process) -> Json:
     while "record" in (message := reader.expect("record", "error")):
         reader.send(next=True)
@@ -70,21 +91,42 @@ def test_a_seek_forward_is_kept_and_a_seek_back_from_there_is_seen(driver: Drive
         reader = driver.begin("subscribe", servers=node.url, cursor="c")
         finish_two_and_hold_the_third(reader, server)
         seek(server, "7")
-        answers: list[int] = []
-
-        def note(response: bytes) -> bytes:
-            answers.append(Cursor.FromString(response).offset)
-            return response
-
-        node.edits[SET] = note
-        reader.send(next=True)
-        reader.record()
-        wait_until(lambda: 7 in answers, "a set has given the offset 7")
+        finish_one_more_until_a_set_gives(7, reader, node)
         reader.expect_silence(0.2)
         seek(server, "5")
         reader.send(next=True)
         assert read_until_it_fails(reader)["reason"] == "CURSOR_MOVED"
     assert server.cursor() == 5
+
+
+def test_a_subscription_follows_a_seek_forward(driver: Driver, server: Server) -> None:
+    end = produce_many_batches(server)
+    with StandIn(server) as node:
+        reader = driver.begin("subscribe", servers=node.url, cursor="c")
+        finish_two_and_hold_the_third(reader, server)
+        seek(server, "end-1")
+        finish_one_more_until_a_set_gives(end - 1, reader, node)
+        reader.send(next=True)
+        offsets = [record["offset"] for record in reader.read_the_rest()]
+    # What the client has in hand may still be given.
+    assert len(offsets) < end / 2
+    assert offsets == [*range(4, 3 + len(offsets)), end - 1]
+    assert server.cursor() == end
+
+
+def test_a_seek_past_the_end_of_a_drain_ends_it_and_stays(driver: Driver, server: Server) -> None:
+    end = produce_many_batches(server)
+    with StandIn(server) as node:
+        reader = driver.begin("subscribe", servers=node.url, cursor="c")
+        finish_two_and_hold_the_third(reader, server)
+        server.produce("abc")
+        seek(server, "end-1")
+        finish_one_more_until_a_set_gives(end + 2, reader, node)
+        reader.send(next=True)
+        offsets = [record["offset"] for record in reader.read_the_rest()]
+    assert len(offsets) < end / 2
+    assert offsets == [*range(4, 4 + len(offsets))]
+    assert server.cursor() == end + 2
 
 
 def test_a_save_that_can_never_succeed_ends_the_subscription(driver: Driver, server: Server) -> None:

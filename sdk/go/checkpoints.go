@@ -35,7 +35,8 @@ type checkpoints struct {
 	mutex   sync.Mutex
 	reached map[uint32]uint64 // By partition, this is the position after what is finished.
 	saved   map[uint32]savedSet
-	failure error // After this error, which cannot pass, the cursor is not set again.
+	jumps   map[uint32]uint64 // By partition, this is where something else has moved the cursor on to.
+	failure error             // After this error, which cannot pass, the cursor is not set again.
 }
 
 // A savedSet is the last set of one partition that succeeded. It is zero if there has been none.
@@ -60,6 +61,7 @@ func startCheckpoints(ctx context.Context, client *Client, request *pb.Subscribe
 		stopped:        make(chan struct{}),
 		reached:        map[uint32]uint64{},
 		saved:          map[uint32]savedSet{},
+		jumps:          map[uint32]uint64{},
 	}
 	for _, span := range first.Spans {
 		c.reached[span.Partition] = span.Next
@@ -97,6 +99,18 @@ func (c *checkpoints) reach(partition uint32, position uint64) {
 	defer c.mutex.Unlock()
 	c.reached[partition] = position
 	signal(c.news)
+}
+
+// takeJumps gives the positions that a seek has moved the cursor forward to, since it was last called.
+func (c *checkpoints) takeJumps() map[uint32]uint64 {
+	if c == nil {
+		return nil
+	}
+	c.mutex.Lock()
+	defer c.mutex.Unlock()
+	jumps := c.jumps
+	c.jumps = map[uint32]uint64{}
+	return jumps
 }
 
 // failed gives the error that has ended the saves, if one has.
@@ -242,5 +256,8 @@ func (c *checkpoints) set(ctx context.Context, partition uint32, position uint64
 	c.mutex.Lock()
 	defer c.mutex.Unlock()
 	c.saved[partition] = savedSet{position: position, lastSeen: new(uint64(cursor.Offset)), sentAt: sentAt}
+	if cursor.Offset > request.Offset {
+		c.jumps[partition] = uint64(cursor.Offset)
+	}
 	return nil
 }

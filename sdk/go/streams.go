@@ -37,8 +37,9 @@ type Produced struct {
 // Produce writes records in order, and returns once all are durable. On the embedded log, a missing stream is made.
 //
 // Their sizes are checked first, and they are then sent about a megabyte at a time. Any failure after the first of those
-// is [ErrPartlyWritten], and the result counts the records that are known to be written. After [ErrInterrupted] the
-// first megabyte may have been written, and sending it again can write it twice.
+// is [ErrPartlyWritten], and the result counts the records that are known to be written. Part of the request that
+// failed may have been written too. After [ErrInterrupted] the first megabyte may have been written, and sending it
+// again can write it twice.
 func (c *Client) Produce(ctx context.Context, stream string, records ...NewRecord) (Produced, error) {
 	for _, record := range records {
 		if size := record.size(); size > maxRecordBytes {

@@ -30,7 +30,8 @@ type SubscribeOptions struct {
 // A Subscription reads each partition in order. If the server goes away it waits, and goes on where it was.
 // It is for one goroutine; to stop it from another, end its context.
 //
-// If its cursor is moved back or deleted meanwhile, its next read and [Subscription.Close] give [ErrCursorMoved].
+// It follows a seek forward. If its cursor is moved back or deleted, its next read and [Subscription.Close] give
+// [ErrCursorMoved].
 type Subscription struct {
 	client  *Client
 	ctx     context.Context
@@ -131,6 +132,7 @@ func (s *Subscription) fill() error {
 		if len(s.unfinished.GetRecords()) > 0 {
 			return nil
 		}
+		s.followJumps()
 		err := s.receive()
 		if mayPass(err) {
 			err = s.backoff.waitOut(s.ctx, err)
@@ -140,6 +142,27 @@ func (s *Subscription) fill() error {
 		}
 	}
 	return contextError(s.ctx)
+}
+
+// followJumps goes on from where the cursor is, if a seek has moved it past what has been given.
+func (s *Subscription) followJumps() {
+	for partition, target := range s.checkpoints.takeJumps() {
+		span := s.spans[partition]
+		if span.End != nil {
+			target = min(target, *span.End)
+		}
+		if target > span.Next {
+			span.Next = target
+			s.hangUp()
+		}
+	}
+}
+
+func (s *Subscription) hangUp() {
+	if s.call != nil {
+		s.call.end()
+		s.call = nil
+	}
 }
 
 func (s *Subscription) receive() error {
@@ -152,8 +175,7 @@ func (s *Subscription) receive() error {
 	case err == io.EOF && s.isDrained():
 		return io.EOF
 	case err != nil:
-		s.call.end()
-		s.call = nil
+		s.hangUp()
 		if err == io.EOF {
 			return endedEarly()
 		}

@@ -47,6 +47,8 @@ class Checkpoints:
         # By partition, the position after what is finished.
         self._reached = {span.partition: span.next for span in first.spans}
         self._saved = {span.partition: _Saved(span.next, span.next, asked_at) for span in first.spans}
+        # By partition, where something else has moved the cursor on to.
+        self._jumps: dict[int, int] = {}
         self._saving = asyncio.Lock()
         self.failure: Error | None = None
         """This is the error that cannot pass, after which the cursor is not set again."""
@@ -56,6 +58,11 @@ class Checkpoints:
         """For any one thread."""
         if position > self._reached.get(partition, 0):
             self._reached[partition] = position
+
+    def take_jumps(self) -> dict[int, int]:
+        """Gives the positions that a seek has moved the cursor forward to, since this was last called."""
+        jumps, self._jumps = self._jumps, {}
+        return jumps
 
     def raise_failure(self) -> None:
         """Raises the failure, if there is one. Any thread may call it."""
@@ -150,3 +157,5 @@ class Checkpoints:
         sent_at = time.monotonic()
         cursor = await self._connection.call("Cursors/SetCursor", request, Cursor)
         self._saved[partition] = _Saved(position, cursor.offset, sent_at)
+        if cursor.offset > position:
+            self._jumps[partition] = cursor.offset

@@ -54,7 +54,8 @@ class Client:
         """Writes records in order, and returns once all are durable. On the embedded log, a missing stream is made.
 
         They are sent about a megabyte at a time. Any error after the first of those is PARTLY_WRITTEN, and its
-        `produced` says how many were written. The sizes in a list are checked before anything is sent.
+        `produced` says how many are known to be written. Part of the request that failed may have been written too.
+        The sizes in a list are checked before anything is sent.
         """
         # The records are taken on this thread, where a generator can neither hold up renewals nor lose its context.
         with Production(self._core._connection) as production:
@@ -183,7 +184,7 @@ class Subscription:
     Entering `with` fixes its position, and leaving saves its cursor. A record is finished when the next is asked for,
     or when it is given to `finished`.
 
-    If the cursor is moved back or deleted meanwhile, the next read and `close` raise CURSOR_MOVED.
+    It follows a seek forward. If the cursor is moved back or deleted, the next read and `close` raise CURSOR_MOVED.
     """
 
     def __init__(self, core: AsyncSubscription) -> None:

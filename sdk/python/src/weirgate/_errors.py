@@ -24,7 +24,7 @@ class Error(Exception):
     """
 
     produced: "Produced | None" = None
-    """With the reason PARTLY_WRITTEN, this is what `produce` is known to have written."""
+    """With the reason PARTLY_WRITTEN, this is what `produce` is known to have written. More may have been."""
     drained: "Drained | None" = None
     """With the reason UNFINISHED, these are the counts of a group's drain."""
 

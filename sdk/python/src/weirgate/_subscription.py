@@ -17,7 +17,7 @@ class AsyncSubscription:
     Entering `async with` fixes its position, and leaving saves its cursor. A record is finished when the next is asked
     for, or when it is given to `finished`. A wait for the next record is safe to cancel.
 
-    If the cursor is moved back or deleted meanwhile, the next read and `close` raise CURSOR_MOVED.
+    It follows a seek forward. If the cursor is moved back or deleted, the next read and `close` raise CURSOR_MOVED.
     """
 
     def __init__(self, connection: Connection, request: SubscribeRequest) -> None:
@@ -84,6 +84,7 @@ class AsyncSubscription:
             if self._checkpoints:
                 self._checkpoints.raise_failure()
             try:
+                await self._follow_jumps()
                 response = await (self._call or await self._open()).read()
                 if response is not None:
                     self._accept(response)
@@ -104,6 +105,18 @@ class AsyncSubscription:
             advice = "subscribe again, with a cursor or a start, to read the rest"
             raise Error("UNFINISHED", f"the drain of stream {self._request.stream} was closed before its end; {advice}")
         return False
+
+    async def _follow_jumps(self) -> None:
+        """Goes on from where the cursor is, if a seek has moved it past what has been given."""
+        jumps = self._checkpoints.take_jumps() if self._checkpoints else {}
+        has_jumped = False
+        for partition, position in jumps.items():
+            if span := self._spans.get(partition):
+                target = min(position, span.end) if span.HasField("end") else position
+                if target > span.next:
+                    span.next, has_jumped = target, True
+        if has_jumped:
+            await self._hang_up()
 
     def _is_over(self) -> bool:
         return self._is_closed or bool(self._checkpoints and self._checkpoints.failure)
