@@ -30,6 +30,8 @@ struct Shared {
     unsaved: Mutex<BTreeMap<u32, u64>>,
     /// By partition, where the cursor was last seen, and when that was asked.
     seen: Mutex<BTreeMap<u32, (u64, Instant)>>,
+    /// By partition, where something else has moved the cursor on to.
+    jumps: Mutex<BTreeMap<u32, u64>>,
     news: Notify,
     failure: SetOnce<Error>,
 }
@@ -43,6 +45,7 @@ impl Checkpoints {
             ttl,
             unsaved: Mutex::default(),
             seen: Mutex::new(seen),
+            jumps: Mutex::default(),
             news: Notify::new(),
             failure: SetOnce::new(),
         });
@@ -52,6 +55,11 @@ impl Checkpoints {
     pub fn reach(&self, partition: u32, position: u64) {
         self.shared.reach(partition, position);
         self.shared.news.notify_one();
+    }
+
+    /// Gives the positions that a seek has moved the cursor forward to, since this was last called.
+    pub fn take_jumps(&self) -> BTreeMap<u32, u64> {
+        std::mem::take(&mut self.shared.jumps.lock())
     }
 
     /// Waits for an error after which the cursor can no longer be moved.
@@ -134,6 +142,9 @@ impl Shared {
             }
             set => set?,
         };
+        if now_at > position {
+            self.jumps.lock().insert(partition, now_at);
+        }
         self.seen.lock().insert(partition, (now_at, asked_at));
         Ok(())
     }

@@ -86,7 +86,7 @@ impl Client {
     /// Writes records in order, and returns once all are durable. On the embedded log, a missing stream is made.
     ///
     /// They are sent about a megabyte at a time. If some were written before a failure, the error's reason is
-    /// [`Reason::PartlyWritten`], and [`Error::written`] counts them.
+    /// [`Reason::PartlyWritten`], and [`Error::written`] counts them. Part of the request that failed may be written too.
     pub async fn produce(&self, stream: &str, records: impl IntoIterator<Item = NewRecord>) -> Result<Produced> {
         let (mut records, mut count, mut mark) = (records.into_iter().peekable(), 0, Mark::default());
         let write_all = async {

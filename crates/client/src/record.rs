@@ -103,6 +103,12 @@ impl Record {
         self.batch.note(self.index).is_some_and(|note| note.redriven)
     }
 
+    /// It differs for each time that a record is redriven, and is otherwise 0.
+    #[doc(hidden)]
+    pub fn redrive_id(&self) -> u64 {
+        self.batch.note(self.index).map_or(0, |note| note.redrive_id)
+    }
+
     /// Which attempt this is in its group, from 1. It also counts those in an outage, which are free.
     pub fn attempt(&self) -> u32 {
         self.batch.note(self.index).map_or(1, |note| note.attempt)

@@ -113,13 +113,14 @@ impl Subscription {
     /// The next records, all of one partition; or `None` when a drain has ended. Safe to cancel.
     ///
     /// With a cursor, this says that the earlier records are finished. When a drain ends, the cursor is durable.
-    /// If the cursor is moved back or deleted meanwhile, it fails with [`Reason::CursorMoved`].
+    /// It follows a seek forward. If the cursor is moved back or deleted meanwhile, it fails with [`Reason::CursorMoved`].
     pub async fn next(&mut self) -> Result<Option<Vec<Record>>> {
         let mut backoff = Backoff::default();
         loop {
             if let (Some(checkpoints), Some((partition, next))) = (&self.checkpoints, self.given.take()) {
                 checkpoints.reach(partition, next);
             }
+            self.follow_jumps();
             match self.receive().await {
                 Ok(None) => return self.save().await.map(|()| None),
                 Ok(Some(records)) if records.is_empty() => {}
@@ -149,6 +150,18 @@ impl Subscription {
     #[doc(hidden)]
     pub fn remaining(&self) -> u64 {
         self.request.resume.iter().map(|span| span.end().saturating_sub(span.next)).sum()
+    }
+
+    /// Goes on from where the cursor is, if a seek has moved it past what has been given.
+    fn follow_jumps(&mut self) {
+        let jumps = self.checkpoints.as_ref().map(Checkpoints::take_jumps).unwrap_or_default();
+        for span in &mut self.request.resume {
+            let target = jumps.get(&span.partition).map(|target| span.end.map_or(*target, |end| end.min(*target)));
+            if let Some(target) = target.filter(|target| *target > span.next) {
+                span.next = target;
+                self.call = None;
+            }
+        }
     }
 
     fn go_on_with(&mut self, call: Streaming<SubscribeResponse>, first: rest::SubscribeResponse) {

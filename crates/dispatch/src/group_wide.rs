@@ -9,6 +9,9 @@ use crate::Millis;
 
 /// An outage begins when this many different records fail their first attempt, with no success between.
 pub const OUTAGE_FAILURES: u32 = 3;
+/// A success may be late, or one of few that work, and then the records of its outage go on failing. So their failures
+/// can begin the outage again, this many times. After that they are taken for bad records.
+const MOST_RELAPSES: u32 = 4;
 /// In an outage, the group sends one probe this often.
 pub const PROBE_EVERY: Millis = 1000;
 /// While untried records wait, one retry goes before them for this many acks.
@@ -24,13 +27,16 @@ pub struct GroupWide(Mutex<State>);
 pub struct Streak {
     /// It grows with each success.
     pub number: u64,
-    /// The different records that have failed their first attempt.
+    /// The different records that have used up their first attempt, and whether one of those had failed before.
     failures: u32,
+    is_relapse: bool,
     pub outage_since: Option<Millis>,
 }
 
 struct State {
     streak: Streak,
+    /// How many more outages may begin with no new record failing.
+    relapses_left: u32,
     /// Partitions take turns to probe. This is the last turn that was given out.
     last_turn: Millis,
     saved_acks: u64,
@@ -40,7 +46,13 @@ struct State {
 impl Default for GroupWide {
     fn default() -> Self {
         let saved_acks = FIRST_RETRIES * ACKS_FOR_A_RETRY;
-        Self(Mutex::new(State { streak: Streak::default(), last_turn: 0, saved_acks, partitions_with_untried: 0 }))
+        Self(Mutex::new(State {
+            streak: Streak::default(),
+            relapses_left: 0,
+            last_turn: 0,
+            saved_acks,
+            partitions_with_untried: 0,
+        }))
     }
 }
 
@@ -54,20 +66,32 @@ impl GroupWide {
         let mut state = self.0.lock();
         state.streak = Streak { number: state.streak.number + 1, ..Streak::default() };
         state.last_turn = 0;
+        if acks == 0 {
+            state.relapses_left = 0;
+        }
         state.saved_acks = (state.saved_acks + acks).min(MOST_SAVED_RETRIES * ACKS_FOR_A_RETRY);
     }
 
-    pub(crate) fn count_first_failure(&self, now: Millis) {
-        let streak = &mut self.0.lock().streak;
+    pub(crate) fn may_relapse(&self) -> bool {
+        self.0.lock().relapses_left > 0
+    }
+
+    /// With `has_failed_before`, the record's earlier failures were all in an outage.
+    pub(crate) fn count_first_failure(&self, now: Millis, has_failed_before: bool) {
+        let State { streak, relapses_left, .. } = &mut *self.0.lock();
         streak.failures = streak.failures.saturating_add(1);
-        if streak.failures >= OUTAGE_FAILURES {
-            streak.outage_since.get_or_insert(now);
+        streak.is_relapse |= has_failed_before;
+        if streak.failures >= OUTAGE_FAILURES && streak.outage_since.is_none() {
+            streak.outage_since = Some(now);
+            *relapses_left = if streak.is_relapse { relapses_left.saturating_sub(1) } else { MOST_RELAPSES };
         }
     }
 
     /// Goes on with an outage that an earlier owner had seen.
     pub(crate) fn resume_outage(&self, now: Millis) {
-        self.0.lock().streak.outage_since.get_or_insert(now);
+        let mut state = self.0.lock();
+        state.streak.outage_since.get_or_insert(now);
+        state.relapses_left = MOST_RELAPSES;
     }
 
     /// Gives the time at which the caller may next probe.

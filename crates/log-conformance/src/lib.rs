@@ -209,5 +209,5 @@ pub async fn watchers_hear_of_appends(rig: impl Rig) {
     rig.log().watch(&partition, Arc::downgrade(&watcher)).unwrap();
     rig.log().append(&partition, chunks(&["a", "b"])).await.unwrap();
     ends.wait_for(|end| *end == 2).await.unwrap();
-    assert_eq!(values(&rig.log().read(&partition, 0, 1).await.unwrap(), 0), ["a", "b"]);
+    assert_eq!(read_to_end(rig.log(), &partition, 0).await.unwrap(), ["a", "b"]);
 }

@@ -118,7 +118,7 @@ impl Cluster {
             (RD_KAFKA_RESP_ERR_INVALID_TIMESTAMP, Need::Topic(_, name)) => Error::BadRecord(format!(
                 "a record cannot be written to topic {name}: its timestamp is too far from the broker's clock; check it, and this machine's clock"
             )),
-            (RD_KAFKA_RESP_ERR_INVALID_RECORD, Need::Topic(_, name)) => {
+            (RD_KAFKA_RESP_ERR_INVALID_RECORD | RD_KAFKA_RESP_ERR__INVALID_DIFFERENT_RECORD, Need::Topic(_, name)) => {
                 Error::BadRecord(format!("a record cannot be written to topic {name}: {}", fault.text))
             }
             _ if is_passing(&fault) => self.unreachable(fault),

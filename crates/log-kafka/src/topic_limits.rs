@@ -15,13 +15,16 @@ const USUAL_BATCH_BYTES: usize = 1_000_000;
 const CAUTIOUS_BATCH_BYTES: usize = 64 << 10;
 /// The least that a batch adds to its one record.
 const BATCH_HEADER_BYTES: usize = 61;
+/// The most that it adds beyond that.
+const RECORD_FRAME_BYTES: usize = 32;
 
 /// These are a topic's limits on what is written to it, as far as they are known.
 pub struct TopicLimits {
     /// librdkafka does not split a batch that a broker finds too large, so none is made larger than this.
     pub batch_bytes: usize,
-    /// There is none if the client compresses, since only the broker can then tell.
     record_bytes: Option<usize>,
+    /// If the client does, only the broker can tell whether a large record fits.
+    compresses: bool,
     /// How many milliseconds a timestamp may be behind the clock, and ahead of it.
     behind: Option<i64>,
     ahead: Option<i64>,
@@ -44,7 +47,8 @@ impl TopicLimits {
         let leeway = |name: &str| topic.get(name)?.parse().ok().filter(|_| checks_timestamps);
         Self {
             batch_bytes: fitting.min(chosen),
-            record_bytes: max_bytes.filter(|_| !compresses).map(|bytes| bytes.saturating_sub(BATCH_HEADER_BYTES)),
+            record_bytes: max_bytes.map(|bytes| bytes.saturating_sub(BATCH_HEADER_BYTES)),
+            compresses,
             behind: leeway("message.timestamp.before.max.ms"),
             ahead: leeway("message.timestamp.after.max.ms"),
             needs_keys: topic.get("cleanup.policy").is_some_and(|policy| policy.contains("compact")),
@@ -56,14 +60,20 @@ impl TopicLimits {
         self.ahead.is_some()
     }
 
-    pub fn check(&self, topic: &str, chunks: &[Chunk]) -> Result<()> {
+    /// Fails if the topic would refuse a record. Gives whether it is known that it would refuse none.
+    pub fn check(&self, topic: &str, chunks: &[Chunk]) -> Result<bool> {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as i64;
-        chunks.iter().flat_map(Chunk::records).try_for_each(|record| self.check_record(topic, record, now))
+        let mut largest = 0;
+        for record in chunks.iter().flat_map(Chunk::records) {
+            self.check_record(topic, record, now)?;
+            largest = largest.max(record.body.0.len());
+        }
+        Ok(self.record_bytes.is_some_and(|limit| largest + RECORD_FRAME_BYTES <= limit))
     }
 
     fn check_record(&self, topic: &str, record: RecordRef<'_>, now: i64) -> Result<()> {
         let RecordRef { timestamp, body, .. } = record;
-        if self.record_bytes.is_some_and(|limit| body.0.len() > limit) {
+        if !self.compresses && self.record_bytes.is_some_and(|limit| body.0.len() > limit) {
             return Err(Error::TooLarge(topic.into()));
         }
         let is_beyond = |limit: Option<i64>, distance: i64| limit.is_some_and(|limit| distance > limit);

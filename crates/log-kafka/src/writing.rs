@@ -5,6 +5,9 @@
 //! - A producer stops for good when a broker refuses a batch, and is replaced.
 //! - Batches that were already on their way are refused by their sequence numbers. A broker checks those only for a
 //!   producer that it knows in that partition, so a producer's first record there goes alone.
+//!
+//! A stop fails all that the producer has on its way. So an append that a broker might refuse goes by a producer of its
+//! topic's own. Records that time out stop nothing, but an append's records all time out together.
 
 use std::collections::hash_map::Entry;
 use std::sync::{Arc, Weak};
@@ -33,6 +36,8 @@ const FIXED: [(&str, &str); 5] = [
 ];
 /// A broker is trusted to remember a producer for this long. Its own default is a day.
 const KNOWN_FOR: Duration = Duration::from_secs(600);
+/// Each has threads and connections of its own. Beyond this many, those of single topics are made anew.
+const MOST_PRODUCERS: usize = 64;
 /// Kafka's timestamp for a record that has none. No broker refuses it, whatever this machine's clock says.
 pub const NO_TIMESTAMP: i64 = -1;
 
@@ -41,9 +46,16 @@ pub struct Writing {
     settings: ClientSettings,
     /// The journal's records have no timestamps, and are known to fit their topic.
     is_for_users: bool,
-    /// By the size of their batches, which librdkafka cannot set for one topic.
-    producers: Mutex<HashMap<usize, Producer>>,
+    producers: Mutex<HashMap<Purpose, Producer>>,
     partitions: Mutex<HashMap<PartitionId, Latest>>,
+}
+
+/// This is what a producer is for.
+#[derive(PartialEq, Eq, Hash)]
+struct Purpose {
+    /// librdkafka cannot set this for one topic.
+    batch_bytes: usize,
+    only_for: Option<Arc<str>>,
 }
 
 /// A client is slow to notice that a topic has grown or been made again, so it is then replaced.
@@ -88,10 +100,10 @@ impl Writing {
         limits: &TopicLimits,
         chunks: Vec<Chunk>,
     ) -> Result<impl Future<Output = Result<u64>> + use<>> {
-        if self.is_for_users {
-            limits.check(&partition.stream, &chunks)?;
-        }
-        let client = self.client_for(partition, partitions, limits.batch_bytes)?;
+        let is_sure = !self.is_for_users || limits.check(&partition.stream, &chunks)?;
+        let purpose =
+            Purpose { batch_bytes: limits.batch_bytes, only_for: (!is_sure).then(|| partition.stream.clone()) };
+        let client = self.client_for(partition, partitions, purpose)?;
         let delivered = self.send_in_order(&client, partition, chunks);
         let (writing, topic, knows_leeway) = (self.clone(), partition.stream.clone(), limits.knows_leeway());
         Ok(async move {
@@ -120,15 +132,18 @@ impl Writing {
         })
     }
 
-    fn client_for(&self, partition: &PartitionId, partitions: u32, batch_bytes: usize) -> Result<Arc<Client>> {
+    fn client_for(&self, partition: &PartitionId, partitions: u32, purpose: Purpose) -> Result<Arc<Client>> {
         let mut producers = self.producers.lock();
         let is_outdated = |(id, count): &(StreamId, u32)| *id != partition.stream_id || partition.index >= *count;
         producers
             .retain(|_, old| !old.client.has_failed() && !old.topics.get(&partition.stream).is_some_and(is_outdated));
-        let producer = match producers.entry(batch_bytes) {
+        if producers.len() >= MOST_PRODUCERS && !producers.contains_key(&purpose) {
+            producers.retain(|purpose, _| purpose.only_for.is_none());
+        }
+        let producer = match producers.entry(purpose) {
             Entry::Occupied(producer) => producer.into_mut(),
             Entry::Vacant(place) => {
-                let batch_size = batch_bytes.to_string();
+                let batch_size = place.key().batch_bytes.to_string();
                 let settings = self.settings.iter().map(|(name, value)| (*name, value.as_str()));
                 let settings = Vec::from_iter(settings.chain([("batch.size", batch_size.as_str())]));
                 place.insert(Producer {

@@ -21,6 +21,8 @@ const RETRY_AFTER: Duration = Duration::from_millis(250);
 
 /// Outputs are sent in requests of about this size.
 const REQUEST_BYTES: usize = 1 << 20;
+/// No topic is expected to refuse an output of this size.
+const SURELY_FITS: usize = 16 << 10;
 
 /// These are the outputs of one task that the stream will never take.
 #[derive(Default)]
@@ -134,7 +136,16 @@ async fn produce(client: &Client, stream: &str, items: Vec<Item>) -> Written {
         let (mut request, mut sent) = (ProduceRequest::from(rest), Vec::new());
         while let Some(item) = unwritten.pop_front_if(|_| request.records.bytes() < REQUEST_BYTES) {
             request.records.add(&item.to_record());
+            // What is behind it must not land if it is refused, and the server knows that only of the same key.
+            let may_be_refused = item.value.len() > SURELY_FITS || item.source.key().is_none();
+            let is_last = may_be_refused
+                && unwritten
+                    .front()
+                    .is_some_and(|next| next.is_behind(&item) && next.source.key() != item.source.key());
             sent.push(item);
+            if is_last {
+                break;
+            }
         }
         let failures = match client.call(request, |request| async { client.streams().produce(request).await }).await {
             Ok(response) => response.unwritten,

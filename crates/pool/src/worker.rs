@@ -47,10 +47,12 @@ pub struct Worker {
     pub replied_at: Option<Instant>,
     /// It has replied, or said that it is ready. Until then it may still be starting.
     pub is_warm: bool,
+    /// It has said that it is ready, or given a verdict other than a retry.
+    pub works: bool,
     /// How long its last task took, and whether that was far longer than another worker's.
     pub last_took: Option<Duration>,
     pub is_slow: bool,
-    /// A slow worker takes nothing until then, so that the key which it has just freed goes to another.
+    /// It takes nothing until then. A slow worker rests so that the key which it has just freed goes to another.
     pub rests_until: Option<Instant>,
     pub records: u64,
     pub is_retiring: bool,
@@ -82,6 +84,7 @@ impl Worker {
             first_since: now,
             replied_at: None,
             is_warm: false,
+            works: false,
             last_took: None,
             is_slow: false,
             rests_until: None,

@@ -19,7 +19,7 @@ impl Dispatcher {
         let is_deliberate = matches!(failure.kind(), FailureKind::Reject | FailureKind::Hold);
         if is_deliberate {
             self.take_out_of_streak(offset);
-        } else if is_among_acks || self.ledger.troubles.contains(offset) {
+        } else if is_among_acks || !self.counts_in_streak(offset) {
             self.follow_streak(now);
         } else {
             self.count_first_failure(now, offset);

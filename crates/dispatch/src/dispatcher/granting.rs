@@ -191,7 +191,8 @@ impl Dispatcher {
             }
             if trouble.is_some() || alone || redriven {
                 let attempt = trouble.map_or(0, |trouble| trouble.failures.max(1)).saturating_add(1);
-                notes.push(Note { index, attempt, alone, redriven });
+                let redrive_id = ledger.letters.get(offset).map_or(0, |letter| letter.redrive_id.max(1));
+                notes.push(Note { index, attempt, alone, redriven, redrive_id });
             }
         }
         notes

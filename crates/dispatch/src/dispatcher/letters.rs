@@ -118,7 +118,7 @@ impl Dispatcher {
         self.ledger.lost_letters.remove(&redriven);
         for (offset, letter) in letters {
             self.work.keys.add_letter(self.ledger.head.order(), offset, &letter, self.outbox.ticket());
-            self.ledger.letters.insert(offset, letter);
+            self.ledger.letters.insert(offset, Letter { redrive_id: self.ledger.head.dead_total, ..letter });
         }
         Ok(taken)
     }

@@ -68,6 +68,8 @@ struct Work {
     retries: Retries,
     /// Records that have been read, and are too large for any grant.
     oversized: Offsets,
+    /// Records that an operator has skipped, and waits to hear the fate of.
+    skipped: Offsets,
     /// Whether the last scan found nothing that could run.
     only_parks: bool,
     /// Since when the records in memory have been at their budget and not draining, and their size then.

@@ -10,7 +10,7 @@ use crate::seats::Phase;
 use crate::{Millis, Settings};
 
 /// So many records that an operator retries go out at once. The rest fall due, and go out as other retries do.
-const RETRIED_AT_ONCE: u64 = 1024;
+const RETRIED_AT_ONCE: u64 = 4;
 
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub enum Selection {
@@ -109,13 +109,18 @@ impl Dispatcher {
 
     /// Acts on those of `offsets` that wait.
     pub fn intervene(&mut self, verb: Verb, offsets: Vec<u64>) -> Intervention {
-        let (mut count, mut pending) = (0, Vec::new());
+        let (mut count, mut pending, mut refusal) = (0, Vec::new(), None);
         for offset in self.select(&Selection::Offsets(offsets.clone())) {
             let Some(trouble) = self.ledger.troubles.get(offset).cloned() else { continue };
             let key_is_running = self.work.keys.get(trouble.key).is_some_and(|key| key.is_running());
             let may_run = trouble.released && self.waits_for_old_seats();
             if key_is_running || may_run || self.seats.all().any(|seat| seat.loose.contains(offset)) {
                 pending.push(offset);
+                continue;
+            }
+            // It is held again, so the letter that the last skip asked for was refused.
+            if self.work.skipped.remove(offset) && verb == Verb::Skip {
+                refusal = Some(format!("offset {offset} stays held, since {}", trouble.error));
                 continue;
             }
             count += 1;
@@ -141,9 +146,13 @@ impl Dispatcher {
                 }
             }
         }
-        let unburied: Vec<_> =
-            offsets.into_iter().filter(|offset| verb == Verb::Skip && self.awaits_burial(*offset)).collect();
-        let failure = self.burial_failure().filter(|_| !unburied.is_empty());
+        let (unburied, others): (Vec<_>, Vec<_>) =
+            offsets.into_iter().partition(|offset| verb == Verb::Skip && self.awaits_burial(*offset));
+        self.work.skipped.extend(&unburied);
+        self.work.skipped -= crate::offsets::from_unsorted(others);
+        let delay = self.burial_failure().filter(|_| !unburied.is_empty());
+        let failure =
+            refusal.or(delay.map(|cause| format!("{cause}. The record is held, and skipped as soon as it can be")));
         Intervention { count, pending: [pending, unburied].concat(), failure }
     }
 }

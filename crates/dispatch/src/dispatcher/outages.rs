@@ -62,9 +62,15 @@ impl Dispatcher {
         self.follow_streak(now);
     }
 
-    /// Counts a record that has failed for the first time.
+    /// Whether a failure of this record counts in the streak: it is its first, or its first since an outage that may go on.
+    pub(super) fn counts_in_streak(&self, offset: u64) -> bool {
+        self.ledger.troubles.get(offset).is_none_or(|trouble| {
+            trouble.attempts == 0 && self.group.streak().outage_since.is_none() && self.group.may_relapse()
+        })
+    }
+
     pub(super) fn count_first_failure(&mut self, now: Millis, offset: u64) {
-        self.group.count_first_failure(now);
+        self.group.count_first_failure(now, self.ledger.troubles.contains(offset));
         self.catch_up_with_streak(now, true);
         if !self.work.outage.is_on() {
             self.work.outage.first_failures.push(offset);

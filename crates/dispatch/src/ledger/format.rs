@@ -166,6 +166,10 @@ pub struct Letter {
     /// By [`crate::key_hash`].
     #[prost(fixed64, tag = "4")]
     pub key_hash: u64,
+    /// Tells one redrive of a record from the next. Release 0.1.0 drops it, which does no harm.
+    #[prost(uint64, tag = "5")]
+    #[serde(default)]
+    pub redrive_id: u64,
 }
 
 /// A record that a reader is running alone.

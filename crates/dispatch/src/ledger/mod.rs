@@ -259,7 +259,7 @@ fn stored_bytes_are_pinned() {
         released: true,
     };
     ledger.troubles.insert(5, trouble.clone());
-    ledger.letters.insert(3, Letter { stream: "d".into(), partition: 1, offset: 2, key_hash: 7 });
+    ledger.letters.insert(3, Letter { stream: "d".into(), partition: 1, offset: 2, key_hash: 7, redrive_id: 0 });
     ledger.started.insert(5, Started { key: 7 });
     #[rustfmt::skip]
     let pinned: &[u8] = &[

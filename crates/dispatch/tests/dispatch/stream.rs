@@ -79,7 +79,7 @@ impl Stream {
     pub fn letters(&self) -> Vec<(u64, Letter)> {
         let letter = |(offset, origin): (u64, &u64)| {
             let key_hash = key_hash(self.key(*origin).map(str::as_bytes));
-            (*origin, Letter { stream: "dead".into(), partition: 0, offset, key_hash })
+            (*origin, Letter { stream: "dead".into(), partition: 0, offset, key_hash, redrive_id: 0 })
         };
         (0..).zip(&self.dead_letters).map(letter).collect()
     }

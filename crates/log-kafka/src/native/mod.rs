@@ -223,7 +223,7 @@ impl Client {
         let doubted = answering.clone();
         let events = tokio::spawn(async move {
             loop {
-                let event = queue.event().await;
+                let event = producer::next_event(&queue).await;
                 match event.outcome() {
                     _ if producer::report(&event) => {}
                     // This sums up others, which say more.

@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use rdkafka::bindings::rd_kafka_vtype_t::*;
@@ -9,7 +10,9 @@ use rdkafka::bindings::*;
 use tokio::sync::oneshot;
 use weirgate_record::RecordRef;
 
-use super::{Client, Code, Event, Fault, Owned, c_text, number, rd_kafka_fatal_error};
+use super::{Client, Code, Event, Fault, Handle, Owned, Queue, c_text, number, rd_kafka_fatal_error};
+
+const PURGE_EVERY: Duration = Duration::from_millis(100);
 
 /// This is what became of some records for one partition.
 #[derive(Clone, Debug, Default)]
@@ -129,9 +132,26 @@ impl Client {
 
     /// Whether it can send no more, since the order of its records is in doubt.
     pub fn has_failed(&self) -> bool {
-        // SAFETY: the client is live, and no text is asked for.
-        unsafe { rd_kafka_fatal_error(self.handle.get(), std::ptr::null_mut(), 0) != 0 }
+        has_failed(&self.handle)
     }
+}
+
+fn has_failed(client: &Handle) -> bool {
+    // SAFETY: the client is live, and no text is asked for.
+    unsafe { rd_kafka_fatal_error(client.get(), std::ptr::null_mut(), 0) != 0 }
+}
+
+/// A producer that has failed queues again the batches that were in flight, and would keep them until they time out.
+/// So while this waits, it has them reported.
+pub(super) async fn next_event(queue: &Queue) -> Event {
+    while has_failed(&queue.client) {
+        // SAFETY: the client is live.
+        unsafe { rd_kafka_purge(queue.client.get(), RD_KAFKA_PURGE_F_QUEUE | RD_KAFKA_PURGE_F_NON_BLOCKING) };
+        if let Ok(event) = tokio::time::timeout(PURGE_EVERY, queue.event()).await {
+            return event;
+        }
+    }
+    queue.event().await
 }
 
 /// False if the event is not a report of records.

@@ -55,7 +55,7 @@ impl Change<'_> {
         }
     }
 
-    /// Fails if a seek or a delete has come since a reader saw the cursor at `last_seen`.
+    /// Fails if the cursor is gone, or is before where its reader last saw it.
     pub fn check_not_moved_back(&self, last_seen: u64) -> Result<()> {
         let what = match self.owner.partitions.cursor(self.place(), self.id) {
             Some(cursor) if cursor.offset >= last_seen => return Ok(()),

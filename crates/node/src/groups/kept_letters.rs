@@ -84,12 +84,11 @@ impl Core {
         self.require_level(FeatureLevel::SECOND, "truncating a stream of dead letters")?;
         let consumers = self.ask(stream, Earliest, each(0..stream.layout.partitions)).await?;
         for (partition, consumer) in stream.partitions().zip(consumers) {
-            let Some(consumer) = consumer else { continue };
             let bounds = self.log().bounds(&partition).await.map_err(from_log)?;
-            let letter =
-                self.first_needed_letter(&groups, &partition, bounds.start..consumer.position.min(bounds.end)).await?;
+            let end = consumer.as_ref().map_or(bounds.end, |consumer| consumer.position.min(bounds.end));
+            let letter = self.first_needed_letter(&groups, &partition, bounds.start..end).await?;
             // The consumer may move on before the truncation, past letters that were not looked at.
-            let holder = letter.unwrap_or(consumer);
+            let Some(holder) = letter.or(consumer) else { continue };
             if holders.get(&partition.index).is_none_or(|known| holder.position < known.position) {
                 holders.insert(partition.index, holder);
             }
@@ -146,6 +145,8 @@ impl Core {
     /// Audits a group that has dead letters, if some may have been removed since the last time. True if it found a loss.
     pub(super) async fn audit_letters_if_due(self: &Arc<Self>, found: &Found, letters_written: u64) -> bool {
         let Ok((starts, letters_kept)) = self.starts_of_letters(&found.def).await else { return false };
+        let has_own_streams =
+            found.def.dead_letter_streams.iter().all(|name| self.catalog.groups_with_letters_in(name).len() == 1);
         {
             let mut audits = self.letter_audits.0.lock();
             if audits.len() == audits.capacity() {
@@ -155,7 +156,7 @@ impl Core {
             }
             let audit = audits.entry(found.def.id).or_default();
             let is_untouched = starts.iter().flat_map(|(_, starts)| starts).all(|start| *start == 0);
-            if audit.starts.is_none() && is_untouched && letters_kept >= letters_written {
+            if audit.starts.is_none() && has_own_streams && is_untouched && letters_kept >= letters_written {
                 audit.starts = Some(starts.clone());
             }
             if audit.starts.as_ref() == Some(&starts) || audit.is_running || audit.not_before > Some(Instant::now()) {

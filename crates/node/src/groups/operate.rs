@@ -37,10 +37,7 @@ impl Core {
             left.retain(|(_, offsets)| !offsets.is_empty());
             let answers = self.ask(&found.stream, Intervene(found.key.clone(), verb), left).await?;
             if let Some(failure) = answers.iter().find_map(|(_, answer)| answer.failure.as_ref()) {
-                return Err(Error::new(
-                    Reason::StorageFailed,
-                    format!("{failure}. The record stays held; to go on with no dead letter, skip it with --drop"),
-                ));
+                return Err(Error::new(Reason::StorageFailed, failure));
             }
             count += answers.iter().map(|(_, answer)| answer.count).sum::<u64>();
             left = answers.into_iter().map(|(partition, answer)| (partition, answer.pending)).collect();
@@ -187,6 +184,7 @@ impl Redrive<'_> {
                         partition: source.index,
                         offset: record.offset,
                         key_hash: key_hash(record.key.as_deref()),
+                        ..Letter::default()
                     };
                     by_partition.entry(partition).or_default().push((offset, letter));
                 }

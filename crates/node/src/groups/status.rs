@@ -6,6 +6,7 @@ use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use weirgate_api::{Condition, Group, KeyStatus, Progress, Reason};
 use weirgate_dispatch::Status;
+use weirgate_journal::FeatureLevel;
 use weirgate_log::{Freshness, PartitionId, READ_BYTES, StreamInfo};
 
 use super::questions::GroupStatus;
@@ -119,7 +120,8 @@ impl Core {
         if has_lost_letters || ends_outage {
             statuses = self.statuses(found, detail, ends_outage).await?;
         }
-        if drain_step(&statuses) != DrainStep::GiveUp {
+        // A drain gives up when this count grows. An owner of an earlier release says too little to judge by, so its count stands.
+        if drain_step(&statuses) != DrainStep::GiveUp && self.require_level(FeatureLevel::SECOND, "").is_ok() {
             statuses.iter_mut().for_each(|(status, _)| status.partition.failed_probes = 0);
         }
         let kafka_group = self.is_shared().then(|| def.kafka_group(&self.resources.cluster, &key.name));

@@ -67,7 +67,7 @@ impl Foreman {
                 && (may_wake || !worker.running.is_empty())
         });
         let rank = |(index, worker): &(usize, &Worker)| {
-            (*index != self.trial_place(), worker.is_slow, worker.running.len(), !worker.is_warm, worker.started)
+            (*index != self.trial_place(), worker.running.len(), worker.is_slow, !worker.is_warm, worker.started)
         };
         free.min_by_key(rank).map(|(index, _)| index)
     }

@@ -36,6 +36,8 @@ pub struct Foreman {
     /// One for each worker, and last the place where a reload tries the new code.
     places: Vec<Place>,
     reload: Option<Reload>,
+    /// How long the next worker on trial is left to start.
+    boot_time: Duration,
     shares: Shares,
     supervision: Supervision,
     /// Each event answers something that was sent, which bounds them.
@@ -66,6 +68,7 @@ impl Foreman {
         Ok(Self {
             places: (0..=settings.workers).map(|_| Place::Empty(now)).collect(),
             reload: None,
+            boot_time: reloading::FIRST_BOOT_TIME,
             shares: Shares::new(&shares, settings.min_share, settings.workers, settings.window),
             supervision: Supervision::new(now, settings.workers + 1),
             client,

@@ -3,10 +3,11 @@
 use std::time::{Duration, Instant};
 
 use futures::future::BoxFuture;
-use weirgate_api::text;
+use weirgate_api::{FailureKind, text};
 use weirgate_client::Verdict;
 
 use super::Foreman;
+use super::reloading::REST_AFTER_FAILURE;
 use crate::Handler;
 use crate::handlers::{End, Event, Reply};
 use crate::sink::Written;
@@ -28,7 +29,12 @@ impl Foreman {
             Event::Replies(index, replies) => {
                 replies.into_iter().for_each(|reply| self.handle_reply(now, index, reply))
             }
-            Event::Ready(index) => self.places[index].worker_mut().into_iter().for_each(|worker| worker.is_warm = true),
+            Event::Ready(index) => {
+                if let Some(worker) = self.places[index].worker_mut() {
+                    worker.is_warm = true;
+                    worker.works = true;
+                }
+            }
             Event::Outgrown(index) => {
                 self.places[index].worker_mut().into_iter().for_each(|worker| worker.is_retiring = true)
             }
@@ -46,11 +52,14 @@ impl Foreman {
         }
         (worker.is_retiring, worker.said_exit) = (worker.is_retiring || retires, worker.said_exit || retires);
         let since = worker.replied_at.replace(now);
+        worker.works |= verdict.as_failure().is_none_or(|failure| failure.kind() != FailureKind::Retry);
         let was_warm = std::mem::replace(&mut worker.is_warm, true);
         self.supervision.note_reply(index);
         let took = self.bill(now, &running, since);
         // A first task may have waited for the worker to start.
-        if was_warm {
+        if index == self.trial_place() {
+            self.rest_trial(now + REST_AFTER_FAILURE);
+        } else if was_warm {
             self.compare_speed(now, index, took);
         }
         self.lanes[running.turn.pipeline].answer(running.task, verdict, outputs);

@@ -88,8 +88,20 @@ impl Foreman {
 
     fn fill(&mut self, now: Instant, index: usize) {
         let ((sender, requests), kill) = (unbounded_channel(), CancellationToken::new());
-        match self.launcher.launch(Line { index, requests, events: self.events.0.clone(), kill: kill.clone() }) {
-            Ok(()) => self.places[index] = Place::Filled(Worker::new(now, sender, kill).into()),
+        let is_on_trial = index == self.trial_place();
+        match self.launcher.launch(Line {
+            index,
+            requests,
+            events: self.events.0.clone(),
+            kill: kill.clone(),
+            is_on_trial,
+        }) {
+            Ok(()) => {
+                self.places[index] = Place::Filled(Worker::new(now, sender, kill).into());
+                if is_on_trial {
+                    self.rest_trial(now + self.boot_time);
+                }
+            }
             // It has worked before, so its file may be in the middle of being replaced.
             Err(error) if self.supervision.has_worked => {
                 self.supervision.deaths[index] += 1;
@@ -100,7 +112,7 @@ impl Foreman {
         }
     }
 
-    fn back_off(&mut self, now: Instant, index: usize) -> String {
+    pub(super) fn back_off(&mut self, now: Instant, index: usize) -> String {
         let false_starts = &mut self.supervision.false_starts[index];
         *false_starts += 1;
         let pause = (FIRST_PAUSE * (1 << (*false_starts).min(10))).min(LONGEST_PAUSE);
@@ -115,13 +127,7 @@ impl Foreman {
             return;
         }
         if index == self.trial_place() {
-            if worker.requests.is_some() && !worker.is_retiring || matches!(worker.cut, Some(Cut::TimedOut(_))) {
-                let (ending, pause) = (&end.ending, self.back_off(now, index));
-                tracing::warn!(
-                    "a new worker {ending}, so the old ones stay, and no record is charged. Trying again in {pause}"
-                );
-            }
-            return;
+            return self.note_trial_end(now, worker, end);
         }
         self.supervision.replaced += 1;
         self.supervision.has_worked |= read > 0;

@@ -21,6 +21,7 @@ use crate::{Error, Settings, memory};
 const EXIT_WAIT: Duration = Duration::from_secs(5);
 /// A line that quotes a reply is taken for a spoilt one, if the reply itself does not follow within this.
 const QUOTATION_WAIT: Duration = Duration::from_secs(2);
+const READ_WITHIN: Duration = Duration::from_secs(1);
 /// Memory is measured after replies, and no more often than this.
 const MEASURE_EVERY: Duration = Duration::from_millis(2);
 
@@ -35,6 +36,9 @@ pub struct Worker {
     unanswered: VecDeque<Sent>,
     /// The last line that was not a reply, since the last that was.
     stray_line: Option<String>,
+    /// For a worker on trial, when it must have begun to read its first line; and whether it had not.
+    must_read_by: Option<tokio::time::Instant>,
+    was_not_reading: bool,
     /// A line that ended in a reply to this id, which has had no other yet; and when it came.
     quoted: Option<(u64, tokio::time::Instant, String)>,
     /// The id of the last reply that was found at the end of other text.
@@ -65,6 +69,8 @@ impl Worker {
             written: 0,
             unanswered: VecDeque::new(),
             stray_line: None,
+            must_read_by: None,
+            was_not_reading: false,
             quoted: None,
             may_come_again: None,
             measure_at: settings.max_memory.map(|_| Instant::now()),
@@ -73,7 +79,7 @@ impl Worker {
 
     pub async fn live(mut self) {
         let broken = self.converse().await.err();
-        let unread = self.input.as_ref().and_then(|input| rustix::io::ioctl_fionread(input).ok()).unwrap_or(0);
+        let (unread, was_not_reading) = (self.unread_bytes(), self.was_not_reading);
         let read = self.unanswered.iter().take_while(|sent| sent.position + unread < self.written).last();
         // One that talks nonsense without reading must still cost an attempt, or it would never end.
         let last_read = read.or(self.unanswered.front().filter(|_| broken.is_some())).map_or(0, |sent| sent.id);
@@ -86,9 +92,14 @@ impl Worker {
             ending: ending.describe(),
             error,
             last_words: ending.last_words + &stray,
+            was_not_reading,
             open_request: None,
         };
         self.line.tell(Event::Ended(self.line.index, end));
+    }
+
+    fn unread_bytes(&self) -> u64 {
+        self.input.as_ref().and_then(|input| rustix::io::ioctl_fionread(input).ok()).unwrap_or(0)
     }
 
     /// Ends when the worker has, or must be killed. The error is how it broke the protocol.
@@ -138,6 +149,11 @@ impl Worker {
                         if has_input { LAST_OUTPUT_WAIT } else { EXIT_WAIT }
                     }
                 },
+                Some(()) = OptionFuture::from(self.must_read_by.map(sleep_until)) => {
+                    self.must_read_by = None;
+                    self.was_not_reading = self.unread_bytes() == self.written;
+                    if self.was_not_reading { break } else { continue }
+                }
                 Some(()) = OptionFuture::from(quotation_over) => {
                     let line = self.quoted.take().map(|(.., line)| line).unwrap_or_default();
                     return Err(format!("the worker's reply {line} has other text before it; end each line of its log with a newline"));
@@ -151,6 +167,9 @@ impl Worker {
 
     fn queue(&mut self, requests: Vec<Request>) {
         let (mut text, position) = (Vec::new(), self.written + self.unwritten.len() as u64);
+        if self.line.is_on_trial && position == 0 {
+            self.must_read_by = Some(tokio::time::Instant::now() + READ_WITHIN);
+        }
         self.stray_line.take_if(|_| self.unanswered.is_empty());
         for request in requests {
             let (batch, is_printed) =

@@ -48,6 +48,8 @@ pub struct End {
     pub error: String,
     /// What it last printed, ready to follow a sentence; or nothing.
     pub last_words: String,
+    /// It was on trial, and left a record unread.
+    pub was_not_reading: bool,
     /// It ends when a request that the URL has not answered does. Dropping it closes the connection.
     pub open_request: Option<BoxFuture<'static, ()>>,
 }
@@ -70,6 +72,8 @@ pub struct Line {
     pub requests: UnboundedReceiver<Vec<Request>>,
     pub events: UnboundedSender<Event>,
     pub kill: CancellationToken,
+    /// If so, it is ended rather than keep a record waiting while it starts.
+    pub is_on_trial: bool,
 }
 
 impl Line {

@@ -123,11 +123,12 @@ fn parse_fields(fields: &Fields<'_>, is_awaited: &impl Fn(u64) -> bool) -> Resul
     let unknown = fields.keys().find(|name| {
         !VERBS.contains(&name.as_str()) && !OTHER_FIELDS.contains(&name.as_str()) && given(name).is_some()
     });
+    let has_awaited_id = given("id").and_then(|id| id.parse().ok()).is_some_and(is_awaited) && fields.len() == 2;
     // A log line such as {"level":"info","retry":0} is no verdict. A bare {"ack":0} is a wrong one.
     let is_verdict = |verb: &str, value: &str| match value.trim_matches('"').parse::<f64>() {
         Ok(id) if is_awaited(id as u64) => true,
-        Ok(id) => unknown.is_none() && (verb == "ack" || fields.len() == 1 || id >= LEAST_ID as f64),
-        Err(_) => verb == "ack" && fields.len() == 1,
+        Ok(_) => unknown.is_none(),
+        Err(_) => value != "false" && has_awaited_id || verb == "ack" && fields.len() == 1,
     };
     let mut verdicts =
         VERBS.into_iter().filter_map(|verb| Some((verb, given(verb).filter(|id| is_verdict(verb, id))?)));
@@ -210,6 +211,10 @@ fn a_reply_is_taken_where_its_meaning_is_plain() {
         assert_eq!(hear(line), Ok(Line::Reply(expected)), "{}", line.escape_ascii());
     }
     assert_eq!(hear(r#"about to say {"ack":7}"#), Ok(Line::Quotation(7)));
+    assert!(
+        matches!(hear(r#"{"reject":0,"error":"x"}"#), Ok(Line::Reply(Heard { id: 0, .. }))),
+        "its id is then found wrong"
+    );
     assert_eq!(hear(r#"{"ready": true}"#), Ok(Line::Ready));
 }
 
@@ -220,7 +225,6 @@ fn a_line_of_the_log_is_no_verdict() {
         r#"last time I said {"ack":6}"#,
         r#"{"level":"warn","retry":true}"#,
         r#"{"level":"info","reject":1}"#,
-        r#"{"error":"timeout","retry":0}"#,
         r#"{"level":"info","ready":true}"#,
         "7",
     ] {
@@ -233,6 +237,7 @@ fn a_reply_that_cannot_be_taken_says_why() {
     for (line, cause) in [
         (&br#"{"ack":"7"}"#[..], "whole number"),
         (br#"{"ack":true}"#, "whole number"),
+        (br#"{"id":7,"ack":true}"#, "whole number"),
         (br#"{"ack":7,"retry":7}"#, "two verdicts"),
         (br#"{"retry":7,"delay":5}"#, "unit"),
         (br#"{"ack":7,"output":NaN}"#, "not JSON"),

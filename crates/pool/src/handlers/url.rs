@@ -80,7 +80,7 @@ fn idempotency_key(Request { pipeline, records, .. }: &Request) -> String {
     let mut digest = ring::digest::Context::new(&ring::digest::SHA256);
     for record in records {
         // The timestamp tells a stream that was made again from its namesake.
-        let facts = (record.partition(), record.offset(), record.timestamp(), record.is_redriven());
+        let facts = (record.partition(), record.offset(), record.timestamp(), record.redrive_id());
         digest.update(
             format!("{} {} {} {} {} {}\n", pipeline.stream, pipeline.group, facts.0, facts.1, facts.2, facts.3)
                 .as_bytes(),

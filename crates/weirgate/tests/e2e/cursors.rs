@@ -260,7 +260,7 @@ fn an_expiry_is_logged_with_its_lag_and_a_reader_says_that_it_made_its_cursor() 
     site.fill("s", 10);
     site.run("consume s --cursor c --ttl 1s --count 2").exits(0, "made cursor c");
     wait_until("the expiry", || {
-        site.server().stderr().lines().any(|line| line.contains("expired") && line.contains("8 offsets"))
+        site.server().stderr().lines().any(|line| line.contains("expired") && line.contains("a lag of 8"))
     });
     site.run("consume s --cursor c --drain").exits(0, "made cursor c");
     assert!(!site.run("consume s --cursor c --drain").ok().stderr.contains("made cursor"));
@@ -278,4 +278,20 @@ fn the_cursor_of_a_slow_drain_lives_after_the_server_has_sent_all() {
     site.run("cursor set s left 0 --ttl 4s").ok();
     wait_until("the other to expire", || offset(&site, "get s left") == -1);
     assert_eq!(offset(&site, "get s slow"), 0);
+}
+
+#[test]
+fn a_reader_follows_a_seek_forward() {
+    let site = Site::with_server();
+    site.produce_many((0..40_000).map(|_| weirgate_client::NewRecord::new(vec![b'x'; 1000])));
+    let given = block_on(async {
+        let mut reader = site.client().subscribe("s").cursor("c").drain().start().await.unwrap();
+        let first = reader.next().await.unwrap().unwrap();
+        site.run("cursor seek s c --to end-1").ok();
+        reader.finished(first.last().unwrap());
+        reader.save().await.unwrap();
+        let next = reader.next().await.unwrap().unwrap();
+        (Vec::from_iter(next.iter().map(|record| record.offset())), reader.next().await.unwrap().is_none())
+    });
+    assert_eq!(given, (vec![39_999], true));
 }

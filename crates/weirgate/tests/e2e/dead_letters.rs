@@ -17,7 +17,7 @@ fn letters_that_are_not_redriven_hold_truncation_back() {
     let site = site_with_letters();
     let start = || site.json("stream show s.g.dead")["partitions"][0]["start"].take();
     site.run("consume s.g.dead --cursor reader --drain").ok();
-    assert!(site.run("stream truncate s.g.dead").ok().stdout.contains("dead letters"));
+    assert!(site.run("stream truncate s.g.dead").ok().stdout.contains("dead-letters"));
     assert_eq!(start(), 0);
     assert_eq!(site.json("group redrive s g")["records"], 100);
     site.work("s --group g --drain", &worker(":")).wait().exits(0, "finished 100 records");
@@ -82,4 +82,17 @@ fn the_manual_s_guard_takes_a_redriven_record_and_no_repeat() {
         "import sqlite3; print(*sqlite3.connect('accounts.db').execute('SELECT balance FROM accounts').fetchone())";
     let balance = Process::start(std::process::Command::new("python3").args(["-c", query]).current_dir(site.path("")));
     assert_eq!(balance.wait().ok().stdout, "60\n");
+}
+
+#[test]
+fn another_group_s_letters_hide_no_loss() {
+    let mut site = Site::with_server();
+    site.produce(["a", "b"]);
+    let reject_all =
+        |group| site.work(&format!("s --group {group} --dead-letter shared --drain"), &worker("verdict=reject")).wait();
+    reject_all("g").exits(3, "2 new dead letters");
+    site.run("stream delete shared --yes").ok();
+    reject_all("h").exits(3, "2 new dead letters");
+    site.restart_server();
+    site.wait_for_status("the loss", |status| fields(status, "dead lost") == json!([0, 2]));
 }

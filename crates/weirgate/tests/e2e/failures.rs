@@ -149,3 +149,32 @@ fn a_held_key_stays_held_when_its_records_are_lost() {
     site.run("group retry s g --key account").ok();
     wait_until("the key to go on", || site.numbers("runs") == [0, 3, 2]);
 }
+
+#[test]
+fn a_late_success_does_not_end_an_outage_for_good() {
+    let site = Site::with_server();
+    site.produce(keys(41));
+    let body = "if [ $offset = 0 ]; then until [ -e answer ]; do sleep 0.02; done; else echo $offset >> runs; verdict=retry; fi";
+    let _work = site.work("s --group g --order none --workers 4 --attempts 2 --backoff 50ms", &worker(body));
+    let fail_more = || {
+        let enough = site.read("runs").lines().count() + 200;
+        site.wait_for_status("more failures", |status| {
+            status["dead"] != 0 || site.read("runs").lines().count() > enough
+        })
+    };
+    fail_more();
+    site.write("answer", "");
+    site.wait_for_status("the late ack", |status| status["lag"] != 41);
+    assert_eq!(fields(&fail_more(), "lag dead"), json!([40, 0]));
+}
+
+#[test]
+fn records_that_an_operator_retries_give_way_to_untried_ones() {
+    let site = Site::with_server();
+    site.produce(keys(200));
+    site.work("s --group g --drain", &worker("verdict=hold")).wait().exits(3, "200 keys held");
+    site.run("group retry s g --all").ok();
+    site.produce(["healthy"]);
+    site.work("s --group g --workers 1 --drain", &worker("echo $offset >> runs; sleep 0.01; verdict=hold")).wait();
+    assert!(site.numbers("runs")[..50].contains(&200), "{:?}", site.numbers("runs"));
+}

@@ -283,7 +283,7 @@ fn drains_subscriptions_and_outputs_wait_out_a_fault_of_the_disk() {
     let mut site = Site::embedded();
     site.fill("s", 3);
     site.restart_server();
-    let reads_fail = site.server().inject("pread64", "error=EIO", Some(&site.log_files("s", 0)[0]));
+    let reads_fail = site.server().inject("read", "error=EIO", Some(&site.log_files("s", 0)[0]));
     let (drain, alone) = (site.work("s --group g --drain", &worker(":")), site.start("consume s --drain"));
     wait_until("both to wait", || [&drain, &alone].iter().all(|reader| reader.stderr().contains("cannot read")));
     drop(reads_fail);

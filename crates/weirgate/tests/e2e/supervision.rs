@@ -189,3 +189,20 @@ fn a_key_does_not_stick_to_a_slow_worker_or_pool() {
     slow_pool.wait().ok();
     assert!(site.numbers("slow").len() < 10, "{:?}", site.numbers("slow"));
 }
+
+#[test]
+fn new_code_that_hangs_or_fails_every_record_replaces_no_worker_and_stops_no_work() {
+    let site = Site::with_server();
+    site.fill("s", 100_000);
+    site.write("worker.sh", format!("echo $$ > old; {}", worker("echo $offset >> runs; sleep 0.01")));
+    let work = site.start("work s --group g --workers 1 --backoff 1ms -- sh worker.sh");
+    wait_until("it to work", || site.path("runs").exists());
+    for (code, sign) in [("exec sleep 600".into(), "was not reading yet"), (worker("verdict=retry"), "it said retry")] {
+        site.write("worker.sh", code);
+        work.signal(Signal::HUP);
+        wait_until("two trials", || work.stderr().matches(sign).count() >= 2);
+        let so_far = site.numbers("runs").len();
+        wait_until("the old one to go on", || site.numbers("runs").len() > so_far);
+    }
+    assert!(is_alive(site.numbers("old")[0]));
+}

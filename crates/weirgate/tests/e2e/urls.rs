@@ -85,3 +85,19 @@ fn an_https_url_is_reached_through_https_proxy() {
     assert_eq!(asked[0], format!("CONNECT {target} HTTP/1.1"));
     assert!(asked.iter().any(|line| line.ends_with("Basic bWU6c2VjcmV0")), "{asked:?}");
 }
+
+#[test]
+fn each_redrive_has_a_new_idempotency_key() {
+    let (site, keys) = (Site::with_server(), Arc::new(Mutex::new(std::collections::BTreeSet::new())));
+    site.produce(["a"]);
+    let seen = keys.clone();
+    let address = endpoint(move |_, key| {
+        seen.lock().unwrap().insert(key);
+        "422 No"
+    });
+    for _ in 0..3 {
+        site.run(&format!("work s --group g --url http://{address} --drain")).exits(3, "1 new dead letter");
+        site.run("group redrive s g").ok();
+    }
+    assert_eq!(keys.lock().unwrap().len(), 3);
+}

@@ -141,9 +141,8 @@ fn pools_that_are_their_own_nodes_share_a_group() {
     let [leaving, _staying] = pools;
     leaving.signal(Signal::TERM);
     leaving.wait().ok();
-    wait_until("the rest", || {
-        http(&addresses[1], "GET /v1/streams/s/groups/default", "").1.contains(r#""lag":0,"runn"#)
-    });
+    wait_until("the mirror to reach the end", || site.kafka().committed("weirgate.s.default") == Some(250));
+    wait_until("the rest", || runs().iter().sum::<usize>() >= 1000);
     assert_eq!(runs().iter().sum::<usize>(), 1000);
 }
 

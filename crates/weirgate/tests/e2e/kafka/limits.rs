@@ -43,7 +43,10 @@ fn no_record_lands_after_one_that_the_broker_refused() {
     site.start_server();
     for (before, end) in [(0, 0), (30, 30), (30, 60)] {
         let lines = [(noise(1000) + "\n").repeat(before), noise(60_000) + "\n", (noise(1000) + "\n").repeat(200)];
-        site.feed("produce s --input lines", lines.concat()).exits(1, "larger than topic s takes");
+        // Batches that were in flight must not be left to time out, which takes 30 seconds.
+        with_wait_limit(std::time::Duration::from_secs(20), || {
+            site.feed("produce s --input lines", lines.concat()).exits(1, "larger than topic s takes");
+        });
         assert_eq!(site.kafka().ends("s", 0..1), [end]);
     }
 }

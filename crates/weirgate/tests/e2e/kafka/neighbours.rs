@@ -152,13 +152,20 @@ fn truncation_stops_at_a_share_group_s_position() {
     site.kafka().create("s", 1, &[]);
     site.kafka().write(0, 0..4);
     let broker = format!("--bootstrap-server {}", site.kafka().address);
-    let read_four = format!(
-        "kafka-configs.sh {broker} --alter --group shared --add-config share.auto.offset.reset=earliest
-        kafka-run-class.sh org.apache.kafka.tools.consumer.ConsoleShareConsumer {broker} --topic s --group shared --max-messages 4"
+    shell(
+        &site,
+        &format!("kafka-configs.sh {broker} --alter --group shared --add-config share.auto.offset.reset=earliest"),
+    )
+    .ok();
+    let consumer = format!(
+        "kafka-run-class.sh org.apache.kafka.tools.consumer.ConsoleShareConsumer {broker} --topic s --group shared"
     );
-    shell(&site, &read_four).ok();
-    site.kafka().write(0, 4..10);
+    // Kafka stores a share group's start only with its next acks.
+    shell(&site, &format!("{consumer} --max-messages 4")).ok();
+    site.kafka().write(0, 4..6);
+    shell(&site, &format!("{consumer} --max-messages 2")).ok();
+    site.kafka().write(0, 6..10);
     site.run("cursor set s c 10").ok();
     assert!(site.run("stream truncate s").ok().stdout.contains("shared"));
-    assert_eq!(site.partition()["start"], 4);
+    assert!((4..=6).contains(&site.partition()["start"].as_u64().unwrap()));
 }
