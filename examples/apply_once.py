@@ -11,19 +11,22 @@ from typing import Any
 database = sqlite3.connect("accounts.db", timeout=30)
 database.executescript("""
     CREATE TABLE IF NOT EXISTS accounts (key TEXT PRIMARY KEY, balance INTEGER NOT NULL);
-    CREATE TABLE IF NOT EXISTS applied (part INTEGER, position INTEGER, PRIMARY KEY (part, position));
+    CREATE TABLE IF NOT EXISTS applied (record TEXT PRIMARY KEY);
 """)
+ADD = """
+    INSERT INTO accounts VALUES (?, ?)
+    ON CONFLICT DO UPDATE SET balance = balance + excluded.balance
+"""
 
 
 def apply_once(record: dict[str, Any]) -> None:
+    # The timestamp tells the records of a stream that was made again from the old ones.
+    name = "{stream}:{partition}:{offset}:{timestamp}".format_map(record)
     with database:
-        place = (record["partition"], record["offset"])
-        is_new = database.execute("INSERT OR IGNORE INTO applied VALUES (?, ?)", place).rowcount == 1
-        if is_new:
-            database.execute(
-                "INSERT INTO accounts VALUES (?, ?) ON CONFLICT DO UPDATE SET balance = balance + excluded.balance",
-                (record["key"], json.loads(record["value"])["amount"]),
-            )
+        noted = database.execute("INSERT OR IGNORE INTO applied VALUES (?)", [name])
+        if noted.rowcount == 1:
+            amount = json.loads(record["value"])["amount"]
+            database.execute(ADD, [record["key"], amount])
 
 
 for line in sys.stdin:

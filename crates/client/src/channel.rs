@@ -154,7 +154,8 @@ impl Servers {
         for index in (present..self.all.len()).chain(0..present) {
             let health = self.all[index].health(CHOICE_TIMEOUT).await;
             let health = health.map_err(|error| failures.push(error)).unwrap_or(Health::Unreachable);
-            if health < best.0 {
+            // Among equals, another is better than the one that has just failed.
+            if health < best.0 || health == best.0 && best.1 == present {
                 best = (health, index);
             }
             if best.0 == Health::Serving {
@@ -235,16 +236,12 @@ impl Server {
     }
 
     async fn health(&self, patience: Duration) -> Result<Health> {
-        let server = self.clone();
-        let mut client = HealthClient::new(tower::service_fn(move |request| server.clone().send(request)));
+        let mut client = HealthClient::new(self.transport.clone());
         match timeout(patience, client.check(HealthCheckRequest::default())).await {
             Ok(Ok(answer)) if answer.get_ref().status() == ServingStatus::Serving => Ok(Health::Serving),
-            Ok(Ok(_)) => Ok(Health::NotServing),
-            Ok(Err(status)) => match explain(status) {
-                error if error.is_transient() => Err(error),
-                // A proxy may let other calls through, or they will be refused with a better message.
-                _ => Ok(Health::NotServing),
-            },
+            Ok(Err(status)) if std::error::Error::source(&status).is_some() => Err(explain(status)),
+            // A proxy that refuses this call may still let others through.
+            Ok(_) => Ok(Health::NotServing),
             Err(_) => Ok(Health::Silent),
         }
     }
@@ -283,7 +280,9 @@ pub fn explain(status: Status) -> Error {
             error.is_remote() && (error.is_go_away() || error.reason() == Some(h2::Reason::REFUSED_STREAM))
         };
         if cause.downcast_ref().is_some_and(hyper::Error::is_canceled) || h2.is_some_and(was_refused) {
-            return Error::new(Reason::Unavailable, "the server closed the connection; check that it is running");
+            let advice =
+                "check that it is running. One that always does so is not weirgate, or is a proxy without HTTP/2";
+            return Error::new(Reason::Unavailable, format!("the server closed the connection; {advice}"));
         }
     }
     status.into()

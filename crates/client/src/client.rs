@@ -7,7 +7,7 @@ use weirgate_api::groups_client::GroupsClient;
 use weirgate_api::nodes_client::NodesClient;
 use weirgate_api::streams_client::StreamsClient;
 use weirgate_api::tables_client::TablesClient;
-use weirgate_api::{CreateStreamRequest, Mark, ProduceRequest, limits};
+use weirgate_api::{CreateStreamRequest, Mark, ProduceRequest, limits, rest};
 
 use crate::channel::{Channel, explain};
 use crate::dial::{Backoff, Dial};
@@ -127,9 +127,8 @@ impl Client {
 }
 
 fn fill_request(stream: &str, records: &mut Peekable<impl Iterator<Item = NewRecord>>) -> Result<ProduceRequest> {
-    let mut request = ProduceRequest::default();
-    request.stream = stream.into();
-    request.create = true;
+    let mut request =
+        ProduceRequest::from(rest::ProduceRequest { stream: stream.into(), create: true, ..Default::default() });
     while let Some(NewRecord(record)) =
         records.next_if(|_| request.records.bytes() + RECORD_ROOM * request.records.len() < REQUEST_BYTES)
     {

@@ -17,6 +17,8 @@ use crate::{Pipeline, PipelineStatus, Settings};
 /// How long, in milliseconds, a backlog that was there at the start is waited for.
 const FIRST_GRANT_WAIT: u64 = 500;
 const LOOK_AT_BATCH_EVERY: Duration = Duration::from_millis(25);
+/// This is the default lease, which the keys of a pool that is killed wait for.
+const ABANDONED_WAIT: Duration = Duration::from_secs(30);
 /// Beyond this many requests that have timed out and are still open, each takes up a worker.
 const OPEN_REQUESTS_FOR_A_WORKER: usize = 10;
 
@@ -121,6 +123,13 @@ impl Lane {
             Some(verdict) => self.settle(task, verdict),
             None => self.resumed.extend(task.settle_each(refusals.of_records, &mut self.status)),
         }
+    }
+
+    /// Fails a task whose request is still open as the pool ends, so that its keys wait before another pool sends more.
+    pub fn abandon(&mut self, task: Task) {
+        let verdict = Verdict::retry_after(ABANDONED_WAIT, "the pool stopped while the URL had not answered");
+        let failures = (0..task.records().len()).map(|place| (place, verdict.clone())).collect();
+        self.resumed.extend(task.settle_each(failures, &mut self.status));
     }
 
     /// Counts the tasks that wait for a request to close, by one more or one fewer. Others run in their place.

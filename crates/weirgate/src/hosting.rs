@@ -86,10 +86,10 @@ fn check_address(text: &str) -> Result<(), Error> {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Port {
     /// It is a pool's, with no node behind it.
-    ForProbes,
+    Probes,
     /// The user did not ask for a port, so it does not lend the node's Kafka login to clients.
-    ForNodes,
-    ForAll,
+    Nodes,
+    Everyone,
 }
 
 impl NodeFlags {
@@ -145,8 +145,8 @@ impl NodeFlags {
         let hosts = self.access.allow_host.iter().cloned().chain(own_names.map(|(host, _)| host.into())).collect();
         let (authority, is_on_kafka) = (target.authority(), self.is_on_kafka());
         let access =
-            Access::new(self.access.read(authority.as_deref(), is_on_kafka)?, hosts, insecure, port == Port::ForNodes);
-        if self.access.tokens.is_some() && port != Port::ForProbes && (!is_on_kafka || self.has_store()) {
+            Access::new(self.access.read(authority.as_deref(), is_on_kafka)?, hosts, insecure, port == Port::Nodes);
+        if self.access.tokens.is_some() && port != Port::Probes && (!is_on_kafka || self.has_store()) {
             // Whoever can read its files needs no token. If it cannot be made, opening it says why.
             let data = target.data.as_deref().unwrap_or(DEFAULT_FOLDER.as_ref());
             let _ = DirBuilder::new().recursive(true).mode(0o700).create(data);

@@ -85,9 +85,10 @@ fn tell_of(call: &str, need: Need, caller: Option<&Caller>, outcome: Outcome) {
             let mut last = LAST_DENIAL.lock();
             if last.is_none_or(|time| time.elapsed() >= Duration::from_secs(1)) {
                 *last = Some(Instant::now());
-                let whom = name.map_or("another site's page, or a caller with no right to this port".into(), |name| {
-                    format!("token {name}")
-                });
+                let whom = name
+                    .map_or("a caller with no valid token, or from a place that is not allowed".into(), |name| {
+                        format!("token {name}")
+                    });
                 tracing::warn!("{call} was denied to {whom}");
             }
         }

@@ -44,8 +44,8 @@ pub struct Foreman {
     events: (UnboundedSender<Event>, UnboundedReceiver<Event>),
     /// Gives the lane whose output was written.
     writes: JoinSet<(usize, Written)>,
-    /// Gives a task that timed out, with its lane and verdict, once its request has closed.
-    open_requests: JoinSet<(usize, Task, Verdict)>,
+    /// Gives a task that timed out, with its lane and verdict, once its request has closed. At an abort there is no verdict.
+    open_requests: JoinSet<(usize, Task, Option<Verdict>)>,
     work: Arc<Notify>,
     started: Instant,
     wake_at: Instant,
@@ -116,7 +116,10 @@ impl Foreman {
                 Some(closed) = self.open_requests.join_next() => {
                     let (lane, task, verdict) = closed.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()));
                     self.lanes[lane].count_open_requests(-1);
-                    self.lanes[lane].settle(task, verdict);
+                    match verdict {
+                        Some(verdict) => self.lanes[lane].settle(task, verdict),
+                        None => self.lanes[lane].abandon(task),
+                    }
                 }
                 () = self.work.notified() => {}
                 () = &mut alarm => {}
@@ -129,7 +132,6 @@ impl Foreman {
             }
         }
         self.writes.abort_all();
-        self.open_requests.shutdown().await;
         self.lanes.iter_mut().for_each(|lane| lane.resumed.clear());
         self.lanes.iter_mut().for_each(|lane| lane.sink = Default::default());
         let left: Result<Vec<()>, _> =
@@ -174,6 +176,7 @@ impl Foreman {
     fn abort(&mut self) {
         self.stop();
         self.is_aborting = true;
+        self.controls.abort.cancel();
         self.places.iter_mut().filter_map(Place::worker_mut).for_each(|worker| worker.cut_short(Cut::Withdrawn));
     }
 
@@ -185,7 +188,8 @@ impl Foreman {
     fn has_ended(&self) -> bool {
         self.stopping_since.is_some()
             && self.places.iter().all(|place| place.worker().is_none())
-            && (self.is_aborting || self.open_requests.is_empty() && self.lanes.iter().all(|lane| lane.sink.is_idle()))
+            && self.open_requests.is_empty()
+            && (self.is_aborting || self.lanes.iter().all(|lane| lane.sink.is_idle()))
     }
 
     fn publish(&self) {

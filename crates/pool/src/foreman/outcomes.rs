@@ -111,6 +111,7 @@ impl Foreman {
                         None => lane.settle(running.task, Verdict::crash(error)),
                     }
                 }
+                Some(Cut::Withdrawn) if self.is_aborting && end.open_request.is_some() => lane.abandon(running.task),
                 None if is_to_blame && read == 1 => lane.settle(running.task, Verdict::crash(&end.error)),
                 _ => {
                     running.task.is_suspect |= is_to_blame;
@@ -131,16 +132,18 @@ impl Foreman {
         let lane = &mut self.lanes[turn.pipeline];
         lane.count_open_requests(1);
         let longest_wait = lane.pipeline.timeout.saturating_mul(OPEN_FOR_TIMEOUTS).min(LONGEST_OPEN);
+        let abort = self.controls.abort.clone();
         self.open_requests.spawn(async move {
             let lease_ending = async {
                 while let Some(end) = task.lease_ends_at().filter(|end| *end > Instant::now()) {
                     tokio::time::sleep_until(end.into()).await;
                 }
             };
-            tokio::select! {
-                _ = tokio::time::timeout(longest_wait, request) => {}
-                () = lease_ending => {}
-            }
+            let verdict = tokio::select! {
+                _ = tokio::time::timeout(longest_wait, request) => Some(verdict),
+                () = lease_ending => Some(verdict),
+                () = abort.cancelled() => None,
+            };
             (turn.pipeline, task, verdict)
         });
     }

@@ -120,6 +120,15 @@ fn parse_fields(fields: &Fields<'_>, is_awaited: &impl Fn(u64) -> bool) -> Resul
     if fields.len() == 1 && given("ready") == Some("true") {
         return Ok(Line::Ready);
     }
+    let is_misspelt = |name: &str| {
+        !VERBS.contains(&name) && VERBS.iter().chain(&["nack"]).any(|verb| verb.eq_ignore_ascii_case(name))
+    };
+    if let Some(name) = fields
+        .keys()
+        .find(|name| is_misspelt(name) && given(name).and_then(|id| id.parse().ok()).is_some_and(is_awaited))
+    {
+        return Err(format!("{name} is no verdict; say ack, retry, reject or hold"));
+    }
     let unknown = fields.keys().find(|name| {
         !VERBS.contains(&name.as_str()) && !OTHER_FIELDS.contains(&name.as_str()) && given(name).is_some()
     });
@@ -237,6 +246,7 @@ fn a_reply_that_cannot_be_taken_says_why() {
     for (line, cause) in [
         (&br#"{"ack":"7"}"#[..], "whole number"),
         (br#"{"ack":true}"#, "whole number"),
+        (br#"{"nack":7}"#, "no verdict"),
         (br#"{"id":7,"ack":true}"#, "whole number"),
         (br#"{"ack":7,"retry":7}"#, "two verdicts"),
         (br#"{"retry":7,"delay":5}"#, "unit"),

@@ -1,5 +1,7 @@
 //! One key's trouble delays no other, an outage costs no attempts, and what stops work says so.
 
+use std::process::Stdio;
+
 use rustix::process::Signal;
 use serde_json::json;
 
@@ -101,7 +103,8 @@ fn a_drain_that_a_signal_stops_fails() {
     }
     site.produce_many((0..2000).map(|_| weirgate_client::NewRecord::new(vec![b'x'; 1000])));
     // Nothing reads the pipe, so it stalls.
-    let mut alone = site.command("consume s --cursor c --drain").stdout(std::process::Stdio::piped()).spawn().unwrap();
+    let mut alone =
+        site.command("consume s --cursor c --drain").stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
     wait_until("it to read", || site.json("cursor get s c")["offset"].as_i64() > Some(0));
     signal(alone.id(), Signal::TERM);
     assert_eq!(wait_for("it to stop", || alone.try_wait().unwrap()).code(), Some(1));

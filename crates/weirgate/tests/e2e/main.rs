@@ -20,6 +20,7 @@ mod retention;
 mod scenarios;
 mod settings;
 mod storage;
+mod stores;
 mod supervision;
 mod tables;
 mod terminal;

@@ -1,33 +1,15 @@
 //! `work --url`, against endpoints that are slow, busy or behind a proxy.
 
 use std::io::{BufRead, BufReader, Write};
-use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 
 use serde_json::Value;
 
 use crate::harness::*;
 
-fn head_of(input: &mut impl BufRead) -> Vec<String> {
-    input.lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect()
-}
-
-/// Gives its address. `answer` is given each connection, on a thread of its own.
-fn serve(answer: impl Fn(TcpStream) + Send + Clone + 'static) -> String {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let address = listener.local_addr().unwrap().to_string();
-    std::thread::spawn(move || {
-        for connection in listener.incoming().flatten() {
-            let answer = answer.clone();
-            std::thread::spawn(move || answer(connection));
-        }
-    });
-    address
-}
-
 /// `status` is given each record and its `Idempotency-Key`.
 fn endpoint(status: impl Fn(Value, String) -> &'static str + Send + Clone + 'static) -> String {
-    serve(move |connection| {
+    serve_connections(move |connection| {
         let mut input = BufReader::new(&connection);
         let key = head_of(&mut input).iter().find_map(|line| line.strip_prefix("idempotency-key: ").map(String::from));
         let record = serde_json::from_str(&input.lines().next().unwrap().unwrap()).unwrap();
@@ -76,7 +58,8 @@ fn an_https_url_is_reached_through_https_proxy() {
     let (site, asked) = (Site::with_server(), Arc::new(Mutex::new(Vec::new())));
     site.produce(["a"]);
     let log = asked.clone();
-    let proxy = serve(move |connection| log.lock().unwrap().extend(head_of(&mut BufReader::new(connection))));
+    let proxy =
+        serve_connections(move |connection| log.lock().unwrap().extend(head_of(&mut BufReader::new(connection))));
     let target = format!("{}:8443", own_host());
     let mut work = site.command(&format!("work s --url https://{target}/hook --attempts 1 --drain"));
     work.env("HTTPS_PROXY", format!("http://me:secret@{proxy}")).env_remove("NO_PROXY").env_remove("no_proxy");
@@ -100,4 +83,20 @@ fn each_redrive_has_a_new_idempotency_key() {
         site.run("group redrive s g").ok();
     }
     assert_eq!(keys.lock().unwrap().len(), 3);
+}
+
+#[test]
+fn a_key_waits_for_a_request_that_was_open_when_its_pool_stopped() {
+    let site = Site::with_server();
+    site.produce(["a", "a"]);
+    let (arrived, arrivals) = std::sync::mpsc::channel();
+    let address = serve_connections(move |mut connection| {
+        let _ = arrived.send(());
+        let _ = std::io::copy(&mut connection, &mut std::io::sink());
+    });
+    let work = site.start(&format!("work s --group g --url http://{address} --grace 100ms"));
+    wait_until("the request", || arrivals.try_recv().is_ok());
+    work.signal(rustix::process::Signal::TERM);
+    work.wait().exits(0, "the URL had not answered");
+    assert_eq!(fields(&site.status(), "lag delayed"), serde_json::json!([2, 1]));
 }

@@ -117,9 +117,9 @@ async fn connect(
         return Connection::open(target, false);
     };
     let port = match (&pool.listen, node.is_on_kafka()) {
-        (_, false) => Port::ForProbes,
-        (None, true) => Port::ForNodes,
-        (Some(_), true) => Port::ForAll,
+        (_, false) => Port::Probes,
+        (None, true) => Port::Nodes,
+        (Some(_), true) => Port::Everyone,
     };
     let access = node.start_access(address, pool.insecure, &target, port)?;
     let listener = listen::bind(address, &listen::resolve(address, pool.insecure, &node.access).await?).await?;

@@ -1,4 +1,5 @@
 mod cluster;
+mod endpoint;
 mod kafka;
 mod process;
 mod proxy;
@@ -18,6 +19,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
 pub use self::cluster::*;
+pub use self::endpoint::*;
 pub use self::kafka::*;
 pub use self::process::*;
 pub use self::proxy::*;
