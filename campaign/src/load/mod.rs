@@ -96,6 +96,10 @@ impl Load {
     /// No fault here damages what was synced, or removes what a consumer needs.
     fn weigh(&self, error: &Error) {
         use Reason::*;
+        // A node whose clock has jumped stamps records that Kafka refuses.
+        if error.reason() == InvalidArgument && error.to_string().contains("this machine's clock") {
+            return;
+        }
         let is_new = self.state.lock().reasons.insert(error.reason().name());
         let is_fair = matches!(
             error.reason(),

@@ -119,7 +119,9 @@ impl Cluster {
                 "a record cannot be written to topic {name}: its timestamp is too far from the broker's clock; check it, and this machine's clock"
             )),
             (RD_KAFKA_RESP_ERR_INVALID_RECORD | RD_KAFKA_RESP_ERR__INVALID_DIFFERENT_RECORD, Need::Topic(_, name)) => {
-                Error::BadRecord(format!("a record cannot be written to topic {name}: {}", fault.text))
+                // Where a batch has several bad records, librdkafka gives this code whatever is wrong with them.
+                let advice = "check its timestamp, this machine's clock, and what the topic demands of keys and values";
+                Error::BadRecord(format!("a record cannot be written to topic {name} ({}); {advice}", fault.text))
             }
             _ if is_passing(&fault) => self.unreachable(fault),
             _ => Error::Refused(format!("Kafka refused: {}", fault.text)),
