@@ -283,6 +283,8 @@ fn drains_subscriptions_and_outputs_wait_out_a_fault_of_the_disk() {
     let mut site = Site::embedded();
     site.fill("s", 3);
     site.restart_server();
+    // This opens the partition, and caches no record. A reader that cannot even learn its start fails at once.
+    site.run("consume s --from end --drain").ok();
     let reads_fail = site.server().inject("read", "error=EIO", Some(&site.log_files("s", 0)[0]));
     let (drain, alone) = (site.work("s --group g --drain", &worker(":")), site.start("consume s --drain"));
     wait_until("both to wait", || [&drain, &alone].iter().all(|reader| reader.stderr().contains("cannot read")));
