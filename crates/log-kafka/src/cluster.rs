@@ -113,8 +113,9 @@ impl Cluster {
                 Error::NoSuchStream(name.into())
             }
             (RD_KAFKA_RESP_ERR_TOPIC_ALREADY_EXISTS, Need::Topic(_, name)) => Error::StreamExists(name.into()),
-            (RD_KAFKA_RESP_ERR_MSG_SIZE_TOO_LARGE, Need::Topic(_, name)) => Error::TooLarge(name.into()),
-            (RD_KAFKA_RESP_ERR_RECORD_LIST_TOO_LARGE, Need::Topic(_, name)) => Error::TooLarge(name.into()),
+            (RD_KAFKA_RESP_ERR_MSG_SIZE_TOO_LARGE | RD_KAFKA_RESP_ERR_RECORD_LIST_TOO_LARGE, Need::Topic(_, name)) => {
+                Error::TooLarge(name.into())
+            }
             (RD_KAFKA_RESP_ERR_INVALID_TIMESTAMP, Need::Topic(_, name)) => Error::BadRecord(format!(
                 "a record cannot be written to topic {name}: its timestamp is too far from the broker's clock; check it, and this machine's clock"
             )),

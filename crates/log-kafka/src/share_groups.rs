@@ -13,7 +13,7 @@ use bytes::Buf;
 use futures::future::try_join_all;
 use tokio::sync::Mutex;
 use weirgate_log::{Error, Log, PartitionId, READ_BYTES, Result, StreamId, StreamInfo};
-use weirgate_record::{Body, Chunk};
+use weirgate_record::Body;
 
 const STATE_TOPIC: &str = "__share_group_state";
 
@@ -70,7 +70,7 @@ impl State {
             let mut next = self.read_to.get(&partition).map_or(bounds.start, |read| bounds.start.max(*read));
             while next < bounds.end {
                 let fetch = log.read(&partition, next, READ_BYTES).await?;
-                for record in fetch.chunks.iter().flat_map(Chunk::records).filter(|record| record.offset >= next) {
+                for record in fetch.records(next) {
                     let unknown = || Error::Refused(format!("topic {STATE_TOPIC} has a record of an unknown format"));
                     self.apply(record.body).ok_or_else(unknown)?;
                 }

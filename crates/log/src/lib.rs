@@ -128,6 +128,12 @@ impl Fetch {
         self.chunks.iter().flat_map(Chunk::records).skip_while(move |record| record.offset < from)
     }
 
+    /// Gives the records whose bodies have more than `bytes`. It opens no chunk that is too small to hold one.
+    pub fn records_larger_than(&self, bytes: usize) -> impl Iterator<Item = RecordRef<'_>> {
+        let large_chunks = self.chunks.iter().filter(move |chunk| chunk.size() > bytes);
+        large_chunks.flat_map(Chunk::records).filter(move |record| record.body.0.len() > bytes)
+    }
+
     /// Goes on with a read that began no later than this one ends, and gives the bytes that it added.
     /// `None` if that would repeat records, since two reads of Kafka cut their chunks at different offsets.
     pub fn join(&mut self, later: &Self) -> Option<usize> {

@@ -208,9 +208,8 @@ impl Dispatcher {
             return;
         }
         if let Ok(fetch) = &result {
-            let is_oversized = |bytes: usize| bytes > limits::SENT_RECORD_BYTES;
-            let records = fetch.chunks.iter().filter(|chunk| is_oversized(chunk.size())).flat_map(Chunk::records);
-            self.work.oversized.extend(records.filter(|it| is_oversized(it.body.0.len())).map(|it| it.offset));
+            let oversized = fetch.records_larger_than(limits::SENT_RECORD_BYTES);
+            self.work.oversized.extend(oversized.map(|record| record.offset));
         }
         match result {
             Ok(fetch) if errand.purpose == Purpose::Scan => self.scan(&fetch, budget),

@@ -146,7 +146,7 @@ impl Core {
     pub(super) async fn audit_letters_if_due(self: &Arc<Self>, found: &Found, letters_written: u64) -> bool {
         let Ok((starts, letters_kept)) = self.starts_of_letters(&found.def).await else { return false };
         let has_own_streams =
-            found.def.dead_letter_streams.iter().all(|name| self.catalog.groups_with_letters_in(name).len() == 1);
+            || found.def.dead_letter_streams.iter().all(|name| self.catalog.groups_with_letters_in(name).len() == 1);
         {
             let mut audits = self.letter_audits.0.lock();
             if audits.len() == audits.capacity() {
@@ -156,7 +156,7 @@ impl Core {
             }
             let audit = audits.entry(found.def.id).or_default();
             let is_untouched = starts.iter().flat_map(|(_, starts)| starts).all(|start| *start == 0);
-            if audit.starts.is_none() && has_own_streams && is_untouched && letters_kept >= letters_written {
+            if audit.starts.is_none() && is_untouched && letters_kept >= letters_written && has_own_streams() {
                 audit.starts = Some(starts.clone());
             }
             if audit.starts.as_ref() == Some(&starts) || audit.is_running || audit.not_before > Some(Instant::now()) {

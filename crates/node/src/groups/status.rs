@@ -121,7 +121,7 @@ impl Core {
             statuses = self.statuses(found, detail, ends_outage).await?;
         }
         // A drain gives up when this count grows. An owner of an earlier release says too little to judge by, so its count stands.
-        if drain_step(&statuses) != DrainStep::GiveUp && self.require_level(FeatureLevel::SECOND, "").is_ok() {
+        if drain_step(&statuses) != DrainStep::GiveUp && self.catalog.level() >= FeatureLevel::SECOND {
             statuses.iter_mut().for_each(|(status, _)| status.partition.failed_probes = 0);
         }
         let kafka_group = self.is_shared().then(|| def.kafka_group(&self.resources.cluster, &key.name));

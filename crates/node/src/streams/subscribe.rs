@@ -238,10 +238,9 @@ impl Subscription {
         })?;
         let key = self.request.key.as_deref();
         let is_wanted = |record: &RecordRef<'_>| key.is_none_or(|_| record.body.key() == key);
-        let is_oversized = |bytes: usize| bytes > limits::SENT_RECORD_BYTES;
-        let large = fetch.chunks.iter().filter(|chunk| is_oversized(chunk.size())).flat_map(Chunk::records);
-        let oversized =
-            large.filter(is_wanted).find(|record| record.offset >= from && is_oversized(record.body.0.len()));
+        let oversized = fetch
+            .records_larger_than(limits::SENT_RECORD_BYTES)
+            .find(|record| record.offset >= from && is_wanted(record));
         span.next = oversized.map_or(fetch.next, |record| record.offset).min(span.end.unwrap_or(u64::MAX));
         let next = span.next;
         if let Some(record) = oversized.filter(|record| record.offset == from) {

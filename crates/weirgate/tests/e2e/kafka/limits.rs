@@ -72,9 +72,7 @@ fn a_node_whose_clock_is_hours_ahead_keeps_its_state() {
     site.kafka().create("__weirgate", 2, &[("retention.ms", "-1")]);
     site.kafka().create("s", 1, &[]);
     site.kafka().write(0, 0..3);
-    let preload = format!("LD_PRELOAD={}", shell(&site, "faketime -m -f +0 printenv LD_PRELOAD").ok().stdout.trim());
-    let clock = ["FAKETIME=+3h", "FAKETIME_DONT_FAKE_MONOTONIC=1", "FAKETIME_FORCE_MONOTONIC_FIX=0"];
-    site.start_server_under(&[&["env", &preload, "FAKETIME_DISABLE_SHM=1"][..], &clock].concat());
+    start_server_hours_ahead(&mut site, 3);
     assert_eq!(drain(&site, ""), [0, 1, 2]);
 }
 

@@ -39,3 +39,16 @@ fn shell(site: &Site, line: &str) -> Output {
     let mut shell = std::process::Command::new("sh");
     Process::start(shell.args(["-ec", line]).env("PATH", path_with_kafka_s_tools()).current_dir(site.path(""))).wait()
 }
+
+/// Starts a node whose time of day is ahead of the kernel's. Its monotonic clock is left alone.
+fn start_server_hours_ahead(site: &mut Site, hours: u32) {
+    let library = shell(site, "faketime -m -f +0 printenv LD_PRELOAD").ok().stdout;
+    site.start_server_under(&[
+        "env",
+        &format!("LD_PRELOAD={}", library.trim()),
+        &format!("FAKETIME=+{hours}h"),
+        "FAKETIME_DISABLE_SHM=1",
+        "FAKETIME_DONT_FAKE_MONOTONIC=1",
+        "FAKETIME_FORCE_MONOTONIC_FIX=0",
+    ]);
+}

@@ -131,11 +131,9 @@ fn the_least_rights_are_enough_over_sasl_and_tls() {
 fn a_clock_that_is_set_back_stops_no_write() {
     let mut site = Site::beside(Kafka::shared());
     site.kafka().create("s", 1, &[]);
-    let preload = format!("LD_PRELOAD={}", shell(&site, "faketime -m -f +0 printenv LD_PRELOAD").ok().stdout.trim());
     // It reads a time an hour ahead of the kernel's, so each wait is as if the clock were set back just as it began.
-    let clock = ["FAKETIME=+1h", "FAKETIME_DONT_FAKE_MONOTONIC=1", "FAKETIME_FORCE_MONOTONIC_FIX=0"];
     with_wait_limit(std::time::Duration::from_secs(30), || {
-        site.start_server_under(&[&["env", &preload, "FAKETIME_DISABLE_SHM=1"][..], &clock].concat());
+        start_server_hours_ahead(&mut site, 1);
         site.fill("s", 1);
     });
     assert_eq!(site.kafka().ends("s", 0..1), [1]);
