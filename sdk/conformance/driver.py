@@ -5,6 +5,7 @@ import base64
 import dataclasses
 import itertools
 import json
+import math
 import queue
 import sys
 import threading
@@ -111,7 +112,20 @@ def result_json(op: str, result: Any) -> Json:
     if op == "produce":
         return dataclasses.asdict(result)
     columns = list(map(dataclasses.asdict, result.columns))
-    return {"columns": columns, "rows": result.rows, "freshness": dataclasses.asdict(result.freshness)}
+    return {
+        "columns": columns,
+        "rows": spell_non_finite(result.rows),
+        "freshness": dataclasses.asdict(result.freshness),
+    }
+
+
+def spell_non_finite(cell: Any) -> Any:
+    """Puts strings in place of the floats that JSON has no number for."""
+    if isinstance(cell, dict):
+        return {name: spell_non_finite(part) for name, part in cell.items()}
+    if isinstance(cell, list):
+        return [spell_non_finite(part) for part in cell]
+    return json.dumps(cell) if isinstance(cell, float) and not math.isfinite(cell) else cell
 
 
 def error_json(error: Error) -> Json:

@@ -1,11 +1,14 @@
 """SQL, lookups and freshness."""
 
+import json
 from decimal import Decimal
 
 import pytest
 
 from drivers import Driver
 from servers import Server, b64
+from stand_in import StandIn
+from weirgate._proto.tables_pb2 import LookupResponse
 
 BIGGEST = 2**63 - 1
 
@@ -73,3 +76,53 @@ def test_a_bound_that_is_not_met_is_too_stale(driver: Driver, server: Server) ->
     driver.defaults["wait_ms"] = 5000
     assert driver.run("sql", sql=count, max_lag=2)["rows"] == [{"n": 2}]
     assert driver.run("sql", sql=count, staleness_ms=-1)["rows"] == [{"n": 2}]
+
+
+def test_doubles_that_are_not_finite_keep_their_values(driver: Driver, server: Server) -> None:
+    row = {"x": "Infinity", "word": "NaN", "list": [1.5, "-Infinity", None], "nest": {"a": "NaN", "b c": ["Infinity"]}}
+    server.produce_rows([("k", json.dumps(row))], stream="odd")
+    columns = 'x DOUBLE, word TEXT, list DOUBLE[], nest STRUCT(a DOUBLE, "b c" DOUBLE[])'
+    server.call("Tables/CreateTable", table="odd", stream="odd", upsert=True, columns=columns)
+    assert driver.run("get", table="odd", keys=[b64("k")])["rows"] == [row]
+    answer = driver.run("sql", sql="SELECT *, -x AS negated, x - x AS undefined FROM odd")
+    assert answer["rows"] == [row | {"negated": "-Infinity", "undefined": "NaN"}]
+
+
+def test_an_answer_with_a_reject_is_not_complete_until_that_is_dismissed(driver: Driver, server: Server) -> None:
+    def check(*, rejected: int, complete: bool) -> None:
+        query = driver.run("sql", sql="SELECT name FROM t WHERE name = 'b'")
+        for answer in (query, driver.run("get", table="t", keys=[b64("b")])):
+            assert [row["name"] for row in answer["rows"]] == ["b"]
+            assert (answer["freshness"]["rejected"], answer["freshness"]["complete"]) == (rejected, complete)
+
+    check(rejected=0, complete=True)
+    server.produce_rows([("c", '{"n": "many"}')])
+    check(rejected=1, complete=False)
+    server.call("Tables/DismissRejects", table="t")
+    check(rejected=0, complete=True)
+
+
+@pytest.mark.parametrize("missing", [0, 3])
+def test_an_older_servers_answer_is_complete_if_nothing_is_missing(
+    driver: Driver, server: Server, missing: int
+) -> None:
+    def as_older(encoded: bytes) -> bytes:
+        response = LookupResponse.FromString(encoded)
+        response.freshness.ClearField("complete")
+        response.freshness.missing = missing
+        return response.SerializeToString()
+
+    with StandIn(server) as older:
+        older.edits["Tables/Lookup"] = as_older
+        answer = driver.run("get", servers=older.url, table="t", keys=[b64("b")])
+    assert answer["freshness"]["complete"] is (missing == 0)
+
+
+def test_a_lookup_of_a_rejected_key_fails_and_is_not_made_again(driver: Driver, server: Server) -> None:
+    server.produce_rows([("a", '{"n": "many"}')])
+    with StandIn(server) as node:
+        error = driver.error("get", servers=node.url, table="t", keys=[b64("b"), b64("a")])
+        assert (error["reason"], node.calls["Tables/Lookup"]) == ("REJECTED", 1)
+    assert driver.run("get", table="t", keys=[b64("missing")])["rows"] == [None]
+    server.produce_rows([("a", '{"n": 7}')])
+    assert driver.run("get", table="t", keys=[b64("a")])["rows"][0]["n"] == 7

@@ -49,9 +49,11 @@ const (
 	ErrNoSuchPartition     Reason = "NO_SUCH_PARTITION"     // The stream has no partition of that number.
 	ErrNoSuchGroup         Reason = "NO_SUCH_GROUP"         // The group was deleted.
 	ErrNoSuchTable         Reason = "NO_SUCH_TABLE"         // No table has that name.
+	ErrRejected            Reason = "REJECTED"              // A key's newest record did not fit its table, so its row is not known.
 	ErrNoSuchCall          Reason = "NO_SUCH_CALL"          // The server is too old for this call.
 	ErrStreamExists        Reason = "STREAM_EXISTS"         // A stream of that name exists.
 	ErrOrderDiffers        Reason = "ORDER_DIFFERS"         // The group exists, with another order.
+	ErrHistoriesDiffer     Reason = "HISTORIES_DIFFER"      // One of an alias's tables lacks offsets that another has.
 	ErrOffsetOutOfRange    Reason = "OFFSET_OUT_OF_RANGE"   // The offset is outside the partition.
 	ErrInvalidCursorOffset Reason = "INVALID_CURSOR_OFFSET" // The same, for a cursor.
 	ErrStuck               Reason = "STUCK"                 // A drain cannot end without an operator.

@@ -28,6 +28,8 @@ type Freshness struct {
 	Lag          *int64         // Offsets that have not been read.
 	NewestRecord time.Time      // The greatest timestamp that has been read.
 	Missing      int64          // Offsets that retention took, or a seek skipped, before they were read.
+	Rejected     int64          // This counts the records up to the mark that did not fit, and have not been dismissed.
+	Complete     bool           // This is true only if every record up to the mark is in the answer.
 	Uncommitted  int64          // Offsets that an open transaction holds back.
 	Tables       []string       // What was read, which for an alias is the table that it chose.
 	Nodes        []string       // Those whose replicas gave it.
@@ -56,9 +58,15 @@ func decodeFreshness(given *pb.Freshness) Freshness {
 		CompleteAsOf: timeOf(given.CompleteAsOf),
 		NewestRecord: timeOf(given.NewestRecord),
 		Missing:      int64(given.Missing),
+		Rejected:     int64(given.Rejected),
+		Complete:     given.GetComplete(),
 		Uncommitted:  int64(given.Uncommitted),
 		Tables:       given.Tables,
 		Nodes:        given.Nodes,
+	}
+	// An older server does not say.
+	if given.Complete == nil {
+		freshness.Complete = given.Missing == 0
 	}
 	if given.StalenessMs != nil {
 		freshness.Staleness = new(time.Duration(*given.StalenessMs) * time.Millisecond)

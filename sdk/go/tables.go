@@ -35,6 +35,7 @@ type Answer[Row any] struct {
 	Freshness Freshness
 
 	call    *call
+	rowType *columnType
 	chunks  []string // These rows have come, and have not been yielded. No chunk is empty.
 	callErr error    // This is why no more will come. It is io.EOF if the answer is whole.
 	err     error    // This is why no more will be yielded.
@@ -45,6 +46,9 @@ type Answer[Row any] struct {
 //
 // Each row is decoded as by [json.Unmarshal], so Row may be a struct, a map or a [json.RawMessage].
 // A number that is put in an interface is a [json.Number], which keeps every digit.
+//
+// A DOUBLE that is not finite becomes an infinity or NaN in a float, and a float64 in an interface.
+// A type that decodes itself is given the JSON string "Infinity", "-Infinity" or "NaN".
 func Query[Row any](ctx context.Context, client *Client, sql string, options QueryOptions) (*Answer[Row], error) {
 	var args arguments
 	request := &pb.QueryRequest{Sql: sql, Bound: options.Bound.encode(&args), TimeoutMs: args.millis("Timeout", unlessZero(options.Timeout))}
@@ -69,6 +73,7 @@ func readAhead[Row any](ctx context.Context, client *Client, request *pb.QueryRe
 		return nil, err
 	}
 	answer := &Answer[Row]{Columns: decodeColumns(first.Columns), Freshness: decodeFreshness(first.Freshness), call: call}
+	answer.rowType = rowType(answer.Columns)
 	answer.keep(first.Rows)
 	for bytes := len(first.Rows); answer.callErr == nil && bytes < readAheadBytes; {
 		bytes += answer.receive()
@@ -122,7 +127,7 @@ func (a *Answer[Row]) next() (row Row, err error) {
 	if rest == "" {
 		a.chunks = a.chunks[1:]
 	}
-	a.err = decodeRow(line, &row)
+	a.err = decodeRow(line, a.rowType, &row)
 	return row, a.err
 }
 
@@ -145,6 +150,7 @@ type Found[Row any] struct {
 // Lookup finds the rows of an upsert table by key, and decodes them as [Query] does.
 //
 // A key is a record's, and may hold any bytes. With a primary key it is its value; or its values, as a CSV row or a JSON object.
+// If the newest record of any of the keys did not fit the table, the call fails with [ErrRejected].
 func Lookup[Row any](ctx context.Context, client *Client, table string, bound Bound, keys ...string) (Found[Row], error) {
 	var args arguments
 	request, response := &pb.LookupRequest{Table: table, Bound: bound.encode(&args)}, &pb.LookupResponse{}
@@ -157,26 +163,18 @@ func Lookup[Row any](ctx context.Context, client *Client, table string, bound Bo
 	if err := client.ask(ctx, "Tables/Lookup", request, response); err != nil {
 		return Found[Row]{}, err
 	}
-	rows := make([]*Row, len(response.Rows))
+	columns := decodeColumns(response.Columns)
+	rows, kind := make([]*Row, len(response.Rows)), rowType(columns)
 	for i, line := range response.Rows {
 		if line == "" {
 			continue
 		}
 		rows[i] = new(Row)
-		if err := decodeRow(line, rows[i]); err != nil {
+		if err := decodeRow(line, kind, rows[i]); err != nil {
 			return Found[Row]{}, err
 		}
 	}
-	return Found[Row]{rows, decodeColumns(response.Columns), decodeFreshness(response.Freshness)}, nil
-}
-
-func decodeRow(line string, row any) error {
-	decoder := json.NewDecoder(strings.NewReader(line))
-	decoder.UseNumber()
-	if err := decoder.Decode(row); err != nil {
-		return errorf(ErrInvalidArgument, "a row does not fit its Go type (%w); change the type, or cast the column", err)
-	}
-	return nil
+	return Found[Row]{rows, columns, decodeFreshness(response.Freshness)}, nil
 }
 
 func decodeColumns(given []*pb.Column) []Column {

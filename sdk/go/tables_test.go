@@ -81,3 +81,13 @@ func TestAnAnswerThatIsTooLargeToReadAheadIsWholeOrFails(t *testing.T) {
 	_, err = count(server.kill)
 	failsWith(t, err, weirgate.ErrInterrupted)
 }
+
+func TestALookupOfARejectedKeyIsErrRejected(t *testing.T) {
+	server := startServer(t)
+	client := connect(t, server.address)
+	_, err := client.Produce(t.Context(), "s", weirgate.NewRecord{Key: []byte("k"), Value: []byte(`{"n": "many"}`)})
+	check(t, err)
+	server.run("table", "create", "t", "--stream", "s", "--upsert", "--columns", "n BIGINT")
+	_, err = weirgate.Lookup[json.RawMessage](t.Context(), client, "t", weirgate.Bound{}, "k")
+	failsWith(t, err, weirgate.ErrRejected)
+}

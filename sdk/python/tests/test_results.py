@@ -2,6 +2,7 @@
 
 from datetime import date, datetime, time, timezone
 from decimal import Decimal
+from math import inf, nan
 
 import pandas
 import pyarrow
@@ -9,6 +10,7 @@ import pytest
 from servers import Server
 
 from weirgate import Client, Error
+from weirgate._column_types import parse_type
 
 UTC = timezone.utc
 COLUMNS = """ok BOOLEAN, small INTEGER, big BIGINT, ratio DOUBLE, total DECIMAL(38,10), name TEXT, day DATE,
@@ -68,21 +70,23 @@ def test_pandas_keeps_every_digit_beside_nulls(client: Client) -> None:
 @pytest.mark.parametrize(
     ("expression", "value", "arrow_type"),
     [
-        ("18446744073709551615", 2**64 - 1, "uint64"),
+        ("18446744073709551615", Decimal(2**64 - 1), "decimal128(20, 0)"),
+        ("arrow_cast('18446744073709551615', 'UInt64')", 2**64 - 1, "uint64"),
         ("CAST('1' AS DECIMAL(50,0))", Decimal(1), "decimal256(50, 0)"),
         ("NULL", None, "null"),
+        ("1.50", Decimal("1.50"), "decimal128(3, 2)"),
         ("1e300", 1e300, "double"),
         ("TIME '01:02:03.5'", time(1, 2, 3, 500_000), "time64[ns]"),
         ("X'00ff'", b"\0\xff", "binary"),
         (
             "TIMESTAMP '1969-12-31 23:59:59.5'",
             datetime(1969, 12, 31, 23, 59, 59, 500_000, UTC),
-            "timestamp[ns, tz=UTC]",
+            "timestamp[us, tz=UTC]",
         ),
         (
             "TIMESTAMP '1969-12-31 20:30:01' AT TIME ZONE '-03:30'",
             datetime(1970, 1, 1, 0, 0, 1, 0, UTC),
-            "timestamp[ns, tz=UTC]",
+            "timestamp[us, tz=UTC]",
         ),
         ("[[1], []]", [[1], []], "list<item: list<item: int64>>"),
     ],
@@ -91,6 +95,31 @@ def test_types_that_only_queries_give(client: Client, expression: str, value: ob
     result = client.sql(f"SELECT {expression} AS x")
     assert result.rows == result.to_arrow().to_pylist() == [{"x": value}]
     assert str(result.to_arrow().schema.types[0]) == arrow_type
+
+
+def test_doubles_that_are_not_finite_are_floats_and_text_stays_text(client: Client, server: Server) -> None:
+    value = """{"x": "Infinity", "word": "NaN", "list": [1.5, "-Infinity", null],
+        "nest": {"a": "NaN", "b c": ["Infinity"], "word": "Infinity"}}"""
+    server.produce_rows([("k", value)], stream="odd")
+    columns = 'x DOUBLE, word TEXT, list DOUBLE[], nest STRUCT(a DOUBLE, "b c" DOUBLE[], word TEXT)'
+    server.call("Tables/CreateTable", table="odd", stream="odd", upsert=True, columns=columns)
+    row = {"x": inf, "word": "NaN", "list": [1.5, -inf, None], "nest": {"a": nan, "b c": [inf], "word": "Infinity"}}
+    for result in (client.sql("SELECT * FROM odd"), client.lookup("odd", ["k"])):
+        # NaN does not equal itself.
+        assert repr(result.rows) == repr(result.to_arrow().to_pylist()) == repr([row])
+        assert result.to_pandas()["x"][0] == inf
+
+
+def test_a_date_with_a_format_is_a_date(client: Client, server: Server) -> None:
+    server.produce_rows([("k", '{"day": "31/01/2026"}')], stream="days")
+    server.call("Tables/CreateTable", table="days", stream="days", upsert=True, columns="day DATE FORMAT '%d/%m/%Y'")
+    assert client.sql("SELECT * FROM days").rows == client.lookup("days", ["k"]).rows == [{"day": date(2026, 1, 31)}]
+
+
+def test_a_format_is_no_part_of_a_type() -> None:
+    assert parse_type("DATE FORMAT '%d/%m/%Y'") == parse_type("DATE")
+    nested = parse_type("""STRUCT(days DATE[] FORMAT '%d) ''%y, "x', FORMAT DOUBLE)[]""")
+    assert nested.item and nested.item.fields == {"days": parse_type("DATE[]"), "FORMAT": parse_type("DOUBLE")}
 
 
 def test_what_python_has_no_type_for(client: Client) -> None:

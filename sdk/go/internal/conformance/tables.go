@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"math"
 	"time"
 
 	weirgate "weirgate.invalid/sdk/go"
@@ -16,7 +17,7 @@ func query(ctx context.Context, client *weirgate.Client, order order) (object, e
 	if err != nil {
 		return nil, err
 	}
-	columns, rows := []object{}, []object{}
+	columns, rows := []object{}, []any{}
 	for _, column := range answer.Columns {
 		columns = append(columns, object{"name": column.Name, "type": column.Type})
 	}
@@ -24,7 +25,7 @@ func query(ctx context.Context, client *weirgate.Client, order order) (object, e
 		if err != nil {
 			return nil, err
 		}
-		rows = append(rows, row)
+		rows = append(rows, spellNonFinite(row))
 	}
 	return object{"columns": columns, "rows": rows, "freshness": describeFreshness(answer.Freshness)}, nil
 }
@@ -35,7 +36,37 @@ func lookup(ctx context.Context, client *weirgate.Client, order order) (object, 
 		keys = append(keys, string(key))
 	}
 	found, err := weirgate.Lookup[object](ctx, client, order.Table, boundOf(order), keys...)
-	return object{"rows": found.Rows, "freshness": describeFreshness(found.Freshness)}, err
+	rows := make([]any, len(found.Rows))
+	for i, row := range found.Rows {
+		if row != nil {
+			rows[i] = spellNonFinite(*row)
+		}
+	}
+	return object{"rows": rows, "freshness": describeFreshness(found.Freshness)}, err
+}
+
+// spellNonFinite puts strings in place of the floats that JSON has no number for.
+func spellNonFinite(cell any) any {
+	switch cell := cell.(type) {
+	case object:
+		for name, part := range cell {
+			cell[name] = spellNonFinite(part)
+		}
+	case []any:
+		for i, part := range cell {
+			cell[i] = spellNonFinite(part)
+		}
+	case float64:
+		switch {
+		case math.IsNaN(cell):
+			return "NaN"
+		case math.IsInf(cell, 1):
+			return "Infinity"
+		case math.IsInf(cell, -1):
+			return "-Infinity"
+		}
+	}
+	return cell
 }
 
 func boundOf(order order) weirgate.Bound {
@@ -48,6 +79,7 @@ func boundOf(order order) weirgate.Bound {
 
 func describeFreshness(freshness weirgate.Freshness) object {
 	described := object{"mark": freshness.Mark, "staleness_ms": nil, "lag": freshness.Lag, "tables": append([]string{}, freshness.Tables...)}
+	described["rejected"], described["complete"] = freshness.Rejected, freshness.Complete
 	if freshness.Staleness != nil {
 		described["staleness_ms"] = freshness.Staleness.Milliseconds()
 	}

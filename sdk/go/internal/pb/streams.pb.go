@@ -144,6 +144,8 @@ const (
 	LagStatus_LAG_STATUS_OUTAGE     LagStatus = 6
 	// It goes on only after a seek.
 	LagStatus_LAG_STATUS_STOPPED LagStatus = 7
+	// No field of any record that a table has read is one of its columns, so all its rows are null.
+	LagStatus_LAG_STATUS_UNMATCHED LagStatus = 8
 )
 
 // Enum value maps for LagStatus.
@@ -157,6 +159,7 @@ var (
 		5: "LAG_STATUS_RETRYING",
 		6: "LAG_STATUS_OUTAGE",
 		7: "LAG_STATUS_STOPPED",
+		8: "LAG_STATUS_UNMATCHED",
 	}
 	LagStatus_value = map[string]int32{
 		"LAG_STATUS_UNKNOWN":    0,
@@ -167,6 +170,7 @@ var (
 		"LAG_STATUS_RETRYING":   5,
 		"LAG_STATUS_OUTAGE":     6,
 		"LAG_STATUS_STOPPED":    7,
+		"LAG_STATUS_UNMATCHED":  8,
 	}
 )
 
@@ -1711,8 +1715,13 @@ type Lag struct {
 	OldestAgeMs *uint64 `protobuf:"varint,8,opt,name=oldest_age_ms,json=oldestAgeMs,proto3,oneof" json:"oldest_age_ms,omitempty"`
 	Pace        *Pace   `protobuf:"bytes,9,opt,name=pace,proto3" json:"pace,omitempty"`
 	// Offsets that retention removed before they were finished, and those that it soon will.
-	Lost          uint64 `protobuf:"varint,10,opt,name=lost,proto3" json:"lost,omitempty"`
-	AtRisk        uint64 `protobuf:"varint,11,opt,name=at_risk,json=atRisk,proto3" json:"at_risk,omitempty"`
+	Lost   uint64 `protobuf:"varint,10,opt,name=lost,proto3" json:"lost,omitempty"`
+	AtRisk uint64 `protobuf:"varint,11,opt,name=at_risk,json=atRisk,proto3" json:"at_risk,omitempty"`
+	// These three are of a table: records that did not fit and have not been dismissed, offsets that a seek passed
+	// over, and offsets whose files are damaged.
+	Rejected      uint64 `protobuf:"varint,12,opt,name=rejected,proto3" json:"rejected,omitempty"`
+	Skipped       uint64 `protobuf:"varint,13,opt,name=skipped,proto3" json:"skipped,omitempty"`
+	Damaged       uint64 `protobuf:"varint,14,opt,name=damaged,proto3" json:"damaged,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1820,6 +1829,27 @@ func (x *Lag) GetLost() uint64 {
 func (x *Lag) GetAtRisk() uint64 {
 	if x != nil {
 		return x.AtRisk
+	}
+	return 0
+}
+
+func (x *Lag) GetRejected() uint64 {
+	if x != nil {
+		return x.Rejected
+	}
+	return 0
+}
+
+func (x *Lag) GetSkipped() uint64 {
+	if x != nil {
+		return x.Skipped
+	}
+	return 0
+}
+
+func (x *Lag) GetDamaged() uint64 {
+	if x != nil {
+		return x.Damaged
 	}
 	return 0
 }
@@ -2013,7 +2043,7 @@ const file_weirgate_sdk_streams_proto_rawDesc = "" +
 	"\rGetLagRequest\x12\x16\n" +
 	"\x06stream\x18\x01 \x01(\tR\x06stream\"7\n" +
 	"\x0eGetLagResponse\x12%\n" +
-	"\x04lags\x18\x01 \x03(\v2\x11.weirgate_sdk.LagR\x04lags\"\xec\x02\n" +
+	"\x04lags\x18\x01 \x03(\v2\x11.weirgate_sdk.LagR\x04lags\"\xbc\x03\n" +
 	"\x03Lag\x12\x16\n" +
 	"\x06stream\x18\x01 \x01(\tR\x06stream\x12\x1c\n" +
 	"\tpartition\x18\x02 \x01(\rR\tpartition\x122\n" +
@@ -2026,7 +2056,10 @@ const file_weirgate_sdk_streams_proto_rawDesc = "" +
 	"\x04pace\x18\t \x01(\v2\x12.weirgate_sdk.PaceR\x04pace\x12\x12\n" +
 	"\x04lost\x18\n" +
 	" \x01(\x04R\x04lost\x12\x17\n" +
-	"\aat_risk\x18\v \x01(\x04R\x06atRiskB\x10\n" +
+	"\aat_risk\x18\v \x01(\x04R\x06atRisk\x12\x1a\n" +
+	"\brejected\x18\f \x01(\x04R\brejected\x12\x18\n" +
+	"\askipped\x18\r \x01(\x04R\askipped\x12\x18\n" +
+	"\adamaged\x18\x0e \x01(\x04R\adamagedB\x10\n" +
 	"\x0e_oldest_age_ms\"O\n" +
 	"\x04Pace\x12\x12\n" +
 	"\x04rate\x18\x01 \x01(\x01R\x04rate\x12#\n" +
@@ -2042,7 +2075,7 @@ const file_weirgate_sdk_streams_proto_rawDesc = "" +
 	"\tRetention\x12\x19\n" +
 	"\x15RETENTION_UNSPECIFIED\x10\x00\x12\x14\n" +
 	"\x10RETENTION_LIMITS\x10\x01\x12\x16\n" +
-	"\x12RETENTION_INTEREST\x10\x02*\xc5\x01\n" +
+	"\x12RETENTION_INTEREST\x10\x02*\xdf\x01\n" +
 	"\tLagStatus\x12\x16\n" +
 	"\x12LAG_STATUS_UNKNOWN\x10\x00\x12\x11\n" +
 	"\rLAG_STATUS_OK\x10\x01\x12\x19\n" +
@@ -2051,7 +2084,8 @@ const file_weirgate_sdk_streams_proto_rawDesc = "" +
 	"\x0fLAG_STATUS_HELD\x10\x04\x12\x17\n" +
 	"\x13LAG_STATUS_RETRYING\x10\x05\x12\x15\n" +
 	"\x11LAG_STATUS_OUTAGE\x10\x06\x12\x16\n" +
-	"\x12LAG_STATUS_STOPPED\x10\a2\xef\x05\n" +
+	"\x12LAG_STATUS_STOPPED\x10\a\x12\x18\n" +
+	"\x14LAG_STATUS_UNMATCHED\x10\b2\xef\x05\n" +
 	"\aStreams\x12G\n" +
 	"\fCreateStream\x12!.weirgate_sdk.CreateStreamRequest\x1a\x14.weirgate_sdk.Stream\x12R\n" +
 	"\vListStreams\x12 .weirgate_sdk.ListStreamsRequest\x1a!.weirgate_sdk.ListStreamsResponse\x12;\n" +

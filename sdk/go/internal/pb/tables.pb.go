@@ -20,6 +20,58 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// What a table does with a record that does not fit.
+type OnReject int32
+
+const (
+	OnReject_ON_REJECT_UNSPECIFIED OnReject = 0
+	// It keeps the record as a reject, and goes on.
+	OnReject_ON_REJECT_CONTINUE OnReject = 1
+	// It stops before the record.
+	OnReject_ON_REJECT_STOP OnReject = 2
+)
+
+// Enum value maps for OnReject.
+var (
+	OnReject_name = map[int32]string{
+		0: "ON_REJECT_UNSPECIFIED",
+		1: "ON_REJECT_CONTINUE",
+		2: "ON_REJECT_STOP",
+	}
+	OnReject_value = map[string]int32{
+		"ON_REJECT_UNSPECIFIED": 0,
+		"ON_REJECT_CONTINUE":    1,
+		"ON_REJECT_STOP":        2,
+	}
+)
+
+func (x OnReject) Enum() *OnReject {
+	p := new(OnReject)
+	*p = x
+	return p
+}
+
+func (x OnReject) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (OnReject) Descriptor() protoreflect.EnumDescriptor {
+	return file_weirgate_sdk_tables_proto_enumTypes[0].Descriptor()
+}
+
+func (OnReject) Type() protoreflect.EnumType {
+	return &file_weirgate_sdk_tables_proto_enumTypes[0]
+}
+
+func (x OnReject) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use OnReject.Descriptor instead.
+func (OnReject) EnumDescriptor() ([]byte, []int) {
+	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{0}
+}
+
 type SegmentState int32
 
 const (
@@ -31,6 +83,8 @@ const (
 	SegmentState_SEGMENT_STATE_ONLINE SegmentState = 3
 	// A seek passed over these offsets.
 	SegmentState_SEGMENT_STATE_SKIPPED SegmentState = 4
+	// A file of it is missing or has changed, and it has not been rebuilt.
+	SegmentState_SEGMENT_STATE_DAMAGED SegmentState = 5
 )
 
 // Enum value maps for SegmentState.
@@ -41,6 +95,7 @@ var (
 		2: "SEGMENT_STATE_SEALED",
 		3: "SEGMENT_STATE_ONLINE",
 		4: "SEGMENT_STATE_SKIPPED",
+		5: "SEGMENT_STATE_DAMAGED",
 	}
 	SegmentState_value = map[string]int32{
 		"SEGMENT_STATE_UNSPECIFIED": 0,
@@ -48,6 +103,7 @@ var (
 		"SEGMENT_STATE_SEALED":      2,
 		"SEGMENT_STATE_ONLINE":      3,
 		"SEGMENT_STATE_SKIPPED":     4,
+		"SEGMENT_STATE_DAMAGED":     5,
 	}
 )
 
@@ -62,11 +118,11 @@ func (x SegmentState) String() string {
 }
 
 func (SegmentState) Descriptor() protoreflect.EnumDescriptor {
-	return file_weirgate_sdk_tables_proto_enumTypes[0].Descriptor()
+	return file_weirgate_sdk_tables_proto_enumTypes[1].Descriptor()
 }
 
 func (SegmentState) Type() protoreflect.EnumType {
-	return &file_weirgate_sdk_tables_proto_enumTypes[0]
+	return &file_weirgate_sdk_tables_proto_enumTypes[1]
 }
 
 func (x SegmentState) Number() protoreflect.EnumNumber {
@@ -75,7 +131,7 @@ func (x SegmentState) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use SegmentState.Descriptor instead.
 func (SegmentState) EnumDescriptor() ([]byte, []int) {
-	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{0}
+	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{1}
 }
 
 // How a replica came by a segment.
@@ -121,11 +177,11 @@ func (x CopySource) String() string {
 }
 
 func (CopySource) Descriptor() protoreflect.EnumDescriptor {
-	return file_weirgate_sdk_tables_proto_enumTypes[1].Descriptor()
+	return file_weirgate_sdk_tables_proto_enumTypes[2].Descriptor()
 }
 
 func (CopySource) Type() protoreflect.EnumType {
-	return &file_weirgate_sdk_tables_proto_enumTypes[1]
+	return &file_weirgate_sdk_tables_proto_enumTypes[2]
 }
 
 func (x CopySource) Number() protoreflect.EnumNumber {
@@ -134,7 +190,7 @@ func (x CopySource) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use CopySource.Descriptor instead.
 func (CopySource) EnumDescriptor() ([]byte, []int) {
-	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{1}
+	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{2}
 }
 
 type ReplicaState int32
@@ -178,11 +234,11 @@ func (x ReplicaState) String() string {
 }
 
 func (ReplicaState) Descriptor() protoreflect.EnumDescriptor {
-	return file_weirgate_sdk_tables_proto_enumTypes[2].Descriptor()
+	return file_weirgate_sdk_tables_proto_enumTypes[3].Descriptor()
 }
 
 func (ReplicaState) Type() protoreflect.EnumType {
-	return &file_weirgate_sdk_tables_proto_enumTypes[2]
+	return &file_weirgate_sdk_tables_proto_enumTypes[3]
 }
 
 func (x ReplicaState) Number() protoreflect.EnumNumber {
@@ -191,7 +247,7 @@ func (x ReplicaState) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use ReplicaState.Descriptor instead.
 func (ReplicaState) EnumDescriptor() ([]byte, []int) {
-	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{2}
+	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{3}
 }
 
 type TableName struct {
@@ -248,9 +304,11 @@ type TableSettings struct {
 	MaxAgeMs *uint64 `protobuf:"varint,4,opt,name=max_age_ms,json=maxAgeMs,proto3,oneof" json:"max_age_ms,omitempty"`
 	// For queries that give no bound. As in Bound.
 	Staleness *string `protobuf:"bytes,5,opt,name=staleness,proto3,oneof" json:"staleness,omitempty"`
-	OnLoss    OnLoss  `protobuf:"varint,6,opt,name=on_loss,json=onLoss,proto3,enum=weirgate_sdk.OnLoss" json:"on_loss,omitempty"`
+	// A new table stops.
+	OnLoss OnLoss `protobuf:"varint,6,opt,name=on_loss,json=onLoss,proto3,enum=weirgate_sdk.OnLoss" json:"on_loss,omitempty"`
 	// How many nodes hold each partition, if there are so many.
-	Replicas      *uint32 `protobuf:"varint,7,opt,name=replicas,proto3,oneof" json:"replicas,omitempty"`
+	Replicas      *uint32  `protobuf:"varint,7,opt,name=replicas,proto3,oneof" json:"replicas,omitempty"`
+	OnReject      OnReject `protobuf:"varint,8,opt,name=on_reject,json=onReject,proto3,enum=weirgate_sdk.OnReject" json:"on_reject,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -334,6 +392,13 @@ func (x *TableSettings) GetReplicas() uint32 {
 	return 0
 }
 
+func (x *TableSettings) GetOnReject() OnReject {
+	if x != nil {
+		return x.OnReject
+	}
+	return OnReject_ON_REJECT_UNSPECIFIED
+}
+
 type CreateTableRequest struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Table  string                 `protobuf:"bytes,1,opt,name=table,proto3" json:"table,omitempty"`
@@ -349,6 +414,9 @@ type CreateTableRequest struct {
 	// The column that says which row is the latest, if the order of the records does not.
 	VersionColumn string         `protobuf:"bytes,7,opt,name=version_column,json=versionColumn,proto3" json:"version_column,omitempty"`
 	Settings      *TableSettings `protobuf:"bytes,8,opt,name=settings,proto3" json:"settings,omitempty"`
+	// The cells of CSV that are null in every column. If there are none, the usual markers, such as NA, are null in
+	// columns that are not text. An empty cell is always null.
+	NullMarkers   []string `protobuf:"bytes,9,rep,name=null_markers,json=nullMarkers,proto3" json:"null_markers,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -435,6 +503,13 @@ func (x *CreateTableRequest) GetVersionColumn() string {
 func (x *CreateTableRequest) GetSettings() *TableSettings {
 	if x != nil {
 		return x.Settings
+	}
+	return nil
+}
+
+func (x *CreateTableRequest) GetNullMarkers() []string {
+	if x != nil {
+		return x.NullMarkers
 	}
 	return nil
 }
@@ -692,7 +767,11 @@ type Table struct {
 	// The position here is of what has been read, sealed or not.
 	Partitions []*Lag `protobuf:"bytes,16,rep,name=partitions,proto3" json:"partitions,omitempty"`
 	// Only from CreateTable: the number of records that the columns were inferred from.
-	Sampled       uint64 `protobuf:"varint,17,opt,name=sampled,proto3" json:"sampled,omitempty"`
+	Sampled uint64 `protobuf:"varint,17,opt,name=sampled,proto3" json:"sampled,omitempty"`
+	// Only from CreateTable: what its maker should know, such as why a column is text.
+	Notes []string `protobuf:"bytes,18,rep,name=notes,proto3" json:"notes,omitempty"`
+	// As in CreateTableRequest.
+	NullMarkers   []string `protobuf:"bytes,19,rep,name=null_markers,json=nullMarkers,proto3" json:"null_markers,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -846,6 +925,64 @@ func (x *Table) GetSampled() uint64 {
 	return 0
 }
 
+func (x *Table) GetNotes() []string {
+	if x != nil {
+		return x.Notes
+	}
+	return nil
+}
+
+func (x *Table) GetNullMarkers() []string {
+	if x != nil {
+		return x.NullMarkers
+	}
+	return nil
+}
+
+type DismissRejectsResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Dismissed     uint64                 `protobuf:"varint,1,opt,name=dismissed,proto3" json:"dismissed,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DismissRejectsResponse) Reset() {
+	*x = DismissRejectsResponse{}
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DismissRejectsResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DismissRejectsResponse) ProtoMessage() {}
+
+func (x *DismissRejectsResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DismissRejectsResponse.ProtoReflect.Descriptor instead.
+func (*DismissRejectsResponse) Descriptor() ([]byte, []int) {
+	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *DismissRejectsResponse) GetDismissed() uint64 {
+	if x != nil {
+		return x.Dismissed
+	}
+	return 0
+}
+
 type UnknownField struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -856,7 +993,7 @@ type UnknownField struct {
 
 func (x *UnknownField) Reset() {
 	*x = UnknownField{}
-	mi := &file_weirgate_sdk_tables_proto_msgTypes[9]
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -868,7 +1005,7 @@ func (x *UnknownField) String() string {
 func (*UnknownField) ProtoMessage() {}
 
 func (x *UnknownField) ProtoReflect() protoreflect.Message {
-	mi := &file_weirgate_sdk_tables_proto_msgTypes[9]
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -881,7 +1018,7 @@ func (x *UnknownField) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UnknownField.ProtoReflect.Descriptor instead.
 func (*UnknownField) Descriptor() ([]byte, []int) {
-	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{9}
+	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *UnknownField) GetName() string {
@@ -910,7 +1047,7 @@ type SeekTableRequest struct {
 
 func (x *SeekTableRequest) Reset() {
 	*x = SeekTableRequest{}
-	mi := &file_weirgate_sdk_tables_proto_msgTypes[10]
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -922,7 +1059,7 @@ func (x *SeekTableRequest) String() string {
 func (*SeekTableRequest) ProtoMessage() {}
 
 func (x *SeekTableRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_weirgate_sdk_tables_proto_msgTypes[10]
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -935,7 +1072,7 @@ func (x *SeekTableRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SeekTableRequest.ProtoReflect.Descriptor instead.
 func (*SeekTableRequest) Descriptor() ([]byte, []int) {
-	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{10}
+	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *SeekTableRequest) GetTable() string {
@@ -970,14 +1107,16 @@ type SeekTableResponse struct {
 	state      protoimpl.MessageState `protogen:"open.v1"`
 	Partitions []*Seek                `protobuf:"bytes,1,rep,name=partitions,proto3" json:"partitions,omitempty"`
 	// Its stream was deleted and made again, so it starts afresh.
-	DropsAllRows  bool `protobuf:"varint,2,opt,name=drops_all_rows,json=dropsAllRows,proto3" json:"drops_all_rows,omitempty"`
+	DropsAllRows bool `protobuf:"varint,2,opt,name=drops_all_rows,json=dropsAllRows,proto3" json:"drops_all_rows,omitempty"`
+	// Offsets that an earlier seek skipped, and that this one goes back to read.
+	Unskipped     []*OffsetRange `protobuf:"bytes,3,rep,name=unskipped,proto3" json:"unskipped,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *SeekTableResponse) Reset() {
 	*x = SeekTableResponse{}
-	mi := &file_weirgate_sdk_tables_proto_msgTypes[11]
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -989,7 +1128,7 @@ func (x *SeekTableResponse) String() string {
 func (*SeekTableResponse) ProtoMessage() {}
 
 func (x *SeekTableResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_weirgate_sdk_tables_proto_msgTypes[11]
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1002,7 +1141,7 @@ func (x *SeekTableResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SeekTableResponse.ProtoReflect.Descriptor instead.
 func (*SeekTableResponse) Descriptor() ([]byte, []int) {
-	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{11}
+	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *SeekTableResponse) GetPartitions() []*Seek {
@@ -1017,6 +1156,74 @@ func (x *SeekTableResponse) GetDropsAllRows() bool {
 		return x.DropsAllRows
 	}
 	return false
+}
+
+func (x *SeekTableResponse) GetUnskipped() []*OffsetRange {
+	if x != nil {
+		return x.Unskipped
+	}
+	return nil
+}
+
+// One partition's offsets from start up to, but not including, end.
+type OffsetRange struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Partition     uint32                 `protobuf:"varint,1,opt,name=partition,proto3" json:"partition,omitempty"`
+	Start         uint64                 `protobuf:"varint,2,opt,name=start,proto3" json:"start,omitempty"`
+	End           uint64                 `protobuf:"varint,3,opt,name=end,proto3" json:"end,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *OffsetRange) Reset() {
+	*x = OffsetRange{}
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *OffsetRange) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*OffsetRange) ProtoMessage() {}
+
+func (x *OffsetRange) ProtoReflect() protoreflect.Message {
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use OffsetRange.ProtoReflect.Descriptor instead.
+func (*OffsetRange) Descriptor() ([]byte, []int) {
+	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *OffsetRange) GetPartition() uint32 {
+	if x != nil {
+		return x.Partition
+	}
+	return 0
+}
+
+func (x *OffsetRange) GetStart() uint64 {
+	if x != nil {
+		return x.Start
+	}
+	return 0
+}
+
+func (x *OffsetRange) GetEnd() uint64 {
+	if x != nil {
+		return x.End
+	}
+	return 0
 }
 
 // The rows of one partition's offsets from start up to, but not including, end.
@@ -1040,7 +1247,7 @@ type Segment struct {
 
 func (x *Segment) Reset() {
 	*x = Segment{}
-	mi := &file_weirgate_sdk_tables_proto_msgTypes[12]
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1052,7 +1259,7 @@ func (x *Segment) String() string {
 func (*Segment) ProtoMessage() {}
 
 func (x *Segment) ProtoReflect() protoreflect.Message {
-	mi := &file_weirgate_sdk_tables_proto_msgTypes[12]
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1065,7 +1272,7 @@ func (x *Segment) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Segment.ProtoReflect.Descriptor instead.
 func (*Segment) Descriptor() ([]byte, []int) {
-	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{12}
+	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Segment) GetPartition() uint32 {
@@ -1141,7 +1348,7 @@ type SegmentCopy struct {
 
 func (x *SegmentCopy) Reset() {
 	*x = SegmentCopy{}
-	mi := &file_weirgate_sdk_tables_proto_msgTypes[13]
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1153,7 +1360,7 @@ func (x *SegmentCopy) String() string {
 func (*SegmentCopy) ProtoMessage() {}
 
 func (x *SegmentCopy) ProtoReflect() protoreflect.Message {
-	mi := &file_weirgate_sdk_tables_proto_msgTypes[13]
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1166,7 +1373,7 @@ func (x *SegmentCopy) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SegmentCopy.ProtoReflect.Descriptor instead.
 func (*SegmentCopy) Descriptor() ([]byte, []int) {
-	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{13}
+	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *SegmentCopy) GetNode() string {
@@ -1202,7 +1409,7 @@ type Replica struct {
 
 func (x *Replica) Reset() {
 	*x = Replica{}
-	mi := &file_weirgate_sdk_tables_proto_msgTypes[14]
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1214,7 +1421,7 @@ func (x *Replica) String() string {
 func (*Replica) ProtoMessage() {}
 
 func (x *Replica) ProtoReflect() protoreflect.Message {
-	mi := &file_weirgate_sdk_tables_proto_msgTypes[14]
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1227,7 +1434,7 @@ func (x *Replica) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Replica.ProtoReflect.Descriptor instead.
 func (*Replica) Descriptor() ([]byte, []int) {
-	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{14}
+	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Replica) GetPartition() uint32 {
@@ -1288,7 +1495,7 @@ type ListReplicasResponse struct {
 
 func (x *ListReplicasResponse) Reset() {
 	*x = ListReplicasResponse{}
-	mi := &file_weirgate_sdk_tables_proto_msgTypes[15]
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1300,7 +1507,7 @@ func (x *ListReplicasResponse) String() string {
 func (*ListReplicasResponse) ProtoMessage() {}
 
 func (x *ListReplicasResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_weirgate_sdk_tables_proto_msgTypes[15]
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1313,7 +1520,7 @@ func (x *ListReplicasResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListReplicasResponse.ProtoReflect.Descriptor instead.
 func (*ListReplicasResponse) Descriptor() ([]byte, []int) {
-	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{15}
+	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *ListReplicasResponse) GetReplicas() []*Replica {
@@ -1329,14 +1536,16 @@ type Alias struct {
 	Name    string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	Targets []*AliasTarget         `protobuf:"bytes,2,rep,name=targets,proto3" json:"targets,omitempty"`
 	// Only from SetAlias: how its tables differ, if a query could work on one and fail on another.
-	Warning       string `protobuf:"bytes,3,opt,name=warning,proto3" json:"warning,omitempty"`
+	Warning string `protobuf:"bytes,3,opt,name=warning,proto3" json:"warning,omitempty"`
+	// Only for SetAlias: set it even if one table lacks offsets of their stream that another has.
+	Force         bool `protobuf:"varint,4,opt,name=force,proto3" json:"force,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Alias) Reset() {
 	*x = Alias{}
-	mi := &file_weirgate_sdk_tables_proto_msgTypes[16]
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1348,7 +1557,7 @@ func (x *Alias) String() string {
 func (*Alias) ProtoMessage() {}
 
 func (x *Alias) ProtoReflect() protoreflect.Message {
-	mi := &file_weirgate_sdk_tables_proto_msgTypes[16]
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1361,7 +1570,7 @@ func (x *Alias) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Alias.ProtoReflect.Descriptor instead.
 func (*Alias) Descriptor() ([]byte, []int) {
-	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{16}
+	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Alias) GetName() string {
@@ -1385,6 +1594,13 @@ func (x *Alias) GetWarning() string {
 	return ""
 }
 
+func (x *Alias) GetForce() bool {
+	if x != nil {
+		return x.Force
+	}
+	return false
+}
+
 type AliasTarget struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Table string                 `protobuf:"bytes,1,opt,name=table,proto3" json:"table,omitempty"`
@@ -1396,7 +1612,7 @@ type AliasTarget struct {
 
 func (x *AliasTarget) Reset() {
 	*x = AliasTarget{}
-	mi := &file_weirgate_sdk_tables_proto_msgTypes[17]
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1408,7 +1624,7 @@ func (x *AliasTarget) String() string {
 func (*AliasTarget) ProtoMessage() {}
 
 func (x *AliasTarget) ProtoReflect() protoreflect.Message {
-	mi := &file_weirgate_sdk_tables_proto_msgTypes[17]
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1421,7 +1637,7 @@ func (x *AliasTarget) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AliasTarget.ProtoReflect.Descriptor instead.
 func (*AliasTarget) Descriptor() ([]byte, []int) {
-	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{17}
+	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *AliasTarget) GetTable() string {
@@ -1446,7 +1662,7 @@ type ListAliasesRequest struct {
 
 func (x *ListAliasesRequest) Reset() {
 	*x = ListAliasesRequest{}
-	mi := &file_weirgate_sdk_tables_proto_msgTypes[18]
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1458,7 +1674,7 @@ func (x *ListAliasesRequest) String() string {
 func (*ListAliasesRequest) ProtoMessage() {}
 
 func (x *ListAliasesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_weirgate_sdk_tables_proto_msgTypes[18]
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1471,7 +1687,7 @@ func (x *ListAliasesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListAliasesRequest.ProtoReflect.Descriptor instead.
 func (*ListAliasesRequest) Descriptor() ([]byte, []int) {
-	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{18}
+	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{20}
 }
 
 type ListAliasesResponse struct {
@@ -1483,7 +1699,7 @@ type ListAliasesResponse struct {
 
 func (x *ListAliasesResponse) Reset() {
 	*x = ListAliasesResponse{}
-	mi := &file_weirgate_sdk_tables_proto_msgTypes[19]
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1495,7 +1711,7 @@ func (x *ListAliasesResponse) String() string {
 func (*ListAliasesResponse) ProtoMessage() {}
 
 func (x *ListAliasesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_weirgate_sdk_tables_proto_msgTypes[19]
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1508,7 +1724,7 @@ func (x *ListAliasesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListAliasesResponse.ProtoReflect.Descriptor instead.
 func (*ListAliasesResponse) Descriptor() ([]byte, []int) {
-	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{19}
+	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *ListAliasesResponse) GetAliases() []*Alias {
@@ -1527,7 +1743,7 @@ type DeleteAliasRequest struct {
 
 func (x *DeleteAliasRequest) Reset() {
 	*x = DeleteAliasRequest{}
-	mi := &file_weirgate_sdk_tables_proto_msgTypes[20]
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1539,7 +1755,7 @@ func (x *DeleteAliasRequest) String() string {
 func (*DeleteAliasRequest) ProtoMessage() {}
 
 func (x *DeleteAliasRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_weirgate_sdk_tables_proto_msgTypes[20]
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1552,7 +1768,7 @@ func (x *DeleteAliasRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteAliasRequest.ProtoReflect.Descriptor instead.
 func (*DeleteAliasRequest) Descriptor() ([]byte, []int) {
-	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{20}
+	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *DeleteAliasRequest) GetName() string {
@@ -1570,7 +1786,7 @@ type DeleteAliasResponse struct {
 
 func (x *DeleteAliasResponse) Reset() {
 	*x = DeleteAliasResponse{}
-	mi := &file_weirgate_sdk_tables_proto_msgTypes[21]
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1582,7 +1798,7 @@ func (x *DeleteAliasResponse) String() string {
 func (*DeleteAliasResponse) ProtoMessage() {}
 
 func (x *DeleteAliasResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_weirgate_sdk_tables_proto_msgTypes[21]
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1595,7 +1811,7 @@ func (x *DeleteAliasResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteAliasResponse.ProtoReflect.Descriptor instead.
 func (*DeleteAliasResponse) Descriptor() ([]byte, []int) {
-	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{21}
+	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{23}
 }
 
 type ListSegmentsResponse struct {
@@ -1607,7 +1823,7 @@ type ListSegmentsResponse struct {
 
 func (x *ListSegmentsResponse) Reset() {
 	*x = ListSegmentsResponse{}
-	mi := &file_weirgate_sdk_tables_proto_msgTypes[22]
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1619,7 +1835,7 @@ func (x *ListSegmentsResponse) String() string {
 func (*ListSegmentsResponse) ProtoMessage() {}
 
 func (x *ListSegmentsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_weirgate_sdk_tables_proto_msgTypes[22]
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1632,7 +1848,7 @@ func (x *ListSegmentsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSegmentsResponse.ProtoReflect.Descriptor instead.
 func (*ListSegmentsResponse) Descriptor() ([]byte, []int) {
-	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{22}
+	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *ListSegmentsResponse) GetSegments() []*Segment {
@@ -1653,7 +1869,7 @@ type Reject struct {
 
 func (x *Reject) Reset() {
 	*x = Reject{}
-	mi := &file_weirgate_sdk_tables_proto_msgTypes[23]
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1665,7 +1881,7 @@ func (x *Reject) String() string {
 func (*Reject) ProtoMessage() {}
 
 func (x *Reject) ProtoReflect() protoreflect.Message {
-	mi := &file_weirgate_sdk_tables_proto_msgTypes[23]
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1678,7 +1894,7 @@ func (x *Reject) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Reject.ProtoReflect.Descriptor instead.
 func (*Reject) Descriptor() ([]byte, []int) {
-	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{23}
+	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *Reject) GetPartition() uint32 {
@@ -1712,7 +1928,7 @@ type ListRejectsResponse struct {
 
 func (x *ListRejectsResponse) Reset() {
 	*x = ListRejectsResponse{}
-	mi := &file_weirgate_sdk_tables_proto_msgTypes[24]
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1724,7 +1940,7 @@ func (x *ListRejectsResponse) String() string {
 func (*ListRejectsResponse) ProtoMessage() {}
 
 func (x *ListRejectsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_weirgate_sdk_tables_proto_msgTypes[24]
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1737,7 +1953,7 @@ func (x *ListRejectsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListRejectsResponse.ProtoReflect.Descriptor instead.
 func (*ListRejectsResponse) Descriptor() ([]byte, []int) {
-	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{24}
+	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *ListRejectsResponse) GetStream() string {
@@ -1772,7 +1988,7 @@ type Bound struct {
 
 func (x *Bound) Reset() {
 	*x = Bound{}
-	mi := &file_weirgate_sdk_tables_proto_msgTypes[25]
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1784,7 +2000,7 @@ func (x *Bound) String() string {
 func (*Bound) ProtoMessage() {}
 
 func (x *Bound) ProtoReflect() protoreflect.Message {
-	mi := &file_weirgate_sdk_tables_proto_msgTypes[25]
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1797,7 +2013,7 @@ func (x *Bound) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Bound.ProtoReflect.Descriptor instead.
 func (*Bound) Descriptor() ([]byte, []int) {
-	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{25}
+	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *Bound) GetStaleness() string {
@@ -1845,14 +2061,18 @@ type Freshness struct {
 	// Offsets that an open transaction holds back.
 	Uncommitted uint64 `protobuf:"varint,8,opt,name=uncommitted,proto3" json:"uncommitted,omitempty"`
 	// Offsets that the table has passed without reading: retention removed them first, or a seek skipped them.
-	Missing       uint64 `protobuf:"varint,9,opt,name=missing,proto3" json:"missing,omitempty"`
+	Missing uint64 `protobuf:"varint,9,opt,name=missing,proto3" json:"missing,omitempty"`
+	// Records up to the mark that did not fit, and have not been dismissed.
+	Rejected uint64 `protobuf:"varint,10,opt,name=rejected,proto3" json:"rejected,omitempty"`
+	// Whether every record up to the mark is in the answer. A server of release 0.1.0 leaves it out.
+	Complete      *bool `protobuf:"varint,11,opt,name=complete,proto3,oneof" json:"complete,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Freshness) Reset() {
 	*x = Freshness{}
-	mi := &file_weirgate_sdk_tables_proto_msgTypes[26]
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1864,7 +2084,7 @@ func (x *Freshness) String() string {
 func (*Freshness) ProtoMessage() {}
 
 func (x *Freshness) ProtoReflect() protoreflect.Message {
-	mi := &file_weirgate_sdk_tables_proto_msgTypes[26]
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1877,7 +2097,7 @@ func (x *Freshness) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Freshness.ProtoReflect.Descriptor instead.
 func (*Freshness) Descriptor() ([]byte, []int) {
-	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{26}
+	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *Freshness) GetMark() string {
@@ -1943,6 +2163,20 @@ func (x *Freshness) GetMissing() uint64 {
 	return 0
 }
 
+func (x *Freshness) GetRejected() uint64 {
+	if x != nil {
+		return x.Rejected
+	}
+	return 0
+}
+
+func (x *Freshness) GetComplete() bool {
+	if x != nil && x.Complete != nil {
+		return *x.Complete
+	}
+	return false
+}
+
 type QueryRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Sql   string                 `protobuf:"bytes,1,opt,name=sql,proto3" json:"sql,omitempty"`
@@ -1957,7 +2191,7 @@ type QueryRequest struct {
 
 func (x *QueryRequest) Reset() {
 	*x = QueryRequest{}
-	mi := &file_weirgate_sdk_tables_proto_msgTypes[27]
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1969,7 +2203,7 @@ func (x *QueryRequest) String() string {
 func (*QueryRequest) ProtoMessage() {}
 
 func (x *QueryRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_weirgate_sdk_tables_proto_msgTypes[27]
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1982,7 +2216,7 @@ func (x *QueryRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use QueryRequest.ProtoReflect.Descriptor instead.
 func (*QueryRequest) Descriptor() ([]byte, []int) {
-	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{27}
+	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *QueryRequest) GetSql() string {
@@ -2026,7 +2260,7 @@ type QueryResponse struct {
 
 func (x *QueryResponse) Reset() {
 	*x = QueryResponse{}
-	mi := &file_weirgate_sdk_tables_proto_msgTypes[28]
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2038,7 +2272,7 @@ func (x *QueryResponse) String() string {
 func (*QueryResponse) ProtoMessage() {}
 
 func (x *QueryResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_weirgate_sdk_tables_proto_msgTypes[28]
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2051,7 +2285,7 @@ func (x *QueryResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use QueryResponse.ProtoReflect.Descriptor instead.
 func (*QueryResponse) Descriptor() ([]byte, []int) {
-	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{28}
+	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *QueryResponse) GetColumns() []*Column {
@@ -2087,7 +2321,7 @@ type LookupRequest struct {
 
 func (x *LookupRequest) Reset() {
 	*x = LookupRequest{}
-	mi := &file_weirgate_sdk_tables_proto_msgTypes[29]
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2099,7 +2333,7 @@ func (x *LookupRequest) String() string {
 func (*LookupRequest) ProtoMessage() {}
 
 func (x *LookupRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_weirgate_sdk_tables_proto_msgTypes[29]
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2112,7 +2346,7 @@ func (x *LookupRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LookupRequest.ProtoReflect.Descriptor instead.
 func (*LookupRequest) Descriptor() ([]byte, []int) {
-	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{29}
+	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *LookupRequest) GetTable() string {
@@ -2148,7 +2382,7 @@ type LookupResponse struct {
 
 func (x *LookupResponse) Reset() {
 	*x = LookupResponse{}
-	mi := &file_weirgate_sdk_tables_proto_msgTypes[30]
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2160,7 +2394,7 @@ func (x *LookupResponse) String() string {
 func (*LookupResponse) ProtoMessage() {}
 
 func (x *LookupResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_weirgate_sdk_tables_proto_msgTypes[30]
+	mi := &file_weirgate_sdk_tables_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2173,7 +2407,7 @@ func (x *LookupResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LookupResponse.ProtoReflect.Descriptor instead.
 func (*LookupResponse) Descriptor() ([]byte, []int) {
-	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{30}
+	return file_weirgate_sdk_tables_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *LookupResponse) GetRows() []string {
@@ -2203,7 +2437,7 @@ const file_weirgate_sdk_tables_proto_rawDesc = "" +
 	"\n" +
 	"\x19weirgate_sdk/tables.proto\x12\fweirgate_sdk\x1a\x19weirgate_sdk/groups.proto\x1a\x1aweirgate_sdk/streams.proto\"!\n" +
 	"\tTableName\x12\x14\n" +
-	"\x05table\x18\x01 \x01(\tR\x05table\"\x82\x03\n" +
+	"\x05table\x18\x01 \x01(\tR\x05table\"\xb7\x03\n" +
 	"\rTableSettings\x12&\n" +
 	"\fsegment_rows\x18\x01 \x01(\x04H\x00R\vsegmentRows\x88\x01\x01\x12(\n" +
 	"\rsegment_bytes\x18\x02 \x01(\x04H\x01R\fsegmentBytes\x88\x01\x01\x12)\n" +
@@ -2212,14 +2446,15 @@ const file_weirgate_sdk_tables_proto_rawDesc = "" +
 	"max_age_ms\x18\x04 \x01(\x04H\x03R\bmaxAgeMs\x88\x01\x01\x12!\n" +
 	"\tstaleness\x18\x05 \x01(\tH\x04R\tstaleness\x88\x01\x01\x12-\n" +
 	"\aon_loss\x18\x06 \x01(\x0e2\x14.weirgate_sdk.OnLossR\x06onLoss\x12\x1f\n" +
-	"\breplicas\x18\a \x01(\rH\x05R\breplicas\x88\x01\x01B\x0f\n" +
+	"\breplicas\x18\a \x01(\rH\x05R\breplicas\x88\x01\x01\x123\n" +
+	"\ton_reject\x18\b \x01(\x0e2\x16.weirgate_sdk.OnRejectR\bonRejectB\x0f\n" +
 	"\r_segment_rowsB\x10\n" +
 	"\x0e_segment_bytesB\x11\n" +
 	"\x0f_segment_age_msB\r\n" +
 	"\v_max_age_msB\f\n" +
 	"\n" +
 	"_stalenessB\v\n" +
-	"\t_replicas\"\x89\x02\n" +
+	"\t_replicas\"\xac\x02\n" +
 	"\x12CreateTableRequest\x12\x14\n" +
 	"\x05table\x18\x01 \x01(\tR\x05table\x12\x16\n" +
 	"\x06stream\x18\x02 \x01(\tR\x06stream\x12\x18\n" +
@@ -2229,7 +2464,8 @@ const file_weirgate_sdk_tables_proto_rawDesc = "" +
 	"\vprimary_key\x18\x06 \x03(\tR\n" +
 	"primaryKey\x12%\n" +
 	"\x0eversion_column\x18\a \x01(\tR\rversionColumn\x127\n" +
-	"\bsettings\x18\b \x01(\v2\x1b.weirgate_sdk.TableSettingsR\bsettings\"\x84\x01\n" +
+	"\bsettings\x18\b \x01(\v2\x1b.weirgate_sdk.TableSettingsR\bsettings\x12!\n" +
+	"\fnull_markers\x18\t \x03(\tR\vnullMarkers\"\x84\x01\n" +
 	"\x12UpdateTableRequest\x12\x14\n" +
 	"\x05table\x18\x01 \x01(\tR\x05table\x127\n" +
 	"\bsettings\x18\x02 \x01(\v2\x1b.weirgate_sdk.TableSettingsR\bsettings\x12\x1f\n" +
@@ -2241,7 +2477,7 @@ const file_weirgate_sdk_tables_proto_rawDesc = "" +
 	"\x13DeleteTableResponse\"0\n" +
 	"\x06Column\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
-	"\x04type\x18\x02 \x01(\tR\x04type\"\xc1\x04\n" +
+	"\x04type\x18\x02 \x01(\tR\x04type\"\xfa\x04\n" +
 	"\x05Table\x12\x14\n" +
 	"\x05table\x18\x01 \x01(\tR\x05table\x12\x16\n" +
 	"\x06stream\x18\x02 \x01(\tR\x06stream\x12.\n" +
@@ -2264,7 +2500,11 @@ const file_weirgate_sdk_tables_proto_rawDesc = "" +
 	"\n" +
 	"partitions\x18\x10 \x03(\v2\x11.weirgate_sdk.LagR\n" +
 	"partitions\x12\x18\n" +
-	"\asampled\x18\x11 \x01(\x04R\asampled\"<\n" +
+	"\asampled\x18\x11 \x01(\x04R\asampled\x12\x14\n" +
+	"\x05notes\x18\x12 \x03(\tR\x05notes\x12!\n" +
+	"\fnull_markers\x18\x13 \x03(\tR\vnullMarkers\"6\n" +
+	"\x16DismissRejectsResponse\x12\x1c\n" +
+	"\tdismissed\x18\x01 \x01(\x04R\tdismissed\"<\n" +
 	"\fUnknownField\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\arecords\x18\x02 \x01(\x04R\arecords\"\x82\x01\n" +
@@ -2274,12 +2514,17 @@ const file_weirgate_sdk_tables_proto_rawDesc = "" +
 	"\tpartition\x18\x03 \x01(\rH\x00R\tpartition\x88\x01\x01\x12\x17\n" +
 	"\adry_run\x18\x04 \x01(\bR\x06dryRunB\f\n" +
 	"\n" +
-	"_partition\"m\n" +
+	"_partition\"\xa6\x01\n" +
 	"\x11SeekTableResponse\x122\n" +
 	"\n" +
 	"partitions\x18\x01 \x03(\v2\x12.weirgate_sdk.SeekR\n" +
 	"partitions\x12$\n" +
-	"\x0edrops_all_rows\x18\x02 \x01(\bR\fdropsAllRows\"\x90\x02\n" +
+	"\x0edrops_all_rows\x18\x02 \x01(\bR\fdropsAllRows\x127\n" +
+	"\tunskipped\x18\x03 \x03(\v2\x19.weirgate_sdk.OffsetRangeR\tunskipped\"S\n" +
+	"\vOffsetRange\x12\x1c\n" +
+	"\tpartition\x18\x01 \x01(\rR\tpartition\x12\x14\n" +
+	"\x05start\x18\x02 \x01(\x04R\x05start\x12\x10\n" +
+	"\x03end\x18\x03 \x01(\x04R\x03end\"\x90\x02\n" +
 	"\aSegment\x12\x1c\n" +
 	"\tpartition\x18\x01 \x01(\rR\tpartition\x12\x14\n" +
 	"\x05start\x18\x02 \x01(\x04R\x05start\x12\x10\n" +
@@ -2305,11 +2550,12 @@ const file_weirgate_sdk_tables_proto_rawDesc = "" +
 	"\x04_lagB\x10\n" +
 	"\x0e_report_age_ms\"I\n" +
 	"\x14ListReplicasResponse\x121\n" +
-	"\breplicas\x18\x01 \x03(\v2\x15.weirgate_sdk.ReplicaR\breplicas\"j\n" +
+	"\breplicas\x18\x01 \x03(\v2\x15.weirgate_sdk.ReplicaR\breplicas\"\x80\x01\n" +
 	"\x05Alias\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x123\n" +
 	"\atargets\x18\x02 \x03(\v2\x19.weirgate_sdk.AliasTargetR\atargets\x12\x18\n" +
-	"\awarning\x18\x03 \x01(\tR\awarning\"N\n" +
+	"\awarning\x18\x03 \x01(\tR\awarning\x12\x14\n" +
+	"\x05force\x18\x04 \x01(\bR\x05force\"N\n" +
 	"\vAliasTarget\x12\x14\n" +
 	"\x05table\x18\x01 \x01(\tR\x05table\x12\x1d\n" +
 	"\apercent\x18\x02 \x01(\rH\x00R\apercent\x88\x01\x01B\n" +
@@ -2338,7 +2584,7 @@ const file_weirgate_sdk_tables_proto_rawDesc = "" +
 	"\n" +
 	"\b_max_lagB\n" +
 	"\n" +
-	"\b_wait_ms\"\xdb\x02\n" +
+	"\b_wait_ms\"\xa5\x03\n" +
 	"\tFreshness\x12\x12\n" +
 	"\x04mark\x18\x01 \x01(\tR\x04mark\x12&\n" +
 	"\fstaleness_ms\x18\x02 \x01(\x04H\x00R\vstalenessMs\x88\x01\x01\x12)\n" +
@@ -2348,11 +2594,15 @@ const file_weirgate_sdk_tables_proto_rawDesc = "" +
 	"\x06tables\x18\x06 \x03(\tR\x06tables\x12\x14\n" +
 	"\x05nodes\x18\a \x03(\tR\x05nodes\x12 \n" +
 	"\vuncommitted\x18\b \x01(\x04R\vuncommitted\x12\x18\n" +
-	"\amissing\x18\t \x01(\x04R\amissingB\x0f\n" +
+	"\amissing\x18\t \x01(\x04R\amissing\x12\x1a\n" +
+	"\brejected\x18\n" +
+	" \x01(\x04R\brejected\x12\x1f\n" +
+	"\bcomplete\x18\v \x01(\bH\x04R\bcomplete\x88\x01\x01B\x0f\n" +
 	"\r_staleness_msB\x11\n" +
 	"\x0f_complete_as_ofB\x06\n" +
 	"\x04_lagB\x10\n" +
-	"\x0e_newest_record\"\x96\x01\n" +
+	"\x0e_newest_recordB\v\n" +
+	"\t_complete\"\x96\x01\n" +
 	"\fQueryRequest\x12\x10\n" +
 	"\x03sql\x18\x01 \x01(\tR\x03sql\x12\x16\n" +
 	"\x06params\x18\x02 \x03(\tR\x06params\x12)\n" +
@@ -2371,13 +2621,18 @@ const file_weirgate_sdk_tables_proto_rawDesc = "" +
 	"\x0eLookupResponse\x12\x12\n" +
 	"\x04rows\x18\x01 \x03(\tR\x04rows\x12.\n" +
 	"\acolumns\x18\x02 \x03(\v2\x14.weirgate_sdk.ColumnR\acolumns\x125\n" +
-	"\tfreshness\x18\x03 \x01(\v2\x17.weirgate_sdk.FreshnessR\tfreshness*\x99\x01\n" +
+	"\tfreshness\x18\x03 \x01(\v2\x17.weirgate_sdk.FreshnessR\tfreshness*Q\n" +
+	"\bOnReject\x12\x19\n" +
+	"\x15ON_REJECT_UNSPECIFIED\x10\x00\x12\x16\n" +
+	"\x12ON_REJECT_CONTINUE\x10\x01\x12\x12\n" +
+	"\x0eON_REJECT_STOP\x10\x02*\xb4\x01\n" +
 	"\fSegmentState\x12\x1d\n" +
 	"\x19SEGMENT_STATE_UNSPECIFIED\x10\x00\x12\x1b\n" +
 	"\x17SEGMENT_STATE_CONSUMING\x10\x01\x12\x18\n" +
 	"\x14SEGMENT_STATE_SEALED\x10\x02\x12\x18\n" +
 	"\x14SEGMENT_STATE_ONLINE\x10\x03\x12\x19\n" +
-	"\x15SEGMENT_STATE_SKIPPED\x10\x04*\x90\x01\n" +
+	"\x15SEGMENT_STATE_SKIPPED\x10\x04\x12\x19\n" +
+	"\x15SEGMENT_STATE_DAMAGED\x10\x05*\x90\x01\n" +
 	"\n" +
 	"CopySource\x12\x1b\n" +
 	"\x17COPY_SOURCE_UNSPECIFIED\x10\x00\x12\x18\n" +
@@ -2390,7 +2645,8 @@ const file_weirgate_sdk_tables_proto_rawDesc = "" +
 	"\x15REPLICA_STATE_SERVING\x10\x01\x12\x19\n" +
 	"\x15REPLICA_STATE_LOADING\x10\x02\x12\x19\n" +
 	"\x15REPLICA_STATE_LEAVING\x10\x03\x12\x19\n" +
-	"\x15REPLICA_STATE_UNKNOWN\x10\x042\xba\t\n" +
+	"\x15REPLICA_STATE_UNKNOWN\x10\x042\xd0\n" +
+	"\n" +
 	"\x06Tables\x12D\n" +
 	"\vCreateTable\x12 .weirgate_sdk.CreateTableRequest\x1a\x13.weirgate_sdk.Table\x12D\n" +
 	"\vUpdateTable\x12 .weirgate_sdk.UpdateTableRequest\x1a\x13.weirgate_sdk.Table\x12O\n" +
@@ -2408,7 +2664,9 @@ const file_weirgate_sdk_tables_proto_rawDesc = "" +
 	"\bSetAlias\x12\x13.weirgate_sdk.Alias\x1a\x13.weirgate_sdk.Alias\x12R\n" +
 	"\vListAliases\x12 .weirgate_sdk.ListAliasesRequest\x1a!.weirgate_sdk.ListAliasesResponse\x12R\n" +
 	"\vDeleteAlias\x12 .weirgate_sdk.DeleteAliasRequest\x1a!.weirgate_sdk.DeleteAliasResponse\x12K\n" +
-	"\vListRejects\x12\x17.weirgate_sdk.TableName\x1a!.weirgate_sdk.ListRejectsResponse0\x01\x12B\n" +
+	"\vListRejects\x12\x17.weirgate_sdk.TableName\x1a!.weirgate_sdk.ListRejectsResponse0\x01\x12O\n" +
+	"\x0eDismissRejects\x12\x17.weirgate_sdk.TableName\x1a$.weirgate_sdk.DismissRejectsResponse\x12C\n" +
+	"\x13DropDamagedSegments\x12\x17.weirgate_sdk.TableName\x1a\x13.weirgate_sdk.Table\x12B\n" +
 	"\x05Query\x12\x1a.weirgate_sdk.QueryRequest\x1a\x1b.weirgate_sdk.QueryResponse0\x01\x12C\n" +
 	"\x06Lookup\x12\x1b.weirgate_sdk.LookupRequest\x1a\x1c.weirgate_sdk.LookupResponseb\x06proto3"
 
@@ -2424,113 +2682,122 @@ func file_weirgate_sdk_tables_proto_rawDescGZIP() []byte {
 	return file_weirgate_sdk_tables_proto_rawDescData
 }
 
-var file_weirgate_sdk_tables_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_weirgate_sdk_tables_proto_msgTypes = make([]protoimpl.MessageInfo, 31)
+var file_weirgate_sdk_tables_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
+var file_weirgate_sdk_tables_proto_msgTypes = make([]protoimpl.MessageInfo, 33)
 var file_weirgate_sdk_tables_proto_goTypes = []any{
-	(SegmentState)(0),            // 0: weirgate_sdk.SegmentState
-	(CopySource)(0),              // 1: weirgate_sdk.CopySource
-	(ReplicaState)(0),            // 2: weirgate_sdk.ReplicaState
-	(*TableName)(nil),            // 3: weirgate_sdk.TableName
-	(*TableSettings)(nil),        // 4: weirgate_sdk.TableSettings
-	(*CreateTableRequest)(nil),   // 5: weirgate_sdk.CreateTableRequest
-	(*UpdateTableRequest)(nil),   // 6: weirgate_sdk.UpdateTableRequest
-	(*ListTablesRequest)(nil),    // 7: weirgate_sdk.ListTablesRequest
-	(*ListTablesResponse)(nil),   // 8: weirgate_sdk.ListTablesResponse
-	(*DeleteTableResponse)(nil),  // 9: weirgate_sdk.DeleteTableResponse
-	(*Column)(nil),               // 10: weirgate_sdk.Column
-	(*Table)(nil),                // 11: weirgate_sdk.Table
-	(*UnknownField)(nil),         // 12: weirgate_sdk.UnknownField
-	(*SeekTableRequest)(nil),     // 13: weirgate_sdk.SeekTableRequest
-	(*SeekTableResponse)(nil),    // 14: weirgate_sdk.SeekTableResponse
-	(*Segment)(nil),              // 15: weirgate_sdk.Segment
-	(*SegmentCopy)(nil),          // 16: weirgate_sdk.SegmentCopy
-	(*Replica)(nil),              // 17: weirgate_sdk.Replica
-	(*ListReplicasResponse)(nil), // 18: weirgate_sdk.ListReplicasResponse
-	(*Alias)(nil),                // 19: weirgate_sdk.Alias
-	(*AliasTarget)(nil),          // 20: weirgate_sdk.AliasTarget
-	(*ListAliasesRequest)(nil),   // 21: weirgate_sdk.ListAliasesRequest
-	(*ListAliasesResponse)(nil),  // 22: weirgate_sdk.ListAliasesResponse
-	(*DeleteAliasRequest)(nil),   // 23: weirgate_sdk.DeleteAliasRequest
-	(*DeleteAliasResponse)(nil),  // 24: weirgate_sdk.DeleteAliasResponse
-	(*ListSegmentsResponse)(nil), // 25: weirgate_sdk.ListSegmentsResponse
-	(*Reject)(nil),               // 26: weirgate_sdk.Reject
-	(*ListRejectsResponse)(nil),  // 27: weirgate_sdk.ListRejectsResponse
-	(*Bound)(nil),                // 28: weirgate_sdk.Bound
-	(*Freshness)(nil),            // 29: weirgate_sdk.Freshness
-	(*QueryRequest)(nil),         // 30: weirgate_sdk.QueryRequest
-	(*QueryResponse)(nil),        // 31: weirgate_sdk.QueryResponse
-	(*LookupRequest)(nil),        // 32: weirgate_sdk.LookupRequest
-	(*LookupResponse)(nil),       // 33: weirgate_sdk.LookupResponse
-	(OnLoss)(0),                  // 34: weirgate_sdk.OnLoss
-	(*Lag)(nil),                  // 35: weirgate_sdk.Lag
-	(*Seek)(nil),                 // 36: weirgate_sdk.Seek
-	(*Record)(nil),               // 37: weirgate_sdk.Record
+	(OnReject)(0),                  // 0: weirgate_sdk.OnReject
+	(SegmentState)(0),              // 1: weirgate_sdk.SegmentState
+	(CopySource)(0),                // 2: weirgate_sdk.CopySource
+	(ReplicaState)(0),              // 3: weirgate_sdk.ReplicaState
+	(*TableName)(nil),              // 4: weirgate_sdk.TableName
+	(*TableSettings)(nil),          // 5: weirgate_sdk.TableSettings
+	(*CreateTableRequest)(nil),     // 6: weirgate_sdk.CreateTableRequest
+	(*UpdateTableRequest)(nil),     // 7: weirgate_sdk.UpdateTableRequest
+	(*ListTablesRequest)(nil),      // 8: weirgate_sdk.ListTablesRequest
+	(*ListTablesResponse)(nil),     // 9: weirgate_sdk.ListTablesResponse
+	(*DeleteTableResponse)(nil),    // 10: weirgate_sdk.DeleteTableResponse
+	(*Column)(nil),                 // 11: weirgate_sdk.Column
+	(*Table)(nil),                  // 12: weirgate_sdk.Table
+	(*DismissRejectsResponse)(nil), // 13: weirgate_sdk.DismissRejectsResponse
+	(*UnknownField)(nil),           // 14: weirgate_sdk.UnknownField
+	(*SeekTableRequest)(nil),       // 15: weirgate_sdk.SeekTableRequest
+	(*SeekTableResponse)(nil),      // 16: weirgate_sdk.SeekTableResponse
+	(*OffsetRange)(nil),            // 17: weirgate_sdk.OffsetRange
+	(*Segment)(nil),                // 18: weirgate_sdk.Segment
+	(*SegmentCopy)(nil),            // 19: weirgate_sdk.SegmentCopy
+	(*Replica)(nil),                // 20: weirgate_sdk.Replica
+	(*ListReplicasResponse)(nil),   // 21: weirgate_sdk.ListReplicasResponse
+	(*Alias)(nil),                  // 22: weirgate_sdk.Alias
+	(*AliasTarget)(nil),            // 23: weirgate_sdk.AliasTarget
+	(*ListAliasesRequest)(nil),     // 24: weirgate_sdk.ListAliasesRequest
+	(*ListAliasesResponse)(nil),    // 25: weirgate_sdk.ListAliasesResponse
+	(*DeleteAliasRequest)(nil),     // 26: weirgate_sdk.DeleteAliasRequest
+	(*DeleteAliasResponse)(nil),    // 27: weirgate_sdk.DeleteAliasResponse
+	(*ListSegmentsResponse)(nil),   // 28: weirgate_sdk.ListSegmentsResponse
+	(*Reject)(nil),                 // 29: weirgate_sdk.Reject
+	(*ListRejectsResponse)(nil),    // 30: weirgate_sdk.ListRejectsResponse
+	(*Bound)(nil),                  // 31: weirgate_sdk.Bound
+	(*Freshness)(nil),              // 32: weirgate_sdk.Freshness
+	(*QueryRequest)(nil),           // 33: weirgate_sdk.QueryRequest
+	(*QueryResponse)(nil),          // 34: weirgate_sdk.QueryResponse
+	(*LookupRequest)(nil),          // 35: weirgate_sdk.LookupRequest
+	(*LookupResponse)(nil),         // 36: weirgate_sdk.LookupResponse
+	(OnLoss)(0),                    // 37: weirgate_sdk.OnLoss
+	(*Lag)(nil),                    // 38: weirgate_sdk.Lag
+	(*Seek)(nil),                   // 39: weirgate_sdk.Seek
+	(*Record)(nil),                 // 40: weirgate_sdk.Record
 }
 var file_weirgate_sdk_tables_proto_depIdxs = []int32{
-	34, // 0: weirgate_sdk.TableSettings.on_loss:type_name -> weirgate_sdk.OnLoss
-	4,  // 1: weirgate_sdk.CreateTableRequest.settings:type_name -> weirgate_sdk.TableSettings
-	4,  // 2: weirgate_sdk.UpdateTableRequest.settings:type_name -> weirgate_sdk.TableSettings
-	11, // 3: weirgate_sdk.ListTablesResponse.tables:type_name -> weirgate_sdk.Table
-	10, // 4: weirgate_sdk.Table.columns:type_name -> weirgate_sdk.Column
-	4,  // 5: weirgate_sdk.Table.settings:type_name -> weirgate_sdk.TableSettings
-	12, // 6: weirgate_sdk.Table.unknown_fields:type_name -> weirgate_sdk.UnknownField
-	35, // 7: weirgate_sdk.Table.partitions:type_name -> weirgate_sdk.Lag
-	36, // 8: weirgate_sdk.SeekTableResponse.partitions:type_name -> weirgate_sdk.Seek
-	0,  // 9: weirgate_sdk.Segment.state:type_name -> weirgate_sdk.SegmentState
-	16, // 10: weirgate_sdk.Segment.replicas:type_name -> weirgate_sdk.SegmentCopy
-	1,  // 11: weirgate_sdk.SegmentCopy.source:type_name -> weirgate_sdk.CopySource
-	2,  // 12: weirgate_sdk.Replica.state:type_name -> weirgate_sdk.ReplicaState
-	17, // 13: weirgate_sdk.ListReplicasResponse.replicas:type_name -> weirgate_sdk.Replica
-	20, // 14: weirgate_sdk.Alias.targets:type_name -> weirgate_sdk.AliasTarget
-	19, // 15: weirgate_sdk.ListAliasesResponse.aliases:type_name -> weirgate_sdk.Alias
-	15, // 16: weirgate_sdk.ListSegmentsResponse.segments:type_name -> weirgate_sdk.Segment
-	37, // 17: weirgate_sdk.Reject.record:type_name -> weirgate_sdk.Record
-	26, // 18: weirgate_sdk.ListRejectsResponse.rejects:type_name -> weirgate_sdk.Reject
-	28, // 19: weirgate_sdk.QueryRequest.bound:type_name -> weirgate_sdk.Bound
-	10, // 20: weirgate_sdk.QueryResponse.columns:type_name -> weirgate_sdk.Column
-	29, // 21: weirgate_sdk.QueryResponse.freshness:type_name -> weirgate_sdk.Freshness
-	28, // 22: weirgate_sdk.LookupRequest.bound:type_name -> weirgate_sdk.Bound
-	10, // 23: weirgate_sdk.LookupResponse.columns:type_name -> weirgate_sdk.Column
-	29, // 24: weirgate_sdk.LookupResponse.freshness:type_name -> weirgate_sdk.Freshness
-	5,  // 25: weirgate_sdk.Tables.CreateTable:input_type -> weirgate_sdk.CreateTableRequest
-	6,  // 26: weirgate_sdk.Tables.UpdateTable:input_type -> weirgate_sdk.UpdateTableRequest
-	7,  // 27: weirgate_sdk.Tables.ListTables:input_type -> weirgate_sdk.ListTablesRequest
-	3,  // 28: weirgate_sdk.Tables.GetTable:input_type -> weirgate_sdk.TableName
-	3,  // 29: weirgate_sdk.Tables.DeleteTable:input_type -> weirgate_sdk.TableName
-	3,  // 30: weirgate_sdk.Tables.PauseTable:input_type -> weirgate_sdk.TableName
-	3,  // 31: weirgate_sdk.Tables.ResumeTable:input_type -> weirgate_sdk.TableName
-	3,  // 32: weirgate_sdk.Tables.SealTable:input_type -> weirgate_sdk.TableName
-	13, // 33: weirgate_sdk.Tables.SeekTable:input_type -> weirgate_sdk.SeekTableRequest
-	3,  // 34: weirgate_sdk.Tables.ListSegments:input_type -> weirgate_sdk.TableName
-	3,  // 35: weirgate_sdk.Tables.ListReplicas:input_type -> weirgate_sdk.TableName
-	19, // 36: weirgate_sdk.Tables.SetAlias:input_type -> weirgate_sdk.Alias
-	21, // 37: weirgate_sdk.Tables.ListAliases:input_type -> weirgate_sdk.ListAliasesRequest
-	23, // 38: weirgate_sdk.Tables.DeleteAlias:input_type -> weirgate_sdk.DeleteAliasRequest
-	3,  // 39: weirgate_sdk.Tables.ListRejects:input_type -> weirgate_sdk.TableName
-	30, // 40: weirgate_sdk.Tables.Query:input_type -> weirgate_sdk.QueryRequest
-	32, // 41: weirgate_sdk.Tables.Lookup:input_type -> weirgate_sdk.LookupRequest
-	11, // 42: weirgate_sdk.Tables.CreateTable:output_type -> weirgate_sdk.Table
-	11, // 43: weirgate_sdk.Tables.UpdateTable:output_type -> weirgate_sdk.Table
-	8,  // 44: weirgate_sdk.Tables.ListTables:output_type -> weirgate_sdk.ListTablesResponse
-	11, // 45: weirgate_sdk.Tables.GetTable:output_type -> weirgate_sdk.Table
-	9,  // 46: weirgate_sdk.Tables.DeleteTable:output_type -> weirgate_sdk.DeleteTableResponse
-	11, // 47: weirgate_sdk.Tables.PauseTable:output_type -> weirgate_sdk.Table
-	11, // 48: weirgate_sdk.Tables.ResumeTable:output_type -> weirgate_sdk.Table
-	11, // 49: weirgate_sdk.Tables.SealTable:output_type -> weirgate_sdk.Table
-	14, // 50: weirgate_sdk.Tables.SeekTable:output_type -> weirgate_sdk.SeekTableResponse
-	25, // 51: weirgate_sdk.Tables.ListSegments:output_type -> weirgate_sdk.ListSegmentsResponse
-	18, // 52: weirgate_sdk.Tables.ListReplicas:output_type -> weirgate_sdk.ListReplicasResponse
-	19, // 53: weirgate_sdk.Tables.SetAlias:output_type -> weirgate_sdk.Alias
-	22, // 54: weirgate_sdk.Tables.ListAliases:output_type -> weirgate_sdk.ListAliasesResponse
-	24, // 55: weirgate_sdk.Tables.DeleteAlias:output_type -> weirgate_sdk.DeleteAliasResponse
-	27, // 56: weirgate_sdk.Tables.ListRejects:output_type -> weirgate_sdk.ListRejectsResponse
-	31, // 57: weirgate_sdk.Tables.Query:output_type -> weirgate_sdk.QueryResponse
-	33, // 58: weirgate_sdk.Tables.Lookup:output_type -> weirgate_sdk.LookupResponse
-	42, // [42:59] is the sub-list for method output_type
-	25, // [25:42] is the sub-list for method input_type
-	25, // [25:25] is the sub-list for extension type_name
-	25, // [25:25] is the sub-list for extension extendee
-	0,  // [0:25] is the sub-list for field type_name
+	37, // 0: weirgate_sdk.TableSettings.on_loss:type_name -> weirgate_sdk.OnLoss
+	0,  // 1: weirgate_sdk.TableSettings.on_reject:type_name -> weirgate_sdk.OnReject
+	5,  // 2: weirgate_sdk.CreateTableRequest.settings:type_name -> weirgate_sdk.TableSettings
+	5,  // 3: weirgate_sdk.UpdateTableRequest.settings:type_name -> weirgate_sdk.TableSettings
+	12, // 4: weirgate_sdk.ListTablesResponse.tables:type_name -> weirgate_sdk.Table
+	11, // 5: weirgate_sdk.Table.columns:type_name -> weirgate_sdk.Column
+	5,  // 6: weirgate_sdk.Table.settings:type_name -> weirgate_sdk.TableSettings
+	14, // 7: weirgate_sdk.Table.unknown_fields:type_name -> weirgate_sdk.UnknownField
+	38, // 8: weirgate_sdk.Table.partitions:type_name -> weirgate_sdk.Lag
+	39, // 9: weirgate_sdk.SeekTableResponse.partitions:type_name -> weirgate_sdk.Seek
+	17, // 10: weirgate_sdk.SeekTableResponse.unskipped:type_name -> weirgate_sdk.OffsetRange
+	1,  // 11: weirgate_sdk.Segment.state:type_name -> weirgate_sdk.SegmentState
+	19, // 12: weirgate_sdk.Segment.replicas:type_name -> weirgate_sdk.SegmentCopy
+	2,  // 13: weirgate_sdk.SegmentCopy.source:type_name -> weirgate_sdk.CopySource
+	3,  // 14: weirgate_sdk.Replica.state:type_name -> weirgate_sdk.ReplicaState
+	20, // 15: weirgate_sdk.ListReplicasResponse.replicas:type_name -> weirgate_sdk.Replica
+	23, // 16: weirgate_sdk.Alias.targets:type_name -> weirgate_sdk.AliasTarget
+	22, // 17: weirgate_sdk.ListAliasesResponse.aliases:type_name -> weirgate_sdk.Alias
+	18, // 18: weirgate_sdk.ListSegmentsResponse.segments:type_name -> weirgate_sdk.Segment
+	40, // 19: weirgate_sdk.Reject.record:type_name -> weirgate_sdk.Record
+	29, // 20: weirgate_sdk.ListRejectsResponse.rejects:type_name -> weirgate_sdk.Reject
+	31, // 21: weirgate_sdk.QueryRequest.bound:type_name -> weirgate_sdk.Bound
+	11, // 22: weirgate_sdk.QueryResponse.columns:type_name -> weirgate_sdk.Column
+	32, // 23: weirgate_sdk.QueryResponse.freshness:type_name -> weirgate_sdk.Freshness
+	31, // 24: weirgate_sdk.LookupRequest.bound:type_name -> weirgate_sdk.Bound
+	11, // 25: weirgate_sdk.LookupResponse.columns:type_name -> weirgate_sdk.Column
+	32, // 26: weirgate_sdk.LookupResponse.freshness:type_name -> weirgate_sdk.Freshness
+	6,  // 27: weirgate_sdk.Tables.CreateTable:input_type -> weirgate_sdk.CreateTableRequest
+	7,  // 28: weirgate_sdk.Tables.UpdateTable:input_type -> weirgate_sdk.UpdateTableRequest
+	8,  // 29: weirgate_sdk.Tables.ListTables:input_type -> weirgate_sdk.ListTablesRequest
+	4,  // 30: weirgate_sdk.Tables.GetTable:input_type -> weirgate_sdk.TableName
+	4,  // 31: weirgate_sdk.Tables.DeleteTable:input_type -> weirgate_sdk.TableName
+	4,  // 32: weirgate_sdk.Tables.PauseTable:input_type -> weirgate_sdk.TableName
+	4,  // 33: weirgate_sdk.Tables.ResumeTable:input_type -> weirgate_sdk.TableName
+	4,  // 34: weirgate_sdk.Tables.SealTable:input_type -> weirgate_sdk.TableName
+	15, // 35: weirgate_sdk.Tables.SeekTable:input_type -> weirgate_sdk.SeekTableRequest
+	4,  // 36: weirgate_sdk.Tables.ListSegments:input_type -> weirgate_sdk.TableName
+	4,  // 37: weirgate_sdk.Tables.ListReplicas:input_type -> weirgate_sdk.TableName
+	22, // 38: weirgate_sdk.Tables.SetAlias:input_type -> weirgate_sdk.Alias
+	24, // 39: weirgate_sdk.Tables.ListAliases:input_type -> weirgate_sdk.ListAliasesRequest
+	26, // 40: weirgate_sdk.Tables.DeleteAlias:input_type -> weirgate_sdk.DeleteAliasRequest
+	4,  // 41: weirgate_sdk.Tables.ListRejects:input_type -> weirgate_sdk.TableName
+	4,  // 42: weirgate_sdk.Tables.DismissRejects:input_type -> weirgate_sdk.TableName
+	4,  // 43: weirgate_sdk.Tables.DropDamagedSegments:input_type -> weirgate_sdk.TableName
+	33, // 44: weirgate_sdk.Tables.Query:input_type -> weirgate_sdk.QueryRequest
+	35, // 45: weirgate_sdk.Tables.Lookup:input_type -> weirgate_sdk.LookupRequest
+	12, // 46: weirgate_sdk.Tables.CreateTable:output_type -> weirgate_sdk.Table
+	12, // 47: weirgate_sdk.Tables.UpdateTable:output_type -> weirgate_sdk.Table
+	9,  // 48: weirgate_sdk.Tables.ListTables:output_type -> weirgate_sdk.ListTablesResponse
+	12, // 49: weirgate_sdk.Tables.GetTable:output_type -> weirgate_sdk.Table
+	10, // 50: weirgate_sdk.Tables.DeleteTable:output_type -> weirgate_sdk.DeleteTableResponse
+	12, // 51: weirgate_sdk.Tables.PauseTable:output_type -> weirgate_sdk.Table
+	12, // 52: weirgate_sdk.Tables.ResumeTable:output_type -> weirgate_sdk.Table
+	12, // 53: weirgate_sdk.Tables.SealTable:output_type -> weirgate_sdk.Table
+	16, // 54: weirgate_sdk.Tables.SeekTable:output_type -> weirgate_sdk.SeekTableResponse
+	28, // 55: weirgate_sdk.Tables.ListSegments:output_type -> weirgate_sdk.ListSegmentsResponse
+	21, // 56: weirgate_sdk.Tables.ListReplicas:output_type -> weirgate_sdk.ListReplicasResponse
+	22, // 57: weirgate_sdk.Tables.SetAlias:output_type -> weirgate_sdk.Alias
+	25, // 58: weirgate_sdk.Tables.ListAliases:output_type -> weirgate_sdk.ListAliasesResponse
+	27, // 59: weirgate_sdk.Tables.DeleteAlias:output_type -> weirgate_sdk.DeleteAliasResponse
+	30, // 60: weirgate_sdk.Tables.ListRejects:output_type -> weirgate_sdk.ListRejectsResponse
+	13, // 61: weirgate_sdk.Tables.DismissRejects:output_type -> weirgate_sdk.DismissRejectsResponse
+	12, // 62: weirgate_sdk.Tables.DropDamagedSegments:output_type -> weirgate_sdk.Table
+	34, // 63: weirgate_sdk.Tables.Query:output_type -> weirgate_sdk.QueryResponse
+	36, // 64: weirgate_sdk.Tables.Lookup:output_type -> weirgate_sdk.LookupResponse
+	46, // [46:65] is the sub-list for method output_type
+	27, // [27:46] is the sub-list for method input_type
+	27, // [27:27] is the sub-list for extension type_name
+	27, // [27:27] is the sub-list for extension extendee
+	0,  // [0:27] is the sub-list for field type_name
 }
 
 func init() { file_weirgate_sdk_tables_proto_init() }
@@ -2541,19 +2808,19 @@ func file_weirgate_sdk_tables_proto_init() {
 	file_weirgate_sdk_groups_proto_init()
 	file_weirgate_sdk_streams_proto_init()
 	file_weirgate_sdk_tables_proto_msgTypes[1].OneofWrappers = []any{}
-	file_weirgate_sdk_tables_proto_msgTypes[10].OneofWrappers = []any{}
-	file_weirgate_sdk_tables_proto_msgTypes[14].OneofWrappers = []any{}
-	file_weirgate_sdk_tables_proto_msgTypes[17].OneofWrappers = []any{}
-	file_weirgate_sdk_tables_proto_msgTypes[25].OneofWrappers = []any{}
-	file_weirgate_sdk_tables_proto_msgTypes[26].OneofWrappers = []any{}
+	file_weirgate_sdk_tables_proto_msgTypes[11].OneofWrappers = []any{}
+	file_weirgate_sdk_tables_proto_msgTypes[16].OneofWrappers = []any{}
+	file_weirgate_sdk_tables_proto_msgTypes[19].OneofWrappers = []any{}
 	file_weirgate_sdk_tables_proto_msgTypes[27].OneofWrappers = []any{}
+	file_weirgate_sdk_tables_proto_msgTypes[28].OneofWrappers = []any{}
+	file_weirgate_sdk_tables_proto_msgTypes[29].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_weirgate_sdk_tables_proto_rawDesc), len(file_weirgate_sdk_tables_proto_rawDesc)),
-			NumEnums:      3,
-			NumMessages:   31,
+			NumEnums:      4,
+			NumMessages:   33,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

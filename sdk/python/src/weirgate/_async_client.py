@@ -165,5 +165,8 @@ class AsyncClient:
         after: str | None = None,
         wait: Duration | None = None,
     ) -> Result[dict[str, Any] | None]:
-        """Finds the rows of an upsert table: one for each key, or None."""
+        """Finds the rows of an upsert table: one for each key, or None.
+
+        If the newest record of any of the keys did not fit the table, the call fails with REJECTED.
+        """
         return await _queries.lookup(self._connection, table, keys, _queries.bound(staleness, max_lag, after, wait))

@@ -105,6 +105,7 @@ def json_text(cell: Any) -> str:
 
 
 _PYTHON: dict[str, Convert] = {
+    # This also reads "Infinity", "-Infinity" and "NaN", which the server writes as strings.
     "DOUBLE": float,
     "DECIMAL": Decimal,
     "DATE": _date,

@@ -173,7 +173,10 @@ class Client:
         after: str | None = None,
         wait: Duration | None = None,
     ) -> Result[dict[str, Any] | None]:
-        """Finds the rows of an upsert table: one for each key, or None. The bounds are those of `sql`."""
+        """Finds the rows of an upsert table: one for each key, or None. The bounds are those of `sql`.
+
+        If the newest record of any of the keys did not fit the table, the call fails with REJECTED.
+        """
         refuse_lone(keys, "keys")
         return run(self._core.lookup(table, list(keys), staleness=staleness, max_lag=max_lag, after=after, wait=wait))
 

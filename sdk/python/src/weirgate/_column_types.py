@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-_TOKEN = re.compile(r'"(?:[^"]|"")*"|\[\]|[(),]|[^\s(),\[]+')
+_TOKEN = re.compile(r""""(?:[^"]|"")*"|'(?:[^']|'')*'|\[\]|[(),]|[^\s(),\[]+""")
 
 
 @dataclass
@@ -35,4 +35,7 @@ def _parse(tokens: list[str]) -> ColumnType:
     while tokens[-1] == "[]":
         tokens.pop()
         kind = ColumnType("LIST", item=kind)
+    # A format says how records spell a date or a timestamp. An answer always has ISO 8601.
+    if tokens[-1] == "FORMAT":
+        del tokens[-2:]
     return kind

@@ -40,6 +40,10 @@ class Freshness:
     """The greatest timestamp that has been read."""
     missing: int
     """Offsets that were passed without reading, since retention took them or a seek skipped them."""
+    rejected: int
+    """This counts the records up to the mark that did not fit, and have not been dismissed."""
+    complete: bool
+    """This is true only if every record up to the mark is in the answer."""
     uncommitted: int
     """Offsets that an open transaction holds back."""
     tables: tuple[str, ...]
@@ -63,6 +67,9 @@ class Result(Generic[Row]):
             lag=if_known("lag"),
             newest_record=if_known("newest_record"),
             missing=freshness.missing,
+            rejected=freshness.rejected,
+            # An older server does not say.
+            complete=freshness.complete if freshness.HasField("complete") else freshness.missing == 0,
             uncommitted=freshness.uncommitted,
             tables=tuple(freshness.tables),
             nodes=tuple(freshness.nodes),

@@ -33,6 +33,7 @@ class LagStatus(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     LAG_STATUS_RETRYING: _ClassVar[LagStatus]
     LAG_STATUS_OUTAGE: _ClassVar[LagStatus]
     LAG_STATUS_STOPPED: _ClassVar[LagStatus]
+    LAG_STATUS_UNMATCHED: _ClassVar[LagStatus]
 CONSUMER_KIND_UNSPECIFIED: ConsumerKind
 CONSUMER_KIND_CURSOR: ConsumerKind
 CONSUMER_KIND_GROUP: ConsumerKind
@@ -50,6 +51,7 @@ LAG_STATUS_HELD: LagStatus
 LAG_STATUS_RETRYING: LagStatus
 LAG_STATUS_OUTAGE: LagStatus
 LAG_STATUS_STOPPED: LagStatus
+LAG_STATUS_UNMATCHED: LagStatus
 
 class Record(_message.Message):
     __slots__ = ("offset", "timestamp", "key", "value", "headers")
@@ -295,7 +297,7 @@ class GetLagResponse(_message.Message):
     def __init__(self, lags: _Optional[_Iterable[_Union[Lag, _Mapping]]] = ...) -> None: ...
 
 class Lag(_message.Message):
-    __slots__ = ("stream", "partition", "consumer", "end", "lag", "status", "reason", "oldest_age_ms", "pace", "lost", "at_risk")
+    __slots__ = ("stream", "partition", "consumer", "end", "lag", "status", "reason", "oldest_age_ms", "pace", "lost", "at_risk", "rejected", "skipped", "damaged")
     STREAM_FIELD_NUMBER: _ClassVar[int]
     PARTITION_FIELD_NUMBER: _ClassVar[int]
     CONSUMER_FIELD_NUMBER: _ClassVar[int]
@@ -307,6 +309,9 @@ class Lag(_message.Message):
     PACE_FIELD_NUMBER: _ClassVar[int]
     LOST_FIELD_NUMBER: _ClassVar[int]
     AT_RISK_FIELD_NUMBER: _ClassVar[int]
+    REJECTED_FIELD_NUMBER: _ClassVar[int]
+    SKIPPED_FIELD_NUMBER: _ClassVar[int]
+    DAMAGED_FIELD_NUMBER: _ClassVar[int]
     stream: str
     partition: int
     consumer: Consumer
@@ -318,7 +323,10 @@ class Lag(_message.Message):
     pace: Pace
     lost: int
     at_risk: int
-    def __init__(self, stream: _Optional[str] = ..., partition: _Optional[int] = ..., consumer: _Optional[_Union[Consumer, _Mapping]] = ..., end: _Optional[int] = ..., lag: _Optional[int] = ..., status: _Optional[_Union[LagStatus, str]] = ..., reason: _Optional[str] = ..., oldest_age_ms: _Optional[int] = ..., pace: _Optional[_Union[Pace, _Mapping]] = ..., lost: _Optional[int] = ..., at_risk: _Optional[int] = ...) -> None: ...
+    rejected: int
+    skipped: int
+    damaged: int
+    def __init__(self, stream: _Optional[str] = ..., partition: _Optional[int] = ..., consumer: _Optional[_Union[Consumer, _Mapping]] = ..., end: _Optional[int] = ..., lag: _Optional[int] = ..., status: _Optional[_Union[LagStatus, str]] = ..., reason: _Optional[str] = ..., oldest_age_ms: _Optional[int] = ..., pace: _Optional[_Union[Pace, _Mapping]] = ..., lost: _Optional[int] = ..., at_risk: _Optional[int] = ..., rejected: _Optional[int] = ..., skipped: _Optional[int] = ..., damaged: _Optional[int] = ...) -> None: ...
 
 class Pace(_message.Message):
     __slots__ = ("rate", "catch_up_ms")

@@ -10,6 +10,12 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class OnReject(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    ON_REJECT_UNSPECIFIED: _ClassVar[OnReject]
+    ON_REJECT_CONTINUE: _ClassVar[OnReject]
+    ON_REJECT_STOP: _ClassVar[OnReject]
+
 class SegmentState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     SEGMENT_STATE_UNSPECIFIED: _ClassVar[SegmentState]
@@ -17,6 +23,7 @@ class SegmentState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     SEGMENT_STATE_SEALED: _ClassVar[SegmentState]
     SEGMENT_STATE_ONLINE: _ClassVar[SegmentState]
     SEGMENT_STATE_SKIPPED: _ClassVar[SegmentState]
+    SEGMENT_STATE_DAMAGED: _ClassVar[SegmentState]
 
 class CopySource(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -33,11 +40,15 @@ class ReplicaState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     REPLICA_STATE_LOADING: _ClassVar[ReplicaState]
     REPLICA_STATE_LEAVING: _ClassVar[ReplicaState]
     REPLICA_STATE_UNKNOWN: _ClassVar[ReplicaState]
+ON_REJECT_UNSPECIFIED: OnReject
+ON_REJECT_CONTINUE: OnReject
+ON_REJECT_STOP: OnReject
 SEGMENT_STATE_UNSPECIFIED: SegmentState
 SEGMENT_STATE_CONSUMING: SegmentState
 SEGMENT_STATE_SEALED: SegmentState
 SEGMENT_STATE_ONLINE: SegmentState
 SEGMENT_STATE_SKIPPED: SegmentState
+SEGMENT_STATE_DAMAGED: SegmentState
 COPY_SOURCE_UNSPECIFIED: CopySource
 COPY_SOURCE_UPLOADED: CopySource
 COPY_SOURCE_KEPT: CopySource
@@ -56,7 +67,7 @@ class TableName(_message.Message):
     def __init__(self, table: _Optional[str] = ...) -> None: ...
 
 class TableSettings(_message.Message):
-    __slots__ = ("segment_rows", "segment_bytes", "segment_age_ms", "max_age_ms", "staleness", "on_loss", "replicas")
+    __slots__ = ("segment_rows", "segment_bytes", "segment_age_ms", "max_age_ms", "staleness", "on_loss", "replicas", "on_reject")
     SEGMENT_ROWS_FIELD_NUMBER: _ClassVar[int]
     SEGMENT_BYTES_FIELD_NUMBER: _ClassVar[int]
     SEGMENT_AGE_MS_FIELD_NUMBER: _ClassVar[int]
@@ -64,6 +75,7 @@ class TableSettings(_message.Message):
     STALENESS_FIELD_NUMBER: _ClassVar[int]
     ON_LOSS_FIELD_NUMBER: _ClassVar[int]
     REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    ON_REJECT_FIELD_NUMBER: _ClassVar[int]
     segment_rows: int
     segment_bytes: int
     segment_age_ms: int
@@ -71,10 +83,11 @@ class TableSettings(_message.Message):
     staleness: str
     on_loss: _groups_pb2.OnLoss
     replicas: int
-    def __init__(self, segment_rows: _Optional[int] = ..., segment_bytes: _Optional[int] = ..., segment_age_ms: _Optional[int] = ..., max_age_ms: _Optional[int] = ..., staleness: _Optional[str] = ..., on_loss: _Optional[_Union[_groups_pb2.OnLoss, str]] = ..., replicas: _Optional[int] = ...) -> None: ...
+    on_reject: OnReject
+    def __init__(self, segment_rows: _Optional[int] = ..., segment_bytes: _Optional[int] = ..., segment_age_ms: _Optional[int] = ..., max_age_ms: _Optional[int] = ..., staleness: _Optional[str] = ..., on_loss: _Optional[_Union[_groups_pb2.OnLoss, str]] = ..., replicas: _Optional[int] = ..., on_reject: _Optional[_Union[OnReject, str]] = ...) -> None: ...
 
 class CreateTableRequest(_message.Message):
-    __slots__ = ("table", "stream", "columns", "upsert", "primary_key", "version_column", "settings")
+    __slots__ = ("table", "stream", "columns", "upsert", "primary_key", "version_column", "settings", "null_markers")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     STREAM_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
@@ -83,6 +96,7 @@ class CreateTableRequest(_message.Message):
     PRIMARY_KEY_FIELD_NUMBER: _ClassVar[int]
     VERSION_COLUMN_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    NULL_MARKERS_FIELD_NUMBER: _ClassVar[int]
     table: str
     stream: str
     columns: str
@@ -90,7 +104,8 @@ class CreateTableRequest(_message.Message):
     primary_key: _containers.RepeatedScalarFieldContainer[str]
     version_column: str
     settings: TableSettings
-    def __init__(self, table: _Optional[str] = ..., stream: _Optional[str] = ..., columns: _Optional[str] = ..., upsert: bool = ..., primary_key: _Optional[_Iterable[str]] = ..., version_column: _Optional[str] = ..., settings: _Optional[_Union[TableSettings, _Mapping]] = ..., **kwargs) -> None: ...
+    null_markers: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, table: _Optional[str] = ..., stream: _Optional[str] = ..., columns: _Optional[str] = ..., upsert: bool = ..., primary_key: _Optional[_Iterable[str]] = ..., version_column: _Optional[str] = ..., settings: _Optional[_Union[TableSettings, _Mapping]] = ..., null_markers: _Optional[_Iterable[str]] = ..., **kwargs) -> None: ...
 
 class UpdateTableRequest(_message.Message):
     __slots__ = ("table", "settings", "add_columns")
@@ -125,7 +140,7 @@ class Column(_message.Message):
     def __init__(self, name: _Optional[str] = ..., type: _Optional[str] = ...) -> None: ...
 
 class Table(_message.Message):
-    __slots__ = ("table", "stream", "columns", "upsert", "primary_key", "version_column", "settings", "paused", "rows", "rejects", "skipped", "segments", "bytes", "index_bytes", "unknown_fields", "partitions", "sampled")
+    __slots__ = ("table", "stream", "columns", "upsert", "primary_key", "version_column", "settings", "paused", "rows", "rejects", "skipped", "segments", "bytes", "index_bytes", "unknown_fields", "partitions", "sampled", "notes", "null_markers")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     STREAM_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
@@ -143,6 +158,8 @@ class Table(_message.Message):
     UNKNOWN_FIELDS_FIELD_NUMBER: _ClassVar[int]
     PARTITIONS_FIELD_NUMBER: _ClassVar[int]
     SAMPLED_FIELD_NUMBER: _ClassVar[int]
+    NOTES_FIELD_NUMBER: _ClassVar[int]
+    NULL_MARKERS_FIELD_NUMBER: _ClassVar[int]
     table: str
     stream: str
     columns: _containers.RepeatedCompositeFieldContainer[Column]
@@ -160,7 +177,15 @@ class Table(_message.Message):
     unknown_fields: _containers.RepeatedCompositeFieldContainer[UnknownField]
     partitions: _containers.RepeatedCompositeFieldContainer[_streams_pb2.Lag]
     sampled: int
-    def __init__(self, table: _Optional[str] = ..., stream: _Optional[str] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., upsert: bool = ..., primary_key: _Optional[_Iterable[str]] = ..., version_column: _Optional[str] = ..., settings: _Optional[_Union[TableSettings, _Mapping]] = ..., paused: bool = ..., rows: _Optional[int] = ..., rejects: _Optional[int] = ..., skipped: _Optional[int] = ..., segments: _Optional[int] = ..., bytes: _Optional[int] = ..., index_bytes: _Optional[int] = ..., unknown_fields: _Optional[_Iterable[_Union[UnknownField, _Mapping]]] = ..., partitions: _Optional[_Iterable[_Union[_streams_pb2.Lag, _Mapping]]] = ..., sampled: _Optional[int] = ...) -> None: ...
+    notes: _containers.RepeatedScalarFieldContainer[str]
+    null_markers: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, table: _Optional[str] = ..., stream: _Optional[str] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., upsert: bool = ..., primary_key: _Optional[_Iterable[str]] = ..., version_column: _Optional[str] = ..., settings: _Optional[_Union[TableSettings, _Mapping]] = ..., paused: bool = ..., rows: _Optional[int] = ..., rejects: _Optional[int] = ..., skipped: _Optional[int] = ..., segments: _Optional[int] = ..., bytes: _Optional[int] = ..., index_bytes: _Optional[int] = ..., unknown_fields: _Optional[_Iterable[_Union[UnknownField, _Mapping]]] = ..., partitions: _Optional[_Iterable[_Union[_streams_pb2.Lag, _Mapping]]] = ..., sampled: _Optional[int] = ..., notes: _Optional[_Iterable[str]] = ..., null_markers: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class DismissRejectsResponse(_message.Message):
+    __slots__ = ("dismissed",)
+    DISMISSED_FIELD_NUMBER: _ClassVar[int]
+    dismissed: int
+    def __init__(self, dismissed: _Optional[int] = ...) -> None: ...
 
 class UnknownField(_message.Message):
     __slots__ = ("name", "records")
@@ -183,12 +208,24 @@ class SeekTableRequest(_message.Message):
     def __init__(self, table: _Optional[str] = ..., to: _Optional[str] = ..., partition: _Optional[int] = ..., dry_run: bool = ...) -> None: ...
 
 class SeekTableResponse(_message.Message):
-    __slots__ = ("partitions", "drops_all_rows")
+    __slots__ = ("partitions", "drops_all_rows", "unskipped")
     PARTITIONS_FIELD_NUMBER: _ClassVar[int]
     DROPS_ALL_ROWS_FIELD_NUMBER: _ClassVar[int]
+    UNSKIPPED_FIELD_NUMBER: _ClassVar[int]
     partitions: _containers.RepeatedCompositeFieldContainer[_groups_pb2.Seek]
     drops_all_rows: bool
-    def __init__(self, partitions: _Optional[_Iterable[_Union[_groups_pb2.Seek, _Mapping]]] = ..., drops_all_rows: bool = ...) -> None: ...
+    unskipped: _containers.RepeatedCompositeFieldContainer[OffsetRange]
+    def __init__(self, partitions: _Optional[_Iterable[_Union[_groups_pb2.Seek, _Mapping]]] = ..., drops_all_rows: bool = ..., unskipped: _Optional[_Iterable[_Union[OffsetRange, _Mapping]]] = ...) -> None: ...
+
+class OffsetRange(_message.Message):
+    __slots__ = ("partition", "start", "end")
+    PARTITION_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    partition: int
+    start: int
+    end: int
+    def __init__(self, partition: _Optional[int] = ..., start: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
 
 class Segment(_message.Message):
     __slots__ = ("partition", "start", "end", "state", "rows", "rejects", "file", "bytes", "replicas")
@@ -245,14 +282,16 @@ class ListReplicasResponse(_message.Message):
     def __init__(self, replicas: _Optional[_Iterable[_Union[Replica, _Mapping]]] = ...) -> None: ...
 
 class Alias(_message.Message):
-    __slots__ = ("name", "targets", "warning")
+    __slots__ = ("name", "targets", "warning", "force")
     NAME_FIELD_NUMBER: _ClassVar[int]
     TARGETS_FIELD_NUMBER: _ClassVar[int]
     WARNING_FIELD_NUMBER: _ClassVar[int]
+    FORCE_FIELD_NUMBER: _ClassVar[int]
     name: str
     targets: _containers.RepeatedCompositeFieldContainer[AliasTarget]
     warning: str
-    def __init__(self, name: _Optional[str] = ..., targets: _Optional[_Iterable[_Union[AliasTarget, _Mapping]]] = ..., warning: _Optional[str] = ...) -> None: ...
+    force: bool
+    def __init__(self, name: _Optional[str] = ..., targets: _Optional[_Iterable[_Union[AliasTarget, _Mapping]]] = ..., warning: _Optional[str] = ..., force: bool = ...) -> None: ...
 
 class AliasTarget(_message.Message):
     __slots__ = ("table", "percent")
@@ -319,7 +358,7 @@ class Bound(_message.Message):
     def __init__(self, staleness: _Optional[str] = ..., max_lag: _Optional[int] = ..., after: _Optional[str] = ..., wait_ms: _Optional[int] = ...) -> None: ...
 
 class Freshness(_message.Message):
-    __slots__ = ("mark", "staleness_ms", "complete_as_of", "lag", "newest_record", "tables", "nodes", "uncommitted", "missing")
+    __slots__ = ("mark", "staleness_ms", "complete_as_of", "lag", "newest_record", "tables", "nodes", "uncommitted", "missing", "rejected", "complete")
     MARK_FIELD_NUMBER: _ClassVar[int]
     STALENESS_MS_FIELD_NUMBER: _ClassVar[int]
     COMPLETE_AS_OF_FIELD_NUMBER: _ClassVar[int]
@@ -329,6 +368,8 @@ class Freshness(_message.Message):
     NODES_FIELD_NUMBER: _ClassVar[int]
     UNCOMMITTED_FIELD_NUMBER: _ClassVar[int]
     MISSING_FIELD_NUMBER: _ClassVar[int]
+    REJECTED_FIELD_NUMBER: _ClassVar[int]
+    COMPLETE_FIELD_NUMBER: _ClassVar[int]
     mark: str
     staleness_ms: int
     complete_as_of: int
@@ -338,7 +379,9 @@ class Freshness(_message.Message):
     nodes: _containers.RepeatedScalarFieldContainer[str]
     uncommitted: int
     missing: int
-    def __init__(self, mark: _Optional[str] = ..., staleness_ms: _Optional[int] = ..., complete_as_of: _Optional[int] = ..., lag: _Optional[int] = ..., newest_record: _Optional[int] = ..., tables: _Optional[_Iterable[str]] = ..., nodes: _Optional[_Iterable[str]] = ..., uncommitted: _Optional[int] = ..., missing: _Optional[int] = ...) -> None: ...
+    rejected: int
+    complete: bool
+    def __init__(self, mark: _Optional[str] = ..., staleness_ms: _Optional[int] = ..., complete_as_of: _Optional[int] = ..., lag: _Optional[int] = ..., newest_record: _Optional[int] = ..., tables: _Optional[_Iterable[str]] = ..., nodes: _Optional[_Iterable[str]] = ..., uncommitted: _Optional[int] = ..., missing: _Optional[int] = ..., rejected: _Optional[int] = ..., complete: bool = ...) -> None: ...
 
 class QueryRequest(_message.Message):
     __slots__ = ("sql", "params", "bound", "timeout_ms")
