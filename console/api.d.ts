@@ -26,6 +26,8 @@ declare namespace Api {
     "Tables/ListSegments": { segments: Segment[] };
     "Tables/ListReplicas": { replicas: Replica[] };
     "Tables/ListRejects": { rejects: Reject[] };
+    "Tables/DismissRejects": { dismissed: Int };
+    "Tables/DropDamagedSegments": Table;
     "Tables/Query": { columns: Column[]; freshness?: Freshness; rows: string };
     "Nodes/ListNodes": { nodes: Node[] };
   }
@@ -82,6 +84,9 @@ declare namespace Api {
     pace?: Pace;
     lost: Int;
     at_risk: Int;
+    rejected: Int;
+    skipped: Int;
+    damaged: Int;
   }
 
   interface Group {
@@ -167,6 +172,7 @@ declare namespace Api {
     bytes: Int;
     unknown_fields: { name: string; records: Int }[];
     partitions: Lag[];
+    null_markers: string[];
   }
 
   interface TableSettings {
@@ -177,6 +183,7 @@ declare namespace Api {
     staleness: string;
     on_loss: string;
     replicas: number;
+    on_reject: string;
   }
 
   interface Segment {
@@ -222,6 +229,8 @@ declare namespace Api {
     nodes: string[];
     uncommitted: Int;
     missing: Int;
+    rejected: Int;
+    complete?: boolean;
   }
 
   interface Node {

@@ -6,6 +6,7 @@ import { inlineBytes } from "./bytes.js";
 import { stateBadge, toneOf } from "./consumers.js";
 import { h } from "./dom.js";
 import { count, cut, duration, number } from "./format.js";
+import { describeMissing } from "./gaps.js";
 import { consumerHref, href } from "./routes.js";
 import { badge, errorText, link, muted, prose } from "./widgets.js";
 
@@ -64,8 +65,16 @@ export function deadLettersItem({ stream, group, progress }) {
 }
 
 /** @param {Api.Table} table */
-export function rejectsItem({ table, stream, rejects }) {
-  return item(`rejects/${table}`, "plain", badge("plain", "Rejects"),
-    [link(href(["tables", table]), table), " ", muted(`table on ${stream}`)],
-    h("p", {}, `${count(rejects, "record")} did not fit its columns.`));
+const tableTitle = ({ table, stream }) => [link(href(["tables", table]), table), " ", muted(`table on ${stream}`)];
+
+/** @param {Api.Table} table */
+export function missingRowsItem(table) {
+  return item(`missing/${table.table}`, "warn", badge("warn", "Missing rows"), tableTitle(table),
+    h("p", {}, describeMissing(table).join(" ")));
+}
+
+/** @param {Api.Table} table */
+export function rejectsItem(table) {
+  return item(`rejects/${table.table}`, "warn", badge("warn", "Rejects"), tableTitle(table),
+    h("p", {}, `${count(table.rejects, "record")} did not fit its columns.`));
 }

@@ -15,6 +15,7 @@ const STATES = {
   outage: ["bad", "Outage"],
   held: ["bad", "Held"],
   unknown: ["bad", "Unknown"],
+  unmatched: ["warn", "Unmatched"],
   "no readers": ["warn", "No readers"],
   "at risk": ["warn", "At risk"],
   paused: ["warn", "Paused"],

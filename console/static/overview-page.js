@@ -1,11 +1,12 @@
 /** @import { Context, Page } from "./page.js" */
 import { ApiError, call } from "./api.js";
-import { consumerItem, deadLettersItem, deadNodeItem, rejectsItem } from "./attention.js";
+import { consumerItem, deadLettersItem, deadNodeItem, missingRowsItem, rejectsItem } from "./attention.js";
 import { lagCharts } from "./charts.js";
 import { consumerGrid } from "./consumer-grid.js";
 import { LAG_LINES, consumerId } from "./consumers.js";
 import { h } from "./dom.js";
 import { count, number } from "./format.js";
+import { describeMissing } from "./gaps.js";
 import { NO_STREAMS } from "./streams-page.js";
 import { callout, card, empty, failure, heading, loading } from "./widgets.js";
 
@@ -47,8 +48,9 @@ export function overviewPage({ lags }) {
       const items = [
         ...nodes.filter(({ alive }) => !alive).map((node) => () => deadNodeItem(node)),
         ...report.troubled.map((consumer) => () => consumerItem(consumer, groupsById.get(consumer.id))),
-        ...groups.filter(({ progress }) => progress.dead > 0).map((group) => () => deadLettersItem(group)),
+        ...tables.filter((table) => describeMissing(table).length > 0).map((table) => () => missingRowsItem(table)),
         ...tables.filter(({ rejects }) => rejects > 0).map((table) => () => rejectsItem(table)),
+        ...groups.filter(({ progress }) => progress.dead > 0).map((group) => () => deadLettersItem(group)),
       ];
       const counts = [count(streams.length, "stream"), count(groups.length, "group"), count(tables.length, "table")];
       const note = items.length > ITEMS && `The worst ${ITEMS} of ${number(items.length)}`;

@@ -1,11 +1,13 @@
 // The records that did not fit a table. They are read from its files, so only when asked for.
 
+/** @import { operationButtons } from "./operations.js" */
 import { responses } from "./api.js";
 import { h } from "./dom.js";
 import { number } from "./format.js";
 import { Task } from "./loading.js";
 import { Haul } from "./reading.js";
 import { recordList } from "./record-list.js";
+import { dismissRejects } from "./table-operations.js";
 import { button, card, errorText, failure, loading, prose } from "./widgets.js";
 
 const REJECTS = 500;
@@ -22,25 +24,63 @@ async function loadRejects(table, signal) {
   return haul.records;
 }
 
-/** @param {string} name */
-export function rejectsCard(name) {
+/** @param {Api.Table} table @param {string} status */
+const partitionsThatAre = ({ partitions }, status) => partitions.filter((lag) => lag.status === `LAG_STATUS_${status}`);
+
+/** A table does not count a reject that it has stopped before, but lists it. @param {Api.Table} table */
+function placesOfStops(table) {
+  const stopped = table.settings.on_reject === "ON_REJECT_STOP" ? partitionsThatAre(table, "STOPPED") : [];
+  return stopped.map(({ partition, consumer }) => `${partition}:${consumer.position}`).join();
+}
+
+/** @param {Api.Table} table */
+function noRejects(table) {
+  if (partitionsThatAre(table, "UNMATCHED").length > 0) {
+    return h("p.inset", {}, "There are no rejects, but rows are all null where no field is a column.");
+  }
+  if (partitionsThatAre(table, "UNKNOWN").length > 0) {
+    return h("p.inset", {}, "Some partitions do not answer, so their rejects are not known.");
+  }
+  return h("p.all-clear", {}, "There are no rejects to deal with.");
+}
+
+/** @param {string} name @param {ReturnType<typeof operationButtons>} operation */
+export function rejectsCard(name, operation) {
   /** @type {Task<Haul["records"]>} */
   const rejects = new Task();
   const list = recordList("Rejects", [{ title: "Reason", look: "wide", cell: ({ reason = "" }) => errorText(reason) }]);
   const load = () => rejects.run((signal) => loadRejects(name, signal));
+  /** @type {{ count: Int, stops: string }} */
+  let seen = { count: 0, stops: "" };
+
+  /** @param {Api.Table} table */
+  async function dismiss(table) {
+    const report = await dismissRejects(table);
+    if (report) rejects.clear();
+    return report;
+  }
+
   return {
     close: () => rejects.cancel(),
     /** @param {Api.Table} table */
     view(table) {
-      if (table.rejects <= 0) return card("Rejects", {}, h("p.all-clear", {}, "Every record has fitted."));
-      if (!rejects.value && !rejects.error && !rejects.isRunning) load();
+      const stops = placesOfStops(table);
+      // What was read may have been dismissed, here or elsewhere.
+      if (table.rejects < seen.count || stops !== seen.stops) rejects.clear();
+      seen = { count: table.rejects, stops };
+      const mayHaveRejects = table.rejects > 0 || stops !== "";
+      if (mayHaveRejects && !rejects.value && !rejects.error && !rejects.isRunning) load();
       const { value, error } = rejects;
+      if (!mayHaveRejects || (table.rejects <= 0 && value?.length === 0)) return card("Rejects", {}, noRejects(table));
       const note = value && value.length < table.rejects && [
         `The first ${number(value.length)} of ${number(table.rejects)}. `,
         prose("`weirgate table rejects` gives them all."),
       ];
-      return card("Rejects", { note, buttons: button("Read again", load, { off: rejects.isRunning }) },
-        error ? failure(error) : value ? list(value) : loading());
+      const buttons = [
+        button("Read again", load, { off: rejects.isRunning }),
+        operation("Dismiss rejects", () => dismiss(table)),
+      ];
+      return card("Rejects", { note, buttons }, error ? failure(error) : value ? list(value) : loading());
     },
   };
 }

@@ -1,4 +1,4 @@
-// Runs a query, and shows a bounded part of its answer with how fresh it is.
+// Runs a query, and shows a bounded part of its answer with how fresh and how complete it is.
 
 /** @import { Column } from "./grid.js" */
 import { responses } from "./api.js";
@@ -7,7 +7,8 @@ import { h } from "./dom.js";
 import { count, cut, duration, number, someOf, timestamp } from "./format.js";
 import { grid } from "./grid.js";
 import { valuesOf } from "./json.js";
-import { card, empty, facts, flagged } from "./widgets.js";
+import { href } from "./routes.js";
+import { callout, card, empty, facts, flagged, link } from "./widgets.js";
 
 const ROWS = 1000;
 const COLUMNS = 100;
@@ -59,16 +60,36 @@ function gridColumn({ name, type }, index) {
 /** @param {Api.Freshness} freshness */
 const staleness = ({ staleness_ms }) => (staleness_ms === undefined ? "unknown" : duration(staleness_ms));
 
+/** Only the server can say that an answer is complete. @param {Api.Freshness} freshness */
+function freshnessNote({ complete, complete_as_of }) {
+  if (complete_as_of === undefined) return "How fresh this answer is could not be proved.";
+  const time = `${timestamp(complete_as_of)} UTC`;
+  if (complete) return `The answer has all that was written before ${time}.`;
+  return `The answer is as of ${time}, and is ${complete === false ? "incomplete" : "not known to be complete"}.`;
+}
+
+/** Says what an incomplete answer lacks, and where to look. @param {Api.Freshness} freshness */
+function incompleteCallout({ rejected, missing, tables }) {
+  const causes = [
+    rejected > 0 && `${count(rejected, "record")} that did not fit`,
+    missing > 0 && `${count(missing, "offset")} lost or skipped`,
+  ].filter(Boolean);
+  return callout("warn",
+    h("strong", {}, "This answer is incomplete"),
+    h("p", {},
+      causes.length > 0 ? `It lacks ${causes.join(", and ")}.` : "A node could not say whether it lacks records.",
+      rejected > 0 ? " See the rejects of " : " See ",
+      tables.map((table, index) => [index > 0 && ", ", link(href(["tables", table]), table)]), "."));
+}
+
 /** @param {Api.Freshness} freshness */
 function freshnessCard(freshness) {
-  const { complete_as_of, lag, newest_record, missing, uncommitted, tables, nodes, mark } = freshness;
-  const note = complete_as_of === undefined
-    ? "How fresh this answer is could not be proved."
-    : `The answer has all that was written before ${timestamp(complete_as_of)} UTC.`;
-  return card("Freshness", { note },
+  const { lag, newest_record, rejected, missing, uncommitted, tables, nodes, mark } = freshness;
+  return card("Freshness", { note: freshnessNote(freshness) },
     facts(
       ["Staleness", staleness(freshness)],
       ["Offsets not read", lag === undefined ? "unknown" : flagged(lag, "warn")],
+      rejected > 0 && ["Records rejected", flagged(rejected, "warn")],
       missing > 0 && ["Offsets missing", flagged(missing, "bad")],
       uncommitted > 0 && ["Uncommitted", flagged(uncommitted, "warn")],
       ["Newest record (UTC)", timestamp(newest_record)],
@@ -80,13 +101,16 @@ function freshnessCard(freshness) {
 /** @param {Awaited<ReturnType<typeof runQuery>>} answer */
 export function answerView({ columns, freshness, rows, isCut, list, tookMs }) {
   const isOfTables = freshness !== undefined && freshness.tables.length > 0;
+  const isIncomplete = isOfTables && freshness.complete === false;
   const note = [
     isCut ? `The first ${count(rows.length, "row")}; there are more` : count(rows.length, "row"),
     columns.length > COLUMNS && `the first ${COLUMNS} of ${number(columns.length)} columns`,
+    isIncomplete && "incomplete",
     `took ${duration(tookMs)}`,
     isOfTables && `staleness ${staleness(freshness)}`,
   ];
   return [
+    isIncomplete && incompleteCallout(freshness),
     card("Answer", { note: h("span", { role: "status" }, note.filter(Boolean).join(" · ")) },
       h("div.answer", {}, rows.length > 0 ? list(rows) : empty("No rows"))),
     isOfTables && freshnessCard(freshness),

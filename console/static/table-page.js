@@ -6,16 +6,18 @@ import { cause } from "./attention.js";
 import { consumerId, stateBadge, toneOf } from "./consumers.js";
 import { h } from "./dom.js";
 import { NONE, capitalized, count, cut, duration, enumWords, number, size, someOf, sum } from "./format.js";
+import { describeMissing, gapsOf } from "./gaps.js";
 import { grid } from "./grid.js";
 import { operationButtons } from "./operations.js";
 import { rejectsCard } from "./rejects.js";
 import { href } from "./routes.js";
+import { dropDamaged, togglePause } from "./table-operations.js";
 import { badge, callout, card, empty, facts, figures, flagged, heading, link, muted, prose } from "./widgets.js";
 
 const NAME_CHARACTERS = 256;
 
 /** @type {{ [state: string]: Tone | undefined }} */
-const TONES = { online: "good", serving: "good", skipped: "warn", loading: "warn", unknown: "bad" };
+const TONES = { online: "good", serving: "good", skipped: "warn", loading: "warn", damaged: "bad", unknown: "bad" };
 
 /** @param {string} state */
 const phase = (state) => badge(TONES[state] ?? "plain", capitalized(state));
@@ -60,18 +62,20 @@ const REPLICA_COLUMNS = [
 ];
 
 /** @param {Api.Table} table */
-function settingsCard({ settings, upsert, primary_key, version_column }) {
+function settingsCard({ settings, upsert, primary_key, version_column, null_markers }) {
   const limits = [count(settings.segment_rows, "row"), size(settings.segment_bytes), duration(settings.segment_age_ms)];
   return card("Settings", { note: prose("`weirgate table set` changes them.") },
     facts(
       ["Kind", upsert ? "upsert" : "append"],
       upsert && ["Key", primary_key.length > 0 ? data(primary_key.join(", ")) : "the record's"],
       version_column !== "" && ["Version column", data(version_column)],
+      null_markers.length > 0 && ["Null in CSV", data(null_markers.map((text) => JSON.stringify(text)).join(", "))],
       ["Sealed at", limits.join(", ")],
       ["Segments kept", settings.max_age_ms ? duration(settings.max_age_ms) : "unlimited"],
       ["Replicas", number(settings.replicas)],
       ["Staleness", settings.staleness],
-      ["On loss", enumWords(settings.on_loss, "ON_LOSS")]));
+      ["On loss", enumWords(settings.on_loss, "ON_LOSS")],
+      ["On reject", enumWords(settings.on_reject, "ON_REJECT")]));
 }
 
 /** @param {Api.Table} table */
@@ -80,19 +84,13 @@ function unknownFields({ unknown_fields }) {
     unknown_fields.map(({ name, records }, index) => [index > 0 && ", ", data(name), muted(` in ${number(records)}`)]));
 }
 
-/** @param {Api.Table} table */
-async function togglePause({ table, paused }) {
-  await call(paused ? "Tables/ResumeTable" : "Tables/PauseTable", { table });
-  return paused ? `Resumed ${table}.` : `Paused ${table}. Queries that need newer rows fail until it is resumed.`;
-}
-
 /**
  * @param {Context} context @param {string} name
  * @returns {Page<[Api.Table, { segments: Api.Segment[] }, { replicas: Api.Replica[] }]>}
  */
 export function tablePage({ lags, refresh }, name) {
   const operation = operationButtons(refresh);
-  const rejects = rejectsCard(name);
+  const rejects = rejectsCard(name, operation);
   const columnList = grid({ label: "Columns", columns: COLUMN_COLUMNS, nameOf: (column) => column.name });
   const segmentList = grid({ label: "Segments", columns: SEGMENT_COLUMNS, keyOf: (s) => `${s.partition}:${s.start}` });
   const replicaList = grid({ label: "Replicas", columns: REPLICA_COLUMNS, keyOf: (r) => `${r.partition}:${r.node}` });
@@ -106,6 +104,11 @@ export function tablePage({ lags, refresh }, name) {
     ]),
     view([table, { segments }, { replicas }]) {
       const consumer = lags()?.byId.get(consumerId("table", table.stream, name));
+      const { lost, skipped, damaged } = gapsOf(table);
+      const missing = describeMissing(table);
+      const damagedSegments = segments.filter(({ state }) => state === "SEGMENT_STATE_DAMAGED");
+      const giveUp = damagedSegments.length > 0
+        && operation("Give up damaged segments", () => dropDamaged(table, damagedSegments));
       return [
         heading(name, {
           above: [link(href(["tables"]), "Tables"), " / ", link(href(["streams", table.stream]), table.stream)],
@@ -116,16 +119,20 @@ export function tablePage({ lags, refresh }, name) {
           ],
         }),
         consumer && consumer.state !== "ok" && callout(toneOf(consumer.state), cause(consumer, undefined)),
+        missing.length > 0 && callout("warn", h("strong", {}, "Rows are missing"), h("p", {}, missing.join(" "))),
         figures(
           ["Rows", number(table.rows)],
           ["Lag", number(sum(table.partitions, ({ lag }) => lag))],
           ["Rejects", flagged(table.rejects, "warn")],
-          table.skipped > 0 && ["Skipped", flagged(table.skipped, "warn")],
+          lost > 0 && ["Lost", flagged(lost, "bad")],
+          skipped > 0 && ["Skipped", flagged(skipped, "warn")],
+          damaged > 0 && ["Damaged", flagged(damaged, "bad")],
           ["Stored segments", number(table.segments)],
           ["Stored size", size(table.bytes)]),
         h("div.pair", {}, card("Columns", {}, columnList(table.columns), unknownFields(table)), settingsCard(table)),
         rejects.view(table),
-        card("Segments", {}, segments.length > 0 ? segmentList(segments) : empty("Nothing has been read yet")),
+        card("Segments", { buttons: giveUp },
+          segments.length > 0 ? segmentList(segments) : empty("Nothing has been read yet")),
         card("Replicas", {},
           replicas.length > 0
             ? replicaList(replicas)

@@ -3,6 +3,7 @@
 import { call } from "./api.js";
 import { consumerId, stateBadge } from "./consumers.js";
 import { number, size, sum } from "./format.js";
+import { gapsOf } from "./gaps.js";
 import { grid } from "./grid.js";
 import { href } from "./routes.js";
 import { card, empty, flagged, heading, link, muted } from "./widgets.js";
@@ -38,6 +39,9 @@ export function tablesPage({ lags }) {
       },
       { title: "Rows", look: "number", cell: ({ rows }) => number(rows) },
       { title: "Rejects", look: "number", cell: ({ rejects }) => flagged(rejects, "warn") },
+      { title: "Lost", look: "number", cell: (table) => flagged(gapsOf(table).lost, "bad") },
+      { title: "Skipped", look: "number", cell: (table) => flagged(gapsOf(table).skipped, "warn") },
+      { title: "Damaged", look: "number", cell: (table) => flagged(gapsOf(table).damaged, "bad") },
       { title: "Lag", look: "number", cell: ({ partitions }) => number(sum(partitions, ({ lag }) => lag)) },
       { title: "Stored", look: "number", cell: ({ bytes }) => size(bytes) },
     ]),

@@ -1,5 +1,5 @@
 import assert from "node:assert/strict";
-import { button, card, cells, consoleTest, hasFigure, shows } from "./support/harness.js";
+import { button, card, cells, consoleTest, hasFigure, run, shows } from "./support/harness.js";
 
 async function ordersTable(server) {
   await server.produce("orders", [
@@ -10,13 +10,6 @@ async function ordersTable(server) {
   const columns = "id BIGINT, item TEXT, total DECIMAL(12,2)";
   await server.command("table", "create", "orders", "--stream", "orders", "--columns", columns);
   await server.command("table", "seal", "orders");
-}
-
-async function run(page, sql) {
-  if (sql) await page.getByLabel("SQL", { exact: true }).fill(sql);
-  await button(page, "Run").click();
-  await card(page, "Answer").or(page.getByRole("alert")).waitFor();
-  return cells(card(page, "Answer"));
 }
 
 consoleTest("a table shows its columns, rejects, segments and replicas", async ({ server, page }) => {
@@ -64,8 +57,15 @@ consoleTest("SQL keeps every digit, takes parameters, and bounds its answer", as
   await shows(page.getByRole("alert"), "nothing");
 });
 
+consoleTest("SQL shows doubles that are not finite by their names", async ({ page }) => {
+  await page.goto("#/sql");
+  const rows = await run(page, "SELECT 'inf'::DOUBLE AS a, '-inf'::DOUBLE AS b, 'NaN'::DOUBLE AS c");
+  assert.deepEqual(rows, [["Infinity", "-Infinity", "NaN"]]);
+});
+
 consoleTest("SQL says how fresh an answer is, and why a bound was not met", async ({ server, page }) => {
   await ordersTable(server);
+  await server.call("Tables/DismissRejects", { table: "orders" });
   const freshness = card(page, "Freshness");
   await page.goto("#/sql");
   assert.deepEqual(await run(page, "SELECT count(*) FROM orders"), [["2"]]);

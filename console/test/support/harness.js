@@ -42,6 +42,14 @@ export function cells(table) {
   });
 }
 
+/** Runs a query on the SQL page, or else the one that is there, and gives the cells of its answer. */
+export async function run(page, sql) {
+  if (sql) await page.getByLabel("SQL", { exact: true }).fill(sql);
+  await button(page, "Run").click();
+  await card(page, "Answer").or(page.getByRole("alert")).waitFor();
+  return cells(card(page, "Answer"));
+}
+
 /** Ten orders: c-1's first is held with four behind it, and the rest are fine. */
 export async function heldOrder(server) {
   await server.produce("orders", [

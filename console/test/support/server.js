@@ -104,7 +104,8 @@ export class Server {
   }
 
   command(...words) {
-    return promisify(execFile)(binary(), [...words, "--server", this.url], { timeout: PATIENCE_MS });
+    const token = this.#secret ? ["--token", this.#secret] : [];
+    return promisify(execFile)(binary(), [...words, "--server", this.url, ...token], { timeout: PATIENCE_MS });
   }
 
   produce(stream, records, partition) {
