@@ -10,12 +10,22 @@ groups:
           summary: "{{ $labels.instance }} cannot serve"
           description: Its /readyz and its log say why.
       - alert: WeirgateConsumerStopped
-        expr: max by (job, stream, kind, name) (weirgate_consumer_partitions{status="stopped"}) > 0
+        # A damaged file stops a table, and has its own alert.
+        expr: >-
+          max by (job, stream, kind, name) (weirgate_consumer_partitions{status="stopped"}) > 0
+          unless on (job, stream, kind, name) weirgate_table_damaged_offsets > 0
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.kind }} {{ $labels.name }} of {{ $labels.stream }} goes on only after a seek"
+          summary: "{{ $labels.kind }} {{ $labels.name }} of {{ $labels.stream }} has stopped, and will not go on by itself"
           description: "Run: weirgate lag {{ $labels.stream }}"
+      - alert: WeirgateTableDamaged
+        expr: max by (job, stream, name) (weirgate_table_damaged_offsets) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "table {{ $labels.name }} has damaged files that it cannot rebuild"
+          description: "Restore them, or give up their rows. To see which, run: weirgate table segments {{ $labels.name }}"
       - alert: WeirgateRecordsAtRisk
         expr: max by (job, stream, kind, name) (weirgate_consumer_at_risk_offsets) > 0
         for: 1m
@@ -27,7 +37,7 @@ groups:
         expr: max by (job, stream, kind, name) (delta(weirgate_consumer_lost_offsets[15m])) > 0
         labels: {severity: critical}
         annotations:
-          summary: "retention overtook {{ $labels.kind }} {{ $labels.name }} of {{ $labels.stream }}"
+          summary: "{{ $labels.kind }} {{ $labels.name }} of {{ $labels.stream }} has lost records"
           description: "Run: weirgate lag {{ $labels.stream }}"
       - alert: WeirgateGroupNotWorking
         expr: max by (job, stream, name, status) (weirgate_consumer_partitions{kind="group", status=~"no-readers|outage"}) > 0
@@ -69,12 +79,20 @@ groups:
         annotations:
           summary: "group {{ $labels.name }} of {{ $labels.stream }} has new dead letters"
           description: "Mend the cause, then run: weirgate group redrive {{ $labels.stream }} {{ $labels.name }}"
-      - alert: WeirgateNewRejects
-        expr: max by (job, name) (delta(weirgate_table_rejected_records[15m])) > 0
+      - alert: WeirgateRecordsRejected
+        # Answers are incomplete until the rejects are dismissed. That lowers the count, so its growth would miss new ones.
+        expr: max by (job, name) (weirgate_table_rejected_records) > 0
         labels: {severity: warning}
         annotations:
-          summary: "records do not fit table {{ $labels.name }}"
-          description: "Run: weirgate table rejects {{ $labels.name }}"
+          summary: "records did not fit table {{ $labels.name }}, so its answers are incomplete"
+          description: "Run: weirgate table rejects {{ $labels.name }}. Once they are dealt with, add --dismiss."
+      - alert: WeirgateTableUnmatched
+        expr: max by (job, stream, name) (weirgate_consumer_partitions{kind="table", status="unmatched"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "table {{ $labels.name }} makes rows of nulls, because no field of its records is a column"
+          description: "Run: weirgate table show {{ $labels.name }}"
       - alert: WeirgateCallsFail
         expr: >-
           sum by (job, instance) (rate(weirgate_calls_total{outcome="failed"}[5m]))
