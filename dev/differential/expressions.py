@@ -326,7 +326,9 @@ class Expressions:
 
         def cast() -> str:
             source = self.of(rng.choice((*NUMBERS, Kind.DECIMAL, Kind.BOOLEAN)), depth)
-            return f"{rng.choice(('CAST', 'CAST', 'TRY_CAST'))}({source.sql} AS {rng.choice(('INTEGER', 'BIGINT'))})"
+            # By design weirgate drops the fraction, where DuckDB rounds.
+            whole = either(source.sql, f"trunc({source.sql})") if source.kind is not Kind.BOOLEAN else source.sql
+            return f"{rng.choice(('CAST', 'CAST', 'TRY_CAST'))}({whole} AS {rng.choice(('INTEGER', 'BIGINT'))})"
 
         def extract() -> str:
             kind = rng.choice(TIMES)

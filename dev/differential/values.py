@@ -1,5 +1,6 @@
 """The types of columns and expressions, and random values of them."""
 
+import math
 from dataclasses import dataclass
 from decimal import Decimal
 from enum import Enum
@@ -113,7 +114,7 @@ def extreme(rng: Random, column: Column) -> Value:
             unscaled = rng.choice((10**column.digits - 1, 1 - 10**column.digits, 10 ** (column.digits - 1) + 1, 1))
             return Decimal(f"{unscaled}E-{column.scale}")
         case Kind.DOUBLE:
-            return rng.choice((1e300, -1e300, 1e-300, -0.0, 2.0**53, 2.0**63))
+            return rng.choice((1e300, -1e300, 1e-300, -0.0, 2.0**53, 2.0**63, math.nan, math.inf))
         case Kind.DATE:
             return rng.choice(far_days)
         case Kind.TIMESTAMP:
@@ -137,6 +138,8 @@ def spell(value: Value, kind: Kind) -> str:
             return "'" + str(value).replace("'", "''") + "'"
         case Kind.DATE | Kind.TIMESTAMP:
             return f"{kind.value} '{str(value).replace('T', ' ')}'"
+        case Kind.DOUBLE if isinstance(value, float) and not math.isfinite(value):
+            number = f"CAST('{value}' AS DOUBLE)"
         case Kind.DOUBLE:
             number = repr(value) if "e" in repr(value) else f"{value!r}e0"
         case Kind.DECIMAL if "." not in f"{value:f}":

@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 use prost::Message;
 use weirgate_api::{Mark, Position, ProduceRequest, Record, limits, text};
-use weirgate_input::{Format, Options, Records};
+use weirgate_input::{Format, Options, Quote, Records, TotalRow};
 use weirgate_log_kafka::properties;
 
 pub type Target = fn(&[u8]);
@@ -72,6 +72,8 @@ fn input(bytes: &[u8]) {
         format: <Format as weirgate_wording::Named>::NAMES.get(usize::from(format % 8)).map(|(format, _)| *format),
         key_fields: ["id", "a.b"].iter().take(usize::from(key % 4)).map(|field| field.to_string()).collect(),
         encoding: ["utf-16le", "shift_jis", "binary"].get(usize::from(encoding % 8)).map(|name| name.to_string()),
+        quote: [Quote::Double, Quote::None].get(usize::from(key / 64)).copied(),
+        total_row: [TotalRow::Skip, TotalRow::Keep].get(usize::from(encoding / 64)).copied(),
         ..Options::default()
     };
     let mut last_line = 1;

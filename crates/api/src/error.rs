@@ -51,6 +51,8 @@ reasons! {
     NoSuchTable = "NO_SUCH_TABLE", NotFound, 404;
     /// The table has no row with that key.
     NoSuchRow = "NO_SUCH_ROW", NotFound, 404;
+    /// The newest record of that key did not fit its table, so the key's row is not known.
+    Rejected = "REJECTED", FailedPrecondition, 409;
     /// The server has no such call or route.
     NoSuchCall = "NO_SUCH_CALL", Unimplemented, 404;
     /// A stream of that name exists.
@@ -63,6 +65,8 @@ reasons! {
     StreamInUse = "STREAM_IN_USE", FailedPrecondition, 409;
     /// An alias names the table, so it cannot be deleted.
     TableInUse = "TABLE_IN_USE", FailedPrecondition, 409;
+    /// One of an alias's tables lacks offsets that another has.
+    HistoriesDiffer = "HISTORIES_DIFFER", FailedPrecondition, 409;
     /// No node has the store that holds the tables' files.
     NoStore = "NO_STORE", FailedPrecondition, 409;
     /// A table did not become as fresh as was asked, in the time allowed.

@@ -54,3 +54,34 @@ pub fn write_record_fields(out: &mut Vec<u8>, stream: &str, partition: u32, reco
     out.extend_from_slice(br#"],"value":"#);
     write_bytes(out, record.value, style);
 }
+
+/// Makes valid the JSON that common programs write and strict readers refuse. Python's `NaN`, `Infinity` and `-Infinity`
+/// become strings, and the half of a surrogate pair that JavaScript leaves when it cuts a string becomes U+FFFD.
+///
+/// It gives `None` if the text has neither.
+pub fn make_valid(text: &str) -> Option<String> {
+    let code_unit = |escape: &str| u16::from_str_radix(escape.strip_prefix(r"\u")?.get(..4)?, 16).ok();
+    let (mut valid, mut rest, mut is_in_string) = (String::new(), text, false);
+    while let Some(first) = rest.chars().next() {
+        let non_finite =
+            ["NaN", "Infinity", "-Infinity"].into_iter().find(|word| !is_in_string && rest.starts_with(word));
+        let (length, replacement) = match (non_finite, code_unit(rest)) {
+            (Some(word), _) => (word.len(), Some(format!("\"{word}\""))),
+            (_, Some(0xd800..=0xdbff)) if matches!(code_unit(&rest[6..]), Some(0xdc00..=0xdfff)) => (12, None),
+            (_, Some(0xd800..=0xdfff)) => (6, Some(r"\ufffd".into())),
+            _ if first == '\\' => (1 + rest[1..].chars().next().map_or(0, char::len_utf8), None),
+            _ => (first.len_utf8(), None),
+        };
+        is_in_string ^= first == '"';
+        valid.push_str(replacement.as_deref().unwrap_or(&rest[..length]));
+        rest = &rest[length..];
+    }
+    (valid != text).then_some(valid)
+}
+
+#[test]
+fn json_as_python_and_javascript_write_it_is_made_valid() {
+    let made = make_valid(r#"{"a":[NaN,-Infinity],"NaN \" NaN":"\ud83d\ude00 \ud83d \ude00 \\ud83d"}"#);
+    assert_eq!(made.unwrap(), r#"{"a":["NaN","-Infinity"],"NaN \" NaN":"\ud83d\ude00 \ufffd \ufffd \\ud83d"}"#);
+    assert_eq!([make_valid(r#"{"a":"NaN"}"#), make_valid("\\")], [None, None]);
+}

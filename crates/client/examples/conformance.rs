@@ -128,8 +128,7 @@ fn bound(order: &Value) -> Bound {
 fn describe_answer<T: serde::Serialize>(Answer { columns, rows, freshness, .. }: Answer<T>) -> String {
     let columns = Vec::from_iter(columns.iter().map(|column| json!({"name": column.name, "type": column.sql_type})));
     let staleness_ms = freshness.staleness.map(|staleness| staleness.as_millis() as u64);
-    let freshness =
-        json!({"mark": freshness.mark, "staleness_ms": staleness_ms, "lag": freshness.lag, "tables": freshness.tables});
+    let freshness = json!({"mark": freshness.mark, "staleness_ms": staleness_ms, "lag": freshness.lag, "tables": freshness.tables, "rejected": freshness.rejected, "complete": freshness.complete});
     let rows = serde_json::to_string(&rows).expect("each row is JSON");
     format!(r#"{{"columns":{},"rows":{rows},"freshness":{freshness}}}"#, json!(columns))
 }

@@ -29,6 +29,7 @@ mod inbox;
 mod job;
 mod reader;
 mod record;
+mod rows;
 mod security;
 mod subscription;
 mod tables;

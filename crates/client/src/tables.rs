@@ -9,7 +9,8 @@ use weirgate_api::{self as api, LookupRequest, QueryRequest, text};
 
 use crate::channel::explain;
 use crate::client::repeating;
-use crate::{Client, Error, Result};
+use crate::rows::decode;
+use crate::{Client, Result};
 
 /// How fresh an answer must be. By default that is as its table says: mostly, all that was written before the call.
 #[derive(Clone, Debug, Default)]
@@ -77,28 +78,26 @@ pub struct Freshness {
     pub lag: Option<u64>,
     /// Those that were read; for an alias, the one that it chose.
     pub tables: Vec<String>,
+    /// Records up to the mark that did not fit their table, and have not been dismissed.
+    pub rejected: u64,
+    /// Whether every record up to the mark is in the answer: none was rejected, lost or skipped.
+    pub complete: bool,
 }
 
 impl<T> Answer<T> {
     fn new(columns: Vec<api::Column>, rows: Vec<T>, freshness: Option<api::Freshness>) -> Self {
-        let api::Freshness { mark, staleness_ms, lag, tables, .. } = freshness.unwrap_or_default();
+        let api::Freshness { mark, staleness_ms, lag, tables, rejected, missing, complete, .. } =
+            freshness.unwrap_or_default();
         let columns = columns.into_iter().map(|column| Column { name: column.name, sql_type: column.r#type }).collect();
-        Self {
-            columns,
-            rows,
-            freshness: Freshness { mark, staleness: staleness_ms.map(Duration::from_millis), lag, tables },
-        }
+        let (staleness, complete) = (staleness_ms.map(Duration::from_millis), complete.unwrap_or(missing == 0));
+        Self { columns, rows, freshness: Freshness { mark, staleness, lag, tables, rejected, complete } }
     }
-}
-
-fn decode<T: DeserializeOwned>(row: &str) -> Result<T> {
-    serde_json::from_str(row)
-        .map_err(|error| Error::invalid(format!("a row is not a {}: {error}", std::any::type_name::<T>())))
 }
 
 impl Client {
     /// Runs a query, with `params` as `$1`, `$2` and so on. Each row is a JSON object, read as a `T`.
-    /// A `Value` rounds a decimal of over 15 digits, and a `RawValue` does not.
+    /// A `Value` rounds a decimal of over 15 digits, and a `RawValue` does not. A double that is not finite is one of
+    /// the strings `"NaN"`, `"Infinity"` and `"-Infinity"`, which a field of type `f64` reads as that number.
     ///
     /// ```no_run
     /// # async fn example(client: weirgate_client::Client) -> weirgate_client::Result<()> {

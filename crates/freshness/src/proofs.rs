@@ -93,6 +93,11 @@ impl Proofs {
         self.by_partition.entry(partition).and_modify(|proof| proof.end = proof.end.max(end));
     }
 
+    /// Gives the last time as of which one partition is complete at this position.
+    pub fn complete_as_of(&mut self, partition: u32, position: u64) -> Option<Instant> {
+        self.by_partition.get_mut(&partition)?.complete_as_of(position)
+    }
+
     pub fn end_of(&self, partition: u32) -> Option<u64> {
         self.by_partition.get(&partition).map(|proof| proof.end)
     }

@@ -5,20 +5,38 @@ use std::io::BufRead;
 
 use bytes::Bytes;
 use serde::Deserialize;
-use serde::de::{MapAccess, Visitor};
+use serde::de::{IgnoredAny, MapAccess, Visitor};
 use serde_json::value::RawValue;
 use weirgate_api::Record;
+use weirgate_api::json::make_valid;
 
-use crate::text::Decoder;
-use crate::{Error, ITEM_BYTES, key, too_long};
+use crate::text::as_text;
+use crate::{Error, ITEM_BYTES, Notes, key, too_long};
 
-pub fn record(bytes: &[u8], decoder: &mut Decoder, key_fields: &[String]) -> Result<Record, String> {
-    let text = decoder.decode(bytes)?;
-    let key = match key_fields {
-        [] => serde_json::from_str::<&RawValue>(&text).map(|_| None).map_err(not_json)?,
-        _ => key_of(&text, key_fields)?,
+pub fn record(bytes: &[u8], key_fields: &[String], notes: &mut Notes) -> Result<Record, String> {
+    let parse = |text: &str| -> Result<Record, String> {
+        let key = match key_fields {
+            [] => serde_json::from_str::<&RawValue>(text).map(|_| None).map_err(not_json)?,
+            _ => key_of(text, key_fields)?,
+        };
+        Ok(Record { key, value: Some(Bytes::copy_from_slice(text.as_bytes())), ..Record::default() })
     };
-    Ok(Record { key, value: Some(text.into_owned().into()), ..Record::default() })
+    let text = as_text(bytes)?;
+    parse(text).or_else(|cause| {
+        let record = parse(&make_valid(text).ok_or(cause)?)?;
+        notes.add_once(
+            "JSON has no NaN, Infinity or half of a character, so they are written as \"NaN\", \"Infinity\" and U+FFFD",
+        );
+        Ok(record)
+    })
+}
+
+/// Parses one value and keeps nothing of it. It allows for what [`make_valid`] mends.
+pub fn check(bytes: &[u8]) -> Result<IgnoredAny, serde_json::Error> {
+    serde_json::from_slice(bytes).or_else(|error| match str::from_utf8(bytes).ok().and_then(make_valid) {
+        Some(valid) => serde_json::from_str(&valid),
+        None => Err(error),
+    })
 }
 
 /// serde_json's message, without its line number, which counts from the start of the value.
@@ -177,7 +195,7 @@ impl<R: BufRead> Values<R> {
             }
         }
         // Only what is valid is squeezed, or `1 2` would become `12`.
-        if self.line > first_line && serde_json::from_slice::<serde::de::IgnoredAny>(&self.value).is_ok() {
+        if self.line > first_line && check(&self.value).is_ok() {
             let mut strings = Strings::default();
             self.value.retain(|byte| !(strings.is_outside(*byte) && byte.is_ascii_whitespace()));
         }

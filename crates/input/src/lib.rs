@@ -21,11 +21,12 @@ use weirgate_api::{Record, limits};
 use weirgate_wording::Named;
 
 use self::lines::Lines;
-use self::text::{Decoder, Source};
+use self::text::Source;
 
 /// The longest line, row or array element. Escapes and base64 make one longer than its record.
 const ITEM_BYTES: usize = 8 * limits::RECORD_BYTES;
 const KEY_PARTS: usize = 64;
+const MOST_NOTES: usize = 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
@@ -46,6 +47,30 @@ impl Named for Format {
     ];
 }
 
+/// What a double quote means at the start of a cell of CSV.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Quote {
+    /// It opens a cell that may hold delimiters and line ends.
+    Double,
+    /// It is text.
+    None,
+}
+
+impl Named for Quote {
+    const NAMES: &'static [(Self, &'static str)] = &[(Self::Double, "double"), (Self::None, "none")];
+}
+
+/// What to do with a row of CSV that sums the rows above it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TotalRow {
+    Skip,
+    Keep,
+}
+
+impl Named for TotalRow {
+    const NAMES: &'static [(Self, &'static str)] = &[(Self::Skip, "skip"), (Self::Keep, "keep")];
+}
+
 /// What is not given is worked out from the input.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
@@ -56,6 +81,36 @@ pub struct Options {
     pub key: Option<Bytes>,
     pub delimiter: Option<u8>,
     pub encoding: Option<String>,
+    pub quote: Option<Quote>,
+    pub total_row: Option<TotalRow>,
+}
+
+impl Options {
+    fn is_binary(&self) -> bool {
+        self.encoding.as_deref() == Some("binary")
+    }
+}
+
+/// What the user should know of how an input was read.
+#[derive(Default)]
+struct Notes {
+    waiting: Vec<String>,
+    said_once: Vec<&'static str>,
+}
+
+impl Notes {
+    fn add(&mut self, note: String) {
+        if self.waiting.len() < MOST_NOTES {
+            self.waiting.push(note);
+        }
+    }
+
+    fn add_once(&mut self, note: &'static str) {
+        if !self.said_once.contains(&note) {
+            self.said_once.push(note);
+            self.add(note.into());
+        }
+    }
 }
 
 pub fn parse_delimiter(text: &str) -> Result<u8, String> {
@@ -101,7 +156,7 @@ fn too_long() -> String {
 pub struct Records<'a> {
     items: Items<'a>,
     options: Options,
-    decoder: Decoder,
+    notes: Notes,
 }
 
 enum Items<'a> {
@@ -115,36 +170,38 @@ impl<'a> Records<'a> {
         if options.key_fields.iter().flat_map(|field| field.split('.')).count() > KEY_PARTS {
             return Err(Error::whole(format!("a key may have {KEY_PARTS} fields and levels in all; name fewer")));
         }
-        let (mut source, mut decoder) = text::open(input, options.encoding.as_deref())?;
+        let (mut source, mut notes) = (Source::open(input, &options)?, Notes::default());
         let format = options.format.map_or_else(|| sniff::format(&mut source, &options), Ok)?;
         let items = match format {
-            Format::Csv => Items::Csv(Box::new(csv::Rows::new(source, &options, &mut decoder)?)),
+            Format::Csv => Items::Csv(Box::new(csv::Rows::new(source, &options, &mut notes)?)),
             Format::Json => Items::Json(json::Values::new(source)),
             Format::Lines if !options.key_fields.is_empty() => {
                 return Err(Error::whole("plain lines have no fields; give --key, or another --input"));
             }
             _ => Items::Lines(Lines::new(source), format),
         };
-        Ok(Self { items, options, decoder })
+        Ok(Self { items, options, notes })
     }
 
     /// What has been guessed since the last call, for the user to see.
     pub fn take_notes(&mut self) -> Vec<String> {
-        std::mem::take(&mut self.decoder.notes)
+        std::mem::take(&mut self.notes.waiting)
     }
 
     fn read(&mut self) -> Result<Option<(u64, Record)>, Error> {
-        let Self { items, options, decoder } = self;
+        let Self { items, options, notes } = self;
         let (line, record) = match items {
-            Items::Csv(rows) => return rows.next(decoder),
+            Items::Csv(rows) => return rows.next(notes),
             Items::Json(values) => match values.next()? {
-                Some((line, text)) => (line, json::record(text, decoder, &options.key_fields)),
+                Some((line, text)) => (line, json::record(text, &options.key_fields, notes)),
                 None => return Ok(None),
             },
             Items::Lines(lines, format) => match lines.next(*format != Format::Lines)? {
-                Some((line, text)) if *format == Format::Lines => (line, lines::record(text, decoder)),
-                Some((line, text)) if *format == Format::Records => (line, record::parse(text, &options.key_fields)),
-                Some((line, text)) => (line, json::record(text.trim_ascii(), decoder, &options.key_fields)),
+                Some((line, text)) if *format == Format::Lines => (line, Ok(lines::record(text, options.is_binary()))),
+                Some((line, text)) if *format == Format::Records => {
+                    (line, record::parse(text.trim_ascii_end(), &options.key_fields))
+                }
+                Some((line, text)) => (line, json::record(text.trim_ascii(), &options.key_fields, notes)),
                 None => return Ok(None),
             },
         };

@@ -1,9 +1,11 @@
+//! Cuts an input into lines.
+
 use std::io::{BufRead, Read};
 
 use bytes::Bytes;
 use weirgate_api::Record;
 
-use crate::text::Decoder;
+use crate::text::without_line_end;
 use crate::{Error, ITEM_BYTES, too_long};
 
 pub struct Lines<R> {
@@ -17,6 +19,7 @@ impl<R: BufRead> Lines<R> {
         Self { input, line: Vec::new(), number: 0 }
     }
 
+    /// Gives the next line, with its end, and its number.
     pub fn next(&mut self, skips_blanks: bool) -> Result<Option<(u64, &[u8])>, Error> {
         loop {
             self.line.clear();
@@ -26,16 +29,14 @@ impl<R: BufRead> Lines<R> {
                 0 => return Ok(None),
                 ITEM_BYTES => return Err(Error::at(self.number, too_long())),
                 _ if skips_blanks && self.line.trim_ascii().is_empty() => {}
-                _ => return Ok(Some((self.number, self.line.strip_suffix(b"\n").unwrap_or(&self.line)))),
+                _ => return Ok(Some((self.number, &self.line))),
             }
         }
     }
 }
 
-/// A plain line may be text or bytes, so its encoding is never guessed.
-pub fn record(line: &[u8], decoder: &Decoder) -> Result<Record, String> {
-    if !decoder.is_binary && str::from_utf8(line).is_err() {
-        return Err("it is not UTF-8; name its encoding, as in --encoding windows-1252, or keep its bytes with --encoding binary".into());
-    }
-    Ok(Record { value: Some(Bytes::copy_from_slice(line)), ..Record::default() })
+/// Makes a record of a plain line. In binary input only `\n` ends a line, so every other byte is kept.
+pub fn record(line: &[u8], is_binary: bool) -> Record {
+    let value = if is_binary { line.strip_suffix(b"\n").unwrap_or(line) } else { without_line_end(line) };
+    Record { value: Some(Bytes::copy_from_slice(value)), ..Record::default() }
 }

@@ -1,9 +1,7 @@
 //! Works out an input's format.
 
-use serde::de::IgnoredAny;
-
 use crate::text::Source;
-use crate::{Error, Format, Options, csv};
+use crate::{Error, Format, Options, csv, json};
 
 const SAMPLE_BYTES: usize = 1 << 20;
 
@@ -16,7 +14,7 @@ pub fn format(source: &mut Source<'_>, options: &Options) -> Result<Format, Erro
         source.peek(|sample| sample.len() >= SAMPLE_BYTES || sample.trim_ascii_start().contains(&b'\n'));
     let sample = sample.trim_ascii_start();
     let (first_line, rest) = sample.split_at(memchr::memchr(b'\n', sample).unwrap_or(sample.len()));
-    let first_value = serde_json::from_slice::<IgnoredAny>(first_line);
+    let first_value = json::check(first_line);
     let is_cut_short = first_value.as_ref().is_err_and(serde_json::Error::is_eof);
     let is_only_line = rest.trim_ascii().is_empty();
     let is_named_lines = ["jsonl", "ndjson"].contains(&&*extension);

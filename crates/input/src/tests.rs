@@ -47,8 +47,14 @@ fn utf16(text: &str, to_bytes: fn(u16) -> [u8; 2]) -> Vec<u8> {
     text.encode_utf16().flat_map(to_bytes).collect()
 }
 
-fn windows_1252(text: &str) -> Vec<u8> {
-    encoding_rs::WINDOWS_1252.encode(text).0.into()
+fn notes(input: &str, options: Options) -> String {
+    let mut records = Records::new(input.as_bytes(), options).unwrap();
+    records.by_ref().for_each(|item| _ = item.unwrap());
+    records.take_notes().join("; ")
+}
+
+fn csv() -> Options {
+    formatted(Format::Csv)
 }
 
 fn spreadsheet_forms() -> Vec<(&'static str, Vec<u8>)> {
@@ -62,8 +68,8 @@ fn spreadsheet_forms() -> Vec<(&'static str, Vec<u8>)> {
         ("byte-order mark", format!("\u{feff}{CLEAN}").into()),
         ("UTF-16LE", utf16(&format!("\u{feff}{}", CLEAN.replace('\n', "\r\n")), u16::to_le_bytes)),
         ("UTF-16BE", utf16(&format!("\u{feff}{CLEAN}"), u16::to_be_bytes)),
-        ("UTF-16 with no mark", utf16(CLEAN, u16::to_le_bytes)),
-        ("Windows-1252", windows_1252(semicolons)),
+        ("a space after every comma", "name, city, note\nZoë, Köln, \"a, \"\"b\"\"\"\nAl, € town, 007\n".into()),
+        ("comments", format!("# people, by city, in May\n# second line\n{CLEAN}").into()),
         ("CRLF", CLEAN.replace('\n', "\r\n").into()),
         ("empty rows", format!("\n{}", CLEAN.replace('\n', "\n,,\n\n")).into()),
         ("title", format!("People, by city\nMay\n\n{CLEAN}").into()),
@@ -100,11 +106,84 @@ fn json_forms_give_the_clean_records() {
         format!("[\n{},\n{}\n]", pretty(one), pretty(two)).into(),
         format!("{}\n{}", pretty(one), pretty(two)).into(),
         utf16(&format!("\u{feff}[{one}, {two}]"), u16::to_le_bytes),
-        windows_1252(&format!("{one}\n{two}\n")),
-        windows_1252(&format!("[{},\n{two}]", pretty(one))),
     ] {
         assert_eq!(read(&*bytes, keyed("Name")).as_ref(), Ok(&expected), "{}", String::from_utf8_lossy(&bytes));
         assert_eq!(read(Trickle(&bytes), keyed("Name")).as_ref(), Ok(&expected));
+    }
+}
+
+#[test]
+fn an_encoding_is_never_guessed() {
+    let named = |label: &str| Options { encoding: Some(label.into()), ..csv() };
+    let text = "id,город\n1,Москва\n";
+    let expected = Ok(vec![("-".into(), r#"{"id":"1","город":"Москва"}"#.into())]);
+    let cyrillic = encoding_rs::WINDOWS_1251.encode(text).0.into_owned();
+    for (bytes, label) in [(cyrillic, "windows-1251"), (utf16(text, u16::to_le_bytes), "utf-16le")] {
+        let error = read(&*bytes, csv()).unwrap_err();
+        assert!(error.contains("--encoding"), "{error}");
+        assert_eq!(read(&*bytes, named(label)), expected);
+        assert_eq!(read(Trickle(&bytes), named(label)), expected);
+    }
+    assert_eq!(read(format!("\u{feff}{text}").as_bytes(), named("windows-1251")), expected);
+}
+
+#[test]
+fn no_quote_is_dropped_in_silence() {
+    let quoted = |quote| Options { quote: Some(quote), ..csv() };
+    let tabs = "id\ttitle\n1\t\"Open\n2\tPlain\n3\tSingle 12\"\n";
+    let error = read(tabs.as_bytes(), csv()).unwrap_err();
+    assert!(error.starts_with("line 2: ") && error.contains("--quote none"), "{error}");
+    assert_eq!(values(tabs, quoted(Quote::None))[0], r#"{"id":"1","title":"\"Open"}"#);
+    assert_eq!([Quote::None, Quote::Double].map(|quote| values(tabs, quoted(quote)).len()), [3, 1]);
+    assert!(notes("id\ttitle\n1\t\"Heroes\"\n", csv()).contains("--quote none keeps them"));
+    assert_eq!(values("a,b\n\"Open\" now,12\"\n", csv()), [r#"{"a":"\"Open\" now","b":"12\""}"#]);
+    let error = read(&b"a,b\n1,\"Open\n2,12\" wide\n"[..], csv()).unwrap_err();
+    assert!(error.starts_with("line 2: a quote that opens here is never closed"), "{error}");
+}
+
+#[test]
+fn a_header_may_lack_its_first_name_and_is_no_comment() {
+    let labelled = [r#"{"column_1":"north","units":"1"}"#, r#"{"column_1":"south","units":"2"}"#];
+    assert_eq!(values(",units\nnorth,1\nsouth,2\n", csv()), labelled);
+    for comment in ["# made by export, v2", "#made,today", "// a, b"] {
+        assert_eq!(values(&format!("{comment}\nid,name\n1,Al\n"), csv()), [r#"{"id":"1","name":"Al"}"#], "{comment}");
+    }
+    assert_eq!(values("# names\nname\nAl\n", csv()), [r#"{"name":"Al"}"#]);
+    assert_eq!(values("#,name\n1,Al\n", csv()), [r##"{"#":"1","name":"Al"}"##]);
+    assert_eq!(notes("#id,name\n1,Al\n", csv()), "line 1 is taken as the header, though it could be a comment");
+}
+
+#[test]
+fn spaces_after_commas_go_and_line_ends_in_cells_stay() {
+    assert_eq!(values("id, name\n1, Ann Lee\n", csv()), [r#"{"id":"1","name":"Ann Lee"}"#]);
+    assert_eq!(values("id,name\n1, Ann\n2,Bo\n", csv())[0], r#"{"id":"1","name":" Ann"}"#);
+    assert_eq!(values("id,note\r\n1,\"a\r\nb\nc\"\r\n", csv()), [r#"{"id":"1","note":"a\r\nb\nc"}"#]);
+}
+
+#[test]
+fn json_as_python_and_javascript_write_it_gives_records() {
+    assert_eq!(
+        values("{\"a\":NaN}\n{\"a\":-Infinity}\n", Options::default()),
+        [r#"{"a":"NaN"}"#, r#"{"a":"-Infinity"}"#]
+    );
+    assert_eq!(values("[\n{\n\"a\": NaN\n}\n]", Options::default()), [r#"{"a":"NaN"}"#]);
+    assert_eq!(keys(r#"{"a":"cut \ud83d"}"#, "a"), ["cut \u{fffd}"]);
+}
+
+#[test]
+fn a_total_row_is_named_and_can_be_left_out() {
+    let with = |total_row| Options { total_row: Some(total_row), ..csv() };
+    let rows = "item,city,price\npen,Oslo,1200.50\nink,Rome,2159.24\n";
+    for total in ["Total,,3359.74", ",,3359.74", "Összesen,,\"3,359.74\"", "TOTAL:,all,3360"] {
+        let input = format!("{rows}{total}\n");
+        let error = read(input.as_bytes(), csv()).unwrap_err();
+        assert!(error.starts_with("line 4: ") && error.contains("--total-row skip"), "{error}");
+        assert_eq!([TotalRow::Skip, TotalRow::Keep].map(|what| values(&input, with(what)).len()), [2, 3]);
+    }
+    let sections = "item;price\na;1,5\nb;2\nSubtotal;3,5\nc;4\nd;5\nSubtotal;9\nTotal;12,5\n";
+    assert_eq!(values(sections, with(TotalRow::Skip)).len(), 4);
+    for no_total in ["name,n\na,1\nb,2\nc,3\n", "firm,n\nShell,1\nTotal,7\nEni,2\n"] {
+        assert_eq!(values(no_total, csv()).len(), 3);
     }
 }
 
@@ -135,7 +214,6 @@ fn keys_are_alike_in_every_format() {
 
 #[test]
 fn bad_input_names_its_line_and_cause() {
-    let csv = || formatted(Format::Csv);
     let cases: [(&[u8], Options, &str); 24] = [
         (b"id,name\n1,Smith,John\n2,Doe,Jane\n", csv(), "line 2: it has more cells than line 1"),
         (b"id,,\n1,a,b\n2,c,d\n", csv(), "line 2: it has more cells than line 1"),
@@ -157,7 +235,7 @@ fn bad_input_names_its_line_and_cause() {
         (b"1,2\n3,4\n", csv(), "CSV needs a header"),
         (b"a,b;c\n1,2;3\n", csv(), "could be ',' or ';'"),
         (b"a,b\n1,2\n", Options::default(), "it could be CSV or plain lines"),
-        (b"a,b\n\xc3\xa9,1\n\xe9,2\n", keyed("a"), "line 3: it mixes UTF-8"),
+        (b"a,b\n\xc3\xa9,1\n\xe9,2\n", keyed("a"), "line 3: it is not UTF-8; name its encoding"),
         (b"ok\ncaf\xe9\n", Options::default(), "line 2: it is not UTF-8"),
         (b"PK\x03\x04rest", csv(), "a workbook"),
         (b"{\"key\":\"k\"}", formatted(Format::Records), "missing field `value`"),

@@ -6,7 +6,7 @@ use std::time::Instant;
 use async_trait::async_trait;
 use futures::{StreamExt, TryStreamExt};
 use rdkafka::bindings::rd_kafka_resp_err_t::*;
-use weirgate_log::{Error, PartitionId, Result, SharedLog, StreamInfo, StreamLayout};
+use weirgate_log::{Compaction, Error, PartitionId, Result, SharedLog, StreamInfo, StreamLayout};
 
 use super::Kafka;
 use super::cluster::{Need, persist};
@@ -150,6 +150,10 @@ impl SharedLog for Kafka {
 
     fn known_end(&self, partition: &PartitionId) -> Option<(u64, Instant)> {
         self.reading(partition).partition(partition).state.lock().known_end()
+    }
+
+    fn compaction(&self, topic: &str) -> Compaction {
+        self.topics.compaction_of(topic)
     }
 
     fn check_may_change(&self, topic: &str) -> Result<()> {

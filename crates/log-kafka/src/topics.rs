@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
-use weirgate_log::{Error, PartitionId, Result, StreamId, StreamInfo, StreamLayout};
+use weirgate_log::{Compaction, Error, PartitionId, Result, StreamId, StreamInfo, StreamLayout};
 
 use super::cluster::{Cluster, Need, persist};
 use super::native::{Fault, Right, Topic};
@@ -136,6 +136,19 @@ impl Topics {
     pub fn limits_of(&self, name: &str) -> TopicLimits {
         let settings = self.known.lock().get(name).map(|(known, _)| known.settings.clone());
         TopicLimits::new(&settings.unwrap_or_default(), &self.cluster.settings)
+    }
+
+    /// As last heard, without asking.
+    pub fn compaction_of(&self, name: &str) -> Compaction {
+        let Some(settings) = self.known.lock().get(name).map(|(known, _)| known.settings.clone()) else {
+            return Compaction::Unknown;
+        };
+        let deletes_last = || settings.get("delete.retention.ms")?.parse().ok().map(Duration::from_millis);
+        match settings.get("cleanup.policy") {
+            Some(policy) if !policy.contains("compact") => Compaction::Off,
+            Some(_) => deletes_last().map_or(Compaction::Unknown, |deletes_last| Compaction::On { deletes_last }),
+            None => Compaction::Unknown,
+        }
     }
 
     pub fn is_retired(&self, stream: StreamId) -> bool {

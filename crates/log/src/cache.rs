@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use futures::FutureExt;
@@ -9,12 +10,17 @@ use futures::future::{BoxFuture, WeakShared};
 use parking_lot::Mutex;
 use weirgate_record::Chunk;
 
-use crate::{Fetch, Log, PartitionId, Result, StreamId};
+use crate::{Compaction, Fetch, Log, PartitionId, Result, StreamId};
 
 /// A good size for a read that goes on through a partition.
 pub const READ_BYTES: usize = 512 << 10;
 /// What an entry costs beyond its chunks.
 const ENTRY_BYTES: usize = 256;
+/// A read of a compacted stream is used for no longer than this, or a quarter of the time that its deletes last.
+/// Otherwise a consumer could get a record from the cache, and from the log a tail that no longer has its delete.
+const COMPACTED_READ_LASTS: Duration = Duration::from_secs(1);
+/// The same, for a stream that may be compacted. Kafka keeps deletes for a day unless it is told otherwise.
+const DOUBTFUL_READ_LASTS: Duration = Duration::from_secs(30);
 
 /// A stream, a partition and an offset.
 type Place = (StreamId, u32, u64);
@@ -31,7 +37,8 @@ pub struct ReadCache {
 struct State {
     budget: usize,
     bytes: usize,
-    fetches: BTreeMap<Place, Fetch>,
+    /// Each with the time when it was begun.
+    fetches: BTreeMap<Place, (Fetch, Instant)>,
     by_age: VecDeque<Place>,
     under_way: HashMap<Place, WeakShared<Reading>>,
 }
@@ -44,10 +51,11 @@ impl ReadCache {
     /// As [`Log::read`].
     pub async fn read(&self, partition: &PartitionId, from: u64, max_bytes: usize) -> Result<Fetch> {
         let place = (partition.stream_id, partition.index, from);
+        let lifetime = self.lifetime(partition);
         let mut has_joined = true;
         let reading = {
             let mut state = self.state.lock();
-            if let Some(fetch) = state.find(place, max_bytes) {
+            if let Some(fetch) = state.find(place, max_bytes, lifetime) {
                 return Ok(fetch);
             }
             state.under_way.get(&place).and_then(WeakShared::upgrade).unwrap_or_else(|| {
@@ -92,14 +100,23 @@ impl ReadCache {
         });
     }
 
+    fn lifetime(&self, partition: &PartitionId) -> Duration {
+        match self.log.shared().map_or(Compaction::Off, |log| log.compaction(&partition.stream)) {
+            Compaction::Off => Duration::MAX,
+            Compaction::On { deletes_last } => COMPACTED_READ_LASTS.min(deletes_last / 4),
+            Compaction::Unknown => DOUBTFUL_READ_LASTS,
+        }
+    }
+
     fn read_through(&self, partition: PartitionId, place: Place, max_bytes: usize) -> Reading {
         let (log, state) = (self.log.clone(), self.state.clone());
         Box::pin(async move {
+            let began = Instant::now();
             let result = log.read(&partition, place.2, max_bytes).await;
             let mut state = state.lock();
             state.under_way.remove(&place);
             if let Ok(fetch) = &result {
-                state.keep(place, fetch);
+                state.keep(place, fetch, began);
             }
             result
         })
@@ -111,31 +128,34 @@ fn cost(fetch: &Fetch) -> usize {
 }
 
 impl State {
-    /// Joins the kept reads that run on from `place` without a break.
-    fn find(&self, (stream, index, from): Place, max_bytes: usize) -> Option<Fetch> {
+    /// Joins the kept reads that run on from `place` without a break, and are younger than `lifetime`.
+    fn find(&self, (stream, index, from): Place, max_bytes: usize, lifetime: Duration) -> Option<Fetch> {
         let mut found = Fetch { chunks: Vec::new(), next: from };
         let mut bytes = 0;
         while bytes <= max_bytes / 2 {
             let before = self.fetches.range((stream, index, 0)..=(stream, index, found.next)).next_back();
-            let Some((_, kept)) = before.filter(|(_, kept)| kept.next > found.next) else { break };
+            let is_of_use = |(kept, began): &&(Fetch, Instant)| kept.next > found.next && began.elapsed() < lifetime;
+            let Some((kept, _)) = before.map(|(_, entry)| entry).filter(is_of_use) else { break };
             let Some(added) = found.join(kept) else { break };
             bytes += added;
         }
         (found.next > from).then_some(found)
     }
 
-    fn keep(&mut self, (stream, index, from): Place, fetch: &Fetch) {
+    fn keep(&mut self, (stream, index, from): Place, fetch: &Fetch, began: Instant) {
         let place = (stream, index, fetch.chunks.first().map_or(from, Chunk::base).min(from));
-        if fetch.next <= from || self.fetches.contains_key(&place) {
+        if fetch.next <= from {
             return;
         }
         self.bytes += cost(fetch);
-        self.fetches.insert(place, fetch.clone());
-        self.by_age.push_back(place);
+        match self.fetches.insert(place, (fetch.clone(), began)) {
+            Some((older, _)) => self.bytes -= cost(&older),
+            None => self.by_age.push_back(place),
+        }
         while self.bytes > self.budget
             && let Some(oldest) = self.by_age.pop_front()
         {
-            self.bytes -= self.fetches.remove(&oldest).as_ref().map_or(0, cost);
+            self.bytes -= self.fetches.remove(&oldest).map_or(0, |(fetch, _)| cost(&fetch));
         }
     }
 }
@@ -153,8 +173,8 @@ mod tests {
             let mut chunk = ChunkBuilder::default();
             chunk.push(1, None, Some(&[0; 300_000]), []);
             let fetch = Fetch { chunks: Vec::from_iter(chunk.finish_at(offset)), next: offset + 1 };
-            state.keep((StreamId(1), 0, offset), &fetch);
-            let kept: usize = state.fetches.values().map(cost).sum();
+            state.keep((StreamId(1), 0, offset), &fetch, Instant::now());
+            let kept: usize = state.fetches.values().map(|(fetch, _)| cost(fetch)).sum();
             assert!(kept > 0 && kept <= 2 << 20, "{kept} bytes are kept");
         }
     }
@@ -168,11 +188,16 @@ mod tests {
             state.keep(
                 (StreamId(1), 0, offsets.start),
                 &Fetch { chunks: Vec::from_iter(chunk.finish_at(offsets.start)), next: offsets.end },
+                Instant::now(),
             );
         }
         let offsets = |from| {
             Vec::from_iter(
-                state.find((StreamId(1), 0, from), READ_BYTES).unwrap().records(from).map(|record| record.offset),
+                state
+                    .find((StreamId(1), 0, from), READ_BYTES, Duration::MAX)
+                    .unwrap()
+                    .records(from)
+                    .map(|record| record.offset),
             )
         };
         assert_eq!([offsets(1), offsets(5)], [[1, 2, 3, 4], [5, 6, 7, 8]]);

@@ -63,6 +63,19 @@ impl StreamLayout {
     }
 }
 
+/// Whether a log removes the records of a key that later ones replace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Compaction {
+    Off,
+    /// A delete is removed too, once it has been there for this long. A reader that takes longer to go from a record to
+    /// its delete may never see the delete.
+    On {
+        deletes_last: Duration,
+    },
+    /// The stream's settings cannot be read.
+    Unknown,
+}
+
 /// How old an answer may be, where a new one costs a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Freshness {
@@ -221,6 +234,9 @@ pub trait SharedLog: Send + Sync {
 
     /// The end that reads or calls last brought, and when. It asks nothing. An open transaction may be counted in.
     fn known_end(&self, partition: &PartitionId) -> Option<(u64, Instant)>;
+
+    /// Whether the log compacts a stream, as last heard. It asks nothing.
+    fn compaction(&self, stream: &str) -> Compaction;
 
     fn check_may_change(&self, stream: &str) -> Result<()>;
 

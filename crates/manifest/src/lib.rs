@@ -42,6 +42,12 @@ pub struct Ledger {
     /// Where the log ended when it was found to have gone back behind the table, which then needs a seek.
     #[prost(uint64, optional, tag = "11")]
     pub went_back_to: Option<u64>,
+    /// The rejects before this offset have been dismissed. This and the next need feature level 2.
+    #[prost(uint64, tag = "12")]
+    pub dismissed_until: u64,
+    /// The start of the first segment whose files are known to be damaged. The log keeps its records for it.
+    #[prost(uint64, optional, tag = "13")]
+    pub damaged_from: Option<u64>,
 }
 
 /// The ledger as the replica that asks for a change knew it.
@@ -85,6 +91,9 @@ pub struct Segment {
     pub sealed_at: i64,
     #[prost(bool, tag = "12")]
     pub is_skipped: bool,
+    /// How many of its rejects are before the ledger's `dismissed_until`.
+    #[prost(uint64, tag = "13")]
+    pub dismissed: u64,
 }
 
 #[derive(Clone, PartialEq, Message, Serialize, Deserialize)]
@@ -127,11 +136,21 @@ pub enum Change {
     WentBack(u64),
     /// Makes every merge and seek that is under way void, so that its files can be deleted.
     Bar,
+    /// Dismisses the rejects of the segments that end at or before this. This and the next need feature level 2.
+    Dismiss(u64),
+    /// Says where the first damaged segment starts, or that there is none.
+    Damaged(Option<u64>),
 }
 
 impl Segment {
     pub fn files(&self) -> impl Iterator<Item = &StoredFile> {
         self.file.iter().chain(&self.reject_file)
+    }
+
+    /// Whether both have the same offsets in the same files.
+    pub fn has_content_of(&self, other: &Self) -> bool {
+        (self.start, self.end, self.is_skipped) == (other.start, other.end, other.is_skipped)
+            && self.files().eq(other.files())
     }
 }
 
@@ -144,6 +163,11 @@ impl Ledger {
 
     pub fn files(&self) -> impl Iterator<Item = &StoredFile> {
         self.segments.iter().flat_map(Segment::files)
+    }
+
+    /// Gives the first offset that the log must keep for this table.
+    pub fn needed_from(&self) -> u64 {
+        self.damaged_from.unwrap_or(self.position)
     }
 
     /// For a replica with so many columns. False if that changes nothing.
@@ -198,6 +222,8 @@ impl Ledger {
                 self.segments.extend(last.clone());
                 (self.seek, self.position, self.covered_until) = (*id, *to, self.covered_until.min(*to));
                 self.went_back_to = None;
+                self.dismissed_until = self.dismissed_until.min(*to);
+                self.damaged_from = self.damaged_from.filter(|start| start < to);
                 self.start_generation();
                 last.as_ref().map_or(*to, |last| last.start)..u64::MAX
             }
@@ -206,6 +232,22 @@ impl Ledger {
                 0..0
             }
             Change::Bar => 0..0,
+            Change::Dismiss(until) => {
+                let from = self
+                    .segments
+                    .iter()
+                    .find(|segment| segment.dismissed < segment.rejects)
+                    .map_or(*until, |first| first.start);
+                for segment in self.segments.iter_mut().filter(|segment| segment.end <= *until) {
+                    segment.dismissed = segment.rejects;
+                    self.dismissed_until = self.dismissed_until.max(segment.end);
+                }
+                from..*until
+            }
+            Change::Damaged(start) if basis.rewrites == self.rewrites => {
+                self.damaged_from = *start;
+                0..0
+            }
             _ => return None,
         };
         self.revision += 1;
@@ -293,10 +335,13 @@ mod tests {
             newest: Some(10),
             sealed_at: 11,
             is_skipped: true,
+            dismissed: 0,
         };
         let (cut, segments, writer) = (Some(3), vec![segment], Some(7));
         let ledger = Ledger {
             went_back_to: None,
+            dismissed_until: 0,
+            damaged_from: None,
             generation: 1,
             position: 2,
             cut,
@@ -316,5 +361,9 @@ mod tests {
             81, 9, 0, 0, 0, 0, 0, 0, 0,  16, 1,  24, 2,
         ];
         assert_eq!(ledger.delta(1..2).encode_to_vec(), pinned);
+
+        let segments = vec![Segment { dismissed: 1, ..Segment::default() }];
+        let of_level_2 = Ledger { segments, dismissed_until: 2, damaged_from: Some(3), ..Ledger::default() };
+        assert_eq!(of_level_2.encode_to_vec(), [42, 2, 104, 1, 96, 2, 104, 3]);
     }
 }

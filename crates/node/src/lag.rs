@@ -212,8 +212,11 @@ fn of_cursor(now: Millis, stream: &StreamInfo, index: u32, id: &str, cursor: &Cu
 
 pub fn conclude(mut lag: Lag, status: LagStatus, reason: String, uncommitted: u64) -> Lag {
     let open = (uncommitted > 0).then(|| format!("an open transaction holds back {}", count(uncommitted, "offset")));
-    let lost = (lag.lost > 0 && status != LagStatus::Stopped)
-        .then(|| format!("retention overtook it, and it lost {}", count(lag.lost, "offset")));
+    let is_table = lag.consumer.as_ref().is_some_and(|consumer| consumer.kind() == ConsumerKind::Table);
+    let lost = (lag.lost > 0 && status != LagStatus::Stopped).then(|| match is_table {
+        true => format!("it lost {}, to retention, compaction or damage", count(lag.lost, "offset")),
+        false => format!("retention overtook it, and it lost {}", count(lag.lost, "offset")),
+    });
     let at_risk =
         (lag.at_risk > 0).then(|| format!("retention will soon remove {}", count(lag.at_risk, "unfinished record")));
     lag.reason = [Some(reason).filter(|reason| !reason.is_empty()), lost, at_risk, open]

@@ -37,6 +37,7 @@ use weirgate_api::{Error, Reason};
 use weirgate_client::Client;
 use weirgate_journal::FeatureLevel;
 use weirgate_log::{Log, StreamId, StreamInfo, StreamLayout};
+pub use weirgate_sql::CountingAllocator;
 pub use weirgate_table::{Location, Store};
 
 pub use self::access::{Access, Keys, Names, Role, Secret, Tls, Token, Tokens};
@@ -75,7 +76,11 @@ pub struct Config {
     /// Where tables' files are, if that is not in [`Self::folder`]; and the folder that has this node's copies of them.
     pub store: Option<Location>,
     pub data: PathBuf,
+    /// What all queries together may take of memory, and of disk when they spill.
     pub query_memory: Option<u64>,
+    pub query_spill: Option<u64>,
+    /// What the rows that tables have not stored yet may take together.
+    pub table_memory: Option<u64>,
     pub access: Arc<Access>,
 }
 

@@ -1,6 +1,7 @@
 //! A replica's side of a query across nodes: it runs fragments of the plan on a snapshot, and gives Arrow's stream format.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, RecordBatch, RecordBatchOptions, StructArray, make_array};
@@ -9,20 +10,24 @@ use datafusion::arrow::ipc::writer::StreamWriter;
 use datafusion::common::DataFusionError;
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
 use datafusion::execution::TaskContext;
-use datafusion::execution::memory_pool::GreedyMemoryPool;
-use datafusion::physical_plan::{ExecutionPlan, execute_stream};
+use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_planner::DefaultPhysicalPlanner;
 use datafusion_proto::bytes::{physical_plan_from_bytes, physical_plan_to_bytes};
+use futures::TryStreamExt;
 use futures::stream::BoxStream;
-use futures::{FutureExt, StreamExt, TryStreamExt};
 use prost::Message;
-use tokio::sync::mpsc;
 use weirgate_api::Error;
 use weirgate_table::{RangeFilter, Snapshot, unexpected};
 
-use super::{Engine, explain_run, external, scan};
-use crate::Result;
+use crate::budget::{Budget, unmetered};
+use crate::engine::Engine;
+use crate::errors::external;
+use crate::running::{self, Attempt, Output};
+use crate::scan::{self, Selection};
+use crate::{Inputs, Result};
 
+/// A fragment stops when its router leaves, which has the query's own timeout. No query may take longer than this.
+const LONGEST_TIME: Duration = Duration::from_secs(3600);
 const PIECE_BYTES: usize = 256 << 10;
 const STEPS: [&str; 8] = [
     "EmptyExec",
@@ -37,36 +42,45 @@ const STEPS: [&str; 8] = [
 
 type Plan = Arc<dyn ExecutionPlan>;
 
-#[derive(Message)]
+/// The part of a plan that each node runs on its own share.
+#[derive(Clone, Message)]
 pub struct Fragment {
     /// Its leaf is empty, and has the columns that are to be scanned.
     #[prost(bytes = "bytes", tag = "1")]
     plan: Bytes,
+    /// These two are a [`Selection`].
     #[prost(message, repeated, tag = "2")]
     range_filters: Vec<RangeFilter>,
+    #[prost(bool, tag = "3")]
+    only_shown: bool,
+    /// The most rows in a batch.
+    #[prost(uint64, optional, tag = "4")]
+    batch_rows: Option<u64>,
 }
 
 impl Fragment {
-    pub fn write(plan: Plan, range_filters: Vec<RangeFilter>) -> Result<Bytes, DataFusionError> {
-        Ok(Self { plan: physical_plan_to_bytes(plan)?, range_filters }.encode_to_vec().into())
+    pub fn new(plan: Plan, Selection { range_filters, only_shown }: Selection) -> Result<Self, DataFusionError> {
+        Ok(Self { plan: physical_plan_to_bytes(plan)?, range_filters, only_shown, batch_rows: None })
     }
 
-    pub fn read(bytes: &Bytes, functions: &TaskContext) -> Result<(Plan, Vec<RangeFilter>), DataFusionError> {
-        let Self { plan, range_filters } = Self::decode(bytes.clone()).map_err(|error| external(unexpected(error)))?;
-        let plan = physical_plan_from_bytes(&plan, functions)?;
+    pub fn write(&self, batch_rows: usize) -> Bytes {
+        Self { batch_rows: Some(batch_rows as u64), ..self.clone() }.encode_to_vec().into()
+    }
+
+    pub fn plan(&self, functions: &TaskContext) -> Result<Plan, DataFusionError> {
+        let plan = physical_plan_from_bytes(&self.plan, functions)?;
         // A plan could read or write any file, and whoever can reach the port can send one.
         match plan.exists(|step| Ok(!STEPS.contains(&step.name()) || step.children().len() > 1))? {
             true => Err(external(Error::invalid("a node runs no such plan for another"))),
-            false => Ok((plan, range_filters)),
+            false => Ok(plan),
         }
     }
 }
 
-/// A snapshot that is kept for one query, with the memory that its fragments may take together.
+/// A snapshot that is kept for one query.
 pub struct Pinned {
     pub snapshot: Arc<Snapshot>,
-    memory: usize,
-    pool: Arc<GreedyMemoryPool>,
+    budget: Arc<Budget>,
 }
 
 /// A batch of text that was filtered or sliced still has all the text that it came from.
@@ -86,61 +100,59 @@ fn compact(column: &ArrayRef) -> Result<ArrayRef, DataFusionError> {
 }
 
 impl Pinned {
-    pub fn new(snapshot: Snapshot, memory: usize) -> Self {
-        Self { snapshot: snapshot.into(), memory, pool: Arc::new(GreedyMemoryPool::new(memory)) }
+    pub fn new(snapshot: Snapshot, budget: Arc<Budget>) -> Self {
+        Self { snapshot: snapshot.into(), budget }
     }
 
-    /// It takes no turn among this node's queries, since those may be waiting for the node that it runs for.
-    pub fn run(self: Arc<Self>, fragment: Bytes) -> BoxStream<'static, Result<Bytes>> {
-        let (sender, mut pieces) = mpsc::channel(2);
-        let work = async move {
-            let (engine, memory) = (Engine::get()?, self.memory);
-            engine
-                .spawn(async move {
-                    self.execute(engine, fragment, sender).await.map_err(|error| explain_run(error, memory))
-                })
-                .await
-        };
-        let ending = work.into_stream().try_filter_map(async |()| Ok(None));
-        futures::stream::select(futures::stream::poll_fn(move |context| pieces.poll_recv(context)).map(Ok), ending)
-            .boxed()
+    /// Runs a fragment. It takes no turn among this node's queries, since those may be waiting for the node that it runs for.
+    pub fn run(&self, fragment: &[u8]) -> Result<BoxStream<'static, Result<Bytes>>> {
+        let fragment = Fragment::decode(fragment).map_err(unexpected)?;
+        running::run(Run { snapshot: self.snapshot.clone(), fragment }, &self.budget, LONGEST_TIME)
     }
+}
 
-    async fn execute(
-        &self,
-        engine: &Engine,
-        fragment: Bytes,
-        pieces: mpsc::Sender<Bytes>,
-    ) -> Result<(), DataFusionError> {
-        let (session, schema) =
-            (engine.session(&[], &[], self.pool.clone())?, scan::scanned_schema(&self.snapshot.schema));
-        let (plan, range_filters) = Fragment::read(&fragment, &session.task_ctx())?;
+struct Run {
+    snapshot: Arc<Snapshot>,
+    fragment: Fragment,
+}
+
+async fn send_in_pieces(written: Vec<u8>, output: &mut Output<Bytes>) {
+    for piece in written.chunks(PIECE_BYTES) {
+        output.send(unmetered(|| Bytes::copy_from_slice(piece)), piece.len()).await;
+    }
+}
+
+impl Attempt<Bytes> for Run {
+    async fn run(&mut self, engine: &'static Engine, output: &mut Output<Bytes>) -> Result<(), DataFusionError> {
+        let (account, fragment) = (output.account.clone(), &self.fragment);
+        account.limit_batch_rows(fragment.batch_rows.map_or(usize::MAX, |rows| rows as usize));
+        let mut session = engine.session(&Inputs::default(), &[], &account)?;
+        running::set_batch_rows(&mut session, &account);
+
+        let plan = fragment.plan(&session.task_ctx())?;
         let leaf = std::iter::successors(Some(&plan), |step| step.children().first().copied()).last().unwrap_or(&plan);
+        let schema = scan::scanned_schema(&self.snapshot.schema);
         // By name, since columns may have been added that the router does not know of yet.
         let columns =
             leaf.schema().fields().iter().map(|field| schema.index_of(field.name())).collect::<Result<_, _>>()?;
-        let scan = scan::scan(&self.snapshot, &schema, &session, Some(columns), &range_filters).await?;
+        let selection = Selection { range_filters: fragment.range_filters.clone(), only_shown: fragment.only_shown };
+        let scan = scan::scan(&self.snapshot, &schema, &session, Some(columns), &selection).await?;
         let with_scan = |step: Plan| {
             Ok(if step.children().is_empty() { Transformed::yes(scan.clone()) } else { Transformed::no(step) })
         };
-        let plan = DefaultPhysicalPlanner::default().optimize_physical_plan(
-            plan.transform_up(with_scan).data()?,
-            &session,
-            |_, _| {},
-        )?;
-        let (mut writer, mut batches) =
-            (StreamWriter::try_new(Vec::new(), &plan.schema())?, execute_stream(plan, session.task_ctx())?);
+        let plan = plan.transform_up(with_scan).data()?;
+        let plan = DefaultPhysicalPlanner::default().optimize_physical_plan(plan, &session, |_, _| {})?;
+
+        let mut writer = StreamWriter::try_new(Vec::new(), &plan.schema())?;
+        let mut batches = running::start(plan, &session, &account, 0)?;
         while let Some(batch) = batches.try_next().await? {
             let columns = batch.columns().iter().map(compact).collect::<Result<_, _>>()?;
             let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
             writer.write(&RecordBatch::try_new_with_options(batch.schema(), columns, &options)?)?;
-            let mut written = Bytes::from(std::mem::take(writer.get_mut()));
-            while !written.is_empty() {
-                let _ = pieces.send(written.split_to(written.len().min(PIECE_BYTES))).await;
-            }
+            send_in_pieces(std::mem::take(writer.get_mut()), output).await;
         }
         // The decoder gives a last batch that has no body only once something follows it.
-        let _ = pieces.send(writer.into_inner()?.into()).await;
+        send_in_pieces(writer.into_inner()?, output).await;
         Ok(())
     }
 }
@@ -150,6 +162,6 @@ async fn a_fragment_that_would_touch_a_file_is_refused() {
     let (session, folder) = (datafusion::prelude::SessionContext::new(), tempfile::tempdir().unwrap());
     let copy = format!("COPY (SELECT 1) TO '{}/out.csv'", folder.path().display());
     let plan = session.sql(&copy).await.unwrap().create_physical_plan().await.unwrap();
-    let refusal = Fragment::read(&Fragment::write(plan, Vec::new()).unwrap(), &session.task_ctx()).unwrap_err();
+    let refusal = Fragment::new(plan, Selection::default()).unwrap().plan(&session.task_ctx()).unwrap_err();
     assert!(refusal.to_string().contains("no such plan"), "{refusal}");
 }

@@ -1,84 +1,58 @@
-//! Changes to DataFusion's functions.
+//! The functions that weirgate adds to DataFusion's, and a check of the patterns of `to_char`.
 
 use std::sync::Arc;
 
 use datafusion::arrow::array::{AsArray, StringViewArray};
-use datafusion::arrow::datatypes::DataType::{self, Int64, Utf8View};
-use datafusion::arrow::datatypes::{FieldRef, Int64Type};
-use datafusion::common::{DataFusionError, Result, ScalarValue};
+use datafusion::arrow::datatypes::DataType::{self, Utf8View};
+use datafusion::arrow::datatypes::FieldRef;
+use datafusion::common::{Result, exec_err};
 use datafusion::logical_expr::{
     ColumnarValue, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility, create_udf,
 };
+use md5::{Digest, Md5};
+use weirgate_api::text::cut;
 use weirgate_table::json::{Value, each_part};
 
-/// These make a list of any length from one number, outside the count of a query's memory.
-const UNBOUNDED: [&str; 4] = ["range", "generate_series", "array_repeat", "array_resize"];
-/// These do the same for text, and may add this much at one call.
-const MULTIPLYING: [&str; 6] = ["repeat", "lpad", "rpad", "replace", "regexp_replace", "array_to_string"];
-const ADDED_BYTES: u64 = 64 << 20;
-
 pub fn amend(functions: &mut Vec<Arc<ScalarUDF>>) {
-    functions.retain(|function| !UNBOUNDED.contains(&function.name()));
-    for function in functions.iter_mut().filter(|function| MULTIPLYING.contains(&function.name())) {
-        *function = Arc::new(Bounded(function.clone()).into());
+    for function in functions.iter_mut().filter(|function| function.name() == "to_char") {
+        *function = Arc::new(ToChar(function.clone()).into());
     }
-    functions.push(json_text().into());
+    let sha256 = |bytes: &[u8]| ring::digest::digest(&ring::digest::SHA256, bytes).as_ref().to_vec();
+    let added =
+        [json_text(), hash_function("md5", |bytes| Md5::digest(bytes).to_vec()), hash_function("sha256", sha256)];
+    functions.extend(added.map(Arc::new));
 }
 
-/// One of [`MULTIPLYING`].
+/// Makes a function that gives the hash of a text, in hexadecimal.
+fn hash_function(name: &str, hash: fn(&[u8]) -> Vec<u8>) -> ScalarUDF {
+    let in_hexadecimal = move |text: &str| {
+        let digits = hash(text.as_bytes()).into_iter().flat_map(|byte| [byte >> 4, byte & 0xf]);
+        String::from_iter(digits.filter_map(|digit| char::from_digit(digit.into(), 16)))
+    };
+    let apply = move |arguments: &[ColumnarValue]| {
+        let texts = ColumnarValue::values_to_arrays(arguments)?;
+        let hashes = texts[0].as_string_view().iter().map(|text| text.map(in_hexadecimal));
+        Ok(ColumnarValue::Array(Arc::new(StringViewArray::from_iter(hashes))))
+    };
+    create_udf(name, vec![Utf8View], Utf8View, Volatility::Immutable, Arc::new(apply))
+}
+
+/// DataFusion's `to_char`, which takes the patterns of `strftime` and would copy one such as `YYYY-MM-DD` as it is.
 #[derive(Debug, PartialEq, Eq, Hash)]
-struct Bounded(Arc<ScalarUDF>);
+struct ToChar(Arc<ScalarUDF>);
 
-fn texts(value: &ColumnarValue, rows: usize) -> Result<StringViewArray> {
-    Ok(value.cast_to(&Utf8View, None)?.to_array(rows)?.as_string_view().clone())
-}
-
-fn bytes_in(texts: &StringViewArray) -> u64 {
-    texts.iter().flatten().map(|text| text.len() as u64).sum()
-}
-
-impl Bounded {
-    fn added_by_count(&self, call: &ScalarFunctionArgs) -> Result<u64> {
-        let counts = call.args[1].cast_to(&Int64, None)?.to_array(call.number_rows)?;
-        let added = |(text, count): (Option<&str>, Option<i64>)| {
-            let unit = if self.name() == "repeat" { text.map_or(0, str::len) } else { 1 };
-            (count.unwrap_or(0).max(0) as u64).saturating_mul(unit as u64)
-        };
-        let texts = texts(&call.args[0], call.number_rows)?;
-        Ok(texts.iter().zip(counts.as_primitive::<Int64Type>()).map(added).fold(0, u64::saturating_add))
-    }
-
-    fn added_by_joining(call: &ScalarFunctionArgs) -> Result<u64> {
-        let mut values = call.args[0].to_array(call.number_rows)?.to_data();
-        while let Some(inner) = values.child_data().first() {
-            values = inner.clone();
+impl ScalarUDFImpl for ToChar {
+    fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Result<ColumnarValue> {
+        let patterns = ColumnarValue::values_to_arrays(&[call.args[1].cast_to(&Utf8View, None)?])?;
+        let is_of_a_time = !matches!(call.args[0].data_type(), DataType::Duration(_));
+        match patterns[0].as_string_view().iter().flatten().find(|pattern| is_of_a_time && !pattern.contains('%')) {
+            Some(pattern) => {
+                exec_err!("to_char takes a pattern such as '%Y-%m-%d %H:%M:%S', not '{}'", cut(pattern, 60))
+            }
+            None => self.0.invoke_with_args(call),
         }
-        let longest = |between| Ok(texts(between, call.number_rows)?.iter().flatten().map(str::len).max().unwrap_or(0));
-        let each = call.args[1..].iter().map(longest).sum::<Result<usize>>()?;
-        Ok((values.len() as u64).saturating_mul(each as u64))
     }
 
-    fn added_by_replacing(&self, call: &ScalarFunctionArgs) -> Result<u64> {
-        let rows = call.number_rows;
-        let replacements = texts(&call.args[2], if let ColumnarValue::Array(_) = call.args[2] { rows } else { 1 })?;
-        let most = |of: fn(&str) -> usize| replacements.iter().flatten().map(of).max().unwrap_or(0) as u64;
-        let (longest, bytes) = (most(str::len), bytes_in(&texts(&call.args[0], rows)?));
-        if (bytes + rows as u64).saturating_mul(longest) <= ADDED_BYTES {
-            return Ok(0);
-        }
-        let bytes_with = |replacement: &str| {
-            let mut trial = call.clone();
-            trial.args[2] = ColumnarValue::Scalar(ScalarValue::from(replacement).cast_to(&call.args[2].data_type())?);
-            texts(&self.0.invoke_with_args(trial)?, rows).map(|made| bytes_in(&made))
-        };
-        let (unmatched, references) = (bytes_with("")?, most(|text| text.matches(['\\', '$']).count()));
-        let (matches, matched) = (bytes_with("x")?.saturating_sub(unmatched), bytes.saturating_sub(unmatched));
-        let made = matches.saturating_mul(longest).saturating_add(matched.saturating_mul(references));
-        Ok(made.saturating_sub(matched))
-    }
-}
-
-impl ScalarUDFImpl for Bounded {
     fn name(&self) -> &str {
         self.0.name()
     }
@@ -91,10 +65,6 @@ impl ScalarUDFImpl for Bounded {
         self.0.signature()
     }
 
-    fn coerce_types(&self, arguments: &[DataType]) -> Result<Vec<DataType>> {
-        self.0.coerce_types(arguments)
-    }
-
     fn return_type(&self, arguments: &[DataType]) -> Result<DataType> {
         self.0.return_type(arguments)
     }
@@ -102,48 +72,51 @@ impl ScalarUDFImpl for Bounded {
     fn return_field_from_args(&self, arguments: ReturnFieldArgs) -> Result<FieldRef> {
         self.0.return_field_from_args(arguments)
     }
-
-    fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Result<ColumnarValue> {
-        let (added, advice) = match self.name() {
-            "replace" | "regexp_replace" => (self.added_by_replacing(&call)?, "a shorter replacement"),
-            "array_to_string" => (Self::added_by_joining(&call)?, "a shorter separator"),
-            _ => (self.added_by_count(&call)?, "a smaller count"),
-        };
-        if added > ADDED_BYTES {
-            let message = format!("{} would make too much text; give it {advice}", self.name());
-            return Err(DataFusionError::Execution(message));
-        }
-        self.0.invoke_with_args(call)
-    }
 }
 
-/// `json_text(json, 'items.0.name')`: a string's text, the JSON of any other value, or null if there is none.
+/// `json_text(json, 'items.0.name')` gives a string's text, the JSON of any other value, or null if there is none.
 fn json_text() -> ScalarUDF {
     let apply = |arguments: &[ColumnarValue]| {
         let arrays = ColumnarValue::values_to_arrays(arguments)?;
         let pairs = arrays[0].as_string_view().iter().zip(arrays[1].as_string_view());
-        Ok(ColumnarValue::Array(Arc::new(pairs.map(|(json, path)| find(json?, path?)).collect::<StringViewArray>())))
+        Ok(ColumnarValue::Array(Arc::new(pairs.map(|(json, path)| text_at(json?, path?)).collect::<StringViewArray>())))
     };
     create_udf("json_text", vec![Utf8View, Utf8View], Utf8View, Volatility::Immutable, Arc::new(apply))
 }
 
-fn find(json: &str, path: &str) -> Option<String> {
+fn text_at(json: &str, path: &str) -> Option<String> {
     let mut raw = serde_json::from_str::<&serde_json::value::RawValue>(json).ok()?.get();
-    for step in path.split_terminator('.') {
-        let (mut found, mut index) = (None, raw.starts_with('[').then_some(0));
-        let look = |name: &str, part| {
-            if index.map_or(name == step, |index| step.parse() == Ok(index)) {
-                found = Some(part);
-            }
-            index = index.map(|index: usize| index + 1);
-            Ok(())
-        };
-        each_part(raw, look).ok()?;
-        raw = found?;
+    let mut path = path;
+    while !path.is_empty() {
+        (raw, path) = follow_one_step(raw, path)?;
     }
     match Value::of(raw).ok()? {
         Value::Null => None,
         Value::Text(text) => Some(text.into()),
         _ => Some(raw.into()),
     }
+}
+
+/// Gives the part of an object or a list that `path` starts with, and the rest of the path. A name that has dots is
+/// found if no shorter one is, or if it is in double quotes.
+fn follow_one_step<'a, 'p>(json: &'a str, path: &'p str) -> Option<(&'a str, &'p str)> {
+    let rest_after = |name: &str| {
+        let after_quoted = || path.strip_prefix('"')?.strip_prefix(name)?.strip_prefix('"');
+        let rest = after_quoted().or_else(|| path.strip_prefix(name))?;
+        rest.strip_prefix('.').or(rest.is_empty().then_some(rest))
+    };
+    let mut indexes = json.starts_with('[').then_some(0usize..);
+    let mut found = None::<(&str, &str)>;
+    let look = |name: &str, part| {
+        let rest = match indexes.as_mut().and_then(Iterator::next) {
+            Some(index) => rest_after(&index.to_string()),
+            None => rest_after(name),
+        };
+        if let Some(rest) = rest.filter(|rest| found.is_none_or(|(_, longest)| rest.len() >= longest.len())) {
+            found = Some((part, rest));
+        }
+        Ok(())
+    };
+    each_part(json, look).ok()?;
+    found
 }

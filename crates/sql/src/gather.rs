@@ -33,10 +33,12 @@ use datafusion::physical_plan::{
     displayable,
 };
 use futures::{StreamExt, TryStreamExt};
-use weirgate_table::RangeFilter;
 
-use super::fragment::Fragment;
-use super::{Share, external};
+use crate::Share;
+use crate::budget::unmetered;
+use crate::errors::external;
+use crate::fragment::Fragment;
+use crate::scan::Selection;
 
 type Plan = Arc<dyn ExecutionPlan>;
 
@@ -44,30 +46,24 @@ type Plan = Arc<dyn ExecutionPlan>;
 /// rows of one for all there are.
 pub struct GatherExec {
     shares: Vec<Arc<dyn Share>>,
-    range_filters: Vec<RangeFilter>,
+    selection: Selection,
     /// Its leaf is empty, and stands for the scan.
     steps: Plan,
-    encoded: Bytes,
+    encoded: Fragment,
     properties: Arc<PlanProperties>,
 }
 
 impl GatherExec {
-    pub fn of_rows(shares: Vec<Arc<dyn Share>>, columns: SchemaRef, range_filters: Vec<RangeFilter>) -> Result<Self> {
+    pub fn of_rows(shares: Vec<Arc<dyn Share>>, columns: SchemaRef, selection: Selection) -> Result<Self> {
         let scan: Plan = Arc::new(EmptyExec::new(columns).with_partitions(shares.len().max(2)));
-        Self::new(shares, range_filters, scan.clone(), &scan)
+        Self::new(shares, selection, scan.clone(), &scan)
     }
 
     /// It takes the place of `like`.
-    fn new(shares: Vec<Arc<dyn Share>>, range_filters: Vec<RangeFilter>, steps: Plan, like: &Plan) -> Result<Self> {
+    fn new(shares: Vec<Arc<dyn Share>>, selection: Selection, steps: Plan, like: &Plan) -> Result<Self> {
         let partitioning = Partitioning::UnknownPartitioning(shares.len().max(2));
         let properties = Arc::new(PlanProperties::clone(like.properties()).with_partitioning(partitioning));
-        Ok(Self {
-            encoded: Fragment::write(steps.clone(), range_filters.clone())?,
-            shares,
-            range_filters,
-            steps,
-            properties,
-        })
+        Ok(Self { encoded: Fragment::new(steps.clone(), selection.clone())?, shares, selection, steps, properties })
     }
 
     fn is_bare(&self) -> bool {
@@ -75,7 +71,7 @@ impl GatherExec {
     }
 }
 
-/// The last of the optimiser's rules.
+/// The last of the optimiser's rules. It has the functions that the other nodes know.
 #[derive(Debug)]
 pub struct Shipping(pub Arc<TaskContext>);
 
@@ -116,10 +112,10 @@ impl PhysicalOptimizerRule for Shipping {
         let ship = |plan: Plan| {
             let shipped = steps_of(&plan, true)
                 .and_then(|(steps, scan)| {
-                    GatherExec::new(scan.shares.clone(), scan.range_filters.clone(), steps, &plan).ok()
+                    GatherExec::new(scan.shares.clone(), scan.selection.clone(), steps, &plan).ok()
                 })
                 // One that needs a subquery's value, say, cannot be read back. Then the steps below it are tried.
-                .filter(|gather| Fragment::read(&gather.encoded, &self.0).is_ok());
+                .filter(|gather| gather.encoded.plan(&self.0).is_ok());
             Ok(shipped.map_or(Transformed::no(plan), |gather| Transformed::yes(Arc::new(gather) as Plan)))
         };
         plan.transform_down(ship).data()
@@ -176,7 +172,7 @@ impl ExecutionPlan for GatherExec {
     fn statistics_from_inputs(&self, _: &[Arc<Statistics>], which: &StatisticsArgs) -> Result<Arc<Statistics>> {
         let shares = self.shares.iter().enumerate().filter(|(at, _)| which.partition().is_none_or(|one| one == *at));
         let rows = shares.map(|(_, share)| share.rows() as usize).sum();
-        let rows = if self.is_bare() && self.range_filters.is_empty() {
+        let rows = if self.is_bare() && self.selection.range_filters.is_empty() && !self.selection.only_shown {
             Precision::Exact(rows)
         } else {
             Precision::Inexact(rows)
@@ -184,12 +180,15 @@ impl ExecutionPlan for GatherExec {
         Ok(Arc::new(Statistics::new_unknown(&self.schema()).with_num_rows(rows)))
     }
 
-    fn execute(&self, partition: usize, _: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
-        let pieces =
-            futures::stream::iter(self.shares.get(partition).map(|share| share.run(self.encoded.clone()))).flatten();
+    fn execute(&self, partition: usize, task: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
+        let fragment = self.encoded.write(task.session_config().batch_size());
+        let mut pieces = futures::stream::iter(self.shares.get(partition).map(|share| share.run(fragment))).flatten();
+        // A piece was allocated by another task, so it must not count as freed by this query. Its copy counts.
+        let pieces = futures::stream::poll_fn(move |context| unmetered(|| pieces.poll_next_unpin(context)));
         let (schema, mut decoder) = (self.schema(), StreamDecoder::new());
-        let decode = move |piece: Bytes| {
-            let mut piece = Buffer::from(piece);
+        let decode = move |received: Bytes| {
+            let mut piece = Buffer::from_slice_ref(&received);
+            unmetered(|| drop(received));
             let batches = std::iter::from_fn(|| decoder.decode(&mut piece).transpose()).map(|batch| {
                 let (_, columns, rows) = batch?.into_parts();
                 let options = RecordBatchOptions::new().with_row_count(Some(rows));

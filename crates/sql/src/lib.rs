@@ -1,66 +1,74 @@
 //! This crate runs SQL on snapshots of tables, and is the only one that knows DataFusion. Start at [`Query`].
-//! It has threads of its own, at a low priority, so that no query holds up the node.
+//!
+//! A query goes through `syntax`, which checks its text; `exact`, which makes its plan give true values or errors; and
+//! `running`, which holds it to the node's `budget`. It runs on threads of their own, at a low priority.
 //!
 //! A query can name only the tables that it is given. It cannot make, change or copy anything, so it reaches no file.
 
-mod checks;
+mod budget;
+mod catalog;
+mod engine;
+mod errors;
+mod exact;
+mod files;
 mod fragment;
 mod functions;
 mod gather;
-mod names;
+mod parameters;
+mod running;
 mod scan;
-mod values;
+mod syntax;
 
-use std::io;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use datafusion::catalog::{CatalogProvider, CatalogProviderList, MemoryCatalogProvider, MemoryCatalogProviderList};
-use datafusion::catalog::{MemorySchemaProvider, SchemaProvider};
-use datafusion::common::DataFusionError;
-use datafusion::common::config::Dialect;
-use datafusion::execution::context::{SQLOptions, SessionConfig};
-use datafusion::execution::disk_manager::{DiskManagerBuilder, DiskManagerMode};
-use datafusion::execution::memory_pool::GreedyMemoryPool;
-use datafusion::execution::runtime_env::RuntimeEnvBuilder;
-use datafusion::execution::{SessionState, SessionStateBuilder};
-use datafusion::physical_plan::execute_stream;
+use datafusion::common::{DataFusionError, TableReference};
+use datafusion::execution::SessionState;
+use datafusion::execution::context::SQLOptions;
+use datafusion::logical_expr::LogicalPlan;
 use datafusion::sql::parser::Statement;
-use datafusion::sql::sqlparser::parser::ParserError;
+use futures::TryStreamExt;
 use futures::stream::BoxStream;
-use futures::{StreamExt, TryStreamExt};
-use tokio::runtime::Runtime;
-use tokio::sync::{Semaphore, mpsc};
-use tokio_util::task::AbortOnDropHandle;
-use weirgate_api::{Error, QueryResponse, Reason, text};
+use weirgate_api::{Error, QueryResponse};
 use weirgate_table::json_rows::{self, json_names, write_rows};
 use weirgate_table::{Schema, Snapshot};
 
+use self::budget::unmetered;
+pub use self::budget::{Budget, CountingAllocator};
+pub use self::catalog::ListedTable;
+use self::engine::Engine;
+use self::errors::{explain, external};
 pub use self::fragment::Pinned;
+use self::running::{Attempt, Output};
+use self::syntax::{Parsed, names};
 
 type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Others wait their turn, within their timeouts.
-const QUERIES_AT_ONCE: usize = 16;
-/// Enough to parse and drop the deepest SQL that is short enough. Only what is used takes memory.
-const STACK_BYTES: usize = 64 << 20;
-const NICENESS: i32 = 10;
-const FOOTER_CACHE_BYTES: usize = 32 << 20;
+/// A query of no more than this is quick to plan, whatever it says.
+const SHORT_QUERY_BYTES: usize = 256;
 
-struct Engine {
-    runtime: Runtime,
-    base: SessionState,
-    turns: Semaphore,
+/// A query that has been read and checked.
+pub struct Query {
+    parsed: Parsed,
+    is_long: bool,
+    /// The tables that it names, as it spells them.
+    pub tables: Vec<String>,
+    /// Whether it names `information_schema`.
+    pub reads_catalog: bool,
 }
 
-/// Made at the first query, so that a node with no tables pays nothing.
-static ENGINE: LazyLock<Result<Engine>> = LazyLock::new(|| Engine::start().map_err(explain));
-
-pub struct Query {
-    statement: Statement,
-    /// As the query spells them.
-    pub tables: Vec<String>,
+/// What a query runs on.
+#[derive(Default)]
+pub struct Inputs {
+    /// A source for each of [`Query::tables`].
+    pub tables: Vec<(String, Source)>,
+    /// The values of `$1`, `$2` and so on, each as JSON.
+    pub params: Vec<String>,
+    /// What `information_schema` lists, if the query reads it.
+    pub catalog: Option<Vec<ListedTable>>,
+    /// Whether a share may be on a node of release 0.1.0, which lacks the functions that have been added since.
+    pub has_earlier_nodes: bool,
 }
 
 /// Where a query finds a table's rows.
@@ -89,215 +97,118 @@ impl Source {
     }
 }
 
-#[derive(Clone, Copy)]
-pub struct Allowance {
-    pub memory: usize,
-    pub time: Duration,
-}
-
-impl Engine {
-    fn start() -> Result<Self, DataFusionError> {
-        let step_back = || _ = rustix::process::nice(NICENESS);
-        let mut threads = tokio::runtime::Builder::new_multi_thread();
-        threads.thread_name("sql").thread_stack_size(STACK_BYTES).max_blocking_threads(16).on_thread_start(step_back);
-        let mut config = SessionConfig::new().with_create_default_catalog_and_schema(false);
-        let options = config.options_mut();
-        options.sql_parser.enable_ident_normalization = false;
-        options.execution.time_zone = Some("UTC".parse()?);
-        let no_spilling = DiskManagerBuilder::default().with_mode(DiskManagerMode::Disabled);
-        let shared = RuntimeEnvBuilder::new()
-            .with_disk_manager_builder(no_spilling)
-            .with_metadata_cache_limit(FOOTER_CACHE_BYTES);
-        let mut base = SessionStateBuilder::new()
-            .with_config(config)
-            .with_runtime_env(shared.build_arc()?)
-            .with_default_features();
-        functions::amend(base.scalar_functions().get_or_insert_default());
-        Ok(Self { runtime: threads.enable_all().build()?, base: base.build(), turns: Semaphore::new(QUERIES_AT_ONCE) })
-    }
-
-    fn get() -> Result<&'static Self> {
-        ENGINE.as_ref().map_err(Error::clone)
-    }
-
-    /// It stops if the future is dropped.
-    fn spawn<T: Send + 'static, F>(&self, work: F) -> impl Future<Output = Result<T>> + use<T, F>
-    where
-        F: Future<Output = Result<T>> + Send + 'static,
-    {
-        let task = AbortOnDropHandle::new(self.runtime.spawn(work));
-        async {
-            task.await.unwrap_or_else(|error| Err(Error::new(Reason::Unknown, format!("the query failed: {error}"))))
-        }
-    }
-
-    fn session(
-        &self,
-        tables: &[(String, Source)],
-        hidden: &[&str],
-        memory: Arc<GreedyMemoryPool>,
-    ) -> Result<SessionState, DataFusionError> {
-        let (schema, catalog, catalogs) =
-            (MemorySchemaProvider::new(), MemoryCatalogProvider::new(), MemoryCatalogProviderList::new());
-        for (name, source) in tables {
-            schema.register_table(name.clone(), scan::view(name, source, hidden)?)?;
-        }
-        let defaults = &self.base.config_options().catalog;
-        catalog.register_schema(&defaults.default_schema, Arc::new(schema))?;
-        catalogs.register_catalog(defaults.default_catalog.clone(), Arc::new(catalog));
-        let own = RuntimeEnvBuilder::from_runtime_env(self.base.runtime_env()).with_memory_pool(memory);
-        let mut session =
-            SessionStateBuilder::new_from_existing(self.base.clone()).with_catalog_list(Arc::new(catalogs));
-        if tables.iter().any(|(_, source)| matches!(source, Source::Spread(..))) {
-            session = session.with_physical_optimizer_rule(Arc::new(gather::Shipping(self.base.task_ctx())));
-        }
-        let mut session = session.with_runtime_env(own.build_arc()?).build();
-        session.mark_start_execution();
-        Ok(session)
-    }
+fn is_in_catalog(name: &TableReference) -> bool {
+    name.schema().is_some_and(|schema| schema.eq_ignore_ascii_case(catalog::INFORMATION_SCHEMA))
 }
 
 impl Query {
     pub async fn parse(sql: String) -> Result<Self> {
-        checks::check_text(&sql)?;
         let engine = Engine::get()?;
         let parse = async move {
-            let mut statement = engine.base.sql_to_statement(&sql, &Dialect::Generic).map_err(explain)?;
-            checks::check(&mut statement)?;
-            let named = engine.base.resolve_table_references(&statement).map_err(explain)?;
+            let mut parsed = syntax::parse(&sql, &engine.base)?;
+            let named = engine.base.resolve_table_references(&parsed.statement).map_err(explain)?;
+            let (views, tables): (Vec<_>, Vec<_>) = named.iter().partition(|name| is_in_catalog(name));
+            if !views.iter().all(|view| catalog::is_view(view.table())) {
+                return Err(Error::invalid("information_schema has only `tables` and `columns`"));
+            }
             // The names of functions such as generate_series are among them.
-            let tables = named
-                .iter()
-                .map(|name| name.table().to_owned())
-                .filter(|name| !names::is_called(&mut statement, name))
-                .collect();
-            Ok(Self { statement, tables })
+            let tables = tables.into_iter().map(|name| name.table().to_owned());
+            let tables = tables.filter(|name| !names::is_called(&mut parsed.statement, name)).collect();
+            Ok(Self { parsed, is_long: sql.len() > SHORT_QUERY_BYTES, tables, reads_catalog: !views.is_empty() })
         };
         engine.spawn(parse).await
     }
 
-    /// `tables` has a source for each of [`Self::tables`]. Each parameter is JSON. The first response has the columns.
+    /// Starts the query. The first response has the columns, and the others have rows.
     pub fn run(
         self,
-        tables: Vec<(String, Source)>,
-        params: Vec<String>,
-        allowance: Allowance,
+        inputs: Inputs,
+        budget: &Arc<Budget>,
+        time_limit: Duration,
     ) -> Result<BoxStream<'static, Result<QueryResponse>>> {
-        let (engine, (sender, mut responses)) = (Engine::get()?, mpsc::channel(2));
-        let work = engine.spawn(async move {
-            let _turn = engine.turns.acquire().await;
-            self.execute(engine, tables, params, allowance.memory, sender)
-                .await
-                .map_err(|error| explain_run(error, allowance.memory))
-        });
-        // On the caller's threads, so that it holds whether the query yields or its caller reads, or neither.
-        let timed = AbortOnDropHandle::new(tokio::spawn(tokio::time::timeout(allowance.time, work)));
-        let too_long = move || {
-            let limit = text::duration(text::millis(allowance.time));
-            Error::new(
-                Reason::TimedOut,
-                format!("the query did not end within {limit}; narrow it, or allow more with --timeout"),
-            )
-        };
-        let ending = futures::stream::once(async move {
-            timed.await.ok().and_then(Result::ok).unwrap_or_else(|| Err(too_long())).map(|()| None)
-        });
-        let responses = futures::stream::poll_fn(move |context| responses.poll_recv(context)).map(Ok);
-        Ok(futures::stream::select(responses, ending.try_filter_map(async |none| Ok(none))).boxed())
+        let run = Run { parsed: self.parsed, is_long: self.is_long, inputs, has_turn: false, has_sent_columns: false };
+        running::run(run, budget, time_limit)
+    }
+}
+
+/// A query that has been started. Its inputs have the snapshots, which keep their files.
+struct Run {
+    parsed: Parsed,
+    is_long: bool,
+    inputs: Inputs,
+    has_turn: bool,
+    has_sent_columns: bool,
+}
+
+impl Run {
+    /// Planning never waits, so that of a long query first hands its thread's other tasks to another thread.
+    async fn planning<T>(&self, work: impl Future<Output = T>) -> T {
+        let mut work = std::pin::pin!(work);
+        std::future::poll_fn(|context| match self.is_long {
+            true => tokio::task::block_in_place(|| work.as_mut().poll(context)),
+            false => work.as_mut().poll(context),
+        })
+        .await
     }
 
-    async fn execute(
-        mut self,
-        engine: &Engine,
-        tables: Vec<(String, Source)>,
-        params: Vec<String>,
-        memory: usize,
-        responses: mpsc::Sender<QueryResponse>,
-    ) -> Result<(), DataFusionError> {
-        let hidden = names::rewrite(&mut self.statement, &tables)?;
-        let session = engine.session(&tables, &hidden, Arc::new(GreedyMemoryPool::new(memory)))?;
-        drop(tables);
-        let plan = session.statement_to_plan(self.statement).await?;
+    async fn optimized_plan(
+        &self,
+        statement: Statement,
+        session: &SessionState,
+    ) -> Result<LogicalPlan, DataFusionError> {
+        let plan = session.statement_to_plan(statement).await?;
         SQLOptions::new()
             .with_allow_ddl(false)
             .with_allow_dml(false)
             .with_allow_statements(false)
             .verify_plan(&plan)?;
-        let plan = values::with_exact_comparisons(values::with_params(plan, &params)?)?;
-        let plan = session.create_physical_plan(&plan).await?;
-        let mut batches = execute_stream(plan.clone(), session.task_ctx())?;
-        let columns = json_rows::columns(&plan.schema());
-        let names = json_names(columns.iter().map(|column| &*column.name));
-        let _ = responses.send(QueryResponse { columns, ..QueryResponse::default() }).await;
-        while let Some(batch) = batches.try_next().await? {
-            let mut left = 0..batch.num_rows();
-            while !left.is_empty() {
-                let rows = write_rows(&names, &batch, &mut left).map_err(external)?;
-                let _ = responses.send(QueryResponse { rows, ..QueryResponse::default() }).await;
-            }
+        let plan = parameters::with_params(plan, &self.inputs.params)?;
+        budget::check_planning_cost(&plan)?;
+        let plan = session.optimize(&plan)?;
+        if self.parsed.is_described {
+            catalog::describe(plan.schema().as_arrow())
+        } else {
+            budget::add_checkpoints(plan)
         }
-        // The session has the snapshots, which keep their files.
-        drop(session);
-        Ok(())
     }
 }
 
-/// What to do about a message of DataFusion's that has these words.
-const ADVICE: [(&str, &str); 7] = [
-    ("No field named", "Text goes in single quotes, and a name whose letter case matters in double quotes"),
-    ("not found in struct", "`weirgate table show` lists its fields"),
-    ("is not Struct", "For part of a JSON column, use json_text(column, 'a.b')"),
-    ("Operator ->", "For part of a JSON column, use json_text(column, 'a.b')"),
-    ("OuterReferenceColumn", "To list an array's items, put unnest(column) after SELECT"),
-    ("representable i64 range", "For milliseconds, use to_timestamp_millis"),
-    ("single SQL statement", "Give several on the standard input of `weirgate sql`"),
-];
+impl Attempt<QueryResponse> for Run {
+    async fn run(
+        &mut self,
+        engine: &'static Engine,
+        output: &mut Output<QueryResponse>,
+    ) -> Result<(), DataFusionError> {
+        let account = output.account.clone();
+        if !self.has_turn {
+            output.turn = Some(account.budget.wait_for_turn().await);
+            self.has_turn = true;
+        }
+        let mut statement = self.parsed.statement.clone();
+        let hidden = names::rewrite(&mut statement, &self.inputs.tables, self.inputs.catalog.is_some())?;
+        let mut session = engine.session(&self.inputs, &hidden, &account)?;
+        let plan = self.planning(self.optimized_plan(statement, &session)).await?;
+        let (batch_rows, expression_bytes) = budget::batch_rows_for(&plan, &account.budget)?;
+        account.limit_batch_rows(batch_rows);
+        running::set_batch_rows(&mut session, &account);
+        let plan = self.planning(session.query_planner().create_physical_plan(&plan, &session)).await?;
 
-fn explain_run(error: DataFusionError, memory: usize) -> Error {
-    let DataFusionError::ResourcesExhausted(_) = error.find_root() else { return explain(error) };
-    let (limit, advice) = (text::size(memory as u64), "narrow it, or raise the server's --query-memory");
-    Error::new(Reason::LimitReached, format!("the query needs more than its {limit} of memory; {advice}"))
-}
-
-fn external(error: Error) -> DataFusionError {
-    DataFusionError::External(error.into())
-}
-
-/// Of a footer that could not be read, DataFusion keeps only the error's text.
-fn os_error_in(message: &str) -> Option<io::Error> {
-    Some(io::Error::from_raw_os_error(message.rsplit_once("(os error ")?.1.split_once(')')?.0.parse().ok()?))
-}
-
-fn explain(error: DataFusionError) -> Error {
-    match error.find_root() {
-        DataFusionError::External(cause) if let Some(own) = cause.downcast_ref::<Error>() => own.clone(),
-        root @ (DataFusionError::ObjectStore(_) | DataFusionError::ParquetError(_) | DataFusionError::IoError(_)) => {
-            if let Some(cause) = os_error_in(&root.to_string()).filter(|cause| cause.kind() != io::ErrorKind::NotFound)
-            {
-                return weirgate_table::storage_error("read", "a file of the table", &cause);
+        let columns = json_rows::columns(&plan.schema());
+        let names = json_names(columns.iter().map(|column| &*column.name));
+        let mut batches = running::start(plan, &session, &account, expression_bytes)?;
+        if !self.has_sent_columns {
+            output.send(QueryResponse { columns, ..QueryResponse::default() }, 0).await;
+            self.has_sent_columns = true;
+        }
+        while let Some(batch) = batches.try_next().await? {
+            batch.columns().iter().try_for_each(exact::check_in_calendar)?;
+            let mut left = 0..batch.num_rows();
+            while !left.is_empty() {
+                let rows = unmetered(|| write_rows(&names, &batch, &mut left)).map_err(external)?;
+                let bytes = rows.len();
+                output.send(QueryResponse { rows, ..QueryResponse::default() }, bytes).await;
             }
-            let advice = "`weirgate table segments` lists them. Restore it from a backup, or read its records again with `weirgate table seek`";
-            Error::new(Reason::Damaged, format!("a file of the table cannot be read ({root}); {advice}"))
         }
-        DataFusionError::SQL(cause, _) if **cause == ParserError::RecursionLimitExceeded => {
-            Error::invalid("the query has parentheses, calls or subqueries about 50 deep; take some apart with WITH")
-        }
-        DataFusionError::SQL(cause, _) => {
-            Error::invalid(cause.to_string().replace("sql parser error", "the query cannot be read"))
-        }
-        root => {
-            // A sentence that names one of DataFusion's settings is of no use here.
-            let whole = root.message();
-            let message =
-                whole.split_inclusive(". ").filter(|sentence| !sentence.contains("datafusion.")).collect::<String>();
-            let advice = ADVICE
-                .iter()
-                .find(|(words, _)| whole.contains(words))
-                .map_or(String::new(), |(_, advice)| format!(". {advice}"));
-            Error::invalid(format!(
-                "{}{advice}",
-                text::cut(if message.is_empty() { &whole } else { &message }, 1000).trim_end_matches(['.', ' '])
-            ))
-        }
+        Ok(())
     }
 }

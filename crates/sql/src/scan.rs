@@ -3,29 +3,43 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use datafusion::arrow::array::{ArrayRef, RecordBatch};
+use datafusion::arrow::array::{ArrayRef, AsArray, RecordBatch};
+use datafusion::arrow::compute::filter_record_batch;
 use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::stats::Precision;
+use datafusion::common::tree_node::TreeNode;
 use datafusion::common::{Column, Result, ScalarValue, Statistics, TableReference};
-use datafusion::datasource::file_format::FileFormat;
-use datafusion::datasource::file_format::parquet::ParquetFormat;
-use datafusion::datasource::listing::PartitionedFile;
 use datafusion::datasource::memory::MemorySourceConfig;
+use datafusion::datasource::physical_plan::parquet::CachedParquetFileReaderFactory;
 use datafusion::datasource::physical_plan::{FileGroup, FileScanConfigBuilder, ParquetSource};
+use datafusion::datasource::source::DataSourceExec;
 use datafusion::datasource::{ViewTable, provider_as_source};
 use datafusion::execution::object_store::ObjectStoreUrl;
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::logical_expr::{
     BinaryExpr, Expr, LogicalPlanBuilder, Operator, TableProviderFilterPushDown, TableType,
 };
-use datafusion::object_store::path::Path;
 use datafusion::physical_plan::ExecutionPlan;
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
 use datafusion::physical_plan::union::UnionExec;
-use weirgate_manifest::StoredFile;
-use weirgate_table::{Held, RangeFilter, SHOWN, Snapshot, read_error};
+use weirgate_table::{RangeFilter, SHOWN, Snapshot};
 
-use super::gather::GatherExec;
-use super::{Source, external};
+use crate::Source;
+use crate::errors::external;
+use crate::files::{self, CheckedFiles};
+use crate::gather::GatherExec;
+
+/// What a scan may leave out, and what it must. It goes between nodes.
+#[derive(Clone, Debug, Default)]
+pub struct Selection {
+    /// It may leave out rows that fail these.
+    pub range_filters: Vec<RangeFilter>,
+    /// It must leave out the rows of an upsert table that are not shown, since a filter could fail on one, as by
+    /// dividing by zero. Otherwise they are dropped by the same step as the rows that the filters drop, which is quicker.
+    pub only_shown: bool,
+}
 
 struct Provider {
     schema: SchemaRef,
@@ -81,40 +95,56 @@ async fn scan_files(
     session: &dyn Session,
     projection: Option<Vec<usize>>,
 ) -> Result<Arc<dyn ExecutionPlan>> {
-    let reads_columns = projection.as_ref().is_none_or(|columns| !columns.is_empty());
-    for (_, stored, _) in &snapshot.files {
-        let folder = &snapshot.folder;
-        if reads_columns { folder.check(stored).await.map(drop) } else { folder.obtain(stored).await.map(drop) }
-            .map_err(external)?;
+    // So that a file which is known to be bad fails the query before it has given any row.
+    for (held, file, _) in &snapshot.files {
+        snapshot.folder.prepare(held, file).await.map_err(external)?;
     }
-    let describe = |(held, stored, _): &(Arc<Held>, StoredFile, u64)| {
-        let mut file = PartitionedFile::new("", stored.bytes);
-        let path = held.path.canonicalize().map_err(|error| external(read_error(&held.path, &error)))?;
-        file.object_meta.location = Path::from_absolute_path(path)?;
-        Ok(file)
-    };
-    let files = snapshot.files.iter().map(describe).collect::<Result<Vec<_>>>()?;
+    let files = Vec::from_iter(snapshot.files.iter().map(|(_, file, _)| files::describe(file)));
     let rows = snapshot.files.iter().map(|(.., rows)| *rows as usize).sum();
-    let scan =
-        FileScanConfigBuilder::new(ObjectStoreUrl::local_filesystem(), Arc::new(ParquetSource::new(schema.clone())))
-            .with_file_groups(
-                shared_out(&files, session.config().target_partitions()).into_iter().map(FileGroup::new).collect(),
-            )
-            .with_statistics(Statistics::new_unknown(schema).with_num_rows(Precision::Exact(rows)))
-            .with_projection_indices(projection)?;
-    ParquetFormat::new()
-        .with_options(session.default_table_options().parquet)
-        .create_physical_plan(session, scan.build())
-        .await
+    let footers = session.runtime_env().cache_manager.get_file_metadata_cache();
+    let readers = CachedParquetFileReaderFactory::new(Arc::new(CheckedFiles::of(snapshot)), footers);
+    let source = ParquetSource::new(schema.clone())
+        .with_table_parquet_options(session.default_table_options().parquet)
+        .with_parquet_file_reader_factory(Arc::new(readers));
+    let scan = FileScanConfigBuilder::new(ObjectStoreUrl::local_filesystem(), Arc::new(source))
+        .with_file_groups(
+            shared_out(&files, session.config().target_partitions()).into_iter().map(FileGroup::new).collect(),
+        )
+        .with_statistics(Statistics::new_unknown(schema).with_num_rows(Precision::Exact(rows)))
+        .with_projection_indices(projection)?;
+    Ok(DataSourceExec::from_data_source(scan.build()))
 }
 
-/// It may leave out rows that fail `range_filters`. The snapshot must outlive the plan, to keep its files.
+/// The rows of an upsert table that are shown, taken from each batch as it is read.
+#[derive(Debug)]
+struct ShownRows {
+    /// Their last column says which rows are shown.
+    batches: Vec<RecordBatch>,
+    projection: Vec<usize>,
+    projected: SchemaRef,
+}
+
+impl PartitionStream for ShownRows {
+    fn schema(&self) -> &SchemaRef {
+        &self.projected
+    }
+
+    fn execute(&self, _: Arc<TaskContext>) -> SendableRecordBatchStream {
+        let projection = self.projection.clone();
+        let shown = self.batches.clone().into_iter().map(move |batch| {
+            Ok(filter_record_batch(&batch.project(&projection)?, batch.column(batch.num_columns() - 1).as_boolean())?)
+        });
+        Box::pin(RecordBatchStreamAdapter::new(self.projected.clone(), futures::stream::iter(shown)))
+    }
+}
+
+/// Scans a snapshot, which must outlive the plan.
 pub async fn scan(
     snapshot: &Snapshot,
     schema: &SchemaRef,
     session: &dyn Session,
     projection: Option<Vec<usize>>,
-    range_filters: &[RangeFilter],
+    selection: &Selection,
 ) -> Result<Arc<dyn ExecutionPlan>> {
     let mut sources = Vec::new();
     if !snapshot.files.is_empty() {
@@ -123,17 +153,30 @@ pub async fn scan(
     let kept = snapshot
         .batches
         .iter()
-        .filter(|(batch, _, ranges)| range_filters.iter().all(|filter| ranges.may_pass(batch, filter)));
+        .filter(|(batch, _, ranges)| selection.range_filters.iter().all(|filter| ranges.may_pass(batch, filter)));
     let batches = kept.map(|(batch, shown, _)| {
         let shown = shown.clone().map(|shown| Arc::new(shown) as ArrayRef);
         RecordBatch::try_new(schema.clone(), batch.columns().iter().cloned().chain(shown).collect())
     });
     let batches = batches.collect::<Result<Vec<_>, _>>()?;
-    if !batches.is_empty() || sources.is_empty() {
+    if selection.only_shown && snapshot.schema.is_upsert() {
+        let projection = projection.unwrap_or_else(|| (0..schema.fields().len()).collect());
+        let projected = Arc::new(schema.project(&projection)?);
+        let rows = Arc::new(ShownRows { batches, projection, projected: projected.clone() });
+        sources.push(Arc::new(StreamingTableExec::try_new(projected, vec![rows], None, [], false, None)?));
+    } else if !batches.is_empty() || sources.is_empty() {
         // In one list, DataFusion shares them out if there are enough to be worth it.
         sources.push(MemorySourceConfig::try_new_exec(&[batches], schema.clone(), projection)?);
     }
     UnionExec::try_new(sources)
+}
+
+fn can_fail(filter: &Expr) -> bool {
+    let can_part_fail = |part: &Expr| match part {
+        Expr::BinaryExpr(binary) => binary.op.is_numerical_operators(),
+        other => matches!(other, Expr::ScalarFunction(_) | Expr::Cast(_)),
+    };
+    filter.exists(|part| Ok(can_part_fail(part))).unwrap_or(true)
 }
 
 impl std::fmt::Debug for Provider {
@@ -163,15 +206,18 @@ impl TableProvider for Provider {
         filters: &[Expr],
         _: Option<usize>,
     ) -> Result<Arc<dyn ExecutionPlan>> {
-        let range_filters: Vec<_> = filters.iter().filter_map(|filter| as_range(filter, &self.schema)).collect();
+        let selection = Selection {
+            range_filters: filters.iter().filter_map(|filter| as_range(filter, &self.schema)).collect(),
+            only_shown: filters.iter().any(can_fail),
+        };
         match &self.source {
             Source::Here(snapshot) => {
-                scan(snapshot, &self.schema, session, projection.map(<[_]>::to_vec), &range_filters).await
+                scan(snapshot, &self.schema, session, projection.map(<[_]>::to_vec), &selection).await
             }
             Source::Spread(_, shares) => {
                 let schema =
                     projection.map_or(Ok(self.schema.clone()), |columns| self.schema.project(columns).map(Arc::new));
-                Ok(Arc::new(GatherExec::of_rows(shares.clone(), schema?, range_filters)?))
+                Ok(Arc::new(GatherExec::of_rows(shares.clone(), schema?, selection)?))
             }
         }
     }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::{Arc, LazyLock};
 
-use arrow::array::{Array, AsArray, RecordBatch};
+use arrow::array::{Array, AsArray, Float64Array, RecordBatch};
 use arrow::datatypes::{DataType, Field, FieldRef, Schema};
 use arrow::error::ArrowError;
 use arrow::json::writer::{Encoder, EncoderFactory, EncoderOptions, NullableEncoder, make_encoder};
@@ -16,23 +16,79 @@ use crate::schema::{is_json, type_name};
 const RESPONSE_BYTES: usize = 256 << 10;
 
 static OPTIONS: LazyLock<EncoderOptions> =
-    LazyLock::new(|| EncoderOptions::default().with_explicit_nulls(true).with_encoder_factory(Arc::new(AsWritten)));
+    LazyLock::new(|| EncoderOptions::default().with_explicit_nulls(true).with_encoder_factory(Arc::new(Exceptions)));
+static PLAIN_OPTIONS: LazyLock<EncoderOptions> = LazyLock::new(EncoderOptions::default);
+
+/// Takes over the values that Arrow's encoder would write wrongly.
+#[derive(Debug)]
+struct Exceptions;
 
 /// Writes a JSON column as the JSON that it holds.
-#[derive(Debug)]
-struct AsWritten;
 struct JsonColumn<'a>(&'a dyn Array);
 
-impl EncoderFactory for AsWritten {
+/// Writes the doubles that JSON has no number for as `"NaN"`, `"Infinity"` and `"-Infinity"`.
+struct Doubles<'a> {
+    values: Float64Array,
+    finite: NullableEncoder<'a>,
+}
+
+/// Writes lists with the field of their items, which says whether those are JSON. Arrow passes the list's own.
+struct Lists<'a> {
+    offsets: &'a [i32],
+    items: NullableEncoder<'a>,
+}
+
+impl EncoderFactory for Exceptions {
     fn make_default_encoder<'a>(
         &self,
         field: &'a FieldRef,
         array: &'a dyn Array,
-        _: &'a EncoderOptions,
+        options: &'a EncoderOptions,
     ) -> Result<Option<NullableEncoder<'a>>, ArrowError> {
-        let is_held = matches!(array.data_type(), DataType::Utf8 | DataType::Utf8View);
-        Ok((is_held && is_json(field))
-            .then(|| NullableEncoder::new(Box::new(JsonColumn(array)), array.nulls().cloned())))
+        let encoder: Box<dyn Encoder> = match array.data_type() {
+            DataType::Utf8 | DataType::Utf8View if is_json(field) => Box::new(JsonColumn(array)),
+            kind if kind.is_floating() => {
+                let values = arrow::compute::cast(array, &DataType::Float64)?.as_primitive().clone();
+                Box::new(Doubles { values, finite: make_encoder(field, array, &PLAIN_OPTIONS)? })
+            }
+            DataType::List(item) => {
+                let lists = array.as_list::<i32>();
+                Box::new(Lists { offsets: lists.value_offsets(), items: make_encoder(item, lists.values(), options)? })
+            }
+            _ => return Ok(None),
+        };
+        Ok(Some(NullableEncoder::new(encoder, array.nulls().cloned())))
+    }
+}
+
+fn encode_or_null(encoder: &mut NullableEncoder<'_>, row: usize, out: &mut Vec<u8>) {
+    if encoder.is_null(row) { out.extend_from_slice(b"null") } else { encoder.encode(row, out) }
+}
+
+impl Encoder for Doubles<'_> {
+    fn encode(&mut self, row: usize, out: &mut Vec<u8>) {
+        match self.values.value(row) {
+            value if value.is_finite() => self.finite.encode(row, out),
+            f64::INFINITY => write_string(out, "Infinity"),
+            f64::NEG_INFINITY => write_string(out, "-Infinity"),
+            _ => write_string(out, "NaN"),
+        }
+    }
+}
+
+impl Encoder for Lists<'_> {
+    fn encode(&mut self, row: usize, out: &mut Vec<u8>) {
+        let (first, end) = (self.offsets[row] as usize, self.offsets[row + 1] as usize);
+        out.push(b'[');
+        // A row that is too large is refused afterwards. Its items may all share one long text.
+        for item in first..end {
+            if out.len() > limits::ROWS_BYTES {
+                break;
+            }
+            out.extend((item > first).then_some(b','));
+            encode_or_null(&mut self.items, item, out);
+        }
+        out.push(b']');
     }
 }
 
@@ -55,7 +111,11 @@ pub fn kind_name(kind: &DataType) -> String {
 /// DataFusion calls `ship.city` `orders.ship[city]`.
 fn short_name(name: &str) -> &str {
     let field = name.strip_suffix(']').filter(|_| !name.contains(['(', ' '])).and_then(|rest| rest.rsplit_once('['));
-    field.map_or(name, |(_, field)| field)
+    // A column that the query did not name, such as `tags[1]`, has its text as its name.
+    let is_field = |(path, field): &(&str, &str)| {
+        path.contains('.') && !field.starts_with(|first: char| first.is_ascii_digit() || first == '\'')
+    };
+    field.filter(is_field).map_or(name, |(_, field)| field)
 }
 
 /// Rows are objects, so a name that has come before gets a number.
@@ -98,12 +158,12 @@ pub fn write_rows(names: &[Vec<u8>], batch: &RecordBatch, rows: &mut Range<usize
         for (at, (name, encoder)) in names.iter().zip(&mut encoders).enumerate() {
             out.extend((at > 0).then_some(b','));
             out.extend_from_slice(name);
-            if encoder.is_null(row) { out.extend_from_slice(b"null") } else { encoder.encode(row, &mut out) }
+            encode_or_null(encoder, row, &mut out);
+            if out.len() > limits::ROWS_BYTES {
+                return Err(Error::new(Reason::TooLarge, "a row of the answer is over 48MiB; select less of it"));
+            }
         }
         out.extend_from_slice(b"}\n");
-    }
-    if out.len() > limits::ROWS_BYTES {
-        return Err(Error::new(Reason::TooLarge, "a row of the answer is over 48MiB; select less of it"));
     }
     String::from_utf8(out).map_err(crate::unexpected)
 }

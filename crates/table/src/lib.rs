@@ -7,8 +7,12 @@ mod rows;
 mod schema;
 mod store;
 
-pub use decode::{Reject, Sample, cells, json};
-pub use rows::{Arrival, Consuming, Draft, Extent, Limits, RangeFilter, Ranges, Rejects, Rows, Snapshot, Summary};
+pub use decode::csv::NullMarkers;
+pub use decode::{Inferred, Reject, Sample, cells, json};
+pub use rows::{
+    Arrival, Consuming, Draft, Extent, Gaps, Limits, PartitionSummary, RangeFilter, Ranges, Rebuild, Rejects, Rows,
+    Snapshot, Summary,
+};
 pub use schema::{Column, HIDDEN, SHOWN, Schema, Type, Upsert, parse_columns, write_columns};
 pub use store::{Folder, Held, Location, Origin, Store, read_error, storage_error};
 use weirgate_api::{Error, Reason};

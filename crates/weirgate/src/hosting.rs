@@ -56,15 +56,23 @@ pub struct NodeFlags {
     #[arg(long, value_name = "DIR|s3://BUCKET/PREFIX")]
     store: Option<Location>,
 
-    /// The most memory that one query's joins, sorts and groups may take [default: 1GiB]
-    #[arg(long, value_name = "SIZE", value_parser = query_memory)]
+    /// The memory that all queries share [default: 1GiB]
+    #[arg(long, value_name = "SIZE", value_parser = memory_size)]
     query_memory: Option<u64>,
+
+    /// The disk space in the data folder that sorts and groups may spill to, together [default: 10GiB]
+    #[arg(long, value_name = "SIZE", value_parser = weirgate_api::text::parse_size)]
+    query_spill: Option<u64>,
+
+    /// The memory for the rows that all tables have read and not yet stored [default: 512MiB]
+    #[arg(long, value_name = "SIZE", value_parser = memory_size)]
+    table_memory: Option<u64>,
 
     #[command(flatten)]
     pub access: AccessFlags,
 }
 
-fn query_memory(text: &str) -> Result<u64, Error> {
+fn memory_size(text: &str) -> Result<u64, Error> {
     Some(weirgate_api::text::parse_size(text)?)
         .filter(|size| *size >= 1 << 20)
         .ok_or_else(|| Error::invalid("it must be at least 1MiB"))
@@ -107,6 +115,8 @@ impl NodeFlags {
             ("--node", self.node.is_some() && !is_a_node),
             ("--store", self.store.is_some() && !is_a_node),
             ("--query-memory", self.query_memory.is_some() && !is_a_node),
+            ("--query-spill", self.query_spill.is_some() && !is_a_node),
+            ("--table-memory", self.table_memory.is_some() && !is_a_node),
         ];
         match given.into_iter().find(|(_, is_given)| *is_given && !self.is_on_kafka()) {
             Some((flag, _)) => {
@@ -121,7 +131,7 @@ impl NodeFlags {
     }
 
     pub fn config(&self) -> Config {
-        let Self { cluster, shards, node, advertise, store, query_memory, .. } = self;
+        let Self { cluster, shards, node, advertise, store, query_memory, query_spill, table_memory, .. } = self;
         Config {
             shards: *shards,
             cluster: cluster.clone(),
@@ -129,6 +139,8 @@ impl NodeFlags {
             advertise: advertise.clone(),
             store: store.clone(),
             query_memory: *query_memory,
+            query_spill: *query_spill,
+            table_memory: *table_memory,
             ..Config::default()
         }
     }

@@ -21,12 +21,13 @@ use std::io::ErrorKind;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use weirgate_api::Reason;
+use weirgate_node::CountingAllocator;
 
 use self::cli::{Cli, Command, Format};
 use self::connect::Connection;
 
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: CountingAllocator = CountingAllocator;
 
 /// File reads and syncs run on these. More would only wait for the disk.
 const BLOCKING_THREADS: usize = 64;

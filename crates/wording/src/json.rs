@@ -5,7 +5,8 @@ use serde_json::{Value, json};
 use weirgate_api::json::{BytesAs, write_bytes};
 use weirgate_api::text::time;
 use weirgate_api::{
-    Alias, Column, Consumer, Cursor, Freshness, Group, Lag, Node, Replica, Seek, Segment, Stream, Table, Truncation,
+    Alias, Column, Consumer, Cursor, Freshness, Group, Lag, Node, OffsetRange, Replica, Seek, Segment, Stream, Table,
+    Truncation,
 };
 
 use crate::Named;
@@ -91,6 +92,9 @@ pub fn lag(lag: &Lag) -> Value {
         "catch_up_ms": lag.pace.and_then(|pace| pace.catch_up_ms),
         "lost": lag.lost,
         "at_risk": lag.at_risk,
+        "rejected": lag.rejected,
+        "skipped": lag.skipped,
+        "damaged": lag.damaged,
     })
 }
 
@@ -158,6 +162,13 @@ pub fn seek(seek: &Seek) -> Value {
     json!({"partition": seek.partition, "from": seek.from, "to": seek.to, "skipped": seek.skipped, "repeated": seek.repeated})
 }
 
+pub fn table_seek(moved: &Seek, unskipped: &[OffsetRange]) -> Value {
+    let own = unskipped.iter().filter(|range| range.partition == moved.partition);
+    let mut fields = seek(moved);
+    fields["unskipped"] = own.map(|range| json!({"start": range.start, "end": range.end})).collect();
+    fields
+}
+
 pub fn columns(columns: &[Column]) -> Value {
     columns.iter().map(|column| json!({"name": column.name, "type": column.r#type})).collect()
 }
@@ -178,10 +189,12 @@ pub fn table(table: &Table) -> Value {
         "lag": table.partitions.iter().map(|one| one.is_known().then_some(one.lag)).sum::<Option<u64>>(),
         "lost": table.partitions.iter().map(|partition| partition.lost).sum::<u64>(),
         "skipped": table.skipped,
+        "damaged": table.partitions.iter().map(|partition| partition.damaged).sum::<u64>(),
         "segments": table.segments,
         "bytes": table.bytes,
         "index_bytes": table.index_bytes,
         "unknown_fields": Value::Object(unknown_fields.collect()),
+        "notes": table.notes,
         "partitions": table.partitions.iter().map(lag).collect::<Value>(),
         "settings": {
             "segment_rows": settings.segment_rows,
@@ -191,6 +204,8 @@ pub fn table(table: &Table) -> Value {
             "staleness": settings.staleness,
             "replicas": settings.replicas,
             "on_loss": settings.on_loss().name(),
+            "on_reject": settings.on_reject().name(),
+            "null": (!table.null_markers.is_empty()).then_some(&table.null_markers),
         },
     })
 }
@@ -203,6 +218,7 @@ pub fn segment(segment: &Segment) -> Value {
         "state": segment.state().name(),
         "rows": segment.rows,
         "rejects": segment.rejects,
+        "lost": segment.lost,
         "file": unless_empty(&segment.file),
         "bytes": segment.bytes,
         "replicas": Value::from_iter(segment.replicas.iter().map(|copy| (&*copy.node, copy.source().name()))),
@@ -239,6 +255,8 @@ pub fn write_freshness(out: &mut Vec<u8>, freshness: &Freshness) {
         nodes: &'a [String],
         uncommitted: u64,
         missing: u64,
+        rejected: u64,
+        complete: Option<bool>,
     }
     let fields = Fields {
         mark: &freshness.mark,
@@ -250,6 +268,8 @@ pub fn write_freshness(out: &mut Vec<u8>, freshness: &Freshness) {
         nodes: &freshness.nodes,
         uncommitted: freshness.uncommitted,
         missing: freshness.missing,
+        rejected: freshness.rejected,
+        complete: freshness.complete,
     };
     serde_json::to_writer(out, &fields).expect("writing to memory cannot fail");
 }

@@ -2,8 +2,8 @@
 
 use weirgate_api::json::BytesAs;
 use weirgate_api::{
-    Condition, ConsumerKind, CopySource, KeyState, LagStatus, OnFailure, OnLoss, Order, ReplicaState, Retention,
-    SegmentState,
+    Condition, ConsumerKind, CopySource, KeyState, LagStatus, OnFailure, OnLoss, OnReject, Order, ReplicaState,
+    Retention, SegmentState,
 };
 
 /// An enum whose values have the names that the command line uses.
@@ -26,6 +26,10 @@ impl Named for OnFailure {
 }
 
 impl Named for OnLoss {
+    const NAMES: &'static [(Self, &'static str)] = &[(Self::Continue, "continue"), (Self::Stop, "stop")];
+}
+
+impl Named for OnReject {
     const NAMES: &'static [(Self, &'static str)] = &[(Self::Continue, "continue"), (Self::Stop, "stop")];
 }
 
@@ -65,6 +69,7 @@ impl Named for SegmentState {
         (Self::Sealed, "sealed"),
         (Self::Online, "online"),
         (Self::Skipped, "skipped"),
+        (Self::Damaged, "damaged"),
     ];
 }
 
@@ -91,6 +96,7 @@ impl Named for LagStatus {
         (Self::Retrying, "retrying"),
         (Self::Outage, "outage"),
         (Self::Stopped, "stopped"),
+        (Self::Unmatched, "unmatched"),
     ];
 }
 

@@ -1,172 +1,191 @@
 //! A CSV row becomes a JSON object of strings.
 
+mod cells;
 mod layout;
-
-use std::io::{self, Read};
+mod totals;
 
 use bytes::Bytes;
-use csv::ByteRecord;
 use weirgate_api::json::write_string;
+use weirgate_api::text::{count, cut};
 use weirgate_api::{CSV_HEADER, Header, Record};
 
+use self::cells::{Dialect, Reader, Row};
 use self::layout::Layout;
 pub use self::layout::is_table;
-use crate::text::{Decoder, Source};
-use crate::{Error, ITEM_BYTES, Options, key, too_long};
+use self::totals::{Likeness, Totals};
+use crate::text::{Source, as_text};
+use crate::{Error, Notes, Options, TotalRow, key};
 
-/// Added as a last row. The csv crate lets a quote stay open at the end, and this row then joins its cell.
-/// Its bytes are no delimiter, and no text in UTF-8 or Windows-1252.
-const LAST_ROW: &[u8] = b"\n\x81\x8d\x8f\x90\x9d\n";
-
-/// Fails once a row has taken more than its share of memory.
-struct Limited<R> {
-    input: R,
-    left: usize,
-}
-
-impl<R: Read> Read for Limited<R> {
-    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
-        let len = self.input.read(out)?;
-        self.left = self.left.checked_sub(len).ok_or_else(|| io::Error::other(too_long()))?;
-        Ok(len)
-    }
-}
-
-/// Rows that are not blank, with their line numbers.
-struct Table<R> {
-    reader: csv::Reader<Limited<io::Chain<R, &'static [u8]>>>,
-    row: ByteRecord,
-}
-
-impl<R: Read> Table<R> {
-    fn new(input: R, delimiter: u8) -> Self {
-        let mut builder = csv::ReaderBuilder::new();
-        builder.delimiter(delimiter).has_headers(false).flexible(true).terminator(csv::Terminator::Any(b'\n'));
-        Self { reader: builder.from_reader(Limited { input: input.chain(LAST_ROW), left: 0 }), row: ByteRecord::new() }
-    }
-
-    fn next(&mut self) -> Result<Option<(u64, &ByteRecord)>, Error> {
-        loop {
-            self.reader.get_mut().left = ITEM_BYTES;
-            let line_before = self.reader.position().line();
-            let has_row = self.reader.read_byte_record(&mut self.row).map_err(|error| Error::at(line_before, error))?;
-            let bytes = self.row.as_slice();
-            let next_line = self.reader.position().line() - memchr::memchr_iter(b'\n', bytes).count() as u64;
-            if !has_row || bytes == LAST_ROW.trim_ascii() {
-                return Ok(None);
-            }
-            if bytes.ends_with(LAST_ROW) {
-                return Err(Error::at(
-                    next_line,
-                    "a quote that opens here is never closed; close it, or double it if it is text",
-                ));
-            }
-            // DOS programs end a file with Ctrl-Z.
-            if !matches!(bytes.trim_ascii(), b"" | b"\x1a") {
-                return Ok(Some((next_line - 1, &self.row)));
-            }
-        }
-    }
-}
+const ROW_BYTES_SHOWN: usize = 60;
 
 pub struct Rows<'a> {
-    table: Table<Source<'a>>,
-    header: ByteRecord,
+    reader: Reader<Source<'a>>,
+    dialect: Dialect,
+    header: Row,
+    row: Row,
+    /// What came after `row`, if it had to be known whether that was the last.
+    read_ahead: Option<Result<Option<Row>, Error>>,
     /// Each column's `"name":`.
     prefixes: Vec<Vec<u8>>,
     key_columns: Vec<usize>,
     delimiter: Bytes,
+    totals: Totals,
+    total_row: Option<TotalRow>,
+}
+
+fn prefix_of(name: &str) -> Vec<u8> {
+    let mut prefix = Vec::new();
+    write_string(&mut prefix, name);
+    prefix.push(b':');
+    prefix
 }
 
 impl<'a> Rows<'a> {
-    pub fn new(mut source: Source<'a>, options: &Options, decoder: &mut Decoder) -> Result<Self, Error> {
-        let Layout { delimiter, header_line } = Layout::find(&mut source, options)?;
-        let mut table = Table::new(source, delimiter);
-        let (mut header, mut titles) = (ByteRecord::new(), 0);
-        while let Some((line, row)) = table.next()? {
-            if line >= header_line {
+    pub fn new(mut source: Source<'a>, options: &Options, notes: &mut Notes) -> Result<Self, Error> {
+        let Layout { dialect, header_line } = Layout::find(&mut source, options)?;
+        let mut reader = Reader::new(source, dialect);
+        let (mut header, mut row, mut has_titles) = (Row::default(), Row::default(), false);
+        while reader.read(&mut row)? {
+            if row.line >= header_line {
                 header = row.clone();
                 break;
             }
-            titles += 1;
+            has_titles = true;
         }
-        if titles > 0 {
-            decoder.notes.push(format!("line {header_line} is taken as the header, and what is above it is left out"));
+        let doubts = [
+            (has_titles, "and what is above it is left out"),
+            (options.key_fields.is_empty() && header.cells().any(layout::is_number), "though it holds numbers"),
+            (layout::is_comment(&header), "though it could be a comment"),
+        ];
+        for (_, doubt) in doubts.iter().filter(|(holds, _)| *holds) {
+            notes.add(format!("line {header_line} is taken as the header, {doubt}"));
         }
-
-        if options.key_fields.is_empty() && header.iter().any(layout::is_number) {
-            decoder.notes.push(format!("line {header_line} is taken as the header, though it holds numbers"));
+        if dialect.is_spaced {
+            notes.add("a space follows every delimiter, so the spaces around cells are left out".into());
         }
 
         let at_header = |cause| Error::at(header_line, cause);
-        let names = column_names(&header, decoder).map_err(at_header)?;
+        let names = column_names(&header).map_err(at_header)?;
         let all = || names.iter().map(String::as_str);
         let column = |field: &String| key::find(all(), field)?.ok_or_else(|| key::missing(all(), field));
-        let key_fields = if header.is_empty() { &[][..] } else { &options.key_fields };
-        let key_columns = key_fields.iter().map(column).collect::<Result<_, _>>().map_err(at_header)?;
-        let prefix = |name: &String| {
-            let mut prefix = Vec::new();
-            write_string(&mut prefix, name);
-            prefix.push(b':');
-            prefix
-        };
+        let key_fields = if names.is_empty() { &[][..] } else { &options.key_fields };
         Ok(Self {
-            table,
+            key_columns: key_fields.iter().map(column).collect::<Result<_, _>>().map_err(at_header)?,
+            prefixes: all().map(prefix_of).collect(),
+            delimiter: vec![dialect.delimiter].into(),
+            totals: Totals::new(names.len(), dialect.delimiter),
+            total_row: options.total_row,
+            read_ahead: None,
+            reader,
+            dialect,
             header,
-            prefixes: names.iter().map(prefix).collect(),
-            key_columns,
-            delimiter: vec![delimiter].into(),
+            row,
         })
     }
 
-    pub fn next(&mut self, decoder: &mut Decoder) -> Result<Option<(u64, Record)>, Error> {
-        let Some((line, row)) = self.table.next()? else { return Ok(None) };
-        let (columns, cells) = (self.prefixes.len(), layout::used_width(row).max(row.len().min(self.prefixes.len())));
+    pub fn next(&mut self, notes: &mut Notes) -> Result<Option<(u64, Record)>, Error> {
+        while self.advance()? {
+            let line = self.row.line;
+            if self.row.has_quoted_cell && self.dialect.delimiter == b'\t' && self.dialect.quote.is_none() {
+                notes.add_once("quotes around a cell are left out; --quote none keeps them");
+            }
+            if !self.is_total() {
+                let record = self.check_width().and_then(|()| self.record());
+                return record.map(|record| Some((line, record))).map_err(|cause| Error::at(line, cause));
+            }
+            if self.total_row.is_none() {
+                let advice = "leave it out with --total-row skip, or write it with --total-row keep";
+                return Err(Error::at(
+                    line,
+                    format!("\"{}\" looks like a total of the rows above; {advice}", self.shown()),
+                ));
+            }
+            notes.add(format!("line {line} is a total, and is left out"));
+            self.totals.start_section();
+        }
+        Ok(None)
+    }
+
+    /// Makes `row` the next row. Gives false at the end.
+    fn advance(&mut self) -> Result<bool, Error> {
+        match self.read_ahead.take().transpose()? {
+            None => self.reader.read(&mut self.row),
+            Some(None) => Ok(false),
+            Some(Some(row)) => {
+                self.row = row;
+                Ok(true)
+            }
+        }
+    }
+
+    fn is_total(&mut self) -> bool {
+        if self.total_row == Some(TotalRow::Keep) {
+            return false;
+        }
+        let is_total = match self.totals.likeness(&self.row) {
+            Likeness::None => false,
+            Likeness::Certain => true,
+            Likeness::IfLast => {
+                let mut next = Row::default();
+                let ahead = self.reader.read(&mut next).map(|has_row| has_row.then_some(next));
+                matches!(self.read_ahead.insert(ahead), Ok(None))
+            }
+        };
+        if !is_total {
+            self.totals.add(&self.row);
+        }
+        is_total
+    }
+
+    /// Gives the start of the row, for a message.
+    fn shown(&self) -> String {
+        let cells = Vec::from_iter(self.row.cells().take(ROW_BYTES_SHOWN)).join(&self.dialect.delimiter);
+        cut(&String::from_utf8_lossy(&cells), ROW_BYTES_SHOWN).into()
+    }
+
+    fn check_width(&self) -> Result<(), String> {
+        let columns = self.prefixes.len();
+        let cells = self.row.used_width().max(self.row.len().min(columns));
         if cells != columns {
             let advice = if cells > columns {
                 "name every column, and put quotes around a cell that holds the delimiter"
             } else {
                 "complete the row or remove it"
             };
-            return Err(Error::at(
-                line,
-                format!(
-                    "it has {} and the header has {columns}; {advice}",
-                    weirgate_api::text::count(cells as u64, "cell")
-                ),
-            ));
+            return Err(format!("it has {} and the header has {columns}; {advice}", count(cells as u64, "cell")));
         }
-        if *row == self.header && columns > 1 {
-            return Err(Error::at(
-                line,
-                "it repeats the header, as when files are joined; give the files one by one, or remove it",
-            ));
+        if columns > 1 && self.row.has_cells_of(&self.header) {
+            return Err(
+                "it repeats the header, as when files are joined; give the files one by one, or remove it".into()
+            );
         }
-        let cells = row.iter().take(columns).map(|cell| decoder.decode(cell)).collect::<Result<Vec<_>, _>>();
-        let cells = cells.map_err(|cause| Error::at(line, cause))?;
-        let mut value = Vec::with_capacity(2 * row.as_slice().len() + 16 * columns);
+        Ok(())
+    }
+
+    fn record(&self) -> Result<Record, String> {
+        let cells = self.row.cells().take(self.prefixes.len()).map(as_text).collect::<Result<Vec<_>, _>>()?;
+        let mut value = Vec::with_capacity(2 * self.row.size() + 16 * cells.len());
         for (prefix, cell) in self.prefixes.iter().zip(&cells) {
             value.push(if value.is_empty() { b'{' } else { b',' });
             value.extend_from_slice(prefix);
             write_string(&mut value, cell);
         }
         value.push(b'}');
-        let key_cells: Vec<_> = self.key_columns.iter().map(|column| &cells[*column]).collect();
-        let record = Record {
+        let key_cells: Vec<_> = self.key_columns.iter().map(|column| cells[*column]).collect();
+        Ok(Record {
             key: (!key_cells.is_empty()).then(|| key::join(&key_cells)),
             value: Some(value.into()),
             headers: vec![Header { name: CSV_HEADER.into(), value: Some(self.delimiter.clone()) }],
             ..Record::default()
-        };
-        Ok(Some((line, record)))
+        })
     }
 }
 
-fn column_names(header: &ByteRecord, decoder: &mut Decoder) -> Result<Vec<String>, String> {
+fn column_names(header: &Row) -> Result<Vec<String>, String> {
     let mut names = Vec::new();
     let mut seen = std::collections::HashSet::new();
-    for (index, cell) in header.iter().take(layout::used_width(header)).enumerate() {
-        let name = match decoder.decode(cell)?.trim() {
+    for (index, cell) in header.cells().take(header.used_width()).enumerate() {
+        let name = match as_text(cell)?.trim() {
             // pandas and R leave the row labels unnamed.
             "" if index == 0 => "column_1".to_owned(),
             "" => {

@@ -42,7 +42,7 @@ pub fn of(path: &str) -> (&'static str, Need) {
                 "Groups/DeleteGroup" "Groups/RetryRecords" "Groups/SkipRecords" "Groups/Redrive" "Groups/SeekGroup"
                 "Cursors/TruncateFromEarliestCursor" "Tables/CreateTable" "Tables/UpdateTable" "Tables/DeleteTable"
                 "Tables/PauseTable" "Tables/ResumeTable" "Tables/SealTable" "Tables/SeekTable" "Tables/SetAlias"
-                "Tables/DeleteAlias";
+                "Tables/DeleteAlias" "Tables/DismissRejects" "Tables/DropDamagedSegments";
         };
     }
     let mut parts = path.split('/').skip(1);

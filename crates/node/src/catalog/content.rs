@@ -83,6 +83,16 @@ pub struct TableDef {
     /// Each follows a seek. A replica that sees one more serves again only once it has read its ledgers.
     #[prost(uint64, tag = "12")]
     pub seeks: u64,
+    /// A table that was made below feature level 2 has none, and keeps the markers of that level.
+    #[prost(message, optional, tag = "13")]
+    pub nulls: Option<Nulls>,
+}
+
+/// The cells of CSV that were chosen to be null. There are none in a table that has the usual markers.
+#[derive(Clone, PartialEq, Message)]
+pub struct Nulls {
+    #[prost(string, repeated, tag = "1")]
+    pub markers: Vec<String>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -307,6 +317,7 @@ fn a_table_s_stored_bytes_are_pinned() {
         staleness: Some("s".into()),
         on_loss: 2,
         replicas: Some(3),
+        on_reject: 0,
     };
     let [name, stream, columns, key, version] = ["T", "s", "c", "k", "v"].map(String::from);
     let (primary_key, version_column, starts) = (vec![key], Some(version), vec![5]);
@@ -323,6 +334,7 @@ fn a_table_s_stored_bytes_are_pinned() {
         paused: true,
         starts,
         seeks: 6,
+        nulls: None,
     };
     #[rustfmt::skip]
     let pinned = [
@@ -331,6 +343,12 @@ fn a_table_s_stored_bytes_are_pinned() {
         96, 6,
     ];
     assert_eq!(change_of_table("T", Some(&def)), pinned);
+    let of_level_2 = TableDef {
+        settings: TableSettings { on_reject: 2, ..TableSettings::default() },
+        nulls: Some(Nulls { markers: vec!["-".into()] }),
+        ..TableDef::default()
+    };
+    assert_eq!(of_level_2.encode_to_vec(), [74, 2, 64, 2, 106, 3, 10, 1, b'-']);
     let targets = vec![weirgate_api::AliasTarget { table: "T".into(), percent: Some(100) }];
     assert_eq!(
         change_of_alias(&Alias { name: "a".into(), targets, ..Alias::default() }),

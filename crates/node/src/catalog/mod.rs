@@ -13,7 +13,7 @@ use weirgate_api::{Error, Reason};
 use weirgate_journal::{Board, FeatureLevel, Observer};
 use weirgate_log::{Log, PartitionId, StreamId, StreamInfo};
 
-pub use self::content::{Changed, Content, GroupDef, GroupKey, TableDef, default_dead_letter, stream_id};
+pub use self::content::{Changed, Content, GroupDef, GroupKey, Nulls, TableDef, default_dead_letter, stream_id};
 use crate::cluster::{Members, Roster};
 use crate::error::from_journal;
 use crate::{Result, from_log};

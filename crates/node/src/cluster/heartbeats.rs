@@ -38,8 +38,10 @@ impl Core {
     async fn beat(&self, stage: Stage) -> Result<u64> {
         let heartbeat =
             Member { stage: stage.into(), has_store: self.tables.takes_replicas(), ..self.me.clone() }.encode_to_vec();
+        let sent_at = Instant::now();
         let offset = Board::note(self.log(), &self.catalog.partition, &heartbeat).await.map_err(from_log)?;
         *self.last_beat.lock() = Some(Instant::now());
+        self.tables.lease.note_heartbeat(sent_at.into_std(), offset);
         Ok(offset)
     }
 

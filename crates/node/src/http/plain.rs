@@ -12,7 +12,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 use weirgate_api::{Error, ProduceRequest, Reason};
-use weirgate_input::{Format, Options, Records};
+use weirgate_input::{Options, Records};
 use weirgate_log::Freshness;
 use weirgate_wording::Named;
 use weirgate_wording::json;
@@ -78,6 +78,8 @@ struct Parameters {
     input: Option<String>,
     delimiter: Option<String>,
     encoding: Option<String>,
+    quote: Option<String>,
+    total_row: Option<String>,
 }
 
 async fn records(
@@ -111,14 +113,18 @@ async fn records(
     respond(written.await)
 }
 
+/// Reads the value of a parameter that is one of a few words.
+fn named<T: Named + Copy>(parameter: &str, given: Option<String>) -> Result<Option<T>> {
+    let Some(given) = given else { return Ok(None) };
+    let found = T::NAMES.iter().find(|(_, name)| *name == given).map(|(value, _)| Some(*value));
+    let names = Vec::from_iter(T::NAMES.iter().map(|(_, name)| *name));
+    found.ok_or_else(|| Error::invalid(format!("{parameter} must be one of {}", names.join(", "))))
+}
+
 fn options(parameters: Parameters, content_type: &str) -> Result<Options> {
     if parameters.key.is_some() && parameters.key_field.is_some() {
         return Err(Error::invalid("give key or key_field, not both"));
     }
-    let named = |name: String| {
-        let format = Format::NAMES.iter().find(|(_, known)| *known == name).map(|(format, _)| *format);
-        format.ok_or_else(|| Error::invalid("input must be jsonl, json, csv, lines or records"))
-    };
     let extension = match content_type.split(';').next().unwrap_or_default().trim() {
         "application/json" => "json",
         "application/x-ndjson" | "application/jsonl" => "jsonl",
@@ -126,7 +132,7 @@ fn options(parameters: Parameters, content_type: &str) -> Result<Options> {
         _ => "",
     };
     Ok(Options {
-        format: parameters.input.map(named).transpose()?,
+        format: named("input", parameters.input)?,
         extension: Some(extension.into()),
         key_fields: parameters.key_field.iter().flat_map(|fields| fields.split(',')).map(Into::into).collect(),
         key: parameters.key.map(Into::into),
@@ -137,6 +143,8 @@ fn options(parameters: Parameters, content_type: &str) -> Result<Options> {
             .transpose()
             .map_err(Error::invalid)?,
         encoding: parameters.encoding,
+        quote: named("quote", parameters.quote)?,
+        total_row: named("total_row", parameters.total_row)?,
     })
 }
 

@@ -143,7 +143,11 @@ fn add(families: &mut Families, found: Found) {
         "Offsets that it has finished or passed.",
         sum(|lag| lag.end.saturating_sub(lag.lag)),
     );
-    set("consumer_lost_offsets", "Offsets that retention removed first.", sum(|lag| lag.lost));
+    set(
+        "consumer_lost_offsets",
+        "Offsets that it lost: to retention, or in a table also to compaction or damage.",
+        sum(|lag| lag.lost),
+    );
     set("consumer_at_risk_offsets", "Unfinished offsets that retention will soon remove.", sum(|lag| lag.at_risk));
     if let Some(group) = group {
         let progress = group.progress.unwrap_or_default();
@@ -158,7 +162,9 @@ fn add(families: &mut Families, found: Found) {
     }
     if let Some(table) = table {
         set("table_rows", "Its rows.", table.rows);
-        set("table_rejected_records", "Records that did not fit.", table.rejects);
+        set("table_rejected_records", "Records that did not fit, and have not been dismissed.", table.rejects);
+        set("table_skipped_offsets", "Offsets that a seek passed over.", table.skipped);
+        set("table_damaged_offsets", "Offsets whose files are damaged, and cannot be rebuilt.", sum(|lag| lag.damaged));
         set("table_segments", "Its stored segments.", table.segments);
         set("table_size_bytes", "The size of their files.", table.bytes);
     }

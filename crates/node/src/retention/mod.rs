@@ -141,6 +141,7 @@ impl Core {
     ) -> Result<TruncateResponse> {
         let stream = self.fresh_stream(&request.stream).await?;
         let partitions = position::partitions(&stream, request.partition)?.collect();
+        self.check_files_of_tables(&stream.name).await;
         let cuts = self.truncate(&stream, partitions, Truncate { reach, dry_run: request.dry_run }).await?;
         let mut partitions = cuts.into_iter().map(|cut| Ok(cut?.0)).collect::<Result<Vec<_>>>()?;
         partitions.iter_mut().for_each(|cut| caller.hide_name(&mut cut.held_by));

@@ -53,7 +53,7 @@ impl Owner {
         });
         let tables = self.home.catalog.tables_where(|def| def.stream_id() == place.0).into_iter().map(|def| {
             let start = def.starts.get(place.1 as usize).copied().unwrap_or(0);
-            consumer(ConsumerKind::Table, &def.name, self.tables.position((def.id, place.1)).unwrap_or(start))
+            consumer(ConsumerKind::Table, &def.name, self.tables.needed_from((def.id, place.1)).unwrap_or(start))
         });
         cursor.into_iter().chain(groups).chain(tables).min_by_key(|consumer| consumer.position)
     }

@@ -25,6 +25,10 @@ impl Ledgers {
         self.all.get(&key).map(|ledger| ledger.position)
     }
 
+    pub fn needed_from(&self, key: Key) -> Option<u64> {
+        self.all.get(&key).map(Ledger::needed_from)
+    }
+
     /// By partition.
     pub fn positions(&self, table: u64) -> impl Iterator<Item = (u32, u64)> {
         self.all.range((table, 0)..=(table, u32::MAX)).map(|(key, ledger)| (key.1, ledger.position))

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use weirgate_api::{Alias, AliasTarget, Error, Reason, limits, text};
+use weirgate_api::{Alias, AliasTarget, Error, OffsetRange, Reason, Segment, SegmentState, limits, text};
 use weirgate_freshness::{NodeId, greatest_lag_beside, least_lag};
 use weirgate_peers::{Served, Visit};
 
@@ -42,6 +42,20 @@ fn difference(one: &TableDef, other: &TableDef) -> Option<String> {
     Some(format!("table {name} has the column {} {}, and {other_name} has not", column.name, column.r#type))
 }
 
+/// Gives some offsets that another table has, from before a table began. Segments are by partition and offset.
+fn first_lacked(def: &TableDef, segments: &[Segment], other_segments: &[Segment]) -> Option<OffsetRange> {
+    let first_offset = |segments: &[Segment], partition| {
+        let has_rows = |segment: &&Segment| segment.partition == partition && segment.state() != SegmentState::Skipped;
+        segments.iter().find(has_rows).map(|segment| segment.start)
+    };
+    (0..).zip(&def.starts).find_map(|(partition, start)| {
+        // A seek may have taken it further back.
+        let began = first_offset(segments, partition).map_or(*start, |first| first.min(*start));
+        let other_first = first_offset(other_segments, partition)?;
+        (other_first < began).then_some(OffsetRange { partition, start: other_first, end: began })
+    })
+}
+
 impl Core {
     pub(super) async fn set_alias(self: Arc<Self>, mut alias: Alias) -> Result<Alias> {
         limits::check_table_name(&alias.name)?;
@@ -59,10 +73,45 @@ impl Core {
         }
         share_out(&mut alias.targets)?;
         alias.warning.clear();
+        if !std::mem::take(&mut alias.force) {
+            self.check_histories(&alias.name, &defs).await?;
+        }
         self.catalog.put_alias(&alias).await?;
         self.spread_catalog().await;
         let warning = defs.iter().flat_map(|one| defs.iter().filter_map(|other| difference(one, other))).next();
         Ok(Alias { warning: warning.unwrap_or_default(), ..alias })
+    }
+
+    /// Fails if a table that is new to an alias began later in its stream than another that the name has, or had, stood for.
+    async fn check_histories(self: &Arc<Self>, alias: &str, targets: &[Arc<TableDef>]) -> Result<()> {
+        let former = match self.catalog.alias(alias) {
+            Some(old) => old.targets.iter().map(|target| self.catalog.table(&target.table)).collect::<Result<_>>()?,
+            None => Vec::from_iter(self.catalog.table(alias)),
+        };
+        let is_former = |def: &TableDef| former.iter().any(|old| old.id == def.id);
+        for one in targets {
+            let is_to_compare = |other: &&Arc<TableDef>| {
+                other.stream_id() == one.stream_id()
+                    && other.starts != one.starts
+                    && !(is_former(one) && is_former(other))
+            };
+            for other in targets.iter().chain(&former).filter(is_to_compare) {
+                if let Some(lacked) =
+                    first_lacked(one, &self.segments_of(&one.name).await?, &self.segments_of(&other.name).await?)
+                {
+                    let message = format!(
+                        "table {} lacks offsets {} to {} of partition {}, which table {} has, so answers would depend on which is read; add --force to set the alias anyway",
+                        one.name,
+                        lacked.start,
+                        lacked.end - 1,
+                        lacked.partition,
+                        other.name
+                    );
+                    return Err(Error::new(Reason::HistoriesDiffer, message));
+                }
+            }
+        }
+        Ok(())
     }
 
     pub(super) async fn delete_alias(self: Arc<Self>, name: String) -> Result<()> {

@@ -4,32 +4,27 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use futures::TryStreamExt;
 use futures::future::join_all;
 use futures::stream::FuturesUnordered;
-use futures::{Stream, TryStreamExt};
 use tokio::time::{sleep, timeout};
-use weirgate_api::{
-    Consumer, ConsumerKind, Error, Lag, LagStatus, ListRejectsResponse, Reason, Reject, Table, UnknownField,
-};
-use weirgate_dispatch::to_record;
-use weirgate_log::{Freshness, Usage};
+use weirgate_api::{Error, LagStatus, Reason};
 use weirgate_peers::errand::Task;
 use weirgate_peers::{Done, Errand, Slice, Visit};
 
 use super::replica::{Lane, Replica};
 use super::serving::LEAST_WAIT;
-use crate::catalog::TableDef;
-use crate::{Core, Result, lag};
+use crate::{Core, Result};
 
-const RESPONSE_BYTES: usize = 1 << 20;
 const LOOK_AGAIN_AFTER: Duration = Duration::from_millis(50);
-const ENDS_WAIT: Duration = Duration::from_secs(5);
 /// A seal that makes no headway for this long fails, if the store has been failing.
 const TROUBLE_WAIT: Duration = Duration::from_secs(10);
+/// A store that takes no empty file in this time has stalled.
+pub const STORE_PATIENCE: Duration = Duration::from_secs(5);
 
 type Lanes = Vec<Arc<Lane>>;
 
-fn indexes(lanes: &[Arc<Lane>]) -> Vec<u32> {
+pub fn indexes(lanes: &[Arc<Lane>]) -> Vec<u32> {
     lanes.iter().map(|lane| lane.index).collect()
 }
 
@@ -56,8 +51,18 @@ impl Core {
                 replica.to_sweep.notify_one();
                 self.settled(&errand).await.map(drop)?
             }
-            Task::CheckSeek => done.checked = replica.check_seeks(&lanes, &errand.targets).await?,
+            Task::CheckSeek => done = replica.check_seeks(&lanes, &errand).await?,
             Task::Seek => replica.seek(&lanes, &errand.targets).await?,
+            Task::DismissRejects => {
+                replica.check_loaded(&lanes)?;
+                let counts = join_all(lanes.iter().map(|lane| replica.dismiss(lane))).await;
+                done.dismissed = counts.into_iter().sum::<Result<_>>()?;
+            }
+            Task::CheckFiles => replica.check_files(&lanes).await?,
+            Task::DropDamaged => join_all(lanes.iter().map(|lane| replica.drop_damaged(lane)))
+                .await
+                .into_iter()
+                .collect::<Result<()>>()?,
             Task::Unspecified | Task::ClaimStore => {
                 return Err(Error::new(Reason::NoSuchCall, "a node does not know this call; upgrade it"));
             }
@@ -67,7 +72,7 @@ impl Core {
 
     /// The errand's partitions, or all that are here if it names none. They have loaded and read all that was written
     /// before the call, unless they cannot, or that would take too long.
-    async fn settled(self: &Arc<Self>, errand: &Errand) -> Result<(Arc<Replica>, Lanes)> {
+    pub(super) async fn settled(self: &Arc<Self>, errand: &Errand) -> Result<(Arc<Replica>, Lanes)> {
         let (slice, began) = (errand.slice.clone().unwrap_or_default(), Instant::now());
         let (replica, lanes) = loop {
             let replica = self.replica(&slice.table, slice.id).await?;
@@ -104,32 +109,10 @@ impl Core {
         }
         Ok((replica, lanes))
     }
-
-    pub(super) async fn rejects_here(
-        self: &Arc<Self>,
-        errand: &Errand,
-    ) -> Result<impl Stream<Item = Result<ListRejectsResponse>> + use<>> {
-        let (replica, lanes) = self.settled(errand).await?;
-        replica.check_loaded(&lanes)?;
-        let (stream, lists) = (replica.loaded.stream.clone(), replica.rows.rejects(&indexes(&lanes)));
-        Ok(async_stream::try_stream! {
-            for list in lists {
-                let (partition, mut rest) = (list.partition, list.read().await?.into_iter().peekable());
-                while rest.peek().is_some() {
-                    let (mut rejects, mut bytes) = (Vec::new(), 0);
-                    while let Some(reject) = rest.next_if(|_| bytes < RESPONSE_BYTES) {
-                        bytes += reject.body.len() + reject.reason.len();
-                        rejects.push(Reject { partition, record: Some(to_record(&reject.body, reject.record())), reason: reject.reason });
-                    }
-                    yield ListRejectsResponse { stream: stream.clone(), rejects };
-                }
-            }
-        })
-    }
 }
 
 impl Replica {
-    fn check_loaded(&self, lanes: &[Arc<Lane>]) -> Result<()> {
+    pub(super) fn check_loaded(&self, lanes: &[Arc<Lane>]) -> Result<()> {
         let Some(lane) = lanes.iter().find(|lane| self.rows.position(lane.index).is_none()) else { return Ok(()) };
         let loading =
             || Error::new(Reason::Unavailable, format!("table {} is being loaded; try again", self.loaded.name));
@@ -156,49 +139,48 @@ impl Replica {
     }
 
     async fn refresh(&self, lane: &Lane) {
+        self.serve_on_if_unmoved(lane).await;
         lane.is_outdated.store(true, Relaxed);
-        loop {
-            let followed = self.follow(lane, &mut *lane.storing.lock().await, None).await;
+        while let Ok(mut waits) = self.unless_store_stalls(lane.storing.lock()).await {
+            let followed = self.follow(lane, &mut waits, None).await;
             if !matches!(followed, Ok(Some(_))) {
                 lane.troubles.lock().storing = followed.err().filter(|_| !self.ended.is_cancelled());
-                return lane.wake();
+                break;
             }
+            drop(waits);
             sleep(LOOK_AGAIN_AFTER).await;
         }
+        lane.wake();
     }
 
-    async fn status(&self, lanes: &[Arc<Lane>]) -> Table {
-        let (def, summary) = (self.def(), self.rows.summary(&indexes(lanes)));
-        let silence = || vec![Err(Error::new(Reason::Unavailable, "Kafka does not say where it ends")); lanes.len()];
-        let usages = timeout(ENDS_WAIT, self.core.usages(&def.stream_info(), indexes(lanes), Freshness::Flowing)).await;
-        let places = lanes.iter().zip(summary.partitions).zip(usages.unwrap_or_else(|_| silence()));
-        Table {
-            rows: summary.rows,
-            rejects: summary.rejects,
-            skipped: summary.skipped,
-            segments: summary.segments,
-            bytes: summary.bytes,
-            index_bytes: summary.index_bytes,
-            unknown_fields: summary
-                .unknown_fields
-                .into_iter()
-                .map(|(name, records)| UnknownField { name, records })
-                .collect(),
-            partitions: places.map(|((lane, place), usage)| self.lag(lane, &def, place, usage)).collect(),
-            ..Table::default()
+    /// Lets a partition that no seek has moved be served again, without waiting for an upload that may have stalled.
+    async fn serve_on_if_unmoved(&self, lane: &Lane) {
+        let seeks = self.def().seeks;
+        if lane.seeks.load(Relaxed) < seeks
+            && self.rows.position(lane.index).is_some()
+            && self
+                .fetch_ledger(lane)
+                .await
+                .is_ok_and(|ledger| ledger.generation == self.rows.ledger(lane.index).generation)
+        {
+            lane.seeks.fetch_max(seeks, Relaxed);
+            self.progress.notify_waiters();
         }
     }
 
-    fn lag(&self, lane: &Lane, def: &TableDef, (position, lost): (u64, u64), usage: Result<Usage>) -> Lag {
-        let (status, reason) = match (self.condition(lane, def), &usage) {
-            ((LagStatus::Ok, _), Err(error)) => (LagStatus::Unknown, error.to_string()),
-            (condition, _) => condition,
+    /// Waits for `work` for as long as the store takes files. It must be safe to drop `work` half way.
+    pub(super) async fn unless_store_stalls<T>(&self, work: impl Future<Output = T>) -> Result<T> {
+        let stall = async {
+            loop {
+                sleep(STORE_PATIENCE / 5).await;
+                if let Err(error) = self.rows.folder.try_store(STORE_PATIENCE).await {
+                    return error;
+                }
+            }
         };
-        // One that has not loaded has lost nothing of what is stored.
-        let position = position.max(lane.ledger.lock().as_ref().map_or(0, |ledger| ledger.position));
-        let consumer = Consumer { kind: ConsumerKind::Table.into(), name: def.name.clone(), position };
-        let (usage, now) = (usage.unwrap_or_default(), self.core.resources.clock.now());
-        let lag = lag::of_position(now, (&def.stream, lane.index), consumer, lane.meter.lock().as_deref(), usage);
-        lag::conclude(Lag { lost: lost + lag.lost, ..lag }, status, reason, usage.uncommitted)
+        tokio::select! {
+            done = work => Ok(done),
+            error = stall => Err(error),
+        }
     }
 }

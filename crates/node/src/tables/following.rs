@@ -66,7 +66,7 @@ impl Replica {
                 None => self.fetch_ledger(lane).await?,
             };
             self.check_generation(lane, waits, &ledger).await?;
-            lane.seeks.store(seeks, Relaxed);
+            lane.seeks.fetch_max(seeks, Relaxed);
             let followed = self.take_in(lane, waits, &ledger, own.take()).await;
             self.progress.notify_waiters();
             match followed {
@@ -92,6 +92,7 @@ impl Replica {
     pub(super) async fn release(&self, lane: &Lane) {
         let _reading = lane.reading.lock().await;
         self.rows.release(lane.index);
+        lane.dismissing_until.store(0, Relaxed);
         self.to_sweep.notify_one();
     }
 

@@ -13,17 +13,21 @@ use tokio_util::task::AbortOnDropHandle;
 use weirgate_api::{Error, Reason};
 use weirgate_freshness::NodeId;
 use weirgate_log::StreamId;
-use weirgate_sql::Pinned;
+use weirgate_sql::{Budget, Pinned};
 use weirgate_table::{Location, Store};
 
+use super::lease::Lease;
 use super::replica::Replica;
 use super::reporting::Gossip;
 use super::room::Room;
+use super::unsealed::UnsealedBudget;
 use crate::catalog::TableDef;
 use crate::cluster::{Roster, Stage};
 use crate::{Config, Core, Result};
 
 const QUERY_MEMORY: u64 = 1 << 30;
+const QUERY_SPILL: u64 = 10 << 30;
+const TABLE_MEMORY: u64 = 512 << 20;
 const SEGMENTS_WRITTEN_AT_ONCE: usize = 2;
 const LOOK_FOR_STORE_EVERY: Duration = Duration::from_secs(2);
 /// How long a stop waits for other nodes to serve what only this one does; and then for segments to be stored.
@@ -36,12 +40,14 @@ pub struct Host {
     is_leaving: AtomicBool,
     /// A short command on a data folder loads only the tables that it uses.
     loads_all: bool,
-    pub(super) query_memory: usize,
+    pub(super) query_budget: Arc<Budget>,
+    pub(super) unsealed: UnsealedBudget,
     /// By id. `None` once the node has stopped.
     hosted: Mutex<Option<HashMap<u64, Hosted>>>,
     /// Notified when a replica has ended.
     pub(super) to_replace: Notify,
     pub(super) gossip: Gossip,
+    pub(crate) lease: Lease,
     /// Snapshots that other nodes' queries read.
     pub(super) pins: Mutex<HashMap<u64, Arc<Pinned>>>,
     pub(super) decoding_turns: Semaphore,
@@ -66,7 +72,8 @@ struct Hosted {
 impl Host {
     pub fn new(config: &Config, cluster: StreamId, is_shared: bool) -> Result<Self> {
         let location = config.store.clone().or_else(|| Location::folder(config.folder.as_ref()?.join("tables")));
-        let copies = config.folder.as_ref().unwrap_or(&config.data).join("copies");
+        let data = config.folder.as_ref().unwrap_or(&config.data);
+        let copies = data.join("copies");
         Ok(Self {
             store: location
                 .map(|location| Store::new(&location, cluster.to_string(), copies, is_shared))
@@ -74,10 +81,16 @@ impl Host {
             store_is: Mutex::new(StoreIs::Unusable),
             is_leaving: false.into(),
             loads_all: config.bound.is_some(),
-            query_memory: config.query_memory.unwrap_or(QUERY_MEMORY) as usize,
+            query_budget: Budget::new(
+                config.query_memory.unwrap_or(QUERY_MEMORY) as usize,
+                data.clone(),
+                config.query_spill.unwrap_or(QUERY_SPILL),
+            ),
+            unsealed: UnsealedBudget::new(config.table_memory.unwrap_or(TABLE_MEMORY)),
             hosted: Mutex::new(Some(HashMap::default())),
             to_replace: Notify::new(),
             gossip: Gossip::default(),
+            lease: Lease::default(),
             pins: Mutex::default(),
             decoding_turns: Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from)),
             writing_turns: Semaphore::new(SEGMENTS_WRITTEN_AT_ONCE),
@@ -135,6 +148,7 @@ impl Core {
         if self.is_shared() {
             self.spawn(self.clone().keep_reporting());
             self.spawn(self.clone().keep_listening());
+            self.spawn(self.clone().keep_probing());
         }
     }
 

@@ -1,17 +1,25 @@
 //! The `Tables` service. Any node takes any call, and turns to the replicas that it needs, here or on other nodes.
 //!
-//! On a replica's side: `host`, `replica`, `reading`, `following`, `storing`, `sweeping`, `serving` and `errands`.
-//! On the caller's side: `routing`, `query`, `aliases`, `status` and `manage`. `reporting` and `seek` have both.
+//! On a replica's side: `host`, `replica`, `reading`, `compaction`, `following`, `storing`, `unsealed`, `sweeping`,
+//! `serving`, `probing`, `lease`, `health` and `errands`. On the caller's side: `routing`, `query`, `aliases`, `status`,
+//! `creating` and `manage`. `reporting`, `seek`, `rejects` and `repairing` have both.
 
 mod aliases;
+mod compaction;
+mod creating;
 mod errands;
 mod following;
+mod health;
 mod host;
+mod lease;
 mod manage;
 mod peers;
+mod probing;
 mod query;
 pub mod questions;
 mod reading;
+mod rejects;
+mod repairing;
 mod replica;
 mod reporting;
 mod room;
@@ -22,6 +30,7 @@ mod settings;
 mod status;
 mod storing;
 mod sweeping;
+mod unsealed;
 mod wishes;
 
 use std::sync::Arc;
@@ -146,6 +155,16 @@ impl Tables for Service {
         let (TableName { table }, caller) = admit_with_caller(request)?;
         self.check_its_stream(&table, &caller)?;
         Ok(self.0.clone().rejects_of(&table).await?.map_err(Status::from).boxed().into())
+    }
+
+    async fn dismiss_rejects(&self, request: Request<TableName>) -> Answer<DismissRejectsResponse> {
+        let name = admit(request)?.table;
+        Ok(DismissRejectsResponse { dismissed: self.0.uninterrupted(|core| core.dismiss_rejects(name)).await? }.into())
+    }
+
+    async fn drop_damaged_segments(&self, request: Request<TableName>) -> Answer<Table> {
+        let name = admit(request)?.table;
+        Ok(self.0.uninterrupted(|core| core.drop_damaged_segments(name)).await?.into())
     }
 
     type QueryStream = BoxStream<'static, Result<QueryResponse, Status>>;

@@ -116,7 +116,7 @@ impl replicas_server::Replicas for ReplicaService {
 
     async fn listen(&self, request: Request<Envelope>) -> Answer<Self::ListenStream> {
         self.0.open(Some(Envelope { catalog: 0, ..request.into_inner() })).await?;
-        self.send(self.0.tidings().map(Ok))
+        self.send(self.0.clone().tidings().map(Ok))
     }
 
     type PinStream = Messages<Served>;
@@ -140,7 +140,7 @@ impl replicas_server::Replicas for ReplicaService {
         let Fragment { pin, plan } = request.into_inner();
         let pinned = self.0.tables.pins.lock().get(&pin).cloned();
         let pinned = pinned.ok_or_else(|| Error::new(Reason::Unavailable, "it no longer has the query's rows"))?;
-        self.send(pinned.run(plan).map_ok(|arrow| Piece { arrow }))
+        self.send(pinned.run(&plan)?.map_ok(|arrow| Piece { arrow }))
     }
 
     async fn lookup(&self, request: Request<Visit>) -> Answer<Served> {

@@ -11,13 +11,15 @@ use parking_lot::Mutex;
 use tonic::Streaming;
 use weirgate_api::{Error, LookupRequest, LookupResponse, QueryRequest, QueryResponse, Reason};
 use weirgate_freshness::NodeId;
+use weirgate_journal::FeatureLevel;
 use weirgate_peers::{Fragment, Served, Visit};
-use weirgate_sql::{Allowance, Pinned, Query, Share, Source};
+use weirgate_sql::{Inputs, ListedTable, Pinned, Query, Share, Source};
 
 use super::room::{QUERIES, Responses};
 use super::routing::{Answered, Leanings};
 use super::wishes::Wishes;
-use crate::access::Caller;
+use crate::access::{Caller, Scope};
+use crate::catalog::TableDef;
 use crate::{Core, Result};
 
 const TIMEOUT: Duration = Duration::from_secs(300);
@@ -62,7 +64,7 @@ impl Share for PinnedShare {
     fn run(&self, plan: Bytes) -> BoxStream<'static, Result<Bytes>> {
         let (core, node, pin, failed) = (self.core.clone(), self.node, self.served.pin, self.failed.clone());
         let pieces = match &self.pin {
-            Pin::Here(pinned) => pinned.clone().run(plan),
+            Pin::Here(pinned) => futures::stream::iter([pinned.run(&plan)]).try_flatten().boxed(),
             Pin::There { .. } => Box::pin(async_stream::try_stream! {
                 let mut pieces = core.on_peer(node, async move |mut peer| peer.run(Fragment { pin, plan }).await).await?;
                 while let Some(piece) = core.next_from(node, &mut pieces).await? {
@@ -98,8 +100,14 @@ impl Core {
             let is_spread = sources.iter().any(|source| matches!(source, Source::Spread(..)));
             let tables = query.tables.iter().cloned().zip(places.iter().map(|at| sources[*at].clone())).collect();
             drop(sources);
-            let allowance = Allowance { memory: self.tables.query_memory, time: time.saturating_sub(spent) };
-            let responses = self.until_stopped(query.run(tables, request.params.clone(), allowance)?);
+            let inputs = Inputs {
+                tables,
+                params: request.params.clone(),
+                catalog: query.reads_catalog.then(|| self.listed_tables(caller)).transpose()?,
+                has_earlier_nodes: self.catalog.level() < FeatureLevel::SECOND,
+            };
+            let responses =
+                self.until_stopped(query.run(inputs, &self.tables.query_budget, time.saturating_sub(spent))?);
             let error = match self.tables.query_room.hold_back(responses, is_spread).await {
                 Err(error) => error,
                 Ok(responses) => {
@@ -128,6 +136,27 @@ impl Core {
                 (tries + 1, spent + began.elapsed(), Some(error).filter(|error| !error.is_transient()));
             wishes.wait_again();
         }
+    }
+
+    /// Lists the tables and aliases that `caller` may query. An alias has the columns of its first table.
+    fn listed_tables(&self, caller: &Caller) -> Result<Vec<ListedTable>> {
+        let listed = |name: &str, def: &TableDef, is_alias| {
+            Ok(ListedTable {
+                name: name.into(),
+                is_alias,
+                stream: def.stream.clone(),
+                columns: def.schema()?.described(),
+            })
+        };
+        let tables = self.catalog.tables_where(|def| caller.check_table(&def.name).is_ok());
+        let unhidden = tables.iter().filter(|def| self.catalog.alias(&def.name).is_none());
+        let mut all = unhidden.map(|def| listed(&def.name, def, false)).collect::<Result<Vec<_>>>()?;
+        for alias in self.catalog.aliases().iter().filter(|alias| alias.check(caller).is_ok()) {
+            if let Some(def) = alias.targets.first().and_then(|first| self.catalog.table(&first.table).ok()) {
+                all.push(listed(&alias.name, &def, true)?);
+            }
+        }
+        Ok(all)
     }
 
     /// For an error, which may be of only one of an alias's tables.

@@ -2,27 +2,27 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::time::timeout;
-use weirgate_api::{LagStatus, OnLoss, text};
+use weirgate_api::{LagStatus, OnLoss, OnReject, text};
 use weirgate_log::{Error, Fetch, READ_BYTES, Watcher};
 use weirgate_manifest::Change;
 use weirgate_record::Chunk;
-use weirgate_table::{Limits, blocking};
+use weirgate_table::{Limits, Reject, blocking};
 
 use super::replica::{Lane, RETRY_AFTER, Replica};
-use super::settings::MAX_SEGMENT_BYTES;
 use crate::shard::Meter;
 
-/// When a table's consuming segments take this much, the largest is sealed. At twice as much unstored, reading waits.
-const CONSUMING_BYTES: u64 = MAX_SEGMENT_BYTES;
+/// Another table may free the memory that this one waits for.
+const LOOK_FOR_ROOM_EVERY: Duration = Duration::from_millis(100);
 /// So little is decoded on the spot, which is quicker than passing it to another thread.
 const SMALL_READ: usize = 32 << 10;
 /// The most that decode one partition at once.
 const THREADS: usize = 8;
 /// While it waits for another read, its cores are kept from other partitions.
 const MORE_WAIT: Duration = Duration::from_millis(100);
+const REASON_BYTES: usize = 160;
 
 struct Bell(Weak<Replica>, Arc<Lane>);
 
@@ -39,6 +39,7 @@ enum Step {
     Idle,
     Full,
     Failed(LagStatus, String),
+    StoppedBefore(Reject),
 }
 
 impl Replica {
@@ -54,21 +55,32 @@ impl Replica {
             }
             lane.has_tried_the_log.fetch_and(from.is_some(), Relaxed);
             let step = if let Some(from) = from { self.read(&lane, from).await } else { Step::Idle };
-            lane.troubles.lock().reading = match &step {
-                Step::Moved | Step::Idle => None,
-                Step::Full => Some((LagStatus::Ok, "it waits for its segments to be stored".into())),
-                Step::Failed(status, cause) => Some((*status, cause.clone())),
-            };
+            self.note_troubles(&lane, &step);
             match step {
                 Step::Moved => tokio::task::coop::consume_budget().await,
                 Step::Idle => lane.to_read.notified().await,
-                Step::Full => _ = timeout(RETRY_AFTER, progress).await,
-                Step::Failed(LagStatus::Stopped, _) => {
+                Step::Full => _ = timeout(LOOK_FOR_ROOM_EVERY, progress).await,
+                Step::Failed(LagStatus::Stopped, _) | Step::StoppedBefore(_) => {
                     _ = tokio::time::timeout(RETRY_AFTER, lane.to_read.notified()).await
                 }
                 Step::Failed(..) => tokio::time::sleep(RETRY_AFTER).await,
             }
         }
+    }
+
+    fn note_troubles(&self, lane: &Lane, step: &Step) {
+        let troubles = &mut *lane.troubles.lock();
+        troubles.reading = match step {
+            Step::Moved | Step::Idle => None,
+            Step::Full => Some((LagStatus::Ok, "it waits for its segments to be stored".into())),
+            Step::Failed(status, cause) => Some((*status, cause.clone())),
+            Step::StoppedBefore(Reject { offset, reason, .. }) => {
+                let (name, reason) = (&self.loaded.name, text::cut(reason, REASON_BYTES));
+                let advice = format!("go past it with `weirgate table rejects {name} --dismiss`");
+                Some((LagStatus::Stopped, format!("the record at offset {offset} does not fit ({reason}); {advice}")))
+            }
+        };
+        troubles.stopped_before = if let Step::StoppedBefore(reject) = step { Some(reject.clone()) } else { None };
     }
 
     async fn watch(self: &Arc<Self>, lane: &Arc<Lane>) -> Arc<dyn Watcher> {
@@ -84,7 +96,7 @@ impl Replica {
         bell
     }
 
-    async fn read(&self, lane: &Lane, from: u64) -> Step {
+    async fn read(self: &Arc<Self>, lane: &Lane, from: u64) -> Step {
         let (def, index) = (self.def(), lane.index);
         let (partition, settings) = (def.stream_info().partition(index), def.in_effect());
         // A read can take long, so it holds no lock; meanwhile a download or a seek may move the position.
@@ -96,20 +108,27 @@ impl Replica {
             lane.has_tried_the_log.store(true, Relaxed);
             return Step::Idle;
         }
-        if self.rows.unsealed_bytes() >= 2 * CONSUMING_BYTES {
+        if !self.has_room_to_read() && lane.end.lock().is_none_or(|end| from < end) {
+            self.seal_if_over_budget();
             return Step::Full;
         }
         let stopped = |cause: String| {
             Step::Failed(LagStatus::Stopped, format!("{cause}; go on with `weirgate table seek {} --to POS`", def.name))
         };
         let known = self.rows.ledger(index);
+        if self.rows.newest(index).is_none() {
+            *lane.first_load.lock() = Some(Instant::now());
+        }
         let fetched = match lane.went_back_to() {
             Some(end) => Err(Error::PastEnd { partition: partition.clone(), end }),
             None => self.core.resources.cache.read_on(&partition, from, READ_BYTES).await,
         };
         lane.has_tried_the_log.fetch_or(fetched.is_ok(), Relaxed);
         let mut fetch = match fetched {
-            Ok(fetch) if fetch.next <= from => return Step::Idle,
+            Ok(fetch) if fetch.next <= from => {
+                *lane.first_load.lock() = None;
+                return Step::Idle;
+            }
             Ok(fetch) => fetch,
             Err(Error::Trimmed { start, .. }) => {
                 // Another replica may have stored those records.
@@ -123,10 +142,8 @@ impl Replica {
                     Err(error) => return Step::Failed(LagStatus::Retrying, error.to_string()),
                 }
                 if settings.on_loss() == OnLoss::Stop {
-                    return stopped(format!(
-                        "retention overtook it, and {} were lost",
-                        text::count(start - from, "offset")
-                    ));
+                    let lost = text::count(start - from, "offset");
+                    return self.stopped_by_loss(&format!("retention overtook it, and {lost} were lost"));
                 }
                 let Some(_reading) = hold().await else { return Step::Moved };
                 self.rows.lose_until(index, start);
@@ -166,15 +183,35 @@ impl Replica {
             }
         }
         let Some(_reading) = hold().await else { return Step::Moved };
-        let (next, threads) = (fetch.next, turns.len().max(1));
-        let take = move || rows.take(index, &fetch, limits, threads);
-        match if is_small { take() } else { blocking(take).await } {
-            Ok(()) => self.moved(lane, from, next),
+        let doubtful = self.gaps_that_may_hide_deletes(lane, from, &fetch);
+        if !doubtful.is_empty() && settings.on_loss() == OnLoss::Stop {
+            let cause = "it was away for longer than its topic keeps deletes, so it may have rows that were deleted";
+            return self.stopped_by_loss(cause);
+        }
+        let strict_from = (settings.on_reject() == OnReject::Stop).then(|| lane.first_offset_to_stop_at());
+        let threads = turns.len().max(1);
+        let take = move || rows.take(index, &fetch, limits, threads, strict_from);
+        let taken = if is_small { take() } else { blocking(take).await };
+        let position = self.rows.position(index).unwrap_or(from);
+        for gap in doubtful.into_iter().filter(|gap| gap.end <= position) {
+            self.rows.count_as_lost(index, gap);
+        }
+        match taken {
+            Ok(Some(reject)) if position == from => Step::StoppedBefore(reject),
+            Ok(_) => self.moved(lane, from, position),
             Err(error) => Step::Failed(LagStatus::Retrying, error.to_string()),
         }
     }
 
-    fn moved(&self, lane: &Lane, from: u64, position: u64) -> Step {
+    fn stopped_by_loss(&self, cause: &str) -> Step {
+        let name = &self.loaded.name;
+        let advice = format!(
+            "read what the stream has with `weirgate table seek {name} --to start`, or go on with `weirgate table set {name} --on-loss continue`"
+        );
+        Step::Failed(LagStatus::Stopped, format!("{cause}; {advice}"))
+    }
+
+    fn moved(self: &Arc<Self>, lane: &Lane, from: u64, position: u64) -> Step {
         self.progress.notify_waiters();
         let (open, (awaited, most_bytes)) = (self.rows.consuming(lane.index), *lane.awaited.lock());
         let is_as_before =
@@ -184,15 +221,7 @@ impl Replica {
         }
         let end = lane.end.lock().unwrap_or(0);
         Meter::note(&mut lane.meter.lock(), self.core.resources.clock.now(), (position, end.max(position)));
-        if self.rows.unsealed_bytes() > CONSUMING_BYTES {
-            let lanes = self.lanes();
-            let sizes = lanes.iter().filter_map(|lane| Some((self.rows.consuming(lane.index)?.size, lane)));
-            let largest = sizes.clone().max_by_key(|(size, _)| *size);
-            if let Some((_, lane)) = largest.filter(|_| sizes.map(|(size, _)| size).sum::<u64>() > CONSUMING_BYTES) {
-                self.rows.close_before(lane.index, u64::MAX);
-                lane.to_store.notify_one();
-            }
-        }
+        self.seal_if_over_budget();
         Step::Moved
     }
 }

@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::Notify;
@@ -13,8 +13,9 @@ use tokio_util::sync::CancellationToken;
 use weirgate_api::{Error, LagStatus, Reason};
 use weirgate_freshness::{Proofs, is_replaced, place};
 use weirgate_manifest::Ledger;
-use weirgate_table::{Folder, Rows};
+use weirgate_table::{Folder, Reject, Rows};
 
+use super::repairing::Damage;
 use super::storing::Waits;
 use crate::catalog::TableDef;
 use crate::shard::Meter;
@@ -55,6 +56,10 @@ pub struct Lane {
     pub has_tried_the_log: AtomicBool,
     /// The table's count of seeks, as of which the rows are known to be of the right generation.
     pub seeks: AtomicU64,
+    /// A table that stops at rejects goes past those before this offset, since they are being dismissed.
+    pub dismissing_until: AtomicU64,
+    /// When it began to read with no rows, until it has first caught up.
+    pub first_load: Mutex<Option<Instant>>,
     /// Held while rows are added or taken away.
     pub reading: tokio::sync::Mutex<()>,
     pub to_read: Notify,
@@ -85,6 +90,9 @@ pub struct Troubles {
     pub reading: Option<(LagStatus, String)>,
     pub storing: Option<Error>,
     pub merging: Option<String>,
+    /// The record that it has stopped before, under `--on-reject stop`.
+    pub stopped_before: Option<Reject>,
+    pub damage: Option<Damage>,
 }
 
 impl Lane {
@@ -100,6 +108,12 @@ impl Lane {
         self.ledger.lock().as_ref()?.went_back_to
     }
 
+    /// Gives the offset from which a reject stops the table, if it stops at any. What a replica has stored is past that.
+    pub fn first_offset_to_stop_at(&self) -> u64 {
+        let stored = self.ledger.lock().as_ref().map_or(0, |ledger| ledger.position);
+        stored.max(self.dismissing_until.load(Relaxed))
+    }
+
     pub fn wake(&self) {
         _ = (self.to_read.notify_one(), self.to_store.notify_one());
     }
@@ -108,8 +122,8 @@ impl Lane {
 impl Replica {
     pub fn new(core: Arc<Core>, def: Arc<TableDef>, folder: Folder) -> Result<Arc<Self>> {
         let replica = Self {
+            rows: Arc::new(Rows::new(def.schema()?.into(), folder, core.tables.unsealed.bytes.clone())),
             core,
-            rows: Arc::new(Rows::new(def.schema()?.into(), folder)),
             loaded: def,
             lanes: RwLock::default(),
             has_roles: false.into(),
@@ -156,7 +170,7 @@ impl Replica {
 
     /// Why a partition does not move, if it does not.
     pub fn condition(&self, lane: &Lane, def: &TableDef) -> (LagStatus, String) {
-        let Troubles { reading, storing, merging } = lane.troubles.lock().clone();
+        let Troubles { reading, storing, merging, .. } = lane.troubles.lock().clone();
         let position = self.served_position(lane, def);
         match (reading, storing, merging) {
             (_, Some(error), _) if error.reason() == Reason::Damaged => (LagStatus::Stopped, error.to_string()),
@@ -205,6 +219,7 @@ impl Replica {
                     self.to_sweep.notify_one();
                 }
                 () = tokio::time::sleep(LOOK_FOR_HEIRS_EVERY), if is_leaving || has_grown.is_err() => {}
+                () = self.rows.folder.damage_changed.notified() => lanes.iter().for_each(|lane| lane.to_store.notify_one()),
                 () = self.ended.cancelled() => {}
                 // Only a fault of the code ends one, and its partition must not be left unread.
                 Some(_) = tasks.join_next() => return tokio::time::sleep(RETRY_AFTER).await,

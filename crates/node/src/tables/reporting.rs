@@ -170,13 +170,13 @@ impl Core {
         }
     }
 
-    pub(super) fn tidings(&self) -> impl Stream<Item = Tidings> + use<> {
+    pub(super) fn tidings(self: Arc<Self>) -> impl Stream<Item = Tidings> + use<> {
         let (mut own, mut told) = (self.tables.gossip.own.subscribe(), ByTable::new());
         async_stream::stream! {
             loop {
                 let now = own.borrow_and_update().clone();
                 let tables = changes(&told, &now).map(|(table, new)| report(table, told.get(&table).map_or(&[], |old| old), &new));
-                yield Tidings { tables: tables.collect() };
+                yield Tidings { tables: tables.collect(), catalog: self.catalog.position_of_content() };
                 told = now;
                 let _ = timeout(SPEAK_EVERY, own.changed()).await;
             }
@@ -263,6 +263,7 @@ impl Heard<'_> {
                 let end = end.zip(now.checked_sub(Duration::from_millis(end_age_ms)));
                 Standing { partition, position, end, revision, has_lost, trouble, is_failing }
             };
+        core.tables.lease.note_word_of(*node, tidings.catalog);
         for TableReport { table, partitions, dropped } in tidings.tables {
             let (all, changed) =
                 (known.entry(table).or_default(), Vec::from_iter(partitions.into_iter().map(standing)));

@@ -141,7 +141,7 @@ impl Core {
                     error if error.is_transient() && self.is_shared() && !self.stopping.is_cancelled() => {
                         stale(&format!("partition {} has no replica that answers ({error})", asks[at].partitions[0]))
                     }
-                    error if error.reason() == Reason::InvalidArgument => return Err(error),
+                    error if matches!(error.reason(), Reason::InvalidArgument | Reason::Rejected) => return Err(error),
                     // Waiting will not mend it, but another replica may be well.
                     error => {
                         route.deadline = sent_at;

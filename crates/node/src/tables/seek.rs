@@ -1,15 +1,16 @@
 //! Moves a table in some partitions. Each move is one commit, made by one replica, and all then start from it.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures::future::join_all;
-use weirgate_api::{Error, Reason, Seek, SeekTableRequest, SeekTableResponse};
+use weirgate_api::{Error, OffsetRange, Reason, Seek, SeekTableRequest, SeekTableResponse};
 use weirgate_log::StreamInfo;
 use weirgate_manifest::{Change, Ledger, Segment};
 use weirgate_peers::errand::Task;
-use weirgate_peers::{Errand, Target};
+use weirgate_peers::{Done, Errand, Target};
 
+use super::errands::STORE_PATIENCE;
 use super::replica::{Lane, Replica};
 use super::status::{SETTLE_WAIT, errand};
 use crate::catalog::{self, TableDef};
@@ -32,16 +33,21 @@ impl Core {
         let stream = self.fresh_stream(&def.stream).await?;
         if stream.id != def.stream_id() {
             let partitions = self.rebuild(&def, &stream, partition, &to, dry_run).await?;
-            return Ok(SeekTableResponse { partitions, drops_all_rows: true });
+            return Ok(SeekTableResponse { partitions, drops_all_rows: true, unskipped: Vec::new() });
         }
         let places = self.resolve(&stream, partition, &to).await?;
         let target = |place: &position::Place| {
             let (partition, to, start) = (place.partition, place.offset, place.bounds.start);
             Target { partition, to, start, id: fastrand::u64(1..), ..Target::default() }
         };
-        let check = Errand { targets: places.iter().map(target).collect(), ..errand(Task::CheckSeek, SETTLE_WAIT) };
-        let mut targets: Vec<_> =
-            self.run_on_best(&def, &check).await?.into_iter().flat_map(|done| done.checked).collect();
+        let targets = places.iter().map(target).collect();
+        let check = Errand { targets, tries_store: !dry_run, ..errand(Task::CheckSeek, SETTLE_WAIT) };
+        let (mut targets, mut unskipped) = (Vec::new(), Vec::new());
+        for done in self.run_on_best(&def, &check).await? {
+            targets.extend(done.checked);
+            unskipped.extend(done.unskipped);
+        }
+        unskipped.sort_by_key(|range| (range.partition, range.start));
         targets.sort_by_key(|target| target.partition);
         let seeks = targets.iter().map(|target| describe(target.partition, target.from, target.to)).collect();
         targets.retain(|target| target.from != target.to || target.is_stopped);
@@ -51,10 +57,10 @@ impl Core {
             self.announce_seek(&def).await?;
             moved?;
         }
-        Ok(SeekTableResponse { partitions: seeks, drops_all_rows: false })
+        Ok(SeekTableResponse { partitions: seeks, drops_all_rows: false, unskipped })
     }
 
-    /// Returns once each replica that answers has taken it up. Any other does so before it serves again.
+    /// Returns once each replica that answers has taken it up. Any other has stopped serving, until it does so too.
     async fn announce_seek(self: &Arc<Self>, def: &TableDef) -> Result<()> {
         loop {
             let old = self.def_of(&def.name, def.id)?;
@@ -63,7 +69,9 @@ impl Core {
                 put => break put?,
             }
         }
-        self.errand_on_all(def, &errand(Task::Refresh, Duration::ZERO)).await;
+        let announced_at = Instant::now();
+        let answers = self.errand_on_all(def, &errand(Task::Refresh, Duration::ZERO)).await;
+        self.outwait_unanswered_nodes(announced_at, answers.len()).await;
         Ok(())
     }
 
@@ -98,28 +106,52 @@ fn moves<'a>(lanes: &'a [Arc<Lane>], targets: &'a [Target]) -> impl Iterator<Ite
     targets.iter().filter_map(move |target| Some((&*lanes[place(target)?], target)))
 }
 
+/// Gives the offsets, from a target on, that earlier seeks skipped.
+fn skipped_from(ledger: &Ledger, &Target { partition, to, .. }: &Target) -> Vec<OffsetRange> {
+    let skipped = ledger.segments.iter().filter(|segment| segment.is_skipped && segment.end > to);
+    skipped.map(|segment| OffsetRange { partition, start: segment.start.max(to), end: segment.end }).collect()
+}
+
 /// The lanes need not have loaded.
 impl Replica {
-    pub(super) async fn check_seeks(&self, lanes: &[Arc<Lane>], targets: &[Target]) -> Result<Vec<Target>> {
+    /// Gives the targets with where each partition is now, and the skipped offsets that they would go back to read.
+    pub(super) async fn check_seeks(&self, lanes: &[Arc<Lane>], errand: &Errand) -> Result<Done> {
+        if errand.tries_store {
+            self.rows.folder.try_store(STORE_PATIENCE).await?;
+        }
         let check = async |(lane, target): (&Lane, &Target)| {
             let ledger = self.fetch_ledger(lane).await?;
             let is_of_now = self.rows.ledger(lane.index).generation == ledger.generation;
             let from = self.rows.position(lane.index).filter(|_| is_of_now).unwrap_or(0).max(ledger.position);
             let (generation, is_stopped) = (ledger.generation, ledger.went_back_to.is_some());
-            self.check_seek(&ledger, target).map(|()| Target { from, generation, is_stopped, ..*target })
+            self.check_seek(&ledger, target)?;
+            Ok::<_, Error>((Target { from, generation, is_stopped, ..*target }, skipped_from(&ledger, target)))
         };
-        join_all(moves(lanes, targets).map(check)).await.into_iter().collect()
+        let mut done = Done::default();
+        for checked in join_all(moves(lanes, &errand.targets).map(check)).await {
+            let (target, unskipped) = checked?;
+            done.checked.push(target);
+            done.unskipped.extend(unskipped);
+        }
+        Ok(done)
     }
 
-    pub(super) async fn seek(&self, lanes: &[Arc<Lane>], targets: &[Target]) -> Result<()> {
+    pub(super) async fn seek(self: &Arc<Self>, lanes: &[Arc<Lane>], targets: &[Target]) -> Result<()> {
         // All are sealed first, since an upsert table stops reading at its first move.
-        let seal = moves(lanes, targets).map(|(lane, target)| self.seal_until(lane, target.from.min(target.to)));
-        join_all(seal).await.into_iter().collect::<Result<()>>()?;
+        let seal = |(lane, target): (&Lane, &Target)| {
+            let (replica, index, end) = (self.clone(), lane.index as usize, target.from.min(target.to));
+            self.core.uninterrupted(move |_| async move { replica.seal_until(&replica.lanes()[index], end).await })
+        };
+        self.unless_store_stalls(join_all(moves(lanes, targets).map(seal)))
+            .await?
+            .into_iter()
+            .collect::<Result<()>>()?;
         join_all(moves(lanes, targets).map(|(lane, target)| self.commit_seek(lane, target))).await.into_iter().collect()
     }
 
     async fn commit_seek(&self, lane: &Lane, target: &Target) -> Result<()> {
-        let (_storing, index, Target { id, to, .. }) = (lane.storing.lock().await, lane.index, *target);
+        let _storing = self.unless_store_stalls(lane.storing.lock()).await?;
+        let (index, Target { id, to, .. }) = (lane.index, *target);
         let (mut known, name) = (self.fetch_ledger(lane).await?, &self.loaded.name);
         for _ in 0..TRIES {
             if known.seek == id {
@@ -147,8 +179,9 @@ impl Replica {
                 }),
                 Some(cut) => {
                     let (offsets, ledger) = (cut.start..to, known.clone());
-                    self.rows.check_files(&known, &offsets).await?;
-                    Some(self.upload(move |rows| rows.draft_start(index, &ledger, offsets)).await?.segment)
+                    self.unless_store_stalls(self.rows.check_files(&known, &offsets)).await??;
+                    let upload = self.upload(move |rows| rows.draft_start(index, &ledger, offsets));
+                    Some(self.unless_store_stalls(upload).await??.segment)
                 }
                 None => None,
             };

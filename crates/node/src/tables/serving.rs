@@ -3,18 +3,16 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tokio::task::JoinHandle;
 use tokio::time::{timeout, timeout_at};
 use weirgate_api::{Error, Reason, text};
-use weirgate_freshness::{Bound, End, PROBE_AGAIN_AFTER, Probe, Proven, Shortfall};
-use weirgate_log::Freshness;
+use weirgate_freshness::{Bound, PROBE_AGAIN_AFTER, Proven, Shortfall};
 use weirgate_peers::{Place, Served, Visit};
 use weirgate_sql::Pinned;
 use weirgate_table::{Extent, Rows};
 
 use super::replica::Replica;
 use crate::catalog::TableDef;
-use crate::{Core, Result, from_log};
+use crate::{Core, Result};
 
 /// However short the wait, a partition gets this long to load, and the log to say where it ends.
 pub const LEAST_WAIT: Duration = Duration::from_secs(1);
@@ -25,6 +23,8 @@ enum Obstacle {
     /// It is not here, or not loaded.
     Unserved(u32),
     Short(Shortfall),
+    /// The node may have missed a seek.
+    CutOff,
 }
 
 impl Core {
@@ -33,13 +33,17 @@ impl Core {
             Ok(rows.snapshot(partitions).map(|snapshot| (snapshot.extent.clone(), snapshot)))
         };
         let (served, snapshot) = self.serve(visit, take).await?;
-        Ok((Served { rows: snapshot.rows(), ..served }, Arc::new(Pinned::new(snapshot, self.tables.query_memory))))
+        Ok((
+            Served { rows: snapshot.rows(), ..served },
+            Arc::new(Pinned::new(snapshot, self.tables.query_budget.clone())),
+        ))
     }
 
     pub(super) async fn look_up(self: &Arc<Self>, visit: &Visit) -> Result<Served> {
+        let table = visit.slice.as_ref().map_or("", |slice| &slice.table);
         let take = |rows: &Rows, partitions: &[u32]| {
             let columns = if visit.wants_columns { rows.schema.described() } else { Vec::new() };
-            Ok(rows.lookup(partitions, &visit.keys)?.map(|(found, extent)| (extent, (found, columns))))
+            Ok(rows.lookup(table, partitions, &visit.keys)?.map(|(found, extent)| (extent, (found, columns))))
         };
         self.serve(visit, take).await.map(|(served, (found, columns))| Served { found, columns, ..served })
     }
@@ -94,7 +98,7 @@ impl Core {
     }
 }
 
-fn served(came_at: Instant, proven: Proven, Extent { positions, newest, missing }: Extent) -> Served {
+fn served(came_at: Instant, proven: Proven, Extent { positions, newest, gaps }: Extent) -> Served {
     let since = |time: Instant| match time.checked_duration_since(came_at) {
         Some(later) => later.as_micros() as i64,
         None => -((came_at - time).as_nanos().div_ceil(1000) as i64),
@@ -108,7 +112,8 @@ fn served(came_at: Instant, proven: Proven, Extent { positions, newest, missing 
         uncommitted,
         partitions,
         newest,
-        missing,
+        missing: gaps.missing(),
+        rejected: Some(gaps.rejected),
         ..Served::default()
     }
 }
@@ -123,62 +128,15 @@ impl Replica {
     }
 
     fn extent(&self, partitions: &[u32], def: &Arc<TableDef>) -> Result<Extent, Obstacle> {
+        if !self.core.knows_of_every_seek() {
+            return Err(Obstacle::CutOff);
+        }
         let lanes = self.lanes();
         let is_served =
             |index: &&u32| lanes.get(**index as usize).is_some_and(|lane| self.served_position(lane, def).is_some());
         let unserved = partitions.iter().find(|index| !is_served(index));
         let extent = (unserved.is_none() && self.is_of(def)).then(|| self.rows.extent(partitions)).flatten();
         extent.ok_or_else(|| Obstacle::Unserved(unserved.or(partitions.first()).copied().unwrap_or(0)))
-    }
-
-    /// One at a time, for all its partitions. It goes on if its query gives up. `None` if none is left running by this call.
-    async fn begin_probe(self: &Arc<Self>, asked: &[u32]) -> Option<JoinHandle<()>> {
-        // Ends of partitions that are not here would be of no use, and be asked for again at once.
-        let lanes = Some(self.lanes())
-            .filter(|lanes| asked.iter().all(|index| lanes.get(*index as usize).is_some_and(|lane| lane.is_here())))?;
-        let (turn, replica) = (self.probing.clone().try_lock_owned().ok()?, self.clone());
-        let mut probing = Box::pin(async move {
-            match replica
-                .ask_for_ends(lanes.iter().filter(|lane| lane.is_here()).map(|lane| lane.index).collect())
-                .await
-            {
-                Ok(probe) => replica.proofs.lock().handle_probe(probe),
-                Err(cause) => replica.proofs.lock().handle_failure(Instant::now(), cause),
-            }
-            drop(turn);
-            replica.progress.notify_waiters();
-        });
-        // The embedded log answers at once.
-        futures::poll!(&mut probing).is_pending().then(|| tokio::spawn(probing))
-    }
-
-    async fn ask_for_ends(&self, partitions: Vec<u32>) -> Result<Probe, String> {
-        let (core, def) = (&self.core, &self.loaded);
-        let positions: Vec<_> = partitions.iter().map(|index| self.rows.position(*index)).collect();
-        let noted_at = Instant::now();
-        // A seek may have ended without it.
-        if core.has_been_away() {
-            core.catalog.sync().await.map_err(|error| error.to_string())?;
-        }
-        let seek = |cause: String| format!("{cause}; go on with `weirgate table seek {} --to POS`", def.name);
-        let stream = core.log().fresh_stream(&def.stream).await.map_err(|error| from_log(error).to_string())?;
-        if stream.id != def.stream_id() {
-            return Err(
-                seek(format!("stream {} was deleted and made again", def.stream)) + ", which drops all its rows"
-            );
-        }
-        core.catalog.see(&stream);
-        let (usages, mut ends) = (core.usages(&stream, partitions.clone(), Freshness::End).await, Vec::new());
-        for ((partition, position), usage) in partitions.into_iter().zip(positions).zip(usages) {
-            let usage = usage.map_err(|error| format!("partition {partition} cannot be reached: {error}"))?;
-            let (lane, end) = (self.lanes()[partition as usize].clone(), usage.bounds.end);
-            if let Some(end) = lane.went_back_to().or((position > Some(end)).then_some(end)) {
-                lane.to_read.notify_one();
-                return Err(seek(format!("partition {partition} has gone back to offset {end}")));
-            }
-            ends.push(End { partition, offset: usage.bounds.end, uncommitted: usage.uncommitted });
-        }
-        Ok(Probe { noted_at, partitions: stream.layout.partitions, ends })
     }
 
     fn damage(&self, obstacle: &Obstacle) -> Option<Error> {
@@ -192,6 +150,7 @@ impl Replica {
         let lanes = self.lanes();
         let reason = |index: u32| Some(self.condition(lanes.get(index as usize).filter(|lane| lane.is_here())?, def).1);
         match obstacle {
+            Obstacle::CutOff => format!("node {} cannot reach Kafka, and may have missed a seek", self.core.me.name),
             Obstacle::Unserved(partition) => {
                 let cause = reason(partition).filter(|reason| !reason.is_empty());
                 format!(

@@ -1,14 +1,16 @@
 //! A table's settings: their defaults, and what they may be.
 
-use weirgate_api::{Error, OnLoss, TableSettings, text};
+use weirgate_api::{Error, OnLoss, OnReject, TableSettings, text};
 use weirgate_log::{StreamInfo, StreamLayout};
-use weirgate_table::{Schema, Upsert, parse_columns};
+use weirgate_table::{NullMarkers, Schema, Upsert, parse_columns};
 
 use crate::Result;
 use crate::catalog::TableDef;
 
 pub const MAX_SEGMENT_BYTES: u64 = 128 << 20;
 const MAX_REPLICAS: u32 = 16;
+/// These are null in every column of a table that was made below feature level 2.
+const FIRST_NULL_MARKERS: [&str; 6] = ["NA", "N/A", "n/a", "#N/A", "NULL", "\\N"];
 
 impl TableDef {
     /// With the defaults filled in.
@@ -20,9 +22,24 @@ impl TableDef {
             segment_age_ms: given.segment_age_ms.or(Some(600_000)),
             max_age_ms: given.max_age_ms,
             staleness: given.staleness.clone().or(Some("0s".into())),
+            // A new table is stored with `Stop`, so one that does not say was made when the default was to go on.
             on_loss: if given.on_loss() == OnLoss::Stop { OnLoss::Stop } else { OnLoss::Continue }.into(),
             replicas: Some(self.replicas()),
+            on_reject: if given.on_reject() == OnReject::Stop { OnReject::Stop } else { OnReject::Continue }.into(),
         }
+    }
+
+    /// Gives the cells that are null in every column, or none if the table has the usual markers.
+    pub fn null_markers(&self) -> Vec<String> {
+        match &self.nulls {
+            Some(nulls) => nulls.markers.clone(),
+            None => FIRST_NULL_MARKERS.map(String::from).into(),
+        }
+    }
+
+    pub fn nulls(&self) -> NullMarkers {
+        let markers = self.null_markers();
+        if markers.is_empty() { NullMarkers::Usual } else { NullMarkers::Chosen(markers) }
     }
 
     pub fn replicas(&self) -> u32 {
@@ -44,7 +61,7 @@ impl TableDef {
 
     pub fn schema(&self) -> Result<Schema> {
         let upsert = || Upsert { primary_key: self.primary_key.clone(), version_column: self.version_column.clone() };
-        Schema::new(parse_columns(&self.columns)?, self.is_upsert.then(upsert))
+        Schema::new(parse_columns(&self.columns)?, self.is_upsert.then(upsert), self.nulls())
     }
 
     /// Takes the settings that are given.
@@ -69,6 +86,8 @@ impl TableDef {
         given.staleness.as_deref().map(text::parse_staleness).transpose()?;
         let on_loss = OnLoss::try_from(given.on_loss)
             .map_err(|_| Error::invalid("the server does not know that on-loss; upgrade it"))?;
+        let on_reject = OnReject::try_from(given.on_reject)
+            .map_err(|_| Error::invalid("the server does not know that on-reject; upgrade it"))?;
         let old = std::mem::take(&mut self.settings);
         self.settings = TableSettings {
             segment_rows: given.segment_rows.or(old.segment_rows),
@@ -78,6 +97,7 @@ impl TableDef {
             staleness: given.staleness.or(old.staleness),
             replicas: given.replicas.or(old.replicas),
             on_loss: if on_loss == OnLoss::Unspecified { old.on_loss } else { given.on_loss },
+            on_reject: if on_reject == OnReject::Unspecified { old.on_reject } else { given.on_reject },
         };
         Ok(())
     }

@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::Stream;
-use weirgate_api::{ConsumerKind, Error, Lag, LagStatus, ListRejectsResponse, Segment, Table, UnknownField, text};
+use weirgate_api::{ConsumerKind, Error, Lag, LagStatus, Segment, Table, UnknownField, text};
 use weirgate_freshness::Sight;
 use weirgate_peers::errand::Task;
 use weirgate_peers::{Done, Errand};
@@ -17,7 +16,7 @@ use crate::{Core, Result};
 pub const SETTLE_WAIT: Duration = Duration::from_secs(2);
 const LOAD_WAIT: Duration = Duration::from_secs(600);
 /// Long enough for a node to be found dead, and its partitions placed on others.
-const PATIENCE: Duration = Duration::from_secs(15);
+pub const PATIENCE: Duration = Duration::from_secs(15);
 
 pub fn errand(task: Task, settle: Duration) -> Errand {
     Errand { task: task.into(), load_ms: text::millis(LOAD_WAIT), settle_ms: text::millis(settle), ..Errand::default() }
@@ -48,6 +47,7 @@ impl Core {
             version_column: def.version_column.clone().unwrap_or_default(),
             settings: Some(def.in_effect()),
             paused: def.paused,
+            null_markers: def.null_markers(),
             ..Table::default()
         };
         let parts = self.run_on_best(&def, &errand(Task::Status, settle)).await?;
@@ -112,32 +112,5 @@ impl Core {
             }
         }
         Ok(segments)
-    }
-
-    pub(super) async fn rejects_of(
-        self: Arc<Self>,
-        name: &str,
-    ) -> Result<impl Stream<Item = Result<ListRejectsResponse>> + use<>> {
-        let (def, mut places) = (self.catalog.table(name)?, Vec::new());
-        for (ask, done) in self.errand_on_best(&def, &errand(Task::Status, SETTLE_WAIT), PATIENCE).await? {
-            done.map(|_| places.extend(ask.partitions.iter().map(|partition| (*partition, ask.node))))?;
-        }
-        places.sort_unstable();
-        Ok(async_stream::try_stream! {
-            for run in places.chunk_by(|one, other| one.1 == other.1) {
-                let (node, partitions) = (run[0].1, Vec::from_iter(run.iter().map(|(partition, _)| *partition)));
-                let errand = Errand { slice: self.slice(&def, node, &partitions), ..errand(Task::Unspecified, Duration::ZERO) };
-                if node == self.me.id {
-                    for await response in self.rejects_here(&errand).await? {
-                        yield response?;
-                    }
-                } else {
-                    let mut responses = self.on_peer(node, async move |mut peer| peer.list_rejects(errand).await).await?;
-                    while let Some(response) = self.next_from(node, &mut responses).await? {
-                        yield response;
-                    }
-                }
-            }
-        })
     }
 }

@@ -8,7 +8,7 @@ use futures::future::join_all;
 use tokio::time::{sleep, timeout};
 use weirgate_api::{Error, Reason};
 use weirgate_freshness::NodeId;
-use weirgate_manifest::{Change, Ledger};
+use weirgate_manifest::{Change, Ledger, Segment};
 use weirgate_table::{Draft, Origin, Rows};
 
 use super::replica::{Lane, RETRY_AFTER, Replica, Role};
@@ -31,6 +31,8 @@ pub struct Waits {
     pub behind_since: Option<Instant>,
     /// A cut and its writer, and when they were first seen.
     cut: Option<((u64, Option<NodeId>), Instant)>,
+    /// Damaged segments that it has tried to rebuild, in vain.
+    pub beyond_repair: Vec<Segment>,
 }
 
 impl Replica {
@@ -69,7 +71,12 @@ impl Replica {
             return Ok(None);
         }
         lane.awaited.lock().0 = None;
-        if let Some(wait) = self.follow(lane, waits, None).await? {
+        let followed = self.follow(lane, waits, None).await;
+        // An upsert table cannot even be loaded until it is mended.
+        if self.repair(lane, waits).await? {
+            return Ok(Some(Duration::ZERO));
+        }
+        if let Some(wait) = followed? {
             return Ok(Some(wait));
         }
         let (closing, storing) = (self.close_if_due(lane).await, self.store_next(lane, waits).await?);
@@ -81,7 +88,8 @@ impl Replica {
         }
         let is_followed =
             lane.ledger.lock().as_ref().is_some_and(|ledger| ledger.revision == self.rows.ledger(lane.index).revision);
-        Ok([closing, storing, expiry, (!is_followed).then_some(Duration::ZERO)].into_iter().flatten().min())
+        let damage = lane.troubles.lock().damage.is_some().then_some(DAMAGE_LASTS);
+        Ok([closing, storing, expiry, damage, (!is_followed).then_some(Duration::ZERO)].into_iter().flatten().min())
     }
 
     /// Rows are stored well before the stream's limits could take their records, or their own limit is up.

@@ -1,4 +1,5 @@
 //! Deletes the files that nothing uses: those of writers that died, of tables that were deleted, and unneeded copies.
+//! Each sweep also looks for files that the store has lost.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -53,6 +54,10 @@ impl Replica {
                 && let Err(error) = self.sweep(&mut memory).await
             {
                 tracing::debug!("table {} is swept later: {error}", def.name);
+            }
+            let led = Vec::from_iter(lanes.iter().filter(|lane| lane.role() == Role::Lead).cloned());
+            if let Err(error) = self.look_for_lost_files(&led).await {
+                tracing::debug!("the files of table {} are checked later: {error}", def.name);
             }
             sleep(SHORTEST_PAUSE).await;
             let is_asked = timeout(pause - SHORTEST_PAUSE, self.to_sweep.notified()).await.is_ok();

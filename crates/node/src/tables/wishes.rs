@@ -105,21 +105,26 @@ impl Wishes {
     pub fn describe<T>(&self, core: &Core, tables: &[Answered<T>]) -> api::Freshness {
         let mut freshness = api::Freshness { lag: Some(0), ..Default::default() };
         let (mut mark, mut as_of, mut nodes) = (Mark::default(), Some(Instant::now()), Vec::new());
+        let mut is_complete = true;
         for Answered { def, proven, shares } in tables {
-            let mut missing = 0;
+            let is_new = !freshness.tables.contains(&def.name);
             for (node, served, _) in shares {
                 for place in served.positions.iter().filter(|place| place.offset > 0) {
                     mark.add(&def.stream, def.stream_id(), place.partition, place.offset - 1);
                 }
-                (freshness.newest_record, missing) =
-                    (freshness.newest_record.max(served.newest), missing + served.missing);
+                freshness.newest_record = freshness.newest_record.max(served.newest);
                 nodes.extend((!nodes.contains(node)).then_some(*node));
+                // A node of release 0.1.0 does not count rejects, so its share is not known to be complete.
+                is_complete &= served.missing == 0 && served.rejected == Some(0);
+                if is_new {
+                    freshness.missing += served.missing;
+                    freshness.rejected += served.rejected();
+                }
             }
             as_of = as_of.min(proven.complete_as_of);
             freshness.lag = freshness.lag.zip(proven.lag).map(|(one, other)| one.max(other));
             freshness.uncommitted = freshness.uncommitted.max(proven.uncommitted);
-            freshness.missing = freshness.missing.max(missing);
-            freshness.tables.extend((!freshness.tables.contains(&def.name)).then(|| def.name.clone()));
+            freshness.tables.extend(is_new.then(|| def.name.clone()));
         }
         nodes.extend(tables.is_empty().then_some(core.me.id));
         freshness.nodes = nodes.into_iter().map(|node| core.name_of(node)).collect();
@@ -127,6 +132,7 @@ impl Wishes {
         let millis = |time: Duration| time.as_micros().div_ceil(1000) as u64;
         api::Freshness {
             mark: mark.to_string(),
+            complete: Some(is_complete),
             staleness_ms: as_of.map(|time| millis(self.asked_at.saturating_duration_since(time))),
             complete_as_of: as_of.map(|time| time_of_day() - millis(time.elapsed()) as i64),
             ..freshness

@@ -9,26 +9,28 @@ use arrow::compute::cast;
 use arrow::datatypes::DataType;
 use arrow::error::ArrowError;
 use foldhash::HashMap;
-use weirgate_api::text::cut;
 
-use super::Unknown;
-use super::cells::{self, Csv, Number};
+use super::cells::{self, Number};
+use super::csv::{Csv, NullMarkers, without_currency};
 use super::json::{Value, each_part, each_part_left};
 use super::members::Members;
-use crate::schema::{Column, Type};
+use super::{Unknown, hints, times};
+use crate::schema::{Column, Type, renamed_field};
 
 /// A list of empty objects takes far more memory than text.
 const ITEM_CELLS: usize = 2 << 20;
 
 /// What holds for one record.
-pub struct Context {
+pub struct Context<'a> {
     pub csv: Option<Csv>,
+    pub nulls: &'a NullMarkers,
     /// The values that its lists have added.
     pub item_cells: usize,
 }
 
 pub struct Builder<'a> {
     kind: &'a Type,
+    format: Option<&'a str>,
     is_valid: Vec<bool>,
     values: Values<'a>,
 }
@@ -56,14 +58,17 @@ pub struct Fields<'a> {
 
 impl<'a> Fields<'a> {
     pub fn new(columns: &'a [Column]) -> Self {
-        let by_name = columns.iter().map(|column| &*column.name).zip(0..).collect();
-        let builders = columns.iter().map(|column| Builder::new(&column.kind)).collect();
+        let names = || columns.iter().map(|column| &*column.name).zip(0..);
+        let renamed = names().filter_map(|(name, at)| Some((renamed_field(name)?, at)));
+        let by_name = renamed.chain(names()).collect();
+        let builders = columns.iter().map(|column| Builder::new(&column.kind, column.format.as_deref())).collect();
         let heads = columns.iter().enumerate().map_while(|(at, column)| Members::head(&column.name, at == 0)).collect();
         Self { columns, by_name, heads, builders, unknown: Unknown::default() }
     }
 
-    /// Makes an object row number `row`. After an error, call [`Self::truncate`].
-    pub fn push(&mut self, row: usize, object: &str, context: &mut Context) -> Result<(), String> {
+    /// Makes an object row number `row`, and gives whether any of its fields is a column. After an error, call
+    /// [`Self::truncate`].
+    pub fn push(&mut self, row: usize, object: &str, context: &mut Context<'_>) -> Result<bool, String> {
         let mut members = Members::new(object);
         for ((head, builder), column) in self.heads.iter().zip(&mut self.builders).zip(self.columns) {
             let Some(raw) = members.next_after(head) else { break };
@@ -82,7 +87,7 @@ impl<'a> Fields<'a> {
             self.builders[at].push(raw, context).map_err(|cause| format!("{name}: {cause}"))
         })?;
         self.fill(row);
-        Ok(())
+        Ok(next > 0)
     }
 
     /// With nulls, where row number `row` has no value.
@@ -105,16 +110,16 @@ impl<'a> Fields<'a> {
 }
 
 impl<'a> Builder<'a> {
-    pub fn new(kind: &'a Type) -> Self {
+    pub fn new(kind: &'a Type, format: Option<&'a str>) -> Self {
         let values = match kind {
             Type::Double => Values::Double(Vec::new()),
             Type::Decimal(..) => Values::Decimal(Vec::new()),
             Type::Text | Type::Json => Values::Text(vec![0], Vec::new()),
-            Type::List(item) => Values::List(vec![0], Self::new(item).into()),
+            Type::List(item) => Values::List(vec![0], Self::new(item, None).into()),
             Type::Struct(columns) => Values::Struct(Fields::new(columns)),
             _ => Values::Whole(Vec::new()),
         };
-        Self { kind, is_valid: Vec::new(), values }
+        Self { kind, format, is_valid: Vec::new(), values }
     }
 
     pub fn is_last_null(&self) -> bool {
@@ -130,7 +135,7 @@ impl<'a> Builder<'a> {
     }
 
     #[inline]
-    fn push(&mut self, raw: &str, context: &mut Context) -> Result<(), String> {
+    fn push(&mut self, raw: &str, context: &mut Context<'_>) -> Result<(), String> {
         let is_plain = matches!(raw.as_bytes(), [b'"' | b'0'..=b'9' | b'-', ..])
             && !raw.bytes().fold(false, |found, byte| found | (byte == b'\\'));
         if is_plain { self.push_scalar(raw, context) } else { self.push_any(raw, context) }
@@ -138,7 +143,7 @@ impl<'a> Builder<'a> {
 
     /// `raw` is a number, or text with no escape.
     #[inline(always)]
-    fn push_scalar(&mut self, raw: &str, context: &mut Context) -> Result<(), String> {
+    fn push_scalar(&mut self, raw: &str, context: &mut Context<'_>) -> Result<(), String> {
         if context.csv.is_none() && self.push_plain(raw).is_some() { Ok(()) } else { self.push_any(raw, context) }
     }
 
@@ -151,7 +156,7 @@ impl<'a> Builder<'a> {
                 bytes.extend_from_slice(text.as_bytes());
                 ends.push(bytes.len() as i32);
             }
-            Values::Whole(values) => values.push(whole(self.kind, text)?),
+            Values::Whole(values) if self.format.is_none() => values.push(whole(self.kind, text)?),
             Values::Double(values) => values.push(cells::double(text)?),
             _ => return None,
         }
@@ -159,19 +164,25 @@ impl<'a> Builder<'a> {
         Some(())
     }
 
-    fn push_any(&mut self, raw: &str, context: &mut Context) -> Result<(), String> {
+    fn push_any(&mut self, raw: &str, context: &mut Context<'_>) -> Result<(), String> {
         let (value, kind) = (Value::of(raw)?, self.kind);
-        let misfit = || format!("{} does not fit {kind}", cut(raw, 60));
-        let text = match (&value, context.csv) {
+        let (format, csv) = (self.format, context.csv);
+        let misfit = || hints::misfit(raw, kind, format, csv);
+        let is_text = matches!(kind, Type::Text);
+        let text = match (&value, csv) {
             (Value::Null, _) => None,
-            (Value::Text(cell), Some(_)) if Csv::is_null(cell) => None,
-            (Value::Text(text), _) if matches!(kind, Type::Text) => Some(Cow::from(&**text)),
+            (Value::Text(cell), Some(_)) if context.nulls.is_null(cell, is_text) => None,
+            (Value::Text(text), _) if is_text => Some(Cow::from(&**text)),
             (Value::Text(cell), Some(csv))
                 if matches!(kind, Type::Integer | Type::BigInt) && csv.is_ambiguous(cell) =>
             {
                 return Err(format!("the point in {raw} may be a decimal point or not; write it with none"));
             }
-            (Value::Text(cell), Some(csv)) => Some(csv.number(cell.trim())),
+            (Value::Text(cell), Some(_)) if format.is_some() => Some(cell.trim().into()),
+            (Value::Text(cell), Some(csv)) => Some(match without_currency(cell.trim()) {
+                Cow::Borrowed(number) => csv.number(number),
+                Cow::Owned(amount) => csv.number(&amount).into_owned().into(),
+            }),
             (Value::Text(text), None) => Some(Cow::from(&**text)),
             _ => Some(raw.into()),
         };
@@ -187,7 +198,7 @@ impl<'a> Builder<'a> {
             }
             (Values::Struct(fields), Value::Object) => {
                 let row = self.is_valid.len();
-                fields.push(row, raw, context).inspect_err(|_| fields.truncate(row))?
+                fields.push(row, raw, context).inspect_err(|_| fields.truncate(row))?;
             }
             (Values::List(ends, items), Value::List) => {
                 let (before, width) = (items.is_valid.len(), items.kind.width());
@@ -207,7 +218,10 @@ impl<'a> Builder<'a> {
                 bytes.extend_from_slice(text.as_bytes());
                 ends.push(bytes.len() as i32);
             }
-            (Values::Whole(values), _) => values.push(whole(kind, &text).ok_or_else(misfit)?),
+            (Values::Whole(values), _) => {
+                let value = format.map_or_else(|| whole(kind, &text), |format| formatted_time(kind, &text, format));
+                values.push(value.ok_or_else(misfit)?)
+            }
             (Values::Double(values), _) => values.push(cells::double(&text).ok_or_else(misfit)?),
             (Values::Decimal(values), _) => values.push(decimal(kind, &text).ok_or_else(misfit)?),
         }
@@ -285,11 +299,20 @@ pub fn tight<T>(mut values: Vec<T>) -> Vec<T> {
 #[inline]
 fn whole(kind: &Type, text: &str) -> Option<i64> {
     match kind {
-        Type::Boolean => cells::boolean(text).map(i64::from),
+        Type::Boolean => cells::boolean(text).or_else(|| cells::yes_or_no(text)).map(i64::from),
         Type::Integer => cells::whole(text).filter(|value| i32::try_from(*value).is_ok()),
-        Type::Date => cells::day(text),
-        Type::Timestamp(digits) => cells::timestamp(text, *digits),
+        Type::Date => times::instant(text).and_then(times::day_of),
+        Type::Timestamp(digits) => times::timestamp(text, *digits),
         _ => cells::whole(text),
+    }
+}
+
+/// A column with a format takes ISO 8601 too, so that its keys can be given as answers show them.
+fn formatted_time(kind: &Type, text: &str, format: &str) -> Option<i64> {
+    let nanos = times::in_format(text, format).or_else(|| times::instant(text))?;
+    match kind {
+        Type::Timestamp(digits) => times::timestamp_of(nanos, *digits),
+        _ => times::day_of(nanos),
     }
 }
 

@@ -2,9 +2,13 @@
 
 mod builders;
 pub mod cells;
+pub mod csv;
+mod hints;
 mod infer;
 pub mod json;
+mod keys;
 mod members;
+pub mod times;
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -14,13 +18,13 @@ use arrow::array::*;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use bytes::Bytes;
-use weirgate_api::CSV_HEADER;
+use weirgate_api::json::make_valid;
 use weirgate_api::text::cut;
 use weirgate_record::{Body, RecordRef};
 
 use self::builders::{Context, Fields, tight};
-use self::cells::Csv;
-pub use self::infer::Sample;
+use self::csv::Csv;
+pub use self::infer::{Inferred, Sample};
 use crate::schema::Schema;
 use crate::{Result, unexpected};
 
@@ -52,9 +56,12 @@ impl Reject {
 pub struct Unknown(pub BTreeMap<String, u64>);
 
 impl Unknown {
+    /// The count of records in which no field is a column is kept under this name.
+    pub const ALL_FIELDS: &str = "(every field)";
+
     pub fn add(&mut self, name: &str, count: u64) {
         let name = Some(cut(name, 100))
-            .filter(|name| self.0.len() < UNKNOWN_NAMES || self.0.contains_key(*name))
+            .filter(|name| self.0.len() < UNKNOWN_NAMES || self.0.contains_key(*name) || *name == Self::ALL_FIELDS)
             .unwrap_or("...");
         match self.0.get_mut(name) {
             Some(total) => *total += count,
@@ -84,11 +91,8 @@ pub struct Decoder<'a> {
     deleted: Vec<bool>,
     versions: Vec<i64>,
     rejects: Vec<Reject>,
-}
-
-fn csv_of(record: RecordRef<'_>) -> Option<Csv> {
-    let (_, delimiter) = record.body.headers().find(|(name, _)| *name == CSV_HEADER.as_bytes())?;
-    Some(Csv { delimiter: *delimiter?.first()? })
+    /// The rows whose records had fields, none of which is a column.
+    unmatched: u64,
 }
 
 /// A key as `_key` has it. No two keys give one text.
@@ -111,14 +115,30 @@ impl<'a> Decoder<'a> {
             deleted: Vec::new(),
             versions: Vec::new(),
             rejects: Vec::new(),
+            unmatched: 0,
         }
     }
 
     pub fn push(&mut self, record: RecordRef<'_>) {
-        let RecordRef { offset, timestamp, body } = record;
-        if let Err(reason) = self.push_row(offset, timestamp, body.key(), body.value(), csv_of(record)) {
+        if let Err(reason) = self.try_push(record) {
+            let RecordRef { offset, timestamp, body } = record;
             self.rejects.push(Reject { offset, timestamp, body: Bytes::copy_from_slice(body.0), reason });
         }
+    }
+
+    /// Adds a record's row, or gives the reason why it does not fit.
+    #[inline]
+    pub fn try_push(&mut self, record: RecordRef<'_>) -> Result<(), String> {
+        let RecordRef { offset, timestamp, body } = record;
+        let (key, value, csv) = (body.key(), body.value(), Csv::of(record));
+        let Err(reason) = self.push_row(offset, timestamp, key, value, csv) else { return Ok(()) };
+        let Some(text) = value.and_then(|value| str::from_utf8(value).ok()) else { return Err(reason) };
+        // Kafka Connect, and any serializer that makes JSON of nothing, writes a delete so.
+        if text.trim_ascii() == "null" {
+            return self.push_row(offset, timestamp, key, None, csv);
+        }
+        let valid = make_valid(text).ok_or(reason)?;
+        self.push_row(offset, timestamp, key, Some(valid.as_bytes()), csv)
     }
 
     /// Adds the row that would delete `key`, so that its primary key is read as any row's is.
@@ -134,7 +154,7 @@ impl<'a> Decoder<'a> {
         value: Option<&[u8]>,
         csv: Option<Csv>,
     ) -> Result<(), String> {
-        let (row, mut context) = (self.offsets.len(), Context { csv, item_cells: 0 });
+        let (row, mut context) = (self.offsets.len(), Context { csv, nulls: &self.schema.nulls, item_cells: 0 });
         let version = self.push_columns(row, key, value, &mut context).inspect_err(|_| self.fields.truncate(row))?;
         self.offsets.push(offset as i64);
         self.timestamps.push(timestamp);
@@ -150,18 +170,24 @@ impl<'a> Decoder<'a> {
         row: usize,
         key: Option<&[u8]>,
         value: Option<&[u8]>,
-        context: &mut Context,
+        context: &mut Context<'_>,
     ) -> Result<Option<i64>, String> {
         let Schema { is_upsert, primary_key, version, columns, .. } = self.schema;
         match (key, value) {
             (None, _) if *is_upsert && (primary_key.is_empty() || value.is_none()) => {
                 return Err("it has no key, which an upsert table needs".into());
             }
-            (_, Some(value)) => self.fields.push(row, json::object_in(value)?, context)?,
+            (_, Some(value)) => {
+                let object = json::object_in(value)?;
+                let has_matched = self.fields.push(row, object, context)?;
+                self.unmatched +=
+                    u64::from(!has_matched && primary_key.is_empty() && version.is_none() && object.contains(':'));
+            }
             (_, None) if !is_upsert => return Err("the value is null".into()),
             (Some(key), None) if !primary_key.is_empty() => {
-                let pushed = self.key_as_object(key).and_then(|object| self.fields.push(row, &object, context));
-                pushed.map_err(|cause| format!("the key does not give the primary key: {cause}"))?
+                let names = Vec::from_iter(primary_key.iter().map(|at| &*columns[*at].name));
+                let pushed = keys::as_object(key, &names).and_then(|object| self.fields.push(row, &object, context));
+                pushed.map_err(|cause| format!("the key does not give the primary key: {cause}"))?;
             }
             (_, None) => self.fields.fill(row),
         }
@@ -177,31 +203,11 @@ impl<'a> Decoder<'a> {
         version.map(of).transpose()
     }
 
-    /// A key is a JSON object, one value, or several as `produce --key-field` joins them.
-    fn key_as_object(&self, key: &[u8]) -> Result<String, String> {
-        let (text, columns) = (str::from_utf8(key).map_err(|_| "it is not UTF-8 text")?, &self.schema.primary_key);
-        let names = columns.iter().map(|at| &self.schema.columns[*at].name);
-        if let Ok(serde_json::Value::Object(members)) = serde_json::from_str(text)
-            && names.clone().all(|name| members.contains_key(name))
-        {
-            return Ok(text.into());
-        }
-        let row = match columns.len() {
-            1 => Some(csv::StringRecord::from(vec![text])),
-            _ => csv::ReaderBuilder::new().has_headers(false).from_reader(key).records().next().and_then(Result::ok),
-        };
-        let wanted = || {
-            format!(
-                "it must have the values of {}, with commas between",
-                names.clone().cloned().collect::<Vec<_>>().join(" and ")
-            )
-        };
-        let row = row.filter(|row| row.len() == columns.len()).ok_or_else(wanted)?;
-        Ok(serde_json::Value::Object(names.cloned().zip(row.iter().map(Into::into)).collect()).to_string())
-    }
-
     pub fn finish(mut self) -> Result<Decoded> {
         let mut unknown = Unknown::default();
+        if self.unmatched > 0 {
+            unknown.add(Unknown::ALL_FIELDS, self.unmatched);
+        }
         let mut arrays = self.fields.finish("", &mut unknown).map_err(unexpected)?;
         arrays.extend::<[ArrayRef; 6]>([
             Arc::new(Int32Array::from_value(self.partition as i32, self.offsets.len())),

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use arrow::array::{BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
 use foldhash::HashSet;
-use weirgate_api::CopySource;
-use weirgate_manifest::{Ledger, Segment};
+use weirgate_api::{CopySource, Reason};
+use weirgate_manifest::{Ledger, Segment, StoredFile};
 
 use super::part::{self, Part, offsets_of};
-use super::{Draft, Rows};
+use super::{Draft, Gaps, Rows};
 use crate::store::{Held, formats};
 use crate::{Result, unexpected};
 
@@ -23,12 +23,20 @@ pub struct Arrival {
     own_rows: Option<Vec<RecordBatch>>,
 }
 
+/// An upsert table reads all its rows, and the keys of the rejects that have not been dismissed.
+fn is_read_on_arrival(segment: &Segment, file: &StoredFile) -> bool {
+    segment.file.as_ref() == Some(file) || segment.dismissed < segment.rejects
+}
+
 impl Rows {
     /// Those of `ledger` that have yet to arrive.
     pub fn lacking(&self, partition: u32, ledger: &Ledger) -> Vec<Segment> {
         let known = self.ledger(partition);
-        let is_known =
-            |segment: &&Segment| known.segments[known.within(&(segment.start..segment.end))].first() == Some(segment);
+        let is_known = |segment: &&Segment| {
+            known.segments[known.within(&(segment.start..segment.end))]
+                .first()
+                .is_some_and(|own| own.has_content_of(segment))
+        };
         ledger.segments.iter().filter(|segment| !is_known(segment)).cloned().collect()
     }
 
@@ -47,11 +55,15 @@ impl Rows {
     pub async fn arrive_from_store(&self, segment: Segment) -> Result<Arrival> {
         let (mut held, mut source) = (Vec::new(), CopySource::Kept);
         for file in segment.files() {
-            let (local, is_downloaded) = self.folder.obtain(file).await?;
+            let (local, is_downloaded) = match self.folder.obtain(file).await {
+                // The other segments can still be read, and the stream too. A query that needs this file fails.
+                Err(error) if error.reason() == Reason::Damaged => (self.folder.hold(&file.name), false),
+                obtained => obtained?,
+            };
             source = if is_downloaded { CopySource::Downloaded } else { source };
             held.push(local);
         }
-        if let Some(file) = segment.file.as_ref().filter(|_| self.schema.is_upsert) {
+        for file in segment.files().filter(|file| self.schema.is_upsert && is_read_on_arrival(&segment, file)) {
             self.folder.check(file).await?;
         }
         Ok(Arrival { segment, source, held, own_rows: None })
@@ -100,11 +112,14 @@ impl Rows {
                 own.sources.insert(segment.start, source);
                 own.newest = own.newest.max(segment.newest);
             }
-            let missing =
-                |segment: &Segment| if segment.is_skipped { segment.end - segment.start } else { segment.lost };
             own.unsealed.pass(ledger.position);
             own.sources.retain(|start, _| !ledger.within(&(*start..start + 1)).is_empty());
-            (own.missing, own.is_whole, own.ledger) = (ledger.segments.iter().map(missing).sum(), true, ledger);
+            if ledger.dismissed_until > own.ledger.dismissed_until {
+                own.rejected_keys.dismiss_before(ledger.dismissed_until);
+            }
+            own.stored_gaps = Gaps::of_ledger(&ledger);
+            own.is_whole = true;
+            own.ledger = ledger;
             let kept: HashSet<_> = own.ledger.files().map(|file| &file.name).collect();
             Ok::<_, crate::Error>(Vec::from_iter(own.held.extract_if(|name, _| !kept.contains(name))))
         })?;
@@ -133,6 +148,13 @@ impl Rows {
                 let new = batch.slice(known, batch.num_rows() - known);
                 let keys = self.keys_of(&new)?;
                 self.state.write().add_part(&self.schema, partition as usize, new, &keys);
+            }
+            if let Some(file) = segment.reject_file.as_ref().filter(|file| !is_own && is_read_on_arrival(segment, file))
+            {
+                let mut rejects = formats::read_rejects(&self.folder, file)?;
+                rejects.retain(|reject| reject.offset >= ledger.dismissed_until);
+                let keys = self.keys_of_rejects(&rejects)?;
+                self.state.write().partitions[partition as usize].rejected_keys.add(keys);
             }
             if offsets.start < next {
                 doubted.extend((!is_own).then(|| (offsets.clone(), batches.clone())));

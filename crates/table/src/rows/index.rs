@@ -54,7 +54,7 @@ struct Winner {
 #[derive(Clone, Copy)]
 pub struct Facts {
     pub version: i64,
-    timestamp: i64,
+    pub timestamp: i64,
     is_deleted: bool,
 }
 
@@ -68,7 +68,7 @@ impl Facts {
         }
     }
 
-    fn at(schema: &Schema, parts: &[Part], offset: u64) -> Self {
+    pub fn at(schema: &Schema, parts: &[Part], offset: u64) -> Self {
         let (part, row) = locate(parts, offset);
         Self::of(schema, &parts[part].batch, row)
     }

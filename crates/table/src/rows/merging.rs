@@ -83,6 +83,7 @@ impl Rows {
             (merged.sealed_at, merged.is_skipped) = (merged.sealed_at.max(segment.sealed_at), segment.is_skipped);
         }
         rejects.retain(|reject| offsets.contains(&reject.offset));
+        merged.dismissed = rejects.partition_point(|reject| reject.offset < ledger.dismissed_until) as u64;
         let is_before_end =
             |batch| offsets_of(&self.schema, batch).iter().map(|offset| (*offset as u64) < offsets.end).collect();
         let (kept, covered_until) = if drops_losers {

@@ -4,16 +4,21 @@
 
 mod drafting;
 mod following;
+mod gaps;
 mod index;
 mod merging;
 mod part;
 mod ranges;
+mod rebuilding;
+mod rejected_keys;
 #[cfg(test)]
 mod tests;
 mod unsealed;
 mod viewing;
 
+use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use arrow::array::RecordBatch;
 use foldhash::HashMap;
@@ -25,12 +30,15 @@ use weirgate_record::RecordRef;
 
 pub use self::drafting::Draft;
 pub use self::following::Arrival;
+pub use self::gaps::Gaps;
 use self::index::{Index, Key};
 use self::part::Part;
 pub use self::ranges::{RangeFilter, Ranges};
+pub use self::rebuilding::Rebuild;
+use self::rejected_keys::RejectedKeys;
 pub use self::unsealed::Consuming;
 use self::unsealed::Unsealed;
-pub use self::viewing::{Extent, Rejects, Snapshot, Summary};
+pub use self::viewing::{Extent, PartitionSummary, Rejects, Snapshot, Summary};
 use crate::decode::{BATCH_ROWS, Decoded, Decoder};
 use crate::store::{Folder, Held};
 use crate::{Reject, Result, Schema};
@@ -56,11 +64,18 @@ pub struct Rows {
     state: RwLock<State>,
 }
 
-#[derive(Default)]
 struct State {
     partitions: Vec<Partition>,
     index: Index,
     unsealed_bytes: u64,
+    /// The sum of `unsealed_bytes` over all the tables of a node.
+    all_unsealed_bytes: Arc<AtomicU64>,
+}
+
+impl Drop for State {
+    fn drop(&mut self) {
+        self.all_unsealed_bytes.fetch_sub(self.unsealed_bytes, Relaxed);
+    }
 }
 
 #[derive(Default)]
@@ -76,8 +91,8 @@ struct Partition {
     parts: Vec<Part>,
     unsealed: Unsealed,
     newest: Option<i64>,
-    /// Offsets that stored segments have lost or skipped.
-    missing: u64,
+    stored_gaps: Gaps,
+    rejected_keys: RejectedKeys,
 }
 
 fn size_of_rejects(rejects: &[Reject]) -> usize {
@@ -110,6 +125,7 @@ impl State {
         let own = &mut self.partitions[partition];
         let (before, result) = (own.unsealed.size, change(own));
         self.unsealed_bytes = self.unsealed_bytes + own.unsealed.size - before;
+        self.all_unsealed_bytes.fetch_add(own.unsealed.size.wrapping_sub(before), Relaxed);
         result
     }
 
@@ -126,8 +142,10 @@ impl State {
 }
 
 impl Rows {
-    pub fn new(schema: Arc<Schema>, folder: Folder) -> Self {
-        Self { schema, folder, seed: fastrand::u64(..), state: RwLock::default() }
+    /// Makes rows that add what they have not stored to `all_unsealed_bytes`.
+    pub fn new(schema: Arc<Schema>, folder: Folder, all_unsealed_bytes: Arc<AtomicU64>) -> Self {
+        let state = State { partitions: Vec::new(), index: Index::default(), unsealed_bytes: 0, all_unsealed_bytes };
+        Self { schema, folder, seed: fastrand::u64(..), state: RwLock::new(state) }
     }
 
     /// Makes room for so many partitions. One is held once it has followed a ledger.
@@ -164,7 +182,16 @@ impl Rows {
     }
 
     /// Takes in a read that began at or before the partition's position. So many batches are decoded at once.
-    pub fn take(&self, partition: u32, fetch: &Fetch, limits: Limits, threads: usize) -> Result<()> {
+    ///
+    /// It stops before a record at or after `strict_from` that does not fit, and gives that record.
+    pub fn take(
+        &self,
+        partition: u32,
+        fetch: &Fetch,
+        limits: Limits,
+        threads: usize,
+        strict_from: Option<u64>,
+    ) -> Result<Option<Reject>> {
         let records: Vec<_> = fetch.records(self.with(partition, Partition::position)).collect();
         let batch_rows =
             records.len().div_ceil(threads).clamp(SMALL_PART_ROWS, BATCH_ROWS).min(self.schema.batch_rows());
@@ -195,10 +222,21 @@ impl Rows {
                 done.collect::<Result<Vec<_>>>()
             });
             for ((slice, end), (decoded, keys)) in slices.into_iter().zip(decoded?) {
-                self.add(partition as usize, (slice, end), decoded, &keys, limits)?;
+                let is_strict = |reject: &&Reject| strict_from.is_some_and(|from| reject.offset >= from);
+                let Some(reject) = decoded.rejects.iter().find(is_strict) else {
+                    self.add(partition as usize, (slice, end), decoded, &keys, limits)?;
+                    continue;
+                };
+                if reject.offset > self.with(partition, Partition::position) {
+                    let before =
+                        (&slice[..slice.partition_point(|record| record.offset < reject.offset)], reject.offset);
+                    let (decoded, keys) = decode(&before)?;
+                    self.add(partition as usize, before, decoded, &keys, limits)?;
+                }
+                return Ok(Some(reject.clone()));
             }
         }
-        Ok(())
+        Ok(None)
     }
 
     fn add(
@@ -210,6 +248,7 @@ impl Rows {
         limits: Limits,
     ) -> Result<()> {
         let Decoded { batch, rejects, unknown } = decoded;
+        let rejected_keys = self.keys_of_rejects(&rejects)?;
         let newest = records.iter().map(|record| record.timestamp).max();
         let log_bytes = records.iter().map(|record| (RECORD_BYTES + record.body.0.len()) as u64).sum::<u64>();
         let state = &mut *self.state.write();
@@ -218,6 +257,7 @@ impl Rows {
         let size = state.add_part(&self.schema, partition, batch, keys) + size_of_rejects(&rejects);
         state.change(partition, |own| {
             own.newest = own.newest.max(newest);
+            own.rejected_keys.add(rejected_keys);
             let open = own.unsealed.extend(own.position()..end, size as u64, rejects, &unknown);
             (open.records, open.log_bytes) = (open.records + records.len() as u64, open.log_bytes + log_bytes);
             if open.records >= limits.records || open.size >= limits.bytes {
@@ -225,6 +265,16 @@ impl Rows {
             }
             own.tidy(&self.schema)
         })
+    }
+
+    /// Counts some offsets that have just been taken in as lost, since they may have been deletes that compaction removed.
+    pub fn count_as_lost(&self, partition: u32, offsets: Range<u64>) {
+        self.state.write().partitions[partition as usize].unsealed.count_as_lost(offsets);
+    }
+
+    /// Gives the greatest timestamp that a partition has read, or `None` if it has read no record.
+    pub fn newest(&self, partition: u32) -> Option<i64> {
+        self.with(partition, |own| own.newest)
     }
 
     /// Goes on from `start`, since retention has removed all before it.

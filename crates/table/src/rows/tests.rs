@@ -36,14 +36,16 @@ fn row(partition: usize, offset: usize, key: u8, version: i64) -> String {
 
 impl World {
     async fn new(upsert: Upsert) -> Self {
-        let schema = Arc::new(Schema::new(parse_columns("k INT, v BIGINT, at TEXT").unwrap(), Some(upsert)).unwrap());
+        let schema = Arc::new(
+            Schema::new(parse_columns("k INT, v BIGINT, at TEXT").unwrap(), Some(upsert), Default::default()).unwrap(),
+        );
         // Syncing a disk would take most of the time.
         let folder = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
         let (location, mut replicas) = (Location::folder(folder.path().join("store")).unwrap(), Vec::new());
         for _ in 0..REPLICAS {
             let store = Store::new(&location, String::new(), folder.path().join("copies"), true).unwrap();
             store.claim().await.unwrap();
-            replicas.push(Rows::new(schema.clone(), store.folder("t", 1).await.unwrap()));
+            replicas.push(Rows::new(schema.clone(), store.folder("t", 1).await.unwrap(), Arc::default()));
         }
         let mut world =
             Self { log: Vec::new(), journal: Vec::new(), replicas, sources: BTreeMap::new(), _folder: folder };
@@ -61,7 +63,7 @@ impl World {
 
     async fn restart(&mut self, replica: usize) {
         let old = &self.replicas[replica];
-        self.replicas[replica] = Rows::new(old.schema.clone(), old.folder.clone());
+        self.replicas[replica] = Rows::new(old.schema.clone(), old.folder.clone(), Arc::default());
         self.replicas[replica].grow(self.log.len());
         for partition in 0..self.log.len() {
             assert!(self.follow(replica, partition).await);
@@ -83,7 +85,7 @@ impl World {
             chunks.push(chunk.finish().unwrap().placed_at(offset as u64));
         }
         let (fetch, limits) = (Fetch { chunks, next: next as u64 }, Limits { records, bytes: 1 << 20 });
-        self.replicas[replica].take(partition as u32, &fetch, limits, 1 + most % 3).unwrap();
+        self.replicas[replica].take(partition as u32, &fetch, limits, 1 + most % 3, None).unwrap();
     }
 
     async fn follow(&mut self, replica: usize, partition: usize) -> bool {
@@ -143,7 +145,7 @@ impl World {
     fn check(&self, rows: &Rows, seed: u64) {
         let (all, keys) =
             (Vec::from_iter(0..self.log.len() as u32), Vec::from_iter((0..KEYS).map(|key| key.to_string())));
-        let (found, extent) = rows.lookup(&all, &keys).unwrap().unwrap();
+        let (found, extent) = rows.lookup("t", &all, &keys).unwrap().unwrap();
         let (mut expected, mut scanned) = (self.expected(&extent.positions), Vec::new());
         assert_eq!(found, expected, "seed {seed}");
         for (batch, shown, _) in rows.snapshot(&all).unwrap().batches {

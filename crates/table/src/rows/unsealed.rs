@@ -93,6 +93,10 @@ impl Unsealed {
         }
     }
 
+    pub fn count_as_lost(&mut self, offsets: Range<u64>) {
+        self.lost.push(offsets);
+    }
+
     /// Closes the open run, if it starts before `offset`.
     pub fn close_before(&mut self, offset: u64) {
         self.is_open = self.consuming().is_some_and(|open| open.start >= offset);

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::array::{BooleanArray, RecordBatch};
-use weirgate_api::{self as api, Error, SegmentCopy, SegmentState};
+use weirgate_api::{self as api, Error, SegmentCopy, SegmentState, text};
 use weirgate_manifest::{Ledger, Segment, StoredFile};
 
 use super::index::Key;
 use super::part::{count_in, locate};
 use super::ranges::Ranges;
-use super::{Partition, Rows, State};
+use super::{Gaps, Partition, Rows, State};
 use crate::decode::{Decoder, Unknown, key_text};
 use crate::json_rows::write_rows;
 use crate::store::{Folder, Held, formats};
@@ -22,8 +22,7 @@ pub struct Extent {
     /// By partition.
     pub positions: Vec<(u32, u64)>,
     pub newest: Option<i64>,
-    /// Offsets that were lost or skipped.
-    pub missing: u64,
+    pub gaps: Gaps,
 }
 
 /// A snapshot is what one query sees of a table. It keeps its files from being deleted.
@@ -40,28 +39,39 @@ pub struct Snapshot {
 #[derive(Default)]
 pub struct Summary {
     pub rows: u64,
-    pub rejects: u64,
-    pub skipped: u64,
     pub segments: u64,
     pub bytes: u64,
     pub index_bytes: u64,
     pub unknown_fields: BTreeMap<String, u64>,
-    /// For each partition: its position, and the offsets that it has lost.
-    pub partitions: Vec<(u64, u64)>,
+    pub partitions: Vec<PartitionSummary>,
+}
+
+pub struct PartitionSummary {
+    pub position: u64,
+    pub gaps: Gaps,
+    /// Its rows, with those that an upsert table does not show; and those in which no field was a column.
+    pub rows: u64,
+    pub unmatched_rows: u64,
 }
 
 /// Some of a partition's.
 pub struct Rejects {
-    pub partition: u32,
-    stored: Option<(Folder, StoredFile, Arc<Held>)>,
+    stored: Option<(Folder, Arc<Held>, StoredFile)>,
     unsealed: Vec<Reject>,
+    dismissed_until: u64,
 }
 
 impl Rejects {
+    pub fn of(unsealed: Vec<Reject>) -> Self {
+        Self { stored: None, unsealed, dismissed_until: 0 }
+    }
+
     pub async fn read(self) -> Result<Vec<Reject>> {
-        let Some((folder, file, _held)) = self.stored else { return Ok(self.unsealed) };
+        let Some((folder, _held, file)) = self.stored else { return Ok(self.unsealed) };
         folder.check(&file).await?;
-        blocking(move || formats::read_rejects(&folder, &file)).await
+        let mut rejects = blocking(move || formats::read_rejects(&folder, &file)).await?;
+        rejects.retain(|reject| reject.offset >= self.dismissed_until);
+        Ok(rejects)
     }
 }
 
@@ -79,11 +89,12 @@ impl State {
     }
 
     fn extent(&self, schema: &Schema, partitions: &[u32]) -> Option<Extent> {
-        let mut extent = Extent { positions: Vec::with_capacity(partitions.len()), newest: None, missing: 0 };
+        let mut extent =
+            Extent { positions: Vec::with_capacity(partitions.len()), newest: None, gaps: Gaps::default() };
         for (index, own) in self.each(partitions).filter(|(_, own)| own.is_whole) {
             extent.positions.push((index, own.position()));
             extent.newest = extent.newest.max(own.newest);
-            extent.missing += own.missing + own.unsealed.lost_in(&Ledger::ALL);
+            extent.gaps = [extent.gaps, own.gaps()].into_iter().sum();
         }
         // Which of an upsert table's rows are shown depends on all its partitions.
         let is_all = !schema.is_upsert || partitions.len() == self.partitions.len();
@@ -112,18 +123,34 @@ impl Rows {
         Some(Snapshot { schema: self.schema.clone(), folder: self.folder.clone(), files, batches, extent })
     }
 
-    /// For each key a JSON object, or nothing if it has no row. Only for an upsert table.
-    pub fn lookup(&self, partitions: &[u32], keys: &[impl AsRef<[u8]>]) -> Result<Option<(Vec<String>, Extent)>> {
-        let keys = match self.schema.primary_key.is_empty() {
-            true => keys.iter().map(|key| Key::of(key_text(key.as_ref()).as_bytes(), self.seed)).collect(),
+    /// For each key a JSON object, or nothing if it has no row. Only for an upsert table, whose name is `table`.
+    pub fn lookup(
+        &self,
+        table: &str,
+        partitions: &[u32],
+        given: &[impl AsRef<[u8]>],
+    ) -> Result<Option<(Vec<String>, Extent)>> {
+        let keys: Vec<_> = match self.schema.primary_key.is_empty() {
+            true => given.iter().map(|key| Key::of(key_text(key.as_ref()).as_bytes(), self.seed)).collect(),
             false => {
                 let mut decoder = Decoder::new(&self.schema, 0);
-                keys.iter().try_for_each(|key| decoder.push_key(key.as_ref())).map_err(Error::invalid)?;
+                given.iter().try_for_each(|key| decoder.push_key(key.as_ref())).map_err(Error::invalid)?;
                 self.keys_of(&decoder.finish()?.batch)?
             }
         };
         let state = self.state.read();
         let Some(extent) = state.extent(&self.schema, partitions) else { return Ok(None) };
+        for (key, given) in keys.iter().zip(given).filter(|_| extent.gaps.rejected > 0) {
+            if let Some((partition, offset)) = state.standing_reject(&self.schema, *key) {
+                let key = text::printable(given.as_ref());
+                let message = format!(
+                    "the newest record of key \"{}\", at offset {offset} of partition {partition}, did not fit table {table}, so its row is \
+                     not known; `weirgate table rejects {table}` says why",
+                    text::cut(&key, 200)
+                );
+                return Err(Error::new(api::Reason::Rejected, message));
+            }
+        }
         let shown = |(partition, offset): (usize, u64)| {
             let parts = &state.partitions[partition].parts;
             let (part, row) = locate(parts, offset);
@@ -147,19 +174,23 @@ impl Rows {
     pub fn summary(&self, partitions: &[u32]) -> Summary {
         let (state, mut summary, mut unknown) = (self.state.read(), Summary::default(), Unknown::default());
         for (_, partition) in state.each(partitions) {
-            let mut lost = partition.unsealed.lost_in(&Ledger::ALL);
+            let mut rows = count_in(&partition.parts, &(partition.ledger.position..u64::MAX));
+            let mut own_unknown = partition.unsealed.unknown_before(u64::MAX);
             for segment in &partition.ledger.segments {
-                (summary.rows, summary.rejects) = (summary.rows + segment.rows, summary.rejects + segment.rejects);
-                summary.skipped += if segment.is_skipped { segment.end - segment.start } else { 0 };
+                rows += segment.rows;
                 summary.segments += u64::from(!segment.is_skipped);
                 summary.bytes += segment.files().map(|file| file.bytes).sum::<u64>();
-                unknown.add_all(&segment.unknown_fields);
-                lost += segment.lost;
+                own_unknown.add_all(&segment.unknown_fields);
             }
-            summary.rows += count_in(&partition.parts, &(partition.ledger.position..u64::MAX));
-            summary.rejects += partition.unsealed.rejects_in(&Ledger::ALL).len() as u64;
-            unknown.add_all(&partition.unsealed.unknown_before(u64::MAX).0);
-            summary.partitions.push((partition.position(), lost));
+            let unmatched_rows = own_unknown.0.remove(Unknown::ALL_FIELDS).unwrap_or(0);
+            unknown.add_all(&own_unknown.0);
+            summary.rows += rows;
+            summary.partitions.push(PartitionSummary {
+                position: partition.position(),
+                gaps: partition.gaps(),
+                rows,
+                unmatched_rows,
+            });
         }
         let rows = if self.schema.is_upsert { state.index.rows_shown } else { summary.rows };
         Summary { rows, index_bytes: state.index.bytes(), unknown_fields: unknown.0, ..summary }
@@ -178,42 +209,47 @@ impl Rows {
                 rejects,
                 ..Default::default()
             };
-            for Segment { start, end, rows, rejects, file, is_skipped, .. } in &ledger.segments {
-                let state = if *is_skipped { SegmentState::Skipped } else { SegmentState::Online };
+            for segment @ Segment { start, end, rows, rejects, file, is_skipped, .. } in &ledger.segments {
+                let is_damaged = segment.files().any(|file| self.folder.damage(file).is_some());
+                let state = match (is_skipped, is_damaged) {
+                    (true, _) => SegmentState::Skipped,
+                    (_, true) => SegmentState::Damaged,
+                    _ => SegmentState::Online,
+                };
                 let (file, bytes) =
                     file.as_ref().map(|file| (self.folder.describe(file), file.bytes)).unwrap_or_default();
-                let source = sources.get(start).filter(|_| !is_skipped);
+                let source = sources.get(start).filter(|_| state == SegmentState::Online);
                 let replicas =
                     Vec::from_iter(source.map(|source| SegmentCopy { node: node.into(), source: *source as i32 }));
-                all.push(api::Segment { file, bytes, replicas, ..describe(*start, *end, state, *rows, *rejects) });
+                all.push(api::Segment {
+                    file,
+                    bytes,
+                    replicas,
+                    lost: segment.lost,
+                    ..describe(*start, *end, state, *rows, *rejects)
+                });
             }
             for (run, is_open) in unsealed.runs() {
                 let state = if is_open { SegmentState::Consuming } else { SegmentState::Sealed };
-                all.push(describe(
-                    run.start,
-                    run.end,
-                    state,
-                    count_in(parts, &run),
-                    unsealed.rejects_in(&run).len() as u64,
-                ));
+                let (rows, rejects) = (count_in(parts, &run), unsealed.rejects_in(&run).len() as u64);
+                all.push(api::Segment {
+                    lost: unsealed.lost_in(&run),
+                    ..describe(run.start, run.end, state, rows, rejects)
+                });
             }
         }
         all
     }
 
-    /// By partition and offset.
-    pub fn rejects(&self, partitions: &[u32]) -> Vec<Rejects> {
-        let mut all = Vec::new();
-        for (partition, Partition { ledger, held, unsealed, .. }) in self.state.read().each(partitions) {
-            for file in ledger.segments.iter().filter_map(|segment| segment.reject_file.as_ref()) {
-                all.push(Rejects {
-                    partition,
-                    stored: Some((self.folder.clone(), file.clone(), held[&file.name].clone())),
-                    unsealed: Vec::new(),
-                });
-            }
-            all.push(Rejects { partition, stored: None, unsealed: unsealed.rejects_in(&Ledger::ALL).to_vec() });
-        }
-        all
+    /// Gives the rejects of a partition that have not been dismissed, by offset.
+    pub fn rejects(&self, partition: u32) -> Vec<Rejects> {
+        self.with(partition, |Partition { ledger, held, unsealed, .. }| {
+            let some = |stored, unsealed| Rejects { stored, unsealed, dismissed_until: ledger.dismissed_until };
+            let undismissed = ledger.segments.iter().filter(|segment| segment.dismissed < segment.rejects);
+            let files = undismissed.filter_map(|segment| segment.reject_file.clone());
+            let stored =
+                files.map(|file| some(Some((self.folder.clone(), held[&file.name].clone(), file)), Vec::new()));
+            stored.chain([some(None, unsealed.rejects_in(&Ledger::ALL).to_vec())]).collect()
+        })
     }
 }

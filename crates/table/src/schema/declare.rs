@@ -4,6 +4,7 @@ use weirgate_api::text::cut;
 
 use super::types::{Column, Type, is_plain};
 use super::{MAX_DEPTH, NAME_BYTES};
+use crate::decode::times::check_format;
 use crate::{Error, Result};
 
 const TYPES: &str = "BOOLEAN, INTEGER, BIGINT, DOUBLE, DECIMAL(p,s), TEXT, JSON, DATE, TIMESTAMP, TIMESTAMP(0|3|6|9), \
@@ -43,19 +44,32 @@ impl<'a> Parser<'a> {
     }
 
     fn name(&mut self) -> Result<String, String> {
-        if !self.take("\"") {
-            return Ok(self.word().into());
-        }
-        let mut name = String::new();
+        if self.take("\"") { self.rest_of_quoted('"') } else { Ok(self.word().into()) }
+    }
+
+    /// Reads up to the closing quote. A quote that is doubled is part of the text.
+    fn rest_of_quoted(&mut self, quote: char) -> Result<String, String> {
+        let mut text = String::new();
         loop {
-            let (part, rest) = self.0.split_once('"').ok_or("a quote is never closed")?;
-            name += part;
-            self.0 = rest.strip_prefix('"').unwrap_or(rest);
-            if !rest.starts_with('"') {
-                return Ok(name);
+            let (part, rest) = self.0.split_once(quote).ok_or("a quote is never closed")?;
+            text += part;
+            self.0 = rest.strip_prefix(quote).unwrap_or(rest);
+            if !rest.starts_with(quote) {
+                return Ok(text);
             }
-            name.push('"');
+            text.push(quote);
         }
+    }
+
+    fn format(&mut self, kind: &Type) -> Result<Option<String>, String> {
+        if !(self.take("FORMAT") || self.take("format") || self.take("Format")) {
+            return Ok(None);
+        }
+        if !matches!(kind, Type::Date | Type::Timestamp(_)) {
+            return Err("only a DATE or a TIMESTAMP has a FORMAT".into());
+        }
+        let format = self.expect("'").and_then(|()| self.rest_of_quoted('\''))?;
+        check_format(&format).map(|()| Some(format))
     }
 
     fn columns(&mut self, depth: usize) -> Result<Vec<Column>, String> {
@@ -70,7 +84,8 @@ impl<'a> Parser<'a> {
             if !names.insert(name.clone()) {
                 return Err(format!("two are named {name:?}"));
             }
-            columns.push(Column { name, kind: self.kind(depth)? });
+            let kind = self.kind(depth)?;
+            columns.push(Column { name, format: self.format(&kind)?, kind });
         }
         Ok(columns)
     }
@@ -143,6 +158,8 @@ fn what_is_written_reads_back_and_slips_are_named() {
     let stored = r#"Id INTEGER, "a ""b""" TEXT, at TIMESTAMP(0), p STRUCT(x DECIMAL(5,2)[], "1" DOUBLE)[]"#;
     assert_eq!(super::write_columns(&parse_columns(given).unwrap()), stored);
     assert_eq!(parse_columns(stored), parse_columns(given));
+    let formatted = "d DATE FORMAT '%d %b ''%y', t TIMESTAMP(6) FORMAT '%s'";
+    assert_eq!(super::write_columns(&parse_columns(formatted).unwrap()), formatted);
     for (text, cause) in [
         ("a", "expected a type"),
         ("first name TEXT", "NAME is not a type"),
@@ -150,6 +167,9 @@ fn what_is_written_reads_back_and_slips_are_named() {
         ("a INT, a INT", "two are named"),
         ("a INT,", "expected a name"),
         ("a DECIMAL", "DECIMAL(12,2)"),
+        ("a TEXT FORMAT '%d'", "only a DATE"),
+        ("a DATE FORMAT 'DD/MM/YYYY'", "such as '%d/%m/%Y'"),
+        ("a DATE FORMAT '%d/%m'", "such as '%d/%m/%Y'"),
         (&"a STRUCT(".repeat(99), "nested"),
         (&format!("a INT{}", "[]".repeat(99)), "nested"),
     ] {

@@ -6,7 +6,8 @@ mod types;
 use arrow::datatypes::SchemaRef;
 
 pub use self::declare::parse_columns;
-pub use self::types::{Column, Type, is_json, type_name, write_columns};
+pub use self::types::{Column, Type, is_json, quoted, type_name, write_columns};
+use crate::decode::csv::NullMarkers;
 use crate::{Error, Result};
 
 pub const MAX_COLUMNS: usize = 1000;
@@ -37,9 +38,20 @@ const EXTRAS: [(&str, Type); 6] = [
 pub const HIDDEN: [&str; 4] = ["_partition", "_offset", "_timestamp", "_key"];
 /// In a query's snapshot of an upsert table, whether a row is the one that its key shows.
 pub const SHOWN: &str = "_shown";
+const RENAMED_SUFFIX: &str = "_field";
 
 pub fn is_reserved(name: &str) -> bool {
     name == SHOWN || EXTRAS.iter().any(|(extra, _)| *extra == name)
+}
+
+/// Gives the name of the column for a field. A field that has the name of an extra column gets another.
+pub fn column_for_field(field: &str) -> String {
+    if is_reserved(field) { format!("{field}{RENAMED_SUFFIX}") } else { field.into() }
+}
+
+/// Gives the field that a column reads if that has another name, as `_key` is for `_key_field`.
+pub fn renamed_field(column: &str) -> Option<&str> {
+    column.strip_suffix(RENAMED_SUFFIX).filter(|field| is_reserved(field))
 }
 
 #[derive(Clone, Debug, Default)]
@@ -55,20 +67,27 @@ pub struct Schema {
     pub(crate) is_upsert: bool,
     pub(crate) primary_key: Vec<usize>,
     pub(crate) version: Option<usize>,
+    pub(crate) nulls: NullMarkers,
     /// With the extra columns.
     pub arrow: SchemaRef,
     pub(crate) json_names: Vec<Vec<u8>>,
 }
 
 impl Schema {
-    pub fn new(columns: Vec<Column>, upsert: Option<Upsert>) -> Result<Self> {
+    pub fn new(columns: Vec<Column>, upsert: Option<Upsert>, nulls: NullMarkers) -> Result<Self> {
         if columns.iter().map(|column| column.kind.width()).sum::<usize>() > MAX_COLUMNS {
             return Err(Error::invalid(format!(
                 "a table may have {MAX_COLUMNS} columns, nested ones included; declare fewer, or some as JSON"
             )));
         }
         for (at, Column { name, .. }) in columns.iter().enumerate() {
-            if is_reserved(name) || columns[..at].iter().any(|earlier| earlier.name == *name) {
+            if is_reserved(name) {
+                let renamed = column_for_field(name);
+                return Err(Error::invalid(format!(
+                    "every table has a column named {name} already; to read a field of that name, call its column {renamed}"
+                )));
+            }
+            if columns[..at].iter().any(|earlier| earlier.name == *name) {
                 return Err(Error::invalid(format!("the table has a column named {name:?} already")));
             }
         }
@@ -107,7 +126,17 @@ impl Schema {
             is_upsert,
             primary_key,
             version,
+            nulls,
         })
+    }
+
+    /// Gives the schema of a table that has only this one's primary key.
+    pub(crate) fn of_primary_key(&self) -> Result<Self> {
+        let mut columns = Vec::from_iter(self.primary_key.iter().map(|at| self.columns[*at].clone()));
+        let primary_key = columns.iter().map(|column| column.name.clone()).collect();
+        columns.sort_by(|one, other| one.name.cmp(&other.name));
+        columns.dedup();
+        Self::new(columns, Some(Upsert { primary_key, version_column: None }), self.nulls.clone())
     }
 
     pub fn is_upsert(&self) -> bool {

@@ -12,6 +12,8 @@ const JSON_MARK: &str = "weirgate.json";
 pub struct Column {
     pub name: String,
     pub kind: Type,
+    /// For a date or a timestamp, a pattern of `strftime` that its values may have, besides ISO 8601.
+    pub format: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -33,7 +35,19 @@ pub enum Type {
 
 impl Column {
     pub fn type_name(&self) -> String {
-        self.kind.to_string()
+        match &self.format {
+            Some(format) => format!("{} FORMAT '{}'", self.kind, format.replace('\'', "''")),
+            None => self.kind.to_string(),
+        }
+    }
+
+    /// Whether it, or a column inside it, has a format.
+    pub fn has_format(&self) -> bool {
+        let mut kind = &self.kind;
+        while let Type::List(item) = kind {
+            kind = item;
+        }
+        self.format.is_some() || matches!(kind, Type::Struct(columns) if columns.iter().any(Self::has_format))
     }
 
     /// Text is held as views, which queries are quickest on. Parquet's reader gives those only at the top level.
@@ -111,7 +125,7 @@ pub fn is_plain(letter: char) -> bool {
     letter.is_alphanumeric() || letter == '_'
 }
 
-fn quoted(name: &str) -> String {
+pub fn quoted(name: &str) -> String {
     match name.chars().all(is_plain) && name.starts_with(|first: char| !first.is_numeric()) {
         true => name.into(),
         false => format!("\"{}\"", name.replace('"', "\"\"")),
@@ -120,7 +134,11 @@ fn quoted(name: &str) -> String {
 
 /// As [`super::parse_columns`] takes them. This is also how they are stored.
 pub fn write_columns(columns: &[Column]) -> String {
-    columns.iter().map(|column| format!("{} {}", quoted(&column.name), column.kind)).collect::<Vec<_>>().join(", ")
+    columns
+        .iter()
+        .map(|column| format!("{} {}", quoted(&column.name), column.type_name()))
+        .collect::<Vec<_>>()
+        .join(", ")
 }
 
 impl fmt::Display for Type {

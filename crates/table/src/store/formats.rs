@@ -5,7 +5,7 @@
 //!
 //! A file of rejects is one byte of version, and then [`Reject`] messages, each after its length as a varint.
 
-use std::io::{self, BufWriter};
+use std::io::{self, BufWriter, Seek};
 
 use arrow::array::{RecordBatch, new_null_array};
 use arrow::buffer::Buffer;
@@ -112,13 +112,25 @@ pub fn read_rejects(folder: &Folder, file: &StoredFile) -> Result<Vec<Reject>> {
 /// The same rows, in a mapped file that the kernel can page out. They can be read by row, as Parquet cannot.
 pub fn mapped(folder: &Folder, schema: &SchemaRef, batches: &[RecordBatch]) -> Result<Vec<RecordBatch>, ArrowError> {
     let mut writer = StreamWriter::try_new(BufWriter::new(folder.scratch()?), schema)?;
-    batches.iter().try_for_each(|batch| writer.write(batch))?;
+    let mut ends = Vec::new();
+    for batch in batches {
+        writer.write(batch)?;
+        ends.push(writer.get_mut().stream_position()? as usize);
+    }
     let file = writer.into_inner()?.into_inner().map_err(io::IntoInnerError::into_error)?;
     #[allow(unsafe_code, reason = "FFI")]
     // SAFETY: the file has no name and is written no more, so nothing can change it under the map.
-    let map = unsafe { memmap2::Mmap::map(&file) }?;
-    let (mut bytes, mut decoder) = (Buffer::from(Bytes::from_owner(map)), StreamDecoder::new());
-    std::iter::from_fn(|| decoder.decode(&mut bytes).transpose()).collect()
+    let map = Bytes::from_owner(unsafe { memmap2::Mmap::map(&file) }?);
+    let (mut decoder, mut mapped, mut start) = (StreamDecoder::new(), Vec::new(), 0);
+    for end in ends.into_iter().chain([map.len()]) {
+        // A query is charged for the whole buffer of a batch that it keeps, so each batch gets a buffer of its own.
+        let mut bytes = Buffer::from(map.slice(start..end));
+        while let Some(batch) = decoder.decode(&mut bytes)? {
+            mapped.push(batch);
+        }
+        start = end;
+    }
+    Ok(mapped)
 }
 
 #[test]

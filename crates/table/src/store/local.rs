@@ -17,6 +17,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use weirgate_api::{Error, Reason};
 
+use super::blocks::BlockHashes;
 use super::{is_full, names_in};
 use crate::Result;
 
@@ -34,13 +35,19 @@ pub struct Local {
 #[derive(Debug, Default)]
 pub struct Held {
     pub path: PathBuf,
-    pub(super) is_checked: AtomicBool,
+    /// They are known once the whole file has been checked, and until a read finds it changed.
+    pub(super) blocks: Mutex<Option<BlockHashes>>,
     is_retired: AtomicBool,
     /// Of a table that has been deleted, whose last file takes the folder with it.
     pub(super) is_orphan: AtomicBool,
 }
 
 impl Held {
+    /// Notes that the local file has this content, which has the right hash.
+    pub(super) fn note_checked(&self, content: &[u8]) {
+        *self.blocks.lock() = Some(BlockHashes::of(content));
+    }
+
     pub fn retire(&self) {
         self.is_retired.store(true, Relaxed);
     }
@@ -128,6 +135,6 @@ impl Local {
             draft.write_all(bytes)?;
             draft.persist(&held.path).map_err(io::Error::from)
         };
-        write().map(|_| held.is_checked.store(true, Relaxed)).map_err(|error| no_copy(&root, error))
+        write().map(|_| held.note_checked(bytes)).map_err(|error| no_copy(&root, error))
     }
 }

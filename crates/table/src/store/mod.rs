@@ -8,6 +8,7 @@
 //! ```
 //! Only the journal says which files count. Queries read local files alone: see `local`.
 
+mod blocks;
 mod folder;
 pub mod formats;
 mod local;
@@ -49,9 +50,8 @@ pub struct Store {
     prefix: Key,
     cluster: String,
     local: Local,
-    /// Each has a whole file in memory.
-    downloads: Semaphore,
-    checks: Semaphore,
+    /// Each check or download has a whole file in memory.
+    reads: Semaphore,
 }
 
 fn is_full(error: &std::io::Error) -> bool {
@@ -86,7 +86,8 @@ pub fn storage_error(action: &str, what: impl std::fmt::Display, error: &(dyn st
 }
 
 pub fn damaged(what: impl std::fmt::Display, cause: impl std::fmt::Display) -> Error {
-    let advice = "Restore it from a backup, or read its records again with `weirgate table seek`";
+    let advice =
+        "The table rebuilds it if the stream still has its records, and otherwise `weirgate lag` says what to do";
     Error::new(Reason::Damaged, format!("{what} cannot be read: {cause}. {advice}"))
 }
 
@@ -122,8 +123,7 @@ impl Store {
             prefix,
             cluster,
             local,
-            downloads: Semaphore::new(FILES_AT_ONCE),
-            checks: Semaphore::new(FILES_AT_ONCE),
+            reads: Semaphore::new(FILES_AT_ONCE),
         }))
     }
 

@@ -24,7 +24,7 @@ use weirgate_client::{Client, NewRecord};
 use weirgate_node::Config;
 
 use self::trace::Trace;
-use crate::cli::{DEMO_WORKER, Format};
+use crate::cli::DEMO_WORKER;
 use crate::commands::group::describe;
 use crate::commands::work::flags::{PipelineFlags, PoolFlags};
 use crate::commands::{call, lag, sql, work};
@@ -177,7 +177,7 @@ async fn play(connection: &Connection, trace: PathBuf, signals: &Signals) -> any
     say(format_args!("   {ok}  parallel: up to {} orders ran at once, from one partition", trace.most_at_once));
     say(format_args!("   {ok}  the kill cost a rerun of {}", count(trace.rerun, "order")));
     step(9, format_args!("The rows outlive the stream's records: weirgate sql \"{QUERY}\""));
-    sql::ask(client, QueryRequest { sql: QUERY.into(), ..Default::default() }, Format::Text).await?;
+    sql::ask(client, QueryRequest { sql: QUERY.into(), ..Default::default() }, sql::Style::FOR_PEOPLE).await?;
     say("\nNow with your own data and code:");
     say("   weirgate produce orders orders.csv --key-field customer --data ./data");
     say("   weirgate work orders --workers 8 --drain --data ./data -- python3 worker.py");

@@ -114,6 +114,8 @@ fn every_call_is_served_as_json() {
         ("Tables/Query", r#""sql":"SELECT a + $1 AS b FROM t","params":["2"]"#.into(), "/rows", json!("{\"b\":3}\n")),
         ("Tables/Lookup", format!(r#"{table},"keys":["aw=="]"#), "/rows/0", json!(r#"{"a":1}"#)),
         ("Tables/ListRejects", table.into(), "/rejects/0/record/offset", json!(2)),
+        ("Tables/DismissRejects", table.into(), "/dismissed", json!(1)),
+        ("Tables/DropDamagedSegments", table.into(), "/rows", json!(1)),
         ("Tables/SealTable", table.into(), "/segments", json!(1)),
         ("Tables/ListSegments", table.into(), "/segments/0/state", json!("SEGMENT_STATE_ONLINE")),
         ("Tables/PauseTable", table.into(), "/paused", json!(true)),

@@ -72,7 +72,8 @@ fn a_spreadsheet_s_file_gives_the_records_of_the_clean_one() {
     site.write("clean.csv", "name,zip\nZoë,007\n");
     site.write("saved.csv", b"Customers;\r\n;\r\nname;zip\r\nZo\xeb;007\r\n");
     site.run("produce s clean.csv --key-field name").exits(0, "made stream s, with 1 partition");
-    site.run("produce s saved.csv --key-field NAME").exits(0, "line 3 is taken as the header").exits(0, "Windows-1252");
+    site.run("produce s saved.csv --key-field NAME").exits(1, "line 4: it is not UTF-8").exits(1, "--encoding");
+    site.run("produce s saved.csv --key-field NAME --encoding windows-1252").exits(0, "line 3 is taken as the header");
     let records = site.run("consume s --drain --format json").ok().json_lines();
     for (record, delimiter) in records.iter().zip([",", ";"]) {
         assert_eq!(
@@ -124,11 +125,16 @@ fn a_bad_line_is_reported_with_exactly_what_was_written() {
     site.write("good.jsonl", "{\"id\":1}\n".repeat(50_000));
     site.write("bad.jsonl", "{\"id\":2}\n\n{\"id\":3}\n{\"id\":\n{\"id\":4}\n");
     site.run("produce s good.jsonl missing.jsonl").exits(1, "cannot read missing.jsonl");
+    site.run("produce s good.jsonl bad.jsonl")
+        .exits(1, "bad.jsonl: line 4: it is not JSON")
+        .exits(1, "Nothing was written");
     let output = site
-        .run("produce s good.jsonl bad.jsonl --key-field id --format json")
-        .exits(1, "bad.jsonl: line 4: it is not JSON");
-    let output = output
-        .exits(1, "Written: 50,002 records, up to and including line 3 of bad.jsonl. Nothing after that was written.");
+        .feed("produce s good.jsonl - --key-field id --format json", site.read("bad.jsonl"))
+        .exits(1, "standard input: line 4: it is not JSON")
+        .exits(
+            1,
+            "Written: 50,002 records, up to and including line 3 of standard input. Nothing after that was written.",
+        );
     assert!(output.json_lines()[0]["mark"].as_str().unwrap().ends_with(":0:50001"));
     assert_eq!(site.json("stream show s")["partitions"][0]["end"], 50_002);
     site.feed("produce t --input lines", "x".repeat(5 << 20))

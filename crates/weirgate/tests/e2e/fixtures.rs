@@ -66,6 +66,9 @@ fn check(site: &Site) {
     assert_eq!(latest, json!([[90], [102], [103], [104], [95], [96], [97], [98], [99]]));
     assert_eq!(site.json("get latest k5"), json!({"n": 95, "k": "k5"}));
     assert_eq!(each(site, "table rejects latest", "value"), json!([["not JSON"]]));
+    let table = site.json("table show latest");
+    assert_eq!(table["settings"]["on_loss"], "continue");
+    assert_eq!(table["settings"]["null"], json!(["NA", "N/A", "n/a", "#N/A", "NULL", "\\N"]));
 }
 
 fn go_on(site: &Site) {
@@ -78,4 +81,7 @@ fn go_on(site: &Site) {
     site.feed("produce s --key-field k", r#"{"n":1000,"k":"k1"}"#).ok();
     site.run("table seal latest").ok();
     assert_eq!(site.rows("SELECT count(*), max(n) FROM latest"), json!([[10, 1000]]));
+    site.feed("produce s --key-field n", "n,k\n1001,NA\n").ok();
+    assert_eq!(site.rows("SELECT k FROM latest WHERE n = 1001"), json!([[null]]), "it keeps its markers, in text too");
+    assert_eq!(site.json("table rejects latest --dismiss")["dismissed"], 1);
 }

@@ -105,7 +105,9 @@ fn deep_json() {
 
 #[test]
 fn text_that_a_query_would_multiply() {
-    let site = Site::with_server();
+    let mut site = Site::without_server();
+    site.flags += " --query-memory 64MiB";
+    site.start_server();
     let (many, much) = ("repeat('a', 1000000)", "repeat('b', 1000000)");
     for text in [
         "repeat('a', 1000000000000)".into(),
@@ -115,7 +117,7 @@ fn text_that_a_query_would_multiply() {
         r"regexp_replace(repeat('a', 10000000), '(a+)', repeat('\1', 16))".into(),
         format!("list_join(string_to_array(repeat('a,', 100000), ','), {much})"),
     ] {
-        site.sql(&format!("SELECT length({text})"), "").exits(2, "would make too much text");
+        site.sql(&format!("SELECT length({text})"), "").exits(1, "narrow it");
     }
     assert_eq!(site.rows(&format!("SELECT length(replace({many} || 'c', 'c', {much}))")), json!([[2_000_000]]));
     assert_eq!(site.rows(r"SELECT regexp_replace('ab ab', '(a)(b)', '\2\1', 'g')"), json!([["ba ba"]]));
@@ -128,10 +130,10 @@ fn a_compression_bomb_is_never_unpacked() {
     let site = Site::with_server();
     site.run("stream create s").ok();
     capped(&site, "head -c 300M /dev/zero | gzip -1 >bomb.gz").ok();
-    capped(&site, "weirgate produce s bomb.gz").exits(1, "gzip");
+    capped(&site, "weirgate produce s bomb.gz").exits(1, "unpack it if it is compressed");
     let (bomb, address) = (std::fs::read(site.path("bomb.gz")).unwrap(), site.address.as_ref().unwrap());
     let (status, body) = http_with(address, "POST /v1/streams/s/records", &["Content-Encoding: gzip"], &bomb);
-    assert!(status == 400 && body.contains("gzip"), "{body}");
+    assert!(status == 400 && body.contains("compressed"), "{body}");
     let message = [&[1][..], &(bomb.len() as u32).to_be_bytes(), &bomb].concat();
     let headers = ["Content-Type: application/grpc", "grpc-encoding: gzip"];
     assert_eq!(http_with(address, "POST /weirgate.v1.Streams/Produce", &headers, message).1, "");

@@ -216,8 +216,8 @@ fn a_table_file_that_the_disk_fails_to_read_is_not_called_damaged() {
         let (_, body) = site.http("POST /v1/sql", r#"{"sql":"SELECT n FROM t"}"#);
         assert!(body.contains("STORAGE_FAILED") && body.contains("Input/output error"), "{call}: {body}");
     };
-    // While its hash is checked, its path is resolved, and its footer is read.
-    ["read", "readlink,readlinkat", "pread64"].into_iter().for_each(fails_at);
+    // While its hash is checked, and its footer is read.
+    ["read", "pread64"].into_iter().for_each(fails_at);
     assert_eq!(site.rows("SELECT n FROM t"), json!([[7]]));
     // While its rows are read.
     fails_at("pread64");

@@ -35,7 +35,7 @@ fn escapes_stay_text_in_a_terminal() {
         "sql 'SELECT *, _key FROM t' --format csv",
         "sql 'SELECT *, _key FROM t' --format json",
         "sql 'SELECT CAST(_key AS INTEGER) FROM t'",
-        "sql 'SELECT nothing FROM t'",
+        "sql 'DESCRIBE t'",
         "get t \"$(cat hostile)\"",
         "produce s hostile --input jsonl",
     ] {

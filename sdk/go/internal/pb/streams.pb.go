@@ -142,7 +142,7 @@ const (
 	LagStatus_LAG_STATUS_HELD       LagStatus = 4
 	LagStatus_LAG_STATUS_RETRYING   LagStatus = 5
 	LagStatus_LAG_STATUS_OUTAGE     LagStatus = 6
-	// It goes on only after a seek.
+	// It needs an operator. The reason says what to do.
 	LagStatus_LAG_STATUS_STOPPED LagStatus = 7
 	// No field of any record that a table has read is one of its columns, so all its rows are null.
 	LagStatus_LAG_STATUS_UNMATCHED LagStatus = 8

@@ -1234,13 +1234,16 @@ type Segment struct {
 	End       uint64                 `protobuf:"varint,3,opt,name=end,proto3" json:"end,omitempty"`
 	State     SegmentState           `protobuf:"varint,4,opt,name=state,proto3,enum=weirgate_sdk.SegmentState" json:"state,omitempty"`
 	// In an upsert table, with deletes and rows that have been replaced.
-	Rows    uint64 `protobuf:"varint,5,opt,name=rows,proto3" json:"rows,omitempty"`
+	Rows uint64 `protobuf:"varint,5,opt,name=rows,proto3" json:"rows,omitempty"`
+	// With those that have been dismissed.
 	Rejects uint64 `protobuf:"varint,6,opt,name=rejects,proto3" json:"rejects,omitempty"`
 	// The path or URL of its Parquet file, if it has one.
 	File  string `protobuf:"bytes,7,opt,name=file,proto3" json:"file,omitempty"`
 	Bytes uint64 `protobuf:"varint,8,opt,name=bytes,proto3" json:"bytes,omitempty"`
 	// Those that have it online.
-	Replicas      []*SegmentCopy `protobuf:"bytes,9,rep,name=replicas,proto3" json:"replicas,omitempty"`
+	Replicas []*SegmentCopy `protobuf:"bytes,9,rep,name=replicas,proto3" json:"replicas,omitempty"`
+	// How many of its offsets were lost.
+	Lost          uint64 `protobuf:"varint,10,opt,name=lost,proto3" json:"lost,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1336,6 +1339,13 @@ func (x *Segment) GetReplicas() []*SegmentCopy {
 		return x.Replicas
 	}
 	return nil
+}
+
+func (x *Segment) GetLost() uint64 {
+	if x != nil {
+		return x.Lost
+	}
+	return 0
 }
 
 type SegmentCopy struct {
@@ -2524,7 +2534,7 @@ const file_weirgate_sdk_tables_proto_rawDesc = "" +
 	"\vOffsetRange\x12\x1c\n" +
 	"\tpartition\x18\x01 \x01(\rR\tpartition\x12\x14\n" +
 	"\x05start\x18\x02 \x01(\x04R\x05start\x12\x10\n" +
-	"\x03end\x18\x03 \x01(\x04R\x03end\"\x90\x02\n" +
+	"\x03end\x18\x03 \x01(\x04R\x03end\"\xa4\x02\n" +
 	"\aSegment\x12\x1c\n" +
 	"\tpartition\x18\x01 \x01(\rR\tpartition\x12\x14\n" +
 	"\x05start\x18\x02 \x01(\x04R\x05start\x12\x10\n" +
@@ -2534,7 +2544,9 @@ const file_weirgate_sdk_tables_proto_rawDesc = "" +
 	"\arejects\x18\x06 \x01(\x04R\arejects\x12\x12\n" +
 	"\x04file\x18\a \x01(\tR\x04file\x12\x14\n" +
 	"\x05bytes\x18\b \x01(\x04R\x05bytes\x125\n" +
-	"\breplicas\x18\t \x03(\v2\x19.weirgate_sdk.SegmentCopyR\breplicas\"S\n" +
+	"\breplicas\x18\t \x03(\v2\x19.weirgate_sdk.SegmentCopyR\breplicas\x12\x12\n" +
+	"\x04lost\x18\n" +
+	" \x01(\x04R\x04lost\"S\n" +
 	"\vSegmentCopy\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x120\n" +
 	"\x06source\x18\x02 \x01(\x0e2\x18.weirgate_sdk.CopySourceR\x06source\"\x8d\x02\n" +

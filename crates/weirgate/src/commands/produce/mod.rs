@@ -12,7 +12,7 @@ use tokio::sync::mpsc::Receiver;
 use weirgate_api::text::count;
 use weirgate_api::{Mark, ProduceRequest, Reason, limits, rest};
 use weirgate_client::Client;
-use weirgate_input::{Options, parse_delimiter};
+use weirgate_input::{Options, Quote, TotalRow, parse_delimiter};
 
 use self::parsing::{Batch, Input};
 use super::call;
@@ -23,7 +23,7 @@ use crate::{Exit, terminal};
 const REQUEST_BYTES: usize = 1 << 20;
 
 const EXAMPLES: &str = "\
-The format, delimiter and encoding are worked out from the input; where that is ambiguous, it stops and says so.
+The format and the delimiter are worked out from the input; where that is ambiguous, it stops and says so.
 
 Examples:
   weirgate produce orders orders.csv --key-field customer
@@ -62,9 +62,17 @@ pub struct Args {
     #[arg(long, value_name = "C", value_parser = parse_delimiter)]
     delimiter: Option<u8>,
 
-    /// Such as utf-8, utf-16le, windows-1252 or shift_jis; `binary` keeps the bytes of plain lines
+    /// Such as utf-16le, windows-1252 or shift_jis; `binary` keeps the bytes of plain lines [default: by its byte-order mark, or utf-8]
     #[arg(long, value_name = "E")]
     encoding: Option<String>,
+
+    /// For CSV: whether quotes go around cells, or are text [default: double, unless tabs leave that in doubt]
+    #[arg(long, value_name = "WHAT", value_parser = named::<Quote>())]
+    quote: Option<Quote>,
+
+    /// For CSV: what to do with a row that sums those above it [default: stop, and name it]
+    #[arg(long, value_name = "WHAT", value_parser = named::<TotalRow>())]
+    total_row: Option<TotalRow>,
 }
 
 struct Writer<'a> {
@@ -80,7 +88,7 @@ struct Writer<'a> {
 }
 
 pub async fn run(args: Args, client: &Client, format: Format) -> anyhow::Result<Exit> {
-    let Args { stream, files, key_field, key, partition, input, delimiter, encoding } = args;
+    let Args { stream, files, key_field, key, partition, input, delimiter, encoding, quote, total_row } = args;
     limits::check_stream_name(&stream)?;
     let options = Options {
         format: input,
@@ -89,6 +97,8 @@ pub async fn run(args: Args, client: &Client, format: Format) -> anyhow::Result<
         key: key.map(|key| key.into_vec().into()),
         delimiter,
         encoding,
+        quote,
+        total_row,
     };
     let inputs = Input::check_all(files)?;
     let bar = match inputs.iter().map(|input| input.size).sum::<Option<u64>>() {

@@ -14,6 +14,8 @@ use weirgate_input::{Options, Records};
 const WAITING_BATCHES: usize = 16;
 const BATCH_BYTES: usize = 128 << 10;
 const RECORD_OVERHEAD: usize = 32;
+/// A file of up to this size is read twice, so that a fault in it is found before any of it is written.
+const CHECKED_BYTES: u64 = 16 << 20;
 
 pub struct Input {
     path: PathBuf,
@@ -40,6 +42,20 @@ impl Input {
 
     pub fn is_stdin(&self) -> bool {
         self.path == Path::new("-")
+    }
+
+    fn options(&self, given: &Options) -> Options {
+        Options {
+            extension: self.path.extension().map(|extension| extension.to_string_lossy().into()),
+            ..given.clone()
+        }
+    }
+
+    fn check_content(&self, options: &Options) -> anyhow::Result<()> {
+        if self.size.is_some_and(|size| size <= CHECKED_BYTES) {
+            Records::new(File::open(&self.path)?, self.options(options))?.try_for_each(|item| item.map(drop))?;
+        }
+        Ok(())
     }
 
     fn name(&self) -> String {
@@ -101,6 +117,11 @@ impl Read for Eager<'_> {
 pub fn start(inputs: Vec<Input>, options: Options) -> Receiver<Batch> {
     let (batches, receiver) = mpsc::channel(WAITING_BATCHES);
     std::thread::spawn(move || {
+        let check = |input: &Input| input.check_content(&options).map_err(|error| anyhow!("{}: {error}", input.name()));
+        if let Err(error) = inputs.iter().try_for_each(check) {
+            let _ = batches.blocking_send(Batch { error: Some(error), ..Batch::default() });
+            return;
+        }
         for input in inputs {
             let gatherer = RefCell::new(Gatherer {
                 batches: batches.clone(),
@@ -121,8 +142,7 @@ pub fn start(inputs: Vec<Input>, options: Options) -> Receiver<Batch> {
 
 fn parse(input: &Input, options: &Options, gatherer: &RefCell<Gatherer>) -> anyhow::Result<()> {
     let file: Box<dyn Read> = if input.is_stdin() { Box::new(io::stdin()) } else { Box::new(File::open(&input.path)?) };
-    let extension = input.path.extension().map(|extension| extension.to_string_lossy().into());
-    let mut records = Records::new(Eager(file, gatherer), Options { extension, ..options.clone() })?;
+    let mut records = Records::new(Eager(file, gatherer), input.options(options))?;
     loop {
         let item = records.next();
         records.take_notes().iter().for_each(|note| tracing::info!("{}: {note}", input.name()));

@@ -13,6 +13,7 @@ use weirgate_api::{Bound, Error, LookupRequest, Mark, QueryRequest, Reason};
 use weirgate_client::Client;
 
 use self::printing::Printer;
+pub use self::printing::Style;
 use super::call;
 use crate::Exit;
 use crate::cli::{Format, positive_duration, staleness};
@@ -60,6 +61,22 @@ impl From<Freshness> for Option<Bound> {
     }
 }
 
+#[derive(clap::Args)]
+struct Output {
+    /// With --format csv, put no ' before text that a spreadsheet would run, such as =1+1 or @amy
+    #[arg(long)]
+    raw: bool,
+}
+
+impl Output {
+    fn style(&self, format: Format) -> Result<Style, Error> {
+        match (self.raw, format) {
+            (true, Format::Text | Format::Json) => Err(Error::invalid("--raw is for CSV; add --format csv")),
+            (is_raw, _) => Ok(Style { format, is_raw }),
+        }
+    }
+}
+
 /// Query tables with SQL
 #[derive(clap::Args)]
 #[command(after_help = SQL_EXAMPLES)]
@@ -72,6 +89,8 @@ pub struct Args {
     #[arg(long, value_name = "D", value_parser = positive_duration)]
     timeout: Option<Duration>,
     #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
     freshness: Freshness,
 }
 
@@ -83,14 +102,17 @@ pub struct GetArgs {
     #[arg(required = true, value_name = "KEY", allow_negative_numbers = true)]
     keys: Vec<OsString>,
     #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
     freshness: Freshness,
 }
 
 pub async fn run(
-    Args { query, params, timeout, freshness }: Args,
+    Args { query, params, timeout, output, freshness }: Args,
     client: &Client,
     format: Format,
 ) -> anyhow::Result<Exit> {
+    let style = output.style(format)?;
     // Beside a column of text, a number is taken as it was written.
     let as_json = |text: String| {
         if text.trim() == text && text.parse::<Number>().is_ok() { text } else { json!(text).to_string() }
@@ -102,8 +124,8 @@ pub async fn run(
         timeout_ms: timeout.map(millis),
     };
     match query {
-        Some(sql) => ask(client, QueryRequest { sql, ..request }, format).await?,
-        None => shell::run(client, request, format).await?,
+        Some(sql) => ask(client, QueryRequest { sql, ..request }, style).await?,
+        None => shell::run(client, request, style).await?,
     }
     Ok(Exit::Done)
 }
@@ -116,14 +138,14 @@ async fn again_if_cut_off<T>(read: impl AsyncFn() -> Result<T, Error>) -> Result
     }
 }
 
-pub async fn ask(client: &Client, request: QueryRequest, format: Format) -> anyhow::Result<()> {
+pub async fn ask(client: &Client, request: QueryRequest, style: Style) -> anyhow::Result<()> {
     let begin = async || {
         let mut responses = call!(client.tables().query(request.clone()))?;
         let first = responses.message().await?.unwrap_or_default();
         Ok((first, responses.message().await?, responses))
     };
     let (first, second, mut responses) = again_if_cut_off(begin).await?;
-    let mut printer = Printer::new(first.columns, format);
+    let mut printer = Printer::new(first.columns, style);
     second.map_or(Ok(()), |response| printer.add(response.rows.lines()))?;
     while let Some(response) = responses.message().await.map_err(Error::from)? {
         printer.add(response.rows.lines())?;
@@ -131,11 +153,16 @@ pub async fn ask(client: &Client, request: QueryRequest, format: Format) -> anyh
     printer.finish(&first.freshness.unwrap_or_default())
 }
 
-pub async fn get(GetArgs { table, keys, freshness }: GetArgs, client: &Client, format: Format) -> anyhow::Result<Exit> {
+pub async fn get(
+    GetArgs { table, keys, output, freshness }: GetArgs,
+    client: &Client,
+    format: Format,
+) -> anyhow::Result<Exit> {
+    let style = output.style(format)?;
     let keys: Vec<_> = keys.into_iter().map(|key| key.into_vec().into()).collect();
     let request = LookupRequest { table: table.clone(), keys: keys.clone(), bound: freshness.into() };
     let found = again_if_cut_off(async || call!(client.tables().lookup(request.clone()))).await?;
-    let mut printer = Printer::new(found.columns, format);
+    let mut printer = Printer::new(found.columns, style);
     printer.add(found.rows.iter().filter(|row| !row.is_empty()).map(String::as_str))?;
     printer.finish(&found.freshness.unwrap_or_default())?;
     let missing: Vec<_> = keys

@@ -15,9 +15,22 @@ use crate::output::Layout;
 /// Columns are as wide as this many rows need, or this much text.
 const MEASURED: (usize, usize) = (1000, 4 << 20);
 
+/// How an answer is to be printed.
+#[derive(Clone, Copy)]
+pub struct Style {
+    pub format: Format,
+    /// Whether CSV is for a program, and so needs no guard against formulas.
+    pub is_raw: bool,
+}
+
+impl Style {
+    pub const FOR_PEOPLE: Self = Self { format: Format::Text, is_raw: false };
+}
+
 pub struct Printer {
     columns: Vec<Column>,
     format: Format,
+    is_raw: bool,
     layout: Layout,
     /// Rows for people, while their widths are being measured.
     waiting: Option<Vec<Vec<String>>>,
@@ -30,11 +43,11 @@ fn is_number(column: &Column) -> bool {
         && !column.r#type.ends_with(']')
 }
 
-/// A spreadsheet would run text that looks like a formula, so that gets a quote mark first.
-fn csv_line<'a>(cells: impl Iterator<Item = Option<Cow<'a, str>>>) -> String {
+/// A spreadsheet would run text that looks like a formula, so that gets a quote mark first, unless it is raw.
+fn csv_line<'a>(cells: impl Iterator<Item = Option<Cow<'a, str>>>, is_raw: bool) -> String {
     let cell = |text: Cow<'_, str>| {
         let is_formula = text.starts_with(['=', '+', '-', '@', '\t', '\r']) && text.parse::<f64>().is_err();
-        let text = if is_formula { format!("'{text}") } else { text.into() };
+        let text = if is_formula && !is_raw { format!("'{text}") } else { text.into() };
         if text.is_empty() || text.contains([',', '"', '\n', '\r']) {
             format!("\"{}\"", text.replace('"', "\"\""))
         } else {
@@ -45,12 +58,12 @@ fn csv_line<'a>(cells: impl Iterator<Item = Option<Cow<'a, str>>>) -> String {
 }
 
 impl Printer {
-    pub fn new(columns: Vec<Column>, format: Format) -> Self {
+    pub fn new(columns: Vec<Column>, Style { format, is_raw }: Style) -> Self {
         let (layout, names) = (
             Layout::new(columns.iter().map(is_number)),
             columns.iter().map(|column| printable(column.name.as_bytes())).collect(),
         );
-        Self { columns, format, layout, waiting: Some(vec![names]), waiting_bytes: 0, rows: 0 }
+        Self { columns, format, is_raw, layout, waiting: Some(vec![names]), waiting_bytes: 0, rows: 0 }
     }
 
     /// Numbers are left as they were written, so that none is rounded.
@@ -73,7 +86,7 @@ impl Printer {
             self.rows += 1;
             match self.format {
                 Format::Json => out.extend([row, "\n"]),
-                Format::Csv => out += &csv_line(self.cells(row)?.into_iter()),
+                Format::Csv => out += &csv_line(self.cells(row)?.into_iter(), self.is_raw),
                 Format::Text => {
                     let plain = |(cell, column): (Option<Cow<'_, str>>, &Column)| match cell {
                         None => "NULL".into(),
@@ -103,7 +116,9 @@ impl Printer {
                 rows.iter().for_each(|row| self.layout.fit(row));
                 rows.iter().map(|row| self.layout.line(row)).collect()
             }
-            (Some(_), Format::Csv) => csv_line(self.columns.iter().map(|column| Some(column.name.as_str().into()))),
+            (Some(_), Format::Csv) => {
+                csv_line(self.columns.iter().map(|column| Some(column.name.as_str().into())), self.is_raw)
+            }
             _ => String::new(),
         }
     }
@@ -124,10 +139,13 @@ fn describe(freshness: &Freshness) -> String {
     if freshness.tables.is_empty() {
         return String::new();
     }
+    let is_complete = freshness.complete.unwrap_or(freshness.missing == 0);
+    let state = if is_complete { "complete" } else { "INCOMPLETE" };
     let as_of = match (freshness.staleness_ms, freshness.complete_as_of.and_then(text::time)) {
-        (Some(0), Some(time)) => format!("complete as of {time}, when it was asked"),
-        (Some(millis), Some(time)) => format!("complete as of {time}, {} before it was asked", duration(millis)),
-        _ => "not yet known to be complete as of any time".into(),
+        (Some(0), Some(time)) => format!("{state} as of {time}, when it was asked"),
+        (Some(millis), Some(time)) => format!("{state} as of {time}, {} before it was asked", duration(millis)),
+        _ if is_complete => "not yet known to be complete as of any time".into(),
+        _ => state.into(),
     };
     let lag = freshness.lag.map_or("lag unknown".into(), |lag| format!("lag {}", text::number(lag)));
     let open = (freshness.uncommitted > 0)
@@ -137,10 +155,11 @@ fn describe(freshness: &Freshness) -> String {
         _ => "--format json gives its mark".into(),
     });
     let missing = (freshness.missing > 0).then(|| format!("{} lost or skipped", count(freshness.missing, "offset")));
+    let rejected = (freshness.rejected > 0).then(|| format!("{} did not fit", count(freshness.rejected, "record")));
     let source = format!("from {}", freshness.tables.join(", "));
     let nodes = (freshness.nodes != ["local"])
         .then(|| format!("on {}", text::printable(freshness.nodes.join(", ").as_bytes())));
-    [Some(as_of), Some(source), missing, Some(lag), open, nodes, mark]
+    [Some(as_of), Some(source), rejected, missing, Some(lag), open, nodes, mark]
         .into_iter()
         .flatten()
         .map(|part| format!("; {part}"))

@@ -9,6 +9,7 @@ use weirgate_api::{Error, ListTablesRequest, QueryRequest, TableName, limits};
 use weirgate_client::Client;
 
 use super::ask;
+use super::printing::Style;
 use crate::cli::Format;
 use crate::commands::call;
 use crate::commands::table::describe;
@@ -40,9 +41,9 @@ fn history_file() -> Option<PathBuf> {
     std::fs::create_dir_all(&folder).ok().map(|()| folder.join("sql-history"))
 }
 
-pub async fn run(client: &Client, request: QueryRequest, format: Format) -> anyhow::Result<()> {
+pub async fn run(client: &Client, request: QueryRequest, style: Style) -> anyhow::Result<()> {
     let (mut text, ask) =
-        (String::new(), async |sql| ask(client, QueryRequest { sql, ..request.clone() }, format).await);
+        (String::new(), async |sql| ask(client, QueryRequest { sql, ..request.clone() }, style).await);
     if !std::io::stdin().is_terminal() {
         let len = std::io::stdin().take(limits::MESSAGE_BYTES as u64).read_to_string(&mut text)?;
         anyhow::ensure!(

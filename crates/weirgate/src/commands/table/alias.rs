@@ -30,6 +30,9 @@ pub struct Args {
     /// Delete the alias. Its tables stay
     #[arg(long, requires = "name", conflicts_with = "tables")]
     delete: bool,
+    /// Set it even if one table lacks older records that another has
+    #[arg(long, requires = "tables")]
+    force: bool,
 }
 
 fn target(text: &str) -> Result<AliasTarget, Error> {
@@ -56,14 +59,18 @@ pub async fn mention(client: &Client, only: Option<&str>) -> anyhow::Result<()> 
     Ok(())
 }
 
-pub async fn run(Args { name, tables: targets, delete }: Args, client: &Client, format: Format) -> anyhow::Result<()> {
+pub async fn run(
+    Args { name, tables: targets, delete, force }: Args,
+    client: &Client,
+    format: Format,
+) -> anyhow::Result<()> {
     let aliases = match name {
         Some(name) if delete => {
             call!(client.tables().delete_alias(DeleteAliasRequest { name: name.clone() }))?;
             return Ok(format.print([json!({"alias": name, "deleted": true})], || format!("deleted alias {name}"))?);
         }
         Some(name) if !targets.is_empty() => {
-            let alias = call!(client.tables().set_alias(Alias { name, targets, ..Alias::default() }))?;
+            let alias = call!(client.tables().set_alias(Alias { name, targets, force, ..Alias::default() }))?;
             if !alias.warning.is_empty() {
                 tracing::warn!("{}; a query must suit each of them", printable(alias.warning.as_bytes()));
             }

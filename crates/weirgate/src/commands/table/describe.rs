@@ -62,14 +62,15 @@ pub fn table(table: &Table) -> String {
         format!("table {name}: {} of stream {}", kind(table), table.stream),
         format!("{}; {} stored, in {}", count(table.rows, "row"), count(table.segments, "segment"), size(table.bytes)),
         format!(
-            "{}; seals at {}, {} or {}{}; staleness {}; on loss, {}",
+            "{}; seals at {}, {} or {}{}; staleness {}; on loss, {}; on reject, {}",
             count(settings.replicas().into(), "replica"),
             count(settings.segment_rows(), "record"),
             size(settings.segment_bytes()),
             duration(settings.segment_age_ms()),
             settings.max_age_ms.map_or(String::new(), |age| format!(", and drops after {}", duration(age))),
             settings.staleness(),
-            settings.on_loss().name()
+            settings.on_loss().name(),
+            settings.on_reject().name()
         ),
     ];
     lines.extend(
@@ -78,6 +79,11 @@ pub fn table(table: &Table) -> String {
         }),
     );
     lines.extend((table.skipped > 0).then(|| format!("{} skipped by a seek", count(table.skipped, "offset"))));
+    if !table.null_markers.is_empty() {
+        let markers =
+            Vec::from_iter(table.null_markers.iter().map(|marker| format!("\"{}\"", printable(marker.as_bytes()))));
+        lines.push(format!("the cells of CSV that are null in any column: {}", markers.join(", ")));
+    }
     lines.extend(unknown_fields(table));
     let mut partitions = table.partitions.clone();
     if partitions.len() > PARTITIONS_SHOWN {
@@ -123,7 +129,10 @@ pub fn segments(segments: &[Segment]) -> String {
             partition,
             start,
             end,
-            segment.state().name().into(),
+            match segment.lost {
+                0 => segment.state().name().into(),
+                lost => format!("{}, {} lost", segment.state().name(), number(lost)),
+            },
             number(segment.rows),
             bytes,
             copies,

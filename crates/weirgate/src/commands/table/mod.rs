@@ -1,4 +1,5 @@
 mod alias;
+mod create;
 pub mod describe;
 
 use std::io::Write;
@@ -13,13 +14,13 @@ use weirgate_wording::json;
 
 use super::{call, group};
 use crate::Exit;
-use crate::cli::{Format, POSITIONS, SeekFlags, duration_limit, named, position, positive_duration, staleness};
+use crate::cli::{Format, SeekFlags, duration_limit, named, positive_duration, staleness};
 use crate::connect::Connection;
 use crate::terminal::confirm;
 
 const EXAMPLES: &str = "\
 Examples:
-  weirgate table create orders --stream orders
+  weirgate table create orders
   weirgate table create latest --stream orders --upsert --columns \"customer TEXT, total DECIMAL(12,2)\"
   weirgate table show orders
   weirgate table rejects orders
@@ -30,7 +31,8 @@ Examples:
 
 const TYPES: &str = "\
 The types are BOOLEAN, INTEGER, BIGINT, DOUBLE, DECIMAL(p,s), TEXT, JSON, DATE, TIMESTAMP, STRUCT(name TYPE, ...) and TYPE[].
-A number in a TIMESTAMP is milliseconds since 1970; in TIMESTAMP(0), (6) and (9), seconds, microseconds and nanoseconds.";
+A number in a TIMESTAMP is milliseconds since 1970; in TIMESTAMP(0), (6) and (9), seconds, microseconds and nanoseconds.
+A DATE or TIMESTAMP that is not written as in ISO 8601 takes a pattern of strftime, as in: day DATE FORMAT '%d/%m/%Y'";
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Table settings")]
@@ -53,9 +55,12 @@ pub struct Settings {
     /// For queries that give no bound of their own [default: 0s]
     #[arg(long, value_name = "D|low|medium|high|any", value_parser = staleness)]
     staleness: Option<String>,
-    /// What to do if retention removes records before they are read [default: continue]
+    /// What to do if the log removes records before they are read [default: stop]
     #[arg(long, value_name = "WHAT", value_parser = named::<OnLoss>())]
     on_loss: Option<OnLoss>,
+    /// What to do at a record that does not fit [default: continue]
+    #[arg(long, value_name = "WHAT", value_parser = named::<OnReject>())]
+    on_reject: Option<OnReject>,
 }
 
 impl From<Settings> for TableSettings {
@@ -68,6 +73,7 @@ impl From<Settings> for TableSettings {
             staleness: given.staleness,
             replicas: given.replicas,
             on_loss: given.on_loss.unwrap_or_default().into(),
+            on_reject: given.on_reject.unwrap_or_default().into(),
         }
     }
 }
@@ -78,27 +84,7 @@ impl From<Settings> for TableSettings {
 pub enum Command {
     /// Make a table, which follows its stream from then on
     #[command(after_help = TYPES)]
-    Create {
-        table: String,
-        #[arg(long)]
-        stream: String,
-        /// "name TYPE, ..." [default: inferred from a sample of the stream]
-        #[arg(long)]
-        columns: Option<String>,
-        #[arg(long, value_name = "POS", value_parser = position, help = format!("Where it starts: {POSITIONS} [default: start]"))]
-        from: Option<String>,
-        /// Show only the latest row of each key; a null value deletes
-        #[arg(long)]
-        upsert: bool,
-        /// The columns that are the key [default: the record's key]
-        #[arg(long, value_name = "COL,...", value_delimiter = ',', requires = "upsert")]
-        primary_key: Vec<String>,
-        /// The integer, date or timestamp that says which row is the latest [default: the order of the records]
-        #[arg(long, value_name = "COL", requires = "upsert")]
-        version_column: Option<String>,
-        #[command(flatten)]
-        settings: Settings,
-    },
+    Create(create::Args),
     /// Change a table's settings, or add columns
     #[command(after_help = TYPES)]
     Set {
@@ -118,6 +104,9 @@ pub enum Command {
     /// List its segments, with their Parquet files and how each replica came by them
     Segments {
         table: String,
+        /// Give up those that are damaged and cannot be rebuilt. Their offsets count as lost
+        #[arg(long)]
+        drop_damaged: bool,
     },
     /// List where each partition is held, and how far behind it is there
     Replicas {
@@ -127,6 +116,9 @@ pub enum Command {
     /// Print the records that did not fit, and why
     Rejects {
         table: String,
+        /// Mark them all as dealt with, so that answers are complete again
+        #[arg(long)]
+        dismiss: bool,
     },
     /// Store all that it has read, now
     Seal {
@@ -156,27 +148,10 @@ pub enum Command {
 }
 
 pub async fn run(command: Command, connection: &Connection, format: Format) -> anyhow::Result<Exit> {
-    let (client, flags) = (&connection.client, connection.flags());
+    let client = &connection.client;
     let print = |table: Table, text: &dyn Fn(&Table) -> String| format.print([json::table(&table)], || text(&table));
     match command {
-        Command::Create { table, stream, columns, from, upsert, primary_key, version_column, settings } => {
-            let [columns, from, version_column] = [columns, from, version_column].map(Option::unwrap_or_default);
-            let (primary_key, settings) =
-                (primary_key.iter().map(|name| name.trim().into()).collect(), Some(settings.into()));
-            let request =
-                CreateTableRequest { table, stream, columns, from, upsert, primary_key, version_column, settings };
-            let table = call!(client.tables().create_table(request))?;
-            if table.rejects > 0 {
-                tracing::warn!(
-                    "{} did not fit; `weirgate table rejects {}{flags}` says why",
-                    count(table.rejects, "record"),
-                    table.table
-                );
-            }
-            describe::unknown_fields(&table).inspect(|fields| tracing::warn!("{fields}"));
-            warn_of_too_few_nodes(client, &table).await;
-            print(table, &|table| describe::made(table, &flags))?;
-        }
+        Command::Create(args) => create::run(args, connection, format).await?,
         Command::Set { table, add_columns, settings } => {
             let settings = Some(settings.into()).filter(|settings| *settings != TableSettings::default());
             anyhow::ensure!(
@@ -203,7 +178,10 @@ pub async fn run(command: Command, connection: &Connection, format: Format) -> a
             }
             print(table, &describe::table)?
         }
-        Command::Segments { table } => {
+        Command::Segments { table, drop_damaged } => {
+            if drop_damaged {
+                call!(client.tables().drop_damaged_segments(TableName { table: table.clone() }))?;
+            }
             let segments = call!(client.tables().list_segments(TableName { table }))?.segments;
             format.print(segments.iter().map(json::segment), || describe::segments(&segments))?;
         }
@@ -212,7 +190,12 @@ pub async fn run(command: Command, connection: &Connection, format: Format) -> a
             format.print(replicas.iter().map(json::replica), || describe::replicas(&replicas))?;
         }
         Command::Alias(args) => alias::run(args, client, format).await?,
-        Command::Rejects { table } => {
+        Command::Rejects { table, dismiss: true } => {
+            let dismissed = call!(client.tables().dismiss_rejects(TableName { table: table.clone() }))?.dismissed;
+            let says = || format!("dismissed {} of table {table}", count(dismissed, "reject"));
+            format.print([json!({"table": table, "dismissed": dismissed})], says)?;
+        }
+        Command::Rejects { table, dismiss: false } => {
             print_rejects(call!(client.tables().list_rejects(TableName { table }))?, format).await?
         }
         Command::Seal { table } => {
@@ -226,13 +209,19 @@ pub async fn run(command: Command, connection: &Connection, format: Format) -> a
             format!("resumed table {}", table.table)
         })?,
         Command::Seek { table, flags: SeekFlags { to, partition, dry_run } } => {
-            let SeekTableResponse { partitions: seeks, drops_all_rows } =
-                call!(client.tables().seek_table(SeekTableRequest { table, to, partition, dry_run }))?;
-            if drops_all_rows {
-                let are = if dry_run { "would be" } else { "are" };
+            let moved = call!(client.tables().seek_table(SeekTableRequest { table, to, partition, dry_run }))?;
+            let are = if dry_run { "would be" } else { "are" };
+            if moved.drops_all_rows {
                 tracing::warn!("its stream was deleted and made again, so all its rows {are} dropped");
             }
-            format.print(seeks.iter().map(json::seek), || group::describe::seeks(&seeks, ">READ AGAIN", dry_run))?;
+            for OffsetRange { partition, start, end } in &moved.unskipped {
+                let last = end - 1;
+                tracing::warn!(
+                    "offsets {start} to {last} of partition {partition}, which a seek had skipped, {are} read after all"
+                );
+            }
+            let lines = moved.partitions.iter().map(|seek| json::table_seek(seek, &moved.unskipped));
+            format.print(lines, || group::describe::seeks(&moved.partitions, ">READ AGAIN", dry_run))?;
         }
         Command::Delete { table, yes } => {
             confirm(yes, &format!("table {table}, with its rows and files"))?;

@@ -1,6 +1,7 @@
 //! What only Kafka has. `dev/test-kafka` runs these, and the other tests on Kafka too.
 
 mod cluster;
+mod compaction;
 mod limits;
 mod neighbours;
 mod replicas;

@@ -50,6 +50,7 @@ fn growth_loss_and_replacement_by_others_are_noticed() {
     site.kafka().grow("s", 2);
     send_rows(&site.kafka().client(&[]), 1, 0..10);
     assert_eq!(site.rows(COUNT), json!([[10, 45]]));
+    site.run("table set t --on-loss continue").ok();
     site.run("table pause t").ok();
     send_rows(&site.kafka().client(&[]), 0, 0..10);
     site.kafka().delete_records(9);

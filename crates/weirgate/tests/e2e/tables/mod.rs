@@ -1,6 +1,10 @@
 //! Tables, on both engines. The table is `t` and its stream `s`, unless a test says otherwise.
 
 mod aliases;
+mod budget;
+pub mod completeness;
+mod damage;
+mod files;
 pub mod freshness;
 mod input;
 pub mod queries;
@@ -54,6 +58,12 @@ pub fn listed(site: &Site, what: &str, names: &str) -> Value {
         .iter()
         .map(|line| fields(line, names))
         .collect()
+}
+
+/// Gives the freshness of an answer from table `t`.
+pub fn freshness(site: &Site) -> Value {
+    let (_, body) = site.http("POST /v1/sql", r#"{"sql":"SELECT count(*) FROM t"}"#);
+    serde_json::from_str::<Value>(&body).unwrap()["freshness"].take()
 }
 
 fn store(site: &Site) -> PathBuf {

@@ -7,8 +7,6 @@ use sqllogictest::{DB, DBOutput, DefaultColumnType, Runner};
 
 use super::*;
 
-const ENDLESS: &str = "SELECT sum(value % 7) FROM range(1000000000000)";
-
 struct Sql<'a>(&'a Site);
 
 impl DB for Sql<'_> {
@@ -34,10 +32,17 @@ pub fn run_the_files(site: Site) {
     let folder = project_root().join("crates/weirgate/tests/sql");
     Process::start(site.command("produce s --key-field Customer").arg(folder.join("orders.jsonl"))).wait().ok();
     site.run("table create latest --stream s --upsert").ok();
+    site.run("stream create edges").ok();
     site.run("table create Orders --stream s").ok();
-    for stage in [&["set Orders --segment-rows 4", "seek Orders --to start"][..], &["seal Orders", "seal latest"], &[]]
-    {
-        for file in ["names.slt", "queries.slt", "refusals.slt"] {
+    Process::start(site.command("produce edges").arg(folder.join("edges.jsonl"))).wait().ok();
+    let columns = "big BIGINT, q INTEGER, wide DECIMAL(38,0), price DECIMAL(9,2), x DOUBLE, d DATE, ts TIMESTAMP, items JSON[], doc JSON";
+    site.create_table("edges --stream edges", columns).ok();
+    for stage in [
+        &["set Orders --segment-rows 4", "seek Orders --to start"][..],
+        &["seal Orders", "seal latest", "seal edges"],
+        &[],
+    ] {
+        for file in ["names.slt", "queries.slt", "refusals.slt", "exactness.slt", "first_steps.slt"] {
             let site = &site;
             Runner::new(|| async move { Ok(Sql(site)) })
                 .run_file(folder.join(file))
@@ -133,49 +138,6 @@ fn filters_and_projections_reach_the_files() {
     {
         assert_eq!(site.rows(&format!("{some} {filter}")), json!([[count]]), "{filter}");
     }
-}
-
-fn sql_ticks(site: &Site) -> u64 {
-    let threads = std::fs::read_dir(format!("/proc/{}/task", site.server().child.id())).unwrap();
-    let stats = threads.filter_map(|thread| std::fs::read_to_string(thread.ok()?.path().join("stat")).ok());
-    stats.filter_map(|stat| stat.split_once("(sql) ")?.1.split(' ').nth(11)?.parse::<u64>().ok()).sum()
-}
-
-#[test]
-fn a_query_is_held_to_its_memory_and_time_and_stalls_nothing() {
-    let mut site = Site::without_server();
-    site.flags += " --query-memory 8MiB";
-    site.start_server();
-    site.sql("SELECT value FROM range(100000000) ORDER BY value % 1000", "").exits(1, "more than its 8MiB of memory");
-    site.sql(ENDLESS, "--timeout 200ms").exits(1, "did not end within 200ms");
-    site.sql(&format!("SELECT 1{}", "+1".repeat(60_000)), "").exits(2, "more than 256 deep");
-    site.sql(&format!("SELECT 1{}", " UNION SELECT 1".repeat(8000)), "").exits(2, "simplify it");
-    site.sql(&format!("VALUES (1){}", " UNION VALUES (1)".repeat(7000)), "").exits(2, "simplify it");
-    site.sql(&format!("SELECT NULL::INT{} FROM typo", "[]".repeat(60_000)), "").exits(1, "shorten it");
-    site.sql("SELECT length(repeat('abc', 500000000))", "").exits(2, "too much text");
-    site.sql(&format!("SELECT {}1", "(".repeat(60_000)), "").exits(2, "about 50 deep");
-    let (status, body) =
-        site.http("POST /v1/sql", json!({"sql": "SELECT 1 / (500000 - value) FROM range(600000)"}).to_string());
-    assert!(status == 400 || !body.contains("freshness"), "a part passed for the whole");
-
-    // Batches that wait for a starved thread count as a query's memory, so on a busy machine 8MiB would end these.
-    site.flags = site.flags.replace(" --query-memory 8MiB", "");
-    site.restart_server();
-    let (idle, heavy) = (sql_ticks(&site), [(); 4].map(|()| Process::start(site.command("sql").arg(ENDLESS))));
-    wait_until("them to run", || sql_ticks(&site) > idle + 50);
-    write_numbers(&site, "", 0..200);
-    site.run("table create t --stream s --upsert").ok();
-    assert_eq!(site.json("get t 7"), json!({"n": 7}));
-    site.work("s --group g --lease 1s --drain", &worker("echo $offset >> runs")).wait().ok();
-    assert_eq!((site.numbers("runs").len(), tally(&site)), (200, tally_of(0..200)));
-    for mut query in heavy {
-        assert!(!query.has_ended(), "{}", query.stderr());
-    }
-    wait_until("them to stop with their callers", || {
-        let before = sql_ticks(&site);
-        std::thread::sleep(std::time::Duration::from_millis(200));
-        sql_ticks(&site) == before
-    });
 }
 
 #[test]

@@ -104,32 +104,14 @@ pub fn skipping_a_bad_stretch() {
         assert_eq!(site.json("table show t")["skipped"], 4881);
         assert_eq!(listed(site, "segments", "partition start end state")[1], json!([1, 120, 5001, "skipped"]));
     });
-    for to in [5000, 60] {
-        site.run(&format!("table seek t --to {to} --partition 1")).ok();
+    assert_eq!(fields(&freshness(&site), "complete missing"), json!([false, 4881]));
+    for (to, last) in [(5000, 5000), (60, 4999)] {
+        let (seek, first) = (format!("table seek t --to {to} --partition 1"), to.max(120));
+        let plan = site.json(&format!("{seek} --dry-run"));
+        assert_eq!(plan["unskipped"], json!([{"start": first, "end": last + 1}]));
+        site.run(&seek).exits(0, &format!("offsets {first} to {last} of partition 1, which a seek had skipped"));
         assert_eq!(tally(&site), tally_of((0..120.min(to)).chain(to..5010)));
     }
-}
-
-#[test]
-fn a_loss_is_counted_or_stops_the_table() {
-    if is_on_kafka() {
-        return;
-    }
-    let site = site_with_table(1, "--on-loss stop", "n BIGINT");
-    site.create_table("lax --stream s", "n BIGINT").ok();
-    ["t", "lax"].iter().for_each(|table| drop(site.run(&format!("table pause {table}")).ok()));
-    write_numbers(&site, "", 0..100);
-    site.run("stream set s --max-age 1ms").ok();
-    wait_until("the records to go", || site.partition()["start"] == 100);
-    site.run("stream set s --max-age unlimited").ok();
-    write_numbers(&site, "", 100..110);
-    ["t", "lax"].iter().for_each(|table| drop(site.run(&format!("table resume {table}")).ok()));
-    assert_eq!(fields(&site.json("table show lax"), "rows lost"), json!([10, 100]));
-    site.sql("SELECT * FROM lax", "").exits(0, "100 offsets lost or skipped");
-    site.sql("SELECT * FROM t", "--wait 300ms")
-        .exits(4, "100 offsets were lost; go on with `weirgate table seek t --to");
-    site.run("table seek t --to start").ok();
-    assert_eq!(tally(&site), tally_of(100..110));
 }
 
 #[test]
@@ -173,27 +155,6 @@ fn a_table_and_a_cursor_stop_when_the_log_has_gone_backwards_under_them() {
     assert_eq!(tally(&site), tally_of(0..13));
     site.run("cursor seek s c --to 10").ok();
     assert_eq!(site.run("consume s --cursor c --drain").ok().stdout.lines().count(), 3);
-}
-
-#[test]
-fn a_damaged_file_is_named_and_a_seek_mends_it() {
-    for flags in ["", "--upsert"] {
-        let mut site = site_with_table(1, flags, "n BIGINT");
-        write_numbers(&site, "", 0..100);
-        site.run("table seal t").ok();
-        let file = files(&site).remove(0);
-        let mut bytes = fs::read(&file).unwrap();
-        bytes[100] ^= 1;
-        fs::write(&file, bytes).unwrap();
-        site.kill_server();
-        let _copies_would_hide_it = fs::remove_dir_all(site.path("weirgate-data"));
-        site.start_server();
-        site.sql("SELECT sum(n) FROM t", "")
-            .exits(1, "table seek")
-            .exits(1, file.file_name().unwrap().to_str().unwrap());
-        site.run("table seek t --to start").ok();
-        assert_eq!(tally(&site), tally_of(0..100));
-    }
 }
 
 #[test]

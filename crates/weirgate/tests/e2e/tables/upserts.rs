@@ -48,9 +48,10 @@ pub fn deleted_stays_deleted() {
         site.run(&format!("table set t --replicas {}", replicas + 1)).ok();
         (0..4 * site.others.len()).for_each(|_| assert_eq!(site.rows("SELECT * FROM t WHERE _key = '7'"), json!([])));
         assert_eq!(
-            site.run("get t 8 7 9 --format json").exits(1, r#"no row with the key "7""#).json_lines(),
-            [json!({"n": 8}), json!({"n": 9})]
+            site.run("get t 6 7 10 --format json").exits(1, r#"no row with the key "7""#).json_lines(),
+            [json!({"n": 6}), json!({"n": 10})]
         );
+        site.run("get t 8").exits(1, "at offset 1001 of partition 0, did not fit");
         assert_eq!(site.rows("SELECT count(*) FROM t"), json!([[999]]));
         let (status, body) = site.http("GET /v1/tables/t/rows/7", "");
         assert_eq!((status, &serde_json::from_str::<Value>(&body).unwrap()["freshness"]["lag"]), (404, &json!(0)));

@@ -228,7 +228,7 @@ class OffsetRange(_message.Message):
     def __init__(self, partition: _Optional[int] = ..., start: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
 
 class Segment(_message.Message):
-    __slots__ = ("partition", "start", "end", "state", "rows", "rejects", "file", "bytes", "replicas")
+    __slots__ = ("partition", "start", "end", "state", "rows", "rejects", "file", "bytes", "replicas", "lost")
     PARTITION_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
@@ -238,6 +238,7 @@ class Segment(_message.Message):
     FILE_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
     REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    LOST_FIELD_NUMBER: _ClassVar[int]
     partition: int
     start: int
     end: int
@@ -247,7 +248,8 @@ class Segment(_message.Message):
     file: str
     bytes: int
     replicas: _containers.RepeatedCompositeFieldContainer[SegmentCopy]
-    def __init__(self, partition: _Optional[int] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., state: _Optional[_Union[SegmentState, str]] = ..., rows: _Optional[int] = ..., rejects: _Optional[int] = ..., file: _Optional[str] = ..., bytes: _Optional[int] = ..., replicas: _Optional[_Iterable[_Union[SegmentCopy, _Mapping]]] = ...) -> None: ...
+    lost: int
+    def __init__(self, partition: _Optional[int] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., state: _Optional[_Union[SegmentState, str]] = ..., rows: _Optional[int] = ..., rejects: _Optional[int] = ..., file: _Optional[str] = ..., bytes: _Optional[int] = ..., replicas: _Optional[_Iterable[_Union[SegmentCopy, _Mapping]]] = ..., lost: _Optional[int] = ...) -> None: ...
 
 class SegmentCopy(_message.Message):
     __slots__ = ("node", "source")

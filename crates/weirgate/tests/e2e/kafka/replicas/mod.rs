@@ -1,6 +1,7 @@
 //! Tables on several nodes. The table is `t`, and its stream `s`.
 
 mod faults;
+mod outages;
 mod placement;
 mod queries;
 mod routing;
@@ -32,6 +33,9 @@ macro_rules! again_on_three_nodes {
 }
 
 again_on_three_nodes! {
+    completeness::a_reject_shows_everywhere_until_it_is_dismissed,
+    completeness::a_lookup_fails_while_the_newest_record_of_its_key_is_a_reject,
+    completeness::a_table_can_stop_at_a_reject_until_that_is_dismissed,
     upserts::steady_count,
     upserts::deleted_stays_deleted,
     upserts::a_primary_key_and_a_version_decide_across_partitions_and_filters_come_after,

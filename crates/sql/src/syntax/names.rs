@@ -8,8 +8,8 @@ use datafusion::sql::sqlparser::ast::*;
 use foldhash::{HashMap, HashSet};
 use weirgate_table::{Column, HIDDEN, Type};
 
-use super::Source;
-use super::checks::{inner, using};
+use super::query_in;
+use crate::{Source, catalog};
 
 type Flow<B = ()> = ControlFlow<B>;
 
@@ -30,10 +30,20 @@ pub fn is_called(statement: &mut Statement, name: &str) -> bool {
             }
         }
     }
-    inner(statement).is_some_and(|query| VisitMut::visit(query, &mut Call(name)).is_break())
+    query_in(statement).is_some_and(|query| VisitMut::visit(query, &mut Call(name)).is_break())
 }
 
-fn last_of(name: &ObjectName) -> &str {
+/// Gives the columns of a join that keeps its left side's key.
+pub(super) fn using(join: &Join) -> &[ObjectName] {
+    use JoinOperator::*;
+    match &join.join_operator {
+        Join(JoinConstraint::Using(names)) | Inner(JoinConstraint::Using(names)) => names,
+        Left(JoinConstraint::Using(names)) | LeftOuter(JoinConstraint::Using(names)) => names,
+        _ => &[],
+    }
+}
+
+pub(super) fn last_of(name: &ObjectName) -> &str {
     name.0.last().and_then(ObjectNamePart::as_ident).map_or("", |ident| &ident.value)
 }
 
@@ -154,6 +164,38 @@ fn leave_out(mut options: WildcardAdditionalOptions, more: &[ObjectName]) -> Wil
     }
 }
 
+/// Gives the columns of a `USING` the name of their left table, outside subqueries. In a `WHERE`, DataFusion would call
+/// them ambiguous.
+struct Qualifier<'a> {
+    table: Ident,
+    shared: &'a [ObjectName],
+    depth: usize,
+}
+
+impl VisitorMut for Qualifier<'_> {
+    type Break = ();
+
+    fn pre_visit_query(&mut self, _: &mut Query) -> Flow {
+        self.depth += 1;
+        Flow::Continue(())
+    }
+
+    fn post_visit_query(&mut self, _: &mut Query) -> Flow {
+        self.depth -= 1;
+        Flow::Continue(())
+    }
+
+    fn post_visit_expr(&mut self, expr: &mut Expr) -> Flow {
+        if let Expr::Identifier(column) = expr
+            && self.depth == 0
+            && self.shared.iter().any(|shared| last_of(shared) == column.value)
+        {
+            *expr = Expr::CompoundIdentifier(vec![self.table.clone(), column.clone()]);
+        }
+        Flow::Continue(())
+    }
+}
+
 impl VisitorMut for Rewriter<'_> {
     type Break = ();
 
@@ -163,16 +205,6 @@ impl VisitorMut for Rewriter<'_> {
     }
 
     fn post_visit_expr(&mut self, expr: &mut Expr) -> Flow {
-        // An integer too large for 64 bits would become a double.
-        if let Expr::Value(ValueWithSpan { value: Value::Number(digits, _), .. }) = expr
-            && (digits.parse::<u64>().is_err()
-                && digits.len() <= 38
-                && digits.bytes().all(|digit| digit.is_ascii_digit()))
-        {
-            let data_type = DataType::Decimal(ExactNumberInfo::PrecisionAndScale(38, 0));
-            let value = Value::SingleQuotedString(digits.clone()).with_empty_span();
-            *expr = Expr::TypedString(TypedString { data_type, value, uses_odbc_syntax: false });
-        }
         // DataFusion takes `items[1].name` only with the name as a string.
         if let Expr::CompoundFieldAccess { access_chain, .. } = expr {
             for step in access_chain.iter_mut().skip_while(|step| matches!(step, AccessExpr::Dot(_))) {
@@ -190,6 +222,9 @@ impl VisitorMut for Rewriter<'_> {
         for from in &select.from {
             relations.push((self.relation(&from.relation), &[][..]));
             relations.extend(from.joins.iter().map(|join| (self.relation(&join.relation), using(join))));
+        }
+        if let ([((Some(table), _), _), (_, shared), ..], [_]) = (&relations[..], &select.from[..]) {
+            let _ = VisitMut::visit(&mut select.selection, &mut Qualifier { table: table.clone(), shared, depth: 0 });
         }
         let is_plain = relations.iter().all(|((_, hidden), shared)| hidden.is_empty() && shared.is_empty());
         let mut items = std::mem::take(&mut select.projection);
@@ -228,9 +263,14 @@ impl VisitorMut for Rewriter<'_> {
 }
 
 /// Gives the hidden columns that its tables must have.
-pub fn rewrite(statement: &mut Statement, tables: &[(String, Source)]) -> Result<Vec<&'static str>, DataFusionError> {
-    let (Some(query), mut known) = (inner(statement), Known::default()) else { return Ok(Vec::new()) };
+pub fn rewrite(
+    statement: &mut Statement,
+    tables: &[(String, Source)],
+    reads_catalog: bool,
+) -> Result<Vec<&'static str>, DataFusionError> {
+    let (Some(query), mut known) = (query_in(statement), Known::default()) else { return Ok(Vec::new()) };
     HIDDEN.iter().for_each(|name| known.add(name));
+    catalog::names().filter(|_| reads_catalog).for_each(|name| known.add(name));
     tables.iter().for_each(|(name, source)| _ = (known.add(name), known.add_columns(&source.schema().columns)));
     let _ = VisitMut::visit(query, &mut known);
     let hidden: Vec<_> = HIDDEN.into_iter().filter(|name| known.mentioned.contains(*name)).collect();

@@ -1,11 +1,8 @@
-//! Parameters and literals, which must not be rounded on their way to a comparison.
+//! Gives a query's parameters their values, which must not be rounded on their way to a comparison.
 
-use datafusion::arrow::datatypes::DataType;
-use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
-use datafusion::common::{DFSchema, DataFusionError, ScalarValue};
-use datafusion::logical_expr::expr_rewriter::NamePreserver;
-use datafusion::logical_expr::utils::merge_schema;
-use datafusion::logical_expr::{Case, Expr, ExprSchemable, LogicalPlan, lit};
+use datafusion::arrow::datatypes::{DataType, TimeUnit};
+use datafusion::common::{DataFusionError, ScalarValue};
+use datafusion::logical_expr::LogicalPlan;
 use weirgate_api::text;
 use weirgate_table::cells::Number;
 use weirgate_table::json_rows::kind_name;
@@ -52,47 +49,15 @@ pub fn with_params(plan: LogicalPlan, params: &[String]) -> Result<LogicalPlan, 
             Some(DataType::Decimal128(..)) => decimal(raw.trim_matches('"')).ok_or_else(|| refuse("is not a decimal")),
             // Such as 2.5 beside an integer, which must not be rounded.
             Some(kind) if kind.is_numeric() && own.data_type().is_numeric() => Ok(own),
+            // Its unit is chosen with that of the other side, as a literal's is.
+            Some(kind @ DataType::Timestamp(_, zone)) if own.data_type().is_string() => {
+                let in_microseconds = as_text.cast_to(&DataType::Timestamp(TimeUnit::Microsecond, zone.clone()));
+                let in_nanoseconds = as_text.cast_to(&DataType::Timestamp(TimeUnit::Nanosecond, zone.clone()));
+                in_nanoseconds.or(in_microseconds).map_err(|_| refuse(&format!("is not {}", kind_name(kind))))
+            }
             Some(kind) => as_text.cast_to(kind).map_err(|_| refuse(&format!("is not {}", kind_name(kind)))),
             None => Ok(own),
         }
     };
     plan.with_param_values(params.iter().enumerate().map(value).collect::<Result<Vec<_>, _>>()?)
-}
-
-/// DataFusion reads `8.03` as a double, and beside a decimal makes that 8.029999999999999.
-pub fn with_exact_comparisons(plan: LogicalPlan) -> Result<LogicalPlan, DataFusionError> {
-    let mend = |plan: LogicalPlan| {
-        let (schema, names) = (merge_schema(&plan.inputs()), NamePreserver::new(&plan));
-        plan.map_expressions(|expr| {
-            let name = names.save(&expr);
-            Ok(expr.transform_up(|expr| Ok(compare_exactly(expr, &schema)))?.update_data(|expr| name.restore(expr)))
-        })
-    };
-    plan.transform_up_with_subqueries(mend).data()
-}
-
-fn compare_exactly(mut expr: Expr, schema: &DFSchema) -> Transformed<Expr> {
-    let operands: Vec<&mut Expr> = match &mut expr {
-        Expr::BinaryExpr(both) if !both.op.is_numerical_operators() => vec![&mut both.left, &mut both.right],
-        Expr::Between(between) => vec![&mut between.expr, &mut between.low, &mut between.high],
-        Expr::InList(among) => among.list.iter_mut().chain([&mut *among.expr]).collect(),
-        Expr::Case(Case { expr: Some(subject), when_then_expr, .. }) => {
-            when_then_expr.iter_mut().map(|(when, _)| &mut **when).chain([&mut **subject]).collect()
-        }
-        _ => Vec::new(),
-    };
-    let as_decimal = |operand: &Expr| match operand {
-        Expr::Literal(ScalarValue::Float64(Some(value)), _) => decimal(&value.to_string()),
-        _ => None,
-    };
-    let is_decimal = |operand: &Expr| operand.get_type(schema).is_ok_and(|kind| kind.is_decimal());
-    if !operands.iter().any(|operand| as_decimal(operand).is_some())
-        || !operands.iter().any(|operand| is_decimal(operand))
-    {
-        return Transformed::no(expr);
-    }
-    for operand in operands {
-        as_decimal(operand).into_iter().for_each(|exact| *operand = lit(exact));
-    }
-    Transformed::yes(expr)
 }

@@ -1,0 +1,136 @@
+//! Lists a table's rejects, and dismisses them.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use futures::Stream;
+use tokio::time::timeout;
+use weirgate_api::{Error, ListRejectsResponse, Reason, Reject};
+use weirgate_dispatch::to_record;
+use weirgate_journal::FeatureLevel;
+use weirgate_manifest::{Change, Ledger};
+use weirgate_peers::Errand;
+use weirgate_peers::errand::Task;
+use weirgate_table::Rejects;
+
+use super::replica::{Lane, Replica};
+use super::status::{PATIENCE, SETTLE_WAIT, errand};
+use crate::{Core, Result};
+
+const RESPONSE_BYTES: usize = 1 << 20;
+/// A table that has stopped at a reject gets this long to read it.
+const READ_WAIT: Duration = Duration::from_secs(10);
+
+fn count_dismissed(ledger: &Ledger) -> u64 {
+    ledger.segments.iter().map(|segment| segment.dismissed).sum()
+}
+
+impl Core {
+    pub(super) async fn rejects_of(
+        self: Arc<Self>,
+        name: &str,
+    ) -> Result<impl Stream<Item = Result<ListRejectsResponse>> + use<>> {
+        let (def, mut places) = (self.catalog.table(name)?, Vec::new());
+        for (ask, done) in self.errand_on_best(&def, &errand(Task::Status, SETTLE_WAIT), PATIENCE).await? {
+            done.map(|_| places.extend(ask.partitions.iter().map(|partition| (*partition, ask.node))))?;
+        }
+        places.sort_unstable();
+        Ok(async_stream::try_stream! {
+            for run in places.chunk_by(|one, other| one.1 == other.1) {
+                let (node, partitions) = (run[0].1, Vec::from_iter(run.iter().map(|(partition, _)| *partition)));
+                let errand = Errand { slice: self.slice(&def, node, &partitions), ..errand(Task::Unspecified, Duration::ZERO) };
+                if node == self.me.id {
+                    for await response in self.rejects_here(&errand).await? {
+                        yield response?;
+                    }
+                } else {
+                    let mut responses = self.on_peer(node, async move |mut peer| peer.list_rejects(errand).await).await?;
+                    while let Some(response) = self.next_from(node, &mut responses).await? {
+                        yield response;
+                    }
+                }
+            }
+        })
+    }
+
+    pub(super) async fn rejects_here(
+        self: &Arc<Self>,
+        errand: &Errand,
+    ) -> Result<impl Stream<Item = Result<ListRejectsResponse>> + use<>> {
+        let (replica, lanes) = self.settled(errand).await?;
+        replica.check_loaded(&lanes)?;
+        let stream = replica.loaded.stream.clone();
+        let lists = Vec::from_iter(lanes.iter().flat_map(|lane| replica.rejects(lane).map(|list| (lane.index, list))));
+        Ok(async_stream::try_stream! {
+            for (partition, list) in lists {
+                let mut rest = list.read().await?.into_iter().peekable();
+                while rest.peek().is_some() {
+                    let (mut rejects, mut bytes) = (Vec::new(), 0);
+                    while let Some(reject) = rest.next_if(|_| bytes < RESPONSE_BYTES) {
+                        bytes += reject.body.len() + reject.reason.len();
+                        rejects.push(Reject { partition, record: Some(to_record(&reject.body, reject.record())), reason: reject.reason });
+                    }
+                    yield ListRejectsResponse { stream: stream.clone(), rejects };
+                }
+            }
+        })
+    }
+
+    /// Gives how many were dismissed.
+    pub(super) async fn dismiss_rejects(self: Arc<Self>, name: String) -> Result<u64> {
+        self.require_level(FeatureLevel::SECOND, "dismissing rejects")?;
+        let def = self.catalog.table(&name)?;
+        let dismissals = self.run_on_best(&def, &errand(Task::DismissRejects, Duration::ZERO)).await?;
+        self.errand_on_all(&def, &Errand { load_ms: 0, ..errand(Task::Refresh, Duration::ZERO) }).await;
+        Ok(dismissals.iter().map(|done| done.dismissed).sum())
+    }
+}
+
+impl Replica {
+    /// Gives a partition's rejects by offset, and last the record that it has stopped before, if there is one.
+    fn rejects(&self, lane: &Lane) -> impl Iterator<Item = Rejects> + use<> {
+        let next = self.rows.position(lane.index);
+        let stopped_before = lane.troubles.lock().stopped_before.clone().filter(|reject| Some(reject.offset) >= next);
+        self.rows.rejects(lane.index).into_iter().chain([Rejects::of(Vec::from_iter(stopped_before))])
+    }
+
+    /// A dismissal is a fact about stored segments, so the rejects are stored first. Gives how many there were.
+    pub(super) async fn dismiss(&self, lane: &Lane) -> Result<u64> {
+        let stopped_at = lane.troubles.lock().stopped_before.as_ref().map(|reject| reject.offset);
+        if let Some(offset) = stopped_at {
+            self.read_past(lane, offset).await?;
+        }
+        let Some(extent) = self.rows.summary(&[lane.index]).partitions.pop().filter(|own| own.gaps.rejected > 0) else {
+            return Ok(0);
+        };
+        self.seal_until(lane, extent.position).await?;
+        let _storing = lane.storing.lock().await;
+        let before = self.fetch_ledger(lane).await?;
+        let after = self.commit(lane, &before, Change::Dismiss(before.position)).await?;
+        lane.to_store.notify_one();
+        if after.generation != before.generation {
+            return Err(Error::new(
+                Reason::Unavailable,
+                format!("table {} has just been moved; try again", self.loaded.name),
+            ));
+        }
+        Ok(count_dismissed(&after).saturating_sub(count_dismissed(&before)))
+    }
+
+    async fn read_past(&self, lane: &Lane, offset: u64) -> Result<()> {
+        lane.dismissing_until.fetch_max(offset + 1, Relaxed);
+        lane.to_read.notify_one();
+        let passed = async {
+            loop {
+                let progress = self.progress.notified();
+                if self.rows.position(lane.index) > Some(offset) {
+                    return;
+                }
+                progress.await;
+            }
+        };
+        let message = || format!("table {} has not read past its reject; `weirgate lag` says why", self.loaded.name);
+        timeout(READ_WAIT, passed).await.map_err(|_| Error::new(Reason::TimedOut, message()))
+    }
+}

@@ -1,0 +1,169 @@
+//! Mends a segment whose files are lost or have changed: from a good copy, from the stream, or from an upsert table's memory.
+//!
+//! One that cannot be mended is marked in its ledger. The mark holds truncation back, and has the other replicas look
+//! for a copy.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use weirgate_api::{Error, Reason};
+use weirgate_journal::FeatureLevel;
+use weirgate_log::READ_BYTES;
+use weirgate_manifest::{Change, Ledger, Segment};
+use weirgate_peers::errand::Task;
+use weirgate_table::{Draft, Rebuild};
+
+use super::replica::{Lane, Replica};
+use super::status::errand;
+use super::storing::Waits;
+use crate::{Core, Result, from_log};
+
+/// What a partition cannot read, and has not been able to mend.
+#[derive(Clone)]
+pub struct Damage {
+    pub offsets: u64,
+    /// The first such file, as the store names it.
+    pub file: String,
+}
+
+impl Core {
+    /// Has a stream's tables mend their lost files while the stream still has the records.
+    pub(crate) async fn check_files_of_tables(self: &Arc<Self>, stream: &str) {
+        for def in self.catalog.tables_where(|def| def.stream == stream) {
+            self.errand_on_all(&def, &errand(Task::CheckFiles, Duration::ZERO)).await;
+        }
+    }
+
+    pub(super) async fn drop_damaged_segments(self: Arc<Self>, name: String) -> Result<weirgate_api::Table> {
+        self.require_level(FeatureLevel::SECOND, "dropping damaged segments")?;
+        let def = self.catalog.table(&name)?;
+        // Any replica may have a good copy.
+        self.errand_on_all(&def, &errand(Task::CheckFiles, Duration::ZERO)).await;
+        self.run_on_best(&def, &errand(Task::DropDamaged, Duration::ZERO)).await?;
+        self.errand_on_all(&def, &errand(Task::Refresh, Duration::ZERO)).await;
+        self.table_status(&name, super::status::SETTLE_WAIT).await
+    }
+}
+
+impl Replica {
+    /// Takes one step toward mending a partition. Gives whether that changed its ledger.
+    pub(super) async fn repair(&self, lane: &Lane, waits: &mut Waits) -> Result<bool> {
+        let known = lane.ledger.lock().clone();
+        let Some(ledger) = known.filter(|ledger| ledger.damaged_from.is_some() || self.rows.folder.has_damage()) else {
+            lane.troubles.lock().damage = None;
+            return Ok(false);
+        };
+        let damaged = self.look_again(&ledger).await?;
+        for segment in damaged.iter().filter(|segment| !waits.beyond_repair.contains(segment)) {
+            if let Some(Draft { segment, covered_until, .. }) = self.rebuild(lane, &ledger, segment).await? {
+                let (name, index) = (&self.loaded.name, lane.index);
+                tracing::warn!(
+                    "offsets {} to {} of partition {index} of table {name} had a damaged file, and are rebuilt",
+                    segment.start,
+                    segment.end - 1
+                );
+                self.commit(lane, &ledger, Change::Replace { segment, covered_until }).await?;
+                return Ok(true);
+            }
+        }
+        let first = damaged.first().map(|segment| segment.start);
+        lane.troubles.lock().damage = self.describe_damage(&damaged);
+        waits.beyond_repair = damaged;
+        if first == ledger.damaged_from || self.core.catalog.level() < FeatureLevel::SECOND {
+            return Ok(false);
+        }
+        self.consult(lane, &ledger, Some(Change::Damaged(first))).await.map(|_| true)
+    }
+
+    /// Gives the segments that are still damaged. A file may have been put back, or this node may have a copy of one
+    /// that another has marked.
+    async fn look_again(&self, ledger: &Ledger) -> Result<Vec<Segment>> {
+        let marked = ledger.segments.iter().filter(|segment| Some(segment.start) == ledger.damaged_from);
+        for file in self.rows.damaged(ledger).iter().chain(marked).flat_map(Segment::files) {
+            self.rows.folder.restore(file).await?;
+        }
+        Ok(self.rows.damaged(ledger))
+    }
+
+    fn describe_damage(&self, damaged: &[Segment]) -> Option<Damage> {
+        let folder = &self.rows.folder;
+        let file = damaged.iter().flat_map(Segment::files).find(|file| folder.damage(file).is_some())?;
+        Some(Damage {
+            offsets: damaged.iter().map(|segment| segment.end - segment.start).sum(),
+            file: folder.describe(file),
+        })
+    }
+
+    /// Uploads new files for a segment, if all its rows can still be had.
+    async fn rebuild(&self, lane: &Lane, ledger: &Arc<Ledger>, segment: &Segment) -> Result<Option<Draft>> {
+        let (index, offsets) = (lane.index, segment.start..segment.end);
+        let _turn = self.core.tables.writing_turns.acquire().await;
+        let mut draft = self.draft_from_stream(index, Rebuild::new(index, ledger.clone(), segment.clone())).await?;
+        let is_in_memory =
+            self.loaded.is_upsert && self.rows.position(index).is_some() && self.rows.ledger(index) == *ledger;
+        let has_its_rejects = segment.reject_file.iter().all(|file| self.rows.folder.damage(file).is_none());
+        if draft.is_none() && is_in_memory && has_its_rejects {
+            draft = Some(self.on_rows(move |rows| rows.draft_merged(index, offsets)).await?);
+        }
+        if let Some(draft) = &draft {
+            self.rows.upload(draft).await?;
+        }
+        Ok(draft)
+    }
+
+    async fn draft_from_stream(&self, index: u32, mut rebuild: Rebuild) -> Result<Option<Draft>> {
+        use weirgate_log::Error::{NoSuchStream, PastEnd, Trimmed};
+        let partition = self.loaded.stream_info().partition(index);
+        while !rebuild.is_done() {
+            let fetch = match self.core.log().read(&partition, rebuild.next, READ_BYTES).await {
+                Err(Trimmed { .. } | PastEnd { .. } | NoSuchStream(_)) => return Ok(None),
+                read => read.map_err(from_log)?,
+            };
+            if fetch.next <= rebuild.next {
+                return Err(Error::new(
+                    Reason::Unavailable,
+                    "the log does not give the records of a damaged segment yet",
+                ));
+            }
+            rebuild = self.on_rows(move |rows| rows.read_again(&mut rebuild, &fetch).map(|()| rebuild)).await?;
+        }
+        self.on_rows(move |rows| rows.draft_rebuilt(rebuild)).await
+    }
+
+    /// Finds the files that the store has lost, and puts back those of which this node has copies.
+    pub(super) async fn look_for_lost_files(&self, lanes: &[Arc<Lane>]) -> Result<()> {
+        let ledgers = Vec::from_iter(lanes.iter().filter_map(|lane| lane.ledger.lock().clone()));
+        let files = Vec::from_iter(ledgers.iter().flat_map(|ledger| ledger.files().cloned()));
+        for file in self.rows.folder.find_lost(files).await? {
+            self.rows.folder.restore(&file).await?;
+        }
+        Ok(())
+    }
+
+    /// Mends all that can be mended before it returns.
+    pub(super) async fn check_files(&self, lanes: &[Arc<Lane>]) -> Result<()> {
+        self.look_for_lost_files(lanes).await?;
+        for lane in lanes {
+            let waits = &mut *lane.storing.lock().await;
+            while self.repair(lane, waits).await? {}
+            lane.to_store.notify_one();
+        }
+        Ok(())
+    }
+
+    /// Replaces each segment that cannot be mended by one whose offsets are lost.
+    pub(super) async fn drop_damaged(&self, lane: &Lane) -> Result<()> {
+        let waits = &mut *lane.storing.lock().await;
+        loop {
+            let ledger = self.fetch_ledger(lane).await?;
+            if self.repair(lane, waits).await? {
+                continue;
+            }
+            let Some(&Segment { start, end, sealed_at, .. }) = self.rows.damaged(&ledger).first() else { break };
+            let segment = Segment { start, end, sealed_at, lost: end - start, ..Segment::default() };
+            self.commit(lane, &ledger, Change::Replace { segment, covered_until: 0 }).await?;
+        }
+        lane.to_store.notify_one();
+        Ok(())
+    }
+}

@@ -1,0 +1,292 @@
+//! Keeps the sum of what one query has allocated, and ends the query when it must stop.
+//!
+//! While a thread polls one of a query's tasks, that query's [`Account`] is the thread's *current* one. The free functions
+//! here work on the current account, so that code deep inside DataFusion can be a checkpoint.
+
+use std::any::Any;
+use std::cell::{Cell, RefCell};
+use std::pin::Pin;
+use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use datafusion::common::runtime::{JoinSetTracer, set_join_set_tracer};
+use datafusion::common::{DataFusionError, Result};
+use futures::future::BoxFuture;
+use tokio_util::sync::CancellationToken;
+use weirgate_api::{Error, Reason, text};
+
+use super::allocator::take_net_bytes;
+use super::{BATCH_ROWS, Budget};
+use crate::errors::external;
+
+/// A task that has run this long lets the others on its thread run.
+const TIME_SLICE: Duration = Duration::from_millis(10);
+
+thread_local! {
+    /// The current account, and when this thread began to work for it.
+    static CURRENT: RefCell<Option<(Arc<Account>, Instant)>> = const { RefCell::new(None) };
+    /// The bytes that the last checkpoint counted in advance, for the step that follows it.
+    static EXPECTED_BYTES: Cell<usize> = const { Cell::new(0) };
+}
+
+/// One query's share of a [`Budget`].
+pub struct Account {
+    pub(crate) budget: Arc<Budget>,
+    allocated: AtomicIsize,
+    pub(super) reserved: AtomicUsize,
+    /// The most rows in a batch. A checkpoint lowers it to make the query start again.
+    batch_rows: AtomicUsize,
+    has_sent_rows: AtomicBool,
+    failure: OnceLock<Error>,
+    ended: CancellationToken,
+}
+
+impl Account {
+    pub fn open(budget: &Arc<Budget>) -> Arc<Self> {
+        let account = Arc::new(Self {
+            budget: budget.clone(),
+            allocated: AtomicIsize::new(0),
+            reserved: AtomicUsize::new(0),
+            batch_rows: AtomicUsize::new(BATCH_ROWS),
+            has_sent_rows: AtomicBool::new(false),
+            failure: OnceLock::new(),
+            ended: CancellationToken::new(),
+        });
+        let mut accounts = budget.accounts.lock();
+        accounts.retain(|account| account.strong_count() > 0);
+        accounts.push(Arc::downgrade(&account));
+        account
+    }
+
+    /// Stops the query at its next checkpoint. The first cause is the one that its caller gets.
+    pub fn end(&self, cause: Error) {
+        let _ = self.failure.set(cause);
+        self.ended.cancel();
+    }
+
+    pub fn failure(&self) -> Option<&Error> {
+        self.failure.get()
+    }
+
+    /// Waits until the query is ended, and gives the cause.
+    pub async fn ended(&self) -> &Error {
+        self.ended.cancelled().await;
+        self.failure.wait()
+    }
+
+    pub fn batch_rows(&self) -> usize {
+        self.batch_rows.load(Relaxed)
+    }
+
+    pub fn limit_batch_rows(&self, rows: usize) {
+        self.batch_rows.fetch_min(rows.max(1), Relaxed);
+    }
+
+    /// Notes that the query can no longer start again.
+    pub fn note_rows_sent(&self) {
+        self.has_sent_rows.store(true, Relaxed);
+    }
+
+    pub fn has_sent_rows(&self) -> bool {
+        self.has_sent_rows.load(Relaxed)
+    }
+
+    /// Counts memory that the query holds, though it was allocated elsewhere. A negative number gives it back.
+    pub fn add_bytes(&self, bytes: isize) {
+        self.allocated.fetch_add(bytes, Relaxed);
+        self.budget.add_allocated(bytes);
+    }
+
+    fn allocated(&self) -> usize {
+        self.allocated.load(Relaxed).max(0) as usize
+    }
+
+    /// Takes in what this thread has allocated, and counts `expected` more bytes in place of those expected before.
+    fn settle(&self, expected: usize) {
+        let change = take_net_bytes() + expected as isize - EXPECTED_BYTES.replace(expected) as isize;
+        if change != 0 {
+            self.add_bytes(change);
+        }
+    }
+
+    pub fn over_budget(&self) -> Error {
+        let limit = text::size(self.budget.memory as u64);
+        let advice = "narrow it, or raise the server's --query-memory";
+        Error::new(
+            Reason::LimitReached,
+            format!("the query needs more than the {limit} of memory that queries share; {advice}"),
+        )
+    }
+
+    pub(super) fn end_for_others(&self) {
+        let limit = text::size(self.budget.memory as u64);
+        let message = format!(
+            "this node's queries needed more than their {limit} of memory together, and this one had the most; \
+             run fewer at once, or raise the server's --query-memory"
+        );
+        self.end(Error::new(Reason::LimitReached, message));
+    }
+
+    fn check(&self, expected: usize) -> Result<()> {
+        let ceiling = self.budget.ceiling();
+        self.settle(expected.min(ceiling));
+        if expected > ceiling || self.allocated() > ceiling {
+            self.end(self.over_budget());
+        } else if self.budget.allocated.load(Relaxed) > ceiling as isize {
+            end_the_largest(&self.budget);
+        }
+        self.failure().map_or(Ok(()), |cause| Err(external(cause.clone())))
+    }
+
+    /// Makes `future` count as part of this query.
+    pub fn meter<F: Future>(self: &Arc<Self>, future: F) -> Metered<F> {
+        Metered { account: self.clone(), future: Some(Box::pin(future)) }
+    }
+}
+
+impl Drop for Account {
+    fn drop(&mut self) {
+        self.budget.add_allocated(-*self.allocated.get_mut());
+    }
+}
+
+/// Ends queries, from the largest down, until the rest fit. Those that were ended before are about to free theirs.
+fn end_the_largest(budget: &Budget) {
+    let mut sized = Vec::from_iter(budget.running_accounts().into_iter().map(|account| (account.allocated(), account)));
+    sized.sort_by_key(|(bytes, _)| *bytes);
+    let mut total = 0;
+    for (bytes, account) in sized {
+        total += bytes;
+        if total > budget.ceiling() {
+            account.end_for_others();
+        }
+    }
+}
+
+/// While this lives, another account is the current one, or none is.
+struct Entered {
+    previous: Option<(Arc<Account>, Instant)>,
+}
+
+fn swap_current(next: Option<(Arc<Account>, Instant)>) -> Option<(Arc<Account>, Instant)> {
+    let previous = CURRENT.replace(next);
+    match &previous {
+        Some((account, _)) => account.settle(0),
+        None => _ = take_net_bytes(),
+    }
+    previous
+}
+
+impl Entered {
+    fn new(account: Option<&Arc<Account>>) -> Self {
+        Self { previous: swap_current(account.map(|account| (account.clone(), Instant::now()))) }
+    }
+}
+
+impl Drop for Entered {
+    fn drop(&mut self) {
+        swap_current(self.previous.take());
+    }
+}
+
+/// A future whose allocations count in an account.
+pub struct Metered<F> {
+    account: Arc<Account>,
+    /// It is taken only to be dropped, which must count too.
+    future: Option<Pin<Box<F>>>,
+}
+
+impl<F: Future> Future for Metered<F> {
+    type Output = F::Output;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<F::Output> {
+        let _entered = Entered::new(Some(&self.account));
+        self.future.as_mut().map_or(Poll::Pending, |future| future.as_mut().poll(context))
+    }
+}
+
+impl<F> Drop for Metered<F> {
+    fn drop(&mut self) {
+        let _entered = Entered::new(Some(&self.account));
+        self.future = None;
+    }
+}
+
+fn current() -> Option<Arc<Account>> {
+    CURRENT.with_borrow(|current| current.as_ref().map(|(account, _)| account.clone()))
+}
+
+/// Runs `work` outside any account. It is for memory that one side of a channel allocates and the other frees.
+pub fn unmetered<T>(work: impl FnOnce() -> T) -> T {
+    let _entered = Entered::new(None);
+    work()
+}
+
+/// Ends the current query with an error that DataFusion might otherwise turn into text.
+pub fn fail(cause: Error) -> DataFusionError {
+    if let Some(account) = current() {
+        account.end(cause.clone());
+    }
+    external(cause)
+}
+
+/// Fails if the current query has been ended, or has no room for `expected` more bytes.
+pub fn check(expected: usize) -> Result<()> {
+    current().map_or(Ok(()), |account| account.check(expected))
+}
+
+/// This is the checkpoint of a query that is being planned.
+pub fn check_planning() -> Result<()> {
+    check_more(0)
+}
+
+/// Does what [`check`] does, and adds `more` to the bytes that were expected at the last checkpoint.
+pub fn check_more(more: usize) -> Result<()> {
+    check(EXPECTED_BYTES.get().saturating_add(more))
+}
+
+/// Makes the current query start again with smaller batches, if it still can, and a full batch of rows of this size
+/// would be too much for one step.
+pub fn check_row_bytes(row_bytes: usize) -> Result<()> {
+    let Some(account) = current() else { return Ok(()) };
+    let (rows, step_bytes) = (account.batch_rows(), account.budget.step_bytes());
+    if rows == 1 || account.has_sent_rows() || row_bytes.saturating_mul(rows) <= step_bytes {
+        return Ok(());
+    }
+    // With room to spare, so that rows which are a little larger do not make it start yet again.
+    account.limit_batch_rows(step_bytes / row_bytes / 4);
+    Err(DataFusionError::ResourcesExhausted("a batch is too large".into()))
+}
+
+pub fn is_time_slice_over() -> bool {
+    CURRENT.with_borrow(|current| current.as_ref().is_some_and(|(_, since)| since.elapsed() > TIME_SLICE))
+}
+
+/// Passes the current account on to each task that DataFusion spawns.
+struct Tracer;
+
+type Output = Box<dyn Any + Send>;
+
+impl JoinSetTracer for Tracer {
+    fn trace_future(&self, future: BoxFuture<'static, Output>) -> BoxFuture<'static, Output> {
+        match current() {
+            Some(account) => Box::pin(account.meter(future)),
+            None => future,
+        }
+    }
+
+    fn trace_block(&self, work: Box<dyn FnOnce() -> Output + Send>) -> Box<dyn FnOnce() -> Output + Send> {
+        let account = current();
+        Box::new(move || {
+            let _entered = Entered::new(account.as_ref());
+            work()
+        })
+    }
+}
+
+/// Makes the tasks that DataFusion spawns count as part of the query that spawns them. Call it once.
+pub fn meter_spawned_tasks() -> Result<()> {
+    set_join_set_tracer(&Tracer).map_err(|error| DataFusionError::External(error.into()))
+}

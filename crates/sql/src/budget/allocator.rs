@@ -1,0 +1,74 @@
+//! Counts the bytes that each thread allocates and frees, and gives freed memory back to the system.
+
+use std::alloc::{GlobalAlloc, Layout};
+use std::cell::Cell;
+
+use mimalloc::MiMalloc;
+
+const LARGE_BLOCK_KIB: std::ffi::c_long = 16 << 10;
+
+thread_local! {
+    /// It has no destructor and needs no allocation, so the allocator can use it at any time.
+    static NET_BYTES: Cell<isize> = const { Cell::new(0) };
+}
+
+/// This is mimalloc, with a count of what passes through it. A program that runs queries must make it the global one, or they
+/// are held only to what DataFusion reserves.
+pub struct CountingAllocator;
+
+/// Gives the bytes that this thread has allocated, less those that it has freed, since the last call.
+pub fn take_net_bytes() -> isize {
+    NET_BYTES.replace(0)
+}
+
+/// Gives the system back the memory that mimalloc would otherwise keep for a second or more.
+#[allow(unsafe_code, reason = "FFI: mimalloc has no safe form of this call")]
+pub fn return_free_memory() {
+    // SAFETY: it has no preconditions, and any thread may call it at any time.
+    unsafe { mimalloc::sys::mi_collect(true) }
+}
+
+/// Has each large block mapped by itself, so that freeing it gives back its addresses too. A limit such as `ulimit -d`
+/// counts those.
+#[allow(unsafe_code, reason = "FFI: mimalloc has no safe form of this call")]
+pub fn keep_large_blocks_apart() {
+    // SAFETY: it only stores a number, which mimalloc reads at each large allocation.
+    unsafe { mimalloc::sys::mi_option_set(mimalloc::sys::mi_option_arena_max_object_size, LARGE_BLOCK_KIB) }
+}
+
+#[inline(always)]
+fn count(bytes: isize) {
+    NET_BYTES.set(NET_BYTES.get().wrapping_add(bytes));
+}
+
+#[allow(unsafe_code, reason = "process control: the trait of the process's allocator is unsafe")]
+// SAFETY: each method passes its arguments to mimalloc as they are, and `count` cannot allocate or unwind.
+unsafe impl GlobalAlloc for CountingAllocator {
+    #[inline]
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        count(layout.size() as isize);
+        // SAFETY: the caller keeps the same contract.
+        unsafe { MiMalloc.alloc(layout) }
+    }
+
+    #[inline]
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        count(layout.size() as isize);
+        // SAFETY: the caller keeps the same contract.
+        unsafe { MiMalloc.alloc_zeroed(layout) }
+    }
+
+    #[inline]
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        count(-(layout.size() as isize));
+        // SAFETY: the caller keeps the same contract.
+        unsafe { MiMalloc.dealloc(pointer, layout) }
+    }
+
+    #[inline]
+    unsafe fn realloc(&self, pointer: *mut u8, layout: Layout, new_size: usize) -> *mut u8 {
+        count(new_size as isize - layout.size() as isize);
+        // SAFETY: the caller keeps the same contract.
+        unsafe { MiMalloc.realloc(pointer, layout, new_size) }
+    }
+}

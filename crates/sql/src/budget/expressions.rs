@@ -1,0 +1,140 @@
+//! Puts checkpoints into the expressions of a logical plan, where one operator could take much memory or time.
+
+use std::sync::{Arc, LazyLock};
+
+use datafusion::arrow::datatypes::{DataType, FieldRef};
+use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
+use datafusion::common::{DFSchema, Result, ScalarValue, internal_err};
+use datafusion::logical_expr::expr_rewriter::NamePreserver;
+use datafusion::logical_expr::utils::merge_schema;
+use datafusion::logical_expr::{
+    ColumnarValue, Expr, ExprSchemable, LogicalPlan, Operator, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF,
+    ScalarUDFImpl, Signature, Volatility, lit,
+};
+
+use super::account::{check, check_planning, check_row_bytes};
+use super::sizes::{bytes_of_value, is_unbounded};
+use super::windows;
+
+/// Most functions make no more than so many times the bytes of their arguments. `functions` has the others.
+const GROWTH: usize = 3;
+/// These give a part of one of their arguments.
+const SELECTING: [&str; 8] = ["get_field", "coalesce", "nvl", "nvl2", "nullif", "substr", "arrow_cast", NAME];
+/// In a chain of `||`, each operand has a checkpoint, but only one result in so many. More would make it slow to plan.
+const UNCHECKED_LINKS: usize = 8;
+const NAME: &str = "checkpoint";
+
+/// `checkpoint(value, n)` gives `value`, once it has checked that there is room for `n` times its size.
+#[derive(Debug, PartialEq, Eq, Hash)]
+struct Checkpoint(Signature);
+
+static CHECKPOINT: LazyLock<Arc<ScalarUDF>> =
+    LazyLock::new(|| Arc::new(Checkpoint(Signature::any(2, Volatility::Immutable)).into()));
+
+pub fn checkpoint_function() -> Arc<ScalarUDF> {
+    CHECKPOINT.clone()
+}
+
+impl ScalarUDFImpl for Checkpoint {
+    fn name(&self) -> &str {
+        NAME
+    }
+
+    fn signature(&self) -> &Signature {
+        &self.0
+    }
+
+    fn return_type(&self, arguments: &[DataType]) -> Result<DataType> {
+        Ok(arguments[0].clone())
+    }
+
+    fn return_field_from_args(&self, arguments: ReturnFieldArgs) -> Result<FieldRef> {
+        check_planning()?;
+        Ok(arguments.arg_fields[0].clone())
+    }
+
+    fn invoke_with_args(&self, mut call: ScalarFunctionArgs) -> Result<ColumnarValue> {
+        let ColumnarValue::Scalar(ScalarValue::UInt64(Some(growth))) = call.args[1] else {
+            return internal_err!("a checkpoint needs a constant");
+        };
+        let value = call.args.swap_remove(0);
+        check_step(bytes_of_value(&value, call.number_rows).saturating_mul(growth as usize), call.number_rows)?;
+        Ok(value)
+    }
+}
+
+/// Fails unless there is room for a step that makes so many bytes of so many rows.
+pub fn check_step(bytes: usize, rows: usize) -> Result<()> {
+    if rows > 1 {
+        check_row_bytes(bytes / rows)?;
+    }
+    check(bytes)
+}
+
+/// Counts the `||` at the end of a chain that have no checkpoint between them.
+fn unchecked_links(expr: &Expr) -> usize {
+    match expr {
+        Expr::BinaryExpr(binary) if binary.op == Operator::StringConcat => 1 + unchecked_links(&binary.left),
+        _ => 0,
+    }
+}
+
+fn add_checkpoint(value: &mut Expr, growth: usize) {
+    *value = CHECKPOINT.call(vec![std::mem::take(value), lit(growth as u64)]);
+}
+
+/// Adds checkpoints to the arguments of an expression that makes text or lists, and to a subquery that gives one.
+///
+/// It must run before constants are folded, which calls the functions too. Constants get no checkpoint, since many
+/// functions need them bare; [`super::batch_rows_for`] allows for them.
+pub fn checkpoint_arguments(mut expr: Expr, schema: &DFSchema) -> Result<Expr> {
+    let is_candidate = match &expr {
+        Expr::ScalarFunction(call) => !SELECTING.contains(&call.name()),
+        Expr::BinaryExpr(binary) => binary.op == Operator::StringConcat,
+        other => matches!(other, Expr::ScalarSubquery(_)),
+    };
+    if !is_candidate || !is_unbounded(&expr.get_type(schema)?) {
+        return Ok(expr);
+    }
+    let is_chain = matches!(expr, Expr::BinaryExpr(_));
+    let arguments = match &mut expr {
+        Expr::ScalarFunction(call) => call.args.iter_mut().collect(),
+        Expr::BinaryExpr(binary) => vec![&mut *binary.left, &mut *binary.right],
+        subquery => vec![subquery],
+    };
+    let mut unbounded = Vec::new();
+    for (place, argument) in arguments.into_iter().enumerate() {
+        let is_link = is_chain && place == 0 && (1..UNCHECKED_LINKS).contains(&unchecked_links(argument));
+        let is_spared = is_link || argument.as_literal().is_some();
+        if !is_spared && is_unbounded(&argument.get_type(schema)?) {
+            unbounded.push(argument);
+        }
+    }
+    // Each argument is checked alone, so it must allow for the others being as large.
+    let growth = GROWTH * unbounded.len();
+    unbounded.into_iter().for_each(|argument| add_checkpoint(argument, growth));
+    Ok(expr)
+}
+
+/// Adds checkpoints to the conditions of joins and to window functions. It runs on the optimized plan, since they would
+/// hide both from the optimizer.
+pub fn add_checkpoints(plan: LogicalPlan) -> Result<LogicalPlan> {
+    let add = |plan: LogicalPlan| match plan {
+        LogicalPlan::Join(mut join) => {
+            if let Some(filter) = &mut join.filter {
+                add_checkpoint(filter, 0);
+            }
+            Ok(Transformed::yes(LogicalPlan::Join(join)))
+        }
+        LogicalPlan::Window(_) => {
+            let (schema, names) = (merge_schema(&plan.inputs()), NamePreserver::new(&plan));
+            plan.map_expressions(|expr| {
+                let name = names.save(&expr);
+                let checked = expr.transform_up(|expr| windows::with_checkpoints(expr, &schema))?;
+                Ok(checked.update_data(|expr| name.restore(expr)))
+            })
+        }
+        other => Ok(Transformed::no(other)),
+    };
+    plan.transform_up_with_subqueries(add).data()
+}

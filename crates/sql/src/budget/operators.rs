@@ -1,0 +1,232 @@
+//! Puts a checkpoint on the output of each operator of a physical plan.
+
+use std::any::Any;
+use std::fmt;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use datafusion::arrow::array::RecordBatch;
+use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::common::{Result, Statistics};
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_plan::aggregates::AggregateExec;
+use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
+use datafusion::physical_plan::joins::{HashJoinExec, NestedLoopJoinExec};
+use datafusion::physical_plan::metrics::MetricsSet;
+use datafusion::physical_plan::sorts::sort::SortExec;
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::physical_plan::unnest::UnnestExec;
+use datafusion::physical_plan::windows::{BoundedWindowAggExec, WindowAggExec};
+use datafusion::physical_plan::{
+    ChildStats, DisplayAs, DisplayFormatType, ExecutionPlan, PhysicalExpr, PlanProperties, StatisticsArgs,
+};
+use futures::StreamExt;
+
+use super::account::{check, check_row_bytes, is_time_slice_over};
+use super::sizes::{bytes_of_batch, bytes_of_largest, is_copied_whole, most_items};
+
+type Plan = Arc<dyn ExecutionPlan>;
+
+/// A window function's result for one row takes about this much while it is worked out.
+const WINDOW_RESULT_BYTES: usize = 100;
+/// A value of a fixed size takes at most this much.
+const FIXED_VALUE_BYTES: usize = 16;
+
+/// What the next operator will do with a batch, which says how much room it needs.
+#[derive(Clone, Copy, Debug)]
+enum Consumer {
+    /// It works on the batch, or keeps it, and needs about as much again.
+    Plain,
+    /// It gathers rows and cuts them into new batches.
+    Gathering,
+    /// It may fill a batch with copies of any one row.
+    Join,
+    /// It copies a row for each item of its lists.
+    Unnest,
+    /// It keeps all its input, and then works on that in one step, which adds so many bytes to each row.
+    WholeWindow { added_row_bytes: usize },
+}
+
+impl Consumer {
+    fn of(operator: &Plan, expression_bytes: usize) -> Self {
+        if let Some(window) = operator.downcast_ref::<WindowAggExec>() {
+            Self::WholeWindow { added_row_bytes: WINDOW_RESULT_BYTES * window.window_expr().len() + expression_bytes }
+        } else if operator.is::<SortExec>() || operator.is::<AggregateExec>() {
+            Self::Gathering
+        } else if operator.is::<UnnestExec>() {
+            Self::Unnest
+        } else if operator.name().contains("Join") {
+            Self::Join
+        } else {
+            Self::Plain
+        }
+    }
+
+    /// Fails unless there is room for what it will do. `pending_bytes` is what the batches before this one will need.
+    fn check(self, batch: &RecordBatch, batch_rows: usize, pending_bytes: &mut usize) -> Result<()> {
+        let copied_bytes = || {
+            let columns = batch.columns().iter();
+            columns.map(
+                |column| if is_copied_whole(column.data_type()) { bytes_of_largest(column) } else { FIXED_VALUE_BYTES },
+            )
+        };
+        match self {
+            Self::Plain => check(0),
+            Self::Gathering => {
+                let bytes = bytes_of_batch(batch);
+                check_row_bytes(bytes / batch.num_rows().max(1))?;
+                check(bytes)
+            }
+            Self::Join => {
+                let row_bytes = copied_bytes().sum();
+                check_row_bytes(row_bytes)?;
+                check(row_bytes.saturating_mul(batch_rows))
+            }
+            Self::Unnest => {
+                let widths = Vec::from_iter(copied_bytes());
+                let row_bytes: usize = widths.iter().sum();
+                let lists = batch.columns().iter().zip(widths).filter(|(column, _)| column.data_type().is_nested());
+                let copies = lists.map(|(column, own_bytes)| (most_items(column), row_bytes - own_bytes));
+                let (items, other_bytes) = copies.max().unwrap_or_default();
+                check_row_bytes(other_bytes)?;
+                check(items.max(batch_rows).saturating_mul(other_bytes + FIXED_VALUE_BYTES))
+            }
+            Self::WholeWindow { added_row_bytes } => {
+                *pending_bytes += bytes_of_batch(batch) + added_row_bytes * batch.num_rows();
+                check(*pending_bytes)
+            }
+        }
+    }
+}
+
+/// An operator whose output passes a checkpoint. To everything else, `EXPLAIN` included, it looks like that operator.
+#[derive(Debug)]
+struct Checked {
+    operator: Plan,
+    consumer: Consumer,
+}
+
+/// `expression_bytes` is the most that the plan's expressions take for one row.
+pub fn with_checkpoints(plan: Plan, expression_bytes: usize) -> Result<Plan> {
+    fn wrap(operator: Plan, consumer: Consumer, expression_bytes: usize) -> Result<Plan> {
+        let as_consumer = Consumer::of(&operator, expression_bytes);
+        let inputs = operator.children().into_iter().map(|input| wrap(input.clone(), as_consumer, expression_bytes));
+        let inputs = inputs.collect::<Result<_>>()?;
+        Ok(Arc::new(Checked { operator: replace_children_if_necessary(operator, inputs)?, consumer }))
+    }
+    wrap(plan, Consumer::Plain, expression_bytes)
+}
+
+fn poll_checkpoint(context: &mut Context<'_>) -> Poll<Result<()>> {
+    if is_time_slice_over() {
+        context.waker().wake_by_ref();
+        return Poll::Pending;
+    }
+    Poll::Ready(check(0))
+}
+
+/// Lets other tasks run if it is time to, and fails if the query must stop.
+pub async fn pass_checkpoint() -> Result<()> {
+    std::future::poll_fn(poll_checkpoint).await
+}
+
+/// Whether an operator can work for long without asking for input or giving output.
+fn can_hold_its_thread(operator: &Plan) -> bool {
+    operator.is::<NestedLoopJoinExec>()
+        || operator.is::<WindowAggExec>()
+        || operator.is::<BoundedWindowAggExec>()
+        || operator.downcast_ref::<HashJoinExec>().is_some_and(|join| join.filter().is_some())
+}
+
+impl Checked {
+    fn around(&self, operator: Plan) -> Plan {
+        Arc::new(Self { operator, consumer: self.consumer })
+    }
+}
+
+impl DisplayAs for Checked {
+    fn fmt_as(&self, format: DisplayFormatType, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.operator.fmt_as(format, f)
+    }
+}
+
+impl ExecutionPlan for Checked {
+    fn execute(&self, partition: usize, task: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
+        let batch_rows = task.session_config().batch_size();
+        let (consumer, can_hold_thread) = (self.consumer, can_hold_its_thread(&self.operator));
+        let mut batches = self.operator.execute(partition, task)?;
+        let mut uncut = None::<RecordBatch>;
+        let mut pending_bytes = 0;
+        let poll = move |context: &mut Context<'_>| {
+            ready!(poll_checkpoint(context))?;
+            let next = match uncut.take() {
+                Some(batch) => Some(Ok(batch)),
+                // This hands the thread's other tasks to another thread.
+                None if can_hold_thread => ready!(tokio::task::block_in_place(|| batches.poll_next_unpin(context))),
+                None => ready!(batches.poll_next_unpin(context)),
+            };
+            let Some(mut batch) = next.transpose()? else {
+                check(pending_bytes)?;
+                return Poll::Ready(None);
+            };
+            if batch.num_rows() > batch_rows {
+                uncut = Some(batch.slice(batch_rows, batch.num_rows() - batch_rows));
+                batch = batch.slice(0, batch_rows);
+            }
+            consumer.check(&batch, batch_rows, &mut pending_bytes)?;
+            Poll::Ready(Some(Ok(batch)))
+        };
+        Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), futures::stream::poll_fn(poll))))
+    }
+
+    fn name(&self) -> &str {
+        self.operator.name()
+    }
+
+    fn downcast_delegate(&self) -> Option<&dyn ExecutionPlan> {
+        Some(&*self.operator)
+    }
+
+    fn properties(&self) -> &Arc<PlanProperties> {
+        self.operator.properties()
+    }
+
+    fn children(&self) -> Vec<&Plan> {
+        self.operator.children()
+    }
+
+    fn apply_expressions(
+        &self,
+        visit: &mut dyn FnMut(&Arc<dyn PhysicalExpr>) -> Result<TreeNodeRecursion>,
+    ) -> Result<TreeNodeRecursion> {
+        self.operator.apply_expressions(visit)
+    }
+
+    fn dynamic_expressions_produced(&self) -> Vec<Arc<dyn PhysicalExpr>> {
+        self.operator.dynamic_expressions_produced()
+    }
+
+    fn with_new_children(self: Arc<Self>, inputs: Vec<Plan>) -> Result<Plan> {
+        Ok(self.around(replace_children_if_necessary(self.operator.clone(), inputs)?))
+    }
+
+    fn reset_state(self: Arc<Self>) -> Result<Plan> {
+        Ok(self.around(self.operator.clone().reset_state()?))
+    }
+
+    fn with_new_state(&self, state: Arc<dyn Any + Send + Sync>) -> Option<Plan> {
+        Some(self.around(self.operator.with_new_state(state)?))
+    }
+
+    fn metrics(&self) -> Option<MetricsSet> {
+        self.operator.metrics()
+    }
+
+    fn child_stats_requests(&self, partition: Option<usize>) -> Vec<ChildStats> {
+        self.operator.child_stats_requests(partition)
+    }
+
+    fn statistics_from_inputs(&self, inputs: &[Arc<Statistics>], which: &StatisticsArgs) -> Result<Arc<Statistics>> {
+        self.operator.statistics_from_inputs(inputs, which)
+    }
+}

@@ -1,0 +1,108 @@
+//! Answers DataFusion's reservations of memory, and so decides when an operator spills.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use datafusion::common::{DataFusionError, Result};
+use datafusion::execution::disk_manager::DiskManagerBuilder;
+use datafusion::execution::memory_pool::{MemoryLimit, MemoryPool, MemoryReservation};
+use datafusion::execution::runtime_env::{RuntimeEnv, RuntimeEnvBuilder};
+
+use super::Account;
+
+/// A query is granted this much whatever the others hold, so that a small one always runs.
+const GRANTED_BYTES: usize = 1 << 20;
+
+struct Pool(Arc<Account>);
+
+impl Account {
+    /// Makes the environment in which this query reserves memory and spills. It has the caches of `shared`.
+    pub fn environment(self: &Arc<Self>, shared: &RuntimeEnv) -> Result<Arc<RuntimeEnv>> {
+        let disk = DiskManagerBuilder::default().with_temp_file_factory(Arc::new(self.budget.spill.files()));
+        let mut builder = RuntimeEnvBuilder::from_runtime_env(shared).with_memory_pool(Arc::new(Pool(self.clone())));
+        builder.disk_manager = None;
+        builder.with_disk_manager_builder(disk).build_arc()
+    }
+}
+
+impl Pool {
+    /// An operator that can spill does so once half the budget is taken: spilling needs memory too, and so do operators
+    /// that cannot spill. It may always keep a small share, or it would spill every batch alone.
+    fn has_room_to_buffer(&self, own_bytes: usize, total: usize) -> bool {
+        let memory = self.0.budget.memory;
+        total <= memory / 2 || own_bytes <= memory / 8 && total <= memory
+    }
+
+    /// Ends a query that has reserved more than this one would, if that makes the room.
+    fn make_room(&self, query_bytes: usize) -> bool {
+        let memory = self.0.budget.memory;
+        let running = self.0.budget.running_accounts();
+        let others = running.iter().filter(|account| !Arc::ptr_eq(account, &self.0));
+        let others = Vec::from_iter(others.map(|account| (account.reserved.load(Relaxed), account)));
+        if query_bytes + others.iter().map(|(bytes, _)| bytes).sum::<usize>() <= memory {
+            return true;
+        }
+        match others.into_iter().max_by_key(|(bytes, _)| *bytes) {
+            Some((bytes, largest)) if bytes > query_bytes => {
+                largest.end_for_others();
+                true
+            }
+            _ => false,
+        }
+    }
+}
+
+impl MemoryPool for Pool {
+    fn name(&self) -> &str {
+        "query memory"
+    }
+
+    fn grow(&self, _: &MemoryReservation, bytes: usize) {
+        self.0.reserved.fetch_add(bytes, Relaxed);
+        self.0.budget.reserved.fetch_add(bytes, Relaxed);
+    }
+
+    fn shrink(&self, _: &MemoryReservation, bytes: usize) {
+        self.0.reserved.fetch_sub(bytes, Relaxed);
+        self.0.budget.reserved.fetch_sub(bytes, Relaxed);
+    }
+
+    fn try_grow(&self, reservation: &MemoryReservation, bytes: usize) -> Result<()> {
+        let query_bytes = self.reserved().saturating_add(bytes);
+        let total = self.0.budget.reserved.load(Relaxed).saturating_add(bytes);
+        let is_granted = if query_bytes <= GRANTED_BYTES {
+            true
+        } else if reservation.consumer().can_spill() {
+            self.has_room_to_buffer(reservation.size().saturating_add(bytes), total)
+        } else {
+            total <= self.0.budget.memory || query_bytes <= self.0.budget.memory && self.make_room(query_bytes)
+        };
+        if !is_granted {
+            let name = reservation.consumer().name();
+            return Err(DataFusionError::ResourcesExhausted(format!("{name} cannot have {bytes} more bytes")));
+        }
+        self.grow(reservation, bytes);
+        Ok(())
+    }
+
+    fn reserved(&self) -> usize {
+        self.0.reserved.load(Relaxed)
+    }
+
+    fn memory_limit(&self) -> MemoryLimit {
+        MemoryLimit::Finite(self.0.budget.memory)
+    }
+}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+impl fmt::Display for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}

@@ -1,0 +1,93 @@
+//! Measures values by what a copy of them would take. Arrow's own measures count the buffers that they share instead.
+
+use std::ops::Range;
+
+use datafusion::arrow::array::{Array, AsArray, OffsetSizeTrait, RecordBatch};
+use datafusion::arrow::datatypes::DataType;
+use datafusion::common::ScalarValue;
+use datafusion::logical_expr::ColumnarValue;
+
+/// A view of text takes this much, apart from the text.
+const VIEW_BYTES: usize = 16;
+
+/// Whether values of this type can be of any size.
+pub fn is_unbounded(kind: &DataType) -> bool {
+    !kind.is_primitive() && !matches!(kind, DataType::Null | DataType::Boolean)
+}
+
+/// Whether copying a value of this type to another row copies all its bytes. A view only points to its text.
+pub fn is_copied_whole(kind: &DataType) -> bool {
+    is_unbounded(kind) && !matches!(kind, DataType::Utf8View | DataType::BinaryView)
+}
+
+fn span<O: OffsetSizeTrait>(offsets: &[O], rows: &Range<usize>) -> Range<usize> {
+    offsets[rows.start].as_usize()..offsets[rows.end].as_usize()
+}
+
+fn bytes_of_views(views: &[u128]) -> usize {
+    views.iter().map(|view| VIEW_BYTES + *view as u32 as usize).sum()
+}
+
+fn bytes_of_rows(array: &dyn Array, rows: Range<usize>) -> usize {
+    let offset_bytes = size_of::<i32>() * rows.len();
+    match array.data_type() {
+        DataType::Utf8View => bytes_of_views(&array.as_string_view().views()[rows]),
+        DataType::BinaryView => bytes_of_views(&array.as_binary_view().views()[rows]),
+        DataType::Utf8 => offset_bytes + span(array.as_string::<i32>().offsets(), &rows).len(),
+        DataType::LargeUtf8 => offset_bytes + span(array.as_string::<i64>().offsets(), &rows).len(),
+        DataType::Binary => offset_bytes + span(array.as_binary::<i32>().offsets(), &rows).len(),
+        DataType::List(_) => {
+            let lists = array.as_list::<i32>();
+            offset_bytes + bytes_of_rows(lists.values(), span(lists.offsets(), &rows))
+        }
+        DataType::Map(..) => {
+            offset_bytes + bytes_of_rows(array.as_map().entries(), span(array.as_map().offsets(), &rows))
+        }
+        DataType::Struct(_) => {
+            array.as_struct().columns().iter().map(|column| bytes_of_rows(column, rows.clone())).sum()
+        }
+        kind if !is_unbounded(kind) => kind.primitive_width().unwrap_or(1) * rows.len(),
+        // No table has the other types, and few functions make them.
+        _ => array.get_buffer_memory_size().div_ceil(array.len().max(1)) * rows.len(),
+    }
+}
+
+pub fn bytes_of_array(array: &dyn Array) -> usize {
+    bytes_of_rows(array, 0..array.len())
+}
+
+pub fn bytes_of_batch(batch: &RecordBatch) -> usize {
+    batch.columns().iter().map(|column| bytes_of_array(column)).sum()
+}
+
+pub fn bytes_of_largest(array: &dyn Array) -> usize {
+    (0..array.len()).map(|row| bytes_of_rows(array, row..row + 1)).max().unwrap_or(0)
+}
+
+pub fn bytes_of_scalar(value: &ScalarValue) -> usize {
+    match value {
+        ScalarValue::List(list) => bytes_of_array(&**list),
+        ScalarValue::Struct(fields) => bytes_of_array(&**fields),
+        ScalarValue::Map(map) => bytes_of_array(&**map),
+        other => other.size() - size_of::<ScalarValue>() + VIEW_BYTES,
+    }
+}
+
+/// A constant is counted once for each of the `rows`, since it may be copied to each.
+pub fn bytes_of_value(value: &ColumnarValue, rows: usize) -> usize {
+    match value {
+        ColumnarValue::Array(array) => bytes_of_array(array),
+        ColumnarValue::Scalar(scalar) => bytes_of_scalar(scalar).saturating_mul(rows),
+    }
+}
+
+/// Gives the most values that one row has, at the deepest level of its lists.
+pub fn most_items(array: &dyn Array) -> usize {
+    fn items_in(array: &dyn Array, rows: Range<usize>) -> usize {
+        match array.as_list_opt::<i32>() {
+            Some(lists) => items_in(lists.values(), span(lists.offsets(), &rows)).max(rows.len()),
+            None => rows.len(),
+        }
+    }
+    (0..array.len()).map(|row| items_in(array, row..row + 1)).max().unwrap_or(0)
+}

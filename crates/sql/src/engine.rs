@@ -1,0 +1,143 @@
+//! The threads that queries run on, and the session that each query gets.
+
+use std::sync::{Arc, LazyLock};
+
+use datafusion::catalog::{CatalogProvider, CatalogProviderList, MemoryCatalogProvider, MemoryCatalogProviderList};
+use datafusion::catalog::{MemorySchemaProvider, SchemaProvider};
+use datafusion::common::DataFusionError;
+use datafusion::execution::context::SessionConfig;
+use datafusion::execution::disk_manager::{DiskManagerBuilder, DiskManagerMode};
+use datafusion::execution::runtime_env::RuntimeEnvBuilder;
+use datafusion::execution::{SessionState, SessionStateBuilder, TaskContext};
+use datafusion::optimizer::{Analyzer, AnalyzerRule};
+use tokio::runtime::Runtime;
+use tokio_util::task::AbortOnDropHandle;
+use weirgate_api::{Error, Reason};
+
+use crate::budget::{self, Account};
+use crate::errors::explain;
+use crate::{Inputs, Result, Source, catalog, exact, functions, gather, scan};
+
+/// This holds the deepest query that the limits allow. Frames are much larger in a debug build.
+const STACK_BYTES: usize = if cfg!(debug_assertions) { 32 << 20 } else { 6 << 20 };
+const NICENESS: i32 = 10;
+/// There are so many more threads than cores, so that a few long steps, such as sorts, keep no other query waiting.
+const SPARE_THREADS: usize = 2;
+/// These take over from threads that are held by a join or a window.
+const STAND_IN_THREADS: usize = 64;
+const FOOTER_CACHE_BYTES: usize = 32 << 20;
+/// A sort keeps back this share of the budget for merging what it has spilled, up to DataFusion's own default.
+const MERGE_SHARE: usize = 16;
+
+pub struct Engine {
+    runtime: Runtime,
+    pub base: SessionState,
+    /// These have the functions of this release, and only DataFusion's own, which release 0.1.0 has too.
+    functions: Arc<TaskContext>,
+    earlier_functions: Arc<TaskContext>,
+}
+
+/// It is made at the first query, so that a node with no tables pays nothing.
+static ENGINE: LazyLock<Result<Engine>> = LazyLock::new(|| Engine::start().map_err(explain));
+
+fn base_config() -> Result<SessionConfig, DataFusionError> {
+    let mut config = SessionConfig::new().with_create_default_catalog_and_schema(false);
+    let options = config.options_mut();
+    options.catalog.default_catalog = catalog::CATALOG.into();
+    options.sql_parser.enable_ident_normalization = false;
+    options.sql_parser.parse_float_as_decimal = true;
+    options.sql_parser.enable_subquery_sort_elimination = false;
+    options.execution.time_zone = Some("UTC".parse()?);
+    Ok(config)
+}
+
+impl Engine {
+    fn start() -> Result<Self, DataFusionError> {
+        budget::meter_spawned_tasks()?;
+        let no_spilling = DiskManagerBuilder::default().with_mode(DiskManagerMode::Disabled);
+        let shared = RuntimeEnvBuilder::new()
+            .with_disk_manager_builder(no_spilling)
+            .with_metadata_cache_limit(FOOTER_CACHE_BYTES);
+        let exactness: Arc<dyn AnalyzerRule + Send + Sync> = Arc::new(exact::Exactness);
+        let plain = SessionStateBuilder::new()
+            .with_config(base_config()?)
+            .with_runtime_env(shared.build_arc()?)
+            .with_default_features()
+            .with_type_planner(Arc::new(exact::Types))
+            .with_analyzer_rules([exactness].into_iter().chain(Analyzer::new().rules).collect())
+            .with_optimizer_rules(exact::optimizer_rules())
+            .with_physical_optimizer_rule(Arc::new(exact::NoSkippingByDoubles))
+            .build();
+        let earlier_functions = plain.task_ctx();
+
+        let mut base = SessionStateBuilder::new_from_existing(plain);
+        let (exact_scalars, exact_aggregates) = exact::functions();
+        let scalars = base.scalar_functions().get_or_insert_default();
+        functions::amend(scalars);
+        exact::extend_date_trunc(scalars);
+        budget::bound_functions(scalars);
+        scalars.extend(exact_scalars);
+        scalars.push(budget::checkpoint_function());
+        base.aggregate_functions().get_or_insert_default().extend(exact_aggregates);
+        let base = base.build();
+
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(base.config().target_partitions() + SPARE_THREADS)
+            .max_blocking_threads(STAND_IN_THREADS)
+            .thread_name("sql")
+            .thread_stack_size(STACK_BYTES)
+            .on_thread_start(|| _ = rustix::process::setpriority_process(None, NICENESS))
+            .enable_all()
+            .build()?;
+        Ok(Self { runtime, functions: base.task_ctx(), earlier_functions, base })
+    }
+
+    pub fn get() -> Result<&'static Self> {
+        ENGINE.as_ref().map_err(Error::clone)
+    }
+
+    /// Runs `work` on the engine's threads. It stops if the future is dropped.
+    pub fn spawn<T: Send + 'static, F>(&self, work: F) -> impl Future<Output = Result<T>> + use<T, F>
+    where
+        F: Future<Output = Result<T>> + Send + 'static,
+    {
+        let task = AbortOnDropHandle::new(self.runtime.spawn(work));
+        async {
+            task.await.unwrap_or_else(|error| Err(Error::new(Reason::Unknown, format!("the query failed: {error}"))))
+        }
+    }
+
+    /// Makes a session that has only the tables of `inputs`, with the `hidden` columns, and that spends from `account`.
+    pub fn session(
+        &self,
+        inputs: &Inputs,
+        hidden: &[&str],
+        account: &Arc<Account>,
+    ) -> Result<SessionState, DataFusionError> {
+        let tables = MemorySchemaProvider::new();
+        for (name, source) in &inputs.tables {
+            tables.register_table(name.clone(), scan::view(name, source, hidden)?)?;
+        }
+        let schemas = MemoryCatalogProvider::new();
+        schemas.register_schema(&self.base.config_options().catalog.default_schema, Arc::new(tables))?;
+        if let Some(listed) = &inputs.catalog {
+            schemas.register_schema(catalog::INFORMATION_SCHEMA, catalog::information_schema(listed)?)?;
+        }
+        let catalogs = MemoryCatalogProviderList::new();
+        catalogs.register_catalog(catalog::CATALOG.into(), Arc::new(schemas));
+
+        let mut session = SessionStateBuilder::new_from_existing(self.base.clone())
+            .with_catalog_list(Arc::new(catalogs))
+            .with_runtime_env(account.environment(self.base.runtime_env())?);
+        if inputs.tables.iter().any(|(_, source)| matches!(source, Source::Spread(..))) {
+            let functions = if inputs.has_earlier_nodes { &self.earlier_functions } else { &self.functions };
+            session = session.with_physical_optimizer_rule(Arc::new(gather::Shipping(functions.clone())));
+        }
+        let mut session = session.build();
+        let execution = &mut session.config_mut().options_mut().execution;
+        let merge_bytes = account.budget.memory() / MERGE_SHARE / execution.target_partitions;
+        execution.sort_spill_reservation_bytes = execution.sort_spill_reservation_bytes.min(merge_bytes);
+        session.mark_start_execution();
+        Ok(session)
+    }
+}

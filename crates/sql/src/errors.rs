@@ -1,0 +1,134 @@
+//! Turns DataFusion's errors into one sentence in weirgate's terms.
+
+use std::sync::LazyLock;
+
+use datafusion::common::DataFusionError;
+use datafusion::sql::sqlparser::parser::ParserError;
+use regex::Regex;
+use weirgate_api::{Error, text};
+
+const MESSAGE_BYTES: usize = 600;
+const JSON_ADVICE: &str = "for part of a JSON column, use json_text(column, 'a.b')";
+const SUBQUERY: &str = "this subquery refers to the outer query in a way that cannot be run; compare with = and use \
+                        aggregates alone, or join and pick a row with QUALIFY row_number() OVER (...) = 1";
+
+/// A pattern for the message of each common mistake, and what is said instead. `$1` is the pattern's first group.
+const REWORDINGS: &[(&str, &str)] = &[
+    (
+        r"^No field named (.*?)\.( Did you mean .*?\?)?(?:\s|$)",
+        "there is no column $1.$2 DESCRIBE lists a table's columns, and text goes in single quotes",
+    ),
+    (r"^Field (.*?) not found in struct", "the struct has no field $1; `weirgate table show` lists its fields"),
+    (r"is not Struct|Cannot access field|Operator ->|Operator #>", JSON_ADVICE),
+    (
+        r"OuterReferenceColumn",
+        "a function in FROM cannot use another table's columns; to list an array's items, put unnest(column) after SELECT",
+    ),
+    (
+        r"logical expression (ScalarSubquery|Exists|InSubquery|SetComparison)|[Cc]orrelated|[Ii]nvalid \(non-executable\) plan",
+        SUBQUERY,
+    ),
+    (
+        r"representable i64 range|[Tt]imestamp.* out of range|nanosecond.*[Oo]verflow|Overflow converting",
+        "a time is out of range; nanoseconds reach only from 1677 to 2262, so use a cast to TIMESTAMP, or to_timestamp_millis",
+    ),
+    (r"single SQL statement", "give one statement; `weirgate sql` takes several on its standard input"),
+    (
+        r"No function matches the given name and argument types '(\w+)\((.*?)\)'\.",
+        "$1 cannot take ($2); check its arguments, or cast them",
+    ),
+    (
+        r"call to '(\w+)' function: coercion from (.*?) to the signature",
+        "$1 cannot take ($2); check its arguments, or cast them",
+    ),
+    (
+        r"Function '(\w+)' (?:requires|expects) .*?but received \w+ \(DataType: (.*?)\)\.",
+        "$1 cannot take $2; cast it, as in CAST(x AS DOUBLE)",
+    ),
+    (
+        r"(?:Cannot coerce arithmetic expression|Cannot infer common \w+ type for .*?operation|Cannot get result type for \w+ operation) (.*?)(?: to valid types|:|$)",
+        "there is no operation $1; cast one side",
+    ),
+    (r"Cannot cast string ('.*') to value of (.*) type", "$1 is not $2; TRY_CAST gives null for such a value"),
+    (
+        r"Error parsing timestamp from ('.*') using format ('.*'):",
+        "$1 does not fit the pattern $2; a pattern is such as '%d/%m/%Y %H:%M:%S'",
+    ),
+    (r"Divide by zero", "division by zero; nullif(divisor, 0) gives null instead"),
+    (
+        r#"must be in GROUP BY or an aggregate function: .*?column "(.*?)" must appear"#,
+        "column $1 must be in GROUP BY, or inside an aggregate such as max",
+    ),
+    (r"^Invalid function ('.*?')\.(?:\s(Did you mean .*))?", "there is no function $1. $2"),
+    (r"`retract_batch` is not implemented: (\w+)", "$1 takes only a frame that starts at UNBOUNDED PRECEDING"),
+    (
+        r"^Schema contains .*field name (\S+) which would be ambiguous",
+        "$1 is both a column and a name given with AS; give another name",
+    ),
+    (r"Projections require unique expression names", "two columns have the same name; give one another, with AS"),
+    (r"Unsupported ast node in sqltorel: (\w+)", "this kind of expression ($1) is not supported"),
+];
+
+/// Arrow's names of types, and what a table calls them. Others of DataFusion's words follow.
+const NAMES: &[(&str, &str)] = &[
+    (r"\b(?:U?Int64|Float64|Boolean|Utf8)\(([^()]*)\)", "$1"),
+    (r"Timestamp\([^)]*\)", "TIMESTAMP"),
+    (r"\bDecimal(?:32|64|128|256)\((\d+), ?(-?\d+)\)", "DECIMAL($1,$2)"),
+    (r"\bDecimal(?:32|64|128|256)\b", "DECIMAL"),
+    (r"\b(?:Interval|Duration)\([^)]*\)", "INTERVAL"),
+    (r"\bTime(?:32|64)\([^)]*\)", "TIME"),
+    (r"\b(?:Utf8View|LargeUtf8|Utf8)\b", "TEXT"),
+    (r"\bU?Int64(?:Array)?\b", "BIGINT"),
+    (r"\bU?Int(?:8|16|32)(?:Array)?\b", "INTEGER"),
+    (r"\bFloat(?:16|32|64)\b", "DOUBLE"),
+    (r"\bDate(?:32|64)\b", "DATE"),
+    (r"\bBoolean\b", "BOOLEAN"),
+    (r"\b(?:BinaryView|Binary)\b", "BYTES"),
+    (r"\bList\((?:non-null )?(\w+(?:\(\d+,\d+\))?)[^)]*\)", "$1[]"),
+    (r"\bStruct\(", "STRUCT("),
+    (
+        r"^(?:(?:Cast|Compute|Parser|Invalid argument|Arrow|Execution|Schema|Internal) error: |Error during planning: |Arithmetic overflow: )+",
+        "",
+    ),
+    // What follows is a dump of a plan, a list of signatures, or one of DataFusion's settings.
+    (r"(?s)\n.*|\s\w+ \{ .*|\. [^.]*datafusion\..*", ""),
+];
+
+fn compiled(rules: &[(&str, &'static str)]) -> Vec<(Regex, &'static str)> {
+    rules.iter().map(|(pattern, text)| (Regex::new(pattern).expect("the patterns are constant"), *text)).collect()
+}
+
+fn reword(message: &str) -> String {
+    static BY_MESSAGE: LazyLock<Vec<(Regex, &str)>> = LazyLock::new(|| compiled(REWORDINGS));
+    static BY_NAME: LazyLock<Vec<(Regex, &str)>> = LazyLock::new(|| compiled(NAMES));
+    let reworded = BY_MESSAGE.iter().find_map(|(pattern, template)| {
+        let mut sentence = String::new();
+        pattern.captures(message)?.expand(template, &mut sentence);
+        Some(sentence)
+    });
+    let rename = |text: String, (pattern, name): &(Regex, &str)| pattern.replace_all(&text, *name).into_owned();
+    let renamed = BY_NAME.iter().fold(reworded.unwrap_or_else(|| message.into()), rename);
+    text::cut(&renamed, MESSAGE_BYTES).trim_end_matches(['.', ' ']).into()
+}
+
+/// Carries one of weirgate's errors through DataFusion.
+pub fn external(error: Error) -> DataFusionError {
+    DataFusionError::External(error.into())
+}
+
+pub fn explain(error: DataFusionError) -> Error {
+    match error.find_root() {
+        DataFusionError::External(cause) if let Some(own) = cause.downcast_ref::<Error>() => own.clone(),
+        DataFusionError::SQL(cause, _) if **cause == ParserError::RecursionLimitExceeded => {
+            Error::invalid("the query has parentheses, calls or subqueries about 50 deep; take some apart with WITH")
+        }
+        DataFusionError::SQL(cause, _) => {
+            Error::invalid(cause.to_string().replace("sql parser error", "the query cannot be read"))
+        }
+        DataFusionError::Internal(cause) => Error::invalid(format!(
+            "the query cannot be run as it is written ({}); try another form of it",
+            reword(cause)
+        )),
+        root => Error::invalid(reword(&root.message())),
+    }
+}

@@ -1,0 +1,311 @@
+//! Arithmetic that gives the true value or an error, where DataFusion's would wrap or cut digits off.
+
+use std::sync::{Arc, LazyLock};
+
+use datafusion::arrow::array::{ArrayRef, AsArray, Datum, Decimal128Array, Int64Array};
+use datafusion::arrow::compute::kernels::numeric;
+use datafusion::arrow::compute::try_binary;
+use datafusion::arrow::datatypes::{DECIMAL128_MAX_PRECISION, DataType, Decimal128Type, DecimalType, Int64Type, i256};
+use datafusion::arrow::error::ArrowError;
+use datafusion::common::tree_node::TreeNode;
+use datafusion::common::{DFSchema, DataFusionError, Result, exec_datafusion_err, plan_err};
+use datafusion::logical_expr::binary::BinaryTypeCoercer;
+use datafusion::logical_expr::{
+    BinaryExpr, ColumnarValue, Expr, ExprSchemable, Operator, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature,
+    Volatility, lit,
+};
+use datafusion::physical_expr_common::datum::apply;
+use weirgate_table::json_rows::kind_name;
+
+use super::doubles;
+use super::operands::Operand;
+use crate::budget::check_planning;
+
+/// A quotient of decimals has this many places, or fewer if its whole part needs the digits.
+const QUOTIENT_PLACES: i8 = 16;
+const LEAST_QUOTIENT_PLACES: i8 = 6;
+/// A product of literals that would have more places than this is a double, since few digits would be left before them.
+const LITERAL_PRODUCT_PLACES: i8 = 20;
+/// These give a double, which may be NaN, whatever numbers they are given.
+const APPROXIMATE: [&str; 25] = [
+    "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "cos", "cosh", "cot", "degrees", "exp", "ln",
+    "log", "log10", "log2", "power", "radians", "sin", "sinh", "sqrt", "tan", "tanh", "signum",
+];
+const OPERATORS: [(Operator, &str); 6] = [
+    (Operator::Plus, "checked_add"),
+    (Operator::Minus, "checked_subtract"),
+    (Operator::Multiply, "checked_multiply"),
+    (Operator::Divide, "checked_divide"),
+    (Operator::BitwiseShiftLeft, "checked_shift_left"),
+    (Operator::BitwiseShiftRight, "checked_shift_right"),
+];
+
+static CHECKED: LazyLock<Vec<(Operator, Arc<ScalarUDF>)>> = LazyLock::new(|| {
+    let signature = Signature::variadic_any(Volatility::Immutable);
+    let function = |operator, name| Arc::new(Checked { operator, name, signature: signature.clone() }.into());
+    OPERATORS.into_iter().map(|(operator, name)| (operator, function(operator, name))).collect()
+});
+
+pub fn functions() -> impl Iterator<Item = Arc<ScalarUDF>> {
+    CHECKED.iter().map(|(_, function)| function.clone())
+}
+
+pub fn overflow(what: &str, kind: &DataType) -> DataFusionError {
+    let advice = match kind {
+        DataType::Int64 => "cast a value to DECIMAL(38,0) first",
+        _ => "round a value to fewer places, or cast it to DOUBLE",
+    };
+    exec_datafusion_err!("{what} does not fit {}; {advice}", kind_name(kind))
+}
+
+/// Gives the type of a quotient whose whole part can have so many digits. It keeps the `places` of its dividend.
+pub fn quotient_type(whole_digits: i8, places: i8) -> DataType {
+    let room = DECIMAL128_MAX_PRECISION as i8 - whole_digits;
+    let places = room.clamp(LEAST_QUOTIENT_PLACES, QUOTIENT_PLACES).max(places);
+    DataType::Decimal128((whole_digits + places).min(DECIMAL128_MAX_PRECISION as i8) as u8, places)
+}
+
+/// Gives `dividend * 10^shift / divisor`, with a half rounded away from zero, or `None` if it is too large.
+pub fn rounded_quotient(dividend: i128, shift: u32, divisor: i128) -> Option<i128> {
+    let scaled = i256::from_i128(dividend).checked_mul(i256::from_i128(10).checked_pow(shift)?)?;
+    let half = i256::from_i128(divisor / 2).wrapping_abs();
+    let nudged = if dividend < 0 { scaled.checked_sub(half)? } else { scaled.checked_add(half)? };
+    nudged.checked_div(i256::from_i128(divisor))?.to_i128()
+}
+
+/// Whether a product or a quotient has a decimal from a column or a cast. One that has only literals such as `2.0` is
+/// not meant as money.
+pub fn has_decimal_inputs(expr: &Expr, schema: &DFSchema) -> Result<bool> {
+    if !matches!(expr, Expr::BinaryExpr(BinaryExpr { op: Operator::Multiply | Operator::Divide, .. })) {
+        return Ok(true);
+    }
+    expr.exists(|part| match part {
+        Expr::Column(_)
+        | Expr::OuterReferenceColumn(..)
+        | Expr::ScalarSubquery(_)
+        | Expr::Cast(_)
+        | Expr::TryCast(_) => Ok(part.get_type(schema)?.is_decimal() || part.get_type(schema)?.is_nested()),
+        _ => Ok(false),
+    })
+}
+
+fn places_of(kind: &DataType) -> i8 {
+    match kind {
+        DataType::Decimal128(_, places) => *places,
+        _ => 0,
+    }
+}
+
+fn widen_integer(operand: &mut Operand<'_>) -> Result<()> {
+    if operand.kind.is_integer() { operand.cast(&DataType::Int64) } else { Ok(()) }
+}
+
+/// Casts the operands of arithmetic: integers to `BIGINT`, and decimals to doubles where the result cannot be exact.
+pub fn choose_types(expr: &mut Expr, schema: &DFSchema, has_decimal_inputs: bool) -> Result<()> {
+    match expr {
+        Expr::Negative(value) => widen_integer(&mut Operand::new(value, schema)?),
+        Expr::BinaryExpr(BinaryExpr { left, op, right }) if *op == Operator::Modulo || checked(*op).is_some() => {
+            let mut both = [Operand::new(left, schema)?, Operand::new(right, schema)?];
+            if both.iter().any(|operand| operand.kind.is_temporal()) {
+                return Ok(());
+            }
+            both.iter_mut().try_for_each(widen_integer)?;
+            let has_decimal = both.iter().any(|operand| operand.kind.is_decimal());
+            let places: i8 = both.iter().map(|operand| places_of(&operand.kind)).sum();
+            let is_approximate = *op == Operator::Divide || places > LITERAL_PRODUCT_PLACES;
+            if has_decimal && !has_decimal_inputs && is_approximate {
+                both.iter_mut().try_for_each(|operand| operand.cast(&DataType::Float64))?;
+            }
+            Ok(())
+        }
+        Expr::ScalarFunction(call) if APPROXIMATE.contains(&call.name()) => {
+            call.args.iter_mut().try_for_each(|argument| {
+                let mut operand = Operand::new(argument, schema)?;
+                if operand.kind.is_numeric() { operand.cast(&DataType::Float64) } else { Ok(()) }
+            })
+        }
+        Expr::ScalarFunction(call) if ["floor", "ceil", "trunc"].contains(&call.name()) && !call.args.is_empty() => {
+            // DataFusion would pass an integer through a double.
+            let has_places = call.args.len() > 1;
+            let mut value = Operand::new(&mut call.args[0], schema)?;
+            match value.kind.is_integer() {
+                true if has_places => value.cast(&DataType::Decimal128(20, 0))?,
+                true => *expr = call.args.swap_remove(0),
+                false => {}
+            }
+            Ok(())
+        }
+        _ => Ok(()),
+    }
+}
+
+fn checked(operator: Operator) -> Option<&'static ScalarUDF> {
+    CHECKED.iter().find(|(known, _)| *known == operator).map(|(_, function)| &**function)
+}
+
+/// Gives the operands of a chain such as `a + b + c`, which is one call, since planning takes the cube of a call's depth.
+fn operands_so_far(left: Expr, operator: Operator) -> Vec<Expr> {
+    match left {
+        Expr::ScalarFunction(call) if kernel_of(operator).is_some() && checked(operator) == Some(&*call.func) => {
+            call.args
+        }
+        other => vec![other],
+    }
+}
+
+/// Replaces an operator, whose operands have their final types, with a function that checks it.
+pub fn make_checked(expr: Expr, schema: &DFSchema) -> Result<Expr> {
+    let is_arithmetic = match &expr {
+        Expr::BinaryExpr(binary) => binary.op == Operator::Modulo || checked(binary.op).is_some(),
+        Expr::ScalarFunction(call) => APPROXIMATE.contains(&call.name()),
+        other => matches!(other, Expr::Negative(_)),
+    };
+    if !is_arithmetic {
+        return Ok(expr);
+    }
+    Ok(match (expr.get_type(schema)?, expr) {
+        (DataType::Float64, Expr::BinaryExpr(BinaryExpr { left, op, right })) => {
+            let [left, right] = [left, right].map(|operand| Box::new(doubles::as_calculated(*operand)));
+            doubles::plain(Expr::BinaryExpr(BinaryExpr::new(left, op, right)))
+        }
+        (DataType::Float64, expr) => doubles::plain(expr),
+        (DataType::Int64, Expr::Negative(value)) => make_checked(lit(0i64) - *value, schema)?,
+        (kind, Expr::BinaryExpr(BinaryExpr { left, op, right })) => {
+            // A division of integers has DataFusion's own check.
+            let needs_check = match kind {
+                DataType::Int64 => op != Operator::Divide && left.get_type(schema)? == kind,
+                DataType::Decimal128(..) => true,
+                DataType::Decimal256(..) => return plan_err!("arithmetic takes decimals of up to 38 digits"),
+                _ => false,
+            };
+            match checked(op).filter(|_| needs_check) {
+                Some(function) => function.call(operands_so_far(*left, op).into_iter().chain([*right]).collect()),
+                None => Expr::BinaryExpr(BinaryExpr::new(left, op, right)),
+            }
+        }
+        (_, expr) => expr,
+    })
+}
+
+/// An operator on integers or on decimals. One that has a kernel takes any number of them, from left to right.
+#[derive(Debug, PartialEq, Eq, Hash)]
+struct Checked {
+    operator: Operator,
+    name: &'static str,
+    signature: Signature,
+}
+
+fn too_large() -> ArrowError {
+    ArrowError::ArithmeticOverflow(String::new())
+}
+
+fn divide(dividends: &Decimal128Array, divisors: &Decimal128Array, kind: &DataType) -> Result<ArrayRef, ArrowError> {
+    let shift = (places_of(kind) - dividends.scale() + divisors.scale()) as u32;
+    let quotients: Decimal128Array = try_binary(dividends, divisors, |dividend, divisor| match divisor {
+        0 => Err(ArrowError::DivideByZero),
+        _ => rounded_quotient(dividend, shift, divisor).ok_or_else(too_large),
+    })?;
+    Ok(Arc::new(quotients.with_data_type(kind.clone())))
+}
+
+fn shift(values: &Int64Array, counts: &Int64Array, operator: Operator) -> Result<ArrayRef, ArrowError> {
+    let shifted: Int64Array = try_binary(values, counts, |value, count| {
+        let count = u32::try_from(count).map_err(|_| ArrowError::ComputeError("a shift cannot be negative".into()))?;
+        match operator {
+            Operator::BitwiseShiftRight => Ok(value >> count.min(i64::BITS - 1)),
+            _ => i64::try_from(i128::from(value) << count.min(i64::BITS)).map_err(|_| too_large()),
+        }
+    })?;
+    Ok(Arc::new(shifted))
+}
+
+type Kernel = fn(&dyn Datum, &dyn Datum) -> Result<ArrayRef, ArrowError>;
+
+fn kernel_of(operator: Operator) -> Option<Kernel> {
+    match operator {
+        Operator::Plus => Some(numeric::add),
+        Operator::Minus => Some(numeric::sub),
+        Operator::Multiply => Some(numeric::mul),
+        _ => None,
+    }
+}
+
+impl Checked {
+    fn compute(&self, left: ColumnarValue, right: &ColumnarValue, kind: &DataType) -> Result<ColumnarValue> {
+        if let Some(kernel) = kernel_of(self.operator) {
+            return apply(&left, right, kernel);
+        }
+        let arrays = ColumnarValue::values_to_arrays(&[left, right.clone()])?;
+        Ok(ColumnarValue::Array(match self.operator {
+            Operator::Divide => divide(arrays[0].as_primitive(), arrays[1].as_primitive(), kind)?,
+            operator => shift(arrays[0].as_primitive::<Int64Type>(), arrays[1].as_primitive(), operator)?,
+        }))
+    }
+
+    fn result_type(&self, left: DataType, right: &DataType) -> Result<DataType> {
+        match (self.operator, &left, right) {
+            (Operator::Divide, DataType::Decimal128(digits, places), DataType::Decimal128(_, divisor_places)) => {
+                Ok(quotient_type(*digits as i8 - places + divisor_places, *places))
+            }
+            (operator, DataType::Decimal128(..), DataType::Decimal128(..)) if kernel_of(operator).is_some() => {
+                BinaryTypeCoercer::new(&left, &operator, right).get_result_type()
+            }
+            (operator, DataType::Int64, DataType::Int64) if operator != Operator::Divide => Ok(DataType::Int64),
+            _ => plan_err!("{} takes two integers or two decimals", self.operator),
+        }
+    }
+}
+
+/// Arrow checks a decimal only against 128 bits, which hold a little more than 38 digits.
+fn exceeds_its_digits(result: &ColumnarValue) -> Result<bool> {
+    if !matches!(result.data_type(), DataType::Decimal128(DECIMAL128_MAX_PRECISION, _)) {
+        return Ok(false);
+    }
+    let values = ColumnarValue::values_to_arrays(std::slice::from_ref(result))?;
+    let mut values = values[0].as_primitive::<Decimal128Type>().iter().flatten();
+    Ok(values.any(|value| !Decimal128Type::is_valid_decimal_precision(value, DECIMAL128_MAX_PRECISION)))
+}
+
+impl ScalarUDFImpl for Checked {
+    fn name(&self) -> &str {
+        self.name
+    }
+
+    fn signature(&self) -> &Signature {
+        &self.signature
+    }
+
+    fn is_strict(&self) -> bool {
+        true
+    }
+
+    fn return_type(&self, arguments: &[DataType]) -> Result<DataType> {
+        check_planning()?;
+        match arguments {
+            [first, rest @ ..] if rest.len() == 1 || kernel_of(self.operator).is_some() => {
+                rest.iter().try_fold(first.clone(), |left, right| self.result_type(left, right))
+            }
+            _ => plan_err!("{} takes two values", self.operator),
+        }
+    }
+
+    fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Result<ColumnarValue> {
+        let overflow = || overflow(&format!("a result of {}", self.operator), call.return_type());
+        let step = |left, right| match self.compute(left, right, call.return_type()) {
+            Err(DataFusionError::ArrowError(error, _)) if matches!(*error, ArrowError::ArithmeticOverflow(_)) => {
+                Err(overflow())
+            }
+            Ok(result) if exceeds_its_digits(&result)? => Err(overflow()),
+            other => other,
+        };
+        call.args[1..].iter().try_fold(call.args[0].clone(), step)
+    }
+}
+
+#[test]
+fn a_quotient_is_rounded_half_away_from_zero() {
+    let cases = [(1, 2), (-1, 2), (1, -2), (-1, -2), (1, 3), (2, 3), (-2, 3), (0, -2)];
+    let quotients = cases.map(|(dividend, divisor)| rounded_quotient(dividend, 0, divisor));
+    assert_eq!(quotients, [1, -1, -1, 1, 0, 1, -1, 0].map(Some));
+    assert_eq!([rounded_quotient(2, 4, 3), rounded_quotient(i128::MAX, 1, 1)], [Some(6667), None]);
+}

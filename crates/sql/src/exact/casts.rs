@@ -1,0 +1,130 @@
+//! The types that a query can name, and casts of doubles that keep the digits which the user sees.
+
+use std::collections::HashMap;
+use std::sync::{Arc, LazyLock};
+
+use datafusion::arrow::array::{AsArray, Decimal128Array};
+use datafusion::arrow::datatypes::{DataType, Decimal128Type, DecimalType, Field, FieldRef, Float64Type, TimeUnit};
+use datafusion::common::{DFSchema, Result, ScalarValue, exec_datafusion_err, plan_err};
+use datafusion::logical_expr::expr::ScalarFunction;
+use datafusion::logical_expr::planner::TypePlanner;
+use datafusion::logical_expr::{
+    Cast, ColumnarValue, Expr, ExprSchemable, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, TryCast,
+    Volatility, lit,
+};
+use datafusion::sql::sqlparser::ast::{self, TimezoneInfo};
+use weirgate_table::cells::Number;
+use weirgate_table::json_rows::kind_name;
+
+use super::arithmetic::rounded_quotient;
+
+/// Marks the type of a cast that asks for nanoseconds. DataFusion also gives them to a plain `TIMESTAMP`.
+const NANOSECONDS_MARK: &str = "weirgate.nanoseconds";
+
+/// Gives the names of types the meanings that they have in a table.
+#[derive(Debug)]
+pub struct Types;
+
+impl TypePlanner for Types {
+    fn plan_type_field(&self, named: &ast::DataType) -> Result<Option<FieldRef>> {
+        let field = match named {
+            ast::DataType::Float(_) | ast::DataType::Real => Field::new("", DataType::Float64, true),
+            ast::DataType::Timestamp(Some(9), zone) => {
+                let zone = matches!(zone, TimezoneInfo::Tz | TimezoneInfo::WithTimeZone).then(|| "UTC".into());
+                let mark = HashMap::from([(NANOSECONDS_MARK.to_owned(), String::new())]);
+                Field::new("", DataType::Timestamp(TimeUnit::Nanosecond, zone), true).with_metadata(mark)
+            }
+            _ => return Ok(None),
+        };
+        Ok(Some(Arc::new(field)))
+    }
+}
+
+pub fn asks_for_nanoseconds(target: &Field) -> bool {
+    target.metadata().contains_key(NANOSECONDS_MARK)
+}
+
+/// `to_decimal(double, null)` gives a decimal of the null's type, from the shortest digits that read back as the double.
+/// Arrow multiplies by a power of ten instead, which makes 8.03 into 8.029999999999999.
+#[derive(Debug, PartialEq, Eq, Hash)]
+struct ToDecimal {
+    /// Whether a value that does not fit gives null, as in `TRY_CAST`.
+    is_lenient: bool,
+    signature: Signature,
+}
+
+fn to_decimal_function(is_lenient: bool) -> Arc<ScalarUDF> {
+    Arc::new(ToDecimal { is_lenient, signature: Signature::any(2, Volatility::Immutable) }.into())
+}
+
+static TO_DECIMAL: LazyLock<Arc<ScalarUDF>> = LazyLock::new(|| to_decimal_function(false));
+static TRY_TO_DECIMAL: LazyLock<Arc<ScalarUDF>> = LazyLock::new(|| to_decimal_function(true));
+
+pub fn functions() -> impl Iterator<Item = Arc<ScalarUDF>> {
+    [TO_DECIMAL.clone(), TRY_TO_DECIMAL.clone()].into_iter()
+}
+
+pub fn is_exact_cast(call: &ScalarFunction) -> bool {
+    call.func == *TO_DECIMAL
+}
+
+pub fn make_exact(expr: Expr, schema: &DFSchema) -> Result<Expr> {
+    let (function, value, target) = match &expr {
+        Expr::Cast(Cast { expr, field }) => (&TO_DECIMAL, expr, field.data_type()),
+        Expr::TryCast(TryCast { expr, field }) => (&TRY_TO_DECIMAL, expr, field.data_type()),
+        _ => return Ok(expr),
+    };
+    if !matches!(target, DataType::Decimal128(_, 0..)) || value.get_type(schema)? != DataType::Float64 {
+        return Ok(expr);
+    }
+    Ok(function.call(vec![Expr::clone(value), lit(ScalarValue::try_new_null(target)?)]))
+}
+
+fn to_decimal(value: f64, digits: u8, places: i8) -> Option<i128> {
+    let number = Number::parse(&format!("{value:e}"))?;
+    let scaled = match u32::try_from(-(number.exponent + i32::from(places))) {
+        Ok(dropped) => 10i128.checked_pow(dropped).map_or(Some(0), |unit| rounded_quotient(number.digits, 0, unit))?,
+        Err(_) => number.scaled(places as u8)?,
+    };
+    Decimal128Type::is_valid_decimal_precision(scaled, digits).then_some(scaled)
+}
+
+impl ScalarUDFImpl for ToDecimal {
+    fn name(&self) -> &str {
+        if self.is_lenient { "try_to_decimal" } else { "to_decimal" }
+    }
+
+    fn signature(&self) -> &Signature {
+        &self.signature
+    }
+
+    fn return_type(&self, arguments: &[DataType]) -> Result<DataType> {
+        match arguments {
+            [DataType::Float64, target @ DataType::Decimal128(_, 0..)] => Ok(target.clone()),
+            _ => plan_err!("to make a decimal, write CAST(value AS DECIMAL(12,2))"),
+        }
+    }
+
+    fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Result<ColumnarValue> {
+        let target = call.return_type();
+        let DataType::Decimal128(digits, places) = *target else { return plan_err!("{target} is no decimal") };
+        let convert = |value: Option<f64>| match value.map(|value| (value, to_decimal(value, digits, places))) {
+            Some((value, None)) if !self.is_lenient => {
+                Err(exec_datafusion_err!("{value:e} does not fit {}", kind_name(target)))
+            }
+            converted => Ok(converted.and_then(|(_, decimal)| decimal)),
+        };
+        let doubles = call.args[0].to_array(call.number_rows)?;
+        let decimals =
+            doubles.as_primitive::<Float64Type>().iter().map(convert).collect::<Result<Decimal128Array>>()?;
+        Ok(ColumnarValue::Array(Arc::new(decimals.with_data_type(target.clone()))))
+    }
+}
+
+#[test]
+fn a_double_becomes_the_decimal_that_it_prints_as() {
+    let converted = [(8.03, 15), (1.005, 2), (-2.5, 0), (1e-300, 2), (1e20, 10), (1e30, 10), (f64::NAN, 0)]
+        .map(|(value, places)| to_decimal(value, 38, places));
+    let expected = [Some(8_030_000_000_000_000), Some(101), Some(-3), Some(0), Some(10i128.pow(30)), None, None];
+    assert_eq!(converted, expected);
+}

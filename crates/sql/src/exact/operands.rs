@@ -1,0 +1,256 @@
+//! Brings values that are compared, or that share a column, to a type that holds them all.
+//!
+//! DataFusion would make a double and a decimal both `DECIMAL(30,15)`, and a date and a timestamp both nanoseconds,
+//! which end in the year 2262.
+
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::{DECIMAL128_MAX_PRECISION, DECIMAL256_MAX_PRECISION, DataType};
+use datafusion::common::{DFSchema, Result, ScalarValue};
+use datafusion::logical_expr::expr::{InSubquery, SetComparison};
+use datafusion::logical_expr::type_coercion::binary::type_union_coercion;
+use datafusion::logical_expr::{
+    Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, Operator, Projection, Subquery, Values, lit,
+};
+
+use super::times;
+use crate::parameters::decimal;
+
+/// These functions give one of their arguments, or a list of them.
+const CHOOSING: [&str; 8] = ["coalesce", "nvl", "nvl2", "nullif", "greatest", "least", "nanvl", "make_array"];
+/// The type that DataFusion takes for a double when it meets a decimal has at least so many places.
+const PLACES_OF_A_DOUBLE: i8 = 15;
+
+/// Why values need one type.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    /// They are only compared, so any type that keeps their order will do.
+    Comparison,
+    /// They are the values of one result.
+    Result,
+}
+
+/// A value, and the columns that it may name.
+pub struct Operand<'a> {
+    pub expr: &'a mut Expr,
+    pub kind: DataType,
+    schema: &'a DFSchema,
+}
+
+impl<'a> Operand<'a> {
+    pub fn new(expr: &'a mut Expr, schema: &'a DFSchema) -> Result<Self> {
+        Ok(Self { kind: expr.get_type(schema)?, expr, schema })
+    }
+
+    pub fn cast(&mut self, kind: &DataType) -> Result<()> {
+        *self.expr = std::mem::take(self.expr).cast_to(kind, self.schema)?;
+        self.kind = kind.clone();
+        Ok(())
+    }
+
+    pub fn replace(&mut self, make: impl FnOnce(Expr) -> Expr) -> Result<()> {
+        *self.expr = make(std::mem::take(self.expr));
+        self.kind = self.expr.get_type(self.schema)?;
+        Ok(())
+    }
+
+    pub fn text_literal(&self) -> Option<&str> {
+        self.expr.as_literal()?.try_as_str()?
+    }
+}
+
+/// Gives the type of a list's items, at any depth, or the type itself.
+fn item_type(kind: &DataType) -> &DataType {
+    match kind {
+        DataType::List(item) => item_type(item.data_type()),
+        other => other,
+    }
+}
+
+fn with_items_as_doubles(kind: &DataType) -> DataType {
+    match kind {
+        DataType::List(item) => DataType::new_list(with_items_as_doubles(item.data_type()), true),
+        _ => DataType::Float64,
+    }
+}
+
+/// Gives the digits before and after the point that an exact number can have.
+fn digits(kind: &DataType) -> Option<(i8, i8)> {
+    match kind {
+        DataType::Decimal128(precision, scale) => Some((*precision as i8 - scale, *scale)),
+        integer if integer.is_integer() => Some((20, 0)),
+        _ => None,
+    }
+}
+
+fn unify_numbers(operands: &mut [Operand<'_>], purpose: Purpose) -> Result<()> {
+    if !operands.iter().any(|operand| item_type(&operand.kind).is_decimal()) {
+        return Ok(());
+    }
+    for operand in operands.iter_mut() {
+        // It would be rounded to the places of the decimal beside it.
+        if let Some(exact) = operand.text_literal().and_then(|text| decimal(text.trim())) {
+            operand.replace(|_| lit(exact))?;
+        }
+    }
+    let is_inexact =
+        |kind: &DataType| item_type(kind).is_floating() || purpose == Purpose::Comparison && kind.is_string();
+    if operands.iter().any(|operand| is_inexact(&operand.kind)) {
+        let mut decimals = operands.iter_mut().filter(|operand| item_type(&operand.kind).is_decimal());
+        return decimals.try_for_each(|operand| operand.cast(&with_items_as_doubles(&operand.kind)));
+    }
+    let all_digits = || operands.iter().filter_map(|operand| digits(&operand.kind));
+    let whole = all_digits().map(|(whole, _)| whole).max().unwrap_or(0);
+    let places = all_digits().map(|(_, places)| places).max().unwrap_or(0);
+    if purpose == Purpose::Comparison && whole + places > DECIMAL128_MAX_PRECISION as i8 {
+        let wide = DataType::Decimal256(DECIMAL256_MAX_PRECISION, places);
+        return operands.iter_mut().try_for_each(|operand| operand.cast(&wide));
+    }
+    Ok(())
+}
+
+fn unify(mut operands: Vec<Operand<'_>>, purpose: Purpose) -> Result<()> {
+    unify_numbers(&mut operands, purpose)?;
+    times::unify(&mut operands, purpose)
+}
+
+fn unify_all<'a>(exprs: impl IntoIterator<Item = &'a mut Expr>, schema: &'a DFSchema, purpose: Purpose) -> Result<()> {
+    unify(exprs.into_iter().map(|expr| Operand::new(expr, schema)).collect::<Result<_>>()?, purpose)
+}
+
+fn columns_of(plan: &LogicalPlan) -> Vec<Expr> {
+    plan.schema().columns().into_iter().map(Expr::Column).collect()
+}
+
+/// Gives `plan` with `columns` in place of its own, under the same names.
+fn with_columns(plan: &Arc<LogicalPlan>, columns: Vec<Expr>) -> Result<Arc<LogicalPlan>> {
+    if columns == columns_of(plan) {
+        return Ok(plan.clone());
+    }
+    let named = columns.into_iter().zip(plan.schema().iter());
+    let named = named.map(|(expr, (table, field))| expr.alias_qualified(table.cloned(), field.name()));
+    Ok(Arc::new(LogicalPlan::Projection(Projection::try_new(named.collect(), plan.clone())?)))
+}
+
+fn unify_with_subquery(value: &mut Expr, subquery: &mut Subquery, schema: &DFSchema) -> Result<()> {
+    let mut columns = columns_of(&subquery.subquery);
+    let values = match value {
+        Expr::ScalarFunction(row) if columns.len() > 1 => row.args.iter_mut().collect(),
+        value => vec![value],
+    };
+    for (value, column) in values.into_iter().zip(&mut columns) {
+        let pair = vec![Operand::new(value, schema)?, Operand::new(column, subquery.subquery.schema())?];
+        unify(pair, Purpose::Comparison)?;
+    }
+    subquery.subquery = with_columns(&subquery.subquery, columns)?;
+    Ok(())
+}
+
+fn is_comparison(operator: Operator) -> bool {
+    use Operator::*;
+    matches!(operator, Eq | NotEq | Lt | LtEq | Gt | GtEq | IsDistinctFrom | IsNotDistinctFrom)
+}
+
+/// Casts the operands of one expression.
+pub fn unify_operands(expr: &mut Expr, schema: &DFSchema) -> Result<()> {
+    use Purpose::Comparison;
+    match expr {
+        Expr::BinaryExpr(both) if is_comparison(both.op) => {
+            unify_all([&mut *both.left, &mut *both.right], schema, Comparison)
+        }
+        Expr::Between(between) => {
+            unify_all([&mut *between.expr, &mut between.low, &mut between.high], schema, Comparison)
+        }
+        Expr::InList(among) => unify_all(among.list.iter_mut().chain([&mut *among.expr]), schema, Comparison),
+        Expr::InSubquery(InSubquery { expr, subquery, .. })
+        | Expr::SetComparison(SetComparison { expr, subquery, .. }) => unify_with_subquery(expr, subquery, schema),
+        Expr::Case(case) => {
+            if let Some(subject) = &mut case.expr {
+                let tests = case.when_then_expr.iter_mut().map(|(test, _)| &mut **test);
+                unify_all(tests.chain([&mut **subject]), schema, Comparison)?;
+            }
+            let results = case.when_then_expr.iter_mut().map(|(_, result)| result).chain(&mut case.else_expr);
+            unify_all(results.map(|result| &mut **result), schema, Purpose::Result)
+        }
+        Expr::ScalarFunction(call) if CHOOSING.contains(&call.name()) => {
+            unify_all(&mut call.args, schema, Purpose::Result)
+        }
+        Expr::ScalarFunction(call) if call.name().starts_with("array_") => {
+            let operands =
+                call.args.iter_mut().map(|argument| Operand::new(argument, schema)).collect::<Result<Vec<_>>>()?;
+            unify(operands.into_iter().filter(|operand| !operand.kind.is_string()).collect(), Purpose::Result)
+        }
+        Expr::WindowFunction(window) if ["lag", "lead"].contains(&window.fun.name()) => {
+            let [value, _, default] = &mut window.params.args[..] else { return Ok(()) };
+            unify_all([&mut *value, &mut *default], schema, Purpose::Result)?;
+            // DataFusion would cast the default to the type of the value, and so make 1.5 into 1.
+            let (mut value, default_type) = (Operand::new(value, schema)?, default.get_type(schema)?);
+            let common = type_union_coercion(&value.kind, &default_type);
+            common
+                .filter(|_| value.kind.is_numeric() && default_type.is_numeric())
+                .map_or(Ok(()), |common| value.cast(&common))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// DataFusion gives each column of `VALUES` its type, and each cell a cast, before this rule runs.
+fn retype_values(values: Values) -> Result<LogicalPlan> {
+    let (no_columns, mut rows) = (DFSchema::empty(), values.values);
+    for (at, field) in values.schema.fields().iter().enumerate() {
+        let may_have_doubles = matches!(field.data_type(), DataType::Decimal128(30.., PLACES_OF_A_DOUBLE..));
+        for cell in rows.iter_mut().map(|row| &mut row[at]) {
+            match cell {
+                Expr::ScalarFunction(call) if may_have_doubles && super::casts::is_exact_cast(call) => {
+                    *cell = call.args.swap_remove(0)
+                }
+                Expr::Literal(value, _) if value.is_null() => *value = ScalarValue::Null,
+                _ => {}
+            }
+        }
+        unify_all(rows.iter_mut().map(|row| &mut row[at]), &no_columns, Purpose::Result)?;
+        let has_only_nulls = rows.iter().all(|row| row[at].as_literal().is_some_and(ScalarValue::is_null));
+        if has_only_nulls {
+            rows[0][at] = lit(ScalarValue::try_new_null(field.data_type())?);
+        }
+    }
+    LogicalPlanBuilder::values(rows)?.build()
+}
+
+/// Casts the columns that one operator brings together, and the keys that it compares.
+pub fn unify_columns(mut plan: LogicalPlan, schema: &DFSchema) -> Result<LogicalPlan> {
+    match &mut plan {
+        LogicalPlan::Values(values) => return retype_values(values.clone()),
+        LogicalPlan::Join(join) => {
+            for (left, right) in &mut join.on {
+                let pair = vec![Operand::new(left, join.left.schema())?, Operand::new(right, join.right.schema())?];
+                unify(pair, Purpose::Comparison)?;
+            }
+        }
+        LogicalPlan::Union(union) => {
+            let mut columns = Vec::from_iter(union.inputs.iter().map(|input| columns_of(input)));
+            for at in 0..union.schema.fields().len() {
+                let of_inputs = columns.iter_mut().zip(&union.inputs);
+                let operands = of_inputs.map(|(columns, input)| Operand::new(&mut columns[at], input.schema()));
+                unify(operands.collect::<Result<_>>()?, Purpose::Result)?;
+            }
+            let inputs = union.inputs.iter().zip(columns).map(|(input, columns)| with_columns(input, columns));
+            union.inputs = inputs.collect::<Result<_>>()?;
+        }
+        LogicalPlan::Sort(sort) => {
+            for key in &mut sort.expr {
+                unify_all([&mut key.expr], schema, Purpose::Comparison)?;
+            }
+        }
+        // Its second part reads the rows so far with the types that they were planned with, so both parts keep those.
+        LogicalPlan::RecursiveQuery(query) => {
+            for part in [&mut query.static_term, &mut query.recursive_term] {
+                let planned = columns_of(part).into_iter().zip(query.schema.fields());
+                let columns = planned.map(|(column, field)| column.cast_to(field.data_type(), part.schema()));
+                *part = with_columns(part, columns.collect::<Result<_>>()?)?;
+            }
+        }
+        _ => {}
+    }
+    Ok(plan)
+}

@@ -1,0 +1,316 @@
+//! Keeps dates and times exact from the year 1 to the year 9999, and compares intervals by their length.
+//!
+//! DataFusion falls back on nanoseconds, which reach only from 1677 to 2262. Here the fallback is microseconds.
+
+use std::sync::{Arc, LazyLock};
+
+use datafusion::arrow::array::{ArrayRef, AsArray, Decimal128Array, Int64Array, make_array};
+use datafusion::arrow::compute::{cast, try_binary};
+use datafusion::arrow::datatypes::DataType::{self, Date32, Duration, Int64, Interval, Timestamp};
+use datafusion::arrow::datatypes::TimeUnit::{self, Microsecond, Millisecond, Nanosecond, Second};
+use datafusion::arrow::datatypes::{
+    Decimal128Type, FieldRef, Int64Type, IntervalMonthDayNano, IntervalMonthDayNanoType, IntervalUnit,
+};
+use datafusion::arrow::error::ArrowError;
+use datafusion::common::tree_node::TreeNode;
+use datafusion::common::{DFSchema, Result, ScalarValue, exec_err, plan_err};
+use datafusion::logical_expr::{
+    BinaryExpr, Cast, ColumnarValue, Expr, ExprSchemable, Operator, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF,
+    ScalarUDFImpl, Signature, TryCast, Volatility,
+};
+
+use super::casts::asks_for_nanoseconds;
+use super::operands::{Operand, Purpose};
+
+const SECONDS_A_DAY: i64 = 86_400;
+const DAYS_A_MONTH: i128 = 30;
+/// The calendar repeats, with its weekdays, every 400 years.
+const SECONDS_IN_400_YEARS: i64 = 146_097 * SECONDS_A_DAY;
+/// A time can be written if it is no further than this from 1970, which is 250,000 years.
+const CALENDAR_SECONDS: i64 = 625 * SECONDS_IN_400_YEARS;
+/// These take a timestamp, and DataFusion would make a date into nanoseconds for them.
+const TAKING_TIMESTAMPS: [&str; 4] = ["date_trunc", "date_bin", "to_local_time", "timezone"];
+
+fn units_a_second(unit: TimeUnit) -> i64 {
+    match unit {
+        Second => 1,
+        Millisecond => 1_000,
+        Microsecond => 1_000_000,
+        Nanosecond => 1_000_000_000,
+    }
+}
+
+/// Gives a constant's nanoseconds since 1970, if it is a time that has them.
+fn nanoseconds_of(expr: &Expr) -> Option<i64> {
+    match expr.as_literal()?.cast_to(&Timestamp(Nanosecond, None)).ok()? {
+        ScalarValue::TimestampNanosecond(nanoseconds, _) => nanoseconds,
+        _ => None,
+    }
+}
+
+fn coarsest_unit_for(nanoseconds: i64) -> TimeUnit {
+    let holds_it = |unit: &TimeUnit| nanoseconds % (units_a_second(Nanosecond) / units_a_second(*unit)) == 0;
+    [Second, Millisecond, Microsecond].into_iter().find(holds_it).unwrap_or(Nanosecond)
+}
+
+/// Gives the coarsest unit that holds all of an operand's values.
+fn unit_of(operand: &Operand<'_>) -> TimeUnit {
+    match (&operand.kind, nanoseconds_of(operand.expr)) {
+        (_, Some(nanoseconds)) => coarsest_unit_for(nanoseconds),
+        (Timestamp(unit, _), _) => *unit,
+        (text, _) if text.is_string() => Microsecond,
+        _ => Second,
+    }
+}
+
+fn is_now(expr: &Expr) -> bool {
+    matches!(expr, Expr::ScalarFunction(call) if call.name() == "now")
+}
+
+fn fits_nanoseconds(operand: &Operand<'_>) -> bool {
+    matches!(operand.kind, Timestamp(Nanosecond, _) | DataType::Null)
+        || nanoseconds_of(operand.expr).is_some()
+        || operand.expr.exists(|part| Ok(is_now(part))).unwrap_or(false) && operand.expr.column_refs().is_empty()
+}
+
+/// Casts dates, timestamps and text that meet a timestamp to one type, and makes intervals comparable.
+pub fn unify(operands: &mut [Operand<'_>], purpose: Purpose) -> Result<()> {
+    if purpose == Purpose::Comparison && operands.iter().any(|operand| matches!(operand.kind, Interval(_))) {
+        for operand in operands {
+            if !matches!(operand.kind, Duration(_)) {
+                operand.cast(&Interval(IntervalUnit::MonthDayNano))?;
+            }
+            operand.replace(|length| NANOSECONDS.call(vec![length]))?;
+        }
+        return Ok(());
+    }
+    let is_time = |kind: &DataType| matches!(kind, Timestamp(..) | Date32 | DataType::Null) || kind.is_string();
+    let zones =
+        || operands.iter().filter_map(|operand| if let Timestamp(_, zone) = &operand.kind { Some(zone) } else { None });
+    if zones().next().is_none() || !operands.iter().all(|operand| is_time(&operand.kind)) {
+        return Ok(());
+    }
+    let zone = zones().flatten().next().cloned();
+    let unit = operands.iter().map(unit_of).max().unwrap_or(Second);
+    if purpose == Purpose::Comparison && unit == Nanosecond && !operands.iter().all(fits_nanoseconds) {
+        for operand in operands {
+            operand.cast(&Timestamp(unit_of(operand), zone.clone()))?;
+            operand.replace(|time| NANOSECONDS.call(vec![time]))?;
+        }
+        return Ok(());
+    }
+    operands.iter_mut().try_for_each(|operand| operand.cast(&Timestamp(unit, zone.clone())))
+}
+
+/// Gives the type for a cast to a plain `TIMESTAMP`: nanoseconds only if the value has them.
+fn cast_target(value: &Expr, target: &FieldRef, schema: &DFSchema) -> Result<Option<DataType>> {
+    let Timestamp(Nanosecond, zone) = target.data_type() else { return Ok(None) };
+    let source = value.get_type(schema)?;
+    let has_nanoseconds = match nanoseconds_of(value) {
+        Some(nanoseconds) => coarsest_unit_for(nanoseconds) == Nanosecond,
+        None => matches!(source, Timestamp(Nanosecond, _)),
+    };
+    let stays = has_nanoseconds || source.is_numeric() || asks_for_nanoseconds(target);
+    Ok((!stays).then(|| Timestamp(Microsecond, zone.clone())))
+}
+
+/// Makes a date or a timestamp fine enough for what is added to it.
+fn make_room_for(length: &Operand<'_>, time: &mut Operand<'_>) -> Result<()> {
+    let constant = match length.expr.as_literal() {
+        Some(ScalarValue::IntervalMonthDayNano(Some(interval))) => Some(interval.nanoseconds),
+        _ => None,
+    };
+    let needed = match (&length.kind, constant) {
+        (_, Some(0)) => return Ok(()),
+        (_, Some(nanoseconds)) => coarsest_unit_for(nanoseconds),
+        (Duration(unit), _) => *unit,
+        (Interval(_), _) => Microsecond,
+        _ => return Ok(()),
+    };
+    match time.kind.clone() {
+        Date32 => time.cast(&Timestamp(needed.max(Microsecond), None)),
+        Timestamp(unit, zone) => time.cast(&Timestamp(needed.max(unit), zone)),
+        _ => Ok(()),
+    }
+}
+
+/// Chooses the units of the times that an expression takes or makes.
+pub fn choose_types(mut expr: Expr, schema: &DFSchema) -> Result<Expr> {
+    if is_now(&expr) {
+        return expr.cast_to(&Timestamp(Microsecond, Some("UTC".into())), schema);
+    }
+    match &mut expr {
+        Expr::Cast(Cast { expr: value, field }) | Expr::TryCast(TryCast { expr: value, field }) => {
+            if let Some(target) = cast_target(value, field, schema)? {
+                *field = Arc::new(field.as_ref().clone().with_data_type(target));
+            }
+            // As a constant, its range and its unit can be seen.
+            let constant = value.as_literal().filter(|_| field.data_type().is_temporal());
+            if let Some(Ok(time)) = constant.map(|constant| constant.cast_to(field.data_type())) {
+                return Ok(Expr::Literal(time, None));
+            }
+        }
+        Expr::BinaryExpr(BinaryExpr { left, op: Operator::Plus | Operator::Minus, right }) => {
+            let mut both = [Operand::new(left, schema)?, Operand::new(right, schema)?];
+            unify(&mut both, Purpose::Result)?;
+            let [left, right] = &mut both;
+            make_room_for(right, left)?;
+            make_room_for(left, right)?;
+        }
+        Expr::ScalarFunction(call) if TAKING_TIMESTAMPS.contains(&call.name()) => {
+            for argument in &mut call.args {
+                let mut operand = Operand::new(argument, schema)?;
+                if operand.kind == Date32 {
+                    operand.cast(&Timestamp(Microsecond, None))?;
+                }
+            }
+        }
+        Expr::ScalarFunction(call) if ["greatest", "least", "nullif"].contains(&call.name()) => {
+            refuse_intervals(call.func.name(), &call.args, schema)?
+        }
+        Expr::AggregateFunction(call) if ["min", "max"].contains(&call.func.name()) => {
+            refuse_intervals(call.func.name(), &call.params.args, schema)?
+        }
+        _ => {}
+    }
+    Ok(expr)
+}
+
+/// These functions would take a day for more than 25 hours.
+fn refuse_intervals(function: &str, arguments: &[Expr], schema: &DFSchema) -> Result<()> {
+    for argument in arguments {
+        if let Interval(_) = argument.get_type(schema)? {
+            return plan_err!("{function} cannot compare intervals; give it extract(epoch FROM interval)");
+        }
+    }
+    Ok(())
+}
+
+/// Fails if an answer's column has a date or a time that is beyond the calendar, and so cannot be written.
+pub fn check_in_calendar(column: &ArrayRef) -> Result<()> {
+    let limit = match column.data_type() {
+        Date32 => CALENDAR_SECONDS / SECONDS_A_DAY,
+        Timestamp(unit, _) => CALENDAR_SECONDS.saturating_mul(units_a_second(*unit)),
+        kind if kind.is_nested() => {
+            return column
+                .to_data()
+                .child_data()
+                .iter()
+                .try_for_each(|child| check_in_calendar(&make_array(child.clone())));
+        }
+        _ => return Ok(()),
+    };
+    if cast(column, &Int64)?
+        .as_primitive::<Int64Type>()
+        .iter()
+        .flatten()
+        .any(|count| !(-limit..=limit).contains(&count))
+    {
+        return exec_err!(
+            "a date or a time of the answer is over 250,000 years away; check the unit of the number that it came from"
+        );
+    }
+    Ok(())
+}
+
+/// `nanoseconds(x)` gives a time since 1970, or the length of an interval, as a decimal. A month counts as 30 days.
+#[derive(Debug, PartialEq, Eq, Hash)]
+struct Nanoseconds(Signature);
+
+static NANOSECONDS: LazyLock<Arc<ScalarUDF>> =
+    LazyLock::new(|| Arc::new(Nanoseconds(Signature::any(1, Volatility::Immutable)).into()));
+
+pub fn functions() -> impl Iterator<Item = Arc<ScalarUDF>> {
+    std::iter::once(NANOSECONDS.clone())
+}
+
+impl ScalarUDFImpl for Nanoseconds {
+    fn name(&self) -> &str {
+        "nanoseconds"
+    }
+
+    fn signature(&self) -> &Signature {
+        &self.0
+    }
+
+    fn return_type(&self, arguments: &[DataType]) -> Result<DataType> {
+        match arguments {
+            [Timestamp(..) | Duration(_) | Interval(IntervalUnit::MonthDayNano)] => Ok(DataType::Decimal128(38, 0)),
+            _ => plan_err!("an interval can be compared only with another"),
+        }
+    }
+
+    fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Result<ColumnarValue> {
+        let values = call.args[0].to_array(call.number_rows)?;
+        let nanoseconds: Decimal128Array = match values.data_type() {
+            Timestamp(unit, _) | Duration(unit) => {
+                let scale = i128::from(units_a_second(Nanosecond) / units_a_second(*unit));
+                cast(&values, &Int64)?.as_primitive::<Int64Type>().unary(|count| i128::from(count) * scale)
+            }
+            _ => values.as_primitive::<IntervalMonthDayNanoType>().unary::<_, Decimal128Type>(|interval| {
+                let IntervalMonthDayNano { months, days, nanoseconds } = interval;
+                let days = i128::from(months) * DAYS_A_MONTH + i128::from(days);
+                days * i128::from(SECONDS_A_DAY * units_a_second(Nanosecond)) + i128::from(nanoseconds)
+            }),
+        };
+        Ok(ColumnarValue::Array(Arc::new(nanoseconds.with_data_type(call.return_type().clone()))))
+    }
+}
+
+/// DataFusion's `date_trunc`, which works in nanoseconds. A time beyond those is moved by whole cycles of the calendar,
+/// and its result is moved back.
+#[derive(Debug, PartialEq, Eq, Hash)]
+struct AnyYearDateTrunc(Arc<ScalarUDF>);
+
+pub fn extend_date_trunc(functions: &mut [Arc<ScalarUDF>]) {
+    for function in functions.iter_mut().filter(|function| function.name() == "date_trunc") {
+        *function = Arc::new(AnyYearDateTrunc(function.clone()).into());
+    }
+}
+
+impl ScalarUDFImpl for AnyYearDateTrunc {
+    fn invoke_with_args(&self, mut call: ScalarFunctionArgs) -> Result<ColumnarValue> {
+        let kind = call.args[1].data_type();
+        let Timestamp(unit @ (Second | Millisecond | Microsecond), _) = kind else {
+            return self.0.invoke_with_args(call);
+        };
+        let cycle = SECONDS_IN_400_YEARS * units_a_second(unit);
+        let times = cast(&call.args[1].to_array(call.number_rows)?, &Int64)?.as_primitive::<Int64Type>().clone();
+        if times.values().iter().all(|time| (-cycle / 2..cycle / 2).contains(time)) {
+            return self.0.invoke_with_args(call);
+        }
+        let shifts: Int64Array =
+            times.unary(|time| time.saturating_add(cycle / 2).div_euclid(cycle).saturating_mul(cycle));
+        let moved = |times: &Int64Array, sign: i64| {
+            let out_of_range = || ArrowError::ComputeError("a time is out of range".into());
+            let move_one =
+                |time: i64, shift: i64| time.checked_add(shift.saturating_mul(sign)).ok_or_else(out_of_range);
+            let times: Int64Array = try_binary(times, &shifts, move_one)?;
+            cast(&times, &kind).map(ColumnarValue::Array)
+        };
+        let rows = call.number_rows;
+        call.args[1] = moved(&times, -1)?;
+        let truncated = cast(&self.0.invoke_with_args(call)?.to_array(rows)?, &Int64)?;
+        Ok(moved(truncated.as_primitive(), 1)?)
+    }
+
+    fn name(&self) -> &str {
+        self.0.name()
+    }
+
+    fn aliases(&self) -> &[String] {
+        self.0.aliases()
+    }
+
+    fn signature(&self) -> &Signature {
+        self.0.signature()
+    }
+
+    fn return_type(&self, arguments: &[DataType]) -> Result<DataType> {
+        self.0.return_type(arguments)
+    }
+
+    fn return_field_from_args(&self, arguments: ReturnFieldArgs) -> Result<FieldRef> {
+        self.0.return_field_from_args(arguments)
+    }
+}

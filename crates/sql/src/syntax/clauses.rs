@@ -1,0 +1,228 @@
+//! Refuses the clauses that DataFusion would pass over in silence, or would answer wrongly.
+//!
+//! The parser reads many dialects, and the planner looks only at the parts that it knows. The patterns here name every
+//! field, so a field that a later parser adds must be judged before this builds.
+
+use std::ops::ControlFlow::{Break, Continue};
+
+use datafusion::sql::sqlparser::ast::*;
+
+use super::Flow;
+
+pub fn check(query: &Statement) -> Flow {
+    Visit::visit(query, &mut Checker)
+}
+
+/// Each clause comes with whether the query has it.
+fn refuse_any<const N: usize>(clauses: [(bool, &str); N]) -> Flow {
+    match clauses.iter().find(|(is_present, _)| *is_present) {
+        Some((_, clause)) => Break(format!("there is no {clause}")),
+        None => Continue(()),
+    }
+}
+
+struct Checker;
+
+/// DataFusion takes a shared column from one side, whichever has the row.
+fn check_joins(from: &TableWithJoins, is_nested: bool) -> Flow {
+    use JoinConstraint::{Natural, Using};
+    use JoinOperator::*;
+    for join in &from.joins {
+        match &join.join_operator {
+            Right(Using(_) | Natural) | RightOuter(Using(_) | Natural) | FullOuter(Using(_) | Natural) => {
+                return Break("a RIGHT or FULL JOIN needs ON a.k = b.k, and coalesce(a.k, b.k) for its key".into());
+            }
+            Join(Natural) | Inner(Natural) | Left(Natural) | LeftOuter(Natural) => {
+                return Break("there is no NATURAL JOIN; name the columns, with USING or ON".into());
+            }
+            _ if is_nested && !super::names::using(join).is_empty() => {
+                return Break("a join in brackets needs ON, not USING".into());
+            }
+            _ => {}
+        }
+    }
+    Continue(())
+}
+
+fn check_star(options: &WildcardAdditionalOptions) -> Flow {
+    let WildcardAdditionalOptions {
+        opt_ilike,
+        opt_rename,
+        opt_alias,
+        wildcard_token: _,
+        opt_exclude: _,
+        opt_except: _,
+        opt_replace: _,
+    } = options;
+    refuse_any([
+        (opt_ilike.is_some(), "* ILIKE; name the columns"),
+        (opt_rename.is_some() || opt_alias.is_some(), "way to rename *; name the columns, with AS"),
+    ])
+}
+
+fn check_alias(alias: &Option<TableAlias>) -> Flow {
+    let Some(TableAlias { columns, at, name: _, explicit: _ }) = alias else { return Continue(()) };
+    refuse_any([
+        (at.is_some(), "AT in an alias; number the rows with row_number()"),
+        (columns.iter().any(|column| column.data_type.is_some()), "type in an alias; cast the column"),
+    ])
+}
+
+fn check_set_operations(body: &SetExpr) -> Flow {
+    let SetExpr::SetOperation { op, set_quantifier, left, right } = body else { return Continue(()) };
+    if *set_quantifier == SetQuantifier::All && *op != SetOperator::Union {
+        return Break(format!("there is no {op} ALL; leave out ALL, or count the rows with GROUP BY"));
+    }
+    check_set_operations(left)?;
+    check_set_operations(right)
+}
+
+const SAMPLE: &str = "TABLESAMPLE; use WHERE random() < 0.1, or a LIMIT";
+const ORDINALITY: &str = "WITH ORDINALITY; number the rows with row_number()";
+
+impl Visitor for Checker {
+    type Break = String;
+
+    fn pre_visit_query(&mut self, query: &Query) -> Flow {
+        let Query {
+            body,
+            order_by,
+            locks,
+            for_clause,
+            settings,
+            format_clause,
+            with,
+            limit_clause: _,
+            fetch: _,
+            pipe_operators: _,
+        } = query;
+        with.iter().flat_map(|with| &with.cte_tables).try_for_each(|named| check_alias(&Some(named.alias.clone())))?;
+        check_set_operations(body)?;
+        refuse_any([
+            (order_by.as_ref().is_some_and(|order| order.interpolate.is_some()), "INTERPOLATE"),
+            (!locks.is_empty(), "FOR UPDATE or FOR SHARE, since SQL here only reads"),
+            (for_clause.is_some() || format_clause.is_some(), "clause for an answer's format; use --format"),
+            (settings.is_some(), "SETTINGS"),
+        ])
+    }
+
+    fn pre_visit_select(&mut self, select: &Select) -> Flow {
+        let Select {
+            projection,
+            from,
+            group_by,
+            top,
+            exclude,
+            into,
+            lateral_views,
+            prewhere,
+            connect_by,
+            cluster_by,
+            distribute_by,
+            sort_by,
+            value_table_mode,
+            select_token: _,
+            optimizer_hints: _,
+            select_modifiers: _,
+            distinct: _,
+            top_before_distinct: _,
+            selection: _,
+            having: _,
+            named_window: _,
+            qualify: _,
+            window_before_qualify: _,
+            flavor: _,
+        } = select;
+        from.iter().try_for_each(|from| check_joins(from, false))?;
+        for item in projection {
+            if let SelectItem::Wildcard(options) | SelectItem::QualifiedWildcard(_, options) = item {
+                check_star(options)?;
+            }
+        }
+        let (GroupByExpr::All(modifiers) | GroupByExpr::Expressions(_, modifiers)) = group_by;
+        refuse_any([
+            (top.is_some(), "TOP; use LIMIT"),
+            (exclude.is_some(), "EXCLUDE there; write * EXCLUDE (column)"),
+            (into.is_some(), "SELECT INTO, since SQL here only reads"),
+            (!lateral_views.is_empty(), "LATERAL VIEW; put unnest(column) after SELECT"),
+            (prewhere.is_some(), "PREWHERE; use WHERE"),
+            (!connect_by.is_empty(), "CONNECT BY; use WITH RECURSIVE"),
+            (!modifiers.is_empty(), "WITH after GROUP BY; write GROUP BY ROLLUP (a, b)"),
+            (
+                !(cluster_by.is_empty() && distribute_by.is_empty() && sort_by.is_empty()),
+                "CLUSTER, DISTRIBUTE or SORT BY; use ORDER BY",
+            ),
+            (value_table_mode.is_some(), "SELECT AS STRUCT or AS VALUE"),
+        ])
+    }
+
+    fn pre_visit_table_factor(&mut self, factor: &TableFactor) -> Flow {
+        match factor {
+            TableFactor::Table {
+                alias,
+                args,
+                with_hints,
+                version,
+                with_ordinality,
+                partitions,
+                json_path,
+                sample,
+                index_hints,
+                name: _,
+            } => {
+                check_alias(alias)?;
+                refuse_any([
+                    (sample.is_some(), SAMPLE),
+                    (*with_ordinality, ORDINALITY),
+                    (version.is_some(), "way to read a table as of a time; filter on _timestamp"),
+                    (!partitions.is_empty(), "PARTITION clause; filter on _partition"),
+                    (json_path.is_some(), "path after a table's name"),
+                    (!with_hints.is_empty() || !index_hints.is_empty(), "hint on a table; leave it out"),
+                    (args.as_ref().is_some_and(|args| args.settings.is_some()), "SETTINGS"),
+                ])
+            }
+            TableFactor::Derived { alias, sample, lateral: _, subquery: _ } => {
+                check_alias(alias)?;
+                refuse_any([(sample.is_some(), SAMPLE)])
+            }
+            TableFactor::Function { alias, with_ordinality, lateral: _, name: _, args: _ } => {
+                check_alias(alias)?;
+                refuse_any([(*with_ordinality, ORDINALITY)])
+            }
+            TableFactor::UNNEST { alias, with_offset, with_ordinality, array_exprs: _, with_offset_alias: _ } => {
+                check_alias(alias)?;
+                refuse_any([(*with_offset || *with_ordinality, ORDINALITY)])
+            }
+            TableFactor::NestedJoin { table_with_joins, alias } => {
+                check_alias(alias)?;
+                check_joins(table_with_joins, true)
+            }
+            TableFactor::Pivot { .. } | TableFactor::Unpivot { .. } => {
+                Break("there is no PIVOT or UNPIVOT; use sum(x) FILTER (WHERE ...) for each column".into())
+            }
+            _ => Break("FROM takes tables, subqueries, VALUES, unnest, range and generate_series".into()),
+        }
+    }
+
+    fn pre_visit_expr(&mut self, expr: &Expr) -> Flow {
+        match expr {
+            Expr::Function(function) => {
+                let Function {
+                    parameters,
+                    name: _,
+                    uses_odbc_syntax: _,
+                    args: _,
+                    within_group: _,
+                    filter: _,
+                    null_treatment: _,
+                    over: _,
+                } = function;
+                refuse_any([(*parameters != FunctionArguments::None, "call with two lists of arguments")])
+            }
+            Expr::Collate { .. } => {
+                Break("there is no COLLATE: text is in the order of its code points; try lower(text)".into())
+            }
+            _ => Continue(()),
+        }
+    }
+}

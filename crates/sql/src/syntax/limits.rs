@@ -1,0 +1,181 @@
+//! Refuses a query that is too long, too deep or too wide to plan.
+
+use std::ops::ControlFlow::{Break, Continue};
+
+use datafusion::sql::sqlparser::ast::{
+    Expr, Function, FunctionArguments, Query, Select, SetExpr, Statement, TableFactor, Visit, Visitor,
+};
+use foldhash::HashMap;
+use weirgate_api::{Error, Reason, text};
+
+use super::Flow;
+use crate::Result;
+
+const SQL_BYTES: usize = 128 << 10;
+/// The parser nests list types with no limit of its own.
+const BRACKETS: usize = 1024;
+/// Planning takes time and stack for each.
+const DEPTH: usize = 256;
+const RELATIONS: usize = 128;
+const COLUMNS: usize = 2000;
+/// A `WITH` query is planned again wherever it is named. This is the most tables that all those copies may read.
+const EXPANDED_RELATIONS: usize = 512;
+const WINDOWS: usize = 256;
+/// Lists and structs that the query makes one inside another. Each of its parts may nest those of another.
+const NESTING: usize = 128;
+/// A struct of structs multiplies their fields, and planning visits each. This bounds the factor for a whole query.
+const STRUCT_GROWTH: usize = 10_000;
+
+pub fn check_text(sql: &str) -> Result<()> {
+    if sql.len() > SQL_BYTES || sql.matches('[').count() > BRACKETS {
+        let limit = text::size(SQL_BYTES as u64);
+        return Err(Error::new(
+            Reason::TooLarge,
+            format!("a query may have {limit}, and {BRACKETS} of `[`; shorten it"),
+        ));
+    }
+    Ok(())
+}
+
+pub fn check(query: &Statement) -> Flow {
+    query.visit(&mut Counter::default())
+}
+
+#[derive(Default)]
+struct Counter {
+    depth: usize,
+    relations: usize,
+    /// The expanded relations so far, of each query that is being visited.
+    expanded: Vec<usize>,
+    /// The name of each `WITH` query, by its address; and its expanded relations, by its name in small letters.
+    names: HashMap<*const Query, String>,
+    expanded_by_name: HashMap<String, usize>,
+    /// For each query or expression that is being visited: the most that a part of it adds to a value's type.
+    growths: Vec<Growth>,
+    /// That of all the queries so far together, as each may read another's columns.
+    total_growth: Growth,
+    windows: usize,
+}
+
+/// How much larger than those of its columns the type of a value can be.
+#[derive(Clone, Copy)]
+struct Growth {
+    /// What its fields are multiplied by.
+    fields: usize,
+    levels: usize,
+}
+
+impl Default for Growth {
+    fn default() -> Self {
+        Self { fields: 1, levels: 0 }
+    }
+}
+
+impl Growth {
+    fn of(expr: &Expr) -> Self {
+        let nesting = |fields| Self { fields, levels: 1 };
+        match expr {
+            Expr::Struct { values, .. } | Expr::Tuple(values) => nesting(values.len()),
+            Expr::Dictionary(fields) => nesting(fields.len()),
+            Expr::Map(_) => nesting(2),
+            Expr::Array(_) => nesting(1),
+            Expr::Function(Function { name, args: FunctionArguments::List(list), .. }) => {
+                match &*super::names::last_of(name).to_lowercase() {
+                    "named_struct" => nesting(list.args.len() / 2),
+                    "struct" | "row" | "arrays_zip" | "list_zip" => nesting(list.args.len()),
+                    "map" | "make_map" => nesting(2),
+                    "make_array" | "make_list" | "array_repeat" | "list_repeat" | "array_agg" => nesting(1),
+                    _ => Self::default(),
+                }
+            }
+            _ => Self::default(),
+        }
+    }
+
+    fn then(self, next: Self) -> Self {
+        Self { fields: self.fields.saturating_mul(next.fields.max(1)), levels: self.levels + next.levels }
+    }
+
+    fn or(self, other: Self) -> Self {
+        Self { fields: self.fields.max(other.fields), levels: self.levels.max(other.levels) }
+    }
+}
+
+fn within(count: usize, limit: usize, what: &str) -> Flow {
+    if count > limit { Break(format!("the query has more than {limit} {what}; simplify it")) } else { Continue(()) }
+}
+
+impl Counter {
+    fn add_relations(&mut self, count: usize) -> Flow {
+        self.relations += count;
+        within(self.relations, RELATIONS, "tables and SELECTs")
+    }
+
+    fn add_expanded(&mut self, count: usize) -> Flow {
+        let Some(expanded) = self.expanded.last_mut() else { return Continue(()) };
+        *expanded += count;
+        within(*expanded, EXPANDED_RELATIONS, "tables once each WITH query is written out where it is used")
+    }
+}
+
+impl Visitor for Counter {
+    type Break = String;
+
+    fn pre_visit_expr(&mut self, _: &Expr) -> Flow {
+        self.depth += 1;
+        self.growths.push(Growth::default());
+        if self.depth > DEPTH {
+            return Break(format!("the query has an expression more than {DEPTH} deep; simplify it"));
+        }
+        Continue(())
+    }
+
+    fn post_visit_expr(&mut self, expr: &Expr) -> Flow {
+        self.depth -= 1;
+        let growth = self.growths.pop().unwrap_or_default().then(Growth::of(expr));
+        if let Some(outer) = self.growths.last_mut() {
+            *outer = growth.or(*outer);
+        }
+        self.windows += usize::from(matches!(expr, Expr::Function(Function { over: Some(_), .. })));
+        within(self.windows, WINDOWS, "window functions")
+    }
+
+    fn pre_visit_query(&mut self, query: &Query) -> Flow {
+        self.expanded.push(1);
+        self.growths.push(Growth::default());
+        for named in query.with.iter().flat_map(|with| &with.cte_tables) {
+            self.names.insert(&*named.query, named.alias.name.value.to_lowercase());
+        }
+        let mut parts = vec![&*query.body];
+        while let Some(part) = parts.pop() {
+            match part {
+                SetExpr::SetOperation { left, right, .. } => parts.extend([&**left, &**right]),
+                _ => self.add_relations(1)?,
+            }
+        }
+        self.add_relations(query.pipe_operators.len())
+    }
+
+    fn post_visit_query(&mut self, query: &Query) -> Flow {
+        self.total_growth = self.total_growth.then(self.growths.pop().unwrap_or_default());
+        within(self.total_growth.fields, STRUCT_GROWTH, "fields in structs of structs")?;
+        within(self.total_growth.levels, NESTING, "levels of lists and structs")?;
+        let expanded = self.expanded.pop().unwrap_or(0);
+        let Some(name) = self.names.remove(&std::ptr::from_ref(query)) else { return self.add_expanded(expanded) };
+        let known = self.expanded_by_name.entry(name).or_default();
+        *known = expanded.max(*known);
+        Continue(())
+    }
+
+    fn pre_visit_select(&mut self, select: &Select) -> Flow {
+        within(select.projection.len(), COLUMNS, "columns")
+    }
+
+    fn pre_visit_table_factor(&mut self, factor: &TableFactor) -> Flow {
+        if let TableFactor::Table { name, .. } = factor {
+            let name = super::names::last_of(name).to_lowercase();
+            self.add_expanded(self.expanded_by_name.get(&name).copied().unwrap_or(1))?;
+        }
+        self.add_relations(1)
+    }
+}

@@ -1,0 +1,101 @@
+//! This module reads a query, and checks and rewrites it as text, before DataFusion plans it. Start at [`parse`].
+
+mod clauses;
+mod labels;
+mod limits;
+pub mod names;
+mod row_values;
+mod spellings;
+
+use std::ops::ControlFlow;
+
+use datafusion::common::config::Dialect;
+use datafusion::execution::SessionState;
+use datafusion::sql::parser::Statement;
+use datafusion::sql::sqlparser::ast;
+use weirgate_api::Error;
+
+use crate::Result;
+use crate::errors::explain;
+
+/// The parser makes a tree as deep as a long chain of operators, and dropping that takes stack for each level.
+const DEEP_STACK_BYTES: usize = 64 << 20;
+/// A query that is no longer than this cannot be too deep for a thread's own stack.
+const SHALLOW_BYTES: usize = 4 << 10;
+
+/// The result of a step of a check. It breaks with the message of a refusal.
+type Flow = ControlFlow<String>;
+
+/// Gives the query in a statement, or `None` if the statement does more than read.
+fn query_in(statement: &mut Statement) -> Option<&mut ast::Statement> {
+    match statement {
+        Statement::Explain(explain) => query_in(&mut explain.statement),
+        Statement::Statement(inner) => Some(&mut **inner).filter(|inner| matches!(inner, ast::Statement::Query(_))),
+        _ => None,
+    }
+}
+
+/// A statement that is ready to be planned.
+#[derive(Clone)]
+pub struct Parsed {
+    pub statement: Statement,
+    /// Whether the answer is to be a list of the statement's columns, and not its rows.
+    pub is_described: bool,
+}
+
+/// Gives the query that a `SHOW` or a `DESCRIBE` stands for, and whether that is to be described.
+fn query_meant_by(statement: &Statement) -> Option<(String, bool)> {
+    use ast::DescribeAlias::{Desc, Describe};
+    let Statement::Statement(statement) = statement else { return None };
+    match &**statement {
+        ast::Statement::ShowTables { .. } if statement.to_string() == "SHOW TABLES" => {
+            Some(("SELECT table_name, table_type, stream FROM information_schema.tables ORDER BY 1".into(), false))
+        }
+        ast::Statement::ShowColumns { show_options, .. } if show_options.filter_position.is_none() => {
+            Some((format!("SELECT * FROM {}", show_options.show_in.as_ref()?.parent_name.as_ref()?), true))
+        }
+        ast::Statement::ExplainTable { describe_alias: Desc | Describe, table_name, .. } => {
+            Some((format!("SELECT * FROM {table_name}"), true))
+        }
+        _ => None,
+    }
+}
+
+/// Takes the query out of `DESCRIBE SELECT ...`.
+fn without_describe(statement: Statement) -> Parsed {
+    use ast::DescribeAlias::{Desc, Describe};
+    let Statement::Statement(inner) = statement else { return Parsed { statement, is_described: false } };
+    match *inner {
+        ast::Statement::Explain { describe_alias: Desc | Describe, statement, .. } => {
+            Parsed { statement: Statement::Statement(statement), is_described: true }
+        }
+        other => Parsed { statement: Statement::Statement(Box::new(other)), is_described: false },
+    }
+}
+
+fn check_and_rewrite(query: &mut ast::Statement) -> Flow {
+    limits::check(query)?;
+    clauses::check(query)?;
+    labels::add(query);
+    row_values::expand(query)?;
+    spellings::rewrite(query)
+}
+
+pub fn parse(sql: &str, session: &SessionState) -> Result<Parsed> {
+    limits::check_text(sql)?;
+    let read = || {
+        let statement = session.sql_to_statement(sql, &Dialect::Generic).map_err(explain)?;
+        if let Some((query, is_described)) = query_meant_by(&statement) {
+            return Ok(Parsed { is_described, ..parse(&query, session)? });
+        }
+        let mut parsed = without_describe(statement);
+        let only_reads = "SQL here only reads: SELECT, EXPLAIN, DESCRIBE and SHOW TABLES. Rows come from `weirgate produce`, \
+                          and `weirgate table create` makes a table";
+        let query = query_in(&mut parsed.statement).ok_or_else(|| Error::invalid(only_reads))?;
+        match check_and_rewrite(query) {
+            Flow::Break(refusal) => Err(Error::invalid(refusal)),
+            Flow::Continue(()) => Ok(parsed),
+        }
+    };
+    if sql.len() <= SHALLOW_BYTES { read() } else { stacker::grow(DEEP_STACK_BYTES, read) }
+}

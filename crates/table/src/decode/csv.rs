@@ -1,0 +1,97 @@
+//! Reads the cells of a record that `produce` made from CSV, which are all strings.
+
+use std::borrow::Cow;
+
+use weirgate_api::CSV_HEADER;
+use weirgate_record::RecordRef;
+
+const USUAL_NULLS: [&str; 8] = ["NA", "N/A", "n/a", "#N/A", "NULL", "null", "None", "\\N"];
+const CURRENCIES: [char; 6] = ['$', '£', '€', '¥', '₹', '₩'];
+
+/// The cells that a table takes for null, besides empty ones.
+#[derive(Clone, Debug, Default)]
+pub enum NullMarkers {
+    /// The markers that programs write are null, but not in text, where `NA` may be Namibia.
+    #[default]
+    Usual,
+    /// These are null in every column.
+    Chosen(Vec<String>),
+}
+
+impl NullMarkers {
+    pub fn is_null(&self, cell: &str, is_text: bool) -> bool {
+        let cell = cell.trim();
+        cell.is_empty()
+            || match self {
+                Self::Usual => !is_text && USUAL_NULLS.contains(&cell),
+                Self::Chosen(markers) => markers.iter().any(|marker| marker == cell),
+            }
+    }
+}
+
+/// Gives an amount such as `£2.50` or `-$3` without its sign of a currency.
+pub fn without_currency(cell: &str) -> Cow<'_, str> {
+    let unsigned = cell.strip_prefix('-').unwrap_or(cell);
+    match unsigned.strip_prefix(CURRENCIES).or_else(|| unsigned.strip_suffix(CURRENCIES)) {
+        Some(amount) => format!("{}{}", &cell[..cell.len() - unsigned.len()], amount.trim()).into(),
+        None => cell.into(),
+    }
+}
+
+/// How a record that came from CSV writes its cells.
+#[derive(Clone, Copy)]
+pub struct Csv {
+    pub delimiter: u8,
+}
+
+impl Csv {
+    pub fn of(record: RecordRef<'_>) -> Option<Self> {
+        let (_, delimiter) = record.body.headers().find(|(name, _)| *name == CSV_HEADER.as_bytes())?;
+        Some(Self { delimiter: *delimiter?.first()? })
+    }
+
+    /// Whether a point may be one that groups thousands, as in `1.234` of a semicolon file.
+    pub fn is_ambiguous(self, cell: &str) -> bool {
+        let is_group = |(whole, rest): (&str, &str)| {
+            (1..=3).contains(&whole.len())
+                && !whole.starts_with('0')
+                && rest.len() == 3
+                && rest.bytes().all(|digit| digit.is_ascii_digit())
+        };
+        self.delimiter == b';' && cell.trim().trim_start_matches('-').split_once('.').is_some_and(is_group)
+    }
+
+    /// Respells `1,5` and `1.234,5` of a semicolon file, and `1,234.5` of a comma file, as JSON would have them.
+    pub fn number(self, cell: &str) -> Cow<'_, str> {
+        if let Some(unsigned) = cell.strip_prefix('\u{2212}').filter(|rest| !rest.starts_with('\u{2212}')) {
+            return format!("-{}", self.number(unsigned)).into();
+        }
+        let (group, point) = match self.delimiter {
+            _ if cell.contains(['\'', '’']) => (if cell.contains('’') { '’' } else { '\'' }, '.'),
+            b';' if let Some(space) = cell.chars().find(|mark| matches!(mark, '\u{a0}' | '\u{202f}')) => (space, ','),
+            b';' if cell.contains(',') || cell.matches('.').count() > 1 => ('.', ','),
+            b',' if cell.contains(',') => (',', '.'),
+            _ => return cell.into(),
+        };
+        let (whole, fraction) =
+            cell.split_once(point).map_or((cell, None), |(whole, fraction)| (whole, Some(fraction)));
+        let mut groups = whole.trim_start_matches('-').split(group);
+        let is_first = |first: &str| (1..=3).contains(&first.len()) && !first.starts_with('0');
+        if whole.contains(group) && !(groups.next().is_some_and(is_first) && groups.all(|digits| digits.len() == 3)) {
+            return cell.into();
+        }
+        (whole.replace(group, "") + &fraction.map_or(String::new(), |fraction| format!(".{fraction}"))).into()
+    }
+}
+
+#[test]
+fn numbers_are_respelt_as_json_has_them() {
+    let respelt = |delimiter, cells: [&'static str; 4]| cells.map(|cell| Csv { delimiter }.number(cell));
+    assert_eq!(respelt(b';', ["1,5", "-1.234,5", "1.5", "1.2.3"]), ["1.5", "-1234.5", "1.5", "1.2.3"]);
+    assert_eq!(
+        respelt(b';', ["1\u{a0}234,5", "1\u{202f}200", "\u{2212}1,5", "1 200"]),
+        ["1234.5", "1200", "-1.5", "1 200"]
+    );
+    assert_eq!(respelt(b',', ["1,234.5", "1,5", "0,125", "1'234.5"]), ["1234.5", "1,5", "0,125", "1234.5"]);
+    assert_eq!(["£2.50", "-$3", "2,50 €", "7"].map(without_currency), ["2.50", "-3", "2,50", "7"]);
+}

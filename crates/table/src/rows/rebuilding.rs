@@ -1,0 +1,79 @@
+//! Finds the segments whose files are damaged, and makes one again from its records.
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use weirgate_log::Fetch;
+use weirgate_manifest::{Ledger, Segment};
+
+use super::{Draft, Rows};
+use crate::decode::{BATCH_ROWS, Decoder};
+use crate::store::Origin;
+use crate::{Reject, Result};
+
+/// The rows and rejects of a segment whose records are being read again.
+pub struct Rebuild {
+    partition: u32,
+    ledger: Arc<Ledger>,
+    segment: Segment,
+    /// The next offset to read.
+    pub next: u64,
+    batches: Vec<RecordBatch>,
+    rejects: Vec<Reject>,
+}
+
+impl Rebuild {
+    pub fn new(partition: u32, ledger: Arc<Ledger>, segment: Segment) -> Self {
+        Self { partition, ledger, next: segment.start, segment, batches: Vec::new(), rejects: Vec::new() }
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.next >= self.segment.end
+    }
+}
+
+impl Rows {
+    /// Gives the segments of `ledger` that this node has found to be damaged.
+    pub fn damaged(&self, ledger: &Ledger) -> Vec<Segment> {
+        let is_damaged = |segment: &&Segment| segment.files().any(|file| self.folder.damage(file).is_some());
+        ledger.segments.iter().filter(is_damaged).cloned().collect()
+    }
+
+    /// Takes in a read that began at `rebuild.next`.
+    pub fn read_again(&self, rebuild: &mut Rebuild, fetch: &Fetch) -> Result<()> {
+        let records =
+            Vec::from_iter(fetch.records(rebuild.next).take_while(|record| record.offset < rebuild.segment.end));
+        for some in records.chunks(BATCH_ROWS.min(self.schema.batch_rows())) {
+            let mut decoder = Decoder::new(&self.schema, rebuild.partition);
+            some.iter().for_each(|record| decoder.push(*record));
+            let decoded = decoder.finish()?;
+            rebuild.batches.push(decoded.batch);
+            rebuild.rejects.extend(decoded.rejects);
+        }
+        rebuild.next = fetch.next;
+        Ok(())
+    }
+
+    /// Gives `None` unless the records that were read again are all that the segment had.
+    ///
+    /// The log can only have lost records since, so in an append table their number proves that. An upsert table's
+    /// segment may have lost rows to a merge, so it must come out as the very same bytes.
+    pub fn draft_rebuilt(
+        &self,
+        Rebuild { partition, ledger, segment: old, batches, rejects, .. }: Rebuild,
+    ) -> Result<Option<Draft>> {
+        let origin = Origin {
+            partition,
+            offsets: old.start..old.end,
+            generation: ledger.generation,
+            rewrites: Some(ledger.rewrites),
+        };
+        let dismissed = rejects.partition_point(|reject| reject.offset < ledger.dismissed_until) as u64;
+        let draft = self.encode(&origin, Segment { dismissed, ..old.clone() }, batches, &rejects)?;
+        let hash = |segment: &Segment| segment.file.as_ref().map(|file| file.hash);
+        let new = &draft.segment;
+        let is_whole =
+            new.rows + new.rejects == old.rows + old.rejects && (!self.schema.is_upsert || hash(new) == hash(&old));
+        Ok(is_whole.then_some(draft))
+    }
+}

@@ -1,0 +1,70 @@
+//! `table create`.
+
+use weirgate_api::CreateTableRequest;
+use weirgate_api::text::{count, printable};
+use weirgate_wording::json;
+
+use super::{Settings, describe, warn_of_too_few_nodes};
+use crate::cli::{Format, POSITIONS, position};
+use crate::commands::call;
+use crate::connect::Connection;
+
+#[derive(clap::Args)]
+pub struct Args {
+    table: String,
+    /// The stream that it reads [default: the one of its name]
+    #[arg(long)]
+    stream: Option<String>,
+    /// "name TYPE, ..." [default: inferred from a sample of the stream]
+    #[arg(long)]
+    columns: Option<String>,
+    #[arg(long, value_name = "POS", value_parser = position, help = format!("Where it starts: {POSITIONS} [default: start]"))]
+    from: Option<String>,
+    /// Show only the latest row of each key; a null value deletes
+    #[arg(long)]
+    upsert: bool,
+    /// The columns that are the key [default: the record's key]
+    #[arg(long, value_name = "COL,...", value_delimiter = ',', requires = "upsert")]
+    primary_key: Vec<String>,
+    /// The integer, date or timestamp that says which row is the latest [default: the order of the records]
+    #[arg(long, value_name = "COL", requires = "upsert")]
+    version_column: Option<String>,
+    /// The cells of CSV that are null, in any column; '' for none but empty ones [default: NA, NULL and the like, but not in text]
+    #[arg(long = "null", value_name = "TEXT,...", value_delimiter = ',', allow_hyphen_values = true)]
+    null_markers: Vec<String>,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+impl From<Args> for CreateTableRequest {
+    fn from(args: Args) -> Self {
+        Self {
+            stream: args.stream.unwrap_or_else(|| args.table.clone()),
+            table: args.table,
+            columns: args.columns.unwrap_or_default(),
+            from: args.from.unwrap_or_default(),
+            upsert: args.upsert,
+            primary_key: args.primary_key.iter().map(|name| name.trim().into()).collect(),
+            version_column: args.version_column.unwrap_or_default(),
+            settings: Some(args.settings.into()),
+            null_markers: args.null_markers,
+        }
+    }
+}
+
+pub async fn run(args: Args, connection: &Connection, format: Format) -> anyhow::Result<()> {
+    let (client, flags) = (&connection.client, connection.flags());
+    let table = call!(client.tables().create_table(CreateTableRequest::from(args)))?;
+    for note in &table.notes {
+        tracing::warn!("{}", printable(note.as_bytes()));
+    }
+    if table.rejects > 0 {
+        let (rejects, name) = (count(table.rejects, "record"), &table.table);
+        tracing::warn!("{rejects} did not fit; `weirgate table rejects {name}{flags}` says why");
+    }
+    if let Some(fields) = describe::unknown_fields(&table) {
+        tracing::warn!("{fields}");
+    }
+    warn_of_too_few_nodes(client, &table).await;
+    Ok(format.print([json::table(&table)], || describe::made(&table, &flags))?)
+}

@@ -1,0 +1,182 @@
+//! No query hurts its node: all share one budget of memory, spill to disk, and stop when they are told to.
+
+use std::io::Read;
+use std::process::Stdio;
+use std::time::Duration;
+
+use super::*;
+
+const ENDLESS: &str = "SELECT sum(value % 7) FROM range(1000000000000)";
+
+fn site_with(flags: &str) -> Site {
+    let mut site = Site::without_server();
+    site.flags += &format!(" {flags}");
+    site.serving()
+}
+
+/// Gives the processor time that the server's queries have used.
+fn sql_ticks(site: &Site) -> u64 {
+    let threads = std::fs::read_dir(format!("/proc/{}/task", site.server().child.id())).unwrap();
+    let stats = threads.filter_map(|thread| std::fs::read_to_string(thread.ok()?.path().join("stat")).ok());
+    stats.filter_map(|stat| stat.split_once("(sql) ")?.1.split(' ').nth(11)?.parse::<u64>().ok()).sum()
+}
+
+fn wait_until_no_query_runs(site: &Site) {
+    wait_until("the queries to stop", || {
+        let before = sql_ticks(site);
+        std::thread::sleep(Duration::from_millis(200));
+        sql_ticks(site) == before
+    });
+}
+
+/// Gives `WITH` queries, each of which makes `step` of the column `s` of the one before, and then reads the last.
+fn chain(first: &str, step: &str) -> String {
+    let steps = String::from_iter((1..15).map(|at| format!(", t{at} AS (SELECT {step} AS s FROM t{})", at - 1)));
+    format!("WITH t0 AS (SELECT {first} AS s FROM range(8192)){steps} SELECT s FROM t14")
+}
+
+#[test]
+fn a_query_that_is_too_large_to_plan_is_refused() {
+    let site = Site::embedded();
+    let cube = Vec::from_iter((0..30).map(|number| format!("value + {number}"))).join(", ");
+    for (sql, status, saying) in [
+        (format!("SELECT 1{}", "+1".repeat(60_000)), 2, "more than 256 deep"),
+        (format!("SELECT 1{}", " UNION SELECT 1".repeat(8000)), 2, "simplify it"),
+        (format!("VALUES (1){}", " UNION VALUES (1)".repeat(7000)), 2, "simplify it"),
+        (format!("SELECT NULL::INT{} FROM typo", "[]".repeat(60_000)), 1, "shorten it"),
+        (format!("SELECT {}1", "(".repeat(60_000)), 2, "about 50 deep"),
+        (
+            format!("SELECT {}NULLIF(value, 1){} FROM range(2)", "coalesce(".repeat(20), ", 1)".repeat(20)),
+            2,
+            "simplify it",
+        ),
+        (format!("SELECT count(*) FROM range(2) GROUP BY CUBE({cube})"), 2, "grouping sets"),
+        (chain("value", "struct(s, s, s, s)"), 2, "structs of structs"),
+        (chain("value", "[[[[[[[[[[s]]]]]]]]]]"), 2, "levels of lists"),
+        (chain("value", &format!("s{}", " + 1".repeat(100))), 2, "300 deep"),
+    ] {
+        site.sql(&sql, "").exits(status, saying);
+    }
+}
+
+#[test]
+fn a_query_that_needs_more_than_the_budget_is_refused_within_it() {
+    let site = site_with("--query-memory 64MiB");
+    for sql in [
+        "SELECT count(*) OVER () FROM range(50000000)".into(),
+        "SELECT max(cardinality(a)) FROM (SELECT array_agg(value) OVER (ORDER BY value) AS a FROM range(100000)) WHERE a[1] < 0".into(),
+        "SELECT string_agg(repeat('x', 1000), ',') FROM range(5000000)".into(),
+        "SELECT unnest(range(10000000)), repeat('x', 100000)".into(),
+        "SELECT string_to_array(repeat('a', 20000000), NULL)".into(),
+        "SELECT to_char(now(), repeat('%c', 5000000))".into(),
+        "WITH RECURSIVE r(s) AS (SELECT 'x' UNION ALL SELECT s || s FROM r) SELECT count(*) FROM r".into(),
+        chain("repeat('x', 1000) || value", "s || s || s || s"),
+        chain("[value]", "array_concat(s, s, s, s)"),
+    ] {
+        site.sql(&sql, "").exits(1, "more than the 64MiB of memory that queries share");
+    }
+    assert!(site.server().peak_mib() < 450, "{} MiB", site.server().peak_mib());
+}
+
+#[test]
+fn queries_share_one_budget() {
+    let site = site_with("--query-memory 64MiB");
+    let greedy = "SELECT cardinality(array_agg(repeat('x', 1000) || value)) FROM range(100000000)";
+    for query in [(); 12].map(|()| Process::start(site.command("sql").arg(greedy))) {
+        query.wait().exits(1, "64MiB of memory");
+    }
+    assert!(site.server().peak_mib() < 450, "{} MiB", site.server().peak_mib());
+}
+
+#[test]
+fn sorts_and_groups_spill_up_to_a_stated_size() {
+    let sorted = "SELECT value FROM range(1500000) ORDER BY value % 1000, value OFFSET 1499999";
+    let grouped = "SELECT count(*) FROM (SELECT value % 1000000, count(*) FROM range(1500000) GROUP BY 1)";
+    let site = site_with("--query-memory 16MiB");
+    assert_eq!([site.rows(sorted), site.rows(grouped)], [json!([[1_499_999]]), json!([[1_000_000]])]);
+    let cramped = site_with("--query-memory 16MiB --query-spill 64KiB");
+    [sorted, grouped].iter().for_each(|sql| drop(cramped.sql(sql, "").exits(1, "--query-spill")));
+}
+
+#[test]
+fn the_top_rows_of_an_upsert_table_need_little_memory() {
+    let site = site_with("--query-memory 4MiB");
+    let record = |n: u32| {
+        weirgate_client::NewRecord::new(json!({"n": n, "text": "x".repeat(100)}).to_string()).key(n.to_string())
+    };
+    site.run("stream create s").ok();
+    site.produce_many((0..150_000).map(record));
+    site.run("table create t --stream s --upsert").ok();
+    site.run("table seal t").ok();
+    let top = "SELECT n, length(text) FROM t ORDER BY n DESC LIMIT 3";
+    assert_eq!(site.rows_with(top, "--wait 1m"), json!([[149_999, 100], [149_998, 100], [149_997, 100]]));
+}
+
+#[test]
+fn the_unsealed_rows_of_all_tables_share_one_budget() {
+    let site = site_with("--table-memory 1MiB");
+    write_numbers(&site, "", 0..100_000);
+    for table in ["t", "u"] {
+        site.run(&format!("table create {table} --stream s")).ok();
+    }
+    assert_eq!(site.rows_with("SELECT count(*) FROM t JOIN u USING (n)", "--wait 1m"), json!([[100_000]]));
+    assert!(site.json("table show t")["segments"].as_u64() > Some(0), "nothing else would have sealed them");
+}
+
+#[test]
+fn a_query_stops_at_its_timeout_whatever_it_is_doing() {
+    let site = Site::embedded();
+    for sql in [
+        ENDLESS,
+        "SELECT sum(a.value * b.value + c.value) FROM range(20000) a, range(20000) b, range(20000) c",
+        "SELECT count(*) FROM range(200000) a JOIN range(200000) b ON a.value + b.value < 0",
+        "SELECT max(m) FROM (SELECT median(value) OVER (ORDER BY value ROWS 100000 PRECEDING) AS m FROM range(1000000))",
+        "WITH RECURSIVE r(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM r) SELECT count(*) FROM r",
+        &format!("SELECT value{} FROM range(10)", " + 1 - 2".repeat(120)),
+    ] {
+        site.sql(sql, "--timeout 300ms").exits(1, "did not end within 300ms");
+        wait_until_no_query_runs(&site);
+    }
+}
+
+#[test]
+fn a_query_that_fails_late_does_not_pass_for_whole() {
+    let sql = "SELECT 1 / (500000 - value) FROM range(600000)";
+    let (status, body) = Site::embedded().http("POST /v1/sql", json!({"sql": sql}).to_string());
+    assert!(status == 400 || !body.contains("freshness"));
+}
+
+#[test]
+fn heavy_queries_stall_nothing_and_stop_with_their_callers() {
+    let site = Site::embedded();
+    let (idle, heavy) = (sql_ticks(&site), [(); 20].map(|()| Process::start(site.command("sql").arg(ENDLESS))));
+    wait_until("them to run", || sql_ticks(&site) > idle + 50);
+    write_numbers(&site, "", 0..200);
+    site.run("table create t --stream s --upsert").ok();
+    assert_eq!(site.json("get t 7"), json!({"n": 7}));
+    site.work("s --group g --lease 1s --drain", &worker("echo $offset >> runs")).wait().ok();
+    assert_eq!((site.numbers("runs").len(), tally(&site)), (200, tally_of(0..200)));
+    for mut query in heavy {
+        assert!(!query.has_ended(), "{}", query.stderr());
+    }
+    wait_until_no_query_runs(&site);
+}
+
+#[test]
+fn callers_that_do_not_read_hold_up_no_other_query() {
+    let site = Site::embedded();
+    let deaf = [(); 24].map(|()| {
+        let mut query = site.command("sql --format csv");
+        query.arg("SELECT value, repeat('x', 100) FROM range(100000000)").stdout(Stdio::piped()).stderr(Stdio::null());
+        query.spawn().unwrap()
+    });
+    let deaf = deaf.map(|mut query| {
+        query.stdout.as_mut().unwrap().read_exact(&mut [0; 100]).unwrap();
+        query
+    });
+    assert_eq!(site.rows("SELECT 1"), json!([[1]]));
+    for mut query in deaf {
+        assert!(query.try_wait().unwrap().is_none());
+        query.kill().and_then(|()| query.wait()).unwrap();
+    }
+}
