@@ -68,7 +68,7 @@ fn spreadsheet_forms() -> Vec<(&'static str, Vec<u8>)> {
         ("byte-order mark", format!("\u{feff}{CLEAN}").into()),
         ("UTF-16LE", utf16(&format!("\u{feff}{}", CLEAN.replace('\n', "\r\n")), u16::to_le_bytes)),
         ("UTF-16BE", utf16(&format!("\u{feff}{CLEAN}"), u16::to_be_bytes)),
-        ("a space after every comma", "name, city, note\nZoë, Köln, \"a, \"\"b\"\"\"\nAl, € town, 007\n".into()),
+        ("a space after every comma", "name, city, note\nZoë, Köln,\"a, \"\"b\"\"\"\nAl, € town, 007\n".into()),
         ("comments", format!("# people, by city, in May\n# second line\n{CLEAN}").into()),
         ("CRLF", CLEAN.replace('\n', "\r\n").into()),
         ("empty rows", format!("\n{}", CLEAN.replace('\n', "\n,,\n\n")).into()),
@@ -135,6 +135,7 @@ fn no_quote_is_dropped_in_silence() {
     assert!(error.starts_with("line 2: ") && error.contains("--quote none"), "{error}");
     assert_eq!(values(tabs, quoted(Quote::None))[0], r#"{"id":"1","title":"\"Open"}"#);
     assert_eq!([Quote::None, Quote::Double].map(|quote| values(tabs, quoted(quote)).len()), [3, 1]);
+    assert!(notes(&tabs.replace('\t', ","), csv()).contains("quotes join line 2"));
     assert!(notes("id\ttitle\n1\t\"Heroes\"\n", csv()).contains("--quote none keeps them"));
     assert_eq!(values("a,b\n\"Open\" now,12\"\n", csv()), [r#"{"a":"\"Open\" now","b":"12\""}"#]);
     let error = read(&b"a,b\n1,\"Open\n2,12\" wide\n"[..], csv()).unwrap_err();
@@ -156,7 +157,7 @@ fn a_header_may_lack_its_first_name_and_is_no_comment() {
 #[test]
 fn spaces_after_commas_go_and_line_ends_in_cells_stay() {
     assert_eq!(values("id, name\n1, Ann Lee\n", csv()), [r#"{"id":"1","name":"Ann Lee"}"#]);
-    assert_eq!(values("id,name\n1, Ann\n2,Bo\n", csv())[0], r#"{"id":"1","name":" Ann"}"#);
+    assert_eq!(values("id,name\n1,Ann\n2, Bo\n", csv())[1], r#"{"id":"2","name":" Bo"}"#);
     assert_eq!(values("id,note\r\n1,\"a\r\nb\nc\"\r\n", csv()), [r#"{"id":"1","note":"a\r\nb\nc"}"#]);
 }
 
@@ -174,7 +175,9 @@ fn json_as_python_and_javascript_write_it_gives_records() {
 fn a_total_row_is_named_and_can_be_left_out() {
     let with = |total_row| Options { total_row: Some(total_row), ..csv() };
     let rows = "item,city,price\npen,Oslo,1200.50\nink,Rome,2159.24\n";
-    for total in ["Total,,3359.74", ",,3359.74", "Összesen,,\"3,359.74\"", "TOTAL:,all,3360"] {
+    for total in
+        ["Total,,3359.74", ",,3359.74", "Összesen,,\"3,359.74\"", "TOTAL:,all,3360", "Total (2 items),all,3359.74"]
+    {
         let input = format!("{rows}{total}\n");
         let error = read(input.as_bytes(), csv()).unwrap_err();
         assert!(error.starts_with("line 4: ") && error.contains("--total-row skip"), "{error}");
@@ -182,7 +185,9 @@ fn a_total_row_is_named_and_can_be_left_out() {
     }
     let sections = "item;price\na;1,5\nb;2\nSubtotal;3,5\nc;4\nd;5\nSubtotal;9\nTotal;12,5\n";
     assert_eq!(values(sections, with(TotalRow::Skip)).len(), 4);
-    for no_total in ["name,n\na,1\nb,2\nc,3\n", "firm,n\nShell,1\nTotal,7\nEni,2\n"] {
+    for no_total in
+        ["name,n\na,1\nb,2\nc,3\n", "id,name,note\n1,a,x\n2,b,y\n3,c,\n", "firm,n\nShell,1\nTotal,7\nEni,2\n"]
+    {
         assert_eq!(values(no_total, csv()).len(), 3);
     }
 }

@@ -94,6 +94,9 @@ pub struct Segment {
     /// How many of its rejects are before the ledger's `dismissed_until`.
     #[prost(uint64, tag = "13")]
     pub dismissed: u64,
+    /// A time of day, in milliseconds, at which the partition had no record at or after `end`; or 0 if none is known.
+    #[prost(int64, tag = "14")]
+    pub complete_as_of: i64,
 }
 
 #[derive(Clone, PartialEq, Message, Serialize, Deserialize)]
@@ -336,6 +339,7 @@ mod tests {
             sealed_at: 11,
             is_skipped: true,
             dismissed: 0,
+            complete_as_of: 0,
         };
         let (cut, segments, writer) = (Some(3), vec![segment], Some(7));
         let ledger = Ledger {
@@ -362,8 +366,8 @@ mod tests {
         ];
         assert_eq!(ledger.delta(1..2).encode_to_vec(), pinned);
 
-        let segments = vec![Segment { dismissed: 1, ..Segment::default() }];
+        let segments = vec![Segment { dismissed: 1, complete_as_of: 4, ..Segment::default() }];
         let of_level_2 = Ledger { segments, dismissed_until: 2, damaged_from: Some(3), ..Ledger::default() };
-        assert_eq!(of_level_2.encode_to_vec(), [42, 2, 104, 1, 96, 2, 104, 3]);
+        assert_eq!(of_level_2.encode_to_vec(), [42, 4, 104, 1, 112, 4, 96, 2, 104, 3]);
     }
 }

@@ -4,19 +4,16 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::{AsArray, StringViewArray};
 use datafusion::arrow::datatypes::DataType::{self, Utf8View};
-use datafusion::arrow::datatypes::FieldRef;
 use datafusion::common::{Result, exec_err};
-use datafusion::logical_expr::{
-    ColumnarValue, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility, create_udf,
-};
+use datafusion::logical_expr::{ColumnarValue, ScalarFunctionArgs, ScalarUDF, Volatility, create_udf};
 use md5::{Digest, Md5};
 use weirgate_api::text::cut;
 use weirgate_table::json::{Value, each_part};
 
+use crate::wrapping::{Wrapper, wrap};
+
 pub fn amend(functions: &mut Vec<Arc<ScalarUDF>>) {
-    for function in functions.iter_mut().filter(|function| function.name() == "to_char") {
-        *function = Arc::new(ToChar(function.clone()).into());
-    }
+    wrap(functions, &["to_char"], PatternCheck);
     let sha256 = |bytes: &[u8]| ring::digest::digest(&ring::digest::SHA256, bytes).as_ref().to_vec();
     let added =
         [json_text(), hash_function("md5", |bytes| Md5::digest(bytes).to_vec()), hash_function("sha256", sha256)];
@@ -37,40 +34,20 @@ fn hash_function(name: &str, hash: fn(&[u8]) -> Vec<u8>) -> ScalarUDF {
     create_udf(name, vec![Utf8View], Utf8View, Volatility::Immutable, Arc::new(apply))
 }
 
-/// DataFusion's `to_char`, which takes the patterns of `strftime` and would copy one such as `YYYY-MM-DD` as it is.
-#[derive(Debug, PartialEq, Eq, Hash)]
-struct ToChar(Arc<ScalarUDF>);
+/// `to_char` takes the patterns of `strftime`, and without this would copy one such as `YYYY-MM-DD` as it is.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+struct PatternCheck;
 
-impl ScalarUDFImpl for ToChar {
-    fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Result<ColumnarValue> {
+impl Wrapper for PatternCheck {
+    fn call(&self, to_char: &ScalarUDF, call: ScalarFunctionArgs) -> Result<ColumnarValue> {
         let patterns = ColumnarValue::values_to_arrays(&[call.args[1].cast_to(&Utf8View, None)?])?;
         let is_of_a_time = !matches!(call.args[0].data_type(), DataType::Duration(_));
         match patterns[0].as_string_view().iter().flatten().find(|pattern| is_of_a_time && !pattern.contains('%')) {
             Some(pattern) => {
                 exec_err!("to_char takes a pattern such as '%Y-%m-%d %H:%M:%S', not '{}'", cut(pattern, 60))
             }
-            None => self.0.invoke_with_args(call),
+            None => to_char.invoke_with_args(call),
         }
-    }
-
-    fn name(&self) -> &str {
-        self.0.name()
-    }
-
-    fn aliases(&self) -> &[String] {
-        self.0.aliases()
-    }
-
-    fn signature(&self) -> &Signature {
-        self.0.signature()
-    }
-
-    fn return_type(&self, arguments: &[DataType]) -> Result<DataType> {
-        self.0.return_type(arguments)
-    }
-
-    fn return_field_from_args(&self, arguments: ReturnFieldArgs) -> Result<FieldRef> {
-        self.0.return_field_from_args(arguments)
     }
 }
 

@@ -18,6 +18,7 @@ mod parameters;
 mod running;
 mod scan;
 mod syntax;
+mod wrapping;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -28,8 +28,9 @@ pub struct Row {
     /// Where each cell ends in `bytes`.
     ends: Vec<usize>,
     pub has_quoted_cell: bool,
-    /// Whether some delimiter is followed by a cell with no space before it.
-    pub has_tight_cell: bool,
+    /// Whether some delimiter is followed by a space, and whether some is followed at once by a cell with no quotes.
+    has_spaced_cell: bool,
+    has_tight_cell: bool,
 }
 
 impl Row {
@@ -57,6 +58,20 @@ impl Row {
     /// Counts the cells that are not blank.
     pub fn filled(&self) -> usize {
         self.cells().filter(|cell| !is_blank(cell)).count()
+    }
+
+    /// Whether a space follows every delimiter.
+    pub fn is_spaced(&self) -> bool {
+        self.has_spaced_cell && !self.has_tight_cell
+    }
+
+    /// Whether it spans lines that would each be a whole row, if its quotes were text.
+    pub fn may_be_several(&self, delimiter: u8) -> bool {
+        let count = |byte| memchr::memchr_iter(byte, &self.bytes).count();
+        self.has_quoted_cell
+            && self.len() > 1
+            && count(b'\n') > 0
+            && count(delimiter) == count(b'\n') * (self.len() - 1)
     }
 
     pub fn has_cells_of(&self, other: &Self) -> bool {
@@ -117,14 +132,15 @@ impl<R: BufRead> Reader<R> {
     fn split(&mut self, row: &mut Row) -> Result<(), Error> {
         row.bytes.clear();
         row.ends.clear();
-        (row.has_quoted_cell, row.has_tight_cell) = (false, false);
+        (row.has_quoted_cell, row.has_spaced_cell, row.has_tight_cell) = (false, false, false);
         let mut start = 0;
         loop {
-            let end = match self.quoted_cell(start, row)? {
-                Some(end) => end,
-                None => self.plain_cell(start, row),
-            };
-            row.has_tight_cell |= start > 0 && end > start && self.raw[start] != b' ';
+            let quoted_end = self.quoted_cell(start, row)?;
+            let end = quoted_end.unwrap_or_else(|| self.plain_cell(start, row));
+            if start > 0 && end > start {
+                row.has_spaced_cell |= self.raw[start] == b' ';
+                row.has_tight_cell |= self.raw[start] != b' ' && quoted_end.is_none();
+            }
             row.ends.push(row.bytes.len());
             if end >= self.line_end() {
                 return Ok(());

@@ -132,11 +132,9 @@ impl Split {
         Ok(row.line)
     }
 
-    /// Whether a space follows every delimiter under the header. One row shows that only if the header has them too.
+    /// The first row decides it, since a slow pipe may have given no more.
     fn is_spaced(&self, header_line: u64) -> bool {
-        let is_spaced = |row: &&Row| !row.has_tight_cell;
-        let spaced = self.rows_below(header_line - 1).filter(is_spaced).filter(|row| row.used_width() > 1);
-        spaced.count() >= 2 && self.rows_below(header_line).all(|row| is_spaced(&row))
+        self.rows_below(header_line).next().is_some_and(Row::is_spaced)
     }
 }
 

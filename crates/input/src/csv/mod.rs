@@ -61,7 +61,9 @@ impl<'a> Rows<'a> {
             notes.add(format!("line {header_line} is taken as the header, {doubt}"));
         }
         if dialect.is_spaced {
-            notes.add("a space follows every delimiter, so the spaces around cells are left out".into());
+            notes.add(
+                "a space follows every delimiter of the first row, so the spaces around cells are left out".into(),
+            );
         }
 
         let at_header = |cause| Error::at(header_line, cause);
@@ -88,6 +90,11 @@ impl<'a> Rows<'a> {
             let line = self.row.line;
             if self.row.has_quoted_cell && self.dialect.delimiter == b'\t' && self.dialect.quote.is_none() {
                 notes.add_once("quotes around a cell are left out; --quote none keeps them");
+            }
+            if self.dialect.quote.is_none() && self.row.may_be_several(self.dialect.delimiter) {
+                notes.add(format!(
+                    "quotes join line {line} and the next into one row; if they are text, give --quote none"
+                ));
             }
             if !self.is_total() {
                 let record = self.check_width().and_then(|()| self.record());

@@ -33,11 +33,29 @@ pub enum Likeness {
 /// What one column has held in the rows so far.
 #[derive(Clone, Default)]
 struct Column {
-    /// Of all the rows, and of those since the last total.
-    sums: [f64; 2],
+    sum: f64,
+    /// That of the rows since the last total.
+    section_sum: f64,
     numbers: u64,
-    has_text: bool,
+    texts: u64,
     has_blank: bool,
+}
+
+impl Column {
+    /// Whether it is of numbers, apart from a few cells such as `NA`.
+    fn may_be_summed(&self) -> bool {
+        self.texts <= self.numbers + 2
+    }
+
+    fn is_summed_by(&self, value: f64) -> bool {
+        let is_near = |sum: &f64| *sum != 0.0 && (value - sum).abs() <= 1e-6 * sum.abs();
+        self.may_be_summed() && self.numbers > 1 && [self.sum, self.section_sum].iter().any(is_near)
+    }
+
+    /// Whether a value could be its sum by chance, as 3 is after 1 and 2.
+    fn is_short_for(&self, value: f64) -> bool {
+        self.numbers < 4 && value.fract() == 0.0
+    }
 }
 
 pub struct Totals {
@@ -46,21 +64,17 @@ pub struct Totals {
     delimiter: u8,
 }
 
-fn is_label(cell: &[u8]) -> bool {
-    let cell = cell.trim_ascii();
-    let word = cell.strip_suffix(b":").unwrap_or(cell);
-    word.len() <= 12 && str::from_utf8(word).is_ok_and(|word| LABELS.iter().any(|label| is_same_word(word, label)))
-}
-
-fn is_same_word(word: &str, lowercase: &str) -> bool {
-    word.len() == lowercase.len() && word.chars().flat_map(char::to_lowercase).eq(lowercase.chars())
+fn is_label(word: &str) -> bool {
+    let is_same =
+        |label: &&str| word.len() == label.len() && word.chars().flat_map(char::to_lowercase).eq(label.chars());
+    LABELS.iter().any(is_same)
 }
 
 /// Reads a number roughly, with any sign of a currency and marks that group its digits.
 fn amount(cell: &[u8], delimiter: u8) -> Option<f64> {
     let text = str::from_utf8(cell).ok()?.trim();
     if let Ok(plain) = text.parse() {
-        return Some(plain);
+        return Some(plain).filter(|number: &f64| number.is_finite());
     }
     let has_decimal_comma = text.rfind(',') > text.rfind('.') && delimiter != b',';
     let point = if has_decimal_comma { ',' } else { '.' };
@@ -74,13 +88,21 @@ impl Totals {
     }
 
     pub fn likeness(&self, row: &Row) -> Likeness {
-        let has_label = row.cells().find(|cell| !is_blank(cell)).is_some_and(is_label) && row.filled() > 1;
-        let is_summed = |row| self.rows <= ROWS_SUMMED && self.has_a_sum(row);
-        match has_label {
-            true if is_summed(row) => Likeness::Certain,
-            true if self.rows > 0 => Likeness::IfLast,
-            false if self.rows <= ROWS_SUMMED && self.is_out_of_pattern(row) && is_summed(row) => Likeness::IfLast,
-            _ => Likeness::None,
+        let first = row.cells().find(|cell| !is_blank(cell)).and_then(|cell| str::from_utf8(cell).ok()).unwrap_or("");
+        let label = first.trim().trim_end_matches(':');
+        let has_label = is_label(label);
+        let starts_with_label = has_label || label.split_once(' ').is_some_and(|(word, _)| is_label(word));
+        let is_summing = self.rows <= ROWS_SUMMED;
+        if is_summing && starts_with_label && self.sums_in(row).next().is_some() {
+            Likeness::Certain
+        } else if has_label && self.rows > 0 && row.filled() > 1
+            || is_summing
+                && self.is_out_of_pattern(row)
+                && self.sums_in(row).any(|(column, sum)| !column.is_short_for(sum))
+        {
+            Likeness::IfLast
+        } else {
+            Likeness::None
         }
     }
 
@@ -88,17 +110,18 @@ impl Totals {
     fn is_out_of_pattern(&self, row: &Row) -> bool {
         self.columns.iter().zip(row.cells()).any(|(column, cell)| match is_blank(cell) {
             true => !column.has_blank,
-            false => !column.has_text && amount(cell, self.delimiter).is_none(),
+            false => column.texts == 0 && amount(cell, self.delimiter).is_none(),
         })
     }
 
-    fn has_a_sum(&self, row: &Row) -> bool {
-        let summed = self.columns.iter().zip(row.cells()).filter(|(column, _)| !column.has_text && column.numbers > 1);
-        summed.into_iter().any(|(column, cell)| {
-            let is_sum =
-                |value: f64| column.sums.iter().any(|sum| *sum != 0.0 && (value - sum).abs() <= 1e-6 * sum.abs());
-            amount(cell, self.delimiter).is_some_and(is_sum)
-        })
+    /// Gives the row's values that are the sums of their columns.
+    fn sums_in(&self, row: &Row) -> impl Iterator<Item = (&Column, f64)> {
+        let values = self
+            .columns
+            .iter()
+            .zip(row.cells())
+            .filter_map(|(column, cell)| Some((column, amount(cell, self.delimiter)?)));
+        values.filter(|(column, value)| column.is_summed_by(*value))
     }
 
     /// Takes in a row that is no total.
@@ -107,17 +130,18 @@ impl Totals {
         for (column, cell) in self.columns.iter_mut().zip(row.cells()).filter(|_| self.rows <= ROWS_SUMMED) {
             if is_blank(cell) {
                 column.has_blank = true;
-            } else if let Some(value) = (!column.has_text).then(|| amount(cell, self.delimiter)).flatten() {
-                column.sums = column.sums.map(|sum| sum + value);
+            } else if let Some(value) = column.may_be_summed().then(|| amount(cell, self.delimiter)).flatten() {
+                column.sum += value;
+                column.section_sum += value;
                 column.numbers += 1;
             } else {
-                column.has_text = true;
+                column.texts += 1;
             }
         }
     }
 
     /// Notes that a total has been left out, so that a subtotal after it starts from nothing.
     pub fn start_section(&mut self) {
-        self.columns.iter_mut().for_each(|column| column.sums[1] = 0.0);
+        self.columns.iter_mut().for_each(|column| column.section_sum = 0.0);
     }
 }

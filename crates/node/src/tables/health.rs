@@ -32,9 +32,16 @@ fn describe_gaps(table: &str, PartitionSummary { gaps, unmatched_rows, .. }: &Pa
     sentences.into_iter().filter(|(number, _)| *number > 0).map(|(_, sentence)| sentence).collect()
 }
 
-fn describe_damage(table: &str, Damage { offsets, file }: &Damage) -> String {
+fn describe_damage(table: &str, partition: u32, damage: &Damage, usage: &Result<Usage>) -> String {
+    let Damage { start, file, offsets } = damage;
+    let advice = match usage {
+        Ok(usage) if usage.bounds.start <= *start => {
+            format!("read them again with `weirgate table seek {table} --partition {partition} --to {start}`")
+        }
+        _ => format!("give them up with `weirgate table segments {table} --drop-damaged`"),
+    };
     format!(
-        "{file} is damaged, and the stream can no longer rebuild {}; restore it, or give them up with `weirgate table segments {table} --drop-damaged`",
+        "{file} is damaged, and {} cannot be rebuilt as they were; restore it, or {advice}",
         count(*offsets, "offset")
     )
 }
@@ -61,10 +68,10 @@ impl Replica {
     }
 
     fn lag(&self, lane: &Lane, def: &TableDef, summary: &PartitionSummary, usage: Result<Usage>) -> Lag {
-        let damage = lane.troubles.lock().damage.clone();
+        let damage = self.known_damage(lane);
         let is_unmatched = summary.unmatched_rows > 0 && summary.unmatched_rows >= summary.rows;
         let (status, reason) = match (self.condition(lane, def), &usage, &damage) {
-            (.., Some(damage)) => (LagStatus::Stopped, describe_damage(&def.name, damage)),
+            (.., Some(damage)) => (LagStatus::Stopped, describe_damage(&def.name, lane.index, damage, &usage)),
             ((LagStatus::Ok, _), Err(error), _) => (LagStatus::Unknown, error.to_string()),
             ((LagStatus::Ok, reason), ..) if is_unmatched => (LagStatus::Unmatched, reason),
             (condition, ..) => condition,

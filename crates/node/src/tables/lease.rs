@@ -16,13 +16,13 @@ use crate::Core;
 
 const HEARTBEAT_LEASE: Duration = Duration::from_secs(3);
 /// It is shorter, so that the others have time to read the catalog and say so.
-const HEARSAY_LEASE: Duration = Duration::from_millis(1500);
+const REPORT_LEASE: Duration = Duration::from_millis(1500);
 
 #[derive(Default)]
 pub struct Lease {
     /// When each of this node's latest heartbeats was sent, and its offset in the catalog.
     heartbeats: Mutex<VecDeque<(Instant, u64)>>,
-    /// When each other node last spoke, and how far it had read the catalog's content.
+    /// When each other node last reported, and how far it had read the catalog's content.
     others: Mutex<HashMap<NodeId, (Instant, u64)>>,
 }
 
@@ -33,9 +33,9 @@ impl Lease {
         heartbeats.push_back((sent_at, offset));
     }
 
-    pub fn note_word_of(&self, node: NodeId, catalog_position: u64) {
+    pub fn note_report(&self, node: NodeId, catalog_position: u64) {
         let mut others = self.others.lock();
-        others.retain(|_, (time, _)| time.elapsed() < HEARSAY_LEASE);
+        others.retain(|_, (time, _)| time.elapsed() < REPORT_LEASE);
         others.insert(node, (Instant::now(), catalog_position));
     }
 
@@ -43,11 +43,8 @@ impl Lease {
         self.heartbeats.lock().iter().any(|(time, offset)| *offset < position && time.elapsed() < HEARTBEAT_LEASE)
     }
 
-    fn is_level_with(&self, node: NodeId, position: u64) -> bool {
-        self.others
-            .lock()
-            .get(&node)
-            .is_some_and(|(time, theirs)| *theirs <= position && time.elapsed() < HEARSAY_LEASE)
+    fn has_read_as_far_as(&self, node: NodeId, position: u64) -> bool {
+        self.others.lock().get(&node).is_some_and(|(time, theirs)| *theirs <= position && time.elapsed() < REPORT_LEASE)
     }
 }
 
@@ -60,11 +57,11 @@ impl Core {
         }
         let roster = self.catalog.roster.borrow();
         let mut others = roster.alive.iter().filter(|member| member.has_store && member.id != self.me.id);
-        others.all(|member| lease.is_level_with(member.id, position))
+        others.all(|member| lease.has_read_as_far_as(member.id, position))
     }
 
-    /// Returns once no node can serve from before a seek that so many nodes have answered.
-    pub(super) async fn outwait_unanswered_nodes(&self, announced_at: Instant, answers: usize) {
+    /// Waits for every lease to run out, unless as many nodes have answered a seek as could be serving its table.
+    pub(super) async fn wait_for_leases(&self, announced_at: Instant, answers: usize) {
         let roster = self.catalog.roster.borrow().clone();
         let may_serve = roster.alive.iter().chain(&roster.dead).filter(|member| member.has_store);
         if self.is_shared() && may_serve.count() > answers {

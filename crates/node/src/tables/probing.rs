@@ -57,7 +57,9 @@ impl Replica {
             Vec::from_iter(lanes.iter().filter_map(|lane| Some((lane.index, self.rows.position(lane.index)?))));
         let mut proofs = self.proofs.lock();
         for (partition, position) in &positions {
-            proofs.complete_as_of(*partition, *position);
+            if let Some(time) = proofs.complete_as_of(*partition, *position).filter(|_| self.loaded.is_upsert) {
+                lanes[*partition as usize].past_ends.lock().note(*position, time);
+            }
         }
         positions
     }

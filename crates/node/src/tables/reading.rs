@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use tokio::time::timeout;
 use weirgate_api::{LagStatus, OnLoss, OnReject, text};
 use weirgate_log::{Error, Fetch, READ_BYTES, Watcher};
-use weirgate_manifest::Change;
+use weirgate_manifest::{Change, Ledger};
 use weirgate_record::Chunk;
 use weirgate_table::{Limits, Reject, blocking};
 
@@ -132,16 +132,20 @@ impl Replica {
             Ok(fetch) => fetch,
             Err(Error::Trimmed { start, .. }) => {
                 // Another replica may have stored those records.
-                match self.fetch_ledger(lane).await {
+                let ledger = match self.fetch_ledger(lane).await {
                     Ok(ledger)
-                        if ledger.position <= from && ledger.generation == self.rows.ledger(index).generation => {}
+                        if ledger.position <= from && ledger.generation == self.rows.ledger(index).generation =>
+                    {
+                        ledger
+                    }
                     Ok(_) => {
                         lane.to_store.notify_one();
                         return Step::Idle;
                     }
                     Err(error) => return Step::Failed(LagStatus::Retrying, error.to_string()),
-                }
+                };
                 if settings.on_loss() == OnLoss::Stop {
+                    self.ask_others_to_store(lane, &ledger, start).await;
                     let lost = text::count(start - from, "offset");
                     return self.stopped_by_loss(&format!("retention overtook it, and {lost} were lost"));
                 }
@@ -200,6 +204,14 @@ impl Replica {
             Ok(Some(reject)) if position == from => Step::StoppedBefore(reject),
             Ok(_) => self.moved(lane, from, position),
             Err(error) => Step::Failed(LagStatus::Retrying, error.to_string()),
+        }
+    }
+
+    /// Proposes a segment with no writer. A replica that has read its records stores it, and this one can then go on.
+    async fn ask_others_to_store(&self, lane: &Lane, ledger: &Ledger, end: u64) {
+        if ledger.cut.is_none() && self.core.may_another_hold(self.loaded.id, lane.index) {
+            let _tried_again_at_the_next_read =
+                self.consult(lane, ledger, Some(Change::Cut { end, writer: None })).await;
         }
     }
 

@@ -81,7 +81,7 @@ impl Core {
     pub(super) async fn dismiss_rejects(self: Arc<Self>, name: String) -> Result<u64> {
         self.require_level(FeatureLevel::SECOND, "dismissing rejects")?;
         let def = self.catalog.table(&name)?;
-        let dismissals = self.run_on_best(&def, &errand(Task::DismissRejects, Duration::ZERO)).await?;
+        let dismissals = self.run_on_best(&def, &errand(Task::DismissRejects, SETTLE_WAIT)).await?;
         self.errand_on_all(&def, &Errand { load_ms: 0, ..errand(Task::Refresh, Duration::ZERO) }).await;
         Ok(dismissals.iter().map(|done| done.dismissed).sum())
     }

@@ -21,9 +21,11 @@ use crate::{Core, Result, from_log};
 /// What a partition cannot read, and has not been able to mend.
 #[derive(Clone)]
 pub struct Damage {
-    pub offsets: u64,
-    /// The first such file, as the store names it.
+    /// Where the first such segment starts, and one of its files, as the store names it.
+    pub start: u64,
     pub file: String,
+    /// Those of all such segments.
+    pub offsets: u64,
 }
 
 impl Core {
@@ -46,7 +48,13 @@ impl Core {
 }
 
 impl Replica {
-    /// Takes one step toward mending a partition. Gives whether that changed its ledger.
+    /// Follows a partition's ledger, and takes one step toward mending it. Gives whether that changed the ledger.
+    async fn follow_and_repair(&self, lane: &Lane, waits: &mut Waits) -> Result<bool> {
+        let _it_may_fail_for_the_damage = self.follow(lane, waits, None).await;
+        self.repair(lane, waits).await
+    }
+
+    /// Takes that step alone.
     pub(super) async fn repair(&self, lane: &Lane, waits: &mut Waits) -> Result<bool> {
         let known = lane.ledger.lock().clone();
         let Some(ledger) = known.filter(|ledger| ledger.damaged_from.is_some() || self.rows.folder.has_damage()) else {
@@ -55,24 +63,36 @@ impl Replica {
         };
         let damaged = self.look_again(&ledger).await?;
         for segment in damaged.iter().filter(|segment| !waits.beyond_repair.contains(segment)) {
-            if let Some(Draft { segment, covered_until, .. }) = self.rebuild(lane, &ledger, segment).await? {
-                let (name, index) = (&self.loaded.name, lane.index);
+            if let Some(change) = self.mend(lane, &ledger, segment).await? {
+                let (name, index, first, last) = (&self.loaded.name, lane.index, segment.start, segment.end - 1);
                 tracing::warn!(
-                    "offsets {} to {} of partition {index} of table {name} had a damaged file, and are rebuilt",
-                    segment.start,
-                    segment.end - 1
+                    "offsets {first} to {last} of partition {index} of table {name} had a damaged file, and are rebuilt"
                 );
-                self.commit(lane, &ledger, Change::Replace { segment, covered_until }).await?;
+                self.commit(lane, &ledger, change).await?;
                 return Ok(true);
             }
         }
         let first = damaged.first().map(|segment| segment.start);
         lane.troubles.lock().damage = self.describe_damage(&damaged);
-        waits.beyond_repair = damaged;
+        // Rows in memory may yet mend them, once they have caught up with the ledger.
+        if self.rows.position(lane.index).is_none() || self.rows.ledger(lane.index) == ledger {
+            waits.beyond_repair = damaged;
+        }
         if first == ledger.damaged_from || self.core.catalog.level() < FeatureLevel::SECOND {
             return Ok(false);
         }
         self.consult(lane, &ledger, Some(Change::Damaged(first))).await.map(|_| true)
+    }
+
+    /// Gives the change that puts a whole segment in a damaged one's place, if there is one.
+    async fn mend(&self, lane: &Lane, ledger: &Arc<Ledger>, damaged: &Segment) -> Result<Option<Change>> {
+        let rest = self.rows.without_damaged_files(damaged);
+        if rest.lost == damaged.lost && rest.file == damaged.file {
+            // Only rejects that have been dismissed were in the file.
+            return Ok(Some(Change::Replace { segment: rest, covered_until: 0 }));
+        }
+        let draft = self.rebuild(lane, ledger, damaged).await?;
+        Ok(draft.map(|Draft { segment, covered_until, .. }| Change::Replace { segment, covered_until }))
     }
 
     /// Gives the segments that are still damaged. A file may have been put back, or this node may have a copy of one
@@ -86,12 +106,17 @@ impl Replica {
     }
 
     fn describe_damage(&self, damaged: &[Segment]) -> Option<Damage> {
-        let folder = &self.rows.folder;
-        let file = damaged.iter().flat_map(Segment::files).find(|file| folder.damage(file).is_some())?;
-        Some(Damage {
-            offsets: damaged.iter().map(|segment| segment.end - segment.start).sum(),
-            file: folder.describe(file),
-        })
+        let (first, folder) = (damaged.first()?, &self.rows.folder);
+        let file = first.files().find(|file| folder.damage(file).is_some()).or(first.files().next())?;
+        let offsets = damaged.iter().map(|segment| segment.end - segment.start).sum();
+        Some(Damage { start: first.start, file: folder.describe(file), offsets })
+    }
+
+    /// Gives the damage that this replica has found, or else what the ledger has marked.
+    pub(super) fn known_damage(&self, lane: &Lane) -> Option<Damage> {
+        let (found, ledger) = (lane.troubles.lock().damage.clone(), lane.ledger.lock().clone()?);
+        let marked = ledger.damaged_from.map_or(0..0, |start| ledger.within(&(start..start + 1)));
+        found.or_else(|| self.describe_damage(&ledger.segments[marked]))
     }
 
     /// Uploads new files for a segment, if all its rows can still be had.
@@ -145,22 +170,22 @@ impl Replica {
         self.look_for_lost_files(lanes).await?;
         for lane in lanes {
             let waits = &mut *lane.storing.lock().await;
-            while self.repair(lane, waits).await? {}
+            while self.follow_and_repair(lane, waits).await? {}
             lane.to_store.notify_one();
         }
         Ok(())
     }
 
-    /// Replaces each segment that cannot be mended by one whose offsets are lost.
+    /// Gives up the files that cannot be mended.
     pub(super) async fn drop_damaged(&self, lane: &Lane) -> Result<()> {
         let waits = &mut *lane.storing.lock().await;
         loop {
+            while self.follow_and_repair(lane, waits).await? {}
             let ledger = self.fetch_ledger(lane).await?;
-            if self.repair(lane, waits).await? {
-                continue;
-            }
-            let Some(&Segment { start, end, sealed_at, .. }) = self.rows.damaged(&ledger).first() else { break };
-            let segment = Segment { start, end, sealed_at, lost: end - start, ..Segment::default() };
+            let Some(segment) = self.rows.damaged(&ledger).first().map(|first| self.rows.without_damaged_files(first))
+            else {
+                break;
+            };
             self.commit(lane, &ledger, Change::Replace { segment, covered_until: 0 }).await?;
         }
         lane.to_store.notify_one();

@@ -15,6 +15,7 @@ use weirgate_freshness::{Proofs, is_replaced, place};
 use weirgate_manifest::Ledger;
 use weirgate_table::{Folder, Reject, Rows};
 
+use super::compaction::PastEnds;
 use super::repairing::Damage;
 use super::storing::Waits;
 use crate::catalog::TableDef;
@@ -60,6 +61,7 @@ pub struct Lane {
     pub dismissing_until: AtomicU64,
     /// When it began to read with no rows, until it has first caught up.
     pub first_load: Mutex<Option<Instant>>,
+    pub past_ends: Mutex<PastEnds>,
     /// Held while rows are added or taken away.
     pub reading: tokio::sync::Mutex<()>,
     pub to_read: Notify,

@@ -176,7 +176,7 @@ impl Core {
             loop {
                 let now = own.borrow_and_update().clone();
                 let tables = changes(&told, &now).map(|(table, new)| report(table, told.get(&table).map_or(&[], |old| old), &new));
-                yield Tidings { tables: tables.collect(), catalog: self.catalog.position_of_content() };
+                yield Tidings { tables: tables.collect(), catalog: Some(self.catalog.position_of_content()) };
                 told = now;
                 let _ = timeout(SPEAK_EVERY, own.changed()).await;
             }
@@ -263,7 +263,9 @@ impl Heard<'_> {
                 let end = end.zip(now.checked_sub(Duration::from_millis(end_age_ms)));
                 Standing { partition, position, end, revision, has_lost, trouble, is_failing }
             };
-        core.tables.lease.note_word_of(*node, tidings.catalog);
+        if let Some(position) = tidings.catalog {
+            core.tables.lease.note_report(*node, position);
+        }
         for TableReport { table, partitions, dropped } in tidings.tables {
             let (all, changed) =
                 (known.entry(table).or_default(), Vec::from_iter(partitions.into_iter().map(standing)));

@@ -71,7 +71,7 @@ impl Core {
         }
         let announced_at = Instant::now();
         let answers = self.errand_on_all(def, &errand(Task::Refresh, Duration::ZERO)).await;
-        self.outwait_unanswered_nodes(announced_at, answers.len()).await;
+        self.wait_for_leases(announced_at, answers.len()).await;
         Ok(())
     }
 

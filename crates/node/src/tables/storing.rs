@@ -133,8 +133,9 @@ impl Replica {
         }
         let offsets = ledger.position..end;
         let draft = self.upload(move |rows| rows.draft(index, offsets, time_of_day())).await;
-        let draft =
+        let mut draft =
             draft.map_err(|error| Error::new(error.reason(), format!("a segment cannot be stored: {error}")))?;
+        draft.segment.complete_as_of = lane.past_ends.lock().complete_as_of(end);
         self.commit(lane, &ledger, Change::Store(draft.segment.clone())).await?;
         self.follow(lane, waits, Some(draft)).await.map(|_| Some(Duration::ZERO))
     }

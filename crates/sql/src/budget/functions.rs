@@ -4,15 +4,14 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::{Array, AsArray, Int64Array, StringViewArray};
 use datafusion::arrow::datatypes::DataType::{self, Int64, Utf8View};
-use datafusion::arrow::datatypes::{FieldRef, Int64Type, IntervalMonthDayNanoType, IntervalUnit, TimeUnit};
+use datafusion::arrow::datatypes::{Int64Type, IntervalMonthDayNanoType, IntervalUnit, TimeUnit};
 use datafusion::common::{Result, ScalarValue, exec_err};
-use datafusion::logical_expr::{
-    ColumnarValue, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature,
-};
+use datafusion::logical_expr::{ColumnarValue, ScalarFunctionArgs, ScalarUDF};
 
 use super::account::check;
 use super::expressions::check_step;
 use super::sizes::{bytes_of_largest, bytes_of_value, most_items};
+use crate::wrapping::{Wrapper, wrap};
 
 /// A buffer that grows as it is filled can take so many times its content.
 const BUFFER_GROWTH: usize = 2;
@@ -65,17 +64,9 @@ const COSTS: [(Cost, &[&str]); 10] = [
 
 /// Wraps those of `functions` that need it. They keep their names and results.
 pub fn bound_functions(functions: &mut [Arc<ScalarUDF>]) {
-    for function in functions {
-        if let Some((cost, _)) = COSTS.iter().find(|(_, names)| names.contains(&function.name())) {
-            *function = Arc::new(Bounded { function: function.clone(), cost: *cost }.into());
-        }
+    for (cost, names) in COSTS {
+        wrap(functions, names, cost);
     }
-}
-
-#[derive(Debug, PartialEq, Eq, Hash)]
-struct Bounded {
-    function: Arc<ScalarUDF>,
-    cost: Cost,
 }
 
 fn texts(value: &ColumnarValue, rows: usize) -> Result<StringViewArray> {
@@ -155,9 +146,9 @@ fn check_comparisons(name: &str, call: &ScalarFunctionArgs) -> Result<()> {
     Ok(())
 }
 
-impl Bounded {
+impl Cost {
     /// Counts the matches by replacing them twice, with nothing and with one byte.
-    fn bytes_of_replacing(&self, call: &ScalarFunctionArgs) -> Result<usize> {
+    fn bytes_of_replacing(function: &ScalarUDF, call: &ScalarFunctionArgs) -> Result<usize> {
         let (rows, replacement) = (call.number_rows, &call.args[2]);
         let longest = unit_bytes(replacement, true)?;
         let most_bytes = bytes_of_value(&call.args[0], rows).saturating_mul(longest);
@@ -169,7 +160,7 @@ impl Bounded {
         let bytes_with = |text: &str| {
             let mut trial = call.clone();
             trial.args[2] = ColumnarValue::Scalar(ScalarValue::from(text).cast_to(&replacement.data_type())?);
-            bytes_of(&self.function.invoke_with_args(trial)?)
+            bytes_of(&function.invoke_with_args(trial)?)
         };
         let unmatched = bytes_with("")?;
         let matches = bytes_with("x")?.saturating_sub(unmatched);
@@ -180,14 +171,14 @@ impl Bounded {
     }
 
     /// Gives the most bytes that the call makes, beyond those of its arguments.
-    fn bytes_made(&self, call: &ScalarFunctionArgs) -> Result<usize> {
+    fn bytes_made(self, function: &ScalarUDF, call: &ScalarFunctionArgs) -> Result<usize> {
         let makes_text = call.return_type().is_string();
         let total_count = || {
             integers(&call.args[1], call.number_rows)
                 .map(|counts| sum_of_counts(counts.iter().flatten().map(i128::from)))
         };
         let bytes_of = |argument: usize| bytes_of_value(&call.args[argument], call.number_rows);
-        match self.cost {
+        match self {
             Cost::Splitting => Ok(bytes_of(0).saturating_mul(BYTES_FOR_A_CHARACTER)),
             Cost::Formatting => Ok(bytes_of(1).saturating_mul(BYTES_FOR_A_CHARACTER)),
             Cost::Separating => Ok(bytes_of(0).saturating_mul(call.args.len())),
@@ -203,7 +194,7 @@ impl Bounded {
                 let fill_bytes = call.args.get(2).map_or(Ok(0), |fill| unit_bytes(fill, false))?;
                 Ok(total_count()?.saturating_mul(fill_bytes.max(size_of::<i128>())))
             }
-            Cost::ReplacingText => self.bytes_of_replacing(call),
+            Cost::ReplacingText => Self::bytes_of_replacing(function, call),
             Cost::ForEachItem => {
                 let lists = values_of(&call.args[0])?;
                 let items = most_items(&lists).saturating_mul(call.number_rows);
@@ -211,39 +202,15 @@ impl Bounded {
                 Ok(items.saturating_mul(each))
             }
             Cost::Series => bytes_of_series(call),
-            Cost::Pairwise => check_comparisons(self.name(), call).map(|()| 0),
+            Cost::Pairwise => check_comparisons(function.name(), call).map(|()| 0),
         }
     }
 }
 
-impl ScalarUDFImpl for Bounded {
-    fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Result<ColumnarValue> {
+impl Wrapper for Cost {
+    fn call(&self, function: &ScalarUDF, call: ScalarFunctionArgs) -> Result<ColumnarValue> {
         check(0)?;
-        check_step(self.bytes_made(&call)?.saturating_mul(BUFFER_GROWTH), call.number_rows)?;
-        self.function.invoke_with_args(call)
-    }
-
-    fn name(&self) -> &str {
-        self.function.name()
-    }
-
-    fn aliases(&self) -> &[String] {
-        self.function.aliases()
-    }
-
-    fn signature(&self) -> &Signature {
-        self.function.signature()
-    }
-
-    fn coerce_types(&self, arguments: &[DataType]) -> Result<Vec<DataType>> {
-        self.function.coerce_types(arguments)
-    }
-
-    fn return_type(&self, arguments: &[DataType]) -> Result<DataType> {
-        self.function.return_type(arguments)
-    }
-
-    fn return_field_from_args(&self, arguments: ReturnFieldArgs) -> Result<FieldRef> {
-        self.function.return_field_from_args(arguments)
+        check_step(self.bytes_made(function, &call)?.saturating_mul(BUFFER_GROWTH), call.number_rows)?;
+        function.invoke_with_args(call)
     }
 }

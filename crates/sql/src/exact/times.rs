@@ -15,12 +15,13 @@ use datafusion::arrow::error::ArrowError;
 use datafusion::common::tree_node::TreeNode;
 use datafusion::common::{DFSchema, Result, ScalarValue, exec_err, plan_err};
 use datafusion::logical_expr::{
-    BinaryExpr, Cast, ColumnarValue, Expr, ExprSchemable, Operator, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF,
-    ScalarUDFImpl, Signature, TryCast, Volatility,
+    BinaryExpr, Cast, ColumnarValue, Expr, ExprSchemable, Operator, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl,
+    Signature, TryCast, Volatility,
 };
 
 use super::casts::asks_for_nanoseconds;
 use super::operands::{Operand, Purpose};
+use crate::wrapping::{Wrapper, wrap};
 
 const SECONDS_A_DAY: i64 = 86_400;
 const DAYS_A_MONTH: i128 = 30;
@@ -257,27 +258,24 @@ impl ScalarUDFImpl for Nanoseconds {
     }
 }
 
-/// DataFusion's `date_trunc`, which works in nanoseconds. A time beyond those is moved by whole cycles of the calendar,
-/// and its result is moved back.
-#[derive(Debug, PartialEq, Eq, Hash)]
-struct AnyYearDateTrunc(Arc<ScalarUDF>);
+/// `date_trunc` works in nanoseconds. This moves a time beyond those by whole cycles of the calendar, and its result back.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+struct AnyYear;
 
 pub fn extend_date_trunc(functions: &mut [Arc<ScalarUDF>]) {
-    for function in functions.iter_mut().filter(|function| function.name() == "date_trunc") {
-        *function = Arc::new(AnyYearDateTrunc(function.clone()).into());
-    }
+    wrap(functions, &["date_trunc"], AnyYear);
 }
 
-impl ScalarUDFImpl for AnyYearDateTrunc {
-    fn invoke_with_args(&self, mut call: ScalarFunctionArgs) -> Result<ColumnarValue> {
+impl Wrapper for AnyYear {
+    fn call(&self, date_trunc: &ScalarUDF, mut call: ScalarFunctionArgs) -> Result<ColumnarValue> {
         let kind = call.args[1].data_type();
         let Timestamp(unit @ (Second | Millisecond | Microsecond), _) = kind else {
-            return self.0.invoke_with_args(call);
+            return date_trunc.invoke_with_args(call);
         };
         let cycle = SECONDS_IN_400_YEARS * units_a_second(unit);
         let times = cast(&call.args[1].to_array(call.number_rows)?, &Int64)?.as_primitive::<Int64Type>().clone();
         if times.values().iter().all(|time| (-cycle / 2..cycle / 2).contains(time)) {
-            return self.0.invoke_with_args(call);
+            return date_trunc.invoke_with_args(call);
         }
         let shifts: Int64Array =
             times.unary(|time| time.saturating_add(cycle / 2).div_euclid(cycle).saturating_mul(cycle));
@@ -290,27 +288,7 @@ impl ScalarUDFImpl for AnyYearDateTrunc {
         };
         let rows = call.number_rows;
         call.args[1] = moved(&times, -1)?;
-        let truncated = cast(&self.0.invoke_with_args(call)?.to_array(rows)?, &Int64)?;
+        let truncated = cast(&date_trunc.invoke_with_args(call)?.to_array(rows)?, &Int64)?;
         Ok(moved(truncated.as_primitive(), 1)?)
-    }
-
-    fn name(&self) -> &str {
-        self.0.name()
-    }
-
-    fn aliases(&self) -> &[String] {
-        self.0.aliases()
-    }
-
-    fn signature(&self) -> &Signature {
-        self.0.signature()
-    }
-
-    fn return_type(&self, arguments: &[DataType]) -> Result<DataType> {
-        self.0.return_type(arguments)
-    }
-
-    fn return_field_from_args(&self, arguments: ReturnFieldArgs) -> Result<FieldRef> {
-        self.0.return_field_from_args(arguments)
     }
 }

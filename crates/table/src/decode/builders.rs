@@ -174,7 +174,8 @@ impl<'a> Builder<'a> {
             (Value::Text(cell), Some(_)) if context.nulls.is_null(cell, is_text) => None,
             (Value::Text(text), _) if is_text => Some(Cow::from(&**text)),
             (Value::Text(cell), Some(csv))
-                if matches!(kind, Type::Integer | Type::BigInt) && csv.is_ambiguous(cell) =>
+                if matches!(kind, Type::Integer | Type::BigInt) && csv.is_ambiguous(cell)
+                    || csv.is_ambiguous_amount(cell) =>
             {
                 return Err(format!("the point in {raw} may be a decimal point or not; write it with none"));
             }

@@ -38,6 +38,17 @@ pub fn without_currency(cell: &str) -> Cow<'_, str> {
     }
 }
 
+/// Whether `mark` stands where it could group thousands, and nowhere else.
+fn is_one_group(cell: &str, mark: char) -> bool {
+    let is_group = |(whole, rest): (&str, &str)| {
+        (1..=3).contains(&whole.len())
+            && !whole.starts_with('0')
+            && rest.len() == 3
+            && rest.bytes().all(|digit| digit.is_ascii_digit())
+    };
+    cell.trim().trim_start_matches('-').split_once(mark).is_some_and(is_group)
+}
+
 /// How a record that came from CSV writes its cells.
 #[derive(Clone, Copy)]
 pub struct Csv {
@@ -52,16 +63,22 @@ impl Csv {
 
     /// Whether a point may be one that groups thousands, as in `1.234` of a semicolon file.
     pub fn is_ambiguous(self, cell: &str) -> bool {
-        let is_group = |(whole, rest): (&str, &str)| {
-            (1..=3).contains(&whole.len())
-                && !whole.starts_with('0')
-                && rest.len() == 3
-                && rest.bytes().all(|digit| digit.is_ascii_digit())
-        };
-        self.delimiter == b';' && cell.trim().trim_start_matches('-').split_once('.').is_some_and(is_group)
+        self.delimiter == b';' && is_one_group(cell, '.')
     }
 
-    /// Respells `1,5` and `1.234,5` of a semicolon file, and `1,234.5` of a comma file, as JSON would have them.
+    /// Whether that is so of an amount of money, as in `1.000 €`. Few have three places, so it is never taken for a fraction.
+    pub fn is_ambiguous_amount(self, cell: &str) -> bool {
+        self.delimiter == b';'
+            && matches!(without_currency(cell.trim()), Cow::Owned(amount) if self.is_ambiguous(&amount))
+    }
+
+    /// Whether a comma may be a list's and not a number's. Such a cell is a number only in a column that is declared as one.
+    pub fn has_doubtful_comma(self, cell: &str) -> bool {
+        !matches!(self.delimiter, b',' | b';') && cell.contains(',')
+    }
+
+    /// Respells `1,5` and `1.234,5` of a semicolon file, and `1,234.5` of a comma file, as JSON would have them. Any other file
+    /// may have either, so there `1,234` stays as it is.
     pub fn number(self, cell: &str) -> Cow<'_, str> {
         if let Some(unsigned) = cell.strip_prefix('\u{2212}').filter(|rest| !rest.starts_with('\u{2212}')) {
             return format!("-{}", self.number(unsigned)).into();
@@ -71,6 +88,8 @@ impl Csv {
             b';' if let Some(space) = cell.chars().find(|mark| matches!(mark, '\u{a0}' | '\u{202f}')) => (space, ','),
             b';' if cell.contains(',') || cell.matches('.').count() > 1 => ('.', ','),
             b',' if cell.contains(',') => (',', '.'),
+            _ if cell.contains(',') && cell.rfind('.') > cell.rfind(',') => (',', '.'),
+            _ if cell.contains(',') && !is_one_group(cell, ',') => ('.', ','),
             _ => return cell.into(),
         };
         let (whole, fraction) =
@@ -93,5 +112,10 @@ fn numbers_are_respelt_as_json_has_them() {
         ["1234.5", "1200", "-1.5", "1 200"]
     );
     assert_eq!(respelt(b',', ["1,234.5", "1,5", "0,125", "1'234.5"]), ["1234.5", "1,5", "0,125", "1234.5"]);
+    assert_eq!(respelt(b'\t', ["0,75", "1.234,5", "1,234.5", "1,234"]), ["0.75", "1234.5", "1234.5", "1,234"]);
+    assert_eq!(
+        ["1.000 €", "1.000", "1,50 €"].map(|cell| Csv { delimiter: b';' }.is_ambiguous_amount(cell)),
+        [true, false, false]
+    );
     assert_eq!(["£2.50", "-$3", "2,50 €", "7"].map(without_currency), ["2.50", "-3", "2,50", "7"]);
 }

@@ -56,7 +56,7 @@ pub fn as_object(key: &[u8], names: &[&str]) -> Result<String, String> {
     let json = serde_json::from_str::<&RawValue>(text)
         .ok()
         .map(RawValue::get)
-        .filter(|json| json.starts_with(['"', '{', '[']));
+        .filter(|json| json.starts_with(['"', '{']) || json.starts_with('[') && names.len() > 1);
     let object = match json {
         Some(json) => from_json(json, names),
         // This is how Kafka Connect's StringConverter writes a struct, with no escapes.
@@ -72,20 +72,29 @@ pub fn as_object(key: &[u8], names: &[&str]) -> Result<String, String> {
     })
 }
 
+/// Gives the key of a lookup in a form that [`as_object`] takes. For one column it is the value as typed, with any quotes.
+pub fn as_typed(key: &[u8], columns: usize) -> Vec<u8> {
+    match str::from_utf8(key) {
+        Ok(text) if columns == 1 && !text.starts_with('{') => Value::from(text).to_string().into(),
+        _ => key.into(),
+    }
+}
+
 #[test]
 fn a_key_is_understood_in_each_form_or_refused() {
     for key in [
         "u1",
         r#""u1""#,
         r#"{"id":"u1","x":1}"#,
-        r#"["u1"]"#,
         r#"{"schema":{},"payload":{"id":"u1"}}"#,
         r#"{"schema":{},"payload":"u1"}"#,
     ] {
         assert_eq!(as_object(key.as_bytes(), &["id"]).as_deref(), Ok(r#"{"id":"u1"}"#), "{key}");
     }
-    for key in [r#"{"ID":"u1"}"#, "\0\0\0\0\x01\x04u1", "Struct{id=u1}", "[1,2]"] {
+    for key in [r#"{"ID":"u1"}"#, "\0\0\0\0\x01\x04u1", "Struct{id=u1}"] {
         assert!(as_object(key.as_bytes(), &["id"]).is_err(), "{key}");
     }
+    assert_eq!(as_object(b"[1]", &["id"]).as_deref(), Ok(r#"{"id":"[1]"}"#));
+    assert_eq!(as_object(&as_typed(br#""Heroes""#, 1), &["id"]).as_deref(), Ok(r#"{"id":"\"Heroes\""}"#));
     assert_eq!(as_object(br#""a,b",7"#, &["x", "y"]).as_deref(), Ok(r#"{"x":"a,b","y":"7"}"#));
 }

@@ -6,7 +6,7 @@ pub mod csv;
 mod hints;
 mod infer;
 pub mod json;
-mod keys;
+pub mod keys;
 mod members;
 pub mod times;
 

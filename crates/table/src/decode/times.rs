@@ -144,7 +144,7 @@ pub fn timestamp_of(nanos: i128, digits: u8) -> Option<i64> {
 fn in_units(seconds: i64, nanos: u32, digits: u8) -> Option<i64> {
     let [per_second, unit] = [digits.max(3), 9 - digits.max(3)].map(|power| 10u32.pow(power.into()));
     let units = i128::from(seconds) * i128::from(per_second) + i128::from(nanos / unit);
-    units.try_into().ok().filter(|_| nanos % unit == 0 && SECONDS.contains(&seconds))
+    units.try_into().ok().filter(|_| nanos.is_multiple_of(unit) && SECONDS.contains(&seconds))
 }
 
 /// Gives the days since 1970 of a midnight.

@@ -79,6 +79,9 @@ impl Rows {
                 rejects.extend(formats::read_rejects(&self.folder, file)?);
             }
             unknown.add_all(&segment.unknown_fields);
+            if segment.end <= offsets.end {
+                merged.complete_as_of = merged.complete_as_of.max(segment.complete_as_of);
+            }
             (merged.lost, merged.newest) = (merged.lost + segment.lost, merged.newest.max(segment.newest));
             (merged.sealed_at, merged.is_skipped) = (merged.sealed_at.max(segment.sealed_at), segment.is_skipped);
         }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use weirgate_log::Fetch;
-use weirgate_manifest::{Ledger, Segment};
+use weirgate_manifest::{Ledger, Segment, StoredFile};
 
 use super::{Draft, Rows};
 use crate::decode::{BATCH_ROWS, Decoder};
@@ -39,6 +39,22 @@ impl Rows {
         ledger.segments.iter().filter(is_damaged).cloned().collect()
     }
 
+    /// Gives what is left of a segment without its damaged files. What they held counts as lost.
+    pub fn without_damaged_files(&self, segment: &Segment) -> Segment {
+        let is_whole = |file: &Option<StoredFile>| file.iter().all(|file| self.folder.damage(file).is_none());
+        let &Segment { start, end, sealed_at, lost, rejects, dismissed, .. } = segment;
+        match is_whole(&segment.file) {
+            true => Segment {
+                lost: lost + rejects - dismissed,
+                rejects: 0,
+                dismissed: 0,
+                reject_file: None,
+                ..segment.clone()
+            },
+            false => Segment { start, end, sealed_at, lost: end - start, ..Segment::default() },
+        }
+    }
+
     /// Takes in a read that began at `rebuild.next`.
     pub fn read_again(&self, rebuild: &mut Rebuild, fetch: &Fetch) -> Result<()> {
         let records =
@@ -57,7 +73,7 @@ impl Rows {
     /// Gives `None` unless the records that were read again are all that the segment had.
     ///
     /// The log can only have lost records since, so in an append table their number proves that. An upsert table's
-    /// segment may have lost rows to a merge, so it must come out as the very same bytes.
+    /// segment may have lost rows to a merge, so there it takes a record at every offset, or else the very same bytes.
     pub fn draft_rebuilt(
         &self,
         Rebuild { partition, ledger, segment: old, batches, rejects, .. }: Rebuild,
@@ -72,8 +88,14 @@ impl Rows {
         let draft = self.encode(&origin, Segment { dismissed, ..old.clone() }, batches, &rejects)?;
         let hash = |segment: &Segment| segment.file.as_ref().map(|file| file.hash);
         let new = &draft.segment;
-        let is_whole =
-            new.rows + new.rejects == old.rows + old.rejects && (!self.schema.is_upsert || hash(new) == hash(&old));
+        let has_all_records = match self.schema.is_upsert {
+            false => new.rows + new.rejects == old.rows + old.rejects,
+            // A delete's version comes from the row that it deleted, which the records alone do not give.
+            true if self.schema.version.is_none() && new.rows + new.rejects == old.end - old.start => true,
+            true => hash(new) == hash(&old),
+        };
+        // A column that was added since may not fit a record that was a row.
+        let is_whole = has_all_records && new.rejects <= old.rejects;
         Ok(is_whole.then_some(draft))
     }
 }

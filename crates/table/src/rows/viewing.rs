@@ -11,7 +11,7 @@ use super::index::Key;
 use super::part::{count_in, locate};
 use super::ranges::Ranges;
 use super::{Gaps, Partition, Rows, State};
-use crate::decode::{Decoder, Unknown, key_text};
+use crate::decode::{Decoder, Unknown, key_text, keys};
 use crate::json_rows::write_rows;
 use crate::store::{Folder, Held, formats};
 use crate::{Reject, Result, Schema, blocking};
@@ -54,7 +54,7 @@ pub struct PartitionSummary {
     pub unmatched_rows: u64,
 }
 
-/// Some of a partition's.
+/// These are a partition's rejects in one segment, or those that are not stored yet.
 pub struct Rejects {
     stored: Option<(Folder, Arc<Held>, StoredFile)>,
     unsealed: Vec<Reject>,
@@ -134,7 +134,8 @@ impl Rows {
             true => given.iter().map(|key| Key::of(key_text(key.as_ref()).as_bytes(), self.seed)).collect(),
             false => {
                 let mut decoder = Decoder::new(&self.schema, 0);
-                given.iter().try_for_each(|key| decoder.push_key(key.as_ref())).map_err(Error::invalid)?;
+                let push = |key: &[u8]| decoder.push_key(&keys::as_typed(key, self.schema.primary_key.len()));
+                given.iter().map(AsRef::as_ref).try_for_each(push).map_err(Error::invalid)?;
                 self.keys_of(&decoder.finish()?.batch)?
             }
         };

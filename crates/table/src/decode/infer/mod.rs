@@ -235,6 +235,8 @@ mod tests {
             ("2.500|12", b';', "TEXT", r#"the point in "2.500""#),
             ("01/02/2026|03/04/2026", b',', "TEXT", "DATE FORMAT '%d/%m/%Y' or DATE FORMAT '%m/%d/%Y'"),
             ("£2.50|£3", b',', "TEXT", "DECIMAL"),
+            ("0,75|12", b'\t', "TEXT", "numbers written as text"),
+            ("15/03/65|25/12/58", b',', "DATE FORMAT '%d/%m/%y'", "1969 to 2068"),
             ("12%|3.5%", b',', "TEXT", "rtrim"),
             ("yes|No", b',', "TEXT", "BOOLEAN"),
             ("1.10|1.2|1.1", b',', "DOUBLE", r#""1.10" and "1.1" become one value"#),

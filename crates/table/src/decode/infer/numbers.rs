@@ -10,6 +10,8 @@ use crate::schema::Type;
 const DOUBLE_DIGITS: i32 = 17;
 /// So many different values of a column are compared by their spelling.
 const SPELLINGS_KEPT: usize = 2000;
+/// A spreadsheet keeps a date as the days since 1899-12-30. These are from about 1950 to 2100.
+const SERIAL_DATES: std::ops::Range<f64> = 18_000.0..73_000.0;
 
 #[derive(Default)]
 pub struct Numbers {
@@ -28,6 +30,8 @@ pub struct Numbers {
     spellings: HashMap<(i128, i32), String>,
     /// Two cells that are one value.
     pub merged_cells: Option<(String, String)>,
+    /// How many are in the range of a spreadsheet's serial dates.
+    pub serial_dates: u64,
 }
 
 impl Numbers {
@@ -36,6 +40,7 @@ impl Numbers {
         let (digits, exponent) =
             Number::parse(text).map_or((99, 0), |number| (number.significant_digits(), number.exponent));
         self.count += 1;
+        self.serial_dates += u64::from(text.parse().is_ok_and(|days: f64| SERIAL_DATES.contains(&days)));
         self.has_fraction |= text.contains(['.', 'e', 'E']);
         self.exceeds_bigint |= text.parse::<i64>().is_err();
         self.exceeds_double |= digits > DOUBLE_DIGITS || cells::double(text).is_none();
@@ -50,7 +55,9 @@ impl Numbers {
         let is_code = matches!(digits, [b'0', b'0'..=b'9', ..] | [b'+', ..])
             || text.contains(['e', 'E']) && !text.contains(['.', '+', '-'])
             || digits.iter().all(u8::is_ascii_digit) && text.parse::<i64>().is_err();
-        let Some(number) = Number::parse(&text).filter(|_| !is_code) else { return false };
+        let Some(number) = Number::parse(&text).filter(|_| !is_code && !csv.has_doubtful_comma(cell)) else {
+            return false;
+        };
         self.add(&text);
         self.has_decimal_comma |= csv.delimiter == b';' && text != cell;
         if csv.is_ambiguous(cell) {

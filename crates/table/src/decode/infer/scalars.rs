@@ -52,6 +52,14 @@ pub struct Scalars {
     amounts: u64,
     percentages: u64,
     yes_or_no: u64,
+    /// These would be read as numbers if the column were declared so: strings in JSON, and `1,5` between tabs.
+    spelt_numbers: u64,
+}
+
+fn is_name_of_a_time(name: &str) -> bool {
+    let name = name.to_lowercase();
+    ["date", "datum", "time"].iter().any(|word| name.contains(word))
+        || name.split(|letter: char| !letter.is_alphabetic()).any(|word| ["day", "at", "on", "when"].contains(&word))
 }
 
 impl Scalars {
@@ -94,6 +102,9 @@ impl Scalars {
             let is_number = |text: &str| Number::parse(&csv.map_or(text.into(), |csv| csv.number(text))).is_some();
             self.amounts +=
                 u64::from(csv.is_some() && without_currency(text) != text && is_number(&without_currency(text)));
+            let is_code = matches!(text.as_bytes(), [b'0', b'0'..=b'9', ..] | [b'+', ..]);
+            self.spelt_numbers +=
+                u64::from(!is_code && csv.is_none_or(|csv| csv.has_doubtful_comma(text)) && is_number(text));
             self.percentages += u64::from(text.strip_suffix('%').is_some_and(|number| is_number(number.trim_end())));
             self.yes_or_no += u64::from(text.len() > 1 && cells::yes_or_no(text).is_some());
         }
@@ -160,10 +171,18 @@ impl Scalars {
                     "in column {name}, {one:?} and {other:?} become one value; if they must differ, as versions do, declare it TEXT with --columns"
                 ));
             }
+            if self.is_csv && numbers.serial_dates == all && is_name_of_a_time(name) {
+                notes.push(format!(
+                    "column {name} is {kind}, and may have a spreadsheet's serial dates; save the file with them as dates, or in SQL add them to DATE '1899-12-30'"
+                ));
+            }
             (kind, None)
         } else if all == self.iso_times.count {
             (self.time_type(), None)
         } else if let Some(format) = self.certain_format().filter(|_| all == times) {
+            if format.contains("%y") {
+                notes.push(format!("column {name} has years of two digits, which are read as 1969 to 2068"));
+            }
             (self.time_type(), Some(format.into()))
         } else {
             notes.extend(
@@ -198,6 +217,10 @@ impl Scalars {
         } else if self.amounts > 0 && all == self.amounts + numbers {
             Some(format!(
                 "it has amounts such as {example:?}; declare it DECIMAL(18,2) with --columns to read their numbers"
+            ))
+        } else if self.spelt_numbers > 0 && all == self.spelt_numbers + numbers {
+            Some(format!(
+                "it has numbers written as text, such as {example:?}, which sort as text; declare it BIGINT, DECIMAL or DOUBLE with --columns to read them"
             ))
         } else if self.percentages > 0 && all == self.percentages + numbers {
             Some(format!(

@@ -156,10 +156,12 @@ fn describe(freshness: &Freshness) -> String {
     });
     let missing = (freshness.missing > 0).then(|| format!("{} lost or skipped", count(freshness.missing, "offset")));
     let rejected = (freshness.rejected > 0).then(|| format!("{} did not fit", count(freshness.rejected, "record")));
+    let uncounted = (!is_complete && freshness.rejected + freshness.missing == 0)
+        .then(|| "a node that is not upgraded yet does not count rejects".into());
     let source = format!("from {}", freshness.tables.join(", "));
     let nodes = (freshness.nodes != ["local"])
         .then(|| format!("on {}", text::printable(freshness.nodes.join(", ").as_bytes())));
-    [Some(as_of), Some(source), rejected, missing, Some(lag), open, nodes, mark]
+    [Some(as_of), Some(source), rejected, missing, uncounted, Some(lag), open, nodes, mark]
         .into_iter()
         .flatten()
         .map(|part| format!("; {part}"))

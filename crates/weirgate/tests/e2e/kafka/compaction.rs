@@ -75,3 +75,24 @@ fn deletes_that_expire_unread_are_a_loss() {
     site.sql(COUNT, "").exits(0, "; complete as of");
     assert_eq!(site.rows(COUNT), json!([[51]]));
 }
+
+#[test]
+#[ignore = "needs Kafka"]
+fn a_short_absence_is_no_loss_though_the_records_are_old_and_have_gaps() {
+    let mut site = Site::beside(Kafka::shared());
+    site.kafka().create("s", 1, &[("cleanup.policy", "compact")]);
+    site.flags += " --store store";
+    site.start_server();
+    write(&site, 0..100, Some(r#"{"n":1}"#), LONG_AGO);
+    site.run("table create t --stream s --upsert").ok();
+    // Nothing shows when the table has next probed unprompted, and taken note of that.
+    std::thread::sleep(std::time::Duration::from_secs(4));
+    site.run("table seal t").ok();
+    site.kill_server();
+    let producer = site.kafka().transaction();
+    super::tables::send_rows(&producer, 0, 0..5);
+    producer.abort_transaction(TIMEOUT).unwrap();
+    write(&site, 100..101, Some(r#"{"n":1}"#), LONG_AGO);
+    site.start_server();
+    assert_eq!(site.rows(COUNT), json!([[101]]));
+}

@@ -144,3 +144,14 @@ fn a_table_whose_columns_match_no_field_says_so() {
         );
     });
 }
+
+#[test]
+fn rejects_are_dismissed_with_no_server() {
+    for flags in ["", "--on-reject stop"] {
+        let site = Site::without_server();
+        site.feed("produce s", r#"[{"n":0},{"n":"x"},{"n":1}]"#).ok();
+        site.create_table(&format!("t --stream s {flags}"), "n BIGINT").ok();
+        assert_eq!(site.json("table rejects t --dismiss")["dismissed"], 1);
+        site.sql("SELECT * FROM t", "").exits(0, "2 rows; complete");
+    }
+}

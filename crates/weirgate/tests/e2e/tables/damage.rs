@@ -110,3 +110,54 @@ fn a_file_that_cannot_be_rebuilt_shows_and_holds_truncation_back_until_it_is_res
         assert_eq!(fields(&site.json("lag s"), "status damaged lost"), json!(["ok", 0, 100]));
     }
 }
+
+fn remove_files(site: &Site, extension: &str) {
+    files(site)
+        .iter()
+        .filter(|file| file.extension().unwrap() == extension)
+        .for_each(|file| fs::remove_file(file).unwrap());
+}
+
+#[test]
+fn a_rebuild_turns_no_row_into_a_reject() {
+    let mut site = site_with_table(1, "", "n BIGINT");
+    site.feed("produce s", r#"[{"n":1,"c":"text"},{"n":"x"}]"#).ok();
+    site.run("table rejects t --dismiss").ok();
+    Process::start(site.command("table set t --add-columns").arg("c BIGINT")).wait().ok();
+    remove_files(&site, "parquet");
+    restart_without_copies(&mut site);
+    let lag = wait_for("the damage", || Some(site.json("lag s")).filter(|lag| lag["damaged"] == 2));
+    assert!(lag["reason"].as_str().unwrap().contains("table seek t --partition 0 --to 0"), "{lag}");
+}
+
+#[test]
+fn an_upsert_table_is_rebuilt_after_a_merge_and_from_its_memory() {
+    let mut site = site_with_table(1, "--upsert --segment-rows 500", "n BIGINT");
+    write_numbers(&site, "", 0..5000);
+    site.run("table seal t").ok();
+    wait_until("a merge", || files(&site).len() == 3);
+    remove_files(&site, "parquet");
+    restart_without_copies(&mut site);
+    wait_until("a rebuild", || site.sql("SELECT 1 FROM t LIMIT 1", "").code == Some(0));
+    assert_eq!(tally(&site), tally_of(4000..5000));
+
+    site.run("stream truncate s").ok();
+    remove_files(&site, "parquet");
+    site.run("stream truncate s").ok();
+    restart_without_copies(&mut site);
+    assert_eq!(tally(&site), tally_of(4000..5000));
+}
+
+#[test]
+fn a_lost_file_of_rejects_costs_no_row() {
+    for is_dismissed in [true, false] {
+        let mut site = site_with_table(1, "", "n BIGINT");
+        site.feed("produce s", r#"[{"n":0},{"n":"x"}]"#).ok();
+        site.run(if is_dismissed { "table rejects t --dismiss" } else { "table seal t" }).ok();
+        site.run("stream truncate s").ok();
+        remove_files(&site, "rejects");
+        restart_without_copies(&mut site);
+        site.run("table segments t --drop-damaged").ok();
+        assert_eq!((tally(&site), freshness(&site)["complete"].take()), (tally_of(0..1), json!(is_dismissed)));
+    }
+}

@@ -77,6 +77,12 @@ fn cells_that_become_one_number_and_text_that_could_be_typed_get_a_hint() {
 }
 
 #[test]
+fn serial_dates_and_numbers_in_strings_get_a_hint() {
+    load("a.csv", "order date,units\n46027,46000\n46053,46001\n", "").1.exits(0, "serial dates");
+    load("a.jsonl", r#"{"price":"19.99"}"#, "").1.exits(0, "numbers written as text");
+}
+
+#[test]
 fn json_as_python_and_javascript_write_it_gives_rows() {
     let (site, made) = load("a.jsonl", "{\"x\":NaN,\"s\":\"cut \\ud83d\",\"_key\":\"mine\"}\n{\"x\":1.5}\n", "");
     made.exits(0, "_key_field");

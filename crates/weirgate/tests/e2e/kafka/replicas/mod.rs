@@ -87,8 +87,9 @@ impl Cluster {
         assert!(answer["reason"] == "TOO_STALE" && answer["error"].as_str().unwrap().contains(saying), "{answer}");
     }
 
+    /// Gives what one node has heard. With a list of servers, the command would leave a node that is cut off.
     fn replicas(&self, by: usize) -> Vec<Value> {
-        self.site.run(&format!("table replicas t --format json {}", self.from(by))).ok().json_lines()
+        self.site.run(&format!("table replicas t --format json --server {}", self.addresses[by])).ok().json_lines()
     }
 
     /// Waits until there are just so many, all caught up. Gives each one's partition and node.

@@ -37,7 +37,7 @@ fn a_quiet_table_is_answered_as_of_just_before_kafka_went_away() {
 }
 
 #[test]
-#[ignore = "needs Kafka"]
+#[ignore = "needs Kafka and S3"]
 fn a_seek_fails_promptly_while_the_store_stalls_and_replicas_go_on_serving() {
     let cluster = Cluster::wired(3, Some(S3::start())).with_table(2, "--replicas 2");
     cluster.write(0, 0..100);

@@ -140,14 +140,16 @@ fn laggard_seals() {
 #[test]
 #[ignore = "needs Kafka"]
 fn a_replica_that_lost_records_leaves_their_segment_to_one_that_has_them() {
-    let mut cluster = Cluster::wired(2, None).with_table(1, "--replicas 2 --upsert");
-    cluster.write(0, 0..100);
-    cluster.settled(0, 2);
-    cluster.site.kafka().delete_records(90);
-    cluster.restart(0);
-    assert_eq!(sources(&cluster, 0, 2)[1], "uploaded");
-    assert_eq!(fields(&cluster.site.json("table show t"), "rows lost"), json!([100, 0]));
-    cluster.all_have(2, 0..100);
+    for on_loss in ["stop", "continue"] {
+        let mut cluster = Cluster::wired(2, None).with_table(1, &format!("--replicas 2 --upsert --on-loss {on_loss}"));
+        cluster.write(0, 0..100);
+        cluster.settled(0, 2);
+        cluster.site.kafka().delete_records(90);
+        cluster.restart(0);
+        assert_eq!(sources(&cluster, 0, 2)[1], "uploaded");
+        assert_eq!(fields(&cluster.site.json("table show t"), "rows lost"), json!([100, 0]));
+        cluster.all_have(2, 0..100);
+    }
 }
 
 #[test]
@@ -278,18 +280,30 @@ fn a_store_that_does_not_answer_fails_a_seal() {
 }
 
 #[test]
-#[ignore = "needs Kafka"]
+#[ignore = "needs Kafka and S3"]
 fn lag_tells_of_a_replica_that_fails_while_another_is_well() {
-    let mut cluster = Cluster::wired(2, None).with_table(1, "--replicas 1");
+    let mut cluster = Cluster::wired(2, Some(S3::start())).with_table(1, "--replicas 1");
     cluster.write(0, 0..100);
     cluster.site.run("table seal t").ok();
     let (_, holder) = cluster.settled(0, 1).pop_first().unwrap();
-    crate::tables::files(&cluster.site).iter().for_each(|file| std::fs::write(file, "damaged").unwrap());
-    cluster.site.run("table set t --replicas 2").ok();
+    cluster.wires[1 - holder].s3.as_ref().unwrap().hold(Hold::Requests(".parquet"));
+    cluster.site.run(&format!("table set t --replicas 2 {}", cluster.from(holder))).ok();
     wait_until("the lag to say so", || {
         let lag = cluster.site.json("lag s");
         lag["status"] == "retrying" && lag["reason"].as_str().unwrap().starts_with(&format!("on node n{}", 1 - holder))
     });
     cluster.nodes[1 - holder].kill();
     wait_until("it to be well", || cluster.site.json("lag s")["status"] == "ok");
+}
+
+#[test]
+#[ignore = "needs Kafka"]
+fn a_file_that_the_store_has_damaged_is_put_back_from_another_replica_s_copy() {
+    let cluster = Cluster::wired(2, None).with_table(1, "--replicas 1");
+    cluster.write(0, 0..100);
+    cluster.site.run("table seal t").ok();
+    cluster.site.kafka().delete_records(100);
+    crate::tables::files(&cluster.site).iter().for_each(|file| std::fs::write(file, "damaged").unwrap());
+    cluster.site.run("table set t --replicas 2").ok();
+    cluster.all_have(2, 0..100);
 }
