@@ -163,9 +163,8 @@ impl Command {
 }
 
 pub fn named<T: Named + Send + Sync>() -> impl TypedValueParser<Value = T> {
-    let value_of = |name: String| T::NAMES.iter().find(|(_, known)| *known == name).map(|(value, _)| *value);
     PossibleValuesParser::new(T::NAMES.iter().map(|(_, name)| name))
-        .try_map(move |name| value_of(name).ok_or("unknown value"))
+        .try_map(|name| T::from_name(&name).ok_or("unknown value"))
 }
 
 pub fn positive_duration(text: &str) -> Result<Duration, weirgate_api::Error> {

@@ -13,6 +13,11 @@ pub trait Named: Copy + PartialEq + 'static {
     fn name(self) -> &'static str {
         Self::NAMES.iter().find(|(value, _)| *value == self).map_or("unknown", |(_, name)| name)
     }
+
+    /// Gives the value that has this name, if one has.
+    fn from_name(name: &str) -> Option<Self> {
+        Self::NAMES.iter().find(|(_, known)| *known == name).map(|(value, _)| *value)
+    }
 }
 
 impl Named for Order {

@@ -42,7 +42,7 @@ struct Rig {
 }
 
 fn named<T: Named>(name: &str) -> T {
-    T::NAMES.iter().find(|(_, known)| *known == name).unwrap().0
+    T::from_name(name).unwrap()
 }
 
 fn numbers(words: &[&str]) -> Vec<u64> {

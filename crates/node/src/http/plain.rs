@@ -114,11 +114,12 @@ async fn records(
 }
 
 /// Reads the value of a parameter that is one of a few words.
-fn named<T: Named + Copy>(parameter: &str, given: Option<String>) -> Result<Option<T>> {
-    let Some(given) = given else { return Ok(None) };
-    let found = T::NAMES.iter().find(|(_, name)| *name == given).map(|(value, _)| Some(*value));
-    let names = Vec::from_iter(T::NAMES.iter().map(|(_, name)| *name));
-    found.ok_or_else(|| Error::invalid(format!("{parameter} must be one of {}", names.join(", "))))
+fn named<T: Named>(parameter: &str, given: Option<String>) -> Result<Option<T>> {
+    let unknown = || {
+        let names = Vec::from_iter(T::NAMES.iter().map(|(_, name)| *name));
+        Error::invalid(format!("{parameter} must be one of {}", names.join(", ")))
+    };
+    given.map(|name| T::from_name(&name).ok_or_else(unknown)).transpose()
 }
 
 fn options(parameters: Parameters, content_type: &str) -> Result<Options> {

@@ -107,7 +107,7 @@ impl Replica {
 
     fn describe_damage(&self, damaged: &[Segment]) -> Option<Damage> {
         let (first, folder) = (damaged.first()?, &self.rows.folder);
-        let file = first.files().find(|file| folder.damage(file).is_some()).or(first.files().next())?;
+        let file = first.files().find(|file| folder.is_damaged(file)).or(first.files().next())?;
         let offsets = damaged.iter().map(|segment| segment.end - segment.start).sum();
         Some(Damage { start: first.start, file: folder.describe(file), offsets })
     }
@@ -126,7 +126,7 @@ impl Replica {
         let mut draft = self.draft_from_stream(index, Rebuild::new(index, ledger.clone(), segment.clone())).await?;
         let is_in_memory =
             self.loaded.is_upsert && self.rows.position(index).is_some() && self.rows.ledger(index) == *ledger;
-        let has_its_rejects = segment.reject_file.iter().all(|file| self.rows.folder.damage(file).is_none());
+        let has_its_rejects = segment.reject_file.iter().all(|file| !self.rows.folder.is_damaged(file));
         if draft.is_none() && is_in_memory && has_its_rejects {
             draft = Some(self.on_rows(move |rows| rows.draft_merged(index, offsets)).await?);
         }

@@ -87,7 +87,7 @@ pub enum Role {
     Lead,
 }
 
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub struct Troubles {
     pub reading: Option<(LagStatus, String)>,
     pub storing: Option<Error>,
@@ -172,7 +172,10 @@ impl Replica {
 
     /// Why a partition does not move, if it does not.
     pub fn condition(&self, lane: &Lane, def: &TableDef) -> (LagStatus, String) {
-        let Troubles { reading, storing, merging, .. } = lane.troubles.lock().clone();
+        let (reading, storing, merging) = {
+            let troubles = lane.troubles.lock();
+            (troubles.reading.clone(), troubles.storing.clone(), troubles.merging.clone())
+        };
         let position = self.served_position(lane, def);
         match (reading, storing, merging) {
             (_, Some(error), _) if error.reason() == Reason::Damaged => (LagStatus::Stopped, error.to_string()),

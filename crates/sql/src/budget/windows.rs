@@ -17,7 +17,7 @@ use datafusion::physical_plan::PhysicalExpr;
 
 use super::account::check_more;
 use super::sizes::{bytes_of_scalar, is_copied_whole, is_unbounded};
-use crate::exact::sliding_accumulator;
+use crate::exact::{covers_whole_partition, sliding_accumulator};
 
 /// No partition has so many rows.
 const MORE_THAN_ALL_ROWS: u64 = 1 << 60;
@@ -30,9 +30,7 @@ pub fn with_checkpoints(expr: Expr, schema: &DFSchema) -> Result<Transformed<Exp
     let Expr::WindowFunction(mut window) = expr else { return Ok(Transformed::no(expr)) };
     window.fun = match window.fun {
         WindowFunctionDefinition::AggregateUDF(function) => {
-            if is_copied_whole(&kind)
-                && is_whole_partition(&window.params.window_frame, window.params.order_by.is_empty())
-            {
+            if is_copied_whole(&kind) && covers_whole_partition(&window.params) {
                 window.params.window_frame = whole_partition_row_by_row();
             }
             WindowFunctionDefinition::AggregateUDF(Arc::new(CheckedAggregate(function).into()))
@@ -43,11 +41,6 @@ pub fn with_checkpoints(expr: Expr, schema: &DFSchema) -> Result<Transformed<Exp
         bounded => bounded,
     };
     Ok(Transformed::yes(Expr::WindowFunction(window)))
-}
-
-fn is_whole_partition(frame: &WindowFrame, is_unordered: bool) -> bool {
-    let has_only_peers = is_unordered && frame.units != WindowFrameUnits::Rows;
-    has_only_peers || frame.start_bound.is_unbounded() && frame.end_bound.is_unbounded()
 }
 
 /// For a frame that is plainly the whole partition, DataFusion copies one result to every row, with no checkpoint.

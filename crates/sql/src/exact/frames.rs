@@ -8,14 +8,22 @@ use std::sync::Arc;
 use datafusion::arrow::array::ArrayRef;
 use datafusion::arrow::datatypes::{FieldRef, Schema};
 use datafusion::common::{Result, ScalarValue};
+use datafusion::logical_expr::expr::WindowFunctionParams;
 use datafusion::logical_expr::function::AccumulatorArgs;
-use datafusion::logical_expr::{Accumulator, AggregateUDF};
+use datafusion::logical_expr::{Accumulator, AggregateUDF, WindowFrameUnits};
 use datafusion::physical_plan::PhysicalExpr;
 
 /// The names of the aggregates that add doubles up start with one of these.
 const ADDING: [&str; 7] = ["sum", "avg", "var", "stddev", "covar", "corr", "regr_"];
 /// DataFusion cannot take a row out of these at all.
 const NOT_SUBTRACTING: [&str; 4] = ["bool_and", "bool_or", "bit_and", "bit_or"];
+
+/// Whether every row's frame is its whole partition. With no order, all rows are peers.
+pub fn covers_whole_partition(window: &WindowFunctionParams) -> bool {
+    let frame = &window.window_frame;
+    let has_only_peers = window.order_by.is_empty() && frame.units != WindowFrameUnits::Rows;
+    has_only_peers || frame.start_bound.is_unbounded() && frame.end_bound.is_unbounded()
+}
 
 pub fn sliding_accumulator(function: &Arc<AggregateUDF>, arguments: AccumulatorArgs) -> Result<Box<dyn Accumulator>> {
     let adds = ADDING.iter().any(|start| function.name().starts_with(start));

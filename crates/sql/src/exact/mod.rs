@@ -33,7 +33,7 @@ use datafusion::optimizer::AnalyzerRule;
 use datafusion::optimizer::analyzer::type_coercion::TypeCoercionRewriter;
 
 pub use self::casts::Types;
-pub use self::frames::sliding_accumulator;
+pub use self::frames::{covers_whole_partition, sliding_accumulator};
 pub use self::optimizer::rules as optimizer_rules;
 pub use self::statistics::NoSkippingByDoubles;
 pub use self::times::{check_in_calendar, extend_date_trunc};

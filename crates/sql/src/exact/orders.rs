@@ -2,7 +2,9 @@
 
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::common::{Result, plan_err};
-use datafusion::logical_expr::{Expr, LogicalPlan, WindowFrameUnits};
+use datafusion::logical_expr::{Expr, LogicalPlan};
+
+use super::frames::covers_whole_partition;
 
 /// The results of these aggregates depend on the order of their rows.
 const ORDER_DEPENDENT: [&str; 5] = ["array_agg", "string_agg", "first_value", "last_value", "nth_value"];
@@ -39,9 +41,7 @@ fn relying_on_order(expr: &Expr) -> Option<&str> {
             Some(call.func.name()).filter(|name| ORDER_DEPENDENT.contains(name))
         }
         Expr::WindowFunction(window) if window.params.order_by.is_empty() => {
-            let frame = &window.params.window_frame;
-            let is_whole = frame.units != WindowFrameUnits::Rows
-                || frame.start_bound.is_unbounded() && frame.end_bound.is_unbounded();
+            let is_whole = covers_whole_partition(&window.params);
             let by_position = ["row_number", "lag", "lead", "ntile"];
             Some(window.fun.name())
                 .filter(|name| !is_whole || by_position.contains(name) || ORDER_DEPENDENT.contains(name))

@@ -59,11 +59,15 @@ const TIME_FORMATS: [&str; 9] = [
 pub static USUAL_FORMATS: LazyLock<Vec<String>> =
     LazyLock::new(|| DATE_FORMATS.iter().flat_map(|date| TIME_FORMATS.map(|time| format!("{date}{time}"))).collect());
 
+fn nanos_since_1970(civil: DateTime, offset: Offset) -> i128 {
+    civil.duration_since(EPOCH.into()).as_nanos() - i128::from(offset.seconds()) * 1_000_000_000
+}
+
 /// Fails unless a format gives back the day of a time that it has written.
 pub fn check_format(format: &str) -> Result<(), String> {
     let day = date(2026, 11, 23);
     let written = day.to_zoned_datetime(TimeZone::UTC).and_then(|time| jiff::fmt::strtime::format(format, &time));
-    let midnight = DateTime::from(day).duration_since(EPOCH.into()).as_nanos();
+    let midnight = nanos_since_1970(day.into(), Offset::UTC);
     match written.ok().filter(|_| format.len() <= FORMAT_BYTES).and_then(|text| in_format(&text, format)) {
         Some(nanos) if nanos == midnight => Ok(()),
         _ => Err("a FORMAT is a pattern of strftime with a year, a month and a day, such as '%d/%m/%Y'".into()),
@@ -80,7 +84,7 @@ pub fn in_format(text: &str, format: &str) -> Option<i128> {
     let day = parts.to_date().ok().filter(|day| day.year() >= 1000)?;
     let civil = DateTime::from_parts(day, parts.to_time().ok()?);
     let offset = parts.offset().or(parts.iana_time_zone().is_none().then_some(Offset::UTC))?;
-    Some(civil.duration_since(EPOCH.into()).as_nanos() - i128::from(offset.seconds()) * 1_000_000_000)
+    Some(nanos_since_1970(civil, offset))
 }
 
 /// Respells a zone that follows a space, as in `10:00:00 UTC` and `10:00:00 +0100`.
@@ -101,7 +105,7 @@ pub fn instant(text: &str) -> Option<i128> {
     let pieces = jiff::fmt::temporal::Pieces::parse(text).ok()?;
     let offset = pieces.to_numeric_offset().or(pieces.time_zone_annotation().is_none().then_some(Offset::UTC))?;
     let civil = DateTime::from_parts(pieces.date(), pieces.time().unwrap_or_default());
-    Some(civil.duration_since(EPOCH.into()).as_nanos() - i128::from(offset.seconds()) * 1_000_000_000)
+    Some(nanos_since_1970(civil, offset))
 }
 
 /// As [`instant`], in seconds and nanoseconds, and only for the commonest form: `2026-01-31T23:59:59.5Z`.

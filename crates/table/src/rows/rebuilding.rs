@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use weirgate_log::Fetch;
-use weirgate_manifest::{Ledger, Segment, StoredFile};
+use weirgate_manifest::{Ledger, Segment};
 
 use super::{Draft, Rows};
 use crate::decode::{BATCH_ROWS, Decoder};
@@ -35,15 +35,15 @@ impl Rebuild {
 impl Rows {
     /// Gives the segments of `ledger` that this node has found to be damaged.
     pub fn damaged(&self, ledger: &Ledger) -> Vec<Segment> {
-        let is_damaged = |segment: &&Segment| segment.files().any(|file| self.folder.damage(file).is_some());
+        let is_damaged = |segment: &&Segment| segment.files().any(|file| self.folder.is_damaged(file));
         ledger.segments.iter().filter(is_damaged).cloned().collect()
     }
 
     /// Gives what is left of a segment without its damaged files. What they held counts as lost.
     pub fn without_damaged_files(&self, segment: &Segment) -> Segment {
-        let is_whole = |file: &Option<StoredFile>| file.iter().all(|file| self.folder.damage(file).is_none());
+        let has_its_rows = segment.file.iter().all(|file| !self.folder.is_damaged(file));
         let &Segment { start, end, sealed_at, lost, rejects, dismissed, .. } = segment;
-        match is_whole(&segment.file) {
+        match has_its_rows {
             true => Segment {
                 lost: lost + rejects - dismissed,
                 rejects: 0,

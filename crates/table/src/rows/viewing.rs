@@ -211,7 +211,7 @@ impl Rows {
                 ..Default::default()
             };
             for segment @ Segment { start, end, rows, rejects, file, is_skipped, .. } in &ledger.segments {
-                let is_damaged = segment.files().any(|file| self.folder.damage(file).is_some());
+                let is_damaged = segment.files().any(|file| self.folder.is_damaged(file));
                 let state = match (is_skipped, is_damaged) {
                     (true, _) => SegmentState::Skipped,
                     (_, true) => SegmentState::Damaged,

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Bytes;
-use foldhash::{HashMap, HashSet};
+use foldhash::HashSet;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use weirgate_api::{Error, Reason};
@@ -26,8 +26,8 @@ pub struct Folder {
     store: Arc<Store>,
     name: Arc<str>,
     local: Arc<PathBuf>,
-    /// What is wrong with each file that the store was found not to have as it was written, by its name.
-    damage: Arc<Mutex<HashMap<String, Error>>>,
+    /// These are the names of the files that the store was found not to have as they were written.
+    damage: Arc<Mutex<HashSet<String>>>,
     /// It is notified when a file is first found to be damaged, and when it is found whole again.
     pub damage_changed: Arc<Notify>,
 }
@@ -77,9 +77,9 @@ impl Folder {
         Ok(held)
     }
 
-    /// Gives what is wrong with a file, if it is known to be damaged.
-    pub fn damage(&self, file: &StoredFile) -> Option<Error> {
-        self.damage.lock().get(&file.name).cloned()
+    /// Whether a file is known to be damaged.
+    pub fn is_damaged(&self, file: &StoredFile) -> bool {
+        self.damage.lock().contains(&file.name)
     }
 
     pub fn has_damage(&self) -> bool {
@@ -121,7 +121,7 @@ impl Folder {
 
     /// Makes sure that a file is here, and not known to be damaged. It reads nothing if so.
     pub async fn prepare(&self, held: &Arc<Held>, file: &StoredFile) -> Result<()> {
-        if self.damage(file).is_some() || is_missing(held, file) {
+        if self.is_damaged(file) || is_missing(held, file) {
             self.fetch(held, file).await?;
         }
         Ok(())
@@ -130,7 +130,7 @@ impl Folder {
     /// Reads it all the first time, since Parquet's reader would not notice a changed byte. A bad copy is fetched again.
     pub async fn check(&self, file: &StoredFile) -> Result<Arc<Held>> {
         let held = self.hold(&file.name);
-        if held.blocks.lock().is_none() || self.damage(file).is_some() || is_missing(&held, file) {
+        if held.blocks.lock().is_none() || self.is_damaged(file) || is_missing(&held, file) {
             self.fetch(&held, file).await?;
         }
         Ok(held)
@@ -161,10 +161,8 @@ impl Folder {
             fetched = self.download(held, file).await;
         }
         let has_changed = match &fetched {
-            Ok(()) => self.damage.lock().remove(&file.name).is_some(),
-            Err(error) if error.reason() == Reason::Damaged => {
-                self.damage.lock().insert(file.name.clone(), error.clone()).is_none()
-            }
+            Ok(()) => self.damage.lock().remove(&file.name),
+            Err(error) if error.reason() == Reason::Damaged => self.damage.lock().insert(file.name.clone()),
             Err(_) => false,
         };
         if has_changed {

@@ -13,6 +13,11 @@ const SPELLINGS_KEPT: usize = 2000;
 /// A spreadsheet keeps a date as the days since 1899-12-30. These are from about 1950 to 2100.
 const SERIAL_DATES: std::ops::Range<f64> = 18_000.0..73_000.0;
 
+/// Whether text starts as `007` or `+4420` does, with something that a number would lose.
+pub fn starts_like_a_code(text: &[u8]) -> bool {
+    matches!(text, [b'0', b'0'..=b'9', ..] | [b'+', ..])
+}
+
 #[derive(Default)]
 pub struct Numbers {
     pub count: u64,
@@ -52,7 +57,7 @@ impl Numbers {
     pub fn add_cell(&mut self, cell: &str, csv: Csv) -> bool {
         let text = csv.number(cell);
         let digits = text.strip_prefix('-').unwrap_or(&text).as_bytes();
-        let is_code = matches!(digits, [b'0', b'0'..=b'9', ..] | [b'+', ..])
+        let is_code = starts_like_a_code(digits)
             || text.contains(['e', 'E']) && !text.contains(['.', '+', '-'])
             || digits.iter().all(u8::is_ascii_digit) && text.parse::<i64>().is_err();
         let Some(number) = Number::parse(&text).filter(|_| !is_code && !csv.has_doubtful_comma(cell)) else {

@@ -3,7 +3,7 @@
 use weirgate_api::text::cut;
 
 use super::Source;
-use super::numbers::Numbers;
+use super::numbers::{Numbers, starts_like_a_code};
 use crate::decode::cells::{self, Number};
 use crate::decode::csv::{Csv, without_currency};
 use crate::decode::json::Value;
@@ -102,7 +102,7 @@ impl Scalars {
             let is_number = |text: &str| Number::parse(&csv.map_or(text.into(), |csv| csv.number(text))).is_some();
             self.amounts +=
                 u64::from(csv.is_some() && without_currency(text) != text && is_number(&without_currency(text)));
-            let is_code = matches!(text.as_bytes(), [b'0', b'0'..=b'9', ..] | [b'+', ..]);
+            let is_code = starts_like_a_code(text.as_bytes());
             self.spelt_numbers +=
                 u64::from(!is_code && csv.is_none_or(|csv| csv.has_doubtful_comma(text)) && is_number(text));
             self.percentages += u64::from(text.strip_suffix('%').is_some_and(|number| is_number(number.trim_end())));
@@ -185,15 +185,13 @@ impl Scalars {
             }
             (self.time_type(), Some(format.into()))
         } else {
-            notes.extend(
-                self.why_text().map(|cause| format!("column {name} is TEXT, since {}", cause.replace("{name}", name))),
-            );
+            notes.extend(self.why_text(name).map(|cause| format!("column {name} is TEXT, since {cause}")));
             (Type::Text, None)
         }
     }
 
-    /// Says why the column is text, if it is nearly of another type. `{name}` stands for its name.
-    fn why_text(&self) -> Option<String> {
+    /// Says why the column is text, if it is nearly of another type.
+    fn why_text(&self, name: &str) -> Option<String> {
         let (all, numbers) = (self.count(), self.numbers.count);
         let times = self.iso_times.count + self.formatted_times.count;
         let example = self.texts.first.as_ref().map_or("", |(text, _)| text);
@@ -224,7 +222,7 @@ impl Scalars {
             ))
         } else if self.percentages > 0 && all == self.percentages + numbers {
             Some(format!(
-                "it has percentages such as {example:?}; in SQL, rtrim({{name}}, '%')::DOUBLE gives their numbers"
+                "it has percentages such as {example:?}; in SQL, rtrim({name}, '%')::DOUBLE gives their numbers"
             ))
         } else if self.yes_or_no > 1 && all == self.yes_or_no + self.booleans.count {
             Some(format!(
