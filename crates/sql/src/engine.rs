@@ -59,7 +59,7 @@ impl Engine {
             .with_disk_manager_builder(no_spilling)
             .with_metadata_cache_limit(FOOTER_CACHE_BYTES);
         let exactness: Arc<dyn AnalyzerRule + Send + Sync> = Arc::new(exact::Exactness);
-        let plain = SessionStateBuilder::new()
+        let with_own_rules = SessionStateBuilder::new()
             .with_config(base_config()?)
             .with_runtime_env(shared.build_arc()?)
             .with_default_features()
@@ -68,16 +68,15 @@ impl Engine {
             .with_optimizer_rules(exact::optimizer_rules())
             .with_physical_optimizer_rule(Arc::new(exact::NoSkippingByDoubles))
             .build();
-        let earlier_functions = plain.task_ctx();
+        let earlier_functions = with_own_rules.task_ctx();
 
-        let mut base = SessionStateBuilder::new_from_existing(plain);
+        let mut base = SessionStateBuilder::new_from_existing(with_own_rules);
         let (exact_scalars, exact_aggregates) = exact::functions();
         let scalars = base.scalar_functions().get_or_insert_default();
         functions::amend(scalars);
         exact::extend_date_trunc(scalars);
         budget::bound_functions(scalars);
         scalars.extend(exact_scalars);
-        scalars.push(budget::checkpoint_function());
         base.aggregate_functions().get_or_insert_default().extend(exact_aggregates);
         let base = base.build();
 

@@ -14,6 +14,7 @@ const SUBQUERY: &str = "this subquery refers to the outer query in a way that ca
 
 /// A pattern for the message of each common mistake, and what is said instead. `$1` is the pattern's first group.
 const REWORDINGS: &[(&str, &str)] = &[
+    (r"^No field named __correlated", SUBQUERY),
     (
         r"^No field named (.*?)\.( Did you mean .*?\?)?(?:\s|$)",
         "there is no column $1.$2 DESCRIBE lists a table's columns, and text goes in single quotes",
@@ -29,8 +30,8 @@ const REWORDINGS: &[(&str, &str)] = &[
         SUBQUERY,
     ),
     (
-        r"representable i64 range|[Tt]imestamp.* out of range|nanosecond.*[Oo]verflow|Overflow converting",
-        "a time is out of range; nanoseconds reach only from 1677 to 2262, so use a cast to TIMESTAMP, or to_timestamp_millis",
+        r"representable i64 range|[Tt]imestamp.* out of range|nanosecond.*[Oo]verflow|Overflow converting|represented as nanoseconds",
+        "a time is out of range; to_timestamp, date_bin and series reach only from 1677 to 2262, so use a cast to TIMESTAMP, to_timestamp_millis or date_trunc",
     ),
     (r"single SQL statement", "give one statement; `weirgate sql` takes several on its standard input"),
     (
@@ -46,6 +47,10 @@ const REWORDINGS: &[(&str, &str)] = &[
         "$1 cannot take $2; cast it, as in CAST(x AS DOUBLE)",
     ),
     (
+        r"(?:Interval|Duration)\(\w+\) [*/] | [*/] (?:Interval|Duration)\(",
+        "an interval cannot be multiplied or divided; work with its seconds, from extract(epoch FROM interval)",
+    ),
+    (
         r"(?:Cannot coerce arithmetic expression|Cannot infer common \w+ type for .*?operation|Cannot get result type for \w+ operation) (.*?)(?: to valid types|:|$)",
         "there is no operation $1; cast one side",
     ),
@@ -54,13 +59,23 @@ const REWORDINGS: &[(&str, &str)] = &[
         r"Error parsing timestamp from ('.*') using format ('.*'):",
         "$1 does not fit the pattern $2; a pattern is such as '%d/%m/%Y %H:%M:%S'",
     ),
+    (r"(?s)regex parse error:.*\nerror: ([^\n]*)", "a regular expression cannot be read: $1"),
+    (r"Format error$", "to_char's pattern has a % that it does not know, or that this value has no part for"),
+    (
+        r"only support Literal types for field at idx",
+        "the offset and default of lag, lead and nth_value must be constants; for another default, use coalesce",
+    ),
+    (r"^Schema contains duplicate qualified field name", "a table comes twice; give each a name of its own, with AS"),
     (r"Divide by zero", "division by zero; nullif(divisor, 0) gives null instead"),
     (
         r#"must be in GROUP BY or an aggregate function: .*?column "(.*?)" must appear"#,
         "column $1 must be in GROUP BY, or inside an aggregate such as max",
     ),
     (r"^Invalid function ('.*?')\.(?:\s(Did you mean .*))?", "there is no function $1. $2"),
-    (r"`retract_batch` is not implemented: (\w+)", "$1 takes only a frame that starts at UNBOUNDED PRECEDING"),
+    (
+        r"`retract_batch` is not implemented: (\w+)",
+        "this form of $1 takes only a frame that starts at UNBOUNDED PRECEDING",
+    ),
     (
         r"^Schema contains .*field name (\S+) which would be ambiguous",
         "$1 is both a column and a name given with AS; give another name",

@@ -4,16 +4,18 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::{AsArray, StringViewArray};
 use datafusion::arrow::datatypes::DataType::{self, Utf8View};
+use datafusion::arrow::datatypes::TimeUnit;
 use datafusion::common::{Result, exec_err};
-use datafusion::logical_expr::{ColumnarValue, ScalarFunctionArgs, ScalarUDF, Volatility, create_udf};
+use datafusion::logical_expr::{ColumnarValue, ScalarFunctionArgs, ScalarUDF, Signature, Volatility, create_udf};
 use md5::{Digest, Md5};
 use weirgate_api::text::cut;
 use weirgate_table::json::{Value, each_part};
+use weirgate_table::json_rows::kind_name;
 
 use crate::wrapping::{Wrapper, wrap};
 
 pub fn amend(functions: &mut Vec<Arc<ScalarUDF>>) {
-    wrap(functions, &["to_char"], PatternCheck);
+    wrap(functions, &["to_char"], PatternCheck(Signature::any(2, Volatility::Immutable)));
     let sha256 = |bytes: &[u8]| ring::digest::digest(&ring::digest::SHA256, bytes).as_ref().to_vec();
     let added =
         [json_text(), hash_function("md5", |bytes| Md5::digest(bytes).to_vec()), hash_function("sha256", sha256)];
@@ -34,20 +36,36 @@ fn hash_function(name: &str, hash: fn(&[u8]) -> Vec<u8>) -> ScalarUDF {
     create_udf(name, vec![Utf8View], Utf8View, Volatility::Immutable, Arc::new(apply))
 }
 
-/// `to_char` takes the patterns of `strftime`, and without this would copy one such as `YYYY-MM-DD` as it is.
+/// `to_char` takes the patterns of `strftime`, and without this would copy one such as `YYYY-MM-DD` as it is. Its own
+/// signature would make a time into nanoseconds, which end in the year 2262.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-struct PatternCheck;
+struct PatternCheck(Signature);
 
 impl Wrapper for PatternCheck {
-    fn call(&self, to_char: &ScalarUDF, call: ScalarFunctionArgs) -> Result<ColumnarValue> {
-        let patterns = ColumnarValue::values_to_arrays(&[call.args[1].cast_to(&Utf8View, None)?])?;
-        let is_of_a_time = !matches!(call.args[0].data_type(), DataType::Duration(_));
-        match patterns[0].as_string_view().iter().flatten().find(|pattern| is_of_a_time && !pattern.contains('%')) {
-            Some(pattern) => {
-                exec_err!("to_char takes a pattern such as '%Y-%m-%d %H:%M:%S', not '{}'", cut(pattern, 60))
-            }
-            None => to_char.invoke_with_args(call),
+    fn signature(&self) -> Option<&Signature> {
+        Some(&self.0)
+    }
+
+    fn call(&self, to_char: &ScalarUDF, mut call: ScalarFunctionArgs) -> Result<ColumnarValue> {
+        let kind = call.args[0].data_type();
+        if kind.is_string() || kind.is_null() {
+            call.args[0] = call.args[0].cast_to(&DataType::Timestamp(TimeUnit::Microsecond, None), None)?;
+        } else if !kind.is_temporal() || matches!(kind, DataType::Interval(_)) {
+            return exec_err!("to_char takes a date or a time, not {}; cast that to TEXT", kind_name(&kind));
         }
+        call.args[1] = call.args[1].cast_to(&DataType::Utf8, None)?;
+        for pattern in ColumnarValue::values_to_arrays(&call.args[1..])?[0].as_string::<i32>().iter().flatten() {
+            let shown = cut(pattern, 60);
+            match kind {
+                DataType::Duration(_) if ["pretty", "ISO8601"].contains(&pattern) => {}
+                DataType::Duration(_) => {
+                    return exec_err!("for an interval, to_char takes 'pretty' or 'ISO8601', not '{shown}'");
+                }
+                _ if pattern.contains('%') => {}
+                _ => return exec_err!("to_char takes a pattern such as '%Y-%m-%d %H:%M:%S', not '{shown}'"),
+            }
+        }
+        to_char.invoke_with_args(call)
     }
 }
 

@@ -102,11 +102,23 @@ fn is_in_catalog(name: &TableReference) -> bool {
     name.schema().is_some_and(|schema| schema.eq_ignore_ascii_case(catalog::INFORMATION_SCHEMA))
 }
 
+/// Planning never waits, so that of a long query first hands its thread's other tasks to another thread.
+async fn planning<T>(is_long: bool, work: impl Future<Output = T>) -> T {
+    let mut work = std::pin::pin!(work);
+    std::future::poll_fn(|context| match is_long {
+        true => tokio::task::block_in_place(|| work.as_mut().poll(context)),
+        false => work.as_mut().poll(context),
+    })
+    .await
+}
+
 impl Query {
-    pub async fn parse(sql: String) -> Result<Self> {
+    /// Reads and checks a query, within the time that it may take.
+    pub async fn parse(sql: String, time_limit: Duration) -> Result<Self> {
         let engine = Engine::get()?;
         let parse = async move {
-            let mut parsed = syntax::parse(&sql, &engine.base)?;
+            let is_long = sql.len() > SHORT_QUERY_BYTES;
+            let mut parsed = planning(is_long, async { syntax::parse(&sql, &engine.base) }).await?;
             let named = engine.base.resolve_table_references(&parsed.statement).map_err(explain)?;
             let (views, tables): (Vec<_>, Vec<_>) = named.iter().partition(|name| is_in_catalog(name));
             if !views.iter().all(|view| catalog::is_view(view.table())) {
@@ -115,9 +127,9 @@ impl Query {
             // The names of functions such as generate_series are among them.
             let tables = tables.into_iter().map(|name| name.table().to_owned());
             let tables = tables.filter(|name| !names::is_called(&mut parsed.statement, name)).collect();
-            Ok(Self { parsed, is_long: sql.len() > SHORT_QUERY_BYTES, tables, reads_catalog: !views.is_empty() })
+            Ok(Self { parsed, is_long, tables, reads_catalog: !views.is_empty() })
         };
-        engine.spawn(parse).await
+        tokio::time::timeout(time_limit, engine.spawn(parse)).await.map_err(|_| running::too_long(time_limit))?
     }
 
     /// Starts the query. The first response has the columns, and the others have rows.
@@ -142,16 +154,6 @@ struct Run {
 }
 
 impl Run {
-    /// Planning never waits, so that of a long query first hands its thread's other tasks to another thread.
-    async fn planning<T>(&self, work: impl Future<Output = T>) -> T {
-        let mut work = std::pin::pin!(work);
-        std::future::poll_fn(|context| match self.is_long {
-            true => tokio::task::block_in_place(|| work.as_mut().poll(context)),
-            false => work.as_mut().poll(context),
-        })
-        .await
-    }
-
     async fn optimized_plan(
         &self,
         statement: Statement,
@@ -188,11 +190,11 @@ impl Attempt<QueryResponse> for Run {
         let mut statement = self.parsed.statement.clone();
         let hidden = names::rewrite(&mut statement, &self.inputs.tables, self.inputs.catalog.is_some())?;
         let mut session = engine.session(&self.inputs, &hidden, &account)?;
-        let plan = self.planning(self.optimized_plan(statement, &session)).await?;
+        let plan = planning(self.is_long, self.optimized_plan(statement, &session)).await?;
         let (batch_rows, expression_bytes) = budget::batch_rows_for(&plan, &account.budget)?;
         account.limit_batch_rows(batch_rows);
         running::set_batch_rows(&mut session, &account);
-        let plan = self.planning(session.query_planner().create_physical_plan(&plan, &session)).await?;
+        let plan = planning(self.is_long, session.query_planner().create_physical_plan(&plan, &session)).await?;
 
         let columns = json_rows::columns(&plan.schema());
         let names = json_names(columns.iter().map(|column| &*column.name));

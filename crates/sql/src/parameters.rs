@@ -7,7 +7,9 @@ use weirgate_api::text;
 use weirgate_table::cells::Number;
 use weirgate_table::json_rows::kind_name;
 
-/// With as many places as it needs.
+use crate::exact::has_time_of_day;
+
+/// Reads a decimal, with as many places as it needs.
 pub fn decimal(text: &str) -> Option<ScalarValue> {
     let number = Number::parse(text)?;
     let scale = u8::try_from((-number.exponent).max(0)).ok()?;
@@ -15,7 +17,7 @@ pub fn decimal(text: &str) -> Option<ScalarValue> {
     (digits <= 38).then_some(ScalarValue::Decimal128(Some(number.scaled(scale)?), digits as u8, scale as i8))
 }
 
-/// Each takes the type of what it is compared with, or else that of its JSON.
+/// Puts the values of parameters into a plan. Each takes the type of what it is compared with, or else that of its JSON.
 pub fn with_params(plan: LogicalPlan, params: &[String]) -> Result<LogicalPlan, DataFusionError> {
     let kinds = plan.get_parameter_types()?;
     let name = |index: usize| format!("${}", index + 1);
@@ -36,11 +38,12 @@ pub fn with_params(plan: LogicalPlan, params: &[String]) -> Result<LogicalPlan, 
             Ok(serde_json::Value::Null) => return Ok(ScalarValue::Null),
             Ok(serde_json::Value::Bool(value)) => (value.into(), raw.as_str().into()),
             Ok(serde_json::Value::Number(number)) => {
-                let whole = number
+                // It has the type that it would have as a literal.
+                let exact = number
                     .as_i64()
                     .map(ScalarValue::from)
-                    .or_else(|| decimal(raw).filter(|_| !raw.contains(['.', 'e', 'E'])));
-                (whole.unwrap_or(number.as_f64().into()), raw.as_str().into())
+                    .or_else(|| decimal(raw).filter(|_| !raw.contains(['e', 'E'])));
+                (exact.unwrap_or(number.as_f64().into()), raw.as_str().into())
             }
             Ok(serde_json::Value::String(text)) => (text.as_str().into(), ScalarValue::from(text)),
             _ => return Err(refuse("is not a JSON string, number, boolean or null")),
@@ -48,7 +51,8 @@ pub fn with_params(plan: LogicalPlan, params: &[String]) -> Result<LogicalPlan, 
         match kinds[&name(index)].as_ref().filter(|kind| **kind != DataType::Null) {
             Some(DataType::Decimal128(..)) => decimal(raw.trim_matches('"')).ok_or_else(|| refuse("is not a decimal")),
             // Such as 2.5 beside an integer, which must not be rounded.
-            Some(kind) if kind.is_numeric() && own.data_type().is_numeric() => Ok(own),
+            Some(kind) if kind.is_integer() && own.data_type().is_numeric() => Ok(own),
+            Some(DataType::Date32) if has_time_of_day(&own) => Ok(own),
             // Its unit is chosen with that of the other side, as a literal's is.
             Some(kind @ DataType::Timestamp(_, zone)) if own.data_type().is_string() => {
                 let in_microseconds = as_text.cast_to(&DataType::Timestamp(TimeUnit::Microsecond, zone.clone()));

@@ -111,7 +111,7 @@ impl Drop for EndOnDrop {
     }
 }
 
-fn too_long(limit: Duration) -> Error {
+pub fn too_long(limit: Duration) -> Error {
     let limit = text::duration(text::millis(limit));
     Error::new(
         Reason::TimedOut,

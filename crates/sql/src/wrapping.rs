@@ -10,8 +10,13 @@ use datafusion::logical_expr::{
     ColumnarValue, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature,
 };
 
-/// What is done in place of a plain call of a function.
+/// A wrapper is what is done in place of a call of a function.
 pub trait Wrapper: Clone + Debug + Eq + Hash + Send + Sync + 'static {
+    /// Gives a signature to take the place of the function's own.
+    fn signature(&self) -> Option<&Signature> {
+        None
+    }
+
     fn call(&self, function: &ScalarUDF, call: ScalarFunctionArgs) -> Result<ColumnarValue>;
 }
 
@@ -42,7 +47,7 @@ impl<W: Wrapper> ScalarUDFImpl for Wrapped<W> {
     }
 
     fn signature(&self) -> &Signature {
-        self.function.signature()
+        self.wrapper.signature().unwrap_or(self.function.signature())
     }
 
     fn coerce_types(&self, arguments: &[DataType]) -> Result<Vec<DataType>> {

@@ -90,7 +90,7 @@ impl Core {
         self.wait_to_join().await;
         let (mut tries, mut last_error) = (1, None::<Error>);
         loop {
-            let (query, avoided) = (Query::parse(request.sql.clone()).await?, failed.lock().clone());
+            let (query, avoided) = (Query::parse(request.sql.clone(), time).await?, failed.lock().clone());
             let pinned = self.pin_tables((&query.tables, caller), &wishes, &avoided, wishes.wait + time).await;
             let (places, answers) = pinned.map_err(|error| last_error.take().unwrap_or(error))?;
             let (freshness, began) = (wishes.describe(self, &answers), Instant::now());

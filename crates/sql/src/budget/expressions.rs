@@ -31,7 +31,7 @@ struct Checkpoint(Signature);
 static CHECKPOINT: LazyLock<Arc<ScalarUDF>> =
     LazyLock::new(|| Arc::new(Checkpoint(Signature::any(2, Volatility::Immutable)).into()));
 
-pub fn checkpoint_function() -> Arc<ScalarUDF> {
+pub(super) fn checkpoint_function() -> Arc<ScalarUDF> {
     CHECKPOINT.clone()
 }
 

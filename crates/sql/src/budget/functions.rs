@@ -2,21 +2,21 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{Array, AsArray, Int64Array, StringViewArray};
-use datafusion::arrow::datatypes::DataType::{self, Int64, Utf8View};
+use datafusion::arrow::array::{Array, AsArray, Int64Array};
+use datafusion::arrow::datatypes::DataType::{self, Int64};
 use datafusion::arrow::datatypes::{Int64Type, IntervalMonthDayNanoType, IntervalUnit, TimeUnit};
 use datafusion::common::{Result, ScalarValue, exec_err};
 use datafusion::logical_expr::{ColumnarValue, ScalarFunctionArgs, ScalarUDF};
 
 use super::account::check;
-use super::expressions::check_step;
-use super::sizes::{bytes_of_largest, bytes_of_value, most_items};
+use super::expressions::{check_step, checkpoint_function};
+use super::patterns;
+use super::sizes::{bytes_of_largest, bytes_of_value, item_counts, most_items, text_lengths, texts};
+use super::slices::call_in_slices;
 use crate::wrapping::{Wrapper, wrap};
 
 /// A buffer that grows as it is filled can take so many times its content.
 const BUFFER_GROWTH: usize = 2;
-/// The most pairs of characters or items that one call may compare. That takes about a second.
-const COMPARISONS: usize = 300_000_000;
 /// A replacement that cannot add more than this is made without a trial.
 const HARMLESS_BYTES: usize = 1 << 20;
 /// One character takes this much as an item of a list, and one byte of a pattern can write as much.
@@ -24,7 +24,7 @@ const BYTES_FOR_A_CHARACTER: usize = 20;
 const NANOSECONDS_A_DAY: i128 = 86_400_000_000_000;
 const SHORTEST_MONTH_DAYS: i128 = 28;
 
-/// How to tell what a call will cost.
+/// A cost says how to tell the bytes that a call will make.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Cost {
     /// It makes its first argument as often as its second says.
@@ -37,8 +37,6 @@ enum Cost {
     ForEachItem,
     /// It makes a list from its first argument to its second, in steps of its third.
     Series,
-    /// It compares each part of its first argument with each of its second.
-    Pairwise,
     /// It may cut its first argument into single characters.
     Splitting,
     /// It may copy its first argument for each group of the pattern in its second.
@@ -49,28 +47,29 @@ enum Cost {
     Separating,
 }
 
-const COSTS: [(Cost, &[&str]); 10] = [
+const COSTS: [(Cost, &[&str]); 9] = [
     (Cost::Repeating, &["repeat", "array_repeat"]),
     (Cost::Padding, &["lpad", "rpad", "array_resize"]),
     (Cost::ReplacingText, &["replace", "regexp_replace"]),
     (Cost::ForEachItem, &["array_to_string", "array_replace_all", "array_replace_n"]),
     (Cost::Series, &["range", "generate_series"]),
-    (Cost::Pairwise, &["levenshtein", "array_has_all", "array_has_any"]),
     (Cost::Splitting, &["string_to_array"]),
     (Cost::Capturing, &["regexp_match"]),
     (Cost::Formatting, &["to_char"]),
     (Cost::Separating, &["concat_ws"]),
 ];
 
-/// Wraps those of `functions` that need it. They keep their names and results.
-pub fn bound_functions(functions: &mut [Arc<ScalarUDF>]) {
+/// These may compare each character or item of their first argument with each of their second.
+const PAIRWISE: [&str; 6] = ["levenshtein", "btrim", "ltrim", "rtrim", "array_has_all", "array_has_any"];
+
+/// Wraps those of `functions` that need it, which keep their names and results, and adds those that plans are given.
+pub fn bound_functions(functions: &mut Vec<Arc<ScalarUDF>>) {
     for (cost, names) in COSTS {
         wrap(functions, names, cost);
     }
-}
-
-fn texts(value: &ColumnarValue, rows: usize) -> Result<StringViewArray> {
-    Ok(value.cast_to(&Utf8View, None)?.to_array(rows)?.as_string_view().clone())
+    wrap(functions, &PAIRWISE, Pairwise);
+    patterns::bound_regex_functions(functions);
+    functions.extend(patterns::functions().chain([checkpoint_function()]));
 }
 
 fn integers(value: &ColumnarValue, rows: usize) -> Result<Int64Array> {
@@ -134,16 +133,22 @@ fn bytes_of_series(call: &ScalarFunctionArgs) -> Result<usize> {
     Ok(sum_of_counts(lengths).saturating_mul(size_of::<i64>()))
 }
 
-fn check_comparisons(name: &str, call: &ScalarFunctionArgs) -> Result<()> {
-    let parts = |argument: &ColumnarValue| match argument.data_type().is_nested() {
-        true => values_of(argument).map(|lists| most_items(&lists)),
-        false => unit_bytes(argument, true),
-    };
-    let pairs = parts(&call.args[0])?.saturating_mul(parts(&call.args[1])?);
-    if pairs.saturating_mul(call.number_rows) > COMPARISONS {
-        return exec_err!("{name} would take too long on values of this size; give it shorter ones");
+/// This wraps one of [`PAIRWISE`].
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+struct Pairwise;
+
+impl Wrapper for Pairwise {
+    fn call(&self, function: &ScalarUDF, call: ScalarFunctionArgs) -> Result<ColumnarValue> {
+        let [first, second] = &call.args[..] else { return function.invoke_with_args(call) };
+        let sizes = |argument: &ColumnarValue| match argument.data_type().is_nested() {
+            true => values_of(argument).map(|lists| Vec::from_iter(item_counts(&lists))),
+            false => text_lengths(argument, call.number_rows),
+        };
+        let (firsts, seconds) = (sizes(first)?, sizes(second)?);
+        let pairs = firsts.iter().cycle().zip(seconds.iter().cycle()).take(call.number_rows);
+        let row_steps = Vec::from_iter(pairs.map(|(first, second)| first.saturating_mul(*second)));
+        call_in_slices(function.name(), call, &row_steps, |slice| function.invoke_with_args(slice))
     }
-    Ok(())
 }
 
 impl Cost {
@@ -202,7 +207,6 @@ impl Cost {
                 Ok(items.saturating_mul(each))
             }
             Cost::Series => bytes_of_series(call),
-            Cost::Pairwise => check_comparisons(function.name(), call).map(|()| 0),
         }
     }
 }

@@ -8,16 +8,18 @@
 //!   operator (`operators`), before each function that makes text or lists (`expressions`), and at each row of a window
 //!   (`windows`). While it is planned, there is one at each rule, and wherever the type of a checked function is asked for.
 //! - One step between two checkpoints works on one batch. If that would be too large, the query starts again with
-//!   fewer rows in a batch.
+//!   fewer rows in a batch. If it could be too slow, as matching `patterns` can, it is cut into `slices`.
 
 mod account;
 mod allocator;
 mod expressions;
 mod functions;
 mod operators;
+mod patterns;
 mod planning;
 mod pool;
 mod sizes;
+mod slices;
 mod spill;
 mod windows;
 
@@ -32,9 +34,10 @@ use tokio_util::task::AbortOnDropHandle;
 
 pub use self::account::{Account, check_planning, fail, meter_spawned_tasks, unmetered};
 pub use self::allocator::CountingAllocator;
-pub use self::expressions::{add_checkpoints, checkpoint_arguments, checkpoint_function};
+pub use self::expressions::{add_checkpoints, checkpoint_arguments};
 pub use self::functions::bound_functions;
 pub use self::operators::with_checkpoints;
+pub use self::patterns::bound_operator;
 pub use self::planning::{batch_rows_for, check_planning_cost};
 use self::spill::SpillSpace;
 

@@ -36,7 +36,7 @@ const FIXED_VALUE_BYTES: usize = 16;
 #[derive(Clone, Copy, Debug)]
 enum Consumer {
     /// It works on the batch, or keeps it, and needs about as much again.
-    Plain,
+    Streaming,
     /// It gathers rows and cuts them into new batches.
     Gathering,
     /// It may fill a batch with copies of any one row.
@@ -58,7 +58,7 @@ impl Consumer {
         } else if operator.name().contains("Join") {
             Self::Join
         } else {
-            Self::Plain
+            Self::Streaming
         }
     }
 
@@ -71,7 +71,7 @@ impl Consumer {
             )
         };
         match self {
-            Self::Plain => check(0),
+            Self::Streaming => check(0),
             Self::Gathering => {
                 let bytes = bytes_of_batch(batch);
                 check_row_bytes(bytes / batch.num_rows().max(1))?;
@@ -101,7 +101,7 @@ impl Consumer {
 
 /// An operator whose output passes a checkpoint. To everything else, `EXPLAIN` included, it looks like that operator.
 #[derive(Debug)]
-struct Checked {
+struct WithCheckpoint {
     operator: Plan,
     consumer: Consumer,
 }
@@ -112,9 +112,9 @@ pub fn with_checkpoints(plan: Plan, expression_bytes: usize) -> Result<Plan> {
         let as_consumer = Consumer::of(&operator, expression_bytes);
         let inputs = operator.children().into_iter().map(|input| wrap(input.clone(), as_consumer, expression_bytes));
         let inputs = inputs.collect::<Result<_>>()?;
-        Ok(Arc::new(Checked { operator: replace_children_if_necessary(operator, inputs)?, consumer }))
+        Ok(Arc::new(WithCheckpoint { operator: replace_children_if_necessary(operator, inputs)?, consumer }))
     }
-    wrap(plan, Consumer::Plain, expression_bytes)
+    wrap(plan, Consumer::Streaming, expression_bytes)
 }
 
 fn poll_checkpoint(context: &mut Context<'_>) -> Poll<Result<()>> {
@@ -138,19 +138,19 @@ fn can_hold_its_thread(operator: &Plan) -> bool {
         || operator.downcast_ref::<HashJoinExec>().is_some_and(|join| join.filter().is_some())
 }
 
-impl Checked {
+impl WithCheckpoint {
     fn around(&self, operator: Plan) -> Plan {
         Arc::new(Self { operator, consumer: self.consumer })
     }
 }
 
-impl DisplayAs for Checked {
+impl DisplayAs for WithCheckpoint {
     fn fmt_as(&self, format: DisplayFormatType, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.operator.fmt_as(format, f)
     }
 }
 
-impl ExecutionPlan for Checked {
+impl ExecutionPlan for WithCheckpoint {
     fn execute(&self, partition: usize, task: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
         let batch_rows = task.session_config().batch_size();
         let (consumer, can_hold_thread) = (self.consumer, can_hold_its_thread(&self.operator));

@@ -2,7 +2,7 @@
 
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{Result, plan_err};
-use datafusion::logical_expr::{BinaryExpr, Expr, GroupingSet, LogicalPlan, Operator};
+use datafusion::logical_expr::{Expr, GroupingSet, LogicalPlan};
 use foldhash::HashMap;
 
 use super::Budget;
@@ -14,10 +14,6 @@ const EXPANDED_DEPTH: usize = 300;
 const GROUPING_SETS: usize = 4096;
 /// The result of one part of an expression takes about this much for each row.
 const PART_BYTES: usize = 16;
-/// These functions can take long for one row, so they get only a few rows at a time.
-const SLOW_FUNCTIONS: [&str; 6] =
-    ["levenshtein", "array_has_all", "array_has_any", "array_except", "array_intersect", "translate"];
-const SLOW_BATCH_ROWS: usize = 16;
 
 /// The size of an expression, once the optimizer has put the expression of each column in its place.
 #[derive(Clone, Copy)]
@@ -106,30 +102,13 @@ pub fn check_planning_cost(plan: &LogicalPlan) -> Result<()> {
     check_expansion(plan).map(drop)
 }
 
-/// Whether an expression compiles a pattern for each row, or is slow for another reason.
-fn is_slow(expr: &Expr) -> bool {
-    use Operator::{RegexIMatch, RegexMatch, RegexNotIMatch, RegexNotMatch};
-    let varies = |pattern: &Expr| pattern.as_literal().is_none();
-    match expr {
-        Expr::ScalarFunction(call) if call.name().starts_with("regexp_") => call.args.iter().skip(1).any(varies),
-        Expr::ScalarFunction(call) => SLOW_FUNCTIONS.contains(&call.name()),
-        Expr::BinaryExpr(BinaryExpr {
-            op: RegexMatch | RegexIMatch | RegexNotMatch | RegexNotIMatch, right, ..
-        }) => varies(right),
-        Expr::SimilarTo(like) => varies(&like.pattern),
-        _ => false,
-    }
-}
-
 /// Gives the most rows that a batch of this optimized plan may have, and the most bytes that the expressions of one of
 /// its operators take for a row. A constant can be copied to every row.
 pub fn batch_rows_for(plan: &LogicalPlan, budget: &Budget) -> Result<(usize, usize)> {
     let mut most_bytes = 1;
-    let mut has_slow_part = false;
     plan.apply_with_subqueries(|operator| {
         let mut bytes = PART_BYTES * operator.schema().fields().len();
         let mut measure = |part: &Expr| {
-            has_slow_part |= is_slow(part);
             bytes += part.as_literal().map_or(PART_BYTES, bytes_of_scalar);
             // A list of constants becomes one set, which is not copied.
             let is_set = matches!(part, Expr::InList(among)
@@ -142,6 +121,5 @@ pub fn batch_rows_for(plan: &LogicalPlan, budget: &Budget) -> Result<(usize, usi
         most_bytes = most_bytes.max(bytes.saturating_mul(grouping_sets(operator)));
         Ok(TreeNodeRecursion::Continue)
     })?;
-    let rows = budget.step_bytes() / most_bytes;
-    Ok((if has_slow_part { rows.min(SLOW_BATCH_ROWS) } else { rows }, most_bytes))
+    Ok((budget.step_bytes() / most_bytes, most_bytes))
 }

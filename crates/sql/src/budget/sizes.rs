@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use datafusion::arrow::array::{Array, AsArray, OffsetSizeTrait, RecordBatch};
+use datafusion::arrow::array::{Array, AsArray, OffsetSizeTrait, RecordBatch, StringViewArray};
 use datafusion::arrow::datatypes::DataType;
-use datafusion::common::ScalarValue;
+use datafusion::common::{Result, ScalarValue};
 use datafusion::logical_expr::ColumnarValue;
 
 /// A view of text takes this much, apart from the text.
@@ -81,13 +81,27 @@ pub fn bytes_of_value(value: &ColumnarValue, rows: usize) -> usize {
     }
 }
 
-/// Gives the most values that one row has, at the deepest level of its lists.
-pub fn most_items(array: &dyn Array) -> usize {
+/// Gives an argument as so many rows of text.
+pub fn texts(value: &ColumnarValue, rows: usize) -> Result<StringViewArray> {
+    Ok(value.cast_to(&DataType::Utf8View, None)?.to_array(rows)?.as_string_view().clone())
+}
+
+/// Gives the bytes of each row of an argument that is text.
+pub fn text_lengths(value: &ColumnarValue, rows: usize) -> Result<Vec<usize>> {
+    Ok(texts(value, rows)?.iter().map(|text| text.map_or(0, str::len)).collect())
+}
+
+/// Gives the values that each row has, at the deepest level of its lists.
+pub fn item_counts(array: &dyn Array) -> impl Iterator<Item = usize> {
     fn items_in(array: &dyn Array, rows: Range<usize>) -> usize {
         match array.as_list_opt::<i32>() {
             Some(lists) => items_in(lists.values(), span(lists.offsets(), &rows)).max(rows.len()),
             None => rows.len(),
         }
     }
-    (0..array.len()).map(|row| items_in(array, row..row + 1)).max().unwrap_or(0)
+    (0..array.len()).map(|row| items_in(array, row..row + 1))
+}
+
+pub fn most_items(array: &dyn Array) -> usize {
+    item_counts(array).max().unwrap_or(0)
 }

@@ -8,7 +8,7 @@ use datafusion::arrow::compute::try_binary;
 use datafusion::arrow::datatypes::{DECIMAL128_MAX_PRECISION, DataType, Decimal128Type, DecimalType, Int64Type, i256};
 use datafusion::arrow::error::ArrowError;
 use datafusion::common::tree_node::TreeNode;
-use datafusion::common::{DFSchema, DataFusionError, Result, exec_datafusion_err, plan_err};
+use datafusion::common::{DFSchema, DataFusionError, Result, ScalarValue, exec_datafusion_err, plan_err};
 use datafusion::logical_expr::binary::BinaryTypeCoercer;
 use datafusion::logical_expr::{
     BinaryExpr, ColumnarValue, Expr, ExprSchemable, Operator, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature,
@@ -20,6 +20,7 @@ use weirgate_table::json_rows::kind_name;
 use super::doubles;
 use super::operands::Operand;
 use crate::budget::check_planning;
+use crate::parameters::decimal;
 
 /// A quotient of decimals has this many places, or fewer if its whole part needs the digits.
 const QUOTIENT_PLACES: i8 = 16;
@@ -42,7 +43,7 @@ const OPERATORS: [(Operator, &str); 6] = [
 
 static CHECKED: LazyLock<Vec<(Operator, Arc<ScalarUDF>)>> = LazyLock::new(|| {
     let signature = Signature::variadic_any(Volatility::Immutable);
-    let function = |operator, name| Arc::new(Checked { operator, name, signature: signature.clone() }.into());
+    let function = |operator, name| Arc::new(CheckedOperator { operator, name, signature: signature.clone() }.into());
     OPERATORS.into_iter().map(|(operator, name)| (operator, function(operator, name))).collect()
 });
 
@@ -73,11 +74,11 @@ pub fn rounded_quotient(dividend: i128, shift: u32, divisor: i128) -> Option<i12
     nudged.checked_div(i256::from_i128(divisor))?.to_i128()
 }
 
-/// Whether a product or a quotient has a decimal from a column or a cast. One that has only literals such as `2.0` is
-/// not meant as money.
-pub fn has_decimal_inputs(expr: &Expr, schema: &DFSchema) -> Result<bool> {
-    if !matches!(expr, Expr::BinaryExpr(BinaryExpr { op: Operator::Multiply | Operator::Divide, .. })) {
-        return Ok(true);
+/// Whether an expression is arithmetic on a decimal from a column or a cast, such as money, and so must be exact in all its
+/// parts. Arithmetic that has only integers and literals, such as `n / 2.0`, is not taken for that.
+pub fn is_decimal_calculation(expr: &Expr, schema: &DFSchema) -> Result<bool> {
+    if !matches!(expr, Expr::BinaryExpr(binary) if binary.op.is_numerical_operators()) {
+        return Ok(false);
     }
     expr.exists(|part| match part {
         Expr::Column(_)
@@ -96,15 +97,28 @@ fn places_of(kind: &DataType) -> i8 {
     }
 }
 
+/// Gives one divided by a constant, if that has only a few places, as it has for 100 or 2.5.
+fn exact_reciprocal(constant: &ScalarValue) -> Option<ScalarValue> {
+    let (digits, places) = match *constant {
+        ScalarValue::Int64(Some(whole)) => (i128::from(whole), 0),
+        ScalarValue::Decimal128(Some(digits), _, places) => (digits, places),
+        _ => return None,
+    };
+    let scaled_one = 10i128.checked_pow(u32::try_from(places + LEAST_QUOTIENT_PLACES).ok()?)?;
+    let is_exact = scaled_one.checked_rem(digits)? == 0;
+    decimal(&format!("{}e-{LEAST_QUOTIENT_PLACES}", scaled_one / digits)).filter(|_| is_exact)
+}
+
 fn widen_integer(operand: &mut Operand<'_>) -> Result<()> {
     if operand.kind.is_integer() { operand.cast(&DataType::Int64) } else { Ok(()) }
 }
 
 /// Casts the operands of arithmetic: integers to `BIGINT`, and decimals to doubles where the result cannot be exact.
-pub fn choose_types(expr: &mut Expr, schema: &DFSchema, has_decimal_inputs: bool) -> Result<()> {
+pub fn choose_types(expr: &mut Expr, schema: &DFSchema, is_in_decimal_calculation: bool) -> Result<()> {
     match expr {
         Expr::Negative(value) => widen_integer(&mut Operand::new(value, schema)?),
         Expr::BinaryExpr(BinaryExpr { left, op, right }) if *op == Operator::Modulo || checked(*op).is_some() => {
+            let reciprocal = right.as_literal().filter(|_| *op == Operator::Divide).and_then(exact_reciprocal);
             let mut both = [Operand::new(left, schema)?, Operand::new(right, schema)?];
             if both.iter().any(|operand| operand.kind.is_temporal()) {
                 return Ok(());
@@ -112,9 +126,15 @@ pub fn choose_types(expr: &mut Expr, schema: &DFSchema, has_decimal_inputs: bool
             both.iter_mut().try_for_each(widen_integer)?;
             let has_decimal = both.iter().any(|operand| operand.kind.is_decimal());
             let places: i8 = both.iter().map(|operand| places_of(&operand.kind)).sum();
-            let is_approximate = *op == Operator::Divide || places > LITERAL_PRODUCT_PLACES;
-            if has_decimal && !has_decimal_inputs && is_approximate {
+            let is_long_product = *op == Operator::Multiply && places > LITERAL_PRODUCT_PLACES;
+            let is_approximate = *op == Operator::Divide || is_long_product;
+            let leaves_room = matches!(both[0].kind, DataType::Int64 | DataType::Decimal128(_, ..=QUOTIENT_PLACES));
+            if has_decimal && !is_in_decimal_calculation && is_approximate {
                 both.iter_mut().try_for_each(|operand| operand.cast(&DataType::Float64))?;
+            } else if let Some(factor) = reciprocal.filter(|_| has_decimal && leaves_room) {
+                // This keeps few places, and so leaves room for more factors.
+                *op = Operator::Multiply;
+                **right = lit(factor);
             }
             Ok(())
         }
@@ -166,9 +186,9 @@ pub fn make_checked(expr: Expr, schema: &DFSchema) -> Result<Expr> {
     Ok(match (expr.get_type(schema)?, expr) {
         (DataType::Float64, Expr::BinaryExpr(BinaryExpr { left, op, right })) => {
             let [left, right] = [left, right].map(|operand| Box::new(doubles::as_calculated(*operand)));
-            doubles::plain(Expr::BinaryExpr(BinaryExpr::new(left, op, right)))
+            doubles::canonical(Expr::BinaryExpr(BinaryExpr::new(left, op, right)))
         }
-        (DataType::Float64, expr) => doubles::plain(expr),
+        (DataType::Float64, expr) => doubles::canonical(expr),
         (DataType::Int64, Expr::Negative(value)) => make_checked(lit(0i64) - *value, schema)?,
         (kind, Expr::BinaryExpr(BinaryExpr { left, op, right })) => {
             // A division of integers has DataFusion's own check.
@@ -187,9 +207,9 @@ pub fn make_checked(expr: Expr, schema: &DFSchema) -> Result<Expr> {
     })
 }
 
-/// An operator on integers or on decimals. One that has a kernel takes any number of them, from left to right.
+/// This is an operator on integers or on decimals. One that has a kernel takes any number of them, from left to right.
 #[derive(Debug, PartialEq, Eq, Hash)]
-struct Checked {
+struct CheckedOperator {
     operator: Operator,
     name: &'static str,
     signature: Signature,
@@ -230,7 +250,7 @@ fn kernel_of(operator: Operator) -> Option<Kernel> {
     }
 }
 
-impl Checked {
+impl CheckedOperator {
     fn compute(&self, left: ColumnarValue, right: &ColumnarValue, kind: &DataType) -> Result<ColumnarValue> {
         if let Some(kernel) = kernel_of(self.operator) {
             return apply(&left, right, kernel);
@@ -266,7 +286,7 @@ fn exceeds_its_digits(result: &ColumnarValue) -> Result<bool> {
     Ok(values.any(|value| !Decimal128Type::is_valid_decimal_precision(value, DECIMAL128_MAX_PRECISION)))
 }
 
-impl ScalarUDFImpl for Checked {
+impl ScalarUDFImpl for CheckedOperator {
     fn name(&self) -> &str {
         self.name
     }

@@ -18,7 +18,7 @@ use weirgate_table::json_rows::kind_name;
 
 use super::arithmetic::rounded_quotient;
 
-/// Marks the type of a cast that asks for nanoseconds. DataFusion also gives them to a plain `TIMESTAMP`.
+/// Marks the type of a cast that asks for nanoseconds. DataFusion also gives them to a `TIMESTAMP` with no precision.
 const NANOSECONDS_MARK: &str = "weirgate.nanoseconds";
 
 /// Gives the names of types the meanings that they have in a table.

@@ -1,4 +1,4 @@
-//! Gives each double one form. Arrow sorts and matches doubles by their bits, so -0.0 would differ from 0.0, and a NaN
+//! Gives each double one form, which is called canonical. Arrow sorts and matches doubles by their bits, so -0.0 would differ from 0.0, and a NaN
 //! with a minus sign, which processors make, would come first.
 
 use std::sync::{Arc, LazyLock};
@@ -10,8 +10,8 @@ use datafusion::logical_expr::{
     ColumnarValue, Expr, ExprSchemable, LogicalPlan, ScalarUDF, SortExpr, Volatility, create_udf,
 };
 
-static PLAIN_DOUBLE: LazyLock<Arc<ScalarUDF>> = LazyLock::new(|| {
-    let make_plain = |arguments: &[ColumnarValue]| {
+static CANONICAL_DOUBLE: LazyLock<Arc<ScalarUDF>> = LazyLock::new(|| {
+    let make_canonical = |arguments: &[ColumnarValue]| {
         let values = ColumnarValue::values_to_arrays(arguments)?.swap_remove(0);
         let doubles = values.as_primitive::<Float64Type>();
         let is_odd = |value: &f64| value.is_nan() | (value.to_bits() == (-0.0f64).to_bits());
@@ -19,34 +19,40 @@ static PLAIN_DOUBLE: LazyLock<Arc<ScalarUDF>> = LazyLock::new(|| {
         if !doubles.values().iter().fold(false, |found, value| found | is_odd(value)) {
             return Ok(arguments[0].clone());
         }
-        let plain = doubles.unary::<_, Float64Type>(|value| if value.is_nan() { f64::NAN } else { value + 0.0 });
-        Ok(ColumnarValue::Array(Arc::new(plain)))
+        let canonical = doubles.unary::<_, Float64Type>(|value| if value.is_nan() { f64::NAN } else { value + 0.0 });
+        Ok(ColumnarValue::Array(Arc::new(canonical)))
     };
     let double = DataType::Float64;
-    Arc::new(create_udf("plain_double", vec![double.clone()], double, Volatility::Immutable, Arc::new(make_plain)))
+    Arc::new(create_udf(
+        "canonical_double",
+        vec![double.clone()],
+        double,
+        Volatility::Immutable,
+        Arc::new(make_canonical),
+    ))
 });
 
 pub fn functions() -> impl Iterator<Item = Arc<ScalarUDF>> {
-    std::iter::once(PLAIN_DOUBLE.clone())
+    std::iter::once(CANONICAL_DOUBLE.clone())
 }
 
-/// Gives an expression for the plain form of a double.
-pub fn plain(double: Expr) -> Expr {
-    PLAIN_DOUBLE.call(vec![as_calculated(double)])
+/// Gives an expression for the canonical form of a double.
+pub fn canonical(double: Expr) -> Expr {
+    CANONICAL_DOUBLE.call(vec![as_calculated(double)])
 }
 
-/// Undoes [`plain`], which only the last step of a calculation needs.
+/// Undoes [`canonical`], which only the last step of a calculation needs.
 pub fn as_calculated(expr: Expr) -> Expr {
     match expr {
-        Expr::ScalarFunction(mut call) if call.func == *PLAIN_DOUBLE => call.args.swap_remove(0),
+        Expr::ScalarFunction(mut call) if call.func == *CANONICAL_DOUBLE => call.args.swap_remove(0),
         other => other,
     }
 }
 
-fn make_plain<'a>(keys: impl IntoIterator<Item = &'a mut Expr>, schema: &DFSchema) -> Result<()> {
+fn make_canonical<'a>(keys: impl IntoIterator<Item = &'a mut Expr>, schema: &DFSchema) -> Result<()> {
     for key in keys {
         if key.get_type(schema)? == DataType::Float64 {
-            *key = plain(std::mem::take(key));
+            *key = canonical(std::mem::take(key));
         }
     }
     Ok(())
@@ -54,30 +60,30 @@ fn make_plain<'a>(keys: impl IntoIterator<Item = &'a mut Expr>, schema: &DFSchem
 
 /// Zeros that differ in the last key of an order may come either way round, so that key is left bare, which is
 /// quicker.
-fn make_ties_plain(order: &mut [SortExpr], schema: &DFSchema) -> Result<()> {
-    make_plain(order.iter_mut().rev().skip(1).map(|key| &mut key.expr), schema)
+fn make_ties_canonical(order: &mut [SortExpr], schema: &DFSchema) -> Result<()> {
+    make_canonical(order.iter_mut().rev().skip(1).map(|key| &mut key.expr), schema)
 }
 
-/// Makes plain the doubles that an expression sorts or matches. DataFusion's comparisons and groups do so themselves.
-pub fn make_keys_plain(expr: &mut Expr, schema: &DFSchema) -> Result<()> {
+/// Makes canonical the doubles that an expression sorts or matches. DataFusion's comparisons and groups do so themselves.
+pub fn make_keys_canonical(expr: &mut Expr, schema: &DFSchema) -> Result<()> {
     match expr {
-        Expr::ScalarFunction(call) if call.name() == "nullif" => make_plain(&mut call.args, schema),
+        Expr::ScalarFunction(call) if call.name() == "nullif" => make_canonical(&mut call.args, schema),
         Expr::Case(case) if case.expr.is_some() => {
             let tests = case.when_then_expr.iter_mut().map(|(test, _)| test).chain(&mut case.expr);
-            make_plain(tests.map(|test| &mut **test), schema)
+            make_canonical(tests.map(|test| &mut **test), schema)
         }
-        Expr::AggregateFunction(call) => make_ties_plain(&mut call.params.order_by, schema),
+        Expr::AggregateFunction(call) => make_ties_canonical(&mut call.params.order_by, schema),
         Expr::WindowFunction(window) => {
             let order = window.params.order_by.iter_mut().map(|key| &mut key.expr);
-            make_plain(order.chain(&mut window.params.partition_by), schema)
+            make_canonical(order.chain(&mut window.params.partition_by), schema)
         }
         _ => Ok(()),
     }
 }
 
-pub fn make_sort_keys_plain(plan: &mut LogicalPlan, schema: &DFSchema) -> Result<()> {
+pub fn make_sort_keys_canonical(plan: &mut LogicalPlan, schema: &DFSchema) -> Result<()> {
     match plan {
-        LogicalPlan::Sort(sort) => make_ties_plain(&mut sort.expr, schema),
+        LogicalPlan::Sort(sort) => make_ties_canonical(&mut sort.expr, schema),
         _ => Ok(()),
     }
 }

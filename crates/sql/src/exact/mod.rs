@@ -3,20 +3,24 @@
 //! It is one analyzer rule, which runs before DataFusion's own. It goes through the plan from the leaves up, and through
 //! each expression from its operands up, so the types that it sees are final:
 //!
-//! 1. `operands` and `times` choose the types of an expression's operands, where DataFusion's choice would lose something.
+//! 1. `operands`, `times` and `ranges` choose the types of an expression's operands, where DataFusion's choice would lose something.
 //! 2. DataFusion casts the rest.
-//! 3. `arithmetic`, `casts`, `doubles` and `sums` put checked functions in place of those that wrap or round wrongly.
+//! 3. `arithmetic`, `casts`, `doubles`, `rounding` and `sums` put checked functions in place of those that wrap or round wrongly.
 //!
-//! Apart from that, `orders` refuses an `ORDER BY` that would have no effect, `frames` keeps rounding errors out of moving
-//! windows, `optimizer` holds back the rules that would change an answer, and `statistics` keeps scans from skipping NaN.
+//! Apart from that, `orders` refuses an `ORDER BY` that would have no effect, `intervals` refuses what would misjudge
+//! their lengths, `frames` keeps rounding errors out of moving windows, `optimizer` holds back the rules that would change
+//! an answer, and `statistics` keeps scans from skipping NaN.
 
 mod arithmetic;
 mod casts;
 mod doubles;
 mod frames;
+mod intervals;
 mod operands;
 mod optimizer;
 mod orders;
+mod ranges;
+mod rounding;
 mod statistics;
 mod sums;
 mod times;
@@ -36,13 +40,14 @@ pub use self::casts::Types;
 pub use self::frames::{covers_whole_partition, sliding_accumulator};
 pub use self::optimizer::rules as optimizer_rules;
 pub use self::statistics::NoSkippingByDoubles;
-pub use self::times::{check_in_calendar, extend_date_trunc};
-use crate::budget::{check_planning, checkpoint_arguments};
+pub use self::times::{check_in_calendar, extend_date_trunc, has_time_of_day};
+use crate::budget::{bound_operator, check_planning, checkpoint_arguments};
 
 /// The functions that the rule calls. A node needs them by name, to run part of another's plan.
 pub fn functions() -> (Vec<Arc<ScalarUDF>>, Vec<Arc<AggregateUDF>>) {
     let scalars =
         arithmetic::functions().chain(casts::functions()).chain(doubles::functions()).chain(times::functions());
+    let scalars = scalars.chain(rounding::functions()).chain(sums::list_functions());
     (scalars.collect(), sums::functions().collect())
 }
 
@@ -77,7 +82,7 @@ fn rewrite_plan(plan: LogicalPlan, outer: &[&DFSchema]) -> Result<LogicalPlan> {
     }
 
     let (schema, names) = (merge_schema(&plan.inputs()), NamePreserver::new(&plan));
-    let mut rewriter = Rewriter { schema: &schema, outer, has_decimal_inputs: Vec::new() };
+    let mut rewriter = Rewriter { schema: &schema, outer, is_in_decimal_calculation: Vec::new() };
     let mut rewrite = |expr: Expr| {
         let name = names.save(&expr);
         Ok(Transformed::yes(name.restore(expr.rewrite(&mut rewriter)?.data)))
@@ -85,18 +90,21 @@ fn rewrite_plan(plan: LogicalPlan, outer: &[&DFSchema]) -> Result<LogicalPlan> {
     let plan = plan.map_expressions(|expr| match expr {
         // With a name of its own, it would no longer be known as a grouping set.
         Expr::GroupingSet(_) => expr.map_children(&mut rewrite),
+        // Its arguments must still equal the keys, names and all.
+        Expr::AggregateFunction(ref call) if call.func.name() == "grouping" => expr.map_children(&mut rewrite),
         _ => rewrite(expr),
     });
     let mut plan = operands::unify_columns(plan?.data, &schema)?;
-    doubles::make_sort_keys_plain(&mut plan, &schema)?;
-    TypeCoercionRewriter::new(&schema).coerce_plan(plan)?.recompute_schema()
+    intervals::check_operator(&plan, &schema)?;
+    doubles::make_sort_keys_canonical(&mut plan, &schema)?;
+    ranges::separate_windows(TypeCoercionRewriter::new(&schema).coerce_plan(plan)?.recompute_schema()?)
 }
 
 struct Rewriter<'a> {
     schema: &'a DFSchema,
     outer: &'a [&'a DFSchema],
-    /// For each expression that is being rewritten, whether it has decimals that are not literals.
-    has_decimal_inputs: Vec<bool>,
+    /// For each expression that is being rewritten, whether it is all or part of a calculation with decimals.
+    is_in_decimal_calculation: Vec<bool>,
 }
 
 impl Rewriter<'_> {
@@ -113,13 +121,15 @@ impl TreeNodeRewriter for Rewriter<'_> {
 
     fn f_down(&mut self, expr: Expr) -> Result<Transformed<Expr>> {
         // This must be known before its operands have casts that the user did not write.
-        self.has_decimal_inputs.push(arithmetic::has_decimal_inputs(&expr, self.schema)?);
+        let is_part_of_one = self.is_in_decimal_calculation.last() == Some(&true);
+        self.is_in_decimal_calculation.push(is_part_of_one || arithmetic::is_decimal_calculation(&expr, self.schema)?);
         Ok(Transformed::no(expr))
     }
 
     fn f_up(&mut self, mut expr: Expr) -> Result<Transformed<Expr>> {
         check_planning()?;
-        let (schema, has_decimal_inputs) = (self.schema, self.has_decimal_inputs.pop().unwrap_or(true));
+        let schema = self.schema;
+        let is_in_decimal_calculation = self.is_in_decimal_calculation.pop() == Some(true);
         match &mut expr {
             Expr::ScalarSubquery(subquery) => self.rewrite_subquery(subquery)?,
             Expr::Exists(exists) => self.rewrite_subquery(&mut exists.subquery)?,
@@ -132,14 +142,18 @@ impl TreeNodeRewriter for Rewriter<'_> {
             }
             _ => {}
         }
+        intervals::check_expression(&expr, schema)?;
+        ranges::choose_types(&mut expr, schema)?;
         operands::unify_operands(&mut expr, schema)?;
-        arithmetic::choose_types(&mut expr, schema, has_decimal_inputs)?;
+        arithmetic::choose_types(&mut expr, schema, is_in_decimal_calculation)?;
         let expr = times::choose_types(expr, schema)?;
+        let expr = sums::make_list_totals_exact(expr, schema)?;
         let mut expr = TypeCoercionRewriter::new(schema).f_up(expr)?.data;
-        doubles::make_keys_plain(&mut expr, schema)?;
+        doubles::make_keys_canonical(&mut expr, schema)?;
         let expr = arithmetic::make_checked(expr, schema)?;
         let expr = casts::make_exact(expr, schema)?;
         let expr = sums::make_checked(expr, schema)?;
-        checkpoint_arguments(expr, schema).map(Transformed::yes)
+        let expr = rounding::make_exact(expr, schema)?;
+        checkpoint_arguments(bound_operator(expr), schema).map(Transformed::yes)
     }
 }

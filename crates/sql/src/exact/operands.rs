@@ -6,14 +6,15 @@
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::{DECIMAL128_MAX_PRECISION, DECIMAL256_MAX_PRECISION, DataType};
-use datafusion::common::{DFSchema, Result, ScalarValue};
+use datafusion::common::{DFSchema, Result, ScalarValue, plan_err};
 use datafusion::logical_expr::expr::{InSubquery, SetComparison};
 use datafusion::logical_expr::type_coercion::binary::type_union_coercion;
 use datafusion::logical_expr::{
-    Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, Operator, Projection, Subquery, Values, lit,
+    Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, Operator, Projection, SortExpr, Subquery, Values, lit,
 };
+use weirgate_table::json_rows::kind_name;
 
-use super::times;
+use super::{intervals, times};
 use crate::parameters::decimal;
 
 /// These functions give one of their arguments, or a list of them.
@@ -110,8 +111,26 @@ fn unify_numbers(operands: &mut [Operand<'_>], purpose: Purpose) -> Result<()> {
 }
 
 fn unify(mut operands: Vec<Operand<'_>>, purpose: Purpose) -> Result<()> {
+    let has_date = operands.iter().any(|operand| operand.kind == DataType::Date32);
+    if has_date && operands.iter().any(|operand| operand.kind.is_numeric()) {
+        return plan_err!("a date and a number have no type in common; a date goes in quotes, as in '2026-01-31'");
+    }
     unify_numbers(&mut operands, purpose)?;
-    times::unify(&mut operands, purpose)
+    times::unify(&mut operands, purpose)?;
+    match purpose {
+        // Those in lists and structs are left.
+        Purpose::Comparison => operands.iter().try_for_each(|it| intervals::refuse_type("a comparison", &it.kind)),
+        Purpose::Result => Ok(()),
+    }
+}
+
+/// Gives each key of an order or a partition a type that sorts as its values compare.
+fn unify_keys<'a>(keys: impl IntoIterator<Item = &'a mut Expr>, schema: &'a DFSchema) -> Result<()> {
+    keys.into_iter().try_for_each(|key| unify_all([key], schema, Purpose::Comparison))
+}
+
+fn keys_of(order: &mut [SortExpr]) -> impl Iterator<Item = &mut Expr> {
+    order.iter_mut().map(|key| &mut key.expr)
 }
 
 fn unify_all<'a>(exprs: impl IntoIterator<Item = &'a mut Expr>, schema: &'a DFSchema, purpose: Purpose) -> Result<()> {
@@ -173,14 +192,22 @@ pub fn unify_operands(expr: &mut Expr, schema: &DFSchema) -> Result<()> {
             unify_all(results.map(|result| &mut **result), schema, Purpose::Result)
         }
         Expr::ScalarFunction(call) if CHOOSING.contains(&call.name()) => {
-            unify_all(&mut call.args, schema, Purpose::Result)
+            let tests = usize::from(call.name() == "nvl2");
+            unify_all(call.args.iter_mut().skip(tests), schema, Purpose::Result)
         }
         Expr::ScalarFunction(call) if call.name().starts_with("array_") => {
             let operands =
                 call.args.iter_mut().map(|argument| Operand::new(argument, schema)).collect::<Result<Vec<_>>>()?;
-            unify(operands.into_iter().filter(|operand| !operand.kind.is_string()).collect(), Purpose::Result)
+            let mut operands = Vec::from_iter(operands.into_iter().filter(|operand| !operand.kind.is_string()));
+            unify_numbers(&mut operands, Purpose::Result)?;
+            times::unify(&mut operands, Purpose::Result)
         }
-        Expr::WindowFunction(window) if ["lag", "lead"].contains(&window.fun.name()) => {
+        Expr::AggregateFunction(call) => unify_keys(keys_of(&mut call.params.order_by), schema),
+        Expr::WindowFunction(window) => {
+            unify_keys(keys_of(&mut window.params.order_by).chain(&mut window.params.partition_by), schema)?;
+            if !["lag", "lead"].contains(&window.fun.name()) {
+                return Ok(());
+            }
             let [value, _, default] = &mut window.params.args[..] else { return Ok(()) };
             unify_all([&mut *value, &mut *default], schema, Purpose::Result)?;
             // DataFusion would cast the default to the type of the value, and so make 1.5 into 1.
@@ -217,6 +244,18 @@ fn retype_values(values: Values) -> Result<LogicalPlan> {
     LogicalPlanBuilder::values(rows)?.build()
 }
 
+/// Whether a cast could drop a fraction, or a time of day.
+fn would_be_cut(from: &DataType, to: &DataType) -> bool {
+    match (from, to) {
+        (DataType::Timestamp(..), DataType::Date32) => true,
+        (DataType::Timestamp(from, _), DataType::Timestamp(to, _)) => from > to,
+        _ => match (digits(from), digits(to)) {
+            (Some((_, from_places)), Some((_, to_places))) => from_places > to_places,
+            (_, to_digits) => from.is_floating() && to_digits.is_some(),
+        },
+    }
+}
+
 /// Casts the columns that one operator brings together, and the keys that it compares.
 pub fn unify_columns(mut plan: LogicalPlan, schema: &DFSchema) -> Result<LogicalPlan> {
     match &mut plan {
@@ -237,14 +276,18 @@ pub fn unify_columns(mut plan: LogicalPlan, schema: &DFSchema) -> Result<Logical
             let inputs = union.inputs.iter().zip(columns).map(|(input, columns)| with_columns(input, columns));
             union.inputs = inputs.collect::<Result<_>>()?;
         }
-        LogicalPlan::Sort(sort) => {
-            for key in &mut sort.expr {
-                unify_all([&mut key.expr], schema, Purpose::Comparison)?;
-            }
-        }
+        LogicalPlan::Sort(sort) => unify_keys(keys_of(&mut sort.expr), schema)?,
         // Its second part reads the rows so far with the types that they were planned with, so both parts keep those.
         LogicalPlan::RecursiveQuery(query) => {
             for part in [&mut query.static_term, &mut query.recursive_term] {
+                for (found, planned) in part.schema().fields().iter().zip(query.schema.fields()) {
+                    if would_be_cut(found.data_type(), planned.data_type()) {
+                        let (name, kind) = (planned.name(), kind_name(found.data_type()));
+                        return plan_err!(
+                            "column {name} of the recursive query comes to be {kind}; cast it to one type in both parts"
+                        );
+                    }
+                }
                 let planned = columns_of(part).into_iter().zip(query.schema.fields());
                 let columns = planned.map(|(column, field)| column.cast_to(field.data_type(), part.schema()));
                 *part = with_columns(part, columns.collect::<Result<_>>()?)?;

@@ -14,8 +14,8 @@ use datafusion::common::{DFSchema, Result, ScalarValue, plan_err};
 use datafusion::logical_expr::function::{AccumulatorArgs, StateFieldsArgs};
 use datafusion::logical_expr::utils::{AggregateOrderSensitivity, format_state_name};
 use datafusion::logical_expr::{
-    Accumulator, AggregateUDF, AggregateUDFImpl, EmitTo, Expr, GroupsAccumulator, ReversedUDAF, Signature, Volatility,
-    WindowFunctionDefinition,
+    Accumulator, AggregateUDF, AggregateUDFImpl, ColumnarValue, EmitTo, Expr, ExprSchemable, GroupsAccumulator,
+    ReversedUDAF, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility, WindowFunctionDefinition,
 };
 use foldhash::HashMap;
 
@@ -68,7 +68,7 @@ pub fn make_checked(mut expr: Expr, schema: &DFSchema) -> Result<Expr> {
             value.cast(&DataType::Int64)?;
             *function = SUM.clone();
         }
-        ("avg", DataType::Decimal128(..)) => *function = AVERAGE.clone(),
+        ("avg", DataType::Duration(_) | DataType::Decimal128(..)) => *function = AVERAGE.clone(),
         ("sum" | "avg", DataType::Decimal256(..)) => return plan_err!("sum and avg take decimals of up to 38 digits"),
         // The middle of two values needs one more place.
         ("median", DataType::Decimal128(digits @ ..37, places)) => {
@@ -114,20 +114,14 @@ struct Totals {
 }
 
 impl Totals {
-    fn new(kind: Kind, arguments: &AccumulatorArgs) -> Self {
-        let added_places = match (arguments.expr_fields[0].data_type(), arguments.return_type()) {
+    fn new(kind: Kind, value_type: &DataType, result_type: &DataType) -> Self {
+        let added_places = match (value_type, result_type) {
             (DataType::Decimal128(_, places), DataType::Decimal128(_, result_places)) => {
                 (result_places - places) as u32
             }
             _ => 0,
         };
-        Self {
-            kind,
-            added_places,
-            result_type: arguments.return_type().clone(),
-            totals: Vec::new(),
-            counts: Vec::new(),
-        }
+        Self { kind, added_places, result_type: result_type.clone(), totals: Vec::new(), counts: Vec::new() }
     }
 
     fn check(&self, has_overflowed: bool) -> Result<()> {
@@ -142,18 +136,16 @@ impl Totals {
     fn results(&self, totals: &[i128], counts: &[u64]) -> Result<ArrayRef> {
         let nulls = Some(NullBuffer::from_iter(counts.iter().map(|count| *count > 0)));
         let too_large = || overflow("a sum", &self.result_type);
+        let values = totals.iter().zip(counts).map(|(total, count)| match self.kind {
+            Kind::Sum => Some(*total),
+            Kind::Average => rounded_quotient(*total, self.added_places, i128::from(*count).max(1)),
+        });
         let DataType::Decimal128(digits, _) = self.result_type else {
-            let sums = totals.iter().map(|total| i64::try_from(*total).map_err(|_| too_large()));
-            return Ok(cast(&Int64Array::new(sums.collect::<Result<Vec<_>>>()?.into(), nulls), &self.result_type)?);
+            let wholes = values.map(|value| i64::try_from(value?).ok()).collect::<Option<Vec<_>>>();
+            return Ok(cast(&Int64Array::new(wholes.ok_or_else(too_large)?.into(), nulls), &self.result_type)?);
         };
-        let result = |(total, count): (&i128, &u64)| {
-            let value = match self.kind {
-                Kind::Sum => Some(*total),
-                Kind::Average => rounded_quotient(*total, self.added_places, i128::from(*count).max(1)),
-            };
-            value.filter(|value| Decimal128Type::is_valid_decimal_precision(*value, digits)).ok_or_else(too_large)
-        };
-        let values = totals.iter().zip(counts).map(result).collect::<Result<Vec<_>>>()?;
+        let fits = |value: &i128| Decimal128Type::is_valid_decimal_precision(*value, digits);
+        let values = values.map(|value| value.filter(fits)).collect::<Option<Vec<_>>>().ok_or_else(too_large)?;
         Ok(Arc::new(Decimal128Array::new(values.into(), nulls).with_data_type(self.result_type.clone())))
     }
 }
@@ -316,7 +308,7 @@ impl AggregateUDFImpl for Exact {
 
     fn return_type(&self, arguments: &[DataType]) -> Result<DataType> {
         match (self.kind, &arguments[0]) {
-            (Kind::Sum, whole @ (DataType::Int64 | DataType::Duration(_))) => Ok(whole.clone()),
+            (Kind::Sum, whole @ DataType::Int64) | (_, whole @ DataType::Duration(_)) => Ok(whole.clone()),
             (Kind::Sum, DataType::Decimal128(digits, places)) => {
                 Ok(DataType::Decimal128((digits + ADDED_DIGITS).min(DECIMAL128_MAX_PRECISION), *places))
             }
@@ -334,7 +326,7 @@ impl AggregateUDFImpl for Exact {
     }
 
     fn accumulator(&self, arguments: AccumulatorArgs) -> Result<Box<dyn Accumulator>> {
-        let mut totals = Totals::new(self.kind, &arguments);
+        let mut totals = Totals::new(self.kind, arguments.expr_fields[0].data_type(), arguments.return_type());
         totals.make_room(1);
         Ok(Box::new(Total { totals, seen: arguments.is_distinct.then(HashMap::default) }))
     }
@@ -344,7 +336,7 @@ impl AggregateUDFImpl for Exact {
     }
 
     fn create_groups_accumulator(&self, arguments: AccumulatorArgs) -> Result<Box<dyn GroupsAccumulator>> {
-        Ok(Box::new(Totals::new(self.kind, &arguments)))
+        Ok(Box::new(Totals::new(self.kind, arguments.expr_fields[0].data_type(), arguments.return_type())))
     }
 
     fn reverse_expr(&self) -> ReversedUDAF {
@@ -353,5 +345,69 @@ impl AggregateUDFImpl for Exact {
 
     fn order_sensitivity(&self) -> AggregateOrderSensitivity {
         AggregateOrderSensitivity::Insensitive
+    }
+}
+
+/// This is `array_sum` or `array_avg` of exact numbers, which DataFusion would add as doubles.
+#[derive(Debug, PartialEq, Eq, Hash)]
+struct OfList(Exact);
+
+fn list_function(kind: Kind) -> Arc<ScalarUDF> {
+    Arc::new(OfList(Exact { kind, signature: Signature::any(1, Volatility::Immutable) }).into())
+}
+
+pub fn list_functions() -> impl Iterator<Item = Arc<ScalarUDF>> {
+    [Kind::Sum, Kind::Average].into_iter().map(list_function)
+}
+
+/// Replaces `array_sum` or `array_avg` with a function that gives what `sum` or `avg` of the items would.
+pub fn make_list_totals_exact(expr: Expr, schema: &DFSchema) -> Result<Expr> {
+    let Expr::ScalarFunction(call) = &expr else { return Ok(expr) };
+    let (kind, list) = match (call.name(), &call.args[..]) {
+        ("array_sum", [list]) => (Kind::Sum, list),
+        ("array_avg", [list]) => (Kind::Average, list),
+        _ => return Ok(expr),
+    };
+    let DataType::List(item) = list.get_type(schema)? else { return Ok(expr) };
+    let list = match item.data_type() {
+        DataType::Decimal128(..) => list.clone(),
+        integer if integer.is_integer() && kind == Kind::Sum => {
+            list.clone().cast_to(&DataType::new_list(DataType::Int64, true), schema)?
+        }
+        _ => return Ok(expr),
+    };
+    Ok(list_function(kind).call(vec![list]))
+}
+
+impl ScalarUDFImpl for OfList {
+    fn name(&self) -> &str {
+        match self.0.kind {
+            Kind::Sum => "checked_array_sum",
+            Kind::Average => "checked_array_avg",
+        }
+    }
+
+    fn signature(&self) -> &Signature {
+        &self.0.signature
+    }
+
+    fn return_type(&self, arguments: &[DataType]) -> Result<DataType> {
+        match &arguments[0] {
+            DataType::List(item) => self.0.return_type(std::slice::from_ref(item.data_type())),
+            _ => plan_err!("{} is not for queries; use array_sum or array_avg", self.name()),
+        }
+    }
+
+    fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Result<ColumnarValue> {
+        let lists = call.args[0].to_array(call.number_rows)?;
+        let lists = lists.as_list::<i32>();
+        let mut totals = Totals::new(self.0.kind, &lists.value_type(), call.return_type());
+        totals.make_room(lists.len());
+        for (row, items) in lists.iter().enumerate() {
+            let Some(items) = items else { continue };
+            let groups = vec![row; items.len()];
+            totals.update_batch(&[items], &groups, None, lists.len())?;
+        }
+        totals.evaluate(EmitTo::All).map(ColumnarValue::Array)
     }
 }

@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock};
 
 use datafusion::arrow::array::{ArrayRef, AsArray, Decimal128Array, Int64Array, make_array};
 use datafusion::arrow::compute::{cast, try_binary};
-use datafusion::arrow::datatypes::DataType::{self, Date32, Duration, Int64, Interval, Timestamp};
+use datafusion::arrow::datatypes::DataType::{self, Date32, Duration, Int32, Int64, Interval, Timestamp};
 use datafusion::arrow::datatypes::TimeUnit::{self, Microsecond, Millisecond, Nanosecond, Second};
 use datafusion::arrow::datatypes::{
     Decimal128Type, FieldRef, Int64Type, IntervalMonthDayNano, IntervalMonthDayNanoType, IntervalUnit,
@@ -16,10 +16,10 @@ use datafusion::common::tree_node::TreeNode;
 use datafusion::common::{DFSchema, Result, ScalarValue, exec_err, plan_err};
 use datafusion::logical_expr::{
     BinaryExpr, Cast, ColumnarValue, Expr, ExprSchemable, Operator, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl,
-    Signature, TryCast, Volatility,
+    Signature, TryCast, Volatility, cast as cast_expr, lit, try_cast,
 };
 
-use super::casts::asks_for_nanoseconds;
+use super::casts::{self, asks_for_nanoseconds};
 use super::operands::{Operand, Purpose};
 use crate::wrapping::{Wrapper, wrap};
 
@@ -29,6 +29,8 @@ const DAYS_A_MONTH: i128 = 30;
 const SECONDS_IN_400_YEARS: i64 = 146_097 * SECONDS_A_DAY;
 /// A time can be written if it is no further than this from 1970, which is 250,000 years.
 const CALENDAR_SECONDS: i64 = 625 * SECONDS_IN_400_YEARS;
+/// The seconds of a time in the calendar have at most so many digits.
+const SECONDS_DIGITS: u8 = CALENDAR_SECONDS.ilog10() as u8 + 1;
 /// These take a timestamp, and DataFusion would make a date into nanoseconds for them.
 const TAKING_TIMESTAMPS: [&str; 4] = ["date_trunc", "date_bin", "to_local_time", "timezone"];
 
@@ -74,7 +76,23 @@ fn fits_nanoseconds(operand: &Operand<'_>) -> bool {
         || operand.expr.exists(|part| Ok(is_now(part))).unwrap_or(false) && operand.expr.column_refs().is_empty()
 }
 
-/// Casts dates, timestamps and text that meet a timestamp to one type, and makes intervals comparable.
+/// Whether an operand is text that a cast to a date could cut a time of day off.
+fn may_have_time_of_day(operand: &Operand<'_>, purpose: Purpose) -> bool {
+    match operand.expr.as_literal() {
+        Some(constant) => has_time_of_day(constant),
+        None => operand.kind.is_string() && purpose == Purpose::Comparison,
+    }
+}
+
+/// Whether a text is a time other than midnight.
+pub fn has_time_of_day(text: &ScalarValue) -> bool {
+    let day = SECONDS_A_DAY * units_a_second(Microsecond);
+    let time = text.cast_to(&Timestamp(Microsecond, None));
+    text.data_type().is_string()
+        && matches!(time, Ok(ScalarValue::TimestampMicrosecond(Some(time), _)) if time % day != 0)
+}
+
+/// Casts dates, timestamps and text that meet a time of day to one type, and makes intervals comparable.
 pub fn unify(operands: &mut [Operand<'_>], purpose: Purpose) -> Result<()> {
     if purpose == Purpose::Comparison && operands.iter().any(|operand| matches!(operand.kind, Interval(_))) {
         for operand in operands {
@@ -88,7 +106,9 @@ pub fn unify(operands: &mut [Operand<'_>], purpose: Purpose) -> Result<()> {
     let is_time = |kind: &DataType| matches!(kind, Timestamp(..) | Date32 | DataType::Null) || kind.is_string();
     let zones =
         || operands.iter().filter_map(|operand| if let Timestamp(_, zone) = &operand.kind { Some(zone) } else { None });
-    if zones().next().is_none() || !operands.iter().all(|operand| is_time(&operand.kind)) {
+    let date_meets_time = operands.iter().any(|operand| operand.kind == Date32)
+        && operands.iter().any(|operand| may_have_time_of_day(operand, purpose));
+    if zones().next().is_none() && !date_meets_time || !operands.iter().all(|operand| is_time(&operand.kind)) {
         return Ok(());
     }
     let zone = zones().flatten().next().cloned();
@@ -103,7 +123,7 @@ pub fn unify(operands: &mut [Operand<'_>], purpose: Purpose) -> Result<()> {
     operands.iter_mut().try_for_each(|operand| operand.cast(&Timestamp(unit, zone.clone())))
 }
 
-/// Gives the type for a cast to a plain `TIMESTAMP`: nanoseconds only if the value has them.
+/// Gives the type for a cast to a `TIMESTAMP` with no precision: nanoseconds only if the value has them.
 fn cast_target(value: &Expr, target: &FieldRef, schema: &DFSchema) -> Result<Option<DataType>> {
     let Timestamp(Nanosecond, zone) = target.data_type() else { return Ok(None) };
     let source = value.get_type(schema)?;
@@ -111,12 +131,12 @@ fn cast_target(value: &Expr, target: &FieldRef, schema: &DFSchema) -> Result<Opt
         Some(nanoseconds) => coarsest_unit_for(nanoseconds) == Nanosecond,
         None => matches!(source, Timestamp(Nanosecond, _)),
     };
-    let stays = has_nanoseconds || source.is_numeric() || asks_for_nanoseconds(target);
+    let stays = has_nanoseconds || asks_for_nanoseconds(target);
     Ok((!stays).then(|| Timestamp(Microsecond, zone.clone())))
 }
 
 /// Makes a date or a timestamp fine enough for what is added to it.
-fn make_room_for(length: &Operand<'_>, time: &mut Operand<'_>) -> Result<()> {
+pub fn make_room_for(length: &Operand<'_>, time: &mut Operand<'_>) -> Result<()> {
     let constant = match length.expr.as_literal() {
         Some(ScalarValue::IntervalMonthDayNano(Some(interval))) => Some(interval.nanoseconds),
         _ => None,
@@ -135,24 +155,62 @@ fn make_room_for(length: &Operand<'_>, time: &mut Operand<'_>) -> Result<()> {
     }
 }
 
+/// Gives a number of seconds since 1970 as a timestamp. DataFusion would take most numbers for nanoseconds.
+fn from_seconds(seconds: &Expr, target: &DataType, is_lenient: bool, schema: &DFSchema) -> Result<Expr> {
+    let convert = if is_lenient { try_cast } else { cast_expr };
+    let unit = if let Timestamp(unit, _) = target { *unit } else { Second };
+    let places = units_a_second(unit).ilog10() as u8;
+    let seconds = convert(seconds.clone(), DataType::Decimal128(SECONDS_DIGITS + places, places as i8));
+    let scale = ScalarValue::Decimal128(Some(units_a_second(unit).into()), places + 1, 0);
+    let count = casts::make_exact(seconds, schema)? * lit(scale);
+    Ok(convert(convert(count, Int64), target.clone()))
+}
+
+/// Gives the exact form of a cast from or to a time, or `None` if it needs no other.
+fn exact_cast(value: &Expr, field: &mut FieldRef, is_lenient: bool, schema: &DFSchema) -> Result<Option<Expr>> {
+    let source = value.get_type(schema)?;
+    if matches!(source, Timestamp(..) | Duration(_)) && field.data_type().is_numeric() {
+        return plan_err!("a time or an interval cast to a number has no unit; extract(epoch FROM x) gives seconds");
+    }
+    let counts_seconds = source.is_numeric() && matches!(field.data_type(), Timestamp(Nanosecond, _));
+    if let Some(target) = cast_target(value, field, schema)?.filter(|_| !counts_seconds) {
+        *field = Arc::new(field.as_ref().clone().with_data_type(target));
+    }
+    if let (true, Timestamp(_, zone)) = (counts_seconds, field.data_type()) {
+        let unit = if asks_for_nanoseconds(field) { Nanosecond } else { Microsecond };
+        return from_seconds(value, &Timestamp(unit, zone.clone()), is_lenient, schema).map(Some);
+    }
+    // As a constant, its range and its unit can be seen.
+    let constant = value.as_literal().filter(|_| field.data_type().is_temporal());
+    Ok(constant.and_then(|constant| constant.cast_to(field.data_type()).ok()).map(lit))
+}
+
+/// Gives a date plus or minus a number of days. DataFusion would wrap the days, and take no more than 292 years of them.
+fn with_days(left: &Operand<'_>, operator: Operator, right: &Operand<'_>) -> Option<Expr> {
+    let is_date_and_days = left.kind == Date32 && right.kind.is_integer()
+        || operator == Operator::Plus && left.kind.is_integer() && right.kind == Date32;
+    let days = |operand: &Operand<'_>| Box::new(cast_expr(cast_expr(operand.expr.clone(), Int32), Int64));
+    let sum = || Expr::BinaryExpr(BinaryExpr::new(days(left), operator, days(right)));
+    is_date_and_days.then(|| cast_expr(cast_expr(sum(), Int32), Date32))
+}
+
 /// Chooses the units of the times that an expression takes or makes.
 pub fn choose_types(mut expr: Expr, schema: &DFSchema) -> Result<Expr> {
     if is_now(&expr) {
         return expr.cast_to(&Timestamp(Microsecond, Some("UTC".into())), schema);
     }
+    let is_lenient = matches!(expr, Expr::TryCast(_));
     match &mut expr {
         Expr::Cast(Cast { expr: value, field }) | Expr::TryCast(TryCast { expr: value, field }) => {
-            if let Some(target) = cast_target(value, field, schema)? {
-                *field = Arc::new(field.as_ref().clone().with_data_type(target));
-            }
-            // As a constant, its range and its unit can be seen.
-            let constant = value.as_literal().filter(|_| field.data_type().is_temporal());
-            if let Some(Ok(time)) = constant.map(|constant| constant.cast_to(field.data_type())) {
-                return Ok(Expr::Literal(time, None));
+            if let Some(exact) = exact_cast(value, field, is_lenient, schema)? {
+                return Ok(exact);
             }
         }
-        Expr::BinaryExpr(BinaryExpr { left, op: Operator::Plus | Operator::Minus, right }) => {
+        Expr::BinaryExpr(BinaryExpr { left, op: op @ (Operator::Plus | Operator::Minus), right }) => {
             let mut both = [Operand::new(left, schema)?, Operand::new(right, schema)?];
+            if let Some(date) = with_days(&both[0], *op, &both[1]) {
+                return Ok(date);
+            }
             unify(&mut both, Purpose::Result)?;
             let [left, right] = &mut both;
             make_room_for(right, left)?;
@@ -166,25 +224,17 @@ pub fn choose_types(mut expr: Expr, schema: &DFSchema) -> Result<Expr> {
                 }
             }
         }
-        Expr::ScalarFunction(call) if ["greatest", "least", "nullif"].contains(&call.name()) => {
-            refuse_intervals(call.func.name(), &call.args, schema)?
-        }
-        Expr::AggregateFunction(call) if ["min", "max"].contains(&call.func.name()) => {
-            refuse_intervals(call.func.name(), &call.params.args, schema)?
+        // DataFusion would make 1.005 seconds 1.004999999.
+        Expr::ScalarFunction(call) if call.name() == "to_timestamp" => {
+            if let [seconds] = &call.args[..]
+                && seconds.get_type(schema)?.is_floating()
+            {
+                return from_seconds(seconds, &Timestamp(Microsecond, Some("UTC".into())), false, schema);
+            }
         }
         _ => {}
     }
     Ok(expr)
-}
-
-/// These functions would take a day for more than 25 hours.
-fn refuse_intervals(function: &str, arguments: &[Expr], schema: &DFSchema) -> Result<()> {
-    for argument in arguments {
-        if let Interval(_) = argument.get_type(schema)? {
-            return plan_err!("{function} cannot compare intervals; give it extract(epoch FROM interval)");
-        }
-    }
-    Ok(())
 }
 
 /// Fails if an answer's column has a date or a time that is beyond the calendar, and so cannot be written.

@@ -206,19 +206,6 @@ impl Visitor for Checker {
 
     fn pre_visit_expr(&mut self, expr: &Expr) -> Flow {
         match expr {
-            Expr::Function(function) => {
-                let Function {
-                    parameters,
-                    name: _,
-                    uses_odbc_syntax: _,
-                    args: _,
-                    within_group: _,
-                    filter: _,
-                    null_treatment: _,
-                    over: _,
-                } = function;
-                refuse_any([(*parameters != FunctionArguments::None, "call with two lists of arguments")])
-            }
             Expr::Collate { .. } => {
                 Break("there is no COLLATE: text is in the order of its code points; try lower(text)".into())
             }

@@ -1,5 +1,6 @@
 //! This module reads a query, and checks and rewrites it as text, before DataFusion plans it. Start at [`parse`].
 
+mod calls;
 mod clauses;
 mod labels;
 mod limits;
@@ -73,8 +74,9 @@ fn without_describe(statement: Statement) -> Parsed {
     }
 }
 
-fn check_and_rewrite(query: &mut ast::Statement) -> Flow {
+fn check_and_rewrite(query: &mut ast::Statement, session: &SessionState) -> Flow {
     limits::check(query)?;
+    calls::check(query, session)?;
     clauses::check(query)?;
     labels::add(query);
     row_values::expand(query)?;
@@ -92,7 +94,7 @@ pub fn parse(sql: &str, session: &SessionState) -> Result<Parsed> {
         let only_reads = "SQL here only reads: SELECT, EXPLAIN, DESCRIBE and SHOW TABLES. Rows come from `weirgate produce`, \
                           and `weirgate table create` makes a table";
         let query = query_in(&mut parsed.statement).ok_or_else(|| Error::invalid(only_reads))?;
-        match check_and_rewrite(query) {
+        match check_and_rewrite(query, session) {
             Flow::Break(refusal) => Err(Error::invalid(refusal)),
             Flow::Continue(()) => Ok(parsed),
         }

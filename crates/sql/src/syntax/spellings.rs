@@ -111,6 +111,27 @@ fn length_of(kind: &DataType) -> Option<u64> {
     }
 }
 
+/// DataFusion's `ANY` of a list is false where a null makes it unknown. Its `IN` and `ALL` are right.
+fn without_any(expr: &Expr) -> Option<Expr> {
+    use BinaryOperator::{Eq, Gt, GtEq, Lt, LtEq, NotEq};
+    let Expr::AnyOp { left, compare_op, right, .. } = expr else { return None };
+    let opposite = match (compare_op, &**right) {
+        (_, Expr::Subquery(_)) => return None,
+        (Eq, Expr::Array(list)) if !list.elem.is_empty() => {
+            return Some(Expr::InList { expr: left.clone(), list: list.elem.clone(), negated: false });
+        }
+        (Eq, _) => NotEq,
+        (NotEq, _) => Eq,
+        (Lt, _) => GtEq,
+        (LtEq, _) => Gt,
+        (Gt, _) => LtEq,
+        (GtEq, _) => Lt,
+        _ => return None,
+    };
+    let all = Expr::AllOp { left: left.clone(), compare_op: opposite, right: right.clone() };
+    Some(Expr::UnaryOp { op: UnaryOperator::Not, expr: Box::new(all) })
+}
+
 impl VisitorMut for Respeller {
     type Break = String;
 
@@ -126,7 +147,7 @@ impl VisitorMut for Respeller {
     }
 
     fn post_visit_expr(&mut self, expr: &mut Expr) -> Flow {
-        if let Some(respelt) = digits_of(expr).and_then(number) {
+        if let Some(respelt) = digits_of(expr).and_then(number).or_else(|| without_any(expr)) {
             *expr = respelt;
         }
         // A cast to `VARCHAR(n)` keeps the first n characters.

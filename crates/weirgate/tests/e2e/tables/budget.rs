@@ -54,6 +54,9 @@ fn a_query_that_is_too_large_to_plan_is_refused() {
         (chain("value", "struct(s, s, s, s)"), 2, "structs of structs"),
         (chain("value", "[[[[[[[[[[s]]]]]]]]]]"), 2, "levels of lists"),
         (chain("value", &format!("s{}", " + 1".repeat(100))), 2, "300 deep"),
+        (format!("SELECT {}1{}", "position(".repeat(40), ")".repeat(40)), 2, "use strpos"),
+        (format!("SELECT {}true{}", "(true = ALL([".repeat(12), "]))".repeat(12)), 2, "written out"),
+        (format!("SELECT 1 IN (1{0}) AS a GROUP BY 1{0}", ",1".repeat(20_000)), 2, "written out"),
     ] {
         site.sql(&sql, "").exits(status, saying);
     }
@@ -132,11 +135,30 @@ fn a_query_stops_at_its_timeout_whatever_it_is_doing() {
         "SELECT count(*) FROM range(200000) a JOIN range(200000) b ON a.value + b.value < 0",
         "SELECT max(m) FROM (SELECT median(value) OVER (ORDER BY value ROWS 100000 PRECEDING) AS m FROM range(1000000))",
         "WITH RECURSIVE r(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM r) SELECT count(*) FROM r",
+        "SELECT regexp_count(repeat('A', 200000), '.*[^A-Z]|[A-Z]')",
+        "SELECT count(*) FROM range(10000000) WHERE 'x' ILIKE '%é_' || value || repeat('é_', 500)",
+        "SELECT max(ltrim(repeat('é', 1000) || value, repeat('b', 1000) || 'é')) FROM range(10000000)",
         &format!("SELECT value{} FROM range(10)", " + 1 - 2".repeat(120)),
     ] {
         site.sql(sql, "--timeout 300ms").exits(1, "did not end within 300ms");
         wait_until_no_query_runs(&site);
     }
+}
+
+#[test]
+fn one_row_that_could_not_be_stopped_in_time_is_refused() {
+    let site = Site::embedded();
+    for call in [
+        "regexp_count(repeat('A', 200000), '.*[^A-Z]|[A-Z]')",
+        "repeat('a', 5000000) ~ '(.*a){200}b'",
+        "repeat('a', 5000000) LIKE '%' || repeat('a_', 1000) || 'b%'",
+        "ltrim(repeat('é', 1000000), repeat('b', 1000000) || 'é')",
+        "levenshtein(repeat('a', 1000000), repeat('b', 1000000))",
+    ] {
+        site.sql(&format!("SELECT {call}"), "").exits(2, "would take too long");
+    }
+    let ordinary = r"SELECT length(regexp_replace(repeat('ab ', 20000), '\s+', '', 'g'))";
+    assert_eq!(site.rows(ordinary), json!([[40_000]]));
 }
 
 #[test]

@@ -69,6 +69,10 @@ fn answers_are_printed_for_people_and_spreadsheets_and_take_parameters() {
         ("s = $1", "7", json!([[3]])),
         ("n < $1", "-1.49", json!([[0]])),
         ("day = $1", "2026-01-31", json!([[1]])),
+        ("day < $1", "2026-01-31T10:00:00", json!([[1]])),
+        ("day = $1", "2026-01-31T10:00:00", json!([])),
+        ("n * (1 - $1) = 93", "0.07", json!([[1]])),
+        ("s LIKE $1 || '%'", "00", json!([[2]])),
         ("_offset > $1", "2.5", json!([[3]])),
         ("s = $1", "'OR''='", json!([])),
     ] {

@@ -1,0 +1,82 @@
+//! Rounds doubles by the digits that they print as. DataFusion multiplies by a power of ten first, which cuts 0.29 to 0.28.
+
+use std::sync::{Arc, LazyLock};
+
+use datafusion::arrow::array::{AsArray, Float64Array};
+use datafusion::arrow::compute::binary;
+use datafusion::arrow::datatypes::{DataType, Float64Type, Int64Type};
+use datafusion::common::{DFSchema, Result};
+use datafusion::logical_expr::{ColumnarValue, Expr, ExprSchemable, ScalarUDF, Volatility, create_udf};
+
+/// From here on, a double has no fraction.
+const WHOLE_FROM: f64 = (1u64 << 52) as f64;
+
+#[derive(Clone, Copy)]
+enum Direction {
+    /// A half goes away from zero.
+    Nearest,
+    TowardZero,
+}
+
+fn round_to(value: f64, places: i64, direction: Direction) -> f64 {
+    let power = 10f64.powi(places.unsigned_abs().min(f64::MAX_10_EXP as u64) as i32);
+    // Both operands are exact, so this gives the very double that those digits are read as.
+    let value_of = |units: f64| if places < 0 { units * power } else { units / power };
+    let size = value.abs();
+    let units = if places < 0 { size / power } else { size * power };
+    if units >= WHOLE_FROM || units.is_nan() {
+        return value;
+    }
+    let units = match direction {
+        Direction::Nearest if size >= value_of(units.floor() + 0.5) => units.floor() + 1.0,
+        Direction::Nearest => units.floor(),
+        Direction::TowardZero if size < value_of(units.round()) => units.round() - 1.0,
+        Direction::TowardZero => units.round(),
+    };
+    if units == 0.0 { 0.0 } else { value_of(units).copysign(value) }
+}
+
+fn function(name: &str, direction: Direction) -> Arc<ScalarUDF> {
+    let apply = move |arguments: &[ColumnarValue]| {
+        let arrays = ColumnarValue::values_to_arrays(arguments)?;
+        let (values, places) = (arrays[0].as_primitive::<Float64Type>(), arrays[1].as_primitive::<Int64Type>());
+        let rounded: Float64Array = binary(values, places, |value, places| round_to(value, places, direction))?;
+        Ok(ColumnarValue::Array(Arc::new(rounded)))
+    };
+    let arguments = vec![DataType::Float64, DataType::Int64];
+    Arc::new(create_udf(name, arguments, DataType::Float64, Volatility::Immutable, Arc::new(apply)))
+}
+
+static ROUND: LazyLock<Arc<ScalarUDF>> = LazyLock::new(|| function("round_double", Direction::Nearest));
+static TRUNC: LazyLock<Arc<ScalarUDF>> = LazyLock::new(|| function("trunc_double", Direction::TowardZero));
+
+pub fn functions() -> impl Iterator<Item = Arc<ScalarUDF>> {
+    [ROUND.clone(), TRUNC.clone()].into_iter()
+}
+
+/// Replaces `round` or `trunc` of a double to some places.
+pub fn make_exact(expr: Expr, schema: &DFSchema) -> Result<Expr> {
+    let Expr::ScalarFunction(call) = &expr else { return Ok(expr) };
+    let (function, value, places) = match (call.name(), &call.args[..]) {
+        ("round", [value, places]) => (&ROUND, value, places),
+        ("trunc", [value, places]) => (&TRUNC, value, places),
+        _ => return Ok(expr),
+    };
+    if value.get_type(schema)? != DataType::Float64 {
+        return Ok(expr);
+    }
+    Ok(function.call(vec![value.clone(), places.clone().cast_to(&DataType::Int64, schema)?]))
+}
+
+#[test]
+fn a_double_is_rounded_as_the_decimal_that_it_prints_as() {
+    for thousandths in (-30_000i64..30_000).chain(999_999_999_000..1_000_000_001_000) {
+        let value = thousandths as f64 / 1000.0;
+        let nearest = (thousandths + 5 * thousandths.signum()) / 10;
+        assert_eq!(round_to(value, 2, Direction::Nearest), nearest as f64 / 100.0, "{value}");
+        assert_eq!(round_to(value, 2, Direction::TowardZero), (thousandths / 10) as f64 / 100.0, "{value}");
+    }
+    let cases = [(1250.0, -2), (1e300, 400), (1e300, -400), (f64::INFINITY, 2), (0.0, 400)];
+    let rounded = cases.map(|(value, places)| round_to(value, places, Direction::Nearest));
+    assert_eq!(rounded, [1300.0, 1e300, 0.0, f64::INFINITY, 0.0]);
+}
