@@ -185,11 +185,24 @@ fn a_total_row_is_named_and_can_be_left_out() {
     }
     let sections = "item;price\na;1,5\nb;2\nSubtotal;3,5\nc;4\nd;5\nSubtotal;9\nTotal;12,5\n";
     assert_eq!(values(sections, with(TotalRow::Skip)).len(), 4);
+    let regions =
+        "region,item,n\nEast,a,10.5\nEast,b,20\nEast Total,,30.5\nWest,a,5\nWest Total,,5\nGrand Total,,35.5\n";
+    assert_eq!(values(regions, with(TotalRow::Skip)).len(), 3);
+    for summary in ["item,n\nTotal,3\na,1\nb,2\n", "item,n\na,1\nb,2\nAverage,1.5\n"] {
+        assert!(notes(summary, csv()).contains("remove it if it is a summary"), "{summary}");
+    }
     for no_total in
         ["name,n\na,1\nb,2\nc,3\n", "id,name,note\n1,a,x\n2,b,y\n3,c,\n", "firm,n\nShell,1\nTotal,7\nEni,2\n"]
     {
         assert_eq!(values(no_total, csv()).len(), 3);
     }
+}
+
+#[test]
+fn labelled_titles_are_left_out_however_they_are_padded() {
+    let padded = "Account:,12345678,\nCurrency:,GBP,\n,,\nday,item,n\nMon,pen,1\n";
+    assert_eq!(values(padded, csv()), [r#"{"day":"Mon","item":"pen","n":"1"}"#]);
+    assert_eq!(values("Account:,12345678\n,\nitem,n\npen,1\n", csv()), [r#"{"item":"pen","n":"1"}"#]);
 }
 
 #[test]

@@ -8,7 +8,8 @@ use regex::Regex;
 use weirgate_api::{Error, text};
 
 const MESSAGE_BYTES: usize = 600;
-const JSON_ADVICE: &str = "for part of a JSON column, use json_text(column, 'a.b')";
+const JSON_ADVICE: &str =
+    "for part of a JSON column, use json_text(column, 'a.b'), and for a field of a struct, column.field";
 const SUBQUERY: &str = "this subquery refers to the outer query in a way that cannot be run; compare with = and use \
                         aggregates alone, or join and pick a row with QUALIFY row_number() OVER (...) = 1";
 
@@ -31,7 +32,7 @@ const REWORDINGS: &[(&str, &str)] = &[
     ),
     (
         r"representable i64 range|[Tt]imestamp.* out of range|nanosecond.*[Oo]verflow|Overflow converting|represented as nanoseconds",
-        "a time is out of range; to_timestamp, date_bin and series reach only from 1677 to 2262, so use a cast to TIMESTAMP, to_timestamp_millis or date_trunc",
+        "a time is out of range; to_timestamp, date_bin and series reach only from 1677 to 2262, so use to_timestamp_millis for milliseconds, a cast for text, or date_trunc",
     ),
     (r"single SQL statement", "give one statement; `weirgate sql` takes several on its standard input"),
     (
@@ -47,6 +48,10 @@ const REWORDINGS: &[(&str, &str)] = &[
         "$1 cannot take $2; cast it, as in CAST(x AS DOUBLE)",
     ),
     (
+        r"operation Decimal128\(.*?\) \* Decimal128",
+        "a product of decimals would have more than 38 places; round its factors, as in round(x, 8), or cast one to DOUBLE",
+    ),
+    (
         r"(?:Interval|Duration)\(\w+\) [*/] | [*/] (?:Interval|Duration)\(",
         "an interval cannot be multiplied or divided; work with its seconds, from extract(epoch FROM interval)",
     ),
@@ -54,6 +59,13 @@ const REWORDINGS: &[(&str, &str)] = &[
         r"(?:Cannot coerce arithmetic expression|Cannot infer common \w+ type for .*?operation|Cannot get result type for \w+ operation) (.*?)(?: to valid types|:|$)",
         "there is no operation $1; cast one side",
     ),
+    (
+        r"Cannot cast string ('.*') to value of U?Int\d+ type",
+        "$1 is text that is no integer; TRY_CAST(text AS DOUBLE) takes fractions, and gives null for what is no number",
+    ),
+    (r"COUNT DISTINCT with multiple", "to count pairs, write count(DISTINCT (a, b))"),
+    (r"common type to coerce (.*?) and .* in I?LIKE", "LIKE takes text, not $1; cast it, as in x::TEXT"),
+    (r"Cannot automatically convert Struct", "a struct is not text; for one of its fields, write column.field"),
     (r"Cannot cast string ('.*') to value of (.*) type", "$1 is not $2; TRY_CAST gives null for such a value"),
     (
         r"Error parsing timestamp from ('.*') using format ('.*'):",

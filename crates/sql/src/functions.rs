@@ -1,21 +1,24 @@
-//! The functions that weirgate adds to DataFusion's, and a check of the patterns of `to_char`.
+//! The functions that weirgate adds to DataFusion's, and its amendments to `to_char` and `regexp_replace`.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use datafusion::arrow::array::{AsArray, StringViewArray};
 use datafusion::arrow::datatypes::DataType::{self, Utf8View};
 use datafusion::arrow::datatypes::TimeUnit;
-use datafusion::common::{Result, exec_err};
+use datafusion::common::{Result, ScalarValue, exec_err};
 use datafusion::logical_expr::{ColumnarValue, ScalarFunctionArgs, ScalarUDF, Signature, Volatility, create_udf};
 use md5::{Digest, Md5};
+use regex::{Captures, Regex};
 use weirgate_api::text::cut;
 use weirgate_table::json::{Value, each_part};
 use weirgate_table::json_rows::kind_name;
 
+use crate::budget::texts;
 use crate::wrapping::{Wrapper, wrap};
 
 pub fn amend(functions: &mut Vec<Arc<ScalarUDF>>) {
     wrap(functions, &["to_char"], PatternCheck(Signature::any(2, Volatility::Immutable)));
+    wrap(functions, &["regexp_replace"], DollarsAsText);
     let sha256 = |bytes: &[u8]| ring::digest::digest(&ring::digest::SHA256, bytes).as_ref().to_vec();
     let added =
         [json_text(), hash_function("md5", |bytes| Md5::digest(bytes).to_vec()), hash_function("sha256", sha256)];
@@ -66,6 +69,40 @@ impl Wrapper for PatternCheck {
             }
         }
         to_char.invoke_with_args(call)
+    }
+}
+
+/// `regexp_replace` takes any `$` of a replacement for the name of a group, and puts nothing there if it has none. With this,
+/// `$1` and `${name}` are groups only if the pattern has some, and `$$` and any other `$` are a dollar sign.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+struct DollarsAsText;
+
+fn escape_dollars(replacement: &str, pattern: &str) -> String {
+    static DOLLAR: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\$(\$|\{\w+\}|[0-9]+)?").expect("it is constant"));
+    let groups = 1..=pattern.matches('(').count();
+    let escape = |found: &Captures| match &found[0][1..] {
+        "" | "$" => "$$".to_owned(),
+        name if name.starts_with('{') && !groups.is_empty() => format!("${name}"),
+        number if number.parse().is_ok_and(|number| groups.contains(&number)) => format!("${{{number}}}"),
+        text => format!("$${text}"),
+    };
+    DOLLAR.replace_all(replacement, escape).into()
+}
+
+impl Wrapper for DollarsAsText {
+    fn call(&self, replace: &ScalarUDF, mut call: ScalarFunctionArgs) -> Result<ColumnarValue> {
+        let are_constants = call.args[1..3].iter().all(|argument| matches!(argument, ColumnarValue::Scalar(_)));
+        let rows = if are_constants { 1 } else { call.number_rows };
+        let (patterns, replacements) = (texts(&call.args[1], rows)?, texts(&call.args[2], rows)?);
+        let escape =
+            |(replacement, pattern): (Option<&str>, Option<&str>)| Some(escape_dollars(replacement?, pattern?));
+        let escaped = StringViewArray::from_iter(replacements.iter().zip(&patterns).map(escape));
+        let escaped = match are_constants {
+            true => ColumnarValue::Scalar(ScalarValue::try_from_array(&escaped, 0)?),
+            false => ColumnarValue::Array(Arc::new(escaped)),
+        };
+        call.args[2] = escaped.cast_to(&call.args[2].data_type(), None)?;
+        replace.invoke_with_args(call)
     }
 }
 

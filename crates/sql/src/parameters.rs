@@ -1,6 +1,6 @@
 //! Gives a query's parameters their values, which must not be rounded on their way to a comparison.
 
-use datafusion::arrow::datatypes::{DataType, TimeUnit};
+use datafusion::arrow::datatypes::{DataType, IntervalUnit, TimeUnit};
 use datafusion::common::{DataFusionError, ScalarValue};
 use datafusion::logical_expr::LogicalPlan;
 use weirgate_api::text;
@@ -21,8 +21,10 @@ pub fn decimal(text: &str) -> Option<ScalarValue> {
 pub fn with_params(plan: LogicalPlan, params: &[String]) -> Result<LogicalPlan, DataFusionError> {
     let kinds = plan.get_parameter_types()?;
     let name = |index: usize| format!("${}", index + 1);
-    if kinds.contains_key("?") {
-        return Err(DataFusionError::Plan("write parameters as $1, $2 and so on, not as ?".into()));
+    if let Some(other) =
+        kinds.keys().find(|name| name.strip_prefix('$').is_none_or(|number| number.parse::<u32>().is_err()))
+    {
+        return Err(DataFusionError::Plan(format!("write parameters as $1, $2 and so on, not as {other}")));
     }
     if kinds.len() != params.len() || (0..params.len()).any(|index| !kinds.contains_key(&name(index))) {
         let (wanted, given) = (text::count(kinds.len() as u64, "parameter"), params.len());
@@ -53,11 +55,19 @@ pub fn with_params(plan: LogicalPlan, params: &[String]) -> Result<LogicalPlan, 
             // Such as 2.5 beside an integer, which must not be rounded.
             Some(kind) if kind.is_integer() && own.data_type().is_numeric() => Ok(own),
             Some(DataType::Date32) if has_time_of_day(&own) => Ok(own),
-            // Its unit is chosen with that of the other side, as a literal's is.
-            Some(kind @ DataType::Timestamp(_, zone)) if own.data_type().is_string() => {
-                let in_microseconds = as_text.cast_to(&DataType::Timestamp(TimeUnit::Microsecond, zone.clone()));
-                let in_nanoseconds = as_text.cast_to(&DataType::Timestamp(TimeUnit::Nanosecond, zone.clone()));
-                in_nanoseconds.or(in_microseconds).map_err(|_| refuse(&format!("is not {}", kind_name(kind))))
+            // It is a time, whose unit is chosen as a literal's is; or else a length, as in `now() - $1`.
+            Some(kind @ (DataType::Date32 | DataType::Timestamp(..))) => {
+                let in_unit = |unit| match kind {
+                    DataType::Timestamp(_, zone) => DataType::Timestamp(unit, zone.clone()),
+                    date => date.clone(),
+                };
+                let units = [TimeUnit::Nanosecond, TimeUnit::Microsecond];
+                let time = units.into_iter().find_map(|unit| as_text.cast_to(&in_unit(unit)).ok());
+                let length = || match own.data_type().is_string() {
+                    true => own.cast_to(&DataType::Interval(IntervalUnit::MonthDayNano)).ok(),
+                    false => Some(own.clone()).filter(|_| *kind == DataType::Date32),
+                };
+                time.or_else(length).ok_or_else(|| refuse("is no date, time or interval"))
             }
             Some(kind) => as_text.cast_to(kind).map_err(|_| refuse(&format!("is not {}", kind_name(kind)))),
             None => Ok(own),

@@ -102,7 +102,10 @@ impl Split {
     fn is_title(&self, row: &Row) -> bool {
         let width = self.used_width();
         let is_sparse = row.filled() <= width / 2 || row.len() < width && row.filled() <= 2;
-        self.is_comment_above_header(row) || width > 1 && is_sparse && !self.lacks_only_first_name(row)
+        let is_label = |at: usize| row.cell(at).ends_with(b":");
+        let is_label_and_value = row.filled() == 2 && is_label(0) && !is_label(1);
+        self.is_comment_above_header(row)
+            || width > 1 && (is_sparse || is_label_and_value) && !self.lacks_only_first_name(row)
     }
 
     /// The first row that fills the table's width. Those above it are titles.

@@ -96,7 +96,7 @@ impl<'a> Rows<'a> {
                     "quotes join line {line} and the next into one row; if they are text, give --quote none"
                 ));
             }
-            if !self.is_total() {
+            if !self.is_total(notes) {
                 let record = self.check_width().and_then(|()| self.record());
                 return record.map(|record| Some((line, record))).map_err(|cause| Error::at(line, cause));
             }
@@ -125,13 +125,18 @@ impl<'a> Rows<'a> {
         }
     }
 
-    fn is_total(&mut self) -> bool {
+    fn is_total(&mut self, notes: &mut Notes) -> bool {
         if self.total_row == Some(TotalRow::Keep) {
             return false;
         }
         let is_total = match self.totals.likeness(&self.row) {
             Likeness::None => false,
             Likeness::Certain => true,
+            Likeness::Doubtful => {
+                let (line, shown) = (self.row.line, self.shown());
+                notes.add(format!("line {line}, \"{shown}\", is taken as a record; remove it if it is a summary"));
+                false
+            }
             Likeness::IfLast => {
                 let mut next = Row::default();
                 let ahead = self.reader.read(&mut next).map(|has_row| has_row.then_some(next));

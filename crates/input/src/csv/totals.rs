@@ -18,6 +18,7 @@ const LABELS: [&str; 14] = [
     "合計",
     "合计",
 ];
+const AVERAGES: [&str; 3] = ["average", "avg", "mean"];
 /// Sums are kept for this many rows, which is more than people total by hand. After that only a label counts.
 const ROWS_SUMMED: u64 = 100_000;
 
@@ -27,6 +28,8 @@ pub enum Likeness {
     None,
     /// It is one if no row follows it.
     IfLast,
+    /// It has the label of a summary, but no sum.
+    Doubtful,
     Certain,
 }
 
@@ -91,9 +94,10 @@ impl Totals {
         let first = row.cells().find(|cell| !is_blank(cell)).and_then(|cell| str::from_utf8(cell).ok()).unwrap_or("");
         let label = first.trim().trim_end_matches(':');
         let has_label = is_label(label);
-        let starts_with_label = has_label || label.split_once(' ').is_some_and(|(word, _)| is_label(word));
+        let outer_words = [label.split(' ').next(), label.rsplit(' ').next()];
+        let has_word_of_label = has_label || outer_words.into_iter().flatten().any(is_label);
         let is_summing = self.rows <= ROWS_SUMMED;
-        if is_summing && starts_with_label && self.sums_in(row).next().is_some() {
+        if is_summing && has_word_of_label && self.sums_in(row).next().is_some() {
             Likeness::Certain
         } else if has_label && self.rows > 0 && row.filled() > 1
             || is_summing
@@ -101,6 +105,8 @@ impl Totals {
                 && self.sums_in(row).any(|(column, sum)| !column.is_short_for(sum))
         {
             Likeness::IfLast
+        } else if has_label || AVERAGES.iter().any(|word| label.eq_ignore_ascii_case(word)) {
+            Likeness::Doubtful
         } else {
             Likeness::None
         }

@@ -23,17 +23,28 @@ const NULL_MARKER_BYTES: usize = 64;
 const SAMPLE_READS: usize = 32;
 const PARTITIONS_NAMED: usize = 4;
 
-/// Says which offsets a new table cannot have, if it starts where its stream does and that has been truncated.
-fn note_on_removed_offsets(stream: &StreamInfo, places: &[Place]) -> Option<String> {
-    let truncated =
-        Vec::from_iter(places.iter().filter(|place| place.offset > 0 && place.offset == place.bounds.start));
-    let describe = |place: &&Place| format!("0 to {} of partition {}", place.offset - 1, place.partition);
-    let mut ranges = Vec::from_iter(truncated.iter().take(PARTITIONS_NAMED).map(describe));
-    if let others @ 1.. = truncated.len() - ranges.len() {
+/// Names the offsets before each of these starts, which come with their partitions.
+fn offsets_before(starts: impl Iterator<Item = (u32, u64)>) -> Option<String> {
+    let starts = Vec::from_iter(starts.filter(|(_, start)| *start > 0));
+    let describe = |(partition, start): &(u32, u64)| format!("0 to {} of partition {partition}", start - 1);
+    let mut ranges = Vec::from_iter(starts.iter().take(PARTITIONS_NAMED).map(describe));
+    if let others @ 1.. = starts.len() - ranges.len() {
         ranges.push(format!("the first of {}", text::count(others as u64, "more partition")));
     }
-    (!ranges.is_empty())
-        .then(|| format!("the table lacks offsets {}, which stream {} no longer has", ranges.join(", "), stream.name))
+    (!ranges.is_empty()).then(|| ranges.join(", "))
+}
+
+/// Says which offsets a new table cannot have, if it starts where its stream does and that has been truncated.
+fn note_on_removed_offsets(stream: &StreamInfo, places: &[Place]) -> Option<String> {
+    let truncated = places.iter().filter(|place| place.offset == place.bounds.start);
+    let offsets = offsets_before(truncated.map(|place| (place.partition, place.offset)))?;
+    Some(format!("the table lacks offsets {offsets}, which stream {} no longer has", stream.name))
+}
+
+/// Says which offsets a table was made without, for whatever reason.
+pub(super) fn note_on_starts(def: &TableDef) -> Option<String> {
+    offsets_before((0..).zip(def.starts.iter().copied()))
+        .map(|offsets| format!("it was made without offsets {offsets}"))
 }
 
 impl Core {

@@ -7,7 +7,7 @@ use tokio::time::timeout;
 use weirgate_api::text::count;
 use weirgate_api::{Consumer, ConsumerKind, Error, Lag, LagStatus, Reason, Table, UnknownField};
 use weirgate_log::{Freshness, Usage};
-use weirgate_table::PartitionSummary;
+use weirgate_table::{PartitionSummary, Schema};
 
 use super::errands::indexes;
 use super::repairing::Damage;
@@ -32,6 +32,16 @@ fn describe_gaps(table: &str, PartitionSummary { gaps, unmatched_rows, .. }: &Pa
     sentences.into_iter().filter(|(number, _)| *number > 0).map(|(_, sentence)| sentence).collect()
 }
 
+/// Names a field that is no column only because of its letter case.
+fn describe_missed_field<'a>(schema: &Schema, mut unknown: impl Iterator<Item = &'a String>) -> Option<String> {
+    unknown.find_map(|field| {
+        let is_column = |name: &str| schema.columns.iter().any(|column| column.name == name);
+        let column =
+            schema.columns.iter().find(|column| column.name.eq_ignore_ascii_case(field) && !is_column(field))?;
+        Some(format!("some records have the field {field}, which is not read into the column {}", column.name))
+    })
+}
+
 fn describe_damage(table: &str, partition: u32, damage: &Damage, usage: &Result<Usage>) -> String {
     let Damage { start, file, offsets } = damage;
     let advice = match usage {
@@ -52,7 +62,12 @@ impl Replica {
         let silence = || vec![Err(Error::new(Reason::Unavailable, "Kafka does not say where it ends")); lanes.len()];
         let usages = timeout(ENDS_WAIT, self.core.usages(&def.stream_info(), indexes(lanes), Freshness::Flowing)).await;
         let places = lanes.iter().zip(&summary.partitions).zip(usages.unwrap_or_else(|_| silence()));
-        let partitions = Vec::from_iter(places.map(|((lane, own), usage)| self.lag(lane, &def, own, usage)));
+        let mut partitions = Vec::from_iter(places.map(|((lane, own), usage)| self.lag(lane, &def, own, usage)));
+        if let Some(missed) = describe_missed_field(&self.rows.schema, summary.unknown_fields.keys()) {
+            for lag in &mut partitions {
+                lag.reason = if lag.reason.is_empty() { missed.clone() } else { format!("{}; {missed}", lag.reason) };
+            }
+        }
         let unknown_fields = summary.unknown_fields.into_iter().map(|(name, records)| UnknownField { name, records });
         Table {
             rows: summary.rows,

@@ -48,6 +48,7 @@ impl Core {
             settings: Some(def.in_effect()),
             paused: def.paused,
             null_markers: def.null_markers(),
+            notes: Vec::from_iter(super::creating::note_on_starts(&def)),
             ..Table::default()
         };
         let parts = self.run_on_best(&def, &errand(Task::Status, settle)).await?;

@@ -17,12 +17,16 @@ use futures::future::BoxFuture;
 use tokio_util::sync::CancellationToken;
 use weirgate_api::{Error, Reason, text};
 
-use super::allocator::take_net_bytes;
+use super::allocator::{LARGE_BLOCK_BYTES, room_under_process_limit, take_largest_block, take_net_bytes};
 use super::{BATCH_ROWS, Budget};
 use crate::errors::external;
 
 /// A task that has run this long lets the others on its thread run.
 const TIME_SLICE: Duration = Duration::from_millis(10);
+/// A large block may be followed by one of twice its size, and on another thread too.
+const ROOM_FOR_A_BLOCK: usize = 4;
+/// So much of a limit on the process is kept for the rest of the node.
+const SPARE_PROCESS_BYTES: usize = 128 << 20;
 
 thread_local! {
     /// The current account, and when this thread began to work for it.
@@ -137,6 +141,10 @@ impl Account {
         } else if self.budget.allocated.load(Relaxed) > ceiling as isize {
             end_the_largest(&self.budget);
         }
+        if nears_process_limit(expected) {
+            let message = "the query needs more memory than the server's `ulimit -d` leaves; narrow it, or raise that";
+            self.end(Error::new(Reason::LimitReached, message));
+        }
         self.failure().map_or(Ok(()), |cause| Err(external(cause.clone())))
     }
 
@@ -152,6 +160,13 @@ impl Drop for Account {
     }
 }
 
+/// Whether this thread's next large blocks might not be had. A block that cannot be allocated ends the process.
+fn nears_process_limit(expected: usize) -> bool {
+    let needed = (ROOM_FOR_A_BLOCK * take_largest_block()).saturating_add(expected);
+    needed >= LARGE_BLOCK_BYTES
+        && room_under_process_limit().is_some_and(|room| room.saturating_sub(SPARE_PROCESS_BYTES) < needed)
+}
+
 /// Ends queries, from the largest down, until the rest fit. Those that were ended before are about to free theirs.
 fn end_the_largest(budget: &Budget) {
     let mut sized = Vec::from_iter(budget.running_accounts().into_iter().map(|account| (account.allocated(), account)));
@@ -159,7 +174,9 @@ fn end_the_largest(budget: &Budget) {
     let mut total = 0;
     for (bytes, account) in sized {
         total += bytes;
-        if total > budget.ceiling() {
+        if bytes > budget.ceiling() {
+            account.end(account.over_budget());
+        } else if total > budget.ceiling() {
             account.end_for_others();
         }
     }
@@ -174,7 +191,10 @@ fn swap_current(next: Option<(Arc<Account>, Instant)>) -> Option<(Arc<Account>, 
     let previous = CURRENT.replace(next);
     match &previous {
         Some((account, _)) => account.settle(0),
-        None => _ = take_net_bytes(),
+        None => {
+            take_net_bytes();
+            take_largest_block();
+        }
     }
     previous
 }
@@ -237,8 +257,8 @@ pub fn check(expected: usize) -> Result<()> {
     current().map_or(Ok(()), |account| account.check(expected))
 }
 
-/// This is the checkpoint of a query that is being planned.
-pub fn check_planning() -> Result<()> {
+/// This is the checkpoint of work that expects no more bytes, such as planning.
+pub fn check_running() -> Result<()> {
     check_more(0)
 }
 

@@ -4,12 +4,15 @@ use std::alloc::{GlobalAlloc, Layout};
 use std::cell::Cell;
 
 use mimalloc::MiMalloc;
+use rustix::process::{Resource, getrlimit};
 
-const LARGE_BLOCK_KIB: std::ffi::c_long = 16 << 10;
+/// A block of this size or more is mapped by itself.
+pub const LARGE_BLOCK_BYTES: usize = 16 << 20;
 
 thread_local! {
-    /// It has no destructor and needs no allocation, so the allocator can use it at any time.
+    /// These have no destructor and need no allocation, so the allocator can use them at any time.
     static NET_BYTES: Cell<isize> = const { Cell::new(0) };
+    static LARGEST_BLOCK: Cell<usize> = const { Cell::new(0) };
 }
 
 /// This is mimalloc, with a count of what passes through it. A program that runs queries must make it the global one, or they
@@ -19,6 +22,21 @@ pub struct CountingAllocator;
 /// Gives the bytes that this thread has allocated, less those that it has freed, since the last call.
 pub fn take_net_bytes() -> isize {
     NET_BYTES.replace(0)
+}
+
+/// Gives the bytes of the largest block that this thread has allocated since the last call, or 0 if none was large.
+pub fn take_largest_block() -> usize {
+    LARGEST_BLOCK.replace(0)
+}
+
+/// Gives the bytes that the process may still map under `ulimit -d`, or `None` if it has no such limit.
+///
+/// That limit also counts the memory of small blocks that have been freed, since mimalloc keeps their addresses.
+pub fn room_under_process_limit() -> Option<usize> {
+    let limit = getrlimit(Resource::Data).current?;
+    let sizes = std::fs::read_to_string("/proc/self/statm").ok()?;
+    let data_pages: usize = sizes.split(' ').nth(5)?.parse().ok()?;
+    Some((limit as usize).saturating_sub(data_pages * rustix::param::page_size()))
 }
 
 /// Gives the system back the memory that mimalloc would otherwise keep for a second or more.
@@ -32,8 +50,9 @@ pub fn return_free_memory() {
 /// counts those.
 #[allow(unsafe_code, reason = "FFI: mimalloc has no safe form of this call")]
 pub fn keep_large_blocks_apart() {
+    let kib = (LARGE_BLOCK_BYTES >> 10) as std::ffi::c_long;
     // SAFETY: it only stores a number, which mimalloc reads at each large allocation.
-    unsafe { mimalloc::sys::mi_option_set(mimalloc::sys::mi_option_arena_max_object_size, LARGE_BLOCK_KIB) }
+    unsafe { mimalloc::sys::mi_option_set(mimalloc::sys::mi_option_arena_max_object_size, kib) }
 }
 
 #[inline(always)]
@@ -41,12 +60,20 @@ fn count(bytes: isize) {
     NET_BYTES.set(NET_BYTES.get().wrapping_add(bytes));
 }
 
+#[inline(always)]
+fn note_block(bytes: usize) {
+    if bytes >= LARGE_BLOCK_BYTES {
+        LARGEST_BLOCK.set(LARGEST_BLOCK.get().max(bytes));
+    }
+}
+
 #[allow(unsafe_code, reason = "process control: the trait of the process's allocator is unsafe")]
-// SAFETY: each method passes its arguments to mimalloc as they are, and `count` cannot allocate or unwind.
+// SAFETY: each method passes its arguments to mimalloc as they are, and the counting cannot allocate or unwind.
 unsafe impl GlobalAlloc for CountingAllocator {
     #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         count(layout.size() as isize);
+        note_block(layout.size());
         // SAFETY: the caller keeps the same contract.
         unsafe { MiMalloc.alloc(layout) }
     }
@@ -54,6 +81,7 @@ unsafe impl GlobalAlloc for CountingAllocator {
     #[inline]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         count(layout.size() as isize);
+        note_block(layout.size());
         // SAFETY: the caller keeps the same contract.
         unsafe { MiMalloc.alloc_zeroed(layout) }
     }
@@ -68,6 +96,7 @@ unsafe impl GlobalAlloc for CountingAllocator {
     #[inline]
     unsafe fn realloc(&self, pointer: *mut u8, layout: Layout, new_size: usize) -> *mut u8 {
         count(new_size as isize - layout.size() as isize);
+        note_block(new_size);
         // SAFETY: the caller keeps the same contract.
         unsafe { MiMalloc.realloc(pointer, layout, new_size) }
     }

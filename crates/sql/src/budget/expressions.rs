@@ -12,7 +12,7 @@ use datafusion::logical_expr::{
     ScalarUDFImpl, Signature, Volatility, lit,
 };
 
-use super::account::{check, check_planning, check_row_bytes};
+use super::account::{check, check_row_bytes, check_running};
 use super::sizes::{bytes_of_value, is_unbounded};
 use super::windows;
 
@@ -49,7 +49,7 @@ impl ScalarUDFImpl for Checkpoint {
     }
 
     fn return_field_from_args(&self, arguments: ReturnFieldArgs) -> Result<FieldRef> {
-        check_planning()?;
+        check_running()?;
         Ok(arguments.arg_fields[0].clone())
     }
 

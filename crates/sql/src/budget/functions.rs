@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{Array, AsArray, Int64Array};
-use datafusion::arrow::datatypes::DataType::{self, Int64};
-use datafusion::arrow::datatypes::{Int64Type, IntervalMonthDayNanoType, IntervalUnit, TimeUnit};
+use datafusion::arrow::array::{Array, AsArray};
+use datafusion::arrow::datatypes::DataType;
+use datafusion::arrow::datatypes::{IntervalMonthDayNanoType, IntervalUnit, TimeUnit};
 use datafusion::common::{Result, ScalarValue, exec_err};
 use datafusion::logical_expr::{ColumnarValue, ScalarFunctionArgs, ScalarUDF};
 
 use super::account::check;
 use super::expressions::{check_step, checkpoint_function};
 use super::patterns;
-use super::sizes::{bytes_of_largest, bytes_of_value, item_counts, most_items, text_lengths, texts};
+use super::sizes::{bytes_of_largest, bytes_of_value, integers, item_counts, most_items, text_lengths, texts};
 use super::slices::call_in_slices;
 use crate::wrapping::{Wrapper, wrap};
 
@@ -62,7 +62,8 @@ const COSTS: [(Cost, &[&str]); 9] = [
 /// These may compare each character or item of their first argument with each of their second.
 const PAIRWISE: [&str; 6] = ["levenshtein", "btrim", "ltrim", "rtrim", "array_has_all", "array_has_any"];
 
-/// Wraps those of `functions` that need it, which keep their names and results, and adds those that plans are given.
+/// Wraps those of `functions` that need it, which keep their names and results. It also adds the functions
+/// that this module puts into plans, which a node needs by name to run part of another's plan.
 pub fn bound_functions(functions: &mut Vec<Arc<ScalarUDF>>) {
     for (cost, names) in COSTS {
         wrap(functions, names, cost);
@@ -70,10 +71,6 @@ pub fn bound_functions(functions: &mut Vec<Arc<ScalarUDF>>) {
     wrap(functions, &PAIRWISE, Pairwise);
     patterns::bound_regex_functions(functions);
     functions.extend(patterns::functions().chain([checkpoint_function()]));
-}
-
-fn integers(value: &ColumnarValue, rows: usize) -> Result<Int64Array> {
-    Ok(value.cast_to(&Int64, None)?.to_array(rows)?.as_primitive::<Int64Type>().clone())
 }
 
 fn sum_of_counts(counts: impl Iterator<Item = i128>) -> usize {

@@ -15,6 +15,7 @@ mod allocator;
 mod expressions;
 mod functions;
 mod operators;
+mod pattern_costs;
 mod patterns;
 mod planning;
 mod pool;
@@ -32,13 +33,14 @@ use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::task::AbortOnDropHandle;
 
-pub use self::account::{Account, check_planning, fail, meter_spawned_tasks, unmetered};
+pub use self::account::{Account, check_running, fail, meter_spawned_tasks, unmetered};
 pub use self::allocator::CountingAllocator;
 pub use self::expressions::{add_checkpoints, checkpoint_arguments};
 pub use self::functions::bound_functions;
 pub use self::operators::with_checkpoints;
 pub use self::patterns::bound_operator;
 pub use self::planning::{batch_rows_for, check_planning_cost};
+pub use self::sizes::texts;
 use self::spill::SpillSpace;
 
 /// The rows in a batch, unless a query needs smaller ones.

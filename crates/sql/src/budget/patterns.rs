@@ -1,14 +1,15 @@
 //! Bounds the time that `LIKE`, `SIMILAR TO` and regular expressions take.
 //!
-//! One search can take as many steps as the size of its pattern times the length of its text. Finding all matches can
-//! take that once for each match, which is rare and cannot be told in advance, so that is tried where it can be stopped.
+//! The most that one search can take is known in advance, from `pattern_costs`. Finding all matches can take that once for
+//! each match, though few patterns do. So where that could be too long, the search is made twice: first as a trial, which
+//! can be stopped, and then by DataFusion, if the trial was quick.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use datafusion::arrow::array::{RecordBatch, RecordBatchOptions};
+use datafusion::arrow::array::{BooleanArray, RecordBatch, RecordBatchOptions};
 use datafusion::arrow::datatypes::{DataType, Field, Schema};
-use datafusion::common::{Result, exec_err};
+use datafusion::common::{Result, exec_datafusion_err};
 use datafusion::logical_expr::simplify::{ExprSimplifyResult, SimplifyContext};
 use datafusion::logical_expr::{
     BinaryExpr, ColumnarValue, Expr, Like, Operator, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature,
@@ -17,23 +18,16 @@ use datafusion::logical_expr::{
 use datafusion::physical_expr::expressions::{self, Column, Literal};
 use datafusion::physical_plan::PhysicalExpr;
 use regex::Regex;
-use regex_syntax::hir::{Hir, HirKind};
 use rustix::time::{ClockId, clock_gettime};
-use weirgate_api::text;
 
 use super::account::check;
-use super::sizes::{text_lengths, texts};
-use super::slices::{ROW_STEPS, SLICE_STEPS, call_in_slices, too_slow};
+use super::pattern_costs::{PatternCost, Syntax};
+use super::sizes::{integers, text_lengths, texts};
+use super::slices::{ROW_STEPS, call_in_slices, too_slow};
 use crate::wrapping::{Wrapper, wrap};
 
-const PATTERN_BYTES: usize = 16 << 10;
-/// One part of a pattern can take so many steps for each byte of a text.
-const STEPS_FOR_A_PART: usize = 2;
-/// Compiling takes up to so many steps for a regular expression, and for a byte of a pattern of `LIKE`.
-const REGEX_COMPILE_STEPS: usize = SLICE_STEPS / 64;
-const LIKE_COMPILE_STEPS: usize = 5000;
-/// A constant pattern of `LIKE` within these limits takes about as long as reading the text.
-const QUICK_LIKE_BYTES: usize = 256;
+/// A constant pattern within these limits takes about as long as reading the text.
+const QUICK_PATTERN_BYTES: usize = 256;
 const QUICK_LIKE_UNDERSCORES: usize = 8;
 /// Finding all matches in one slice may take the processor this long.
 const TRIAL_TIME: Duration = Duration::from_secs(1);
@@ -41,76 +35,68 @@ const TRIAL_TIME: Duration = Duration::from_secs(1);
 const FUNCTIONS: [(&str, usize); 5] =
     [("regexp_like", 2), ("regexp_match", 2), ("regexp_replace", 3), ("regexp_count", 3), ("regexp_instr", 4)];
 
-/// Counts the characters and classes of a regular expression, with its repetitions written out.
-fn parts_of(regex: &Hir) -> usize {
-    let own = match regex.kind() {
-        HirKind::Literal(literal) => literal.0.len(),
-        HirKind::Repetition(repeated) => {
-            let copies = repeated.max.unwrap_or(repeated.min).max(1);
-            return parts_of(&repeated.sub).saturating_mul(copies as usize);
-        }
-        _ => 1,
-    };
-    regex.kind().subs().iter().map(parts_of).fold(own, usize::saturating_add)
-}
-
 /// Gives each row's pattern, with its flags inside it, or only one if those are constants.
-fn patterns_of(call: &ScalarFunctionArgs, flags_at: Option<usize>) -> Result<Vec<String>> {
-    let flags = flags_at.and_then(|at| call.args.get(at));
+fn patterns_of(call: &ScalarFunctionArgs, flags: Option<&ColumnarValue>) -> Result<Vec<Option<String>>> {
     let varies = [Some(&call.args[1]), flags].iter().any(|argument| matches!(argument, Some(ColumnarValue::Array(_))));
     let rows = if varies { call.number_rows } else { 1 };
-    let patterns = texts(&call.args[1], rows)?;
-    if patterns.iter().flatten().any(|pattern| pattern.len() > PATTERN_BYTES) {
-        let limit = text::size(PATTERN_BYTES as u64);
-        return exec_err!("a pattern may have {limit}; to find a longer text as it is, use contains or strpos");
-    }
     let flags = flags.map(|flags| texts(flags, rows)).transpose()?;
     let with_flags = |(row, pattern): (usize, Option<&str>)| {
-        let mut letters = flags.as_ref().map_or(String::new(), |flags| flags.value(row).replace('g', ""));
-        if !letters.is_empty() {
-            letters = format!("(?{letters})");
-        }
-        letters + pattern.unwrap_or("")
+        let letters = flags.as_ref().map_or(String::new(), |flags| flags.value(row).replace('g', ""));
+        Some(if letters.is_empty() { pattern?.into() } else { format!("(?{letters}){}", pattern?) })
     };
-    Ok(patterns.iter().enumerate().map(with_flags).collect())
+    Ok(texts(&call.args[1], rows)?.iter().enumerate().map(with_flags).collect())
 }
 
-/// The language of a pattern.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Syntax {
-    Like,
-    SimilarTo,
-    Regex,
-}
-
-impl Syntax {
-    fn parts_of(self, pattern: &str) -> usize {
-        let parts_as_regex = |regex: &str| regex_syntax::parse(regex).map_or(1, |regex| parts_of(&regex));
-        match self {
-            Self::Like => pattern.len(),
-            Self::SimilarTo => parts_as_regex(&pattern.replace('%', ".*")),
-            // One that cannot be read is refused by the function itself.
-            Self::Regex => parts_as_regex(pattern),
+/// Gives the most steps that one search of each row takes, and that compiling takes where the pattern changes.
+fn row_steps(call: &ScalarFunctionArgs, patterns: &[Option<String>], syntax: Syntax) -> Result<Vec<usize>> {
+    let mut steps = text_lengths(&call.args[0], call.number_rows)?;
+    let mut first_row = 0;
+    for same in patterns.chunk_by(PartialEq::eq) {
+        check(0)?;
+        let cost = PatternCost::of(same[0].as_deref().unwrap_or(""), syntax)?;
+        let rows = if patterns.len() == 1 { steps.len() } else { same.len() };
+        for length in &mut steps[first_row..first_row + rows] {
+            *length = cost.search_steps(*length);
         }
+        if patterns.len() > 1 {
+            steps[first_row] = steps[first_row].saturating_add(cost.compile_steps);
+        }
+        first_row += rows;
     }
+    Ok(steps)
+}
 
-    /// Gives the most steps that one search of each row takes.
-    fn row_steps(self, call: &ScalarFunctionArgs, patterns: &[String]) -> Result<Vec<usize>> {
-        let mut costs = Vec::with_capacity(patterns.len());
-        for same in patterns.chunk_by(PartialEq::eq) {
-            check(0)?;
-            let steps_a_byte = self.parts_of(&same[0]).saturating_mul(STEPS_FOR_A_PART);
-            let compile_steps =
-                if self == Self::Like { same[0].len() * LIKE_COMPILE_STEPS } else { REGEX_COMPILE_STEPS };
-            costs.push((steps_a_byte, if patterns.len() > 1 { compile_steps } else { 0 }));
-            costs.extend(std::iter::repeat_n((steps_a_byte, 0), same.len() - 1));
-        }
-        let lengths = text_lengths(&call.args[0], call.number_rows)?;
-        let steps = |(length, (steps_a_byte, compile_steps)): (usize, &(usize, usize))| {
-            length.saturating_mul(*steps_a_byte).saturating_add(*compile_steps)
+/// This keeps the regular expression that was compiled last.
+#[derive(Default)]
+struct LastRegex(Option<Regex>);
+
+impl LastRegex {
+    fn get(&mut self, pattern: &str) -> Result<&Regex> {
+        let regex = match self.0.take().filter(|last| last.as_str() == pattern) {
+            Some(last) => last,
+            None => Regex::new(pattern).map_err(|error| exec_datafusion_err!("{error}"))?,
         };
-        Ok(lengths.into_iter().zip(costs.iter().cycle()).map(steps).collect())
+        Ok(self.0.insert(regex))
     }
+}
+
+/// Tells which texts match. DataFusion would compile the pattern again for each slice.
+fn match_regex(
+    call: ScalarFunctionArgs,
+    flags: impl Fn(&ScalarFunctionArgs) -> Option<ColumnarValue>,
+) -> Result<ColumnarValue> {
+    let steps = row_steps(&call, &patterns_of(&call, flags(&call).as_ref())?, Syntax::Regex)?;
+    let mut last = LastRegex::default();
+    call_in_slices("matching a pattern", call, &steps, |slice| {
+        let (texts, patterns) =
+            (texts(&slice.args[0], slice.number_rows)?, patterns_of(&slice, flags(&slice).as_ref())?);
+        let is_match = |(text, pattern): (Option<&str>, &Option<String>)| match text.zip(pattern.as_deref()) {
+            Some((text, pattern)) => Ok(Some(last.get(pattern)?.is_match(text))),
+            None => Ok(None),
+        };
+        let matches = texts.iter().zip(patterns.iter().cycle()).map(is_match).collect::<Result<BooleanArray>>()?;
+        Ok(ColumnarValue::Array(Arc::new(matches)))
+    })
 }
 
 fn processor_time() -> Duration {
@@ -118,16 +104,21 @@ fn processor_time() -> Duration {
 }
 
 /// Fails if finding all matches in a slice takes too long. It has a checkpoint at each match.
-fn try_finding_all(name: &str, call: &ScalarFunctionArgs, patterns: &[String]) -> Result<()> {
-    let (start, processor_time_before) = (Instant::now(), processor_time());
-    let mut regexes = patterns.iter().map(|pattern| Regex::new(pattern).ok());
-    let mut regex = None;
-    for text in &texts(&call.args[0], call.number_rows)? {
-        regex = regexes.next().unwrap_or(regex);
-        let (Some(regex), Some(text)) = (&regex, text) else { continue };
-        for _ in regex.find_iter(text) {
+fn try_finding_all(name: &str, slice: &ScalarFunctionArgs, patterns: &[Option<String>]) -> Result<()> {
+    let (began, processor_time_before) = (Instant::now(), processor_time());
+    let starts = slice.args.get(2).filter(|_| name != "regexp_replace");
+    let starts = starts.map(|starts| integers(starts, slice.number_rows)).transpose()?;
+    let mut last = LastRegex::default();
+    for (row, (text, pattern)) in
+        texts(&slice.args[0], slice.number_rows)?.iter().zip(patterns.iter().cycle()).enumerate()
+    {
+        let Some((text, pattern)) = text.zip(pattern.as_deref()) else { continue };
+        let mut rest = text.chars();
+        let skipped = starts.as_ref().map_or(0, |starts| starts.value(row).max(1) as usize - 1);
+        rest.by_ref().take(skipped).for_each(drop);
+        for _ in last.get(pattern)?.find_iter(rest.as_str()) {
             check(0)?;
-            if start.elapsed() > TRIAL_TIME && processor_time() - processor_time_before > TRIAL_TIME {
+            if began.elapsed() > TRIAL_TIME && processor_time() - processor_time_before > TRIAL_TIME {
                 return Err(too_slow(name));
             }
         }
@@ -149,7 +140,7 @@ pub fn bound_regex_functions(functions: &mut [Arc<ScalarUDF>]) {
 
 impl BoundedRegex {
     /// Whether a slice could take too long if the rest of its text were searched again after each match.
-    fn needs_trial(&self, name: &str, slice: &ScalarFunctionArgs, patterns: &[String]) -> Result<bool> {
+    fn needs_trial(&self, name: &str, slice: &ScalarFunctionArgs, patterns: &[Option<String>]) -> Result<bool> {
         let finds_all = match (name, slice.args.get(self.flags_at)) {
             ("regexp_count" | "regexp_instr", _) => true,
             ("regexp_replace", Some(flags)) => {
@@ -160,7 +151,7 @@ impl BoundedRegex {
         if !finds_all {
             return Ok(false);
         }
-        let searches = Syntax::Regex.row_steps(slice, patterns)?;
+        let searches = row_steps(slice, patterns, Syntax::Regex)?;
         let lengths = text_lengths(&slice.args[0], slice.number_rows)?;
         let most_steps = searches.into_iter().zip(lengths).map(|(steps, length)| steps.saturating_mul(length / 2));
         Ok(most_steps.fold(0, usize::saturating_add) > ROW_STEPS)
@@ -169,9 +160,12 @@ impl BoundedRegex {
 
 impl Wrapper for BoundedRegex {
     fn call(&self, function: &ScalarUDF, call: ScalarFunctionArgs) -> Result<ColumnarValue> {
-        let row_steps = Syntax::Regex.row_steps(&call, &patterns_of(&call, Some(self.flags_at))?)?;
-        call_in_slices(function.name(), call, &row_steps, |slice| {
-            let patterns = patterns_of(&slice, Some(self.flags_at))?;
+        if function.name() == "regexp_like" {
+            return match_regex(call, |slice| slice.args.get(self.flags_at).cloned());
+        }
+        let steps = row_steps(&call, &patterns_of(&call, call.args.get(self.flags_at))?, Syntax::Regex)?;
+        call_in_slices(function.name(), call, &steps, |slice| {
+            let patterns = patterns_of(&slice, slice.args.get(self.flags_at))?;
             if !self.needs_trial(function.name(), &slice, &patterns)? {
                 return function.invoke_with_args(slice);
             }
@@ -212,7 +206,14 @@ pub fn functions() -> impl Iterator<Item = Arc<ScalarUDF>> {
 fn is_quick_like(pattern: &Expr) -> bool {
     let Some(constant) = pattern.as_literal() else { return false };
     let pattern = constant.try_as_str().flatten().unwrap_or("");
-    pattern.len() <= QUICK_LIKE_BYTES && pattern.matches('_').count() <= QUICK_LIKE_UNDERSCORES
+    pattern.len() <= QUICK_PATTERN_BYTES && pattern.matches('_').count() <= QUICK_LIKE_UNDERSCORES
+}
+
+/// Whether a regular expression is a constant of words and anchors. DataFusion makes it `=` or `LIKE`, to skip rows by.
+fn is_quick_regex(pattern: &Expr) -> bool {
+    let is_simple = |mark: char| mark.is_alphanumeric() || " -_/@^$".contains(mark);
+    let pattern = pattern.as_literal().and_then(|constant| constant.try_as_str()?);
+    pattern.is_some_and(|pattern| pattern.len() <= QUICK_PATTERN_BYTES && pattern.chars().all(is_simple))
 }
 
 /// Replaces an operator that matches a pattern, and whose operands have their final types, with a bounded function.
@@ -230,7 +231,7 @@ pub fn bound_operator(expr: Expr) -> Expr {
             left,
             op: op @ (RegexMatch | RegexIMatch | RegexNotMatch | RegexNotIMatch),
             right,
-        }) => {
+        }) if !is_quick_regex(right) => {
             let ignores_case = matches!(op, RegexIMatch | RegexNotIMatch);
             ((Syntax::Regex, ignores_case), matches!(op, RegexNotMatch | RegexNotIMatch), left, right)
         }
@@ -243,7 +244,7 @@ pub fn bound_operator(expr: Expr) -> Expr {
 }
 
 impl Matching {
-    /// Runs DataFusion's own operator.
+    /// Runs DataFusion's own `LIKE` or `SIMILAR TO`.
     fn evaluate(&self, call: ScalarFunctionArgs) -> Result<ColumnarValue> {
         let (mut fields, mut columns) = (Vec::new(), Vec::new());
         let [text, pattern] = [&call.args[0], &call.args[1]].map(|argument| -> Arc<dyn PhysicalExpr> {
@@ -257,11 +258,9 @@ impl Matching {
             }
         });
         let schema = Arc::new(Schema::new(fields));
-        let operator = match (self.syntax, self.ignores_case) {
-            (Syntax::Like, ignores_case) => expressions::like(false, ignores_case, text, pattern, &schema)?,
-            (Syntax::SimilarTo, ignores_case) => expressions::similar_to(false, ignores_case, text, pattern)?,
-            (Syntax::Regex, false) => expressions::binary(text, Operator::RegexMatch, pattern, &schema)?,
-            (Syntax::Regex, true) => expressions::binary(text, Operator::RegexIMatch, pattern, &schema)?,
+        let operator = match self.syntax {
+            Syntax::Like => expressions::like(false, self.ignores_case, text, pattern, &schema)?,
+            _ => expressions::similar_to(false, self.ignores_case, text, pattern)?,
         };
         let rows = RecordBatchOptions::new().with_row_count(Some(call.number_rows));
         operator.evaluate(&RecordBatch::try_new_with_options(schema, columns, &rows)?)
@@ -293,7 +292,10 @@ impl ScalarUDFImpl for Matching {
     }
 
     fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Result<ColumnarValue> {
-        let row_steps = self.syntax.row_steps(&call, &patterns_of(&call, None)?)?;
-        call_in_slices("matching a pattern", call, &row_steps, |slice| self.evaluate(slice))
+        if self.syntax == Syntax::Regex {
+            return match_regex(call, |_| self.ignores_case.then(|| ColumnarValue::Scalar("i".into())));
+        }
+        let steps = row_steps(&call, &patterns_of(&call, None)?, self.syntax)?;
+        call_in_slices("matching a pattern", call, &steps, |slice| self.evaluate(slice))
     }
 }

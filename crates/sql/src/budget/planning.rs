@@ -2,7 +2,7 @@
 
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{Result, plan_err};
-use datafusion::logical_expr::{Expr, GroupingSet, LogicalPlan};
+use datafusion::logical_expr::{BinaryExpr, Expr, GroupingSet, LogicalPlan, Operator};
 use foldhash::HashMap;
 
 use super::Budget;
@@ -11,6 +11,8 @@ use super::sizes::bytes_of_scalar;
 /// The most parts, and levels, that one expression may have once the optimizer has expanded it.
 const EXPANDED_PARTS: usize = 100_000;
 const EXPANDED_DEPTH: usize = 300;
+/// The optimizer may join all of a query's conditions with `AND`, into one chain that is as deep as they are many.
+const CONDITIONS: usize = 1500;
 const GROUPING_SETS: usize = 4096;
 /// The result of one part of an expression takes about this much for each row.
 const PART_BYTES: usize = 16;
@@ -97,8 +99,37 @@ fn check_expansion(plan: &LogicalPlan) -> Result<Columns> {
     names.zip(outputs).map(|(name, expr)| Ok((name, expand(expr, &columns)?))).collect()
 }
 
-/// Refuses a plan that the optimizer would make exponentially larger, since nothing can stop it meanwhile.
+/// Counts the conditions that must all hold for this one to be true, or if it is negated, for it to be false.
+fn conditions_in(expr: &Expr, is_negated: bool) -> usize {
+    let joining = if is_negated { Operator::Or } else { Operator::And };
+    match expr {
+        Expr::Not(inner) => conditions_in(inner, !is_negated),
+        Expr::BinaryExpr(BinaryExpr { left, op, right }) if *op == joining => {
+            conditions_in(left, is_negated) + conditions_in(right, is_negated)
+        }
+        _ => 1,
+    }
+}
+
+fn check_conditions(plan: &LogicalPlan) -> Result<()> {
+    let mut conditions = 0;
+    plan.apply_with_subqueries(|operator| {
+        conditions += match operator {
+            LogicalPlan::Filter(filter) => conditions_in(&filter.predicate, false),
+            LogicalPlan::Join(join) => join.filter.as_ref().map_or(0, |filter| conditions_in(filter, false)),
+            _ => 0,
+        };
+        if conditions > CONDITIONS {
+            return plan_err!("the query has more than {CONDITIONS} conditions; simplify it, or join with VALUES");
+        }
+        Ok(TreeNodeRecursion::Continue)
+    })?;
+    Ok(())
+}
+
+/// Refuses a plan that the optimizer would make far larger or deeper, since nothing can stop it meanwhile.
 pub fn check_planning_cost(plan: &LogicalPlan) -> Result<()> {
+    check_conditions(plan)?;
     check_expansion(plan).map(drop)
 }
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use datafusion::arrow::array::{Array, AsArray, OffsetSizeTrait, RecordBatch, StringViewArray};
+use datafusion::arrow::array::{Array, AsArray, Int64Array, OffsetSizeTrait, RecordBatch, StringViewArray};
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::{Result, ScalarValue};
 use datafusion::logical_expr::ColumnarValue;
@@ -84,6 +84,11 @@ pub fn bytes_of_value(value: &ColumnarValue, rows: usize) -> usize {
 /// Gives an argument as so many rows of text.
 pub fn texts(value: &ColumnarValue, rows: usize) -> Result<StringViewArray> {
     Ok(value.cast_to(&DataType::Utf8View, None)?.to_array(rows)?.as_string_view().clone())
+}
+
+/// Gives an argument as so many rows of integers.
+pub fn integers(value: &ColumnarValue, rows: usize) -> Result<Int64Array> {
+    Ok(value.cast_to(&DataType::Int64, None)?.to_array(rows)?.as_primitive().clone())
 }
 
 /// Gives the bytes of each row of an argument that is text.

@@ -13,7 +13,7 @@ use super::account::{check, fail};
 /// The most steps that one row may take. Nothing can stop a query within a row.
 pub const ROW_STEPS: usize = 200_000_000;
 /// A slice has as many rows as fit in so many steps, and at least one.
-pub const SLICE_STEPS: usize = 30_000_000;
+const SLICE_STEPS: usize = 30_000_000;
 /// A call of fewer steps than this keeps its thread's other tasks waiting for a few milliseconds at most.
 const QUICK_STEPS: usize = 1_000_000;
 
@@ -54,7 +54,7 @@ pub fn call_in_slices(
     name: &str,
     call: ScalarFunctionArgs,
     row_steps: &[usize],
-    invoke: impl Fn(ScalarFunctionArgs) -> Result<ColumnarValue>,
+    mut invoke: impl FnMut(ScalarFunctionArgs) -> Result<ColumnarValue>,
 ) -> Result<ColumnarValue> {
     if row_steps.iter().any(|steps| *steps > ROW_STEPS) {
         return Err(too_slow(name));

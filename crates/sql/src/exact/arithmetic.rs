@@ -18,8 +18,8 @@ use datafusion::physical_expr_common::datum::apply;
 use weirgate_table::json_rows::kind_name;
 
 use super::doubles;
-use super::operands::Operand;
-use crate::budget::check_planning;
+use super::operands::{Operand, has_part};
+use crate::budget::check_running;
 use crate::parameters::decimal;
 
 /// A quotient of decimals has this many places, or fewer if its whole part needs the digits.
@@ -74,20 +74,35 @@ pub fn rounded_quotient(dividend: i128, shift: u32, divisor: i128) -> Option<i12
     nudged.checked_div(i256::from_i128(divisor))?.to_i128()
 }
 
-/// Whether an expression is arithmetic on a decimal from a column or a cast, such as money, and so must be exact in all its
-/// parts. Arithmetic that has only integers and literals, such as `n / 2.0`, is not taken for that.
-pub fn is_decimal_calculation(expr: &Expr, schema: &DFSchema) -> Result<bool> {
-    if !matches!(expr, Expr::BinaryExpr(binary) if binary.op.is_numerical_operators()) {
-        return Ok(false);
+/// This says how an expression stands to decimals that come from columns or casts, such as money. A literal such as `2.0`
+/// is not taken for one of those.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Calculation {
+    /// It has nothing to do with them, as `n / 2.0` alone has not.
+    #[default]
+    Apart,
+    /// It is inside arithmetic that has some, as `n / 2.0` is in `price * (1 - n / 2.0)`.
+    Beside,
+    /// It is arithmetic that has some.
+    OfDecimals,
+}
+
+impl Calculation {
+    pub fn of(expr: &Expr, outer: Self, schema: &DFSchema) -> Result<Self> {
+        use Expr::{Cast, Column, OuterReferenceColumn, ScalarSubquery, TryCast};
+        let is_decimal_input = |part: &Expr| match part {
+            Column(_) | OuterReferenceColumn(..) | ScalarSubquery(_) | Cast(_) | TryCast(_) => {
+                Ok(has_part(&part.get_type(schema)?, DataType::is_decimal))
+            }
+            _ => Ok(false),
+        };
+        let is_arithmetic = matches!(expr, Expr::BinaryExpr(binary) if binary.op.is_numerical_operators());
+        Ok(match outer {
+            _ if is_arithmetic && expr.exists(is_decimal_input)? => Self::OfDecimals,
+            Self::Apart => Self::Apart,
+            Self::Beside | Self::OfDecimals => Self::Beside,
+        })
     }
-    expr.exists(|part| match part {
-        Expr::Column(_)
-        | Expr::OuterReferenceColumn(..)
-        | Expr::ScalarSubquery(_)
-        | Expr::Cast(_)
-        | Expr::TryCast(_) => Ok(part.get_type(schema)?.is_decimal() || part.get_type(schema)?.is_nested()),
-        _ => Ok(false),
-    })
 }
 
 fn places_of(kind: &DataType) -> i8 {
@@ -113,8 +128,23 @@ fn widen_integer(operand: &mut Operand<'_>) -> Result<()> {
     if operand.kind.is_integer() { operand.cast(&DataType::Int64) } else { Ok(()) }
 }
 
+/// DataFusion would cut the fraction off, and so make `1.05 ^ 2` into 3.
+fn refuse_fractions_as_bits(BinaryExpr { left, op, right }: &BinaryExpr, schema: &DFSchema) -> Result<()> {
+    use Operator::{BitwiseAnd, BitwiseOr, BitwiseShiftLeft, BitwiseShiftRight, BitwiseXor};
+    if !matches!(op, BitwiseAnd | BitwiseOr | BitwiseXor | BitwiseShiftLeft | BitwiseShiftRight) {
+        return Ok(());
+    }
+    if [left.get_type(schema)?, right.get_type(schema)?].iter().any(|kind| kind.is_decimal() || kind.is_floating()) {
+        return plan_err!("^, &, |, << and >> work on the bits of integers; for a power, write power(x, 2)");
+    }
+    Ok(())
+}
+
 /// Casts the operands of arithmetic: integers to `BIGINT`, and decimals to doubles where the result cannot be exact.
-pub fn choose_types(expr: &mut Expr, schema: &DFSchema, is_in_decimal_calculation: bool) -> Result<()> {
+pub fn choose_types(expr: &mut Expr, schema: &DFSchema, calculation: Calculation) -> Result<()> {
+    if let Expr::BinaryExpr(binary) = expr {
+        refuse_fractions_as_bits(binary, schema)?;
+    }
     match expr {
         Expr::Negative(value) => widen_integer(&mut Operand::new(value, schema)?),
         Expr::BinaryExpr(BinaryExpr { left, op, right }) if *op == Operator::Modulo || checked(*op).is_some() => {
@@ -128,13 +158,14 @@ pub fn choose_types(expr: &mut Expr, schema: &DFSchema, is_in_decimal_calculatio
             let places: i8 = both.iter().map(|operand| places_of(&operand.kind)).sum();
             let is_long_product = *op == Operator::Multiply && places > LITERAL_PRODUCT_PLACES;
             let is_approximate = *op == Operator::Divide || is_long_product;
-            let leaves_room = matches!(both[0].kind, DataType::Int64 | DataType::Decimal128(_, ..=QUOTIENT_PLACES));
-            if has_decimal && !is_in_decimal_calculation && is_approximate {
-                both.iter_mut().try_for_each(|operand| operand.cast(&DataType::Float64))?;
-            } else if let Some(factor) = reciprocal.filter(|_| has_decimal && leaves_room) {
-                // This keeps few places, and so leaves room for more factors.
+            let dividend_has_few_places =
+                matches!(both[0].kind, DataType::Int64 | DataType::Decimal128(_, ..=QUOTIENT_PLACES));
+            let can_stay_exact = has_decimal && dividend_has_few_places && calculation != Calculation::Apart;
+            if let Some(factor) = reciprocal.filter(|_| can_stay_exact) {
                 *op = Operator::Multiply;
                 **right = lit(factor);
+            } else if has_decimal && is_approximate && calculation != Calculation::OfDecimals {
+                both.iter_mut().try_for_each(|operand| operand.cast(&DataType::Float64))?;
             }
             Ok(())
         }
@@ -300,7 +331,7 @@ impl ScalarUDFImpl for CheckedOperator {
     }
 
     fn return_type(&self, arguments: &[DataType]) -> Result<DataType> {
-        check_planning()?;
+        check_running()?;
         match arguments {
             [first, rest @ ..] if rest.len() == 1 || kernel_of(self.operator).is_some() => {
                 rest.iter().try_fold(first.clone(), |left, right| self.result_type(left, right))

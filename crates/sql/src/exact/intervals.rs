@@ -1,11 +1,13 @@
 //! Refuses intervals wherever DataFusion would compare or add them field by field.
 //!
 //! An interval has months, days and nanoseconds. Field by field, one day is longer than 25 hours and differs from 24 hours,
-//! and a sum wraps. Comparisons and orders go by length, in `times`. The difference of two times has only one field.
+//! and a sum wraps. Comparisons and orders go by length, in `times`. The difference of two timestamps has only one field.
 
 use datafusion::arrow::datatypes::DataType;
-use datafusion::common::{DFSchema, Result, plan_err};
+use datafusion::common::{DFSchema, Result, ScalarValue, plan_err};
 use datafusion::logical_expr::{Distinct, Expr, ExprSchemable, LogicalPlan, WindowFunctionDefinition};
+
+use super::operands::has_part;
 
 /// These aggregates neither compare nor add their values, unless they have `DISTINCT`.
 const PASSING_AGGREGATES: [&str; 6] = ["count", "array_agg", "first_value", "last_value", "nth_value", "any_value"];
@@ -33,17 +35,9 @@ const COMPARING: [&str; 20] = [
     "array_union",
 ];
 
-fn has_intervals(kind: &DataType) -> bool {
-    match kind {
-        DataType::List(item) | DataType::Map(item, _) => has_intervals(item.data_type()),
-        DataType::Struct(fields) => fields.iter().any(|field| has_intervals(field.data_type())),
-        other => matches!(other, DataType::Interval(_)),
-    }
-}
-
 /// Fails if a value of this type, which `user` is to compare or add, has intervals.
 pub fn refuse_type(user: &str, kind: &DataType) -> Result<()> {
-    if has_intervals(kind) {
+    if has_part(kind, |part| matches!(part, DataType::Interval(_))) {
         return plan_err!(
             "{user} cannot take these intervals; give it their seconds, with extract(epoch FROM interval)"
         );
@@ -55,6 +49,19 @@ fn refuse_among<'a>(user: &str, values: impl IntoIterator<Item = &'a Expr>, sche
     values.into_iter().try_for_each(|value| refuse_type(user, &value.get_type(schema)?))
 }
 
+/// Of a difference of 50 hours, DataFusion's `hour` is 50. Of any other interval, and in other dialects, it is 2.
+fn refuse_totals_as_parts(arguments: &[Expr], schema: &DFSchema) -> Result<()> {
+    let [part, value] = arguments else { return Ok(()) };
+    let part = part.as_literal().and_then(ScalarValue::try_as_str).flatten().unwrap_or("").to_lowercase();
+    let is_certain = ["epoch", "day", "days"].contains(&part.trim_matches(['\'', '"']));
+    if matches!(value.get_type(schema)?, DataType::Duration(_)) && !is_certain {
+        return plan_err!(
+            "extract takes only day and epoch from a difference of timestamps; extract(epoch FROM d) / 3600 gives all its hours"
+        );
+    }
+    Ok(())
+}
+
 pub fn check_expression(expr: &Expr, schema: &DFSchema) -> Result<()> {
     let check_aggregate = |name: &str, is_distinct: bool, arguments: &[Expr]| {
         if is_distinct || !PASSING_AGGREGATES.contains(&name) { refuse_among(name, arguments, schema) } else { Ok(()) }
@@ -63,6 +70,7 @@ pub fn check_expression(expr: &Expr, schema: &DFSchema) -> Result<()> {
         Expr::ScalarFunction(call) if COMPARING.contains(&call.name().trim_end_matches("_n")) => {
             refuse_among(call.name(), &call.args, schema)
         }
+        Expr::ScalarFunction(call) if call.name() == "date_part" => refuse_totals_as_parts(&call.args, schema),
         Expr::AggregateFunction(call) => check_aggregate(call.func.name(), call.params.distinct, &call.params.args),
         Expr::WindowFunction(window) => match &window.fun {
             WindowFunctionDefinition::AggregateUDF(function) => {
@@ -83,7 +91,10 @@ pub fn check_operator(plan: &LogicalPlan, schema: &DFSchema) -> Result<()> {
             });
             refuse_among("GROUP BY", keys, schema)
         }
-        LogicalPlan::Distinct(Distinct::On(distinct)) => refuse_among("DISTINCT ON", &distinct.on_expr, schema),
+        LogicalPlan::Distinct(Distinct::On(distinct)) => {
+            let order = distinct.sort_expr.iter().flatten().map(|key| &key.expr);
+            refuse_among("DISTINCT ON", order.chain(&distinct.on_expr), schema)
+        }
         LogicalPlan::Distinct(Distinct::All(input)) => {
             input.schema().fields().iter().try_for_each(|field| refuse_type("DISTINCT or UNION", field.data_type()))
         }

@@ -5,7 +5,8 @@
 //!
 //! 1. `operands`, `times` and `ranges` choose the types of an expression's operands, where DataFusion's choice would lose something.
 //! 2. DataFusion casts the rest.
-//! 3. `arithmetic`, `casts`, `doubles`, `rounding` and `sums` put checked functions in place of those that wrap or round wrongly.
+//! 3. `arithmetic`, `casts`, `doubles`, `percentiles`, `rounding` and `sums` put exact functions in place of those that
+//!    wrap or round wrongly.
 //!
 //! Apart from that, `orders` refuses an `ORDER BY` that would have no effect, `intervals` refuses what would misjudge
 //! their lengths, `frames` keeps rounding errors out of moving windows, `optimizer` holds back the rules that would change
@@ -19,6 +20,7 @@ mod intervals;
 mod operands;
 mod optimizer;
 mod orders;
+mod percentiles;
 mod ranges;
 mod rounding;
 mod statistics;
@@ -36,19 +38,20 @@ use datafusion::logical_expr::{AggregateUDF, Expr, LogicalPlan, ScalarUDF, Subqu
 use datafusion::optimizer::AnalyzerRule;
 use datafusion::optimizer::analyzer::type_coercion::TypeCoercionRewriter;
 
+use self::arithmetic::Calculation;
 pub use self::casts::Types;
 pub use self::frames::{covers_whole_partition, sliding_accumulator};
 pub use self::optimizer::rules as optimizer_rules;
 pub use self::statistics::NoSkippingByDoubles;
 pub use self::times::{check_in_calendar, extend_date_trunc, has_time_of_day};
-use crate::budget::{bound_operator, check_planning, checkpoint_arguments};
+use crate::budget::{bound_operator, check_running, checkpoint_arguments};
 
 /// The functions that the rule calls. A node needs them by name, to run part of another's plan.
 pub fn functions() -> (Vec<Arc<ScalarUDF>>, Vec<Arc<AggregateUDF>>) {
     let scalars =
         arithmetic::functions().chain(casts::functions()).chain(doubles::functions()).chain(times::functions());
     let scalars = scalars.chain(rounding::functions()).chain(sums::list_functions());
-    (scalars.collect(), sums::functions().collect())
+    (scalars.collect(), sums::functions().chain([percentiles::function()]).collect())
 }
 
 #[derive(Debug)]
@@ -82,7 +85,7 @@ fn rewrite_plan(plan: LogicalPlan, outer: &[&DFSchema]) -> Result<LogicalPlan> {
     }
 
     let (schema, names) = (merge_schema(&plan.inputs()), NamePreserver::new(&plan));
-    let mut rewriter = Rewriter { schema: &schema, outer, is_in_decimal_calculation: Vec::new() };
+    let mut rewriter = Rewriter { schema: &schema, outer, calculations: Vec::new() };
     let mut rewrite = |expr: Expr| {
         let name = names.save(&expr);
         Ok(Transformed::yes(name.restore(expr.rewrite(&mut rewriter)?.data)))
@@ -103,8 +106,8 @@ fn rewrite_plan(plan: LogicalPlan, outer: &[&DFSchema]) -> Result<LogicalPlan> {
 struct Rewriter<'a> {
     schema: &'a DFSchema,
     outer: &'a [&'a DFSchema],
-    /// For each expression that is being rewritten, whether it is all or part of a calculation with decimals.
-    is_in_decimal_calculation: Vec<bool>,
+    /// This has the kind of each expression that is being rewritten, from the outermost in.
+    calculations: Vec<Calculation>,
 }
 
 impl Rewriter<'_> {
@@ -121,15 +124,15 @@ impl TreeNodeRewriter for Rewriter<'_> {
 
     fn f_down(&mut self, expr: Expr) -> Result<Transformed<Expr>> {
         // This must be known before its operands have casts that the user did not write.
-        let is_part_of_one = self.is_in_decimal_calculation.last() == Some(&true);
-        self.is_in_decimal_calculation.push(is_part_of_one || arithmetic::is_decimal_calculation(&expr, self.schema)?);
+        let outer = self.calculations.last().copied().unwrap_or_default();
+        self.calculations.push(Calculation::of(&expr, outer, self.schema)?);
         Ok(Transformed::no(expr))
     }
 
     fn f_up(&mut self, mut expr: Expr) -> Result<Transformed<Expr>> {
-        check_planning()?;
+        check_running()?;
         let schema = self.schema;
-        let is_in_decimal_calculation = self.is_in_decimal_calculation.pop() == Some(true);
+        let calculation = self.calculations.pop().unwrap_or_default();
         match &mut expr {
             Expr::ScalarSubquery(subquery) => self.rewrite_subquery(subquery)?,
             Expr::Exists(exists) => self.rewrite_subquery(&mut exists.subquery)?,
@@ -145,7 +148,7 @@ impl TreeNodeRewriter for Rewriter<'_> {
         intervals::check_expression(&expr, schema)?;
         ranges::choose_types(&mut expr, schema)?;
         operands::unify_operands(&mut expr, schema)?;
-        arithmetic::choose_types(&mut expr, schema, is_in_decimal_calculation)?;
+        arithmetic::choose_types(&mut expr, schema, calculation)?;
         let expr = times::choose_types(expr, schema)?;
         let expr = sums::make_list_totals_exact(expr, schema)?;
         let mut expr = TypeCoercionRewriter::new(schema).f_up(expr)?.data;
@@ -153,6 +156,7 @@ impl TreeNodeRewriter for Rewriter<'_> {
         let expr = arithmetic::make_checked(expr, schema)?;
         let expr = casts::make_exact(expr, schema)?;
         let expr = sums::make_checked(expr, schema)?;
+        let expr = percentiles::make_exact(expr, schema)?;
         let expr = rounding::make_exact(expr, schema)?;
         checkpoint_arguments(bound_operator(expr), schema).map(Transformed::yes)
     }

@@ -68,6 +68,17 @@ fn item_type(kind: &DataType) -> &DataType {
     }
 }
 
+/// Whether a type passes a test, or any of its items or fields does.
+pub fn has_part(kind: &DataType, test: fn(&DataType) -> bool) -> bool {
+    match kind {
+        DataType::List(item) | DataType::FixedSizeList(item, _) | DataType::Map(item, _) => {
+            has_part(item.data_type(), test)
+        }
+        DataType::Struct(fields) => fields.iter().any(|field| has_part(field.data_type(), test)),
+        other => test(other),
+    }
+}
+
 fn with_items_as_doubles(kind: &DataType) -> DataType {
     match kind {
         DataType::List(item) => DataType::new_list(with_items_as_doubles(item.data_type()), true),
@@ -118,7 +129,7 @@ fn unify(mut operands: Vec<Operand<'_>>, purpose: Purpose) -> Result<()> {
     unify_numbers(&mut operands, purpose)?;
     times::unify(&mut operands, purpose)?;
     match purpose {
-        // Those in lists and structs are left.
+        // Bare intervals are lengths by now, so any that remain are in lists or structs.
         Purpose::Comparison => operands.iter().try_for_each(|it| intervals::refuse_type("a comparison", &it.kind)),
         Purpose::Result => Ok(()),
     }

@@ -8,7 +8,7 @@ use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{Expr, LogicalPlan};
 use datafusion::optimizer::{ApplyOrder, Optimizer, OptimizerConfig, OptimizerRule};
 
-use crate::budget::check_planning;
+use crate::budget::check_running;
 
 type Rule = Arc<dyn OptimizerRule + Send + Sync>;
 type Test = fn(&LogicalPlan) -> bool;
@@ -62,7 +62,7 @@ impl OptimizerRule for WithException {
     }
 
     fn rewrite(&self, plan: LogicalPlan, config: &dyn OptimizerConfig) -> Result<Transformed<LogicalPlan>> {
-        check_planning()?;
+        check_running()?;
         if self.is_exception.is_some_and(|test| test(&plan)) {
             Ok(Transformed::no(plan))
         } else {

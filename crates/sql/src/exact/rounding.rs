@@ -7,9 +7,13 @@ use datafusion::arrow::compute::binary;
 use datafusion::arrow::datatypes::{DataType, Float64Type, Int64Type};
 use datafusion::common::{DFSchema, Result};
 use datafusion::logical_expr::{ColumnarValue, Expr, ExprSchemable, ScalarUDF, Volatility, create_udf};
+use weirgate_table::cells::Number;
 
-/// From here on, a double has no fraction.
-const WHOLE_FROM: f64 = (1u64 << 52) as f64;
+use super::arithmetic::rounded_quotient;
+
+/// Below so many units of the last place, and with no more places than this, the powers of ten and the halves are exact.
+const QUICK_UNITS: f64 = 1e14;
+const QUICK_PLACES: u64 = 22;
 
 #[derive(Clone, Copy)]
 enum Direction {
@@ -18,15 +22,33 @@ enum Direction {
     TowardZero,
 }
 
+/// Rounds by writing the digits out, which is slow.
+fn round_digits(value: f64, places: i64, direction: Direction) -> Option<f64> {
+    let number = Number::parse(&format!("{value:e}"))?;
+    let dropped = places.saturating_add(number.exponent.into()).saturating_neg();
+    if dropped <= 0 {
+        return Some(value);
+    }
+    let Some(unit) = u32::try_from(dropped).ok().and_then(|dropped| 10i128.checked_pow(dropped)) else {
+        return Some(0.0);
+    };
+    let units = match direction {
+        Direction::Nearest => rounded_quotient(number.digits, 0, unit)?,
+        Direction::TowardZero => number.digits / unit,
+    };
+    format!("{units}e{}", -places).parse().ok()
+}
+
 fn round_to(value: f64, places: i64, direction: Direction) -> f64 {
-    let power = 10f64.powi(places.unsigned_abs().min(f64::MAX_10_EXP as u64) as i32);
-    // Both operands are exact, so this gives the very double that those digits are read as.
-    let value_of = |units: f64| if places < 0 { units * power } else { units / power };
+    let power = 10f64.powi(places.unsigned_abs().min(QUICK_PLACES) as i32);
     let size = value.abs();
     let units = if places < 0 { size / power } else { size * power };
-    if units >= WHOLE_FROM || units.is_nan() {
-        return value;
+    if !(units < QUICK_UNITS && places.unsigned_abs() <= QUICK_PLACES) {
+        // NaN and the infinities have no digits.
+        return round_digits(value, places, direction).unwrap_or(value);
     }
+    // Both operands are exact, so this gives the very double that those digits are read as.
+    let value_of = |units: f64| if places < 0 { units * power } else { units / power };
     let units = match direction {
         Direction::Nearest if size >= value_of(units.floor() + 0.5) => units.floor() + 1.0,
         Direction::Nearest => units.floor(),
@@ -76,7 +98,7 @@ fn a_double_is_rounded_as_the_decimal_that_it_prints_as() {
         assert_eq!(round_to(value, 2, Direction::Nearest), nearest as f64 / 100.0, "{value}");
         assert_eq!(round_to(value, 2, Direction::TowardZero), (thousandths / 10) as f64 / 100.0, "{value}");
     }
-    let cases = [(1250.0, -2), (1e300, 400), (1e300, -400), (f64::INFINITY, 2), (0.0, 400)];
+    let cases = [(1250.0, -2), (1e300, 400), (1e300, -400), (f64::INFINITY, 2), (4.001, 15), (1.235e-30, 32)];
     let rounded = cases.map(|(value, places)| round_to(value, places, Direction::Nearest));
-    assert_eq!(rounded, [1300.0, 1e300, 0.0, f64::INFINITY, 0.0]);
+    assert_eq!(rounded, [1300.0, 1e300, 0.0, f64::INFINITY, 4.001, 1.24e-30]);
 }

@@ -16,22 +16,17 @@ use datafusion::physical_expr::{conjunction, split_conjunction};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::{ExecutionPlan, PhysicalExpr};
 
+use super::operands::has_part;
+
 type Plan = Arc<dyn ExecutionPlan>;
 
 /// This rule takes the conditions on doubles out of what a scan skips by. The filters above the scan still apply them.
 #[derive(Debug)]
 pub struct NoSkippingByDoubles;
 
-fn has_doubles(kind: &DataType) -> bool {
-    match kind {
-        DataType::Struct(fields) => fields.iter().any(|field| has_doubles(field.data_type())),
-        DataType::List(item) => has_doubles(item.data_type()),
-        other => other.is_floating(),
-    }
-}
-
 fn reads_doubles(condition: &Arc<dyn PhysicalExpr>, schema: &Schema) -> bool {
-    let is_of_doubles = |name| schema.field_with_name(name).is_ok_and(|field| has_doubles(field.data_type()));
+    let is_of_doubles =
+        |name| schema.field_with_name(name).is_ok_and(|field| has_part(field.data_type(), DataType::is_floating));
     collect_columns(condition).iter().any(|column| is_of_doubles(column.name()))
 }
 

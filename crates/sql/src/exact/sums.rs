@@ -50,16 +50,21 @@ pub fn functions() -> impl Iterator<Item = Arc<AggregateUDF>> {
     [SUM.clone(), AVERAGE.clone()].into_iter()
 }
 
-/// Replaces an aggregate, as such or as a window function, with one that is exact for its argument.
-pub fn make_checked(mut expr: Expr, schema: &DFSchema) -> Result<Expr> {
-    let (function, arguments) = match &mut expr {
-        Expr::AggregateFunction(call) => (&mut call.func, &mut call.params.args),
+/// Gives the function and the arguments of an aggregate, as such or as a window function.
+pub fn aggregate_in(expr: &mut Expr) -> Option<(&mut Arc<AggregateUDF>, &mut Vec<Expr>)> {
+    match expr {
+        Expr::AggregateFunction(call) => Some((&mut call.func, &mut call.params.args)),
         Expr::WindowFunction(window) => match &mut window.fun {
-            WindowFunctionDefinition::AggregateUDF(function) => (function, &mut window.params.args),
-            WindowFunctionDefinition::WindowUDF(_) => return Ok(expr),
+            WindowFunctionDefinition::AggregateUDF(function) => Some((function, &mut window.params.args)),
+            WindowFunctionDefinition::WindowUDF(_) => None,
         },
-        _ => return Ok(expr),
-    };
+        _ => None,
+    }
+}
+
+/// Replaces an aggregate with one that is exact for its argument.
+pub fn make_checked(mut expr: Expr, schema: &DFSchema) -> Result<Expr> {
+    let Some((function, arguments)) = aggregate_in(&mut expr) else { return Ok(expr) };
     let Some(first) = arguments.first_mut() else { return Ok(expr) };
     let mut value = Operand::new(first, schema)?;
     match (function.name(), value.kind.clone()) {
@@ -77,7 +82,6 @@ pub fn make_checked(mut expr: Expr, schema: &DFSchema) -> Result<Expr> {
         ("median", DataType::Decimal128(digits, places)) => {
             value.cast(&DataType::Decimal256(digits + 1, places + 1))?
         }
-        ("percentile_cont", kind) if kind.is_decimal() => value.cast(&DataType::Float64)?,
         _ => {}
     }
     Ok(expr)
@@ -368,14 +372,13 @@ pub fn make_list_totals_exact(expr: Expr, schema: &DFSchema) -> Result<Expr> {
         ("array_avg", [list]) => (Kind::Average, list),
         _ => return Ok(expr),
     };
-    let DataType::List(item) = list.get_type(schema)? else { return Ok(expr) };
-    let list = match item.data_type() {
-        DataType::Decimal128(..) => list.clone(),
-        integer if integer.is_integer() && kind == Kind::Sum => {
-            list.clone().cast_to(&DataType::new_list(DataType::Int64, true), schema)?
-        }
+    let (DataType::List(item) | DataType::FixedSizeList(item, _)) = list.get_type(schema)? else { return Ok(expr) };
+    let item_type = match item.data_type() {
+        decimal @ DataType::Decimal128(..) => decimal.clone(),
+        integer if integer.is_integer() && kind == Kind::Sum => DataType::Int64,
         _ => return Ok(expr),
     };
+    let list = list.clone().cast_to(&DataType::new_list(item_type, true), schema)?;
     Ok(list_function(kind).call(vec![list]))
 }
 

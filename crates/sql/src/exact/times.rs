@@ -27,8 +27,9 @@ const SECONDS_A_DAY: i64 = 86_400;
 const DAYS_A_MONTH: i128 = 30;
 /// The calendar repeats, with its weekdays, every 400 years.
 const SECONDS_IN_400_YEARS: i64 = 146_097 * SECONDS_A_DAY;
-/// A time can be written if it is no further than this from 1970, which is 250,000 years.
-const CALENDAR_SECONDS: i64 = 625 * SECONDS_IN_400_YEARS;
+/// A time can be written if it is no further than this from 1970, which is 16,000 years. Milliseconds that are taken for
+/// seconds lie beyond.
+const CALENDAR_SECONDS: i64 = 40 * SECONDS_IN_400_YEARS;
 /// The seconds of a time in the calendar have at most so many digits.
 const SECONDS_DIGITS: u8 = CALENDAR_SECONDS.ilog10() as u8 + 1;
 /// These take a timestamp, and DataFusion would make a date into nanoseconds for them.
@@ -170,7 +171,9 @@ fn from_seconds(seconds: &Expr, target: &DataType, is_lenient: bool, schema: &DF
 fn exact_cast(value: &Expr, field: &mut FieldRef, is_lenient: bool, schema: &DFSchema) -> Result<Option<Expr>> {
     let source = value.get_type(schema)?;
     if matches!(source, Timestamp(..) | Duration(_)) && field.data_type().is_numeric() {
-        return plan_err!("a time or an interval cast to a number has no unit; extract(epoch FROM x) gives seconds");
+        return plan_err!(
+            "a timestamp or an interval cast to a number has no unit; extract(epoch FROM x) gives seconds"
+        );
     }
     let counts_seconds = source.is_numeric() && matches!(field.data_type(), Timestamp(Nanosecond, _));
     if let Some(target) = cast_target(value, field, schema)?.filter(|_| !counts_seconds) {
@@ -258,7 +261,7 @@ pub fn check_in_calendar(column: &ArrayRef) -> Result<()> {
         .any(|count| !(-limit..=limit).contains(&count))
     {
         return exec_err!(
-            "a date or a time of the answer is over 250,000 years away; check the unit of the number that it came from"
+            "a date or a time of the answer is over 16,000 years away; a number counts seconds or days, so use to_timestamp_millis for milliseconds, and to_date(text, '%Y%m%d') for digits"
         );
     }
     Ok(())

@@ -1,4 +1,5 @@
 //! Refuses the clauses of a call that its kind of function does not have, and that DataFusion would pass over in silence.
+//! It also says what to write for functions that other dialects have.
 
 use std::ops::ControlFlow::{Break, Continue};
 
@@ -12,6 +13,19 @@ use super::names::last_of;
 
 /// Only these window functions heed `IGNORE NULLS`.
 const SKIPPING_NULLS: [&str; 6] = ["lag", "lead", "first_value", "last_value", "nth_value", "array_agg"];
+/// These are everyday functions of other dialects, and what is written here instead.
+const ELSEWHERE: [(&[&str], &str); 10] = [
+    (&["year", "quarter", "month", "week", "day", "hour", "minute", "second"], "extract(year FROM t), with that part"),
+    (&["date"], "t::DATE"),
+    (&["age", "datediff", "date_diff", "timestampdiff"], "a - b, and extract(epoch FROM a - b) for seconds"),
+    (&["dateadd", "date_add", "date_sub"], "t + INTERVAL '1 day'"),
+    (&["last_day"], "(date_trunc('month', t) + INTERVAL '1 month')::DATE - 1"),
+    (&["strftime"], "to_char(t, '%Y-%m-%d')"),
+    (&["strptime"], "to_timestamp(text, '%d/%m/%Y %H:%M')"),
+    (&["if", "iif"], "CASE WHEN ... THEN ... ELSE ... END"),
+    (&["group_concat", "listagg"], "string_agg(text, ',')"),
+    (&["mode"], "GROUP BY x ORDER BY count(*) DESC LIMIT 1"),
+];
 
 pub fn check(query: &Statement, session: &SessionState) -> Flow {
     visit_expressions(query, |expr| match expr {
@@ -27,6 +41,7 @@ fn check_call(call: &Function, session: &SessionState) -> Flow {
     if *parameters != FunctionArguments::None {
         return Break("there is no call with two lists of arguments".into());
     }
+    // These take a lambda, which this dialect cannot write.
     if session.higher_order_functions().contains_key(&name) {
         return Break(format!("there is no function {name}; unnest the list, and gather it again with array_agg"));
     }
@@ -44,6 +59,9 @@ fn check_call(call: &Function, session: &SessionState) -> Flow {
     let is_window_function = session.window_functions().contains_key(&name);
     let is_aggregate = session.aggregate_functions().contains_key(&name) && !(is_window_function && over.is_some());
     let is_known = is_window_function || session.scalar_functions().contains_key(&name) || name == "unnest";
+    if let Some((_, instead)) = ELSEWHERE.iter().find(|(names, _)| names.contains(&&*name)) {
+        return Break(format!("there is no function {name}; write {instead}"));
+    }
     if is_aggregate || !is_known {
         return Continue(());
     }

@@ -206,6 +206,19 @@ impl Visitor for Checker {
 
     fn pre_visit_expr(&mut self, expr: &Expr) -> Flow {
         match expr {
+            Expr::Rollup(sets) | Expr::Cube(sets) | Expr::GroupingSets(sets) => refuse_any([(
+                sets.iter().flatten().any(|key| matches!(key, Expr::Value(_))),
+                "column number in ROLLUP, CUBE or GROUPING SETS; write the column",
+            )]),
+            Expr::Like { any: true, .. } | Expr::ILike { any: true, .. } => {
+                Break("there is no LIKE ANY; join the tests with OR".into())
+            }
+            Expr::RLike { .. } => Break("there is no REGEXP or RLIKE; write text ~ 'pattern'".into()),
+            Expr::Interval(interval)
+                if matches!(*interval.value, Expr::Value(ValueWithSpan { value: Value::Placeholder(_), .. })) =>
+            {
+                Break("for a parameter such as '7 days', write $1::INTERVAL".into())
+            }
             Expr::Collate { .. } => {
                 Break("there is no COLLATE: text is in the order of its code points; try lower(text)".into())
             }

@@ -4,8 +4,8 @@ use std::fmt::Display;
 use std::ops::ControlFlow::{Break, Continue};
 
 use datafusion::sql::sqlparser::ast::{
-    Expr, Function, FunctionArguments, Query, Select, SelectItem, SetExpr, Statement, TableFactor, Visit, Visitor,
-    visit_expressions,
+    Expr, Function, FunctionArguments, GroupByExpr, OrderBy, OrderByKind, Query, Select, SelectItem, SetExpr,
+    Statement, TableFactor, Visit, Visitor, visit_expressions,
 };
 use datafusion::sql::sqlparser::dialect::GenericDialect;
 use datafusion::sql::sqlparser::keywords::Keyword;
@@ -179,10 +179,17 @@ fn bytes_of_columns_referred_to(query: &Query, select: &Select) -> usize {
         _ => None,
     }));
     let is_alias = |expr: &Expr| matches!(expr, Expr::Identifier(name) if aliases.contains(&name.value.to_lowercase()));
-    let is_alias_or_place = |expr: &Expr| is_alias(expr) || matches!(expr, Expr::Value(_));
+    let grouped = if let GroupByExpr::Expressions(keys, _) = &select.group_by { &keys[..] } else { &[] };
+    let ordered = match &query.order_by {
+        Some(OrderBy { kind: OrderByKind::Expressions(keys), .. }) => &keys[..],
+        _ => &[],
+    };
+    let keys = grouped.iter().chain(ordered.iter().map(|key| &key.expr));
+    let places = Vec::from_iter(keys.filter(|key| matches!(key, Expr::Value(_))).cloned());
     let columns = &select.projection;
-    referred_bytes(columns, &select.group_by, is_alias_or_place)
-        + referred_bytes(columns, &query.order_by, is_alias_or_place)
+    referred_bytes(columns, &places, |_| true)
+        + referred_bytes(columns, &select.group_by, is_alias)
+        + referred_bytes(columns, &query.order_by, is_alias)
         + referred_bytes(columns, &select.having, is_alias)
         + referred_bytes(columns, &select.qualify, is_alias)
         + referred_bytes(columns, &select.distinct, is_alias)

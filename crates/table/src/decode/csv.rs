@@ -29,12 +29,24 @@ impl NullMarkers {
     }
 }
 
-/// Gives an amount such as `£2.50` or `-$3` without its sign of a currency.
+/// Gives an amount such as `£2.50` or `-$3` without its sign of a currency. An accountant's `($3)` and `3-` become `-3`, and
+/// `$-` becomes `0`.
 pub fn without_currency(cell: &str) -> Cow<'_, str> {
-    let unsigned = cell.strip_prefix('-').unwrap_or(cell);
-    match unsigned.strip_prefix(CURRENCIES).or_else(|| unsigned.strip_suffix(CURRENCIES)) {
-        Some(amount) => format!("{}{}", &cell[..cell.len() - unsigned.len()], amount.trim()).into(),
-        None => cell.into(),
+    let in_parentheses = cell.strip_prefix('(').and_then(|rest| rest.strip_suffix(')'));
+    if let Some(amount) = cell.strip_prefix(CURRENCIES).or_else(|| cell.strip_suffix(CURRENCIES)) {
+        return if amount.trim() == "-" { "0".into() } else { with_sign_first(amount.trim()).into_owned().into() };
+    }
+    match in_parentheses.or_else(|| cell.strip_prefix('-')).map(|size| (size, size.trim_matches(CURRENCIES))) {
+        Some((size, bare)) if bare.len() < size.len() => format!("-{}", bare.trim()).into(),
+        _ => with_sign_first(cell),
+    }
+}
+
+fn with_sign_first(amount: &str) -> Cow<'_, str> {
+    let in_parentheses = amount.strip_prefix('(').and_then(|rest| rest.strip_suffix(')'));
+    match in_parentheses.or_else(|| amount.strip_suffix('-')) {
+        Some(size) if size.starts_with(|digit: char| digit.is_ascii_digit()) => format!("-{size}").into(),
+        _ => amount.into(),
     }
 }
 
@@ -118,4 +130,7 @@ fn numbers_are_respelt_as_json_has_them() {
         [true, false, false]
     );
     assert_eq!(["£2.50", "-$3", "2,50 €", "7"].map(without_currency), ["2.50", "-3", "2,50", "7"]);
+    let negatives = ["($4.5)", "(4.5)", "$ (4.5)", "4.5-", "-4.5 €", "-4.5", "(4.5 €)"];
+    assert_eq!(negatives.map(without_currency), ["-4.5"; 7]);
+    assert_eq!(["$ -", "-", "(none)"].map(without_currency), ["0", "-", "(none)"]);
 }

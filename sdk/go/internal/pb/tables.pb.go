@@ -768,7 +768,7 @@ type Table struct {
 	Partitions []*Lag `protobuf:"bytes,16,rep,name=partitions,proto3" json:"partitions,omitempty"`
 	// Only from CreateTable: the number of records that the columns were inferred from.
 	Sampled uint64 `protobuf:"varint,17,opt,name=sampled,proto3" json:"sampled,omitempty"`
-	// Only from CreateTable: what its maker should know, such as why a column is text.
+	// What its users should know, such as offsets that it was made without. CreateTable also says why a column is text.
 	Notes []string `protobuf:"bytes,18,rep,name=notes,proto3" json:"notes,omitempty"`
 	// As in CreateTableRequest.
 	NullMarkers   []string `protobuf:"bytes,19,rep,name=null_markers,json=nullMarkers,proto3" json:"null_markers,omitempty"`

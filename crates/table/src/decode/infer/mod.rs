@@ -79,6 +79,7 @@ impl Sample {
         let mut notes = Vec::new();
         let mut columns = self.top.fields.as_ref().map_or(Vec::new(), |members| members.columns("", &mut notes));
         let names = Vec::from_iter(columns.iter().map(|column| column.name.clone()));
+        notes.extend(notes_on_letter_case(&names));
         columns.retain_mut(|column| {
             let renamed = column_for_field(&column.name);
             if renamed == column.name {
@@ -100,6 +101,19 @@ impl Sample {
         notes.truncate(MOST_NOTES);
         Inferred { columns, notes }
     }
+}
+
+/// Says which names differ only in letter case, as when a header has changed between two files.
+fn notes_on_letter_case(names: &[String]) -> impl Iterator<Item = String> {
+    let mut first_spellings = HashMap::default();
+    names.iter().filter_map(move |name| {
+        let first = *first_spellings.entry(name.to_lowercase()).or_insert(name);
+        (first != name).then(|| {
+            format!(
+                "{first} and {name} are two columns; if they are one, write coalesce(\"{first}\", \"{name}\") in SQL"
+            )
+        })
+    })
 }
 
 impl Members {
@@ -203,7 +217,6 @@ mod tests {
             ("NA| 1 ||-2", b',', "BIGINT"),
             ("1,5|2", b';', "DOUBLE"),
             ("2.500|0.5", b';', "DOUBLE"),
-            ("1,5", b',', "TEXT"),
             ("1,234|5", b',', "BIGINT"),
             ("0|0.5|1e-05", b',', "DOUBLE"),
             ("1|nan|-Inf", b',', "DOUBLE"),
@@ -235,6 +248,8 @@ mod tests {
             ("2.500|12", b';', "TEXT", r#"the point in "2.500""#),
             ("01/02/2026|03/04/2026", b',', "TEXT", "DATE FORMAT '%d/%m/%Y' or DATE FORMAT '%m/%d/%Y'"),
             ("£2.50|£3", b',', "TEXT", "DECIMAL"),
+            ("$1.50|($45.10)|$ -", b',', "TEXT", "DECIMAL"),
+            ("1,5|12", b',', "TEXT", "replace"),
             ("0,75|12", b'\t', "TEXT", "numbers written as text"),
             ("15/03/65|25/12/58", b',', "DATE FORMAT '%d/%m/%y'", "1969 to 2068"),
             ("12%|3.5%", b',', "TEXT", "rtrim"),

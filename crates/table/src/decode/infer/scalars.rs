@@ -52,6 +52,8 @@ pub struct Scalars {
     amounts: u64,
     percentages: u64,
     yes_or_no: u64,
+    /// These are such as `1,5` in a comma file.
+    decimal_commas: u64,
     /// These would be read as numbers if the column were declared so: strings in JSON, and `1,5` between tabs.
     spelt_numbers: u64,
 }
@@ -106,6 +108,8 @@ impl Scalars {
             self.spelt_numbers +=
                 u64::from(!is_code && csv.is_none_or(|csv| csv.has_doubtful_comma(text)) && is_number(text));
             self.percentages += u64::from(text.strip_suffix('%').is_some_and(|number| is_number(number.trim_end())));
+            self.decimal_commas +=
+                u64::from(csv.is_some() && text.contains(',') && Number::parse(&text.replacen(',', ".", 1)).is_some());
             self.yes_or_no += u64::from(text.len() > 1 && cells::yes_or_no(text).is_some());
         }
     }
@@ -224,13 +228,17 @@ impl Scalars {
             Some(format!(
                 "it has percentages such as {example:?}; in SQL, rtrim({name}, '%')::DOUBLE gives their numbers"
             ))
+        } else if self.decimal_commas > 0 && all == self.decimal_commas + numbers {
+            Some(format!(
+                "it has commas, as in {example:?}; if they start fractions, replace({name}, ',', '.')::DOUBLE gives their numbers in SQL"
+            ))
         } else if self.yes_or_no > 1 && all == self.yes_or_no + self.booleans.count {
             Some(format!(
                 "it has words such as {example:?}; declare it BOOLEAN with --columns to read them as true and false"
             ))
         } else if let Some(cell) = self.numbers.doubtful_cell().filter(|_| all == numbers) {
             Some(format!(
-                "the point in {cell:?} may group thousands or start a fraction; if it starts a fraction, declare it DOUBLE with --columns"
+                "the point in {cell:?} may group thousands or start a fraction; if it starts a fraction, declare it DOUBLE with --columns, and if not, save the file with no mark for thousands"
             ))
         } else if all == numbers + self.non_finite.count && numbers > 0 {
             Some("no type of number holds all its values exactly; declare it DOUBLE or DECIMAL with --columns".into())

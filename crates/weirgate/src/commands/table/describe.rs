@@ -35,7 +35,13 @@ pub fn made(table: &Table, flags: &str) -> String {
     let source = match table.sampled {
         0 => String::new(),
         sampled => {
-            format!("Its columns were inferred from {}; to choose them, use --columns.\n", count(sampled, "record"))
+            let records = count(sampled, "record");
+            let has_doubles = table.columns.iter().any(|column| column.r#type == "DOUBLE");
+            let on_money = if has_doubles { " Sums of money are exact only in a DECIMAL." } else { "" };
+            format!(
+                "Its columns were inferred from {records}.{on_money}\n\
+                 To choose them, run `weirgate table delete {name} --yes{flags}`, and make it again with --columns.\n"
+            )
         }
     };
     let in_sql =
@@ -85,6 +91,7 @@ pub fn table(table: &Table) -> String {
         lines.push(format!("the cells of CSV that are null in any column: {}", markers.join(", ")));
     }
     lines.extend(unknown_fields(table));
+    lines.extend(table.notes.iter().map(|note| printable(note.as_bytes())));
     let mut partitions = table.partitions.clone();
     if partitions.len() > PARTITIONS_SHOWN {
         partitions.sort_by_key(|partition| (partition.reason.is_empty(), std::cmp::Reverse(partition.lag)));
@@ -109,12 +116,16 @@ pub fn list(tables: &[Table]) -> String {
             if table.upsert { "upsert" } else { "append" }.into(),
             number(table.rows),
             number(table.rejects),
+            number(table.partitions.iter().map(|partition| partition.lost + partition.skipped).sum()),
             number(table.partitions.iter().map(|partition| partition.lag).sum()),
             size(table.bytes),
             status.unwrap_or(LagStatus::Ok).name().into(),
         ]
     };
-    output::table(["TABLE", "STREAM", "KIND", ">ROWS", ">REJECTS", ">LAG", ">STORED", "STATUS"], tables.iter().map(row))
+    output::table(
+        ["TABLE", "STREAM", "KIND", ">ROWS", ">REJECTS", ">MISSING", ">LAG", ">STORED", "STATUS"],
+        tables.iter().map(row),
+    )
 }
 
 pub fn segments(segments: &[Segment]) -> String {

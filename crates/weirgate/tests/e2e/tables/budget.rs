@@ -4,6 +4,8 @@ use std::io::Read;
 use std::process::Stdio;
 use std::time::Duration;
 
+use rustix::process::{Pid, Resource, Rlimit, prlimit};
+
 use super::*;
 
 const ENDLESS: &str = "SELECT sum(value % 7) FROM range(1000000000000)";
@@ -55,6 +57,11 @@ fn a_query_that_is_too_large_to_plan_is_refused() {
         (chain("value", "[[[[[[[[[[s]]]]]]]]]]"), 2, "levels of lists"),
         (chain("value", &format!("s{}", " + 1".repeat(100))), 2, "300 deep"),
         (format!("SELECT {}1{}", "position(".repeat(40), ")".repeat(40)), 2, "use strpos"),
+        (
+            format!("SELECT 1 FROM range(2) WHERE (value, 1) NOT IN ((0, 0){})", ", (1, 2)".repeat(9000)),
+            2,
+            "conditions",
+        ),
         (format!("SELECT {}true{}", "(true = ALL([".repeat(12), "]))".repeat(12)), 2, "written out"),
         (format!("SELECT 1 IN (1{0}) AS a GROUP BY 1{0}", ",1".repeat(20_000)), 2, "written out"),
     ] {
@@ -79,6 +86,19 @@ fn a_query_that_needs_more_than_the_budget_is_refused_within_it() {
         site.sql(&sql, "").exits(1, "more than the 64MiB of memory that queries share");
     }
     assert!(site.server().peak_mib() < 450, "{} MiB", site.server().peak_mib());
+}
+
+#[test]
+fn a_query_is_refused_before_it_meets_a_limit_on_the_process() {
+    let site = site_with("--query-memory 4GiB");
+    site.rows("SELECT 1");
+    let id = site.server().child.id();
+    let status = std::fs::read_to_string(format!("/proc/{id}/status")).unwrap();
+    let data_kib: u64 = status.split_once("VmData:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap();
+    let limit = Some((data_kib << 10) + (512 << 20));
+    prlimit(Pid::from_raw(id as i32), Resource::Data, Rlimit { current: limit, maximum: limit }).unwrap();
+    site.sql("SELECT string_agg(repeat('x', 1000), ',') FROM range(5000000)", "").exits(1, "ulimit -d");
+    assert_eq!(site.rows("SELECT 1"), json!([[1]]));
 }
 
 #[test]
@@ -137,6 +157,7 @@ fn a_query_stops_at_its_timeout_whatever_it_is_doing() {
         "WITH RECURSIVE r(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM r) SELECT count(*) FROM r",
         "SELECT regexp_count(repeat('A', 200000), '.*[^A-Z]|[A-Z]')",
         "SELECT count(*) FROM range(10000000) WHERE 'x' ILIKE '%é_' || value || repeat('é_', 500)",
+        r"SELECT count(*) FROM range(1000) WHERE 'x' ~ ('\w{100}' || value)",
         "SELECT max(ltrim(repeat('é', 1000) || value, repeat('b', 1000) || 'é')) FROM range(10000000)",
         &format!("SELECT value{} FROM range(10)", " + 1 - 2".repeat(120)),
     ] {
@@ -150,6 +171,7 @@ fn one_row_that_could_not_be_stopped_in_time_is_refused() {
     let site = Site::embedded();
     for call in [
         "regexp_count(repeat('A', 200000), '.*[^A-Z]|[A-Z]')",
+        "regexp_count('x' || repeat('A', 200000), '^x.*|.*[^A-Z]|[A-Z]', 2)",
         "repeat('a', 5000000) ~ '(.*a){200}b'",
         "repeat('a', 5000000) LIKE '%' || repeat('a_', 1000) || 'b%'",
         "ltrim(repeat('é', 1000000), repeat('b', 1000000) || 'é')",

@@ -110,3 +110,28 @@ fn csv_for_a_program_can_leave_out_the_guard_against_formulas() {
     let printed = |flags| site.sql("SELECT '@amy' AS who", flags).ok().stdout;
     assert_eq!([printed("--format csv"), printed("--format csv --raw")], ["who\n'@amy\n", "who\n@amy\n"]);
 }
+
+#[test]
+fn a_header_that_changes_its_letter_case_is_named() {
+    let (site, _) = load("jan.csv", "id,amount\n1,10\n", "");
+    site.write("feb.csv", "id,Amount\n2,30\n");
+    site.run("produce t feb.csv").ok();
+    site.rows("SELECT * FROM t");
+    let lag = site.json("lag t");
+    assert!(lag["reason"].as_str().unwrap().contains("Amount, which is not read into the column amount"), "{lag}");
+    site.run("table create both --stream t").exits(0, "amount and Amount are two columns");
+}
+
+#[test]
+fn an_accountants_negatives_are_numbers_in_a_declared_column() {
+    let (site, made) = load("a.csv", "id,n\n1,\"$1,234.50\"\n2,($45.10)\n3, $-  \n4,4.40-\n", "");
+    made.exits(0, "declare it DECIMAL");
+    site.create_table("u --stream t", "n DECIMAL(18,2)").ok();
+    assert_eq!(site.rows("SELECT sum(n)::TEXT, count(n) FROM u"), json!([["1185.00", 4]]));
+}
+
+#[test]
+fn a_table_goes_on_saying_which_offsets_it_was_made_without() {
+    let (site, _) = load("a.csv", "id,n\n1,10\n2,20\n3,30\n", "--from 2");
+    assert_eq!(site.json("table show t")["notes"], json!(["it was made without offsets 0 to 1 of partition 0"]));
+}

@@ -71,6 +71,8 @@ fn answers_are_printed_for_people_and_spreadsheets_and_take_parameters() {
         ("day = $1", "2026-01-31", json!([[1]])),
         ("day < $1", "2026-01-31T10:00:00", json!([[1]])),
         ("day = $1", "2026-01-31T10:00:00", json!([])),
+        ("day = DATE '2026-02-02' - $1", "2", json!([[1]])),
+        ("day = DATE '2026-02-02' - $1", "2days", json!([[1]])),
         ("n * (1 - $1) = 93", "0.07", json!([[1]])),
         ("s LIKE $1 || '%'", "00", json!([[2]])),
         ("_offset > $1", "2.5", json!([[3]])),
@@ -85,7 +87,7 @@ fn answers_are_printed_for_people_and_spreadsheets_and_take_parameters() {
     let query = json!({"sql": "SELECT _offset FROM t WHERE s = $1 OR n = $2 ORDER BY 1", "params": ["007", 100]});
     let answer: Value = serde_json::from_str(&site.http("POST /v1/sql", query.to_string()).1).unwrap();
     assert_eq!(answer["rows"], json!([{"_offset": 1}, {"_offset": 2}]), "{answer}");
-    site.sql("SELECT * FROM t WHERE day = $1", "--param soon").exits(2, "is not DATE");
+    site.sql("SELECT * FROM t WHERE day = $1", "--param soon").exits(2, "is no date");
     assert_eq!(
         site.rows_with("SELECT $1 = $2", "--param 18446744073709551615 --param 18446744073709551614"),
         json!([[false]])
