@@ -190,11 +190,13 @@ impl Attempt<QueryResponse> for Run {
         let mut statement = self.parsed.statement.clone();
         let hidden = names::rewrite(&mut statement, &self.inputs.tables, self.inputs.catalog.is_some())?;
         let mut session = engine.session(&self.inputs, &hidden, &account)?;
+        account.set_planning(true);
         let plan = planning(self.is_long, self.optimized_plan(statement, &session)).await?;
         let (batch_rows, expression_bytes) = budget::batch_rows_for(&plan, &account.budget)?;
         account.limit_batch_rows(batch_rows);
         running::set_batch_rows(&mut session, &account);
         let plan = planning(self.is_long, session.query_planner().create_physical_plan(&plan, &session)).await?;
+        account.set_planning(false);
 
         let columns = json_rows::columns(&plan.schema());
         let names = json_names(columns.iter().map(|column| &*column.name));

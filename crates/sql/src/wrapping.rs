@@ -27,6 +27,10 @@ pub fn wrap(functions: &mut [Arc<ScalarUDF>], names: &[&str], wrapper: impl Wrap
     }
 }
 
+pub fn is_wrapped_in<W: Wrapper>(function: &ScalarUDF) -> bool {
+    function.inner().is::<Wrapped<W>>()
+}
+
 #[derive(Debug, PartialEq, Eq, Hash)]
 struct Wrapped<W> {
     function: Arc<ScalarUDF>,

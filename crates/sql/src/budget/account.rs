@@ -17,7 +17,7 @@ use futures::future::BoxFuture;
 use tokio_util::sync::CancellationToken;
 use weirgate_api::{Error, Reason, text};
 
-use super::allocator::{LARGE_BLOCK_BYTES, room_under_process_limit, take_largest_block, take_net_bytes};
+use super::allocator::{NOTABLE_BLOCK_BYTES, room_under_process_limit, take_largest_block, take_net_bytes};
 use super::{BATCH_ROWS, Budget};
 use crate::errors::external;
 
@@ -26,7 +26,7 @@ const TIME_SLICE: Duration = Duration::from_millis(10);
 /// A large block may be followed by one of twice its size, and on another thread too.
 const ROOM_FOR_A_BLOCK: usize = 4;
 /// So much of a limit on the process is kept for the rest of the node.
-const SPARE_PROCESS_BYTES: usize = 128 << 20;
+const SPARE_PROCESS_BYTES: usize = 96 << 20;
 
 thread_local! {
     /// The current account, and when this thread began to work for it.
@@ -39,9 +39,12 @@ thread_local! {
 pub struct Account {
     pub(crate) budget: Arc<Budget>,
     allocated: AtomicIsize,
+    /// This is what `allocated` was when the limit on the process was last looked at.
+    allocated_at_last_look: AtomicUsize,
     pub(super) reserved: AtomicUsize,
     /// The most rows in a batch. A checkpoint lowers it to make the query start again.
     batch_rows: AtomicUsize,
+    is_planning: AtomicBool,
     has_sent_rows: AtomicBool,
     failure: OnceLock<Error>,
     ended: CancellationToken,
@@ -52,8 +55,10 @@ impl Account {
         let account = Arc::new(Self {
             budget: budget.clone(),
             allocated: AtomicIsize::new(0),
+            allocated_at_last_look: AtomicUsize::new(0),
             reserved: AtomicUsize::new(0),
             batch_rows: AtomicUsize::new(BATCH_ROWS),
+            is_planning: AtomicBool::new(false),
             has_sent_rows: AtomicBool::new(false),
             failure: OnceLock::new(),
             ended: CancellationToken::new(),
@@ -86,6 +91,10 @@ impl Account {
 
     pub fn limit_batch_rows(&self, rows: usize) {
         self.batch_rows.fetch_min(rows.max(1), Relaxed);
+    }
+
+    pub fn set_planning(&self, is_planning: bool) {
+        self.is_planning.store(is_planning, Relaxed);
     }
 
     /// Notes that the query can no longer start again.
@@ -141,11 +150,22 @@ impl Account {
         } else if self.budget.allocated.load(Relaxed) > ceiling as isize {
             end_the_largest(&self.budget);
         }
-        if nears_process_limit(expected) {
+        if self.nears_process_limit(expected) {
             let message = "the query needs more memory than the server's `ulimit -d` leaves; narrow it, or raise that";
             self.end(Error::new(Reason::LimitReached, message));
         }
         self.failure().map_or(Ok(()), |cause| Err(external(cause.clone())))
+    }
+
+    /// Whether the query's next blocks might not be had. A block that cannot be allocated ends the process.
+    fn nears_process_limit(&self, expected: usize) -> bool {
+        let needed = (ROOM_FOR_A_BLOCK * take_largest_block()).saturating_add(expected);
+        let change = self.allocated().abs_diff(self.allocated_at_last_look.load(Relaxed));
+        if needed.max(change) < NOTABLE_BLOCK_BYTES {
+            return false;
+        }
+        self.allocated_at_last_look.store(self.allocated(), Relaxed);
+        room_under_process_limit().is_some_and(|room| room < needed.saturating_add(SPARE_PROCESS_BYTES))
     }
 
     /// Makes `future` count as part of this query.
@@ -158,13 +178,6 @@ impl Drop for Account {
     fn drop(&mut self) {
         self.budget.add_allocated(-*self.allocated.get_mut());
     }
-}
-
-/// Whether this thread's next large blocks might not be had. A block that cannot be allocated ends the process.
-fn nears_process_limit(expected: usize) -> bool {
-    let needed = (ROOM_FOR_A_BLOCK * take_largest_block()).saturating_add(expected);
-    needed >= LARGE_BLOCK_BYTES
-        && room_under_process_limit().is_some_and(|room| room.saturating_sub(SPARE_PROCESS_BYTES) < needed)
 }
 
 /// Ends queries, from the largest down, until the rest fit. Those that were ended before are about to free theirs.
@@ -278,6 +291,11 @@ pub fn check_row_bytes(row_bytes: usize) -> Result<()> {
     // With room to spare, so that rows which are a little larger do not make it start yet again.
     account.limit_batch_rows(step_bytes / row_bytes / 4);
     Err(DataFusionError::ResourcesExhausted("a batch is too large".into()))
+}
+
+/// Whether the current query is being planned, so that any function is being called to fold a constant.
+pub fn is_planning() -> bool {
+    current().is_some_and(|account| account.is_planning.load(Relaxed))
 }
 
 pub fn is_time_slice_over() -> bool {

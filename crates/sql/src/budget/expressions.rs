@@ -4,7 +4,7 @@ use std::sync::{Arc, LazyLock};
 
 use datafusion::arrow::datatypes::{DataType, FieldRef};
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
-use datafusion::common::{DFSchema, Result, ScalarValue, internal_err};
+use datafusion::common::{DFSchema, Result, ScalarValue, exec_err, internal_err};
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::utils::merge_schema;
 use datafusion::logical_expr::{
@@ -12,7 +12,7 @@ use datafusion::logical_expr::{
     ScalarUDFImpl, Signature, Volatility, lit,
 };
 
-use super::account::{check, check_row_bytes, check_running};
+use super::account::{check, check_row_bytes, check_running, is_planning};
 use super::sizes::{bytes_of_value, is_unbounded};
 use super::windows;
 
@@ -22,6 +22,8 @@ const GROWTH: usize = 3;
 const SELECTING: [&str; 8] = ["get_field", "coalesce", "nvl", "nvl2", "nullif", "substr", "arrow_cast", NAME];
 /// In a chain of `||`, each operand has a checkpoint, but only one result in so many. More would make it slow to plan.
 const UNCHECKED_LINKS: usize = 8;
+/// No larger constant is folded, since planning copies and prints constants many times, with no checkpoint.
+const FOLDED_BYTES: usize = 4 << 20;
 const NAME: &str = "checkpoint";
 
 /// `checkpoint(value, n)` gives `value`, once it has checked that there is room for `n` times its size.
@@ -65,6 +67,10 @@ impl ScalarUDFImpl for Checkpoint {
 
 /// Fails unless there is room for a step that makes so many bytes of so many rows.
 pub fn check_step(bytes: usize, rows: usize) -> Result<()> {
+    if bytes > FOLDED_BYTES && is_planning() {
+        // After this error, the optimizer leaves the call to be made when the query runs.
+        return exec_err!("a constant is too large to be worked out in advance");
+    }
     if rows > 1 {
         check_row_bytes(bytes / rows)?;
     }

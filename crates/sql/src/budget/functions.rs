@@ -6,14 +6,14 @@ use datafusion::arrow::array::{Array, AsArray};
 use datafusion::arrow::datatypes::DataType;
 use datafusion::arrow::datatypes::{IntervalMonthDayNanoType, IntervalUnit, TimeUnit};
 use datafusion::common::{Result, ScalarValue, exec_err};
-use datafusion::logical_expr::{ColumnarValue, ScalarFunctionArgs, ScalarUDF};
+use datafusion::logical_expr::{ColumnarValue, Expr, ScalarFunctionArgs, ScalarUDF};
 
 use super::account::check;
 use super::expressions::{check_step, checkpoint_function};
 use super::patterns;
 use super::sizes::{bytes_of_largest, bytes_of_value, integers, item_counts, most_items, text_lengths, texts};
 use super::slices::call_in_slices;
-use crate::wrapping::{Wrapper, wrap};
+use crate::wrapping::{Wrapper, is_wrapped_in, wrap};
 
 /// A buffer that grows as it is filled can take so many times its content.
 const BUFFER_GROWTH: usize = 2;
@@ -60,7 +60,7 @@ const COSTS: [(Cost, &[&str]); 9] = [
 ];
 
 /// These may compare each character or item of their first argument with each of their second.
-const PAIRWISE: [&str; 6] = ["levenshtein", "btrim", "ltrim", "rtrim", "array_has_all", "array_has_any"];
+const PAIRWISE: [&str; 7] = ["levenshtein", "strpos", "btrim", "ltrim", "rtrim", "array_has_all", "array_has_any"];
 
 /// Wraps those of `functions` that need it, which keep their names and results. It also adds the functions
 /// that this module puts into plans, which a node needs by name to run part of another's plan.
@@ -71,6 +71,15 @@ pub fn bound_functions(functions: &mut Vec<Arc<ScalarUDF>>) {
     wrap(functions, &PAIRWISE, Pairwise);
     patterns::bound_regex_functions(functions);
     functions.extend(patterns::functions().chain([checkpoint_function()]));
+}
+
+/// Bounds a function that DataFusion has put in the place of some syntax, as `strpos` for `position(a IN b)`.
+pub fn bound_planned_function(expr: &mut Expr) {
+    if let Expr::ScalarFunction(call) = expr
+        && !is_wrapped_in::<Pairwise>(&call.func)
+    {
+        wrap(std::slice::from_mut(&mut call.func), &PAIRWISE, Pairwise);
+    }
 }
 
 fn sum_of_counts(counts: impl Iterator<Item = i128>) -> usize {

@@ -36,7 +36,7 @@ use tokio_util::task::AbortOnDropHandle;
 pub use self::account::{Account, check_running, fail, meter_spawned_tasks, unmetered};
 pub use self::allocator::CountingAllocator;
 pub use self::expressions::{add_checkpoints, checkpoint_arguments};
-pub use self::functions::bound_functions;
+pub use self::functions::{bound_functions, bound_planned_function};
 pub use self::operators::with_checkpoints;
 pub use self::patterns::bound_operator;
 pub use self::planning::{batch_rows_for, check_planning_cost};
@@ -107,6 +107,7 @@ impl Budget {
         if allocated.abs_diff(self.allocated_at_return.load(Relaxed)) > RETURN_EVERY_BYTES {
             self.allocated_at_return.store(allocated, Relaxed);
             allocator::return_free_memory();
+            allocator::heed_process_limit();
         }
     }
 

@@ -49,6 +49,14 @@ fn patterns_of(call: &ScalarFunctionArgs, flags: Option<&ColumnarValue>) -> Resu
 
 /// Gives the most steps that one search of each row takes, and that compiling takes where the pattern changes.
 fn row_steps(call: &ScalarFunctionArgs, patterns: &[Option<String>], syntax: Syntax) -> Result<Vec<usize>> {
+    match patterns {
+        [_] => measure_rows(call, patterns, syntax),
+        // Reading many patterns can take long, so this hands the thread's other tasks to another thread.
+        _ => tokio::task::block_in_place(|| measure_rows(call, patterns, syntax)),
+    }
+}
+
+fn measure_rows(call: &ScalarFunctionArgs, patterns: &[Option<String>], syntax: Syntax) -> Result<Vec<usize>> {
     let mut steps = text_lengths(&call.args[0], call.number_rows)?;
     let mut first_row = 0;
     for same in patterns.chunk_by(PartialEq::eq) {

@@ -2,6 +2,7 @@
 
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{Result, plan_err};
+use datafusion::logical_expr::utils::split_binary;
 use datafusion::logical_expr::{BinaryExpr, Expr, GroupingSet, LogicalPlan, Operator};
 use foldhash::HashMap;
 
@@ -11,8 +12,8 @@ use super::sizes::bytes_of_scalar;
 /// The most parts, and levels, that one expression may have once the optimizer has expanded it.
 const EXPANDED_PARTS: usize = 100_000;
 const EXPANDED_DEPTH: usize = 300;
-/// The optimizer may join all of a query's conditions with `AND`, into one chain that is as deep as they are many.
-const CONDITIONS: usize = 1500;
+/// The optimizer may join all of a query's conditions into chains of `AND` or `OR`, as deep as they are long.
+const CONDITIONS: usize = 2000;
 const GROUPING_SETS: usize = 4096;
 /// The result of one part of an expression takes about this much for each row.
 const PART_BYTES: usize = 16;
@@ -99,15 +100,15 @@ fn check_expansion(plan: &LogicalPlan) -> Result<Columns> {
     names.zip(outputs).map(|(name, expr)| Ok((name, expand(expr, &columns)?))).collect()
 }
 
-/// Counts the conditions that must all hold for this one to be true, or if it is negated, for it to be false.
-fn conditions_in(expr: &Expr, is_negated: bool) -> usize {
-    let joining = if is_negated { Operator::Or } else { Operator::And };
+/// Gives the depth of a condition once each group of `AND`s or of `OR`s is one chain.
+fn chained_depth(expr: &Expr) -> usize {
     match expr {
-        Expr::Not(inner) => conditions_in(inner, !is_negated),
-        Expr::BinaryExpr(BinaryExpr { left, op, right }) if *op == joining => {
-            conditions_in(left, is_negated) + conditions_in(right, is_negated)
+        Expr::Not(inner) => chained_depth(inner),
+        Expr::BinaryExpr(BinaryExpr { op: joining @ (Operator::And | Operator::Or), .. }) => {
+            let links = split_binary(expr, *joining);
+            links.len() + links.into_iter().map(chained_depth).max().unwrap_or(0)
         }
-        _ => 1,
+        _ => 0,
     }
 }
 
@@ -115,8 +116,8 @@ fn check_conditions(plan: &LogicalPlan) -> Result<()> {
     let mut conditions = 0;
     plan.apply_with_subqueries(|operator| {
         conditions += match operator {
-            LogicalPlan::Filter(filter) => conditions_in(&filter.predicate, false),
-            LogicalPlan::Join(join) => join.filter.as_ref().map_or(0, |filter| conditions_in(filter, false)),
+            LogicalPlan::Filter(filter) => 1 + chained_depth(&filter.predicate),
+            LogicalPlan::Join(join) => join.filter.as_ref().map_or(0, chained_depth),
             _ => 0,
         };
         if conditions > CONDITIONS {

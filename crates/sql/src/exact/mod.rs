@@ -44,7 +44,7 @@ pub use self::frames::{covers_whole_partition, sliding_accumulator};
 pub use self::optimizer::rules as optimizer_rules;
 pub use self::statistics::NoSkippingByDoubles;
 pub use self::times::{check_in_calendar, extend_date_trunc, has_time_of_day};
-use crate::budget::{bound_operator, check_running, checkpoint_arguments};
+use crate::budget::{bound_operator, bound_planned_function, check_running, checkpoint_arguments};
 
 /// The functions that the rule calls. A node needs them by name, to run part of another's plan.
 pub fn functions() -> (Vec<Arc<ScalarUDF>>, Vec<Arc<AggregateUDF>>) {
@@ -157,7 +157,8 @@ impl TreeNodeRewriter for Rewriter<'_> {
         let expr = casts::make_exact(expr, schema)?;
         let expr = sums::make_checked(expr, schema)?;
         let expr = percentiles::make_exact(expr, schema)?;
-        let expr = rounding::make_exact(expr, schema)?;
+        let mut expr = rounding::make_exact(expr, schema)?;
+        bound_planned_function(&mut expr);
         checkpoint_arguments(bound_operator(expr), schema).map(Transformed::yes)
     }
 }

@@ -175,6 +175,8 @@ fn one_row_that_could_not_be_stopped_in_time_is_refused() {
         "repeat('a', 5000000) ~ '(.*a){200}b'",
         "repeat('a', 5000000) LIKE '%' || repeat('a_', 1000) || 'b%'",
         "ltrim(repeat('é', 1000000), repeat('b', 1000000) || 'é')",
+        "position(repeat('a', 1000000) || 'b' IN repeat('a', 5000000))",
+        "range(1000000) @> array_reverse(range(1000000))",
         "levenshtein(repeat('a', 1000000), repeat('b', 1000000))",
     ] {
         site.sql(&format!("SELECT {call}"), "").exits(2, "would take too long");
