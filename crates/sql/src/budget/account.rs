@@ -17,7 +17,8 @@ use futures::future::BoxFuture;
 use tokio_util::sync::CancellationToken;
 use weirgate_api::{Error, Reason, text};
 
-use super::allocator::{NOTABLE_BLOCK_BYTES, room_under_process_limit, take_largest_block, take_net_bytes};
+use super::allocator::{NOTABLE_BLOCK_BYTES, take_largest_block, take_net_bytes};
+use super::process_limit::lacks_room;
 use super::{BATCH_ROWS, Budget};
 use crate::errors::external;
 
@@ -25,8 +26,6 @@ use crate::errors::external;
 const TIME_SLICE: Duration = Duration::from_millis(10);
 /// A large block may be followed by one of twice its size, and on another thread too.
 const ROOM_FOR_A_BLOCK: usize = 4;
-/// So much of a limit on the process is kept for the rest of the node.
-const SPARE_PROCESS_BYTES: usize = 96 << 20;
 
 thread_local! {
     /// The current account, and when this thread began to work for it.
@@ -44,6 +43,8 @@ pub struct Account {
     pub(super) reserved: AtomicUsize,
     /// The most rows in a batch. A checkpoint lowers it to make the query start again.
     batch_rows: AtomicUsize,
+    /// Whether it has an aggregate whose spill takes several times the memory that it has reserved.
+    pub(super) has_costly_spill: AtomicBool,
     is_planning: AtomicBool,
     has_sent_rows: AtomicBool,
     failure: OnceLock<Error>,
@@ -58,6 +59,7 @@ impl Account {
             allocated_at_last_look: AtomicUsize::new(0),
             reserved: AtomicUsize::new(0),
             batch_rows: AtomicUsize::new(BATCH_ROWS),
+            has_costly_spill: AtomicBool::new(false),
             is_planning: AtomicBool::new(false),
             has_sent_rows: AtomicBool::new(false),
             failure: OnceLock::new(),
@@ -165,7 +167,8 @@ impl Account {
             return false;
         }
         self.allocated_at_last_look.store(self.allocated(), Relaxed);
-        room_under_process_limit().is_some_and(|room| room < needed.saturating_add(SPARE_PROCESS_BYTES))
+        // One step, such as a spill, may also copy all that the query holds.
+        lacks_room(needed, self.allocated())
     }
 
     /// Makes `future` count as part of this query.
@@ -293,9 +296,15 @@ pub fn check_row_bytes(row_bytes: usize) -> Result<()> {
     Err(DataFusionError::ResourcesExhausted("a batch is too large".into()))
 }
 
-/// Whether the current query is being planned, so that any function is being called to fold a constant.
-pub fn is_planning() -> bool {
-    current().is_some_and(|account| account.is_planning.load(Relaxed))
+/// Gives what the current query has allocated, if it is being planned. A function is then called only to fold a constant.
+pub fn bytes_of_planning() -> Option<usize> {
+    current().filter(|account| account.is_planning.load(Relaxed)).map(|account| account.allocated())
+}
+
+pub fn note_costly_spill() {
+    if let Some(account) = current() {
+        account.has_costly_spill.store(true, Relaxed);
+    }
 }
 
 pub fn is_time_slice_over() -> bool {

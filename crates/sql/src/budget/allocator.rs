@@ -4,14 +4,11 @@ use std::alloc::{GlobalAlloc, Layout};
 use std::cell::Cell;
 
 use mimalloc::MiMalloc;
-use rustix::process::{Resource, getrlimit};
 
 /// A block of this size or more is mapped by itself.
 const LARGE_BLOCK_BYTES: usize = 16 << 20;
 /// After a block of this size or more, a checkpoint looks at the limit on the process.
 pub const NOTABLE_BLOCK_BYTES: usize = 1 << 20;
-/// With less room than this under the limit, mimalloc gets no more arenas.
-const ROOM_FOR_ARENAS: usize = 768 << 20;
 
 thread_local! {
     /// These have no destructor and need no allocation, so the allocator can use them at any time.
@@ -33,29 +30,11 @@ pub fn take_largest_block() -> usize {
     LARGEST_BLOCK.replace(0)
 }
 
-/// Gives the bytes that the process may still map under `ulimit -d`, or `None` if it has no such limit.
-pub fn room_under_process_limit() -> Option<usize> {
-    let limit = getrlimit(Resource::Data).current?;
-    let sizes = std::fs::read_to_string("/proc/self/statm").ok()?;
-    let data_pages: usize = sizes.split(' ').nth(5)?.parse().ok()?;
-    Some((limit as usize).saturating_sub(data_pages * rustix::param::page_size()))
-}
-
 /// Gives the system back the memory that mimalloc would otherwise keep for a second or more.
 #[allow(unsafe_code, reason = "FFI: mimalloc has no safe form of this call")]
 pub fn return_free_memory() {
     // SAFETY: it has no preconditions, and any thread may call it at any time.
     unsafe { mimalloc::sys::mi_collect(true) }
-}
-
-/// Has all further memory mapped as it is needed, once the process nears `ulimit -d`. That limit counts the whole of each
-/// of mimalloc's arenas, which are never given back.
-#[allow(unsafe_code, reason = "FFI: mimalloc has no safe form of this call")]
-pub fn heed_process_limit() {
-    if room_under_process_limit().is_some_and(|room| room < ROOM_FOR_ARENAS) {
-        // SAFETY: it only stores a number, which mimalloc reads when it needs another arena.
-        unsafe { mimalloc::sys::mi_option_set(mimalloc::sys::mi_option_arena_reserve, 0) }
-    }
 }
 
 /// Has each large block mapped by itself, so that freeing it gives back its addresses too. A limit such as `ulimit -d`

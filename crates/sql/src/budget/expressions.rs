@@ -12,7 +12,7 @@ use datafusion::logical_expr::{
     ScalarUDFImpl, Signature, Volatility, lit,
 };
 
-use super::account::{check, check_row_bytes, check_running, is_planning};
+use super::account::{bytes_of_planning, check, check_row_bytes, check_running};
 use super::sizes::{bytes_of_value, is_unbounded};
 use super::windows;
 
@@ -22,8 +22,10 @@ const GROWTH: usize = 3;
 const SELECTING: [&str; 8] = ["get_field", "coalesce", "nvl", "nvl2", "nullif", "substr", "arrow_cast", NAME];
 /// In a chain of `||`, each operand has a checkpoint, but only one result in so many. More would make it slow to plan.
 const UNCHECKED_LINKS: usize = 8;
-/// No larger constant is folded, since planning copies and prints constants many times, with no checkpoint.
-const FOLDED_BYTES: usize = 4 << 20;
+/// Only small constants are folded once a plan would take this much, since planning copies and prints them many times, with
+/// no checkpoint.
+const FOLDED_BYTES: usize = 16 << 20;
+const SMALL_CONSTANT_BYTES: usize = 64 << 10;
 const NAME: &str = "checkpoint";
 
 /// `checkpoint(value, n)` gives `value`, once it has checked that there is room for `n` times its size.
@@ -67,7 +69,8 @@ impl ScalarUDFImpl for Checkpoint {
 
 /// Fails unless there is room for a step that makes so many bytes of so many rows.
 pub fn check_step(bytes: usize, rows: usize) -> Result<()> {
-    if bytes > FOLDED_BYTES && is_planning() {
+    if bytes > SMALL_CONSTANT_BYTES && bytes_of_planning().is_some_and(|held| held.saturating_add(bytes) > FOLDED_BYTES)
+    {
         // After this error, the optimizer leaves the call to be made when the query runs.
         return exec_err!("a constant is too large to be worked out in advance");
     }

@@ -19,6 +19,7 @@ mod pattern_costs;
 mod patterns;
 mod planning;
 mod pool;
+mod process_limit;
 mod sizes;
 mod slices;
 mod spill;
@@ -107,7 +108,6 @@ impl Budget {
         if allocated.abs_diff(self.allocated_at_return.load(Relaxed)) > RETURN_EVERY_BYTES {
             self.allocated_at_return.store(allocated, Relaxed);
             allocator::return_free_memory();
-            allocator::heed_process_limit();
         }
     }
 

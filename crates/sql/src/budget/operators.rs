@@ -22,7 +22,7 @@ use datafusion::physical_plan::{
 };
 use futures::StreamExt;
 
-use super::account::{check, check_row_bytes, is_time_slice_over};
+use super::account::{check, check_row_bytes, is_time_slice_over, note_costly_spill};
 use super::sizes::{bytes_of_batch, bytes_of_largest, is_copied_whole, most_items};
 
 type Plan = Arc<dyn ExecutionPlan>;
@@ -35,8 +35,8 @@ const FIXED_VALUE_BYTES: usize = 16;
 /// What the next operator will do with a batch, which says how much room it needs.
 #[derive(Clone, Copy, Debug)]
 enum Consumer {
-    /// It works on the batch, or keeps it, and needs about as much again.
-    Streaming,
+    /// It works on the batch, or keeps it, and its expressions take up to so many bytes for each row.
+    Streaming { row_bytes: usize },
     /// It gathers rows and cuts them into new batches.
     Gathering,
     /// It may fill a batch with copies of any one row.
@@ -58,7 +58,7 @@ impl Consumer {
         } else if operator.name().contains("Join") {
             Self::Join
         } else {
-            Self::Streaming
+            Self::Streaming { row_bytes: expression_bytes }
         }
     }
 
@@ -71,7 +71,7 @@ impl Consumer {
             )
         };
         match self {
-            Self::Streaming => check(0),
+            Self::Streaming { row_bytes } => check(row_bytes.saturating_mul(batch.num_rows())),
             Self::Gathering => {
                 let bytes = bytes_of_batch(batch);
                 check_row_bytes(bytes / batch.num_rows().max(1))?;
@@ -106,15 +106,26 @@ struct WithCheckpoint {
     consumer: Consumer,
 }
 
+/// Such an aggregate spills by first making each part of each group's state a value of its own, all in one step.
+fn keeps_an_accumulator_a_group(operator: &Plan) -> bool {
+    operator.downcast_ref::<AggregateExec>().is_some_and(|aggregate| {
+        !aggregate.group_expr().is_empty()
+            && aggregate.aggr_expr().iter().any(|function| !function.groups_accumulator_supported())
+    })
+}
+
 /// `expression_bytes` is the most that the plan's expressions take for one row.
 pub fn with_checkpoints(plan: Plan, expression_bytes: usize) -> Result<Plan> {
     fn wrap(operator: Plan, consumer: Consumer, expression_bytes: usize) -> Result<Plan> {
+        if keeps_an_accumulator_a_group(&operator) {
+            note_costly_spill();
+        }
         let as_consumer = Consumer::of(&operator, expression_bytes);
         let inputs = operator.children().into_iter().map(|input| wrap(input.clone(), as_consumer, expression_bytes));
         let inputs = inputs.collect::<Result<_>>()?;
         Ok(Arc::new(WithCheckpoint { operator: replace_children_if_necessary(operator, inputs)?, consumer }))
     }
-    wrap(plan, Consumer::Streaming, expression_bytes)
+    wrap(plan, Consumer::Streaming { row_bytes: 0 }, expression_bytes)
 }
 
 fn poll_checkpoint(context: &mut Context<'_>) -> Poll<Result<()>> {

@@ -13,6 +13,8 @@ use super::Account;
 
 /// A query is granted this much whatever the others hold, so that a small one always runs.
 const GRANTED_BYTES: usize = 1 << 20;
+/// In a query whose spill is costly, an operator spills once it has this share of the budget.
+const COSTLY_SPILL_SHARE: usize = 16;
 
 struct Pool(Arc<Account>);
 
@@ -31,6 +33,9 @@ impl Pool {
     /// that cannot spill. It may always keep a small share, or it would spill every batch alone.
     fn has_room_to_buffer(&self, own_bytes: usize, total: usize) -> bool {
         let memory = self.0.budget.memory;
+        if self.0.has_costly_spill.load(Relaxed) {
+            return own_bytes <= memory / COSTLY_SPILL_SHARE && total <= memory;
+        }
         total <= memory / 2 || own_bytes <= memory / 8 && total <= memory
     }
 

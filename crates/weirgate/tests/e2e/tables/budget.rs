@@ -81,6 +81,7 @@ fn a_query_that_needs_more_than_the_budget_is_refused_within_it() {
         "SELECT to_char(now(), repeat('%c', 5000000))".into(),
         "WITH RECURSIVE r(s) AS (SELECT 'x' UNION ALL SELECT s || s FROM r) SELECT count(*) FROM r".into(),
         chain("repeat('x', 1000) || value", "s || s || s || s"),
+        format!("SELECT concat({}value) FROM range(10)", "repeat('x', 1900000), ".repeat(500)),
         chain("[value]", "array_concat(s, s, s, s)"),
     ] {
         site.sql(&sql, "").exits(1, "more than the 64MiB of memory that queries share");
@@ -119,6 +120,13 @@ fn sorts_and_groups_spill_up_to_a_stated_size() {
     assert_eq!([site.rows(sorted), site.rows(grouped)], [json!([[1_499_999]]), json!([[1_000_000]])]);
     let cramped = site_with("--query-memory 16MiB --query-spill 64KiB");
     [sorted, grouped].iter().for_each(|sql| drop(cramped.sql(sql, "").exits(1, "--query-spill")));
+}
+
+#[test]
+fn many_groups_with_an_accumulator_each_spill_within_the_budget() {
+    let site = site_with("--query-memory 64MiB");
+    let medians = "SELECT approx_median(value) AS m FROM range(300000) GROUP BY value";
+    assert_eq!(site.rows(&format!("SELECT count(m) FROM ({medians})")), json!([[300_000]]));
 }
 
 #[test]
