@@ -66,7 +66,7 @@ impl Engine {
             .with_type_planner(Arc::new(exact::Types))
             .with_analyzer_rules([exactness].into_iter().chain(Analyzer::new().rules).collect())
             .with_optimizer_rules(exact::optimizer_rules())
-            .with_physical_optimizer_rule(Arc::new(exact::NoSkippingByDoubles))
+            .with_physical_optimizer_rule(Arc::new(exact::SkippingByDoubles))
             .build();
         let earlier_functions = with_own_rules.task_ctx();
 

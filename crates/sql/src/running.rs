@@ -71,8 +71,7 @@ pub fn start(
 ) -> Result<BoxStream<'static, Result<RecordBatch, DataFusionError>>, DataFusionError> {
     let account = account.clone();
     let batches = execute_stream(with_checkpoints(plan, expression_bytes)?, session.task_ctx())?;
-    let with_rows = batches.try_filter(|batch| std::future::ready(batch.num_rows() > 0));
-    Ok(with_rows.inspect_ok(move |_| account.note_rows_sent()).boxed())
+    Ok(batches.inspect_ok(move |_| account.note_rows_sent()).boxed())
 }
 
 /// Makes the session's batches as small as its account wants them.

@@ -180,6 +180,11 @@ impl ExecutionPlan for WithCheckpoint {
                 check(pending_bytes)?;
                 return Poll::Ready(None);
             };
+            // Some functions panic when they are given a constant and no rows.
+            if batch.num_rows() == 0 {
+                context.waker().wake_by_ref();
+                return Poll::Pending;
+            }
             if batch.num_rows() > batch_rows {
                 uncut = Some(batch.slice(batch_rows, batch.num_rows() - batch_rows));
                 batch = batch.slice(0, batch_rows);

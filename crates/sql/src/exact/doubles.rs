@@ -41,10 +41,14 @@ pub fn canonical(double: Expr) -> Expr {
     CANONICAL_DOUBLE.call(vec![as_calculated(double)])
 }
 
+pub fn is_canonical_form(function: &ScalarUDF) -> bool {
+    *function == **CANONICAL_DOUBLE
+}
+
 /// Undoes [`canonical`], which only the last step of a calculation needs.
 pub fn as_calculated(expr: Expr) -> Expr {
     match expr {
-        Expr::ScalarFunction(mut call) if call.func == *CANONICAL_DOUBLE => call.args.swap_remove(0),
+        Expr::ScalarFunction(mut call) if is_canonical_form(&call.func) => call.args.swap_remove(0),
         other => other,
     }
 }
@@ -72,8 +76,16 @@ pub fn make_keys_canonical(expr: &mut Expr, schema: &DFSchema) -> Result<()> {
             let tests = case.when_then_expr.iter_mut().map(|(test, _)| test).chain(&mut case.expr);
             make_canonical(tests.map(|test| &mut **test), schema)
         }
+        // With `DISTINCT`, an order must be of the very arguments.
+        Expr::AggregateFunction(call) if call.params.distinct => {
+            let order = call.params.order_by.iter_mut().map(|key| &mut key.expr);
+            make_canonical(order.chain(&mut call.params.args), schema)
+        }
         Expr::AggregateFunction(call) => make_ties_canonical(&mut call.params.order_by, schema),
         Expr::WindowFunction(window) => {
+            if window.params.distinct {
+                make_canonical(&mut window.params.args, schema)?;
+            }
             let order = window.params.order_by.iter_mut().map(|key| &mut key.expr);
             make_canonical(order.chain(&mut window.params.partition_by), schema)
         }

@@ -42,7 +42,7 @@ use self::arithmetic::Calculation;
 pub use self::casts::Types;
 pub use self::frames::{covers_whole_partition, sliding_accumulator};
 pub use self::optimizer::rules as optimizer_rules;
-pub use self::statistics::NoSkippingByDoubles;
+pub use self::statistics::SkippingByDoubles;
 pub use self::times::{check_in_calendar, extend_date_trunc, has_time_of_day};
 use crate::budget::{bound_operator, bound_planned_function, check_running, checkpoint_arguments};
 
@@ -134,7 +134,10 @@ impl TreeNodeRewriter for Rewriter<'_> {
         let schema = self.schema;
         let calculation = self.calculations.pop().unwrap_or_default();
         match &mut expr {
-            Expr::ScalarSubquery(subquery) => self.rewrite_subquery(subquery)?,
+            Expr::ScalarSubquery(subquery) => {
+                self.rewrite_subquery(subquery)?;
+                optimizer::check_scalar_subquery(subquery)?;
+            }
             Expr::Exists(exists) => self.rewrite_subquery(&mut exists.subquery)?,
             Expr::InSubquery(among) => self.rewrite_subquery(&mut among.subquery)?,
             Expr::SetComparison(comparison) => self.rewrite_subquery(&mut comparison.subquery)?,

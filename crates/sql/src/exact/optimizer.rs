@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use datafusion::common::tree_node::Transformed;
-use datafusion::common::{NullEquality, Result};
+use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNodeRecursion};
+use datafusion::common::{DFSchema, FunctionalDependencies, JoinType, NullEquality, Result, plan_err};
 use datafusion::logical_expr::utils::split_conjunction;
-use datafusion::logical_expr::{Expr, LogicalPlan};
+use datafusion::logical_expr::{Distinct, Expr, LogicalPlan, Subquery};
 use datafusion::optimizer::{ApplyOrder, Optimizer, OptimizerConfig, OptimizerRule};
 
 use crate::budget::check_running;
@@ -14,8 +14,15 @@ type Rule = Arc<dyn OptimizerRule + Send + Sync>;
 type Test = fn(&LogicalPlan) -> bool;
 
 /// The name of each such rule, and a test for the plans that it gets wrong.
-const EXCEPTIONS: [(&str, Test); 2] =
-    [("push_down_filter", filters_a_total_by_no_column), ("extract_equijoin_predicate", matches_null_keys)];
+const EXCEPTIONS: [(&str, Test); 3] = [
+    ("push_down_filter", filters_a_total_by_no_column),
+    ("extract_equijoin_predicate", matches_null_keys),
+    ("eliminate_cross_join", has_inner_join_on_null_keys),
+];
+/// These rules drop keys, groups or joins by which columns determine which others. DataFusion gets that wrong for a group of
+/// joined groups, so they are given plans that do not say it.
+const TRUSTING_DEPENDENCIES: [&str; 4] =
+    ["eliminate_duplicated_expr", "eliminate_join", "optimize_projections", "replace_distinct_aggregate"];
 
 /// A condition that names no column would go below the aggregate, which gives its total even for no rows.
 fn filters_a_total_by_no_column(plan: &LogicalPlan) -> bool {
@@ -35,6 +42,42 @@ fn filters_a_total_by_no_column(plan: &LogicalPlan) -> bool {
 /// An `=` would become one more key of this join, and so be true of two nulls.
 fn matches_null_keys(plan: &LogicalPlan) -> bool {
     matches!(plan, LogicalPlan::Join(join) if join.null_equality == NullEquality::NullEqualsNull)
+}
+
+/// The rule makes one list of all inner joins, whose keys then all match nulls or all do not.
+fn has_inner_join_on_null_keys(plan: &LogicalPlan) -> bool {
+    any_operator(plan, |part| {
+        matches_null_keys(part) && matches!(part, LogicalPlan::Join(join) if join.join_type == JoinType::Inner)
+    })
+}
+
+fn any_operator(plan: &LogicalPlan, test: Test) -> bool {
+    let look = |part: &LogicalPlan| Ok(if test(part) { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue });
+    matches!(plan.apply_with_subqueries(look), Ok(TreeNodeRecursion::Stop))
+}
+
+fn without_dependencies(plan: LogicalPlan) -> Result<LogicalPlan> {
+    if !any_operator(&plan, |part| !part.schema().functional_dependencies().is_empty()) {
+        return Ok(plan);
+    }
+    let forget = |mut part: LogicalPlan| {
+        let schema = match &mut part {
+            LogicalPlan::Aggregate(aggregate) => &mut aggregate.schema,
+            LogicalPlan::Distinct(Distinct::On(distinct)) => &mut distinct.schema,
+            LogicalPlan::Join(join) => &mut join.schema,
+            LogicalPlan::Projection(projection) => &mut projection.schema,
+            LogicalPlan::SubqueryAlias(alias) => &mut alias.schema,
+            LogicalPlan::Union(union) => &mut union.schema,
+            LogicalPlan::Unnest(unnest) => &mut unnest.schema,
+            LogicalPlan::Window(window) => &mut window.schema,
+            _ => return Ok(Transformed::no(part)),
+        };
+        if !schema.functional_dependencies().is_empty() {
+            *schema = Arc::new(DFSchema::clone(schema).with_functional_dependencies(FunctionalDependencies::empty())?);
+        }
+        Ok(Transformed::yes(part))
+    };
+    plan.transform_up_with_subqueries(forget).data()
 }
 
 /// Gives DataFusion's rules, each with its exception, and with a checkpoint.
@@ -65,8 +108,27 @@ impl OptimizerRule for WithException {
         check_running()?;
         if self.is_exception.is_some_and(|test| test(&plan)) {
             Ok(Transformed::no(plan))
+        } else if TRUSTING_DEPENDENCIES.contains(&self.name()) {
+            self.rule.rewrite(without_dependencies(plan)?, config)
         } else {
             self.rule.rewrite(plan, config)
         }
     }
+}
+
+/// Refuses a scalar subquery that refers to the outer query and has `HAVING` on a total. Where that condition holds for no
+/// rows, the rule that makes the subquery a join leaves it out.
+pub fn check_scalar_subquery(subquery: &Subquery) -> Result<()> {
+    let filters_a_total = |part: &LogicalPlan| match part {
+        LogicalPlan::Filter(filter) => {
+            matches!(&*filter.input, LogicalPlan::Aggregate(total) if total.group_expr.is_empty())
+        }
+        _ => false,
+    };
+    if !subquery.outer_ref_columns.is_empty() && any_operator(&subquery.subquery, filters_a_total) {
+        return plan_err!(
+            "a subquery that refers to the outer query cannot have HAVING with no GROUP BY; select CASE WHEN ... THEN ... END"
+        );
+    }
+    Ok(())
 }

@@ -1,58 +1,133 @@
-//! Keeps a scan from skipping rows by the statistics of doubles.
+//! Amends the conditions on doubles that a scan skips rows by. The filters above the scan still apply the conditions themselves.
 //!
 //! Parquet leaves NaN out of a column's least and greatest value. NaN is greater than any number, so a group of rows that
-//! `x > 100` seems to rule out may still have a row that passes.
+//! `x > 100` seems to rule out may still have a row that passes. A table's file has no statistics for a column of doubles
+//! that has NaN. It has them for doubles in lists and structs, so no rows are skipped by those.
 
+use std::fmt;
 use std::sync::Arc;
 
+use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::{DataType, Schema};
 use datafusion::common::Result;
 use datafusion::common::config::ConfigOptions;
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
 use datafusion::datasource::physical_plan::{FileScanConfigBuilder, FileSource, ParquetSource};
 use datafusion::datasource::source::DataSourceExec;
+use datafusion::logical_expr::ColumnarValue;
+use datafusion::physical_expr::expressions::DynamicFilterPhysicalExpr;
 use datafusion::physical_expr::utils::collect_columns;
-use datafusion::physical_expr::{conjunction, split_conjunction};
+use datafusion::physical_expr::{ScalarFunctionExpr, conjunction, split_conjunction};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::{ExecutionPlan, PhysicalExpr};
 
+use super::doubles::is_canonical_form;
 use super::operands::has_part;
 
 type Plan = Arc<dyn ExecutionPlan>;
+type Condition = Arc<dyn PhysicalExpr>;
 
-/// This rule takes the conditions on doubles out of what a scan skips by. The filters above the scan still apply them.
+/// This is the rule that amends them.
 #[derive(Debug)]
-pub struct NoSkippingByDoubles;
+pub struct SkippingByDoubles;
 
-fn reads_doubles(condition: &Arc<dyn PhysicalExpr>, schema: &Schema) -> bool {
-    let is_of_doubles =
-        |name| schema.field_with_name(name).is_ok_and(|field| has_part(field.data_type(), DataType::is_floating));
-    collect_columns(condition).iter().any(|column| is_of_doubles(column.name()))
+fn reads(condition: &Condition, schema: &Schema, test: fn(&DataType) -> bool) -> bool {
+    let passes = |name| schema.field_with_name(name).is_ok_and(|field| test(field.data_type()));
+    collect_columns(condition).iter().any(|column| passes(column.name()))
 }
 
-/// Gives `None` unless the operator is a scan of files that has such a condition.
-fn without_conditions_on_doubles(operator: &Plan) -> Option<Plan> {
+fn amend(condition: &Condition, schema: &Schema) -> Option<Condition> {
+    if reads(condition, schema, |kind| kind.is_nested() && has_part(kind, DataType::is_floating)) {
+        None
+    } else if condition.is::<DynamicFilterPhysicalExpr>() {
+        Some(Arc::new(OnBareColumns(condition.clone())))
+    } else {
+        Some(condition.clone())
+    }
+}
+
+/// Gives `None` unless the operator is a scan of files that has a condition on doubles.
+fn amend_scan(operator: &Plan) -> Option<Plan> {
     let scan = operator.downcast_ref::<DataSourceExec>()?;
     let (config, source) = scan.downcast_to_file_source::<ParquetSource>()?;
-    let predicate = source.filter().filter(|predicate| reads_doubles(predicate, config.file_schema()))?;
-    let others = split_conjunction(&predicate).into_iter().filter(|part| !reads_doubles(part, config.file_schema()));
-    let source = Arc::new(source.with_predicate(conjunction(others.cloned())));
+    let schema = config.file_schema();
+    let predicate =
+        source.filter().filter(|predicate| reads(predicate, schema, |kind| has_part(kind, DataType::is_floating)))?;
+    let amended = split_conjunction(&predicate).into_iter().filter_map(|part| amend(part, schema));
+    let source = Arc::new(source.with_predicate(conjunction(amended)));
     let config = FileScanConfigBuilder::from(config.clone()).with_source(source).build();
     Some(Arc::new(scan.clone().with_data_source(Arc::new(config))))
 }
 
-impl PhysicalOptimizerRule for NoSkippingByDoubles {
+impl PhysicalOptimizerRule for SkippingByDoubles {
     fn optimize(&self, plan: Plan, _: &ConfigOptions) -> Result<Plan> {
-        let rewrite =
-            |operator| Ok(without_conditions_on_doubles(&operator).map_or(Transformed::no(operator), Transformed::yes));
+        let rewrite = |operator| Ok(amend_scan(&operator).map_or(Transformed::no(operator), Transformed::yes));
         plan.transform_up(rewrite).data()
     }
 
     fn name(&self) -> &str {
-        "no_skipping_by_doubles"
+        "skipping_by_doubles"
     }
 
     fn schema_check(&self) -> bool {
         true
+    }
+}
+
+/// This is the bound that a sort with a limit keeps tightening, with bare columns in place of their canonical forms. Those
+/// compare alike, but only a column has statistics.
+#[derive(Debug, Eq)]
+struct OnBareColumns(Condition);
+
+impl PartialEq for OnBareColumns {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.eq(&other.0)
+    }
+}
+
+impl std::hash::Hash for OnBareColumns {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        self.0.hash(state);
+    }
+}
+
+impl fmt::Display for OnBareColumns {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.0, f)
+    }
+}
+
+impl PhysicalExpr for OnBareColumns {
+    /// DataFusion asks for this when it is about to skip rows, and by then has put the present bound in place of the child.
+    fn snapshot(&self) -> Result<Option<Condition>> {
+        let make_bare = |part: Condition| match part.downcast_ref::<ScalarFunctionExpr>() {
+            Some(call) if is_canonical_form(call.fun()) => Ok(Transformed::yes(call.args()[0].clone())),
+            _ => Ok(Transformed::no(part)),
+        };
+        self.0.clone().transform_up(make_bare).data().map(Some)
+    }
+
+    fn evaluate(&self, batch: &RecordBatch) -> Result<ColumnarValue> {
+        self.0.evaluate(batch)
+    }
+
+    fn data_type(&self, schema: &Schema) -> Result<DataType> {
+        self.0.data_type(schema)
+    }
+
+    fn nullable(&self, schema: &Schema) -> Result<bool> {
+        self.0.nullable(schema)
+    }
+
+    fn children(&self) -> Vec<&Condition> {
+        vec![&self.0]
+    }
+
+    fn with_new_children(self: Arc<Self>, mut children: Vec<Condition>) -> Result<Condition> {
+        Ok(Arc::new(Self(children.swap_remove(0))))
+    }
+
+    fn fmt_sql(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt_sql(f)
     }
 }

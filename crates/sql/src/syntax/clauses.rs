@@ -6,8 +6,10 @@
 use std::ops::ControlFlow::{Break, Continue};
 
 use datafusion::sql::sqlparser::ast::*;
+use foldhash::HashSet;
 
 use super::Flow;
+use super::labels::column_name;
 
 pub fn check(query: &Statement) -> Flow {
     Visit::visit(query, &mut Checker)
@@ -77,6 +79,40 @@ fn check_set_operations(body: &SetExpr) -> Flow {
     check_set_operations(right)
 }
 
+/// Gives the name of the column that an expression casts.
+fn column_cast_by(expr: &Expr) -> Option<&str> {
+    match expr {
+        Expr::Nested(inner) => column_cast_by(inner),
+        Expr::Cast { expr: inner, .. } => column_name(inner).or_else(|| column_cast_by(inner)),
+        _ => None,
+    }
+}
+
+/// DataFusion names a group key `x::DATE` as it does `x`, and would sort by that key in place of another result named `x`.
+fn check_order_of_groups(query: &Query) -> Flow {
+    let (Some(select), Some(_)) = (query.body.as_select(), &query.order_by) else { return Continue(()) };
+    if matches!(&select.group_by, GroupByExpr::Expressions(keys, _) if keys.is_empty()) {
+        return Continue(());
+    }
+    let mut cast_columns = HashSet::default();
+    let mut names_of_others = Vec::new();
+    for item in &select.projection {
+        let (SelectItem::UnnamedExpr(expr) | SelectItem::ExprWithAlias { expr, .. }) = item else { continue };
+        cast_columns.extend(column_cast_by(expr).map(str::to_lowercase));
+        if let SelectItem::ExprWithAlias { alias, .. } = item
+            && !column_cast_by(expr).is_some_and(|column| column.eq_ignore_ascii_case(&alias.value))
+        {
+            names_of_others.push(&alias.value);
+        }
+    }
+    match names_of_others.into_iter().find(|name| cast_columns.contains(&name.to_lowercase())) {
+        Some(name) => {
+            Break(format!("{name} is both a column that is cast and a name given with AS; give another name"))
+        }
+        None => Continue(()),
+    }
+}
+
 const SAMPLE: &str = "TABLESAMPLE; use WHERE random() < 0.1, or a LIMIT";
 const ORDINALITY: &str = "WITH ORDINALITY; number the rows with row_number()";
 
@@ -98,6 +134,7 @@ impl Visitor for Checker {
         } = query;
         with.iter().flat_map(|with| &with.cte_tables).try_for_each(|named| check_alias(&Some(named.alias.clone())))?;
         check_set_operations(body)?;
+        check_order_of_groups(query)?;
         refuse_any([
             (order_by.as_ref().is_some_and(|order| order.interpolate.is_some()), "INTERPOLATE"),
             (!locks.is_empty(), "FOR UPDATE or FOR SHARE, since SQL here only reads"),

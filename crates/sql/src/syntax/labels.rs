@@ -15,7 +15,7 @@ pub fn add(query: &mut Statement) {
 struct Labeller;
 
 /// Gives the name that DataFusion will take from an expression that is only a column.
-fn column_name(expr: &Expr) -> Option<&str> {
+pub fn column_name(expr: &Expr) -> Option<&str> {
     match expr {
         Expr::Identifier(name) => Some(&name.value),
         Expr::CompoundIdentifier(path) => path.last().map(|name| &*name.value),

@@ -7,10 +7,10 @@
 
 use std::io::{self, BufWriter, Seek};
 
-use arrow::array::{RecordBatch, new_null_array};
+use arrow::array::{AsArray, RecordBatch, new_null_array};
 use arrow::buffer::Buffer;
 use arrow::compute::{BatchCoalescer, cast};
-use arrow::datatypes::SchemaRef;
+use arrow::datatypes::{Float64Type, SchemaRef};
 use arrow::error::ArrowError;
 use arrow::ipc::reader::StreamDecoder;
 use arrow::ipc::writer::StreamWriter;
@@ -20,7 +20,7 @@ use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use parquet::arrow::arrow_writer::ArrowWriterOptions;
 use parquet::basic::{Compression, Encoding};
 use parquet::file::metadata::KeyValue;
-use parquet::file::properties::WriterProperties;
+use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use prost::Message;
 use weirgate_api::{Error, Reason};
 use weirgate_manifest::StoredFile;
@@ -44,6 +44,11 @@ pub fn unknown_version(file: impl std::fmt::Display, found: impl std::fmt::Displ
     )
 }
 
+fn has_nan(batches: &[RecordBatch], column: usize) -> bool {
+    let mut doubles = batches.iter().map_while(|batch| batch.column(column).as_primitive_opt::<Float64Type>());
+    doubles.any(|doubles| doubles.iter().flatten().any(f64::is_nan))
+}
+
 /// The same rows give the same bytes, however they are batched. So a file's hash is a hash of its rows too.
 pub fn encode_rows(schema: &SchemaRef, batches: &[RecordBatch]) -> Result<Vec<u8>> {
     let mut properties = WriterProperties::builder()
@@ -55,6 +60,10 @@ pub fn encode_rows(schema: &SchemaRef, batches: &[RecordBatch]) -> Result<Vec<u8
         properties = properties
             .set_column_dictionary_enabled(rising.into(), false)
             .set_column_encoding(rising.into(), Encoding::DELTA_BINARY_PACKED);
+    }
+    // Parquet leaves NaN out of the least and greatest value, so a reader would skip rows that pass `x > 100`.
+    for (_, field) in schema.fields().iter().enumerate().filter(|(column, _)| has_nan(batches, *column)) {
+        properties = properties.set_column_statistics_enabled(field.name().as_str().into(), EnabledStatistics::None);
     }
     // Arrow's own schema would name types that older readers lack.
     let options = ArrowWriterOptions::new().with_properties(properties.build()).with_skip_arrow_metadata(true);

@@ -163,3 +163,22 @@ fn decimals_are_compared_exactly() {
         assert_eq!(site.rows_with(&format!("SELECT _offset FROM t WHERE {filter}"), flags), json!([[0]]), "{filter}");
     }
 }
+
+#[test]
+fn files_are_skipped_by_their_doubles_but_never_for_nan_or_the_sign_of_a_zero() {
+    let site = site_with_table(1, "", "id BIGINT, x DOUBLE");
+    let files = [
+        r#"[{"id":5,"x":0.0},{"id":6,"x":0.0}]"#,
+        r#"[{"id":1,"x":-0.0},{"id":7,"x":-3}]"#,
+        r#"[{"id":8,"x":-9},{"id":9,"x":"NaN"}]"#,
+    ];
+    for rows in files {
+        site.feed("produce s", rows).ok();
+        site.run("table seal t").ok();
+    }
+    assert_eq!(site.rows("SELECT id FROM t WHERE x > 100"), json!([[9]]));
+    assert_eq!(site.rows("SELECT id FROM t WHERE x >= 0 ORDER BY id"), json!([[1], [5], [6], [9]]));
+    assert_eq!(site.rows("SELECT id FROM t WHERE x = 0 ORDER BY id"), json!([[1], [5], [6]]));
+    assert_eq!(site.rows("SELECT id FROM t ORDER BY x DESC, id LIMIT 2"), json!([[9], [1]]));
+    assert_eq!(site.rows("SELECT id FROM t WHERE id < 8 ORDER BY x DESC, id LIMIT 1"), json!([[1]]));
+}
