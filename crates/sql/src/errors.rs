@@ -8,6 +8,8 @@ use regex::Regex;
 use weirgate_api::{Error, text};
 
 const MESSAGE_BYTES: usize = 600;
+/// Types that are nested deeper than this keep Arrow's names.
+const NAMED_LEVELS: usize = 4;
 const JSON_ADVICE: &str =
     "for part of a JSON column, use json_text(column, 'a.b'), and for a field of a struct, column.field";
 const SUBQUERY: &str = "this subquery refers to the outer query in a way that cannot be run; compare with = and use \
@@ -111,8 +113,8 @@ const NAMES: &[(&str, &str)] = &[
     (r"\bDate(?:32|64)\b", "DATE"),
     (r"\bBoolean\b", "BOOLEAN"),
     (r"\b(?:BinaryView|Binary)\b", "BYTES"),
-    (r"\bList\((?:non-null )?(\w+(?:\(\d+,\d+\))?)[^)]*\)", "$1[]"),
-    (r"\bStruct\(", "STRUCT("),
+    (r"\bStruct\((?:[^()]|\(\d+,\d+\))*\)", "STRUCT"),
+    (r"\bList\((?:non-null )?(\w+(?:\(\d+,\d+\))?(?:\[\])*)(?:, [^()]*)?\)", "$1[]"),
     (
         r"^(?:(?:Cast|Compute|Parser|Invalid argument|Arrow|Execution|Schema|Internal) error: |Error during planning: |Arithmetic overflow: )+",
         "",
@@ -134,7 +136,9 @@ fn reword(message: &str) -> String {
         Some(sentence)
     });
     let rename = |text: String, (pattern, name): &(Regex, &str)| pattern.replace_all(&text, *name).into_owned();
-    let renamed = BY_NAME.iter().fold(reworded.unwrap_or_else(|| message.into()), rename);
+    // Each pass renames the innermost lists and structs.
+    let passes = BY_NAME.iter().cycle().take(NAMES.len() * NAMED_LEVELS);
+    let renamed = passes.fold(reworded.unwrap_or_else(|| message.into()), rename);
     text::cut(&renamed, MESSAGE_BYTES).trim_end_matches(['.', ' ']).into()
 }
 
@@ -158,4 +162,14 @@ pub fn explain(error: DataFusionError) -> Error {
         )),
         root => Error::invalid(reword(&root.message())),
     }
+}
+
+#[test]
+fn nested_types_are_named_as_in_a_table() {
+    let types = [
+        "List(non-null Int64, field: 'element')",
+        "List(List(Decimal128(12, 2)))",
+        r#"List(Struct("a": List(Utf8), "b": Decimal128(5, 1)))"#,
+    ];
+    assert_eq!(types.map(reword), ["BIGINT[]", "DECIMAL(12,2)[][]", "STRUCT[]"]);
 }

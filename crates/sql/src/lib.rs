@@ -24,6 +24,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use datafusion::arrow::array::RecordBatch;
 use datafusion::common::{DataFusionError, TableReference};
 use datafusion::execution::SessionState;
 use datafusion::execution::context::SQLOptions;
@@ -48,6 +49,8 @@ type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A query of no more than this is quick to plan, whatever it says.
 const SHORT_QUERY_BYTES: usize = 256;
+/// A byte of a row can take six in JSON, and the buffer for those can be twice as large.
+const JSON_GROWTH: usize = 12;
 
 /// A query that has been read and checked.
 pub struct Query {
@@ -102,11 +105,14 @@ fn is_in_catalog(name: &TableReference) -> bool {
     name.schema().is_some_and(|schema| schema.eq_ignore_ascii_case(catalog::INFORMATION_SCHEMA))
 }
 
-/// Planning never waits, so that of a long query first hands its thread's other tasks to another thread.
-async fn planning<T>(is_long: bool, work: impl Future<Output = T>) -> T {
+/// Runs a part of planning. That never waits, so a long query's thread gets a stand-in.
+async fn planning<T>(
+    is_long: bool,
+    work: impl Future<Output = Result<T, DataFusionError>>,
+) -> Result<T, DataFusionError> {
     let mut work = std::pin::pin!(work);
     std::future::poll_fn(|context| match is_long {
-        true => tokio::task::block_in_place(|| work.as_mut().poll(context)),
+        true => budget::with_stand_in(|| work.as_mut().poll(context))?,
         false => work.as_mut().poll(context),
     })
     .await
@@ -118,7 +124,8 @@ impl Query {
         let engine = Engine::get()?;
         let parse = async move {
             let is_long = sql.len() > SHORT_QUERY_BYTES;
-            let mut parsed = planning(is_long, async { syntax::parse(&sql, &engine.base) }).await?;
+            let reading = async { syntax::parse(&sql, &engine.base).map_err(errors::external) };
+            let mut parsed = planning(is_long, reading).await.map_err(explain)?;
             let named = engine.base.resolve_table_references(&parsed.statement).map_err(explain)?;
             let (views, tables): (Vec<_>, Vec<_>) = named.iter().partition(|name| is_in_catalog(name));
             if !views.iter().all(|view| catalog::is_view(view.table())) {
@@ -207,13 +214,28 @@ impl Attempt<QueryResponse> for Run {
         }
         while let Some(batch) = batches.try_next().await? {
             batch.columns().iter().try_for_each(exact::check_in_calendar)?;
-            let mut left = 0..batch.num_rows();
-            while !left.is_empty() {
-                let rows = unmetered(|| write_rows(&names, &batch, &mut left)).map_err(external)?;
-                let bytes = rows.len();
-                output.send(QueryResponse { rows, ..QueryResponse::default() }, bytes).await;
-            }
+            send_rows(&names, &batch, output).await?;
         }
         Ok(())
     }
+}
+
+/// Sends a batch as JSON, with a checkpoint before each message.
+async fn send_rows(
+    names: &[Vec<u8>],
+    batch: &RecordBatch,
+    output: &mut Output<QueryResponse>,
+) -> Result<(), DataFusionError> {
+    let step_bytes = budget::bytes_of_largest_row(batch).saturating_mul(JSON_GROWTH);
+    let mut left = 0..batch.num_rows();
+    while !left.is_empty() {
+        budget::pass_checkpoint().await?;
+        budget::check(step_bytes)?;
+        let written = budget::run_step(step_bytes, || write_rows(names, batch, &mut left))?.map_err(external)?;
+        let rows = unmetered(|| written.clone());
+        drop(written);
+        let bytes = rows.len();
+        output.send(QueryResponse { rows, ..QueryResponse::default() }, bytes).await;
+    }
+    Ok(())
 }

@@ -1,5 +1,6 @@
 //! Runs a plan within its account, and passes its output to a caller on other threads.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -22,7 +23,7 @@ use crate::errors::explain;
 const WAITING_MESSAGES: usize = 2;
 /// A query whose caller has taken nothing for this long gives its turn up.
 const CALLER_PATIENCE: Duration = Duration::from_millis(100);
-/// About so many messages are then on their way to the caller, and count as the query's memory.
+/// About so many messages can be on their way to the caller, so the last ones count as the query's memory.
 const MESSAGES_UNDER_WAY: usize = 8;
 
 /// Where a query sends its messages.
@@ -30,26 +31,31 @@ pub struct Output<T> {
     pub account: Arc<Account>,
     pub turn: Option<Turn>,
     sender: mpsc::Sender<T>,
+    bytes_under_way: VecDeque<usize>,
 }
 
 impl<T> Output<T> {
     /// Sends a message of about so many bytes. Make it in [`unmetered`], since the caller frees it.
     pub async fn send(&mut self, message: T, bytes: usize) {
+        self.count_under_way(bytes);
         let room = match timeout(CALLER_PATIENCE, self.sender.reserve()).await {
             Ok(room) => room,
             Err(_) => {
                 self.turn = None;
-                let held_bytes = (MESSAGES_UNDER_WAY * bytes) as isize;
-                self.account.add_bytes(held_bytes);
-                let room = self.sender.reserve().await;
-                self.account.add_bytes(-held_bytes);
-                room
+                self.sender.reserve().await
             }
         };
         // If the caller has left, the query is being stopped.
         if let Ok(room) = room {
             unmetered(|| room.send(message));
         }
+    }
+
+    fn count_under_way(&mut self, bytes: usize) {
+        self.bytes_under_way.push_back(bytes);
+        let has_arrived = self.bytes_under_way.len() > MESSAGES_UNDER_WAY;
+        let arrived_bytes = if has_arrived { self.bytes_under_way.pop_front() } else { None };
+        self.account.add_bytes(bytes as isize - arrived_bytes.unwrap_or(0) as isize);
     }
 }
 
@@ -126,7 +132,7 @@ pub fn run<T: Send + 'static>(
 ) -> Result<BoxStream<'static, Result<T>>> {
     let (engine, account) = (Engine::get()?, Account::open(budget));
     let (sender, mut messages) = mpsc::channel(WAITING_MESSAGES);
-    let output = Output { account: account.clone(), turn: None, sender };
+    let output = Output { account: account.clone(), turn: None, sender, bytes_under_way: VecDeque::new() };
     let work = engine.spawn(account.meter(run_until_it_fits(attempt, engine, output)));
     // This runs on the caller's threads, so that it holds whether the query yields or its caller reads, or neither.
     let ender = EndOnDrop(account);

@@ -18,8 +18,8 @@ use tokio_util::sync::CancellationToken;
 use weirgate_api::{Error, Reason, text};
 
 use super::allocator::{NOTABLE_BLOCK_BYTES, take_largest_block, take_net_bytes};
-use super::process_limit::lacks_room;
-use super::{BATCH_ROWS, Budget};
+use super::process_limit::check_room_in_process;
+use super::{BATCH_ROWS, Budget, LONG_STEP_BYTES};
 use crate::errors::external;
 
 /// A task that has run this long lets the others on its thread run.
@@ -120,7 +120,11 @@ impl Account {
 
     /// Takes in what this thread has allocated, and counts `expected` more bytes in place of those expected before.
     fn settle(&self, expected: usize) {
-        let change = take_net_bytes() + expected as isize - EXPECTED_BYTES.replace(expected) as isize;
+        let more_expected = expected as isize - EXPECTED_BYTES.replace(expected) as isize;
+        if more_expected != 0 {
+            self.budget.expected.fetch_add(more_expected, Relaxed);
+        }
+        let change = take_net_bytes() + more_expected;
         if change != 0 {
             self.add_bytes(change);
         }
@@ -138,7 +142,7 @@ impl Account {
     pub(super) fn end_for_others(&self) {
         let limit = text::size(self.budget.memory as u64);
         let message = format!(
-            "this node's queries needed more than their {limit} of memory together, and this one had the most; \
+            "this node's queries needed more than their {limit} of memory together, and this one was among the largest; \
              run fewer at once, or raise the server's --query-memory"
         );
         self.end(Error::new(Reason::LimitReached, message));
@@ -151,24 +155,28 @@ impl Account {
             self.end(self.over_budget());
         } else if self.budget.allocated.load(Relaxed) > ceiling as isize {
             end_the_largest(&self.budget);
+            // Queries that were ended keep their memory until their steps end, so large steps could pile up meanwhile.
+            if expected >= LONG_STEP_BYTES && self.budget.allocated.load(Relaxed) > (ceiling + ceiling / 4) as isize {
+                self.end_for_others();
+            }
         }
-        if self.nears_process_limit(expected) {
-            let message = "the query needs more memory than the server's `ulimit -d` leaves; narrow it, or raise that";
-            self.end(Error::new(Reason::LimitReached, message));
+        if let Err(cause) = self.check_process_limit(expected) {
+            self.end(cause);
         }
         self.failure().map_or(Ok(()), |cause| Err(external(cause.clone())))
     }
 
-    /// Whether the query's next blocks might not be had. A block that cannot be allocated ends the process.
-    fn nears_process_limit(&self, expected: usize) -> bool {
-        let needed = (ROOM_FOR_A_BLOCK * take_largest_block()).saturating_add(expected);
+    /// Fails if the query's next blocks might not be had. A block that cannot be allocated ends the process.
+    fn check_process_limit(&self, expected: usize) -> Result<(), Error> {
+        let for_blocks = ROOM_FOR_A_BLOCK * take_largest_block();
         let change = self.allocated().abs_diff(self.allocated_at_last_look.load(Relaxed));
-        if needed.max(change) < NOTABLE_BLOCK_BYTES {
-            return false;
+        if for_blocks.max(expected).max(change) < NOTABLE_BLOCK_BYTES {
+            return Ok(());
         }
         self.allocated_at_last_look.store(self.allocated(), Relaxed);
+        let needed = for_blocks + self.budget.expected.load(Relaxed).max(0) as usize;
         // One step, such as a spill, may also copy all that the query holds.
-        lacks_room(needed, self.allocated())
+        check_room_in_process(needed.max(self.allocated()))
     }
 
     /// Makes `future` count as part of this query.
@@ -294,6 +302,15 @@ pub fn check_row_bytes(row_bytes: usize) -> Result<()> {
     // With room to spare, so that rows which are a little larger do not make it start yet again.
     account.limit_batch_rows(step_bytes / row_bytes / 4);
     Err(DataFusionError::ResourcesExhausted("a batch is too large".into()))
+}
+
+/// Does what [`check_row_bytes`] does, for a step that can have no more than `total_bytes` of such rows. A few large rows,
+/// such as the lists of an aggregate, are no reason to read all other rows in small batches.
+pub fn check_row_bytes_within(row_bytes: usize, total_bytes: usize) -> Result<()> {
+    match current() {
+        Some(account) if total_bytes > account.budget.step_bytes() => check_row_bytes(row_bytes),
+        _ => Ok(()),
+    }
 }
 
 /// Gives what the current query has allocated, if it is being planned. A function is then called only to fold a constant.

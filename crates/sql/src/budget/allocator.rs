@@ -5,8 +5,6 @@ use std::cell::Cell;
 
 use mimalloc::MiMalloc;
 
-/// A block of this size or more is mapped by itself.
-const LARGE_BLOCK_BYTES: usize = 16 << 20;
 /// After a block of this size or more, a checkpoint looks at the limit on the process.
 pub const NOTABLE_BLOCK_BYTES: usize = 1 << 20;
 
@@ -35,15 +33,6 @@ pub fn take_largest_block() -> usize {
 pub fn return_free_memory() {
     // SAFETY: it has no preconditions, and any thread may call it at any time.
     unsafe { mimalloc::sys::mi_collect(true) }
-}
-
-/// Has each large block mapped by itself, so that freeing it gives back its addresses too. A limit such as `ulimit -d`
-/// counts those.
-#[allow(unsafe_code, reason = "FFI: mimalloc has no safe form of this call")]
-pub fn keep_large_blocks_apart() {
-    let kib = (LARGE_BLOCK_BYTES >> 10) as std::ffi::c_long;
-    // SAFETY: it only stores a number, which mimalloc reads at each large allocation.
-    unsafe { mimalloc::sys::mi_option_set(mimalloc::sys::mi_option_arena_max_object_size, kib) }
 }
 
 #[inline(always)]

@@ -8,11 +8,11 @@ use datafusion::common::{DFSchema, Result, ScalarValue, exec_err, internal_err};
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::utils::merge_schema;
 use datafusion::logical_expr::{
-    ColumnarValue, Expr, ExprSchemable, LogicalPlan, Operator, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF,
-    ScalarUDFImpl, Signature, Volatility, lit,
+    Cast, ColumnarValue, Expr, ExprSchemable, LogicalPlan, Operator, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF,
+    ScalarUDFImpl, Signature, TryCast, Volatility, lit,
 };
 
-use super::account::{bytes_of_planning, check, check_row_bytes, check_running};
+use super::account::{bytes_of_planning, check, check_row_bytes_within, check_running};
 use super::sizes::{bytes_of_value, is_unbounded};
 use super::windows;
 
@@ -75,7 +75,7 @@ pub fn check_step(bytes: usize, rows: usize) -> Result<()> {
         return exec_err!("a constant is too large to be worked out in advance");
     }
     if rows > 1 {
-        check_row_bytes(bytes / rows)?;
+        check_row_bytes_within(bytes / rows, bytes)?;
     }
     check(bytes)
 }
@@ -100,6 +100,9 @@ pub fn checkpoint_arguments(mut expr: Expr, schema: &DFSchema) -> Result<Expr> {
     let is_candidate = match &expr {
         Expr::ScalarFunction(call) => !SELECTING.contains(&call.name()),
         Expr::BinaryExpr(binary) => binary.op == Operator::StringConcat,
+        Expr::Cast(Cast { expr: value, field }) | Expr::TryCast(TryCast { expr: value, field }) => {
+            field.data_type().is_string() && value.get_type(schema)?.is_nested()
+        }
         other => matches!(other, Expr::ScalarSubquery(_)),
     };
     if !is_candidate || !is_unbounded(&expr.get_type(schema)?) {
@@ -109,6 +112,7 @@ pub fn checkpoint_arguments(mut expr: Expr, schema: &DFSchema) -> Result<Expr> {
     let arguments = match &mut expr {
         Expr::ScalarFunction(call) => call.args.iter_mut().collect(),
         Expr::BinaryExpr(binary) => vec![&mut *binary.left, &mut *binary.right],
+        Expr::Cast(Cast { expr: value, .. }) | Expr::TryCast(TryCast { expr: value, .. }) => vec![&mut **value],
         subquery => vec![subquery],
     };
     let mut unbounded = Vec::new();

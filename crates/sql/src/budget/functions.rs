@@ -13,6 +13,7 @@ use super::expressions::{check_step, checkpoint_function};
 use super::patterns;
 use super::sizes::{bytes_of_largest, bytes_of_value, integers, item_counts, most_items, text_lengths, texts};
 use super::slices::call_in_slices;
+use super::stand_ins::run_step;
 use crate::wrapping::{Wrapper, is_wrapped_in, wrap};
 
 /// A buffer that grows as it is filled can take so many times its content.
@@ -220,7 +221,8 @@ impl Cost {
 impl Wrapper for Cost {
     fn call(&self, function: &ScalarUDF, call: ScalarFunctionArgs) -> Result<ColumnarValue> {
         check(0)?;
-        check_step(self.bytes_made(function, &call)?.saturating_mul(BUFFER_GROWTH), call.number_rows)?;
-        function.invoke_with_args(call)
+        let bytes = self.bytes_made(function, &call)?.saturating_mul(BUFFER_GROWTH);
+        check_step(bytes, call.number_rows)?;
+        run_step(bytes, || function.invoke_with_args(call))?
     }
 }

@@ -4,14 +4,17 @@
 //!
 //! - `pool` answers its reservations, and makes it spill to the files of `spill`.
 //! - `allocator` counts what a query really allocates, and `account` keeps the sum.
+//! - Under `ulimit -d`, `process_limit` ends a query before an allocation can fail, and `arena` gives the room back.
 //! - A query passes *checkpoints*, where it stops if it has been ended or is over the budget. There is one after each
 //!   operator (`operators`), before each function that makes text or lists (`expressions`), and at each row of a window
 //!   (`windows`). While it is planned, there is one at each rule, and wherever the type of a checked function is asked for.
 //! - One step between two checkpoints works on one batch. If that would be too large, the query starts again with
 //!   fewer rows in a batch. If it could be too slow, as matching `patterns` can, it is cut into `slices`.
+//!   While a long step holds a thread, one of the `stand_ins` runs the other queries.
 
 mod account;
 mod allocator;
+mod arena;
 mod expressions;
 mod functions;
 mod operators;
@@ -23,6 +26,7 @@ mod process_limit;
 mod sizes;
 mod slices;
 mod spill;
+mod stand_ins;
 mod windows;
 
 use std::path::PathBuf;
@@ -34,15 +38,17 @@ use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::task::AbortOnDropHandle;
 
-pub use self::account::{Account, check_running, fail, meter_spawned_tasks, unmetered};
+pub use self::account::{Account, check, check_running, fail, meter_spawned_tasks, unmetered};
 pub use self::allocator::CountingAllocator;
 pub use self::expressions::{add_checkpoints, checkpoint_arguments};
 pub use self::functions::{bound_functions, bound_planned_function};
-pub use self::operators::with_checkpoints;
+pub use self::operators::{pass_checkpoint, with_checkpoints};
 pub use self::patterns::bound_operator;
 pub use self::planning::{batch_rows_for, check_planning_cost};
-pub use self::sizes::texts;
+pub use self::process_limit::check_room_in_process;
+pub use self::sizes::{bytes_of_largest_row, texts};
 use self::spill::SpillSpace;
+pub use self::stand_ins::{run_step, with_stand_in};
 
 /// The rows in a batch, unless a query needs smaller ones.
 pub const BATCH_ROWS: usize = 8192;
@@ -55,6 +61,8 @@ const QUICK_TURN_TIME: Duration = Duration::from_millis(100);
 const WORKING_BYTES: usize = 64 << 20;
 /// One step on one batch should take no more than a sixteenth of the budget, or this much if that is more.
 const LEAST_STEP_BYTES: usize = 8 << 20;
+/// A step that makes this much can take a tenth of a second.
+const LONG_STEP_BYTES: usize = 16 << 20;
 /// Freed memory is returned whenever the queries' use has risen or fallen by this much. One that is steady reuses its own.
 const RETURN_EVERY_BYTES: usize = 32 << 20;
 
@@ -65,6 +73,8 @@ pub struct Budget {
     /// These are the sums over all accounts.
     allocated: AtomicIsize,
     reserved: AtomicUsize,
+    /// The part of `allocated` that steps under way have only announced.
+    expected: AtomicIsize,
     /// What `allocated` was when freed memory was last returned.
     allocated_at_return: AtomicIsize,
     accounts: Mutex<Vec<Weak<Account>>>,
@@ -81,12 +91,12 @@ pub enum Turn {
 impl Budget {
     /// Makes a budget of `memory` bytes, and of `spill_bytes` in unnamed files in `spill_folder`.
     pub fn new(memory: usize, spill_folder: PathBuf, spill_bytes: u64) -> Arc<Self> {
-        allocator::keep_large_blocks_apart();
         Arc::new(Self {
             memory,
             spill: Arc::new(SpillSpace::new(spill_folder, spill_bytes)),
             allocated: AtomicIsize::new(0),
             reserved: AtomicUsize::new(0),
+            expected: AtomicIsize::new(0),
             allocated_at_return: AtomicIsize::new(0),
             accounts: Mutex::default(),
             long_turns: Arc::new(Semaphore::new(LONG_TURNS)),

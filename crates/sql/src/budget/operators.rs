@@ -9,7 +9,7 @@ use datafusion::arrow::array::RecordBatch;
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::common::{Result, Statistics};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
-use datafusion::physical_plan::aggregates::AggregateExec;
+use datafusion::physical_plan::aggregates::{AggregateExec, AggregateMode};
 use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
 use datafusion::physical_plan::joins::{HashJoinExec, NestedLoopJoinExec};
 use datafusion::physical_plan::metrics::MetricsSet;
@@ -22,8 +22,9 @@ use datafusion::physical_plan::{
 };
 use futures::StreamExt;
 
-use super::account::{check, check_row_bytes, is_time_slice_over, note_costly_spill};
+use super::account::{check, check_row_bytes, check_row_bytes_within, is_time_slice_over, note_costly_spill};
 use super::sizes::{bytes_of_batch, bytes_of_largest, is_copied_whole, most_items};
+use super::stand_ins::with_stand_in;
 
 type Plan = Arc<dyn ExecutionPlan>;
 
@@ -31,6 +32,8 @@ type Plan = Arc<dyn ExecutionPlan>;
 const WINDOW_RESULT_BYTES: usize = 100;
 /// A value of a fixed size takes at most this much.
 const FIXED_VALUE_BYTES: usize = 16;
+/// An aggregate's results are passed on in pieces of this size, so that large ones do not make the query start again.
+const RESULT_PIECE_BYTES: usize = 512 << 10;
 
 /// What the next operator will do with a batch, which says how much room it needs.
 #[derive(Clone, Copy, Debug)]
@@ -39,6 +42,8 @@ enum Consumer {
     Streaming { row_bytes: usize },
     /// It gathers rows and cuts them into new batches.
     Gathering,
+    /// It merges the partial results of an aggregate, which smaller batches would not make smaller.
+    Merging,
     /// It may fill a batch with copies of any one row.
     Join,
     /// It copies a row for each item of its lists.
@@ -47,10 +52,26 @@ enum Consumer {
     WholeWindow { added_row_bytes: usize },
 }
 
+fn is_final_stage(aggregate: &AggregateExec) -> bool {
+    matches!(aggregate.mode(), AggregateMode::Final | AggregateMode::FinalPartitioned)
+}
+
+fn gives_results(aggregate: &AggregateExec) -> bool {
+    is_final_stage(aggregate) || matches!(aggregate.mode(), AggregateMode::Single | AggregateMode::SinglePartitioned)
+}
+
+/// Gives how many of a batch's rows take about [`RESULT_PIECE_BYTES`], and at least one.
+fn rows_in_a_piece(batch: &RecordBatch) -> usize {
+    let row_bytes = bytes_of_batch(batch) / batch.num_rows();
+    (RESULT_PIECE_BYTES / row_bytes.max(1)).max(1)
+}
+
 impl Consumer {
     fn of(operator: &Plan, expression_bytes: usize) -> Self {
         if let Some(window) = operator.downcast_ref::<WindowAggExec>() {
             Self::WholeWindow { added_row_bytes: WINDOW_RESULT_BYTES * window.window_expr().len() + expression_bytes }
+        } else if operator.downcast_ref::<AggregateExec>().is_some_and(is_final_stage) {
+            Self::Merging
         } else if operator.is::<SortExec>() || operator.is::<AggregateExec>() {
             Self::Gathering
         } else if operator.is::<UnnestExec>() {
@@ -62,8 +83,8 @@ impl Consumer {
         }
     }
 
-    /// Fails unless there is room for what it will do. `pending_bytes` is what the batches before this one will need.
-    fn check(self, batch: &RecordBatch, batch_rows: usize, pending_bytes: &mut usize) -> Result<()> {
+    /// Fails unless there is room for what it will do. `gathered_bytes` adds up the batches that it keeps.
+    fn check(self, batch: &RecordBatch, batch_rows: usize, gathered_bytes: &mut usize) -> Result<()> {
         let copied_bytes = || {
             let columns = batch.columns().iter();
             columns.map(
@@ -74,9 +95,11 @@ impl Consumer {
             Self::Streaming { row_bytes } => check(row_bytes.saturating_mul(batch.num_rows())),
             Self::Gathering => {
                 let bytes = bytes_of_batch(batch);
-                check_row_bytes(bytes / batch.num_rows().max(1))?;
+                *gathered_bytes += bytes;
+                check_row_bytes_within(bytes / batch.num_rows().max(1), *gathered_bytes)?;
                 check(bytes)
             }
+            Self::Merging => check(bytes_of_batch(batch)),
             Self::Join => {
                 let row_bytes = copied_bytes().sum();
                 check_row_bytes(row_bytes)?;
@@ -92,8 +115,8 @@ impl Consumer {
                 check(items.max(batch_rows).saturating_mul(other_bytes + FIXED_VALUE_BYTES))
             }
             Self::WholeWindow { added_row_bytes } => {
-                *pending_bytes += bytes_of_batch(batch) + added_row_bytes * batch.num_rows();
-                check(*pending_bytes)
+                *gathered_bytes += bytes_of_batch(batch) + added_row_bytes * batch.num_rows();
+                check(*gathered_bytes)
             }
         }
     }
@@ -165,19 +188,19 @@ impl ExecutionPlan for WithCheckpoint {
     fn execute(&self, partition: usize, task: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
         let batch_rows = task.session_config().batch_size();
         let (consumer, can_hold_thread) = (self.consumer, can_hold_its_thread(&self.operator));
+        let gives_results = self.operator.downcast_ref::<AggregateExec>().is_some_and(gives_results);
         let mut batches = self.operator.execute(partition, task)?;
         let mut uncut = None::<RecordBatch>;
-        let mut pending_bytes = 0;
+        let mut gathered_bytes = 0;
         let poll = move |context: &mut Context<'_>| {
             ready!(poll_checkpoint(context))?;
             let next = match uncut.take() {
                 Some(batch) => Some(Ok(batch)),
-                // This hands the thread's other tasks to another thread.
-                None if can_hold_thread => ready!(tokio::task::block_in_place(|| batches.poll_next_unpin(context))),
+                None if can_hold_thread => ready!(with_stand_in(|| batches.poll_next_unpin(context))?),
                 None => ready!(batches.poll_next_unpin(context)),
             };
             let Some(mut batch) = next.transpose()? else {
-                check(pending_bytes)?;
+                check(if matches!(consumer, Consumer::WholeWindow { .. }) { gathered_bytes } else { 0 })?;
                 return Poll::Ready(None);
             };
             // Some functions panic when they are given a constant and no rows.
@@ -185,11 +208,12 @@ impl ExecutionPlan for WithCheckpoint {
                 context.waker().wake_by_ref();
                 return Poll::Pending;
             }
-            if batch.num_rows() > batch_rows {
-                uncut = Some(batch.slice(batch_rows, batch.num_rows() - batch_rows));
-                batch = batch.slice(0, batch_rows);
+            let most_rows = if gives_results { batch_rows.min(rows_in_a_piece(&batch)) } else { batch_rows };
+            if batch.num_rows() > most_rows {
+                uncut = Some(batch.slice(most_rows, batch.num_rows() - most_rows));
+                batch = batch.slice(0, most_rows);
             }
-            consumer.check(&batch, batch_rows, &mut pending_bytes)?;
+            consumer.check(&batch, batch_rows, &mut gathered_bytes)?;
             Poll::Ready(Some(Ok(batch)))
         };
         Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), futures::stream::poll_fn(poll))))

@@ -15,6 +15,8 @@ const SEARCH_STEPS: usize = 2;
 /// Compiling takes so many steps for each byte or range of characters in a pattern, and for one of any size.
 const COMPILE_STEPS: usize = 300;
 const LEAST_COMPILE_STEPS: usize = 10_000;
+/// Compiling takes about a byte for each step, until the regex library gives up at its own limit.
+const MOST_COMPILE_BYTES: usize = 48 << 20;
 /// A letter of `ILIKE` is a class of several bytes.
 const RANGES_FOR_A_BYTE_OF_LIKE: usize = 16;
 
@@ -100,6 +102,10 @@ impl PatternCost {
             steps_a_byte: search_parts.saturating_mul(SEARCH_STEPS),
             bytes_read: bytes_read.unwrap_or(usize::MAX),
         }
+    }
+
+    pub fn compile_bytes(&self) -> usize {
+        self.compile_steps.min(MOST_COMPILE_BYTES)
     }
 
     pub fn search_steps(&self, text_bytes: usize) -> usize {

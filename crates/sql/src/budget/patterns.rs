@@ -20,10 +20,11 @@ use datafusion::physical_plan::PhysicalExpr;
 use regex::Regex;
 use rustix::time::{ClockId, clock_gettime};
 
-use super::account::check;
+use super::account::{check, check_running};
 use super::pattern_costs::{PatternCost, Syntax};
 use super::sizes::{integers, text_lengths, texts};
 use super::slices::{ROW_STEPS, call_in_slices, too_slow};
+use super::stand_ins::with_stand_in;
 use crate::wrapping::{Wrapper, wrap};
 
 /// A constant pattern within these limits takes about as long as reading the text.
@@ -48,20 +49,23 @@ fn patterns_of(call: &ScalarFunctionArgs, flags: Option<&ColumnarValue>) -> Resu
 }
 
 /// Gives the most steps that one search of each row takes, and that compiling takes where the pattern changes.
+/// It fails unless there is room to compile each pattern.
 fn row_steps(call: &ScalarFunctionArgs, patterns: &[Option<String>], syntax: Syntax) -> Result<Vec<usize>> {
     match patterns {
         [_] => measure_rows(call, patterns, syntax),
-        // Reading many patterns can take long, so this hands the thread's other tasks to another thread.
-        _ => tokio::task::block_in_place(|| measure_rows(call, patterns, syntax)),
+        // Reading many patterns can take long.
+        _ => with_stand_in(|| measure_rows(call, patterns, syntax))?,
     }
 }
 
 fn measure_rows(call: &ScalarFunctionArgs, patterns: &[Option<String>], syntax: Syntax) -> Result<Vec<usize>> {
     let mut steps = text_lengths(&call.args[0], call.number_rows)?;
     let mut first_row = 0;
+    let mut compile_bytes = 0;
     for same in patterns.chunk_by(PartialEq::eq) {
         check(0)?;
         let cost = PatternCost::of(same[0].as_deref().unwrap_or(""), syntax)?;
+        compile_bytes = cost.compile_bytes().max(compile_bytes);
         let rows = if patterns.len() == 1 { steps.len() } else { same.len() };
         for length in &mut steps[first_row..first_row + rows] {
             *length = cost.search_steps(*length);
@@ -71,6 +75,7 @@ fn measure_rows(call: &ScalarFunctionArgs, patterns: &[Option<String>], syntax: 
         }
         first_row += rows;
     }
+    check(compile_bytes)?;
     Ok(steps)
 }
 
@@ -125,7 +130,7 @@ fn try_finding_all(name: &str, slice: &ScalarFunctionArgs, patterns: &[Option<St
         let skipped = starts.as_ref().map_or(0, |starts| starts.value(row).max(1) as usize - 1);
         rest.by_ref().take(skipped).for_each(drop);
         for _ in last.get(pattern)?.find_iter(rest.as_str()) {
-            check(0)?;
+            check_running()?;
             if began.elapsed() > TRIAL_TIME && processor_time() - processor_time_before > TRIAL_TIME {
                 return Err(too_slow(name));
             }
@@ -177,10 +182,10 @@ impl Wrapper for BoundedRegex {
             if !self.needs_trial(function.name(), &slice, &patterns)? {
                 return function.invoke_with_args(slice);
             }
-            tokio::task::block_in_place(|| {
+            with_stand_in(|| {
                 try_finding_all(function.name(), &slice, &patterns)?;
                 function.invoke_with_args(slice)
-            })
+            })?
         })
     }
 }

@@ -43,8 +43,11 @@ fn bytes_of_rows(array: &dyn Array, rows: Range<usize>) -> usize {
         DataType::Map(..) => {
             offset_bytes + bytes_of_rows(array.as_map().entries(), span(array.as_map().offsets(), &rows))
         }
-        DataType::Struct(_) => {
-            array.as_struct().columns().iter().map(|column| bytes_of_rows(column, rows.clone())).sum()
+        DataType::Struct(fields) => {
+            // As text or JSON, each row repeats the names.
+            let name_bytes: usize = fields.iter().map(|field| field.name().len()).sum();
+            let columns = array.as_struct().columns().iter();
+            name_bytes * rows.len() + columns.map(|column| bytes_of_rows(column, rows.clone())).sum::<usize>()
         }
         kind if !is_unbounded(kind) => kind.primitive_width().unwrap_or(1) * rows.len(),
         // No table has the other types, and few functions make them.
@@ -62,6 +65,12 @@ pub fn bytes_of_batch(batch: &RecordBatch) -> usize {
 
 pub fn bytes_of_largest(array: &dyn Array) -> usize {
     (0..array.len()).map(|row| bytes_of_rows(array, row..row + 1)).max().unwrap_or(0)
+}
+
+/// Adds up the largest value of each column, leaving out those of a fixed size.
+pub fn bytes_of_largest_row(batch: &RecordBatch) -> usize {
+    let unbounded = batch.columns().iter().filter(|column| is_unbounded(column.data_type()));
+    unbounded.map(|column| bytes_of_largest(column)).sum()
 }
 
 pub fn bytes_of_scalar(value: &ScalarValue) -> usize {

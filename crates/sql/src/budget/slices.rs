@@ -8,7 +8,8 @@ use datafusion::common::{DataFusionError, Result, ScalarValue};
 use datafusion::logical_expr::{ColumnarValue, ScalarFunctionArgs};
 use weirgate_api::Error;
 
-use super::account::{check, fail};
+use super::account::{check_running, fail};
+use super::stand_ins::with_stand_in;
 
 /// The most steps that one row may take. Nothing can stop a query within a row.
 pub const ROW_STEPS: usize = 200_000_000;
@@ -62,8 +63,7 @@ pub fn call_in_slices(
     if row_steps.iter().sum::<usize>() < QUICK_STEPS {
         return invoke(call);
     }
-    // This hands the thread's other tasks to another thread.
-    tokio::task::block_in_place(|| {
+    with_stand_in(|| {
         let lengths = slice_lengths(row_steps);
         if lengths.len() == 1 {
             return invoke(call);
@@ -75,12 +75,12 @@ pub fn call_in_slices(
         let mut results = Vec::new();
         let mut first_row = 0;
         for rows in lengths {
-            check(0)?;
+            check_running()?;
             results.push(invoke(slice_of(&call, first_row, rows))?.into_array(rows)?);
             first_row += rows;
         }
         Ok(ColumnarValue::Array(concat(&Vec::from_iter(results.iter().map(|result| &**result)))?))
-    })
+    })?
 }
 
 #[test]

@@ -15,6 +15,7 @@ use futures::stream::BoxStream;
 use weirgate_api::{Error, Reason, text};
 
 use super::fail;
+use super::stand_ins::with_stand_in;
 
 const READ_BYTES: usize = 128 << 10;
 /// Spilling stops when the disk has less than this left, so that the log and the tables can still be written.
@@ -100,6 +101,8 @@ impl Contents {
 
 impl Drop for Contents {
     fn drop(&mut self) {
+        // Freeing a large file's blocks can take seconds. If this fails, closing the file frees them.
+        _ = with_stand_in(|| self.file.set_len(0));
         self.space.used.fetch_sub(*self.bytes.get_mut(), Relaxed);
     }
 }

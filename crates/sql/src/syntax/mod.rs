@@ -17,6 +17,7 @@ use datafusion::sql::sqlparser::ast;
 use weirgate_api::Error;
 
 use crate::Result;
+use crate::budget::check_room_in_process;
 use crate::errors::explain;
 
 /// The parser makes a tree as deep as a long chain of operators, and dropping that takes stack for each level.
@@ -99,5 +100,9 @@ pub fn parse(sql: &str, session: &SessionState) -> Result<Parsed> {
             Flow::Continue(()) => Ok(parsed),
         }
     };
-    if sql.len() <= SHALLOW_BYTES { read() } else { stacker::grow(DEEP_STACK_BYTES, read) }
+    if sql.len() <= SHALLOW_BYTES {
+        return read();
+    }
+    check_room_in_process(DEEP_STACK_BYTES)?;
+    stacker::grow(DEEP_STACK_BYTES, read)
 }

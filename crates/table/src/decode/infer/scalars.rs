@@ -56,6 +56,8 @@ pub struct Scalars {
     decimal_commas: u64,
     /// These would be read as numbers if the column were declared so: strings in JSON, and `1,5` between tabs.
     spelt_numbers: u64,
+    /// These are the values of any sort that have spaces around them.
+    padded: Seen,
 }
 
 fn is_name_of_a_time(name: &str) -> bool {
@@ -76,6 +78,11 @@ impl Scalars {
 
     pub fn add(&mut self, value: Value<'_>, source: &Source<'_>) {
         self.is_csv |= source.csv.is_some();
+        if let Value::Text(text) = &value
+            && (text.starts_with(' ') || text.ends_with(' '))
+        {
+            self.padded.add(text, source.offset);
+        }
         match (value, source.csv) {
             (Value::Boolean, _) => self.booleans.add("true", source.offset),
             (Value::Number(text), _) => self.numbers.add(text),
@@ -190,6 +197,11 @@ impl Scalars {
             (self.time_type(), Some(format.into()))
         } else {
             notes.extend(self.why_text(name).map(|cause| format!("column {name} is TEXT, since {cause}")));
+            notes.extend(self.padded.first.iter().map(|(text, offset)| {
+                format!(
+                    "in column {name}, {text:?} at offset {offset} has spaces around it, so it sorts and groups apart from that text without them; in SQL, trim removes them"
+                )
+            }));
             (Type::Text, None)
         }
     }

@@ -83,22 +83,54 @@ fn a_query_that_needs_more_than_the_budget_is_refused_within_it() {
         chain("repeat('x', 1000) || value", "s || s || s || s"),
         format!("SELECT concat({}value) FROM range(10)", "repeat('x', 1900000), ".repeat(500)),
         chain("[value]", "array_concat(s, s, s, s)"),
+        "SELECT repeat(chr(1), 20000000)".into(),
+        format!("SELECT array_agg(named_struct('{}', value)) FROM range(2000)", "n".repeat(10_000)),
     ] {
         site.sql(&sql, "").exits(1, "more than the 64MiB of memory that queries share");
     }
     assert!(site.server().peak_mib() < 450, "{} MiB", site.server().peak_mib());
 }
 
-#[test]
-fn a_query_is_refused_before_it_meets_a_limit_on_the_process() {
-    let site = site_with("--query-memory 4GiB");
+/// Gives the server's memory as `ulimit -d` counts it.
+fn data_mib(site: &Site) -> u64 {
+    let status = std::fs::read_to_string(format!("/proc/{}/status", site.server().child.id())).unwrap();
+    status.split_once("VmData:").unwrap().1.split_whitespace().next().unwrap().parse::<u64>().unwrap() >> 10
+}
+
+/// Starts a server whose `ulimit -d` leaves it so many MiB more than it has after its first query.
+fn site_with_room(mib: u64) -> Site {
+    let mut site = Site::without_server();
+    site.flags += " --query-memory 4GiB";
+    site.start_server_under(&["sh", "-c", r#"ulimit -d 100000000 && exec "$@""#, "-"]);
     site.rows("SELECT 1");
-    let id = site.server().child.id();
-    let status = std::fs::read_to_string(format!("/proc/{id}/status")).unwrap();
-    let data_kib: u64 = status.split_once("VmData:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap();
-    let limit = Some((data_kib << 10) + (512 << 20));
-    prlimit(Pid::from_raw(id as i32), Resource::Data, Rlimit { current: limit, maximum: limit }).unwrap();
-    site.sql("SELECT string_agg(repeat('x', 1000), ',') FROM range(5000000)", "").exits(1, "ulimit -d");
+    let limit = Some((data_mib(&site) + mib) << 20);
+    let server = Pid::from_raw(site.server().child.id() as i32);
+    prlimit(server, Resource::Data, Rlimit { current: limit, maximum: limit }).unwrap();
+    site
+}
+
+#[test]
+fn a_query_is_refused_before_it_meets_a_limit_on_the_process_and_gives_its_room_back() {
+    let site = site_with_room(512);
+    let idle_mib = data_mib(&site);
+    for greedy in ["string_agg(repeat('x', 1000), ',')", "cardinality(array_agg(repeat('x', 1000) || value))"] {
+        site.sql(&format!("SELECT {greedy} FROM range(5000000)"), "").exits(1, "ulimit -d");
+    }
+    let large = "SELECT cardinality(array_agg(repeat('x', 1000) || value)) FROM range(40000)";
+    assert_eq!(site.rows(large), json!([[40_000]]));
+    wait_until("the memory to be given back", || {
+        site.rows("SELECT 1") == json!([[1]]) && data_mib(&site) < idle_mib + 128
+    });
+}
+
+#[test]
+fn the_stacks_of_queries_count_against_a_limit_on_the_process() {
+    let site = site_with_room(140);
+    site.sql(&format!("SELECT 1{}", " ".repeat(5000) + "+ 1"), "").exits(1, "ulimit -d");
+    let join = "SELECT count(*) FROM range(200000) a JOIN range(200000) b ON a.value + b.value < 0";
+    let joins = [(); 16].map(|()| Process::start(site.command("sql --timeout 3s").arg(join)));
+    let errors = joins.map(|query| query.wait().exits(1, "narrow it").stderr.clone());
+    assert!(errors.iter().any(|error| error.contains("ulimit -d")), "{errors:?}");
     assert_eq!(site.rows("SELECT 1"), json!([[1]]));
 }
 
@@ -113,6 +145,16 @@ fn queries_share_one_budget() {
 }
 
 #[test]
+fn compiling_patterns_counts_against_the_budget() {
+    let site = site_with("--query-memory 16MiB");
+    let compiling = r"SELECT count(*) FROM range(1000) WHERE 'x' ~ ('\w{100}' || value)";
+    let queries = [(); 16].map(|()| Process::start(site.command("sql --timeout 5s").arg(compiling)));
+    let errors = queries.map(|query| query.wait().stderr);
+    assert!(errors.iter().any(|error| error.contains("16MiB of memory")), "{errors:?}");
+    assert!(site.server().peak_mib() < 350, "{} MiB", site.server().peak_mib());
+}
+
+#[test]
 fn sorts_and_groups_spill_up_to_a_stated_size() {
     let sorted = "SELECT value FROM range(1500000) ORDER BY value % 1000, value OFFSET 1499999";
     let grouped = "SELECT count(*) FROM (SELECT value % 1000000, count(*) FROM range(1500000) GROUP BY 1)";
@@ -120,6 +162,34 @@ fn sorts_and_groups_spill_up_to_a_stated_size() {
     assert_eq!([site.rows(sorted), site.rows(grouped)], [json!([[1_499_999]]), json!([[1_000_000]])]);
     let cramped = site_with("--query-memory 16MiB --query-spill 64KiB");
     [sorted, grouped].iter().for_each(|sql| drop(cramped.sql(sql, "").exits(1, "--query-spill")));
+}
+
+#[test]
+fn spilled_files_that_are_slow_to_free_hold_up_no_other_query() {
+    if !machine_can("strace -o /dev/null true") {
+        return;
+    }
+    let site = site_with("--query-memory 16MiB --query-spill 64KiB");
+    let strace = site.server().inject("ftruncate", "delay_enter=600000000", None);
+    let sorted = "SELECT value FROM range(100000000) ORDER BY value % 1000";
+    let more_than_the_threads = std::thread::available_parallelism().unwrap().get().min(30) + 3;
+    let frozen_threads = || strace.stderr().matches("ftruncate(").count();
+    wait_until("the files to be freed", || {
+        site.sql(sorted, "").exits(1, "narrow it");
+        frozen_threads() >= more_than_the_threads
+    });
+    assert_eq!(site.rows("SELECT 1"), json!([[1]]));
+}
+
+#[test]
+fn the_large_results_of_an_aggregate_do_not_make_its_input_come_in_small_batches() {
+    let site = site_with("--query-memory 128MiB");
+    for rest in ["", "GROUP BY value % 3", "GROUP BY value % 3 ORDER BY value % 3"] {
+        let lists = format!("SELECT cardinality(array_agg(value) || [1]) FROM range(819200) {rest}");
+        let plan = site.rows(&format!("EXPLAIN ANALYZE {lists}")).to_string();
+        let scan = plan.split_once("LazyMemoryExec").unwrap().1;
+        assert!(scan.contains("batch_size=8192"), "{plan}");
+    }
 }
 
 #[test]

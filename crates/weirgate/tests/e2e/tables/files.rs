@@ -83,6 +83,17 @@ fn serial_dates_and_numbers_in_strings_get_a_hint() {
 }
 
 #[test]
+fn text_with_spaces_around_it_is_kept_and_named() {
+    for (file, content) in
+        [("a.csv", "n,city\n1,Oslo\n2,Oslo \n"), ("a.jsonl", "{\"city\":\"Oslo\"}\n{\"city\":\"Oslo \"}\n")]
+    {
+        let (site, made) = load(file, content, "");
+        made.exits(0, r#"in column city, "Oslo " at offset 1 has spaces around it"#);
+        assert_eq!(site.rows("SELECT count(DISTINCT city), count(DISTINCT trim(city)) FROM t"), json!([[2, 1]]));
+    }
+}
+
+#[test]
 fn json_as_python_and_javascript_write_it_gives_rows() {
     let (site, made) = load("a.jsonl", "{\"x\":NaN,\"s\":\"cut \\ud83d\",\"_key\":\"mine\"}\n{\"x\":1.5}\n", "");
     made.exits(0, "_key_field");
