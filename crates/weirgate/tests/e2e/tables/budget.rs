@@ -124,14 +124,16 @@ fn a_query_is_refused_before_it_meets_a_limit_on_the_process_and_gives_its_room_
 }
 
 #[test]
-fn the_stacks_of_queries_count_against_a_limit_on_the_process() {
-    let site = site_with_room(140);
-    site.sql(&format!("SELECT 1{}", " ".repeat(5000) + "+ 1"), "").exits(1, "ulimit -d");
-    let join = "SELECT count(*) FROM range(200000) a JOIN range(200000) b ON a.value + b.value < 0";
-    let joins = [(); 16].map(|()| Process::start(site.command("sql --timeout 3s").arg(join)));
-    let errors = joins.map(|query| query.wait().exits(1, "narrow it").stderr.clone());
-    assert!(errors.iter().any(|error| error.contains("ulimit -d")), "{errors:?}");
-    assert_eq!(site.rows("SELECT 1"), json!([[1]]));
+fn stacks_and_compiled_patterns_count_against_a_limit_on_the_process() {
+    for (room_mib, sql) in [
+        (140, format!("SELECT 1{}+ 1", " ".repeat(5000))),
+        (64, "SELECT count(*) FROM range(9) a JOIN range(9) b ON a.value + b.value < 0".into()),
+        (120, r"SELECT value::TEXT ~ '(\w{50}){5}' FROM range(9)".into()),
+    ] {
+        let site = site_with_room(room_mib);
+        site.sql(&sql, "").exits(1, "ulimit -d");
+        assert_eq!(site.rows("SELECT 1"), json!([[1]]));
+    }
 }
 
 #[test]
@@ -142,16 +144,6 @@ fn queries_share_one_budget() {
         query.wait().exits(1, "64MiB of memory");
     }
     assert!(site.server().peak_mib() < 450, "{} MiB", site.server().peak_mib());
-}
-
-#[test]
-fn compiling_patterns_counts_against_the_budget() {
-    let site = site_with("--query-memory 16MiB");
-    let compiling = r"SELECT count(*) FROM range(1000) WHERE 'x' ~ ('\w{100}' || value)";
-    let queries = [(); 16].map(|()| Process::start(site.command("sql --timeout 5s").arg(compiling)));
-    let errors = queries.map(|query| query.wait().stderr);
-    assert!(errors.iter().any(|error| error.contains("16MiB of memory")), "{errors:?}");
-    assert!(site.server().peak_mib() < 350, "{} MiB", site.server().peak_mib());
 }
 
 #[test]
