@@ -5,19 +5,18 @@ use super::*;
 #[test]
 #[ignore = "needs Kafka"]
 fn a_node_that_is_cut_off_during_a_seek_serves_no_rows_from_before_it() {
-    for flags in ["--replicas 3", "--replicas 3 --upsert"] {
-        let cluster = Cluster::wired(3, None).with_table(1, flags);
+    for flags in ["--replicas 2", "--replicas 2 --upsert"] {
+        let cluster = Cluster::wired(2, None).with_table(1, flags);
         cluster.write(0, 0..100);
         cluster.site.run("table pause t").ok();
-        cluster.settled(0, 3);
-        cluster.wires[2].kafka.hold(Hold::All);
-        cluster.wires[2].peers.hold(Hold::All);
-        cluster.wait_until_it_sees(0, 2);
+        cluster.settled(0, 2);
+        cluster.wires[1].kafka.hold(Hold::All);
+        // Otherwise it could pass the query on to the other node.
+        cluster.wires.iter().for_each(|wires| wires.peers.hold(Hold::All));
+        cluster.wait_until_it_sees(0, 1);
         cluster.site.run(&format!("table seek t --to 40 {}", cluster.from(0))).ok();
-        for _ in 0..10 {
-            let answer = cluster.ask(2, TALLY, json!({"staleness": "any", "wait": "0s"}));
-            assert!(answer["error"].is_string() || answer["rows"][0]["count(*)"] == 40, "{answer}");
-        }
+        let answer = cluster.ask(1, TALLY, json!({"staleness": "any", "wait": "2s"}));
+        assert!(answer["error"].is_string(), "{answer}");
     }
 }
 
