@@ -48,7 +48,10 @@ pub fn quiet_is_fresh() {
         (200, json!([[{"name": "c", "type": "BIGINT"}], [{"c": 1}]]))
     );
     let freshness = &answer["freshness"];
-    assert_eq!(fields(freshness, "staleness_ms lag newest_record table"), json!([0, 0, "1970-01-01T00:00:01Z", "t"]));
+    assert_eq!(fields(freshness, "lag newest_record table"), json!([0, "1970-01-01T00:00:01Z", "t"]));
+    // On Kafka, a node may already have a proof that meets the bound.
+    let oldest_ms = if site.kafka.is_some() { 1000 } else { 0 };
+    assert!(freshness["staleness_ms"].as_u64().is_some_and(|age| age <= oldest_ms), "{freshness}");
     assert!(
         freshness["complete_as_of"].as_str() > Some("2026")
             && (freshness["nodes"] == json!([site.address]) || !site.others.is_empty()),
