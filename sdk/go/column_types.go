@@ -9,20 +9,6 @@ import (
 type columnType struct {
 	item   *columnType            // This is set for a list.
 	fields map[string]*columnType // This is set for a struct, and has only the fields with doubles.
-	value  *columnType            // This is set for a map.
-}
-
-// isObject says whether a cell is a JSON object, as that of a struct or a map is.
-func (c *columnType) isObject() bool {
-	return c.fields != nil || c.value != nil
-}
-
-// member gives the type of a struct's field, or of a map's value.
-func (c *columnType) member(name string) *columnType {
-	if c.value != nil {
-		return c.value
-	}
-	return c.fields[name]
 }
 
 var (
@@ -69,8 +55,6 @@ func (t *typeTokens) takeType() (kind *columnType) {
 		kind = doubleType
 	case name == "STRUCT" && t.takeIf("("):
 		kind = t.takeFields()
-	case name == "MAP" && t.takeIf("("):
-		kind = t.takeMap()
 	case t.takeIf("("):
 		for len(*t) > 0 && t.take() != ")" {
 		}
@@ -85,18 +69,6 @@ func (t *typeTokens) takeType() (kind *columnType) {
 		t.take()
 	}
 	return kind
-}
-
-// takeMap takes the rest of a type such as `MAP(TEXT, DOUBLE)`. The keys are always text in an answer.
-func (t *typeTokens) takeMap() *columnType {
-	t.takeType()
-	t.takeIf(",")
-	value := t.takeType()
-	t.takeIf(")")
-	if value == nil {
-		return nil
-	}
-	return &columnType{value: value}
 }
 
 func (t *typeTokens) takeFields() *columnType {

@@ -42,9 +42,9 @@ func decodeCell(cell string, kind *columnType, target reflect.Value) error {
 		return err
 	case kind.item != nil && (target.Kind() == reflect.Slice || target.Kind() == reflect.Array):
 		return decodeList(cell, kind.item, target)
-	case kind.isObject() && target.Kind() == reflect.Struct,
-		kind.isObject() && target.Kind() == reflect.Map && target.Type().Key().Kind() == reflect.String:
-		return decodeObject(cell, kind, target)
+	case kind.fields != nil && target.Kind() == reflect.Struct,
+		kind.fields != nil && target.Kind() == reflect.Map && target.Type().Key().Kind() == reflect.String:
+		return decodeObject(cell, kind.fields, target)
 	default:
 		return decodeJSON(cell, target)
 	}
@@ -74,7 +74,7 @@ func usualGoType(kind *columnType) reflect.Type {
 	switch {
 	case kind.item != nil:
 		return reflect.TypeFor[[]any]()
-	case kind.isObject():
+	case kind.fields != nil:
 		return reflect.TypeFor[map[string]any]()
 	default:
 		return reflect.TypeFor[float64]()
@@ -98,7 +98,7 @@ func decodeList(cell string, kind *columnType, target reflect.Value) error {
 }
 
 // decodeObject fills a struct or a map, one member at a time.
-func decodeObject(cell string, kind *columnType, target reflect.Value) error {
+func decodeObject(cell string, kinds map[string]*columnType, target reflect.Value) error {
 	if target.Kind() == reflect.Map && target.IsNil() {
 		target.Set(reflect.MakeMap(target.Type()))
 	}
@@ -116,7 +116,7 @@ func decodeObject(cell string, kind *columnType, target reflect.Value) error {
 		if err := decoder.Decode(&member); err != nil {
 			return err
 		}
-		if err := decodeMember(name, string(member), kind.member(name), target); err != nil {
+		if err := decodeMember(name, string(member), kinds[name], target); err != nil {
 			return fmt.Errorf("in %q: %w", name, err)
 		}
 	}

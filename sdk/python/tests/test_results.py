@@ -9,9 +9,8 @@ import pyarrow
 import pytest
 from servers import Server
 
-from weirgate import Client, Error, Result
+from weirgate import Client, Error
 from weirgate._column_types import parse_type
-from weirgate._proto import tables_pb2
 
 UTC = timezone.utc
 COLUMNS = """ok BOOLEAN, small INTEGER, big BIGINT, ratio DOUBLE, total DECIMAL(38,10), name TEXT, day DATE,
@@ -109,52 +108,6 @@ def test_doubles_that_are_not_finite_are_floats_and_text_stays_text(client: Clie
         # NaN does not equal itself.
         assert repr(result.rows) == repr(result.to_arrow().to_pylist()) == repr([row])
         assert result.to_pandas()["x"][0] == inf
-
-
-def answer_of(kind: str, cell: str) -> Result[object]:
-    """Gives an answer whose column "x" has this type, with the cell in one row and null in another."""
-    return Result([tables_pb2.Column(name="x", type=kind)], tables_pb2.Freshness(), [f'{{"x":{cell}}}\n{{"x":null}}\n'])
-
-
-@pytest.mark.parametrize(
-    ("kind", "cell", "value"),
-    [
-        ("DOUBLE", '"NaN"', nan),
-        ("DOUBLE", '"Infinity"', inf),
-        ("DOUBLE", "1.5", 1.5),
-        ("TEXT", '"NaN"', "NaN"),
-        ("BIGINT", "18446744073709551615", 2**64 - 1),
-        ("DECIMAL(3,2)", "1.50", Decimal("1.50")),
-        ("DATE", '"2026-01-31"', date(2026, 1, 31)),
-        ("TIME", '"09:00:00.5"', time(9, 0, 0, 500_000)),
-        ("TIMESTAMP(6)", '"2026-01-31T09:00:00Z"', datetime(2026, 1, 31, 9, tzinfo=UTC)),
-        ("BYTES", '"6869"', b"hi"),
-        ("DOUBLE[]", '["-Infinity",null]', [-inf, None]),
-        ("STRUCT(a DOUBLE, word TEXT)", '{"a":"NaN","word":"NaN"}', {"a": nan, "word": "NaN"}),
-    ],
-)
-def test_a_value_in_a_map_is_converted_by_its_type(kind: str, cell: str, value: object) -> None:
-    result = answer_of(f"MAP(TEXT, {kind})", f'{{"NaN":{cell},"none":null}}')
-    assert repr(result.rows) == repr([{"x": {"NaN": value, "none": None}}, {"x": None}])
-    maps, items = result.to_arrow()["x"].chunk(0), answer_of(f"{kind}[]", f"[{cell},null]").to_arrow()["x"].chunk(0)
-    assert maps.type == pyarrow.map_(pyarrow.string(), items.type.value_type)
-    assert maps.keys.to_pylist() == ["NaN", "none"]
-    assert repr(maps.items.to_pylist()) == repr(items.values.to_pylist())
-
-
-def test_maps_are_converted_at_any_depth() -> None:
-    kind = "STRUCT(maps MAP(TEXT, MAP(TEXT, DOUBLE[]))[], word TEXT)"
-    result = answer_of(kind, '{"maps":[{"a":{"b":["Infinity"]},"c":{}},null],"word":"NaN"}')
-    assert result.rows == [{"x": {"maps": [{"a": {"b": [inf]}, "c": {}}, None], "word": "NaN"}}, {"x": None}]
-    in_arrow = {"maps": [[("a", [("b", [inf])]), ("c", [])], None], "word": "NaN"}
-    assert result.to_arrow()["x"].to_pylist() == [in_arrow, None]
-    assert result.to_pandas()["x"][0] == in_arrow
-
-
-def test_a_map_whose_type_does_not_say_its_values_stays_json() -> None:
-    result = answer_of("MAP", '{"a":"NaN"}')
-    assert result.rows == [{"x": {"a": "NaN"}}, {"x": None}]
-    assert result.to_arrow()["x"].to_pylist() == ['{"a":"NaN"}', None]
 
 
 def test_a_date_with_a_format_is_a_date(client: Client, server: Server) -> None:

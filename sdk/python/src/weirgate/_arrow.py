@@ -42,8 +42,6 @@ def _second_digits(kind: ColumnType) -> int:
 def _arrow_type(kind: ColumnType, bigint: Any) -> Any:
     if kind.item:
         return pyarrow.list_(_arrow_type(kind.item, bigint))
-    if kind.value:
-        return pyarrow.map_(pyarrow.string(), _arrow_type(kind.value, bigint))
     match kind.name:
         case "BIGINT":
             return bigint

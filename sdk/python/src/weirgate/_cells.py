@@ -36,9 +36,6 @@ def converter(kind: ColumnType, scalar: Callable[[ColumnType], Convert | None]) 
     if kind.item:
         item = converter(kind.item, scalar)
         convert = (lambda cells: [item(cell) for cell in cells]) if item else None
-    elif kind.value:
-        value = converter(kind.value, scalar)
-        convert = (lambda cells: {key: value(cell) for key, cell in cells.items()}) if value else None
     elif kind.name == "STRUCT":
         changes = {name: change for name, part in kind.fields.items() if (change := converter(part, scalar))}
         convert = (lambda cells: _changed(cells, changes)) if changes else None

@@ -14,8 +14,6 @@ class ColumnType:
     fields: dict[str, "ColumnType"] = field(default_factory=dict)
     # Set for a list.
     item: "ColumnType | None" = None
-    # This is set for a map whose type says what its values are, as `MAP(TEXT, DOUBLE)` does and `MAP` does not.
-    value: "ColumnType | None" = None
 
 
 def parse_type(text: str) -> ColumnType:
@@ -32,10 +30,6 @@ def _parse(tokens: list[str]) -> ColumnType:
                 continue
             if kind.name == "STRUCT":
                 kind.fields[token[1:-1].replace('""', '"') if token.startswith('"') else token] = _parse(tokens)
-            elif kind.name == "MAP":
-                # The token is the type of the keys, which are always text in an answer. A comma follows it.
-                tokens.pop()
-                kind.value = _parse(tokens)
             else:
                 kind.numbers.append(int(token))
     while tokens[-1] == "[]":
