@@ -12,6 +12,8 @@ const PATTERN_BYTES: usize = 16 << 10;
 const CLASSES_IN_ANY_CASE: usize = 64;
 /// A search can take so many steps for each part of a pattern, at each byte of a text.
 const SEARCH_STEPS: usize = 2;
+/// Starting a search, and handling its match, takes so many steps.
+const MATCH_STEPS: usize = 50;
 /// Compiling takes so many steps for each byte or range of characters in a pattern, and for one of any size.
 const COMPILE_STEPS: usize = 300;
 const LEAST_COMPILE_STEPS: usize = 10_000;
@@ -33,8 +35,10 @@ pub enum Syntax {
 pub struct PatternCost {
     pub compile_steps: usize,
     steps_a_byte: usize,
-    /// A search reads no more of a text than this.
-    bytes_read: usize,
+    /// No match has more bytes than this.
+    longest_match: usize,
+    /// Whether a match can start only where the text does.
+    is_anchored: bool,
 }
 
 /// Adds up `own` over a regular expression, with its repetitions written out. `own` gives `None` to have the parts added.
@@ -84,23 +88,27 @@ impl PatternCost {
             return exec_err!("a pattern may have {limit}; to find a longer text as it is, use contains or strpos");
         }
         let regex = match syntax {
-            Syntax::Like => return Ok(Self::new(pattern.len(), pattern.len() * RANGES_FOR_A_BYTE_OF_LIKE, None)),
+            Syntax::Like => return Ok(Self::new(pattern.len(), pattern.len() * RANGES_FOR_A_BYTE_OF_LIKE)),
             Syntax::SimilarTo => pattern.replace('%', ".*"),
             Syntax::Regex => pattern.into(),
         };
         check_classes(&regex)?;
         // One that cannot be read is refused when it is compiled.
         let regex = regex_syntax::parse(&regex).unwrap_or_else(|_| Hir::empty());
-        let is_anchored = syntax == Syntax::Regex && regex.properties().look_set_prefix().contains(Look::Start);
-        let bytes_read = regex.properties().maximum_len().filter(|_| is_anchored);
-        Ok(Self::new(total(&regex, &search_parts), total(&regex, &compiled_ranges), bytes_read))
+        Ok(Self {
+            longest_match: regex.properties().maximum_len().unwrap_or(usize::MAX),
+            is_anchored: syntax == Syntax::Regex && regex.properties().look_set_prefix().contains(Look::Start),
+            ..Self::new(total(&regex, &search_parts), total(&regex, &compiled_ranges))
+        })
     }
 
-    fn new(search_parts: usize, compiled_ranges: usize, bytes_read: Option<usize>) -> Self {
+    /// Gives the cost of a pattern whose matches can start anywhere, and be of any length.
+    fn new(search_parts: usize, compiled_ranges: usize) -> Self {
         Self {
             compile_steps: compiled_ranges.saturating_mul(COMPILE_STEPS).saturating_add(LEAST_COMPILE_STEPS),
             steps_a_byte: search_parts.saturating_mul(SEARCH_STEPS),
-            bytes_read: bytes_read.unwrap_or(usize::MAX),
+            longest_match: usize::MAX,
+            is_anchored: false,
         }
     }
 
@@ -108,9 +116,29 @@ impl PatternCost {
         self.compile_steps.min(MOST_COMPILE_BYTES)
     }
 
+    /// Gives the most steps that it takes to find the first match in a text.
     pub fn search_steps(&self, text_bytes: usize) -> usize {
-        text_bytes.min(self.bytes_read).saturating_mul(self.steps_a_byte)
+        let bytes_read = if self.is_anchored { text_bytes.min(self.longest_match) } else { text_bytes };
+        bytes_read.saturating_mul(self.steps_a_byte)
     }
+
+    /// Gives the most steps that it takes to find all matches in a text. There can be a match at each byte, and its
+    /// search can read on for the length of the longest match, to rule that one out.
+    pub fn find_all_steps(&self, text_bytes: usize) -> usize {
+        let bytes_a_match = self.longest_match.min(text_bytes / 2);
+        let steps_a_match = bytes_a_match.saturating_mul(self.steps_a_byte).saturating_add(MATCH_STEPS);
+        text_bytes.saturating_mul(steps_a_match).saturating_add(self.search_steps(text_bytes))
+    }
+}
+
+#[test]
+fn finding_all_matches_is_quadratic_only_if_a_match_can_be_of_any_length() {
+    let steps = |regex, text_bytes| PatternCost::of(regex, Syntax::Regex).unwrap().find_all_steps(text_bytes);
+    for regex in ["a", r"\s", "[,;]", "one|two"] {
+        assert_eq!(steps(regex, 1_000_000), 1000 * steps(regex, 1000));
+        assert!(steps(regex, 1_000_000) < super::slices::ROW_STEPS, "{regex}");
+    }
+    assert!(steps(".*[^A-Z]|[A-Z]", 200_000) > super::slices::ROW_STEPS);
 }
 
 #[test]

@@ -1,8 +1,8 @@
 //! Bounds the time that `LIKE`, `SIMILAR TO` and regular expressions take.
 //!
-//! The most that one search can take is known in advance, from `pattern_costs`. Finding all matches can take that once for
-//! each match, though few patterns do. So where that could be too long, the search is made twice: first as a trial, which
-//! can be stopped, and then by DataFusion, if the trial was quick.
+//! The most that one search can take is known in advance, from `pattern_costs`. If a match can be of any length, finding
+//! all matches can take that once for each match, though few patterns do. So where that could be too long, the search is
+//! made twice: first as a trial, which can be stopped, and then by DataFusion, if the trial was quick.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -48,17 +48,30 @@ fn patterns_of(call: &ScalarFunctionArgs, flags: Option<&ColumnarValue>) -> Resu
     Ok(texts(&call.args[1], rows)?.iter().enumerate().map(with_flags).collect())
 }
 
-/// Gives the most steps that one search of each row takes, and that compiling takes where the pattern changes.
+/// This gives the most steps that a pattern takes on a text of so many bytes.
+type TextSteps = fn(&PatternCost, usize) -> usize;
+
+/// Gives the most steps that each row takes, with those of compiling where the pattern changes.
 /// It fails unless there is room to compile each pattern.
-fn row_steps(call: &ScalarFunctionArgs, patterns: &[Option<String>], syntax: Syntax) -> Result<Vec<usize>> {
+fn row_steps(
+    call: &ScalarFunctionArgs,
+    patterns: &[Option<String>],
+    syntax: Syntax,
+    text_steps: TextSteps,
+) -> Result<Vec<usize>> {
     match patterns {
-        [_] => measure_rows(call, patterns, syntax),
+        [_] => measure_rows(call, patterns, syntax, text_steps),
         // Reading many patterns can take long.
-        _ => with_stand_in(|| measure_rows(call, patterns, syntax))?,
+        _ => with_stand_in(|| measure_rows(call, patterns, syntax, text_steps))?,
     }
 }
 
-fn measure_rows(call: &ScalarFunctionArgs, patterns: &[Option<String>], syntax: Syntax) -> Result<Vec<usize>> {
+fn measure_rows(
+    call: &ScalarFunctionArgs,
+    patterns: &[Option<String>],
+    syntax: Syntax,
+    text_steps: TextSteps,
+) -> Result<Vec<usize>> {
     let mut steps = text_lengths(&call.args[0], call.number_rows)?;
     let mut first_row = 0;
     let mut compile_bytes = 0;
@@ -68,7 +81,7 @@ fn measure_rows(call: &ScalarFunctionArgs, patterns: &[Option<String>], syntax: 
         compile_bytes = cost.compile_bytes().max(compile_bytes);
         let rows = if patterns.len() == 1 { steps.len() } else { same.len() };
         for length in &mut steps[first_row..first_row + rows] {
-            *length = cost.search_steps(*length);
+            *length = text_steps(&cost, *length);
         }
         if patterns.len() > 1 {
             steps[first_row] = steps[first_row].saturating_add(cost.compile_steps);
@@ -98,7 +111,8 @@ fn match_regex(
     call: ScalarFunctionArgs,
     flags: impl Fn(&ScalarFunctionArgs) -> Option<ColumnarValue>,
 ) -> Result<ColumnarValue> {
-    let steps = row_steps(&call, &patterns_of(&call, flags(&call).as_ref())?, Syntax::Regex)?;
+    let patterns = patterns_of(&call, flags(&call).as_ref())?;
+    let steps = row_steps(&call, &patterns, Syntax::Regex, PatternCost::search_steps)?;
     let mut last = LastRegex::default();
     call_in_slices("matching a pattern", call, &steps, |slice| {
         let (texts, patterns) =
@@ -152,7 +166,7 @@ pub fn bound_regex_functions(functions: &mut [Arc<ScalarUDF>]) {
 }
 
 impl BoundedRegex {
-    /// Whether a slice could take too long if the rest of its text were searched again after each match.
+    /// Whether the call finds all matches, and that could take too long for this slice.
     fn needs_trial(&self, name: &str, slice: &ScalarFunctionArgs, patterns: &[Option<String>]) -> Result<bool> {
         let finds_all = match (name, slice.args.get(self.flags_at)) {
             ("regexp_count" | "regexp_instr", _) => true,
@@ -164,10 +178,8 @@ impl BoundedRegex {
         if !finds_all {
             return Ok(false);
         }
-        let searches = row_steps(slice, patterns, Syntax::Regex)?;
-        let lengths = text_lengths(&slice.args[0], slice.number_rows)?;
-        let most_steps = searches.into_iter().zip(lengths).map(|(steps, length)| steps.saturating_mul(length / 2));
-        Ok(most_steps.fold(0, usize::saturating_add) > ROW_STEPS)
+        let steps = row_steps(slice, patterns, Syntax::Regex, PatternCost::find_all_steps)?;
+        Ok(steps.into_iter().fold(0, usize::saturating_add) > ROW_STEPS)
     }
 }
 
@@ -176,7 +188,8 @@ impl Wrapper for BoundedRegex {
         if function.name() == "regexp_like" {
             return match_regex(call, |slice| slice.args.get(self.flags_at).cloned());
         }
-        let steps = row_steps(&call, &patterns_of(&call, call.args.get(self.flags_at))?, Syntax::Regex)?;
+        let patterns = patterns_of(&call, call.args.get(self.flags_at))?;
+        let steps = row_steps(&call, &patterns, Syntax::Regex, PatternCost::search_steps)?;
         call_in_slices(function.name(), call, &steps, |slice| {
             let patterns = patterns_of(&slice, slice.args.get(self.flags_at))?;
             if !self.needs_trial(function.name(), &slice, &patterns)? {
@@ -308,7 +321,7 @@ impl ScalarUDFImpl for Matching {
         if self.syntax == Syntax::Regex {
             return match_regex(call, |_| self.ignores_case.then(|| ColumnarValue::Scalar("i".into())));
         }
-        let steps = row_steps(&call, &patterns_of(&call, None)?, self.syntax)?;
+        let steps = row_steps(&call, &patterns_of(&call, None)?, self.syntax, PatternCost::search_steps)?;
         call_in_slices("matching a pattern", call, &steps, |slice| self.evaluate(slice))
     }
 }
