@@ -92,7 +92,6 @@ async fn run_until_it_fits<T>(
 ) -> Result<()> {
     let account = output.account.clone();
     loop {
-        let batch_rows = account.batch_rows();
         let Err(error) = attempt.run(engine, &mut output).await else { return Ok(()) };
         if let Some(cause) = account.failure() {
             return Err(cause.clone());
@@ -101,7 +100,7 @@ async fn run_until_it_fits<T>(
         if !is_out_of_memory {
             return Err(explain(error));
         }
-        if account.batch_rows() == batch_rows || account.has_sent_rows() {
+        if !account.take_restart() {
             return Err(account.over_budget());
         }
     }

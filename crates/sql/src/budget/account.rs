@@ -26,6 +26,10 @@ use crate::errors::external;
 const TIME_SLICE: Duration = Duration::from_millis(10);
 /// A large block may be followed by one of twice its size, and on another thread too.
 const ROOM_FOR_A_BLOCK: usize = 4;
+/// A sort reserves twice the bytes of its rows, and spills at half the budget or, beside other operators, sooner.
+const SORT_GROWTH: usize = 8;
+/// A sort that spills needs its share of the budget to hold so many batches.
+const BATCHES_IN_A_SORT: usize = 32;
 
 thread_local! {
     /// The current account, and when this thread began to work for it.
@@ -41,10 +45,10 @@ pub struct Account {
     /// This is what `allocated` was when the limit on the process was last looked at.
     allocated_at_last_look: AtomicUsize,
     pub(super) reserved: AtomicUsize,
-    /// The most rows in a batch. A checkpoint lowers it to make the query start again.
+    /// The most rows in a batch.
     batch_rows: AtomicUsize,
-    /// Whether it has an aggregate whose spill takes several times the memory that it has reserved.
-    pub(super) has_costly_spill: AtomicBool,
+    /// Whether a checkpoint has lowered `batch_rows`, and failed, to make the query start again.
+    must_restart: AtomicBool,
     is_planning: AtomicBool,
     has_sent_rows: AtomicBool,
     failure: OnceLock<Error>,
@@ -59,7 +63,7 @@ impl Account {
             allocated_at_last_look: AtomicUsize::new(0),
             reserved: AtomicUsize::new(0),
             batch_rows: AtomicUsize::new(BATCH_ROWS),
-            has_costly_spill: AtomicBool::new(false),
+            must_restart: AtomicBool::new(false),
             is_planning: AtomicBool::new(false),
             has_sent_rows: AtomicBool::new(false),
             failure: OnceLock::new(),
@@ -95,6 +99,25 @@ impl Account {
         self.batch_rows.fetch_min(rows.max(1), Relaxed);
     }
 
+    /// Makes the query start again with smaller batches, if it still can, and a full batch of rows of this size would have
+    /// more than `batch_bytes`.
+    fn fit_batches(&self, row_bytes: usize, batch_bytes: usize) -> Result<()> {
+        let rows = self.batch_rows();
+        if rows == 1 || self.has_sent_rows() || row_bytes.saturating_mul(rows) <= batch_bytes {
+            return Ok(());
+        }
+        // With room to spare, so that rows which are a little larger do not make it start yet again.
+        self.limit_batch_rows(batch_bytes / row_bytes / 4);
+        self.must_restart.store(true, Relaxed);
+        Err(DataFusionError::ResourcesExhausted("a batch is too large".into()))
+    }
+
+    /// Tells, once, whether the query was stopped so that it starts again with smaller batches, and still can.
+    pub fn take_restart(&self) -> bool {
+        let must_restart = self.must_restart.swap(false, Relaxed);
+        must_restart && !self.has_sent_rows()
+    }
+
     pub fn set_planning(&self, is_planning: bool) {
         self.is_planning.store(is_planning, Relaxed);
     }
@@ -104,7 +127,7 @@ impl Account {
         self.has_sent_rows.store(true, Relaxed);
     }
 
-    pub fn has_sent_rows(&self) -> bool {
+    fn has_sent_rows(&self) -> bool {
         self.has_sent_rows.load(Relaxed)
     }
 
@@ -294,14 +317,7 @@ pub fn check_more(more: usize) -> Result<()> {
 /// Makes the current query start again with smaller batches, if it still can, and a full batch of rows of this size
 /// would be too much for one step.
 pub fn check_row_bytes(row_bytes: usize) -> Result<()> {
-    let Some(account) = current() else { return Ok(()) };
-    let (rows, step_bytes) = (account.batch_rows(), account.budget.step_bytes());
-    if rows == 1 || account.has_sent_rows() || row_bytes.saturating_mul(rows) <= step_bytes {
-        return Ok(());
-    }
-    // With room to spare, so that rows which are a little larger do not make it start yet again.
-    account.limit_batch_rows(step_bytes / row_bytes / 4);
-    Err(DataFusionError::ResourcesExhausted("a batch is too large".into()))
+    current().map_or(Ok(()), |account| account.fit_batches(row_bytes, account.budget.step_bytes()))
 }
 
 /// Does what [`check_row_bytes`] does, for a step that can have no more than `total_bytes` of such rows. A few large rows,
@@ -313,15 +329,18 @@ pub fn check_row_bytes_within(row_bytes: usize, total_bytes: usize) -> Result<()
     }
 }
 
+/// Does what [`check_row_bytes`] does, for one of so many `sorts` that run side by side, which has been given
+/// `total_bytes` of such rows. A sort that spills must hold several batches at once to merge its files.
+pub fn check_sorted_row_bytes(row_bytes: usize, total_bytes: usize, sorts: usize) -> Result<()> {
+    let Some(account) = current() else { return Ok(()) };
+    let share = account.budget.memory / sorts;
+    let may_spill = total_bytes > share / SORT_GROWTH;
+    if may_spill { account.fit_batches(row_bytes, share / BATCHES_IN_A_SORT) } else { Ok(()) }
+}
+
 /// Gives what the current query has allocated, if it is being planned. A function is then called only to fold a constant.
 pub fn bytes_of_planning() -> Option<usize> {
     current().filter(|account| account.is_planning.load(Relaxed)).map(|account| account.allocated())
-}
-
-pub fn note_costly_spill() {
-    if let Some(account) = current() {
-        account.has_costly_spill.store(true, Relaxed);
-    }
 }
 
 pub fn is_time_slice_over() -> bool {

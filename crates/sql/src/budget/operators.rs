@@ -7,7 +7,7 @@ use std::task::{Context, Poll, ready};
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::common::tree_node::TreeNodeRecursion;
-use datafusion::common::{Result, Statistics};
+use datafusion::common::{Result, ScalarValue, Statistics, internal_err};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_plan::aggregates::{AggregateExec, AggregateMode};
 use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
@@ -22,7 +22,8 @@ use datafusion::physical_plan::{
 };
 use futures::StreamExt;
 
-use super::account::{check, check_row_bytes, check_row_bytes_within, is_time_slice_over, note_costly_spill};
+use super::account::{check, check_row_bytes, check_row_bytes_within, check_sorted_row_bytes, is_time_slice_over};
+use super::pool::{note_end_of_input, run_operator};
 use super::sizes::{bytes_of_batch, bytes_of_largest, is_copied_whole, most_items};
 use super::stand_ins::with_stand_in;
 
@@ -34,14 +35,18 @@ const WINDOW_RESULT_BYTES: usize = 100;
 const FIXED_VALUE_BYTES: usize = 16;
 /// An aggregate's results are passed on in pieces of this size, so that large ones do not make the query start again.
 const RESULT_PIECE_BYTES: usize = 512 << 10;
+/// Buffers of less than this are not worth a copy.
+const LEAST_SHARED_BYTES: usize = 256 << 10;
 
 /// What the next operator will do with a batch, which says how much room it needs.
 #[derive(Clone, Copy, Debug)]
 enum Consumer {
     /// It works on the batch, or keeps it, and its expressions take up to so many bytes for each row.
     Streaming { row_bytes: usize },
-    /// It gathers rows and cuts them into new batches.
-    Gathering,
+    /// It gathers rows and cuts them into new batches. It has been given so many bytes.
+    Gathering { given_bytes: usize },
+    /// It is one of so many sorts that run side by side, and keeps all its input, in memory or in files.
+    Sort { sorts: usize, given_bytes: usize },
     /// It merges the partial results of an aggregate, which smaller batches would not make smaller.
     Merging,
     /// It may fill a batch with copies of any one row.
@@ -49,7 +54,7 @@ enum Consumer {
     /// It copies a row for each item of its lists.
     Unnest,
     /// It keeps all its input, and then works on that in one step, which adds so many bytes to each row.
-    WholeWindow { added_row_bytes: usize },
+    WholeWindow { added_row_bytes: usize, needed_bytes: usize },
 }
 
 fn is_final_stage(aggregate: &AggregateExec) -> bool {
@@ -66,14 +71,31 @@ fn rows_in_a_piece(batch: &RecordBatch) -> usize {
     (RESULT_PIECE_BYTES / row_bytes.max(1)).max(1)
 }
 
+/// Copies a batch whose buffers are mostly those of other rows. An operator that keeps it would reserve them all.
+fn without_shared_buffers(batch: RecordBatch) -> Result<RecordBatch> {
+    let held_bytes = batch.get_array_memory_size();
+    if held_bytes < LEAST_SHARED_BYTES || held_bytes < 2 * bytes_of_batch(&batch) {
+        return Ok(batch);
+    }
+    // DataFusion can compact a value at any depth, and a whole batch can be one value.
+    let schema = batch.schema();
+    let ScalarValue::Struct(copy) = ScalarValue::Struct(Arc::new(batch.into())).compacted() else {
+        return internal_err!("a compacted struct is no struct");
+    };
+    Ok(RecordBatch::try_new(schema, copy.columns().to_vec())?)
+}
+
 impl Consumer {
     fn of(operator: &Plan, expression_bytes: usize) -> Self {
         if let Some(window) = operator.downcast_ref::<WindowAggExec>() {
-            Self::WholeWindow { added_row_bytes: WINDOW_RESULT_BYTES * window.window_expr().len() + expression_bytes }
+            let added_row_bytes = WINDOW_RESULT_BYTES * window.window_expr().len() + expression_bytes;
+            Self::WholeWindow { added_row_bytes, needed_bytes: 0 }
         } else if operator.downcast_ref::<AggregateExec>().is_some_and(is_final_stage) {
             Self::Merging
+        } else if operator.is::<SortExec>() && operator.fetch().is_none() {
+            Self::Sort { sorts: operator.properties().output_partitioning().partition_count().max(1), given_bytes: 0 }
         } else if operator.is::<SortExec>() || operator.is::<AggregateExec>() {
-            Self::Gathering
+            Self::Gathering { given_bytes: 0 }
         } else if operator.is::<UnnestExec>() {
             Self::Unnest
         } else if operator.name().contains("Join") {
@@ -83,8 +105,8 @@ impl Consumer {
         }
     }
 
-    /// Fails unless there is room for what it will do. `gathered_bytes` adds up the batches that it keeps.
-    fn check(self, batch: &RecordBatch, batch_rows: usize, gathered_bytes: &mut usize) -> Result<()> {
+    /// Fails unless there is room for what it will do with one more batch.
+    fn check(&mut self, batch: &RecordBatch, batch_rows: usize) -> Result<()> {
         let copied_bytes = || {
             let columns = batch.columns().iter();
             columns.map(
@@ -93,10 +115,17 @@ impl Consumer {
         };
         match self {
             Self::Streaming { row_bytes } => check(row_bytes.saturating_mul(batch.num_rows())),
-            Self::Gathering => {
+            Self::Gathering { given_bytes } => {
                 let bytes = bytes_of_batch(batch);
-                *gathered_bytes += bytes;
-                check_row_bytes_within(bytes / batch.num_rows().max(1), *gathered_bytes)?;
+                *given_bytes += bytes;
+                check_row_bytes_within(bytes / batch.num_rows(), *given_bytes)?;
+                check(bytes)
+            }
+            Self::Sort { sorts, given_bytes } => {
+                let bytes = bytes_of_batch(batch);
+                *given_bytes += bytes;
+                check_row_bytes_within(bytes / batch.num_rows(), *given_bytes)?;
+                check_sorted_row_bytes(bytes / batch.num_rows(), *given_bytes, *sorts)?;
                 check(bytes)
             }
             Self::Merging => check(bytes_of_batch(batch)),
@@ -114,11 +143,35 @@ impl Consumer {
                 check_row_bytes(other_bytes)?;
                 check(items.max(batch_rows).saturating_mul(other_bytes + FIXED_VALUE_BYTES))
             }
-            Self::WholeWindow { added_row_bytes } => {
-                *gathered_bytes += bytes_of_batch(batch) + added_row_bytes * batch.num_rows();
-                check(*gathered_bytes)
+            Self::WholeWindow { added_row_bytes, needed_bytes } => {
+                *needed_bytes += bytes_of_batch(batch) + *added_row_bytes * batch.num_rows();
+                check(*needed_bytes)
             }
         }
+    }
+
+    /// Fails unless there is room for what it will do once its input has ended.
+    fn check_end(&self) -> Result<()> {
+        match self {
+            Self::WholeWindow { needed_bytes, .. } => check(*needed_bytes),
+            _ => check(0),
+        }
+    }
+}
+
+/// This is a batch that is being passed on in pieces.
+struct Pieces {
+    batch: RecordBatch,
+    piece_rows: usize,
+    rows_taken: usize,
+}
+
+impl Pieces {
+    fn take_piece(&mut self) -> RecordBatch {
+        let rows = self.piece_rows.min(self.batch.num_rows() - self.rows_taken);
+        let piece = self.batch.slice(self.rows_taken, rows);
+        self.rows_taken += rows;
+        piece
     }
 }
 
@@ -140,9 +193,6 @@ fn keeps_an_accumulator_a_group(operator: &Plan) -> bool {
 /// `expression_bytes` is the most that the plan's expressions take for one row.
 pub fn with_checkpoints(plan: Plan, expression_bytes: usize) -> Result<Plan> {
     fn wrap(operator: Plan, consumer: Consumer, expression_bytes: usize) -> Result<Plan> {
-        if keeps_an_accumulator_a_group(&operator) {
-            note_costly_spill();
-        }
         let as_consumer = Consumer::of(&operator, expression_bytes);
         let inputs = operator.children().into_iter().map(|input| wrap(input.clone(), as_consumer, expression_bytes));
         let inputs = inputs.collect::<Result<_>>()?;
@@ -187,34 +237,43 @@ impl DisplayAs for WithCheckpoint {
 impl ExecutionPlan for WithCheckpoint {
     fn execute(&self, partition: usize, task: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
         let batch_rows = task.session_config().batch_size();
-        let (consumer, can_hold_thread) = (self.consumer, can_hold_its_thread(&self.operator));
+        let mut consumer = self.consumer;
+        let can_hold_thread = can_hold_its_thread(&self.operator);
         let gives_results = self.operator.downcast_ref::<AggregateExec>().is_some_and(gives_results);
         let mut batches = self.operator.execute(partition, task)?;
-        let mut uncut = None::<RecordBatch>;
-        let mut gathered_bytes = 0;
+        let mut spills_early = keeps_an_accumulator_a_group(&self.operator);
+        let mut pieces = None::<Pieces>;
         let poll = move |context: &mut Context<'_>| {
             ready!(poll_checkpoint(context))?;
-            let next = match uncut.take() {
-                Some(batch) => Some(Ok(batch)),
-                None if can_hold_thread => ready!(with_stand_in(|| batches.poll_next_unpin(context))?),
-                None => ready!(batches.poll_next_unpin(context)),
+            let mut current = match pieces.take() {
+                Some(unfinished) => unfinished,
+                None => {
+                    let mut poll_operator = || run_operator(&mut spills_early, || batches.poll_next_unpin(context));
+                    let next = if can_hold_thread { with_stand_in(poll_operator)? } else { poll_operator() };
+                    let Some(batch) = ready!(next).transpose()? else {
+                        note_end_of_input();
+                        consumer.check_end()?;
+                        return Poll::Ready(None);
+                    };
+                    // Some functions panic when they are given a constant and no rows.
+                    if batch.num_rows() == 0 {
+                        context.waker().wake_by_ref();
+                        return Poll::Pending;
+                    }
+                    let piece_rows = if gives_results { batch_rows.min(rows_in_a_piece(&batch)) } else { batch_rows };
+                    Pieces { batch, piece_rows, rows_taken: 0 }
+                }
             };
-            let Some(mut batch) = next.transpose()? else {
-                check(if matches!(consumer, Consumer::WholeWindow { .. }) { gathered_bytes } else { 0 })?;
-                return Poll::Ready(None);
-            };
-            // Some functions panic when they are given a constant and no rows.
-            if batch.num_rows() == 0 {
-                context.waker().wake_by_ref();
-                return Poll::Pending;
+            let mut piece = current.take_piece();
+            consumer.check(&piece, batch_rows)?;
+            let has_large_rows = current.piece_rows < batch_rows;
+            if has_large_rows || matches!(consumer, Consumer::Sort { .. }) {
+                piece = without_shared_buffers(piece)?;
             }
-            let most_rows = if gives_results { batch_rows.min(rows_in_a_piece(&batch)) } else { batch_rows };
-            if batch.num_rows() > most_rows {
-                uncut = Some(batch.slice(most_rows, batch.num_rows() - most_rows));
-                batch = batch.slice(0, most_rows);
+            if current.rows_taken < current.batch.num_rows() {
+                pieces = Some(current);
             }
-            consumer.check(&batch, batch_rows, &mut gathered_bytes)?;
-            Poll::Ready(Some(Ok(batch)))
+            Poll::Ready(Some(Ok(piece)))
         };
         Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), futures::stream::poll_fn(poll))))
     }

@@ -1,5 +1,6 @@
 //! Answers DataFusion's reservations of memory, and so decides when an operator spills.
 
+use std::cell::Cell;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -13,8 +14,27 @@ use super::Account;
 
 /// A query is granted this much whatever the others hold, so that a small one always runs.
 const GRANTED_BYTES: usize = 1 << 20;
-/// In a query whose spill is costly, an operator spills once it has this share of the budget.
+/// An operator whose spill is costly spills once it has this share of the budget.
 const COSTLY_SPILL_SHARE: usize = 16;
+
+thread_local! {
+    /// Whether the operator that this thread is running spills early.
+    static SPILLS_EARLY: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs one step of an operator. It `spills_early` if its spill takes several times the memory that it has reserved,
+/// until [`note_end_of_input`] clears that.
+pub fn run_operator<T>(spills_early: &mut bool, step: impl FnOnce() -> T) -> T {
+    let of_consumer = SPILLS_EARLY.replace(*spills_early);
+    let result = step();
+    *spills_early = SPILLS_EARLY.replace(of_consumer);
+    result
+}
+
+/// Notes that the running operator has had all its input. It may now need room for a large group that it has spilled.
+pub fn note_end_of_input() {
+    SPILLS_EARLY.set(false);
+}
 
 struct Pool(Arc<Account>);
 
@@ -33,7 +53,7 @@ impl Pool {
     /// that cannot spill. It may always keep a small share, or it would spill every batch alone.
     fn has_room_to_buffer(&self, own_bytes: usize, total: usize) -> bool {
         let memory = self.0.budget.memory;
-        if self.0.has_costly_spill.load(Relaxed) {
+        if SPILLS_EARLY.get() {
             return own_bytes <= memory / COSTLY_SPILL_SHARE && total <= memory;
         }
         total <= memory / 2 || own_bytes <= memory / 8 && total <= memory

@@ -98,8 +98,12 @@ fn digits(kind: &DataType) -> Option<(i8, i8)> {
 fn unify_numbers(operands: &mut [Operand<'_>], purpose: Purpose) -> Result<()> {
     // A count such as `rank()` is unsigned. Beside another integer it would become a decimal, which divides differently.
     if purpose == Purpose::Result && operands.iter().any(|operand| operand.kind.is_signed_integer()) {
-        let mut unsigned = operands.iter_mut().filter(|operand| operand.kind == DataType::UInt64);
-        unsigned.try_for_each(|operand| operand.cast(&DataType::Int64))?;
+        for operand in operands.iter_mut() {
+            // A constant is unsigned only if it is too large for a BIGINT.
+            if operand.kind == DataType::UInt64 && operand.expr.as_literal().is_none() {
+                operand.cast(&DataType::Int64)?;
+            }
+        }
     }
     if !operands.iter().any(|operand| item_type(&operand.kind).is_decimal()) {
         return Ok(());

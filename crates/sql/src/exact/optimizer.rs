@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNodeRecursion};
+use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode, TreeNodeRecursion};
 use datafusion::common::{DFSchema, FunctionalDependencies, JoinType, NullEquality, Result, plan_err};
 use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{Distinct, Expr, LogicalPlan, Subquery};
@@ -125,7 +125,7 @@ pub fn check_scalar_subquery(subquery: &Subquery) -> Result<()> {
         }
         _ => false,
     };
-    if !subquery.outer_ref_columns.is_empty() && any_operator(&subquery.subquery, filters_a_total) {
+    if !subquery.outer_ref_columns.is_empty() && subquery.subquery.exists(|part| Ok(filters_a_total(part)))? {
         return plan_err!(
             "a subquery that refers to the outer query cannot have HAVING with no GROUP BY; select CASE WHEN ... THEN ... END"
         );

@@ -89,9 +89,17 @@ impl Process {
 
     /// The most memory that it has had resident, less the pages of its own program.
     pub fn peak_mib(&self) -> u64 {
+        self.status_kib("VmHWM:").saturating_sub(self.status_kib("RssFile:")) / 1024
+    }
+
+    /// Gives its memory as `ulimit -d` counts it.
+    pub fn data_mib(&self) -> u64 {
+        self.status_kib("VmData:") / 1024
+    }
+
+    fn status_kib(&self, label: &str) -> u64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
-        let kib = |name| status.split_once(name).unwrap().1.split_whitespace().next().unwrap().parse::<u64>().unwrap();
-        kib("VmHWM:").saturating_sub(kib("RssFile:")) / 1024
+        status.split_once(label).unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
     }
 
     /// Waits until it says where it listens.

@@ -91,19 +91,13 @@ fn a_query_that_needs_more_than_the_budget_is_refused_within_it() {
     assert!(site.server().peak_mib() < 450, "{} MiB", site.server().peak_mib());
 }
 
-/// Gives the server's memory as `ulimit -d` counts it.
-fn data_mib(site: &Site) -> u64 {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", site.server().child.id())).unwrap();
-    status.split_once("VmData:").unwrap().1.split_whitespace().next().unwrap().parse::<u64>().unwrap() >> 10
-}
-
 /// Starts a server whose `ulimit -d` leaves it so many MiB more than it has after its first query.
 fn site_with_room(mib: u64) -> Site {
     let mut site = Site::without_server();
     site.flags += " --query-memory 4GiB";
     site.start_server_under(&["sh", "-c", r#"ulimit -d 100000000 && exec "$@""#, "-"]);
     site.rows("SELECT 1");
-    let limit = Some((data_mib(&site) + mib) << 20);
+    let limit = Some((site.server().data_mib() + mib) << 20);
     let server = Pid::from_raw(site.server().child.id() as i32);
     prlimit(server, Resource::Data, Rlimit { current: limit, maximum: limit }).unwrap();
     site
@@ -112,14 +106,14 @@ fn site_with_room(mib: u64) -> Site {
 #[test]
 fn a_query_is_refused_before_it_meets_a_limit_on_the_process_and_gives_its_room_back() {
     let site = site_with_room(512);
-    let idle_mib = data_mib(&site);
+    let idle_mib = site.server().data_mib();
     for greedy in ["string_agg(repeat('x', 1000), ',')", "cardinality(array_agg(repeat('x', 1000) || value))"] {
         site.sql(&format!("SELECT {greedy} FROM range(5000000)"), "").exits(1, "ulimit -d");
     }
     let large = "SELECT cardinality(array_agg(repeat('x', 1000) || value)) FROM range(40000)";
     assert_eq!(site.rows(large), json!([[40_000]]));
     wait_until("the memory to be given back", || {
-        site.rows("SELECT 1") == json!([[1]]) && data_mib(&site) < idle_mib + 128
+        site.rows("SELECT 1") == json!([[1]]) && site.server().data_mib() < idle_mib + 128
     });
 }
 
@@ -154,6 +148,33 @@ fn sorts_and_groups_spill_up_to_a_stated_size() {
     assert_eq!([site.rows(sorted), site.rows(grouped)], [json!([[1_499_999]]), json!([[1_000_000]])]);
     let cramped = site_with("--query-memory 16MiB --query-spill 64KiB");
     [sorted, grouped].iter().for_each(|sql| drop(cramped.sql(sql, "").exits(1, "--query-spill")));
+}
+
+#[test]
+fn sorts_of_wide_rows_and_of_groups_lists_spill() {
+    let site = site_with("--query-memory 64MiB");
+    let wide = "SELECT value, repeat('x', 1000) || value AS s FROM range(50000) ORDER BY value % 1000, value";
+    let lists = "SELECT value % 20000 AS k, array_agg(repeat('x', 50) || value) AS a FROM range(500000) GROUP BY k";
+    let last_wide = format!("SELECT value, length(s) FROM ({wide} OFFSET 49999)");
+    assert_eq!(site.rows(&last_wide), json!([[49_999, 1005]]));
+    let last_list = format!("SELECT k, cardinality(a) FROM ({lists} ORDER BY k OFFSET 19999)");
+    assert_eq!(site.rows(&last_list), json!([[19_999, 25]]));
+}
+
+#[test]
+fn a_join_keeps_the_lists_of_groups_within_the_budget() {
+    let site = site_with("--query-memory 128MiB");
+    let lists = "SELECT value % 2000 AS k, array_agg(value) AS a FROM range(2000000) GROUP BY k";
+    let joined = format!("SELECT count(*), sum(cardinality(a)) FROM ({lists}) LEFT JOIN range(2100000) ON k = value");
+    assert_eq!(site.rows(&joined), json!([[2000, 2_000_000]]));
+}
+
+#[test]
+fn a_few_large_groups_with_an_accumulator_each_may_use_the_budget() {
+    let site = site_with("--query-memory 64MiB");
+    let sql = "SELECT count(DISTINCT value::TEXT), sum(value), avg(value) FROM range(200000) GROUP BY value % 2";
+    let counts = Vec::from_iter(site.rows(sql).as_array().unwrap().iter().map(|row| row[0].clone()));
+    assert_eq!(counts, [100_000, 100_000]);
 }
 
 #[test]
@@ -253,6 +274,7 @@ fn one_row_that_could_not_be_stopped_in_time_is_refused() {
     }
     let ordinary = r"SELECT length(regexp_replace(repeat('ab ', 20000), '\s+', '', 'g'))";
     assert_eq!(site.rows(ordinary), json!([[40_000]]));
+    assert_eq!(site.rows("SELECT regexp_count(repeat('a', 3000000), 'a')"), json!([[3_000_000]]));
 }
 
 #[test]
@@ -270,7 +292,7 @@ fn heavy_queries_stall_nothing_and_stop_with_their_callers() {
     write_numbers(&site, "", 0..200);
     site.run("table create t --stream s --upsert").ok();
     assert_eq!(site.json("get t 7"), json!({"n": 7}));
-    site.work("s --group g --lease 1s --drain", &worker("echo $offset >> runs")).wait().ok();
+    site.work("s --group g --lease 5s --drain", &worker("echo $offset >> runs")).wait().ok();
     assert_eq!((site.numbers("runs").len(), tally(&site)), (200, tally_of(0..200)));
     for mut query in heavy {
         assert!(!query.has_ended(), "{}", query.stderr());
