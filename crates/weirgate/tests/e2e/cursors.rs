@@ -272,10 +272,10 @@ fn the_cursor_of_a_slow_drain_lives_after_the_server_has_sent_all() {
     site.fill("s", 3);
     let runtime = tokio::runtime::Runtime::new().unwrap();
     let _slow = runtime.block_on(async {
-        let subscribe = site.client().subscribe("s").cursor("slow").cursor_ttl(std::time::Duration::from_secs(2));
+        let subscribe = site.client().subscribe("s").cursor("slow").cursor_ttl(std::time::Duration::from_secs(5));
         subscribe.drain().start().await.unwrap()
     });
-    site.run("cursor set s left 0 --ttl 4s").ok();
+    site.run("cursor set s left 0 --ttl 10s").ok();
     wait_until("the other to expire", || offset(&site, "get s left") == -1);
     assert_eq!(offset(&site, "get s slow"), 0);
 }

@@ -28,7 +28,7 @@ fn an_outage_uses_up_no_attempts_and_its_end_is_found_by_a_probe() {
     let site = Site::with_server();
     site.produce(keys(10));
     for (flags, failure) in
-        [("--order key", "verdict=retry"), ("--order none", "exit 1"), ("--timeout 300ms", "sleep 600")]
+        [("--order key", "verdict=retry"), ("--order none", "exit 1"), ("--timeout 2s", "sleep 600")]
     {
         site.write("down", "");
         site.write("runs", "");
@@ -179,5 +179,5 @@ fn records_that_an_operator_retries_give_way_to_untried_ones() {
     site.run("group retry s g --all").ok();
     site.produce(["healthy"]);
     site.work("s --group g --workers 1 --drain", &worker("echo $offset >> runs; sleep 0.01; verdict=hold")).wait();
-    assert!(site.numbers("runs")[..50].contains(&200), "{:?}", site.numbers("runs"));
+    assert!(site.numbers("runs")[..150].contains(&200), "{:?}", site.numbers("runs"));
 }

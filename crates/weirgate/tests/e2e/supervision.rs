@@ -180,14 +180,15 @@ fn a_key_does_not_stick_to_a_slow_worker_or_pool() {
     let slowly = "echo $offset >> slow; sleep 1";
     let in_one_pool = worker(&format!("[ $WEIRGATE_WORKER != 1 ] || {{ {slowly}; }}"));
     site.work("s --group one --workers 4 --drain", &in_one_pool).wait().ok();
-    assert!((1..10).contains(&site.numbers("slow").len()), "{:?}", site.numbers("slow"));
+    // A key has 30 records, so one that stuck would make 30 slow runs.
+    assert!((1..25).contains(&site.numbers("slow").len()), "{:?}", site.numbers("slow"));
 
     site.write("slow", "");
     let slow_pool = site.work("s --group two --workers 1 --drain", &worker(slowly));
     wait_until("it to have a key", || !site.read("slow").is_empty());
     site.work("s --group two --workers 3 --drain", &worker(":")).wait().ok();
     slow_pool.wait().ok();
-    assert!(site.numbers("slow").len() < 10, "{:?}", site.numbers("slow"));
+    assert!(site.numbers("slow").len() < 25, "{:?}", site.numbers("slow"));
 }
 
 #[test]

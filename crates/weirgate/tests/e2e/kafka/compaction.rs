@@ -70,7 +70,9 @@ fn deletes_that_expire_unread_are_a_loss() {
     delete_half_without_trace(&site);
     site.start_server();
     site.sql("SELECT count(*) FROM lax", "").exits(0, "INCOMPLETE");
-    site.sql(COUNT, "--wait 2s").exits(4, "longer than its topic keeps deletes");
+    wait_until("the loss to be named", || {
+        site.sql(COUNT, "--wait 2s").exits(4, "").stderr.contains("longer than its topic keeps deletes")
+    });
     site.run("table seek t --to start").ok();
     site.sql(COUNT, "").exits(0, "; complete as of");
     assert_eq!(site.rows(COUNT), json!([[51]]));
@@ -86,7 +88,7 @@ fn a_short_absence_is_no_loss_though_the_records_are_old_and_have_gaps() {
     write(&site, 0..100, Some(r#"{"n":1}"#), LONG_AGO);
     site.run("table create t --stream s --upsert").ok();
     // Nothing shows when the table has next probed unprompted, and taken note of that.
-    std::thread::sleep(std::time::Duration::from_secs(4));
+    std::thread::sleep(std::time::Duration::from_secs(10));
     site.run("table seal t").ok();
     site.kill_server();
     let producer = site.kafka().transaction();

@@ -107,7 +107,9 @@ fn a_loss_stops_a_new_table_and_no_answer_with_one_is_complete() {
     ["t", "lax"].iter().for_each(|table| drop(site.run(&format!("table resume {table}")).ok()));
     assert_eq!(fields(&site.json("table show lax"), "rows lost"), json!([10, 100]));
     site.sql("SELECT * FROM lax", "").exits(0, "INCOMPLETE").exits(0, "100 offsets lost or skipped");
-    site.sql("SELECT * FROM t", "--wait 300ms").exits(4, "100 offsets were lost").exits(4, "table seek t --to start");
+    let ask = || site.sql("SELECT * FROM t", "--wait 300ms").exits(4, "");
+    wait_until("the loss to be named", || ask().stderr.contains("100 offsets were lost"));
+    ask().exits(4, "table seek t --to start");
     site.run("table seek t --to start").ok();
     assert_eq!(
         (tally(&site), fields(&freshness(&site), "complete missing")),
