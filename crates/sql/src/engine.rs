@@ -24,9 +24,7 @@ pub const STACK_BYTES: usize = if cfg!(debug_assertions) { 32 << 20 } else { 6 <
 const NICENESS: i32 = 10;
 /// There are so many more threads than cores, so that a few long steps, such as sorts, keep no other query waiting.
 const SPARE_THREADS: usize = 2;
-/// These take over from threads that are held by a join or a window.
-const STAND_IN_THREADS: usize = 64;
-/// An idle one soon ends, since its whole stack counts against `ulimit -d`.
+/// An idle stand-in soon ends, since its whole stack counts against `ulimit -d`.
 const STAND_IN_IDLE_TIME: Duration = Duration::from_secs(1);
 const FOOTER_CACHE_BYTES: usize = 32 << 20;
 /// A sort keeps back this share of the budget for merging what it has spilled, up to DataFusion's own default.
@@ -85,7 +83,7 @@ impl Engine {
 
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(base.config().target_partitions() + SPARE_THREADS)
-            .max_blocking_threads(STAND_IN_THREADS)
+            .max_blocking_threads(budget::stand_in_threads())
             .thread_keep_alive(STAND_IN_IDLE_TIME)
             .thread_name("sql")
             .thread_stack_size(STACK_BYTES)

@@ -164,7 +164,7 @@ impl Run {
     async fn optimized_plan(
         &self,
         statement: Statement,
-        session: &SessionState,
+        session: &mut SessionState,
     ) -> Result<LogicalPlan, DataFusionError> {
         let plan = session.statement_to_plan(statement).await?;
         SQLOptions::new()
@@ -173,7 +173,7 @@ impl Run {
             .with_allow_statements(false)
             .verify_plan(&plan)?;
         let plan = parameters::with_params(plan, &self.inputs.params)?;
-        budget::check_planning_cost(&plan)?;
+        budget::bound_planning_cost(&plan, &mut session.config_mut().options_mut().optimizer)?;
         let plan = session.optimize(&plan)?;
         if self.parsed.is_described {
             catalog::describe(plan.schema().as_arrow())
@@ -198,7 +198,7 @@ impl Attempt<QueryResponse> for Run {
         let hidden = names::rewrite(&mut statement, &self.inputs.tables, self.inputs.catalog.is_some())?;
         let mut session = engine.session(&self.inputs, &hidden, &account)?;
         account.set_planning(true);
-        let plan = planning(self.is_long, self.optimized_plan(statement, &session)).await?;
+        let plan = planning(self.is_long, self.optimized_plan(statement, &mut session)).await?;
         let (batch_rows, expression_bytes) = budget::batch_rows_for(&plan, &account.budget)?;
         account.limit_batch_rows(batch_rows);
         running::set_batch_rows(&mut session, &account);

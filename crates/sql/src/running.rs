@@ -16,7 +16,7 @@ use tokio_util::task::AbortOnDropHandle;
 use weirgate_api::{Error, Reason, text};
 
 use crate::Result;
-use crate::budget::{Account, Budget, Turn, unmetered, with_checkpoints};
+use crate::budget::{Account, BATCH_ROWS, Budget, Turn, unmetered, with_checkpoints};
 use crate::engine::Engine;
 use crate::errors::explain;
 
@@ -83,6 +83,10 @@ pub fn start(
 /// Makes the session's batches as small as its account wants them.
 pub fn set_batch_rows(session: &mut SessionState, account: &Account) {
     *session.config_mut() = session.config().clone().with_batch_size(account.batch_rows());
+    if account.batch_rows() < BATCH_ROWS {
+        // A sort would join small batches together again, and work out all their keys in one step.
+        session.config_mut().options_mut().execution.sort_in_place_threshold_bytes = 0;
+    }
 }
 
 async fn run_until_it_fits<T>(

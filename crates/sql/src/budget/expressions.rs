@@ -26,6 +26,9 @@ const UNCHECKED_LINKS: usize = 8;
 /// no checkpoint.
 const FOLDED_BYTES: usize = 16 << 20;
 const SMALL_CONSTANT_BYTES: usize = 64 << 10;
+/// DataFusion compares each pair of values in a filter's `IN` list whenever it rebuilds the filter. It does not look into a
+/// checkpoint, so a list with more values than this gets one.
+const BARE_LIST_VALUES: usize = 500;
 const NAME: &str = "checkpoint";
 
 /// `checkpoint(value, n)` gives `value`, once it has checked that there is room for `n` times its size.
@@ -129,8 +132,16 @@ pub fn checkpoint_arguments(mut expr: Expr, schema: &DFSchema) -> Result<Expr> {
     Ok(expr)
 }
 
-/// Adds checkpoints to the conditions of joins and to window functions. It runs on the optimized plan, since they would
-/// hide both from the optimizer.
+fn checkpoint_long_list(mut expr: Expr) -> Result<Transformed<Expr>> {
+    let is_long_list = matches!(&expr, Expr::InList(among) if among.list.len() > BARE_LIST_VALUES);
+    if is_long_list {
+        add_checkpoint(&mut expr, 0);
+    }
+    Ok(Transformed::new_transformed(expr, is_long_list))
+}
+
+/// Adds checkpoints to the conditions of joins, to long `IN` lists and to window functions. It runs on the optimized plan,
+/// since they would hide those from the optimizer.
 pub fn add_checkpoints(plan: LogicalPlan) -> Result<LogicalPlan> {
     let add = |plan: LogicalPlan| match plan {
         LogicalPlan::Join(mut join) => {
@@ -139,6 +150,7 @@ pub fn add_checkpoints(plan: LogicalPlan) -> Result<LogicalPlan> {
             }
             Ok(Transformed::yes(LogicalPlan::Join(join)))
         }
+        LogicalPlan::Filter(_) => plan.map_expressions(|condition| condition.transform_up(checkpoint_long_list)),
         LogicalPlan::Window(_) => {
             let (schema, names) = (merge_schema(&plan.inputs()), NamePreserver::new(&plan));
             plan.map_expressions(|expr| {

@@ -8,6 +8,7 @@
 //! - A query passes *checkpoints*, where it stops if it has been ended or is over the budget. There is one after each
 //!   operator (`operators`), before each function that makes text or lists (`expressions`), and at each row of a window
 //!   (`windows`). While it is planned, there is one at each rule, and wherever the type of a checked function is asked for.
+//!   A query that one rule would take too far is refused beforehand (`planning` and `expansion`).
 //! - One step between two checkpoints works on one batch. If that would be too large, the query starts again with
 //!   fewer rows in a batch. If it could be too slow, as matching `patterns` can, it is cut into `slices`.
 //!   While a long step holds a thread, one of the `stand_ins` runs the other queries.
@@ -15,6 +16,7 @@
 mod account;
 mod allocator;
 mod arena;
+mod expansion;
 mod expressions;
 mod functions;
 mod operators;
@@ -40,15 +42,16 @@ use tokio_util::task::AbortOnDropHandle;
 
 pub use self::account::{Account, check, check_running, fail, meter_spawned_tasks, unmetered};
 pub use self::allocator::CountingAllocator;
+pub use self::expansion::has_large_keys;
 pub use self::expressions::{add_checkpoints, checkpoint_arguments};
 pub use self::functions::{bound_functions, bound_planned_function};
 pub use self::operators::{pass_checkpoint, with_checkpoints};
 pub use self::patterns::bound_operator;
-pub use self::planning::{batch_rows_for, check_planning_cost};
+pub use self::planning::{batch_rows_for, bound_planning_cost};
 pub use self::process_limit::check_room_in_process;
 pub use self::sizes::{bytes_of_largest_row, texts};
 use self::spill::SpillSpace;
-pub use self::stand_ins::{run_step, with_stand_in};
+pub use self::stand_ins::{run_step, stand_in_threads, with_stand_in};
 
 /// The rows in a batch, unless a query needs smaller ones.
 pub const BATCH_ROWS: usize = 8192;

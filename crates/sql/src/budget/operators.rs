@@ -37,14 +37,17 @@ const FIXED_VALUE_BYTES: usize = 16;
 const RESULT_PIECE_BYTES: usize = 512 << 10;
 /// Buffers of less than this are not worth a copy.
 const LEAST_SHARED_BYTES: usize = 256 << 10;
+/// A sort with more keys than this can take long over one batch.
+const FEW_SORT_KEYS: usize = 8;
 
 /// What the next operator will do with a batch, which says how much room it needs.
 #[derive(Clone, Copy, Debug)]
 enum Consumer {
     /// It works on the batch, or keeps it, and its expressions take up to so many bytes for each row.
     Streaming { row_bytes: usize },
-    /// It gathers rows and cuts them into new batches. It has been given so many bytes.
-    Gathering { given_bytes: usize },
+    /// It gathers rows and cuts them into new batches. It has been given so many bytes, and its expressions take up to so
+    /// many for each row.
+    Gathering { given_bytes: usize, row_bytes: usize },
     /// It is one of so many sorts that run side by side, and keeps all its input, in memory or in files.
     Sort { sorts: usize, given_bytes: usize },
     /// It merges the partial results of an aggregate, which smaller batches would not make smaller.
@@ -95,7 +98,7 @@ impl Consumer {
         } else if operator.is::<SortExec>() && operator.fetch().is_none() {
             Self::Sort { sorts: operator.properties().output_partitioning().partition_count().max(1), given_bytes: 0 }
         } else if operator.is::<SortExec>() || operator.is::<AggregateExec>() {
-            Self::Gathering { given_bytes: 0 }
+            Self::Gathering { given_bytes: 0, row_bytes: expression_bytes }
         } else if operator.is::<UnnestExec>() {
             Self::Unnest
         } else if operator.name().contains("Join") {
@@ -115,11 +118,11 @@ impl Consumer {
         };
         match self {
             Self::Streaming { row_bytes } => check(row_bytes.saturating_mul(batch.num_rows())),
-            Self::Gathering { given_bytes } => {
+            Self::Gathering { given_bytes, row_bytes } => {
                 let bytes = bytes_of_batch(batch);
                 *given_bytes += bytes;
                 check_row_bytes_within(bytes / batch.num_rows(), *given_bytes)?;
-                check(bytes)
+                check(row_bytes.saturating_mul(batch.num_rows()).max(bytes))
             }
             Self::Sort { sorts, given_bytes } => {
                 let bytes = bytes_of_batch(batch);
@@ -220,6 +223,7 @@ fn can_hold_its_thread(operator: &Plan) -> bool {
         || operator.is::<WindowAggExec>()
         || operator.is::<BoundedWindowAggExec>()
         || operator.downcast_ref::<HashJoinExec>().is_some_and(|join| join.filter().is_some())
+        || operator.downcast_ref::<SortExec>().is_some_and(|sort| sort.expr().len() > FEW_SORT_KEYS)
 }
 
 impl WithCheckpoint {

@@ -1,59 +1,25 @@
 //! Bounds, from the logical plan alone, what planning a query and evaluating its expressions will cost.
 
+use datafusion::common::config::OptimizerOptions;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{Result, plan_err};
 use datafusion::logical_expr::utils::split_binary;
-use datafusion::logical_expr::{BinaryExpr, Expr, GroupingSet, LogicalPlan, Operator};
-use foldhash::HashMap;
+use datafusion::logical_expr::{BinaryExpr, Distinct, Expr, GroupingSet, LogicalPlan, Operator};
 
 use super::Budget;
+use super::expansion::{check_expansion, has_large_keys};
 use super::sizes::bytes_of_scalar;
 
-/// The most parts, and levels, that one expression may have once the optimizer has expanded it.
-const EXPANDED_PARTS: usize = 100_000;
-const EXPANDED_DEPTH: usize = 300;
 /// The optimizer may join all of a query's conditions into chains of `AND` or `OR`, as deep as they are long.
 const CONDITIONS: usize = 2000;
 const GROUPING_SETS: usize = 4096;
+/// The work of planning a sort, and of keeping its top rows, grows with the square of its keys or faster.
+const KEYS_OF_A_SORT: usize = 128;
+const KEYS_OF_ALL_SORTS: usize = 2000;
 /// The result of one part of an expression takes about this much for each row.
 const PART_BYTES: usize = 16;
-
-/// The size of an expression, once the optimizer has put the expression of each column in its place.
-#[derive(Clone, Copy)]
-struct Expansion {
-    parts: usize,
-    depth: usize,
-}
-
-const ONE_PART: Expansion = Expansion { parts: 1, depth: 1 };
-
-/// The expansion of each column, by its name.
-type Columns = HashMap<String, Expansion>;
-
-/// The optimizer writes the operands of these out twice.
-fn is_doubling(expr: &Expr) -> bool {
-    match expr {
-        Expr::ScalarFunction(call) => ["coalesce", "nvl"].contains(&call.name()),
-        other => matches!(other, Expr::Between(_) | Expr::SetComparison(_)),
-    }
-}
-
-fn expand(expr: &Expr, columns: &Columns) -> Result<Expansion> {
-    if let Expr::Column(column) = expr {
-        return Ok(columns.get(&column.name).copied().unwrap_or(ONE_PART));
-    }
-    let (mut parts, mut depth) = (0usize, 0);
-    expr.apply_children(|child| {
-        let child = expand(child, columns)?;
-        parts = parts.saturating_add(child.parts);
-        depth = child.depth.max(depth);
-        Ok(TreeNodeRecursion::Continue)
-    })?;
-    Ok(Expansion {
-        parts: parts.saturating_mul(if is_doubling(expr) { 2 } else { 1 }).saturating_add(1),
-        depth: depth + usize::from(!matches!(expr, Expr::Alias(_))),
-    })
-}
+/// Each key of a sort takes up to this much more. A window or an aggregate keeps copies of it as values of their own.
+const KEY_BYTES: usize = 256;
 
 /// Gives how many groups each row goes into. It is one, unless there is a `CUBE`, a `ROLLUP` or `GROUPING SETS`.
 fn grouping_sets(plan: &LogicalPlan) -> usize {
@@ -64,40 +30,6 @@ fn grouping_sets(plan: &LogicalPlan) -> usize {
         Some(Expr::GroupingSet(GroupingSet::GroupingSets(sets))) => sets.len().max(1),
         _ => 1,
     }
-}
-
-fn check_expansion(plan: &LogicalPlan) -> Result<Columns> {
-    if grouping_sets(plan) > GROUPING_SETS {
-        return plan_err!("the query has more than {GROUPING_SETS} grouping sets; give CUBE fewer columns");
-    }
-    let mut columns = Columns::default();
-    for input in plan.inputs() {
-        for (name, own) in check_expansion(input)? {
-            let known = columns.entry(name).or_insert(own);
-            *known = Expansion { parts: own.parts.max(known.parts), depth: own.depth.max(known.depth) };
-        }
-    }
-    plan.apply_subqueries(|subquery| check_expansion(subquery).map(|_| TreeNodeRecursion::Continue))?;
-    // A condition is pushed down through projections, and takes in the expression of each column that it names.
-    let no_columns = Columns::default();
-    let taken_in = if matches!(plan, LogicalPlan::Filter(_) | LogicalPlan::Join(_)) { &columns } else { &no_columns };
-    plan.apply_expressions(|expr| {
-        if expand(expr, taken_in)?.parts > EXPANDED_PARTS {
-            return plan_err!("an expression of the query expands to more than {EXPANDED_PARTS} parts; simplify it");
-        }
-        // Projections are merged too, where that repeats nothing.
-        if expand(expr, &columns)?.depth > EXPANDED_DEPTH {
-            return plan_err!("an expression of the query expands to more than {EXPANDED_DEPTH} deep; simplify it");
-        }
-        Ok(TreeNodeRecursion::Continue)
-    })?;
-    let outputs = match plan {
-        LogicalPlan::Projection(projection) => &projection.expr,
-        LogicalPlan::Aggregate(aggregate) => &aggregate.group_expr,
-        _ => return Ok(columns),
-    };
-    let names = plan.schema().fields().iter().map(|field| field.name().clone());
-    names.zip(outputs).map(|(name, expr)| Ok((name, expand(expr, &columns)?))).collect()
 }
 
 /// Gives the depth of a condition once each group of `AND`s or of `OR`s is one chain.
@@ -128,10 +60,57 @@ fn check_conditions(plan: &LogicalPlan) -> Result<()> {
     Ok(())
 }
 
-/// Refuses a plan that the optimizer would make far larger or deeper, since nothing can stop it meanwhile.
-pub fn check_planning_cost(plan: &LogicalPlan) -> Result<()> {
+/// Gives the number of keys of each sort that an operator asks for: its own, and those of its windows and aggregates.
+fn keys_of_sorts(operator: &LogicalPlan) -> Result<Vec<usize>> {
+    let mut keys = match operator {
+        LogicalPlan::Sort(sort) => vec![sort.expr.len()],
+        LogicalPlan::Distinct(Distinct::On(distinct)) => Vec::from_iter(distinct.sort_expr.as_ref().map(Vec::len)),
+        _ => Vec::new(),
+    };
+    let mut note_call = |part: &Expr| {
+        match part {
+            Expr::WindowFunction(call) => keys.push(call.params.partition_by.len() + call.params.order_by.len()),
+            Expr::AggregateFunction(call) => keys.push(call.params.order_by.len()),
+            _ => {}
+        }
+        Ok(TreeNodeRecursion::Continue)
+    };
+    operator.apply_expressions(|expr| expr.apply(&mut note_call))?;
+    Ok(keys)
+}
+
+fn check_sorts_and_groups(plan: &LogicalPlan) -> Result<()> {
+    let mut all_keys = 0;
+    plan.apply_with_subqueries(|operator| {
+        if grouping_sets(operator) > GROUPING_SETS {
+            return plan_err!("the query has more than {GROUPING_SETS} grouping sets; give CUBE fewer columns");
+        }
+        for keys in keys_of_sorts(operator)? {
+            all_keys += keys;
+            if keys > KEYS_OF_A_SORT || all_keys > KEYS_OF_ALL_SORTS {
+                return plan_err!(
+                    "ORDER BY and PARTITION BY may have {KEYS_OF_A_SORT} keys in one place, \
+                     and {KEYS_OF_ALL_SORTS} in the whole query; give them fewer"
+                );
+            }
+        }
+        Ok(TreeNodeRecursion::Continue)
+    })?;
+    Ok(())
+}
+
+/// Refuses a plan that the optimizer would make far larger or deeper, since nothing can stop it meanwhile. If only
+/// *dynamic filters* would grow so, it turns them off in `options`. Those are the conditions that an operator makes as it
+/// runs, such as the bound of `max` or of `ORDER BY ... LIMIT`.
+pub fn bound_planning_cost(plan: &LogicalPlan, options: &mut OptimizerOptions) -> Result<()> {
     check_conditions(plan)?;
-    check_expansion(plan).map(drop)
+    check_sorts_and_groups(plan)?;
+    check_expansion(plan)?;
+    if has_large_keys(plan) {
+        options.enable_aggregate_dynamic_filter_pushdown = false;
+        options.enable_topk_dynamic_filter_pushdown = false;
+    }
+    Ok(())
 }
 
 /// Gives the most rows that a batch of this optimized plan may have, and the most bytes that the expressions of one of
@@ -140,6 +119,7 @@ pub fn batch_rows_for(plan: &LogicalPlan, budget: &Budget) -> Result<(usize, usi
     let mut most_bytes = 1;
     plan.apply_with_subqueries(|operator| {
         let mut bytes = PART_BYTES * operator.schema().fields().len();
+        bytes += KEY_BYTES * keys_of_sorts(operator)?.iter().sum::<usize>();
         let mut measure = |part: &Expr| {
             bytes += part.as_literal().map_or(PART_BYTES, bytes_of_scalar);
             // A list of constants becomes one set, which is not copied.

@@ -96,7 +96,10 @@ impl MemoryPool for Pool {
     fn try_grow(&self, reservation: &MemoryReservation, bytes: usize) -> Result<()> {
         let query_bytes = self.reserved().saturating_add(bytes);
         let total = self.0.budget.reserved.load(Relaxed).saturating_add(bytes);
-        let is_granted = if query_bytes <= GRANTED_BYTES {
+        let is_granted = if self.0.failure().is_some() {
+            // Its room has been promised to others, and one step, such as the merge of a sort, may ask many times.
+            false
+        } else if query_bytes <= GRANTED_BYTES {
             true
         } else if reservation.consumer().can_spill() {
             self.has_room_to_buffer(reservation.size().saturating_add(bytes), total)

@@ -15,9 +15,14 @@ fn data_bytes() -> Option<usize> {
     Some(data_pages * rustix::param::page_size())
 }
 
+/// Gives the limit, if there is one.
+pub fn limit_bytes() -> Option<usize> {
+    getrlimit(Resource::Data).current.map(|bytes| bytes as usize)
+}
+
 fn has_room(bytes: usize) -> bool {
-    let Some(limit) = getrlimit(Resource::Data).current else { return true };
-    data_bytes().is_none_or(|used| (used + SPARE_BYTES).saturating_add(bytes) as u64 <= limit)
+    let Some(limit) = limit_bytes() else { return true };
+    data_bytes().is_none_or(|used| (used + SPARE_BYTES).saturating_add(bytes) <= limit)
 }
 
 /// Fails unless the limit leaves room for so many more bytes, once freed memory has been returned.
@@ -29,6 +34,10 @@ pub fn check_room_in_process(bytes: usize) -> Result<(), Error> {
     if has_room(bytes) {
         return Ok(());
     }
+    Err(over_process_limit())
+}
+
+pub fn over_process_limit() -> Error {
     let message = "the query needs more memory than the server's `ulimit -d` leaves; narrow it, or raise that";
-    Err(Error::new(Reason::LimitReached, message))
+    Error::new(Reason::LimitReached, message)
 }

@@ -8,16 +8,17 @@ use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{Distinct, Expr, LogicalPlan, Subquery};
 use datafusion::optimizer::{ApplyOrder, Optimizer, OptimizerConfig, OptimizerRule};
 
-use crate::budget::check_running;
+use crate::budget::{check_running, has_large_keys};
 
 type Rule = Arc<dyn OptimizerRule + Send + Sync>;
 type Test = fn(&LogicalPlan) -> bool;
 
-/// The name of each such rule, and a test for the plans that it gets wrong.
-const EXCEPTIONS: [(&str, Test); 3] = [
+/// The name of each such rule, and a test for the plans that it gets wrong or makes too large.
+const EXCEPTIONS: [(&str, Test); 4] = [
     ("push_down_filter", filters_a_total_by_no_column),
     ("extract_equijoin_predicate", matches_null_keys),
     ("eliminate_cross_join", has_inner_join_on_null_keys),
+    ("push_down_limit", limits_by_large_keys),
 ];
 /// These rules drop keys, groups or joins by which columns determine which others. DataFusion gets that wrong for a group of
 /// joined groups, so they are given plans that do not say it.
@@ -49,6 +50,11 @@ fn has_inner_join_on_null_keys(plan: &LogicalPlan) -> bool {
     any_operator(plan, |part| {
         matches_null_keys(part) && matches!(part, LogicalPlan::Join(join) if join.join_type == JoinType::Inner)
     })
+}
+
+/// The rule writes sort keys out through each projection, to see whether the sort can go below a join.
+fn limits_by_large_keys(plan: &LogicalPlan) -> bool {
+    matches!(plan, LogicalPlan::Limit(_) | LogicalPlan::Sort(_)) && has_large_keys(plan)
 }
 
 fn any_operator(plan: &LogicalPlan, test: Test) -> bool {

@@ -5,6 +5,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
+use rustix::thread::sched_getcpu;
 
 use super::*;
 
@@ -16,11 +17,15 @@ fn site_with(flags: &str) -> Site {
     site.serving()
 }
 
-/// Gives the processor time that the server's queries have used.
-fn sql_ticks(site: &Site) -> u64 {
+/// Gives the processor time that each of the server's threads for queries has used.
+fn sql_threads_ticks(site: &Site) -> Vec<u64> {
     let threads = std::fs::read_dir(format!("/proc/{}/task", site.server().child.id())).unwrap();
     let stats = threads.filter_map(|thread| std::fs::read_to_string(thread.ok()?.path().join("stat")).ok());
-    stats.filter_map(|stat| stat.split_once("(sql) ")?.1.split(' ').nth(11)?.parse::<u64>().ok()).sum()
+    stats.filter_map(|stat| stat.split_once("(sql) ")?.1.split(' ').nth(11)?.parse().ok()).collect()
+}
+
+fn sql_ticks(site: &Site) -> u64 {
+    sql_threads_ticks(site).iter().sum()
 }
 
 fn wait_until_no_query_runs(site: &Site) {
@@ -67,6 +72,67 @@ fn a_query_that_is_too_large_to_plan_is_refused() {
     ] {
         site.sql(&sql, "").exits(status, saying);
     }
+}
+
+#[test]
+fn a_condition_that_would_multiply_as_it_is_pushed_down_is_refused() {
+    let site = Site::embedded();
+    let quadrupling = chain("value", "s + s + s + s");
+    let branches = ["SELECT value FROM range(2)"; 100].join(" UNION ALL ");
+    for sql in [
+        format!("SELECT * FROM ({quadrupling}) WHERE s > 0"),
+        format!("SELECT * FROM (SELECT 1 AS n UNION ALL ({quadrupling})) WHERE n > 0"),
+        format!("SELECT * FROM range(2) WHERE value > 0 AND value IN ({quadrupling})"),
+        format!("SELECT * FROM ({quadrupling}) q WHERE EXISTS (SELECT 1 FROM range(2) WHERE value = q.s)"),
+        format!("SELECT * FROM ({branches}) WHERE value IN (0{})", ", 1".repeat(10_000)),
+    ] {
+        site.sql(&sql, "").exits(2, "simplify");
+    }
+}
+
+#[test]
+fn the_bound_of_a_maximum_or_of_top_rows_is_not_pushed_through_columns_that_would_multiply_it() {
+    let site = Site::embedded();
+    let quadrupling = chain("value", "s + s + s + s");
+    for sql in [format!("SELECT max(s) FROM ({quadrupling})"), format!("{quadrupling} ORDER BY s DESC LIMIT 1")] {
+        assert_eq!(site.rows(&sql), json!([[8191 * 4_i64.pow(14)]]));
+    }
+}
+
+#[test]
+fn a_large_column_does_not_count_against_the_conditions_on_other_columns() {
+    let site = Site::embedded();
+    let cases = String::from_iter((0..250).map(|number| format!(" WHEN {number} THEN 'c{number}'")));
+    let labelled = format!("SELECT value, value % 7 AS day, CASE value{cases} END AS label FROM range(100)");
+    let pairs = Vec::from_iter((0..200).map(|number| format!("({number}, 1)"))).join(", ");
+    let sql = format!("SELECT value FROM ({labelled}) WHERE label = 'c8' AND (value, day) IN ({pairs})");
+    assert_eq!(site.rows(&sql), json!([[8]]));
+}
+
+#[test]
+fn the_keys_of_a_sort_are_limited() {
+    let site = Site::embedded();
+    let keys = |count| Vec::from_iter((2..count + 2).map(|divisor| format!("value % {divisor}"))).join(", ");
+    assert_eq!(site.rows(&format!("SELECT value FROM range(9) ORDER BY {} LIMIT 2", keys(128))), json!([[0], [6]]));
+    let many_calls = Vec::from_iter((0..21).map(|at| format!("first_value(value + {at} ORDER BY {})", keys(100))));
+    for sql in [
+        format!("SELECT value FROM range(9) ORDER BY {} LIMIT 2", keys(129)),
+        format!("SELECT rank() OVER (PARTITION BY {}) FROM range(9)", keys(129)),
+        format!("SELECT first_value(value ORDER BY {}) FROM range(9)", keys(129)),
+        format!("SELECT DISTINCT ON (value % 2) value FROM range(9) ORDER BY {}", keys(129)),
+        format!("SELECT {} FROM range(9)", many_calls.join(", ")),
+    ] {
+        site.sql(&sql, "").exits(2, "128 keys in one place");
+    }
+}
+
+#[test]
+fn a_long_list_of_values_is_planned_without_comparing_each_pair() {
+    let site = Site::embedded();
+    let evens = Vec::from_iter((0..15_000).map(|half| (2 * half).to_string())).join(",");
+    let sql = format!("SELECT count(*) FROM range(100) WHERE value IN ({evens})");
+    assert_eq!(site.rows(&sql), json!([[50]]));
+    assert!(site.rows(&format!("EXPLAIN {sql}")).to_string().contains("FilterExec: checkpoint("));
 }
 
 #[test]
@@ -128,6 +194,32 @@ fn stacks_and_compiled_patterns_count_against_a_limit_on_the_process() {
         site.sql(&sql, "").exits(1, "ulimit -d");
         assert_eq!(site.rows("SELECT 1"), json!([[1]]));
     }
+}
+
+#[test]
+fn the_stacks_of_threads_take_little_of_a_limit_on_the_process() {
+    let mut site = Site::without_server();
+    // On one core, a thread that is woken must wait for the one that woke it, so each short step starts another.
+    let script = format!(r#"ulimit -d 2097152 && exec taskset --cpu-list {} "$@""#, sched_getcpu());
+    site.start_server_under(&["sh", "-c", &script, "-"]);
+    let short_steps = "SELECT count(*) FROM range(1000) a JOIN range(9000) b ON a.value < b.value";
+    assert_eq!(site.rows(short_steps), json!([[8_499_500]]));
+    let threads = sql_threads_ticks(&site).len();
+    assert!(threads <= 11, "{threads} threads");
+}
+
+#[test]
+fn sorts_whose_keys_are_far_larger_than_their_rows_stay_within_the_budget_together() {
+    let site = site_with("--query-memory 64MiB");
+    let keys = Vec::from_iter((2..130).map(|divisor| format!("value % {divisor}"))).join(", ");
+    let sql = format!("SELECT value FROM range(200000) ORDER BY {keys}");
+    std::thread::scope(|threads| {
+        for _ in 0..6 {
+            threads.spawn(|| site.sql(&sql, "").exits(1, "--query-memory"));
+        }
+    });
+    let peak_mib = site.server().peak_mib();
+    assert!(peak_mib < 320, "{peak_mib} MiB");
 }
 
 #[test]

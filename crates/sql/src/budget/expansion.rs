@@ -1,0 +1,229 @@
+//! Bounds how far a query's expressions *expand* when the optimizer puts the expression of each column in its place.
+//!
+//! It does that to the conditions and sort keys that it pushes down towards the tables. A chain of `WITH` queries, each of
+//! which names a column of the one before twice, then doubles them at each step. Their size is counted in *parts*:
+//! columns, constants, operators and calls.
+
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::common::{Column, Result, plan_err};
+use datafusion::logical_expr::{Expr, LogicalPlan, Operator};
+use foldhash::HashMap;
+
+/// The most parts, and levels, that one expression may expand to.
+const EXPANDED_PARTS: usize = 100_000;
+const EXPANDED_DEPTH: usize = 300;
+/// The most parts that all of a query's conditions may expand to, in all the branches of its unions.
+const CONDITION_PARTS: usize = 200_000;
+/// Sort keys, and the arguments of a total such as `max`, are pushed down only to skip rows. If they would expand to more
+/// parts than this, they stay where they are.
+const KEY_PARTS: usize = 20_000;
+
+/// This is the size of an expanded expression.
+#[derive(Clone, Copy)]
+struct Expansion {
+    parts: usize,
+    depth: usize,
+}
+
+const ONE_PART: Expansion = Expansion { parts: 1, depth: 1 };
+
+/// This has the expansion of each column, by its name.
+type Columns = HashMap<String, Expansion>;
+
+fn expansion_of(column: &Column, columns: &Columns) -> Expansion {
+    columns.get(&column.name).copied().unwrap_or(ONE_PART)
+}
+
+/// Tells whether the optimizer writes an expression's operands out twice.
+fn is_doubling(expr: &Expr) -> bool {
+    match expr {
+        Expr::ScalarFunction(call) => ["coalesce", "nvl"].contains(&call.name()),
+        other => matches!(other, Expr::Between(_) | Expr::SetComparison(_)),
+    }
+}
+
+/// Gives the size of `expr` if each column in it had the size that `of_column` gives.
+fn expand(expr: &Expr, of_column: &dyn Fn(&Column) -> Expansion) -> Result<Expansion> {
+    if let Expr::Column(column) | Expr::OuterReferenceColumn(_, column) = expr {
+        return Ok(of_column(column));
+    }
+    let (mut parts, mut depth) = (0usize, 0);
+    expr.apply_children(|child| {
+        let child = expand(child, of_column)?;
+        parts = parts.saturating_add(child.parts);
+        depth = child.depth.max(depth);
+        Ok(TreeNodeRecursion::Continue)
+    })?;
+    Ok(Expansion {
+        parts: parts.saturating_mul(if is_doubling(expr) { 2 } else { 1 }).saturating_add(1),
+        depth: depth + usize::from(!matches!(expr, Expr::Alias(_))),
+    })
+}
+
+/// This is what a condition on a plan's output would be pushed down through.
+#[derive(Default)]
+struct Below {
+    columns: Columns,
+    /// The condition is copied so many times, once for each branch of a union.
+    branches: usize,
+}
+
+/// This is the size of some expressions that are pushed down, over all their copies.
+#[derive(Default)]
+struct Pushed {
+    parts: usize,
+    /// They name a column so many times.
+    columns: usize,
+}
+
+impl Pushed {
+    fn add(&mut self, expr: &Expr, below: &Below) -> Result<()> {
+        let parts = expand(expr, &|column| expansion_of(column, &below.columns))?.parts;
+        let two_parts = Expansion { parts: 2, depth: 1 };
+        let columns = expand(expr, &|_| two_parts)?.parts - expand(expr, &|_| ONE_PART)?.parts;
+        self.parts = self.parts.saturating_add(parts.saturating_mul(below.branches));
+        self.columns += columns * below.branches;
+        Ok(())
+    }
+
+    /// Gives the most parts that they can have if any of their columns may be replaced by one of `linked_parts`.
+    fn most_parts(&self, linked_parts: usize) -> usize {
+        self.parts.saturating_add(self.columns.saturating_mul(linked_parts.saturating_sub(1)))
+    }
+}
+
+/// This has what is known of a query from the operators that have been visited.
+#[derive(Default)]
+struct Survey {
+    conditions: Pushed,
+    keys: Pushed,
+    /// The parts of the largest column that a join links to another. The optimizer may copy a condition from one to the other.
+    linked_parts: usize,
+}
+
+/// Gives the columns that a condition says are equal to other columns, and by which the optimizer may join.
+fn equated_columns(condition: &Expr) -> Result<Vec<&Column>> {
+    let mut columns = Vec::new();
+    condition.apply(|part| {
+        let is_link = match part {
+            Expr::BinaryExpr(binary) if matches!(binary.op, Operator::Eq | Operator::IsNotDistinctFrom) => {
+                binary.left.any_column_refs() && binary.right.any_column_refs()
+            }
+            other => matches!(other, Expr::InSubquery(_)),
+        };
+        if is_link {
+            columns.extend(part.column_refs());
+        }
+        Ok(if is_link { TreeNodeRecursion::Jump } else { TreeNodeRecursion::Continue })
+    })?;
+    Ok(columns)
+}
+
+impl Survey {
+    fn visit(&mut self, plan: &LogicalPlan) -> Result<Below> {
+        let mut below = self.visit_inputs(plan)?;
+        plan.apply_subqueries(|subquery| {
+            self.visit_subquery(subquery, &mut below)?;
+            Ok(TreeNodeRecursion::Continue)
+        })?;
+        plan.apply_expressions(|expr| {
+            self.visit_expression(expr, plan, &below)?;
+            Ok(TreeNodeRecursion::Continue)
+        })?;
+        let outputs = match plan {
+            LogicalPlan::Projection(projection) => &projection.expr,
+            LogicalPlan::Aggregate(aggregate) => &aggregate.group_expr,
+            _ => return Ok(below),
+        };
+        let mut columns = Columns::default();
+        for (field, expr) in plan.schema().fields().iter().zip(outputs) {
+            let expansion = expand(expr, &|column| expansion_of(column, &below.columns))?;
+            columns.insert(field.name().clone(), expansion);
+        }
+        Ok(Below { columns, branches: below.branches })
+    }
+
+    fn visit_inputs(&mut self, plan: &LogicalPlan) -> Result<Below> {
+        let is_union = matches!(plan, LogicalPlan::Union(_));
+        let mut all = Below::default();
+        for input in plan.inputs() {
+            let below = self.visit(input)?;
+            // A union has its own name for the column at each position.
+            let outer_fields = if is_union { plan.schema().fields() } else { input.schema().fields() };
+            for (field, outer_field) in input.schema().fields().iter().zip(outer_fields) {
+                let Some(&own) = below.columns.get(field.name()) else { continue };
+                let known = all.columns.entry(outer_field.name().clone()).or_insert(own);
+                *known = Expansion { parts: own.parts.max(known.parts), depth: own.depth.max(known.depth) };
+            }
+            all.branches = if is_union { all.branches + below.branches } else { all.branches.max(below.branches) };
+        }
+        all.branches = all.branches.max(1);
+        Ok(all)
+    }
+
+    /// A subquery becomes a join, which links its output and the outer columns that it names.
+    fn visit_subquery(&mut self, plan: &LogicalPlan, outer: &mut Below) -> Result<()> {
+        let inner = self.visit(plan)?;
+        outer.branches = outer.branches.max(inner.branches);
+        for output in inner.columns.values() {
+            self.note_linked(*output);
+        }
+        let LogicalPlan::Subquery(subquery) = plan else { return Ok(()) };
+        for reference in &subquery.outer_ref_columns {
+            self.note_linked(expand(reference, &|column| expansion_of(column, &outer.columns))?);
+        }
+        Ok(())
+    }
+
+    fn visit_expression(&mut self, expr: &Expr, operator: &LogicalPlan, below: &Below) -> Result<()> {
+        if expand(expr, &|_| ONE_PART)?.parts > EXPANDED_PARTS {
+            return plan_err!("an expression of the query expands to more than {EXPANDED_PARTS} parts; simplify it");
+        }
+        let expanded = expand(expr, &|column| expansion_of(column, &below.columns))?;
+        // The optimizer also merges projections where that repeats nothing, so any expression may get this deep.
+        if expanded.depth > EXPANDED_DEPTH {
+            return plan_err!("an expression of the query expands to more than {EXPANDED_DEPTH} deep; simplify it");
+        }
+        let linked = match operator {
+            LogicalPlan::Filter(_) => equated_columns(expr)?,
+            LogicalPlan::Join(_) => Vec::from_iter(expr.column_refs()),
+            _ => Vec::new(),
+        };
+        for column in linked {
+            self.note_linked(expansion_of(column, &below.columns));
+        }
+        match operator {
+            LogicalPlan::Filter(_) | LogicalPlan::Join(_) => self.conditions.add(expr, below),
+            LogicalPlan::Sort(_) => self.keys.add(expr, below),
+            LogicalPlan::Aggregate(total) if total.group_expr.is_empty() => self.keys.add(expr, below),
+            _ => Ok(()),
+        }
+    }
+
+    fn note_linked(&mut self, column: Expansion) {
+        self.linked_parts = column.parts.max(self.linked_parts);
+    }
+
+    fn of(plan: &LogicalPlan) -> Result<Self> {
+        let mut survey = Self::default();
+        survey.visit(plan)?;
+        Ok(survey)
+    }
+}
+
+/// Refuses a plan whose expressions would expand too far.
+pub fn check_expansion(plan: &LogicalPlan) -> Result<()> {
+    let survey = Survey::of(plan)?;
+    if survey.conditions.most_parts(survey.linked_parts) > CONDITION_PARTS {
+        return plan_err!(
+            "the query's conditions expand to more than {CONDITION_PARTS} parts, once their columns are written out \
+             wherever they apply; simplify them, or join with VALUES"
+        );
+    }
+    Ok(())
+}
+
+/// Tells whether a plan's sort keys, or the arguments of its totals, would expand too far to be pushed down.
+pub fn has_large_keys(plan: &LogicalPlan) -> bool {
+    !Survey::of(plan).is_ok_and(|survey| survey.keys.most_parts(survey.linked_parts) <= KEY_PARTS)
+}
