@@ -134,3 +134,24 @@ impl fmt::Display for Pool {
         f.write_str(self.name())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use datafusion::execution::memory_pool::MemoryConsumer;
+
+    use super::*;
+    use crate::budget::Budget;
+
+    #[test]
+    fn a_query_that_was_ended_to_make_room_is_granted_no_more() {
+        let budget = Budget::new(100 << 20, "unused".into(), 0);
+        let [large, small] = [(); 2].map(|()| {
+            let pool: Arc<dyn MemoryPool> = Arc::new(Pool(Account::open(&budget)));
+            MemoryConsumer::new("merge").register(&pool)
+        });
+        large.try_grow(70 << 20).unwrap();
+        small.try_grow(40 << 20).unwrap();
+        drop(small);
+        assert!(large.try_grow(1 << 20).is_err());
+    }
+}

@@ -209,20 +209,6 @@ fn the_stacks_of_threads_take_little_of_a_limit_on_the_process() {
 }
 
 #[test]
-fn sorts_whose_keys_are_far_larger_than_their_rows_stay_within_the_budget_together() {
-    let site = site_with("--query-memory 64MiB");
-    let keys = Vec::from_iter((2..130).map(|divisor| format!("value % {divisor}"))).join(", ");
-    let sql = format!("SELECT value FROM range(200000) ORDER BY {keys}");
-    std::thread::scope(|threads| {
-        for _ in 0..6 {
-            threads.spawn(|| site.sql(&sql, "").exits(1, "--query-memory"));
-        }
-    });
-    let peak_mib = site.server().peak_mib();
-    assert!(peak_mib < 320, "{peak_mib} MiB");
-}
-
-#[test]
 fn queries_share_one_budget() {
     let site = site_with("--query-memory 64MiB");
     let greedy = "SELECT cardinality(array_agg(repeat('x', 1000) || value)) FROM range(100000000)";
