@@ -79,6 +79,7 @@ struct Pushed {
 impl Pushed {
     fn add(&mut self, expr: &Expr, below: &Below) -> Result<()> {
         let parts = expand(expr, &|column| expansion_of(column, &below.columns))?.parts;
+        // With one more part in each column, it grows by the number of columns that it names.
         let two_parts = Expansion { parts: 2, depth: 1 };
         let columns = expand(expr, &|_| two_parts)?.parts - expand(expr, &|_| ONE_PART)?.parts;
         self.parts = self.parts.saturating_add(parts.saturating_mul(below.branches));
