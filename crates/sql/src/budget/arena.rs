@@ -8,7 +8,7 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
-use rustix::process::{Resource, getrlimit};
+use super::process_limit::limit_bytes;
 
 /// This is the most that one arena of mimalloc can have. It takes only addresses.
 const ARENA_BYTES: usize = 16 << 30;
@@ -22,7 +22,7 @@ static BEFORE_MAIN: extern "C" fn() = give_arena;
 
 /// If a step fails, mimalloc makes its own arenas as usual.
 extern "C" fn give_arena() {
-    if getrlimit(Resource::Data).current.is_none() {
+    if limit_bytes().is_none() {
         return;
     }
     // SAFETY: it maps new addresses, which nothing else uses.

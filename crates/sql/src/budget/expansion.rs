@@ -9,8 +9,9 @@ use datafusion::common::{Column, Result, plan_err};
 use datafusion::logical_expr::{Expr, LogicalPlan, Operator};
 use foldhash::HashMap;
 
-/// The most parts, and levels, that one expression may expand to.
+/// The most parts that one expression may expand to, even if each of its columns stays one part.
 const EXPANDED_PARTS: usize = 100_000;
+/// The most levels that it may have with its columns written out.
 const EXPANDED_DEPTH: usize = 300;
 /// The most parts that all of a query's conditions may expand to, in all the branches of its unions.
 const CONDITION_PARTS: usize = 200_000;
@@ -23,9 +24,11 @@ const KEY_PARTS: usize = 20_000;
 struct Expansion {
     parts: usize,
     depth: usize,
+    /// It names a column in so many places, before those are written out.
+    columns: usize,
 }
 
-const ONE_PART: Expansion = Expansion { parts: 1, depth: 1 };
+const ONE_PART: Expansion = Expansion { parts: 1, depth: 1, columns: 1 };
 
 /// This has the expansion of each column, by its name.
 type Columns = HashMap<String, Expansion>;
@@ -45,18 +48,21 @@ fn is_doubling(expr: &Expr) -> bool {
 /// Gives the size of `expr` if each column in it had the size that `of_column` gives.
 fn expand(expr: &Expr, of_column: &dyn Fn(&Column) -> Expansion) -> Result<Expansion> {
     if let Expr::Column(column) | Expr::OuterReferenceColumn(_, column) = expr {
-        return Ok(of_column(column));
+        return Ok(Expansion { columns: 1, ..of_column(column) });
     }
-    let (mut parts, mut depth) = (0usize, 0);
+    let (mut parts, mut depth, mut columns) = (0usize, 0, 0usize);
     expr.apply_children(|child| {
         let child = expand(child, of_column)?;
         parts = parts.saturating_add(child.parts);
         depth = child.depth.max(depth);
+        columns = columns.saturating_add(child.columns);
         Ok(TreeNodeRecursion::Continue)
     })?;
+    let copies = if is_doubling(expr) { 2 } else { 1 };
     Ok(Expansion {
-        parts: parts.saturating_mul(if is_doubling(expr) { 2 } else { 1 }).saturating_add(1),
+        parts: parts.saturating_mul(copies).saturating_add(1),
         depth: depth + usize::from(!matches!(expr, Expr::Alias(_))),
+        columns: columns.saturating_mul(copies),
     })
 }
 
@@ -77,14 +83,9 @@ struct Pushed {
 }
 
 impl Pushed {
-    fn add(&mut self, expr: &Expr, below: &Below) -> Result<()> {
-        let parts = expand(expr, &|column| expansion_of(column, &below.columns))?.parts;
-        // With one more part in each column, it grows by the number of columns that it names.
-        let two_parts = Expansion { parts: 2, depth: 1 };
-        let columns = expand(expr, &|_| two_parts)?.parts - expand(expr, &|_| ONE_PART)?.parts;
-        self.parts = self.parts.saturating_add(parts.saturating_mul(below.branches));
-        self.columns += columns * below.branches;
-        Ok(())
+    fn add(&mut self, expanded: Expansion, copies: usize) {
+        self.parts = self.parts.saturating_add(expanded.parts.saturating_mul(copies));
+        self.columns += expanded.columns * copies;
     }
 
     /// Gives the most parts that they can have if any of their columns may be replaced by one of `linked_parts`.
@@ -95,7 +96,7 @@ impl Pushed {
 
 /// This has what is known of a query from the operators that have been visited.
 #[derive(Default)]
-struct Survey {
+pub struct Survey {
     conditions: Pushed,
     keys: Pushed,
     /// The parts of the largest column that a join links to another. The optimizer may copy a condition from one to the other.
@@ -154,7 +155,7 @@ impl Survey {
             for (field, outer_field) in input.schema().fields().iter().zip(outer_fields) {
                 let Some(&own) = below.columns.get(field.name()) else { continue };
                 let known = all.columns.entry(outer_field.name().clone()).or_insert(own);
-                *known = Expansion { parts: own.parts.max(known.parts), depth: own.depth.max(known.depth) };
+                *known = Expansion { parts: own.parts.max(known.parts), depth: own.depth.max(known.depth), ..own };
             }
             all.branches = if is_union { all.branches + below.branches } else { all.branches.max(below.branches) };
         }
@@ -194,37 +195,38 @@ impl Survey {
             self.note_linked(expansion_of(column, &below.columns));
         }
         match operator {
-            LogicalPlan::Filter(_) | LogicalPlan::Join(_) => self.conditions.add(expr, below),
-            LogicalPlan::Sort(_) => self.keys.add(expr, below),
-            LogicalPlan::Aggregate(total) if total.group_expr.is_empty() => self.keys.add(expr, below),
-            _ => Ok(()),
+            LogicalPlan::Filter(_) | LogicalPlan::Join(_) => self.conditions.add(expanded, below.branches),
+            LogicalPlan::Sort(_) => self.keys.add(expanded, below.branches),
+            LogicalPlan::Aggregate(total) if total.group_expr.is_empty() => self.keys.add(expanded, below.branches),
+            _ => {}
         }
+        Ok(())
     }
 
     fn note_linked(&mut self, column: Expansion) {
         self.linked_parts = column.parts.max(self.linked_parts);
     }
 
-    fn of(plan: &LogicalPlan) -> Result<Self> {
+    /// Surveys a whole plan. It fails at the first expression that is too large or too deep by itself.
+    pub fn of(plan: &LogicalPlan) -> Result<Self> {
         let mut survey = Self::default();
         survey.visit(plan)?;
         Ok(survey)
     }
-}
 
-/// Refuses a plan whose expressions would expand too far.
-pub fn check_expansion(plan: &LogicalPlan) -> Result<()> {
-    let survey = Survey::of(plan)?;
-    if survey.conditions.most_parts(survey.linked_parts) > CONDITION_PARTS {
-        return plan_err!(
-            "the query's conditions expand to more than {CONDITION_PARTS} parts, once their columns are written out \
-             wherever they apply; simplify them, or join with VALUES"
-        );
+    /// Fails if the conditions would expand too far.
+    pub fn check_condition_parts(&self) -> Result<()> {
+        if self.conditions.most_parts(self.linked_parts) > CONDITION_PARTS {
+            return plan_err!(
+                "the query's conditions expand to more than {CONDITION_PARTS} parts, once their columns are written out \
+                 wherever they apply; simplify them, or join with VALUES"
+            );
+        }
+        Ok(())
     }
-    Ok(())
-}
 
-/// Tells whether a plan's sort keys, or the arguments of its totals, would expand too far to be pushed down.
-pub fn has_large_keys(plan: &LogicalPlan) -> bool {
-    !Survey::of(plan).is_ok_and(|survey| survey.keys.most_parts(survey.linked_parts) <= KEY_PARTS)
+    /// Tells whether the sort keys, or the arguments of totals, would expand too far to be pushed down.
+    pub fn has_large_keys(&self) -> bool {
+        self.keys.most_parts(self.linked_parts) > KEY_PARTS
+    }
 }

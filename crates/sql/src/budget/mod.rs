@@ -42,7 +42,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 pub use self::account::{Account, check, check_running, fail, meter_spawned_tasks, unmetered};
 pub use self::allocator::CountingAllocator;
-pub use self::expansion::has_large_keys;
+pub use self::expansion::Survey;
 pub use self::expressions::{add_checkpoints, checkpoint_arguments};
 pub use self::functions::{bound_functions, bound_planned_function};
 pub use self::operators::{pass_checkpoint, with_checkpoints};

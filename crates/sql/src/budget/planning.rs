@@ -7,7 +7,7 @@ use datafusion::logical_expr::utils::split_binary;
 use datafusion::logical_expr::{BinaryExpr, Distinct, Expr, GroupingSet, LogicalPlan, Operator};
 
 use super::Budget;
-use super::expansion::{check_expansion, has_large_keys};
+use super::expansion::Survey;
 use super::sizes::bytes_of_scalar;
 
 /// The optimizer may join all of a query's conditions into chains of `AND` or `OR`, as deep as they are long.
@@ -105,8 +105,9 @@ fn check_sorts_and_groups(plan: &LogicalPlan) -> Result<()> {
 pub fn bound_planning_cost(plan: &LogicalPlan, options: &mut OptimizerOptions) -> Result<()> {
     check_conditions(plan)?;
     check_sorts_and_groups(plan)?;
-    check_expansion(plan)?;
-    if has_large_keys(plan) {
+    let survey = Survey::of(plan)?;
+    survey.check_condition_parts()?;
+    if survey.has_large_keys() {
         options.enable_aggregate_dynamic_filter_pushdown = false;
         options.enable_topk_dynamic_filter_pushdown = false;
     }

@@ -14,9 +14,10 @@ use super::process_limit::{check_room_in_process, limit_bytes, over_process_limi
 use crate::engine::STACK_BYTES;
 
 const MOST_THREADS: usize = 64;
-/// Under `ulimit -d`, their stacks may take an eighth of the limit, or this many for each core if that is more.
-const LEAST_THREADS_A_CORE: usize = 4;
+/// Under `ulimit -d`, the stand-ins' stacks may take an eighth of the limit.
 const SHARE_OF_LIMIT: usize = 8;
+/// However low that limit is, there may be so many stand-ins for each core.
+const LEAST_THREADS_A_CORE: usize = 4;
 
 /// Under `ulimit -d`, each step that has a stand-in holds one of these permits, so that a thread is always left for other
 /// queries.

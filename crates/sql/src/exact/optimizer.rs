@@ -8,7 +8,7 @@ use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{Distinct, Expr, LogicalPlan, Subquery};
 use datafusion::optimizer::{ApplyOrder, Optimizer, OptimizerConfig, OptimizerRule};
 
-use crate::budget::{check_running, has_large_keys};
+use crate::budget::{Survey, check_running};
 
 type Rule = Arc<dyn OptimizerRule + Send + Sync>;
 type Test = fn(&LogicalPlan) -> bool;
@@ -54,7 +54,8 @@ fn has_inner_join_on_null_keys(plan: &LogicalPlan) -> bool {
 
 /// The rule writes sort keys out through each projection, to see whether the sort can go below a join.
 fn limits_by_large_keys(plan: &LogicalPlan) -> bool {
-    matches!(plan, LogicalPlan::Limit(_) | LogicalPlan::Sort(_)) && has_large_keys(plan)
+    matches!(plan, LogicalPlan::Limit(_) | LogicalPlan::Sort(_))
+        && Survey::of(plan).map_or(true, |survey| survey.has_large_keys())
 }
 
 fn any_operator(plan: &LogicalPlan, test: Test) -> bool {
