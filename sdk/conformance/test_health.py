@@ -71,6 +71,19 @@ def test_a_write_that_hangs_on_a_node_that_is_left_is_in_doubt(driver: Driver, f
     assert second.calls["Streams/Produce"] == 0
 
 
+def test_a_read_that_is_cut_off_and_then_refused_names_the_refusal(
+    driver: Driver, first: StandIn, second: StandIn
+) -> None:
+    first.hangs = True
+    second.fail("Streams/Subscribe", "UNAVAILABLE")
+    reader = driver.begin("subscribe")
+    wait_until(lambda: first.calls["Streams/Subscribe"], "the read hangs")
+    first.cut_off()
+    error = reader.expect("error")
+    assert error["reason"] == "INTERRUPTED"
+    assert "the stand-in fails with UNAVAILABLE" in error["error"]
+
+
 def test_a_refusal_brings_a_check_at_once(driver: Driver, first: StandIn, second: StandIn) -> None:
     # It is serving until it has refused the call, whose resends are used up before the next regular check.
     first.stops_serving_on_refusal = True

@@ -144,13 +144,20 @@ fn fill_request(stream: &str, records: &mut Peekable<impl Iterator<Item = NewRec
 
 /// Runs something that is safe to repeat, and again if its connection breaks.
 pub async fn repeating<T, F: Future<Output = Result<T>>>(mut run: impl FnMut() -> F) -> Result<T> {
-    let (mut backoff, mut in_doubt) = (Backoff::default(), None);
+    let mut backoff = Backoff::default();
+    let mut interruption = None;
     loop {
-        match run().await {
-            Err(error) if error.reason() == Reason::Interrupted && backoff.tries() < TRIES => in_doubt = Some(error),
-            // That reason would say that no try was carried out.
-            Err(error) if error.reason() == Reason::Unavailable => return Err(in_doubt.unwrap_or(error)),
-            result => return result,
+        let error = match run().await {
+            Ok(value) => return Ok(value),
+            Err(error) => error,
+        };
+        match (error.reason(), interruption) {
+            (Reason::Interrupted, _) if backoff.tries() < TRIES => interruption = Some(error),
+            // `Unavailable` would promise that no try was carried out. Its message is still what names the cause.
+            (Reason::Unavailable, Some(interruption)) => {
+                return Err(Error::new(Reason::Interrupted, format!("{interruption}. On trying again: {error}")));
+            }
+            _ => return Err(error),
         }
         backoff.wait().await;
     }

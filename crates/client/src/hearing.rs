@@ -37,10 +37,8 @@ impl AsyncRead for HeardOut {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         if self.hung_up.as_mut().poll(context).is_ready() {
-            return Poll::Ready(Err(io::Error::new(
-                ErrorKind::ConnectionAborted,
-                "the client has moved to another server",
-            )));
+            let cause = "the client left it because it was not ready, as when it is stopping or cannot reach Kafka";
+            return Poll::Ready(Err(io::Error::new(ErrorKind::ConnectionAborted, cause)));
         }
         Pin::new(&mut self.connection).poll_read(context, buffer)
     }

@@ -51,6 +51,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::channel::{Channel, explain};
+    pub use crate::client::repeating;
     pub use crate::dial::{Address, Connection, Dial};
     pub use crate::drain::Drain;
     pub use crate::inbox::{Inbox, Outcome, Outlook, Span};

@@ -11,6 +11,7 @@ use serde_json::{Number, json};
 use weirgate_api::text::{millis, parse_duration, printable};
 use weirgate_api::{Bound, Error, LookupRequest, Mark, QueryRequest, Reason};
 use weirgate_client::Client;
+use weirgate_client::internal::repeating;
 
 use self::printing::Printer;
 pub use self::printing::Style;
@@ -130,21 +131,13 @@ pub async fn run(
     Ok(Exit::Done)
 }
 
-/// A read does no harm twice, and the next server of the list may be well.
-async fn again_if_cut_off<T>(read: impl AsyncFn() -> Result<T, Error>) -> Result<T, Error> {
-    match read().await {
-        Err(error) if error.reason() == Reason::Interrupted => read().await,
-        result => result,
-    }
-}
-
 pub async fn ask(client: &Client, request: QueryRequest, style: Style) -> anyhow::Result<()> {
     let begin = async || {
         let mut responses = call!(client.tables().query(request.clone()))?;
         let first = responses.message().await?.unwrap_or_default();
         Ok((first, responses.message().await?, responses))
     };
-    let (first, second, mut responses) = again_if_cut_off(begin).await?;
+    let (first, second, mut responses) = repeating(begin).await?;
     let mut printer = Printer::new(first.columns, style);
     second.map_or(Ok(()), |response| printer.add(response.rows.lines()))?;
     while let Some(response) = responses.message().await.map_err(Error::from)? {
@@ -161,7 +154,7 @@ pub async fn get(
     let style = output.style(format)?;
     let keys: Vec<_> = keys.into_iter().map(|key| key.into_vec().into()).collect();
     let request = LookupRequest { table: table.clone(), keys: keys.clone(), bound: freshness.into() };
-    let found = again_if_cut_off(async || call!(client.tables().lookup(request.clone()))).await?;
+    let found = repeating(async || call!(client.tables().lookup(request.clone()))).await?;
     let mut printer = Printer::new(found.columns, style);
     printer.add(found.rows.iter().filter(|row| !row.is_empty()).map(String::as_str))?;
     printer.finish(&found.freshness.unwrap_or_default())?;
