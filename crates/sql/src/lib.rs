@@ -112,7 +112,7 @@ async fn planning<T>(
 ) -> Result<T, DataFusionError> {
     let mut work = std::pin::pin!(work);
     std::future::poll_fn(|context| match is_long {
-        true => budget::with_stand_in(|| work.as_mut().poll(context))?,
+        true => budget::poll_with_stand_in(context, |context| work.as_mut().poll(context))?,
         false => work.as_mut().poll(context),
     })
     .await
@@ -173,7 +173,7 @@ impl Run {
             .with_allow_statements(false)
             .verify_plan(&plan)?;
         let plan = parameters::with_params(plan, &self.inputs.params)?;
-        budget::bound_planning_cost(&plan, &mut session.config_mut().options_mut().optimizer)?;
+        budget::bound_planning_cost(&plan, session)?;
         let plan = session.optimize(&plan)?;
         if self.parsed.is_described {
             catalog::describe(plan.schema().as_arrow())

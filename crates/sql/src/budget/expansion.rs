@@ -1,19 +1,20 @@
-//! Bounds how far a query's expressions *expand* when the optimizer puts the expression of each column in its place.
+//! Estimates how far a query's expressions *expand* when the optimizer puts the expression of each column in its place.
 //!
 //! It does that to the conditions and sort keys that it pushes down towards the tables. A chain of `WITH` queries, each of
 //! which names a column of the one before twice, then doubles them at each step. Their size is counted in *parts*:
-//! columns, constants, operators and calls.
+//! columns, constants, operators and calls. The estimate errs on the high side, since that only leaves them where they are.
 
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{Column, Result, plan_err};
 use datafusion::logical_expr::{Expr, LogicalPlan, Operator};
 use foldhash::HashMap;
 
-/// The most parts that one expression may expand to, even if each of its columns stays one part.
+/// The most parts that one expression may expand to, counting each of its columns as one part.
 const EXPANDED_PARTS: usize = 100_000;
 /// The most levels that it may have with its columns written out.
 const EXPANDED_DEPTH: usize = 300;
-/// The most parts that all of a query's conditions may expand to, in all the branches of its unions.
+/// The most parts that all of a query's conditions may have. If they would have more only once they are pushed down, they
+/// stay where they are.
 const CONDITION_PARTS: usize = 200_000;
 /// Sort keys, and the arguments of a total such as `max`, are pushed down only to skip rows. If they would expand to more
 /// parts than this, they stay where they are.
@@ -70,7 +71,7 @@ fn expand(expr: &Expr, of_column: &dyn Fn(&Column) -> Expansion) -> Result<Expan
 #[derive(Default)]
 struct Below {
     columns: Columns,
-    /// The condition is copied so many times, once for each branch of a union.
+    /// The condition may be copied so many times: to each branch of a union, and to each side of a join.
     branches: usize,
 }
 
@@ -97,6 +98,8 @@ impl Pushed {
 /// This has what is known of a query from the operators that have been visited.
 #[derive(Default)]
 pub struct Survey {
+    /// The parts of all conditions where they are written, counting each of their columns as one part.
+    written_condition_parts: usize,
     conditions: Pushed,
     keys: Pushed,
     /// The parts of the largest column that a join links to another. The optimizer may copy a condition from one to the other.
@@ -157,7 +160,7 @@ impl Survey {
                 let known = all.columns.entry(outer_field.name().clone()).or_insert(own);
                 *known = Expansion { parts: own.parts.max(known.parts), depth: own.depth.max(known.depth), ..own };
             }
-            all.branches = if is_union { all.branches + below.branches } else { all.branches.max(below.branches) };
+            all.branches += below.branches;
         }
         all.branches = all.branches.max(1);
         Ok(all)
@@ -166,7 +169,7 @@ impl Survey {
     /// A subquery becomes a join, which links its output and the outer columns that it names.
     fn visit_subquery(&mut self, plan: &LogicalPlan, outer: &mut Below) -> Result<()> {
         let inner = self.visit(plan)?;
-        outer.branches = outer.branches.max(inner.branches);
+        outer.branches += inner.branches;
         for output in inner.columns.values() {
             self.note_linked(*output);
         }
@@ -178,7 +181,8 @@ impl Survey {
     }
 
     fn visit_expression(&mut self, expr: &Expr, operator: &LogicalPlan, below: &Below) -> Result<()> {
-        if expand(expr, &|_| ONE_PART)?.parts > EXPANDED_PARTS {
+        let written_parts = expand(expr, &|_| ONE_PART)?.parts;
+        if written_parts > EXPANDED_PARTS {
             return plan_err!("an expression of the query expands to more than {EXPANDED_PARTS} parts; simplify it");
         }
         let expanded = expand(expr, &|column| expansion_of(column, &below.columns))?;
@@ -195,7 +199,10 @@ impl Survey {
             self.note_linked(expansion_of(column, &below.columns));
         }
         match operator {
-            LogicalPlan::Filter(_) | LogicalPlan::Join(_) => self.conditions.add(expanded, below.branches),
+            LogicalPlan::Filter(_) | LogicalPlan::Join(_) => {
+                self.written_condition_parts += written_parts;
+                self.conditions.add(expanded, below.branches);
+            }
             LogicalPlan::Sort(_) => self.keys.add(expanded, below.branches),
             LogicalPlan::Aggregate(total) if total.group_expr.is_empty() => self.keys.add(expanded, below.branches),
             _ => {}
@@ -214,15 +221,20 @@ impl Survey {
         Ok(survey)
     }
 
-    /// Fails if the conditions would expand too far.
+    /// Fails if the conditions are too large even where they are written.
     pub fn check_condition_parts(&self) -> Result<()> {
-        if self.conditions.most_parts(self.linked_parts) > CONDITION_PARTS {
+        if self.written_condition_parts > CONDITION_PARTS {
             return plan_err!(
-                "the query's conditions expand to more than {CONDITION_PARTS} parts, once their columns are written out \
-                 wherever they apply; simplify them, or join with VALUES"
+                "the query's conditions have more than {CONDITION_PARTS} parts, once each WITH query is written out \
+                 where it is used; simplify them"
             );
         }
         Ok(())
+    }
+
+    /// Tells whether the conditions would expand too far to be pushed down.
+    pub fn has_large_conditions(&self) -> bool {
+        self.conditions.most_parts(self.linked_parts) > CONDITION_PARTS
     }
 
     /// Tells whether the sort keys, or the arguments of totals, would expand too far to be pushed down.

@@ -8,7 +8,7 @@
 //! - A query passes *checkpoints*, where it stops if it has been ended or is over the budget. There is one after each
 //!   operator (`operators`), before each function that makes text or lists (`expressions`), and at each row of a window
 //!   (`windows`). While it is planned, there is one at each rule, and wherever the type of a checked function is asked for.
-//!   A query that one rule would take too far is refused beforehand (`planning` and `expansion`).
+//!   A query that one rule would take too far is refused, or is planned without that rule (`planning` and `expansion`).
 //! - One step between two checkpoints works on one batch. If that would be too large, the query starts again with
 //!   fewer rows in a batch. If it could be too slow, as matching `patterns` can, it is cut into `slices`.
 //!   While a long step holds a thread, one of the `stand_ins` runs the other queries.
@@ -51,7 +51,7 @@ pub use self::planning::{batch_rows_for, bound_planning_cost};
 pub use self::process_limit::check_room_in_process;
 pub use self::sizes::{bytes_of_largest_row, texts};
 use self::spill::SpillSpace;
-pub use self::stand_ins::{run_step, stand_in_threads, with_stand_in};
+pub use self::stand_ins::{poll_with_stand_in, run_step, stand_in_threads};
 
 /// The rows in a batch, unless a query needs smaller ones.
 pub const BATCH_ROWS: usize = 8192;

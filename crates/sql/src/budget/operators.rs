@@ -25,7 +25,7 @@ use futures::StreamExt;
 use super::account::{check, check_row_bytes, check_row_bytes_within, check_sorted_row_bytes, is_time_slice_over};
 use super::pool::{note_end_of_input, run_operator};
 use super::sizes::{bytes_of_batch, bytes_of_largest, is_copied_whole, most_items};
-use super::stand_ins::with_stand_in;
+use super::stand_ins::poll_with_stand_in;
 
 type Plan = Arc<dyn ExecutionPlan>;
 
@@ -252,8 +252,14 @@ impl ExecutionPlan for WithCheckpoint {
             let mut current = match pieces.take() {
                 Some(unfinished) => unfinished,
                 None => {
-                    let mut poll_operator = || run_operator(&mut spills_early, || batches.poll_next_unpin(context));
-                    let next = if can_hold_thread { with_stand_in(poll_operator)? } else { poll_operator() };
+                    let mut poll_operator = |context: &mut Context<'_>| {
+                        run_operator(&mut spills_early, || batches.poll_next_unpin(context))
+                    };
+                    let next = if can_hold_thread {
+                        poll_with_stand_in(context, poll_operator)?
+                    } else {
+                        poll_operator(context)
+                    };
                     let Some(batch) = ready!(next).transpose()? else {
                         note_end_of_input();
                         consumer.check_end()?;

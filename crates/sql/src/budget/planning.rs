@@ -1,8 +1,8 @@
 //! Bounds, from the logical plan alone, what planning a query and evaluating its expressions will cost.
 
-use datafusion::common::config::OptimizerOptions;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{Result, plan_err};
+use datafusion::execution::{SessionState, SessionStateBuilder};
 use datafusion::logical_expr::utils::split_binary;
 use datafusion::logical_expr::{BinaryExpr, Distinct, Expr, GroupingSet, LogicalPlan, Operator};
 
@@ -20,6 +20,8 @@ const KEYS_OF_ALL_SORTS: usize = 2000;
 const PART_BYTES: usize = 16;
 /// Each key of a sort takes up to this much more. A window or an aggregate keeps copies of it as values of their own.
 const KEY_BYTES: usize = 256;
+/// These rules, one logical and two physical, push conditions down towards the tables.
+const PUSHING_RULES: [&str; 3] = ["push_down_filter", "FilterPushdown", "FilterPushdown(Post)"];
 
 /// Gives how many groups each row goes into. It is one, unless there is a `CUBE`, a `ROLLUP` or `GROUPING SETS`.
 fn grouping_sets(plan: &LogicalPlan) -> usize {
@@ -99,15 +101,31 @@ fn check_sorts_and_groups(plan: &LogicalPlan) -> Result<()> {
     Ok(())
 }
 
-/// Refuses a plan that the optimizer would make far larger or deeper, since nothing can stop it meanwhile. If only
-/// *dynamic filters* would grow so, it turns them off in `options`. Those are the conditions that an operator makes as it
-/// runs, such as the bound of `max` or of `ORDER BY ... LIMIT`.
-pub fn bound_planning_cost(plan: &LogicalPlan, options: &mut OptimizerOptions) -> Result<()> {
+/// Gives a session that evaluates each condition where it is written.
+fn without_pushing_rules(session: &SessionState) -> SessionState {
+    let logical = session.optimizers().iter().filter(|rule| !PUSHING_RULES.contains(&rule.name()));
+    let physical = session.physical_optimizers().iter().filter(|rule| !PUSHING_RULES.contains(&rule.name()));
+    SessionStateBuilder::new_from_existing(session.clone())
+        .with_optimizer_rules(logical.cloned().collect())
+        .with_physical_optimizer_rules(physical.cloned().collect())
+        .build()
+}
+
+/// Keeps the optimizer from making a plan far larger or deeper, since nothing can stop it meanwhile.
+///
+/// A plan that is too large already is refused. If only pushing its conditions down would make it so, `session` is changed
+/// to leave them where they are. The same goes for *dynamic filters*, the conditions that an operator makes as it runs,
+/// such as the bound of `max` or of `ORDER BY ... LIMIT`.
+pub fn bound_planning_cost(plan: &LogicalPlan, session: &mut SessionState) -> Result<()> {
     check_conditions(plan)?;
     check_sorts_and_groups(plan)?;
     let survey = Survey::of(plan)?;
     survey.check_condition_parts()?;
+    if survey.has_large_conditions() {
+        *session = without_pushing_rules(session);
+    }
     if survey.has_large_keys() {
+        let options = &mut session.config_mut().options_mut().optimizer;
         options.enable_aggregate_dynamic_filter_pushdown = false;
         options.enable_topk_dynamic_filter_pushdown = false;
     }

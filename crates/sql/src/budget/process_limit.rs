@@ -34,10 +34,6 @@ pub fn check_room_in_process(bytes: usize) -> Result<(), Error> {
     if has_room(bytes) {
         return Ok(());
     }
-    Err(over_process_limit())
-}
-
-pub fn over_process_limit() -> Error {
     let message = "the query needs more memory than the server's `ulimit -d` leaves; narrow it, or raise that";
-    Error::new(Reason::LimitReached, message)
+    Err(Error::new(Reason::LimitReached, message))
 }

@@ -15,7 +15,7 @@ use futures::stream::BoxStream;
 use weirgate_api::{Error, Reason, text};
 
 use super::fail;
-use super::stand_ins::with_stand_in;
+use super::stand_ins::StandIn;
 
 const READ_BYTES: usize = 128 << 10;
 /// Spilling stops when the disk has less than this left, so that the log and the tables can still be written.
@@ -101,8 +101,10 @@ impl Contents {
 
 impl Drop for Contents {
     fn drop(&mut self) {
-        // Freeing a large file's blocks can take seconds. If this fails, closing the file frees them.
-        _ = with_stand_in(|| self.file.set_len(0));
+        // Freeing a large file's blocks can take seconds. If no stand-in is free, closing the file frees them.
+        if let Ok(Some(stand_in)) = StandIn::reserve(None) {
+            _ = stand_in.run(|| self.file.set_len(0));
+        }
         self.space.used.fetch_sub(*self.bytes.get_mut(), Relaxed);
     }
 }

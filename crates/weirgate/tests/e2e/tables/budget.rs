@@ -75,19 +75,41 @@ fn a_query_that_is_too_large_to_plan_is_refused() {
 }
 
 #[test]
-fn a_condition_that_would_multiply_as_it_is_pushed_down_is_refused() {
+fn a_condition_that_would_multiply_as_it_is_pushed_down_stays_where_it_is() {
     let site = Site::embedded();
     let quadrupling = chain("value", "s + s + s + s");
-    let branches = ["SELECT value FROM range(2)"; 100].join(" UNION ALL ");
-    for sql in [
-        format!("SELECT * FROM ({quadrupling}) WHERE s > 0"),
-        format!("SELECT * FROM (SELECT 1 AS n UNION ALL ({quadrupling})) WHERE n > 0"),
-        format!("SELECT * FROM range(2) WHERE value > 0 AND value IN ({quadrupling})"),
-        format!("SELECT * FROM ({quadrupling}) q WHERE EXISTS (SELECT 1 FROM range(2) WHERE value = q.s)"),
-        format!("SELECT * FROM ({branches}) WHERE value IN (0{})", ", 1".repeat(10_000)),
+    let in_subquery = "SELECT 1 FROM range(2) WHERE value = q.s";
+    for (from, count) in [
+        (format!("({quadrupling}) WHERE s > 0"), 8191),
+        (format!("(SELECT 1 AS n UNION ALL ({quadrupling})) WHERE n > 0"), 8192),
+        (format!("range(2) WHERE value < 1 AND value IN ({quadrupling})"), 1),
+        (format!("({quadrupling}) q WHERE EXISTS ({in_subquery})"), 1),
+        (format!("range(2) JOIN ({quadrupling}) ON value = s"), 1),
     ] {
-        site.sql(&sql, "").exits(2, "simplify");
+        assert_eq!(site.rows(&format!("SELECT count(*) FROM {from}")), json!([[count]]), "{from}");
     }
+}
+
+#[test]
+fn a_long_list_is_not_copied_to_each_of_many_branches_or_joins() {
+    let site = Site::embedded();
+    let evens = Vec::from_iter((0..10_000).map(|half| (2 * half).to_string())).join(",");
+    let branches = ["SELECT value FROM range(4)"; 50].join(" UNION ALL ");
+    let joins = String::from_iter((0..30).map(|at| format!(" JOIN range(4) b{at} ON a.value = b{at}.value")));
+    for (from, count) in [(format!("({branches}) a"), 100), (format!("range(4) a{joins}"), 2)] {
+        let sql = format!("SELECT count(*) FROM {from} WHERE a.value IN ({evens})");
+        assert_eq!(site.rows(&sql), json!([[count]]));
+        let plans = site.rows(&format!("EXPLAIN {sql}")).to_string();
+        assert_eq!(plans.matches("FilterExec").count(), 1, "{from}");
+    }
+}
+
+#[test]
+fn the_conditions_of_a_with_query_count_each_time_that_it_is_used() {
+    let site = Site::embedded();
+    let listed = format!("SELECT value FROM range(2) WHERE value IN (0{})", ", 1".repeat(10_000));
+    let uses = ["SELECT * FROM listed"; 21].join(" UNION ALL ");
+    site.sql(&format!("WITH listed AS ({listed}) {uses}"), "").exits(2, "conditions have more than 200000 parts");
 }
 
 #[test]
@@ -100,13 +122,15 @@ fn the_bound_of_a_maximum_or_of_top_rows_is_not_pushed_through_columns_that_woul
 }
 
 #[test]
-fn a_large_column_does_not_count_against_the_conditions_on_other_columns() {
+fn a_large_column_may_stand_beside_many_conditions_on_other_columns() {
     let site = Site::embedded();
     let cases = String::from_iter((0..250).map(|number| format!(" WHEN {number} THEN 'c{number}'")));
     let labelled = format!("SELECT value, value % 7 AS day, CASE value{cases} END AS label FROM range(100)");
     let pairs = Vec::from_iter((0..200).map(|number| format!("({number}, 1)"))).join(", ");
-    let sql = format!("SELECT value FROM ({labelled}) WHERE label = 'c8' AND (value, day) IN ({pairs})");
-    assert_eq!(site.rows(&sql), json!([[8]]));
+    for choice in ["WHERE label = 'c8' AND", "JOIN (VALUES ('c8')) v(wanted) ON label = wanted WHERE"] {
+        let sql = format!("SELECT value FROM ({labelled}) {choice} (value, day) IN ({pairs})");
+        assert_eq!(site.rows(&sql), json!([[8]]));
+    }
 }
 
 #[test]
@@ -196,16 +220,36 @@ fn stacks_and_compiled_patterns_count_against_a_limit_on_the_process() {
     }
 }
 
-#[test]
-fn the_stacks_of_threads_take_little_of_a_limit_on_the_process() {
+/// The engine has so many workers on one core. An eighth of 2 GiB holds the stacks of so many stand-ins, in a debug build
+/// and in a release build.
+const WORKERS: usize = 3;
+const STAND_INS: usize = if cfg!(debug_assertions) { 8 } else { 42 };
+
+/// Starts a server on one core, with a `ulimit -d` of 2 GiB.
+fn site_on_one_core() -> Site {
     let mut site = Site::without_server();
-    // On one core, a thread that is woken must wait for the one that woke it, so each short step starts another.
     let script = format!(r#"ulimit -d 2097152 && exec taskset --cpu-list {} "$@""#, sched_getcpu());
     site.start_server_under(&["sh", "-c", &script, "-"]);
+    site
+}
+
+#[test]
+fn the_stacks_of_threads_take_little_of_a_limit_on_the_process() {
+    // On one core, a thread that is woken must wait for the one that woke it, so each short step starts another.
+    let site = site_on_one_core();
     let short_steps = "SELECT count(*) FROM range(1000) a JOIN range(9000) b ON a.value < b.value";
     assert_eq!(site.rows(short_steps), json!([[8_499_500]]));
     let threads = sql_threads_ticks(&site).len();
-    assert!(threads <= 11, "{threads} threads");
+    assert!(threads <= WORKERS + STAND_INS, "{threads} threads");
+}
+
+#[test]
+fn more_heavy_queries_than_a_limit_on_the_process_has_threads_for_take_turns() {
+    let site = site_on_one_core();
+    let long_step = "SELECT count(*) FROM range(300) a JOIN range(9000) b ON a.value + b.value < 0";
+    for query in [(); 16].map(|()| Process::start(site.command("sql --format csv").arg(long_step))) {
+        assert_eq!(query.wait().ok().stdout.lines().last(), Some("0"));
+    }
 }
 
 #[test]
