@@ -85,6 +85,9 @@ impl Engine {
             .worker_threads(base.config().target_partitions() + SPARE_THREADS)
             .max_blocking_threads(budget::stand_in_threads())
             .thread_keep_alive(STAND_IN_IDLE_TIME)
+            // New queries come through the global queue, and a burst of another query's tasks overflows into it. Tokio's
+            // own interval suits polls of microseconds, and would leave them there for seconds.
+            .global_queue_interval(1)
             .thread_name("sql")
             .thread_stack_size(STACK_BYTES)
             .on_thread_start(|| _ = rustix::process::setpriority_process(None, NICENESS))

@@ -19,6 +19,7 @@ use weirgate_api::{Error, Reason, text};
 
 use super::allocator::{NOTABLE_BLOCK_BYTES, take_largest_block, take_net_bytes};
 use super::process_limit::check_room_in_process;
+use super::task_slots::TaskSlots;
 use super::{BATCH_ROWS, Budget, LONG_STEP_BYTES};
 use crate::errors::external;
 
@@ -53,6 +54,7 @@ pub struct Account {
     has_sent_rows: AtomicBool,
     failure: OnceLock<Error>,
     ended: CancellationToken,
+    task_slots: TaskSlots,
 }
 
 impl Account {
@@ -68,6 +70,7 @@ impl Account {
             has_sent_rows: AtomicBool::new(false),
             failure: OnceLock::new(),
             ended: CancellationToken::new(),
+            task_slots: TaskSlots::new(),
         });
         let mut accounts = budget.accounts.lock();
         accounts.retain(|account| account.strong_count() > 0);
@@ -347,7 +350,7 @@ pub fn is_time_slice_over() -> bool {
     CURRENT.with_borrow(|current| current.as_ref().is_some_and(|(_, since)| since.elapsed() > TIME_SLICE))
 }
 
-/// Passes the current account on to each task that DataFusion spawns.
+/// Passes the current account on to each task that DataFusion spawns, and has the task share its query's slots.
 struct Tracer;
 
 type Output = Box<dyn Any + Send>;
@@ -355,7 +358,7 @@ type Output = Box<dyn Any + Send>;
 impl JoinSetTracer for Tracer {
     fn trace_future(&self, future: BoxFuture<'static, Output>) -> BoxFuture<'static, Output> {
         match current() {
-            Some(account) => Box::pin(account.meter(future)),
+            Some(account) => Box::pin(account.meter(account.task_slots.admit(future))),
             None => future,
         }
     }

@@ -12,6 +12,7 @@
 //! - One step between two checkpoints works on one batch. If that would be too large, the query starts again with
 //!   fewer rows in a batch. If it could be too slow, as matching `patterns` can, it is cut into `slices`.
 //!   While a long step holds a thread, one of the `stand_ins` runs the other queries.
+//! - A query with many tasks runs only a few at a time, in `task_slots`.
 
 mod account;
 mod allocator;
@@ -29,11 +30,13 @@ mod sizes;
 mod slices;
 mod spill;
 mod stand_ins;
+mod task_slots;
 mod windows;
 
+use std::num::NonZero;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicIsize, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, LazyLock, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -68,6 +71,8 @@ const LEAST_STEP_BYTES: usize = 8 << 20;
 const LONG_STEP_BYTES: usize = 16 << 20;
 /// Freed memory is returned whenever the queries' use has risen or fallen by this much. One that is steady reuses its own.
 const RETURN_EVERY_BYTES: usize = 32 << 20;
+
+static CORES: LazyLock<usize> = LazyLock::new(|| std::thread::available_parallelism().map_or(1, NonZero::get));
 
 /// What all the queries of one node may take together.
 pub struct Budget {

@@ -1,7 +1,6 @@
 //! Lets a step hold its thread for long, while another thread *stands in* and runs that thread's other tasks.
 
 use std::cell::Cell;
-use std::num::NonZero;
 use std::sync::LazyLock;
 use std::task::{Context, Poll, Waker};
 
@@ -10,9 +9,9 @@ use parking_lot::Mutex;
 use tokio::task::block_in_place;
 use weirgate_api::{Error, Reason};
 
-use super::LONG_STEP_BYTES;
 use super::account::fail;
 use super::process_limit::{check_room_in_process, limit_bytes};
+use super::{CORES, LONG_STEP_BYTES};
 use crate::engine::STACK_BYTES;
 
 const MOST_THREADS: usize = 64;
@@ -38,8 +37,7 @@ thread_local! {
 
 /// Gives how many stand-ins there may be, if `ulimit -d` makes them fewer than usual.
 fn threads_within_limit() -> Option<usize> {
-    let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
-    let threads = (limit_bytes()? / SHARE_OF_LIMIT / STACK_BYTES).max(LEAST_THREADS_A_CORE * cores);
+    let threads = (limit_bytes()? / SHARE_OF_LIMIT / STACK_BYTES).max(LEAST_THREADS_A_CORE * *CORES);
     (threads < MOST_THREADS).then_some(threads)
 }
 

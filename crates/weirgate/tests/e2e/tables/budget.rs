@@ -423,6 +423,23 @@ fn heavy_queries_stall_nothing_and_stop_with_their_callers() {
 }
 
 #[test]
+fn wide_unions_hold_up_no_other_query() {
+    let site = Site::embedded();
+    let wide = ["SELECT value FROM range(1000000000000)"; 20].join(" UNION ALL ");
+    let wider = ["SELECT value FROM wide"; 10].join(" UNION ALL ");
+    let sql = format!("WITH wide AS ({wide}) SELECT sum(value % 7) FROM ({wider})");
+    let idle = sql_ticks(&site);
+    let heavy = [(); 8].map(|()| Process::start(site.command("sql").arg(&sql)));
+    wait_until("them to run", || sql_ticks(&site) > idle + 500);
+    // Behind all their tasks, this would take half a minute.
+    let small = site.sql("SELECT count(DISTINCT value % 3) AS n FROM range(9)", "--timeout 15s --format json").ok();
+    assert_eq!(small.json_lines(), [json!({"n": 3})]);
+    for mut query in heavy {
+        assert!(!query.has_ended(), "{}", query.stderr());
+    }
+}
+
+#[test]
 fn callers_that_do_not_read_hold_up_no_other_query() {
     let site = Site::embedded();
     let deaf = [(); 24].map(|()| {
