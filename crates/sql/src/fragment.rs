@@ -10,6 +10,7 @@ use datafusion::arrow::ipc::writer::StreamWriter;
 use datafusion::common::DataFusionError;
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
 use datafusion::execution::TaskContext;
+use datafusion::execution::context::SessionConfig;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_planner::DefaultPhysicalPlanner;
 use datafusion_proto::bytes::{physical_plan_from_bytes, physical_plan_to_bytes};
@@ -19,7 +20,7 @@ use prost::Message;
 use weirgate_api::Error;
 use weirgate_table::{RangeFilter, Snapshot, unexpected};
 
-use crate::budget::{Budget, unmetered};
+use crate::budget::{self, Budget, unmetered};
 use crate::engine::Engine;
 use crate::errors::external;
 use crate::running::{self, Attempt, Output};
@@ -56,15 +57,21 @@ pub struct Fragment {
     /// The most rows in a batch.
     #[prost(uint64, optional, tag = "4")]
     batch_rows: Option<u64>,
+    /// The bound of a sort or a total would grow too far if it were pushed down to the scan.
+    #[prost(bool, tag = "5")]
+    keeps_key_bounds_in_place: bool,
 }
 
 impl Fragment {
     pub fn new(plan: Plan, Selection { range_filters, only_shown }: Selection) -> Result<Self, DataFusionError> {
-        Ok(Self { plan: physical_plan_to_bytes(plan)?, range_filters, only_shown, batch_rows: None })
+        Ok(Self { plan: physical_plan_to_bytes(plan)?, range_filters, only_shown, ..Self::default() })
     }
 
-    pub fn write(&self, batch_rows: usize) -> Bytes {
-        Self { batch_rows: Some(batch_rows as u64), ..self.clone() }.encode_to_vec().into()
+    /// Encodes it, with the settings of the router's query that the other node must follow.
+    pub fn write(&self, config: &SessionConfig) -> Bytes {
+        let batch_rows = Some(config.batch_size() as u64);
+        let keeps_key_bounds_in_place = budget::are_key_bounds_kept_in_place(config);
+        Self { batch_rows, keeps_key_bounds_in_place, ..self.clone() }.encode_to_vec().into()
     }
 
     pub fn plan(&self, functions: &TaskContext) -> Result<Plan, DataFusionError> {
@@ -128,6 +135,9 @@ impl Attempt<Bytes> for Run {
         account.limit_batch_rows(fragment.batch_rows.map_or(usize::MAX, |rows| rows as usize));
         let mut session = engine.session(&Inputs::default(), &[], &account)?;
         running::set_batch_rows(&mut session, &account);
+        if fragment.keeps_key_bounds_in_place {
+            budget::keep_key_bounds_in_place(&mut session);
+        }
 
         let plan = fragment.plan(&session.task_ctx())?;
         let leaf = std::iter::successors(Some(&plan), |step| step.children().first().copied()).last().unwrap_or(&plan);

@@ -181,7 +181,7 @@ impl ExecutionPlan for GatherExec {
     }
 
     fn execute(&self, partition: usize, task: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
-        let fragment = self.encoded.write(task.session_config().batch_size());
+        let fragment = self.encoded.write(task.session_config());
         let mut pieces = futures::stream::iter(self.shares.get(partition).map(|share| share.run(fragment))).flatten();
         // A piece was allocated by another task, so it must not count as freed by this query. Its copy counts.
         let pieces = futures::stream::poll_fn(move |context| unmetered(|| pieces.poll_next_unpin(context)));

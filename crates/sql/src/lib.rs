@@ -105,7 +105,7 @@ fn is_in_catalog(name: &TableReference) -> bool {
     name.schema().is_some_and(|schema| schema.eq_ignore_ascii_case(catalog::INFORMATION_SCHEMA))
 }
 
-/// Runs a part of planning. That never waits, so a long query's thread gets a stand-in.
+/// Runs a part of planning. Planning never yields its thread, so a long query first waits for a stand-in.
 async fn planning<T>(
     is_long: bool,
     work: impl Future<Output = Result<T, DataFusionError>>,

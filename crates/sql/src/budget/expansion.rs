@@ -2,7 +2,7 @@
 //!
 //! It does that to the conditions and sort keys that it pushes down towards the tables. A chain of `WITH` queries, each of
 //! which names a column of the one before twice, then doubles them at each step. Their size is counted in *parts*:
-//! columns, constants, operators and calls. The estimate errs on the high side, since that only leaves them where they are.
+//! columns, constants, operators and calls. The estimate errs on the high side, which costs a query only its pushdown.
 
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{Column, Result, plan_err};

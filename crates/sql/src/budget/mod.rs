@@ -50,7 +50,7 @@ pub use self::expressions::{add_checkpoints, checkpoint_arguments};
 pub use self::functions::{bound_functions, bound_planned_function};
 pub use self::operators::{pass_checkpoint, with_checkpoints};
 pub use self::patterns::bound_operator;
-pub use self::planning::{batch_rows_for, bound_planning_cost};
+pub use self::planning::{are_key_bounds_kept_in_place, batch_rows_for, bound_planning_cost, keep_key_bounds_in_place};
 pub use self::process_limit::check_room_in_process;
 pub use self::sizes::{bytes_of_largest_row, texts};
 use self::spill::SpillSpace;

@@ -2,6 +2,7 @@
 
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{Result, plan_err};
+use datafusion::execution::context::SessionConfig;
 use datafusion::execution::{SessionState, SessionStateBuilder};
 use datafusion::logical_expr::utils::split_binary;
 use datafusion::logical_expr::{BinaryExpr, Distinct, Expr, GroupingSet, LogicalPlan, Operator};
@@ -20,8 +21,8 @@ const KEYS_OF_ALL_SORTS: usize = 2000;
 const PART_BYTES: usize = 16;
 /// Each key of a sort takes up to this much more. A window or an aggregate keeps copies of it as values of their own.
 const KEY_BYTES: usize = 256;
-/// These rules, one logical and two physical, push conditions down towards the tables.
-const PUSHING_RULES: [&str; 3] = ["push_down_filter", "FilterPushdown", "FilterPushdown(Post)"];
+/// These rules push conditions down towards the tables. The last sends them to other nodes, which push them down there.
+const PUSHING_RULES: [&str; 4] = ["push_down_filter", "FilterPushdown", "FilterPushdown(Post)", "Shipping"];
 
 /// Gives how many groups each row goes into. It is one, unless there is a `CUBE`, a `ROLLUP` or `GROUPING SETS`.
 fn grouping_sets(plan: &LogicalPlan) -> usize {
@@ -101,7 +102,7 @@ fn check_sorts_and_groups(plan: &LogicalPlan) -> Result<()> {
     Ok(())
 }
 
-/// Gives a session that evaluates each condition where it is written.
+/// Gives a session that pushes no condition down.
 fn without_pushing_rules(session: &SessionState) -> SessionState {
     let logical = session.optimizers().iter().filter(|rule| !PUSHING_RULES.contains(&rule.name()));
     let physical = session.physical_optimizers().iter().filter(|rule| !PUSHING_RULES.contains(&rule.name()));
@@ -125,11 +126,21 @@ pub fn bound_planning_cost(plan: &LogicalPlan, session: &mut SessionState) -> Re
         *session = without_pushing_rules(session);
     }
     if survey.has_large_keys() {
-        let options = &mut session.config_mut().options_mut().optimizer;
-        options.enable_aggregate_dynamic_filter_pushdown = false;
-        options.enable_topk_dynamic_filter_pushdown = false;
+        keep_key_bounds_in_place(session);
     }
     Ok(())
+}
+
+/// Stops `session` from pushing down the bounds that `max`, `min` and `ORDER BY ... LIMIT` find as they run.
+pub fn keep_key_bounds_in_place(session: &mut SessionState) {
+    let options = &mut session.config_mut().options_mut().optimizer;
+    options.enable_aggregate_dynamic_filter_pushdown = false;
+    options.enable_topk_dynamic_filter_pushdown = false;
+}
+
+/// Tells whether [`keep_key_bounds_in_place`] was called on the session that has this configuration.
+pub fn are_key_bounds_kept_in_place(config: &SessionConfig) -> bool {
+    !config.options().optimizer.enable_topk_dynamic_filter_pushdown
 }
 
 /// Gives the most rows that a batch of this optimized plan may have, and the most bytes that the expressions of one of

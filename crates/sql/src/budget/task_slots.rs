@@ -34,7 +34,7 @@ async fn go_to_back_of_queue() {
 async fn run_in_slots<F: Future + Unpin>(slots: &Semaphore, mut task: F) -> F::Output {
     loop {
         let slot = slots.acquire().await;
-        // The query's tasks that are queued ahead of it then find the slot taken, and leave the queue.
+        // While this task waits there with its slot, the query's other queued tasks find none free, and leave the queue.
         go_to_back_of_queue().await;
         if let Poll::Ready(output) = futures::poll!(&mut task) {
             return output;
@@ -50,8 +50,8 @@ impl TaskSlots {
         Self { free_passes: free_passes.into(), slots: Semaphore::new(*CORES).into() }
     }
 
-    /// Wraps a task that is about to be spawned. The result must be all that its Tokio task does, since a slot that is
-    /// handed to it is kept until it is polled.
+    /// Wraps a task that is about to be spawned. Spawn the wrapper by itself: once it is handed a slot, it keeps that
+    /// until it is polled.
     pub fn admit<F: Future + Unpin>(&self, task: F) -> impl Future<Output = F::Output> + use<F> {
         let free_pass = self.free_passes.clone().try_acquire_owned();
         let slots = self.slots.clone();

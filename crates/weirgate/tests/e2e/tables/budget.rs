@@ -247,6 +247,7 @@ fn the_stacks_of_threads_take_little_of_a_limit_on_the_process() {
 fn more_heavy_queries_than_a_limit_on_the_process_has_threads_for_take_turns() {
     let site = site_on_one_core();
     let long_step = "SELECT count(*) FROM range(300) a JOIN range(9000) b ON a.value + b.value < 0";
+    // A release build has more stand-ins than queries may run at once, so only a debug build's queries wait.
     for query in [(); 16].map(|()| Process::start(site.command("sql --format csv").arg(long_step))) {
         assert_eq!(query.wait().ok().stdout.lines().last(), Some("0"));
     }
@@ -431,9 +432,12 @@ fn wide_unions_hold_up_no_other_query() {
     let idle = sql_ticks(&site);
     let heavy = [(); 8].map(|()| Process::start(site.command("sql").arg(&sql)));
     wait_until("them to run", || sql_ticks(&site) > idle + 500);
-    // Behind all their tasks, this would take half a minute.
-    let small = site.sql("SELECT count(DISTINCT value % 3) AS n FROM range(9)", "--timeout 15s --format json").ok();
-    assert_eq!(small.json_lines(), [json!({"n": 3})]);
+    // The wait is counted in their processor time, which other tests' load does not lengthen. One turn for each of their
+    // 3,200 tasks would be 3,200 ticks.
+    let before = sql_ticks(&site);
+    assert_eq!(site.rows("SELECT count(DISTINCT value % 3) FROM range(9)"), json!([[3]]));
+    let waited = sql_ticks(&site).saturating_sub(before);
+    assert!(waited < 1500, "{waited} ticks");
     for mut query in heavy {
         assert!(!query.has_ended(), "{}", query.stderr());
     }

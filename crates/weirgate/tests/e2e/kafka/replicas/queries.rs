@@ -65,6 +65,25 @@ fn fill(site: &Site, rows: u64) {
 
 #[test]
 #[ignore = "needs Kafka"]
+fn a_replica_pushes_no_condition_through_columns_that_would_multiply_it() {
+    let cluster = Cluster::wired(3, None);
+    let site = &cluster.site;
+    fill(site, 6000);
+    site.run("table seal t").ok();
+    let steps = String::from_iter((1..15).map(|at| format!(", t{at} AS (SELECT s + s + s + s AS s FROM t{})", at - 1)));
+    let greatest = 5999 * 4_i64.pow(14);
+    for last in [
+        format!("SELECT s FROM t14 WHERE s >= {greatest}"),
+        "SELECT max(s) FROM t14".into(),
+        "SELECT s FROM t14 ORDER BY s DESC LIMIT 1".into(),
+    ] {
+        let sql = format!("WITH t0 AS (SELECT n AS s FROM t){steps} {last}");
+        assert_eq!(site.rows(&sql), json!([[greatest]]), "{last}");
+    }
+}
+
+#[test]
+#[ignore = "needs Kafka"]
 fn a_query_across_nodes_gives_what_one_node_does() {
     let (cluster, alone) = (Cluster::wired(3, None), Site::embedded());
     for site in [&cluster.site, &alone] {
