@@ -178,7 +178,7 @@ impl Run {
         if self.parsed.is_described {
             catalog::describe(plan.schema().as_arrow())
         } else {
-            budget::add_checkpoints(plan)
+            budget::add_checkpoints(exact::guard_conditions(plan)?)
         }
     }
 }

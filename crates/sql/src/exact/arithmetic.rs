@@ -32,11 +32,12 @@ const APPROXIMATE: [&str; 25] = [
     "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "cos", "cosh", "cot", "degrees", "exp", "ln",
     "log", "log10", "log2", "power", "radians", "sin", "sinh", "sqrt", "tan", "tanh", "signum",
 ];
+pub const CHECKED_DIVIDE: &str = "checked_divide";
 const OPERATORS: [(Operator, &str); 6] = [
     (Operator::Plus, "checked_add"),
     (Operator::Minus, "checked_subtract"),
     (Operator::Multiply, "checked_multiply"),
-    (Operator::Divide, "checked_divide"),
+    (Operator::Divide, CHECKED_DIVIDE),
     (Operator::BitwiseShiftLeft, "checked_shift_left"),
     (Operator::BitwiseShiftRight, "checked_shift_right"),
 ];

@@ -10,7 +10,7 @@
 //!
 //! Apart from that, `orders` refuses an `ORDER BY` that would have no effect, `intervals` refuses what would misjudge
 //! their lengths, `frames` keeps rounding errors out of moving windows, `optimizer` holds back the rules that would change
-//! an answer, and `statistics` keeps scans from skipping NaN.
+//! an answer, `short_circuit` lets one condition guard another, and `statistics` keeps scans from skipping NaN.
 
 mod arithmetic;
 mod casts;
@@ -23,6 +23,7 @@ mod orders;
 mod percentiles;
 mod ranges;
 mod rounding;
+mod short_circuit;
 mod statistics;
 mod sums;
 mod times;
@@ -42,6 +43,7 @@ use self::arithmetic::Calculation;
 pub use self::casts::Types;
 pub use self::frames::{covers_whole_partition, sliding_accumulator};
 pub use self::optimizer::rules as optimizer_rules;
+pub use self::short_circuit::guard_conditions;
 pub use self::statistics::SkippingByDoubles;
 pub use self::times::{check_in_calendar, extend_date_trunc, has_time_of_day};
 use crate::budget::{bound_operator, bound_planned_function, check_running, checkpoint_arguments};

@@ -8,17 +8,19 @@ use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{Distinct, Expr, LogicalPlan, Subquery};
 use datafusion::optimizer::{ApplyOrder, Optimizer, OptimizerConfig, OptimizerRule};
 
+use super::short_circuit::is_filter_to_guard;
 use crate::budget::{Survey, check_running};
 
 type Rule = Arc<dyn OptimizerRule + Send + Sync>;
 type Test = fn(&LogicalPlan) -> bool;
 
 /// The name of each such rule, and a test for the plans that it gets wrong or makes too large.
-const EXCEPTIONS: [(&str, Test); 4] = [
+const EXCEPTIONS: [(&str, Test); 5] = [
     ("push_down_filter", filters_a_total_by_no_column),
     ("extract_equijoin_predicate", matches_null_keys),
     ("eliminate_cross_join", has_inner_join_on_null_keys),
     ("push_down_limit", limits_by_large_keys),
+    ("common_sub_expression_eliminate", has_filter_to_guard),
 ];
 /// These rules drop keys, groups or joins by which columns determine which others. DataFusion gets that wrong for a group of
 /// joined groups, so they are given plans that do not say it.
@@ -56,6 +58,11 @@ fn has_inner_join_on_null_keys(plan: &LogicalPlan) -> bool {
 fn limits_by_large_keys(plan: &LogicalPlan) -> bool {
     matches!(plan, LogicalPlan::Limit(_) | LogicalPlan::Sort(_))
         && Survey::of(plan).map_or(true, |survey| survey.has_large_keys())
+}
+
+/// The rule would work out a division that a filter repeats for all rows, before the filter's guard. It takes a whole plan.
+fn has_filter_to_guard(plan: &LogicalPlan) -> bool {
+    any_operator(plan, is_filter_to_guard)
 }
 
 fn any_operator(plan: &LogicalPlan, test: Test) -> bool {

@@ -38,12 +38,13 @@ const COPIED_BYTES: usize = 1 << 20;
 const COPIES_FOR_A_LIST: usize = 6;
 
 pub fn check_text(sql: &str) -> Result<()> {
-    if sql.len() > SQL_BYTES || sql.matches('[').count() > BRACKETS {
-        let limit = text::size(SQL_BYTES as u64);
-        return Err(Error::new(
-            Reason::TooLarge,
-            format!("a query may have {limit}, and {BRACKETS} of `[`; shorten it"),
-        ));
+    if sql.len() > SQL_BYTES {
+        let (size, limit) = (text::count(sql.len() as u64, "byte"), text::size(SQL_BYTES as u64));
+        let advice = "shorten it, or put a long list of values in a table and join with that";
+        return Err(Error::new(Reason::TooLarge, format!("the query has {size}, and may have {limit}; {advice}")));
+    }
+    if sql.matches('[').count() > BRACKETS {
+        return Err(Error::new(Reason::TooLarge, format!("the query has more than {BRACKETS} of `[`; shorten it")));
     }
     if depth_of_position(sql) > POSITION_DEPTH {
         return Err(Error::invalid(format!("the query has position more than {POSITION_DEPTH} deep; use strpos")));
