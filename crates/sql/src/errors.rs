@@ -65,6 +65,7 @@ const REWORDINGS: &[(&str, &str)] = &[
         r"Cannot cast string ('.*') to value of U?Int\d+ type",
         "$1 is text that is no integer; TRY_CAST(text AS DOUBLE) takes fractions, and gives null for what is no number",
     ),
+    (r"single expression required", "a subquery must begin with SELECT; write IN (SELECT * FROM (VALUES (1), (2)))"),
     (r"COUNT DISTINCT with multiple", "to count pairs, write count(DISTINCT (a, b))"),
     (r"common type to coerce (.*?) and .* in I?LIKE", "LIKE takes text, not $1; cast it, as in x::TEXT"),
     (r"Cannot automatically convert Struct", "a struct is not text; for one of its fields, write column.field"),

@@ -226,7 +226,7 @@ impl Survey {
         if self.written_condition_parts > CONDITION_PARTS {
             return plan_err!(
                 "the query's conditions have more than {CONDITION_PARTS} parts, once each WITH query is written out \
-                 where it is used; write a long list as IN (VALUES (1), (2), ...), or use its WITH query less often"
+                 where it is used; write a long list as IN (SELECT * FROM (VALUES (1), (2), ...))"
             );
         }
         Ok(())

@@ -110,6 +110,10 @@ fn the_conditions_of_a_with_query_count_each_time_that_it_is_used() {
     let listed = format!("SELECT value FROM range(2) WHERE value IN (0{})", ", 1".repeat(10_000));
     let uses = ["SELECT * FROM listed"; 21].join(" UNION ALL ");
     site.sql(&format!("WITH listed AS ({listed}) {uses}"), "").exits(2, "conditions have more than 200000 parts");
+    // The error advises this form.
+    let listed =
+        format!("SELECT value FROM range(2) WHERE value IN (SELECT * FROM (VALUES (0){}))", ",(1)".repeat(10_000));
+    assert_eq!(site.rows(&format!("WITH listed AS ({listed}) SELECT count(*) FROM ({uses})")), json!([[42]]));
 }
 
 #[test]
