@@ -179,6 +179,9 @@ def test_a_seek_while_the_cursor_could_not_be_set_is_not_taken_for_expiry(driver
     with StandIn(server) as node:
         reader = subscribe_with_ttl(driver, server, ttl_ms=1500, servers=node.url)
         finish_two_and_hold_the_third(reader, server)
+        # A later set shows that the reader has had the answer, without which it cannot see a seek back.
+        sets = node.calls[SET]
+        wait_until(lambda: node.calls[SET] > sets, "the cursor is renewed")
         node.fail(SET, "UNAVAILABLE")
         wait_until(lambda: server.cursor() == -1, "the cursor expires")
         seek(server, "start")
