@@ -33,10 +33,9 @@ mod stand_ins;
 mod task_slots;
 mod windows;
 
-use std::num::NonZero;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicIsize, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, LazyLock, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -71,8 +70,6 @@ const LEAST_STEP_BYTES: usize = 8 << 20;
 const LONG_STEP_BYTES: usize = 16 << 20;
 /// Freed memory is returned whenever the queries' use has risen or fallen by this much. One that is steady reuses its own.
 const RETURN_EVERY_BYTES: usize = 32 << 20;
-
-static CORES: LazyLock<usize> = LazyLock::new(|| std::thread::available_parallelism().map_or(1, NonZero::get));
 
 /// What all the queries of one node may take together.
 pub struct Budget {

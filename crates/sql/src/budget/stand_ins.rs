@@ -5,13 +5,14 @@ use std::sync::LazyLock;
 use std::task::{Context, Poll, Waker};
 
 use datafusion::common::Result;
+use datafusion::common::utils::get_available_parallelism;
 use parking_lot::Mutex;
 use tokio::task::block_in_place;
 use weirgate_api::{Error, Reason};
 
+use super::LONG_STEP_BYTES;
 use super::account::fail;
 use super::process_limit::{check_room_in_process, limit_bytes};
-use super::{CORES, LONG_STEP_BYTES};
 use crate::engine::STACK_BYTES;
 
 const MOST_THREADS: usize = 64;
@@ -37,7 +38,8 @@ thread_local! {
 
 /// Gives how many stand-ins there may be, if `ulimit -d` makes them fewer than usual.
 fn threads_within_limit() -> Option<usize> {
-    let threads = (limit_bytes()? / SHARE_OF_LIMIT / STACK_BYTES).max(LEAST_THREADS_A_CORE * *CORES);
+    let least = LEAST_THREADS_A_CORE * get_available_parallelism();
+    let threads = (limit_bytes()? / SHARE_OF_LIMIT / STACK_BYTES).max(least);
     (threads < MOST_THREADS).then_some(threads)
 }
 

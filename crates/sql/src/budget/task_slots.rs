@@ -7,9 +7,8 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::Poll;
 
+use datafusion::common::utils::get_available_parallelism;
 use tokio::sync::Semaphore;
-
-use super::CORES;
 
 /// So many of a query's tasks need no slot, for each core. That is enough for a join or a group.
 const FREE_TASKS_A_CORE: usize = 4;
@@ -46,8 +45,9 @@ async fn run_in_slots<F: Future + Unpin>(slots: &Semaphore, mut task: F) -> F::O
 
 impl TaskSlots {
     pub fn new() -> Self {
-        let free_passes = Semaphore::new(FREE_TASKS_A_CORE * *CORES);
-        Self { free_passes: free_passes.into(), slots: Semaphore::new(*CORES).into() }
+        let cores = get_available_parallelism();
+        let free_passes = Semaphore::new(FREE_TASKS_A_CORE * cores);
+        Self { free_passes: free_passes.into(), slots: Semaphore::new(cores).into() }
     }
 
     /// Wraps a task that is about to be spawned. Spawn the wrapper by itself: once it is handed a slot, it keeps that
@@ -69,7 +69,7 @@ impl TaskSlots {
 async fn another_query_waits_for_only_a_few_of_many_tasks_and_all_of_those_end() {
     use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-    let few = (FREE_TASKS_A_CORE + 1) * *CORES;
+    let few = (FREE_TASKS_A_CORE + 1) * get_available_parallelism();
     let many = 100 * few;
     let slots = TaskSlots::new();
     let steps = Arc::new(AtomicUsize::new(0));

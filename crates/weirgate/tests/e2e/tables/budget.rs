@@ -36,10 +36,9 @@ fn wait_until_no_query_runs(site: &Site) {
     });
 }
 
-/// Gives `WITH` queries, each of which makes `step` of the column `s` of the one before, and then reads the last.
+/// Gives a query that reads the last of a [`with_chain`] over 8,192 rows.
 fn chain(first: &str, step: &str) -> String {
-    let steps = String::from_iter((1..15).map(|at| format!(", t{at} AS (SELECT {step} AS s FROM t{})", at - 1)));
-    format!("WITH t0 AS (SELECT {first} AS s FROM range(8192)){steps} SELECT s FROM t14")
+    with_chain(&format!("SELECT {first} AS s FROM range(8192)"), step) + " SELECT s FROM t14"
 }
 
 #[test]

@@ -70,14 +70,14 @@ fn a_replica_pushes_no_condition_through_columns_that_would_multiply_it() {
     let site = &cluster.site;
     fill(site, 6000);
     site.run("table seal t").ok();
-    let steps = String::from_iter((1..15).map(|at| format!(", t{at} AS (SELECT s + s + s + s AS s FROM t{})", at - 1)));
+    let quadrupling = crate::tables::with_chain("SELECT n AS s FROM t", "s + s + s + s");
     let greatest = 5999 * 4_i64.pow(14);
     for last in [
         format!("SELECT s FROM t14 WHERE s >= {greatest}"),
         "SELECT max(s) FROM t14".into(),
         "SELECT s FROM t14 ORDER BY s DESC LIMIT 1".into(),
     ] {
-        let sql = format!("WITH t0 AS (SELECT n AS s FROM t){steps} {last}");
+        let sql = format!("{quadrupling} {last}");
         assert_eq!(site.rows(&sql), json!([[greatest]]), "{last}");
     }
 }
