@@ -14,8 +14,8 @@ use std::time::{Duration, Instant};
 
 pub use placement::{is_replaced, place};
 pub use proofs::{End, PROBE_AGAIN_AFTER, Probe, Proofs, Shortfall};
-pub use reports::{END_DUE, REPORT_LASTS, Reports, Sight, Standing, least_lag};
-pub use route::{Ask, Miss, Outcome, Route, Step};
+pub use reports::{END_DUE, PartitionProgress, REPORT_LASTS, ReplicaStatus, Reports, least_lag};
+pub use route::{Ask, Miss, ReadOutcome, Route, Step};
 
 /// One run of one node.
 pub type NodeId = u64;

@@ -3,7 +3,7 @@
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::reports::of_partition;
-use crate::{NEAR, NodeId, Sight};
+use crate::{NEAR, NodeId, ReplicaStatus};
 
 /// The nodes that hash highest with the slice, from the highest. So a node that comes or goes moves only its own
 /// share, a change of `replicas` moves none, and a node that restarts under its name gets back what it had.
@@ -15,10 +15,11 @@ pub fn place(table: u64, slice: u32, replicas: u32, hosts: &[(NodeId, &str)]) ->
 }
 
 /// Whether `heir` serves a partition about as well as a replica at `position` does.
-pub fn is_replaced(sights: &[Sight], partition: u32, position: Option<u64>, heir: NodeId) -> bool {
-    let keeps_up =
-        |sight: &Sight| sight.own_lag().is_some_and(|lag| lag <= NEAR || sight.standing.position >= position);
-    of_partition(sights, partition)
+pub fn is_replaced(statuses: &[ReplicaStatus], partition: u32, position: Option<u64>, heir: NodeId) -> bool {
+    let keeps_up = |status: &ReplicaStatus| {
+        status.own_lag().is_some_and(|lag| lag <= NEAR || status.progress.position >= position)
+    };
+    of_partition(statuses, partition)
         .iter()
-        .any(|sight| sight.node == heir && !sight.is_quiet && !sight.standing.has_lost && keeps_up(sight))
+        .any(|status| status.node == heir && !status.is_quiet && !status.progress.has_lost && keeps_up(status))
 }

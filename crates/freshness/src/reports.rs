@@ -14,7 +14,7 @@ const QUIET_AFTER: Duration = Duration::from_secs(1);
 
 /// A replica's report on one partition.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Standing {
+pub struct PartitionProgress {
     pub partition: u32,
     /// `None` while it cannot serve.
     pub position: Option<u64>,
@@ -31,9 +31,9 @@ pub struct Standing {
 
 /// A report as it counts now.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Sight {
+pub struct ReplicaStatus {
     pub node: NodeId,
-    pub standing: Standing,
+    pub progress: PartitionProgress,
     /// Behind the greatest end that any replica has seen. `None` if it is not known, which is not zero.
     pub lag: Option<u64>,
     /// Its node has missed a turn to speak.
@@ -45,26 +45,31 @@ pub struct Reports(BTreeMap<NodeId, Heard>);
 
 struct Heard {
     at: Instant,
-    by_table: BTreeMap<u64, Vec<Standing>>,
+    by_table: BTreeMap<u64, Vec<PartitionProgress>>,
 }
 
-impl Sight {
+impl ReplicaStatus {
     /// Behind the end that it has seen itself. Unlike `lag`, this does not grow between two reports.
     pub fn own_lag(&self) -> Option<u64> {
-        self.lag.and(Some(self.standing.end?.0.saturating_sub(self.standing.position?)))
+        self.lag.and(Some(self.progress.end?.0.saturating_sub(self.progress.position?)))
     }
 }
 
 impl Reports {
     /// Of tables that are not named, its last report stands.
-    pub fn hear(&mut self, node: NodeId, now: Instant, tables: impl IntoIterator<Item = (u64, Vec<Standing>)>) {
+    pub fn hear(
+        &mut self,
+        node: NodeId,
+        now: Instant,
+        tables: impl IntoIterator<Item = (u64, Vec<PartitionProgress>)>,
+    ) {
         let heard = self.0.entry(node).or_insert_with(|| Heard { at: now, by_table: BTreeMap::new() });
         heard.at = now;
-        for (table, standings) in tables {
-            _ = if standings.is_empty() {
+        for (table, partitions) in tables {
+            _ = if partitions.is_empty() {
                 heard.by_table.remove(&table)
             } else {
-                heard.by_table.insert(table, standings)
+                heard.by_table.insert(table, partitions)
             };
         }
     }
@@ -78,36 +83,43 @@ impl Reports {
     }
 
     /// By partition.
-    pub fn sights(&self, table: u64, now: Instant) -> Vec<Sight> {
-        let mut sights = Vec::new();
+    pub fn statuses(&self, table: u64, now: Instant) -> Vec<ReplicaStatus> {
+        let mut statuses = Vec::new();
         for (node, heard) in &self.0 {
             let is_quiet = now.duration_since(heard.at) > QUIET_AFTER;
-            let sight = |standing: &Standing| Sight { node: *node, standing: standing.clone(), lag: None, is_quiet };
-            sights.extend(heard.by_table.get(&table).into_iter().flatten().map(sight));
+            let status = |progress: &PartitionProgress| ReplicaStatus {
+                node: *node,
+                progress: progress.clone(),
+                lag: None,
+                is_quiet,
+            };
+            statuses.extend(heard.by_table.get(&table).into_iter().flatten().map(status));
         }
-        sights.sort_by_key(|sight| sight.standing.partition);
-        let end_of = |sight: &Sight| {
-            let (end, _) = sight.standing.end.filter(|(_, time)| now.duration_since(*time) <= REPORT_LASTS)?;
-            Some(end.max(sight.standing.position.unwrap_or(0)))
+        statuses.sort_by_key(|status| status.progress.partition);
+        let end_of = |status: &ReplicaStatus| {
+            let (end, _) = status.progress.end.filter(|(_, time)| now.duration_since(*time) <= REPORT_LASTS)?;
+            Some(end.max(status.progress.position.unwrap_or(0)))
         };
-        for rivals in sights.chunk_by_mut(|one, other| one.standing.partition == other.standing.partition) {
+        for rivals in statuses.chunk_by_mut(|one, other| one.progress.partition == other.progress.partition) {
             let greatest = rivals.iter().filter_map(end_of).max();
-            for sight in rivals {
-                sight.lag =
-                    end_of(sight).and(greatest).zip(sight.standing.position).map(|(end, position)| end - position);
+            for status in rivals {
+                status.lag =
+                    end_of(status).and(greatest).zip(status.progress.position).map(|(end, position)| end - position);
             }
         }
-        sights
+        statuses
     }
 }
 
 /// Those of one partition.
-pub(crate) fn of_partition(sights: &[Sight], partition: u32) -> &[Sight] {
-    let rest = &sights[sights.partition_point(|sight| sight.standing.partition < partition)..];
-    &rest[..rest.partition_point(|sight| sight.standing.partition == partition)]
+pub(crate) fn of_partition(statuses: &[ReplicaStatus], partition: u32) -> &[ReplicaStatus] {
+    let rest = &statuses[statuses.partition_point(|status| status.progress.partition < partition)..];
+    &rest[..rest.partition_point(|status| status.progress.partition == partition)]
 }
 
 /// How far behind a table is, with each partition on its best replica. `None` if that is not known of some.
-pub fn least_lag(sights: &[Sight], partitions: u32) -> Option<u64> {
-    (0..partitions).map(|partition| of_partition(sights, partition).iter().filter_map(Sight::own_lag).min()).sum()
+pub fn least_lag(statuses: &[ReplicaStatus], partitions: u32) -> Option<u64> {
+    (0..partitions)
+        .map(|partition| of_partition(statuses, partition).iter().filter_map(ReplicaStatus::own_lag).min())
+        .sum()
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use crate::reports::of_partition;
-use crate::{Bound, NodeId, Proven, Sight, greatest_lag_beside};
+use crate::{Bound, NodeId, Proven, ReplicaStatus, greatest_lag_beside};
 
 pub struct Route {
     pub bound: Bound,
@@ -44,7 +44,7 @@ pub enum Step {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub enum Outcome {
+pub enum ReadOutcome {
     /// With the number of partitions that it gave.
     Served(Proven, u32),
     /// It is not fresh enough.
@@ -80,11 +80,11 @@ struct Candidate {
 }
 
 impl Candidate {
-    fn of(sight: &Sight) -> Self {
+    fn of(status: &ReplicaStatus) -> Self {
         Self {
-            node: sight.node,
-            position: sight.standing.position,
-            lag: sight.lag.filter(|_| !sight.is_quiet && !sight.standing.has_lost),
+            node: status.node,
+            position: status.progress.position,
+            lag: status.lag.filter(|_| !status.is_quiet && !status.progress.has_lost),
         }
     }
 }
@@ -99,13 +99,13 @@ impl Route {
         &mut self,
         now: Instant,
         partitions: u32,
-        sights: &[Sight],
+        statuses: &[ReplicaStatus],
         placed: impl Fn(u32) -> Vec<NodeId>,
     ) -> Step {
         self.partitions = self.partitions.max(partitions);
         let mut asks = Vec::<Ask>::new();
         for slice in 0..if self.is_whole { 1 } else { self.partitions } {
-            let Some((node, rank)) = self.choose(slice, self.candidates(slice, sights), placed(slice)) else {
+            let Some((node, rank)) = self.choose(slice, self.candidates(slice, statuses), placed(slice)) else {
                 return Step::Unplaced(slice);
             };
             if now >= self.deadline && self.letdowns.contains_key(&(slice, node)) {
@@ -119,14 +119,14 @@ impl Route {
         Step::Ask(asks)
     }
 
-    fn candidates(&self, slice: u32, sights: &[Sight]) -> Vec<Candidate> {
+    fn candidates(&self, slice: u32, statuses: &[ReplicaStatus]) -> Vec<Candidate> {
         let add = |sum: Option<u64>, more: Option<u64>| Some(sum? + more?);
-        let mut all: Vec<_> = of_partition(sights, slice).iter().map(Candidate::of).collect();
+        let mut all: Vec<_> = of_partition(statuses, slice).iter().map(Candidate::of).collect();
         for rivals in
-            (1..self.partitions).take_while(|_| self.is_whole).map(|partition| of_partition(sights, partition))
+            (1..self.partitions).take_while(|_| self.is_whole).map(|partition| of_partition(statuses, partition))
         {
             for sum in &mut all {
-                let more = rivals.iter().find(|sight| sight.node == sum.node).map(Candidate::of);
+                let more = rivals.iter().find(|status| status.node == sum.node).map(Candidate::of);
                 sum.position = add(sum.position, more.and_then(|more| more.position));
                 sum.lag = add(sum.lag, more.and_then(|more| more.lag));
             }
@@ -152,15 +152,15 @@ impl Route {
     }
 
     /// Takes what came of each of `asks`. The answer is made of all of them, or of none.
-    pub fn judge(&mut self, asks: &[Ask], outcomes: &[Outcome]) -> Result<Proven, Miss> {
+    pub fn judge(&mut self, asks: &[Ask], outcomes: &[ReadOutcome]) -> Result<Proven, Miss> {
         let (mut all, mut given, mut missed) = (None::<Proven>, 0, None);
         for (at, (ask, outcome)) in asks.iter().zip(outcomes).enumerate() {
             match outcome {
-                Outcome::Served(proven, count) => {
+                ReadOutcome::Served(proven, count) => {
                     (all, given) = (Some(all.map_or(*proven, |all| all.and(*proven))), given + count)
                 }
-                Outcome::Refused => _ = (self.note(ask, ask.is_last_resort), missed.get_or_insert(at)),
-                Outcome::Failed => _ = (self.note(ask, true), missed.get_or_insert(at)),
+                ReadOutcome::Refused => _ = (self.note(ask, ask.is_last_resort), missed.get_or_insert(at)),
+                ReadOutcome::Failed => _ = (self.note(ask, true), missed.get_or_insert(at)),
             }
         }
         let (None, Some(all)) = (missed, all) else { return Err(Miss::Ask(missed.unwrap_or(0))) };

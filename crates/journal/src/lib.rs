@@ -1,5 +1,5 @@
 //! A shard's durable state, kept in one partition of any [`weirgate_log::Log`]. Start at [`Journal`], or at
-//! [`Board`] for one that every node follows.
+//! [`SharedJournal`] for one that every node follows.
 //!
 //! A node takes the shard by appending a claim, whose offset is its epoch. A commit *counts* only if
 //! it bears the epoch of the last claim before it and the next sequence number. So the log's order is
@@ -7,18 +7,18 @@
 //!
 //! This crate starts no task and reads no clock, so a simulation can run it step by step.
 
-mod board;
 mod entry;
 pub mod fuzzing;
 mod level;
 mod replay;
+mod shared;
 #[cfg(test)]
 mod tests;
 mod writer;
 
-pub use board::{Board, Observer};
 pub use level::FeatureLevel;
 pub use replay::State;
+pub use shared::{Observer, SharedJournal};
 pub use writer::{Journal, Sequence};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;

@@ -214,14 +214,14 @@ impl crate::Observer for Shown {
 }
 
 #[tokio::test]
-async fn a_board_takes_a_commit_only_from_one_who_has_seen_all_before_it() {
+async fn a_shared_journal_takes_a_commit_only_from_one_who_has_seen_all_before_it() {
     let _deadline = Deadline::start();
     let folder = tempfile::tempdir().unwrap();
     let log: Arc<dyn Log> = Arc::new(Embedded::open(folder.path()).unwrap());
     let partition = log.create_stream("j", StreamLayout::new(1, 1 << 16)).await.unwrap().partition(0);
     let [(mut a, by_a), (mut b, by_b), (mut late, by_late)] =
-        [(); 3].map(|()| (crate::Board::new(log.clone(), partition.clone()), Shown::default()));
-    crate::Board::note(&*log, &partition, b"note").await.unwrap();
+        [(); 3].map(|()| (crate::SharedJournal::new(log.clone(), partition.clone()), Shown::default()));
+    crate::SharedJournal::note(&*log, &partition, b"note").await.unwrap();
     a.commit(b"a1", false, &by_a).await.unwrap();
     late.read_to(a.position(), &by_late).await.unwrap();
     assert_eq!(b.commit(b"lost", false, &by_b).await, Err(crate::Error::Fenced));

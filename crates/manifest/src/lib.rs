@@ -1,4 +1,4 @@
-//! A [`Ledger`] is what the journal keeps of one table in one partition: its segments and their files. This crate does
+//! A [`Manifest`] is what the journal keeps of one table in one partition: its segments and their files. This crate does
 //! no I/O. The messages are stored, so their tags must never be reused.
 
 use std::collections::BTreeMap;
@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, PartialEq, Message, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Ledger {
+pub struct Manifest {
     /// A seek, or an added column, starts a new one. What was read or written for an older one is void.
     #[prost(uint64, tag = "1")]
     pub generation: u64,
@@ -50,9 +50,9 @@ pub struct Ledger {
     pub damaged_from: Option<u64>,
 }
 
-/// The ledger as the replica that asks for a change knew it.
+/// The manifest as the replica that asks for a change knew it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Basis {
+pub struct ManifestVersion {
     pub generation: u64,
     pub position: u64,
     pub revision: u64,
@@ -91,7 +91,7 @@ pub struct Segment {
     pub sealed_at: i64,
     #[prost(bool, tag = "12")]
     pub is_skipped: bool,
-    /// How many of its rejects are before the ledger's `dismissed_until`.
+    /// How many of its rejects are before the manifest's `dismissed_until`.
     #[prost(uint64, tag = "13")]
     pub dismissed: u64,
     /// A time of day, in milliseconds, at which the partition had no record at or after `end`; or 0 if none is known.
@@ -111,11 +111,11 @@ pub struct StoredFile {
     pub hash: u64,
 }
 
-/// A ledger with only the segments that start in `from..until`, which replace those that did.
+/// A manifest with only the segments that start in `from..until`, which replace those that did.
 #[derive(Clone, PartialEq, Message, Serialize, Deserialize)]
-pub struct LedgerDelta {
+pub struct ManifestDelta {
     #[prost(message, required, tag = "1")]
-    ledger: Ledger,
+    manifest: Manifest,
     #[prost(uint64, tag = "2")]
     from: u64,
     #[prost(uint64, tag = "3")]
@@ -157,11 +157,16 @@ impl Segment {
     }
 }
 
-impl Ledger {
+impl Manifest {
     pub const ALL: Range<u64> = 0..u64::MAX;
 
-    pub fn basis(&self) -> Basis {
-        Basis { generation: self.generation, position: self.position, revision: self.revision, rewrites: self.rewrites }
+    pub fn version(&self) -> ManifestVersion {
+        ManifestVersion {
+            generation: self.generation,
+            position: self.position,
+            revision: self.revision,
+            rewrites: self.rewrites,
+        }
     }
 
     pub fn files(&self) -> impl Iterator<Item = &StoredFile> {
@@ -194,10 +199,10 @@ impl Ledger {
     }
 
     /// Gives the offsets whose segments have changed, or `None` if the change is refused.
-    pub fn change(&mut self, basis: Basis, change: &Change) -> Option<Range<u64>> {
+    pub fn change(&mut self, known: ManifestVersion, change: &Change) -> Option<Range<u64>> {
         let changed = match change {
-            _ if basis.generation != self.generation => return None,
-            Change::Cut { end, writer } if basis == self.basis() && *end > self.position => {
+            _ if known.generation != self.generation => return None,
+            Change::Cut { end, writer } if known == self.version() && *end > self.position => {
                 (self.cut, self.writer) = (Some(*end), *writer);
                 0..0
             }
@@ -206,7 +211,7 @@ impl Ledger {
                 self.segments.push(segment.clone());
                 segment.start..segment.end
             }
-            Change::Replace { segment, covered_until } if basis.rewrites == self.rewrites => {
+            Change::Replace { segment, covered_until } if known.rewrites == self.rewrites => {
                 let (offsets, places) = (segment.start..segment.end, self.within(&(segment.start..segment.end)));
                 let old = &self.segments[places.clone()];
                 if (old.first()?.start..old.last()?.end) != offsets {
@@ -220,7 +225,7 @@ impl Ledger {
                 self.segments.retain(|segment| segment.end > *until);
                 0..*until
             }
-            Change::Seek { id, to, last } if (basis.position, basis.rewrites) == (self.position, self.rewrites) => {
+            Change::Seek { id, to, last } if (known.position, known.rewrites) == (self.position, self.rewrites) => {
                 self.segments.retain(|segment| segment.end <= *to);
                 self.segments.extend(last.clone());
                 (self.seek, self.position, self.covered_until) = (*id, *to, self.covered_until.min(*to));
@@ -247,7 +252,7 @@ impl Ledger {
                 }
                 from..*until
             }
-            Change::Damaged(start) if basis.rewrites == self.rewrites => {
+            Change::Damaged(start) if known.rewrites == self.rewrites => {
                 self.damaged_from = *start;
                 0..0
             }
@@ -258,21 +263,21 @@ impl Ledger {
         Some(changed)
     }
 
-    /// What a replica lacks that knew the ledger as `basis`.
-    pub fn since(&self, basis: Basis) -> LedgerDelta {
-        let has_only_grown = (basis.generation, basis.rewrites) == (self.generation, self.rewrites);
-        self.delta(if has_only_grown { basis.position..u64::MAX } else { Self::ALL })
+    /// What a replica lacks that knew the manifest as `known`.
+    pub fn since(&self, known: ManifestVersion) -> ManifestDelta {
+        let has_only_grown = (known.generation, known.rewrites) == (self.generation, self.rewrites);
+        self.delta(if has_only_grown { known.position..u64::MAX } else { Self::ALL })
     }
 
-    pub fn delta(&self, offsets: Range<u64>) -> LedgerDelta {
-        let ledger = Self { segments: self.segments[self.within(&offsets)].to_vec(), ..*self };
-        LedgerDelta { ledger, from: offsets.start, until: offsets.end }
+    pub fn delta(&self, offsets: Range<u64>) -> ManifestDelta {
+        let manifest = Self { segments: self.segments[self.within(&offsets)].to_vec(), ..*self };
+        ManifestDelta { manifest, from: offsets.start, until: offsets.end }
     }
 
-    pub fn apply(&mut self, LedgerDelta { ledger, from, until }: LedgerDelta) {
+    pub fn apply(&mut self, ManifestDelta { manifest, from, until }: ManifestDelta) {
         let (places, mut segments) = (self.within(&(from..until)), std::mem::take(&mut self.segments));
-        segments.splice(places, ledger.segments);
-        *self = Self { segments, ..ledger };
+        segments.splice(places, manifest.segments);
+        *self = Self { segments, ..manifest };
     }
 }
 
@@ -285,7 +290,8 @@ mod tests {
         let part = |start, end| Segment { start, end, ..Segment::default() };
         let (cut, store) = (|end| Change::Cut { end, writer: None }, |start, end| Change::Store(part(start, end)));
         let merge = |start, end| Change::Replace { segment: part(start, end), covered_until: 0 };
-        let (mut ledger, mut replayed, mut history) = (Ledger::default(), Ledger::default(), vec![Ledger::default()]);
+        let (mut manifest, mut replayed, mut history) =
+            (Manifest::default(), Manifest::default(), vec![Manifest::default()]);
         // The first number is how many changes its replica has missed.
         for (missed, change, expected) in [
             (0, store(0, 5), None),
@@ -312,13 +318,13 @@ mod tests {
             (0, Change::Expire(3), Some("")),
         ] {
             let mut known = history[history.len() - 1 - missed].clone();
-            let changed = ledger.change(known.basis(), &change);
-            let segments = ledger.segments.iter().map(|segment| format!("{:?}", segment.start..segment.end));
+            let changed = manifest.change(known.version(), &change);
+            let segments = manifest.segments.iter().map(|segment| format!("{:?}", segment.start..segment.end));
             assert_eq!(changed.as_ref().map(|_| segments.collect::<Vec<_>>().join(" ")).as_deref(), expected);
-            history.extend(changed.as_ref().map(|_| ledger.clone()));
-            changed.into_iter().for_each(|offsets| replayed.apply(ledger.delta(offsets)));
-            known.apply(ledger.since(known.basis()));
-            assert_eq!([&replayed, &known], [&ledger; 2]);
+            history.extend(changed.as_ref().map(|_| manifest.clone()));
+            changed.into_iter().for_each(|offsets| replayed.apply(manifest.delta(offsets)));
+            known.apply(manifest.since(known.version()));
+            assert_eq!([&replayed, &known], [&manifest; 2]);
         }
     }
 
@@ -342,7 +348,7 @@ mod tests {
             complete_as_of: 0,
         };
         let (cut, segments, writer) = (Some(3), vec![segment], Some(7));
-        let ledger = Ledger {
+        let manifest = Manifest {
             went_back_to: None,
             dismissed_until: 0,
             damaged_from: None,
@@ -364,10 +370,10 @@ mod tests {
             72, 9,  80, 10,  88, 11,  96, 1,  48, 5,  56, 6,  65, 7, 0, 0, 0, 0, 0, 0, 0,  72, 8,
             81, 9, 0, 0, 0, 0, 0, 0, 0,  16, 1,  24, 2,
         ];
-        assert_eq!(ledger.delta(1..2).encode_to_vec(), pinned);
+        assert_eq!(manifest.delta(1..2).encode_to_vec(), pinned);
 
         let segments = vec![Segment { dismissed: 1, complete_as_of: 4, ..Segment::default() }];
-        let of_level_2 = Ledger { segments, dismissed_until: 2, damaged_from: Some(3), ..Ledger::default() };
+        let of_level_2 = Manifest { segments, dismissed_until: 2, damaged_from: Some(3), ..Manifest::default() };
         assert_eq!(of_level_2.encode_to_vec(), [42, 4, 104, 1, 112, 4, 96, 2, 104, 3]);
     }
 }

@@ -45,8 +45,9 @@ fn a_replica_that_stays_behind_still_proves_something() {
 fn heard(at: Instant, positions: &[u64]) -> Reports {
     let mut reports = Reports::default();
     for (node, position) in (1..).zip(positions) {
-        let standing = Standing { position: Some(*position), end: Some((*position, at)), ..Standing::default() };
-        reports.hear(node, at, [(7, vec![standing])]);
+        let progress =
+            PartitionProgress { position: Some(*position), end: Some((*position, at)), ..PartitionProgress::default() };
+        reports.hear(node, at, [(7, vec![progress])]);
     }
     reports
 }
@@ -55,8 +56,9 @@ fn heard(at: Instant, positions: &[u64]) -> Reports {
 fn the_greatest_end_wins_and_a_report_expires() {
     let start = Instant::now();
     let mut reports = heard(start, &[100, 1100]);
-    let lags =
-        |reports: &Reports, millis| Vec::from_iter(reports.sights(7, start + ms(millis)).iter().map(|sight| sight.lag));
+    let lags = |reports: &Reports, millis| {
+        Vec::from_iter(reports.statuses(7, start + ms(millis)).iter().map(|status| status.lag))
+    };
     assert_eq!(lags(&reports, 0), [Some(1000), Some(0)]);
     // Its node still speaks, but has not heard from the log.
     reports.hear(2, start + ms(3001), []);
@@ -66,20 +68,20 @@ fn the_greatest_end_wins_and_a_report_expires() {
 #[test]
 fn the_most_caught_up_is_asked_and_a_laggard_only_when_the_others_fail() {
     let now = Instant::now();
-    let sights = heard(now, &[5000, 5000, 4990, 100]).sights(7, now);
+    let statuses = heard(now, &[5000, 5000, 4990, 100]).statuses(7, now);
     let asked = |max_lag, favourite, outcome, deadline| {
         let mut route = Route::new(Bound { max_lag, ..Bound::any(now) }, now + ms(deadline), false, favourite);
         let round = || {
-            let Step::Ask(asks) = route.next(now, 1, &sights, |_| vec![5, 1]) else { return None };
+            let Step::Ask(asks) = route.next(now, 1, &statuses, |_| vec![5, 1]) else { return None };
             assert_eq!(route.judge(&asks, &[outcome]), Err(Miss::Ask(0)));
             Some(asks[0].node)
         };
         Vec::from_iter(std::iter::from_fn(round).take(6))
     };
-    assert_eq!(asked(None, 0, Outcome::Refused, 1), [1, 2, 3, 1, 2, 3]);
-    assert_eq!(asked(Some(9), 2, Outcome::Refused, 1), [2, 1, 2, 1, 2, 1]);
-    assert_eq!(asked(None, 0, Outcome::Failed, 1), [1, 2, 3, 4, 5, 1]);
-    assert_eq!(asked(None, 0, Outcome::Failed, 0), [1, 2, 3, 4, 5]);
+    assert_eq!(asked(None, 0, ReadOutcome::Refused, 1), [1, 2, 3, 1, 2, 3]);
+    assert_eq!(asked(Some(9), 2, ReadOutcome::Refused, 1), [2, 1, 2, 1, 2, 1]);
+    assert_eq!(asked(None, 0, ReadOutcome::Failed, 1), [1, 2, 3, 4, 5, 1]);
+    assert_eq!(asked(None, 0, ReadOutcome::Failed, 0), [1, 2, 3, 4, 5]);
 }
 
 #[test]
@@ -99,10 +101,10 @@ fn placement_is_even_and_moves_as_little_as_it_can() {
 #[test]
 fn a_replica_that_lost_records_takes_no_other_s_place_and_is_asked_last() {
     let now = Instant::now();
-    let mut sights = heard(now, &[100, 100]).sights(7, now);
-    assert!(is_replaced(&sights, 0, Some(100), 2));
-    sights[1].standing.has_lost = true;
-    assert!(!is_replaced(&sights, 0, Some(100), 2));
-    let step = Route::new(Bound::any(now), now, false, 2).next(now, 1, &sights, |_| vec![2]);
+    let mut statuses = heard(now, &[100, 100]).statuses(7, now);
+    assert!(is_replaced(&statuses, 0, Some(100), 2));
+    statuses[1].progress.has_lost = true;
+    assert!(!is_replaced(&statuses, 0, Some(100), 2));
+    let step = Route::new(Bound::any(now), now, false, 2).next(now, 1, &statuses, |_| vec![2]);
     assert!(matches!(step, Step::Ask(asks) if asks[0].node == 1));
 }

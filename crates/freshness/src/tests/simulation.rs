@@ -44,7 +44,7 @@ struct Query {
 struct Round {
     began: usize,
     asks: Vec<Ask>,
-    outcomes: Vec<Option<Outcome>>,
+    outcomes: Vec<Option<ReadOutcome>>,
     positions: Vec<(u32, u64)>,
 }
 
@@ -119,14 +119,15 @@ impl World {
 
     fn keep_replicas(&mut self, at: usize) {
         let (tick, now) = (self.tick(), self.at(self.tick()));
-        let sights = self.nodes[at].reports.sights(TABLE, now);
+        let statuses = self.nodes[at].reports.statuses(TABLE, now);
         let mut replaced = Vec::new();
         for partition in 0..self.known_partitions() {
             let (placed, lanes) = (self.placed(partition), &mut self.nodes[at].lanes);
             let position = lanes.get(&partition).copied().flatten().map(|(position, _)| position);
             if placed.contains(&(at as NodeId)) {
                 lanes.entry(partition).or_default();
-            } else if !placed.is_empty() && placed.iter().all(|heir| is_replaced(&sights, partition, position, *heir)) {
+            } else if !placed.is_empty() && placed.iter().all(|heir| is_replaced(&statuses, partition, position, *heir))
+            {
                 replaced.push(partition);
             }
         }
@@ -160,18 +161,18 @@ impl World {
     }
 
     fn report(&mut self, from: usize) {
-        let standing = |(partition, lane): (&u32, &Lane)| Standing {
+        let progress = |(partition, lane): (&u32, &Lane)| PartitionProgress {
             partition: *partition,
             position: lane.map(|(position, _)| position),
             end: lane.map(|(_, end)| end),
-            ..Standing::default()
+            ..PartitionProgress::default()
         };
-        let (standings, now) = (Vec::from_iter(self.nodes[from].lanes.iter().map(standing)), self.at(self.tick()));
+        let (partitions, now) = (Vec::from_iter(self.nodes[from].lanes.iter().map(progress)), self.at(self.tick()));
         for to in 0..self.nodes.len() {
             if self.nodes[from].last_beat + DEATH <= self.tick() {
                 self.nodes[to].reports.forget(from as NodeId);
             } else if self.runs(from) && self.reaches(from, to) && self.random.bool() {
-                self.nodes[to].reports.hear(from as NodeId, now, [(TABLE, standings.clone())]);
+                self.nodes[to].reports.hear(from as NodeId, now, [(TABLE, partitions.clone())]);
             }
         }
     }
@@ -211,8 +212,8 @@ impl World {
             return !self.nodes[query.router].is_dead;
         }
         let Some(round) = &mut query.round else {
-            let sights = self.nodes[query.router].reports.sights(TABLE, now);
-            match query.route.next(now, self.known_partitions(), &sights, |slice| self.placed(slice)) {
+            let statuses = self.nodes[query.router].reports.statuses(TABLE, now);
+            match query.route.next(now, self.known_partitions(), &statuses, |slice| self.placed(slice)) {
                 Step::Ask(asks) => {
                     query.round =
                         Some(Round { began: tick, outcomes: vec![None; asks.len()], asks, positions: Vec::new() })
@@ -225,12 +226,12 @@ impl World {
         };
         for (ask, outcome) in round.asks.iter().zip(&mut round.outcomes).filter(|(_, outcome)| outcome.is_none()) {
             if !self.reaches(query.router, ask.node as usize) {
-                *outcome = (tick >= round.began + SILENCE).then_some(Outcome::Failed);
+                *outcome = (tick >= round.began + SILENCE).then_some(ReadOutcome::Failed);
             } else if let Some((proven, positions)) = self.serve(ask, &query.route.bound) {
-                *outcome = Some(Outcome::Served(proven, positions.len() as u32));
+                *outcome = Some(ReadOutcome::Served(proven, positions.len() as u32));
                 round.positions.extend(positions);
             } else {
-                *outcome = (tick >= round.began + TURN).then_some(Outcome::Refused);
+                *outcome = (tick >= round.began + TURN).then_some(ReadOutcome::Refused);
             }
         }
         let Some(outcomes) = round.outcomes.iter().copied().collect::<Option<Vec<_>>>() else { return true };

@@ -10,7 +10,7 @@ use std::time::Duration;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
 use weirgate_api::{Error, Reason};
-use weirgate_journal::{Board, FeatureLevel, Observer};
+use weirgate_journal::{FeatureLevel, Observer, SharedJournal};
 use weirgate_log::{Log, PartitionId, StreamId, StreamInfo};
 
 pub use self::content::{Changed, Content, GroupDef, GroupKey, Nulls, TableDef, default_dead_letter, stream_id};
@@ -26,7 +26,7 @@ const TRIM_AFTER: Duration = Duration::from_secs(5);
 pub struct Catalog {
     log: Arc<dyn Log>,
     pub partition: PartitionId,
-    board: tokio::sync::Mutex<Board>,
+    board: tokio::sync::Mutex<SharedJournal>,
     position: AtomicU64,
     /// A position by which the last commit had been read. `u64::MAX` while that is under way.
     changed_by: AtomicU64,
@@ -62,7 +62,7 @@ pub fn conflict() -> Error {
 impl Catalog {
     pub async fn read(log: Arc<dyn Log>, journal: &StreamInfo) -> Result<Self> {
         let catalog = Self {
-            board: Board::new(log.clone(), journal.partition(0)).into(),
+            board: SharedJournal::new(log.clone(), journal.partition(0)).into(),
             log,
             partition: journal.partition(0),
             position: AtomicU64::new(0),
@@ -124,7 +124,7 @@ impl Catalog {
         read.map_err(from_journal)
     }
 
-    fn publish(&self, board: &Board) {
+    fn publish(&self, board: &SharedJournal) {
         self.change_members(|members| members.raise_level(board.level()));
         self.position.store(board.position(), Relaxed);
         let _ = self.changed_by.compare_exchange(u64::MAX, board.position(), Relaxed, Relaxed);

@@ -9,7 +9,7 @@ use prost::Message;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use weirgate_api::{Error, Reason, text};
-use weirgate_journal::Board;
+use weirgate_journal::SharedJournal;
 use weirgate_log::Watcher;
 
 use super::members::{MISSED_BEATS, Member, Roster, Stage};
@@ -39,7 +39,7 @@ impl Core {
         let heartbeat =
             Member { stage: stage.into(), has_store: self.tables.takes_replicas(), ..self.me.clone() }.encode_to_vec();
         let sent_at = Instant::now();
-        let offset = Board::note(self.log(), &self.catalog.partition, &heartbeat).await.map_err(from_log)?;
+        let offset = SharedJournal::note(self.log(), &self.catalog.partition, &heartbeat).await.map_err(from_log)?;
         *self.last_beat.lock() = Some(Instant::now());
         self.tables.lease.note_heartbeat(sent_at.into_std(), offset);
         Ok(offset)

@@ -14,7 +14,7 @@ use tonic::{Request, Status, Streaming};
 use weirgate_api::{Error, Reason};
 use weirgate_client::internal::{self as dial, Calls, Channel};
 use weirgate_peers::peers_client::PeersClient;
-use weirgate_peers::{Answered, Asking, Envelope, Greeting, Homeward, Outward, peers_server};
+use weirgate_peers::{AskRequest, AskResponse, Envelope, Greeting, RelayRequest, RelayResponse, peers_server};
 
 use super::{Member, Question};
 use crate::streams::Answer;
@@ -82,7 +82,7 @@ impl Core {
     }
 
     pub(super) async fn ask_peer(&self, peer: &Member, kind: &str, json: Vec<u8>) -> Result<Bytes> {
-        let asking = Asking { envelope: self.envelope(peer.id), kind: kind.into(), json: json.into() };
+        let asking = AskRequest { envelope: self.envelope(peer.id), kind: kind.into(), json: json.into() };
         Ok(self
             .peer(&peer.address)
             .ask(asking)
@@ -129,8 +129,8 @@ pub struct Service(pub Arc<Core>);
 
 #[tonic::async_trait]
 impl peers_server::Peers for Service {
-    async fn ask(&self, request: Request<Asking>) -> Answer<Answered> {
-        let Asking { envelope, kind, json } = request.into_inner();
+    async fn ask(&self, request: Request<AskRequest>) -> Answer<AskResponse> {
+        let AskRequest { envelope, kind, json } = request.into_inner();
         self.0.open(envelope).await?;
         macro_rules! answer {
             ($($question:ty),*) => {
@@ -165,10 +165,10 @@ impl peers_server::Peers for Service {
             Forget,
             Consult
         );
-        Ok(Answered { json: json.into() }.into())
+        Ok(AskResponse { json: json.into() }.into())
     }
 
-    async fn greet(&self, request: Request<Greeting>) -> Answer<Answered> {
+    async fn greet(&self, request: Request<Greeting>) -> Answer<AskResponse> {
         let Greeting { envelope, from, address } = request.into_inner();
         self.0.open(envelope).await?;
         // Only an address that is in the journal is ever called.
@@ -186,12 +186,12 @@ impl peers_server::Peers for Service {
             .await
             .unwrap_or_else(|_| Err(silence(&address)));
         back.map_err(|error| Error::new(Reason::Unavailable, format!("it cannot call back: {error}")))?;
-        Ok(Answered::default().into())
+        Ok(AskResponse::default().into())
     }
 
-    type RelayStream = BoxStream<'static, Result<Homeward, Status>>;
+    type RelayStream = BoxStream<'static, Result<RelayResponse, Status>>;
 
-    async fn relay(&self, request: Request<Streaming<Outward>>) -> Answer<Self::RelayStream> {
+    async fn relay(&self, request: Request<Streaming<RelayRequest>>) -> Answer<Self::RelayStream> {
         Ok(groups::serve_relay(self.0.clone(), request.into_inner()).await?.map_err(Status::from).boxed().into())
     }
 }

@@ -3,7 +3,7 @@
 use weirgate_api::{Consumer, ConsumerKind, Error, Reason, Seek, text};
 use weirgate_dispatch::{Millis, Status};
 use weirgate_log::{Bounds, PartitionId, Usage};
-use weirgate_manifest::{Change, LedgerDelta};
+use weirgate_manifest::{Change, ManifestDelta};
 
 use super::owner::Owner;
 use crate::Result;
@@ -65,7 +65,7 @@ impl Owner {
         table: &Consult,
         partition: &PartitionId,
         proposal: Proposal,
-    ) -> Result<LedgerDelta> {
+    ) -> Result<ManifestDelta> {
         let (key, place) = ((table.id, partition.index), (partition.stream_id, partition.index));
         let Proposal { start, basis, change } = proposal;
         self.tables.open(key, start.max(self.partitions.start(place)), table.columns);

@@ -3,8 +3,8 @@
 mod consumers;
 mod errands;
 mod granting;
-mod ledgers;
 mod link;
+mod manifests;
 mod memory;
 mod meter;
 mod owner;

@@ -15,7 +15,7 @@ use weirgate_journal::Journal;
 use weirgate_log::{Bounds, PartitionId};
 
 use super::errands::Running;
-use super::ledgers::Ledgers;
+use super::manifests::Manifests;
 use super::meter::Meter;
 use super::partitions::Partitions;
 use super::rewinds::Rewinds;
@@ -51,7 +51,7 @@ pub struct Owner {
     pub(super) last_slot: SlotId,
     pub(super) groups: HashMap<GroupKey, Group>,
     pub partitions: Partitions,
-    pub(super) tables: Ledgers,
+    pub(super) tables: Manifests,
     pub(super) ends: Arc<Ends>,
     pub(super) errands: FuturesUnordered<Running>,
     rewinds: Rewinds,

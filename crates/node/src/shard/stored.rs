@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use prost::Message;
 use weirgate_dispatch::{Delta, Ledger};
 use weirgate_journal::State;
-use weirgate_manifest::LedgerDelta;
+use weirgate_manifest::ManifestDelta;
 
-use super::ledgers::Ledgers;
+use super::manifests::Manifests;
 use super::partitions::Partitions;
 use crate::catalog::{GroupKey, stream_id};
 
@@ -30,7 +30,7 @@ pub struct TableEntry {
     pub partition: u32,
     /// None if it is gone for good.
     #[prost(message, optional, tag = "3")]
-    pub delta: Option<LedgerDelta>,
+    pub delta: Option<ManifestDelta>,
 }
 
 /// A partition's committed start, and those of its cursors that have changed.
@@ -88,7 +88,7 @@ impl Entry {
 pub struct Replayed {
     pub ledgers: BTreeMap<(GroupKey, u32), Ledger>,
     pub partitions: Partitions,
-    pub tables: Ledgers,
+    pub tables: Manifests,
 }
 
 impl State for Replayed {
@@ -129,7 +129,7 @@ fn stored_bytes_are_pinned() {
     partitions.restate(100);
     let entries = vec![Entry::new(&group, 3, Some(Delta::default()))];
     assert_eq!(replayed.tables.position((9, 3)), Some(5));
-    let ledger = weirgate_manifest::Ledger { generation: 1, position: 5, ..Default::default() };
+    let ledger = weirgate_manifest::Manifest { generation: 1, position: 5, ..Default::default() };
     let tables = vec![TableEntry { table: 9, partition: 3, delta: Some(ledger.delta(1..2)) }];
     assert_eq!(Commit { entries, partitions: partitions.take_entries(), tables }.encode_to_vec(), pinned);
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use weirgate_api::{Alias, AliasTarget, Error, OffsetRange, Reason, Segment, SegmentState, limits, text};
 use weirgate_freshness::{NodeId, greatest_lag_beside, least_lag};
-use weirgate_peers::{Served, Visit};
+use weirgate_peers::{ReadResult, ReplicaRead};
 
 use super::routing::{Answered, Leanings};
 use super::wishes::Wishes;
@@ -156,11 +156,11 @@ impl Core {
     }
 
     /// To the first of `choices` that can meet the bound.
-    pub(super) async fn route_to_one<T, F: Future<Output = Result<(Served, T)>>>(
+    pub(super) async fn route_to_one<T, F: Future<Output = Result<(ReadResult, T)>>>(
         &self,
         (choices, wishes): (&[Arc<TableDef>], &Wishes),
         leanings: Leanings<'_>,
-        visit: &impl Fn(NodeId, Visit) -> F,
+        visit: &impl Fn(NodeId, ReplicaRead) -> F,
     ) -> Result<Answered<T>> {
         loop {
             let mut errors = Vec::new();

@@ -79,7 +79,7 @@ impl Replica {
 
     /// Whether the partition ended at or before `position` less than `age` ago, by this replica's proof or a stored one.
     fn was_complete_within(&self, lane: &Lane, position: u64, age: Duration) -> bool {
-        let stored = self.rows.ledger(lane.index).segments.iter().map(|segment| segment.complete_as_of).max();
+        let stored = self.rows.manifest(lane.index).segments.iter().map(|segment| segment.complete_as_of).max();
         stored.is_some_and(|time| time_of_day().saturating_sub(time) < millis(age) as i64)
             || self.proofs.lock().complete_as_of(lane.index, position).is_some_and(|time| time.elapsed() < age)
     }

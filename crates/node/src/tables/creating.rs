@@ -6,8 +6,8 @@ use std::time::Duration;
 use weirgate_api::{CreateTableRequest, Error, OnLoss, Reason, Table, limits, text};
 use weirgate_journal::FeatureLevel;
 use weirgate_log::{READ_BYTES, StreamInfo};
-use weirgate_peers::Errand;
-use weirgate_peers::errand::Task;
+use weirgate_peers::ReplicaCommand;
+use weirgate_peers::replica_command::Task;
 use weirgate_table::{Inferred, NullMarkers, Sample, blocking, parse_columns, write_columns};
 
 use super::host::no_store;
@@ -132,7 +132,7 @@ impl Core {
             match self
                 .errand_on(
                     node,
-                    Errand { slice: self.slice(def, node, &[]), ..errand(Task::ClaimStore, Duration::ZERO) },
+                    ReplicaCommand { slice: self.slice(def, node, &[]), ..errand(Task::ClaimStore, Duration::ZERO) },
                 )
                 .await
             {

@@ -9,8 +9,8 @@ use futures::future::join_all;
 use futures::stream::FuturesUnordered;
 use tokio::time::{sleep, timeout};
 use weirgate_api::{Error, LagStatus, Reason};
-use weirgate_peers::errand::Task;
-use weirgate_peers::{Done, Errand, Slice, Visit};
+use weirgate_peers::replica_command::Task;
+use weirgate_peers::{CommandResult, ReplicaCommand, ReplicaRead, TableSlice};
 
 use super::replica::{Lane, Replica};
 use super::serving::LEAST_WAIT;
@@ -30,8 +30,8 @@ pub fn indexes(lanes: &[Arc<Lane>]) -> Vec<u32> {
 
 impl Core {
     /// Call it so that it cannot be cut off.
-    pub(super) async fn run_errand(self: Arc<Self>, errand: Errand) -> Result<Done> {
-        let (task, mut done) = (errand.task(), Done::default());
+    pub(super) async fn run_errand(self: Arc<Self>, errand: ReplicaCommand) -> Result<CommandResult> {
+        let (task, mut done) = (errand.task(), CommandResult::default());
         if task == Task::ClaimStore {
             return self.check_store().await?.claim().await.map(|()| done);
         }
@@ -72,7 +72,7 @@ impl Core {
 
     /// The errand's partitions, or all that are here if it names none. They have loaded and read all that was written
     /// before the call, unless they cannot, or that would take too long.
-    pub(super) async fn settled(self: &Arc<Self>, errand: &Errand) -> Result<(Arc<Replica>, Lanes)> {
+    pub(super) async fn settled(self: &Arc<Self>, errand: &ReplicaCommand) -> Result<(Arc<Replica>, Lanes)> {
         let (slice, began) = (errand.slice.clone().unwrap_or_default(), Instant::now());
         let (replica, lanes) = loop {
             let replica = self.replica(&slice.table, slice.id).await?;
@@ -102,9 +102,13 @@ impl Core {
             && !lanes.is_empty()
             && lanes.iter().all(|lane| replica.condition(lane, &def).0 == LagStatus::Ok)
         {
-            let slice = Some(Slice { partitions: indexes(&lanes), ..slice });
-            let visit =
-                Visit { slice, staleness: Some(0), wait: errand.settle_ms.saturating_mul(1000), ..Visit::default() };
+            let slice = Some(TableSlice { partitions: indexes(&lanes), ..slice });
+            let visit = ReplicaRead {
+                slice,
+                staleness: Some(0),
+                wait: errand.settle_ms.saturating_mul(1000),
+                ..ReplicaRead::default()
+            };
             let _ = self.serve(&visit, |rows, partitions| Ok(rows.extent(partitions).map(|extent| (extent, ())))).await;
         }
         Ok((replica, lanes))
@@ -159,9 +163,9 @@ impl Replica {
         if lane.seeks.load(Relaxed) < seeks
             && self.rows.position(lane.index).is_some()
             && self
-                .fetch_ledger(lane)
+                .fetch_manifest(lane)
                 .await
-                .is_ok_and(|ledger| ledger.generation == self.rows.ledger(lane.index).generation)
+                .is_ok_and(|manifest| manifest.generation == self.rows.manifest(lane.index).generation)
         {
             lane.seeks.fetch_max(seeks, Relaxed);
             self.progress.notify_waiters();

@@ -1,4 +1,4 @@
-//! Keeps one partition's rows in line with its ledger. For each segment that another replica has stored, this one keeps
+//! Keeps one partition's rows in line with its manifest. For each segment that another replica has stored, this one keeps
 //! its own rows, catches up and then keeps them, or downloads the file.
 
 use std::sync::Arc;
@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use futures::{StreamExt, TryStreamExt};
 use weirgate_api::{CopySource, Error, Reason};
-use weirgate_manifest::{Change, Ledger, Segment};
+use weirgate_manifest::{Change, Manifest, Segment};
 use weirgate_table::{Arrival, Draft, Rows, blocking};
 
 use super::questions::{Consult, Proposal};
@@ -25,29 +25,32 @@ fn loading_again() -> Error {
 }
 
 impl Replica {
-    /// Gives the ledger as it is after the change, which may have been refused.
-    pub(super) async fn ask_shard(&self, partition: u32, known: &Ledger, change: Option<Change>) -> Result<Ledger> {
-        let (def, columns, mut ledger) = (self.def(), self.rows.schema.columns.len() as u32, known.clone());
-        let proposal =
-            Proposal { start: def.starts.get(partition as usize).copied().unwrap_or(0), basis: known.basis(), change };
-        ledger
+    /// Gives the manifest as it is after the change, which may have been refused.
+    pub(super) async fn ask_shard(&self, partition: u32, known: &Manifest, change: Option<Change>) -> Result<Manifest> {
+        let (def, columns, mut manifest) = (self.def(), self.rows.schema.columns.len() as u32, known.clone());
+        let proposal = Proposal {
+            start: def.starts.get(partition as usize).copied().unwrap_or(0),
+            basis: known.version(),
+            change,
+        };
+        manifest
             .apply(self.core.ask_one(&def.stream_info(), partition, Consult { id: def.id, columns }, proposal).await?);
-        Ok(ledger)
+        Ok(manifest)
     }
 
     /// The same, and the lane is to follow it.
-    pub(super) async fn consult(&self, lane: &Lane, known: &Ledger, change: Option<Change>) -> Result<Arc<Ledger>> {
+    pub(super) async fn consult(&self, lane: &Lane, known: &Manifest, change: Option<Change>) -> Result<Arc<Manifest>> {
         let asked = self.ask_shard(lane.index, known, change).await;
-        let ledger = Arc::new(asked.inspect_err(|_| lane.is_outdated.store(true, Relaxed))?);
-        let mut latest = lane.ledger.lock();
-        if latest.as_ref().is_none_or(|latest| latest.revision < ledger.revision) {
-            *latest = Some(ledger.clone());
+        let manifest = Arc::new(asked.inspect_err(|_| lane.is_outdated.store(true, Relaxed))?);
+        let mut latest = lane.manifest.lock();
+        if latest.as_ref().is_none_or(|latest| latest.revision < manifest.revision) {
+            *latest = Some(manifest.clone());
         }
-        Ok(ledger)
+        Ok(manifest)
     }
 
-    pub(super) async fn fetch_ledger(&self, lane: &Lane) -> Result<Arc<Ledger>> {
-        let known = lane.ledger.lock().clone().unwrap_or_default();
+    pub(super) async fn fetch_manifest(&self, lane: &Lane) -> Result<Arc<Manifest>> {
+        let known = lane.manifest.lock().clone().unwrap_or_default();
         self.consult(lane, &known, None).await
     }
 
@@ -59,33 +62,33 @@ impl Replica {
         mut own: Option<Draft>,
     ) -> Result<Option<Duration>> {
         loop {
-            let (seeks, known) = (self.def().seeks, lane.ledger.lock().clone());
+            let (seeks, known) = (self.def().seeks, lane.manifest.lock().clone());
             let is_current = !lane.is_outdated.swap(false, Relaxed) && lane.seeks.load(Relaxed) >= seeks;
-            let ledger = match known.filter(|_| is_current) {
-                Some(ledger) => ledger,
-                None => self.fetch_ledger(lane).await?,
+            let manifest = match known.filter(|_| is_current) {
+                Some(manifest) => manifest,
+                None => self.fetch_manifest(lane).await?,
             };
-            self.check_generation(lane, waits, &ledger).await?;
+            self.check_generation(lane, waits, &manifest).await?;
             lane.seeks.fetch_max(seeks, Relaxed);
-            let followed = self.take_in(lane, waits, &ledger, own.take()).await;
+            let followed = self.take_in(lane, waits, &manifest, own.take()).await;
             self.progress.notify_waiters();
             match followed {
                 // A merge may have replaced the file.
-                Err(_) if self.fetch_ledger(lane).await.is_ok_and(|now| now.rewrites > ledger.rewrites) => {}
+                Err(_) if self.fetch_manifest(lane).await.is_ok_and(|now| now.rewrites > manifest.rewrites) => {}
                 followed => return followed,
             }
         }
     }
 
-    async fn check_generation(&self, lane: &Lane, waits: &mut Waits, ledger: &Ledger) -> Result<()> {
-        if waits.generation.replace(ledger.generation).is_some_and(|held| held != ledger.generation) {
+    async fn check_generation(&self, lane: &Lane, waits: &mut Waits, manifest: &Manifest) -> Result<()> {
+        if waits.generation.replace(manifest.generation).is_some_and(|held| held != manifest.generation) {
             if self.loaded.is_upsert {
                 self.ended.cancel();
             } else {
                 self.release(lane).await;
             }
         }
-        let lacks_columns = ledger.columns as usize > self.rows.schema.columns.len();
+        let lacks_columns = manifest.columns as usize > self.rows.schema.columns.len();
         if lacks_columns || self.loaded.is_upsert && self.ended.is_cancelled() { Err(loading_again()) } else { Ok(()) }
     }
 
@@ -100,19 +103,19 @@ impl Replica {
         &self,
         lane: &Lane,
         waits: &mut Waits,
-        ledger: &Arc<Ledger>,
+        manifest: &Arc<Manifest>,
         own: Option<Draft>,
     ) -> Result<Option<Duration>> {
-        let (index, followed, position) = (lane.index, self.rows.ledger(lane.index), self.rows.position(lane.index));
-        if position.is_some() && followed.revision >= ledger.revision {
+        let (index, followed, position) = (lane.index, self.rows.manifest(lane.index), self.rows.position(lane.index));
+        if position.is_some() && followed.revision >= manifest.revision {
             return Ok(None);
         }
-        let little = LITTLE.max(ledger.position.saturating_sub(followed.position) / 10);
+        let little = LITTLE.max(manifest.position.saturating_sub(followed.position) / 10);
         let can_read = !self.def().paused && lane.troubles.lock().reading.is_none();
-        if position.is_some_and(|at| at < ledger.position && ledger.position - at <= little && can_read) {
+        if position.is_some_and(|at| at < manifest.position && manifest.position - at <= little && can_read) {
             let left = CATCH_UP_TIME.saturating_sub(waits.behind_since.get_or_insert_with(Instant::now).elapsed());
             if !left.is_zero() {
-                return Ok(Some(self.wait_to_read(lane, ledger.position, left)));
+                return Ok(Some(self.wait_to_read(lane, manifest.position, left)));
             }
         }
         let kept = if waits.behind_since.is_some() { CopySource::CaughtUp } else { CopySource::Kept };
@@ -121,10 +124,10 @@ impl Replica {
             let draft = own.lock().take_if(|own| own.segment == segment);
             self.arrive(index, (read.start <= segment.start && segment.end <= read.end).then_some(kept), segment, draft)
         };
-        let arrivals = futures::stream::iter(self.rows.lacking(index, ledger)).map(arrive).buffered(ARRIVALS_AT_ONCE);
-        let (arrivals, ledger, rows) = (arrivals.try_collect().await?, ledger.clone(), self.rows.clone());
-        let _reading = if position < Some(ledger.position) { Some(lane.reading.lock().await) } else { None };
-        if !blocking(move || rows.follow(index, ledger, arrivals)).await? {
+        let arrivals = futures::stream::iter(self.rows.lacking(index, manifest)).map(arrive).buffered(ARRIVALS_AT_ONCE);
+        let (arrivals, manifest, rows) = (arrivals.try_collect().await?, manifest.clone(), self.rows.clone());
+        let _reading = if position < Some(manifest.position) { Some(lane.reading.lock().await) } else { None };
+        if !blocking(move || rows.follow(index, manifest, arrivals)).await? {
             tracing::warn!(
                 "table {} is loaded again, since its rows differ from those that another replica stored",
                 self.loaded.name

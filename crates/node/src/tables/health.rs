@@ -94,7 +94,7 @@ impl Replica {
         let reasons =
             Some(reason).filter(|reason| !reason.is_empty()).into_iter().chain(describe_gaps(&def.name, summary));
         // One that has not loaded has lost nothing of what is stored.
-        let position = summary.position.max(lane.ledger.lock().as_ref().map_or(0, |ledger| ledger.position));
+        let position = summary.position.max(lane.manifest.lock().as_ref().map_or(0, |manifest| manifest.position));
         let consumer = Consumer { kind: ConsumerKind::Table.into(), name: def.name.clone(), position };
         let (usage, now) = (usage.unwrap_or_default(), self.core.resources.clock.now());
         let lag = lag::of_position(now, (&def.stream, lane.index), consumer, lane.meter.lock().as_deref(), usage);

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use weirgate_api::{Error, OnReject, Reason, Table, UpdateTableRequest};
 use weirgate_journal::FeatureLevel;
-use weirgate_peers::Errand;
-use weirgate_peers::errand::Task;
+use weirgate_peers::ReplicaCommand;
+use weirgate_peers::replica_command::Task;
 use weirgate_table::{Column, Schema, parse_columns, write_columns};
 
 use super::status::{SETTLE_WAIT, errand};
@@ -67,7 +67,7 @@ impl Core {
             // So all replicas stop at one offset, and a restart has the rows. If this fails, the status says so.
             let _ = self.run_on_best(&old, &errand(Task::Seal, Duration::ZERO)).await;
             for task in [Task::Seal, Task::Refresh] {
-                self.errand_on_all(&old, &Errand { load_ms: 0, ..errand(task, Duration::ZERO) }).await;
+                self.errand_on_all(&old, &ReplicaCommand { load_ms: 0, ..errand(task, Duration::ZERO) }).await;
             }
         }
         self.table_status(&name, if paused { Duration::ZERO } else { SETTLE_WAIT }).await
@@ -76,7 +76,7 @@ impl Core {
     pub(super) async fn seal_table(self: Arc<Self>, name: String) -> Result<Table> {
         let def = self.catalog.table(&name)?;
         self.run_on_best(&def, &errand(Task::Seal, SEAL_WAIT)).await?;
-        self.errand_on_all(&def, &Errand { load_ms: 0, ..errand(Task::Refresh, Duration::ZERO) }).await;
+        self.errand_on_all(&def, &ReplicaCommand { load_ms: 0, ..errand(Task::Refresh, Duration::ZERO) }).await;
         self.table_status(&name, Duration::ZERO).await
     }
 

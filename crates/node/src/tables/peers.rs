@@ -99,7 +99,7 @@ impl Drop for Release {
 }
 
 impl ReplicaService {
-    async fn open(&self, slice: &Option<Slice>) -> Result<()> {
+    async fn open(&self, slice: &Option<TableSlice>) -> Result<()> {
         let opening = self.0.open(slice.as_ref().and_then(|slice| slice.envelope));
         let behind = || Err(Error::new(Reason::Unavailable, "it cannot read the catalog"));
         tokio::time::timeout(CATALOG_WAIT, opening).await.unwrap_or_else(|_| behind())
@@ -112,16 +112,16 @@ impl ReplicaService {
 
 #[tonic::async_trait]
 impl replicas_server::Replicas for ReplicaService {
-    type ListenStream = Messages<Tidings>;
+    type ListenStream = Messages<ReplicaReports>;
 
     async fn listen(&self, request: Request<Envelope>) -> Answer<Self::ListenStream> {
         self.0.open(Some(Envelope { catalog: 0, ..request.into_inner() })).await?;
         self.send(self.0.clone().tidings().map(Ok))
     }
 
-    type PinStream = Messages<Served>;
+    type PinStream = Messages<ReadResult>;
 
-    async fn pin(&self, request: Request<Visit>) -> Answer<Self::PinStream> {
+    async fn pin(&self, request: Request<ReplicaRead>) -> Answer<Self::PinStream> {
         let visit = request.into_inner();
         self.open(&visit.slice).await?;
         let (served, pinned) = self.0.pin(&visit).await?;
@@ -129,27 +129,27 @@ impl replicas_server::Replicas for ReplicaService {
         self.0.tables.pins.lock().insert(release.1, pinned);
         self.send(async_stream::stream! {
             let release = release;
-            yield Ok(Served { pin: release.1, ..served });
+            yield Ok(ReadResult { pin: release.1, ..served });
             tokio::time::sleep(Duration::from_micros(visit.keep)).await;
         })
     }
 
-    type RunStream = Messages<Piece>;
+    type RunStream = Messages<FragmentBatch>;
 
     async fn run(&self, request: Request<Fragment>) -> Answer<Self::RunStream> {
         let Fragment { pin, plan } = request.into_inner();
         let pinned = self.0.tables.pins.lock().get(&pin).cloned();
         let pinned = pinned.ok_or_else(|| Error::new(Reason::Unavailable, "it no longer has the query's rows"))?;
-        self.send(pinned.run(&plan)?.map_ok(|arrow| Piece { arrow }))
+        self.send(pinned.run(&plan)?.map_ok(|arrow| FragmentBatch { arrow }))
     }
 
-    async fn lookup(&self, request: Request<Visit>) -> Answer<Served> {
+    async fn lookup(&self, request: Request<ReplicaRead>) -> Answer<ReadResult> {
         let visit = request.into_inner();
         self.open(&visit.slice).await?;
         Ok(self.0.look_up(&visit).await?.into())
     }
 
-    async fn run_errand(&self, request: Request<Errand>) -> Answer<Done> {
+    async fn run_errand(&self, request: Request<ReplicaCommand>) -> Answer<CommandResult> {
         let errand = request.into_inner();
         self.open(&errand.slice).await?;
         Ok(self.0.uninterrupted(|core| core.run_errand(errand)).await?.into())
@@ -157,7 +157,7 @@ impl replicas_server::Replicas for ReplicaService {
 
     type ListRejectsStream = Messages<ListRejectsResponse>;
 
-    async fn list_rejects(&self, request: Request<Errand>) -> Answer<Self::ListRejectsStream> {
+    async fn list_rejects(&self, request: Request<ReplicaCommand>) -> Answer<Self::ListRejectsStream> {
         let errand = request.into_inner();
         self.open(&errand.slice).await?;
         self.send(self.0.rejects_here(&errand).await?)

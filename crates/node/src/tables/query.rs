@@ -12,7 +12,7 @@ use tonic::Streaming;
 use weirgate_api::{Error, LookupRequest, LookupResponse, QueryRequest, QueryResponse, Reason};
 use weirgate_freshness::NodeId;
 use weirgate_journal::FeatureLevel;
-use weirgate_peers::{Fragment, Served, Visit};
+use weirgate_peers::{Fragment, ReadResult, ReplicaRead};
 use weirgate_sql::{Inputs, ListedTable, Pinned, Query, Share, Source};
 
 use super::room::{QUERIES, Responses};
@@ -35,7 +35,7 @@ enum Pin {
     Here(Arc<Pinned>),
     /// It lasts as long as its call.
     There {
-        _call: Box<Mutex<Streaming<Served>>>,
+        _call: Box<Mutex<Streaming<ReadResult>>>,
     },
 }
 
@@ -43,7 +43,7 @@ struct PinnedShare {
     core: Arc<Core>,
     node: NodeId,
     name: String,
-    served: Served,
+    served: ReadResult,
     pin: Pin,
     failed: Failed,
 }
@@ -181,11 +181,11 @@ impl Core {
             }
         }
         wishes.check_mark(all.iter().flatten())?;
-        let visit = |node, visit: Visit| async move {
+        let visit = |node, visit: ReplicaRead| async move {
             if node == self.me.id {
                 return self.pin(&visit).await.map(|(served, pinned)| (served, Pin::Here(pinned)));
             }
-            let visit = Visit { keep: keep.as_micros() as u64, ..visit };
+            let visit = ReplicaRead { keep: keep.as_micros() as u64, ..visit };
             let mut call = self.on_peer(node, async move |mut peer| peer.pin(visit).await).await?;
             let served = self.next_from(node, &mut call).await?.ok_or_else(crate::error::interrupted)?;
             Ok((served, Pin::There { _call: Box::new(call.into()) }))
@@ -239,7 +239,7 @@ impl Core {
         }
         wishes.check_mark(choices.iter())?;
         let visit = |node, visit| {
-            let visit = Visit { keys: keys.clone(), wants_columns, ..visit };
+            let visit = ReplicaRead { keys: keys.clone(), wants_columns, ..visit };
             async move {
                 let served = match node == self.me.id {
                     true => self.look_up(&visit).await,
@@ -252,7 +252,7 @@ impl Core {
         let mut answered =
             self.route_to_one((&choices, &wishes), Leanings { prefers_here: true, avoided: &[] }, &visit).await?;
         let freshness = Some(wishes.describe(self, std::slice::from_ref(&answered)));
-        let Served { found, columns, .. } = answered.shares.pop().map(|(_, served, ())| served).unwrap_or_default();
+        let ReadResult { found, columns, .. } = answered.shares.pop().map(|(_, served, ())| served).unwrap_or_default();
         Ok(LookupResponse { rows: found, columns, freshness })
     }
 }

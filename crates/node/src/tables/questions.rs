@@ -1,7 +1,7 @@
-//! What is asked of the shard that has a table's ledger in a partition.
+//! What is asked of the shard that has a table's manifest in a partition.
 
 use serde::{Deserialize, Serialize};
-use weirgate_manifest::{Basis, Change, LedgerDelta};
+use weirgate_manifest::{Change, ManifestDelta, ManifestVersion};
 
 use crate::Result;
 use crate::cluster::{At, Question};
@@ -17,7 +17,7 @@ pub struct Consult {
 pub struct Proposal {
     /// Where the table starts, if it is new to the partition.
     pub start: u64,
-    pub basis: Basis,
+    pub basis: ManifestVersion,
     pub change: Option<Change>,
 }
 
@@ -25,9 +25,9 @@ impl Question for Consult {
     const KIND: &'static str = "consult-table";
     const OUTLIVES_STREAM: bool = true;
     type Input = Proposal;
-    type Answer = LedgerDelta;
+    type Answer = ManifestDelta;
 
-    fn answer(&self, at: At<'_>, proposal: Proposal) -> Result<LedgerDelta> {
+    fn answer(&self, at: At<'_>, proposal: Proposal) -> Result<ManifestDelta> {
         at.owner.consult_table(self, at.partition, proposal)
     }
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use tokio::time::timeout;
 use weirgate_api::{LagStatus, OnLoss, OnReject, text};
 use weirgate_log::{Error, Fetch, READ_BYTES, Watcher};
-use weirgate_manifest::{Change, Ledger};
+use weirgate_manifest::{Change, Manifest};
 use weirgate_record::Chunk;
 use weirgate_table::{Limits, Reject, blocking};
 
@@ -115,7 +115,7 @@ impl Replica {
         let stopped = |cause: String| {
             Step::Failed(LagStatus::Stopped, format!("{cause}; go on with `weirgate table seek {} --to POS`", def.name))
         };
-        let known = self.rows.ledger(index);
+        let known = self.rows.manifest(index);
         if self.rows.newest(index).is_none() {
             *lane.first_load.lock() = Some(Instant::now());
         }
@@ -132,11 +132,11 @@ impl Replica {
             Ok(fetch) => fetch,
             Err(Error::Trimmed { start, .. }) => {
                 // Another replica may have stored those records.
-                let ledger = match self.fetch_ledger(lane).await {
-                    Ok(ledger)
-                        if ledger.position <= from && ledger.generation == self.rows.ledger(index).generation =>
+                let manifest = match self.fetch_manifest(lane).await {
+                    Ok(manifest)
+                        if manifest.position <= from && manifest.generation == self.rows.manifest(index).generation =>
                     {
-                        ledger
+                        manifest
                     }
                     Ok(_) => {
                         lane.to_store.notify_one();
@@ -145,7 +145,7 @@ impl Replica {
                     Err(error) => return Step::Failed(LagStatus::Retrying, error.to_string()),
                 };
                 if settings.on_loss() == OnLoss::Stop {
-                    self.ask_others_to_store(lane, &ledger, start).await;
+                    self.ask_others_to_store(lane, &manifest, start).await;
                     let lost = text::count(start - from, "offset");
                     return self.stopped_by_loss(&format!("retention overtook it, and {lost} were lost"));
                 }
@@ -208,10 +208,10 @@ impl Replica {
     }
 
     /// Proposes a segment with no writer. A replica that has read its records stores it, and this one can then go on.
-    async fn ask_others_to_store(&self, lane: &Lane, ledger: &Ledger, end: u64) {
-        if ledger.cut.is_none() && self.core.may_another_hold(self.loaded.id, lane.index) {
+    async fn ask_others_to_store(&self, lane: &Lane, manifest: &Manifest, end: u64) {
+        if manifest.cut.is_none() && self.core.may_another_hold(self.loaded.id, lane.index) {
             let _tried_again_at_the_next_read =
-                self.consult(lane, ledger, Some(Change::Cut { end, writer: None })).await;
+                self.consult(lane, manifest, Some(Change::Cut { end, writer: None })).await;
         }
     }
 

@@ -9,9 +9,9 @@ use tokio::time::timeout;
 use weirgate_api::{Error, ListRejectsResponse, Reason, Reject};
 use weirgate_dispatch::to_record;
 use weirgate_journal::FeatureLevel;
-use weirgate_manifest::{Change, Ledger};
-use weirgate_peers::Errand;
-use weirgate_peers::errand::Task;
+use weirgate_manifest::{Change, Manifest};
+use weirgate_peers::ReplicaCommand;
+use weirgate_peers::replica_command::Task;
 use weirgate_table::Rejects;
 
 use super::replica::{Lane, Replica};
@@ -22,8 +22,8 @@ const RESPONSE_BYTES: usize = 1 << 20;
 /// A table that has stopped at a reject gets this long to read it.
 const READ_WAIT: Duration = Duration::from_secs(10);
 
-fn count_dismissed(ledger: &Ledger) -> u64 {
-    ledger.segments.iter().map(|segment| segment.dismissed).sum()
+fn count_dismissed(manifest: &Manifest) -> u64 {
+    manifest.segments.iter().map(|segment| segment.dismissed).sum()
 }
 
 impl Core {
@@ -39,7 +39,7 @@ impl Core {
         Ok(async_stream::try_stream! {
             for run in places.chunk_by(|one, other| one.1 == other.1) {
                 let (node, partitions) = (run[0].1, Vec::from_iter(run.iter().map(|(partition, _)| *partition)));
-                let errand = Errand { slice: self.slice(&def, node, &partitions), ..errand(Task::Unspecified, Duration::ZERO) };
+                let errand = ReplicaCommand { slice: self.slice(&def, node, &partitions), ..errand(Task::Unspecified, Duration::ZERO) };
                 if node == self.me.id {
                     for await response in self.rejects_here(&errand).await? {
                         yield response?;
@@ -56,7 +56,7 @@ impl Core {
 
     pub(super) async fn rejects_here(
         self: &Arc<Self>,
-        errand: &Errand,
+        errand: &ReplicaCommand,
     ) -> Result<impl Stream<Item = Result<ListRejectsResponse>> + use<>> {
         let (replica, lanes) = self.settled(errand).await?;
         replica.check_loaded(&lanes)?;
@@ -82,7 +82,7 @@ impl Core {
         self.require_level(FeatureLevel::SECOND, "dismissing rejects")?;
         let def = self.catalog.table(&name)?;
         let dismissals = self.run_on_best(&def, &errand(Task::DismissRejects, SETTLE_WAIT)).await?;
-        self.errand_on_all(&def, &Errand { load_ms: 0, ..errand(Task::Refresh, Duration::ZERO) }).await;
+        self.errand_on_all(&def, &ReplicaCommand { load_ms: 0, ..errand(Task::Refresh, Duration::ZERO) }).await;
         Ok(dismissals.iter().map(|done| done.dismissed).sum())
     }
 }
@@ -106,7 +106,7 @@ impl Replica {
         };
         self.seal_until(lane, extent.position).await?;
         let _storing = lane.storing.lock().await;
-        let before = self.fetch_ledger(lane).await?;
+        let before = self.fetch_manifest(lane).await?;
         let after = self.commit(lane, &before, Change::Dismiss(before.position)).await?;
         lane.to_store.notify_one();
         if after.generation != before.generation {

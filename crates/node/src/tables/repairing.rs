@@ -1,6 +1,6 @@
 //! Mends a segment whose files are lost or have changed: from a good copy, from the stream, or from an upsert table's memory.
 //!
-//! One that cannot be mended is marked in its ledger. The mark holds truncation back, and has the other replicas look
+//! One that cannot be mended is marked in its manifest. The mark holds truncation back, and has the other replicas look
 //! for a copy.
 
 use std::sync::Arc;
@@ -9,8 +9,8 @@ use std::time::Duration;
 use weirgate_api::{Error, Reason};
 use weirgate_journal::FeatureLevel;
 use weirgate_log::READ_BYTES;
-use weirgate_manifest::{Change, Ledger, Segment};
-use weirgate_peers::errand::Task;
+use weirgate_manifest::{Change, Manifest, Segment};
+use weirgate_peers::replica_command::Task;
 use weirgate_table::{Draft, Rebuild};
 
 use super::replica::{Lane, Replica};
@@ -48,7 +48,7 @@ impl Core {
 }
 
 impl Replica {
-    /// Follows a partition's ledger, and takes one step toward mending it. Gives whether that changed the ledger.
+    /// Follows a partition's manifest, and takes one step toward mending it. Gives whether that changed the manifest.
     async fn follow_and_repair(&self, lane: &Lane, waits: &mut Waits) -> Result<bool> {
         let _it_may_fail_for_the_damage = self.follow(lane, waits, None).await;
         self.repair(lane, waits).await
@@ -56,53 +56,54 @@ impl Replica {
 
     /// Takes that step alone.
     pub(super) async fn repair(&self, lane: &Lane, waits: &mut Waits) -> Result<bool> {
-        let known = lane.ledger.lock().clone();
-        let Some(ledger) = known.filter(|ledger| ledger.damaged_from.is_some() || self.rows.folder.has_damage()) else {
+        let known = lane.manifest.lock().clone();
+        let Some(manifest) = known.filter(|manifest| manifest.damaged_from.is_some() || self.rows.folder.has_damage())
+        else {
             lane.troubles.lock().damage = None;
             return Ok(false);
         };
-        let damaged = self.look_again(&ledger).await?;
+        let damaged = self.look_again(&manifest).await?;
         for segment in damaged.iter().filter(|segment| !waits.beyond_repair.contains(segment)) {
-            if let Some(change) = self.mend(lane, &ledger, segment).await? {
+            if let Some(change) = self.mend(lane, &manifest, segment).await? {
                 let (name, index, first, last) = (&self.loaded.name, lane.index, segment.start, segment.end - 1);
                 tracing::warn!(
                     "offsets {first} to {last} of partition {index} of table {name} had a damaged file, and are rebuilt"
                 );
-                self.commit(lane, &ledger, change).await?;
+                self.commit(lane, &manifest, change).await?;
                 return Ok(true);
             }
         }
         let first = damaged.first().map(|segment| segment.start);
         lane.troubles.lock().damage = self.describe_damage(&damaged);
-        // Rows in memory may yet mend them, once they have caught up with the ledger.
-        if self.rows.position(lane.index).is_none() || self.rows.ledger(lane.index) == ledger {
+        // Rows in memory may yet mend them, once they have caught up with the manifest.
+        if self.rows.position(lane.index).is_none() || self.rows.manifest(lane.index) == manifest {
             waits.beyond_repair = damaged;
         }
-        if first == ledger.damaged_from || self.core.catalog.level() < FeatureLevel::SECOND {
+        if first == manifest.damaged_from || self.core.catalog.level() < FeatureLevel::SECOND {
             return Ok(false);
         }
-        self.consult(lane, &ledger, Some(Change::Damaged(first))).await.map(|_| true)
+        self.consult(lane, &manifest, Some(Change::Damaged(first))).await.map(|_| true)
     }
 
     /// Gives the change that puts a whole segment in a damaged one's place, if there is one.
-    async fn mend(&self, lane: &Lane, ledger: &Arc<Ledger>, damaged: &Segment) -> Result<Option<Change>> {
+    async fn mend(&self, lane: &Lane, manifest: &Arc<Manifest>, damaged: &Segment) -> Result<Option<Change>> {
         let rest = self.rows.without_damaged_files(damaged);
         if rest.lost == damaged.lost && rest.file == damaged.file {
             // Only rejects that have been dismissed were in the file.
             return Ok(Some(Change::Replace { segment: rest, covered_until: 0 }));
         }
-        let draft = self.rebuild(lane, ledger, damaged).await?;
+        let draft = self.rebuild(lane, manifest, damaged).await?;
         Ok(draft.map(|Draft { segment, covered_until, .. }| Change::Replace { segment, covered_until }))
     }
 
     /// Gives the segments that are still damaged. A file may have been put back, or this node may have a copy of one
     /// that another has marked.
-    async fn look_again(&self, ledger: &Ledger) -> Result<Vec<Segment>> {
-        let marked = ledger.segments.iter().filter(|segment| Some(segment.start) == ledger.damaged_from);
-        for file in self.rows.damaged(ledger).iter().chain(marked).flat_map(Segment::files) {
+    async fn look_again(&self, manifest: &Manifest) -> Result<Vec<Segment>> {
+        let marked = manifest.segments.iter().filter(|segment| Some(segment.start) == manifest.damaged_from);
+        for file in self.rows.damaged(manifest).iter().chain(marked).flat_map(Segment::files) {
             self.rows.folder.restore(file).await?;
         }
-        Ok(self.rows.damaged(ledger))
+        Ok(self.rows.damaged(manifest))
     }
 
     fn describe_damage(&self, damaged: &[Segment]) -> Option<Damage> {
@@ -112,20 +113,20 @@ impl Replica {
         Some(Damage { start: first.start, file: folder.describe(file), offsets })
     }
 
-    /// Gives the damage that this replica has found, or else what the ledger has marked.
+    /// Gives the damage that this replica has found, or else what the manifest has marked.
     pub(super) fn known_damage(&self, lane: &Lane) -> Option<Damage> {
-        let (found, ledger) = (lane.troubles.lock().damage.clone(), lane.ledger.lock().clone()?);
-        let marked = ledger.damaged_from.map_or(0..0, |start| ledger.within(&(start..start + 1)));
-        found.or_else(|| self.describe_damage(&ledger.segments[marked]))
+        let (found, manifest) = (lane.troubles.lock().damage.clone(), lane.manifest.lock().clone()?);
+        let marked = manifest.damaged_from.map_or(0..0, |start| manifest.within(&(start..start + 1)));
+        found.or_else(|| self.describe_damage(&manifest.segments[marked]))
     }
 
     /// Uploads new files for a segment, if all its rows can still be had.
-    async fn rebuild(&self, lane: &Lane, ledger: &Arc<Ledger>, segment: &Segment) -> Result<Option<Draft>> {
+    async fn rebuild(&self, lane: &Lane, manifest: &Arc<Manifest>, segment: &Segment) -> Result<Option<Draft>> {
         let (index, offsets) = (lane.index, segment.start..segment.end);
         let _turn = self.core.tables.writing_turns.acquire().await;
-        let mut draft = self.draft_from_stream(index, Rebuild::new(index, ledger.clone(), segment.clone())).await?;
+        let mut draft = self.draft_from_stream(index, Rebuild::new(index, manifest.clone(), segment.clone())).await?;
         let is_in_memory =
-            self.loaded.is_upsert && self.rows.position(index).is_some() && self.rows.ledger(index) == *ledger;
+            self.loaded.is_upsert && self.rows.position(index).is_some() && self.rows.manifest(index) == *manifest;
         let has_its_rejects = segment.reject_file.iter().all(|file| !self.rows.folder.is_damaged(file));
         if draft.is_none() && is_in_memory && has_its_rejects {
             draft = Some(self.on_rows(move |rows| rows.draft_merged(index, offsets)).await?);
@@ -157,8 +158,8 @@ impl Replica {
 
     /// Finds the files that the store has lost, and puts back those of which this node has copies.
     pub(super) async fn look_for_lost_files(&self, lanes: &[Arc<Lane>]) -> Result<()> {
-        let ledgers = Vec::from_iter(lanes.iter().filter_map(|lane| lane.ledger.lock().clone()));
-        let files = Vec::from_iter(ledgers.iter().flat_map(|ledger| ledger.files().cloned()));
+        let manifests = Vec::from_iter(lanes.iter().filter_map(|lane| lane.manifest.lock().clone()));
+        let files = Vec::from_iter(manifests.iter().flat_map(|manifest| manifest.files().cloned()));
         for file in self.rows.folder.find_lost(files).await? {
             self.rows.folder.restore(&file).await?;
         }
@@ -181,12 +182,13 @@ impl Replica {
         let waits = &mut *lane.storing.lock().await;
         loop {
             while self.follow_and_repair(lane, waits).await? {}
-            let ledger = self.fetch_ledger(lane).await?;
-            let Some(segment) = self.rows.damaged(&ledger).first().map(|first| self.rows.without_damaged_files(first))
+            let manifest = self.fetch_manifest(lane).await?;
+            let Some(segment) =
+                self.rows.damaged(&manifest).first().map(|first| self.rows.without_damaged_files(first))
             else {
                 break;
             };
-            self.commit(lane, &ledger, Change::Replace { segment, covered_until: 0 }).await?;
+            self.commit(lane, &manifest, Change::Replace { segment, covered_until: 0 }).await?;
         }
         lane.to_store.notify_one();
         Ok(())

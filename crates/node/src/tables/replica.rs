@@ -12,7 +12,7 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 use weirgate_api::{Error, LagStatus, Reason};
 use weirgate_freshness::{Proofs, is_replaced, place};
-use weirgate_manifest::Ledger;
+use weirgate_manifest::Manifest;
 use weirgate_table::{Folder, Reject, Rows};
 
 use super::compaction::PastEnds;
@@ -44,13 +44,13 @@ pub struct Replica {
     pub ended: CancellationToken,
 }
 
-/// One partition. Once it has been placed here, it has a task that reads and one that follows its ledger.
+/// One partition. Once it has been placed here, it has a task that reads and one that follows its manifest.
 #[derive(Default)]
 pub struct Lane {
     pub index: u32,
     role: Mutex<Role>,
     /// The latest that has been fetched, which the rows may not have followed yet.
-    pub ledger: Mutex<Option<Arc<Ledger>>>,
+    pub manifest: Mutex<Option<Arc<Manifest>>>,
     /// Whether there is reason to think that it has changed since.
     pub is_outdated: AtomicBool,
     /// Until the log has answered a read, the records that it needs may be gone without its knowing.
@@ -107,12 +107,12 @@ impl Lane {
     }
 
     pub fn went_back_to(&self) -> Option<u64> {
-        self.ledger.lock().as_ref()?.went_back_to
+        self.manifest.lock().as_ref()?.went_back_to
     }
 
     /// Gives the offset from which a reject stops the table, if it stops at any. What a replica has stored is past that.
     pub fn first_offset_to_stop_at(&self) -> u64 {
-        let stored = self.ledger.lock().as_ref().map_or(0, |ledger| ledger.position);
+        let stored = self.manifest.lock().as_ref().map_or(0, |manifest| manifest.position);
         stored.max(self.dismissing_until.load(Relaxed))
     }
 
@@ -186,7 +186,7 @@ impl Replica {
                 (LagStatus::Paused, format!("it is paused; `weirgate table resume {}` lets it go on", def.name))
             }
             (Some(trouble), ..) => trouble,
-            _ if lane.ledger.lock().as_ref().map(|ledger| ledger.position) > position => {
+            _ if lane.manifest.lock().as_ref().map(|manifest| manifest.position) > position => {
                 (LagStatus::Ok, "it is behind a segment that another replica has stored".into())
             }
             (.., Some(cause)) => (LagStatus::Ok, format!("small segments cannot be merged: {cause}")),

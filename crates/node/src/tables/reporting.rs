@@ -12,9 +12,9 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 use weirgate_api::{self as api, LagStatus, ReplicaState, text};
-use weirgate_freshness::{END_DUE, NodeId, REPORT_LASTS, Reports, Sight, Standing, place};
+use weirgate_freshness::{END_DUE, NodeId, PartitionProgress, REPORT_LASTS, ReplicaStatus, Reports, place};
 use weirgate_log::Freshness;
-use weirgate_peers::{PartitionReport, TableReport, Tidings};
+use weirgate_peers::{PartitionReport, ReplicaReports, TableReport};
 
 use super::host::no_store;
 use super::replica::{Lane, Replica};
@@ -28,7 +28,7 @@ const TROUBLE_BYTES: usize = 300;
 const EXPIRED: &str = "its last report has expired: its node is frozen, or cut off from Kafka or from this one";
 const UNHEARD: &str = "its node has made no report to this one";
 
-type ByTable = BTreeMap<u64, Arc<Vec<Standing>>>;
+type ByTable = BTreeMap<u64, Arc<Vec<PartitionProgress>>>;
 
 #[derive(Default)]
 pub struct Gossip {
@@ -37,16 +37,17 @@ pub struct Gossip {
 }
 
 /// Those of `new` that differ, and an empty one for each that has gone.
-fn changes<'a>(old: &'a ByTable, new: &'a ByTable) -> impl Iterator<Item = (u64, Vec<Standing>)> {
+fn changes<'a>(old: &'a ByTable, new: &'a ByTable) -> impl Iterator<Item = (u64, Vec<PartitionProgress>)> {
     let changed = new.iter().filter(|(id, standings)| old.get(id) != Some(standings));
     let gone = old.keys().filter(|id| !new.contains_key(id)).map(|id| (*id, Vec::new()));
     changed.map(|(id, standings)| (*id, standings.to_vec())).chain(gone)
 }
 
-fn report(table: u64, old: &[Standing], new: &[Standing]) -> TableReport {
-    let find =
-        |all: &[Standing], one: &Standing| all.binary_search_by_key(&one.partition, |other| other.partition).ok();
-    let partition = |Standing { partition, position, end, revision, has_lost, trouble, is_failing }| {
+fn report(table: u64, old: &[PartitionProgress], new: &[PartitionProgress]) -> TableReport {
+    let find = |all: &[PartitionProgress], one: &PartitionProgress| {
+        all.binary_search_by_key(&one.partition, |other| other.partition).ok()
+    };
+    let partition = |PartitionProgress { partition, position, end, revision, has_lost, trouble, is_failing }| {
         let end_age_ms = end.map_or(0, |(_, time)| text::millis(time.elapsed()));
         PartitionReport {
             partition,
@@ -72,15 +73,15 @@ impl Replica {
         }
     }
 
-    fn standings(&self) -> Vec<Standing> {
+    fn standings(&self) -> Vec<PartitionProgress> {
         let def = self.def();
         let standing = |lane: &Arc<Lane>| {
             let (position, (status, reason)) = (self.served_position(lane, &def), self.condition(lane, &def));
-            Standing {
+            PartitionProgress {
                 partition: lane.index,
                 position,
                 end: position.and_then(|_| self.known_end(lane)),
-                revision: lane.ledger.lock().as_ref().map_or(0, |ledger| ledger.revision),
+                revision: lane.manifest.lock().as_ref().map_or(0, |manifest| manifest.revision),
                 has_lost: !lane.has_tried_the_log.load(Relaxed) || self.rows.has_lost(lane.index, u64::MAX),
                 trouble: if status == LagStatus::Unknown { "" } else { text::cut(&reason, TROUBLE_BYTES) }.into(),
                 is_failing: matches!(status, LagStatus::Retrying | LagStatus::Stopped),
@@ -90,8 +91,8 @@ impl Replica {
     }
 
     /// Asks, in one call, for the ends that reads have not brought lately.
-    fn learn_ends(&self, standings: &[Standing]) -> Option<tokio::task::JoinHandle<()>> {
-        let is_due = |standing: &&Standing| {
+    fn learn_ends(&self, standings: &[PartitionProgress]) -> Option<tokio::task::JoinHandle<()>> {
+        let is_due = |standing: &&PartitionProgress| {
             standing.position.is_some() && standing.end.is_none_or(|(_, time)| time.elapsed() >= END_DUE)
         };
         let due: Vec<_> = standings.iter().filter(is_due).map(|standing| standing.partition).collect();
@@ -104,11 +105,11 @@ impl Replica {
         }))
     }
 
-    /// A replica that is further in a ledger shows that this one's is out of date.
-    fn compare(&self, others: &[Standing]) {
+    /// A replica that is further in a manifest shows that this one's is out of date.
+    fn compare(&self, others: &[PartitionProgress]) {
         let lanes = self.lanes();
         for (other, lane) in others.iter().filter_map(|other| Some((other, lanes.get(other.partition as usize)?))) {
-            if lane.ledger.lock().as_ref().is_some_and(|ledger| ledger.revision < other.revision) {
+            if lane.manifest.lock().as_ref().is_some_and(|manifest| manifest.revision < other.revision) {
                 lane.is_outdated.store(true, Relaxed);
                 lane.to_store.notify_one();
             }
@@ -126,16 +127,16 @@ impl Core {
         let roster = self.catalog.roster.borrow().clone();
         // One that is handing its tables over no longer says that it has the store.
         roster.alive.iter().any(|member| member.id != self.me.id && member.has_store)
-            || self.sights(table).iter().any(|sight| sight.node != self.me.id && sight.standing.partition == partition)
+            || self.sights(table).iter().any(|sight| sight.node != self.me.id && sight.progress.partition == partition)
     }
 
     /// As of the last reports. A node that is alone makes none.
-    pub(super) fn sights(&self, table: u64) -> Vec<Sight> {
-        self.tables.gossip.heard.lock().sights(table, Instant::now())
+    pub(super) fn sights(&self, table: u64) -> Vec<ReplicaStatus> {
+        self.tables.gossip.heard.lock().statuses(table, Instant::now())
     }
 
     /// The same, but a node that is alone looks at its own replica.
-    pub(super) async fn sights_even_alone(self: &Arc<Self>, def: &TableDef) -> Vec<Sight> {
+    pub(super) async fn sights_even_alone(self: &Arc<Self>, def: &TableDef) -> Vec<ReplicaStatus> {
         if !self.is_alone() {
             return self.sights(def.id);
         }
@@ -146,7 +147,7 @@ impl Core {
             standings = replica.standings();
         }
         reports.hear(self.me.id, Instant::now(), [(def.id, standings)]);
-        reports.sights(def.id, Instant::now())
+        reports.statuses(def.id, Instant::now())
     }
 
     pub(super) async fn keep_reporting(self: Arc<Self>) {
@@ -170,13 +171,13 @@ impl Core {
         }
     }
 
-    pub(super) fn tidings(self: Arc<Self>) -> impl Stream<Item = Tidings> + use<> {
+    pub(super) fn tidings(self: Arc<Self>) -> impl Stream<Item = ReplicaReports> + use<> {
         let (mut own, mut told) = (self.tables.gossip.own.subscribe(), ByTable::new());
         async_stream::stream! {
             loop {
                 let now = own.borrow_and_update().clone();
                 let tables = changes(&told, &now).map(|(table, new)| report(table, told.get(&table).map_or(&[], |old| old), &new));
-                yield Tidings { tables: tables.collect(), catalog: Some(self.catalog.position_of_content()) };
+                yield ReplicaReports { tables: tables.collect(), catalog: Some(self.catalog.position_of_content()) };
                 told = now;
                 let _ = timeout(SPEAK_EVERY, own.changed()).await;
             }
@@ -227,8 +228,8 @@ impl Core {
                 state: state.into(),
                 ..Default::default()
             };
-            while let Some(Sight { node, standing, lag, .. }) =
-                sights.next_if(|sight| sight.standing.partition == partition)
+            while let Some(ReplicaStatus { node, progress: standing, lag, .. }) =
+                sights.next_if(|sight| sight.progress.partition == partition)
             {
                 let state = match (standing.position, lag, placed.extract_if(.., |other| *other == node).count()) {
                     (None, ..) => ReplicaState::Loading,
@@ -253,15 +254,15 @@ impl Core {
 }
 
 /// What one call to a node has brought. It is forgotten when the call ends.
-struct Heard<'a>(&'a Core, NodeId, HashMap<u64, BTreeMap<u32, Standing>>);
+struct Heard<'a>(&'a Core, NodeId, HashMap<u64, BTreeMap<u32, PartitionProgress>>);
 
 impl Heard<'_> {
-    fn take(&mut self, tidings: Tidings) {
+    fn take(&mut self, tidings: ReplicaReports) {
         let (Self(core, node, known), now, mut tables) = (self, Instant::now(), Vec::new());
         let standing =
             |PartitionReport { partition, position, end, end_age_ms, revision, has_lost, trouble, is_failing }| {
                 let end = end.zip(now.checked_sub(Duration::from_millis(end_age_ms)));
-                Standing { partition, position, end, revision, has_lost, trouble, is_failing }
+                PartitionProgress { partition, position, end, revision, has_lost, trouble, is_failing }
             };
         if let Some(position) = tidings.catalog {
             core.tables.lease.note_report(*node, position);

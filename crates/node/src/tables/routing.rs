@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use futures::future::join_all;
 use tokio::time::sleep;
 use weirgate_api::{Error, Reason, text};
-use weirgate_freshness::{Ask, Bound, Miss, NodeId, Outcome, Proven, Route, Step, place};
-use weirgate_peers::{Done, Errand, Place, Served, Slice, Visit};
+use weirgate_freshness::{Ask, Bound, Miss, NodeId, Proven, ReadOutcome, Route, Step, place};
+use weirgate_peers::{CommandResult, PartitionOffset, ReadResult, ReplicaCommand, ReplicaRead, TableSlice};
 
 use super::host::no_store;
 use super::wishes::Wishes;
@@ -22,7 +22,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 pub struct Answered<T> {
     pub def: Arc<TableDef>,
     pub proven: Proven,
-    pub shares: Vec<(NodeId, Served, T)>,
+    pub shares: Vec<(NodeId, ReadResult, T)>,
 }
 
 #[derive(Clone, Copy)]
@@ -37,11 +37,11 @@ fn micros(time: Duration) -> u64 {
     time.as_micros().try_into().unwrap_or(u64::MAX)
 }
 
-fn outcome_of<T>(sent_at: Instant, result: &Result<(Served, T)>) -> Outcome {
+fn outcome_of<T>(sent_at: Instant, result: &Result<(ReadResult, T)>) -> ReadOutcome {
     let served = match result {
         Ok((served, _)) => served,
-        Err(error) if error.reason() == Reason::TooStale => return Outcome::Refused,
-        Err(_) => return Outcome::Failed,
+        Err(error) if error.reason() == Reason::TooStale => return ReadOutcome::Refused,
+        Err(_) => return ReadOutcome::Failed,
     };
     // The visit came after it was sent, so this errs only toward staler.
     let complete_as_of = served.complete.and_then(|since| match Duration::from_micros(since.unsigned_abs()) {
@@ -50,7 +50,7 @@ fn outcome_of<T>(sent_at: Instant, result: &Result<(Served, T)>) -> Outcome {
     });
     let proven =
         Proven { complete_as_of, lag: served.lag, uncommitted: served.uncommitted, partitions: served.partitions };
-    Outcome::Served(proven, served.positions.len() as u32)
+    ReadOutcome::Served(proven, served.positions.len() as u32)
 }
 
 /// So that rounds which fail at once do not spin.
@@ -72,9 +72,9 @@ impl Core {
         })
     }
 
-    pub(super) fn slice(&self, def: &TableDef, node: NodeId, partitions: &[u32]) -> Option<Slice> {
+    pub(super) fn slice(&self, def: &TableDef, node: NodeId, partitions: &[u32]) -> Option<TableSlice> {
         let envelope = Some(self.envelope_of_content(node));
-        Some(Slice { envelope, table: def.name.clone(), id: def.id, partitions: partitions.to_vec() })
+        Some(TableSlice { envelope, table: def.name.clone(), id: def.id, partitions: partitions.to_vec() })
     }
 
     fn favourite(&self, draw: u64) -> NodeId {
@@ -84,12 +84,12 @@ impl Core {
     }
 
     /// Has each partition served by exactly one replica, within the bound. `visit` goes to one.
-    pub(super) async fn route<T, F: Future<Output = Result<(Served, T)>>>(
+    pub(super) async fn route<T, F: Future<Output = Result<(ReadResult, T)>>>(
         &self,
         (def, wishes): (&Arc<TableDef>, &Wishes),
         deadline: Instant,
         leanings: Leanings<'_>,
-        visit: &impl Fn(NodeId, Visit) -> F,
+        visit: &impl Fn(NodeId, ReplicaRead) -> F,
     ) -> Result<Answered<T>> {
         let favourite = if leanings.prefers_here { self.me.id } else { self.favourite(wishes.draw) };
         let mut route = Route::new(wishes.bound_of(self, def).await?, deadline, def.is_upsert, favourite);
@@ -116,10 +116,15 @@ impl Core {
                 let Bound { asked_at, staleness, max_lag, after } = &route.bound;
                 let (waited, wait) =
                     (micros(sent_at - *asked_at), micros(deadline.saturating_duration_since(sent_at).min(TURN)));
-                let after =
-                    after.iter().map(|(partition, offset)| Place { partition: *partition, offset: *offset }).collect();
+                let after = after
+                    .iter()
+                    .map(|(partition, offset)| PartitionOffset { partition: *partition, offset: *offset })
+                    .collect();
                 let (slice, staleness) = (self.slice(def, *node, partitions), staleness.map(micros));
-                visit(*node, Visit { slice, staleness, max_lag: *max_lag, after, waited, wait, ..Visit::default() })
+                visit(
+                    *node,
+                    ReplicaRead { slice, staleness, max_lag: *max_lag, after, waited, wait, ..ReplicaRead::default() },
+                )
             };
             let mut results = join_all(asks.iter().map(visit_for)).await;
             let missed = match route
@@ -156,7 +161,7 @@ impl Core {
         }
     }
 
-    pub(super) async fn errand_on(self: &Arc<Self>, node: NodeId, errand: Errand) -> Result<Done> {
+    pub(super) async fn errand_on(self: &Arc<Self>, node: NodeId, errand: ReplicaCommand) -> Result<CommandResult> {
         match node == self.me.id {
             true => match self.uninterrupted(|core| core.run_errand(errand)).await {
                 // It has just found that its store is not the cluster's, and the others have yet to hear so.
@@ -176,9 +181,9 @@ impl Core {
     pub(super) async fn errand_on_best(
         self: &Arc<Self>,
         def: &TableDef,
-        errand: &Errand,
+        errand: &ReplicaCommand,
         patience: Duration,
-    ) -> Result<Vec<(Ask, Result<Done>)>> {
+    ) -> Result<Vec<(Ask, Result<CommandResult>)>> {
         self.wait_to_join().await;
         let (began, mut last) = (Instant::now(), Vec::new());
         let mut route = Route::new(Bound::any(began), began + patience, def.is_upsert, self.me.id);
@@ -195,7 +200,10 @@ impl Core {
             asks.iter_mut().for_each(|ask| ask.partitions.retain(is_wanted));
             asks.retain(|ask| !ask.partitions.is_empty());
             let send = |ask: &Ask| {
-                self.errand_on(ask.node, Errand { slice: self.slice(def, ask.node, &ask.partitions), ..errand.clone() })
+                self.errand_on(
+                    ask.node,
+                    ReplicaCommand { slice: self.slice(def, ask.node, &ask.partitions), ..errand.clone() },
+                )
             };
             let results = join_all(asks.iter().map(send)).await;
             last = asks.into_iter().zip(results).collect();
@@ -211,12 +219,12 @@ impl Core {
     }
 
     /// To each node that may have a replica, for all that it holds. Those that fail are left out.
-    pub(super) async fn errand_on_all(self: &Arc<Self>, def: &TableDef, errand: &Errand) -> Vec<Done> {
+    pub(super) async fn errand_on_all(self: &Arc<Self>, def: &TableDef, errand: &ReplicaCommand) -> Vec<CommandResult> {
         let mut nodes: Vec<_> = self.sights(def.id).iter().map(|sight| sight.node).collect();
         nodes.extend(self.hosts(&self.catalog.roster.borrow()).iter().map(|(node, _)| node));
         nodes.sort_unstable();
         nodes.dedup();
-        let send = |node| self.errand_on(node, Errand { slice: self.slice(def, node, &[]), ..errand.clone() });
+        let send = |node| self.errand_on(node, ReplicaCommand { slice: self.slice(def, node, &[]), ..errand.clone() });
         join_all(nodes.into_iter().map(send)).await.into_iter().flatten().collect()
     }
 }

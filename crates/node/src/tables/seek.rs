@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use futures::future::join_all;
 use weirgate_api::{Error, OffsetRange, Reason, Seek, SeekTableRequest, SeekTableResponse};
 use weirgate_log::StreamInfo;
-use weirgate_manifest::{Change, Ledger, Segment};
-use weirgate_peers::errand::Task;
-use weirgate_peers::{Done, Errand, Target};
+use weirgate_manifest::{Change, Manifest, Segment};
+use weirgate_peers::replica_command::Task;
+use weirgate_peers::{CommandResult, ReplicaCommand, Target};
 
 use super::errands::STORE_PATIENCE;
 use super::replica::{Lane, Replica};
@@ -41,7 +41,7 @@ impl Core {
             Target { partition, to, start, id: fastrand::u64(1..), ..Target::default() }
         };
         let targets = places.iter().map(target).collect();
-        let check = Errand { targets, tries_store: !dry_run, ..errand(Task::CheckSeek, SETTLE_WAIT) };
+        let check = ReplicaCommand { targets, tries_store: !dry_run, ..errand(Task::CheckSeek, SETTLE_WAIT) };
         let (mut targets, mut unskipped) = (Vec::new(), Vec::new());
         for done in self.run_on_best(&def, &check).await? {
             targets.extend(done.checked);
@@ -52,7 +52,7 @@ impl Core {
         let seeks = targets.iter().map(|target| describe(target.partition, target.from, target.to)).collect();
         targets.retain(|target| target.from != target.to || target.is_stopped);
         if !dry_run && !targets.is_empty() {
-            let moved = self.run_on_best(&def, &Errand { targets, ..errand(Task::Seek, Duration::ZERO) }).await;
+            let moved = self.run_on_best(&def, &ReplicaCommand { targets, ..errand(Task::Seek, Duration::ZERO) }).await;
             // Some partitions may have moved even if others have not.
             self.announce_seek(&def).await?;
             moved?;
@@ -107,27 +107,27 @@ fn moves<'a>(lanes: &'a [Arc<Lane>], targets: &'a [Target]) -> impl Iterator<Ite
 }
 
 /// Gives the offsets, from a target on, that earlier seeks skipped.
-fn skipped_from(ledger: &Ledger, &Target { partition, to, .. }: &Target) -> Vec<OffsetRange> {
-    let skipped = ledger.segments.iter().filter(|segment| segment.is_skipped && segment.end > to);
+fn skipped_from(manifest: &Manifest, &Target { partition, to, .. }: &Target) -> Vec<OffsetRange> {
+    let skipped = manifest.segments.iter().filter(|segment| segment.is_skipped && segment.end > to);
     skipped.map(|segment| OffsetRange { partition, start: segment.start.max(to), end: segment.end }).collect()
 }
 
 /// The lanes need not have loaded.
 impl Replica {
     /// Gives the targets with where each partition is now, and the skipped offsets that they would go back to read.
-    pub(super) async fn check_seeks(&self, lanes: &[Arc<Lane>], errand: &Errand) -> Result<Done> {
+    pub(super) async fn check_seeks(&self, lanes: &[Arc<Lane>], errand: &ReplicaCommand) -> Result<CommandResult> {
         if errand.tries_store {
             self.rows.folder.try_store(STORE_PATIENCE).await?;
         }
         let check = async |(lane, target): (&Lane, &Target)| {
-            let ledger = self.fetch_ledger(lane).await?;
-            let is_of_now = self.rows.ledger(lane.index).generation == ledger.generation;
-            let from = self.rows.position(lane.index).filter(|_| is_of_now).unwrap_or(0).max(ledger.position);
-            let (generation, is_stopped) = (ledger.generation, ledger.went_back_to.is_some());
-            self.check_seek(&ledger, target)?;
-            Ok::<_, Error>((Target { from, generation, is_stopped, ..*target }, skipped_from(&ledger, target)))
+            let manifest = self.fetch_manifest(lane).await?;
+            let is_of_now = self.rows.manifest(lane.index).generation == manifest.generation;
+            let from = self.rows.position(lane.index).filter(|_| is_of_now).unwrap_or(0).max(manifest.position);
+            let (generation, is_stopped) = (manifest.generation, manifest.went_back_to.is_some());
+            self.check_seek(&manifest, target)?;
+            Ok::<_, Error>((Target { from, generation, is_stopped, ..*target }, skipped_from(&manifest, target)))
         };
-        let mut done = Done::default();
+        let mut done = CommandResult::default();
         for checked in join_all(moves(lanes, &errand.targets).map(check)).await {
             let (target, unskipped) = checked?;
             done.checked.push(target);
@@ -152,7 +152,7 @@ impl Replica {
     async fn commit_seek(&self, lane: &Lane, target: &Target) -> Result<()> {
         let _storing = self.unless_store_stalls(lane.storing.lock()).await?;
         let (index, Target { id, to, .. }) = (lane.index, *target);
-        let (mut known, name) = (self.fetch_ledger(lane).await?, &self.loaded.name);
+        let (mut known, name) = (self.fetch_manifest(lane).await?, &self.loaded.name);
         for _ in 0..TRIES {
             if known.seek == id {
                 return Ok(());
@@ -178,9 +178,9 @@ impl Replica {
                     ..Segment::default()
                 }),
                 Some(cut) => {
-                    let (offsets, ledger) = (cut.start..to, known.clone());
+                    let (offsets, manifest) = (cut.start..to, known.clone());
                     self.unless_store_stalls(self.rows.check_files(&known, &offsets)).await??;
-                    let upload = self.upload(move |rows| rows.draft_start(index, &ledger, offsets));
+                    let upload = self.upload(move |rows| rows.draft_start(index, &manifest, offsets));
                     Some(self.unless_store_stalls(upload).await??.segment)
                 }
                 None => None,
@@ -191,10 +191,10 @@ impl Replica {
         Err(Error::new(Reason::Unavailable, format!("table {name} changes too fast for a seek; pause it first")))
     }
 
-    fn check_seek(&self, ledger: &Ledger, Target { partition, to, start, .. }: &Target) -> Result<()> {
-        let (covered, name) = (ledger.covered_until, &self.loaded.name);
+    fn check_seek(&self, manifest: &Manifest, Target { partition, to, start, .. }: &Target) -> Result<()> {
+        let (covered, name) = (manifest.covered_until, &self.loaded.name);
         let first =
-            ledger.segments.iter().find(|segment| !segment.is_skipped).map_or(u64::MAX, |segment| segment.start);
+            manifest.segments.iter().find(|segment| !segment.is_skipped).map_or(u64::MAX, |segment| segment.start);
         // With no segment left, there is nothing to uncover.
         if *to >= covered || *to <= first {
             return Ok(());

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use tokio::time::{timeout, timeout_at};
 use weirgate_api::{Error, Reason, text};
 use weirgate_freshness::{Bound, PROBE_AGAIN_AFTER, Proven, Shortfall};
-use weirgate_peers::{Place, Served, Visit};
+use weirgate_peers::{PartitionOffset, ReadResult, ReplicaRead};
 use weirgate_sql::Pinned;
 use weirgate_table::{Extent, Rows};
 
@@ -28,32 +28,32 @@ enum Obstacle {
 }
 
 impl Core {
-    pub(super) async fn pin(self: &Arc<Self>, visit: &Visit) -> Result<(Served, Arc<Pinned>)> {
+    pub(super) async fn pin(self: &Arc<Self>, visit: &ReplicaRead) -> Result<(ReadResult, Arc<Pinned>)> {
         let take = |rows: &Rows, partitions: &[u32]| {
             Ok(rows.snapshot(partitions).map(|snapshot| (snapshot.extent.clone(), snapshot)))
         };
         let (served, snapshot) = self.serve(visit, take).await?;
         Ok((
-            Served { rows: snapshot.rows(), ..served },
+            ReadResult { rows: snapshot.rows(), ..served },
             Arc::new(Pinned::new(snapshot, self.tables.query_budget.clone())),
         ))
     }
 
-    pub(super) async fn look_up(self: &Arc<Self>, visit: &Visit) -> Result<Served> {
+    pub(super) async fn look_up(self: &Arc<Self>, visit: &ReplicaRead) -> Result<ReadResult> {
         let table = visit.slice.as_ref().map_or("", |slice| &slice.table);
         let take = |rows: &Rows, partitions: &[u32]| {
             let columns = if visit.wants_columns { rows.schema.described() } else { Vec::new() };
             Ok(rows.lookup(table, partitions, &visit.keys)?.map(|(found, extent)| (extent, (found, columns))))
         };
-        self.serve(visit, take).await.map(|(served, (found, columns))| Served { found, columns, ..served })
+        self.serve(visit, take).await.map(|(served, (found, columns))| ReadResult { found, columns, ..served })
     }
 
     /// Waits until the bound is met, and gives what `take` takes of the rows then. A refusal's text is its cause alone.
     pub(super) async fn serve<T>(
         self: &Arc<Self>,
-        visit: &Visit,
+        visit: &ReplicaRead,
         take: impl Fn(&Rows, &[u32]) -> Result<Option<(Extent, T)>>,
-    ) -> Result<(Served, T)> {
+    ) -> Result<(ReadResult, T)> {
         let (came_at, micros) = (Instant::now(), Duration::from_micros);
         let slice = visit.slice.as_ref().ok_or_else(|| Error::invalid("no table is named"))?;
         let bound = Bound {
@@ -98,14 +98,14 @@ impl Core {
     }
 }
 
-fn served(came_at: Instant, proven: Proven, Extent { positions, newest, gaps }: Extent) -> Served {
+fn served(came_at: Instant, proven: Proven, Extent { positions, newest, gaps }: Extent) -> ReadResult {
     let since = |time: Instant| match time.checked_duration_since(came_at) {
         Some(later) => later.as_micros() as i64,
         None => -((came_at - time).as_nanos().div_ceil(1000) as i64),
     };
     let Proven { complete_as_of, lag, uncommitted, partitions } = proven;
-    let positions = positions.into_iter().map(|(partition, offset)| Place { partition, offset }).collect();
-    Served {
+    let positions = positions.into_iter().map(|(partition, offset)| PartitionOffset { partition, offset }).collect();
+    ReadResult {
         positions,
         complete: complete_as_of.map(since),
         lag,
@@ -114,7 +114,7 @@ fn served(came_at: Instant, proven: Proven, Extent { positions, newest, gaps }: 
         newest,
         missing: gaps.missing(),
         rejected: Some(gaps.rejected),
-        ..Served::default()
+        ..ReadResult::default()
     }
 }
 

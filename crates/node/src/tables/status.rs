@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use weirgate_api::{ConsumerKind, Error, Lag, LagStatus, Segment, Table, UnknownField, text};
-use weirgate_freshness::Sight;
-use weirgate_peers::errand::Task;
-use weirgate_peers::{Done, Errand};
+use weirgate_freshness::ReplicaStatus;
+use weirgate_peers::replica_command::Task;
+use weirgate_peers::{CommandResult, ReplicaCommand};
 
 use crate::catalog::TableDef;
 use crate::{Core, Result};
@@ -18,8 +18,13 @@ const LOAD_WAIT: Duration = Duration::from_secs(600);
 /// Long enough for a node to be found dead, and its partitions placed on others.
 pub const PATIENCE: Duration = Duration::from_secs(15);
 
-pub fn errand(task: Task, settle: Duration) -> Errand {
-    Errand { task: task.into(), load_ms: text::millis(LOAD_WAIT), settle_ms: text::millis(settle), ..Errand::default() }
+pub fn errand(task: Task, settle: Duration) -> ReplicaCommand {
+    ReplicaCommand {
+        task: task.into(),
+        load_ms: text::millis(LOAD_WAIT),
+        settle_ms: text::millis(settle),
+        ..ReplicaCommand::default()
+    }
 }
 
 fn unknown(def: &TableDef, partitions: impl IntoIterator<Item = u32>, error: &Error) -> Table {
@@ -32,7 +37,11 @@ fn unknown(def: &TableDef, partitions: impl IntoIterator<Item = u32>, error: &Er
 
 impl Core {
     /// Unless it fails for some partition.
-    pub(super) async fn run_on_best(self: &Arc<Self>, def: &TableDef, errand: &Errand) -> Result<Vec<Done>> {
+    pub(super) async fn run_on_best(
+        self: &Arc<Self>,
+        def: &TableDef,
+        errand: &ReplicaCommand,
+    ) -> Result<Vec<CommandResult>> {
         self.errand_on_best(def, errand, PATIENCE).await?.into_iter().map(|(_, done)| done).collect()
     }
 
@@ -58,7 +67,7 @@ impl Core {
     /// Its counts and lag alone. On a shared log it waits for nothing, so that it asks for no ends while records flow.
     pub(crate) async fn table_at_a_glance(self: Arc<Self>, def: Arc<TableDef>) -> Table {
         let errand = errand(Task::Status, if self.is_shared() { Duration::ZERO } else { SETTLE_WAIT });
-        let errand = Errand { load_ms: text::millis(SETTLE_WAIT), ..errand };
+        let errand = ReplicaCommand { load_ms: text::millis(SETTLE_WAIT), ..errand };
         let parts = match self.errand_on_best(&def, &errand, Duration::ZERO).await {
             Err(error) => vec![unknown(&def, 0..def.partitions(), &error)],
             Ok(parts) => Vec::from_iter(parts.into_iter().map(|(ask, done)| {
@@ -84,7 +93,9 @@ impl Core {
         let lags = &mut table.partitions;
         lags.sort_by_key(|lag| lag.partition);
         // A partition is not well while any of its replicas fails, though the best is well.
-        for Sight { node, standing, .. } in self.sights(def.id).into_iter().filter(|sight| sight.standing.is_failing) {
+        for ReplicaStatus { node, progress: standing, .. } in
+            self.sights(def.id).into_iter().filter(|sight| sight.progress.is_failing)
+        {
             if let Ok(at) = lags.binary_search_by_key(&standing.partition, |lag| lag.partition)
                 && lags[at].status() == LagStatus::Ok
             {
@@ -100,7 +111,8 @@ impl Core {
         let best = self.run_on_best(&def, &errand(Task::Segments, SETTLE_WAIT)).await?;
         let mut segments: Vec<_> = best.into_iter().flat_map(|done| done.segments).collect();
         segments.sort_by_key(|segment| (segment.partition, segment.start));
-        let others = self.errand_on_all(&def, &Errand { load_ms: 0, ..errand(Task::Segments, Duration::ZERO) }).await;
+        let others =
+            self.errand_on_all(&def, &ReplicaCommand { load_ms: 0, ..errand(Task::Segments, Duration::ZERO) }).await;
         for other in others.into_iter().flat_map(|done| done.segments) {
             if let Ok(at) = segments
                 .binary_search_by_key(&(other.partition, other.start), |segment| (segment.partition, segment.start))

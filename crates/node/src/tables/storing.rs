@@ -1,5 +1,5 @@
 //! Seals, merges and drops one partition's segments. Any replica may propose a cut, and the first proposal's writer
-//! uploads. Safety needs none of the waits here, since the ledger takes only one file for each segment.
+//! uploads. Safety needs none of the waits here, since the manifest takes only one file for each segment.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -8,7 +8,7 @@ use futures::future::join_all;
 use tokio::time::{sleep, timeout};
 use weirgate_api::{Error, Reason};
 use weirgate_freshness::NodeId;
-use weirgate_manifest::{Change, Ledger, Segment};
+use weirgate_manifest::{Change, Manifest, Segment};
 use weirgate_table::{Draft, Origin, Rows};
 
 use super::replica::{Lane, RETRY_AFTER, Replica, Role};
@@ -27,7 +27,7 @@ const SEAL_TIME: Duration = Duration::from_secs(120);
 pub struct Waits {
     /// That of the rows, if it has begun to load any.
     pub generation: Option<u64>,
-    /// Since when the ledger has been past this replica.
+    /// Since when the manifest has been past this replica.
     pub behind_since: Option<Instant>,
     /// A cut and its writer, and when they were first seen.
     cut: Option<((u64, Option<NodeId>), Instant)>,
@@ -67,7 +67,7 @@ impl Replica {
         let waits = &mut *lane.storing.lock().await;
         if !lane.is_here() {
             self.release(lane).await;
-            (*lane.ledger.lock(), *waits) = Default::default();
+            (*lane.manifest.lock(), *waits) = Default::default();
             return Ok(None);
         }
         lane.awaited.lock().0 = None;
@@ -86,8 +86,11 @@ impl Replica {
             lane.troubles.lock().merging = failure.map(|error| error.to_string());
             expiry = self.expire(lane).await?;
         }
-        let is_followed =
-            lane.ledger.lock().as_ref().is_some_and(|ledger| ledger.revision == self.rows.ledger(lane.index).revision);
+        let is_followed = lane
+            .manifest
+            .lock()
+            .as_ref()
+            .is_some_and(|manifest| manifest.revision == self.rows.manifest(lane.index).revision);
         let damage = lane.troubles.lock().damage.is_some().then_some(DAMAGE_LASTS);
         Ok([closing, storing, expiry, damage, (!is_followed).then_some(Duration::ZERO)].into_iter().flatten().min())
     }
@@ -110,41 +113,41 @@ impl Replica {
     }
 
     async fn store_next(&self, lane: &Lane, waits: &mut Waits) -> Result<Option<Duration>> {
-        let (index, me, mut ledger) = (lane.index, self.core.me.id, self.rows.ledger(lane.index));
+        let (index, me, mut manifest) = (lane.index, self.core.me.id, self.rows.manifest(lane.index));
         let (position, proposed) = (self.rows.position(index).unwrap_or(0), self.rows.proposed_end(index));
         // One that has not reached another's cut can only propose its own in its place.
-        let Some(end) = ledger.cut.filter(|cut| *cut <= position).or(proposed) else {
-            return Ok(ledger.cut.map(|cut| self.wait_to_read(lane, cut, LONGEST_SLEEP)));
+        let Some(end) = manifest.cut.filter(|cut| *cut <= position).or(proposed) else {
+            return Ok(manifest.cut.map(|cut| self.wait_to_read(lane, cut, LONGEST_SLEEP)));
         };
-        if (ledger.cut, ledger.writer) != (Some(end), Some(me)) {
+        if (manifest.cut, manifest.writer) != (Some(end), Some(me)) {
             // Another may have the records that retention took from this one.
             let defers = self.rows.has_lost(index, end) && self.core.may_another_hold(self.loaded.id, index);
-            if let Some(wait) = self.time_left_to_others(&ledger, defers, waits) {
+            if let Some(wait) = self.time_left_to_others(&manifest, defers, waits) {
                 return Ok(Some(wait));
             }
-            let writer = (!defers || ledger.cut.is_some()).then_some(me);
-            let cut = self.consult(lane, &ledger, Some(Change::Cut { end, writer })).await?;
+            let writer = (!defers || manifest.cut.is_some()).then_some(me);
+            let cut = self.consult(lane, &manifest, Some(Change::Cut { end, writer })).await?;
             if (cut.position, cut.generation, cut.cut, cut.writer)
-                != (ledger.position, ledger.generation, Some(end), Some(me))
+                != (manifest.position, manifest.generation, Some(end), Some(me))
             {
                 return Ok(Some(Duration::ZERO));
             }
-            ledger = cut;
+            manifest = cut;
         }
-        let offsets = ledger.position..end;
+        let offsets = manifest.position..end;
         let draft = self.upload(move |rows| rows.draft(index, offsets, time_of_day())).await;
         let mut draft =
             draft.map_err(|error| Error::new(error.reason(), format!("a segment cannot be stored: {error}")))?;
         draft.segment.complete_as_of = lane.past_ends.lock().complete_as_of(end);
-        self.commit(lane, &ledger, Change::Store(draft.segment.clone())).await?;
+        self.commit(lane, &manifest, Change::Store(draft.segment.clone())).await?;
         self.follow(lane, waits, Some(draft)).await.map(|_| Some(Duration::ZERO))
     }
 
-    fn time_left_to_others(&self, ledger: &Ledger, defers: bool, waits: &mut Waits) -> Option<Duration> {
-        let cut = (ledger.cut?, ledger.writer);
+    fn time_left_to_others(&self, manifest: &Manifest, defers: bool, waits: &mut Waits) -> Option<Duration> {
+        let cut = (manifest.cut?, manifest.writer);
         waits.cut.take_if(|(known, _)| *known != cut);
         let is_alive = |node| self.core.catalog.roster.borrow().alive.iter().any(|member| member.id == node);
-        let is_busy = ledger.writer.is_some_and(|writer| writer != self.core.me.id && is_alive(writer));
+        let is_busy = manifest.writer.is_some_and(|writer| writer != self.core.me.id && is_alive(writer));
         let allowed = WRITER_TIME * (u32::from(is_busy) + u32::from(defers));
         allowed.checked_sub(waits.cut.get_or_insert((cut, Instant::now())).1.elapsed()).filter(|left| !left.is_zero())
     }
@@ -153,11 +156,11 @@ impl Replica {
     async fn merge(&self, lane: &Lane, waits: &mut Waits) -> Result<()> {
         let (index, longest_span) = (lane.index, self.def().settings.max_age_ms.map(|age| age / 4));
         while let Some(offsets) = self.rows.next_to_merge(index, longest_span) {
-            let ledger = self.rows.ledger(index);
-            self.rows.check_files(&ledger, &offsets).await?;
+            let manifest = self.rows.manifest(index);
+            self.rows.check_files(&manifest, &offsets).await?;
             let draft = self.upload(move |rows| rows.draft_merged(index, offsets)).await?;
             let change = Change::Replace { segment: draft.segment.clone(), covered_until: draft.covered_until };
-            self.commit(lane, &ledger, change).await?;
+            self.commit(lane, &manifest, change).await?;
             if self.follow(lane, waits, Some(draft)).await?.is_some() {
                 break;
             }
@@ -166,13 +169,13 @@ impl Replica {
     }
 
     async fn expire(&self, lane: &Lane) -> Result<Option<Duration>> {
-        let (Some(age), ledger) = (self.def().settings.max_age_ms, self.rows.ledger(lane.index)) else {
+        let (Some(age), manifest) = (self.def().settings.max_age_ms, self.rows.manifest(lane.index)) else {
             return Ok(None);
         };
         let left = |sealed_at: i64| Duration::from_millis(age.saturating_add_signed(sealed_at - time_of_day()));
-        match ledger.segments.iter().take_while(|old| left(old.sealed_at).is_zero()).last() {
-            Some(old) => self.commit(lane, &ledger, Change::Expire(old.end)).await.map(|_| Some(Duration::ZERO)),
-            None => Ok(ledger.segments.first().map(|oldest| left(oldest.sealed_at))),
+        match manifest.segments.iter().take_while(|old| left(old.sealed_at).is_zero()).last() {
+            Some(old) => self.commit(lane, &manifest, Change::Expire(old.end)).await.map(|_| Some(Duration::ZERO)),
+            None => Ok(manifest.segments.first().map(|oldest| left(oldest.sealed_at))),
         }
     }
 
@@ -184,27 +187,27 @@ impl Replica {
 
     /// Then deletes the files that were retired since `known`, and those of the change if it came too late. A sweep
     /// deletes any that this leaves.
-    pub(super) async fn commit(&self, lane: &Lane, known: &Ledger, change: Change) -> Result<Arc<Ledger>> {
+    pub(super) async fn commit(&self, lane: &Lane, known: &Manifest, change: Change) -> Result<Arc<Manifest>> {
         let offered = match &change {
             Change::Store(segment) | Change::Replace { segment, .. } | Change::Seek { last: Some(segment), .. } => {
                 Some(segment.clone())
             }
             _ => None,
         };
-        let ledger = self.consult(lane, known, Some(change)).await?;
-        let kept: foldhash::HashSet<_> = ledger.files().map(|file| &file.name).collect();
+        let manifest = self.consult(lane, known, Some(change)).await?;
+        let kept: foldhash::HashSet<_> = manifest.files().map(|file| &file.name).collect();
         let names = known.files().chain(offered.iter().flat_map(|segment| segment.files())).map(|file| &file.name);
         let unused = names
-            .filter(|name| !kept.contains(name) && Origin::of(name).is_some_and(|file| file.is_barred_by(&ledger)));
+            .filter(|name| !kept.contains(name) && Origin::of(name).is_some_and(|file| file.is_barred_by(&manifest)));
         join_all(unused.map(|name| self.rows.folder.delete(name))).await;
-        Ok(ledger)
+        Ok(manifest)
     }
 
     /// Returns once all before `end` is stored, by whichever replica.
     pub(super) async fn seal_until(&self, lane: &Lane, end: u64) -> Result<()> {
         let began = Instant::now();
         while lane.is_here()
-            && self.rows.ledger(lane.index).position < end.min(self.rows.position(lane.index).unwrap_or(0))
+            && self.rows.manifest(lane.index).position < end.min(self.rows.position(lane.index).unwrap_or(0))
         {
             self.rows.close_before(lane.index, end);
             let stepped = self.step(lane).await;

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use foldhash::{HashMap, HashSet};
 use futures::StreamExt;
 use tokio::time::{sleep, timeout};
-use weirgate_freshness::Sight;
-use weirgate_manifest::{Change, Ledger};
+use weirgate_freshness::ReplicaStatus;
+use weirgate_manifest::{Change, Manifest};
 use weirgate_table::Origin;
 
 use super::replica::{Lane, Replica, Role};
@@ -26,15 +26,15 @@ const LEDGERS_AT_ONCE: usize = 64;
 #[derive(Default)]
 struct Memory {
     /// So that only those which have changed are asked for.
-    ledgers: HashMap<u32, Arc<Ledger>>,
-    /// The files that a ledger could still take, and when each was first seen.
+    manifests: HashMap<u32, Arc<Manifest>>,
+    /// The files that a manifest could still take, and when each was first seen.
     undecided: HashMap<String, Instant>,
 }
 
 type Files = Vec<(String, Origin)>;
 
-fn unused<'a>(files: &'a Files, ledger: &'a Ledger) -> impl Iterator<Item = &'a (String, Origin)> {
-    let used: HashSet<_> = ledger.files().map(|file| &file.name).collect();
+fn unused<'a>(files: &'a Files, manifest: &'a Manifest) -> impl Iterator<Item = &'a (String, Origin)> {
+    let used: HashSet<_> = manifest.files().map(|file| &file.name).collect();
     files.iter().filter(move |(name, _)| !used.contains(name))
 }
 
@@ -65,14 +65,14 @@ impl Replica {
         }
     }
 
-    /// The files are listed first, so a ledger that is fetched afterwards has all of them that it will ever have taken.
+    /// The files are listed first, so a manifest that is fetched afterwards has all of them that it will ever have taken.
     async fn sweep(&self, memory: &mut Memory) -> Result<()> {
         let (lanes, mut by_partition, mut revisions) =
             (self.lanes(), BTreeMap::<_, Files>::new(), HashMap::<_, u64>::default());
         for (name, origin) in self.rows.folder.list().await? {
             by_partition.entry(origin.partition).or_default().push((name, origin));
         }
-        for Sight { standing, .. } in self.core.sights(self.loaded.id) {
+        for ReplicaStatus { progress: standing, .. } in self.core.sights(self.loaded.id) {
             revisions
                 .entry(standing.partition)
                 .and_modify(|most| *most = standing.revision.max(*most))
@@ -80,16 +80,16 @@ impl Replica {
         }
         let due = by_partition.into_iter().filter_map(|(partition, files)| {
             let lane = lanes.get(partition as usize)?.clone();
-            let own = lane.ledger.lock().clone();
+            let own = lane.manifest.lock().clone();
             let known = own
                 .into_iter()
-                .chain(memory.ledgers.get(&partition).cloned())
-                .max_by_key(|ledger| ledger.revision)
+                .chain(memory.manifests.get(&partition).cloned())
+                .max_by_key(|manifest| manifest.revision)
                 .unwrap_or_default();
             let is_due = unused(&files, &known).next().is_some() || revisions.get(&partition) > Some(&known.revision);
             is_due.then_some((lane, known, files))
         });
-        let fetch = |(lane, known, files): (Arc<Lane>, Arc<Ledger>, Files)| async move {
+        let fetch = |(lane, known, files): (Arc<Lane>, Arc<Manifest>, Files)| async move {
             (self.ask_shard(lane.index, &known, None).await, lane, files)
         };
         let fetched = futures::stream::iter(Vec::from_iter(due))
@@ -98,19 +98,21 @@ impl Replica {
             .collect::<Vec<_>>()
             .await;
         let mut seen_at = std::mem::take(&mut memory.undecided);
-        for (ledger, lane, files) in fetched {
-            let Ok(ledger) = ledger else { continue };
-            for (name, origin) in unused(&files, &ledger) {
+        for (manifest, lane, files) in fetched {
+            let Ok(manifest) = manifest else { continue };
+            for (name, origin) in unused(&files, &manifest) {
                 let since = seen_at.remove(name).unwrap_or_else(Instant::now);
-                if origin.is_barred_by(&ledger) {
+                if origin.is_barred_by(&manifest) {
                     self.rows.folder.delete(name).await?;
                 } else if origin.rewrites.is_some() && since.elapsed() > OFFER_TIME {
-                    self.ask_shard(lane.index, &ledger, Some(Change::Bar)).await.map(|_| self.to_sweep.notify_one())?;
+                    self.ask_shard(lane.index, &manifest, Some(Change::Bar))
+                        .await
+                        .map(|_| self.to_sweep.notify_one())?;
                 } else {
                     memory.undecided.insert(name.clone(), since);
                 }
             }
-            memory.ledgers.insert(lane.index, ledger.into());
+            memory.manifests.insert(lane.index, manifest.into());
         }
         Ok(())
     }

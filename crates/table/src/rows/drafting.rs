@@ -47,7 +47,7 @@ impl Rows {
     pub fn draft(&self, partition: u32, offsets: Range<u64>, now: i64) -> Result<Draft> {
         let (origin, segment, batches, rejects) = self.with(partition, |own| {
             let origin =
-                Origin { partition, offsets: offsets.clone(), generation: own.ledger.generation, rewrites: None };
+                Origin { partition, offsets: offsets.clone(), generation: own.manifest.generation, rewrites: None };
             let (unknown_fields, lost) = (own.unsealed.unknown_before(offsets.end).0, own.unsealed.lost_in(&offsets));
             let segment = Segment { unknown_fields, lost, sealed_at: now, ..Segment::default() };
             (

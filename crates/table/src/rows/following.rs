@@ -1,4 +1,4 @@
-//! Brings a partition into line with its ledger. The files that the journal has committed are the truth.
+//! Brings a partition into line with its manifest. The files that the journal has committed are the truth.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -7,7 +7,7 @@ use arrow::array::{BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
 use foldhash::HashSet;
 use weirgate_api::{CopySource, Reason};
-use weirgate_manifest::{Ledger, Segment, StoredFile};
+use weirgate_manifest::{Manifest, Segment, StoredFile};
 
 use super::part::{self, Part, offsets_of};
 use super::{Draft, Gaps, Rows};
@@ -29,15 +29,15 @@ fn is_read_on_arrival(segment: &Segment, file: &StoredFile) -> bool {
 }
 
 impl Rows {
-    /// Those of `ledger` that have yet to arrive.
-    pub fn lacking(&self, partition: u32, ledger: &Ledger) -> Vec<Segment> {
-        let known = self.ledger(partition);
+    /// Those of `manifest` that have yet to arrive.
+    pub fn lacking(&self, partition: u32, manifest: &Manifest) -> Vec<Segment> {
+        let known = self.manifest(partition);
         let is_known = |segment: &&Segment| {
             known.segments[known.within(&(segment.start..segment.end))]
                 .first()
                 .is_some_and(|own| own.has_content_of(segment))
         };
-        ledger.segments.iter().filter(|segment| !is_known(segment)).cloned().collect()
+        manifest.segments.iter().filter(|segment| !is_known(segment)).cloned().collect()
     }
 
     /// `None` unless the draft has the very bytes of the stored segment.
@@ -80,47 +80,47 @@ impl Rows {
         }
     }
 
-    /// `ledger` is of the generation that it holds, if it holds one, and `arrivals` are all that it lacks. If the ledger is
+    /// `manifest` is of the generation that it holds, if it holds one, and `arrivals` are all that it lacks. If the manifest is
     /// past its position, nothing may be read into it meanwhile. Queries see the old segments or the new, never a mix.
     ///
     /// False if an upsert table has shown rows that the stored ones contradict. Then it must be loaded again.
-    pub fn follow(&self, partition: u32, ledger: Arc<Ledger>, mut arrivals: Vec<Arrival>) -> Result<bool> {
+    pub fn follow(&self, partition: u32, manifest: Arc<Manifest>, mut arrivals: Vec<Arrival>) -> Result<bool> {
         let swaps = match self.schema.is_upsert {
-            true => self.index_arrivals(partition, &ledger, &mut arrivals)?,
+            true => self.index_arrivals(partition, &manifest, &mut arrivals)?,
             false => Some(Vec::new()),
         };
         let Some(swaps) = swaps else { return Ok(false) };
         let mut old_parts = Vec::new();
         let retired = self.state.write().change(partition as usize, |own| {
-            for end in swaps.iter().map(|(offsets, _)| offsets.end).chain([ledger.position]) {
+            for end in swaps.iter().map(|(offsets, _)| offsets.end).chain([manifest.position]) {
                 part::split_at(&self.schema, &mut own.parts, end)?;
             }
             for (offsets, mut parts) in swaps {
                 let places = part::within(&own.parts, &offsets);
                 part::carry_over(&own.parts[places.clone()], &mut parts);
                 // A merge has dropped all that it could, so its rows must not call for another.
-                if let Some(first) = parts.first_mut().filter(|_| offsets.start >= own.ledger.position) {
+                if let Some(first) = parts.first_mut().filter(|_| offsets.start >= own.manifest.position) {
                     first.beaten = own.parts[places.clone()].iter().map(|part| part.beaten).sum();
                 }
                 old_parts.extend(own.parts.splice(places, parts));
             }
             if !self.schema.is_upsert {
-                old_parts.extend(own.parts.drain(part::within(&own.parts, &(0..ledger.position))));
+                old_parts.extend(own.parts.drain(part::within(&own.parts, &(0..manifest.position))));
             }
             for Arrival { segment, source, held, .. } in arrivals {
                 own.held.extend(segment.files().map(|file| file.name.clone()).zip(held));
                 own.sources.insert(segment.start, source);
                 own.newest = own.newest.max(segment.newest);
             }
-            own.unsealed.pass(ledger.position);
-            own.sources.retain(|start, _| !ledger.within(&(*start..start + 1)).is_empty());
-            if ledger.dismissed_until > own.ledger.dismissed_until {
-                own.rejected_keys.dismiss_before(ledger.dismissed_until);
+            own.unsealed.pass(manifest.position);
+            own.sources.retain(|start, _| !manifest.within(&(*start..start + 1)).is_empty());
+            if manifest.dismissed_until > own.manifest.dismissed_until {
+                own.rejected_keys.dismiss_before(manifest.dismissed_until);
             }
-            own.stored_gaps = Gaps::of_ledger(&ledger);
+            own.stored_gaps = Gaps::of_manifest(&manifest);
             own.is_whole = true;
-            own.ledger = ledger;
-            let kept: HashSet<_> = own.ledger.files().map(|file| &file.name).collect();
+            own.manifest = manifest;
+            let kept: HashSet<_> = own.manifest.files().map(|file| &file.name).collect();
             Ok::<_, crate::Error>(Vec::from_iter(own.held.extract_if(|name, _| !kept.contains(name))))
         })?;
         // Freeing memory and deleting files must hold up no query.
@@ -129,11 +129,11 @@ impl Rows {
     }
 
     /// Takes in the stored rows that an upsert table has not read. Gives the parts that are to replace those that it has.
-    fn index_arrivals(&self, partition: u32, ledger: &Ledger, arrivals: &mut [Arrival]) -> Result<Option<Swaps>> {
+    fn index_arrivals(&self, partition: u32, manifest: &Manifest, arrivals: &mut [Arrival]) -> Result<Option<Swaps>> {
         let next = {
             let own = &mut self.state.write().partitions[partition as usize];
             // A merged segment lacks rows that later ones replace, so nothing between here and the end can be shown.
-            own.is_whole &= own.position() >= ledger.position;
+            own.is_whole &= own.position() >= manifest.position;
             own.position().max(own.parts.last().map_or(0, |part| part.last + 1))
         };
         let (mut swaps, mut doubted) = (Vec::new(), Vec::new());
@@ -152,7 +152,7 @@ impl Rows {
             if let Some(file) = segment.reject_file.as_ref().filter(|file| !is_own && is_read_on_arrival(segment, file))
             {
                 let mut rejects = formats::read_rejects(&self.folder, file)?;
-                rejects.retain(|reject| reject.offset >= ledger.dismissed_until);
+                rejects.retain(|reject| reject.offset >= manifest.dismissed_until);
                 let keys = self.keys_of_rejects(&rejects)?;
                 self.state.write().partitions[partition as usize].rejected_keys.add(keys);
             }

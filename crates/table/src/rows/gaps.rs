@@ -2,7 +2,7 @@
 
 use std::iter::Sum;
 
-use weirgate_manifest::{Ledger, Segment};
+use weirgate_manifest::{Manifest, Segment};
 
 use super::Partition;
 
@@ -32,8 +32,8 @@ impl Gaps {
         }
     }
 
-    pub(super) fn of_ledger(ledger: &Ledger) -> Self {
-        ledger.segments.iter().map(Self::of_segment).sum()
+    pub(super) fn of_manifest(manifest: &Manifest) -> Self {
+        manifest.segments.iter().map(Self::of_segment).sum()
     }
 }
 
@@ -49,7 +49,7 @@ impl Sum for Gaps {
 
 impl Partition {
     pub(super) fn gaps(&self) -> Gaps {
-        let rejected = self.unsealed.rejects_in(&Ledger::ALL).len() as u64;
-        [self.stored_gaps, Gaps { lost: self.unsealed.lost_in(&Ledger::ALL), skipped: 0, rejected }].into_iter().sum()
+        let rejected = self.unsealed.rejects_in(&Manifest::ALL).len() as u64;
+        [self.stored_gaps, Gaps { lost: self.unsealed.lost_in(&Manifest::ALL), skipped: 0, rejected }].into_iter().sum()
     }
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use arrow::array::{BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
 use foldhash::HashMap;
-use weirgate_manifest::{Ledger, Segment};
+use weirgate_manifest::{Manifest, Segment};
 
 use super::index::Facts;
 use super::part::{self, offsets_of};
@@ -26,7 +26,7 @@ impl Rows {
     pub fn next_to_merge(&self, partition: u32, longest_span: Option<u64>) -> Option<Range<u64>> {
         let state = self.state.read();
         let (segments, parts) =
-            (&state.partitions[partition as usize].ledger.segments, &state.partitions[partition as usize].parts);
+            (&state.partitions[partition as usize].manifest.segments, &state.partitions[partition as usize].parts);
         let beaten = |segment: &Segment| {
             parts[part::within(parts, &(segment.start..segment.end))].iter().map(|part| part.beaten).sum::<u64>()
         };
@@ -49,24 +49,24 @@ impl Rows {
     }
 
     /// Call it before either of the next two, with the offsets that they are to read.
-    pub async fn check_files(&self, ledger: &Ledger, offsets: &Range<u64>) -> Result<()> {
-        for file in ledger.segments[ledger.within(offsets)].iter().flat_map(Segment::files) {
+    pub async fn check_files(&self, manifest: &Manifest, offsets: &Range<u64>) -> Result<()> {
+        for file in manifest.segments[manifest.within(offsets)].iter().flat_map(Segment::files) {
             self.folder.check(file).await?;
         }
         Ok(())
     }
 
     pub fn draft_merged(&self, partition: u32, offsets: Range<u64>) -> Result<Draft> {
-        self.rewrite(partition, &self.ledger(partition), offsets, self.schema.is_upsert)
+        self.rewrite(partition, &self.manifest(partition), offsets, self.schema.is_upsert)
     }
 
-    /// `offsets` are the first of a segment of `ledger`, which need not have been followed.
-    pub fn draft_start(&self, partition: u32, ledger: &Ledger, offsets: Range<u64>) -> Result<Draft> {
-        self.rewrite(partition, ledger, offsets, false)
+    /// `offsets` are the first of a segment of `manifest`, which need not have been followed.
+    pub fn draft_start(&self, partition: u32, manifest: &Manifest, offsets: Range<u64>) -> Result<Draft> {
+        self.rewrite(partition, manifest, offsets, false)
     }
 
-    fn rewrite(&self, partition: u32, ledger: &Ledger, offsets: Range<u64>, drops_losers: bool) -> Result<Draft> {
-        let old = &ledger.segments[ledger.within(&offsets)];
+    fn rewrite(&self, partition: u32, manifest: &Manifest, offsets: Range<u64>, drops_losers: bool) -> Result<Draft> {
+        let old = &manifest.segments[manifest.within(&offsets)];
         let (mut batches, mut rejects, mut unknown) = (Vec::new(), Vec::new(), Unknown::default());
         let mut merged = Segment::default();
         for segment in old {
@@ -86,7 +86,7 @@ impl Rows {
             (merged.sealed_at, merged.is_skipped) = (merged.sealed_at.max(segment.sealed_at), segment.is_skipped);
         }
         rejects.retain(|reject| offsets.contains(&reject.offset));
-        merged.dismissed = rejects.partition_point(|reject| reject.offset < ledger.dismissed_until) as u64;
+        merged.dismissed = rejects.partition_point(|reject| reject.offset < manifest.dismissed_until) as u64;
         let is_before_end =
             |batch| offsets_of(&self.schema, batch).iter().map(|offset| (*offset as u64) < offsets.end).collect();
         let (kept, covered_until) = if drops_losers {
@@ -102,7 +102,7 @@ impl Rows {
             }
         }
         drop(batches);
-        let origin = Origin { partition, offsets, generation: ledger.generation, rewrites: Some(ledger.rewrites) };
+        let origin = Origin { partition, offsets, generation: manifest.generation, rewrites: Some(manifest.rewrites) };
         let draft = self.encode(&origin, Segment { unknown_fields: unknown.0, ..merged }, joined, &rejects)?;
         Ok(Draft { covered_until, ..draft })
     }
@@ -123,7 +123,7 @@ impl Rows {
             kept.push(vec![true; keys.len()]);
             for (row, (key, offset)) in keys.into_iter().zip(offsets.iter().map(|offset| *offset as u64)).enumerate() {
                 let winner = state.index.winner_in(index, key).unwrap_or(offset);
-                if winner < state.partitions[index].ledger.position {
+                if winner < state.partitions[index].manifest.position {
                     kept[at][row] = winner == offset;
                     covered_until = covered_until.max(if winner > offset { winner + 1 } else { 0 });
                     continue;

@@ -1,6 +1,6 @@
 //! One table's rows on one node: for each partition that it holds, the stored segments and what has been read since.
 //!
-//! It starts no task. For each partition the caller runs one reader, and one follower of the ledger. Most calls may block.
+//! It starts no task. For each partition the caller runs one reader, and one follower of the manifest. Most calls may block.
 
 mod drafting;
 mod following;
@@ -25,7 +25,7 @@ use foldhash::HashMap;
 use parking_lot::RwLock;
 use weirgate_api::CopySource;
 use weirgate_log::Fetch;
-use weirgate_manifest::Ledger;
+use weirgate_manifest::Manifest;
 use weirgate_record::RecordRef;
 
 pub use self::drafting::Draft;
@@ -83,8 +83,8 @@ struct Partition {
     /// Whether it has all the rows before its position, and none after. If not, it is not read into or served.
     is_whole: bool,
     /// As far as it has been followed.
-    ledger: Arc<Ledger>,
-    /// The files of the ledger's segments, and how each segment came here, by its start.
+    manifest: Arc<Manifest>,
+    /// The files of the manifest's segments, and how each segment came here, by its start.
     held: HashMap<String, Arc<Held>>,
     sources: HashMap<u64, CopySource>,
     /// In order: the unsealed rows, and in an upsert table first a mapped copy of the stored ones.
@@ -101,7 +101,7 @@ fn size_of_rejects(rejects: &[Reject]) -> usize {
 
 impl Partition {
     fn position(&self) -> u64 {
-        self.unsealed.end().unwrap_or(self.ledger.position)
+        self.unsealed.end().unwrap_or(self.manifest.position)
     }
 
     /// Joins the last parts while they are small and alike in size, so each row is copied only a few times.
@@ -148,7 +148,7 @@ impl Rows {
         Self { schema, folder, seed: fastrand::u64(..), state: RwLock::new(state) }
     }
 
-    /// Makes room for so many partitions. One is held once it has followed a ledger.
+    /// Makes room for so many partitions. One is held once it has followed a manifest.
     pub fn grow(&self, count: usize) {
         let partitions = &mut self.state.write().partitions;
         partitions.resize_with(count.max(partitions.len()), Partition::default);
@@ -173,8 +173,8 @@ impl Rows {
     }
 
     /// As far as it has been followed.
-    pub fn ledger(&self, partition: u32) -> Arc<Ledger> {
-        self.with(partition, |own| own.ledger.clone())
+    pub fn manifest(&self, partition: u32) -> Arc<Manifest> {
+        self.with(partition, |own| own.manifest.clone())
     }
 
     pub fn unsealed_bytes(&self) -> u64 {

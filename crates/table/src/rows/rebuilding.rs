@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use weirgate_log::Fetch;
-use weirgate_manifest::{Ledger, Segment};
+use weirgate_manifest::{Manifest, Segment};
 
 use super::{Draft, Rows};
 use crate::decode::{BATCH_ROWS, Decoder};
@@ -14,7 +14,7 @@ use crate::{Reject, Result};
 /// The rows and rejects of a segment whose records are being read again.
 pub struct Rebuild {
     partition: u32,
-    ledger: Arc<Ledger>,
+    manifest: Arc<Manifest>,
     segment: Segment,
     /// The next offset to read.
     pub next: u64,
@@ -23,8 +23,8 @@ pub struct Rebuild {
 }
 
 impl Rebuild {
-    pub fn new(partition: u32, ledger: Arc<Ledger>, segment: Segment) -> Self {
-        Self { partition, ledger, next: segment.start, segment, batches: Vec::new(), rejects: Vec::new() }
+    pub fn new(partition: u32, manifest: Arc<Manifest>, segment: Segment) -> Self {
+        Self { partition, manifest, next: segment.start, segment, batches: Vec::new(), rejects: Vec::new() }
     }
 
     pub fn is_done(&self) -> bool {
@@ -33,10 +33,10 @@ impl Rebuild {
 }
 
 impl Rows {
-    /// Gives the segments of `ledger` that this node has found to be damaged.
-    pub fn damaged(&self, ledger: &Ledger) -> Vec<Segment> {
+    /// Gives the segments of `manifest` that this node has found to be damaged.
+    pub fn damaged(&self, manifest: &Manifest) -> Vec<Segment> {
         let is_damaged = |segment: &&Segment| segment.files().any(|file| self.folder.is_damaged(file));
-        ledger.segments.iter().filter(is_damaged).cloned().collect()
+        manifest.segments.iter().filter(is_damaged).cloned().collect()
     }
 
     /// Gives what is left of a segment without its damaged files. What they held counts as lost.
@@ -76,15 +76,15 @@ impl Rows {
     /// segment may have lost rows to a merge, so there it takes a record at every offset, or else the very same bytes.
     pub fn draft_rebuilt(
         &self,
-        Rebuild { partition, ledger, segment: old, batches, rejects, .. }: Rebuild,
+        Rebuild { partition, manifest, segment: old, batches, rejects, .. }: Rebuild,
     ) -> Result<Option<Draft>> {
         let origin = Origin {
             partition,
             offsets: old.start..old.end,
-            generation: ledger.generation,
-            rewrites: Some(ledger.rewrites),
+            generation: manifest.generation,
+            rewrites: Some(manifest.rewrites),
         };
-        let dismissed = rejects.partition_point(|reject| reject.offset < ledger.dismissed_until) as u64;
+        let dismissed = rejects.partition_point(|reject| reject.offset < manifest.dismissed_until) as u64;
         let draft = self.encode(&origin, Segment { dismissed, ..old.clone() }, batches, &rejects)?;
         let hash = |segment: &Segment| segment.file.as_ref().map(|file| file.hash);
         let new = &draft.segment;

@@ -24,7 +24,7 @@ struct Write {
 struct World {
     /// By partition and offset. `None` is a gap, or was skipped.
     log: Vec<Vec<Option<Write>>>,
-    journal: Vec<Ledger>,
+    journal: Vec<Manifest>,
     replicas: Vec<Rows>,
     sources: BTreeMap<CopySource, u32>,
     _folder: tempfile::TempDir,
@@ -54,7 +54,7 @@ impl World {
     }
 
     async fn add_partition(&mut self) {
-        _ = (self.log.push(Vec::new()), self.journal.push(Ledger::default()));
+        _ = (self.log.push(Vec::new()), self.journal.push(Manifest::default()));
         for replica in 0..REPLICAS {
             self.replicas[replica].grow(self.log.len());
             assert!(self.follow(replica, self.log.len() - 1).await);
@@ -89,9 +89,9 @@ impl World {
     }
 
     async fn follow(&mut self, replica: usize, partition: usize) -> bool {
-        let (rows, index, ledger) = (&self.replicas[replica], partition as u32, &self.journal[partition]);
-        let (read, mut arrivals) = (rows.ledger(index).position..rows.position(index).unwrap_or(0), Vec::new());
-        for segment in rows.lacking(index, ledger) {
+        let (rows, index, manifest) = (&self.replicas[replica], partition as u32, &self.journal[partition]);
+        let (read, mut arrivals) = (rows.manifest(index).position..rows.position(index).unwrap_or(0), Vec::new());
+        for segment in rows.lacking(index, manifest) {
             let has_read = read.start <= segment.start && segment.end <= read.end;
             let draft = has_read.then(|| rows.draft(index, segment.start..segment.end, 0).unwrap());
             let kept = draft.and_then(|draft| rows.arrive_as_drafted(&segment, draft, CopySource::Kept).unwrap());
@@ -99,22 +99,23 @@ impl World {
                 1;
             arrivals.push(if let Some(kept) = kept { kept } else { rows.arrive_from_store(segment).await.unwrap() });
         }
-        rows.follow(index, ledger.clone().into(), arrivals).unwrap()
+        rows.follow(index, manifest.clone().into(), arrivals).unwrap()
     }
 
     fn commit(&mut self, partition: usize, change: Change) {
-        let ledger = &mut self.journal[partition];
-        ledger.change(ledger.basis(), &change).unwrap();
+        let manifest = &mut self.journal[partition];
+        manifest.change(manifest.version(), &change).unwrap();
     }
 
     /// It stores what another has cut, if it has read that far.
     async fn seal(&mut self, replica: usize, partition: usize, crashes: bool) {
         assert!(self.follow(replica, partition).await);
-        let (rows, index, ledger) = (&self.replicas[replica], partition as u32, &self.journal[partition]);
-        let Some(end) = ledger.cut.filter(|cut| Some(*cut) <= rows.position(index)).or(rows.proposed_end(index)) else {
+        let (rows, index, manifest) = (&self.replicas[replica], partition as u32, &self.journal[partition]);
+        let Some(end) = manifest.cut.filter(|cut| Some(*cut) <= rows.position(index)).or(rows.proposed_end(index))
+        else {
             return;
         };
-        let draft = rows.draft(index, ledger.position..end, 0).unwrap();
+        let draft = rows.draft(index, manifest.position..end, 0).unwrap();
         rows.upload(&draft).await.unwrap();
         self.commit(partition, Change::Cut { end, writer: None });
         if crashes { self.restart(replica).await } else { self.commit(partition, Change::Store(draft.segment)) }
@@ -176,7 +177,7 @@ async fn each_replica_of_an_upsert_table_agrees_with_its_model() {
         let mut world = World { sources, ..World::new(upsert).await };
         for step in 0..300 {
             let (replica, partition) = (random.usize(..REPLICAS), random.usize(..world.log.len()));
-            let (index, ledger) = (partition as u32, world.journal[partition].clone());
+            let (index, manifest) = (partition as u32, world.journal[partition].clone());
             match random.u8(..80) {
                 0..14 => world.log[partition].extend((0..random.u8(1..6)).map(|_| {
                     let (timestamp, version) =
@@ -187,9 +188,9 @@ async fn each_replica_of_an_upsert_table_agrees_with_its_model() {
                 48..52 => world.replicas[replica].close_before(index, u64::MAX),
                 52..64 => world.seal(replica, partition, random.u8(..8) == 0).await,
                 64..70 => assert!(world.follow(replica, partition).await, "seed {seed}"),
-                70..76 if !ledger.segments.is_empty() => {
-                    let first = random.usize(..ledger.segments.len());
-                    let some = &ledger.segments[first..=random.usize(first..ledger.segments.len())];
+                70..76 if !manifest.segments.is_empty() => {
+                    let first = random.usize(..manifest.segments.len());
+                    let some = &manifest.segments[first..=random.usize(first..manifest.segments.len())];
                     if some.iter().all(|segment| !segment.is_skipped) && world.follow(replica, partition).await {
                         let rows = &world.replicas[replica];
                         let draft = rows.draft_merged(index, some[0].start..some[some.len() - 1].end).unwrap();
@@ -204,18 +205,18 @@ async fn each_replica_of_an_upsert_table_agrees_with_its_model() {
                 76 => world.restart(replica).await,
                 77 if world.log.len() < 3 => world.add_partition().await,
                 78 => {
-                    let any = random.u64(ledger.covered_until..=world.log[partition].len() as u64);
+                    let any = random.u64(manifest.covered_until..=world.log[partition].len() as u64);
                     let (to, rows, mut last) =
                         (if random.u8(..4) == 0 { 0 } else { any }, &world.replicas[replica], None);
-                    if to > ledger.position {
-                        world.log[partition][ledger.position as usize..to as usize].fill(None);
+                    if to > manifest.position {
+                        world.log[partition][manifest.position as usize..to as usize].fill(None);
                         last =
-                            Some(Segment { start: ledger.position, end: to, is_skipped: true, ..Segment::default() });
+                            Some(Segment { start: manifest.position, end: to, is_skipped: true, ..Segment::default() });
                     } else if let Some(cut) =
-                        ledger.segments.iter().find(|segment| segment.start < to && to < segment.end)
+                        manifest.segments.iter().find(|segment| segment.start < to && to < segment.end)
                     {
-                        rows.check_files(&ledger, &(cut.start..to)).await.unwrap();
-                        let draft = rows.draft_start(index, &ledger, cut.start..to).unwrap();
+                        rows.check_files(&manifest, &(cut.start..to)).await.unwrap();
+                        let draft = rows.draft_start(index, &manifest, cut.start..to).unwrap();
                         last = rows.upload(&draft).await.map(|()| Some(draft.segment)).unwrap();
                     }
                     world.commit(partition, Change::Seek { id: 0, to, last });

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arrow::array::{BooleanArray, RecordBatch};
 use weirgate_api::{self as api, Error, SegmentCopy, SegmentState, text};
-use weirgate_manifest::{Ledger, Segment, StoredFile};
+use weirgate_manifest::{Manifest, Segment, StoredFile};
 
 use super::index::Key;
 use super::part::{count_in, locate};
@@ -111,11 +111,11 @@ impl Rows {
     pub fn snapshot(&self, partitions: &[u32]) -> Option<Snapshot> {
         let (state, is_upsert) = (self.state.read(), self.schema.is_upsert);
         let (extent, mut files, mut batches) = (state.extent(&self.schema, partitions)?, Vec::new(), Vec::new());
-        for (_, Partition { ledger, held, parts, .. }) in state.each(partitions) {
+        for (_, Partition { manifest, held, parts, .. }) in state.each(partitions) {
             let file = |segment: &Segment| {
                 segment.file.as_ref().map(|file| (held[&file.name].clone(), file.clone(), segment.rows))
             };
-            files.extend(ledger.segments.iter().filter(|_| !is_upsert).filter_map(file));
+            files.extend(manifest.segments.iter().filter(|_| !is_upsert).filter_map(file));
             batches.extend(parts.iter().map(|part| {
                 (part.batch.clone(), is_upsert.then(|| part.shown.finish_cloned().into()), part.ranges.clone())
             }));
@@ -175,9 +175,9 @@ impl Rows {
     pub fn summary(&self, partitions: &[u32]) -> Summary {
         let (state, mut summary, mut unknown) = (self.state.read(), Summary::default(), Unknown::default());
         for (_, partition) in state.each(partitions) {
-            let mut rows = count_in(&partition.parts, &(partition.ledger.position..u64::MAX));
+            let mut rows = count_in(&partition.parts, &(partition.manifest.position..u64::MAX));
             let mut own_unknown = partition.unsealed.unknown_before(u64::MAX);
-            for segment in &partition.ledger.segments {
+            for segment in &partition.manifest.segments {
                 rows += segment.rows;
                 summary.segments += u64::from(!segment.is_skipped);
                 summary.bytes += segment.files().map(|file| file.bytes).sum::<u64>();
@@ -200,7 +200,7 @@ impl Rows {
     /// `node` is this one's name.
     pub fn segments(&self, partitions: &[u32], node: &str) -> Vec<api::Segment> {
         let mut all = Vec::new();
-        for (partition, Partition { ledger, sources, parts, unsealed, .. }) in self.state.read().each(partitions) {
+        for (partition, Partition { manifest, sources, parts, unsealed, .. }) in self.state.read().each(partitions) {
             let describe = |start, end, state: SegmentState, rows, rejects| api::Segment {
                 partition,
                 start,
@@ -210,7 +210,7 @@ impl Rows {
                 rejects,
                 ..Default::default()
             };
-            for segment @ Segment { start, end, rows, rejects, file, is_skipped, .. } in &ledger.segments {
+            for segment @ Segment { start, end, rows, rejects, file, is_skipped, .. } in &manifest.segments {
                 let is_damaged = segment.files().any(|file| self.folder.is_damaged(file));
                 let state = match (is_skipped, is_damaged) {
                     (true, _) => SegmentState::Skipped,
@@ -244,13 +244,13 @@ impl Rows {
 
     /// Gives the rejects of a partition that have not been dismissed, by offset.
     pub fn rejects(&self, partition: u32) -> Vec<Rejects> {
-        self.with(partition, |Partition { ledger, held, unsealed, .. }| {
-            let some = |stored, unsealed| Rejects { stored, unsealed, dismissed_until: ledger.dismissed_until };
-            let undismissed = ledger.segments.iter().filter(|segment| segment.dismissed < segment.rejects);
+        self.with(partition, |Partition { manifest, held, unsealed, .. }| {
+            let some = |stored, unsealed| Rejects { stored, unsealed, dismissed_until: manifest.dismissed_until };
+            let undismissed = manifest.segments.iter().filter(|segment| segment.dismissed < segment.rejects);
             let files = undismissed.filter_map(|segment| segment.reject_file.clone());
             let stored =
                 files.map(|file| some(Some((self.folder.clone(), held[&file.name].clone(), file)), Vec::new()));
-            stored.chain([some(None, unsealed.rejects_in(&Ledger::ALL).to_vec())]).collect()
+            stored.chain([some(None, unsealed.rejects_in(&Manifest::ALL).to_vec())]).collect()
         })
     }
 }

@@ -219,7 +219,7 @@ impl Folder {
         Ok(names.filter_map(|name| Origin::of(&name).map(|origin| (name, origin))).collect())
     }
 
-    /// For a file that no ledger has or can get. Queries that run keep what they read.
+    /// For a file that no manifest has or can get. Queries that run keep what they read.
     pub async fn delete(&self, name: &str) -> Result<()> {
         self.damage.lock().remove(name);
         let held = self.hold(name);

@@ -7,7 +7,7 @@
 
 use std::ops::Range;
 
-use weirgate_manifest::Ledger;
+use weirgate_manifest::Manifest;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Origin {
@@ -43,10 +43,10 @@ impl Origin {
         })
     }
 
-    /// Whether no ledger after this one can take the file, unless this one has it.
-    pub fn is_barred_by(&self, ledger: &Ledger) -> bool {
-        let is_past = self.rewrites.map_or(self.offsets.start < ledger.position, |count| count < ledger.rewrites);
-        self.generation < ledger.generation || self.generation == ledger.generation && is_past
+    /// Whether no manifest after this one can take the file, unless this one has it.
+    pub fn is_barred_by(&self, manifest: &Manifest) -> bool {
+        let is_past = self.rewrites.map_or(self.offsets.start < manifest.position, |count| count < manifest.rewrites);
+        self.generation < manifest.generation || self.generation == manifest.generation && is_past
     }
 }
 

@@ -8,7 +8,7 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use tonic::Streaming;
 use weirgate_api::Error;
-use weirgate_peers::{Homeward, Loan, Outward};
+use weirgate_peers::{Loan, RelayRequest, RelayResponse};
 
 use super::Session;
 use crate::shard::Taker;
@@ -19,8 +19,8 @@ const ROUND_TIMEOUT: Duration = Duration::from_millis(100);
 
 pub async fn serve_relay(
     core: Arc<Core>,
-    mut messages: Streaming<Outward>,
-) -> Result<impl Stream<Item = Result<Homeward>>> {
+    mut messages: Streaming<RelayRequest>,
+) -> Result<impl Stream<Item = Result<RelayResponse>>> {
     let first =
         core.stopping.run_until_cancelled(messages.message()).await.ok_or_else(crate::stopping)??.unwrap_or_default();
     core.open(first.envelope).await?;
@@ -40,12 +40,12 @@ pub async fn serve_relay(
                 biased;
                 Some(first) = outgoing.recv() => {
                     let (seats, ranges) = session.gather(first, &mut outgoing).await;
-                    Ok(Some(Homeward { seats, ranges, ..Homeward::default() }))
+                    Ok(Some(RelayResponse { seats, ranges, ..RelayResponse::default() }))
                 }
                 Some((loan, was_used)) = returned.recv() => {
-                    Ok(Some(Homeward { returned: Some(loan), was_used, wants_credit: session.link.is_wanted(), ..Homeward::default() }))
+                    Ok(Some(RelayResponse { returned: Some(loan), was_used, wants_credit: session.link.is_wanted(), ..RelayResponse::default() }))
                 }
-                () = session.link.wanted.notified() => Ok(Some(Homeward { wants_credit: session.link.is_wanted(), ..Homeward::default() })),
+                () = session.link.wanted.notified() => Ok(Some(RelayResponse { wants_credit: session.link.is_wanted(), ..RelayResponse::default() })),
                 ending = &mut listening => ending.unwrap_or_else(|_| Err(crate::error::interrupted())).map(|()| None),
             };
             let Some(message) = next? else { break };
@@ -56,11 +56,11 @@ pub async fn serve_relay(
 
 async fn listen(
     session: &Session,
-    mut messages: Streaming<Outward>,
+    mut messages: Streaming<RelayRequest>,
     returns: mpsc::Sender<(Loan, bool)>,
 ) -> Result<()> {
     let Session { core, link, .. } = session;
-    while let Some(Outward { loan, seats, reports, .. }) = messages.message().await? {
+    while let Some(RelayRequest { loan, seats, reports, .. }) = messages.message().await? {
         for report in reports {
             core.shards.report(link, report).await;
         }

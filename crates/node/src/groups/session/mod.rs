@@ -21,7 +21,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::Streaming;
 use weirgate_api::{Error, Join, ReadRequest, ReadResponse, Reason, SeatResponse};
 use weirgate_dispatch::Link;
-use weirgate_peers::{Loan, Outward, Range};
+use weirgate_peers::{Loan, Range, RelayRequest};
 
 pub use self::away::serve_relay;
 use super::Found;
@@ -83,7 +83,7 @@ struct Session {
 }
 
 /// The way to each other node that owns shards, by its id.
-type Relays = BTreeMap<u64, mpsc::Sender<Outward>>;
+type Relays = BTreeMap<u64, mpsc::Sender<RelayRequest>>;
 
 fn rerouted() -> Error {
     Error::new(Reason::Unavailable, "shards have moved between nodes")
@@ -171,7 +171,7 @@ impl Session {
                 // Credit first, so that a shard which hears the verdicts can use it at once.
                 let waiting =
                     request.credit.map(|credit| link.add_credit(Loan { credit: Some(credit), ..Loan::default() }));
-                let (mut here, mut away) = (Vec::new(), BTreeMap::<_, Outward>::new());
+                let (mut here, mut away) = (Vec::new(), BTreeMap::<_, RelayRequest>::new());
                 for request in request.seats {
                     match self.other_owner_of(request.partition) {
                         None => here.push(request),

@@ -8,7 +8,7 @@ use tokio::time::{Instant, timeout_at};
 use weirgate_api::{Error, Grant, NO_KEY_ID, SeatResponse, limits, seat_response};
 use weirgate_dispatch::{Credit, RECORD_OVERHEAD, push_record};
 use weirgate_log::READ_BYTES;
-use weirgate_peers::{Loan, Offsets, Outward, Range, RangeReport};
+use weirgate_peers::{Loan, Offsets, Range, RangeReport, RelayRequest};
 use weirgate_record::RecordRef;
 
 use super::{RESPONSE_BYTES, Relays, Session, rerouted};
@@ -131,7 +131,7 @@ impl Fetcher<'_> {
         match self.session.other_owner_of(report.partition) {
             None => self.session.core.shards.report(&self.session.link, report).await,
             Some(node) => self.relays[&node]
-                .send(Outward { reports: vec![report], ..Outward::default() })
+                .send(RelayRequest { reports: vec![report], ..RelayRequest::default() })
                 .await
                 .map_err(|_| rerouted())?,
         }

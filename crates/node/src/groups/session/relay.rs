@@ -8,7 +8,7 @@ use tokio::sync::{Notify, mpsc};
 use tokio::time::{Instant, sleep, sleep_until};
 use tonic::Streaming;
 use weirgate_api::Join;
-use weirgate_peers::{Homeward, Outward};
+use weirgate_peers::{RelayRequest, RelayResponse};
 
 use super::{RELAY_QUEUE, Session, rerouted};
 use crate::Result;
@@ -19,17 +19,18 @@ const CONNECT_AGAIN_AFTER: Duration = Duration::from_millis(250);
 /// After a loan that was asked for and not used, the next waits a moment, and twice as long each time.
 const PAUSES: [Duration; 2] = [Duration::from_millis(1), Duration::from_millis(32)];
 
-type Call = (mpsc::Sender<Outward>, Streaming<Homeward>);
+type Call = (mpsc::Sender<RelayRequest>, Streaming<RelayResponse>);
 
 async fn connect(session: &Session, peer: &Member, join: &Join) -> Result<Call> {
     let (outward, mut queue) = mpsc::channel(RELAY_QUEUE);
-    let first = Outward { envelope: session.core.envelope(peer.id), join: Some(join.clone()), ..Outward::default() };
+    let first =
+        RelayRequest { envelope: session.core.envelope(peer.id), join: Some(join.clone()), ..RelayRequest::default() };
     let messages =
         futures::stream::iter([first]).chain(futures::stream::poll_fn(move |context| queue.poll_recv(context)));
     Ok((outward, session.core.peer(&peer.address).relay(messages).await?.into_inner()))
 }
 
-pub async fn run(session: Arc<Session>, peer: Arc<Member>, join: Join, mut queue: mpsc::Receiver<Outward>) {
+pub async fn run(session: Arc<Session>, peer: Arc<Member>, join: Join, mut queue: mpsc::Receiver<RelayRequest>) {
     if let Ok(call) = connect(&session, &peer, &join).await {
         if converse(&session, call, &mut queue).await.is_none() {
             session.link.close(rerouted());
@@ -50,19 +51,23 @@ pub async fn run(session: Arc<Session>, peer: Arc<Member>, join: Join, mut queue
 }
 
 /// `None` if the relay broke.
-async fn converse(session: &Session, (outward, mut homeward): Call, queue: &mut mpsc::Receiver<Outward>) -> Option<()> {
+async fn converse(
+    session: &Session,
+    (outward, mut homeward): Call,
+    queue: &mut mpsc::Receiver<RelayRequest>,
+) -> Option<()> {
     let (Session { core, link, .. }, has_credit) = (session, Arc::new(Notify::new()));
     let taker = Taker::Task(has_credit.clone());
     let (mut is_wanted, mut is_lent, mut lend_at, mut pause) = (false, false, Instant::now(), PAUSES[0]);
     loop {
-        let mut message = Outward::default();
+        let mut message = RelayRequest::default();
         tokio::select! {
             next = queue.recv() => match next {
                 Some(next) => message = next,
                 None => break,
             },
             answer = homeward.message() => {
-                let Homeward { seats, ranges, returned, was_used, wants_credit } = answer.ok()??;
+                let RelayResponse { seats, ranges, returned, was_used, wants_credit } = answer.ok()??;
                 seats.into_iter().map(Outgoing::Response).chain(ranges.into_iter().map(Outgoing::Range)).for_each(|outgoing| link.send(outgoing));
                 is_wanted |= wants_credit;
                 if let Some(returned) = returned {
@@ -82,7 +87,7 @@ async fn converse(session: &Session, (outward, mut homeward): Call, queue: &mut 
             message.loan = link.lend(is_wanted.then_some(&taker));
             (is_lent, is_wanted) = (message.loan.is_some(), is_wanted && message.loan.is_none());
         }
-        if message != Outward::default() {
+        if message != RelayRequest::default() {
             outward.try_send(message).ok()?;
         }
     }

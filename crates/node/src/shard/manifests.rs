@@ -1,49 +1,49 @@
-//! What a shard keeps of tables: a ledger of segments for each table and partition. No I/O.
+//! What a shard keeps of tables: a manifest of segments for each table and partition. No I/O.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use weirgate_manifest::{Basis, Change, Ledger, LedgerDelta};
+use weirgate_manifest::{Change, Manifest, ManifestDelta, ManifestVersion};
 
 use super::stored::TableEntry;
 
 /// A table's id, and a partition.
 type Key = (u64, u32);
-/// About what a ledger, and each of its segments, takes in a commit.
+/// About what a manifest, and each of its segments, takes in a commit.
 const ENTRY_BYTES: usize = 128;
 
 #[derive(Default)]
-pub struct Ledgers {
-    all: BTreeMap<Key, Ledger>,
+pub struct Manifests {
+    all: BTreeMap<Key, Manifest>,
     /// What the next commit must state: the offsets whose segments have changed.
     changed: BTreeMap<Key, Range<u64>>,
     to_restate: Vec<Key>,
 }
 
-impl Ledgers {
+impl Manifests {
     pub fn position(&self, key: Key) -> Option<u64> {
-        self.all.get(&key).map(|ledger| ledger.position)
+        self.all.get(&key).map(|manifest| manifest.position)
     }
 
     pub fn needed_from(&self, key: Key) -> Option<u64> {
-        self.all.get(&key).map(Ledger::needed_from)
+        self.all.get(&key).map(Manifest::needed_from)
     }
 
     /// By partition.
     pub fn positions(&self, table: u64) -> impl Iterator<Item = (u32, u64)> {
-        self.all.range((table, 0)..=(table, u32::MAX)).map(|(key, ledger)| (key.1, ledger.position))
+        self.all.range((table, 0)..=(table, u32::MAX)).map(|(key, manifest)| (key.1, manifest.position))
     }
 
     pub fn stop_beyond(&mut self, key: Key, end: u64) {
-        if let Some(ledger) = self.all.get(&key).filter(|ledger| ledger.position > end) {
-            self.change(key, ledger.basis(), &Change::WentBack(end));
+        if let Some(manifest) = self.all.get(&key).filter(|manifest| manifest.position > end) {
+            self.change(key, manifest.version(), &Change::WentBack(end));
         }
     }
 
-    /// For a replica with so many columns. A ledger that is missing begins at `start`.
+    /// For a replica with so many columns. A manifest that is missing begins at `start`.
     pub fn open(&mut self, key: Key, start: u64, columns: u32) {
         let is_new = !self.all.contains_key(&key);
-        if self.all.entry(key).or_insert_with(|| Ledger { position: start, ..Ledger::default() }).widen(columns)
+        if self.all.entry(key).or_insert_with(|| Manifest { position: start, ..Manifest::default() }).widen(columns)
             || is_new
         {
             self.note(key, 0..0);
@@ -51,13 +51,13 @@ impl Ledgers {
     }
 
     /// False if it is refused.
-    pub fn change(&mut self, key: Key, basis: Basis, change: &Change) -> bool {
-        let changed = self.all.get_mut(&key).and_then(|ledger| ledger.change(basis, change));
+    pub fn change(&mut self, key: Key, known: ManifestVersion, change: &Change) -> bool {
+        let changed = self.all.get_mut(&key).and_then(|manifest| manifest.change(known, change));
         changed.map(|offsets| self.note(key, offsets)).is_some()
     }
 
-    pub fn since(&self, key: Key, basis: Basis) -> LedgerDelta {
-        self.all.get(&key).unwrap_or(&Ledger::default()).since(basis)
+    pub fn since(&self, key: Key, known: ManifestVersion) -> ManifestDelta {
+        self.all.get(&key).unwrap_or(&Manifest::default()).since(known)
     }
 
     fn note(&mut self, key: Key, offsets: Range<u64>) {
@@ -75,7 +75,7 @@ impl Ledgers {
 
     pub fn keep_tables(&mut self, exists: impl Fn(u64) -> bool) {
         self.changed
-            .extend(self.all.extract_if(.., |(table, _), _| !exists(*table)).map(|(key, _)| (key, Ledger::ALL)));
+            .extend(self.all.extract_if(.., |(table, _), _| !exists(*table)).map(|(key, _)| (key, Manifest::ALL)));
     }
 
     pub fn has_changed(&self) -> bool {
@@ -91,9 +91,9 @@ impl Ledgers {
         while bytes > 0
             && let Some(key) = self.to_restate.pop()
         {
-            bytes =
-                bytes.saturating_sub(ENTRY_BYTES * self.all.get(&key).map_or(0, |ledger| 1 + ledger.segments.len()));
-            self.note(key, Ledger::ALL);
+            bytes = bytes
+                .saturating_sub(ENTRY_BYTES * self.all.get(&key).map_or(0, |manifest| 1 + manifest.segments.len()));
+            self.note(key, Manifest::ALL);
         }
         self.to_restate.is_empty()
     }
@@ -102,7 +102,7 @@ impl Ledgers {
         let entry = |(key, offsets): (Key, _)| TableEntry {
             table: key.0,
             partition: key.1,
-            delta: self.all.get(&key).map(|ledger| ledger.delta(offsets)),
+            delta: self.all.get(&key).map(|manifest| manifest.delta(offsets)),
         };
         std::mem::take(&mut self.changed).into_iter().map(entry).collect()
     }

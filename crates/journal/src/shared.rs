@@ -9,13 +9,13 @@ use crate::replay::{Counter, visit};
 use crate::writer::SNAPSHOT_AFTER_BYTES;
 use crate::{Error, FeatureLevel, Result};
 
-/// Is shown what a board holds, in order. After a trim it may be shown a snapshot next, which must replace all.
+/// Is shown what a shared journal holds, in order. After a trim it may be shown a snapshot next, which must replace all.
 pub trait Observer: Sync {
     fn commit(&self, payload: &[u8]) -> Result<(), String>;
     fn note(&self, offset: u64, payload: &[u8]);
 }
 
-pub struct Board {
+pub struct SharedJournal {
     log: Arc<dyn Log>,
     partition: PartitionId,
     /// `None` until the log's start is known.
@@ -37,7 +37,7 @@ pub struct Board {
 /// About what a record takes beyond its payload.
 const RECORD_BYTES: u64 = 100;
 
-impl Board {
+impl SharedJournal {
     pub fn new(log: Arc<dyn Log>, partition: PartitionId) -> Self {
         let counter = Counter::default();
         Self {
@@ -55,7 +55,7 @@ impl Board {
         }
     }
 
-    /// Appends a note. Notes are always written at the first level, so that they cannot raise the board's.
+    /// Appends a note. Notes are always written at the first level, so that they cannot raise the shared journal's.
     pub fn note(log: &dyn Log, partition: &PartitionId, payload: &[u8]) -> Appending {
         log.append(partition, vec![Entry::Note(payload).to_chunk(FeatureLevel::FIRST)])
     }
@@ -65,12 +65,12 @@ impl Board {
         self.next.unwrap_or(0)
     }
 
-    /// The level that commits are written at, as far as the board has been read.
+    /// The level that commits are written at, as far as the shared journal has been read.
     pub fn level(&self) -> FeatureLevel {
         self.counter.level
     }
 
-    /// Raises the board's level for good. Whoever does not know `level` can no longer read it.
+    /// Raises the shared journal's level for good. Whoever does not know `level` can no longer read it.
     pub async fn raise(&mut self, level: FeatureLevel, observer: &impl Observer) -> Result<()> {
         let claim = self.log.append(&self.partition, vec![Entry::Claim.to_chunk(level)]).await?;
         self.read_to(claim + 1, observer).await
