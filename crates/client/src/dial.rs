@@ -1,5 +1,6 @@
 //! Opens connections to one server.
 
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -58,31 +59,51 @@ impl Address {
 
     pub fn dial(&self, trust: Option<Trust>) -> Dial {
         let address = self.clone();
-        Arc::new(move || address.clone().connect(trust.clone()).boxed())
+        Arc::new(move || address.clone().connect_as_client(trust.clone()).boxed())
     }
 
-    /// It uses TLS if there is a `trust`.
-    pub async fn connect(self, trust: Option<Trust>) -> Result<Box<dyn Connection>> {
+    /// Connects as a client. The error tells a user how to reach a server.
+    async fn connect_as_client(self, trust: Option<Trust>) -> Result<Box<dyn Connection>> {
         let address = self.host_and_port();
-        let unreached = |error: std::io::Error| {
-            let message = format!(
-                "cannot reach a server at {address} ({}); start one with `weirgate serve`, \
-                 name another with --server, or use --data DIR to need none",
-                error.kind()
-            );
-            Error::new(Reason::Unavailable, message)
-        };
+        self.connect(trust).await.map_err(|failure| match failure {
+            ConnectFailure::Unreachable(cause) => {
+                let message = format!(
+                    "cannot reach a server at {address} ({cause}); start one with `weirgate serve`, \
+                     name another with --server, or use --data DIR to need none"
+                );
+                Error::new(Reason::Unavailable, message)
+            }
+            ConnectFailure::Tls(error) => error,
+        })
+    }
+
+    /// Opens a connection, with TLS if there is a `trust`.
+    pub async fn connect(&self, trust: Option<Trust>) -> Result<Box<dyn Connection>, ConnectFailure> {
+        let address = self.host_and_port();
         let open = async {
             let stream = timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await??;
             stream.set_nodelay(true)?;
-            Ok(stream)
+            io::Result::Ok(stream)
         };
-        let stream = open.await.map_err(unreached)?;
+        let stream = open.await.map_err(|error| ConnectFailure::Unreachable(error.kind()))?;
         let Some(trust) = trust else { return Ok(Box::new(stream)) };
-        let secured = timeout(CONNECT_TIMEOUT, trust.secure(self.origin.host().unwrap_or_default(), stream)).await;
-        let secured = secured.map_err(|late| unreached(late.into()))?;
-        secured.map_err(|cause| Error::new(Reason::Unavailable, format!("TLS with {address} failed: {cause}")))
+        match timeout(CONNECT_TIMEOUT, trust.secure(self.origin.host().unwrap_or_default(), stream)).await {
+            Ok(Ok(secured)) => Ok(secured),
+            Ok(Err(cause)) => {
+                let error = Error::new(Reason::Unavailable, format!("TLS with {address} failed: {cause}"));
+                Err(ConnectFailure::Tls(error))
+            }
+            Err(_) => Err(ConnectFailure::Unreachable(io::ErrorKind::TimedOut)),
+        }
     }
+}
+
+/// This says why a connection could not be opened.
+pub enum ConnectFailure {
+    /// Nothing answered at the address in time.
+    Unreachable(io::ErrorKind),
+    /// Something answered, and the TLS handshake with it failed.
+    Tls(Error),
 }
 
 /// Waits between tries to reach a server: briefly at first, and never for long.

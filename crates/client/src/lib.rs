@@ -52,7 +52,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub mod internal {
     pub use crate::channel::{Channel, explain};
     pub use crate::client::repeating;
-    pub use crate::dial::{Address, Connection, Dial};
+    pub use crate::dial::{Address, ConnectFailure, Connection, Dial};
     pub use crate::drain::Drain;
     pub use crate::inbox::{Inbox, Outcome, Outlook, Span};
     pub use crate::job::Job;

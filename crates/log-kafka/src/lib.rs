@@ -223,6 +223,10 @@ impl Log for Kafka {
         Ok(())
     }
 
+    fn capabilities(&self) -> Capabilities {
+        Capabilities { has_many_nodes: true, has_other_clients: true, applies_limits: true, is_remote: true }
+    }
+
     fn shared(&self) -> Option<&dyn SharedLog> {
         Some(self)
     }

@@ -169,6 +169,19 @@ pub trait Watcher: Send + Sync {
 /// An append under way. It gives the offset of its last record.
 pub type Appending = BoxFuture<'static, Result<u64>>;
 
+/// These are the ways in which one engine of the log can differ from another. The embedded log has none of them.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Capabilities {
+    /// Several nodes can use the log at once, so they need heartbeats, and shards and replicas can move between them.
+    pub has_many_nodes: bool,
+    /// Other programs can create, delete, read and write its streams, without telling any node.
+    pub has_other_clients: bool,
+    /// The log itself removes the records that are past a stream's limit of age or size.
+    pub applies_limits: bool,
+    /// The log is reached over a network. A call can be slow or be refused, and can fail for a while and then work again.
+    pub is_remote: bool,
+}
+
 /// A partitioned log. A call on a partition whose stream was deleted, or deleted and made again,
 /// fails with [`Error::NoSuchStream`].
 #[async_trait]
@@ -220,7 +233,12 @@ pub trait Log: Send + Sync {
     /// For a clean stop. Leaving it out loses nothing that was acknowledged.
     async fn close(&self) {}
 
-    /// `Some` if other nodes and other programs use this log too.
+    /// Says how this log differs from one that a single process has to itself, on its own disk.
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::default()
+    }
+
+    /// Gives the calls that only Kafka has, such as those on its consumer groups.
     fn shared(&self) -> Option<&dyn SharedLog> {
         None
     }

@@ -1,5 +1,6 @@
 //! A [`Manifest`] is what the journal keeps of one table in one partition: its segments and their files. This crate does
-//! no I/O. The messages are stored, so their tags must never be reused.
+//! no I/O. The messages are stored, so their tags must never be reused. They also go between nodes as JSON, so their
+//! fields keep their names there.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -115,6 +116,7 @@ pub struct StoredFile {
 #[derive(Clone, PartialEq, Message, Serialize, Deserialize)]
 pub struct ManifestDelta {
     #[prost(message, required, tag = "1")]
+    #[serde(rename = "ledger")]
     manifest: Manifest,
     #[prost(uint64, tag = "2")]
     from: u64,

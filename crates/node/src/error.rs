@@ -1,6 +1,8 @@
-//! Gives the errors of lower crates their reasons.
+//! Turns the errors of lower crates into those of the API, and has the errors that many modules give.
 
 use weirgate_api::{Error, Reason};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 pub fn from_log(error: weirgate_log::Error) -> Error {
     use weirgate_log::Error::*;
@@ -38,20 +40,18 @@ pub fn interrupted() -> Error {
     Error::new(Reason::Interrupted, "the server could not confirm this call; check whether it took effect")
 }
 
-pub fn replaced(stream: &str, group: &str) -> Error {
+pub fn stopping() -> Error {
+    Error::new(Reason::Unavailable, "the server is stopping")
+}
+
+/// This is the answer to a call from a node of a later release.
+pub fn unknown_peer_call() -> Error {
+    Error::new(Reason::NoSuchCall, "a node does not know this call; upgrade it")
+}
+
+pub fn stream_replaced(stream: &str, group: &str) -> Error {
     let message = format!(
         "stream {stream} was deleted and made again, so the position of group {group} means nothing in it; go on with `weirgate group seek {stream} {group} --to start`"
     );
     Error::new(Reason::StreamReplaced, message)
-}
-
-pub fn no_such_group(stream: &str, group: &str) -> Error {
-    let message =
-        format!("stream {stream} has no group named {group}; `weirgate group list {stream}` shows those that it has");
-    Error::new(Reason::NoSuchGroup, message)
-}
-
-/// Gives a dispatcher the reason why an errand failed.
-pub fn to_fault(error: Error) -> weirgate_dispatch::Fault {
-    weirgate_dispatch::Fault { may_pass: error.may_pass(), cause: error.to_string() }
 }

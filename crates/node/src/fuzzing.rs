@@ -4,14 +4,14 @@ use weirgate_dispatch::{Dispatcher, Settings};
 use weirgate_journal::State;
 
 use crate::catalog::Content;
-use crate::cluster::Members;
+use crate::members::Members;
 use crate::shard::Replayed;
 
 /// Replays a shard's commits, and takes up its groups.
 pub fn shard(commits: &[&[u8]]) {
     let mut replayed = Replayed::default();
     if commits.iter().all(|commit| replayed.apply(commit).is_ok()) {
-        for ledger in replayed.ledgers.into_values().filter(|ledger| ledger.check().is_ok()) {
+        for ledger in replayed.groups.into_values().filter(|ledger| ledger.check().is_ok()) {
             Dispatcher::new(1, 1, ledger, Settings::new(&Default::default(), false), 1).status(2, 0, 10);
         }
     }

@@ -1,4 +1,5 @@
-//! Copies groups' floors to Kafka consumer groups, for dashboards, autoscalers and the way back. Nothing reads them here.
+//! Copies groups' floors to Kafka consumer groups, for dashboards, for autoscalers, and for users who go back to a
+//! plain Kafka consumer. Weirgate never takes its own position from them.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -10,117 +11,204 @@ use tokio::sync::Notify;
 use weirgate_api::Reason;
 use weirgate_log::{PartitionId, SharedLog, StreamId};
 
-use crate::catalog::{GroupDef, GroupKey};
-use crate::{Core, Result, from_log};
+use crate::catalog::{Catalog, GroupDef, GroupKey};
+use crate::error::{Result, from_log};
+use crate::node_log::NodeLog;
+use crate::partition_key::PartitionKey;
+use crate::tasks::Lifecycle;
 
-const PAUSE: Duration = Duration::from_millis(500);
+const PAUSE_BETWEEN_WRITES: Duration = Duration::from_millis(500);
 const RETRY_AFTER: Duration = Duration::from_secs(5);
 const GROUPS_AT_ONCE: usize = 16;
 
-/// A Kafka group, and a stream's name and id.
-type Target = (Arc<str>, Arc<str>, StreamId);
+/// This is where some floors are written: one Kafka group's offsets in one stream.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Target {
+    kafka_group: Arc<str>,
+    stream: Arc<str>,
+    stream_id: StreamId,
+}
 
-#[derive(Clone, Copy)]
+/// This is a group's floor in one partition.
+#[derive(Clone, Copy, PartialEq)]
 pub struct Floor {
     pub offset: u64,
-    /// If not, it only raises a group that the user named, which a consumer may have taken over and moved on.
+    /// A floor that has not moved never lowers the offset of a Kafka group that the user named, because a Kafka
+    /// consumer may have taken that group over and moved on.
     pub has_moved: bool,
 }
 
-#[derive(Default)]
+/// These are floors by partition.
+type Floors = BTreeMap<u32, Floor>;
+
+struct Failure {
+    at: Instant,
+    cause: String,
+}
+
+/// This is the service that writes the floors of this node's shards to Kafka. On the embedded log it does nothing.
 pub struct Mirror {
-    unsent: Mutex<BTreeMap<Target, BTreeMap<u32, Floor>>>,
-    /// When each last failed and why, until it succeeds.
-    failures: Mutex<BTreeMap<Target, (Instant, String)>>,
-    /// Held while it writes, so that an older floor never lands last.
-    pub writing: tokio::sync::Mutex<()>,
-    news: Notify,
+    cluster: String,
+    node: u64,
+    catalog: Arc<Catalog>,
+    log: Arc<NodeLog>,
+    lifecycle: Lifecycle,
+    unsent: Mutex<BTreeMap<Target, Floors>>,
+    /// The last failure of each target, until a write to it succeeds.
+    failures: Mutex<BTreeMap<Target, Failure>>,
+    /// This is held through a write, so that an older floor never lands after a newer one.
+    writing: tokio::sync::Mutex<()>,
+    has_unsent: Notify,
+}
+
+impl Target {
+    fn new(kafka_group: &Arc<str>, partition: &PartitionId) -> Self {
+        Self { kafka_group: kafka_group.clone(), stream: partition.stream.clone(), stream_id: partition.stream_id }
+    }
 }
 
 impl Mirror {
-    pub fn failure(&self, group: &Arc<str>, partition: &PartitionId) -> Option<String> {
-        let target = (group.clone(), partition.stream.clone(), partition.stream_id);
-        self.failures.lock().get(&target).map(|(_, cause)| cause.clone())
+    pub fn new(cluster: &str, node: u64, catalog: Arc<Catalog>, log: Arc<NodeLog>, lifecycle: Lifecycle) -> Self {
+        Self {
+            cluster: cluster.into(),
+            node,
+            catalog,
+            log,
+            lifecycle,
+            unsent: Mutex::default(),
+            failures: Mutex::default(),
+            writing: Default::default(),
+            has_unsent: Notify::new(),
+        }
     }
 
-    pub fn note(&self, group: &Arc<str>, partition: &PartitionId, floor: Floor) {
+    /// Says whether the log has consumer groups to mirror to.
+    pub fn is_on(&self) -> bool {
+        self.log.engine.shared().is_some()
+    }
+
+    /// Gives the Kafka group that a group is mirrored to, if the log has such groups.
+    pub fn kafka_group_of(&self, key: &GroupKey, def: &GroupDef) -> Option<String> {
+        self.is_on().then(|| def.kafka_group(&self.cluster, &key.name))
+    }
+
+    /// Finds the group of a stream that is mirrored to `kafka_group`.
+    pub fn group_mirrored_to(&self, stream_id: StreamId, kafka_group: &str) -> Option<(GroupKey, Arc<GroupDef>)> {
+        let is_mirrored_there = |key: &GroupKey, def: &GroupDef| {
+            key.stream_id == stream_id && def.kafka_group(&self.cluster, &key.name) == kafka_group
+        };
+        self.catalog.groups_where(is_mirrored_there).pop()
+    }
+
+    /// Says why the last write to a Kafka group failed, unless one has succeeded since.
+    pub fn failure(&self, kafka_group: &Arc<str>, partition: &PartitionId) -> Option<String> {
+        self.failures.lock().get(&Target::new(kafka_group, partition)).map(|failure| failure.cause.clone())
+    }
+
+    /// Queues a floor, in place of any that is still unsent for that partition.
+    pub fn push(&self, kafka_group: &Arc<str>, partition: &PartitionId, floor: Floor) {
         let mut unsent = self.unsent.lock();
-        let floors = unsent.entry((group.clone(), partition.stream.clone(), partition.stream_id)).or_default();
+        let floors = unsent.entry(Target::new(kafka_group, partition)).or_default();
         let has_moved = floor.has_moved || floors.get(&partition.index).is_some_and(|earlier| earlier.has_moved);
         floors.insert(partition.index, Floor { has_moved, ..floor });
-        self.news.notify_one();
+        self.has_unsent.notify_one();
     }
-}
 
-pub(crate) async fn run(core: Arc<Core>) {
-    loop {
-        core.resources.mirror.news.notified().await;
-        flush(&core).await;
-        tokio::time::sleep(PAUSE).await;
+    /// Starts the task that writes the floors.
+    pub fn start(self: &Arc<Self>) {
+        let mirror = self.clone();
+        self.lifecycle.spawn("mirror floors", async move {
+            loop {
+                mirror.has_unsent.notified().await;
+                mirror.flush().await;
+                tokio::time::sleep(PAUSE_BETWEEN_WRITES).await;
+            }
+        });
     }
-}
 
-pub(crate) async fn flush(core: &Core) {
-    let (Some(shared), mirror) = (core.log().shared(), &core.resources.mirror) else { return };
-    let _one_at_a_time = mirror.writing.lock().await;
-    let unsent = mirror.unsent.lock().clone();
-    let send = |(target, floors): (Target, BTreeMap<u32, Floor>)| async move {
-        if mirror.failures.lock().get(&target).is_some_and(|(time, _)| time.elapsed() < RETRY_AFTER) {
-            return mirror.news.notify_one();
+    /// Tries once to write all floors that are unsent.
+    pub async fn flush(&self) {
+        let Some(kafka) = self.log.engine.shared() else { return };
+        let _one_at_a_time = self.writing.lock().await;
+        let unsent = self.unsent.lock().clone();
+        let send = |(target, floors)| self.send(kafka, target, floors);
+        futures::stream::iter(unsent).for_each_concurrent(GROUPS_AT_ONCE, send).await;
+    }
+
+    async fn send(&self, kafka: &dyn SharedLog, target: Target, floors: Floors) {
+        let has_just_failed = self.failures.lock().get(&target).is_some_and(|last| last.at.elapsed() < RETRY_AFTER);
+        if has_just_failed {
+            self.has_unsent.notify_one();
+            return;
         }
-        match write(core, shared, &target, &floors).await {
+        match self.write(kafka, &target, &floors).await {
             Err(error) if error.reason() != Reason::NoSuchStream => {
-                if mirror.failures.lock().insert(target.clone(), (Instant::now(), error.to_string())).is_none() {
-                    tracing::warn!(
-                        "work goes on, but its progress cannot be mirrored to Kafka group {}: {error}",
-                        target.0
-                    );
+                let failure = Failure { at: Instant::now(), cause: error.to_string() };
+                let earlier = self.failures.lock().insert(target.clone(), failure);
+                if earlier.is_none() {
+                    let group = &target.kafka_group;
+                    tracing::warn!("work goes on, but its progress cannot be mirrored to Kafka group {group}: {error}");
                 }
-                mirror.news.notify_one();
+                self.has_unsent.notify_one();
             }
             _ => {
-                mirror.failures.lock().remove(&target);
-                let mut unsent = mirror.unsent.lock();
-                let left = unsent.entry(target.clone()).or_default();
-                left.retain(|index, floor| {
-                    floors
-                        .get(index)
-                        .is_none_or(|sent| (sent.offset, sent.has_moved) != (floor.offset, floor.has_moved))
-                });
-                if left.is_empty() {
-                    unsent.remove(&target);
-                }
+                self.failures.lock().remove(&target);
+                self.forget_sent(target, &floors);
             }
         }
-    };
-    futures::stream::iter(unsent).for_each_concurrent(GROUPS_AT_ONCE, send).await;
-}
+    }
 
-async fn write(
-    core: &Core,
-    shared: &dyn SharedLog,
-    (group, name, id): &Target,
-    floors: &BTreeMap<u32, Floor>,
-) -> Result<()> {
-    let stream = core.stream(name).await?;
-    let is_its_mirror = |key: &GroupKey, def: &GroupDef| {
-        key.stream_id == *id && def.kafka_group(&core.resources.cluster, &key.name) == **group
-    };
-    let Some((_, def)) = core.catalog.groups_where(is_its_mirror).pop().filter(|_| stream.id == *id) else {
-        return Ok(());
-    };
-    let there = match def.settings.kafka_group.is_none() || floors.values().all(|floor| floor.has_moved) {
-        true => BTreeMap::new(),
-        false => shared.offsets_of(group, &stream).await.map_err(from_log)?,
-    };
-    // A shard that has moved on has a new owner, which writes for itself.
-    let is_mine = |index: u32| {
-        core.stopping.is_cancelled()
-            || core.catalog.roster.borrow().term_of(core.me.id, core.shards.index_of(*id, index)).is_some()
-    };
-    let wanted = floors
-        .iter()
-        .filter(|(index, floor)| is_mine(**index) && (floor.has_moved || there.get(index) <= Some(&floor.offset)));
-    let offsets: BTreeMap<_, _> = wanted.map(|(index, floor)| (*index, floor.offset)).collect();
-    if offsets.is_empty() { Ok(()) } else { shared.commit_offsets(group, name, &offsets).await.map_err(from_log) }
+    /// Drops the floors that were sent, and keeps those that have changed meanwhile.
+    fn forget_sent(&self, target: Target, sent: &Floors) {
+        let mut unsent = self.unsent.lock();
+        let Some(floors) = unsent.get_mut(&target) else { return };
+        floors.retain(|index, floor| sent.get(index) != Some(floor));
+        if floors.is_empty() {
+            unsent.remove(&target);
+        }
+    }
+
+    async fn write(&self, kafka: &dyn SharedLog, target: &Target, floors: &Floors) -> Result<()> {
+        let stream = self.log.stream(&target.stream).await?;
+        if stream.id != target.stream_id {
+            return Ok(());
+        }
+        let Some((_, def)) = self.group_mirrored_to(stream.id, &target.kafka_group) else { return Ok(()) };
+        let mut committed = BTreeMap::new();
+        if def.settings.kafka_group.is_some() && floors.values().any(|floor| !floor.has_moved) {
+            committed = kafka.offsets_of(&target.kafka_group, &stream).await.map_err(from_log)?;
+        }
+        let mut offsets = BTreeMap::new();
+        for (index, floor) in floors {
+            let would_undo_a_consumer = !floor.has_moved && committed.get(index) > Some(&floor.offset);
+            if self.writes_for(PartitionKey::new(stream.id, *index)) && !would_undo_a_consumer {
+                offsets.insert(*index, floor.offset);
+            }
+        }
+        if offsets.is_empty() {
+            return Ok(());
+        }
+        kafka.commit_offsets(&target.kafka_group, &target.stream, &offsets).await.map_err(from_log)
+    }
+
+    /// A shard that has moved has a new owner, which writes for itself. A node that stops still writes its last floors.
+    fn writes_for(&self, partition: PartitionKey) -> bool {
+        let shard = partition.shard(self.catalog.shards() as usize);
+        self.lifecycle.is_stopping() || self.catalog.roster().term_of(self.node, shard).is_some()
+    }
+
+    /// Deletes the Kafka group of a group that has been deleted. It would show a growing lag, and hold truncation back.
+    ///
+    /// A Kafka group that the user named is theirs, and is kept.
+    pub async fn delete_kafka_group(&self, key: &GroupKey, def: &GroupDef) {
+        let Some(kafka) = self.log.engine.shared() else { return };
+        if def.settings.kafka_group.is_some() {
+            return;
+        }
+        let kafka_group = def.kafka_group(&self.cluster, &key.name);
+        let _no_write_under_way = self.writing.lock().await;
+        if let Err(error) = kafka.delete_group(&kafka_group).await {
+            tracing::warn!("Kafka group {kafka_group} is left until its offsets expire: {error}");
+        }
+    }
 }

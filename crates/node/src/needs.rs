@@ -6,7 +6,8 @@ use weirgate_log::Log;
 use weirgate_table::Store;
 
 use crate::catalog::{Catalog, GroupDef};
-use crate::{Config, Result, from_log};
+use crate::config::Config;
+use crate::error::{Result, from_log};
 
 pub struct GroupNeeds {
     pub stream: String,

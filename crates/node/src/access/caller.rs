@@ -1,3 +1,5 @@
+//! Who made a call, and the checks of that caller's rights.
+
 use std::sync::Arc;
 
 use weirgate_api::text::{cut, printable};
@@ -5,7 +7,7 @@ use weirgate_api::{Consumer, ConsumerKind, Error, Reason};
 use weirgate_wording::Named;
 
 use super::{Names, Role, Token};
-use crate::Result;
+use crate::error::Result;
 
 const LIMITED: &str = "is limited to some names, and this tells of all";
 
@@ -44,6 +46,11 @@ impl Caller {
     pub fn check_stream(&self, name: &str) -> Result<()> {
         let lack = || format!("has no right on stream {}", printable(cut(name, 249).as_bytes()));
         self.unless(|token| token.streams.iter().any(|names| names.has_stream(name)), lack)
+    }
+
+    /// Checks a stream that narrows a list. With no name, the list leaves out what the caller may not see.
+    pub fn check_stream_if_named(&self, name: &str) -> Result<()> {
+        if name.is_empty() { Ok(()) } else { self.check_stream(name) }
     }
 
     pub fn check_table(&self, name: &str) -> Result<()> {

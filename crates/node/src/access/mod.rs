@@ -1,8 +1,8 @@
-//! Who may call. `http::guard` finds each call's [`Caller`] and checks its role, and the call then checks its names.
+//! Says who may do what. A transport finds each call's [`Caller`], and the service checks it with [`Caller::authorize`].
 
 mod caller;
 mod names;
-pub mod rules;
+mod operation;
 mod scope;
 mod tls;
 mod tokens;
@@ -10,11 +10,12 @@ mod tokens;
 use std::sync::Arc;
 
 use parking_lot::RwLock;
-use weirgate_client::internal::{Address, Bearer, Channel, Dial};
+use weirgate_client::internal::Bearer;
 
 pub use self::caller::Caller;
-pub use self::names::Names;
-pub use self::scope::{Scope, admit, admit_with_caller};
+pub use self::names::{Names, default_dead_letter};
+pub use self::operation::{Need, Operation};
+pub use self::scope::Scope;
 pub use self::tls::Tls;
 pub use self::tokens::{Role, Secret, Token, Tokens};
 
@@ -58,19 +59,6 @@ impl Access {
     /// For calls on other nodes.
     pub(crate) fn bearer(&self) -> Bearer {
         self.keys.read().tokens.as_ref().and_then(|tokens| tokens.of_nodes.clone()).unwrap_or_default()
-    }
-
-    /// To another node, with TLS if this one has it.
-    pub(crate) fn channel_to(self: &Arc<Self>, address: &str, is_patient: bool) -> Channel {
-        let (access, address) = (self.clone(), Address::parse(address, self.keys().tls.is_some()));
-        let origin = address
-            .as_ref()
-            .map_or_else(|_| http::Uri::from_static("http://localhost"), |address| address.origin.clone());
-        let dial: Dial = Arc::new(move || {
-            let (address, trust) = (address.clone(), access.keys().tls.as_ref().map(|tls| tls.trust.clone()));
-            Box::pin(async move { address?.connect(trust).await })
-        });
-        Channel::to_one(origin, dial, is_patient)
     }
 
     pub fn scheme(&self) -> &'static str {

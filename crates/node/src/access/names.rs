@@ -2,6 +2,12 @@
 
 use std::str::FromStr;
 
+/// Gives the stream that a group's dead letters go to, unless its settings name another.
+pub fn default_dead_letter(stream: &str, group: &str) -> String {
+    format!("{stream}.{group}.dead")
+}
+
+/// These are some names of streams or of tables.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Names {
     Exact(String),

@@ -1,71 +1,109 @@
-//! The names that each request needs a right on. Calls that list things leave out what their caller may not see.
+//! The streams and tables that each request needs a right on. A call that lists things leaves out the others instead.
 
-use tonic::Request;
 use weirgate_api::*;
 
-use super::{Caller, Role};
-use crate::Result;
+use super::caller::Caller;
+use super::operation::Operation;
+use super::tokens::Role;
+use crate::error::Result;
 
+/// This is a request that names streams or tables.
 pub trait Scope {
-    fn check(&self, caller: &Caller) -> Result<()>;
+    /// Fails unless `caller` has a right on all that the request names.
+    fn check_names(&self, caller: &Caller) -> Result<()>;
 }
 
-pub fn admit<T: Scope>(request: Request<T>) -> Result<T> {
-    admit_with_caller(request).map(|(message, _)| message)
+impl Caller {
+    /// Fails unless the caller may ask for `operation`, on whatever names.
+    pub fn check_operation(&self, operation: Operation) -> Result<()> {
+        operation.need().check(self)
+    }
+
+    /// Fails unless the caller may ask for `operation` with this request. Every service calls it before it acts.
+    pub fn authorize(&self, operation: Operation, request: &impl Scope) -> Result<()> {
+        self.check_operation(operation)?;
+        request.check_names(self)
+    }
 }
 
-pub fn admit_with_caller<T: Scope>(request: Request<T>) -> Result<(T, Caller)> {
-    let (_, mut extensions, message) = request.into_parts();
-    let unguarded = || Error::new(Reason::Unauthenticated, "the call has not passed the guard");
-    let caller = extensions.remove::<Caller>().ok_or_else(unguarded)?;
-    message.check(&caller).map(|()| (message, caller))
-}
-
-macro_rules! scopes {
-    ($($($request:ty),* => |$it:pat_param, $caller:pat_param| $check:expr;)*) => {$($(
+/// Implements [`Scope`] for requests that have one name, in the given field, with the given check of [`Caller`].
+macro_rules! scoped_by {
+    ($field:ident, $check:ident: $($request:ty),*) => {$(
         impl Scope for $request {
-            fn check(&self, $caller: &Caller) -> Result<()> {
-                let $it = self;
-                $check
+            fn check_names(&self, caller: &Caller) -> Result<()> {
+                caller.$check(&self.$field)
             }
         }
-    )*)*};
+    )*};
 }
 
-scopes! {
+scoped_by! { stream, check_stream:
     StreamName, CreateStreamRequest, UpdateStreamRequest, GrowStreamRequest, ProduceRequest, TruncateRequest, GroupName,
     SelectRecords, RedriveRequest, SeekGroupRequest, CursorName, SetCursorRequest, ListCursorsRequest,
-    QueryEarliestCursorRequest, SeekCursorRequest => |it, caller| caller.check_stream(&it.stream);
-    GetLagRequest, ListGroupsRequest => |it, caller| if it.stream.is_empty() { Ok(()) } else { caller.check_stream(&it.stream) };
-    CreateGroupRequest, UpdateGroupRequest => |it, caller| check_group(caller, (&it.stream, &it.group), &it.settings);
-    GetGroupRequest => |it, caller| {
-        caller.check_role(if it.for_drain { Role::Work } else { Role::Read })?;
-        caller.check_stream(&it.stream)
-    };
-    // A cursor holds retention back.
-    SubscribeRequest => |it, caller| {
-        caller.check_role(if it.cursor.is_empty() { Role::Read } else { Role::Work })?;
-        caller.check_stream(&it.stream)
-    };
-    TableName, UpdateTableRequest, SeekTableRequest => |it, caller| caller.check_table(&it.table);
-    CreateTableRequest => |it, caller| caller.check_table(&it.table).and_then(|()| caller.check_stream(&it.stream));
-    DeleteAliasRequest => |it, caller| caller.check_table(&it.name);
-    Alias => |it, caller| {
-        caller.check_table(&it.name)?;
-        it.targets.iter().try_for_each(|target| caller.check_table(&target.table))
-    };
-    // These have no name until they have been parsed, read or answered.
-    QueryRequest, LookupRequest, tonic::Streaming<ReadRequest>, ListStreamsRequest, ListTablesRequest, ListAliasesRequest => |_, _| Ok(());
+    QueryEarliestCursorRequest, SeekCursorRequest
+}
+scoped_by! { stream, check_stream_if_named: GetLagRequest, ListGroupsRequest }
+scoped_by! { table, check_table: TableName, UpdateTableRequest, SeekTableRequest }
+scoped_by! { name, check_table: DeleteAliasRequest }
+
+impl Scope for CreateGroupRequest {
+    fn check_names(&self, caller: &Caller) -> Result<()> {
+        check_group(caller, &self.stream, &self.group, self.settings.as_ref())
+    }
 }
 
-/// Two settings make a group write elsewhere.
-fn check_group(caller: &Caller, (stream, group): (&str, &str), settings: &Option<GroupSettings>) -> Result<()> {
-    caller.check_stream(stream)?;
-    let Some(GroupSettings { dead_letter, kafka_group, .. }) = settings else { return Ok(()) };
-    if let Some(other) =
-        dead_letter.as_ref().filter(|name| **name != crate::catalog::default_dead_letter(stream, group))
-    {
-        caller.check_role(Role::Write).and_then(|()| caller.check_stream(other))?;
+impl Scope for UpdateGroupRequest {
+    fn check_names(&self, caller: &Caller) -> Result<()> {
+        check_group(caller, &self.stream, &self.group, self.settings.as_ref())
     }
-    kafka_group.iter().try_for_each(|_| caller.check_role(Role::Admin))
+}
+
+impl Scope for GetGroupRequest {
+    fn check_names(&self, caller: &Caller) -> Result<()> {
+        // A drain's look at a group can end its outage.
+        if self.for_drain {
+            caller.check_role(Role::Work)?;
+        }
+        caller.check_stream(&self.stream)
+    }
+}
+
+impl Scope for SubscribeRequest {
+    fn check_names(&self, caller: &Caller) -> Result<()> {
+        // A cursor holds retention back, so making one is more than reading.
+        if !self.cursor.is_empty() {
+            caller.check_role(Role::Work)?;
+        }
+        caller.check_stream(&self.stream)
+    }
+}
+
+impl Scope for CreateTableRequest {
+    fn check_names(&self, caller: &Caller) -> Result<()> {
+        caller.check_table(&self.table)?;
+        caller.check_stream(&self.stream)
+    }
+}
+
+impl Scope for Alias {
+    fn check_names(&self, caller: &Caller) -> Result<()> {
+        caller.check_table(&self.name)?;
+        self.targets.iter().try_for_each(|target| caller.check_table(&target.table))
+    }
+}
+
+/// Checks a group's stream, and the two settings that make a group write elsewhere.
+fn check_group(caller: &Caller, stream: &str, group: &str, settings: Option<&GroupSettings>) -> Result<()> {
+    caller.check_stream(stream)?;
+    let Some(settings) = settings else { return Ok(()) };
+    if let Some(dead_letter) = &settings.dead_letter
+        && *dead_letter != super::names::default_dead_letter(stream, group)
+    {
+        caller.check_role(Role::Write)?;
+        caller.check_stream(dead_letter)?;
+    }
+    if settings.kafka_group.is_some() {
+        caller.check_role(Role::Admin)?;
+    }
+    Ok(())
 }

@@ -8,12 +8,12 @@ use tokio_rustls::TlsAcceptor;
 use weirgate_api::Error;
 use weirgate_client::internal::{Trust, certificates, cryptography};
 
-use crate::Result;
+use crate::error::Result;
 
 /// A node's certificate, and whose it accepts from other nodes.
 pub struct Tls {
     pub(crate) acceptor: TlsAcceptor,
-    pub(super) trust: Trust,
+    pub(crate) trust: Trust,
 }
 
 impl Tls {

@@ -9,7 +9,7 @@ use weirgate_client::internal::Bearer;
 use weirgate_wording::Named;
 
 use super::Names;
-use crate::Result;
+use crate::error::Result;
 
 const SECRET_LENGTHS: std::ops::RangeInclusive<usize> = 16..=512;
 

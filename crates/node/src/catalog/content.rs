@@ -9,6 +9,8 @@ use weirgate_api::{Alias, GroupSettings, TableSettings};
 use weirgate_dispatch::Settings;
 use weirgate_log::{StreamId, StreamInfo};
 
+use crate::access::default_dead_letter;
+
 /// A shard that is further behind than this looks at everything.
 const CHANGES_KEPT: usize = 1024;
 
@@ -148,10 +150,6 @@ impl TableDef {
     }
 }
 
-pub fn default_dead_letter(stream: &str, group: &str) -> String {
-    format!("{stream}.{group}.dead")
-}
-
 impl GroupDef {
     pub fn resolved(&self) -> Settings {
         Settings::new(&self.settings, self.paused)
@@ -271,9 +269,9 @@ fn stream_entry(id: StreamId, name: &str, follows_interest: bool) -> StreamEntry
 }
 
 /// With `None`, a group is deleted.
-pub fn change_of_groups(groups: &[(&GroupKey, Option<&GroupDef>)]) -> Vec<u8> {
-    Change { entries: groups.iter().map(|(key, group)| entry(key, group.cloned())).collect(), ..Change::default() }
-        .encode_to_vec()
+pub fn change_of_groups<'a>(groups: impl Iterator<Item = (&'a GroupKey, Option<&'a GroupDef>)>) -> Vec<u8> {
+    let entries = groups.map(|(key, group)| entry(key, group.cloned())).collect();
+    Change { entries, ..Change::default() }.encode_to_vec()
 }
 
 /// With `None`, it is deleted.

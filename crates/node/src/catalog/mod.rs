@@ -1,6 +1,7 @@
 //! Shard 0: the settings of groups, tables and streams, and the nodes' heartbeats. Every node follows it, and any may change it.
 
 mod content;
+mod edit;
 mod tables;
 
 use std::sync::Arc;
@@ -13,10 +14,10 @@ use weirgate_api::{Error, Reason};
 use weirgate_journal::{FeatureLevel, Observer, SharedJournal};
 use weirgate_log::{Log, PartitionId, StreamId, StreamInfo};
 
-pub use self::content::{Changed, Content, GroupDef, GroupKey, Nulls, TableDef, default_dead_letter, stream_id};
-use crate::cluster::{Members, Roster};
-use crate::error::from_journal;
-use crate::{Result, from_log};
+pub use self::content::{Changed, Content, GroupDef, GroupKey, Nulls, TableDef, stream_id};
+pub use self::edit::{EditError, EditResult, run_edit};
+use crate::error::{Result, from_journal, from_log};
+use crate::members::{Members, Roster};
 
 /// How often a commit is tried, when other nodes keep coming first.
 const TRIES: u64 = 50;
@@ -26,15 +27,15 @@ const TRIM_AFTER: Duration = Duration::from_secs(5);
 pub struct Catalog {
     log: Arc<dyn Log>,
     pub partition: PartitionId,
-    board: tokio::sync::Mutex<SharedJournal>,
+    journal: tokio::sync::Mutex<SharedJournal>,
     position: AtomicU64,
     /// A position by which the last commit had been read. `u64::MAX` while that is under way.
     changed_by: AtomicU64,
     /// Only what has counted.
     content: RwLock<Content>,
     members: Mutex<Members>,
-    pub version: watch::Sender<u64>,
-    pub roster: watch::Sender<Arc<Roster>>,
+    version: watch::Sender<u64>,
+    roster: watch::Sender<Arc<Roster>>,
     /// Held through a change of several steps, so that this node's own do not mix.
     pub editing: tokio::sync::Mutex<()>,
 }
@@ -54,17 +55,20 @@ impl Observer for Catalog {
     }
 }
 
-/// Another node changed the same thing meanwhile, so the whole change must be worked out again.
-pub fn conflict() -> Error {
-    Error::new(Reason::Unavailable, "it was changed by another call at the same moment; try again")
+/// This is a change of one group. `None` stands for no group, so it can also make or delete one.
+pub struct GroupChange<'a> {
+    pub key: &'a GroupKey,
+    /// The change is refused unless the catalog still has this.
+    pub old: Option<&'a GroupDef>,
+    pub new: Option<&'a GroupDef>,
 }
 
 impl Catalog {
-    pub async fn read(log: Arc<dyn Log>, journal: &StreamInfo) -> Result<Self> {
+    pub async fn read(log: Arc<dyn Log>, stream: &StreamInfo) -> Result<Self> {
         let catalog = Self {
-            board: SharedJournal::new(log.clone(), journal.partition(0)).into(),
+            journal: SharedJournal::new(log.clone(), stream.partition(0)).into(),
             log,
-            partition: journal.partition(0),
+            partition: stream.partition(0),
             position: AtomicU64::new(0),
             changed_by: AtomicU64::new(0),
             content: RwLock::default(),
@@ -81,22 +85,38 @@ impl Catalog {
         if self.shards() == 0 {
             self.raise_level(FeatureLevel::LATEST).await?;
         }
-        self.commit(true, |content| Ok((content.shards == 0).then(|| content.snapshot(shards)))).await.map(drop)
+        let first_snapshot =
+            |content: &Content| Ok::<_, Error>((content.shards == 0).then(|| content.snapshot(shards)));
+        self.commit(true, first_snapshot).await.map(drop)
     }
 
-    /// The feature level that the cluster runs at.
+    /// Gives the nodes that are alive, and the owner of each shard, as far as the catalog has been read.
+    pub fn roster(&self) -> Arc<Roster> {
+        self.roster.borrow().clone()
+    }
+
+    pub fn watch_roster(&self) -> watch::Receiver<Arc<Roster>> {
+        self.roster.subscribe()
+    }
+
+    /// Watches the number that grows whenever a group, a table or a stream changes.
+    pub fn watch_version(&self) -> watch::Receiver<u64> {
+        self.version.subscribe()
+    }
+
+    /// Gives the feature level that the cluster runs at.
     pub fn level(&self) -> FeatureLevel {
         self.roster.borrow().level
     }
 
     /// Raises the cluster's level for good, unless it is there already. No node below `level` can then read the catalog.
     pub async fn raise_level(&self, level: FeatureLevel) -> Result<()> {
-        let mut board = self.board.lock().await;
-        if board.level() >= level {
+        let mut journal = self.journal.lock().await;
+        if journal.level() >= level {
             return Ok(());
         }
-        let raised = board.raise(level, self).await;
-        self.publish(&board);
+        let raised = journal.raise(level, self).await;
+        self.publish(&journal);
         raised.map_err(from_journal)
     }
 
@@ -118,54 +138,53 @@ impl Catalog {
         if end <= self.position() {
             return Ok(());
         }
-        let mut board = self.board.lock().await;
-        let read = board.read_to(end, self).await;
-        self.publish(&board);
+        let mut journal = self.journal.lock().await;
+        let read = journal.read_to(end, self).await;
+        self.publish(&journal);
         read.map_err(from_journal)
     }
 
-    fn publish(&self, board: &SharedJournal) {
-        self.change_members(|members| members.raise_level(board.level()));
-        self.position.store(board.position(), Relaxed);
-        let _ = self.changed_by.compare_exchange(u64::MAX, board.position(), Relaxed, Relaxed);
+    fn publish(&self, journal: &SharedJournal) {
+        self.change_members(|members| members.raise_level(journal.level()));
+        self.position.store(journal.position(), Relaxed);
+        let _ = self.changed_by.compare_exchange(u64::MAX, journal.position(), Relaxed, Relaxed);
     }
 
     pub fn change_members(&self, change: impl FnOnce(&mut Members)) {
         let mut members = self.members.lock();
         change(&mut members);
-        members.take_roster().into_iter().for_each(|roster| _ = self.roster.send_replace(Arc::new(roster)));
+        if let Some(roster) = members.take_roster() {
+            self.roster.send_replace(Arc::new(roster));
+        }
     }
 
     /// Commits what `change` gives, if anything. It is asked again if another node comes first.
-    async fn commit(
+    async fn commit<E: From<Error>>(
         &self,
         is_snapshot: bool,
-        change: impl Fn(&Content) -> Result<Option<Vec<u8>>>,
-    ) -> Result<Option<u64>> {
+        change: impl Fn(&Content) -> Result<Option<Vec<u8>>, E>,
+    ) -> Result<Option<u64>, E> {
         for tries in 1..=TRIES {
-            let mut board = self.board.lock().await;
+            let mut journal = self.journal.lock().await;
             let Some(payload) = change(&self.content.read())? else { return Ok(None) };
-            let committed = board.commit(&payload, is_snapshot, self).await;
-            self.publish(&board);
+            let committed = journal.commit(&payload, is_snapshot, self).await;
+            self.publish(&journal);
             match committed {
-                Err(weirgate_journal::Error::Fenced) => drop(board),
-                other => return other.map(Some).map_err(from_journal),
+                Err(weirgate_journal::Error::Fenced) => drop(journal),
+                other => return Ok(Some(other.map_err(from_journal)?)),
             }
             tokio::time::sleep(Duration::from_millis(fastrand::u64(..10 * tries))).await;
         }
-        Err(Error::new(Reason::Unavailable, "other nodes keep changing the catalog; try again"))
+        Err(Error::new(Reason::Unavailable, "other nodes keep changing the catalog; try again").into())
     }
 
-    /// Each is a group, what it must be now, and what it is to be. `None` is no group.
-    pub async fn put(&self, groups: &[(&GroupKey, Option<&GroupDef>, Option<&GroupDef>)]) -> Result<()> {
-        let change = |content: &Content| match groups
-            .iter()
-            .all(|(key, old, _)| content.groups.get(key).map(|now| &**now) == *old)
-        {
-            true => {
-                Ok(Some(content::change_of_groups(&Vec::from_iter(groups.iter().map(|(key, _, new)| (*key, *new))))))
+    /// Makes all these changes in one commit, or none of them.
+    pub async fn put_groups(&self, changes: &[GroupChange<'_>]) -> EditResult<()> {
+        let change = |content: &Content| {
+            if changes.iter().any(|change| content.groups.get(change.key).map(Arc::as_ref) != change.old) {
+                return Err(EditError::Conflict);
             }
-            false => Err(conflict()),
+            Ok(Some(content::change_of_groups(changes.iter().map(|change| (change.key, change.new)))))
         };
         self.commit(false, change).await.map(drop)
     }
@@ -180,13 +199,14 @@ impl Catalog {
 
     /// Takes a snapshot if one is due.
     pub async fn tidy(&self) -> Result<()> {
-        if !self.board.lock().await.wants_snapshot() {
+        if !self.journal.lock().await.wants_snapshot() {
             return Ok(());
         }
-        let Some(start) = self.commit(true, |content| Ok(Some(content.snapshot(content.shards)))).await? else {
-            return Ok(());
-        };
-        tokio::time::sleep(if self.log.shared().is_some() { TRIM_AFTER } else { Duration::ZERO }).await;
+        let snapshot = |content: &Content| Ok::<_, Error>(Some(content.snapshot(content.shards)));
+        let Some(start) = self.commit(true, snapshot).await? else { return Ok(()) };
+        if self.log.capabilities().has_many_nodes {
+            tokio::time::sleep(TRIM_AFTER).await;
+        }
         self.log.trim(&self.partition, start).await.map_err(from_log)
     }
 

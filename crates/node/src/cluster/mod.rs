@@ -1,22 +1,37 @@
-//! The nodes of a cluster, and the `Nodes` service. One node on the embedded log is a cluster of one.
+//! This node's place among the others. Start at [`Cluster`]. One node on the embedded log is a cluster of one.
 
-mod asking;
+mod calls;
 mod heartbeats;
-mod members;
-pub mod peers;
 mod upgrade;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use tonic::Request;
-use weirgate_api::{ListNodesRequest, ListNodesResponse, Node, Reason, nodes_server};
+use weirgate_api::{ListNodesResponse, Node, Reason};
 use weirgate_journal::FeatureLevel;
 
-pub use self::asking::{At, Question, each};
-pub use self::members::{Member, Members, Roster, Stage};
-use crate::streams::Answer;
-use crate::{Config, Core};
+use crate::access::{Caller, Operation};
+use crate::catalog::Catalog;
+use crate::config::Config;
+use crate::error::Result;
+use crate::members::{Member, Stage};
+use crate::node_log::NodeLog;
+use crate::peer_client::PeerClients;
+use crate::tasks::Lifecycle;
+
+/// This is the service that joins the cluster, writes the node's heartbeats, and makes calls on other nodes.
+pub struct Cluster {
+    /// This node, as its heartbeats describe it.
+    pub me: Member,
+    name: String,
+    /// Whether the heartbeats say that replicas of tables may be placed here.
+    has_store: AtomicBool,
+    catalog: Arc<Catalog>,
+    log: Arc<NodeLog>,
+    peers: PeerClients,
+    lifecycle: Lifecycle,
+}
 
 /// Makes a number that cannot be guessed, and is not 0.
 ///
@@ -27,55 +42,106 @@ pub fn secret_id() -> u64 {
     u64::from_be_bytes(bytes.expose()).max(1)
 }
 
+fn read_kernel_value(path: &str) -> Option<String> {
+    std::fs::read_to_string(path).ok().map(|text| text.trim().to_owned())
+}
+
+/// Gives the address at which other nodes can reach one that listens on `bound`.
+fn reachable_address(bound: SocketAddr) -> String {
+    match read_kernel_value("/proc/sys/kernel/hostname") {
+        Some(host) if bound.ip().is_unspecified() => format!("{host}:{}", bound.port()),
+        _ => bound.to_string(),
+    }
+}
+
+/// Gives a number that stands for this machine, its network namespace, and the port that the node has bound.
+fn socket_identity(bound: SocketAddr) -> Option<u64> {
+    let boot = read_kernel_value("/proc/sys/kernel/random/boot_id")?;
+    let network = std::fs::read_link("/proc/self/ns/net").ok()?;
+    Some(xxhash_rust::xxh3::xxh3_64(format!("{boot} {network:?} {bound}").as_bytes()))
+}
+
+/// Describes this run of this node, with a new id.
 pub fn this_node(config: &Config) -> Member {
-    let read = |path| std::fs::read_to_string(path).ok().map(|text| text.trim().to_owned());
-    let reachable = |bound: SocketAddr| match read("/proc/sys/kernel/hostname").filter(|_| bound.ip().is_unspecified())
-    {
-        Some(host) => format!("{host}:{}", bound.port()),
-        None => bound.to_string(),
-    };
-    let address = config.advertise.clone().or(config.bound.map(reachable)).unwrap_or_default();
-    let socket = || {
-        Some(format!(
-            "{} {:?} {}",
-            read("/proc/sys/kernel/random/boot_id")?,
-            std::fs::read_link("/proc/self/ns/net").ok()?,
-            config.bound?
-        ))
-    };
+    let address = config.advertise.clone().or(config.bound.map(reachable_address)).unwrap_or_default();
+    let default_name = if address.is_empty() { "local".into() } else { address.clone() };
     Member {
         id: secret_id(),
-        name: config.name.clone().unwrap_or_else(|| if address.is_empty() { "local".into() } else { address.clone() }),
+        name: config.name.clone().unwrap_or(default_name),
         address,
         stage: Stage::Live.into(),
-        socket: socket().map_or(0, |socket| xxhash_rust::xxh3::xxh3_64(socket.as_bytes())),
+        socket: config.bound.and_then(socket_identity).unwrap_or(0),
         has_store: false,
         level: Some(FeatureLevel::LATEST.0.into()),
     }
 }
 
-pub struct Service(pub Arc<Core>);
+impl Cluster {
+    pub fn new(config: &Config, me: Member, catalog: Arc<Catalog>, log: Arc<NodeLog>, lifecycle: Lifecycle) -> Self {
+        Self {
+            me,
+            name: config.cluster().into(),
+            has_store: false.into(),
+            catalog,
+            log,
+            peers: PeerClients::new(config.access.clone()),
+            lifecycle,
+        }
+    }
 
-#[tonic::async_trait]
-impl nodes_server::Nodes for Service {
-    async fn list_nodes(&self, _: Request<ListNodesRequest>) -> Answer<ListNodesResponse> {
-        self.0.unless_cut_off(Reason::Unavailable, self.0.catalog.sync()).await?;
-        let roster = self.0.catalog.roster.borrow().clone();
-        let describe = |member: &Member, alive| Node {
-            node: member.name.clone(),
-            address: member.address.clone(),
-            shards: (0..roster.owners.len())
-                .filter(|shard| roster.term_of(member.id, *shard).is_some())
-                .map(|shard| shard as u32 + 1)
-                .collect(),
-            alive,
-            joining: alive && member.stage() == Stage::Joining,
-            has_store: alive && (member.has_store || !self.0.is_shared()),
-            feature_level: member.feature_level().0.into(),
+    /// Says whether the log lets other nodes join. If it does not, there are no heartbeats, and nothing ever moves.
+    pub fn can_have_peers(&self) -> bool {
+        self.log.capabilities.has_many_nodes
+    }
+
+    /// Says whether no other node is alive now.
+    pub fn is_alone(&self) -> bool {
+        self.catalog.roster().alive.iter().all(|member| member.id == self.me.id)
+    }
+
+    /// Sets whether the next heartbeats offer this node for replicas of tables.
+    pub fn set_has_store(&self, has_store: bool) {
+        self.has_store.store(has_store, Relaxed);
+    }
+
+    /// Says whether replicas of tables may be placed on a node.
+    pub fn takes_replicas(&self, member: &Member) -> bool {
+        member.has_store || !self.can_have_peers()
+    }
+
+    /// Finds a node that is alive, or has died lately.
+    pub fn member(&self, node: u64) -> Option<Arc<Member>> {
+        let roster = self.catalog.roster();
+        roster.alive.iter().chain(&roster.dead).find(|member| member.id == node).cloned()
+    }
+
+    pub fn name_of(&self, node: u64) -> String {
+        if node == self.me.id {
+            return self.me.name.clone();
+        }
+        self.member(node).map_or_else(|| "(gone)".into(), |member| member.name.clone())
+    }
+
+    pub async fn list_nodes(&self, caller: &Caller) -> Result<ListNodesResponse> {
+        caller.check_operation(Operation::ListNodes)?;
+        self.log.contact.unless_cut_off(Reason::Unavailable, self.catalog.sync()).await?;
+        let roster = self.catalog.roster();
+        let describe = |member: &Member, alive| {
+            let owned = (0..roster.owners.len()).filter(|shard| roster.term_of(member.id, *shard).is_some());
+            Node {
+                node: member.name.clone(),
+                address: member.address.clone(),
+                // Users know a shard by its partition of the journal, where the catalog is 0.
+                shards: owned.map(|shard| shard as u32 + 1).collect(),
+                alive,
+                joining: alive && member.stage() == Stage::Joining,
+                has_store: alive && self.takes_replicas(member),
+                feature_level: member.feature_level().0.into(),
+            }
         };
         let mut nodes: Vec<_> = roster.alive.iter().map(|member| describe(member, true)).collect();
         nodes.extend(roster.dead.iter().map(|member| describe(member, false)));
         nodes.sort_by(|one, other| one.node.cmp(&other.node));
-        Ok(ListNodesResponse { nodes, feature_level: roster.level.0.into() }.into())
+        Ok(ListNodesResponse { nodes, feature_level: roster.level.0.into() })
     }
 }

@@ -7,8 +7,9 @@ use tokio::time::{sleep, timeout};
 use weirgate_api::{Error, Reason};
 use weirgate_journal::FeatureLevel;
 
-use super::{Member, Roster};
-use crate::{Core, Result};
+use super::Cluster;
+use crate::error::Result;
+use crate::members::{Member, Roster};
 
 /// A node that was found dead may only have been cut off for a moment, and raising the level would shut it out.
 const WAIT_FOR_THE_DEAD: Duration = Duration::from_secs(30);
@@ -22,10 +23,10 @@ fn is_all_upgraded(roster: &Roster) -> bool {
     names_below(&roster.alive, FeatureLevel::LATEST).is_empty()
 }
 
-impl Core {
+impl Cluster {
     /// Runs until the cluster is at this node's level. The node must have joined, so that it knows who is alive.
     pub(super) async fn finish_upgrade(self: Arc<Self>) {
-        let mut roster = self.catalog.roster.subscribe();
+        let mut roster = self.catalog.watch_roster();
         while self.catalog.level() < FeatureLevel::LATEST {
             let _ = roster.wait_for(|now| is_all_upgraded(now)).await;
             let is_settled =
@@ -40,7 +41,7 @@ impl Core {
 
     async fn raise_level_if_all_upgraded(&self) -> Result<()> {
         self.catalog.sync().await?;
-        let roster = self.catalog.roster.borrow().clone();
+        let roster = self.catalog.roster();
         if is_all_upgraded(&roster) {
             self.catalog.raise_level(FeatureLevel::LATEST).await?;
             tracing::info!(
@@ -52,8 +53,8 @@ impl Core {
     }
 
     /// Fails, and names the nodes to upgrade, unless the cluster runs at `level`. `what` is the thing that needs it.
-    pub(crate) fn require_level(&self, level: FeatureLevel, what: &str) -> Result<()> {
-        let roster = self.catalog.roster.borrow().clone();
+    pub fn require_level(&self, level: FeatureLevel, what: &str) -> Result<()> {
+        let roster = self.catalog.roster();
         if roster.level >= level {
             return Ok(());
         }

@@ -1,112 +1,159 @@
-//! The `Cursors` service.
+//! Cursors: named offsets that a client keeps in a partition, and that only a seek moves back. Start at [`Cursors`].
 
 mod placing;
-pub mod questions;
+mod requests;
 mod rules;
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use tonic::Request;
-use weirgate_api::cursors_server::Cursors;
+use foldhash::HashMap;
+use parking_lot::Mutex;
 use weirgate_api::*;
-use weirgate_log::StreamInfo;
+use weirgate_log::{StreamId, StreamInfo};
 
-use self::questions::{CursorPage, OfCursor, PutCursor, SetCursor};
-use crate::access::{admit, admit_with_caller};
-use crate::cluster::{Question, each};
-use crate::retention::questions::Reach;
-use crate::streams::{Answer, check_same, position};
-use crate::{Core, Result};
+use self::requests::{CursorAction, ListPage, SetCursor};
+pub use self::requests::{CursorKey, ListedCursor};
+use crate::access::{Caller, Operation};
+use crate::error::Result;
+use crate::node_log::{NodeLog, check_same_stream, position};
+use crate::shard::{ShardRequest, ShardRouter, each};
+use crate::tasks;
 
-pub const PAGE: usize = 10_000;
+/// A page has at most so many cursors.
+pub const PAGE_SIZE: usize = 10_000;
 
-pub struct Service(pub Arc<Core>);
+/// This is the service for cursors. They are kept in shards, so it has almost no state of its own.
+pub struct Cursors {
+    log: Arc<NodeLog>,
+    router: Arc<ShardRouter>,
+    /// The number of partitions that each stream had when this node last extended its cursors to new ones.
+    extended_to: Mutex<HashMap<StreamId, u32>>,
+}
 
-impl Core {
-    pub(crate) async fn cursor_page(
+impl Cursors {
+    pub fn new(log: Arc<NodeLog>, router: Arc<ShardRouter>) -> Self {
+        requests::register(&router);
+        Self { log, router, extended_to: Mutex::default() }
+    }
+
+    pub async fn set(&self, caller: &Caller, request: SetCursorRequest) -> Result<Cursor> {
+        caller.authorize(Operation::SetCursor, &request)?;
+        let SetCursorRequest { stream, id, partition, offset, ttl_ms, stream_id, last_seen } = request;
+        limits::check_cursor_id(&id)?;
+        let stream = self.log.stream(&stream).await?;
+        if !stream_id.is_empty() {
+            check_same_stream(&stream, &stream_id)?;
+        }
+        self.call_in_one_partition(&stream, partition, SetCursor { id, offset, ttl: ttl_ms, last_seen }).await
+    }
+
+    pub async fn get(&self, caller: &Caller, request: CursorName) -> Result<Cursor> {
+        caller.authorize(Operation::GetCursor, &request)?;
+        limits::check_cursor_id(&request.id)?;
+        let stream = self.log.stream(&request.stream).await?;
+        self.call_in_one_partition(&stream, request.partition, CursorAction::Get(request.id)).await
+    }
+
+    pub async fn query_earliest(&self, caller: &Caller, request: QueryEarliestCursorRequest) -> Result<Cursor> {
+        caller.authorize(Operation::QueryEarliestCursor, &request)?;
+        let stream = self.log.stream(&request.stream).await?;
+        self.call_in_one_partition(&stream, request.partition, CursorAction::Earliest).await
+    }
+
+    async fn call_in_one_partition(
         &self,
         stream: &StreamInfo,
-        page: CursorPage,
-    ) -> Result<<CursorPage as Question>::Answer> {
+        partition: Option<u32>,
+        request: impl ShardRequest<Input = (), Response = Cursor>,
+    ) -> Result<Cursor> {
+        position::require_partition(stream, partition, "a cursor")?;
+        let partition = position::partitions(stream, partition)?.start;
+        self.router.call_one(stream, partition, request, ()).await
+    }
+
+    pub async fn list(&self, caller: &Caller, request: ListCursorsRequest) -> Result<ListCursorsResponse> {
+        caller.authorize(Operation::ListCursors, &request)?;
+        let stream = self.log.stream(&request.stream).await?;
+        let after = CursorKey::from_page_token(&request.page_token)?;
+        let limit = if request.page_size == 0 { PAGE_SIZE } else { PAGE_SIZE.min(request.page_size as usize) };
+        let partitions = position::partitions(&stream, request.partition)?;
+        // One cursor more than the limit shows that there is another page.
+        let mut page = self.page(&stream, partitions, after, limit + 1).await?;
+        let mut next_page_token = String::new();
+        if page.len() > limit {
+            page.truncate(limit);
+            next_page_token = page[limit - 1].key.to_page_token();
+        }
+        let describe = |listed: &ListedCursor| {
+            rules::describe(listed.now, listed.key.partition, &listed.key.id, Some(&listed.cursor))
+        };
+        Ok(ListCursorsResponse { cursors: page.iter().map(describe).collect(), next_page_token })
+    }
+
+    /// Lists the first cursors of these partitions that come after the key `after`, in order.
+    pub async fn page(
+        &self,
+        stream: &StreamInfo,
+        partitions: Range<u32>,
+        after: Option<CursorKey>,
+        limit: usize,
+    ) -> Result<Vec<ListedCursor>> {
         // Partitions go round the shards in turn, so the first few name each shard once.
-        let (one_of_each_shard, limit) = (each(page.partitions.clone().take(self.shards.count())), page.limit);
-        let mut cursors: Vec<_> = self.ask(stream, page, one_of_each_shard).await?.into_iter().flatten().collect();
-        cursors.sort_by(|one, other| one.0.cmp(&other.0));
+        let one_in_each_shard = each(partitions.clone().take(self.router.shard_count()));
+        let pages = self.router.call(stream, ListPage { partitions, after, limit }, one_in_each_shard).await?;
+        let mut cursors: Vec<_> = pages.into_iter().flatten().collect();
+        cursors.sort_by(|one, other| one.key.cmp(&other.key));
         cursors.truncate(limit);
         Ok(cursors)
     }
 
-    async fn ask_of_one<Q: Question<Input = (), Answer = Cursor>>(
-        &self,
-        stream: StreamInfo,
-        only: Option<u32>,
-        question: Q,
-    ) -> Answer<Cursor> {
-        position::require_partition(&stream, only, "a cursor")?;
-        Ok(self.ask_one(&stream, position::partitions(&stream, only)?.start, question, ()).await?.into())
+    pub async fn delete(&self, caller: &Caller, request: CursorName) -> Result<DeleteCursorResponse> {
+        caller.authorize(Operation::DeleteCursor, &request)?;
+        limits::check_cursor_id(&request.id)?;
+        let stream = self.log.stream(&request.stream).await?;
+        let before = self.act(&stream, request.partition, CursorAction::Delete(request.id)).await?;
+        Ok(DeleteCursorResponse { deleted: before.iter().filter(|cursor| rules::exists(cursor)).count() as u32 })
+    }
+
+    pub async fn seek(self: &Arc<Self>, caller: &Caller, request: SeekCursorRequest) -> Result<SeekCursorResponse> {
+        caller.authorize(Operation::SeekCursor, &request)?;
+        position::require(&request.to)?;
+        let stream = self.log.fresh_stream(&request.stream).await?;
+        let service = self.clone();
+        let seek = async move {
+            let SeekCursorRequest { id, to, partition, ttl_ms, .. } = request;
+            service.place(&stream, partition, &to, Placement { id, ttl: ttl_ms, only_if_missing: false }).await
+        };
+        Ok(SeekCursorResponse { cursors: tasks::spawn_for_call("seek a cursor", seek).await?? })
+    }
+
+    /// Gives the cursor that is furthest back in each partition. One that has no cursors gives an offset of -1.
+    pub async fn earliest_in_each_partition(&self, stream: &StreamInfo) -> Result<Vec<Cursor>> {
+        self.act(stream, None, CursorAction::Earliest).await
+    }
+
+    /// Gives a cursor that a subscription is about to go on reading from. It fails if the cursor needs a seek first.
+    pub async fn resume(&self, stream: &StreamInfo, partition: Option<u32>, id: &str) -> Result<Vec<Cursor>> {
+        self.act(stream, partition, CursorAction::Resume(id.into())).await
+    }
+
+    /// Starts a cursor's time to live anew.
+    pub async fn renew(&self, stream: &StreamInfo, partition: Option<u32>, id: &str) -> Result<Vec<Cursor>> {
+        self.act(stream, partition, CursorAction::Renew(id.into())).await
+    }
+
+    /// Acts in the given partition, or else in each.
+    async fn act(&self, stream: &StreamInfo, partition: Option<u32>, action: CursorAction) -> Result<Vec<Cursor>> {
+        self.router.call(stream, action, each(position::partitions(stream, partition)?)).await
     }
 }
 
-#[tonic::async_trait]
-impl Cursors for Service {
-    async fn set_cursor(&self, request: Request<SetCursorRequest>) -> Answer<Cursor> {
-        let SetCursorRequest { stream, id, partition, offset, ttl_ms: ttl, stream_id, last_seen } = admit(request)?;
-        limits::check_cursor_id(&id)?;
-        let stream = self.0.stream(&stream).await?;
-        if !stream_id.is_empty() {
-            check_same(&stream, &stream_id)?;
-        }
-        self.0.ask_of_one(stream, partition, SetCursor { id, offset, ttl, last_seen }).await
-    }
-
-    async fn get_cursor(&self, request: Request<CursorName>) -> Answer<Cursor> {
-        let CursorName { stream, id, partition } = admit(request)?;
-        limits::check_cursor_id(&id)?;
-        self.0.ask_of_one(self.0.stream(&stream).await?, partition, OfCursor::Get(id)).await
-    }
-
-    async fn list_cursors(&self, request: Request<ListCursorsRequest>) -> Answer<ListCursorsResponse> {
-        let ListCursorsRequest { stream, partition, page_size, page_token } = admit(request)?;
-        let stream = self.0.stream(&stream).await?;
-        let after = page_token.split_once(':').and_then(|(index, id)| Some((index.parse().ok()?, id.to_owned())));
-        if after.is_none() && !page_token.is_empty() {
-            return Err(Error::invalid("that is not a page token; give the last page's next_page_token").into());
-        }
-        let limit = if page_size == 0 { PAGE } else { PAGE.min(page_size as usize) };
-        let page = CursorPage { partitions: position::partitions(&stream, partition)?, after, limit: limit + 1 };
-        let mut page = self.0.cursor_page(&stream, page).await?;
-        let has_more = page.drain(limit.min(page.len())..).count() > 0;
-        let next_page_token = page.last().filter(|_| has_more).map(|((index, id), ..)| format!("{index}:{id}"));
-        let cursors =
-            page.iter().map(|((index, id), now, cursor)| rules::describe(*now, *index, id, Some(cursor))).collect();
-        Ok(ListCursorsResponse { cursors, next_page_token: next_page_token.unwrap_or_default() }.into())
-    }
-
-    async fn delete_cursor(&self, request: Request<CursorName>) -> Answer<DeleteCursorResponse> {
-        let CursorName { stream, id, partition } = admit(request)?;
-        limits::check_cursor_id(&id)?;
-        let stream = self.0.stream(&stream).await?;
-        let were = self.0.ask(&stream, OfCursor::Delete(id), each(position::partitions(&stream, partition)?)).await?;
-        Ok(DeleteCursorResponse { deleted: were.iter().filter(|cursor| cursor.offset >= 0).count() as u32 }.into())
-    }
-
-    async fn query_earliest_cursor(&self, request: Request<QueryEarliestCursorRequest>) -> Answer<Cursor> {
-        let QueryEarliestCursorRequest { stream, partition } = admit(request)?;
-        self.0.ask_of_one(self.0.stream(&stream).await?, partition, OfCursor::Earliest).await
-    }
-
-    async fn truncate_from_earliest_cursor(&self, request: Request<TruncateRequest>) -> Answer<TruncateResponse> {
-        let (request, caller) = admit_with_caller(request)?;
-        Ok(self.0.uninterrupted(|core| core.truncate_on_request(request, Reach::EarliestCursor, caller)).await?.into())
-    }
-
-    async fn seek_cursor(&self, request: Request<SeekCursorRequest>) -> Answer<SeekCursorResponse> {
-        let SeekCursorRequest { stream, id, to, partition, ttl_ms: ttl } = admit(request)?;
-        position::require(&to)?;
-        let stream = self.0.fresh_stream(&stream).await?;
-        let seek = move |core: Arc<Core>| async move {
-            core.place_cursor(&stream, partition, &to, PutCursor { id, ttl, only_if_missing: false, covers: 0 }).await
-        };
-        Ok(SeekCursorResponse { cursors: self.0.uninterrupted(seek).await? }.into())
-    }
+/// This says which cursor [`Cursors::place`] puts somewhere, and how.
+pub struct Placement {
+    pub id: String,
+    /// Its new time to live in milliseconds. With `None`, it keeps the one that it has.
+    pub ttl: Option<u64>,
+    /// Whether a cursor that exists stays where it is.
+    pub only_if_missing: bool,
 }

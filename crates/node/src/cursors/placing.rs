@@ -1,75 +1,80 @@
-//! Cursors in many partitions at once. One that is made in all of a stream's is also made in those that are added.
+//! Puts a cursor in many partitions at once.
+//!
+//! A cursor that was made in all of a stream's partitions is extended to those that are added later. Its entry in
+//! partition 0 says how many partitions it covers so far.
 
+use futures::future::try_join_all;
 use weirgate_api::{self as api, limits};
-use weirgate_log::StreamInfo;
+use weirgate_log::{StreamId, StreamInfo};
 
-use super::questions::{OfCursor, PutCursor, Spread, Unspread};
-use crate::cluster::each;
+use super::requests::{CursorAction, ListUnextended, MarkExtended, PutCursor};
+use super::{Cursors, Placement, rules};
+use crate::error::Result;
+use crate::node_log::position::ResolvedPosition;
 use crate::shard::Cursor;
-use crate::streams::position::Place;
-use crate::{Core, Result};
 
-impl Core {
-    /// `put.covers` is filled in here.
-    pub(crate) async fn place_cursor(
+const EXTENDED_AT_ONCE: usize = 256;
+
+impl Cursors {
+    /// Puts a cursor at `position`, in the partition `only` or else in each.
+    pub async fn place(
         &self,
         stream: &StreamInfo,
         only: Option<u32>,
-        position: &str,
-        put: PutCursor,
+        mut position: &str,
+        Placement { id, ttl, only_if_missing }: Placement,
     ) -> Result<Vec<api::Cursor>> {
-        limits::check_cursor_id(&put.id)?;
-        self.spread_cursors(stream).await?;
+        limits::check_cursor_id(&id)?;
+        self.extend_to_new_partitions(stream).await?;
+        // Where a new cursor would have started may be impossible by now, so it is worked out only if it is needed.
+        if only_if_missing && !position.is_empty() {
+            let existing = self.act(stream, only, CursorAction::Get(id.clone())).await?;
+            if existing.iter().all(rules::exists) {
+                position = "";
+            }
+        }
+        let positions = self.log.resolve_unchecked(stream, only, position).await?;
+        let inputs = positions.into_iter().map(|position| (position.partition, position));
         let covers = if only.is_none() { stream.layout.partitions } else { 0 };
-        let partitions = crate::streams::position::partitions(stream, only)?;
-        // Where a new cursor would have started may be impossible by now, and need not be worked out.
-        let is_there = async || {
-            Ok::<_, api::Error>(
-                self.ask(stream, OfCursor::Get(put.id.clone()), each(partitions))
-                    .await?
-                    .iter()
-                    .all(|cursor| cursor.offset >= 0),
-            )
-        };
-        let position = if put.only_if_missing && !position.is_empty() && is_there().await? { "" } else { position };
-        let places = self.resolve_unchecked(stream, only, position).await?;
-        let placed = self
-            .ask(stream, PutCursor { covers, ..put }, places.into_iter().map(|place| (place.partition, place)))
-            .await?;
-        // The stream may have grown, and been looked at for such cursors, before this one was there.
-        if let Some(grown) =
-            self.stream(&stream.name).await.ok().filter(|now| now.layout.partitions > covers && covers > 0)
+        let placed = self.router.call(stream, PutCursor { id, ttl, only_if_missing, covers }, inputs).await?;
+        // The stream may have grown, and been searched for cursors to extend, before this one was there.
+        if let Ok(stream_now) = self.log.stream(&stream.name).await
+            && only.is_none()
+            && stream_now.layout.partitions > covers
         {
-            self.spread_cursors_now(&grown).await?;
+            self.extend_all(&stream_now).await?;
         }
         Ok(placed)
     }
 
-    /// Must come before a truncation: it gives each cursor of the whole stream a place in partitions that are new.
-    pub(crate) async fn spread_cursors(&self, stream: &StreamInfo) -> Result<()> {
-        if stream.layout.partitions > self.spread_to.lock().get(&stream.id).copied().unwrap_or(1) {
-            self.spread_cursors_now(stream).await?;
-            self.spread_to.lock().insert(stream.id, stream.layout.partitions);
+    /// Gives each cursor of the whole stream a place in the partitions that are new. This must come before a truncation.
+    pub async fn extend_to_new_partitions(&self, stream: &StreamInfo) -> Result<()> {
+        let extended_to = self.extended_to.lock().get(&stream.id).copied().unwrap_or(1);
+        if stream.layout.partitions > extended_to {
+            self.extend_all(stream).await?;
+            self.extended_to.lock().insert(stream.id, stream.layout.partitions);
         }
         Ok(())
     }
 
-    async fn spread_cursors_now(&self, stream: &StreamInfo) -> Result<()> {
-        let spread = |(id, cursor): (String, Cursor)| async move {
-            let places: Vec<_> = (cursor.covers..stream.layout.partitions)
-                .map(|partition| (partition, Place { partition, ..Place::default() }))
-                .collect();
-            self.ask(
-                stream,
-                PutCursor { id: id.clone(), ttl: Some(cursor.ttl), only_if_missing: true, covers: 0 },
-                places,
-            )
-            .await?;
-            self.ask_one(stream, 0, Spread(id), ()).await
-        };
-        for some in self.ask_one(stream, 0, Unspread, ()).await?.chunks(256) {
-            futures::future::try_join_all(Vec::from_iter(some.iter().cloned().map(&spread))).await?;
+    /// Drops what this node remembers of a stream that is gone.
+    pub fn forget_stream(&self, stream: StreamId) {
+        self.extended_to.lock().remove(&stream);
+    }
+
+    async fn extend_all(&self, stream: &StreamInfo) -> Result<()> {
+        let unextended = self.router.call_one(stream, 0, ListUnextended, ()).await?;
+        for batch in unextended.chunks(EXTENDED_AT_ONCE) {
+            try_join_all(Vec::from_iter(batch.iter().map(|(id, cursor)| self.extend(stream, id, cursor)))).await?;
         }
         Ok(())
+    }
+
+    async fn extend(&self, stream: &StreamInfo, id: &str, cursor: &Cursor) -> Result<()> {
+        let at_start = |partition| (partition, ResolvedPosition { partition, ..ResolvedPosition::default() });
+        let inputs = Vec::from_iter((cursor.covers..stream.layout.partitions).map(at_start));
+        let put = PutCursor { id: id.into(), ttl: Some(cursor.ttl), only_if_missing: true, covers: 0 };
+        self.router.call(stream, put, inputs).await?;
+        self.router.call_one(stream, 0, MarkExtended(id.into()), ()).await
     }
 }

@@ -4,13 +4,15 @@ use weirgate_api::{self as api, Error, Reason, text};
 use weirgate_dispatch::Millis;
 use weirgate_log::{Bounds, PartitionId};
 
-use crate::Result;
-use crate::shard::{Cursor, Meter, Owner, Place};
-use crate::streams::position;
-use crate::streams::subscribe::out_of_reach;
+use crate::error::Result;
+use crate::meter::Meter;
+use crate::node_log::position::{self, ResolvedPosition, out_of_reach};
+use crate::partition_key::PartitionKey;
+use crate::shard::{Cursor, Owner};
 
 const MAX_IN_A_SHARD: usize = 2_000_000;
 
+/// Gives a cursor as the API shows it. One that does not exist has the offset -1.
 pub fn describe(now: Millis, partition: u32, id: &str, cursor: Option<&Cursor>) -> api::Cursor {
     let mortal = cursor.filter(|cursor| cursor.ttl > 0);
     api::Cursor {
@@ -23,12 +25,17 @@ pub fn describe(now: Millis, partition: u32, id: &str, cursor: Option<&Cursor>) 
     }
 }
 
+/// Says whether a cursor that [`describe`] gave exists.
+pub fn exists(cursor: &api::Cursor) -> bool {
+    cursor.offset >= 0
+}
+
 fn invalid_offset(error: Error) -> Error {
     Error::new(Reason::InvalidCursorOffset, error.to_string())
 }
 
-/// One cursor, which may not exist, and the time to live that a call gives it.
-pub struct Change<'a> {
+/// This is one cursor, which may not exist, with the time to live that a call gives it.
+pub struct CursorChange<'a> {
     pub owner: &'a mut Owner,
     pub now: Millis,
     pub partition: &'a PartitionId,
@@ -36,18 +43,18 @@ pub struct Change<'a> {
     pub ttl: Option<Millis>,
 }
 
-impl Change<'_> {
-    fn place(&self) -> Place {
-        (self.partition.stream_id, self.partition.index)
+impl CursorChange<'_> {
+    fn key(&self) -> PartitionKey {
+        PartitionKey::of(self.partition)
     }
 
     fn found(&self) -> Option<Cursor> {
-        self.owner.partitions.cursor(self.place(), self.id).cloned()
+        self.owner.partitions.cursor(self.key(), self.id).cloned()
     }
 
     /// Only a seek moves a cursor that the log has gone back behind.
     pub fn check_not_stopped(&self) -> Result<()> {
-        match self.owner.partitions.cursor(self.place(), self.id) {
+        match self.owner.partitions.cursor(self.key(), self.id) {
             Some(&Cursor { offset, went_back_to: Some(end), .. }) => {
                 Err(out_of_reach(self.id, self.partition, offset, Bounds { start: 0, end }))
             }
@@ -57,7 +64,7 @@ impl Change<'_> {
 
     /// Fails if the cursor is gone, or is before where its reader last saw it.
     pub fn check_not_moved_back(&self, last_seen: u64) -> Result<()> {
-        let what = match self.owner.partitions.cursor(self.place(), self.id) {
+        let what = match self.owner.partitions.cursor(self.key(), self.id) {
             Some(cursor) if cursor.offset >= last_seen => return Ok(()),
             Some(cursor) => format!("was moved back to offset {}", cursor.offset),
             None => "was deleted, or expired,".into(),
@@ -68,9 +75,10 @@ impl Change<'_> {
         Err(Error::new(Reason::CursorMoved, message))
     }
 
+    /// Moves the cursor forward to `offset`, or makes it there. An offset that it has passed changes nothing.
     pub fn set(self, offset: i64, bounds: Bounds) -> Result<api::Cursor> {
         self.check_not_stopped()?;
-        let start = bounds.start.max(self.owner.partitions.start(self.place()));
+        let start = bounds.start.max(self.owner.partitions.start(self.key()));
         let mut cursor = match (self.found(), u64::try_from(offset)) {
             (Some(kept), _) if offset <= kept.offset as i64 => kept,
             (kept, Ok(offset)) if (start..=bounds.end).contains(&offset) => {
@@ -85,26 +93,36 @@ impl Change<'_> {
         self.keep(cursor)
     }
 
-    /// Puts it at `place`; with `only_if_missing`, one that exists stays where it is. `covers` is as in [`Cursor`].
-    pub fn put(self, place: &position::Place, only_if_missing: bool, covers: u32) -> Result<api::Cursor> {
+    /// Puts the cursor at `position`. With `only_if_missing`, one that exists stays where it is.
+    pub fn put(self, position: &ResolvedPosition, only_if_missing: bool, covers: u32) -> Result<api::Cursor> {
         let mut cursor = match self.found() {
-            Some(kept) if only_if_missing => self.check_not_stopped().map(|()| kept)?,
-            kept => {
-                let offset = self.owner.admit(self.partition, place).map_err(invalid_offset)?;
-                Cursor { offset, went_back_to: None, meter: None, ..kept.unwrap_or_default() }
+            Some(existing) if only_if_missing => {
+                self.check_not_stopped()?;
+                existing
+            }
+            existing => {
+                let offset = self.owner.admit(self.partition, position).map_err(invalid_offset)?;
+                Cursor { offset, went_back_to: None, meter: None, ..existing.unwrap_or_default() }
             }
         };
-        cursor.covers = cursor.covers.max(if self.partition.index == 0 { covers } else { 0 });
+        if self.partition.index == 0 {
+            cursor.covers = cursor.covers.max(covers);
+        }
         self.keep(cursor)
     }
 
-    pub fn renew(self) -> Result<Option<api::Cursor>> {
-        self.found().map(|cursor| self.keep(cursor)).transpose()
+    /// Starts the cursor's time to live anew, if it exists.
+    pub fn renew(self) -> Result<()> {
+        if let Some(cursor) = self.found() {
+            self.keep(cursor)?;
+        }
+        Ok(())
     }
 
     fn keep(self, mut cursor: Cursor) -> Result<api::Cursor> {
-        let (place, partitions) = (self.place(), &mut self.owner.partitions);
-        if partitions.cursor_count() >= MAX_IN_A_SHARD && partitions.cursor(place, self.id).is_none() {
+        let key = self.key();
+        let partitions = &mut self.owner.partitions;
+        if partitions.cursor_count() >= MAX_IN_A_SHARD && partitions.cursor(key, self.id).is_none() {
             let limit = text::count(MAX_IN_A_SHARD as u64, "cursor");
             let message =
                 format!("the shard of {} already has {limit}; delete some, or give them a --ttl", self.partition);
@@ -112,8 +130,8 @@ impl Change<'_> {
         }
         cursor.ttl = self.ttl.unwrap_or(cursor.ttl);
         cursor.expires = if cursor.ttl > 0 { self.now.saturating_add(cursor.ttl) } else { 0 };
-        let described = describe(self.now, place.1, self.id, Some(&cursor));
-        let was_there = partitions.put(place, self.id, Some(cursor));
-        Ok(api::Cursor { created: !was_there, ..described })
+        let described = describe(self.now, key.index, self.id, Some(&cursor));
+        let existed = partitions.put(key, self.id, Some(cursor));
+        Ok(api::Cursor { created: !existed, ..described })
     }
 }

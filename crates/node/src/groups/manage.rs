@@ -1,189 +1,239 @@
-//! Makes, changes and deletes groups. The catalog is written first; shards then follow it, at once or at their next claim.
+//! Makes, changes and deletes groups. The catalog is written first. Shards then follow it, at once or at their next claim.
 
 use std::sync::Arc;
 
-use weirgate_api::{CreateGroupRequest, Error, Group, GroupName, GroupSettings, Order, Reason, limits};
+use weirgate_api::{
+    CreateGroupRequest, DeleteGroupResponse, Error, Group, GroupName, GroupSettings, Order, Reason, UpdateGroupRequest,
+    limits,
+};
 use weirgate_log::{Freshness, StreamInfo};
 use weirgate_wording::Named;
 
-use super::questions::FlushMirror;
-use super::{Found, settings};
-use crate::access::Caller;
-use crate::catalog::{GroupDef, GroupKey};
-use crate::cluster::each;
-use crate::retention::questions::Admit;
-use crate::streams::position::Place;
-use crate::{Core, Result, from_log};
+use super::found::{FoundGroup, find_orphan};
+use super::requests::{Admit, FlushMirror};
+use super::{Groups, settings};
+use crate::access::{Caller, Operation};
+use crate::catalog::{EditError, EditResult, GroupChange, GroupDef, GroupKey, run_edit};
+use crate::error::{Result, from_log};
+use crate::node_log::position::{self, ResolvedPosition};
+use crate::shard::each;
 
 const MAX_GROUPS: usize = 100_000;
 
-impl Core {
-    pub(super) async fn create_group(self: Arc<Self>, request: CreateGroupRequest, caller: Caller) -> Result<Group> {
-        let CreateGroupRequest { stream: stream_name, group: name, settings, from, or_update } = request;
+/// Gives a new group, with the settings of `def`, that starts at these positions.
+fn starting_at(positions: &[ResolvedPosition], def: GroupDef) -> GroupDef {
+    GroupDef { id: fastrand::u64(1..), starts: positions.iter().map(|position| position.offset).collect(), ..def }
+}
+
+impl Groups {
+    pub async fn create(self: &Arc<Self>, caller: &Caller, request: CreateGroupRequest) -> Result<Group> {
+        caller.authorize(Operation::CreateGroup, &request)?;
+        let caller = caller.clone();
+        run_edit("create a group", self, |groups| groups.try_create(caller, request)).await
+    }
+
+    async fn try_create(self: Arc<Self>, caller: Caller, request: CreateGroupRequest) -> EditResult<Group> {
+        let CreateGroupRequest { stream, group: name, settings, from, or_update } = request;
         let given = settings.unwrap_or_default();
         let editing = self.catalog.editing.lock().await;
-        let created = match self.find_group(&stream_name, &name).await {
-            Ok(_) if !or_update => {
-                let message = format!(
-                    "stream {stream_name} already has a group named {name}; change it with `weirgate group set`"
-                );
-                return Err(Error::new(Reason::GroupExists, message));
-            }
-            Ok(found) if given.order() != Order::Unspecified && given.order() != found.def.resolved().order => {
-                let (order, wanted) = (found.def.resolved().order.name(), given.order().name());
-                let message = format!(
-                    "group {name} has the order {order}; change that with `weirgate group set {stream_name} {name} --order {wanted}`"
-                );
-                return Err(Error::new(Reason::OrderDiffers, message));
-            }
-            Ok(found) => {
-                if let Some(change) = settings::change_that_can_lose_records(&found.def, &given, &name) {
-                    caller.check_may_risk_records(change)?;
-                }
-                self.change_group(&found, given, None).await?;
+        let created = match self.find(&stream, &name).await {
+            Ok(found) if or_update => {
+                self.update_for_reader(&caller, &found, given).await?;
                 false
             }
-            Err(error) if error.reason() == Reason::NoSuchGroup && or_update && from.is_empty() && self.is_shared() => {
-                let message = format!(
-                    "group {name} is new, so say where in {stream_name} it starts: --from start, --from end, or --from kafka-group:NAME"
-                );
-                return Err(Error::invalid(message));
+            Ok(_) => {
+                let message =
+                    format!("stream {stream} already has a group named {name}; change it with `weirgate group set`");
+                return Err(Error::new(Reason::GroupExists, message).into());
             }
             Err(error) if error.reason() == Reason::NoSuchGroup => {
-                self.add_group(&stream_name, &name, given, &from).await.map(|()| true)?
+                // A topic that other programs use may have a long history, and neither end of it is a safe guess.
+                if or_update && from.is_empty() && self.log.capabilities.has_other_clients {
+                    let message = format!(
+                        "group {name} is new, so say where in {stream} it starts: --from start, --from end, or --from kafka-group:NAME"
+                    );
+                    return Err(Error::invalid(message).into());
+                }
+                self.add(&stream, &name, given, &from).await?;
+                true
             }
-            Err(error) => return Err(error),
+            Err(error) => return Err(error.into()),
         };
         drop(editing);
-        Ok(Group { created, ..self.group_status(&stream_name, &name, 0, Freshness::Exact).await? })
+        Ok(Group { created, ..self.summary(&stream, &name, Freshness::Exact).await? })
     }
 
-    async fn add_group(&self, stream: &str, name: &str, given: GroupSettings, from: &str) -> Result<()> {
+    /// Applies the settings that a reader starts with to a group that exists. A reader may change less than an admin.
+    async fn update_for_reader(&self, caller: &Caller, found: &FoundGroup, given: GroupSettings) -> EditResult<()> {
+        let name = &found.key.name;
+        let order = found.def.resolved().order;
+        if given.order() != Order::Unspecified && given.order() != order {
+            let message = format!(
+                "group {name} has the order {}; change that with `weirgate group set {} {name} --order {}`",
+                order.name(),
+                found.stream.name,
+                given.order().name()
+            );
+            return Err(Error::new(Reason::OrderDiffers, message).into());
+        }
+        if let Some(change) = settings::change_that_can_lose_records(&found.def, &given, name) {
+            caller.check_may_risk_records(change)?;
+        }
+        self.change(found, given, None).await
+    }
+
+    async fn add(&self, stream: &str, name: &str, given: GroupSettings, from: &str) -> EditResult<()> {
         limits::check_group_name(name)?;
         if self.catalog.group_count() >= MAX_GROUPS {
-            return Err(Error::new(
-                Reason::LimitReached,
-                format!("there are already {MAX_GROUPS} groups; delete some"),
-            ));
+            let message = format!("there are already {MAX_GROUPS} groups; delete some");
+            return Err(Error::new(Reason::LimitReached, message).into());
         }
-        let stream = self.fresh_stream(stream).await?;
-        crate::streams::position::check_first(&stream, from, "group")?;
-        let mut places = self.resolve(&stream, None, from).await?;
-        let mut def = begun_at(&places, GroupDef { stream: stream.name.to_string(), ..GroupDef::default() });
-        settings::apply(&mut def, given, name, self.is_shared())?;
-        self.check_mirror(&stream, name, &def, from).await?;
+        let stream = self.log.fresh_stream(stream).await?;
+        position::check_start(&stream, from, "group")?;
+        let mut positions = self.log.resolve(&stream, None, from).await?;
+        let mut def = starting_at(&positions, GroupDef { stream: stream.name.to_string(), ..GroupDef::default() });
+        settings::apply(&mut def, given, name, self.mirror.is_on())?;
+        self.check_kafka_group(&stream, name, &def, from).await?;
         let key = GroupKey { stream_id: stream.id, name: name.into() };
-        self.put_groups(&[(&key, None, Some(&def))]).await?;
-        // A truncation may have passed the offset before the group was there to stop it.
-        let Some(place) = places.pop().filter(|place| place.is_exact) else { return Ok(()) };
-        match self.ask_one(&stream, place.partition, Admit, place).await {
-            Err(error) if error.reason() == Reason::OffsetOutOfRange => {
-                self.remove_group(&key, &def).await.and(Err(error))
+        self.put(&[GroupChange { key: &key, old: None, new: Some(&def) }]).await?;
+
+        // A truncation may have passed an exact offset before the group was there to stop it.
+        let Some(exact) = positions.pop().filter(|position| position.is_exact) else { return Ok(()) };
+        if let Err(error) = self.router.call_one(&stream, exact.partition, Admit, exact).await {
+            if error.reason() == Reason::OffsetOutOfRange {
+                self.remove(&key, &def).await?;
             }
-            admitted => admitted.map(drop),
+            return Err(error.into());
         }
+        Ok(())
     }
 
-    /// A mirror overwrites a Kafka group's offsets. So one that has some must be where this group began.
-    async fn check_mirror(&self, stream: &StreamInfo, name: &str, def: &GroupDef, from: &str) -> Result<()> {
-        let (Some(shared), Some(mirror)) = (self.log().shared(), &def.settings.kafka_group) else { return Ok(()) };
-        let has_it = |key: &GroupKey, other: &GroupDef| {
-            key.stream_id == stream.id && other.kafka_group(&self.resources.cluster, &key.name) == *mirror
-        };
-        match self.catalog.groups_where(has_it).pop() {
-            Some((key, _)) if *key.name == *name => return Ok(()),
-            Some((key, _)) => {
-                return Err(Error::invalid(format!(
-                    "group {} is mirrored to Kafka group {mirror} already; name another",
-                    key.name
-                )));
+    /// Checks a Kafka group that the user names as a mirror. The mirror overwrites its offsets, so any that it has must
+    /// be where this group began.
+    async fn check_kafka_group(&self, stream: &StreamInfo, name: &str, def: &GroupDef, from: &str) -> Result<()> {
+        let Some(kafka) = self.log.engine.shared() else { return Ok(()) };
+        let Some(kafka_group) = &def.settings.kafka_group else { return Ok(()) };
+        if let Some((key, _)) = self.mirror.group_mirrored_to(stream.id, kafka_group) {
+            if *key.name == *name {
+                return Ok(());
             }
-            None if from.strip_prefix("kafka-group:") == Some(mirror) => return Ok(()),
-            None => {}
+            let message = format!("group {} is mirrored to Kafka group {kafka_group} already; name another", key.name);
+            return Err(Error::invalid(message));
         }
-        let there = shared.offsets_of(mirror, stream).await.map_err(from_log)?;
-        if there.iter().all(|(index, offset)| def.starts.get(*index as usize) == Some(offset)) {
+        if from.strip_prefix("kafka-group:") == Some(kafka_group) {
+            return Ok(());
+        }
+        let committed = kafka.offsets_of(kafka_group, stream).await.map_err(from_log)?;
+        if committed.iter().all(|(index, offset)| def.starts.get(*index as usize) == Some(offset)) {
             return Ok(());
         }
         Err(Error::invalid(format!(
-            "Kafka group {mirror} has offsets of its own in topic {}, which a mirror would overwrite; \
-             start from them with --from kafka-group:{mirror}, or name another with --kafka-group",
+            "Kafka group {kafka_group} has offsets of its own in topic {}, which a mirror would overwrite; \
+             start from them with --from kafka-group:{kafka_group}, or name another with --kafka-group",
             stream.name
         )))
     }
 
-    /// Starts a group of a stream that was deleted anew, with its settings, in the one that has taken its name.
-    pub(super) async fn adopt_group(&self, stream: &StreamInfo, name: &str, places: &[Place]) -> Result<()> {
-        let Some((old_key, old)) = self.orphan(&stream.name, name) else { return Err(crate::catalog::conflict()) };
-        let key = GroupKey { stream_id: stream.id, name: name.into() };
-        self.put_groups(&[(&old_key, Some(&old), None), (&key, None, Some(&begun_at(places, GroupDef::clone(&old))))])
-            .await
+    /// Starts a group of a deleted stream anew, with its settings, in the stream that has taken the name.
+    pub(super) async fn adopt(
+        &self,
+        stream: &StreamInfo,
+        name: &str,
+        positions: &[ResolvedPosition],
+    ) -> EditResult<()> {
+        let (old_key, old) = find_orphan(&self.catalog, &self.log, &stream.name, name).ok_or(EditError::Conflict)?;
+        let new_key = GroupKey { stream_id: stream.id, name: name.into() };
+        let new = starting_at(positions, GroupDef::clone(&old));
+        let delete_old = GroupChange { key: &old_key, old: Some(&old), new: None };
+        let add_new = GroupChange { key: &new_key, old: None, new: Some(&new) };
+        self.put(&[delete_old, add_new]).await
     }
 
-    pub(super) async fn update_group(
+    pub async fn update(self: &Arc<Self>, caller: &Caller, request: UpdateGroupRequest) -> Result<Group> {
+        caller.authorize(Operation::UpdateGroup, &request)?;
+        let name = GroupName { stream: request.stream, group: request.group };
+        let given = request.settings.unwrap_or_default();
+        run_edit("update a group", self, |groups| groups.try_update(name, given, None)).await
+    }
+
+    pub async fn pause(self: &Arc<Self>, caller: &Caller, name: GroupName) -> Result<Group> {
+        caller.authorize(Operation::PauseGroup, &name)?;
+        run_edit("pause a group", self, |groups| groups.try_update(name, GroupSettings::default(), Some(true))).await
+    }
+
+    pub async fn resume(self: &Arc<Self>, caller: &Caller, name: GroupName) -> Result<Group> {
+        caller.authorize(Operation::ResumeGroup, &name)?;
+        run_edit("resume a group", self, |groups| groups.try_update(name, GroupSettings::default(), Some(false))).await
+    }
+
+    async fn try_update(
         self: Arc<Self>,
-        stream: String,
-        name: String,
+        name: GroupName,
         given: GroupSettings,
         paused: Option<bool>,
-    ) -> Result<Group> {
-        let found = self.find_group(&stream, &name).await?;
-        self.change_group(&found, given, paused).await?;
+    ) -> EditResult<Group> {
+        let found = self.find(&name.stream, &name.group).await?;
+        self.change(&found, given, paused).await?;
         if paused == Some(true) {
             self.wait_for_pause(&found).await?;
         }
-        self.group_status(&stream, &name, 0, Freshness::Flowing).await
+        Ok(self.summary(&name.stream, &name.group, Freshness::Flowing).await?)
     }
 
-    async fn change_group(&self, found: &Found, given: GroupSettings, paused: Option<bool>) -> Result<()> {
+    async fn change(&self, found: &FoundGroup, given: GroupSettings, paused: Option<bool>) -> EditResult<()> {
         let mut def = GroupDef { paused: paused.unwrap_or(found.def.paused), ..GroupDef::clone(&found.def) };
-        settings::apply(&mut def, given, &found.key.name, self.is_shared())?;
+        settings::apply(&mut def, given, &found.key.name, self.mirror.is_on())?;
         if def.settings.kafka_group != found.def.settings.kafka_group {
-            self.check_mirror(&found.stream, &found.key.name, &def, "").await?;
+            self.check_kafka_group(&found.stream, &found.key.name, &def, "").await?;
         }
         if def != *found.def {
-            return self.put_groups(&[(&found.key, Some(&found.def), Some(&def))]).await;
+            return self.put(&[GroupChange { key: &found.key, old: Some(&found.def), new: Some(&def) }]).await;
         }
-        // It may only seem so already.
+        // There seems to be nothing to change, but this node may not have read another's change yet.
         self.catalog.sync().await?;
-        if self.catalog.group(&found.key).as_deref() == Some(&def) { Ok(()) } else { Err(crate::catalog::conflict()) }
+        if self.catalog.group(&found.key).as_deref() == Some(&def) { Ok(()) } else { Err(EditError::Conflict) }
     }
 
-    pub(super) async fn delete_group(self: Arc<Self>, name: GroupName) -> Result<()> {
-        let (key, def) = match self.find_group(&name.stream, &name.group).await {
-            Ok(Found { key, def, stream }) => {
-                // A mirror that the user named is kept, and is the way back.
-                let partitions = if def.settings.kafka_group.is_some() { stream.layout.partitions } else { 0 };
-                self.ask(&stream, FlushMirror, each(0..partitions)).await.map(|_| (key, def))?
+    pub async fn delete(self: &Arc<Self>, caller: &Caller, name: GroupName) -> Result<DeleteGroupResponse> {
+        caller.authorize(Operation::DeleteGroup, &name)?;
+        run_edit("delete a group", self, |groups| groups.try_delete(name)).await?;
+        Ok(DeleteGroupResponse {})
+    }
+
+    async fn try_delete(self: Arc<Self>, name: GroupName) -> EditResult<()> {
+        match self.find(&name.stream, &name.group).await {
+            Ok(FoundGroup { key, def, stream }) => {
+                // A Kafka group that the user named is kept, and a consumer may go on from it. So it gets the last floors.
+                if def.settings.kafka_group.is_some() {
+                    self.router.call(&stream, FlushMirror, each(0..stream.layout.partitions)).await?;
+                }
+                self.remove(&key, &def).await
             }
             Err(error) if matches!(error.reason(), Reason::NoSuchStream | Reason::StreamReplaced) => {
-                self.orphan(&name.stream, &name.group).ok_or(error)?
+                let (key, def) = find_orphan(&self.catalog, &self.log, &name.stream, &name.group).ok_or(error)?;
+                self.remove(&key, &def).await
             }
-            Err(error) => return Err(error),
-        };
-        self.remove_group(&key, &def).await
+            Err(error) => Err(error.into()),
+        }
     }
 
-    pub(crate) async fn remove_group(&self, key: &GroupKey, def: &GroupDef) -> Result<()> {
-        self.put_groups(&[(key, Some(def), None)]).await?;
-        // A mirror that the user named is theirs. This one would show a growing lag, and hold truncation back.
-        if let Some(shared) = self.log().shared().filter(|_| def.settings.kafka_group.is_none()) {
-            let (mirror, _no_write_under_way) =
-                (def.kafka_group(&self.resources.cluster, &key.name), self.resources.mirror.writing.lock().await);
-            if let Err(error) = shared.delete_group(&mirror).await {
-                tracing::warn!("Kafka group {mirror} is left until its offsets expire: {error}");
-            }
+    /// Deletes the groups of every stream that has had this name.
+    pub async fn remove_all_of(&self, stream: &str) -> EditResult<()> {
+        for (key, def) in self.catalog.groups_where(|_, def| def.stream == stream) {
+            self.remove(&key, &def).await?;
         }
         Ok(())
     }
 
-    async fn put_groups(&self, groups: &[(&GroupKey, Option<&GroupDef>, Option<&GroupDef>)]) -> Result<()> {
-        self.catalog.put(groups).await?;
-        self.spread_catalog().await;
+    async fn remove(&self, key: &GroupKey, def: &GroupDef) -> EditResult<()> {
+        self.put(&[GroupChange { key, old: Some(def), new: None }]).await?;
+        self.mirror.delete_kafka_group(key, def).await;
         Ok(())
     }
-}
 
-fn begun_at(places: &[Place], def: GroupDef) -> GroupDef {
-    GroupDef { id: fastrand::u64(1..), starts: places.iter().map(|place| place.offset).collect(), ..def }
+    async fn put(&self, changes: &[GroupChange<'_>]) -> EditResult<()> {
+        self.catalog.put_groups(changes).await?;
+        self.cluster.announce_catalog_change().await;
+        Ok(())
+    }
 }

@@ -4,8 +4,8 @@ use std::ops::RangeInclusive;
 
 use weirgate_api::{Error, GroupSettings, OnFailure, OnLoss, Order, limits, text};
 
-use crate::Result;
 use crate::catalog::GroupDef;
+use crate::error::Result;
 
 const LEASES: RangeInclusive<u64> = 500..=3_600_000;
 const BACKOFFS: RangeInclusive<u64> = 0..=86_400_000;
@@ -23,9 +23,9 @@ fn check(name: &str, value: Option<u64>, allowed: RangeInclusive<u64>, show: fn(
 }
 
 /// Applies the settings that are given. Those never given stay unset, and so follow their defaults.
-pub fn apply(def: &mut GroupDef, given: GroupSettings, group: &str, is_on_kafka: bool) -> Result<()> {
+pub fn apply(def: &mut GroupDef, given: GroupSettings, group: &str, has_kafka_groups: bool) -> Result<()> {
     match &given.kafka_group {
-        Some(_) if !is_on_kafka => return Err(Error::invalid("--kafka-group is a setting only on Kafka")),
+        Some(_) if !has_kafka_groups => return Err(Error::invalid("--kafka-group is a setting only on Kafka")),
         Some(name) => limits::check_kafka_group(name)?,
         None => {}
     }
@@ -77,7 +77,7 @@ pub fn change_that_can_lose_records(def: &GroupDef, given: &GroupSettings, group
     }
 }
 
-/// With every default filled in.
+/// Gives a group's settings, with every default filled in.
 pub fn in_effect(def: &GroupDef, kafka_group: Option<String>) -> GroupSettings {
     let settings = def.resolved();
     GroupSettings {

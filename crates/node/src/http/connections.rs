@@ -101,7 +101,8 @@ async fn seat(stream: TcpStream, access: Arc<Access>) -> Option<Accepted> {
     let seat = SURPLUS_SEATS.try_acquire().ok()?;
     let (mut stream, _) = timeout(SURPLUS_TIME, open(stream, access)).await.ok()?.ok()?;
     let (near, mut far) = tokio::io::duplex(16 << 10);
-    tokio::spawn(timeout(SURPLUS_TIME, async move { tokio::io::copy_bidirectional(&mut stream, &mut far).await }));
+    let copy = async move { tokio::io::copy_bidirectional(&mut stream, &mut far).await };
+    crate::tasks::spawn("refuse a connection", timeout(SURPLUS_TIME, copy));
     Some(Accepted { stream: Box::new(near), way: Way::Surplus, _seat: Some(seat) })
 }
 

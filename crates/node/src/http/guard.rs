@@ -9,20 +9,21 @@ use axum::body::{Body, HttpBody};
 use axum::extract::Request;
 use axum::response::Response;
 use http::uri::Authority;
-use http::{Method, Version, header};
+use http::{HeaderValue, Method, Version, header};
 use parking_lot::Mutex;
 use tower::Service;
 use weirgate_api::text::{cut, printable};
 use weirgate_api::{Error, Reason};
 
+use super::call_metrics::{CallOutcome, count_call};
 use super::connections::{self, Way};
+use super::operations::operation_of;
 use super::{error_response, intake, is_grpc, revoking};
-use crate::access::rules::{self, Need};
-use crate::access::{Access, Caller, Role};
-use crate::metrics::Outcome;
-use crate::{Result, metrics};
+use crate::access::{Access, Caller, Need, Operation, Role};
+use crate::error::Result;
+use crate::peer_client::TOKEN_REFUSED_HEADER;
 
-/// A plain function, since each layer of a router costs a call several allocations.
+/// Puts the guard before `next`. It is a plain function, since each layer of a router costs a call several allocations.
 pub fn guarded<F: Future<Output = Response> + Send + 'static>(
     access: Arc<Access>,
     next: impl Fn(Request) -> F + Send + Sync + 'static,
@@ -42,61 +43,83 @@ async fn guard<F: Future<Output = Response> + Send + 'static>(
     mut request: Request,
     next: impl Fn(Request) -> F,
 ) -> Response {
-    let (began, (call, need)) = (Instant::now(), rules::of(request.uri().path()));
-    let (found, admitted) = match find_caller(access, &request, need) {
-        Ok(found) => (found.clone(), found.map_or(Ok(()), |caller| need.check(&caller))),
-        Err(error) => (None, Err(error)),
+    let began = Instant::now();
+    let operation = operation_of(request.uri().path());
+    let is_grpc = is_grpc(&request);
+    let is_head = request.method() == Method::HEAD;
+    let refuse = |error| refusal(error, is_grpc, is_head);
+
+    let found = find_caller(access, &request, operation.need());
+    let caller = found.clone().ok().flatten();
+    let admitted = found.and_then(|caller| caller.map_or(Ok(()), |caller| caller.check_operation(operation)));
+    if let Some(caller) = &caller {
+        request.extensions_mut().insert(caller.clone());
+    }
+    let response = match admitted {
+        Ok(()) if operation == Operation::Produce => intake::within_budget(request, next).await.unwrap_or_else(refuse),
+        Ok(()) => next(request).await,
+        Err(error) if operation == Operation::PeerCall && error.reason() == Reason::PermissionDenied => {
+            let mut response = refuse(error);
+            response.headers_mut().insert(TOKEN_REFUSED_HEADER, HeaderValue::from_static("1"));
+            response
+        }
+        Err(error) => refuse(error),
     };
-    let (is_grpc, is_head) = (is_grpc(&request), request.method() == Method::HEAD);
-    found.iter().for_each(|caller| _ = request.extensions_mut().insert(caller.clone()));
-    let answered = match admitted {
-        Ok(()) if call == "Streams/Produce" => intake::within_budget(request, next).await,
-        Ok(()) => Ok(next(request).await),
-        Err(error) => Err(error),
-    };
-    let response = answered.unwrap_or_else(|error| match () {
-        () if is_grpc => tonic::Status::from(error).into_http(),
-        () if is_head => error_response(error).map(|_| Body::empty()),
-        () => error_response(error),
-    });
-    let outcome = Outcome::of(&response);
-    metrics::count_call(call, outcome, began.elapsed());
-    tell_of(call, need, found.as_ref(), outcome);
-    match found {
-        // A body of a known size is whole already.
-        Some(Caller::Bearing(token)) if response.body().size_hint().exact().is_none() => {
+
+    let outcome = CallOutcome::of(&response);
+    count_call(operation, outcome, began.elapsed());
+    log_call(operation, caller.as_ref(), outcome);
+    // A body of a known size is whole already, so there is nothing that a revoked token could cut off.
+    let is_streaming = response.body().size_hint().exact().is_none();
+    match caller {
+        Some(Caller::Bearing(token)) if is_streaming => {
             revoking::until_revoked(response, token.revoked.clone(), is_grpc)
         }
         _ => response,
     }
 }
 
-/// Logs which token changed something, and at most once a second, which was denied.
-fn tell_of(call: &str, need: Need, caller: Option<&Caller>, outcome: Outcome) {
+fn refusal(error: Error, is_grpc: bool, is_head: bool) -> Response {
+    if is_grpc {
+        tonic::Status::from(error).into_http()
+    } else if is_head {
+        error_response(error).map(|_| Body::empty())
+    } else {
+        error_response(error)
+    }
+}
+
+/// Logs which token has changed something, and at most once a second, which was denied.
+fn log_call(operation: Operation, caller: Option<&Caller>, outcome: CallOutcome) {
     static LAST_DENIAL: Mutex<Option<Instant>> = Mutex::new(None);
-    let name = match caller {
+    let token = match caller {
         Some(Caller::Trusted) => return,
         Some(Caller::Bearing(token)) => Some(&token.name),
         None => None,
     };
-    match (outcome, name) {
-        (Outcome::Ok, Some(name)) if need == Need::Role(Role::Admin) => tracing::info!("token {name} called {call}"),
-        (Outcome::Denied, _) => {
-            let mut last = LAST_DENIAL.lock();
-            if last.is_none_or(|time| time.elapsed() >= Duration::from_secs(1)) {
-                *last = Some(Instant::now());
-                let whom = name
-                    .map_or("a caller with no valid token, or from a place that is not allowed".into(), |name| {
-                        format!("token {name}")
-                    });
-                tracing::warn!("{call} was denied to {whom}");
+    let call = operation.name();
+    match (outcome, token) {
+        (CallOutcome::Ok, Some(token)) if operation.need() == Need::Role(Role::Admin) => {
+            tracing::info!("token {token} called {call}")
+        }
+        (CallOutcome::Denied, _) => {
+            let mut last_denial = LAST_DENIAL.lock();
+            if last_denial.is_some_and(|time| time.elapsed() < Duration::from_secs(1)) {
+                return;
+            }
+            *last_denial = Some(Instant::now());
+            match token {
+                Some(token) => tracing::warn!("{call} was denied to token {token}"),
+                None => tracing::warn!(
+                    "{call} was denied to a caller with no valid token, or from a place that is not allowed"
+                ),
             }
         }
         _ => {}
     }
 }
 
-/// `None` for a call that needs none.
+/// Finds out who has made a call. It gives `None` for a call that anyone may make.
 fn find_caller(access: &Access, request: &Request, need: Need) -> Result<Option<Caller>> {
     let (way, keys) = (request.extensions().get().copied().unwrap_or(Way::Plain), access.keys());
     if way == Way::Local {

@@ -11,7 +11,7 @@ use tonic_health::pb::health_server::Health;
 use tonic_health::pb::{HealthCheckRequest, HealthCheckResponse};
 use weirgate_api::{cursors_server, groups_server, nodes_server, streams_server, tables_server};
 
-use crate::streams::Answer;
+use crate::grpc::Reply;
 
 /// The empty name stands for the whole server.
 const SERVICES: [&str; 6] = [
@@ -46,14 +46,14 @@ fn check_name(request: Request<HealthCheckRequest>) -> Result<(), Status> {
 
 #[tonic::async_trait]
 impl Health for Service {
-    async fn check(&self, request: Request<HealthCheckRequest>) -> Answer<HealthCheckResponse> {
+    async fn check(&self, request: Request<HealthCheckRequest>) -> Reply<HealthCheckResponse> {
         check_name(request)?;
         Ok(self.status().await.into())
     }
 
     type WatchStream = BoxStream<'static, Result<HealthCheckResponse, Status>>;
 
-    async fn watch(&self, request: Request<HealthCheckRequest>) -> Answer<Self::WatchStream> {
+    async fn watch(&self, request: Request<HealthCheckRequest>) -> Reply<Self::WatchStream> {
         check_name(request)?;
         let service = self.clone();
         let changes: Self::WatchStream = Box::pin(async_stream::stream! {

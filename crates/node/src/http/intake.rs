@@ -14,7 +14,8 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 use weirgate_api::{Error, Reason, limits, text};
 
-use crate::Result;
+use crate::error::Result;
+use crate::tasks;
 
 const BUDGET_BYTES: usize = 128 << 20;
 /// What a call and a frame take, beyond their content.
@@ -59,11 +60,11 @@ where
     let (body, share) = timeout(BODY_TIME, receive(body)).await.map_err(stalled)??;
     let call = next(Request::from_parts(head, body));
     // The log keeps the records until they land, even if their caller leaves.
-    let landing = tokio::spawn(async move {
+    let landing = async move {
         let _share = share;
         call.await
-    });
-    landing.await.map_err(|_| crate::error::interrupted())
+    };
+    tasks::spawn_for_call("produce", landing).await
 }
 
 /// A body that is refused is still read, so that its sender hears why. One that is too large is left to its route.

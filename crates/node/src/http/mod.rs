@@ -1,9 +1,11 @@
 //! One port for gRPC, the same calls as JSON, and the plain routes.
 
+mod call_metrics;
 pub mod connections;
 mod guard;
 mod health;
 mod intake;
+mod operations;
 mod plain;
 mod revoking;
 mod rows;
@@ -20,23 +22,18 @@ use futures::{FutureExt, Stream, StreamExt};
 use http::{StatusCode, header};
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
 use tonic::transport::Server;
 use tonic_health::pb::health_server::HealthServer;
 use tower::ServiceExt;
-use weirgate_api::cursors_server::CursorsServer;
-use weirgate_api::groups_server::GroupsServer;
-use weirgate_api::nodes_server::NodesServer;
-use weirgate_api::streams_server::StreamsServer;
-use weirgate_api::tables_server::TablesServer;
 use weirgate_api::{DESCRIPTORS, Error, Reason, limits, text};
-use weirgate_peers::peers_server::PeersServer;
-use weirgate_peers::replicas_server::ReplicasServer;
 
 use self::connections::Accepted;
 use crate::access::Access;
-use crate::cluster::{self, peers};
-use crate::{Core, Result, cursors, groups, streams, tables};
+use crate::error::Result;
+use crate::grpc;
+use crate::services::Services;
 
 const WINDOW_BYTES: u32 = 4 << 20;
 /// These calls need no token.
@@ -57,15 +54,25 @@ static REFLECTION: LazyLock<axum::Router> = LazyLock::new(|| {
         .into_axum_router()
 });
 
-/// Without `first`, whose paths come before all others, it takes only HTTP/2.
-pub async fn serve(core: Arc<Core>, first: Option<axum::Router>, accepted: impl Stream<Item = Accepted>) {
-    let probes = first.clone().unwrap_or_default().fallback_service(plain::routes(core.clone()));
-    let grpc = grpc_routes(&core, health::Service { routes: probes, stopping: core.stopping.clone() });
+/// Serves these connections until `stopping` is cancelled and their calls have ended.
+///
+/// The paths of `first` come before all others. Without it, only HTTP/2 is taken.
+pub async fn serve(
+    services: Arc<Services>,
+    access: Arc<Access>,
+    first: Option<axum::Router>,
+    accepted: impl Stream<Item = Accepted>,
+    stopping: CancellationToken,
+) {
+    let probes = first.clone().unwrap_or_default().fallback_service(plain::routes(services.clone()));
+    let health = HealthServer::new(health::Service { routes: probes, stopping: stopping.clone() });
+    let grpc = grpc::routes(services.clone()).add_service(health.max_decoding_message_size(HEALTH_BYTES));
+    let grpc = grpc.prepare().into_axum_router();
     let transcode = {
         let grpc = grpc.clone();
         async move |request: Request| transcode::call(grpc, request).await.unwrap_or_else(error_response)
     };
-    let plain = plain::routes(core.clone()).fallback(transcode).with_state::<()>(());
+    let plain = plain::routes(services).fallback(transcode).with_state::<()>(());
     let server = Server::builder()
         .accept_http1(first.is_some())
         .initial_stream_window_size(WINDOW_BYTES)
@@ -75,13 +82,13 @@ pub async fn serve(core: Arc<Core>, first: Option<axum::Router>, accepted: impl 
         .http2_keepalive_interval(Some(PING_TIMEOUT))
         .http2_keepalive_timeout(Some(PING_TIMEOUT));
     let plain = first.unwrap_or_default().fallback_service(plain).with_state(());
-    let routes = guard::guarded(core.access.clone(), move |request| match is_grpc(&request) {
+    let routes = guard::guarded(access, move |request| match is_grpc(&request) {
         true if request.uri().path().starts_with("/grpc.reflection.") => route(&REFLECTION, request),
         true => route(&grpc, request),
         false => route(&plain, request),
     });
     let connections = accepted.map(io::Result::Ok);
-    if let Err(error) = server.serve_with_incoming_shutdown(routes, connections, core.stopping.cancelled()).await {
+    if let Err(error) = server.serve_with_incoming_shutdown(routes, connections, stopping.cancelled()).await {
         tracing::error!("the server has stopped taking calls: {error}");
     }
 }
@@ -104,19 +111,14 @@ fn is_grpc(request: &Request) -> bool {
     request.headers().get(header::CONTENT_TYPE).is_some_and(|value| value.as_bytes().starts_with(b"application/grpc"))
 }
 
-fn grpc_routes(core: &Arc<Core>, health: health::Service) -> axum::Router {
-    Routes::new(StreamsServer::new(streams::Service(core.clone())).max_decoding_message_size(limits::MESSAGE_BYTES))
-        .add_service(GroupsServer::new(groups::Service(core.clone())).max_decoding_message_size(limits::MESSAGE_BYTES))
-        .add_service(CursorsServer::new(cursors::Service(core.clone())))
-        .add_service(TablesServer::new(tables::Service(core.clone())))
-        .add_service(NodesServer::new(cluster::Service(core.clone())))
-        .add_service(PeersServer::new(peers::Service(core.clone())).max_decoding_message_size(limits::RESPONSE_BYTES))
-        .add_service(
-            ReplicasServer::new(tables::ReplicaService(core.clone())).max_decoding_message_size(limits::RESPONSE_BYTES),
-        )
-        .add_service(HealthServer::new(health).max_decoding_message_size(HEALTH_BYTES))
-        .prepare()
-        .into_axum_router()
+/// Makes the response to a scrape, from metrics in Prometheus's text format.
+fn metrics_response(text: String) -> Response {
+    ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response()
+}
+
+/// Answers a scrape of a process that is no node, with all that it has registered.
+pub fn metrics_of_process() -> Response {
+    metrics_response(crate::metrics::encode(&[]))
 }
 
 fn error_json(error: &Error) -> Value {

@@ -11,17 +11,16 @@ use http::{StatusCode, header};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
-use weirgate_api::{Error, ProduceRequest, Reason};
+use weirgate_api::{Error, GetGroupRequest, ProduceRequest, Reason};
 use weirgate_input::{Options, Records};
-use weirgate_log::Freshness;
 use weirgate_wording::Named;
 use weirgate_wording::json;
 
 use super::intake::Growth;
-use super::{error_json, error_response, rows, whole_body};
+use super::{error_json, error_response, metrics_response, rows, whole_body};
 use crate::access::Caller;
-use crate::streams::produce::produce;
-use crate::{Core, Result, metrics};
+use crate::error::{Result, stopping};
+use crate::services::Services;
 
 const TOP_KEYS: u32 = 10;
 /// What the records of one request may take in memory. Tiny lines cost far more than their bytes.
@@ -30,11 +29,11 @@ const PARSED_BYTES: usize = 96 << 20;
 /// Each parser has buffers of its own, and many at once would use up the budget with none finished.
 static PARSERS: Semaphore = Semaphore::const_new(2);
 
-pub fn routes(core: Arc<Core>) -> Router {
+pub fn routes(services: Arc<Services>) -> Router {
     Router::new()
         .route("/healthz", get("ok\n"))
         .route("/readyz", get(ready))
-        .route("/metrics", get(async |State(core): State<Arc<Core>>| metrics::scrape(&core).await))
+        .route("/metrics", get(metrics))
         .route("/v1/streams/{stream}/records", post(records))
         .route("/v1/streams/{stream}/groups/{group}", get(group))
         .route("/v1/sql", post(rows::sql))
@@ -42,30 +41,31 @@ pub fn routes(core: Arc<Core>) -> Router {
         .method_not_allowed_fallback(async |method: http::Method| {
             error_response(Error::new(Reason::NoSuchCall, format!("this route does not take {method}")))
         })
-        .with_state(core)
+        .with_state(services)
 }
 
 fn respond(result: Result<Value>) -> Response {
     result.map_or_else(error_response, |value| Json(value).into_response())
 }
 
-async fn ready(State(core): State<Arc<Core>>) -> Response {
-    match core.unreadiness() {
-        None => "ready\n".into_response(),
-        Some(error) => (StatusCode::SERVICE_UNAVAILABLE, Json(error_json(&error))).into_response(),
+async fn ready(State(services): State<Arc<Services>>) -> Response {
+    match services.readiness.check() {
+        Ok(()) => "ready\n".into_response(),
+        Err(error) => (StatusCode::SERVICE_UNAVAILABLE, Json(error_json(&error))).into_response(),
     }
 }
 
+async fn metrics(State(services): State<Arc<Services>>, Extension(caller): Extension<Caller>) -> Response {
+    services.metrics.scrape(&caller).await.map_or_else(error_response, metrics_response)
+}
+
 async fn group(
-    State(core): State<Arc<Core>>,
+    State(services): State<Arc<Services>>,
     Extension(caller): Extension<Caller>,
     Path((stream, group)): Path<(String, String)>,
 ) -> Response {
-    let status = async {
-        caller.check_stream(&stream)?;
-        Ok(json::group(&core.group_status(&stream, &group, TOP_KEYS, Freshness::Flowing).await?))
-    };
-    respond(status.await)
+    let request = GetGroupRequest { stream, group, top_keys: TOP_KEYS, for_drain: false };
+    respond(services.groups.get(&caller, request).await.map(|group| json::group(&group)))
 }
 
 /// The flags of `weirgate produce`.
@@ -83,7 +83,7 @@ struct Parameters {
 }
 
 async fn records(
-    State(core): State<Arc<Core>>,
+    State(services): State<Arc<Services>>,
     Extension(caller): Extension<Caller>,
     Path(stream): Path<String>,
     parameters: Result<Query<Parameters>, QueryRejection>,
@@ -93,21 +93,15 @@ async fn records(
         caller.check_stream(&stream)?;
         let Query(parameters) = parameters.map_err(|rejection| Error::invalid(rejection.body_text()))?;
         let content_type = request.headers().get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok());
-        let (partition, options) = (parameters.partition, options(parameters, content_type.unwrap_or_default())?);
+        let partition = parameters.partition;
+        let options = options(parameters, content_type.unwrap_or_default())?;
         let body = whole_body(request.into_body()).await?;
         let turn = PARSERS.acquire().await;
         let parsing = tokio::task::spawn_blocking(move || parse(&body, options));
-        let (records, notes, _share) = parsing.await.map_err(|_| crate::stopping())??;
+        let (records, notes, _share) = parsing.await.map_err(|_| stopping())??;
         drop(turn);
-        let response = produce(
-            &core,
-            ProduceRequest {
-                records,
-                rest: weirgate_api::rest::ProduceRequest { stream, partition, create: true, partial: false },
-            },
-            &caller,
-        )
-        .await?;
+        let rest = weirgate_api::rest::ProduceRequest { stream, partition, create: true, partial: false };
+        let response = services.streams.produce(&caller, ProduceRequest { records, rest }).await?;
         Ok(json!({"records": response.records, "mark": response.mark, "notes": notes}))
     };
     respond(written.await)

@@ -16,14 +16,15 @@ use weirgate_wording::json;
 
 use super::{error_json, error_response, whole_body};
 use crate::access::Caller;
-use crate::{Core, Result};
+use crate::error::Result;
+use crate::services::Services;
 
 /// An answer is held back until it ends or has this many bytes, so that most errors get their status.
 const HELD_BACK_BYTES: usize = 1 << 20;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Wishes {
+pub struct BoundParameters {
     staleness: Option<String>,
     max_lag: Option<u64>,
     after: Option<String>,
@@ -46,7 +47,7 @@ fn millis(duration: Option<String>) -> Result<Option<u64>> {
     duration.map(|duration| text::parse_duration(&duration).map(text::millis)).transpose()
 }
 
-impl Wishes {
+impl BoundParameters {
     fn bound(self) -> Result<Option<Bound>> {
         let Self { staleness, max_lag, after, wait } = self;
         Ok(Some(Bound {
@@ -62,7 +63,7 @@ fn as_json(status: StatusCode, body: impl Into<Body>) -> Response {
     (status, [(header::CONTENT_TYPE, HeaderValue::from_static("application/json"))], body.into()).into_response()
 }
 
-pub async fn sql(State(core): State<Arc<Core>>, Extension(caller): Extension<Caller>, body: Body) -> Response {
+pub async fn sql(State(services): State<Arc<Services>>, Extension(caller): Extension<Caller>, body: Body) -> Response {
     let answer = async {
         let body = whole_body(body).await?;
         weirgate_api::limits::check_parts(body.iter().filter(|byte| **byte == b',').count())?;
@@ -71,10 +72,10 @@ pub async fn sql(State(core): State<Arc<Core>>, Extension(caller): Extension<Cal
             .map_err(|error| Error::invalid(format!("that is not a query ({error}); {advice}")))?;
         let (params, bound) = (
             params.iter().flatten().map(|param| param.get().into()).collect(),
-            Wishes { staleness, max_lag, after, wait }.bound()?,
+            BoundParameters { staleness, max_lag, after, wait }.bound()?,
         );
         let mut responses =
-            core.query(QueryRequest { sql, params, bound, timeout_ms: millis(timeout)? }, &caller).await?;
+            services.queries.query(&caller, QueryRequest { sql, params, bound, timeout_ms: millis(timeout)? }).await?;
         let first = responses.try_next().await?.unwrap_or_default();
         let mut ending = br#"],"freshness":"#.to_vec();
         json::write_freshness(&mut ending, &first.freshness.unwrap_or_default());
@@ -99,15 +100,16 @@ pub async fn sql(State(core): State<Arc<Core>>, Extension(caller): Extension<Cal
 }
 
 pub async fn row(
-    State(core): State<Arc<Core>>,
+    State(services): State<Arc<Services>>,
     Extension(caller): Extension<Caller>,
     path: Result<Path<(String, String)>, PathRejection>,
-    wishes: Result<Query<Wishes>, QueryRejection>,
+    parameters: Result<Query<BoundParameters>, QueryRejection>,
 ) -> Response {
     let answer = async {
         let Path((table, key)) = path.map_err(|rejection| Error::invalid(rejection.body_text()))?;
-        let bound = wishes.map_err(|rejection| Error::invalid(rejection.body_text()))?.0.bound()?;
-        let found = core.lookup(LookupRequest { table, keys: vec![key.into()], bound }, &caller, false).await?;
+        let bound = parameters.map_err(|rejection| Error::invalid(rejection.body_text()))?.0.bound()?;
+        let found =
+            services.queries.lookup(&caller, LookupRequest { table, keys: vec![key.into()], bound }, false).await?;
         let mut body = Vec::with_capacity(1024);
         let status = match found.rows.first().filter(|row| !row.is_empty()) {
             Some(row) => {

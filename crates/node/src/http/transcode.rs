@@ -20,8 +20,8 @@ use tonic::codec::{Codec, DecodeBuf, Decoder, EncodeBuf, Encoder};
 use weirgate_api::{DESCRIPTORS, Error, Reason, limits, text};
 
 use super::{error_json, too_large, whole_body};
-use crate::Result;
 use crate::access::Caller;
+use crate::error::Result;
 
 static POOL: LazyLock<DescriptorPool> =
     LazyLock::new(|| DescriptorPool::decode(DESCRIPTORS).expect("they are built in"));

@@ -1,48 +1,52 @@
-//! Streams, groups, tables and cursors, as sums. No label is a partition, a key or a cursor's id, which have no bound.
+//! The metrics of streams, groups, tables and cursors, as sums. No label is a partition, a key or a cursor's id, since
+//! there is no bound on the number of those.
 
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::{Stream, StreamExt};
 use tokio::time::{Instant, timeout_at};
-use weirgate_api::{Consumer, ConsumerKind, Group, Lag, LagStatus, Table};
+use weirgate_api::{Consumer, ConsumerKind, Cursor, Lag, LagStatus};
 use weirgate_log::{Freshness, StreamInfo, Usage};
 use weirgate_wording::Named;
 
-use super::Families;
-use crate::cluster::each;
-use crate::cursors::questions::{CursorPage, OfCursor};
-use crate::streams::AT_ONCE;
-use crate::{Core, Result, lag};
+use super::families::Families;
+use crate::access::Caller;
+use crate::error::Result;
+use crate::lag::{ConsumerReport, Details, LagReporter};
+use crate::lag_entry;
+use crate::node_log::Backlog;
 
-/// Of streams and consumers together. Each has up to about twenty series.
+/// A scrape has at most so many streams and consumers together. Each has up to about twenty series.
 const MAX_NAMES: usize = 2000;
-/// Prometheus waits ten seconds by default.
-const TIME: Duration = Duration::from_secs(8);
+/// A scrape takes at most this long. Prometheus waits ten seconds by default.
+const TIME_LIMIT: Duration = Duration::from_secs(8);
+const STREAMS_AT_ONCE: usize = 8;
 /// A consumer's age is that of the oldest record in so many partitions, those with the most lag.
 const PARTITIONS_DATED: usize = 8;
 
-enum Found {
-    Stream(Arc<str>, Vec<Usage>),
-    /// Its partitions, and what else is known of it.
-    Consumer(Vec<Lag>, Option<Box<Group>>, Option<Box<Table>>),
+/// This is one name in a scrape, with its figures.
+enum Subject {
+    Stream { name: Arc<str>, usages: Vec<Usage> },
+    Consumer { report: ConsumerReport, oldest_age_ms: u64 },
 }
 
-/// False if some are left out.
-pub async fn describe(core: &Arc<Core>, families: &mut Families) -> bool {
-    let deadline = Instant::now() + TIME;
-    let Ok(Ok(mut streams)) = timeout_at(deadline, core.user_streams()).await else { return false };
+/// Adds the streams and their consumers to `families`, and says whether that was all of them.
+pub async fn describe(reporter: &LagReporter, families: &mut Families) -> bool {
+    let deadline = Instant::now() + TIME_LIMIT;
+    let Ok(Ok(mut streams)) = timeout_at(deadline, reporter.log.user_streams()).await else { return false };
     // On Kafka most topics may be other programs', and those come last.
-    let tables = core.catalog.tables_where(|_| true);
+    let tables = reporter.catalog.tables_where(|_| true);
     streams.sort_by_cached_key(|stream| {
-        core.catalog.groups_of(stream.id).is_empty() && tables.iter().all(|def| *def.stream != *stream.name)
+        reporter.catalog.groups_of(stream.id).is_empty() && tables.iter().all(|def| *def.stream != *stream.name)
     });
-    let all = futures::stream::iter(streams).flat_map_unordered(AT_ONCE, |stream| find(core.clone(), stream).boxed());
-    let (mut all, mut is_complete) = (pin!(all), true);
+    let of_each_stream = Vec::from_iter(streams.iter().map(|stream| subjects_of(reporter, stream).boxed()));
+    let mut subjects = futures::stream::iter(of_each_stream).flatten_unordered(STREAMS_AT_ONCE);
+    let mut is_complete = true;
     for _ in 0..=MAX_NAMES {
-        match timeout_at(deadline, all.next()).await {
-            Ok(Some(Ok(found))) => add(families, found),
+        match timeout_at(deadline, subjects.next()).await {
+            Ok(Some(Ok(Subject::Stream { name, usages }))) => add_stream(families, &name, &usages),
+            Ok(Some(Ok(Subject::Consumer { report, oldest_age_ms }))) => add_consumer(families, report, oldest_age_ms),
             Ok(Some(Err(_))) => is_complete = false,
             Ok(None) => return is_complete,
             Err(_) => break,
@@ -51,89 +55,77 @@ pub async fn describe(core: &Arc<Core>, families: &mut Families) -> bool {
     false
 }
 
-fn find(core: Arc<Core>, stream: StreamInfo) -> impl Stream<Item = Result<Found>> {
+/// Gives a stream's groups and tables, then its cursors as if they were one consumer, and last the stream itself.
+fn subjects_of<'a>(reporter: &'a LagReporter, stream: &'a StreamInfo) -> impl Stream<Item = Result<Subject>> + 'a {
     async_stream::try_stream! {
-        let (partitions, mut has_consumers) = (0..stream.layout.partitions, false);
-        for await (name, group) in core.groups_of(&stream) {
-            let lags = match &group {
-                Ok(group) => group.partitions.iter().map(|partition| lag::of_group(group, partition)).collect(),
-                Err(error) => lag::of_unknown(&stream, ConsumerKind::Group, &name, LagStatus::Unknown, error),
-            };
-            has_consumers = true;
-            yield Found::Consumer(dated(&core, &stream, lags).await, group.ok().map(Box::new), None);
+        let partitions = 0..stream.layout.partitions;
+        let mut has_consumers = false;
+        for await report in reporter.groups_and_tables(stream, &Caller::Trusted) {
+            has_consumers |= !matches!(report.details, Details::Orphan);
+            yield with_age(reporter, stream, report).await;
         }
-        let orphans = lag::of_orphans(&core, &stream);
-        for lags in orphans.chunks(partitions.len()) {
-            yield Found::Consumer(lags.to_vec(), None, None);
+        let has_cursors = !reporter.cursors.page(stream, partitions.clone(), None, 1).await?.is_empty();
+        let is_another_program_s = reporter.log.capabilities.has_other_clients && !has_consumers && !has_cursors;
+        if is_another_program_s {
+            return;
         }
-        for await mut table in lag::of_tables(&core, core.catalog.tables_where(|def| *def.stream == *stream.name)) {
-            let lags = dated(&core, &stream, std::mem::take(&mut table.partitions)).await;
-            // Its counts would seem to fall.
-            let table = lags.iter().all(Lag::is_known).then(|| table.into());
-            has_consumers = true;
-            yield Found::Consumer(lags, None, table);
-        }
-        let first = CursorPage { partitions: partitions.clone(), after: None, limit: 1 };
-        let earliest = match core.cursor_page(&stream, first).await?.is_empty() {
-            true if core.is_shared() && !has_consumers => return,
-            true => Vec::new(),
-            false => core.ask(&stream, OfCursor::Earliest, each(partitions.clone())).await?,
-        };
-        let usages = core.usages(&stream, partitions.collect(), Freshness::Flowing).await;
+        let earliest = if has_cursors { reporter.cursors.earliest_in_each_partition(stream).await? } else { Vec::new() };
+        let usages = reporter.log.usages(stream, partitions.collect(), Freshness::Flowing).await;
         let usages = usages.into_iter().collect::<Result<Vec<_>>>()?;
-        let of_cursor = |cursor: &weirgate_api::Cursor| {
-            let (kind, position) = (ConsumerKind::Cursor.into(), cursor.offset.try_into().ok()?);
-            let (consumer, usage) = (Consumer { kind, name: String::new(), position }, *usages.get(cursor.partition as usize)?);
-            let lag = lag::of_position(0, (&stream.name, cursor.partition), consumer, None, usage);
-            let is_stopped = lag.lost > 0 || position > lag.end;
-            Some(Lag { status: if is_stopped { LagStatus::Stopped } else { LagStatus::Ok }.into(), ..lag })
-        };
-        if !earliest.is_empty() {
-            let lags = earliest.iter().filter_map(of_cursor).collect();
-            yield Found::Consumer(dated(&core, &stream, lags).await, None, None);
+        if has_cursors {
+            let lags = earliest.iter().zip(&usages).filter_map(|(cursor, usage)| lag_of_cursor(stream, cursor, *usage));
+            yield with_age(reporter, stream, ConsumerReport { lags: lags.collect(), details: Details::Unknown }).await;
         }
-        yield Found::Stream(stream.name.clone(), usages);
+        yield Subject::Stream { name: stream.name.clone(), usages };
     }
 }
 
-async fn dated(core: &Core, stream: &StreamInfo, mut lags: Vec<Lag>) -> Vec<Lag> {
-    lags.sort_unstable_by_key(|lag| std::cmp::Reverse(lag.lag));
-    for lag in lags.iter_mut().take(PARTITIONS_DATED).filter(|lag| lag.lag > 0) {
-        let position = lag.consumer.as_ref().map_or(0, |consumer| consumer.position);
-        lag.oldest_age_ms = core.age_at(&stream.partition(lag.partition), position).await;
-    }
-    lags
+/// Gives an entry, with no name, for a partition's earliest cursor. It gives `None` if the partition has none.
+fn lag_of_cursor(stream: &StreamInfo, cursor: &Cursor, usage: Usage) -> Option<Lag> {
+    let position = cursor.offset.try_into().ok()?;
+    let consumer = Consumer { kind: ConsumerKind::Cursor.into(), name: String::new(), position };
+    let mut lag = lag_entry::of_position(&stream.name, cursor.partition, consumer, usage);
+    lag.set_status(if lag.lost > 0 || position > lag.end { LagStatus::Stopped } else { LagStatus::Ok });
+    Some(lag)
 }
 
-fn add(families: &mut Families, found: Found) {
-    let (lags, group, table) = match found {
-        Found::Consumer(lags, group, table) => (lags, group, table),
-        Found::Stream(name, usages) => {
-            let mut set = |metric, help, figure: fn(&Usage) -> Option<u64>| {
-                let sum: Option<u64> = usages.iter().map(figure).sum();
-                sum.inspect(|sum| families.set(metric, help, &[("stream", &name)], *sum as f64));
-            };
-            set("stream_offsets_total", "Offsets ever written.", |usage| Some(usage.bounds.end + usage.unseen));
-            set("stream_kept_offsets", "Offsets that it still has.", |usage| {
-                Some(usage.bounds.end.saturating_sub(usage.bounds.start))
-            });
-            return set("stream_size_bytes", "Its size on the embedded log.", |usage| usage.bytes);
+async fn with_age(reporter: &LagReporter, stream: &StreamInfo, report: ConsumerReport) -> Subject {
+    let backlog = |lag: &Lag| Backlog {
+        partition: lag.partition,
+        position: lag.consumer.as_ref().map_or(0, |consumer| consumer.position),
+        lag: lag.lag,
+    };
+    let backlogs = report.lags.iter().map(backlog).collect();
+    let oldest_age_ms = reporter.log.oldest_age(stream, backlogs, PARTITIONS_DATED).await.unwrap_or(0);
+    Subject::Consumer { report, oldest_age_ms }
+}
+
+fn add_stream(families: &mut Families, name: &str, usages: &[Usage]) {
+    let mut set = |metric, help, figure: fn(&Usage) -> Option<u64>| {
+        if let Some(sum) = usages.iter().map(figure).sum::<Option<u64>>() {
+            families.set(metric, help, &[("stream", name)], sum as f64);
         }
     };
+    set("stream_offsets_total", "Offsets ever written.", |usage| Some(usage.bounds.end + usage.unseen));
+    set("stream_kept_offsets", "Offsets that it still has.", |usage| {
+        Some(usage.bounds.end.saturating_sub(usage.bounds.start))
+    });
+    set("stream_size_bytes", "Its size on the embedded log.", |usage| usage.bytes);
+}
+
+fn add_consumer(families: &mut Families, ConsumerReport { lags, details }: ConsumerReport, oldest_age_ms: u64) {
     let Some(Lag { stream, consumer: Some(consumer), .. }) = lags.first() else { return };
     let labels = [("stream", &**stream), ("kind", consumer.kind().name()), ("name", &consumer.name)];
     for status in LagStatus::NAMES.iter().map(|(status, _)| *status).chain([LagStatus::Unknown]) {
-        let (count, labels) = (
-            lags.iter().filter(|lag| lag.status() == status).count(),
-            [&labels[..], &[("status", status.name())]].concat(),
-        );
+        let count = lags.iter().filter(|lag| lag.status() == status).count();
+        let labels = [&labels[..], &[("status", status.name())]].concat();
         families.set("consumer_partitions", "Its partitions, by their status.", &labels, count as f64);
     }
     // An unknown lag is not zero.
     if !lags.iter().all(Lag::is_known) {
         return;
     }
-    let age = lags.iter().filter_map(|lag| lag.oldest_age_ms).max().unwrap_or(0) as f64 / 1000.0;
+    let age = oldest_age_ms as f64 / 1000.0;
     families.set("consumer_oldest_age_seconds", "The age of its oldest unfinished record.", &labels, age);
     let mut set = |metric, help, value: u64| families.set(metric, help, &labels, value as f64);
     let sum = |figure: fn(&Lag) -> u64| lags.iter().map(figure).sum();
@@ -149,23 +141,30 @@ fn add(families: &mut Families, found: Found) {
         sum(|lag| lag.lost),
     );
     set("consumer_at_risk_offsets", "Unfinished offsets that retention will soon remove.", sum(|lag| lag.at_risk));
-    if let Some(group) = group {
-        let progress = group.progress.unwrap_or_default();
-        set("group_readers", "Readers that are connected.", group.readers.into());
-        set("group_runnable_records", "Unfinished records that are not held or delayed.", progress.runnable);
-        set("group_runnable_keys", "How many workers could be busy now. Scale on this.", progress.runnable_keys);
-        set("group_running_records", "Records that readers hold.", progress.running);
-        set("group_held_keys", "Keys that wait for an operator.", progress.held);
-        set("group_delayed_keys", "Keys that wait for a retry.", progress.delayed);
-        set("group_waiting_dead_letters", "Dead letters that have not been redriven.", progress.dead);
-        set("group_dead_letters_total", "Dead letters ever written.", progress.dead_total);
-    }
-    if let Some(table) = table {
-        set("table_rows", "Its rows.", table.rows);
-        set("table_rejected_records", "Records that did not fit, and have not been dismissed.", table.rejects);
-        set("table_skipped_offsets", "Offsets that a seek passed over.", table.skipped);
-        set("table_damaged_offsets", "Offsets whose files are damaged, and cannot be rebuilt.", sum(|lag| lag.damaged));
-        set("table_segments", "Its stored segments.", table.segments);
-        set("table_size_bytes", "The size of their files.", table.bytes);
+    match details {
+        Details::Group(group) => {
+            let progress = group.progress.unwrap_or_default();
+            set("group_readers", "Readers that are connected.", group.readers.into());
+            set("group_runnable_records", "Unfinished records that are not held or delayed.", progress.runnable);
+            set("group_runnable_keys", "How many workers could be busy now. Scale on this.", progress.runnable_keys);
+            set("group_running_records", "Records that readers hold.", progress.running);
+            set("group_held_keys", "Keys that wait for an operator.", progress.held);
+            set("group_delayed_keys", "Keys that wait for a retry.", progress.delayed);
+            set("group_waiting_dead_letters", "Dead letters that have not been redriven.", progress.dead);
+            set("group_dead_letters_total", "Dead letters ever written.", progress.dead_total);
+        }
+        Details::Table(table) => {
+            set("table_rows", "Its rows.", table.rows);
+            set("table_rejected_records", "Records that did not fit, and have not been dismissed.", table.rejects);
+            set("table_skipped_offsets", "Offsets that a seek passed over.", table.skipped);
+            set(
+                "table_damaged_offsets",
+                "Offsets whose files are damaged, and cannot be rebuilt.",
+                sum(|lag| lag.damaged),
+            );
+            set("table_segments", "Its stored segments.", table.segments);
+            set("table_size_bytes", "The size of their files.", table.bytes);
+        }
+        Details::Orphan | Details::Unknown => {}
     }
 }

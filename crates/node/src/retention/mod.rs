@@ -1,227 +1,149 @@
-//! Truncation, and the one task that applies it by interest, age and size. It sleeps while nothing is due.
+//! Removes old records from streams, on request or by their retention. Start at [`Retention`].
+//!
+//! A truncation first commits the new start in the partition's shard, and only then trims the log.
 
-pub mod questions;
+mod holders;
+mod requests;
+mod task;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
-use futures::future::OptionFuture;
-use parking_lot::Mutex;
-use tokio::sync::{Notify, oneshot};
-use tokio::time::{Instant, sleep, sleep_until};
-use weirgate_api::{Consumer, ConsumerKind, Reason, TruncateRequest, TruncateResponse, Truncation};
+use weirgate_api::{TruncateRequest, TruncateResponse, Truncation};
 use weirgate_log::StreamInfo;
 
-use self::questions::{Forget, Reach, Truncate};
-use crate::access::Caller;
-use crate::cluster::each;
-use crate::shard::Place;
-use crate::streams::{AT_ONCE, position};
-use crate::{Core, Result, from_log};
+use self::requests::{Forget, Reach, Truncate};
+pub use self::task::RetentionHandle;
+use crate::access::{Caller, Operation};
+use crate::catalog::Catalog;
+use crate::cluster::Cluster;
+use crate::cursors::Cursors;
+use crate::error::{Result, from_log};
+use crate::groups::Groups;
+use crate::mirror::Mirror;
+use crate::node_log::{NodeLog, position};
+use crate::shard::{ShardRouter, each};
+use crate::tables::Tables;
+use crate::tasks;
 
-/// The pause after a pass, which bounds what a busy stream pays for retention.
-const PAUSE: Duration = Duration::from_secs(1);
-const RETRY_AFTER: Duration = Duration::from_secs(5);
-/// The time of day can jump, and ages go by it.
-const LONGEST_SLEEP: Duration = Duration::from_secs(600);
-/// A broker that is behind can make a stream seem to be replaced, so its cursors are kept for this long.
-const FORGET_AFTER: Duration = Duration::from_secs(300);
+const TRIMS_AT_ONCE: usize = 8;
 
-/// The partitions that the task is to look at.
-#[derive(Default)]
-pub struct Agenda {
-    now: Mutex<BTreeSet<Place>>,
-    later: Mutex<BTreeMap<Place, Instant>>,
-    news: Notify,
-    /// Streams that others have taken the names of.
-    replaced: Mutex<Vec<(Instant, StreamInfo)>>,
+/// This is the service that truncates streams. It asks each other feature what its consumers still need.
+pub struct Retention {
+    pub catalog: Arc<Catalog>,
+    pub log: Arc<NodeLog>,
+    pub cluster: Arc<Cluster>,
+    pub router: Arc<ShardRouter>,
+    pub mirror: Arc<Mirror>,
+    pub cursors: Arc<Cursors>,
+    pub groups: Arc<Groups>,
+    pub tables: Arc<Tables>,
 }
 
-impl Agenda {
-    pub fn forget_later(&self, stream: StreamInfo) {
-        self.replaced.lock().push((Instant::now() + FORGET_AFTER, stream));
-    }
-
-    pub fn ask_for(&self, place: Place) {
-        if self.now.lock().insert(place) {
-            self.news.notify_one();
-        }
-    }
-
-    pub fn ask_for_all(&self, stream: &StreamInfo) {
-        (0..stream.layout.partitions).for_each(|index| self.ask_for((stream.id, index)));
-    }
-
-    fn ask_in(&self, place: Place, wait: Duration) {
-        self.later.lock().insert(place, Instant::now() + wait.min(LONGEST_SLEEP));
-        self.news.notify_one();
-    }
-
-    fn take_due(&self) -> BTreeSet<Place> {
-        let (mut due, now) = (std::mem::take(&mut *self.now.lock()), Instant::now());
-        due.extend(self.later.lock().extract_if(.., |_, time| *time <= now).map(|(place, _)| place));
-        due
-    }
-
-    async fn wait(&self) {
-        let next = self.later.lock().values().min().copied();
-        tokio::select! {
-            () = self.news.notified() => {}
-            Some(()) = OptionFuture::from(next.map(sleep_until)) => {}
-        }
-    }
+/// This is what a truncation did in one partition.
+struct Truncated {
+    truncation: Truncation,
+    /// The time until more of the partition's records are too old.
+    next_expiry: Option<Duration>,
 }
 
-/// Ends with a last pass when the node stops, so that a short command leaves no space unfreed.
-pub(crate) async fn run(core: Arc<Core>, first_pass_done: oneshot::Sender<()>) {
-    let agenda = &core.resources.retention;
-    let streams = core.catalog.all_seen().into_iter().filter_map(|id| core.catalog.seen(id));
-    streams
-        .filter(|stream| stream.layout.has_limits() && !core.is_shared())
-        .for_each(|stream| agenda.ask_for_all(&stream));
-    // On a shared log each pass asks after every other program's group.
-    let pause = if core.is_shared() { 3 * PAUSE } else { PAUSE };
-    let mut was_busy = core.retain().await;
-    let _ = first_pass_done.send(());
-    while !core.stopped_serving.is_cancelled() {
-        let rest = async {
-            sleep(if was_busy { pause } else { Duration::ZERO }).await;
-            agenda.wait().await;
-        };
-        core.stopped_serving.run_until_cancelled(rest).await;
-        was_busy = core.retain().await;
-    }
-    core.retain().await;
-}
-
-impl Core {
-    /// False if nothing was due.
-    async fn retain(&self) -> bool {
-        let (agenda, due) = (&self.resources.retention, self.resources.retention.take_due());
-        if due.is_empty() {
-            return false;
-        }
-        for places in Vec::from_iter(due).chunk_by(|one, other| one.0 == other.0) {
-            let Some(seen) = self.catalog.seen(places[0].0) else { continue };
-            let reach = if self.catalog.follows_interest(seen.id) { Reach::EarliestConsumer } else { Reach::Limits };
-            let cuts = async {
-                let stream = self.stream(&seen.name).await?;
-                let partitions =
-                    places.iter().filter(|place| place.0 == stream.id && place.1 < stream.layout.partitions);
-                self.truncate(&stream, partitions.map(|place| place.1).collect(), Truncate { reach, dry_run: false })
-                    .await
-            };
-            let cuts = cuts.await.unwrap_or_else(|error| vec![Err(error)]);
-            for (cut, next_expiry) in cuts.iter().flatten() {
-                // Nothing says when another program's group moves, or a dead letter is no longer needed.
-                let holder = cut.held_by.as_ref().map(Consumer::kind);
-                let is_held_outside = matches!(holder, Some(ConsumerKind::KafkaGroup | ConsumerKind::DeadLetters));
-                if let Some(wait) = next_expiry.iter().copied().chain(is_held_outside.then_some(RETRY_AFTER)).min() {
-                    agenda.ask_in((seen.id, cut.partition), wait);
-                }
-            }
-            if let Some(error) =
-                cuts.into_iter().find_map(Result::err).filter(|error| error.reason() != Reason::NoSuchStream)
-            {
-                let wait = if error.is_transient() || !self.is_shared() { RETRY_AFTER } else { 12 * RETRY_AFTER };
-                tracing::warn!("retention cannot free the space of stream {}, and tries again: {error}", seen.name);
-                places.iter().for_each(|place| agenda.ask_in(*place, wait));
-            }
-        }
-        true
+impl Retention {
+    /// Lets other nodes send retention's requests to this node's shards.
+    pub fn register_requests(&self) {
+        requests::register(&self.router);
     }
 
-    pub(crate) async fn truncate_on_request(
-        self: Arc<Self>,
+    pub async fn truncate_stream(
+        self: &Arc<Self>,
+        caller: &Caller,
+        request: TruncateRequest,
+    ) -> Result<TruncateResponse> {
+        caller.authorize(Operation::TruncateStream, &request)?;
+        self.truncate_for(caller, request, Reach::EarliestConsumer).await
+    }
+
+    pub async fn truncate_from_earliest_cursor(
+        self: &Arc<Self>,
+        caller: &Caller,
+        request: TruncateRequest,
+    ) -> Result<TruncateResponse> {
+        caller.authorize(Operation::TruncateFromEarliestCursor, &request)?;
+        self.truncate_for(caller, request, Reach::EarliestCursor).await
+    }
+
+    async fn truncate_for(
+        self: &Arc<Self>,
+        caller: &Caller,
         request: TruncateRequest,
         reach: Reach,
-        caller: Caller,
     ) -> Result<TruncateResponse> {
-        let stream = self.fresh_stream(&request.stream).await?;
-        let partitions = position::partitions(&stream, request.partition)?.collect();
-        self.check_files_of_tables(&stream.name).await;
-        let cuts = self.truncate(&stream, partitions, Truncate { reach, dry_run: request.dry_run }).await?;
-        let mut partitions = cuts.into_iter().map(|cut| Ok(cut?.0)).collect::<Result<Vec<_>>>()?;
-        partitions.iter_mut().for_each(|cut| caller.hide_name(&mut cut.held_by));
+        let retention = self.clone();
+        let truncate = async move {
+            let stream = retention.log.fresh_stream(&request.stream).await?;
+            let partitions = position::partitions(&stream, request.partition)?.collect();
+            retention.tables.repair_files_from(&stream.name).await;
+            retention.truncate(&stream, partitions, Truncate { reach, dry_run: request.dry_run }).await
+        };
+        let mut partitions = Vec::new();
+        for truncated in tasks::spawn_for_call("truncate a stream", truncate).await?? {
+            let mut truncation = truncated?.truncation;
+            caller.hide_name(&mut truncation.held_by);
+            partitions.push(truncation);
+        }
         Ok(TruncateResponse { partitions })
     }
 
-    /// One partition that fails does not keep the others' space.
+    /// Truncates these partitions, and gives a result for each. One that fails does not keep the others' space.
     async fn truncate(
         &self,
         stream: &StreamInfo,
         partitions: Vec<u32>,
-        truncate: Truncate,
-    ) -> Result<Vec<Result<(Truncation, Option<Duration>)>>> {
-        let (mut outsiders, dry_run) = (BTreeMap::new(), truncate.dry_run);
-        if let Some(shared) = self.log().shared().filter(|_| truncate.reach != Reach::Limits) {
-            OptionFuture::from((!dry_run).then(|| shared.check_may_trim(stream)))
-                .await
-                .transpose()
-                .map_err(from_log)?;
-            outsiders = self.earliest_outsiders(stream).await?;
+        request: Truncate,
+    ) -> Result<Vec<Result<Truncated>>> {
+        let Truncate { reach, dry_run } = request;
+        let mut outside = BTreeMap::new();
+        if reach != Reach::Limits {
+            if !dry_run && let Some(kafka) = self.log.engine.shared() {
+                kafka.check_may_trim(stream).await.map_err(from_log)?;
+            }
+            outside = self.earliest_kafka_groups(stream).await?;
         }
-        self.spread_cursors(stream).await?;
-        if truncate.reach != Reach::Limits {
-            // A group that was just made elsewhere may write its dead letters here.
+        self.cursors.extend_to_new_partitions(stream).await?;
+        if reach != Reach::Limits {
+            // A group that was just made on another node may write its dead letters here.
             self.catalog.sync().await?;
-            self.add_needed_letters(stream, &mut outsiders).await?;
+            self.add_needed_letters(stream, &mut outside).await?;
         }
-        let inputs: Vec<_> = partitions.into_iter().map(|index| (index, outsiders.remove(&index))).collect();
-        let trim = |(index, answer): (u32, Result<(Truncation, _)>)| async move {
-            let (cut, next_expiry) = answer?;
-            if cut.start > 0 && !dry_run {
-                match self.log().trim(&stream.partition(index), cut.start).await {
-                    Err(weirgate_log::Error::PastEnd { .. }) => self.ask_one(stream, index, Forget::Start, ()).await?,
-                    trimmed => trimmed.map_err(from_log)?,
-                }
+        let inputs: Vec<_> = partitions.into_iter().map(|index| (index, outside.remove(&index))).collect();
+        let committed = self.router.call_each(stream, request, inputs).await;
+        let trim = |(_, response): (u32, Result<(Truncation, _)>)| async move {
+            let (truncation, next_expiry) = response?;
+            if truncation.start > 0 && !dry_run {
+                self.trim(stream, &truncation).await?;
             }
-            Ok((cut, next_expiry))
+            Ok(Truncated { truncation, next_expiry })
         };
-        Ok(futures::stream::iter(self.ask_each(stream, truncate, inputs).await)
-            .map(trim)
-            .buffered(AT_ONCE)
-            .collect()
-            .await)
+        Ok(futures::stream::iter(committed).map(trim).buffered(TRIMS_AT_ONCE).collect().await)
     }
 
-    /// By partition, the earliest of other programs' groups. Mirrors of this cluster's own do not count.
-    pub(crate) async fn earliest_outsiders(&self, stream: &StreamInfo) -> Result<BTreeMap<u32, Consumer>> {
-        let (Some(shared), mut earliest) = (self.log().shared(), BTreeMap::<u32, Consumer>::new()) else {
-            return Ok(BTreeMap::new());
-        };
-        let groups = self.catalog.groups_where(|key, _| key.stream_id == stream.id).into_iter();
-        let mirrors: BTreeSet<_> =
-            groups.map(|(key, def)| def.kafka_group(&self.resources.cluster, &key.name)).collect();
-        for (name, offsets) in shared.all_offsets(stream).await.map_err(from_log)? {
-            for (index, position) in offsets.into_iter().filter(|_| !mirrors.contains(&name)) {
-                if earliest.get(&index).is_none_or(|known| position < known.position) {
-                    earliest.insert(
-                        index,
-                        Consumer { kind: ConsumerKind::KafkaGroup.into(), name: name.clone(), position },
-                    );
-                }
+    async fn trim(&self, stream: &StreamInfo, &Truncation { partition, start, .. }: &Truncation) -> Result<()> {
+        match self.log.engine.trim(&stream.partition(partition), start).await {
+            // The log has gone back behind the committed start.
+            Err(weirgate_log::Error::PastEnd { .. }) => {
+                self.router.call_one(stream, partition, Forget::Start, ()).await
             }
-        }
-        Ok(earliest)
-    }
-
-    pub(crate) async fn forget_replaced_streams(&self) {
-        let (replaced, now) = (&self.resources.retention.replaced, Instant::now());
-        let due: Vec<_> = replaced.lock().extract_if(.., |(time, _)| *time <= now).collect();
-        for (_, earlier) in due {
-            if self.log().stream(&earlier.name).await.is_ok_and(|stream| stream.id != earlier.id) {
-                self.forget_stream(&earlier).await;
-            }
+            trimmed => trimmed.map_err(from_log),
         }
     }
 
-    /// Drops the cursors of a stream that is gone.
-    pub(crate) async fn forget_stream(&self, stream: &StreamInfo) {
+    /// Drops the cursors and the committed starts of a stream that is gone.
+    pub async fn forget_stream(&self, stream: &StreamInfo) {
         self.catalog.unsee(stream.id);
-        self.spread_to.lock().remove(&stream.id);
-        self.ask_each(stream, Forget::Stream, each(0..stream.layout.partitions.min(self.shards.count() as u32))).await;
+        self.cursors.forget_stream(stream.id);
+        let one_in_each_shard = each((0..stream.layout.partitions).take(self.router.shard_count()));
+        // What a failing shard keeps takes space and does no other harm, since no stream has that id any more.
+        self.router.call_each(stream, Forget::Stream, one_in_each_shard).await;
     }
 }

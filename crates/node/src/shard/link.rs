@@ -51,12 +51,12 @@ impl Outgoing {
 
 /// Something that has had records for the reader, and found no credit.
 #[derive(Clone)]
-pub enum Taker {
+pub enum CreditWaiter {
     Shard(usize),
     Task(Arc<Notify>),
 }
 
-impl PartialEq for Taker {
+impl PartialEq for CreditWaiter {
     fn eq(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Shard(one), Self::Shard(other)) => one == other,
@@ -75,7 +75,7 @@ struct State {
     ranges: u32,
     range_length: u64,
     unsent_bytes: usize,
-    waiting: Vec<Taker>,
+    waiting: Vec<CreditWaiter>,
 }
 
 impl State {
@@ -89,10 +89,10 @@ impl State {
     }
 
     /// In no fixed order, so that none is always first.
-    fn takers_to_wake(&mut self) -> Vec<Taker> {
-        let mut takers = self.available().map(|_| std::mem::take(&mut self.waiting)).unwrap_or_default();
-        fastrand::shuffle(&mut takers);
-        takers
+    fn waiters_to_wake(&mut self) -> Vec<CreditWaiter> {
+        let mut waiters = self.available().map(|_| std::mem::take(&mut self.waiting)).unwrap_or_default();
+        fastrand::shuffle(&mut waiters);
+        waiters
     }
 }
 
@@ -104,14 +104,14 @@ impl ReaderLink {
     }
 
     /// A length of 0 changes nothing. Gives those who should hear of it.
-    pub fn add_credit(&self, Loan { credit, ranges, range_length }: Loan) -> Vec<Taker> {
+    pub fn add_credit(&self, Loan { credit, ranges, range_length }: Loan) -> Vec<CreditWaiter> {
         let (mut state, credit) = (self.state.lock(), credit.unwrap_or_default());
         state.runs = state.runs.saturating_add(credit.runs).clamp(-MAX_CREDIT_RUNS, MAX_CREDIT_RUNS);
         state.bytes = state.bytes.saturating_add(credit.bytes).clamp(-MAX_CREDIT_BYTES, MAX_CREDIT_BYTES);
         state.ranges = state.ranges.saturating_add(ranges);
         state.run_length = if credit.run_length > 0 { credit.run_length } else { state.run_length };
         state.range_length = if range_length > 0 { range_length } else { state.range_length };
-        state.takers_to_wake()
+        state.waiters_to_wake()
     }
 
     /// All the credit that is left, even a debt.
@@ -125,11 +125,11 @@ impl ReaderLink {
         Loan { credit: Some(credit), ranges: std::mem::take(&mut state.ranges), range_length: 0 }
     }
 
-    /// All the credit, for another node. If there is none, `taker` is told when there is.
-    pub fn lend(&self, taker: Option<&Taker>) -> Option<Loan> {
+    /// All the credit, for another node. If there is none, `waiter` is told when there is.
+    pub fn lend(&self, waiter: Option<&CreditWaiter>) -> Option<Loan> {
         let mut state = self.state.lock();
         if state.available().is_none() {
-            taker.into_iter().for_each(|taker| self.enlist(&mut state, taker));
+            waiter.into_iter().for_each(|waiter| self.enlist(&mut state, waiter));
             return None;
         }
         let credit = api::Credit {
@@ -140,9 +140,9 @@ impl ReaderLink {
         Some(Loan { credit: Some(credit), ranges: std::mem::take(&mut state.ranges), range_length: state.range_length })
     }
 
-    fn enlist(&self, state: &mut State, taker: &Taker) {
-        if !state.waiting.contains(taker) {
-            state.waiting.push(taker.clone());
+    fn enlist(&self, state: &mut State, waiter: &CreditWaiter) {
+        if !state.waiting.contains(waiter) {
+            state.waiting.push(waiter.clone());
             self.wanted.notify_one();
         }
     }
@@ -152,18 +152,18 @@ impl ReaderLink {
     }
 
     /// If there is none, `shard` is told when there is.
-    pub(super) fn has_credit(&self, shard: usize) -> bool {
-        self.spend(&Taker::Shard(shard), |credit| Some(Credit { runs: 0, bytes: 0, range_length: 0, ..credit }))
+    pub fn has_credit_or_wake(&self, shard: usize) -> bool {
+        self.spend(&CreditWaiter::Shard(shard), |credit| Some(Credit { runs: 0, bytes: 0, range_length: 0, ..credit }))
     }
 
     /// Lets `grant` use the credit, which no one else can use meanwhile. False if it used none.
-    pub fn spend(&self, taker: &Taker, grant: impl FnOnce(Credit) -> Option<Credit>) -> bool {
+    pub fn spend(&self, waiter: &CreditWaiter, grant: impl FnOnce(Credit) -> Option<Credit>) -> bool {
         let mut state = self.state.lock();
         let credit = state.available().filter(|_| self.closed_because.get().is_none());
         let Some(used) = credit.and_then(grant) else {
             // It may have had only a range to give.
             if credit.is_none_or(|credit| credit.range_length == 0) {
-                self.enlist(&mut state, taker);
+                self.enlist(&mut state, waiter);
             }
             return false;
         };
@@ -184,11 +184,11 @@ impl ReaderLink {
     }
 
     /// Gives those who should hear that there is room again.
-    pub fn sent(&self, bytes: usize) -> Vec<Taker> {
+    pub fn sent(&self, bytes: usize) -> Vec<CreditWaiter> {
         let mut state = self.state.lock();
         let was_full = state.unsent_bytes >= MAX_UNSENT_BYTES;
         state.unsent_bytes -= bytes;
-        if was_full { state.takers_to_wake() } else { Vec::new() }
+        if was_full { state.waiters_to_wake() } else { Vec::new() }
     }
 
     /// Ends the call with `error`.

@@ -7,41 +7,47 @@ use weirgate_manifest::{Change, Manifest, ManifestDelta, ManifestVersion};
 
 use super::stored::TableEntry;
 
-/// A table's id, and a partition.
-type Key = (u64, u32);
+/// This names one table's manifest in one partition.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ManifestKey {
+    pub table: u64,
+    pub partition: u32,
+}
+
 /// About what a manifest, and each of its segments, takes in a commit.
 const ENTRY_BYTES: usize = 128;
 
 #[derive(Default)]
 pub struct Manifests {
-    all: BTreeMap<Key, Manifest>,
+    all: BTreeMap<ManifestKey, Manifest>,
     /// What the next commit must state: the offsets whose segments have changed.
-    changed: BTreeMap<Key, Range<u64>>,
-    to_restate: Vec<Key>,
+    changed: BTreeMap<ManifestKey, Range<u64>>,
+    left_for_snapshot: Vec<ManifestKey>,
 }
 
 impl Manifests {
-    pub fn position(&self, key: Key) -> Option<u64> {
+    pub fn position(&self, key: ManifestKey) -> Option<u64> {
         self.all.get(&key).map(|manifest| manifest.position)
     }
 
-    pub fn needed_from(&self, key: Key) -> Option<u64> {
+    pub fn needed_from(&self, key: ManifestKey) -> Option<u64> {
         self.all.get(&key).map(Manifest::needed_from)
     }
 
     /// By partition.
     pub fn positions(&self, table: u64) -> impl Iterator<Item = (u32, u64)> {
-        self.all.range((table, 0)..=(table, u32::MAX)).map(|(key, manifest)| (key.1, manifest.position))
+        let of_table = ManifestKey { table, partition: 0 }..=ManifestKey { table, partition: u32::MAX };
+        self.all.range(of_table).map(|(key, manifest)| (key.partition, manifest.position))
     }
 
-    pub fn stop_beyond(&mut self, key: Key, end: u64) {
+    pub fn stop_beyond(&mut self, key: ManifestKey, end: u64) {
         if let Some(manifest) = self.all.get(&key).filter(|manifest| manifest.position > end) {
             self.change(key, manifest.version(), &Change::WentBack(end));
         }
     }
 
     /// For a replica with so many columns. A manifest that is missing begins at `start`.
-    pub fn open(&mut self, key: Key, start: u64, columns: u32) {
+    pub fn open(&mut self, key: ManifestKey, start: u64, columns: u32) {
         let is_new = !self.all.contains_key(&key);
         if self.all.entry(key).or_insert_with(|| Manifest { position: start, ..Manifest::default() }).widen(columns)
             || is_new
@@ -51,22 +57,22 @@ impl Manifests {
     }
 
     /// False if it is refused.
-    pub fn change(&mut self, key: Key, known: ManifestVersion, change: &Change) -> bool {
+    pub fn change(&mut self, key: ManifestKey, known: ManifestVersion, change: &Change) -> bool {
         let changed = self.all.get_mut(&key).and_then(|manifest| manifest.change(known, change));
         changed.map(|offsets| self.note(key, offsets)).is_some()
     }
 
-    pub fn since(&self, key: Key, known: ManifestVersion) -> ManifestDelta {
+    pub fn since(&self, key: ManifestKey, known: ManifestVersion) -> ManifestDelta {
         self.all.get(&key).unwrap_or(&Manifest::default()).since(known)
     }
 
-    fn note(&mut self, key: Key, offsets: Range<u64>) {
+    fn note(&mut self, key: ManifestKey, offsets: Range<u64>) {
         let known = self.changed.entry(key).or_insert(0..0);
-        *known = match () {
-            () if offsets.is_empty() => return,
-            () if Range::is_empty(known) => offsets,
-            () => known.start.min(offsets.start)..known.end.max(offsets.end),
-        };
+        if Range::is_empty(known) && !offsets.is_empty() {
+            *known = offsets;
+        } else if !offsets.is_empty() {
+            *known = known.start.min(offsets.start)..known.end.max(offsets.end);
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -74,43 +80,43 @@ impl Manifests {
     }
 
     pub fn keep_tables(&mut self, exists: impl Fn(u64) -> bool) {
-        self.changed
-            .extend(self.all.extract_if(.., |(table, _), _| !exists(*table)).map(|(key, _)| (key, Manifest::ALL)));
+        self.changed.extend(self.all.extract_if(.., |key, _| !exists(key.table)).map(|(key, _)| (key, Manifest::ALL)));
     }
 
     pub fn has_changed(&self) -> bool {
         !self.changed.is_empty()
     }
 
-    pub fn begin_restating(&mut self) {
-        self.to_restate = self.all.keys().copied().collect();
+    pub fn begin_snapshot(&mut self) {
+        self.left_for_snapshot = self.all.keys().copied().collect();
     }
 
     /// Adds about `bytes` more of the state to the next commit. True once all has been added.
-    pub fn restate(&mut self, mut bytes: usize) -> bool {
+    pub fn continue_snapshot(&mut self, mut bytes: usize) -> bool {
         while bytes > 0
-            && let Some(key) = self.to_restate.pop()
+            && let Some(key) = self.left_for_snapshot.pop()
         {
             bytes = bytes
                 .saturating_sub(ENTRY_BYTES * self.all.get(&key).map_or(0, |manifest| 1 + manifest.segments.len()));
             self.note(key, Manifest::ALL);
         }
-        self.to_restate.is_empty()
+        self.left_for_snapshot.is_empty()
     }
 
     pub fn take_entries(&mut self) -> Vec<TableEntry> {
-        let entry = |(key, offsets): (Key, _)| TableEntry {
-            table: key.0,
-            partition: key.1,
+        let entry = |(key, offsets): (ManifestKey, _)| TableEntry {
+            table: key.table,
+            partition: key.partition,
             delta: self.all.get(&key).map(|manifest| manifest.delta(offsets)),
         };
         std::mem::take(&mut self.changed).into_iter().map(entry).collect()
     }
 
     pub fn apply(&mut self, TableEntry { table, partition, delta }: TableEntry) {
+        let key = ManifestKey { table, partition };
         match delta {
-            Some(delta) => self.all.entry((table, partition)).or_default().apply(delta),
-            None => _ = self.all.remove(&(table, partition)),
+            Some(delta) => self.all.entry(key).or_default().apply(delta),
+            None => drop(self.all.remove(&key)),
         }
     }
 }

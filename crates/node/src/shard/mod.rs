@@ -1,173 +1,103 @@
-//! A shard is one task that owns a journal and the consumers of the partitions that hash to it.
+//! A shard is one journal, with the consumers of the partitions that hash to it. One task on one node runs it.
+//!
+//! Features reach shards through the [`ShardRouter`]. A reader's messages go straight to this node's [`Shards`].
+//! The task is a `ShardSupervisor`, which has an [`Owner`] for as long as the node owns the shard.
 
-mod consumers;
-mod errands;
-mod granting;
 mod link;
 mod manifests;
 mod memory;
-mod meter;
 mod owner;
 mod partitions;
-mod rewinds;
-mod slots;
+mod replay;
+mod request;
+mod resources;
+mod router;
 mod stored;
-mod task;
+mod supervisor;
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
-use foldhash::HashMap;
 use futures::future::try_join_all;
-use parking_lot::Mutex;
-use tokio::sync::{Semaphore, mpsc, oneshot, watch};
+use tokio::sync::{mpsc, oneshot};
 use tokio_util::task::TaskTracker;
-use weirgate_api::{Error, SeatRequest};
-use weirgate_dispatch::{GroupWide, Link, Millis};
-use weirgate_log::{Log, ReadCache, StreamId, StreamInfo};
+use weirgate_api::SeatRequest;
+use weirgate_dispatch::Millis;
+use weirgate_log::{StreamId, StreamInfo};
 use weirgate_peers::RangeReport;
 
-pub use self::link::{Outgoing, ReaderLink, Taker};
-use self::memory::Memory;
-pub use self::meter::Meter;
-pub use self::owner::Owner;
-pub use self::partitions::{Cursor, Place};
-pub use self::stored::Replayed;
-use self::task::Standing;
-use crate::Result;
-use crate::catalog::{Catalog, GroupKey};
-use crate::clock::Clock;
-use crate::error::interrupted;
-use crate::mirror::Mirror;
-use crate::retention::Agenda;
+pub use self::link::{CreditWaiter, Outgoing, ReaderLink};
+use self::owner::{Command, Work};
+pub use self::owner::{ManifestProposal, Owner};
+pub use self::partitions::Cursor;
+pub use self::replay::Replayed;
+pub use self::request::{ShardContext, ShardRequest, each};
+use self::resources::ShardConfig;
+pub use self::resources::ShardResources;
+pub use self::router::ShardRouter;
+use self::supervisor::{ShardHandle, ShardStatus};
+use crate::catalog::GroupKey;
+use crate::error::{Result, interrupted, stopping};
+use crate::partition_key::PartitionKey;
 
-const CACHE_BYTES: usize = 32 << 20;
-/// Reads and dead-letter writes that may be under way at once.
-const ERRANDS: usize = 32;
-const MAILBOX: usize = 1024;
-
-/// What all of a node's shards share.
-pub struct Resources {
-    pub log: Arc<dyn Log>,
-    pub cache: Arc<ReadCache>,
-    pub clock: Clock,
-    pub retention: Arc<Agenda>,
-    pub mirror: Mirror,
-    pub cluster: String,
-    errands: Semaphore,
-    memory: Arc<Memory>,
-    /// By group id.
-    groups: Mutex<HashMap<u64, Weak<GroupWide>>>,
-}
-
-impl Resources {
-    pub fn new(log: Arc<dyn Log>, cluster: &str) -> Self {
-        Self {
-            mirror: Mirror::default(),
-            cluster: cluster.into(),
-            cache: Arc::new(ReadCache::new(log.clone(), CACHE_BYTES)),
-            log,
-            clock: Clock::new(),
-            retention: Arc::default(),
-            errands: Semaphore::new(ERRANDS),
-            memory: Arc::default(),
-            groups: Mutex::default(),
-        }
-    }
-
-    /// What the node's dispatchers of one group share.
-    pub fn group_wide(&self, group_id: u64) -> Arc<GroupWide> {
-        let mut groups = self.groups.lock();
-        if groups.len() == groups.capacity() {
-            groups.retain(|_, group| group.strong_count() > 0);
-        }
-        let group = groups.get(&group_id).and_then(Weak::upgrade).unwrap_or_default();
-        groups.insert(group_id, Arc::downgrade(&group));
-        group
-    }
-}
-
-/// Sent once a commit issued after the answer was worked out has counted.
-type Answer = Box<dyn FnOnce() + Send>;
-type Question = Box<dyn FnOnce(Result<&mut Owner>, Millis) -> Answer + Send>;
-
-enum Command {
-    Attach(Arc<ReaderLink>),
-    Detach(Arc<ReaderLink>),
-    Requests(GroupKey, Link, Vec<SeatRequest>),
-    /// A reader that had no credit has some.
-    Credit(GroupKey),
-    Report(GroupKey, Link, RangeReport),
-    /// It is dropped once the shard has acted on all that came before.
-    Barrier(mpsc::Sender<()>),
-    Ask(Question),
-    Stop,
-}
-
-struct Handle {
-    mailbox: mpsc::Sender<Command>,
-    standing: watch::Receiver<Standing>,
-}
-
+/// These are this node's tasks, one for each shard of the cluster. A task whose shard is elsewhere refuses its commands.
 pub struct Shards {
-    handles: Vec<Handle>,
+    handles: Vec<ShardHandle>,
     tasks: TaskTracker,
-    catalog: Arc<Catalog>,
+    resources: Arc<ShardResources>,
     node: u64,
 }
 
-/// Stored state depends on this, so it must never change. A stream's partitions go round the shards in turn.
-fn shard_of(stream_id: StreamId, partition: u32, shards: usize) -> usize {
-    ((stream_id.0 % shards as u128) as usize + partition as usize) % shards
-}
-
 impl Shards {
-    /// Each is claimed whenever it falls to `node`.
-    pub fn start(resources: &Arc<Resources>, catalog: &Arc<Catalog>, journal: &StreamInfo, node: u64) -> Self {
+    /// Starts the tasks. Each claims its shard whenever that falls to `node`.
+    pub fn start(resources: ShardResources, journal: &StreamInfo, node: u64) -> Self {
+        let resources = Arc::new(resources);
         let tasks = TaskTracker::new();
         let start = |index: u32| {
-            let (resources, catalog) = (resources.clone(), catalog.clone());
-            task::start(
-                owner::Home {
-                    index: index as usize,
-                    node,
-                    partition: journal.partition(1 + index),
-                    resources,
-                    catalog,
-                },
+            let journal = journal.partition(1 + index);
+            supervisor::start(
+                ShardConfig { index: index as usize, node, journal, resources: resources.clone() },
                 &tasks,
             )
         };
-        Self { handles: (0..catalog.shards()).map(start).collect(), tasks, catalog: catalog.clone(), node }
+        let handles = (0..resources.catalog.shards()).map(start).collect();
+        Self { handles, tasks, resources, node }
     }
 
-    /// Waits for the first claim of each shard that is this node's. With `may_wait`, a passing failure is none.
-    pub async fn claimed(&self, may_wait: bool) -> Result<()> {
+    /// Waits for the first claim of each shard that falls to this node. It fails if a claim fails, unless the cause is
+    /// a remote log that is away for now.
+    pub async fn wait_for_claims(&self) -> Result<()> {
+        let can_wait_out_failures = self.resources.log.capabilities.is_remote;
         for (shard, handle) in self.handles.iter().enumerate() {
-            let is_mine = || self.catalog.roster.borrow().term_of(self.node, shard).is_some();
-            let mut standing = handle.standing.clone();
-            match standing
-                .wait_for(|now| matches!(now, Standing::Owned | Standing::Failed(_)) || !is_mine())
-                .await
-                .as_deref()
+            let is_settled = |status: &ShardStatus| {
+                matches!(status, ShardStatus::Owned | ShardStatus::Failed(_))
+                    || self.resources.catalog.roster().term_of(self.node, shard).is_none()
+            };
+            let mut status = handle.status.clone();
+            if let Ok(ShardStatus::Failed(error)) = status.wait_for(is_settled).await.as_deref()
+                && !(can_wait_out_failures && error.is_transient())
             {
-                Ok(Standing::Failed(error)) if !(may_wait && error.is_transient()) => return Err(error.clone()),
-                _ => {}
+                return Err(error.clone());
             }
         }
         Ok(())
     }
 
+    /// Waits for each shard to make its last commits.
     pub async fn stop(&self) {
-        self.tell_all(|| Command::Stop).await;
+        self.send_to_all(|| Command::Stop).await;
         self.tasks.close();
         self.tasks.wait().await;
     }
 
-    pub fn failure(&self) -> Option<Error> {
-        self.handles.iter().find_map(|handle| {
-            if let Standing::Failed(error) = &*handle.standing.borrow() { Some(error.clone()) } else { None }
-        })
+    /// Fails if one of this node's shards cannot commit.
+    pub fn check_health(&self) -> Result<()> {
+        for handle in &self.handles {
+            if let ShardStatus::Failed(error) = &*handle.status.borrow() {
+                return Err(error.clone());
+            }
+        }
+        Ok(())
     }
 
     pub fn count(&self) -> usize {
@@ -175,95 +105,89 @@ impl Shards {
     }
 
     pub fn index_of(&self, stream: StreamId, partition: u32) -> usize {
-        shard_of(stream, partition, self.handles.len())
+        PartitionKey::new(stream, partition).shard(self.count())
     }
 
-    async fn tell(&self, shard: usize, command: Command) {
-        // A shard that has stopped drops the command, which fails any question in it.
+    async fn send(&self, shard: usize, command: Command) {
+        // A shard that has stopped has no use for the command.
         let _ = self.handles[shard].mailbox.send(command).await;
     }
 
-    async fn tell_all(&self, command: impl Fn() -> Command) {
-        for shard in 0..self.handles.len() {
-            self.tell(shard, command()).await;
+    async fn send_to_all(&self, command: impl Fn() -> Command) {
+        for shard in 0..self.count() {
+            self.send(shard, command()).await;
         }
     }
 
     pub async fn attach(&self, link: &Arc<ReaderLink>) {
-        self.tell_all(|| Command::Attach(link.clone())).await;
+        self.send_to_all(|| Command::Attach(link.clone())).await;
     }
 
     pub async fn detach(&self, link: &Arc<ReaderLink>) {
-        self.tell_all(|| Command::Detach(link.clone())).await;
+        self.send_to_all(|| Command::Detach(link.clone())).await;
     }
 
-    /// Gives the shards that were told.
-    pub async fn route(&self, link: &ReaderLink, requests: Vec<SeatRequest>) -> Vec<usize> {
-        let mut by_shard = BTreeMap::<_, Vec<_>>::new();
-        requests.into_iter().for_each(|request| {
-            by_shard.entry(self.index_of(link.group.stream_id, request.partition)).or_default().push(request)
-        });
-        let told = by_shard.keys().copied().collect();
-        for (shard, requests) in by_shard {
-            self.tell(shard, Command::Requests(link.group.clone(), link.id, requests)).await;
+    /// Passes a reader's messages to the shards of their partitions, and gives those shards.
+    pub async fn send_seat_requests(&self, link: &ReaderLink, requests: Vec<SeatRequest>) -> Vec<usize> {
+        let mut by_shard = BTreeMap::<usize, Vec<_>>::new();
+        for request in requests {
+            by_shard.entry(self.index_of(link.group.stream_id, request.partition)).or_default().push(request);
         }
-        told
+        let shards = by_shard.keys().copied().collect();
+        for (shard, requests) in by_shard {
+            self.send(shard, Command::SeatRequests(link.group.clone(), link.id, requests)).await;
+        }
+        shards
     }
 
-    pub async fn report(&self, link: &ReaderLink, report: RangeReport) {
-        self.tell(
-            self.index_of(link.group.stream_id, report.partition),
-            Command::Report(link.group.clone(), link.id, report),
-        )
-        .await;
+    pub async fn send_range_report(&self, link: &ReaderLink, report: RangeReport) {
+        let shard = self.index_of(link.group.stream_id, report.partition);
+        self.send(shard, Command::RangeReport(link.group.clone(), link.id, report)).await;
     }
 
-    pub async fn offer_credit(&self, group: &GroupKey, takers: Vec<Taker>) {
-        for taker in takers {
-            match taker {
-                Taker::Shard(shard) => self.tell(shard, Command::Credit(group.clone())).await,
-                Taker::Task(wake) => wake.notify_one(),
+    /// Tells those who waited for a reader's credit that it has some now.
+    pub async fn wake_for_credit(&self, group: &GroupKey, waiters: Vec<CreditWaiter>) {
+        for waiter in waiters {
+            match waiter {
+                CreditWaiter::Shard(shard) => self.send(shard, Command::Credit(group.clone())).await,
+                CreditWaiter::Task(wake) => wake.notify_one(),
             }
         }
     }
 
-    /// Waits until these shards have acted on all that they were told.
-    pub async fn catch_up(&self, shards: impl IntoIterator<Item = usize>) {
-        let (barrier, mut passed) = mpsc::channel(1);
+    /// Waits until these shards have acted on all that they were sent.
+    pub async fn wait_for_mailboxes(&self, shards: impl IntoIterator<Item = usize>) {
+        let (barrier, mut all_passed) = mpsc::channel(1);
         for shard in shards {
-            self.tell(shard, Command::Barrier(barrier.clone())).await;
+            self.send(shard, Command::Barrier(barrier.clone())).await;
         }
         drop(barrier);
-        passed.recv().await;
+        all_passed.recv().await;
     }
 
-    /// Gives the answer once it is durable. It fails if this node does not own the shard.
-    pub async fn ask<T: Send + 'static>(
+    /// Runs `work` on a shard's task, and gives its result once that is durable. It fails unless this node owns the shard.
+    async fn run_on<T: Send + 'static>(
         &self,
         shard: usize,
-        ask: impl FnOnce(&mut Owner, Millis) -> T + Send + 'static,
+        work: impl FnOnce(&mut Owner, Millis) -> T + Send + 'static,
     ) -> Result<T> {
-        let (reply, answer) = oneshot::channel();
-        let question: Question = Box::new(move |owner, now| {
-            // Its caller has been told that it failed, and may have gone on to other things.
-            let result =
-                owner.and_then(|owner| if reply.is_closed() { Err(interrupted()) } else { Ok(ask(owner, now)) });
-            Box::new(move || _ = reply.send(result))
+        let (sender, receiver) = oneshot::channel();
+        let work: Work = Box::new(move |owner, now| {
+            let result = match owner {
+                // The caller has been told that its call failed, and may have gone on to other things.
+                Ok(_) if sender.is_closed() => Err(interrupted()),
+                Ok(owner) => Ok(work(owner, now)),
+                Err(error) => Err(error),
+            };
+            Box::new(move || drop(sender.send(result)))
         });
-        self.handles[shard].mailbox.send(Command::Ask(question)).await.map_err(|_| crate::stopping())?;
-        answer.await.unwrap_or_else(|_| Err(interrupted()))
+        self.handles[shard].mailbox.send(Command::Run(work)).await.map_err(|_| stopping())?;
+        receiver.await.unwrap_or_else(|_| Err(interrupted()))
     }
 
-    /// The reader and its workers are dead. Only a node that has all the shards can know that.
-    pub async fn forget_reader(&self, reader: u64) -> Result<Vec<()>> {
-        try_join_all(
-            (0..self.handles.len()).map(|shard| self.ask(shard, move |owner, now| owner.forget_reader(now, reader))),
-        )
-        .await
+    /// Frees all that a reader holds, because it and its workers are dead. Only a node that has all the shards can do so.
+    pub async fn forget_reader(&self, reader: u64) -> Result<()> {
+        let forget = |shard| self.run_on(shard, move |owner, now| owner.forget_reader(now, reader));
+        try_join_all((0..self.count()).map(forget)).await.map(drop)
     }
-}
-
-#[test]
-fn placement_is_pinned() {
-    assert_eq!([0, 1, 5, u32::MAX].map(|partition| shard_of(StreamId(u128::MAX - 4), partition, 8)), [3, 4, 0, 2]);
 }

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use weirgate_dispatch::Millis;
 use weirgate_log::StreamId;
 
-use super::meter::Meter;
 use super::stored::{CursorEntry, PartitionEntry};
+use crate::meter::Meter;
+use crate::partition_key::PartitionKey;
 
-pub type Place = (StreamId, u32);
 /// About what a cursor takes in a commit, beyond its id.
 const ENTRY_BYTES: usize = 12;
 
@@ -28,8 +28,15 @@ pub struct Cursor {
     pub meter: Option<Box<Meter>>,
 }
 
+/// This is a cursor that was deleted because its time was up.
+pub struct ExpiredCursor {
+    pub partition: PartitionKey,
+    pub id: Arc<str>,
+    pub offset: u64,
+}
+
 #[derive(Default)]
-struct Kept {
+struct PartitionState {
     /// No consumer may be put before this. The log's own start follows it.
     start: u64,
     cursors: BTreeMap<Arc<str>, Cursor>,
@@ -38,14 +45,14 @@ struct Kept {
 
 #[derive(Default)]
 pub struct Partitions {
-    all: BTreeMap<Place, Kept>,
-    expiries: BTreeSet<(Millis, Place, Arc<str>)>,
+    all: BTreeMap<PartitionKey, PartitionState>,
+    expiries: BTreeSet<(Millis, PartitionKey, Arc<str>)>,
     cursor_count: usize,
     stored_bytes: usize,
     /// What the next commit must state.
-    changed: BTreeMap<Place, BTreeSet<Arc<str>>>,
-    /// In a snapshot, the next place to restate, and the last cursor that was restated there.
-    restating: Option<(Place, Option<Arc<str>>)>,
+    changed: BTreeMap<PartitionKey, BTreeSet<Arc<str>>>,
+    /// In a snapshot, the next partition to add to it, and the last cursor that was added there.
+    snapshot_resumes_at: Option<(PartitionKey, Option<Arc<str>>)>,
 }
 
 fn after(id: Option<&str>) -> (Bound<&str>, Bound<&str>) {
@@ -53,52 +60,52 @@ fn after(id: Option<&str>) -> (Bound<&str>, Bound<&str>) {
 }
 
 impl Partitions {
-    pub fn start(&self, place: Place) -> u64 {
-        self.all.get(&place).map_or(0, |kept| kept.start)
+    pub fn start(&self, key: PartitionKey) -> u64 {
+        self.all.get(&key).map_or(0, |state| state.start)
     }
 
-    pub fn set_start(&mut self, place: Place, start: u64) {
-        if start != self.start(place) {
-            self.all.entry(place).or_default().start = start;
-            self.changed.entry(place).or_default();
+    pub fn set_start(&mut self, key: PartitionKey, start: u64) {
+        if start != self.start(key) {
+            self.all.entry(key).or_default().start = start;
+            self.changed.entry(key).or_default();
         }
     }
 
-    pub fn truncated(&self) -> impl Iterator<Item = Place> {
-        self.all.iter().filter(|(_, kept)| kept.start > 0).map(|(place, _)| *place)
+    pub fn truncated(&self) -> impl Iterator<Item = PartitionKey> {
+        self.all.iter().filter(|(_, state)| state.start > 0).map(|(key, _)| *key)
     }
 
-    pub fn cursor(&self, place: Place, id: &str) -> Option<&Cursor> {
-        self.all.get(&place)?.cursors.get(id)
+    pub fn cursor(&self, key: PartitionKey, id: &str) -> Option<&Cursor> {
+        self.all.get(&key)?.cursors.get(id)
     }
 
-    pub fn earliest(&self, place: Place) -> Option<(&str, &Cursor)> {
-        let (_, id) = self.all.get(&place)?.by_offset.first()?;
-        Some((id, self.cursor(place, id)?))
+    pub fn earliest(&self, key: PartitionKey) -> Option<(&str, &Cursor)> {
+        let (_, id) = self.all.get(&key)?.by_offset.first()?;
+        Some((id, self.cursor(key, id)?))
     }
 
     /// The greatest offset of each partition's cursors.
-    pub fn furthest(&self) -> impl Iterator<Item = (Place, u64)> {
-        self.all.iter().filter_map(|(place, kept)| Some((*place, kept.by_offset.last()?.0)))
+    pub fn furthest(&self) -> impl Iterator<Item = (PartitionKey, u64)> {
+        self.all.iter().filter_map(|(key, state)| Some((*key, state.by_offset.last()?.0)))
     }
 
-    pub fn stop_beyond(&mut self, place: Place, end: u64) {
-        let beyond = self.all.get(&place).into_iter().flat_map(|kept| kept.by_offset.range((end + 1, "".into())..));
+    pub fn stop_beyond(&mut self, key: PartitionKey, end: u64) {
+        let beyond = self.all.get(&key).into_iter().flat_map(|state| state.by_offset.range((end + 1, "".into())..));
         for id in Vec::from_iter(beyond.map(|(_, id)| id.clone())) {
             let stop = |cursor: &Cursor| Cursor { went_back_to: cursor.went_back_to.or(Some(end)), ..cursor.clone() };
-            self.put(place, &id, self.cursor(place, &id).map(stop));
+            self.put(key, &id, self.cursor(key, &id).map(stop));
         }
     }
 
     /// A stream's cursors by partition and id, from `first` on and, in that one, after `last_id`.
     pub fn cursors<'a>(
         &'a self,
-        first: Place,
+        first: PartitionKey,
         last_id: Option<&'a str>,
     ) -> impl Iterator<Item = (u32, &'a str, &'a Cursor)> {
-        self.all.range(first..=(first.0, u32::MAX)).flat_map(move |(place, kept)| {
-            let rest = kept.cursors.range::<str, _>(after(last_id.filter(|_| *place == first)));
-            rest.map(|(id, cursor)| (place.1, &**id, cursor))
+        self.all.range(first..=PartitionKey::new(first.stream_id, u32::MAX)).flat_map(move |(key, state)| {
+            let rest = state.cursors.range::<str, _>(after(last_id.filter(|_| *key == first)));
+            rest.map(|(id, cursor)| (key.index, &**id, cursor))
         })
     }
 
@@ -111,34 +118,34 @@ impl Partitions {
     }
 
     /// Makes, changes or, with `None`, deletes a cursor. True if there was one.
-    pub fn put(&mut self, place: Place, id: &str, cursor: Option<Cursor>) -> bool {
+    pub fn put(&mut self, key: PartitionKey, id: &str, cursor: Option<Cursor>) -> bool {
         let stored = |cursor: &Cursor| (cursor.offset, cursor.ttl, cursor.expires, cursor.covers, cursor.went_back_to);
-        let (before, now) = (self.cursor(place, id).map(stored), cursor.as_ref().map(stored));
-        let id = self.replace(place, id, cursor);
+        let (before, now) = (self.cursor(key, id).map(stored), cursor.as_ref().map(stored));
+        let id = self.replace(key, id, cursor);
         if before != now {
-            self.changed.entry(place).or_default().insert(id);
+            self.changed.entry(key).or_default().insert(id);
         }
         before.is_some()
     }
 
-    fn replace(&mut self, place: Place, id: &str, cursor: Option<Cursor>) -> Arc<str> {
-        let kept = self.all.entry(place).or_default();
-        let old = kept.cursors.remove_entry(id);
+    fn replace(&mut self, key: PartitionKey, id: &str, cursor: Option<Cursor>) -> Arc<str> {
+        let state = self.all.entry(key).or_default();
+        let old = state.cursors.remove_entry(id);
         let id = old.as_ref().map_or_else(|| id.into(), |(id, _)| id.clone());
         if let Some((_, old)) = old {
-            kept.by_offset.remove(&(old.offset, id.clone()));
-            self.expiries.remove(&(old.expires, place, id.clone()));
+            state.by_offset.remove(&(old.offset, id.clone()));
+            self.expiries.remove(&(old.expires, key, id.clone()));
             self.cursor_count -= 1;
             self.stored_bytes -= ENTRY_BYTES + id.len();
         }
         if let Some(cursor) = cursor {
-            kept.by_offset.insert((cursor.offset, id.clone()));
-            self.expiries.extend((cursor.ttl > 0).then(|| (cursor.expires, place, id.clone())));
+            state.by_offset.insert((cursor.offset, id.clone()));
+            self.expiries.extend((cursor.ttl > 0).then(|| (cursor.expires, key, id.clone())));
             self.cursor_count += 1;
             self.stored_bytes += ENTRY_BYTES + id.len();
-            kept.cursors.insert(id.clone(), cursor);
-        } else if kept.start == 0 && kept.cursors.is_empty() {
-            self.all.remove(&place);
+            state.cursors.insert(id.clone(), cursor);
+        } else if state.start == 0 && state.cursors.is_empty() {
+            self.all.remove(&key);
         }
         id
     }
@@ -148,45 +155,45 @@ impl Partitions {
     }
 
     /// Deletes the cursors whose time is up, and gives each with its last offset.
-    pub fn expire(&mut self, now: Millis) -> Vec<(Place, Arc<str>, u64)> {
+    pub fn expire(&mut self, now: Millis) -> Vec<ExpiredCursor> {
         let mut expired = Vec::new();
-        while let Some((_, place, id)) = self.expiries.first().filter(|(time, ..)| *time <= now).cloned() {
-            let offset = self.cursor(place, &id).map_or(0, |cursor| cursor.offset);
-            self.put(place, &id, None);
-            expired.push((place, id, offset));
+        while let Some((_, key, id)) = self.expiries.first().filter(|(time, ..)| *time <= now).cloned() {
+            let offset = self.cursor(key, &id).map_or(0, |cursor| cursor.offset);
+            self.put(key, &id, None);
+            expired.push(ExpiredCursor { partition: key, id, offset });
         }
         expired
     }
 
     pub fn forget_streams(&mut self, is_gone: impl Fn(StreamId) -> bool) {
-        for place in self.all.keys().copied().filter(|place| is_gone(place.0)).collect::<Vec<_>>() {
-            self.forget(place);
-            self.changed.insert(place, BTreeSet::new());
+        for key in self.all.keys().copied().filter(|key| is_gone(key.stream_id)).collect::<Vec<_>>() {
+            self.forget(key);
+            self.changed.insert(key, BTreeSet::new());
         }
     }
 
-    fn forget(&mut self, place: Place) {
-        while let Some(id) = self.all.get(&place).and_then(|kept| kept.cursors.keys().next().cloned()) {
-            self.replace(place, &id, None);
+    fn forget(&mut self, key: PartitionKey) {
+        while let Some(id) = self.all.get(&key).and_then(|state| state.cursors.keys().next().cloned()) {
+            self.replace(key, &id, None);
         }
-        self.all.remove(&place);
+        self.all.remove(&key);
     }
 
-    pub fn changed(&self) -> impl Iterator<Item = Place> {
+    pub fn changed(&self) -> impl Iterator<Item = PartitionKey> {
         self.changed.keys().copied()
     }
 
-    pub fn begin_restating(&mut self) {
-        self.restating = Some(((StreamId(0), 0), None));
+    pub fn begin_snapshot(&mut self) {
+        self.snapshot_resumes_at = Some((PartitionKey::new(StreamId(0), 0), None));
     }
 
     /// Adds about `bytes` more of the state to the next commit. True once all has been added.
-    pub fn restate(&mut self, mut bytes: usize) -> bool {
-        let Some((first, last_id)) = self.restating.take() else { return true };
-        for (place, kept) in self.all.range((Included(first), Unbounded)) {
-            let changed = self.changed.entry(*place).or_default();
-            let mut last_id = last_id.clone().filter(|_| *place == first);
-            let mut rest = kept.cursors.range::<str, _>(after(last_id.clone().as_deref())).map(|(id, _)| id);
+    pub fn continue_snapshot(&mut self, mut bytes: usize) -> bool {
+        let Some((first, last_id)) = self.snapshot_resumes_at.take() else { return true };
+        for (key, state) in self.all.range((Included(first), Unbounded)) {
+            let changed = self.changed.entry(*key).or_default();
+            let mut last_id = last_id.clone().filter(|_| *key == first);
+            let mut rest = state.cursors.range::<str, _>(after(last_id.clone().as_deref())).map(|(id, _)| id);
             bytes = bytes.saturating_sub(2 * ENTRY_BYTES);
             while bytes > 0
                 && let Some(id) = rest.next()
@@ -195,7 +202,7 @@ impl Partitions {
                 changed.insert(last_id.insert(id.clone()).clone());
             }
             if bytes == 0 {
-                self.restating = Some((*place, last_id));
+                self.snapshot_resumes_at = Some((*key, last_id));
                 return false;
             }
         }
@@ -204,10 +211,10 @@ impl Partitions {
 
     pub fn take_entries(&mut self) -> Vec<PartitionEntry> {
         let changed = std::mem::take(&mut self.changed);
-        let entry = |(place, ids): (Place, BTreeSet<Arc<str>>)| {
-            let kept = self.all.get(&place);
+        let entry = |(key, ids): (PartitionKey, BTreeSet<Arc<str>>)| {
+            let state = self.all.get(&key);
             let cursor = |id: Arc<str>| {
-                let found = self.cursor(place, &id);
+                let found = self.cursor(key, &id);
                 let &Cursor { ttl, expires, covers, went_back_to, .. } = found.unwrap_or(&Cursor::default());
                 CursorEntry {
                     id: id.to_string(),
@@ -219,21 +226,21 @@ impl Partitions {
                 }
             };
             PartitionEntry {
-                stream_id: place.0.0.to_be_bytes().into(),
-                partition: place.1,
-                start: kept.map(|kept| kept.start),
-                cursors: ids.into_iter().filter(|_| kept.is_some()).map(cursor).collect(),
+                stream_id: key.stream_id.0.to_be_bytes().into(),
+                partition: key.index,
+                start: state.map(|state| state.start),
+                cursors: ids.into_iter().filter(|_| state.is_some()).map(cursor).collect(),
             }
         };
         changed.into_iter().map(entry).collect()
     }
 
-    pub fn apply(&mut self, place: Place, entry: PartitionEntry) {
-        let Some(start) = entry.start else { return self.forget(place) };
-        self.all.entry(place).or_default().start = start;
+    pub fn apply(&mut self, key: PartitionKey, entry: PartitionEntry) {
+        let Some(start) = entry.start else { return self.forget(key) };
+        self.all.entry(key).or_default().start = start;
         for CursorEntry { id, offset, ttl, expires, covers, went_back_to } in entry.cursors {
             self.replace(
-                place,
+                key,
                 &id,
                 offset.map(|offset| Cursor { offset, ttl, expires, covers, went_back_to, meter: None }),
             );
@@ -244,17 +251,13 @@ impl Partitions {
 #[test]
 fn replay_from_any_finished_snapshot_gives_the_same_state() {
     let state = |partitions: &Partitions| {
-        let of = |place: Place| {
+        let of = |key: PartitionKey| {
             let cursors =
-                partitions.cursors(place, None).map(|(index, id, at)| (index, id.to_owned(), at.offset, at.expires));
-            (
-                partitions.start(place),
-                cursors.collect::<Vec<_>>(),
-                partitions.earliest(place).map(|(id, _)| id.to_owned()),
-            )
+                partitions.cursors(key, None).map(|(index, id, at)| (index, id.to_owned(), at.offset, at.expires));
+            (partitions.start(key), cursors.collect::<Vec<_>>(), partitions.earliest(key).map(|(id, _)| id.to_owned()))
         };
         (
-            [0, 1].map(|stream| [0, 1].map(|index| of((StreamId(stream), index)))),
+            [0, 1].map(|stream| [0, 1].map(|index| of(PartitionKey::new(StreamId(stream), index)))),
             partitions.next_expiry(),
             partitions.stored_bytes,
         )
@@ -263,24 +266,25 @@ fn replay_from_any_finished_snapshot_gives_the_same_state() {
         let (mut random, mut live, mut journal) = (fastrand::Rng::with_seed(seed), Partitions::default(), Vec::new());
         let (mut snapshot_from, mut trimmed) = (None, 0);
         for now in 0..300 {
-            let (place, id) = ((StreamId(random.u128(..2)), random.u32(..2)), random.u8(..12).to_string());
+            let (key, id) =
+                (PartitionKey::new(StreamId(random.u128(..2)), random.u32(..2)), random.u8(..12).to_string());
             let cursor =
                 Cursor { offset: random.u64(..99), ttl: random.u64(..2), expires: now + 40, ..Cursor::default() };
             match random.u8(..40) {
-                0..22 => _ = live.put(place, &id, Some(cursor)),
-                22..28 => _ = live.put(place, &id, None),
-                28 => live.set_start(place, now),
+                0..22 => _ = live.put(key, &id, Some(cursor)),
+                22..28 => _ = live.put(key, &id, None),
+                28 => live.set_start(key, now),
                 29 if random.u8(..4) == 0 => {
-                    live.forget_streams(|stream| stream == place.0);
+                    live.forget_streams(|stream| stream == key.stream_id);
                     journal.push(live.take_entries());
                 }
                 30 if snapshot_from.is_none() => {
                     snapshot_from = Some(journal.len());
-                    live.begin_restating();
+                    live.begin_snapshot();
                 }
                 _ => {
                     live.expire(now);
-                    let is_whole = live.restate(70);
+                    let is_whole = live.continue_snapshot(70);
                     trimmed = snapshot_from.take_if(|_| is_whole).unwrap_or(trimmed);
                     journal.push(live.take_entries());
                 }
@@ -289,7 +293,8 @@ fn replay_from_any_finished_snapshot_gives_the_same_state() {
         journal.push(live.take_entries());
         let mut replayed = Partitions::default();
         for entry in journal.drain(trimmed..).flatten() {
-            replayed.apply((crate::catalog::stream_id(&entry.stream_id).unwrap(), entry.partition), entry);
+            replayed
+                .apply(PartitionKey::new(crate::catalog::stream_id(&entry.stream_id).unwrap(), entry.partition), entry);
         }
         assert_eq!(state(&replayed), state(&live), "seed {seed}");
     }

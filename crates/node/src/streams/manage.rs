@@ -3,90 +3,83 @@
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use weirgate_api::{Error, Partition, Reason, Retention, Stream, StreamSettings, limits, text};
-use weirgate_log::{Freshness, Log, StreamInfo, StreamLayout, Usage};
+use futures::StreamExt;
+use weirgate_api::{
+    CreateStreamRequest, DeleteStreamResponse, Error, GrowStreamRequest, ListStreamsResponse, Partition, Reason,
+    Retention, Stream, StreamName, StreamSettings, UpdateStreamRequest, limits, text,
+};
+use weirgate_log::{Freshness, StreamInfo, StreamLayout, Usage};
 
-use crate::access::Caller;
-use crate::cluster::each;
-use crate::retention::questions::Earliest;
-use crate::{Core, Result, from_log};
+use super::Streams;
+use crate::access::{Caller, Operation};
+use crate::catalog::{EditResult, run_edit};
+use crate::error::{Result, from_log};
+use crate::node_log::DEFAULT_LAYOUT;
+use crate::tasks;
 
-pub const DEFAULT_LAYOUT: StreamLayout = StreamLayout::new(1, 64 << 20);
 const FILE_SIZES: RangeInclusive<u64> = 4 << 10..=1 << 30;
 const LEAST_MAX_SIZE: u64 = 1 << 10;
+const STREAMS_DESCRIBED_AT_ONCE: usize = 8;
 
-/// `layout` with what is given.
-fn change(layout: StreamLayout, partitions: Option<u32>, given: StreamSettings) -> Result<StreamLayout> {
+/// Checks the settings that are given, and gives `layout` with them.
+fn with_settings(layout: StreamLayout, partitions: Option<u32>, given: StreamSettings) -> Result<StreamLayout> {
     if partitions.is_some_and(|count| !(1..=limits::PARTITIONS).contains(&count)) {
         return Err(Error::invalid(format!("a stream has from 1 to {} partitions", limits::PARTITIONS)));
     }
     if given.file_size.is_some_and(|size| !FILE_SIZES.contains(&size)) {
-        let (least, most) = (text::size(*FILE_SIZES.start()), text::size(*FILE_SIZES.end()));
+        let least = text::size(*FILE_SIZES.start());
+        let most = text::size(*FILE_SIZES.end());
         return Err(Error::invalid(format!("the file size must be from {least} to {most}")));
     }
     if (1..LEAST_MAX_SIZE).contains(&given.max_size()) {
         return Err(Error::invalid("the size limit must be at least 1KiB; give it with its unit, as in 10GiB"));
     }
-    Retention::try_from(given.retention)
-        .map_err(|_| Error::invalid("the server does not know that retention; upgrade it"))?;
+    if Retention::try_from(given.retention).is_err() {
+        return Err(Error::invalid("the server does not know that retention; upgrade it"));
+    }
     Ok(StreamLayout {
         partitions: partitions.unwrap_or(layout.partitions),
         file_size: given.file_size.unwrap_or(layout.file_size),
+        // A limit of 0 removes the limit.
         max_age: given.max_age_ms.or(layout.max_age).filter(|age| *age > 0),
         max_size: given.max_size.or(layout.max_size).filter(|size| *size > 0),
         ..layout
     })
 }
 
-/// The stream, and whether this call made it.
-pub async fn find_or_create(log: &dyn Log, name: &str) -> Result<(StreamInfo, bool)> {
-    limits::check_stream_name(name)?;
-    match log.stream(name).await {
-        Err(weirgate_log::Error::NoSuchStream(_)) => {}
-        found => return Ok((found.map_err(from_log)?, false)),
-    }
-    match log.create_stream(name, DEFAULT_LAYOUT).await.map_err(from_log) {
-        Err(error) if error.reason() == Reason::StreamExists => Ok((log.stream(name).await.map_err(from_log)?, false)),
-        made => Ok((made?, true)),
+fn describe_partition(partition: u32, usage: Result<Usage>) -> Partition {
+    match usage {
+        Ok(Usage { bounds, bytes, .. }) => {
+            Partition { partition, start: bounds.start, end: bounds.end, bytes, ..Partition::default() }
+        }
+        Err(error) => Partition { partition, error: error.to_string(), ..Partition::default() },
     }
 }
 
-pub fn check_same(stream: &StreamInfo, id: &str) -> Result<()> {
-    if stream.id.to_string() == id {
-        return Ok(());
-    }
-    let message = format!("stream {} was deleted and made again while it was read; start again", stream.name);
-    Err(Error::new(Reason::NoSuchStream, message))
-}
-
-impl Core {
-    pub(crate) async fn user_streams(&self) -> Result<Vec<StreamInfo>> {
-        let mut streams =
-            self.unless_cut_off(Reason::Unavailable, async { self.log().streams().await.map_err(from_log) }).await?;
-        streams.retain(|stream| !stream.name.starts_with("__"));
-        Ok(streams)
-    }
-
-    /// All that may have consumers, if `name` is empty.
-    pub(crate) async fn streams_named(&self, name: &str, caller: &Caller) -> Result<Vec<StreamInfo>> {
-        let mut streams = if name.is_empty() { self.user_streams().await? } else { vec![self.stream(name).await?] };
+impl Streams {
+    pub async fn list(&self, caller: &Caller) -> Result<ListStreamsResponse> {
+        caller.check_operation(Operation::ListStreams)?;
+        let mut streams = self.log.user_streams().await?;
         streams.retain(|stream| caller.check_stream(&stream.name).is_ok());
-        Ok(streams)
+        let describe = |stream| async move { self.describe(&stream).await };
+        let streams = futures::stream::iter(streams).map(describe).buffered(STREAMS_DESCRIBED_AT_ONCE).collect().await;
+        Ok(ListStreamsResponse { streams })
     }
 
-    pub(super) async fn describe(&self, stream: &StreamInfo) -> Stream {
+    pub async fn get(&self, caller: &Caller, name: StreamName) -> Result<Stream> {
+        caller.authorize(Operation::GetStream, &name)?;
+        let stream = self.log.stream(&name.stream).await?;
+        Ok(self.describe_with_holders(caller, &stream).await)
+    }
+
+    async fn describe(&self, stream: &StreamInfo) -> Stream {
         let StreamLayout { partitions, file_size, max_age, max_size, .. } = stream.layout;
-        let describe = |(index, usage): (u32, Result<Usage>)| {
-            let error = usage.as_ref().err().map(ToString::to_string).unwrap_or_default();
-            let Usage { bounds, bytes, .. } = usage.unwrap_or_default();
-            Partition { partition: index, start: bounds.start, end: bounds.end, error, bytes, held_by: None }
-        };
-        let usages = self.usages(stream, (0..partitions).collect(), Freshness::Reaching(u64::MAX)).await;
+        let usages = self.log.usages(stream, (0..partitions).collect(), Freshness::Reaching(u64::MAX)).await;
         let retention = if self.catalog.follows_interest(stream.id) { Retention::Interest } else { Retention::Limits };
         Stream {
             stream: stream.name.to_string(),
             id: stream.id.to_string(),
-            partitions: (0..).zip(usages).map(describe).collect(),
+            partitions: (0..).zip(usages).map(|(index, usage)| describe_partition(index, usage)).collect(),
             settings: Some(StreamSettings {
                 file_size: Some(file_size),
                 retention: retention.into(),
@@ -96,108 +89,127 @@ impl Core {
         }
     }
 
-    /// A shard that is failing, or a right that is missing, does not hide the stream.
-    pub(super) async fn describe_with_holders(&self, stream: &StreamInfo) -> Stream {
-        let holders = self.ask_each(stream, Earliest, each(0..stream.layout.partitions)).await;
-        let mut outsiders = match self.catalog.follows_interest(stream.id) {
-            true => self.earliest_outsiders(stream).await.unwrap_or_default(),
-            false => Default::default(),
-        };
-        let _ = self.add_needed_letters(stream, &mut outsiders).await;
+    /// Describes a stream, with the consumer that holds back each partition's truncation.
+    async fn describe_with_holders(&self, caller: &Caller, stream: &StreamInfo) -> Stream {
+        let holders = self.retention.holders(stream).await;
         let mut described = self.describe(stream).await;
-        for (partition, (index, holder)) in described.partitions.iter_mut().zip(holders) {
-            partition.held_by = holder
-                .unwrap_or_default()
-                .map(|own| outsiders.remove(&index).filter(|other| other.position < own.position).unwrap_or(own));
+        for (partition, holder) in described.partitions.iter_mut().zip(holders) {
+            partition.held_by = holder;
+            caller.hide_name(&mut partition.held_by);
         }
         described
     }
 
-    pub(super) async fn create(
-        self: Arc<Self>,
-        name: String,
-        partitions: Option<u32>,
-        given: StreamSettings,
-    ) -> Result<Stream> {
-        limits::check_stream_name(&name)?;
-        let (layout, editing) = (change(DEFAULT_LAYOUT, partitions, given)?, self.catalog.editing.lock().await);
-        if given.retention() == Retention::Interest {
-            self.check_may_change(&name)?;
-        }
-        let stream = self.log().create_stream(&name, layout).await.map_err(from_log)?;
-        self.catalog.see(&stream);
-        self.set_retention(&stream, given.retention()).await?;
-        drop(editing);
+    pub async fn create(self: &Arc<Self>, caller: &Caller, request: CreateStreamRequest) -> Result<Stream> {
+        caller.authorize(Operation::CreateStream, &request)?;
+        let stream = tasks::spawn_for_call("create a stream", self.clone().create_in_log(request)).await??;
         Ok(self.describe(&stream).await)
     }
 
-    pub(super) async fn alter(
+    async fn create_in_log(self: Arc<Self>, request: CreateStreamRequest) -> Result<StreamInfo> {
+        let given = request.settings.unwrap_or_default();
+        limits::check_stream_name(&request.stream)?;
+        let layout = with_settings(DEFAULT_LAYOUT, request.partitions, given)?;
+        let _editing = self.catalog.editing.lock().await;
+        // This is checked first, so that a refusal leaves no stream behind.
+        if given.retention() == Retention::Interest
+            && let Some(kafka) = self.log.engine.shared()
+        {
+            kafka.check_may_change(&request.stream).map_err(from_log)?;
+        }
+        let stream = self.log.engine.create_stream(&request.stream, layout).await.map_err(from_log)?;
+        self.catalog.see(&stream);
+        self.set_retention(&stream, given.retention()).await?;
+        Ok(stream)
+    }
+
+    pub async fn update(self: &Arc<Self>, caller: &Caller, request: UpdateStreamRequest) -> Result<Stream> {
+        caller.authorize(Operation::UpdateStream, &request)?;
+        let alter = self.clone().alter(request.stream, None, request.settings.unwrap_or_default());
+        let stream = tasks::spawn_for_call("update a stream", alter).await??;
+        Ok(self.describe_with_holders(caller, &stream).await)
+    }
+
+    pub async fn grow(self: &Arc<Self>, caller: &Caller, request: GrowStreamRequest) -> Result<Stream> {
+        caller.authorize(Operation::GrowStream, &request)?;
+        let alter = self.clone().alter(request.stream, Some(request.partitions), StreamSettings::default());
+        let stream = tasks::spawn_for_call("grow a stream", alter).await??;
+        Ok(self.describe_with_holders(caller, &stream).await)
+    }
+
+    async fn alter(
         self: Arc<Self>,
         name: String,
         partitions: Option<u32>,
         given: StreamSettings,
-    ) -> Result<Stream> {
+    ) -> Result<StreamInfo> {
         let editing = self.catalog.editing.lock().await;
-        let mut stream = self.fresh_stream(&name).await?;
-        let layout = change(stream.layout, partitions, given)?;
-        // Only the choice of retention is weirgate's own.
-        if partitions.is_some() || given != (StreamSettings { retention: given.retention, ..StreamSettings::default() })
-        {
-            stream = self.log().alter_stream(&name, layout).await.map_err(from_log)?;
+        let mut stream = self.log.fresh_stream(&name).await?;
+        let layout = with_settings(stream.layout, partitions, given)?;
+        // The catalog has the choice of retention, and the log has every other setting.
+        let only_retention = StreamSettings { retention: given.retention, ..StreamSettings::default() };
+        if partitions.is_some() || given != only_retention {
+            stream = self.log.engine.alter_stream(&name, layout).await.map_err(from_log)?;
             self.catalog.see(&stream);
         }
         self.set_retention(&stream, given.retention()).await?;
         drop(editing);
-        self.spread_cursors(&stream).await?;
-        if stream.layout.has_limits() && !self.is_shared() {
-            self.resources.retention.ask_for_all(&stream);
+        self.cursors.extend_to_new_partitions(&stream).await?;
+        if stream.layout.has_limits() && !self.log.capabilities.applies_limits {
+            self.retention_queue.push_stream(&stream);
         }
-        Ok(self.describe_with_holders(&stream).await)
-    }
-
-    fn check_may_change(&self, name: &str) -> Result<()> {
-        self.log().shared().map_or(Ok(()), |shared| shared.check_may_change(name).map_err(from_log))
+        Ok(stream)
     }
 
     async fn set_retention(&self, stream: &StreamInfo, retention: Retention) -> Result<()> {
-        match (retention, self.log().shared()) {
-            (Retention::Unspecified, _) => return Ok(()),
-            (Retention::Interest, Some(shared)) => shared.check_may_trim(stream).await.map_err(from_log)?,
-            _ => {}
+        if retention == Retention::Unspecified {
+            return Ok(());
+        }
+        let follows_interest = retention == Retention::Interest;
+        if follows_interest && let Some(kafka) = self.log.engine.shared() {
+            kafka.check_may_trim(stream).await.map_err(from_log)?;
         }
         self.catalog.sync().await?;
-        self.catalog.set_interest(stream, retention == Retention::Interest).await?;
-        self.spread_catalog().await;
+        self.catalog.set_interest(stream, follows_interest).await?;
+        self.cluster.announce_catalog_change().await;
         Ok(())
     }
 
-    pub(super) async fn delete_stream(self: Arc<Self>, name: String, caller: Caller) -> Result<()> {
+    pub async fn delete(self: &Arc<Self>, caller: &Caller, name: StreamName) -> Result<DeleteStreamResponse> {
+        caller.authorize(Operation::DeleteStream, &name)?;
+        let caller = caller.clone();
+        run_edit("delete a stream", self, |streams| streams.try_delete(caller, name.stream)).await?;
+        Ok(DeleteStreamResponse {})
+    }
+
+    async fn try_delete(self: Arc<Self>, caller: Caller, name: String) -> EditResult<()> {
         let _editing = self.catalog.editing.lock().await;
-        let stream = self.fresh_stream(&name).await?;
-        if let Some(def) = self.catalog.tables_where(|def| def.stream_id() == stream.id).first() {
-            let message = match caller.check_table(&def.name) {
-                Ok(()) => {
-                    format!(
-                        "table {0} reads stream {name}; first delete it, with `weirgate table delete {0}`",
-                        def.name
-                    )
-                }
-                Err(_) => format!("a table that this token has no right on reads stream {name}; have it deleted first"),
-            };
-            return Err(Error::new(Reason::StreamInUse, message));
-        }
-        // A shared log may refuse, and the groups must then stay. One's own goes last, so that a crash leaves no stray group.
-        if self.is_shared() {
-            self.log().delete_stream(&name).await.map_err(from_log)?;
+        let stream = self.log.fresh_stream(&name).await?;
+        self.check_no_table_reads(&caller, &stream)?;
+        // A remote log may refuse, and the groups must then stay. From a local log the stream goes last, so that a crash
+        // leaves no group without its stream.
+        let stream_goes_first = self.log.capabilities.is_remote;
+        if stream_goes_first {
+            self.log.engine.delete_stream(&name).await.map_err(from_log)?;
         }
         self.set_retention(&stream, Retention::Limits).await?;
-        for (key, def) in self.catalog.groups_where(|_, def| def.stream == name) {
-            self.remove_group(&key, &def).await?;
+        self.groups.remove_all_of(&name).await?;
+        if !stream_goes_first {
+            self.log.engine.delete_stream(&name).await.map_err(from_log)?;
         }
-        if !self.is_shared() {
-            self.log().delete_stream(&name).await.map_err(from_log)?;
-        }
-        self.forget_stream(&stream).await;
+        self.retention.forget_stream(&stream).await;
         Ok(())
+    }
+
+    fn check_no_table_reads(&self, caller: &Caller, stream: &StreamInfo) -> Result<()> {
+        let tables = self.catalog.tables_where(|def| def.stream_id() == stream.id);
+        let Some(table) = tables.first().map(|def| &def.name) else { return Ok(()) };
+        let stream = &stream.name;
+        let message = if caller.check_table(table).is_ok() {
+            format!("table {table} reads stream {stream}; first delete it, with `weirgate table delete {table}`")
+        } else {
+            format!("a table that this token has no right on reads stream {stream}; have it deleted first")
+        };
+        Err(Error::new(Reason::StreamInUse, message))
     }
 }

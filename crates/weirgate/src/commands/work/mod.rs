@@ -126,7 +126,7 @@ async fn connect(
     let (bound, scheme) = (listener.local_addr()?, access.scheme());
     if !node.is_on_kafka() {
         tracing::info!("probes and metrics are on {scheme}://{bound}");
-        let routes = probes.route("/metrics", axum::routing::get(async || weirgate_node::metrics::page(&[])));
+        let routes = probes.route("/metrics", axum::routing::get(async || weirgate_node::metrics_of_process()));
         tokio::spawn(weirgate_node::serve_only(routes, listener, access));
         return Connection::open(target, false);
     }

@@ -10,7 +10,7 @@ use prometheus::core::{Collector, Desc};
 use prometheus::proto::MetricFamily;
 use serde_json::{Value, json};
 use weirgate_api::text::millis;
-use weirgate_node::metrics::Families;
+use weirgate_node::Families;
 use weirgate_pool::{Controls, Pipeline, PipelineStatus, Status};
 
 type Figure = fn(&PipelineStatus) -> f64;

@@ -1,0 +1,236 @@
+//! The requests that are sent to a group's dispatchers.
+
+use serde::{Deserialize, Serialize};
+use weirgate_api::{Error, Reason, Seek};
+use weirgate_dispatch::{Dispatcher, Intervention, Letter, Selection, Status, Verb};
+use weirgate_log::Freshness;
+
+use crate::catalog::GroupKey;
+use crate::error::Result;
+use crate::node_log::position::ResolvedPosition;
+use crate::shard::{ShardContext, ShardRequest, ShardRouter};
+
+pub fn register(router: &ShardRouter) {
+    router.register::<GroupStatus>();
+    router.register::<Select>();
+    router.register::<Intervene>();
+    router.register::<NeededLetters>();
+    router.register::<DeadPage>();
+    router.register::<LoseLetters>();
+    router.register::<SeekGroup>();
+    router.register::<Admit>();
+    router.register::<Redrive>();
+    router.register::<HasSeat>();
+    router.register::<FlushMirror>();
+}
+
+fn deleted() -> Error {
+    Error::new(Reason::NoSuchGroup, "the group has just been deleted")
+}
+
+fn dispatcher<'a>(context: ShardContext<'a>, group: &GroupKey) -> Result<&'a mut Dispatcher> {
+    context.owner.dispatcher(group, context.partition.index).ok_or_else(deleted)
+}
+
+/// This asks how a group stands in a partition.
+#[derive(Serialize, Deserialize)]
+pub struct GroupStatus {
+    pub group: GroupKey,
+    pub top_keys: usize,
+    pub freshness: Freshness,
+    /// Whether to end an outage first, for a drain.
+    #[serde(default)]
+    pub ends_outage: bool,
+}
+
+impl ShardRequest for GroupStatus {
+    const KIND: &'static str = "group-status";
+    type Input = ();
+    /// The status comes with the number of readers.
+    type Response = (Status, u32);
+
+    fn needs_usage(&self) -> Option<Freshness> {
+        Some(self.freshness)
+    }
+
+    fn handle(&self, context: ShardContext<'_>, (): ()) -> Result<Self::Response> {
+        // The dispatcher says what is wrong with a partition that is damaged. One that is out of reach has no known end.
+        let usage = match context.usage {
+            Err(error) if error.is_transient() => return Err(error),
+            usage => usage.unwrap_or_default(),
+        };
+        if self.ends_outage
+            && let Some(dispatcher) = context.owner.dispatcher(&self.group, context.partition.index)
+        {
+            dispatcher.end_outage(context.now);
+        }
+        context
+            .owner
+            .group_status(context.now, &self.group, context.partition.index, usage, self.top_keys)
+            .ok_or_else(deleted)
+    }
+}
+
+/// This finds the failed records that an operator means. It responds with the partition and their offsets.
+#[derive(Serialize, Deserialize)]
+pub struct Select(pub GroupKey, pub Selection);
+
+impl ShardRequest for Select {
+    const KIND: &'static str = "select";
+    type Input = ();
+    type Response = (u32, Vec<u64>);
+
+    fn handle(&self, context: ShardContext<'_>, (): ()) -> Result<Self::Response> {
+        Ok((context.partition.index, dispatcher(context, &self.0)?.select(&self.1)))
+    }
+}
+
+/// This retries, skips or drops the records at some offsets. It responds with the partition and what was done.
+#[derive(Serialize, Deserialize)]
+pub struct Intervene(pub GroupKey, pub Verb);
+
+impl ShardRequest for Intervene {
+    const KIND: &'static str = "intervene";
+    const IS_REPEATABLE: bool = false;
+    type Input = Vec<u64>;
+    type Response = (u32, Intervention);
+
+    /// The bounds must be exact, so that a record which retention has just removed is known to be gone.
+    fn needs_usage(&self) -> Option<Freshness> {
+        Some(Freshness::Exact)
+    }
+
+    fn handle(&self, context: ShardContext<'_>, offsets: Vec<u64>) -> Result<Self::Response> {
+        let partition = context.partition.index;
+        let usage = context.usage.clone().unwrap_or_default();
+        let dispatcher = dispatcher(context, &self.0)?;
+        dispatcher.handle_bounds(usage.bounds);
+        Ok((partition, dispatcher.intervene(self.1, offsets)))
+    }
+}
+
+/// This asks which of some records have dead letters that must be kept.
+#[derive(Serialize, Deserialize)]
+pub struct NeededLetters(pub GroupKey);
+
+impl ShardRequest for NeededLetters {
+    const KIND: &'static str = "needed-letters";
+    type Input = Vec<u64>;
+    type Response = Vec<u64>;
+
+    fn handle(&self, context: ShardContext<'_>, offsets: Vec<u64>) -> Result<Vec<u64>> {
+        Ok(dispatcher(context, &self.0)?.needed_letters(offsets))
+    }
+}
+
+/// This lists the next records, from an offset on, whose dead letters have not been redriven.
+#[derive(Serialize, Deserialize)]
+pub struct DeadPage {
+    pub group: GroupKey,
+    pub most: usize,
+}
+
+impl ShardRequest for DeadPage {
+    const KIND: &'static str = "dead-page";
+    type Input = u64;
+    type Response = Vec<u64>;
+
+    fn handle(&self, context: ShardContext<'_>, from: u64) -> Result<Vec<u64>> {
+        Ok(dispatcher(context, &self.group)?.dead_from(from, self.most))
+    }
+}
+
+/// This says that some records' dead letters are gone. It responds with how many were still needed.
+#[derive(Serialize, Deserialize)]
+pub struct LoseLetters(pub GroupKey);
+
+impl ShardRequest for LoseLetters {
+    const KIND: &'static str = "lose-letters";
+    type Input = Vec<u64>;
+    type Response = u64;
+
+    fn handle(&self, context: ShardContext<'_>, offsets: Vec<u64>) -> Result<u64> {
+        Ok(dispatcher(context, &self.0)?.lose_letters(offsets))
+    }
+}
+
+/// This moves a group to a position.
+#[derive(Serialize, Deserialize)]
+pub struct SeekGroup {
+    pub group: GroupKey,
+    pub dry_run: bool,
+}
+
+impl ShardRequest for SeekGroup {
+    const KIND: &'static str = "seek-group";
+    const WAITS_FOR_MIRROR: bool = true;
+    const IS_REPEATABLE: bool = false;
+    type Input = ResolvedPosition;
+    type Response = Seek;
+
+    fn handle(&self, context: ShardContext<'_>, position: ResolvedPosition) -> Result<Seek> {
+        context.owner.seek_group(context.now, &self.group, context.partition, position, self.dry_run)
+    }
+}
+
+/// This fails if a truncation has passed an offset that was given as such.
+#[derive(Serialize, Deserialize)]
+pub struct Admit;
+
+impl ShardRequest for Admit {
+    const KIND: &'static str = "admit";
+    type Input = ResolvedPosition;
+    type Response = u64;
+
+    fn handle(&self, context: ShardContext<'_>, position: ResolvedPosition) -> Result<u64> {
+        context.owner.admit(context.partition, &position)
+    }
+}
+
+/// This has dead records run again, from their letters. It responds with the offsets of those that it took.
+#[derive(Serialize, Deserialize)]
+pub struct Redrive {
+    pub group: GroupKey,
+    pub limit: usize,
+    pub dry_run: bool,
+}
+
+impl ShardRequest for Redrive {
+    const KIND: &'static str = "redrive";
+    const IS_REPEATABLE: bool = false;
+    type Input = Vec<(u64, Letter)>;
+    type Response = Vec<u64>;
+
+    fn handle(&self, context: ShardContext<'_>, letters: Self::Input) -> Result<Vec<u64>> {
+        dispatcher(context, &self.group)?.redrive(letters, self.limit, self.dry_run)
+    }
+}
+
+/// This asks whether the reader with some id still has a seat.
+#[derive(Serialize, Deserialize)]
+pub struct HasSeat(pub GroupKey, pub u64);
+
+impl ShardRequest for HasSeat {
+    const KIND: &'static str = "has-seat";
+    type Input = ();
+    type Response = bool;
+
+    fn handle(&self, context: ShardContext<'_>, (): ()) -> Result<bool> {
+        Ok(dispatcher(context, &self.0).is_ok_and(|dispatcher| dispatcher.has_seat_of(self.1)))
+    }
+}
+
+/// This does nothing in the shard, and responds once the owner has tried to mirror all its floors.
+#[derive(Serialize, Deserialize)]
+pub struct FlushMirror;
+
+impl ShardRequest for FlushMirror {
+    const KIND: &'static str = "flush-mirror";
+    const WAITS_FOR_MIRROR: bool = true;
+    type Input = ();
+    type Response = ();
+
+    fn handle(&self, _: ShardContext<'_>, (): ()) -> Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,112 @@
+//! What a table's definition in the catalog means: its settings and their defaults, its schema, and its partitions.
+
+use weirgate_api::{Error, OnLoss, OnReject, TableSettings, text};
+use weirgate_log::{StreamInfo, StreamLayout};
+use weirgate_table::{NullMarkers, Schema, Upsert, parse_columns};
+
+use crate::catalog::TableDef;
+use crate::error::Result;
+use crate::node_log::position::ResolvedPosition;
+
+pub const MAX_SEGMENT_BYTES: u64 = 128 << 20;
+const MAX_REPLICAS: u32 = 16;
+/// These are null in every column of a table that was made below feature level 2.
+const FIRST_NULL_MARKERS: [&str; 6] = ["NA", "N/A", "n/a", "#N/A", "NULL", "\\N"];
+
+impl TableDef {
+    /// Gives a new table, with this one's name, columns and settings, that starts at these positions of `stream`.
+    pub fn starting_at(self, stream: &StreamInfo, positions: &[ResolvedPosition]) -> Self {
+        let stream_id_bytes = stream.id.0.to_be_bytes().into();
+        let starts = positions.iter().map(|position| position.offset).collect();
+        Self { id: fastrand::u64(..), stream_id_bytes, starts, ..self }
+    }
+
+    /// Gives its settings, with the defaults filled in.
+    pub fn in_effect(&self) -> TableSettings {
+        let given = &self.settings;
+        TableSettings {
+            segment_rows: given.segment_rows.or(Some(1_000_000)),
+            segment_bytes: given.segment_bytes.or(Some(64 << 20)),
+            segment_age_ms: given.segment_age_ms.or(Some(600_000)),
+            max_age_ms: given.max_age_ms,
+            staleness: given.staleness.clone().or(Some("0s".into())),
+            // A new table is stored with `Stop`, so one that does not say was made when the default was to go on.
+            on_loss: if given.on_loss() == OnLoss::Stop { OnLoss::Stop } else { OnLoss::Continue }.into(),
+            replicas: Some(self.replicas()),
+            on_reject: if given.on_reject() == OnReject::Stop { OnReject::Stop } else { OnReject::Continue }.into(),
+        }
+    }
+
+    /// Gives the cells that are null in every column, or none if the table has the usual markers.
+    pub fn null_markers(&self) -> Vec<String> {
+        match &self.nulls {
+            Some(nulls) => nulls.markers.clone(),
+            None => FIRST_NULL_MARKERS.map(String::from).into(),
+        }
+    }
+
+    pub fn nulls(&self) -> NullMarkers {
+        let markers = self.null_markers();
+        if markers.is_empty() { NullMarkers::Usual } else { NullMarkers::Chosen(markers) }
+    }
+
+    pub fn replicas(&self) -> u32 {
+        self.settings.replicas.unwrap_or(1)
+    }
+
+    pub fn partitions(&self) -> u32 {
+        self.starts.len() as u32
+    }
+
+    /// Describes its stream well enough to find its shards by, even if the stream is gone.
+    pub fn stream_info(&self) -> StreamInfo {
+        StreamInfo {
+            name: self.stream.as_str().into(),
+            id: self.stream_id(),
+            layout: StreamLayout::new(self.partitions(), 0),
+        }
+    }
+
+    pub fn schema(&self) -> Result<Schema> {
+        let upsert = || Upsert { primary_key: self.primary_key.clone(), version_column: self.version_column.clone() };
+        Schema::new(parse_columns(&self.columns)?, self.is_upsert.then(upsert), self.nulls())
+    }
+
+    /// Checks the settings that are given and takes them. The others stay as they are.
+    pub fn apply_settings(&mut self, given: TableSettings) -> Result<()> {
+        let refuse = |message: &str| Err(Error::invalid(message));
+        match given {
+            TableSettings { segment_rows: Some(0), .. } => return refuse("a segment must have at least one row"),
+            TableSettings { segment_age_ms: Some(..10), .. } => return refuse("a segment's age must be at least 10ms"),
+            TableSettings { segment_bytes: Some(bytes), .. } if !(1 << 10..=MAX_SEGMENT_BYTES).contains(&bytes) => {
+                return refuse(&format!("a segment's size must be from 1KiB to {}", text::size(MAX_SEGMENT_BYTES)));
+            }
+            TableSettings { replicas: Some(count), .. } if !(1..=MAX_REPLICAS).contains(&count) => {
+                return refuse(&format!("a table may have from 1 to {MAX_REPLICAS} replicas"));
+            }
+            TableSettings { max_age_ms: Some(1..), .. } if self.is_upsert => {
+                return refuse(
+                    "an upsert table cannot have --max-age, since dropping a delete could bring its row back; delete keys with null values",
+                );
+            }
+            _ => {}
+        }
+        given.staleness.as_deref().map(text::parse_staleness).transpose()?;
+        let on_loss = OnLoss::try_from(given.on_loss)
+            .map_err(|_| Error::invalid("the server does not know that on-loss; upgrade it"))?;
+        let on_reject = OnReject::try_from(given.on_reject)
+            .map_err(|_| Error::invalid("the server does not know that on-reject; upgrade it"))?;
+        let old = std::mem::take(&mut self.settings);
+        self.settings = TableSettings {
+            segment_rows: given.segment_rows.or(old.segment_rows),
+            segment_bytes: given.segment_bytes.or(old.segment_bytes),
+            segment_age_ms: given.segment_age_ms.or(old.segment_age_ms),
+            max_age_ms: given.max_age_ms.or(old.max_age_ms).filter(|age| *age > 0),
+            staleness: given.staleness.or(old.staleness),
+            replicas: given.replicas.or(old.replicas),
+            on_loss: if on_loss == OnLoss::Unspecified { old.on_loss } else { given.on_loss },
+            on_reject: if on_reject == OnReject::Unspecified { old.on_reject } else { given.on_reject },
+        };
+        Ok(())
+    }
+}

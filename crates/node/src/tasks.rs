@@ -1,0 +1,123 @@
+//! Starts the node's tasks, and tells them when the node stops.
+//!
+//! Every task has a name, and a panic in one is never left unnoticed. It ends the process ([`spawn`]), fails the one
+//! call that the task served ([`spawn_for_call`]), or is caught by an owner that starts the work again ([`catch_panic`]).
+
+use std::panic::AssertUnwindSafe;
+
+use futures::stream::BoxStream;
+use futures::{FutureExt, Stream, StreamExt};
+use tokio::task::JoinHandle;
+use tokio_util::sync::CancellationToken;
+use weirgate_api::{Error, Reason};
+
+use crate::error::{self, Result};
+
+/// Runs `work`, and turns a panic in it into an error that names the task.
+///
+/// The caller must drop whatever state `work` was changing, since the panic may have left it half changed.
+pub async fn catch_panic<T>(name: &'static str, work: impl Future<Output = T>) -> Result<T> {
+    AssertUnwindSafe(work).catch_unwind().await.map_err(|_| {
+        tracing::error!(task = name, "a task has panicked; this is a fault in weirgate, so please report it");
+        Error::new(Reason::Interrupted, format!("the server's task \"{name}\" failed; its log says why"))
+    })
+}
+
+/// Wraps a task that the node cannot do without, so that a panic in it ends the process.
+///
+/// All that was acknowledged is durable, so ending is safe. Going on would leave a node that looks ready and is not.
+pub async fn essential<T>(name: &'static str, task: impl Future<Output = T>) -> T {
+    match catch_panic(name, task).await {
+        Ok(output) => output,
+        Err(_) => {
+            tracing::error!(task = name, "the node cannot go on without this task, so the process ends");
+            std::process::exit(1)
+        }
+    }
+}
+
+/// Starts an [`essential`] task.
+pub fn spawn<T: Send + 'static>(name: &'static str, task: impl Future<Output = T> + Send + 'static) -> JoinHandle<T> {
+    tokio::spawn(essential(name, task))
+}
+
+/// Starts the work of one call in a task of its own, so that it runs to its end even if the caller leaves.
+///
+/// The work begins at once. The returned future only waits for its result, and can be dropped.
+pub fn spawn_for_call<T, F>(name: &'static str, work: F) -> impl Future<Output = Result<T>> + Unpin + use<T, F>
+where
+    T: Send + 'static,
+    F: Future<Output = T> + Send + 'static,
+{
+    let task = tokio::spawn(catch_panic(name, work));
+    // The task is cancelled only when the whole runtime shuts down.
+    task.map(|joined| joined.unwrap_or_else(|_| Err(error::interrupted())))
+}
+
+/// These are the stages that a node goes through when it stops, in order.
+#[derive(Clone, Default)]
+pub struct Lifecycle {
+    /// The node takes no more calls, and ends those that stream.
+    pub stopping: CancellationToken,
+    /// The calls have ended, and the tables have stored their rows.
+    pub stopped_serving: CancellationToken,
+    /// The shards have made their last commits.
+    pub stopped: CancellationToken,
+}
+
+impl Lifecycle {
+    pub fn is_stopping(&self) -> bool {
+        self.stopping.is_cancelled()
+    }
+
+    /// Starts an [`essential`] task that runs until the node has stopped.
+    pub fn spawn(&self, name: &'static str, task: impl Future<Output = ()> + Send + 'static) {
+        spawn(name, self.stopped.clone().run_until_cancelled_owned(task));
+    }
+
+    /// Waits for `work`, or fails once the node begins to stop.
+    pub async fn unless_stopping<T>(&self, work: impl Future<Output = T>) -> Result<T> {
+        self.stopping.run_until_cancelled(work).await.ok_or_else(error::stopping)
+    }
+
+    /// Ends a stream with an error once the node begins to stop, so that a part of it cannot pass for the whole.
+    pub fn fail_on_stop<T: Send + 'static>(
+        &self,
+        items: impl Stream<Item = Result<T>> + Send + 'static,
+    ) -> BoxStream<'static, Result<T>> {
+        let stopping = self.stopping.clone();
+        let mut items = items.boxed();
+        Box::pin(async_stream::try_stream! {
+            while let Some(item) = stopping.run_until_cancelled(items.next()).await.ok_or_else(error::stopping)? {
+                yield item?;
+            }
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_panic_in_a_call_fails_that_call_and_names_its_task() {
+        let error = spawn_for_call("some call", async { panic!("planted") }).await.unwrap_err();
+        assert_eq!(error.reason(), Reason::Interrupted);
+        assert!(error.to_string().contains("some call"), "{error}");
+    }
+
+    /// The test runs itself again as a child process, and the child is the one that panics.
+    #[tokio::test]
+    async fn a_panic_in_an_essential_task_ends_the_process() {
+        const IS_CHILD: &str = "WEIRGATE_TEST_PANICS";
+        if std::env::var_os(IS_CHILD).is_some() {
+            let _ = spawn("some task", async { panic!("planted") }).await;
+            return;
+        }
+        let mut child = Command::new(std::env::current_exe().unwrap());
+        child.arg("a_panic_in_an_essential_task_ends_the_process").env(IS_CHILD, "1");
+        assert_eq!(child.output().unwrap().status.code(), Some(1));
+    }
+}
