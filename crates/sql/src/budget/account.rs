@@ -25,6 +25,8 @@ use crate::errors::external;
 
 /// A task that has run this long lets the others on its thread run.
 const TIME_SLICE: Duration = Duration::from_millis(10);
+/// A query that runs alone waits this long for those that were ended before it to free their memory.
+const WAIT_FOR_ENDED_QUERIES: Duration = Duration::from_secs(2);
 /// A large block may be followed by one of twice its size, and on another thread too.
 const ROOM_FOR_A_BLOCK: usize = 4;
 /// A sort reserves twice the bytes of its rows, and spills at half the budget or, beside other operators, sooner.
@@ -181,15 +183,30 @@ impl Account {
             self.end(self.over_budget());
         } else if self.budget.allocated.load(Relaxed) > ceiling as isize {
             end_the_largest(&self.budget);
-            // Queries that were ended keep their memory until their steps end, so large steps could pile up meanwhile.
-            if expected >= LONG_STEP_BYTES && self.budget.allocated.load(Relaxed) > (ceiling + ceiling / 4) as isize {
-                self.end_for_others();
+            if expected >= LONG_STEP_BYTES {
+                self.check_no_pile_up();
             }
         }
         if let Err(cause) = self.check_process_limit(expected) {
             self.end(cause);
         }
         self.failure().map_or(Ok(()), |cause| Err(external(cause.clone())))
+    }
+
+    /// Queries that were ended keep their memory until their steps end, so large steps could pile up meanwhile. This
+    /// ends the query if its own step would add to such a pile. A query that runs alone first waits for the pile to go.
+    fn check_no_pile_up(&self) {
+        let ceiling = self.budget.ceiling();
+        let began = Instant::now();
+        while self.failure().is_none() && self.budget.allocated.load(Relaxed) > (ceiling + ceiling / 4) as isize {
+            if self.allocated() > ceiling {
+                self.end(self.over_budget());
+            } else if self.budget.running_accounts().len() > 1 || began.elapsed() > WAIT_FOR_ENDED_QUERIES {
+                self.end_for_others();
+            } else {
+                std::thread::sleep(Duration::from_millis(5));
+            }
+        }
     }
 
     /// Fails if the query's next blocks might not be had. A block that cannot be allocated ends the process.
