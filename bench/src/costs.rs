@@ -9,7 +9,8 @@ use crate::groups::CONCURRENCY;
 use crate::load::ORDER_COLUMNS;
 use crate::report::{Report, number};
 use crate::rig::process::cpu_seconds;
-use crate::rig::{Broker, Cluster, Server, unused_name};
+use crate::rig::{Broker, Cluster, Server};
+use crate::unused_name;
 use crate::{Engine, Options, load};
 
 const COMMITS: u64 = 10_000;

@@ -11,7 +11,8 @@ use tonic_health::pb::health_client::HealthClient;
 use weirgate_client::Client;
 
 use crate::report::{Aim, Report, number};
-use crate::rig::{Done, Race, Server, unused_name};
+use crate::rig::{Done, Race, Server};
+use crate::unused_name;
 use crate::{Options, load};
 
 const CALLERS: usize = 64;

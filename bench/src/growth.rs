@@ -9,8 +9,9 @@ use weirgate_client::NewRecord;
 
 use crate::groups::CONCURRENCY;
 use crate::report::{Report, number};
+use crate::rig::Server;
 use crate::rig::process::flush_disks;
-use crate::rig::{Server, unused_name};
+use crate::unused_name;
 use crate::{Engine, Options, cursors, load, tables};
 
 #[derive(Clone, Copy, PartialEq)]

@@ -4,7 +4,7 @@ use anyhow::Result;
 use bytes::Bytes;
 use weirgate_client::{Client, NewRecord};
 
-use crate::rig::unused_name;
+use crate::unused_name;
 
 pub const KEYS: usize = 10_000;
 static FILLING: [u8; 1000] = [b'x'; 1000];

@@ -10,12 +10,14 @@ mod overload;
 mod produce;
 mod report;
 mod rig;
+mod samples;
 mod soak;
 mod tables;
 
 use std::cell::OnceCell;
 use std::path::PathBuf;
 use std::rc::Rc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use clap::{Parser, ValueEnum};
@@ -143,4 +145,10 @@ async fn main() -> anyhow::Result<()> {
     anyhow::ensure!(report.has_figures(), "nothing matched; leave out --engine or --only, or name other benchmarks");
     println!("\n{}\nAll of this is in {}, with a chart.", report.summary(), options.out.join("results.md").display());
     Ok(())
+}
+
+/// A name for a stream, a group or a cluster that nothing has had yet.
+fn unused_name() -> String {
+    static USED: AtomicU64 = AtomicU64::new(0);
+    format!("n{}", USED.fetch_add(1, Relaxed))
 }

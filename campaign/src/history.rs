@@ -9,6 +9,8 @@ use anyhow::Result;
 use nix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
+pub const STREAM: &str = "payments";
+
 pub const PARTITIONS: usize = 3;
 pub const KEYS: u64 = 24;
 

@@ -8,8 +8,8 @@ use anyhow::{Context, Result};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::history::STREAM;
 use crate::history::{Event, Group, History, Job, Run, Step, now};
-use crate::world::STREAM;
 
 /// While there is this file, some records go on and on. So faults meet work that outlasts a lease.
 pub const LINGER_FILE: &str = "linger";

@@ -9,7 +9,8 @@ use tokio::sync::Notify;
 use weirgate_client::{Record, Verdict};
 
 use crate::report::{Aim, Report, Samples, number};
-use crate::rig::{Server, unused_name};
+use crate::rig::Server;
+use crate::unused_name;
 use crate::{Options, load};
 
 /// Each has one record.

@@ -9,7 +9,8 @@ use weirgate_client::{NewRecord, Order, Record};
 use super::CONCURRENCY;
 use crate::Options;
 use crate::report::{Report, Samples};
-use crate::rig::{Server, unused_name};
+use crate::rig::Server;
+use crate::unused_name;
 
 const PARTITIONS: u32 = 16;
 

@@ -10,7 +10,8 @@ use weirgate_client::{Client, NewRecord, Record, Verdict};
 use super::CONCURRENCY;
 use crate::report::{Aim, Report, Samples, number};
 use crate::rig::process::flush_disks;
-use crate::rig::{Done, JetStream, Server, unused_name};
+use crate::rig::{Done, JetStream, Server};
+use crate::unused_name;
 use crate::{Options, load};
 
 const BACKLOG: u64 = 10_000_000;

@@ -16,8 +16,9 @@ use weirgate_client::{NewRecord, Record};
 
 use super::CONCURRENCY;
 use crate::report::{Aim, Report, Samples, percentiles};
+use crate::rig::Server;
 use crate::rig::process::flush_disks;
-use crate::rig::{Server, unused_name};
+use crate::unused_name;
 use crate::{Options, load};
 
 /// So many records each millisecond are 10,000 a second.

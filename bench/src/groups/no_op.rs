@@ -10,7 +10,8 @@ use weirgate_client::{Client, Order};
 
 use super::CONCURRENCY;
 use crate::report::{Aim, Report};
-use crate::rig::{Broker, Done, JetStream, Race, Server, unused_name};
+use crate::rig::{Broker, Done, JetStream, Race, Server};
+use crate::unused_name;
 use crate::{Options, load};
 
 /// Bytes in a value, and how many records.

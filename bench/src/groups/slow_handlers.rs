@@ -8,7 +8,8 @@ use serde_json::json;
 use weirgate_client::Client;
 
 use crate::report::{Aim, Report, Samples, number};
-use crate::rig::{Server, unused_name};
+use crate::rig::Server;
+use crate::unused_name;
 use crate::{Options, load};
 
 const HANDLERS: usize = 256;

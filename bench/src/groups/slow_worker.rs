@@ -6,7 +6,8 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 
 use crate::report::{Aim, Report, Samples};
-use crate::rig::{Server, unused_name};
+use crate::rig::Server;
+use crate::unused_name;
 use crate::{Engine, Options, load};
 
 const RECORDS: u64 = 3000;

@@ -1,7 +1,6 @@
 //! Gathers what the benchmarks find, prints it as it comes, and writes it as Markdown with a chart.
 
 mod chart;
-mod samples;
 
 use std::fmt::Write;
 use std::path::Path;
@@ -9,9 +8,9 @@ use std::path::Path;
 use anyhow::Result;
 
 use self::chart::Panel;
-pub use self::samples::{Samples, number, percentiles};
 use crate::Options;
 use crate::rig::Scores;
+pub use crate::samples::{Samples, number, percentiles};
 
 #[derive(Clone, Copy)]
 pub enum Aim {

@@ -6,7 +6,8 @@ use anyhow::Result;
 use tempfile::TempDir;
 
 use super::proxy::Proxy;
-use super::{Broker, Server, unused_host, unused_name};
+use super::{Broker, Server, unused_host};
+use crate::unused_name;
 
 pub struct Cluster {
     pub nodes: Vec<Server>,

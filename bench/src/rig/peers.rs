@@ -66,14 +66,14 @@ impl Peer {
 
     /// Has it handle the first `records` of a stream, and checks that it did.
     pub fn work(&self, mut request: Value, records: u64) -> Result<Done> {
-        (request["records"], request["group"]) = (records.into(), super::unused_name().into());
+        (request["records"], request["group"]) = (records.into(), crate::unused_name().into());
         let (seconds, answer) = self.time(request)?;
         Done::if_whole(answer["sum"].as_u64().unwrap_or(0), records, seconds)
     }
 
     /// So many callers each commit so many offsets. The driver reads them back.
     pub fn commit(&self, topic: &str, callers: usize, each: u64) -> Result<Done> {
-        let group = super::unused_name();
+        let group = crate::unused_name();
         let request = json!({"do": "commit", "topic": topic, "group": group, "callers": callers, "each": each});
         Ok(Done { count: callers as u64 * each, seconds: self.time(request)?.0 })
     }

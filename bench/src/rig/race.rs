@@ -9,7 +9,7 @@ use futures::future::LocalBoxFuture;
 
 use super::process::{cpu_seconds, flush_disks};
 use crate::Options;
-use crate::report::Samples;
+use crate::samples::Samples;
 
 /// The processes that serve, and those that call them.
 pub type Sides = [Vec<u32>; 2];

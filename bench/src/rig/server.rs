@@ -10,7 +10,8 @@ use tempfile::TempDir;
 use weirgate_client::Client;
 
 use super::process::{self, Owned};
-use super::{Broker, Sides, unused_name};
+use super::{Broker, Sides};
+use crate::unused_name;
 use crate::{Engine, Options};
 
 pub struct Server {

@@ -9,7 +9,8 @@ use serde_json::json;
 
 use super::ingest;
 use crate::report::{Aim, Report, number};
-use crate::rig::{Broker, Done, Http, Peer, Race, Server, unused_name};
+use crate::rig::{Broker, Done, Http, Peer, Race, Server};
+use crate::unused_name;
 use crate::{Options, load};
 
 const KEYS: u64 = 2_000_000;

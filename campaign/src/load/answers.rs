@@ -6,9 +6,9 @@ use serde::Deserialize;
 use weirgate_client::{Error, Freshness};
 
 use super::{Load, positions};
+use crate::history::STREAM;
 use crate::history::{Answer, Bound, Event, KEYS, Micros, PARTITIONS, Rows, now};
 use crate::worker::Payment;
-use crate::world::STREAM;
 
 const WAIT: Duration = Duration::from_secs(3);
 

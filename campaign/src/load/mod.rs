@@ -15,8 +15,9 @@ use tokio::time::{MissedTickBehavior, interval, timeout};
 use weirgate_api::{GetGroupRequest, Mark};
 use weirgate_client::{Client, Error, NewRecord, Reason};
 
+use crate::history::STREAM;
 use crate::history::{Event, Group, History, Outcome, PARTITIONS, Positions, key_of, now};
-use crate::world::{PROBES, STREAM, World};
+use crate::world::{PROBES, World};
 
 const PATIENCE: Duration = Duration::from_secs(8);
 const PROBES_AT_ONCE: u64 = 60;

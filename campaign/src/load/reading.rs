@@ -5,9 +5,9 @@ use std::sync::Arc;
 use weirgate_client::{Error, Record};
 
 use super::Load;
+use crate::history::STREAM;
 use crate::history::{Event, now};
 use crate::worker::Payment;
-use crate::world::STREAM;
 
 /// Their partition, and each one's offset and id. What is no payment has the id 0, which none has.
 fn describe(records: &[Record]) -> (usize, Vec<(u64, u64)>) {

@@ -15,10 +15,10 @@ use fastrand::Rng;
 pub use self::host::Host;
 use self::host::Program;
 use crate::disk::Disk;
+use crate::history::STREAM;
 use crate::history::{History, PARTITIONS};
 use crate::{Engine, Options};
 
-pub const STREAM: &str = "payments";
 pub const JOBS: &str = "jobs";
 pub const JOB_GROUP: &str = "steered";
 pub const OUTPUTS: &str = "outputs";

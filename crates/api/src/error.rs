@@ -210,7 +210,7 @@ impl From<Error> for Status {
     fn from(Error { reason, message, .. }: Error) -> Self {
         let details = ErrorDetails::with_error_info(reason.name(), DOMAIN, HashMap::new());
         // Both travel in headers, whose size peers limit.
-        Self::with_error_details(reason.code(), crate::text::cut(&message, 2000), details)
+        Self::with_error_details(reason.code(), &message[..message.floor_char_boundary(2000)], details)
     }
 }
 

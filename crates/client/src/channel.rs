@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tonic::body::Body;
+use tonic::service::interceptor::InterceptedService;
 use tonic::transport::Endpoint;
 use tonic::{Code, Status};
 use tonic_health::pb::HealthCheckRequest;
@@ -23,8 +24,8 @@ use tonic_health::pb::health_client::HealthClient;
 use tower::{BoxError, Service, ServiceExt};
 
 use crate::dial::{Address, Dial};
-use crate::hearing::HeardOut;
-use crate::security::Trust;
+use crate::half_close::HeardOut;
+use crate::security::{Bearer, Trust};
 use crate::{Error, Reason, Result};
 
 /// A server that does not answer a ping for this long is taken for gone.
@@ -286,4 +287,18 @@ pub fn explain(status: Status) -> Error {
         }
     }
     status.into()
+}
+
+/// Gives the error for a streaming call that the server ended while more was expected.
+pub fn ended_early() -> Error {
+    Error::new(Reason::Interrupted, "the server ended the call")
+}
+
+/// This is a channel whose calls bear a token, if there is one.
+pub type Calls = InterceptedService<Channel, Bearer>;
+
+impl Bearer {
+    pub fn on(&self, channel: Channel) -> Calls {
+        InterceptedService::new(channel, self.clone())
+    }
 }

@@ -9,10 +9,10 @@ use weirgate_api::streams_client::StreamsClient;
 use weirgate_api::tables_client::TablesClient;
 use weirgate_api::{CreateStreamRequest, Mark, ProduceRequest, limits, rest};
 
-use crate::channel::{Channel, explain};
+use crate::channel::{Calls, Channel, explain};
 use crate::dial::{Backoff, Dial};
-use crate::security::{Bearer, Calls, Trust};
-use crate::{Cursor, Error, Group, NewRecord, Reason, Result, Subscribe};
+use crate::security::{Bearer, Trust};
+use crate::{Error, NewRecord, Reason, Result};
 
 /// A call that was not carried out is made again this often, which covers a change of server.
 const TRIES: u32 = 4;
@@ -108,21 +108,6 @@ impl Client {
             Err(error) if count > 0 => Err(error.after_writing(count)),
             Err(error) => Err(error),
         }
-    }
-
-    /// Prepares to read a stream in order, by itself.
-    pub fn subscribe(&self, stream: &str) -> Subscribe {
-        Subscribe::new(self.clone(), stream)
-    }
-
-    /// Names a cursor, to set, get or delete it.
-    pub fn cursor(&self, stream: &str, id: &str) -> Cursor {
-        Cursor::new(self.clone(), stream, id, "")
-    }
-
-    /// Prepares to share a stream with the other readers of a group.
-    pub fn group(&self, stream: &str, group: &str) -> Group {
-        Group::new(self.clone(), stream, group)
     }
 }
 

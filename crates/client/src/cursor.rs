@@ -63,3 +63,10 @@ impl Cursor {
         CursorName { stream, id, partition }
     }
 }
+
+impl Client {
+    /// Names a cursor, to set, get or delete it.
+    pub fn cursor(&self, stream: &str, id: &str) -> Cursor {
+        Cursor::new(self.clone(), stream, id, "")
+    }
+}

@@ -88,7 +88,7 @@ impl Address {
         let stream = open.await.map_err(|error| ConnectFailure::Unreachable(error.kind()))?;
         let Some(trust) = trust else { return Ok(Box::new(stream)) };
         match timeout(CONNECT_TIMEOUT, trust.secure(self.origin.host().unwrap_or_default(), stream)).await {
-            Ok(Ok(secured)) => Ok(secured),
+            Ok(Ok(secured)) => Ok(Box::new(secured)),
             Ok(Err(cause)) => {
                 let error = Error::new(Reason::Unavailable, format!("TLS with {address} failed: {cause}"));
                 Err(ConnectFailure::Tls(error))

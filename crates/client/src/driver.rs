@@ -9,10 +9,9 @@ use tonic::Streaming;
 use weirgate_api::seat_response::Message;
 use weirgate_api::{Join, ReadRequest, ReadResponse, SeatResponse};
 
-use crate::channel::explain;
+use crate::channel::{ended_early, explain};
 use crate::dial::Backoff;
-use crate::reader::Shared;
-use crate::subscription::ended_early;
+use crate::reader_state::ReaderState;
 use crate::{Client, Result};
 
 /// How many milliseconds the verdicts of quick handlers are gathered for.
@@ -21,7 +20,7 @@ const GATHER_FOR: u64 = 3;
 pub struct Driver {
     pub client: Client,
     pub join: Join,
-    pub shared: Arc<Shared>,
+    pub shared: Arc<ReaderState>,
 }
 
 pub struct Call {

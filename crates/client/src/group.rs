@@ -222,3 +222,10 @@ async fn run_job<V: Into<Verdict>>(job: &mut Job, handler: &impl AsyncFn(Record)
         }
     }
 }
+
+impl Client {
+    /// Prepares to share a stream with the other readers of a group.
+    pub fn group(&self, stream: &str, group: &str) -> Group {
+        Group::new(self.clone(), stream, group)
+    }
+}

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use weirgate_api::text;
 
 use crate::inbox::{Inbox, Outcome, Span};
-use crate::reader::Shared;
+use crate::reader_state::ReaderState;
 use crate::{Record, Verdict};
 
 /// Quick handlers report this often, rather than after each record.
@@ -15,7 +15,7 @@ const REPORT_EVERY: Duration = Duration::from_millis(1);
 
 /// Dropping it reports its acks, and gives back the rest untried. Its work must have stopped by then.
 pub struct Job {
-    shared: Arc<Shared>,
+    shared: Arc<ReaderState>,
     /// What has no verdict. Those from `acked_from` up to it are acked and not yet reported.
     rest: Span,
     acked_from: usize,
@@ -24,7 +24,7 @@ pub struct Job {
 }
 
 impl Job {
-    pub(crate) fn new(shared: Arc<Shared>, rest: Span) -> Self {
+    pub(crate) fn new(shared: Arc<ReaderState>, rest: Span) -> Self {
         let now = Instant::now();
         Self { shared, acked_from: rest.range.start, rest, timed_from: now, last_started: now }
     }

@@ -24,10 +24,11 @@ mod dial;
 mod drain;
 mod driver;
 mod group;
-mod hearing;
+mod half_close;
 mod inbox;
 mod job;
 mod reader;
+mod reader_state;
 mod record;
 mod rows;
 mod security;
@@ -50,12 +51,12 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// For weirgate's own crates. Any release may change it.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::channel::{Channel, explain};
+    pub use crate::channel::{Calls, Channel, explain};
     pub use crate::client::repeating;
     pub use crate::dial::{Address, ConnectFailure, Connection, Dial};
     pub use crate::drain::Drain;
     pub use crate::inbox::{Inbox, Outcome, Outlook, Span};
     pub use crate::job::Job;
     pub use crate::reader::Reader;
-    pub use crate::security::{Bearer, Calls, Trust, certificates, cryptography, read_small};
+    pub use crate::security::{Bearer, Trust, certificates, cryptography, read_small};
 }

@@ -2,62 +2,23 @@
 
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use weirgate_api::Join;
 
 use crate::driver::Driver;
-use crate::inbox::{Inbox, Millis, Outlook};
+use crate::inbox::{Inbox, Outlook};
 use crate::job::Job;
+use crate::reader_state::ReaderState;
 use crate::{Client, Error, Reason, Result};
 
 /// How long leaving waits for the server to confirm the last verdicts.
 const LEAVE_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub struct Shared {
-    pub inbox: Mutex<Inbox>,
-    /// Wakes one taker, which wakes the next if it leaves work behind.
-    pub work: Arc<Notify>,
-    /// Wakes the driver.
-    pub news: Notify,
-    pub is_stopping: AtomicBool,
-    pub is_connected: AtomicBool,
-    started: Instant,
-}
-
-impl Shared {
-    #[inline]
-    pub fn millis_at(&self, instant: Instant) -> Millis {
-        let elapsed = instant.saturating_duration_since(self.started);
-        elapsed.as_secs() * 1000 + u64::from(elapsed.subsec_millis())
-    }
-
-    pub fn now(&self) -> Millis {
-        self.millis_at(Instant::now())
-    }
-
-    pub fn instant_of(&self, time: Millis) -> Instant {
-        self.started + Duration::from_millis(time)
-    }
-
-    pub async fn sleep_until(&self, time: Millis) {
-        tokio::time::sleep(Duration::from_millis(time.saturating_sub(self.now()))).await;
-    }
-
-    pub fn stop(&self) {
-        self.is_stopping.store(true, Relaxed);
-        self.inbox.lock().close();
-        self.work.notify_waiters();
-        self.work.notify_one();
-        self.news.notify_one();
-    }
-}
-
 pub struct Reader {
-    shared: Arc<Shared>,
+    shared: Arc<ReaderState>,
     /// Set when the driver has ended.
     ending: watch::Receiver<Option<Result<()>>>,
     driver: tokio::task::AbortHandle,
@@ -71,14 +32,7 @@ impl Reader {
 
     /// `work` is notified when there may be a job, and when the reader connects, is cut off or stops.
     pub async fn join_with(client: &Client, inbox: Inbox, join: Join, work: Arc<Notify>) -> Result<Self> {
-        let shared = Arc::new(Shared {
-            inbox: Mutex::new(inbox),
-            work,
-            news: Notify::new(),
-            is_stopping: AtomicBool::new(false),
-            is_connected: AtomicBool::new(false),
-            started: Instant::now(),
-        });
+        let shared = Arc::new(ReaderState::new(inbox, work));
         let driver = Driver { client: client.clone(), join, shared: shared.clone() };
         let call = driver.connect().await;
         if let Err(error) = &call

@@ -9,19 +9,14 @@ use rustls::pki_types::{CertificateDer, ServerName};
 use rustls::{CertificateError, ClientConfig, RootCertStore};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
 use tonic::metadata::AsciiMetadataValue;
 use tonic::service::Interceptor;
-use tonic::service::interceptor::InterceptedService;
 use tonic::{Request, Status};
 
-use crate::channel::Channel;
-use crate::dial::Connection;
 use crate::{Error, Result};
 
 const SMALL_FILE_BYTES: u64 = 1 << 20;
-
-/// A channel whose calls bear a token, if there is one.
-pub type Calls = InterceptedService<Channel, Bearer>;
 
 #[derive(Clone, Default)]
 pub struct Bearer(Option<AsciiMetadataValue>);
@@ -34,10 +29,6 @@ impl Bearer {
         })?;
         header.set_sensitive(true);
         Ok(Self((!token.is_empty()).then_some(header)))
-    }
-
-    pub fn on(&self, channel: Channel) -> Calls {
-        InterceptedService::new(channel, self.clone())
     }
 }
 
@@ -97,9 +88,9 @@ impl Trust {
     }
 
     /// The error names the cause and the next step.
-    pub(crate) async fn secure(&self, host: &str, stream: TcpStream) -> Result<Box<dyn Connection>, String> {
+    pub(crate) async fn secure(&self, host: &str, stream: TcpStream) -> Result<TlsStream<TcpStream>, String> {
         let name = ServerName::try_from(host.trim_matches(['[', ']']).to_owned()).map_err(|error| error.to_string())?;
-        self.0.connect(name, stream).await.map(|stream| Box::new(stream) as _).map_err(|error| {
+        self.0.connect(name, stream).await.map_err(|error| {
             let advice = match error.get_ref().and_then(|cause| cause.downcast_ref()) {
                 Some(rustls::Error::InvalidCertificate(
                     CertificateError::UnknownIssuer | CertificateError::BadSignature,

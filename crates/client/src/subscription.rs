@@ -6,12 +6,12 @@ use futures::future::OptionFuture;
 use tonic::Streaming;
 use weirgate_api::{Span, SubscribeRequest, SubscribeResponse, rest, text};
 
-use crate::channel::explain;
+use crate::channel::{ended_early, explain};
 use crate::checkpoints::Checkpoints;
 use crate::client::repeating;
 use crate::dial::Backoff;
 use crate::record::Batch;
-use crate::{Client, Cursor, Error, Reason, Record, Result};
+use crate::{Client, Cursor, Record, Result};
 
 /// Says what to read. [`Subscribe::start`] begins.
 #[must_use]
@@ -206,6 +206,9 @@ async fn open(
     Ok((call, first.rest))
 }
 
-pub fn ended_early() -> Error {
-    Error::new(Reason::Interrupted, "the server ended the call")
+impl Client {
+    /// Prepares to read a stream in order, by itself.
+    pub fn subscribe(&self, stream: &str) -> Subscribe {
+        Subscribe::new(self.clone(), stream)
+    }
 }

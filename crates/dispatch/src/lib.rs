@@ -36,6 +36,10 @@ pub type Millis = u64;
 /// Numbers a dispatcher's commits, from 1. What changes now goes into the next one.
 pub type Ticket = u64;
 
+/// This is the hash by which a key is known. Two keys with one hash would share one order, which is slower for both
+/// and wrong for neither.
+type KeyId = u64;
+
 /// Hashing is not seeded at random, so that a simulation can be replayed.
 type Map<K, V> = std::collections::HashMap<K, V, foldhash::fast::FixedState>;
 type Set<K> = std::collections::HashSet<K, foldhash::fast::FixedState>;

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use weirgate_api::{Grant, Header, NO_KEY_ID, Note, Record, Records, rest};
 use weirgate_record::{Chunk, RecordRef};
 
-use crate::keys::KeyId;
+use crate::KeyId;
 
 /// What a record costs in memory and in credit, beyond its own bytes.
 pub const RECORD_OVERHEAD: usize = 64;

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use weirgate_api::NO_KEY_ID;
 
-use crate::keys::{Key, KeyId, Keys};
+use crate::KeyId;
+use crate::keys::{Key, Keys};
 use crate::offsets::{self, Offsets};
 use crate::{Ledger, Map, Millis, Ticket};
 

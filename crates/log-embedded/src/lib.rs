@@ -24,9 +24,6 @@ mod small_file;
 mod stream;
 #[cfg(test)]
 mod tests;
-mod trim;
-mod usage;
-mod writer;
 
 use std::collections::BTreeMap;
 use std::path::Path;

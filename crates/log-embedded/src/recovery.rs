@@ -11,9 +11,8 @@ use weirgate_log::{Error, Result};
 use weirgate_record::{HEADER_LEN, Header};
 
 use super::index::Index;
-use super::segment::Segment;
+use super::segment::{Hole, Segment, next_sound};
 use super::small_file;
-use super::trim::Hole;
 
 const SCAN_BYTES: u64 = 1 << 20;
 const SECTOR: u64 = 512;
@@ -121,15 +120,6 @@ fn damage_at_start(rest: &[u8], position: u64, offset: u64) -> Option<(usize, u6
     // Two fields give the number of offsets. If they differ, one of them is the damage.
     let plausible = |count: &u64| (1..len as u64).contains(count);
     Some((len, [header.span(), header.count()].into_iter().filter(plausible).max().unwrap_or(1)))
-}
-
-/// The first sound chunk that could follow bad bytes which began at `offset`, and its distance.
-pub fn next_sound(bytes: &[u8], offset: u64) -> Option<(usize, Header<'_>)> {
-    (1..bytes.len()).find_map(|at| {
-        let skipped = Header::of(&bytes[at..])?.base().checked_sub(offset)?;
-        // Every record takes at least a byte.
-        (1..=at as u64).contains(&skipped).then(|| Header::sound(&bytes[at..]))?.map(|(header, _)| (at, header))
-    })
 }
 
 fn has_later_write(mut bytes: &[u8], mut offset: u64) -> bool {

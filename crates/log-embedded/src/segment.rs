@@ -15,12 +15,13 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
+use serde::{Deserialize, Serialize};
 use weirgate_log::{Error, Fetch, Result};
 use weirgate_record::Chunk;
 use weirgate_record::Header;
 
 use super::index::{Index, Mark};
-use super::{recovery, small_file};
+use super::small_file;
 
 const MAGIC: &[u8; 6] = b"WGLOG\0";
 pub const HEADER_LEN: u64 = 16;
@@ -114,7 +115,7 @@ impl Segment {
                 }
                 at += len;
             } else if wanted.is_empty() {
-                let (skipped, resume) = recovery::next_sound(&bytes[at..], offset)
+                let (skipped, resume) = next_sound(&bytes[at..], offset)
                     .map_or((0, span.end.offset), |(skipped, header)| (skipped, header.base()));
                 if resume > from {
                     return Err(self.damaged(span.start.position + at as u64, offset..resume));
@@ -134,6 +135,23 @@ impl Segment {
     pub fn damaged(&self, position: u64, offsets: Range<u64>) -> Error {
         Error::Damaged { file: self.path.clone(), position, first: offsets.start, resume: offsets.end }
     }
+}
+
+/// The file `base` may be zeros before the chunk that has this offset and byte position.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Hole {
+    pub base: u64,
+    pub offset: u64,
+    pub position: u64,
+}
+
+/// The first sound chunk that could follow bad bytes which began at `offset`, and its distance.
+pub fn next_sound(bytes: &[u8], offset: u64) -> Option<(usize, Header<'_>)> {
+    (1..bytes.len()).find_map(|at| {
+        let skipped = Header::of(&bytes[at..])?.base().checked_sub(offset)?;
+        // Every record takes at least a byte.
+        (1..=at as u64).contains(&skipped).then(|| Header::sound(&bytes[at..]))?.map(|(header, _)| (at, header))
+    })
 }
 
 #[test]

@@ -18,6 +18,7 @@ mod share_groups;
 #[cfg(test)]
 mod tests;
 mod topic_limits;
+mod topic_settings;
 mod topics;
 mod writing;
 

@@ -5,7 +5,7 @@ use weirgate_log::{Error, Result, StreamLayout};
 
 use super::cluster::{Cluster, Need};
 use super::native::Fault;
-use super::topics::settings_for;
+use super::topic_settings::settings_for;
 
 /// Room for the largest record, as a dead letter.
 const MAX_MESSAGE_BYTES: u64 = 8 << 20;

@@ -6,8 +6,10 @@ use weirgate_log::{Error, Result};
 use weirgate_record::{Chunk, RecordRef};
 
 use super::Settings;
-use super::topics::TopicSettings;
-use super::writing::NO_TIMESTAMP;
+use super::topic_settings::TopicSettings;
+
+/// Kafka's timestamp for a record that has none. No broker refuses it, whatever this machine's clock says.
+pub const NO_TIMESTAMP: i64 = -1;
 
 /// This is librdkafka's own size of a batch, which fits Kafka's default limit.
 const USUAL_BATCH_BYTES: usize = 1_000_000;

@@ -12,6 +12,7 @@ use super::cluster::{Cluster, Need, persist};
 use super::native::{Fault, Right, Topic};
 use super::new_topic::NewTopic;
 use super::topic_limits::TopicLimits;
+use super::topic_settings::{TopicSettings, layout, settings_for};
 
 const DESCRIPTION_LASTS: Duration = Duration::from_millis(500);
 const SETTINGS_LAST: Duration = Duration::from_secs(5);
@@ -22,8 +23,6 @@ pub const QUICK_TIMEOUT: Duration = Duration::from_secs(2);
 const SPREAD_TIME: Duration = Duration::from_secs(10);
 /// Not for ever, since it may be the broker that told of the replacement that was behind.
 const RETIRED_FOR: Duration = Duration::from_secs(60);
-
-pub type TopicSettings = BTreeMap<String, String>;
 
 pub struct Described {
     pub info: StreamInfo,
@@ -53,30 +52,6 @@ pub struct Topics {
 type Known = (Arc<Described>, Instant);
 /// The last answer about one topic, with the time when it was asked for. It is locked while a call is under way.
 type Round = tokio::sync::Mutex<Option<(Instant, Result<Arc<Described>>)>>;
-
-fn layout(partitions: usize, settings: &TopicSettings) -> StreamLayout {
-    let number = |name: &str| settings.get(name)?.parse::<u64>().ok();
-    let deletes = settings.get("cleanup.policy").is_some_and(|policy| policy.contains("delete"));
-    let [max_age, max_size] = ["retention.ms", "retention.bytes"].map(|name| number(name).filter(|_| deletes));
-    StreamLayout {
-        max_age,
-        max_size,
-        ..StreamLayout::new(partitions as u32, number("segment.bytes").unwrap_or(1 << 30))
-    }
-}
-
-/// Those for what differs from `old`.
-pub fn settings_for(layout: StreamLayout, old: Option<StreamLayout>) -> Vec<(&'static str, String)> {
-    let limit = |limit: Option<u64>| limit.map_or("-1".into(), |limit| limit.min(i64::MAX as u64).to_string());
-    let all = |layout: StreamLayout| {
-        [
-            ("retention.ms", limit(layout.max_age)),
-            ("retention.bytes", limit(layout.max_size)),
-            ("segment.bytes", layout.file_size.max(1 << 20).to_string()),
-        ]
-    };
-    all(layout).into_iter().filter(|setting| !old.is_some_and(|old| all(old).contains(setting))).collect()
-}
 
 impl Topics {
     pub fn new(cluster: Arc<Cluster>) -> Self {

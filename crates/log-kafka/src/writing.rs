@@ -24,7 +24,7 @@ use weirgate_record::{Chunk, RecordRef};
 
 use super::cluster::{ClientSettings, Cluster, Need};
 use super::native::{Client, Delivery};
-use super::topic_limits::TopicLimits;
+use super::topic_limits::{NO_TIMESTAMP, TopicLimits};
 
 /// Callers wait for their appends, which is what bounds the queue.
 const FIXED: [(&str, &str); 5] = [
@@ -38,8 +38,6 @@ const FIXED: [(&str, &str); 5] = [
 const KNOWN_FOR: Duration = Duration::from_secs(600);
 /// Each has threads and connections of its own. Beyond this many, those of single topics are made anew.
 const MOST_PRODUCERS: usize = 64;
-/// Kafka's timestamp for a record that has none. No broker refuses it, whatever this machine's clock says.
-pub const NO_TIMESTAMP: i64 = -1;
 
 pub struct Writing {
     cluster: Arc<Cluster>,

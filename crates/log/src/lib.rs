@@ -10,12 +10,11 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
+pub use cache::{READ_BYTES, ReadCache};
+pub use error::{Error, Result};
 use futures::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 use weirgate_record::{Chunk, RecordRef};
-
-pub use cache::{READ_BYTES, ReadCache};
-pub use error::{Error, Result};
 
 /// Tells a stream from an earlier one of the same name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]

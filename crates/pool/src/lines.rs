@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
@@ -10,7 +11,9 @@ use tokio::task::JoinHandle;
 use weirgate_api::text;
 
 use crate::WORKER_LOG;
-use crate::process::LAST_OUTPUT_WAIT;
+
+/// A process that has left the group can keep a pipe open for ever, so the wait for its end is limited.
+pub const LAST_OUTPUT_WAIT: Duration = Duration::from_secs(1);
 
 const LOG_LINE_BYTES: usize = 16 << 10;
 /// An error quotes this many last lines, each cut to this length.

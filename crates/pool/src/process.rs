@@ -6,7 +6,6 @@ use std::io;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{ExitStatus, Stdio};
 use std::sync::Arc;
-use std::time::Duration;
 
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::process::{Pid, Signal, getpid, getppid, kill_process_group, set_parent_process_death_signal};
@@ -15,9 +14,6 @@ use tokio::process::{Child, ChildStdin, ChildStdout, Command};
 use crate::guard::Guard;
 use crate::lines::ErrorLog;
 use crate::{Error, Settings};
-
-/// A process that has left the group can keep a pipe open for ever, so the wait for its end is limited.
-pub const LAST_OUTPUT_WAIT: Duration = Duration::from_secs(1);
 
 /// A command, and what each process of it is started with.
 pub struct Program {

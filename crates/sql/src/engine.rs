@@ -19,8 +19,6 @@ use crate::budget::{self, Account};
 use crate::errors::explain;
 use crate::{Inputs, Result, Source, catalog, exact, functions, gather, scan};
 
-/// This holds the deepest query that the limits allow. Frames are much larger in a debug build.
-pub const STACK_BYTES: usize = if cfg!(debug_assertions) { 32 << 20 } else { 6 << 20 };
 const NICENESS: i32 = 10;
 /// There are so many more threads than cores, so that a few long steps, such as sorts, keep no other query waiting.
 const SPARE_THREADS: usize = 2;
@@ -89,7 +87,7 @@ impl Engine {
             // own interval suits polls of microseconds, and would leave them there for seconds.
             .global_queue_interval(1)
             .thread_name("sql")
-            .thread_stack_size(STACK_BYTES)
+            .thread_stack_size(budget::STACK_BYTES)
             .on_thread_start(|| _ = rustix::process::setpriority_process(None, NICENESS))
             .enable_all()
             .build()?;

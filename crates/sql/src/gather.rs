@@ -37,8 +37,7 @@ use futures::{StreamExt, TryStreamExt};
 use crate::Share;
 use crate::budget::unmetered;
 use crate::errors::external;
-use crate::fragment::Fragment;
-use crate::scan::Selection;
+use crate::fragment::{Fragment, Selection};
 
 type Plan = Arc<dyn ExecutionPlan>;
 

@@ -4,18 +4,9 @@ use datafusion::arrow::datatypes::{DataType, IntervalUnit, TimeUnit};
 use datafusion::common::{DataFusionError, ScalarValue};
 use datafusion::logical_expr::LogicalPlan;
 use weirgate_api::text;
-use weirgate_table::cells::Number;
 use weirgate_table::json_rows::kind_name;
 
-use crate::exact::has_time_of_day;
-
-/// Reads a decimal, with as many places as it needs.
-pub fn decimal(text: &str) -> Option<ScalarValue> {
-    let number = Number::parse(text)?;
-    let scale = u8::try_from((-number.exponent).max(0)).ok()?;
-    let digits = (number.significant_digits() + number.exponent.max(0)).max(scale.into()).max(1);
-    (digits <= 38).then_some(ScalarValue::Decimal128(Some(number.scaled(scale)?), digits as u8, scale as i8))
-}
+use crate::exact::{decimal, has_time_of_day};
 
 /// Puts the values of parameters into a plan. Each takes the type of what it is compared with, or else that of its JSON.
 pub fn with_params(plan: LogicalPlan, params: &[String]) -> Result<LogicalPlan, DataFusionError> {

@@ -9,80 +9,23 @@ use datafusion::arrow::datatypes::DataType;
 use datafusion::arrow::ipc::writer::StreamWriter;
 use datafusion::common::DataFusionError;
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
-use datafusion::execution::TaskContext;
-use datafusion::execution::context::SessionConfig;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_planner::DefaultPhysicalPlanner;
-use datafusion_proto::bytes::{physical_plan_from_bytes, physical_plan_to_bytes};
 use futures::TryStreamExt;
 use futures::stream::BoxStream;
 use prost::Message;
-use weirgate_api::Error;
-use weirgate_table::{RangeFilter, Snapshot, unexpected};
+use weirgate_table::{Snapshot, unexpected};
 
 use crate::budget::{self, Budget, unmetered};
 use crate::engine::Engine;
-use crate::errors::external;
+use crate::fragment::{Fragment, Plan, Selection};
 use crate::running::{self, Attempt, Output};
-use crate::scan::{self, Selection};
+use crate::scan;
 use crate::{Inputs, Result};
 
 /// A fragment stops when its router leaves, which has the query's own timeout. No query may take longer than this.
 const LONGEST_TIME: Duration = Duration::from_secs(3600);
 const PIECE_BYTES: usize = 256 << 10;
-const STEPS: [&str; 8] = [
-    "EmptyExec",
-    "FilterExec",
-    "ProjectionExec",
-    "AggregateExec",
-    "LocalLimitExec",
-    "SortExec",
-    "SortExec(TopK)",
-    "SortPreservingMergeExec",
-];
-
-type Plan = Arc<dyn ExecutionPlan>;
-
-/// The part of a plan that each node runs on its own share.
-#[derive(Clone, Message)]
-pub struct Fragment {
-    /// Its leaf is empty, and has the columns that are to be scanned.
-    #[prost(bytes = "bytes", tag = "1")]
-    plan: Bytes,
-    /// These two are a [`Selection`].
-    #[prost(message, repeated, tag = "2")]
-    range_filters: Vec<RangeFilter>,
-    #[prost(bool, tag = "3")]
-    only_shown: bool,
-    /// The most rows in a batch.
-    #[prost(uint64, optional, tag = "4")]
-    batch_rows: Option<u64>,
-    /// The bound of a sort or a total would grow too far if it were pushed down to the scan.
-    #[prost(bool, tag = "5")]
-    keeps_key_bounds_in_place: bool,
-}
-
-impl Fragment {
-    pub fn new(plan: Plan, Selection { range_filters, only_shown }: Selection) -> Result<Self, DataFusionError> {
-        Ok(Self { plan: physical_plan_to_bytes(plan)?, range_filters, only_shown, ..Self::default() })
-    }
-
-    /// Encodes it, with the settings of the router's query that the other node must follow.
-    pub fn write(&self, config: &SessionConfig) -> Bytes {
-        let batch_rows = Some(config.batch_size() as u64);
-        let keeps_key_bounds_in_place = budget::are_key_bounds_kept_in_place(config);
-        Self { batch_rows, keeps_key_bounds_in_place, ..self.clone() }.encode_to_vec().into()
-    }
-
-    pub fn plan(&self, functions: &TaskContext) -> Result<Plan, DataFusionError> {
-        let plan = physical_plan_from_bytes(&self.plan, functions)?;
-        // A plan could read or write any file, and whoever can reach the port can send one.
-        match plan.exists(|step| Ok(!STEPS.contains(&step.name()) || step.children().len() > 1))? {
-            true => Err(external(Error::invalid("a node runs no such plan for another"))),
-            false => Ok(plan),
-        }
-    }
-}
 
 /// A snapshot that is kept for one query.
 pub struct Pinned {
@@ -165,13 +108,4 @@ impl Attempt<Bytes> for Run {
         send_in_pieces(writer.into_inner()?, output).await;
         Ok(())
     }
-}
-
-#[tokio::test]
-async fn a_fragment_that_would_touch_a_file_is_refused() {
-    let (session, folder) = (datafusion::prelude::SessionContext::new(), tempfile::tempdir().unwrap());
-    let copy = format!("COPY (SELECT 1) TO '{}/out.csv'", folder.path().display());
-    let plan = session.sql(&copy).await.unwrap().create_physical_plan().await.unwrap();
-    let refusal = Fragment::new(plan, Selection::default()).unwrap().plan(&session.task_ctx()).unwrap_err();
-    assert!(refusal.to_string().contains("no such plan"), "{refusal}");
 }

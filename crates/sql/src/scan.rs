@@ -29,17 +29,8 @@ use weirgate_table::{RangeFilter, SHOWN, Snapshot};
 use crate::Source;
 use crate::errors::external;
 use crate::files::{self, CheckedFiles};
+use crate::fragment::Selection;
 use crate::gather::GatherExec;
-
-/// What a scan may leave out, and what it must. It goes between nodes.
-#[derive(Clone, Debug, Default)]
-pub struct Selection {
-    /// It may leave out rows that fail these.
-    pub range_filters: Vec<RangeFilter>,
-    /// It must leave out the rows of an upsert table that are not shown, since a filter could fail on one, as by
-    /// dividing by zero. Otherwise they are dropped by the same step as the rows that the filters drop, which is quicker.
-    pub only_shown: bool,
-}
 
 struct Provider {
     schema: SchemaRef,

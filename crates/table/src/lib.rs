@@ -1,19 +1,20 @@
 //! This crate turns records into a table's rows, as Arrow batches, and keeps them in Parquet files. Start at [`Rows`].
 
+pub mod cells;
 mod decode;
 pub mod fuzzing;
 pub mod json_rows;
 mod rows;
 mod schema;
 mod store;
+mod times;
 
-pub use decode::csv::NullMarkers;
-pub use decode::{Inferred, Reject, Sample, cells, json};
+pub use decode::{Inferred, Reject, Sample, json};
 pub use rows::{
     Arrival, Consuming, Draft, Extent, Gaps, Limits, PartitionSummary, RangeFilter, Ranges, Rebuild, Rejects, Rows,
     Snapshot, Summary,
 };
-pub use schema::{Column, HIDDEN, SHOWN, Schema, Type, Upsert, parse_columns, write_columns};
+pub use schema::{Column, HIDDEN, NullMarkers, SHOWN, Schema, Type, Upsert, parse_columns, write_columns};
 pub use store::{Folder, Held, Location, Origin, Store, read_error, storage_error};
 use weirgate_api::{Error, Reason};
 

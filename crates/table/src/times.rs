@@ -7,7 +7,7 @@ use jiff::civil::{Date, DateTime, Time, date};
 use jiff::fmt::strtime::BrokenDownTime;
 use jiff::tz::{Offset, TimeZone};
 
-use super::cells::Number;
+use crate::cells::Number;
 
 const EPOCH: Date = date(1970, 1, 1);
 /// From the year 1 to the year 9999.

@@ -12,8 +12,8 @@ use weirgate_client::internal;
 use weirgate_client::{Client, ClientBuilder};
 use weirgate_node::{Config, LocalReader, Node};
 
-use crate::cli::Target;
-use crate::{folder, settings};
+use crate::flags::Target;
+use crate::folder;
 
 /// It has no scheme, so that an authority for TLS is not ignored.
 const DEFAULT_SERVER: &str = "127.0.0.1:7420";
@@ -56,7 +56,7 @@ impl Connection {
             }
             Target { ref server, ref token, .. } => {
                 let or_variable = |flag: &Option<String>, name| {
-                    flag.clone().or_else(|| settings::variable(name).map(|value| value.to_string_lossy().into()))
+                    flag.clone().or_else(|| crate::flags::variable(name).map(|value| value.to_string_lossy().into()))
                 };
                 let client =
                     Client::builder(or_variable(server, "WEIRGATE_SERVER").as_deref().unwrap_or(DEFAULT_SERVER))

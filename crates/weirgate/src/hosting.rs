@@ -10,7 +10,7 @@ use weirgate_api::{Error, limits};
 use weirgate_log_kafka::{Kafka, Settings};
 use weirgate_node::{Access, Config, Location, MAX_SHARDS, Node, from_log};
 
-use crate::cli::Target;
+use crate::flags::Target;
 use crate::settings::access::{AccessFlags, warn_if_open};
 use crate::web;
 

@@ -4,6 +4,7 @@ mod cli;
 mod commands;
 mod connect;
 mod demo;
+mod flags;
 mod folder;
 mod hosting;
 mod init;
@@ -23,8 +24,9 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use weirgate_api::Reason;
 use weirgate_node::CountingAllocator;
 
-use self::cli::{Cli, Command, Format};
+use self::cli::{Cli, Command};
 use self::connect::Connection;
+use self::flags::Format;
 
 #[global_allocator]
 static ALLOCATOR: CountingAllocator = CountingAllocator;

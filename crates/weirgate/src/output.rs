@@ -6,7 +6,7 @@ use console::measure_text_width;
 use serde_json::Value;
 use weirgate_wording::for_stdout;
 
-use crate::cli::Format;
+use crate::flags::Format;
 
 impl Format {
     /// Prints the objects, one a line, or else the text.

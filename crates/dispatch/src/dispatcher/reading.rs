@@ -6,8 +6,9 @@ use weirgate_log::{Bounds, Error, Fetch};
 use weirgate_record::{Chunk, RecordRef};
 
 use super::Dispatcher;
+use crate::KeyId;
 use crate::action::Purpose;
-use crate::keys::{KEY_BYTES, KeyId, Parking, key_hash, key_id};
+use crate::keys::{KEY_BYTES, Parking, key_hash, key_id};
 use crate::offsets::{self, Offsets};
 use crate::seats::Phase;
 use crate::{Action, Budget, Errand, Fault, Millis};

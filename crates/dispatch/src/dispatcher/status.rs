@@ -6,9 +6,9 @@ use weirgate_api::text::{count, duration};
 use weirgate_api::{Condition, GroupPartition, KeyState, KeyStatus, NO_KEY_ID, OnLoss, Order, Progress};
 
 use super::Dispatcher;
+use crate::KeyId;
 use crate::action::Purpose;
 use crate::group_wide::OUTAGE_FAILURES;
-use crate::keys::KeyId;
 use crate::ledger::Wait;
 use crate::offsets::Offsets;
 use crate::seats::Phase;

@@ -5,7 +5,8 @@ use std::ops::Range;
 use weirgate_record::RecordRef;
 
 use super::shelf::Shelf;
-use super::{Key, KeyId, Keys, Lists};
+use super::{Key, Keys, Lists};
+use crate::KeyId;
 use crate::ledger::Backlog;
 use crate::{Ledger, Map, Set, Ticket, offsets};
 

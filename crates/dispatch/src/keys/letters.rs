@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use weirgate_api::{NO_KEY_ID, Order};
 use weirgate_record::{Body, RecordRef};
 
-use super::{Key, KeyId, Keys, key_hash, key_id};
+use super::{Key, Keys, key_hash, key_id};
+use crate::KeyId;
 use crate::parcel::{Parcel, RECORD_OVERHEAD};
 use crate::{Letter, Ticket};
 

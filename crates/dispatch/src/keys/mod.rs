@@ -23,11 +23,9 @@ use self::line::Line;
 use self::queue::Queue;
 use self::shelf::Shelf;
 use self::table::{Slot, Table};
+use crate::KeyId;
 use crate::parcel::Parcel;
 use crate::{Ledger, Map, Set, Ticket};
-
-/// Two keys with one hash would share one order: slower for both, and wrong for neither.
-pub type KeyId = u64;
 
 const WHOLE_PARTITION: KeyId = 1;
 /// About what a key costs in memory, without its records.

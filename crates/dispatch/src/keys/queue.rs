@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 
 use weirgate_record::RecordRef;
 
-use super::KeyId;
 use super::shelf::{Place, Shelf};
+use crate::KeyId;
 use crate::parcel::{Parcel, RECORD_OVERHEAD};
 
 /// Room for so many records is not worth giving back.

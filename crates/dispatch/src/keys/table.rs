@@ -5,7 +5,8 @@
 
 use std::collections::VecDeque;
 
-use super::{Key, KeyId};
+use super::Key;
+use crate::KeyId;
 use crate::Map;
 
 /// It is a key's for as long as anything is left of that key.

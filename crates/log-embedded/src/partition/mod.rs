@@ -1,5 +1,9 @@
 //! What is known of one partition's files, and reads of them. All but `known_bounds` and `watch` may block.
 
+mod trim;
+mod usage;
+mod writer;
+
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
@@ -7,13 +11,13 @@ use std::sync::{Arc, OnceLock, Weak};
 use parking_lot::{Mutex, RwLock};
 use weirgate_log::{Bounds, Error, Fetch, PartitionId, Result, StreamInfo, Watcher};
 
-use super::folder::Folder;
-use super::index::Index;
-use super::segment::Segment;
-use super::trim::{Hole, START_FILE, Start};
-use super::usage::Stored;
-use super::writer::{Queue, Writer};
-use super::{recovery, small_file};
+use self::trim::{START_FILE, Start};
+use self::usage::Stored;
+use self::writer::{Queue, Writer};
+use crate::folder::Folder;
+use crate::index::Index;
+use crate::segment::{Hole, Segment};
+use crate::{recovery, small_file};
 
 pub struct Partition {
     pub id: PartitionId,

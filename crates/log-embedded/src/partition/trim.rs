@@ -7,9 +7,9 @@ use rustix::fs::{FallocateFlags, fallocate};
 use serde::{Deserialize, Serialize};
 use weirgate_log::{Error, Result};
 
-use super::partition::Partition;
-use super::segment::Segment;
-use super::small_file;
+use super::Partition;
+use crate::segment::{Hole, Segment};
+use crate::small_file;
 
 pub const START_FILE: &str = "start.json";
 /// A hole is whole blocks, and spares the first, which has the file's header.
@@ -19,14 +19,6 @@ const BLOCK: u64 = 4096;
 pub struct Start {
     pub start: u64,
     pub hole: Option<Hole>,
-}
-
-/// The file `base` may be zeros before the chunk that has this offset and byte position.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Hole {
-    pub base: u64,
-    pub offset: u64,
-    pub position: u64,
 }
 
 impl Partition {

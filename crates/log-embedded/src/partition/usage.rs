@@ -4,8 +4,8 @@ use std::time::{Duration, SystemTime};
 
 use weirgate_log::{Error, Result, StreamLayout, Usage};
 
-use super::partition::Partition;
-use super::segment::{HEADER_LEN, Segment};
+use super::Partition;
+use crate::segment::{HEADER_LEN, Segment};
 
 /// A file spans at most this part of a limit, so records outlast the limit by no more.
 const FILES_IN_A_LIMIT: u64 = 8;

@@ -10,11 +10,10 @@ use tokio::sync::oneshot;
 use weirgate_log::{Error, Result};
 use weirgate_record::{Chunk, MAX_CHUNK_BYTES};
 
-use super::partition::{Files, Partition};
-use super::segment::Segment;
-use super::small_file;
-use super::trim::Hole;
 use super::usage::{self, Stored};
+use super::{Files, Partition};
+use crate::segment::{Hole, Segment};
+use crate::small_file;
 
 /// The most that shares one sync, beyond a first append.
 const WRITE_BYTES: usize = 4 << 20;

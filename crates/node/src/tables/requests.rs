@@ -33,7 +33,8 @@ impl ShardRequest for ChangeManifest {
 
 #[test]
 fn its_bytes_between_nodes_are_pinned() {
-    let proposal = r#"{"start":1,"basis":{"generation":2,"position":3,"revision":4,"rewrites":5},"change":{"Expire":6}}"#;
+    let proposal =
+        r#"{"start":1,"basis":{"generation":2,"position":3,"revision":4,"rewrites":5},"change":{"Expire":6}}"#;
     assert_eq!(serde_json::to_string(&serde_json::from_str::<ManifestProposal>(proposal).unwrap()).unwrap(), proposal);
 
     let mut manifest = weirgate_manifest::Manifest::default();

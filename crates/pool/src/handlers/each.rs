@@ -14,7 +14,8 @@ use weirgate_client::{Record, Verdict};
 
 use super::{Request, Unanswered};
 use crate::lines;
-use crate::process::{LAST_OUTPUT_WAIT, Process, Program};
+use crate::lines::LAST_OUTPUT_WAIT;
+use crate::process::{Process, Program};
 
 /// EX_DATAERR of sysexits.h.
 const REJECT_STATUS: i32 = 65;

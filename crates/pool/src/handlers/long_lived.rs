@@ -13,8 +13,9 @@ use weirgate_api::{limits, text};
 
 use super::protocol::{self, Heard};
 use super::{End, Event, Line, Reply, Request};
+use crate::lines::LAST_OUTPUT_WAIT;
 use crate::lines::{self, Lines};
-use crate::process::{LAST_OUTPUT_WAIT, Process, Program};
+use crate::process::{Process, Program};
 use crate::{Error, Settings, memory};
 
 /// How long a worker has to exit once its input is closed.

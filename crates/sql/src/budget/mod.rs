@@ -53,7 +53,7 @@ pub use self::planning::{are_key_bounds_kept_in_place, batch_rows_for, bound_pla
 pub use self::process_limit::check_room_in_process;
 pub use self::sizes::{bytes_of_largest_row, texts};
 use self::spill::SpillSpace;
-pub use self::stand_ins::{poll_with_stand_in, run_step, stand_in_threads};
+pub use self::stand_ins::{STACK_BYTES, poll_with_stand_in, run_step, stand_in_threads};
 
 /// The rows in a batch, unless a query needs smaller ones.
 pub const BATCH_ROWS: usize = 8192;

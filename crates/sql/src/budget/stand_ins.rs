@@ -13,7 +13,9 @@ use weirgate_api::{Error, Reason};
 use super::LONG_STEP_BYTES;
 use super::account::fail;
 use super::process_limit::{check_room_in_process, limit_bytes};
-use crate::engine::STACK_BYTES;
+
+/// The stack of a query's thread holds the deepest query that the limits allow. Frames are much larger in a debug build.
+pub const STACK_BYTES: usize = if cfg!(debug_assertions) { 32 << 20 } else { 6 << 20 };
 
 const MOST_THREADS: usize = 64;
 /// Under `ulimit -d`, the stand-ins' stacks may take an eighth of the limit.

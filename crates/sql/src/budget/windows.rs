@@ -17,7 +17,7 @@ use datafusion::physical_plan::PhysicalExpr;
 
 use super::account::check_more;
 use super::sizes::{bytes_of_scalar, is_copied_whole, is_unbounded};
-use crate::exact::{covers_whole_partition, sliding_accumulator};
+use crate::frames::{covers_whole_partition, sliding_accumulator};
 
 /// No partition has so many rows.
 const MORE_THAN_ALL_ROWS: u64 = 1 << 60;

@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock};
 use datafusion::arrow::array::{ArrayRef, AsArray, Datum, Decimal128Array, Int64Array};
 use datafusion::arrow::compute::kernels::numeric;
 use datafusion::arrow::compute::try_binary;
-use datafusion::arrow::datatypes::{DECIMAL128_MAX_PRECISION, DataType, Decimal128Type, DecimalType, Int64Type, i256};
+use datafusion::arrow::datatypes::{DECIMAL128_MAX_PRECISION, DataType, Decimal128Type, DecimalType, Int64Type};
 use datafusion::arrow::error::ArrowError;
 use datafusion::common::tree_node::TreeNode;
 use datafusion::common::{DFSchema, DataFusionError, Result, ScalarValue, exec_datafusion_err, plan_err};
@@ -17,10 +17,10 @@ use datafusion::logical_expr::{
 use datafusion::physical_expr_common::datum::apply;
 use weirgate_table::json_rows::kind_name;
 
+use super::decimals::{decimal, rounded_quotient};
 use super::doubles;
 use super::operands::{Operand, has_part};
 use crate::budget::check_running;
-use crate::parameters::decimal;
 
 /// A quotient of decimals has this many places, or fewer if its whole part needs the digits.
 const QUOTIENT_PLACES: i8 = 16;
@@ -65,14 +65,6 @@ pub fn quotient_type(whole_digits: i8, places: i8) -> DataType {
     let room = DECIMAL128_MAX_PRECISION as i8 - whole_digits;
     let places = room.clamp(LEAST_QUOTIENT_PLACES, QUOTIENT_PLACES).max(places);
     DataType::Decimal128((whole_digits + places).min(DECIMAL128_MAX_PRECISION as i8) as u8, places)
-}
-
-/// Gives `dividend * 10^shift / divisor`, with a half rounded away from zero, or `None` if it is too large.
-pub fn rounded_quotient(dividend: i128, shift: u32, divisor: i128) -> Option<i128> {
-    let scaled = i256::from_i128(dividend).checked_mul(i256::from_i128(10).checked_pow(shift)?)?;
-    let half = i256::from_i128(divisor / 2).wrapping_abs();
-    let nudged = if dividend < 0 { scaled.checked_sub(half)? } else { scaled.checked_add(half)? };
-    nudged.checked_div(i256::from_i128(divisor))?.to_i128()
 }
 
 /// This says how an expression stands to decimals that come from columns or casts, such as money. A literal such as `2.0`

@@ -16,7 +16,7 @@ use datafusion::sql::sqlparser::ast::{self, TimezoneInfo};
 use weirgate_table::cells::Number;
 use weirgate_table::json_rows::kind_name;
 
-use super::arithmetic::rounded_quotient;
+use super::decimals::rounded_quotient;
 
 /// Marks the type of a cast that asks for nanoseconds. DataFusion also gives them to a `TIMESTAMP` with no precision.
 const NANOSECONDS_MARK: &str = "weirgate.nanoseconds";

@@ -14,8 +14,8 @@
 
 mod arithmetic;
 mod casts;
+mod decimals;
 mod doubles;
-mod frames;
 mod intervals;
 mod operands;
 mod optimizer;
@@ -27,6 +27,7 @@ mod short_circuit;
 mod statistics;
 mod sums;
 mod times;
+mod unifying;
 
 use std::sync::Arc;
 
@@ -41,7 +42,7 @@ use datafusion::optimizer::analyzer::type_coercion::TypeCoercionRewriter;
 
 use self::arithmetic::Calculation;
 pub use self::casts::Types;
-pub use self::frames::{covers_whole_partition, sliding_accumulator};
+pub use self::decimals::decimal;
 pub use self::optimizer::rules as optimizer_rules;
 pub use self::short_circuit::guard_conditions;
 pub use self::statistics::SkippingByDoubles;
@@ -99,7 +100,7 @@ fn rewrite_plan(plan: LogicalPlan, outer: &[&DFSchema]) -> Result<LogicalPlan> {
         Expr::AggregateFunction(ref call) if call.func.name() == "grouping" => expr.map_children(&mut rewrite),
         _ => rewrite(expr),
     });
-    let mut plan = operands::unify_columns(plan?.data, &schema)?;
+    let mut plan = unifying::unify_columns(plan?.data, &schema)?;
     intervals::check_operator(&plan, &schema)?;
     doubles::make_sort_keys_canonical(&mut plan, &schema)?;
     ranges::separate_windows(TypeCoercionRewriter::new(&schema).coerce_plan(plan)?.recompute_schema()?)
@@ -152,7 +153,7 @@ impl TreeNodeRewriter for Rewriter<'_> {
         }
         intervals::check_expression(&expr, schema)?;
         ranges::choose_types(&mut expr, schema)?;
-        operands::unify_operands(&mut expr, schema)?;
+        unifying::unify_operands(&mut expr, schema)?;
         arithmetic::choose_types(&mut expr, schema, calculation)?;
         let expr = times::choose_types(expr, schema)?;
         let expr = sums::make_list_totals_exact(expr, schema)?;

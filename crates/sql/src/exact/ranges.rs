@@ -7,9 +7,9 @@ use datafusion::common::{DFSchema, Result, ScalarValue, plan_err};
 use datafusion::logical_expr::utils::generate_sort_key;
 use datafusion::logical_expr::{Expr, LogicalPlan, Window, WindowFrameBound, WindowFrameUnits, lit};
 
+use super::decimals::decimal;
 use super::operands::Operand;
 use super::times;
-use crate::parameters::decimal;
 
 fn fit_key(key: &mut Operand<'_>, offset: &str, schema: &DFSchema) -> Result<()> {
     match (key.kind.clone(), decimal(offset.trim())) {

@@ -9,7 +9,7 @@ use datafusion::common::{DFSchema, Result};
 use datafusion::logical_expr::{ColumnarValue, Expr, ExprSchemable, ScalarUDF, Volatility, create_udf};
 use weirgate_table::cells::Number;
 
-use super::arithmetic::rounded_quotient;
+use super::decimals::rounded_quotient;
 
 /// Below so many units of the last place, and with no more places than this, the powers of ten and the halves are exact.
 const QUICK_UNITS: f64 = 1e14;

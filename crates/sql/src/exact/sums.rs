@@ -19,7 +19,8 @@ use datafusion::logical_expr::{
 };
 use foldhash::HashMap;
 
-use super::arithmetic::{overflow, quotient_type, rounded_quotient};
+use super::arithmetic::{overflow, quotient_type};
+use super::decimals::rounded_quotient;
 use super::operands::Operand;
 
 /// The type that carries a total, of any scale, between the stages of an aggregate. Its digits are not checked.

@@ -10,12 +10,14 @@ use arrow::datatypes::DataType;
 use arrow::error::ArrowError;
 use foldhash::HashMap;
 
-use super::cells::{self, Number};
-use super::csv::{Csv, NullMarkers, without_currency};
+use super::csv::{Csv, without_currency};
 use super::json::{Value, each_part, each_part_left};
 use super::members::Members;
-use super::{Unknown, hints, times};
+use super::{Unknown, hints};
+use crate::cells::{self, Number};
+use crate::schema::NullMarkers;
 use crate::schema::{Column, Type, renamed_field};
+use crate::times;
 
 /// A list of empty objects takes far more memory than text.
 const ITEM_CELLS: usize = 2 << 20;

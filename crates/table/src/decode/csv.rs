@@ -5,29 +5,7 @@ use std::borrow::Cow;
 use weirgate_api::CSV_HEADER;
 use weirgate_record::RecordRef;
 
-const USUAL_NULLS: [&str; 8] = ["NA", "N/A", "n/a", "#N/A", "NULL", "null", "None", "\\N"];
 const CURRENCIES: [char; 6] = ['$', '£', '€', '¥', '₹', '₩'];
-
-/// The cells that a table takes for null, besides empty ones.
-#[derive(Clone, Debug, Default)]
-pub enum NullMarkers {
-    /// The markers that programs write are null, but not in text, where `NA` may be Namibia.
-    #[default]
-    Usual,
-    /// These are null in every column.
-    Chosen(Vec<String>),
-}
-
-impl NullMarkers {
-    pub fn is_null(&self, cell: &str, is_text: bool) -> bool {
-        let cell = cell.trim();
-        cell.is_empty()
-            || match self {
-                Self::Usual => !is_text && USUAL_NULLS.contains(&cell),
-                Self::Chosen(markers) => markers.iter().any(|marker| marker == cell),
-            }
-    }
-}
 
 /// Gives an amount such as `£2.50` or `-$3` without its sign of a currency. An accountant's `($3)` and `3-` become `-3`, and
 /// `$-` becomes `0`.

@@ -2,11 +2,11 @@
 
 use weirgate_api::text::cut;
 
-use super::cells::{self, Number};
 use super::csv::Csv;
 use super::json::Value;
-use super::times::{self, SECONDS_FORMAT, USUAL_FORMATS};
+use crate::cells::{self, Number};
 use crate::schema::Type;
+use crate::times::{self, SECONDS_FORMAT, USUAL_FORMATS};
 
 /// Most times that are written as numbers lie between these seconds since 1970, in 1973 and 2286.
 const LIKELY_SECONDS: std::ops::Range<f64> = 1e8..1e10;

@@ -1,14 +1,12 @@
 //! Turns records into rows. The same records and schema always give the same rows and the same rejects.
 
 mod builders;
-pub mod cells;
 pub mod csv;
 mod hints;
 mod infer;
 pub mod json;
 pub mod keys;
 mod members;
-pub mod times;
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;

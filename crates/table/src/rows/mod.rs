@@ -40,6 +40,7 @@ pub use self::unsealed::Consuming;
 use self::unsealed::Unsealed;
 pub use self::viewing::{Extent, PartitionSummary, Rejects, Snapshot, Summary};
 use crate::decode::{BATCH_ROWS, Decoded, Decoder};
+use crate::json_rows::json_names;
 use crate::store::{Folder, Held};
 use crate::{Reject, Result, Schema};
 
@@ -60,6 +61,8 @@ pub struct Limits {
 pub struct Rows {
     pub schema: Arc<Schema>,
     pub folder: Folder,
+    /// Each column's name, as a row's JSON has it.
+    json_names: Vec<Vec<u8>>,
     seed: u64,
     state: RwLock<State>,
 }
@@ -145,7 +148,8 @@ impl Rows {
     /// Makes rows that add what they have not stored to `all_unsealed_bytes`.
     pub fn new(schema: Arc<Schema>, folder: Folder, all_unsealed_bytes: Arc<AtomicU64>) -> Self {
         let state = State { partitions: Vec::new(), index: Index::default(), unsealed_bytes: 0, all_unsealed_bytes };
-        Self { schema, folder, seed: fastrand::u64(..), state: RwLock::new(state) }
+        let json_names = json_names(schema.columns.iter().map(|column| &*column.name));
+        Self { schema, folder, json_names, seed: fastrand::u64(..), state: RwLock::new(state) }
     }
 
     /// Makes room for so many partitions. One is held once it has followed a manifest.

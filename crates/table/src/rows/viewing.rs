@@ -159,7 +159,7 @@ impl Rows {
         };
         let found: Vec<_> = keys.into_iter().map(|key| state.index.winners(key).find_map(shown)).collect();
         drop(state);
-        let (names, mut left) = (&self.schema.json_names, api::limits::ROWS_BYTES);
+        let (names, mut left) = (&self.json_names, api::limits::ROWS_BYTES);
         let as_json = |found: Option<(RecordBatch, usize)>| {
             let mut text =
                 found.map_or(Ok(String::new()), |(batch, row)| write_rows(names, &batch, &mut (row..row + 1)))?;

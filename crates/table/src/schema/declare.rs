@@ -4,7 +4,7 @@ use weirgate_api::text::cut;
 
 use super::types::{Column, Type, is_plain};
 use super::{MAX_DEPTH, NAME_BYTES};
-use crate::decode::times::check_format;
+use crate::times::check_format;
 use crate::{Error, Result};
 
 const TYPES: &str = "BOOLEAN, INTEGER, BIGINT, DOUBLE, DECIMAL(p,s), TEXT, JSON, DATE, TIMESTAMP, TIMESTAMP(0|3|6|9), \

@@ -1,13 +1,14 @@
 //! A table's columns and keys.
 
 mod declare;
+mod nulls;
 mod types;
 
 use arrow::datatypes::SchemaRef;
 
 pub use self::declare::parse_columns;
+pub use self::nulls::NullMarkers;
 pub use self::types::{Column, Type, is_json, quoted, type_name, write_columns};
-use crate::decode::csv::NullMarkers;
 use crate::{Error, Result};
 
 pub const MAX_COLUMNS: usize = 1000;
@@ -70,7 +71,6 @@ pub struct Schema {
     pub(crate) nulls: NullMarkers,
     /// With the extra columns.
     pub arrow: SchemaRef,
-    pub(crate) json_names: Vec<Vec<u8>>,
 }
 
 impl Schema {
@@ -118,10 +118,8 @@ impl Schema {
         let extras = &EXTRAS[..HIDDEN.len() + usize::from(is_upsert) + usize::from(version.is_some())];
         let fields = columns.iter().map(|column| column.field(false));
         let fields: Vec<_> = fields.chain(extras.iter().map(|(name, kind)| kind.field(name, false))).collect();
-        let json_names = crate::json_rows::json_names(columns.iter().map(|column| &*column.name));
         Ok(Self {
             arrow: arrow::datatypes::Schema::new(fields).into(),
-            json_names,
             columns,
             is_upsert,
             primary_key,

@@ -10,8 +10,8 @@ use weirgate_client::internal::Reader;
 use weirgate_client::{Client, Record, Subscription, Verdict};
 
 use super::reading;
-use crate::cli::{Format, POSITIONS, duration_limit, named, position};
 use crate::connect::Connection;
+use crate::flags::{Format, POSITIONS, duration_limit, named, position};
 use crate::signals::Signals;
 use crate::{Exit, terminal};
 

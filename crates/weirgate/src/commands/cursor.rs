@@ -7,7 +7,7 @@ use weirgate_wording::json;
 
 use super::call;
 use crate::Exit;
-use crate::cli::{Format, POSITIONS, duration_limit, position};
+use crate::flags::{Format, POSITIONS, duration_limit, position};
 use crate::output::table;
 
 const CALLS_AT_ONCE: usize = 64;

@@ -15,7 +15,7 @@ use weirgate_log_kafka::Kafka;
 use weirgate_node::{DEFAULT_LAYOUT, GroupNeeds, Location, Needs, Store, needs_of_cluster};
 
 use super::serve;
-use crate::cli::{Format, Target, position};
+use crate::flags::{Format, Target, position};
 use crate::{Exit, listen};
 
 const EXAMPLES: &str = "\

@@ -10,7 +10,7 @@ use weirgate_wording::json;
 
 use super::call;
 use crate::Exit;
-use crate::cli::Format;
+use crate::flags::Format;
 use crate::output::table;
 use crate::signals::Signals;
 

@@ -5,7 +5,7 @@ use weirgate_wording::json;
 
 use super::call;
 use crate::Exit;
-use crate::cli::Format;
+use crate::flags::Format;
 use crate::output::table;
 
 pub const EXAMPLES: &str = "\

@@ -4,9 +4,10 @@ use std::time::{Duration, Instant};
 use weirgate_api::{Error, Reason};
 use weirgate_node::Config;
 
-use crate::cli::Target;
+use crate::flags::Target;
 use crate::hosting::{DEFAULT_FOLDER, NodeFlags};
 use crate::signals::Signals;
+use crate::terminal::LogFormat;
 use crate::{Exit, folder, listen, settings, web};
 
 /// Long enough for a command that has the folder to end, or a killed server to be gone.
@@ -48,7 +49,7 @@ impl Args {
     /// Gives the data folder.
     pub fn check(&self, target: &Target) -> Result<PathBuf, Error> {
         self.node.check(true)?;
-        settings::warn_of_misspelt_variables();
+        settings::warn_of_misspelt_variables::<ServerFlags>();
         if self.node.is_on_kafka() && target.data.is_some() && !self.node.has_store() {
             tracing::warn!("--data is not used, since a node on Kafka keeps its state there");
         }
@@ -98,4 +99,18 @@ async fn patiently<T>(take: impl AsyncFn() -> Result<T, Error>) -> Result<T, Err
             result => return result,
         }
     }
+}
+
+/// These are all the flags that a server's variables and config file can give: its own, and some that all commands have.
+#[derive(clap::Args)]
+#[allow(dead_code, reason = "only its flags are looked at")]
+pub struct ServerFlags {
+    #[arg(long)]
+    data: Option<PathBuf>,
+    #[arg(long)]
+    tls_ca: Option<PathBuf>,
+    #[arg(long, value_enum)]
+    log_format: Option<LogFormat>,
+    #[command(flatten)]
+    serve: Args,
 }

@@ -7,7 +7,7 @@ use weirgate_wording::json;
 
 use super::call;
 use crate::Exit;
-use crate::cli::{Format, duration_limit, named};
+use crate::flags::{Format, duration_limit, named};
 use crate::output::table;
 use crate::terminal::confirm;
 

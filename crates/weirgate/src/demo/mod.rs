@@ -24,11 +24,11 @@ use weirgate_client::{Client, NewRecord};
 use weirgate_node::Config;
 
 use self::trace::Trace;
-use crate::cli::DEMO_WORKER;
 use crate::commands::group::describe;
 use crate::commands::work::flags::{PipelineFlags, PoolFlags};
 use crate::commands::{call, lag, sql, work};
 use crate::connect::Connection;
+use crate::flags::DEMO_WORKER;
 use crate::signals::Signals;
 use crate::{Exit, folder, terminal, web};
 

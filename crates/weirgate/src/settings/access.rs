@@ -11,7 +11,7 @@ use weirgate_api::Error;
 use weirgate_node::{Access, Keys, Names, Role, Secret, Tls, Token, Tokens};
 
 use super::file::{self, Mistake, read_small};
-use crate::cli::named;
+use crate::flags::named;
 
 #[derive(clap::Args, Clone)]
 #[command(next_help_heading = "Access")]

@@ -11,34 +11,14 @@ use clap::{ArgAction, ArgMatches};
 use toml::de::DeValue;
 use weirgate_api::Error;
 
-use crate::commands::serve;
-use crate::terminal::LogFormat;
-
-/// Those that a server shares with other commands, and its own.
-#[derive(clap::Args)]
-#[allow(dead_code, reason = "only its flags are looked at")]
-pub struct ServerFlags {
-    #[arg(long)]
-    data: Option<PathBuf>,
-    #[arg(long)]
-    tls_ca: Option<PathBuf>,
-    #[arg(long, value_enum)]
-    log_format: Option<LogFormat>,
-    #[command(flatten)]
-    serve: serve::Args,
-}
+use crate::flags::variable;
 
 pub fn variable_of(key: &str) -> String {
     format!("WEIRGATE_{}", key.to_uppercase().replace('-', "_"))
 }
 
-/// An empty one counts as unset.
-pub fn variable(name: &str) -> Option<OsString> {
-    std::env::var_os(name).filter(|value| !value.is_empty())
-}
-
 /// The words to add to a command line, for the settings that it does not give.
-pub fn not_given(given: &ArgMatches) -> Result<Vec<OsString>, Error> {
+pub fn not_given<Flags: clap::Args>(given: &ArgMatches) -> Result<Vec<OsString>, Error> {
     let advise = |key: &str, value: &DeValue<'_>| match (key, value) {
         ("pool" | "pipeline", _) => Some("that is for `weirgate work --config`, in a file of its own".into()),
         ("token", _) => Some("tokens have a file of their own, which the key `tokens` names".into()),
@@ -46,21 +26,20 @@ pub fn not_given(given: &ArgMatches) -> Result<Vec<OsString>, Error> {
         _ => None,
     };
     let path = given.get_one::<PathBuf>("config").cloned().or_else(|| variable("WEIRGATE_CONFIG").map(PathBuf::from));
-    let read = |path: PathBuf| {
-        file::read(&path, |all| file::words_by_key::<ServerFlags>(all, "a server's config file", advise))
-    };
+    let read =
+        |path: PathBuf| file::read(&path, |all| file::words_by_key::<Flags>(all, "a server's config file", advise));
     let (in_file, mut words) = (path.map(read).transpose()?.unwrap_or_default(), Vec::new());
     if in_file.iter().any(|(key, _)| key == "config") {
         return Err(Error::invalid("one config file cannot name another; take its key `config` out"));
     }
-    for flag in file::parser::<ServerFlags>().get_arguments() {
+    for flag in file::parser::<Flags>().get_arguments() {
         let (key, name) = (file::key_of(flag), variable_of(file::key_of(flag)));
         match variable(&name) {
             _ if given
                 .value_source(flag.get_id().as_str())
                 .is_some_and(|source| source != ValueSource::DefaultValue) => {}
             Some(value) => words.extend(
-                word_of(flag, value)
+                word_of::<Flags>(flag, value)
                     .map_err(|cause| Error::invalid(format!("{name} cannot have that value: {cause}")))?,
             ),
             None => words
@@ -70,7 +49,7 @@ pub fn not_given(given: &ArgMatches) -> Result<Vec<OsString>, Error> {
     Ok(words)
 }
 
-fn word_of(flag: &clap::Arg, value: OsString) -> Result<Option<OsString>, String> {
+fn word_of<Flags: clap::Args>(flag: &clap::Arg, value: OsString) -> Result<Option<OsString>, String> {
     let mut word = OsString::from(format!("--{}", file::key_of(flag)));
     match (flag.get_action(), value.to_str()) {
         (ArgAction::SetTrue, Some("true" | "1")) => {}
@@ -78,12 +57,12 @@ fn word_of(flag: &clap::Arg, value: OsString) -> Result<Option<OsString>, String
         (ArgAction::SetTrue, _) => return Err("give true or false".into()),
         _ => word.extend(["=".into(), value]),
     }
-    file::check::<ServerFlags>(&[&word]).map(|()| Some(word))
+    file::check::<Flags>(&[&word]).map(|()| Some(word))
 }
 
 /// Only a warning, since other programs may set such variables, as Kubernetes does.
-pub fn warn_of_misspelt_variables() {
-    let known = Vec::from_iter(file::keys_of::<ServerFlags>().iter().map(|key| variable_of(key)));
+pub fn warn_of_misspelt_variables<Flags: clap::Args>() {
+    let known = Vec::from_iter(file::keys_of::<Flags>().iter().map(|key| variable_of(key)));
     let names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
     for name in names.filter(|name| !known.contains(name) && name != "WEIRGATE_TOKEN") {
         if let Some(meant) = known.iter().find(|known| strsim::damerau_levenshtein(known, &name) <= 2) {

@@ -8,8 +8,9 @@ use weirgate_api::json::make_valid;
 use weirgate_record::RecordRef;
 
 use self::scalars::Scalars;
-use super::csv::{Csv, NullMarkers};
+use super::csv::Csv;
 use super::json::{Value, each_part, object_in};
+use crate::schema::NullMarkers;
 use crate::schema::{Column, MAX_COLUMNS, MAX_DEPTH, NAME_BYTES, Type, column_for_field, quoted};
 
 /// An object with more names than this is a map, and is kept as JSON.

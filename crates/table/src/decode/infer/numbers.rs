@@ -2,7 +2,7 @@
 
 use foldhash::HashMap;
 
-use crate::decode::cells::{self, Number};
+use crate::cells::{self, Number};
 use crate::decode::csv::Csv;
 use crate::schema::Type;
 

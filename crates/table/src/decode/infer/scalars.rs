@@ -4,11 +4,11 @@ use weirgate_api::text::cut;
 
 use super::Source;
 use super::numbers::{Numbers, starts_like_a_code};
-use crate::decode::cells::{self, Number};
+use crate::cells::{self, Number};
 use crate::decode::csv::{Csv, without_currency};
 use crate::decode::json::Value;
-use crate::decode::times::{self, USUAL_FORMATS};
 use crate::schema::Type;
+use crate::times::{self, USUAL_FORMATS};
 
 const CELL_BYTES_SHOWN: usize = 40;
 /// The shortest and the longest that a date with a format can be.

@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use weirgate_api::{GroupSettings, OnFailure, OnLoss, Order, text};
 
-use crate::cli::named;
+use crate::flags::named;
 
 #[derive(clap::Args, Default)]
 #[command(next_help_heading = "Group settings")]

@@ -16,7 +16,7 @@ use weirgate_wording::json;
 pub use self::flags::GroupFlags;
 use super::call;
 use crate::Exit;
-use crate::cli::{Format, POSITIONS, SeekFlags, position};
+use crate::flags::{Format, POSITIONS, SeekFlags, position};
 use crate::terminal::confirm;
 
 const EXAMPLES: &str = "\

@@ -16,7 +16,7 @@ use weirgate_input::{Options, Quote, TotalRow, parse_delimiter};
 
 use self::parsing::{Batch, Input};
 use super::call;
-use crate::cli::{Format, named};
+use crate::flags::{Format, named};
 use crate::signals::Signals;
 use crate::{Exit, terminal};
 

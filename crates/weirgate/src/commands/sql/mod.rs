@@ -17,7 +17,7 @@ use self::printing::Printer;
 pub use self::printing::Style;
 use super::call;
 use crate::Exit;
-use crate::cli::{Format, positive_duration, staleness};
+use crate::flags::{Format, positive_duration, staleness};
 
 const SQL_EXAMPLES: &str = r#"Every table also has _partition, _offset, _timestamp and _key, which SELECT * leaves out. How fresh the answer is goes to standard error. With no QUERY it is a shell, or runs the queries on standard input.
 

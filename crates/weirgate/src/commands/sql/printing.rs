@@ -9,7 +9,7 @@ use weirgate_api::text::{self, count, duration, printable};
 use weirgate_api::{Column, Freshness};
 use weirgate_wording::json;
 
-use crate::cli::Format;
+use crate::flags::Format;
 use crate::output::Layout;
 
 /// Columns are as wide as this many rows need, or this much text.

@@ -10,9 +10,9 @@ use weirgate_client::Client;
 
 use super::ask;
 use super::printing::Style;
-use crate::cli::Format;
 use crate::commands::call;
 use crate::commands::table::describe;
+use crate::flags::Format;
 
 const HELP: &str =
     r"End a query with ; and stop one with Ctrl-C. \d lists the tables, \d NAME shows one, and \q or Ctrl-D leaves.";

@@ -6,8 +6,8 @@ use weirgate_api::{Alias, AliasTarget, DeleteAliasRequest, Error, ListAliasesReq
 use weirgate_client::Client;
 use weirgate_wording::json;
 
-use crate::cli::Format;
 use crate::commands::call;
+use crate::flags::Format;
 
 const EXAMPLES: &str = "\
 Each query or lookup of NAME goes to one of its tables, and says which. A table that is not fresh enough gets none.

@@ -5,9 +5,9 @@ use weirgate_api::text::{count, printable};
 use weirgate_wording::json;
 
 use super::{Settings, describe, warn_of_too_few_nodes};
-use crate::cli::{Format, POSITIONS, position};
 use crate::commands::call;
 use crate::connect::Connection;
+use crate::flags::{Format, POSITIONS, position};
 
 #[derive(clap::Args)]
 pub struct Args {

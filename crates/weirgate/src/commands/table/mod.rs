@@ -14,8 +14,8 @@ use weirgate_wording::json;
 
 use super::{call, group};
 use crate::Exit;
-use crate::cli::{Format, SeekFlags, duration_limit, named, positive_duration, staleness};
 use crate::connect::Connection;
+use crate::flags::{Format, SeekFlags, duration_limit, named, positive_duration, staleness};
 use crate::terminal::confirm;
 
 const EXAMPLES: &str = "\

@@ -9,8 +9,8 @@ use weirgate_api::json::BytesAs;
 use weirgate_api::{CreateGroupRequest, Error, limits, text};
 use weirgate_pool::{Handler, MAX_BATCH, MAX_WINDOW, MAX_WORKERS, Pipeline, Settings, Url};
 
-use crate::cli::{GUARD, POSITIONS, named, position, positive_duration};
 use crate::commands::group::GroupFlags;
+use crate::flags::{GUARD, POSITIONS, named, position, positive_duration};
 
 fn up_to(most: usize) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=most as u64)
