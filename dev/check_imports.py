@@ -28,7 +28,7 @@ CRATE_LAYERS = [
         "pool",
         "input",
     },
-    {"dispatch", "sql", "replica"},
+    {"dispatch", "sql"},
     {"node"},
     {"weirgate"},
     {"bench", "campaign", "fuzz"},
