@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{Args, FromArgMatches, Parser, ValueEnum};
+use clap::{Args, ValueEnum};
 use weirgate_api::text;
 use weirgate_wording::Named;
 
