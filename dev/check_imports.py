@@ -28,7 +28,7 @@ CRATE_LAYERS = [
         "pool",
         "input",
     },
-    {"dispatch", "sql"},
+    {"dispatch", "sql", "replica"},
     {"node"},
     {"weirgate"},
     {"bench", "campaign", "fuzz"},

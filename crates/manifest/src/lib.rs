@@ -2,11 +2,15 @@
 //! no I/O. The messages are stored, so their tags must never be reused. They also go between nodes as JSON, so their
 //! fields keep their names there.
 
+mod origin;
+
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 use prost::Message;
 use serde::{Deserialize, Serialize};
+
+pub use self::origin::Origin;
 
 #[derive(Clone, PartialEq, Message, Serialize, Deserialize)]
 #[serde(default)]
@@ -145,6 +149,17 @@ pub enum Change {
     Dismiss(u64),
     /// Says where the first damaged segment starts, or that there is none.
     Damaged(Option<u64>),
+}
+
+impl Change {
+    /// Gives the segment that the change would add to the manifest.
+    pub fn offered_segment(&self) -> Option<&Segment> {
+        match self {
+            Self::Store(segment) | Self::Replace { segment, .. } => Some(segment),
+            Self::Seek { last, .. } => last.as_ref(),
+            _ => None,
+        }
+    }
 }
 
 impl Segment {

@@ -15,7 +15,7 @@ pub use rows::{
     Snapshot, Summary,
 };
 pub use schema::{Column, HIDDEN, NullMarkers, SHOWN, Schema, Type, Upsert, parse_columns, write_columns};
-pub use store::{Folder, Held, Location, Origin, Store, read_error, storage_error};
+pub use store::{Folder, Held, Location, Store, read_error, storage_error};
 use weirgate_api::{Error, Reason};
 
 type Result<T, E = Error> = std::result::Result<T, E>;

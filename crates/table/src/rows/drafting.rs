@@ -6,12 +6,12 @@ use arrow::array::{AsArray, RecordBatch};
 use arrow::compute::max;
 use arrow::datatypes::TimestampMillisecondType;
 use bytes::Bytes;
-use weirgate_manifest::{Segment, StoredFile};
+use weirgate_manifest::{Origin, Segment, StoredFile};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Consuming, Rows, part, size_of_rejects};
 use crate::schema::Extra;
-use crate::store::{Origin, formats};
+use crate::store::formats;
 use crate::{Reject, Result};
 
 /// A segment whose files are in memory. It counts once they are in the store, and the journal has it.
@@ -72,7 +72,11 @@ impl Rows {
     ) -> Result<Draft> {
         let (rows, mut contents) = (batches.iter().map(|batch| batch.num_rows() as u64).sum(), Vec::new());
         let mut add = |kind, bytes: Vec<u8>| {
-            let file = StoredFile { name: origin.name(kind), bytes: bytes.len() as u64, hash: xxh3_64(&bytes) };
+            let file = StoredFile {
+                name: origin.name(kind, fastrand::u64(..)),
+                bytes: bytes.len() as u64,
+                hash: xxh3_64(&bytes),
+            };
             contents.push(bytes.into());
             file
         };

@@ -5,13 +5,13 @@ use std::ops::Range;
 use arrow::array::{BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
 use foldhash::HashMap;
-use weirgate_manifest::{Manifest, Segment};
+use weirgate_manifest::{Manifest, Origin, Segment};
 
 use super::index::Facts;
 use super::part::{self, offsets_of};
 use super::{Draft, Rows};
 use crate::decode::{BATCH_ROWS, Unknown};
-use crate::store::{Origin, formats};
+use crate::store::formats;
 use crate::{Result, unexpected};
 
 /// So many small segments become one, of no more than this size in memory.

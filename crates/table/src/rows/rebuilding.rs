@@ -4,11 +4,10 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use weirgate_log::Fetch;
-use weirgate_manifest::{Manifest, Segment};
+use weirgate_manifest::{Manifest, Origin, Segment};
 
 use super::{Draft, Rows};
 use crate::decode::{BATCH_ROWS, Decoder};
-use crate::store::Origin;
 use crate::{Reject, Result};
 
 /// The rows and rejects of a segment whose records are being read again.

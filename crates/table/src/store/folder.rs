@@ -12,11 +12,11 @@ use foldhash::HashSet;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use weirgate_api::{Error, Reason};
-use weirgate_manifest::StoredFile;
+use weirgate_manifest::{Origin, StoredFile};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::blocks::BlockHashes;
-use super::{Held, Location, Origin, Store, damaged, names_in, read_error, storage_error};
+use super::{Held, Location, Store, damaged, names_in, read_error, storage_error};
 use crate::{Result, blocking};
 
 const CHANGED: &str = "it is not as it was written";

@@ -13,7 +13,6 @@ mod folder;
 pub mod formats;
 mod local;
 mod location;
-mod origin;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -29,7 +28,6 @@ pub use self::folder::Folder;
 pub use self::local::Held;
 use self::local::Local;
 pub use self::location::Location;
-pub use self::origin::Origin;
 use crate::{Result, blocking};
 
 const MARKER: &str = "store.json";

@@ -1,7 +1,6 @@
 //! A replica's side of the commands that look at a table or look after it.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures::future::join_all;
@@ -11,118 +10,125 @@ use tokio::time::{sleep, timeout};
 use weirgate_api::{Error, Reason};
 use weirgate_peers::replica_command::Task;
 use weirgate_peers::{CommandResult, ReplicaCommand};
+use weirgate_replica::Request;
 
-use super::{Lane, Replica};
+use super::{PartitionHandle, Replica};
 use crate::error::{Result, unknown_peer_call};
 use crate::tasks;
 
-const LOOK_AGAIN_AFTER: Duration = Duration::from_millis(50);
+/// A caller waits at most this long for rows to be stored.
+const SEAL_TIME: Duration = Duration::from_secs(120);
 /// A seal that makes no headway for this long fails, if the store has been failing.
 const TROUBLE_WAIT: Duration = Duration::from_secs(10);
 /// A store that takes no empty file in this time has stalled.
 pub const STORE_PATIENCE: Duration = Duration::from_secs(5);
-
-pub fn indexes(lanes: &[Arc<Lane>]) -> Vec<u32> {
-    lanes.iter().map(|lane| lane.index).collect()
-}
+/// While a command waits, the store is tried this often.
+const TRY_STORE_EVERY: Duration = Duration::from_secs(1);
 
 impl Replica {
     /// Carries out a command on these partitions. It is not safe to cancel.
-    pub async fn run_command(self: &Arc<Self>, command: &ReplicaCommand, partitions: &[u32]) -> Result<CommandResult> {
-        let lanes = self.lanes_of(partitions);
+    pub async fn run_command(self: &Arc<Self>, command: &ReplicaCommand, indexes: &[u32]) -> Result<CommandResult> {
+        let partitions = self.partitions_at(indexes);
         let mut result = CommandResult::default();
         match command.task() {
-            Task::Status => result.status = Some(self.status(&lanes).await),
+            Task::Status => result.status = Some(self.status(&partitions).await),
             Task::Segments => {
-                self.check_loaded(&lanes)?;
-                result.segments = self.rows.segments(partitions, &self.context.cluster.me.name)
+                self.check_loaded(&partitions)?;
+                result.segments = self.rows.segments(indexes, &self.context.cluster.me.name)
             }
             Task::Seal => {
-                self.check_loaded(&lanes)?;
-                self.seal(&lanes).await?
+                self.check_loaded(&partitions)?;
+                self.seal(&partitions).await?
             }
-            Task::Refresh => {
-                join_all(lanes.iter().map(|lane| self.refresh(lane))).await;
-                self.to_sweep.notify_one();
-            }
-            Task::CheckSeek => result = self.check_seeks(&lanes, command).await?,
-            Task::Seek => self.seek(&lanes, &command.targets).await?,
+            Task::Refresh => self.refresh(&partitions).await,
+            Task::CheckSeek => result = self.check_seeks(&partitions, command).await?,
+            Task::Seek => self.seek(&partitions, &command.targets).await?,
             Task::DismissRejects => {
-                self.check_loaded(&lanes)?;
-                let counts = join_all(lanes.iter().map(|lane| self.dismiss(lane))).await;
+                self.check_loaded(&partitions)?;
+                let counts = join_all(partitions.iter().map(|partition| self.dismiss(partition))).await;
                 result.dismissed = counts.into_iter().sum::<Result<_>>()?;
             }
-            Task::CheckFiles => self.check_files(&lanes).await?,
+            Task::CheckFiles => self.check_files(&partitions).await?,
             Task::DropDamaged => {
-                join_all(lanes.iter().map(|lane| self.drop_damaged(lane))).await.into_iter().collect::<Result<()>>()?
+                let results = join_all(partitions.iter().map(|partition| self.drop_damaged(partition))).await;
+                results.into_iter().collect::<Result<()>>()?
             }
             Task::Unspecified | Task::ClaimStore => return Err(unknown_peer_call()),
         }
         Ok(result)
     }
 
-    pub(super) fn check_loaded(&self, lanes: &[Arc<Lane>]) -> Result<()> {
-        let Some(lane) = lanes.iter().find(|lane| self.rows.position(lane.index).is_none()) else { return Ok(()) };
+    pub(super) fn check_loaded(&self, partitions: &[Arc<PartitionHandle>]) -> Result<()> {
+        let Some(unloaded) = partitions.iter().find(|partition| self.rows.position(partition.index).is_none()) else {
+            return Ok(());
+        };
         let loading =
             || Error::new(Reason::Unavailable, format!("table {} is being loaded; try again", self.loaded.name));
-        Err(lane.troubles.lock().storing.clone().unwrap_or_else(loading))
+        Err(unloaded.status().failure.unwrap_or_else(loading))
     }
 
-    /// The seals go on by themselves if this gives up.
-    async fn seal(self: &Arc<Self>, lanes: &[Arc<Lane>]) -> Result<()> {
-        let seal = |lane: &Arc<Lane>| {
-            let (replica, lane) = (self.clone(), lane.clone());
-            tasks::spawn_for_call("seal a partition", async move {
-                let end = (lane.reading.lock().await, replica.rows.position(lane.index)).1;
-                replica.seal_until(&lane, end.unwrap_or(0)).await
-            })
-            .map(Result::flatten)
+    /// Has all the rows stored that have been read by now. The seals go on by themselves if this gives up.
+    async fn seal(self: &Arc<Self>, partitions: &[Arc<PartitionHandle>]) -> Result<()> {
+        let begin_seal = |partition: &Arc<PartitionHandle>| {
+            let replica = self.clone();
+            let partition = partition.clone();
+            let seal = async move { replica.seal_until(&partition, u64::MAX).await };
+            tasks::spawn_for_call("seal a partition", seal).map(Result::flatten)
         };
-        let mut seals = FuturesUnordered::from_iter(lanes.iter().map(seal));
-        loop {
+        let mut seals = FuturesUnordered::from_iter(partitions.iter().map(begin_seal));
+        while !seals.is_empty() {
             match timeout(TROUBLE_WAIT, seals.try_next()).await {
-                Ok(Ok(Some(()))) => {}
-                Ok(ended) => return ended.map(drop),
-                Err(_) => lanes.iter().find_map(|lane| lane.troubles.lock().storing.clone()).map_or(Ok(()), Err)?,
+                Ok(sealed) => _ = sealed?,
+                Err(_) => {
+                    if let Some(error) = partitions.iter().find_map(|partition| partition.status().failure) {
+                        return Err(error);
+                    }
+                }
             }
         }
+        Ok(())
     }
 
-    async fn refresh(&self, lane: &Lane) {
-        self.serve_on_if_unmoved(lane).await;
-        lane.is_outdated.store(true, Relaxed);
-        while let Ok(mut waits) = self.unless_store_stalls(lane.storing.lock()).await {
-            let followed = self.follow(lane, &mut waits, None).await;
-            if !matches!(followed, Ok(Some(_))) {
-                lane.troubles.lock().storing = followed.err().filter(|_| !self.ended.is_cancelled());
-                break;
+    /// Returns once all that has been read before `until` is stored, by whichever replica.
+    pub(super) async fn seal_until(self: &Arc<Self>, partition: &Arc<PartitionHandle>, until: u64) -> Result<()> {
+        timeout(SEAL_TIME, self.request(partition, Request::Seal { until })).await.map_err(|_| {
+            let table = &self.loaded.name;
+            let message = format!("table {table} is still being sealed; `weirgate table segments` shows how far it is");
+            Error::new(Reason::TimedOut, message)
+        })?
+    }
+
+    /// Brings the partitions in line with their manifests. One that fails shows why in its status, and goes on trying.
+    async fn refresh(self: &Arc<Self>, partitions: &[Arc<PartitionHandle>]) {
+        let refreshes = partitions.iter().map(|partition| self.request(partition, Request::Refresh));
+        let _ = self.unless_store_stalls(join_all(refreshes)).await;
+        self.to_sweep.notify_one();
+    }
+
+    /// Stores what a clean stop must not leave unstored: the closed runs of the partitions that no other node serves. An
+    /// open run is stored too if the log has lost its records, or has limits that could take them.
+    pub async fn finish(self: &Arc<Self>) {
+        let log = &self.context.log.engine;
+        let has_limits = log.stream(&self.loaded.stream).await.is_ok_and(|stream| stream.layout.has_limits());
+        let finish = |partition: Arc<PartitionHandle>| async move {
+            let mut until = u64::MAX;
+            if let Some(open_run) = self.rows.consuming(partition.index).filter(|_| !has_limits) {
+                let bounds = log.bounds(&self.loaded.stream_info().partition(partition.index)).await;
+                let has_lost_records = bounds.is_ok_and(|bounds| bounds.start > open_run.start);
+                if !has_lost_records {
+                    until = open_run.start;
+                }
             }
-            drop(waits);
-            sleep(LOOK_AGAIN_AFTER).await;
-        }
-        lane.wake();
-    }
-
-    /// Lets a partition that no seek has moved be served again, without waiting for an upload that may have stalled.
-    async fn serve_on_if_unmoved(&self, lane: &Lane) {
-        let seeks = self.def().seeks;
-        if lane.seeks.load(Relaxed) < seeks
-            && self.rows.position(lane.index).is_some()
-            && self
-                .fetch_manifest(lane)
-                .await
-                .is_ok_and(|manifest| manifest.generation == self.rows.manifest(lane.index).generation)
-        {
-            lane.seeks.fetch_max(seeks, Relaxed);
-            self.progress.notify_waiters();
-        }
+            self.seal_until(&partition, until).await
+        };
+        join_all(self.partitions_served_alone().into_iter().map(finish)).await;
     }
 
     /// Waits for `work` for as long as the store takes files. It must be safe to drop `work` half way.
     pub(super) async fn unless_store_stalls<T>(&self, work: impl Future<Output = T>) -> Result<T> {
         let stall = async {
             loop {
-                sleep(STORE_PATIENCE / 5).await;
+                sleep(TRY_STORE_EVERY).await;
                 if let Err(error) = self.rows.folder.try_store(STORE_PATIENCE).await {
                     return error;
                 }

@@ -4,19 +4,17 @@
 //! the topic's `delete.retention.ms` after it was written, and after the last moment at which the row that it deletes
 //! could be read. A gap that is read later than that is counted as lost.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use weirgate_api::text::millis;
 use weirgate_log::{Compaction, Fetch};
 
-use super::{Lane, Replica};
+use super::{PartitionHandle, Replica};
 use crate::clock::time_of_day;
 
 /// A first load is trusted for this long, however soon its topic's deletes go. Otherwise it could never finish.
 const LEAST_LOAD_TIME: Duration = Duration::from_secs(60);
-const PAST_ENDS_KEPT: usize = 64;
 
 /// Gives the gaps in a read that come after a record older than `horizon`. Each of `records` is an offset and a
 /// timestamp, and `previous` is the timestamp of what came before them.
@@ -36,28 +34,14 @@ fn gaps_after_old_records(
     gaps
 }
 
-/// The times of day at which a partition is known to have ended at or before some offsets, by those offsets. A segment
-/// stores one, so that it outlasts a restart.
-#[derive(Default)]
-pub struct PastEnds(BTreeMap<u64, i64>);
-
-impl PastEnds {
-    pub fn note(&mut self, position: u64, complete_as_of: Instant) {
-        self.0.insert(position, time_of_day().saturating_sub_unsigned(millis(complete_as_of.elapsed())));
-        if self.0.len() > PAST_ENDS_KEPT {
-            self.0.pop_first();
-        }
-    }
-
-    /// Gives the last time at which the partition had nothing at or after `end`, or 0 if none is known.
-    pub fn complete_as_of(&self, end: u64) -> i64 {
-        self.0.range(..=end).next_back().map_or(0, |(_, time)| *time)
-    }
-}
-
 impl Replica {
     /// Gives those gaps, in a read that began at `from`, where a delete of one of the table's rows may have been.
-    pub(super) fn gaps_that_may_hide_deletes(&self, lane: &Lane, from: u64, fetch: &Fetch) -> Vec<Range<u64>> {
+    pub(super) fn gaps_that_may_hide_deletes(
+        &self,
+        partition: &PartitionHandle,
+        from: u64,
+        fetch: &Fetch,
+    ) -> Vec<Range<u64>> {
         let compaction = self
             .context
             .log
@@ -65,11 +49,12 @@ impl Replica {
             .shared()
             .filter(|_| self.loaded.is_upsert)
             .map(|log| log.compaction(&self.loaded.stream));
-        let (Some(Compaction::On { deletes_last }), Some(newest)) = (compaction, self.rows.newest(lane.index)) else {
+        let (Some(Compaction::On { deletes_last }), Some(newest)) = (compaction, self.rows.newest(partition.index))
+        else {
             return Vec::new();
         };
-        if self.was_complete_within(lane, from, deletes_last)
-            || self.began_within(lane, deletes_last.max(LEAST_LOAD_TIME))
+        if self.was_complete_within(partition, from, deletes_last)
+            || self.began_within(partition, deletes_last.max(LEAST_LOAD_TIME))
         {
             return Vec::new();
         }
@@ -83,15 +68,15 @@ impl Replica {
     }
 
     /// Whether the partition ended at or before `position` less than `age` ago, by this replica's proof or a stored one.
-    fn was_complete_within(&self, lane: &Lane, position: u64, age: Duration) -> bool {
-        let stored = self.rows.manifest(lane.index).segments.iter().map(|segment| segment.complete_as_of).max();
+    fn was_complete_within(&self, partition: &PartitionHandle, position: u64, age: Duration) -> bool {
+        let stored = self.rows.manifest(partition.index).segments.iter().map(|segment| segment.complete_as_of).max();
         stored.is_some_and(|time| time_of_day().saturating_sub(time) < millis(age) as i64)
-            || self.proofs.lock().complete_as_of(lane.index, position).is_some_and(|time| time.elapsed() < age)
+            || self.proofs.lock().complete_as_of(partition.index, position).is_some_and(|time| time.elapsed() < age)
     }
 
     /// Whether it has read all its rows itself, in one go that began less than `age` ago.
-    fn began_within(&self, lane: &Lane, age: Duration) -> bool {
-        lane.first_load.lock().is_some_and(|began: Instant| began.elapsed() < age)
+    fn began_within(&self, partition: &PartitionHandle, age: Duration) -> bool {
+        partition.first_load.lock().is_some_and(|began: Instant| began.elapsed() < age)
     }
 }
 

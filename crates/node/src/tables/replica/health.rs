@@ -9,9 +9,9 @@ use weirgate_api::{Consumer, ConsumerKind, Error, Lag, LagStatus, Reason, Table,
 use weirgate_log::{Freshness, Usage};
 use weirgate_table::{PartitionSummary, Schema};
 
-use super::commands::indexes;
+use super::condition::Condition;
 use super::repair::Damage;
-use super::{Lane, Replica};
+use super::{PartitionHandle, Replica};
 use crate::catalog::TableDef;
 use crate::error::Result;
 use crate::lag_entry;
@@ -58,50 +58,65 @@ fn describe_damage(table: &str, partition: u32, damage: &Damage, usage: &Result<
 }
 
 impl Replica {
-    pub(super) async fn status(&self, lanes: &[Arc<Lane>]) -> Table {
-        let (def, summary) = (self.def(), self.rows.summary(&indexes(lanes)));
-        let silence = || vec![Err(Error::new(Reason::Unavailable, "Kafka does not say where it ends")); lanes.len()];
-        let usages =
-            timeout(ENDS_WAIT, self.context.log.usages(&def.stream_info(), indexes(lanes), Freshness::Flowing)).await;
-        let places = lanes.iter().zip(&summary.partitions).zip(usages.unwrap_or_else(|_| silence()));
-        let mut partitions = Vec::from_iter(places.map(|((lane, own), usage)| self.lag(lane, &def, own, usage)));
+    pub(super) async fn status(&self, partitions: &[Arc<PartitionHandle>]) -> Table {
+        let def = self.def();
+        let indexes = Vec::from_iter(partitions.iter().map(|partition| partition.index));
+        let summary = self.rows.summary(&indexes);
+        let silence =
+            || vec![Err(Error::new(Reason::Unavailable, "Kafka does not say where it ends")); partitions.len()];
+        let usages = timeout(ENDS_WAIT, self.context.log.usages(&def.stream_info(), indexes, Freshness::Flowing)).await;
+        let places = partitions.iter().zip(&summary.partitions).zip(usages.unwrap_or_else(|_| silence()));
+        let mut lags = Vec::from_iter(places.map(|((partition, own), usage)| self.lag(partition, &def, own, usage)));
         if let Some(missed) = describe_missed_field(&self.rows.schema, summary.unknown_fields.keys()) {
-            for lag in &mut partitions {
+            for lag in &mut lags {
                 lag.reason = if lag.reason.is_empty() { missed.clone() } else { format!("{}; {missed}", lag.reason) };
             }
         }
         let unknown_fields = summary.unknown_fields.into_iter().map(|(name, records)| UnknownField { name, records });
         Table {
             rows: summary.rows,
-            rejects: partitions.iter().map(|lag| lag.rejected).sum(),
-            skipped: partitions.iter().map(|lag| lag.skipped).sum(),
+            rejects: lags.iter().map(|lag| lag.rejected).sum(),
+            skipped: lags.iter().map(|lag| lag.skipped).sum(),
             segments: summary.segments,
             bytes: summary.bytes,
             index_bytes: summary.index_bytes,
             unknown_fields: unknown_fields.collect(),
-            partitions,
+            partitions: lags,
             ..Table::default()
         }
     }
 
-    fn lag(&self, lane: &Lane, def: &TableDef, summary: &PartitionSummary, usage: Result<Usage>) -> Lag {
-        let damage = self.known_damage(lane);
+    fn lag(
+        &self,
+        partition: &PartitionHandle,
+        def: &TableDef,
+        summary: &PartitionSummary,
+        usage: Result<Usage>,
+    ) -> Lag {
+        let damage = self.known_damage(partition);
         let is_unmatched = summary.unmatched_rows > 0 && summary.unmatched_rows >= summary.rows;
-        let (status, reason) = match (self.condition(lane, def), &usage, &damage) {
-            (.., Some(damage)) => (LagStatus::Stopped, describe_damage(&def.name, lane.index, damage, &usage)),
-            ((LagStatus::Ok, _), Err(error), _) => (LagStatus::Unknown, error.to_string()),
-            ((LagStatus::Ok, reason), ..) if is_unmatched => (LagStatus::Unmatched, reason),
+        let Condition { status, reason } = match (self.condition(partition, def), &usage, &damage) {
+            (.., Some(damage)) => {
+                Condition::new(LagStatus::Stopped, describe_damage(&def.name, partition.index, damage, &usage))
+            }
+            (Condition { status: LagStatus::Ok, .. }, Err(error), _) => {
+                Condition::new(LagStatus::Unknown, error.to_string())
+            }
+            (Condition { status: LagStatus::Ok, reason }, ..) if is_unmatched => {
+                Condition::new(LagStatus::Unmatched, reason)
+            }
             (condition, ..) => condition,
         };
         let reasons =
             Some(reason).filter(|reason| !reason.is_empty()).into_iter().chain(describe_gaps(&def.name, summary));
         // One that has not loaded has lost nothing of what is stored.
-        let position = summary.position.max(lane.manifest.lock().as_ref().map_or(0, |manifest| manifest.position));
+        let position = summary.position.max(partition.manifest().map_or(0, |manifest| manifest.position));
         let consumer = Consumer { kind: ConsumerKind::Table.into(), name: def.name.clone(), position };
-        let (usage, now) = (usage.unwrap_or_default(), self.context.resources.clock.now());
-        let lag = lag_entry::of_position(&def.stream, lane.index, consumer, usage);
+        let usage = usage.unwrap_or_default();
+        let now = self.context.resources.clock.now();
+        let lag = lag_entry::of_position(&def.stream, partition.index, consumer, usage);
         let lag = Lag {
-            pace: lane.meter.lock().as_ref().and_then(|meter| meter.pace(now, (position, lag.end))),
+            pace: partition.meter.lock().as_ref().and_then(|meter| meter.pace(now, (position, lag.end))),
             lost: summary.gaps.lost + lag.lost,
             rejected: summary.gaps.rejected,
             skipped: summary.gaps.skipped,

@@ -30,8 +30,8 @@ struct Seen {
 pub async fn keep_probing(replicas: impl Fn() -> Vec<Arc<Replica>>) {
     let mut seen = HashMap::<u64, Seen>::default();
     loop {
-        let (replicas, mut earlier) = (replicas(), std::mem::take(&mut seen));
-        for replica in &replicas {
+        let mut earlier = std::mem::take(&mut seen);
+        for replica in replicas() {
             let positions = replica.settle_proofs();
             let is_spared = |seen: &Seen| seen.positions != positions && seen.probed_at.elapsed() < FLOWING_PAUSE;
             let probed_at = match earlier.remove(&replica.loaded.id).filter(is_spared) {
@@ -51,13 +51,14 @@ pub async fn keep_probing(replicas: impl Fn() -> Vec<Arc<Replica>>) {
 impl Replica {
     /// Lets go of the probes that later ones have made needless, and gives the positions of the partitions that are here.
     fn settle_proofs(&self) -> Vec<(u32, u64)> {
-        let lanes = self.lanes();
-        let positions =
-            Vec::from_iter(lanes.iter().filter_map(|lane| Some((lane.index, self.rows.position(lane.index)?))));
+        let partitions = self.partitions();
+        let positions = Vec::from_iter(
+            partitions.iter().filter_map(|partition| Some((partition.index, self.rows.position(partition.index)?))),
+        );
         let mut proofs = self.proofs.lock();
         for (partition, position) in &positions {
             if let Some(time) = proofs.complete_as_of(*partition, *position).filter(|_| self.loaded.is_upsert) {
-                lanes[*partition as usize].past_ends.lock().note(*position, time);
+                partitions[*partition as usize].past_ends.lock().note(*position, time);
             }
         }
         positions
@@ -72,12 +73,20 @@ impl Replica {
     /// One at a time, for all its partitions. It goes on if its query gives up. `None` if none is left running by this call.
     pub(super) async fn begin_probe(self: &Arc<Self>, asked: &[u32]) -> Option<JoinHandle<()>> {
         // Ends of partitions that are not here would be of no use, and be asked for again at once.
-        let lanes = Some(self.lanes())
-            .filter(|lanes| asked.iter().all(|index| lanes.get(*index as usize).is_some_and(|lane| lane.is_here())))?;
-        let (turn, replica) = (self.probing.clone().try_lock_owned().ok()?, self.clone());
+        let partitions = Some(self.partitions()).filter(|partitions| {
+            asked.iter().all(|index| partitions.get(*index as usize).is_some_and(|partition| partition.is_here()))
+        })?;
+        let turn = self.probing.clone().try_lock_owned().ok()?;
+        let replica = self.clone();
         let mut probing = Box::pin(async move {
             match replica
-                .ask_for_ends(lanes.iter().filter(|lane| lane.is_here()).map(|lane| lane.index).collect())
+                .ask_for_ends(
+                    partitions
+                        .iter()
+                        .filter(|partition| partition.is_here())
+                        .map(|partition| partition.index)
+                        .collect(),
+                )
                 .await
             {
                 Ok(probe) => replica.proofs.lock().handle_probe(probe),
@@ -91,7 +100,8 @@ impl Replica {
     }
 
     async fn ask_for_ends(&self, partitions: Vec<u32>) -> Result<Probe, String> {
-        let (context, def) = (&self.context, &self.loaded);
+        let context = &self.context;
+        let def = &self.loaded;
         let positions: Vec<_> = partitions.iter().map(|index| self.rows.position(*index)).collect();
         let noted_at = Instant::now();
         // A seek may have ended without it.
@@ -106,12 +116,14 @@ impl Replica {
             );
         }
         context.catalog.see(&stream);
-        let (usages, mut ends) = (context.log.usages(&stream, partitions.clone(), Freshness::End).await, Vec::new());
+        let usages = context.log.usages(&stream, partitions.clone(), Freshness::End).await;
+        let mut ends = Vec::new();
         for ((partition, position), usage) in partitions.into_iter().zip(positions).zip(usages) {
             let usage = usage.map_err(|error| format!("partition {partition} cannot be reached: {error}"))?;
-            let (lane, end) = (self.lanes()[partition as usize].clone(), usage.bounds.end);
-            if let Some(end) = lane.went_back_to().or((position > Some(end)).then_some(end)) {
-                lane.to_read.notify_one();
+            let handle = &self.partitions()[partition as usize];
+            let marked_end = handle.manifest().and_then(|manifest| manifest.went_back_to);
+            if let Some(end) = marked_end.or(Some(usage.bounds.end).filter(|end| position > Some(*end))) {
+                handle.note_readable();
                 return Err(seek(format!("partition {partition} has gone back to offset {end}")));
             }
             ends.push(End { partition, offset: usage.bounds.end, uncommitted: usage.uncommitted });

@@ -1,6 +1,6 @@
 //! Lists a table's rejects, and dismisses them.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::Stream;
@@ -8,9 +8,10 @@ use tokio::time::timeout;
 use weirgate_api::{Error, ListRejectsResponse, Reason, Reject};
 use weirgate_dispatch::to_record;
 use weirgate_manifest::{Change, Manifest};
+use weirgate_replica::Request;
 use weirgate_table::Rejects;
 
-use super::{Lane, Replica};
+use super::{PartitionHandle, Replica};
 use crate::error::Result;
 
 const RESPONSE_BYTES: usize = 1 << 20;
@@ -22,11 +23,13 @@ fn count_dismissed(manifest: &Manifest) -> u64 {
 }
 
 impl Replica {
-    pub fn list_rejects(&self, partitions: &[u32]) -> Result<impl Stream<Item = Result<ListRejectsResponse>> + use<>> {
-        let lanes = self.lanes_of(partitions);
-        self.check_loaded(&lanes)?;
+    pub fn list_rejects(&self, indexes: &[u32]) -> Result<impl Stream<Item = Result<ListRejectsResponse>> + use<>> {
+        let partitions = self.partitions_at(indexes);
+        self.check_loaded(&partitions)?;
         let stream = self.loaded.stream.clone();
-        let lists = Vec::from_iter(lanes.iter().flat_map(|lane| self.rejects(lane).map(|list| (lane.index, list))));
+        let lists = Vec::from_iter(
+            partitions.iter().flat_map(|partition| self.rejects(partition).map(|list| (partition.index, list))),
+        );
         Ok(async_stream::try_stream! {
             for (partition, list) in lists {
                 let mut rest = list.read().await?.into_iter().peekable();
@@ -43,26 +46,24 @@ impl Replica {
     }
 
     /// Gives a partition's rejects by offset, and last the record that it has stopped before, if there is one.
-    fn rejects(&self, lane: &Lane) -> impl Iterator<Item = Rejects> + use<> {
-        let next = self.rows.position(lane.index);
-        let stopped_before = lane.troubles.lock().stopped_before.clone().filter(|reject| Some(reject.offset) >= next);
-        self.rows.rejects(lane.index).into_iter().chain([Rejects::of(Vec::from_iter(stopped_before))])
+    fn rejects(&self, partition: &PartitionHandle) -> impl Iterator<Item = Rejects> + use<> {
+        let next = self.rows.position(partition.index);
+        let stopped_before = partition.stopped_before().filter(|reject| Some(reject.offset) >= next);
+        self.rows.rejects(partition.index).into_iter().chain([Rejects::of(Vec::from_iter(stopped_before))])
     }
 
     /// A dismissal is a fact about stored segments, so the rejects are stored first. Gives how many there were.
-    pub(super) async fn dismiss(&self, lane: &Lane) -> Result<u64> {
-        let stopped_at = lane.troubles.lock().stopped_before.as_ref().map(|reject| reject.offset);
-        if let Some(offset) = stopped_at {
-            self.read_past(lane, offset).await?;
+    pub(super) async fn dismiss(self: &Arc<Self>, partition: &Arc<PartitionHandle>) -> Result<u64> {
+        if let Some(reject) = partition.stopped_before() {
+            self.read_past(partition, reject.offset).await?;
         }
-        let Some(extent) = self.rows.summary(&[lane.index]).partitions.pop().filter(|own| own.gaps.rejected > 0) else {
+        let Some(extent) = self.rows.summary(&[partition.index]).partitions.pop().filter(|own| own.gaps.rejected > 0)
+        else {
             return Ok(0);
         };
-        self.seal_until(lane, extent.position).await?;
-        let _storing = lane.storing.lock().await;
-        let before = self.fetch_manifest(lane).await?;
-        let after = self.commit(lane, &before, Change::Dismiss(before.position)).await?;
-        lane.to_store.notify_one();
+        self.seal_until(partition, extent.position).await?;
+        let before = self.fetch_manifest(partition).await?;
+        let after = self.propose(partition, &before, Change::Dismiss(before.position)).await?;
         if after.generation != before.generation {
             return Err(Error::new(
                 Reason::Unavailable,
@@ -72,19 +73,9 @@ impl Replica {
         Ok(count_dismissed(&after).saturating_sub(count_dismissed(&before)))
     }
 
-    async fn read_past(&self, lane: &Lane, offset: u64) -> Result<()> {
-        lane.dismissing_until.fetch_max(offset + 1, Relaxed);
-        lane.to_read.notify_one();
-        let passed = async {
-            loop {
-                let progress = self.progress.notified();
-                if self.rows.position(lane.index) > Some(offset) {
-                    return;
-                }
-                progress.await;
-            }
-        };
+    async fn read_past(self: &Arc<Self>, partition: &Arc<PartitionHandle>, offset: u64) -> Result<()> {
         let message = || format!("table {} has not read past its reject; `weirgate lag` says why", self.loaded.name);
-        timeout(READ_WAIT, passed).await.map_err(|_| Error::new(Reason::TimedOut, message()))
+        let passed = timeout(READ_WAIT, self.request(partition, Request::ReadPast(offset))).await;
+        passed.map_err(|_| Error::new(Reason::TimedOut, message()))?
     }
 }

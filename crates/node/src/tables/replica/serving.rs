@@ -25,16 +25,16 @@ impl Obstacle {
 
 impl Replica {
     /// An upsert table is read whole, with any partitions that the router does not know of yet.
-    pub fn partitions_to_read(&self, partitions: &[u32]) -> Vec<u32> {
+    pub fn partitions_to_read(&self, indexes: &[u32]) -> Vec<u32> {
         match self.loaded.is_upsert {
-            true => (0..self.lanes().len().max(partitions.len()) as u32).collect(),
-            false => partitions.to_vec(),
+            true => (0..self.partitions().len().max(indexes.len()) as u32).collect(),
+            false => indexes.to_vec(),
         }
     }
 
     /// Fails unless these partitions are served here, and meet the bound.
-    pub fn check_can_serve(&self, bound: &Bound, partitions: &[u32]) -> Result<(), Obstacle> {
-        let extent = self.extent(partitions, &self.def())?;
+    pub fn check_can_serve(&self, bound: &Bound, indexes: &[u32]) -> Result<(), Obstacle> {
+        let extent = self.extent(indexes, &self.def())?;
         self.judge(bound, &extent).map(drop).map_err(Obstacle::Short)
     }
 
@@ -42,21 +42,22 @@ impl Replica {
         self.proofs.lock().judge(bound, &extent.positions)
     }
 
-    fn extent(&self, partitions: &[u32], def: &Arc<TableDef>) -> Result<Extent, Obstacle> {
+    fn extent(&self, indexes: &[u32], def: &Arc<TableDef>) -> Result<Extent, Obstacle> {
         if !self.context.lease.is_held() {
             return Err(Obstacle::CutOff);
         }
-        let lanes = self.lanes();
-        let is_served =
-            |index: &&u32| lanes.get(**index as usize).is_some_and(|lane| self.served_position(lane, def).is_some());
-        let unserved = partitions.iter().find(|index| !is_served(index));
-        let extent = (unserved.is_none() && self.is_of(def)).then(|| self.rows.extent(partitions)).flatten();
-        extent.ok_or_else(|| Obstacle::Unserved(unserved.or(partitions.first()).copied().unwrap_or(0)))
+        let partitions = self.partitions();
+        let is_served = |index: &&u32| {
+            partitions.get(**index as usize).is_some_and(|partition| self.served_position(partition, def).is_some())
+        };
+        let unserved = indexes.iter().find(|index| !is_served(index));
+        let extent = (unserved.is_none() && self.is_of(def)).then(|| self.rows.extent(indexes)).flatten();
+        extent.ok_or_else(|| Obstacle::Unserved(unserved.or(indexes.first()).copied().unwrap_or(0)))
     }
 
     pub fn damage_behind(&self, obstacle: &Obstacle) -> Option<Error> {
         let Obstacle::Unserved(partition) = obstacle else { return None };
-        let trouble = self.lanes().get(*partition as usize)?.troubles.lock().storing.clone();
+        let trouble = self.partitions().get(*partition as usize)?.status().failure;
         trouble.filter(|error| error.reason() == Reason::Damaged)
     }
 
@@ -67,8 +68,10 @@ impl Replica {
         } else {
             String::new()
         };
-        let lanes = self.lanes();
-        let reason = |index: u32| Some(self.condition(lanes.get(index as usize).filter(|lane| lane.is_here())?, def).1);
+        let partitions = self.partitions();
+        let reason = |index: u32| {
+            Some(self.condition(partitions.get(index as usize).filter(|partition| partition.is_here())?, def).reason)
+        };
         match obstacle {
             Obstacle::CutOff => {
                 format!("node {} cannot reach Kafka, and may have missed a seek", self.context.cluster.me.name)

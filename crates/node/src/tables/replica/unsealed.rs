@@ -41,16 +41,18 @@ impl UnsealedBudget {
 fn seal_the_largest(replicas: &[Arc<Replica>], limit: u64) {
     let mut consuming = Vec::new();
     for replica in replicas {
-        let lanes = replica.lanes();
+        let partitions = replica.partitions();
         consuming.extend(
-            lanes.iter().filter_map(|lane| Some((replica.rows.consuming(lane.index)?.size, replica, lane.clone()))),
+            partitions.iter().filter_map(|partition| {
+                Some((replica.rows.consuming(partition.index)?.size, replica, partition.clone()))
+            }),
         );
     }
     if consuming.iter().map(|(bytes, ..)| bytes).sum::<u64>() > limit
-        && let Some((_, replica, lane)) = consuming.into_iter().max_by_key(|(bytes, ..)| *bytes)
+        && let Some((_, replica, partition)) = consuming.into_iter().max_by_key(|(bytes, ..)| *bytes)
     {
-        replica.rows.close_before(lane.index, u64::MAX);
-        lane.to_store.notify_one();
+        replica.rows.close_before(partition.index, u64::MAX);
+        partition.note_host_changed();
     }
 }
 

@@ -7,8 +7,9 @@
 
 use std::ops::Range;
 
-use weirgate_manifest::Manifest;
+use crate::Manifest;
 
+/// This is what a file was written for.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Origin {
     pub partition: u32,
@@ -18,10 +19,11 @@ pub struct Origin {
 }
 
 impl Origin {
-    pub(crate) fn name(&self, kind: &str) -> String {
+    /// Names a file. `random` keeps apart the files of two writers.
+    pub fn name(&self, kind: &str, random: u64) -> String {
         let Self { partition, offsets: Range { start, end }, generation, rewrites } = self;
         let rewrites = rewrites.map_or(String::new(), |count| format!("-r{count}"));
-        format!("p{partition}-{start}-{end}-g{generation}{rewrites}-{:016x}.{kind}", fastrand::u64(..))
+        format!("p{partition}-{start}-{end}-g{generation}{rewrites}-{random:016x}.{kind}")
     }
 
     /// `None` unless it is a segment's file, or what a crash left of one.
@@ -56,7 +58,7 @@ fn names_are_pinned() {
     assert_eq!(Origin::of("p1-2-3-g4-0f.parquet"), Some(origin(None)));
     assert_eq!(Origin::of("p1-2-3-g4-r5-0f.rejects#1"), Some(origin(Some(5))));
     assert_eq!(
-        [Origin::of(&origin(Some(5)).name("parquet")), Origin::of("notes.parquet")],
+        [Origin::of(&origin(Some(5)).name("parquet", 15)), Origin::of("notes.parquet")],
         [Some(origin(Some(5))), None]
     );
 }

@@ -10,10 +10,10 @@ use foldhash::{HashMap, HashSet};
 use futures::StreamExt;
 use tokio::time::{sleep, timeout};
 use weirgate_freshness::ReplicaStatus;
-use weirgate_manifest::{Change, Manifest};
-use weirgate_table::Origin;
+use weirgate_manifest::{Change, Manifest, Origin};
+use weirgate_replica::Role;
 
-use super::{Lane, Replica, Role};
+use super::{PartitionHandle, Replica};
 use crate::error::Result;
 
 /// Sweeps are this near after a node has come or gone, and then four times further apart, up to the longest pause.
@@ -21,7 +21,7 @@ const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 /// A merge or a seek whose file has waited this long to be offered is taken to have died.
 const OFFER_TIME: Duration = Duration::from_secs(60);
-const LEDGERS_AT_ONCE: usize = 64;
+const MANIFESTS_AT_ONCE: usize = 64;
 
 #[derive(Default)]
 struct Memory {
@@ -39,23 +39,27 @@ fn unused<'a>(files: &'a Files, manifest: &'a Manifest) -> impl Iterator<Item = 
 }
 
 impl Replica {
-    pub(super) async fn keep_sweeping(self: Arc<Self>) {
-        let (mut pause, mut memory) = (SHORTEST_PAUSE, Memory::default());
+    pub(super) async fn keep_sweeping(&self) {
+        let mut pause = SHORTEST_PAUSE;
+        let mut memory = Memory::default();
         loop {
-            let (def, lanes) = (self.def(), self.lanes());
+            let def = self.def();
+            let partitions = self.partitions();
             // A partition that is loading does not hold its copies yet.
             if self.has_roles.load(Relaxed)
-                && lanes.iter().all(|lane| !lane.is_here() || self.served_position(lane, &def).is_some())
+                && partitions
+                    .iter()
+                    .all(|partition| !partition.is_here() || self.served_position(partition, &def).is_some())
             {
                 let folder = self.rows.folder.clone();
                 let _ = tokio::task::spawn_blocking(move || folder.drop_unused_copies()).await;
             }
-            if lanes.first().is_some_and(|first| first.role() == Role::Lead)
+            if partitions.first().is_some_and(|first| first.role() == Role::Lead)
                 && let Err(error) = self.sweep(&mut memory).await
             {
                 tracing::debug!("table {} is swept later: {error}", def.name);
             }
-            let led = Vec::from_iter(lanes.iter().filter(|lane| lane.role() == Role::Lead).cloned());
+            let led = Vec::from_iter(partitions.iter().filter(|partition| partition.role() == Role::Lead).cloned());
             if let Err(error) = self.look_for_lost_files(&led).await {
                 tracing::debug!("the files of table {} are checked later: {error}", def.name);
             }
@@ -67,52 +71,50 @@ impl Replica {
 
     /// The files are listed first, so a manifest that is fetched afterwards has all of them that it will ever have taken.
     async fn sweep(&self, memory: &mut Memory) -> Result<()> {
-        let (lanes, mut by_partition, mut revisions) =
-            (self.lanes(), BTreeMap::<_, Files>::new(), HashMap::<_, u64>::default());
+        let partitions = self.partitions();
+        let mut by_partition = BTreeMap::<u32, Files>::new();
         for (name, origin) in self.rows.folder.list().await? {
             by_partition.entry(origin.partition).or_default().push((name, origin));
         }
-        for ReplicaStatus { progress: standing, .. } in self.context.reports.statuses(self.loaded.id) {
-            revisions
-                .entry(standing.partition)
-                .and_modify(|most| *most = standing.revision.max(*most))
-                .or_insert(standing.revision);
+        let mut revisions = HashMap::<u32, u64>::default();
+        for ReplicaStatus { progress, .. } in self.context.reports.statuses(self.loaded.id) {
+            let highest = revisions.entry(progress.partition).or_default();
+            *highest = progress.revision.max(*highest);
         }
-        let due = by_partition.into_iter().filter_map(|(partition, files)| {
-            let lane = lanes.get(partition as usize)?.clone();
-            let own = lane.manifest.lock().clone();
+        let due = by_partition.into_iter().filter_map(|(index, files)| {
+            let partition = partitions.get(index as usize)?.clone();
+            let own = partition.manifest();
             let known = own
                 .into_iter()
-                .chain(memory.manifests.get(&partition).cloned())
+                .chain(memory.manifests.get(&index).cloned())
                 .max_by_key(|manifest| manifest.revision)
                 .unwrap_or_default();
-            let is_due = unused(&files, &known).next().is_some() || revisions.get(&partition) > Some(&known.revision);
-            is_due.then_some((lane, known, files))
+            let is_due = unused(&files, &known).next().is_some() || revisions.get(&index) > Some(&known.revision);
+            is_due.then_some((partition, known, files))
         });
-        let fetch = |(lane, known, files): (Arc<Lane>, Arc<Manifest>, Files)| async move {
-            (self.ask_shard(lane.index, &known, None).await, lane, files)
+        let fetch = |(partition, known, files): (Arc<PartitionHandle>, Arc<Manifest>, Files)| async move {
+            (self.ask_shard(partition.index, &known, None).await, partition, files)
         };
         let fetched = futures::stream::iter(Vec::from_iter(due))
             .map(fetch)
-            .buffer_unordered(LEDGERS_AT_ONCE)
+            .buffer_unordered(MANIFESTS_AT_ONCE)
             .collect::<Vec<_>>()
             .await;
         let mut seen_at = std::mem::take(&mut memory.undecided);
-        for (manifest, lane, files) in fetched {
+        for (manifest, partition, files) in fetched {
             let Ok(manifest) = manifest else { continue };
             for (name, origin) in unused(&files, &manifest) {
                 let since = seen_at.remove(name).unwrap_or_else(Instant::now);
                 if origin.is_barred_by(&manifest) {
                     self.rows.folder.delete(name).await?;
                 } else if origin.rewrites.is_some() && since.elapsed() > OFFER_TIME {
-                    self.ask_shard(lane.index, &manifest, Some(Change::Bar))
-                        .await
-                        .map(|_| self.to_sweep.notify_one())?;
+                    self.ask_shard(partition.index, &manifest, Some(Change::Bar)).await?;
+                    self.to_sweep.notify_one();
                 } else {
                     memory.undecided.insert(name.clone(), since);
                 }
             }
-            memory.manifests.insert(lane.index, manifest.into());
+            memory.manifests.insert(partition.index, manifest);
         }
         Ok(())
     }

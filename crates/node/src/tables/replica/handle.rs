@@ -1,0 +1,178 @@
+//! What the rest of the node has of one partition of a replica: its latest status, and an inbox to reach its task by.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, oneshot};
+use weirgate_manifest::Manifest;
+use weirgate_replica::{Event, ReadTrouble, Request, Role, Status};
+use weirgate_table::Reject;
+
+use super::past_ends::PastEnds;
+use crate::error::{Result, interrupted};
+use crate::meter::Meter;
+
+/// A partition has at most so many requests at once. Further callers wait for their turn.
+const MAX_REQUESTS: usize = 64;
+
+/// This is the shared side of one partition. Its state machine is with its task, in [`super::driver`].
+pub struct PartitionHandle {
+    pub index: u32,
+    role: Mutex<Role>,
+    status: Mutex<Status>,
+    inbox: Mutex<Inbox>,
+    has_mail: Notify,
+    request_turns: Arc<Semaphore>,
+    /// The end that the log has last announced.
+    pub announced_end: Mutex<Option<u64>>,
+    /// When it began to read with no rows, until it has first caught up.
+    pub first_load: Mutex<Option<Instant>>,
+    pub past_ends: Mutex<PastEnds>,
+    /// The last record that it stopped before, under `--on-reject stop`.
+    pub last_reject: Mutex<Option<Reject>>,
+    pub meter: Mutex<Option<Box<Meter>>>,
+}
+
+/// This is what the task has yet to take. News of one kind is merged, so that it cannot pile up.
+#[derive(Default)]
+struct Inbox {
+    has_task: bool,
+    is_readable: bool,
+    has_host_changed: bool,
+    may_manifest_have_changed: bool,
+    heard_revision: Option<u64>,
+    seen_manifest: Option<Arc<Manifest>>,
+    callers: Vec<Caller>,
+}
+
+/// This is someone who waits for a request to be carried out.
+pub struct Caller {
+    pub request: Request,
+    pub reply: oneshot::Sender<Result<()>>,
+    _turn: OwnedSemaphorePermit,
+}
+
+impl PartitionHandle {
+    pub fn new(index: u32) -> Self {
+        Self {
+            index,
+            role: Mutex::default(),
+            status: Mutex::default(),
+            inbox: Mutex::default(),
+            has_mail: Notify::new(),
+            request_turns: Arc::new(Semaphore::new(MAX_REQUESTS)),
+            announced_end: Mutex::default(),
+            first_load: Mutex::default(),
+            past_ends: Mutex::default(),
+            last_reject: Mutex::default(),
+            meter: Mutex::default(),
+        }
+    }
+
+    pub fn role(&self) -> Role {
+        *self.role.lock()
+    }
+
+    pub fn set_role(&self, role: Role) {
+        let old_role = std::mem::replace(&mut *self.role.lock(), role);
+        if old_role != role {
+            self.note_host_changed();
+        }
+    }
+
+    pub fn is_here(&self) -> bool {
+        self.role() != Role::Absent
+    }
+
+    pub fn status(&self) -> Status {
+        self.status.lock().clone()
+    }
+
+    /// Gives the status that this one replaces.
+    pub fn publish(&self, status: Status) -> Status {
+        std::mem::replace(&mut self.status.lock(), status)
+    }
+
+    /// Gives the latest manifest that the partition knows. The rows may not be in line with it yet.
+    pub fn manifest(&self) -> Option<Arc<Manifest>> {
+        self.status.lock().manifest.clone()
+    }
+
+    /// Says whether the rows are known not to be from before any of the table's first `seeks` seeks.
+    pub fn has_taken_up(&self, seeks: u64) -> bool {
+        self.status.lock().seeks_taken_up >= seeks
+    }
+
+    /// Gives the record that the partition now stops before, if there is one.
+    pub fn stopped_before(&self) -> Option<Reject> {
+        let Some(ReadTrouble::Rejected { offset, .. }) = self.status().read_trouble else { return None };
+        self.last_reject.lock().clone().filter(|reject| reject.offset == offset)
+    }
+
+    fn post(&self, change: impl FnOnce(&mut Inbox)) {
+        change(&mut self.inbox.lock());
+        self.has_mail.notify_one();
+    }
+
+    pub fn note_readable(&self) {
+        self.post(|inbox| inbox.is_readable = true);
+    }
+
+    pub fn note_host_changed(&self) {
+        self.post(|inbox| inbox.has_host_changed = true);
+    }
+
+    pub fn note_manifest_may_have_changed(&self) {
+        self.post(|inbox| inbox.may_manifest_have_changed = true);
+    }
+
+    pub fn note_revision(&self, revision: u64) {
+        self.post(|inbox| inbox.heard_revision = inbox.heard_revision.max(Some(revision)));
+    }
+
+    pub fn note_manifest(&self, manifest: Arc<Manifest>) {
+        self.post(|inbox| {
+            if inbox.seen_manifest.as_ref().is_none_or(|seen| seen.revision < manifest.revision) {
+                inbox.seen_manifest = Some(manifest);
+            }
+        });
+    }
+
+    /// Leaves a request for the task, and gives the way to its reply. Dropping that cancels the request.
+    pub async fn post_request(&self, request: Request) -> Result<oneshot::Receiver<Result<()>>> {
+        let turn = self.request_turns.clone().acquire_owned().await.map_err(|_| interrupted())?;
+        let (reply, replied) = oneshot::channel();
+        self.post(|inbox| inbox.callers.push(Caller { request, reply, _turn: turn }));
+        Ok(replied)
+    }
+
+    /// Says whether the caller must start the partition's task, because it has none.
+    pub fn claim_task(&self) -> bool {
+        !std::mem::replace(&mut self.inbox.lock().has_task, true)
+    }
+
+    /// Lets the task end, unless a request has come meanwhile.
+    pub fn try_release_task(&self) -> bool {
+        let mut inbox = self.inbox.lock();
+        inbox.has_task = !inbox.callers.is_empty();
+        !inbox.has_task
+    }
+
+    pub async fn wait_for_mail(&self) {
+        self.has_mail.notified().await;
+    }
+
+    /// Empties the inbox. The callers come after the events, so each finds what it has itself noted before.
+    pub fn take_mail(&self) -> (impl Iterator<Item = Event> + use<>, Vec<Caller>) {
+        let mail = std::mem::replace(&mut *self.inbox.lock(), Inbox { has_task: true, ..Inbox::default() });
+        let events = [
+            mail.is_readable.then_some(Event::Readable),
+            mail.has_host_changed.then_some(Event::HostChanged),
+            mail.may_manifest_have_changed.then_some(Event::ManifestMayHaveChanged),
+            mail.heard_revision.map(Event::HeardOfRevision),
+            mail.seen_manifest.map(Event::SawManifest),
+        ];
+        (events.into_iter().flatten(), mail.callers)
+    }
+}

@@ -1,0 +1,157 @@
+//! Reads a partition's records from the log, and decodes them into the rows.
+
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use tokio::sync::SemaphorePermit;
+use tokio::time::timeout;
+use weirgate_api::OnLoss;
+use weirgate_log::{Error, Fetch, PartitionId, READ_BYTES, Watcher};
+use weirgate_record::Chunk;
+use weirgate_replica::{ReadOutcome, TakeOutcome};
+use weirgate_table::{Limits, blocking};
+
+use super::{PartitionHandle, Replica};
+use crate::meter::Meter;
+
+/// A read of at most this size is decoded on the spot, which is quicker than passing it to another thread.
+const SMALL_READ_BYTES: usize = 32 << 10;
+/// At most so many threads decode one partition at once.
+const MAX_THREADS: usize = 8;
+/// A partition waits only this long for a further read, because meanwhile it keeps its cores from the others.
+const FURTHER_READ_WAIT: Duration = Duration::from_millis(100);
+
+/// These are records that have been read, with a turn on a core for each thread that is to decode them.
+pub struct Records<'a> {
+    fetch: Fetch,
+    turns: Vec<SemaphorePermit<'a>>,
+}
+
+/// This passes on the ends that the log announces for one partition.
+struct EndWatcher {
+    replica: Weak<Replica>,
+    index: u32,
+}
+
+impl Watcher for EndWatcher {
+    fn moved(&self, end: u64) {
+        let Some(replica) = self.replica.upgrade() else { return };
+        replica.proofs.lock().handle_end(self.index, end);
+        let partition = &replica.partitions()[self.index as usize];
+        *partition.announced_end.lock() = Some(end);
+        partition.note_readable();
+    }
+}
+
+fn size_of(fetch: &Fetch) -> usize {
+    fetch.chunks.iter().map(Chunk::size).sum()
+}
+
+impl Replica {
+    /// Has the log announce a partition's end, for as long as the watcher is kept.
+    pub(super) async fn watch_end(self: &Arc<Self>, partition: &PartitionHandle) -> Arc<dyn Watcher> {
+        let watcher: Arc<dyn Watcher> = Arc::new(EndWatcher { replica: Arc::downgrade(self), index: partition.index });
+        let log = &self.context.log.engine;
+        let source = self.loaded.stream_info().partition(partition.index);
+        // If the stream is gone, the read says so.
+        let _ = log.watch(&source, Arc::downgrade(&watcher));
+        if !log.capabilities().is_remote
+            && let Ok(bounds) = log.bounds(&source).await
+        {
+            partition.announced_end.lock().get_or_insert(bounds.end);
+        }
+        watcher
+    }
+
+    /// Gives the records from an offset on, or else why there are none.
+    pub(super) async fn read(&self, partition: &PartitionHandle, from: u64) -> Result<Records<'_>, ReadOutcome> {
+        let source = self.def().stream_info().partition(partition.index);
+        if self.rows.newest(partition.index).is_none() {
+            *partition.first_load.lock() = Some(Instant::now());
+        }
+        let fetch = self.context.log.cache.read_on(&source, from, READ_BYTES).await.map_err(|error| match error {
+            Error::Trimmed { start, .. } => ReadOutcome::Trimmed { start },
+            Error::PastEnd { end, .. } => ReadOutcome::PastEnd { end },
+            Error::NoSuchStream(_) => ReadOutcome::StreamDeleted,
+            error => ReadOutcome::Failed(error.to_string()),
+        })?;
+        if fetch.next <= from {
+            *partition.first_load.lock() = None;
+            return Err(ReadOutcome::AtEnd);
+        }
+        let mut records = Records { fetch, turns: Vec::new() };
+        if size_of(&records.fetch) > SMALL_READ_BYTES {
+            records.turns.extend(self.context.resources.decoding_turns.acquire().await);
+            self.read_for_free_cores(&source, &mut records).await;
+        }
+        Ok(records)
+    }
+
+    /// Gives a backlog the cores that other partitions leave free, each with a further read to decode.
+    async fn read_for_free_cores<'a>(&'a self, source: &PartitionId, Records { fetch, turns }: &mut Records<'a>) {
+        let cache = &self.context.log.cache;
+        while size_of(fetch) > turns.len() * READ_BYTES / 2 && turns.len() < MAX_THREADS {
+            let Ok(turn) = self.context.resources.decoding_turns.try_acquire() else { break };
+            let Ok(Ok(further)) = timeout(FURTHER_READ_WAIT, cache.read_on(source, fetch.next, READ_BYTES)).await
+            else {
+                break;
+            };
+            let added_bytes = fetch.join(&further).unwrap_or(0);
+            if added_bytes == 0 {
+                break;
+            }
+            turns.push(turn);
+        }
+        if turns.len() > 1 {
+            cache.read_ahead(source, fetch.next, READ_BYTES, turns.len());
+        }
+    }
+
+    /// Adds records to the rows, whose position is `from`.
+    pub(super) async fn take(
+        self: &Arc<Self>,
+        partition: &PartitionHandle,
+        Records { fetch, turns }: Records<'_>,
+        from: u64,
+        strict_from: Option<u64>,
+    ) -> TakeOutcome {
+        let index = partition.index;
+        let settings = self.def().in_effect();
+        let doubtful_gaps = self.gaps_that_may_hide_deletes(partition, from, &fetch);
+        if !doubtful_gaps.is_empty() && settings.on_loss() == OnLoss::Stop {
+            return TakeOutcome::MayHideDeletes;
+        }
+
+        let limits = Limits { records: settings.segment_rows(), bytes: settings.segment_bytes() };
+        let threads = turns.len().max(1);
+        let rows = self.rows.clone();
+        let take = move || {
+            let taken = rows.take(index, &fetch, limits, threads, strict_from);
+            let position = rows.position(index).unwrap_or(from);
+            for gap in doubtful_gaps.into_iter().filter(|gap| gap.end <= position) {
+                rows.count_as_lost(index, gap);
+            }
+            taken.map(|reject| (position, reject))
+        };
+        let taken = if turns.is_empty() { take() } else { blocking(take).await };
+
+        match taken {
+            Ok((position, Some(reject))) if position == from => {
+                let outcome = TakeOutcome::Rejected { offset: reject.offset, reason: reject.reason.clone() };
+                *partition.last_reject.lock() = Some(reject);
+                outcome
+            }
+            Ok((position, _)) => {
+                self.note_pace(partition, position);
+                self.seal_if_over_budget();
+                TakeOutcome::Moved
+            }
+            Err(error) => TakeOutcome::Failed(error.to_string()),
+        }
+    }
+
+    pub(super) fn note_pace(&self, partition: &PartitionHandle, position: u64) {
+        let end = partition.announced_end.lock().unwrap_or(0).max(position);
+        Meter::note(&mut partition.meter.lock(), self.context.resources.clock.now(), (position, end));
+    }
+}

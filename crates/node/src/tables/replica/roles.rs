@@ -1,0 +1,138 @@
+//! Works out which of a table's partitions this node has, and keeps their tasks told of the catalog and the roster.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use tokio::time::sleep;
+use weirgate_freshness::{NodeId, is_replaced};
+use weirgate_replica::Role;
+
+use super::{PartitionHandle, Replica};
+use crate::catalog::{EditResult, TableDef};
+use crate::tables::placement::Hosts;
+
+/// While a partition is leaving, or new ones could not be recorded, the replica looks again this often.
+const LOOK_AGAIN_EVERY: Duration = Duration::from_millis(250);
+
+/// This ends a replica when it is dropped.
+struct Ending(Arc<Replica>);
+
+impl Drop for Ending {
+    fn drop(&mut self) {
+        self.0.ended.cancel();
+        self.0.progress.notify_waiters();
+        self.0.context.resources.replica_ended.notify_one();
+    }
+}
+
+impl Replica {
+    /// Runs the replica until another must take its place. Dropping the future ends it too, even before its first poll.
+    pub fn run(self: Arc<Self>) -> impl Future<Output = ()> {
+        let ending = Ending(self.clone());
+        async move {
+            let _ending = ending;
+            futures::future::select(pin!(self.follow_catalog()), pin!(self.keep_sweeping())).await;
+        }
+    }
+
+    async fn follow_catalog(self: &Arc<Self>) {
+        let mut catalog_version = self.context.catalog.watch_version();
+        let mut roster = self.context.catalog.watch_roster();
+        let mut alive = self.alive_nodes();
+        let mut known_def = None;
+        let mut is_any_leaving = false;
+        while self.is_of(&self.def()) {
+            let has_all_partitions = self.record_added_partitions().await.is_ok();
+            let def = Some(self.def());
+            let has_changed = known_def != def;
+            known_def = def;
+            if has_changed || is_any_leaving {
+                self.take_roles();
+            }
+            let partitions = self.partitions();
+            let held = || partitions.iter().filter(|partition| partition.is_here());
+            for partition in held() {
+                self.start_task(partition);
+                if has_changed {
+                    partition.note_host_changed();
+                }
+            }
+            is_any_leaving = held().any(|partition| partition.role() == Role::Leaving);
+
+            tokio::select! {
+                _ = catalog_version.changed() => {}
+                _ = roster.changed() => {
+                    known_def = None;
+                    self.to_sweep.notify_one();
+                    let were_alive = std::mem::replace(&mut alive, self.alive_nodes());
+                    // A node that has gone may have changed a manifest after its last report.
+                    if were_alive.iter().any(|node| !alive.contains(node)) {
+                        held().for_each(|partition| partition.note_manifest_may_have_changed());
+                    }
+                }
+                () = sleep(LOOK_AGAIN_EVERY), if is_any_leaving || !has_all_partitions => {}
+                () = self.rows.folder.damage_changed.notified() => held().for_each(|partition| partition.note_host_changed()),
+                () = self.ended.cancelled() => {}
+            }
+        }
+    }
+
+    fn alive_nodes(&self) -> Vec<NodeId> {
+        self.context.catalog.roster().alive.iter().map(|member| member.id).collect()
+    }
+
+    /// Adds to the table any partitions that its stream has gained. Each is read from its start.
+    async fn record_added_partitions(&self) -> EditResult<()> {
+        let old = self.def();
+        let count = self.context.catalog.partition_count_of(&old) as usize;
+        if count == old.starts.len() {
+            return Ok(());
+        }
+        let mut new = TableDef::clone(&old);
+        new.starts.resize(count, 0);
+        self.context.catalog.put_table(&old.name, Some(&old), Some(&new)).await
+    }
+
+    fn add_handles(&self, def: &TableDef) {
+        let old = self.partitions();
+        if old.len() < def.starts.len() {
+            self.rows.grow(def.starts.len());
+            let new = (old.len() as u32..def.partitions()).map(|index| Arc::new(PartitionHandle::new(index)));
+            *self.partitions.write() = old.iter().cloned().chain(new).collect();
+        }
+    }
+
+    pub(super) fn take_roles(&self) {
+        let def = self.def();
+        self.add_handles(&def);
+        let me = self.context.cluster.me.id;
+        let roster = self.context.catalog.roster();
+        // A node that was taken for dead is about to get back what it had.
+        if roster.alive.iter().all(|member| member.id != me) {
+            return;
+        }
+        let hosts = Hosts::of(&self.context.cluster, &roster);
+        let statuses = self.context.reports.statuses(def.id);
+        // An upsert table is placed whole, where its first partition would be.
+        let placed_together = if def.is_upsert { usize::MAX } else { 1 };
+        for partitions in self.partitions().chunks(placed_together) {
+            let placed_on = hosts.for_partition(&def, partitions[0].index);
+            let is_still_needed = |partition: &Arc<PartitionHandle>| {
+                let position = self.rows.position(partition.index).filter(|_| partition.is_here());
+                let is_replaced_on = |node: &NodeId| is_replaced(&statuses, partition.index, position, *node);
+                position.is_some() && (placed_on.is_empty() || !placed_on.iter().all(is_replaced_on))
+            };
+            let role = match placed_on.iter().position(|node| *node == me) {
+                Some(0) => Role::Lead,
+                Some(_) => Role::Follower,
+                None if partitions.iter().any(is_still_needed) => Role::Leaving,
+                None if def.is_upsert && partitions[0].is_here() => return self.ended.cancel(),
+                None => Role::Absent,
+            };
+            partitions.iter().for_each(|partition| partition.set_role(role));
+        }
+        self.has_roles.store(hosts.ids().any(|node| node == me), Relaxed);
+    }
+}

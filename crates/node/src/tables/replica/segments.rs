@@ -1,0 +1,165 @@
+//! Moves segments between the rows and the store, and asks the shard's owner for manifests.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use futures::future::join_all;
+use futures::{StreamExt, TryStreamExt};
+use weirgate_api::CopySource;
+use weirgate_manifest::{Change, Manifest, Segment};
+use weirgate_replica::{Gathered, Upload, unused_files};
+use weirgate_table::{Arrival, Draft, Rows, blocking};
+
+use super::{PartitionHandle, Replica};
+use crate::clock::time_of_day;
+use crate::error::Result;
+use crate::shard::ManifestProposal;
+use crate::tables::requests::ChangeManifest;
+
+const SEGMENTS_GATHERED_AT_ONCE: usize = 4;
+
+/// This says where the files of a stored segment can come from.
+enum Supply {
+    /// This replica has just uploaded them.
+    Uploaded(Box<Draft>),
+    /// It has read all the segment's offsets, so its rows should give the same bytes.
+    OwnRows(CopySource),
+    Store,
+}
+
+impl Replica {
+    /// Proposes a change on the grounds of `base`, if there is one. Gives the manifest as it is afterwards, whether or
+    /// not the change was taken.
+    pub(super) async fn ask_shard(&self, index: u32, base: &Manifest, change: Option<Change>) -> Result<Arc<Manifest>> {
+        let def = self.def();
+        let request = ChangeManifest { id: def.id, columns: self.rows.schema.columns.len() as u32 };
+        let start = def.starts.get(index as usize).copied().unwrap_or(0);
+        let proposal = ManifestProposal { start, known: base.version(), change };
+        let delta = self.context.shard_router.call_one(&def.stream_info(), index, request, proposal).await?;
+        let mut manifest = base.clone();
+        manifest.apply(delta);
+        Ok(Arc::new(manifest))
+    }
+
+    /// Fetches the manifest for a command, and tells the partition's task.
+    pub(super) async fn fetch_manifest(&self, partition: &PartitionHandle) -> Result<Arc<Manifest>> {
+        let manifest = self.ask_shard(partition.index, &partition.manifest().unwrap_or_default(), None).await?;
+        partition.note_manifest(manifest.clone());
+        Ok(manifest)
+    }
+
+    /// Proposes a command's change, tells the partition's task, and deletes the files that have become needless.
+    pub(super) async fn propose(
+        &self,
+        partition: &PartitionHandle,
+        base: &Manifest,
+        change: Change,
+    ) -> Result<Arc<Manifest>> {
+        let answer = self.ask_shard(partition.index, base, Some(change)).await;
+        let manifest = answer.inspect_err(|_| partition.note_manifest_may_have_changed())?;
+        partition.note_manifest(manifest.clone());
+        self.delete_files(unused_files(base, None, &manifest)).await;
+        Ok(manifest)
+    }
+
+    /// A sweep deletes any file that this fails to.
+    pub(super) async fn delete_files(&self, names: Vec<String>) {
+        join_all(names.iter().map(|name| self.rows.folder.delete(name))).await;
+    }
+
+    /// Does [`weirgate_replica::Action::Gather`].
+    pub(super) async fn gather(
+        &self,
+        index: u32,
+        manifest: Arc<Manifest>,
+        read: Range<u64>,
+        own_source: CopySource,
+        mut uploaded: Option<Draft>,
+    ) -> Result<(Vec<Arrival>, Gathered)> {
+        let lacking = self.rows.lacking(index, &manifest);
+        let mut arrivals = Vec::new();
+        for segment in &lacking {
+            let supply = match uploaded.take_if(|draft| draft.segment == *segment) {
+                Some(draft) => Supply::Uploaded(Box::new(draft)),
+                None if read.start <= segment.start && segment.end <= read.end => Supply::OwnRows(own_source),
+                None => Supply::Store,
+            };
+            arrivals.push((segment.clone(), supply));
+        }
+        let arrivals = futures::stream::iter(arrivals).map(|(segment, supply)| self.get_files(index, segment, supply));
+        let arrivals = arrivals.buffered(SEGMENTS_GATHERED_AT_ONCE).try_collect().await?;
+        let is_any_damaged = lacking.iter().flat_map(Segment::files).any(|file| self.rows.folder.is_damaged(file));
+        Ok((arrivals, if is_any_damaged { Gathered::SomeDamaged } else { Gathered::All }))
+    }
+
+    async fn get_files(&self, index: u32, segment: Segment, supply: Supply) -> Result<Arrival> {
+        let stored = segment.clone();
+        let own_copy = match supply {
+            Supply::Uploaded(draft) => {
+                self.on_rows(move |rows| rows.arrive_as_drafted(&stored, *draft, CopySource::Uploaded)).await?
+            }
+            Supply::OwnRows(source) => {
+                let _turn = self.context.resources.writing_turns.acquire().await;
+                self.on_rows(move |rows| {
+                    let draft = rows.draft(index, stored.start..stored.end, 0)?;
+                    rows.arrive_as_drafted(&stored, draft, source)
+                })
+                .await?
+            }
+            Supply::Store => None,
+        };
+        match own_copy {
+            Some(arrival) => Ok(arrival),
+            None => self.rows.arrive_from_store(segment).await,
+        }
+    }
+
+    /// Does [`weirgate_replica::Action::Apply`].
+    pub(super) async fn apply(&self, index: u32, manifest: Arc<Manifest>, arrivals: Vec<Arrival>) -> Result<bool> {
+        let do_rows_agree = self.on_rows(move |rows| rows.follow(index, manifest, arrivals)).await?;
+        if !do_rows_agree {
+            let table = &self.loaded.name;
+            tracing::warn!(
+                "table {table} is loaded again, since its rows differ from those that another replica stored"
+            );
+        }
+        Ok(do_rows_agree)
+    }
+
+    /// Makes a segment's files, and writes them to the store.
+    pub(super) async fn upload(&self, partition: &PartitionHandle, upload: Upload) -> Result<Draft> {
+        let index = partition.index;
+        match upload {
+            Upload::Rows(offsets) => {
+                let end = offsets.end;
+                let mut draft = self.draft_and_upload(move |rows| rows.draft(index, offsets, time_of_day())).await?;
+                draft.segment.complete_as_of = partition.past_ends.lock().complete_as_of(end);
+                Ok(draft)
+            }
+            Upload::Merged(offsets) => {
+                self.rows.check_files(&self.rows.manifest(index), &offsets).await?;
+                self.draft_and_upload(move |rows| rows.draft_merged(index, offsets)).await
+            }
+            Upload::FirstPart { manifest, offsets } => {
+                self.rows.check_files(&manifest, &offsets).await?;
+                self.draft_and_upload(move |rows| rows.draft_start(index, &manifest, offsets)).await
+            }
+        }
+    }
+
+    async fn draft_and_upload(&self, draft: impl FnOnce(&Rows) -> Result<Draft> + Send + 'static) -> Result<Draft> {
+        let _turn = self.context.resources.writing_turns.acquire().await;
+        let draft = self.on_rows(draft).await?;
+        self.rows.upload(&draft).await?;
+        Ok(draft)
+    }
+
+    /// Runs work on the rows that may block, on a thread for that.
+    pub(super) async fn on_rows<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Rows) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let rows = self.rows.clone();
+        blocking(move || work(&rows)).await
+    }
+}
