@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use weirgate_api::CopySource;
+use weirgate_api::{CopySource, Error};
 use weirgate_manifest::{Change, Manifest, Segment};
 
 use crate::Result;
@@ -66,6 +66,8 @@ pub enum Event {
     Request(RequestId, Request),
     /// A request's caller has left.
     Cancel(RequestId),
+    /// The store takes no files, so seeks are to fail and not wait for it.
+    StoreStalled(Error),
 
     Read(ReadOutcome),
     Taken(TakeOutcome),
@@ -128,7 +130,7 @@ pub enum Repaired {
     StillDamaged(Vec<Segment>),
 }
 
-/// The owner gives each request a number that no other has.
+/// The driver gives each request a number that no other has.
 pub type RequestId = u64;
 
 /// This is something that a caller waits for. It gets exactly one [`Action::Reply`], unless it is cancelled.

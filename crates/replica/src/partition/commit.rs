@@ -61,8 +61,7 @@ impl PartitionReplica {
         )
     }
 
-    /// Takes in the answer to a proposal. It need not ask whether the change was taken: the next step follows from the
-    /// manifest as it now is, whoever has changed it.
+    /// Takes in the answer to a proposal. The next step follows from the manifest as it now is, whoever has changed it.
     pub(super) fn handle_proposed(&mut self, now: Now, result: Result<Arc<Manifest>>) {
         let Work::Proposing { base, offered, purpose } = self.take_work() else { return };
         let manifest = match result {
@@ -72,8 +71,13 @@ impl PartitionReplica {
                 return self.fail_for(now, purpose, error);
             }
         };
-        if let Purpose::Store = purpose {
-            self.failure = None;
+        match purpose {
+            Purpose::Store => self.failure = None,
+            // Its caller does not wait for the deletes, which a stalled store could hold up.
+            Purpose::Seek(id) if self.requests.seek_target(id).is_some_and(|target| target.id == manifest.seek) => {
+                self.reply(id, Ok(()))
+            }
+            _ => {}
         }
         let unused = unused_files(&base, offered.as_ref(), &manifest);
         if !unused.is_empty() && !matches!(purpose, Purpose::Cut) {

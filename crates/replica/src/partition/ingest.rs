@@ -61,7 +61,7 @@ enum State {
     Reading {
         from: Option<u64>,
     },
-    /// The owner has the records of a read.
+    /// The driver has the records of a read.
     HasRecords {
         from: u64,
     },

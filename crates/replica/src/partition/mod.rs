@@ -64,7 +64,7 @@ pub struct PartitionReplica {
     seen_cut: Option<SeenCut>,
     /// Whether anything has happened that could make a merge worthwhile. Looking for one is too dear to do at each read.
     may_merge: bool,
-    /// Whether the owner must keep the files that it last uploaded, because a `Gather` may want them.
+    /// Whether the driver must keep the files that it last uploaded, because a `Gather` may want them.
     has_offer: bool,
     /// Why the rows could not be brought in line with the manifest, or be stored.
     failure: Option<Failure>,
@@ -192,6 +192,7 @@ impl PartitionReplica {
             Event::SawManifest(manifest) => self.learn_manifest(now, manifest),
             Event::Request(id, request) => self.add_request(now, id, request),
             Event::Cancel(id) => self.requests.remove(id),
+            Event::StoreStalled(error) => self.fail_unproposed_seeks(&error),
             Event::Read(outcome) => self.handle_read(now, outcome),
             Event::Taken(outcome) => self.handle_taken(now, outcome),
             Event::Fetched(result) => self.handle_fetched(now, result),
@@ -322,12 +323,12 @@ impl PartitionReplica {
         self.deadline
     }
 
-    /// Says whether the owner must still keep the files of its last [`Action::Upload`] in memory.
+    /// Says whether the driver must still keep the files of its last [`Action::Upload`] in memory.
     pub fn needs_uploaded_files(&self) -> bool {
         self.has_offer
     }
 
-    /// Says whether the owner must still keep the files of its last [`Action::Gather`].
+    /// Says whether the driver must still keep the files of its last [`Action::Gather`].
     pub fn needs_gathered_files(&self) -> bool {
         matches!(self.work, Work::Rechecking { .. } | Work::Gathered(_))
     }

@@ -4,7 +4,7 @@ use weirgate_api::{Error, Reason};
 use weirgate_manifest::Manifest;
 
 use super::fetcher::FetchNumber;
-use super::{PartitionReplica, Step, reloading};
+use super::{PartitionReplica, Purpose, Step, Work, reloading};
 use crate::Result;
 use crate::host::{Host, Now};
 use crate::messages::{Action, Request, RequestId, SeekTarget};
@@ -19,7 +19,7 @@ pub struct Requests {
 /// This is what a request waits for.
 #[derive(Clone, Copy)]
 enum Wait {
-    /// A seal has just come, and takes in the rows that are being added now.
+    /// A seal waits for any `Take` that is under way, and only then fixes how far it goes.
     SealToBegin { until: u64 },
     /// All before this offset is stored.
     Stored { until: u64 },
@@ -81,7 +81,7 @@ impl PartitionReplica {
         self.actions.push_back(Action::Reply(id, result));
     }
 
-    /// Answers each request, other than a seek, whose wait is chosen.
+    /// Gives one reply to every request for which `is_chosen` is true. Seeks are kept apart, and get none from this.
     fn reply_where(&mut self, result: Result<(), &Error>, is_chosen: impl Fn(&Self, Wait) -> bool) {
         let chosen = self.requests.waiting.iter().filter(|(_, wait)| is_chosen(self, *wait));
         for id in Vec::from_iter(chosen.map(|(id, _)| *id)) {
@@ -89,9 +89,12 @@ impl PartitionReplica {
         }
     }
 
-    fn fail_seeks(&mut self, error: &Error) {
-        while let Some(seek) = self.requests.seeks.first() {
-            self.reply(seek.id, Err(error.clone()));
+    /// A seek that has been proposed may yet be taken, so it is left to the answer to its proposal.
+    pub(super) fn fail_unproposed_seeks(&mut self, error: &Error) {
+        for id in Vec::from_iter(self.requests.seeks.iter().map(|seek| seek.id)) {
+            if !matches!(self.work, Work::Proposing { purpose: Purpose::Seek(proposed), .. } if proposed == id) {
+                self.reply(id, Err(error.clone()));
+            }
         }
     }
 
@@ -161,7 +164,7 @@ impl PartitionReplica {
         self.reply_where(Err(error), |_, wait| matches!(wait, Wait::Repaired));
     }
 
-    /// A seek that has been proposed is left to the answer to its proposal.
+    /// Fails those who wait for a fetch that has failed.
     pub(super) fn fail_requests_that_need_a_manifest(&mut self, error: &Error) {
         self.fail_repair_requests(error);
         let unbegun = self.requests.seeks.iter().filter(|seek| !self.fetcher.has_done(seek.fetch));
@@ -175,7 +178,7 @@ impl PartitionReplica {
         self.reply_where(Ok(()), |_, wait| !matches!(wait, Wait::PositionPast(_)));
         let moving = self.moving_between_nodes();
         self.reply_where(Err(&moving), |_, _| true);
-        self.fail_seeks(&moving);
+        self.fail_unproposed_seeks(&moving);
     }
 
     pub(super) fn moving_between_nodes(&self) -> Error {

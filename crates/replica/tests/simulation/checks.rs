@@ -8,6 +8,7 @@ impl Simulation {
     /// The manifest accounts for each offset once, and its files are in the store with the right rows.
     pub fn check_manifest(&self) {
         let world = &self.world;
+        assert!(!world.seeks_given_up.contains(&world.manifest.seek), "a seek that was given up is taken");
         let segments = &world.manifest.segments;
         let next_starts = segments.iter().skip(1).map(|next| next.start).chain([world.manifest.position]);
         for (segment, next_start) in segments.iter().zip(next_starts) {

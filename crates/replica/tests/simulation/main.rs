@@ -27,6 +27,7 @@ const TO_REACH: &[&str] = &[
     "segments expire",
     "a seek goes back",
     "a seek skips",
+    "a seek is given up",
     "a seek splits a segment",
     "a replica keeps its own rows",
     "a replica catches up",

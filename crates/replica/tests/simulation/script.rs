@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use weirgate_manifest::{Change, Origin};
+use weirgate_api::{Error, Reason};
+use weirgate_manifest::{Change, Origin, Segment, StoredFile};
 use weirgate_replica::{Event, Host, Request, SeekTarget, unused_files};
 
 use crate::simulation::{Life, Simulation};
@@ -163,6 +164,9 @@ impl Simulation {
             self.callers.remove(&(life, id));
             self.deliver(life, Event::Cancel(id));
         }
+        if self.world.fault(3, "a command finds the store stalled") {
+            self.send(life, Event::StoreStalled(Error::new(Reason::StorageFailed, "the store has stalled")));
+        }
         if self.world.fault(15, "a sweep begins") {
             self.sweep();
         }
@@ -210,8 +214,13 @@ impl Simulation {
             simulation.request(life, Request::Seek(target), move |simulation, result| {
                 let world = &mut simulation.world;
                 assert!(result.is_err() || world.manifest.generation > generation, "a seek returns before it is taken");
+                if result.is_err_and(|error| error.reason() == Reason::StorageFailed) {
+                    world.note("a seek is given up", target.id);
+                    world.seeks_given_up.insert(target.id);
+                }
                 world.catalog.settings.seeks += 1;
                 world.generation_at_seek.push(world.manifest.generation);
+                simulation.check_manifest();
                 simulation.publish_catalog();
             });
         });
@@ -226,8 +235,8 @@ impl Simulation {
         self.later(move |simulation| {
             let mut before = simulation.world.manifest.clone();
             for name in listed.into_iter().filter(|name| Origin::of(name).is_some()) {
-                let file = weirgate_manifest::StoredFile { name, ..Default::default() };
-                before.segments.push(weirgate_manifest::Segment { file: Some(file), ..Default::default() });
+                let file = StoredFile { name, ..Default::default() };
+                before.segments.push(Segment { file: Some(file), ..Default::default() });
             }
             let unused = unused_files(&before, None, &simulation.world.manifest);
             if !unused.is_empty() {

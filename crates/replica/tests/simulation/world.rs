@@ -36,6 +36,8 @@ pub struct World {
     pub manifest: Manifest,
     /// The manifest's generation when the catalog counted each seek. The first is for no seek.
     pub generation_at_seek: Vec<u64>,
+    /// The seeks whose callers were told that they had been given up, because the store stalled.
+    pub seeks_given_up: BTreeSet<u64>,
 
     /// The offsets that the log has.
     pub log: Range<u64>,
@@ -71,6 +73,7 @@ impl World {
             catalog: Catalog { settings, ..Catalog::default() },
             manifest: Manifest { columns: 1, generation: 1, revision: 1, ..Manifest::default() },
             generation_at_seek: vec![0],
+            seeks_given_up: BTreeSet::new(),
             log: 0..0,
             has_trimmed_too_soon: false,
             store: BTreeSet::new(),

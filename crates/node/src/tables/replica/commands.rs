@@ -126,17 +126,19 @@ impl Replica {
 
     /// Waits for `work` for as long as the store takes files. It must be safe to drop `work` half way.
     pub(super) async fn unless_store_stalls<T>(&self, work: impl Future<Output = T>) -> Result<T> {
-        let stall = async {
-            loop {
-                sleep(TRY_STORE_EVERY).await;
-                if let Err(error) = self.rows.folder.try_store(STORE_PATIENCE).await {
-                    return error;
-                }
-            }
-        };
         tokio::select! {
             done = work => Ok(done),
-            error = stall => Err(error),
+            error = self.store_stalls() => Err(error),
+        }
+    }
+
+    /// Tries the store until it fails to take a file.
+    pub(super) async fn store_stalls(&self) -> Error {
+        loop {
+            sleep(TRY_STORE_EVERY).await;
+            if let Err(error) = self.rows.folder.try_store(STORE_PATIENCE).await {
+                return error;
+            }
         }
     }
 }

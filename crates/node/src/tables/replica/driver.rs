@@ -4,7 +4,7 @@
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::Poll;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use futures::future::BoxFuture;
@@ -26,7 +26,7 @@ use crate::error::{Result, interrupted};
 use crate::tasks;
 
 /// After a panic, the table is loaded again only after this long, so that a fault which repeats does not take a core.
-const PAUSE_AFTER_PANIC: std::time::Duration = std::time::Duration::from_secs(1);
+pub const PAUSE_AFTER_PANIC: Duration = Duration::from_secs(1);
 
 struct Driver<'a> {
     machine: PartitionReplica,
@@ -71,7 +71,7 @@ impl Replica {
             while tasks::catch_panic("run a table's partition", Driver::new(&replica, &partition).run()).await.is_err()
             {
                 sleep(PAUSE_AFTER_PANIC).await;
-                // The rows may be half changed, so they are dropped. The next driver only answers those who still wait.
+                // The rows may be half changed, so the replica ends. The next driver is for the requests still to come.
                 replica.ended.cancel();
             }
         });
@@ -112,13 +112,14 @@ impl<'a> Driver<'a> {
         loop {
             self.take_mail();
             self.keep_watching().await;
+            // If the replica ends after this, the `select!` below wakes the task again.
+            let has_ended = replica.ended.is_cancelled();
             self.machine.advance(now(), &self.host);
             // The status goes out before any reply, so that a caller finds what it has waited for.
             let waits_for_room = self.publish_status();
             if may_have_progressed {
                 replica.progress.notify_waiters();
             }
-            let has_ended = replica.ended.is_cancelled();
             self.carry_out_actions();
             self.look_up_limits_if_due();
             if has_ended && self.callers.is_empty() && partition.try_release_task() {

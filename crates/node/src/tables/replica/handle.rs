@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, oneshot};
+use weirgate_api::Error;
 use weirgate_manifest::Manifest;
 use weirgate_replica::{Event, ReadTrouble, Request, Role, Status};
 use weirgate_table::Reject;
@@ -43,6 +44,7 @@ struct Inbox {
     may_manifest_have_changed: bool,
     heard_revision: Option<u64>,
     seen_manifest: Option<Arc<Manifest>>,
+    store_stall: Option<Error>,
     callers: Vec<Caller>,
 }
 
@@ -127,6 +129,10 @@ impl PartitionHandle {
         self.post(|inbox| inbox.may_manifest_have_changed = true);
     }
 
+    pub fn note_store_stalled(&self, error: Error) {
+        self.post(|inbox| inbox.store_stall = Some(error));
+    }
+
     pub fn note_revision(&self, revision: u64) {
         self.post(|inbox| inbox.heard_revision = inbox.heard_revision.max(Some(revision)));
     }
@@ -172,6 +178,7 @@ impl PartitionHandle {
             mail.may_manifest_have_changed.then_some(Event::ManifestMayHaveChanged),
             mail.heard_revision.map(Event::HeardOfRevision),
             mail.seen_manifest.map(Event::SawManifest),
+            mail.store_stall.map(Event::StoreStalled),
         ];
         (events.into_iter().flatten(), mail.callers)
     }

@@ -136,10 +136,10 @@ impl Replica {
         loop {
             self.request(partition, Request::Repair).await?;
             // A file that has been found damaged since is not given up, because nobody has tried to rebuild it.
-            let beyond_repair = partition.status().damaged;
+            let tried = partition.status().damaged;
             let manifest = self.fetch_manifest(partition).await?;
             let damaged = self.rows.damaged(&manifest);
-            let Some(first) = damaged.iter().find(|segment| beyond_repair.contains(segment)) else { return Ok(()) };
+            let Some(first) = damaged.iter().find(|segment| tried.contains(segment)) else { return Ok(()) };
             let segment = self.rows.without_damaged_files(first);
             self.propose(partition, &manifest, Change::Replace { segment, covered_until: 0 }).await?;
         }

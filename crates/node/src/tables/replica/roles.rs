@@ -9,9 +9,11 @@ use tokio::time::sleep;
 use weirgate_freshness::{NodeId, is_replaced};
 use weirgate_replica::Role;
 
+use super::driver::PAUSE_AFTER_PANIC;
 use super::{PartitionHandle, Replica};
 use crate::catalog::{EditResult, TableDef};
 use crate::tables::placement::Hosts;
+use crate::tasks;
 
 /// While a partition is leaving, or new ones could not be recorded, the replica looks again this often.
 const LOOK_AGAIN_EVERY: Duration = Duration::from_millis(250);
@@ -33,7 +35,12 @@ impl Replica {
         let ending = Ending(self.clone());
         async move {
             let _ending = ending;
-            futures::future::select(pin!(self.follow_catalog()), pin!(self.keep_sweeping())).await;
+            let work = async {
+                futures::future::select(pin!(self.follow_catalog()), pin!(self.keep_sweeping())).await;
+            };
+            if tasks::catch_panic("look after a replica", work).await.is_err() {
+                sleep(PAUSE_AFTER_PANIC).await;
+            }
         }
     }
 

@@ -80,6 +80,15 @@ impl Replica {
         }
         // All are sealed before any seek begins, since an upsert table stops reading at its first.
         self.unless_store_stalls(join_all(seals)).await?.into_iter().collect::<Result<()>>()?;
-        self.unless_store_stalls(join_all(seeks)).await?.into_iter().collect()
+        // These are never dropped half way. Only a partition's task knows whether its seek can still be given up.
+        let mut seeks = join_all(seeks);
+        loop {
+            tokio::select! {
+                results = &mut seeks => return results.into_iter().collect(),
+                error = self.store_stalls() => {
+                    partitions.iter().for_each(|partition| partition.note_store_stalled(error.clone()));
+                }
+            }
+        }
     }
 }
