@@ -61,7 +61,12 @@ fn growth_loss_and_replacement_by_others_are_noticed() {
     site.kafka().delete("s");
     site.kafka().create("s", 1, &[]);
     send_rows(&site.kafka().client(&[]), 0, 0..3);
-    site.sql(COUNT, "--wait 0s").exits(4, "made again; go on with `weirgate table seek t --to");
+    // For a moment, the cause may still be that there was no topic.
+    wait_until("the new topic to be the cause", || {
+        let refused = site.sql(COUNT, "--wait 0s");
+        assert_eq!(refused.code, Some(4), "{refused:?}");
+        refused.stderr.contains("made again; go on with `weirgate table seek t --to")
+    });
     site.sql(COUNT, "--staleness any --after s:0:2").exits(4, "made again");
     assert_eq!(site.rows_with(COUNT, "--staleness any"), json!([[11, 54]]));
     site.run("table seek t --to start").exits(0, "all its rows are dropped");
