@@ -40,7 +40,9 @@ fn spawn(folder: &TempDir, address: &str, flags: &str) -> Result<(Owned, String)
     let mut log = BufReader::new(process.stderr.take().context("no log")?).lines().map_while(Result::ok);
     let address =
         log.find_map(|line| Some(line.split_once("http://")?.1.to_owned())).context("the server did not start")?;
-    std::thread::spawn(move || log.filter(|line| line != "stopped").for_each(|line| eprintln!("server: {line}")));
+    std::thread::spawn(move || {
+        log.filter(|line| !line.contains(" INFO ")).for_each(|line| eprintln!("server: {line}"))
+    });
     Ok((process, address))
 }
 

@@ -58,3 +58,4 @@ pub use self::metrics::Families;
 pub use self::needs::{GroupNeeds, Needs, needs_of_cluster};
 pub use self::node::Node;
 pub use self::node_log::DEFAULT_LAYOUT;
+pub use self::tables::SLOW_QUERY_LOG;

@@ -6,8 +6,8 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::commands::{consume, cursor, doctor, group, lag, nodes, produce, serve, sql, stream, table, work};
 use crate::flags::{DEMO_WORKER, Format, GUARD, Target};
+use crate::logging::{Audience, LogFilter, LogFormat};
 use crate::settings;
-use crate::terminal::LogFormat;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -47,6 +47,18 @@ pub struct Cli {
         help_heading = "Common options"
     )]
     pub log_format: LogFormat,
+
+    /// What the log has: off, error, warn, info or debug, or a list such as `warn,worker=info`
+    #[arg(
+        long,
+        global = true,
+        value_name = "FILTER",
+        default_value = "info",
+        env = "WEIRGATE_LOG_LEVEL",
+        hide_env_values = true,
+        help_heading = "Common options"
+    )]
+    pub log_level: LogFilter,
 }
 
 impl Cli {
@@ -115,6 +127,14 @@ pub enum Command {
 }
 
 impl Command {
+    pub fn audience(&self) -> Audience {
+        match self {
+            Self::Serve(_) => Audience::Operator,
+            Self::Work(args) if !args.drain => Audience::Operator,
+            _ => Audience::User,
+        }
+    }
+
     /// For the others, a folder that does not exist is most likely a slip.
     pub fn makes_folder(&self) -> bool {
         matches!(self, Self::Produce(_) | Self::Stream(stream::Command::Create { .. }))

@@ -9,6 +9,7 @@ mod folder;
 mod hosting;
 mod init;
 mod listen;
+mod logging;
 mod output;
 mod reference;
 mod settings;
@@ -48,7 +49,7 @@ pub enum Exit {
 
 fn main() {
     let (cli, settings) = Cli::read();
-    terminal::start_logging(cli.log_format);
+    logging::start(cli.log_format, &cli.log_level, cli.command.audience());
     if let Err(error) = settings {
         std::process::exit(report(&error.into()) as i32);
     }

@@ -1,56 +1,13 @@
-//! Standard error: logs, progress bars and questions, kept from writing over each other.
+//! Draws progress bars and asks questions on standard error, and keeps the log from writing over them.
 
 use std::io::{IsTerminal, Write};
 use std::sync::LazyLock;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 
-use console::style;
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
-use serde_json::json;
-use tracing::{Event, Level, Subscriber};
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::layer::{Context, SubscriberExt};
-use tracing_subscriber::util::SubscriberInitExt;
-use tracing_subscriber::{Layer, registry};
-use weirgate_api::text;
-use weirgate_wording::defused;
 
 /// Draws nothing unless standard error is a terminal.
 static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
-
-#[derive(Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
-pub enum LogFormat {
-    #[default]
-    Text,
-    Json,
-}
-
-impl<S: Subscriber> Layer<S> for LogFormat {
-    fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
-        let (about, mut message) = (event.metadata(), String::new());
-        event.record(&mut |_: &tracing::field::Field, value: &dyn std::fmt::Debug| message += &format!("{value:?}"));
-        let line = match (self, *about.level()) {
-            (Self::Json, level) => {
-                // Of one width, so that lines sort as text.
-                let now = text::millis(UNIX_EPOCH.elapsed().unwrap_or_default()) as i64;
-                let time =
-                    text::time(now - now % 1000).map(|second| second.replace('Z', &format!(".{:03}Z", now % 1000)));
-                let source = if about.target() == weirgate_pool::WORKER_LOG { "worker" } else { "weirgate" };
-                let level = level.as_str().to_lowercase();
-                defused(&json!({"time": time, "level": level, "source": source, "message": message}).to_string())
-            }
-            (_, Level::ERROR) => format!("{} {}", style("error:").for_stderr().red().bold(), defused(&message)),
-            (_, Level::WARN) => format!("{} {}", style("warning:").for_stderr().yellow().bold(), defused(&message)),
-            _ => defused(&message),
-        };
-        above_bars(|| _ = std::io::stderr().write_all((line + "\n").as_bytes()));
-    }
-}
-
-pub fn start_logging(format: LogFormat) {
-    let ours = Targets::new().with_targets([("weirgate", Level::INFO), (weirgate_pool::WORKER_LOG, Level::INFO)]);
-    registry().with(format.with_filter(ours)).init();
-}
 
 pub fn above_bars(write: impl FnOnce()) {
     BARS.suspend(write);

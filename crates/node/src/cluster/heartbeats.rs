@@ -1,5 +1,6 @@
 //! A node's life in its cluster: joining, writing heartbeats, following the catalog, and saying farewell.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -8,15 +9,18 @@ use futures::future::join_all;
 use prost::Message;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
-use weirgate_api::{Error, Reason};
+use weirgate_api::{Error, Reason, text};
 use weirgate_journal::{FeatureLevel, SharedJournal};
 use weirgate_log::Watcher;
 
 use super::Cluster;
+use super::roster_log::log_roster_changes;
 use crate::error::{Result, from_log};
 use crate::members::{MISSED_BEATS, Member, Roster, Stage};
 
 const HEARTBEAT_EVERY: Duration = Duration::from_secs(1);
+/// Kafka counts as away when a heartbeat has failed, or has not landed in this time.
+const AWAY_AFTER: Duration = Duration::from_secs(5);
 /// The streams that have consumers are looked at this often for new partitions, and the catalog for a due snapshot.
 const LOOK_EVERY: Duration = Duration::from_secs(2);
 /// A call that comes before the node has joined waits this long for that.
@@ -45,6 +49,7 @@ impl Cluster {
         self.log.refresh_streams_in_use().await;
         self.beat_and_read_back(Stage::Live).await?;
         self.lifecycle.spawn("write heartbeats", self.clone().keep_beating());
+        self.lifecycle.spawn("log changes of the roster", log_roster_changes(self.catalog.watch_roster()));
         self.lifecycle.spawn("finish an upgrade", self.clone().finish_upgrade());
         self.lifecycle.spawn("look at streams", self.clone().keep_looking_at_streams());
         self.lifecycle.spawn("tidy the catalog", self.clone().keep_tidying_catalog());
@@ -125,19 +130,29 @@ impl Cluster {
 
     async fn keep_beating(self: Arc<Self>) {
         let mut began = Instant::now();
-        let mut was_failing = false;
+        let mut away_since = None;
         loop {
             sleep_until(began + HEARTBEAT_EVERY).await;
             began = Instant::now();
-            let result = self.beat(Stage::Live).await;
-            match &result {
-                Err(error) if !was_failing => {
-                    tracing::error!("this node cannot write its heartbeat, and tries again: {error}")
+            let mut note_away = |cause: &dyn std::fmt::Display| {
+                if away_since.is_none() {
+                    tracing::error!("Kafka is away: this node cannot write its heartbeat, and tries again: {cause}");
+                    away_since = Some(began);
                 }
-                Ok(_) if was_failing => tracing::info!("this node writes its heartbeats again"),
-                _ => {}
+            };
+            let mut beat = pin!(self.beat(Stage::Live));
+            let result = match timeout(AWAY_AFTER, &mut beat).await {
+                Ok(result) => result,
+                Err(_) => {
+                    note_away(&"no broker has acknowledged it");
+                    beat.await
+                }
+            };
+            if let Err(error) = result {
+                note_away(&error);
+            } else if let Some(since) = away_since.take() {
+                tracing::info!(away_ms = text::millis(since.elapsed()), "Kafka is back");
             }
-            was_failing = result.is_err();
         }
     }
 

@@ -2,6 +2,7 @@
 
 mod calls;
 mod heartbeats;
+mod roster_log;
 mod upgrade;
 
 use std::net::SocketAddr;

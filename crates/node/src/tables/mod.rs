@@ -27,6 +27,7 @@ use self::lease::SeekLease;
 pub use self::manager::ReplicaManager;
 use self::peers::ReplicaPeers;
 pub use self::queries::Queries;
+pub use self::queries::SLOW_QUERY_LOG;
 use self::replica::ReplicaContext;
 use self::reports::HeardReports;
 use self::router::ReplicaRouter;

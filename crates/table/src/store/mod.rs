@@ -3,7 +3,7 @@
 //! ```text
 //! store.json                     {"version":1,"cluster":"ID of the cluster's journal"}
 //! TABLE-ID/
-//!   ORIGIN-RANDOM.parquet        a segment's rows (see `formats`, and `origin`)
+//!   ORIGIN-RANDOM.parquet        a segment's rows (see `formats`, and `weirgate_manifest::Origin`)
 //!   ORIGIN-RANDOM.rejects        its records that did not fit
 //! ```
 //! Only the journal says which files count. Queries read local files alone: see `local`.
@@ -11,6 +11,7 @@
 mod blocks;
 mod folder;
 pub mod formats;
+mod health;
 mod local;
 mod location;
 
@@ -25,6 +26,7 @@ use tokio::sync::Semaphore;
 use weirgate_api::{Error, Reason, text};
 
 pub use self::folder::Folder;
+use self::health::StoreHealth;
 pub use self::local::Held;
 use self::local::Local;
 pub use self::location::Location;
@@ -50,6 +52,7 @@ pub struct Store {
     local: Local,
     /// Each check or download has a whole file in memory.
     reads: Semaphore,
+    health: StoreHealth,
 }
 
 fn is_full(error: &std::io::Error) -> bool {
@@ -122,6 +125,7 @@ impl Store {
             cluster,
             local,
             reads: Semaphore::new(FILES_AT_ONCE),
+            health: StoreHealth::default(),
         }))
     }
 
@@ -139,12 +143,14 @@ impl Store {
         (action, path, bytes): (&str, &str, u64),
         call: impl Future<Output = object_store::Result<T>>,
     ) -> Result<T> {
-        match tokio::time::timeout(CALL_TIME + Duration::from_secs(bytes >> 20), call).await {
+        let result = match tokio::time::timeout(CALL_TIME + Duration::from_secs(bytes >> 20), call).await {
             Ok(result) => result.map_err(|error| storage_error(action, self.describe(path), &error)),
             Err(_) => {
                 Err(storage_error(action, self.describe(path), &std::io::Error::other("it does not answer in time")))
             }
-        }
+        };
+        self.health.note(&result);
+        result
     }
 
     /// `None` if it is not there. `bytes` is the size that it should have.
@@ -163,8 +169,14 @@ impl Store {
     async fn put(&self, path: &str, bytes: Bytes) -> Result<()> {
         if let Location::Folder(root) = &self.location {
             // Where a disk is no longer mounted, the folder would be made anew.
-            let (marker, file) = (root.join(MARKER), self.describe(path));
-            blocking(move || std::fs::metadata(marker).map_err(|error| storage_error("write", file, &error))).await?;
+            let marker = root.join(MARKER);
+            let file = self.describe(path);
+            let found =
+                blocking(move || std::fs::metadata(marker).map_err(|error| storage_error("write", file, &error))).await;
+            if found.is_err() {
+                self.health.note(&found);
+            }
+            found?;
         }
         self.call(("write", path, bytes.len() as u64), self.objects.put(&self.key(path), bytes.into())).await?;
         if let Location::Folder(root) = self.location.clone() {

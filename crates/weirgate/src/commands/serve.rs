@@ -6,8 +6,8 @@ use weirgate_node::Config;
 
 use crate::flags::Target;
 use crate::hosting::{DEFAULT_FOLDER, NodeFlags};
+use crate::logging::{LogFilter, LogFormat};
 use crate::signals::Signals;
-use crate::terminal::LogFormat;
 use crate::{Exit, folder, listen, settings, web};
 
 /// Long enough for a command that has the folder to end, or a killed server to be gone.
@@ -111,6 +111,8 @@ pub struct ServerFlags {
     tls_ca: Option<PathBuf>,
     #[arg(long, value_enum)]
     log_format: Option<LogFormat>,
+    #[arg(long)]
+    log_level: Option<LogFilter>,
     #[command(flatten)]
     serve: Args,
 }

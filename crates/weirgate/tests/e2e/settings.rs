@@ -87,6 +87,46 @@ fn the_log_is_json_on_request() {
 }
 
 #[test]
+fn a_server_s_log_has_times_and_a_slow_query_without_its_text() {
+    let site = Site::without_server();
+    let start = |name: &str, flags: &str| {
+        let mut server = weirgate(&site, &format!("serve --data {name} --listen {}:0{flags}", own_host()), &[]);
+        let address = server.address().replace(r#""}"#, "");
+        let query = "WITH RECURSIVE r(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM r) SELECT 'private', count(*) FROM r";
+        let mut command = Command::new(BINARY);
+        (server, Process::start(command.args(["sql", "--server", &address, "--timeout", "5100ms", query])))
+    };
+    let runs = [start("usual", ""), start("verbose", " --log-format json --log-level info,slow_query=debug")];
+    let [usual, verbose] = runs.map(|(server, query)| {
+        query.wait().exits(1, "did not end within");
+        wait_until("the slow query to be logged", || server.stderr().contains("a query was slow"));
+        server.signal(rustix::process::Signal::TERM);
+        server.wait().ok().stderr
+    });
+
+    assert!(usual.lines().all(|line| line.starts_with("20") && line.contains("Z  ")), "{usual}");
+    assert!(usual.contains(" WARN a query was slow tables=") && !usual.contains("private"), "{usual}");
+    let lines: Vec<Value> = verbose.lines().map(|line| serde_json::from_str(line).expect(line)).collect();
+    assert!(lines.iter().any(|line| line["fields"]["took_ms"].as_u64() >= Some(5000)), "{verbose}");
+    assert!(lines.iter().any(|line| line["level"] == "debug" && line["fields"]["sql"].to_string().contains("private")));
+}
+
+#[test]
+fn the_log_level_chooses_what_is_logged() {
+    let site = Site::without_server();
+    site.fill("s", 1);
+    let log = |group: &str, filter: &str| {
+        let line = format!("s --drain --group {group} --log-level {filter}");
+        let log = site.work(&line, &worker("echo chatter >&2; verdict=hold")).wait().stderr;
+        ["made group", "chatter", "1 key held"].map(|text| log.contains(text))
+    };
+    assert_eq!(log("a", "info"), [true, true, true]);
+    assert_eq!(log("b", "warn"), [false, false, true]);
+    assert_eq!(log("c", "error,worker=info"), [false, true, false]);
+    weirgate(&site, "stream list", &[("WEIRGATE_LOG_LEVEL", "warning")]).wait().exits(2, "is no level; give off");
+}
+
+#[test]
 fn completions_and_man_pages_have_the_commands() {
     let site = Site::without_server();
     for shell in ["bash", "zsh", "fish"] {

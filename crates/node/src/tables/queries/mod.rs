@@ -5,6 +5,7 @@ mod choosing;
 mod freshness;
 mod lookup;
 mod pinning;
+mod slow_log;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -18,6 +19,8 @@ use weirgate_sql::{Budget, Inputs, ListedTable, Query};
 
 use self::admission::{QueryAdmission, Responses};
 use self::pinning::{FailedNodes, PinnedTables, is_one_replica_s_fault};
+use self::slow_log::QueryTimer;
+pub use self::slow_log::SLOW_QUERY_LOG;
 use super::consistency::ReadConsistency;
 use super::router::ReplicaRouter;
 use crate::access::{Caller, Operation, Scope};
@@ -54,6 +57,7 @@ struct QueryCall<'a> {
     time_spent: Duration,
     /// The nodes that have failed it, which later tries avoid.
     failed_nodes: FailedNodes,
+    timer: QueryTimer,
 }
 
 /// This is a try whose first responses have come.
@@ -94,7 +98,8 @@ impl Queries {
         let permit = self.admission.admit()?;
         let consistency = ReadConsistency::new(request.bound.take())?;
         self.cluster.wait_to_join().await;
-        let call = QueryCall {
+        let mut call = QueryCall {
+            timer: QueryTimer::start(&request.sql),
             queries: self,
             caller,
             request,
@@ -103,7 +108,8 @@ impl Queries {
             time_spent: Duration::ZERO,
             failed_nodes: FailedNodes::default(),
         };
-        Ok(call.run().await?.into_responses(permit))
+        let answer = call.run().await?;
+        Ok(answer.into_responses(permit, call.timer))
     }
 
     /// Lists the tables and aliases that `caller` may query. An alias has the columns of its first table.
@@ -130,7 +136,7 @@ impl Queries {
 
 impl QueryCall<'_> {
     /// Tries the query until it has an answer, or until another try could do no better.
-    async fn run(mut self) -> Result<Answer> {
+    async fn run(&mut self) -> Result<Answer> {
         // If a replica is damaged and no other can take its place, the damage is what the user needs to hear of.
         let mut lasting_fault = None;
         let mut tries = 0;
@@ -157,6 +163,7 @@ impl QueryCall<'_> {
     async fn try_once(&mut self, avoided: &[NodeId]) -> Result<Answer, TryError> {
         let queries = self.queries;
         let query = Query::parse(self.request.sql.clone(), self.time_limit).await.map_err(TryError::Refused)?;
+        self.timer.tables = query.tables.iter().map(ToString::to_string).collect();
         let keep_for = self.consistency.wait + self.time_limit;
         let pinning = queries.pin_tables(self.caller, &query.tables, &self.consistency, avoided, keep_for);
         let pinned = pinning.await.map_err(TryError::Unpinned)?;
@@ -205,11 +212,11 @@ impl QueryCall<'_> {
 }
 
 impl Answer {
-    /// Puts the freshness into the first response. The query keeps its `permit` until the responses are dropped.
-    fn into_responses(self, permit: OwnedSemaphorePermit) -> Responses {
+    /// Puts the freshness into the first response. The query keeps its `permit` and its `timer` until the responses are dropped.
+    fn into_responses(self, permit: OwnedSemaphorePermit, timer: QueryTimer) -> Responses {
         let mut freshness = Some(self.freshness);
         let add_freshness = move |response| {
-            let _kept_by_this_closure = &permit;
+            let _kept_by_this_closure = (&permit, &timer);
             QueryResponse { freshness: freshness.take(), ..response }
         };
         self.responses.map_ok(add_freshness).boxed()

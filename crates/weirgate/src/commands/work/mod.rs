@@ -65,7 +65,7 @@ pub struct Args {
 
     /// End when all that the stream holds now is finished, held, or behind a held key
     #[arg(long)]
-    drain: bool,
+    pub drain: bool,
 
     #[command(flatten)]
     source: SourceFlags,

@@ -281,5 +281,13 @@ fn clients_leave_a_node_that_is_cut_off_from_kafka() {
         assert_eq!(site.run("consume s --drain").ok().stdout, "0\n0\n");
         site.work("s --group new --drain", &worker(":")).wait().exits(0, "finished 2 records");
         wait_until("both to read on", || reader.stdout() == "0\n0\n" && site.read("runs").ends_with("1\n"));
+
+        let logs = |node: usize, text: &str| wait_until(text, || cluster.nodes[node].stderr().contains(text));
+        logs(0, "ERROR Kafka is away");
+        logs(1, r#"a node is taken for dead, since its heartbeats have stopped node="n0""#);
+        logs(1, r#"shards have moved to a node node="n1" shards="#);
+        cluster.wires[0].kafka.hold(Hold::Nothing);
+        logs(0, "INFO Kafka is back away_ms=");
+        logs(1, r#"a node has joined node="n0""#);
     });
 }

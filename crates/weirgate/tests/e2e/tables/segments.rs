@@ -172,6 +172,19 @@ fn tables_work_with_no_server_and_another_store_is_refused() {
 }
 
 #[test]
+fn the_log_says_when_the_store_is_away_and_back() {
+    let site = site_with_table(1, "", "n BIGINT");
+    write_numbers(&site, "", 0..10);
+    assert_eq!(tally(&site), tally_of(0..10));
+    fs::rename(store(&site), site.path("unmounted")).unwrap();
+    site.run("table seal t").exits(1, "cannot be stored");
+    wait_until("it to say so", || site.server().stderr().contains("ERROR the store is away: cannot write"));
+    fs::rename(site.path("unmounted"), store(&site)).unwrap();
+    wait_until("it to say so", || site.server().stderr().contains("INFO the store is back"));
+    site.run("table seal t").ok();
+}
+
+#[test]
 fn a_query_that_runs_keeps_its_files() {
     let _deadline = Deadline::start();
     let site = site_with_table(1, "--segment-rows 50000", "n BIGINT");

@@ -1,0 +1,182 @@
+//! Sets up the log on standard error: which events it has, and how each is written.
+
+use std::fmt::{self, Debug};
+use std::io::Write;
+use std::str::FromStr;
+use std::time::UNIX_EPOCH;
+
+use console::style;
+use serde_json::{Map, Value, json};
+use tracing::field::Field;
+use tracing::level_filters::LevelFilter;
+use tracing::{Event, Level};
+use tracing_subscriber::field::MakeExt;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::fmt::format::{Writer, debug_fn};
+use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
+use tracing_subscriber::layer::SubscriberExt;
+use tracing_subscriber::util::SubscriberInitExt;
+use tracing_subscriber::{Layer, Registry};
+use weirgate_api::text;
+use weirgate_node::SLOW_QUERY_LOG;
+use weirgate_pool::WORKER_LOG;
+use weirgate_wording::defused;
+
+use crate::terminal::above_bars;
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
+
+/// This says who reads the log.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Audience {
+    /// Someone has typed a command, and waits for it to end.
+    User,
+    /// The process runs until it is stopped, and its log is read later.
+    Operator,
+}
+
+/// This is the value of `--log-level`: one level for weirgate and its workers, and others for the parts that it names.
+///
+/// A library's events are left out unless it is named, because they can have tokens and records in them.
+#[derive(Clone)]
+pub struct LogFilter {
+    level: LevelFilter,
+    parts: Vec<(String, LevelFilter)>,
+}
+
+impl FromStr for LogFilter {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let parse_level = |level: &str| {
+            let advice = "give off, error, warn, info or debug, or a list such as warn,worker=info";
+            level.trim().parse().map_err(|_| format!("{level:?} is no level; {advice}"))
+        };
+        let mut filter = Self { level: LevelFilter::INFO, parts: Vec::new() };
+        for item in text.split(',').filter(|item| !item.trim().is_empty()) {
+            match item.split_once('=') {
+                Some((part, level)) => filter.parts.push((part.trim().to_owned(), parse_level(level)?)),
+                None => filter.level = parse_level(item)?,
+            }
+        }
+        Ok(filter)
+    }
+}
+
+impl LogFilter {
+    fn targets(&self, audience: Audience) -> Targets {
+        // A user who waits for a query knows that it is slow.
+        let slow_queries = if audience == Audience::Operator { self.level } else { LevelFilter::OFF };
+        Targets::new()
+            .with_target("weirgate", self.level)
+            .with_target(WORKER_LOG, self.level)
+            .with_target(SLOW_QUERY_LOG, slow_queries)
+            .with_targets(self.parts.clone())
+    }
+}
+
+pub fn start(format: LogFormat, filter: &LogFilter, audience: Audience) {
+    let fields = debug_fn(write_field).delimited(" ");
+    let lines = tracing_subscriber::fmt::layer().fmt_fields(fields).with_writer(|| StandardError);
+    let lines = match (format, audience) {
+        (LogFormat::Json, _) => lines.event_format(JsonLine).boxed(),
+        (LogFormat::Text, Audience::User) => lines.event_format(PlainLine).boxed(),
+        (LogFormat::Text, Audience::Operator) => lines.with_target(false).boxed(),
+    };
+    tracing_subscriber::registry().with(lines.with_filter(filter.targets(audience))).init();
+}
+
+/// Writes the message, or another field as `name=value`, with nothing in it that could steer a terminal.
+fn write_field(writer: &mut Writer<'_>, field: &Field, value: &dyn Debug) -> fmt::Result {
+    let value = defused(&format!("{value:?}"));
+    match field.name() {
+        "message" => writer.write_str(&value),
+        name => write!(writer, "{name}={value}"),
+    }
+}
+
+/// This is standard error, written to above any progress bars.
+struct StandardError;
+
+impl Write for StandardError {
+    fn write(&mut self, line: &[u8]) -> std::io::Result<usize> {
+        // A log that cannot be written must not stop the work, and there is nowhere to say so.
+        above_bars(|| _ = std::io::stderr().write_all(line));
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+/// This writes an event as a command's message: with no time, and with its level only if it is a warning or an error.
+struct PlainLine;
+
+impl<N: for<'a> FormatFields<'a> + 'static> FormatEvent<Registry, N> for PlainLine {
+    fn format_event(
+        &self,
+        context: &FmtContext<'_, Registry, N>,
+        mut writer: Writer<'_>,
+        event: &Event<'_>,
+    ) -> fmt::Result {
+        match *event.metadata().level() {
+            Level::ERROR => write!(writer, "{} ", style("error:").for_stderr().red().bold())?,
+            Level::WARN => write!(writer, "{} ", style("warning:").for_stderr().yellow().bold())?,
+            _ => {}
+        }
+        context.format_fields(writer.by_ref(), event)?;
+        writeln!(writer)
+    }
+}
+
+/// This writes an event as the JSON object that the manual shows. The library's own JSON has other names.
+struct JsonLine;
+
+/// These are the fields of one event, with its message among them.
+#[derive(Default)]
+struct JsonFields(Map<String, Value>);
+
+impl tracing::field::Visit for JsonFields {
+    fn record_debug(&mut self, field: &Field, value: &dyn Debug) {
+        self.record_str(field, &format!("{value:?}"));
+    }
+
+    fn record_str(&mut self, field: &Field, value: &str) {
+        self.0.insert(field.name().into(), value.into());
+    }
+
+    fn record_u64(&mut self, field: &Field, value: u64) {
+        self.0.insert(field.name().into(), value.into());
+    }
+}
+
+impl<N: for<'a> FormatFields<'a> + 'static> FormatEvent<Registry, N> for JsonLine {
+    fn format_event(&self, _: &FmtContext<'_, Registry, N>, mut writer: Writer<'_>, event: &Event<'_>) -> fmt::Result {
+        let mut fields = JsonFields::default();
+        event.record(&mut fields);
+        let JsonFields(mut fields) = fields;
+        let mut line = json!({
+            "time": time_with_milliseconds(),
+            "level": event.metadata().level().as_str().to_lowercase(),
+            "source": if event.metadata().target() == WORKER_LOG { "worker" } else { "weirgate" },
+            "message": fields.remove("message").unwrap_or_else(|| "".into()),
+        });
+        if !fields.is_empty() {
+            line["fields"] = fields.into();
+        }
+        writeln!(writer, "{}", defused(&line.to_string()))
+    }
+}
+
+/// Gives the time of day, always at one width, so that lines sort as text.
+fn time_with_milliseconds() -> Option<String> {
+    let now = text::millis(UNIX_EPOCH.elapsed().unwrap_or_default()) as i64;
+    let second = text::time(now - now % 1000)?;
+    Some(second.replace('Z', &format!(".{:03}Z", now % 1000)))
+}
