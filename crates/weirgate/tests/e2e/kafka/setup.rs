@@ -114,7 +114,7 @@ fn the_least_rights_are_enough_over_sasl_and_tls() {
     site.run("consume private --drain").exits(1, "do not allow Describe on topic private");
     site.feed("produce orders", "x").exits(1, "do not allow Write on topic orders");
     let log = site.server().stderr();
-    assert_eq!(log.matches("warning").count(), 1, "only that of one replica: {log}");
+    assert_eq!(log.matches(" WARN ").count(), 1, "only that of one replica: {log}");
 
     site.flags = format!("--kafka {} -X security.protocol=SASL_SSL -X ssl.ca.location=ca.pem", site.kafka().address);
     site.flags += " -X sasl.mechanism=PLAIN -X sasl.username=app -X sasl.password=app-secret -X debug=all";
