@@ -32,6 +32,6 @@ pub fn heartbeats(heartbeats: &[&[u8]]) {
     (0..).zip(heartbeats).for_each(|(offset, heartbeat)| members.hear(offset, heartbeat));
     let roster = members.take_roster().expect("the shards were set");
     for owner in (0..5).filter_map(|shard| roster.owner(shard)) {
-        assert!(roster.alive.iter().any(|member| member.id == owner.member.id), "a dead node owns a shard");
+        assert!(roster.is_alive(owner.member.id), "a dead node owns a shard");
     }
 }

@@ -79,9 +79,11 @@ impl PartitionReplica {
             }
             _ => {}
         }
-        let unused = unused_files(&base, offered.as_ref(), &manifest);
-        if !unused.is_empty() && !matches!(purpose, Purpose::Cut) {
-            self.begin(Work::Deleting, Action::Delete(unused));
+        if !matches!(purpose, Purpose::Cut) {
+            let unused = unused_files(&base, offered.as_ref(), &manifest);
+            if !unused.is_empty() {
+                self.begin(Work::Deleting, Action::Delete(unused));
+            }
         }
         self.learn_manifest(now, manifest);
     }

@@ -7,7 +7,7 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
-use futures::future::BoxFuture;
+use futures::future::{BoxFuture, OptionFuture};
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use tokio::time::{sleep, sleep_until};
@@ -128,7 +128,7 @@ impl<'a> Driver<'a> {
 
             tokio::task::coop::consume_budget().await;
             may_have_progressed = false;
-            let deadline = self.machine.poll_deadline();
+            let deadline = self.machine.poll_deadline().map(Into::into);
             tokio::select! {
                 biased;
                 Some(done) = self.in_flight.next() => {
@@ -142,7 +142,7 @@ impl<'a> Driver<'a> {
                 }
                 () = replica.progress.notified(), if waits_for_room => self.machine.handle(now(), Event::Readable),
                 () = replica.ended.cancelled(), if !has_ended => {}
-                Some(()) = sleep_until_any(deadline) => {}
+                Some(()) = OptionFuture::from(deadline.map(sleep_until)) => {}
             }
         }
     }
@@ -295,10 +295,4 @@ fn first_to_leave(callers: &mut HashMap<RequestId, Caller>) -> impl Future<Outpu
             callers.iter_mut().find_map(|(id, caller)| caller.reply.poll_closed(context).is_ready().then_some(*id));
         left.map_or(Poll::Pending, Poll::Ready)
     })
-}
-
-/// Sleeps until the deadline. If there is none, it gives `None` at once.
-async fn sleep_until_any(deadline: Option<Instant>) -> Option<()> {
-    sleep_until(deadline?.into()).await;
-    Some(())
 }

@@ -48,7 +48,7 @@ impl Host for NodeHost<'_> {
     }
 
     fn is_alive(&self, node: NodeId) -> bool {
-        self.replica.context.catalog.roster().alive.iter().any(|member| member.id == node)
+        self.replica.context.catalog.roster().is_alive(node)
     }
 
     fn may_another_hold(&self) -> bool {

@@ -47,7 +47,7 @@ impl Replica {
     async fn follow_catalog(self: &Arc<Self>) {
         let mut catalog_version = self.context.catalog.watch_version();
         let mut roster = self.context.catalog.watch_roster();
-        let mut alive = self.alive_nodes();
+        let mut known_roster = self.context.catalog.roster();
         let mut known_def = None;
         let mut is_any_leaving = false;
         while self.is_of(&self.def()) {
@@ -73,9 +73,9 @@ impl Replica {
                 _ = roster.changed() => {
                     known_def = None;
                     self.to_sweep.notify_one();
-                    let were_alive = std::mem::replace(&mut alive, self.alive_nodes());
+                    let old_roster = std::mem::replace(&mut known_roster, self.context.catalog.roster());
                     // A node that has gone may have changed a manifest after its last report.
-                    if were_alive.iter().any(|node| !alive.contains(node)) {
+                    if old_roster.alive.iter().any(|member| !known_roster.is_alive(member.id)) {
                         held().for_each(|partition| partition.note_manifest_may_have_changed());
                     }
                 }
@@ -84,10 +84,6 @@ impl Replica {
                 () = self.ended.cancelled() => {}
             }
         }
-    }
-
-    fn alive_nodes(&self) -> Vec<NodeId> {
-        self.context.catalog.roster().alive.iter().map(|member| member.id).collect()
     }
 
     /// Adds to the table any partitions that its stream has gained. Each is read from its start.
@@ -117,7 +113,7 @@ impl Replica {
         let me = self.context.cluster.me.id;
         let roster = self.context.catalog.roster();
         // A node that was taken for dead is about to get back what it had.
-        if roster.alive.iter().all(|member| member.id != me) {
+        if !roster.is_alive(me) {
             return;
         }
         let hosts = Hosts::of(&self.context.cluster, &roster);
