@@ -17,7 +17,8 @@ from pathlib import Path
 
 # A crate may depend only on crates in earlier rows.
 CRATE_LAYERS = [
-    {"api", "record", "manifest", "freshness", "deadline", "features"},
+    {"ids", "tasks", "deadline", "features"},
+    {"api", "record", "manifest", "freshness"},
     {"log", "peers", "wording", "client"},
     {
         "log-embedded",

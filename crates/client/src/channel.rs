@@ -22,6 +22,7 @@ use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::health_client::HealthClient;
 use tower::{BoxError, Service, ServiceExt};
+use weirgate_tasks::catch_panic;
 
 use crate::dial::{Address, Dial};
 use crate::half_close::HeardOut;
@@ -92,7 +93,12 @@ impl Channel {
         let server = |address: &Address| Server::new(address.origin.clone(), address.dial(trust.clone()), false);
         let channel = Self::of(addresses.iter().map(server).collect());
         if addresses.len() > 1 {
-            tokio::spawn(Servers::keep_checking(Arc::downgrade(&channel.0)));
+            let servers = Arc::downgrade(&channel.0);
+            tokio::spawn(async move {
+                // The checks keep no state of their own, so after a panic they simply start again.
+                while catch_panic("check the servers' health", Servers::keep_checking(servers.clone())).await.is_err() {
+                }
+            });
         }
         Ok(channel)
     }
@@ -177,12 +183,12 @@ impl Servers {
             return;
         }
         let servers = Arc::downgrade(self);
-        tokio::spawn(async move {
+        tokio::spawn(catch_panic("hang up on a server", async move {
             sleep(LEAVE_GRACE).await;
             if let Some(servers) = servers.upgrade().filter(|servers| servers.choice.lock().index != left) {
                 std::mem::take(&mut *servers.all[left].hang_up.lock()).cancel();
             }
-        });
+        }));
     }
 
     /// It ends with the client.

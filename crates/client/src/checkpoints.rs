@@ -11,7 +11,8 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, SetOnce};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::dial::Backoff;
+use crate::dial::RETRY_BACKOFF;
+use crate::tasks::fail_on_panic;
 use crate::{Cursor, Error, Reason, Result};
 
 const SETS_AT_ONCE: usize = 64;
@@ -49,7 +50,7 @@ impl Checkpoints {
             news: Notify::new(),
             failure: SetOnce::new(),
         });
-        Self { _task: AbortOnDropHandle::new(tokio::spawn(shared.clone().keep_saving())), shared }
+        Self { _task: AbortOnDropHandle::new(tokio::spawn(shared.clone().run())), shared }
     }
 
     pub fn reach(&self, partition: u32, position: u64) {
@@ -86,7 +87,14 @@ impl Shared {
         *reached = position.max(*reached);
     }
 
-    async fn keep_saving(self: Arc<Self>) {
+    /// Saves positions until that fails for good, and then tells the subscriber why.
+    async fn run(self: Arc<Self>) {
+        if let Err(error) = fail_on_panic("save a cursor", self.keep_saving()).await {
+            let _ = self.failure.set(error);
+        }
+    }
+
+    async fn keep_saving(&self) -> Result<()> {
         let renew_every = self.ttl.map_or(Duration::MAX, |ttl| ttl / 3);
         let mut renewed_at = Instant::now();
         loop {
@@ -97,10 +105,7 @@ impl Shared {
                 let seen = self.seen.lock().clone();
                 seen.into_iter().for_each(|(partition, (position, _))| self.reach(partition, position));
             }
-            if let Err(error) = self.save().await {
-                let _ = self.failure.set(error);
-                return;
-            }
+            self.save().await?;
         }
     }
 
@@ -112,15 +117,15 @@ impl Shared {
 
     /// A cursor only moves forward, so a set can be repeated.
     async fn save_one(&self, partition: u32, position: u64) -> Result<()> {
-        let mut backoff = Backoff::default();
+        let mut backoff = RETRY_BACKOFF;
         while let Err(error) = self.set(partition, position).await {
             if !error.may_pass() {
                 return Err(error);
             }
-            if backoff.tries() == 3 && !error.is_transient() {
+            if backoff.pauses_taken() == 3 && !error.is_transient() {
                 tracing::warn!("the cursor cannot be moved for now: {error}");
             }
-            backoff.wait().await;
+            backoff.wait_with_jitter().await;
         }
         let mut unsaved = self.unsaved.lock();
         if unsaved.get(&partition) == Some(&position) {

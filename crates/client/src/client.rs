@@ -10,7 +10,7 @@ use weirgate_api::tables_client::TablesClient;
 use weirgate_api::{CreateStreamRequest, Mark, ProduceRequest, limits, rest};
 
 use crate::channel::{Calls, Channel, explain};
-use crate::dial::{Backoff, Dial};
+use crate::dial::{Dial, RETRY_BACKOFF};
 use crate::security::{Bearer, Trust};
 use crate::{Error, NewRecord, Reason, Result};
 
@@ -129,7 +129,7 @@ fn fill_request(stream: &str, records: &mut Peekable<impl Iterator<Item = NewRec
 
 /// Runs something that is safe to repeat, and again if its connection breaks.
 pub async fn repeating<T, F: Future<Output = Result<T>>>(mut run: impl FnMut() -> F) -> Result<T> {
-    let mut backoff = Backoff::default();
+    let mut backoff = RETRY_BACKOFF;
     let mut interruption = None;
     loop {
         let error = match run().await {
@@ -137,14 +137,14 @@ pub async fn repeating<T, F: Future<Output = Result<T>>>(mut run: impl FnMut() -
             Err(error) => error,
         };
         match (error.reason(), interruption) {
-            (Reason::Interrupted, _) if backoff.tries() < TRIES => interruption = Some(error),
+            (Reason::Interrupted, _) if backoff.pauses_taken() < TRIES => interruption = Some(error),
             // `Unavailable` would promise that no try was carried out. Its message is still what names the cause.
             (Reason::Unavailable, Some(interruption)) => {
                 return Err(Error::new(Reason::Interrupted, format!("{interruption}. On trying again: {error}")));
             }
             _ => return Err(error),
         }
-        backoff.wait().await;
+        backoff.wait_with_jitter().await;
     }
 }
 
@@ -187,10 +187,12 @@ impl Client {
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
-        let mut backoff = Backoff::default();
+        let mut backoff = RETRY_BACKOFF;
         loop {
             match call(request.clone()).await.map_err(explain) {
-                Err(error) if error.reason() == Reason::Unavailable && backoff.tries() < TRIES => backoff.wait().await,
+                Err(error) if error.reason() == Reason::Unavailable && backoff.pauses_taken() < TRIES => {
+                    backoff.wait_with_jitter().await
+                }
                 result => return result.map(Response::into_inner),
             }
         }

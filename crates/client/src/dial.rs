@@ -9,6 +9,7 @@ use futures::future::BoxFuture;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
+use weirgate_tasks::Backoff;
 
 use crate::security::Trust;
 use crate::{Error, Reason, Result};
@@ -106,23 +107,8 @@ pub enum ConnectFailure {
     Tls(Error),
 }
 
-/// Waits between tries to reach a server: briefly at first, and never for long.
-#[derive(Default)]
-pub struct Backoff {
-    tries: u32,
-}
-
-impl Backoff {
-    pub async fn wait(&mut self) {
-        let longest = (10u64 << self.tries.min(6)).min(500);
-        self.tries += 1;
-        tokio::time::sleep(Duration::from_millis(fastrand::u64(longest / 2..=longest))).await;
-    }
-
-    pub fn tries(&self) -> u32 {
-        self.tries
-    }
-}
+/// These are the pauses between tries to reach a server: brief at first, and never long.
+pub const RETRY_BACKOFF: Backoff = Backoff::new(Duration::from_millis(10), Duration::from_millis(500));
 
 #[test]
 fn addresses() {

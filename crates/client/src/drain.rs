@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use weirgate_api::{Condition, GetGroupRequest, Group, GroupPartition};
+use weirgate_tasks::Backoff;
 
 use crate::{Client, Drained, Error, Reason, Result};
 
@@ -66,17 +67,13 @@ impl Drain {
     }
 
     /// Gives the pauses between looks at the group's status.
-    pub fn pauses() -> impl Iterator<Item = Duration> {
-        std::iter::successors(Some(Duration::from_millis(5)), |pause| {
-            Some((*pause * 3 / 2).min(Duration::from_millis(100)))
-        })
-    }
+    pub const BACKOFF: Backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(100));
 
     /// Asks for the group's status until the drain ends.
     pub async fn wait(&self, client: &Client) -> Result<Drained> {
-        let mut pauses = Self::pauses();
+        let mut backoff = Self::BACKOFF;
         loop {
-            tokio::time::sleep(pauses.next().unwrap_or_default()).await;
+            backoff.wait().await;
             let now = match self.status(client, true).await {
                 Ok(Some(now)) => now,
                 Err(error) if !error.may_pass() => return Err(error),

@@ -10,7 +10,7 @@ use weirgate_api::seat_response::Message;
 use weirgate_api::{Join, ReadRequest, ReadResponse, SeatResponse};
 
 use crate::channel::{ended_early, explain};
-use crate::dial::Backoff;
+use crate::dial::RETRY_BACKOFF;
 use crate::reader_state::ReaderState;
 use crate::{Client, Result};
 
@@ -41,11 +41,13 @@ impl Driver {
 
     /// Ends when the reader has left, or on an error that will not pass.
     pub async fn run(&self, mut call: Result<Call>) -> Result<()> {
-        let mut backoff = Backoff::default();
+        let mut backoff = RETRY_BACKOFF;
         loop {
             let result = match call {
                 Ok(call) => {
-                    if std::mem::take(&mut backoff).tries() > 3 {
+                    let failed_tries = backoff.pauses_taken();
+                    backoff.reset();
+                    if failed_tries > 3 {
                         tracing::info!("the server is back");
                     }
                     self.set_connected(true);
@@ -54,16 +56,19 @@ impl Driver {
                 Err(error) => Err(error),
             };
             match result {
-                Err(error) if error.may_pass() && backoff.tries() == 3 => {
+                Err(error) if error.may_pass() && backoff.pauses_taken() == 3 => {
                     tracing::warn!("{error}. Trying again until it is back")
                 }
                 Err(error) if error.may_pass() => {}
                 result => return result,
             }
-            if backoff.tries() > 0 && self.shared.is_stopping.load(Relaxed) && self.shared.inbox.lock().is_settled() {
+            if backoff.pauses_taken() > 0
+                && self.shared.is_stopping.load(Relaxed)
+                && self.shared.inbox.lock().is_settled()
+            {
                 return Ok(());
             }
-            backoff.wait().await;
+            backoff.wait_with_jitter().await;
             call = self.connect().await;
         }
     }

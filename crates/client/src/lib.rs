@@ -34,6 +34,7 @@ mod rows;
 mod security;
 mod subscription;
 mod tables;
+mod tasks;
 mod verdict;
 
 pub use client::{Client, ClientBuilder, Produced};

@@ -12,6 +12,7 @@ use crate::driver::Driver;
 use crate::inbox::{Inbox, Outlook};
 use crate::job::Job;
 use crate::reader_state::ReaderState;
+use crate::tasks::fail_on_panic;
 use crate::{Client, Error, Reason, Result};
 
 /// How long leaving waits for the server to confirm the last verdicts.
@@ -42,7 +43,8 @@ impl Reader {
         }
         let (ended, ending) = watch::channel(None);
         let driver = tokio::spawn(async move {
-            ended.send_replace(Some(driver.run(call).await));
+            let result = fail_on_panic("connect a reader", driver.run(call)).await;
+            ended.send_replace(Some(result));
             driver.shared.stop();
         });
         Ok(Self { shared, ending, driver: driver.abort_handle() })
@@ -135,10 +137,10 @@ impl Drop for Reader {
         self.stop();
         let driver = self.driver.clone();
         if let Ok(runtime) = tokio::runtime::Handle::try_current() {
-            runtime.spawn(async move {
+            runtime.spawn(weirgate_tasks::catch_panic("end a dropped reader", async move {
                 tokio::time::sleep(LEAVE_TIMEOUT).await;
                 driver.abort();
-            });
+            }));
         }
     }
 }

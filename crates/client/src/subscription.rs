@@ -9,7 +9,7 @@ use weirgate_api::{Span, SubscribeRequest, SubscribeResponse, rest, text};
 use crate::channel::{ended_early, explain};
 use crate::checkpoints::Checkpoints;
 use crate::client::repeating;
-use crate::dial::Backoff;
+use crate::dial::RETRY_BACKOFF;
 use crate::record::Batch;
 use crate::{Client, Cursor, Record, Result};
 
@@ -115,7 +115,7 @@ impl Subscription {
     /// With a cursor, this says that the earlier records are finished. When a drain ends, the cursor is durable.
     /// It follows a seek forward. If the cursor is moved back or deleted meanwhile, it fails with [`Reason::CursorMoved`].
     pub async fn next(&mut self) -> Result<Option<Vec<Record>>> {
-        let mut backoff = Backoff::default();
+        let mut backoff = RETRY_BACKOFF;
         loop {
             if let (Some(checkpoints), Some((partition, next))) = (&self.checkpoints, self.given.take()) {
                 checkpoints.reach(partition, next);
@@ -125,11 +125,11 @@ impl Subscription {
                 Ok(None) => return self.save().await.map(|()| None),
                 Ok(Some(records)) if records.is_empty() => {}
                 Err(error) if error.may_pass() => {
-                    if backoff.tries() == 3 {
+                    if backoff.pauses_taken() == 3 {
                         tracing::warn!("{error}. Trying again until it is back");
                     }
                     self.call = None;
-                    backoff.wait().await;
+                    backoff.wait_with_jitter().await;
                 }
                 result => return result,
             }

@@ -1,5 +1,8 @@
+use std::time::Duration;
+
 use weirgate_api::{GroupSettings, OnFailure, OnLoss, Order};
 use weirgate_journal::FeatureLevel;
+use weirgate_tasks::Backoff;
 
 use crate::Millis;
 
@@ -46,8 +49,9 @@ impl Settings {
 
     /// The wait after `failures` failed attempts, less up to a fifth at random.
     pub(crate) fn wait_after(&self, failures: u32, random: &mut fastrand::Rng) -> Millis {
-        let doubled = self.backoff.saturating_mul(1 << failures.saturating_sub(1).min(32));
-        let wait = doubled.min(LONGEST_BACKOFF.max(self.backoff));
+        let longest = LONGEST_BACKOFF.max(self.backoff);
+        let backoff = Backoff::new(Duration::from_millis(self.backoff), Duration::from_millis(longest));
+        let wait = backoff.pause_after(failures.saturating_sub(1)).as_millis() as Millis;
         wait - random.u64(..=wait / 5)
     }
 }

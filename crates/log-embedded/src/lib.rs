@@ -87,7 +87,7 @@ impl Engine {
 }
 
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.unwrap_or(Err(Error::Closed))
+    weirgate_tasks::spawn_blocking("use the log's files", work).await.unwrap_or(Err(Error::Closed))
 }
 
 #[async_trait]
@@ -161,6 +161,9 @@ impl Log for Embedded {
 
     async fn close(&self) {
         let partitions: Vec<_> = self.0.streams.read().values().flat_map(|stream| stream.used_partitions()).collect();
-        let _ = tokio::task::spawn_blocking(move || partitions.iter().for_each(|partition| partition.close())).await;
+        let _ = weirgate_tasks::spawn_blocking("close the log", move || {
+            partitions.iter().for_each(|partition| partition.close())
+        })
+        .await;
     }
 }

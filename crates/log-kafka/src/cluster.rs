@@ -5,11 +5,15 @@ use std::time::Duration;
 
 use rdkafka::bindings::rd_kafka_resp_err_t::*;
 use weirgate_log::{Error, Result};
+use weirgate_tasks::Backoff;
 
 use super::Settings;
 use super::native::{Client, Fault};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(6);
+const RETRY_FOR: Duration = Duration::from_secs(10);
+/// These are the pauses between the tries of a call to Kafka.
+pub const RETRY_BACKOFF: Backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(250));
 /// The user's settings win over these.
 const DEFAULTS: [(&str, &str); 6] = [
     ("client.id", "weirgate"),
@@ -147,11 +151,8 @@ impl Cluster {
             RD_KAFKA_RESP_ERR__SSL => {
                 "check that this port speaks TLS, and name its CA's certificate with ssl.ca.location or ssl.truststore.location"
             }
-            _ if cause.text.contains("isconnected") || cause.code == RD_KAFKA_RESP_ERR__TIMED_OUT => {
-                "check that the brokers run, that security.protocol is what this port expects, and that their advertised.listeners can be reached from here"
-            }
             _ if is_silence => {
-                "check the address, that the brokers run, and that their advertised.listeners can be reached from here"
+                "check the address, that the brokers run, that security.protocol is what this port expects, and that their advertised.listeners can be reached from here"
             }
             _ => "it may be electing a leader, or the brokers that have the partition may be down",
         };
@@ -193,16 +194,14 @@ pub fn is_passing(fault: &Fault) -> bool {
     )
 }
 
-/// Makes a call that can be repeated again and again while it fails in a way that passes, for about ten seconds.
-pub async fn persist<T, F: Future<Output = Result<T, Fault>>>(call: impl Fn() -> F) -> Result<T, Fault> {
-    let (started, mut pause) = (std::time::Instant::now(), Duration::from_millis(10));
+/// Repeats a call while it fails in a way that may pass, for about ten seconds. The call must be safe to repeat.
+pub async fn retry<T, F: Future<Output = Result<T, Fault>>>(call: impl Fn() -> F) -> Result<T, Fault> {
+    let started = std::time::Instant::now();
+    let mut backoff = RETRY_BACKOFF;
     loop {
         match call().await {
-            Err(fault) if is_passing(&fault) && started.elapsed() < Duration::from_secs(10) => {
-                tokio::time::sleep(pause).await
-            }
+            Err(fault) if is_passing(&fault) && started.elapsed() < RETRY_FOR => backoff.wait().await,
             result => return result,
         }
-        pause = (2 * pause).min(Duration::from_millis(250));
     }
 }

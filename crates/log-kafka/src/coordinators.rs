@@ -11,7 +11,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use rdkafka::bindings::rd_kafka_resp_err_t::*;
 
-use super::cluster::{CALLS, Cluster, persist};
+use super::cluster::{CALLS, Cluster, retry};
 use super::native::{Client, Fault};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -47,12 +47,12 @@ impl Coordinators {
         Ok(current.insert(made.into()).clone())
     }
 
-    /// As [`persist`].
+    /// As [`retry`].
     pub async fn ask<T, F>(&self, group: &str, call: impl Fn(Arc<Client>) -> F) -> Result<T, Fault>
     where
         F: Future<Output = Result<T, Fault>>,
     {
-        persist(|| async {
+        retry(|| async {
             let client = self.client(group)?;
             let mut doubt = Doubt(self, Some(client.clone()));
             let answer = tokio::time::timeout(TIMEOUT, call(client)).await;

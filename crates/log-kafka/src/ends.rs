@@ -10,6 +10,7 @@ use rdkafka::bindings::rd_kafka_resp_err_t::*;
 use tokio::sync::{OwnedMutexGuard, oneshot};
 use weirgate_log::{Bounds, Error, PartitionId, Result};
 
+use super::cluster::RETRY_BACKOFF;
 use super::cluster::{Cluster, Need, is_passing};
 use super::native::Fault;
 use super::topics::{QUICK_TIMEOUT, Topics};
@@ -59,7 +60,7 @@ impl Ends {
         self.of_leader(partition, |leader| {
             let ((answer, answered), key) = (oneshot::channel(), (partition.stream.clone(), partition.index));
             let serve = || {
-                tokio::spawn(self.clone().serve(leader));
+                weirgate_tasks::spawn("ask a broker for ends", self.clone().serve(leader));
                 Vec::new()
             };
             self.waiting.lock().entry(leader).or_insert_with(serve).push(Waiter { key, wants, answer });
@@ -90,6 +91,7 @@ impl Ends {
         ask: impl Fn(i32) -> F,
     ) -> Result<T> {
         let started = Instant::now();
+        let mut backoff = RETRY_BACKOFF;
         loop {
             let leader = self.topics.of(partition).await?.topic.leaders[partition.index as usize];
             let answer =
@@ -108,8 +110,7 @@ impl Ends {
                     other => other,
                 });
             }
-            tokio::time::sleep((started.elapsed() / 4).clamp(Duration::from_millis(5), Duration::from_millis(250)))
-                .await;
+            backoff.wait().await;
         }
     }
 

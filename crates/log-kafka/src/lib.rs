@@ -31,7 +31,7 @@ use rdkafka::bindings::rd_kafka_resp_err_t::RD_KAFKA_RESP_ERR_OFFSET_OUT_OF_RANG
 use weirgate_log::*;
 use weirgate_record::Chunk;
 
-use self::cluster::{ClientSettings, Cluster, Need, persist};
+use self::cluster::{ClientSettings, Cluster, Need, retry};
 use self::coordinators::Coordinators;
 use self::ends::{Ends, Wants};
 use self::reading::Reading;
@@ -135,7 +135,7 @@ impl Log for Kafka {
     }
 
     async fn streams(&self) -> Result<Vec<StreamInfo>> {
-        let names = persist(|| self.cluster.quick.refresh(None, 5 * topics::QUICK_TIMEOUT)).await;
+        let names = retry(|| self.cluster.quick.refresh(None, 5 * topics::QUICK_TIMEOUT)).await;
         let mut names = names.map_err(|fault| self.cluster.explain(fault, Need::Cluster("Describe")))?;
         names.sort_unstable();
         let mut streams = Vec::new();
@@ -211,7 +211,7 @@ impl Log for Kafka {
         self.topics.refresh(&partition.stream).await?;
         self.topics.of(partition).await?;
         let trimmed =
-            persist(|| self.cluster.admin.delete_records((&partition.stream, partition.index, start as i64))).await;
+            retry(|| self.cluster.admin.delete_records((&partition.stream, partition.index, start as i64))).await;
         trimmed.map_err(|fault| match fault.code {
             RD_KAFKA_RESP_ERR_OFFSET_OUT_OF_RANGE => Error::PastEnd { partition: partition.clone(), end: bounds.end },
             _ => self.cluster.explain(fault, Need::Topic("Delete", &partition.stream)),

@@ -9,7 +9,7 @@ use rdkafka::bindings::rd_kafka_resp_err_t::*;
 use weirgate_log::{Compaction, Error, PartitionId, Result, SharedLog, StreamInfo, StreamLayout};
 
 use super::Kafka;
-use super::cluster::{Need, persist};
+use super::cluster::{Need, retry};
 use super::native::{Group, Right};
 use super::topics::QUICK_TIMEOUT;
 
@@ -70,7 +70,7 @@ impl Kafka {
     pub async fn check_may_list_groups(&self) -> Result<()> {
         let (need, quick) = (Need::Cluster("Describe"), &self.cluster.quick);
         let (_, rights) =
-            persist(|| quick.describe_cluster()).await.map_err(|fault| self.cluster.explain(fault, need))?;
+            retry(|| quick.describe_cluster()).await.map_err(|fault| self.cluster.explain(fault, need))?;
         if rights.contains(&right("Describe")) { Ok(()) } else { Err(self.cluster.denied(need)) }
     }
 
@@ -202,7 +202,7 @@ impl SharedLog for Kafka {
             let consumer_groups = BTreeSet::from_iter(admin.list_groups().await?);
             Ok((consumer_groups, admin.list_groups_of_any_kind(5 * QUICK_TIMEOUT).await?))
         };
-        let listed = persist(list).await.map_err(|fault| self.cluster.explain(fault, Need::Cluster("Describe")))?;
+        let listed = retry(list).await.map_err(|fault| self.cluster.explain(fault, Need::Cluster("Describe")))?;
         let (mut groups, of_any_kind) = listed;
         let may_share = |(name, is_classic): &&(String, bool)| !is_classic && !groups.contains(name);
         let unknown = Vec::from_iter(of_any_kind.iter().filter(may_share).map(|(name, _)| name.clone()));

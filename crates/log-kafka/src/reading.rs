@@ -71,7 +71,7 @@ impl Reading {
             unread_bytes: Arc::default(),
         });
         let weak = Arc::downgrade(&reading);
-        tokio::spawn(async move {
+        weirgate_tasks::spawn("poll Kafka's partitions", async move {
             while weak.upgrade().inspect(Self::poll).is_some() {
                 tokio::time::sleep(POLL_EVERY).await;
             }
@@ -101,7 +101,7 @@ impl Reading {
 
     fn measure_later(self: &Arc<Self>, partition: Arc<Partition>) {
         let reading = self.clone();
-        tokio::spawn(async move {
+        weirgate_tasks::spawn("measure a partition", async move {
             if let Err(Error::NoSuchStream(_)) = reading.measure(&partition, Wants::BOUNDS).await {
                 partition.state.lock().tell_watchers();
             }
@@ -284,7 +284,10 @@ impl Reading {
         let next = state.bounds.end;
         state.wants_tail = false;
         if state.is_watched() && state.tail.as_ref().is_none_or(|tail| tail.next + FAR < next) {
-            let task = tokio::spawn(Self::run_tail(Arc::downgrade(self), partition.id.clone(), next));
+            let task = weirgate_tasks::spawn(
+                "follow a partition's tail",
+                Self::run_tail(Arc::downgrade(self), partition.id.clone(), next),
+            );
             state.tail = Some(Tail { next, task: AbortOnDropHandle::new(task) });
         }
     }

@@ -8,7 +8,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use weirgate_log::{Compaction, Error, PartitionId, Result, StreamId, StreamInfo, StreamLayout};
 
-use super::cluster::{Cluster, Need, persist};
+use super::cluster::{Cluster, Need, retry};
 use super::native::{Fault, Right, Topic};
 use super::new_topic::NewTopic;
 use super::topic_limits::TopicLimits;
@@ -76,8 +76,8 @@ impl Topics {
             Some((known, false)) => Ok(known),
             Some((known, true)) => {
                 let (topics, name) = (self.clone(), name.to_owned());
-                match tokio::time::timeout(REFRESH_WAIT, tokio::spawn(async move { topics.refresh(&name).await })).await
-                {
+                let refresh = weirgate_tasks::spawn("describe a topic", async move { topics.refresh(&name).await });
+                match tokio::time::timeout(REFRESH_WAIT, refresh).await {
                     Ok(Ok(result)) if !matches!(result, Err(Error::Unreachable(_))) => result,
                     _ => Ok(known),
                 }
@@ -158,7 +158,7 @@ impl Topics {
 
     pub async fn refresh_all(&self, names: &[&str]) -> Result<Vec<Result<Arc<Described>>>> {
         let explain = |fault, name: &str| self.cluster.explain(fault, Need::Topic("Describe", name));
-        let found = persist(|| self.cluster.quick.describe_topics(names, QUICK_TIMEOUT)).await;
+        let found = retry(|| self.cluster.quick.describe_topics(names, QUICK_TIMEOUT)).await;
         let found = found.map_err(|fault| explain(fault, names.first().unwrap_or(&"")))?;
         let kept_settings = |name: &str, topic: &Topic| {
             let known = self.known.lock().get(name)?.0.clone();
@@ -171,7 +171,7 @@ impl Topics {
         let lacking: Vec<_> = found.iter().filter(lacks_settings).map(|(name, _)| name.as_str()).collect();
         let mut settings = match lacking.is_empty() {
             true => BTreeMap::new(),
-            false => persist(|| self.cluster.quick.topic_settings(&lacking, QUICK_TIMEOUT))
+            false => retry(|| self.cluster.quick.topic_settings(&lacking, QUICK_TIMEOUT))
                 .await
                 .map_err(|fault| explain(fault, lacking[0]))?,
         };
@@ -212,7 +212,7 @@ impl Topics {
 
     /// How many brokers are up.
     pub async fn brokers(&self) -> Result<usize> {
-        let described = persist(|| self.cluster.quick.describe_cluster()).await;
+        let described = retry(|| self.cluster.quick.describe_cluster()).await;
         Ok(described.map_err(|fault| self.cluster.explain(fault, Need::Cluster("Describe")))?.0)
     }
 

@@ -188,7 +188,8 @@ impl Writing {
             drop(is_queued);
             delivered
         } else {
-            tokio::spawn(sending.send_after(earlier, is_queued)).map(|delivery| delivery.ok().flatten()).boxed()
+            let task = weirgate_tasks::spawn("write to Kafka in turn", sending.send_after(earlier, is_queued));
+            task.map(|delivery| delivery.ok().flatten()).boxed()
         };
         let delivered = delivered.shared();
         let latest =

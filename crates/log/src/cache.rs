@@ -90,7 +90,7 @@ impl ReadCache {
     /// Begins so many reads in turn, for a caller that will soon want them.
     pub fn read_ahead(self: &Arc<Self>, partition: &PartitionId, mut from: u64, max_bytes: usize, reads: usize) {
         let (cache, partition) = (self.clone(), partition.clone());
-        tokio::spawn(async move {
+        weirgate_tasks::spawn("read ahead", async move {
             for _ in 0..reads {
                 match cache.read(&partition, from, max_bytes).await {
                     Ok(fetch) if cost(&fetch) > READ_BYTES / 2 => from = fetch.next,

@@ -3,6 +3,7 @@
 
 mod cache;
 mod error;
+mod watching;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -14,6 +15,8 @@ pub use cache::{READ_BYTES, ReadCache};
 pub use error::{Error, Result};
 use futures::future::BoxFuture;
 use serde::{Deserialize, Serialize};
+pub use watching::{EndWatch, NewEnds};
+use weirgate_ids::Offset;
 use weirgate_record::{Chunk, RecordRef};
 
 /// Tells a stream from an earlier one of the same name.
@@ -162,7 +165,7 @@ impl Fetch {
 /// Hears a partition's new end after each append, and its last end once more when it is deleted.
 /// It runs on the engine's threads, so it must not block.
 pub trait Watcher: Send + Sync {
-    fn moved(&self, end: u64);
+    fn moved(&self, end: Offset);
 }
 
 /// An append under way. It gives the offset of its last record.
@@ -226,7 +229,7 @@ pub trait Log: Send + Sync {
     /// Durably moves the start up to `start`. A lower value changes nothing.
     async fn trim(&self, partition: &PartitionId, start: u64) -> Result<()>;
 
-    /// Calls `watcher` until it is dropped. Ask for [`Log::bounds`] afterwards, to miss nothing.
+    /// Calls `watcher` until it is dropped. Callers use this through [`EndWatch`]. Ask for [`Log::bounds`] afterwards, to miss nothing.
     fn watch(&self, partition: &PartitionId, watcher: Weak<dyn Watcher>) -> Result<()>;
 
     /// For a clean stop. Leaving it out loses nothing that was acknowledged.

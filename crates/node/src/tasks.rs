@@ -3,42 +3,21 @@
 //! Every task has a name, and a panic in one is never left unnoticed. It ends the process ([`spawn`]), fails the one
 //! call that the task served ([`spawn_for_call`]), or is caught by an owner that starts the work again ([`catch_panic`]).
 
-use std::panic::AssertUnwindSafe;
-
 use futures::stream::BoxStream;
 use futures::{FutureExt, Stream, StreamExt};
-use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use weirgate_api::{Error, Reason};
+pub use weirgate_tasks::{essential, spawn};
 
 use crate::error::{self, Result};
 
-/// Runs `work`, and turns a panic in it into an error that names the task.
+/// Runs `work`, and turns a panic in it into an error for the caller, which names the task.
 ///
 /// The caller must drop whatever state `work` was changing, since the panic may have left it half changed.
 pub async fn catch_panic<T>(name: &'static str, work: impl Future<Output = T>) -> Result<T> {
-    AssertUnwindSafe(work).catch_unwind().await.map_err(|_| {
-        tracing::error!(task = name, "a task has panicked; this is a fault in weirgate, so please report it");
-        Error::new(Reason::Interrupted, format!("the server's task \"{name}\" failed; its log says why"))
-    })
-}
-
-/// Wraps a task that the node cannot do without, so that a panic in it ends the process.
-///
-/// All that was acknowledged is durable, so ending is safe. Going on would leave a node that looks ready and is not.
-pub async fn essential<T>(name: &'static str, task: impl Future<Output = T>) -> T {
-    match catch_panic(name, task).await {
-        Ok(output) => output,
-        Err(_) => {
-            tracing::error!(task = name, "the node cannot go on without this task, so the process ends");
-            std::process::exit(1)
-        }
-    }
-}
-
-/// Starts an [`essential`] task.
-pub fn spawn<T: Send + 'static>(name: &'static str, task: impl Future<Output = T> + Send + 'static) -> JoinHandle<T> {
-    tokio::spawn(essential(name, task))
+    let to_error =
+        |_| Error::new(Reason::Interrupted, format!("the server's task \"{name}\" failed; its log says why"));
+    weirgate_tasks::catch_panic(name, work).await.map_err(to_error)
 }
 
 /// Starts the work of one call in a task of its own, so that it runs to its end even if the caller leaves.
@@ -97,8 +76,6 @@ impl Lifecycle {
 
 #[cfg(test)]
 mod tests {
-    use std::process::Command;
-
     use super::*;
 
     #[tokio::test]
@@ -106,18 +83,5 @@ mod tests {
         let error = spawn_for_call("some call", async { panic!("planted") }).await.unwrap_err();
         assert_eq!(error.reason(), Reason::Interrupted);
         assert!(error.to_string().contains("some call"), "{error}");
-    }
-
-    /// The test runs itself again as a child process, and the child is the one that panics.
-    #[tokio::test]
-    async fn a_panic_in_an_essential_task_ends_the_process() {
-        const IS_CHILD: &str = "WEIRGATE_TEST_PANICS";
-        if std::env::var_os(IS_CHILD).is_some() {
-            let _ = spawn("some task", async { panic!("planted") }).await;
-            return;
-        }
-        let mut child = Command::new(std::env::current_exe().unwrap());
-        child.arg("a_panic_in_an_essential_task_ends_the_process").env(IS_CHILD, "1");
-        assert_eq!(child.output().unwrap().status.code(), Some(1));
     }
 }

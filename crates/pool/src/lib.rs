@@ -73,6 +73,8 @@ pub struct Controls {
 /// Works until it is stopped or fails, and then leaves its groups, which must exist.
 pub async fn run(client: Client, settings: Settings, controls: Arc<Controls>) -> Result<(), Error> {
     // Spawned, so that it shares a thread with the tasks that it talks to.
-    let working = tokio::spawn(async move { foreman::Foreman::start(client, settings, controls).await?.run().await });
-    working.await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
+    let working = weirgate_tasks::spawn("schedule workers", async move {
+        foreman::Foreman::start(client, settings, controls).await?.run().await
+    });
+    working.await.expect("nothing aborts the task, and a panic in it ends the process")
 }

@@ -74,7 +74,7 @@ impl ErrorLog {
     pub fn forward(errors: ChildStderr, worker: usize) -> Self {
         let last_lines = Arc::new(Mutex::new(VecDeque::new()));
         let (mut lines, remembered) = (Lines::new(errors, LOG_LINE_BYTES), last_lines.clone());
-        let task = tokio::spawn(async move {
+        let task = weirgate_tasks::spawn("log a worker's errors", async move {
             while lines.advance().await {
                 let line = lines.line();
                 log(worker, line);

@@ -191,5 +191,8 @@ async fn print(items: Vec<Item>) -> Result<(), Error> {
         items.iter().try_for_each(|item| out.write_all(&weirgate_wording::for_stdout(&item.value)))?;
         out.flush()
     };
-    tokio::task::spawn_blocking(write).await.unwrap_or_else(|error| Err(error.into())).map_err(Error::Output)
+    weirgate_tasks::spawn_blocking("print outputs", write)
+        .await
+        .unwrap_or_else(|error| Err(error.into()))
+        .map_err(Error::Output)
 }

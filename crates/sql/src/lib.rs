@@ -7,6 +7,7 @@
 
 mod budget;
 mod catalog;
+mod encoding;
 mod engine;
 mod errors;
 mod exact;
@@ -34,13 +35,13 @@ use datafusion::logical_expr::LogicalPlan;
 use datafusion::sql::parser::Statement;
 use futures::TryStreamExt;
 use futures::stream::BoxStream;
-use weirgate_api::{Error, QueryResponse};
-use weirgate_table::json_rows::{self, json_names, write_rows};
+use weirgate_api::Error;
 use weirgate_table::{Schema, Snapshot};
 
 use self::budget::unmetered;
 pub use self::budget::{Budget, CountingAllocator};
 pub use self::catalog::ListedTable;
+pub use self::encoding::{AnswerEncoder, JsonEncoder};
 use self::engine::Engine;
 use self::errors::{explain, external};
 pub use self::pinned::Pinned;
@@ -51,8 +52,6 @@ type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A query of no more than this is quick to plan, whatever it says.
 const SHORT_QUERY_BYTES: usize = 256;
-/// A byte of a row can take six in JSON, and the buffer for those can be twice as large.
-const JSON_GROWTH: usize = 12;
 
 /// A query that has been read and checked.
 pub struct Query {
@@ -141,28 +140,31 @@ impl Query {
         tokio::time::timeout(time_limit, engine.spawn(parse)).await.map_err(|_| running::too_long(time_limit))?
     }
 
-    /// Starts the query. The first response has the columns, and the others have rows.
-    pub fn run(
+    /// Starts the query, and returns its answer as `encoder` writes it.
+    pub fn run<E: AnswerEncoder>(
         self,
         inputs: Inputs,
+        encoder: E,
         budget: &Arc<Budget>,
         time_limit: Duration,
-    ) -> Result<BoxStream<'static, Result<QueryResponse>>> {
-        let run = Run { parsed: self.parsed, is_long: self.is_long, inputs, has_turn: false, has_sent_columns: false };
+    ) -> Result<BoxStream<'static, Result<E::Message>>> {
+        let Self { parsed, is_long, .. } = self;
+        let run = Run { parsed, is_long, inputs, encoder, has_turn: false, has_sent_columns: false };
         running::run(run, budget, time_limit)
     }
 }
 
 /// A query that has been started. Its inputs have the snapshots, which keep their files.
-struct Run {
+struct Run<E> {
     parsed: Parsed,
     is_long: bool,
     inputs: Inputs,
+    encoder: E,
     has_turn: bool,
     has_sent_columns: bool,
 }
 
-impl Run {
+impl<E> Run<E> {
     async fn optimized_plan(
         &self,
         statement: Statement,
@@ -185,12 +187,8 @@ impl Run {
     }
 }
 
-impl Attempt<QueryResponse> for Run {
-    async fn run(
-        &mut self,
-        engine: &'static Engine,
-        output: &mut Output<QueryResponse>,
-    ) -> Result<(), DataFusionError> {
+impl<E: AnswerEncoder> Attempt<E::Message> for Run<E> {
+    async fn run(&mut self, engine: &'static Engine, output: &mut Output<E::Message>) -> Result<(), DataFusionError> {
         let account = output.account.clone();
         if !self.has_turn {
             output.turn = Some(account.budget.wait_for_turn().await);
@@ -207,37 +205,36 @@ impl Attempt<QueryResponse> for Run {
         let plan = planning(self.is_long, session.query_planner().create_physical_plan(&plan, &session)).await?;
         account.set_planning(false);
 
-        let columns = json_rows::columns(&plan.schema());
-        let names = json_names(columns.iter().map(|column| &*column.name));
+        let first_message = self.encoder.begin(&plan.schema());
         let mut batches = running::start(plan, &session, &account, expression_bytes)?;
         if !self.has_sent_columns {
-            output.send(QueryResponse { columns, ..QueryResponse::default() }, 0).await;
+            output.send(first_message, 0).await;
             self.has_sent_columns = true;
         }
         while let Some(batch) = batches.try_next().await? {
             batch.columns().iter().try_for_each(exact::check_in_calendar)?;
-            send_rows(&names, &batch, output).await?;
+            send_rows(&self.encoder, &batch, output).await?;
         }
         Ok(())
     }
 }
 
-/// Sends a batch as JSON, with a checkpoint before each message.
-async fn send_rows(
-    names: &[Vec<u8>],
+/// Sends a batch in as many messages as it takes, with a checkpoint before each message.
+async fn send_rows<E: AnswerEncoder>(
+    encoder: &E,
     batch: &RecordBatch,
-    output: &mut Output<QueryResponse>,
+    output: &mut Output<E::Message>,
 ) -> Result<(), DataFusionError> {
-    let step_bytes = budget::bytes_of_largest_row(batch).saturating_mul(JSON_GROWTH);
+    let step_bytes = budget::bytes_of_largest_row(batch).saturating_mul(E::MAX_GROWTH);
     let mut left = 0..batch.num_rows();
     while !left.is_empty() {
         budget::pass_checkpoint().await?;
         budget::check(step_bytes)?;
-        let written = budget::run_step(step_bytes, || write_rows(names, batch, &mut left))?.map_err(external)?;
-        let rows = unmetered(|| written.clone());
+        let written = budget::run_step(step_bytes, || encoder.encode(batch, &mut left))?.map_err(external)?;
+        let message = unmetered(|| written.clone());
         drop(written);
-        let bytes = rows.len();
-        output.send(QueryResponse { rows, ..QueryResponse::default() }, bytes).await;
+        let bytes = E::size_of(&message);
+        output.send(message, bytes).await;
     }
     Ok(())
 }

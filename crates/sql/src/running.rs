@@ -139,7 +139,7 @@ pub fn run<T: Send + 'static>(
     let work = engine.spawn(account.meter(run_until_it_fits(attempt, engine, output)));
     // This runs on the caller's threads, so that it holds whether the query yields or its caller reads, or neither.
     let ender = EndOnDrop(account);
-    let watching = tokio::spawn(async move {
+    let watching = weirgate_tasks::spawn("watch a query", async move {
         let ender = ender;
         tokio::select! {
             biased;

@@ -158,14 +158,19 @@ impl NodeFlags {
         let (authority, is_on_kafka) = (target.authority(), self.is_on_kafka());
         let access =
             Access::new(self.access.read(authority.as_deref(), is_on_kafka)?, hosts, insecure, port == Port::Nodes);
-        if self.access.tokens.is_some() && port != Port::Probes && (!is_on_kafka || self.has_store()) {
-            // Whoever can read its files needs no token. If it cannot be made, opening it says why.
+        self.access.read_again_at_sighup(access.clone(), authority, is_on_kafka)?;
+        Ok(access)
+    }
+
+    /// On a node with tokens, makes the data folder so that only its owner can read it, because its files need no token.
+    pub fn make_data_folder_private(&self, target: &Target) {
+        let keeps_data = !self.is_on_kafka() || self.has_store();
+        if self.access.tokens.is_some() && keeps_data {
             let data = target.data.as_deref().unwrap_or(DEFAULT_FOLDER.as_ref());
+            // If it cannot be made, opening it says why.
             let _ = DirBuilder::new().recursive(true).mode(0o700).create(data);
             warn_if_open(data);
         }
-        self.access.read_again_at_sighup(access.clone(), authority, is_on_kafka)?;
-        Ok(access)
     }
 
     pub fn kafka_settings(&self) -> Result<Settings, Error> {

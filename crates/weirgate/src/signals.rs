@@ -20,7 +20,7 @@ impl Signals {
         let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         let signals = Self::default();
         let tokens = [signals.stop.clone(), signals.abort.clone()];
-        tokio::spawn(async move {
+        weirgate_tasks::spawn("listen for signals", async move {
             for token in tokens {
                 tokio::select! {
                     _ = terminate.recv() => token.cancel(),

@@ -50,7 +50,7 @@ impl Partition {
         queue.waiting.push((chunks, reply));
         if !std::mem::replace(&mut queue.flushing, true) {
             drop(queue);
-            tokio::task::spawn_blocking(move || self.flush());
+            weirgate_tasks::spawn_blocking("write a partition", move || self.flush());
         }
         landed
     }

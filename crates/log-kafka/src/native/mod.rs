@@ -162,7 +162,7 @@ impl Drop for Handle {
     fn drop(&mut self) {
         // It waits for the client's threads.
         let client = self.0.take();
-        let _ = std::thread::Builder::new().spawn(move || drop(client));
+        let _ = weirgate_tasks::spawn_thread("close a Kafka client", move || drop(client));
     }
 }
 
@@ -221,7 +221,7 @@ impl Client {
         let ((troubles, trouble), handle) = (watch::channel(None::<Fault>), queue.client.clone());
         let answering = Arc::new(AtomicI32::new(-1));
         let doubted = answering.clone();
-        let events = tokio::spawn(async move {
+        let events = weirgate_tasks::spawn("take a Kafka client's events", async move {
             loop {
                 let event = producer::next_event(&queue).await;
                 match event.outcome() {
@@ -281,7 +281,9 @@ impl Client {
 }
 
 async fn blocking<T: Send + 'static>(call: impl FnOnce() -> Outcome<T> + Send + 'static) -> Outcome<T> {
-    tokio::task::spawn_blocking(call).await.unwrap_or(Err(Fault::of(Code::RD_KAFKA_RESP_ERR__DESTROY)))
+    weirgate_tasks::spawn_blocking("call librdkafka", call)
+        .await
+        .unwrap_or(Err(Fault::of(Code::RD_KAFKA_RESP_ERR__DESTROY)))
 }
 
 struct Queue {

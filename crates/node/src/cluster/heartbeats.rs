@@ -7,11 +7,10 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use prost::Message;
-use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use weirgate_api::{Error, Reason, text};
 use weirgate_journal::{FeatureLevel, SharedJournal};
-use weirgate_log::Watcher;
+use weirgate_log::NewEnds;
 
 use super::Cluster;
 use super::roster_log::log_roster_changes;
@@ -25,15 +24,6 @@ const AWAY_AFTER: Duration = Duration::from_secs(5);
 const LOOK_EVERY: Duration = Duration::from_secs(2);
 /// A call that comes before the node has joined waits this long for that.
 const JOIN_WAIT: Duration = Duration::from_secs(15);
-
-/// This passes the catalog's end from the log's thread to the task that reads it.
-struct CatalogEnd(watch::Sender<u64>);
-
-impl Watcher for CatalogEnd {
-    fn moved(&self, end: u64) {
-        self.0.send_replace(end);
-    }
-}
 
 impl Cluster {
     /// Makes this node a live member, so that shards fall to it.
@@ -157,11 +147,11 @@ impl Cluster {
     }
 
     async fn follow_catalog(self: Arc<Self>) {
-        let (sender, mut ends) = watch::channel(0);
-        let watcher: Arc<dyn Watcher> = Arc::new(CatalogEnd(sender));
-        let _ = self.log.engine.watch(&self.catalog.partition, Arc::downgrade(&watcher));
-        while ends.changed().await.is_ok() {
-            let end = *ends.borrow_and_update();
+        let new_ends = Arc::new(NewEnds::default());
+        let _watch = new_ends.watch(&*self.log.engine, &self.catalog.partition, ());
+        loop {
+            new_ends.changed().await;
+            let Some(end) = new_ends.take().into_values().next() else { continue };
             if let Err(error) = self.catalog.follow(end).await {
                 tracing::warn!("this node cannot read the catalog, and tries again: {error}");
                 sleep(HEARTBEAT_EVERY).await;

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use weirgate_manifest::{Change, Manifest, ManifestDelta, ManifestVersion};
 
+use super::changes::{Changes, SnapshotItem};
 use super::stored::TableEntry;
 
 /// This names one table's manifest in one partition.
@@ -20,9 +21,8 @@ const ENTRY_BYTES: usize = 128;
 #[derive(Default)]
 pub struct Manifests {
     all: BTreeMap<ManifestKey, Manifest>,
-    /// What the next commit must state: the offsets whose segments have changed.
-    changed: BTreeMap<ManifestKey, Range<u64>>,
-    left_for_snapshot: Vec<ManifestKey>,
+    /// For each manifest that has changed, this has the offsets whose segments have.
+    changes: Changes<ManifestKey, Range<u64>>,
 }
 
 impl Manifests {
@@ -67,7 +67,7 @@ impl Manifests {
     }
 
     fn note(&mut self, key: ManifestKey, offsets: Range<u64>) {
-        let known = self.changed.entry(key).or_insert(0..0);
+        let known = self.changes.mark(key);
         if Range::is_empty(known) && !offsets.is_empty() {
             *known = offsets;
         } else if !offsets.is_empty() {
@@ -80,27 +80,27 @@ impl Manifests {
     }
 
     pub fn keep_tables(&mut self, exists: impl Fn(u64) -> bool) {
-        self.changed.extend(self.all.extract_if(.., |key, _| !exists(key.table)).map(|(key, _)| (key, Manifest::ALL)));
+        for (key, _) in self.all.extract_if(.., |key, _| !exists(key.table)) {
+            *self.changes.mark(key) = Manifest::ALL;
+        }
     }
 
     pub fn has_changed(&self) -> bool {
-        !self.changed.is_empty()
+        !self.changes.is_empty()
     }
 
     pub fn begin_snapshot(&mut self) {
-        self.left_for_snapshot = self.all.keys().copied().collect();
+        self.changes.begin_snapshot(self.all.keys().next().copied());
     }
 
     /// Adds about `bytes` more of the state to the next commit. True once all has been added.
-    pub fn continue_snapshot(&mut self, mut bytes: usize) -> bool {
-        while bytes > 0
-            && let Some(key) = self.left_for_snapshot.pop()
-        {
-            bytes = bytes
-                .saturating_sub(ENTRY_BYTES * self.all.get(&key).map_or(0, |manifest| 1 + manifest.segments.len()));
-            self.note(key, Manifest::ALL);
-        }
-        self.left_for_snapshot.is_empty()
+    pub fn continue_snapshot(&mut self, bytes: usize) -> bool {
+        let to_item = |(key, manifest): (&ManifestKey, &Manifest)| SnapshotItem {
+            key: *key,
+            whole: Manifest::ALL,
+            bytes: ENTRY_BYTES * (1 + manifest.segments.len()),
+        };
+        self.changes.continue_snapshot(bytes, |from| self.all.range(from..).map(to_item))
     }
 
     pub fn take_entries(&mut self) -> Vec<TableEntry> {
@@ -109,7 +109,7 @@ impl Manifests {
             partition: key.partition,
             delta: self.all.get(&key).map(|manifest| manifest.delta(offsets)),
         };
-        std::mem::take(&mut self.changed).into_iter().map(entry).collect()
+        self.changes.take().into_iter().map(entry).collect()
     }
 
     pub fn apply(&mut self, TableEntry { table, partition, delta }: TableEntry) {

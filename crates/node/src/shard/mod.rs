@@ -3,6 +3,7 @@
 //! Features reach shards through the [`ShardRouter`]. A reader's messages go straight to this node's [`Shards`].
 //! The task is a `ShardSupervisor`, which has an [`Owner`] for as long as the node owns the shard.
 
+mod changes;
 mod link;
 mod manifests;
 mod memory;

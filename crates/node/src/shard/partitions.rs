@@ -1,12 +1,13 @@
 //! What a shard keeps of each partition apart from its groups: its committed start, and its cursors. No I/O.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Bound::{self, Excluded, Included, Unbounded};
+use std::ops::Bound::{self, Excluded, Unbounded};
 use std::sync::Arc;
 
 use weirgate_dispatch::Millis;
 use weirgate_log::StreamId;
 
+use super::changes::{Changes, SnapshotItem};
 use super::stored::{CursorEntry, PartitionEntry};
 use crate::meter::Meter;
 use crate::partition_key::PartitionKey;
@@ -43,20 +44,57 @@ struct PartitionState {
     by_offset: BTreeSet<(u64, Arc<str>)>,
 }
 
+/// This names one thing that a commit can write. A partition's start sorts before its cursors.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct ChangeKey {
+    partition: PartitionKey,
+    /// This is `None` for the partition's start.
+    cursor: Option<Arc<str>>,
+}
+
+impl ChangeKey {
+    fn start_of(partition: PartitionKey) -> Self {
+        Self { partition, cursor: None }
+    }
+}
+
 #[derive(Default)]
 pub struct Partitions {
     all: BTreeMap<PartitionKey, PartitionState>,
     expiries: BTreeSet<(Millis, PartitionKey, Arc<str>)>,
     cursor_count: usize,
     stored_bytes: usize,
-    /// What the next commit must state.
-    changed: BTreeMap<PartitionKey, BTreeSet<Arc<str>>>,
-    /// In a snapshot, the next partition to add to it, and the last cursor that was added there.
-    snapshot_resumes_at: Option<(PartitionKey, Option<Arc<str>>)>,
+    changes: Changes<ChangeKey>,
 }
 
 fn after(id: Option<&str>) -> (Bound<&str>, Bound<&str>) {
     (id.map_or(Unbounded, Excluded), Unbounded)
+}
+
+/// Lists the partitions' starts and cursors in order, beginning at `from`.
+fn snapshot_items(
+    all: &BTreeMap<PartitionKey, PartitionState>,
+    from: ChangeKey,
+) -> impl Iterator<Item = SnapshotItem<ChangeKey>> {
+    all.range(from.partition..).flat_map(move |(&partition, state)| {
+        let first_cursor = if partition == from.partition { from.cursor.clone() } else { None };
+        let start = SnapshotItem { key: ChangeKey::start_of(partition), whole: (), bytes: 2 * ENTRY_BYTES };
+        let start = first_cursor.is_none().then_some(start);
+        let cursors = state.cursors.range(first_cursor.unwrap_or_default()..).map(move |(id, _)| SnapshotItem {
+            key: ChangeKey { partition, cursor: Some(id.clone()) },
+            whole: (),
+            bytes: ENTRY_BYTES + id.len(),
+        });
+        start.into_iter().chain(cursors)
+    })
+}
+
+/// Returns the stored form of a cursor, or with `None` that of its deletion.
+fn cursor_entry(id: &str, cursor: Option<&Cursor>) -> CursorEntry {
+    let Some(&Cursor { offset, ttl, expires, covers, went_back_to, .. }) = cursor else {
+        return CursorEntry { id: id.into(), ..CursorEntry::default() };
+    };
+    CursorEntry { id: id.into(), offset: Some(offset), ttl, expires, covers, went_back_to }
 }
 
 impl Partitions {
@@ -67,7 +105,7 @@ impl Partitions {
     pub fn set_start(&mut self, key: PartitionKey, start: u64) {
         if start != self.start(key) {
             self.all.entry(key).or_default().start = start;
-            self.changed.entry(key).or_default();
+            self.changes.mark(ChangeKey::start_of(key));
         }
     }
 
@@ -123,7 +161,7 @@ impl Partitions {
         let (before, now) = (self.cursor(key, id).map(stored), cursor.as_ref().map(stored));
         let id = self.replace(key, id, cursor);
         if before != now {
-            self.changed.entry(key).or_default().insert(id);
+            self.changes.mark(ChangeKey { partition: key, cursor: Some(id) });
         }
         before.is_some()
     }
@@ -168,7 +206,7 @@ impl Partitions {
     pub fn forget_streams(&mut self, is_gone: impl Fn(StreamId) -> bool) {
         for key in self.all.keys().copied().filter(|key| is_gone(key.stream_id)).collect::<Vec<_>>() {
             self.forget(key);
-            self.changed.insert(key, BTreeSet::new());
+            self.changes.mark(ChangeKey::start_of(key));
         }
     }
 
@@ -179,60 +217,43 @@ impl Partitions {
         self.all.remove(&key);
     }
 
-    pub fn changed(&self) -> impl Iterator<Item = PartitionKey> {
-        self.changed.keys().copied()
+    pub fn has_changed(&self) -> bool {
+        !self.changes.is_empty()
+    }
+
+    /// Returns the partitions that the next commit changes.
+    pub fn changed(&self) -> Vec<PartitionKey> {
+        let mut partitions = Vec::from_iter(self.changes.keys().map(|key| key.partition));
+        partitions.dedup();
+        partitions
     }
 
     pub fn begin_snapshot(&mut self) {
-        self.snapshot_resumes_at = Some((PartitionKey::new(StreamId(0), 0), None));
+        self.changes.begin_snapshot(self.all.keys().next().copied().map(ChangeKey::start_of));
     }
 
-    /// Adds about `bytes` more of the state to the next commit. True once all has been added.
-    pub fn continue_snapshot(&mut self, mut bytes: usize) -> bool {
-        let Some((first, last_id)) = self.snapshot_resumes_at.take() else { return true };
-        for (key, state) in self.all.range((Included(first), Unbounded)) {
-            let changed = self.changed.entry(*key).or_default();
-            let mut last_id = last_id.clone().filter(|_| *key == first);
-            let mut rest = state.cursors.range::<str, _>(after(last_id.clone().as_deref())).map(|(id, _)| id);
-            bytes = bytes.saturating_sub(2 * ENTRY_BYTES);
-            while bytes > 0
-                && let Some(id) = rest.next()
-            {
-                bytes = bytes.saturating_sub(ENTRY_BYTES + id.len());
-                changed.insert(last_id.insert(id.clone()).clone());
-            }
-            if bytes == 0 {
-                self.snapshot_resumes_at = Some((*key, last_id));
-                return false;
+    /// Adds about `bytes` more of the state to the next commit, and returns true once all has been added.
+    pub fn continue_snapshot(&mut self, bytes: usize) -> bool {
+        self.changes.continue_snapshot(bytes, |from| snapshot_items(&self.all, from))
+    }
+
+    /// Takes all the changes since the last commit, as one entry for each partition.
+    pub fn take_entries(&mut self) -> Vec<PartitionEntry> {
+        let mut entries = BTreeMap::new();
+        for ChangeKey { partition, cursor } in self.changes.take().into_keys() {
+            let state = self.all.get(&partition);
+            let entry = entries.entry(partition).or_insert_with(|| PartitionEntry {
+                stream_id: partition.stream_id.0.to_be_bytes().into(),
+                partition: partition.index,
+                start: state.map(|state| state.start),
+                cursors: Vec::new(),
+            });
+            // An entry with no start deletes all of its partition's cursors, so it need not list them.
+            if let (Some(state), Some(id)) = (state, cursor) {
+                entry.cursors.push(cursor_entry(&id, state.cursors.get(&id)));
             }
         }
-        true
-    }
-
-    pub fn take_entries(&mut self) -> Vec<PartitionEntry> {
-        let changed = std::mem::take(&mut self.changed);
-        let entry = |(key, ids): (PartitionKey, BTreeSet<Arc<str>>)| {
-            let state = self.all.get(&key);
-            let cursor = |id: Arc<str>| {
-                let found = self.cursor(key, &id);
-                let &Cursor { ttl, expires, covers, went_back_to, .. } = found.unwrap_or(&Cursor::default());
-                CursorEntry {
-                    id: id.to_string(),
-                    offset: found.map(|cursor| cursor.offset),
-                    ttl,
-                    expires,
-                    covers,
-                    went_back_to,
-                }
-            };
-            PartitionEntry {
-                stream_id: key.stream_id.0.to_be_bytes().into(),
-                partition: key.index,
-                start: state.map(|state| state.start),
-                cursors: ids.into_iter().filter(|_| state.is_some()).map(cursor).collect(),
-            }
-        };
-        changed.into_iter().map(entry).collect()
+        entries.into_values().collect()
     }
 
     pub fn apply(&mut self, key: PartitionKey, entry: PartitionEntry) {

@@ -14,6 +14,7 @@ use tokio::time::timeout;
 use weirgate_api::{Error, Reason};
 use weirgate_log::{StreamInfo, Usage};
 use weirgate_peers::AskRequest;
+use weirgate_tasks::Backoff;
 
 use super::Shards;
 use super::owner::Owner;
@@ -32,8 +33,7 @@ const RETRY_FOR: Duration = Duration::from_secs(20);
 /// This bounds a whole call with its retries, in case one try never returns.
 const CALL_TIMEOUT: Duration = Duration::from_secs(40);
 const MIRROR_WAIT: Duration = Duration::from_secs(5);
-const SHORTEST_PAUSE: Duration = Duration::from_millis(5);
-const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+const RETRY_BACKOFF: Backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(250));
 
 /// This is a request with the partitions of one shard that it is for. It is what goes between nodes.
 #[derive(Serialize, Deserialize)]
@@ -150,6 +150,7 @@ impl ShardRouter {
     /// Calls the shard's owner, and tries again while the shard moves or the log is away.
     async fn call_with_retries<R: ShardRequest>(&self, shard: usize, call: &Arc<ShardCall<R>>) -> Result<Responses<R>> {
         let began = Instant::now();
+        let mut backoff = RETRY_BACKOFF;
         let mut roster = self.catalog.watch_roster();
         loop {
             roster.mark_unchanged();
@@ -161,8 +162,7 @@ impl ShardRouter {
             if !is_safe_to_retry || began.elapsed() >= RETRY_FOR || self.lifecycle.is_stopping() {
                 return Err(error);
             }
-            let pause = (began.elapsed() / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
-            let _ = timeout(pause, roster.changed()).await;
+            let _ = timeout(backoff.next_pause(), roster.changed()).await;
         }
     }
 

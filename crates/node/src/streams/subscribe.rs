@@ -5,13 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::Stream;
-use parking_lot::Mutex;
-use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 use weirgate_api::{Cursor, Error, Reason, Span, SubscribeRequest, SubscribeResponse, limits, rest, text};
 use weirgate_dispatch::push_record;
-use weirgate_log::{Bounds, Fetch, PartitionId, READ_BYTES, StreamInfo, Watcher};
+use weirgate_log::{Bounds, EndWatch, Fetch, NewEnds, PartitionId, READ_BYTES, StreamInfo};
 use weirgate_record::{Chunk, RecordRef};
 
 use super::Streams;
@@ -36,33 +34,16 @@ struct Beginning {
     cursors: Vec<Cursor>,
 }
 
-/// These are the partitions that may have records to read.
-#[derive(Default)]
-struct Unread {
-    partitions: Mutex<BTreeSet<u32>>,
-    changed: Notify,
-}
-
-struct EndWatcher {
-    unread: Arc<Unread>,
-    partition: u32,
-}
-
-impl Watcher for EndWatcher {
-    fn moved(&self, _: u64) {
-        self.unread.partitions.lock().insert(self.partition);
-        self.unread.changed.notify_one();
-    }
-}
-
 /// This is one call that is under way. It reads its partitions in turn.
 struct Subscription {
     log: Arc<NodeLog>,
     request: SubscribeRequest,
     stream: StreamInfo,
     spans: BTreeMap<u32, Span>,
-    unread: Arc<Unread>,
-    watchers: Vec<Arc<dyn Watcher>>,
+    /// The partitions that may have records to read.
+    unread: BTreeSet<u32>,
+    new_ends: Arc<NewEnds<u32>>,
+    end_watches: Vec<EndWatch>,
     next_partition: u32,
     next_look_at: Instant,
 }
@@ -199,8 +180,9 @@ impl Subscription {
             request,
             stream,
             spans: BTreeMap::new(),
-            unread: Arc::default(),
-            watchers: Vec::new(),
+            unread: BTreeSet::new(),
+            new_ends: Arc::default(),
+            end_watches: Vec::new(),
             next_partition: 0,
             next_look_at: Instant::now(),
         };
@@ -213,14 +195,10 @@ impl Subscription {
     fn add(&mut self, span: Span) -> Result<()> {
         let is_new = self.spans.insert(span.partition, span).is_none();
         if is_new {
-            let watcher: Arc<dyn Watcher> =
-                Arc::new(EndWatcher { unread: self.unread.clone(), partition: span.partition });
-            self.log
-                .engine
-                .watch(&self.stream.partition(span.partition), Arc::downgrade(&watcher))
-                .map_err(from_log)?;
-            self.watchers.push(watcher);
-            self.unread.partitions.lock().insert(span.partition);
+            let partition = self.stream.partition(span.partition);
+            self.end_watches
+                .push(self.new_ends.watch(&*self.log.engine, &partition, span.partition).map_err(from_log)?);
+            self.unread.insert(span.partition);
         }
         Ok(())
     }
@@ -242,10 +220,10 @@ impl Subscription {
     }
 
     fn take_next_in_turn(&mut self) -> Option<u32> {
-        let mut unread = self.unread.partitions.lock();
-        let partition = *unread.range(self.next_partition..).chain(&*unread).next()?;
+        self.unread.extend(self.new_ends.take().into_keys());
+        let partition = *self.unread.range(self.next_partition..).chain(&self.unread).next()?;
         self.next_partition = partition + 1;
-        unread.take(&partition)
+        self.unread.take(&partition)
     }
 
     /// Waits for the next records. It gives `None` once a drain has read them all.
@@ -261,7 +239,7 @@ impl Subscription {
             } else if self.request.drain {
                 return Ok(None);
             } else {
-                let _ = timeout_at(self.next_look_at, self.unread.changed.notified()).await;
+                let _ = timeout_at(self.next_look_at, self.new_ends.changed()).await;
             }
         }
     }
@@ -303,7 +281,7 @@ impl Subscription {
             return Ok(None);
         }
         self.spans.insert(partition, Span { next, ..span });
-        self.unread.partitions.lock().insert(partition);
+        self.unread.insert(partition);
 
         let mut response = SubscribeResponse::from(rest::SubscribeResponse { partition, next, ..Default::default() });
         if key.is_none() {

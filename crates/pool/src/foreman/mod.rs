@@ -13,6 +13,7 @@ use tokio::sync::Notify;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::task::JoinSet;
 use weirgate_client::{Client, Verdict};
+use weirgate_tasks::essential;
 
 use self::reloading::Reload;
 use self::supervising::Supervision;
@@ -109,12 +110,8 @@ impl Foreman {
             }
             tokio::select! {
                 _ = self.events.1.recv_many(&mut events, usize::MAX) => {}
-                Some(written) = self.writes.join_next() => {
-                    let (lane, result) = written.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()));
-                    self.handle_written(lane, result);
-                }
-                Some(closed) = self.open_requests.join_next() => {
-                    let (lane, task, verdict) = closed.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()));
+                Some(Ok((lane, result))) = self.writes.join_next() => self.handle_written(lane, result),
+                Some(Ok((lane, task, verdict))) = self.open_requests.join_next() => {
                     self.lanes[lane].count_open_requests(-1);
                     match verdict {
                         Some(verdict) => self.lanes[lane].settle(task, verdict),
@@ -151,7 +148,7 @@ impl Foreman {
         for (index, lane) in self.lanes.iter_mut().enumerate() {
             if let Some(write) = lane.sink.start(&self.client, &lane.pipeline.output) {
                 self.has_printed |= lane.pipeline.output.is_none();
-                self.writes.spawn(async move { (index, write.await) });
+                self.writes.spawn(essential("write outputs", async move { (index, write.await) }));
             }
         }
         self.wake_by(self.supervision.next_check);

@@ -133,7 +133,7 @@ impl Foreman {
         lane.count_open_requests(1);
         let longest_wait = lane.pipeline.timeout.saturating_mul(OPEN_FOR_TIMEOUTS).min(LONGEST_OPEN);
         let abort = self.controls.abort.clone();
-        self.open_requests.spawn(async move {
+        self.open_requests.spawn(weirgate_tasks::essential("wait for an open request", async move {
             let lease_ending = async {
                 while let Some(end) = task.lease_ends_at().filter(|end| *end > Instant::now()) {
                     tokio::time::sleep_until(end.into()).await;
@@ -145,7 +145,7 @@ impl Foreman {
                 () = abort.cancelled() => None,
             };
             (turn.pipeline, task, verdict)
-        });
+        }));
     }
 
     pub(super) fn handle_written(&mut self, lane: usize, written: Written) {

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::mpsc::unbounded_channel;
 use tokio_util::sync::CancellationToken;
 use weirgate_api::text;
+use weirgate_tasks::Backoff;
 
 use super::reloading::Reload;
 use super::{Foreman, LONGEST_SLEEP};
@@ -14,8 +15,8 @@ use crate::{Error, Handler};
 
 /// If no worker has ever read a record, this many deaths in a row mean that the command is wrong.
 const FALSE_STARTS: u32 = 3;
-const FIRST_PAUSE: Duration = Duration::from_millis(10);
-const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+/// These are the pauses before a worker that keeps failing to start is started again.
+const RESTART_BACKOFF: Backoff = Backoff::new(Duration::from_millis(20), Duration::from_secs(5));
 const FIRST_REPLY_WARNING: Duration = Duration::from_secs(3);
 /// A worker that has lived this long is not counted as dying.
 const SURVIVAL_TIME: Duration = Duration::from_millis(500);
@@ -28,7 +29,7 @@ pub struct Supervision {
     /// By place, the workers in a row that died with no reply.
     deaths: Vec<u32>,
     /// By place, the workers in a row that died before they read a record. Only those make the next one wait.
-    false_starts: Vec<u32>,
+    restart_backoffs: Vec<Backoff>,
     /// Whether the command is known to have been right, so that workers which do not start are no reason to give up.
     pub has_worked: bool,
     /// Set by the first reply, or by the warning that there has been none.
@@ -42,7 +43,7 @@ impl Supervision {
             first_sent: None,
             replaced: 0,
             deaths: vec![0; places],
-            false_starts: vec![0; places],
+            restart_backoffs: vec![RESTART_BACKOFF; places],
             has_worked: false,
             needs_no_warning: false,
         }
@@ -54,7 +55,7 @@ impl Supervision {
 
     pub fn note_reply(&mut self, index: usize) {
         self.deaths[index] = 0;
-        self.false_starts[index] = 0;
+        self.restart_backoffs[index].reset();
         self.has_worked = true;
         self.needs_no_warning = true;
     }
@@ -113,9 +114,7 @@ impl Foreman {
     }
 
     pub(super) fn back_off(&mut self, now: Instant, index: usize) -> String {
-        let false_starts = &mut self.supervision.false_starts[index];
-        *false_starts += 1;
-        let pause = (FIRST_PAUSE * (1 << (*false_starts).min(10))).min(LONGEST_PAUSE);
+        let pause = self.supervision.restart_backoffs[index].next_pause();
         self.places[index] = Place::Empty(now + pause);
         self.wake_by(now + pause);
         text::duration(text::millis(pause))
@@ -139,7 +138,7 @@ impl Foreman {
         };
         self.supervision.deaths[index] += u32::from(worker.replied_at.is_none());
         let when = if read > 0 || worker.replied_at.is_some() {
-            self.supervision.false_starts[index] = 0;
+            self.supervision.restart_backoffs[index].reset();
             "now".into()
         } else {
             format!("in {}", self.back_off(now, index))

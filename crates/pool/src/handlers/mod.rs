@@ -12,6 +12,7 @@ use futures::future::BoxFuture;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 use tokio_util::sync::CancellationToken;
 use weirgate_client::{Record, Verdict};
+use weirgate_tasks::spawn;
 
 pub use self::url::Url;
 use crate::process::Program;
@@ -134,15 +135,21 @@ impl Launcher {
         let number = line.index + 1;
         match self {
             Self::LongLived(program, settings) => {
-                _ = tokio::spawn(long_lived::Worker::start(program, settings, line)?.live())
+                spawn("run a worker", long_lived::Worker::start(program, settings, line)?.live());
             }
             Self::Each(program) => {
                 let program = program.clone();
-                tokio::spawn(line.answer_each(move |request, kill| each::run(program.clone(), number, request, kill)));
+                spawn(
+                    "run a command for each record",
+                    line.answer_each(move |request, kill| each::run(program.clone(), number, request, kill)),
+                );
             }
             Self::Url(poster) => {
                 let poster = poster.clone();
-                tokio::spawn(line.answer_each(move |request, kill| poster.clone().post(request, kill)));
+                spawn(
+                    "post records to a URL",
+                    line.answer_each(move |request, kill| poster.clone().post(request, kill)),
+                );
             }
         }
         Ok(())

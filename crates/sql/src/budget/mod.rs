@@ -140,7 +140,7 @@ impl Budget {
             biased;
             Ok(permit) = self.long_turns.clone().acquire_owned() => Turn::Long { _permit: permit },
             permit = self.quick_turns.clone().acquire_owned() => {
-                let timer = tokio::spawn(async move {
+                let timer = weirgate_tasks::spawn("end a query's quick turn", async move {
                     tokio::time::sleep(QUICK_TURN_TIME).await;
                     drop(permit);
                 });

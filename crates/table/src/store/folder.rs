@@ -16,7 +16,7 @@ use weirgate_manifest::{Origin, StoredFile};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::blocks::BlockHashes;
-use super::{Held, Location, Store, damaged, names_in, read_error, storage_error};
+use super::{Held, Location, Store, damaged, names_in, read_error};
 use crate::{Result, blocking};
 
 const CHANGED: &str = "it is not as it was written";
@@ -204,7 +204,7 @@ impl Folder {
             self.store.delete(&name).await
         };
         let silence =
-            || storage_error("write to", &self.store.location, &std::io::Error::other("it does not answer in time"));
+            || self.store.error("write to", &self.store.location, &std::io::Error::other("it does not answer in time"));
         tokio::time::timeout(patience, trial).await.unwrap_or_else(|_| Err(silence()))
     }
 

@@ -61,19 +61,34 @@ fn is_full(error: &std::io::Error) -> bool {
 
 /// Makes the error for a disk or a store that failed. It names the deepest cause, and what to check.
 pub fn storage_error(action: &str, what: impl std::fmt::Display, error: &(dyn std::error::Error + 'static)) -> Error {
-    let (cause, what) =
-        (std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error), what.to_string());
-    let said = cause.to_string().split_whitespace().collect::<Vec<_>>().join(" ");
-    let (reason, advice) = match cause.downcast_ref() {
-        Some(error) if is_full(error) => (Reason::DiskFull, "free some space"),
-        _ if said.contains("403 Forbidden") => {
-            (Reason::StorageFailed, "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, and their rights")
+    error_with_advice(action, what, error, "check the store")
+}
+
+/// Makes the error for a call to S3 that failed.
+fn s3_error(action: &str, what: impl std::fmt::Display, error: &(dyn std::error::Error + 'static)) -> Error {
+    use object_store::Error::{PermissionDenied, Unauthenticated};
+
+    // The library gives a refused listing or deletion no type of its own, so the general advice names the rights too.
+    let advice = match error.downcast_ref() {
+        Some(PermissionDenied { .. } | Unauthenticated { .. }) => {
+            "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, and their rights"
         }
-        _ if what.starts_with("s3://") => {
-            (Reason::StorageFailed, "check the store, and AWS_ENDPOINT_URL or AWS_REGION")
-        }
-        _ => (Reason::StorageFailed, "check the store"),
+        _ => "check the store, the access key's rights, and AWS_ENDPOINT_URL or AWS_REGION",
     };
+    error_with_advice(action, what, error, advice)
+}
+
+fn error_with_advice(
+    action: &str,
+    what: impl std::fmt::Display,
+    error: &(dyn std::error::Error + 'static),
+    advice: &str,
+) -> Error {
+    let cause = std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error);
+    let said = cause.to_string().split_whitespace().collect::<Vec<_>>().join(" ");
+    let is_disk_full = cause.downcast_ref().is_some_and(is_full);
+    let reason = if is_disk_full { Reason::DiskFull } else { Reason::StorageFailed };
+    let advice = if is_disk_full { "free some space" } else { advice };
     // S3 explains itself in XML, which goes on with ids.
     let element = |name: &str| Some(said.split_once(&format!("<{name}>"))?.1.split_once('<')?.0);
     let brief = element("Code").map(|code| {
@@ -138,15 +153,24 @@ impl Store {
         format!("{}/{path}", self.location)
     }
 
+    /// Makes the error for a failure of this store, with the advice that suits its kind.
+    fn error(&self, action: &str, what: impl std::fmt::Display, error: &(dyn std::error::Error + 'static)) -> Error {
+        if matches!(self.location, Location::Folder(_)) {
+            storage_error(action, what, error)
+        } else {
+            s3_error(action, what, error)
+        }
+    }
+
     async fn call<T>(
         &self,
         (action, path, bytes): (&str, &str, u64),
         call: impl Future<Output = object_store::Result<T>>,
     ) -> Result<T> {
         let result = match tokio::time::timeout(CALL_TIME + Duration::from_secs(bytes >> 20), call).await {
-            Ok(result) => result.map_err(|error| storage_error(action, self.describe(path), &error)),
+            Ok(result) => result.map_err(|error| self.error(action, self.describe(path), &error)),
             Err(_) => {
-                Err(storage_error(action, self.describe(path), &std::io::Error::other("it does not answer in time")))
+                Err(self.error(action, self.describe(path), &std::io::Error::other("it does not answer in time")))
             }
         };
         self.health.note(&result);

@@ -108,7 +108,7 @@ impl Printer {
         self.left -= printed;
         // On another thread, so that a signal is heard while a pipe is full.
         let write = move || crate::output::write(&text).and_then(|()| io::stdout().flush());
-        tokio::task::spawn_blocking(write)
+        weirgate_tasks::spawn_blocking("print records", write)
             .await?
             .map(|()| printed)
             .map_err(|error| io::Error::new(error.kind(), format!("cannot write to standard output: {error}")))

@@ -7,6 +7,7 @@ use weirgate_api::text::count;
 use weirgate_api::{Condition, CreateGroupRequest, Group};
 use weirgate_client::Drained;
 use weirgate_client::internal::Drain;
+use weirgate_tasks::Backoff;
 
 use super::call;
 use crate::Exit;
@@ -107,9 +108,12 @@ pub async fn watch(
         }
         seen(group);
     };
-    let (mut drain_pauses, mut idle_pause, mut has_warned) = (Drain::pauses(), LOOK_EVERY / 2, false);
+    let mut drain_backoff = Drain::BACKOFF;
+    let mut idle_backoff = Backoff::new(LOOK_EVERY, 30 * LOOK_EVERY);
+    let mut idle_pause = LOOK_EVERY / 2;
+    let mut has_warned = false;
     loop {
-        tokio::time::sleep(drain_pauses.next().filter(|_| drains).unwrap_or(idle_pause)).await;
+        tokio::time::sleep(if drains { drain_backoff.next_pause() } else { idle_pause }).await;
         let status = match drain.status(&connection.client, drains).await {
             Ok(Some(status)) => status,
             Ok(None) => continue,
@@ -128,11 +132,10 @@ pub async fn watch(
             return Ok(drained);
         }
         // Each look costs the server a commit, so an idle group is looked at less and less.
-        idle_pause = if status.progress.unwrap_or_default().lag == 0 {
-            (2 * idle_pause).min(30 * LOOK_EVERY)
-        } else {
-            LOOK_EVERY
-        };
+        if status.progress.unwrap_or_default().lag > 0 {
+            idle_backoff.reset();
+        }
+        idle_pause = idle_backoff.next_pause();
     }
 }
 

@@ -68,6 +68,7 @@ impl Args {
 pub async fn run(args: Args, target: Target) -> anyhow::Result<Exit> {
     let (data, signals) = (args.check(&target)?, Signals::listen()?);
     let access = args.node.start_access(&args.listen, args.insecure, &target, crate::hosting::Port::Everyone)?;
+    args.node.make_data_folder_private(&target);
     let addresses = listen::resolve(&args.listen, args.insecure, &args.node.access).await?;
     let listener = patiently(async || listen::bind(&args.listen, &addresses).await).await?;
     let (address, scheme, config) = (listener.local_addr()?, access.scheme(), args.node.config());

@@ -143,7 +143,7 @@ impl AccessFlags {
             return Ok(());
         }
         let (flags, mut hangups) = (self.clone(), signal(SignalKind::hangup())?);
-        tokio::spawn(async move {
+        weirgate_tasks::spawn("read tokens and certificates again", async move {
             while hangups.recv().await.is_some() && flags.has_keys() {
                 match flags.read(authority.as_deref(), is_on_kafka) {
                     Ok(keys) => _ = (access.replace(keys), tracing::info!("read its tokens and certificates again")),

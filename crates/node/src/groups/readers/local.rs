@@ -7,13 +7,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use weirgate_tasks::Backoff;
+
 use super::Readers;
 use crate::tasks;
 
 const FOLDER: &str = "readers";
-/// A lock is tried again after a pause that doubles from the first of these to the second.
-const SHORTEST_PAUSE: Duration = Duration::from_millis(5);
-const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+/// These are the pauses between tries of a lock.
+const LOCK_BACKOFF: Backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(500));
 
 /// This is the lock of a reader that runs beside the node, in the same data folder.
 pub struct LocalReader {
@@ -66,15 +67,14 @@ impl Readers {
     }
 
     async fn forget_once_unlocked(self: Arc<Self>, reader: u64, path: PathBuf) {
-        let mut pause = SHORTEST_PAUSE;
+        let mut backoff = LOCK_BACKOFF;
         while !self.is_connected(reader)
             && let Ok(file) = File::open(&path)
         {
             if file.try_lock().is_ok() && self.shards.forget_reader(reader).await.is_ok() {
                 let _ = fs::remove_file(&path);
             }
-            tokio::time::sleep(pause).await;
-            pause = LONGEST_PAUSE.min(2 * pause);
+            backoff.wait().await;
         }
     }
 }

@@ -9,6 +9,7 @@ use tokio::sync::{Notify, mpsc};
 use tokio::time::{Instant, sleep, sleep_until};
 use weirgate_api::Join;
 use weirgate_peers::{Loan, RelayRequest, RelayResponse};
+use weirgate_tasks::Backoff;
 
 use super::{RELAY_QUEUE, Session, rerouted};
 use crate::error::Result;
@@ -19,8 +20,7 @@ use crate::tasks;
 
 const CONNECT_AGAIN_AFTER: Duration = Duration::from_millis(250);
 /// After a loan that was asked for and not used, the next one waits a moment, and twice as long each time.
-const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
-const LONGEST_PAUSE: Duration = Duration::from_millis(32);
+const UNUSED_LOAN_BACKOFF: Backoff = Backoff::new(Duration::from_millis(1), Duration::from_millis(32));
 
 /// These are the queues of a reader's relays, by the id of the node that each goes to.
 pub type Relays = BTreeMap<u64, mpsc::Sender<RelayRequest>>;
@@ -38,7 +38,7 @@ struct Lender {
     is_lent: bool,
     /// No loan is made before this time, unless it goes with the reader's own messages.
     not_before: Instant,
-    next_pause: Duration,
+    backoff: Backoff,
     /// This is notified when the reader has credit again.
     has_credit: Arc<Notify>,
 }
@@ -49,7 +49,7 @@ impl Lender {
             is_wanted: false,
             is_lent: false,
             not_before: Instant::now(),
-            next_pause: SHORTEST_PAUSE,
+            backoff: UNUSED_LOAN_BACKOFF,
             has_credit: Arc::default(),
         }
     }
@@ -58,10 +58,9 @@ impl Lender {
         self.is_lent = false;
         self.not_before = Instant::now();
         if was_used {
-            self.next_pause = SHORTEST_PAUSE;
+            self.backoff.reset();
         } else {
-            self.not_before += self.next_pause;
-            self.next_pause = LONGEST_PAUSE.min(2 * self.next_pause);
+            self.not_before += self.backoff.next_pause();
         }
     }
 

@@ -76,9 +76,8 @@ impl Owner {
         if self.journal.wants_snapshot() {
             self.begin_snapshot();
         }
-        let has_changes = !self.commits.changed_slots.is_empty()
-            || self.partitions.changed().next().is_some()
-            || self.manifests.has_changed();
+        let has_changes =
+            !self.commits.changed_slots.is_empty() || self.partitions.has_changed() || self.manifests.has_changed();
         if has_changes || !self.commits.responses.is_empty() || self.commits.snapshot.is_some() {
             self.note_progress(now);
             self.commit();
@@ -162,7 +161,7 @@ impl Owner {
 
     /// Tells the meters and retention of what the next commit changes.
     fn note_progress(&mut self, now: Millis) {
-        let mut changed: Vec<_> = self.partitions.changed().collect();
+        let mut changed = self.partitions.changed();
         for id in &self.commits.changed_slots {
             let Some(slot) = self.slots.get_mut(id) else { continue };
             changed.push(PartitionKey::new(slot.group.stream_id, slot.index));

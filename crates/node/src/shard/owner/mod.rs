@@ -21,13 +21,14 @@ use weirgate_api::{Error, Reason};
 use weirgate_dispatch::Millis;
 use weirgate_journal::Journal;
 use weirgate_log::Bounds;
+use weirgate_log::NewEnds;
 
 use self::actions::PendingIo;
 pub use self::command::{Command, MAILBOX_SIZE, Work};
 use self::commits::Commits;
 pub use self::consumers::ManifestProposal;
 use self::rewinds::Rewinds;
-use self::slots::{Group, NewEnds, Slot, SlotId};
+use self::slots::{Group, Slot, SlotId};
 use super::link::ReaderLink;
 use super::manifests::Manifests;
 use super::partitions::Partitions;
@@ -57,7 +58,7 @@ pub struct Owner {
     /// The version of the catalog that the slots have been brought in line with.
     catalog_version: u64,
 
-    new_ends: Arc<NewEnds>,
+    new_ends: Arc<NewEnds<SlotId>>,
     pending_io: FuturesUnordered<PendingIo>,
     rewinds: Rewinds,
     /// Each slot's next deadline, in order.
@@ -216,7 +217,7 @@ impl Owner {
                     self.change_slot(id, |slot| deliver(&mut slot.dispatcher, clock.now()));
                 }
                 Some(rewind) = self.rewinds.next(), if takes_input => self.stop_consumers_beyond(rewind),
-                () = new_ends.changed.notified() => {}
+                () = new_ends.changed() => {}
                 Some(()) = OptionFuture::from(deadline.map(tokio::time::sleep_until)) => {}
             }
             // This comes before any command, so that a response covers every append that was acknowledged.

@@ -3,11 +3,9 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use foldhash::{HashMap, HashSet};
-use parking_lot::Mutex;
-use tokio::sync::Notify;
+use foldhash::HashSet;
 use weirgate_dispatch::{Dispatcher, Ledger, Link, Millis, Settings};
-use weirgate_log::{PartitionId, StreamId, Watcher};
+use weirgate_log::{EndWatch, PartitionId, StreamId};
 
 use super::Owner;
 use crate::catalog::{Changed, GroupDef, GroupKey};
@@ -24,9 +22,9 @@ pub struct Slot {
     pub group: GroupKey,
     pub index: u32,
     pub dispatcher: Dispatcher,
-    /// This and `watcher` are `None` if the group was deleted before the claim.
+    /// This and `end_watch` are `None` if the group was deleted before the claim.
     pub partition: Option<PartitionId>,
-    watcher: Option<Arc<dyn Watcher>>,
+    end_watch: Option<EndWatch>,
     /// Its entry in the owner's timers.
     pub deadline: Option<Millis>,
     /// Whether it is in its group's `with_work`.
@@ -84,31 +82,6 @@ pub struct Group {
     pub turn: usize,
 }
 
-/// These are the new ends of partitions, on their way from the log's threads to the shard's task.
-#[derive(Default)]
-pub struct NewEnds {
-    by_slot: Mutex<HashMap<SlotId, u64>>,
-    pub changed: Notify,
-}
-
-impl NewEnds {
-    pub fn take(&self) -> HashMap<SlotId, u64> {
-        std::mem::take(&mut *self.by_slot.lock())
-    }
-}
-
-struct EndWatcher {
-    new_ends: Arc<NewEnds>,
-    slot: SlotId,
-}
-
-impl Watcher for EndWatcher {
-    fn moved(&self, end: u64) {
-        self.new_ends.by_slot.lock().insert(self.slot, end);
-        self.new_ends.changed.notify_one();
-    }
-}
-
 impl Owner {
     pub(super) fn add_slot(&mut self, now: Millis, key: &GroupKey, index: u32, state: Ledger) {
         let settings = match self.resources.catalog.group(key) {
@@ -124,7 +97,7 @@ impl Owner {
             durable_floor: has_begun(&dispatcher).then(|| dispatcher.position()),
             dispatcher,
             partition: None,
-            watcher: None,
+            end_watch: None,
             deadline: None,
             has_work: false,
             just_heard: None,
@@ -224,11 +197,9 @@ impl Owner {
         slot.dispatcher.share(now, self.resources.group_wide(def.id));
         if slot.partition.is_none() {
             let partition = PartitionId { stream: def.stream.as_str().into(), stream_id, index: slot.index };
-            let watcher: Arc<dyn Watcher> = Arc::new(EndWatcher { new_ends: self.new_ends.clone(), slot: id });
             // If the stream has just been deleted, the dispatcher finds that out when it asks for the bounds.
-            let _ = self.resources.log.engine.watch(&partition, Arc::downgrade(&watcher));
+            slot.end_watch = self.new_ends.watch(&*self.resources.log.engine, &partition, id).ok();
             slot.partition = Some(partition);
-            slot.watcher = Some(watcher);
         } else if has_new_mirror {
             slot.mirror_floor(&self.resources.mirror, true);
         }

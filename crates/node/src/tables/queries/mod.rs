@@ -15,7 +15,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use weirgate_api::{Error, Freshness, QueryRequest, QueryResponse};
 use weirgate_freshness::NodeId;
 use weirgate_journal::FeatureLevel;
-use weirgate_sql::{Budget, Inputs, ListedTable, Query};
+use weirgate_sql::{Budget, Inputs, JsonEncoder, ListedTable, Query};
 
 use self::admission::{QueryAdmission, Responses};
 use self::pinning::{FailedNodes, PinnedTables, is_one_replica_s_fault};
@@ -190,7 +190,8 @@ impl QueryCall<'_> {
             catalog: if query.reads_catalog { Some(queries.listed_tables(self.caller)?) } else { None },
             has_earlier_nodes: queries.catalog.level() < FeatureLevel::SECOND,
         };
-        let responses = query.run(inputs, &queries.budget, self.time_limit.saturating_sub(self.time_spent))?;
+        let time_left = self.time_limit.saturating_sub(self.time_spent);
+        let responses = query.run(inputs, JsonEncoder::default(), &queries.budget, time_left)?;
         Ok(queries.lifecycle.fail_on_stop(responses))
     }
 

@@ -11,7 +11,7 @@ use futures::future::{BoxFuture, OptionFuture};
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use tokio::time::{sleep, sleep_until};
-use weirgate_log::{StreamLayout, Watcher};
+use weirgate_log::{EndWatch, StreamLayout};
 use weirgate_replica::{
     Action, Event, Gathered, Host, Now, Offer, PartitionReplica, ReadOutcome, ReadTrouble, Request, RequestId,
 };
@@ -35,7 +35,7 @@ struct Driver<'a> {
     callers: HashMap<RequestId, Caller>,
     next_request: RequestId,
     /// The log announces its end for as long as this is kept.
-    watcher: Option<Arc<dyn Watcher>>,
+    end_watch: Option<EndWatch>,
     /// The start of the open run for which the stream's limits were last looked up.
     limits_are_for: Option<u64>,
     is_looking_up_limits: bool,
@@ -96,7 +96,7 @@ impl<'a> Driver<'a> {
             in_flight: FuturesUnordered::new(),
             callers: HashMap::default(),
             next_request: 0,
-            watcher: None,
+            end_watch: None,
             limits_are_for: None,
             is_looking_up_limits: false,
             records: None,
@@ -166,9 +166,9 @@ impl<'a> Driver<'a> {
     async fn keep_watching(&mut self) {
         let NodeHost { replica, partition, .. } = self.host;
         if !partition.is_here() {
-            self.watcher = None;
-        } else if self.watcher.is_none() && self.host.position().is_some() {
-            self.watcher = Some(replica.watch_end(partition).await);
+            self.end_watch = None;
+        } else if self.end_watch.is_none() && self.host.position().is_some() {
+            self.end_watch = replica.watch_end(partition).await;
         }
     }
 

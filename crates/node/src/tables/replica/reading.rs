@@ -1,12 +1,12 @@
 //! Reads a partition's records from the log, and decodes them into the rows.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tokio::sync::SemaphorePermit;
 use tokio::time::timeout;
 use weirgate_api::OnLoss;
-use weirgate_log::{Error, Fetch, PartitionId, READ_BYTES, Watcher};
+use weirgate_log::{EndWatch, Error, Fetch, PartitionId, READ_BYTES};
 use weirgate_record::Chunk;
 use weirgate_replica::{ReadOutcome, TakeOutcome};
 use weirgate_table::{Limits, blocking};
@@ -27,40 +27,37 @@ pub struct Records<'a> {
     turns: Vec<SemaphorePermit<'a>>,
 }
 
-/// This passes on the ends that the log announces for one partition.
-struct EndWatcher {
-    replica: Weak<Replica>,
-    index: u32,
-}
-
-impl Watcher for EndWatcher {
-    fn moved(&self, end: u64) {
-        let Some(replica) = self.replica.upgrade() else { return };
-        replica.proofs.lock().handle_end(self.index, end);
-        let partition = &replica.partitions()[self.index as usize];
-        *partition.announced_end.lock() = Some(end);
-        partition.note_readable();
-    }
-}
-
 fn size_of(fetch: &Fetch) -> usize {
     fetch.chunks.iter().map(Chunk::size).sum()
 }
 
 impl Replica {
-    /// Has the log announce a partition's end, for as long as the watcher is kept.
-    pub(super) async fn watch_end(self: &Arc<Self>, partition: &PartitionHandle) -> Arc<dyn Watcher> {
-        let watcher: Arc<dyn Watcher> = Arc::new(EndWatcher { replica: Arc::downgrade(self), index: partition.index });
+    /// Has the log announce a partition's end, for as long as the watch is kept.
+    pub(super) async fn watch_end(self: &Arc<Self>, partition: &PartitionHandle) -> Option<EndWatch> {
         let log = &self.context.log.engine;
-        let source = self.loaded.stream_info().partition(partition.index);
+        let index = partition.index;
+        let source = self.loaded.stream_info().partition(index);
+        let replica = Arc::downgrade(self);
+        let on_end = move |end| {
+            if let Some(replica) = replica.upgrade() {
+                replica.handle_new_end(index, end);
+            }
+        };
         // If the stream is gone, the read says so.
-        let _ = log.watch(&source, Arc::downgrade(&watcher));
+        let watch = EndWatch::start(&**log, &source, on_end).ok();
         if !log.capabilities().is_remote
             && let Ok(bounds) = log.bounds(&source).await
         {
             partition.announced_end.lock().get_or_insert(bounds.end);
         }
-        watcher
+        watch
+    }
+
+    fn handle_new_end(&self, index: u32, end: u64) {
+        self.proofs.lock().handle_end(index, end);
+        let partition = &self.partitions()[index as usize];
+        *partition.announced_end.lock() = Some(end);
+        partition.note_readable();
     }
 
     /// Gives the records from an offset on, or else why there are none.

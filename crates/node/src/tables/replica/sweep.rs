@@ -52,7 +52,8 @@ impl Replica {
                     .all(|partition| !partition.is_here() || self.served_position(partition, &def).is_some())
             {
                 let folder = self.rows.folder.clone();
-                let _ = tokio::task::spawn_blocking(move || folder.drop_unused_copies()).await;
+                let _ =
+                    weirgate_tasks::spawn_blocking("remove unused copies", move || folder.drop_unused_copies()).await;
             }
             if partitions.first().is_some_and(|first| first.role() == Role::Lead)
                 && let Err(error) = self.sweep(&mut memory).await

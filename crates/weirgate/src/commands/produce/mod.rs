@@ -115,7 +115,7 @@ pub async fn run(args: Args, client: &Client, format: Format) -> anyhow::Result<
     };
     let mut writer =
         Writer { client, stream, partition, records: 0, mark: Mark::default(), reached: String::new(), doubtful: 0 };
-    let result = writer.write_all(parsing::start(inputs, options), &bar).await;
+    let result = writer.write_all(parsing::start(inputs, options)?, &bar).await;
     drop(bar);
 
     let summary = json!({"records": writer.records, "mark": writer.mark.to_string()});

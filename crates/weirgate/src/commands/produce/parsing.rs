@@ -114,9 +114,9 @@ impl Read for Eager<'_> {
     }
 }
 
-pub fn start(inputs: Vec<Input>, options: Options) -> Receiver<Batch> {
+pub fn start(inputs: Vec<Input>, options: Options) -> io::Result<Receiver<Batch>> {
     let (batches, receiver) = mpsc::channel(WAITING_BATCHES);
-    std::thread::spawn(move || {
+    weirgate_tasks::spawn_thread("parse input", move || {
         let check = |input: &Input| input.check_content(&options).map_err(|error| anyhow!("{}: {error}", input.name()));
         if let Err(error) = inputs.iter().try_for_each(check) {
             let _ = batches.blocking_send(Batch { error: Some(error), ..Batch::default() });
@@ -136,8 +136,8 @@ pub fn start(inputs: Vec<Input>, options: Options) -> Receiver<Batch> {
                 return;
             }
         }
-    });
-    receiver
+    })?;
+    Ok(receiver)
 }
 
 fn parse(input: &Input, options: &Options, gatherer: &RefCell<Gatherer>) -> anyhow::Result<()> {

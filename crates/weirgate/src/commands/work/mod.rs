@@ -127,10 +127,11 @@ async fn connect(
     if !node.is_on_kafka() {
         tracing::info!("probes and metrics are on {scheme}://{bound}");
         let routes = probes.route("/metrics", axum::routing::get(async || weirgate_node::metrics_of_process()));
-        tokio::spawn(weirgate_node::serve_only(routes, listener, access));
+        weirgate_tasks::spawn("serve probes", weirgate_node::serve_only(routes, listener, access));
         return Connection::open(target, false);
     }
     anyhow::ensure!(target.server.is_none(), Error::invalid("give --server or --kafka, not both"));
+    node.make_data_folder_private(&target);
     let own = node.start_on_kafka(target.data, (listener, access), probes).await?;
     tracing::info!("this is a node of cluster {}, on {scheme}://{bound}", node.config().cluster());
     Ok(Connection::to_own(own))
