@@ -25,7 +25,7 @@ use tower::{BoxError, Service, ServiceExt};
 use weirgate_tasks::catch_panic;
 
 use crate::dial::{Address, Dial};
-use crate::half_close::HeardOut;
+use crate::half_close::HalfClose;
 use crate::security::{Bearer, Trust};
 use crate::{Error, Reason, Result};
 
@@ -218,7 +218,7 @@ impl Server {
         let latest_hang_up = hang_up.clone();
         let connect = move |_| {
             let hang_up = latest_hang_up.lock().clone();
-            dial().map_ok(|connection| TokioIo::new(HeardOut::new(connection, hang_up)))
+            dial().map_ok(|connection| TokioIo::new(HalfClose::new(connection, hang_up)))
         };
         // The endpoint's own address is not used, since `connect` does the dialling and the TLS.
         let transport = Endpoint::from_static("http://localhost")

@@ -11,13 +11,13 @@ use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 use crate::dial::Connection;
 
 /// Drops what is written once the server has closed, so that only a read ends the connection.
-pub struct HeardOut {
+pub struct HalfClose {
     connection: Box<dyn Connection>,
     /// The client has left this server, so reads fail.
     hung_up: Pin<Box<WaitForCancellationFutureOwned>>,
 }
 
-impl HeardOut {
+impl HalfClose {
     pub fn new(connection: Box<dyn Connection>, hang_up: CancellationToken) -> Self {
         Self { connection, hung_up: Box::pin(hang_up.cancelled_owned()) }
     }
@@ -30,7 +30,7 @@ fn unless_closed<T>(written: Poll<io::Result<T>>, all: impl FnOnce() -> T) -> Po
     })
 }
 
-impl AsyncRead for HeardOut {
+impl AsyncRead for HalfClose {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -44,7 +44,7 @@ impl AsyncRead for HeardOut {
     }
 }
 
-impl AsyncWrite for HeardOut {
+impl AsyncWrite for HalfClose {
     fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         unless_closed(Pin::new(&mut self.connection).poll_write(context, bytes), || bytes.len())
     }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use weirgate_api::text;
 
-use crate::inbox::{Inbox, Outcome, Span};
+use crate::inbox::{Inbox, RunOutcome, Span};
 use crate::reader_state::ReaderState;
 use crate::{Record, Verdict};
 
@@ -53,11 +53,11 @@ impl Job {
     pub fn settle(&mut self, verdict: Verdict) {
         match verdict.0 {
             None => self.rest.range.start += 1,
-            Some(failure) => self.end_run(Outcome::Failed(*failure)),
+            Some(failure) => self.end_run(RunOutcome::Failed(*failure)),
         }
     }
 
-    fn end_run(&mut self, outcome: Outcome) {
+    fn end_run(&mut self, outcome: RunOutcome) {
         self.update(1, |inbox, rest| inbox.settle(rest.split_run(), outcome));
     }
 
@@ -85,7 +85,7 @@ impl Job {
             let now = Instant::now();
             inbox.timed(records, now - std::mem::replace(&mut self.timed_from, now));
         }
-        inbox.settle(acked, Outcome::Acked);
+        inbox.settle(acked, RunOutcome::Acked);
         change(&mut inbox, &mut self.rest);
         self.acked_from = self.rest.range.start;
         if inbox.has_work() {
@@ -136,7 +136,7 @@ pub(crate) enum TimeUp {
 impl Drop for Job {
     fn drop(&mut self) {
         if self.acked_from < self.rest.range.end {
-            self.update(0, |inbox, rest| inbox.settle(rest.clone(), Outcome::Untried));
+            self.update(0, |inbox, rest| inbox.settle(rest.clone(), RunOutcome::Untried));
         }
     }
 }

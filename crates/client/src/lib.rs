@@ -56,7 +56,7 @@ pub mod internal {
     pub use crate::client::repeating;
     pub use crate::dial::{Address, ConnectFailure, Connection, Dial};
     pub use crate::drain::Drain;
-    pub use crate::inbox::{Inbox, Outcome, Outlook, Span};
+    pub use crate::inbox::{Forecast, Inbox, RunOutcome, Span};
     pub use crate::job::Job;
     pub use crate::reader::Reader;
     pub use crate::security::{Bearer, Trust, certificates, cryptography, read_small};

@@ -9,7 +9,7 @@ use tokio::sync::{Notify, watch};
 use weirgate_api::Join;
 
 use crate::driver::Driver;
-use crate::inbox::{Inbox, Outlook};
+use crate::inbox::{Forecast, Inbox};
 use crate::job::Job;
 use crate::reader_state::ReaderState;
 use crate::tasks::fail_on_panic;
@@ -84,8 +84,8 @@ impl Reader {
         span.map(|span| Job::new(shared.clone(), span))
     }
 
-    pub fn outlook(&self, now: Instant) -> Outlook {
-        self.shared.inbox.lock().outlook(self.shared.millis_at(now))
+    pub fn forecast(&self, now: Instant) -> Forecast {
+        self.shared.inbox.lock().forecast(self.shared.millis_at(now))
     }
 
     /// As [`Inbox::set_aside`].

@@ -2,7 +2,7 @@
 
 use weirgate_api::{SeatResponse, seat_response};
 
-use crate::{Letter, Link, Parcel};
+use crate::{GrantBatch, Link, Redrive};
 
 #[derive(Debug)]
 pub enum Action {
@@ -11,32 +11,32 @@ pub enum Action {
     Range(Link, weirgate_peers::Range),
     /// Answered by [`crate::Dispatcher::handle_found_bounds`].
     FindBounds {
-        errand: Errand,
+        token: IoToken,
         reached: u64,
     },
     /// Answered by [`crate::Dispatcher::handle_read`].
-    Read(Errand, u64),
-    /// Read these redriven records, by their first offsets. Answered by [`crate::Dispatcher::handle_letters`].
-    FetchLetters(Errand, Vec<(u64, Letter)>),
-    /// Write these dead letters. Answered by [`crate::Dispatcher::handle_buried`].
-    Bury(Errand, Vec<Burial>),
+    Read(IoToken, u64),
+    /// Read these redriven records, by their first offsets. Answered by [`crate::Dispatcher::handle_redrives_fetched`].
+    FetchRedrives(IoToken, Vec<(u64, Redrive)>),
+    /// Write these dead letters. Answered by [`crate::Dispatcher::handle_dead_letters_written`].
+    WriteDeadLetters(IoToken, Vec<DeadLetterWrite>),
 }
 
 /// Comes back with the answer. One from before a seek is ignored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Errand {
+pub struct IoToken {
     pub(crate) generation: u64,
-    pub(crate) purpose: Purpose,
+    pub(crate) kind: IoKind,
 }
 
 /// One errand of each purpose runs at a time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Purpose {
+pub(crate) enum IoKind {
     Bounds,
     Scan,
     Sweep,
-    Letters,
-    Burial,
+    Redrives,
+    DeadLetters,
 }
 
 #[derive(Debug)]
@@ -49,7 +49,7 @@ pub struct Reply {
 #[derive(Debug)]
 pub(crate) enum Content {
     Message(seat_response::Message),
-    Records(Parcel),
+    Records(GrantBatch),
 }
 
 impl Reply {
@@ -58,7 +58,7 @@ impl Reply {
         match &self.content {
             Content::Message(seat_response::Message::Confirm(confirm)) => size_of_val(&*confirm.refused),
             Content::Message(_) => 0,
-            Content::Records(parcel) => parcel.bytes,
+            Content::Records(batch) => batch.bytes,
         }
     }
 
@@ -66,24 +66,24 @@ impl Reply {
     pub fn into_response(self, partition: u32) -> SeatResponse {
         let message = match self.content {
             Content::Message(message) => message,
-            Content::Records(parcel) => seat_response::Message::Grant(parcel.into_grant()),
+            Content::Records(batch) => seat_response::Message::Grant(batch.into_grant()),
         };
         SeatResponse { partition, seat: self.seat, epoch: self.epoch, message: Some(message) }
     }
 }
 
 #[derive(Clone, Debug)]
-pub struct Burial {
+pub struct DeadLetterWrite {
     pub offset: u64,
     pub attempts: u32,
     pub error: String,
     /// Where its content is, if it was redriven.
-    pub letter: Option<Letter>,
+    pub redrive: Option<Redrive>,
 }
 
 /// A record that is in none of the lists is asked for again.
 #[derive(Debug, Default)]
-pub struct Buried {
+pub struct DeadLetterResults {
     pub written: Vec<u64>,
     /// The log no longer has these.
     pub gone: Vec<u64>,
@@ -93,13 +93,13 @@ pub struct Buried {
 
 /// This is why an errand failed. It is tried again in any case.
 #[derive(Clone, Debug)]
-pub struct Fault {
+pub struct IoFailure {
     pub cause: String,
     /// Whether it may pass by itself, so that a drain should wait for it.
     pub may_pass: bool,
 }
 
-impl From<&weirgate_log::Error> for Fault {
+impl From<&weirgate_log::Error> for IoFailure {
     fn from(error: &weirgate_log::Error) -> Self {
         Self { cause: error.to_string(), may_pass: error.may_pass() }
     }

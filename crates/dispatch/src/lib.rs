@@ -9,26 +9,26 @@
 
 mod action;
 mod dispatcher;
+mod grant_batch;
 mod group_wide;
 mod keys;
-mod ledger;
-mod loose;
 mod offsets;
-mod parcel;
 mod scan;
 mod seats;
 mod settings;
+mod state;
+mod unordered;
 mod waits;
 
-pub use action::{Action, Burial, Buried, Errand, Fault, Reply};
+pub use action::{Action, DeadLetterResults, DeadLetterWrite, IoFailure, IoToken, Reply};
 pub use dispatcher::{Dispatcher, Intervention, Selection, Status, Verb};
+pub use grant_batch::{GrantBatch, RECORD_OVERHEAD, push_record, to_record};
 pub use group_wide::GroupWide;
 pub use keys::key_hash;
-pub use ledger::{Delta, Ledger, Letter};
 pub use offsets::Offsets;
-pub use parcel::{Parcel, RECORD_OVERHEAD, push_record, to_record};
 pub use seats::{Credit, Link};
 pub use settings::{Budget, Settings};
+pub use state::{DeliveryState, Delta, Redrive};
 
 /// Milliseconds on a clock that never goes back, and that started from the time since 1970.
 pub type Millis = u64;

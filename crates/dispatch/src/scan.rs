@@ -1,4 +1,4 @@
-use crate::Ledger;
+use crate::DeliveryState;
 use crate::offsets::{self, Offsets};
 
 /// The offsets that this owner has yet to read for the first time.
@@ -10,9 +10,9 @@ pub struct Scan {
 }
 
 impl Scan {
-    pub fn new(ledger: &Ledger) -> Self {
-        let frontier = ledger.top();
-        let holes = offsets::from_range(ledger.head.floor..frontier) - &*ledger.finished - &*ledger.parked;
+    pub fn new(state: &DeliveryState) -> Self {
+        let frontier = state.top();
+        let holes = offsets::from_range(state.head.floor..frontier) - &*state.finished - &*state.parked;
         Self { holes, frontier }
     }
 

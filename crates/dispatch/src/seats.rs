@@ -7,7 +7,7 @@ use weirgate_api::NO_KEY_ID;
 use crate::KeyId;
 use crate::keys::{Key, Keys};
 use crate::offsets::{self, Offsets};
-use crate::{Ledger, Map, Millis, Ticket};
+use crate::{DeliveryState, Map, Millis, Ticket};
 
 /// One connection of one reader.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -46,7 +46,7 @@ pub struct Seat {
     /// Its keys, each by the first offset that it holds of that key; and how many records they have in all.
     pub runs: Map<u64, KeyId>,
     pub in_runs: u64,
-    pub loose: Offsets,
+    pub unordered: Offsets,
     /// After it gives records back, it gets no younger ones until this ticket has counted and they are read again,
     /// or until this time.
     pub gave_back: Option<(Ticket, Millis)>,
@@ -65,7 +65,7 @@ impl Seat {
             expires,
             runs: Map::default(),
             in_runs: 0,
-            loose: Offsets::new(),
+            unordered: Offsets::new(),
             gave_back: None,
             timed: None,
             slowness: 0,
@@ -82,7 +82,7 @@ impl Seat {
     }
 
     pub fn held(&self) -> u64 {
-        self.in_runs + self.loose.len()
+        self.in_runs + self.unordered.len()
     }
 
     /// Each offset that it holds in a run, with its key.
@@ -92,17 +92,17 @@ impl Seat {
     }
 
     pub fn offsets(&self, keys: &Keys) -> Offsets {
-        offsets::from_unsorted(self.keyed(keys).map(|(offset, _)| offset).collect()) | &self.loose
+        offsets::from_unsorted(self.keyed(keys).map(|(offset, _)| offset).collect()) | &self.unordered
     }
 
     /// The key of `offset`, if the seat holds it and no earlier record of that key.
     pub fn key_if_first(&self, offset: u64) -> Option<KeyId> {
-        self.runs.get(&offset).copied().or_else(|| self.loose.contains(offset).then_some(NO_KEY_ID))
+        self.runs.get(&offset).copied().or_else(|| self.unordered.contains(offset).then_some(NO_KEY_ID))
     }
 
     /// Whether it is known to hold nothing.
     pub fn is_idle(&self) -> bool {
-        matches!(self.phase, Phase::Recalled | Phase::Active(_)) && self.runs.is_empty() && self.loose.is_empty()
+        matches!(self.phase, Phase::Recalled | Phase::Active(_)) && self.runs.is_empty() && self.unordered.is_empty()
     }
 
     /// An idle seat ends early, so that it costs no renewals and a next owner does not wait for it.
@@ -120,9 +120,9 @@ pub struct Seats {
 
 impl Seats {
     /// The last owner's leases cannot outlast their length, counted from the claim.
-    pub fn inherit(ledger: &Ledger, claimed_at: Millis) -> Self {
+    pub fn inherit(state: &DeliveryState, claimed_at: Millis) -> Self {
         let mut seats = Self::default();
-        for (id, entry) in ledger.seats.iter() {
+        for (id, entry) in state.seats.iter() {
             let phase = if entry.revoked { Phase::Revoked } else { Phase::Inherited };
             seats.insert(id, Seat::new(entry.reader, phase, claimed_at.saturating_add(entry.lease)));
         }

@@ -4,8 +4,8 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use crate::ledger::{EarlyTry, Ledger, Trouble, Wait};
 use crate::offsets::{self, Offsets};
+use crate::state::{DeliveryState, EarlyTry, FailedRecord, Wait};
 use crate::{Millis, Ticket};
 
 /// About what an error takes in memory, beyond its text.
@@ -17,7 +17,7 @@ pub struct Waits {
     pub delayed: Offsets,
     pub due: Offsets,
     pub released: Offsets,
-    pub for_burial: Offsets,
+    pub for_dead_letter: Offsets,
     /// Those that wait for an operator. One that is tried unaided is also in `due` or `released` meanwhile.
     pub held: Offsets,
     /// Of the held ones, those that retention has removed. They stay only to hold their keys.
@@ -28,49 +28,49 @@ pub struct Waits {
     owed: Offsets,
     pub early: Offsets,
     /// The order in which dead letters are written, each once its ticket has counted.
-    pub burials: std::collections::VecDeque<(Ticket, u64)>,
+    pub dead_letter_writes: std::collections::VecDeque<(Ticket, u64)>,
     /// Times and offsets. An entry is stale unless its record is still due at that time.
     timers: BinaryHeap<Reverse<(Millis, u64)>>,
     pub error_bytes: usize,
 }
 
-fn error_cost(trouble: &Trouble) -> usize {
-    if trouble.error.is_empty() { 0 } else { trouble.error.len() + ERROR_OVERHEAD }
+fn error_cost(failed: &FailedRecord) -> usize {
+    if failed.error.is_empty() { 0 } else { failed.error.len() + ERROR_OVERHEAD }
 }
 
 impl Waits {
-    pub fn add(&mut self, offset: u64, trouble: &Trouble, ticket: Ticket) {
-        self.error_bytes += error_cost(trouble);
-        if trouble.wait == Wait::Held {
+    pub fn add(&mut self, offset: u64, failed: &FailedRecord, ticket: Ticket) {
+        self.error_bytes += error_cost(failed);
+        if failed.wait == Wait::Held {
             self.held.insert(offset);
         }
-        if trouble.released {
+        if failed.released {
             self.released.insert(offset);
             return;
         }
-        match trouble.wait {
-            Wait::Held => self.timers.extend(trouble.due().map(|due| Reverse((due, offset)))),
-            Wait::Burial => {
-                self.for_burial.insert(offset);
-                self.burials.push_back((ticket, offset));
+        match failed.wait {
+            Wait::Held => self.timers.extend(failed.due().map(|due| Reverse((due, offset)))),
+            Wait::DeadLetter => {
+                self.for_dead_letter.insert(offset);
+                self.dead_letter_writes.push_back((ticket, offset));
             }
             Wait::Delayed => {
                 self.delayed.insert(offset);
-                self.timers.push(Reverse((trouble.due().unwrap_or(0), offset)));
-                if trouble.early_try != EarlyTry::Never {
+                self.timers.push(Reverse((failed.due().unwrap_or(0), offset)));
+                if failed.early_try != EarlyTry::Never {
                     self.may_probe.insert(offset);
                 }
-                if trouble.early_try == EarlyTry::Owed {
+                if failed.early_try == EarlyTry::Owed {
                     self.owed.insert(offset);
                 }
             }
         }
     }
 
-    pub fn remove(&mut self, offset: u64, trouble: &Trouble) {
-        self.error_bytes -= error_cost(trouble);
+    pub fn remove(&mut self, offset: u64, failed: &FailedRecord) {
+        self.error_bytes -= error_cost(failed);
         self.end_delay(offset);
-        for set in [&mut self.due, &mut self.released, &mut self.for_burial, &mut self.held, &mut self.gone] {
+        for set in [&mut self.due, &mut self.released, &mut self.for_dead_letter, &mut self.held, &mut self.gone] {
             set.remove(offset);
         }
     }
@@ -96,20 +96,23 @@ impl Waits {
     }
 
     /// Moves the records whose time has come to `due`.
-    pub fn run_timers(&mut self, now: Millis, ledger: &Ledger) {
+    pub fn run_timers(&mut self, now: Millis, state: &DeliveryState) {
         let is_current = |Reverse((time, offset)): &Reverse<(Millis, u64)>| {
-            ledger.troubles.get(*offset).is_some_and(|trouble| !trouble.released && trouble.due().unwrap_or(0) == *time)
+            state
+                .failed_records
+                .get(*offset)
+                .is_some_and(|failed| !failed.released && failed.due().unwrap_or(0) == *time)
         };
         while let Some(&timer @ Reverse((time, offset))) = self.timers.peek()
             && time <= now
         {
             self.timers.pop();
-            if is_current(&timer) && !self.for_burial.contains(offset) {
+            if is_current(&timer) && !self.for_dead_letter.contains(offset) {
                 self.end_delay(offset);
                 self.due.insert(offset);
             }
         }
-        if self.timers.len() > ledger.troubles.len() / 4 * 5 + 64 || ledger.troubles.is_empty() {
+        if self.timers.len() > state.failed_records.len() / 4 * 5 + 64 || state.failed_records.is_empty() {
             self.timers.retain(is_current);
             self.timers.shrink_to_fit();
         }

@@ -29,7 +29,7 @@ const STARTS_SNAPSHOT: u8 = 2;
 pub const MAX_PAYLOAD: usize = 500 << 10;
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Entry<'a> {
+pub enum JournalRecord<'a> {
     Claim,
     /// Anyone may write one, and it is no part of the state.
     Note(&'a [u8]),
@@ -42,7 +42,7 @@ pub enum Entry<'a> {
     },
 }
 
-impl<'a> Entry<'a> {
+impl<'a> JournalRecord<'a> {
     pub fn to_chunk(&self, FeatureLevel(version): FeatureLevel) -> Chunk {
         let value = match *self {
             Self::Claim => vec![version, CLAIM],
@@ -86,17 +86,18 @@ impl<'a> Entry<'a> {
 
 #[test]
 fn bytes_are_as_drawn() {
-    let commit = Entry::Commit { epoch: 258, sequence: 3, continues: false, starts_snapshot: true, payload: b"hi" };
+    let commit =
+        JournalRecord::Commit { epoch: 258, sequence: 3, continues: false, starts_snapshot: true, payload: b"hi" };
     let pinned: [(_, _, &[u8]); 4] = [
-        (FeatureLevel::FIRST, Entry::Claim, b"\x01\x01"),
-        (FeatureLevel::SECOND, Entry::Claim, b"\x02\x01"),
-        (FeatureLevel::FIRST, Entry::Note(b"hi"), b"\x01\x03hi"),
+        (FeatureLevel::FIRST, JournalRecord::Claim, b"\x01\x01"),
+        (FeatureLevel::SECOND, JournalRecord::Claim, b"\x02\x01"),
+        (FeatureLevel::FIRST, JournalRecord::Note(b"hi"), b"\x01\x03hi"),
         (FeatureLevel::FIRST, commit, b"\x01\x02\x02\0\0\0\0\0\0\x01\x02\0\0\0\0\0\0\0\x03hi"),
     ];
     for (level, entry, bytes) in pinned {
         let chunk = entry.to_chunk(level);
         let record = chunk.records().next().unwrap();
         assert_eq!(record.body.value(), Some(bytes));
-        assert_eq!(Entry::decode(record), Ok((level, entry)));
+        assert_eq!(JournalRecord::decode(record), Ok((level, entry)));
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use weirgate_log::{Log, PartitionId};
 
-use crate::entry::Entry;
+use crate::entry::JournalRecord;
 use crate::{Error, FeatureLevel, Result};
 
 const READ_BYTES: usize = 1 << 20;
@@ -25,7 +25,7 @@ pub struct Replay<S> {
 
 /// Goes through a journal from its start, and decides which commits count.
 #[derive(Default)]
-pub struct Counter {
+pub struct CommitFilter {
     has_begun: bool,
     /// The highest level of any claim or commit so far.
     pub level: FeatureLevel,
@@ -43,42 +43,43 @@ impl<S: State> Replay<S> {
             if start > claim {
                 return Err(Error::Fenced);
             }
-            let (mut state, mut counter) = (S::default(), Counter::default());
-            let accept =
-                |offset, level, entry: Entry<'_>| counter.accept(offset, level, entry, |payload| state.apply(payload));
+            let (mut state, mut filter) = (S::default(), CommitFilter::default());
+            let accept = |offset, level, entry: JournalRecord<'_>| {
+                filter.accept(offset, level, entry, |payload| state.apply(payload))
+            };
             match visit(log, partition, start..claim, accept).await {
                 Err(Error::Log(weirgate_log::Error::Trimmed { .. })) => {}
-                result => return result.map(|bytes| Self { state, bytes, level: counter.level }),
+                result => return result.map(|bytes| Self { state, bytes, level: filter.level }),
             }
         }
     }
 }
 
-impl Counter {
+impl CommitFilter {
     /// Calls `apply` with each whole payload that counts.
     pub fn accept(
         &mut self,
         offset: u64,
         level: FeatureLevel,
-        entry: Entry<'_>,
+        entry: JournalRecord<'_>,
         apply: impl FnOnce(&[u8]) -> Result<(), String>,
     ) -> Result<()> {
-        let starts_snapshot = matches!(entry, Entry::Commit { starts_snapshot: true, .. });
+        let starts_snapshot = matches!(entry, JournalRecord::Commit { starts_snapshot: true, .. });
         if !std::mem::replace(&mut self.has_begun, true) && offset > 0 && !starts_snapshot {
             let cause = "the records before it were removed, and it is not the start of a snapshot".into();
             return Err(Error::Unreadable { offset, cause });
         }
-        if matches!(entry, Entry::Note(_)) || level < self.level {
+        if matches!(entry, JournalRecord::Note(_)) || level < self.level {
             return Ok(());
         }
         self.level = level;
         match entry {
-            Entry::Note(_) => {}
-            Entry::Claim => {
+            JournalRecord::Note(_) => {}
+            JournalRecord::Claim => {
                 self.expected = Some((offset, 0));
                 self.unfinished.clear();
             }
-            Entry::Commit { epoch, sequence, continues, payload, .. } => {
+            JournalRecord::Commit { epoch, sequence, continues, payload, .. } => {
                 if *self.expected.get_or_insert((epoch, sequence)) != (epoch, sequence) {
                     return Ok(());
                 }
@@ -99,7 +100,7 @@ pub async fn visit(
     log: &dyn Log,
     partition: &PartitionId,
     mut offsets: Range<u64>,
-    mut each: impl FnMut(u64, FeatureLevel, Entry<'_>) -> Result<()>,
+    mut each: impl FnMut(u64, FeatureLevel, JournalRecord<'_>) -> Result<()>,
 ) -> Result<u64> {
     let mut bytes = 0;
     while !offsets.is_empty() {
@@ -113,7 +114,7 @@ pub async fn visit(
             return Err(Error::Doubtful);
         }
         for record in fetch.records(offsets.start).take_while(|record| record.offset < offsets.end) {
-            let (level, entry) = Entry::decode(record)?;
+            let (level, entry) = JournalRecord::decode(record)?;
             each(record.offset, level, entry)?;
         }
         bytes += fetch.chunks.iter().map(|chunk| chunk.size() as u64).sum::<u64>();

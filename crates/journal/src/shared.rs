@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use weirgate_log::{Appending, Log, PartitionId};
 
-use crate::entry::{Entry, MAX_PAYLOAD};
-use crate::replay::{Counter, visit};
+use crate::entry::{JournalRecord, MAX_PAYLOAD};
+use crate::replay::{CommitFilter, visit};
 use crate::writer::SNAPSHOT_AFTER_BYTES;
 use crate::{Error, FeatureLevel, Result};
 
@@ -20,7 +20,7 @@ pub struct SharedJournal {
     partition: PartitionId,
     /// `None` until the log's start is known.
     next: Option<u64>,
-    counter: Counter,
+    filter: CommitFilter,
     /// The offset of the last commit that counted.
     last_commit: Option<u64>,
     own_epoch: Option<u64>,
@@ -39,12 +39,12 @@ const RECORD_BYTES: u64 = 100;
 
 impl SharedJournal {
     pub fn new(log: Arc<dyn Log>, partition: PartitionId) -> Self {
-        let counter = Counter::default();
+        let filter = CommitFilter::default();
         Self {
             log,
             partition,
             next: None,
-            counter,
+            filter,
             last_commit: None,
             own_epoch: None,
             snapshot_bytes: 0,
@@ -57,7 +57,7 @@ impl SharedJournal {
 
     /// Appends a note. Notes are always written at the first level, so that they cannot raise the shared journal's.
     pub fn note(log: &dyn Log, partition: &PartitionId, payload: &[u8]) -> Appending {
-        log.append(partition, vec![Entry::Note(payload).to_chunk(FeatureLevel::FIRST)])
+        log.append(partition, vec![JournalRecord::Note(payload).to_chunk(FeatureLevel::FIRST)])
     }
 
     /// All before this has been shown.
@@ -67,12 +67,12 @@ impl SharedJournal {
 
     /// The level that commits are written at, as far as the shared journal has been read.
     pub fn level(&self) -> FeatureLevel {
-        self.counter.level
+        self.filter.level
     }
 
     /// Raises the shared journal's level for good. Whoever does not know `level` can no longer read it.
     pub async fn raise(&mut self, level: FeatureLevel, observer: &impl Observer) -> Result<()> {
-        let claim = self.log.append(&self.partition, vec![Entry::Claim.to_chunk(level)]).await?;
+        let claim = self.log.append(&self.partition, vec![JournalRecord::Claim.to_chunk(level)]).await?;
         self.read_to(claim + 1, observer).await
     }
 
@@ -100,21 +100,27 @@ impl SharedJournal {
             .await
             {
                 Err(Error::Log(weirgate_log::Error::Trimmed { .. })) => {
-                    (self.next, self.counter, self.restarts) = (None, Counter::default(), self.restarts + 1)
+                    (self.next, self.filter, self.restarts) = (None, CommitFilter::default(), self.restarts + 1)
                 }
                 result => return result.map(|_| self.next = Some(from.max(end))),
             }
         }
     }
 
-    fn accept(&mut self, offset: u64, level: FeatureLevel, entry: Entry<'_>, observer: &impl Observer) -> Result<()> {
+    fn accept(
+        &mut self,
+        offset: u64,
+        level: FeatureLevel,
+        entry: JournalRecord<'_>,
+        observer: &impl Observer,
+    ) -> Result<()> {
         match entry {
-            Entry::Claim => self.is_in_snapshot = false,
-            Entry::Note(payload) => observer.note(offset, payload),
-            Entry::Commit { starts_snapshot, .. } => self.is_in_snapshot |= starts_snapshot,
+            JournalRecord::Claim => self.is_in_snapshot = false,
+            JournalRecord::Note(payload) => observer.note(offset, payload),
+            JournalRecord::Commit { starts_snapshot, .. } => self.is_in_snapshot |= starts_snapshot,
         }
         self.bytes += RECORD_BYTES;
-        let accepted = self.counter.accept(offset, level, entry, |payload| {
+        let accepted = self.filter.accept(offset, level, entry, |payload| {
             (self.last_commit, self.bytes) = (Some(offset), self.bytes + payload.len() as u64);
             if std::mem::take(&mut self.is_in_snapshot) {
                 (self.snapshot_bytes, self.bytes) = (payload.len() as u64, 0);
@@ -130,19 +136,19 @@ impl SharedJournal {
     /// did not count, because another writer came first: look again. A snapshot must be all of the state.
     pub async fn commit(&mut self, payload: &[u8], is_snapshot: bool, observer: &impl Observer) -> Result<u64> {
         let (seen, mut epoch) = (self.last_commit, self.own_epoch.take());
-        if epoch.is_none() || epoch != self.counter.expected.map(|(epoch, _)| epoch) {
-            let claim = self.log.append(&self.partition, vec![Entry::Claim.to_chunk(self.level())]).await?;
+        if epoch.is_none() || epoch != self.filter.expected.map(|(epoch, _)| epoch) {
+            let claim = self.log.append(&self.partition, vec![JournalRecord::Claim.to_chunk(self.level())]).await?;
             self.read_to(claim + 1, observer).await?;
             epoch = Some(claim);
         }
-        let expected = self.counter.expected.filter(|(now, _)| Some(*now) == epoch && self.last_commit == seen);
+        let expected = self.filter.expected.filter(|(now, _)| Some(*now) == epoch && self.last_commit == seen);
         let (epoch, first_sequence) = expected.ok_or(Error::Fenced)?;
         let (count, mut offsets) = (payload.len().div_ceil(MAX_PAYLOAD).max(1), Vec::new());
         for index in 0..count {
             let payload = &payload[index * MAX_PAYLOAD..payload.len().min((index + 1) * MAX_PAYLOAD)];
             let (sequence, continues, starts_snapshot) =
                 (first_sequence + index as u64, index + 1 < count, is_snapshot && index == 0);
-            let part = Entry::Commit { epoch, sequence, continues, starts_snapshot, payload };
+            let part = JournalRecord::Commit { epoch, sequence, continues, starts_snapshot, payload };
             offsets.push(self.log.append(&self.partition, vec![part.to_chunk(self.level())]).await?);
         }
         let restarts = self.restarts;

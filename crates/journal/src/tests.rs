@@ -6,7 +6,7 @@ use weirgate_log::{Log, PartitionId, StreamLayout};
 use weirgate_log_embedded::Embedded;
 use weirgate_record::ChunkBuilder;
 
-use crate::entry::{Entry, MAX_PAYLOAD};
+use crate::entry::{JournalRecord, MAX_PAYLOAD};
 use crate::{Error, FeatureLevel, Journal, State};
 
 /// A commit `a=text` restates the part `a`, and `a+text` adds to it.
@@ -57,7 +57,7 @@ impl Shard {
     }
 
     async fn forge(&self, epoch: u64, sequence: u64, continues: bool, payload: &[u8]) {
-        let entry = Entry::Commit { epoch, sequence, continues, starts_snapshot: false, payload };
+        let entry = JournalRecord::Commit { epoch, sequence, continues, starts_snapshot: false, payload };
         self.log.append(&self.partition, vec![entry.to_chunk(FeatureLevel::LATEST)]).await.unwrap();
     }
 
@@ -72,7 +72,7 @@ async fn pipelined_commits_count_in_order() {
     let shard = Shard::new().await;
     let mut journal = shard.owner().await;
     for sequence in [b"a+1", b"a+2", b"a+3"].map(|payload| journal.commit(payload)) {
-        assert_eq!(journal.counted().await, Ok(sequence));
+        assert_eq!(journal.committed().await, Ok(sequence));
     }
     assert_eq!(shard.state().await, ["123"]);
 }
@@ -83,9 +83,9 @@ async fn a_claim_fences_the_old_owner_whose_commits_then_disturb_no_one() {
     let shard = Shard::new().await;
     let (mut old, mut new) = (shard.owner().await, shard.owner().await);
     old.commit(b"a+old");
-    assert_eq!(old.counted().await, Err(Error::Fenced));
+    assert_eq!(old.committed().await, Err(Error::Fenced));
     old.commit(b"a+older");
-    assert_eq!(old.counted().await, Err(Error::Fenced));
+    assert_eq!(old.committed().await, Err(Error::Fenced));
     new.commit(b"a+new");
     new.flush().await.unwrap();
     assert_eq!(shard.state().await, ["new"]);
@@ -100,7 +100,7 @@ async fn a_higher_level_takes_over_a_lower_one_which_can_never_fence_it() {
     lower.flush().await.unwrap();
     let mut higher = shard.owner().await;
     lower.commit(b"a+late");
-    assert_eq!(lower.counted().await, Err(Error::Fenced));
+    assert_eq!(lower.committed().await, Err(Error::Fenced));
     assert_eq!(shard.claim_at(FeatureLevel::FIRST).await.err(), Some(Error::Fenced));
     higher.commit(b"a+2");
     higher.flush().await.unwrap();
@@ -125,7 +125,7 @@ async fn a_large_commit_takes_effect_whole_or_not_at_all() {
     let mut journal = shard.owner().await;
     let text = "x".repeat(2 * MAX_PAYLOAD);
     let sequence = journal.commit(format!("a={text}").as_bytes());
-    assert_eq!((sequence, journal.counted().await), (2, Ok(2)));
+    assert_eq!((sequence, journal.committed().await), (2, Ok(2)));
     shard.forge(journal.epoch(), 3, true, b"a=half of a commit").await;
 
     let mut next = shard.owner().await;
@@ -164,7 +164,7 @@ async fn a_read_back_that_meets_a_trim_is_doubtful() {
     new.end_snapshot(b"a=new");
     new.flush().await.unwrap();
     old.commit(b"a=old");
-    assert_eq!(old.counted().await, Err(Error::Doubtful));
+    assert_eq!(old.committed().await, Err(Error::Doubtful));
     assert_eq!(shard.state().await, ["new"]);
 }
 

@@ -9,7 +9,7 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 use weirgate_log::{Appending, Log, PartitionId};
 
-use crate::entry::{Entry, MAX_PAYLOAD};
+use crate::entry::{JournalRecord, MAX_PAYLOAD};
 use crate::replay::{Replay, State, visit};
 use crate::{Error, FeatureLevel, Result};
 
@@ -55,7 +55,7 @@ impl Journal {
     /// Takes the shard from whoever had it, and gives the state that they left. It writes at `level`, and is fenced
     /// if the journal has reached a higher one.
     pub async fn claim<S: State>(log: Arc<dyn Log>, partition: PartitionId, level: FeatureLevel) -> Result<(Self, S)> {
-        let epoch = log.append(&partition, vec![Entry::Claim.to_chunk(level)]).await?;
+        let epoch = log.append(&partition, vec![JournalRecord::Claim.to_chunk(level)]).await?;
         let replay = Replay::<S>::up_to(&*log, &partition, epoch).await?;
         if replay.level > level {
             return Err(Error::Fenced);
@@ -94,7 +94,8 @@ impl Journal {
             let (part, rest) = payload.split_at(payload.len().min(MAX_PAYLOAD));
             let (sequence, continues) = (self.next_sequence, !rest.is_empty());
             let starts_snapshot = self.snapshot.as_ref().is_some_and(|snapshot| snapshot.first == sequence);
-            let entry = Entry::Commit { epoch: self.epoch, sequence, continues, starts_snapshot, payload: part };
+            let entry =
+                JournalRecord::Commit { epoch: self.epoch, sequence, continues, starts_snapshot, payload: part };
             let chunk = entry.to_chunk(self.level);
             self.bytes += chunk.size() as u64;
             self.next_sequence += 1;
@@ -108,14 +109,14 @@ impl Journal {
     }
 
     /// Waits for the oldest commit in flight to count; for ever, if there is none. Safe to cancel.
-    pub async fn counted(&mut self) -> Result<Sequence> {
-        poll_fn(|context| self.poll_counted(context)).await
+    pub async fn committed(&mut self) -> Result<Sequence> {
+        poll_fn(|context| self.poll_committed(context)).await
     }
 
     /// Waits until all commits have counted, and any trim has ended.
     pub async fn flush(&mut self) -> Result<()> {
         while !self.in_flight.is_empty() {
-            self.counted().await?;
+            self.committed().await?;
         }
         if let Some(trimming) = &mut self.trimming {
             trimming.await;
@@ -124,7 +125,7 @@ impl Journal {
         Ok(())
     }
 
-    fn poll_counted(&mut self, context: &mut Context<'_>) -> Poll<Result<Sequence>> {
+    fn poll_committed(&mut self, context: &mut Context<'_>) -> Poll<Result<Sequence>> {
         if self.trimming.as_mut().is_some_and(|trimming| trimming.poll_unpin(context).is_ready()) {
             self.trimming = None;
         }
@@ -175,12 +176,12 @@ impl Journal {
         last
     }
 
-    fn advance_snapshot(&mut self, counted: Sequence) {
+    fn advance_snapshot(&mut self, committed: Sequence) {
         let Some(snapshot) = &mut self.snapshot else { return };
-        if snapshot.first == counted {
+        if snapshot.first == committed {
             snapshot.first_offset = Some(self.last_offset);
         }
-        if let Some(start) = snapshot.first_offset.filter(|_| snapshot.last == Some(counted)) {
+        if let Some(start) = snapshot.first_offset.filter(|_| snapshot.last == Some(committed)) {
             self.snapshot = None;
             let (log, partition) = (self.log.clone(), self.partition.clone());
             self.trimming = Some(Box::pin(async move {
@@ -205,8 +206,8 @@ async fn land(
     if offset <= last_offset {
         return Err(Error::Doubtful);
     }
-    let no_claim = |_, level, entry: Entry<'_>| {
-        if entry == Entry::Claim && level >= own_level { Err(Error::Fenced) } else { Ok(()) }
+    let no_claim = |_, level, entry: JournalRecord<'_>| {
+        if entry == JournalRecord::Claim && level >= own_level { Err(Error::Fenced) } else { Ok(()) }
     };
     match visit(&*log, &partition, last_offset + 1..offset, no_claim).await {
         Err(Error::Log(weirgate_log::Error::Trimmed { .. })) => Err(Error::Doubtful),

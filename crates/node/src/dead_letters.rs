@@ -10,7 +10,7 @@
 //! ```
 
 use weirgate_api::{Header, Record, Records};
-use weirgate_dispatch::{Burial, Buried, Letter};
+use weirgate_dispatch::{DeadLetterResults, DeadLetterWrite, Redrive};
 use weirgate_log::{PartitionId, StreamInfo};
 use weirgate_record::{Chunk, ChunkBuilder};
 
@@ -57,7 +57,7 @@ pub async fn original(
     source: &PartitionId,
     group_id: u64,
     offset: u64,
-    letter: Option<&Letter>,
+    letter: Option<&Redrive>,
 ) -> Result<Option<Record>> {
     let Some(letter) = letter else { return log.record_at(source, offset).await };
     let stream = match log.engine.stream(&letter.stream).await {
@@ -89,12 +89,12 @@ pub async fn write(
     source: &PartitionId,
     group: &str,
     def: &GroupDef,
-    burials: Vec<Burial>,
-) -> Result<Buried> {
-    let mut buried = Buried::default();
+    dead_letter_writes: Vec<DeadLetterWrite>,
+) -> Result<DeadLetterResults> {
+    let mut buried = DeadLetterResults::default();
     let mut letters = Vec::new();
     let mut bytes = 0;
-    for Burial { offset, attempts, error, letter } in burials {
+    for DeadLetterWrite { offset, attempts, error, redrive: letter } in dead_letter_writes {
         let Some(mut record) = original(log, source, def.id, offset, letter.as_ref()).await? else {
             buried.gone.push(offset);
             continue;
@@ -118,7 +118,12 @@ pub async fn write(
 }
 
 /// Appends letters, each of which has its record's offset, and notes in `buried` what became of them.
-async fn append(log: &NodeLog, stream: &StreamInfo, mut letters: Vec<Record>, buried: &mut Buried) -> Result<()> {
+async fn append(
+    log: &NodeLog,
+    stream: &StreamInfo,
+    mut letters: Vec<Record>,
+    buried: &mut DeadLetterResults,
+) -> Result<()> {
     let mut fault = None;
     while !letters.is_empty() {
         let appended = log.append_around_refusals(stream, None, &Records::from_iter(&letters)).await;
@@ -158,7 +163,7 @@ pub async fn fetch(
     log: &NodeLog,
     source: &PartitionId,
     group_id: u64,
-    letters: Vec<(u64, Letter)>,
+    letters: Vec<(u64, Redrive)>,
 ) -> Result<Vec<(u64, Option<Chunk>)>> {
     let mut found = Vec::new();
     let mut bytes = 0;

@@ -73,23 +73,24 @@ impl Lane {
 
     pub fn demand(&mut self, now: Instant) -> Demand {
         self.resumed.retain(|task| !task.is_withdrawn());
-        let (outlook, (ending, ends_by)) = (self.reader.outlook(now), self.sink.ending_soon(now).unzip());
-        let expected = outlook.expected.saturating_add(ending.unwrap_or(0));
+        let (forecast, (ending, ends_by)) = (self.reader.forecast(now), self.sink.ending_soon(now).unzip());
+        let expected = forecast.expected.saturating_add(ending.unwrap_or(0));
         let pauses = || self.resumed.iter().map(|task| task.not_before.filter(|time| *time > now));
         let (can_resume, since) = (pauses().any(|pause| pause.is_none()), &mut self.status.waiting_since);
-        if outlook.ready > 0 || can_resume {
+        if forecast.ready > 0 || can_resume {
             since.get_or_insert(now);
         } else if expected == 0 {
             *since = None;
         }
         let filled_at = since.and_then(|since| since.checked_add(self.pipeline.batch_wait));
-        let is_filled = outlook.ready > 0 && (outlook.is_all || filled_at.is_some_and(|time| time <= now));
-        let (expected, changes) = match outlook.ready {
+        let is_filled = forecast.ready > 0 && (forecast.is_all || filled_at.is_some_and(|time| time <= now));
+        let (expected, changes) = match forecast.ready {
             _ if self.sink.is_full() => return Demand::default(),
             _ if can_resume || is_filled => return Demand { is_ready: true, ..Demand::default() },
-            0 => {
-                (expected, [ends_by, (outlook.expected > 0).then(|| now + Duration::from_millis(outlook.expected_for))])
-            }
+            0 => (
+                expected,
+                [ends_by, (forecast.expected > 0).then(|| now + Duration::from_millis(forecast.expected_for))],
+            ),
             _ => (0, [filled_at, Some(now + LOOK_AT_BATCH_EVERY)]),
         };
         Demand { is_ready: false, expected, until: changes.into_iter().chain(pauses()).flatten().min() }

@@ -2,7 +2,7 @@
 //!
 //! Invariant: every granted record waits here, or is in a [`Span`] that was taken, until it is settled once.
 
-mod outlook;
+mod forecast;
 mod pace;
 mod seat;
 
@@ -15,8 +15,8 @@ use std::time::Duration;
 use weirgate_api::seat_response::Message;
 use weirgate_api::{Failure, Grant, ReadRequest, SeatRequest, SeatResponse, seat_request};
 
-pub use self::outlook::Outlook;
-use self::outlook::{Expectation, WHEN_GIVEN_BACK};
+pub use self::forecast::Forecast;
+use self::forecast::{Expectation, WHEN_GIVEN_BACK};
 use self::pace::Pace;
 use self::seat::{Seat, State};
 use crate::Record;
@@ -90,7 +90,7 @@ impl Span {
 
 /// What became of a span. Unless it was acked, the span must reach to the end of its run.
 #[derive(Clone, Debug)]
-pub enum Outcome {
+pub enum RunOutcome {
     Acked,
     /// Its first record failed.
     Failed(Failure),
@@ -264,7 +264,7 @@ impl Inbox {
             if now < span.deadline() {
                 return Some(span);
             }
-            self.settle(span, Outcome::Untried);
+            self.settle(span, RunOutcome::Untried);
         }
     }
 
@@ -289,13 +289,13 @@ impl Inbox {
     /// Returns whole runs that were taken and not started, for another handler.
     pub fn untake(&mut self, now: Millis, span: Span) {
         if self.is_closing || self.loner_is_running || span.is_withdrawn() || !self.seats.contains_key(&span.seat()) {
-            return self.settle(span, Outcome::Untried);
+            return self.settle(span, RunOutcome::Untried);
         }
         self.taken -= span.range.len();
         self.enqueue(now, span);
     }
 
-    pub fn settle(&mut self, span: Span, outcome: Outcome) {
+    pub fn settle(&mut self, span: Span, outcome: RunOutcome) {
         if span.range.is_empty() {
             return;
         }
@@ -338,7 +338,7 @@ impl Inbox {
         let any = !spans.is_empty();
         for span in spans {
             self.taken += span.range.len();
-            self.settle(span, Outcome::Untried);
+            self.settle(span, RunOutcome::Untried);
         }
         any
     }

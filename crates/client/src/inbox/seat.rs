@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use weirgate_api::seat_request::Message;
 use weirgate_api::{Claim, Confirm, Leave, Report, Verdicts};
 
-use super::{Millis, Outcome};
+use super::{Millis, RunOutcome};
 use crate::record::{Batch, Permission};
 
 /// Work stops a tenth of the lease early, and no more than this, to leave time to end it.
@@ -87,7 +87,7 @@ impl Seat {
         self.grants.insert(batch.number, Held { batch, settled_in: vec![0; open], open, last_settled_in: 0 });
     }
 
-    pub fn settle(&mut self, batch: &Batch, range: Range<usize>, outcome: Outcome) {
+    pub fn settle(&mut self, batch: &Batch, range: Range<usize>, outcome: RunOutcome) {
         let Some(held) = self.grants.get_mut(&batch.number) else { return };
         held.settled_in[range.clone()].fill(self.gathering.sequence);
         held.last_settled_in = self.gathering.sequence;
@@ -96,10 +96,10 @@ impl Seat {
         self.gathered_bytes += 8 * range.len();
         let mut offsets = batch.records.offsets(range);
         match outcome {
-            Outcome::Acked => self.gathering.acks.extend(offsets),
-            Outcome::Untried => self.gathering.untried.extend(offsets),
-            Outcome::Lost => self.gathering.lost.extend(offsets.next()),
-            Outcome::Failed(mut failure) => {
+            RunOutcome::Acked => self.gathering.acks.extend(offsets),
+            RunOutcome::Untried => self.gathering.untried.extend(offsets),
+            RunOutcome::Lost => self.gathering.lost.extend(offsets.next()),
+            RunOutcome::Failed(mut failure) => {
                 failure.offset = offsets.next().unwrap_or_default();
                 self.gathered_bytes += 16 + failure.error.len();
                 self.gathering.failures.push(failure);

@@ -1,9 +1,9 @@
 //! Inputs come in through `handle_*`. After any of them the node calls [`Dispatcher::advance`] and
 //! [`Dispatcher::offer`], and carries out what `poll_*` gives.
 
+mod dead_letters;
 mod failures;
 mod granting;
-mod letters;
 mod losses;
 mod operator;
 mod outages;
@@ -22,17 +22,17 @@ use weirgate_log::Bounds;
 
 pub use self::operator::{Intervention, Selection, Verb};
 use self::outages::Outage;
-use self::reading::Errands;
+use self::reading::PendingIo;
 use self::retries::Retries;
 pub use self::status::Status;
 use crate::action::Content;
 use crate::keys::Keys;
-use crate::loose::Loose;
 use crate::offsets::Offsets;
 use crate::scan::Scan;
 use crate::seats::Seats;
+use crate::unordered::Unordered;
 use crate::waits::Waits;
-use crate::{Action, Budget, Delta, GroupWide, Ledger, Link, Millis, Reply, Settings, Ticket};
+use crate::{Action, Budget, DeliveryState, Delta, GroupWide, Link, Millis, Reply, Settings, Ticket};
 
 pub struct Dispatcher {
     settings: Settings,
@@ -40,9 +40,9 @@ pub struct Dispatcher {
     claimed_at: Millis,
     random: fastrand::Rng,
     group: Arc<GroupWide>,
-    ledger: Ledger,
+    state: DeliveryState,
     seats: Seats,
-    work: Work,
+    work: WorkingState,
     bounds: Bounds,
     has_checked_end: bool,
     outbox: Outbox,
@@ -58,12 +58,12 @@ pub struct Dispatcher {
 
 /// All that is derived from the ledger, and made anew after a seek.
 #[derive(Default)]
-struct Work {
+struct WorkingState {
     keys: Keys,
-    loose: Loose,
+    unordered: Unordered,
     scan: Scan,
     outage: Outage,
-    errands: Errands,
+    io: PendingIo,
     waits: Waits,
     retries: Retries,
     /// Records that have been read, and are too large for any grant.
@@ -83,7 +83,7 @@ struct Outbox {
     /// Each waits for its ticket to count.
     gated: VecDeque<(Ticket, Action)>,
     issued: Ticket,
-    counted: Ticket,
+    committed: Ticket,
     wants_commit: bool,
 }
 
@@ -101,17 +101,17 @@ impl Outbox {
 }
 
 impl Dispatcher {
-    /// `now` must be after the claim of `epoch` landed. `ledger` is empty for a new group.
-    pub fn new(now: Millis, epoch: u64, ledger: Ledger, settings: Settings, seed: u64) -> Self {
+    /// `now` must be after the claim of `epoch` landed. `state` is empty for a new group.
+    pub fn new(now: Millis, epoch: u64, state: DeliveryState, settings: Settings, seed: u64) -> Self {
         let mut dispatcher = Self {
             settings,
             epoch,
             claimed_at: now,
             random: fastrand::Rng::with_seed(seed),
-            seats: Seats::inherit(&ledger, now),
+            seats: Seats::inherit(&state, now),
             group: Arc::default(),
-            ledger,
-            work: Work::default(),
+            state,
+            work: WorkingState::default(),
             bounds: Bounds::default(),
             has_checked_end: false,
             outbox: Outbox::default(),
@@ -125,14 +125,14 @@ impl Dispatcher {
     }
 
     fn rebuild_work(&mut self, now: Millis) {
-        self.work = Work {
-            keys: Keys::new(&self.ledger, self.outbox.counted),
-            scan: Scan::new(&self.ledger),
-            errands: self.work.errands.next_generation(),
-            ..Work::default()
+        self.work = WorkingState {
+            keys: Keys::new(&self.state, self.outbox.committed),
+            scan: Scan::new(&self.state),
+            io: self.work.io.next_generation(),
+            ..WorkingState::default()
         };
-        self.recall_troubles(now);
-        self.recall_outage(now);
+        self.restore_failed_records(now);
+        self.restore_outage(now);
     }
 
     /// Counts failures and shares out retries together with the group's other partitions.
@@ -140,12 +140,12 @@ impl Dispatcher {
         if !Arc::ptr_eq(&self.group, &group) {
             self.group = group;
             self.note_untried(false);
-            self.recall_outage(now);
+            self.restore_outage(now);
         }
     }
 
-    pub fn ledger(&self) -> &Ledger {
-        &self.ledger
+    pub fn state(&self) -> &DeliveryState {
+        &self.state
     }
 
     /// Whether a reader that has just acked can have records that no other can yet.
@@ -155,12 +155,12 @@ impl Dispatcher {
 
     /// True once the group is deleted and no reader can still be running its records.
     pub fn is_spent(&self) -> bool {
-        self.ledger.group_id() == 0 && self.ledger.seats.is_empty() && self.outbox.gated.is_empty()
+        self.state.group_id() == 0 && self.state.seats.is_empty() && self.outbox.gated.is_empty()
     }
 
     /// Whether it is using its budget.
     pub fn is_busy(&self) -> bool {
-        self.buffered() > 0 || self.work.errands.is_reading() || !self.ledger.troubles.is_empty()
+        self.buffered() > 0 || self.work.io.is_reading() || !self.state.failed_records.is_empty()
     }
 
     /// Does all that has fallen due, and asks for the reads that are needed.
@@ -169,8 +169,8 @@ impl Dispatcher {
         self.end_lapsed_seats(now);
         self.find_bounds(now);
         self.follow_streak(now);
-        self.work.waits.run_timers(now, &self.ledger);
-        self.start_burials(now);
+        self.work.waits.run_timers(now, &self.state);
+        self.start_writing_dead_letters(now);
         if self.overtaken() > 0 && self.may_read() {
             self.write_off_overtaken();
         }
@@ -178,8 +178,8 @@ impl Dispatcher {
         if has_readers && self.may_read() {
             self.release_retries(now);
             self.start_reads(now, budget);
-            self.start_fetching_letters(now, budget);
-            self.work.errands.forget_stale_failures(now);
+            self.start_fetching_redrives(now, budget);
+            self.work.io.forget_stale_failures(now);
         }
     }
 
@@ -192,7 +192,7 @@ impl Dispatcher {
             work.outage.next_look_at(now),
             self.seats.all().filter_map(|seat| self.joining_until(seat)).filter(|time| *time > now).min(),
             self.seats.all().filter_map(|seat| Some(seat.gave_back?.1)).filter(|time| *time > now).min(),
-            work.errands.next_retry_at(now),
+            work.io.next_retry_at(now),
             self.parking_deadline(),
         ];
         // A timer that has passed and is still set waits for something else.
@@ -204,33 +204,33 @@ impl Dispatcher {
     }
 
     pub fn wants_commit(&self) -> bool {
-        self.outbox.wants_commit || self.ledger.is_changed()
+        self.outbox.wants_commit || self.state.is_changed()
     }
 
     /// All changes since the last call, for one commit.
     pub fn take_commit(&mut self) -> (Ticket, Delta) {
         self.outbox.wants_commit = false;
         self.outbox.issued += 1;
-        (self.outbox.issued, self.ledger.take_delta(self.settings.level))
+        (self.outbox.issued, self.state.take_delta(self.settings.level))
     }
 
     /// Begins to state the whole ledger again, for a snapshot.
-    pub fn begin_restating(&mut self) {
-        self.ledger.begin_restating();
+    pub fn begin_snapshot(&mut self) {
+        self.state.begin_snapshot();
     }
 
     /// Adds about `rows` more rows of the ledger to the next commit. True once all have been added.
-    pub fn restate(&mut self, rows: usize) -> bool {
-        self.ledger.restate(rows)
+    pub fn continue_snapshot(&mut self, rows: usize) -> bool {
+        self.state.continue_snapshot(rows)
     }
 
-    pub fn handle_counted(&mut self, ticket: Ticket) {
-        self.outbox.counted = ticket;
+    pub fn handle_committed(&mut self, ticket: Ticket) {
+        self.outbox.committed = ticket;
         while let Some((_, action)) = self.outbox.gated.pop_front_if(|(gate, _)| *gate <= ticket) {
             self.outbox.ready.push_back(action);
         }
-        self.work.keys.handle_counted(ticket);
-        self.work.loose.handle_counted(ticket);
+        self.work.keys.handle_committed(ticket);
+        self.work.unordered.handle_committed(ticket);
     }
 
     fn message(&self, link: Link, seat: u64, message: seat_response::Message) -> Action {
@@ -242,6 +242,6 @@ impl Dispatcher {
     }
 
     fn buffered(&self) -> usize {
-        self.work.keys.bytes() + self.work.loose.bytes()
+        self.work.keys.bytes() + self.work.unordered.bytes()
     }
 }

@@ -6,7 +6,7 @@
 use super::Dispatcher;
 use crate::Millis;
 use crate::group_wide::PROBE_EVERY;
-use crate::ledger::{EarlyTry, Trouble, Wait};
+use crate::state::{EarlyTry, FailedRecord, Wait};
 use crate::waits::Round;
 
 /// A record gets one try when an outage ends. It gets another only from an outage that had lasted this long when it
@@ -47,9 +47,9 @@ impl Outage {
 
 impl Dispatcher {
     /// Takes up the outage that the ledger speaks of, if any.
-    pub(super) fn recall_outage(&mut self, now: Millis) {
+    pub(super) fn restore_outage(&mut self, now: Millis) {
         self.work.outage = Outage { streak: self.group.streak().number, ..Outage::default() };
-        if self.ledger.head.in_outage {
+        if self.state.head.in_outage {
             self.group.resume_outage(now);
         } else {
             self.work.waits.end_outage();
@@ -64,13 +64,13 @@ impl Dispatcher {
 
     /// Whether a failure of this record counts in the streak: it is its first, or its first since an outage that may go on.
     pub(super) fn counts_in_streak(&self, offset: u64) -> bool {
-        self.ledger.troubles.get(offset).is_none_or(|trouble| {
-            trouble.attempts == 0 && self.group.streak().outage_since.is_none() && self.group.may_relapse()
+        self.state.failed_records.get(offset).is_none_or(|failed| {
+            failed.attempts == 0 && self.group.streak().outage_since.is_none() && self.group.may_relapse()
         })
     }
 
     pub(super) fn count_first_failure(&mut self, now: Millis, offset: u64) {
-        self.group.count_first_failure(now, self.ledger.troubles.contains(offset));
+        self.group.count_first_failure(now, self.state.failed_records.contains(offset));
         self.catch_up_with_streak(now, true);
         if !self.work.outage.is_on() {
             self.work.outage.first_failures.push(offset);
@@ -78,8 +78,8 @@ impl Dispatcher {
     }
 
     pub(super) fn follow_streak(&mut self, now: Millis) {
-        if !self.ledger.troubles.is_empty() || self.ledger.head.in_outage {
-            self.catch_up_with_streak(now, !self.ledger.troubles.is_empty());
+        if !self.state.failed_records.is_empty() || self.state.head.in_outage {
+            self.catch_up_with_streak(now, !self.state.failed_records.is_empty());
         }
     }
 
@@ -96,22 +96,22 @@ impl Dispatcher {
                 self.give_attempts_back(now, offset);
             }
         }
-        self.ledger.head.in_outage = self.work.outage.is_on();
+        self.state.head.in_outage = self.work.outage.is_on();
     }
 
     fn give_attempts_back(&mut self, now: Millis, offset: u64) {
-        let Some(trouble) = self.ledger.troubles.get(offset) else { return };
-        let given_back = Trouble { attempts: 0, ..trouble.clone() };
-        match trouble.wait {
-            Wait::Burial => {}
+        let Some(failed) = self.state.failed_records.get(offset) else { return };
+        let given_back = FailedRecord { attempts: 0, ..failed.clone() };
+        match failed.wait {
+            Wait::DeadLetter => {}
             _ if self.work.waits.gone.contains(offset) => {}
-            _ if trouble.released => self.change_released(offset, Trouble { wait: Wait::Delayed, ..given_back }),
-            Wait::Delayed if trouble.early_try == EarlyTry::Never => self.set_trouble(offset, given_back),
-            Wait::Delayed => self.set_trouble(offset, Trouble { early_try: EarlyTry::Owed, ..given_back }),
+            _ if failed.released => self.change_released(offset, FailedRecord { wait: Wait::Delayed, ..given_back }),
+            Wait::Delayed if failed.early_try == EarlyTry::Never => self.set_failed(offset, given_back),
+            Wait::Delayed => self.set_failed(offset, FailedRecord { early_try: EarlyTry::Owed, ..given_back }),
             Wait::Held => {
                 let backoff = self.settings.wait_after(1, &mut self.random);
-                let owed = Trouble { failed_at: now, early_try: EarlyTry::Owed, ..given_back };
-                self.set_trouble(offset, owed.waiting(Wait::Delayed, Some(backoff)));
+                let owed = FailedRecord { failed_at: now, early_try: EarlyTry::Owed, ..given_back };
+                self.set_failed(offset, owed.waiting(Wait::Delayed, Some(backoff)));
             }
         }
     }

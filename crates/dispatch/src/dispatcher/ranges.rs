@@ -19,7 +19,7 @@ impl Dispatcher {
             && self.settings.order == Order::None
             && !work.scan.has_holes()
             && self.left_to_watch == 0
-            && self.ledger.lost_twice.max() < Some(frontier);
+            && self.state.lost_twice.max() < Some(frontier);
         if may_use { self.end().saturating_sub(frontier + NEAR_END) } else { 0 }
     }
 
@@ -29,7 +29,7 @@ impl Dispatcher {
         let length = wanted.min(self.backlog_for_ranges()).min(share.max(1)).min(self.room_in_flight());
         let Some(seat) = self.seats.get_mut(id).filter(|_| length > 0) else { return false };
         let from = self.work.scan.frontier();
-        seat.loose |= self.work.scan.pass(from + length);
+        seat.unordered |= self.work.scan.pass(from + length);
         let (offsets, patience_ms) =
             (Some(peers::Offsets { from, end: from + length }), LONGEST_PATIENCE.min(self.settings.lease / 4));
         self.outbox
@@ -41,10 +41,11 @@ impl Dispatcher {
     pub fn handle_range_report(&mut self, now: Millis, link: Link, report: RangeReport) {
         let end = self.end();
         let Some(seat) = self.seats.get_mut(report.seat).filter(|seat| seat.link == Some(link)) else { return };
-        let within = |span: &peers::Offsets| offsets::within(&seat.loose, span.from..span.end.min(end).max(span.from));
+        let within =
+            |span: &peers::Offsets| offsets::within(&seat.unordered, span.from..span.end.min(end).max(span.from));
         let gaps = report.gaps.iter().fold(Offsets::new(), |gaps, gap| gaps | within(gap));
         let unused = report.unused.as_ref().map(within).unwrap_or_default();
-        seat.loose -= &gaps;
+        seat.unordered -= &gaps;
         self.finish(&gaps);
         self.take_untried(now, report.seat, &unused);
     }

@@ -5,9 +5,9 @@ use weirgate_api::{
 };
 
 use super::Dispatcher;
-use crate::ledger::SeatEntry;
 use crate::offsets::{self, Offsets};
 use crate::seats::{Phase, Seat};
+use crate::state::SeatEntry;
 use crate::{Link, Millis};
 
 /// With no order, waiting for a missing reader only saves repeated work, so the wait is short.
@@ -83,7 +83,7 @@ impl Dispatcher {
         let id = self.random.u64(1..1 << 53);
         let lease = self.settings.lease;
         self.seats.insert(id, Seat { link: Some(link), ..Seat::new(link.reader, Phase::Recalled, now + lease) });
-        self.ledger.seats.insert(id, SeatEntry { reader: link.reader, lease, applied: 0, revoked: false });
+        self.state.seats.insert(id, SeatEntry { reader: link.reader, lease, applied: 0, revoked: false });
         self.recall(id);
     }
 
@@ -99,7 +99,7 @@ impl Dispatcher {
     }
 
     fn applied(&self, id: u64) -> u64 {
-        self.ledger.seats.get(id).map_or(0, |entry| entry.applied)
+        self.state.seats.get(id).map_or(0, |entry| entry.applied)
     }
 
     fn take_report(&mut self, now: Millis, id: u64, phase: Phase, report: Report) {
@@ -148,26 +148,26 @@ impl Dispatcher {
         let Some(seat) = self.seats.get_mut(id) else { return };
         let mut adopted = Vec::new();
         for Claim { offset, key_id, .. } in claims {
-            let is_open = !self.ledger.is_finished(offset) || self.ledger.letters.contains(offset);
-            let waits = self.ledger.troubles.get(offset).is_some_and(|trouble| !trouble.released);
+            let is_open = !self.state.is_finished(offset) || self.state.redrives.contains(offset);
+            let waits = self.state.failed_records.get(offset).is_some_and(|failed| !failed.released);
             let first_out = self.work.keys.get(key_id).and_then(|key| key.offsets_out().next());
             let is_with_another = first_out.is_some_and(|first| !seat.runs.contains_key(&first));
             if !is_open || waits || is_with_another || self.work.keys.is_blocked(key_id) || !taken.insert(offset) {
                 continue;
             }
             if key_id == NO_KEY_ID {
-                seat.loose.insert(offset);
+                seat.unordered.insert(offset);
             } else {
                 seat.runs.insert(first_out.unwrap_or(offset), key_id);
                 seat.in_runs += 1;
-                self.work.keys.adopt(&mut self.ledger, key_id, offset);
+                self.work.keys.adopt(&mut self.state, key_id, offset);
             }
             adopted.push(offset);
         }
         let adopted = offsets::from_unsorted(adopted);
-        self.ledger.parked.remove(&adopted);
+        self.state.parked.remove(&adopted);
         self.work.scan.skip(&adopted);
-        self.work.loose.forget(&adopted);
+        self.work.unordered.forget(&adopted);
     }
 
     /// Applies the batches that are new, renews the lease, and confirms both once that has counted.
@@ -179,7 +179,7 @@ impl Dispatcher {
                 self.apply_verdicts(now, id, batch, &mut refused);
             }
         }
-        let (Some(seat), Some(entry)) = (self.seats.get_mut(id), self.ledger.seats.get_mut(id)) else { return };
+        let (Some(seat), Some(entry)) = (self.seats.get_mut(id), self.state.seats.get_mut(id)) else { return };
         // The reader counts from when it sent the batch, which was before now and before the commit.
         seat.expires = seat.expires.max(now + self.settings.lease);
         (entry.applied, entry.lease) = (applied, seat.expires - now);
@@ -225,7 +225,7 @@ impl Dispatcher {
             self.finish_takeover(now, id);
         }
         self.seats.remove(id);
-        self.ledger.seats.remove(id);
+        self.state.seats.remove(id);
         if let Some(link) = link.filter(|_| died) {
             self.tell_ended(link, id);
         }
@@ -235,10 +235,10 @@ impl Dispatcher {
     pub(super) fn revoke(&mut self, id: u64) {
         let Some(seat) = self.seats.remove(id) else { return };
         if seat.is_idle() {
-            self.ledger.seats.remove(id);
+            self.state.seats.remove(id);
         } else {
             self.seats.insert(id, Seat { link: seat.link, ..Seat::new(seat.reader, Phase::Revoked, seat.expires) });
-            self.ledger.seats.get_mut(id).into_iter().for_each(|entry| entry.revoked = true);
+            self.state.seats.get_mut(id).into_iter().for_each(|entry| entry.revoked = true);
         }
         if let Some(link) = seat.link {
             self.tell_ended(link, id);
@@ -251,17 +251,17 @@ impl Dispatcher {
             return;
         }
         let held = self.seats.all().fold(Offsets::new(), |held, seat| held | seat.offsets(&self.work.keys));
-        let started = self.ledger.started.iter().filter(|(offset, _)| !held.contains(*offset));
+        let started = self.state.started.iter().filter(|(offset, _)| !held.contains(*offset));
         let started: Vec<_> = started.map(|(offset, run)| Claim { offset, key_id: run.key, settled_in: 0 }).collect();
         let killers: Offsets = started.iter().map(|claim| claim.offset).collect();
-        let unclaimed = (&*self.ledger.watched - held) | &killers;
+        let unclaimed = (&*self.state.watched - held) | &killers;
         if self.takeover_was_blind {
             self.left_to_watch = WATCHED_RECORDS;
-            self.ledger.suspect(&unclaimed);
+            self.state.suspect(&unclaimed);
             self.adopt(id, started);
             self.lose(now, id, &killers);
         }
-        self.ledger.came_back(&unclaimed);
+        self.state.came_back(&unclaimed);
     }
 
     /// Whether a reader may be running records that this owner does not know of.

@@ -5,10 +5,10 @@
 
 use super::Dispatcher;
 use crate::Millis;
-use crate::action::Purpose;
+use crate::action::IoKind;
 use crate::group_wide::{ACKS_FOR_A_RETRY, HasUntried};
-use crate::ledger::{EarlyTry, Trouble};
 use crate::offsets::Offsets;
+use crate::state::{EarlyTry, FailedRecord};
 use crate::waits::Round;
 
 const LARGEST_BATCH: u64 = 1024;
@@ -59,10 +59,11 @@ impl Dispatcher {
     /// Tells the group's other partitions whether untried records wait here for a reader.
     pub(super) fn note_untried(&mut self, has_readers: bool) {
         let work = &self.work;
-        let is_ready = work.keys.ready() + work.loose.ready() + self.backlog_for_ranges() > work.retries.waiting.len();
+        let is_ready =
+            work.keys.ready() + work.unordered.ready() + self.backlog_for_ranges() > work.retries.waiting.len();
         let is_coming = !work.only_parks
             && work.full_since.is_none()
-            && work.errands.failure(Purpose::Scan).is_none()
+            && work.io.failure(IoKind::Scan).is_none()
             && self.has_more_to_scan();
         if !(has_readers && (is_ready || is_coming) && self.may_grant()) {
             self.work.retries.has_untried = None;
@@ -72,7 +73,7 @@ impl Dispatcher {
     }
 
     pub(super) fn release_retries(&mut self, now: Millis) {
-        if self.ledger.troubles.is_empty() || self.is_last_batch_waiting(now) {
+        if self.state.failed_records.is_empty() || self.is_last_batch_waiting(now) {
             return;
         }
         let batch = if self.group.has_untried() { self.batch_beside_untried(now) } else { self.batch_when_idle(now) };
@@ -83,11 +84,11 @@ impl Dispatcher {
         retries.last_batch = batch.len() as u64;
         retries.was_too_large = false;
         for offset in batch {
-            let Some(mut trouble) = self.ledger.troubles.get(offset).cloned() else { continue };
+            let Some(mut failed) = self.state.failed_records.get(offset).cloned() else { continue };
             if self.work.waits.early.contains(offset) {
-                trouble.early_try = EarlyTry::Used;
+                failed.early_try = EarlyTry::Used;
             }
-            self.set_trouble(offset, Trouble { released: true, ..trouble });
+            self.set_failed(offset, FailedRecord { released: true, ..failed });
             self.work.retries.waiting.insert(offset);
         }
     }
@@ -96,9 +97,9 @@ impl Dispatcher {
     pub(super) fn put_retries_back(&mut self, offsets: &Offsets) {
         self.work.retries.last_batch = 0;
         for offset in offsets {
-            if let Some(trouble) = self.ledger.troubles.get(offset).cloned() {
-                let wait = trouble.wait;
-                self.set_trouble(offset, trouble.waiting(wait, Some(0)));
+            if let Some(failed) = self.state.failed_records.get(offset).cloned() {
+                let wait = failed.wait;
+                self.set_failed(offset, failed.waiting(wait, Some(0)));
             }
         }
     }
@@ -106,13 +107,13 @@ impl Dispatcher {
     fn is_last_batch_waiting(&mut self, now: Millis) -> bool {
         let work = &mut self.work;
         // A redriven record that fails can block the key of one that was released.
-        if !self.ledger.letters.is_empty() {
-            let key_of = |offset| self.ledger.troubles.get(offset).map(|trouble| trouble.key);
+        if !self.state.redrives.is_empty() {
+            let key_of = |offset| self.state.failed_records.get(offset).map(|failed| failed.key);
             let can_run = |offset: &u64| key_of(*offset).is_some_and(|key| !work.keys.is_blocked(key));
             work.retries.waiting = work.retries.waiting.iter().filter(can_run).collect();
         }
         let is_waiting = !work.retries.waiting.is_empty();
-        let is_ready = is_waiting && work.keys.ready() + work.loose.ready() > 0;
+        let is_ready = is_waiting && work.keys.ready() + work.unordered.ready() > 0;
         work.retries.ready_since = is_ready.then(|| work.retries.ready_since.unwrap_or(now));
         is_waiting
     }
@@ -141,7 +142,7 @@ impl Dispatcher {
         }
         retries.next_batch_at = Some(now + BATCH_EVERY);
         // Retries may be far slower than other records, so their share of the workers is limited too.
-        let runs_out: u64 = self.seats.all().map(|seat| seat.runs.len() as u64 + seat.loose.len()).sum();
+        let runs_out: u64 = self.seats.all().map(|seat| seat.runs.len() as u64 + seat.unordered.len()).sum();
         let room = (runs_out / ACKS_FOR_A_RETRY).clamp(1, LARGEST_BATCH).saturating_sub(retries.running.len());
         retries.round.take(&waits.due, self.group.spend_on_retries(room.min(waits.due.len())))
     }

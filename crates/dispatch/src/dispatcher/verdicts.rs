@@ -4,8 +4,8 @@ use weirgate_api::{Failure, FailureKind, Verdicts};
 
 use super::Dispatcher;
 use crate::Millis;
-use crate::ledger::Started;
 use crate::offsets::{self, Offsets};
+use crate::state::Started;
 
 const READ_AGAIN_TIME: Millis = 250;
 
@@ -22,7 +22,7 @@ impl Dispatcher {
         self.seats.get_mut(id).into_iter().for_each(|seat| seat.note_speed(now));
         if let Some(offset) = batch.starting {
             match self.key_if_first(id, offset) {
-                Some(key) => self.ledger.started.insert(offset, Started { key }),
+                Some(key) => self.state.started.insert(offset, Started { key }),
                 None => refused.push(offset),
             }
         }
@@ -51,13 +51,13 @@ impl Dispatcher {
             keyed.extend_from_slice(rest.split_off(..count).unwrap_or_default());
         }
         let others = offsets::from_unsorted(others);
-        let loose = &others & &seat.loose;
-        refused.extend(others - &loose);
-        seat.loose -= &loose;
+        let unordered = &others & &seat.unordered;
+        refused.extend(others - &unordered);
+        seat.unordered -= &unordered;
 
-        let finished = offsets::from_unsorted(keyed) | loose;
+        let finished = offsets::from_unsorted(keyed) | unordered;
         if !finished.is_empty() {
-            self.ledger.head.succeeded = true;
+            self.state.head.succeeded = true;
             self.group.end_streak(finished.len());
             self.finish(&finished);
         }
@@ -71,14 +71,14 @@ impl Dispatcher {
     pub(super) fn take_back(&mut self, id: u64, offsets: &Offsets) {
         let running = self.work.retries.running_among(offsets);
         let retries: Offsets = running.into_iter().filter(|offset| self.key_if_first(id, *offset).is_some()).collect();
-        let loose = self.withdraw(id, offsets);
+        let unordered = self.withdraw(id, offsets);
         if !retries.is_empty() {
-            self.ledger.parked.add(&(&loose & &retries));
+            self.state.parked.add(&(&unordered & &retries));
             self.put_retries_back(&retries);
         }
-        let untried = loose - retries;
+        let untried = unordered - retries;
         if !untried.is_empty() {
-            self.work.loose.put_back(&untried, self.outbox.ticket());
+            self.work.unordered.put_back(&untried, self.outbox.ticket());
         }
     }
 
@@ -94,26 +94,26 @@ impl Dispatcher {
         };
         wanted.dedup_by_key(|(_, key)| *key);
         for (offset, key) in wanted {
-            let run = self.work.keys.put_back(&mut self.ledger, key, offset, ticket, &mut parked);
+            let run = self.work.keys.put_back(&mut self.state, key, offset, ticket, &mut parked);
             seat.runs.remove(&offset);
             seat.in_runs -= run.len() as u64;
             keyed.extend(run);
         }
-        self.ledger.parked.add(&offsets::from_unsorted(parked));
-        let loose = offsets & &seat.loose;
-        seat.loose -= &loose;
+        self.state.parked.add(&offsets::from_unsorted(parked));
+        let unordered = offsets & &seat.unordered;
+        seat.unordered -= &unordered;
 
-        let returned = offsets::from_unsorted(keyed) | &loose;
-        self.ledger.came_back(&returned);
-        loose
+        let returned = offsets::from_unsorted(keyed) | &unordered;
+        self.state.came_back(&returned);
+        unordered
     }
 
     /// Something that was running these died. Only a record that ran alone is known to be the cause.
     pub(super) fn lose(&mut self, now: Millis, id: u64, offsets: &Offsets) {
         let Some(seat) = self.seats.get(id).filter(|_| !offsets.is_empty()) else { return };
         let held = offsets & seat.offsets(&self.work.keys);
-        self.ledger.suspect(&held);
-        let mut killers: Vec<_> = self.ledger.started.ids().filter(|offset| held.contains(*offset)).collect();
+        self.state.suspect(&held);
+        let mut killers: Vec<_> = self.state.started.ids().filter(|offset| held.contains(*offset)).collect();
         killers.sort_unstable();
         for offset in killers {
             let error = "the reader died while it ran this record alone".into();

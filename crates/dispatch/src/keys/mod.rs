@@ -5,11 +5,11 @@
 //!
 //! A key that only waits for a failed record is *dormant*: it has no slot, and nothing of it is here but its id.
 
+mod arena;
 mod backlog;
-mod letters;
-mod line;
 mod queue;
-mod shelf;
+mod ready_queue;
+mod redrives;
 mod table;
 
 use std::collections::VecDeque;
@@ -17,15 +17,15 @@ use std::collections::VecDeque;
 use weirgate_api::{NO_KEY_ID, Order};
 use xxhash_rust::xxh3::xxh3_64;
 
+use self::arena::RecordArena;
 pub use self::backlog::Parking;
-use self::letters::Letters;
-use self::line::Line;
 use self::queue::Queue;
-use self::shelf::Shelf;
-use self::table::{Slot, Table};
+use self::ready_queue::ReadyQueue;
+use self::redrives::KeyRedrives;
+use self::table::{KeyTable, Slot};
 use crate::KeyId;
-use crate::parcel::Parcel;
-use crate::{Ledger, Map, Set, Ticket};
+use crate::grant_batch::GrantBatch;
+use crate::{DeliveryState, Map, Set, Ticket};
 
 const WHOLE_PARTITION: KeyId = 1;
 /// About what a key costs in memory, without its records.
@@ -59,7 +59,7 @@ pub struct Key {
     /// Its failed records that wait. There can be two, since a redriven record goes before one that was let go.
     blockers: u32,
     has_backlog: bool,
-    letters: Option<Box<Letters>>,
+    redrives: Option<Box<KeyRedrives>>,
 }
 
 impl Key {
@@ -77,7 +77,7 @@ impl Key {
 
     #[inline]
     fn bytes(&self) -> usize {
-        self.queue.bytes() + self.letters.as_ref().map_or(0, |letters| letters.bytes())
+        self.queue.bytes() + self.redrives.as_ref().map_or(0, |redrives| redrives.bytes())
     }
 
     pub fn is_blocked(&self) -> bool {
@@ -90,12 +90,12 @@ impl Key {
 
     /// Whether it has a record that is running, or could be.
     pub fn is_runnable(&self) -> bool {
-        !self.is_blocked() && (self.queue.len() > 0 || self.has_backlog || self.letters.is_some())
+        !self.is_blocked() && (self.queue.len() > 0 || self.has_backlog || self.redrives.is_some())
     }
 
     /// Its gate need not be kept, since freeing it closes the gate anew.
     fn may_be_dormant(&self) -> bool {
-        self.blockers == 1 && self.has_backlog && self.queue.len() == 0 && self.letters.is_none()
+        self.blockers == 1 && self.has_backlog && self.queue.len() == 0 && self.redrives.is_none()
     }
 
     pub fn in_memory(&self) -> u64 {
@@ -109,8 +109,8 @@ impl Key {
 
 #[derive(Default)]
 pub struct Keys {
-    keys: Table,
-    shelf: Shelf,
+    keys: KeyTable,
+    arena: RecordArena,
     lists: Lists,
     bytes: usize,
     dormant: Set<KeyId>,
@@ -122,16 +122,16 @@ pub struct Keys {
 #[derive(Default)]
 struct Lists {
     /// An entry is stale unless its slot's key is `listed` under its offset.
-    ready: Line,
+    ready: ReadyQueue,
     ready_count: u64,
     /// Keys to look at again once a ticket has counted.
-    cooling: VecDeque<(Ticket, Slot)>,
+    awaiting_commit: VecDeque<(Ticket, Slot)>,
     /// Keys that have run out of queued records and have parked ones, each with its place in line.
-    hungry: Map<KeyId, u64>,
+    awaiting_sweep: Map<KeyId, u64>,
     turn: u64,
     /// Keys whose next redriven record must be fetched.
-    wanting_letters: VecDeque<KeyId>,
-    counted: Ticket,
+    wanting_redrives: VecDeque<KeyId>,
+    committed: Ticket,
 }
 
 impl Lists {
@@ -139,9 +139,9 @@ impl Lists {
     #[inline(always)]
     fn refresh(&mut self, slot: Slot, key: &mut Key) -> bool {
         let id = key.id;
-        let next = match &mut key.letters {
+        let next = match &mut key.redrives {
             _ if key.queue.out() > 0 || key.blockers > 0 => None,
-            Some(letters) => letters.next_or_ask(|| self.wanting_letters.push_back(id)),
+            Some(redrives) => redrives.next_or_ask(|| self.wanting_redrives.push_back(id)),
             None => key.first(),
         };
         if next != key.listed {
@@ -150,40 +150,40 @@ impl Lists {
             key.listed = next;
         }
         if key.has_backlog {
-            self.refresh_hunger(key);
+            self.refresh_sweep_need(key);
         }
-        let is_empty = key.queue.len() == 0 && !key.has_backlog && !key.is_blocked() && key.letters.is_none();
-        if is_empty && key.gate > self.counted {
-            self.cooling.push_back((key.gate, slot));
+        let is_empty = key.queue.len() == 0 && !key.has_backlog && !key.is_blocked() && key.redrives.is_none();
+        if is_empty && key.gate > self.committed {
+            self.awaiting_commit.push_back((key.gate, slot));
         }
-        is_empty && key.gate <= self.counted
+        is_empty && key.gate <= self.committed
     }
 }
 
 impl Keys {
     /// The keys that a ledger knows, with nothing in memory.
-    pub fn new(ledger: &Ledger, counted: Ticket) -> Self {
+    pub fn new(state: &DeliveryState, committed: Ticket) -> Self {
         let mut keys = Self::default();
-        keys.lists.counted = counted;
-        for trouble in ledger.troubles.values().filter(|trouble| !trouble.released && trouble.key != NO_KEY_ID) {
-            keys.change(trouble.key, |key, _| {
+        keys.lists.committed = committed;
+        for failed in state.failed_records.values().filter(|failed| !failed.released && failed.key != NO_KEY_ID) {
+            keys.change(failed.key, |key, _| {
                 key.blockers += 1;
-                key.has_backlog = ledger.backlogs.contains(trouble.key);
+                key.has_backlog = state.backlogs.contains(failed.key);
             });
         }
-        for id in ledger.backlogs.ids() {
+        for id in state.backlogs.ids() {
             if !keys.dormant.contains(&id) {
                 keys.change(id, |key, _| key.has_backlog = true);
             }
         }
-        for (offset, letter) in ledger.letters.iter() {
-            keys.add_letter(ledger.head.order(), offset, letter, counted);
+        for (offset, redrive) in state.redrives.iter() {
+            keys.add_redrive(state.head.order(), offset, redrive, committed);
         }
         keys
     }
 
     #[inline]
-    fn change<T>(&mut self, id: KeyId, change: impl FnOnce(&mut Key, &mut Shelf) -> T) -> T {
+    fn change<T>(&mut self, id: KeyId, change: impl FnOnce(&mut Key, &mut RecordArena) -> T) -> T {
         let slot = self.keys.find_or_add(id);
         if !self.dormant.is_empty() && self.dormant.remove(&id) {
             let key = &mut self.keys.slots()[slot as usize];
@@ -194,10 +194,10 @@ impl Keys {
     }
 
     #[inline]
-    fn change_at<T>(&mut self, slot: Slot, change: impl FnOnce(&mut Key, &mut Shelf) -> T) -> T {
+    fn change_at<T>(&mut self, slot: Slot, change: impl FnOnce(&mut Key, &mut RecordArena) -> T) -> T {
         let key = &mut self.keys.slots()[slot as usize];
         let (bytes_before, was_flowing) = (key.bytes(), key.is_flowing());
-        let result = change(key, &mut self.shelf);
+        let result = change(key, &mut self.arena);
         self.bytes = self.bytes + key.bytes() - bytes_before;
         match (was_flowing, key.is_flowing()) {
             (false, true) => _ = self.flowing.insert(key.id),
@@ -252,25 +252,30 @@ impl Keys {
             let (offset, slot) = lists.ready.first()?;
             let key = &mut self.keys.slots()[slot as usize];
             if key.listed == Some(offset) {
-                if key.gate <= lists.counted || seat.is_some() && key.favoured == seat {
+                if key.gate <= lists.committed || seat.is_some() && key.favoured == seat {
                     return Some((offset, slot));
                 }
                 key.listed = None;
                 lists.ready_count -= 1;
-                lists.cooling.push_back((key.gate, slot));
+                lists.awaiting_commit.push_back((key.gate, slot));
             }
             lists.ready.pop();
         }
     }
 
-    /// Moves a run of a ready key into `parcel`: its first record, and more while `goes_on` says so.
+    /// Moves a run of a ready key into `batch`: its first record, and more while `goes_on` says so.
     /// `goes_on` is given the parcel so far, the length of the run, and the offsets of the last and next records.
     #[inline]
-    pub fn take_run(&mut self, slot: Slot, parcel: &mut Parcel, goes_on: impl Fn(&Parcel, usize, [u64; 2]) -> bool) {
-        parcel.runs += 1;
-        self.change_at(slot, |key, shelf| {
-            if !key.grant_letter(parcel) {
-                key.queue.grant((key.id, shelf), parcel, goes_on);
+    pub fn take_run(
+        &mut self,
+        slot: Slot,
+        batch: &mut GrantBatch,
+        goes_on: impl Fn(&GrantBatch, usize, [u64; 2]) -> bool,
+    ) {
+        batch.runs += 1;
+        self.change_at(slot, |key, arena| {
+            if !key.grant_redrive(batch) {
+                key.queue.grant((key.id, arena), batch, goes_on);
             }
         });
     }
@@ -278,23 +283,23 @@ impl Keys {
     /// Takes off a key those of its records that `acks` starts with. Gives their number, and the next that is out.
     #[inline]
     pub fn ack(&mut self, id: KeyId, acks: &[u64], seat: u64, ticket: Ticket) -> (usize, Option<u64>) {
-        let counted = self.lists.counted;
+        let committed = self.lists.committed;
         self.change(id, |key, _| {
             let count = key.queue.ack(acks);
-            if key.letters.is_some() {
-                acks[..count].iter().for_each(|offset| key.remove_letter(*offset));
+            if key.redrives.is_some() {
+                acks[..count].iter().for_each(|offset| key.remove_redrive(*offset));
             }
             // What was given back must not return, even to the same seat, before that has counted.
-            key.favoured = (key.gate <= counted || key.favoured == Some(seat)).then_some(seat);
+            key.favoured = (key.gate <= committed || key.favoured == Some(seat)).then_some(seat);
             key.gate = ticket;
             (count, key.offsets_out().next())
         })
     }
 
     /// Notes that a seat has `offset`, from an earlier owner. Nothing of the key may be queued.
-    pub fn adopt(&mut self, ledger: &mut Ledger, id: KeyId, offset: u64) {
-        if ledger.parked.contains(offset)
-            && let Some(backlog) = ledger.backlogs.get_mut(id)
+    pub fn adopt(&mut self, state: &mut DeliveryState, id: KeyId, offset: u64) {
+        if state.parked.contains(offset)
+            && let Some(backlog) = state.backlogs.get_mut(id)
         {
             backlog.count = backlog.count.saturating_sub(1);
         }
@@ -315,25 +320,27 @@ impl Keys {
 
     /// Keeps the memory that is used within a few times what [`Self::bytes`] says. It looks at every key, so it waits
     /// for enough waste to pay for that.
-    fn tidy_shelf(&mut self) {
-        if self.shelf.waste() > 4096 + 16 * self.keys.slots().len() {
-            let old = std::mem::take(&mut self.shelf);
-            self.keys.slots().iter_mut().for_each(|key| key.queue.move_bodies(&old, &mut self.shelf));
+    fn compact_arena(&mut self) {
+        if self.arena.waste() > 4096 + 16 * self.keys.slots().len() {
+            let old = std::mem::take(&mut self.arena);
+            self.keys.slots().iter_mut().for_each(|key| key.queue.move_bodies(&old, &mut self.arena));
         }
     }
 
-    pub fn handle_counted(&mut self, counted: Ticket) {
-        self.tidy_shelf();
-        self.lists.counted = counted;
-        for _ in 0..self.lists.cooling.len() {
-            let Some((_, slot)) = self.lists.cooling.pop_front_if(|(gate, _)| *gate <= counted) else { break };
+    pub fn handle_committed(&mut self, committed: Ticket) {
+        self.compact_arena();
+        self.lists.committed = committed;
+        for _ in 0..self.lists.awaiting_commit.len() {
+            let Some((_, slot)) = self.lists.awaiting_commit.pop_front_if(|(gate, _)| *gate <= committed) else {
+                break;
+            };
             self.change_at(slot, |_, _| {});
         }
-        if self.keys.is_empty() && self.lists.cooling.is_empty() {
+        if self.keys.is_empty() && self.lists.awaiting_commit.is_empty() {
             // An idle partition keeps no memory from its busy times.
             let mut dormant = std::mem::take(&mut self.dormant);
             dormant.shrink_to(2 * dormant.len());
-            *self = Self { dormant, lists: Lists { counted, ..Lists::default() }, ..Self::default() };
+            *self = Self { dormant, lists: Lists { committed, ..Lists::default() }, ..Self::default() };
         }
     }
 }
@@ -348,22 +355,22 @@ fn a_slow_key_s_records_do_not_keep_the_memory_of_those_that_have_gone() {
     use weirgate_record::ChunkBuilder;
 
     const SLOW: KeyId = 1;
-    let (mut keys, ledger, mut chunk) = (Keys::default(), Ledger::default(), ChunkBuilder::default());
+    let (mut keys, state, mut chunk) = (Keys::default(), DeliveryState::default(), ChunkBuilder::default());
     let value = |offset: u64| format!("{offset:0100}").into_bytes();
     (0..20_000).for_each(|offset| chunk.push(offset as i64, None, Some(&value(offset)), []));
     for record in chunk.finish().unwrap().records() {
-        keys.admit(&ledger, &mut Parking::default(), if record.offset % 100 == 0 { SLOW } else { 2 }, record);
+        keys.admit(&state, &mut Parking::default(), if record.offset % 100 == 0 { SLOW } else { 2 }, record);
     }
     let take_all = |keys: &mut Keys, id| {
-        let (mut parcel, slot) = (Parcel::default(), keys.keys.find_or_add(id));
-        keys.take_run(slot, &mut parcel, |_, _, _| true);
+        let (mut batch, slot) = (GrantBatch::default(), keys.keys.find_or_add(id));
+        keys.take_run(slot, &mut batch, |_, _, _| true);
         let is_whole = |record: weirgate_api::RecordView<'_>| {
             (record.timestamp, record.value) == (Some(record.offset as i64), Some(&value(record.offset)[..]))
         };
-        parcel.keyed.iter().filter(|record| is_whole(*record)).count()
+        batch.keyed.iter().filter(|record| is_whole(*record)).count()
     };
     assert_eq!(take_all(&mut keys, 2), 19_800);
-    assert!(keys.shelf.waste() > 2_000_000);
-    keys.handle_counted(1);
-    assert_eq!((keys.shelf.waste(), take_all(&mut keys, SLOW), keys.bytes()), (0, 200, 0));
+    assert!(keys.arena.waste() > 2_000_000);
+    keys.handle_committed(1);
+    assert_eq!((keys.arena.waste(), take_all(&mut keys, SLOW), keys.bytes()), (0, 200, 0));
 }

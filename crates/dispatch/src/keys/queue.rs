@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 
 use weirgate_record::RecordRef;
 
-use super::shelf::{Place, Shelf};
+use super::arena::{ArenaAddress, RecordArena};
 use crate::KeyId;
-use crate::parcel::{Parcel, RECORD_OVERHEAD};
+use crate::grant_batch::{GrantBatch, RECORD_OVERHEAD};
 
 /// Room for so many records is not worth giving back.
 const SPARE_RECORDS: usize = 16;
@@ -14,7 +14,7 @@ const SPARE_RECORDS: usize = 16;
 #[derive(Clone, Copy, Debug)]
 struct Queued {
     offset: u64,
-    place: Place,
+    address: ArenaAddress,
 }
 
 #[derive(Default)]
@@ -49,31 +49,31 @@ impl Queue {
     }
 
     #[inline]
-    pub fn push(&mut self, shelf: &mut Shelf, record: RecordRef<'_>) {
-        self.records.push_back(Queued { offset: record.offset, place: shelf.put(record.timestamp, record.body) });
+    pub fn push(&mut self, arena: &mut RecordArena, record: RecordRef<'_>) {
+        self.records.push_back(Queued { offset: record.offset, address: arena.put(record.timestamp, record.body) });
         self.bytes += record.body.0.len() + RECORD_OVERHEAD;
     }
 
     /// For a record that is granted, and was never queued here.
     pub fn push_out(&mut self, offset: u64) {
-        self.records.insert(self.out, Queued { offset, place: Place::default() });
+        self.records.insert(self.out, Queued { offset, address: ArenaAddress::default() });
         self.out += 1;
     }
 
-    /// Moves the first record into `parcel`, and more while `goes_on`, as [`super::Keys::take_run`] says.
+    /// Moves the first record into `batch`, and more while `goes_on`, as [`super::Keys::take_run`] says.
     #[inline]
     pub fn grant(
         &mut self,
-        (id, shelf): (KeyId, &mut Shelf),
-        parcel: &mut Parcel,
-        goes_on: impl Fn(&Parcel, usize, [u64; 2]) -> bool,
+        (id, arena): (KeyId, &mut RecordArena),
+        batch: &mut GrantBatch,
+        goes_on: impl Fn(&GrantBatch, usize, [u64; 2]) -> bool,
     ) {
-        shelf.warm(self.records.range(self.out..).take(SPARE_RECORDS).map(|record| record.place));
-        while let Some(&Queued { offset, place }) = self.records.get(self.out) {
-            parcel.push_keyed(id, shelf.get(offset, place));
-            self.bytes -= shelf.remove(place) + RECORD_OVERHEAD;
+        arena.warm(self.records.range(self.out..).take(SPARE_RECORDS).map(|record| record.address));
+        while let Some(&Queued { offset, address }) = self.records.get(self.out) {
+            batch.push_keyed(id, arena.get(offset, address));
+            self.bytes -= arena.remove(address) + RECORD_OVERHEAD;
             self.out += 1;
-            if !self.records.get(self.out).is_some_and(|next| goes_on(parcel, self.out, [offset, next.offset])) {
+            if !self.records.get(self.out).is_some_and(|next| goes_on(batch, self.out, [offset, next.offset])) {
                 break;
             }
         }
@@ -90,16 +90,16 @@ impl Queue {
     }
 
     /// How many records, with those that are out, cost no more than `bytes`.
-    pub fn count_within(&self, shelf: &Shelf, mut bytes: usize) -> usize {
-        let cost = |record: &Queued| shelf.get(record.offset, record.place).body.0.len() + RECORD_OVERHEAD;
+    pub fn count_within(&self, arena: &RecordArena, mut bytes: usize) -> usize {
+        let cost = |record: &Queued| arena.get(record.offset, record.address).body.0.len() + RECORD_OVERHEAD;
         let fits = |record: &&Queued| bytes.checked_sub(cost(record)).map(|left| bytes = left).is_some();
         self.out + self.records.range(self.out..).take_while(fits).count()
     }
 
     /// Drops all but the first `kept` records, and gives their offsets.
-    pub fn cut(&mut self, shelf: &mut Shelf, kept: usize) -> Vec<u64> {
+    pub fn cut(&mut self, arena: &mut RecordArena, kept: usize) -> Vec<u64> {
         for record in self.records.range(kept.max(self.out)..) {
-            self.bytes -= shelf.remove(record.place) + RECORD_OVERHEAD;
+            self.bytes -= arena.remove(record.address) + RECORD_OVERHEAD;
         }
         let dropped = self.records.drain(kept..).map(|record| record.offset).collect();
         self.out = self.out.min(kept);
@@ -107,10 +107,10 @@ impl Queue {
         dropped
     }
 
-    pub fn move_bodies(&mut self, from: &Shelf, to: &mut Shelf) {
+    pub fn move_bodies(&mut self, from: &RecordArena, to: &mut RecordArena) {
         for record in self.records.range_mut(self.out..) {
-            let RecordRef { timestamp, body, .. } = from.get(record.offset, record.place);
-            record.place = to.put(timestamp, body);
+            let RecordRef { timestamp, body, .. } = from.get(record.offset, record.address);
+            record.address = to.put(timestamp, body);
         }
     }
 

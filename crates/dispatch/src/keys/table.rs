@@ -13,13 +13,13 @@ use crate::Map;
 pub type Slot = u32;
 
 #[derive(Default)]
-pub struct Table {
+pub struct KeyTable {
     slot_of: Map<KeyId, Slot>,
     slots: Vec<Key>,
     free: VecDeque<Slot>,
 }
 
-impl Table {
+impl KeyTable {
     pub fn is_empty(&self) -> bool {
         self.slot_of.is_empty()
     }

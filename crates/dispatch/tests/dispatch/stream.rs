@@ -1,6 +1,8 @@
 //! A partition in memory, which can lose records as a real one does.
 
-use weirgate_dispatch::{Action, Budget, Burial, Buried, Dispatcher, Fault, Letter, Millis, key_hash};
+use weirgate_dispatch::{
+    Action, Budget, DeadLetterResults, DeadLetterWrite, Dispatcher, IoFailure, Millis, Redrive, key_hash,
+};
 use weirgate_log::{Bounds, Error, Fetch, PartitionId, StreamId};
 use weirgate_record::{Chunk, ChunkBuilder};
 
@@ -56,14 +58,14 @@ impl Stream {
         }
     }
 
-    fn check_disk(&self) -> Result<(), Fault> {
-        self.failure.clone().map_or(Ok(()), |cause| Err(Fault { cause, may_pass: true }))
+    fn check_disk(&self) -> Result<(), IoFailure> {
+        self.failure.clone().map_or(Ok(()), |cause| Err(IoFailure { cause, may_pass: true }))
     }
 
-    fn bury(&mut self, burials: &[Burial]) -> Result<Buried, Fault> {
+    fn bury(&mut self, dead_letter_writes: &[DeadLetterWrite]) -> Result<DeadLetterResults, IoFailure> {
         self.check_disk()?;
-        let mut buried = Buried::default();
-        for Burial { offset, letter, .. } in burials {
+        let mut buried = DeadLetterResults::default();
+        for DeadLetterWrite { offset, letter, .. } in dead_letter_writes {
             if *offset < self.start && letter.is_none() {
                 buried.gone.push(*offset);
             } else if self.too_large.contains(offset) {
@@ -76,10 +78,10 @@ impl Stream {
         Ok(buried)
     }
 
-    pub fn letters(&self) -> Vec<(u64, Letter)> {
+    pub fn letters(&self) -> Vec<(u64, Redrive)> {
         let letter = |(offset, origin): (u64, &u64)| {
             let key_hash = key_hash(self.key(*origin).map(str::as_bytes));
-            (*origin, Letter { stream: "dead".into(), partition: 0, offset, key_hash, redrive_id: 0 })
+            (*origin, Redrive { stream: "dead".into(), partition: 0, offset, key_hash, redrive_id: 0 })
         };
         (0..).zip(&self.dead_letters).map(letter).collect()
     }
@@ -88,12 +90,14 @@ impl Stream {
     pub fn run_errand(&mut self, dispatcher: &mut Dispatcher, now: Millis, action: Action, budget: Budget) {
         match action {
             Action::Send(..) | Action::Range(..) => panic!("a send is no errand"),
-            Action::FindBounds { errand, .. } => dispatcher.handle_found_bounds(now, errand, Ok(self.bounds())),
-            Action::Read(errand, from) => dispatcher.handle_read(now, errand, self.read(from), budget),
-            Action::Bury(errand, burials) => dispatcher.handle_buried(now, errand, self.bury(&burials)),
-            Action::FetchLetters(errand, letters) => {
+            Action::FindBounds { token, .. } => dispatcher.handle_found_bounds(now, token, Ok(self.bounds())),
+            Action::Read(token, from) => dispatcher.handle_read(now, token, self.read(from), budget),
+            Action::WriteDeadLetters(token, dead_letter_writes) => {
+                dispatcher.handle_dead_letters_written(now, token, self.bury(&dead_letter_writes))
+            }
+            Action::FetchRedrives(token, letters) => {
                 let found = letters.iter().take(3).map(|(offset, _)| (*offset, self.chunk(*offset..offset + 1)));
-                dispatcher.handle_letters(now, errand, self.check_disk().map(|()| found.collect()));
+                dispatcher.handle_redrives_fetched(now, token, self.check_disk().map(|()| found.collect()));
             }
         }
     }

@@ -6,7 +6,9 @@ use std::fmt::Write;
 
 use prost::Message;
 use weirgate_api::*;
-use weirgate_dispatch::{Action, Budget, Dispatcher, Intervention, Ledger, Link, Millis, Selection, Settings, Verb};
+use weirgate_dispatch::{
+    Action, Budget, DeliveryState, Dispatcher, Intervention, Link, Millis, Selection, Settings, Verb,
+};
 use weirgate_peers as peers;
 use weirgate_wording::Named;
 
@@ -30,7 +32,7 @@ struct Rig {
     stream: Stream,
     dispatcher: Dispatcher,
     epoch: u64,
-    durable: Ledger,
+    durable: DeliveryState,
     /// While set, commits wait for the command `commit`.
     holds_commits: bool,
     shows_reads: bool,
@@ -58,7 +60,7 @@ fn numbers(words: &[&str]) -> Vec<u64> {
 impl Rig {
     fn new() -> Self {
         let settings = Settings::new(&GroupSettings::default(), false);
-        let mut dispatcher = Dispatcher::new(0, 1, Ledger::default(), settings, 1);
+        let mut dispatcher = Dispatcher::new(0, 1, DeliveryState::default(), settings, 1);
         dispatcher.begin(0, 1, 0, settings);
         Self {
             now: 0,
@@ -67,7 +69,7 @@ impl Rig {
             stream: Stream { offsets_in_a_read: 30, ..Stream::default() },
             dispatcher,
             epoch: 1,
-            durable: Ledger::default(),
+            durable: DeliveryState::default(),
             holds_commits: false,
             shows_reads: false,
             is_paused: false,
@@ -246,7 +248,7 @@ impl Rig {
     fn commit(&mut self) {
         let (ticket, delta) = self.dispatcher.take_commit();
         self.durable.apply(delta).unwrap();
-        self.dispatcher.handle_counted(ticket);
+        self.dispatcher.handle_committed(ticket);
     }
 
     fn settle(&mut self) {
@@ -280,8 +282,9 @@ impl Rig {
     fn carry_out(&mut self, action: Action) {
         match &action {
             Action::Read(_, from) if self.shows_reads => self.say(format_args!("read from {from}")),
-            Action::Bury(_, burials) if self.stream.failure.is_none() => {
-                let written = Vec::from_iter(burials.iter().filter(|it| !self.stream.too_large.contains(&it.offset)));
+            Action::WriteDeadLetters(_, dead_letter_writes) if self.stream.failure.is_none() => {
+                let written =
+                    Vec::from_iter(dead_letter_writes.iter().filter(|it| !self.stream.too_large.contains(&it.offset)));
                 written.iter().for_each(|it| {
                     self.say(format_args!("dead letter {} after {} attempts: {}", it.offset, it.attempts, it.error))
                 });
@@ -418,9 +421,9 @@ fn a_commit_s_size_follows_the_work_and_not_the_backlog() {
     for line in ["append -*4000", "A takes 4000", format!("A acks{even}").as_str(), "set commits=held", "A acks 3001"] {
         rig.obey(&Vec::from_iter(line.split(' ')));
     }
-    assert!(rig.dispatcher.ledger().is_finished(3001));
+    assert!(rig.dispatcher.state().is_finished(3001));
     let change = rig.dispatcher.take_commit().1.encoded_len();
-    rig.dispatcher.begin_restating();
+    rig.dispatcher.begin_snapshot();
     let whole = rig.dispatcher.take_commit().1.encoded_len();
     assert!(change < 200 && whole > 2000, "one ack took {change} bytes, and the whole state {whole}");
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use foldhash::HashSet;
 use weirgate_api::{RecordCount, RedriveRequest};
-use weirgate_dispatch::{Letter, key_hash};
+use weirgate_dispatch::{Redrive, key_hash};
 use weirgate_log::{Bounds, PartitionId};
 
 use super::found::FoundGroup;
@@ -71,12 +71,12 @@ impl RedriveRun<'_> {
                 if has_other_key || self.taken.contains(&origin) {
                     continue;
                 }
-                let letter = Letter {
+                let letter = Redrive {
                     stream: source.stream.to_string(),
                     partition: source.index,
                     offset: record.offset,
                     key_hash: key_hash(record.key.as_deref()),
-                    ..Letter::default()
+                    ..Redrive::default()
                 };
                 by_partition.entry(origin.partition).or_default().push((origin.offset, letter));
             }
@@ -88,13 +88,13 @@ impl RedriveRun<'_> {
     }
 
     /// Offers letters, each with its record's offset, to one dispatcher. It takes those whose records are still dead.
-    async fn offer(&mut self, partition: u32, letters: Vec<(u64, Letter)>) -> Result<()> {
+    async fn offer(&mut self, partition: u32, letters: Vec<(u64, Redrive)>) -> Result<()> {
         let FoundGroup { stream, key, .. } = self.found;
         if partition >= stream.layout.partitions {
             return Ok(());
         }
         let limit = self.left.try_into().unwrap_or(usize::MAX);
-        let request = requests::Redrive { group: key.clone(), limit, dry_run: self.dry_run };
+        let request = requests::StartRedrive { group: key.clone(), limit, dry_run: self.dry_run };
         let taken = self.groups.router.call_one(stream, partition, request, letters).await?;
         self.left -= taken.len() as u64;
         self.taken.extend(taken.into_iter().map(|offset| Origin { partition, offset }));

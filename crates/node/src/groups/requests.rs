@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use weirgate_api::{Error, Reason, Seek};
-use weirgate_dispatch::{Dispatcher, Intervention, Letter, Selection, Status, Verb};
+use weirgate_dispatch::{Dispatcher, Intervention, Redrive, Selection, Status, Verb};
 use weirgate_log::Freshness;
 
 use crate::catalog::GroupKey;
@@ -19,7 +19,7 @@ pub fn register(router: &ShardRouter) {
     router.register::<LoseLetters>();
     router.register::<SeekGroup>();
     router.register::<Admit>();
-    router.register::<Redrive>();
+    router.register::<StartRedrive>();
     router.register::<HasSeat>();
     router.register::<FlushMirror>();
 }
@@ -119,7 +119,7 @@ impl ShardRequest for NeededLetters {
     type Response = Vec<u64>;
 
     fn handle(&self, context: ShardContext<'_>, offsets: Vec<u64>) -> Result<Vec<u64>> {
-        Ok(dispatcher(context, &self.0)?.needed_letters(offsets))
+        Ok(dispatcher(context, &self.0)?.needed_dead_letters(offsets))
     }
 }
 
@@ -150,7 +150,7 @@ impl ShardRequest for LoseLetters {
     type Response = u64;
 
     fn handle(&self, context: ShardContext<'_>, offsets: Vec<u64>) -> Result<u64> {
-        Ok(dispatcher(context, &self.0)?.lose_letters(offsets))
+        Ok(dispatcher(context, &self.0)?.lose_dead_letters(offsets))
     }
 }
 
@@ -189,16 +189,16 @@ impl ShardRequest for Admit {
 
 /// This has dead records run again, from their letters. It responds with the offsets of those that it took.
 #[derive(Serialize, Deserialize)]
-pub struct Redrive {
+pub struct StartRedrive {
     pub group: GroupKey,
     pub limit: usize,
     pub dry_run: bool,
 }
 
-impl ShardRequest for Redrive {
+impl ShardRequest for StartRedrive {
     const KIND: &'static str = "redrive";
     const IS_REPEATABLE: bool = false;
-    type Input = Vec<(u64, Letter)>;
+    type Input = Vec<(u64, Redrive)>;
     type Response = Vec<u64>;
 
     fn handle(&self, context: ShardContext<'_>, letters: Self::Input) -> Result<Vec<u64>> {

@@ -8,7 +8,7 @@ use weirgate_api::{
     Condition, GetGroupRequest, Group, GroupPartition, KeyStatus, ListGroupsRequest, ListGroupsResponse, Progress,
     Reason,
 };
-use weirgate_dispatch::{Letter, Status};
+use weirgate_dispatch::{Redrive, Status};
 use weirgate_journal::FeatureLevel;
 use weirgate_log::{Freshness, StreamInfo};
 
@@ -199,7 +199,7 @@ impl Groups {
     }
 
     /// Fills in a key, which a dispatcher knows only by its hash, from its record. It stays empty if that cannot be read.
-    async fn with_key(&self, found: &FoundGroup, status: KeyStatus, letter: Option<Letter>) -> KeyStatus {
+    async fn with_key(&self, found: &FoundGroup, status: KeyStatus, letter: Option<Redrive>) -> KeyStatus {
         let source = found.stream.partition(status.partition);
         let record = dead_letters::original(&self.log, &source, found.def.id, status.offset, letter.as_ref()).await;
         let key = record.ok().flatten().and_then(|record| record.key);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use prost::Message;
-use weirgate_dispatch::Ledger;
+use weirgate_dispatch::DeliveryState;
 use weirgate_journal::State;
 
 use super::manifests::Manifests;
@@ -16,7 +16,7 @@ use crate::partition_key::PartitionKey;
 #[derive(Default)]
 pub struct Replayed {
     /// Each dispatcher's durable state, by its group and partition.
-    pub groups: BTreeMap<(GroupKey, u32), Ledger>,
+    pub groups: BTreeMap<(GroupKey, u32), DeliveryState>,
     pub partitions: Partitions,
     pub manifests: Manifests,
 }

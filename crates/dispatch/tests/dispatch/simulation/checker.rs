@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use weirgate_api::{Confirm, OnFailure, Order, Verdicts};
-use weirgate_client::internal::{Outcome, Span};
-use weirgate_dispatch::{Dispatcher, Ledger, Millis, Selection};
+use weirgate_client::internal::{RunOutcome, Span};
+use weirgate_dispatch::{DeliveryState, Dispatcher, Millis, Selection};
 use weirgate_journal::State;
 
 use super::World;
@@ -13,8 +13,8 @@ use super::node::Replayed;
 #[derive(Default)]
 pub struct Checker {
     /// What has counted so far, and what had at each claim.
-    pub durable: Ledger,
-    pub at_claims: BTreeMap<u64, Ledger>,
+    pub durable: DeliveryState,
+    pub at_claims: BTreeMap<u64, DeliveryState>,
     expected: (u64, u64),
     checked_below: u64,
     pub running: Vec<Run>,
@@ -126,11 +126,11 @@ impl Checker {
         world.checker.running.push(Run { reader, handler, span: span.clone() });
     }
 
-    pub fn ended(&mut self, reader: u64, offset: u64, outcome: &Outcome) {
+    pub fn ended(&mut self, reader: u64, offset: u64, outcome: &RunOutcome) {
         match outcome {
-            Outcome::Acked => self.acked.entry(offset).or_default().push(reader),
-            Outcome::Failed(_) => *self.failures.entry(offset).or_default() += 1,
-            Outcome::Lost | Outcome::Untried => {}
+            RunOutcome::Acked => self.acked.entry(offset).or_default().push(reader),
+            RunOutcome::Failed(_) => *self.failures.entry(offset).or_default() += 1,
+            RunOutcome::Lost | RunOutcome::Untried => {}
         }
     }
 
@@ -152,7 +152,7 @@ impl Checker {
     pub fn drained(world: &World, dispatcher: &Dispatcher) {
         let held = dispatcher.select(&Selection::All);
         for offset in
-            world.records_before(world.stream.bounds().end).filter(|offset| !dispatcher.ledger().is_finished(*offset))
+            world.records_before(world.stream.bounds().end).filter(|offset| !dispatcher.state().is_finished(*offset))
         {
             let is_behind = |head: &u64| {
                 *head == offset || world.settings.order == Order::Partition || world.are_ordered(*head, offset)

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use prost::Message;
-use weirgate_dispatch::{Action, Credit, Delta, Dispatcher, Ledger, Millis, Settings, Ticket};
+use weirgate_dispatch::{Action, Credit, DeliveryState, Delta, Dispatcher, Millis, Settings, Ticket};
 use weirgate_journal::{FeatureLevel, Journal, State};
 
 use super::{World, journal_log};
 
 #[derive(Default)]
-pub struct Replayed(pub Ledger);
+pub struct Replayed(pub DeliveryState);
 
 impl State for Replayed {
     fn apply(&mut self, payload: &[u8]) -> Result<(), String> {
@@ -110,12 +110,12 @@ impl Node {
 }
 
 impl Owner {
-    fn new(world: &mut World, number: usize, journal: Journal, ledger: Ledger) -> Self {
+    fn new(world: &mut World, number: usize, journal: Journal, ledger: DeliveryState) -> Self {
         let address = (number, journal.epoch());
         world.note("owner", format_args!("{address:?}"));
         assert!(world.checker.at_claims[&journal.epoch()] == ledger, "replay did not give what had counted");
         let mut dispatcher = Dispatcher::new(world.now, journal.epoch(), ledger, world.settings, world.random.u64(..));
-        if dispatcher.ledger().group_id() == 0 {
+        if dispatcher.state().group_id() == 0 {
             dispatcher.begin(world.now, 1, 0, world.settings);
         }
         dispatcher.handle_settings(world.now, world.settings);
@@ -133,14 +133,14 @@ impl Owner {
     }
 
     fn step(&mut self, world: &mut World) -> weirgate_journal::Result<()> {
-        while let Some(counted) = self.journal.counted().now_or_never() {
+        while let Some(counted) = self.journal.committed().now_or_never() {
             counted.inspect_err(|error| {
                 world.note(
                     if *error == weirgate_journal::Error::Fenced { "fenced" } else { "commit failed" },
                     format_args!(""),
                 )
             })?;
-            self.dispatcher.handle_counted(self.in_flight.pop_front().unwrap());
+            self.dispatcher.handle_committed(self.in_flight.pop_front().unwrap());
             self.has_input = true;
         }
         if self.settings != world.settings {
@@ -248,10 +248,10 @@ impl Owner {
             }
             Snapshot::None => {}
             Snapshot::Begun => {
-                self.dispatcher.begin_restating();
+                self.dispatcher.begin_snapshot();
                 self.snapshot = Snapshot::Restating;
             }
-            Snapshot::Restating => ends_snapshot = self.dispatcher.restate(3),
+            Snapshot::Restating => ends_snapshot = self.dispatcher.continue_snapshot(3),
         }
         let (ticket, delta) = self.dispatcher.take_commit();
         if ends_snapshot {

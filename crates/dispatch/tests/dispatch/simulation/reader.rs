@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use weirgate_api::{Failure, FailureKind, ReadRequest, SeatResponse, seat_request, seat_response};
-use weirgate_client::internal::{Inbox, Outcome, Span};
+use weirgate_client::internal::{Inbox, RunOutcome, Span};
 use weirgate_dispatch::{Link, Millis};
 
 use super::node::Address;
@@ -196,11 +196,11 @@ impl Reader {
         match done_at {
             _ if is_over => {
                 world.note("lease ran out", format_args!("{:x} {offset}", self.id));
-                self.inbox.settle(span, Outcome::Untried);
+                self.inbox.settle(span, RunOutcome::Untried);
             }
             None if span.is_withdrawn() => {
                 world.note("withdrawn", format_args!("{:x} {offset}", self.id));
-                self.inbox.settle(span, Outcome::Untried);
+                self.inbox.settle(span, RunOutcome::Untried);
             }
             None => {
                 Checker::starts(world, self.id, index, &span);
@@ -213,10 +213,10 @@ impl Reader {
                 let outcome = outcome(world, offset);
                 world.note("ends", format_args!("{:x} {offset} {outcome:?}", self.id));
                 world.checker.ended(self.id, offset, &outcome);
-                let is_acked = matches!(outcome, Outcome::Acked);
+                let is_acked = matches!(outcome, RunOutcome::Acked);
                 self.inbox.settle(if is_acked { span.split_first() } else { span.split_run() }, outcome);
                 if world.fault(20, "rest of a run given back") {
-                    self.inbox.settle(span.split_run(), Outcome::Untried);
+                    self.inbox.settle(span.split_run(), RunOutcome::Untried);
                 }
                 self.handlers[index] = Some(Handler { span, done_at: None });
             }
@@ -224,9 +224,9 @@ impl Reader {
     }
 }
 
-fn outcome(world: &mut World, offset: u64) -> Outcome {
+fn outcome(world: &mut World, offset: u64) -> RunOutcome {
     let failed =
-        |kind: FailureKind, delay_ms| Outcome::Failed(Failure { kind: kind.into(), delay_ms, ..Failure::default() });
+        |kind: FailureKind, delay_ms| RunOutcome::Failed(Failure { kind: kind.into(), delay_ms, ..Failure::default() });
     if offset * 37 % 100 < world.bad_percent {
         world.note("bad record", format_args!("{offset}"));
         return failed(world.pick(&[FailureKind::Retry, FailureKind::Crash]), None);
@@ -237,7 +237,7 @@ fn outcome(world: &mut World, offset: u64) -> Outcome {
         () if world.fault(40, "reject") => failed(FailureKind::Reject, None),
         () if world.fault(60, "hold") => failed(FailureKind::Hold, None),
         () if world.fault(60, "crash") => failed(FailureKind::Crash, None),
-        () if world.fault(60, "lost") => Outcome::Lost,
-        () => Outcome::Acked,
+        () if world.fault(60, "lost") => RunOutcome::Lost,
+        () => RunOutcome::Acked,
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use weirgate_api::Error;
-use weirgate_dispatch::{Action, Dispatcher, Fault, Link, Millis};
+use weirgate_dispatch::{Action, Dispatcher, IoFailure, Link, Millis};
 use weirgate_log::{PartitionId, READ_BYTES};
 use weirgate_peers::Range;
 
@@ -58,8 +58,8 @@ fn send(group: Option<&Group>, to: Link, outgoing: Outgoing) {
     }
 }
 
-fn to_fault(error: Error) -> Fault {
-    Fault { may_pass: error.may_pass(), cause: error.to_string() }
+fn to_io_failure(error: Error) -> IoFailure {
+    IoFailure { may_pass: error.may_pass(), cause: error.to_string() }
 }
 
 impl IoTarget {
@@ -68,8 +68,8 @@ impl IoTarget {
         let log = &resources.log;
         let _turn = resources.io_turns.acquire().await;
         match action {
-            Action::FindBounds { errand: token, reached } => {
-                let bounds = log.engine.bounds_for(partition, reached).await.map_err(|error| Fault::from(&error));
+            Action::FindBounds { token, reached } => {
+                let bounds = log.engine.bounds_for(partition, reached).await.map_err(|error| IoFailure::from(&error));
                 Box::new(move |dispatcher, now| dispatcher.handle_found_bounds(now, token, bounds))
             }
             Action::Read(token, from) => {
@@ -77,14 +77,16 @@ impl IoTarget {
                 let fetch = log.cache.read_on(partition, from, budget.records.min(READ_BYTES)).await;
                 Box::new(move |dispatcher, now| dispatcher.handle_read(now, token, fetch, budget))
             }
-            Action::FetchLetters(token, letters) => {
-                let found = dead_letters::fetch(log, partition, def.id, letters).boxed().await.map_err(to_fault);
-                Box::new(move |dispatcher, now| dispatcher.handle_letters(now, token, found))
+            Action::FetchRedrives(token, letters) => {
+                let found = dead_letters::fetch(log, partition, def.id, letters).boxed().await.map_err(to_io_failure);
+                Box::new(move |dispatcher, now| dispatcher.handle_redrives_fetched(now, token, found))
             }
-            Action::Bury(token, burials) => {
-                let written =
-                    dead_letters::write(log, partition, group_name, def, burials).boxed().await.map_err(to_fault);
-                Box::new(move |dispatcher, now| dispatcher.handle_buried(now, token, written))
+            Action::WriteDeadLetters(token, dead_letter_writes) => {
+                let written = dead_letters::write(log, partition, group_name, def, dead_letter_writes)
+                    .boxed()
+                    .await
+                    .map_err(to_io_failure);
+                Box::new(move |dispatcher, now| dispatcher.handle_dead_letters_written(now, token, written))
             }
             Action::Send(..) | Action::Range(..) => unreachable!("messages to readers are sent at once"),
         }

@@ -129,9 +129,9 @@ impl Owner {
             let mut has_whole_slot = true;
             if let Some(slot) = self.slots.get_mut(&id) {
                 if !snapshot.has_begun_last_slot {
-                    slot.dispatcher.begin_restating();
+                    slot.dispatcher.begin_snapshot();
                 }
-                has_whole_slot = slot.dispatcher.restate(SNAPSHOT_STEP_ROWS);
+                has_whole_slot = slot.dispatcher.continue_snapshot(SNAPSHOT_STEP_ROWS);
             }
             snapshot.has_begun_last_slot = !has_whole_slot;
             self.commits.changed_slots.remove(&id);
@@ -180,7 +180,7 @@ impl Owner {
         let resources = self.resources.clone();
         for SlotCommit { slot, ticket, floor } in slots {
             self.change_slot(slot, |slot| {
-                slot.dispatcher.handle_counted(ticket);
+                slot.dispatcher.handle_committed(ticket);
                 slot.set_durable_floor(floor, &resources.mirror);
             });
         }

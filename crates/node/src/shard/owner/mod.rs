@@ -209,7 +209,7 @@ impl Owner {
                 }
                 () = &mut moved, if takes_input => self.ending = Some(Ending::Moved),
                 Ok(()) = catalog_version.changed() => {}
-                committed = self.journal.counted() => match committed {
+                committed = self.journal.committed() => match committed {
                     Ok(_) => self.handle_committed(),
                     Err(error) => return self.ending.ok_or_else(|| error.into()),
                 },

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use foldhash::HashSet;
-use weirgate_dispatch::{Dispatcher, Ledger, Link, Millis, Settings};
+use weirgate_dispatch::{DeliveryState, Dispatcher, Link, Millis, Settings};
 use weirgate_log::{EndWatch, PartitionId, StreamId};
 
 use super::Owner;
@@ -83,7 +83,7 @@ pub struct Group {
 }
 
 impl Owner {
-    pub(super) fn add_slot(&mut self, now: Millis, key: &GroupKey, index: u32, state: Ledger) {
+    pub(super) fn add_slot(&mut self, now: Millis, key: &GroupKey, index: u32, state: DeliveryState) {
         let settings = match self.resources.catalog.group(key) {
             Some(def) => def.resolved(),
             // The group has been deleted, so its dispatcher is paused until it is told so.
@@ -159,7 +159,7 @@ impl Owner {
             let seen = self.resources.catalog.seen(key.stream_id).map_or(0, |stream| stream.layout.partitions);
             for partition in self.own_partitions(key.stream_id, seen.max(def.starts.len() as u32)) {
                 if self.peek_dispatcher(key, partition.index).is_none() {
-                    self.add_slot(now, key, partition.index, Ledger::default());
+                    self.add_slot(now, key, partition.index, DeliveryState::default());
                 }
             }
         }
@@ -185,7 +185,7 @@ impl Owner {
         let has_ranges = self.resources.log.capabilities.has_many_nodes;
         let settings = Settings { has_ranges, level: self.journal.level(), ..def.resolved() };
         let stream_id = slot.group.stream_id;
-        if def.id == slot.dispatcher.ledger().group_id() {
+        if def.id == slot.dispatcher.state().group_id() {
             slot.dispatcher.handle_settings(now, settings);
         } else {
             // A truncation may have come between the choice of a start and the catalog's commit.
@@ -279,5 +279,5 @@ impl Owner {
 
 /// Says whether a dispatcher belongs to a group, and so has a position. A new one does not, nor does a deleted group's.
 pub fn has_begun(dispatcher: &Dispatcher) -> bool {
-    dispatcher.ledger().group_id() != 0
+    dispatcher.state().group_id() != 0
 }

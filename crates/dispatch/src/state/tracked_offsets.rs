@@ -43,7 +43,7 @@ impl TrackedOffsets {
     }
 
     /// Makes the next change hold the whole set.
-    pub fn restate(&mut self) {
+    pub fn begin_snapshot(&mut self) {
         self.added = self.all.clone();
     }
 

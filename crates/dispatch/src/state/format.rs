@@ -27,14 +27,14 @@ pub struct Delta {
     #[prost(message, repeated, tag = "10")]
     pub(crate) backlogs: Vec<Row>,
     #[prost(message, repeated, tag = "11")]
-    pub(crate) troubles: Vec<Row>,
+    pub(crate) failed_records: Vec<Row>,
     #[prost(message, repeated, tag = "12")]
-    pub(crate) letters: Vec<Row>,
+    pub(crate) redrives: Vec<Row>,
     #[prost(message, repeated, tag = "13")]
     pub(crate) started: Vec<Row>,
     /// This needs the second feature level.
     #[prost(message, optional, tag = "14")]
-    pub(crate) lost_letters: Option<SetChange>,
+    pub(crate) lost_dead_letters: Option<SetChange>,
 }
 
 /// Each is empty, or a 64-bit Roaring bitmap in its portable format.
@@ -109,7 +109,7 @@ pub struct Backlog {
 
 /// An unfinished record that has failed.
 #[derive(Clone, PartialEq, Message)]
-pub struct StoredTrouble {
+pub struct StoredFailedRecord {
     #[prost(fixed64, tag = "1")]
     pub key: u64,
     #[prost(uint32, tag = "2")]
@@ -151,12 +151,12 @@ pub enum Wait {
     Delayed = 0,
     Held = 1,
     /// For its dead letter to be written.
-    Burial = 2,
+    DeadLetter = 2,
 }
 
 /// Where a redriven record is to be read from.
 #[derive(Clone, PartialEq, Message, serde::Serialize, serde::Deserialize)]
-pub struct Letter {
+pub struct Redrive {
     #[prost(string, tag = "1")]
     pub stream: String,
     #[prost(uint32, tag = "2")]

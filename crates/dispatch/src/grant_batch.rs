@@ -10,12 +10,12 @@ use crate::KeyId;
 pub const RECORD_OVERHEAD: usize = 64;
 
 #[derive(Debug, Default)]
-pub struct Parcel {
+pub struct GrantBatch {
     /// Runs, one after another.
     pub(crate) keyed: Records,
     pub(crate) key_ids: Vec<KeyId>,
     /// Chunks, still undecoded, each with the offsets that are granted of it, in order.
-    pub(crate) loose: Vec<(Chunk, Vec<u64>)>,
+    pub(crate) unordered: Vec<(Chunk, Vec<u64>)>,
     pub(crate) notes: Vec<Note>,
     pub(crate) runs: u64,
     pub(crate) records: u64,
@@ -23,7 +23,7 @@ pub struct Parcel {
     pub(crate) more: bool,
 }
 
-impl Parcel {
+impl GrantBatch {
     #[inline]
     pub(crate) fn push_keyed(&mut self, key: KeyId, record: RecordRef<'_>) {
         push_record(&mut self.keyed, record);
@@ -34,11 +34,11 @@ impl Parcel {
 
     /// In the grant's order.
     pub(crate) fn offsets(&self) -> impl Iterator<Item = u64> {
-        self.keyed.offsets(0..self.keyed.len()).chain(self.loose_offsets())
+        self.keyed.offsets(0..self.keyed.len()).chain(self.unordered_offsets())
     }
 
-    pub(crate) fn loose_offsets(&self) -> impl Iterator<Item = u64> {
-        self.loose.iter().flat_map(|(_, offsets)| offsets).copied()
+    pub(crate) fn unordered_offsets(&self) -> impl Iterator<Item = u64> {
+        self.unordered.iter().flat_map(|(_, offsets)| offsets).copied()
     }
 
     /// The first offset and the key of each run.
@@ -48,11 +48,11 @@ impl Parcel {
     }
 
     pub(crate) fn into_grant(self) -> Grant {
-        let Self { keyed: mut records, mut key_ids, loose, notes, bytes, more, .. } = self;
-        if !loose.is_empty() {
+        let Self { keyed: mut records, mut key_ids, unordered, notes, bytes, more, .. } = self;
+        if !unordered.is_empty() {
             records.reserve(bytes.saturating_sub(records.bytes()));
         }
-        for (chunk, offsets) in &loose {
+        for (chunk, offsets) in &unordered {
             let mut stored = chunk.records();
             let granted = offsets.iter().map_while(|offset| stored.find(|record| record.offset == *offset));
             granted.for_each(|record| push_record(&mut records, record));

@@ -3,12 +3,12 @@
 use prost::Message;
 use weirgate_journal::FeatureLevel;
 
-use super::format::{EarlyTry, StoredTrouble, Wait};
-use super::table::Stored;
+use super::format::{EarlyTry, StoredFailedRecord, Wait};
+use super::tracked_map::Stored;
 use crate::Millis;
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Trouble {
+pub struct FailedRecord {
     pub key: u64,
     /// The failures that count against the group's limit on attempts.
     pub attempts: u32,
@@ -26,7 +26,7 @@ pub struct Trouble {
     pub released: bool,
 }
 
-impl Trouble {
+impl FailedRecord {
     /// When it is next tried unaided.
     pub fn due(&self) -> Option<Millis> {
         self.is_timed.then(|| self.failed_at.saturating_add(self.delay.into()))
@@ -39,9 +39,9 @@ impl Trouble {
     }
 }
 
-impl Stored for Trouble {
+impl Stored for FailedRecord {
     fn to_bytes(&self, level: FeatureLevel) -> Vec<u8> {
-        let mut stored = StoredTrouble {
+        let mut stored = StoredFailedRecord {
             key: self.key,
             attempts: self.attempts,
             wait: self.wait.into(),
@@ -49,7 +49,7 @@ impl Stored for Trouble {
             failed_at: self.failed_at,
             error: self.error.to_string(),
             released: self.released,
-            ..StoredTrouble::default()
+            ..StoredFailedRecord::default()
         };
         if level >= FeatureLevel::SECOND {
             stored.free_failures = self.failures - self.attempts;
@@ -59,7 +59,7 @@ impl Stored for Trouble {
     }
 
     fn from_bytes(bytes: &[u8]) -> Result<Self, prost::DecodeError> {
-        let stored = StoredTrouble::decode(bytes)?;
+        let stored = StoredFailedRecord::decode(bytes)?;
         let delay = stored.due.unwrap_or(0).saturating_sub(stored.failed_at);
         Ok(Self {
             key: stored.key,

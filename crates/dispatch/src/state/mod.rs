@@ -1,18 +1,18 @@
 //! The part of a dispatcher that is durable.
 
+mod failed_record;
 mod format;
-mod table;
-mod tracked;
-mod trouble;
+mod tracked_map;
+mod tracked_offsets;
 
 use weirgate_api::Order;
 use weirgate_journal::FeatureLevel;
 
+pub(crate) use self::failed_record::FailedRecord;
 pub(crate) use self::format::{Backlog, EarlyTry, Head, SeatEntry, Started, Wait};
-pub use self::format::{Delta, Letter};
-use self::table::Table;
-use self::tracked::TrackedOffsets;
-pub(crate) use self::trouble::Trouble;
+pub use self::format::{Delta, Redrive};
+use self::tracked_map::TrackedMap;
+use self::tracked_offsets::TrackedOffsets;
 use crate::offsets::{self, Offsets};
 
 /// Far more unfinished offsets than any owner has had in memory. A set of so many still takes under 100 MiB.
@@ -21,7 +21,7 @@ const MOST_HOLES: u64 = 1 << 36;
 /// Applying its deltas in order, from any whole one or from the start of a finished restatement, gives the same
 /// ledger again.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Ledger {
+pub struct DeliveryState {
     pub(crate) head: Head,
     /// `None` if the next delta must have the head.
     committed_head: Option<Head>,
@@ -34,21 +34,21 @@ pub struct Ledger {
     /// Records whose dead letters have not been redriven.
     pub(crate) dead: TrackedOffsets,
     /// Records whose dead letters were removed before they were redriven. One that turns up again can still be.
-    pub(crate) lost_letters: TrackedOffsets,
+    pub(crate) lost_dead_letters: TrackedOffsets,
     /// Records that were journaled as they were granted, to learn which ones kill the node.
     pub(crate) watched: TrackedOffsets,
     pub(crate) lost_once: TrackedOffsets,
     pub(crate) lost_twice: TrackedOffsets,
-    pub(crate) seats: Table<SeatEntry>,
+    pub(crate) seats: TrackedMap<SeatEntry>,
     /// By key.
-    pub(crate) backlogs: Table<Backlog>,
+    pub(crate) backlogs: TrackedMap<Backlog>,
     /// These three are by offset.
-    pub(crate) troubles: Table<Trouble>,
-    pub(crate) letters: Table<Letter>,
-    pub(crate) started: Table<Started>,
+    pub(crate) failed_records: TrackedMap<FailedRecord>,
+    pub(crate) redrives: TrackedMap<Redrive>,
+    pub(crate) started: TrackedMap<Started>,
 }
 
-impl Ledger {
+impl DeliveryState {
     pub fn apply(&mut self, delta: Delta) -> Result<(), String> {
         if delta.whole {
             *self = Self::default();
@@ -61,14 +61,14 @@ impl Ledger {
         self.finished.forget(..self.head.floor);
         self.parked.apply(delta.parked)?;
         self.dead.apply(delta.dead)?;
-        self.lost_letters.apply(delta.lost_letters)?;
+        self.lost_dead_letters.apply(delta.lost_dead_letters)?;
         self.watched.apply(delta.watched)?;
         self.lost_once.apply(delta.lost_once)?;
         self.lost_twice.apply(delta.lost_twice)?;
         self.seats.apply(delta.seats)?;
         self.backlogs.apply(delta.backlogs)?;
-        self.troubles.apply(delta.troubles)?;
-        self.letters.apply(delta.letters)?;
+        self.failed_records.apply(delta.failed_records)?;
+        self.redrives.apply(delta.redrives)?;
         self.started.apply(delta.started)
     }
 
@@ -86,7 +86,7 @@ impl Ledger {
             &self.finished,
             &self.parked,
             &self.dead,
-            &self.lost_letters,
+            &self.lost_dead_letters,
             &self.watched,
             &self.lost_once,
             &self.lost_twice,
@@ -96,8 +96,8 @@ impl Ledger {
             || sets.into_iter().any(TrackedOffsets::is_changed)
             || self.seats.is_changed()
             || self.backlogs.is_changed()
-            || self.troubles.is_changed()
-            || self.letters.is_changed()
+            || self.failed_records.is_changed()
+            || self.redrives.is_changed()
             || self.started.is_changed()
     }
 
@@ -115,44 +115,44 @@ impl Ledger {
             finished: self.finished.take_change(whole),
             parked: self.parked.take_change(whole),
             dead: self.dead.take_change(whole),
-            lost_letters: self.lost_letters.take_change(whole),
+            lost_dead_letters: self.lost_dead_letters.take_change(whole),
             watched: self.watched.take_change(whole),
             lost_once: self.lost_once.take_change(whole),
             lost_twice: self.lost_twice.take_change(whole),
             seats: self.seats.take_change(whole, level),
             backlogs: self.backlogs.take_change(whole, level),
-            troubles: self.troubles.take_change(whole, level),
-            letters: self.letters.take_change(whole, level),
+            failed_records: self.failed_records.take_change(whole, level),
+            redrives: self.redrives.take_change(whole, level),
             started: self.started.take_change(whole, level),
         }
     }
 
-    /// Begins to state all of it again, for a snapshot. The tables follow in steps, through [`Self::restate`].
-    pub(crate) fn begin_restating(&mut self) {
+    /// Begins to state all of it again, for a snapshot. The tables follow in steps, through [`Self::continue_snapshot`].
+    pub(crate) fn begin_snapshot(&mut self) {
         self.committed_head = None;
-        let Self { finished, parked, dead, lost_letters, watched, lost_once, lost_twice, .. } = self;
-        [finished, parked, dead, lost_letters, watched, lost_once, lost_twice]
+        let Self { finished, parked, dead, lost_dead_letters, watched, lost_once, lost_twice, .. } = self;
+        [finished, parked, dead, lost_dead_letters, watched, lost_once, lost_twice]
             .into_iter()
-            .for_each(TrackedOffsets::restate);
-        self.seats.begin_restating();
-        self.backlogs.begin_restating();
-        self.troubles.begin_restating();
-        self.letters.begin_restating();
-        self.started.begin_restating();
+            .for_each(TrackedOffsets::begin_snapshot);
+        self.seats.begin_snapshot();
+        self.backlogs.begin_snapshot();
+        self.failed_records.begin_snapshot();
+        self.redrives.begin_snapshot();
+        self.started.begin_snapshot();
     }
 
     /// Adds up to `rows` more of each table to the next delta. True once all have been added.
-    pub(crate) fn restate(&mut self, rows: usize) -> bool {
-        self.seats.restate(rows)
-            && self.backlogs.restate(rows)
-            && self.troubles.restate(rows)
-            && self.letters.restate(rows)
-            && self.started.restate(rows)
+    pub(crate) fn continue_snapshot(&mut self, rows: usize) -> bool {
+        self.seats.continue_snapshot(rows)
+            && self.backlogs.continue_snapshot(rows)
+            && self.failed_records.continue_snapshot(rows)
+            && self.redrives.continue_snapshot(rows)
+            && self.started.continue_snapshot(rows)
     }
 
     /// Whether a dead letter of this record would be redriven.
     pub(crate) fn awaits_redrive(&self, offset: u64) -> bool {
-        self.dead.contains(offset) || self.lost_letters.contains(offset)
+        self.dead.contains(offset) || self.lost_dead_letters.contains(offset)
     }
 
     /// 0 if the group was deleted, or never began here.
@@ -166,7 +166,7 @@ impl Ledger {
 
     /// The offset after the last one that the ledger speaks of.
     pub(crate) fn top(&self) -> u64 {
-        let waiting = self.backlogs.values().map(|backlog| backlog.last).chain(self.troubles.ids());
+        let waiting = self.backlogs.values().map(|backlog| backlog.last).chain(self.failed_records.ids());
         let last = waiting.chain(self.finished.max()).chain(self.parked.max()).max();
         last.map_or(0, |last| last.saturating_add(1)).max(self.head.floor)
     }
@@ -179,8 +179,8 @@ impl Ledger {
         self.finished.forget(..self.head.floor);
         self.parked.remove(offsets);
         self.clear_suspicion(offsets);
-        if !self.letters.is_empty() {
-            offsets.iter().for_each(|offset| _ = self.letters.remove(offset));
+        if !self.redrives.is_empty() {
+            offsets.iter().for_each(|offset| _ = self.redrives.remove(offset));
         }
     }
 
@@ -214,8 +214,8 @@ impl Ledger {
     pub(crate) fn reorder(&mut self, order: Order) {
         let old = std::mem::take(self);
         let head = Head { order: order.into(), in_outage: false, ..old.head };
-        let Self { finished, dead, lost_letters, seats, letters, .. } = old;
-        *self = Self { head, finished, dead, lost_letters, seats, letters, replaced: true, ..Self::default() };
+        let Self { finished, dead, lost_dead_letters, seats, redrives, .. } = old;
+        *self = Self { head, finished, dead, lost_dead_letters, seats, redrives, replaced: true, ..Self::default() };
     }
 
     pub(crate) fn seek(&mut self, to: u64) {
@@ -223,15 +223,15 @@ impl Ledger {
         (self.head.floor, self.head.shrunk_to) = (to, None);
         self.finished.forget(..);
         // Redriven records become dead letters again, unless they run again from the stream itself.
-        self.dead.add(&std::mem::take(&mut self.letters).ids().collect());
+        self.dead.add(&std::mem::take(&mut self.redrives).ids().collect());
         self.dead.forget(to..);
-        self.lost_letters.forget(to..);
+        self.lost_dead_letters.forget(to..);
     }
 }
 
 #[test]
 fn a_wild_offset_is_refused_and_a_long_held_key_is_not() {
-    let (mut wild, mut held) = (Ledger::default(), Ledger::default());
+    let (mut wild, mut held) = (DeliveryState::default(), DeliveryState::default());
     wild.finish(&[2 * MOST_HOLES].into());
     held.finish(&offsets::from_range(1..2 * MOST_HOLES));
     assert_eq!((wild.check().is_ok(), held.check()), (false, Ok(())));
@@ -241,12 +241,12 @@ fn a_wild_offset_is_refused_and_a_long_held_key_is_not() {
 fn stored_bytes_are_pinned() {
     use prost::Message;
 
-    let mut ledger = Ledger::default();
-    ledger.begin(9, Order::Key, 4);
-    ledger.finish(&[4, 6].into());
-    ledger.seats.insert(1, SeatEntry { reader: 2, lease: 3, applied: 4, revoked: true });
-    ledger.backlogs.insert(7, Backlog { from: 5, last: 8, count: 2 });
-    let trouble = Trouble {
+    let mut state = DeliveryState::default();
+    state.begin(9, Order::Key, 4);
+    state.finish(&[4, 6].into());
+    state.seats.insert(1, SeatEntry { reader: 2, lease: 3, applied: 4, revoked: true });
+    state.backlogs.insert(7, Backlog { from: 5, last: 8, count: 2 });
+    let failed = FailedRecord {
         key: 7,
         attempts: 2,
         failures: 2,
@@ -258,9 +258,9 @@ fn stored_bytes_are_pinned() {
         error: "e".into(),
         released: true,
     };
-    ledger.troubles.insert(5, trouble.clone());
-    ledger.letters.insert(3, Letter { stream: "d".into(), partition: 1, offset: 2, key_hash: 7, redrive_id: 0 });
-    ledger.started.insert(5, Started { key: 7 });
+    state.failed_records.insert(5, failed.clone());
+    state.redrives.insert(3, Redrive { stream: "d".into(), partition: 1, offset: 2, key_hash: 7, redrive_id: 0 });
+    state.started.insert(5, Started { key: 7 });
     #[rustfmt::skip]
     let pinned: &[u8] = &[
         8, 1,
@@ -272,15 +272,15 @@ fn stored_bytes_are_pinned() {
         98, 20,  8, 3,  18, 16,  10, 1, b'd',  16, 1,  24, 2,  33, 7, 0, 0, 0, 0, 0, 0, 0,
         106, 13,  8, 5,  18, 9,  9, 7, 0, 0, 0, 0, 0, 0, 0,
     ];
-    assert_eq!(ledger.take_delta(FeatureLevel::FIRST).encode_to_vec(), pinned);
-    let mut replayed = Ledger::default();
+    assert_eq!(state.take_delta(FeatureLevel::FIRST).encode_to_vec(), pinned);
+    let mut replayed = DeliveryState::default();
     replayed.apply(Delta::decode(pinned).unwrap()).unwrap();
-    assert_eq!(replayed, ledger);
+    assert_eq!(replayed, state);
 
-    let later = Trouble { failures: 6, early_try: EarlyTry::Owed, ..trouble.clone() };
-    let first_form = table::Stored::to_bytes(&trouble, FeatureLevel::FIRST);
-    assert_eq!(table::Stored::to_bytes(&later, FeatureLevel::FIRST), first_form);
+    let later = FailedRecord { failures: 6, early_try: EarlyTry::Owed, ..failed.clone() };
+    let first_form = tracked_map::Stored::to_bytes(&failed, FeatureLevel::FIRST);
+    assert_eq!(tracked_map::Stored::to_bytes(&later, FeatureLevel::FIRST), first_form);
     let second_form = [&first_form[..], &[64, 4, 72, 2]].concat();
-    assert_eq!(table::Stored::to_bytes(&later, FeatureLevel::SECOND), second_form);
-    assert_eq!(table::Stored::from_bytes(&second_form), Ok(later));
+    assert_eq!(tracked_map::Stored::to_bytes(&later, FeatureLevel::SECOND), second_form);
+    assert_eq!(tracked_map::Stored::from_bytes(&second_form), Ok(later));
 }

@@ -29,21 +29,21 @@ impl<M: prost::Message + Default> Stored for M {
 /// The rows lie side by side, and the hash table has only their positions. A `HashMap` can be half empty, and each
 /// empty bucket of one would take as much as a row.
 #[derive(Clone, Debug)]
-pub struct Table<V> {
+pub struct TrackedMap<V> {
     rows: Vec<(u64, V)>,
     positions: HashTable<u32>,
     changed: Set<u64>,
     /// In a snapshot, the rows before this position have yet to be restated.
-    restate_before: usize,
+    snapshot_end: usize,
 }
 
-impl<V> Default for Table<V> {
+impl<V> Default for TrackedMap<V> {
     fn default() -> Self {
-        Self { rows: Vec::new(), positions: HashTable::new(), changed: Set::default(), restate_before: 0 }
+        Self { rows: Vec::new(), positions: HashTable::new(), changed: Set::default(), snapshot_end: 0 }
     }
 }
 
-impl<V: PartialEq> PartialEq for Table<V> {
+impl<V: PartialEq> PartialEq for TrackedMap<V> {
     fn eq(&self, other: &Self) -> bool {
         self.len() == other.len() && self.iter().all(|(id, value)| other.get(id) == Some(value))
     }
@@ -53,7 +53,7 @@ fn hash(id: u64) -> u64 {
     FixedState::default().hash_one(id)
 }
 
-impl<V> Table<V> {
+impl<V> TrackedMap<V> {
     pub fn len(&self) -> usize {
         self.rows.len()
     }
@@ -145,22 +145,22 @@ impl<V> Table<V> {
         !self.changed.is_empty()
     }
 
-    pub fn begin_restating(&mut self) {
-        self.restate_before = self.rows.len();
+    pub fn begin_snapshot(&mut self) {
+        self.snapshot_end = self.rows.len();
     }
 
     /// Adds up to `most` more rows to the next change. True once all have been added.
     ///
     /// It goes from the last row to the first. A removal moves a row only towards the first, so none is missed.
-    pub fn restate(&mut self, most: usize) -> bool {
-        let end = self.restate_before.min(self.rows.len());
-        self.restate_before = end.saturating_sub(most);
-        self.changed.extend(self.rows[self.restate_before..end].iter().map(|(id, _)| *id));
-        self.restate_before == 0
+    pub fn continue_snapshot(&mut self, most: usize) -> bool {
+        let end = self.snapshot_end.min(self.rows.len());
+        self.snapshot_end = end.saturating_sub(most);
+        self.changed.extend(self.rows[self.snapshot_end..end].iter().map(|(id, _)| *id));
+        self.snapshot_end == 0
     }
 }
 
-impl<V: Stored> Table<V> {
+impl<V: Stored> TrackedMap<V> {
     pub fn take_change(&mut self, whole: bool, level: FeatureLevel) -> Vec<Row> {
         let changed = std::mem::take(&mut self.changed);
         let row = |id: u64| Row { id, value: self.get(id).map(|value| value.to_bytes(level)) };
@@ -182,8 +182,8 @@ impl<V: Stored> Table<V> {
 fn replay_from_a_finished_snapshot_gives_the_same_rows() {
     for seed in 0..200 {
         let mut random = fastrand::Rng::with_seed(seed);
-        let (mut table, mut model) = (Table::<u64>::default(), std::collections::BTreeMap::new());
-        let mut replayed = Table::<u64>::default();
+        let (mut table, mut model) = (TrackedMap::<u64>::default(), std::collections::BTreeMap::new());
+        let mut replayed = TrackedMap::<u64>::default();
         for step in 0.. {
             let id = random.u64(..300);
             if random.u32(..500) > step {
@@ -194,10 +194,10 @@ fn replay_from_a_finished_snapshot_gives_the_same_rows() {
             }
             if step == 300 {
                 table.take_change(false, FeatureLevel::LATEST);
-                table.begin_restating();
+                table.begin_snapshot();
             }
             if step >= 300 && random.u32(..8) == 0 {
-                let is_whole = table.restate(2);
+                let is_whole = table.continue_snapshot(2);
                 replayed.apply(table.take_change(false, FeatureLevel::LATEST)).unwrap();
                 if is_whole {
                     break;

@@ -6,11 +6,11 @@ use std::collections::{BTreeMap, VecDeque};
 use weirgate_record::Chunk;
 
 use crate::Ticket;
+use crate::grant_batch::{GrantBatch, RECORD_OVERHEAD};
 use crate::offsets::Offsets;
-use crate::parcel::{Parcel, RECORD_OVERHEAD};
 
 #[derive(Default)]
-pub struct Loose {
+pub struct Unordered {
     /// Runnable records, by the first offset of each span.
     spans: BTreeMap<u64, Span>,
     ready: u64,
@@ -18,7 +18,7 @@ pub struct Loose {
     /// Runnable records that must be read again.
     pub unread: Offsets,
     /// These join `unread` when their ticket has counted.
-    cooling: VecDeque<(Ticket, Offsets)>,
+    awaiting_commit: VecDeque<(Ticket, Offsets)>,
 }
 
 struct Span {
@@ -26,7 +26,7 @@ struct Span {
     offsets: VecDeque<u64>,
 }
 
-impl Loose {
+impl Unordered {
     pub fn ready(&self) -> u64 {
         self.ready
     }
@@ -41,12 +41,12 @@ impl Loose {
 
     /// How many are ready, or will be once they are read again.
     pub fn runnable(&self) -> u64 {
-        self.ready + self.unread.len() + self.cooling.iter().map(|(_, offsets)| offsets.len()).sum::<u64>()
+        self.ready + self.unread.len() + self.awaiting_commit.iter().map(|(_, offsets)| offsets.len()).sum::<u64>()
     }
 
     pub fn oldest(&self) -> Option<u64> {
-        let cooling = self.cooling.iter().filter_map(|(_, offsets)| offsets.min());
-        cooling.chain(self.first_ready()).chain(self.unread.min()).min()
+        let awaiting_commit = self.awaiting_commit.iter().filter_map(|(_, offsets)| offsets.min());
+        awaiting_commit.chain(self.first_ready()).chain(self.unread.min()).min()
     }
 
     /// `offsets` must be in order.
@@ -73,32 +73,32 @@ impl Loose {
     }
 
     /// Takes the oldest records that lie in one chunk and before `before`: at least one, and then within the limits.
-    pub fn take(&mut self, before: u64, max_records: u64, max_bytes: usize, parcel: &mut Parcel) {
+    pub fn take(&mut self, before: u64, max_records: u64, max_bytes: usize, batch: &mut GrantBatch) {
         let Some(mut span) = self.first_ready().and_then(|first| self.remove(first)) else { return };
         let fitting = (max_bytes / record_cost(&span.chunk)).min(max_records as usize);
         let count = span.offsets.partition_point(|offset| *offset < before).min(fitting).max(1);
-        pack(&span.chunk, span.offsets.drain(..count), parcel);
+        pack(&span.chunk, span.offsets.drain(..count), batch);
         self.insert(span);
     }
 
-    pub fn take_one(&mut self, offset: u64, parcel: &mut Parcel) {
+    pub fn take_one(&mut self, offset: u64, batch: &mut GrantBatch) {
         let first = self.spans.iter().find(|(_, span)| span.offsets.contains(&offset)).map(|(first, _)| *first);
         let Some(mut span) = first.and_then(|first| self.remove(first)) else { return };
         span.offsets.retain(|other| *other != offset);
-        pack(&span.chunk, [offset].into_iter(), parcel);
+        pack(&span.chunk, [offset].into_iter(), batch);
         self.insert(span);
     }
 
     pub fn put_back(&mut self, offsets: &Offsets, ticket: Ticket) {
-        match self.cooling.back_mut() {
-            Some((last, cooling)) if *last == ticket => *cooling |= offsets,
+        match self.awaiting_commit.back_mut() {
+            Some((last, awaiting_commit)) if *last == ticket => *awaiting_commit |= offsets,
             _ if offsets.is_empty() => {}
-            _ => self.cooling.push_back((ticket, offsets.clone())),
+            _ => self.awaiting_commit.push_back((ticket, offsets.clone())),
         }
     }
 
-    pub fn handle_counted(&mut self, counted: Ticket) {
-        while let Some((_, offsets)) = self.cooling.pop_front_if(|(ticket, _)| *ticket <= counted) {
+    pub fn handle_committed(&mut self, committed: Ticket) {
+        while let Some((_, offsets)) = self.awaiting_commit.pop_front_if(|(ticket, _)| *ticket <= committed) {
             self.unread |= offsets;
         }
     }
@@ -106,7 +106,7 @@ impl Loose {
     /// A reader turns out to have these already.
     pub fn forget(&mut self, offsets: &Offsets) {
         self.unread -= offsets;
-        self.cooling.iter_mut().for_each(|(_, cooling)| *cooling -= offsets);
+        self.awaiting_commit.iter_mut().for_each(|(_, awaiting_commit)| *awaiting_commit -= offsets);
     }
 }
 
@@ -115,13 +115,13 @@ fn record_cost(chunk: &Chunk) -> usize {
     chunk.size() / chunk.span() as usize + RECORD_OVERHEAD
 }
 
-fn pack(chunk: &Chunk, offsets: impl ExactSizeIterator<Item = u64>, parcel: &mut Parcel) {
-    parcel.runs += offsets.len() as u64;
-    parcel.records += offsets.len() as u64;
-    parcel.bytes += offsets.len() * record_cost(chunk);
-    match parcel.loose.last_mut() {
+fn pack(chunk: &Chunk, offsets: impl ExactSizeIterator<Item = u64>, batch: &mut GrantBatch) {
+    batch.runs += offsets.len() as u64;
+    batch.records += offsets.len() as u64;
+    batch.bytes += offsets.len() * record_cost(chunk);
+    match batch.unordered.last_mut() {
         // The same memory is the same span, so these follow in order.
         Some((last, packed)) if last.bytes().as_ptr() == chunk.bytes().as_ptr() => packed.extend(offsets),
-        _ => parcel.loose.push((chunk.clone(), offsets.collect())),
+        _ => batch.unordered.push((chunk.clone(), offsets.collect())),
     }
 }

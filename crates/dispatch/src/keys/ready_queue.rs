@@ -7,12 +7,12 @@ use super::table::Slot;
 
 /// Most join behind all the others, as they are read, and need no heap.
 #[derive(Default)]
-pub struct Line {
+pub struct ReadyQueue {
     in_order: VecDeque<(u64, Slot)>,
     others: BinaryHeap<Reverse<(u64, Slot)>>,
 }
 
-impl Line {
+impl ReadyQueue {
     #[inline]
     pub fn push(&mut self, offset: u64, slot: Slot) {
         match self.in_order.back().is_none_or(|(last, _)| *last < offset) {

@@ -9,7 +9,7 @@ const WHEN_UNKNOWN: Millis = 5;
 pub const WHEN_GIVEN_BACK: Millis = 100;
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Outlook {
+pub struct Forecast {
     /// Records that can be taken, counted no further than a batch.
     pub ready: usize,
     /// Whether waiting is unlikely to add to them.
@@ -50,7 +50,7 @@ impl Inbox {
         }
     }
 
-    pub fn outlook(&self, now: Millis) -> Outlook {
+    pub fn forecast(&self, now: Millis) -> Forecast {
         let (Expectation { runs, until, has_more, granted_at }, batch) = (&self.expectation, self.pace.batch);
         let ready = match self.has_work() {
             false => 0,
@@ -59,7 +59,7 @@ impl Inbox {
         };
         // If the server has more and sends none, it is behind the keys that are here.
         let is_all = ready >= batch || !self.loners.is_empty() || *has_more && now >= granted_at + WHEN_PROMISED;
-        Outlook {
+        Forecast {
             ready,
             is_all,
             expected: if now < *until { *runs } else { 0 },
