@@ -1,6 +1,7 @@
 //! What a dispatcher asks its node to do.
 
 use weirgate_api::{SeatResponse, seat_response};
+use weirgate_ids::{Epoch, SeatId};
 
 use crate::{GrantBatch, Link, Redrive};
 
@@ -41,8 +42,8 @@ pub(crate) enum IoKind {
 
 #[derive(Debug)]
 pub struct Reply {
-    pub(crate) seat: u64,
-    pub(crate) epoch: u64,
+    pub(crate) seat: SeatId,
+    pub(crate) epoch: Epoch,
     pub(crate) content: Content,
 }
 
@@ -68,7 +69,7 @@ impl Reply {
             Content::Message(message) => message,
             Content::Records(batch) => seat_response::Message::Grant(batch.into_grant()),
         };
-        SeatResponse { partition, seat: self.seat, epoch: self.epoch, message: Some(message) }
+        SeatResponse { partition, seat: self.seat.0, epoch: self.epoch.0, message: Some(message) }
     }
 }
 

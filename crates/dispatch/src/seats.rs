@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use weirgate_api::NO_KEY_ID;
+use weirgate_ids::{ReaderId, SeatId};
 
 use crate::KeyId;
 use crate::keys::{Key, Keys};
@@ -12,7 +13,7 @@ use crate::{DeliveryState, Map, Millis, Ticket};
 /// One connection of one reader.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Link {
-    pub reader: u64,
+    pub reader: ReaderId,
     pub connection: u64,
 }
 
@@ -39,7 +40,7 @@ pub enum Phase {
 }
 
 pub struct Seat {
-    pub reader: u64,
+    pub reader: ReaderId,
     pub link: Option<Link>,
     pub phase: Phase,
     pub expires: Millis,
@@ -57,7 +58,7 @@ pub struct Seat {
 }
 
 impl Seat {
-    pub fn new(reader: u64, phase: Phase, expires: Millis) -> Self {
+    pub fn new(reader: ReaderId, phase: Phase, expires: Millis) -> Self {
         Self {
             reader,
             link: None,
@@ -113,9 +114,9 @@ impl Seat {
 
 #[derive(Default)]
 pub struct Seats {
-    seats: BTreeMap<u64, Seat>,
+    seats: BTreeMap<SeatId, Seat>,
     /// Each reader's seat that is not revoked.
-    by_reader: Map<u64, u64>,
+    by_reader: Map<ReaderId, SeatId>,
 }
 
 impl Seats {
@@ -124,19 +125,19 @@ impl Seats {
         let mut seats = Self::default();
         for (id, entry) in state.seats.iter() {
             let phase = if entry.revoked { Phase::Revoked } else { Phase::Inherited };
-            seats.insert(id, Seat::new(entry.reader, phase, claimed_at.saturating_add(entry.lease)));
+            seats.insert(SeatId(id), Seat::new(ReaderId(entry.reader), phase, claimed_at.saturating_add(entry.lease)));
         }
         seats
     }
 
-    pub fn insert(&mut self, id: u64, seat: Seat) {
+    pub fn insert(&mut self, id: SeatId, seat: Seat) {
         if seat.phase != Phase::Revoked {
             self.by_reader.insert(seat.reader, id);
         }
         self.seats.insert(id, seat);
     }
 
-    pub fn remove(&mut self, id: u64) -> Option<Seat> {
+    pub fn remove(&mut self, id: SeatId) -> Option<Seat> {
         let seat = self.seats.remove(&id)?;
         if self.of_reader(seat.reader) == Some(id) {
             self.by_reader.remove(&seat.reader);
@@ -144,15 +145,15 @@ impl Seats {
         Some(seat)
     }
 
-    pub fn of_reader(&self, reader: u64) -> Option<u64> {
+    pub fn of_reader(&self, reader: ReaderId) -> Option<SeatId> {
         self.by_reader.get(&reader).copied()
     }
 
-    pub fn get(&self, id: u64) -> Option<&Seat> {
+    pub fn get(&self, id: SeatId) -> Option<&Seat> {
         self.seats.get(&id)
     }
 
-    pub fn get_mut(&mut self, id: u64) -> Option<&mut Seat> {
+    pub fn get_mut(&mut self, id: SeatId) -> Option<&mut Seat> {
         self.seats.get_mut(&id)
     }
 
@@ -160,7 +161,7 @@ impl Seats {
         self.seats.values()
     }
 
-    pub fn ids_where(&self, wanted: impl Fn(&Seat) -> bool) -> Vec<u64> {
+    pub fn ids_where(&self, wanted: impl Fn(&Seat) -> bool) -> Vec<SeatId> {
         self.seats.iter().filter(|(_, seat)| wanted(seat)).map(|(id, _)| *id).collect()
     }
 

@@ -17,9 +17,6 @@ pub use proofs::{End, PROBE_AGAIN_AFTER, Probe, Proofs, Shortfall};
 pub use reports::{END_DUE, PartitionProgress, REPORT_LASTS, ReplicaStatus, Reports, least_lag};
 pub use route::{Ask, Miss, ReadOutcome, Route, Step};
 
-/// One run of one node.
-pub type NodeId = u64;
-
 /// A replica that is within so many offsets of another, or of the end, keeps up with it.
 const NEAR: u64 = 1000;
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use crate::NodeId;
+use weirgate_ids::{NodeId, TableId};
 
 /// A replica asks for an end that its reads have not brought for this long.
 pub const END_DUE: Duration = Duration::from_secs(1);
@@ -45,7 +45,7 @@ pub struct Reports(BTreeMap<NodeId, Heard>);
 
 struct Heard {
     at: Instant,
-    by_table: BTreeMap<u64, Vec<PartitionProgress>>,
+    by_table: BTreeMap<TableId, Vec<PartitionProgress>>,
 }
 
 impl ReplicaStatus {
@@ -61,7 +61,7 @@ impl Reports {
         &mut self,
         node: NodeId,
         now: Instant,
-        tables: impl IntoIterator<Item = (u64, Vec<PartitionProgress>)>,
+        tables: impl IntoIterator<Item = (TableId, Vec<PartitionProgress>)>,
     ) {
         let heard = self.0.entry(node).or_insert_with(|| Heard { at: now, by_table: BTreeMap::new() });
         heard.at = now;
@@ -83,7 +83,7 @@ impl Reports {
     }
 
     /// By partition.
-    pub fn statuses(&self, table: u64, now: Instant) -> Vec<ReplicaStatus> {
+    pub fn statuses(&self, table: TableId, now: Instant) -> Vec<ReplicaStatus> {
         let mut statuses = Vec::new();
         for (node, heard) in &self.0 {
             let is_quiet = now.duration_since(heard.at) > QUIET_AFTER;

@@ -4,8 +4,10 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::Instant;
 
+use weirgate_ids::NodeId;
+
 use crate::reports::of_partition;
-use crate::{Bound, NodeId, Proven, ReplicaStatus, greatest_lag_beside};
+use crate::{Bound, Proven, ReplicaStatus, greatest_lag_beside};
 
 pub struct Route {
     pub bound: Bound,
@@ -146,7 +148,7 @@ impl Route {
                 _ => Rank::Doubtful,
             };
             let Letdowns { strikes, refusals } = self.letdowns.get(&(slice, node)).copied().unwrap_or_default();
-            (strikes, rank, refusals, Reverse(position), node.wrapping_sub(self.favourite), node)
+            (strikes, rank, refusals, Reverse(position), node.0.wrapping_sub(self.favourite.0), node)
         };
         all.into_iter().map(order).min().map(|(_, rank, .., node)| (node, rank))
     }

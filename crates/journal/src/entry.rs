@@ -15,6 +15,7 @@
 //! ```
 
 use bytes::Buf;
+use weirgate_ids::Epoch;
 use weirgate_record::{Chunk, ChunkBuilder, RecordRef};
 
 use crate::{Error, FeatureLevel, Result};
@@ -34,7 +35,7 @@ pub enum JournalRecord<'a> {
     /// Anyone may write one, and it is no part of the state.
     Note(&'a [u8]),
     Commit {
-        epoch: u64,
+        epoch: Epoch,
         sequence: u64,
         continues: bool,
         starts_snapshot: bool,
@@ -49,7 +50,7 @@ impl<'a> JournalRecord<'a> {
             Self::Note(payload) => [&[version, NOTE], payload].concat(),
             Self::Commit { epoch, sequence, continues, starts_snapshot, payload } => {
                 let flags = (CONTINUES * u8::from(continues)) | (STARTS_SNAPSHOT * u8::from(starts_snapshot));
-                [&[version, COMMIT, flags][..], &epoch.to_be_bytes(), &sequence.to_be_bytes(), payload].concat()
+                [&[version, COMMIT, flags][..], &epoch.0.to_be_bytes(), &sequence.to_be_bytes(), payload].concat()
             }
         };
         let mut builder = ChunkBuilder::default();
@@ -71,7 +72,7 @@ impl<'a> JournalRecord<'a> {
             [COMMIT, flags, rest @ ..] if rest.len() >= 16 => {
                 let (mut numbers, payload) = rest.split_at(16);
                 Self::Commit {
-                    epoch: numbers.get_u64(),
+                    epoch: Epoch(numbers.get_u64()),
                     sequence: numbers.get_u64(),
                     continues: flags & CONTINUES != 0,
                     starts_snapshot: flags & STARTS_SNAPSHOT != 0,
@@ -86,8 +87,13 @@ impl<'a> JournalRecord<'a> {
 
 #[test]
 fn bytes_are_as_drawn() {
-    let commit =
-        JournalRecord::Commit { epoch: 258, sequence: 3, continues: false, starts_snapshot: true, payload: b"hi" };
+    let commit = JournalRecord::Commit {
+        epoch: Epoch(258),
+        sequence: 3,
+        continues: false,
+        starts_snapshot: true,
+        payload: b"hi",
+    };
     let pinned: [(_, _, &[u8]); 4] = [
         (FeatureLevel::FIRST, JournalRecord::Claim, b"\x01\x01"),
         (FeatureLevel::SECOND, JournalRecord::Claim, b"\x02\x01"),

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use weirgate_ids::Epoch;
 use weirgate_log::{Log, PartitionId};
 
 use crate::entry::JournalRecord;
@@ -30,7 +31,7 @@ pub struct CommitFilter {
     /// The highest level of any claim or commit so far.
     pub level: FeatureLevel,
     /// The epoch and sequence number of the next commit that would count.
-    pub expected: Option<(u64, u64)>,
+    pub expected: Option<(Epoch, u64)>,
     /// The start of a payload that spans commits. It takes effect only with its last part.
     unfinished: Vec<u8>,
 }
@@ -76,7 +77,7 @@ impl CommitFilter {
         match entry {
             JournalRecord::Note(_) => {}
             JournalRecord::Claim => {
-                self.expected = Some((offset, 0));
+                self.expected = Some((Epoch(offset), 0));
                 self.unfinished.clear();
             }
             JournalRecord::Commit { epoch, sequence, continues, payload, .. } => {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use weirgate_ids::Epoch;
 use weirgate_log::{Appending, Log, PartitionId};
 
 use crate::entry::{JournalRecord, MAX_PAYLOAD};
@@ -23,7 +24,7 @@ pub struct SharedJournal {
     filter: CommitFilter,
     /// The offset of the last commit that counted.
     last_commit: Option<u64>,
-    own_epoch: Option<u64>,
+    own_epoch: Option<Epoch>,
     /// Of the last snapshot, and of all since.
     snapshot_bytes: u64,
     bytes: u64,
@@ -139,7 +140,7 @@ impl SharedJournal {
         if epoch.is_none() || epoch != self.filter.expected.map(|(epoch, _)| epoch) {
             let claim = self.log.append(&self.partition, vec![JournalRecord::Claim.to_chunk(self.level())]).await?;
             self.read_to(claim + 1, observer).await?;
-            epoch = Some(claim);
+            epoch = Some(Epoch(claim));
         }
         let expected = self.filter.expected.filter(|(now, _)| Some(*now) == epoch && self.last_commit == seen);
         let (epoch, first_sequence) = expected.ok_or(Error::Fenced)?;

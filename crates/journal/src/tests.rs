@@ -2,6 +2,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use weirgate_deadline::Deadline;
+use weirgate_ids::Epoch;
 use weirgate_log::{Log, PartitionId, StreamLayout};
 use weirgate_log_embedded::Embedded;
 use weirgate_record::ChunkBuilder;
@@ -56,7 +57,7 @@ impl Shard {
         self.claim().await.unwrap().1
     }
 
-    async fn forge(&self, epoch: u64, sequence: u64, continues: bool, payload: &[u8]) {
+    async fn forge(&self, epoch: Epoch, sequence: u64, continues: bool, payload: &[u8]) {
         let entry = JournalRecord::Commit { epoch, sequence, continues, starts_snapshot: false, payload };
         self.log.append(&self.partition, vec![entry.to_chunk(FeatureLevel::LATEST)]).await.unwrap();
     }

@@ -7,6 +7,7 @@ use std::task::{Context, Poll, ready};
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
+use weirgate_ids::Epoch;
 use weirgate_log::{Appending, Log, PartitionId};
 
 use crate::entry::{JournalRecord, MAX_PAYLOAD};
@@ -22,7 +23,7 @@ pub type Sequence = u64;
 pub struct Journal {
     log: Arc<dyn Log>,
     partition: PartitionId,
-    epoch: u64,
+    epoch: Epoch,
     level: FeatureLevel,
     next_sequence: Sequence,
     /// The offset of the last record known to count.
@@ -55,18 +56,18 @@ impl Journal {
     /// Takes the shard from whoever had it, and gives the state that they left. It writes at `level`, and is fenced
     /// if the journal has reached a higher one.
     pub async fn claim<S: State>(log: Arc<dyn Log>, partition: PartitionId, level: FeatureLevel) -> Result<(Self, S)> {
-        let epoch = log.append(&partition, vec![JournalRecord::Claim.to_chunk(level)]).await?;
-        let replay = Replay::<S>::up_to(&*log, &partition, epoch).await?;
+        let claim = log.append(&partition, vec![JournalRecord::Claim.to_chunk(level)]).await?;
+        let replay = Replay::<S>::up_to(&*log, &partition, claim).await?;
         if replay.level > level {
             return Err(Error::Fenced);
         }
         let journal = Self {
             log,
             partition,
-            epoch,
+            epoch: Epoch(claim),
             level,
             next_sequence: 0,
-            last_offset: epoch,
+            last_offset: claim,
             in_flight: VecDeque::new(),
             landing: None,
             trimming: None,
@@ -79,7 +80,7 @@ impl Journal {
         Ok((journal, replay.state))
     }
 
-    pub fn epoch(&self) -> u64 {
+    pub fn epoch(&self) -> Epoch {
         self.epoch
     }
 

@@ -11,6 +11,7 @@
 
 use weirgate_api::{Header, Record, Records};
 use weirgate_dispatch::{DeadLetterResults, DeadLetterWrite, Redrive};
+use weirgate_ids::GroupId;
 use weirgate_log::{PartitionId, StreamInfo};
 use weirgate_record::{Chunk, ChunkBuilder};
 
@@ -36,13 +37,13 @@ fn text_of(header: &Header) -> Option<&str> {
 }
 
 /// Says where a dead letter of this group came from. It gives `None` for any other record.
-pub fn origin(letter: &Record, group_id: u64) -> Option<Origin> {
+pub fn origin(letter: &Record, group_id: GroupId) -> Option<Origin> {
     let added = letter.headers.last_chunk::<5>()?;
     if !added.iter().map(|header| &header.name).eq(NAMES) {
         return None;
     }
     let [origin, _, written_by, ..] = added;
-    if u64::from_str_radix(text_of(written_by)?, 16) != Ok(group_id) {
+    if u64::from_str_radix(text_of(written_by)?, 16) != Ok(group_id.0) {
         return None;
     }
     let mut parts = text_of(origin)?.rsplit(':');
@@ -55,7 +56,7 @@ pub fn origin(letter: &Record, group_id: u64) -> Option<Origin> {
 pub async fn original(
     log: &NodeLog,
     source: &PartitionId,
-    group_id: u64,
+    group_id: GroupId,
     offset: u64,
     letter: Option<&Redrive>,
 ) -> Result<Option<Record>> {
@@ -95,12 +96,12 @@ pub async fn write(
     let mut letters = Vec::new();
     let mut bytes = 0;
     for DeadLetterWrite { offset, attempts, error, redrive: letter } in dead_letter_writes {
-        let Some(mut record) = original(log, source, def.id, offset, letter.as_ref()).await? else {
+        let Some(mut record) = original(log, source, def.id(), offset, letter.as_ref()).await? else {
             buried.gone.push(offset);
             continue;
         };
         let origin = format!("{}:{}:{offset}", source.stream, source.index);
-        let values = [origin, group.into(), format!("{:016x}", def.id), attempts.to_string(), error];
+        let values = [origin, group.into(), format!("{:016x}", def.id().0), attempts.to_string(), error];
         for (name, value) in NAMES.into_iter().zip(values) {
             record.headers.push(Header { name: name.into(), value: Some(value.into()) });
         }
@@ -162,7 +163,7 @@ fn without_own_timestamp(mut letter: Record) -> Record {
 pub async fn fetch(
     log: &NodeLog,
     source: &PartitionId,
-    group_id: u64,
+    group_id: GroupId,
     letters: Vec<(u64, Redrive)>,
 ) -> Result<Vec<(u64, Option<Chunk>)>> {
     let mut found = Vec::new();

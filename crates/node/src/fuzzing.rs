@@ -1,6 +1,7 @@
 //! What `fuzz/` calls. It panics if a rule is broken.
 
 use weirgate_dispatch::{Dispatcher, Settings};
+use weirgate_ids::Epoch;
 use weirgate_journal::State;
 
 use crate::catalog::Content;
@@ -12,7 +13,7 @@ pub fn shard(commits: &[&[u8]]) {
     let mut replayed = Replayed::default();
     if commits.iter().all(|commit| replayed.apply(commit).is_ok()) {
         for ledger in replayed.groups.into_values().filter(|ledger| ledger.check().is_ok()) {
-            Dispatcher::new(1, 1, ledger, Settings::new(&Default::default(), false), 1).status(2, 0, 10);
+            Dispatcher::new(1, Epoch(1), ledger, Settings::new(&Default::default(), false), 1).status(2, 0, 10);
         }
     }
 }
@@ -32,6 +33,6 @@ pub fn heartbeats(heartbeats: &[&[u8]]) {
     (0..).zip(heartbeats).for_each(|(offset, heartbeat)| members.hear(offset, heartbeat));
     let roster = members.take_roster().expect("the shards were set");
     for owner in (0..5).filter_map(|shard| roster.owner(shard)) {
-        assert!(roster.is_alive(owner.member.id), "a dead node owns a shard");
+        assert!(roster.is_alive(owner.member.id()), "a dead node owns a shard");
     }
 }

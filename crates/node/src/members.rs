@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use prost::Message;
+use weirgate_ids::NodeId;
 use weirgate_journal::FeatureLevel;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -26,7 +27,7 @@ pub enum Stage {
 #[derive(Clone, PartialEq, Message)]
 pub struct Member {
     #[prost(fixed64, tag = "1")]
-    pub id: u64,
+    pub stored_id: u64,
     #[prost(string, tag = "2")]
     pub name: String,
     #[prost(string, tag = "3")]
@@ -45,6 +46,10 @@ pub struct Member {
 }
 
 impl Member {
+    pub fn id(&self) -> NodeId {
+        NodeId(self.stored_id)
+    }
+
     pub fn feature_level(&self) -> FeatureLevel {
         self.level.map_or(FeatureLevel::FIRST, |level| FeatureLevel(level.try_into().unwrap_or(u8::MAX)))
     }
@@ -69,11 +74,11 @@ pub struct Roster {
 
 impl Roster {
     /// Gives the node with this id, if it is alive.
-    pub fn find_alive(&self, node: u64) -> Option<&Arc<Member>> {
-        self.alive.iter().find(|member| member.id == node)
+    pub fn find_alive(&self, node: NodeId) -> Option<&Arc<Member>> {
+        self.alive.iter().find(|member| member.id() == node)
     }
 
-    pub fn is_alive(&self, node: u64) -> bool {
+    pub fn is_alive(&self, node: NodeId) -> bool {
         self.find_alive(node).is_some()
     }
 
@@ -82,8 +87,8 @@ impl Roster {
     }
 
     /// `None` unless `node` is the shard's owner.
-    pub fn term_of(&self, node: u64, shard: usize) -> Option<u64> {
-        self.owner(shard).filter(|tenure| tenure.member.id == node).map(|tenure| tenure.term)
+    pub fn term_of(&self, node: NodeId, shard: usize) -> Option<u64> {
+        self.owner(shard).filter(|tenure| tenure.member.id() == node).map(|tenure| tenure.term)
     }
 }
 
@@ -126,7 +131,7 @@ impl Members {
 
     pub fn admit(&mut self, offset: u64, member: Member) {
         let (member, counts) = (Arc::new(member), (self.alive.len(), self.dead.len()));
-        let at = self.alive.iter().position(|(known, _)| known.id == member.id).unwrap_or(self.alive.len());
+        let at = self.alive.iter().position(|(known, _)| known.id() == member.id()).unwrap_or(self.alive.len());
         let is_new = self.alive.get(at).is_none_or(|(known, _)| *known != member);
         self.alive.extend((at == self.alive.len()).then(|| (member.clone(), VecDeque::new())));
         let (known, beats) = &mut self.alive[at];
@@ -137,7 +142,7 @@ impl Members {
         let since = beats.front().copied().filter(|_| beats.len() == MISSED_BEATS);
         let has_died = |(other, beats): &mut (Arc<Member>, VecDeque<u64>)| {
             beats.back().copied() < since
-                || other.id != member.id && other.socket == member.socket && member.socket != 0
+                || other.id() != member.id() && other.socket == member.socket && member.socket != 0
         };
         self.dead.extend(self.alive.extract_if(.., has_died).map(|(other, _)| (other, 0)));
         self.alive.retain(|(other, _)| other.stage() != Stage::Farewell);
@@ -161,12 +166,12 @@ impl Members {
         for (shard, tenure) in self.owners.iter_mut().enumerate() {
             let free = live.iter_mut().filter(|(_, owned)| *owned < least + usize::from(spare > 0));
             let owner = free
-                .max_by_key(|(member, _)| (xxh3_64_with_seed(member.name.as_bytes(), shard as u64), member.id))
+                .max_by_key(|(member, _)| (xxh3_64_with_seed(member.name.as_bytes(), shard as u64), member.id()))
                 .map(|(member, owned)| {
                     (spare, *owned) = (spare - usize::from(*owned == least), *owned + 1);
                     Arc::clone(member)
                 });
-            if owner.as_ref().map(|member| member.id) != tenure.as_ref().map(|tenure| tenure.member.id) {
+            if owner.as_ref().map(|member| member.id()) != tenure.as_ref().map(|tenure| tenure.member.id()) {
                 self.terms += 1;
                 *tenure = owner.map(|member| Tenure { member, term: self.terms });
             }
@@ -205,7 +210,7 @@ mod tests {
             let name = letter.to_ascii_lowercase();
             members.hear(
                 offset as u64,
-                &Member { id: name.into(), name: name.into(), stage: stage.into(), ..Member::default() }
+                &Member { stored_id: name.into(), name: name.into(), stage: stage.into(), ..Member::default() }
                     .encode_to_vec(),
             );
         }
@@ -213,7 +218,7 @@ mod tests {
         let mut owned: Vec<_> = roster
             .alive
             .iter()
-            .map(|member| (0..16).filter_map(|shard| roster.term_of(member.id, shard)).count())
+            .map(|member| (0..16).filter_map(|shard| roster.term_of(member.id(), shard)).count())
             .collect();
         owned.sort_unstable();
         (format!("{owned:?} {}", roster.dead.iter().map(|member| &*member.name).collect::<String>()), roster)
@@ -237,14 +242,14 @@ mod tests {
     #[test]
     fn a_node_that_comes_back_has_a_new_term() {
         let ((_, before), (_, after)) = (after("ab"), after("ab aaaa b"));
-        let shard = (0..16).find(|shard| before.term_of('b'.into(), *shard).is_some()).unwrap();
-        assert!(after.term_of('b'.into(), shard) > before.term_of('b'.into(), shard));
+        let shard = (0..16).find(|shard| before.term_of(NodeId('b'.into()), *shard).is_some()).unwrap();
+        assert!(after.term_of(NodeId('b'.into()), shard) > before.term_of(NodeId('b'.into()), shard));
     }
 
     #[test]
     fn a_node_below_the_cluster_s_level_owns_nothing() {
         let heartbeat =
-            |id, level| Member { id, level, stage: Stage::Live.into(), ..Member::default() }.encode_to_vec();
+            |id, level| Member { stored_id: id, level, stage: Stage::Live.into(), ..Member::default() }.encode_to_vec();
         let mut members = Members::default();
         members.set_shards(2);
         members.hear(0, &heartbeat(1, None));
@@ -254,13 +259,13 @@ mod tests {
         members.hear(2, &heartbeat(1, None));
         let after = members.take_roster().unwrap();
         assert_eq!((before.alive.len(), after.alive.len()), (2, 1));
-        assert!((0..2).all(|shard| after.term_of(2, shard) > before.term_of(2, shard)));
+        assert!((0..2).all(|shard| after.term_of(NodeId(2), shard) > before.term_of(NodeId(2), shard)));
     }
 
     #[test]
     fn stored_bytes_are_pinned() {
         let member = Member {
-            id: 1,
+            stored_id: 1,
             name: "n".into(),
             address: "a".into(),
             stage: Stage::Farewell.into(),

@@ -9,6 +9,7 @@ use futures::StreamExt;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use weirgate_api::Reason;
+use weirgate_ids::NodeId;
 use weirgate_log::{PartitionId, SharedLog, StreamId};
 
 use crate::catalog::{Catalog, GroupDef, GroupKey};
@@ -49,7 +50,7 @@ struct Failure {
 /// This is the service that writes the floors of this node's shards to Kafka. On the embedded log it does nothing.
 pub struct Mirror {
     cluster: String,
-    node: u64,
+    node: NodeId,
     catalog: Arc<Catalog>,
     log: Arc<NodeLog>,
     lifecycle: Lifecycle,
@@ -68,7 +69,7 @@ impl Target {
 }
 
 impl Mirror {
-    pub fn new(cluster: &str, node: u64, catalog: Arc<Catalog>, log: Arc<NodeLog>, lifecycle: Lifecycle) -> Self {
+    pub fn new(cluster: &str, node: NodeId, catalog: Arc<Catalog>, log: Arc<NodeLog>, lifecycle: Lifecycle) -> Self {
         Self {
             cluster: cluster.into(),
             node,

@@ -4,9 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use weirgate_ids::NodeId;
 use weirgate_manifest::Manifest;
-
-pub type NodeId = u64;
 
 /// This is the present moment, on both of a node's clocks.
 #[derive(Clone, Copy)]

@@ -11,7 +11,7 @@ mod host;
 mod messages;
 mod partition;
 
-pub use self::host::{Host, NodeId, Now, OpenRun, Role, Settings};
+pub use self::host::{Host, Now, OpenRun, Role, Settings};
 pub use self::messages::{
     Action, Event, Gathered, Offer, ReadOutcome, Repaired, Request, RequestId, SeekTarget, TakeOutcome, Upload,
 };

@@ -1,8 +1,10 @@
 //! Records that have failed: what each waits for, and how it is finished.
 
 use weirgate_api::{Failure, FailureKind, NO_KEY_ID, OnFailure, limits, text};
+use weirgate_ids::SeatId;
 
 use super::Dispatcher;
+use crate::KeyId;
 use crate::Millis;
 use crate::offsets::Offsets;
 use crate::state::{EarlyTry, FailedRecord, Wait};
@@ -13,7 +15,7 @@ const LONGEST_DELAY: Millis = 30 * 86_400_000;
 
 impl Dispatcher {
     /// False if the verdict is refused. `is_among_acks` says that records succeeded at about the same time.
-    pub(super) fn fail(&mut self, now: Millis, seat: u64, failure: &Failure, is_among_acks: bool) -> bool {
+    pub(super) fn fail(&mut self, now: Millis, seat: SeatId, failure: &Failure, is_among_acks: bool) -> bool {
         let offset = failure.offset;
         let Some(key) = self.key_if_first(seat, offset) else { return false };
         let is_deliberate = matches!(failure.kind(), FailureKind::Reject | FailureKind::Hold);
@@ -161,7 +163,7 @@ impl Dispatcher {
     }
 
     /// Takes a record that was released, and is not running, out of memory again.
-    pub(super) fn park_again(&mut self, offset: u64, key: u64) {
+    pub(super) fn park_again(&mut self, offset: u64, key: KeyId) {
         let only = [offset].into();
         if key == NO_KEY_ID {
             self.work.unordered.forget(&only);

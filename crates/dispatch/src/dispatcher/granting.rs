@@ -1,6 +1,7 @@
 //! Fills a reader's credit with the oldest runnable records.
 
 use weirgate_api::{Failure, FailureKind, Note, limits, text};
+use weirgate_ids::SeatId;
 
 use super::Dispatcher;
 use crate::action::Content;
@@ -73,7 +74,7 @@ impl Dispatcher {
         Some(used)
     }
 
-    fn hand_to_seat(&mut self, now: Millis, id: u64, batch: &GrantBatch) {
+    fn hand_to_seat(&mut self, now: Millis, id: SeatId, batch: &GrantBatch) {
         let Some(seat) = self.seats.get_mut(id) else { return };
         seat.gave_back = None;
         seat.timed = seat.timed.or_else(|| batch.keyed_runs().next().map(|(offset, _)| (offset, now)));
@@ -83,7 +84,7 @@ impl Dispatcher {
     }
 
     /// Holds any record of a parcel that no message could carry, and takes the rest back. False if there is none.
-    fn hold_oversized(&mut self, now: Millis, id: u64, batch: &GrantBatch) -> bool {
+    fn hold_oversized(&mut self, now: Millis, id: SeatId, batch: &GrantBatch) -> bool {
         let packed = offsets::from_unsorted(batch.offsets().collect());
         let oversized = &packed & &self.work.oversized;
         if oversized.is_empty() {
@@ -127,7 +128,7 @@ impl Dispatcher {
         (records as usize, step)
     }
 
-    fn pack(&mut self, seat: u64, credit: Credit) -> GrantBatch {
+    fn pack(&mut self, seat: SeatId, credit: Credit) -> GrantBatch {
         let (max_records, max_bytes) = (self.room_in_flight(), credit.bytes.min(GRANT_BYTES));
         let (run_length, longest_step) = self.longest_run(credit, max_records);
         // Each of these is a run by itself.
@@ -164,7 +165,7 @@ impl Dispatcher {
         batch
     }
 
-    fn send(&mut self, now: Millis, link: Link, id: u64, mut batch: GrantBatch) {
+    fn send(&mut self, now: Millis, link: Link, id: SeatId, mut batch: GrantBatch) {
         batch.more = self.buffered() > 0 || self.has_more_to_scan() || !self.work.keys.flowing().is_empty();
         batch.notes = self.take_notes(now, &batch);
 

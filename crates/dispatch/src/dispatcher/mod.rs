@@ -18,6 +18,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use weirgate_api::seat_response;
+use weirgate_ids::{Epoch, SeatId};
 use weirgate_log::Bounds;
 
 pub use self::operator::{Intervention, Selection, Verb};
@@ -36,7 +37,7 @@ use crate::{Action, Budget, DeliveryState, Delta, GroupWide, Link, Millis, Reply
 
 pub struct Dispatcher {
     settings: Settings,
-    epoch: u64,
+    epoch: Epoch,
     claimed_at: Millis,
     random: fastrand::Rng,
     group: Arc<GroupWide>,
@@ -102,7 +103,7 @@ impl Outbox {
 
 impl Dispatcher {
     /// `now` must be after the claim of `epoch` landed. `state` is empty for a new group.
-    pub fn new(now: Millis, epoch: u64, state: DeliveryState, settings: Settings, seed: u64) -> Self {
+    pub fn new(now: Millis, epoch: Epoch, state: DeliveryState, settings: Settings, seed: u64) -> Self {
         let mut dispatcher = Self {
             settings,
             epoch,
@@ -155,7 +156,7 @@ impl Dispatcher {
 
     /// True once the group is deleted and no reader can still be running its records.
     pub fn is_spent(&self) -> bool {
-        self.state.group_id() == 0 && self.state.seats.is_empty() && self.outbox.gated.is_empty()
+        self.state.group_id().is_none() && self.state.seats.is_empty() && self.outbox.gated.is_empty()
     }
 
     /// Whether it is using its budget.
@@ -233,7 +234,7 @@ impl Dispatcher {
         self.work.unordered.handle_committed(ticket);
     }
 
-    fn message(&self, link: Link, seat: u64, message: seat_response::Message) -> Action {
+    fn message(&self, link: Link, seat: SeatId, message: seat_response::Message) -> Action {
         Action::Send(link, Reply { seat, epoch: self.epoch, content: Content::Message(message) })
     }
 

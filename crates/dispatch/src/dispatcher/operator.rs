@@ -1,6 +1,7 @@
 //! What an operator can do to a group.
 
 use weirgate_api::{Order, Seek};
+use weirgate_ids::GroupId;
 use weirgate_log::Bounds;
 
 use super::Dispatcher;
@@ -41,16 +42,20 @@ pub struct Intervention {
 
 impl Dispatcher {
     /// Starts the group `group_id` at `floor`, in place of any other.
-    pub fn begin(&mut self, now: Millis, group_id: u64, floor: u64, settings: Settings) {
+    pub fn begin(&mut self, now: Millis, group_id: GroupId, floor: u64, settings: Settings) {
         self.settings = settings;
-        self.state.begin(group_id, settings.order, floor);
+        self.replace_group(now, Some(group_id), floor);
+    }
+
+    fn replace_group(&mut self, now: Millis, group_id: Option<GroupId>, floor: u64) {
+        self.state.begin(group_id, self.settings.order, floor);
         self.last_error = None;
         self.restart(now);
     }
 
     pub fn delete(&mut self, now: Millis) {
-        if self.state.group_id() != 0 {
-            self.begin(now, 0, 0, self.settings);
+        if self.state.group_id().is_some() {
+            self.replace_group(now, None, 0);
         }
     }
 

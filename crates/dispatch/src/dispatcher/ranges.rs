@@ -1,6 +1,7 @@
 //! Hands out an unordered backlog without reading it. A seat holds its range as it would any records.
 
 use weirgate_api::Order;
+use weirgate_ids::SeatId;
 use weirgate_peers::{self as peers, Range, RangeReport};
 
 use super::Dispatcher;
@@ -24,7 +25,7 @@ impl Dispatcher {
     }
 
     /// False if there is none to give.
-    pub(super) fn send_range(&mut self, link: Link, id: u64, wanted: u64) -> bool {
+    pub(super) fn send_range(&mut self, link: Link, id: SeatId, wanted: u64) -> bool {
         let share = self.settings.in_flight / (2 * self.seats.all().count() as u64);
         let length = wanted.min(self.backlog_for_ranges()).min(share.max(1)).min(self.room_in_flight());
         let Some(seat) = self.seats.get_mut(id).filter(|_| length > 0) else { return false };
@@ -32,21 +33,23 @@ impl Dispatcher {
         seat.unordered |= self.work.scan.pass(from + length);
         let (offsets, patience_ms) =
             (Some(peers::Offsets { from, end: from + length }), LONGEST_PATIENCE.min(self.settings.lease / 4));
-        self.outbox
-            .ready
-            .push_back(Action::Range(link, Range { partition: 0, seat: id, epoch: self.epoch, offsets, patience_ms }));
+        self.outbox.ready.push_back(Action::Range(
+            link,
+            Range { partition: 0, seat: id.0, epoch: self.epoch.0, offsets, patience_ms },
+        ));
         true
     }
 
     pub fn handle_range_report(&mut self, now: Millis, link: Link, report: RangeReport) {
         let end = self.end();
-        let Some(seat) = self.seats.get_mut(report.seat).filter(|seat| seat.link == Some(link)) else { return };
+        let id = SeatId(report.seat);
+        let Some(seat) = self.seats.get_mut(id).filter(|seat| seat.link == Some(link)) else { return };
         let within =
             |span: &peers::Offsets| offsets::within(&seat.unordered, span.from..span.end.min(end).max(span.from));
         let gaps = report.gaps.iter().fold(Offsets::new(), |gaps, gap| gaps | within(gap));
         let unused = report.unused.as_ref().map(within).unwrap_or_default();
         seat.unordered -= &gaps;
         self.finish(&gaps);
-        self.take_untried(now, report.seat, &unused);
+        self.take_untried(now, id, &unused);
     }
 }

@@ -3,6 +3,7 @@
 use weirgate_api::{
     Claim, Confirm, Ended, GiveBack, NO_KEY_ID, Order, Recall, Report, Verdicts, seat_request, seat_response,
 };
+use weirgate_ids::{Epoch, ReaderId, SeatId};
 
 use super::Dispatcher;
 use crate::offsets::{self, Offsets};
@@ -44,18 +45,18 @@ impl Dispatcher {
         }
     }
 
-    pub fn has_seat_of(&self, reader: u64) -> bool {
+    pub fn has_seat_of(&self, reader: ReaderId) -> bool {
         self.seats.all().any(|seat| seat.reader == reader)
     }
 
     /// The reader and all its workers are known to be dead, so its leases need not be waited out.
-    pub fn handle_gone(&mut self, now: Millis, reader: u64) {
+    pub fn handle_gone(&mut self, now: Millis, reader: ReaderId) {
         for id in self.seats.ids_where(|seat| seat.reader == reader) {
             self.end_seat(now, id, true);
         }
     }
 
-    pub fn handle_request(&mut self, now: Millis, link: Link, id: u64, message: seat_request::Message) {
+    pub fn handle_request(&mut self, now: Millis, link: Link, id: SeatId, message: seat_request::Message) {
         self.end_lapsed_seats(now);
         let Some(seat) = self.seats.get(id).filter(|seat| seat.reader == link.reader) else {
             if !matches!(message, seat_request::Message::Leave(_)) {
@@ -80,31 +81,31 @@ impl Dispatcher {
 
     pub(super) fn invite(&mut self, now: Millis, link: Link) {
         // Random, so that no two owners give out one id; and 53 bits, so that any JSON reader keeps it.
-        let id = self.random.u64(1..1 << 53);
+        let id = SeatId(self.random.u64(1..1 << 53));
         let lease = self.settings.lease;
         self.seats.insert(id, Seat { link: Some(link), ..Seat::new(link.reader, Phase::Recalled, now + lease) });
-        self.state.seats.insert(id, SeatEntry { reader: link.reader, lease, applied: 0, revoked: false });
+        self.state.seats.insert(id.0, SeatEntry { reader: link.reader.0, lease, applied: 0, revoked: false });
         self.recall(id);
     }
 
-    pub(super) fn recall(&mut self, id: u64) {
+    pub(super) fn recall(&mut self, id: SeatId) {
         if let Some(link) = self.seats.get(id).and_then(|seat| seat.link) {
             let recall = seat_response::Message::Recall(Recall { applied: self.applied(id) });
             self.outbox.ready.push_back(self.message(link, id, recall));
         }
     }
 
-    fn tell_ended(&mut self, link: Link, id: u64) {
+    fn tell_ended(&mut self, link: Link, id: SeatId) {
         self.outbox.push_after_commit(self.message(link, id, seat_response::Message::Ended(Ended {})));
     }
 
-    fn applied(&self, id: u64) -> u64 {
-        self.state.seats.get(id).map_or(0, |entry| entry.applied)
+    fn applied(&self, id: SeatId) -> u64 {
+        self.state.seats.get(id.0).map_or(0, |entry| entry.applied)
     }
 
-    fn take_report(&mut self, now: Millis, id: u64, phase: Phase, report: Report) {
+    fn take_report(&mut self, now: Millis, id: SeatId, phase: Phase, report: Report) {
         // A report of offsets past the known end is asked for again when the end moves.
-        if report.epoch != self.epoch || report.claims.iter().any(|claim| claim.offset >= self.end()) {
+        if Epoch(report.epoch) != self.epoch || report.claims.iter().any(|claim| claim.offset >= self.end()) {
             return;
         }
         let Report { batches, mut claims, .. } = report;
@@ -132,7 +133,7 @@ impl Dispatcher {
     }
 
     /// Tells a seat's reader to start nothing more of what it holds.
-    pub(super) fn ask_to_give_back(&mut self, id: u64) {
+    pub(super) fn ask_to_give_back(&mut self, id: SeatId) {
         if let Some(link) = self.seats.get(id).filter(|seat| seat.held() > 0).and_then(|seat| seat.link) {
             // After the commit, so that it follows any grant that waits for one.
             self.outbox.push_after_commit(self.message(link, id, seat_response::Message::GiveBack(GiveBack {})));
@@ -140,7 +141,7 @@ impl Dispatcher {
     }
 
     /// Gives a seat the records that an earlier owner granted it. None has been read yet.
-    pub(super) fn adopt(&mut self, id: u64, mut claims: Vec<Claim>) {
+    pub(super) fn adopt(&mut self, id: SeatId, mut claims: Vec<Claim>) {
         // The order in which they ran, which a redriven record makes differ from that of offsets.
         claims.sort_unstable_by_key(|claim| (claim.settled_in.wrapping_sub(1), claim.offset));
         let mut taken: Offsets =
@@ -171,7 +172,7 @@ impl Dispatcher {
     }
 
     /// Applies the batches that are new, renews the lease, and confirms both once that has counted.
-    fn take_batches(&mut self, now: Millis, id: u64, batches: &[Verdicts]) {
+    fn take_batches(&mut self, now: Millis, id: SeatId, batches: &[Verdicts]) {
         let (mut applied, mut refused) = (self.applied(id), Vec::new());
         for batch in batches {
             if batch.sequence > applied {
@@ -179,7 +180,7 @@ impl Dispatcher {
                 self.apply_verdicts(now, id, batch, &mut refused);
             }
         }
-        let (Some(seat), Some(entry)) = (self.seats.get_mut(id), self.state.seats.get_mut(id)) else { return };
+        let (Some(seat), Some(entry)) = (self.seats.get_mut(id), self.state.seats.get_mut(id.0)) else { return };
         // The reader counts from when it sent the batch, which was before now and before the commit.
         seat.expires = seat.expires.max(now + self.settings.lease);
         (entry.applied, entry.lease) = (applied, seat.expires - now);
@@ -211,7 +212,7 @@ impl Dispatcher {
         }
     }
 
-    fn end_seat(&mut self, now: Millis, id: u64, died: bool) {
+    fn end_seat(&mut self, now: Millis, id: SeatId, died: bool) {
         let Some(seat) = self.seats.get_mut(id) else { return };
         let (held, link, was_inherited) = (seat.offsets(&self.work.keys), seat.link, seat.phase == Phase::Inherited);
         seat.phase = Phase::Recalled;
@@ -225,20 +226,20 @@ impl Dispatcher {
             self.finish_takeover(now, id);
         }
         self.seats.remove(id);
-        self.state.seats.remove(id);
+        self.state.seats.remove(id.0);
         if let Some(link) = link.filter(|_| died) {
             self.tell_ended(link, id);
         }
     }
 
     /// Refuses a seat's verdicts from now on. It holds up ordered work until it leaves or its lease ends.
-    pub(super) fn revoke(&mut self, id: u64) {
+    pub(super) fn revoke(&mut self, id: SeatId) {
         let Some(seat) = self.seats.remove(id) else { return };
         if seat.is_idle() {
-            self.state.seats.remove(id);
+            self.state.seats.remove(id.0);
         } else {
             self.seats.insert(id, Seat { link: seat.link, ..Seat::new(seat.reader, Phase::Revoked, seat.expires) });
-            self.state.seats.get_mut(id).into_iter().for_each(|entry| entry.revoked = true);
+            self.state.seats.get_mut(id.0).into_iter().for_each(|entry| entry.revoked = true);
         }
         if let Some(link) = seat.link {
             self.tell_ended(link, id);
@@ -246,7 +247,7 @@ impl Dispatcher {
     }
 
     /// Once the last inherited seat, `id`, is accounted for, what none of them has was lost with a reader.
-    fn finish_takeover(&mut self, now: Millis, id: u64) {
+    fn finish_takeover(&mut self, now: Millis, id: SeatId) {
         if self.seats.any_in(Phase::Inherited) {
             return;
         }

@@ -89,7 +89,7 @@ impl PendingIo {
 
 impl Dispatcher {
     pub(super) fn find_bounds(&mut self, now: Millis) {
-        if !self.has_checked_end && self.state.group_id() != 0 && self.work.io.can_start(IoKind::Bounds, now) {
+        if !self.has_checked_end && self.state.group_id().is_some() && self.work.io.can_start(IoKind::Bounds, now) {
             let (token, reached) = (self.work.io.start(IoKind::Bounds), self.work.scan.frontier());
             self.outbox.ready.push_back(Action::FindBounds { token, reached });
         }
@@ -120,7 +120,7 @@ impl Dispatcher {
     pub(super) fn may_read(&self) -> bool {
         self.has_checked_end
             && !self.settings.paused
-            && self.state.group_id() != 0
+            && self.state.group_id().is_some()
             && self.state.head.shrunk_to.is_none()
             && !self.seats.any_in(Phase::Inherited)
             && (self.settings.on_loss == OnLoss::Continue || self.overtaken() == 0)

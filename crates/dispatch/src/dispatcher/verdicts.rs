@@ -1,6 +1,7 @@
 //! What a reader says of the records that it holds.
 
 use weirgate_api::{Failure, FailureKind, Verdicts};
+use weirgate_ids::SeatId;
 
 use super::Dispatcher;
 use crate::Millis;
@@ -10,7 +11,7 @@ use crate::state::Started;
 const READ_AGAIN_TIME: Millis = 250;
 
 impl Dispatcher {
-    pub(super) fn apply_verdicts(&mut self, now: Millis, id: u64, batch: &Verdicts, refused: &mut Vec<u64>) {
+    pub(super) fn apply_verdicts(&mut self, now: Millis, id: SeatId, batch: &Verdicts, refused: &mut Vec<u64>) {
         self.ack(id, &batch.acks, refused);
         for failure in &batch.failures {
             if !self.fail(now, id, failure, !batch.acks.is_empty()) {
@@ -28,14 +29,14 @@ impl Dispatcher {
         }
     }
 
-    pub(super) fn take_untried(&mut self, now: Millis, id: u64, offsets: &Offsets) {
+    pub(super) fn take_untried(&mut self, now: Millis, id: SeatId, offsets: &Offsets) {
         self.take_back(id, offsets);
         if let Some(seat) = self.seats.get_mut(id).filter(|_| !offsets.is_empty()) {
             seat.gave_back = Some((self.outbox.ticket(), now + READ_AGAIN_TIME));
         }
     }
 
-    fn ack(&mut self, id: u64, acks: &[u64], refused: &mut Vec<u64>) {
+    fn ack(&mut self, id: SeatId, acks: &[u64], refused: &mut Vec<u64>) {
         let Some(seat) = self.seats.get_mut(id).filter(|_| !acks.is_empty()) else { return };
         let ticket = self.outbox.ticket();
         let (mut keyed, mut others) = (Vec::with_capacity(acks.len()), Vec::new());
@@ -63,12 +64,12 @@ impl Dispatcher {
         }
     }
 
-    pub(super) fn key_if_first(&self, id: u64, offset: u64) -> Option<u64> {
+    pub(super) fn key_if_first(&self, id: SeatId, offset: u64) -> Option<u64> {
         self.seats.get(id)?.key_if_first(offset)
     }
 
     /// Takes from a seat those of `offsets` that it holds, with the rest of their runs, and charges none.
-    pub(super) fn take_back(&mut self, id: u64, offsets: &Offsets) {
+    pub(super) fn take_back(&mut self, id: SeatId, offsets: &Offsets) {
         let running = self.work.retries.running_among(offsets);
         let retries: Offsets = running.into_iter().filter(|offset| self.key_if_first(id, *offset).is_some()).collect();
         let unordered = self.withdraw(id, offsets);
@@ -83,7 +84,7 @@ impl Dispatcher {
     }
 
     /// As [`Self::take_back`], but the caller must find a place for the loose records, which this gives.
-    pub(super) fn withdraw(&mut self, id: u64, offsets: &Offsets) -> Offsets {
+    pub(super) fn withdraw(&mut self, id: SeatId, offsets: &Offsets) -> Offsets {
         let Some(seat) = self.seats.get_mut(id).filter(|_| !offsets.is_empty()) else { return Offsets::new() };
         let ticket = self.outbox.ticket();
         let (mut keyed, mut parked) = (Vec::new(), Vec::new());
@@ -109,7 +110,7 @@ impl Dispatcher {
     }
 
     /// Something that was running these died. Only a record that ran alone is known to be the cause.
-    pub(super) fn lose(&mut self, now: Millis, id: u64, offsets: &Offsets) {
+    pub(super) fn lose(&mut self, now: Millis, id: SeatId, offsets: &Offsets) {
         let Some(seat) = self.seats.get(id).filter(|_| !offsets.is_empty()) else { return };
         let held = offsets & seat.offsets(&self.work.keys);
         self.state.suspect(&held);

@@ -15,6 +15,7 @@ mod table;
 use std::collections::VecDeque;
 
 use weirgate_api::{NO_KEY_ID, Order};
+use weirgate_ids::SeatId;
 use xxhash_rust::xxh3::xxh3_64;
 
 use self::arena::RecordArena;
@@ -53,7 +54,7 @@ pub struct Key {
     queue: Queue,
     /// Until this has counted, only the favoured seat may have the key.
     gate: Ticket,
-    favoured: Option<u64>,
+    favoured: Option<SeatId>,
     /// The offset under which it is in the line of ready keys.
     listed: Option<u64>,
     /// Its failed records that wait. There can be two, since a redriven record goes before one that was let go.
@@ -246,7 +247,7 @@ impl Keys {
 
     /// The oldest record that `seat` could have now, and where its key is. With no seat, the oldest that any could.
     #[inline]
-    pub fn first_ready(&mut self, seat: Option<u64>) -> Option<(u64, Slot)> {
+    pub fn first_ready(&mut self, seat: Option<SeatId>) -> Option<(u64, Slot)> {
         let lists = &mut self.lists;
         loop {
             let (offset, slot) = lists.ready.first()?;
@@ -282,7 +283,7 @@ impl Keys {
 
     /// Takes off a key those of its records that `acks` starts with. Gives their number, and the next that is out.
     #[inline]
-    pub fn ack(&mut self, id: KeyId, acks: &[u64], seat: u64, ticket: Ticket) -> (usize, Option<u64>) {
+    pub fn ack(&mut self, id: KeyId, acks: &[u64], seat: SeatId, ticket: Ticket) -> (usize, Option<u64>) {
         let committed = self.lists.committed;
         self.change(id, |key, _| {
             let count = key.queue.ack(acks);

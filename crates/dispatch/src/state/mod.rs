@@ -6,6 +6,7 @@ mod tracked_map;
 mod tracked_offsets;
 
 use weirgate_api::Order;
+use weirgate_ids::GroupId;
 use weirgate_journal::FeatureLevel;
 
 pub(crate) use self::failed_record::FailedRecord;
@@ -155,9 +156,9 @@ impl DeliveryState {
         self.dead.contains(offset) || self.lost_dead_letters.contains(offset)
     }
 
-    /// 0 if the group was deleted, or never began here.
-    pub fn group_id(&self) -> u64 {
-        self.head.group_id
+    /// Returns `None` if the group was deleted, or never began here.
+    pub fn group_id(&self) -> Option<GroupId> {
+        (self.head.group_id != 0).then_some(GroupId(self.head.group_id))
     }
 
     pub fn is_finished(&self, offset: u64) -> bool {
@@ -205,8 +206,8 @@ impl DeliveryState {
     }
 
     /// Starts a group at `floor`. Seats stay, since their readers may still be running records.
-    pub(crate) fn begin(&mut self, group_id: u64, order: Order, floor: u64) {
-        let head = Head { group_id, order: order.into(), floor, ..Head::default() };
+    pub(crate) fn begin(&mut self, group_id: Option<GroupId>, order: Order, floor: u64) {
+        let head = Head { group_id: group_id.map_or(0, |id| id.0), order: order.into(), floor, ..Head::default() };
         *self = Self { head, seats: std::mem::take(&mut self.seats), replaced: true, ..Self::default() };
     }
 
@@ -242,7 +243,7 @@ fn stored_bytes_are_pinned() {
     use prost::Message;
 
     let mut state = DeliveryState::default();
-    state.begin(9, Order::Key, 4);
+    state.begin(Some(GroupId(9)), Order::Key, 4);
     state.finish(&[4, 6].into());
     state.seats.insert(1, SeatEntry { reader: 2, lease: 3, applied: 4, revoked: true });
     state.backlogs.insert(7, Backlog { from: 5, last: 8, count: 2 });

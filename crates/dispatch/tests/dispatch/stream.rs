@@ -62,28 +62,28 @@ impl Stream {
         self.failure.clone().map_or(Ok(()), |cause| Err(IoFailure { cause, may_pass: true }))
     }
 
-    fn bury(&mut self, dead_letter_writes: &[DeadLetterWrite]) -> Result<DeadLetterResults, IoFailure> {
+    fn write_dead_letters(&mut self, dead_letter_writes: &[DeadLetterWrite]) -> Result<DeadLetterResults, IoFailure> {
         self.check_disk()?;
-        let mut buried = DeadLetterResults::default();
-        for DeadLetterWrite { offset, letter, .. } in dead_letter_writes {
-            if *offset < self.start && letter.is_none() {
-                buried.gone.push(*offset);
+        let mut results = DeadLetterResults::default();
+        for DeadLetterWrite { offset, redrive, .. } in dead_letter_writes {
+            if *offset < self.start && redrive.is_none() {
+                results.gone.push(*offset);
             } else if self.too_large.contains(offset) {
-                buried.refused.push((*offset, "it is too large".into()));
+                results.refused.push((*offset, "it is too large".into()));
             } else {
-                buried.written.push(*offset);
+                results.written.push(*offset);
             }
         }
-        self.dead_letters.extend(&buried.written);
-        Ok(buried)
+        self.dead_letters.extend(&results.written);
+        Ok(results)
     }
 
     pub fn letters(&self) -> Vec<(u64, Redrive)> {
-        let letter = |(offset, origin): (u64, &u64)| {
+        let redrive = |(offset, origin): (u64, &u64)| {
             let key_hash = key_hash(self.key(*origin).map(str::as_bytes));
             (*origin, Redrive { stream: "dead".into(), partition: 0, offset, key_hash, redrive_id: 0 })
         };
-        (0..).zip(&self.dead_letters).map(letter).collect()
+        (0..).zip(&self.dead_letters).map(redrive).collect()
     }
 
     /// Does what a node would, for any action but a send.
@@ -93,7 +93,7 @@ impl Stream {
             Action::FindBounds { token, .. } => dispatcher.handle_found_bounds(now, token, Ok(self.bounds())),
             Action::Read(token, from) => dispatcher.handle_read(now, token, self.read(from), budget),
             Action::WriteDeadLetters(token, dead_letter_writes) => {
-                dispatcher.handle_dead_letters_written(now, token, self.bury(&dead_letter_writes))
+                dispatcher.handle_dead_letters_written(now, token, self.write_dead_letters(&dead_letter_writes))
             }
             Action::FetchRedrives(token, letters) => {
                 let found = letters.iter().take(3).map(|(offset, _)| (*offset, self.chunk(*offset..offset + 1)));

@@ -9,6 +9,7 @@ use weirgate_api::*;
 use weirgate_dispatch::{
     Action, Budget, DeliveryState, Dispatcher, Intervention, Link, Millis, Selection, Settings, Verb,
 };
+use weirgate_ids::{Epoch, GroupId, ReaderId, SeatId};
 use weirgate_peers as peers;
 use weirgate_wording::Named;
 
@@ -60,8 +61,8 @@ fn numbers(words: &[&str]) -> Vec<u64> {
 impl Rig {
     fn new() -> Self {
         let settings = Settings::new(&GroupSettings::default(), false);
-        let mut dispatcher = Dispatcher::new(0, 1, DeliveryState::default(), settings, 1);
-        dispatcher.begin(0, 1, 0, settings);
+        let mut dispatcher = Dispatcher::new(0, Epoch(1), DeliveryState::default(), settings, 1);
+        dispatcher.begin(0, GroupId(1), 0, settings);
         Self {
             now: 0,
             given: GroupSettings::default(),
@@ -132,7 +133,7 @@ impl Rig {
                 self.epoch += 1;
                 self.dispatcher = Dispatcher::new(
                     now,
-                    self.epoch,
+                    Epoch(self.epoch),
                     self.durable.clone(),
                     Settings::new(&self.given, false),
                     self.epoch,
@@ -187,7 +188,7 @@ impl Rig {
             "takes" | "connects" => {
                 if reader.link.is_none() || verb == "connects" {
                     self.connections += 1;
-                    let link = *reader.link.insert(Link { reader: id, connection: self.connections });
+                    let link = *reader.link.insert(Link { reader: ReaderId(id), connection: self.connections });
                     self.dispatcher.handle_attach(link);
                 }
                 let run_length = option("length").map_or(1, |length| length.parse().unwrap());
@@ -208,7 +209,7 @@ impl Rig {
             "vanishes" => {
                 return reader.link.take().into_iter().for_each(|link| self.dispatcher.handle_detach(self.now, link));
             }
-            "is-gone" => return self.dispatcher.handle_gone(self.now, id),
+            "is-gone" => return self.dispatcher.handle_gone(self.now, ReaderId(id)),
             "forgets" => return reader.claims.retain(|claim| !offsets.contains(&claim.offset)),
             "leaves" => {
                 return self.requests.push_back((
@@ -257,7 +258,7 @@ impl Rig {
             if let Some(action) = self.dispatcher.poll_action() {
                 self.carry_out(action);
             } else if let Some((link, seat, message)) = self.requests.pop_front() {
-                self.dispatcher.handle_request(self.now, link, seat, message);
+                self.dispatcher.handle_request(self.now, link, SeatId(seat), message);
             } else if self.dispatcher.wants_commit() && !self.holds_commits {
                 self.commit();
             } else if !self.offer() {

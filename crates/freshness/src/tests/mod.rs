@@ -2,6 +2,8 @@ mod simulation;
 
 use std::collections::BTreeSet;
 
+use weirgate_ids::{NodeId, TableId};
+
 use super::*;
 
 fn ms(millis: u64) -> Duration {
@@ -47,7 +49,7 @@ fn heard(at: Instant, positions: &[u64]) -> Reports {
     for (node, position) in (1..).zip(positions) {
         let progress =
             PartitionProgress { position: Some(*position), end: Some((*position, at)), ..PartitionProgress::default() };
-        reports.hear(node, at, [(7, vec![progress])]);
+        reports.hear(NodeId(node), at, [(TableId(7), vec![progress])]);
     }
     reports
 }
@@ -57,24 +59,24 @@ fn the_greatest_end_wins_and_a_report_expires() {
     let start = Instant::now();
     let mut reports = heard(start, &[100, 1100]);
     let lags = |reports: &Reports, millis| {
-        Vec::from_iter(reports.statuses(7, start + ms(millis)).iter().map(|status| status.lag))
+        Vec::from_iter(reports.statuses(TableId(7), start + ms(millis)).iter().map(|status| status.lag))
     };
     assert_eq!(lags(&reports, 0), [Some(1000), Some(0)]);
     // Its node still speaks, but has not heard from the log.
-    reports.hear(2, start + ms(3001), []);
+    reports.hear(NodeId(2), start + ms(3001), []);
     assert_eq!(lags(&reports, 3001), [None, None]);
 }
 
 #[test]
 fn the_most_caught_up_is_asked_and_a_laggard_only_when_the_others_fail() {
     let now = Instant::now();
-    let statuses = heard(now, &[5000, 5000, 4990, 100]).statuses(7, now);
+    let statuses = heard(now, &[5000, 5000, 4990, 100]).statuses(TableId(7), now);
     let asked = |max_lag, favourite, outcome, deadline| {
-        let mut route = Route::new(Bound { max_lag, ..Bound::any(now) }, now + ms(deadline), false, favourite);
+        let mut route = Route::new(Bound { max_lag, ..Bound::any(now) }, now + ms(deadline), false, NodeId(favourite));
         let round = || {
-            let Step::Ask(asks) = route.next(now, 1, &statuses, |_| vec![5, 1]) else { return None };
+            let Step::Ask(asks) = route.next(now, 1, &statuses, |_| vec![NodeId(5), NodeId(1)]) else { return None };
             assert_eq!(route.judge(&asks, &[outcome]), Err(Miss::Ask(0)));
-            Some(asks[0].node)
+            Some(asks[0].node.0)
         };
         Vec::from_iter(std::iter::from_fn(round).take(6))
     };
@@ -86,10 +88,10 @@ fn the_most_caught_up_is_asked_and_a_laggard_only_when_the_others_fail() {
 
 #[test]
 fn placement_is_even_and_moves_as_little_as_it_can() {
-    let hosts = [(1, "a"), (2, "b"), (3, "c"), (4, "d")];
+    let hosts = [(1, "a"), (2, "b"), (3, "c"), (4, "d")].map(|(id, name)| (NodeId(id), name));
     let all = |replicas, hosts: &[_]| -> BTreeSet<_> {
         (0..1200)
-            .flat_map(|slice| place(9, slice, replicas, hosts).into_iter().map(move |node| (slice, node)))
+            .flat_map(|slice| place(TableId(9), slice, replicas, hosts).into_iter().map(move |node| (slice, node.0)))
             .collect()
     };
     let (three, four) = (all(2, &hosts[..3]), all(2, &hosts));
@@ -101,10 +103,10 @@ fn placement_is_even_and_moves_as_little_as_it_can() {
 #[test]
 fn a_replica_that_lost_records_takes_no_other_s_place_and_is_asked_last() {
     let now = Instant::now();
-    let mut statuses = heard(now, &[100, 100]).statuses(7, now);
-    assert!(is_replaced(&statuses, 0, Some(100), 2));
+    let mut statuses = heard(now, &[100, 100]).statuses(TableId(7), now);
+    assert!(is_replaced(&statuses, 0, Some(100), NodeId(2)));
     statuses[1].progress.has_lost = true;
-    assert!(!is_replaced(&statuses, 0, Some(100), 2));
-    let step = Route::new(Bound::any(now), now, false, 2).next(now, 1, &statuses, |_| vec![2]);
-    assert!(matches!(step, Step::Ask(asks) if asks[0].node == 1));
+    assert!(!is_replaced(&statuses, 0, Some(100), NodeId(2)));
+    let step = Route::new(Bound::any(now), now, false, NodeId(2)).next(now, 1, &statuses, |_| vec![NodeId(2)]);
+    assert!(matches!(step, Step::Ask(asks) if asks[0].node.0 == 1));
 }

@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
+use weirgate_ids::{NodeId, TableId};
 
 use super::*;
 
@@ -14,7 +15,7 @@ const WAIT: usize = 200;
 const TURN: usize = 20;
 const SILENCE: usize = 40;
 const DEATH: usize = 80;
-const TABLE: u64 = 7;
+const TABLE: TableId = TableId(7);
 
 /// A partition's position and last known end, once it has loaded.
 type Lane = Option<(u64, (u64, Instant))>;
@@ -89,7 +90,8 @@ impl World {
 
     fn placed(&self, slice: u32) -> Vec<NodeId> {
         let is_host = |(_, node): &(NodeId, &Node)| node.last_beat + DEATH > self.tick() && !node.is_leaving;
-        let hosts: Vec<_> = (0..).zip(&self.nodes).filter(is_host).map(|(id, node)| (id, &*node.name)).collect();
+        let hosts: Vec<_> =
+            (0..).map(NodeId).zip(&self.nodes).filter(is_host).map(|(id, node)| (id, &*node.name)).collect();
         place(TABLE, if self.is_whole { 0 } else { slice }, self.replicas, &hosts)
     }
 
@@ -124,7 +126,7 @@ impl World {
         for partition in 0..self.known_partitions() {
             let (placed, lanes) = (self.placed(partition), &mut self.nodes[at].lanes);
             let position = lanes.get(&partition).copied().flatten().map(|(position, _)| position);
-            if placed.contains(&(at as NodeId)) {
+            if placed.contains(&NodeId(at as u64)) {
                 lanes.entry(partition).or_default();
             } else if !placed.is_empty() && placed.iter().all(|heir| is_replaced(&statuses, partition, position, *heir))
             {
@@ -170,9 +172,9 @@ impl World {
         let (partitions, now) = (Vec::from_iter(self.nodes[from].lanes.iter().map(progress)), self.at(self.tick()));
         for to in 0..self.nodes.len() {
             if self.nodes[from].last_beat + DEATH <= self.tick() {
-                self.nodes[to].reports.forget(from as NodeId);
+                self.nodes[to].reports.forget(NodeId(from as u64));
             } else if self.runs(from) && self.reaches(from, to) && self.random.bool() {
-                self.nodes[to].reports.hear(from as NodeId, now, [(TABLE, partitions.clone())]);
+                self.nodes[to].reports.hear(NodeId(from as u64), now, [(TABLE, partitions.clone())]);
             }
         }
     }
@@ -190,13 +192,13 @@ impl World {
             ),
         };
         let deadline = bound.asked_at + ms(TICK * WAIT as u64);
-        Query { router, asked, route: Route::new(bound, deadline, self.is_whole, random.u64(..8)), round: None }
+        Query { router, asked, route: Route::new(bound, deadline, self.is_whole, NodeId(random.u64(..8))), round: None }
     }
 
     /// `None` while it is not fresh enough.
     fn serve(&mut self, ask: &Ask, bound: &Bound) -> Option<(Proven, Vec<(u32, u64)>)> {
         let (tick, now) = (self.tick(), self.at(self.tick()));
-        let node = &mut self.nodes[ask.node as usize];
+        let node = &mut self.nodes[ask.node.0 as usize];
         let position = |partition: &u32| Some((*partition, (*node.lanes.get(partition)?)?.0));
         let positions = ask.partitions.iter().map(position).collect::<Option<Vec<_>>>()?;
         if node.proofs.wants_probe(bound, &ask.partitions, now) {
@@ -225,7 +227,7 @@ impl World {
             return query.round.is_some() || now < query.route.deadline;
         };
         for (ask, outcome) in round.asks.iter().zip(&mut round.outcomes).filter(|(_, outcome)| outcome.is_none()) {
-            if !self.reaches(query.router, ask.node as usize) {
+            if !self.reaches(query.router, ask.node.0 as usize) {
                 *outcome = (tick >= round.began + SILENCE).then_some(ReadOutcome::Failed);
             } else if let Some((proven, positions)) = self.serve(ask, &query.route.bound) {
                 *outcome = Some(ReadOutcome::Served(proven, positions.len() as u32));

@@ -7,6 +7,7 @@ use prost::Message;
 use serde::{Deserialize, Serialize};
 use weirgate_api::{Alias, GroupSettings, TableSettings};
 use weirgate_dispatch::Settings;
+use weirgate_ids::{GroupId, TableId};
 use weirgate_log::{StreamId, StreamInfo};
 
 use crate::access::default_dead_letter;
@@ -39,7 +40,7 @@ impl GroupKey {
 pub struct GroupDef {
     /// Tells a group from an earlier one of its name. Never 0.
     #[prost(fixed64, tag = "1")]
-    pub id: u64,
+    pub stored_id: u64,
     #[prost(message, required, tag = "2")]
     pub settings: GroupSettings,
     #[prost(bool, tag = "3")]
@@ -59,7 +60,7 @@ pub struct GroupDef {
 pub struct TableDef {
     /// Tells a table from an earlier one of its name.
     #[prost(fixed64, tag = "1")]
-    pub id: u64,
+    pub stored_id: u64,
     #[prost(string, tag = "2")]
     pub name: String,
     #[prost(string, tag = "3")]
@@ -145,12 +146,20 @@ struct Change {
 }
 
 impl TableDef {
+    pub fn id(&self) -> TableId {
+        TableId(self.stored_id)
+    }
+
     pub fn stream_id(&self) -> StreamId {
         stream_id(&self.stream_id_bytes).unwrap_or(StreamId(0))
     }
 }
 
 impl GroupDef {
+    pub fn id(&self) -> GroupId {
+        GroupId(self.stored_id)
+    }
+
     pub fn resolved(&self) -> Settings {
         Settings::new(&self.settings, self.paused)
     }
@@ -292,7 +301,8 @@ pub fn change_of_interest(stream: &StreamInfo, follows: bool) -> Vec<u8> {
 fn stored_bytes_are_pinned() {
     let (settings, dead_letter_streams) =
         (GroupSettings { attempts: Some(3), ..GroupSettings::default() }, vec!["d".into()]);
-    let group = GroupDef { id: 9, settings, paused: true, starts: vec![4], dead_letter_streams, stream: "s".into() };
+    let group =
+        GroupDef { stored_id: 9, settings, paused: true, starts: vec![4], dead_letter_streams, stream: "s".into() };
     #[rustfmt::skip]
     let pinned = [
         8, 2,  18, 47,  10, 16, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 7,  18, 1, b'g',
@@ -320,7 +330,7 @@ fn a_table_s_stored_bytes_are_pinned() {
     let [name, stream, columns, key, version] = ["T", "s", "c", "k", "v"].map(String::from);
     let (primary_key, version_column, starts) = (vec![key], Some(version), vec![5]);
     let def = TableDef {
-        id: 9,
+        stored_id: 9,
         name,
         stream,
         stream_id_bytes: vec![7],

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use weirgate_api::{Alias, Error, Reason, text};
+use weirgate_ids::TableId;
 
 use super::content::{self, Content};
 use super::{Catalog, EditError, EditResult, TableDef};
@@ -57,9 +58,9 @@ impl Catalog {
     }
 
     /// Gives a table as it is now, unless it has been deleted or another table has taken its name.
-    pub fn table_with_id(&self, name: &str, id: u64) -> Result<Arc<TableDef>> {
+    pub fn table_with_id(&self, name: &str, id: TableId) -> Result<Arc<TableDef>> {
         let def = self.table(name)?;
-        if def.id != id {
+        if def.id() != id {
             return Err(Error::new(Reason::Unavailable, format!("table {name} has just been made anew; try again")));
         }
         Ok(def)

@@ -5,6 +5,7 @@ use std::time::Duration;
 use futures::future::join_all;
 use tokio::time::timeout;
 use weirgate_api::{Error, Reason};
+use weirgate_ids::NodeId;
 use weirgate_peers::{AskRequest, Envelope, Greeting};
 
 use super::Cluster;
@@ -27,18 +28,18 @@ impl Cluster {
     }
 
     /// Makes the envelope of a call that the other node may answer only once it has read the catalog as far as this one.
-    pub fn envelope(&self, to: u64) -> Envelope {
-        Envelope { to, catalog: self.catalog.position() }
+    pub fn envelope(&self, to: NodeId) -> Envelope {
+        Envelope { to: to.0, catalog: self.catalog.position() }
     }
 
     /// Makes an envelope that leaves out heartbeats, so that a node which cannot read the log can still answer.
-    pub fn envelope_without_heartbeats(&self, to: u64) -> Envelope {
-        Envelope { to, catalog: self.catalog.position_of_content() }
+    pub fn envelope_without_heartbeats(&self, to: NodeId) -> Envelope {
+        Envelope { to: to.0, catalog: self.catalog.position_of_content() }
     }
 
     /// Checks that a call is meant for this node, and reads the catalog as far as its caller had.
     pub async fn open_envelope(&self, envelope: Option<Envelope>) -> Result<()> {
-        let Some(envelope) = envelope.filter(|envelope| envelope.to == self.me.id) else {
+        let Some(envelope) = envelope.filter(|envelope| NodeId(envelope.to) == self.me.id()) else {
             return Err(Error::new(Reason::Unavailable, "another node has that address"));
         };
         // The call has not begun, so it can be made again whatever went wrong.
@@ -50,20 +51,23 @@ impl Cluster {
         let mut roster = self.catalog.watch_roster();
         tokio::select! {
             result = call => result,
-            _ = roster.wait_for(|roster| !roster.is_alive(peer.id)) => Err(interrupted()),
+            _ = roster.wait_for(|roster| !roster.is_alive(peer.id())) => Err(interrupted()),
         }
     }
 
     /// Makes a call that only has `peer` catch up with the catalog.
     async fn ping(&self, peer: &Member) -> Result<()> {
-        let request = AskRequest { envelope: Some(self.envelope(peer.id)), ..AskRequest::default() };
+        let request = AskRequest { envelope: Some(self.envelope(peer.id())), ..AskRequest::default() };
         self.client_of(peer).ask(request).await.map(drop)
     }
 
     /// Checks that this node can call `peer`, and that `peer` can call back.
     pub(super) async fn greet(&self, peer: &Member) -> Result<()> {
-        let greeting =
-            Greeting { envelope: Some(self.envelope(peer.id)), from: self.me.id, address: self.me.address.clone() };
+        let greeting = Greeting {
+            envelope: Some(self.envelope(peer.id())),
+            from: self.me.id().0,
+            address: self.me.address.clone(),
+        };
         let greeted = timeout(3 * CALL_BACK_TIMEOUT, self.client_of(peer).greet(greeting)).await;
         greeted.unwrap_or_else(|_| Err(no_answer(&peer.address)))
     }
@@ -73,7 +77,7 @@ impl Cluster {
         self.open_envelope(envelope).await?;
         // Only an address that is in the journal is ever called.
         let roster = self.catalog.roster();
-        let Some(caller) = roster.find_alive(from).filter(|member| member.address == address) else {
+        let Some(caller) = roster.find_alive(NodeId(from)).filter(|member| member.address == address) else {
             return Err(Error::new(Reason::Unavailable, "it has not seen this node's heartbeat"));
         };
         let called_back =
@@ -90,7 +94,7 @@ impl Cluster {
             return;
         }
         let roster = self.catalog.roster();
-        let others = roster.alive.iter().filter(|member| member.id != self.me.id);
+        let others = roster.alive.iter().filter(|member| member.id() != self.me.id());
         // A node that does not answer reads the change from the log by itself.
         let _ = timeout(ANNOUNCE_TIMEOUT, join_all(others.map(|other| self.ping(other)))).await;
     }

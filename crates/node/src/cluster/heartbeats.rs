@@ -94,7 +94,7 @@ impl Cluster {
     /// Of two nodes that join at once, the later one greets the earlier.
     fn nodes_to_greet(&self) -> Vec<Arc<Member>> {
         let roster = self.catalog.roster();
-        let mut earlier_and_later = roster.alive.splitn(2, |member| member.id == self.me.id);
+        let mut earlier_and_later = roster.alive.splitn(2, |member| member.id() == self.me.id());
         let earlier = earlier_and_later.next().unwrap_or_default();
         let later = earlier_and_later.next().unwrap_or_default();
         earlier.iter().chain(later.iter().filter(|member| member.stage() == Stage::Live)).cloned().collect()
@@ -170,7 +170,7 @@ impl Cluster {
     async fn keep_tidying_catalog(self: Arc<Self>) {
         loop {
             sleep(LOOK_EVERY).await;
-            let is_oldest = self.catalog.roster().alive.first().is_some_and(|first| first.id == self.me.id);
+            let is_oldest = self.catalog.roster().alive.first().is_some_and(|first| first.id() == self.me.id());
             if is_oldest && let Err(error) = self.catalog.tidy().await {
                 tracing::warn!("the catalog keeps its old records for now: {error}");
             }
@@ -193,7 +193,7 @@ impl Cluster {
     }
 
     fn is_live_in(&self, roster: &Roster) -> bool {
-        roster.find_alive(self.me.id).is_some_and(|me| me.stage() == Stage::Live)
+        roster.find_alive(self.me.id()).is_some_and(|me| me.stage() == Stage::Live)
     }
 
     /// Waits for this node to join. It takes calls before that, when it may still take its own last run for a live node.

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use weirgate_api::{ListNodesResponse, Node, Reason};
+use weirgate_ids::NodeId;
 use weirgate_journal::FeatureLevel;
 
 use crate::access::{Caller, Operation};
@@ -67,7 +68,7 @@ pub fn this_node(config: &Config) -> Member {
     let address = config.advertise.clone().or(config.bound.map(reachable_address)).unwrap_or_default();
     let default_name = if address.is_empty() { "local".into() } else { address.clone() };
     Member {
-        id: secret_id(),
+        stored_id: secret_id(),
         name: config.name.clone().unwrap_or(default_name),
         address,
         stage: Stage::Live.into(),
@@ -97,7 +98,7 @@ impl Cluster {
 
     /// Says whether no other node is alive now.
     pub fn is_alone(&self) -> bool {
-        self.catalog.roster().alive.iter().all(|member| member.id == self.me.id)
+        self.catalog.roster().alive.iter().all(|member| member.id() == self.me.id())
     }
 
     /// Sets whether the next heartbeats offer this node for replicas of tables.
@@ -111,13 +112,13 @@ impl Cluster {
     }
 
     /// Finds a node that is alive, or has died lately.
-    pub fn member(&self, node: u64) -> Option<Arc<Member>> {
+    pub fn member(&self, node: NodeId) -> Option<Arc<Member>> {
         let roster = self.catalog.roster();
-        roster.alive.iter().chain(&roster.dead).find(|member| member.id == node).cloned()
+        roster.alive.iter().chain(&roster.dead).find(|member| member.id() == node).cloned()
     }
 
-    pub fn name_of(&self, node: u64) -> String {
-        if node == self.me.id {
+    pub fn name_of(&self, node: NodeId) -> String {
+        if node == self.me.id() {
             return self.me.name.clone();
         }
         self.member(node).map_or_else(|| "(gone)".into(), |member| member.name.clone())
@@ -128,7 +129,7 @@ impl Cluster {
         self.log.contact.unless_cut_off(Reason::Unavailable, self.catalog.sync()).await?;
         let roster = self.catalog.roster();
         let describe = |member: &Member, alive| {
-            let owned = (0..roster.owners.len()).filter(|shard| roster.term_of(member.id, *shard).is_some());
+            let owned = (0..roster.owners.len()).filter(|shard| roster.term_of(member.id(), *shard).is_some());
             Node {
                 node: member.name.clone(),
                 address: member.address.clone(),

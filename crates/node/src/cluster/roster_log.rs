@@ -20,12 +20,12 @@ pub async fn log_roster_changes(mut rosters: watch::Receiver<Arc<Roster>>) {
 /// Gives the nodes that take part in `roster`, and not in `other`.
 fn live_only_in<'a>(roster: &'a Roster, other: &'a Roster) -> impl Iterator<Item = &'a Arc<Member>> {
     let is_live = |member: &Arc<Member>| member.stage() == Stage::Live;
-    roster.alive.iter().filter(move |member| is_live(member) && !other.find_alive(member.id).is_some_and(is_live))
+    roster.alive.iter().filter(move |member| is_live(member) && !other.find_alive(member.id()).is_some_and(is_live))
 }
 
 fn log_nodes(old: &Roster, new: &Roster) {
     for member in live_only_in(old, new) {
-        if new.dead.iter().any(|dead| dead.id == member.id) {
+        if new.dead.iter().any(|dead| dead.id() == member.id()) {
             tracing::warn!(node = member.name, "a node is taken for dead, since its heartbeats have stopped");
         } else {
             tracing::info!(node = member.name, "a node has left");
@@ -40,7 +40,7 @@ fn log_shards(old: &Roster, new: &Roster) {
     let mut moved_to = BTreeMap::<&str, Vec<String>>::new();
     for shard in 0..new.owners.len() {
         if let Some(owner) = new.owner(shard)
-            && old.owner(shard).is_none_or(|old_owner| old_owner.member.id != owner.member.id)
+            && old.owner(shard).is_none_or(|old_owner| old_owner.member.id() != owner.member.id())
         {
             // Users know a shard by its partition of the journal, whose first partition is the catalog.
             moved_to.entry(&owner.member.name).or_default().push((shard + 1).to_string());

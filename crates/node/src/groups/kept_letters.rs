@@ -11,6 +11,7 @@ use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
 use weirgate_api::{Consumer, ConsumerKind, Reason, Record, text};
 use weirgate_dispatch::{Offsets, to_record};
+use weirgate_ids::GroupId;
 use weirgate_journal::FeatureLevel;
 use weirgate_log::{Freshness, PartitionId, READ_BYTES, StreamId, StreamInfo};
 
@@ -34,7 +35,7 @@ type Starts = Vec<(StreamId, Vec<u64>)>;
 
 /// These are this node's audits, by group id. An audit looks for dead records whose letters are gone.
 #[derive(Default)]
-pub struct Audits(Mutex<HashMap<u64, Audit>>);
+pub struct Audits(Mutex<HashMap<GroupId, Audit>>);
 
 #[derive(Default)]
 struct Audit {
@@ -100,7 +101,7 @@ impl Groups {
 
     /// Gives the offset of the first of `letters` that this group needs.
     async fn first_letter_needed_by(&self, key: &GroupKey, def: &GroupDef, letters: &[Record]) -> Result<Option<u64>> {
-        let with_origin = |letter: &Record| Some((letter.offset, dead_letters::origin(letter, def.id)?));
+        let with_origin = |letter: &Record| Some((letter.offset, dead_letters::origin(letter, def.id())?));
         let own_letters = Vec::from_iter(letters.iter().filter_map(with_origin));
         if own_letters.is_empty() {
             return Ok(None);
@@ -141,10 +142,10 @@ impl Groups {
         let mut audits = self.audits.0.lock();
         // Dropping those of deleted groups just before the map would grow costs little on average.
         if audits.len() == audits.capacity() {
-            let existing = HashSet::from_iter(self.catalog.groups_where(|_, _| true).iter().map(|(_, def)| def.id));
+            let existing = HashSet::from_iter(self.catalog.groups_where(|_, _| true).iter().map(|(_, def)| def.id()));
             audits.retain(|id, _| existing.contains(id));
         }
-        let audit = audits.entry(def.id).or_default();
+        let audit = audits.entry(def.id()).or_default();
         if audit.audited_starts.is_none() && self.clearly_has_every_letter(def, streams, letters_written) {
             audit.audited_starts = Some(streams.starts.clone());
         }
@@ -168,7 +169,7 @@ impl Groups {
         let began = Instant::now();
         let lost = tasks::catch_panic("audit dead letters", self.audit_letters(&found)).await.flatten();
         let mut audits = self.audits.0.lock();
-        let audit = audits.entry(found.def.id).or_default();
+        let audit = audits.entry(found.def.id()).or_default();
         audit.is_running = false;
         audit.not_before = Some(Instant::now() + AUDIT_REST * began.elapsed());
         if lost.is_ok() {
@@ -202,7 +203,7 @@ impl Groups {
         }
         for stream in self.letter_streams(&found.def).await? {
             for partition in stream.partitions() {
-                self.remove_those_with_letters(&partition, found.def.id, &mut missing).await?;
+                self.remove_those_with_letters(&partition, found.def.id(), &mut missing).await?;
             }
         }
         let mut lost = 0;
@@ -228,7 +229,7 @@ impl Groups {
     async fn remove_those_with_letters(
         &self,
         source: &PartitionId,
-        group_id: u64,
+        group_id: GroupId,
         dead: &mut BTreeMap<u32, Offsets>,
     ) -> Result<()> {
         let usage = self.log.engine.usage(source, Freshness::Exact).await.map_err(from_log)?;

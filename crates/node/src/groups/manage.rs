@@ -22,7 +22,11 @@ const MAX_GROUPS: usize = 100_000;
 
 /// Gives a new group, with the settings of `def`, that starts at these positions.
 fn starting_at(positions: &[ResolvedPosition], def: GroupDef) -> GroupDef {
-    GroupDef { id: fastrand::u64(1..), starts: positions.iter().map(|position| position.offset).collect(), ..def }
+    GroupDef {
+        stored_id: fastrand::u64(1..),
+        starts: positions.iter().map(|position| position.offset).collect(),
+        ..def
+    }
 }
 
 impl Groups {

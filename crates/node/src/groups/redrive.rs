@@ -66,7 +66,7 @@ impl RedriveRun<'_> {
         while !unread.is_empty() && self.left > 0 {
             let mut by_partition = BTreeMap::<u32, Vec<_>>::new();
             for record in self.groups.read_letters(source, &mut unread).await? {
-                let Some(origin) = dead_letters::origin(&record, self.found.def.id) else { continue };
+                let Some(origin) = dead_letters::origin(&record, self.found.def.id()) else { continue };
                 let has_other_key = self.only_key.is_some() && self.only_key != record.key;
                 if has_other_key || self.taken.contains(&origin) {
                     continue;

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 use weirgate_api::{Error, Reason, Seek};
 use weirgate_dispatch::{Dispatcher, Intervention, Redrive, Selection, Status, Verb};
+use weirgate_ids::ReaderId;
 use weirgate_log::Freshness;
 
 use crate::catalog::GroupKey;
@@ -208,7 +209,7 @@ impl ShardRequest for StartRedrive {
 
 /// This asks whether the reader with some id still has a seat.
 #[derive(Serialize, Deserialize)]
-pub struct HasSeat(pub GroupKey, pub u64);
+pub struct HasSeat(pub GroupKey, pub ReaderId);
 
 impl ShardRequest for HasSeat {
     const KIND: &'static str = "has-seat";

@@ -201,7 +201,7 @@ impl Groups {
     /// Fills in a key, which a dispatcher knows only by its hash, from its record. It stays empty if that cannot be read.
     async fn with_key(&self, found: &FoundGroup, status: KeyStatus, letter: Option<Redrive>) -> KeyStatus {
         let source = found.stream.partition(status.partition);
-        let record = dead_letters::original(&self.log, &source, found.def.id, status.offset, letter.as_ref()).await;
+        let record = dead_letters::original(&self.log, &source, found.def.id(), status.offset, letter.as_ref()).await;
         let key = record.ok().flatten().and_then(|record| record.key);
         KeyStatus { key: key.map(|key| key.slice(..key.len().min(KEY_BYTES_SHOWN))), ..status }
     }

@@ -7,6 +7,7 @@ use tokio::sync::{Notify, mpsc};
 use tokio_util::sync::CancellationToken;
 use weirgate_api::{self as api, Error, Reason, SeatResponse};
 use weirgate_dispatch::{Credit, Link, Reply};
+use weirgate_ids::GroupId;
 use weirgate_peers::{Loan, Range};
 
 use crate::catalog::GroupKey;
@@ -20,7 +21,7 @@ const REPLY_OVERHEAD: usize = 256;
 pub struct ReaderLink {
     pub id: Link,
     pub group: GroupKey,
-    pub group_id: u64,
+    pub group_id: GroupId,
     state: Mutex<State>,
     /// Bounded by `unsent_bytes`.
     outgoing: mpsc::UnboundedSender<Outgoing>,
@@ -97,7 +98,7 @@ impl State {
 }
 
 impl ReaderLink {
-    pub fn new(id: Link, group: GroupKey, group_id: u64) -> (Self, mpsc::UnboundedReceiver<Outgoing>) {
+    pub fn new(id: Link, group: GroupKey, group_id: GroupId) -> (Self, mpsc::UnboundedReceiver<Outgoing>) {
         let ((outgoing, unsent), (state, wanted, closed, closed_because)) =
             (mpsc::unbounded_channel(), Default::default());
         (Self { id, group, group_id, state, outgoing, wanted, closed, closed_because }, unsent)

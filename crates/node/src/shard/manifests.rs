@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use weirgate_ids::TableId;
 use weirgate_manifest::{Change, Manifest, ManifestDelta, ManifestVersion};
 
 use super::changes::{Changes, SnapshotItem};
@@ -11,7 +12,7 @@ use super::stored::TableEntry;
 /// This names one table's manifest in one partition.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ManifestKey {
-    pub table: u64,
+    pub table: TableId,
     pub partition: u32,
 }
 
@@ -35,7 +36,7 @@ impl Manifests {
     }
 
     /// By partition.
-    pub fn positions(&self, table: u64) -> impl Iterator<Item = (u32, u64)> {
+    pub fn positions(&self, table: TableId) -> impl Iterator<Item = (u32, u64)> {
         let of_table = ManifestKey { table, partition: 0 }..=ManifestKey { table, partition: u32::MAX };
         self.all.range(of_table).map(|(key, manifest)| (key.partition, manifest.position))
     }
@@ -79,7 +80,7 @@ impl Manifests {
         self.all.is_empty()
     }
 
-    pub fn keep_tables(&mut self, exists: impl Fn(u64) -> bool) {
+    pub fn keep_tables(&mut self, exists: impl Fn(TableId) -> bool) {
         for (key, _) in self.all.extract_if(.., |key, _| !exists(key.table)) {
             *self.changes.mark(key) = Manifest::ALL;
         }
@@ -105,7 +106,7 @@ impl Manifests {
 
     pub fn take_entries(&mut self) -> Vec<TableEntry> {
         let entry = |(key, offsets): (ManifestKey, _)| TableEntry {
-            table: key.table,
+            table: key.table.0,
             partition: key.partition,
             delta: self.all.get(&key).map(|manifest| manifest.delta(offsets)),
         };
@@ -113,7 +114,7 @@ impl Manifests {
     }
 
     pub fn apply(&mut self, TableEntry { table, partition, delta }: TableEntry) {
-        let key = ManifestKey { table, partition };
+        let key = ManifestKey { table: TableId(table), partition };
         match delta {
             Some(delta) => self.all.entry(key).or_default().apply(delta),
             None => drop(self.all.remove(&key)),

@@ -24,6 +24,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio_util::task::TaskTracker;
 use weirgate_api::SeatRequest;
 use weirgate_dispatch::Millis;
+use weirgate_ids::{NodeId, ReaderId};
 use weirgate_log::{StreamId, StreamInfo};
 use weirgate_peers::RangeReport;
 
@@ -46,12 +47,12 @@ pub struct Shards {
     handles: Vec<ShardHandle>,
     tasks: TaskTracker,
     resources: Arc<ShardResources>,
-    node: u64,
+    node: NodeId,
 }
 
 impl Shards {
     /// Starts the tasks. Each claims its shard whenever that falls to `node`.
-    pub fn start(resources: ShardResources, journal: &StreamInfo, node: u64) -> Self {
+    pub fn start(resources: ShardResources, journal: &StreamInfo, node: NodeId) -> Self {
         let resources = Arc::new(resources);
         let tasks = TaskTracker::new();
         let start = |index: u32| {
@@ -187,7 +188,7 @@ impl Shards {
     }
 
     /// Frees all that a reader holds, because it and its workers are dead. Only a node that has all the shards can do so.
-    pub async fn forget_reader(&self, reader: u64) -> Result<()> {
+    pub async fn forget_reader(&self, reader: ReaderId) -> Result<()> {
         let forget = |shard| self.run_on(shard, move |owner, now| owner.forget_reader(now, reader));
         try_join_all((0..self.count()).map(forget)).await.map(drop)
     }

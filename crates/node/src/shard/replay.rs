@@ -65,7 +65,10 @@ fn stored_bytes_are_pinned() {
     partitions.begin_snapshot();
     partitions.continue_snapshot(100);
     let groups = vec![GroupEntry::new(&group, 3, Some(Delta::default()))];
-    assert_eq!(replayed.manifests.position(super::manifests::ManifestKey { table: 9, partition: 3 }), Some(5));
+    assert_eq!(
+        replayed.manifests.position(super::manifests::ManifestKey { table: weirgate_ids::TableId(9), partition: 3 }),
+        Some(5)
+    );
     let manifest = weirgate_manifest::Manifest { generation: 1, position: 5, ..Default::default() };
     let tables = vec![TableEntry { table: 9, partition: 3, delta: Some(manifest.delta(1..2)) }];
     assert_eq!(Commit { groups, partitions: partitions.take_entries(), tables }.encode_to_vec(), pinned);

@@ -6,6 +6,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use weirgate_dispatch::GroupWide;
+use weirgate_ids::{GroupId, NodeId};
 use weirgate_log::PartitionId;
 
 use super::memory::Memory;
@@ -22,7 +23,7 @@ const IO_AT_ONCE: usize = 32;
 #[derive(Clone)]
 pub struct ShardConfig {
     pub index: usize,
-    pub node: u64,
+    pub node: NodeId,
     /// The partition that holds this shard's journal.
     pub journal: PartitionId,
     pub resources: Arc<ShardResources>,
@@ -37,8 +38,7 @@ pub struct ShardResources {
     pub(super) clock: Clock,
     pub(super) io_turns: Semaphore,
     pub(super) memory: Arc<Memory>,
-    /// These are keyed by group id.
-    groups: Mutex<HashMap<u64, Weak<GroupWide>>>,
+    groups: Mutex<HashMap<GroupId, Weak<GroupWide>>>,
 }
 
 impl ShardResources {
@@ -61,7 +61,7 @@ impl ShardResources {
     }
 
     /// Gives the state that the node's dispatchers of one group share.
-    pub(super) fn group_wide(&self, group_id: u64) -> Arc<GroupWide> {
+    pub(super) fn group_wide(&self, group_id: GroupId) -> Arc<GroupWide> {
         let mut groups = self.groups.lock();
         // Dropping the unused ones just before the map would grow costs little on average.
         if groups.len() == groups.capacity() {

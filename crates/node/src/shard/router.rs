@@ -170,14 +170,14 @@ impl ShardRouter {
         let owner = self.catalog.roster().owner(shard).map(|tenure| tenure.member.clone());
         match owner {
             None => Err(Error::new(Reason::Unavailable, format!("shard {} has no owner yet", shard + 1))),
-            Some(owner) if owner.id == self.cluster.me.id => self.handle(call.clone()).await,
+            Some(owner) if owner.id() == self.cluster.me.id() => self.handle(call.clone()).await,
             Some(owner) => self.call_peer(&owner, call).await,
         }
     }
 
     async fn call_peer<R: ShardRequest>(&self, peer: &Member, call: &ShardCall<R>) -> Result<Responses<R>> {
         let request = AskRequest {
-            envelope: Some(self.cluster.envelope(peer.id)),
+            envelope: Some(self.cluster.envelope(peer.id())),
             kind: R::KIND.into(),
             json: encode(call).into(),
         };

@@ -193,6 +193,7 @@ impl ShardSupervisor {
 mod tests {
     use tempfile::TempDir;
     use weirgate_deadline::Deadline;
+    use weirgate_ids::NodeId;
     use weirgate_log::{Log, StreamId, StreamLayout};
     use weirgate_log_embedded::Embedded;
 
@@ -205,7 +206,7 @@ mod tests {
     use crate::retention_queue::RetentionQueue;
     use crate::shard::{ShardResources, Shards};
 
-    const NODE: u64 = 7;
+    const NODE: NodeId = NodeId(7);
 
     /// This is a cluster of one shard, which no node owns yet.
     struct Rig {
@@ -232,13 +233,17 @@ mod tests {
         }
 
         fn admit_the_node(&self) {
-            let member = Member { id: NODE, stage: Stage::Live.into(), ..Member::default() };
+            let member = Member { stored_id: NODE.0, stage: Stage::Live.into(), ..Member::default() };
             self.catalog.change_members(|members| members.admit(0, member));
         }
 
         async fn attach_a_reader(&self) -> Arc<ReaderLink> {
             let group = GroupKey { stream_id: self.stream, name: "g".into() };
-            let (link, _outgoing) = ReaderLink::new(Link { reader: 1, connection: 1 }, group, 1);
+            let (link, _outgoing) = ReaderLink::new(
+                Link { reader: weirgate_ids::ReaderId(1), connection: 1 },
+                group,
+                weirgate_ids::GroupId(1),
+            );
             let link = Arc::new(link);
             self.shards.attach(&link).await;
             link

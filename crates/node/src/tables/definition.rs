@@ -18,7 +18,7 @@ impl TableDef {
     pub fn starting_at(self, stream: &StreamInfo, positions: &[ResolvedPosition]) -> Self {
         let stream_id_bytes = stream.id.0.to_be_bytes().into();
         let starts = positions.iter().map(|position| position.offset).collect();
-        Self { id: fastrand::u64(..), stream_id_bytes, starts, ..self }
+        Self { stored_id: fastrand::u64(..), stream_id_bytes, starts, ..self }
     }
 
     /// Gives its settings, with the defaults filled in.

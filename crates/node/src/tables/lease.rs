@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
-use weirgate_freshness::NodeId;
+use weirgate_ids::NodeId;
 
 use crate::catalog::Catalog;
 use crate::cluster::Cluster;
@@ -59,8 +59,8 @@ impl SeekLease {
                 .get(&node)
                 .is_some_and(|report| report.position <= position && report.heard_at.elapsed() < REPORT_LEASE)
         };
-        let mut others = roster.alive.iter().filter(|member| member.has_store && member.id != self.cluster.me.id);
-        others.all(|member| has_read_no_further(member.id))
+        let mut others = roster.alive.iter().filter(|member| member.has_store && member.id() != self.cluster.me.id());
+        others.all(|member| has_read_no_further(member.id()))
     }
 
     /// Waits for every node's lease to run out, unless as many nodes have answered a seek as could be serving its table.

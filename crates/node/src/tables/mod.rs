@@ -70,7 +70,7 @@ impl TableServices {
             data.clone(),
             config.query_spill.unwrap_or(DEFAULT_QUERY_SPILL),
         );
-        let reports = Arc::new(HeardReports::new(catalog.clone(), cluster.me.id));
+        let reports = Arc::new(HeardReports::new(catalog.clone(), cluster.me.id()));
         let lease = Arc::new(SeekLease::new(catalog.clone(), log.clone(), cluster.clone()));
         let peers = Arc::new(ReplicaPeers::new(cluster.clone(), reports.clone()));
         let context = ReplicaContext {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use futures::TryStreamExt;
 use tokio::time::timeout_at;
 use weirgate_api::{Error, Reason};
-use weirgate_freshness::NodeId;
+use weirgate_ids::NodeId;
 
 use super::reports::HeardReports;
 use crate::cluster::Cluster;

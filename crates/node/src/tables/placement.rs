@@ -1,6 +1,7 @@
 //! Says which nodes a table's replicas belong on. Every node works that out for itself, from the roster.
 
-use weirgate_freshness::{NodeId, place};
+use weirgate_freshness::place;
+use weirgate_ids::NodeId;
 
 use crate::catalog::TableDef;
 use crate::cluster::Cluster;
@@ -13,7 +14,7 @@ impl<'a> Hosts<'a> {
     pub fn of(cluster: &Cluster, roster: &'a Roster) -> Self {
         let hosts =
             roster.alive.iter().filter(|member| member.stage() == Stage::Live && cluster.takes_replicas(member));
-        Self(hosts.map(|member| (member.id, &*member.name)).collect())
+        Self(hosts.map(|member| (member.id(), &*member.name)).collect())
     }
 
     pub fn ids(&self) -> impl Iterator<Item = NodeId> {
@@ -23,6 +24,6 @@ impl<'a> Hosts<'a> {
     /// Gives the nodes for one partition of a table, its lead first. All partitions of an upsert table go together.
     pub fn for_partition(&self, def: &TableDef, partition: u32) -> Vec<NodeId> {
         let slice = if def.is_upsert { 0 } else { partition };
-        place(def.id, slice, def.replicas(), &self.0)
+        place(def.id(), slice, def.replicas(), &self.0)
     }
 }

@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::Mutex;
-use weirgate_freshness::{NodeId, PartitionProgress, ReplicaStatus, Reports};
+use weirgate_freshness::{PartitionProgress, ReplicaStatus, Reports};
+use weirgate_ids::{NodeId, TableId};
 
 use crate::catalog::Catalog;
 
@@ -21,7 +22,7 @@ impl HeardReports {
     }
 
     /// Takes a node's report on some tables, by id. Its last report on the others stands.
-    pub fn hear(&self, node: NodeId, tables: impl IntoIterator<Item = (u64, Vec<PartitionProgress>)>) {
+    pub fn hear(&self, node: NodeId, tables: impl IntoIterator<Item = (TableId, Vec<PartitionProgress>)>) {
         self.reports.lock().hear(node, Instant::now(), tables);
     }
 
@@ -34,16 +35,16 @@ impl HeardReports {
     }
 
     /// Gives each replica of each of a table's partitions, in order of partition. A node that is alone makes no reports.
-    pub fn statuses(&self, table: u64) -> Vec<ReplicaStatus> {
+    pub fn statuses(&self, table: TableId) -> Vec<ReplicaStatus> {
         self.reports.lock().statuses(table, Instant::now())
     }
 
     /// Says whether another node may have a replica of a partition.
     ///
     /// Reports alone cannot show that none has: they come late, and a node makes none until it has seen another.
-    pub fn may_another_hold(&self, table: u64, partition: u32) -> bool {
+    pub fn may_another_hold(&self, table: TableId, partition: u32) -> bool {
         let has_other_host =
-            self.catalog.roster().alive.iter().any(|member| member.id != self.this_node && member.has_store);
+            self.catalog.roster().alive.iter().any(|member| member.id() != self.this_node && member.has_store);
         // A node that is handing its tables over no longer says that it has the store, but it still reports.
         let is_other_holder =
             |status: &ReplicaStatus| status.node != self.this_node && status.progress.partition == partition;

@@ -1,6 +1,7 @@
 //! The request that a replica sends to the shard that has its table's manifest in a partition.
 
 use serde::{Deserialize, Serialize};
+use weirgate_ids::TableId;
 use weirgate_manifest::ManifestDelta;
 
 use crate::error::Result;
@@ -15,7 +16,7 @@ pub fn register(router: &ShardRouter) {
 #[derive(Serialize, Deserialize)]
 pub struct ChangeManifest {
     /// The table's id.
-    pub id: u64,
+    pub id: TableId,
     /// How many columns the replica reads records into.
     pub columns: u32,
 }

@@ -7,10 +7,11 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use weirgate_ids::NodeId;
 use weirgate_manifest::{Change, Manifest};
 
 use super::{PartitionReplica, Purpose, Step, Turn};
-use crate::host::{Host, NodeId};
+use crate::host::Host;
 use crate::messages::Upload;
 
 /// A writer that is alive gets this long, before another replica takes its segment over.
@@ -31,7 +32,7 @@ impl PartitionReplica {
         // A replica that has not reached another's cut can only propose its own in its place.
         let reached_cut = manifest.cut.filter(|cut| *cut <= position);
         let Some(end) = reached_cut.or_else(|| step.host.first_closed_end()) else { return Turn::Free };
-        if manifest.cut == Some(end) && manifest.writer == Some(self.node) {
+        if manifest.cut == Some(end) && manifest.writer == Some(self.node.0) {
             return self.upload(manifest, Purpose::Store, Upload::Rows(manifest.position..end));
         }
         // Another replica may have the records that retention took from this one, so that one should write.
@@ -40,7 +41,7 @@ impl PartitionReplica {
             return Turn::Free;
         }
         let leaves_it_to_others = defers && manifest.cut.is_none();
-        let writer = if leaves_it_to_others { None } else { Some(self.node) };
+        let writer = if leaves_it_to_others { None } else { Some(self.node.0) };
         self.propose(manifest, Purpose::Cut, Change::Cut { end, writer })
     }
 
@@ -56,7 +57,7 @@ impl PartitionReplica {
     /// Says whether this replica may propose a cut, in place of the manifest's if that has one.
     fn have_others_had_their_time(&mut self, step: &Step<'_, impl Host>, manifest: &Manifest, defers: bool) -> bool {
         let Some(end) = manifest.cut else { return true };
-        let writer = manifest.writer;
+        let writer = manifest.writer.map(NodeId);
         self.seen_cut.take_if(|seen| seen.end != end || seen.writer != writer);
         let seen = self.seen_cut.get_or_insert(SeenCut { end, writer, first_seen_at: step.now.instant });
         let mut take_over_at = seen.first_seen_at;

@@ -19,6 +19,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use weirgate_api::{Error, Reason};
+use weirgate_ids::NodeId;
 use weirgate_manifest::{Manifest, Segment};
 
 pub use self::commit::unused_files;
@@ -29,7 +30,7 @@ pub use self::ingest::ReadTrouble;
 use self::repair::Repairs;
 use self::requests::Requests;
 pub use self::seek::check_seek_uncovers_nothing;
-use crate::host::{Host, NodeId, Now, Role, Settings};
+use crate::host::{Host, Now, Role, Settings};
 use crate::messages::{Action, Event, RequestId};
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);

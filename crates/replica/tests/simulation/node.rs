@@ -5,8 +5,9 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use weirgate_ids::NodeId;
 use weirgate_manifest::{Manifest, Segment};
-use weirgate_replica::{Host, NodeId, OpenRun, PartitionReplica, Role, Settings};
+use weirgate_replica::{Host, OpenRun, PartitionReplica, Role, Settings};
 
 use crate::rows::Rows;
 use crate::world::{Catalog, Millis};

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use weirgate_api::{Error, Reason};
+use weirgate_ids::NodeId;
 use weirgate_manifest::{Change, Origin, Segment, StoredFile};
 use weirgate_replica::{Event, Host, Request, SeekTarget, unused_files};
 
@@ -86,9 +87,9 @@ impl Simulation {
 
     fn add_node(&mut self, hazards: &Hazards) {
         let id = self.next_number();
-        self.world.catalog.alive.push(id);
+        self.world.catalog.alive.push(NodeId(id));
         self.place(hazards.replicas);
-        self.start(id);
+        self.start(NodeId(id));
     }
 
     fn place(&mut self, replicas: usize) {

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use weirgate_api::{Error, Reason};
-use weirgate_replica::{Event, NodeId, Request, RequestId};
+use weirgate_ids::NodeId;
+use weirgate_replica::{Event, Request, RequestId};
 
 use crate::node::Node;
 use crate::world::{Millis, World};

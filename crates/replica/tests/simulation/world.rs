@@ -6,8 +6,9 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
+use weirgate_ids::NodeId;
 use weirgate_manifest::{Change, Manifest, ManifestVersion, Origin, Segment, StoredFile};
-use weirgate_replica::{NodeId, Now, Settings};
+use weirgate_replica::{Now, Settings};
 
 pub type Millis = u64;
 /// A row is known by its record's offset, so a file's content is a list of offsets.

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use arrow::array::{AsArray, BooleanArray};
 use weirgate_deadline::Deadline;
+use weirgate_ids::TableId;
 use weirgate_manifest::{Change, Segment};
 use weirgate_record::ChunkBuilder;
 
@@ -45,7 +46,7 @@ impl World {
         for _ in 0..REPLICAS {
             let store = Store::new(&location, String::new(), folder.path().join("copies"), true).unwrap();
             store.claim().await.unwrap();
-            replicas.push(Rows::new(schema.clone(), store.folder("t", 1).await.unwrap(), Arc::default()));
+            replicas.push(Rows::new(schema.clone(), store.folder("t", TableId(1)).await.unwrap(), Arc::default()));
         }
         let mut world =
             Self { log: Vec::new(), journal: Vec::new(), replicas, sources: BTreeMap::new(), _folder: folder };

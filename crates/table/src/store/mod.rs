@@ -10,6 +10,7 @@
 
 mod blocks;
 mod folder;
+use weirgate_ids::TableId;
 pub mod formats;
 mod health;
 mod local;
@@ -121,8 +122,8 @@ fn names_in(folder: &Path) -> Vec<String> {
     entries.map(|entry| entry.file_name().to_string_lossy().into()).collect()
 }
 
-fn table_of(folder: &str) -> Option<u64> {
-    u64::from_str_radix(folder.rsplit_once('-').filter(|(_, id)| id.len() == 16)?.1, 16).ok()
+fn table_of(folder: &str) -> Option<TableId> {
+    u64::from_str_radix(folder.rsplit_once('-').filter(|(_, id)| id.len() == 16)?.1, 16).ok().map(TableId)
 }
 
 impl Store {
@@ -292,12 +293,12 @@ impl Store {
         store.delete(&name).await.and(claimed).and(read).and(listed).map(drop)
     }
 
-    pub async fn folder(self: &Arc<Self>, table: &str, id: u64) -> Result<Folder> {
-        Folder::open(self.clone(), format!("{table}-{id:016x}")).await
+    pub async fn folder(self: &Arc<Self>, table: &str, id: TableId) -> Result<Folder> {
+        Folder::open(self.clone(), format!("{table}-{:016x}", id.0)).await
     }
 
     /// Those that this node has files of, and with `in_store` all others too. Each with its table's id.
-    pub async fn folders(self: &Arc<Self>, in_store: bool) -> Result<Vec<(u64, Folder)>> {
+    pub async fn folders(self: &Arc<Self>, in_store: bool) -> Result<Vec<(TableId, Folder)>> {
         let store = self.clone();
         let mut names = blocking(move || Ok(store.local.folders())).await?;
         if in_store {

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use weirgate_api::{Confirm, OnFailure, Order, Verdicts};
 use weirgate_client::internal::{RunOutcome, Span};
 use weirgate_dispatch::{DeliveryState, Dispatcher, Millis, Selection};
+use weirgate_ids::Epoch;
 use weirgate_journal::State;
 
 use super::World;
@@ -14,7 +15,7 @@ use super::node::Replayed;
 pub struct Checker {
     /// What has counted so far, and what had at each claim.
     pub durable: DeliveryState,
-    pub at_claims: BTreeMap<u64, DeliveryState>,
+    pub at_claims: BTreeMap<Epoch, DeliveryState>,
     expected: (u64, u64),
     checked_below: u64,
     pub running: Vec<Run>,
@@ -61,7 +62,7 @@ impl Checker {
         let number = |at: usize| u64::from_be_bytes(value[at..at + 8].try_into().unwrap());
         if value[1] == 1 {
             checker.expected = (offset, 0);
-            checker.at_claims.insert(offset, checker.durable.clone());
+            checker.at_claims.insert(Epoch(offset), checker.durable.clone());
             return;
         }
         if (number(3), number(11)) != checker.expected {

@@ -7,6 +7,7 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 use prost::Message;
 use weirgate_dispatch::{Action, Credit, DeliveryState, Delta, Dispatcher, Millis, Settings, Ticket};
+use weirgate_ids::{Epoch, GroupId, SeatId};
 use weirgate_journal::{FeatureLevel, Journal, State};
 
 use super::{World, journal_log};
@@ -21,7 +22,7 @@ impl State for Replayed {
 }
 
 /// A node, and the epoch that it owns or thinks it owns.
-pub type Address = (usize, u64);
+pub type Address = (usize, Epoch);
 
 pub struct Node {
     number: usize,
@@ -115,8 +116,8 @@ impl Owner {
         world.note("owner", format_args!("{address:?}"));
         assert!(world.checker.at_claims[&journal.epoch()] == ledger, "replay did not give what had counted");
         let mut dispatcher = Dispatcher::new(world.now, journal.epoch(), ledger, world.settings, world.random.u64(..));
-        if dispatcher.state().group_id() == 0 {
-            dispatcher.begin(world.now, 1, 0, world.settings);
+        if dispatcher.state().group_id().is_none() {
+            dispatcher.begin(world.now, GroupId(1), 0, world.settings);
         }
         dispatcher.handle_settings(world.now, world.settings);
         Self {
@@ -185,7 +186,12 @@ impl Owner {
                 );
                 (*credit, connection.run_length) = ((credit.0 + given.runs, credit.1 + given.bytes), given.run_length);
                 for request in request.seats {
-                    self.dispatcher.handle_request(now, connection.link, request.seat, request.message.unwrap());
+                    self.dispatcher.handle_request(
+                        now,
+                        connection.link,
+                        SeatId(request.seat),
+                        request.message.unwrap(),
+                    );
                 }
                 self.has_input = true;
             }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use weirgate_api::{Failure, FailureKind, ReadRequest, SeatResponse, seat_request, seat_response};
 use weirgate_client::internal::{Inbox, RunOutcome, Span};
 use weirgate_dispatch::{Link, Millis};
+use weirgate_ids::ReaderId;
 
 use super::node::Address;
 use super::{Checker, World};
@@ -109,12 +110,12 @@ impl Reader {
             self.disconnect(world);
         }
         if self.link.is_none() && !owners.is_empty() && world.random.u32(..4) == 0 {
-            let (link, address) = (Link { reader: self.id, connection: world.now }, world.pick(owners));
+            let (link, address) = (Link { reader: ReaderId(self.id), connection: world.now }, world.pick(owners));
             // A node keeps only a reader's latest call.
             world.connections.retain(|earlier| {
-                (earlier.link.reader, earlier.address) != (self.id, address) && owners.contains(&earlier.address)
+                (earlier.link.reader.0, earlier.address) != (self.id, address) && owners.contains(&earlier.address)
                     || !earlier.is_broken
-                    || earlier.link.reader != self.id
+                    || earlier.link.reader.0 != self.id
             });
             let (up, down) = Default::default();
             let (is_broken, is_attached, is_detached) = Default::default();
@@ -129,8 +130,8 @@ impl Reader {
                 credit: (0, 0),
                 run_length: 1,
             });
-            self.stragglers.retain(|response| response.epoch < address.1);
-            (self.link, self.epoch) = (Some(link), address.1);
+            self.stragglers.retain(|response| response.epoch < address.1.0);
+            (self.link, self.epoch) = (Some(link), address.1.0);
             self.inbox.handle_connected();
         }
     }

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use weirgate_ids::ReaderId;
 use weirgate_tasks::Backoff;
 
 use super::Readers;
@@ -27,7 +28,7 @@ pub struct LocalReader {
 impl LocalReader {
     pub fn new(data: &Path) -> io::Result<Self> {
         let id = fastrand::u64(1..);
-        let path = lock_path(data, id);
+        let path = lock_path(data, ReaderId(id));
         fs::create_dir_all(data.join(FOLDER))?;
         // It gets its real name only once it is locked, so that the node never takes a new reader for a dead one.
         let draft = path.with_extension("draft");
@@ -43,7 +44,7 @@ impl LocalReader {
     }
 }
 
-fn lock_path(data: &Path, reader: u64) -> PathBuf {
+fn lock_path(data: &Path, reader: ReaderId) -> PathBuf {
     data.join(FOLDER).join(reader.to_string())
 }
 
@@ -54,19 +55,19 @@ impl Readers {
         let Ok(locks) = fs::read_dir(data.join(FOLDER)) else { return };
         for lock in locks.flatten() {
             if let Some(reader) = lock.file_name().to_str().and_then(|name| name.parse().ok()) {
-                self.watch_local_reader(reader);
+                self.watch_local_reader(ReaderId(reader));
             }
         }
     }
 
     /// Watches the lock of a reader that has no call, until it has one again or is dead.
-    pub(super) fn watch_local_reader(self: &Arc<Self>, reader: u64) {
+    pub(super) fn watch_local_reader(self: &Arc<Self>, reader: ReaderId) {
         let Some(data) = &self.folder else { return };
         let watch = self.clone().forget_once_unlocked(reader, lock_path(data, reader));
         tasks::spawn("watch a local reader", self.lifecycle.stopping.clone().run_until_cancelled_owned(watch));
     }
 
-    async fn forget_once_unlocked(self: Arc<Self>, reader: u64, path: PathBuf) {
+    async fn forget_once_unlocked(self: Arc<Self>, reader: ReaderId, path: PathBuf) {
         let mut backoff = LOCK_BACKOFF;
         while !self.is_connected(reader)
             && let Ok(file) = File::open(&path)

@@ -18,6 +18,7 @@ use parking_lot::Mutex;
 use tokio::sync::mpsc::UnboundedReceiver;
 use weirgate_api::{Error, Join, Reason, SeatResponse};
 use weirgate_dispatch::Link;
+use weirgate_ids::{NodeId, ReaderId};
 use weirgate_peers::{Loan, Range};
 
 pub use self::local::LocalReader;
@@ -47,7 +48,7 @@ pub struct Readers {
     /// The data folder, where [`LocalReader`]s keep their locks.
     folder: Option<PathBuf>,
     /// The calls that are under way, by reader id and group.
-    calls: Mutex<HashMap<(u64, GroupKey), Arc<ReaderLink>>>,
+    calls: Mutex<HashMap<(ReaderId, GroupKey), Arc<ReaderLink>>>,
     /// This numbers the calls, so that a shard can tell a reader's later call from its earlier one.
     calls_begun: AtomicU64,
 }
@@ -90,14 +91,14 @@ impl Readers {
     async fn open(self: &Arc<Self>, join: &Join) -> Result<(Arc<Session>, UnboundedReceiver<Outgoing>)> {
         let finding = find_group(&self.catalog, &self.log, &join.stream, &join.group);
         let found = self.log.contact.unless_cut_off(Reason::Unavailable, finding).await?;
-        let id = Link { reader: join.reader, connection: self.calls_begun.fetch_add(1, Relaxed) };
-        let (link, outgoing) = ReaderLink::new(id, found.key.clone(), found.def.id);
+        let id = Link { reader: ReaderId(join.reader), connection: self.calls_begun.fetch_add(1, Relaxed) };
+        let (link, outgoing) = ReaderLink::new(id, found.key.clone(), found.def.id());
         let session = Session { readers: self.clone(), found, link: Arc::new(link), roster: self.catalog.roster() };
         self.add_call(&session.link)?;
         Ok((Arc::new(session), outgoing))
     }
 
-    fn is_connected(&self, reader: u64) -> bool {
+    fn is_connected(&self, reader: ReaderId) -> bool {
         self.calls.lock().keys().any(|(other, _)| *other == reader)
     }
 
@@ -144,10 +145,10 @@ impl Session {
     }
 
     /// Gives the node that owns a partition's shard, unless that is this node or there is none.
-    fn other_owner_of(&self, partition: u32) -> Option<u64> {
+    fn other_owner_of(&self, partition: u32) -> Option<NodeId> {
         let shard = self.readers.shards.index_of(self.found.stream.id, partition);
-        let owner = self.roster.owner(shard)?.member.id;
-        (owner != self.readers.cluster.me.id).then_some(owner)
+        let owner = self.roster.owner(shard)?.member.id();
+        (owner != self.readers.cluster.me.id()).then_some(owner)
     }
 
     /// Adds to the reader's credit, and wakes those who waited for that.

@@ -13,6 +13,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use weirgate_api::{Error, Join, ReadRequest, ReadResponse, Reason};
+use weirgate_ids::NodeId;
 use weirgate_peers::{Loan, RelayRequest};
 
 use super::ranges::{self, RangeQueue};
@@ -111,10 +112,10 @@ impl Session {
         let mut tasks = JoinSet::new();
         for tenure in self.roster.owners.iter().flatten() {
             let peer = &tenure.member;
-            if peer.id != self.readers.cluster.me.id && !relays.contains_key(&peer.id) {
+            if peer.id() != self.readers.cluster.me.id() && !relays.contains_key(&peer.id()) {
                 let (relay, queue) = mpsc::channel(RELAY_QUEUE);
                 tasks.spawn(relay_out::run(self.clone(), peer.clone(), join.clone(), queue));
-                relays.insert(peer.id, relay);
+                relays.insert(peer.id(), relay);
             }
         }
         (relays, tasks)
@@ -140,7 +141,7 @@ impl Session {
             waiters = self.link.add_credit(Loan { credit: request.credit, ..Loan::default() });
         }
         let mut for_this_node = Vec::new();
-        let mut for_others = BTreeMap::<u64, RelayRequest>::new();
+        let mut for_others = BTreeMap::<NodeId, RelayRequest>::new();
         for seat in request.seats {
             match self.other_owner_of(seat.partition) {
                 None => for_this_node.push(seat),
@@ -162,7 +163,7 @@ impl Session {
         let has_other_clients = log.capabilities.has_other_clients;
         let check_every = if has_other_clients { CHECK_STREAM_EVERY } else { Duration::MAX };
         let mut catalog_version = catalog.watch_version();
-        while catalog.group(key).is_some_and(|now| now.id == def.id) {
+        while catalog.group(key).is_some_and(|now| now.id() == def.id()) {
             let _ = timeout(check_every, catalog_version.changed()).await;
             match log.stream(&stream.name).await {
                 Ok(now) if now.id != stream.id => return stream_replaced(&stream.name, &key.name),

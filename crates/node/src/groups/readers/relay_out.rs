@@ -8,6 +8,7 @@ use futures::StreamExt;
 use tokio::sync::{Notify, mpsc};
 use tokio::time::{Instant, sleep, sleep_until};
 use weirgate_api::Join;
+use weirgate_ids::NodeId;
 use weirgate_peers::{Loan, RelayRequest, RelayResponse};
 use weirgate_tasks::Backoff;
 
@@ -23,7 +24,7 @@ const CONNECT_AGAIN_AFTER: Duration = Duration::from_millis(250);
 const UNUSED_LOAN_BACKOFF: Backoff = Backoff::new(Duration::from_millis(1), Duration::from_millis(32));
 
 /// These are the queues of a reader's relays, by the id of the node that each goes to.
-pub type Relays = BTreeMap<u64, mpsc::Sender<RelayRequest>>;
+pub type Relays = BTreeMap<NodeId, mpsc::Sender<RelayRequest>>;
 
 /// This is a relay's call on the other node.
 struct RelayCall {
@@ -113,8 +114,11 @@ async fn relay(session: &Session, peer: &Member, join: &Join, mut queue: mpsc::R
 async fn connect(session: &Session, peer: &Member, join: &Join) -> Result<RelayCall> {
     let cluster = &session.readers.cluster;
     let (requests, mut unsent) = mpsc::channel(RELAY_QUEUE);
-    let first =
-        RelayRequest { envelope: Some(cluster.envelope(peer.id)), join: Some(join.clone()), ..RelayRequest::default() };
+    let first = RelayRequest {
+        envelope: Some(cluster.envelope(peer.id())),
+        join: Some(join.clone()),
+        ..RelayRequest::default()
+    };
     let rest = futures::stream::poll_fn(move |context| unsent.poll_recv(context));
     let responses = cluster.client_of(peer).relay(futures::stream::iter([first]).chain(rest)).await?;
     Ok(RelayCall { requests, responses })

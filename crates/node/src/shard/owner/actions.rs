@@ -78,7 +78,7 @@ impl IoTarget {
                 Box::new(move |dispatcher, now| dispatcher.handle_read(now, token, fetch, budget))
             }
             Action::FetchRedrives(token, letters) => {
-                let found = dead_letters::fetch(log, partition, def.id, letters).boxed().await.map_err(to_io_failure);
+                let found = dead_letters::fetch(log, partition, def.id(), letters).boxed().await.map_err(to_io_failure);
                 Box::new(move |dispatcher, now| dispatcher.handle_redrives_fetched(now, token, found))
             }
             Action::WriteDeadLetters(token, dead_letter_writes) => {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use weirgate_api::{Consumer, ConsumerKind, Error, Reason, Seek, text};
 use weirgate_dispatch::{Millis, Status};
+use weirgate_ids::TableId;
 use weirgate_log::{Bounds, PartitionId, Usage};
 use weirgate_manifest::{Change, ManifestDelta, ManifestVersion};
 
@@ -90,7 +91,7 @@ impl Owner {
         }
         for def in catalog.tables_where(|def| def.stream_id() == partition.stream_id) {
             let start = def.starts.get(partition.index as usize).copied().unwrap_or(0);
-            let needed_from = self.manifests.needed_from(ManifestKey { table: def.id, partition: partition.index });
+            let needed_from = self.manifests.needed_from(ManifestKey { table: def.id(), partition: partition.index });
             consider(ConsumerKind::Table, &def.name, needed_from.unwrap_or(start));
         }
         earliest
@@ -100,7 +101,7 @@ impl Owner {
     /// lacks of the manifest. `columns` is how many the replica reads records into.
     pub fn change_manifest(
         &mut self,
-        table: u64,
+        table: TableId,
         columns: u32,
         partition: &PartitionId,
         proposal: ManifestProposal,

@@ -13,7 +13,7 @@ impl Owner {
     /// Gives each of a group's slots that has work one turn to grant it.
     pub(super) fn grant(&mut self, now: Millis, key: &GroupKey) {
         let Some(group) = self.groups.get_mut(key).filter(|group| !group.with_work.is_empty()) else { return };
-        let group_id = group.def.as_ref().map(|def| def.id);
+        let group_id = group.def.as_ref().map(|def| def.id());
         let mut links: Vec<_> = group.links.values().filter(|link| Some(link.group_id) == group_id).cloned().collect();
         for _ in 0..group.with_work.len() {
             links.retain(|link| link.has_credit_or_wake(self.shard));

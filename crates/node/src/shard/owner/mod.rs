@@ -19,6 +19,7 @@ use futures::stream::FuturesUnordered;
 use tokio::sync::mpsc;
 use weirgate_api::{Error, Reason};
 use weirgate_dispatch::Millis;
+use weirgate_ids::SeatId;
 use weirgate_journal::Journal;
 use weirgate_log::Bounds;
 use weirgate_log::NewEnds;
@@ -255,7 +256,7 @@ impl Owner {
                     if let Some(slot) = self.slot_mut(&group, request.partition)
                         && let Some(message) = request.message
                     {
-                        slot.dispatcher.handle_request(now, link, request.seat, message);
+                        slot.dispatcher.handle_request(now, link, SeatId(request.seat), message);
                         slot.just_heard = slot.dispatcher.favours_holders().then_some(link);
                     }
                 }

@@ -26,7 +26,7 @@ pub type Rewinds = BoxStream<'static, Rewind>;
 pub fn find(resources: &ShardResources, partitions: &Partitions, manifests: &Manifests) -> Rewinds {
     let mut reached = Vec::from_iter(partitions.furthest());
     for def in resources.catalog.tables_where(|_| true) {
-        for (index, position) in manifests.positions(def.id) {
+        for (index, position) in manifests.positions(def.id()) {
             reached.push((PartitionKey::new(def.stream_id(), index), position));
         }
     }
@@ -55,7 +55,7 @@ impl Owner {
     pub(super) fn stop_consumers_beyond(&mut self, Rewind { partition, end }: Rewind) {
         self.partitions.stop_beyond(partition, end);
         for def in self.resources.catalog.tables_where(|def| def.stream_id() == partition.stream_id) {
-            self.manifests.stop_beyond(ManifestKey { table: def.id, partition: partition.index }, end);
+            self.manifests.stop_beyond(ManifestKey { table: def.id(), partition: partition.index }, end);
         }
     }
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use foldhash::HashSet;
 use weirgate_dispatch::{DeliveryState, Dispatcher, Link, Millis, Settings};
+use weirgate_ids::ReaderId;
 use weirgate_log::{EndWatch, PartitionId, StreamId};
 
 use super::Owner;
@@ -75,7 +76,7 @@ pub struct Group {
     /// Its slots, by partition.
     pub slots: BTreeMap<u32, SlotId>,
     /// Its readers' calls, by reader id.
-    pub links: BTreeMap<u64, Arc<ReaderLink>>,
+    pub links: BTreeMap<ReaderId, Arc<ReaderLink>>,
     /// The slots that may have something to grant, in the order of their turns.
     pub with_work: VecDeque<SlotId>,
     /// This counts the slots' turns, so that each turn begins with another reader.
@@ -134,7 +135,7 @@ impl Owner {
             self.reconcile_group(now, key);
         }
         if !self.manifests.is_empty() {
-            let tables: HashSet<_> = catalog.tables_where(|_| true).iter().map(|def| def.id).collect();
+            let tables: HashSet<_> = catalog.tables_where(|_| true).iter().map(|def| def.id()).collect();
             self.manifests.keep_tables(|id| tables.contains(&id));
         }
         // A consumer that held retention back may have been deleted.
@@ -185,16 +186,16 @@ impl Owner {
         let has_ranges = self.resources.log.capabilities.has_many_nodes;
         let settings = Settings { has_ranges, level: self.journal.level(), ..def.resolved() };
         let stream_id = slot.group.stream_id;
-        if def.id == slot.dispatcher.state().group_id() {
+        if Some(def.id()) == slot.dispatcher.state().group_id() {
             slot.dispatcher.handle_settings(now, settings);
         } else {
             // A truncation may have come between the choice of a start and the catalog's commit.
             let chosen_start = def.starts.get(slot.index as usize).copied().unwrap_or(0);
             let start = chosen_start.max(self.partitions.start(PartitionKey::new(stream_id, slot.index)));
-            slot.dispatcher.begin(now, def.id, start, settings);
+            slot.dispatcher.begin(now, def.id(), start, settings);
             slot.durable_floor = None;
         }
-        slot.dispatcher.share(now, self.resources.group_wide(def.id));
+        slot.dispatcher.share(now, self.resources.group_wide(def.id()));
         if slot.partition.is_none() {
             let partition = PartitionId { stream: def.stream.as_str().into(), stream_id, index: slot.index };
             // If the stream has just been deleted, the dispatcher finds that out when it asks for the bounds.
@@ -250,7 +251,7 @@ impl Owner {
     }
 
     /// Frees the seats of a reader that is known to be dead, without waiting for their leases.
-    pub fn forget_reader(&mut self, now: Millis, reader: u64) {
+    pub fn forget_reader(&mut self, now: Millis, reader: ReaderId) {
         for (id, slot) in &mut self.slots {
             if slot.dispatcher.has_seat_of(reader) {
                 slot.dispatcher.handle_gone(now, reader);
@@ -279,5 +280,5 @@ impl Owner {
 
 /// Says whether a dispatcher belongs to a group, and so has a position. A new one does not, nor does a deleted group's.
 pub fn has_begun(dispatcher: &Dispatcher) -> bool {
-    dispatcher.state().group_id() != 0
+    dispatcher.state().group_id().is_some()
 }

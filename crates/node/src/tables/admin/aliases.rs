@@ -97,7 +97,7 @@ impl Tables {
         let mut defs = Vec::<Arc<TableDef>>::new();
         for target in targets {
             let def = self.catalog.table(&target.table)?;
-            if defs.iter().any(|earlier| earlier.id == def.id) {
+            if defs.iter().any(|earlier| earlier.id() == def.id()) {
                 return Err(Error::invalid(format!("table {} is named twice; name it once", def.name)));
             }
             target.table.clone_from(&def.name);
@@ -112,7 +112,7 @@ impl Tables {
             Some(old) => old.targets.iter().map(|target| self.catalog.table(&target.table)).collect::<Result<_>>()?,
             None => Vec::from_iter(self.catalog.table(alias)),
         };
-        let is_former = |def: &TableDef| former.iter().any(|old| old.id == def.id);
+        let is_former = |def: &TableDef| former.iter().any(|old| old.id() == def.id());
         let mut segments = HashMap::default();
         for one in targets {
             for other in targets.iter().chain(&former) {
@@ -121,11 +121,11 @@ impl Tables {
                     continue;
                 }
                 for def in [one, other] {
-                    if let Entry::Vacant(entry) = segments.entry(def.id) {
+                    if let Entry::Vacant(entry) = segments.entry(def.id()) {
                         entry.insert(self.segments(def).await?);
                     }
                 }
-                if let Some(lacked) = first_lacked(one, &segments[&one.id], &segments[&other.id]) {
+                if let Some(lacked) = first_lacked(one, &segments[&one.id()], &segments[&other.id()]) {
                     return Err(histories_differ(one, other, lacked));
                 }
             }

@@ -73,7 +73,7 @@ impl Tables {
     /// stopped serving by then, until it takes the seek up too.
     async fn announce_seek(&self, def: &TableDef) -> Result<()> {
         loop {
-            let old = self.catalog.table_with_id(&def.name, def.id)?;
+            let old = self.catalog.table_with_id(&def.name, def.id())?;
             match self.put(Some(&old), &TableDef { seeks: old.seeks + 1, ..TableDef::clone(&old) }).await {
                 Ok(()) => break,
                 Err(EditError::Conflict) => {}

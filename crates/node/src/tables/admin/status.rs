@@ -113,7 +113,7 @@ impl Tables {
 
     /// A partition is not well while any of its replicas fails, even if the best one is well.
     fn note_failing_replicas(&self, def: &TableDef, lags: &mut [Lag]) {
-        for ReplicaStatus { node, progress, .. } in self.router.reports.statuses(def.id) {
+        for ReplicaStatus { node, progress, .. } in self.router.reports.statuses(def.id()) {
             if progress.is_failing
                 && let Ok(index) = lags.binary_search_by_key(&progress.partition, |lag| lag.partition)
                 && lags[index].status() == LagStatus::Ok

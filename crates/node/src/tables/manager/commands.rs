@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use futures::Stream;
 use tokio::time::timeout;
 use weirgate_api::{Error, LagStatus, ListRejectsResponse, Reason};
+use weirgate_ids::TableId;
 use weirgate_peers::replica_command::Task;
 use weirgate_peers::{CommandResult, ReplicaCommand, ReplicaRead, TableSlice};
 use weirgate_table::Rows;
@@ -85,7 +86,7 @@ impl ReplicaManager {
     async fn wait_to_load(&self, slice: &TableSlice, longest: Duration) -> Result<Addressee> {
         let began = Instant::now();
         loop {
-            let replica = self.replica(&slice.table, slice.id).await?;
+            let replica = self.replica(&slice.table, TableId(slice.id)).await?;
             let progress = replica.progress.notified();
             let held = replica.held_partitions();
             let partitions =

@@ -15,6 +15,7 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 use weirgate_api::Error;
+use weirgate_ids::TableId;
 use weirgate_sql::{Budget, Pinned};
 
 use self::reporting::ProgressByTable;
@@ -42,7 +43,7 @@ pub struct ReplicaManager {
     /// Whether it loads every table at once. Otherwise it loads each when it is first used.
     loads_all: bool,
     /// The replicas by table id. This is `None` once the node has stopped.
-    running: Mutex<Option<HashMap<u64, RunningReplica>>>,
+    running: Mutex<Option<HashMap<TableId, RunningReplica>>>,
     /// The snapshots that other nodes' queries read, by the id that each was given.
     pins: Mutex<HashMap<u64, Arc<Pinned>>>,
     /// What this node last reported of its replicas.
@@ -105,12 +106,12 @@ impl ReplicaManager {
         self.running.lock().iter().flat_map(HashMap::values).map(|running| running.replica.clone()).collect()
     }
 
-    fn running_replica(&self, table: u64) -> Option<Arc<Replica>> {
+    fn running_replica(&self, table: TableId) -> Option<Arc<Replica>> {
         Some(self.running.lock().as_ref()?.get(&table)?.replica.clone())
     }
 
     /// Gives this node's replica of a table, and starts one if there is none. It may still be loading.
-    async fn replica(&self, name: &str, id: u64) -> Result<Arc<Replica>> {
+    async fn replica(&self, name: &str, id: TableId) -> Result<Arc<Replica>> {
         let catalog = &self.context.catalog;
         let def = catalog.table_with_id(name, id)?;
         if let Some(replica) = self.running_replica(id).filter(|replica| replica.is_of(&def)) {
@@ -168,7 +169,7 @@ impl ReplicaManager {
         }
         let mut result = Ok(());
         for def in self.context.catalog.tables_where(|_| true) {
-            if let Err(error) = self.replica(&def.name, def.id).await
+            if let Err(error) = self.replica(&def.name, def.id()).await
                 && !error.is_transient()
             {
                 result = result.and(Err(error));
@@ -180,10 +181,10 @@ impl ReplicaManager {
     /// Ends the replica of a table that has been deleted, and removes its files. Any that are left go as strays.
     pub(super) async fn remove_table(&self, def: &TableDef) {
         if let Some(running) = &mut *self.running.lock() {
-            running.remove(&def.id);
+            running.remove(&def.id());
         }
         if let Some(store) = self.store.if_ours()
-            && let Ok(folder) = store.folder(&def.name, def.id).await
+            && let Ok(folder) = store.folder(&def.name, def.id()).await
         {
             let _ = folder.remove(true).await;
         }
@@ -208,7 +209,7 @@ impl ReplicaManager {
 
     fn has_partitions_to_hand_over(&self) -> bool {
         let ReplicaContext { catalog, cluster, .. } = &*self.context;
-        let has_other_hosts = Hosts::of(cluster, &catalog.roster()).ids().any(|node| node != cluster.me.id);
+        let has_other_hosts = Hosts::of(cluster, &catalog.roster()).ids().any(|node| node != cluster.me.id());
         has_other_hosts && !cluster.has_been_away() && self.replicas().iter().any(|replica| replica.serves_any_alone())
     }
 

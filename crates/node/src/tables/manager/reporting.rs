@@ -9,7 +9,8 @@ use futures::StreamExt;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 use weirgate_api::text;
-use weirgate_freshness::{NodeId, PartitionProgress, REPORT_LASTS, ReplicaStatus, Reports};
+use weirgate_freshness::{PartitionProgress, REPORT_LASTS, ReplicaStatus, Reports};
+use weirgate_ids::{NodeId, TableId};
 use weirgate_peers::{Envelope, PartitionReport, ReplicaReports, TableReport};
 
 use super::ReplicaManager;
@@ -26,23 +27,23 @@ const SPEAK_AT_LEAST_EVERY: Duration = Duration::from_millis(500);
 const LISTEN_AGAIN_AFTER: Duration = Duration::from_millis(200);
 
 /// This has the progress of a node's replicas by table id, each in order of partition.
-pub type ProgressByTable = BTreeMap<u64, Arc<Vec<PartitionProgress>>>;
+pub type ProgressByTable = BTreeMap<TableId, Arc<Vec<PartitionProgress>>>;
 
 /// Gives the tables of `new` that differ from `old`, and an empty list for each table that has gone.
-fn changed_tables(old: &ProgressByTable, new: &ProgressByTable) -> Vec<(u64, Vec<PartitionProgress>)> {
+fn changed_tables(old: &ProgressByTable, new: &ProgressByTable) -> Vec<(TableId, Vec<PartitionProgress>)> {
     let changed = new.iter().filter(|(table, partitions)| old.get(table) != Some(partitions));
     let gone = old.keys().filter(|table| !new.contains_key(table)).map(|table| (*table, Vec::new()));
     changed.map(|(table, partitions)| (*table, partitions.to_vec())).chain(gone).collect()
 }
 
 /// Makes the report that takes a listener from `old` to `new`.
-fn table_report(table: u64, old: &[PartitionProgress], new: &[PartitionProgress]) -> TableReport {
+fn table_report(table: TableId, old: &[PartitionProgress], new: &[PartitionProgress]) -> TableReport {
     fn find(all: &[PartitionProgress], partition: u32) -> Option<&PartitionProgress> {
         all.binary_search_by_key(&partition, |progress| progress.partition).ok().map(|index| &all[index])
     }
     let changed = new.iter().filter(|progress| find(old, progress.partition) != Some(progress));
     let dropped = old.iter().map(|progress| progress.partition).filter(|partition| find(new, *partition).is_none());
-    TableReport { table, partitions: changed.cloned().map(to_report).collect(), dropped: dropped.collect() }
+    TableReport { table: table.0, partitions: changed.cloned().map(to_report).collect(), dropped: dropped.collect() }
 }
 
 /// A time travels as an age, since no two nodes' clocks can be compared.
@@ -64,17 +65,17 @@ impl ReplicaManager {
     pub(in crate::tables) async fn statuses_even_if_alone(&self, def: &TableDef) -> Vec<ReplicaStatus> {
         let ReplicaContext { cluster, reports, .. } = &*self.context;
         if !cluster.is_alone() {
-            return reports.statuses(def.id);
+            return reports.statuses(def.id());
         }
-        let Ok(replica) = self.replica(&def.name, def.id).await else { return Vec::new() };
+        let Ok(replica) = self.replica(&def.name, def.id()).await else { return Vec::new() };
         let mut progress = replica.progress_reports();
         if let Some(learning) = replica.learn_ends(&progress) {
             let _ = timeout(LOOK_EVERY, learning).await;
             progress = replica.progress_reports();
         }
         let mut own = Reports::default();
-        own.hear(cluster.me.id, Instant::now(), [(def.id, progress)]);
-        own.statuses(def.id, Instant::now())
+        own.hear(cluster.me.id(), Instant::now(), [(def.id(), progress)]);
+        own.statuses(def.id(), Instant::now())
     }
 
     /// Keeps `own_progress` up to date, for this node's own router and for those who listen.
@@ -87,7 +88,7 @@ impl ReplicaManager {
             self.own_progress.send_if_modified(|old| {
                 let changed = changed_tables(old, &new);
                 let has_changed = !changed.is_empty();
-                reports.hear(cluster.me.id, changed);
+                reports.hear(cluster.me.id(), changed);
                 *old = new;
                 has_changed
             });
@@ -104,7 +105,7 @@ impl ReplicaManager {
             let progress = replica.progress_reports();
             replica.learn_ends(&progress);
             if !progress.is_empty() {
-                all.insert(replica.loaded.id, progress.into());
+                all.insert(replica.loaded.id(), progress.into());
             }
         }
         all
@@ -140,10 +141,10 @@ impl ReplicaManager {
             let roster = rosters.borrow_and_update().clone();
             listeners.retain(|node, _| roster.is_alive(*node));
             for member in
-                roster.alive.iter().filter(|member| member.has_store && member.id != self.context.cluster.me.id)
+                roster.alive.iter().filter(|member| member.has_store && member.id() != self.context.cluster.me.id())
             {
-                let listen = || tasks::spawn("listen to a node's reports", self.clone().keep_listening_to(member.id));
-                listeners.entry(member.id).or_insert_with(|| AbortOnDropHandle::new(listen()));
+                let listen = || tasks::spawn("listen to a node's reports", self.clone().keep_listening_to(member.id()));
+                listeners.entry(member.id()).or_insert_with(|| AbortOnDropHandle::new(listen()));
             }
             let _ = rosters.changed().await;
         }
@@ -173,7 +174,7 @@ struct Listener<'a> {
     manager: &'a ReplicaManager,
     node: NodeId,
     /// The node's progress, by table id and partition.
-    tables: HashMap<u64, BTreeMap<u32, PartitionProgress>>,
+    tables: HashMap<TableId, BTreeMap<u32, PartitionProgress>>,
 }
 
 impl Listener<'_> {
@@ -185,6 +186,7 @@ impl Listener<'_> {
         let now = Instant::now();
         let mut changed_tables = Vec::new();
         for TableReport { table, partitions, dropped } in reports.tables {
+            let table = TableId(table);
             let changed = Vec::from_iter(partitions.into_iter().map(|report| from_report(report, now)));
             if let Some(replica) = self.manager.running_replica(table) {
                 replica.hear_of_other(&changed);

@@ -7,6 +7,7 @@ use futures::TryStreamExt;
 use tokio::time::{sleep, timeout, timeout_at};
 use weirgate_api::{Error, Reason};
 use weirgate_freshness::{Bound, PROBE_AGAIN_AFTER, Proven};
+use weirgate_ids::TableId;
 use weirgate_peers::{Fragment, FragmentBatch, PartitionOffset, ReadResult, ReplicaRead, TableSlice};
 use weirgate_sql::Pinned;
 use weirgate_table::{Extent, Rows};
@@ -71,7 +72,7 @@ impl ReplicaManager {
         let slice = read.slice.as_ref().ok_or_else(|| Error::invalid("no table is named"))?;
         let bound = bound_of(read, came_at);
         loop {
-            let replica = self.replica(&slice.table, slice.id).await?;
+            let replica = self.replica(&slice.table, TableId(slice.id)).await?;
             let progress = replica.progress.notified();
             let partitions = replica.partitions_to_read(&slice.partitions);
             if let Some(probe) = replica.probe_if_needed(&bound, &partitions).await

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use foldhash::HashSet;
 use tokio::time::{sleep, timeout};
+use weirgate_ids::TableId;
 
 use super::ReplicaManager;
 use crate::error::Result;
@@ -35,8 +36,8 @@ impl ReplicaManager {
         }
     }
 
-    fn table_ids(&self) -> HashSet<u64> {
-        self.context.catalog.tables_where(|_| true).iter().map(|def| def.id).collect()
+    fn table_ids(&self) -> HashSet<TableId> {
+        self.context.catalog.tables_where(|_| true).iter().map(|def| def.id()).collect()
     }
 
     async fn remove_strays(&self) -> Result<()> {
@@ -44,7 +45,7 @@ impl ReplicaManager {
         let store = self.store.checked().await?;
         store.check(false).await?;
         // Each node removes its own copies, and only the first host removes from the store.
-        let is_first_host = Hosts::of(cluster, &catalog.roster()).ids().next() == Some(cluster.me.id);
+        let is_first_host = Hosts::of(cluster, &catalog.roster()).ids().next() == Some(cluster.me.id());
         let folders = store.folders(is_first_host).await?;
         // The catalog is read after the folders were listed, so it has every table that they could be of.
         catalog.sync().await?;

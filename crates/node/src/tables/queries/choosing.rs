@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use weirgate_api::Reason;
-use weirgate_freshness::{NodeId, greatest_lag_beside, least_lag};
+use weirgate_freshness::{greatest_lag_beside, least_lag};
+use weirgate_ids::NodeId;
 use weirgate_peers::{ReadResult, ReplicaRead};
 
 use super::Queries;

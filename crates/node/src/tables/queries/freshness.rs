@@ -48,7 +48,7 @@ impl Queries {
             freshness.uncommitted = freshness.uncommitted.max(proven.uncommitted);
         }
         if reads.is_empty() {
-            nodes.push(self.cluster.me.id);
+            nodes.push(self.cluster.me.id());
         }
         freshness.nodes = nodes.into_iter().map(|node| self.cluster.name_of(node)).collect();
         freshness.nodes.sort_unstable();

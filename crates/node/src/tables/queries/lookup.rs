@@ -1,7 +1,7 @@
 //! Looks rows up by their keys, in an upsert table.
 
 use weirgate_api::{Error, LookupRequest, LookupResponse, Reason};
-use weirgate_freshness::NodeId;
+use weirgate_ids::NodeId;
 use weirgate_peers::{ReadResult, ReplicaRead};
 
 use super::Queries;
@@ -43,7 +43,7 @@ impl Queries {
     }
 
     async fn look_up_on(&self, node: NodeId, read: ReplicaRead) -> Result<(ReadResult, ())> {
-        let result = if node == self.cluster.me.id {
+        let result = if node == self.cluster.me.id() {
             self.router.replicas.look_up(&read).await?
         } else {
             // This future is large, and would otherwise make that of every local lookup as large.

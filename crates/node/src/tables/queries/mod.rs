@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use futures::{StreamExt, TryStreamExt};
 use tokio::sync::OwnedSemaphorePermit;
 use weirgate_api::{Error, Freshness, QueryRequest, QueryResponse};
-use weirgate_freshness::NodeId;
+use weirgate_ids::NodeId;
 use weirgate_journal::FeatureLevel;
 use weirgate_sql::{Budget, Inputs, JsonEncoder, ListedTable, Query};
 
@@ -204,9 +204,9 @@ impl QueryCall<'_> {
         // No share has failed, so the error came from a table that is read on this node alone.
         let cluster = &self.queries.cluster;
         let may_go_elsewhere =
-            is_one_replica_s_fault(error) && cluster.can_have_peers() && !avoided.contains(&cluster.me.id);
+            is_one_replica_s_fault(error) && cluster.can_have_peers() && !avoided.contains(&cluster.me.id());
         if may_go_elsewhere {
-            self.failed_nodes.add(cluster.me.id);
+            self.failed_nodes.add(cluster.me.id());
         }
         may_go_elsewhere
     }

@@ -9,7 +9,7 @@ use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use weirgate_api::{Error, Reason};
-use weirgate_freshness::NodeId;
+use weirgate_ids::NodeId;
 use weirgate_peers::{Fragment, ReadResult, ReplicaRead};
 use weirgate_sql::{Pinned, Share, Source};
 
@@ -87,7 +87,7 @@ impl Queries {
     }
 
     async fn pin_on(&self, node: NodeId, read: ReplicaRead, keep_for: Duration) -> Result<(ReadResult, Pin)> {
-        if node == self.cluster.me.id {
+        if node == self.cluster.me.id() {
             let (result, pinned) = self.router.replicas.pin(&read).await?;
             return Ok((result, Pin::Local(pinned)));
         }

@@ -88,7 +88,7 @@ impl Replica {
 impl<'a> Driver<'a> {
     fn new(replica: &'a Arc<Replica>, partition: &'a PartitionHandle) -> Self {
         let table = &replica.loaded;
-        let node = replica.context.cluster.me.id;
+        let node = replica.context.cluster.me.id();
         let columns = replica.rows.schema.columns.len() as u32;
         Self {
             machine: PartitionReplica::new(table.name.as_str().into(), partition.index, node, table.is_upsert, columns),

@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use weirgate_api::text::millis;
 use weirgate_api::{OnLoss, OnReject};
+use weirgate_ids::NodeId;
 use weirgate_journal::FeatureLevel;
 use weirgate_log::StreamLayout;
 use weirgate_manifest::Manifest;
-use weirgate_replica::{Host, NodeId, OpenRun, Settings};
+use weirgate_replica::{Host, OpenRun, Settings};
 
 use super::{PartitionHandle, Replica};
 
@@ -52,7 +53,7 @@ impl Host for NodeHost<'_> {
     }
 
     fn may_another_hold(&self) -> bool {
-        self.replica.context.reports.may_another_hold(self.replica.loaded.id, self.partition.index)
+        self.replica.context.reports.may_another_hold(self.replica.loaded.id(), self.partition.index)
     }
 
     fn known_end(&self) -> Option<u64> {

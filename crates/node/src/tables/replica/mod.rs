@@ -91,7 +91,7 @@ impl Replica {
 
     /// Gives the table's definition as it is now.
     pub fn def(&self) -> Arc<TableDef> {
-        self.context.catalog.table_with_id(&self.loaded.name, self.loaded.id).unwrap_or_else(|_| self.loaded.clone())
+        self.context.catalog.table_with_id(&self.loaded.name, self.loaded.id()).unwrap_or_else(|_| self.loaded.clone())
     }
 
     fn partitions(&self) -> Arc<[Arc<PartitionHandle>]> {
@@ -126,9 +126,10 @@ impl Replica {
 
     /// Gives the partitions that this node serves, and no other node serves as well.
     fn partitions_served_alone(&self) -> Vec<Arc<PartitionHandle>> {
-        let statuses = self.context.reports.statuses(self.loaded.id);
+        let statuses = self.context.reports.statuses(self.loaded.id());
         let roster = self.context.catalog.roster();
-        let others = || roster.alive.iter().map(|member| member.id).filter(|node| *node != self.context.cluster.me.id);
+        let others =
+            || roster.alive.iter().map(|member| member.id()).filter(|node| *node != self.context.cluster.me.id());
         let is_served_alone = |partition: &&Arc<PartitionHandle>| {
             let position = self.rows.position(partition.index);
             position.is_some() && !others().any(|node| is_replaced(&statuses, partition.index, position, node))

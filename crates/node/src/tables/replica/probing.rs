@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 use tokio::task::JoinHandle;
 use weirgate_freshness::{Bound, End, Probe};
+use weirgate_ids::TableId;
 use weirgate_log::Freshness;
 
 use super::Replica;
@@ -28,13 +29,13 @@ struct Seen {
 }
 
 pub async fn keep_probing(replicas: impl Fn() -> Vec<Arc<Replica>>) {
-    let mut seen = HashMap::<u64, Seen>::default();
+    let mut seen = HashMap::<TableId, Seen>::default();
     loop {
         let mut earlier = std::mem::take(&mut seen);
         for replica in replicas() {
             let positions = replica.settle_proofs();
             let is_spared = |seen: &Seen| seen.positions != positions && seen.probed_at.elapsed() < FLOWING_PAUSE;
-            let probed_at = match earlier.remove(&replica.loaded.id).filter(is_spared) {
+            let probed_at = match earlier.remove(&replica.loaded.id()).filter(is_spared) {
                 Some(seen) => seen.probed_at,
                 None if positions.is_empty() => continue,
                 None => {
@@ -42,7 +43,7 @@ pub async fn keep_probing(replicas: impl Fn() -> Vec<Arc<Replica>>) {
                     Instant::now()
                 }
             };
-            seen.insert(replica.loaded.id, Seen { positions, probed_at });
+            seen.insert(replica.loaded.id(), Seen { positions, probed_at });
         }
         tokio::time::sleep(QUIET_PAUSE.max(PAUSE_FOR_EACH_TABLE * seen.len() as u32)).await;
     }

@@ -6,7 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tokio::time::sleep;
-use weirgate_freshness::{NodeId, is_replaced};
+use weirgate_freshness::is_replaced;
+use weirgate_ids::NodeId;
 use weirgate_replica::Role;
 
 use super::driver::PAUSE_AFTER_PANIC;
@@ -75,7 +76,7 @@ impl Replica {
                     self.to_sweep.notify_one();
                     let old_roster = std::mem::replace(&mut known_roster, self.context.catalog.roster());
                     // A node that has gone may have changed a manifest after its last report.
-                    if old_roster.alive.iter().any(|member| !known_roster.is_alive(member.id)) {
+                    if old_roster.alive.iter().any(|member| !known_roster.is_alive(member.id())) {
                         held().for_each(|partition| partition.note_manifest_may_have_changed());
                     }
                 }
@@ -110,14 +111,14 @@ impl Replica {
     pub(super) fn take_roles(&self) {
         let def = self.def();
         self.add_handles(&def);
-        let me = self.context.cluster.me.id;
+        let me = self.context.cluster.me.id();
         let roster = self.context.catalog.roster();
         // A node that was taken for dead is about to get back what it had.
         if !roster.is_alive(me) {
             return;
         }
         let hosts = Hosts::of(&self.context.cluster, &roster);
-        let statuses = self.context.reports.statuses(def.id);
+        let statuses = self.context.reports.statuses(def.id());
         // An upsert table is placed whole, where its first partition would be.
         let placed_together = if def.is_upsert { usize::MAX } else { 1 };
         for partitions in self.partitions().chunks(placed_together) {

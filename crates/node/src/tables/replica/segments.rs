@@ -32,7 +32,7 @@ impl Replica {
     /// not the change was taken.
     pub(super) async fn ask_shard(&self, index: u32, base: &Manifest, change: Option<Change>) -> Result<Arc<Manifest>> {
         let def = self.def();
-        let request = ChangeManifest { id: def.id, columns: self.rows.schema.columns.len() as u32 };
+        let request = ChangeManifest { id: def.id(), columns: self.rows.schema.columns.len() as u32 };
         let start = def.starts.get(index as usize).copied().unwrap_or(0);
         let proposal = ManifestProposal { start, known: base.version(), change };
         let delta = self.context.shard_router.call_one(&def.stream_info(), index, request, proposal).await?;

@@ -78,7 +78,7 @@ impl Replica {
             by_partition.entry(origin.partition).or_default().push((name, origin));
         }
         let mut revisions = HashMap::<u32, u64>::default();
-        for ReplicaStatus { progress, .. } in self.context.reports.statuses(self.loaded.id) {
+        for ReplicaStatus { progress, .. } in self.context.reports.statuses(self.loaded.id()) {
             let highest = revisions.entry(progress.partition).or_default();
             *highest = progress.revision.max(*highest);
         }

@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 use futures::Stream;
 use futures::future::join_all;
 use weirgate_api::{Error, ListRejectsResponse, Reason, text};
-use weirgate_freshness::{Ask, Bound, NodeId, Route, Step};
+use weirgate_freshness::{Ask, Bound, Route, Step};
+use weirgate_ids::NodeId;
 use weirgate_peers::replica_command::Task;
 use weirgate_peers::{CommandResult, ReplicaCommand};
 
@@ -54,7 +55,7 @@ impl ReplicaRouter {
         command: &ReplicaCommand,
     ) -> Result<CommandResult> {
         let command = ReplicaCommand { slice: self.slice(def, node, partitions), ..command.clone() };
-        if node != self.cluster.me.id {
+        if node != self.cluster.me.id() {
             return self.peers.call(node, |peer| peer.run_command(command)).await;
         }
         match self.replicas.run_command(command).await {
@@ -86,7 +87,7 @@ impl ReplicaRouter {
     ) -> Result<Vec<CommandReply>> {
         self.cluster.wait_to_join().await;
         let began = Instant::now();
-        let mut route = Route::new(Bound::any(began), began + retry_for, def.is_upsert, self.cluster.me.id);
+        let mut route = Route::new(Bound::any(began), began + retry_for, def.is_upsert, self.cluster.me.id());
         let mut replies = Vec::new();
         loop {
             let round_began = Instant::now();
@@ -104,7 +105,7 @@ impl ReplicaRouter {
             if !has_failed || self.lifecycle.is_stopping() {
                 return Ok(replies);
             }
-            self.catalog.table_with_id(&def.name, def.id)?;
+            self.catalog.table_with_id(&def.name, def.id())?;
             pause_after_round(began, round_began).await;
         }
     }
@@ -132,7 +133,7 @@ impl ReplicaRouter {
 
     /// Sends a command to each node that may have a replica, and gives the results of those that carried it out.
     pub async fn send_to_all(&self, def: &TableDef, command: &ReplicaCommand) -> Vec<CommandResult> {
-        let mut nodes: Vec<_> = self.reports.statuses(def.id).iter().map(|status| status.node).collect();
+        let mut nodes: Vec<_> = self.reports.statuses(def.id()).iter().map(|status| status.node).collect();
         nodes.extend(Hosts::of(&self.cluster, &self.catalog.roster()).ids());
         nodes.sort_unstable();
         nodes.dedup();
@@ -158,7 +159,7 @@ impl ReplicaRouter {
                 let partitions = Vec::from_iter(on_one_node.iter().map(|(partition, _)| *partition));
                 let slice = router.slice(&def, node, &partitions);
                 let command = ReplicaCommand { slice, ..command(Task::Unspecified, Duration::ZERO) };
-                if node == router.cluster.me.id {
+                if node == router.cluster.me.id() {
                     for await response in router.replicas.list_rejects(&command).await? {
                         yield response?;
                     }

@@ -6,7 +6,8 @@ mod reads;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use weirgate_freshness::{NodeId, Route, Step};
+use weirgate_freshness::{Route, Step};
+use weirgate_ids::NodeId;
 use weirgate_peers::TableSlice;
 
 pub use self::commands::{SETTLE_WAIT, command, command_without_loading};
@@ -46,7 +47,7 @@ impl ReplicaRouter {
     fn next_step(&self, def: &TableDef, route: &mut Route) -> Step {
         let roster = self.catalog.roster();
         let hosts = Hosts::of(&self.cluster, &roster);
-        let statuses = self.reports.statuses(def.id);
+        let statuses = self.reports.statuses(def.id());
         route.next(Instant::now(), self.catalog.partition_count_of(def), &statuses, |slice| {
             hosts.for_partition(def, slice)
         })
@@ -55,6 +56,6 @@ impl ReplicaRouter {
     /// Names some partitions of a table, for a call on `node`. With no partitions, it means all that the node has.
     fn slice(&self, def: &TableDef, node: NodeId, partitions: &[u32]) -> Option<TableSlice> {
         let envelope = Some(self.cluster.envelope_without_heartbeats(node));
-        Some(TableSlice { envelope, table: def.name.clone(), id: def.id, partitions: partitions.to_vec() })
+        Some(TableSlice { envelope, table: def.name.clone(), id: def.id().0, partitions: partitions.to_vec() })
     }
 }

@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 
 use futures::future::join_all;
 use weirgate_api::{Error, Reason, text};
-use weirgate_freshness::{Ask, Bound, Miss, NodeId, Proven, ReadOutcome, Route, Step};
+use weirgate_freshness::{Ask, Bound, Miss, Proven, ReadOutcome, Route, Step};
+use weirgate_ids::NodeId;
 use weirgate_peers::{PartitionOffset, ReadResult, ReplicaRead};
 
 use super::{ReplicaRouter, pause_after_round};
@@ -83,7 +84,7 @@ impl ReplicaRouter {
         hints: RoutingHints<'_>,
         read_on: &impl Fn(NodeId, ReplicaRead) -> F,
     ) -> Result<TableRead<T>> {
-        let favourite = if hints.prefers_this_node { self.cluster.me.id } else { self.drawn_host(consistency.draw) };
+        let favourite = if hints.prefers_this_node { self.cluster.me.id() } else { self.drawn_host(consistency.draw) };
         let mut route = Route::new(bound, deadline, def.is_upsert, favourite);
         for node in hints.avoided {
             route.avoid(*node, self.catalog.partition_count_of(def));
@@ -137,7 +138,7 @@ impl ReplicaRouter {
             if failure.as_ref().is_none_or(|earlier| earlier.reason() == Reason::TooStale) {
                 failure = Some(error);
             }
-            self.catalog.table_with_id(&def.name, def.id)?;
+            self.catalog.table_with_id(&def.name, def.id())?;
             pause_after_round(began, sent_at).await;
         }
     }
@@ -148,7 +149,7 @@ impl ReplicaRouter {
         let mut hosts = roster.alive.iter().filter(|member| member.has_store);
         // The low bits choose among an alias's tables.
         let index = (draw >> 32) as usize % hosts.clone().count().max(1);
-        hosts.nth(index).map_or(self.cluster.me.id, |member| member.id)
+        hosts.nth(index).map_or(self.cluster.me.id(), |member| member.id())
     }
 
     fn read_for(&self, def: &TableDef, ask: &Ask, bound: &Bound, sent_at: Instant, deadline: Instant) -> ReplicaRead {
