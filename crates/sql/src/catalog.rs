@@ -1,4 +1,4 @@
-//! What SQL can learn about the tables: `information_schema`, and `DESCRIBE`. Types have the names that tables use.
+//! Tells SQL about the tables, through `information_schema` and `DESCRIBE`. Types have the names that tables use.
 
 use std::sync::Arc;
 
@@ -15,8 +15,10 @@ pub const CATALOG: &str = "weirgate";
 pub const INFORMATION_SCHEMA: &str = "information_schema";
 const SCHEMA: &str = "public";
 const VIEWS: [&str; 2] = ["tables", "columns"];
-const OF_A_TABLE: [&str; 5] = ["table_catalog", "table_schema", "table_name", "table_type", "stream"];
-const OF_A_COLUMN: [&str; 4] = ["column_name", "data_type", "is_nullable", "ordinal_position"];
+/// The columns of `information_schema.tables`.
+const TABLE_FIELDS: [&str; 5] = ["table_catalog", "table_schema", "table_name", "table_type", "stream"];
+/// The columns of `information_schema.columns`, where they follow the first three of [`TABLE_FIELDS`].
+const COLUMN_FIELDS: [&str; 4] = ["column_name", "data_type", "is_nullable", "ordinal_position"];
 
 /// A table or an alias that the caller may query.
 #[derive(Clone)]
@@ -27,55 +29,71 @@ pub struct ListedTable {
     pub columns: Vec<Column>,
 }
 
-/// Gives every name that the catalog has, so that a query may spell them in any letter case.
+/// Returns every name that the catalog has, so that a query may spell them in any letter case.
 pub fn names() -> impl Iterator<Item = &'static str> {
-    [INFORMATION_SCHEMA].into_iter().chain(VIEWS).chain(OF_A_TABLE).chain(OF_A_COLUMN)
+    [INFORMATION_SCHEMA].into_iter().chain(VIEWS).chain(TABLE_FIELDS).chain(COLUMN_FIELDS)
 }
 
+/// Returns true if `information_schema` has a view of this name, in any letter case.
 pub fn is_view(name: &str) -> bool {
     VIEWS.iter().any(|view| view.eq_ignore_ascii_case(name))
 }
 
-fn texts<'a, T>(rows: &'a [T], text: impl Fn(&'a T) -> &'a str) -> ArrayRef {
+/// Builds a column that has `text` of each row.
+fn text_column<'a, T>(rows: &'a [T], text: impl Fn(&'a T) -> &'a str) -> ArrayRef {
     Arc::new(StringArray::from_iter_values(rows.iter().map(text)))
 }
 
+/// Builds a table in memory from named columns.
 fn table_of<'a>(columns: impl IntoIterator<Item = (&'a str, ArrayRef)>) -> Result<Arc<dyn TableProvider>> {
     let batch = RecordBatch::try_from_iter(columns)?;
     Ok(Arc::new(MemTable::try_new(batch.schema(), vec![vec![batch]])?))
 }
 
-/// Gives the first three of [`OF_A_TABLE`].
+/// Returns the values of the first three [`TABLE_FIELDS`], with a row for each table.
 fn describe_tables(tables: &[&ListedTable]) -> [ArrayRef; 3] {
-    [texts(tables, |_| CATALOG), texts(tables, |_| SCHEMA), texts(tables, |table| &table.name)]
+    [text_column(tables, |_| CATALOG), text_column(tables, |_| SCHEMA), text_column(tables, |table| &table.name)]
 }
 
-/// Gives the first three of [`OF_A_COLUMN`].
+/// Returns the values of the first three [`COLUMN_FIELDS`], with a row for each column.
 fn describe_columns(columns: &[&Column]) -> [ArrayRef; 3] {
-    [texts(columns, |column| &column.name), texts(columns, |column| &column.r#type), texts(columns, |_| "YES")]
+    [
+        text_column(columns, |column| &column.name),
+        text_column(columns, |column| &column.r#type),
+        text_column(columns, |_| "YES"),
+    ]
 }
 
-pub fn information_schema(tables: &[ListedTable]) -> Result<Arc<dyn SchemaProvider>> {
-    let kinds = texts(tables, |table| if table.is_alias { "VIEW" } else { "BASE TABLE" });
-    let of_tables =
-        describe_tables(&Vec::from_iter(tables)).into_iter().chain([kinds, texts(tables, |table| &table.stream)]);
+/// Builds `information_schema.tables`.
+fn tables_view(tables: &[ListedTable]) -> Result<Arc<dyn TableProvider>> {
+    let kinds = text_column(tables, |table| if table.is_alias { "VIEW" } else { "BASE TABLE" });
+    let streams = text_column(tables, |table| &table.stream);
+    let values = describe_tables(&Vec::from_iter(tables)).into_iter().chain([kinds, streams]);
+    table_of(TABLE_FIELDS.into_iter().zip(values))
+}
 
-    let owners = Vec::from_iter(tables.iter().flat_map(|table| table.columns.iter().map(move |_| table)));
+/// Builds `information_schema.columns`, which has a row for each column of each table.
+fn columns_view(tables: &[ListedTable]) -> Result<Arc<dyn TableProvider>> {
+    let owners = Vec::from_iter(tables.iter().flat_map(|table| std::iter::repeat_n(table, table.columns.len())));
     let columns = Vec::from_iter(tables.iter().flat_map(|table| &table.columns));
     let positions = Int64Array::from_iter_values(tables.iter().flat_map(|table| 1..=table.columns.len() as i64));
-    let of_columns = describe_columns(&columns).into_iter().chain([Arc::new(positions) as ArrayRef]);
-    let of_columns =
-        OF_A_TABLE.into_iter().zip(describe_tables(&owners)).chain(OF_A_COLUMN.into_iter().zip(of_columns));
+    let column_values = describe_columns(&columns).into_iter().chain([Arc::new(positions) as ArrayRef]);
+    let about_tables = TABLE_FIELDS.into_iter().zip(describe_tables(&owners));
+    let about_columns = COLUMN_FIELDS.into_iter().zip(column_values);
+    table_of(about_tables.chain(about_columns))
+}
 
+/// Builds an `information_schema` that lists `tables`.
+pub fn information_schema(tables: &[ListedTable]) -> Result<Arc<dyn SchemaProvider>> {
     let schema = MemorySchemaProvider::new();
-    schema.register_table("tables".into(), table_of(OF_A_TABLE.into_iter().zip(of_tables))?)?;
-    schema.register_table("columns".into(), table_of(of_columns)?)?;
+    schema.register_table("tables".into(), tables_view(tables)?)?;
+    schema.register_table("columns".into(), columns_view(tables)?)?;
     Ok(Arc::new(schema))
 }
 
-/// Gives the plan of a `DESCRIBE` of these columns.
+/// Returns a plan whose rows describe the columns of `schema`, as the answer to a `DESCRIBE`.
 pub fn describe(schema: &Schema) -> Result<LogicalPlan> {
     let columns = json_rows::columns(schema);
-    let described = table_of(OF_A_COLUMN.into_iter().zip(describe_columns(&Vec::from_iter(&columns))))?;
+    let described = table_of(COLUMN_FIELDS.into_iter().zip(describe_columns(&Vec::from_iter(&columns))))?;
     LogicalPlanBuilder::scan("description", provider_as_source(described), None)?.build()
 }

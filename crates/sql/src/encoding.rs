@@ -9,12 +9,12 @@ use weirgate_table::json_rows::{self, json_names, write_rows};
 
 use crate::Result;
 
-/// This is one way to write a query's answer. It runs on the query's threads, so its memory counts in the query's budget.
+/// Writes a query's answer in one format. It runs on the query's threads, so its memory counts in the query's budget.
 pub trait AnswerEncoder: Send + Sync + 'static {
     /// A clone of a message must share no memory with it, because the original is freed within the query's budget.
     type Message: Clone + Send + 'static;
 
-    /// While a row is being encoded, it takes at most so many times its size in Arrow.
+    /// While a row is being encoded, it takes at most this many times its size in Arrow.
     const MAX_GROWTH: usize;
 
     /// Takes the answer's columns, and returns the first message.
@@ -27,7 +27,7 @@ pub trait AnswerEncoder: Send + Sync + 'static {
     fn size_of(message: &Self::Message) -> usize;
 }
 
-/// This writes the API's responses. The first has the columns, and the others have a JSON object for each row.
+/// Writes an answer as the API's responses. The first has the columns, and the others have a JSON object for each row.
 #[derive(Default)]
 pub struct JsonEncoder {
     /// Each column's name, written as `"name":`.

@@ -1,4 +1,4 @@
-//! The threads that queries run on, and the session that each query gets.
+//! Starts the threads that queries run on, and builds the DataFusion session that each query gets.
 
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
@@ -19,24 +19,31 @@ use crate::budget::{self, Account};
 use crate::errors::explain;
 use crate::{Inputs, Result, Source, catalog, exact, functions, gather, scan};
 
+/// The engine's threads run at this `nice` value, so that the rest of the node gets the processor first.
 const NICENESS: i32 = 10;
-/// There are so many more threads than cores, so that a few long steps, such as sorts, keep no other query waiting.
+/// The engine has this many more threads than cores, so that a few long steps, such as sorts, keep no other query
+/// waiting.
 const SPARE_THREADS: usize = 2;
-/// An idle stand-in soon ends, since its whole stack counts against `ulimit -d`.
+/// A stand-in thread ends after this short idle time, since its whole stack counts against `ulimit -d`.
 const STAND_IN_IDLE_TIME: Duration = Duration::from_secs(1);
+/// The size of the cache of Parquet footers, which all queries share.
 const FOOTER_CACHE_BYTES: usize = 32 << 20;
-/// A sort keeps back this share of the budget for merging what it has spilled, up to DataFusion's own default.
-const MERGE_SHARE: usize = 16;
+/// The partitions of a sort together keep back the budget divided by this, for merging what they have spilled. None
+/// keeps more than DataFusion's own default.
+const MERGE_BUDGET_DIVISOR: usize = 16;
 
+/// The threads and the DataFusion state that all of this process's queries share.
 pub struct Engine {
     runtime: Runtime,
+    /// The session that each query's own is copied from. It has all the rules and functions, but no tables.
     pub base: SessionState,
-    /// These have the functions of this release, and only DataFusion's own, which release 0.1.0 has too.
+    /// The functions that a node of this release has.
     functions: Arc<TaskContext>,
+    /// Only DataFusion's own functions, which a node of release 0.1.0 has too.
     earlier_functions: Arc<TaskContext>,
 }
 
-/// It is made at the first query, so that a node with no tables pays nothing.
+/// The engine starts at the first query, so that a node with no tables pays nothing for it.
 static ENGINE: LazyLock<Result<Engine>> = LazyLock::new(|| Engine::start().map_err(explain));
 
 fn base_config() -> Result<SessionConfig, DataFusionError> {
@@ -50,55 +57,71 @@ fn base_config() -> Result<SessionConfig, DataFusionError> {
     Ok(config)
 }
 
+/// Builds a session with weirgate's analyzer and optimizer rules, and only DataFusion's own functions.
+fn session_with_own_rules() -> Result<SessionState, DataFusionError> {
+    let no_spilling = DiskManagerBuilder::default().with_mode(DiskManagerMode::Disabled);
+    let shared =
+        RuntimeEnvBuilder::new().with_disk_manager_builder(no_spilling).with_metadata_cache_limit(FOOTER_CACHE_BYTES);
+    let exactness: Arc<dyn AnalyzerRule + Send + Sync> = Arc::new(exact::Exactness);
+    Ok(SessionStateBuilder::new()
+        .with_config(base_config()?)
+        .with_runtime_env(shared.build_arc()?)
+        .with_default_features()
+        .with_type_planner(Arc::new(exact::TableTypes))
+        .with_analyzer_rules([exactness].into_iter().chain(Analyzer::new().rules).collect())
+        .with_optimizer_rules(exact::optimizer_rules())
+        .with_physical_optimizer_rule(Arc::new(exact::SkippingByDoubles))
+        .build())
+}
+
+/// Adds weirgate's functions to a session, and wraps those of DataFusion's that need a fix or a bound.
+fn with_own_functions(session: SessionState) -> SessionState {
+    let mut builder = SessionStateBuilder::new_from_existing(session);
+    let scalars = builder.scalar_functions().get_or_insert_default();
+    functions::amend(scalars);
+    exact::extend_date_trunc(scalars);
+    budget::bound_functions(scalars);
+    scalars.extend(exact::scalar_functions());
+    builder.aggregate_functions().get_or_insert_default().extend(exact::aggregate_functions());
+    builder.build()
+}
+
+fn lower_thread_priority() {
+    // If this fails, queries still run, at the usual priority.
+    let _ = rustix::process::setpriority_process(None, NICENESS);
+}
+
+fn start_runtime(cores: usize) -> std::io::Result<Runtime> {
+    tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(cores + SPARE_THREADS)
+        .max_blocking_threads(budget::stand_in_threads())
+        .thread_keep_alive(STAND_IN_IDLE_TIME)
+        // New queries come through the global queue, and a burst of another query's tasks overflows into it. Tokio's
+        // own interval suits polls of microseconds, and would leave them there for seconds.
+        .global_queue_interval(1)
+        .thread_name("sql")
+        .thread_stack_size(budget::STACK_BYTES)
+        .on_thread_start(lower_thread_priority)
+        .enable_all()
+        .build()
+}
+
 impl Engine {
     fn start() -> Result<Self, DataFusionError> {
         budget::meter_spawned_tasks()?;
-        let no_spilling = DiskManagerBuilder::default().with_mode(DiskManagerMode::Disabled);
-        let shared = RuntimeEnvBuilder::new()
-            .with_disk_manager_builder(no_spilling)
-            .with_metadata_cache_limit(FOOTER_CACHE_BYTES);
-        let exactness: Arc<dyn AnalyzerRule + Send + Sync> = Arc::new(exact::Exactness);
-        let with_own_rules = SessionStateBuilder::new()
-            .with_config(base_config()?)
-            .with_runtime_env(shared.build_arc()?)
-            .with_default_features()
-            .with_type_planner(Arc::new(exact::Types))
-            .with_analyzer_rules([exactness].into_iter().chain(Analyzer::new().rules).collect())
-            .with_optimizer_rules(exact::optimizer_rules())
-            .with_physical_optimizer_rule(Arc::new(exact::SkippingByDoubles))
-            .build();
+        let with_own_rules = session_with_own_rules()?;
         let earlier_functions = with_own_rules.task_ctx();
-
-        let mut base = SessionStateBuilder::new_from_existing(with_own_rules);
-        let (exact_scalars, exact_aggregates) = exact::functions();
-        let scalars = base.scalar_functions().get_or_insert_default();
-        functions::amend(scalars);
-        exact::extend_date_trunc(scalars);
-        budget::bound_functions(scalars);
-        scalars.extend(exact_scalars);
-        base.aggregate_functions().get_or_insert_default().extend(exact_aggregates);
-        let base = base.build();
-
-        let runtime = tokio::runtime::Builder::new_multi_thread()
-            .worker_threads(base.config().target_partitions() + SPARE_THREADS)
-            .max_blocking_threads(budget::stand_in_threads())
-            .thread_keep_alive(STAND_IN_IDLE_TIME)
-            // New queries come through the global queue, and a burst of another query's tasks overflows into it. Tokio's
-            // own interval suits polls of microseconds, and would leave them there for seconds.
-            .global_queue_interval(1)
-            .thread_name("sql")
-            .thread_stack_size(budget::STACK_BYTES)
-            .on_thread_start(|| _ = rustix::process::setpriority_process(None, NICENESS))
-            .enable_all()
-            .build()?;
+        let base = with_own_functions(with_own_rules);
+        let runtime = start_runtime(base.config().target_partitions())?;
         Ok(Self { runtime, functions: base.task_ctx(), earlier_functions, base })
     }
 
+    /// Returns the process's engine, and starts it at the first call.
     pub fn get() -> Result<&'static Self> {
         ENGINE.as_ref().map_err(Error::clone)
     }
 
-    /// Runs `work` on the engine's threads. It stops if the future is dropped.
+    /// Runs `work` on the engine's threads. Dropping the returned future aborts the work.
     pub fn spawn<T: Send + 'static, F>(&self, work: F) -> impl Future<Output = Result<T>> + use<T, F>
     where
         F: Future<Output = Result<T>> + Send + 'static,
@@ -109,7 +132,8 @@ impl Engine {
         }
     }
 
-    /// Makes a session that has only the tables of `inputs`, with the `hidden` columns, and that spends from `account`.
+    /// Builds the session for one query. It has only the tables of `inputs`, each with the `hidden` columns beside its
+    /// own, and it reserves its memory from `account`.
     pub fn session(
         &self,
         inputs: &Inputs,
@@ -133,11 +157,12 @@ impl Engine {
             .with_runtime_env(account.environment(self.base.runtime_env())?);
         if inputs.tables.iter().any(|(_, source)| matches!(source, Source::Spread(..))) {
             let functions = if inputs.has_earlier_nodes { &self.earlier_functions } else { &self.functions };
-            session = session.with_physical_optimizer_rule(Arc::new(gather::Shipping(functions.clone())));
+            let shipping = gather::Shipping { remote_functions: functions.clone() };
+            session = session.with_physical_optimizer_rule(Arc::new(shipping));
         }
         let mut session = session.build();
         let execution = &mut session.config_mut().options_mut().execution;
-        let merge_bytes = account.budget.memory() / MERGE_SHARE / execution.target_partitions;
+        let merge_bytes = account.budget.memory_bytes() / MERGE_BUDGET_DIVISOR / execution.target_partitions;
         execution.sort_spill_reservation_bytes = execution.sort_spill_reservation_bytes.min(merge_bytes);
         session.mark_start_execution();
         Ok(session)

@@ -7,17 +7,18 @@ use datafusion::sql::sqlparser::parser::ParserError;
 use regex::Regex;
 use weirgate_api::{Error, text};
 
-const MESSAGE_BYTES: usize = 600;
+const MAX_MESSAGE_BYTES: usize = 600;
 /// Types that are nested deeper than this keep Arrow's names.
-const NAMED_LEVELS: usize = 4;
+const MAX_RENAMED_DEPTH: usize = 4;
 const JSON_ADVICE: &str =
     "for part of a JSON column, use json_text(column, 'a.b'), and for a field of a struct, column.field";
-const SUBQUERY: &str = "this subquery refers to the outer query in a way that cannot be run; compare with = and use \
+const SUBQUERY_ADVICE: &str = "this subquery refers to the outer query in a way that cannot be run; compare with = and use \
                         aggregates alone, or join and pick a row with QUALIFY row_number() OVER (...) = 1";
 
-/// A pattern for the message of each common mistake, and what is said instead. `$1` is the pattern's first group.
+/// Each pair has a pattern for DataFusion's message about a common mistake, and the message to show instead. The first
+/// pattern that matches is used. `$1` is its first group.
 const REWORDINGS: &[(&str, &str)] = &[
-    (r"^No field named __correlated", SUBQUERY),
+    (r"^No field named __correlated", SUBQUERY_ADVICE),
     (
         r"^No field named (.*?)\.( Did you mean .*?\?)?(?:\s|$)",
         "there is no column $1.$2 DESCRIBE lists a table's columns, and text goes in single quotes",
@@ -30,7 +31,7 @@ const REWORDINGS: &[(&str, &str)] = &[
     ),
     (
         r"logical expression (ScalarSubquery|Exists|InSubquery|SetComparison)|[Cc]orrelated|[Ii]nvalid \(non-executable\) plan",
-        SUBQUERY,
+        SUBQUERY_ADVICE,
     ),
     (
         r"representable i64 range|[Tt]imestamp.* out of range|nanosecond.*[Oo]verflow|Overflow converting|represented as nanoseconds",
@@ -99,8 +100,9 @@ const REWORDINGS: &[(&str, &str)] = &[
     (r"Unsupported ast node in sqltorel: (\w+)", "this kind of expression ($1) is not supported"),
 ];
 
-/// Arrow's names of types, and what a table calls them. Others of DataFusion's words follow.
-const NAMES: &[(&str, &str)] = &[
+/// Each pair has a pattern, and the text to put in place of every match. Most turn Arrow's name of a type into the name
+/// that a table uses. The last two remove DataFusion's prefixes and details.
+const REPLACEMENTS: &[(&str, &str)] = &[
     (r"\b(?:U?Int64|Float64|Boolean|Utf8)\(([^()]*)\)", "$1"),
     (r"Timestamp\([^)]*\)", "TIMESTAMP"),
     (r"\bDecimal(?:32|64|128|256)\((\d+), ?(-?\d+)\)", "DECIMAL($1,$2)"),
@@ -128,26 +130,31 @@ fn compiled(rules: &[(&str, &'static str)]) -> Vec<(Regex, &'static str)> {
     rules.iter().map(|(pattern, text)| (Regex::new(pattern).expect("the patterns are constant"), *text)).collect()
 }
 
+/// Rewrites one of DataFusion's messages by [`REWORDINGS`] and then by [`REPLACEMENTS`].
 fn reword(message: &str) -> String {
-    static BY_MESSAGE: LazyLock<Vec<(Regex, &str)>> = LazyLock::new(|| compiled(REWORDINGS));
-    static BY_NAME: LazyLock<Vec<(Regex, &str)>> = LazyLock::new(|| compiled(NAMES));
-    let reworded = BY_MESSAGE.iter().find_map(|(pattern, template)| {
+    static COMPILED_REWORDINGS: LazyLock<Vec<(Regex, &str)>> = LazyLock::new(|| compiled(REWORDINGS));
+    static COMPILED_REPLACEMENTS: LazyLock<Vec<(Regex, &str)>> = LazyLock::new(|| compiled(REPLACEMENTS));
+    let reworded = COMPILED_REWORDINGS.iter().find_map(|(pattern, template)| {
         let mut sentence = String::new();
         pattern.captures(message)?.expand(template, &mut sentence);
         Some(sentence)
     });
-    let rename = |text: String, (pattern, name): &(Regex, &str)| pattern.replace_all(&text, *name).into_owned();
+    let mut sentence = reworded.unwrap_or_else(|| message.into());
     // Each pass renames the innermost lists and structs.
-    let passes = BY_NAME.iter().cycle().take(NAMES.len() * NAMED_LEVELS);
-    let renamed = passes.fold(reworded.unwrap_or_else(|| message.into()), rename);
-    text::cut(&renamed, MESSAGE_BYTES).trim_end_matches(['.', ' ']).into()
+    for _ in 0..MAX_RENAMED_DEPTH {
+        for (pattern, replacement) in COMPILED_REPLACEMENTS.iter() {
+            sentence = pattern.replace_all(&sentence, *replacement).into_owned();
+        }
+    }
+    text::cut(&sentence, MAX_MESSAGE_BYTES).trim_end_matches(['.', ' ']).into()
 }
 
-/// Carries one of weirgate's errors through DataFusion.
+/// Wraps one of weirgate's errors so that it can pass through DataFusion. [`explain`] unwraps it again.
 pub fn external(error: Error) -> DataFusionError {
     DataFusionError::External(error.into())
 }
 
+/// Turns one of DataFusion's errors into the error that the user sees.
 pub fn explain(error: DataFusionError) -> Error {
     match error.find_root() {
         DataFusionError::External(cause) if let Some(own) = cause.downcast_ref::<Error>() => own.clone(),

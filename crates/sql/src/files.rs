@@ -21,38 +21,48 @@ use weirgate_table::{Folder, Held, Snapshot};
 use crate::budget::fail;
 
 /// Ranges that are no further apart than this are read together.
-const NEAR_BYTES: u64 = 64 << 10;
+const MAX_GAP_BYTES: u64 = 64 << 10;
 
+/// A read-only object store that has only the files of one snapshot.
 #[derive(Debug)]
 pub struct CheckedFiles {
     folder: Folder,
-    files: HashMap<Path, (Arc<Held>, StoredFile)>,
+    files: HashMap<Path, SnapshotFile>,
 }
 
-/// Describes a file. Its name is never used again, so its footer can be cached by it.
+#[derive(Debug)]
+struct SnapshotFile {
+    /// Keeps the local file from being deleted.
+    held: Arc<Held>,
+    stored: StoredFile,
+}
+
+/// Describes a file to DataFusion. No other file ever has the same name, so the file's footer can be cached by that
+/// name.
 pub fn describe(file: &StoredFile) -> PartitionedFile {
     PartitionedFile::new(file.name.clone(), file.bytes)
 }
 
-fn failure(source: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> object_store::Error {
+fn store_error(source: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> object_store::Error {
     object_store::Error::Generic { store: "table", source: source.into() }
 }
 
-fn only_reads<T>() -> Result<T> {
-    Err(failure("a query only reads the files of its snapshot"))
+/// Returns the error for any call but a read of one of the snapshot's files.
+fn refuse<T>() -> Result<T> {
+    Err(store_error("a query only reads the files of its snapshot"))
 }
 
 impl CheckedFiles {
     pub fn of(snapshot: &Snapshot) -> Self {
         let by_path = |(held, file, _): &(Arc<Held>, StoredFile, u64)| {
-            (describe(file).object_meta.location, (held.clone(), file.clone()))
+            (describe(file).object_meta.location, SnapshotFile { held: held.clone(), stored: file.clone() })
         };
         Self { folder: snapshot.folder.clone(), files: snapshot.files.iter().map(by_path).collect() }
     }
 
     async fn read(&self, path: &Path, range: Range<u64>) -> Result<Bytes> {
-        let Some((held, file)) = self.files.get(path) else { return only_reads() };
-        self.folder.read_range(held, file, range).await.map_err(|error| failure(fail(error)))
+        let Some(file) = self.files.get(path) else { return refuse() };
+        self.folder.read_range(&file.held, &file.stored, range).await.map_err(|error| store_error(fail(error)))
     }
 }
 
@@ -65,8 +75,8 @@ impl fmt::Display for CheckedFiles {
 #[async_trait]
 impl ObjectStore for CheckedFiles {
     async fn get_opts(&self, path: &Path, options: GetOptions) -> Result<GetResult> {
-        let Some((_, file)) = self.files.get(path) else { return only_reads() };
-        let range = options.range.map_or(Ok(0..file.bytes), |range| range.as_range(file.bytes)).map_err(failure)?;
+        let Some(SnapshotFile { stored: file, .. }) = self.files.get(path) else { return refuse() };
+        let range = options.range.map_or(Ok(0..file.bytes), |range| range.as_range(file.bytes)).map_err(store_error)?;
         let bytes = self.read(path, range.clone()).await?;
         Ok(GetResult {
             payload: GetResultPayload::Stream(futures::stream::iter([Ok(bytes)]).boxed()),
@@ -78,30 +88,30 @@ impl ObjectStore for CheckedFiles {
     }
 
     async fn get_ranges(&self, path: &Path, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
-        object_store::coalesce_ranges(ranges, |range| self.read(path, range), NEAR_BYTES).await
+        object_store::coalesce_ranges(ranges, |range| self.read(path, range), MAX_GAP_BYTES).await
     }
 
     async fn put_opts(&self, _: &Path, _: PutPayload, _: PutOptions) -> Result<PutResult> {
-        only_reads()
+        refuse()
     }
 
     async fn put_multipart_opts(&self, _: &Path, _: PutMultipartOptions) -> Result<Box<dyn MultipartUpload>> {
-        only_reads()
+        refuse()
     }
 
     fn delete_stream(&self, _: BoxStream<'static, Result<Path>>) -> BoxStream<'static, Result<Path>> {
-        futures::stream::iter([only_reads()]).boxed()
+        futures::stream::iter([refuse()]).boxed()
     }
 
     fn list(&self, _: Option<&Path>) -> BoxStream<'static, Result<ObjectMeta>> {
-        futures::stream::iter([only_reads()]).boxed()
+        futures::stream::iter([refuse()]).boxed()
     }
 
     async fn list_with_delimiter(&self, _: Option<&Path>) -> Result<ListResult> {
-        only_reads()
+        refuse()
     }
 
     async fn copy_opts(&self, _: &Path, _: &Path, _: CopyOptions) -> Result<()> {
-        only_reads()
+        refuse()
     }
 }

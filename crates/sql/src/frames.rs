@@ -1,4 +1,4 @@
-//! Aggregates of doubles over a frame that moves.
+//! Computes aggregates of doubles over a window frame that moves, without rounding errors from rows that have left it.
 //!
 //! DataFusion subtracts each row that leaves the frame. With doubles that leaves its rounding error behind: after 1e20
 //! has left, 1 and 2 add up to 0, and after an infinity every sum is NaN. Here nothing is ever subtracted.
@@ -14,36 +14,41 @@ use datafusion::logical_expr::{Accumulator, AggregateUDF, WindowFrameUnits};
 use datafusion::physical_plan::PhysicalExpr;
 
 /// The names of the aggregates that add doubles up start with one of these.
-const ADDING: [&str; 7] = ["sum", "avg", "var", "stddev", "covar", "corr", "regr_"];
-/// DataFusion cannot take a row out of these at all.
-const NOT_SUBTRACTING: [&str; 4] = ["bool_and", "bool_or", "bit_and", "bit_or"];
+const ADDING_PREFIXES: [&str; 7] = ["sum", "avg", "var", "stddev", "covar", "corr", "regr_"];
+/// DataFusion cannot take a row out of these aggregates at all.
+const WITHOUT_RETRACTION: [&str; 4] = ["bool_and", "bool_or", "bit_and", "bit_or"];
 
-/// Whether every row's frame is its whole partition. With no order, all rows are peers.
+/// Returns true if every row's frame is its whole partition. With no `ORDER BY` all rows are peers, and only a `ROWS`
+/// frame separates peers.
 pub fn covers_whole_partition(window: &WindowFunctionParams) -> bool {
     let frame = &window.window_frame;
     let has_only_peers = window.order_by.is_empty() && frame.units != WindowFrameUnits::Rows;
-    has_only_peers || frame.start_bound.is_unbounded() && frame.end_bound.is_unbounded()
+    let is_unbounded = frame.start_bound.is_unbounded() && frame.end_bound.is_unbounded();
+    has_only_peers || is_unbounded
 }
 
+/// Returns the accumulator for a frame that moves: [`TwoStacks`] where DataFusion's own would be wrong or missing, and
+/// otherwise DataFusion's.
 pub fn sliding_accumulator(function: &Arc<AggregateUDF>, arguments: AccumulatorArgs) -> Result<Box<dyn Accumulator>> {
-    let adds = ADDING.iter().any(|start| function.name().starts_with(start));
-    let needs_stacks = adds && arguments.return_type().is_floating() || NOT_SUBTRACTING.contains(&function.name());
+    let adds = ADDING_PREFIXES.iter().any(|start| function.name().starts_with(start));
+    let adds_doubles = adds && arguments.return_type().is_floating();
+    let needs_stacks = adds_doubles || WITHOUT_RETRACTION.contains(&function.name());
     if !needs_stacks || arguments.is_distinct {
         return function.create_sliding_accumulator(arguments);
     }
-    let maker = Maker {
+    let factory = AccumulatorFactory {
         function: function.clone(),
         return_field: arguments.return_field.clone(),
         schema: arguments.schema.clone(),
         exprs: arguments.exprs.to_vec(),
         expr_fields: arguments.expr_fields.to_vec(),
     };
-    Ok(Box::new(TwoStacks { newer: maker.make()?, maker, newer_rows: Vec::new(), older_states: Vec::new() }))
+    Ok(Box::new(TwoStacks { newer: factory.make()?, factory, newer_rows: Vec::new(), older_states: Vec::new() }))
 }
 
 /// Makes empty accumulators of one aggregate.
 #[derive(Debug)]
-struct Maker {
+struct AccumulatorFactory {
     function: Arc<AggregateUDF>,
     return_field: FieldRef,
     schema: Schema,
@@ -51,7 +56,7 @@ struct Maker {
     expr_fields: Vec<FieldRef>,
 }
 
-impl Maker {
+impl AccumulatorFactory {
     fn make(&self) -> Result<Box<dyn Accumulator>> {
         self.function.accumulator(AccumulatorArgs {
             return_field: self.return_field.clone(),
@@ -67,14 +72,17 @@ impl Maker {
     }
 }
 
-/// A queue made of two stacks, so that each row is added only twice however long the frame is.
+/// Keeps the rows of a frame in a queue made of two stacks. Rows enter the newer stack and leave from the older one. So
+/// each row is added only twice, however long the frame is.
 #[derive(Debug)]
 struct TwoStacks {
-    maker: Maker,
-    /// The rows that have come since the stacks were last turned over, and their aggregate.
+    factory: AccumulatorFactory,
+    /// The columns of the batches that have come since the stacks were last turned over.
     newer_rows: Vec<Vec<ArrayRef>>,
+    /// The aggregate of `newer_rows`.
     newer: Box<dyn Accumulator>,
-    /// For each older row, the state of it and all older rows that follow it. The oldest is last.
+    /// Has an entry for each row of the older stack: the aggregate's state for that row and all that follow it in this
+    /// stack. The oldest row's entry is last.
     older_states: Vec<Vec<ScalarValue>>,
 }
 
@@ -83,20 +91,22 @@ fn as_arrays(state: &[ScalarValue]) -> Result<Vec<ArrayRef>> {
 }
 
 impl TwoStacks {
+    /// Moves all rows from the newer stack to the older one, which must be empty.
     fn turn_over(&mut self) -> Result<()> {
-        let mut following = self.maker.make()?;
+        let mut following = self.factory.make()?;
         for columns in self.newer_rows.drain(..).rev() {
             for row in (0..columns[0].len()).rev() {
                 following.update_batch(&Vec::from_iter(columns.iter().map(|column| column.slice(row, 1))))?;
                 self.older_states.push(following.state()?);
             }
         }
-        self.newer = self.maker.make()?;
+        self.newer = self.factory.make()?;
         Ok(())
     }
 
+    /// Returns an accumulator that has the rows of both stacks.
     fn whole_frame(&mut self) -> Result<Box<dyn Accumulator>> {
-        let mut whole = self.maker.make()?;
+        let mut whole = self.factory.make()?;
         if let Some(older) = self.older_states.last() {
             whole.merge_batch(&as_arrays(older)?)?;
         }

@@ -1,4 +1,4 @@
-//! The functions that weirgate adds to DataFusion's, and its amendments to `to_char` and `regexp_replace`.
+//! Adds weirgate's own functions to DataFusion's, and fixes `to_char` and `regexp_replace`.
 
 use std::sync::{Arc, LazyLock};
 
@@ -16,6 +16,10 @@ use weirgate_table::json_rows::kind_name;
 use crate::budget::texts;
 use crate::wrapping::{Wrapper, wrap};
 
+/// An error quotes at most this much of a pattern.
+const MAX_QUOTED_BYTES: usize = 60;
+
+/// Wraps `to_char` and `regexp_replace` in `functions`, and adds `json_text`, `md5` and `sha256`.
 pub fn amend(functions: &mut Vec<Arc<ScalarUDF>>) {
     wrap(functions, &["to_char"], PatternCheck(Signature::any(2, Volatility::Immutable)));
     wrap(functions, &["regexp_replace"], DollarsAsText);
@@ -25,7 +29,7 @@ pub fn amend(functions: &mut Vec<Arc<ScalarUDF>>) {
     functions.extend(added.map(Arc::new));
 }
 
-/// Makes a function that gives the hash of a text, in hexadecimal.
+/// Builds a function that returns the hash of a text, in hexadecimal.
 fn hash_function(name: &str, hash: fn(&[u8]) -> Vec<u8>) -> ScalarUDF {
     let in_hexadecimal = move |text: &str| {
         let digits = hash(text.as_bytes()).into_iter().flat_map(|byte| [byte >> 4, byte & 0xf]);
@@ -39,8 +43,10 @@ fn hash_function(name: &str, hash: fn(&[u8]) -> Vec<u8>) -> ScalarUDF {
     create_udf(name, vec![Utf8View], Utf8View, Volatility::Immutable, Arc::new(apply))
 }
 
-/// `to_char` takes the patterns of `strftime`, and without this would copy one such as `YYYY-MM-DD` as it is. Its own
-/// signature would make a time into nanoseconds, which end in the year 2262.
+/// Wraps `to_char` to check its arguments. It takes the patterns of `strftime`, and would otherwise copy a pattern such
+/// as `YYYY-MM-DD` to its result unchanged.
+///
+/// The signature replaces `to_char`'s own, which would cast a time to nanoseconds. Those end in the year 2262.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 struct PatternCheck(Signature);
 
@@ -58,7 +64,7 @@ impl Wrapper for PatternCheck {
         }
         call.args[1] = call.args[1].cast_to(&DataType::Utf8, None)?;
         for pattern in ColumnarValue::values_to_arrays(&call.args[1..])?[0].as_string::<i32>().iter().flatten() {
-            let shown = cut(pattern, 60);
+            let shown = cut(pattern, MAX_QUOTED_BYTES);
             match kind {
                 DataType::Duration(_) if ["pretty", "ISO8601"].contains(&pattern) => {}
                 DataType::Duration(_) => {
@@ -72,11 +78,13 @@ impl Wrapper for PatternCheck {
     }
 }
 
-/// `regexp_replace` takes any `$` of a replacement for the name of a group, and puts nothing there if it has none. With this,
-/// `$1` and `${name}` are groups only if the pattern has some, and `$$` and any other `$` are a dollar sign.
+/// Wraps `regexp_replace`, which takes any `$` in a replacement for the name of a group, and writes nothing if there is
+/// no such group. With this wrapper, `$1` and `${name}` refer to groups only if the pattern has some. `$$` and any
+/// other `$` are a dollar sign.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 struct DollarsAsText;
 
+/// Returns `replacement` with each `$` that cannot refer to a group of `pattern` written as `$$`.
 fn escape_dollars(replacement: &str, pattern: &str) -> String {
     static DOLLAR: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\$(\$|\{\w+\}|[0-9]+)?").expect("it is constant"));
     let groups = 1..=pattern.matches('(').count();
@@ -93,20 +101,22 @@ impl Wrapper for DollarsAsText {
     fn call(&self, replace: &ScalarUDF, mut call: ScalarFunctionArgs) -> Result<ColumnarValue> {
         let are_constants = call.args[1..3].iter().all(|argument| matches!(argument, ColumnarValue::Scalar(_)));
         let rows = if are_constants { 1 } else { call.number_rows };
-        let (patterns, replacements) = (texts(&call.args[1], rows)?, texts(&call.args[2], rows)?);
+        let patterns = texts(&call.args[1], rows)?;
+        let replacements = texts(&call.args[2], rows)?;
         let escape =
             |(replacement, pattern): (Option<&str>, Option<&str>)| Some(escape_dollars(replacement?, pattern?));
         let escaped = StringViewArray::from_iter(replacements.iter().zip(&patterns).map(escape));
-        let escaped = match are_constants {
-            true => ColumnarValue::Scalar(ScalarValue::try_from_array(&escaped, 0)?),
-            false => ColumnarValue::Array(Arc::new(escaped)),
+        let escaped = if are_constants {
+            ColumnarValue::Scalar(ScalarValue::try_from_array(&escaped, 0)?)
+        } else {
+            ColumnarValue::Array(Arc::new(escaped))
         };
         call.args[2] = escaped.cast_to(&call.args[2].data_type(), None)?;
         replace.invoke_with_args(call)
     }
 }
 
-/// `json_text(json, 'items.0.name')` gives a string's text, the JSON of any other value, or null if there is none.
+/// Builds the function `json_text(json, 'items.0.name')`, which calls [`text_at`] for each row.
 fn json_text() -> ScalarUDF {
     let apply = |arguments: &[ColumnarValue]| {
         let arrays = ColumnarValue::values_to_arrays(arguments)?;
@@ -116,11 +126,15 @@ fn json_text() -> ScalarUDF {
     create_udf("json_text", vec![Utf8View, Utf8View], Utf8View, Volatility::Immutable, Arc::new(apply))
 }
 
+/// Returns the value at `path`: the text of a string, or the JSON of any other value. Returns `None` if the value is
+/// null or missing, or if `json` is not JSON.
 fn text_at(json: &str, path: &str) -> Option<String> {
     let mut raw = serde_json::from_str::<&serde_json::value::RawValue>(json).ok()?.get();
     let mut path = path;
     while !path.is_empty() {
-        (raw, path) = follow_one_step(raw, path)?;
+        let step = follow_one_step(raw, path)?;
+        raw = step.json;
+        path = step.rest_of_path;
     }
     match Value::of(raw).ok()? {
         Value::Null => None,
@@ -129,23 +143,33 @@ fn text_at(json: &str, path: &str) -> Option<String> {
     }
 }
 
-/// Gives the part of an object or a list that `path` starts with, and the rest of the path. A name that has dots is
-/// found if no shorter one is, or if it is in double quotes.
-fn follow_one_step<'a, 'p>(json: &'a str, path: &'p str) -> Option<(&'a str, &'p str)> {
+/// The member or item that the start of a path leads to.
+#[derive(Clone, Copy)]
+struct PathStep<'a, 'p> {
+    json: &'a str,
+    rest_of_path: &'p str,
+}
+
+/// Finds the member of an object, or the item of a list, that `path` starts with. A name that has dots is found only if
+/// no shorter name matches, or if the path has it in double quotes.
+fn follow_one_step<'a, 'p>(json: &'a str, path: &'p str) -> Option<PathStep<'a, 'p>> {
     let rest_after = |name: &str| {
         let after_quoted = || path.strip_prefix('"')?.strip_prefix(name)?.strip_prefix('"');
         let rest = after_quoted().or_else(|| path.strip_prefix(name))?;
-        rest.strip_prefix('.').or(rest.is_empty().then_some(rest))
+        if rest.is_empty() { Some(rest) } else { rest.strip_prefix('.') }
     };
     let mut indexes = json.starts_with('[').then_some(0usize..);
-    let mut found = None::<(&str, &str)>;
+    let mut found: Option<PathStep<'a, 'p>> = None;
     let look = |name: &str, part| {
         let rest = match indexes.as_mut().and_then(Iterator::next) {
             Some(index) => rest_after(&index.to_string()),
             None => rest_after(name),
         };
-        if let Some(rest) = rest.filter(|rest| found.is_none_or(|(_, longest)| rest.len() >= longest.len())) {
-            found = Some((part, rest));
+        // The shortest name leaves the longest rest of the path.
+        if let Some(rest) = rest
+            && found.is_none_or(|best| rest.len() >= best.rest_of_path.len())
+        {
+            found = Some(PathStep { json: part, rest_of_path: rest });
         }
         Ok(())
     };

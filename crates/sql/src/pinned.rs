@@ -1,4 +1,5 @@
-//! A replica's side of a query across nodes: it runs fragments of the plan on a snapshot, and gives Arrow's stream format.
+//! Runs a query across nodes, from a replica's side. It runs fragments of the plan on a snapshot, and returns their
+//! rows in Arrow's stream format. `gather` is the other side.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,9 +23,11 @@ use crate::running::{self, Attempt, Output};
 use crate::scan;
 use crate::{Inputs, Result};
 
-/// A fragment stops when its router leaves, which has the query's own timeout. No query may take longer than this.
-const LONGEST_TIME: Duration = Duration::from_secs(3600);
-const PIECE_BYTES: usize = 256 << 10;
+/// The node that sent a fragment enforces the query's own timeout, and the fragment stops when that node leaves. So
+/// this limit is only the longest that any query may take.
+const FRAGMENT_TIME_LIMIT: Duration = Duration::from_secs(3600);
+/// The Arrow stream is sent in pieces of at most this size.
+const MAX_PIECE_BYTES: usize = 256 << 10;
 
 /// A snapshot that is kept for one query.
 pub struct Pinned {
@@ -32,7 +35,8 @@ pub struct Pinned {
     budget: Arc<Budget>,
 }
 
-/// A batch of text that was filtered or sliced still has all the text that it came from.
+/// Copies a column's text into buffers of its own, at any depth. A column that was filtered or sliced still holds all
+/// the text that it came from, and all of that would be sent.
 fn compact(column: &ArrayRef) -> Result<ArrayRef, DataFusionError> {
     Ok(match column.data_type() {
         DataType::Utf8View => Arc::new(column.as_string_view().gc()),
@@ -53,27 +57,50 @@ impl Pinned {
         Self { snapshot: snapshot.into(), budget }
     }
 
-    /// Runs a fragment. It takes no turn among this node's queries, since those may be waiting for the node that it runs for.
+    /// Runs an encoded fragment, and returns its rows as pieces of an Arrow stream.
+    ///
+    /// The fragment does not wait for a turn. This node's queries hold the turns, and they may themselves be waiting
+    /// for the node that sent the fragment, which would be a deadlock.
     pub fn run(&self, fragment: &[u8]) -> Result<BoxStream<'static, Result<Bytes>>> {
         let fragment = Fragment::decode(fragment).map_err(unexpected)?;
-        running::run(Run { snapshot: self.snapshot.clone(), fragment }, &self.budget, LONGEST_TIME)
+        running::run(FragmentRun { snapshot: self.snapshot.clone(), fragment }, &self.budget, FRAGMENT_TIME_LIMIT)
     }
 }
 
-struct Run {
+/// A fragment that has been started on a snapshot.
+struct FragmentRun {
     snapshot: Arc<Snapshot>,
     fragment: Fragment,
 }
 
+/// Returns the operator at the bottom of a fragment's chain, which stands for the scan.
+fn leaf_of(plan: &Plan) -> &Plan {
+    let mut leaf = plan;
+    while let Some(input) = leaf.children().first().copied() {
+        leaf = input;
+    }
+    leaf
+}
+
+/// Puts `scan` in place of the leaf of a fragment's plan.
+fn replace_leaf(plan: Plan, scan: &Plan) -> Result<Plan, DataFusionError> {
+    let replace = |operator: Plan| {
+        let is_leaf = operator.children().is_empty();
+        Ok(if is_leaf { Transformed::yes(scan.clone()) } else { Transformed::no(operator) })
+    };
+    plan.transform_up(replace).data()
+}
+
 async fn send_in_pieces(written: Vec<u8>, output: &mut Output<Bytes>) {
-    for piece in written.chunks(PIECE_BYTES) {
+    for piece in written.chunks(MAX_PIECE_BYTES) {
         output.send(unmetered(|| Bytes::copy_from_slice(piece)), piece.len()).await;
     }
 }
 
-impl Attempt<Bytes> for Run {
+impl Attempt<Bytes> for FragmentRun {
     async fn run(&mut self, engine: &'static Engine, output: &mut Output<Bytes>) -> Result<(), DataFusionError> {
-        let (account, fragment) = (output.account.clone(), &self.fragment);
+        let account = output.account.clone();
+        let fragment = &self.fragment;
         account.limit_batch_rows(fragment.batch_rows.map_or(usize::MAX, |rows| rows as usize));
         let mut session = engine.session(&Inputs::default(), &[], &account)?;
         running::set_batch_rows(&mut session, &account);
@@ -81,18 +108,15 @@ impl Attempt<Bytes> for Run {
             budget::keep_key_bounds_in_place(&mut session);
         }
 
-        let plan = fragment.plan(&session.task_ctx())?;
-        let leaf = std::iter::successors(Some(&plan), |step| step.children().first().copied()).last().unwrap_or(&plan);
+        let plan = fragment.decode_plan(&session.task_ctx())?;
+        let leaf = leaf_of(&plan);
         let schema = scan::scanned_schema(&self.snapshot.schema);
-        // By name, since columns may have been added that the router does not know of yet.
+        // Columns are found by name, since the table may have new ones that the sender does not know of yet.
         let columns =
             leaf.schema().fields().iter().map(|field| schema.index_of(field.name())).collect::<Result<_, _>>()?;
         let selection = Selection { range_filters: fragment.range_filters.clone(), only_shown: fragment.only_shown };
         let scan = scan::scan(&self.snapshot, &schema, &session, Some(columns), &selection).await?;
-        let with_scan = |step: Plan| {
-            Ok(if step.children().is_empty() { Transformed::yes(scan.clone()) } else { Transformed::no(step) })
-        };
-        let plan = plan.transform_up(with_scan).data()?;
+        let plan = replace_leaf(plan, &scan)?;
         let plan = DefaultPhysicalPlanner::default().optimize_physical_plan(plan, &session, |_, _| {})?;
 
         let mut writer = StreamWriter::try_new(Vec::new(), &plan.schema())?;
@@ -103,7 +127,8 @@ impl Attempt<Bytes> for Run {
             writer.write(&RecordBatch::try_new_with_options(batch.schema(), columns, &options)?)?;
             send_in_pieces(std::mem::take(writer.get_mut()), output).await;
         }
-        // The decoder gives a last batch that has no body only once something follows it.
+        // Send the end-of-stream marker too. The decoder returns a last batch that has no body only once something
+        // follows it.
         send_in_pieces(writer.into_inner()?, output).await;
         Ok(())
     }

@@ -20,25 +20,28 @@ use crate::budget::{Account, BATCH_ROWS, Budget, Turn, unmetered, with_checkpoin
 use crate::engine::Engine;
 use crate::errors::explain;
 
-const WAITING_MESSAGES: usize = 2;
-/// A query whose caller has taken nothing for this long gives its turn up.
-const CALLER_PATIENCE: Duration = Duration::from_millis(100);
-/// About so many messages can be on their way to the caller, so the last ones count as the query's memory.
-const MESSAGES_UNDER_WAY: usize = 8;
+/// The channel from a query to its caller holds this many messages.
+const MAX_QUEUED_MESSAGES: usize = 2;
+/// A query whose caller has taken no message for this long gives up its turn.
+const MAX_WAIT_WITH_TURN: Duration = Duration::from_millis(100);
+/// About this many messages can be on their way to the caller, so the latest ones still count as the query's memory.
+const MESSAGES_IN_FLIGHT: usize = 8;
 
-/// Where a query sends its messages.
+/// The sending end of a query's messages, with the account and the turn that the query runs under.
 pub struct Output<T> {
     pub account: Arc<Account>,
+    /// The query's turn, or `None` before it gets one and after it has given it up. A fragment never has one.
     pub turn: Option<Turn>,
     sender: mpsc::Sender<T>,
-    bytes_under_way: VecDeque<usize>,
+    /// The sizes of the latest messages, oldest first.
+    bytes_in_flight: VecDeque<usize>,
 }
 
 impl<T> Output<T> {
-    /// Sends a message of about so many bytes. Make it in [`unmetered`], since the caller frees it.
+    /// Sends a message whose size is about `bytes`. Allocate the message in [`unmetered`], since the caller frees it.
     pub async fn send(&mut self, message: T, bytes: usize) {
-        self.count_under_way(bytes);
-        let room = match timeout(CALLER_PATIENCE, self.sender.reserve()).await {
+        self.count_in_flight(bytes);
+        let room = match timeout(MAX_WAIT_WITH_TURN, self.sender.reserve()).await {
             Ok(room) => room,
             Err(_) => {
                 self.turn = None;
@@ -51,15 +54,17 @@ impl<T> Output<T> {
         }
     }
 
-    fn count_under_way(&mut self, bytes: usize) {
-        self.bytes_under_way.push_back(bytes);
-        let has_arrived = self.bytes_under_way.len() > MESSAGES_UNDER_WAY;
-        let arrived_bytes = if has_arrived { self.bytes_under_way.pop_front() } else { None };
+    /// Counts a new message as the query's memory, and stops counting the oldest one once that has probably arrived.
+    fn count_in_flight(&mut self, bytes: usize) {
+        self.bytes_in_flight.push_back(bytes);
+        let has_arrived = self.bytes_in_flight.len() > MESSAGES_IN_FLIGHT;
+        let arrived_bytes = if has_arrived { self.bytes_in_flight.pop_front() } else { None };
         self.account.add_bytes(bytes as isize - arrived_bytes.unwrap_or(0) as isize);
     }
 }
 
-/// One try at running a query, with batches of some size.
+/// A query or a fragment that can be run from its start. If a batch proves too large before any rows have been sent,
+/// `run` is called again, and the account then asks for smaller batches.
 pub trait Attempt<T>: Send + 'static {
     fn run(
         &mut self,
@@ -80,7 +85,7 @@ pub fn start(
     Ok(batches.inspect_ok(move |_| account.note_rows_sent()).boxed())
 }
 
-/// Makes the session's batches as small as its account wants them.
+/// Sets the session's batch size to the one that `account` allows.
 pub fn set_batch_rows(session: &mut SessionState, account: &Account) {
     *session.config_mut() = session.config().clone().with_batch_size(account.batch_rows());
     if account.batch_rows() < BATCH_ROWS {
@@ -89,6 +94,7 @@ pub fn set_batch_rows(session: &mut SessionState, account: &Account) {
     }
 }
 
+/// Runs `attempt`, and runs it again each time that a checkpoint asks for smaller batches.
 async fn run_until_it_fits<T>(
     mut attempt: impl Attempt<T>,
     engine: &'static Engine,
@@ -110,15 +116,18 @@ async fn run_until_it_fits<T>(
     }
 }
 
-/// Stops a query's steps that are under way on any thread, however its caller's side ends.
-struct EndOnDrop(Arc<Account>);
+/// Ends a query when it is dropped. That stops the query's work on every thread, however the caller's side ends.
+struct EndOnDrop {
+    account: Arc<Account>,
+}
 
 impl Drop for EndOnDrop {
     fn drop(&mut self) {
-        self.0.end(Error::new(Reason::Interrupted, "the query was stopped"));
+        self.account.end(Error::new(Reason::Interrupted, "the query was stopped"));
     }
 }
 
+/// Returns the error for a query that has not ended within `limit`.
 pub fn too_long(limit: Duration) -> Error {
     let limit = text::duration(text::millis(limit));
     Error::new(
@@ -127,27 +136,32 @@ pub fn too_long(limit: Duration) -> Error {
     )
 }
 
-/// Runs a query on the engine's threads, and gives its messages. It stops when they are dropped, or after `time_limit`.
+/// Runs a query on the engine's threads, and returns a stream of its messages. The query stops when the stream is
+/// dropped, or after `time_limit`.
 pub fn run<T: Send + 'static>(
     attempt: impl Attempt<T>,
     budget: &Arc<Budget>,
     time_limit: Duration,
 ) -> Result<BoxStream<'static, Result<T>>> {
-    let (engine, account) = (Engine::get()?, Account::open(budget));
-    let (sender, mut messages) = mpsc::channel(WAITING_MESSAGES);
-    let output = Output { account: account.clone(), turn: None, sender, bytes_under_way: VecDeque::new() };
+    let engine = Engine::get()?;
+    let account = Account::open(budget);
+    let (sender, mut messages) = mpsc::channel(MAX_QUEUED_MESSAGES);
+    let output = Output { account: account.clone(), turn: None, sender, bytes_in_flight: VecDeque::new() };
     let work = engine.spawn(account.meter(run_until_it_fits(attempt, engine, output)));
-    // This runs on the caller's threads, so that it holds whether the query yields or its caller reads, or neither.
-    let ender = EndOnDrop(account);
+    let end_on_drop = EndOnDrop { account };
+    // This task runs on the caller's threads, so the time limit holds even if the query never yields its thread, or the
+    // caller never reads.
     let watching = weirgate_tasks::spawn("watch a query", async move {
-        let ender = ender;
+        // The task owns the whole guard, so the query is ended when the task ends or is aborted.
+        let end_on_drop = end_on_drop;
         tokio::select! {
             biased;
             result = timeout(time_limit, work) => result.unwrap_or_else(|_| Err(too_long(time_limit))),
-            cause = ender.0.ended() => Err(cause.clone()),
+            cause = end_on_drop.account.ended() => Err(cause.clone()),
         }
     });
     let ending = AbortOnDropHandle::new(watching).map(|result| result.map_err(weirgate_table::unexpected)?);
+    // This stream yields the query's error, or nothing if the query succeeds.
     let failures = ending.into_stream().try_filter_map(async |()| Ok(None));
     let messages = futures::stream::poll_fn(move |context| messages.poll_recv(context)).map(Ok);
     Ok(futures::stream::select(messages, failures).boxed())

@@ -1,4 +1,5 @@
-//! A table as DataFusion sees it, and the scan of a snapshot. Its optimiser takes filters and projections down into the files.
+//! Presents a table to DataFusion, and plans the scan of a snapshot. DataFusion's optimizer then pushes filters and
+//! projections down into the files.
 
 use std::sync::Arc;
 
@@ -32,21 +33,25 @@ use crate::files::{self, CheckedFiles};
 use crate::fragment::Selection;
 use crate::gather::GatherExec;
 
-struct Provider {
+/// A table with all the columns of [`scanned_schema`]. A query sees it only through [`view`].
+struct ScannedTable {
     schema: SchemaRef,
     source: Source,
 }
 
-/// With the extra columns, and in an upsert table whether each row is shown.
+/// Returns all the columns that a scan can read: the table's own, the extra ones such as `_offset`, and in an upsert
+/// table the one that says whether a row is shown.
 pub fn scanned_schema(table: &weirgate_table::Schema) -> SchemaRef {
     let shown = table.is_upsert().then(|| Arc::new(Field::new(SHOWN, DataType::Boolean, false)));
     Arc::new(Schema::new(Vec::from_iter(table.arrow.fields().iter().cloned().chain(shown))))
 }
 
-/// The table's own columns, and those of `hidden`. In an upsert table, a query's filters see only the rows that are shown.
+/// Returns a table as a query sees it: with its own columns, and those named in `hidden`. In an upsert table, the
+/// query's filters see only the rows that are shown.
 pub fn view(name: &str, source: &Source, hidden: &[&str]) -> Result<Arc<dyn TableProvider>> {
-    let (table, column) = (source.schema(), |name: &str| Expr::Column(Column::new_unqualified(name)));
-    let provider = Arc::new(Provider { schema: scanned_schema(table), source: source.clone() });
+    let table = source.schema();
+    let column = |name: &str| Expr::Column(Column::new_unqualified(name));
+    let provider = Arc::new(ScannedTable { schema: scanned_schema(table), source: source.clone() });
     let mut plan = LogicalPlanBuilder::scan(TableReference::bare(name), provider_as_source(provider), None)?;
     if table.is_upsert() {
         plan = plan.filter(column(SHOWN))?;
@@ -55,14 +60,17 @@ pub fn view(name: &str, source: &Source, hidden: &[&str]) -> Result<Arc<dyn Tabl
     Ok(Arc::new(ViewTable::new(plan.project(names.map(column))?.build()?, None)))
 }
 
-/// Gives the range that `filter` keeps a column within, if it compares a column of whole numbers with a constant.
+/// Returns the range that `filter` keeps a column within. Returns `None` unless the filter compares a column of
+/// integers, dates or timestamps with a constant of the same type.
 fn as_range(filter: &Expr, schema: &Schema) -> Option<RangeFilter> {
     let Expr::BinaryExpr(BinaryExpr { left, op, right }) = filter else { return None };
     let (Expr::Column(column), Expr::Literal(value, _)) = (&**left, &**right) else { return None };
     let (_, field) = schema.column_with_name(&column.name)?;
     let is_whole =
         matches!(field.data_type(), DataType::Int32 | DataType::Int64 | DataType::Date32 | DataType::Timestamp(..));
-    let value = Some(value).filter(|value| is_whole && value.data_type() == *field.data_type())?;
+    if !is_whole || value.data_type() != *field.data_type() {
+        return None;
+    }
     let Ok(ScalarValue::Int64(Some(value))) = value.cast_to(&DataType::Int64) else { return None };
     let (least, greatest) = match op {
         Operator::Eq => (value, value),
@@ -75,18 +83,19 @@ fn as_range(filter: &Expr, schema: &Schema) -> Option<RangeFilter> {
     Some(RangeFilter { column: column.name.clone(), least, greatest })
 }
 
-/// In up to `count` lists, each of neighbours.
-fn shared_out<T: Clone>(all: &[T], count: usize) -> Vec<Vec<T>> {
+/// Splits `all` into at most `count` lists of neighbouring items.
+fn split_evenly<T: Clone>(all: &[T], count: usize) -> Vec<Vec<T>> {
     all.chunks(all.len().div_ceil(count).max(1)).map(<[T]>::to_vec).collect()
 }
 
+/// Plans the scan of a snapshot's Parquet files.
 async fn scan_files(
     snapshot: &Snapshot,
     schema: &SchemaRef,
     session: &dyn Session,
     projection: Option<Vec<usize>>,
 ) -> Result<Arc<dyn ExecutionPlan>> {
-    // So that a file which is known to be bad fails the query before it has given any row.
+    // Check all files first, so that one which is known to be damaged fails the query before it has returned any row.
     for (held, file, _) in &snapshot.files {
         snapshot.folder.prepare(held, file).await.map_err(external)?;
     }
@@ -99,17 +108,17 @@ async fn scan_files(
         .with_parquet_file_reader_factory(Arc::new(readers));
     let scan = FileScanConfigBuilder::new(ObjectStoreUrl::local_filesystem(), Arc::new(source))
         .with_file_groups(
-            shared_out(&files, session.config().target_partitions()).into_iter().map(FileGroup::new).collect(),
+            split_evenly(&files, session.config().target_partitions()).into_iter().map(FileGroup::new).collect(),
         )
         .with_statistics(Statistics::new_unknown(schema).with_num_rows(Precision::Exact(rows)))
         .with_projection_indices(projection)?;
     Ok(DataSourceExec::from_data_source(scan.build()))
 }
 
-/// The rows of an upsert table that are shown, taken from each batch as it is read.
+/// Streams the rows that an upsert table shows, filtering each batch only when it is read.
 #[derive(Debug)]
 struct ShownRows {
-    /// Their last column says which rows are shown.
+    /// The last column of each batch says which of its rows are shown.
     batches: Vec<RecordBatch>,
     projection: Vec<usize>,
     projected: SchemaRef,
@@ -123,13 +132,14 @@ impl PartitionStream for ShownRows {
     fn execute(&self, _: Arc<TaskContext>) -> SendableRecordBatchStream {
         let projection = self.projection.clone();
         let shown = self.batches.clone().into_iter().map(move |batch| {
-            Ok(filter_record_batch(&batch.project(&projection)?, batch.column(batch.num_columns() - 1).as_boolean())?)
+            let is_shown = batch.column(batch.num_columns() - 1).as_boolean();
+            Ok(filter_record_batch(&batch.project(&projection)?, is_shown)?)
         });
         Box::pin(RecordBatchStreamAdapter::new(self.projected.clone(), futures::stream::iter(shown)))
     }
 }
 
-/// Scans a snapshot, which must outlive the plan.
+/// Plans the scan of a snapshot's files and of its batches in memory. The snapshot must outlive the plan.
 pub async fn scan(
     snapshot: &Snapshot,
     schema: &SchemaRef,
@@ -156,12 +166,13 @@ pub async fn scan(
         let rows = Arc::new(ShownRows { batches, projection, projected: projected.clone() });
         sources.push(Arc::new(StreamingTableExec::try_new(projected, vec![rows], None, [], false, None)?));
     } else if !batches.is_empty() || sources.is_empty() {
-        // In one list, DataFusion shares them out if there are enough to be worth it.
+        // The batches are one partition. DataFusion spreads them over more if there are enough to be worth it.
         sources.push(MemorySourceConfig::try_new_exec(&[batches], schema.clone(), projection)?);
     }
     UnionExec::try_new(sources)
 }
 
+/// Returns true if `filter` could fail on some row, because it has arithmetic, a function or a cast.
 fn can_fail(filter: &Expr) -> bool {
     let can_part_fail = |part: &Expr| match part {
         Expr::BinaryExpr(binary) => binary.op.is_numerical_operators(),
@@ -170,14 +181,14 @@ fn can_fail(filter: &Expr) -> bool {
     filter.exists(|part| Ok(can_part_fail(part))).unwrap_or(true)
 }
 
-impl std::fmt::Debug for Provider {
+impl std::fmt::Debug for ScannedTable {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.schema.fmt(f)
     }
 }
 
 #[async_trait]
-impl TableProvider for Provider {
+impl TableProvider for ScannedTable {
     fn schema(&self) -> SchemaRef {
         self.schema.clone()
     }

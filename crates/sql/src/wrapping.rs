@@ -10,13 +10,14 @@ use datafusion::logical_expr::{
     ColumnarValue, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature,
 };
 
-/// A wrapper is what is done in place of a call of a function.
+/// Code that runs in place of each call of a wrapped function.
 pub trait Wrapper: Clone + Debug + Eq + Hash + Send + Sync + 'static {
-    /// Gives a signature to take the place of the function's own.
+    /// Returns a signature to use in place of the function's own, or `None` to keep that.
     fn signature(&self) -> Option<&Signature> {
         None
     }
 
+    /// Handles one call. `function` is the wrapped function, which the wrapper may invoke.
     fn call(&self, function: &ScalarUDF, call: ScalarFunctionArgs) -> Result<ColumnarValue>;
 }
 
@@ -31,6 +32,7 @@ pub fn is_wrapped_in<W: Wrapper>(function: &ScalarUDF) -> bool {
     function.inner().is::<Wrapped<W>>()
 }
 
+/// A function whose calls go through `wrapper`.
 #[derive(Debug, PartialEq, Eq, Hash)]
 struct Wrapped<W> {
     function: Arc<ScalarUDF>,

@@ -1,19 +1,12 @@
-//! Keeps the sum of what one query has allocated, and ends the query when it must stop.
-//!
-//! While a thread polls one of a query's tasks, that query's [`Account`] is the thread's *current* one. The free functions
-//! here work on the current account, so that code deep inside DataFusion can be a checkpoint.
+//! Keeps the sum of what one query has allocated, and ends the query when it must stop. `metering` decides which
+//! account a thread's allocations count in.
 
-use std::any::Any;
-use std::cell::{Cell, RefCell};
-use std::pin::Pin;
+use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
-use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use datafusion::common::runtime::{JoinSetTracer, set_join_set_tracer};
 use datafusion::common::{DataFusionError, Result};
-use futures::future::BoxFuture;
 use tokio_util::sync::CancellationToken;
 use weirgate_api::{Error, Reason, text};
 
@@ -23,40 +16,46 @@ use super::task_slots::TaskSlots;
 use super::{BATCH_ROWS, Budget, LONG_STEP_BYTES};
 use crate::errors::external;
 
-/// A task that has run this long lets the others on its thread run.
-const TIME_SLICE: Duration = Duration::from_millis(10);
 /// A query that runs alone waits this long for those that were ended before it to free their memory.
 const WAIT_FOR_ENDED_QUERIES: Duration = Duration::from_secs(2);
-/// A large block may be followed by one of twice its size, and on another thread too.
-const ROOM_FOR_A_BLOCK: usize = 4;
-/// A sort reserves twice the bytes of its rows, and spills at half the budget or, beside other operators, sooner.
-const SORT_GROWTH: usize = 8;
-/// A sort that spills needs its share of the budget to hold so many batches.
-const BATCHES_IN_A_SORT: usize = 32;
+const PILE_UP_POLL_INTERVAL: Duration = Duration::from_millis(5);
+/// The process needs room for this many times the largest recent block. Such a block may be followed by one of twice
+/// its size, and the same may happen on another thread.
+const LARGEST_BLOCK_FACTOR: usize = 4;
+/// A query that starts again takes batches this many times smaller than would just fit. So rows that are a little
+/// larger do not make it start yet again.
+const RESTART_MARGIN: usize = 4;
 
 thread_local! {
-    /// The current account, and when this thread began to work for it.
-    static CURRENT: RefCell<Option<(Arc<Account>, Instant)>> = const { RefCell::new(None) };
     /// The bytes that the last checkpoint counted in advance, for the step that follows it.
     static EXPECTED_BYTES: Cell<usize> = const { Cell::new(0) };
 }
 
-/// One query's share of a [`Budget`].
+/// Returns the bytes that this thread's last checkpoint counted in advance.
+pub(super) fn expected_bytes() -> usize {
+    EXPECTED_BYTES.get()
+}
+
+/// Counts one query's use of a [`Budget`], and says whether the query must stop or start again.
 pub struct Account {
     pub(crate) budget: Arc<Budget>,
+    /// The bytes that the query has allocated and not freed, with those counted in advance for its running steps.
     allocated: AtomicIsize,
-    /// This is what `allocated` was when the limit on the process was last looked at.
-    allocated_at_last_look: AtomicUsize,
+    /// The value of `allocated` when the process's `ulimit -d` was last checked.
+    allocated_at_limit_check: AtomicUsize,
+    /// The bytes that DataFusion has reserved for the query.
     pub(super) reserved: AtomicUsize,
-    /// The most rows in a batch.
+    /// The most rows that a batch may have.
     batch_rows: AtomicUsize,
-    /// Whether a checkpoint has lowered `batch_rows`, and failed, to make the query start again.
+    /// True if a checkpoint has lowered `batch_rows`, and has returned an error to make the query start again.
     must_restart: AtomicBool,
     is_planning: AtomicBool,
     has_sent_rows: AtomicBool,
+    /// The first cause for which the query was ended.
     failure: OnceLock<Error>,
+    /// This is cancelled once `failure` is set.
     ended: CancellationToken,
-    task_slots: TaskSlots,
+    pub(super) task_slots: TaskSlots,
 }
 
 impl Account {
@@ -64,7 +63,7 @@ impl Account {
         let account = Arc::new(Self {
             budget: budget.clone(),
             allocated: AtomicIsize::new(0),
-            allocated_at_last_look: AtomicUsize::new(0),
+            allocated_at_limit_check: AtomicUsize::new(0),
             reserved: AtomicUsize::new(0),
             batch_rows: AtomicUsize::new(BATCH_ROWS),
             must_restart: AtomicBool::new(false),
@@ -80,17 +79,18 @@ impl Account {
         account
     }
 
-    /// Stops the query at its next checkpoint. The first cause is the one that its caller gets.
+    /// Stops the query at its next checkpoint. If it is ended more than once, the query's caller gets the first cause.
     pub fn end(&self, cause: Error) {
         let _ = self.failure.set(cause);
         self.ended.cancel();
     }
 
+    /// Returns the cause for which the query was ended, or `None` if it may go on.
     pub fn failure(&self) -> Option<&Error> {
         self.failure.get()
     }
 
-    /// Waits until the query is ended, and gives the cause.
+    /// Waits until the query is ended, and returns the cause.
     pub async fn ended(&self) -> &Error {
         self.ended.cancelled().await;
         self.failure.wait()
@@ -100,34 +100,40 @@ impl Account {
         self.batch_rows.load(Relaxed)
     }
 
+    /// Lowers the size of the query's batches to `rows`, but not below one row. It never raises the size.
     pub fn limit_batch_rows(&self, rows: usize) {
         self.batch_rows.fetch_min(rows.max(1), Relaxed);
     }
 
-    /// Makes the query start again with smaller batches, if it still can, and a full batch of rows of this size would have
-    /// more than `batch_bytes`.
-    fn fit_batches(&self, row_bytes: usize, batch_bytes: usize) -> Result<()> {
+    /// Checks that a full batch of rows of `row_bytes` each would fit in `batch_bytes`. If not, it lowers the batch
+    /// size, and returns an error that makes the query start again. It does nothing if the query has already sent rows,
+    /// or if a batch has only one row.
+    pub(super) fn fit_batches(&self, row_bytes: usize, batch_bytes: usize) -> Result<()> {
         let rows = self.batch_rows();
         if rows == 1 || self.has_sent_rows() || row_bytes.saturating_mul(rows) <= batch_bytes {
             return Ok(());
         }
-        // With room to spare, so that rows which are a little larger do not make it start yet again.
-        self.limit_batch_rows(batch_bytes / row_bytes / 4);
+        self.limit_batch_rows(batch_bytes / row_bytes / RESTART_MARGIN);
         self.must_restart.store(true, Relaxed);
         Err(DataFusionError::ResourcesExhausted("a batch is too large".into()))
     }
 
-    /// Tells, once, whether the query was stopped so that it starts again with smaller batches, and still can.
+    /// Returns true if the query was stopped in order to start again with smaller batches, and has sent no rows since.
+    /// It clears that request.
     pub fn take_restart(&self) -> bool {
         let must_restart = self.must_restart.swap(false, Relaxed);
         must_restart && !self.has_sent_rows()
+    }
+
+    pub(super) fn is_planning(&self) -> bool {
+        self.is_planning.load(Relaxed)
     }
 
     pub fn set_planning(&self, is_planning: bool) {
         self.is_planning.store(is_planning, Relaxed);
     }
 
-    /// Notes that the query can no longer start again.
+    /// Notes that the query has produced rows, after which it can no longer start again.
     pub fn note_rows_sent(&self) {
         self.has_sent_rows.store(true, Relaxed);
     }
@@ -142,12 +148,13 @@ impl Account {
         self.budget.add_allocated(bytes);
     }
 
-    fn allocated(&self) -> usize {
+    pub(super) fn allocated(&self) -> usize {
         self.allocated.load(Relaxed).max(0) as usize
     }
 
-    /// Takes in what this thread has allocated, and counts `expected` more bytes in place of those expected before.
-    fn settle(&self, expected: usize) {
+    /// Adds to the account what this thread has allocated since it last settled. It also counts `expected` bytes in
+    /// advance for the next step, in place of those that it counted for the last one.
+    pub(super) fn settle(&self, expected: usize) {
         let more_expected = expected as isize - EXPECTED_BYTES.replace(expected) as isize;
         if more_expected != 0 {
             self.budget.expected.fetch_add(more_expected, Relaxed);
@@ -158,8 +165,9 @@ impl Account {
         }
     }
 
+    /// Returns the error for a query that needs more than the whole budget by itself.
     pub fn over_budget(&self) -> Error {
-        let limit = text::size(self.budget.memory as u64);
+        let limit = text::size(self.budget.memory_bytes as u64);
         let advice = "narrow it, or raise the server's --query-memory";
         Error::new(
             Reason::LimitReached,
@@ -167,8 +175,9 @@ impl Account {
         )
     }
 
+    /// Ends the query to make room for the others.
     pub(super) fn end_for_others(&self) {
-        let limit = text::size(self.budget.memory as u64);
+        let limit = text::size(self.budget.memory_bytes as u64);
         let message = format!(
             "this node's queries needed more than their {limit} of memory together, and this one was among the largest; \
              run fewer at once, or raise the server's --query-memory"
@@ -176,7 +185,9 @@ impl Account {
         self.end(Error::new(Reason::LimitReached, message));
     }
 
-    fn check(&self, expected: usize) -> Result<()> {
+    /// Passes a checkpoint before a step that will allocate up to `expected` bytes. If memory is short, it ends this
+    /// query or larger ones. Fails if this query has been ended, for any cause.
+    pub(super) fn check(&self, expected: usize) -> Result<()> {
         let ceiling = self.budget.ceiling();
         self.settle(expected.min(ceiling));
         if expected > ceiling || self.allocated() > ceiling {
@@ -193,38 +204,36 @@ impl Account {
         self.failure().map_or(Ok(()), |cause| Err(external(cause.clone())))
     }
 
-    /// Queries that were ended keep their memory until their steps end, so large steps could pile up meanwhile. This
-    /// ends the query if its own step would add to such a pile. A query that runs alone first waits for the pile to go.
+    /// Ends this query if its next step would add to a pile-up, in which all queries together are more than a quarter
+    /// over the ceiling. Queries that were ended keep their memory until their steps end, so large steps could
+    /// otherwise pile up meanwhile. If no other query is running, this one first waits for that memory to be freed.
     fn check_no_pile_up(&self) {
         let ceiling = self.budget.ceiling();
+        let pile_up_bytes = (ceiling + ceiling / 4) as isize;
         let began = Instant::now();
-        while self.failure().is_none() && self.budget.allocated.load(Relaxed) > (ceiling + ceiling / 4) as isize {
+        while self.failure().is_none() && self.budget.allocated.load(Relaxed) > pile_up_bytes {
             if self.allocated() > ceiling {
                 self.end(self.over_budget());
             } else if self.budget.running_accounts().len() > 1 || began.elapsed() > WAIT_FOR_ENDED_QUERIES {
                 self.end_for_others();
             } else {
-                std::thread::sleep(Duration::from_millis(5));
+                std::thread::sleep(PILE_UP_POLL_INTERVAL);
             }
         }
     }
 
-    /// Fails if the query's next blocks might not be had. A block that cannot be allocated ends the process.
+    /// Fails if `ulimit -d` may leave no room for the query's next blocks. A block that cannot be allocated would end
+    /// the process. The check reads a file, so it is skipped while the query's use changes little.
     fn check_process_limit(&self, expected: usize) -> Result<(), Error> {
-        let for_blocks = ROOM_FOR_A_BLOCK * take_largest_block();
-        let change = self.allocated().abs_diff(self.allocated_at_last_look.load(Relaxed));
+        let for_blocks = LARGEST_BLOCK_FACTOR * take_largest_block();
+        let change = self.allocated().abs_diff(self.allocated_at_limit_check.load(Relaxed));
         if for_blocks.max(expected).max(change) < NOTABLE_BLOCK_BYTES {
             return Ok(());
         }
-        self.allocated_at_last_look.store(self.allocated(), Relaxed);
+        self.allocated_at_limit_check.store(self.allocated(), Relaxed);
         let needed = for_blocks + self.budget.expected.load(Relaxed).max(0) as usize;
         // One step, such as a spill, may also copy all that the query holds.
         check_room_in_process(needed.max(self.allocated()))
-    }
-
-    /// Makes `future` count as part of this query.
-    pub fn meter<F: Future>(self: &Arc<Self>, future: F) -> Metered<F> {
-        Metered { account: self.clone(), future: Some(Box::pin(future)) }
     }
 }
 
@@ -234,7 +243,8 @@ impl Drop for Account {
     }
 }
 
-/// Ends queries, from the largest down, until the rest fit. Those that were ended before are about to free theirs.
+/// Ends the largest queries, until the rest fit the budget. Queries that were already ended are not counted, since they
+/// are about to free their memory.
 fn end_the_largest(budget: &Budget) {
     let mut sized = Vec::from_iter(budget.running_accounts().into_iter().map(|account| (account.allocated(), account)));
     sized.sort_by_key(|(bytes, _)| *bytes);
@@ -247,149 +257,4 @@ fn end_the_largest(budget: &Budget) {
             account.end_for_others();
         }
     }
-}
-
-/// While this lives, another account is the current one, or none is.
-struct Entered {
-    previous: Option<(Arc<Account>, Instant)>,
-}
-
-fn swap_current(next: Option<(Arc<Account>, Instant)>) -> Option<(Arc<Account>, Instant)> {
-    let previous = CURRENT.replace(next);
-    match &previous {
-        Some((account, _)) => account.settle(0),
-        None => {
-            take_net_bytes();
-            take_largest_block();
-        }
-    }
-    previous
-}
-
-impl Entered {
-    fn new(account: Option<&Arc<Account>>) -> Self {
-        Self { previous: swap_current(account.map(|account| (account.clone(), Instant::now()))) }
-    }
-}
-
-impl Drop for Entered {
-    fn drop(&mut self) {
-        swap_current(self.previous.take());
-    }
-}
-
-/// A future whose allocations count in an account.
-pub struct Metered<F> {
-    account: Arc<Account>,
-    /// It is taken only to be dropped, which must count too.
-    future: Option<Pin<Box<F>>>,
-}
-
-impl<F: Future> Future for Metered<F> {
-    type Output = F::Output;
-
-    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<F::Output> {
-        let _entered = Entered::new(Some(&self.account));
-        self.future.as_mut().map_or(Poll::Pending, |future| future.as_mut().poll(context))
-    }
-}
-
-impl<F> Drop for Metered<F> {
-    fn drop(&mut self) {
-        let _entered = Entered::new(Some(&self.account));
-        self.future = None;
-    }
-}
-
-fn current() -> Option<Arc<Account>> {
-    CURRENT.with_borrow(|current| current.as_ref().map(|(account, _)| account.clone()))
-}
-
-/// Runs `work` outside any account. It is for memory that one side of a channel allocates and the other frees.
-pub fn unmetered<T>(work: impl FnOnce() -> T) -> T {
-    let _entered = Entered::new(None);
-    work()
-}
-
-/// Ends the current query with an error that DataFusion might otherwise turn into text.
-pub fn fail(cause: Error) -> DataFusionError {
-    if let Some(account) = current() {
-        account.end(cause.clone());
-    }
-    external(cause)
-}
-
-/// Fails if the current query has been ended, or has no room for `expected` more bytes.
-pub fn check(expected: usize) -> Result<()> {
-    current().map_or(Ok(()), |account| account.check(expected))
-}
-
-/// This is the checkpoint of work that expects no more bytes, such as planning.
-pub fn check_running() -> Result<()> {
-    check_more(0)
-}
-
-/// Does what [`check`] does, and adds `more` to the bytes that were expected at the last checkpoint.
-pub fn check_more(more: usize) -> Result<()> {
-    check(EXPECTED_BYTES.get().saturating_add(more))
-}
-
-/// Makes the current query start again with smaller batches, if it still can, and a full batch of rows of this size
-/// would be too much for one step.
-pub fn check_row_bytes(row_bytes: usize) -> Result<()> {
-    current().map_or(Ok(()), |account| account.fit_batches(row_bytes, account.budget.step_bytes()))
-}
-
-/// Does what [`check_row_bytes`] does, for a step that can have no more than `total_bytes` of such rows. A few large rows,
-/// such as the lists of an aggregate, are no reason to read all other rows in small batches.
-pub fn check_row_bytes_within(row_bytes: usize, total_bytes: usize) -> Result<()> {
-    match current() {
-        Some(account) if total_bytes > account.budget.step_bytes() => check_row_bytes(row_bytes),
-        _ => Ok(()),
-    }
-}
-
-/// Does what [`check_row_bytes`] does, for one of so many `sorts` that run side by side, which has been given
-/// `total_bytes` of such rows. A sort that spills must hold several batches at once to merge its files.
-pub fn check_sorted_row_bytes(row_bytes: usize, total_bytes: usize, sorts: usize) -> Result<()> {
-    let Some(account) = current() else { return Ok(()) };
-    let share = account.budget.memory / sorts;
-    let may_spill = total_bytes > share / SORT_GROWTH;
-    if may_spill { account.fit_batches(row_bytes, share / BATCHES_IN_A_SORT) } else { Ok(()) }
-}
-
-/// Gives what the current query has allocated, if it is being planned. A function is then called only to fold a constant.
-pub fn bytes_of_planning() -> Option<usize> {
-    current().filter(|account| account.is_planning.load(Relaxed)).map(|account| account.allocated())
-}
-
-pub fn is_time_slice_over() -> bool {
-    CURRENT.with_borrow(|current| current.as_ref().is_some_and(|(_, since)| since.elapsed() > TIME_SLICE))
-}
-
-/// Passes the current account on to each task that DataFusion spawns, and has the task share its query's slots.
-struct Tracer;
-
-type Output = Box<dyn Any + Send>;
-
-impl JoinSetTracer for Tracer {
-    fn trace_future(&self, future: BoxFuture<'static, Output>) -> BoxFuture<'static, Output> {
-        match current() {
-            Some(account) => Box::pin(account.meter(account.task_slots.admit(future))),
-            None => future,
-        }
-    }
-
-    fn trace_block(&self, work: Box<dyn FnOnce() -> Output + Send>) -> Box<dyn FnOnce() -> Output + Send> {
-        let account = current();
-        Box::new(move || {
-            let _entered = Entered::new(account.as_ref());
-            work()
-        })
-    }
-}
-
-/// Makes the tasks that DataFusion spawns count as part of the query that spawns them. Call it once.
-pub fn meter_spawned_tasks() -> Result<()> {
-    set_join_set_tracer(&Tracer).map_err(|error| DataFusionError::External(error.into()))
 }

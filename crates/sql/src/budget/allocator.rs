@@ -5,30 +5,31 @@ use std::cell::Cell;
 
 use mimalloc::MiMalloc;
 
-/// After a block of this size or more, a checkpoint looks at the limit on the process.
+/// After a block of this size or more has been allocated, the next checkpoint checks the process's `ulimit -d`.
 pub const NOTABLE_BLOCK_BYTES: usize = 1 << 20;
 
 thread_local! {
-    /// These have no destructor and need no allocation, so the allocator can use them at any time.
+    // These two have no destructor and need no allocation, so the allocator can use them at any time.
     static NET_BYTES: Cell<isize> = const { Cell::new(0) };
     static LARGEST_BLOCK: Cell<usize> = const { Cell::new(0) };
 }
 
-/// This is mimalloc, with a count of what passes through it. A program that runs queries must make it the global one, or they
-/// are held only to what DataFusion reserves.
+/// Wraps mimalloc, and counts the bytes that pass through it. A program that runs queries must make it the global
+/// allocator. Otherwise the budget covers only the memory that DataFusion reserves.
 pub struct CountingAllocator;
 
-/// Gives the bytes that this thread has allocated, less those that it has freed, since the last call.
+/// Returns the bytes that this thread has allocated, less those that it has freed, since the last call.
 pub fn take_net_bytes() -> isize {
     NET_BYTES.replace(0)
 }
 
-/// Gives the bytes of the largest block that this thread has allocated since the last call, or 0 if none was notable.
+/// Returns the size of the largest block that this thread has allocated since the last call, or 0 if none had
+/// [`NOTABLE_BLOCK_BYTES`].
 pub fn take_largest_block() -> usize {
     LARGEST_BLOCK.replace(0)
 }
 
-/// Gives the system back the memory that mimalloc would otherwise keep for a second or more.
+/// Returns free memory to the system. mimalloc would otherwise keep it for a second or more.
 #[allow(unsafe_code, reason = "FFI: mimalloc has no safe form of this call")]
 pub fn return_free_memory() {
     // SAFETY: it has no preconditions, and any thread may call it at any time.

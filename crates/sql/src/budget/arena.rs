@@ -1,7 +1,8 @@
 //! Makes freed memory stop counting against a limit of `ulimit -d`. Without such a limit, it does nothing.
 //!
-//! That limit counts every page that can be written, and mimalloc leaves its own arenas writable for good. One heavy query
-//! would use the limit up until a restart. So mimalloc is given an arena whose pages are writable only while it uses them.
+//! That limit counts every page that can be written, and mimalloc leaves its own arenas writable for good. One heavy
+//! query would use the limit up until a restart. So mimalloc is given an arena whose pages are writable only while it
+//! uses them.
 
 #![allow(unsafe_code, reason = "FFI and process control: this gives the process's allocator its memory")]
 
@@ -10,17 +11,19 @@ use std::ptr::null_mut;
 
 use super::process_limit::limit_bytes;
 
-/// This is the most that one arena of mimalloc can have. It takes only addresses.
+/// The largest size that one arena of mimalloc can have. Mapping it takes only address space, and no memory.
 const ARENA_BYTES: usize = 16 << 30;
 const MAP_FLAGS: c_int = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
 const ANY_NUMA_NODE: c_int = -1;
 
-/// The loader calls this first. By the start of `main`, mimalloc would have taken an arena of its own, of up to 1 GiB.
+/// Has the loader call [`give_arena`] before `main`. By the start of `main`, mimalloc would have taken an arena of its
+/// own, of up to 1 GiB.
 #[used]
 #[unsafe(link_section = ".init_array")]
 static BEFORE_MAIN: extern "C" fn() = give_arena;
 
-/// If a step fails, mimalloc makes its own arenas as usual.
+/// Maps the arena and hands it to mimalloc, if `ulimit -d` is set. If that fails, mimalloc makes its own arenas as
+/// usual.
 extern "C" fn give_arena() {
     if limit_bytes().is_none() {
         return;
@@ -30,7 +33,10 @@ extern "C" fn give_arena() {
     if start == libc::MAP_FAILED {
         return;
     }
-    let (is_committed, is_pinned, is_zero, is_exclusive) = (false, false, true, false);
+    let is_committed = false;
+    let is_pinned = false;
+    let is_zero = true;
+    let is_exclusive = false;
     // SAFETY: the range is never unmapped, is as those flags say, and is mimalloc's alone from now on.
     unsafe {
         mimalloc::sys::mi_manage_memory(
@@ -48,7 +54,8 @@ extern "C" fn give_arena() {
     }
 }
 
-/// Makes a range of the arena writable, or else gives its pages back. It says whether it could.
+/// Makes a range of the arena writable if it `is_in_use`, and otherwise gives its pages back to the system. mimalloc
+/// calls this. Returns true on success.
 unsafe extern "C" fn set_in_use(
     is_in_use: bool,
     start: *mut c_void,

@@ -1,8 +1,10 @@
-//! Estimates how far a query's expressions *expand* when the optimizer puts the expression of each column in its place.
+//! Estimates how far a query's expressions *expand* when the optimizer replaces each column with the expression that
+//! computes it.
 //!
-//! It does that to the conditions and sort keys that it pushes down towards the tables. A chain of `WITH` queries, each of
-//! which names a column of the one before twice, then doubles them at each step. Their size is counted in *parts*:
-//! columns, constants, operators and calls. The estimate errs on the high side, which costs a query only its pushdown.
+//! The optimizer does that to the conditions and sort keys that it pushes down towards the tables. If each of a chain
+//! of `WITH` queries names a column of the one before twice, their size then doubles at each link. Size is counted in
+//! *parts*: columns, constants, operators and calls. The estimate errs on the high side, which costs a query only its
+//! pushdown.
 
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{Column, Result, plan_err};
@@ -10,35 +12,35 @@ use datafusion::logical_expr::{Expr, LogicalPlan, Operator};
 use foldhash::HashMap;
 
 /// The most parts that one expression may expand to, counting each of its columns as one part.
-const EXPANDED_PARTS: usize = 100_000;
-/// The most levels that it may have with its columns written out.
-const EXPANDED_DEPTH: usize = 300;
-/// The most parts that all of a query's conditions may have. If they would have more only once they are pushed down, they
-/// stay where they are.
-const CONDITION_PARTS: usize = 200_000;
-/// Sort keys, and the arguments of a total such as `max`, are pushed down only to skip rows. If they would expand to more
-/// parts than this, they stay where they are.
-const KEY_PARTS: usize = 20_000;
+const MAX_EXPRESSION_PARTS: usize = 100_000;
+/// The most levels that one expression may have once its columns are written out.
+const MAX_EXPANDED_DEPTH: usize = 300;
+/// The most parts that all of a query's conditions may have. If they would have more only once they are pushed down,
+/// they stay where they are.
+const MAX_CONDITION_PARTS: usize = 200_000;
+/// Sort keys, and the arguments of an aggregate such as `max` with no `GROUP BY`, are pushed down only to skip rows. If
+/// they would expand to more parts than this, they stay where they are.
+const MAX_KEY_PARTS: usize = 20_000;
 
-/// This is the size of an expanded expression.
+/// The size of an expression once its columns are written out.
 #[derive(Clone, Copy)]
 struct Expansion {
     parts: usize,
     depth: usize,
-    /// It names a column in so many places, before those are written out.
+    /// The number of places in which the expression names a column, before those are written out.
     columns: usize,
 }
 
 const ONE_PART: Expansion = Expansion { parts: 1, depth: 1, columns: 1 };
 
-/// This has the expansion of each column, by its name.
-type Columns = HashMap<String, Expansion>;
+/// The expansion of each computed column, by the column's name.
+type ColumnExpansions = HashMap<String, Expansion>;
 
-fn expansion_of(column: &Column, columns: &Columns) -> Expansion {
+fn expansion_of(column: &Column, columns: &ColumnExpansions) -> Expansion {
     columns.get(&column.name).copied().unwrap_or(ONE_PART)
 }
 
-/// Tells whether the optimizer writes an expression's operands out twice.
+/// Returns true if the optimizer writes an expression's operands out twice.
 fn is_doubling(expr: &Expr) -> bool {
     match expr {
         Expr::ScalarFunction(call) => ["coalesce", "nvl"].contains(&call.name()),
@@ -46,12 +48,14 @@ fn is_doubling(expr: &Expr) -> bool {
     }
 }
 
-/// Gives the size of `expr` if each column in it had the size that `of_column` gives.
+/// Returns the size that `expr` would have if each column in it had the size that `of_column` returns.
 fn expand(expr: &Expr, of_column: &dyn Fn(&Column) -> Expansion) -> Result<Expansion> {
     if let Expr::Column(column) | Expr::OuterReferenceColumn(_, column) = expr {
         return Ok(Expansion { columns: 1, ..of_column(column) });
     }
-    let (mut parts, mut depth, mut columns) = (0usize, 0, 0usize);
+    let mut parts = 0usize;
+    let mut depth = 0;
+    let mut columns = 0usize;
     expr.apply_children(|child| {
         let child = expand(child, of_column)?;
         parts = parts.saturating_add(child.parts);
@@ -62,51 +66,53 @@ fn expand(expr: &Expr, of_column: &dyn Fn(&Column) -> Expansion) -> Result<Expan
     let copies = if is_doubling(expr) { 2 } else { 1 };
     Ok(Expansion {
         parts: parts.saturating_mul(copies).saturating_add(1),
-        depth: depth + usize::from(!matches!(expr, Expr::Alias(_))),
+        depth: if matches!(expr, Expr::Alias(_)) { depth } else { depth + 1 },
         columns: columns.saturating_mul(copies),
     })
 }
 
-/// This is what a condition on a plan's output would be pushed down through.
+/// Describes what a condition on a plan's output would be pushed down through.
 #[derive(Default)]
-struct Below {
-    columns: Columns,
-    /// The condition may be copied so many times: to each branch of a union, and to each side of a join.
+struct PushdownPath {
+    columns: ColumnExpansions,
+    /// The number of copies that the condition may get: one for each branch of a union, and for each side of a join.
     branches: usize,
 }
 
-/// This is the size of some expressions that are pushed down, over all their copies.
+/// The size of some expressions that are pushed down, added up over all their copies.
 #[derive(Default)]
-struct Pushed {
+struct PushedSize {
     parts: usize,
-    /// They name a column so many times.
+    /// The number of places in which the expressions name a column.
     columns: usize,
 }
 
-impl Pushed {
+impl PushedSize {
     fn add(&mut self, expanded: Expansion, copies: usize) {
         self.parts = self.parts.saturating_add(expanded.parts.saturating_mul(copies));
         self.columns += expanded.columns * copies;
     }
 
-    /// Gives the most parts that they can have if any of their columns may be replaced by one of `linked_parts`.
+    /// Returns the most parts that the expressions can have, if each of their columns may be replaced by an expression
+    /// of `linked_parts`.
     fn most_parts(&self, linked_parts: usize) -> usize {
         self.parts.saturating_add(self.columns.saturating_mul(linked_parts.saturating_sub(1)))
     }
 }
 
-/// This has what is known of a query from the operators that have been visited.
+/// Adds up how far a query's conditions and sort keys would expand, while it visits the operators of the plan.
 #[derive(Default)]
-pub struct Survey {
+pub struct ExpansionSurvey {
     /// The parts of all conditions where they are written, counting each of their columns as one part.
     written_condition_parts: usize,
-    conditions: Pushed,
-    keys: Pushed,
-    /// The parts of the largest column that a join links to another. The optimizer may copy a condition from one to the other.
+    conditions: PushedSize,
+    keys: PushedSize,
+    /// The parts of the largest column that a join links to another. The optimizer may copy a condition from one linked
+    /// column to the other.
     linked_parts: usize,
 }
 
-/// Gives the columns that a condition says are equal to other columns, and by which the optimizer may join.
+/// Returns the columns that a condition says are equal to other columns, and by which the optimizer may join.
 fn equated_columns(condition: &Expr) -> Result<Vec<&Column>> {
     let mut columns = Vec::new();
     condition.apply(|part| {
@@ -124,8 +130,9 @@ fn equated_columns(condition: &Expr) -> Result<Vec<&Column>> {
     Ok(columns)
 }
 
-impl Survey {
-    fn visit(&mut self, plan: &LogicalPlan) -> Result<Below> {
+impl ExpansionSurvey {
+    /// Surveys `plan` and all that is below it. Returns what a condition on its output would be pushed down through.
+    fn visit(&mut self, plan: &LogicalPlan) -> Result<PushdownPath> {
         let mut below = self.visit_inputs(plan)?;
         plan.apply_subqueries(|subquery| {
             self.visit_subquery(subquery, &mut below)?;
@@ -140,17 +147,18 @@ impl Survey {
             LogicalPlan::Aggregate(aggregate) => &aggregate.group_expr,
             _ => return Ok(below),
         };
-        let mut columns = Columns::default();
+        let mut columns = ColumnExpansions::default();
         for (field, expr) in plan.schema().fields().iter().zip(outputs) {
             let expansion = expand(expr, &|column| expansion_of(column, &below.columns))?;
             columns.insert(field.name().clone(), expansion);
         }
-        Ok(Below { columns, branches: below.branches })
+        Ok(PushdownPath { columns, branches: below.branches })
     }
 
-    fn visit_inputs(&mut self, plan: &LogicalPlan) -> Result<Below> {
+    /// Surveys the inputs of `plan`, and combines their columns. If two have one name, the larger size is kept.
+    fn visit_inputs(&mut self, plan: &LogicalPlan) -> Result<PushdownPath> {
         let is_union = matches!(plan, LogicalPlan::Union(_));
-        let mut all = Below::default();
+        let mut all = PushdownPath::default();
         for input in plan.inputs() {
             let below = self.visit(input)?;
             // A union has its own name for the column at each position.
@@ -166,8 +174,8 @@ impl Survey {
         Ok(all)
     }
 
-    /// A subquery becomes a join, which links its output and the outer columns that it names.
-    fn visit_subquery(&mut self, plan: &LogicalPlan, outer: &mut Below) -> Result<()> {
+    /// Surveys a subquery. It will become a join, which links its output and the outer columns that it names.
+    fn visit_subquery(&mut self, plan: &LogicalPlan, outer: &mut PushdownPath) -> Result<()> {
         let inner = self.visit(plan)?;
         outer.branches += inner.branches;
         for output in inner.columns.values() {
@@ -180,15 +188,18 @@ impl Survey {
         Ok(())
     }
 
-    fn visit_expression(&mut self, expr: &Expr, operator: &LogicalPlan, below: &Below) -> Result<()> {
+    /// Checks the size of one of `operator`'s expressions, and counts it if it may be pushed down.
+    fn visit_expression(&mut self, expr: &Expr, operator: &LogicalPlan, below: &PushdownPath) -> Result<()> {
         let written_parts = expand(expr, &|_| ONE_PART)?.parts;
-        if written_parts > EXPANDED_PARTS {
-            return plan_err!("an expression of the query expands to more than {EXPANDED_PARTS} parts; simplify it");
+        if written_parts > MAX_EXPRESSION_PARTS {
+            return plan_err!(
+                "an expression of the query expands to more than {MAX_EXPRESSION_PARTS} parts; simplify it"
+            );
         }
         let expanded = expand(expr, &|column| expansion_of(column, &below.columns))?;
         // The optimizer also merges projections where that repeats nothing, so any expression may get this deep.
-        if expanded.depth > EXPANDED_DEPTH {
-            return plan_err!("an expression of the query expands to more than {EXPANDED_DEPTH} deep; simplify it");
+        if expanded.depth > MAX_EXPANDED_DEPTH {
+            return plan_err!("an expression of the query expands to more than {MAX_EXPANDED_DEPTH} deep; simplify it");
         }
         let linked = match operator {
             LogicalPlan::Filter(_) => equated_columns(expr)?,
@@ -204,7 +215,9 @@ impl Survey {
                 self.conditions.add(expanded, below.branches);
             }
             LogicalPlan::Sort(_) => self.keys.add(expanded, below.branches),
-            LogicalPlan::Aggregate(total) if total.group_expr.is_empty() => self.keys.add(expanded, below.branches),
+            LogicalPlan::Aggregate(aggregate) if aggregate.group_expr.is_empty() => {
+                self.keys.add(expanded, below.branches)
+            }
             _ => {}
         }
         Ok(())
@@ -223,22 +236,23 @@ impl Survey {
 
     /// Fails if the conditions are too large even where they are written.
     pub fn check_condition_parts(&self) -> Result<()> {
-        if self.written_condition_parts > CONDITION_PARTS {
+        if self.written_condition_parts > MAX_CONDITION_PARTS {
             return plan_err!(
-                "the query's conditions have more than {CONDITION_PARTS} parts, once each WITH query is written out \
+                "the query's conditions have more than {MAX_CONDITION_PARTS} parts, once each WITH query is written out \
                  where it is used; write a long list as IN (SELECT * FROM (VALUES (1), (2), ...))"
             );
         }
         Ok(())
     }
 
-    /// Tells whether the conditions would expand too far to be pushed down.
+    /// Returns true if the conditions would expand too far to be pushed down.
     pub fn has_large_conditions(&self) -> bool {
-        self.conditions.most_parts(self.linked_parts) > CONDITION_PARTS
+        self.conditions.most_parts(self.linked_parts) > MAX_CONDITION_PARTS
     }
 
-    /// Tells whether the sort keys, or the arguments of totals, would expand too far to be pushed down.
+    /// Returns true if the sort keys, or the arguments of aggregates with no `GROUP BY`, would expand too far to be
+    /// pushed down.
     pub fn has_large_keys(&self) -> bool {
-        self.keys.most_parts(self.linked_parts) > KEY_PARTS
+        self.keys.most_parts(self.linked_parts) > MAX_KEY_PARTS
     }
 }

@@ -12,26 +12,30 @@ use datafusion::logical_expr::{
     ScalarUDFImpl, Signature, TryCast, Volatility, lit,
 };
 
-use super::account::{bytes_of_planning, check, check_row_bytes_within, check_running};
+use super::metering::{bytes_of_planning, check, check_row_bytes_within, check_running};
 use super::sizes::{bytes_of_value, is_unbounded};
 use super::windows;
 
-/// Most functions make no more than so many times the bytes of their arguments. `functions` has the others.
-const GROWTH: usize = 3;
-/// These give a part of one of their arguments.
-const SELECTING: [&str; 8] = ["get_field", "coalesce", "nvl", "nvl2", "nullif", "substr", "arrow_cast", NAME];
-/// In a chain of `||`, each operand has a checkpoint, but only one result in so many. More would make it slow to plan.
-const UNCHECKED_LINKS: usize = 8;
-/// Only small constants are folded once a plan would take this much, since planning copies and prints them many times, with
-/// no checkpoint.
-const FOLDED_BYTES: usize = 16 << 20;
+/// Most functions make no more than this many times the bytes of their arguments. The module `functions` bounds the
+/// others.
+const FUNCTION_GROWTH: usize = 3;
+/// These functions return one of their arguments, or a part of one, and so need no checkpoint.
+const SELECTING: [&str; 8] =
+    ["get_field", "coalesce", "nvl", "nvl2", "nullif", "substr", "arrow_cast", CHECKPOINT_NAME];
+/// In a chain of `||`, each operand has a checkpoint, but only one intermediate result in this many. More checkpoints
+/// would make the chain slow to plan.
+const LINKS_PER_CHECKPOINT: usize = 8;
+/// Once planning would hold more than this, only constants of up to [`SMALL_CONSTANT_BYTES`] are folded. The planner
+/// copies and prints constants many times, with no checkpoint.
+const MAX_PLANNING_BYTES: usize = 16 << 20;
 const SMALL_CONSTANT_BYTES: usize = 64 << 10;
-/// DataFusion compares each pair of values in a filter's `IN` list whenever it rebuilds the filter. It does not look into a
-/// checkpoint, so a list with more values than this gets one.
-const BARE_LIST_VALUES: usize = 500;
-const NAME: &str = "checkpoint";
+/// DataFusion compares each pair of values in a filter's `IN` list whenever it rebuilds the filter. It does not look
+/// into a checkpoint, so a list with more values than this gets one.
+const MAX_BARE_LIST_VALUES: usize = 500;
+const CHECKPOINT_NAME: &str = "checkpoint";
 
-/// `checkpoint(value, n)` gives `value`, once it has checked that there is room for `n` times its size.
+/// The function `checkpoint(value, n)`. It returns `value`, once it has checked that there is room for `n` times its
+/// size.
 #[derive(Debug, PartialEq, Eq, Hash)]
 struct Checkpoint(Signature);
 
@@ -44,7 +48,7 @@ pub(super) fn checkpoint_function() -> Arc<ScalarUDF> {
 
 impl ScalarUDFImpl for Checkpoint {
     fn name(&self) -> &str {
-        NAME
+        CHECKPOINT_NAME
     }
 
     fn signature(&self) -> &Signature {
@@ -70,10 +74,11 @@ impl ScalarUDFImpl for Checkpoint {
     }
 }
 
-/// Fails unless there is room for a step that makes so many bytes of so many rows.
+/// Fails unless there is room for a step that makes `bytes` in all from `rows` rows.
 pub fn check_step(bytes: usize, rows: usize) -> Result<()> {
-    if bytes > SMALL_CONSTANT_BYTES && bytes_of_planning().is_some_and(|held| held.saturating_add(bytes) > FOLDED_BYTES)
-    {
+    let is_too_large_to_fold = bytes > SMALL_CONSTANT_BYTES
+        && bytes_of_planning().is_some_and(|held| held.saturating_add(bytes) > MAX_PLANNING_BYTES);
+    if is_too_large_to_fold {
         // After this error, the optimizer leaves the call to be made when the query runs.
         return exec_err!("a constant is too large to be worked out in advance");
     }
@@ -91,16 +96,14 @@ fn unchecked_links(expr: &Expr) -> usize {
     }
 }
 
+/// Replaces `value` with `checkpoint(value, growth)`.
 fn add_checkpoint(value: &mut Expr, growth: usize) {
     *value = CHECKPOINT.call(vec![std::mem::take(value), lit(growth as u64)]);
 }
 
-/// Adds checkpoints to the arguments of an expression that makes text or lists, and to a subquery that gives one.
-///
-/// It must run before constants are folded, which calls the functions too. Constants get no checkpoint, since many
-/// functions need them bare; [`super::batch_rows_for`] allows for them.
-pub fn checkpoint_arguments(mut expr: Expr, schema: &DFSchema) -> Result<Expr> {
-    let is_candidate = match &expr {
+/// Returns true if `expr` can make text or lists of any size, or is a subquery that returns such a value.
+fn makes_unbounded_values(expr: &Expr, schema: &DFSchema) -> Result<bool> {
+    let is_candidate = match expr {
         Expr::ScalarFunction(call) => !SELECTING.contains(&call.name()),
         Expr::BinaryExpr(binary) => binary.op == Operator::StringConcat,
         Expr::Cast(Cast { expr: value, field }) | Expr::TryCast(TryCast { expr: value, field }) => {
@@ -108,7 +111,15 @@ pub fn checkpoint_arguments(mut expr: Expr, schema: &DFSchema) -> Result<Expr> {
         }
         other => matches!(other, Expr::ScalarSubquery(_)),
     };
-    if !is_candidate || !is_unbounded(&expr.get_type(schema)?) {
+    Ok(is_candidate && is_unbounded(&expr.get_type(schema)?))
+}
+
+/// Adds checkpoints to the arguments of an expression that makes text or lists, and to a subquery that returns one.
+///
+/// It must run before constants are folded, which calls the functions too. Constants get no checkpoint, since many
+/// functions need them bare; [`super::estimate_batch_size`] allows for them.
+pub fn checkpoint_arguments(mut expr: Expr, schema: &DFSchema) -> Result<Expr> {
+    if !makes_unbounded_values(&expr, schema)? {
         return Ok(expr);
     }
     let is_chain = matches!(expr, Expr::BinaryExpr(_));
@@ -119,29 +130,31 @@ pub fn checkpoint_arguments(mut expr: Expr, schema: &DFSchema) -> Result<Expr> {
         subquery => vec![subquery],
     };
     let mut unbounded = Vec::new();
-    for (place, argument) in arguments.into_iter().enumerate() {
-        let is_link = is_chain && place == 0 && (1..UNCHECKED_LINKS).contains(&unchecked_links(argument));
-        let is_spared = is_link || argument.as_literal().is_some();
-        if !is_spared && is_unbounded(&argument.get_type(schema)?) {
+    for (index, argument) in arguments.into_iter().enumerate() {
+        let is_link = is_chain && index == 0 && (1..LINKS_PER_CHECKPOINT).contains(&unchecked_links(argument));
+        let is_exempt = is_link || argument.as_literal().is_some();
+        if !is_exempt && is_unbounded(&argument.get_type(schema)?) {
             unbounded.push(argument);
         }
     }
     // Each argument is checked alone, so it must allow for the others being as large.
-    let growth = GROWTH * unbounded.len();
-    unbounded.into_iter().for_each(|argument| add_checkpoint(argument, growth));
+    let growth = FUNCTION_GROWTH * unbounded.len();
+    for argument in unbounded {
+        add_checkpoint(argument, growth);
+    }
     Ok(expr)
 }
 
 fn checkpoint_long_list(mut expr: Expr) -> Result<Transformed<Expr>> {
-    let is_long_list = matches!(&expr, Expr::InList(among) if among.list.len() > BARE_LIST_VALUES);
+    let is_long_list = matches!(&expr, Expr::InList(among) if among.list.len() > MAX_BARE_LIST_VALUES);
     if is_long_list {
         add_checkpoint(&mut expr, 0);
     }
     Ok(Transformed::new_transformed(expr, is_long_list))
 }
 
-/// Adds checkpoints to the conditions of joins, to long `IN` lists and to window functions. It runs on the optimized plan,
-/// since they would hide those from the optimizer.
+/// Adds checkpoints to the conditions of joins, to long `IN` lists and to window functions. It runs on the optimized
+/// plan, since they would hide those from the optimizer.
 pub fn add_checkpoints(plan: LogicalPlan) -> Result<LogicalPlan> {
     let add = |plan: LogicalPlan| match plan {
         LogicalPlan::Join(mut join) => {
@@ -152,7 +165,8 @@ pub fn add_checkpoints(plan: LogicalPlan) -> Result<LogicalPlan> {
         }
         LogicalPlan::Filter(_) => plan.map_expressions(|condition| condition.transform_up(checkpoint_long_list)),
         LogicalPlan::Window(_) => {
-            let (schema, names) = (merge_schema(&plan.inputs()), NamePreserver::new(&plan));
+            let schema = merge_schema(&plan.inputs());
+            let names = NamePreserver::new(&plan);
             plan.map_expressions(|expr| {
                 let name = names.save(&expr);
                 let checked = expr.transform_up(|expr| windows::with_checkpoints(expr, &schema))?;

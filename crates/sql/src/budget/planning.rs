@@ -8,23 +8,26 @@ use datafusion::logical_expr::utils::split_binary;
 use datafusion::logical_expr::{BinaryExpr, Distinct, Expr, GroupingSet, LogicalPlan, Operator};
 
 use super::Budget;
-use super::expansion::Survey;
+use super::expansion::ExpansionSurvey;
 use super::sizes::bytes_of_scalar;
 
-/// The optimizer may join all of a query's conditions into chains of `AND` or `OR`, as deep as they are long.
-const CONDITIONS: usize = 2000;
-const GROUPING_SETS: usize = 4096;
+/// The most conditions that a query may have. The optimizer may join them all into chains of `AND` or `OR`, which are
+/// as deep as they are long.
+const MAX_CONDITIONS: usize = 2000;
+const MAX_GROUPING_SETS: usize = 4096;
 /// The work of planning a sort, and of keeping its top rows, grows with the square of its keys or faster.
-const KEYS_OF_A_SORT: usize = 128;
-const KEYS_OF_ALL_SORTS: usize = 2000;
+const MAX_KEYS_PER_SORT: usize = 128;
+const MAX_SORT_KEYS_PER_QUERY: usize = 2000;
 /// The result of one part of an expression takes about this much for each row.
 const PART_BYTES: usize = 16;
-/// Each key of a sort takes up to this much more. A window or an aggregate keeps copies of it as values of their own.
+/// Each key of a sort takes up to this much more for each row, because a window or an aggregate keeps copies of the key
+/// as separate values.
 const KEY_BYTES: usize = 256;
 /// These rules push conditions down towards the tables. The last sends them to other nodes, which push them down there.
 const PUSHING_RULES: [&str; 4] = ["push_down_filter", "FilterPushdown", "FilterPushdown(Post)", "Shipping"];
 
-/// Gives how many groups each row goes into. It is one, unless there is a `CUBE`, a `ROLLUP` or `GROUPING SETS`.
+/// Returns how many groups an operator puts each row into. That is one, unless it has a `CUBE`, a `ROLLUP` or `GROUPING
+/// SETS`.
 fn grouping_sets(plan: &LogicalPlan) -> usize {
     let LogicalPlan::Aggregate(aggregate) = plan else { return 1 };
     match aggregate.group_expr.first() {
@@ -35,7 +38,7 @@ fn grouping_sets(plan: &LogicalPlan) -> usize {
     }
 }
 
-/// Gives the depth of a condition once each group of `AND`s or of `OR`s is one chain.
+/// Returns the depth of a condition once each group of `AND`s or of `OR`s is one chain.
 fn chained_depth(expr: &Expr) -> usize {
     match expr {
         Expr::Not(inner) => chained_depth(inner),
@@ -55,15 +58,15 @@ fn check_conditions(plan: &LogicalPlan) -> Result<()> {
             LogicalPlan::Join(join) => join.filter.as_ref().map_or(0, chained_depth),
             _ => 0,
         };
-        if conditions > CONDITIONS {
-            return plan_err!("the query has more than {CONDITIONS} conditions; simplify it, or join with VALUES");
+        if conditions > MAX_CONDITIONS {
+            return plan_err!("the query has more than {MAX_CONDITIONS} conditions; simplify it, or join with VALUES");
         }
         Ok(TreeNodeRecursion::Continue)
     })?;
     Ok(())
 }
 
-/// Gives the number of keys of each sort that an operator asks for: its own, and those of its windows and aggregates.
+/// Returns the number of keys of each sort that an operator asks for: its own, and those of its windows and aggregates.
 fn keys_of_sorts(operator: &LogicalPlan) -> Result<Vec<usize>> {
     let mut keys = match operator {
         LogicalPlan::Sort(sort) => vec![sort.expr.len()],
@@ -85,15 +88,15 @@ fn keys_of_sorts(operator: &LogicalPlan) -> Result<Vec<usize>> {
 fn check_sorts_and_groups(plan: &LogicalPlan) -> Result<()> {
     let mut all_keys = 0;
     plan.apply_with_subqueries(|operator| {
-        if grouping_sets(operator) > GROUPING_SETS {
-            return plan_err!("the query has more than {GROUPING_SETS} grouping sets; give CUBE fewer columns");
+        if grouping_sets(operator) > MAX_GROUPING_SETS {
+            return plan_err!("the query has more than {MAX_GROUPING_SETS} grouping sets; give CUBE fewer columns");
         }
         for keys in keys_of_sorts(operator)? {
             all_keys += keys;
-            if keys > KEYS_OF_A_SORT || all_keys > KEYS_OF_ALL_SORTS {
+            if keys > MAX_KEYS_PER_SORT || all_keys > MAX_SORT_KEYS_PER_QUERY {
                 return plan_err!(
-                    "ORDER BY and PARTITION BY may have {KEYS_OF_A_SORT} keys in one place, \
-                     and {KEYS_OF_ALL_SORTS} in the whole query; give them fewer"
+                    "ORDER BY and PARTITION BY may have {MAX_KEYS_PER_SORT} keys in one place, \
+                     and {MAX_SORT_KEYS_PER_QUERY} in the whole query; give them fewer"
                 );
             }
         }
@@ -102,7 +105,7 @@ fn check_sorts_and_groups(plan: &LogicalPlan) -> Result<()> {
     Ok(())
 }
 
-/// Gives a session that pushes no condition down.
+/// Returns a copy of `session` that pushes no condition down.
 fn without_pushing_rules(session: &SessionState) -> SessionState {
     let logical = session.optimizers().iter().filter(|rule| !PUSHING_RULES.contains(&rule.name()));
     let physical = session.physical_optimizers().iter().filter(|rule| !PUSHING_RULES.contains(&rule.name()));
@@ -114,13 +117,13 @@ fn without_pushing_rules(session: &SessionState) -> SessionState {
 
 /// Keeps the optimizer from making a plan far larger or deeper, since nothing can stop it meanwhile.
 ///
-/// A plan that is too large already is refused. If only pushing its conditions down would make it so, `session` is changed
-/// to leave them where they are. The same goes for *dynamic filters*, the conditions that an operator makes as it runs,
-/// such as the bound of `max` or of `ORDER BY ... LIMIT`.
+/// A plan that is too large already is refused. If only pushing its conditions down would make it so, `session` is
+/// changed to leave them where they are. The same goes for *dynamic filters*, the conditions that an operator makes as
+/// it runs, such as the bound of `max` or of `ORDER BY ... LIMIT`.
 pub fn bound_planning_cost(plan: &LogicalPlan, session: &mut SessionState) -> Result<()> {
     check_conditions(plan)?;
     check_sorts_and_groups(plan)?;
-    let survey = Survey::of(plan)?;
+    let survey = ExpansionSurvey::of(plan)?;
     survey.check_condition_parts()?;
     if survey.has_large_conditions() {
         *session = without_pushing_rules(session);
@@ -138,14 +141,21 @@ pub fn keep_key_bounds_in_place(session: &mut SessionState) {
     options.enable_topk_dynamic_filter_pushdown = false;
 }
 
-/// Tells whether [`keep_key_bounds_in_place`] was called on the session that has this configuration.
+/// Returns true if [`keep_key_bounds_in_place`] was called on the session that has this configuration.
 pub fn are_key_bounds_kept_in_place(config: &SessionConfig) -> bool {
     !config.options().optimizer.enable_topk_dynamic_filter_pushdown
 }
 
-/// Gives the most rows that a batch of this optimized plan may have, and the most bytes that the expressions of one of
-/// its operators take for a row. A constant can be copied to every row.
-pub fn batch_rows_for(plan: &LogicalPlan, budget: &Budget) -> Result<(usize, usize)> {
+/// Says how large the batches of a plan may be.
+pub struct BatchSize {
+    /// The most rows that a batch may have, if one step on it is to fit the budget.
+    pub max_rows: usize,
+    /// The most bytes that the expressions of any one operator take for a row.
+    pub expression_bytes: usize,
+}
+
+/// Estimates the batch size for an optimized plan. A constant counts in full, since it can be copied to every row.
+pub fn estimate_batch_size(plan: &LogicalPlan, budget: &Budget) -> Result<BatchSize> {
     let mut most_bytes = 1;
     plan.apply_with_subqueries(|operator| {
         let mut bytes = PART_BYTES * operator.schema().fields().len();
@@ -163,5 +173,5 @@ pub fn batch_rows_for(plan: &LogicalPlan, budget: &Budget) -> Result<(usize, usi
         most_bytes = most_bytes.max(bytes.saturating_mul(grouping_sets(operator)));
         Ok(TreeNodeRecursion::Continue)
     })?;
-    Ok((budget.step_bytes() / most_bytes, most_bytes))
+    Ok(BatchSize { max_rows: budget.step_bytes() / most_bytes, expression_bytes: most_bytes })
 }

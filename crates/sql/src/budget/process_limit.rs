@@ -1,21 +1,23 @@
-//! Tells when a query nears a limit of `ulimit -d` on the process, at which a failed allocation would end the node.
+//! Detects that a query is nearing the process's `ulimit -d`. At that limit an allocation would fail, and end the node.
 
 use rustix::process::{Resource, getrlimit};
 use weirgate_api::{Error, Reason};
 
 use super::allocator::return_free_memory;
 
-/// So much of the limit is kept for the rest of the node.
+/// This much of the limit is kept for the rest of the node.
 const SPARE_BYTES: usize = 96 << 20;
+/// The index of the field of `/proc/self/statm` that counts the pages of data and stack.
+const STATM_DATA_FIELD: usize = 5;
 
-/// Gives the bytes that count against the limit.
+/// Returns the bytes that count against the limit, or `None` if they cannot be read.
 fn data_bytes() -> Option<usize> {
     let sizes = std::fs::read_to_string("/proc/self/statm").ok()?;
-    let data_pages: usize = sizes.split(' ').nth(5)?.parse().ok()?;
+    let data_pages: usize = sizes.split(' ').nth(STATM_DATA_FIELD)?.parse().ok()?;
     Some(data_pages * rustix::param::page_size())
 }
 
-/// Gives the limit, if there is one.
+/// Returns the limit, if there is one.
 pub fn limit_bytes() -> Option<usize> {
     getrlimit(Resource::Data).current.map(|bytes| bytes as usize)
 }
@@ -25,7 +27,7 @@ fn has_room(bytes: usize) -> bool {
     data_bytes().is_none_or(|used| (used + SPARE_BYTES).saturating_add(bytes) <= limit)
 }
 
-/// Fails unless the limit leaves room for so many more bytes, once freed memory has been returned.
+/// Fails unless the limit leaves room for `bytes` more. It returns freed memory to the system before it gives up.
 pub fn check_room_in_process(bytes: usize) -> Result<(), Error> {
     if has_room(bytes) {
         return Ok(());

@@ -7,24 +7,26 @@ use datafusion::arrow::datatypes::DataType;
 use datafusion::common::{Result, ScalarValue};
 use datafusion::logical_expr::ColumnarValue;
 
-/// A view of text takes this much, apart from the text.
+/// The size of one entry of a `Utf8View` or `BinaryView` array, apart from the bytes that it points to.
 const VIEW_BYTES: usize = 16;
 
-/// Whether values of this type can be of any size.
+/// Returns true if values of this type can be of any size.
 pub fn is_unbounded(kind: &DataType) -> bool {
     !kind.is_primitive() && !matches!(kind, DataType::Null | DataType::Boolean)
 }
 
-/// Whether copying a value of this type to another row copies all its bytes. A view only points to its text.
+/// Returns true if copying a value of this type to another row copies all its bytes. A view only points to its text.
 pub fn is_copied_whole(kind: &DataType) -> bool {
     is_unbounded(kind) && !matches!(kind, DataType::Utf8View | DataType::BinaryView)
 }
 
+/// Returns the range of bytes or items that `rows` cover, in an array that has these `offsets`.
 fn span<O: OffsetSizeTrait>(offsets: &[O], rows: &Range<usize>) -> Range<usize> {
     offsets[rows.start].as_usize()..offsets[rows.end].as_usize()
 }
 
 fn bytes_of_views(views: &[u128]) -> usize {
+    // The low 32 bits of a view are the length of its value.
     views.iter().map(|view| VIEW_BYTES + *view as u32 as usize).sum()
 }
 
@@ -63,6 +65,7 @@ pub fn bytes_of_batch(batch: &RecordBatch) -> usize {
     batch.columns().iter().map(|column| bytes_of_array(column)).sum()
 }
 
+/// Returns the size of the array's largest value.
 pub fn bytes_of_largest(array: &dyn Array) -> usize {
     (0..array.len()).map(|row| bytes_of_rows(array, row..row + 1)).max().unwrap_or(0)
 }
@@ -82,7 +85,7 @@ pub fn bytes_of_scalar(value: &ScalarValue) -> usize {
     }
 }
 
-/// A constant is counted once for each of the `rows`, since it may be copied to each.
+/// Returns the size of an argument. A constant is counted once for each of the `rows`, since it may be copied to each.
 pub fn bytes_of_value(value: &ColumnarValue, rows: usize) -> usize {
     match value {
         ColumnarValue::Array(array) => bytes_of_array(array),
@@ -90,22 +93,22 @@ pub fn bytes_of_value(value: &ColumnarValue, rows: usize) -> usize {
     }
 }
 
-/// Gives an argument as so many rows of text.
+/// Casts an argument to an array of text. A constant is repeated for each of the `rows`.
 pub fn texts(value: &ColumnarValue, rows: usize) -> Result<StringViewArray> {
     Ok(value.cast_to(&DataType::Utf8View, None)?.to_array(rows)?.as_string_view().clone())
 }
 
-/// Gives an argument as so many rows of integers.
+/// Casts an argument to an array of integers. A constant is repeated for each of the `rows`.
 pub fn integers(value: &ColumnarValue, rows: usize) -> Result<Int64Array> {
     Ok(value.cast_to(&DataType::Int64, None)?.to_array(rows)?.as_primitive().clone())
 }
 
-/// Gives the bytes of each row of an argument that is text.
+/// Returns the bytes of each row of an argument that is text.
 pub fn text_lengths(value: &ColumnarValue, rows: usize) -> Result<Vec<usize>> {
     Ok(texts(value, rows)?.iter().map(|text| text.map_or(0, str::len)).collect())
 }
 
-/// Gives the values that each row has, at the deepest level of its lists.
+/// Returns the number of items in each row, at the deepest level of its lists.
 pub fn item_counts(array: &dyn Array) -> impl Iterator<Item = usize> {
     fn items_in(array: &dyn Array, rows: Range<usize>) -> usize {
         match array.as_list_opt::<i32>() {

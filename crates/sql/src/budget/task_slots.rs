@@ -10,12 +10,12 @@ use std::task::Poll;
 use datafusion::common::utils::get_available_parallelism;
 use tokio::sync::Semaphore;
 
-/// So many of a query's tasks need no slot, for each core. That is enough for a join or a group.
-const FREE_TASKS_A_CORE: usize = 4;
+/// For each core, this many of a query's tasks need no slot. That is enough for a join or a `GROUP BY`.
+const FREE_TASKS_PER_CORE: usize = 4;
 
-/// This shares the processor among the tasks of one query.
+/// Limits how many of one query's tasks are in the engine's queue at once.
 pub struct TaskSlots {
-    /// A task holds one of these for its whole life, and then needs no slot.
+    /// A task that gets one of these permits keeps it for its whole life, and needs no slot.
     free_passes: Arc<Semaphore>,
     slots: Arc<Semaphore>,
 }
@@ -30,15 +30,18 @@ async fn go_to_back_of_queue() {
     futures::pending!();
 }
 
+/// Runs `task` to its end, and holds a slot for each poll of it.
 async fn run_in_slots<F: Future + Unpin>(slots: &Semaphore, mut task: F) -> F::Output {
     loop {
         let slot = slots.acquire().await;
-        // While this task waits there with its slot, the query's other queued tasks find none free, and leave the queue.
+        // While this task waits in the queue with its slot, the query's other queued tasks find no slot free, and leave
+        // the queue.
         go_to_back_of_queue().await;
         if let Poll::Ready(output) = futures::poll!(&mut task) {
             return output;
         }
         drop(slot);
+        // Wait, with no slot, until `task` is woken.
         futures::pending!();
     }
 }
@@ -46,12 +49,12 @@ async fn run_in_slots<F: Future + Unpin>(slots: &Semaphore, mut task: F) -> F::O
 impl TaskSlots {
     pub fn new() -> Self {
         let cores = get_available_parallelism();
-        let free_passes = Semaphore::new(FREE_TASKS_A_CORE * cores);
+        let free_passes = Semaphore::new(FREE_TASKS_PER_CORE * cores);
         Self { free_passes: free_passes.into(), slots: Semaphore::new(cores).into() }
     }
 
-    /// Wraps a task that is about to be spawned. Spawn the wrapper by itself: once it is handed a slot, it keeps that
-    /// until it is polled.
+    /// Wraps a task that is about to be spawned. Spawn the result as a task of its own: once it has been handed a slot,
+    /// it keeps that slot until it is next polled.
     pub fn admit<F: Future + Unpin>(&self, task: F) -> impl Future<Output = F::Output> + use<F> {
         let free_pass = self.free_passes.clone().try_acquire_owned();
         let slots = self.slots.clone();
@@ -69,7 +72,7 @@ impl TaskSlots {
 async fn another_query_waits_for_only_a_few_of_many_tasks_and_all_of_those_end() {
     use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-    let few = (FREE_TASKS_A_CORE + 1) * get_available_parallelism();
+    let few = (FREE_TASKS_PER_CORE + 1) * get_available_parallelism();
     let many = 100 * few;
     let slots = TaskSlots::new();
     let steps = Arc::new(AtomicUsize::new(0));

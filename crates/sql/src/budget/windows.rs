@@ -15,13 +15,15 @@ use datafusion::logical_expr::{
 };
 use datafusion::physical_plan::PhysicalExpr;
 
-use super::account::check_more;
+use super::metering::check_more;
 use super::sizes::{bytes_of_scalar, is_copied_whole, is_unbounded};
 use crate::frames::{covers_whole_partition, sliding_accumulator};
 
-/// No partition has so many rows.
+/// No partition has this many rows.
 const MORE_THAN_ALL_ROWS: u64 = 1 << 60;
 
+/// If `expr` is a window function, wraps it so that each row's result passes a checkpoint. A function that is no
+/// aggregate is wrapped only if its results can be of any size.
 pub fn with_checkpoints(expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
     if !matches!(expr, Expr::WindowFunction(_)) {
         return Ok(Transformed::no(expr));
@@ -43,19 +45,22 @@ pub fn with_checkpoints(expr: Expr, schema: &DFSchema) -> Result<Transformed<Exp
     Ok(Transformed::yes(Expr::WindowFunction(window)))
 }
 
-/// For a frame that is plainly the whole partition, DataFusion copies one result to every row, with no checkpoint.
+/// Returns a frame that covers the whole partition, but that DataFusion evaluates row by row. For a frame that is
+/// written as unbounded, it would copy one result to every row, with no checkpoint.
 fn whole_partition_row_by_row() -> WindowFrame {
     let start = WindowFrameBound::Preceding(ScalarValue::UInt64(None));
     WindowFrame::new_bounds(WindowFrameUnits::Rows, start, WindowFrameBound::Following(MORE_THAN_ALL_ROWS.into()))
 }
 
-/// Checks that there is room for the copy of a row's result that the step will end by making.
+/// Checks that there is room for one more copy of a row's result. The step ends by copying all its results into an
+/// array.
 fn check_result(result: Result<ScalarValue>) -> Result<ScalarValue> {
     let value = result?;
     check_more(bytes_of_scalar(&value))?;
     Ok(value)
 }
 
+/// An aggregate that is used as a window function, and whose results go through [`check_result`].
 #[derive(Debug, PartialEq, Eq, Hash)]
 struct CheckedAggregate(Arc<AggregateUDF>);
 
@@ -126,6 +131,7 @@ impl Accumulator for CheckedAccumulator {
     }
 }
 
+/// A window function whose results go through [`check_result`].
 #[derive(Debug, PartialEq, Eq, Hash)]
 struct CheckedFunction(Arc<WindowUDF>);
 

@@ -1,4 +1,5 @@
-//! Arithmetic that gives the true value or an error, where DataFusion's would wrap or cut digits off.
+//! Replaces arithmetic with functions that return the true value or an error, where DataFusion's operators would wrap
+//! or cut digits off.
 
 use std::sync::{Arc, LazyLock};
 
@@ -24,10 +25,13 @@ use crate::budget::check_running;
 
 /// A quotient of decimals has this many places, or fewer if its whole part needs the digits.
 const QUOTIENT_PLACES: i8 = 16;
-const LEAST_QUOTIENT_PLACES: i8 = 6;
-/// A product of literals that would have more places than this is a double, since few digits would be left before them.
-const LITERAL_PRODUCT_PLACES: i8 = 20;
-/// These give a double, which may be NaN, whatever numbers they are given.
+const MIN_QUOTIENT_PLACES: i8 = 6;
+/// A product of literals that would have more places than this is a double, since few digits would be left before the
+/// point.
+const MAX_LITERAL_PRODUCT_PLACES: i8 = 20;
+/// A decimal of this many digits holds any integer.
+const INTEGER_DIGITS: u8 = 20;
+/// These functions return a double, which may be NaN, whatever numbers they are given.
 const APPROXIMATE: [&str; 25] = [
     "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "cos", "cosh", "cot", "degrees", "exp", "ln",
     "log", "log10", "log2", "power", "radians", "sin", "sinh", "sqrt", "tan", "tanh", "signum",
@@ -42,6 +46,7 @@ const OPERATORS: [(Operator, &str); 6] = [
     (Operator::BitwiseShiftRight, "checked_shift_right"),
 ];
 
+/// Each of [`OPERATORS`], with the function that takes its place.
 static CHECKED: LazyLock<Vec<(Operator, Arc<ScalarUDF>)>> = LazyLock::new(|| {
     let signature = Signature::variadic_any(Volatility::Immutable);
     let function = |operator, name| Arc::new(CheckedOperator { operator, name, signature: signature.clone() }.into());
@@ -52,6 +57,7 @@ pub fn functions() -> impl Iterator<Item = Arc<ScalarUDF>> {
     CHECKED.iter().map(|(_, function)| function.clone())
 }
 
+/// Returns the error for a value, described by `what`, that does not fit the type `kind`.
 pub fn overflow(what: &str, kind: &DataType) -> DataFusionError {
     let advice = match kind {
         DataType::Int64 => "cast a value to DECIMAL(38,0) first",
@@ -60,27 +66,29 @@ pub fn overflow(what: &str, kind: &DataType) -> DataFusionError {
     exec_datafusion_err!("{what} does not fit {}; {advice}", kind_name(kind))
 }
 
-/// Gives the type of a quotient whose whole part can have so many digits. It keeps the `places` of its dividend.
+/// Returns the type of a quotient that can have `whole_digits` before the point. It keeps at least the `places` of its
+/// dividend.
 pub fn quotient_type(whole_digits: i8, places: i8) -> DataType {
     let room = DECIMAL128_MAX_PRECISION as i8 - whole_digits;
-    let places = room.clamp(LEAST_QUOTIENT_PLACES, QUOTIENT_PLACES).max(places);
+    let places = room.clamp(MIN_QUOTIENT_PLACES, QUOTIENT_PLACES).max(places);
     DataType::Decimal128((whole_digits + places).min(DECIMAL128_MAX_PRECISION as i8) as u8, places)
 }
 
-/// This says how an expression stands to decimals that come from columns or casts, such as money. A literal such as `2.0`
-/// is not taken for one of those.
+/// Says whether an expression takes part in arithmetic on decimals that come from columns or casts, such as money. That
+/// arithmetic must stay exact. A literal such as `2.0` does not count as such a decimal.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub enum Calculation {
-    /// It has nothing to do with them, as `n / 2.0` alone has not.
+pub enum DecimalContext {
+    /// The expression has nothing to do with such decimals, like `n / 2.0` alone.
     #[default]
-    Apart,
-    /// It is inside arithmetic that has some, as `n / 2.0` is in `price * (1 - n / 2.0)`.
-    Beside,
-    /// It is arithmetic that has some.
-    OfDecimals,
+    Unrelated,
+    /// The expression is inside arithmetic that has such decimals, like `n / 2.0` in `price * (1 - n / 2.0)`.
+    InDecimalArithmetic,
+    /// The expression is itself arithmetic that has such decimals.
+    DecimalArithmetic,
 }
 
-impl Calculation {
+impl DecimalContext {
+    /// Returns the context of `expr`, given the context `outer` of the expression around it.
     pub fn of(expr: &Expr, outer: Self, schema: &DFSchema) -> Result<Self> {
         use Expr::{Cast, Column, OuterReferenceColumn, ScalarSubquery, TryCast};
         let is_decimal_input = |part: &Expr| match part {
@@ -90,10 +98,12 @@ impl Calculation {
             _ => Ok(false),
         };
         let is_arithmetic = matches!(expr, Expr::BinaryExpr(binary) if binary.op.is_numerical_operators());
+        if is_arithmetic && expr.exists(is_decimal_input)? {
+            return Ok(Self::DecimalArithmetic);
+        }
         Ok(match outer {
-            _ if is_arithmetic && expr.exists(is_decimal_input)? => Self::OfDecimals,
-            Self::Apart => Self::Apart,
-            Self::Beside | Self::OfDecimals => Self::Beside,
+            Self::Unrelated => Self::Unrelated,
+            Self::InDecimalArithmetic | Self::DecimalArithmetic => Self::InDecimalArithmetic,
         })
     }
 }
@@ -105,23 +115,27 @@ fn places_of(kind: &DataType) -> i8 {
     }
 }
 
-/// Gives one divided by a constant, if that has only a few places, as it has for 100 or 2.5.
+/// Returns one divided by a constant, if that has only a few places, as it has for 100 or 2.5.
 fn exact_reciprocal(constant: &ScalarValue) -> Option<ScalarValue> {
     let (digits, places) = match *constant {
         ScalarValue::Int64(Some(whole)) => (i128::from(whole), 0),
         ScalarValue::Decimal128(Some(digits), _, places) => (digits, places),
         _ => return None,
     };
-    let scaled_one = 10i128.checked_pow(u32::try_from(places + LEAST_QUOTIENT_PLACES).ok()?)?;
+    let scaled_one = 10i128.checked_pow(u32::try_from(places + MIN_QUOTIENT_PLACES).ok()?)?;
     let is_exact = scaled_one.checked_rem(digits)? == 0;
-    decimal(&format!("{}e-{LEAST_QUOTIENT_PLACES}", scaled_one / digits)).filter(|_| is_exact)
+    if !is_exact {
+        return None;
+    }
+    decimal(&format!("{}e-{MIN_QUOTIENT_PLACES}", scaled_one / digits))
 }
 
 fn widen_integer(operand: &mut Operand<'_>) -> Result<()> {
     if operand.kind.is_integer() { operand.cast(&DataType::Int64) } else { Ok(()) }
 }
 
-/// DataFusion would cut the fraction off, and so make `1.05 ^ 2` into 3.
+/// Refuses a bitwise operator on a decimal or a double. DataFusion would cut the fraction off, and so make `1.05 ^ 2`
+/// into 3.
 fn refuse_fractions_as_bits(BinaryExpr { left, op, right }: &BinaryExpr, schema: &DFSchema) -> Result<()> {
     use Operator::{BitwiseAnd, BitwiseOr, BitwiseShiftLeft, BitwiseShiftRight, BitwiseXor};
     if !matches!(op, BitwiseAnd | BitwiseOr | BitwiseXor | BitwiseShiftLeft | BitwiseShiftRight) {
@@ -133,49 +147,69 @@ fn refuse_fractions_as_bits(BinaryExpr { left, op, right }: &BinaryExpr, schema:
     Ok(())
 }
 
+/// Returns true for the operators whose operands and results this module looks after.
+fn is_arithmetic_operator(operator: Operator) -> bool {
+    operator == Operator::Modulo || checked_function(operator).is_some()
+}
+
+/// Does the work of [`choose_types`] for a binary operator. Where a division of decimals can stay exact as a
+/// multiplication, as `price / 100` can, it is rewritten as one.
+fn choose_operand_types(binary: &mut BinaryExpr, schema: &DFSchema, context: DecimalContext) -> Result<()> {
+    let BinaryExpr { left, op, right } = binary;
+    let reciprocal = if *op == Operator::Divide { right.as_literal().and_then(exact_reciprocal) } else { None };
+    let mut both = [Operand::new(left, schema)?, Operand::new(right, schema)?];
+    if both.iter().any(|operand| operand.kind.is_temporal()) {
+        return Ok(());
+    }
+    for operand in &mut both {
+        widen_integer(operand)?;
+    }
+    let has_decimal = both.iter().any(|operand| operand.kind.is_decimal());
+    let places: i8 = both.iter().map(|operand| places_of(&operand.kind)).sum();
+    let is_long_product = *op == Operator::Multiply && places > MAX_LITERAL_PRODUCT_PLACES;
+    let is_approximate = *op == Operator::Divide || is_long_product;
+    let dividend_has_few_places = matches!(both[0].kind, DataType::Int64 | DataType::Decimal128(_, ..=QUOTIENT_PLACES));
+    let can_stay_exact = has_decimal && dividend_has_few_places && context != DecimalContext::Unrelated;
+    if can_stay_exact && let Some(factor) = reciprocal {
+        *op = Operator::Multiply;
+        **right = lit(factor);
+    } else if has_decimal && is_approximate && context != DecimalContext::DecimalArithmetic {
+        for operand in &mut both {
+            operand.cast(&DataType::Float64)?;
+        }
+    }
+    Ok(())
+}
+
 /// Casts the operands of arithmetic: integers to `BIGINT`, and decimals to doubles where the result cannot be exact.
-pub fn choose_types(expr: &mut Expr, schema: &DFSchema, calculation: Calculation) -> Result<()> {
+pub fn choose_types(expr: &mut Expr, schema: &DFSchema, context: DecimalContext) -> Result<()> {
     if let Expr::BinaryExpr(binary) = expr {
         refuse_fractions_as_bits(binary, schema)?;
     }
     match expr {
         Expr::Negative(value) => widen_integer(&mut Operand::new(value, schema)?),
-        Expr::BinaryExpr(BinaryExpr { left, op, right }) if *op == Operator::Modulo || checked(*op).is_some() => {
-            let reciprocal = right.as_literal().filter(|_| *op == Operator::Divide).and_then(exact_reciprocal);
-            let mut both = [Operand::new(left, schema)?, Operand::new(right, schema)?];
-            if both.iter().any(|operand| operand.kind.is_temporal()) {
-                return Ok(());
-            }
-            both.iter_mut().try_for_each(widen_integer)?;
-            let has_decimal = both.iter().any(|operand| operand.kind.is_decimal());
-            let places: i8 = both.iter().map(|operand| places_of(&operand.kind)).sum();
-            let is_long_product = *op == Operator::Multiply && places > LITERAL_PRODUCT_PLACES;
-            let is_approximate = *op == Operator::Divide || is_long_product;
-            let dividend_has_few_places =
-                matches!(both[0].kind, DataType::Int64 | DataType::Decimal128(_, ..=QUOTIENT_PLACES));
-            let can_stay_exact = has_decimal && dividend_has_few_places && calculation != Calculation::Apart;
-            if let Some(factor) = reciprocal.filter(|_| can_stay_exact) {
-                *op = Operator::Multiply;
-                **right = lit(factor);
-            } else if has_decimal && is_approximate && calculation != Calculation::OfDecimals {
-                both.iter_mut().try_for_each(|operand| operand.cast(&DataType::Float64))?;
+        Expr::BinaryExpr(binary) if is_arithmetic_operator(binary.op) => choose_operand_types(binary, schema, context),
+        Expr::ScalarFunction(call) if APPROXIMATE.contains(&call.name()) => {
+            for argument in &mut call.args {
+                let mut operand = Operand::new(argument, schema)?;
+                if operand.kind.is_numeric() {
+                    operand.cast(&DataType::Float64)?;
+                }
             }
             Ok(())
-        }
-        Expr::ScalarFunction(call) if APPROXIMATE.contains(&call.name()) => {
-            call.args.iter_mut().try_for_each(|argument| {
-                let mut operand = Operand::new(argument, schema)?;
-                if operand.kind.is_numeric() { operand.cast(&DataType::Float64) } else { Ok(()) }
-            })
         }
         Expr::ScalarFunction(call) if ["floor", "ceil", "trunc"].contains(&call.name()) && !call.args.is_empty() => {
             // DataFusion would pass an integer through a double.
             let has_places = call.args.len() > 1;
             let mut value = Operand::new(&mut call.args[0], schema)?;
-            match value.kind.is_integer() {
-                true if has_places => value.cast(&DataType::Decimal128(20, 0))?,
-                true => *expr = call.args.swap_remove(0),
-                false => {}
+            if !value.kind.is_integer() {
+                return Ok(());
+            }
+            if has_places {
+                value.cast(&DataType::Decimal128(INTEGER_DIGITS, 0))?;
+            } else {
+                // An integer is already whole, so it takes the place of the call.
+                *expr = call.args.swap_remove(0);
             }
             Ok(())
         }
@@ -183,14 +217,18 @@ pub fn choose_types(expr: &mut Expr, schema: &DFSchema, calculation: Calculation
     }
 }
 
-fn checked(operator: Operator) -> Option<&'static ScalarUDF> {
+/// Returns the function that takes the place of `operator`, if there is one.
+fn checked_function(operator: Operator) -> Option<&'static ScalarUDF> {
     CHECKED.iter().find(|(known, _)| *known == operator).map(|(_, function)| &**function)
 }
 
-/// Gives the operands of a chain such as `a + b + c`, which is one call, since planning takes the cube of a call's depth.
+/// Returns the arguments of `left` if it is already a checked call of the same operator, and otherwise `left` alone. So
+/// a chain such as `a + b + c` becomes one call. Planning time grows with the cube of the depth of nested calls.
 fn operands_so_far(left: Expr, operator: Operator) -> Vec<Expr> {
     match left {
-        Expr::ScalarFunction(call) if kernel_of(operator).is_some() && checked(operator) == Some(&*call.func) => {
+        Expr::ScalarFunction(call)
+            if kernel_of(operator).is_some() && checked_function(operator) == Some(&*call.func) =>
+        {
             call.args
         }
         other => vec![other],
@@ -200,7 +238,7 @@ fn operands_so_far(left: Expr, operator: Operator) -> Vec<Expr> {
 /// Replaces an operator, whose operands have their final types, with a function that checks it.
 pub fn make_checked(expr: Expr, schema: &DFSchema) -> Result<Expr> {
     let is_arithmetic = match &expr {
-        Expr::BinaryExpr(binary) => binary.op == Operator::Modulo || checked(binary.op).is_some(),
+        Expr::BinaryExpr(binary) => is_arithmetic_operator(binary.op),
         Expr::ScalarFunction(call) => APPROXIMATE.contains(&call.name()),
         other => matches!(other, Expr::Negative(_)),
     };
@@ -209,7 +247,7 @@ pub fn make_checked(expr: Expr, schema: &DFSchema) -> Result<Expr> {
     }
     Ok(match (expr.get_type(schema)?, expr) {
         (DataType::Float64, Expr::BinaryExpr(BinaryExpr { left, op, right })) => {
-            let [left, right] = [left, right].map(|operand| Box::new(doubles::as_calculated(*operand)));
+            let [left, right] = [left, right].map(|operand| Box::new(doubles::without_canonical(*operand)));
             doubles::canonical(Expr::BinaryExpr(BinaryExpr::new(left, op, right)))
         }
         (DataType::Float64, expr) => doubles::canonical(expr),
@@ -222,16 +260,19 @@ pub fn make_checked(expr: Expr, schema: &DFSchema) -> Result<Expr> {
                 DataType::Decimal256(..) => return plan_err!("arithmetic takes decimals of up to 38 digits"),
                 _ => false,
             };
-            match checked(op).filter(|_| needs_check) {
-                Some(function) => function.call(operands_so_far(*left, op).into_iter().chain([*right]).collect()),
-                None => Expr::BinaryExpr(BinaryExpr::new(left, op, right)),
+            match checked_function(op) {
+                Some(function) if needs_check => {
+                    function.call(operands_so_far(*left, op).into_iter().chain([*right]).collect())
+                }
+                _ => Expr::BinaryExpr(BinaryExpr::new(left, op, right)),
             }
         }
         (_, expr) => expr,
     })
 }
 
-/// This is an operator on integers or on decimals. One that has a kernel takes any number of them, from left to right.
+/// An operator on integers or on decimals, as a function that fails on overflow. One that has a [`Kernel`] takes any
+/// number of arguments, and combines them from left to right.
 #[derive(Debug, PartialEq, Eq, Hash)]
 struct CheckedOperator {
     operator: Operator,
@@ -263,6 +304,7 @@ fn shift(values: &Int64Array, counts: &Int64Array, operator: Operator) -> Result
     Ok(Arc::new(shifted))
 }
 
+/// One of Arrow's own functions for an operator, which fails on overflow.
 type Kernel = fn(&dyn Datum, &dyn Datum) -> Result<ArrayRef, ArrowError>;
 
 fn kernel_of(operator: Operator) -> Option<Kernel> {
@@ -300,7 +342,8 @@ impl CheckedOperator {
     }
 }
 
-/// Arrow checks a decimal only against 128 bits, which hold a little more than 38 digits.
+/// Returns true if a decimal result has more than 38 digits. Arrow checks a decimal only against 128 bits, which hold a
+/// little more than that.
 fn exceeds_its_digits(result: &ColumnarValue) -> Result<bool> {
     if !matches!(result.data_type(), DataType::Decimal128(DECIMAL128_MAX_PRECISION, _)) {
         return Ok(false);

@@ -1,4 +1,4 @@
-//! The types that a query can name, and casts of doubles that keep the digits which the user sees.
+//! Defines the types that a query can name, and casts doubles to decimals by the digits that the user sees.
 
 use std::collections::HashMap;
 use std::sync::{Arc, LazyLock};
@@ -21,11 +21,11 @@ use super::decimals::rounded_quotient;
 /// Marks the type of a cast that asks for nanoseconds. DataFusion also gives them to a `TIMESTAMP` with no precision.
 const NANOSECONDS_MARK: &str = "weirgate.nanoseconds";
 
-/// Gives the names of types the meanings that they have in a table.
+/// Makes the names of types mean in a query what they mean in a table. For example, `FLOAT` and `REAL` are doubles.
 #[derive(Debug)]
-pub struct Types;
+pub struct TableTypes;
 
-impl TypePlanner for Types {
+impl TypePlanner for TableTypes {
     fn plan_type_field(&self, named: &ast::DataType) -> Result<Option<FieldRef>> {
         let field = match named {
             ast::DataType::Float(_) | ast::DataType::Real => Field::new("", DataType::Float64, true),
@@ -40,34 +40,45 @@ impl TypePlanner for Types {
     }
 }
 
+/// Returns true if the target of a cast was written as `TIMESTAMP(9)`.
 pub fn asks_for_nanoseconds(target: &Field) -> bool {
     target.metadata().contains_key(NANOSECONDS_MARK)
 }
 
-/// `to_decimal(double, null)` gives a decimal of the null's type, from the shortest digits that read back as the double.
-/// Arrow multiplies by a power of ten instead, which makes 8.03 into 8.029999999999999.
+/// Says what a cast does with a value that does not fit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum OnFailure {
+    /// The query fails, as with `CAST`.
+    Error,
+    /// The result is null, as with `TRY_CAST`.
+    Null,
+}
+
+/// The function `to_decimal(double, null)`. It returns a decimal of the null's type, from the shortest digits that read
+/// back as the double. Arrow multiplies by a power of ten instead, which makes 8.03 into 8.029999999999999.
 #[derive(Debug, PartialEq, Eq, Hash)]
 struct ToDecimal {
-    /// Whether a value that does not fit gives null, as in `TRY_CAST`.
-    is_lenient: bool,
+    on_failure: OnFailure,
     signature: Signature,
 }
 
-fn to_decimal_function(is_lenient: bool) -> Arc<ScalarUDF> {
-    Arc::new(ToDecimal { is_lenient, signature: Signature::any(2, Volatility::Immutable) }.into())
+fn to_decimal_function(on_failure: OnFailure) -> Arc<ScalarUDF> {
+    Arc::new(ToDecimal { on_failure, signature: Signature::any(2, Volatility::Immutable) }.into())
 }
 
-static TO_DECIMAL: LazyLock<Arc<ScalarUDF>> = LazyLock::new(|| to_decimal_function(false));
-static TRY_TO_DECIMAL: LazyLock<Arc<ScalarUDF>> = LazyLock::new(|| to_decimal_function(true));
+static TO_DECIMAL: LazyLock<Arc<ScalarUDF>> = LazyLock::new(|| to_decimal_function(OnFailure::Error));
+static TRY_TO_DECIMAL: LazyLock<Arc<ScalarUDF>> = LazyLock::new(|| to_decimal_function(OnFailure::Null));
 
 pub fn functions() -> impl Iterator<Item = Arc<ScalarUDF>> {
     [TO_DECIMAL.clone(), TRY_TO_DECIMAL.clone()].into_iter()
 }
 
+/// Returns true if `call` is what [`make_exact`] puts in place of a `CAST`.
 pub fn is_exact_cast(call: &ScalarFunction) -> bool {
     call.func == *TO_DECIMAL
 }
 
+/// Replaces a cast of a double to a decimal with a call of [`ToDecimal`].
 pub fn make_exact(expr: Expr, schema: &DFSchema) -> Result<Expr> {
     let (function, value, target) = match &expr {
         Expr::Cast(Cast { expr, field }) => (&TO_DECIMAL, expr, field.data_type()),
@@ -80,6 +91,7 @@ pub fn make_exact(expr: Expr, schema: &DFSchema) -> Result<Expr> {
     Ok(function.call(vec![Expr::clone(value), lit(ScalarValue::try_new_null(target)?)]))
 }
 
+/// Returns `value` in units of the last of `places`, or `None` if it is not finite or needs more than `digits` digits.
 fn to_decimal(value: f64, digits: u8, places: i8) -> Option<i128> {
     let number = Number::parse(&format!("{value:e}"))?;
     let scaled = match u32::try_from(-(number.exponent + i32::from(places))) {
@@ -91,7 +103,10 @@ fn to_decimal(value: f64, digits: u8, places: i8) -> Option<i128> {
 
 impl ScalarUDFImpl for ToDecimal {
     fn name(&self) -> &str {
-        if self.is_lenient { "try_to_decimal" } else { "to_decimal" }
+        match self.on_failure {
+            OnFailure::Error => "to_decimal",
+            OnFailure::Null => "try_to_decimal",
+        }
     }
 
     fn signature(&self) -> &Signature {
@@ -108,11 +123,13 @@ impl ScalarUDFImpl for ToDecimal {
     fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Result<ColumnarValue> {
         let target = call.return_type();
         let DataType::Decimal128(digits, places) = *target else { return plan_err!("{target} is no decimal") };
-        let convert = |value: Option<f64>| match value.map(|value| (value, to_decimal(value, digits, places))) {
-            Some((value, None)) if !self.is_lenient => {
-                Err(exec_datafusion_err!("{value:e} does not fit {}", kind_name(target)))
+        let convert = |value: Option<f64>| {
+            let Some(value) = value else { return Ok(None) };
+            let decimal = to_decimal(value, digits, places);
+            if decimal.is_none() && self.on_failure == OnFailure::Error {
+                return Err(exec_datafusion_err!("{value:e} does not fit {}", kind_name(target)));
             }
-            converted => Ok(converted.and_then(|(_, decimal)| decimal)),
+            Ok(decimal)
         };
         let doubles = call.args[0].to_array(call.number_rows)?;
         let decimals =

@@ -1,7 +1,8 @@
 //! Refuses intervals wherever DataFusion would compare or add them field by field.
 //!
-//! An interval has months, days and nanoseconds. Field by field, one day is longer than 25 hours and differs from 24 hours,
-//! and a sum wraps. Comparisons and orders go by length, in `times`. The difference of two timestamps has only one field.
+//! An interval has months, days and nanoseconds. Field by field, one day is longer than 25 hours and differs from 24
+//! hours, and a sum wraps. Comparisons and orders need no refusal, because `times` makes them go by length. Nor does
+//! the difference of two timestamps, which has only one field.
 
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::{DFSchema, Result, ScalarValue, plan_err};
@@ -35,21 +36,22 @@ const COMPARING: [&str; 20] = [
     "array_union",
 ];
 
-/// Fails if a value of this type, which `user` is to compare or add, has intervals.
-pub fn refuse_type(user: &str, kind: &DataType) -> Result<()> {
+/// Fails if the type `kind` has intervals. `operation` names what would compare or add them, for the message.
+pub fn refuse_type(operation: &str, kind: &DataType) -> Result<()> {
     if has_part(kind, |part| matches!(part, DataType::Interval(_))) {
         return plan_err!(
-            "{user} cannot take these intervals; give it their seconds, with extract(epoch FROM interval)"
+            "{operation} cannot take these intervals; give it their seconds, with extract(epoch FROM interval)"
         );
     }
     Ok(())
 }
 
-fn refuse_among<'a>(user: &str, values: impl IntoIterator<Item = &'a Expr>, schema: &DFSchema) -> Result<()> {
-    values.into_iter().try_for_each(|value| refuse_type(user, &value.get_type(schema)?))
+fn refuse_among<'a>(operation: &str, values: impl IntoIterator<Item = &'a Expr>, schema: &DFSchema) -> Result<()> {
+    values.into_iter().try_for_each(|value| refuse_type(operation, &value.get_type(schema)?))
 }
 
-/// Of a difference of 50 hours, DataFusion's `hour` is 50. Of any other interval, and in other dialects, it is 2.
+/// Refuses to extract any part but days or the epoch from a difference of timestamps. For a difference of 50 hours,
+/// DataFusion's `hour` is 50. For any other interval, and in other dialects, it is 2.
 fn refuse_totals_as_parts(arguments: &[Expr], schema: &DFSchema) -> Result<()> {
     let [part, value] = arguments else { return Ok(()) };
     let part = part.as_literal().and_then(ScalarValue::try_as_str).flatten().unwrap_or("").to_lowercase();
@@ -62,6 +64,7 @@ fn refuse_totals_as_parts(arguments: &[Expr], schema: &DFSchema) -> Result<()> {
     Ok(())
 }
 
+/// Refuses a call of a function or an aggregate that would misjudge an interval.
 pub fn check_expression(expr: &Expr, schema: &DFSchema) -> Result<()> {
     let check_aggregate = |name: &str, is_distinct: bool, arguments: &[Expr]| {
         if is_distinct || !PASSING_AGGREGATES.contains(&name) { refuse_among(name, arguments, schema) } else { Ok(()) }
@@ -82,6 +85,7 @@ pub fn check_expression(expr: &Expr, schema: &DFSchema) -> Result<()> {
     }
 }
 
+/// Refuses a `GROUP BY`, a `DISTINCT` or a `UNION` that would compare intervals.
 pub fn check_operator(plan: &LogicalPlan, schema: &DFSchema) -> Result<()> {
     match plan {
         LogicalPlan::Aggregate(aggregate) => {

@@ -1,16 +1,23 @@
-//! This module makes DataFusion's answers exact, or else refuses the query. Start at [`Exactness`].
+//! Makes DataFusion's answers exact, or else refuses the query. Start at [`Exactness`].
 //!
-//! It is one analyzer rule, which runs before DataFusion's own. It goes through the plan from the leaves up, and through
-//! each expression from its operands up, so the types that it sees are final:
+//! That is one analyzer rule, which runs before DataFusion's own. It goes through the plan from the leaves up, and
+//! through each expression from its operands up, so the types that it sees are final. It treats each expression in
+//! three stages:
 //!
-//! 1. `operands`, `times` and `ranges` choose the types of an expression's operands, where DataFusion's choice would lose something.
+//! 1. `unifying`, `arithmetic`, `times` and `ranges` choose the types of the operands, where DataFusion's choice would
+//!    lose something.
 //! 2. DataFusion casts the rest.
 //! 3. `arithmetic`, `casts`, `doubles`, `percentiles`, `rounding` and `sums` put exact functions in place of those that
 //!    wrap or round wrongly.
 //!
-//! Apart from that, `orders` refuses an `ORDER BY` that would have no effect, `intervals` refuses what would misjudge
-//! their lengths, `frames` keeps rounding errors out of moving windows, `optimizer` holds back the rules that would change
-//! an answer, `short_circuit` lets one condition guard another, and `statistics` keeps scans from skipping NaN.
+//! Other modules each prevent one kind of wrong answer:
+//!
+//! - `orders` refuses an `ORDER BY` that would have no effect.
+//! - `intervals` refuses whatever would misjudge the length of an interval.
+//! - `crate::frames` keeps rounding errors out of moving windows.
+//! - `optimizer` holds back the rules that would change an answer.
+//! - `short_circuit` lets one condition guard another.
+//! - `statistics` keeps scans from skipping NaN.
 
 mod arithmetic;
 mod casts;
@@ -27,6 +34,7 @@ mod short_circuit;
 mod statistics;
 mod sums;
 mod times;
+mod totals;
 mod unifying;
 
 use std::sync::Arc;
@@ -40,8 +48,8 @@ use datafusion::logical_expr::{AggregateUDF, Expr, LogicalPlan, ScalarUDF, Subqu
 use datafusion::optimizer::AnalyzerRule;
 use datafusion::optimizer::analyzer::type_coercion::TypeCoercionRewriter;
 
-use self::arithmetic::Calculation;
-pub use self::casts::Types;
+use self::arithmetic::DecimalContext;
+pub use self::casts::TableTypes;
 pub use self::decimals::decimal;
 pub use self::optimizer::rules as optimizer_rules;
 pub use self::short_circuit::guard_conditions;
@@ -49,14 +57,23 @@ pub use self::statistics::SkippingByDoubles;
 pub use self::times::{check_in_calendar, extend_date_trunc, has_time_of_day};
 use crate::budget::{bound_operator, bound_planned_function, check_running, checkpoint_arguments};
 
-/// The functions that the rule calls. A node needs them by name, to run part of another's plan.
-pub fn functions() -> (Vec<Arc<ScalarUDF>>, Vec<Arc<AggregateUDF>>) {
-    let scalars =
-        arithmetic::functions().chain(casts::functions()).chain(doubles::functions()).chain(times::functions());
-    let scalars = scalars.chain(rounding::functions()).chain(sums::list_functions());
-    (scalars.collect(), sums::functions().chain([percentiles::function()]).collect())
+/// Returns the scalar functions that the rule puts into plans. A node must know them by name, to run part of another
+/// node's plan.
+pub fn scalar_functions() -> impl Iterator<Item = Arc<ScalarUDF>> {
+    arithmetic::functions()
+        .chain(casts::functions())
+        .chain(doubles::functions())
+        .chain(times::functions())
+        .chain(rounding::functions())
+        .chain(sums::list_functions())
 }
 
+/// Returns the aggregates that the rule puts into plans, which a node must also know by name.
+pub fn aggregate_functions() -> impl Iterator<Item = Arc<AggregateUDF>> {
+    sums::functions().chain([percentiles::function()])
+}
+
+/// The analyzer rule that makes a plan exact.
 #[derive(Debug)]
 pub struct Exactness;
 
@@ -71,7 +88,8 @@ impl AnalyzerRule for Exactness {
     }
 }
 
-/// `outer` has the columns of the queries around this one, from the outermost in.
+/// Rewrites the inputs of `plan`, then its expressions, and then the operator itself. `outer` has the columns of the
+/// queries around this one, from the outermost in.
 fn rewrite_plan(plan: LogicalPlan, outer: &[&DFSchema]) -> Result<LogicalPlan> {
     let is_join = matches!(plan, LogicalPlan::Join(_));
     let mut left_columns = None::<Arc<DFSchema>>;
@@ -87,16 +105,19 @@ fn rewrite_plan(plan: LogicalPlan, outer: &[&DFSchema]) -> Result<LogicalPlan> {
         subquery.outer_ref_columns = subquery.subquery.all_out_ref_exprs();
     }
 
-    let (schema, names) = (merge_schema(&plan.inputs()), NamePreserver::new(&plan));
-    let mut rewriter = Rewriter { schema: &schema, outer, calculations: Vec::new() };
+    let schema = merge_schema(&plan.inputs());
+    let names = NamePreserver::new(&plan);
+    let mut rewriter = ExprRewriter { schema: &schema, outer, decimal_contexts: Vec::new() };
     let mut rewrite = |expr: Expr| {
         let name = names.save(&expr);
         Ok(Transformed::yes(name.restore(expr.rewrite(&mut rewriter)?.data)))
     };
     let plan = plan.map_expressions(|expr| match expr {
-        // With a name of its own, it would no longer be known as a grouping set.
+        // Only the keys inside are rewritten. If the set itself got an alias, DataFusion would no longer see a grouping
+        // set.
         Expr::GroupingSet(_) => expr.map_children(&mut rewrite),
-        // Its arguments must still equal the keys, names and all.
+        // The arguments of `grouping` are rewritten like the keys, because they must still equal those, aliases
+        // included.
         Expr::AggregateFunction(ref call) if call.func.name() == "grouping" => expr.map_children(&mut rewrite),
         _ => rewrite(expr),
     });
@@ -106,37 +127,27 @@ fn rewrite_plan(plan: LogicalPlan, outer: &[&DFSchema]) -> Result<LogicalPlan> {
     ranges::separate_windows(TypeCoercionRewriter::new(&schema).coerce_plan(plan)?.recompute_schema()?)
 }
 
-struct Rewriter<'a> {
+/// Rewrites the expressions of one operator.
+struct ExprRewriter<'a> {
+    /// The columns of the operator's inputs.
     schema: &'a DFSchema,
+    /// The columns of the queries around this one, from the outermost in.
     outer: &'a [&'a DFSchema],
-    /// This has the kind of each expression that is being rewritten, from the outermost in.
-    calculations: Vec<Calculation>,
+    /// Has an entry for each expression that is being rewritten, from the outermost in.
+    decimal_contexts: Vec<DecimalContext>,
 }
 
-impl Rewriter<'_> {
+impl ExprRewriter<'_> {
     fn rewrite_subquery(&self, subquery: &mut Subquery) -> Result<()> {
         let outer = [self.outer, &[self.schema]].concat();
         subquery.subquery = Arc::new(rewrite_plan(LogicalPlan::clone(&subquery.subquery), &outer)?);
         subquery.outer_ref_columns = subquery.subquery.all_out_ref_exprs();
         Ok(())
     }
-}
 
-impl TreeNodeRewriter for Rewriter<'_> {
-    type Node = Expr;
-
-    fn f_down(&mut self, expr: Expr) -> Result<Transformed<Expr>> {
-        // This must be known before its operands have casts that the user did not write.
-        let outer = self.calculations.last().copied().unwrap_or_default();
-        self.calculations.push(Calculation::of(&expr, outer, self.schema)?);
-        Ok(Transformed::no(expr))
-    }
-
-    fn f_up(&mut self, mut expr: Expr) -> Result<Transformed<Expr>> {
-        check_running()?;
-        let schema = self.schema;
-        let calculation = self.calculations.pop().unwrap_or_default();
-        match &mut expr {
+    /// If `expr` has a subquery, rewrites that. If it is a column of an outer query, gives it that column's new type.
+    fn rewrite_links_to_other_queries(&self, expr: &mut Expr) -> Result<()> {
+        match expr {
             Expr::ScalarSubquery(subquery) => {
                 self.rewrite_subquery(subquery)?;
                 optimizer::check_scalar_subquery(subquery)?;
@@ -145,25 +156,51 @@ impl TreeNodeRewriter for Rewriter<'_> {
             Expr::InSubquery(among) => self.rewrite_subquery(&mut among.subquery)?,
             Expr::SetComparison(comparison) => self.rewrite_subquery(&mut comparison.subquery)?,
             Expr::OuterReferenceColumn(field, column) => {
-                if let Some(now) = self.outer.iter().rev().find_map(|outer| outer.field_from_column(column).ok()) {
-                    *field = now.clone();
+                if let Some(rewritten) = self.outer.iter().rev().find_map(|outer| outer.field_from_column(column).ok())
+                {
+                    *field = rewritten.clone();
                 }
             }
             _ => {}
         }
+        Ok(())
+    }
+}
+
+impl TreeNodeRewriter for ExprRewriter<'_> {
+    type Node = Expr;
+
+    fn f_down(&mut self, expr: Expr) -> Result<Transformed<Expr>> {
+        // The context is worked out on the way down, before the operands get casts that the user did not write.
+        let outer = self.decimal_contexts.last().copied().unwrap_or_default();
+        self.decimal_contexts.push(DecimalContext::of(&expr, outer, self.schema)?);
+        Ok(Transformed::no(expr))
+    }
+
+    fn f_up(&mut self, mut expr: Expr) -> Result<Transformed<Expr>> {
+        check_running()?;
+        let schema = self.schema;
+        let decimal_context = self.decimal_contexts.pop().unwrap_or_default();
+        self.rewrite_links_to_other_queries(&mut expr)?;
         intervals::check_expression(&expr, schema)?;
+
+        // Choose the operands' types, and let DataFusion cast the rest.
         ranges::choose_types(&mut expr, schema)?;
         unifying::unify_operands(&mut expr, schema)?;
-        arithmetic::choose_types(&mut expr, schema, calculation)?;
+        arithmetic::choose_types(&mut expr, schema, decimal_context)?;
         let expr = times::choose_types(expr, schema)?;
         let expr = sums::make_list_totals_exact(expr, schema)?;
         let mut expr = TypeCoercionRewriter::new(schema).f_up(expr)?.data;
+
+        // Put exact functions in place of DataFusion's.
         doubles::make_keys_canonical(&mut expr, schema)?;
         let expr = arithmetic::make_checked(expr, schema)?;
         let expr = casts::make_exact(expr, schema)?;
         let expr = sums::make_checked(expr, schema)?;
         let expr = percentiles::make_exact(expr, schema)?;
         let mut expr = rounding::make_exact(expr, schema)?;
+
+        // Add the budget's bounds and checkpoints, which must be in place before constants are folded.
         bound_planned_function(&mut expr);
         checkpoint_arguments(bound_operator(expr), schema).map(Transformed::yes)
     }

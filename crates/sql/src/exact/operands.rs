@@ -1,19 +1,20 @@
-//! The values that an operator or a function is given, with their types.
+//! Pairs each value that an operator or a function is given with its type, so that it can be inspected and cast in
+//! place.
 
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::{DFSchema, Result};
 use datafusion::logical_expr::{Expr, ExprSchemable};
 
-/// Why values need one type.
+/// Says why several values need one type.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
-    /// They are only compared, so any type that keeps their order will do.
+    /// The values are only compared, so any type that keeps their order will do.
     Comparison,
-    /// They are the values of one result.
+    /// The values make up one result, as the branches of a `CASE` do.
     Result,
 }
 
-/// A value, and the columns that it may name.
+/// An expression with its current type, and the columns that it may name.
 pub struct Operand<'a> {
     pub expr: &'a mut Expr,
     pub kind: DataType,
@@ -31,18 +32,21 @@ impl<'a> Operand<'a> {
         Ok(())
     }
 
+    /// Replaces the expression with what `make` builds from it.
     pub fn replace(&mut self, make: impl FnOnce(Expr) -> Expr) -> Result<()> {
         *self.expr = make(std::mem::take(self.expr));
         self.kind = self.expr.get_type(self.schema)?;
         Ok(())
     }
 
+    /// Returns the operand's text, if it is a constant text.
     pub fn text_literal(&self) -> Option<&str> {
         self.expr.as_literal()?.try_as_str()?
     }
 }
 
-/// Whether a type passes a test, or any of its items or fields does.
+/// Returns true if a type passes `test`. For a list, a map or a struct, the test is applied to its items or fields
+/// instead, at any depth.
 pub fn has_part(kind: &DataType, test: fn(&DataType) -> bool) -> bool {
     match kind {
         DataType::List(item) | DataType::FixedSizeList(item, _) | DataType::Map(item, _) => {

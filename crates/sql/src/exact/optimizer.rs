@@ -9,25 +9,27 @@ use datafusion::logical_expr::{Distinct, Expr, LogicalPlan, Subquery};
 use datafusion::optimizer::{ApplyOrder, Optimizer, OptimizerConfig, OptimizerRule};
 
 use super::short_circuit::is_filter_to_guard;
-use crate::budget::{Survey, check_running};
+use crate::budget::{ExpansionSurvey, check_running};
 
 type Rule = Arc<dyn OptimizerRule + Send + Sync>;
-type Test = fn(&LogicalPlan) -> bool;
+type PlanTest = fn(&LogicalPlan) -> bool;
 
-/// The name of each such rule, and a test for the plans that it gets wrong or makes too large.
-const EXCEPTIONS: [(&str, Test); 5] = [
+/// Each pair has the name of a rule, and a test for the plans that it gets wrong or makes too large. The rule is
+/// skipped for those plans.
+const EXCEPTIONS: [(&str, PlanTest); 5] = [
     ("push_down_filter", filters_a_total_by_no_column),
     ("extract_equijoin_predicate", matches_null_keys),
     ("eliminate_cross_join", has_inner_join_on_null_keys),
     ("push_down_limit", limits_by_large_keys),
     ("common_sub_expression_eliminate", has_filter_to_guard),
 ];
-/// These rules drop keys, groups or joins by which columns determine which others. DataFusion gets that wrong for a group of
-/// joined groups, so they are given plans that do not say it.
+/// These rules drop keys, groups or joins because of functional dependencies, which say that some columns determine
+/// others. DataFusion gets those wrong for a group of joined groups, so these rules are given plans without any.
 const TRUSTING_DEPENDENCIES: [&str; 4] =
     ["eliminate_duplicated_expr", "eliminate_join", "optimize_projections", "replace_distinct_aggregate"];
 
-/// A condition that names no column would go below the aggregate, which gives its total even for no rows.
+/// Returns true for a filter with a condition that names no column, above an aggregate that has a grand total. The rule
+/// would push that condition below the aggregate, which returns its total even for no rows.
 fn filters_a_total_by_no_column(plan: &LogicalPlan) -> bool {
     let LogicalPlan::Filter(filter) = plan else { return false };
     let mut conditions = split_conjunction(&filter.predicate);
@@ -42,34 +44,41 @@ fn filters_a_total_by_no_column(plan: &LogicalPlan) -> bool {
     has_total && conditions.iter().any(|condition| !condition.any_column_refs())
 }
 
-/// An `=` would become one more key of this join, and so be true of two nulls.
+/// Returns true for a join in which null keys match. The rule would make an `=` one more key of that join, so that it
+/// would be true of two nulls.
 fn matches_null_keys(plan: &LogicalPlan) -> bool {
     matches!(plan, LogicalPlan::Join(join) if join.null_equality == NullEquality::NullEqualsNull)
 }
 
-/// The rule makes one list of all inner joins, whose keys then all match nulls or all do not.
+/// Returns true if the plan has an inner join in which null keys match. The rule merges all inner joins into one list,
+/// whose keys then either all match nulls or all do not.
 fn has_inner_join_on_null_keys(plan: &LogicalPlan) -> bool {
     any_operator(plan, |part| {
         matches_null_keys(part) && matches!(part, LogicalPlan::Join(join) if join.join_type == JoinType::Inner)
     })
 }
 
-/// The rule writes sort keys out through each projection, to see whether the sort can go below a join.
+/// Returns true for a limit or a sort whose keys would expand too far. The rule writes sort keys out through each
+/// projection, to see whether the sort can go below a join.
 fn limits_by_large_keys(plan: &LogicalPlan) -> bool {
     matches!(plan, LogicalPlan::Limit(_) | LogicalPlan::Sort(_))
-        && Survey::of(plan).map_or(true, |survey| survey.has_large_keys())
+        && ExpansionSurvey::of(plan).map_or(true, |survey| survey.has_large_keys())
 }
 
-/// The rule would work out a division that a filter repeats for all rows, before the filter's guard. It takes a whole plan.
+/// Returns true if any filter of the plan has a part that can fail. If the filter repeats a division, the rule would
+/// compute that first for all rows, before the condition that guards it. The rule takes a whole plan at once, so the
+/// whole plan is searched.
 fn has_filter_to_guard(plan: &LogicalPlan) -> bool {
     any_operator(plan, is_filter_to_guard)
 }
 
-fn any_operator(plan: &LogicalPlan, test: Test) -> bool {
+/// Returns true if any operator of `plan`, or of its subqueries, passes `test`.
+fn any_operator(plan: &LogicalPlan, test: PlanTest) -> bool {
     let look = |part: &LogicalPlan| Ok(if test(part) { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue });
     matches!(plan.apply_with_subqueries(look), Ok(TreeNodeRecursion::Stop))
 }
 
+/// Removes the functional dependencies from the schemas of a plan.
 fn without_dependencies(plan: LogicalPlan) -> Result<LogicalPlan> {
     if !any_operator(&plan, |part| !part.schema().functional_dependencies().is_empty()) {
         return Ok(plan);
@@ -94,7 +103,7 @@ fn without_dependencies(plan: LogicalPlan) -> Result<LogicalPlan> {
     plan.transform_up_with_subqueries(forget).data()
 }
 
-/// Gives DataFusion's rules, each with its exception, and with a checkpoint.
+/// Returns DataFusion's rules, each with its exception, and with a checkpoint.
 pub fn rules() -> Vec<Rule> {
     let with_exception = |rule: Rule| -> Rule {
         let is_exception = EXCEPTIONS.iter().find(|(name, _)| *name == rule.name()).map(|(_, test)| *test);
@@ -103,10 +112,11 @@ pub fn rules() -> Vec<Rule> {
     Optimizer::new().rules.into_iter().map(with_exception).collect()
 }
 
+/// One of DataFusion's rules, which passes a checkpoint first and skips the plans that `is_exception` picks.
 #[derive(Debug)]
 struct WithException {
     rule: Rule,
-    is_exception: Option<Test>,
+    is_exception: Option<PlanTest>,
 }
 
 impl OptimizerRule for WithException {
@@ -130,8 +140,8 @@ impl OptimizerRule for WithException {
     }
 }
 
-/// Refuses a scalar subquery that refers to the outer query and has `HAVING` on a total. Where that condition holds for no
-/// rows, the rule that makes the subquery a join leaves it out.
+/// Refuses a scalar subquery that refers to the outer query and has `HAVING` with no `GROUP BY`. The rule that turns
+/// the subquery into a join would drop that condition, if it is true for an empty input.
 pub fn check_scalar_subquery(subquery: &Subquery) -> Result<()> {
     let filters_a_total = |part: &LogicalPlan| match part {
         LogicalPlan::Filter(filter) => {

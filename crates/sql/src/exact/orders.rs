@@ -9,31 +9,36 @@ use crate::frames::covers_whole_partition;
 /// The results of these aggregates depend on the order of their rows.
 const ORDER_DEPENDENT: [&str; 5] = ["array_agg", "string_agg", "first_value", "last_value", "nth_value"];
 
-/// Where the rows of a plan get an order from.
+/// The results of these window functions depend on a row's position, whatever its frame is.
+const POSITION_DEPENDENT: [&str; 4] = ["row_number", "lag", "lead", "ntile"];
+
+/// Says what has become of an `ORDER BY` by the time that rows leave a plan.
 #[derive(Clone, Copy, PartialEq)]
-enum Order {
+enum RowOrder {
+    /// The query has asked for no order of these rows.
     None,
-    /// They were sorted, and have since been joined, grouped or combined.
+    /// The rows were sorted, and have since been joined, grouped or combined.
     Lost,
-    /// They were sorted, and have since only been filtered and projected.
+    /// The rows were sorted, and have since only been filtered and projected.
     Kept,
 }
 
-fn order_of(plan: &LogicalPlan) -> Order {
+fn order_of(plan: &LogicalPlan) -> RowOrder {
     match plan {
-        LogicalPlan::Sort(_) => Order::Kept,
-        // That sort was for choosing the rows.
-        LogicalPlan::Limit(limit) if limit.fetch.is_some() => Order::None,
+        LogicalPlan::Sort(_) => RowOrder::Kept,
+        // A sort below a `LIMIT` has served its purpose, which was to choose the rows.
+        LogicalPlan::Limit(limit) if limit.fetch.is_some() => RowOrder::None,
         LogicalPlan::Projection(_) | LogicalPlan::Filter(_) | LogicalPlan::SubqueryAlias(_) | LogicalPlan::Limit(_) => {
             order_of(plan.inputs()[0])
         }
-        LogicalPlan::Aggregate(aggregate) if aggregate.group_expr.is_empty() => Order::None,
-        _ if plan.inputs().into_iter().any(|input| order_of(input) != Order::None) => Order::Lost,
-        _ => Order::None,
+        LogicalPlan::Aggregate(aggregate) if aggregate.group_expr.is_empty() => RowOrder::None,
+        _ if plan.inputs().into_iter().any(|input| order_of(input) != RowOrder::None) => RowOrder::Lost,
+        _ => RowOrder::None,
     }
 }
 
-/// Gives the name of a function that takes its rows in whatever order they come.
+/// If `expr` calls a function whose result depends on the order in which its rows happen to come, returns the
+/// function's name.
 fn relying_on_order(expr: &Expr) -> Option<&str> {
     match expr {
         Expr::Alias(alias) => relying_on_order(&alias.expr),
@@ -41,34 +46,40 @@ fn relying_on_order(expr: &Expr) -> Option<&str> {
             Some(call.func.name()).filter(|name| ORDER_DEPENDENT.contains(name))
         }
         Expr::WindowFunction(window) if window.params.order_by.is_empty() => {
-            let is_whole = covers_whole_partition(&window.params);
-            let by_position = ["row_number", "lag", "lead", "ntile"];
-            Some(window.fun.name())
-                .filter(|name| !is_whole || by_position.contains(name) || ORDER_DEPENDENT.contains(name))
+            let name = window.fun.name();
+            let depends_on_order = !covers_whole_partition(&window.params)
+                || POSITION_DEPENDENT.contains(&name)
+                || ORDER_DEPENDENT.contains(&name);
+            depends_on_order.then_some(name)
         }
         _ => None,
     }
 }
 
-pub fn check(plan: &LogicalPlan) -> Result<()> {
-    let check_one = |plan: &LogicalPlan| {
-        let (input, functions) = match plan {
-            LogicalPlan::Limit(limit) if order_of(&limit.input) == Order::Lost => {
-                return plan_err!(
-                    "the ORDER BY of a subquery does not reach this LIMIT; put an ORDER BY before the LIMIT"
-                );
-            }
-            LogicalPlan::Aggregate(aggregate) => (&aggregate.input, &aggregate.aggr_expr),
-            LogicalPlan::Window(window) => (&window.input, &window.window_expr),
-            _ => return Ok(TreeNodeRecursion::Continue),
-        };
-        match functions.iter().find_map(relying_on_order).filter(|_| order_of(input) != Order::None) {
-            Some(name) if matches!(plan, LogicalPlan::Window(_)) => {
-                plan_err!("the ORDER BY of a subquery does not reach {name}; put it inside OVER (...)")
-            }
-            Some(name) => plan_err!("the ORDER BY of a subquery does not reach {name}; write {name}(... ORDER BY ...)"),
-            None => Ok(TreeNodeRecursion::Continue),
+fn check_operator(operator: &LogicalPlan) -> Result<()> {
+    let (input, functions) = match operator {
+        LogicalPlan::Limit(limit) if order_of(&limit.input) == RowOrder::Lost => {
+            return plan_err!("the ORDER BY of a subquery does not reach this LIMIT; put an ORDER BY before the LIMIT");
         }
+        LogicalPlan::Aggregate(aggregate) => (&aggregate.input, &aggregate.aggr_expr),
+        LogicalPlan::Window(window) => (&window.input, &window.window_expr),
+        _ => return Ok(()),
     };
-    plan.apply_with_subqueries(check_one).map(drop)
+    let Some(name) = functions.iter().find_map(relying_on_order) else { return Ok(()) };
+    if order_of(input) == RowOrder::None {
+        Ok(())
+    } else if matches!(operator, LogicalPlan::Window(_)) {
+        plan_err!("the ORDER BY of a subquery does not reach {name}; put it inside OVER (...)")
+    } else {
+        plan_err!("the ORDER BY of a subquery does not reach {name}; write {name}(... ORDER BY ...)")
+    }
+}
+
+/// Fails if a `LIMIT`, an aggregate or a window function anywhere in `plan` relies on an order that may not reach it.
+pub fn check(plan: &LogicalPlan) -> Result<()> {
+    plan.apply_with_subqueries(|operator| {
+        check_operator(operator)?;
+        Ok(TreeNodeRecursion::Continue)
+    })?;
+    Ok(())
 }

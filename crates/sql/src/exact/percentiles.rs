@@ -1,5 +1,5 @@
-//! This is `percentile_cont` of doubles. DataFusion's cuts the place between two values off at six digits, and so makes 9.1
-//! into 9.099999.
+//! Replaces `percentile_cont` with an exact one. DataFusion's cuts the position between two values off at six digits,
+//! and so makes 9.1 into 9.099999.
 
 use std::sync::{Arc, LazyLock};
 
@@ -18,7 +18,7 @@ use super::doubles;
 use super::sums::aggregate_in;
 use crate::budget::check_running;
 
-/// `exact_percentile(value, fraction, is_descending)` takes constants second and third.
+/// The aggregate `exact_percentile(value, fraction, is_descending)`. Its second and third arguments are constants.
 #[derive(Debug, PartialEq, Eq, Hash)]
 struct Percentile(Signature);
 
@@ -35,7 +35,8 @@ pub fn make_exact(mut expr: Expr, schema: &DFSchema) -> Result<Expr> {
     if let Expr::AggregateFunction(call) = &mut expr
         && call.func.name() == "percentile_cont"
     {
-        is_descending = call.params.order_by.drain(..).any(|key| !key.asc);
+        is_descending = call.params.order_by.iter().any(|key| !key.asc);
+        call.params.order_by.clear();
     }
     if let Some((function, arguments)) = aggregate_in(&mut expr)
         && function.name() == "percentile_cont"
@@ -77,29 +78,38 @@ impl AggregateUDFImpl for Percentile {
             return plan_err!("percentile_cont takes a constant from 0 to 1, such as 0.95");
         };
         let is_descending = constant(2) == Some(&ScalarValue::from(true));
-        Ok(Box::new(Values { values: Vec::new(), fraction, is_descending, is_distinct: arguments.is_distinct }))
+        Ok(Box::new(PercentileAccumulator {
+            values: Vec::new(),
+            fraction,
+            is_descending,
+            is_distinct: arguments.is_distinct,
+        }))
     }
 }
 
-/// These are the values of one group, or of a window's frame, in no order.
+/// Keeps all the values of one group, or of a window's frame, in no order.
 #[derive(Debug)]
-struct Values {
+struct PercentileAccumulator {
     values: Vec<f64>,
     fraction: f64,
     is_descending: bool,
     is_distinct: bool,
 }
 
-/// Gives the value that lies at `fraction` of the way through the sorted values.
+/// Returns the value that lies at `fraction` of the way through the sorted values, or `None` if there are no values. It
+/// reorders `values`.
 fn interpolate(values: &mut [f64], fraction: f64, is_descending: bool) -> Option<f64> {
     let order = |one: &f64, other: &f64| if is_descending { other.total_cmp(one) } else { one.total_cmp(other) };
-    let place = fraction * values.len().checked_sub(1)? as f64;
-    let (_, &mut before, rest) = values.select_nth_unstable_by(place as usize, order);
-    let after = rest.iter().copied().min_by(order).filter(|after| place.fract() > 0.0 && *after != before);
-    Some(after.map_or(before, |after| before * (1.0 - place.fract()) + after * place.fract()))
+    let position = fraction * values.len().checked_sub(1)? as f64;
+    let (_, &mut before, rest) = values.select_nth_unstable_by(position as usize, order);
+    let weight = position.fract();
+    match rest.iter().copied().min_by(order) {
+        Some(after) if weight > 0.0 && after != before => Some(before * (1.0 - weight) + after * weight),
+        _ => Some(before),
+    }
 }
 
-impl Accumulator for Values {
+impl Accumulator for PercentileAccumulator {
     fn update_batch(&mut self, columns: &[ArrayRef]) -> Result<()> {
         self.values.extend(columns[0].as_primitive::<Float64Type>().iter().flatten());
         Ok(())
@@ -120,7 +130,10 @@ impl Accumulator for Values {
     }
 
     fn merge_batch(&mut self, states: &[ArrayRef]) -> Result<()> {
-        states[0].as_list::<i32>().iter().flatten().try_for_each(|values| self.update_batch(&[values]))
+        for values in states[0].as_list::<i32>().iter().flatten() {
+            self.update_batch(&[values])?;
+        }
+        Ok(())
     }
 
     fn state(&mut self) -> Result<Vec<ScalarValue>> {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::datatypes::{DataType, IntervalUnit};
+use datafusion::arrow::datatypes::{DECIMAL128_MAX_PRECISION, DataType, IntervalUnit};
 use datafusion::common::{DFSchema, Result, ScalarValue, plan_err};
 use datafusion::logical_expr::utils::generate_sort_key;
 use datafusion::logical_expr::{Expr, LogicalPlan, Window, WindowFrameBound, WindowFrameUnits, lit};
@@ -11,6 +11,7 @@ use super::decimals::decimal;
 use super::operands::Operand;
 use super::times;
 
+/// Casts the key of a window to a type that can hold `offset`, the text of one bound of its `RANGE`.
 fn fit_key(key: &mut Operand<'_>, offset: &str, schema: &DFSchema) -> Result<()> {
     match (key.kind.clone(), decimal(offset.trim())) {
         (DataType::Date32 | DataType::Timestamp(..), Some(_)) => {
@@ -19,18 +20,21 @@ fn fit_key(key: &mut Operand<'_>, offset: &str, schema: &DFSchema) -> Result<()>
         (DataType::Date32 | DataType::Timestamp(..), None) => {
             let interval = DataType::Interval(IntervalUnit::MonthDayNano);
             let mut length = lit(ScalarValue::try_from_string(offset.into(), &interval)?);
-            times::make_room_for(&Operand::new(&mut length, schema)?, key)
+            times::refine_unit_for(&Operand::new(&mut length, schema)?, key)
         }
         (kind, Some(ScalarValue::Decimal128(_, _, places))) if kind.is_integer() => {
-            key.cast(&if places == 0 { DataType::Int64 } else { DataType::Decimal128(38, places) })
+            let wide =
+                if places == 0 { DataType::Int64 } else { DataType::Decimal128(DECIMAL128_MAX_PRECISION, places) };
+            key.cast(&wide)
         }
         (DataType::Decimal128(_, key_places), Some(ScalarValue::Decimal128(_, _, places))) => {
-            key.cast(&DataType::Decimal128(38, places.max(key_places)))
+            key.cast(&DataType::Decimal128(DECIMAL128_MAX_PRECISION, places.max(key_places)))
         }
         _ => Ok(()),
     }
 }
 
+/// If `expr` is a window function with a `RANGE` frame, casts its key to fit both bounds.
 pub fn choose_types(expr: &mut Expr, schema: &DFSchema) -> Result<()> {
     let Expr::WindowFunction(window) = expr else { return Ok(()) };
     let frame = &window.params.window_frame;
@@ -46,7 +50,8 @@ pub fn choose_types(expr: &mut Expr, schema: &DFSchema) -> Result<()> {
     Ok(())
 }
 
-/// Gives windows whose keys have come to differ an operator each, since one operator sorts its rows only once.
+/// Splits a window operator whose functions no longer share their keys, as after [`choose_types`] has cast some. One
+/// operator sorts its rows only once, so each run of functions with equal keys needs its own.
 pub fn separate_windows(plan: LogicalPlan) -> Result<LogicalPlan> {
     let LogicalPlan::Window(Window { input, window_expr, .. }) = &plan else { return Ok(plan) };
     let keys_of = |expr: &Expr| match expr.clone().unalias() {

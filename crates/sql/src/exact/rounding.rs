@@ -1,4 +1,6 @@
-//! Rounds doubles by the digits that they print as. DataFusion multiplies by a power of ten first, which cuts 0.29 to 0.28.
+//! Rounds doubles by the digits that they print as.
+//!
+//! DataFusion multiplies by a power of ten first, which cuts 0.29 to 0.28.
 
 use std::sync::{Arc, LazyLock};
 
@@ -11,18 +13,19 @@ use weirgate_table::cells::Number;
 
 use super::decimals::rounded_quotient;
 
-/// Below so many units of the last place, and with no more places than this, the powers of ten and the halves are exact.
-const QUICK_UNITS: f64 = 1e14;
-const QUICK_PLACES: u64 = 22;
+/// A value is rounded by arithmetic on doubles if it has fewer than this many units of the last place that is kept, and
+/// at most [`MAX_QUICK_PLACES`] places are asked for. Within those limits, powers of ten and halves are exact.
+const MAX_QUICK_UNITS: f64 = 1e14;
+const MAX_QUICK_PLACES: u64 = 22;
 
 #[derive(Clone, Copy)]
 enum Direction {
-    /// A half goes away from zero.
+    /// Rounds to the nearest value. A half goes away from zero.
     Nearest,
     TowardZero,
 }
 
-/// Rounds by writing the digits out, which is slow.
+/// Rounds by writing the digits out, which is slow. Returns `None` for NaN and the infinities, which have no digits.
 fn round_digits(value: f64, places: i64, direction: Direction) -> Option<f64> {
     let number = Number::parse(&format!("{value:e}"))?;
     let dropped = places.saturating_add(number.exponent.into()).saturating_neg();
@@ -39,15 +42,17 @@ fn round_digits(value: f64, places: i64, direction: Direction) -> Option<f64> {
     format!("{units}e{}", -places).parse().ok()
 }
 
+/// Rounds `value` to `places` after the point. A negative number of places rounds to tens, hundreds and so on.
 fn round_to(value: f64, places: i64, direction: Direction) -> f64 {
-    let power = 10f64.powi(places.unsigned_abs().min(QUICK_PLACES) as i32);
+    let power = 10f64.powi(places.unsigned_abs().min(MAX_QUICK_PLACES) as i32);
     let size = value.abs();
     let units = if places < 0 { size / power } else { size * power };
-    if !(units < QUICK_UNITS && places.unsigned_abs() <= QUICK_PLACES) {
-        // NaN and the infinities have no digits.
+    // This is false for NaN and the infinities too, which are returned unchanged.
+    let is_quick = units < MAX_QUICK_UNITS && places.unsigned_abs() <= MAX_QUICK_PLACES;
+    if !is_quick {
         return round_digits(value, places, direction).unwrap_or(value);
     }
-    // Both operands are exact, so this gives the very double that those digits are read as.
+    // Both operands are exact, so the result is the same double that parsing those digits would give.
     let value_of = |units: f64| if places < 0 { units * power } else { units / power };
     let units = match direction {
         Direction::Nearest if size >= value_of(units.floor() + 0.5) => units.floor() + 1.0,
@@ -61,7 +66,8 @@ fn round_to(value: f64, places: i64, direction: Direction) -> f64 {
 fn function(name: &str, direction: Direction) -> Arc<ScalarUDF> {
     let apply = move |arguments: &[ColumnarValue]| {
         let arrays = ColumnarValue::values_to_arrays(arguments)?;
-        let (values, places) = (arrays[0].as_primitive::<Float64Type>(), arrays[1].as_primitive::<Int64Type>());
+        let values = arrays[0].as_primitive::<Float64Type>();
+        let places = arrays[1].as_primitive::<Int64Type>();
         let rounded: Float64Array = binary(values, places, |value, places| round_to(value, places, direction))?;
         Ok(ColumnarValue::Array(Arc::new(rounded)))
     };
@@ -76,7 +82,7 @@ pub fn functions() -> impl Iterator<Item = Arc<ScalarUDF>> {
     [ROUND.clone(), TRUNC.clone()].into_iter()
 }
 
-/// Replaces `round` or `trunc` of a double to some places.
+/// Replaces `round(double, places)` or `trunc(double, places)` with its exact form.
 pub fn make_exact(expr: Expr, schema: &DFSchema) -> Result<Expr> {
     let Expr::ScalarFunction(call) = &expr else { return Ok(expr) };
     let (function, value, places) = match (call.name(), &call.args[..]) {

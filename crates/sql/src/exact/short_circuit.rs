@@ -1,7 +1,8 @@
 //! Lets one condition guard another that can fail, as in `WHERE n <> 0 AND total / n > 20`.
 //!
-//! DataFusion evaluates both sides of `AND` and `OR` for a whole batch, so the division would meet the zeros. Each condition
-//! that divides by a column or casts text is put last, in a `CASE`, which evaluates a branch only for the rows that reach it.
+//! DataFusion evaluates both sides of `AND` and `OR` for a whole batch, so the division would meet the zeros. Each
+//! condition that divides by a column or casts text is put last, in a `CASE`, which evaluates a branch only for the
+//! rows that reach it.
 
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
 use datafusion::common::{DFSchema, JoinType, Result};
@@ -10,7 +11,7 @@ use datafusion::logical_expr::{Case, Expr, ExprSchemable, LogicalPlan, Operator,
 
 use super::arithmetic::CHECKED_DIVIDE;
 
-/// Tells whether an expression divides by something that may be zero, or casts text that may not fit.
+/// Returns true if an expression divides by something that may be zero, or casts text that may not fit.
 fn needs_guard(expr: &Expr, schema: &DFSchema) -> bool {
     let is_variable = |divisor: &Expr| divisor.as_literal().is_none();
     let can_fail = |part: &Expr| {
@@ -26,12 +27,13 @@ fn needs_guard(expr: &Expr, schema: &DFSchema) -> bool {
     expr.exists(can_fail).unwrap_or(true)
 }
 
-/// Tells whether an operator is a filter whose condition has a part that can fail.
+/// Returns true if an operator is a filter whose condition has a part that can fail.
 pub fn is_filter_to_guard(operator: &LogicalPlan) -> bool {
     matches!(operator, LogicalPlan::Filter(filter) if needs_guard(&filter.predicate, filter.input.schema()))
 }
 
-/// Gives a condition that is true for the same rows. Where the original is null it may be false, which a filter treats alike.
+/// Rewrites a chain of `AND`s or `OR`s as a `CASE` that tests the safe links first, and then each link that can fail.
+/// The result is true for the same rows. Where the original is null it may be false, which a filter treats alike.
 fn guarded(condition: Expr, schema: &DFSchema) -> Expr {
     let joining = match &condition {
         Expr::BinaryExpr(binary) if matches!(binary.op, Operator::And | Operator::Or) => binary.op,
@@ -44,17 +46,18 @@ fn guarded(condition: Expr, schema: &DFSchema) -> Expr {
     let (fallible, guards): (Vec<_>, Vec<_>) = links.into_iter().partition(|link| needs_guard(link, schema));
     let is_and = joining == Operator::And;
     let guard = guards.into_iter().reduce(if is_and { Expr::and } else { Expr::or });
-    let mut steps = Vec::from_iter(guard.into_iter().chain(fallible.into_iter().map(|link| guarded(link, schema))));
-    let last = steps.pop();
-    let deciding_branch = |step: Expr| {
-        let decides = if is_and { step.is_not_true() } else { step };
+    let mut tests = Vec::from_iter(guard.into_iter().chain(fallible.into_iter().map(|link| guarded(link, schema))));
+    let last = tests.pop();
+    // An `AND` is decided by the first test that is not true, and an `OR` by the first that is true.
+    let deciding_branch = |test: Expr| {
+        let decides = if is_and { test.is_not_true() } else { test };
         (Box::new(decides), Box::new(lit(!is_and)))
     };
-    Expr::Case(Case::new(None, steps.into_iter().map(deciding_branch).collect(), last.map(Box::new)))
+    Expr::Case(Case::new(None, tests.into_iter().map(deciding_branch).collect(), last.map(Box::new)))
 }
 
-/// Guards a filter's condition. Its comparisons of a column with a constant also stay outside the `CASE`, where a scan can
-/// skip row groups by them.
+/// Guards a filter's condition. Its comparisons of a column with a constant also stay outside the `CASE`, where a scan
+/// can skip row groups by them.
 fn guarded_filter(condition: Expr, schema: &DFSchema) -> Expr {
     let links = split_conjunction(&condition);
     let can_skip_rows = |link: &&Expr| {
@@ -65,7 +68,8 @@ fn guarded_filter(condition: Expr, schema: &DFSchema) -> Expr {
     comparisons.into_iter().fold(guarded(condition, schema), Expr::and)
 }
 
-/// Guards the conditions of filters and joins. It runs on the optimized plan, since a `CASE` cannot be pushed down in parts.
+/// Guards the conditions of filters and joins. It runs on the optimized plan, since a `CASE` cannot be pushed down in
+/// parts.
 pub fn guard_conditions(plan: LogicalPlan) -> Result<LogicalPlan> {
     let guard = |mut operator: LogicalPlan| {
         match &mut operator {

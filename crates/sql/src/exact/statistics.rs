@@ -1,8 +1,9 @@
-//! Amends the conditions on doubles that a scan skips rows by. The filters above the scan still apply the conditions themselves.
+//! Amends the conditions on doubles that a scan skips rows by. The filters above the scan still apply the conditions
+//! themselves.
 //!
-//! Parquet leaves NaN out of a column's least and greatest value. NaN is greater than any number, so a group of rows that
-//! `x > 100` seems to rule out may still have a row that passes. A table's file has no statistics for a column of doubles
-//! that has NaN. It has them for doubles in lists and structs, so no rows are skipped by those.
+//! Parquet leaves NaN out of a column's least and greatest value. NaN is greater than any number, so a group of rows
+//! that `x > 100` seems to rule out may still have a row that passes. A table's file has no statistics for a column of
+//! doubles that has NaN. It has them for doubles in lists and structs, so no rows are skipped by those.
 
 use std::fmt;
 use std::sync::Arc;
@@ -21,21 +22,23 @@ use datafusion::physical_expr::{ScalarFunctionExpr, conjunction, split_conjuncti
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::{ExecutionPlan, PhysicalExpr};
 
-use super::doubles::is_canonical_form;
+use super::doubles::is_canonical_function;
 use super::operands::has_part;
 
 type Plan = Arc<dyn ExecutionPlan>;
 type Condition = Arc<dyn PhysicalExpr>;
 
-/// This is the rule that amends them.
+/// The physical optimizer rule that amends each scan's conditions on doubles.
 #[derive(Debug)]
 pub struct SkippingByDoubles;
 
+/// Returns true if `condition` reads a column whose type passes `test`.
 fn reads(condition: &Condition, schema: &Schema, test: fn(&DataType) -> bool) -> bool {
     let passes = |name| schema.field_with_name(name).is_ok_and(|field| test(field.data_type()));
     collect_columns(condition).iter().any(|column| passes(column.name()))
 }
 
+/// Returns the form of one condition that a scan may skip rows by, or `None` if it must skip none by it.
 fn amend(condition: &Condition, schema: &Schema) -> Option<Condition> {
     if reads(condition, schema, |kind| kind.is_nested() && has_part(kind, DataType::is_floating)) {
         None
@@ -46,7 +49,8 @@ fn amend(condition: &Condition, schema: &Schema) -> Option<Condition> {
     }
 }
 
-/// Gives `None` unless the operator is a scan of files that has a condition on doubles.
+/// Returns the operator with its conditions amended, or `None` unless it is a scan of files that has a condition on
+/// doubles.
 fn amend_scan(operator: &Plan) -> Option<Plan> {
     let scan = operator.downcast_ref::<DataSourceExec>()?;
     let (config, source) = scan.downcast_to_file_source::<ParquetSource>()?;
@@ -74,8 +78,8 @@ impl PhysicalOptimizerRule for SkippingByDoubles {
     }
 }
 
-/// This is the bound that a sort with a limit keeps tightening, with bare columns in place of their canonical forms. Those
-/// compare alike, but only a column has statistics.
+/// Wraps the bound that a sort with a limit keeps tightening, to put bare columns in place of their canonical forms.
+/// Both compare alike, but only a bare column has statistics.
 #[derive(Debug, Eq)]
 struct OnBareColumns(Condition);
 
@@ -98,10 +102,11 @@ impl fmt::Display for OnBareColumns {
 }
 
 impl PhysicalExpr for OnBareColumns {
-    /// DataFusion asks for this when it is about to skip rows, and by then has put the present bound in place of the child.
+    /// Returns the bound on bare columns. DataFusion calls this when it is about to skip rows, and by then it has put
+    /// the current bound in place of the child.
     fn snapshot(&self) -> Result<Option<Condition>> {
         let make_bare = |part: Condition| match part.downcast_ref::<ScalarFunctionExpr>() {
-            Some(call) if is_canonical_form(call.fun()) => Ok(Transformed::yes(call.args()[0].clone())),
+            Some(call) if is_canonical_function(call.fun()) => Ok(Transformed::yes(call.args()[0].clone())),
             _ => Ok(Transformed::no(part)),
         };
         self.0.clone().transform_up(make_bare).data().map(Some)

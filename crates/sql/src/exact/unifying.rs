@@ -18,12 +18,16 @@ use super::decimals::decimal;
 use super::operands::{Operand, Purpose};
 use super::{intervals, times};
 
-/// These functions give one of their arguments, or a list of them.
+/// These functions return one of their arguments, or a list of them.
 const CHOOSING: [&str; 8] = ["coalesce", "nvl", "nvl2", "nullif", "greatest", "least", "nanvl", "make_array"];
-/// The type that DataFusion takes for a double when it meets a decimal has at least so many places.
+/// The type that DataFusion takes for a double when it meets a decimal has at least this many places.
 const PLACES_OF_A_DOUBLE: i8 = 15;
+/// The type that DataFusion takes for such a double has at least this many digits in all.
+const DIGITS_OF_A_DOUBLE: u8 = 30;
+/// The most digits that an integer can have.
+const INTEGER_DIGITS: i8 = 20;
 
-/// Gives the type of a list's items, at any depth, or the type itself.
+/// Returns the type of a list's items, at any depth, or the type itself.
 fn item_type(kind: &DataType) -> &DataType {
     match kind {
         DataType::List(item) => item_type(item.data_type()),
@@ -38,17 +42,28 @@ fn with_items_as_doubles(kind: &DataType) -> DataType {
     }
 }
 
-/// Gives the digits before and after the point that an exact number can have.
-fn digits(kind: &DataType) -> Option<(i8, i8)> {
+/// The most digits that an exact number can have.
+struct Digits {
+    /// The digits before the point.
+    whole: i8,
+    /// The digits after the point.
+    places: i8,
+}
+
+/// Returns `None` unless `kind` is an integer or a decimal of up to 38 digits.
+fn digits(kind: &DataType) -> Option<Digits> {
     match kind {
-        DataType::Decimal128(precision, scale) => Some((*precision as i8 - scale, *scale)),
-        integer if integer.is_integer() => Some((20, 0)),
+        DataType::Decimal128(precision, scale) => Some(Digits { whole: *precision as i8 - scale, places: *scale }),
+        integer if integer.is_integer() => Some(Digits { whole: INTEGER_DIGITS, places: 0 }),
         _ => None,
     }
 }
 
+/// Casts numbers where DataFusion's common type would round them or change their meaning. Decimals that meet a double
+/// become doubles, and decimals that are compared become wider if 38 digits cannot hold them all.
 fn unify_numbers(operands: &mut [Operand<'_>], purpose: Purpose) -> Result<()> {
-    // A count such as `rank()` is unsigned. Beside another integer it would become a decimal, which divides differently.
+    // A count such as `rank()` is unsigned. Beside another integer it would become a decimal, which divides
+    // differently.
     if purpose == Purpose::Result && operands.iter().any(|operand| operand.kind.is_signed_integer()) {
         for operand in operands.iter_mut() {
             // A constant is unsigned only if it is too large for a BIGINT.
@@ -61,27 +76,33 @@ fn unify_numbers(operands: &mut [Operand<'_>], purpose: Purpose) -> Result<()> {
         return Ok(());
     }
     for operand in operands.iter_mut() {
-        // It would be rounded to the places of the decimal beside it.
+        // A number in quotes becomes a decimal of its own. DataFusion would round it to the places of the decimal
+        // beside it.
         if let Some(exact) = operand.text_literal().and_then(|text| decimal(text.trim())) {
             operand.replace(|_| lit(exact))?;
         }
     }
     let is_inexact =
-        |kind: &DataType| item_type(kind).is_floating() || purpose == Purpose::Comparison && kind.is_string();
+        |kind: &DataType| item_type(kind).is_floating() || (purpose == Purpose::Comparison && kind.is_string());
     if operands.iter().any(|operand| is_inexact(&operand.kind)) {
-        let mut decimals = operands.iter_mut().filter(|operand| item_type(&operand.kind).is_decimal());
-        return decimals.try_for_each(|operand| operand.cast(&with_items_as_doubles(&operand.kind)));
+        for operand in operands.iter_mut().filter(|operand| item_type(&operand.kind).is_decimal()) {
+            operand.cast(&with_items_as_doubles(&operand.kind))?;
+        }
+        return Ok(());
     }
     let all_digits = || operands.iter().filter_map(|operand| digits(&operand.kind));
-    let whole = all_digits().map(|(whole, _)| whole).max().unwrap_or(0);
-    let places = all_digits().map(|(_, places)| places).max().unwrap_or(0);
+    let whole = all_digits().map(|digits| digits.whole).max().unwrap_or(0);
+    let places = all_digits().map(|digits| digits.places).max().unwrap_or(0);
     if purpose == Purpose::Comparison && whole + places > DECIMAL128_MAX_PRECISION as i8 {
         let wide = DataType::Decimal256(DECIMAL256_MAX_PRECISION, places);
-        return operands.iter_mut().try_for_each(|operand| operand.cast(&wide));
+        for operand in operands {
+            operand.cast(&wide)?;
+        }
     }
     Ok(())
 }
 
+/// Casts operands that need one type, where DataFusion's choice would lose something. Fails if they cannot have one.
 fn unify(mut operands: Vec<Operand<'_>>, purpose: Purpose) -> Result<()> {
     let has_date = operands.iter().any(|operand| operand.kind == DataType::Date32);
     if has_date && operands.iter().any(|operand| operand.kind.is_numeric()) {
@@ -90,13 +111,15 @@ fn unify(mut operands: Vec<Operand<'_>>, purpose: Purpose) -> Result<()> {
     unify_numbers(&mut operands, purpose)?;
     times::unify(&mut operands, purpose)?;
     match purpose {
-        // Bare intervals are lengths by now, so any that remain are in lists or structs.
-        Purpose::Comparison => operands.iter().try_for_each(|it| intervals::refuse_type("a comparison", &it.kind)),
+        // Bare intervals have been replaced with their lengths by now, so any that remain are in lists or structs.
+        Purpose::Comparison => {
+            operands.iter().try_for_each(|operand| intervals::refuse_type("a comparison", &operand.kind))
+        }
         Purpose::Result => Ok(()),
     }
 }
 
-/// Gives each key of an order or a partition a type that sorts as its values compare.
+/// Casts each key of an order or a partition to a type that sorts as its values compare.
 fn unify_keys<'a>(keys: impl IntoIterator<Item = &'a mut Expr>, schema: &'a DFSchema) -> Result<()> {
     keys.into_iter().try_for_each(|key| unify_all([key], schema, Purpose::Comparison))
 }
@@ -113,7 +136,7 @@ fn columns_of(plan: &LogicalPlan) -> Vec<Expr> {
     plan.schema().columns().into_iter().map(Expr::Column).collect()
 }
 
-/// Gives `plan` with `columns` in place of its own, under the same names.
+/// Returns `plan` with `columns` in place of its own, under the same names.
 fn with_columns(plan: &Arc<LogicalPlan>, columns: Vec<Expr>) -> Result<Arc<LogicalPlan>> {
     if columns == columns_of(plan) {
         return Ok(plan.clone());
@@ -123,6 +146,7 @@ fn with_columns(plan: &Arc<LogicalPlan>, columns: Vec<Expr>) -> Result<Arc<Logic
     Ok(Arc::new(LogicalPlan::Projection(Projection::try_new(named.collect(), plan.clone())?)))
 }
 
+/// Unifies a value with the column of the subquery that it is compared with, or a row of values with its columns.
 fn unify_with_subquery(value: &mut Expr, subquery: &mut Subquery, schema: &DFSchema) -> Result<()> {
     let mut columns = columns_of(&subquery.subquery);
     let values = match value {
@@ -140,6 +164,21 @@ fn unify_with_subquery(value: &mut Expr, subquery: &mut Subquery, schema: &DFSch
 fn is_comparison(operator: Operator) -> bool {
     use Operator::*;
     matches!(operator, Eq | NotEq | Lt | LtEq | Gt | GtEq | IsDistinctFrom | IsNotDistinctFrom)
+}
+
+/// Unifies the value of `lag` or `lead` with its default.
+fn unify_with_default(value: &mut Expr, default: &mut Expr, schema: &DFSchema) -> Result<()> {
+    unify_all([&mut *value, &mut *default], schema, Purpose::Result)?;
+    // DataFusion would cast the default to the type of the value, and so make 1.5 into 1.
+    let mut value = Operand::new(value, schema)?;
+    let default_type = default.get_type(schema)?;
+    if let Some(common) = type_union_coercion(&value.kind, &default_type)
+        && value.kind.is_numeric()
+        && default_type.is_numeric()
+    {
+        value.cast(&common)?;
+    }
+    Ok(())
 }
 
 /// Casts the operands of one expression.
@@ -164,8 +203,9 @@ pub fn unify_operands(expr: &mut Expr, schema: &DFSchema) -> Result<()> {
             unify_all(results.map(|result| &mut **result), schema, Purpose::Result)
         }
         Expr::ScalarFunction(call) if CHOOSING.contains(&call.name()) => {
-            let tests = usize::from(call.name() == "nvl2");
-            unify_all(call.args.iter_mut().skip(tests), schema, Purpose::Result)
+            // The first argument of `nvl2` is only tested for null, and is never the result.
+            let tested_arguments = if call.name() == "nvl2" { 1 } else { 0 };
+            unify_all(call.args.iter_mut().skip(tested_arguments), schema, Purpose::Result)
         }
         Expr::ScalarFunction(call) if call.name().starts_with("array_") => {
             let operands =
@@ -181,23 +221,21 @@ pub fn unify_operands(expr: &mut Expr, schema: &DFSchema) -> Result<()> {
                 return Ok(());
             }
             let [value, _, default] = &mut window.params.args[..] else { return Ok(()) };
-            unify_all([&mut *value, &mut *default], schema, Purpose::Result)?;
-            // DataFusion would cast the default to the type of the value, and so make 1.5 into 1.
-            let (mut value, default_type) = (Operand::new(value, schema)?, default.get_type(schema)?);
-            let common = type_union_coercion(&value.kind, &default_type);
-            common
-                .filter(|_| value.kind.is_numeric() && default_type.is_numeric())
-                .map_or(Ok(()), |common| value.cast(&common))
+            unify_with_default(value, default, schema)
         }
         _ => Ok(()),
     }
 }
 
-/// DataFusion gives each column of `VALUES` its type, and each cell a cast, before this rule runs.
+/// Chooses the type of each column of a `VALUES` again. DataFusion has already given each column a type, and each cell
+/// a cast to it, before this rule runs. So the casts of doubles to decimals, and the types of nulls, are taken off
+/// first.
 fn retype_values(values: Values) -> Result<LogicalPlan> {
-    let (no_columns, mut rows) = (DFSchema::empty(), values.values);
+    let no_columns = DFSchema::empty();
+    let mut rows = values.values;
     for (at, field) in values.schema.fields().iter().enumerate() {
-        let may_have_doubles = matches!(field.data_type(), DataType::Decimal128(30.., PLACES_OF_A_DOUBLE..));
+        let may_have_doubles =
+            matches!(field.data_type(), DataType::Decimal128(DIGITS_OF_A_DOUBLE.., PLACES_OF_A_DOUBLE..));
         for cell in rows.iter_mut().map(|row| &mut row[at]) {
             match cell {
                 Expr::ScalarFunction(call) if may_have_doubles && super::casts::is_exact_cast(call) => {
@@ -216,16 +254,33 @@ fn retype_values(values: Values) -> Result<LogicalPlan> {
     LogicalPlanBuilder::values(rows)?.build()
 }
 
-/// Whether a cast could drop a fraction, or a time of day.
+/// Returns true if a cast could drop a fraction, or a time of day.
 fn would_be_cut(from: &DataType, to: &DataType) -> bool {
     match (from, to) {
         (DataType::Timestamp(..), DataType::Date32) => true,
         (DataType::Timestamp(from, _), DataType::Timestamp(to, _)) => from > to,
         _ => match (digits(from), digits(to)) {
-            (Some((_, from_places)), Some((_, to_places))) => from_places > to_places,
+            (Some(from_digits), Some(to_digits)) => from_digits.places > to_digits.places,
             (_, to_digits) => from.is_floating() && to_digits.is_some(),
         },
     }
+}
+
+/// Casts the columns of one part of a recursive query back to the types of `planned_schema`. Fails if that could cut a
+/// value.
+fn with_planned_types(part: &Arc<LogicalPlan>, planned_schema: &DFSchema) -> Result<Arc<LogicalPlan>> {
+    for (found, planned) in part.schema().fields().iter().zip(planned_schema.fields()) {
+        if would_be_cut(found.data_type(), planned.data_type()) {
+            let name = planned.name();
+            let kind = kind_name(found.data_type());
+            return plan_err!(
+                "column {name} of the recursive query comes to be {kind}; cast it to one type in both parts"
+            );
+        }
+    }
+    let planned = columns_of(part).into_iter().zip(planned_schema.fields());
+    let columns = planned.map(|(column, field)| column.cast_to(field.data_type(), part.schema()));
+    with_columns(part, columns.collect::<Result<_>>()?)
 }
 
 /// Casts the columns that one operator brings together, and the keys that it compares.
@@ -249,20 +304,11 @@ pub fn unify_columns(mut plan: LogicalPlan, schema: &DFSchema) -> Result<Logical
             union.inputs = inputs.collect::<Result<_>>()?;
         }
         LogicalPlan::Sort(sort) => unify_keys(keys_of(&mut sort.expr), schema)?,
-        // Its second part reads the rows so far with the types that they were planned with, so both parts keep those.
+        // The recursive part reads the rows so far with the types that they were planned with, so both parts keep
+        // those.
         LogicalPlan::RecursiveQuery(query) => {
             for part in [&mut query.static_term, &mut query.recursive_term] {
-                for (found, planned) in part.schema().fields().iter().zip(query.schema.fields()) {
-                    if would_be_cut(found.data_type(), planned.data_type()) {
-                        let (name, kind) = (planned.name(), kind_name(found.data_type()));
-                        return plan_err!(
-                            "column {name} of the recursive query comes to be {kind}; cast it to one type in both parts"
-                        );
-                    }
-                }
-                let planned = columns_of(part).into_iter().zip(query.schema.fields());
-                let columns = planned.map(|(column, field)| column.cast_to(field.data_type(), part.schema()));
-                *part = with_columns(part, columns.collect::<Result<_>>()?)?;
+                *part = with_planned_types(part, &query.schema)?;
             }
         }
         _ => {}

@@ -1,5 +1,5 @@
-//! Refuses the clauses of a call that its kind of function does not have, and that DataFusion would pass over in silence.
-//! It also says what to write for functions that other dialects have.
+//! Refuses a call with a clause that its kind of function does not have, which DataFusion would silently ignore. For
+//! functions that only other dialects have, it says what to write instead.
 
 use std::ops::ControlFlow::{Break, Continue};
 
@@ -11,10 +11,10 @@ use datafusion::sql::sqlparser::ast::{
 use super::Flow;
 use super::names::last_of;
 
-/// Only these window functions heed `IGNORE NULLS`.
+/// Only these functions obey `IGNORE NULLS`.
 const SKIPPING_NULLS: [&str; 6] = ["lag", "lead", "first_value", "last_value", "nth_value", "array_agg"];
-/// These are everyday functions of other dialects, and what is written here instead.
-const ELSEWHERE: [(&[&str], &str); 10] = [
+/// Each pair has the names of everyday functions of other dialects, and what to write here instead.
+const FROM_OTHER_DIALECTS: [(&[&str], &str); 10] = [
     (&["year", "quarter", "month", "week", "day", "hour", "minute", "second"], "extract(year FROM t), with that part"),
     (&["date"], "t::DATE"),
     (&["age", "datediff", "date_diff", "timestampdiff"], "a - b, and extract(epoch FROM a - b) for seconds"),
@@ -27,6 +27,7 @@ const ELSEWHERE: [(&[&str], &str); 10] = [
     (&["mode"], "GROUP BY x ORDER BY count(*) DESC LIMIT 1"),
 ];
 
+/// Checks every call of a function in a query.
 pub fn check(query: &Statement, session: &SessionState) -> Flow {
     visit_expressions(query, |expr| match expr {
         Expr::Function(call) => check_call(call, session),
@@ -35,13 +36,14 @@ pub fn check(query: &Statement, session: &SessionState) -> Flow {
 }
 
 fn check_call(call: &Function, session: &SessionState) -> Flow {
-    // This names every field, so a field that a later parser adds must be judged before this builds.
+    // The pattern names every field. If a later parser adds one, this fails to build until someone decides how to treat
+    // it.
     let Function { name, parameters, args, within_group, filter, null_treatment, over, uses_odbc_syntax: _ } = call;
     let name = last_of(name).to_lowercase();
     if *parameters != FunctionArguments::None {
         return Break("there is no call with two lists of arguments".into());
     }
-    // These take a lambda, which this dialect cannot write.
+    // Higher-order functions take a lambda, which this dialect cannot write.
     if session.higher_order_functions().contains_key(&name) {
         return Break(format!("there is no function {name}; unnest the list, and gather it again with array_agg"));
     }
@@ -59,9 +61,10 @@ fn check_call(call: &Function, session: &SessionState) -> Flow {
     let is_window_function = session.window_functions().contains_key(&name);
     let is_aggregate = session.aggregate_functions().contains_key(&name) && !(is_window_function && over.is_some());
     let is_known = is_window_function || session.scalar_functions().contains_key(&name) || name == "unnest";
-    if let Some((_, instead)) = ELSEWHERE.iter().find(|(names, _)| names.contains(&&*name)) {
+    if let Some((_, instead)) = FROM_OTHER_DIALECTS.iter().find(|(names, _)| names.contains(&&*name)) {
         return Break(format!("there is no function {name}; write {instead}"));
     }
+    // An aggregate may have any of the clauses below, and DataFusion itself reports an unknown function.
     if is_aggregate || !is_known {
         return Continue(());
     }

@@ -1,7 +1,7 @@
-//! Refuses the clauses that DataFusion would pass over in silence, or would answer wrongly.
+//! Refuses the clauses that DataFusion would silently ignore, or would answer wrongly.
 //!
-//! The parser reads many dialects, and the planner looks only at the parts that it knows. The patterns here name every
-//! field, so a field that a later parser adds must be judged before this builds.
+//! The parser reads many dialects, and the planner looks only at the parts that it knows. So the patterns here name
+//! every field. If a later parser adds one, this file fails to build until someone decides how to treat it.
 
 use std::ops::ControlFlow::{Break, Continue};
 
@@ -12,10 +12,11 @@ use super::Flow;
 use super::labels::column_name;
 
 pub fn check(query: &Statement) -> Flow {
-    Visit::visit(query, &mut Checker)
+    Visit::visit(query, &mut ClauseChecker)
 }
 
-/// Each clause comes with whether the query has it.
+/// Refuses the first of `clauses` that the query has. Each pair says whether the query has the clause, and has the
+/// words that follow "there is no" in the message.
 fn refuse_any<const N: usize>(clauses: [(bool, &str); N]) -> Flow {
     match clauses.iter().find(|(is_present, _)| *is_present) {
         Some((_, clause)) => Break(format!("there is no {clause}")),
@@ -23,10 +24,18 @@ fn refuse_any<const N: usize>(clauses: [(bool, &str); N]) -> Flow {
     }
 }
 
-struct Checker;
+struct ClauseChecker;
 
-/// DataFusion takes a shared column from one side, whichever has the row.
-fn check_joins(from: &TableWithJoins, is_nested: bool) -> Flow {
+/// Says where in a `FROM` a list of joins is written.
+#[derive(Clone, Copy, PartialEq)]
+enum JoinNesting {
+    TopLevel,
+    InBrackets,
+}
+
+/// Refuses `NATURAL` joins, and `USING` in a right or full join or in brackets. DataFusion takes a shared column from
+/// one fixed side of a join, even for a row that only the other side has.
+fn check_joins(from: &TableWithJoins, nesting: JoinNesting) -> Flow {
     use JoinConstraint::{Natural, Using};
     use JoinOperator::*;
     for join in &from.joins {
@@ -37,7 +46,7 @@ fn check_joins(from: &TableWithJoins, is_nested: bool) -> Flow {
             Join(Natural) | Inner(Natural) | Left(Natural) | LeftOuter(Natural) => {
                 return Break("there is no NATURAL JOIN; name the columns, with USING or ON".into());
             }
-            _ if is_nested && !super::names::using(join).is_empty() => {
+            _ if nesting == JoinNesting::InBrackets && !super::names::using_columns(join).is_empty() => {
                 return Break("a join in brackets needs ON, not USING".into());
             }
             _ => {}
@@ -70,6 +79,7 @@ fn check_alias(alias: &Option<TableAlias>) -> Flow {
     ])
 }
 
+/// Refuses `INTERSECT ALL` and `EXCEPT ALL`.
 fn check_set_operations(body: &SetExpr) -> Flow {
     let SetExpr::SetOperation { op, set_quantifier, left, right } = body else { return Continue(()) };
     if *set_quantifier == SetQuantifier::All && *op != SetOperator::Union {
@@ -79,7 +89,7 @@ fn check_set_operations(body: &SetExpr) -> Flow {
     check_set_operations(right)
 }
 
-/// Gives the name of the column that an expression casts.
+/// Returns the name of the column that `expr` casts, or `None` if it is not a cast of a column.
 fn column_cast_by(expr: &Expr) -> Option<&str> {
     match expr {
         Expr::Nested(inner) => column_cast_by(inner),
@@ -88,7 +98,8 @@ fn column_cast_by(expr: &Expr) -> Option<&str> {
     }
 }
 
-/// DataFusion names a group key `x::DATE` as it does `x`, and would sort by that key in place of another result named `x`.
+/// Refuses a grouped and ordered query that casts a column `x` and also gives the name `x` to another result.
+/// DataFusion names a group key `x::DATE` as it does `x`, and would sort by that key in place of the other result.
 fn check_order_of_groups(query: &Query) -> Flow {
     let (Some(select), Some(_)) = (query.body.as_select(), &query.order_by) else { return Continue(()) };
     if matches!(&select.group_by, GroupByExpr::Expressions(keys, _) if keys.is_empty()) {
@@ -98,9 +109,12 @@ fn check_order_of_groups(query: &Query) -> Flow {
     let mut names_of_others = Vec::new();
     for item in &select.projection {
         let (SelectItem::UnnamedExpr(expr) | SelectItem::ExprWithAlias { expr, .. }) = item else { continue };
-        cast_columns.extend(column_cast_by(expr).map(str::to_lowercase));
+        let cast_column = column_cast_by(expr);
+        if let Some(column) = cast_column {
+            cast_columns.insert(column.to_lowercase());
+        }
         if let SelectItem::ExprWithAlias { alias, .. } = item
-            && !column_cast_by(expr).is_some_and(|column| column.eq_ignore_ascii_case(&alias.value))
+            && !cast_column.is_some_and(|column| column.eq_ignore_ascii_case(&alias.value))
         {
             names_of_others.push(&alias.value);
         }
@@ -113,10 +127,11 @@ fn check_order_of_groups(query: &Query) -> Flow {
     }
 }
 
+// These are messages for `refuse_any`, for clauses that several kinds of table can have.
 const SAMPLE: &str = "TABLESAMPLE; use WHERE random() < 0.1, or a LIMIT";
 const ORDINALITY: &str = "WITH ORDINALITY; number the rows with row_number()";
 
-impl Visitor for Checker {
+impl Visitor for ClauseChecker {
     type Break = String;
 
     fn pre_visit_query(&mut self, query: &Query) -> Flow {
@@ -132,7 +147,9 @@ impl Visitor for Checker {
             fetch: _,
             pipe_operators: _,
         } = query;
-        with.iter().flat_map(|with| &with.cte_tables).try_for_each(|named| check_alias(&Some(named.alias.clone())))?;
+        for named in with.iter().flat_map(|with| &with.cte_tables) {
+            check_alias(&Some(named.alias.clone()))?;
+        }
         check_set_operations(body)?;
         check_order_of_groups(query)?;
         refuse_any([
@@ -170,7 +187,9 @@ impl Visitor for Checker {
             window_before_qualify: _,
             flavor: _,
         } = select;
-        from.iter().try_for_each(|from| check_joins(from, false))?;
+        for tables in from {
+            check_joins(tables, JoinNesting::TopLevel)?;
+        }
         for item in projection {
             if let SelectItem::Wildcard(options) | SelectItem::QualifiedWildcard(_, options) = item {
                 check_star(options)?;
@@ -232,7 +251,7 @@ impl Visitor for Checker {
             }
             TableFactor::NestedJoin { table_with_joins, alias } => {
                 check_alias(alias)?;
-                check_joins(table_with_joins, true)
+                check_joins(table_with_joins, JoinNesting::InBrackets)
             }
             TableFactor::Pivot { .. } | TableFactor::Unpivot { .. } => {
                 Break("there is no PIVOT or UNPIVOT; use sum(x) FILTER (WHERE ...) for each column".into())

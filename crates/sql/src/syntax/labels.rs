@@ -1,4 +1,5 @@
-//! Names each column that the query does not, by its expression as it was written. DataFusion's own names show its types.
+//! Names each result column that has no `AS`, after its expression as the user wrote it. DataFusion's own names would
+//! show its internal types.
 
 use std::ops::ControlFlow;
 
@@ -6,15 +7,16 @@ use datafusion::sql::sqlparser::ast::{Expr, Ident, Select, SelectItem, Statement
 use foldhash::HashSet;
 use weirgate_api::text::cut;
 
-const LABEL_BYTES: usize = 200;
+const MAX_LABEL_BYTES: usize = 200;
 
+/// Adds an `AS` to each result column that needs one, in the query and all its subqueries.
 pub fn add(query: &mut Statement) {
     let _ = query.visit(&mut Labeller);
 }
 
 struct Labeller;
 
-/// Gives the name that DataFusion will take from an expression that is only a column.
+/// Returns the name that DataFusion will take from an expression that is only a column.
 pub fn column_name(expr: &Expr) -> Option<&str> {
     match expr {
         Expr::Identifier(name) => Some(&name.value),
@@ -22,6 +24,18 @@ pub fn column_name(expr: &Expr) -> Option<&str> {
         Expr::Nested(inner) => column_name(inner),
         _ => None,
     }
+}
+
+/// Returns the first of `label`, `label_2`, `label_3` and so on that is not in `taken`, and adds it there.
+fn take_unused_name(label: &str, taken: &mut HashSet<String>) -> String {
+    let mut name = label.to_owned();
+    let mut number = 1;
+    while taken.contains(&name) {
+        number += 1;
+        name = format!("{label}_{number}");
+    }
+    taken.insert(name.clone());
+    name
 }
 
 impl VisitorMut for Labeller {
@@ -38,15 +52,18 @@ impl VisitorMut for Labeller {
         for item in &mut select.projection {
             let SelectItem::UnnamedExpr(expr) = item else { continue };
             let written = expr.to_string();
-            // A column keeps its own name, unless it comes twice, which DataFusion would refuse.
             let label = match column_name(expr) {
-                Some(_) if columns_seen.insert(written.clone()) => continue,
-                Some(name) => name,
-                None => cut(&written, LABEL_BYTES),
+                Some(name) => {
+                    // A column keeps its own name, unless it comes twice, which DataFusion would refuse.
+                    let is_first_use = columns_seen.insert(written.clone());
+                    if is_first_use {
+                        continue;
+                    }
+                    name
+                }
+                None => cut(&written, MAX_LABEL_BYTES),
             };
-            let mut candidates =
-                std::iter::once(label.to_owned()).chain((2..).map(|number| format!("{label}_{number}")));
-            let label = candidates.find(|candidate| taken.insert(candidate.clone())).unwrap_or_default();
+            let label = take_unused_name(label, &mut taken);
             *item = SelectItem::ExprWithAlias { expr: expr.clone(), alias: Ident::with_quote('"', label) };
         }
         ControlFlow::Continue(())

@@ -1,4 +1,4 @@
-//! This module reads a query, and checks and rewrites it as text, before DataFusion plans it. Start at [`parse`].
+//! Parses a query, and checks and rewrites its syntax tree before DataFusion plans it. Start at [`parse`].
 
 mod calls;
 mod clauses;
@@ -20,15 +20,16 @@ use crate::Result;
 use crate::budget::check_room_in_process;
 use crate::errors::explain;
 
-/// The parser makes a tree as deep as a long chain of operators, and dropping that takes stack for each level.
+/// A long query is parsed on a separate stack of this size. A chain of operators becomes a tree as deep as the chain is
+/// long, and dropping that tree takes stack for each level.
 const DEEP_STACK_BYTES: usize = 64 << 20;
 /// A query that is no longer than this cannot be too deep for a thread's own stack.
-const SHALLOW_BYTES: usize = 4 << 10;
+const MAX_SHALLOW_QUERY_BYTES: usize = 4 << 10;
 
-/// The result of a step of a check. It breaks with the message of a refusal.
+/// The result of a check. `Break` refuses the query, and has the message for the user.
 type Flow = ControlFlow<String>;
 
-/// Gives the query in a statement, or `None` if the statement does more than read.
+/// Returns the query in a statement, or `None` if the statement does more than read.
 fn query_in(statement: &mut Statement) -> Option<&mut ast::Statement> {
     match statement {
         Statement::Explain(explain) => query_in(&mut explain.statement),
@@ -41,29 +42,38 @@ fn query_in(statement: &mut Statement) -> Option<&mut ast::Statement> {
 #[derive(Clone)]
 pub struct Parsed {
     pub statement: Statement,
-    /// Whether the answer is to be a list of the statement's columns, and not its rows.
+    /// True if the answer is to be a list of the statement's columns, and not its rows.
     pub is_described: bool,
 }
 
-/// Gives the query that a `SHOW` or a `DESCRIBE` stands for, and whether that is to be described.
-fn query_meant_by(statement: &Statement) -> Option<(String, bool)> {
+/// The query that a `SHOW` or a `DESCRIBE` of a table stands for.
+struct EquivalentQuery {
+    sql: String,
+    /// True if the answer is to be a list of this query's columns, and not its rows.
+    is_described: bool,
+}
+
+/// Returns `None` unless the statement is `SHOW TABLES`, `SHOW COLUMNS` or a `DESCRIBE` of a table.
+fn equivalent_query(statement: &Statement) -> Option<EquivalentQuery> {
     use ast::DescribeAlias::{Desc, Describe};
     let Statement::Statement(statement) = statement else { return None };
     match &**statement {
         ast::Statement::ShowTables { .. } if statement.to_string() == "SHOW TABLES" => {
-            Some(("SELECT table_name, table_type, stream FROM information_schema.tables ORDER BY 1".into(), false))
+            let sql = "SELECT table_name, table_type, stream FROM information_schema.tables ORDER BY 1".into();
+            Some(EquivalentQuery { sql, is_described: false })
         }
         ast::Statement::ShowColumns { show_options, .. } if show_options.filter_position.is_none() => {
-            Some((format!("SELECT * FROM {}", show_options.show_in.as_ref()?.parent_name.as_ref()?), true))
+            let table_name = show_options.show_in.as_ref()?.parent_name.as_ref()?;
+            Some(EquivalentQuery { sql: format!("SELECT * FROM {table_name}"), is_described: true })
         }
         ast::Statement::ExplainTable { describe_alias: Desc | Describe, table_name, .. } => {
-            Some((format!("SELECT * FROM {table_name}"), true))
+            Some(EquivalentQuery { sql: format!("SELECT * FROM {table_name}"), is_described: true })
         }
         _ => None,
     }
 }
 
-/// Takes the query out of `DESCRIBE SELECT ...`.
+/// Takes the query out of `DESCRIBE SELECT ...`. Any other statement is returned as it is.
 fn without_describe(statement: Statement) -> Parsed {
     use ast::DescribeAlias::{Desc, Describe};
     let Statement::Statement(inner) = statement else { return Parsed { statement, is_described: false } };
@@ -84,11 +94,12 @@ fn check_and_rewrite(query: &mut ast::Statement, session: &SessionState) -> Flow
     spellings::rewrite(query)
 }
 
+/// Parses one statement. Fails if it does more than read, is too large to plan, or would be answered wrongly.
 pub fn parse(sql: &str, session: &SessionState) -> Result<Parsed> {
     limits::check_text(sql)?;
     let read = || {
         let statement = session.sql_to_statement(sql, &Dialect::Generic).map_err(explain)?;
-        if let Some((query, is_described)) = query_meant_by(&statement) {
+        if let Some(EquivalentQuery { sql: query, is_described }) = equivalent_query(&statement) {
             return Ok(Parsed { is_described, ..parse(&query, session)? });
         }
         let mut parsed = without_describe(statement);
@@ -100,7 +111,7 @@ pub fn parse(sql: &str, session: &SessionState) -> Result<Parsed> {
             Flow::Continue(()) => Ok(parsed),
         }
     };
-    if sql.len() <= SHALLOW_BYTES {
+    if sql.len() <= MAX_SHALLOW_QUERY_BYTES {
         return read();
     }
     check_room_in_process(DEEP_STACK_BYTES)?;

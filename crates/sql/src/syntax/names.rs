@@ -1,4 +1,4 @@
-//! Rewrites a query's names: their letter case, and what `*` stands for.
+//! Rewrites a query's names. It corrects their letter case, and keeps hidden and repeated columns out of each `*`.
 
 use std::ops::ControlFlow;
 
@@ -13,7 +13,7 @@ use crate::{Source, catalog};
 
 type Flow<B = ()> = ControlFlow<B>;
 
-/// Whether a table's name is that of a function which the query calls.
+/// Returns true if the query calls a table function that has this name, such as `generate_series`.
 pub fn is_called(statement: &mut Statement, name: &str) -> bool {
     struct Call<'a>(&'a str);
     impl VisitorMut for Call<'_> {
@@ -33,8 +33,9 @@ pub fn is_called(statement: &mut Statement, name: &str) -> bool {
     query_in(statement).is_some_and(|query| VisitMut::visit(query, &mut Call(name)).is_break())
 }
 
-/// Gives the columns of a join that keeps its left side's key.
-pub(super) fn using(join: &Join) -> &[ObjectName] {
+/// Returns the `USING` columns of an inner or left join, which takes them from its left side. For any other join the
+/// list is empty.
+pub(super) fn using_columns(join: &Join) -> &[ObjectName] {
     use JoinOperator::*;
     match &join.join_operator {
         Join(JoinConstraint::Using(names)) | Inner(JoinConstraint::Using(names)) => names,
@@ -43,20 +44,23 @@ pub(super) fn using(join: &Join) -> &[ObjectName] {
     }
 }
 
+/// Returns the last part of a dotted name, such as `orders` of `public.orders`.
 pub(super) fn last_of(name: &ObjectName) -> &str {
     name.0.last().and_then(ObjectNamePart::as_ident).map_or("", |ident| &ident.value)
 }
 
-/// The names that exist, by their small letters; and what the query mentions.
+/// The names that a query can refer to, and those that it mentions. Visiting the query adds the names that it defines.
 #[derive(Default)]
-struct Known {
+struct KnownNames {
+    /// All spellings of each name that exists, by the name in lowercase.
     spellings: HashMap<String, HashSet<String>>,
+    /// Every identifier in the query, in lowercase.
     mentioned: HashSet<String>,
-    /// Those of WITH, which hide tables of the same name.
-    own_tables: HashSet<String>,
+    /// The names of the `WITH` queries, which hide tables of the same name.
+    with_tables: HashSet<String>,
 }
 
-impl Known {
+impl KnownNames {
     fn add(&mut self, name: &str) {
         self.spellings.entry(name.to_lowercase()).or_default().insert(name.into());
     }
@@ -70,21 +74,27 @@ impl Known {
     }
 
     fn add_columns(&mut self, columns: &[Column]) {
-        columns.iter().for_each(|column| _ = (self.add(&column.name), self.add_type(&column.kind)));
+        for column in columns {
+            self.add(&column.name);
+            self.add_type(&column.kind);
+        }
     }
 
     fn add_alias(&mut self, alias: &TableAlias) {
-        alias.columns.iter().map(|column| &column.name).chain([&alias.name]).for_each(|name| self.add(&name.value));
+        for column in &alias.columns {
+            self.add(&column.name.value);
+        }
+        self.add(&alias.name.value);
     }
 }
 
-impl VisitorMut for Known {
+impl VisitorMut for KnownNames {
     type Break = ();
 
     fn pre_visit_query(&mut self, query: &mut Query) -> Flow {
         for own in query.with.iter().flat_map(|with| &with.cte_tables) {
             self.add_alias(&own.alias);
-            self.own_tables.insert(own.alias.name.value.clone());
+            self.with_tables.insert(own.alias.name.value.clone());
         }
         Flow::Continue(())
     }
@@ -99,7 +109,9 @@ impl VisitorMut for Known {
     }
 
     fn pre_visit_table_factor(&mut self, factor: &mut TableFactor) -> Flow {
-        alias_of(factor).into_iter().for_each(|alias| self.add_alias(alias));
+        if let Some(alias) = alias_of(factor) {
+            self.add_alias(alias);
+        }
         Flow::Continue(())
     }
 
@@ -118,34 +130,61 @@ fn alias_of(factor: &TableFactor) -> Option<&TableAlias> {
     }
 }
 
-struct Rewriter<'a> {
-    known: Known,
+/// One part of a `FROM`, such as a table or a subquery.
+struct Relation<'a> {
+    /// Its alias, or else the table's name. It is `None` for a subquery or a function that has no alias.
+    name: Option<Ident>,
+    /// The hidden columns that it has, which `*` must leave out.
+    hidden: Vec<ObjectName>,
+    /// The `USING` columns that it shares with the relations before it, which `*` must have only once.
+    shared: &'a [ObjectName],
+}
+
+/// Rewrites the names and the `*`s of the query that it visits.
+struct NameRewriter<'a> {
+    known: KnownNames,
+    /// The hidden columns that the query mentions. Every table gets these.
     hidden: &'a [&'static str],
 }
 
-impl Rewriter<'_> {
-    /// A name with no quotes may be in any letter case, where that leaves no doubt.
+impl NameRewriter<'_> {
+    /// Corrects the letter case of a name that has no quotes, if only one known name differs from it just by case.
     fn respell(&self, ident: &mut Ident) {
-        let only = self
-            .known
-            .spellings
-            .get(&ident.value.to_lowercase())
-            .filter(|all| all.len() == 1 && ident.quote_style.is_none());
-        only.into_iter().flatten().for_each(|spelling| ident.value.clone_from(spelling));
+        if ident.quote_style.is_none()
+            && let Some(spellings) = self.known.spellings.get(&ident.value.to_lowercase())
+            && spellings.len() == 1
+            && let Some(spelling) = spellings.iter().next()
+        {
+            ident.value.clone_from(spelling);
+        }
     }
 
-    /// The name that a relation goes by, and the hidden columns that it has.
-    fn relation(&self, factor: &TableFactor) -> (Option<Ident>, Vec<ObjectName>) {
+    fn relation<'s>(&self, factor: &TableFactor, shared: &'s [ObjectName]) -> Relation<'s> {
         let table = match factor {
             TableFactor::Table { name, args: None, .. } => Some(last_of(name)),
             _ => None,
         };
-        let hidden = self.hidden.iter().filter(|_| table.is_some_and(|table| !self.known.own_tables.contains(table)));
+        let is_real_table = table.is_some_and(|table| !self.known.with_tables.contains(table));
+        let hidden: Vec<ObjectName> =
+            if is_real_table { self.hidden.iter().map(|name| Ident::new(*name).into()).collect() } else { Vec::new() };
         let name = alias_of(factor).map(|alias| &*alias.name.value).or(table).map(Ident::new);
-        (name, hidden.map(|name| Ident::new(*name).into()).collect())
+        Relation { name, hidden, shared }
+    }
+
+    /// Returns all the parts of a `FROM`, in the order written.
+    fn relations_in<'s>(&self, from: &'s [TableWithJoins]) -> Vec<Relation<'s>> {
+        let mut relations = Vec::new();
+        for tables in from {
+            relations.push(self.relation(&tables.relation, &[]));
+            for join in &tables.joins {
+                relations.push(self.relation(&join.relation, using_columns(join)));
+            }
+        }
+        relations
     }
 }
 
+/// Returns the options of a `*` with the columns `more` added to its `EXCLUDE` list. An `EXCEPT` list moves there too.
 fn leave_out(mut options: WildcardAdditionalOptions, more: &[ObjectName]) -> WildcardAdditionalOptions {
     let mut names = match options.opt_exclude.take() {
         None => Vec::new(),
@@ -156,7 +195,10 @@ fn leave_out(mut options: WildcardAdditionalOptions, more: &[ObjectName]) -> Wil
         names.extend(std::iter::once(except.first_element).chain(except.additional_elements).map(ObjectName::from));
     }
     for name in more {
-        names.extend(names.iter().all(|known| last_of(known) != last_of(name)).then(|| name.clone()));
+        let is_listed = names.iter().any(|listed| last_of(listed) == last_of(name));
+        if !is_listed {
+            names.push(name.clone());
+        }
     }
     WildcardAdditionalOptions {
         opt_exclude: (!names.is_empty()).then_some(ExcludeSelectItem::Multiple(names)),
@@ -164,11 +206,47 @@ fn leave_out(mut options: WildcardAdditionalOptions, more: &[ObjectName]) -> Wil
     }
 }
 
-/// Gives the columns of a `USING` the name of their left table, outside subqueries. In a `WHERE`, DataFusion would call
-/// them ambiguous.
+/// Builds the item `relation.*`.
+fn all_columns_of(relation: ObjectName, options: WildcardAdditionalOptions) -> SelectItem {
+    SelectItem::QualifiedWildcard(SelectItemQualifiedWildcardKind::ObjectName(relation), options)
+}
+
+/// Adds `item` to `projection`. If it is a `*`, it first excludes the hidden columns and the repeats of shared ones.
+///
+/// A bare `*` over several relations becomes one `relation.*` for each. Returns `Break` if one of those has no name.
+fn push_item(item: SelectItem, relations: &[Relation<'_>], projection: &mut Vec<SelectItem>) -> Flow {
+    match item {
+        SelectItem::Wildcard(options) if relations.len() == 1 => {
+            projection.push(SelectItem::Wildcard(leave_out(options, &relations[0].hidden)));
+        }
+        SelectItem::Wildcard(options) => {
+            for relation in relations {
+                let Some(name) = relation.name.clone() else { return Flow::Break(()) };
+                let without_hidden = leave_out(options.clone(), &relation.hidden);
+                projection.push(all_columns_of(name.into(), leave_out(without_hidden, relation.shared)));
+            }
+        }
+        SelectItem::QualifiedWildcard(SelectItemQualifiedWildcardKind::ObjectName(name), options) => {
+            let named = relations
+                .iter()
+                .find(|relation| relation.name.as_ref().is_some_and(|known| known.value == last_of(&name)));
+            let hidden: &[ObjectName] = match named {
+                Some(relation) => &relation.hidden,
+                None => &[],
+            };
+            projection.push(all_columns_of(name, leave_out(options, hidden)));
+        }
+        other => projection.push(other),
+    }
+    Flow::Continue(())
+}
+
+/// Puts the left table's name before each bare column of a `USING`, except in subqueries. In a `WHERE`, DataFusion
+/// would call those columns ambiguous.
 struct Qualifier<'a> {
     table: Ident,
     shared: &'a [ObjectName],
+    /// The number of subqueries around the expression that is being visited.
     depth: usize,
 }
 
@@ -196,7 +274,7 @@ impl VisitorMut for Qualifier<'_> {
     }
 }
 
-impl VisitorMut for Rewriter<'_> {
+impl VisitorMut for NameRewriter<'_> {
     type Break = ();
 
     fn pre_visit_ident(&mut self, ident: &mut Ident) -> Flow {
@@ -217,64 +295,53 @@ impl VisitorMut for Rewriter<'_> {
     }
 
     fn post_visit_select(&mut self, select: &mut Select) -> Flow {
-        // Each with the columns that it shares with the one before, which `*` has only once.
-        let mut relations = Vec::new();
-        for from in &select.from {
-            relations.push((self.relation(&from.relation), &[][..]));
-            relations.extend(from.joins.iter().map(|join| (self.relation(&join.relation), using(join))));
+        let relations = self.relations_in(&select.from);
+        if select.from.len() == 1
+            && let [first, second, ..] = &relations[..]
+            && let Some(table) = &first.name
+        {
+            let mut qualifier = Qualifier { table: table.clone(), shared: second.shared, depth: 0 };
+            let _ = VisitMut::visit(&mut select.selection, &mut qualifier);
         }
-        if let ([((Some(table), _), _), (_, shared), ..], [_]) = (&relations[..], &select.from[..]) {
-            let _ = VisitMut::visit(&mut select.selection, &mut Qualifier { table: table.clone(), shared, depth: 0 });
+        // A query with no `SELECT`, such as `FROM orders LIMIT 5`, selects `*`.
+        if select.projection.is_empty() {
+            select.projection.push(SelectItem::Wildcard(Default::default()));
         }
-        let is_plain = relations.iter().all(|((_, hidden), shared)| hidden.is_empty() && shared.is_empty());
-        let mut items = std::mem::take(&mut select.projection);
-        // As in `FROM orders LIMIT 5`.
-        items.extend(items.is_empty().then(|| SelectItem::Wildcard(Default::default())));
-        let all_of = |name: ObjectName, options| {
-            SelectItem::QualifiedWildcard(SelectItemQualifiedWildcardKind::ObjectName(name), options)
-        };
-        for item in items {
-            match (item, &relations[..]) {
-                (item, _) if is_plain => select.projection.push(item),
-                (SelectItem::Wildcard(options), [((_, hidden), _)]) => {
-                    select.projection.push(SelectItem::Wildcard(leave_out(options, hidden)))
-                }
-                (SelectItem::Wildcard(options), _) => {
-                    for ((name, hidden), shared) in &relations {
-                        let Some(name) = name.clone() else { return Flow::Break(()) };
-                        select
-                            .projection
-                            .push(all_of(name.into(), leave_out(leave_out(options.clone(), hidden), shared)));
-                    }
-                }
-                (SelectItem::QualifiedWildcard(SelectItemQualifiedWildcardKind::ObjectName(name), options), _) => {
-                    let found = relations
-                        .iter()
-                        .find(|((known, _), _)| known.as_ref().is_some_and(|known| known.value == last_of(&name)));
-                    select
-                        .projection
-                        .push(all_of(name, leave_out(options, found.map_or(&[], |((_, hidden), _)| hidden))));
-                }
-                (item, _) => select.projection.push(item),
+        let has_columns_to_leave_out =
+            relations.iter().any(|relation| !relation.hidden.is_empty() || !relation.shared.is_empty());
+        if has_columns_to_leave_out {
+            for item in std::mem::take(&mut select.projection) {
+                push_item(item, &relations, &mut select.projection)?;
             }
         }
         Flow::Continue(())
     }
 }
 
-/// Gives the hidden columns that its tables must have.
+/// Rewrites the names in `statement`. Returns the hidden columns, such as `_offset`, that it mentions, which its tables
+/// must therefore have.
 pub fn rewrite(
     statement: &mut Statement,
     tables: &[(String, Source)],
     reads_catalog: bool,
 ) -> Result<Vec<&'static str>, DataFusionError> {
-    let (Some(query), mut known) = (query_in(statement), Known::default()) else { return Ok(Vec::new()) };
-    HIDDEN.iter().for_each(|name| known.add(name));
-    catalog::names().filter(|_| reads_catalog).for_each(|name| known.add(name));
-    tables.iter().for_each(|(name, source)| _ = (known.add(name), known.add_columns(&source.schema().columns)));
+    let Some(query) = query_in(statement) else { return Ok(Vec::new()) };
+    let mut known = KnownNames::default();
+    for name in HIDDEN {
+        known.add(name);
+    }
+    if reads_catalog {
+        for name in catalog::names() {
+            known.add(name);
+        }
+    }
+    for (name, source) in tables {
+        known.add(name);
+        known.add_columns(&source.schema().columns);
+    }
     let _ = VisitMut::visit(query, &mut known);
     let hidden: Vec<_> = HIDDEN.into_iter().filter(|name| known.mentioned.contains(*name)).collect();
-    match VisitMut::visit(query, &mut Rewriter { known, hidden: &hidden }) {
+    match VisitMut::visit(query, &mut NameRewriter { known, hidden: &hidden }) {
         Flow::Break(()) => Err(DataFusionError::Plan("for this `*`, give each part of FROM a name, with AS".into())),
         Flow::Continue(()) => Ok(hidden),
     }

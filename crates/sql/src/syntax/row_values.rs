@@ -9,18 +9,20 @@ use datafusion::sql::sqlparser::ast::{Expr, Statement, UnaryOperator, VisitMut, 
 
 use super::Flow;
 
-/// The most text that writing them out may repeat.
-const REPEATED_BYTES: usize = 1 << 20;
-const ROW_VALUES: usize = 32;
+/// The most text that writing out a query's row comparisons may repeat.
+const MAX_REPEATED_BYTES: usize = 1 << 20;
+const MAX_ROW_VALUES: usize = 32;
 
 pub fn expand(query: &mut Statement) -> Flow {
     query.visit(&mut Expander { repeated_bytes: 0 })
 }
 
+/// Rewrites each row comparison that it visits.
 struct Expander {
     repeated_bytes: usize,
 }
 
+/// Returns the values of a row such as `(a, b)`, or `None` for any other expression.
 fn values_of(expr: &Expr) -> Option<&[Expr]> {
     match expr {
         Expr::Tuple(values) => Some(values),
@@ -37,7 +39,7 @@ fn not_if(is_negated: bool, expr: Expr) -> Expr {
     if is_negated { Expr::UnaryOp { op: UnaryOperator::Not, expr: Box::new(expr) } } else { expr }
 }
 
-/// Joins conditions, of which there is at least one, in a balanced tree, so that a long list is not a deep one.
+/// Joins one or more conditions with `op`. The tree is balanced, so that a long list does not make a deep expression.
 fn join(mut conditions: Vec<Expr>, op: &BinaryOperator) -> Expr {
     if conditions.len() == 1 {
         return conditions.remove(0);
@@ -47,16 +49,16 @@ fn join(mut conditions: Vec<Expr>, op: &BinaryOperator) -> Expr {
 }
 
 impl Expander {
-    /// Gives the values of two rows side by side.
+    /// Pairs each value of the row `left` with the value at the same position in `right`. Nested rows are flattened.
     fn pairs(&mut self, left: &Expr, right: &Expr) -> ControlFlow<String, Vec<(Expr, Expr)>> {
         let (Some(left), Some(right)) = (values_of(left), values_of(right)) else {
             return Break("a row of values can be compared only with another, as in (a, b) = (1, 2)".into());
         };
-        if left.len() != right.len() || !(1..=ROW_VALUES).contains(&left.len()) {
-            return Break(format!("rows that are compared need the same number of values, up to {ROW_VALUES}"));
+        if left.len() != right.len() || !(1..=MAX_ROW_VALUES).contains(&left.len()) {
+            return Break(format!("rows that are compared need the same number of values, up to {MAX_ROW_VALUES}"));
         }
         self.repeated_bytes += left.iter().chain(right).map(|value| value.to_string().len()).sum::<usize>();
-        if self.repeated_bytes > REPEATED_BYTES {
+        if self.repeated_bytes > MAX_REPEATED_BYTES {
             return Break("the query compares too many rows of values; join to VALUES instead".into());
         }
         let mut pairs = Vec::new();
@@ -69,6 +71,7 @@ impl Expander {
         Continue(pairs)
     }
 
+    /// Writes out `left op right`, where both sides are rows.
     fn compare(&mut self, left: &Expr, op: &BinaryOperator, right: &Expr) -> ControlFlow<String, Expr> {
         let mut pairs = self.pairs(left, right)?;
         let strictly = match op {
@@ -79,12 +82,14 @@ impl Expander {
                 return Continue(not_if(*op == NotEq, join(equalities.collect(), &And)));
             }
         };
-        // The first pair that differs decides.
+        // The first pair that differs decides: `(a, b) <= (x, y)` is `a < x OR (a = x AND b <= y)`.
         let (last_left, last_right) = pairs.remove(pairs.len() - 1);
-        Continue(pairs.into_iter().rfold(binary(last_left, op.clone(), last_right), |rest, (left, right)| {
+        let mut comparison = binary(last_left, op.clone(), last_right);
+        for (left, right) in pairs.into_iter().rev() {
             let decides = binary(left.clone(), strictly.clone(), right.clone());
-            binary(decides, Or, binary(binary(left, Eq, right), And, rest))
-        }))
+            comparison = binary(decides, Or, binary(binary(left, Eq, right), And, comparison));
+        }
+        Continue(comparison)
     }
 }
 

@@ -1,4 +1,4 @@
-//! Respells what DataFusion would misread or not know, in words that it reads rightly.
+//! Rewrites syntax that DataFusion would misread or does not know, into an equivalent that it reads correctly.
 
 use std::ops::ControlFlow::{Break, Continue};
 
@@ -7,7 +7,9 @@ use datafusion::sql::sqlparser::ast::*;
 use super::Flow;
 
 /// The most digits that a decimal has.
-const DECIMAL_DIGITS: usize = 38;
+const MAX_DECIMAL_DIGITS: usize = 38;
+/// The most digits that an unsigned 64-bit integer has.
+const U64_DIGITS: u64 = 20;
 
 pub fn rewrite(query: &mut Statement) -> Flow {
     VisitMut::visit(query, &mut Respeller)
@@ -15,6 +17,7 @@ pub fn rewrite(query: &mut Statement) -> Flow {
 
 struct Respeller;
 
+/// Returns the text of a number literal, or `None` for any other expression.
 fn digits_of(expr: &Expr) -> Option<&str> {
     match expr {
         Expr::Value(ValueWithSpan { value: Value::Number(digits, _), .. }) => Some(digits),
@@ -22,25 +25,35 @@ fn digits_of(expr: &Expr) -> Option<&str> {
     }
 }
 
+/// Builds a literal of the form `DOUBLE '1.5'`.
 fn typed(data_type: DataType, digits: &str) -> Expr {
     let value = Value::SingleQuotedString(digits.replace('_', "")).with_empty_span();
     Expr::TypedString(TypedString { data_type, value, uses_odbc_syntax: false })
+}
+
+fn integer(value: u64) -> Expr {
+    Expr::value(Value::Number(value.to_string(), false))
 }
 
 fn double(digits: &str) -> Expr {
     typed(DataType::Double(ExactNumberInfo::None), digits)
 }
 
-/// A number with an exponent, or with more digits than a decimal has, is a double. An integer beyond 64 bits is a
-/// decimal. Any other is left to DataFusion, which makes one with a point a decimal.
-fn number(digits: &str) -> Option<Expr> {
-    if digits.contains(['e', 'E']) || digits.bytes().filter(u8::is_ascii_digit).count() > DECIMAL_DIGITS {
+/// Returns a typed literal for a number that needs one. A number with an exponent, or with more digits than a decimal
+/// has, is a double. An integer that fits 64 bits only if unsigned is a decimal. Returns `None` for any other number,
+/// which is left to DataFusion. That makes a number with a point a decimal.
+fn typed_number(digits: &str) -> Option<Expr> {
+    let has_exponent = digits.contains(['e', 'E']);
+    if has_exponent || digits.bytes().filter(u8::is_ascii_digit).count() > MAX_DECIMAL_DIGITS {
         return Some(double(digits));
     }
-    let is_only_unsigned = digits.parse::<i64>().is_err() && digits.parse::<u64>().is_ok_and(|value| value != 1 << 63);
-    is_only_unsigned.then(|| typed(DataType::Decimal(ExactNumberInfo::PrecisionAndScale(20, 0)), digits))
+    // 2^63 is left alone, because after a minus sign it is the least `BIGINT`.
+    let is_only_unsigned =
+        digits.parse::<i64>().is_err() && digits.parse::<u64>().is_ok_and(|value| value != i64::MIN.unsigned_abs());
+    is_only_unsigned.then(|| typed(DataType::Decimal(ExactNumberInfo::PrecisionAndScale(U64_DIGITS, 0)), digits))
 }
 
+/// Turns each number literal in `part` that has a point into a double.
 fn make_fractions_doubles(part: &mut impl VisitMut) {
     let _ = visit_expressions_mut(part, |expr| {
         if let Some(fraction) = digits_of(expr).filter(|digits| digits.contains('.')) {
@@ -50,6 +63,7 @@ fn make_fractions_doubles(part: &mut impl VisitMut) {
     });
 }
 
+/// Returns true if `expr` is written as a double: as a cast to one, a typed literal, or a number with an exponent.
 fn is_double(expr: &Expr) -> bool {
     match expr {
         Expr::UnaryOp { expr, .. } | Expr::Nested(expr) => is_double(expr),
@@ -67,14 +81,20 @@ fn is_double(expr: &Expr) -> bool {
     }
 }
 
-/// DataFusion gives the columns of `VALUES` their types at once, and would try to make a double fit a decimal.
+/// In each column of a `VALUES` that has a double, makes the fractions doubles too. DataFusion gives the columns their
+/// types while it builds the plan, and would try to make the double fit a decimal.
 fn unify_values(body: &mut SetExpr) {
     match body {
-        SetExpr::SetOperation { left, right, .. } => [left, right].into_iter().for_each(|side| unify_values(side)),
+        SetExpr::SetOperation { left, right, .. } => {
+            unify_values(left);
+            unify_values(right);
+        }
         SetExpr::Values(Values { rows, .. }) => {
             for column in 0..rows.first().map_or(0, |row| row.len()) {
                 if rows.iter().filter_map(|row| row.get(column)).any(is_double) {
-                    rows.iter_mut().filter_map(|row| row.get_mut(column)).for_each(make_fractions_doubles);
+                    for cell in rows.iter_mut().filter_map(|row| row.get_mut(column)) {
+                        make_fractions_doubles(cell);
+                    }
                 }
             }
         }
@@ -91,14 +111,15 @@ fn fetch_as_limit(query: &mut Query) -> Flow {
     let no_limit = LimitClause::LimitOffset { limit: None, offset: None, limit_by: Vec::new() };
     match query.limit_clause.get_or_insert(no_limit) {
         LimitClause::LimitOffset { limit: limit @ None, .. } => {
-            *limit = quantity.or_else(|| Some(Expr::value(Value::Number("1".into(), false))));
+            *limit = quantity.or_else(|| Some(integer(1)));
             Continue(())
         }
         _ => Break("give LIMIT or FETCH, not both".into()),
     }
 }
 
-fn length_of(kind: &DataType) -> Option<u64> {
+/// Returns the `n` of a type such as `VARCHAR(n)`.
+fn declared_length(kind: &DataType) -> Option<u64> {
     use DataType::{Char, CharVarying, CharacterVarying, Nvarchar, Varchar};
     match kind {
         Varchar(length) | Nvarchar(length) | CharVarying(length) | CharacterVarying(length) | Char(length) => {
@@ -111,7 +132,8 @@ fn length_of(kind: &DataType) -> Option<u64> {
     }
 }
 
-/// DataFusion's `ANY` of a list is false where a null makes it unknown. Its `IN` and `ALL` are right.
+/// Rewrites a comparison with `ANY` of a list as an `IN` or a negated `ALL`, and returns `None` for any other
+/// expression. DataFusion's `ANY` is false where a null should make it unknown, but its `IN` and `ALL` are right.
 fn without_any(expr: &Expr) -> Option<Expr> {
     use BinaryOperator::{Eq, Gt, GtEq, Lt, LtEq, NotEq};
     let Expr::AnyOp { left, compare_op, right, .. } = expr else { return None };
@@ -137,7 +159,8 @@ impl VisitorMut for Respeller {
 
     fn pre_visit_query(&mut self, query: &mut Query) -> Flow {
         for named in query.with.iter_mut().filter(|with| with.recursive).flat_map(|with| &mut with.cte_tables) {
-            // The first part fixes the types of the columns. As a decimal, `1.0` would round all later values to one place.
+            // The first part fixes the types of the columns. As a decimal, `1.0` would round all later values to one
+            // place.
             if let SetExpr::SetOperation { left: first_part, .. } = &mut *named.query.body {
                 make_fractions_doubles(first_part);
             }
@@ -147,20 +170,17 @@ impl VisitorMut for Respeller {
     }
 
     fn post_visit_expr(&mut self, expr: &mut Expr) -> Flow {
-        if let Some(respelt) = digits_of(expr).and_then(number).or_else(|| without_any(expr)) {
+        if let Some(respelt) = digits_of(expr).and_then(typed_number).or_else(|| without_any(expr)) {
             *expr = respelt;
         }
         // A cast to `VARCHAR(n)` keeps the first n characters.
         if let Expr::Cast { data_type, .. } = expr
-            && let Some(length) = length_of(data_type)
+            && let Some(length) = declared_length(data_type)
         {
-            let [from, count] =
-                [1, length].map(|number| Some(Box::new(Expr::value(Value::Number(number.to_string(), false)))));
-            let text = Box::new(expr.clone());
             *expr = Expr::Substring {
-                expr: text,
-                substring_from: from,
-                substring_for: count,
+                expr: Box::new(expr.clone()),
+                substring_from: Some(Box::new(integer(1))),
+                substring_for: Some(Box::new(integer(length))),
                 special: false,
                 shorthand: false,
             };
