@@ -1,9 +1,12 @@
+//! The node's two clocks: one that never jumps, for deadlines, and the time of day, for records' timestamps.
+
 use std::time::{Duration, SystemTime};
 
 use tokio::time::Instant;
 use weirgate_dispatch::Millis;
 
-/// Starts from the time of day, so that due times can be stored, and then never jumps.
+/// This clock counts milliseconds. It starts from the time of day, so that due times can be stored and used after a
+/// restart, and from then on it never jumps.
 #[derive(Clone, Copy)]
 pub struct Clock {
     started: Instant,
@@ -19,15 +22,17 @@ impl Clock {
         self.started_at + self.started.elapsed().as_millis() as Millis
     }
 
+    /// Converts a time on this clock into an `Instant` to sleep until. A time that has passed becomes the present, and
+    /// one that is over a year away becomes a year from now, so that the `Instant` cannot overflow.
     pub fn instant_of(self, time: Millis) -> Instant {
-        const FAR_ENOUGH: Millis = 365 * 86_400_000;
-        Instant::now().max(
-            self.started + Duration::from_millis(time.min(self.now() + FAR_ENOUGH).saturating_sub(self.started_at)),
-        )
+        const ONE_YEAR_MS: Millis = 365 * 86_400_000;
+        let present = Instant::now();
+        let since_start_ms = time.min(self.now() + ONE_YEAR_MS).saturating_sub(self.started_at);
+        present.max(self.started + Duration::from_millis(since_start_ms))
     }
 }
 
-/// Milliseconds since 1970, for comparing with records' timestamps.
+/// Returns the milliseconds since 1970 by the system's clock, for comparing with records' timestamps.
 pub fn time_of_day() -> i64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as i64
 }

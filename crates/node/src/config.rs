@@ -12,7 +12,7 @@ use crate::access::Access;
 pub const MAX_SHARDS: u32 = 256;
 const DEFAULT_SHARDS_FOR_ONE_NODE: u32 = 8;
 const DEFAULT_SHARDS_FOR_MANY_NODES: u32 = 16;
-const JOURNAL_FILE_SIZE: u64 = 256 << 10;
+const JOURNAL_FILE_BYTES: u64 = 256 << 10;
 
 /// These are a node's settings. One that is `None` has its default.
 #[derive(Clone, Default)]
@@ -46,14 +46,14 @@ impl Config {
         self.cluster.as_deref().unwrap_or("weirgate")
     }
 
-    /// Gives the name of the stream that holds the cluster's state, and the layout that it would be made with.
+    /// Returns the name of the stream that holds the cluster's state, and the layout that it would be made with.
     ///
     /// Its partition 0 is the catalog, and each other partition is the journal of one shard.
     pub fn journal(&self, log: &dyn Log) -> (String, StreamLayout) {
         let default_shards =
             if log.capabilities().has_many_nodes { DEFAULT_SHARDS_FOR_MANY_NODES } else { DEFAULT_SHARDS_FOR_ONE_NODE };
         let shards = self.shards.unwrap_or(default_shards).clamp(1, MAX_SHARDS);
-        let layout = StreamLayout { uses_reserve: true, ..StreamLayout::new(1 + shards, JOURNAL_FILE_SIZE) };
+        let layout = StreamLayout { uses_reserve: true, ..StreamLayout::new(1 + shards, JOURNAL_FILE_BYTES) };
         (format!("__{}", self.cluster()), layout)
     }
 }

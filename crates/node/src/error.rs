@@ -1,4 +1,4 @@
-//! Turns the errors of lower crates into those of the API, and has the errors that many modules give.
+//! Turns the errors of lower crates into those of the API, and has the errors that many modules return.
 
 use weirgate_api::{Error, Reason};
 
@@ -36,6 +36,7 @@ pub fn from_journal(error: weirgate_journal::Error) -> Error {
     }
 }
 
+/// Returns the error for a call that may or may not have taken effect.
 pub fn interrupted() -> Error {
     Error::new(Reason::Interrupted, "the server could not confirm this call; check whether it took effect")
 }
@@ -44,11 +45,12 @@ pub fn stopping() -> Error {
     Error::new(Reason::Unavailable, "the server is stopping")
 }
 
-/// This is the answer to a call from a node of a later release.
+/// Returns the error for a call that only a later release knows, from a node of that release.
 pub fn unknown_peer_call() -> Error {
     Error::new(Reason::NoSuchCall, "a node does not know this call; upgrade it")
 }
 
+/// Returns the error for a group whose stream was deleted, and whose stream's name another stream has now.
 pub fn stream_replaced(stream: &str, group: &str) -> Error {
     let message = format!(
         "stream {stream} was deleted and made again, so the position of group {group} means nothing in it; go on with `weirgate group seek {stream} {group} --to start`"

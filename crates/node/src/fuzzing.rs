@@ -1,4 +1,5 @@
-//! What `fuzz/` calls. It panics if a rule is broken.
+//! Lets the fuzzers in `fuzz/` reach the node's private parsers. Each function takes arbitrary bytes, and panics only
+//! if it has found a fault.
 
 use weirgate_dispatch::{Dispatcher, Settings};
 use weirgate_ids::Epoch;
@@ -8,31 +9,53 @@ use crate::catalog::Content;
 use crate::members::Members;
 use crate::shard::Replayed;
 
-/// Replays a shard's commits, and takes up its groups.
+/// Replays a shard's commits. It then starts a dispatcher from each delivery state that passes its check, and asks that
+/// dispatcher for its status.
 pub fn shard(commits: &[&[u8]]) {
     let mut replayed = Replayed::default();
-    if commits.iter().all(|commit| replayed.apply(commit).is_ok()) {
-        for ledger in replayed.groups.into_values().filter(|ledger| ledger.check().is_ok()) {
-            Dispatcher::new(1, Epoch(1), ledger, Settings::new(&Default::default(), false), 1).status(2, 0, 10);
+    for commit in commits {
+        if replayed.apply(commit).is_err() {
+            return;
         }
     }
-}
-
-pub fn catalog(commits: &[&[u8]]) {
-    let (mut content, mut again) = (Content::default(), Content::default());
-    if commits.iter().all(|commit| content.apply(commit).is_ok()) {
-        content.groups.values().for_each(|group| _ = group.resolved());
-        again.apply(&content.snapshot(content.shards)).expect("a snapshot can be read");
-        assert!(again.groups == content.groups && again.by_interest == content.by_interest);
+    let started_at = 1;
+    let seed = 1;
+    let partition = 0;
+    let top_keys = 10;
+    for state in replayed.groups.into_values().filter(|state| state.check().is_ok()) {
+        let settings = Settings::new(&Default::default(), false);
+        let dispatcher = Dispatcher::new(started_at, Epoch(1), state, settings, seed);
+        dispatcher.status(started_at + 1, partition, top_keys);
     }
 }
 
+/// Replays the catalog's commits, and checks that a snapshot of the result has the same groups and streams.
+pub fn catalog(commits: &[&[u8]]) {
+    let mut content = Content::default();
+    for commit in commits {
+        if content.apply(commit).is_err() {
+            return;
+        }
+    }
+    for group in content.groups.values() {
+        // No stored settings may make this panic.
+        let _ = group.resolved_settings();
+    }
+    let mut restored = Content::default();
+    restored.apply(&content.snapshot(content.shards)).expect("a snapshot can be read");
+    assert!(restored.groups == content.groups && restored.interest_streams == content.interest_streams);
+}
+
+/// Works out a roster from these heartbeats, and checks that only nodes which are alive own shards.
 pub fn heartbeats(heartbeats: &[&[u8]]) {
+    const SHARDS: u32 = 5;
     let mut members = Members::default();
-    members.set_shards(5);
-    (0..).zip(heartbeats).for_each(|(offset, heartbeat)| members.hear(offset, heartbeat));
+    members.set_shards(SHARDS);
+    for (offset, heartbeat) in (0..).zip(heartbeats) {
+        members.handle_heartbeat(offset, heartbeat);
+    }
     let roster = members.take_roster().expect("the shards were set");
-    for owner in (0..5).filter_map(|shard| roster.owner(shard)) {
+    for owner in (0..SHARDS as usize).filter_map(|shard| roster.owner(shard)) {
         assert!(roster.is_alive(owner.member.id()), "a dead node owns a shard");
     }
 }

@@ -4,18 +4,18 @@ use weirgate_api::text::count;
 use weirgate_api::{Consumer, ConsumerKind, Error, Lag, LagStatus};
 use weirgate_log::Usage;
 
-/// Gives an entry, for partition 0, of a consumer that could not be asked.
+/// Returns an entry, for partition 0, of a consumer that could not be asked.
 pub fn of_failure(stream: &str, kind: ConsumerKind, name: &str, status: LagStatus, error: &Error) -> Lag {
     let consumer = Some(Consumer { kind: kind.into(), name: name.into(), position: 0 });
     Lag { stream: stream.into(), consumer, status: status.into(), reason: error.to_string(), ..Lag::default() }
 }
 
-/// Gives a copy of an entry for each of these partitions.
+/// Returns a copy of an entry for each of these partitions.
 pub fn in_each(partitions: impl IntoIterator<Item = u32>, lag: Lag) -> Vec<Lag> {
     partitions.into_iter().map(|partition| Lag { partition, ..lag.clone() }).collect()
 }
 
-/// Gives an entry, with no status and no pace yet, of a consumer that has finished all before its position.
+/// Returns an entry, with no status and no pace yet, of a consumer that has finished all before its position.
 pub fn of_position(stream: &str, partition: u32, consumer: Consumer, usage: Usage) -> Lag {
     let Usage { bounds, expiring_before, unseen, .. } = usage;
     let position = consumer.position;
@@ -32,7 +32,7 @@ pub fn of_position(stream: &str, partition: u32, consumer: Consumer, usage: Usag
     }
 }
 
-/// Gives an entry its status and its reason, to which it adds the warnings that every kind of consumer can have.
+/// Sets an entry's status and its reason, and adds to the reason the warnings that every kind of consumer can have.
 ///
 /// `uncommitted` is the number of offsets that an open transaction holds back.
 pub fn conclude(mut lag: Lag, status: LagStatus, reason: String, uncommitted: u64) -> Lag {

@@ -35,7 +35,7 @@ use crate::tasks::{self, Lifecycle};
 
 /// A stop waits this long for calls that are under way.
 const STOP_TIMEOUT: Duration = Duration::from_secs(5);
-/// Where other nodes can take its shards, a node keeps them for only this much of that time.
+/// If other nodes can take over its shards, a node that stops waits only this long for calls before it hands them on.
 const WAIT_BEFORE_HANDOVER: Duration = Duration::from_millis(200);
 
 /// This is a running server.
@@ -44,7 +44,7 @@ pub struct Node {
     services: Arc<Services>,
     access: Arc<Access>,
     servers: TaskTracker,
-    /// This is there once the node has joined.
+    /// This is `None` until the node has joined.
     retention: Option<RetentionHandle>,
 }
 
@@ -167,7 +167,7 @@ impl Node {
     pub async fn open(log: Arc<dyn Log>, config: Config) -> Result<Self> {
         let journal = open_journal(&*log, &config).await?;
         let catalog = Catalog::read(log.clone(), &journal).await?;
-        catalog.begin(journal.layout.partitions.saturating_sub(1).min(MAX_SHARDS)).await?;
+        catalog.initialize(journal.layout.partitions.saturating_sub(1).min(MAX_SHARDS)).await?;
         let shards = catalog.shards();
         if config.shards.is_some_and(|given| given != shards) {
             let message = format!("{} has {shards} shards, and that cannot change; leave out --shards", journal.name);
@@ -178,7 +178,8 @@ impl Node {
         Ok(Self { base, services, access: config.access, servers: TaskTracker::new(), retention: None })
     }
 
-    /// Joins the cluster, and returns once the shards that fall to this node are claimed. If it fails, it has stopped.
+    /// Joins the cluster, and returns once the shards that fall to this node are claimed. If that fails, it stops the
+    /// node before it returns the error.
     pub async fn join(mut self) -> Result<Self> {
         if let Err(error) = self.claim_shards().await {
             self.stop().await;
@@ -203,9 +204,9 @@ impl Node {
         shards.wait_for_claims().await
     }
 
-    /// Serves a port. The paths of `first` come before the node's own.
-    pub fn serve_tcp(&self, listener: TcpListener, first: axum::Router) {
-        self.serve(Some(first), connections::of_tcp(listener, self.access.clone()));
+    /// Serves a port. A path of `extra_routes` takes precedence over the same path of the node.
+    pub fn serve_tcp(&self, listener: TcpListener, extra_routes: axum::Router) {
+        self.serve(Some(extra_routes), connections::of_tcp(listener, self.access.clone()));
     }
 
     /// Serves a socket, with HTTP/2 only. The server then speaks first, and once it has, a stop loses none of the
@@ -214,13 +215,13 @@ impl Node {
         self.serve(None, connections::of_unix(listener));
     }
 
-    fn serve(&self, first: Option<axum::Router>, connections: impl Stream<Item = Accepted> + Send + 'static) {
+    fn serve(&self, extra_routes: Option<axum::Router>, connections: impl Stream<Item = Accepted> + Send + 'static) {
         let stopping = self.base.lifecycle.stopping.clone();
-        let server = http::serve(self.services.clone(), self.access.clone(), first, connections, stopping);
+        let server = http::serve(self.services.clone(), self.access.clone(), extra_routes, connections, stopping);
         self.servers.spawn(tasks::essential("serve", server));
     }
 
-    /// Gives a client for this process's own calls, which need no token.
+    /// Returns a client for this process's own calls, which need no token.
     pub fn client(&self) -> Client {
         let (sender, connections) = futures::channel::mpsc::unbounded();
         // Without the endless tail, the server would stop when the client is dropped, and cut off its last calls.

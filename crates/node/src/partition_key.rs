@@ -18,7 +18,7 @@ impl PartitionKey {
         Self::new(partition.stream_id, partition.index)
     }
 
-    /// Gives the shard that has this partition's consumers. A stream's partitions go round the shards in turn.
+    /// Returns the shard that has this partition's consumers. A stream's partitions go round the shards in turn.
     ///
     /// Stored state depends on this function, so it must never change.
     pub fn shard(self, shard_count: usize) -> usize {

@@ -40,6 +40,14 @@ struct Channels {
     for_replicas: Channel,
 }
 
+/// This says how soon the answers on a channel are read.
+#[derive(Clone, Copy, PartialEq)]
+enum AnswerPace {
+    Prompt,
+    /// Each answer gets little memory, and one that is read slowly holds up no other.
+    MayBeSlow,
+}
+
 /// This makes calls on one other node.
 pub struct PeerClient {
     address: String,
@@ -52,19 +60,23 @@ impl PeerClients {
         Self { access, by_address: Mutex::default() }
     }
 
-    /// Gives a client for `address`. A new connection closes those to addresses that no node in `roster` has.
+    /// Returns a client for `address`. If the address is new, this also closes the connections to addresses that no
+    /// node in `roster` has.
     pub fn get(&self, address: &str, roster: &Roster) -> PeerClient {
         let mut by_address = self.by_address.lock();
         if !by_address.contains_key(address) {
             by_address.retain(|known, _| roster.alive.iter().any(|member| member.address == *known));
-            let channels = Channels { for_shards: self.open(address, false), for_replicas: self.open(address, true) };
+            let channels = Channels {
+                for_shards: self.open(address, AnswerPace::Prompt),
+                for_replicas: self.open(address, AnswerPace::MayBeSlow),
+            };
             by_address.insert(address.into(), channels);
         }
         PeerClient { address: address.into(), channels: by_address[address].clone(), bearer: self.access.bearer() }
     }
 
     /// Makes a channel, which has TLS if this node has it.
-    fn open(&self, address: &str, is_patient: bool) -> Channel {
+    fn open(&self, address: &str, pace: AnswerPace) -> Channel {
         let parsed = Address::parse(address, self.access.keys().tls.is_some());
         let origin = match &parsed {
             Ok(address) => address.origin.clone(),
@@ -84,18 +96,19 @@ impl PeerClients {
                 })
             })
         });
-        Channel::to_one(origin, dial, is_patient)
+        Channel::to_one(origin, dial, pace == AnswerPace::MayBeSlow)
     }
 }
 
 impl PeerClient {
-    /// Sends a request to one of the node's shards, and gives the response as JSON.
+    /// Sends a request to one of the node's shards, and returns the response as JSON.
     pub async fn ask(&self, request: AskRequest) -> Result<Bytes> {
         Ok(self.response(self.shards().ask(request).await)?.json)
     }
 
     pub async fn greet(&self, greeting: Greeting) -> Result<()> {
-        self.response(self.shards().greet(greeting).await).map(drop)
+        self.response(self.shards().greet(greeting).await)?;
+        Ok(())
     }
 
     pub async fn relay(
@@ -147,7 +160,8 @@ impl PeerClient {
         Ok(self.response(result)?.map_err(Error::from).boxed())
     }
 
-    /// The error may go on to a client, which must not think that its own token is at fault.
+    /// Turns the status of a failed call into an error. If the other node refused this node's token, the error says so
+    /// in other words, because it may go on to a client, which must not think that its own token is at fault.
     fn explain(&self, status: Status) -> Error {
         let is_token_refused = status.metadata().contains_key(TOKEN_REFUSED_HEADER);
         let error = explain(status);

@@ -23,6 +23,7 @@ pub struct RetentionQueue {
 }
 
 impl RetentionQueue {
+    /// Has retention look at a partition in its next pass.
     pub fn push(&self, partition: PartitionKey) {
         let is_new = self.due_now.lock().insert(partition);
         if is_new {
@@ -36,6 +37,7 @@ impl RetentionQueue {
         }
     }
 
+    /// Has retention look at a partition after `wait`. This replaces the time of any earlier call for that partition.
     pub fn push_after(&self, partition: PartitionKey, wait: Duration) {
         self.due_later.lock().insert(partition, Instant::now() + wait.min(LONGEST_WAIT));
         self.changed.notify_one();

@@ -13,7 +13,7 @@ use crate::shard::ShardRouter;
 use crate::streams::Streams;
 use crate::tables::{Queries, ReplicaManager, Tables};
 
-/// This is only a list of a node's services, with no behaviour of its own. No service is handed it.
+/// This is only a list of a node's services, with no behaviour of its own. Transports use it, and services never do.
 pub struct Services {
     pub streams: Arc<Streams>,
     pub retention: Arc<Retention>,

@@ -1,7 +1,8 @@
 //! Starts the node's tasks, and tells them when the node stops.
 //!
 //! Every task has a name, and a panic in one is never left unnoticed. It ends the process ([`spawn`]), fails the one
-//! call that the task served ([`spawn_for_call`]), or is caught by an owner that starts the work again ([`catch_panic`]).
+//! call that the task served ([`spawn_for_call`]), or is caught by an owner that starts the work again
+//! ([`catch_panic`]).
 
 use futures::stream::BoxStream;
 use futures::{FutureExt, Stream, StreamExt};

@@ -1,4 +1,5 @@
-//! Says who may do what. A transport finds each call's [`Caller`], and the service checks it with [`Caller::authorize`].
+//! Decides who may do what. A transport finds each call's [`Caller`], and the service checks it with
+//! [`Caller::authorize`].
 
 mod caller;
 mod names;
@@ -19,21 +20,23 @@ pub use self::scope::Scope;
 pub use self::tls::Tls;
 pub use self::tokens::{Role, Secret, Token, Tokens};
 
-/// What guards a node's port. By default nothing does.
+/// These settings decide who may call a node's port. By default there are no tokens and no TLS.
 #[derive(Default)]
 pub struct Access {
     keys: RwLock<Arc<Keys>>,
-    /// Names under which browsers may reach it, besides `localhost` and plain addresses.
+    /// Browsers may reach the node under these names, besides `localhost` and IP addresses.
     pub(crate) hosts: Vec<String>,
-    /// Except from a page.
+    /// If this is true, a request may use any name for the node, unless its `Origin` header shows that a web page made
+    /// it.
     pub(crate) takes_any_host: bool,
-    /// Whether the port is there only for other nodes and for probes.
+    /// This is true if the port is there only for other nodes and for health probes.
     pub(crate) refuses_clients: bool,
 }
 
-/// These can be replaced while it runs.
+/// The keys are a node's tokens and its certificate. They can be replaced while the node runs.
 #[derive(Default)]
 pub struct Keys {
+    /// With `None`, callers need no token.
     pub tokens: Option<Tokens>,
     pub tls: Option<Tls>,
 }
@@ -43,7 +46,8 @@ impl Access {
         Arc::new(Self { keys: Arc::new(keys).into(), hosts, takes_any_host, refuses_clients })
     }
 
-    /// The calls of a token that is no longer there as it was are ended. Others go on.
+    /// Puts new keys in force. This ends the streaming calls of each token that has been removed or has other rights
+    /// now. The calls of the other tokens go on.
     pub fn replace(&self, mut keys: Keys) {
         let mut current = self.keys.write();
         if let (Some(new), Some(old)) = (&mut keys.tokens, &current.tokens) {
@@ -56,11 +60,12 @@ impl Access {
         self.keys.read().clone()
     }
 
-    /// For calls on other nodes.
+    /// Returns the token that this node shows when it calls other nodes. It is empty if the node has none.
     pub(crate) fn bearer(&self) -> Bearer {
-        self.keys.read().tokens.as_ref().and_then(|tokens| tokens.of_nodes.clone()).unwrap_or_default()
+        self.keys.read().tokens.as_ref().and_then(|tokens| tokens.for_calls_to_nodes.clone()).unwrap_or_default()
     }
 
+    /// Returns the scheme that the node's URL begins with.
     pub fn scheme(&self) -> &'static str {
         if self.keys.read().tls.is_some() { "https" } else { "http" }
     }

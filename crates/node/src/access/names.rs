@@ -1,17 +1,17 @@
-//! The names that a token has its roles on.
+//! Matches the names of streams and tables against those that a token has its roles on.
 
 use std::str::FromStr;
 
-/// Gives the stream that a group's dead letters go to, unless its settings name another.
+/// Returns the stream that a group's dead letters go to, unless its settings name another.
 pub fn default_dead_letter(stream: &str, group: &str) -> String {
     format!("{stream}.{group}.dead")
 }
 
-/// These are some names of streams or of tables.
+/// This pattern matches some names of streams or of tables.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Names {
     Exact(String),
-    /// All that begin with this. It is written with a `*` after it.
+    /// This matches every name that begins with the text. A user writes it with a `*` at the end.
     Prefix(String),
 }
 
@@ -22,7 +22,9 @@ impl Names {
         *self == Self::ALL
     }
 
-    /// An exact name also covers the default streams of its groups' dead letters, `NAME.GROUP.dead`.
+    /// Returns true if the pattern matches this stream.
+    ///
+    /// An exact name also matches the default streams for its groups' dead letters, which are called `NAME.GROUP.dead`.
     pub fn has_stream(&self, stream: &str) -> bool {
         let source_of_letters = || stream.strip_suffix(".dead")?.rsplit_once('.').map(|(source, _)| source);
         match self {
@@ -31,7 +33,7 @@ impl Names {
         }
     }
 
-    /// Letter case does not matter in a table's name.
+    /// Returns true if the pattern matches this table. Letter case does not matter in a table's name.
     pub fn has_table(&self, table: &str) -> bool {
         match self {
             Self::Exact(name) => name.eq_ignore_ascii_case(table),
@@ -45,10 +47,12 @@ impl FromStr for Names {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let name = text.strip_suffix('*').unwrap_or(text);
+        // An empty text stands for every name, as `*` does.
+        let is_prefix = text.ends_with('*') || text.is_empty();
         if !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte)) {
             return Err(r#"give whole names, or beginnings with * after them, as in "orders*"; "*" is every name"#);
         }
-        Ok(if name == text && !name.is_empty() { Self::Exact(name.into()) } else { Self::Prefix(name.into()) })
+        Ok(if is_prefix { Self::Prefix(name.into()) } else { Self::Exact(name.into()) })
     }
 }
 

@@ -7,16 +7,18 @@ use crate::error::Result;
 /// This is what a caller must have to ask for an operation. It also needs a right on the names in its request.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Need {
-    /// The operation gives no data, so anyone may ask for it.
+    /// The operation reveals no data, so anyone may ask for it.
     Nothing,
     /// Any token will do, unless it is only for nodes.
     AnyClient,
+    /// The caller needs this role, or one that includes it.
     Role(Role),
-    /// The role `read` on every stream and table.
+    /// The caller needs the role `read` on every stream and every table.
     Overview,
 }
 
 impl Need {
+    /// Fails unless `caller` meets this need.
     pub fn check(self, caller: &Caller) -> Result<()> {
         match self {
             Self::Nothing => Ok(()),
@@ -45,7 +47,7 @@ macro_rules! operations {
         }
 
         impl Operation {
-            /// Gives its name in the logs and the metrics.
+            /// Returns the operation's name in the logs and the metrics.
             pub fn name(self) -> &'static str {
                 match self {
                     $(Self::$variant => $name,)*

@@ -1,4 +1,6 @@
-//! The streams and tables that each request needs a right on. A call that lists things leaves out the others instead.
+//! Says which streams and tables each request needs a right on.
+//!
+//! A call that lists things is not refused. It leaves out those that the caller has no right on.
 
 use weirgate_api::*;
 
@@ -7,14 +9,14 @@ use super::operation::Operation;
 use super::tokens::Role;
 use crate::error::Result;
 
-/// This is a request that names streams or tables.
+/// A request implements this trait if it names streams or tables.
 pub trait Scope {
     /// Fails unless `caller` has a right on all that the request names.
     fn check_names(&self, caller: &Caller) -> Result<()>;
 }
 
 impl Caller {
-    /// Fails unless the caller may ask for `operation`, on whatever names.
+    /// Fails unless the caller has the role for `operation`. It does not check the names in any request.
     pub fn check_operation(&self, operation: Operation) -> Result<()> {
         operation.need().check(self)
     }
@@ -60,7 +62,7 @@ impl Scope for UpdateGroupRequest {
 
 impl Scope for GetGroupRequest {
     fn check_names(&self, caller: &Caller) -> Result<()> {
-        // A drain's look at a group can end its outage.
+        // A request for a drain can end the group's outage, so it is more than reading.
         if self.for_drain {
             caller.check_role(Role::Work)?;
         }
@@ -92,7 +94,8 @@ impl Scope for Alias {
     }
 }
 
-/// Checks a group's stream, and the two settings that make a group write elsewhere.
+/// Checks the right on a group's stream, and the rights for the two settings that make a group write somewhere else:
+/// its stream for dead letters, and the Kafka group that it is mirrored to.
 fn check_group(caller: &Caller, stream: &str, group: &str, settings: Option<&GroupSettings>) -> Result<()> {
     caller.check_stream(stream)?;
     let Some(settings) = settings else { return Ok(()) };

@@ -1,306 +1,167 @@
-//! What the catalog holds, and how that is stored.
+//! The catalog's content in memory, which is built by applying its commits in order. It does no I/O.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use prost::Message;
-use serde::{Deserialize, Serialize};
-use weirgate_api::{Alias, GroupSettings, TableSettings};
-use weirgate_dispatch::Settings;
-use weirgate_ids::{GroupId, TableId};
+use weirgate_api::Alias;
 use weirgate_log::{StreamId, StreamInfo};
 
-use crate::access::default_dead_letter;
+use super::definitions::{GroupDef, GroupKey, TableDef, decode_stream_id};
+use super::stored::{Change, GroupDefEntry, StreamEntry, TableDefEntry};
 
-/// A shard that is further behind than this looks at everything.
+/// The content remembers this many recent changes. A shard that has missed more is told that everything has changed.
 const CHANGES_KEPT: usize = 1024;
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct GroupKey {
-    pub stream_id: StreamId,
-    pub name: Arc<str>,
-}
-
-pub fn stream_id(bytes: &[u8]) -> Result<StreamId, String> {
-    Ok(StreamId(u128::from_be_bytes(bytes.try_into().map_err(|_| "a stream id is not 16 bytes long")?)))
-}
-
-impl GroupKey {
-    pub fn decode(stream: &[u8], name: &str) -> Result<Self, String> {
-        Ok(Self { stream_id: stream_id(stream)?, name: name.into() })
-    }
-
-    pub fn stream_id_bytes(&self) -> Vec<u8> {
-        self.stream_id.0.to_be_bytes().into()
-    }
-}
-
-/// This and the messages below are stored, so their tags must never be reused.
-#[derive(Clone, PartialEq, Message)]
-pub struct GroupDef {
-    /// Tells a group from an earlier one of its name. Never 0.
-    #[prost(fixed64, tag = "1")]
-    pub stored_id: u64,
-    #[prost(message, required, tag = "2")]
-    pub settings: GroupSettings,
-    #[prost(bool, tag = "3")]
-    pub paused: bool,
-    /// Where it starts in each partition that existed when it was made. In later ones it starts at 0.
-    #[prost(uint64, repeated, tag = "4")]
-    pub starts: Vec<u64>,
-    /// Every stream that it has been set to write dead letters to. The last is the present one.
-    #[prost(string, repeated, tag = "5")]
-    pub dead_letter_streams: Vec<String>,
-    /// The name that its stream had.
-    #[prost(string, tag = "6")]
-    pub stream: String,
-}
-
-#[derive(Clone, PartialEq, Message)]
-pub struct TableDef {
-    /// Tells a table from an earlier one of its name.
-    #[prost(fixed64, tag = "1")]
-    pub stored_id: u64,
-    #[prost(string, tag = "2")]
-    pub name: String,
-    #[prost(string, tag = "3")]
-    pub stream: String,
-    #[prost(bytes, tag = "4")]
-    pub stream_id_bytes: Vec<u8>,
-    /// As `--columns` takes them.
-    #[prost(string, tag = "5")]
-    pub columns: String,
-    #[prost(bool, tag = "6")]
-    pub is_upsert: bool,
-    #[prost(string, repeated, tag = "7")]
-    pub primary_key: Vec<String>,
-    #[prost(string, optional, tag = "8")]
-    pub version_column: Option<String>,
-    #[prost(message, required, tag = "9")]
-    pub settings: TableSettings,
-    #[prost(bool, tag = "10")]
-    pub paused: bool,
-    /// Where it began in each partition that it has found.
-    #[prost(uint64, repeated, tag = "11")]
-    pub starts: Vec<u64>,
-    /// Each follows a seek. A replica that sees one more serves again only once it has read its ledgers.
-    #[prost(uint64, tag = "12")]
-    pub seeks: u64,
-    /// A table that was made below feature level 2 has none, and keeps the markers of that level.
-    #[prost(message, optional, tag = "13")]
-    pub nulls: Option<Nulls>,
-}
-
-/// The cells of CSV that were chosen to be null. There are none in a table that has the usual markers.
-#[derive(Clone, PartialEq, Message)]
-pub struct Nulls {
-    #[prost(string, repeated, tag = "1")]
-    pub markers: Vec<String>,
-}
-
-#[derive(Clone, PartialEq, Message)]
-struct TableEntry {
-    #[prost(string, tag = "1")]
-    name: String,
-    /// None if it was deleted.
-    #[prost(message, optional, tag = "2")]
-    table: Option<TableDef>,
-}
-
-#[derive(Clone, PartialEq, Message)]
-struct Entry {
-    #[prost(bytes, tag = "1")]
-    stream_id: Vec<u8>,
-    #[prost(string, tag = "2")]
-    name: String,
-    /// None if it was deleted.
-    #[prost(message, optional, tag = "3")]
-    group: Option<GroupDef>,
-}
-
-#[derive(Clone, PartialEq, Message)]
-struct StreamEntry {
-    #[prost(bytes, tag = "1")]
-    stream_id: Vec<u8>,
-    #[prost(bool, tag = "2")]
-    follows_interest: bool,
-    #[prost(string, tag = "3")]
-    name: String,
-}
-
-/// One commit.
-#[derive(Clone, PartialEq, Message)]
-struct Change {
-    /// How many shards follow the catalog. Set in a snapshot, which replaces all before it.
-    #[prost(uint32, optional, tag = "1")]
-    shards: Option<u32>,
-    #[prost(message, repeated, tag = "2")]
-    entries: Vec<Entry>,
-    #[prost(message, repeated, tag = "3")]
-    streams: Vec<StreamEntry>,
-    #[prost(message, repeated, tag = "4")]
-    tables: Vec<TableEntry>,
-    /// One with no targets is deleted.
-    #[prost(message, repeated, tag = "5")]
-    aliases: Vec<Alias>,
-}
-
-impl TableDef {
-    pub fn id(&self) -> TableId {
-        TableId(self.stored_id)
-    }
-
-    pub fn stream_id(&self) -> StreamId {
-        stream_id(&self.stream_id_bytes).unwrap_or(StreamId(0))
-    }
-}
-
-impl GroupDef {
-    pub fn id(&self) -> GroupId {
-        GroupId(self.stored_id)
-    }
-
-    pub fn resolved(&self) -> Settings {
-        Settings::new(&self.settings, self.paused)
-    }
-
-    pub fn kafka_group(&self, cluster: &str, name: &str) -> String {
-        self.settings.kafka_group.clone().unwrap_or_else(|| format!("{cluster}.{}.{name}", self.stream))
-    }
-
-    /// As its settings say. `dead_letter_streams` ends with this once they have been applied.
-    pub fn dead_letter(&self, name: &str) -> String {
-        self.settings.dead_letter.clone().unwrap_or_else(|| default_dead_letter(&self.stream, name))
-    }
-
-    pub fn dead_letter_stream(&self) -> &str {
-        self.dead_letter_streams.last().map_or("", String::as_str)
-    }
-}
-
+/// This names the part of the catalog that has changed, so that a shard need not look at the rest.
 #[derive(Clone)]
-pub enum Changed {
+pub enum ChangedPart {
+    /// The group was made, changed or deleted.
     Group(GroupKey),
+    /// The stream is new or has grown, or its retention or one of its tables has changed.
     Stream(StreamId),
+    /// Anything may have changed.
     All,
 }
 
+/// This is what the catalog's commits add up to, with a few things that only this node knows.
 #[derive(Default)]
 pub struct Content {
+    /// The cluster has this many shards. The number is 0 until the first snapshot has been read.
     pub shards: u32,
     pub groups: BTreeMap<GroupKey, Arc<GroupDef>>,
-    /// Both by name, in small letters.
+    /// The key is the table's name in lower case.
     pub tables: BTreeMap<String, Arc<TableDef>>,
+    /// The key is the alias's name in lower case.
     pub aliases: BTreeMap<String, Arc<Alias>>,
-    /// With their names.
-    pub by_interest: BTreeMap<StreamId, Arc<str>>,
-    /// Not stored: streams as this node last saw them, and what has changed lately.
-    pub seen: BTreeMap<StreamId, StreamInfo>,
+    /// These are the streams that have `--retention interest`, each with its name.
+    pub interest_streams: BTreeMap<StreamId, Arc<str>>,
+
+    // The fields below are not stored, so they differ from one node to the next.
+    /// These are the streams as this node last saw them in the log.
+    pub seen_streams: BTreeMap<StreamId, StreamInfo>,
+    /// The version counts the calls of [`Self::note_change`].
     pub version: u64,
-    changes: VecDeque<Changed>,
+    /// The last of these changes is the one that led to the present version.
+    recent_changes: VecDeque<ChangedPart>,
 }
 
 impl Content {
+    /// Applies the payload of one commit. It fails, with the cause, if the payload cannot be decoded.
     pub fn apply(&mut self, payload: &[u8]) -> Result<(), String> {
         let change = Change::decode(payload).map_err(|error| error.to_string())?;
         if let Some(shards) = change.shards {
-            (self.shards, (self.groups, self.tables, self.aliases, self.by_interest)) = (shards, Default::default());
-            self.note(Changed::All);
+            self.clear_for_snapshot(shards);
         }
-        for stream in change.streams {
-            let id = stream_id(&stream.stream_id)?;
-            _ = if stream.follows_interest {
-                self.by_interest.insert(id, stream.name.into())
-            } else {
-                self.by_interest.remove(&id)
-            };
-            self.note(Changed::Stream(id));
+        for entry in change.streams {
+            self.apply_stream(entry)?;
         }
-        for TableEntry { name, table } in change.tables {
-            let (name, table) = (name.to_ascii_lowercase(), table.map(Arc::new));
-            let old = self.tables.remove(&name);
-            old.iter().chain(&table).for_each(|def| self.note(Changed::Stream(def.stream_id())));
-            self.tables.extend(table.map(|def| (name, def)));
+        for entry in change.tables {
+            self.apply_table(entry);
         }
         for alias in change.aliases {
-            let name = alias.name.to_ascii_lowercase();
-            _ = if alias.targets.is_empty() {
-                self.aliases.remove(&name)
-            } else {
-                self.aliases.insert(name, alias.into())
-            };
+            self.apply_alias(alias);
         }
-        for Entry { stream_id, name, group } in change.entries {
-            let key = GroupKey::decode(&stream_id, &name)?;
-            match group {
-                Some(group) => self.groups.insert(key.clone(), Arc::new(group)),
-                None => self.groups.remove(&key),
-            };
-            self.note(Changed::Group(key));
+        for entry in change.entries {
+            self.apply_group(entry)?;
         }
         Ok(())
     }
 
-    pub fn note(&mut self, changed: Changed) {
-        self.version += 1;
-        self.changes.push_back(changed);
-        self.changes.drain(..self.changes.len().saturating_sub(CHANGES_KEPT));
+    /// Drops all that earlier commits have stored, because the snapshot that is being applied replaces it.
+    fn clear_for_snapshot(&mut self, shards: u32) {
+        self.shards = shards;
+        self.groups.clear();
+        self.tables.clear();
+        self.aliases.clear();
+        self.interest_streams.clear();
+        self.note_change(ChangedPart::All);
     }
 
-    pub fn changes_since(&self, version: u64) -> Vec<Changed> {
-        match self.changes.len().checked_sub((self.version - version) as usize) {
-            Some(first) if !self.changes.range(first..).any(|changed| matches!(changed, Changed::All)) => {
-                self.changes.range(first..).cloned().collect()
-            }
-            _ => vec![Changed::All],
+    fn apply_stream(&mut self, entry: StreamEntry) -> Result<(), String> {
+        let id = decode_stream_id(&entry.stream_id)?;
+        if entry.follows_interest {
+            self.interest_streams.insert(id, entry.name.into());
+        } else {
+            self.interest_streams.remove(&id);
+        }
+        self.note_change(ChangedPart::Stream(id));
+        Ok(())
+    }
+
+    fn apply_table(&mut self, entry: TableDefEntry) {
+        let name = entry.name.to_ascii_lowercase();
+        if let Some(old) = self.tables.remove(&name) {
+            self.note_change(ChangedPart::Stream(old.stream_id()));
+        }
+        if let Some(new) = entry.table {
+            self.note_change(ChangedPart::Stream(new.stream_id()));
+            self.tables.insert(name, Arc::new(new));
         }
     }
 
+    fn apply_alias(&mut self, alias: Alias) {
+        let name = alias.name.to_ascii_lowercase();
+        if alias.targets.is_empty() {
+            self.aliases.remove(&name);
+        } else {
+            self.aliases.insert(name, Arc::new(alias));
+        }
+    }
+
+    fn apply_group(&mut self, entry: GroupDefEntry) -> Result<(), String> {
+        let key = GroupKey::decode(&entry.stream_id, &entry.name)?;
+        if let Some(group) = entry.group {
+            self.groups.insert(key.clone(), Arc::new(group));
+        } else {
+            self.groups.remove(&key);
+        }
+        self.note_change(ChangedPart::Group(key));
+        Ok(())
+    }
+
+    /// Raises the version by one, and remembers what changed for [`Self::changes_since`].
+    pub fn note_change(&mut self, changed: ChangedPart) {
+        self.version += 1;
+        self.recent_changes.push_back(changed);
+        if self.recent_changes.len() > CHANGES_KEPT {
+            self.recent_changes.pop_front();
+        }
+    }
+
+    /// Lists what has changed after `version`, oldest first.
+    ///
+    /// The list is only [`ChangedPart::All`] if that is among the changes, or if some of them are no longer remembered.
+    pub fn changes_since(&self, version: u64) -> Vec<ChangedPart> {
+        let missed_count = (self.version - version) as usize;
+        let Some(first_missed) = self.recent_changes.len().checked_sub(missed_count) else {
+            return vec![ChangedPart::All];
+        };
+        let missed = self.recent_changes.range(first_missed..);
+        if missed.clone().any(|changed| matches!(changed, ChangedPart::All)) {
+            return vec![ChangedPart::All];
+        }
+        missed.cloned().collect()
+    }
+
+    /// Encodes all the stored content as one commit, which replaces every commit before it.
+    ///
+    /// The number of shards is a parameter because it is a cluster's first snapshot that fixes that number.
     pub fn snapshot(&self, shards: u32) -> Vec<u8> {
-        let entries = self.groups.iter().map(|(key, group)| entry(key, Some(GroupDef::clone(group)))).collect();
-        let streams = self.by_interest.iter().map(|(id, name)| stream_entry(*id, name, true)).collect();
-        let tables = self
-            .tables
-            .values()
-            .map(|def| TableEntry { name: def.name.clone(), table: Some(TableDef::clone(def)) })
-            .collect();
+        let entries = self.groups.iter().map(|(key, def)| GroupDefEntry::new(key, Some(def.as_ref()))).collect();
+        let streams = self.interest_streams.iter().map(|(id, name)| StreamEntry::new(*id, name, true)).collect();
+        let tables = self.tables.values().map(|def| TableDefEntry::new(&def.name, Some(def.as_ref()))).collect();
         let aliases = self.aliases.values().map(|alias| Alias::clone(alias)).collect();
         Change { shards: Some(shards), entries, streams, tables, aliases }.encode_to_vec()
     }
 }
 
-fn entry(key: &GroupKey, group: Option<GroupDef>) -> Entry {
-    Entry { stream_id: key.stream_id_bytes(), name: key.name.to_string(), group }
-}
-
-fn stream_entry(id: StreamId, name: &str, follows_interest: bool) -> StreamEntry {
-    StreamEntry { stream_id: id.0.to_be_bytes().into(), follows_interest, name: name.into() }
-}
-
-/// With `None`, a group is deleted.
-pub fn change_of_groups<'a>(groups: impl Iterator<Item = (&'a GroupKey, Option<&'a GroupDef>)>) -> Vec<u8> {
-    let entries = groups.map(|(key, group)| entry(key, group.cloned())).collect();
-    Change { entries, ..Change::default() }.encode_to_vec()
-}
-
-/// With `None`, it is deleted.
-pub fn change_of_table(name: &str, table: Option<&TableDef>) -> Vec<u8> {
-    Change { tables: vec![TableEntry { name: name.into(), table: table.cloned() }], ..Change::default() }
-        .encode_to_vec()
-}
-
-pub fn change_of_alias(alias: &Alias) -> Vec<u8> {
-    Change { aliases: vec![alias.clone()], ..Change::default() }.encode_to_vec()
-}
-
-pub fn change_of_interest(stream: &StreamInfo, follows: bool) -> Vec<u8> {
-    Change { streams: vec![stream_entry(stream.id, &stream.name, follows)], ..Change::default() }.encode_to_vec()
-}
-
 #[test]
 fn stored_bytes_are_pinned() {
-    let (settings, dead_letter_streams) =
-        (GroupSettings { attempts: Some(3), ..GroupSettings::default() }, vec!["d".into()]);
+    use weirgate_api::GroupSettings;
+
+    let settings = GroupSettings { attempts: Some(3), ..GroupSettings::default() };
+    let dead_letter_streams = vec!["d".into()];
     let group =
         GroupDef { stored_id: 9, settings, paused: true, starts: vec![4], dead_letter_streams, stream: "s".into() };
     #[rustfmt::skip]
@@ -312,54 +173,6 @@ fn stored_bytes_are_pinned() {
     let mut content = Content::default();
     content.apply(&pinned).unwrap();
     assert_eq!(*content.groups[&GroupKey { stream_id: StreamId(7), name: "g".into() }], group);
-    assert_eq!((&*content.by_interest[&StreamId(7)], content.snapshot(content.shards)), ("s", pinned.into()));
-}
-
-#[test]
-fn a_table_s_stored_bytes_are_pinned() {
-    let settings = TableSettings {
-        segment_rows: Some(1),
-        segment_bytes: Some(2),
-        segment_age_ms: Some(3),
-        max_age_ms: Some(4),
-        staleness: Some("s".into()),
-        on_loss: 2,
-        replicas: Some(3),
-        on_reject: 0,
-    };
-    let [name, stream, columns, key, version] = ["T", "s", "c", "k", "v"].map(String::from);
-    let (primary_key, version_column, starts) = (vec![key], Some(version), vec![5]);
-    let def = TableDef {
-        stored_id: 9,
-        name,
-        stream,
-        stream_id_bytes: vec![7],
-        columns,
-        is_upsert: true,
-        primary_key,
-        version_column,
-        settings,
-        paused: true,
-        starts,
-        seeks: 6,
-        nulls: None,
-    };
-    #[rustfmt::skip]
-    let pinned = [
-        34, 58,  10, 1, b'T',  18, 53,  9, 9, 0, 0, 0, 0, 0, 0, 0,  18, 1, b'T',  26, 1, b's',  34, 1, 7,  42, 1, b'c',
-        48, 1,  58, 1, b'k',  66, 1, b'v',  74, 15, 8, 1, 16, 2, 24, 3, 32, 4, 42, 1, b's', 48, 2, 56, 3,  80, 1,  90, 1, 5,
-        96, 6,
-    ];
-    assert_eq!(change_of_table("T", Some(&def)), pinned);
-    let of_level_2 = TableDef {
-        settings: TableSettings { on_reject: 2, ..TableSettings::default() },
-        nulls: Some(Nulls { markers: vec!["-".into()] }),
-        ..TableDef::default()
-    };
-    assert_eq!(of_level_2.encode_to_vec(), [74, 2, 64, 2, 106, 3, 10, 1, b'-']);
-    let targets = vec![weirgate_api::AliasTarget { table: "T".into(), percent: Some(100) }];
-    assert_eq!(
-        change_of_alias(&Alias { name: "a".into(), targets, ..Alias::default() }),
-        [42, 10, 10, 1, b'a', 18, 5, 10, 1, b'T', 16, 100]
-    );
+    assert_eq!(&*content.interest_streams[&StreamId(7)], "s");
+    assert_eq!(content.snapshot(content.shards), pinned);
 }

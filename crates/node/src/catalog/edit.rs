@@ -1,4 +1,4 @@
-//! Runs changes that read the catalog, work something out, and write it back.
+//! Runs edits, which are changes that read the catalog, work something out, and write it back.
 
 use std::sync::Arc;
 
@@ -23,7 +23,9 @@ impl From<Error> for EditError {
     }
 }
 
-/// Runs a change of several steps to its end, even if its caller leaves. After a conflict it begins the change again.
+/// Runs `edit` on `service`, and begins it again from the start after each [`EditError::Conflict`].
+///
+/// Each try runs in a task of its own, called `name`, so that it finishes all its steps even if the caller leaves.
 pub async fn run_edit<S, T, F>(
     name: &'static str,
     service: &Arc<S>,

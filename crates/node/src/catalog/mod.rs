@@ -1,7 +1,14 @@
-//! Shard 0: the settings of groups, tables and streams, and the nodes' heartbeats. Every node follows it, and any may change it.
+//! The catalog is partition 0 of the journal. It holds the settings of groups, tables and streams, and the nodes'
+//! heartbeats. Every node follows it, and any node may change it.
+//!
+//! This file reads and writes that partition. `groups`, `streams` and `tables` add the methods for each kind of thing.
 
 mod content;
+mod definitions;
 mod edit;
+mod groups;
+mod stored;
+mod streams;
 mod tables;
 
 use std::sync::Arc;
@@ -11,86 +18,108 @@ use std::time::Duration;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
 use weirgate_api::{Error, Reason};
+use weirgate_ids::Offset;
 use weirgate_journal::{FeatureLevel, Observer, SharedJournal};
-use weirgate_log::{Log, PartitionId, StreamId, StreamInfo};
+use weirgate_log::{Log, PartitionId, StreamInfo};
 
-pub use self::content::{Changed, Content, GroupDef, GroupKey, Nulls, TableDef, stream_id};
+pub use self::content::{ChangedPart, Content};
+pub use self::definitions::{GroupDef, GroupKey, Nulls, TableDef, decode_stream_id};
 pub use self::edit::{EditError, EditResult, run_edit};
+pub use self::groups::GroupChange;
 use crate::error::{Result, from_journal, from_log};
 use crate::members::{Members, Roster};
 
-/// How often a commit is tried, when other nodes keep coming first.
-const TRIES: u64 = 50;
-/// A starting node learns who is alive from the heartbeats that a trim leaves.
+/// A commit is tried at most this many times, if other nodes keep committing first.
+const MAX_COMMIT_TRIES: u64 = 50;
+/// After each try that another node has won, the longest random pause before the next try grows by this much.
+const RETRY_PAUSE_STEP_MS: u64 = 10;
+/// A trim waits this long after its snapshot, because a node that starts learns who is alive from the heartbeats that
+/// the trim leaves.
 const TRIM_AFTER: Duration = Duration::from_secs(5);
+/// [`Catalog::content_position`] has this value from when a commit is applied until the read that found it ends.
+const NOT_YET_KNOWN: Offset = Offset::MAX;
 
+/// This is one node's copy of the catalog. Its getters do no I/O, so they answer as of the last record that was read.
 pub struct Catalog {
     log: Arc<dyn Log>,
     pub partition: PartitionId,
     journal: tokio::sync::Mutex<SharedJournal>,
+    /// Every record before this offset has been read. It is a copy of the journal's position that needs no lock.
     position: AtomicU64,
-    /// A position by which the last commit had been read. `u64::MAX` while that is under way.
-    changed_by: AtomicU64,
-    /// Only what has counted.
+    /// The read that found the last commit ended at this offset, so the content is the same from there on.
+    content_position: AtomicU64,
+    /// A change gets here only once it is committed.
     content: RwLock<Content>,
     members: Mutex<Members>,
     version: watch::Sender<u64>,
     roster: watch::Sender<Arc<Roster>>,
-    /// Held through a change of several steps, so that this node's own do not mix.
+    /// A change that takes several steps holds this lock, so that two such changes on this node do not interleave.
     pub editing: tokio::sync::Mutex<()>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum CommitKind {
+    /// The commit changes a part of the content.
+    Change,
+    /// The commit has all of the content, so the records before it can be trimmed.
+    Snapshot,
 }
 
 impl Observer for Catalog {
     fn commit(&self, payload: &[u8]) -> Result<(), String> {
         let mut content = self.content.write();
-        self.changed_by.store(u64::MAX, Relaxed);
+        self.content_position.store(NOT_YET_KNOWN, Relaxed);
         content.apply(payload)?;
         self.version.send_replace(content.version);
         self.members.lock().set_shards(content.shards);
         Ok(())
     }
 
-    fn note(&self, offset: u64, payload: &[u8]) {
-        self.members.lock().hear(offset, payload);
+    /// Takes in a heartbeat, which is the only kind of note in the catalog.
+    fn note(&self, offset: Offset, payload: &[u8]) {
+        self.members.lock().handle_heartbeat(offset, payload);
     }
 }
 
-/// This is a change of one group. `None` stands for no group, so it can also make or delete one.
-pub struct GroupChange<'a> {
-    pub key: &'a GroupKey,
-    /// The change is refused unless the catalog still has this.
-    pub old: Option<&'a GroupDef>,
-    pub new: Option<&'a GroupDef>,
-}
-
 impl Catalog {
+    /// Reads the catalog of the journal `stream` to its present end.
     pub async fn read(log: Arc<dyn Log>, stream: &StreamInfo) -> Result<Self> {
         let catalog = Self {
             journal: SharedJournal::new(log.clone(), stream.partition(0)).into(),
             log,
             partition: stream.partition(0),
             position: AtomicU64::new(0),
-            changed_by: AtomicU64::new(0),
+            content_position: AtomicU64::new(0),
             content: RwLock::default(),
             members: Mutex::default(),
             version: watch::Sender::new(0),
             roster: watch::Sender::default(),
             editing: Default::default(),
         };
-        catalog.sync().await.map(|()| catalog)
+        catalog.sync().await?;
+        Ok(catalog)
     }
 
-    /// Fixes the number of shards, unless that has been done. A new cluster begins at the latest level.
-    pub async fn begin(&self, shards: u32) -> Result<()> {
+    /// Sets up a new cluster, at the latest feature level and with this many shards for good. It does nothing if the
+    /// catalog has a number of shards already.
+    pub async fn initialize(&self, shards: u32) -> Result<()> {
         if self.shards() == 0 {
             self.raise_level(FeatureLevel::LATEST).await?;
         }
-        let first_snapshot =
-            |content: &Content| Ok::<_, Error>((content.shards == 0).then(|| content.snapshot(shards)));
-        self.commit(true, first_snapshot).await.map(drop)
+        let first_snapshot = |content: &Content| -> Result<Option<Vec<u8>>> {
+            let is_new_cluster = content.shards == 0;
+            Ok(is_new_cluster.then(|| content.snapshot(shards)))
+        };
+        self.commit(CommitKind::Snapshot, first_snapshot).await?;
+        Ok(())
     }
 
-    /// Gives the nodes that are alive, and the owner of each shard, as far as the catalog has been read.
+    /// Returns the number of shards, which is 0 until the cluster has been initialized.
+    pub fn shards(&self) -> u32 {
+        self.content.read().shards
+    }
+
+    /// Returns the nodes that are alive, and the owner of each shard, as far as the catalog has been read.
     pub fn roster(&self) -> Arc<Roster> {
         self.roster.borrow().clone()
     }
@@ -99,17 +128,24 @@ impl Catalog {
         self.roster.subscribe()
     }
 
-    /// Watches the number that grows whenever a group, a table or a stream changes.
+    /// Watches the content's version, a number that grows whenever a group, a table or a stream changes.
     pub fn watch_version(&self) -> watch::Receiver<u64> {
         self.version.subscribe()
     }
 
-    /// Gives the feature level that the cluster runs at.
+    /// Returns the content's present version, and what has changed after `version`.
+    pub fn changes_since(&self, version: u64) -> (u64, Vec<ChangedPart>) {
+        let content = self.content.read();
+        (content.version, content.changes_since(version))
+    }
+
+    /// Returns the feature level that the cluster runs at.
     pub fn level(&self) -> FeatureLevel {
         self.roster.borrow().level
     }
 
-    /// Raises the cluster's level for good, unless it is there already. No node below `level` can then read the catalog.
+    /// Raises the cluster's feature level for good, unless it is that high already. A node that does not know `level`
+    /// can no longer read the catalog afterwards.
     pub async fn raise_level(&self, level: FeatureLevel) -> Result<()> {
         let mut journal = self.journal.lock().await;
         if journal.level() >= level {
@@ -120,21 +156,27 @@ impl Catalog {
         raised.map_err(from_journal)
     }
 
-    pub fn position(&self) -> u64 {
+    /// Returns the offset of the first record in the catalog that this node has not read.
+    pub fn position(&self) -> Offset {
         self.position.load(Relaxed)
     }
 
-    /// Unlike the position, this does not move with heartbeats. So a node that cannot read the log can still be that far.
-    pub fn position_of_content(&self) -> u64 {
-        self.changed_by.load(Relaxed).min(self.position())
+    /// Returns an offset by which the catalog had all of its present content.
+    ///
+    /// Unlike [`Self::position`], it does not move with heartbeats. So another node that has been cut off from the log
+    /// may still have read that far.
+    pub fn position_of_content(&self) -> Offset {
+        self.content_position.load(Relaxed).min(self.position())
     }
 
-    /// Reads to a fresh end.
+    /// Asks the log where the catalog ends now, and reads that far.
     pub async fn sync(&self) -> Result<()> {
-        self.follow(self.log.bounds(&self.partition).await.map_err(from_log)?.end).await
+        let end = self.log.bounds(&self.partition).await.map_err(from_log)?.end;
+        self.read_to(end).await
     }
 
-    pub async fn follow(&self, end: u64) -> Result<()> {
+    /// Reads and applies the records before `end`, unless they have been read already.
+    pub async fn read_to(&self, end: Offset) -> Result<()> {
         if end <= self.position() {
             return Ok(());
         }
@@ -144,12 +186,17 @@ impl Catalog {
         read.map_err(from_journal)
     }
 
+    /// Makes the journal's level and position, and any new roster, visible to the rest of the node.
+    ///
+    /// Call it after every read or write of the journal, even a failed one, which may have applied some records.
     fn publish(&self, journal: &SharedJournal) {
         self.change_members(|members| members.raise_level(journal.level()));
         self.position.store(journal.position(), Relaxed);
-        let _ = self.changed_by.compare_exchange(u64::MAX, journal.position(), Relaxed, Relaxed);
+        // The exchange fails if no commit has been applied since the last call, and the old position then still holds.
+        let _ = self.content_position.compare_exchange(NOT_YET_KNOWN, journal.position(), Relaxed, Relaxed);
     }
 
+    /// Runs `change` on the members, and then publishes a new roster if they have changed since the last one.
     pub fn change_members(&self, change: impl FnOnce(&mut Members)) {
         let mut members = self.members.lock();
         change(&mut members);
@@ -158,139 +205,43 @@ impl Catalog {
         }
     }
 
-    /// Commits what `change` gives, if anything. It is asked again if another node comes first.
+    /// Commits the payload that `make_payload` works out from the content, and returns the offset where it begins.
+    ///
+    /// If `make_payload` returns `None`, nothing is committed and this returns `None` too. If another node commits
+    /// first, `make_payload` is called again with the newer content.
     async fn commit<E: From<Error>>(
         &self,
-        is_snapshot: bool,
-        change: impl Fn(&Content) -> Result<Option<Vec<u8>>, E>,
-    ) -> Result<Option<u64>, E> {
-        for tries in 1..=TRIES {
+        kind: CommitKind,
+        make_payload: impl Fn(&Content) -> Result<Option<Vec<u8>>, E>,
+    ) -> Result<Option<Offset>, E> {
+        let is_snapshot = kind == CommitKind::Snapshot;
+        for tries in 1..=MAX_COMMIT_TRIES {
             let mut journal = self.journal.lock().await;
-            let Some(payload) = change(&self.content.read())? else { return Ok(None) };
+            let Some(payload) = make_payload(&self.content.read())? else { return Ok(None) };
             let committed = journal.commit(&payload, is_snapshot, self).await;
             self.publish(&journal);
             match committed {
+                Ok(offset) => return Ok(Some(offset)),
+                // Another node came first. The lock is released so that this node can follow the catalog meanwhile.
                 Err(weirgate_journal::Error::Fenced) => drop(journal),
-                other => return Ok(Some(other.map_err(from_journal)?)),
+                Err(error) => return Err(from_journal(error).into()),
             }
-            tokio::time::sleep(Duration::from_millis(fastrand::u64(..10 * tries))).await;
+            let pause_ms = fastrand::u64(..RETRY_PAUSE_STEP_MS * tries);
+            tokio::time::sleep(Duration::from_millis(pause_ms)).await;
         }
         Err(Error::new(Reason::Unavailable, "other nodes keep changing the catalog; try again").into())
     }
 
-    /// Makes all these changes in one commit, or none of them.
-    pub async fn put_groups(&self, changes: &[GroupChange<'_>]) -> EditResult<()> {
-        let change = |content: &Content| {
-            if changes.iter().any(|change| content.groups.get(change.key).map(Arc::as_ref) != change.old) {
-                return Err(EditError::Conflict);
-            }
-            Ok(Some(content::change_of_groups(changes.iter().map(|change| (change.key, change.new)))))
-        };
-        self.commit(false, change).await.map(drop)
-    }
-
-    pub async fn set_interest(&self, stream: &StreamInfo, follows: bool) -> Result<()> {
-        let change = |content: &Content| {
-            Ok((follows != content.by_interest.contains_key(&stream.id))
-                .then(|| content::change_of_interest(stream, follows)))
-        };
-        self.commit(false, change).await.map(drop)
-    }
-
-    /// Takes a snapshot if one is due.
-    pub async fn tidy(&self) -> Result<()> {
+    /// Commits a snapshot and trims the records before it, if the catalog has grown enough since its last snapshot.
+    pub async fn snapshot_if_due(&self) -> Result<()> {
         if !self.journal.lock().await.wants_snapshot() {
             return Ok(());
         }
         let snapshot = |content: &Content| Ok::<_, Error>(Some(content.snapshot(content.shards)));
-        let Some(start) = self.commit(true, snapshot).await? else { return Ok(()) };
+        let Some(start) = self.commit(CommitKind::Snapshot, snapshot).await? else { return Ok(()) };
         if self.log.capabilities().has_many_nodes {
             tokio::time::sleep(TRIM_AFTER).await;
         }
         self.log.trim(&self.partition, start).await.map_err(from_log)
-    }
-
-    /// Tells shards of a stream that is new or has grown. Gives the stream that had its name before, if one was seen.
-    pub fn see(&self, stream: &StreamInfo) -> Option<StreamInfo> {
-        let is_known = |content: &Content| {
-            content.seen.get(&stream.id).is_some_and(|seen| seen.layout.partitions >= stream.layout.partitions)
-        };
-        if is_known(&self.content.read()) {
-            return None;
-        }
-        let mut content = self.content.write();
-        let earlier = content.seen.values().find(|seen| seen.name == stream.name && seen.id != stream.id).cloned();
-        if !is_known(&content) {
-            content.seen.insert(stream.id, stream.clone());
-            content.note(Changed::Stream(stream.id));
-            self.version.send_replace(content.version);
-        }
-        earlier
-    }
-
-    pub fn unsee(&self, stream: StreamId) {
-        self.content.write().seen.remove(&stream);
-    }
-
-    pub fn seen(&self, stream: StreamId) -> Option<StreamInfo> {
-        self.content.read().seen.get(&stream).cloned()
-    }
-
-    pub fn all_seen(&self) -> Vec<StreamId> {
-        self.content.read().seen.keys().copied().collect()
-    }
-
-    /// The streams that have groups or tables, or are kept by interest.
-    pub fn streams_in_use(&self) -> std::collections::BTreeSet<Arc<str>> {
-        let content = self.content.read();
-        content
-            .groups
-            .values()
-            .map(|def| def.stream.as_str().into())
-            .chain(content.tables.values().map(|def| def.stream.as_str().into()))
-            .chain(content.by_interest.values().cloned())
-            .collect()
-    }
-
-    pub fn changes_since(&self, version: u64) -> (u64, Vec<Changed>) {
-        let content = self.content.read();
-        (content.version, content.changes_since(version))
-    }
-
-    pub fn shards(&self) -> u32 {
-        self.content.read().shards
-    }
-
-    pub fn group(&self, key: &GroupKey) -> Option<Arc<GroupDef>> {
-        self.content.read().groups.get(key).cloned()
-    }
-
-    pub fn follows_interest(&self, stream: StreamId) -> bool {
-        self.content.read().by_interest.contains_key(&stream)
-    }
-
-    pub fn group_count(&self) -> usize {
-        self.content.read().groups.len()
-    }
-
-    pub fn groups_of(&self, stream_id: StreamId) -> Vec<GroupKey> {
-        let content = self.content.read();
-        let from_first = content.groups.range(GroupKey { stream_id, name: "".into() }..).map(|(key, _)| key);
-        from_first.take_while(|key| key.stream_id == stream_id).cloned().collect()
-    }
-
-    /// The groups that write their dead letters to this stream, or have.
-    pub fn groups_with_letters_in(&self, stream: &str) -> Vec<(GroupKey, Arc<GroupDef>)> {
-        self.groups_where(|_, def| def.dead_letter_streams.iter().any(|name| name == stream))
-    }
-
-    pub fn groups_where(&self, is_wanted: impl Fn(&GroupKey, &GroupDef) -> bool) -> Vec<(GroupKey, Arc<GroupDef>)> {
-        let content = self.content.read();
-        content
-            .groups
-            .iter()
-            .filter(|(key, def)| is_wanted(key, def))
-            .map(|(key, def)| (key.clone(), def.clone()))
-            .collect()
     }
 }

@@ -1,4 +1,5 @@
-//! What all calls between nodes share: the envelope that says whom a call is for, and the greeting of a node that joins.
+//! What all calls between nodes share: the envelope that says whom a call is for, and the greeting of a node that
+//! joins.
 
 use std::time::Duration;
 
@@ -27,12 +28,14 @@ impl Cluster {
         self.peers.get(&peer.address, &self.catalog.roster())
     }
 
-    /// Makes the envelope of a call that the other node may answer only once it has read the catalog as far as this one.
+    /// Makes the envelope of a call that the other node may answer only once it has read the catalog as far as this
+    /// one.
     pub fn envelope(&self, to: NodeId) -> Envelope {
         Envelope { to: to.0, catalog: self.catalog.position() }
     }
 
-    /// Makes an envelope that leaves out heartbeats, so that a node which cannot read the log can still answer.
+    /// Makes an envelope that asks the other node to have read only the catalog's content, and not the heartbeats
+    /// since. So a node that cannot read the log can still answer.
     pub fn envelope_without_heartbeats(&self, to: NodeId) -> Envelope {
         Envelope { to: to.0, catalog: self.catalog.position_of_content() }
     }
@@ -43,7 +46,7 @@ impl Cluster {
             return Err(Error::new(Reason::Unavailable, "another node has that address"));
         };
         // The call has not begun, so it can be made again whatever went wrong.
-        self.catalog.follow(envelope.catalog).await.map_err(|error| Error::new(Reason::Unavailable, error.to_string()))
+        self.catalog.read_to(envelope.catalog).await.map_err(|error| Error::new(Reason::Unavailable, error.to_string()))
     }
 
     /// Waits for a call on `peer`, unless it is found dead first. A node that is frozen may never answer.
@@ -58,7 +61,8 @@ impl Cluster {
     /// Makes a call that only has `peer` catch up with the catalog.
     async fn ping(&self, peer: &Member) -> Result<()> {
         let request = AskRequest { envelope: Some(self.envelope(peer.id())), ..AskRequest::default() };
-        self.client_of(peer).ask(request).await.map(drop)
+        self.client_of(peer).ask(request).await?;
+        Ok(())
     }
 
     /// Checks that this node can call `peer`, and that `peer` can call back.
@@ -85,12 +89,12 @@ impl Cluster {
         called_back.map_err(|error| Error::new(Reason::Unavailable, format!("it cannot call back: {error}")))
     }
 
-    /// Follows every change of the catalog. It has the other nodes read the change, so that a later call to any of them
-    /// finds it.
+    /// Has the other nodes read the catalog as far as this one has, so that a later call to any of them finds the
+    /// latest change. Call it after every change of the catalog.
     pub async fn announce_catalog_change(&self) {
         if !self.can_have_peers() {
-            // Such a node has no task that tidies the catalog. If this fails, the next change tries again.
-            let _ = self.catalog.tidy().await;
+            // Such a node has no task that takes the catalog's snapshots. If this fails, the next change tries again.
+            let _ = self.catalog.snapshot_if_due().await;
             return;
         }
         let roster = self.catalog.roster();

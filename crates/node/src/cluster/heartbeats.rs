@@ -9,6 +9,7 @@ use futures::future::join_all;
 use prost::Message;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use weirgate_api::{Error, Reason, text};
+use weirgate_ids::Offset;
 use weirgate_journal::{FeatureLevel, SharedJournal};
 use weirgate_log::NewEnds;
 
@@ -18,7 +19,7 @@ use crate::error::{Result, from_log};
 use crate::members::{MISSED_BEATS, Member, Roster, Stage};
 
 const HEARTBEAT_EVERY: Duration = Duration::from_secs(1);
-/// Kafka counts as away when a heartbeat has failed, or has not landed in this time.
+/// Kafka is logged as away when a heartbeat has failed, or has not landed in this time.
 const AWAY_AFTER: Duration = Duration::from_secs(5);
 /// The streams that have consumers are looked at this often for new partitions, and the catalog for a due snapshot.
 const LOOK_EVERY: Duration = Duration::from_secs(2);
@@ -42,11 +43,12 @@ impl Cluster {
         self.lifecycle.spawn("log changes of the roster", log_roster_changes(self.catalog.watch_roster()));
         self.lifecycle.spawn("finish an upgrade", self.clone().finish_upgrade());
         self.lifecycle.spawn("look at streams", self.clone().keep_looking_at_streams());
-        self.lifecycle.spawn("tidy the catalog", self.clone().keep_tidying_catalog());
+        self.lifecycle.spawn("tidy the catalog", self.clone().keep_snapshotting_catalog());
         Ok(())
     }
 
-    /// The lock on the data folder shows that there is no other node, so this one needs no heartbeats.
+    /// Makes this node a cluster of one. It needs no heartbeats, because the lock on the data folder shows that there
+    /// is no other node.
     async fn begin_alone(&self) -> Result<()> {
         self.catalog.raise_level(FeatureLevel::LATEST).await?;
         for stream in self.log.user_streams().await? {
@@ -56,8 +58,8 @@ impl Cluster {
         Ok(())
     }
 
-    /// Writes a heartbeat, and gives its offset once it has landed.
-    async fn beat(&self, stage: Stage) -> Result<u64> {
+    /// Writes a heartbeat, and returns its offset once it has landed.
+    async fn beat(&self, stage: Stage) -> Result<Offset> {
         let heartbeat = Member { stage: stage.into(), has_store: self.has_store.load(Relaxed), ..self.me.clone() };
         let payload = heartbeat.encode_to_vec();
         let sent_at = Instant::now();
@@ -69,7 +71,7 @@ impl Cluster {
 
     async fn beat_and_read_back(&self, stage: Stage) -> Result<()> {
         let offset = self.beat(stage).await?;
-        self.catalog.follow(offset + 1).await
+        self.catalog.read_to(offset + 1).await
     }
 
     /// Checks that this node and each of the others can call one another. A node that does not answer is given time to
@@ -91,7 +93,8 @@ impl Cluster {
         }
     }
 
-    /// Of two nodes that join at once, the later one greets the earlier.
+    /// Lists the nodes that came before this one, and the later ones that are live. So of two nodes that join at once,
+    /// only the later one greets the other.
     fn nodes_to_greet(&self) -> Vec<Arc<Member>> {
         let roster = self.catalog.roster();
         let mut earlier_and_later = roster.alive.splitn(2, |member| member.id() == self.me.id());
@@ -118,6 +121,7 @@ impl Cluster {
         Error::new(Reason::Unavailable, message)
     }
 
+    /// Writes a heartbeat every second, and logs when Kafka stops taking them and when it takes them again.
     async fn keep_beating(self: Arc<Self>) {
         let mut began = Instant::now();
         let mut away_since = None;
@@ -152,7 +156,7 @@ impl Cluster {
         loop {
             new_ends.changed().await;
             let Some(end) = new_ends.take().into_values().next() else { continue };
-            if let Err(error) = self.catalog.follow(end).await {
+            if let Err(error) = self.catalog.read_to(end).await {
                 tracing::warn!("this node cannot read the catalog, and tries again: {error}");
                 sleep(HEARTBEAT_EVERY).await;
             }
@@ -166,12 +170,13 @@ impl Cluster {
         }
     }
 
-    /// Only the node that has been alive longest takes the catalog's snapshots.
-    async fn keep_tidying_catalog(self: Arc<Self>) {
+    /// Takes each of the catalog's snapshots when it is due, but only while this is the node that has been alive
+    /// longest.
+    async fn keep_snapshotting_catalog(self: Arc<Self>) {
         loop {
             sleep(LOOK_EVERY).await;
             let is_oldest = self.catalog.roster().alive.first().is_some_and(|first| first.id() == self.me.id());
-            if is_oldest && let Err(error) = self.catalog.tidy().await {
+            if is_oldest && let Err(error) = self.catalog.snapshot_if_due().await {
                 tracing::warn!("the catalog keeps its old records for now: {error}");
             }
         }
@@ -183,7 +188,8 @@ impl Cluster {
         let _ = timeout(2 * HEARTBEAT_EVERY, self.beat(Stage::Farewell)).await;
     }
 
-    /// Says whether the others may have taken this node for dead, and so not waited for it to see a change.
+    /// Returns true if the other nodes may have taken this node for dead, and so may not have waited for it to see a
+    /// change.
     pub fn has_been_away(&self) -> bool {
         self.has_missed_heartbeats(MISSED_BEATS - 1)
     }
@@ -196,7 +202,8 @@ impl Cluster {
         roster.find_alive(self.me.id()).is_some_and(|me| me.stage() == Stage::Live)
     }
 
-    /// Waits for this node to join. It takes calls before that, when it may still take its own last run for a live node.
+    /// Waits a while for this node to have joined. A node takes calls before that, when its roster may still show its
+    /// own previous run as a live node.
     pub async fn wait_to_join(&self) {
         if self.can_have_peers() && !self.is_live_in(&self.catalog.roster()) {
             let mut roster = self.catalog.watch_roster();

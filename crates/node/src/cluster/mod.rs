@@ -37,8 +37,8 @@ pub struct Cluster {
 
 /// Makes a number that cannot be guessed, and is not 0.
 ///
-/// A node's id is one, and is told only in its heartbeats. Each call between nodes must name it, which shows that the
-/// caller can read the cluster's state.
+/// A node's id is such a number, and only the node's heartbeats reveal it. Each call between nodes must name the id of
+/// the node that it is for, which proves that the caller can read the cluster's state.
 pub fn secret_id() -> u64 {
     let bytes = ring::rand::generate(&ring::rand::SystemRandom::new()).expect("the kernel has random numbers");
     u64::from_be_bytes(bytes.expose()).max(1)
@@ -48,7 +48,7 @@ fn read_kernel_value(path: &str) -> Option<String> {
     std::fs::read_to_string(path).ok().map(|text| text.trim().to_owned())
 }
 
-/// Gives the address at which other nodes can reach one that listens on `bound`.
+/// Returns the address at which other nodes can reach one that listens on `bound`.
 fn reachable_address(bound: SocketAddr) -> String {
     match read_kernel_value("/proc/sys/kernel/hostname") {
         Some(host) if bound.ip().is_unspecified() => format!("{host}:{}", bound.port()),
@@ -56,7 +56,7 @@ fn reachable_address(bound: SocketAddr) -> String {
     }
 }
 
-/// Gives a number that stands for this machine, its network namespace, and the port that the node has bound.
+/// Returns a number that stands for this machine, its network namespace, and the port that the node has bound.
 fn socket_identity(bound: SocketAddr) -> Option<u64> {
     let boot = read_kernel_value("/proc/sys/kernel/random/boot_id")?;
     let network = std::fs::read_link("/proc/self/ns/net").ok()?;
@@ -91,12 +91,12 @@ impl Cluster {
         }
     }
 
-    /// Says whether the log lets other nodes join. If it does not, there are no heartbeats, and nothing ever moves.
+    /// Returns true if the log lets other nodes join. If it does not, there are no heartbeats, and nothing ever moves.
     pub fn can_have_peers(&self) -> bool {
         self.log.capabilities.has_many_nodes
     }
 
-    /// Says whether no other node is alive now.
+    /// Returns true if no other node is alive now.
     pub fn is_alone(&self) -> bool {
         self.catalog.roster().alive.iter().all(|member| member.id() == self.me.id())
     }
@@ -106,7 +106,7 @@ impl Cluster {
         self.has_store.store(has_store, Relaxed);
     }
 
-    /// Says whether replicas of tables may be placed on a node.
+    /// Returns true if replicas of tables may be placed on a node.
     pub fn takes_replicas(&self, member: &Member) -> bool {
         member.has_store || !self.can_have_peers()
     }
@@ -129,7 +129,7 @@ impl Cluster {
         self.log.contact.unless_cut_off(Reason::Unavailable, self.catalog.sync()).await?;
         let roster = self.catalog.roster();
         let describe = |member: &Member, alive| {
-            let owned = (0..roster.owners.len()).filter(|shard| roster.term_of(member.id(), *shard).is_some());
+            let owned = (0..roster.owners.len()).filter(|shard| roster.is_owner(member.id(), *shard));
             Node {
                 node: member.name.clone(),
                 address: member.address.clone(),

@@ -17,7 +17,7 @@ pub async fn log_roster_changes(mut rosters: watch::Receiver<Arc<Roster>>) {
     }
 }
 
-/// Gives the nodes that take part in `roster`, and not in `other`.
+/// Lists the nodes that are live in `roster`, and not in `other`.
 fn live_only_in<'a>(roster: &'a Roster, other: &'a Roster) -> impl Iterator<Item = &'a Arc<Member>> {
     let is_live = |member: &Arc<Member>| member.stage() == Stage::Live;
     roster.alive.iter().filter(move |member| is_live(member) && !other.find_alive(member.id()).is_some_and(is_live))

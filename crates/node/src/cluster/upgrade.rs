@@ -11,10 +11,12 @@ use super::Cluster;
 use crate::error::Result;
 use crate::members::{Member, Roster};
 
-/// A node that was found dead may only have been cut off for a moment, and raising the level would shut it out.
+/// The upgrade waits up to this long for a node of a lower level that was found dead. That node may only have been cut
+/// off for a moment, and raising the level would shut it out.
 const WAIT_FOR_THE_DEAD: Duration = Duration::from_secs(30);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
+/// Returns the names of those `members` that do not know `level`.
 fn names_below(members: &[Arc<Member>], level: FeatureLevel) -> Vec<&str> {
     members.iter().filter(|member| member.feature_level() < level).map(|member| member.name.as_str()).collect()
 }

@@ -123,17 +123,18 @@ impl Cursors {
         let service = self.clone();
         let seek = async move {
             let SeekCursorRequest { id, to, partition, ttl_ms, .. } = request;
-            service.place(&stream, partition, &to, Placement { id, ttl: ttl_ms, only_if_missing: false }).await
+            service.place(&stream, partition, &to, Placement { id, ttl_ms, only_if_missing: false }).await
         };
         Ok(SeekCursorResponse { cursors: tasks::spawn_for_call("seek a cursor", seek).await?? })
     }
 
-    /// Gives the cursor that is furthest back in each partition. One that has no cursors gives an offset of -1.
+    /// Returns the cursor that is furthest back in each partition, with the offset -1 where there is no cursor.
     pub async fn earliest_in_each_partition(&self, stream: &StreamInfo) -> Result<Vec<Cursor>> {
         self.act(stream, None, CursorAction::Earliest).await
     }
 
-    /// Gives a cursor that a subscription is about to go on reading from. It fails if the cursor needs a seek first.
+    /// Returns the cursor that a subscription is about to go on reading from, in each partition. It fails if the cursor
+    /// needs a seek first.
     pub async fn resume(&self, stream: &StreamInfo, partition: Option<u32>, id: &str) -> Result<Vec<Cursor>> {
         self.act(stream, partition, CursorAction::Resume(id.into())).await
     }
@@ -143,7 +144,7 @@ impl Cursors {
         self.act(stream, partition, CursorAction::Renew(id.into())).await
     }
 
-    /// Acts in the given partition, or else in each.
+    /// Sends `action` to the given partition, or else to each. Returns the cursor in each as it was before.
     async fn act(&self, stream: &StreamInfo, partition: Option<u32>, action: CursorAction) -> Result<Vec<Cursor>> {
         self.router.call(stream, action, each(position::partitions(stream, partition)?)).await
     }
@@ -152,8 +153,8 @@ impl Cursors {
 /// This says which cursor [`Cursors::place`] puts somewhere, and how.
 pub struct Placement {
     pub id: String,
-    /// Its new time to live in milliseconds. With `None`, it keeps the one that it has.
-    pub ttl: Option<u64>,
+    /// This is the cursor's new time to live. With `None`, the cursor keeps the one that it has.
+    pub ttl_ms: Option<u64>,
     /// Whether a cursor that exists stays where it is.
     pub only_if_missing: bool,
 }

@@ -22,7 +22,7 @@ impl Cursors {
         stream: &StreamInfo,
         only: Option<u32>,
         mut position: &str,
-        Placement { id, ttl, only_if_missing }: Placement,
+        Placement { id, ttl_ms, only_if_missing }: Placement,
     ) -> Result<Vec<api::Cursor>> {
         limits::check_cursor_id(&id)?;
         self.extend_to_new_partitions(stream).await?;
@@ -36,7 +36,7 @@ impl Cursors {
         let positions = self.log.resolve_unchecked(stream, only, position).await?;
         let inputs = positions.into_iter().map(|position| (position.partition, position));
         let covers = if only.is_none() { stream.layout.partitions } else { 0 };
-        let placed = self.router.call(stream, PutCursor { id, ttl, only_if_missing, covers }, inputs).await?;
+        let placed = self.router.call(stream, PutCursor { id, ttl: ttl_ms, only_if_missing, covers }, inputs).await?;
         // The stream may have grown, and been searched for cursors to extend, before this one was there.
         if let Ok(stream_now) = self.log.stream(&stream.name).await
             && only.is_none()
@@ -47,7 +47,8 @@ impl Cursors {
         Ok(placed)
     }
 
-    /// Gives each cursor of the whole stream a place in the partitions that are new. This must come before a truncation.
+    /// Extends each cursor that was made for the whole stream to the start of every new partition. This must come
+    /// before a truncation, which would otherwise not see those cursors there.
     pub async fn extend_to_new_partitions(&self, stream: &StreamInfo) -> Result<()> {
         let extended_to = self.extended_to.lock().get(&stream.id).copied().unwrap_or(1);
         if stream.layout.partitions > extended_to {

@@ -5,6 +5,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 use weirgate_api::{self as api, Error};
 use weirgate_dispatch::Millis;
+use weirgate_ids::Offset;
 use weirgate_log::Freshness;
 
 use super::rules::{CursorChange, describe};
@@ -30,7 +31,7 @@ pub struct SetCursor {
     pub ttl: Option<Millis>,
     /// Where its reader last saw the cursor. The request fails if the cursor has been moved back from there.
     #[serde(default)]
-    pub last_seen: Option<u64>,
+    pub last_seen: Option<Offset>,
 }
 
 impl ShardRequest for SetCursor {
@@ -79,7 +80,7 @@ impl ShardRequest for PutCursor {
 pub enum CursorAction {
     Get(String),
     Delete(String),
-    /// This starts its time to live anew.
+    /// This starts the cursor's time to live anew.
     Renew(String),
     /// This fails if the cursor must not be read from.
     Resume(String),
@@ -112,7 +113,8 @@ impl ShardRequest for CursorAction {
     }
 }
 
-/// This tells a cursor from the others of its stream. Lists are in its order. Between nodes it is a pair.
+/// This tells a cursor from the others of its stream, and lists of cursors are sorted by it. Between nodes it is a
+/// pair.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(from = "(u32, String)", into = "(u32, String)")]
 pub struct CursorKey {
@@ -137,7 +139,7 @@ impl CursorKey {
         format!("{}:{}", self.partition, self.id)
     }
 
-    /// Gives `None` for an empty token, which asks for the first page.
+    /// Returns `None` for an empty token, which asks for the first page.
     pub fn from_page_token(token: &str) -> Result<Option<Self>> {
         if token.is_empty() {
             return Ok(None);

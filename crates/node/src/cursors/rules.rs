@@ -2,6 +2,7 @@
 
 use weirgate_api::{self as api, Error, Reason, text};
 use weirgate_dispatch::Millis;
+use weirgate_ids::Offset;
 use weirgate_log::{Bounds, PartitionId};
 
 use crate::error::Result;
@@ -10,22 +11,22 @@ use crate::node_log::position::{self, ResolvedPosition, out_of_reach};
 use crate::partition_key::PartitionKey;
 use crate::shard::{Cursor, Owner};
 
-const MAX_IN_A_SHARD: usize = 2_000_000;
+const MAX_CURSORS_PER_SHARD: usize = 2_000_000;
 
-/// Gives a cursor as the API shows it. One that does not exist has the offset -1.
+/// Returns a cursor as the API shows it. One that does not exist has the offset -1.
 pub fn describe(now: Millis, partition: u32, id: &str, cursor: Option<&Cursor>) -> api::Cursor {
-    let mortal = cursor.filter(|cursor| cursor.ttl > 0);
+    let expiring = cursor.filter(|cursor| cursor.ttl > 0);
     api::Cursor {
         id: id.into(),
         partition,
         offset: cursor.map_or(-1, |cursor| cursor.offset as i64),
-        ttl_ms: mortal.map(|cursor| cursor.ttl),
-        expires_in_ms: mortal.map(|cursor| cursor.expires.saturating_sub(now)),
+        ttl_ms: expiring.map(|cursor| cursor.ttl),
+        expires_in_ms: expiring.map(|cursor| cursor.expires.saturating_sub(now)),
         created: false,
     }
 }
 
-/// Says whether a cursor that [`describe`] gave exists.
+/// Returns true if a cursor that [`describe`] returned exists.
 pub fn exists(cursor: &api::Cursor) -> bool {
     cursor.offset >= 0
 }
@@ -52,7 +53,7 @@ impl CursorChange<'_> {
         self.owner.partitions.cursor(self.key(), self.id).cloned()
     }
 
-    /// Only a seek moves a cursor that the log has gone back behind.
+    /// Fails if the log has gone back behind the cursor. Only a seek moves such a cursor.
     pub fn check_not_stopped(&self) -> Result<()> {
         match self.owner.partitions.cursor(self.key(), self.id) {
             Some(&Cursor { offset, went_back_to: Some(end), .. }) => {
@@ -63,13 +64,14 @@ impl CursorChange<'_> {
     }
 
     /// Fails if the cursor is gone, or is before where its reader last saw it.
-    pub fn check_not_moved_back(&self, last_seen: u64) -> Result<()> {
+    pub fn check_not_moved_back(&self, last_seen: Offset) -> Result<()> {
         let what = match self.owner.partitions.cursor(self.key(), self.id) {
             Some(cursor) if cursor.offset >= last_seen => return Ok(()),
             Some(cursor) => format!("was moved back to offset {}", cursor.offset),
             None => "was deleted, or expired,".into(),
         };
-        let (id, partition) = (text::printable(self.id.as_bytes()), self.partition);
+        let id = text::printable(self.id.as_bytes());
+        let partition = self.partition;
         let message =
             format!("cursor {id} of {partition} {what} while it was read; start the reader again to go on from there");
         Err(Error::new(Reason::CursorMoved, message))
@@ -90,7 +92,7 @@ impl CursorChange<'_> {
             }
         };
         Meter::note(&mut cursor.meter, self.now, (cursor.offset, bounds.end));
-        self.keep(cursor)
+        self.store(cursor)
     }
 
     /// Puts the cursor at `position`. With `only_if_missing`, one that exists stays where it is.
@@ -108,22 +110,23 @@ impl CursorChange<'_> {
         if self.partition.index == 0 {
             cursor.covers = cursor.covers.max(covers);
         }
-        self.keep(cursor)
+        self.store(cursor)
     }
 
     /// Starts the cursor's time to live anew, if it exists.
     pub fn renew(self) -> Result<()> {
         if let Some(cursor) = self.found() {
-            self.keep(cursor)?;
+            self.store(cursor)?;
         }
         Ok(())
     }
 
-    fn keep(self, mut cursor: Cursor) -> Result<api::Cursor> {
+    /// Stores the cursor with its time to live started anew, and returns it as the API shows it.
+    fn store(self, mut cursor: Cursor) -> Result<api::Cursor> {
         let key = self.key();
         let partitions = &mut self.owner.partitions;
-        if partitions.cursor_count() >= MAX_IN_A_SHARD && partitions.cursor(key, self.id).is_none() {
-            let limit = text::count(MAX_IN_A_SHARD as u64, "cursor");
+        if partitions.cursor_count() >= MAX_CURSORS_PER_SHARD && partitions.cursor(key, self.id).is_none() {
+            let limit = text::count(MAX_CURSORS_PER_SHARD as u64, "cursor");
             let message =
                 format!("the shard of {} already has {limit}; delete some, or give them a --ttl", self.partition);
             return Err(Error::new(Reason::LimitReached, message));

@@ -11,7 +11,7 @@ use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
 use weirgate_api::{Consumer, ConsumerKind, Reason, Record, text};
 use weirgate_dispatch::{Offsets, to_record};
-use weirgate_ids::GroupId;
+use weirgate_ids::{GroupId, Offset};
 use weirgate_journal::FeatureLevel;
 use weirgate_log::{Freshness, PartitionId, READ_BYTES, StreamId, StreamInfo};
 
@@ -29,13 +29,22 @@ const AUDIT_WAIT: Duration = Duration::from_secs(1);
 /// After an audit, the next one of that group waits so many times as long as the audit took.
 const AUDIT_REST: u32 = 10;
 
-/// These are a group's streams of dead letters, each with the start of each partition. Retention can have removed a
-/// letter only if these have changed.
-type Starts = Vec<(StreamId, Vec<u64>)>;
+/// This says where each partition of one stream of dead letters starts.
+#[derive(Clone, PartialEq)]
+struct StreamStarts {
+    stream_id: StreamId,
+    offsets: Vec<Offset>,
+}
+
+/// These are the starts of all of a group's streams of dead letters. Retention can have removed a letter only if these
+/// have changed.
+type Starts = Vec<StreamStarts>;
 
 /// These are this node's audits, by group id. An audit looks for dead records whose letters are gone.
 #[derive(Default)]
-pub struct Audits(Mutex<HashMap<GroupId, Audit>>);
+pub struct Audits {
+    by_group: Mutex<HashMap<GroupId, Audit>>,
+}
 
 #[derive(Default)]
 struct Audit {
@@ -48,12 +57,13 @@ struct Audit {
 /// This is what a group's streams of dead letters hold now.
 struct LetterStreams {
     starts: Starts,
+    /// All the streams together still have this many offsets.
     kept_offsets: u64,
 }
 
 impl Groups {
     /// Reads the next records of a stream of dead letters, and moves `unread` past them.
-    pub(super) async fn read_letters(&self, source: &PartitionId, unread: &mut Range<u64>) -> Result<Vec<Record>> {
+    pub(super) async fn read_letters(&self, source: &PartitionId, unread: &mut Range<Offset>) -> Result<Vec<Record>> {
         let fetch = self.log.cache.read(source, unread.start, READ_BYTES).await.map_err(from_log)?;
         if fetch.next == unread.start {
             return Err(interrupted());
@@ -67,7 +77,7 @@ impl Groups {
         Ok(letters)
     }
 
-    /// Gives the streams that a group has written dead letters to, and that still exist.
+    /// Returns the streams that a group has written dead letters to, and that still exist.
     pub(super) async fn letter_streams(&self, def: &GroupDef) -> Result<Vec<StreamInfo>> {
         let mut streams = Vec::new();
         for name in &def.dead_letter_streams {
@@ -81,7 +91,11 @@ impl Groups {
     }
 
     /// Finds the first dead letter at these offsets of `source` that its group still needs, and names that group.
-    pub async fn first_needed_letter(&self, source: &PartitionId, mut unread: Range<u64>) -> Result<Option<Consumer>> {
+    pub async fn first_needed_letter(
+        &self,
+        source: &PartitionId,
+        mut unread: Range<Offset>,
+    ) -> Result<Option<Consumer>> {
         let groups = self.catalog.groups_with_letters_in(&source.stream);
         while !unread.is_empty() {
             let letters = self.read_letters(source, &mut unread).await?;
@@ -99,8 +113,13 @@ impl Groups {
         Ok(None)
     }
 
-    /// Gives the offset of the first of `letters` that this group needs.
-    async fn first_letter_needed_by(&self, key: &GroupKey, def: &GroupDef, letters: &[Record]) -> Result<Option<u64>> {
+    /// Returns the offset of the first of `letters` that this group needs.
+    async fn first_letter_needed_by(
+        &self,
+        key: &GroupKey,
+        def: &GroupDef,
+        letters: &[Record],
+    ) -> Result<Option<Offset>> {
         let with_origin = |letter: &Record| Some((letter.offset, dead_letters::origin(letter, def.id())?));
         let own_letters = Vec::from_iter(letters.iter().filter_map(with_origin));
         if own_letters.is_empty() {
@@ -112,7 +131,7 @@ impl Groups {
             // With its stream gone, nothing of the group can be redriven.
             _ => return Ok(None),
         };
-        let mut origins = BTreeMap::<u32, Vec<u64>>::new();
+        let mut origins = BTreeMap::<u32, Vec<Offset>>::new();
         for (_, origin) in own_letters.iter().filter(|(_, origin)| origin.partition < stream.layout.partitions) {
             origins.entry(origin.partition).or_default().push(origin.offset);
         }
@@ -126,8 +145,10 @@ impl Groups {
         Ok(first.map(|(offset, _)| *offset))
     }
 
-    /// Audits a group that has dead letters, if some may have been removed since the last time. It says whether the
-    /// audit has found a loss, as far as it got in a short wait.
+    /// Audits a group that has dead letters, if some may have been removed since the last audit.
+    ///
+    /// Returns true if the audit has found a loss. It returns false if the audit takes longer than [`AUDIT_WAIT`], and
+    /// the audit then goes on in the background.
     pub(super) async fn audit_letters_if_due(self: &Arc<Self>, found: &FoundGroup, letters_written: u64) -> bool {
         let Ok(streams) = self.look_at_letter_streams(&found.def).await else { return false };
         if !self.begin_audit_if_due(&found.def, &streams, letters_written) {
@@ -138,8 +159,9 @@ impl Groups {
         matches!(tokio::time::timeout(AUDIT_WAIT, audit).await, Ok(Ok(true)))
     }
 
+    /// Marks a group's audit as running if one is due, and returns true if it did. The caller must then run the audit.
     fn begin_audit_if_due(&self, def: &GroupDef, streams: &LetterStreams, letters_written: u64) -> bool {
-        let mut audits = self.audits.0.lock();
+        let mut audits = self.audits.by_group.lock();
         // Dropping those of deleted groups just before the map would grow costs little on average.
         if audits.len() == audits.capacity() {
             let existing = HashSet::from_iter(self.catalog.groups_where(|_, _| true).iter().map(|(_, def)| def.id()));
@@ -150,25 +172,27 @@ impl Groups {
             audit.audited_starts = Some(streams.starts.clone());
         }
         let is_resting = audit.not_before.is_some_and(|time| time > Instant::now());
-        if audit.audited_starts.as_ref() == Some(&streams.starts) || audit.is_running || is_resting {
+        let is_up_to_date = audit.audited_starts.as_ref() == Some(&streams.starts);
+        if is_up_to_date || audit.is_running || is_resting {
             return false;
         }
         audit.is_running = true;
         true
     }
 
-    /// Says whether the streams are the group's alone, have never been truncated, and are long enough for its letters.
+    /// Returns true if the streams are the group's alone, have never been truncated, and are long enough for its
+    /// letters.
     fn clearly_has_every_letter(&self, def: &GroupDef, streams: &LetterStreams, letters_written: u64) -> bool {
-        streams.starts.iter().flat_map(|(_, starts)| starts).all(|start| *start == 0)
+        streams.starts.iter().flat_map(|stream| &stream.offsets).all(|start| *start == 0)
             && streams.kept_offsets >= letters_written
             && def.dead_letter_streams.iter().all(|name| self.catalog.groups_with_letters_in(name).len() == 1)
     }
 
-    /// Runs an audit that has been begun, and says whether it found a loss.
+    /// Runs an audit that has been begun, and returns true if it found a loss.
     async fn run_audit(self: Arc<Self>, found: FoundGroup, starts: Starts) -> bool {
         let began = Instant::now();
         let lost = tasks::catch_panic("audit dead letters", self.audit_letters(&found)).await.flatten();
-        let mut audits = self.audits.0.lock();
+        let mut audits = self.audits.by_group.lock();
         let audit = audits.entry(found.def.id()).or_default();
         audit.is_running = false;
         audit.not_before = Some(Instant::now() + AUDIT_REST * began.elapsed());
@@ -182,18 +206,18 @@ impl Groups {
         let mut streams = LetterStreams { starts: Starts::new(), kept_offsets: 0 };
         for stream in self.letter_streams(def).await? {
             let mut starts = Vec::new();
-            for usage in self.log.usages(&stream, (0..stream.layout.partitions).collect(), Freshness::Reaching(0)).await
-            {
+            let partitions = (0..stream.layout.partitions).collect();
+            for usage in self.log.usages(&stream, partitions, Freshness::Reaching(0)).await {
                 let bounds = usage?.bounds;
                 starts.push(bounds.start);
                 streams.kept_offsets += bounds.end - bounds.start;
             }
-            streams.starts.push((stream.id, starts));
+            streams.starts.push(StreamStarts { stream_id: stream.id, offsets: starts });
         }
         Ok(streams)
     }
 
-    /// Counts as lost each dead record that has no letter left, and gives their number.
+    /// Counts as lost each dead record that has no letter left, and returns their number.
     pub(super) async fn audit_letters(&self, found: &FoundGroup) -> Result<u64> {
         self.cluster.require_level(FeatureLevel::SECOND, "counting lost dead letters")?;
         // These are asked for before any letter is read, since a record is dead only once its letter can be read.
@@ -250,15 +274,14 @@ impl Groups {
         Ok(())
     }
 
-    /// Gives the offsets of a group's dead records, for each partition that has any.
+    /// Returns the offsets of a group's dead records, for each partition that has any.
     async fn dead_records(&self, found: &FoundGroup) -> Result<BTreeMap<u32, Offsets>> {
         let mut dead = BTreeMap::<u32, Offsets>::new();
         let mut next_pages = Vec::from_iter((0..found.stream.layout.partitions).map(|partition| (partition, 0)));
         while !next_pages.is_empty() {
             let request = DeadPage { group: found.key.clone(), most: OFFSETS_IN_A_REQUEST.div_ceil(next_pages.len()) };
-            for (partition, page) in
-                self.router.call_each(&found.stream, request, std::mem::take(&mut next_pages)).await
-            {
+            let pages = self.router.call_each(&found.stream, request, std::mem::take(&mut next_pages)).await;
+            for (partition, page) in pages {
                 let page = page?;
                 if let Some(last) = page.last() {
                     next_pages.push((partition, last + 1));

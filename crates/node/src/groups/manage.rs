@@ -1,4 +1,5 @@
-//! Makes, changes and deletes groups. The catalog is written first. Shards then follow it, at once or at their next claim.
+//! Makes, changes and deletes groups. The catalog is written first. Shards then follow it, at once or at their next
+//! claim.
 
 use std::sync::Arc;
 
@@ -20,7 +21,7 @@ use crate::shard::each;
 
 const MAX_GROUPS: usize = 100_000;
 
-/// Gives a new group, with the settings of `def`, that starts at these positions.
+/// Returns a new group, with the settings of `def`, that starts at these positions.
 fn starting_at(positions: &[ResolvedPosition], def: GroupDef) -> GroupDef {
     GroupDef {
         stored_id: fastrand::u64(1..),
@@ -70,7 +71,7 @@ impl Groups {
     /// Applies the settings that a reader starts with to a group that exists. A reader may change less than an admin.
     async fn update_for_reader(&self, caller: &Caller, found: &FoundGroup, given: GroupSettings) -> EditResult<()> {
         let name = &found.key.name;
-        let order = found.def.resolved().order;
+        let order = found.def.resolved_settings().order;
         if given.order() != Order::Unspecified && given.order() != order {
             let message = format!(
                 "group {name} has the order {}; change that with `weirgate group set {} {name} --order {}`",
@@ -86,6 +87,7 @@ impl Groups {
         self.change(found, given, None).await
     }
 
+    /// Makes a new group that starts at the position `from`.
     async fn add(&self, stream: &str, name: &str, given: GroupSettings, from: &str) -> EditResult<()> {
         limits::check_group_name(name)?;
         if self.catalog.group_count() >= MAX_GROUPS {
@@ -184,6 +186,7 @@ impl Groups {
         Ok(self.summary(&name.stream, &name.group, Freshness::Flowing).await?)
     }
 
+    /// Merges the `given` settings into a group, and pauses or resumes it unless `paused` is `None`.
     async fn change(&self, found: &FoundGroup, given: GroupSettings, paused: Option<bool>) -> EditResult<()> {
         let mut def = GroupDef { paused: paused.unwrap_or(found.def.paused), ..GroupDef::clone(&found.def) };
         settings::apply(&mut def, given, &found.key.name, self.mirror.is_on())?;
@@ -207,7 +210,8 @@ impl Groups {
     async fn try_delete(self: Arc<Self>, name: GroupName) -> EditResult<()> {
         match self.find(&name.stream, &name.group).await {
             Ok(FoundGroup { key, def, stream }) => {
-                // A Kafka group that the user named is kept, and a consumer may go on from it. So it gets the last floors.
+                // A Kafka group that the user named is kept, and a consumer may go on from it. So it gets the last
+                // floors.
                 if def.settings.kafka_group.is_some() {
                     self.router.call(&stream, FlushMirror, each(0..stream.layout.partitions)).await?;
                 }

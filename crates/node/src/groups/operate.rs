@@ -8,6 +8,7 @@ use weirgate_api::{
     select_records,
 };
 use weirgate_dispatch::{Selection, Status, Verb};
+use weirgate_ids::Offset;
 use weirgate_journal::FeatureLevel;
 use weirgate_log::{Freshness, PartitionId, StreamInfo};
 
@@ -26,8 +27,8 @@ const LOOK_EVERY: Duration = Duration::from_millis(20);
 /// A pause waits this long for records that are running. Readers have heard of it well before then.
 const PAUSE_WAIT: Duration = Duration::from_secs(2);
 
-/// These are some offsets of each of some partitions.
-type OffsetsByPartition = Vec<(u32, Vec<u64>)>;
+/// Each pair is a partition, with the offsets of some of its records.
+type OffsetsByPartition = Vec<(u32, Vec<Offset>)>;
 
 impl Groups {
     pub async fn retry(&self, caller: &Caller, request: SelectRecords) -> Result<RecordCount> {
@@ -83,7 +84,7 @@ impl Groups {
             self.router.call(&found.stream, Select(found.key.clone(), selection.clone()), partitions).await?;
         // Only a group in key order knows its records' keys. Any other has selected all its failed records.
         if let Selection::Key(key) = &selection
-            && found.def.resolved().order != Order::Key
+            && found.def.resolved_settings().order != Order::Key
         {
             for (partition, offsets) in &mut selected {
                 *offsets = self.offsets_with_key(&found.stream.partition(*partition), offsets, key).await?;
@@ -92,7 +93,7 @@ impl Groups {
         Ok(selected)
     }
 
-    async fn offsets_with_key(&self, partition: &PartitionId, offsets: &[u64], key: &[u8]) -> Result<Vec<u64>> {
+    async fn offsets_with_key(&self, partition: &PartitionId, offsets: &[Offset], key: &[u8]) -> Result<Vec<Offset>> {
         let mut matching = Vec::new();
         for offset in offsets {
             let record = self.log.record_at(partition, *offset).await?;
@@ -109,7 +110,7 @@ impl Groups {
 
     async fn wait_for_partitions(&self, found: &FoundGroup, is_settled: impl Fn(&Status) -> bool) -> Result<()> {
         loop {
-            let statuses = self.partition_statuses(found, Detail::LEAST, false).await?;
+            let statuses = self.partition_statuses(found, Detail::LEAST).await?;
             if statuses.partitions.iter().all(&is_settled) {
                 return Ok(());
             }

@@ -6,6 +6,7 @@ use bytes::Bytes;
 use foldhash::HashSet;
 use weirgate_api::{RecordCount, RedriveRequest};
 use weirgate_dispatch::{Redrive, key_hash};
+use weirgate_ids::Offset;
 use weirgate_log::{Bounds, PartitionId};
 
 use super::found::FoundGroup;
@@ -61,6 +62,7 @@ impl Groups {
 }
 
 impl RedriveRun<'_> {
+    /// Reads the dead letters within `bounds` of `source`, and offers those of this group until the limit is reached.
     async fn take_from(&mut self, source: &PartitionId, bounds: Bounds) -> Result<()> {
         let mut unread = bounds.start..bounds.end;
         while !unread.is_empty() && self.left > 0 {
@@ -71,31 +73,32 @@ impl RedriveRun<'_> {
                 if has_other_key || self.taken.contains(&origin) {
                     continue;
                 }
-                let letter = Redrive {
+                let redrive = Redrive {
                     stream: source.stream.to_string(),
                     partition: source.index,
                     offset: record.offset,
                     key_hash: key_hash(record.key.as_deref()),
                     ..Redrive::default()
                 };
-                by_partition.entry(origin.partition).or_default().push((origin.offset, letter));
+                by_partition.entry(origin.partition).or_default().push((origin.offset, redrive));
             }
-            for (partition, letters) in by_partition {
-                self.offer(partition, letters).await?;
+            for (partition, redrives) in by_partition {
+                self.offer(partition, redrives).await?;
             }
         }
         Ok(())
     }
 
-    /// Offers letters, each with its record's offset, to one dispatcher. It takes those whose records are still dead.
-    async fn offer(&mut self, partition: u32, letters: Vec<(u64, Redrive)>) -> Result<()> {
+    /// Offers redrives, each with its record's offset, to one partition's dispatcher. The dispatcher takes those whose
+    /// records are still dead.
+    async fn offer(&mut self, partition: u32, redrives: Vec<(Offset, Redrive)>) -> Result<()> {
         let FoundGroup { stream, key, .. } = self.found;
         if partition >= stream.layout.partitions {
             return Ok(());
         }
         let limit = self.left.try_into().unwrap_or(usize::MAX);
         let request = requests::StartRedrive { group: key.clone(), limit, dry_run: self.dry_run };
-        let taken = self.groups.router.call_one(stream, partition, request, letters).await?;
+        let taken = self.groups.router.call_one(stream, partition, request, redrives).await?;
         self.left -= taken.len() as u64;
         self.taken.extend(taken.into_iter().map(|offset| Origin { partition, offset }));
         Ok(())

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use weirgate_api::{Error, Reason, Seek};
 use weirgate_dispatch::{Dispatcher, Intervention, Redrive, Selection, Status, Verb};
-use weirgate_ids::ReaderId;
+use weirgate_ids::{Offset, ReaderId};
 use weirgate_log::Freshness;
 
 use crate::catalog::GroupKey;
@@ -55,7 +55,8 @@ impl ShardRequest for GroupStatus {
     }
 
     fn handle(&self, context: ShardContext<'_>, (): ()) -> Result<Self::Response> {
-        // The dispatcher says what is wrong with a partition that is damaged. One that is out of reach has no known end.
+        // The dispatcher says what is wrong with a partition that is damaged. One that is out of reach has no known
+        // end.
         let usage = match context.usage {
             Err(error) if error.is_transient() => return Err(error),
             usage => usage.unwrap_or_default(),
@@ -79,10 +80,12 @@ pub struct Select(pub GroupKey, pub Selection);
 impl ShardRequest for Select {
     const KIND: &'static str = "select";
     type Input = ();
-    type Response = (u32, Vec<u64>);
+    type Response = (u32, Vec<Offset>);
 
     fn handle(&self, context: ShardContext<'_>, (): ()) -> Result<Self::Response> {
-        Ok((context.partition.index, dispatcher(context, &self.0)?.select(&self.1)))
+        let Self(group, selection) = self;
+        let partition = context.partition.index;
+        Ok((partition, dispatcher(context, group)?.select(selection)))
     }
 }
 
@@ -93,7 +96,7 @@ pub struct Intervene(pub GroupKey, pub Verb);
 impl ShardRequest for Intervene {
     const KIND: &'static str = "intervene";
     const IS_REPEATABLE: bool = false;
-    type Input = Vec<u64>;
+    type Input = Vec<Offset>;
     type Response = (u32, Intervention);
 
     /// The bounds must be exact, so that a record which retention has just removed is known to be gone.
@@ -101,12 +104,13 @@ impl ShardRequest for Intervene {
         Some(Freshness::Exact)
     }
 
-    fn handle(&self, context: ShardContext<'_>, offsets: Vec<u64>) -> Result<Self::Response> {
+    fn handle(&self, context: ShardContext<'_>, offsets: Vec<Offset>) -> Result<Self::Response> {
+        let Self(group, verb) = self;
         let partition = context.partition.index;
         let usage = context.usage.clone().unwrap_or_default();
-        let dispatcher = dispatcher(context, &self.0)?;
+        let dispatcher = dispatcher(context, group)?;
         dispatcher.handle_bounds(usage.bounds);
-        Ok((partition, dispatcher.intervene(self.1, offsets)))
+        Ok((partition, dispatcher.intervene(*verb, offsets)))
     }
 }
 
@@ -116,11 +120,12 @@ pub struct NeededLetters(pub GroupKey);
 
 impl ShardRequest for NeededLetters {
     const KIND: &'static str = "needed-letters";
-    type Input = Vec<u64>;
-    type Response = Vec<u64>;
+    type Input = Vec<Offset>;
+    type Response = Vec<Offset>;
 
-    fn handle(&self, context: ShardContext<'_>, offsets: Vec<u64>) -> Result<Vec<u64>> {
-        Ok(dispatcher(context, &self.0)?.needed_dead_letters(offsets))
+    fn handle(&self, context: ShardContext<'_>, offsets: Vec<Offset>) -> Result<Vec<Offset>> {
+        let Self(group) = self;
+        Ok(dispatcher(context, group)?.needed_dead_letters(offsets))
     }
 }
 
@@ -133,10 +138,10 @@ pub struct DeadPage {
 
 impl ShardRequest for DeadPage {
     const KIND: &'static str = "dead-page";
-    type Input = u64;
-    type Response = Vec<u64>;
+    type Input = Offset;
+    type Response = Vec<Offset>;
 
-    fn handle(&self, context: ShardContext<'_>, from: u64) -> Result<Vec<u64>> {
+    fn handle(&self, context: ShardContext<'_>, from: Offset) -> Result<Vec<Offset>> {
         Ok(dispatcher(context, &self.group)?.dead_from(from, self.most))
     }
 }
@@ -147,11 +152,12 @@ pub struct LoseLetters(pub GroupKey);
 
 impl ShardRequest for LoseLetters {
     const KIND: &'static str = "lose-letters";
-    type Input = Vec<u64>;
+    type Input = Vec<Offset>;
     type Response = u64;
 
-    fn handle(&self, context: ShardContext<'_>, offsets: Vec<u64>) -> Result<u64> {
-        Ok(dispatcher(context, &self.0)?.lose_dead_letters(offsets))
+    fn handle(&self, context: ShardContext<'_>, offsets: Vec<Offset>) -> Result<u64> {
+        let Self(group) = self;
+        Ok(dispatcher(context, group)?.lose_dead_letters(offsets))
     }
 }
 
@@ -174,16 +180,16 @@ impl ShardRequest for SeekGroup {
     }
 }
 
-/// This fails if a truncation has passed an offset that was given as such.
+/// This fails if the user gave an exact offset, and a truncation has passed that offset since.
 #[derive(Serialize, Deserialize)]
 pub struct Admit;
 
 impl ShardRequest for Admit {
     const KIND: &'static str = "admit";
     type Input = ResolvedPosition;
-    type Response = u64;
+    type Response = Offset;
 
-    fn handle(&self, context: ShardContext<'_>, position: ResolvedPosition) -> Result<u64> {
+    fn handle(&self, context: ShardContext<'_>, position: ResolvedPosition) -> Result<Offset> {
         context.owner.admit(context.partition, &position)
     }
 }
@@ -199,11 +205,11 @@ pub struct StartRedrive {
 impl ShardRequest for StartRedrive {
     const KIND: &'static str = "redrive";
     const IS_REPEATABLE: bool = false;
-    type Input = Vec<(u64, Redrive)>;
-    type Response = Vec<u64>;
+    type Input = Vec<(Offset, Redrive)>;
+    type Response = Vec<Offset>;
 
-    fn handle(&self, context: ShardContext<'_>, letters: Self::Input) -> Result<Vec<u64>> {
-        dispatcher(context, &self.group)?.redrive(letters, self.limit, self.dry_run)
+    fn handle(&self, context: ShardContext<'_>, redrives: Self::Input) -> Result<Vec<Offset>> {
+        dispatcher(context, &self.group)?.redrive(redrives, self.limit, self.dry_run)
     }
 }
 
@@ -217,7 +223,8 @@ impl ShardRequest for HasSeat {
     type Response = bool;
 
     fn handle(&self, context: ShardContext<'_>, (): ()) -> Result<bool> {
-        Ok(dispatcher(context, &self.0).is_ok_and(|dispatcher| dispatcher.has_seat_of(self.1)))
+        let Self(group, reader) = self;
+        Ok(dispatcher(context, group).is_ok_and(|dispatcher| dispatcher.has_seat_of(*reader)))
     }
 }
 

@@ -7,12 +7,13 @@ use weirgate_api::{Error, GroupSettings, OnFailure, OnLoss, Order, limits, text}
 use crate::catalog::GroupDef;
 use crate::error::Result;
 
-const LEASES: RangeInclusive<u64> = 500..=3_600_000;
-const BACKOFFS: RangeInclusive<u64> = 0..=86_400_000;
+const LEASES_MS: RangeInclusive<u64> = 500..=3_600_000;
+const BACKOFFS_MS: RangeInclusive<u64> = 0..=86_400_000;
 const IN_FLIGHT: RangeInclusive<u64> = 1..=10_000_000;
 /// Redrive looks in this many of the streams that a group has written dead letters to.
-const DEAD_LETTER_STREAMS: usize = 16;
+const MAX_DEAD_LETTER_STREAMS: usize = 16;
 
+/// Fails if `value` is given and is outside `allowed`. `show` prints the bounds for the error.
 fn check(name: &str, value: Option<u64>, allowed: RangeInclusive<u64>, show: fn(u64) -> String) -> Result<()> {
     match value {
         Some(value) if !allowed.contains(&value) => {
@@ -29,8 +30,8 @@ pub fn apply(def: &mut GroupDef, given: GroupSettings, group: &str, has_kafka_gr
         Some(name) => limits::check_kafka_group(name)?,
         None => {}
     }
-    check("the lease", given.lease_ms, LEASES, text::duration)?;
-    check("the backoff", given.backoff_ms, BACKOFFS, text::duration)?;
+    check("the lease", given.lease_ms, LEASES_MS, text::duration)?;
+    check("the backoff", given.backoff_ms, BACKOFFS_MS, text::duration)?;
     check("the limit on records in flight", given.partition_in_flight, IN_FLIGHT, text::number)?;
     if Order::try_from(given.order).is_err()
         || OnFailure::try_from(given.on_failure).is_err()
@@ -38,10 +39,11 @@ pub fn apply(def: &mut GroupDef, given: GroupSettings, group: &str, has_kafka_gr
     {
         return Err(Error::invalid("the server does not know that order, on-failure or on-loss; upgrade it"));
     }
+    // Merging the encoded message overwrites exactly the fields that are set in it.
     prost::Message::merge(&mut def.settings, &*prost::Message::encode_to_vec(&given))
         .map_err(|error| Error::invalid(error.to_string()))?;
 
-    let dead_letter = def.dead_letter(group);
+    let dead_letter = def.configured_dead_letter_stream(group);
     limits::check_stream_name(&dead_letter)
         .map_err(|error| Error::invalid(format!("{error}; name the stream for dead letters with --dead-letter")))?;
     if dead_letter == def.stream {
@@ -51,13 +53,16 @@ pub fn apply(def: &mut GroupDef, given: GroupSettings, group: &str, has_kafka_gr
     }
     def.dead_letter_streams.retain(|earlier| *earlier != dead_letter);
     def.dead_letter_streams.push(dead_letter);
-    def.dead_letter_streams.drain(..def.dead_letter_streams.len().saturating_sub(DEAD_LETTER_STREAMS));
+    let excess = def.dead_letter_streams.len().saturating_sub(MAX_DEAD_LETTER_STREAMS);
+    def.dead_letter_streams.drain(..excess);
     Ok(())
 }
 
-/// Names a setting of `given` that would let a group lose records which it keeps now.
+/// Returns `Some` if the `given` settings would let a group lose records that it keeps now. The text says what the
+/// group would then do, for use in an error.
 pub fn change_that_can_lose_records(def: &GroupDef, given: &GroupSettings, group: &str) -> Option<&'static str> {
-    let now = def.resolved();
+    let now = def.resolved_settings();
+    // An `attempts` of 0 means that there is no limit.
     let is_fewer = |attempts: u32| attempts > 0 && (now.attempts == 0 || attempts < now.attempts);
     let drops_more = match now.on_failure {
         OnFailure::Skip => {
@@ -70,16 +75,16 @@ pub fn change_that_can_lose_records(def: &GroupDef, given: &GroupSettings, group
         Some("drop more of its failures")
     } else if now.on_loss == OnLoss::Stop && given.on_loss() == OnLoss::Continue {
         Some("go on past a loss")
-    } else if given.dead_letter.as_ref().is_some_and(|stream| *stream != def.dead_letter(group)) {
+    } else if given.dead_letter.as_ref().is_some_and(|stream| *stream != def.configured_dead_letter_stream(group)) {
         Some("write its dead letters elsewhere")
     } else {
         None
     }
 }
 
-/// Gives a group's settings, with every default filled in.
+/// Returns a group's settings, with every default filled in.
 pub fn in_effect(def: &GroupDef, kafka_group: Option<String>) -> GroupSettings {
-    let settings = def.resolved();
+    let settings = def.resolved_settings();
     GroupSettings {
         order: settings.order.into(),
         attempts: Some(settings.attempts),

@@ -25,7 +25,7 @@ const MAX_TOP_KEYS: u32 = 1000;
 /// The statuses of so many partitions are asked for together, so that they share their commits.
 const PARTITIONS_AT_ONCE: usize = 256;
 const KEY_BYTES_SHOWN: usize = 1 << 10;
-/// The oldest record is looked for in so many partitions, those with the most lag.
+/// The oldest record is looked for in only this many partitions, those with the most lag.
 const PARTITIONS_DATED: usize = 256;
 /// A drain gives up in a group that has never had a success, once all has been tried and so many records are failing.
 const FAILURES_TO_GIVE_UP: u64 = 16;
@@ -42,6 +42,11 @@ pub struct Detail {
 
 impl Detail {
     pub const LEAST: Self = Self { top_keys: 0, freshness: Freshness::Flowing, for_drain: false };
+
+    /// Makes a request for this much detail, which changes nothing in the group.
+    fn request_for(self, found: &FoundGroup) -> GroupStatus {
+        GroupStatus { group: found.key.clone(), top_keys: self.top_keys, freshness: self.freshness, ends_outage: false }
+    }
 }
 
 /// This is what all of a group's dispatchers have said.
@@ -55,6 +60,7 @@ pub struct PartitionStatuses {
 enum DrainStep {
     /// There is no outage, or some record has yet to be tried.
     Wait,
+    /// The outage is ended, so that failures use up attempts again and the drain can finish.
     UseAttempts,
     /// The workers are most likely broken, so no record should use up its attempts.
     GiveUp,
@@ -101,7 +107,7 @@ impl Groups {
         Ok(ListGroupsResponse { groups })
     }
 
-    /// Gives the name and the status of each of a stream's groups, in order of name.
+    /// Returns the name and the status of each of a stream's groups, in order of name.
     pub fn statuses_in<'a>(self: &'a Arc<Self>, stream: &StreamInfo) -> BoxStream<'a, (Arc<str>, Result<Group>)> {
         let find = |key| Some(FoundGroup { stream: stream.clone(), def: self.catalog.group(&key)?, key });
         let groups: Vec<_> = self.catalog.groups_of(stream.id).into_iter().filter_map(find).collect();
@@ -122,36 +128,35 @@ impl Groups {
             .boxed()
     }
 
-    /// Gives a group's status with no keys in it.
+    /// Returns a group's status with no keys in it.
     pub(super) async fn summary(self: &Arc<Self>, stream: &str, name: &str, freshness: Freshness) -> Result<Group> {
         let found = self.find(stream, name).await?;
         self.status(&found, Detail { freshness, ..Detail::LEAST }).await
     }
 
-    pub(super) async fn partition_statuses(
-        &self,
-        found: &FoundGroup,
-        Detail { top_keys, freshness, .. }: Detail,
-        ends_outage: bool,
-    ) -> Result<PartitionStatuses> {
-        let request = GroupStatus { group: found.key.clone(), top_keys, freshness, ends_outage };
+    pub(super) async fn partition_statuses(&self, found: &FoundGroup, detail: Detail) -> Result<PartitionStatuses> {
+        self.ask_every_partition(found, detail.request_for(found)).await
+    }
+
+    async fn ask_every_partition(&self, found: &FoundGroup, request: GroupStatus) -> Result<PartitionStatuses> {
         let responses = self.router.call(&found.stream, request, each(0..found.stream.layout.partitions)).await?;
         let readers = responses.iter().map(|(_, readers)| *readers).max().unwrap_or(0);
         Ok(PartitionStatuses { partitions: responses.into_iter().map(|(status, _)| status).collect(), readers })
     }
 
-    /// Asks for the partitions' statuses. If they show lost letters, or an outage that a drain must end, it acts on that
-    /// and asks again.
+    /// Asks for the partitions' statuses. If they show lost letters, or an outage that a drain must end, it acts on
+    /// that and asks again.
     async fn settled_statuses(self: &Arc<Self>, found: &FoundGroup, detail: Detail) -> Result<PartitionStatuses> {
-        let mut statuses = self.partition_statuses(found, detail, false).await?;
+        let mut statuses = self.partition_statuses(found, detail).await?;
         let progress = statuses.progress();
         let has_lost_letters = progress.dead > 0 && self.audit_letters_if_due(found, progress.dead_total).await;
         let ends_outage = detail.for_drain && !found.def.paused && statuses.drain_step() == DrainStep::UseAttempts;
         if has_lost_letters || ends_outage {
-            statuses = self.partition_statuses(found, detail, ends_outage).await?;
+            let request = GroupStatus { ends_outage, ..detail.request_for(found) };
+            statuses = self.ask_every_partition(found, request).await?;
         }
-        // A drain gives up when this count grows. An owner of an earlier release says too little to judge by, so its
-        // count stands.
+        // A drain gives up when `failed_probes` grows, so the count is shown only if the drain should give up. An owner
+        // of an earlier release says too little to judge that by, so below feature level 2 its count stands.
         if statuses.drain_step() != DrainStep::GiveUp && self.catalog.level() >= FeatureLevel::SECOND {
             for status in &mut statuses.partitions {
                 status.partition.failed_probes = 0;
@@ -184,8 +189,8 @@ impl Groups {
         }
         if detail.top_keys > 0 {
             keys.sort_unstable_by_key(|(key, _)| Status::rank(key));
-            for (status, letter) in keys.into_iter().take(detail.top_keys) {
-                group.top_keys.push(self.with_key(found, status, letter).await);
+            for (status, redrive) in keys.into_iter().take(detail.top_keys) {
+                group.top_keys.push(self.with_key(found, status, redrive).await);
             }
             let backlog = |status: &GroupPartition| Backlog {
                 partition: status.partition,
@@ -198,10 +203,11 @@ impl Groups {
         Ok(group)
     }
 
-    /// Fills in a key, which a dispatcher knows only by its hash, from its record. It stays empty if that cannot be read.
-    async fn with_key(&self, found: &FoundGroup, status: KeyStatus, letter: Option<Redrive>) -> KeyStatus {
+    /// Fills in the key of `status` by reading its record, because a dispatcher knows a key only by its hash. The key
+    /// stays empty if the record cannot be read.
+    async fn with_key(&self, found: &FoundGroup, status: KeyStatus, redrive: Option<Redrive>) -> KeyStatus {
         let source = found.stream.partition(status.partition);
-        let record = dead_letters::original(&self.log, &source, found.def.id(), status.offset, letter.as_ref()).await;
+        let record = dead_letters::original(&self.log, &source, found.def.id(), status.offset, redrive.as_ref()).await;
         let key = record.ok().flatten().and_then(|record| record.key);
         KeyStatus { key: key.map(|key| key.slice(..key.len().min(KEY_BYTES_SHOWN))), ..status }
     }

@@ -28,10 +28,12 @@ type ReplyStream<T> = BoxStream<'static, Result<T, Status>>;
 
 /// This implements every gRPC service, those of the API and those between nodes.
 #[derive(Clone)]
-struct Grpc(Arc<Services>);
+struct Grpc {
+    services: Arc<Services>,
+}
 
 pub fn routes(services: Arc<Services>) -> Routes {
-    let grpc = Grpc(services);
+    let grpc = Grpc { services };
     Routes::new(StreamsServer::new(grpc.clone()).max_decoding_message_size(MESSAGE_BYTES))
         .add_service(GroupsServer::new(grpc.clone()).max_decoding_message_size(MESSAGE_BYTES))
         .add_service(CursorsServer::new(grpc.clone()))

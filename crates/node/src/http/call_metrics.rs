@@ -10,7 +10,8 @@ use weirgate_api::Error;
 
 use crate::access::Operation;
 
-const CALL_SECONDS: [f64; 9] = [0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0];
+/// These are the upper bounds of the buckets in the histogram of call times.
+const BUCKET_SECONDS: [f64; 9] = [0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0];
 
 static CALLS: LazyLock<IntCounterVec> = LazyLock::new(|| {
     register_int_counter_vec!("weirgate_calls_total", "Calls that this node has answered.", &["call", "outcome"])
@@ -18,7 +19,7 @@ static CALLS: LazyLock<IntCounterVec> = LazyLock::new(|| {
 });
 static CALL_TIMES: LazyLock<HistogramVec> = LazyLock::new(|| {
     let help = "Time until a call's answer began.";
-    register_histogram_vec!("weirgate_call_duration_seconds", help, &["call"], CALL_SECONDS.into())
+    register_histogram_vec!("weirgate_call_duration_seconds", help, &["call"], BUCKET_SECONDS.into())
         .expect("the name is valid, and is registered once")
 });
 
@@ -40,16 +41,19 @@ pub enum CallOutcome {
 }
 
 impl CallOutcome {
-    /// It goes by an error's reason, so that it is the same over gRPC as over plain HTTP.
+    /// Judges a response by its HTTP status. A gRPC error counts as the status that its reason has over plain HTTP, so
+    /// that the outcome is the same in both protocols.
     pub fn of(response: &Response) -> Self {
-        let has_failed = response.headers().get("grpc-status").is_some_and(|code| code != "0");
-        let status = match has_failed.then(|| Status::from_header_map(response.headers())).flatten() {
+        let has_grpc_error = response.headers().get("grpc-status").is_some_and(|code| code != "0");
+        let grpc_error = if has_grpc_error { Status::from_header_map(response.headers()) } else { None };
+        let http_status = match grpc_error {
             None => response.status().as_u16(),
+            // Weirgate's own errors have their reason in the details. The gRPC library's errors have only a code.
             Some(status) if !status.details().is_empty() => Error::from(status).reason().http_status(),
             Some(status) if matches!(status.code(), Code::Unknown | Code::Internal) => 500,
             Some(_) => 400,
         };
-        match status {
+        match http_status {
             ..=399 => Self::Ok,
             401 | 403 => Self::Denied,
             500.. => Self::Failed,

@@ -1,4 +1,4 @@
-//! Accepted connections, with or without TLS.
+//! Accepts connections, does their TLS handshakes, and limits how many are open at once.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -19,110 +19,136 @@ use weirgate_client::internal::Connection;
 
 use crate::access::Access;
 
-const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
-/// The first byte that a client of TLS sends.
-const HANDSHAKE: u8 = 22;
-/// HTTP/1 has no pings, so only this finds a peer that has vanished.
-const KEEPALIVE: Duration = Duration::from_secs(60);
-/// Long enough to be told that there are too many.
-const SURPLUS_TIME: Duration = Duration::from_secs(2);
+/// A new connection must send its first byte, and finish any TLS handshake, within this time.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// A TLS client always sends this byte first.
+const TLS_FIRST_BYTE: u8 = 22;
+/// TCP begins to probe a connection that has been idle this long. HTTP/1 has no pings, so nothing else would find a
+/// peer that has vanished.
+const KEEPALIVE_AFTER: Duration = Duration::from_secs(60);
+/// After `accept` has failed, the next try waits this long. Most likely too many files are open, and that takes time
+/// to pass.
+const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(100);
+/// A connection that is over the limit gets this long for its handshake, and this long again to hear the refusal.
+const OVER_LIMIT_TIMEOUT: Duration = Duration::from_secs(2);
+const OVER_LIMIT_PIPE_BYTES: usize = 16 << 10;
+/// The limit on connections is never higher than this, however many files the process may open.
+const HIGHEST_CONNECTION_LIMIT: u64 = 20_000;
 
-/// Half of the files that may be open are kept for the log.
-static MAX_CONNECTIONS: LazyLock<u64> =
-    LazyLock::new(|| (getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 2).min(20_000));
-static SEATS: LazyLock<Semaphore> = LazyLock::new(|| Semaphore::new(*MAX_CONNECTIONS as usize));
-static SURPLUS_SEATS: Semaphore = Semaphore::const_new(64);
+/// Connections may use half of the files that the process may have open. The other half is kept for the log.
+static MAX_CONNECTIONS: LazyLock<u64> = LazyLock::new(|| {
+    let max_open_files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    (max_open_files / 2).min(HIGHEST_CONNECTION_LIMIT)
+});
+static CONNECTION_PERMITS: LazyLock<Semaphore> = LazyLock::new(|| Semaphore::new(*MAX_CONNECTIONS as usize));
+/// A few more connections are accepted for a moment, to tell their callers of the limit. Any others are just closed.
+static OVER_LIMIT_PERMITS: Semaphore = Semaphore::const_new(64);
 
+/// Returns the error for a call on a connection that is over the limit.
 pub fn too_many() -> Error {
     let most = text::number(*MAX_CONNECTIONS);
     let message = format!("the server has {most} connections, and takes no more; close some, or share one among calls");
     Error::new(Reason::Unavailable, message)
 }
 
-/// How a call came.
+/// The server puts this among the extensions of each request, so that the guard knows how the request came.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Way {
+pub enum ConnectionKind {
+    /// The connection is TCP without TLS.
     Plain,
     Tls,
-    /// Through the data folder, or from this process.
+    /// The connection came through the socket in the data folder, or from this process.
     Local,
-    /// On a connection beyond the limit.
-    Surplus,
+    /// The server had too many connections already, so this one is about to be closed.
+    OverLimit,
 }
 
+/// This connection is ready to be served. Its TLS handshake, if it has one, is done.
 pub struct Accepted {
     stream: Box<dyn Connection>,
-    way: Way,
-    _seat: Option<SemaphorePermit<'static>>,
+    kind: ConnectionKind,
+    /// The connection counts against the limit until this is dropped. A local connection does not count.
+    _permit: Option<SemaphorePermit<'static>>,
 }
 
 impl Accepted {
     pub fn local(stream: UnixStream) -> Self {
-        Self { stream: Box::new(stream), way: Way::Local, _seat: None }
+        Self { stream: Box::new(stream), kind: ConnectionKind::Local, _permit: None }
     }
 }
 
-async fn survive<T>(accepted: io::Result<T>) -> Option<T> {
+/// Returns what `accept` returned, or logs its failure and returns `None` after a pause.
+async fn ok_or_pause<T>(accepted: io::Result<T>) -> Option<T> {
     if let Err(error) = &accepted {
         tracing::warn!("cannot accept a connection: {error}");
-        // Most likely there are too many open files, which takes time to pass.
-        tokio::time::sleep(Duration::from_millis(100)).await;
+        tokio::time::sleep(PAUSE_AFTER_FAILED_ACCEPT).await;
     }
     accepted.ok()
 }
 
+/// Accepts connections on a Unix socket, for ever.
 pub fn of_unix(listener: UnixListener) -> impl Stream<Item = Accepted> {
     async_stream::stream! {
         loop {
-            if let Some((stream, _)) = survive(listener.accept().await).await {
+            if let Some((stream, _)) = ok_or_pause(listener.accept().await).await {
                 yield Accepted::local(stream);
             }
         }
     }
 }
 
+/// Accepts connections on a TCP port, for ever, and yields each one once its handshake is done.
 pub fn of_tcp(listener: TcpListener, access: Arc<Access>) -> impl Stream<Item = Accepted> {
-    let streams = async_stream::stream! {
+    let admissions = async_stream::stream! {
         loop {
-            if let Some((stream, _)) = survive(listener.accept().await).await {
-                yield seat(stream, access.clone());
+            if let Some((stream, _)) = ok_or_pause(listener.accept().await).await {
+                yield admit(stream, access.clone());
             }
         }
     };
-    // However many handshakes stall, they hold up no other.
-    streams.buffer_unordered(usize::MAX).filter_map(async |seated| seated)
+    // All the handshakes run side by side, so those that stall hold up no other.
+    admissions.buffer_unordered(usize::MAX).filter_map(async |admitted| admitted)
 }
 
-async fn seat(stream: TcpStream, access: Arc<Access>) -> Option<Accepted> {
-    if let Ok(seat) = SEATS.try_acquire() {
-        let (stream, way) = timeout(HANDSHAKE_TIME, open(stream, access)).await.ok()?.ok()?;
-        return Some(Accepted { stream, way, _seat: Some(seat) });
-    }
-    let seat = SURPLUS_SEATS.try_acquire().ok()?;
-    let (mut stream, _) = timeout(SURPLUS_TIME, open(stream, access)).await.ok()?.ok()?;
-    let (near, mut far) = tokio::io::duplex(16 << 10);
-    let copy = async move { tokio::io::copy_bidirectional(&mut stream, &mut far).await };
-    crate::tasks::spawn("refuse a connection", timeout(SURPLUS_TIME, copy));
-    Some(Accepted { stream: Box::new(near), way: Way::Surplus, _seat: Some(seat) })
+/// Counts a new connection against the limit, and does its handshake. Returns `None` if the connection was closed.
+async fn admit(stream: TcpStream, access: Arc<Access>) -> Option<Accepted> {
+    let Ok(permit) = CONNECTION_PERMITS.try_acquire() else { return admit_over_limit(stream, access).await };
+    let (stream, kind) = timeout(HANDSHAKE_TIMEOUT, handshake(stream, access)).await.ok()?.ok()?;
+    Some(Accepted { stream, kind, _permit: Some(permit) })
 }
 
-/// A node with TLS takes plain connections too, for probes and to tell callers of their mistake.
-async fn open(stream: TcpStream, access: Arc<Access>) -> io::Result<(Box<dyn Connection>, Way)> {
+/// Admits a connection that is over the limit, for just long enough to answer a probe or to refuse a call.
+async fn admit_over_limit(stream: TcpStream, access: Arc<Access>) -> Option<Accepted> {
+    let permit = OVER_LIMIT_PERMITS.try_acquire().ok()?;
+    let (mut stream, _) = timeout(OVER_LIMIT_TIMEOUT, handshake(stream, access)).await.ok()?.ok()?;
+    // The server gets only a pipe to the connection. The task that copies between them closes both when time is up.
+    let (server_end, mut client_end) = tokio::io::duplex(OVER_LIMIT_PIPE_BYTES);
+    let copy = async move { tokio::io::copy_bidirectional(&mut stream, &mut client_end).await };
+    crate::tasks::spawn("refuse a connection", timeout(OVER_LIMIT_TIMEOUT, copy));
+    Some(Accepted { stream: Box::new(server_end), kind: ConnectionKind::OverLimit, _permit: Some(permit) })
+}
+
+/// Sets a connection's TCP options, and does a TLS handshake if the node has TLS and the client begins one.
+///
+/// A node with TLS takes plain connections too, to answer probes and to tell other callers of their mistake.
+async fn handshake(stream: TcpStream, access: Arc<Access>) -> io::Result<(Box<dyn Connection>, ConnectionKind)> {
     stream.set_nodelay(true)?;
-    SockRef::from(&stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE))?;
+    SockRef::from(&stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE_AFTER))?;
     let mut first = [0];
     stream.peek(&mut first).await?;
     match &access.keys().tls {
-        Some(tls) if first == [HANDSHAKE] => Ok((Box::new(tls.acceptor.accept(stream).await?), Way::Tls)),
-        _ => Ok((Box::new(stream), Way::Plain)),
+        Some(tls) if first == [TLS_FIRST_BYTE] => {
+            Ok((Box::new(tls.acceptor.accept(stream).await?), ConnectionKind::Tls))
+        }
+        _ => Ok((Box::new(stream), ConnectionKind::Plain)),
     }
 }
 
 impl Connected for Accepted {
-    type ConnectInfo = Way;
+    type ConnectInfo = ConnectionKind;
 
-    fn connect_info(&self) -> Way {
-        self.way
+    fn connect_info(&self) -> ConnectionKind {
+        self.kind
     }
 }
 

@@ -1,4 +1,4 @@
-//! gRPC's health service. It asks the port's own `/readyz`, so that the two cannot differ.
+//! Implements gRPC's standard health service. It asks the port's own `/readyz`, so that the two can never disagree.
 
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use weirgate_api::{cursors_server, groups_server, nodes_server, streams_server, 
 
 use crate::grpc::Reply;
 
-/// The empty name stands for the whole server.
+/// A caller may ask about these services, which all have the same status. The empty name stands for the whole server.
 const SERVICES: [&str; 6] = [
     "",
     streams_server::SERVICE_NAME,
@@ -22,30 +22,33 @@ const SERVICES: [&str; 6] = [
     nodes_server::SERVICE_NAME,
     tables_server::SERVICE_NAME,
 ];
+/// A `Watch` call looks for a change of status this often.
 const WATCH_EVERY: Duration = Duration::from_millis(250);
 
 #[derive(Clone)]
-pub struct Service {
-    /// They have `/readyz`.
+pub struct HealthService {
+    /// These routes must include `/readyz`.
     pub routes: Router,
     pub stopping: CancellationToken,
 }
 
-impl Service {
+impl HealthService {
     async fn status(&self) -> HealthCheckResponse {
         let request = http::Request::get("/readyz").body(Default::default()).expect("the request is a constant");
         let is_ready = super::route(&self.routes, request).await.status().is_success();
-        HealthCheckResponse { status: if is_ready { ServingStatus::Serving } else { ServingStatus::NotServing }.into() }
+        let status = if is_ready { ServingStatus::Serving } else { ServingStatus::NotServing };
+        HealthCheckResponse { status: status.into() }
     }
 }
 
+/// Fails unless the request names one of [`SERVICES`].
 fn check_name(request: Request<HealthCheckRequest>) -> Result<(), Status> {
     let is_known = SERVICES.contains(&request.get_ref().service.as_str());
     if is_known { Ok(()) } else { Err(Status::not_found("the server has no service of that name")) }
 }
 
 #[tonic::async_trait]
-impl Health for Service {
+impl Health for HealthService {
     async fn check(&self, request: Request<HealthCheckRequest>) -> Reply<HealthCheckResponse> {
         check_name(request)?;
         Ok(self.status().await.into())
@@ -57,14 +60,16 @@ impl Health for Service {
         check_name(request)?;
         let service = self.clone();
         let changes: Self::WatchStream = Box::pin(async_stream::stream! {
-            let mut last = None;
+            let mut last_sent = None;
             loop {
-                let is_last = service.stopping.is_cancelled();
+                // This is read before the status, so that a watcher hears of a stop before its call ends.
+                let is_stopping = service.stopping.is_cancelled();
                 let status = service.status().await;
-                if last.replace(status) != Some(status) {
+                if last_sent != Some(status) {
+                    last_sent = Some(status);
                     yield Ok(status);
                 }
-                if is_last {
+                if is_stopping {
                     break;
                 }
                 service.stopping.run_until_cancelled(tokio::time::sleep(WATCH_EVERY)).await;

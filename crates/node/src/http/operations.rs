@@ -2,14 +2,19 @@
 
 use crate::access::Operation;
 
-/// A path that this does not know is [`Operation::Unknown`], which needs the role `admin`.
+/// Returns the operation at `path`. Any path that it does not know is [`Operation::Unknown`], which needs the role
+/// `admin`.
 pub fn operation_of(path: &str) -> Operation {
     if path.starts_with("/weirgate.v1.peers.") {
         return Operation::PeerCall;
     }
     if let Some(call) = path.strip_prefix("/weirgate.v1.") {
-        // Only the API's own calls have names of the form SERVICE/METHOD.
-        return Operation::from_name(call).filter(|_| call.contains('/')).unwrap_or(Operation::Unknown);
+        // Only the API's own calls have names of the form SERVICE/METHOD. Without this check, a path could pass for
+        // another operation, such as `health`, which needs no token.
+        if !call.contains('/') {
+            return Operation::Unknown;
+        }
+        return Operation::from_name(call).unwrap_or(Operation::Unknown);
     }
     let mut parts = path.split('/').skip(1);
     let first_parts: [Option<&str>; 4] = std::array::from_fn(|_| parts.next());

@@ -1,4 +1,4 @@
-//! Routes that suit curl, probes and autoscalers.
+//! Serves the plain HTTP routes, which suit curl, health probes and autoscalers. Those for tables are in `rows`.
 
 use std::sync::Arc;
 
@@ -16,18 +16,21 @@ use weirgate_input::{Options, Records};
 use weirgate_wording::Named;
 use weirgate_wording::json;
 
-use super::intake::Growth;
+use super::write_budget::ParsingReservation;
 use super::{error_json, error_response, metrics_response, rows, whole_body};
 use crate::access::Caller;
 use crate::error::{Result, stopping};
 use crate::services::Services;
 
+/// A group's status names this many of the keys that hold back the most records.
 const TOP_KEYS: u32 = 10;
-/// What the records of one request may take in memory. Tiny lines cost far more than their bytes.
-const PARSED_BYTES: usize = 96 << 20;
+/// The parsed records of one request may take this much memory. The limit on the body is not enough, because tiny lines
+/// cost far more than their bytes.
+const MAX_PARSED_BYTES: usize = 96 << 20;
 
-/// Each parser has buffers of its own, and many at once would use up the budget with none finished.
-static PARSERS: Semaphore = Semaphore::const_new(2);
+/// Only a few bodies are parsed at once. Each parser has buffers of its own, and many parsers could use up the budget
+/// for writes before any of them had finished.
+static PARSER_TURNS: Semaphore = Semaphore::const_new(2);
 
 pub fn routes(services: Arc<Services>) -> Router {
     Router::new()
@@ -68,7 +71,7 @@ async fn group(
     respond(services.groups.get(&caller, request).await.map(|group| json::group(&group)))
 }
 
-/// The flags of `weirgate produce`.
+/// These query parameters are the flags of `weirgate produce`.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Parameters {
@@ -82,6 +85,7 @@ struct Parameters {
     total_row: Option<String>,
 }
 
+/// Parses the request's body as CSV, JSON or lines, and writes the records to the stream.
 async fn records(
     State(services): State<Arc<Services>>,
     Extension(caller): Extension<Caller>,
@@ -94,11 +98,12 @@ async fn records(
         let Query(parameters) = parameters.map_err(|rejection| Error::invalid(rejection.body_text()))?;
         let content_type = request.headers().get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok());
         let partition = parameters.partition;
-        let options = options(parameters, content_type.unwrap_or_default())?;
+        let options = input_options(parameters, content_type.unwrap_or_default())?;
         let body = whole_body(request.into_body()).await?;
-        let turn = PARSERS.acquire().await;
+        let turn = PARSER_TURNS.acquire().await;
         let parsing = tokio::task::spawn_blocking(move || parse(&body, options));
-        let (records, notes, _share) = parsing.await.map_err(|_| stopping())??;
+        // The reservation is kept until the records have been written.
+        let ParsedBody { records, notes, reservation: _reservation } = parsing.await.map_err(|_| stopping())??;
         drop(turn);
         let rest = weirgate_api::rest::ProduceRequest { stream, partition, create: true, partial: false };
         let response = services.streams.produce(&caller, ProduceRequest { records, rest }).await?;
@@ -107,8 +112,8 @@ async fn records(
     respond(written.await)
 }
 
-/// Reads the value of a parameter that is one of a few words.
-fn named<T: Named>(parameter: &str, given: Option<String>) -> Result<Option<T>> {
+/// Reads the value of a parameter that must be one of a few words. Returns `None` if the parameter was not given.
+fn parse_choice<T: Named>(parameter: &str, given: Option<String>) -> Result<Option<T>> {
     let unknown = || {
         let names = Vec::from_iter(T::NAMES.iter().map(|(_, name)| *name));
         Error::invalid(format!("{parameter} must be one of {}", names.join(", ")))
@@ -116,7 +121,8 @@ fn named<T: Named>(parameter: &str, given: Option<String>) -> Result<Option<T>> 
     given.map(|name| T::from_name(&name).ok_or_else(unknown)).transpose()
 }
 
-fn options(parameters: Parameters, content_type: &str) -> Result<Options> {
+/// Works out how to parse a body. Its content type stands in for the extension that a file would have.
+fn input_options(parameters: Parameters, content_type: &str) -> Result<Options> {
     if parameters.key.is_some() && parameters.key_field.is_some() {
         return Err(Error::invalid("give key or key_field, not both"));
     }
@@ -126,43 +132,57 @@ fn options(parameters: Parameters, content_type: &str) -> Result<Options> {
         "text/csv" | "text/tab-separated-values" => "csv",
         _ => "",
     };
+    let format = parse_choice("input", parameters.input)?;
+    let delimiter = parameters.delimiter.as_deref().map(weirgate_input::parse_delimiter);
     Ok(Options {
-        format: named("input", parameters.input)?,
+        format,
         extension: Some(extension.into()),
         key_fields: parameters.key_field.iter().flat_map(|fields| fields.split(',')).map(Into::into).collect(),
         key: parameters.key.map(Into::into),
-        delimiter: parameters
-            .delimiter
-            .as_deref()
-            .map(weirgate_input::parse_delimiter)
-            .transpose()
-            .map_err(Error::invalid)?,
+        delimiter: delimiter.transpose().map_err(Error::invalid)?,
         encoding: parameters.encoding,
-        quote: named("quote", parameters.quote)?,
-        total_row: named("total_row", parameters.total_row)?,
+        quote: parse_choice("quote", parameters.quote)?,
+        total_row: parse_choice("total_row", parameters.total_row)?,
     })
 }
 
-/// All or nothing, since a caller could not tell which part to send again.
-fn parse(body: &[u8], options: Options) -> Result<(weirgate_api::Records, Vec<String>, Growth)> {
+struct ParsedBody {
+    records: weirgate_api::Records,
+    /// The notes tell the caller what the parser has guessed about the input.
+    notes: Vec<String>,
+    /// This keeps the memory of `records` reserved in the budget for writes.
+    reservation: ParsingReservation,
+}
+
+/// Parses a body into records. One bad record fails the whole body, because after a partial write the caller could not
+/// tell which part to send again.
+fn parse(body: &[u8], options: Options) -> Result<ParsedBody> {
     let refuse = |error| Error::invalid(format!("{error}. Nothing was written"));
-    let (mut input, mut records, mut bytes) =
-        (Records::new(body, options).map_err(refuse)?, weirgate_api::Records::default(), 0);
-    let mut share = Growth::default();
+    let mut input = Records::new(body, options).map_err(refuse)?;
+    let mut records = weirgate_api::Records::default();
+    let mut reservation = ParsingReservation::default();
+    let mut parsed_bytes = 0;
     for item in &mut input {
         let (_, record) = item.map_err(refuse)?;
-        bytes += record.size() + 2 * size_of_val(&record);
-        if bytes > PARSED_BYTES {
-            return Err(Error::new(
-                Reason::TooLarge,
-                "the request holds too many records; send it in parts, or use `weirgate produce`",
-            ));
+        let overhead_bytes = 2 * size_of_val(&record);
+        parsed_bytes += record.size() + overhead_bytes;
+        if parsed_bytes > MAX_PARSED_BYTES {
+            let message = "the request holds too many records; send it in parts, or use `weirgate produce`";
+            return Err(Error::new(Reason::TooLarge, message));
         }
-        share.reach(bytes)?;
+        reservation.grow_to(parsed_bytes)?;
         records.add(&record);
     }
-    if records.is_empty() && !body.contains(&b'\n') && body.trim_ascii().first().is_some_and(|first| *first != b'[') {
+    if records.is_empty() && seems_stripped_of_newlines(body) {
         return Err(Error::invalid("the body is one line, and holds no record; with curl, use --data-binary, not -d"));
     }
-    Ok((records, input.take_notes(), share))
+    Ok(ParsedBody { records, notes: input.take_notes(), reservation })
+}
+
+/// Returns true if the body is one line that is neither blank nor a JSON array.
+///
+/// `curl -d @FILE` strips a file's newlines, after which a whole CSV file looks like a header with no rows.
+fn seems_stripped_of_newlines(body: &[u8]) -> bool {
+    let is_one_line = !body.contains(&b'\n');
+    is_one_line && body.trim_ascii().first().is_some_and(|first| *first != b'[')
 }

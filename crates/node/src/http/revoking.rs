@@ -9,7 +9,9 @@ use tokio_util::sync::CancellationToken;
 use tonic::Status;
 use weirgate_api::{Error, Reason};
 
-/// A client makes such a call again, and is then refused or goes on with the rights that it has now.
+/// Wraps a streaming response so that it ends with the error `Interrupted` once `revoked` is cancelled.
+///
+/// A client makes an interrupted call again. It is then either refused, or goes on with the rights that it has now.
 pub fn until_revoked(response: Response, revoked: CancellationToken, is_grpc: bool) -> Response {
     response.map(|body| {
         Body::new(StreamBody::new(async_stream::stream! {
@@ -27,8 +29,12 @@ pub fn until_revoked(response: Response, revoked: CancellationToken, is_grpc: bo
             drop(frames);
             let error = Error::new(Reason::Interrupted, "the call's token has been changed or removed");
             let mut trailers = http::HeaderMap::new();
-            let has_trailers = is_grpc && Status::from(error.clone()).add_header(&mut trailers).is_ok();
-            yield if has_trailers { Ok(Frame::trailers(trailers)) } else { Err(axum::Error::new(error)) };
+            if is_grpc && Status::from(error.clone()).add_header(&mut trailers).is_ok() {
+                yield Ok(Frame::trailers(trailers));
+            } else {
+                // Plain HTTP cannot report an error once the body has begun, so the body is cut off.
+                yield Err(axum::Error::new(error));
+            }
         }))
     })
 }

@@ -8,6 +8,7 @@ use foldhash::HashMap;
 use futures::stream::BoxStream;
 use futures::{Stream, StreamExt};
 use weirgate_api::{ConsumerKind, GetLagRequest, GetLagResponse, Group, Lag, LagStatus, Table};
+use weirgate_ids::Offset;
 use weirgate_log::{Freshness, StreamInfo};
 
 use crate::access::{Caller, Operation};
@@ -53,7 +54,10 @@ pub enum Details {
 
 /// These are the ages of records that one report has looked up.
 #[derive(Default)]
-struct Ages(HashMap<(PartitionKey, u64), Option<u64>>);
+struct Ages {
+    /// An age is `None` if its record could not be read.
+    ms_by_position: HashMap<(PartitionKey, Offset), Option<u64>>,
+}
 
 impl LagReporter {
     pub async fn report(
@@ -77,7 +81,7 @@ impl LagReporter {
         })
     }
 
-    /// Gives the entries of a stream's consumers that `caller` may see, a response's worth at a time.
+    /// Returns the entries of a stream's consumers that `caller` may see, a response's worth at a time.
     fn entries_of<'a>(&'a self, stream: &'a StreamInfo, caller: &'a Caller) -> BoxStream<'a, Result<Vec<Lag>>> {
         let lags = self.groups_and_tables(stream, caller).flat_map(|report| futures::stream::iter(report.lags));
         let of_groups_and_tables = lags.chunks(ENTRIES_IN_A_RESPONSE).map(Ok);
@@ -155,21 +159,22 @@ fn report_on_group(stream: &StreamInfo, name: &str, status: Result<Group>) -> Co
 
 fn report_on_table(mut table: Table) -> ConsumerReport {
     let lags = std::mem::take(&mut table.partitions);
-    // Without some partition's part, its counts would seem to fall.
+    // If some partition's part is missing, the table's totals would seem to have fallen, so they are left out.
     let details = if lags.iter().all(Lag::is_known) { Details::Table(table.into()) } else { Details::Unknown };
     ConsumerReport { lags, details }
 }
 
 impl Ages {
-    /// Gives each entry that is behind the age of its oldest unfinished record.
+    /// Sets the age of the oldest unfinished record in each entry whose consumer is behind.
     async fn fill_in(&mut self, log: &NodeLog, stream: &StreamInfo, lags: &mut [Lag]) {
         for lag in lags.iter_mut().filter(|lag| lag.lag > 0) {
             let position = lag.consumer.as_ref().map_or(0, |consumer| consumer.position);
             let key = (PartitionKey::new(stream.id, lag.partition), position);
-            if self.0.len() < POSITIONS_DATED && !self.0.contains_key(&key) {
-                self.0.insert(key, log.age_at(&stream.partition(lag.partition), position).await);
+            if self.ms_by_position.len() < POSITIONS_DATED && !self.ms_by_position.contains_key(&key) {
+                let age_ms = log.age_at(&stream.partition(lag.partition), position).await;
+                self.ms_by_position.insert(key, age_ms);
             }
-            lag.oldest_age_ms = self.0.get(&key).copied().flatten();
+            lag.oldest_age_ms = self.ms_by_position.get(&key).copied().flatten();
         }
     }
 }

@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::lag_entry::{conclude, of_position};
 
 /// A cursor that is behind, and has not been set for this long, is taken to have no reader.
-const CURSOR_QUIET: Millis = 10_000;
+const CURSOR_QUIET_MS: Millis = 10_000;
 
 pub fn of_group(group: &Group, partition: &GroupPartition) -> Lag {
     let (status, mut reason) = group_status(group, partition);
@@ -34,7 +34,8 @@ pub fn of_group(group: &Group, partition: &GroupPartition) -> Lag {
     conclude(lag, status, reason, partition.uncommitted)
 }
 
-/// Gives the first cause that an operator should deal with.
+/// Returns a group's status in one partition, with the reason for it. Of several causes, it chooses the one that an
+/// operator should deal with first.
 fn group_status(group: &Group, partition: &GroupPartition) -> (LagStatus, String) {
     let progress = partition.progress.unwrap_or_default();
     let names = format!("{} {}", group.stream, group.group);
@@ -85,7 +86,7 @@ fn cursor_status(ListedCursor { now, cursor, .. }: &ListedCursor, lag: &Lag) -> 
         return (LagStatus::Ok, String::new());
     }
     match cursor.meter.as_ref().map(|meter| now.saturating_sub(meter.noted_at)) {
-        Some(quiet) if quiet < CURSOR_QUIET => (LagStatus::Ok, String::new()),
+        Some(quiet) if quiet < CURSOR_QUIET_MS => (LagStatus::Ok, String::new()),
         Some(quiet) => {
             let whole_seconds = quiet / 1000 * 1000;
             (LagStatus::NoReaders, format!("it was last set {} ago", text::duration(whole_seconds)))

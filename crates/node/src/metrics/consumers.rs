@@ -31,7 +31,7 @@ enum Subject {
     Consumer { report: ConsumerReport, oldest_age_ms: u64 },
 }
 
-/// Adds the streams and their consumers to `families`, and says whether that was all of them.
+/// Adds the streams and their consumers to `families`, and returns true if that was all of them.
 pub async fn describe(reporter: &LagReporter, families: &mut Families) -> bool {
     let deadline = Instant::now() + TIME_LIMIT;
     let Ok(Ok(mut streams)) = timeout_at(deadline, reporter.log.user_streams()).await else { return false };
@@ -55,7 +55,7 @@ pub async fn describe(reporter: &LagReporter, families: &mut Families) -> bool {
     false
 }
 
-/// Gives a stream's groups and tables, then its cursors as if they were one consumer, and last the stream itself.
+/// Returns a stream's groups and tables, then its cursors as if they were one consumer, and last the stream itself.
 fn subjects_of<'a>(reporter: &'a LagReporter, stream: &'a StreamInfo) -> impl Stream<Item = Result<Subject>> + 'a {
     async_stream::try_stream! {
         let partitions = 0..stream.layout.partitions;
@@ -69,7 +69,8 @@ fn subjects_of<'a>(reporter: &'a LagReporter, stream: &'a StreamInfo) -> impl St
         if is_another_program_s {
             return;
         }
-        let earliest = if has_cursors { reporter.cursors.earliest_in_each_partition(stream).await? } else { Vec::new() };
+        let earliest =
+            if has_cursors { reporter.cursors.earliest_in_each_partition(stream).await? } else { Vec::new() };
         let usages = reporter.log.usages(stream, partitions.collect(), Freshness::Flowing).await;
         let usages = usages.into_iter().collect::<Result<Vec<_>>>()?;
         if has_cursors {
@@ -80,7 +81,7 @@ fn subjects_of<'a>(reporter: &'a LagReporter, stream: &'a StreamInfo) -> impl St
     }
 }
 
-/// Gives an entry, with no name, for a partition's earliest cursor. It gives `None` if the partition has none.
+/// Returns an entry, with no name, for a partition's earliest cursor, or `None` if the partition has no cursors.
 fn lag_of_cursor(stream: &StreamInfo, cursor: &Cursor, usage: Usage) -> Option<Lag> {
     let position = cursor.offset.try_into().ok()?;
     let consumer = Consumer { kind: ConsumerKind::Cursor.into(), name: String::new(), position };

@@ -1,16 +1,22 @@
+//! Builds Prometheus metrics from figures that are worked out at the time of a scrape.
+
 use std::collections::BTreeMap;
 
 use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
 
-/// Figures that are kept elsewhere, and only copied for a scrape.
+/// This collects figures that are kept elsewhere and only copied for a scrape. A family is all the series of one
+/// metric.
 #[derive(Default)]
-pub struct Families(BTreeMap<&'static str, MetricFamily>);
+pub struct Families {
+    by_name: BTreeMap<&'static str, MetricFamily>,
+}
 
 impl Families {
-    /// `name` gets the prefix `weirgate_`. It is a counter if it ends in `_total`.
+    /// Adds one series to the metric `weirgate_NAME`. The metric is a counter if `name` ends in `_total`, and a gauge
+    /// otherwise.
     pub fn set(&mut self, name: &'static str, help: &str, labels: &[(&str, &str)], value: f64) {
         let is_counter = name.ends_with("_total");
-        let family = self.0.entry(name).or_insert_with(|| {
+        let family = self.by_name.entry(name).or_insert_with(|| {
             let mut family = MetricFamily::default();
             family.set_name(format!("weirgate_{name}"));
             family.set_help(help.into());
@@ -37,6 +43,6 @@ impl Families {
     }
 
     pub fn finish(self) -> Vec<MetricFamily> {
-        self.0.into_values().collect()
+        self.by_name.into_values().collect()
     }
 }

@@ -33,7 +33,7 @@ struct Scrape {
     families: Vec<MetricFamily>,
 }
 
-/// Gives all that this process has registered, and `more`, in Prometheus's text format.
+/// Returns all that this process has registered, and `more`, in Prometheus's text format.
 pub fn encode(more: &[MetricFamily]) -> String {
     TextEncoder::new().encode_to_string(&[&prometheus::gather(), more].concat()).unwrap_or_default()
 }

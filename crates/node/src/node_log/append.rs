@@ -19,7 +19,7 @@ use crate::tasks;
 pub struct Appended {
     /// How many records are durable.
     pub landed: u64,
-    /// The last record in each partition that took all of its records.
+    /// The mark has the offset of the last record in each partition that took all of its records.
     pub mark: Mark,
     pub failures: Vec<AppendFailure>,
 }
@@ -27,7 +27,7 @@ pub struct Appended {
 /// These are records for one partition that are not known to have landed.
 pub struct AppendFailure {
     pub partition: u32,
-    /// Their indexes among the records that were given, in order.
+    /// These are the records' indexes among those that were passed in, in order.
     pub records: Vec<usize>,
     pub error: weirgate_log::Error,
     /// Whether this is one record, which the log will never take as it is.
@@ -107,6 +107,8 @@ impl NodeLog {
         appended
     }
 
+    /// Begins to append chunks to one partition. If this node must apply the stream's limits of age and size, retention
+    /// is told when the append has ended.
     fn start_append(&self, stream: &StreamInfo, partition: u32, chunks: Vec<Chunk>) -> Appending {
         let appending = self.engine.append(&stream.partition(partition), chunks);
         if !stream.layout.has_limits() || self.capabilities.applies_limits {

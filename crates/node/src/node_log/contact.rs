@@ -6,6 +6,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 use weirgate_api::{Error, Reason, text};
+use weirgate_ids::Offset;
 
 use crate::error::Result;
 
@@ -19,7 +20,7 @@ struct Heartbeat {
     sent_at: Instant,
     landed_at: Instant,
     /// Its offset in the catalog.
-    offset: u64,
+    offset: Offset,
 }
 
 /// This is the record of a node's latest heartbeats. A node on the embedded log writes none, and is never cut off.
@@ -34,7 +35,7 @@ impl LogContact {
     }
 
     /// Notes a heartbeat that has just landed.
-    pub fn note_heartbeat(&self, sent_at: Instant, offset: u64) {
+    pub fn note_heartbeat(&self, sent_at: Instant, offset: Offset) {
         let mut heartbeats = self.heartbeats.lock();
         if heartbeats.len() == HEARTBEATS_KEPT {
             heartbeats.pop_front();
@@ -42,8 +43,8 @@ impl LogContact {
         heartbeats.push_back(Heartbeat { sent_at, landed_at: Instant::now(), offset });
     }
 
-    /// Says whether a heartbeat that was sent less than `age` ago lies before `position` in the catalog.
-    pub fn has_recent_heartbeat_before(&self, position: u64, age: Duration) -> bool {
+    /// Returns true if a heartbeat that was sent less than `age` ago lies before `position` in the catalog.
+    pub fn has_recent_heartbeat_before(&self, position: Offset, age: Duration) -> bool {
         self.heartbeats.lock().iter().any(|beat| beat.offset < position && beat.sent_at.elapsed() < age)
     }
 
@@ -51,12 +52,12 @@ impl LogContact {
         self.heartbeats.lock().back().map(|beat| beat.landed_at)
     }
 
-    /// Gives the time since the last heartbeat landed, or `None` if the node has written none.
+    /// Returns the time since the last heartbeat landed, or `None` if the node has written none.
     pub fn silence(&self) -> Option<Duration> {
         self.last_landed_at().map(|time| time.elapsed())
     }
 
-    /// Gives the error for a call that needs the log while it is out of reach.
+    /// Returns the error for a call that needs the log while it is out of reach.
     pub fn unreachable(&self) -> Error {
         let silence = text::duration(1000 * self.silence().unwrap_or_default().as_secs());
         let name = &self.node_name;

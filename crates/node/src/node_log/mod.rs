@@ -32,7 +32,7 @@ const STREAMS_REFRESHED_AT_ONCE: usize = 16;
 const HEARTBEAT_IS_LATE_AFTER: Duration = Duration::from_millis(1300);
 const SIGN_WAIT: Duration = Duration::from_secs(4);
 
-/// This is the log, with what a node keeps about it. It gives errors as the API does, and it tells the catalog of each
+/// This is the log, with what a node keeps about it. It returns the API's errors, and it tells the catalog of each
 /// stream that it finds, so that shards hear of new partitions.
 pub struct NodeLog {
     pub engine: Arc<dyn Log>,
@@ -90,7 +90,7 @@ impl NodeLog {
 
     fn note_stream(&self, stream: &StreamInfo) {
         if let Some(earlier) = self.catalog.see(stream) {
-            self.catalog.unsee(earlier.id);
+            self.catalog.forget_seen_stream(earlier.id);
             self.replaced_streams.lock().push((Instant::now(), earlier));
         }
     }
@@ -101,7 +101,7 @@ impl NodeLog {
         replaced.extract_if(.., |(noticed_at, _)| noticed_at.elapsed() >= age).map(|(_, stream)| stream).collect()
     }
 
-    /// Gives the stream, and whether this call made it.
+    /// Finds a stream, or makes it with the default layout. The bool is true if this call made it.
     pub async fn find_or_create(&self, name: &str) -> Result<(StreamInfo, bool)> {
         limits::check_stream_name(name)?;
         match self.engine.stream(name).await {
@@ -124,7 +124,7 @@ impl NodeLog {
         Ok(streams)
     }
 
-    /// Gives the stream with this name, or all of the users' streams if the name is empty.
+    /// Returns the stream with this name, or all of the users' streams if the name is empty.
     pub async fn one_or_all_streams(&self, name: &str) -> Result<Vec<StreamInfo>> {
         if name.is_empty() { self.user_streams().await } else { Ok(vec![self.stream(name).await?]) }
     }
@@ -139,7 +139,7 @@ impl NodeLog {
         names.for_each_concurrent(STREAMS_REFRESHED_AT_ONCE, refresh).await;
     }
 
-    /// Gives the bounds and the size of each of these partitions, in the same order.
+    /// Returns the bounds and the size of each of these partitions, in the same order.
     pub async fn usages(&self, stream: &StreamInfo, partitions: Vec<u32>, freshness: Freshness) -> Vec<Result<Usage>> {
         let usage =
             |index| async move { self.engine.usage(&stream.partition(index), freshness).await.map_err(from_log) };
@@ -160,7 +160,8 @@ impl NodeLog {
         }
         let sign = async {
             match timeout(SIGN_WAIT, self.engine.fresh_stream(stream)).await {
-                Ok(answer) => answer.map(drop).map_err(from_log),
+                Ok(Ok(_)) => Ok(()),
+                Ok(Err(error)) => Err(from_log(error)),
                 Err(_) => Err(self.contact.unreachable()),
             }
         };

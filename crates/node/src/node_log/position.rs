@@ -7,6 +7,7 @@ use std::ops::Range;
 use futures::{StreamExt, TryStreamExt};
 use serde::{Deserialize, Serialize};
 use weirgate_api::{Error, Position, Reason, text};
+use weirgate_ids::Offset;
 use weirgate_log::{Bounds, PartitionId, StreamInfo};
 
 use super::NodeLog;
@@ -17,7 +18,7 @@ use crate::error::{Result, from_log};
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct ResolvedPosition {
     pub partition: u32,
-    pub offset: u64,
+    pub offset: Offset,
     /// The partition's bounds when the offset was found.
     pub bounds: Bounds,
     /// Whether the user gave this very offset, so that no other will do.
@@ -26,7 +27,7 @@ pub struct ResolvedPosition {
 
 impl ResolvedPosition {
     /// Refuses an exact offset that is outside its partition, or before `least`.
-    pub fn check(&self, partition: &PartitionId, least: u64) -> Result<()> {
+    pub fn check(&self, partition: &PartitionId, least: Offset) -> Result<()> {
         let start = self.bounds.start.max(least);
         if self.is_exact && !(start..=self.bounds.end).contains(&self.offset) {
             return Err(outside(partition, self.offset, Bounds { start, end: self.bounds.end.max(start) }));
@@ -35,7 +36,7 @@ impl ResolvedPosition {
     }
 }
 
-/// Gives the one partition that a request names, or all of the stream's if it names none.
+/// Returns the one partition that a request names, or all of the stream's if it names none.
 pub fn partitions(stream: &StreamInfo, only: Option<u32>) -> Result<Range<u32>> {
     let count = stream.layout.partitions;
     match only {
@@ -73,17 +74,17 @@ pub fn require_partition(stream: &StreamInfo, only: Option<u32>, what: &str) -> 
     Ok(())
 }
 
-/// Gives the error for an offset that a user gave, and that the partition does not have.
+/// Returns the error for an offset that a user gave, and that the partition does not have.
 pub fn outside(partition: &PartitionId, offset: impl Display, Bounds { start, end }: Bounds) -> Error {
     let removed = if start > 0 { format!(", whose records before {start} were removed") } else { String::new() };
     let message = format!("offset {offset} is outside {partition}{removed}; give one from {start} to {end}");
     Error::new(Reason::OffsetOutOfRange, message)
 }
 
-/// Gives the error for a reader whose next offset the log no longer has. `cursor` is empty if it has none.
+/// Returns the error for a reader whose next offset the log no longer has. `cursor` is empty if the reader has none.
 ///
 /// Only the bound that `next` is beyond is used.
-pub fn out_of_reach(cursor: &str, partition: &PartitionId, next: u64, Bounds { start, end }: Bounds) -> Error {
+pub fn out_of_reach(cursor: &str, partition: &PartitionId, next: Offset, Bounds { start, end }: Bounds) -> Error {
     let cause = if next < start {
         let lost = text::count(start - next, "offset");
         format!("retention overtook the reader: {partition} now starts at offset {start}, so {lost} were lost")
@@ -151,8 +152,8 @@ impl NodeLog {
         resolving.buffered(self.partitions_at_once()).try_collect().await.map_err(from_log)
     }
 
-    /// Gives the committed offsets of a Kafka consumer group that has stopped, by partition.
-    async fn offsets_to_take_over(&self, stream: &StreamInfo, group: &str) -> Result<BTreeMap<u32, u64>> {
+    /// Returns the committed offsets of a Kafka consumer group that has stopped, by partition.
+    async fn offsets_to_take_over(&self, stream: &StreamInfo, group: &str) -> Result<BTreeMap<u32, Offset>> {
         let kafka = self.engine.shared().ok_or_else(|| Error::invalid("kafka-group: is a position only on Kafka"))?;
         if kafka.has_members(group).await.map_err(from_log)? {
             let message = format!(

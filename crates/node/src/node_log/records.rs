@@ -5,6 +5,7 @@ use std::cmp::Reverse;
 use bytes::Bytes;
 use weirgate_api::Record;
 use weirgate_dispatch::to_record;
+use weirgate_ids::Offset;
 use weirgate_log::{Error, PartitionId, READ_BYTES, StreamInfo};
 use weirgate_record::{Body, RecordRef};
 
@@ -19,14 +20,14 @@ const BYTES_READ_FOR_AN_AGE: usize = READ_BYTES / 16;
 pub struct Backlog {
     pub partition: u32,
     /// The first offset that it has not finished.
-    pub position: u64,
+    pub position: Offset,
     /// How many offsets it is behind.
     pub lag: u64,
 }
 
 impl NodeLog {
-    /// Gives the record at `offset`, or `None` if the log no longer has it.
-    pub async fn record_at(&self, partition: &PartitionId, offset: u64) -> Result<Option<Record>> {
+    /// Returns the record at `offset`, or `None` if the log no longer has it.
+    pub async fn record_at(&self, partition: &PartitionId, offset: Offset) -> Result<Option<Record>> {
         let fetch = match self.cache.read(partition, offset, BYTES_READ_FOR_A_RECORD).await {
             Ok(fetch) => fetch,
             Err(
@@ -43,8 +44,8 @@ impl NodeLog {
         Ok(Some(to_record(&body, RecordRef { body: Body(&body), ..found })))
     }
 
-    /// Gives the age in milliseconds, by its timestamp, of the first record at or after `offset`.
-    pub async fn age_at(&self, partition: &PartitionId, mut offset: u64) -> Option<u64> {
+    /// Returns the age in milliseconds, by its timestamp, of the first record at or after `offset`.
+    pub async fn age_at(&self, partition: &PartitionId, mut offset: Offset) -> Option<u64> {
         let mut read = self.cache.read(partition, offset, BYTES_READ_FOR_AN_AGE).await;
         if let Err(Error::Trimmed { start, .. }) = read {
             offset = start;
@@ -54,7 +55,7 @@ impl NodeLog {
         Some(time_of_day().saturating_sub(timestamp).max(0) as u64)
     }
 
-    /// Gives the age in milliseconds of a consumer's oldest unfinished record.
+    /// Returns the age in milliseconds of a consumer's oldest unfinished record.
     ///
     /// Each partition costs a read, so it looks only at the `most_partitions` that have the most lag.
     pub async fn oldest_age(

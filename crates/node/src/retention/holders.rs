@@ -38,7 +38,8 @@ impl Retention {
             .collect()
     }
 
-    /// Finds the earliest of other programs' Kafka groups in each partition. Mirrors of this cluster's groups do not count.
+    /// Finds the earliest of other programs' Kafka groups in each partition. It leaves out the mirrors of this
+    /// cluster's own groups.
     pub(super) async fn earliest_kafka_groups(&self, stream: &StreamInfo) -> Result<Holders> {
         let mut earliest = Holders::new();
         let Some(kafka) = self.log.engine.shared() else { return Ok(earliest) };
@@ -68,7 +69,8 @@ impl Retention {
             let bounds = self.log.engine.bounds(&partition).await.map_err(from_log)?;
             let end = consumer.as_ref().map_or(bounds.end, |consumer| consumer.position.min(bounds.end));
             let letter = self.groups.first_needed_letter(&partition, bounds.start..end).await?;
-            // The consumer may move on before the truncation, past letters that were not looked at. So it holds too.
+            // The consumer may move on before the truncation, past letters that were not looked at. So the consumer
+            // holds the truncation back at its present position too.
             if let Some(holder) = letter.or(consumer) {
                 keep_earlier(holders, partition.index, holder);
             }

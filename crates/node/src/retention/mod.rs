@@ -95,7 +95,7 @@ impl Retention {
         Ok(TruncateResponse { partitions })
     }
 
-    /// Truncates these partitions, and gives a result for each. One that fails does not keep the others' space.
+    /// Truncates these partitions, and returns a result for each, so that one which fails does not stop the others.
     async fn truncate(
         &self,
         stream: &StreamInfo,
@@ -140,7 +140,7 @@ impl Retention {
 
     /// Drops the cursors and the committed starts of a stream that is gone.
     pub async fn forget_stream(&self, stream: &StreamInfo) {
-        self.catalog.unsee(stream.id);
+        self.catalog.forget_seen_stream(stream.id);
         self.cursors.forget_stream(stream.id);
         let one_in_each_shard = each((0..stream.layout.partitions).take(self.router.shard_count()));
         // What a failing shard keeps takes space and does no other harm, since no stream has that id any more.

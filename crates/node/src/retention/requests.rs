@@ -15,7 +15,7 @@ pub fn register(router: &ShardRouter) {
     router.register::<Forget>();
 }
 
-/// Gives the consumer that holds a partition's truncation back: the shard's earliest, or else one outside it that is
+/// Returns the consumer that holds a partition's truncation back: the shard's earliest, or else one outside it that is
 /// further back. A partition that has no consumer in the shard is never truncated by interest, so nothing holds it.
 pub fn holder(in_shard: Option<Consumer>, outside: Option<Consumer>) -> Option<Consumer> {
     let in_shard = in_shard?;
@@ -87,7 +87,7 @@ impl ShardRequest for Truncate {
     }
 }
 
-/// This has a shard drop what no longer holds.
+/// This has a shard drop state that is no longer valid.
 #[derive(Serialize, Deserialize)]
 pub enum Forget {
     /// It drops a partition's committed start. The log has gone backwards, and its offsets will be used again.

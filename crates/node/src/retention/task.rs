@@ -74,7 +74,7 @@ impl RetentionTask {
     async fn run(self, first_pass_done: oneshot::Sender<()>) {
         let Retention { catalog, log, .. } = &*self.retention;
         if !log.capabilities.applies_limits {
-            let streams = catalog.all_seen().into_iter().filter_map(|id| catalog.seen(id));
+            let streams = catalog.seen_stream_ids().into_iter().filter_map(|id| catalog.seen_stream(id));
             for stream in streams.filter(|stream| stream.layout.has_limits()) {
                 self.queue.push_stream(&stream);
             }
@@ -96,11 +96,11 @@ impl RetentionTask {
         self.pass().await;
     }
 
-    /// Truncates the partitions that are due, and says whether there were any.
+    /// Truncates the partitions that are due, and returns true if there were any.
     async fn pass(&self) -> bool {
         let due = self.queue.take_due();
         for partitions in due.chunk_by(|one, other| one.stream_id == other.stream_id) {
-            if let Some(stream) = self.retention.catalog.seen(partitions[0].stream_id) {
+            if let Some(stream) = self.retention.catalog.seen_stream(partitions[0].stream_id) {
                 self.apply_to(&stream, partitions).await;
             }
         }

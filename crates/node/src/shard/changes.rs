@@ -20,9 +20,9 @@ impl<K, D> Default for Changes<K, D> {
 /// This is one key that a snapshot has yet to write.
 pub struct SnapshotItem<K, D = ()> {
     pub key: K,
-    /// The detail that stands for all of the key's value.
+    /// This detail of a change says that all of the key's value must be written.
     pub whole: D,
-    /// About how much it adds to a commit.
+    /// The key adds about this much to a commit.
     pub bytes: usize,
 }
 

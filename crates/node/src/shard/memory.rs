@@ -1,40 +1,53 @@
-//! Shares out the node's memory for records and keys among the partitions that use it.
+//! Shares the node's memory for records, errors and keys among the dispatchers that use it.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use weirgate_dispatch::Budget;
 
-/// Each busy partition gets an equal part of these, within the bounds that follow each.
-const RECORD_BYTES: usize = 64 << 20;
-const RECORD_BYTES_EACH: (usize, usize) = (16 << 10, 8 << 20);
-const ERROR_BYTES: usize = 16 << 20;
-const ERROR_BYTES_EACH: (usize, usize) = (16 << 10, ERROR_BYTES);
-/// Keys that wait may have all that other partitions leave of this, and a little in any case.
-const KEY_BYTES: usize = 192 << 20;
-const LEAST_KEY_BYTES: usize = 64 << 10;
+/// An allowance is some memory of which each busy dispatcher gets an equal share, within two bounds.
+struct Allowance {
+    total_bytes: usize,
+    min_share_bytes: usize,
+    max_share_bytes: usize,
+}
 
+/// This allowance is for records that have been read and not yet granted.
+const RECORDS: Allowance = Allowance { total_bytes: 64 << 20, min_share_bytes: 16 << 10, max_share_bytes: 8 << 20 };
+/// This allowance is for the error texts of failed records.
+const ERRORS: Allowance = Allowance { total_bytes: 16 << 20, min_share_bytes: 16 << 10, max_share_bytes: 16 << 20 };
+/// A dispatcher's waiting keys may take all of this memory that the other dispatchers' keys leave free.
+const KEY_BYTES: usize = 192 << 20;
+/// Each dispatcher gets its share of this allowance for keys even if the others have taken all of [`KEY_BYTES`].
+const GUARANTEED_KEYS: Allowance =
+    Allowance { total_bytes: KEY_BYTES / 8, min_share_bytes: 64 << 10, max_share_bytes: KEY_BYTES };
+
+/// These are the totals over all of a node's dispatchers, from which the budget of each is worked out.
 #[derive(Default)]
 pub struct Memory {
-    busy_partitions: AtomicUsize,
+    busy_dispatchers: AtomicUsize,
     key_bytes: AtomicUsize,
 }
 
 impl Memory {
-    /// The budget of a partition whose keys take `own_key_bytes`.
+    /// Returns the budget of a dispatcher whose own keys take `own_key_bytes` now.
     pub fn budget(&self, own_key_bytes: usize) -> Budget {
-        let share =
-            |total: usize, (least, most)| (total / self.busy_partitions.load(Relaxed).max(1)).clamp(least, most);
-        let of_others = self.key_bytes.load(Relaxed).saturating_sub(own_key_bytes);
+        let key_bytes_of_others = self.key_bytes.load(Relaxed).saturating_sub(own_key_bytes);
+        let free_key_bytes = KEY_BYTES.saturating_sub(key_bytes_of_others);
         Budget {
-            records: share(RECORD_BYTES, RECORD_BYTES_EACH),
-            errors: share(ERROR_BYTES, ERROR_BYTES_EACH),
-            keys: KEY_BYTES.saturating_sub(of_others).max(share(KEY_BYTES / 8, (LEAST_KEY_BYTES, KEY_BYTES))),
+            records: self.share_of(&RECORDS),
+            errors: self.share_of(&ERRORS),
+            keys: free_key_bytes.max(self.share_of(&GUARANTEED_KEYS)),
         }
+    }
+
+    fn share_of(&self, allowance: &Allowance) -> usize {
+        let sharers = self.busy_dispatchers.load(Relaxed).max(1);
+        (allowance.total_bytes / sharers).clamp(allowance.min_share_bytes, allowance.max_share_bytes)
     }
 }
 
-/// This is one partition's part in the node's memory.
+/// This is what one dispatcher adds to the node's [`Memory`]. Dropping it takes that out of the totals again.
 pub struct MemoryShare {
     memory: Arc<Memory>,
     is_busy: bool,
@@ -50,14 +63,18 @@ impl MemoryShare {
         self.memory.budget(self.key_bytes)
     }
 
+    /// Brings the node's totals up to date with whether this dispatcher is busy, and with what its keys take.
     pub fn set(&mut self, is_busy: bool, key_bytes: usize) {
-        match (std::mem::replace(&mut self.is_busy, is_busy), is_busy) {
-            (false, true) => _ = self.memory.busy_partitions.fetch_add(1, Relaxed),
-            (true, false) => _ = self.memory.busy_partitions.fetch_sub(1, Relaxed),
-            _ => {}
+        if is_busy != self.is_busy {
+            if is_busy {
+                self.memory.busy_dispatchers.fetch_add(1, Relaxed);
+            } else {
+                self.memory.busy_dispatchers.fetch_sub(1, Relaxed);
+            }
+            self.is_busy = is_busy;
         }
         if key_bytes != self.key_bytes {
-            // The sum wraps, so this also subtracts.
+            // Both the difference and the sum wrap around, so this subtracts if the keys have shrunk.
             self.memory.key_bytes.fetch_add(key_bytes.wrapping_sub(self.key_bytes), Relaxed);
             self.key_bytes = key_bytes;
         }

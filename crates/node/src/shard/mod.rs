@@ -42,7 +42,8 @@ use crate::catalog::GroupKey;
 use crate::error::{Result, interrupted, stopping};
 use crate::partition_key::PartitionKey;
 
-/// These are this node's tasks, one for each shard of the cluster. A task whose shard is elsewhere refuses its commands.
+/// These are this node's tasks, one for each shard of the cluster. A task whose shard is elsewhere refuses its
+/// commands.
 pub struct Shards {
     handles: Vec<ShardHandle>,
     tasks: TaskTracker,
@@ -73,7 +74,7 @@ impl Shards {
         for (shard, handle) in self.handles.iter().enumerate() {
             let is_settled = |status: &ShardStatus| {
                 matches!(status, ShardStatus::Owned | ShardStatus::Failed(_))
-                    || self.resources.catalog.roster().term_of(self.node, shard).is_none()
+                    || !self.resources.catalog.roster().is_owner(self.node, shard)
             };
             let mut status = handle.status.clone();
             if let Ok(ShardStatus::Failed(error)) = status.wait_for(is_settled).await.as_deref()
@@ -106,6 +107,7 @@ impl Shards {
         self.handles.len()
     }
 
+    /// Returns the index of the shard that has a partition's consumers.
     pub fn index_of(&self, stream: StreamId, partition: u32) -> usize {
         PartitionKey::new(stream, partition).shard(self.count())
     }
@@ -121,15 +123,17 @@ impl Shards {
         }
     }
 
+    /// Tells every shard that a reader's call has begun.
     pub async fn attach(&self, link: &Arc<ReaderLink>) {
         self.send_to_all(|| Command::Attach(link.clone())).await;
     }
 
+    /// Tells every shard that a reader's call has ended.
     pub async fn detach(&self, link: &Arc<ReaderLink>) {
         self.send_to_all(|| Command::Detach(link.clone())).await;
     }
 
-    /// Passes a reader's messages to the shards of their partitions, and gives those shards.
+    /// Passes a reader's messages to the shards of their partitions, and returns the indexes of those shards.
     pub async fn send_seat_requests(&self, link: &ReaderLink, requests: Vec<SeatRequest>) -> Vec<usize> {
         let mut by_shard = BTreeMap::<usize, Vec<_>>::new();
         for request in requests {
@@ -163,11 +167,13 @@ impl Shards {
         for shard in shards {
             self.send(shard, Command::Barrier(barrier.clone())).await;
         }
+        // Nothing is ever sent on the channel. It closes once every shard has dropped its sender.
         drop(barrier);
         all_passed.recv().await;
     }
 
-    /// Runs `work` on a shard's task, and gives its result once that is durable. It fails unless this node owns the shard.
+    /// Runs `work` on a shard's task, and returns its result once that is durable. It fails unless this node owns the
+    /// shard.
     async fn run_on<T: Send + 'static>(
         &self,
         shard: usize,
@@ -181,15 +187,20 @@ impl Shards {
                 Ok(owner) => Ok(work(owner, now)),
                 Err(error) => Err(error),
             };
-            Box::new(move || drop(sender.send(result)))
+            Box::new(move || {
+                // The caller may have left meanwhile.
+                let _ = sender.send(result);
+            })
         });
         self.handles[shard].mailbox.send(Command::Run(work)).await.map_err(|_| stopping())?;
         receiver.await.unwrap_or_else(|_| Err(interrupted()))
     }
 
-    /// Frees all that a reader holds, because it and its workers are dead. Only a node that has all the shards can do so.
+    /// Frees all that a reader holds, because it and its workers are dead. Only a node that has all the shards can do
+    /// so.
     pub async fn forget_reader(&self, reader: ReaderId) -> Result<()> {
         let forget = |shard| self.run_on(shard, move |owner, now| owner.forget_reader(now, reader));
-        try_join_all((0..self.count()).map(forget)).await.map(drop)
+        try_join_all((0..self.count()).map(forget)).await?;
+        Ok(())
     }
 }

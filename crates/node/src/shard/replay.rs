@@ -9,13 +9,13 @@ use weirgate_journal::State;
 use super::manifests::Manifests;
 use super::partitions::Partitions;
 use super::stored::Commit;
-use crate::catalog::{GroupKey, stream_id};
+use crate::catalog::{GroupKey, decode_stream_id};
 use crate::partition_key::PartitionKey;
 
 /// This is a shard's durable state, as far as its journal has been read.
 #[derive(Default)]
 pub struct Replayed {
-    /// Each dispatcher's durable state, by its group and partition.
+    /// The key of each delivery state is its group and its partition.
     pub groups: BTreeMap<(GroupKey, u32), DeliveryState>,
     pub partitions: Partitions,
     pub manifests: Manifests,
@@ -28,13 +28,15 @@ impl State for Replayed {
             self.manifests.apply(entry);
         }
         for entry in commit.partitions {
-            self.partitions.apply(PartitionKey::new(stream_id(&entry.stream_id)?, entry.partition), entry);
+            let key = PartitionKey::new(decode_stream_id(&entry.stream_id)?, entry.partition);
+            self.partitions.apply(key, entry);
         }
         for entry in commit.groups {
             let key = (GroupKey::decode(&entry.stream_id, &entry.group)?, entry.partition);
-            match entry.delta {
-                Some(delta) => self.groups.entry(key).or_default().apply(delta)?,
-                None => drop(self.groups.remove(&key)),
+            if let Some(delta) = entry.delta {
+                self.groups.entry(key).or_default().apply(delta)?;
+            } else {
+                self.groups.remove(&key);
             }
         }
         Ok(())
@@ -45,7 +47,7 @@ impl State for Replayed {
 fn stored_bytes_are_pinned() {
     use weirgate_dispatch::Delta;
 
-    use super::stored::{GroupEntry, TableEntry};
+    use super::stored::{GroupEntry, ManifestEntry};
 
     let group = GroupKey { stream_id: weirgate_log::StreamId(7), name: "g".into() };
     #[rustfmt::skip]
@@ -58,10 +60,10 @@ fn stored_bytes_are_pinned() {
     let mut replayed = Replayed::default();
     replayed.apply(&pinned).unwrap();
     assert_eq!(replayed.groups.into_keys().collect::<Vec<_>>(), [(group.clone(), 3)]);
-    let place = PartitionKey::new(group.stream_id, 3);
+    let key = PartitionKey::new(group.stream_id, 3);
     let partitions = &mut replayed.partitions;
-    let cursor = partitions.cursor(place, "c").unwrap();
-    assert_eq!((partitions.start(place), cursor.offset, cursor.ttl, cursor.expires, cursor.covers), (4, 5, 6, 7, 8));
+    let cursor = partitions.cursor(key, "c").unwrap();
+    assert_eq!((partitions.start(key), cursor.offset, cursor.ttl, cursor.expires, cursor.covers), (4, 5, 6, 7, 8));
     partitions.begin_snapshot();
     partitions.continue_snapshot(100);
     let groups = vec![GroupEntry::new(&group, 3, Some(Delta::default()))];
@@ -70,6 +72,6 @@ fn stored_bytes_are_pinned() {
         Some(5)
     );
     let manifest = weirgate_manifest::Manifest { generation: 1, position: 5, ..Default::default() };
-    let tables = vec![TableEntry { table: 9, partition: 3, delta: Some(manifest.delta(1..2)) }];
+    let tables = vec![ManifestEntry { table: 9, partition: 3, delta: Some(manifest.delta(1..2)) }];
     assert_eq!(Commit { groups, partitions: partitions.take_entries(), tables }.encode_to_vec(), pinned);
 }

@@ -58,7 +58,7 @@ impl ShardContext<'_> {
     }
 }
 
-/// Gives the inputs of a request that is the same for each of these partitions.
+/// Returns the inputs of a request that is the same for each of these partitions.
 pub fn each(partitions: impl IntoIterator<Item = u32>) -> impl Iterator<Item = (u32, ())> {
     partitions.into_iter().map(|index| (index, ()))
 }

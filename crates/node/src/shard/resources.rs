@@ -16,7 +16,8 @@ use crate::mirror::Mirror;
 use crate::node_log::NodeLog;
 use crate::retention_queue::RetentionQueue;
 
-/// So many reads and writes of dead letters may be under way at once, for all of a node's dispatchers together.
+/// At most this many I/O requests, such as reads of the log and writes of dead letters, are under way at once for all
+/// of a node's dispatchers together.
 const IO_AT_ONCE: usize = 32;
 
 /// This says which shard a task runs, and for which node.
@@ -36,6 +37,7 @@ pub struct ShardResources {
     pub(super) mirror: Arc<Mirror>,
     pub(super) retention_queue: Arc<RetentionQueue>,
     pub(super) clock: Clock,
+    /// Each I/O request of a dispatcher holds one of these permits while it runs.
     pub(super) io_turns: Semaphore,
     pub(super) memory: Arc<Memory>,
     groups: Mutex<HashMap<GroupId, Weak<GroupWide>>>,
@@ -60,7 +62,7 @@ impl ShardResources {
         }
     }
 
-    /// Gives the state that the node's dispatchers of one group share.
+    /// Returns the state that the node's dispatchers of one group share.
     pub(super) fn group_wide(&self, group_id: GroupId) -> Arc<GroupWide> {
         let mut groups = self.groups.lock();
         // Dropping the unused ones just before the map would grow costs little on average.

@@ -32,6 +32,7 @@ use crate::tasks::Lifecycle;
 const RETRY_FOR: Duration = Duration::from_secs(20);
 /// This bounds a whole call with its retries, in case one try never returns.
 const CALL_TIMEOUT: Duration = Duration::from_secs(40);
+/// A response that [`ShardRequest::WAITS_FOR_MIRROR`] waits at most this long for it.
 const MIRROR_WAIT: Duration = Duration::from_secs(5);
 const RETRY_BACKOFF: Backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(250));
 
@@ -90,7 +91,8 @@ impl ShardRouter {
         self.shards.count()
     }
 
-    /// Sends a request for each of `inputs`, which have their partitions. It gives each result in order of partition.
+    /// Sends `request` for each of `inputs`, which are pairs of a partition and that partition's input. It returns each
+    /// partition with its result, in order of partition.
     pub async fn call_each<R: ShardRequest>(
         &self,
         stream: &StreamInfo,
@@ -114,7 +116,8 @@ impl ShardRouter {
                 }
             }
         };
-        let mut results: Vec<_> = join_all(by_shard.into_iter().map(call_shard)).await.into_iter().flatten().collect();
+        let results_by_shard = join_all(by_shard.into_iter().map(call_shard)).await;
+        let mut results: Vec<_> = results_by_shard.into_iter().flatten().collect();
         results.sort_by_key(|(partition, _)| *partition);
         results
     }
@@ -158,7 +161,8 @@ impl ShardRouter {
                 Ok(responses) => return Ok(responses),
                 Err(error) => error,
             };
-            let is_safe_to_retry = error.reason() == Reason::Unavailable || error.is_transient() && R::IS_REPEATABLE;
+            let was_not_begun = error.reason() == Reason::Unavailable;
+            let is_safe_to_retry = was_not_begun || (error.is_transient() && R::IS_REPEATABLE);
             if !is_safe_to_retry || began.elapsed() >= RETRY_FOR || self.lifecycle.is_stopping() {
                 return Err(error);
             }
@@ -166,8 +170,9 @@ impl ShardRouter {
         }
     }
 
+    /// Makes one try of a call, on the node that the roster names as the shard's owner now.
     async fn call_owner<R: ShardRequest>(&self, shard: usize, call: &Arc<ShardCall<R>>) -> Result<Responses<R>> {
-        let owner = self.catalog.roster().owner(shard).map(|tenure| tenure.member.clone());
+        let owner = self.catalog.roster().owner(shard).map(|assignment| assignment.member.clone());
         match owner {
             None => Err(Error::new(Reason::Unavailable, format!("shard {} has no owner yet", shard + 1))),
             Some(owner) if owner.id() == self.cluster.me.id() => self.handle(call.clone()).await,
@@ -187,7 +192,7 @@ impl ShardRouter {
         Ok(responses.into_iter().map(|response| response.map_err(to_error)).collect())
     }
 
-    /// Answers a call from another node. One with no kind only has this node catch up with the catalog.
+    /// Answers a call from another node. A call with no kind only has this node catch up with the catalog.
     pub async fn answer_peer(&self, AskRequest { envelope, kind, json }: AskRequest) -> Result<Bytes> {
         self.cluster.open_envelope(envelope).await?;
         if kind.is_empty() {

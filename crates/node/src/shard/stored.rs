@@ -1,4 +1,4 @@
-//! A shard's commits: Protocol Buffers messages, whose tags must never be reused.
+//! A shard's commits are these Protocol Buffers messages. They are stored, so their tags must never be reused.
 
 use prost::Message;
 use weirgate_dispatch::Delta;
@@ -14,17 +14,18 @@ pub struct Commit {
     #[prost(message, repeated, tag = "2")]
     pub partitions: Vec<PartitionEntry>,
     #[prost(message, repeated, tag = "3")]
-    pub tables: Vec<TableEntry>,
+    pub tables: Vec<ManifestEntry>,
 }
 
-/// This is a change to one table on one partition.
+/// This is a change to one table's manifest in one partition.
 #[derive(Clone, PartialEq, Message)]
-pub struct TableEntry {
+pub struct ManifestEntry {
+    /// This is the number in the table's `TableId`.
     #[prost(fixed64, tag = "1")]
     pub table: u64,
     #[prost(uint32, tag = "2")]
     pub partition: u32,
-    /// None if it is gone for good.
+    /// This is `None` if the manifest has been deleted for good.
     #[prost(message, optional, tag = "3")]
     pub delta: Option<ManifestDelta>,
 }
@@ -36,18 +37,19 @@ pub struct PartitionEntry {
     pub stream_id: Vec<u8>,
     #[prost(uint32, tag = "2")]
     pub partition: u32,
-    /// None if nothing is kept of the partition.
+    /// This is `None` if the shard keeps nothing of the partition any more, neither a start nor any cursor.
     #[prost(uint64, optional, tag = "3")]
     pub start: Option<u64>,
     #[prost(message, repeated, tag = "4")]
     pub cursors: Vec<CursorEntry>,
 }
 
+/// This entry sets or deletes one cursor. Its fields are described at [`Cursor`](super::Cursor).
 #[derive(Clone, PartialEq, Message)]
 pub struct CursorEntry {
     #[prost(string, tag = "1")]
     pub id: String,
-    /// None if it was deleted.
+    /// This is `None` if the cursor was deleted.
     #[prost(uint64, optional, tag = "2")]
     pub offset: Option<u64>,
     #[prost(uint64, tag = "3")]
@@ -60,7 +62,7 @@ pub struct CursorEntry {
     pub went_back_to: Option<u64>,
 }
 
-/// This is a change to one group on one partition.
+/// This is a change to one group's delivery state in one partition.
 #[derive(Clone, PartialEq, Message)]
 pub struct GroupEntry {
     #[prost(bytes, tag = "1")]
@@ -69,7 +71,7 @@ pub struct GroupEntry {
     pub partition: u32,
     #[prost(string, tag = "3")]
     pub group: String,
-    /// None if it is gone for good.
+    /// This is `None` if the delivery state has been deleted for good.
     #[prost(message, optional, tag = "4")]
     pub delta: Option<Delta>,
 }

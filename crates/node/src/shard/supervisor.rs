@@ -59,6 +59,7 @@ struct ShardSupervisor {
 /// This says that the task has been told to stop.
 struct Stopped;
 
+/// Starts the task that runs one shard whenever the shard falls to this node.
 pub fn start(config: ShardConfig, tracker: &TaskTracker) -> ShardHandle {
     let (mailbox, commands) = mpsc::channel(MAILBOX_SIZE);
     let (status, watched_status) = watch::channel(ShardStatus::Elsewhere);
@@ -75,7 +76,7 @@ pub fn start(config: ShardConfig, tracker: &TaskTracker) -> ShardHandle {
 }
 
 impl ShardSupervisor {
-    /// Gives the number by which users know the shard, which is that of its journal's partition.
+    /// Returns the number by which users know the shard, which is that of its journal's partition.
     fn number(&self) -> u32 {
         self.config.journal.index
     }
@@ -118,7 +119,8 @@ impl ShardSupervisor {
         }
     }
 
-    /// Claims the shard, and runs it for as long as this node's `term` as its owner lasts.
+    /// Claims the shard, and runs it until the roster shows that `term` is over. A term is one unbroken spell in which
+    /// the shard is assigned to this node.
     async fn own(&mut self, term: u64) -> Result<Ending, OwnerError> {
         // A shard that has failed stays so until a claim succeeds.
         if matches!(*self.status.borrow(), ShardStatus::Elsewhere | ShardStatus::Owned) {
@@ -224,7 +226,7 @@ mod tests {
             let engine = Arc::new(Embedded::open(folder.path()).unwrap());
             let journal = engine.create_stream("journal", StreamLayout::new(2, 1 << 20)).await.unwrap();
             let catalog = Arc::new(Catalog::read(engine.clone(), &journal).await.unwrap());
-            catalog.begin(1).await.unwrap();
+            catalog.initialize(1).await.unwrap();
             let queue = Arc::new(RetentionQueue::default());
             let log = Arc::new(NodeLog::new(engine, catalog.clone(), queue.clone(), "node".into()));
             let mirror = Arc::new(Mirror::new("cluster", NODE, catalog.clone(), log.clone(), Default::default()));

@@ -21,7 +21,7 @@ const FILE_SIZES: RangeInclusive<u64> = 4 << 10..=1 << 30;
 const LEAST_MAX_SIZE: u64 = 1 << 10;
 const STREAMS_DESCRIBED_AT_ONCE: usize = 8;
 
-/// Checks the settings that are given, and gives `layout` with them.
+/// Checks the settings that are given, and returns `layout` with them.
 fn with_settings(layout: StreamLayout, partitions: Option<u32>, given: StreamSettings) -> Result<StreamLayout> {
     if partitions.is_some_and(|count| !(1..=limits::PARTITIONS).contains(&count)) {
         return Err(Error::invalid(format!("a stream has from 1 to {} partitions", limits::PARTITIONS)));
@@ -186,8 +186,8 @@ impl Streams {
         let _editing = self.catalog.editing.lock().await;
         let stream = self.log.fresh_stream(&name).await?;
         self.check_no_table_reads(&caller, &stream)?;
-        // A remote log may refuse, and the groups must then stay. From a local log the stream goes last, so that a crash
-        // leaves no group without its stream.
+        // A remote log may refuse, and the groups must then stay. From a local log the stream goes last, so that a
+        // crash leaves no group without its stream.
         let stream_goes_first = self.log.capabilities.is_remote;
         if stream_goes_first {
             self.log.engine.delete_stream(&name).await.map_err(from_log)?;

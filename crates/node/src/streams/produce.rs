@@ -29,7 +29,7 @@ pub fn register_metrics() {
 impl Streams {
     pub async fn produce(&self, caller: &Caller, request: ProduceRequest) -> Result<ProduceResponse> {
         caller.authorize(Operation::Produce, &request)?;
-        self.check_may_feed_groups(caller, &request.stream)?;
+        self.check_right_on_letter_sources(caller, &request.stream)?;
         let mut bytes = 0;
         for record in request.records.iter() {
             limits::check_record_size(record.size())?;
@@ -48,7 +48,8 @@ impl Streams {
             }
         };
         let appended = self.log.contact.unless_cut_off(Reason::Interrupted, appending).await?;
-        // Where nothing at all can be written, such as for want of a right, even a partial write fails with that reason.
+        // Where nothing at all can be written, such as for want of a right, even a partial write fails with that
+        // reason.
         if !request.partial || is_whole_stream_refused(&appended) {
             check_all_landed(&appended)?;
         }
@@ -58,16 +59,20 @@ impl Streams {
         Ok(ProduceResponse { records: appended.landed, mark: appended.mark.to_string(), created, unwritten })
     }
 
-    /// A redrive runs what is in a stream of dead letters, so writing there is as strong as writing to the group's stream.
-    fn check_may_feed_groups(&self, caller: &Caller, stream: &str) -> Result<()> {
+    /// Fails if `stream` holds the dead letters of a group whose own stream the caller has no right on.
+    ///
+    /// A redrive runs what is in a stream of dead letters, so writing there is as strong as writing to the group's
+    /// stream.
+    fn check_right_on_letter_sources(&self, caller: &Caller, stream: &str) -> Result<()> {
         if caller.check_all_streams().is_ok() {
             return Ok(());
         }
         let groups = self.catalog.groups_with_letters_in(stream);
-        groups.iter().try_for_each(|(_, def)| caller.check_may_feed(stream, &def.stream))
+        groups.iter().try_for_each(|(_, def)| caller.check_may_write_dead_letters(stream, &def.stream))
     }
 
-    /// Gives the stream, and whether this write made it. A write never makes a topic that other programs could use.
+    /// Finds or makes the stream, and returns it with true if this write made it. A write never makes a topic on a log
+    /// that other programs use.
     async fn stream_to_write_to(&self, request: &ProduceRequest) -> Result<(StreamInfo, bool)> {
         let fits_a_new_stream = request.partition.unwrap_or(0) == 0;
         if request.create && fits_a_new_stream && !self.log.capabilities.has_other_clients {
@@ -99,6 +104,7 @@ fn describe_failure(failure: AppendFailure) -> Unwritten {
     }
 }
 
+/// Fails unless every record landed. The error says whether the rest may have been written all the same.
 fn check_all_landed(Appended { landed, failures, .. }: &Appended) -> Result<()> {
     let in_doubt = failures.iter().find(|failure| !failure.error.wrote_nothing());
     let Some(AppendFailure { error, .. }) = in_doubt.or(failures.first()) else { return Ok(()) };

@@ -9,6 +9,7 @@ use tokio::time::{Instant, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 use weirgate_api::{Cursor, Error, Reason, Span, SubscribeRequest, SubscribeResponse, limits, rest, text};
 use weirgate_dispatch::push_record;
+use weirgate_ids::Offset;
 use weirgate_log::{Bounds, EndWatch, Fetch, NewEnds, PartitionId, READ_BYTES, StreamInfo};
 use weirgate_record::{Chunk, RecordRef};
 
@@ -21,8 +22,8 @@ use crate::node_log::{NodeLog, check_same_stream};
 use crate::tasks;
 
 const LOOK_FOR_PARTITIONS_EVERY: Duration = Duration::from_secs(1);
-/// After a failure to renew a cursor, its time to live is taken to be this many milliseconds.
-const TTL_AFTER_FAILURE: u64 = 3000;
+/// After a failure to renew a cursor, its time to live is taken to be this long.
+const TTL_AFTER_FAILURE_MS: u64 = 3000;
 const SHORTEST_RENEWAL_PAUSE: Duration = Duration::from_millis(10);
 
 /// This is where a subscription begins.
@@ -120,7 +121,7 @@ impl Streams {
 
     /// Begins at the request's cursor, which is first made at the request's position if it does not exist.
     async fn begin_at_cursor(&self, stream: StreamInfo, request: &SubscribeRequest) -> Result<Beginning> {
-        let placement = Placement { id: request.cursor.clone(), ttl: request.cursor_ttl_ms, only_if_missing: true };
+        let placement = Placement { id: request.cursor.clone(), ttl_ms: request.cursor_ttl_ms, only_if_missing: true };
         let cursors = self.cursors.place(&stream, request.partition, &request.from, placement).await?;
         let starts = self.log.resolve(&stream, request.partition, "").await?;
         let mut spans = Vec::new();
@@ -140,7 +141,7 @@ impl Streams {
         loop {
             ttl = match self.renew_cursor(&request).await {
                 Ok(cursors) => shortest_ttl(&cursors).or(ttl),
-                Err(_) => Some(TTL_AFTER_FAILURE),
+                Err(_) => Some(TTL_AFTER_FAILURE_MS),
             };
             let Some(ttl) = ttl else { return };
             tokio::time::sleep(Duration::from_millis(ttl / 3).max(SHORTEST_RENEWAL_PAUSE)).await;
@@ -196,8 +197,8 @@ impl Subscription {
         let is_new = self.spans.insert(span.partition, span).is_none();
         if is_new {
             let partition = self.stream.partition(span.partition);
-            self.end_watches
-                .push(self.new_ends.watch(&*self.log.engine, &partition, span.partition).map_err(from_log)?);
+            let watch = self.new_ends.watch(&*self.log.engine, &partition, span.partition).map_err(from_log)?;
+            self.end_watches.push(watch);
             self.unread.insert(span.partition);
         }
         Ok(())
@@ -219,6 +220,7 @@ impl Subscription {
         Ok(())
     }
 
+    /// Takes the next partition that may have records to read, going round them in order.
     fn take_next_in_turn(&mut self) -> Option<u32> {
         self.unread.extend(self.new_ends.take().into_keys());
         let partition = *self.unread.range(self.next_partition..).chain(&self.unread).next()?;
@@ -226,7 +228,7 @@ impl Subscription {
         self.unread.take(&partition)
     }
 
-    /// Waits for the next records. It gives `None` once a drain has read them all.
+    /// Waits for the next records. It returns `None` once a drain has read them all.
     async fn next(&mut self) -> Result<Option<SubscribeResponse>> {
         loop {
             if Instant::now() >= self.next_look_at {
@@ -244,7 +246,7 @@ impl Subscription {
         }
     }
 
-    async fn fetch(&self, partition: &PartitionId, from: u64) -> Result<Fetch> {
+    async fn fetch(&self, partition: &PartitionId, from: Offset) -> Result<Fetch> {
         let cursor = &self.request.cursor;
         self.log.cache.read_on(partition, from, READ_BYTES).await.map_err(|error| match error {
             weirgate_log::Error::Trimmed { start, .. } => {
@@ -255,7 +257,7 @@ impl Subscription {
         })
     }
 
-    /// Reads on in one partition. It gives `None` if that has nothing more for now.
+    /// Reads on in one partition. It returns `None` if that has nothing more for now.
     async fn read(&mut self, partition: u32) -> Result<Option<SubscribeResponse>> {
         let Some(&span) = self.spans.get(&partition) else { return Ok(None) };
         let from = span.next;
@@ -285,9 +287,12 @@ impl Subscription {
 
         let mut response = SubscribeResponse::from(rest::SubscribeResponse { partition, next, ..Default::default() });
         if key.is_none() {
-            response.records.reserve(fetch.chunks.iter().map(Chunk::size).sum::<usize>() * 9 / 8);
+            let chunk_bytes: usize = fetch.chunks.iter().map(Chunk::size).sum();
+            // An eighth is added, because records can take more room in a response than in a chunk.
+            response.records.reserve(chunk_bytes * 9 / 8);
         }
         let wanted = fetch.records(from).filter(|record| record.offset < next && is_wanted(record));
+        // Every record passes here, and `for_each` goes through nested iterators faster than a `for` loop does.
         wanted.for_each(|record| push_record(&mut response.records, record));
         Ok(Some(response))
     }

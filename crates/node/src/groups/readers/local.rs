@@ -20,7 +20,7 @@ const LOCK_BACKOFF: Backoff = Backoff::new(Duration::from_millis(5), Duration::f
 /// This is the lock of a reader that runs beside the node, in the same data folder.
 pub struct LocalReader {
     pub id: u64,
-    /// Whoever has this open counts as part of the reader.
+    /// The reader is taken to be alive for as long as any process has this file open.
     pub lock: Arc<File>,
     path: PathBuf,
 }

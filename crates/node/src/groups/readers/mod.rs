@@ -87,7 +87,7 @@ impl Readers {
         Self { catalog, log, cluster, shards, router, lifecycle, folder, calls, calls_begun: AtomicU64::new(0) }
     }
 
-    /// Begins a call. It also gives the messages that shards will have for the reader.
+    /// Begins a call. It also returns the messages that shards will have for the reader.
     async fn open(self: &Arc<Self>, join: &Join) -> Result<(Arc<Session>, UnboundedReceiver<Outgoing>)> {
         let finding = find_group(&self.catalog, &self.log, &join.stream, &join.group);
         let found = self.log.contact.unless_cut_off(Reason::Unavailable, finding).await?;
@@ -144,7 +144,7 @@ impl Session {
         result
     }
 
-    /// Gives the node that owns a partition's shard, unless that is this node or there is none.
+    /// Returns the node that owns a partition's shard, unless that is this node or there is none.
     fn other_owner_of(&self, partition: u32) -> Option<NodeId> {
         let shard = self.readers.shards.index_of(self.found.stream.id, partition);
         let owner = self.roster.owner(shard)?.member.id();
@@ -153,7 +153,8 @@ impl Session {
 
     /// Adds to the reader's credit, and wakes those who waited for that.
     async fn add_credit(&self, credit: Loan) {
-        self.readers.shards.wake_for_credit(&self.link.group, self.link.add_credit(credit)).await;
+        let waiters = self.link.add_credit(credit);
+        self.readers.shards.wake_for_credit(&self.link.group, waiters).await;
     }
 
     /// Joins `first` with whatever else waits to be sent.
@@ -164,13 +165,14 @@ impl Session {
         while let Some(outgoing) = next {
             bytes += outgoing.size();
             match outgoing {
-                Outgoing::Reply(partition, reply) => batch.seats.push(reply.into_response(partition)),
+                Outgoing::Reply { partition, reply } => batch.seats.push(reply.into_response(partition)),
                 Outgoing::Response(response) => batch.seats.push(response),
                 Outgoing::Range(range) => batch.ranges.push(range),
             }
             next = if bytes < RESPONSE_BYTES { rest.try_recv().ok() } else { None };
         }
-        self.readers.shards.wake_for_credit(&self.link.group, self.link.sent(bytes)).await;
+        let waiters = self.link.note_sent(bytes);
+        self.readers.shards.wake_for_credit(&self.link.group, waiters).await;
         batch
     }
 }

@@ -1,4 +1,4 @@
-//! Fetches the ranges that owners give this node's reader, and passes their records on as its credit allows.
+//! Fetches the ranges that owners grant to this node's reader, and passes their records on as its credit allows.
 //!
 //! A range is a grant of offsets that the owner has not read. So the records go from Kafka to the reader's own node,
 //! and never through the owner.
@@ -26,8 +26,9 @@ const RANGE_TIME: Duration = Duration::from_millis(400);
 const RANGE_BYTES: u64 = 16 << 20;
 /// A range is at most so many times as long as the one before.
 const MAX_GROWTH: f64 = 8.0;
+/// What is left of a range goes back to its owner after the time that the owner has set, and after this at the latest.
 const LONGEST_PATIENCE: Duration = Duration::from_secs(60);
-/// For fewer offsets than this, a read asks for fewer bytes.
+/// If fewer offsets than this are left of a range, a read asks for fewer bytes.
 const SHORT_RANGE: u64 = 64;
 
 /// These are the ranges to fetch, each with the time when it came. The reader's credit bounds their number.
@@ -78,7 +79,7 @@ fn next_length(offsets: u64, time: Duration, bytes: u64) -> u64 {
     ((offsets as f64 * growth) as u64).max(1)
 }
 
-/// Gives those of `offsets` that none of `records` has.
+/// Returns the stretches of `offsets` in which `records` has no record.
 fn gaps(offsets: Offsets, records: &[RecordRef<'_>]) -> Vec<Offsets> {
     let mut gaps = Vec::new();
     let mut next = offsets.from;
@@ -92,7 +93,7 @@ fn gaps(offsets: Offsets, records: &[RecordRef<'_>]) -> Vec<Offsets> {
 }
 
 impl RangeFetcher<'_> {
-    /// Reads the range and grants its records. It is safe to cancel.
+    /// Reads the range and grants its records. It is cancel-safe.
     async fn pass_on(&mut self) -> Result<(), GiveBack> {
         let cache = &self.session.readers.log.cache;
         let partition = self.session.found.stream.partition(self.range.partition);
@@ -122,7 +123,7 @@ impl RangeFetcher<'_> {
         self.session.readers.catalog.group(&self.session.found.key).is_some_and(|def| def.paused)
     }
 
-    /// Waits for credit, and grants as many of `records` as it allows. It is safe to cancel.
+    /// Waits for credit, and grants as many of `records` as it allows. It is cancel-safe.
     async fn grant_some(&mut self, records: &mut std::vec::IntoIter<RecordRef<'_>>) -> Result<(), GiveBack> {
         let link = &self.session.link;
         let waiter = CreditWaiter::Task(self.has_credit.clone());

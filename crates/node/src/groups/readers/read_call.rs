@@ -110,8 +110,8 @@ impl Session {
     fn start_relays(self: &Arc<Self>, join: &Join) -> (Relays, JoinSet<()>) {
         let mut relays = Relays::new();
         let mut tasks = JoinSet::new();
-        for tenure in self.roster.owners.iter().flatten() {
-            let peer = &tenure.member;
+        for assignment in self.roster.owners.iter().flatten() {
+            let peer = &assignment.member;
             if peer.id() != self.readers.cluster.me.id() && !relays.contains_key(&peer.id()) {
                 let (relay, queue) = mpsc::channel(RELAY_QUEUE);
                 tasks.spawn(relay_out::run(self.clone(), peer.clone(), join.clone(), queue));
@@ -156,7 +156,7 @@ impl Session {
         Ok(())
     }
 
-    /// Waits until the group or its stream has been deleted, and gives the error that says so.
+    /// Waits until the group or its stream has been deleted, and returns the error that says so.
     async fn wait_for_end_of_group(&self) -> Error {
         let FoundGroup { stream, key, def } = &self.found;
         let Readers { catalog, log, .. } = &*self.readers;

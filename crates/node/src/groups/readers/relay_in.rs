@@ -38,7 +38,7 @@ impl Readers {
         let join = first.join.ok_or_else(|| Error::invalid("a relay must begin with a join"))?;
         let (session, mut outgoing) = self.open(&join).await?;
 
-        let (returns, mut returned) = mpsc::channel(1);
+        let (returns, mut returned_loans) = mpsc::channel(1);
         let hung_up = CancellationToken::new();
         let hang_up = hung_up.clone().drop_guard();
         let listen = session.clone().listen_to_relay(requests, returns, hung_up);
@@ -54,12 +54,13 @@ impl Readers {
                         let Batch { seats, ranges } = session.take_batch(first, &mut outgoing).await;
                         Ok(Some(RelayResponse { seats, ranges, ..RelayResponse::default() }))
                     }
-                    Some(ReturnedLoan { left, was_used }) = returned.recv() => {
-                        let wants_credit = link.is_wanted();
-                        Ok(Some(RelayResponse { returned: Some(left), was_used, wants_credit, ..RelayResponse::default() }))
+                    Some(ReturnedLoan { left, was_used }) = returned_loans.recv() => {
+                        let returned = Some(left);
+                        let wants_credit = link.has_credit_waiters();
+                        Ok(Some(RelayResponse { returned, was_used, wants_credit, ..RelayResponse::default() }))
                     }
-                    () = link.wanted.notified() => {
-                        Ok(Some(RelayResponse { wants_credit: link.is_wanted(), ..RelayResponse::default() }))
+                    () = link.credit_wanted.notified() => {
+                        Ok(Some(RelayResponse { wants_credit: link.has_credit_waiters(), ..RelayResponse::default() }))
                     }
                     ended = &mut listening => ended.flatten().map(|()| None),
                 };
@@ -89,7 +90,8 @@ impl Session {
         self.while_attached(async { hung_up.run_until_cancelled(pass_requests_on).await.unwrap_or(Ok(())) }).await
     }
 
-    /// Passes one message to the shards. If it has a loan, this waits for their grants and gives what is left.
+    /// Passes one message to the shards. If it has a loan, this waits for their grants and returns what is left of the
+    /// loan.
     async fn pass_relayed_request_on(&self, request: RelayRequest) -> Option<ReturnedLoan> {
         let shards = &self.readers.shards;
         for report in request.reports {
@@ -106,7 +108,7 @@ impl Session {
 
         let loan = request.loan?;
         let _ = timeout(ROUND_TIMEOUT, shards.wait_for_mailboxes(busy_shards)).await;
-        let left = self.link.take_all();
+        let left = self.link.take_all_credit();
         let runs = |loan: Loan| loan.credit.unwrap_or_default().runs;
         Some(ReturnedLoan { left, was_used: runs(left) != runs(loan) || left.ranges != loan.ranges })
     }

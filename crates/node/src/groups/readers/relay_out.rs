@@ -32,7 +32,7 @@ struct RelayCall {
     responses: Messages<RelayResponse>,
 }
 
-/// This decides when the other node gets the reader's credit. It has all of it or none.
+/// This decides when the other node gets the reader's credit. A loan is always of all the credit.
 struct Lender {
     /// Whether the other node has asked for credit, and has not been given any since.
     is_wanted: bool,
@@ -85,7 +85,8 @@ impl Lender {
     }
 }
 
-/// Runs one relay until `queue` is closed. If the relay breaks, or comes back after it was down, it ends the reader's call.
+/// Runs one relay until `queue` is closed. If the relay breaks, or comes back after it was down, it ends the reader's
+/// call.
 pub async fn run(session: Arc<Session>, peer: Arc<Member>, join: Join, queue: mpsc::Receiver<RelayRequest>) {
     let ended = tasks::catch_panic("relay a reader", relay(&session, &peer, &join, queue)).await;
     if let Err(error) = ended.flatten() {

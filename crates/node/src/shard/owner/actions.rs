@@ -34,7 +34,7 @@ impl Owner {
         let group = self.groups.get(&slot.group);
         while let Some(action) = slot.dispatcher.poll_action() {
             match action {
-                Action::Send(to, reply) => send(group, to, Outgoing::Reply(slot.index, reply)),
+                Action::Send(to, reply) => send(group, to, Outgoing::Reply { partition: slot.index, reply }),
                 Action::Range(to, range) => send(group, to, Outgoing::Range(Range { partition: slot.index, ..range })),
                 io => {
                     // The group may have been deleted since its dispatcher asked.
@@ -77,8 +77,9 @@ impl IoTarget {
                 let fetch = log.cache.read_on(partition, from, budget.records.min(READ_BYTES)).await;
                 Box::new(move |dispatcher, now| dispatcher.handle_read(now, token, fetch, budget))
             }
-            Action::FetchRedrives(token, letters) => {
-                let found = dead_letters::fetch(log, partition, def.id(), letters).boxed().await.map_err(to_io_failure);
+            Action::FetchRedrives(token, redrives) => {
+                let found =
+                    dead_letters::fetch(log, partition, def.id(), redrives).boxed().await.map_err(to_io_failure);
                 Box::new(move |dispatcher, now| dispatcher.handle_redrives_fetched(now, token, found))
             }
             Action::WriteDeadLetters(token, dead_letter_writes) => {

@@ -30,9 +30,11 @@ pub enum Command {
     SeatRequests(GroupKey, Link, Vec<SeatRequest>),
     /// A reader of this group had no credit, and now has some.
     Credit(GroupKey),
+    /// A reader's node says which offsets of a range have no record, and which it hands back.
     RangeReport(GroupKey, Link, RangeReport),
     /// The sender is dropped once the shard has acted on all that came before.
     Barrier(mpsc::Sender<()>),
+    /// The work runs at once, and its response is sent when the next commit is durable.
     Run(Work),
     Stop,
 }

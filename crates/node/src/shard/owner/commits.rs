@@ -1,13 +1,14 @@
 //! Gathers a shard's changes into commits, and acts on each commit once it is durable.
 //!
-//! A snapshot is not one large record. Each commit states a little more of the shard's state again, until all of it
-//! has been stated, and the journal before the first of those commits can then be trimmed.
+//! A snapshot is not one large record. Each commit carries a little more of the shard's state, until all of it
+//! has been written, and the journal before the first of those commits can then be trimmed.
 
 use std::collections::VecDeque;
 
 use foldhash::HashSet;
 use prost::Message;
 use weirgate_dispatch::{Millis, Ticket};
+use weirgate_ids::Offset;
 
 use super::Owner;
 use super::command::Respond;
@@ -42,7 +43,7 @@ struct SlotCommit {
     slot: SlotId,
     ticket: Ticket,
     /// The dispatcher's floor as of this commit.
-    floor: u64,
+    floor: Offset,
 }
 
 /// This is a snapshot that is under way.
@@ -106,7 +107,9 @@ impl Owner {
             }
         }
         for id in std::mem::take(&mut self.commits.changed_slots) {
-            commit.groups.extend(self.take_entry(id, &mut slots));
+            if let Some(entry) = self.take_entry(id, &mut slots) {
+                commit.groups.push(entry);
+            }
         }
         commit.partitions = self.partitions.take_entries();
         commit.tables = self.manifests.take_entries();

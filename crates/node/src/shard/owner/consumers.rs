@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use weirgate_api::{Consumer, ConsumerKind, Error, Reason, Seek, text};
 use weirgate_dispatch::{Millis, Status};
-use weirgate_ids::TableId;
+use weirgate_ids::{Offset, TableId};
 use weirgate_log::{Bounds, PartitionId, Usage};
 use weirgate_manifest::{Change, ManifestDelta, ManifestVersion};
 
@@ -21,14 +21,14 @@ use crate::shard::partitions::ExpiredCursor;
 use crate::shard::resources::ShardResources;
 use crate::tasks;
 
-/// Of the cursors that expire at one moment, so many are logged.
+/// Of the cursors that expire at one moment, only this many are logged by name.
 const EXPIRIES_LOGGED: usize = 20;
 
 /// This is what a table's replica sends to the shard that has its manifest in one partition.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct ManifestProposal {
     /// Where the table starts, if it is new to the partition.
-    pub start: u64,
+    pub start: Offset,
     /// The version of the manifest that the replica knows.
     #[serde(rename = "basis")]
     pub known: ManifestVersion,
@@ -39,7 +39,7 @@ pub struct ManifestProposal {
 /// Logs how much each of these cursors had not read.
 async fn log_expiries(resources: Arc<ShardResources>, expired: Vec<ExpiredCursor>) {
     for ExpiredCursor { partition, id, offset } in expired.iter().take(EXPIRIES_LOGGED) {
-        let Some(stream) = resources.catalog.seen(partition.stream_id) else { continue };
+        let Some(stream) = resources.catalog.seen_stream(partition.stream_id) else { continue };
         let partition = stream.partition(partition.index);
         let id = text::printable(id.as_bytes());
         match resources.log.engine.bounds(&partition).await.map(|bounds| bounds.end.saturating_sub(*offset)) {
@@ -69,7 +69,7 @@ impl Owner {
         }
     }
 
-    /// Gives the cursor, group or table that is furthest back in a partition.
+    /// Returns the cursor, group or table that is furthest back in a partition.
     pub fn earliest_consumer(&mut self, now: Millis, partition: PartitionKey) -> Option<Consumer> {
         self.follow_catalog(now);
         let catalog = &self.resources.catalog;
@@ -97,7 +97,7 @@ impl Owner {
         earliest
     }
 
-    /// Takes a replica's change to a table's manifest, unless it comes too late. Either way it gives what the replica
+    /// Takes a replica's change to a table's manifest, unless it comes too late. Either way it returns what the replica
     /// lacks of the manifest. `columns` is how many the replica reads records into.
     pub fn change_manifest(
         &mut self,
@@ -134,13 +134,16 @@ impl Owner {
         }
     }
 
-    /// Gives the offset for a consumer that is put at `position`, which a truncation may have passed since it was found.
-    pub fn admit(&self, partition: &PartitionId, position: &ResolvedPosition) -> Result<u64> {
+    /// Returns the offset for a consumer that is put at `position`, which a truncation may have passed since it was
+    /// found.
+    pub fn admit(&self, partition: &PartitionId, position: &ResolvedPosition) -> Result<Offset> {
         let start = self.partitions.start(PartitionKey::of(partition));
         position.check(partition, start)?;
         Ok(position.offset.max(start))
     }
 
+    /// Moves a group to `position` in one partition, and returns what that skips or repeats. With `dry_run`, it only
+    /// works that out.
     pub fn seek_group(
         &mut self,
         now: Millis,
@@ -160,7 +163,8 @@ impl Owner {
         Ok(slot.dispatcher.seek(now, partition.index, to, bounds, dry_run))
     }
 
-    /// Gives a group's status in one partition, and the number of its readers.
+    /// Returns a group's status in one partition, and the number of its readers. It returns `None` if the group has
+    /// been deleted.
     pub fn group_status(
         &mut self,
         now: Millis,

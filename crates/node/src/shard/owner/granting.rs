@@ -23,8 +23,9 @@ impl Owner {
             let Some(id) = group.with_work.pop_front() else { break };
             let Some(slot) = self.slots.get_mut(&id) else { continue };
             group.turn += 1;
-            let just_heard = slot.just_heard.take().and_then(|heard| links.iter().position(|link| link.id == heard));
-            grant_in_turn(now, self.shard, slot, &links, just_heard.unwrap_or(group.turn));
+            let favoured_link = slot.last_verdicts_from.take();
+            let favoured_index = favoured_link.and_then(|favoured| links.iter().position(|link| link.id == favoured));
+            grant_in_turn(now, self.shard, slot, &links, favoured_index.unwrap_or(group.turn));
             slot.has_work = slot.dispatcher.grantable() > 0;
             if slot.has_work {
                 group.with_work.push_back(id);

@@ -35,11 +35,11 @@ use super::manifests::Manifests;
 use super::partitions::Partitions;
 use super::replay::Replayed;
 use super::resources::{ShardConfig, ShardResources};
-use crate::catalog::{Changed, GroupKey};
+use crate::catalog::{ChangedPart, GroupKey};
 use crate::error::{Result, from_journal, from_log};
 
 /// Kafka forgets the offsets of a group that commits none for a long time, so each floor is mirrored this often.
-const MIRROR_AGAIN_AFTER: Millis = 3_600_000;
+const MIRROR_AGAIN_AFTER_MS: Millis = 3_600_000;
 
 /// This is all that a node has in memory of a shard that it owns.
 pub struct Owner {
@@ -66,11 +66,11 @@ pub struct Owner {
     timers: BTreeSet<(Millis, SlotId)>,
     mirror_again_at: Option<Millis>,
 
-    /// The slots that have had input since the last round.
+    /// These slots have had input since the last [round](Self::round).
     touched: HashSet<SlotId>,
     /// The groups that may have something to grant in the next round.
     to_grant: HashSet<GroupKey>,
-    /// These are dropped after the next round.
+    /// These senders are dropped after the next round, which tells their receivers that the round is over.
     barriers: Vec<mpsc::Sender<()>>,
     /// Once this is set, the owner takes no more input, and only waits for its last commits.
     ending: Option<Ending>,
@@ -161,7 +161,8 @@ impl Owner {
             barriers: Vec::new(),
             ending: None,
         };
-        // The embedded log takes no write until this is done. Kafka's writers would not wait, and its leaders may be away.
+        // The embedded log takes no write until this is done. Kafka's writers would not wait, and its leaders may be
+        // away.
         if !log.capabilities.has_other_clients {
             while let Some(rewind) = owner.rewinds.next().await {
                 owner.stop_consumers_beyond(rewind);
@@ -171,16 +172,17 @@ impl Owner {
             owner.add_slot(now, &group, partition, state);
         }
         owner.catalog_version = *catalog.watch_version().borrow();
-        owner.follow_change(now, Changed::All);
+        owner.follow_change(now, ChangedPart::All);
         Ok(owner)
     }
 
-    /// Gives the readers that were attached.
+    /// Returns the readers that were attached.
     pub fn into_links(self) -> impl Iterator<Item = Arc<ReaderLink>> {
         self.groups.into_values().flat_map(|group| group.links.into_values())
     }
 
-    /// Runs the shard until a commit fails, or until it is told to stop or has `moved` and its last commits are durable.
+    /// Runs the shard until a commit fails, or until it is told to stop or has `moved` and its last commits are
+    /// durable.
     pub async fn run(
         &mut self,
         mailbox: &mut mpsc::Receiver<Command>,
@@ -212,6 +214,7 @@ impl Owner {
                 Ok(()) = catalog_version.changed() => {}
                 committed = self.journal.committed() => match committed {
                     Ok(_) => self.handle_committed(),
+                    // An owner that is giving the shard up anyway does not treat this as a failure.
                     Err(error) => return self.ending.ok_or_else(|| error.into()),
                 },
                 Some((id, deliver)) = self.pending_io.next(), if takes_input => {
@@ -257,7 +260,7 @@ impl Owner {
                         && let Some(message) = request.message
                     {
                         slot.dispatcher.handle_request(now, link, SeatId(request.seat), message);
-                        slot.just_heard = slot.dispatcher.favours_holders().then_some(link);
+                        slot.last_verdicts_from = slot.dispatcher.favours_holders().then_some(link);
                     }
                 }
             }
@@ -297,7 +300,7 @@ impl Owner {
         self.to_grant.clear();
         self.barriers.clear();
         if self.mirror_again_at.is_some_and(|time| time <= now) {
-            self.mirror_again_at = Some(now + MIRROR_AGAIN_AFTER);
+            self.mirror_again_at = Some(now + MIRROR_AGAIN_AFTER_MS);
             for slot in self.slots.values() {
                 slot.mirror_again(&self.resources.mirror);
             }
@@ -321,7 +324,7 @@ impl Owner {
                 }
                 self.to_grant.insert(slot.group.clone());
             } else {
-                slot.just_heard = None;
+                slot.last_verdicts_from = None;
             }
             if dispatcher.wants_commit() || dispatcher.is_spent() {
                 self.commits.add_slot_to_next(id);

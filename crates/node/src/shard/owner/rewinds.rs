@@ -5,6 +5,7 @@
 use foldhash::HashMap;
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
+use weirgate_ids::Offset;
 
 use super::Owner;
 use crate::partition_key::PartitionKey;
@@ -17,7 +18,7 @@ const PARTITIONS_AT_ONCE: usize = 16;
 /// This is a partition that ends before one of its consumers.
 pub struct Rewind {
     partition: PartitionKey,
-    end: u64,
+    end: Offset,
 }
 
 pub type Rewinds = BoxStream<'static, Rewind>;

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use foldhash::HashSet;
 use weirgate_dispatch::{DeliveryState, Dispatcher, Link, Millis, Settings};
-use weirgate_ids::ReaderId;
+use weirgate_ids::{Offset, ReaderId};
 use weirgate_log::{EndWatch, PartitionId, StreamId};
 
 use super::Owner;
-use crate::catalog::{Changed, GroupDef, GroupKey};
+use crate::catalog::{ChangedPart, GroupDef, GroupKey};
 use crate::meter::Meter;
 use crate::mirror::{Floor, Mirror};
 use crate::partition_key::PartitionKey;
@@ -21,32 +21,34 @@ pub type SlotId = u64;
 /// This is one group's dispatcher on one partition, with what the owner keeps about it.
 pub struct Slot {
     pub group: GroupKey,
+    /// This is the number of the partition.
     pub index: u32,
     pub dispatcher: Dispatcher,
     /// This and `end_watch` are `None` if the group was deleted before the claim.
     pub partition: Option<PartitionId>,
     end_watch: Option<EndWatch>,
-    /// Its entry in the owner's timers.
+    /// The slot is in the owner's `timers` under this time.
     pub deadline: Option<Millis>,
     /// Whether it is in its group's `with_work`.
     pub has_work: bool,
     /// The reader whose verdicts have just come. That reader may have its keys' next records at once.
-    pub just_heard: Option<Link>,
+    pub last_verdicts_from: Option<Link>,
     pub memory: MemoryShare,
     pub meter: Option<Box<Meter>>,
     /// The floor as of the last durable commit.
-    durable_floor: Option<u64>,
+    durable_floor: Option<Offset>,
     /// The Kafka group that the floor is mirrored to.
     kafka_group: Option<Arc<str>>,
 }
 
 impl Slot {
+    /// Returns why the last write of this slot's floor to its Kafka group failed, unless one has succeeded since.
     pub fn mirror_failure(&self, mirror: &Mirror) -> Option<String> {
         mirror.failure(self.kafka_group.as_ref()?, self.partition.as_ref()?)
     }
 
     /// Takes the floor of a commit that has become durable, and mirrors it if it has moved.
-    pub fn set_durable_floor(&mut self, floor: u64, mirror: &Mirror) {
+    pub fn set_durable_floor(&mut self, floor: Offset, mirror: &Mirror) {
         if self.durable_floor != Some(floor) {
             self.durable_floor = Some(floor);
             self.mirror_floor(mirror, true);
@@ -84,9 +86,10 @@ pub struct Group {
 }
 
 impl Owner {
+    /// Starts a dispatcher for a group in the partition `index`, from this delivery state.
     pub(super) fn add_slot(&mut self, now: Millis, key: &GroupKey, index: u32, state: DeliveryState) {
         let settings = match self.resources.catalog.group(key) {
-            Some(def) => def.resolved(),
+            Some(def) => def.resolved_settings(),
             // The group has been deleted, so its dispatcher is paused until it is told so.
             None => Settings::new(&Default::default(), true),
         };
@@ -101,7 +104,7 @@ impl Owner {
             end_watch: None,
             deadline: None,
             has_work: false,
-            just_heard: None,
+            last_verdicts_from: None,
             memory: MemoryShare::new(self.resources.memory.clone()),
             meter: None,
             kafka_group: None,
@@ -120,15 +123,16 @@ impl Owner {
         }
     }
 
-    pub(super) fn follow_change(&mut self, now: Millis, changed: Changed) {
+    /// Brings the slots and the manifests in line with one part of the catalog.
+    pub(super) fn follow_change(&mut self, now: Millis, changed: ChangedPart) {
         let catalog = self.resources.catalog.clone();
         let (groups, streams) = match changed {
-            Changed::Group(key) => (vec![key], Vec::new()),
-            Changed::Stream(id) => (catalog.groups_of(id), vec![id]),
-            Changed::All => {
+            ChangedPart::Group(key) => (vec![key], Vec::new()),
+            ChangedPart::Stream(id) => (catalog.groups_of(id), vec![id]),
+            ChangedPart::All => {
                 let existing = catalog.groups_where(|_, _| true).into_iter().map(|(key, _)| key);
                 let deleted = self.groups.keys().filter(|key| catalog.group(key).is_none()).cloned();
-                (existing.chain(deleted).collect(), catalog.all_seen())
+                (existing.chain(deleted).collect(), catalog.seen_stream_ids())
             }
         };
         for key in &groups {
@@ -136,17 +140,19 @@ impl Owner {
         }
         if !self.manifests.is_empty() {
             let tables: HashSet<_> = catalog.tables_where(|_| true).iter().map(|def| def.id()).collect();
-            self.manifests.keep_tables(|id| tables.contains(&id));
+            self.manifests.retain_tables(|id| tables.contains(&id));
         }
         // A consumer that held retention back may have been deleted.
-        for stream in streams.into_iter().filter(|id| catalog.follows_interest(*id)).filter_map(|id| catalog.seen(id)) {
+        for stream in
+            streams.into_iter().filter(|id| catalog.follows_interest(*id)).filter_map(|id| catalog.seen_stream(id))
+        {
             for partition in self.own_partitions(stream.id, stream.layout.partitions) {
                 self.resources.retention_queue.push(partition);
             }
         }
     }
 
-    /// Gives those of a stream's first `count` partitions that are in this shard.
+    /// Returns those of a stream's first `count` partitions that are in this shard.
     fn own_partitions(&self, stream: StreamId, count: u32) -> impl Iterator<Item = PartitionKey> + use<> {
         let shard = self.shard;
         let shard_count = self.resources.catalog.shards() as usize;
@@ -157,7 +163,7 @@ impl Owner {
     fn reconcile_group(&mut self, now: Millis, key: &GroupKey) {
         let def = self.resources.catalog.group(key);
         if let Some(def) = &def {
-            let seen = self.resources.catalog.seen(key.stream_id).map_or(0, |stream| stream.layout.partitions);
+            let seen = self.resources.catalog.seen_stream(key.stream_id).map_or(0, |stream| stream.layout.partitions);
             for partition in self.own_partitions(key.stream_id, seen.max(def.starts.len() as u32)) {
                 if self.peek_dispatcher(key, partition.index).is_none() {
                     self.add_slot(now, key, partition.index, DeliveryState::default());
@@ -173,6 +179,7 @@ impl Owner {
         }
     }
 
+    /// Brings one slot in line with its group's definition, which is `None` if the group has been deleted.
     fn reconcile_slot(&mut self, now: Millis, id: SlotId, def: Option<&GroupDef>, kafka_group: Option<Arc<str>>) {
         let Some(slot) = self.slots.get_mut(&id) else { return };
         self.touched.insert(id);
@@ -184,7 +191,7 @@ impl Owner {
         };
         // A range lets a reader's own node fetch its records, which saves something only if there can be several.
         let has_ranges = self.resources.log.capabilities.has_many_nodes;
-        let settings = Settings { has_ranges, level: self.journal.level(), ..def.resolved() };
+        let settings = Settings { has_ranges, level: self.journal.level(), ..def.resolved_settings() };
         let stream_id = slot.group.stream_id;
         if Some(def.id()) == slot.dispatcher.state().group_id() {
             slot.dispatcher.handle_settings(now, settings);
@@ -260,14 +267,14 @@ impl Owner {
         }
     }
 
-    /// Gives a slot to change, and has the next round look at it.
+    /// Returns a slot to change, and has the next round look at it.
     pub(super) fn slot_mut(&mut self, group: &GroupKey, partition: u32) -> Option<&mut Slot> {
         let id = *self.groups.get(group)?.slots.get(&partition)?;
         self.touched.insert(id);
         self.slots.get_mut(&id)
     }
 
-    /// Gives a dispatcher to change, and has the next round act on the change and commit it.
+    /// Returns a dispatcher to change, and has the next round act on the change and commit it.
     pub fn dispatcher(&mut self, group: &GroupKey, partition: u32) -> Option<&mut Dispatcher> {
         self.slot_mut(group, partition).map(|slot| &mut slot.dispatcher)
     }
@@ -278,7 +285,8 @@ impl Owner {
     }
 }
 
-/// Says whether a dispatcher belongs to a group, and so has a position. A new one does not, nor does a deleted group's.
+/// Returns true if a dispatcher belongs to a group, and so has a position. A new one does not, nor does a deleted
+/// group's.
 pub fn has_begun(dispatcher: &Dispatcher) -> bool {
     dispatcher.state().group_id().is_some()
 }
