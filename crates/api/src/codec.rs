@@ -1,4 +1,7 @@
-//! Refuses a request with too many parts before it is decoded: two bytes on the wire can take a hundred in memory.
+//! Refuses a gRPC request that has too many parts, before it is decoded.
+//!
+//! A *part* is a nested message or an element of a list. A limit on a request's bytes is not enough, because a part of
+//! two bytes on the wire can take a hundred in memory.
 
 use std::collections::HashMap;
 use std::marker::PhantomData;
@@ -15,35 +18,47 @@ use tonic_prost::ProstEncoder;
 
 use crate::{DESCRIPTORS, limits};
 
-/// By name. None of them holds itself, which bounds the depth of a count.
+/// A part takes at least this much on the wire: one byte for its field key and one for its length.
+const MIN_PART_BYTES: usize = 2;
+/// This many bytes of a packed list of numbers count as one part, which takes about as much memory.
+const PACKED_BYTES_PER_PART: usize = 8;
+
+/// The descriptor of each of the API's messages, by its name without the package. No message contains itself, so the
+/// recursion of [`count_parts`] is bounded.
 static MESSAGES: LazyLock<HashMap<String, DescriptorProto>> = LazyLock::new(|| {
     let files = FileDescriptorSet::decode(DESCRIPTORS).expect("the descriptors are built in").file;
     files.into_iter().flat_map(|file| file.message_type).map(|message| (message.name().into(), message)).collect()
 });
 
-/// The messages within a message. A list of numbers counts for about the memory that it takes.
-/// `None` if it is malformed.
-fn count_parts(name: &str, mut bytes: &[u8]) -> Option<usize> {
-    let (fields, mut parts) = (&MESSAGES.get(name)?.field, 0);
+/// Counts the parts in `bytes`, an encoded message of the type `message_name`, at every depth. Returns `None` if the
+/// message is malformed or its type is unknown.
+fn count_parts(message_name: &str, mut bytes: &[u8]) -> Option<usize> {
+    let fields = &MESSAGES.get(message_name)?.field;
+    let mut parts = 0;
     while !bytes.is_empty() {
         let (tag, wire_type) = decode_key(&mut bytes).ok()?;
-        let field = fields.iter().find(|field| field.number() == tag as i32);
-        let Some(field) = field.filter(|_| wire_type == WireType::LengthDelimited) else {
+        let known_field = fields.iter().find(|field| field.number() == tag as i32);
+        let (Some(field), WireType::LengthDelimited) = (known_field, wire_type) else {
+            // Unknown fields and single numbers are not counted.
             skip_field(wire_type, tag, &mut bytes, DecodeContext::default()).ok()?;
             continue;
         };
         let len = decode_varint(&mut bytes).ok()? as usize;
         let content = bytes.split_off(..len)?;
-        parts += match (field.r#type(), field.label()) {
-            (Type::Message, _) => 1 + count_parts(field.type_name().rsplit('.').next()?, content)?,
-            (Type::String | Type::Bytes, label) => usize::from(label == Label::Repeated),
-            _ => len / 8,
+        parts += match field.r#type() {
+            Type::Message => {
+                let nested_name = field.type_name().rsplit('.').next()?;
+                1 + count_parts(nested_name, content)?
+            }
+            Type::String | Type::Bytes if field.label() == Label::Repeated => 1,
+            Type::String | Type::Bytes => 0,
+            _ => len / PACKED_BYTES_PER_PART,
         };
     }
     Some(parts)
 }
 
-/// This is the gRPC codec of every call. It counts the parts of a request before it decodes them.
+/// The gRPC codec of every call, which encodes a `T` and decodes a `U`. It counts a request's parts before decoding it.
 pub struct Bounded<T, U>(PhantomData<fn(T) -> U>);
 
 impl<T, U> Default for Bounded<T, U> {
@@ -74,8 +89,10 @@ impl<T, U: Name + Default> Decoder for Bounded<T, U> {
     fn decode(&mut self, input: &mut DecodeBuf<'_>) -> Result<Option<U>, Status> {
         let bytes = input.copy_to_bytes(input.remaining());
         let malformed = || Status::from(crate::Error::invalid(format!("those bytes are not a {}", U::NAME)));
-        if bytes.len() > 2 * limits::REQUEST_PARTS && U::NAME.ends_with("Request") {
-            limits::check_parts(count_parts(U::NAME, &bytes).ok_or_else(malformed)?)?;
+        let could_have_too_many_parts = bytes.len() > MIN_PART_BYTES * limits::REQUEST_PARTS;
+        if could_have_too_many_parts && U::NAME.ends_with("Request") {
+            let parts = count_parts(U::NAME, &bytes).ok_or_else(malformed)?;
+            limits::check_parts(parts)?;
         }
         U::decode(bytes).map(Some).map_err(|_| malformed())
     }

@@ -1,11 +1,18 @@
+//! Defines the error that every call can return, and converts it to and from a gRPC status.
+
 use std::collections::HashMap;
 use std::fmt;
 
 use tonic::{Code, Status};
 use tonic_types::{ErrorDetails, StatusExt};
 
+/// The domain of the `ErrorInfo` detail in which a gRPC status carries the reason.
 const DOMAIN: &str = "weirgate";
+/// A status's message is cut to this length. The message and the details travel in HTTP headers, whose size peers
+/// limit.
+const MAX_STATUS_MESSAGE_BYTES: usize = 2000;
 
+/// Defines [`Reason`] from lines of the form `Variant = "NAME_ON_THE_WIRE", GrpcCode, http_status;`.
 macro_rules! reasons {
     ($($(#[$doc:meta])* $variant:ident = $name:literal, $code:ident, $http:literal;)*) => {
         /// Why a call failed. Its name is stable, so programs can act on it.
@@ -19,7 +26,7 @@ macro_rules! reasons {
             #[doc(hidden)]
             pub const ALL: &[Self] = &[$(Self::$variant),*];
 
-            /// The name on the wire, such as `NO_SUCH_STREAM`.
+            /// Returns the name that is sent on the wire, such as `NO_SUCH_STREAM`.
             pub fn name(self) -> &'static str {
                 match self { $(Self::$variant => $name,)* }
             }
@@ -107,38 +114,40 @@ reasons! {
     StorageFailed = "STORAGE_FAILED", Internal, 500;
     /// The call was not carried out, and can be made again.
     Unavailable = "UNAVAILABLE", Unavailable, 503;
-    /// The call was cut off, and may or may not have been carried out.
+    /// The call was interrupted, and may or may not have been carried out.
     Interrupted = "INTERRUPTED", Aborted, 503;
     /// Anything else, such as a reason that only a later version knows.
     Unknown = "UNKNOWN", Unknown, 500;
 }
 
-/// A failed call. Its text names the cause and the next step.
+/// The error of a failed call. Its text says what went wrong and what to do next.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Error {
     reason: Reason,
     message: String,
-    outcome: Option<Box<Outcome>>,
+    outcome: Option<Box<PartialOutcome>>,
 }
 
-/// This is what a call had done before it failed.
+/// The part of its work that a call had done before it failed.
 #[derive(Clone, Debug, PartialEq, Eq)]
-enum Outcome {
+enum PartialOutcome {
+    /// A write had stored this many of its first records.
     Written(u64),
+    /// A drain had ended with these records unfinished.
     Drained(Drained),
 }
 
-/// These are the records that a drain did not finish.
+/// The counts of the records that a drain did not finish.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Drained {
-    /// Keys that wait for an operator.
+    /// The number of keys that are held until an operator acts.
     pub held: u64,
-    /// Dead letters that were written meanwhile.
+    /// The number of dead letters that were written during the drain.
     pub dead_letters: u64,
-    /// Records that were dropped meanwhile, with no dead letter.
+    /// The number of records that were dropped during the drain, with no dead letter.
     pub dropped: u64,
-    /// Offsets that retention removed meanwhile, before they were finished.
+    /// The number of offsets that retention removed during the drain, before they were finished.
     pub lost: u64,
 }
 
@@ -148,49 +157,65 @@ impl Error {
         Self { reason, message: message.into(), outcome: None }
     }
 
+    /// Turns this error into a [`Reason::PartlyWritten`], for a write that failed after its first `records` records.
     #[doc(hidden)]
     pub fn after_writing(self, records: u64) -> Self {
         let message = format!("the first {records} records were written, and then came {}: {self}", self.reason.name());
-        Self { reason: Reason::PartlyWritten, message, outcome: Some(Outcome::Written(records).into()) }
+        Self { reason: Reason::PartlyWritten, message, outcome: Some(PartialOutcome::Written(records).into()) }
     }
 
+    /// Creates a [`Reason::Unfinished`] error, which carries the counts of what a drain left.
     #[doc(hidden)]
     pub fn unfinished(message: impl Into<String>, drained: Drained) -> Self {
-        Self { reason: Reason::Unfinished, message: message.into(), outcome: Some(Outcome::Drained(drained).into()) }
+        Self {
+            reason: Reason::Unfinished,
+            message: message.into(),
+            outcome: Some(PartialOutcome::Drained(drained).into()),
+        }
     }
 
-    /// With [`Reason::PartlyWritten`], how many of the first records are known to be written. Some later ones may be too.
+    /// For a [`Reason::PartlyWritten`] error, returns how many of the first records are known to be written. Some later
+    /// records may be written too. Returns 0 if the error has no such count.
     pub fn written(&self) -> u64 {
-        if let Some(Outcome::Written(records)) = self.outcome.as_deref() { *records } else { 0 }
+        match self.outcome.as_deref() {
+            Some(PartialOutcome::Written(records)) => *records,
+            _ => 0,
+        }
     }
 
-    /// With [`Reason::Unfinished`], what the drain had come to.
+    /// For a [`Reason::Unfinished`] error, returns what the drain left unfinished. Otherwise returns `None`.
     pub fn drained(&self) -> Option<Drained> {
-        if let Some(Outcome::Drained(drained)) = self.outcome.as_deref() { Some(*drained) } else { None }
+        match self.outcome.as_deref() {
+            Some(PartialOutcome::Drained(drained)) => Some(*drained),
+            _ => None,
+        }
     }
 
+    /// Creates a [`Reason::InvalidArgument`] error.
     #[doc(hidden)]
     pub fn invalid(message: impl Into<String>) -> Self {
         Self::new(Reason::InvalidArgument, message)
     }
 
-    /// What kind of failure this is.
+    /// Returns the kind of failure.
     pub fn reason(&self) -> Reason {
         self.reason
     }
 
-    /// Whether the cause is a lost connection or a server that is starting or stopping.
+    /// Returns true if the cause is a lost connection, or a server that is starting or stopping.
     pub fn is_transient(&self) -> bool {
         matches!(self.reason, Reason::Unavailable | Reason::Interrupted)
     }
 
-    /// Whether it is transient, or a fault of the server's storage. Readers wait these out.
+    /// Returns true if the error may go away with time, because it is transient or is a fault of the server's storage.
+    /// Readers keep retrying after such an error.
     pub fn may_pass(&self) -> bool {
         self.is_transient() || matches!(self.reason, Reason::DiskFull | Reason::StorageFailed)
     }
 }
 
 impl Reason {
+    /// Returns the reason that has this name on the wire, or [`Reason::Unknown`] if none has.
     #[doc(hidden)]
     pub fn named(name: &str) -> Self {
         Self::ALL.iter().copied().find(|reason| reason.name() == name).unwrap_or(Self::Unknown)
@@ -209,8 +234,8 @@ impl std::error::Error for Error {}
 impl From<Error> for Status {
     fn from(Error { reason, message, .. }: Error) -> Self {
         let details = ErrorDetails::with_error_info(reason.name(), DOMAIN, HashMap::new());
-        // Both travel in headers, whose size peers limit.
-        Self::with_error_details(reason.code(), &message[..message.floor_char_boundary(2000)], details)
+        let short_message = &message[..message.floor_char_boundary(MAX_STATUS_MESSAGE_BYTES)];
+        Self::with_error_details(reason.code(), short_message, details)
     }
 }
 
@@ -220,7 +245,7 @@ impl From<Status> for Error {
         if let Some(info) = status.get_details_error_info() {
             return Self::new(Reason::named(&info.reason), status.message());
         }
-        // What has no details came from gRPC itself.
+        // A status with no details was made by the gRPC library, not by weirgate.
         match status.code() {
             Code::Unimplemented => Self::new(Reason::NoSuchCall, "the server does not know this call; upgrade it"),
             Code::OutOfRange => {
@@ -228,8 +253,9 @@ impl From<Status> for Error {
                 Self::new(Reason::TooLarge, format!("a message is too large ({}). {advice}", status.message()))
             }
             _ => {
-                let causes = std::iter::successors(Some(&status as &dyn std::error::Error), |error| error.source());
-                let cause = causes.skip(1).last().map_or(status.message().into(), ToString::to_string);
+                // The innermost error says most about what broke. The first in the chain is the status itself.
+                let chain = std::iter::successors(Some(&status as &dyn std::error::Error), |error| error.source());
+                let cause = chain.skip(1).last().map_or(status.message().into(), ToString::to_string);
                 Self::new(Reason::Interrupted, format!("the connection to the server broke ({cause})"))
             }
         }

@@ -1,5 +1,5 @@
-//! The `weirgate.v1` API: what is generated from the .proto files, and the spellings, limits and
-//! errors that both of its ends share.
+//! The `weirgate.v1` API. This crate has the code that is generated from the .proto files, and the errors, limits and
+//! text formats that clients and servers share.
 
 mod codec;
 mod error;
@@ -20,9 +20,10 @@ pub use records::{RecordView, Records, WithRecords};
 mod generated {
     tonic::include_proto!("weirgate.v1");
 
+    // `build.rs` writes this file, which has an alias of `WithRecords` for each message that holds records.
     tonic::include_proto!("with_records");
 
-    /// Of the messages that are [`crate::WithRecords`].
+    /// For each message that is a [`crate::WithRecords`], this module has a struct of all its fields but `records`.
     pub mod rest {
         tonic::include_proto!("weirgate.v1.rest");
     }
@@ -34,10 +35,11 @@ pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descrip
 /// A record made from a CSV row has this header, whose value is the delimiter.
 pub const CSV_HEADER: &str = "weirgate-csv";
 
-/// The `key_id` of a record that is in no order with any other.
+/// The `key_id` of an unordered record, which need not run before or after any other.
 pub const NO_KEY_ID: u64 = 0;
 
 impl Progress {
+    /// Adds the counts of `other` to these, as when summing a group's partitions.
     pub fn add(&mut self, other: &Self) {
         self.lag += other.lag;
         self.runnable += other.runnable;
@@ -57,14 +59,16 @@ impl Progress {
 }
 
 impl Lag {
-    /// If not, its end and its lag say nothing.
+    /// Returns false if the status is `Unknown`. The fields `end` and `lag` then have no meaning.
     pub fn is_known(&self) -> bool {
         self.status() != LagStatus::Unknown
     }
 
-    /// A cursor's is known even when its partition does not answer.
+    /// Returns the consumer's position, or `None` if it is not known. A cursor's position is known even when its
+    /// partition does not answer.
     pub fn position(&self) -> Option<u64> {
         let consumer = self.consumer.as_ref()?;
-        (self.is_known() || consumer.kind() == ConsumerKind::Cursor).then_some(consumer.position)
+        let has_position = self.is_known() || consumer.kind() == ConsumerKind::Cursor;
+        has_position.then_some(consumer.position)
     }
 }

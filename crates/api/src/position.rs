@@ -1,3 +1,5 @@
+//! Parses the text with which a user names a position in a partition, such as `end-10` or `@-2h`.
+
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -6,15 +8,16 @@ use crate::{Error, text};
 /// A way to name the next offset to read.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Position {
+    /// The first offset that the partition still has.
     Start,
-    /// This many offsets before the end, or the start if there are fewer.
+    /// This many offsets before the partition's end, or its start if it has fewer.
     BeforeEnd(u64),
     Offset(u64),
-    /// The first record at least this late, in milliseconds since 1970.
+    /// The first record whose timestamp is at or after this time, in milliseconds since 1970.
     Time(i64),
-    /// The first record no older than this, by the server's clock.
+    /// The first record that is no older than this, by the server's clock.
     Ago(Duration),
-    /// That Kafka consumer group's committed offsets.
+    /// The offset that the Kafka consumer group of this name has committed.
     KafkaGroup(String),
 }
 
@@ -39,14 +42,14 @@ impl FromStr for Position {
             Error::invalid(format!(
                 "{:?} is not a position; give start, end, end-N, an offset, \
                  a time with its zone such as @2026-01-31T09:00:00Z, an age such as @-2h, or kafka-group:NAME",
-                text::cut(text, 60)
+                text::cut(text, text::MAX_QUOTED_BYTES)
             ))
         })
     }
 }
 
 #[test]
-fn every_spelling() {
+fn every_form_of_position_is_parsed() {
     for (text, position) in [
         ("start", Position::Start),
         ("end", Position::BeforeEnd(0)),

@@ -1,17 +1,18 @@
 //! Turns files, as people and spreadsheets save them, into records. Start at [`Records`].
 //!
-//! Invariant: input is streamed; memory is bounded by the largest record.
-//! Invariant: what is guessed is said in a note, and what is ambiguous is an error.
+//! Two rules hold throughout the crate:
+//! - The input is streamed, so memory use is bounded by the largest record.
+//! - A guess about the input is reported to the user in a note, and an ambiguous input is an error.
 
 mod csv;
+mod exported;
 mod json;
 mod key;
 mod lines;
-mod record;
 mod sniff;
+mod source;
 #[cfg(test)]
 mod tests;
-mod text;
 
 use std::fmt;
 use std::io::Read;
@@ -21,19 +22,28 @@ use weirgate_api::{Record, limits};
 use weirgate_wording::Named;
 
 use self::lines::Lines;
-use self::text::Source;
+use self::source::Source;
 
-/// The longest line, row or array element. Escapes and base64 make one longer than its record.
-const ITEM_BYTES: usize = 8 * limits::RECORD_BYTES;
-const KEY_PARTS: usize = 64;
-const MOST_NOTES: usize = 20;
+/// The size limit of one item: a line, a CSV row or a JSON array element. It is above the limit of a record, because
+/// escapes and base64 make an item longer than the record that it becomes.
+const MAX_ITEM_BYTES: usize = 8 * limits::RECORD_BYTES;
+/// The most fields that a key may be made of. Each level of a nested name such as `a.b` counts as one.
+const MAX_KEY_PARTS: usize = 64;
+/// While this many notes wait to be taken, further notes are dropped.
+const MAX_WAITING_NOTES: usize = 20;
 
+/// How an input is divided into records.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
+    /// Each line is one JSON value.
     JsonLines,
+    /// The input is a JSON array, or a series of JSON values that may span lines.
     Json,
+    /// Each row under the header becomes a JSON object of strings.
     Csv,
+    /// Each line is a record's value, and is not parsed.
     Lines,
+    /// Each line is a whole record, as `consume --format json` writes it.
     Records,
 }
 
@@ -47,12 +57,12 @@ impl Named for Format {
     ];
 }
 
-/// What a double quote means at the start of a cell of CSV.
+/// What a double quote means at the start of a CSV cell.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Quote {
-    /// It opens a cell that may hold delimiters and line ends.
+    /// The quote opens a cell that may hold delimiters and line ends.
     Double,
-    /// It is text.
+    /// The quote is part of the cell's text.
     None,
 }
 
@@ -60,7 +70,7 @@ impl Named for Quote {
     const NAMES: &'static [(Self, &'static str)] = &[(Self::Double, "double"), (Self::None, "none")];
 }
 
-/// What to do with a row of CSV that sums the rows above it.
+/// What to do with a CSV row that sums the rows above it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TotalRow {
     Skip,
@@ -71,17 +81,21 @@ impl Named for TotalRow {
     const NAMES: &'static [(Self, &'static str)] = &[(Self::Skip, "skip"), (Self::Keep, "keep")];
 }
 
-/// What is not given is worked out from the input.
+/// The user's choices for reading one input. A format or a CSV dialect that is not given is detected from the input.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     pub format: Option<Format>,
-    /// The ending of the file's name, as a hint.
+    /// The extension of the file's name, which is a hint for detecting the format.
     pub extension: Option<String>,
+    /// The JSON fields or CSV columns whose values make up each record's key.
     pub key_fields: Vec<String>,
+    /// A key for every record. It replaces any key that a record would otherwise have.
     pub key: Option<Bytes>,
     pub delimiter: Option<u8>,
+    /// The name of the input's encoding, or `binary` to leave its bytes as they are. The default is UTF-8.
     pub encoding: Option<String>,
     pub quote: Option<Quote>,
+    /// If this is `None`, a row that looks like a total is an error.
     pub total_row: Option<TotalRow>,
 }
 
@@ -91,28 +105,31 @@ impl Options {
     }
 }
 
-/// What the user should know of how an input was read.
+/// Messages that tell the user how an input was interpreted.
 #[derive(Default)]
 struct Notes {
+    /// The notes that [`Records::take_notes`] has not returned yet.
     waiting: Vec<String>,
-    said_once: Vec<&'static str>,
+    /// The notes that have been passed to `add_once`, which does not repeat them.
+    added_once: Vec<&'static str>,
 }
 
 impl Notes {
     fn add(&mut self, note: String) {
-        if self.waiting.len() < MOST_NOTES {
+        if self.waiting.len() < MAX_WAITING_NOTES {
             self.waiting.push(note);
         }
     }
 
     fn add_once(&mut self, note: &'static str) {
-        if !self.said_once.contains(&note) {
-            self.said_once.push(note);
+        if !self.added_once.contains(&note) {
+            self.added_once.push(note);
             self.add(note.into());
         }
     }
 }
 
+/// Parses the user's choice of a CSV delimiter.
 pub fn parse_delimiter(text: &str) -> Result<u8, String> {
     match text.as_bytes() {
         b"tab" | b"\\t" => Ok(b'\t'),
@@ -121,91 +138,135 @@ pub fn parse_delimiter(text: &str) -> Result<u8, String> {
     }
 }
 
+/// Why an input cannot be turned into records.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Error {
-    /// From 1.
+    /// The line that is at fault, counted from 1. It is `None` if the error is about the input as a whole.
     pub line: Option<u64>,
     pub cause: String,
 }
 
 impl Error {
-    fn at(line: u64, cause: impl fmt::Display) -> Self {
+    fn at_line(line: u64, cause: impl fmt::Display) -> Self {
         Self { line: Some(line), cause: cause.to_string() }
     }
 
-    fn whole(cause: impl fmt::Display) -> Self {
+    fn without_line(cause: impl fmt::Display) -> Self {
         Self { line: None, cause: cause.to_string() }
+    }
+
+    /// Returns the error for an item that starts on `line` and reaches [`MAX_ITEM_BYTES`].
+    fn item_too_long(line: u64) -> Self {
+        let limit = weirgate_api::text::size(limits::RECORD_BYTES as u64);
+        let cause = format!(
+            "it is far over the limit of {limit} for a record; check --input, and look for a quote that is not closed"
+        );
+        Self::at_line(line, cause)
     }
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.line.map_or(Ok(()), |line| write!(f, "line {line}: "))?;
+        if let Some(line) = self.line {
+            write!(f, "line {line}: ")?;
+        }
         f.write_str(&weirgate_api::text::printable(self.cause.as_bytes()))
     }
 }
 
 impl std::error::Error for Error {}
 
-fn too_long() -> String {
-    let limit = weirgate_api::text::size(limits::RECORD_BYTES as u64);
-    format!("it is far over the limit of {limit} for a record; check --input, and look for a quote that is not closed")
+/// A line or a JSON value that has been cut from the input, and is not yet parsed.
+struct RawItem<'a> {
+    /// The line on which the item starts, counted from 1.
+    line: u64,
+    text: &'a [u8],
 }
 
-/// The records of one input, each with the line that it starts on. Stop at the first error.
+/// An iterator over the records of one input, each with the number of the line on which it starts.
+///
+/// The caller must stop at the first error.
 pub struct Records<'a> {
-    items: Items<'a>,
+    reader: FormatReader<'a>,
     options: Options,
     notes: Notes,
 }
 
-enum Items<'a> {
-    Lines(Lines<Source<'a>>, Format),
-    Json(json::Values<Source<'a>>),
-    Csv(Box<csv::Rows<'a>>),
+/// The reader that cuts the input into items. There is a variant for each [`Format`].
+enum FormatReader<'a> {
+    JsonLines(Lines<Source<'a>>),
+    Json(json::ValueReader<Source<'a>>),
+    Csv(Box<csv::RecordReader<'a>>),
+    Lines(Lines<Source<'a>>),
+    Records(Lines<Source<'a>>),
 }
 
 impl<'a> Records<'a> {
+    /// Opens an input. This blocks until enough has been read to detect the format and, for CSV, the header.
     pub fn new(input: impl Read + 'a, options: Options) -> Result<Self, Error> {
-        if options.key_fields.iter().flat_map(|field| field.split('.')).count() > KEY_PARTS {
-            return Err(Error::whole(format!("a key may have {KEY_PARTS} fields and levels in all; name fewer")));
+        let key_parts = options.key_fields.iter().flat_map(|field| field.split('.')).count();
+        if key_parts > MAX_KEY_PARTS {
+            let cause = format!("a key may have {MAX_KEY_PARTS} fields and levels in all; name fewer");
+            return Err(Error::without_line(cause));
         }
-        let (mut source, mut notes) = (Source::open(input, &options)?, Notes::default());
-        let format = options.format.map_or_else(|| sniff::format(&mut source, &options), Ok)?;
-        let items = match format {
-            Format::Csv => Items::Csv(Box::new(csv::Rows::new(source, &options, &mut notes)?)),
-            Format::Json => Items::Json(json::Values::new(source)),
-            Format::Lines if !options.key_fields.is_empty() => {
-                return Err(Error::whole("plain lines have no fields; give --key, or another --input"));
-            }
-            _ => Items::Lines(Lines::new(source), format),
+        let mut source = Source::open(input, &options)?;
+        let format = match options.format {
+            Some(format) => format,
+            None => sniff::detect_format(&mut source, &options)?,
         };
-        Ok(Self { items, options, notes })
+        let mut notes = Notes::default();
+        let reader = match format {
+            Format::JsonLines => FormatReader::JsonLines(Lines::new(source)),
+            Format::Json => FormatReader::Json(json::ValueReader::new(source)),
+            Format::Csv => FormatReader::Csv(Box::new(csv::RecordReader::new(source, &options, &mut notes)?)),
+            Format::Lines if !options.key_fields.is_empty() => {
+                return Err(Error::without_line("plain lines have no fields; give --key, or another --input"));
+            }
+            Format::Lines => FormatReader::Lines(Lines::new(source)),
+            Format::Records => FormatReader::Records(Lines::new(source)),
+        };
+        Ok(Self { reader, options, notes })
     }
 
-    /// What has been guessed since the last call, for the user to see.
+    /// Returns the notes that have been added since the last call. They tell the user what was guessed.
     pub fn take_notes(&mut self) -> Vec<String> {
         std::mem::take(&mut self.notes.waiting)
     }
 
-    fn read(&mut self) -> Result<Option<(u64, Record)>, Error> {
-        let Self { items, options, notes } = self;
-        let (line, record) = match items {
-            Items::Csv(rows) => return rows.next(notes),
-            Items::Json(values) => match values.next()? {
-                Some((line, text)) => (line, json::record(text, &options.key_fields, notes)),
-                None => return Ok(None),
-            },
-            Items::Lines(lines, format) => match lines.next(*format != Format::Lines)? {
-                Some((line, text)) if *format == Format::Lines => (line, Ok(lines::record(text, options.is_binary()))),
-                Some((line, text)) if *format == Format::Records => {
-                    (line, record::parse(text.trim_ascii_end(), &options.key_fields))
-                }
-                Some((line, text)) => (line, json::record(text.trim_ascii(), &options.key_fields, notes)),
-                None => return Ok(None),
-            },
+    /// Returns the next record and its line number, with the user's fixed key applied and its size checked.
+    fn next_record(&mut self) -> Result<Option<(u64, Record)>, Error> {
+        let Some((line, mut record)) = self.parse_next_item()? else { return Ok(None) };
+        if let Some(key) = &self.options.key {
+            record.key = Some(key.clone());
+        }
+        limits::check_record_size(record.size()).map_err(|error| Error::at_line(line, error))?;
+        Ok(Some((line, record)))
+    }
+
+    /// Returns the line number and the record of the next item, or `None` at the end of the input.
+    fn parse_next_item(&mut self) -> Result<Option<(u64, Record)>, Error> {
+        let Self { reader, options, notes } = self;
+        let (line, parsed) = match reader {
+            FormatReader::Csv(rows) => return rows.next_record(notes),
+            FormatReader::JsonLines(lines) => {
+                let Some(RawItem { line, text }) = lines.next_non_blank_line()? else { return Ok(None) };
+                (line, json::to_record(text.trim_ascii(), &options.key_fields, notes))
+            }
+            FormatReader::Json(values) => {
+                let Some(RawItem { line, text }) = values.next_value()? else { return Ok(None) };
+                (line, json::to_record(text, &options.key_fields, notes))
+            }
+            FormatReader::Lines(lines) => {
+                let Some(RawItem { line, text }) = lines.next_line()? else { return Ok(None) };
+                (line, Ok(lines::to_record(text, options.is_binary())))
+            }
+            FormatReader::Records(lines) => {
+                let Some(RawItem { line, text }) = lines.next_non_blank_line()? else { return Ok(None) };
+                (line, exported::to_record(text.trim_ascii_end(), &options.key_fields))
+            }
         };
-        record.map(|record| Some((line, record))).map_err(|cause| Error::at(line, cause))
+        let record = parsed.map_err(|cause| Error::at_line(line, cause))?;
+        Ok(Some((line, record)))
     }
 }
 
@@ -213,10 +274,6 @@ impl Iterator for Records<'_> {
     type Item = Result<(u64, Record), Error>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        Some(self.read().transpose()?.and_then(|(line, mut record)| {
-            record.key = self.options.key.clone().or(record.key);
-            limits::check_record_size(record.size()).map_err(|error| Error::at(line, error))?;
-            Ok((line, record))
-        }))
+        self.next_record().transpose()
     }
 }

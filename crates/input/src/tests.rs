@@ -1,13 +1,18 @@
+//! Tests the crate through its public API, with inputs as people and their programs write them.
+
 use std::io::Read;
 
 use crate::*;
 
+/// A tidy CSV file. The tests write the same data in many other forms.
 const CLEAN: &str = "name,city,note\nZoë,Köln,\"a, \"\"b\"\"\"\nAl,€ town,007\n";
+/// The key and the value of each record in [`CLEAN`], when `name` is the key field.
 const CLEAN_RECORDS: [(&str, &str); 2] = [
     ("Zoë", r#"{"name":"Zoë","city":"Köln","note":"a, \"b\""}"#),
     ("Al", r#"{"name":"Al","city":"€ town","note":"007"}"#),
 ];
 
+/// Returns options with these comma-separated key fields.
 fn keyed(fields: &str) -> Options {
     Options { key_fields: fields.split_terminator(',').map(Into::into).collect(), ..Options::default() }
 }
@@ -16,7 +21,7 @@ fn formatted(format: Format) -> Options {
     Options { format: Some(format), ..Options::default() }
 }
 
-/// Gives one byte at a time, as a slow pipe might.
+/// A reader that returns one byte at a time, as a slow pipe might.
 struct Trickle<'a>(&'a [u8]);
 
 impl Read for Trickle<'_> {
@@ -25,6 +30,7 @@ impl Read for Trickle<'_> {
     }
 }
 
+/// Returns each record's key and value, with `-` for a null, or else the text of the first error.
 fn read(input: impl Read, options: Options) -> Result<Vec<(String, String)>, String> {
     let text = |bytes: Option<bytes::Bytes>| bytes.map_or("-".into(), |bytes| String::from_utf8_lossy(&bytes).into());
     let records = Records::new(input, options).and_then(Iterator::collect::<Result<Vec<_>, _>>);
@@ -47,9 +53,12 @@ fn utf16(text: &str, to_bytes: fn(u16) -> [u8; 2]) -> Vec<u8> {
     text.encode_utf16().flat_map(to_bytes).collect()
 }
 
+/// Reads the whole input, and returns its notes as one string.
 fn notes(input: &str, options: Options) -> String {
     let mut records = Records::new(input.as_bytes(), options).unwrap();
-    records.by_ref().for_each(|item| _ = item.unwrap());
+    for item in records.by_ref() {
+        item.unwrap();
+    }
     records.take_notes().join("; ")
 }
 
@@ -57,6 +66,7 @@ fn csv() -> Options {
     formatted(Format::Csv)
 }
 
+/// Returns the data of [`CLEAN`] as various programs would save it, each form with a name for failure messages.
 fn spreadsheet_forms() -> Vec<(&'static str, Vec<u8>)> {
     let semicolons = "name;city;note\nZoë;Köln;\"a, \"\"b\"\"\"\nAl;€ town;007\n";
     vec![
@@ -128,7 +138,7 @@ fn an_encoding_is_never_guessed() {
 }
 
 #[test]
-fn no_quote_is_dropped_in_silence() {
+fn no_quote_is_dropped_silently() {
     let quoted = |quote| Options { quote: Some(quote), ..csv() };
     let tabs = "id\ttitle\n1\t\"Open\n2\tPlain\n3\tSingle 12\"\n";
     let error = read(tabs.as_bytes(), csv()).unwrap_err();
@@ -143,7 +153,7 @@ fn no_quote_is_dropped_in_silence() {
 }
 
 #[test]
-fn a_header_may_lack_its_first_name_and_is_no_comment() {
+fn a_header_may_lack_its_first_name_and_is_told_from_a_comment() {
     let labelled = [r#"{"column_1":"north","units":"1"}"#, r#"{"column_1":"south","units":"2"}"#];
     assert_eq!(values(",units\nnorth,1\nsouth,2\n", csv()), labelled);
     for comment in ["# made by export, v2", "#made,today", "// a, b"] {
@@ -155,7 +165,7 @@ fn a_header_may_lack_its_first_name_and_is_no_comment() {
 }
 
 #[test]
-fn spaces_after_commas_go_and_line_ends_in_cells_stay() {
+fn spaces_after_commas_are_trimmed_and_line_ends_in_cells_are_kept() {
     assert_eq!(values("id, name\n1, Ann Lee\n", csv()), [r#"{"id":"1","name":"Ann Lee"}"#]);
     assert_eq!(values("id,name\n1,Ann\n2, Bo\n", csv())[1], r#"{"id":"2","name":" Bo"}"#);
     assert_eq!(values("id,note\r\n1,\"a\r\nb\nc\"\r\n", csv()), [r#"{"id":"1","note":"a\r\nb\nc"}"#]);
@@ -277,7 +287,8 @@ fn mangled_input_never_panics() {
     let mut random = fastrand::Rng::with_seed(1);
     let mut samples: Vec<_> = spreadsheet_forms().into_iter().map(|(_, bytes)| bytes).collect();
     samples.push(b"[{\"name\":\"a\\\"\"},\n{\"name\":[1]}]".into());
-    let mut outcomes = [0, 0];
+    let mut accepted = 0;
+    let mut refused = 0;
     for _ in 0..5000 {
         let mut bytes = random.choice(&samples).unwrap().clone();
         for _ in 0..random.usize(1..4) {
@@ -285,11 +296,15 @@ fn mangled_input_never_panics() {
             bytes[at] = *random.choice(b"\"\n\r,;[]{}\\\0\xff a").unwrap();
         }
         bytes.truncate(random.usize(..2 * bytes.len()));
-        let options = Options {
-            format: random.choice(Format::NAMES).filter(|_| random.bool()).map(|(format, _)| *format),
-            ..keyed(["", "name"][random.usize(..2)])
-        };
-        outcomes[usize::from(read(&*bytes, options).is_ok())] += 1;
+        let (format, _) = *random.choice(Format::NAMES).unwrap();
+        let is_format_given = random.bool();
+        let key_fields = ["", "name"][random.usize(..2)];
+        let options = Options { format: is_format_given.then_some(format), ..keyed(key_fields) };
+        if read(&*bytes, options).is_ok() {
+            accepted += 1;
+        } else {
+            refused += 1;
+        }
     }
-    assert!(outcomes.iter().all(|count| *count > 500), "{outcomes:?}");
+    assert!(accepted > 500 && refused > 500, "{accepted} were accepted, and {refused} refused");
 }

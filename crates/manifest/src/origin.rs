@@ -1,4 +1,7 @@
-//! A file's name says what it was written for, and so whether the journal could still come to take it.
+//! Builds and parses the names of segments' files.
+//!
+//! A name says which state of the manifest the file was written for. That shows whether a later manifest could still
+//! accept the file, and so whether an unused file is safe to delete.
 //!
 //! ```text
 //! pPARTITION-START-END-gGENERATION-RANDOM.KIND              a segment that was cut
@@ -7,37 +10,42 @@
 
 use std::ops::Range;
 
+use weirgate_ids::Offset;
+
 use crate::Manifest;
 
-/// This is what a file was written for.
+/// The segment and the state of the manifest that a file was written for, as the file's name records them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Origin {
     pub partition: u32,
-    pub offsets: Range<u64>,
+    pub offsets: Range<Offset>,
     pub generation: u64,
+    /// For a segment that replaces others, this is the [`Manifest::rewrites`] on which it is based. It is `None` for a
+    /// segment that was cut.
     pub rewrites: Option<u64>,
 }
 
 impl Origin {
-    /// Names a file. `random` keeps apart the files of two writers.
+    /// Returns the name for a file with the extension `kind`. `random` keeps apart the files of two writers.
     pub fn name(&self, kind: &str, random: u64) -> String {
         let Self { partition, offsets: Range { start, end }, generation, rewrites } = self;
         let rewrites = rewrites.map_or(String::new(), |count| format!("-r{count}"));
         format!("p{partition}-{start}-{end}-g{generation}{rewrites}-{random:016x}.{kind}")
     }
 
-    /// `None` unless it is a segment's file, or what a crash left of one.
+    /// Parses a file's name. Returns `None` unless the file is a segment's, or is a partial upload of one that a crash
+    /// left behind.
     pub fn of(name: &str) -> Option<Self> {
-        let name = name.split_once('#').map_or(name, |(whole, _)| whole);
+        // A partial upload has the file's final name, followed by `#` and a number.
+        let name = name.split_once('#').map_or(name, |(final_name, _)| final_name);
         let stem = name.strip_suffix(".parquet").or(name.strip_suffix(".rejects"))?;
-        let [partition, start, end, generation, ref rest @ .., _] = stem.split('-').collect::<Vec<_>>()[..] else {
-            return None;
-        };
+        let parts: Vec<&str> = stem.split('-').collect();
+        let [partition, start, end, generation, ref optional_parts @ .., _random] = parts[..] else { return None };
         Some(Self {
             partition: partition.strip_prefix('p')?.parse().ok()?,
             offsets: start.parse().ok()?..end.parse().ok()?,
             generation: generation.strip_prefix('g')?.parse().ok()?,
-            rewrites: match rest {
+            rewrites: match optional_parts {
                 [] => None,
                 [count] => Some(count.strip_prefix('r')?.parse().ok()?),
                 _ => return None,
@@ -45,10 +53,18 @@ impl Origin {
         })
     }
 
-    /// Whether no manifest after this one can take the file, unless this one has it.
+    /// Returns true if no manifest after `manifest` can accept the file. The file is then safe to delete, unless
+    /// `manifest` itself has it.
     pub fn is_barred_by(&self, manifest: &Manifest) -> bool {
-        let is_past = self.rewrites.map_or(self.offsets.start < manifest.position, |count| count < manifest.rewrites);
-        self.generation < manifest.generation || self.generation == manifest.generation && is_past
+        if self.generation != manifest.generation {
+            return self.generation < manifest.generation;
+        }
+        match self.rewrites {
+            // A segment that was cut is accepted only while the manifest's position is at its start.
+            None => self.offsets.start < manifest.position,
+            // A replacement is accepted only until the next rewrite.
+            Some(rewrites) => rewrites < manifest.rewrites,
+        }
     }
 }
 

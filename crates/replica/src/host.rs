@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use weirgate_ids::NodeId;
+use weirgate_ids::{NodeId, Offset};
 use weirgate_manifest::Manifest;
 
 /// This is the present moment, on both of a node's clocks.
@@ -54,8 +54,8 @@ pub struct Settings {
 /// These are the rows that have been read since the last segment was given an end.
 #[derive(Clone, Copy)]
 pub struct OpenRun {
-    pub start: u64,
-    pub end: u64,
+    pub start: Offset,
+    pub end: Offset,
     /// What their records take in the log.
     pub log_bytes: u64,
     /// When the first of them was read.
@@ -71,37 +71,39 @@ pub trait Host {
     /// Says whether another node may have a replica of this partition.
     fn may_another_hold(&self) -> bool;
 
-    /// Gives the end that the log has last announced.
-    fn known_end(&self) -> Option<u64>;
+    /// Returns the end that the log has last announced.
+    fn known_end(&self) -> Option<Offset>;
 
-    /// Says whether the node has memory for more rows. If it has none, this has some rows stored to make room.
+    /// Says whether the node has memory for more rows. If it has none, this call also asks for some rows to be stored,
+    /// which will make room.
     fn find_room(&self) -> bool;
 
-    /// Gives the next offset to read, or `None` until the rows have been loaded.
-    fn position(&self) -> Option<u64>;
+    /// Returns the next offset to read, or `None` until the rows have been loaded.
+    fn position(&self) -> Option<Offset>;
 
-    /// Gives the manifest that the rows were last brought in line with.
+    /// Returns the manifest that the rows were last brought in line with.
     fn applied_manifest(&self) -> Arc<Manifest>;
 
     fn open_run(&self) -> Option<OpenRun>;
 
-    /// Gives the end of the first run of rows that is closed and not yet stored.
-    fn first_closed_end(&self) -> Option<u64>;
+    /// Returns the end of the first run of rows that is closed and not yet stored.
+    fn first_closed_end(&self) -> Option<Offset>;
 
     /// Says whether retention took any offsets before `end`, and after the stored ones, before this replica read them.
-    fn has_lost_before(&self, end: u64) -> bool;
+    fn has_lost_before(&self, end: Offset) -> bool;
 
-    /// Gives the offsets of some segments that are worth merging. They were sealed within `longest_span` of each other.
-    fn next_to_merge(&self, longest_span: Option<Duration>) -> Option<Range<u64>>;
+    /// Returns the offsets of some segments that are worth merging. They were sealed within `longest_span` of each
+    /// other.
+    fn next_to_merge(&self, longest_span: Option<Duration>) -> Option<Range<Offset>>;
 
     /// Says whether this node has found any of a manifest's files to be damaged.
     fn knows_of_damage(&self, manifest: &Manifest) -> bool;
 
     /// Closes the open run, if it starts before `offset`.
-    fn close_run_before(&self, offset: u64);
+    fn close_run_before(&self, offset: Offset);
 
     /// Moves the position to `start`, and counts the offsets before that as lost.
-    fn lose_until(&self, start: u64);
+    fn lose_until(&self, start: Offset);
 
     /// Drops all the partition's rows.
     fn release(&self);

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use weirgate_api::{CopySource, Error};
+use weirgate_ids::Offset;
 use weirgate_manifest::{Change, Manifest, Segment};
 
 use crate::Result;
@@ -13,10 +14,10 @@ use crate::Result;
 /// At most three are under way at once: a `Read` or a `Take`, a `FetchManifest`, and one of the others.
 pub enum Action {
     /// Read the log, and keep the records for a `Take`. If that is not among the next actions, drop them.
-    Read { from: u64 },
+    Read { from: Offset },
     /// Add the records that have just been read to the rows. Stop before one that does not fit, if it is at or after
     /// `strict_from`.
-    Take { from: u64, strict_from: Option<u64> },
+    Take { from: Offset, strict_from: Option<Offset> },
     /// Get the manifest as it is now. `base` is an earlier one, on which `change` is proposed first if there is one.
     FetchManifest { base: Arc<Manifest>, change: Option<Change> },
     /// Propose a change on the grounds of `base`, and get the manifest as it is afterwards.
@@ -25,7 +26,7 @@ pub enum Action {
     ///
     /// A segment that lies within `read` can be made from the replica's own rows, and then has the source `own_source`.
     /// One that it has just uploaded needs no work. Any other is downloaded.
-    Gather { manifest: Arc<Manifest>, read: Range<u64>, own_source: CopySource },
+    Gather { manifest: Arc<Manifest>, read: Range<Offset>, own_source: CopySource },
     /// Put the segments that were gathered in the place of the rows and segments that they cover.
     Apply { manifest: Arc<Manifest> },
     /// Write a segment's files to the store.
@@ -44,11 +45,11 @@ pub enum Action {
 #[derive(Clone)]
 pub enum Upload {
     /// The rows that the replica has read at these offsets.
-    Rows(Range<u64>),
+    Rows(Range<Offset>),
     /// The stored segments at these offsets, as one.
-    Merged(Range<u64>),
+    Merged(Range<Offset>),
     /// The first offsets of one segment of `manifest`, which a seek cuts short.
-    FirstPart { manifest: Arc<Manifest>, offsets: Range<u64> },
+    FirstPart { manifest: Arc<Manifest>, offsets: Range<Offset> },
 }
 
 /// This is something that has happened.
@@ -75,7 +76,7 @@ pub enum Event {
     /// After an error, the change may or may not have been taken.
     Proposed(Result<Arc<Manifest>>),
     Gathered(Result<Gathered>),
-    /// It has `false` if an upsert table has shown rows that the stored ones contradict.
+    /// `Ok(false)` means that an upsert table has served rows that the stored ones contradict, and must be reloaded.
     Applied(Result<bool>),
     Uploaded(Result<Offer>),
     Deleted,
@@ -87,11 +88,11 @@ pub enum ReadOutcome {
     AtEnd,
     /// Retention has removed the offset, and the log now begins at `start`.
     Trimmed {
-        start: u64,
+        start: Offset,
     },
     /// The log has gone back, and now ends before the offset.
     PastEnd {
-        end: u64,
+        end: Offset,
     },
     StreamDeleted,
     Failed(String),
@@ -101,7 +102,7 @@ pub enum TakeOutcome {
     Moved,
     /// The very next record does not fit.
     Rejected {
-        offset: u64,
+        offset: Offset,
         reason: String,
     },
     /// Nothing was taken, because the records have a gap where compaction may have removed a delete.
@@ -120,7 +121,7 @@ pub enum Gathered {
 pub struct Offer {
     pub segment: Segment,
     /// See [`Manifest::covered_until`].
-    pub covered_until: u64,
+    pub covered_until: Offset,
 }
 
 pub enum Repaired {
@@ -138,12 +139,12 @@ pub type RequestId = u64;
 pub enum Request {
     /// Have the rows before this offset stored, by whichever replica. Only rows that have been read by now count.
     Seal {
-        until: u64,
+        until: Offset,
     },
     /// Fetch the manifest, and bring the rows in line with it.
     Refresh,
     /// Read past the record at this offset, even if it does not fit.
-    ReadPast(u64),
+    ReadPast(Offset),
     /// Rebuild all the damaged segments that can be rebuilt.
     Repair,
     Seek(SeekTarget),
@@ -154,11 +155,11 @@ pub enum Request {
 pub struct SeekTarget {
     /// This tells the seek from any other, so that it can be asked for twice.
     pub id: u64,
-    pub to: u64,
+    pub to: Offset,
     /// The first offset that the log has.
-    pub log_start: u64,
+    pub log_start: Offset,
     /// The position and the generation that the check found. The seek holds for that generation only, and it keeps all
     /// the rows that are before both `from` and `to`.
-    pub from: u64,
+    pub from: Offset,
     pub generation: u64,
 }

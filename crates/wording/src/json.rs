@@ -1,5 +1,7 @@
-//! This is the JSON that describes streams, groups and tables to scripts. Fields may be added, but none is renamed or
-//! removed.
+//! Builds the JSON that describes streams, groups and tables to scripts. Each function is named after the API message
+//! that it converts.
+//!
+//! Scripts depend on this JSON, so fields may be added, but none may be renamed or removed.
 
 use serde_json::{Value, json};
 use weirgate_api::json::{BytesAs, write_bytes};
@@ -11,19 +13,30 @@ use weirgate_api::{
 
 use crate::Named;
 
-fn bytes(bytes: Option<&[u8]>) -> Value {
+/// Converts bytes as in a record's JSON: to a string if they are UTF-8, and otherwise to `{"base64":"..."}`.
+fn bytes_to_json(bytes: Option<&[u8]>) -> Value {
     let mut text = Vec::new();
     write_bytes(&mut text, bytes, BytesAs::Auto);
     serde_json::from_slice(&text).unwrap_or_default()
 }
 
+/// Returns `None`, which becomes `null`, for an empty string. The API leaves a string empty when it has no value.
 fn unless_empty(text: &str) -> Option<&str> {
-    Some(text).filter(|text| !text.is_empty())
+    if text.is_empty() { None } else { Some(text) }
+}
+
+fn round_to_hundredths(number: f64) -> f64 {
+    (number * 100.0).round() / 100.0
 }
 
 pub fn stream(stream: &Stream) -> Value {
     let partitions = stream.partitions.iter().map(|partition| {
-        let mut fields = json!({"partition": partition.partition, "start": partition.start, "end": partition.end, "bytes": partition.bytes});
+        let mut fields = json!({
+            "partition": partition.partition,
+            "start": partition.start,
+            "end": partition.end,
+            "bytes": partition.bytes,
+        });
         if let Some(holder) = &partition.held_by {
             fields["held_by"] = consumer(holder);
         }
@@ -48,19 +61,25 @@ fn consumer(consumer: &Consumer) -> Value {
     json!({"kind": consumer.kind().name(), "name": consumer.name, "position": consumer.position})
 }
 
-pub fn truncation(cut: &Truncation) -> Value {
-    let held_by = cut.held_by.as_ref().map(consumer);
-    json!({"partition": cut.partition, "start": cut.start, "removed": cut.removed, "held_by": held_by})
+pub fn truncation(truncation: &Truncation) -> Value {
+    json!({
+        "partition": truncation.partition,
+        "start": truncation.start,
+        "removed": truncation.removed,
+        "held_by": truncation.held_by.as_ref().map(consumer),
+    })
 }
 
 pub fn cursor(cursor: &Cursor) -> Value {
     let mut fields = json!({"id": cursor.id, "partition": cursor.partition, "offset": cursor.offset});
     if cursor.ttl_ms.is_some() {
-        (fields["ttl_ms"], fields["expires_in_ms"]) = (cursor.ttl_ms.into(), cursor.expires_in_ms.into());
+        fields["ttl_ms"] = cursor.ttl_ms.into();
+        fields["expires_in_ms"] = cursor.expires_in_ms.into();
     }
     fields
 }
 
+/// Describes a node. `cluster_level` is the feature level of its whole cluster.
 pub fn node(node: &Node, cluster_level: u32) -> Value {
     json!({
         "node": node.node,
@@ -75,6 +94,7 @@ pub fn node(node: &Node, cluster_level: u32) -> Value {
     })
 }
 
+/// Describes how far one consumer is behind in one partition. A number that is not known is `null`.
 pub fn lag(lag: &Lag) -> Value {
     let consumer = lag.consumer.clone().unwrap_or_default();
     json!({
@@ -88,7 +108,7 @@ pub fn lag(lag: &Lag) -> Value {
         "status": lag.status().name(),
         "reason": unless_empty(&lag.reason),
         "oldest_age_ms": lag.oldest_age_ms,
-        "rate": lag.pace.map(|pace| (pace.rate * 100.0).round() / 100.0),
+        "rate": lag.pace.map(|pace| round_to_hundredths(pace.rate)),
         "catch_up_ms": lag.pace.and_then(|pace| pace.catch_up_ms),
         "lost": lag.lost,
         "at_risk": lag.at_risk,
@@ -99,10 +119,11 @@ pub fn lag(lag: &Lag) -> Value {
 }
 
 pub fn group(group: &Group) -> Value {
-    let (progress, settings) = (group.progress.unwrap_or_default(), group.settings.clone().unwrap_or_default());
+    let progress = group.progress.unwrap_or_default();
+    let settings = group.settings.clone().unwrap_or_default();
     let top_keys = group.top_keys.iter().map(|key| {
         json!({
-            "key": bytes(key.key.as_deref()),
+            "key": bytes_to_json(key.key.as_deref()),
             "partition": key.partition,
             "offset": key.offset,
             "state": key.state().name(),
@@ -159,13 +180,21 @@ pub fn group(group: &Group) -> Value {
 }
 
 pub fn seek(seek: &Seek) -> Value {
-    json!({"partition": seek.partition, "from": seek.from, "to": seek.to, "skipped": seek.skipped, "repeated": seek.repeated})
+    json!({
+        "partition": seek.partition,
+        "from": seek.from,
+        "to": seek.to,
+        "skipped": seek.skipped,
+        "repeated": seek.repeated,
+    })
 }
 
+/// Describes a table's seek in one partition. `unskipped` lists, for all partitions, the offsets that an earlier seek
+/// skipped and that this one goes back to read.
 pub fn table_seek(moved: &Seek, unskipped: &[OffsetRange]) -> Value {
-    let own = unskipped.iter().filter(|range| range.partition == moved.partition);
+    let in_this_partition = unskipped.iter().filter(|range| range.partition == moved.partition);
     let mut fields = seek(moved);
-    fields["unskipped"] = own.map(|range| json!({"start": range.start, "end": range.end})).collect();
+    fields["unskipped"] = in_this_partition.map(|range| json!({"start": range.start, "end": range.end})).collect();
     fields
 }
 
@@ -176,6 +205,9 @@ pub fn columns(columns: &[Column]) -> Value {
 pub fn table(table: &Table) -> Value {
     let settings = table.settings.clone().unwrap_or_default();
     let unknown_fields = table.unknown_fields.iter().map(|field| (field.name.clone(), Value::from(field.records)));
+    // The table's lag is known only if the lag of every partition is.
+    let total_lag: Option<u64> =
+        table.partitions.iter().map(|partition| partition.is_known().then_some(partition.lag)).sum();
     json!({
         "table": table.table,
         "stream": table.stream,
@@ -186,7 +218,7 @@ pub fn table(table: &Table) -> Value {
         "paused": table.paused,
         "rows": table.rows,
         "rejects": table.rejects,
-        "lag": table.partitions.iter().map(|one| one.is_known().then_some(one.lag)).sum::<Option<u64>>(),
+        "lag": total_lag,
         "lost": table.partitions.iter().map(|partition| partition.lost).sum::<u64>(),
         "skipped": table.skipped,
         "damaged": table.partitions.iter().map(|partition| partition.damaged).sum::<u64>(),
@@ -242,7 +274,8 @@ pub fn alias(alias: &Alias) -> Value {
     json!({"alias": alias.name, "tables": tables})
 }
 
-/// Written out field by field, since every lookup has one.
+/// Appends the JSON of an answer's freshness to `out`. It is serialized directly, with no [`Value`] in between, because
+/// every lookup needs it.
 pub fn write_freshness(out: &mut Vec<u8>, freshness: &Freshness) {
     #[derive(serde::Serialize)]
     struct Fields<'a> {

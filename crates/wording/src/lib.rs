@@ -1,4 +1,6 @@
-//! This crate words what the commands and the plain HTTP routes print. The client library needs none of it.
+//! This crate formats what the commands and the plain HTTP routes print: the names of enum values, JSON for scripts,
+//! and text that is safe for a terminal. It is separate from `weirgate-api` because the client library needs none of
+//! it.
 
 pub mod json;
 mod names;

@@ -1,4 +1,4 @@
-//! These are the names that the command line, JSON and metrics give to the values of the API's enums.
+//! Defines the names that the command line, JSON and metrics give to the values of the API's enums.
 
 use weirgate_api::json::BytesAs;
 use weirgate_api::{
@@ -8,13 +8,15 @@ use weirgate_api::{
 
 /// An enum whose values have the names that the command line uses.
 pub trait Named: Copy + PartialEq + 'static {
+    /// Each value that has a name, paired with that name.
     const NAMES: &'static [(Self, &'static str)];
 
+    /// Returns this value's name, or `unknown` if [`Self::NAMES`] does not list the value.
     fn name(self) -> &'static str {
         Self::NAMES.iter().find(|(value, _)| *value == self).map_or("unknown", |(_, name)| name)
     }
 
-    /// Gives the value that has this name, if one has.
+    /// Returns the value that has this name, or `None` if no value has it.
     fn from_name(name: &str) -> Option<Self> {
         Self::NAMES.iter().find(|(_, known)| *known == name).map(|(value, _)| *value)
     }

@@ -1,4 +1,4 @@
-//! These functions keep users' text from steering a terminal.
+//! Escapes control characters in users' text, so that printing the text cannot send commands to a terminal.
 
 use std::borrow::Cow;
 use std::io::IsTerminal;
@@ -6,19 +6,23 @@ use std::sync::LazyLock;
 
 use weirgate_api::text::can_steer;
 
-/// Lines that cannot steer a terminal. JSON keeps its meaning.
+/// Replaces each character that a terminal might act on, except newlines and tabs, with a `\uXXXX` escape.
+///
+/// JSON has the same escapes, so a line of JSON keeps its meaning.
 pub fn defused(lines: &str) -> String {
     let mut text = String::with_capacity(lines.len());
     for character in lines.chars() {
-        match can_steer(character) && !matches!(character, '\n' | '\t') {
-            true => text += &format!("\\u{:04x}", u32::from(character)),
-            false => text.push(character),
+        if can_steer(character) && !matches!(character, '\n' | '\t') {
+            text += &format!("\\u{:04x}", u32::from(character));
+        } else {
+            text.push(character);
         }
     }
     text
 }
 
-/// A pipe or a file gets the very bytes, and a terminal none that could steer it.
+/// Prepares bytes for standard output. They are escaped by [`defused`] if that is a terminal, and are left exactly as
+/// they are if it is a pipe or a file.
 pub fn for_stdout(bytes: &[u8]) -> Cow<'_, [u8]> {
     static IS_TERMINAL: LazyLock<bool> = LazyLock::new(|| std::io::stdout().is_terminal());
     if *IS_TERMINAL { defused(&String::from_utf8_lossy(bytes)).into_bytes().into() } else { bytes.into() }

@@ -1,3 +1,5 @@
+//! Tests proofs, reports, routing and placement one by one. `simulation` tests them together, under faults.
+
 mod simulation;
 
 use std::collections::BTreeSet;
@@ -12,21 +14,26 @@ fn ms(millis: u64) -> Duration {
 
 #[test]
 fn unknown_lag_is_not_zero_and_a_probe_expires() {
-    let (start, mut proofs) = (Instant::now(), Proofs::default());
-    let near = |millis| Bound { max_lag: Some(10), ..Bound::any(start + ms(millis)) };
+    let start = Instant::now();
+    let mut proofs = Proofs::default();
+    let lag_bound_at = |millis| Bound { max_lag: Some(10), ..Bound::any(start + ms(millis)) };
     let proven = |complete_as_of, lag| Ok(Proven { complete_as_of, lag, uncommitted: 0, partitions: 2 });
-    assert_eq!(proofs.judge(&near(0), &[(1, 0)]), Err(Shortfall::EndsUnknown(None)));
+    assert_eq!(proofs.judge(&lag_bound_at(0), &[(1, 0)]), Err(Shortfall::EndsUnknown(None)));
     let ends = vec![End { partition: 1, offset: 5000, uncommitted: 0 }];
     proofs.handle_probe(Probe { noted_at: start + ms(1), partitions: 2, ends });
-    assert_eq!(proofs.judge(&near(2), &[(1, 0)]), Err(Shortfall::Behind { partition: 1, position: 0, wanted: 5000 }));
-    assert_eq!(proofs.judge(&near(2), &[(1, 4990)]), proven(None, Some(10)));
-    assert_eq!(proofs.judge(&near(2), &[(0, 0), (1, 4990)]), Err(Shortfall::EndsUnknown(None)));
+    assert_eq!(
+        proofs.judge(&lag_bound_at(2), &[(1, 0)]),
+        Err(Shortfall::Behind { partition: 1, position: 0, wanted: 5000 })
+    );
+    assert_eq!(proofs.judge(&lag_bound_at(2), &[(1, 4990)]), proven(None, Some(10)));
+    assert_eq!(proofs.judge(&lag_bound_at(2), &[(0, 0), (1, 4990)]), Err(Shortfall::EndsUnknown(None)));
     proofs.handle_end(1, 5001);
-    assert!(proofs.judge(&near(2), &[(1, 4990)]).is_err() && !proofs.wants_probe(&near(2), &[1], start + ms(2)));
+    assert!(proofs.judge(&lag_bound_at(2), &[(1, 4990)]).is_err());
+    assert!(!proofs.wants_probe(&lag_bound_at(2), &[1], start + ms(2)));
 
     proofs.handle_failure(start + ms(1500), "it is down".into());
-    assert_eq!(proofs.judge(&near(1500), &[(1, 5001)]), Err(Shortfall::EndsUnknown(Some("it is down".into()))));
-    assert_eq!([1600, 1800].map(|now| proofs.wants_probe(&near(1500), &[1], start + ms(now))), [false, true]);
+    assert_eq!(proofs.judge(&lag_bound_at(1500), &[(1, 5001)]), Err(Shortfall::EndsUnknown(Some("it is down".into()))));
+    assert_eq!([1600, 1800].map(|now| proofs.wants_probe(&lag_bound_at(1500), &[1], start + ms(now))), [false, true]);
     let any = Bound::any(start + ms(1500));
     assert_eq!(proofs.judge(&any, &[(1, 5001)]), proven(Some(start + ms(1)), None));
     assert_eq!(proofs.judge(&any, &[(1, 7)]), proven(None, None), "a seek back voids the proof");
@@ -34,7 +41,8 @@ fn unknown_lag_is_not_zero_and_a_probe_expires() {
 
 #[test]
 fn a_replica_that_stays_behind_still_proves_something() {
-    let (start, mut proofs) = (Instant::now(), Proofs::default());
+    let start = Instant::now();
+    let mut proofs = Proofs::default();
     for step in 1..1000u64 {
         let ends = vec![End { partition: 0, offset: step, uncommitted: 0 }];
         proofs.handle_probe(Probe { noted_at: start + ms(step), partitions: 1, ends });
@@ -43,8 +51,9 @@ fn a_replica_that_stays_behind_still_proves_something() {
     }
 }
 
-/// Node 1 is at the first position of partition 0, and so on. Each has seen no end beyond its own position.
-fn heard(at: Instant, positions: &[u64]) -> Reports {
+/// Returns reports on partition 0 in which node 1 is at the first of `positions`, node 2 at the second, and so on. Each
+/// node has seen no end beyond its own position.
+fn reports_at(at: Instant, positions: &[u64]) -> Reports {
     let mut reports = Reports::default();
     for (node, position) in (1..).zip(positions) {
         let progress =
@@ -57,12 +66,12 @@ fn heard(at: Instant, positions: &[u64]) -> Reports {
 #[test]
 fn the_greatest_end_wins_and_a_report_expires() {
     let start = Instant::now();
-    let mut reports = heard(start, &[100, 1100]);
+    let mut reports = reports_at(start, &[100, 1100]);
     let lags = |reports: &Reports, millis| {
         Vec::from_iter(reports.statuses(TableId(7), start + ms(millis)).iter().map(|status| status.lag))
     };
     assert_eq!(lags(&reports, 0), [Some(1000), Some(0)]);
-    // Its node still speaks, but has not heard from the log.
+    // Node 2 still reports, but has not heard from the log.
     reports.hear(NodeId(2), start + ms(3001), []);
     assert_eq!(lags(&reports, 3001), [None, None]);
 }
@@ -70,7 +79,8 @@ fn the_greatest_end_wins_and_a_report_expires() {
 #[test]
 fn the_most_caught_up_is_asked_and_a_laggard_only_when_the_others_fail() {
     let now = Instant::now();
-    let statuses = heard(now, &[5000, 5000, 4990, 100]).statuses(TableId(7), now);
+    let statuses = reports_at(now, &[5000, 5000, 4990, 100]).statuses(TableId(7), now);
+    // This returns the node that is asked in each of up to six rounds, if every round has the same outcome.
     let asked = |max_lag, favourite, outcome, deadline| {
         let mut route = Route::new(Bound { max_lag, ..Bound::any(now) }, now + ms(deadline), false, NodeId(favourite));
         let round = || {
@@ -94,16 +104,18 @@ fn placement_is_even_and_moves_as_little_as_it_can() {
             .flat_map(|slice| place(TableId(9), slice, replicas, hosts).into_iter().map(move |node| (slice, node.0)))
             .collect()
     };
-    let (three, four) = (all(2, &hosts[..3]), all(2, &hosts));
+    let three = all(2, &hosts[..3]);
+    let four = all(2, &hosts);
     assert!(four.difference(&three).all(|(_, node)| *node == 4));
     assert!((1..=4).all(|node| (540..660).contains(&four.iter().filter(|(_, other)| *other == node).count())));
-    assert!(four.is_subset(&all(3, &hosts)) && all(9, &hosts).len() == 4800);
+    assert!(four.is_subset(&all(3, &hosts)));
+    assert_eq!(all(9, &hosts).len(), 4800);
 }
 
 #[test]
-fn a_replica_that_lost_records_takes_no_other_s_place_and_is_asked_last() {
+fn a_replica_that_lost_records_replaces_no_other_and_is_asked_last() {
     let now = Instant::now();
-    let mut statuses = heard(now, &[100, 100]).statuses(TableId(7), now);
+    let mut statuses = reports_at(now, &[100, 100]).statuses(TableId(7), now);
     assert!(is_replaced(&statuses, 0, Some(100), NodeId(2)));
     statuses[1].progress.has_lost = true;
     assert!(!is_replaced(&statuses, 0, Some(100), NodeId(2)));

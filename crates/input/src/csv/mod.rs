@@ -1,147 +1,135 @@
-//! A CSV row becomes a JSON object of strings.
+//! Turns each CSV row into a record whose value is a JSON object of strings, with a field for each column.
 
+mod candidate;
 mod cells;
 mod layout;
 mod totals;
+
+use std::collections::HashSet;
 
 use bytes::Bytes;
 use weirgate_api::json::write_string;
 use weirgate_api::text::{count, cut};
 use weirgate_api::{CSV_HEADER, Header, Record};
 
-use self::cells::{Dialect, Reader, Row};
+use self::cells::{Dialect, Row, RowReader};
 use self::layout::Layout;
-pub use self::layout::is_table;
-use self::totals::{Likeness, Totals};
-use crate::text::{Source, as_text};
+pub use self::layout::looks_like_table;
+use self::totals::{TotalDetector, TotalLikeness};
+use crate::source::{Source, as_text};
 use crate::{Error, Notes, Options, TotalRow, key};
 
+/// A message quotes at most this much of a row.
 const ROW_BYTES_SHOWN: usize = 60;
+/// An estimate of what a field's name and punctuation take in a record's JSON, for sizing its buffer.
+const FIELD_OVERHEAD_BYTES: usize = 16;
 
-pub struct Rows<'a> {
-    reader: Reader<Source<'a>>,
+/// A reader of the records of one CSV input.
+pub struct RecordReader<'a> {
+    rows: RowReader<Source<'a>>,
     dialect: Dialect,
     header: Row,
+    /// The row that is being turned into a record. Its buffers are reused for the next.
     row: Row,
-    /// What came after `row`, if it had to be known whether that was the last.
+    /// The result of reading the row after `row`, if that was needed to learn whether `row` is the last.
+    /// `Some(Ok(None))` means that it is.
     read_ahead: Option<Result<Option<Row>, Error>>,
-    /// Each column's `"name":`.
-    prefixes: Vec<Vec<u8>>,
+    /// The JSON text `"name":` of each column.
+    field_prefixes: Vec<Vec<u8>>,
+    /// The indexes of the columns that make up the key.
     key_columns: Vec<usize>,
+    /// The delimiter, as the value of each record's [`CSV_HEADER`] header.
     delimiter: Bytes,
-    totals: Totals,
+    totals: TotalDetector,
     total_row: Option<TotalRow>,
 }
 
-fn prefix_of(name: &str) -> Vec<u8> {
-    let mut prefix = Vec::new();
-    write_string(&mut prefix, name);
-    prefix.push(b':');
-    prefix
-}
-
-impl<'a> Rows<'a> {
+impl<'a> RecordReader<'a> {
+    /// Detects the input's layout, and reads up to the end of its header.
     pub fn new(mut source: Source<'a>, options: &Options, notes: &mut Notes) -> Result<Self, Error> {
-        let Layout { dialect, header_line } = Layout::find(&mut source, options)?;
-        let mut reader = Reader::new(source, dialect);
-        let (mut header, mut row, mut has_titles) = (Row::default(), Row::default(), false);
-        while reader.read(&mut row)? {
-            if row.line >= header_line {
-                header = row.clone();
-                break;
-            }
-            has_titles = true;
-        }
-        let doubts = [
-            (has_titles, "and what is above it is left out"),
-            (options.key_fields.is_empty() && header.cells().any(layout::is_number), "though it holds numbers"),
-            (layout::is_comment(&header), "though it could be a comment"),
-        ];
-        for (_, doubt) in doubts.iter().filter(|(holds, _)| *holds) {
-            notes.add(format!("line {header_line} is taken as the header, {doubt}"));
-        }
-        if dialect.is_spaced {
+        let Layout { dialect, header_line } = Layout::detect(&mut source, options)?;
+        let mut rows = RowReader::new(source, dialect);
+        let header = read_header(&mut rows, header_line, options, notes)?;
+        if dialect.trims_cells {
             notes.add(
                 "a space follows every delimiter of the first row, so the spaces around cells are left out".into(),
             );
         }
 
-        let at_header = |cause| Error::at(header_line, cause);
+        let at_header = |cause: String| Error::at_line(header_line, cause);
         let names = column_names(&header).map_err(at_header)?;
-        let all = || names.iter().map(String::as_str);
-        let column = |field: &String| key::find(all(), field)?.ok_or_else(|| key::missing(all(), field));
-        let key_fields = if names.is_empty() { &[][..] } else { &options.key_fields };
+        let key_columns = find_key_columns(&names, &options.key_fields).map_err(at_header)?;
         Ok(Self {
-            key_columns: key_fields.iter().map(column).collect::<Result<_, _>>().map_err(at_header)?,
-            prefixes: all().map(prefix_of).collect(),
-            delimiter: vec![dialect.delimiter].into(),
-            totals: Totals::new(names.len(), dialect.delimiter),
-            total_row: options.total_row,
-            read_ahead: None,
-            reader,
+            rows,
             dialect,
             header,
-            row,
+            row: Row::default(),
+            read_ahead: None,
+            field_prefixes: names.iter().map(|name| field_prefix(name)).collect(),
+            key_columns,
+            delimiter: vec![dialect.delimiter].into(),
+            totals: TotalDetector::new(names.len(), dialect.delimiter),
+            total_row: options.total_row,
         })
     }
 
-    pub fn next(&mut self, notes: &mut Notes) -> Result<Option<(u64, Record)>, Error> {
+    /// Returns the next row's line number and record, or `None` at the end of the input.
+    pub fn next_record(&mut self, notes: &mut Notes) -> Result<Option<(u64, Record)>, Error> {
         while self.advance()? {
+            self.note_doubtful_quotes(notes);
+            if self.check_for_total(notes) {
+                self.skip_total(notes)?;
+                continue;
+            }
             let line = self.row.line;
-            if self.row.has_quoted_cell && self.dialect.delimiter == b'\t' && self.dialect.quote.is_none() {
-                notes.add_once("quotes around a cell are left out; --quote none keeps them");
-            }
-            if self.dialect.quote.is_none() && self.row.may_be_several(self.dialect.delimiter) {
-                notes.add(format!(
-                    "quotes join line {line} and the next into one row; if they are text, give --quote none"
-                ));
-            }
-            if !self.is_total(notes) {
-                let record = self.check_width().and_then(|()| self.record());
-                return record.map(|record| Some((line, record))).map_err(|cause| Error::at(line, cause));
-            }
-            if self.total_row.is_none() {
-                let advice = "leave it out with --total-row skip, or write it with --total-row keep";
-                return Err(Error::at(
-                    line,
-                    format!("\"{}\" looks like a total of the rows above; {advice}", self.shown()),
-                ));
-            }
-            notes.add(format!("line {line} is a total, and is left out"));
-            self.totals.start_section();
+            let at_row = |cause: String| Error::at_line(line, cause);
+            self.check_row_fits_header().map_err(at_row)?;
+            let record = self.build_record().map_err(at_row)?;
+            return Ok(Some((line, record)));
         }
         Ok(None)
     }
 
-    /// Makes `row` the next row. Gives false at the end.
+    /// Puts the next row into `self.row`. Returns false at the end of the input.
     fn advance(&mut self) -> Result<bool, Error> {
-        match self.read_ahead.take().transpose()? {
-            None => self.reader.read(&mut self.row),
-            Some(None) => Ok(false),
-            Some(Some(row)) => {
-                self.row = row;
-                Ok(true)
-            }
+        let Some(read_ahead) = self.read_ahead.take() else { return self.rows.read(&mut self.row) };
+        let Some(row) = read_ahead? else { return Ok(false) };
+        self.row = row;
+        Ok(true)
+    }
+
+    /// Tells the user if quotes in the current row were interpreted although they may have been meant as text.
+    fn note_doubtful_quotes(&self, notes: &mut Notes) {
+        if self.dialect.quote.is_some() {
+            return;
+        }
+        if self.row.has_quoted_cell && self.dialect.delimiter == b'\t' {
+            notes.add_once("quotes around a cell are left out; --quote none keeps them");
+        }
+        if self.row.may_be_several_rows(self.dialect.delimiter) {
+            let line = self.row.line;
+            notes
+                .add(format!("quotes join line {line} and the next into one row; if they are text, give --quote none"));
         }
     }
 
-    fn is_total(&mut self, notes: &mut Notes) -> bool {
+    /// Returns true if the current row is a total of the rows above it. Any other row is added to the running sums.
+    ///
+    /// Under `--total-row keep` no row counts as a total, and no sums are kept.
+    fn check_for_total(&mut self, notes: &mut Notes) -> bool {
         if self.total_row == Some(TotalRow::Keep) {
             return false;
         }
         let is_total = match self.totals.likeness(&self.row) {
-            Likeness::None => false,
-            Likeness::Certain => true,
-            Likeness::Doubtful => {
-                let (line, shown) = (self.row.line, self.shown());
+            TotalLikeness::None => false,
+            TotalLikeness::Certain => true,
+            TotalLikeness::Doubtful => {
+                let line = self.row.line;
+                let shown = self.row_excerpt();
                 notes.add(format!("line {line}, \"{shown}\", is taken as a record; remove it if it is a summary"));
                 false
             }
-            Likeness::IfLast => {
-                let mut next = Row::default();
-                let ahead = self.reader.read(&mut next).map(|has_row| has_row.then_some(next));
-                matches!(self.read_ahead.insert(ahead), Ok(None))
-            }
+            TotalLikeness::IfLast => self.peek_is_last_row(),
         };
         if !is_total {
             self.totals.add(&self.row);
@@ -149,15 +137,41 @@ impl<'a> Rows<'a> {
         is_total
     }
 
-    /// Gives the start of the row, for a message.
-    fn shown(&self) -> String {
-        let cells = Vec::from_iter(self.row.cells().take(ROW_BYTES_SHOWN)).join(&self.dialect.delimiter);
-        cut(&String::from_utf8_lossy(&cells), ROW_BYTES_SHOWN).into()
+    /// Reads one row ahead, and returns true if there is none. The row, or the error, is kept for `advance`.
+    fn peek_is_last_row(&mut self) -> bool {
+        let mut next_row = Row::default();
+        let read_ahead = self.rows.read(&mut next_row).map(|has_row| has_row.then_some(next_row));
+        let is_last = matches!(read_ahead, Ok(None));
+        self.read_ahead = Some(read_ahead);
+        is_last
     }
 
-    fn check_width(&self) -> Result<(), String> {
-        let columns = self.prefixes.len();
-        let cells = self.row.used_width().max(self.row.len().min(columns));
+    /// Leaves out the current row, which is a total. Fails if the user has not said what to do with totals.
+    fn skip_total(&mut self, notes: &mut Notes) -> Result<(), Error> {
+        let line = self.row.line;
+        if self.total_row.is_none() {
+            let advice = "leave it out with --total-row skip, or write it with --total-row keep";
+            let cause = format!("\"{}\" looks like a total of the rows above; {advice}", self.row_excerpt());
+            return Err(Error::at_line(line, cause));
+        }
+        notes.add(format!("line {line} is a total, and is left out"));
+        self.totals.start_section();
+        Ok(())
+    }
+
+    /// Returns the start of the current row, for a message.
+    fn row_excerpt(&self) -> String {
+        let cells: Vec<_> = self.row.cells().take(ROW_BYTES_SHOWN).collect();
+        let joined = cells.join(&self.dialect.delimiter);
+        cut(&String::from_utf8_lossy(&joined), ROW_BYTES_SHOWN).into()
+    }
+
+    /// Fails if the current row has more or fewer cells than the header, or is a copy of the header.
+    fn check_row_fits_header(&self) -> Result<(), String> {
+        let columns = self.field_prefixes.len();
+        // Blank cells after the last column are only padding, so they do not count.
+        let cells_within_columns = self.row.cell_count().min(columns);
+        let cells = self.row.used_width().max(cells_within_columns);
         if cells != columns {
             let advice = if cells > columns {
                 "name every column, and put quotes around a cell that holds the delimiter"
@@ -166,7 +180,7 @@ impl<'a> Rows<'a> {
             };
             return Err(format!("it has {} and the header has {columns}; {advice}", count(cells as u64, "cell")));
         }
-        if columns > 1 && self.row.has_cells_of(&self.header) {
+        if columns > 1 && self.row.has_same_cells_as(&self.header) {
             return Err(
                 "it repeats the header, as when files are joined; give the files one by one, or remove it".into()
             );
@@ -174,18 +188,21 @@ impl<'a> Rows<'a> {
         Ok(())
     }
 
-    fn record(&self) -> Result<Record, String> {
-        let cells = self.row.cells().take(self.prefixes.len()).map(as_text).collect::<Result<Vec<_>, _>>()?;
-        let mut value = Vec::with_capacity(2 * self.row.size() + 16 * cells.len());
-        for (prefix, cell) in self.prefixes.iter().zip(&cells) {
-            value.push(if value.is_empty() { b'{' } else { b',' });
+    /// Makes a record of the current row, which must have a cell for every column.
+    fn build_record(&self) -> Result<Record, String> {
+        let cells = self.row.cells().take(self.field_prefixes.len()).map(as_text).collect::<Result<Vec<_>, _>>()?;
+        // The content is doubled to leave room for escapes.
+        let mut value = Vec::with_capacity(2 * self.row.content_bytes() + FIELD_OVERHEAD_BYTES * cells.len());
+        for (prefix, cell) in self.field_prefixes.iter().zip(&cells) {
+            let is_first_field = value.is_empty();
+            value.push(if is_first_field { b'{' } else { b',' });
             value.extend_from_slice(prefix);
             write_string(&mut value, cell);
         }
         value.push(b'}');
         let key_cells: Vec<_> = self.key_columns.iter().map(|column| cells[*column]).collect();
         Ok(Record {
-            key: (!key_cells.is_empty()).then(|| key::join(&key_cells)),
+            key: if key_cells.is_empty() { None } else { Some(key::join(&key_cells)) },
             value: Some(value.into()),
             headers: vec![Header { name: CSV_HEADER.into(), value: Some(self.delimiter.clone()) }],
             ..Record::default()
@@ -193,12 +210,46 @@ impl<'a> Rows<'a> {
     }
 }
 
+/// Skips the rows above `header_line` and returns the header, which has no cells if the input has no such row.
+///
+/// It adds a note for each reason to doubt that this row is the header.
+fn read_header(
+    rows: &mut RowReader<Source<'_>>,
+    header_line: u64,
+    options: &Options,
+    notes: &mut Notes,
+) -> Result<Row, Error> {
+    let mut header = Row::default();
+    let mut has_skipped_rows = false;
+    let mut row = Row::default();
+    while rows.read(&mut row)? {
+        if row.line >= header_line {
+            header = row;
+            break;
+        }
+        has_skipped_rows = true;
+    }
+
+    let mut note_doubt = |doubt: &str| notes.add(format!("line {header_line} is taken as the header, {doubt}"));
+    if has_skipped_rows {
+        note_doubt("and what is above it is left out");
+    }
+    if options.key_fields.is_empty() && header.has_number() {
+        note_doubt("though it holds numbers");
+    }
+    if header.looks_like_comment() {
+        note_doubt("though it could be a comment");
+    }
+    Ok(header)
+}
+
+/// Returns the trimmed names of the header's columns. Fails if a name is repeated, or if any but the first is blank.
 fn column_names(header: &Row) -> Result<Vec<String>, String> {
     let mut names = Vec::new();
-    let mut seen = std::collections::HashSet::new();
+    let mut seen_names = HashSet::new();
     for (index, cell) in header.cells().take(header.used_width()).enumerate() {
         let name = match as_text(cell)?.trim() {
-            // pandas and R leave the row labels unnamed.
+            // pandas and R write a first column of row labels, and leave it unnamed.
             "" if index == 0 => "column_1".to_owned(),
             "" => {
                 return Err(format!(
@@ -208,10 +259,36 @@ fn column_names(header: &Row) -> Result<Vec<String>, String> {
             }
             name => name.to_owned(),
         };
-        if !seen.insert(name.clone()) {
+        let is_new = seen_names.insert(name.clone());
+        if !is_new {
             return Err(format!("the header has two columns named {name:?}; rename one"));
         }
         names.push(name);
     }
     Ok(names)
+}
+
+/// Returns the index of each key field among the column names.
+fn find_key_columns(names: &[String], key_fields: &[String]) -> Result<Vec<usize>, String> {
+    // An empty input has no columns, and is not an error.
+    if names.is_empty() {
+        return Ok(Vec::new());
+    }
+    let all_names = || names.iter().map(String::as_str);
+    let mut columns = Vec::new();
+    for field in key_fields {
+        match key::find_field(all_names(), field)? {
+            Some(column) => columns.push(column),
+            None => return Err(key::describe_missing_field(all_names(), field)),
+        }
+    }
+    Ok(columns)
+}
+
+/// Returns the JSON text `"name":`.
+fn field_prefix(name: &str) -> Vec<u8> {
+    let mut prefix = Vec::new();
+    write_string(&mut prefix, name);
+    prefix.push(b':');
+    prefix
 }

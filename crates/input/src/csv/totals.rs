@@ -1,8 +1,9 @@
-//! Notices a row that sums the rows above it, since as a record it would double every sum.
+//! Detects a row that totals the rows above it. If such a row became a record, it would double every sum in a query.
 
 use super::cells::{Row, is_blank};
 
-const LABELS: [&str; 14] = [
+/// The words, in lower case, with which people label a row of totals.
+const TOTAL_LABELS: [&str; 14] = [
     "total",
     "totals",
     "grand total",
@@ -18,136 +19,183 @@ const LABELS: [&str; 14] = [
     "合計",
     "合计",
 ];
-const AVERAGES: [&str; 3] = ["average", "avg", "mean"];
-/// Sums are kept for this many rows, which is more than people total by hand. After that only a label counts.
-const ROWS_SUMMED: u64 = 100_000;
+const AVERAGE_LABELS: [&str; 3] = ["average", "avg", "mean"];
+/// Sums are kept for this many rows, which is more than people total by hand. After that only a label marks a total.
+const MAX_ROWS_SUMMED: u64 = 100_000;
+/// A column still counts as numeric if it has this many more cells of text, such as `NA`, than numbers.
+const MAX_EXCESS_TEXT_CELLS: u64 = 2;
+/// A value matches a sum if it differs by at most this fraction of the sum.
+const SUM_TOLERANCE: f64 = 1e-6;
+/// With fewer numbers than this in a column, a whole number may equal their sum by chance.
+const MIN_NUMBERS_TO_RULE_OUT_CHANCE: u64 = 4;
 
 /// How much a row looks like a total.
 #[derive(PartialEq)]
-pub enum Likeness {
+pub enum TotalLikeness {
+    /// The row is ordinary data.
     None,
-    /// It is one if no row follows it.
+    /// The row is a total if it is the last one in the input, and otherwise it is data.
     IfLast,
-    /// It has the label of a summary, but no sum.
+    /// The row has the label of a summary but no sum. It is taken as data, and the user is told.
     Doubtful,
+    /// The row has both the label of a total and the sum of a column.
     Certain,
 }
 
 /// What one column has held in the rows so far.
 #[derive(Clone, Default)]
-struct Column {
+struct ColumnStats {
     sum: f64,
-    /// That of the rows since the last total.
+    /// The sum of the rows since the last total, which is what a subtotal would show.
     section_sum: f64,
-    numbers: u64,
-    texts: u64,
-    has_blank: bool,
+    number_cells: u64,
+    text_cells: u64,
+    has_blank_cell: bool,
 }
 
-impl Column {
-    /// Whether it is of numbers, apart from a few cells such as `NA`.
-    fn may_be_summed(&self) -> bool {
-        self.texts <= self.numbers + 2
+impl ColumnStats {
+    fn is_numeric(&self) -> bool {
+        self.text_cells <= self.number_cells + MAX_EXCESS_TEXT_CELLS
     }
 
-    fn is_summed_by(&self, value: f64) -> bool {
-        let is_near = |sum: &f64| *sum != 0.0 && (value - sum).abs() <= 1e-6 * sum.abs();
-        self.may_be_summed() && self.numbers > 1 && [self.sum, self.section_sum].iter().any(is_near)
+    /// Returns true if `value` is the sum of the whole column or of its current section. A sum of zero never matches.
+    fn has_sum(&self, value: f64) -> bool {
+        let is_near = |sum: f64| sum != 0.0 && (value - sum).abs() <= SUM_TOLERANCE * sum.abs();
+        self.is_numeric() && self.number_cells > 1 && (is_near(self.sum) || is_near(self.section_sum))
     }
 
-    /// Whether a value could be its sum by chance, as 3 is after 1 and 2.
-    fn is_short_for(&self, value: f64) -> bool {
-        self.numbers < 4 && value.fract() == 0.0
+    /// Returns true if `value` could equal the column's sum by chance, as 3 does after 1 and 2.
+    fn could_match_by_chance(&self, value: f64) -> bool {
+        self.number_cells < MIN_NUMBERS_TO_RULE_OUT_CHANCE && value.fract() == 0.0
     }
 }
 
-pub struct Totals {
-    columns: Vec<Column>,
-    rows: u64,
+/// Keeps a running sum of each column, and compares each new row with those sums.
+pub struct TotalDetector {
+    columns: Vec<ColumnStats>,
+    /// The number of data rows so far.
+    row_count: u64,
     delimiter: u8,
 }
 
-fn is_label(word: &str) -> bool {
-    let is_same =
-        |label: &&str| word.len() == label.len() && word.chars().flat_map(char::to_lowercase).eq(label.chars());
-    LABELS.iter().any(is_same)
+/// Returns true if `text` is one of [`TOTAL_LABELS`], in any letter case.
+fn is_total_label(text: &str) -> bool {
+    TOTAL_LABELS
+        .iter()
+        .any(|label| text.len() == label.len() && text.chars().flat_map(char::to_lowercase).eq(label.chars()))
 }
 
-/// Reads a number roughly, with any sign of a currency and marks that group its digits.
-fn amount(cell: &[u8], delimiter: u8) -> Option<f64> {
+/// Returns true if the first or the last word of `text` labels a total, as in `Total (2 items)` or `East Total`.
+fn starts_or_ends_with_total_label(text: &str) -> bool {
+    let first_word = text.split(' ').next();
+    let last_word = text.rsplit(' ').next();
+    first_word.is_some_and(is_total_label) || last_word.is_some_and(is_total_label)
+}
+
+/// Returns the row's first cell that is not blank, without surrounding spaces and final colons.
+fn label_of(row: &Row) -> &str {
+    let first_cell = row.cells().find(|cell| !is_blank(cell));
+    let text = first_cell.and_then(|cell| str::from_utf8(cell).ok()).unwrap_or("");
+    text.trim().trim_end_matches(':')
+}
+
+/// Parses a number leniently, and ignores currency symbols and thousands separators. Returns `None` for other text.
+fn parse_amount(cell: &[u8], delimiter: u8) -> Option<f64> {
     let text = str::from_utf8(cell).ok()?.trim();
-    if let Ok(plain) = text.parse() {
-        return Some(plain).filter(|number: &f64| number.is_finite());
+    if let Ok(number) = text.parse::<f64>() {
+        return number.is_finite().then_some(number);
     }
+    // A comma is the decimal point if no period follows it, unless the file uses commas as its delimiter.
     let has_decimal_comma = text.rfind(',') > text.rfind('.') && delimiter != b',';
     let point = if has_decimal_comma { ',' } else { '.' };
-    let kept = text.chars().filter(|mark| mark.is_alphanumeric() || ['-', '/', ':', point].contains(mark));
-    kept.map(|mark| if mark == point { '.' } else { mark }).collect::<String>().parse().ok()
+    // Letters and the separators of dates and times are kept, so that such cells fail to parse.
+    let kept =
+        text.chars().filter(|character| character.is_alphanumeric() || ['-', '/', ':', point].contains(character));
+    let normalized: String = kept.map(|character| if character == point { '.' } else { character }).collect();
+    normalized.parse().ok()
 }
 
-impl Totals {
-    pub fn new(width: usize, delimiter: u8) -> Self {
-        Self { columns: vec![Column::default(); width], rows: 0, delimiter }
+impl TotalDetector {
+    pub fn new(column_count: usize, delimiter: u8) -> Self {
+        Self { columns: vec![ColumnStats::default(); column_count], row_count: 0, delimiter }
     }
 
-    pub fn likeness(&self, row: &Row) -> Likeness {
-        let first = row.cells().find(|cell| !is_blank(cell)).and_then(|cell| str::from_utf8(cell).ok()).unwrap_or("");
-        let label = first.trim().trim_end_matches(':');
-        let has_label = is_label(label);
-        let outer_words = [label.split(' ').next(), label.rsplit(' ').next()];
-        let has_word_of_label = has_label || outer_words.into_iter().flatten().any(is_label);
-        let is_summing = self.rows <= ROWS_SUMMED;
-        if is_summing && has_word_of_label && self.sums_in(row).next().is_some() {
-            Likeness::Certain
-        } else if has_label && self.rows > 0 && row.filled() > 1
-            || is_summing
-                && self.is_out_of_pattern(row)
-                && self.sums_in(row).any(|(column, sum)| !column.is_short_for(sum))
-        {
-            Likeness::IfLast
-        } else if has_label || AVERAGES.iter().any(|word| label.eq_ignore_ascii_case(word)) {
-            Likeness::Doubtful
-        } else {
-            Likeness::None
+    /// Judges whether `row` is a total of the rows that have been added so far.
+    pub fn likeness(&self, row: &Row) -> TotalLikeness {
+        let label = label_of(row);
+        let has_total_label = is_total_label(label);
+        let mentions_total = has_total_label || starts_or_ends_with_total_label(label);
+        if self.is_summing() && mentions_total && self.matching_sums(row).next().is_some() {
+            return TotalLikeness::Certain;
         }
+        let is_labelled_total = has_total_label && self.row_count > 0 && row.filled_cell_count() > 1;
+        if is_labelled_total || self.looks_like_unlabelled_total(row) {
+            return TotalLikeness::IfLast;
+        }
+        if has_total_label || AVERAGE_LABELS.iter().any(|word| label.eq_ignore_ascii_case(word)) {
+            return TotalLikeness::Doubtful;
+        }
+        TotalLikeness::None
     }
 
-    /// Whether a cell is blank, or no number, where no row above has had that.
-    fn is_out_of_pattern(&self, row: &Row) -> bool {
-        self.columns.iter().zip(row.cells()).any(|(column, cell)| match is_blank(cell) {
-            true => !column.has_blank,
-            false => column.texts == 0 && amount(cell, self.delimiter).is_none(),
+    /// Returns true while the sums cover every row so far.
+    fn is_summing(&self) -> bool {
+        self.row_count <= MAX_ROWS_SUMMED
+    }
+
+    /// Returns true if a row is unlike those above it, and holds a column's sum that is unlikely to be chance.
+    fn looks_like_unlabelled_total(&self, row: &Row) -> bool {
+        self.is_summing()
+            && self.breaks_pattern(row)
+            && self.matching_sums(row).any(|(column, sum)| !column.could_match_by_chance(sum))
+    }
+
+    /// Returns true if a cell is the first blank in its column, or the first text.
+    fn breaks_pattern(&self, row: &Row) -> bool {
+        self.columns.iter().zip(row.cells()).any(|(column, cell)| {
+            if is_blank(cell) {
+                !column.has_blank_cell
+            } else {
+                column.text_cells == 0 && parse_amount(cell, self.delimiter).is_none()
+            }
         })
     }
 
-    /// Gives the row's values that are the sums of their columns.
-    fn sums_in(&self, row: &Row) -> impl Iterator<Item = (&Column, f64)> {
+    /// Returns each value in the row that is the sum of its column, together with that column.
+    fn matching_sums(&self, row: &Row) -> impl Iterator<Item = (&ColumnStats, f64)> {
         let values = self
             .columns
             .iter()
             .zip(row.cells())
-            .filter_map(|(column, cell)| Some((column, amount(cell, self.delimiter)?)));
-        values.filter(|(column, value)| column.is_summed_by(*value))
+            .filter_map(|(column, cell)| Some((column, parse_amount(cell, self.delimiter)?)));
+        values.filter(|(column, value)| column.has_sum(*value))
     }
 
-    /// Takes in a row that is no total.
+    /// Adds a data row to the sums.
     pub fn add(&mut self, row: &Row) {
-        self.rows += 1;
-        for (column, cell) in self.columns.iter_mut().zip(row.cells()).filter(|_| self.rows <= ROWS_SUMMED) {
+        self.row_count += 1;
+        if !self.is_summing() {
+            return;
+        }
+        for (column, cell) in self.columns.iter_mut().zip(row.cells()) {
             if is_blank(cell) {
-                column.has_blank = true;
-            } else if let Some(value) = column.may_be_summed().then(|| amount(cell, self.delimiter)).flatten() {
+                column.has_blank_cell = true;
+            } else if column.is_numeric()
+                && let Some(value) = parse_amount(cell, self.delimiter)
+            {
                 column.sum += value;
                 column.section_sum += value;
-                column.numbers += 1;
+                column.number_cells += 1;
             } else {
-                column.texts += 1;
+                column.text_cells += 1;
             }
         }
     }
 
-    /// Notes that a total has been left out, so that a subtotal after it starts from nothing.
+    /// Starts a new section after a total, so that the next subtotal is compared only with the rows that follow.
     pub fn start_section(&mut self) {
-        self.columns.iter_mut().for_each(|column| column.section_sum = 0.0);
+        for column in &mut self.columns {
+            column.section_sum = 0.0;
+        }
     }
 }

@@ -15,7 +15,7 @@ use crate::messages::{Action, Offer, Upload};
 /// Names the files that can be deleted once `after` is known: those that were in `before` or were `offered`, and that
 /// no manifest from `after` on can have.
 ///
-/// A file that `after` lacks is not enough. Its offer may still be on its way, and be taken later.
+/// It is not enough that `after` lacks a file, because the file's offer may still be on its way, and be taken later.
 pub fn unused_files(before: &Manifest, offered: Option<&Segment>, after: &Manifest) -> Vec<String> {
     let used: HashSet<_> = after.files().map(|file| &file.name).collect();
     let is_unused =

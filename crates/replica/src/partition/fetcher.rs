@@ -43,7 +43,7 @@ impl Fetcher {
         self.latest.as_ref()
     }
 
-    /// Gives the manifest, unless it is in doubt or may lack one of the table's first `seeks` seeks.
+    /// Returns the manifest, unless it is in doubt or may lack one of the table's first `seeks` seeks.
     pub fn current(&self, seeks: u64) -> Option<Arc<Manifest>> {
         self.latest.clone().filter(|_| self.has_done(self.required) && self.seeks_shown >= seeks)
     }
@@ -56,7 +56,7 @@ impl Fetcher {
         self.failure.as_ref().map(|failure| &failure.error)
     }
 
-    /// Asks for a fetch that begins after now, and gives its number.
+    /// Asks for a fetch that begins after now, and returns its number.
     pub fn next_fetch(&mut self) -> FetchNumber {
         self.want_newer();
         self.wanted
@@ -75,7 +75,7 @@ impl Fetcher {
         self.heard_revision = self.heard_revision.max(revision);
     }
 
-    /// Has the next fetch propose a change, and gives that fetch's number. If the fetch fails, the change is dropped.
+    /// Has the next fetch propose a change, and returns that fetch's number. If the fetch fails, the change is dropped.
     pub fn propose(&mut self, base: Arc<Manifest>, change: Change) -> FetchNumber {
         self.change = Some((base, change));
         self.next_fetch()

@@ -1,13 +1,13 @@
 //! Stores rows as segments.
 //!
 //! A replica first proposes a *cut*, which fixes where the next segment ends and who is to write it. The writer uploads
-//! the files and offers them. If it dies or is slow, another replica takes the segment over. The manifest takes the first
-//! offer that fits the cut, whoever made it.
+//! the files and offers them. If it dies or is slow, another replica takes the segment over. The manifest takes the
+//! first offer that fits the cut, whoever made it.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use weirgate_ids::NodeId;
+use weirgate_ids::{NodeId, Offset};
 use weirgate_manifest::{Change, Manifest};
 
 use super::{PartitionReplica, Purpose, Step, Turn};
@@ -19,7 +19,7 @@ const WRITER_TIME: Duration = Duration::from_secs(10);
 
 /// This is the cut that a replica has last had to wait for.
 pub struct SeenCut {
-    end: u64,
+    end: Offset,
     writer: Option<NodeId>,
     first_seen_at: Instant,
 }
@@ -54,7 +54,8 @@ impl PartitionReplica {
         }
     }
 
-    /// Says whether this replica may propose a cut, in place of the manifest's if that has one.
+    /// Says whether this replica may propose a cut, in place of the manifest's if that has one. A replica that `defers`
+    /// would rather have another write the segment, so it waits longer.
     fn have_others_had_their_time(&mut self, step: &Step<'_, impl Host>, manifest: &Manifest, defers: bool) -> bool {
         let Some(end) = manifest.cut else { return true };
         let writer = manifest.writer.map(NodeId);

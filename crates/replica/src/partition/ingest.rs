@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use weirgate_api::Error;
+use weirgate_ids::Offset;
 use weirgate_manifest::{Change, Manifest};
 
 use super::fetcher::FetchNumber;
@@ -21,17 +22,17 @@ pub enum ReadTrouble {
     NoRoom,
     /// It tries again soon.
     Failed(String),
-    /// Retention has removed so many offsets that it had not read. This and the rest need an operator.
+    /// Retention has removed this many offsets that it had not read. This variant and those below need an operator.
     Lost {
         offsets: u64,
     },
     MayHideDeletes,
     WentBack {
-        end: u64,
+        end: Offset,
     },
     StreamDeleted,
     Rejected {
-        offset: u64,
+        offset: Offset,
         reason: String,
     },
 }
@@ -42,12 +43,12 @@ pub struct Ingest {
     /// Whether anything has happened, since the last read began, that calls for another.
     is_woken: bool,
     /// Rejects before this offset do not stop it, because they are being dismissed.
-    dismissing_until: u64,
+    dismissing_until: Offset,
     /// The end to which it has seen the log go back. It remembers that until the manifest does, because once the log
     /// has grown again nothing else would show that those offsets are of other records.
-    saw_log_end_at: Option<u64>,
+    saw_log_end_at: Option<Offset>,
     /// The start of the open run when it last looked.
-    open_run_start: Option<u64>,
+    open_run_start: Option<Offset>,
     pub has_tried_the_log: bool,
     pub trouble: Option<ReadTrouble>,
 }
@@ -59,24 +60,24 @@ enum State {
     Ready,
     /// A read is under way. `from` is `None` if the rows that it was for have been dropped.
     Reading {
-        from: Option<u64>,
+        from: Option<Offset>,
     },
     /// The driver has the records of a read.
     HasRecords {
-        from: u64,
+        from: Offset,
     },
     Taking,
     /// Retention has removed the offsets `from..start`. Whether they are lost depends on what has been stored, which
     /// this fetch of the manifest will show.
     Overtaken {
-        from: u64,
-        start: u64,
+        from: Offset,
+        start: Offset,
         fetch: FetchNumber,
     },
     /// The log ended at `end` when it was read at `from`.
     PastEnd {
-        from: u64,
-        end: u64,
+        from: Offset,
+        end: Offset,
     },
     /// This fetch is to put into the manifest that the log has gone back.
     ReportingRewind(FetchNumber),
@@ -96,7 +97,7 @@ impl Ingest {
         matches!(self.state, State::Taking)
     }
 
-    pub fn read_past(&mut self, offset: u64) {
+    pub fn read_past(&mut self, offset: Offset) {
         self.dismissing_until = self.dismissing_until.max(offset + 1);
         self.wake();
     }
@@ -197,12 +198,13 @@ impl PartitionReplica {
             self.read(step, from);
         }
         if let State::Waiting(Some(time)) = self.ingest.state {
+            // This is called only to set the deadline at which the wait ends.
             self.has_come(step.now, time);
         }
     }
 
-    /// Gives the rows' position, unless they are not loaded, are void, or are being moved by a download.
-    fn position_to_read_from(&self, step: &Step<'_, impl Host>) -> Option<u64> {
+    /// Returns the rows' position, unless they are not loaded, are void, or are being moved by a download.
+    fn position_to_read_from(&self, step: &Step<'_, impl Host>) -> Option<Offset> {
         let is_being_moved = matches!(self.work, Work::Applying { moves_position: true, .. });
         if is_being_moved || step.settings.has_ended || !self.are_rows_of_latest_generation() {
             return None;
@@ -219,7 +221,7 @@ impl PartitionReplica {
         }
     }
 
-    fn read(&mut self, step: &Step<'_, impl Host>, from: u64) {
+    fn read(&mut self, step: &Step<'_, impl Host>, from: Offset) {
         let Step { now, settings, host } = step;
         let marked_end = self.fetcher.latest().and_then(|manifest| manifest.went_back_to);
         let ingest = &mut self.ingest;
@@ -241,7 +243,7 @@ impl PartitionReplica {
         }
     }
 
-    fn take(&mut self, step: &Step<'_, impl Host>, from: u64) {
+    fn take(&mut self, step: &Step<'_, impl Host>, from: Offset) {
         if step.settings.is_paused {
             self.ingest.state = State::Ready;
             return;
@@ -254,7 +256,7 @@ impl PartitionReplica {
     }
 
     /// Decides what to do about the offsets `from..start`, which the log no longer has.
-    fn face_loss(&mut self, step: &Step<'_, impl Host>, from: u64, start: u64) {
+    fn face_loss(&mut self, step: &Step<'_, impl Host>, from: Offset, start: Offset) {
         let manifest = self.fetcher.latest().cloned().unwrap_or_default();
         if manifest.position > from {
             // Another replica has stored some of them. Applying its segments wakes this one.
@@ -273,7 +275,7 @@ impl PartitionReplica {
     }
 
     /// Proposes a segment with no writer. A replica that has read its records stores it, and this one can then go on.
-    fn ask_others_to_store(&mut self, step: &Step<'_, impl Host>, manifest: Arc<Manifest>, end: u64) {
+    fn ask_others_to_store(&mut self, step: &Step<'_, impl Host>, manifest: Arc<Manifest>, end: Offset) {
         if manifest.cut.is_none() && step.host.may_another_hold() {
             self.fetcher.propose(manifest, Change::Cut { end, writer: None });
         }

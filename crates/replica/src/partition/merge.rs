@@ -11,11 +11,12 @@ use crate::messages::Upload;
 
 /// Ages go by the time of day, which can jump. So the oldest segment is looked at again after this long at the latest.
 const LONGEST_WAIT: Duration = Duration::from_secs(600);
-/// A merged segment is as young as its youngest part. So parts are merged only within this fraction of the table's age limit.
+/// A merged segment is as young as its youngest part. So parts are merged only within this fraction of the table's age
+/// limit.
 const MERGES_IN_MAX_AGE: u32 = 4;
 
 impl PartitionReplica {
-    /// The rows must be in line with `manifest`.
+    /// Begins a merge, or else drops expired segments. The rows must be in line with `manifest`.
     pub(super) fn merge_or_expire_if_due(&mut self, step: &Step<'_, impl Host>, manifest: &Arc<Manifest>) -> Turn {
         if step.settings.role != Role::Lead || step.settings.is_stopping {
             return Turn::Free;
@@ -40,6 +41,7 @@ impl PartitionReplica {
             return self.propose(manifest, Purpose::Expire, Change::Expire(last.end));
         }
         if let Some(oldest) = manifest.segments.first() {
+            // This is called only to set the deadline at which the oldest segment is looked at again.
             self.has_come(step.now, step.now.instant + time_left(oldest).min(LONGEST_WAIT));
         }
         Turn::Free

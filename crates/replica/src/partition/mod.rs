@@ -63,7 +63,7 @@ pub struct PartitionReplica {
     /// Since when the manifest has been past the rows' position.
     behind_since: Option<Instant>,
     seen_cut: Option<SeenCut>,
-    /// Whether anything has happened that could make a merge worthwhile. Looking for one is too dear to do at each read.
+    /// Whether anything has happened that could make a merge worthwhile. Looking for one at each read costs too much.
     may_merge: bool,
     /// Whether the driver must keep the files that it last uploaded, because a `Gather` may want them.
     has_offer: bool,
@@ -150,6 +150,7 @@ struct Step<'a, H> {
 /// This says whether the next kind of work may have its turn.
 #[derive(PartialEq)]
 enum Turn {
+    /// Some work has begun or must be waited for, so no less urgent work may begin.
     Taken,
     Free,
 }
@@ -298,7 +299,8 @@ impl PartitionReplica {
         self.failure.as_ref().map(|failure| failure.retry_at).is_none_or(|time| self.has_come(now, time))
     }
 
-    /// Says whether `time` has come. If it has not, the replica is advanced again when it has.
+    /// Says whether `time` has come. If it has not, this also sets the deadline, so that the replica is advanced again
+    /// at that time.
     fn has_come(&mut self, now: Now, time: Instant) -> bool {
         if time > now.instant {
             self.deadline = Some(self.deadline.map_or(time, |deadline| deadline.min(time)));

@@ -1,7 +1,7 @@
-//! Has segments rebuilt whose files are lost or have changed.
+//! Rebuilds segments whose files are lost or have changed.
 //!
-//! One that cannot be rebuilt is marked in the manifest. The mark holds truncation back, and has the other replicas look
-//! for a good copy.
+//! One that cannot be rebuilt is marked in the manifest. The mark holds truncation back, and has the other replicas
+//! look for a good copy.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -25,6 +25,7 @@ pub struct Repairs {
     /// Whether the look that is under way is the last word on a segment. It is not if rows in memory could yet rebuild
     /// the segment, once they have caught up with the manifest.
     is_last_word: bool,
+    /// Whether damage may be marked in the manifest, as the settings said when the look began.
     can_mark: bool,
     pub failure: Option<Error>,
 }
@@ -42,7 +43,7 @@ impl PartitionReplica {
         }
     }
 
-    /// Has it look for damage at once, even after a failure, for a caller who waits.
+    /// Makes the replica look for damage at once, even after a failure, for a caller who waits.
     pub(super) fn repair_now(&mut self, now: Now) {
         self.repairs.look_at = Some(now.instant);
     }

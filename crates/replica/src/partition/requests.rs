@@ -1,6 +1,7 @@
 //! Keeps the requests that callers wait for, and answers each when it has been carried out or cannot be.
 
 use weirgate_api::{Error, Reason};
+use weirgate_ids::Offset;
 use weirgate_manifest::Manifest;
 
 use super::fetcher::FetchNumber;
@@ -20,13 +21,13 @@ pub struct Requests {
 #[derive(Clone, Copy)]
 enum Wait {
     /// A seal waits for any `Take` that is under way, and only then fixes how far it goes.
-    SealToBegin { until: u64 },
+    SealToBegin { until: Offset },
     /// All before this offset is stored.
-    Stored { until: u64 },
+    Stored { until: Offset },
     /// This fetch is done, and the rows are in line with the manifest.
     Synced(FetchNumber),
     /// The position is past this offset.
-    PositionPast(u64),
+    PositionPast(Offset),
     /// No repair is due.
     Repaired,
 }
@@ -81,7 +82,7 @@ impl PartitionReplica {
         self.actions.push_back(Action::Reply(id, result));
     }
 
-    /// Gives one reply to every request for which `is_chosen` is true. Seeks are kept apart, and get none from this.
+    /// Sends one reply to every request for which `is_chosen` is true. Seeks are kept apart, and get none from this.
     fn reply_where(&mut self, result: Result<(), &Error>, is_chosen: impl Fn(&Self, Wait) -> bool) {
         let chosen = self.requests.waiting.iter().filter(|(_, wait)| is_chosen(self, *wait));
         for id in Vec::from_iter(chosen.map(|(id, _)| *id)) {
@@ -98,7 +99,7 @@ impl PartitionReplica {
         }
     }
 
-    /// Does for requests what needs no turn at the work.
+    /// Answers the requests that need no I/O of their own, and fixes the offset up to which each new seal goes.
     pub(super) fn settle_requests(&mut self, step: &Step<'_, impl Host>) {
         if self.requests.waiting.is_empty() {
             return;
@@ -127,7 +128,7 @@ impl PartitionReplica {
         }
     }
 
-    /// The rows must be in line with the manifest.
+    /// Answers the refreshes whose fetch is done. The rows must be in line with the manifest.
     pub(super) fn answer_refreshes(&mut self) {
         self.reply_where(
             Ok(()),
@@ -146,7 +147,7 @@ impl PartitionReplica {
         }
         // A seek may have moved the position back since the seal began.
         let position = step.host.position().unwrap_or(0);
-        let is_stored = |until: u64| manifest.position >= until.min(position);
+        let is_stored = |until: Offset| manifest.position >= until.min(position);
         self.reply_where(Ok(()), |_, wait| matches!(wait, Wait::Stored { until } if is_stored(until)));
         for (_, wait) in &self.requests.waiting {
             if let Wait::Stored { until } = wait {

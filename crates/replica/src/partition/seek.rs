@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use weirgate_api::{Error, Reason};
+use weirgate_ids::Offset;
 use weirgate_manifest::{Change, Manifest, Segment};
 
 use super::{PartitionReplica, Purpose, Step, Turn};
@@ -23,7 +24,7 @@ pub fn check_seek_uncovers_nothing(
     let SeekTarget { to, log_start, .. } = *target;
     let covered_until = manifest.covered_until;
     let first_stored =
-        manifest.segments.iter().find(|segment| !segment.is_skipped).map_or(u64::MAX, |first| first.start);
+        manifest.segments.iter().find(|segment| !segment.is_skipped).map_or(Offset::MAX, |first| first.start);
     // With no segment left, there is nothing to uncover.
     if to >= covered_until || to <= first_stored {
         return Ok(());

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use weirgate_api::CopySource;
+use weirgate_ids::Offset;
 use weirgate_manifest::Manifest;
 
 use super::{PartitionReplica, Step, Turn, Work, reloading};
@@ -14,8 +15,9 @@ use crate::Result;
 use crate::host::{Host, Now};
 use crate::messages::{Action, Gathered};
 
-/// A replica that is behind by at most so many offsets, or by a tenth of what was stored, gets this long to catch up.
+/// A replica is a little behind if it lacks at most this many offsets, or a tenth of those that were newly stored.
 const LITTLE_BEHIND: u64 = 10_000;
+/// A replica that is a little behind gets this long to catch up by reading, before it downloads the segments instead.
 const CATCH_UP_TIME: Duration = Duration::from_secs(2);
 
 impl PartitionReplica {
@@ -56,6 +58,7 @@ impl PartitionReplica {
         // The table has gained columns, and a replica that has them is about to take this one's place.
         if manifest.columns > self.columns {
             self.fail(step.now, reloading());
+            // This is called only to set the deadline for the retry.
             self.may_retry(step.now);
             return Turn::Free;
         }
@@ -76,7 +79,13 @@ impl PartitionReplica {
     }
 
     /// Says whether the rows are a little behind what is stored, and are being read.
-    fn could_catch_up(&self, step: &Step<'_, impl Host>, position: u64, stored_before: u64, stored_now: u64) -> bool {
+    fn could_catch_up(
+        &self,
+        step: &Step<'_, impl Host>,
+        position: Offset,
+        stored_before: Offset,
+        stored_now: Offset,
+    ) -> bool {
         let little = LITTLE_BEHIND.max(stored_now.saturating_sub(stored_before) / 10);
         let is_reading = !step.settings.is_paused && self.ingest.trouble.is_none();
         is_reading && position < stored_now && stored_now - position <= little
