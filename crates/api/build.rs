@@ -49,7 +49,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     descriptors.file.push(rest_file);
     std::fs::write(out_dir.join("with_records.rs"), aliases)?;
 
-    let services = tonic_prost_build::configure().bytes(".").codec_path("crate::codec::Bounded");
+    let services = tonic_prost_build::configure().bytes(".").codec_path("crate::codec::PublicCodec");
     services.compile_fds_with_config(descriptors, config)?;
     Ok(())
 }

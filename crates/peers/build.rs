@@ -27,7 +27,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             config.extern_path(format!(".{PUBLIC_PACKAGE}.{name}"), format!("::weirgate_api::{name}"));
         }
     }
-    let services = tonic_prost_build::configure().bytes(".").codec_path("::weirgate_api::Bounded");
+    let services = tonic_prost_build::configure().bytes(".").codec_path("crate::PeerCodec");
     services.compile_fds_with_config(descriptors, config)?;
     Ok(())
 }

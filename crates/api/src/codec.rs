@@ -23,17 +23,42 @@ const MIN_PART_BYTES: usize = 2;
 /// This many bytes of a packed list of numbers count as one part, which takes about as much memory.
 const PACKED_BYTES_PER_PART: usize = 8;
 
-/// The descriptor of each of the API's messages, by its name without the package. No message contains itself, so the
-/// recursion of [`count_parts`] is bounded.
-static MESSAGES: LazyLock<HashMap<String, DescriptorProto>> = LazyLock::new(|| {
-    let files = FileDescriptorSet::decode(DESCRIPTORS).expect("the descriptors are built in").file;
-    files.into_iter().flat_map(|file| file.message_type).map(|message| (message.name().into(), message)).collect()
-});
+/// The descriptors of one protocol's messages, by their full names with a leading dot.
+pub struct MessageTypes(HashMap<String, DescriptorProto>);
 
-/// Counts the parts in `bytes`, an encoded message of the type `message_name`, at every depth. Returns `None` if the
+impl MessageTypes {
+    /// Takes an encoded `FileDescriptorSet` that is built in. No message in it may contain itself, so that the
+    /// recursion of `count_parts` is bounded.
+    pub fn new(descriptors: &[u8]) -> Self {
+        let mut by_name = HashMap::new();
+        for file in FileDescriptorSet::decode(descriptors).expect("the descriptors are built in").file {
+            for message in &file.message_type {
+                by_name.insert(format!(".{}.{}", file.package(), message.name()), message.clone());
+            }
+        }
+        Self(by_name)
+    }
+}
+
+/// A set of gRPC services: the public API, or the calls between nodes.
+pub trait Protocol: 'static {
+    fn message_types() -> &'static MessageTypes;
+}
+
+/// The [`Protocol`] that clients speak.
+pub struct PublicApi;
+
+impl Protocol for PublicApi {
+    fn message_types() -> &'static MessageTypes {
+        static TYPES: LazyLock<MessageTypes> = LazyLock::new(|| MessageTypes::new(DESCRIPTORS));
+        &TYPES
+    }
+}
+
+/// Counts the parts in `bytes`, an encoded message of the type `full_name`, at every depth. Returns `None` if the
 /// message is malformed or its type is unknown.
-fn count_parts(message_name: &str, mut bytes: &[u8]) -> Option<usize> {
-    let fields = &MESSAGES.get(message_name)?.field;
+fn count_parts(types: &MessageTypes, full_name: &str, mut bytes: &[u8]) -> Option<usize> {
+    let fields = &types.0.get(full_name)?.field;
     let mut parts = 0;
     while !bytes.is_empty() {
         let (tag, wire_type) = decode_key(&mut bytes).ok()?;
@@ -46,10 +71,7 @@ fn count_parts(message_name: &str, mut bytes: &[u8]) -> Option<usize> {
         let len = decode_varint(&mut bytes).ok()? as usize;
         let content = bytes.split_off(..len)?;
         parts += match field.r#type() {
-            Type::Message => {
-                let nested_name = field.type_name().rsplit('.').next()?;
-                1 + count_parts(nested_name, content)?
-            }
+            Type::Message => 1 + count_parts(types, field.type_name(), content)?,
             Type::String | Type::Bytes if field.label() == Label::Repeated => 1,
             Type::String | Type::Bytes => 0,
             _ => len / PACKED_BYTES_PER_PART,
@@ -59,15 +81,18 @@ fn count_parts(message_name: &str, mut bytes: &[u8]) -> Option<usize> {
 }
 
 /// The gRPC codec of every call, which encodes a `T` and decodes a `U`. It counts a request's parts before decoding it.
-pub struct Bounded<T, U>(PhantomData<fn(T) -> U>);
+pub struct Bounded<T, U, P>(PhantomData<fn(T, P) -> U>);
 
-impl<T, U> Default for Bounded<T, U> {
+/// The codec that the generated code of the public API uses.
+pub type PublicCodec<T, U> = Bounded<T, U, PublicApi>;
+
+impl<T, U, P> Default for Bounded<T, U, P> {
     fn default() -> Self {
         Self(PhantomData)
     }
 }
 
-impl<T: Message + 'static, U: Name + Default + 'static> Codec for Bounded<T, U> {
+impl<T: Message + 'static, U: Name + Default + 'static, P: Protocol> Codec for Bounded<T, U, P> {
     type Encode = T;
     type Decode = U;
     type Encoder = ProstEncoder<T>;
@@ -82,16 +107,17 @@ impl<T: Message + 'static, U: Name + Default + 'static> Codec for Bounded<T, U> 
     }
 }
 
-impl<T, U: Name + Default> Decoder for Bounded<T, U> {
+impl<T, U: Name + Default, P: Protocol> Decoder for Bounded<T, U, P> {
     type Item = U;
     type Error = Status;
 
     fn decode(&mut self, input: &mut DecodeBuf<'_>) -> Result<Option<U>, Status> {
         let bytes = input.copy_to_bytes(input.remaining());
-        let malformed = || Status::from(crate::Error::invalid(format!("those bytes are not a {}", U::NAME)));
+        let malformed = || Status::from(crate::Error::invalid(format!("those bytes are not a valid {}", U::NAME)));
         let could_have_too_many_parts = bytes.len() > MIN_PART_BYTES * limits::REQUEST_PARTS;
         if could_have_too_many_parts && U::NAME.ends_with("Request") {
-            let parts = count_parts(U::NAME, &bytes).ok_or_else(malformed)?;
+            let parts =
+                count_parts(P::message_types(), &format!(".{}", U::full_name()), &bytes).ok_or_else(malformed)?;
             limits::check_parts(parts)?;
         }
         U::decode(bytes).map(Some).map_err(|_| malformed())

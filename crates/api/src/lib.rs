@@ -10,7 +10,7 @@ mod position;
 mod records;
 pub mod text;
 
-pub use codec::Bounded;
+pub use codec::{Bounded, MessageTypes, Protocol};
 pub use error::{Drained, Error, Reason};
 pub use generated::*;
 pub use mark::Mark;

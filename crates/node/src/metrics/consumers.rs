@@ -107,11 +107,11 @@ fn add_stream(families: &mut Families, name: &str, usages: &[Usage]) {
             families.set(metric, help, &[("stream", name)], sum as f64);
         }
     };
-    set("stream_offsets_total", "Offsets ever written.", |usage| Some(usage.bounds.end + usage.unseen));
-    set("stream_kept_offsets", "Offsets that it still has.", |usage| {
+    set("stream_offsets_total", "Offsets ever written to the stream.", |usage| Some(usage.bounds.end + usage.unseen));
+    set("stream_kept_offsets", "Offsets that the stream still has.", |usage| {
         Some(usage.bounds.end.saturating_sub(usage.bounds.start))
     });
-    set("stream_size_bytes", "Its size on the embedded log.", |usage| usage.bytes);
+    set("stream_size_bytes", "The stream's size on the embedded log.", |usage| usage.bytes);
 }
 
 fn add_consumer(families: &mut Families, ConsumerReport { lags, details }: ConsumerReport, oldest_age_ms: u64) {
@@ -120,25 +120,25 @@ fn add_consumer(families: &mut Families, ConsumerReport { lags, details }: Consu
     for status in LagStatus::NAMES.iter().map(|(status, _)| *status).chain([LagStatus::Unknown]) {
         let count = lags.iter().filter(|lag| lag.status() == status).count();
         let labels = [&labels[..], &[("status", status.name())]].concat();
-        families.set("consumer_partitions", "Its partitions, by their status.", &labels, count as f64);
+        families.set("consumer_partitions", "The consumer's partitions, by their status.", &labels, count as f64);
     }
     // An unknown lag is not zero.
     if !lags.iter().all(Lag::is_known) {
         return;
     }
     let age = oldest_age_ms as f64 / 1000.0;
-    families.set("consumer_oldest_age_seconds", "The age of its oldest unfinished record.", &labels, age);
+    families.set("consumer_oldest_age_seconds", "The age of the consumer's oldest unfinished record.", &labels, age);
     let mut set = |metric, help, value: u64| families.set(metric, help, &labels, value as f64);
     let sum = |figure: fn(&Lag) -> u64| lags.iter().map(figure).sum();
-    set("consumer_lag_offsets", "Offsets that it has not finished.", sum(|lag| lag.lag));
+    set("consumer_lag_offsets", "Offsets that the consumer has not finished.", sum(|lag| lag.lag));
     set(
         "consumer_finished_offsets_total",
-        "Offsets that it has finished or passed.",
+        "Offsets that the consumer has finished or passed.",
         sum(|lag| lag.end.saturating_sub(lag.lag)),
     );
     set(
         "consumer_lost_offsets",
-        "Offsets that it lost: to retention, or in a table also to compaction or damage.",
+        "Offsets that the consumer lost: to retention, or in a table also to compaction or damage.",
         sum(|lag| lag.lost),
     );
     set("consumer_at_risk_offsets", "Unfinished offsets that retention will soon remove.", sum(|lag| lag.at_risk));
@@ -155,7 +155,7 @@ fn add_consumer(families: &mut Families, ConsumerReport { lags, details }: Consu
             set("group_dead_letters_total", "Dead letters ever written.", progress.dead_total);
         }
         Details::Table(table) => {
-            set("table_rows", "Its rows.", table.rows);
+            set("table_rows", "Rows in the table.", table.rows);
             set("table_rejected_records", "Records that did not fit, and have not been dismissed.", table.rejects);
             set("table_skipped_offsets", "Offsets that a seek passed over.", table.skipped);
             set(
@@ -163,8 +163,8 @@ fn add_consumer(families: &mut Families, ConsumerReport { lags, details }: Consu
                 "Offsets whose files are damaged, and cannot be rebuilt.",
                 sum(|lag| lag.damaged),
             );
-            set("table_segments", "Its stored segments.", table.segments);
-            set("table_size_bytes", "The size of their files.", table.bytes);
+            set("table_segments", "The table's stored segments.", table.segments);
+            set("table_size_bytes", "The size of the table's stored files.", table.bytes);
         }
         Details::Orphan | Details::Unknown => {}
     }

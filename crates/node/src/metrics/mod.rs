@@ -56,7 +56,7 @@ impl Metrics {
 
     async fn describe_cluster(&self) -> Vec<MetricFamily> {
         let mut families = Families::default();
-        families.set("build_info", "Its version.", &[("version", env!("CARGO_PKG_VERSION"))], 1.0);
+        families.set("build_info", "This node's version.", &[("version", env!("CARGO_PKG_VERSION"))], 1.0);
         let is_ready = self.readiness.check().is_ok();
         families.set("ready", "Whether this node can serve.", &[], is_ready.into());
         let roster = self.catalog.roster();

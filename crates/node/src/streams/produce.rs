@@ -13,8 +13,9 @@ use crate::node_log::{AppendFailure, Appended, position};
 
 static PRODUCED_RECORDS: LazyLock<IntCounter> =
     LazyLock::new(|| counter("weirgate_produced_records_total", "Records written through this node."));
-static PRODUCED_BYTES: LazyLock<IntCounter> =
-    LazyLock::new(|| counter("weirgate_produced_bytes_total", "Their keys, values and headers."));
+static PRODUCED_BYTES: LazyLock<IntCounter> = LazyLock::new(|| {
+    counter("weirgate_produced_bytes_total", "Bytes of the keys, values and headers written through this node.")
+});
 
 fn counter(name: &str, help: &str) -> IntCounter {
     register_int_counter!(name, help).expect("the name is valid, and is registered once")
@@ -54,7 +55,9 @@ impl Streams {
             check_all_landed(&appended)?;
         }
         PRODUCED_RECORDS.inc_by(appended.landed);
-        PRODUCED_BYTES.inc_by(bytes as u64);
+        let unwritten_indexes = appended.failures.iter().flat_map(|failure| &failure.records);
+        let unwritten_bytes: usize = unwritten_indexes.map(|index| records.get(*index).size()).sum();
+        PRODUCED_BYTES.inc_by(bytes.saturating_sub(unwritten_bytes) as u64);
         let unwritten = appended.failures.into_iter().map(describe_failure).collect();
         Ok(ProduceResponse { records: appended.landed, mark: appended.mark.to_string(), created, unwritten })
     }

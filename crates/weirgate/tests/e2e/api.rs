@@ -177,3 +177,21 @@ fn a_request_of_countless_tiny_records_is_refused_before_it_fills_the_memory() {
     assert_eq!(site.http("POST /weirgate.v1.Streams/Produce", body).0, 413);
     assert!(site.server().peak_mib() < 100, "{} MiB", site.server().peak_mib());
 }
+
+#[test]
+fn a_large_call_between_nodes_is_read_unless_it_has_countless_parts() {
+    use weirgate_peers::peers_client::PeersClient;
+    use weirgate_peers::{AskRequest, RelayRequest};
+
+    let site = Site::with_server();
+    let reason = |status| weirgate_api::Error::from(status).reason().name();
+    block_on(async {
+        let endpoint = tonic::transport::Endpoint::new(format!("http://{}", site.address.as_ref().unwrap())).unwrap();
+        let mut peers = PeersClient::new(endpoint.connect().await.unwrap());
+        // The call is addressed to no node, and that is found only once it has been decoded.
+        let large = AskRequest { json: vec![b' '; 3 << 20].into(), ..AskRequest::default() };
+        assert_eq!(reason(peers.ask(large).await.unwrap_err()), "UNAVAILABLE");
+        let countless = RelayRequest { seats: vec![Default::default(); 1_100_000], ..RelayRequest::default() };
+        assert_eq!(reason(peers.relay(futures::stream::iter([countless])).await.unwrap_err()), "TOO_LARGE");
+    });
+}

@@ -53,6 +53,21 @@ fn no_record_lands_after_one_that_the_broker_refused() {
 
 #[test]
 #[ignore = "needs Kafka"]
+fn a_refused_record_of_a_partial_write_is_not_counted_as_produced() {
+    let site = site_with(1, &[("max.message.bytes", "20000")]);
+    let record = |value: String| weirgate_api::Record { value: Some(value.into()), ..Default::default() };
+    let request = weirgate_api::ProduceRequest {
+        records: [record(noise(100)), record(noise(60_000))].iter().collect(),
+        rest: weirgate_api::rest::ProduceRequest { stream: "s".into(), partial: true, ..Default::default() },
+    };
+    let response = block_on(async { site.client().streams().produce(request).await }).unwrap().into_inner();
+    assert_eq!((response.records, response.unwritten.len()), (1, 1));
+    let (_, metrics) = site.http("GET /metrics", "");
+    assert!(metrics.contains("weirgate_produced_bytes_total 100\n"), "{metrics}");
+}
+
+#[test]
+#[ignore = "needs Kafka"]
 fn a_timestamp_is_kept_or_refused() {
     let site = site_with(1, &[("retention.ms", "-1")]);
     let write = |timestamp: i64| {
