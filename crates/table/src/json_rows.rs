@@ -1,4 +1,4 @@
-//! Writes rows as JSON objects.
+//! Writes rows as JSON objects, for the answers to queries and lookups.
 
 use std::ops::Range;
 use std::sync::{Arc, LazyLock};
@@ -13,32 +13,41 @@ use weirgate_api::{Column, Error, Reason, limits};
 use crate::Result;
 use crate::schema::{is_json, type_name};
 
+/// A response takes no further row once it has this many bytes.
 const RESPONSE_BYTES: usize = 256 << 10;
+/// The buffer of a response starts at this size.
+const INITIAL_BUFFER_BYTES: usize = 256;
 
-static OPTIONS: LazyLock<EncoderOptions> =
-    LazyLock::new(|| EncoderOptions::default().with_explicit_nulls(true).with_encoder_factory(Arc::new(Exceptions)));
+static OPTIONS: LazyLock<EncoderOptions> = LazyLock::new(|| {
+    EncoderOptions::default().with_explicit_nulls(true).with_encoder_factory(Arc::new(CustomEncoders))
+});
+/// These options have none of the custom encoders, so that [`DoubleEncoder`] can use Arrow's own for finite values.
 static PLAIN_OPTIONS: LazyLock<EncoderOptions> = LazyLock::new(EncoderOptions::default);
 
-/// Takes over the values that Arrow's encoder would write wrongly.
+/// Supplies encoders for the types that Arrow's own encoders would write wrongly.
 #[derive(Debug)]
-struct Exceptions;
+struct CustomEncoders;
 
-/// Writes a JSON column as the JSON that it holds.
-struct JsonColumn<'a>(&'a dyn Array);
+/// Writes the values of a JSON column as the JSON that they hold, rather than as strings.
+struct JsonEncoder<'a> {
+    texts: &'a dyn Array,
+}
 
 /// Writes the doubles that JSON has no number for as `"NaN"`, `"Infinity"` and `"-Infinity"`.
-struct Doubles<'a> {
+struct DoubleEncoder<'a> {
     values: Float64Array,
     finite: NullableEncoder<'a>,
 }
 
-/// Writes lists with the field of their items, which says whether those are JSON. Arrow passes the list's own.
-struct Lists<'a> {
+/// Writes lists. Arrow's encoder writes the items with the list's field, but only the items' own field says whether
+/// they are JSON.
+struct ListEncoder<'a> {
+    /// For each row, the index of its first item. One more index marks the end of the last row.
     offsets: &'a [i32],
     items: NullableEncoder<'a>,
 }
 
-impl EncoderFactory for Exceptions {
+impl EncoderFactory for CustomEncoders {
     fn make_default_encoder<'a>(
         &self,
         field: &'a FieldRef,
@@ -46,14 +55,15 @@ impl EncoderFactory for Exceptions {
         options: &'a EncoderOptions,
     ) -> Result<Option<NullableEncoder<'a>>, ArrowError> {
         let encoder: Box<dyn Encoder> = match array.data_type() {
-            DataType::Utf8 | DataType::Utf8View if is_json(field) => Box::new(JsonColumn(array)),
+            DataType::Utf8 | DataType::Utf8View if is_json(field) => Box::new(JsonEncoder { texts: array }),
             kind if kind.is_floating() => {
                 let values = arrow::compute::cast(array, &DataType::Float64)?.as_primitive().clone();
-                Box::new(Doubles { values, finite: make_encoder(field, array, &PLAIN_OPTIONS)? })
+                Box::new(DoubleEncoder { values, finite: make_encoder(field, array, &PLAIN_OPTIONS)? })
             }
             DataType::List(item) => {
                 let lists = array.as_list::<i32>();
-                Box::new(Lists { offsets: lists.value_offsets(), items: make_encoder(item, lists.values(), options)? })
+                let items = make_encoder(item, lists.values(), options)?;
+                Box::new(ListEncoder { offsets: lists.value_offsets(), items })
             }
             _ => return Ok(None),
         };
@@ -65,7 +75,7 @@ fn encode_or_null(encoder: &mut NullableEncoder<'_>, row: usize, out: &mut Vec<u
     if encoder.is_null(row) { out.extend_from_slice(b"null") } else { encoder.encode(row, out) }
 }
 
-impl Encoder for Doubles<'_> {
+impl Encoder for DoubleEncoder<'_> {
     fn encode(&mut self, row: usize, out: &mut Vec<u8>) {
         match self.values.value(row) {
             value if value.is_finite() => self.finite.encode(row, out),
@@ -76,64 +86,75 @@ impl Encoder for Doubles<'_> {
     }
 }
 
-impl Encoder for Lists<'_> {
+impl Encoder for ListEncoder<'_> {
     fn encode(&mut self, row: usize, out: &mut Vec<u8>) {
-        let (first, end) = (self.offsets[row] as usize, self.offsets[row + 1] as usize);
+        let first = self.offsets[row] as usize;
+        let end = self.offsets[row + 1] as usize;
         out.push(b'[');
-        // A row that is too large is refused afterwards. Its items may all share one long text.
         for item in first..end {
+            // The items may all share one long text, so their JSON can be far larger than the array. It is safe to
+            // stop early, because `write_rows` then refuses the row as too large.
             if out.len() > limits::ROWS_BYTES {
                 break;
             }
-            out.extend((item > first).then_some(b','));
+            if item > first {
+                out.push(b',');
+            }
             encode_or_null(&mut self.items, item, out);
         }
         out.push(b']');
     }
 }
 
-impl Encoder for JsonColumn<'_> {
+impl Encoder for JsonEncoder<'_> {
     fn encode(&mut self, row: usize, out: &mut Vec<u8>) {
-        let text =
-            self.0.as_string_view_opt().map_or_else(|| self.0.as_string::<i32>().value(row), |texts| texts.value(row));
-        // A union can put any text in the column.
-        match serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok() && !text.contains('\n') {
-            true => out.extend_from_slice(text.as_bytes()),
-            false => write_string(out, text),
+        let text = match self.texts.as_string_view_opt() {
+            Some(views) => views.value(row),
+            None => self.texts.as_string::<i32>().value(row),
+        };
+        // A `UNION` with a text column can put any text in a JSON column, and each row must stay on one line.
+        let is_json_on_one_line = serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok() && !text.contains('\n');
+        if is_json_on_one_line {
+            out.extend_from_slice(text.as_bytes());
+        } else {
+            write_string(out, text);
         }
     }
 }
 
+/// Returns the SQL name of an Arrow type.
 pub fn kind_name(kind: &DataType) -> String {
     type_name(&Field::new("", kind.clone(), true))
 }
 
-/// DataFusion calls `ship.city` `orders.ship[city]`.
+/// Shortens the name that DataFusion gives to a field of a struct. It calls `ship.city` `orders.ship[city]`, for which
+/// this returns `city`. Any other name is returned as it is.
 fn short_name(name: &str) -> &str {
-    let field = name.strip_suffix(']').filter(|_| !name.contains(['(', ' '])).and_then(|rest| rest.rsplit_once('['));
-    // A column that the query did not name, such as `tags[1]`, has its text as its name.
-    let is_field = |(path, field): &(&str, &str)| {
-        path.contains('.') && !field.starts_with(|first: char| first.is_ascii_digit() || first == '\'')
-    };
-    field.filter(is_field).map_or(name, |(_, field)| field)
+    let Some((path, field)) = name.strip_suffix(']').and_then(|rest| rest.rsplit_once('[')) else { return name };
+    // A column that the query did not name, such as `tags[1]`, has the text of its expression as its name.
+    let is_expression = name.contains(['(', ' ']);
+    let is_subscript = field.starts_with(|first: char| first.is_ascii_digit() || first == '\'');
+    if path.contains('.') && !is_expression && !is_subscript { field } else { name }
 }
 
-/// Rows are objects, so a name that has come before gets a number.
+/// Returns the names and types of an answer's columns.
+///
+/// Rows are JSON objects, so their names must differ. A name that is already taken gets a number, as in `id_2`.
 pub fn columns(schema: &Schema) -> Vec<Column> {
-    let mut taken = foldhash::HashSet::default();
-    let column = |field: &FieldRef| {
-        let numbered = (2..)
-            .map(|number| format!("{}_{number}", short_name(field.name())))
-            .filter(|name| schema.index_of(name).is_err());
-        let name = std::iter::once(short_name(field.name()).to_owned())
-            .chain(numbered)
-            .find(|name| taken.insert(name.clone()));
-        Column { name: name.unwrap_or_default(), r#type: type_name(field) }
-    };
-    schema.fields().iter().map(column).collect()
+    let mut taken = foldhash::HashSet::<String>::default();
+    let mut columns = Vec::with_capacity(schema.fields().len());
+    for field in schema.fields().iter() {
+        let base = short_name(field.name());
+        let numbered = (2..).map(|number| format!("{base}_{number}")).filter(|name| schema.index_of(name).is_err());
+        let mut candidates = std::iter::once(base.to_owned()).chain(numbered);
+        let name: String = candidates.find(|name| !taken.contains(name)).unwrap_or_default();
+        taken.insert(name.clone());
+        columns.push(Column { name, r#type: type_name(field) });
+    }
+    columns
 }
 
-/// Each as `"name":`.
+/// Encodes each name as `"name":`, which is the form that [`write_rows`] takes.
 pub fn json_names<'a>(names: impl Iterator<Item = &'a str>) -> Vec<Vec<u8>> {
     let with_colon = |name| {
         let mut text = Vec::new();
@@ -144,19 +165,23 @@ pub fn json_names<'a>(names: impl Iterator<Item = &'a str>) -> Vec<Vec<u8>> {
     names.map(with_colon).collect()
 }
 
-/// Takes enough of `rows` for one response, and gives a line for each, with as many columns as there are names.
+/// Writes enough of `rows` for one response, as one line of JSON each, and advances `rows` past them.
+///
+/// `names` comes from [`json_names`]. If `batch` has more columns than there are names, the rest are left out.
 pub fn write_rows(names: &[Vec<u8>], batch: &RecordBatch, rows: &mut Range<usize>) -> Result<String> {
     let columns = batch.schema_ref().fields().iter().zip(batch.columns()).take(names.len());
     let encoders = columns.map(|(field, column)| make_encoder(field, column, &OPTIONS)).collect::<Result<Vec<_>, _>>();
     let mut encoders = encoders
         .map_err(|error| Error::invalid(format!("a column cannot be written as JSON ({error}); cast it to TEXT")))?;
-    let mut out = Vec::with_capacity(256);
+    let mut out = Vec::with_capacity(INITIAL_BUFFER_BYTES);
     while out.len() < RESPONSE_BYTES
         && let Some(row) = rows.next()
     {
         out.push(b'{');
-        for (at, (name, encoder)) in names.iter().zip(&mut encoders).enumerate() {
-            out.extend((at > 0).then_some(b','));
+        for (index, (name, encoder)) in names.iter().zip(&mut encoders).enumerate() {
+            if index > 0 {
+                out.push(b',');
+            }
             out.extend_from_slice(name);
             encode_or_null(encoder, row, &mut out);
             if out.len() > limits::ROWS_BYTES {

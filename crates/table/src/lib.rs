@@ -25,7 +25,7 @@ pub fn unexpected(error: impl std::fmt::Display) -> Error {
     Error::new(Reason::Unknown, format!("a table's rows could not be handled: {error}"))
 }
 
-/// Runs work that blocks.
+/// Runs `work` on one of Tokio's threads for blocking calls. A panic in `work` is returned as an error.
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     tokio::task::spawn_blocking(work).await.map_err(unexpected)?
 }

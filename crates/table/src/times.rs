@@ -1,6 +1,7 @@
-//! Reads dates and times from text, in ISO 8601 or in a column's format. Each gives `None` rather than lose anything.
+//! Parses dates and times, in ISO 8601 or in a column's format. Each parser returns `None` rather than round a value.
 
 use std::borrow::Cow;
+use std::ops::RangeInclusive;
 use std::sync::LazyLock;
 
 use jiff::civil::{Date, DateTime, Time, date};
@@ -9,15 +10,22 @@ use jiff::tz::{Offset, TimeZone};
 
 use crate::cells::Number;
 
-const EPOCH: Date = date(1970, 1, 1);
-/// From the year 1 to the year 9999.
-const SECONDS: std::ops::RangeInclusive<i64> = -62_135_596_800..=253_402_300_799;
-const SECONDS_A_DAY: i128 = 86_400;
+const UNIX_EPOCH: Date = date(1970, 1, 1);
+/// The seconds since 1970 that a timestamp may have. They run from the year 1 to the year 9999.
+const VALID_SECONDS: RangeInclusive<i64> = -62_135_596_800..=253_402_300_799;
+const NANOS_PER_SECOND: i128 = 1_000_000_000;
+const NANOS_PER_DAY: i128 = 86_400 * NANOS_PER_SECOND;
+/// A time in nanoseconds has this many fractional digits of a second.
+pub const NANOSECOND_DIGITS: u8 = 9;
+/// A timestamp is held with at least this many fractional digits, because Parquet has no unit of whole seconds.
+const MIN_STORED_DIGITS: u8 = 3;
 /// The format of a number of seconds since 1970, which may have a fraction.
 pub const SECONDS_FORMAT: &str = "%s";
-const FORMAT_BYTES: usize = 100;
+const MAX_FORMAT_BYTES: usize = 100;
+/// A formatted date with an earlier year is refused, because `%Y` would take `26` for the year 26.
+const MIN_FORMATTED_YEAR: i16 = 1000;
 
-/// The ways that people and spreadsheets write a date, and what may follow it.
+/// The ways in which people and spreadsheets write a date.
 const DATE_FORMATS: [&str; 23] = [
     "%d/%m/%Y",
     "%m/%d/%Y",
@@ -43,6 +51,7 @@ const DATE_FORMATS: [&str; 23] = [
     "%A, %d %B %Y",
     "%Y年%m月%d日",
 ];
+/// The ways in which a time of day may follow a date. The first stands for a date alone.
 const TIME_FORMATS: [&str; 9] = [
     "",
     " %H:%M",
@@ -55,40 +64,75 @@ const TIME_FORMATS: [&str; 9] = [
     " %H:%M:%S GMT",
 ];
 
-/// The formats that inference tries.
+/// The formats that inference tries: each date format, followed by each time format.
 pub static USUAL_FORMATS: LazyLock<Vec<String>> =
     LazyLock::new(|| DATE_FORMATS.iter().flat_map(|date| TIME_FORMATS.map(|time| format!("{date}{time}"))).collect());
 
-fn nanos_since_1970(civil: DateTime, offset: Offset) -> i128 {
-    civil.duration_since(EPOCH.into()).as_nanos() - i128::from(offset.seconds()) * 1_000_000_000
+/// A time as whole seconds since 1970, and the nanoseconds that follow them.
+#[derive(Clone, Copy)]
+struct UnixTime {
+    seconds: i64,
+    nanos: u32,
 }
 
-/// Fails unless a format gives back the day of a time that it has written.
+impl UnixTime {
+    /// Splits nanoseconds since 1970. Returns `None` if the seconds overflow.
+    fn from_nanos(nanos: i128) -> Option<Self> {
+        let seconds = i64::try_from(nanos.div_euclid(NANOS_PER_SECOND)).ok()?;
+        Some(Self { seconds, nanos: nanos.rem_euclid(NANOS_PER_SECOND) as u32 })
+    }
+
+    /// Converts the time to the unit in which a `TIMESTAMP(digits)` column is held. Returns `None` if the time is out
+    /// of range, or is more precise than that unit.
+    #[inline]
+    fn in_column_units(self, digits: u8) -> Option<i64> {
+        let stored_digits = digits.max(MIN_STORED_DIGITS);
+        let units_per_second = 10u32.pow(u32::from(stored_digits));
+        let nanos_per_unit = 10u32.pow(u32::from(NANOSECOND_DIGITS - stored_digits));
+        if !self.nanos.is_multiple_of(nanos_per_unit) || !VALID_SECONDS.contains(&self.seconds) {
+            return None;
+        }
+        let units = i128::from(self.seconds) * i128::from(units_per_second) + i128::from(self.nanos / nanos_per_unit);
+        i64::try_from(units).ok()
+    }
+}
+
+fn nanos_since_1970(civil: DateTime, offset: Offset) -> i128 {
+    civil.duration_since(UNIX_EPOCH.into()).as_nanos() - i128::from(offset.seconds()) * NANOS_PER_SECOND
+}
+
+/// Fails unless `format` is usable for a column. It is usable if a date that is written in it parses to the same date.
 pub fn check_format(format: &str) -> Result<(), String> {
     let day = date(2026, 11, 23);
-    let written = day.to_zoned_datetime(TimeZone::UTC).and_then(|time| jiff::fmt::strtime::format(format, &time));
     let midnight = nanos_since_1970(day.into(), Offset::UTC);
-    match written.ok().filter(|_| format.len() <= FORMAT_BYTES).and_then(|text| in_format(&text, format)) {
-        Some(nanos) if nanos == midnight => Ok(()),
-        _ => Err("a FORMAT is a pattern of strftime with a year, a month and a day, such as '%d/%m/%Y'".into()),
+    let written = day.to_zoned_datetime(TimeZone::UTC).and_then(|time| jiff::fmt::strtime::format(format, &time));
+    if format.len() <= MAX_FORMAT_BYTES && written.is_ok_and(|text| parse_formatted(&text, format) == Some(midnight)) {
+        Ok(())
+    } else {
+        Err("a FORMAT is a pattern of strftime with a year, a month and a day, such as '%d/%m/%Y'".into())
     }
 }
 
-/// Gives the nanoseconds since 1970 of a text in a format. With no offset, it is in UTC.
-pub fn in_format(text: &str, format: &str) -> Option<i128> {
+/// Parses `text` by a `strftime` pattern, and returns nanoseconds since 1970.
+///
+/// A time with no offset is in UTC, unless it names a time zone. Then it is refused.
+pub fn parse_formatted(text: &str, format: &str) -> Option<i128> {
     if format == SECONDS_FORMAT {
-        return Number::parse(text)?.scaled(9);
+        return Number::parse(text)?.scaled(NANOSECOND_DIGITS);
     }
     let parts = BrokenDownTime::parse(format, text).ok()?;
-    // `%Y` would take `26` for the year 26.
-    let day = parts.to_date().ok().filter(|day| day.year() >= 1000)?;
+    let day = parts.to_date().ok().filter(|day| day.year() >= MIN_FORMATTED_YEAR)?;
     let civil = DateTime::from_parts(day, parts.to_time().ok()?);
-    let offset = parts.offset().or(parts.iana_time_zone().is_none().then_some(Offset::UTC))?;
+    let offset = match parts.offset() {
+        Some(offset) => offset,
+        None if parts.iana_time_zone().is_none() => Offset::UTC,
+        None => return None,
+    };
     Some(nanos_since_1970(civil, offset))
 }
 
-/// Respells a zone that follows a space, as in `10:00:00 UTC` and `10:00:00 +0100`.
-fn with_plain_zone(text: &str) -> Cow<'_, str> {
+/// Rewrites a zone that follows a space, as in `10:00:00 UTC` and `10:00:00 +0100`, in the way that ISO 8601 needs.
+fn with_iso_zone(text: &str) -> Cow<'_, str> {
     let unnamed = text.strip_suffix(" UTC").or_else(|| text.strip_suffix(" GMT")).unwrap_or(text);
     match unnamed.rsplit_once(' ') {
         Some((time, zone)) if time.contains(':') && zone.starts_with(['+', '-', 'Z']) => format!("{time}{zone}").into(),
@@ -96,65 +140,80 @@ fn with_plain_zone(text: &str) -> Cow<'_, str> {
     }
 }
 
-/// Nanoseconds since 1970, of a date or a time in ISO 8601. With no offset, it is in UTC.
-pub fn instant(text: &str) -> Option<i128> {
-    if text.as_bytes().get(4) != Some(&b'-') {
+/// Parses a date or a time in ISO 8601, and returns nanoseconds since 1970.
+///
+/// A time with no offset is in UTC, unless it names a time zone. Then it is refused.
+pub fn parse_iso(text: &str) -> Option<i128> {
+    let has_dash_after_year = text.as_bytes().get(4) == Some(&b'-');
+    if !has_dash_after_year {
         return None;
     }
-    let text = &*with_plain_zone(text);
+    let text = &*with_iso_zone(text);
     let pieces = jiff::fmt::temporal::Pieces::parse(text).ok()?;
-    let offset = pieces.to_numeric_offset().or(pieces.time_zone_annotation().is_none().then_some(Offset::UTC))?;
+    let offset = match pieces.to_numeric_offset() {
+        Some(offset) => offset,
+        None if pieces.time_zone_annotation().is_none() => Offset::UTC,
+        None => return None,
+    };
     let civil = DateTime::from_parts(pieces.date(), pieces.time().unwrap_or_default());
     Some(nanos_since_1970(civil, offset))
 }
 
-/// As [`instant`], in seconds and nanoseconds, and only for the commonest form: `2026-01-31T23:59:59.5Z`.
-fn instant_in_utc(text: &str) -> Option<(i64, u32)> {
-    let (head, tail) = text.as_bytes().strip_suffix(b"Z")?.split_first_chunk::<19>()?;
+/// Parses the commonest form of ISO 8601, `2026-01-31T23:59:59.5Z`, more quickly than [`parse_iso`] does. Returns
+/// `None` for any other form.
+fn parse_iso_utc(text: &str) -> Option<UnixTime> {
+    const BYTES_BEFORE_FRACTION: usize = "2026-01-31T23:59:59".len();
+    let (head, tail) = text.as_bytes().strip_suffix(b"Z")?.split_first_chunk::<BYTES_BEFORE_FRACTION>()?;
     let fraction = match tail {
         [] => tail,
-        [b'.', digits @ ..] if (1..=9).contains(&digits.len()) => digits,
+        [b'.', digits @ ..] if (1..=usize::from(NANOSECOND_DIGITS)).contains(&digits.len()) => digits,
         _ => return None,
     };
     let number =
         |digits: &[u8]| digits.iter().try_fold(0, |sum, digit| Some(10 * sum + char::from(*digit).to_digit(10)?));
-    let part =
-        |at: usize, after: u8| number(&head[at..at + 2]).filter(|_| head[at - 1] == after).map(|part| part as i8);
-    let date = Date::new(number(&head[..4])? as i16, part(5, b'-')?, part(8, b'-')?).ok()?;
-    let time = Time::new(part(11, b'T')?, part(14, b':')?, part(17, b':')?, 0).ok()?;
-    let seconds = DateTime::from_parts(date, time).duration_since(EPOCH.into()).as_secs();
-    Some((seconds, number(fraction)? * 10u32.pow(9 - fraction.len() as u32)))
+    // Parses the two digits that begin at `start`, which must come just after `separator`.
+    let two_digits = |start: usize, separator: u8| {
+        if head[start - 1] != separator {
+            return None;
+        }
+        number(&head[start..start + 2]).map(|value| value as i8)
+    };
+    let date = Date::new(number(&head[..4])? as i16, two_digits(5, b'-')?, two_digits(8, b'-')?).ok()?;
+    let time = Time::new(two_digits(11, b'T')?, two_digits(14, b':')?, two_digits(17, b':')?, 0).ok()?;
+    let seconds = DateTime::from_parts(date, time).duration_since(UNIX_EPOCH.into()).as_secs();
+    let missing_digits = u32::from(NANOSECOND_DIGITS) - fraction.len() as u32;
+    Some(UnixTime { seconds, nanos: number(fraction)? * 10u32.pow(missing_digits) })
 }
 
-/// A number counts in units with `digits` digits of a second. The result has at least three.
-pub fn timestamp(text: &str, digits: u8) -> Option<i64> {
-    let (seconds, nanos) = instant_in_utc(text).or_else(|| {
-        let number = || text.parse().ok().map(|digits| Number { digits, exponent: 0 }).or_else(|| Number::parse(text));
-        split_seconds(instant(text).or_else(|| number()?.scaled(9 - digits))?)
-    })?;
-    in_units(seconds, nanos, digits)
+/// Parses a number of units since 1970, where a second has ten to the power of `digits` units. Returns nanoseconds.
+fn parse_number_of_units(text: &str, digits: u8) -> Option<i128> {
+    let number = match text.parse::<i128>() {
+        Ok(integer) => Number { digits: integer, exponent: 0 },
+        Err(_) => Number::parse(text)?,
+    };
+    number.scaled(NANOSECOND_DIGITS - digits)
 }
 
-fn split_seconds(nanos: i128) -> Option<(i64, u32)> {
-    Some((nanos.div_euclid(1_000_000_000).try_into().ok()?, nanos.rem_euclid(1_000_000_000) as u32))
+/// Parses a value for a `TIMESTAMP(digits)` column. The text is ISO 8601, or a number of the column's units since 1970.
+///
+/// The result is in the unit in which the column is held, so it is in milliseconds for a `TIMESTAMP(0)`.
+pub fn parse_timestamp(text: &str, digits: u8) -> Option<i64> {
+    if let Some(time) = parse_iso_utc(text) {
+        return time.in_column_units(digits);
+    }
+    let nanos = parse_iso(text).or_else(|| parse_number_of_units(text, digits))?;
+    nanos_to_timestamp(nanos, digits)
 }
 
-/// Does what [`timestamp`] does, for nanoseconds since 1970.
-pub fn timestamp_of(nanos: i128, digits: u8) -> Option<i64> {
-    split_seconds(nanos).and_then(|(seconds, nanos)| in_units(seconds, nanos, digits))
+/// Converts nanoseconds since 1970 to the unit in which a `TIMESTAMP(digits)` column is held. Returns `None` if the
+/// time is out of range, or is more precise than that unit.
+pub fn nanos_to_timestamp(nanos: i128, digits: u8) -> Option<i64> {
+    UnixTime::from_nanos(nanos)?.in_column_units(digits)
 }
 
-#[inline]
-fn in_units(seconds: i64, nanos: u32, digits: u8) -> Option<i64> {
-    let [per_second, unit] = [digits.max(3), 9 - digits.max(3)].map(|power| 10u32.pow(power.into()));
-    let units = i128::from(seconds) * i128::from(per_second) + i128::from(nanos / unit);
-    units.try_into().ok().filter(|_| nanos.is_multiple_of(unit) && SECONDS.contains(&seconds))
-}
-
-/// Gives the days since 1970 of a midnight.
-pub fn day_of(nanos: i128) -> Option<i64> {
-    let day = SECONDS_A_DAY * 1_000_000_000;
-    (nanos % day == 0).then_some((nanos / day) as i64)
+/// Converts nanoseconds since 1970 to days since 1970. Returns `None` unless the time is midnight in UTC.
+pub fn nanos_to_days(nanos: i128) -> Option<i64> {
+    (nanos % NANOS_PER_DAY == 0).then_some((nanos / NANOS_PER_DAY) as i64)
 }
 
 #[test]
@@ -169,34 +228,37 @@ fn a_time_is_read_in_each_spelling_and_never_rounded() {
         "1970-01-02 01:00:00 +0100",
         "1970-01-02 00:00:00 +0000 UTC",
     ];
-    assert_eq!(times.map(|text| timestamp(text, 3)), [Some(86_400_000); 8]);
+    assert_eq!(times.map(|text| parse_timestamp(text, 3)), [Some(86_400_000); 8]);
     assert_eq!(
-        ["1970-01-02T00:00:00.0001Z", "0.5", "1e17", "1970-01-02 00:00:00 EST"].map(|text| timestamp(text, 3)),
+        ["1970-01-02T00:00:00.0001Z", "0.5", "1e17", "1970-01-02 00:00:00 EST"].map(|text| parse_timestamp(text, 3)),
         [None; 4]
     );
-    let day = |text| instant(text).and_then(day_of);
-    assert_eq!([timestamp("1.5", 0), day("1969-12-31"), day("1970-01-01T01:00Z")], [Some(1500), Some(-1), None]);
+    let day = |text| parse_iso(text).and_then(nanos_to_days);
+    assert_eq!([parse_timestamp("1.5", 0), day("1969-12-31"), day("1970-01-01T01:00Z")], [Some(1500), Some(-1), None]);
     let formatted =
         [("2/1/1970", "%d/%m/%Y"), ("1/2/1970 12:00 AM", "%m/%d/%Y %I:%M %p"), ("86400", "%s"), ("2/1/70", "%d/%m/%Y")];
     assert_eq!(
-        formatted.map(|(text, format)| in_format(text, format).and_then(day_of)),
+        formatted.map(|(text, format)| parse_formatted(text, format).and_then(nanos_to_days)),
         [Some(1), Some(1), Some(1), None]
     );
     assert_eq!(Vec::from_iter(USUAL_FORMATS.iter().filter(|format| check_format(format).is_err())), [""; 0]);
 }
 
 #[test]
-fn the_quick_way_reads_a_time_as_the_general_one_does() {
-    let (mut random, mut read) = (fastrand::Rng::with_seed(1), 0);
+fn the_fast_path_reads_a_time_as_the_general_parser_does() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut read = 0;
     for _ in 0..20_000 {
         let [year, month, day, hour, minute, second] = [10_000, 14, 33, 25, 61, 62].map(|limit| random.u32(..limit));
         let fraction = &".0123456789"[..random.usize(..=11)];
         let mut text = format!("{year:04}-{month:02}-{day:02}T{hour:02}:{minute:02}:{second:02}{fraction}Z");
-        if let Some(at) = Some(random.usize(..4 * text.len())).filter(|at| *at < text.len()) {
+        // One text in four has a character replaced.
+        let at = random.usize(..4 * text.len());
+        if at < text.len() {
             text.replace_range(at..=at, ["-", ":", "+", " ", "a"][random.usize(..5)]);
         }
-        if let Some((seconds, nanos)) = instant_in_utc(&text) {
-            assert_eq!(instant(&text), Some(i128::from(seconds) * 1_000_000_000 + i128::from(nanos)), "{text}");
+        if let Some(UnixTime { seconds, nanos }) = parse_iso_utc(&text) {
+            assert_eq!(parse_iso(&text), Some(i128::from(seconds) * 1_000_000_000 + i128::from(nanos)), "{text}");
             read += 1;
         }
     }

@@ -1,4 +1,6 @@
-//! Takes JSON apart one level at a time, and leaves numbers as they were written.
+//! Takes JSON apart one level at a time. Numbers stay as the text that was written, so no digit is lost.
+//!
+//! A *part* is a member of an object, or an item of a list.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -6,19 +8,22 @@ use std::fmt;
 use serde::de::{self, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 
-use super::members::Members;
+use super::members::MemberScanner;
 
+/// The type of one JSON value, with its content if it is a number or a string.
 pub enum Value<'a> {
     Null,
     Boolean,
+    /// Holds the number as it was written.
     Number(&'a str),
+    /// Holds the string without its quotes, and with its escapes decoded.
     Text(Cow<'a, str>),
     List,
     Object,
 }
 
 impl<'a> Value<'a> {
-    /// `raw` is one valid JSON value.
+    /// Classifies `raw`, which must be one valid JSON value. Fails if a string's escapes are not valid Unicode.
     #[inline]
     pub fn of(raw: &'a str) -> Result<Self, String> {
         Ok(match raw.as_bytes().first() {
@@ -33,57 +38,69 @@ impl<'a> Value<'a> {
     }
 }
 
-/// Shows `each` the name and the JSON of every member of an object, or the JSON of every item of a list.
-pub fn each_part<'a>(text: &'a str, each: impl FnMut(&str, &'a str) -> Result<(), String>) -> Result<(), String> {
-    each_part_left(Members::new(text), each)
+/// Calls `visit` with the name and the JSON of each part of an object or a list. A list's items have empty names.
+///
+/// It stops at the first error from `visit`, or where the JSON is not valid.
+pub fn each_part<'a>(text: &'a str, visit: impl FnMut(&str, &'a str) -> Result<(), String>) -> Result<(), String> {
+    each_remaining_part(MemberScanner::new(text), visit)
 }
 
-/// The same, without those that `members` has found already.
+/// Works like [`each_part`], but leaves out the members that `scanner` has already returned.
 #[inline]
-pub fn each_part_left<'a>(
-    mut members: Members<'a>,
-    mut each: impl FnMut(&str, &'a str) -> Result<(), String>,
+pub fn each_remaining_part<'a>(
+    mut scanner: MemberScanner<'a>,
+    mut visit: impl FnMut(&str, &'a str) -> Result<(), String>,
 ) -> Result<(), String> {
-    while let Some((name, raw)) = members.next() {
-        each(name, raw)?;
+    while let Some((name, raw)) = scanner.next_member() {
+        visit(name, raw)?;
     }
-    if members.has_ended() { Ok(()) } else { each_part_after(members.found, members.text, &mut each) }
+    if scanner.finish() {
+        return Ok(());
+    }
+    each_part_by_general_parser(scanner.text, scanner.members_found, &mut visit)
 }
 
-fn each_part_after<'a>(
-    shown: usize,
+/// Parses `text` from its start with `serde_json`, and calls `visit` for each part after the first `parts_to_skip`.
+fn each_part_by_general_parser<'a>(
     text: &'a str,
-    each: &mut dyn FnMut(&str, &'a str) -> Result<(), String>,
+    parts_to_skip: usize,
+    visit: &mut dyn FnMut(&str, &'a str) -> Result<(), String>,
 ) -> Result<(), String> {
-    let (mut input, mut parts) = (serde_json::Deserializer::from_str(text), Parts { each, shown, refusal: None });
-    let parsed = input.deserialize_any(&mut parts).and_then(|()| input.end());
-    parsed.map_err(|error| parts.refusal.unwrap_or_else(|| format!("the value is not valid JSON: {error}")))
+    let mut parser = serde_json::Deserializer::from_str(text);
+    let mut visitor = PartVisitor { visit, parts_to_skip, visit_error: None };
+    let parsed = parser.deserialize_any(&mut visitor).and_then(|()| parser.end());
+    parsed.map_err(|error| visitor.visit_error.unwrap_or_else(|| format!("the value is not valid JSON: {error}")))
 }
 
-struct Parts<F> {
-    each: F,
-    /// So many more were shown before.
-    shown: usize,
-    refusal: Option<String>,
+/// Passes each part that serde finds to the callback `visit`.
+struct PartVisitor<F> {
+    visit: F,
+    /// This many more parts are to be skipped, because the fast scanner has already returned them.
+    parts_to_skip: usize,
+    /// The error that `visit` returned. It is kept here, because serde would add a line and a column to its text.
+    visit_error: Option<String>,
 }
 
+/// A member's name, which is borrowed from the input unless it has an escape.
 #[derive(serde::Deserialize)]
 struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
 
-impl<'a, F: FnMut(&str, &'a str) -> Result<(), String>> Parts<F> {
-    fn show<E: de::Error>(&mut self, name: &str, raw: &'a RawValue) -> Result<(), E> {
-        if let Some(fewer) = self.shown.checked_sub(1) {
-            self.shown = fewer;
+impl<'a, F: FnMut(&str, &'a str) -> Result<(), String>> PartVisitor<F> {
+    fn visit_part<E: de::Error>(&mut self, name: &str, raw: &'a RawValue) -> Result<(), E> {
+        if self.parts_to_skip > 0 {
+            self.parts_to_skip -= 1;
             return Ok(());
         }
-        (self.each)(name, raw.get()).map_err(|refusal| {
-            self.refusal = Some(refusal);
-            E::custom("")
-        })
+        if let Err(error) = (self.visit)(name, raw.get()) {
+            self.visit_error = Some(error);
+            // This error only stops the parser. The caller reports `visit_error` instead.
+            return Err(E::custom(""));
+        }
+        Ok(())
     }
 }
 
-impl<'a, F: FnMut(&str, &'a str) -> Result<(), String>> Visitor<'a> for &mut Parts<F> {
+impl<'a, F: FnMut(&str, &'a str) -> Result<(), String>> Visitor<'a> for &mut PartVisitor<F> {
     type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -92,23 +109,26 @@ impl<'a, F: FnMut(&str, &'a str) -> Result<(), String>> Visitor<'a> for &mut Par
 
     fn visit_map<A: MapAccess<'a>>(self, mut members: A) -> Result<(), A::Error> {
         while let Some((Name(name), raw)) = members.next_entry()? {
-            self.show(&name, raw)?;
+            self.visit_part(&name, raw)?;
         }
         Ok(())
     }
 
     fn visit_seq<A: SeqAccess<'a>>(self, mut items: A) -> Result<(), A::Error> {
         while let Some(raw) = items.next_element()? {
-            self.show("", raw)?;
+            self.visit_part("", raw)?;
         }
         Ok(())
     }
 }
 
-/// A record's value as the text of what may be an object.
-pub fn object_in(value: &[u8]) -> Result<&str, String> {
-    let text =
-        str::from_utf8(value).map_err(|_| "the value is not UTF-8 text")?.trim_start_matches('\u{feff}').trim_ascii();
+/// Returns a record's value as text, without a byte order mark or the spaces around it.
+///
+/// Fails unless the text begins as a JSON object does. The rest of the text is not checked.
+pub fn object_text(value: &[u8]) -> Result<&str, String> {
+    const BYTE_ORDER_MARK: char = '\u{feff}';
+    let text = str::from_utf8(value).map_err(|_| "the value is not UTF-8 text")?;
+    let text = text.trim_start_matches(BYTE_ORDER_MARK).trim_ascii();
     match text.as_bytes().first() {
         Some(b'{') => Ok(text),
         Some(_) => Err("the value is not a JSON object".into()),
@@ -117,34 +137,40 @@ pub fn object_in(value: &[u8]) -> Result<&str, String> {
 }
 
 #[test]
-fn the_quick_way_finds_and_refuses_what_the_general_parser_does() {
+fn the_fast_scanner_finds_and_refuses_what_the_general_parser_does() {
     let sound = r#"{"id":-120.50,"a long näme, and more":"text that is long", "e\n" : "\u00e9\"" ,"z":0,"t":true,"l":[1,{"b":null}],"x":1e3}"#;
     let pieces = [
         "\"", "\\", ",", ":", "{", "}", "[", "]", " ", "\n", "\u{1}", "\0", "0", "7", "-", ".", "e", "é", "null",
         "\\ud800",
     ];
-    let (mut random, mut valid) = (fastrand::Rng::with_seed(1), 0);
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut valid = 0;
     for _ in 0..50_000 {
         let mut text = String::from([sound, r#"{"a":1,"b":"c"}"#, "{}"][random.usize(..3)]);
         for _ in 0..random.usize(..3) {
             let at = text.floor_char_boundary(random.usize(..=text.len()));
             let end = text.ceil_char_boundary((at + random.usize(..3)).min(text.len()));
-            text.replace_range(at..end, random.choice(pieces).filter(|_| random.bool()).unwrap_or_default());
+            let piece = random.choice(pieces).unwrap();
+            text.replace_range(at..end, if random.bool() { piece } else { "" });
         }
-        let [mut quick, mut general] = [Vec::new(), Vec::new()];
+        let mut quick = Vec::new();
+        let mut general = Vec::new();
         let note = |parts: &mut Vec<String>, name: &str, raw: &str| {
             parts.push(format!("{name} is {raw}"));
             Ok(())
         };
-        let mut members = Members::new(&text);
+        let mut scanner = MemberScanner::new(&text);
         for (at, name) in [["id", "a long näme, and more"], ["a", "b"]][random.usize(..2)].into_iter().enumerate() {
-            let Some(raw) = members.next_after(&Members::head(name, at == 0).unwrap()) else { break };
+            let Some(raw) = scanner.next_value_after(&MemberScanner::prefix(name, at).unwrap()) else { break };
             note(&mut quick, name, raw).unwrap();
         }
-        let result = each_part_left(members, |name, raw| note(&mut quick, name, raw));
-        assert_eq!(result, each_part_after(0, &text, &mut |name, raw| note(&mut general, name, raw)), "{text}");
+        let result = each_remaining_part(scanner, |name, raw| note(&mut quick, name, raw));
+        let expected = each_part_by_general_parser(&text, 0, &mut |name, raw| note(&mut general, name, raw));
+        assert_eq!(result, expected, "{text}");
         assert_eq!(quick, general, "{text}");
-        valid += u32::from(result.is_ok());
+        if result.is_ok() {
+            valid += 1;
+        }
     }
     assert!((10_000..40_000).contains(&valid), "{valid}");
 }

@@ -1,40 +1,53 @@
-//! Reads a primary key from a record's key, for a delete or a lookup, neither of which has a value.
+//! Reads a primary key from a record's key. Deletes and lookups need that, because neither has a value to read it from.
+//!
+//! The key is rewritten as a JSON object, which the decoder then reads as it would any value. In this file, `names`
+//! are the names of the primary key's columns.
 
 use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::json::each_part;
 
-/// Gives the parts of a JSON object or list, each with its name.
+/// Returns the name and the JSON of each part of an object or a list. Returns `None` for any other JSON value.
 fn parts_of(json: &str) -> Option<Vec<(String, &str)>> {
+    if !json.starts_with(['{', '[']) {
+        return None;
+    }
     let mut parts = Vec::new();
     let add = |name: &str, raw| {
         parts.push((name.to_owned(), raw));
         Ok(())
     };
-    json.starts_with(['{', '[']).then(|| each_part(json, add).ok())??;
+    each_part(json, add).ok()?;
     Some(parts)
 }
 
+/// Writes a JSON object that pairs each name with a value. The values are already JSON.
 fn object_of<'a>(names: &[&str], values: impl IntoIterator<Item = &'a str>) -> String {
     let members = names.iter().zip(values).map(|(name, json)| format!("{}:{json}", Value::from(*name)));
     format!("{{{}}}", Vec::from_iter(members).join(","))
 }
 
-/// Gives the JSON of a key that is a JSON string, object or list.
+/// Makes the object for a key that is JSON: a single value, a list with a value for each column, or an object with a
+/// member for each column. Returns `None` if the key does not match the columns.
 fn from_json(json: &str, names: &[&str]) -> Option<String> {
     let Some(parts) = parts_of(json) else { return (names.len() == 1).then(|| object_of(names, [json])) };
-    let member = |wanted: &str| parts.iter().find(|(name, _)| name == wanted).map(|(_, raw)| *raw);
     if json.starts_with('[') {
         return (parts.len() == names.len()).then(|| object_of(names, parts.iter().map(|(_, raw)| *raw)));
     }
-    match names.iter().map(|name| member(name)).collect::<Option<Vec<_>>>() {
-        Some(values) => Some(object_of(names, values)),
-        // Kafka Connect can put the key's schema beside it.
-        None => from_json(member("schema").and(member("payload"))?, names),
+    let member = |wanted: &str| parts.iter().find(|(name, _)| name == wanted).map(|(_, raw)| *raw);
+    if let Some(values) = names.iter().map(|name| member(name)).collect::<Option<Vec<_>>>() {
+        return Some(object_of(names, values));
+    }
+    // Kafka Connect can wrap a key as `{"schema": ..., "payload": KEY}`.
+    match (member("schema"), member("payload")) {
+        (Some(_), Some(payload)) => from_json(payload, names),
+        _ => None,
     }
 }
 
+/// Makes the object for a key that is plain text. For one column the whole text is the value, and for several it is a
+/// row of CSV. Returns `None` if the row has the wrong number of cells.
 fn from_csv_row(text: &str, names: &[&str]) -> Option<String> {
     let cells = match names.len() {
         1 => csv::StringRecord::from(vec![text]),
@@ -44,24 +57,23 @@ fn from_csv_row(text: &str, names: &[&str]) -> Option<String> {
     (values.len() == names.len()).then(|| object_of(names, values.iter().map(String::as_str)))
 }
 
-/// Gives the primary key as a JSON object with these names.
+/// Returns the primary key as a JSON object with a member for each of `names`, or the reason why `key` cannot be read.
 ///
-/// A key is JSON, or one value, or several as `produce --key-field` joins them. A key in any other form is refused,
-/// since taking it for text would delete no row and say nothing.
+/// A key is JSON, or one value, or several values as `produce --key-field` joins them. A key in any other form is
+/// refused, since a delete that took it for text would remove no row and report nothing.
 pub fn as_object(key: &[u8], names: &[&str]) -> Result<String, String> {
     let text = str::from_utf8(key).map_err(|_| "it is not UTF-8 text")?;
     if text.contains(|letter: char| letter.is_control() && !letter.is_whitespace()) {
         return Err("it is binary, and only text and JSON are understood".into());
     }
-    let json = serde_json::from_str::<&RawValue>(text)
-        .ok()
-        .map(RawValue::get)
-        .filter(|json| json.starts_with(['"', '{']) || json.starts_with('[') && names.len() > 1);
+    let json = serde_json::from_str::<&RawValue>(text).ok().map(RawValue::get);
     let object = match json {
-        Some(json) => from_json(json, names),
-        // This is how Kafka Connect's StringConverter writes a struct, with no escapes.
-        None if text.starts_with("Struct{") => None,
-        None => from_csv_row(text, names),
+        Some(json) if json.starts_with(['"', '{']) => from_json(json, names),
+        // For a primary key of one column, a key such as `[1]` is plain text.
+        Some(json) if json.starts_with('[') && names.len() > 1 => from_json(json, names),
+        // Kafka Connect's StringConverter writes a struct so. It uses no escapes, so the text cannot be split safely.
+        _ if text.starts_with("Struct{") => None,
+        _ => from_csv_row(text, names),
     };
     object.ok_or_else(|| match names {
         [name] => format!("it must be the value of {name}, or a JSON object with that field"),
@@ -72,10 +84,13 @@ pub fn as_object(key: &[u8], names: &[&str]) -> Result<String, String> {
     })
 }
 
-/// Gives the key of a lookup in a form that [`as_object`] takes. For one column it is the value as typed, with any quotes.
-pub fn as_typed(key: &[u8], columns: usize) -> Vec<u8> {
+/// Converts a key that a user gave for a lookup to a form that [`as_object`] reads.
+///
+/// If the primary key has one column, the key is its value exactly as it was typed, with any quotes. So the key is
+/// written as a JSON string, unless it begins as a JSON object does.
+pub fn from_lookup(key: &[u8], key_columns: usize) -> Vec<u8> {
     match str::from_utf8(key) {
-        Ok(text) if columns == 1 && !text.starts_with('{') => Value::from(text).to_string().into(),
+        Ok(text) if key_columns == 1 && !text.starts_with('{') => Value::from(text).to_string().into(),
         _ => key.into(),
     }
 }
@@ -95,6 +110,6 @@ fn a_key_is_understood_in_each_form_or_refused() {
         assert!(as_object(key.as_bytes(), &["id"]).is_err(), "{key}");
     }
     assert_eq!(as_object(b"[1]", &["id"]).as_deref(), Ok(r#"{"id":"[1]"}"#));
-    assert_eq!(as_object(&as_typed(br#""Heroes""#, 1), &["id"]).as_deref(), Ok(r#"{"id":"\"Heroes\""}"#));
+    assert_eq!(as_object(&from_lookup(br#""Heroes""#, 1), &["id"]).as_deref(), Ok(r#"{"id":"\"Heroes\""}"#));
     assert_eq!(as_object(br#""a,b",7"#, &["x", "y"]).as_deref(), Ok(r#"{"x":"a,b","y":"7"}"#));
 }

@@ -1,123 +1,180 @@
-//! Finds the members of a JSON object, with less work than a general parser does to keep their text.
+//! A fast scanner for the members of a JSON object. It finds their text with less work than a general parser needs.
 //!
-//! It stops at anything that is unusual or wrong, and leaves the rest, and the wording of the error, to that parser.
+//! The scanner stops at anything that is unusual or wrong. The caller then leaves the rest of the object, and the
+//! wording of any error, to the general parser.
 
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-pub struct Members<'a> {
+/// A position in the text of a JSON object. The scanner looks ahead with a copy of itself, so that a failed attempt
+/// does not move the position.
+#[derive(Clone, Copy)]
+pub struct MemberScanner<'a> {
     pub text: &'a str,
-    at: usize,
-    pub found: usize,
+    /// The index in `text` of the next byte to scan.
+    position: usize,
+    /// How many members the scanner has returned.
+    pub members_found: usize,
 }
 
-impl<'a> Members<'a> {
+/// Returns true for a byte that a JSON string cannot hold without an escape.
+#[inline(always)]
+fn needs_escape(byte: u8) -> bool {
+    matches!(byte, b'"' | b'\\' | ..0x20)
+}
+
+/// Looks in eight bytes, read in little-endian order, for the first one for which [`needs_escape`] is true.
+///
+/// The lowest bit that is set in the result is the high bit of that byte. The result is 0 if there is no such byte.
+#[inline(always)]
+fn find_needs_escape(word: u64) -> u64 {
+    /// Multiplying a byte by this repeats it in all eight bytes of a word.
+    const EACH_BYTE: u64 = u64::MAX / 255;
+    // Sets the high bit of the first byte that is below `limit`, and no bit before it. Later bits mean nothing.
+    let below = |word: u64, limit: u8| word.wrapping_sub(EACH_BYTE * u64::from(limit)) & !word & (EACH_BYTE * 0x80);
+    let equal_to = |byte: u8| below(word ^ (EACH_BYTE * u64::from(byte)), 1);
+    equal_to(b'"') | equal_to(b'\\') | below(word, 0x20)
+}
+
+impl<'a> MemberScanner<'a> {
     pub fn new(text: &'a str) -> Self {
-        Self { text, at: 0, found: 0 }
+        Self { text, position: 0, members_found: 0 }
     }
 
+    /// Returns the text that comes before the value of member number `index`, if that member is called `name` and the
+    /// object has no spaces. Returns `None` if the name needs an escape.
+    pub fn prefix(name: &str, index: usize) -> Option<String> {
+        if name.bytes().any(needs_escape) {
+            return None;
+        }
+        let separator = if index == 0 { '{' } else { ',' };
+        Some(format!("{separator}\"{name}\":"))
+    }
+
+    /// Returns the JSON of the next member's value, if the member begins with this [`Self::prefix`] and its value is
+    /// simple. Otherwise it returns `None` and does not move.
+    #[inline(always)]
+    pub fn next_value_after(&mut self, prefix: &str) -> Option<&'a str> {
+        if !self.text.as_bytes()[self.position..].starts_with(prefix.as_bytes()) {
+            return None;
+        }
+        let at_value = Self { position: self.position + prefix.len(), ..*self };
+        self.position = at_value.simple_value_end()?;
+        self.members_found += 1;
+        Some(&self.text[at_value.position..self.position])
+    }
+
+    /// Returns the next member's name and the JSON of its value.
+    ///
+    /// `None` means either that the object has ended, or that the scanner has given up. [`Self::finish`] says which.
+    #[inline(always)]
+    pub fn next_member(&mut self) -> Option<(&'a str, &'a str)> {
+        let separator = if self.position == 0 { b'{' } else { b',' };
+        let mut ahead = *self;
+        let member = ahead.scan_member(separator)?;
+        self.position = ahead.position;
+        self.members_found += 1;
+        Some(member)
+    }
+
+    /// Consumes the closing brace. Returns true if the text ends there, so it is a valid object whose members have all
+    /// been found.
+    #[inline]
+    pub fn finish(&mut self) -> bool {
+        let is_closed = self.position > 0 && self.take(b'}').is_some();
+        self.skip_spaces();
+        is_closed && self.position == self.text.len()
+    }
+
+    /// Returns the next byte, or 0 at the end of the text.
     #[inline(always)]
     fn peek(&self) -> u8 {
-        self.text.as_bytes().get(self.at).copied().unwrap_or(0)
+        self.text.as_bytes().get(self.position).copied().unwrap_or(0)
     }
 
     #[inline(always)]
     fn skip_spaces(&mut self) {
         while matches!(self.peek(), b' ' | b'\n' | b'\r' | b'\t') {
-            self.at += 1;
+            self.position += 1;
         }
     }
 
+    /// Consumes any spaces and then `byte`. Returns `None` if another byte comes after the spaces.
     #[inline(always)]
-    fn take(&mut self, mark: u8) -> Option<()> {
-        if self.peek() != mark {
+    fn take(&mut self, byte: u8) -> Option<()> {
+        if self.peek() != byte {
             self.skip_spaces();
         }
-        (self.peek() == mark).then(|| self.at += 1)
+        if self.peek() != byte {
+            return None;
+        }
+        self.position += 1;
+        Some(())
     }
 
-    /// The next name, and the JSON of its value. After `None`, ask [`Self::has_ended`].
+    /// Consumes `separator` and the member after it. Returns the member's name and the JSON of its value.
     #[inline(always)]
-    pub fn next(&mut self) -> Option<(&'a str, &'a str)> {
-        let mut ahead = Self { ..*self };
-        let member = ahead.member(if self.at == 0 { b'{' } else { b',' })?;
-        (self.at, self.found) = (ahead.at, self.found + 1);
-        Some(member)
-    }
-
-    /// What stands before the value of a member with this name, if there are no spaces. `None` if it needs an escape.
-    pub fn head(name: &str, is_first: bool) -> Option<String> {
-        let is_plain = !name.bytes().any(|byte| matches!(byte, b'"' | b'\\' | ..0x20));
-        is_plain.then(|| format!("{}\"{name}\":", if is_first { '{' } else { ',' }))
-    }
-
-    /// The next member's value, if it is plain and comes after this [`Self::head`].
-    #[inline(always)]
-    pub fn next_after(&mut self, head: &str) -> Option<&'a str> {
-        self.text.as_bytes()[self.at..].starts_with(head.as_bytes()).then_some(())?;
-        let ahead = Self { at: self.at + head.len(), ..*self };
-        self.at = ahead.plain_value_end()?;
-        self.found += 1;
-        Some(&self.text[ahead.at..self.at])
-    }
-
-    /// Whether all was found, and the text is a valid object.
-    #[inline]
-    pub fn has_ended(&mut self) -> bool {
-        let is_closed = self.at > 0 && self.take(b'}').is_some();
-        self.skip_spaces();
-        is_closed && self.at == self.text.len()
-    }
-
-    #[inline(always)]
-    fn member(&mut self, after: u8) -> Option<(&'a str, &'a str)> {
-        self.take(after)?;
+    fn scan_member(&mut self, separator: u8) -> Option<(&'a str, &'a str)> {
+        self.take(separator)?;
         self.take(b'"')?;
-        let name = self.at..self.plain_string_end(self.at)?;
-        self.at = name.end + 1;
+        let name = self.position..self.closing_quote(self.position)?;
+        self.position = name.end + 1;
         self.take(b':')?;
         self.skip_spaces();
-        let start = self.at;
-        self.at = self.plain_value_end().or_else(|| any_value_len(self.text.get(start..)?).map(|len| start + len))?;
-        Some((&self.text[name], &self.text[start..self.at]))
+        let value_start = self.position;
+        self.position = match self.simple_value_end() {
+            Some(end) => end,
+            None => value_start + any_value_len(self.text.get(value_start..)?)?,
+        };
+        Some((&self.text[name], &self.text[value_start..self.position]))
     }
 
-    /// Where the closing quote is, unless an escape or a control character comes first.
+    /// Returns the index of the quote that closes a string whose content begins at `start`. Returns `None` if an
+    /// escape, a control character or the end of the text comes first.
     #[inline(always)]
-    fn plain_string_end(&self, mut at: usize) -> Option<usize> {
-        const ONES: u64 = u64::MAX / 255;
+    fn closing_quote(&self, start: usize) -> Option<usize> {
         let bytes = self.text.as_bytes();
-        while let Some(eight) = bytes.get(at..)?.first_chunk() {
-            // The high bit of the first byte that is below `limit` is set, and none before it.
-            let below = |word: u64, limit: u64| word.wrapping_sub(ONES * limit) & !word & (ONES * 0x80);
-            let word = u64::from_le_bytes(*eight);
-            let special = below(word ^ (ONES * 0x22), 1) | below(word ^ (ONES * 0x5c), 1) | below(word, 0x20);
-            at += special.trailing_zeros() as usize / 8;
-            if special != 0 {
-                return (bytes[at] == b'"').then_some(at);
+        let mut index = start;
+        while let Some(eight) = bytes.get(index..)?.first_chunk() {
+            let found = find_needs_escape(u64::from_le_bytes(*eight));
+            // If nothing was found, all 64 bits are zero, so this moves past all eight bytes.
+            index += found.trailing_zeros() as usize / 8;
+            if found != 0 {
+                return (bytes[index] == b'"').then_some(index);
             }
         }
-        at += bytes[at..].iter().position(|byte| matches!(byte, b'"' | b'\\' | ..0x20))?;
-        (bytes[at] == b'"').then_some(at)
+        index += bytes[index..].iter().position(|byte| needs_escape(*byte))?;
+        (bytes[index] == b'"').then_some(index)
     }
 
-    /// For a string with no escape, or a number with no exponent.
+    /// Returns the index just after the value that comes next, if that value is *simple*: a string with no escape, or
+    /// a number with no exponent.
     #[inline(always)]
-    fn plain_value_end(&self) -> Option<usize> {
+    fn simple_value_end(&self) -> Option<usize> {
         let bytes = self.text.as_bytes();
         if self.peek() == b'"' {
-            return self.plain_string_end(self.at + 1).map(|quote| quote + 1);
+            return self.closing_quote(self.position + 1).map(|quote| quote + 1);
         }
+        // Returns the index after one or more digits. Another byte must follow them, so that index is in bounds.
         let digits_end = |start: usize| {
-            Some(start + bytes[start..].iter().position(|byte| !byte.is_ascii_digit()).filter(|len| *len > 0)?)
+            let digits = bytes[start..].iter().position(|byte| !byte.is_ascii_digit())?;
+            (digits > 0).then_some(start + digits)
         };
-        let start = self.at + usize::from(self.peek() == b'-');
-        let whole = digits_end(start).filter(|end| bytes[start] != b'0' || *end == start + 1)?;
-        let end = if bytes[whole] == b'.' { digits_end(whole + 1)? } else { whole };
-        (!matches!(bytes[end], b'e' | b'E')).then_some(end)
+        let start = if self.peek() == b'-' { self.position + 1 } else { self.position };
+        let integer_end = digits_end(start)?;
+        let has_leading_zero = bytes[start] == b'0' && integer_end != start + 1;
+        if has_leading_zero {
+            return None;
+        }
+        let end = if bytes[integer_end] == b'.' { digits_end(integer_end + 1)? } else { integer_end };
+        let has_exponent = matches!(bytes[end], b'e' | b'E');
+        if has_exponent { None } else { Some(end) }
     }
 }
 
+/// Returns the length of the JSON value with which `text` begins, or `None` if that value is not valid.
 fn any_value_len(text: &str) -> Option<usize> {
-    Some(<&RawValue>::deserialize(&mut serde_json::Deserializer::from_str(text)).ok()?.get().len())
+    let mut parser = serde_json::Deserializer::from_str(text);
+    let value = <&RawValue>::deserialize(&mut parser).ok()?;
+    Some(value.get().len())
 }

@@ -1,22 +1,30 @@
-//! One table's rows on one node: for each partition that it holds, the stored segments and what has been read since.
+//! One table's rows on one node. For each partition that the node holds, they are the stored segments and the records
+//! that it has read since.
 //!
-//! It starts no task. For each partition the caller runs one reader, and one follower of the manifest. Most calls may block.
+//! Each submodule adds the methods of [`Rows`] for one job. A record enters through `ingest`, `flush` makes a segment's
+//! files from it, and `sync` applies the manifest in which that segment is committed. Queries read through `snapshot`.
+//!
+//! This module starts no task, and most of its calls may block. For each partition, the caller may make only one call
+//! to [`Rows::take`] at a time, and only one to [`Rows::follow`].
 
-mod drafting;
-mod following;
+mod flush;
 mod gaps;
 mod index;
-mod merging;
+mod ingest;
+mod lookup;
+mod merge;
 mod part;
 mod ranges;
-mod rebuilding;
+mod rebuild;
 mod rejected_keys;
+mod rejects;
+mod snapshot;
+mod summary;
+mod sync;
 #[cfg(test)]
 mod tests;
 mod unsealed;
-mod viewing;
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -24,265 +32,177 @@ use arrow::array::RecordBatch;
 use foldhash::HashMap;
 use parking_lot::RwLock;
 use weirgate_api::CopySource;
-use weirgate_log::Fetch;
+use weirgate_ids::Offset;
 use weirgate_manifest::Manifest;
-use weirgate_record::RecordRef;
 
-pub use self::drafting::Draft;
-pub use self::following::Arrival;
+pub use self::flush::Draft;
 pub use self::gaps::Gaps;
-use self::index::{Index, Key};
+use self::index::{KeyHash, KeyIndex};
+pub use self::ingest::Limits;
 use self::part::Part;
 pub use self::ranges::{RangeFilter, Ranges};
-pub use self::rebuilding::Rebuild;
+pub use self::rebuild::Rebuild;
 use self::rejected_keys::RejectedKeys;
+pub use self::rejects::Rejects;
+pub use self::snapshot::{Extent, Snapshot};
+pub use self::summary::{PartitionSummary, Summary};
+pub use self::sync::Arrival;
 pub use self::unsealed::Consuming;
 use self::unsealed::Unsealed;
-pub use self::viewing::{Extent, PartitionSummary, Rejects, Snapshot, Summary};
-use crate::decode::{BATCH_ROWS, Decoded, Decoder};
 use crate::json_rows::json_names;
 use crate::store::{Folder, Held};
 use crate::{Reject, Result, Schema};
 
-/// Parts with fewer rows are joined as they come, so that a trickle does not slow queries down.
-const SMALL_PART_ROWS: usize = 2048;
-/// What a reject takes in memory beyond its content.
-const REJECT_BYTES: usize = 100;
-/// The most that a record takes in the log beyond its body, which is when it has a chunk to itself.
-const RECORD_BYTES: usize = 70;
+/// The memory that a reject takes, besides its body and its reason.
+const REJECT_OVERHEAD_BYTES: usize = 100;
 
-/// A segment is sealed when it reaches either.
-#[derive(Clone, Copy)]
-pub struct Limits {
-    pub records: u64,
-    pub bytes: u64,
-}
-
+/// The rows of one table's replica.
 pub struct Rows {
     pub schema: Arc<Schema>,
     pub folder: Folder,
-    /// Each column's name, as a row's JSON has it.
+    /// Each column's name, encoded for the JSON that a lookup returns.
     json_names: Vec<Vec<u8>>,
-    seed: u64,
-    state: RwLock<State>,
+    /// The seed of the keys' hashes. It is random, so those hashes mean nothing outside this replica.
+    key_seed: u64,
+    /// One lock guards all the partitions, so that a query sees them all at one moment.
+    state: RwLock<RowsState>,
 }
 
-struct State {
-    partitions: Vec<Partition>,
-    index: Index,
+/// The part of [`Rows`] that changes.
+struct RowsState {
+    /// This has an entry for each of the table's partitions, including those that this node does not hold.
+    partitions: Vec<PartitionRows>,
+    /// This stays empty in an append table.
+    index: KeyIndex,
+    /// The memory that this table's rows and rejects take, for those that are not stored yet.
     unsealed_bytes: u64,
     /// The sum of `unsealed_bytes` over all the tables of a node.
     all_unsealed_bytes: Arc<AtomicU64>,
 }
 
-impl Drop for State {
+impl Drop for RowsState {
     fn drop(&mut self) {
         self.all_unsealed_bytes.fetch_sub(self.unsealed_bytes, Relaxed);
     }
 }
 
+/// What a replica has of one partition.
 #[derive(Default)]
-struct Partition {
-    /// Whether it has all the rows before its position, and none after. If not, it is not read into or served.
-    is_whole: bool,
-    /// As far as it has been followed.
+struct PartitionRows {
+    /// This is true if the partition has all the rows before its position, and none after it. Otherwise it may neither
+    /// take records nor serve queries.
+    is_loaded: bool,
+    /// The last manifest that was applied.
     manifest: Arc<Manifest>,
-    /// The files of the manifest's segments, and how each segment came here, by its start.
-    held: HashMap<String, Arc<Held>>,
-    sources: HashMap<u64, CopySource>,
-    /// In order: the unsealed rows, and in an upsert table first a mapped copy of the stored ones.
+    /// The local file for each file name in `manifest`.
+    files: HashMap<String, Arc<Held>>,
+    /// How each segment of `manifest` came to this node. The key is the segment's first offset.
+    sources: HashMap<Offset, CopySource>,
+    /// The rows that are not stored yet, in offset order. In an upsert table, a memory-mapped copy of the stored rows
+    /// comes before them.
     parts: Vec<Part>,
     unsealed: Unsealed,
-    newest: Option<i64>,
+    /// The greatest timestamp of any record so far.
+    newest_timestamp: Option<i64>,
+    /// The gaps in the segments of `manifest`, which are summed when it is applied.
     stored_gaps: Gaps,
     rejected_keys: RejectedKeys,
 }
 
+/// Returns the memory that `rejects` take.
 fn size_of_rejects(rejects: &[Reject]) -> usize {
-    rejects.iter().map(|reject| REJECT_BYTES + reject.body.len() + reject.reason.len()).sum()
+    rejects.iter().map(|reject| REJECT_OVERHEAD_BYTES + reject.body.len() + reject.reason.len()).sum()
 }
 
-impl Partition {
-    fn position(&self) -> u64 {
+impl PartitionRows {
+    /// Returns the next offset to read.
+    fn position(&self) -> Offset {
         self.unsealed.end().unwrap_or(self.manifest.position)
     }
-
-    /// Joins the last parts while they are small and alike in size, so each row is copied only a few times.
-    fn tidy(&mut self, schema: &Schema) -> Result<()> {
-        let start = self.unsealed.consuming().map_or(u64::MAX, |open| open.start);
-        while let [.., before, last] = &mut self.parts[..]
-            && before.first >= start
-            && before.len() < SMALL_PART_ROWS.min(2 * last.len())
-            && before.size + last.size < 1 << 20
-        {
-            before.absorb(schema, last)?;
-            self.parts.pop();
-        }
-        Ok(())
-    }
 }
 
-impl State {
-    /// Keeps the count of unsealed bytes.
-    fn change<T>(&mut self, partition: usize, change: impl FnOnce(&mut Partition) -> T) -> T {
-        let own = &mut self.partitions[partition];
-        let (before, result) = (own.unsealed.size, change(own));
-        self.unsealed_bytes = self.unsealed_bytes + own.unsealed.size - before;
-        self.all_unsealed_bytes.fetch_add(own.unsealed.size.wrapping_sub(before), Relaxed);
+impl RowsState {
+    /// Runs `change` on a partition, and then brings the table's and the node's counts of unsealed bytes up to date.
+    fn change_partition<T>(&mut self, partition: usize, change: impl FnOnce(&mut PartitionRows) -> T) -> T {
+        let rows = &mut self.partitions[partition];
+        let bytes_before = rows.unsealed.memory_bytes;
+        let result = change(rows);
+        let bytes_after = rows.unsealed.memory_bytes;
+        self.unsealed_bytes = self.unsealed_bytes + bytes_after - bytes_before;
+        // If the partition has shrunk, the difference wraps, and so does the addition, which then subtracts.
+        self.all_unsealed_bytes.fetch_add(bytes_after.wrapping_sub(bytes_before), Relaxed);
         result
     }
 
-    /// Gives its size.
-    fn add_part(&mut self, schema: &Schema, partition: usize, batch: RecordBatch, keys: &[Key]) -> usize {
+    /// Appends a batch to a partition, and in an upsert table indexes its rows by `keys`. Returns the memory that the
+    /// batch takes, in bytes.
+    fn add_part(&mut self, schema: &Schema, partition: usize, batch: RecordBatch, keys: &[KeyHash]) -> usize {
         let Some(part) = Part::new(schema, batch) else { return 0 };
-        let size = part.size;
+        let memory_bytes = part.memory_bytes;
         self.partitions[partition].parts.push(part);
         if schema.is_upsert {
-            self.index.add(schema, &mut self.partitions, partition, keys);
+            self.index.add_last_part(schema, &mut self.partitions, partition, keys);
         }
-        size
+        memory_bytes
+    }
+
+    /// Returns each of `partitions` with its number. It leaves out any that the replica has not grown to include.
+    fn select<'a>(&'a self, partitions: &'a [u32]) -> impl Iterator<Item = (u32, &'a PartitionRows)> {
+        partitions.iter().filter_map(|partition| Some((*partition, self.partitions.get(*partition as usize)?)))
     }
 }
 
 impl Rows {
-    /// Makes rows that add what they have not stored to `all_unsealed_bytes`.
+    /// Makes a replica with no partitions. It adds the memory of its unsealed rows to `all_unsealed_bytes`, which all
+    /// the tables of a node share.
     pub fn new(schema: Arc<Schema>, folder: Folder, all_unsealed_bytes: Arc<AtomicU64>) -> Self {
-        let state = State { partitions: Vec::new(), index: Index::default(), unsealed_bytes: 0, all_unsealed_bytes };
+        let state =
+            RowsState { partitions: Vec::new(), index: KeyIndex::default(), unsealed_bytes: 0, all_unsealed_bytes };
         let json_names = json_names(schema.columns.iter().map(|column| &*column.name));
-        Self { schema, folder, json_names, seed: fastrand::u64(..), state: RwLock::new(state) }
+        Self { schema, folder, json_names, key_seed: fastrand::u64(..), state: RwLock::new(state) }
     }
 
-    /// Makes room for so many partitions. One is held once it has followed a manifest.
+    /// Makes room for at least `count` partitions. A new partition is not loaded until [`Self::follow`] gives it a
+    /// manifest.
     pub fn grow(&self, count: usize) {
         let partitions = &mut self.state.write().partitions;
-        partitions.resize_with(count.max(partitions.len()), Partition::default);
+        partitions.resize_with(count.max(partitions.len()), PartitionRows::default);
     }
 
-    /// Lets go of a partition of an append table.
+    /// Drops a partition's rows, and its hold on their files. Only an append table may do this, because an upsert
+    /// table's index would still point to the rows.
     pub fn release(&self, partition: u32) {
-        let _freed_after_the_lock = self.state.write().change(partition as usize, std::mem::take);
+        let _freed_after_the_lock = self.state.write().change_partition(partition as usize, std::mem::take);
     }
 
-    fn with<T>(&self, partition: u32, look: impl FnOnce(&Partition) -> T) -> T {
-        look(&self.state.read().partitions[partition as usize])
+    /// Runs `read` on a partition, under the read lock.
+    fn read_partition<T>(&self, partition: u32, read: impl FnOnce(&PartitionRows) -> T) -> T {
+        read(&self.state.read().partitions[partition as usize])
     }
 
-    fn keys_of(&self, batch: &RecordBatch) -> Result<Vec<Key>> {
-        if self.schema.is_upsert { Key::of_rows(&self.schema, batch, self.seed) } else { Ok(Vec::new()) }
+    /// Returns the hash of each row's key. An append table has no keys, so there it returns none.
+    fn keys_of(&self, batch: &RecordBatch) -> Result<Vec<KeyHash>> {
+        if self.schema.is_upsert { KeyHash::of_rows(&self.schema, batch, self.key_seed) } else { Ok(Vec::new()) }
     }
 
-    /// The next offset to read. `None` unless the partition is held whole.
-    pub fn position(&self, partition: u32) -> Option<u64> {
-        self.state.read().partitions.get(partition as usize).filter(|own| own.is_whole).map(Partition::position)
+    /// Returns the next offset to read, or `None` if the partition is not loaded.
+    pub fn position(&self, partition: u32) -> Option<Offset> {
+        let state = self.state.read();
+        state.partitions.get(partition as usize).filter(|rows| rows.is_loaded).map(PartitionRows::position)
     }
 
-    /// As far as it has been followed.
+    /// Returns the last manifest that [`Self::follow`] applied to a partition.
     pub fn manifest(&self, partition: u32) -> Arc<Manifest> {
-        self.with(partition, |own| own.manifest.clone())
+        self.read_partition(partition, |rows| rows.manifest.clone())
     }
 
+    /// Returns the memory that this table's rows and rejects take, for those that are not stored yet.
     pub fn unsealed_bytes(&self) -> u64 {
         self.state.read().unsealed_bytes
     }
 
-    /// Takes in a read that began at or before the partition's position. So many batches are decoded at once.
-    ///
-    /// It stops before a record at or after `strict_from` that does not fit, and gives that record.
-    pub fn take(
-        &self,
-        partition: u32,
-        fetch: &Fetch,
-        limits: Limits,
-        threads: usize,
-        strict_from: Option<u64>,
-    ) -> Result<Option<Reject>> {
-        let records: Vec<_> = fetch.records(self.with(partition, Partition::position)).collect();
-        let batch_rows =
-            records.len().div_ceil(threads).clamp(SMALL_PART_ROWS, BATCH_ROWS).min(self.schema.batch_rows());
-        let mut rest = &records[..];
-        while self.with(partition, Partition::position) < fetch.next {
-            let mut in_run = self.consuming(partition).map_or(0, |open| open.records);
-            // Each with the offset that it ends at. None goes past the end of a segment.
-            let mut slices = Vec::new();
-            while slices.is_empty() || slices.len() < threads && !rest.is_empty() {
-                let room = limits.records.saturating_sub(in_run).clamp(1, batch_rows as u64);
-                let slice;
-                (slice, rest) = rest.split_at(rest.len().min(room as usize));
-                in_run = Some(in_run + room).filter(|records| *records < limits.records).unwrap_or(0);
-                slices.push((slice, rest.first().map_or(fetch.next, |next| next.offset)));
-            }
-            let decode = |(slice, _): &(&[RecordRef<'_>], u64)| {
-                let mut decoder = Decoder::new(&self.schema, partition);
-                slice.iter().for_each(|record| decoder.push(*record));
-                let decoded = decoder.finish()?;
-                self.keys_of(&decoded.batch).map(|keys| (decoded, keys))
-            };
-            let decoded = std::thread::scope(|scope| {
-                let spawn = |slice| std::thread::Builder::new().spawn_scoped(scope, move || decode(slice)).ok();
-                let helpers: Vec<_> = std::iter::once(None).chain(slices[1..].iter().map(spawn)).collect();
-                let done = slices.iter().zip(helpers).map(|(slice, helper)| {
-                    helper.and_then(|helper| helper.join().ok()).unwrap_or_else(|| decode(slice))
-                });
-                done.collect::<Result<Vec<_>>>()
-            });
-            for ((slice, end), (decoded, keys)) in slices.into_iter().zip(decoded?) {
-                let is_strict = |reject: &&Reject| strict_from.is_some_and(|from| reject.offset >= from);
-                let Some(reject) = decoded.rejects.iter().find(is_strict) else {
-                    self.add(partition as usize, (slice, end), decoded, &keys, limits)?;
-                    continue;
-                };
-                if reject.offset > self.with(partition, Partition::position) {
-                    let before =
-                        (&slice[..slice.partition_point(|record| record.offset < reject.offset)], reject.offset);
-                    let (decoded, keys) = decode(&before)?;
-                    self.add(partition as usize, before, decoded, &keys, limits)?;
-                }
-                return Ok(Some(reject.clone()));
-            }
-        }
-        Ok(None)
-    }
-
-    fn add(
-        &self,
-        partition: usize,
-        (records, end): (&[RecordRef<'_>], u64),
-        decoded: Decoded,
-        keys: &[Key],
-        limits: Limits,
-    ) -> Result<()> {
-        let Decoded { batch, rejects, unknown } = decoded;
-        let rejected_keys = self.keys_of_rejects(&rejects)?;
-        let newest = records.iter().map(|record| record.timestamp).max();
-        let log_bytes = records.iter().map(|record| (RECORD_BYTES + record.body.0.len()) as u64).sum::<u64>();
-        let state = &mut *self.state.write();
-        let batch =
-            state.index.fill_in_versions(&self.schema, (partition, &state.partitions[partition].parts), batch, keys)?;
-        let size = state.add_part(&self.schema, partition, batch, keys) + size_of_rejects(&rejects);
-        state.change(partition, |own| {
-            own.newest = own.newest.max(newest);
-            own.rejected_keys.add(rejected_keys);
-            let open = own.unsealed.extend(own.position()..end, size as u64, rejects, &unknown);
-            (open.records, open.log_bytes) = (open.records + records.len() as u64, open.log_bytes + log_bytes);
-            if open.records >= limits.records || open.size >= limits.bytes {
-                own.unsealed.close_before(u64::MAX);
-            }
-            own.tidy(&self.schema)
-        })
-    }
-
-    /// Counts some offsets that have just been taken in as lost, since they may have been deletes that compaction removed.
-    pub fn count_as_lost(&self, partition: u32, offsets: Range<u64>) {
-        self.state.write().partitions[partition as usize].unsealed.count_as_lost(offsets);
-    }
-
-    /// Gives the greatest timestamp that a partition has read, or `None` if it has read no record.
+    /// Returns the greatest timestamp that a partition has read, or `None` if it has read no record.
     pub fn newest(&self, partition: u32) -> Option<i64> {
-        self.with(partition, |own| own.newest)
-    }
-
-    /// Goes on from `start`, since retention has removed all before it.
-    pub fn lose_until(&self, partition: u32, start: u64) {
-        self.state.write().change(partition as usize, |own| own.unsealed.lose(own.position()..start));
+        self.read_partition(partition, |rows| rows.newest_timestamp)
     }
 }

@@ -1,4 +1,4 @@
-//! The least and greatest values of a batch's integers, dates and times, so that a query can pass it by.
+//! Keeps the least and greatest values of a batch's integers, dates and times, so that a query can skip the batch.
 
 use std::sync::{Arc, OnceLock};
 
@@ -6,13 +6,21 @@ use arrow::array::{AsArray, RecordBatch};
 use arrow::compute::{cast, max, min};
 use arrow::datatypes::{DataType, Int64Type};
 
-type Range = OnceLock<Option<(i64, i64)>>;
+/// The least and greatest value in one column of a batch.
+#[derive(Clone, Copy, Debug)]
+struct ColumnRange {
+    least: i64,
+    greatest: i64,
+}
 
-/// By column. Each is worked out when a query first needs it.
+/// The range of each column of one batch. Each is computed when a query first needs it, and clones share the result.
 #[derive(Clone, Debug)]
-pub struct Ranges(Arc<[Range]>);
+pub struct Ranges {
+    by_column: Arc<[OnceLock<Option<ColumnRange>>]>,
+}
 
-/// A filter that keeps a column within two values. It goes between nodes.
+/// A filter that passes the rows whose value in `column` is from `least` to `greatest`, both included. It is sent
+/// between nodes.
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct RangeFilter {
     #[prost(string, tag = "1")]
@@ -23,19 +31,26 @@ pub struct RangeFilter {
     pub greatest: i64,
 }
 
+impl ColumnRange {
+    /// Returns `None` if the column cannot be cast to integers, or has only nulls.
+    fn compute(batch: &RecordBatch, column: usize) -> Option<Self> {
+        let integers = cast(batch.column(column), &DataType::Int64).ok()?;
+        let values = integers.as_primitive::<Int64Type>();
+        Some(Self { least: min(values)?, greatest: max(values)? })
+    }
+}
+
 impl Ranges {
+    /// Makes the ranges for `batch`, with none computed yet.
     pub fn unknown(batch: &RecordBatch) -> Self {
-        Self((0..batch.num_columns()).map(|_| Range::new()).collect())
+        Self { by_column: (0..batch.num_columns()).map(|_| OnceLock::new()).collect() }
     }
 
-    /// False only if no row of `batch`, which these are of, can pass.
+    /// Returns false only if no row of `batch` can pass `filter`. These must be the ranges of that same batch.
     pub fn may_pass(&self, batch: &RecordBatch, filter: &RangeFilter) -> bool {
-        let Some((at, _)) = batch.schema_ref().column_with_name(&filter.column) else { return true };
-        let measure = || {
-            let values = cast(batch.column(at), &DataType::Int64).ok()?;
-            min(values.as_primitive::<Int64Type>()).zip(max(values.as_primitive::<Int64Type>()))
-        };
-        let range = self.0.get(at).and_then(|range| *range.get_or_init(measure));
-        range.is_none_or(|(least, greatest)| least <= filter.greatest && filter.least <= greatest)
+        let Some((column, _)) = batch.schema_ref().column_with_name(&filter.column) else { return true };
+        let Some(cached) = self.by_column.get(column) else { return true };
+        let range = *cached.get_or_init(|| ColumnRange::compute(batch, column));
+        range.is_none_or(|range| range.least <= filter.greatest && filter.least <= range.greatest)
     }
 }

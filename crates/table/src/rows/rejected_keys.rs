@@ -1,71 +1,109 @@
-//! Knows which keys of an upsert table have a newest record that did not fit, so that no lookup gives their older rows.
+//! Tracks the keys of an upsert table whose newest record was rejected, so that a lookup of such a key fails rather
+//! than return an older row.
 
 use foldhash::HashMap;
+use weirgate_ids::Offset;
 
-use super::index::{Facts, Key};
-use super::{Rows, State};
+use super::index::{KeyHash, RowId, RowRank};
+use super::{Rows, RowsState};
 use crate::decode::{Decoder, key_text};
 use crate::{Reject, Result, Schema};
 
-/// Where a key's last reject in one partition is.
+/// The offset and the timestamp of a reject.
 #[derive(Clone, Copy)]
 pub struct RejectedAt {
-    pub offset: u64,
+    offset: Offset,
     timestamp: i64,
 }
 
-/// The keys of one partition's rejects that have not been dismissed.
+/// Each key's last reject in one partition. Rejects that have been dismissed are left out.
 #[derive(Default)]
-pub struct RejectedKeys(HashMap<Key, RejectedAt>);
+pub struct RejectedKeys {
+    last_rejects: HashMap<KeyHash, RejectedAt>,
+}
+
+impl RejectedAt {
+    fn of(reject: &Reject) -> Self {
+        Self { offset: reject.offset, timestamp: reject.timestamp }
+    }
+}
 
 impl RejectedKeys {
-    pub fn add(&mut self, rejected: impl IntoIterator<Item = (Key, RejectedAt)>) {
-        for (key, place) in rejected {
-            let last = self.0.entry(key).or_insert(place);
-            if place.offset > last.offset {
-                *last = place;
+    pub fn add(&mut self, rejects: impl IntoIterator<Item = (KeyHash, RejectedAt)>) {
+        for (key, reject) in rejects {
+            let last = self.last_rejects.entry(key).or_insert(reject);
+            if reject.offset > last.offset {
+                *last = reject;
             }
         }
     }
 
-    pub fn dismiss_before(&mut self, offset: u64) {
-        self.0.retain(|_, place| place.offset >= offset);
+    pub fn dismiss_before(&mut self, offset: Offset) {
+        self.last_rejects.retain(|_, reject| reject.offset >= offset);
     }
 }
 
 impl Rows {
-    /// Gives the key of each reject that has one. A primary key is read from the value if it can be, or else from the
-    /// record's key.
-    pub(super) fn keys_of_rejects(&self, rejects: &[Reject]) -> Result<Vec<(Key, RejectedAt)>> {
-        let place = |reject: &Reject| RejectedAt { offset: reject.offset, timestamp: reject.timestamp };
+    /// Returns the key of each reject whose key can be read. An append table has no keys, so there it returns none.
+    pub(super) fn keys_of_rejects(&self, rejects: &[Reject]) -> Result<Vec<(KeyHash, RejectedAt)>> {
         if !self.schema.is_upsert || rejects.is_empty() {
-            return Ok(Vec::new());
+            Ok(Vec::new())
+        } else if self.schema.primary_key.is_empty() {
+            Ok(self.record_keys_of_rejects(rejects))
+        } else {
+            self.primary_keys_of_rejects(rejects)
         }
-        if self.schema.primary_key.is_empty() {
-            let key_of = |reject: &Reject| Some(Key::of(key_text(reject.record().body.key()?).as_bytes(), self.seed));
-            return Ok(rejects.iter().filter_map(|reject| Some((key_of(reject)?, place(reject)))).collect());
-        }
-        let schema = self.schema.of_primary_key()?;
-        let mut decoder = Decoder::new(&schema, 0);
-        let has_key = |reject: &&Reject| {
-            let record = reject.record();
-            decoder.try_push(record).is_ok() || record.body.key().is_some_and(|key| decoder.push_key(key).is_ok())
+    }
+
+    fn record_keys_of_rejects(&self, rejects: &[Reject]) -> Vec<(KeyHash, RejectedAt)> {
+        let with_key = |reject: &Reject| {
+            let key = key_text(reject.record().body.key()?);
+            Some((KeyHash::of(key.as_bytes(), self.key_seed), RejectedAt::of(reject)))
         };
-        let places = Vec::from_iter(rejects.iter().filter(has_key).map(place));
-        Ok(Key::of_rows(&schema, &decoder.finish()?.batch, self.seed)?.into_iter().zip(places).collect())
+        rejects.iter().filter_map(with_key).collect()
+    }
+
+    /// Reads each reject's primary key from its value if that is possible, and from its record's key otherwise.
+    fn primary_keys_of_rejects(&self, rejects: &[Reject]) -> Result<Vec<(KeyHash, RejectedAt)>> {
+        // With only the key's columns in the schema, a value that did not fit another column does no harm.
+        let schema = self.schema.with_only_primary_key()?;
+        let mut decoder = Decoder::new(&schema, 0);
+        let mut decoded_rejects = Vec::new();
+        for reject in rejects {
+            let record = reject.record();
+            let mut pushed = decoder.try_push(record);
+            if pushed.is_err()
+                && let Some(key) = record.body.key()
+            {
+                pushed = decoder.push_key(key);
+            }
+            if pushed.is_ok() {
+                decoded_rejects.push(RejectedAt::of(reject));
+            }
+        }
+        let keys = KeyHash::of_rows(&schema, &decoder.finish()?.batch, self.key_seed)?;
+        Ok(keys.into_iter().zip(decoded_rejects).collect())
     }
 }
 
-impl State {
-    /// Gives the partition and the offset of a reject of this key that no later record has replaced.
-    pub(super) fn standing_reject(&self, schema: &Schema, key: Key) -> Option<(usize, u64)> {
-        self.partitions.iter().enumerate().find_map(|(partition, own)| {
-            let reject = own.rejected_keys.0.get(&key)?;
-            let is_later = |(other, offset): (usize, u64)| match other == partition {
-                true => offset > reject.offset,
-                false => Facts::at(schema, &self.partitions[other].parts, offset).timestamp > reject.timestamp,
+impl RowsState {
+    /// Finds a reject of `key` that no later row has replaced. Returns `None` if there is no such reject.
+    ///
+    /// Within the reject's own partition, the offsets say which is later. Between partitions, the timestamps do.
+    pub(super) fn unreplaced_reject(&self, schema: &Schema, key: KeyHash) -> Option<RowId> {
+        for (partition, rows) in self.partitions.iter().enumerate() {
+            let Some(reject) = rows.rejected_keys.last_rejects.get(&key) else { continue };
+            let is_later = |winner: RowId| {
+                if winner.partition == partition {
+                    return winner.offset > reject.offset;
+                }
+                let parts = &self.partitions[winner.partition].parts;
+                RowRank::at_offset(schema, parts, winner.offset).timestamp > reject.timestamp
             };
-            (!self.index.winners(key).any(is_later)).then_some((partition, reject.offset))
-        })
+            if !self.index.winners(key).any(is_later) {
+                return Some(RowId { partition, offset: reject.offset });
+            }
+        }
+        None
     }
 }

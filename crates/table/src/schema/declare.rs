@@ -1,139 +1,140 @@
-//! Reads `name TYPE, ...`. Tables are stored in this form, so all that it takes must keep its meaning.
+//! Parses a declaration of columns, which has the form `name TYPE, ...`.
+//!
+//! The catalog stores each table's columns in this form, so any text that parses now must keep its meaning for good.
+
+use std::collections::HashSet;
 
 use weirgate_api::text::cut;
 
-use super::types::{Column, Type, is_plain};
-use super::{MAX_DEPTH, NAME_BYTES};
+use super::types::{Column, MAX_DECIMAL_DIGITS, Type, is_name_character};
+use super::{MAX_DEPTH, MAX_NAME_BYTES};
 use crate::times::check_format;
 use crate::{Error, Result};
 
+/// The list of types that errors show.
 const TYPES: &str = "BOOLEAN, INTEGER, BIGINT, DOUBLE, DECIMAL(p,s), TEXT, JSON, DATE, TIMESTAMP, TIMESTAMP(0|3|6|9), \
     STRUCT(name TYPE, ...) or TYPE[]";
+/// An error quotes at most this much of the user's text.
+const MAX_QUOTED_BYTES: usize = 30;
 
+/// Parses a declaration such as `id BIGINT, name TEXT`. An error says where in the text the parser stopped, and why.
 pub fn parse_columns(text: &str) -> Result<Vec<Column>> {
-    let mut parser = Parser(text);
-    let parsed = parser.columns(0).and_then(|columns| match parser.0.trim() {
-        "" => Ok(columns),
-        _ => Err("expected a comma".into()),
-    });
-    parsed.map_err(|cause| {
-        let place = match parser.0.trim() {
-            "" => "at their end".into(),
-            rest => format!("before {:?}", cut(rest, 30)),
-        };
-        Error::invalid(format!("the columns cannot be read {place}: {cause}. Write them as \"id BIGINT, name TEXT\""))
-    })
+    let mut parser = Parser { rest: text };
+    let cause = match parser.columns(0) {
+        Ok(columns) if parser.rest.trim().is_empty() => return Ok(columns),
+        Ok(_) => "expected a comma".to_owned(),
+        Err(cause) => cause,
+    };
+    let place = match parser.rest.trim() {
+        "" => "at their end".to_owned(),
+        rest => format!("before {:?}", cut(rest, MAX_QUOTED_BYTES)),
+    };
+    Err(Error::invalid(format!("the columns cannot be read {place}: {cause}. Write them as \"id BIGINT, name TEXT\"")))
 }
 
-struct Parser<'a>(&'a str);
+/// A recursive-descent parser. Each method consumes the text that it parses, and an error holds only the cause.
+struct Parser<'a> {
+    /// The text that has not been parsed yet.
+    rest: &'a str,
+}
 
 impl<'a> Parser<'a> {
-    fn take(&mut self, mark: &str) -> bool {
-        self.0.trim_start().strip_prefix(mark).map(|rest| self.0 = rest).is_some()
+    /// Consumes `token` and returns true, if it comes next after any spaces.
+    fn take(&mut self, token: &str) -> bool {
+        let Some(rest) = self.rest.trim_start().strip_prefix(token) else { return false };
+        self.rest = rest;
+        true
     }
 
-    fn expect(&mut self, mark: &str) -> Result<(), String> {
-        if self.take(mark) { Ok(()) } else { Err(format!("expected {mark}")) }
+    /// Consumes the first of `spellings` that comes next. Returns false if none does.
+    fn take_any(&mut self, spellings: &[&str]) -> bool {
+        spellings.iter().any(|spelling| self.take(spelling))
     }
 
+    fn expect(&mut self, token: &str) -> Result<(), String> {
+        if self.take(token) { Ok(()) } else { Err(format!("expected {token}")) }
+    }
+
+    /// Consumes a run of letters, digits and underscores, which may be empty.
     fn word(&mut self) -> &'a str {
-        let text = self.0.trim_start();
-        let (word, rest) = text.split_at(text.find(|letter| !is_plain(letter)).unwrap_or(text.len()));
-        self.0 = rest;
+        let text = self.rest.trim_start();
+        let end = text.find(|letter| !is_name_character(letter)).unwrap_or(text.len());
+        let (word, rest) = text.split_at(end);
+        self.rest = rest;
         word
     }
 
+    /// Parses a column's name, which may be in double quotes.
     fn name(&mut self) -> Result<String, String> {
         if self.take("\"") { self.rest_of_quoted('"') } else { Ok(self.word().into()) }
     }
 
-    /// Reads up to the closing quote. A quote that is doubled is part of the text.
+    /// Parses quoted text whose opening quote has been consumed. A doubled quote stands for one quote in the text.
     fn rest_of_quoted(&mut self, quote: char) -> Result<String, String> {
         let mut text = String::new();
         loop {
-            let (part, rest) = self.0.split_once(quote).ok_or("a quote is never closed")?;
+            let (part, rest) = self.rest.split_once(quote).ok_or("a quote is never closed")?;
             text += part;
-            self.0 = rest.strip_prefix(quote).unwrap_or(rest);
-            if !rest.starts_with(quote) {
+            let Some(after_doubled_quote) = rest.strip_prefix(quote) else {
+                self.rest = rest;
                 return Ok(text);
-            }
+            };
             text.push(quote);
+            self.rest = after_doubled_quote;
         }
     }
 
+    /// Parses the `FORMAT '...'` clause of a column of type `kind`. Returns `None` if the column has no such clause.
     fn format(&mut self, kind: &Type) -> Result<Option<String>, String> {
-        if !(self.take("FORMAT") || self.take("format") || self.take("Format")) {
+        if !self.take_any(&["FORMAT", "format", "Format"]) {
             return Ok(None);
         }
         if !matches!(kind, Type::Date | Type::Timestamp(_)) {
             return Err("only a DATE or a TIMESTAMP has a FORMAT".into());
         }
-        let format = self.expect("'").and_then(|()| self.rest_of_quoted('\''))?;
-        check_format(&format).map(|()| Some(format))
+        self.expect("'")?;
+        let format = self.rest_of_quoted('\'')?;
+        check_format(&format)?;
+        Ok(Some(format))
     }
 
+    /// Parses one or more columns with commas between them. `depth` is the number of structs that enclose them.
     fn columns(&mut self, depth: usize) -> Result<Vec<Column>, String> {
-        let (mut columns, mut names) = (Vec::new(), std::collections::HashSet::new());
+        let mut columns = Vec::new();
+        let mut names = HashSet::new();
         while columns.is_empty() || self.take(",") {
             let name = self.name()?;
-            if !(1..=NAME_BYTES).contains(&name.len()) {
+            if !(1..=MAX_NAME_BYTES).contains(&name.len()) {
                 return Err(format!(
-                    "expected a name of up to {NAME_BYTES} bytes, in double quotes if it has other marks than _"
+                    "expected a name of up to {MAX_NAME_BYTES} bytes, in double quotes if it has other marks than _"
                 ));
             }
             if !names.insert(name.clone()) {
                 return Err(format!("two are named {name:?}"));
             }
-            let kind = self.kind(depth)?;
-            columns.push(Column { name, format: self.format(&kind)?, kind });
+            let kind = self.column_type(depth)?;
+            let format = self.format(&kind)?;
+            columns.push(Column { name, kind, format });
         }
         Ok(columns)
     }
 
-    /// Those in brackets, if there are any.
-    fn numbers(&mut self) -> Result<Vec<u16>, String> {
+    /// Parses the numbers that follow a type's name, as in `DECIMAL(12,2)`. Returns none if no bracket comes next.
+    fn type_arguments(&mut self) -> Result<Vec<u16>, String> {
         let mut numbers = Vec::new();
-        while self.take(if numbers.is_empty() { "(" } else { "," }) {
+        if !self.take("(") {
+            return Ok(numbers);
+        }
+        while numbers.is_empty() || self.take(",") {
             numbers.push(self.word().parse().map_err(|_| "expected a number")?);
         }
-        if numbers.is_empty() { Ok(numbers) } else { self.expect(")").map(|()| numbers) }
+        self.expect(")")?;
+        Ok(numbers)
     }
 
-    fn kind(&mut self, depth: usize) -> Result<Type, String> {
-        let too_deep = || format!("types may be nested {MAX_DEPTH} deep; use JSON");
-        let mut kind = match &*self.word().to_uppercase() {
-            "BOOLEAN" | "BOOL" => Type::Boolean,
-            "INTEGER" | "INT" | "SMALLINT" | "TINYINT" => Type::Integer,
-            "BIGINT" | "LONG" => Type::BigInt,
-            "DOUBLE" | "FLOAT" | "REAL" => {
-                _ = self.take("PRECISION") || self.take("precision");
-                Type::Double
-            }
-            "DECIMAL" | "NUMERIC" => match self.numbers()?[..] {
-                [digits @ 1..=38] => Type::Decimal(digits as u8, 0),
-                [digits @ 1..=38, scale] if scale <= digits => Type::Decimal(digits as u8, scale as u8),
-                _ => {
-                    return Err(
-                        "give a decimal's digits, up to 38, and how many follow the point: DECIMAL(12,2)".into()
-                    );
-                }
-            },
-            "TEXT" | "STRING" | "VARCHAR" => self.numbers().map(|_| Type::Text)?,
-            "JSON" | "JSONB" => Type::Json,
-            "DATE" => Type::Date,
-            "TIMESTAMP" | "TIMESTAMPTZ" | "DATETIME" => match self.numbers()?[..] {
-                [] => Type::Timestamp(3),
-                [digits @ (0 | 3 | 6 | 9)] => Type::Timestamp(digits as u8),
-                _ => return Err("a timestamp has 0, 3, 6 or 9 digits of a second".into()),
-            },
-            "STRUCT" if depth >= MAX_DEPTH => return Err(too_deep()),
-            "STRUCT" => {
-                let columns = self.expect("(").and_then(|()| self.columns(depth + 1))?;
-                self.expect(")").map(|()| Type::Struct(columns))?
-            }
-            "" => return Err(format!("expected a type: {TYPES}")),
-            other => return Err(format!("{} is not a type; use {TYPES}", cut(other, 30))),
-        };
+    /// Parses a type, with each `[]` after it that makes it a list.
+    fn column_type(&mut self, depth: usize) -> Result<Type, String> {
+        let mut kind = self.base_type(depth)?;
         while self.take("[]") {
             kind = Type::List(kind.into());
             if depth + depth_of(&kind) > MAX_DEPTH {
@@ -142,8 +143,65 @@ impl<'a> Parser<'a> {
         }
         Ok(kind)
     }
+
+    /// Parses a type that is not a list.
+    fn base_type(&mut self, depth: usize) -> Result<Type, String> {
+        match &*self.word().to_uppercase() {
+            "BOOLEAN" | "BOOL" => Ok(Type::Boolean),
+            "INTEGER" | "INT" | "SMALLINT" | "TINYINT" => Ok(Type::Integer),
+            "BIGINT" | "LONG" => Ok(Type::BigInt),
+            "DOUBLE" | "FLOAT" | "REAL" => {
+                self.take_any(&["PRECISION", "precision"]);
+                Ok(Type::Double)
+            }
+            "DECIMAL" | "NUMERIC" => self.rest_of_decimal(),
+            "TEXT" | "STRING" | "VARCHAR" => {
+                // A length, as in `VARCHAR(9)`, is accepted and ignored.
+                self.type_arguments()?;
+                Ok(Type::Text)
+            }
+            "JSON" | "JSONB" => Ok(Type::Json),
+            "DATE" => Ok(Type::Date),
+            "TIMESTAMP" | "TIMESTAMPTZ" | "DATETIME" => self.rest_of_timestamp(),
+            "STRUCT" => self.rest_of_struct(depth),
+            "" => Err(format!("expected a type: {TYPES}")),
+            other => Err(format!("{} is not a type; use {TYPES}", cut(other, MAX_QUOTED_BYTES))),
+        }
+    }
+
+    fn rest_of_decimal(&mut self) -> Result<Type, String> {
+        const MAX_DIGITS: u16 = MAX_DECIMAL_DIGITS as u16;
+        match self.type_arguments()?[..] {
+            [digits @ 1..=MAX_DIGITS] => Ok(Type::Decimal(digits as u8, 0)),
+            [digits @ 1..=MAX_DIGITS, scale] if scale <= digits => Ok(Type::Decimal(digits as u8, scale as u8)),
+            _ => Err("give a decimal's digits, up to 38, and how many follow the point: DECIMAL(12,2)".into()),
+        }
+    }
+
+    fn rest_of_timestamp(&mut self) -> Result<Type, String> {
+        match self.type_arguments()?[..] {
+            [] => Ok(Type::Timestamp(3)),
+            [digits @ (0 | 3 | 6 | 9)] => Ok(Type::Timestamp(digits as u8)),
+            _ => Err("a timestamp has 0, 3, 6 or 9 digits of a second".into()),
+        }
+    }
+
+    fn rest_of_struct(&mut self, depth: usize) -> Result<Type, String> {
+        if depth >= MAX_DEPTH {
+            return Err(too_deep());
+        }
+        self.expect("(")?;
+        let columns = self.columns(depth + 1)?;
+        self.expect(")")?;
+        Ok(Type::Struct(columns))
+    }
 }
 
+fn too_deep() -> String {
+    format!("types may be nested {MAX_DEPTH} deep; use JSON")
+}
+
+/// Returns how many levels of lists and structs a type has.
 fn depth_of(kind: &Type) -> usize {
     match kind {
         Type::List(item) => 1 + depth_of(item),
@@ -153,7 +211,7 @@ fn depth_of(kind: &Type) -> usize {
 }
 
 #[test]
-fn what_is_written_reads_back_and_slips_are_named() {
+fn written_columns_parse_again_and_mistakes_are_explained() {
     let given = r#"Id int,"a ""b""" varchar(9) , at datetime(0), p struct(x numeric(5,2)[], "1" double precision)[]"#;
     let stored = r#"Id INTEGER, "a ""b""" TEXT, at TIMESTAMP(0), p STRUCT(x DECIMAL(5,2)[], "1" DOUBLE)[]"#;
     assert_eq!(super::write_columns(&parse_columns(given).unwrap()), stored);

@@ -1,39 +1,56 @@
-//! The types that a column can have, as they are written and as Arrow holds them.
+//! The types that a column can have, with their names in SQL and their Arrow types.
 
 use std::collections::HashMap;
 use std::fmt;
 
 use arrow::datatypes::{DataType, Field, TimeUnit};
 
-/// Marks a text field as holding JSON.
-const JSON_MARK: &str = "weirgate.json";
+/// An Arrow text field has this key in its metadata if its values are JSON.
+const JSON_METADATA_KEY: &str = "weirgate.json";
+/// A decimal has at most this many digits, which is the limit of Arrow's `Decimal128`.
+pub const MAX_DECIMAL_DIGITS: u8 = 38;
 
+/// A column of a table or of a struct.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Column {
     pub name: String,
     pub kind: Type,
-    /// For a date or a timestamp, a pattern of `strftime` that its values may have, besides ISO 8601.
+    /// A `strftime` pattern that the values of a date or timestamp column may follow. ISO 8601 is accepted as well.
     pub format: Option<String>,
 }
 
+/// The SQL type of a column.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Type {
     Boolean,
     Integer,
     BigInt,
     Double,
-    /// Digits in all, and after the point.
+    /// Holds the total number of digits, and then how many of them follow the point.
     Decimal(u8, u8),
     Text,
     Json,
     Date,
-    /// Digits of a second: 0, 3, 6 or 9. A number counts in that unit.
+    /// Holds the number of fractional digits of a second: 0, 3, 6 or 9. If a record has a number for the column, the
+    /// number counts seconds, milliseconds, microseconds or nanoseconds accordingly.
     Timestamp(u8),
     List(Box<Type>),
     Struct(Vec<Column>),
 }
 
+/// Says where a field is, which decides how Arrow holds its text.
+///
+/// Queries are quickest on string views, but Parquet's reader returns views only for top-level columns.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Nesting {
+    /// The field is a column of the table.
+    TopLevel,
+    /// The field is inside a list or a struct.
+    Nested,
+}
+
 impl Column {
+    /// Returns the column's type as it is declared, with its `FORMAT` clause if it has one.
     pub fn type_name(&self) -> String {
         match &self.format {
             Some(format) => format!("{} FORMAT '{}'", self.kind, format.replace('\'', "''")),
@@ -41,7 +58,7 @@ impl Column {
         }
     }
 
-    /// Whether it, or a column inside it, has a format.
+    /// Returns true if this column, or a column inside it, has a format.
     pub fn has_format(&self) -> bool {
         let mut kind = &self.kind;
         while let Type::List(item) = kind {
@@ -50,35 +67,41 @@ impl Column {
         self.format.is_some() || matches!(kind, Type::Struct(columns) if columns.iter().any(Self::has_format))
     }
 
-    /// Text is held as views, which queries are quickest on. Parquet's reader gives those only at the top level.
-    pub(crate) fn field(&self, is_nested: bool) -> Field {
-        self.kind.field(&self.name, is_nested)
+    /// Returns the Arrow field that holds this column.
+    pub(crate) fn field(&self, nesting: Nesting) -> Field {
+        self.kind.field(&self.name, nesting)
     }
 }
 
 impl Type {
-    pub fn field(&self, name: &str, is_nested: bool) -> Field {
-        let held_as = match self {
+    /// Returns a nullable Arrow field that holds values of this type.
+    pub(crate) fn field(&self, name: &str, nesting: Nesting) -> Field {
+        let data_type = match self {
             Self::Boolean => DataType::Boolean,
             Self::Integer => DataType::Int32,
             Self::BigInt => DataType::Int64,
             Self::Double => DataType::Float64,
             Self::Decimal(digits, scale) => DataType::Decimal128(*digits, *scale as i8),
-            Self::Text | Self::Json if is_nested => DataType::Utf8,
+            Self::Text | Self::Json if nesting == Nesting::Nested => DataType::Utf8,
             Self::Text | Self::Json => DataType::Utf8View,
             Self::Date => DataType::Date32,
-            // Parquet has no unit of a second.
+            // Parquet has no unit of whole seconds, so `TIMESTAMP(0)` is held in milliseconds too.
             Self::Timestamp(..=3) => DataType::Timestamp(TimeUnit::Millisecond, Some("UTC".into())),
             Self::Timestamp(..=6) => DataType::Timestamp(TimeUnit::Microsecond, Some("UTC".into())),
             Self::Timestamp(_) => DataType::Timestamp(TimeUnit::Nanosecond, Some("UTC".into())),
-            Self::List(item) => DataType::List(item.field("item", true).into()),
-            Self::Struct(columns) => DataType::Struct(columns.iter().map(|column| column.field(true)).collect()),
+            Self::List(item) => DataType::List(item.field("item", Nesting::Nested).into()),
+            Self::Struct(columns) => {
+                DataType::Struct(columns.iter().map(|column| column.field(Nesting::Nested)).collect())
+            }
         };
-        let marks = (*self == Self::Json).then(|| (JSON_MARK.to_owned(), String::new()));
-        Field::new(name, held_as, true).with_metadata(HashMap::from_iter(marks))
+        let mut metadata = HashMap::new();
+        if *self == Self::Json {
+            metadata.insert(JSON_METADATA_KEY.to_owned(), String::new());
+        }
+        Field::new(name, data_type, true).with_metadata(metadata)
     }
 
-    /// The columns that it takes in a file.
+    /// Returns the number of Parquet columns that this type takes. Only a struct makes it more than one.
     pub fn width(&self) -> usize {
         match self {
             Self::List(item) => item.width(),
@@ -88,11 +111,12 @@ impl Type {
     }
 }
 
+/// Returns true if `field` holds the values of a `JSON` column.
 pub fn is_json(field: &Field) -> bool {
-    field.metadata().contains_key(JSON_MARK) && field.data_type().is_string()
+    field.metadata().contains_key(JSON_METADATA_KEY) && field.data_type().is_string()
 }
 
-/// The type of an answer's column, as near as the types of a table say it.
+/// Names the type of a column in a query's answer. It uses the name of the nearest table type, where there is one.
 pub fn type_name(field: &Field) -> String {
     use DataType::*;
     match field.data_type() {
@@ -107,6 +131,7 @@ pub fn type_name(field: &Field) -> String {
         }
         Date32 | Date64 => "DATE".into(),
         Time32(_) | Time64(_) => "TIME".into(),
+        // Arrow's units are numbered from 0 for seconds, and each has three more digits than the one before it.
         Timestamp(unit, _) => Type::Timestamp(3 * *unit as u8).to_string(),
         Interval(_) | Duration(_) => "INTERVAL".into(),
         Binary | LargeBinary | BinaryView | FixedSizeBinary(_) => "BYTES".into(),
@@ -121,18 +146,18 @@ pub fn type_name(field: &Field) -> String {
     }
 }
 
-pub fn is_plain(letter: char) -> bool {
+/// Returns true if `letter` may appear in a name that has no quotes.
+pub fn is_name_character(letter: char) -> bool {
     letter.is_alphanumeric() || letter == '_'
 }
 
+/// Returns `name` as a declaration writes it, which is in double quotes unless it is a plain identifier.
 pub fn quoted(name: &str) -> String {
-    match name.chars().all(is_plain) && name.starts_with(|first: char| !first.is_numeric()) {
-        true => name.into(),
-        false => format!("\"{}\"", name.replace('"', "\"\"")),
-    }
+    let is_identifier = name.chars().all(is_name_character) && name.starts_with(|first: char| !first.is_numeric());
+    if is_identifier { name.into() } else { format!("\"{}\"", name.replace('"', "\"\"")) }
 }
 
-/// As [`super::parse_columns`] takes them. This is also how they are stored.
+/// Writes columns as the text that [`super::parse_columns`] reads. The catalog stores a table's columns in this form.
 pub fn write_columns(columns: &[Column]) -> String {
     columns
         .iter()

@@ -1,6 +1,6 @@
-//! Hashes of the blocks of a file, so that any part of it can be checked each time it is read.
+//! Keeps a hash of each block of a file, so that any part of the file can be checked each time it is read.
 //!
-//! They are worked out when the whole file is checked against its hash in the journal, and are kept only in memory.
+//! The hashes are computed when the whole file is checked against its hash in the journal. They are never stored.
 
 use std::fs::File;
 use std::io;
@@ -14,6 +14,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 const BLOCK_BYTES: usize = 16 << 10;
 
+/// The hash of each [`BLOCK_BYTES`] of one file. The last block may be shorter.
 #[derive(Clone, Debug)]
 pub struct BlockHashes {
     file_bytes: usize,
@@ -25,15 +26,18 @@ impl BlockHashes {
         Self { file_bytes: content.len(), hashes: content.chunks(BLOCK_BYTES).map(xxh3_64).collect() }
     }
 
-    /// Reads a range of the file. It gives `None` if a block of that range has changed, or the file is cut short.
+    /// Reads a range of the file at `path`. Returns `None` if a block that overlaps the range has changed, or if the
+    /// file has been cut short.
     pub fn read(&self, path: &Path, range: Range<u64>) -> io::Result<Option<Bytes>> {
-        let (start, end) = (range.start as usize, range.end as usize);
+        let start = range.start as usize;
+        let end = range.end as usize;
         if start > end || end > self.file_bytes {
             return Err(io::ErrorKind::InvalidInput.into());
         }
         let first_block = start / BLOCK_BYTES;
         let blocks_start = first_block * BLOCK_BYTES;
-        let mut blocks = vec![0; end.next_multiple_of(BLOCK_BYTES).min(self.file_bytes) - blocks_start];
+        let blocks_end = end.next_multiple_of(BLOCK_BYTES).min(self.file_bytes);
+        let mut blocks = vec![0; blocks_end - blocks_start];
         match File::open(path)?.read_exact_at(&mut blocks, blocks_start as u64) {
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(None),
             read => read?,

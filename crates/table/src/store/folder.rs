@@ -16,22 +16,35 @@ use weirgate_manifest::{Origin, StoredFile};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::blocks::BlockHashes;
-use super::{Held, Location, Store, damaged, names_in, read_error};
+use super::errors::{damaged, read_error, timed_out};
+use super::{Held, Location, Store, names_in, trial_file_name};
 use crate::{Result, blocking};
 
+/// The cause that an error gives for a file whose hash is wrong.
 const CHANGED: &str = "it is not as it was written";
 
+/// Uploads, downloads, checks and deletes one table's files, and remembers which of them are damaged.
+///
+/// A file is *damaged* if the store has lost or changed it, and this node has no good copy. Clones share that memory.
 #[derive(Clone)]
 pub struct Folder {
     store: Arc<Store>,
+    /// The name of the table's folder, both in the store and on this node.
     name: Arc<str>,
-    local: Arc<PathBuf>,
-    /// These are the names of the files that the store was found not to have as they were written.
-    damage: Arc<Mutex<HashSet<String>>>,
-    /// It is notified when a file is first found to be damaged, and when it is found whole again.
+    local_path: Arc<PathBuf>,
+    /// The names of the files that have been found to be damaged.
+    damaged_files: Arc<Mutex<HashSet<String>>>,
+    /// This is notified when a file is first found to be damaged, and when it is found to be intact again.
     pub damage_changed: Arc<Notify>,
 }
 
+/// A file that [`Folder::obtain`] has made local.
+pub struct Obtained {
+    pub held: Arc<Held>,
+    pub was_downloaded: bool,
+}
+
+/// Returns true if the local file is not there, or has the wrong size.
 fn is_missing(held: &Held, file: &StoredFile) -> bool {
     !fs::metadata(&held.path).is_ok_and(|local| local.len() == file.bytes)
 }
@@ -45,30 +58,38 @@ impl std::fmt::Debug for Folder {
 impl Folder {
     pub(super) async fn open(store: Arc<Store>, name: String) -> Result<Self> {
         let open = move || {
-            let local = store.local.root()?.join(&name).into();
-            Ok(Self { local, name: name.into(), store, damage: Arc::default(), damage_changed: Arc::default() })
+            let local_path = Arc::new(store.local.root()?.join(&name));
+            Ok(Self {
+                store,
+                name: name.into(),
+                local_path,
+                damaged_files: Arc::default(),
+                damage_changed: Arc::default(),
+            })
         };
         blocking(open).await
     }
 
-    fn in_store(&self, name: &str) -> String {
+    /// Returns the path of one of the table's files, relative to the store's root.
+    fn path_in_store(&self, name: &str) -> String {
         format!("{}/{name}", self.name)
     }
 
-    /// Its path or URL in the store.
+    /// Returns the full path or URL of a file in the store.
     pub fn describe(&self, file: &StoredFile) -> String {
-        self.store.describe(&self.in_store(&file.name))
+        self.store.describe(&self.path_in_store(&file.name))
     }
 
+    /// Returns the handle for the local file called `name`, whether or not that file exists.
     pub(crate) fn hold(&self, name: &str) -> Arc<Held> {
-        self.store.local.hold(self.local.join(name))
+        self.store.local.hold(self.local_path.join(name))
     }
 
     pub(crate) async fn upload(&self, file: &StoredFile, bytes: Bytes) -> Result<()> {
-        self.store.put(&self.in_store(&file.name), bytes).await
+        self.store.put(&self.path_in_store(&file.name), bytes).await
     }
 
-    /// `bytes` are the file's, so it need not be fetched. This may block.
+    /// Makes a stored file local from `bytes`, which must be its content, to save a download. This may block.
     pub(crate) fn keep(&self, file: &StoredFile, bytes: &[u8]) -> Result<Arc<Held>> {
         let held = self.hold(&file.name);
         if self.store.local.has_copies() {
@@ -77,16 +98,17 @@ impl Folder {
         Ok(held)
     }
 
-    /// Whether a file is known to be damaged.
+    /// Returns true if a file is known to be damaged.
     pub fn is_damaged(&self, file: &StoredFile) -> bool {
-        self.damage.lock().contains(&file.name)
+        self.damaged_files.lock().contains(&file.name)
     }
 
+    /// Returns true if any file is known to be damaged.
     pub fn has_damage(&self) -> bool {
-        !self.damage.lock().is_empty()
+        !self.damaged_files.lock().is_empty()
     }
 
-    /// Gives those of `files` that the store does not list.
+    /// Returns those of `files` that the store does not list.
     pub async fn find_lost(&self, mut files: Vec<StoredFile>) -> Result<Vec<StoredFile>> {
         if !files.is_empty() {
             let stored = HashSet::from_iter(self.store.list(&self.name).await?);
@@ -95,170 +117,223 @@ impl Folder {
         Ok(files)
     }
 
-    /// For a file that the store has lost. It puts the file back from a good copy, or else notes the damage.
+    /// Uploads a file that the store has lost, from this node's copy. If there is no good copy, it notes that the file
+    /// is damaged, and still succeeds.
     pub async fn restore(&self, file: &StoredFile) -> Result<()> {
         let held = self.hold(&file.name);
-        match self.fetch(&held, file).await {
+        match self.verify_or_download(&held, file).await {
+            Ok(_) => {}
             Err(error) if error.reason() == Reason::Damaged => return Ok(()),
-            fetched => fetched?,
-        };
+            Err(error) => return Err(error),
+        }
         if !self.store.local.has_copies() {
+            // The file that has just passed its check is the store's own.
             return Ok(());
         }
-        let (this, own) = (self.clone(), file.clone());
-        self.upload(file, blocking(move || this.read(&own)).await?).await
+        let folder = self.clone();
+        let owned_file = file.clone();
+        let content = blocking(move || folder.read(&owned_file)).await?;
+        self.upload(file, content).await
     }
 
-    /// Makes a file local, and sees that it has the right size. Also gives whether that took a download.
-    pub async fn obtain(&self, file: &StoredFile) -> Result<(Arc<Held>, bool)> {
+    /// Makes a file local. A file that is already here with the right size is accepted without being read.
+    pub(crate) async fn obtain(&self, file: &StoredFile) -> Result<Obtained> {
         let held = self.hold(&file.name);
-        let is_missing = is_missing(&held, file);
-        if is_missing {
-            self.fetch(&held, file).await?;
+        let was_missing = is_missing(&held, file);
+        if was_missing {
+            self.verify_or_download(&held, file).await?;
         }
-        Ok((held, is_missing && self.store.local.has_copies()))
+        Ok(Obtained { held, was_downloaded: was_missing && self.store.local.has_copies() })
     }
 
-    /// Makes sure that a file is here, and not known to be damaged. It reads nothing if so.
+    /// Makes sure that a file is local, and is not known to be damaged. If that is already so, it reads nothing.
     pub async fn prepare(&self, held: &Arc<Held>, file: &StoredFile) -> Result<()> {
         if self.is_damaged(file) || is_missing(held, file) {
-            self.fetch(held, file).await?;
+            self.verify_or_download(held, file).await?;
         }
         Ok(())
     }
 
-    /// Reads it all the first time, since Parquet's reader would not notice a changed byte. A bad copy is fetched again.
+    /// Makes sure that a file is local, and has been checked against its hash. A bad copy is downloaded again.
+    ///
+    /// The first check reads the whole file, since Parquet's reader would not notice a changed byte.
     pub async fn check(&self, file: &StoredFile) -> Result<Arc<Held>> {
         let held = self.hold(&file.name);
-        if held.blocks.lock().is_none() || self.is_damaged(file) || is_missing(&held, file) {
-            self.fetch(&held, file).await?;
+        let is_checked = held.blocks.lock().is_some();
+        if !is_checked || self.is_damaged(file) || is_missing(&held, file) {
+            self.verify_or_download(&held, file).await?;
         }
         Ok(held)
     }
 
-    /// Reads part of a file, and checks it. A copy that has changed is fetched again.
+    /// Reads part of a file, and checks that part against the hashes of its blocks. A copy that has changed is
+    /// downloaded again.
     pub async fn read_range(&self, held: &Arc<Held>, file: &StoredFile, range: Range<u64>) -> Result<Bytes> {
-        let read = |blocks: BlockHashes| blocks.read(&held.path, range.clone());
-        let known = held.blocks.lock().clone();
-        if let Some(Ok(Some(bytes))) = known.map(read) {
+        let known_blocks = held.blocks.lock().clone();
+        if let Some(blocks) = known_blocks
+            && let Ok(Some(bytes)) = blocks.read(&held.path, range.clone())
+        {
             return Ok(bytes);
         }
-        let bytes = read(self.fetch(held, file).await?).map_err(|error| read_error(&held.path, &error))?;
+        let blocks = self.verify_or_download(held, file).await?;
+        let bytes = blocks.read(&held.path, range).map_err(|error| read_error(&held.path, &error))?;
         bytes.ok_or_else(|| damaged(held.path.display(), CHANGED))
     }
 
-    /// Checks the whole local file, and if it is a bad copy downloads it again. Damage is noted.
-    async fn fetch(&self, held: &Arc<Held>, file: &StoredFile) -> Result<BlockHashes> {
+    /// Checks the whole local file against its hash, and downloads it if it is a bad or missing copy. Notes whether the
+    /// file is damaged, and returns the hashes of its blocks.
+    async fn verify_or_download(&self, held: &Arc<Held>, file: &StoredFile) -> Result<BlockHashes> {
         *held.blocks.lock() = None;
-        let _turn = self.store.reads.acquire().await;
-        // Another caller may have fetched it meanwhile.
+        let _permit = self.store.read_permits.acquire().await;
+        // Another caller may have checked the file while this one waited for its permit.
         if let Some(blocks) = held.blocks.lock().clone() {
             return Ok(blocks);
         }
-        let (this, own_held, own_file) = (self.clone(), held.clone(), file.clone());
-        let mut fetched = blocking(move || this.read(&own_file).map(|content| own_held.note_checked(&content))).await;
-        if fetched.is_err() && self.store.local.has_copies() {
-            fetched = self.download(held, file).await;
+        let mut result = self.verify(held, file).await;
+        if result.is_err() && self.store.local.has_copies() {
+            result = self.download(held, file).await;
         }
-        let has_changed = match &fetched {
-            Ok(()) => self.damage.lock().remove(&file.name),
-            Err(error) if error.reason() == Reason::Damaged => self.damage.lock().insert(file.name.clone()),
-            Err(_) => false,
-        };
-        if has_changed {
-            self.damage_changed.notify_one();
-        }
-        fetched?;
+        self.note_damage(file, &result);
+        result?;
+        // If the hashes are gone again, another read has found the file changed since it was checked.
         let changed_again =
             || Error::new(Reason::Unavailable, format!("{} keeps changing; check its disk", held.path.display()));
         held.blocks.lock().clone().ok_or_else(changed_again)
     }
 
-    async fn download(&self, held: &Arc<Held>, file: &StoredFile) -> Result<()> {
-        let bytes = self.store.get(&self.in_store(&file.name), file.bytes).await?;
-        let (this, held, file) = (self.clone(), held.clone(), file.clone());
-        blocking(move || match bytes {
-            Some(bytes) if xxh3_64(&bytes) == file.hash => this.store.local.write_copy(&held, &bytes),
-            found => Err(damaged(this.describe(&file), found.map_or("it is not there", |_| CHANGED))),
+    /// Checks the whole local file against its hash, and gives `held` the hashes of its blocks.
+    async fn verify(&self, held: &Arc<Held>, file: &StoredFile) -> Result<()> {
+        let folder = self.clone();
+        let held = held.clone();
+        let file = file.clone();
+        blocking(move || {
+            let content = folder.read(&file)?;
+            held.note_checked(&content);
+            Ok(())
         })
         .await
     }
 
-    /// Reads and checks the whole local file. This may block.
+    /// Downloads a file, checks it against its hash, and writes the local copy.
+    async fn download(&self, held: &Arc<Held>, file: &StoredFile) -> Result<()> {
+        let content = self.store.get(&self.path_in_store(&file.name), file.bytes).await?;
+        let folder = self.clone();
+        let held = held.clone();
+        let file = file.clone();
+        blocking(move || match content {
+            Some(content) if xxh3_64(&content) == file.hash => folder.store.local.write_copy(&held, &content),
+            Some(_) => Err(damaged(folder.describe(&file), CHANGED)),
+            None => Err(damaged(folder.describe(&file), "it is not there")),
+        })
+        .await
+    }
+
+    /// Updates the set of damaged files with the result of a check. Any other failure says nothing about the file.
+    fn note_damage(&self, file: &StoredFile, checked: &Result<()>) {
+        let has_changed = match checked {
+            Ok(()) => self.damaged_files.lock().remove(&file.name),
+            Err(error) if error.reason() == Reason::Damaged => self.damaged_files.lock().insert(file.name.clone()),
+            Err(_) => false,
+        };
+        if has_changed {
+            self.damage_changed.notify_one();
+        }
+    }
+
+    /// Reads the whole local file, and checks it against its hash. This may block.
     pub(crate) fn read(&self, file: &StoredFile) -> Result<Bytes> {
-        let path = self.local.join(&file.name);
-        let read = match fs::read(&path) {
+        let path = self.local_path.join(&file.name);
+        let error = match fs::read(&path) {
             Ok(bytes) if xxh3_64(&bytes) == file.hash => return Ok(bytes.into()),
             Ok(_) => damaged(path.display(), CHANGED),
             Err(error) => read_error(&path, &error),
         };
+        // The file no longer counts as checked, so the next check reads it, and downloads it if need be.
         *self.hold(&file.name).blocks.lock() = None;
-        Err(read)
+        Err(error)
     }
 
-    /// Fails unless the store takes a file within `patience`.
-    pub async fn try_store(&self, patience: Duration) -> Result<()> {
-        let name = format!("{:x}.trial", fastrand::u64(..));
+    /// Fails unless a temporary file can be written to the store and deleted again within `timeout`.
+    pub async fn try_store(&self, timeout: Duration) -> Result<()> {
+        let name = trial_file_name();
         let trial = async {
             self.store.put(&name, Bytes::new()).await?;
             self.store.delete(&name).await
         };
-        let silence =
-            || self.store.error("write to", &self.store.location, &std::io::Error::other("it does not answer in time"));
-        tokio::time::timeout(patience, trial).await.unwrap_or_else(|_| Err(silence()))
+        match tokio::time::timeout(timeout, trial).await {
+            Ok(result) => result,
+            Err(_) => Err(self.store.error("write to", &self.store.location, &timed_out())),
+        }
     }
 
-    /// A file with no name, which is gone when it is closed.
-    pub(crate) fn scratch(&self) -> std::io::Result<File> {
-        tempfile::tempfile_in(self.local.parent().unwrap_or(&self.local))
+    /// Creates a local file with no name, which is deleted when it is closed.
+    pub(crate) fn temporary_file(&self) -> std::io::Result<File> {
+        tempfile::tempfile_in(self.local_path.parent().unwrap_or(&self.local_path))
     }
 
-    /// The names of the segments' files in the store. Other files are never touched.
+    /// Returns the name of each segment file in the store, with what it was written for. Other files are left out, so
+    /// that they are never deleted.
     pub async fn list(&self) -> Result<Vec<(String, Origin)>> {
         let names = self.store.list(&self.name).await?.into_iter();
         Ok(names.filter_map(|name| Origin::of(&name).map(|origin| (name, origin))).collect())
     }
 
-    /// For a file that no manifest has or can get. Queries that run keep what they read.
+    /// Deletes a file that no manifest has, or can come to have. A running query keeps the local file until it ends.
     pub async fn delete(&self, name: &str) -> Result<()> {
-        self.damage.lock().remove(name);
+        self.damaged_files.lock().remove(name);
         let held = self.hold(name);
         held.retire();
+        // If this is the last handle, dropping it deletes the local file, which may block.
         let _ = tokio::task::spawn_blocking(move || drop(held)).await;
-        if self.store.local.has_copies() { self.store.delete(&self.in_store(name)).await } else { Ok(()) }
+        // If there are no copies, that local file is the store's own.
+        if self.store.local.has_copies() {
+            self.store.delete(&self.path_in_store(name)).await?;
+        }
+        Ok(())
     }
 
     /// Deletes the copies that nothing holds. This may block.
     pub fn drop_unused_copies(&self) {
-        for held in names_in(&self.local).iter().filter(|_| self.store.local.has_copies()).map(|name| self.hold(name)) {
+        if !self.store.local.has_copies() {
+            return;
+        }
+        for name in names_in(&self.local_path) {
+            let held = self.hold(&name);
             if Arc::strong_count(&held) == 1 {
                 held.retire();
             }
         }
     }
 
-    /// For a table that has been deleted. Without `in_store`, the store's files are left to another node.
+    /// Removes the files of a table that has been deleted. Without `in_store`, it removes only the local files, and
+    /// leaves the store's files to another node.
     pub async fn remove(&self, in_store: bool) -> Result<()> {
-        let this = self.clone();
+        let folder = self.clone();
         blocking(move || {
-            for held in
-                names_in(&this.local).iter().filter(|name| Origin::of(name).is_some()).map(|name| this.hold(name))
-            {
-                held.is_orphan.store(true, Relaxed);
-                held.retire();
-            }
-            let _ = fs::remove_dir(&*this.local);
+            folder.remove_local_files();
             Ok(())
         })
         .await?;
         if in_store && self.store.local.has_copies() {
             for (name, _) in self.list().await? {
-                self.store.delete(&self.in_store(&name)).await?;
+                self.store.delete(&self.path_in_store(&name)).await?;
             }
             if let Location::Folder(root) = &self.store.location {
                 let _ = fs::remove_dir(root.join(&*self.name));
             }
         }
         Ok(())
+    }
+
+    /// Removes the local segment files and their folder. A file that a query holds goes when that query ends.
+    fn remove_local_files(&self) {
+        for name in names_in(&self.local_path) {
+            if Origin::of(&name).is_some() {
+                let held = self.hold(&name);
+                held.is_orphan.store(true, Relaxed);
+                held.retire();
+            }
+        }
+        let _ = fs::remove_dir(&*self.local_path);
     }
 }

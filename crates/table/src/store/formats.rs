@@ -1,7 +1,7 @@
-//! How rows and rejects are written.
+//! The formats of a segment's two files.
 //!
-//! Rows are plain Parquet, with the key `weirgate.version` in its footer. The table's columns at the time come first,
-//! and then the extra ones of [`crate::schema`]. Rows are in the order of their offsets.
+//! A file of rows is plain Parquet, with the key `weirgate.version` in its footer. It has the columns that the table
+//! had when the file was written, and then the extra columns of [`crate::schema`]. The rows are in offset order.
 //!
 //! A file of rejects is one byte of version, and then [`Reject`] messages, each after its length as a varint.
 
@@ -25,17 +25,21 @@ use prost::Message;
 use weirgate_api::{Error, Reason};
 use weirgate_manifest::StoredFile;
 
-use super::{Folder, damaged};
+use super::Folder;
+use super::errors::damaged;
 use crate::decode::BATCH_ROWS;
 use crate::{Reject, Result, unexpected};
 
+/// The format version of both kinds of file, and of the store's marker.
 pub const VERSION: u64 = 1;
 const VERSION_KEY: &str = "weirgate.version";
-/// A query skips a group whose statistics rule it out, and shares the others among its threads.
-const GROUP_ROWS: usize = 128 << 10;
-/// A column whose values rarely repeat gives its dictionary up at this size.
-const DICTIONARY_BYTES: usize = 256 << 10;
+/// The number of rows in a Parquet row group. A query skips each group that its statistics rule out, and shares the
+/// other groups among its threads.
+const ROW_GROUP_ROWS: usize = 128 << 10;
+/// A column stops using a dictionary once the dictionary has this size, which happens if its values rarely repeat.
+const MAX_DICTIONARY_BYTES: usize = 256 << 10;
 
+/// Makes the error for a file whose format version this release does not know.
 pub fn unknown_version(file: impl std::fmt::Display, found: impl std::fmt::Display) -> Error {
     let advice = "run the version that wrote it, or a later one";
     Error::new(
@@ -44,46 +48,64 @@ pub fn unknown_version(file: impl std::fmt::Display, found: impl std::fmt::Displ
     )
 }
 
+/// Returns true if column number `column` is a column of doubles, and has a NaN in any of the batches.
 fn has_nan(batches: &[RecordBatch], column: usize) -> bool {
     let mut doubles = batches.iter().map_while(|batch| batch.column(column).as_primitive_opt::<Float64Type>());
     doubles.any(|doubles| doubles.iter().flatten().any(f64::is_nan))
 }
 
-/// The same rows give the same bytes, however they are batched. So a file's hash is a hash of its rows too.
-pub fn encode_rows(schema: &SchemaRef, batches: &[RecordBatch]) -> Result<Vec<u8>> {
+/// Chooses the Parquet settings for a file that is to hold `batches`.
+fn writer_properties(schema: &SchemaRef, batches: &[RecordBatch]) -> WriterProperties {
     let mut properties = WriterProperties::builder()
         .set_compression(Compression::SNAPPY)
-        .set_max_row_group_row_count(Some(GROUP_ROWS))
-        .set_dictionary_page_size_limit(DICTIONARY_BYTES)
+        .set_max_row_group_row_count(Some(ROW_GROUP_ROWS))
+        .set_dictionary_page_size_limit(MAX_DICTIONARY_BYTES)
         .set_key_value_metadata(Some(vec![KeyValue::new(VERSION_KEY.into(), VERSION.to_string())]));
+    // These columns mostly rise from row to row, so their differences take less room than a dictionary would.
     for rising in ["_offset", "_timestamp"] {
         properties = properties
             .set_column_dictionary_enabled(rising.into(), false)
             .set_column_encoding(rising.into(), Encoding::DELTA_BINARY_PACKED);
     }
-    // Parquet leaves NaN out of the least and greatest value, so a reader would skip rows that pass `x > 100`.
-    for (_, field) in schema.fields().iter().enumerate().filter(|(column, _)| has_nan(batches, *column)) {
-        properties = properties.set_column_statistics_enabled(field.name().as_str().into(), EnabledStatistics::None);
-    }
-    // Arrow's own schema would name types that older readers lack.
-    let options = ArrowWriterOptions::new().with_properties(properties.build()).with_skip_arrow_metadata(true);
-    let mut writer = ArrowWriter::try_new_with_options(Vec::new(), schema.clone(), options).map_err(unexpected)?;
-    // Where a page ends depends on where the batches do.
-    let mut even = BatchCoalescer::new(schema.clone(), BATCH_ROWS);
-    for batch in batches.iter().map(Some).chain([None]) {
-        match batch {
-            Some(batch) => even.push_batch(batch.clone()),
-            None => even.finish_buffered_batch(),
+    // Parquet leaves NaN out of a column's least and greatest value. A reader that trusted those would skip rows with
+    // NaN, although they pass a filter such as `x > 100`.
+    for (column, field) in schema.fields().iter().enumerate() {
+        if has_nan(batches, column) {
+            properties =
+                properties.set_column_statistics_enabled(field.name().as_str().into(), EnabledStatistics::None);
         }
-        .map_err(unexpected)?;
-        std::iter::from_fn(|| even.next_completed_batch())
-            .try_for_each(|batch| writer.write(&batch))
-            .map_err(unexpected)?;
     }
+    properties.build()
+}
+
+/// Encodes rows as a Parquet file.
+///
+/// The same rows give the same bytes, however they are split into batches. So replicas can compare their rows by
+/// comparing the hashes of their files.
+pub fn encode_rows(schema: &SchemaRef, batches: &[RecordBatch]) -> Result<Vec<u8>> {
+    // Arrow's own schema is left out of the footer, because it would name types that older readers lack.
+    let options =
+        ArrowWriterOptions::new().with_properties(writer_properties(schema, batches)).with_skip_arrow_metadata(true);
+    let mut writer = ArrowWriter::try_new_with_options(Vec::new(), schema.clone(), options).map_err(unexpected)?;
+    // Where a Parquet page ends depends on where the batches end, so the rows are regrouped into batches of one size.
+    let mut coalescer = BatchCoalescer::new(schema.clone(), BATCH_ROWS);
+    for batch in batches {
+        coalescer.push_batch(batch.clone()).map_err(unexpected)?;
+        write_completed_batches(&mut coalescer, &mut writer)?;
+    }
+    coalescer.finish_buffered_batch().map_err(unexpected)?;
+    write_completed_batches(&mut coalescer, &mut writer)?;
     writer.into_inner().map_err(unexpected)
 }
 
-/// Columns that were added since the file was written are null.
+fn write_completed_batches(coalescer: &mut BatchCoalescer, writer: &mut ArrowWriter<Vec<u8>>) -> Result<()> {
+    while let Some(batch) = coalescer.next_completed_batch() {
+        writer.write(&batch).map_err(unexpected)?;
+    }
+    Ok(())
+}
+
+/// Reads a local file of rows, as batches of `schema`. Columns that were added since the file was written are null.
 pub fn read_rows(folder: &Folder, file: &StoredFile, schema: &SchemaRef) -> Result<Vec<RecordBatch>> {
     let path = &folder.describe(file);
     let reader = ParquetRecordBatchReaderBuilder::try_new(folder.read(file)?).map_err(|error| damaged(path, error))?;
@@ -92,47 +114,65 @@ pub fn read_rows(folder: &Folder, file: &StoredFile, schema: &SchemaRef) -> Resu
     if version != VERSION.to_string() {
         return Err(unknown_version(path, version));
     }
-    let conform = |batch: Result<RecordBatch, ArrowError>| {
-        let batch = batch?;
-        let columns = schema.fields().iter().map(|field| match batch.column_by_name(field.name()) {
-            Some(column) => cast(column, field.data_type()),
-            None => Ok(new_null_array(field.data_type(), batch.num_rows())),
-        });
-        RecordBatch::try_new(schema.clone(), columns.collect::<Result<_, _>>()?)
-    };
     let batches = reader.with_batch_size(BATCH_ROWS).build().map_err(|error| damaged(path, error))?;
-    batches.map(conform).collect::<Result<_, _>>().map_err(|error| damaged(path, error))
+    let conformed = batches.map(|batch| conform(&batch?, schema));
+    conformed.collect::<Result<_, _>>().map_err(|error| damaged(path, error))
 }
 
+/// Gives a batch from a file the columns and the Arrow types of `schema`. A column that the batch lacks is null.
+fn conform(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch, ArrowError> {
+    let columns = schema.fields().iter().map(|field| match batch.column_by_name(field.name()) {
+        Some(column) => cast(column, field.data_type()),
+        None => Ok(new_null_array(field.data_type(), batch.num_rows())),
+    });
+    RecordBatch::try_new(schema.clone(), columns.collect::<Result<_, _>>()?)
+}
+
+/// Encodes a file of rejects.
 pub fn encode_rejects(rejects: &[Reject]) -> Vec<u8> {
     std::iter::once(VERSION as u8).chain(rejects.iter().flat_map(Reject::encode_length_delimited_to_vec)).collect()
 }
 
+/// Reads a local file of rejects.
 pub fn read_rejects(folder: &Folder, file: &StoredFile) -> Result<Vec<Reject>> {
-    let (path, mut bytes) = (&folder.describe(file), folder.read(file)?);
-    match bytes.try_get_u8().unwrap_or(0).into() {
-        VERSION => std::iter::from_fn(|| bytes.has_remaining().then(|| Reject::decode_length_delimited(&mut bytes)))
-            .collect::<Result<_, _>>()
-            .map_err(|error| damaged(path, error)),
-        other => Err(unknown_version(path, other)),
+    let path = &folder.describe(file);
+    let mut bytes = folder.read(file)?;
+    let version = u64::from(bytes.try_get_u8().unwrap_or(0));
+    if version != VERSION {
+        return Err(unknown_version(path, version));
     }
+    let mut rejects = Vec::new();
+    while bytes.has_remaining() {
+        rejects.push(Reject::decode_length_delimited(&mut bytes).map_err(|error| damaged(path, error))?);
+    }
+    Ok(rejects)
 }
 
-/// The same rows, in a mapped file that the kernel can page out. They can be read by row, as Parquet cannot.
-pub fn mapped(folder: &Folder, schema: &SchemaRef, batches: &[RecordBatch]) -> Result<Vec<RecordBatch>, ArrowError> {
-    let mut writer = StreamWriter::try_new(BufWriter::new(folder.scratch()?), schema)?;
-    let mut ends = Vec::new();
+/// Copies batches to a temporary file, and returns the same batches from a memory map of that file.
+///
+/// The kernel can page the mapped rows out. Unlike rows in Parquet, they can still be read one at a time.
+pub fn mapped_copy(
+    folder: &Folder,
+    schema: &SchemaRef,
+    batches: &[RecordBatch],
+) -> Result<Vec<RecordBatch>, ArrowError> {
+    let mut writer = StreamWriter::try_new(BufWriter::new(folder.temporary_file()?), schema)?;
+    let mut batch_ends = Vec::new();
     for batch in batches {
         writer.write(batch)?;
-        ends.push(writer.get_mut().stream_position()? as usize);
+        batch_ends.push(writer.get_mut().stream_position()? as usize);
     }
     let file = writer.into_inner()?.into_inner().map_err(io::IntoInnerError::into_error)?;
     #[allow(unsafe_code, reason = "FFI")]
     // SAFETY: the file has no name and is written no more, so nothing can change it under the map.
     let map = Bytes::from_owner(unsafe { memmap2::Mmap::map(&file) }?);
-    let (mut decoder, mut mapped, mut start) = (StreamDecoder::new(), Vec::new(), 0);
-    for end in ends.into_iter().chain([map.len()]) {
-        // A query is charged for the whole buffer of a batch that it keeps, so each batch gets a buffer of its own.
+
+    let mut decoder = StreamDecoder::new();
+    let mut mapped = Vec::new();
+    let mut start = 0;
+    for end in batch_ends.into_iter().chain([map.len()]) {
+        // A batch that a query keeps counts against the query's memory with its whole buffer. So each batch gets a
+        // buffer of its own, rather than the whole map.
         let mut bytes = Buffer::from(map.slice(start..end));
         while let Some(batch) = decoder.decode(&mut bytes)? {
             mapped.push(batch);

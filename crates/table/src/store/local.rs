@@ -1,11 +1,15 @@
-//! The files that this node reads: the store's own, if it is a folder of this node alone; or else copies.
+//! The files that this node's queries read.
+//!
+//! If the store is a folder that only this node uses, they are the store's own files. Otherwise they are copies, in a
+//! *copy folder*:
 //!
 //! ```text
-//! CLUSTER-N/lock          held by the node that uses this place. Nodes that share a data folder each take their own
+//! CLUSTER-N/lock          held by the node that uses this folder. Nodes that share a data folder each take their own
 //! CLUSTER-N/TABLE-ID/     as in the store
 //! ```
-//! A copy is not synced, and can be deleted at any time: it is checked against its hash before it is read.
-//! All here may block.
+//!
+//! A copy is not synced, and can be deleted at any time, because it is checked against its hash before it is read.
+//! Any function in this file may block.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -18,36 +22,56 @@ use parking_lot::Mutex;
 use weirgate_api::{Error, Reason};
 
 use super::blocks::BlockHashes;
-use super::{is_full, names_in};
+use super::errors::is_disk_full;
+use super::names_in;
 use crate::Result;
 
-const DRAFT: &str = ".draft";
+/// A copy is written to a temporary file whose name begins with this, and is then renamed.
+const TEMPORARY_PREFIX: &str = ".draft";
 
-pub struct Local {
-    /// The folder and the start of the name of the place for copies.
-    copies: Option<(PathBuf, String)>,
-    /// A place for copies is taken when it is first needed, so a node with no tables writes nothing.
-    root: Mutex<Option<(PathBuf, Option<File>)>>,
+/// Knows where this node's files are, and which of them are in use.
+pub struct LocalFiles {
+    /// This is `None` if the store's own files are read in place.
+    copy_folders: Option<CopyFolders>,
+    /// A copy folder is taken only when it is first needed, so that a node with no tables writes nothing. Until then
+    /// this is `None`.
+    root: Mutex<Option<Root>>,
+    /// The handle of each file that is held, so that all who hold one file share one handle.
     in_use: Mutex<HashMap<PathBuf, Weak<Held>>>,
 }
 
-/// Keeps a file for whoever reads it. One that has been retired is deleted when the last lets go.
+/// The numbered copy folders from which this node can take one.
+struct CopyFolders {
+    parent: PathBuf,
+    cluster: String,
+}
+
+/// The folder that has this node's folder for each table.
+struct Root {
+    path: PathBuf,
+    /// A copy folder stays locked for as long as this file is open.
+    _lock: Option<File>,
+}
+
+/// A handle that keeps a local file from being deleted. A retired file is deleted when its last handle is dropped.
 #[derive(Debug, Default)]
 pub struct Held {
     pub path: PathBuf,
-    /// They are known once the whole file has been checked, and until a read finds it changed.
+    /// The hashes of the file's blocks. They are set when the whole file has been checked, and are cleared when a read
+    /// finds that it has changed.
     pub(super) blocks: Mutex<Option<BlockHashes>>,
     is_retired: AtomicBool,
-    /// Of a table that has been deleted, whose last file takes the folder with it.
+    /// This is set if the file's table has been deleted. The table's folder is then removed with its last file.
     pub(super) is_orphan: AtomicBool,
 }
 
 impl Held {
-    /// Notes that the local file has this content, which has the right hash.
+    /// Notes that the local file has this content. The caller must have checked the content against the file's hash.
     pub(super) fn note_checked(&self, content: &[u8]) {
         *self.blocks.lock() = Some(BlockHashes::of(content));
     }
 
+    /// Marks the file to be deleted once nothing holds it.
     pub fn retire(&self) {
         self.is_retired.store(true, Relaxed);
     }
@@ -55,86 +79,123 @@ impl Held {
 
 impl Drop for Held {
     fn drop(&mut self) {
-        if *self.is_retired.get_mut() {
-            // The next sweep tries again.
-            let _ = fs::remove_file(&self.path);
-            let _ = self.path.parent().filter(|_| self.is_orphan.load(Relaxed)).map(fs::remove_dir);
+        if !*self.is_retired.get_mut() {
+            return;
+        }
+        // If this fails, the next sweep for unused files tries again.
+        let _ = fs::remove_file(&self.path);
+        if self.is_orphan.load(Relaxed)
+            && let Some(folder) = self.path.parent()
+        {
+            // This fails, as it should, while the folder has other files.
+            let _ = fs::remove_dir(folder);
         }
     }
 }
 
-fn no_copy(path: &Path, error: io::Error) -> Error {
-    let reason = if is_full(&error) { Reason::DiskFull } else { Reason::StorageFailed };
+/// Makes the error for a copy that could not be written in `folder`.
+fn copy_error(folder: &Path, error: io::Error) -> Error {
+    let reason = if is_disk_full(&error) { Reason::DiskFull } else { Reason::StorageFailed };
     let advice = "free some space, or name another folder with --data";
-    Error::new(reason, format!("cannot keep a copy of a table's files in {}: {error}; {advice}", path.display()))
+    Error::new(reason, format!("cannot keep a copy of a table's files in {}: {error}; {advice}", folder.display()))
 }
 
-fn take_place(folder: &Path, name: &str) -> io::Result<(PathBuf, Option<File>)> {
-    for place in (0..).map(|number: u32| folder.join(format!("{name}-{number}"))) {
-        let lock = fs::create_dir_all(&place).and_then(|()| File::create(place.join("lock")))?;
-        match lock.try_lock() {
-            Err(fs::TryLockError::WouldBlock) => continue,
-            locked => locked?,
+/// Removes the temporary files that an earlier user of a copy folder left half written.
+fn remove_temporary_files(folder: &Path) -> io::Result<()> {
+    for name in names_in(folder) {
+        if name.starts_with(TEMPORARY_PREFIX) {
+            fs::remove_file(folder.join(name))?;
         }
-        names_in(&place)
-            .iter()
-            .filter(|name| name.starts_with(DRAFT))
-            .try_for_each(|name| fs::remove_file(place.join(name)))?;
-        return Ok((std::path::absolute(place)?, Some(lock)));
     }
-    Err(io::ErrorKind::WouldBlock.into())
+    Ok(())
 }
 
-impl Local {
+impl CopyFolders {
+    fn path(&self, number: u32) -> PathBuf {
+        self.parent.join(format!("{}-{number}", self.cluster))
+    }
+
+    /// Locks the first copy folder that no other node has locked, and creates it if need be.
+    fn take_first_free(&self) -> io::Result<Root> {
+        for number in 0.. {
+            let folder = self.path(number);
+            fs::create_dir_all(&folder)?;
+            let lock = File::create(folder.join("lock"))?;
+            match lock.try_lock() {
+                Err(fs::TryLockError::WouldBlock) => continue,
+                locked => locked?,
+            }
+            remove_temporary_files(&folder)?;
+            return Ok(Root { path: std::path::absolute(folder)?, _lock: Some(lock) });
+        }
+        Err(io::ErrorKind::WouldBlock.into())
+    }
+}
+
+impl LocalFiles {
+    /// Reads the store's own files, which are in the folder `root`.
     pub fn in_place(root: PathBuf) -> Self {
-        Self { copies: None, root: Mutex::new(Some((root, None))), in_use: Mutex::default() }
+        let root = Root { path: root, _lock: None };
+        Self { copy_folders: None, root: Mutex::new(Some(root)), in_use: Mutex::default() }
     }
 
-    pub fn copies_in(folder: PathBuf, cluster: &str) -> Self {
-        Self { copies: Some((folder, cluster.into())), root: Mutex::default(), in_use: Mutex::default() }
+    /// Keeps copies of the store's files, in a copy folder under `parent`.
+    pub fn copies_in(parent: PathBuf, cluster: &str) -> Self {
+        let copy_folders = CopyFolders { parent, cluster: cluster.into() };
+        Self { copy_folders: Some(copy_folders), root: Mutex::default(), in_use: Mutex::default() }
     }
 
+    /// Returns true if the local files are copies, and false if they are the store's own.
     pub fn has_copies(&self) -> bool {
-        self.copies.is_some()
+        self.copy_folders.is_some()
     }
 
+    /// Returns the folder that has each table's local folder. It takes a copy folder if this node has none yet.
     pub fn root(&self) -> Result<PathBuf> {
         let mut root = self.root.lock();
-        if let (None, Some((folder, name))) = (&*root, &self.copies) {
-            *root = Some(take_place(folder, name).map_err(|error| no_copy(folder, error))?);
+        if root.is_none()
+            && let Some(folders) = &self.copy_folders
+        {
+            *root = Some(folders.take_first_free().map_err(|error| copy_error(&folders.parent, error))?);
         }
-        Ok(root.as_ref().map(|(path, _)| path.clone()).unwrap_or_default())
+        Ok(root.as_ref().map(|root| root.path.clone()).unwrap_or_default())
     }
 
-    /// The names in the place for copies, if there is one.
-    pub fn folders(&self) -> Vec<String> {
-        let is_there = self.copies.as_ref().is_some_and(|(folder, name)| folder.join(format!("{name}-0")).exists());
-        is_there.then(|| self.root().ok()).flatten().map_or(Vec::new(), |root| names_in(&root))
+    /// Returns the names of the entries in this node's copy folder. If no copy folder has been created yet, it returns
+    /// none and creates nothing.
+    pub fn names_of_copies(&self) -> Vec<String> {
+        let has_copy_folder = self.copy_folders.as_ref().is_some_and(|folders| folders.path(0).exists());
+        if has_copy_folder && let Ok(root) = self.root() { names_in(&root) } else { Vec::new() }
     }
 
+    /// Returns the shared handle for the local file at `path`. The file need not exist.
     pub fn hold(&self, path: PathBuf) -> Arc<Held> {
         let mut in_use = self.in_use.lock();
-        in_use.get(&path).and_then(Weak::upgrade).unwrap_or_else(|| {
-            if in_use.len() == in_use.capacity() {
-                in_use.retain(|_, held| held.strong_count() > 0);
-            }
-            let mut held = Held::default();
-            held.path.clone_from(&path);
-            let held = Arc::new(held);
-            in_use.insert(path, Arc::downgrade(&held));
-            held
-        })
+        if let Some(held) = in_use.get(&path).and_then(Weak::upgrade) {
+            return held;
+        }
+        // The entries of dropped handles are removed only when the map would otherwise have to grow.
+        if in_use.len() == in_use.capacity() {
+            in_use.retain(|_, held| held.strong_count() > 0);
+        }
+        let mut held = Held::default();
+        held.path.clone_from(&path);
+        let held = Arc::new(held);
+        in_use.insert(path, Arc::downgrade(&held));
+        held
     }
 
-    /// The bytes must have been checked.
+    /// Writes the local copy of a file. The caller must have checked `bytes` against the file's hash.
     pub fn write_copy(&self, held: &Held, bytes: &[u8]) -> Result<()> {
         let root = self.root()?;
         let write = || {
             fs::create_dir_all(held.path.parent().unwrap_or(&root))?;
-            let mut draft = tempfile::NamedTempFile::with_prefix_in(DRAFT, &root)?;
-            draft.write_all(bytes)?;
-            draft.persist(&held.path).map_err(io::Error::from)
+            let mut temporary = tempfile::NamedTempFile::with_prefix_in(TEMPORARY_PREFIX, &root)?;
+            temporary.write_all(bytes)?;
+            temporary.persist(&held.path).map_err(io::Error::from)
         };
-        write().map(|_| held.note_checked(bytes)).map_err(|error| no_copy(&root, error))
+        write().map_err(|error| copy_error(&root, error))?;
+        held.note_checked(bytes);
+        Ok(())
     }
 }

@@ -6,11 +6,13 @@
 //!   ORIGIN-RANDOM.parquet        a segment's rows (see `formats`, and `weirgate_manifest::Origin`)
 //!   ORIGIN-RANDOM.rejects        its records that did not fit
 //! ```
-//! Only the journal says which files count. Queries read local files alone: see `local`.
+//!
+//! A file is part of a table only if a manifest in the journal lists it. Queries never read from the store directly,
+//! but from the files that the module `local` keeps on this node.
 
 mod blocks;
+mod errors;
 mod folder;
-use weirgate_ids::TableId;
 pub mod formats;
 mod health;
 mod local;
@@ -21,23 +23,35 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use object_store::path::Path as Key;
+use object_store::path::Path as ObjectPath;
 use object_store::{ObjectStore, ObjectStoreExt, PutMode};
 use tokio::sync::Semaphore;
-use weirgate_api::{Error, Reason, text};
+use weirgate_api::{Error, Reason};
+use weirgate_ids::TableId;
 
+pub use self::errors::{read_error, storage_error};
+use self::errors::{s3_error, timed_out};
 pub use self::folder::Folder;
 use self::health::StoreHealth;
 pub use self::local::Held;
-use self::local::Local;
+use self::local::LocalFiles;
 pub use self::location::Location;
 use crate::{Result, blocking};
 
-const MARKER: &str = "store.json";
-const FILES_AT_ONCE: usize = 4;
-/// A call may take this long, and a second more for each mebibyte.
-const CALL_TIME: Duration = Duration::from_secs(20);
+/// The name of the file that holds a store's [`Marker`].
+const MARKER_FILE: &str = "store.json";
+const MAX_MARKER_BYTES: u64 = 1 << 16;
+/// This many files may be checked or downloaded at once. Each of them is wholly in memory meanwhile.
+const MAX_FILES_IN_MEMORY: usize = 4;
+/// A call to the store may take this long, plus one second for each [`MIN_BYTES_PER_SECOND`] that it transfers.
+const BASE_CALL_TIMEOUT: Duration = Duration::from_secs(20);
+const MIN_BYTES_PER_SECOND: u64 = 1 << 20;
+/// The size of a listing is not known in advance, so it gets as much time as a transfer of this size.
+const ASSUMED_LISTING_BYTES: u64 = 100 << 20;
+/// A table's folder is named after the table, followed by a dash and its id in this many hexadecimal digits.
+const TABLE_ID_DIGITS: usize = 16;
 
+/// Says which cluster a store belongs to, and which format version its files have.
 #[derive(serde::Serialize, serde::Deserialize)]
 struct Marker {
     version: u64,
@@ -45,94 +59,52 @@ struct Marker {
     cluster: String,
 }
 
+/// One node's connection to the store, which all its tables share.
+///
+/// Where a private method takes a `path`, that path is relative to the store's root.
 pub struct Store {
     location: Location,
     objects: Arc<dyn ObjectStore>,
-    prefix: Key,
+    /// The path of the store's root within `objects`.
+    prefix: ObjectPath,
+    /// The id of this cluster's journal, which the marker must match.
     cluster: String,
-    local: Local,
-    /// Each check or download has a whole file in memory.
-    reads: Semaphore,
+    local: LocalFiles,
+    /// Each check or download of a whole file holds one of these [`MAX_FILES_IN_MEMORY`] permits.
+    read_permits: Semaphore,
     health: StoreHealth,
 }
 
-fn is_full(error: &std::io::Error) -> bool {
-    matches!(error.kind(), std::io::ErrorKind::StorageFull | std::io::ErrorKind::QuotaExceeded)
-}
-
-/// Makes the error for a disk or a store that failed. It names the deepest cause, and what to check.
-pub fn storage_error(action: &str, what: impl std::fmt::Display, error: &(dyn std::error::Error + 'static)) -> Error {
-    error_with_advice(action, what, error, "check the store")
-}
-
-/// Makes the error for a call to S3 that failed.
-fn s3_error(action: &str, what: impl std::fmt::Display, error: &(dyn std::error::Error + 'static)) -> Error {
-    use object_store::Error::{PermissionDenied, Unauthenticated};
-
-    // The library gives a refused listing or deletion no type of its own, so the general advice names the rights too.
-    let advice = match error.downcast_ref() {
-        Some(PermissionDenied { .. } | Unauthenticated { .. }) => {
-            "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, and their rights"
-        }
-        _ => "check the store, the access key's rights, and AWS_ENDPOINT_URL or AWS_REGION",
-    };
-    error_with_advice(action, what, error, advice)
-}
-
-fn error_with_advice(
-    action: &str,
-    what: impl std::fmt::Display,
-    error: &(dyn std::error::Error + 'static),
-    advice: &str,
-) -> Error {
-    let cause = std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error);
-    let said = cause.to_string().split_whitespace().collect::<Vec<_>>().join(" ");
-    let is_disk_full = cause.downcast_ref().is_some_and(is_full);
-    let reason = if is_disk_full { Reason::DiskFull } else { Reason::StorageFailed };
-    let advice = if is_disk_full { "free some space" } else { advice };
-    // S3 explains itself in XML, which goes on with ids.
-    let element = |name: &str| Some(said.split_once(&format!("<{name}>"))?.1.split_once('<')?.0);
-    let brief = element("Code").map(|code| {
-        format!(
-            "{} {code} ({})",
-            said.split('<').next().unwrap_or_default().trim(),
-            element("Message").unwrap_or_default()
-        )
-    });
-    Error::new(reason, format!("cannot {action} {what}: {}; {advice}", text::cut(brief.as_ref().unwrap_or(&said), 400)))
-}
-
-pub fn damaged(what: impl std::fmt::Display, cause: impl std::fmt::Display) -> Error {
-    let advice =
-        "The table rebuilds it if the stream still has its records, and otherwise `weirgate lag` says what to do";
-    Error::new(Reason::Damaged, format!("{what} cannot be read: {cause}. {advice}"))
-}
-
-/// Makes the error for a table's file that could not be read. Only a missing file counts as damage.
-pub fn read_error(file: &Path, error: &std::io::Error) -> Error {
-    match error.kind() {
-        std::io::ErrorKind::NotFound => damaged(file.display(), error),
-        // A disk that fails now may have the file whole.
-        _ => storage_error("read", file.display(), error),
-    }
-}
-
+/// Returns the names of a local folder's entries. A folder or an entry that cannot be read is left out.
 fn names_in(folder: &Path) -> Vec<String> {
-    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
-    entries.map(|entry| entry.file_name().to_string_lossy().into()).collect()
+    let Ok(entries) = std::fs::read_dir(folder) else { return Vec::new() };
+    entries.flatten().map(|entry| entry.file_name().to_string_lossy().into()).collect()
 }
 
-fn table_of(folder: &str) -> Option<TableId> {
-    u64::from_str_radix(folder.rsplit_once('-').filter(|(_, id)| id.len() == 16)?.1, 16).ok().map(TableId)
+/// Returns the id in the name of a table's folder, or `None` if `folder` is not such a name.
+fn table_id_of(folder: &str) -> Option<TableId> {
+    let (_, id) = folder.rsplit_once('-')?;
+    if id.len() != TABLE_ID_DIGITS {
+        return None;
+    }
+    u64::from_str_radix(id, 16).ok().map(TableId)
+}
+
+/// Makes a name for a file that is written only to test the store.
+fn trial_file_name() -> String {
+    format!("{:x}.trial", fastrand::u64(..))
 }
 
 impl Store {
-    /// It keeps copies of its files in `copies`, unless it is a folder that no other node uses.
+    /// Prepares to use the store at `location`. `is_shared` says whether other nodes may use it too.
+    ///
+    /// A folder that is not shared is read in place. For any other store, the node keeps copies of the files under
+    /// `copies`.
     pub fn new(location: &Location, cluster: String, copies: PathBuf, is_shared: bool) -> Result<Arc<Self>> {
         let (objects, prefix) = location.connect()?;
         let local = match location {
-            Location::Folder(root) if !is_shared => Local::in_place(root.clone()),
-            _ => Local::copies_in(copies, &cluster),
+            Location::Folder(root) if !is_shared => LocalFiles::in_place(root.clone()),
+            _ => LocalFiles::copies_in(copies, &cluster),
         };
         Ok(Arc::new(Self {
             location: location.clone(),
@@ -140,21 +112,21 @@ impl Store {
             prefix,
             cluster,
             local,
-            reads: Semaphore::new(FILES_AT_ONCE),
+            read_permits: Semaphore::new(MAX_FILES_IN_MEMORY),
             health: StoreHealth::default(),
         }))
     }
 
-    /// `path` is within the store, as are those below.
-    fn key(&self, path: &str) -> Key {
+    fn object_path(&self, path: &str) -> ObjectPath {
         self.prefix.parts().chain(path.split('/').map(Into::into)).collect()
     }
 
+    /// Returns the full path or URL of `path`, for messages.
     fn describe(&self, path: &str) -> String {
         format!("{}/{path}", self.location)
     }
 
-    /// Makes the error for a failure of this store, with the advice that suits its kind.
+    /// Makes the error for a failure of this store, with the advice that suits a folder or S3.
     fn error(&self, action: &str, what: impl std::fmt::Display, error: &(dyn std::error::Error + 'static)) -> Error {
         if matches!(self.location, Location::Folder(_)) {
             storage_error(action, what, error)
@@ -163,150 +135,188 @@ impl Store {
         }
     }
 
+    /// Awaits a call to the store, with a timeout that allows for a transfer of `bytes`, and notes the result in the
+    /// store's health. `action` and `path` are for the error.
     async fn call<T>(
         &self,
-        (action, path, bytes): (&str, &str, u64),
+        action: &str,
+        path: &str,
+        bytes: u64,
         call: impl Future<Output = object_store::Result<T>>,
     ) -> Result<T> {
-        let result = match tokio::time::timeout(CALL_TIME + Duration::from_secs(bytes >> 20), call).await {
+        let timeout = BASE_CALL_TIMEOUT + Duration::from_secs(bytes / MIN_BYTES_PER_SECOND);
+        let result = match tokio::time::timeout(timeout, call).await {
             Ok(result) => result.map_err(|error| self.error(action, self.describe(path), &error)),
-            Err(_) => {
-                Err(self.error(action, self.describe(path), &std::io::Error::other("it does not answer in time")))
-            }
+            Err(_) => Err(self.error(action, self.describe(path), &timed_out())),
         };
         self.health.note(&result);
         result
     }
 
-    /// `None` if it is not there. `bytes` is the size that it should have.
-    async fn get(&self, path: &str, bytes: u64) -> Result<Option<Bytes>> {
+    /// Returns a file's content, or `None` if the file is not there.
+    ///
+    /// A file of more than `max_bytes` is not downloaded. It is returned as empty, so the caller's check of it fails.
+    async fn get(&self, path: &str, max_bytes: u64) -> Result<Option<Bytes>> {
         let get = async {
-            match self.objects.get(&self.key(path)).await {
+            match self.objects.get(&self.object_path(path)).await {
                 Err(object_store::Error::NotFound { .. }) => Ok(None),
-                Ok(found) if found.meta.size > bytes => Ok(Some(Bytes::new())),
-                found => found?.bytes().await.map(Some),
+                Err(error) => Err(error),
+                Ok(found) if found.meta.size > max_bytes => Ok(Some(Bytes::new())),
+                Ok(found) => found.bytes().await.map(Some),
             }
         };
-        self.call(("read", path, bytes), get).await
+        self.call("read", path, max_bytes, get).await
     }
 
-    /// Once this returns, the file survives a crash.
+    /// Writes a file. Once this returns, the file survives a crash.
     async fn put(&self, path: &str, bytes: Bytes) -> Result<()> {
         if let Location::Folder(root) = &self.location {
-            // Where a disk is no longer mounted, the folder would be made anew.
-            let marker = root.join(MARKER);
-            let file = self.describe(path);
-            let found =
-                blocking(move || std::fs::metadata(marker).map_err(|error| storage_error("write", file, &error))).await;
-            if found.is_err() {
-                self.health.note(&found);
-            }
-            found?;
+            self.check_is_mounted(root, path).await?;
         }
-        self.call(("write", path, bytes.len() as u64), self.objects.put(&self.key(path), bytes.into())).await?;
+        self.call("write", path, bytes.len() as u64, self.objects.put(&self.object_path(path), bytes.into())).await?;
         if let Location::Folder(root) = self.location.clone() {
-            // The library syncs a table's folder into the root only when it makes it, and that try may have failed.
-            let sync = move || std::fs::File::open(&root)?.sync_all();
+            // `object_store` syncs the root only when it creates a table's folder there, and that sync may have failed.
+            let sync_root = move || std::fs::File::open(&root)?.sync_all();
             let file = self.describe(path);
-            blocking(move || sync().map_err(|error| storage_error("write", file, &error))).await?;
+            blocking(move || sync_root().map_err(|error| storage_error("write", file, &error))).await?;
         }
         Ok(())
     }
 
+    /// Fails unless the store's folder still has its marker. If its disk is no longer mounted, a write of `path` would
+    /// otherwise create the folder again on another disk.
+    async fn check_is_mounted(&self, root: &Path, path: &str) -> Result<()> {
+        let marker = root.join(MARKER_FILE);
+        let file = self.describe(path);
+        let found =
+            blocking(move || std::fs::metadata(marker).map_err(|error| storage_error("write", file, &error))).await;
+        // A success is not noted, because only the write itself can show that the store works.
+        if found.is_err() {
+            self.health.note(&found);
+        }
+        found?;
+        Ok(())
+    }
+
+    /// Writes a file unless it exists. It succeeds in either case.
     async fn put_if_missing(&self, path: &str, bytes: Bytes) -> Result<()> {
         let put = async {
-            match self.objects.put_opts(&self.key(path), bytes.into(), PutMode::Create.into()).await {
-                Err(object_store::Error::AlreadyExists { .. }) => Ok(()),
-                other => other.map(drop),
+            match self.objects.put_opts(&self.object_path(path), bytes.into(), PutMode::Create.into()).await {
+                Ok(_) | Err(object_store::Error::AlreadyExists { .. }) => Ok(()),
+                Err(error) => Err(error),
             }
         };
-        self.call(("write, if it is missing (a conditional put),", path, 0), put).await
+        self.call("write, if it is missing (a conditional put),", path, 0, put).await
     }
 
     async fn delete(&self, path: &str) -> Result<()> {
-        // Only so can a file be deleted that a crash left half written.
+        // A folder's file is removed directly, because `object_store` cannot delete one that a crash left half written.
         if let Location::Folder(root) = &self.location {
             let path = root.join(path);
-            return blocking(move || match std::fs::remove_file(&path) {
+            let remove = move || match std::fs::remove_file(&path) {
                 Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
                     Err(storage_error("delete", path.display(), &error))
                 }
                 _ => Ok(()),
-            })
-            .await;
+            };
+            return blocking(remove).await;
         }
-        self.call(("delete", path, 0), self.objects.delete(&self.key(path))).await
+        self.call("delete", path, 0, self.objects.delete(&self.object_path(path))).await
     }
 
-    /// The names of its files and folders.
+    /// Returns the names of the files and folders that are directly in `path`.
     async fn list(&self, path: &str) -> Result<Vec<String>> {
         if let Location::Folder(root) = &self.location {
             let path = root.join(path);
             return blocking(move || Ok(names_in(&path))).await;
         }
-        let key = if path.is_empty() { self.prefix.clone() } else { self.key(path) };
-        let found = self.call(("list", path, 100 << 20), self.objects.list_with_delimiter(Some(&key))).await?;
-        let keys = found.objects.iter().map(|object| &object.location).chain(&found.common_prefixes);
-        Ok(keys.filter_map(Key::filename).map(String::from).collect())
+        let prefix = if path.is_empty() { self.prefix.clone() } else { self.object_path(path) };
+        let listing = self.objects.list_with_delimiter(Some(&prefix));
+        let found = self.call("list", path, ASSUMED_LISTING_BYTES, listing).await?;
+        let paths = found.objects.iter().map(|object| &object.location).chain(&found.common_prefixes);
+        Ok(paths.filter_map(ObjectPath::filename).map(String::from).collect())
     }
 
-    /// Fails unless it is this cluster's. With `is_new`, the cluster has no tables, so it may be no one's yet.
-    pub async fn check(&self, is_new: bool) -> Result<()> {
-        let (path, root) = (self.describe(MARKER), &self.location);
-        let refuse = |cause: String| Err(Error::new(Reason::NoStore, cause));
-        match self.get(MARKER, 1 << 16).await?.map(|text| serde_json::from_slice::<Marker>(&text)) {
-            None if is_new => Ok(()),
-            None => refuse(format!(
-                "{root} is not the store that has the tables' files; name that one with --store, which all nodes must share"
-            )),
-            Some(Err(error)) => refuse(format!("{path} cannot be read ({error}); restore it from a backup")),
-            Some(Ok(Marker { version: formats::VERSION, cluster })) if cluster == self.cluster => Ok(()),
-            Some(Ok(Marker { version: formats::VERSION, .. })) => {
-                refuse(format!("{root} is another cluster's store; name one of this cluster's own with --store"))
+    /// Fails unless the store belongs to this cluster, and has a format version that this release knows.
+    ///
+    /// `may_be_unclaimed` is for a cluster that has no tables yet. It also accepts a store that no cluster has claimed.
+    pub async fn check(&self, may_be_unclaimed: bool) -> Result<()> {
+        let marker_path = self.describe(MARKER_FILE);
+        let root = &self.location;
+        let no_store = |message: String| Error::new(Reason::NoStore, message);
+        let Some(content) = self.get(MARKER_FILE, MAX_MARKER_BYTES).await? else {
+            if may_be_unclaimed {
+                return Ok(());
             }
-            Some(Ok(Marker { version, .. })) => Err(formats::unknown_version(path, version)),
+            return Err(no_store(format!(
+                "{root} is not the store that has the tables' files; name that one with --store, which all nodes must \
+                 share"
+            )));
+        };
+        let marker = serde_json::from_slice::<Marker>(&content)
+            .map_err(|error| no_store(format!("{marker_path} cannot be read ({error}); restore it from a backup")))?;
+        if marker.version != formats::VERSION {
+            return Err(formats::unknown_version(marker_path, marker.version));
         }
+        if marker.cluster != self.cluster {
+            let message = format!("{root} is another cluster's store; name one of this cluster's own with --store");
+            return Err(no_store(message));
+        }
+        Ok(())
     }
 
     /// Fails if this node has nowhere to keep its copies.
     pub async fn check_local(self: &Arc<Self>) -> Result<()> {
         let store = self.clone();
-        blocking(move || store.local.root().map(drop)).await
+        blocking(move || store.local.root()).await?;
+        Ok(())
     }
 
-    /// Makes it this cluster's, if it is no one's.
+    /// Claims the store for this cluster if no cluster has claimed it. Fails if it belongs to another cluster.
     pub async fn claim(&self) -> Result<()> {
-        if self.get(MARKER, 1 << 16).await?.is_none() {
+        if self.get(MARKER_FILE, MAX_MARKER_BYTES).await?.is_none() {
             let marker = Marker { version: formats::VERSION, cluster: self.cluster.clone() };
-            self.put_if_missing(MARKER, serde_json::to_vec(&marker).expect("plain fields").into()).await?;
+            self.put_if_missing(MARKER_FILE, serde_json::to_vec(&marker).expect("plain fields").into()).await?;
         }
         self.check(false).await
     }
 
-    /// Writes in both ways, reads, lists and deletes a file of its own.
+    /// Tries each kind of call that a table needs, on a temporary file: a put, a conditional put, a read, a listing and
+    /// a delete.
     pub async fn try_out(location: &Location) -> Result<()> {
-        let (store, name) =
-            (Self::new(location, String::new(), PathBuf::new(), true)?, format!("{:x}.trial", fastrand::u64(..)));
+        let store = Self::new(location, String::new(), PathBuf::new(), true)?;
+        let name = trial_file_name();
         store.put(&name, Bytes::new()).await?;
-        let claimed = store.put_if_missing(&name, Bytes::new()).await;
-        let (read, listed) = (store.get(&name, 0).await, store.list("").await);
-        store.delete(&name).await.and(claimed).and(read).and(listed).map(drop)
+        // These errors are held back, so that the file is deleted even if one of the calls fails.
+        let put_again = store.put_if_missing(&name, Bytes::new()).await;
+        let read = store.get(&name, 0).await;
+        let listed = store.list("").await;
+        store.delete(&name).await?;
+        put_again?;
+        read?;
+        listed?;
+        Ok(())
     }
 
+    /// Opens the folder that holds one table's files.
     pub async fn folder(self: &Arc<Self>, table: &str, id: TableId) -> Result<Folder> {
-        Folder::open(self.clone(), format!("{table}-{:016x}", id.0)).await
+        let name = format!("{table}-{:016x}", id.0);
+        Folder::open(self.clone(), name).await
     }
 
-    /// Those that this node has files of, and with `in_store` all others too. Each with its table's id.
+    /// Opens the folder of each table of which this node has copies, and returns it with the table's id. With
+    /// `in_store`, it also opens each table's folder in the store, so a table may appear twice.
     pub async fn folders(self: &Arc<Self>, in_store: bool) -> Result<Vec<(TableId, Folder)>> {
         let store = self.clone();
-        let mut names = blocking(move || Ok(store.local.folders())).await?;
+        let mut names = blocking(move || Ok(store.local.names_of_copies())).await?;
         if in_store {
             names.extend(self.list("").await?);
         }
         let mut folders = Vec::new();
-        for (id, name) in names.into_iter().filter_map(|name| Some((table_of(&name)?, name))) {
-            folders.push((id, Folder::open(self.clone(), name).await?));
+        for name in names {
+            if let Some(id) = table_id_of(&name) {
+                folders.push((id, Folder::open(self.clone(), name).await?));
+            }
         }
         Ok(folders)
     }

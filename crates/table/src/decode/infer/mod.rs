@@ -1,182 +1,266 @@
-//! Finds columns that every record of a sample fits. This file has objects and lists, and `scalars` has the rest.
+//! Infers columns that every record of a sample fits.
+//!
+//! This file handles objects and lists. The module `scalars` handles all other values.
 
 mod numbers;
 mod scalars;
 
 use foldhash::HashMap;
 use weirgate_api::json::make_valid;
+use weirgate_ids::Offset;
 use weirgate_record::RecordRef;
 
 use self::scalars::Scalars;
 use super::csv::Csv;
-use super::json::{Value, each_part, object_in};
-use crate::schema::NullMarkers;
-use crate::schema::{Column, MAX_COLUMNS, MAX_DEPTH, NAME_BYTES, Type, column_for_field, quoted};
+use super::json::{Value, each_part, object_text};
+use crate::schema::{
+    Column, MAX_COLUMNS, MAX_DEPTH, MAX_NAME_BYTES, NullMarkers, Type, column_for_field, quoted, total_width,
+};
 
-/// An object with more names than this is a map, and is kept as JSON.
-const STRUCT_FIELDS: usize = 200;
-const MOST_SHAPES: usize = 50 * MAX_COLUMNS;
-const MOST_NOTES: usize = 20;
+/// A nested object with more names than this is taken for a map, and is kept as JSON.
+const MAX_STRUCT_FIELDS: usize = 200;
+/// Once a sample has this many members at all depths, it tracks no further nested ones. That bounds its memory.
+const MAX_MEMBERS: usize = 50 * MAX_COLUMNS;
+const MAX_NOTES: usize = 20;
 
+/// Summarises the records that are added to it, so that columns can be inferred from them.
 pub struct Sample {
-    top: Shape,
-    /// Those that were JSON objects.
+    /// The shape of the records' values as a whole.
+    root: Shape,
+    /// How many of the records were JSON objects. The others are ignored.
     pub records: u64,
-    shapes: usize,
+    /// How many members `root` tracks, at all depths.
+    member_count: usize,
     nulls: NullMarkers,
 }
 
-/// The columns of a sample, and what their maker should know of them.
+/// The columns that were inferred from a sample.
 pub struct Inferred {
     pub columns: Vec<Column>,
+    /// Sentences for the user who creates the table, such as why a column is text.
     pub notes: Vec<String>,
 }
 
-/// What holds for the record that is being added.
-struct Source<'a> {
-    offset: u64,
+/// What the shapes need to know about the record that is being added to a sample.
+struct SampleContext<'a> {
+    offset: Offset,
+    /// This is set if the record came from a CSV file.
     csv: Option<Csv>,
     nulls: &'a NullMarkers,
-    /// How many shapes the sample has.
-    shapes: usize,
+    /// How many members the sample tracks, with those that this record has added so far.
+    member_count: usize,
 }
 
-/// What has been seen at one place.
+/// The type that was inferred for one column.
+struct InferredType {
+    kind: Type,
+    /// The format that a column of dates or timestamps needs, if its values are not all ISO 8601.
+    format: Option<String>,
+}
+
+/// Summarises all the values that have been seen at one path in the records, such as `ship.city`.
 #[derive(Default)]
 struct Shape {
     scalars: Scalars,
+    /// The shape of the items, if a value was a list.
     item: Option<Box<Shape>>,
-    fields: Option<Members>,
-    is_too_much: bool,
+    /// The shapes of the members, if a value was an object.
+    members: Option<MemberShapes>,
+    /// This is set if a value was nested too deeply, or had a member that could not be tracked. The column is then
+    /// JSON.
+    exceeds_limits: bool,
 }
 
+/// The shape of each member of the objects at one path.
 #[derive(Default)]
-struct Members {
+struct MemberShapes {
+    /// The members' names and shapes, in the order in which they were first seen.
     in_order: Vec<(String, Shape)>,
-    by_name: HashMap<String, usize>,
+    index_by_name: HashMap<String, usize>,
+}
+
+impl From<Type> for InferredType {
+    fn from(kind: Type) -> Self {
+        Self { kind, format: None }
+    }
+}
+
+fn is_valid_json(object: &str) -> bool {
+    each_part(object, |_, _| Ok(())).is_ok()
 }
 
 impl Sample {
     pub fn new(nulls: NullMarkers) -> Self {
-        Self { top: Shape::default(), records: 0, shapes: 0, nulls }
+        Self { root: Shape::default(), records: 0, member_count: 0, nulls }
     }
 
+    /// Adds a record to the sample, unless its value is not a JSON object.
     pub fn add(&mut self, record: RecordRef<'_>) {
-        let Some(object) = record.body.value().and_then(|value| object_in(value).ok()) else { return };
-        let is_valid = |object: &str| each_part(object, |_, _| Ok(())).is_ok();
-        let made_valid = if is_valid(object) && !object.contains(r"\u") { None } else { make_valid(object) };
-        let object = made_valid.as_deref().unwrap_or(object);
-        if is_valid(object) {
-            let mut source =
-                Source { offset: record.offset, csv: Csv::of(record), nulls: &self.nulls, shapes: self.shapes };
-            self.top.add(object, 0, &mut source);
-            self.shapes = source.shapes;
-            self.records += 1;
+        let Some(object) = record.body.value().and_then(|value| object_text(value).ok()) else { return };
+        // The decoder repairs some invalid JSON, so the sample must too. An escape may be half of a surrogate pair,
+        // which `is_valid_json` does not notice in a value.
+        let may_need_repair = !is_valid_json(object) || object.contains(r"\u");
+        let repaired = if may_need_repair { make_valid(object) } else { None };
+        let object = repaired.as_deref().unwrap_or(object);
+        if !is_valid_json(object) {
+            return;
         }
+        let mut context = SampleContext {
+            offset: record.offset,
+            csv: Csv::of(record),
+            nulls: &self.nulls,
+            member_count: self.member_count,
+        };
+        self.root.add(object, 0, &mut context);
+        self.member_count = context.member_count;
+        self.records += 1;
     }
 
-    /// If there are too many columns, some objects become JSON; and then the rest are left out.
+    /// Returns columns that all the sampled records fit.
     pub fn infer(&self) -> Inferred {
         let mut notes = Vec::new();
-        let mut columns = self.top.fields.as_ref().map_or(Vec::new(), |members| members.columns("", &mut notes));
-        let names = Vec::from_iter(columns.iter().map(|column| column.name.clone()));
-        notes.extend(notes_on_letter_case(&names));
-        columns.retain_mut(|column| {
-            let renamed = column_for_field(&column.name);
-            if renamed == column.name {
-                return true;
-            }
-            let field = std::mem::replace(&mut column.name, renamed);
-            let is_free = !names.contains(&column.name);
-            notes.extend(is_free.then(|| {
-                format!("every table has a column {field}, so the field of that name is the column {}", column.name)
-            }));
-            is_free
-        });
-        columns.truncate(MAX_COLUMNS);
-        while columns.iter().map(|column| column.kind.width()).sum::<usize>() > MAX_COLUMNS
-            && let Some(widest) = columns.iter_mut().max_by_key(|column| column.kind.width())
-        {
-            widest.kind = Type::Json;
-        }
-        notes.truncate(MOST_NOTES);
+        let mut columns = match &self.root.members {
+            Some(members) => members.infer_columns("", &mut notes),
+            None => Vec::new(),
+        };
+        note_case_differences(&columns, &mut notes);
+        columns = rename_reserved(columns, &mut notes);
+        fit_column_limit(&mut columns);
+        notes.truncate(MAX_NOTES);
         Inferred { columns, notes }
     }
 }
 
-/// Says which names differ only in letter case, as when a header has changed between two files.
-fn notes_on_letter_case(names: &[String]) -> impl Iterator<Item = String> {
-    let mut first_spellings = HashMap::default();
-    names.iter().filter_map(move |name| {
+/// Adds a note for each name that differs from an earlier one only in letter case, as when a header has changed between
+/// two files.
+fn note_case_differences(columns: &[Column], notes: &mut Vec<String>) {
+    let mut first_spellings = HashMap::<String, &String>::default();
+    for Column { name, .. } in columns {
         let first = *first_spellings.entry(name.to_lowercase()).or_insert(name);
-        (first != name).then(|| {
-            format!(
+        if first != name {
+            notes.push(format!(
                 "{first} and {name} are two columns; if they are one, write coalesce(\"{first}\", \"{name}\") in SQL"
-            )
-        })
-    })
+            ));
+        }
+    }
 }
 
-impl Members {
-    /// `path` ends with a dot, unless these are the table's own.
-    fn columns(&self, path: &str, notes: &mut Vec<String>) -> Vec<Column> {
-        let column = |(name, shape): &(String, Shape)| {
-            let (kind, format) = shape.kind(&format!("{path}{}", quoted(name)), notes);
-            Column { name: name.clone(), kind, format }
+/// Renames each column whose name is reserved, such as `_key` to `_key_field`, and adds a note of that. A column is
+/// left out if another already has its new name.
+fn rename_reserved(columns: Vec<Column>, notes: &mut Vec<String>) -> Vec<Column> {
+    let field_names = Vec::from_iter(columns.iter().map(|column| column.name.clone()));
+    let mut kept = Vec::with_capacity(columns.len());
+    for column in columns {
+        let field = &column.name;
+        let name = column_for_field(field);
+        if name != *field {
+            if field_names.contains(&name) {
+                continue;
+            }
+            notes.push(format!("every table has a column {field}, so the field of that name is the column {name}"));
+        }
+        kept.push(Column { name, ..column });
+    }
+    kept
+}
+
+/// Brings the columns within [`MAX_COLUMNS`]. Top-level columns past the limit are left out, and then the widest
+/// columns become JSON until the nested ones fit too.
+fn fit_column_limit(columns: &mut Vec<Column>) {
+    columns.truncate(MAX_COLUMNS);
+    while total_width(columns) > MAX_COLUMNS
+        && let Some(widest) = columns.iter_mut().max_by_key(|column| column.kind.width())
+    {
+        widest.kind = Type::Json;
+    }
+}
+
+impl MemberShapes {
+    /// Returns the shape of the member called `name`, and starts to track that member if it is new. Returns `None` if
+    /// a new member's name is not usable, or if there is no room for it. `depth` is the depth of the object.
+    fn get_or_add(&mut self, name: &str, depth: usize, context: &mut SampleContext<'_>) -> Option<&mut Shape> {
+        let has_room = if depth == 0 {
+            self.in_order.len() < MAX_COLUMNS
+        } else {
+            self.in_order.len() < MAX_STRUCT_FIELDS && context.member_count < MAX_MEMBERS
         };
-        self.in_order.iter().map(column).collect()
+        let is_usable_name = (1..=MAX_NAME_BYTES).contains(&name.len());
+        if has_room && is_usable_name && !self.index_by_name.contains_key(name) {
+            self.index_by_name.insert(name.into(), self.in_order.len());
+            self.in_order.push((name.into(), Shape::default()));
+            context.member_count += 1;
+        }
+        let index = *self.index_by_name.get(name)?;
+        let (_, shape) = &mut self.in_order[index];
+        Some(shape)
+    }
+
+    /// Returns a column for each member. `path` goes before their names in the notes. It is empty for a table, and ends
+    /// with a dot for a struct.
+    fn infer_columns(&self, path: &str, notes: &mut Vec<String>) -> Vec<Column> {
+        let mut columns = Vec::with_capacity(self.in_order.len());
+        for (name, shape) in &self.in_order {
+            let InferredType { kind, format } = shape.infer_type(&format!("{path}{}", quoted(name)), notes);
+            columns.push(Column { name: name.clone(), kind, format });
+        }
+        columns
     }
 }
 
 impl Shape {
-    fn add(&mut self, raw: &str, depth: usize, source: &mut Source<'_>) {
+    /// Adds the valid JSON value `raw`. `depth` is 0 for a record's whole value, 1 for its members, and so on.
+    fn add(&mut self, raw: &str, depth: usize, context: &mut SampleContext<'_>) {
+        // A nested value past the limits becomes JSON, whatever else it holds. The record itself cannot, so it goes on.
+        if self.exceeds_limits && depth > 0 {
+            return;
+        }
         match Value::of(raw).unwrap_or(Value::Null) {
-            _ if self.is_too_much && depth > 0 => {}
-            Value::List | Value::Object if depth > MAX_DEPTH => self.is_too_much = true,
-            Value::List => {
-                let item = self.item.get_or_insert_default();
-                let _ = each_part(raw, |_, raw| {
-                    item.add(raw, depth + 1, source);
-                    Ok(())
-                });
-            }
-            Value::Object => {
-                let members = self.fields.get_or_insert_default();
-                let most_names = if depth == 0 { MAX_COLUMNS } else { STRUCT_FIELDS };
-                let _ = each_part(raw, |name, raw| {
-                    let has_room = members.in_order.len() < most_names && (depth == 0 || source.shapes < MOST_SHAPES);
-                    if has_room && (1..=NAME_BYTES).contains(&name.len()) && !members.by_name.contains_key(name) {
-                        members.by_name.insert(name.into(), members.in_order.len());
-                        members.in_order.push((name.into(), Self::default()));
-                        source.shapes += 1;
-                    }
-                    match members.by_name.get(name) {
-                        Some(at) => members.in_order[*at].1.add(raw, depth + 1, source),
-                        None => self.is_too_much = true,
-                    }
-                    Ok(())
-                });
-            }
-            scalar => self.scalars.add(scalar, source),
+            Value::List | Value::Object if depth > MAX_DEPTH => self.exceeds_limits = true,
+            Value::List => self.add_list(raw, depth, context),
+            Value::Object => self.add_object(raw, depth, context),
+            scalar => self.scalars.add(scalar, context),
         }
     }
 
-    /// Gives its type, and its format if it needs one. `name` is for the notes.
-    fn kind(&self, name: &str, notes: &mut Vec<String>) -> (Type, Option<String>) {
-        let kind = match (&self.item, &self.fields) {
-            _ if self.is_too_much => Type::Json,
-            (None, None) => return self.scalars.kind(name, notes),
-            _ if !self.scalars.is_empty() => Type::Json,
-            (Some(item), None) => match item.kind(name, notes) {
-                (_, Some(_format)) => Type::List(Type::Text.into()),
-                (kind, None) => Type::List(kind.into()),
-            },
-            (None, Some(members)) if !members.in_order.is_empty() => {
-                Type::Struct(members.columns(&format!("{name}."), notes))
+    fn add_list(&mut self, list: &str, depth: usize, context: &mut SampleContext<'_>) {
+        let item = self.item.get_or_insert_default();
+        let _ = each_part(list, |_, raw| {
+            item.add(raw, depth + 1, context);
+            Ok(())
+        });
+    }
+
+    fn add_object(&mut self, object: &str, depth: usize, context: &mut SampleContext<'_>) {
+        let members = self.members.get_or_insert_default();
+        let _ = each_part(object, |name, raw| {
+            match members.get_or_add(name, depth, context) {
+                Some(member) => member.add(raw, depth + 1, context),
+                None => self.exceeds_limits = true,
             }
-            _ => Type::Json,
-        };
-        (kind, None)
+            Ok(())
+        });
+    }
+
+    /// Returns a type that holds all the values that were seen. `name` is the column's name in the notes.
+    fn infer_type(&self, name: &str, notes: &mut Vec<String>) -> InferredType {
+        if self.exceeds_limits {
+            return Type::Json.into();
+        }
+        let has_scalars = !self.scalars.is_empty();
+        match (&self.item, &self.members) {
+            (None, None) => self.scalars.infer_type(name, notes),
+            (Some(item), None) if !has_scalars => {
+                let InferredType { kind, format } = item.infer_type(name, notes);
+                // The items of a list cannot have a format, so dates that need one stay text.
+                let item_type = if format.is_some() { Type::Text } else { kind };
+                Type::List(Box::new(item_type)).into()
+            }
+            (None, Some(members)) if !has_scalars && !members.in_order.is_empty() => {
+                Type::Struct(members.infer_columns(&format!("{name}."), notes)).into()
+            }
+            // The values are a mix of scalars, lists and objects, or they are all empty objects.
+            _ => Type::Json.into(),
+        }
     }
 }
 
@@ -184,15 +268,17 @@ impl Shape {
 mod tests {
     use super::*;
 
-    /// Gives the type of a column with these values, and then its notes. With a delimiter, they are cells of CSV.
+    /// Returns the type that is inferred for `values`, followed by the notes. The values are separated by `|`. They are
+    /// CSV cells if there is a delimiter, and JSON otherwise.
     fn inferred(values: &str, delimiter: Option<u8>) -> String {
-        let (mut shape, mut notes) = (Shape::default(), Vec::new());
+        let mut shape = Shape::default();
+        let mut notes = Vec::new();
         for (offset, value) in (0..).zip(values.split('|')) {
             let raw = if delimiter.is_some() { serde_json::Value::from(value).to_string() } else { value.into() };
             let csv = delimiter.map(|delimiter| Csv { delimiter });
-            shape.add(&raw, 1, &mut Source { offset, csv, nulls: &NullMarkers::Usual, shapes: 0 });
+            shape.add(&raw, 1, &mut SampleContext { offset, csv, nulls: &NullMarkers::Usual, member_count: 0 });
         }
-        let (kind, format) = shape.kind("c", &mut notes);
+        let InferredType { kind, format } = shape.infer_type("c", &mut notes);
         [vec![Column { name: String::new(), kind, format }.type_name()], notes].concat().join(": ")
     }
 
