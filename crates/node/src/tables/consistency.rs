@@ -12,6 +12,8 @@ use crate::node_log::NodeLog;
 
 const DEFAULT_WAIT: Duration = Duration::from_secs(10);
 const LONGEST_WAIT: Duration = Duration::from_secs(3600);
+/// No stream has a longer name, so an error quotes no more of a name that the caller gave.
+const MAX_STREAM_NAME_BYTES: usize = 249;
 
 /// This is what one call asks of each table that it reads.
 pub struct ReadConsistency {
@@ -58,27 +60,29 @@ impl ReadConsistency {
         })
     }
 
-    /// Gives a query that is begun again its whole wait once more. Its bound stays as it was.
+    /// Restarts the wait, for a query that is begun again. Its bound stays as it was.
     pub fn wait_again(&mut self) {
         self.deadline = Instant::now() + self.wait;
     }
 
-    /// Says whether the call has a mark in the stream that this table reads.
+    /// Returns true if the call has a mark in the stream that this table reads.
     pub fn has_mark_for(&self, def: &TableDef) -> bool {
         self.after.places().any(|(stream, ..)| def.stream == stream)
     }
 
-    /// Refuses a mark that none of these tables takes up. It would promise nothing, and is most likely a slip.
+    /// Refuses a mark in a stream that none of these tables reads. It would promise nothing, and is most likely a
+    /// mistake.
     pub fn check_mark<'a>(&self, mut defs: impl Iterator<Item = &'a Arc<TableDef>>) -> Result<()> {
         if let Some((stream, ..)) = self.after.places().next()
             && !defs.any(|def| self.has_mark_for(def))
         {
-            let stream = text::cut(stream, 249);
+            let stream = text::cut(stream, MAX_STREAM_NAME_BYTES);
             return Err(Error::invalid(format!("the mark is of stream {stream}, which no table of this query reads")));
         }
         Ok(())
     }
 
+    /// Makes the error for a table that has not met the bound in time.
     pub fn too_stale(&self, def: &TableDef, cause: &str) -> Error {
         let waited = text::duration(text::millis(self.wait));
         let advice = if self.staleness == Staleness::Any && self.max_lag.is_none() {
@@ -92,7 +96,7 @@ impl ReadConsistency {
         )
     }
 
-    /// Gives the bound that one table must meet.
+    /// Returns the bound that one table must meet.
     pub async fn bound_for(&self, def: &TableDef, log: &NodeLog) -> Result<Bound> {
         let staleness = self.staleness_for(def)?;
         let mut after = Vec::new();
@@ -115,7 +119,8 @@ impl ReadConsistency {
         Ok(Bound { asked_at: self.asked_at, staleness, max_lag: self.max_lag, after: after.into_iter().collect() })
     }
 
-    /// Gives `None` if any staleness will do. The table's own setting counts only for a call that gives no bound.
+    /// Returns the staleness that a table may have, or `None` if any will do.
+    /// The table's own setting counts only for a call that gives no bound.
     fn staleness_for(&self, def: &TableDef) -> Result<Option<Duration>> {
         match self.staleness {
             Staleness::AtMost(staleness) => Ok(Some(staleness)),

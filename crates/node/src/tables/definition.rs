@@ -8,26 +8,30 @@ use crate::catalog::TableDef;
 use crate::error::Result;
 use crate::node_log::position::ResolvedPosition;
 
+const DEFAULT_SEGMENT_ROWS: u64 = 1_000_000;
+const DEFAULT_SEGMENT_BYTES: u64 = 64 << 20;
+const DEFAULT_SEGMENT_AGE_MS: u64 = 600_000;
+const MIN_SEGMENT_BYTES: u64 = 1 << 10;
 pub const MAX_SEGMENT_BYTES: u64 = 128 << 20;
 const MAX_REPLICAS: u32 = 16;
 /// These are null in every column of a table that was made below feature level 2.
 const FIRST_NULL_MARKERS: [&str; 6] = ["NA", "N/A", "n/a", "#N/A", "NULL", "\\N"];
 
 impl TableDef {
-    /// Gives a new table, with this one's name, columns and settings, that starts at these positions of `stream`.
+    /// Returns a new table, with this one's name, columns and settings, that starts at these positions of `stream`.
     pub fn starting_at(self, stream: &StreamInfo, positions: &[ResolvedPosition]) -> Self {
         let stream_id_bytes = stream.id.0.to_be_bytes().into();
         let starts = positions.iter().map(|position| position.offset).collect();
         Self { stored_id: fastrand::u64(..), stream_id_bytes, starts, ..self }
     }
 
-    /// Gives its settings, with the defaults filled in.
+    /// Returns the table's settings, with the defaults filled in.
     pub fn in_effect(&self) -> TableSettings {
         let given = &self.settings;
         TableSettings {
-            segment_rows: given.segment_rows.or(Some(1_000_000)),
-            segment_bytes: given.segment_bytes.or(Some(64 << 20)),
-            segment_age_ms: given.segment_age_ms.or(Some(600_000)),
+            segment_rows: given.segment_rows.or(Some(DEFAULT_SEGMENT_ROWS)),
+            segment_bytes: given.segment_bytes.or(Some(DEFAULT_SEGMENT_BYTES)),
+            segment_age_ms: given.segment_age_ms.or(Some(DEFAULT_SEGMENT_AGE_MS)),
             max_age_ms: given.max_age_ms,
             staleness: given.staleness.clone().or(Some("0s".into())),
             // A new table is stored with `Stop`, so one that does not say was made when the default was to go on.
@@ -37,7 +41,7 @@ impl TableDef {
         }
     }
 
-    /// Gives the cells that are null in every column, or none if the table has the usual markers.
+    /// Returns the cells that are null in every column, or none if the table has the usual markers.
     pub fn null_markers(&self) -> Vec<String> {
         match &self.nulls {
             Some(nulls) => nulls.markers.clone(),
@@ -58,7 +62,7 @@ impl TableDef {
         self.starts.len() as u32
     }
 
-    /// Describes its stream well enough to find its shards by, even if the stream is gone.
+    /// Describes the table's stream well enough to find its shards by, even if the stream is gone.
     pub fn stream_info(&self) -> StreamInfo {
         StreamInfo {
             name: self.stream.as_str().into(),
@@ -78,7 +82,9 @@ impl TableDef {
         match given {
             TableSettings { segment_rows: Some(0), .. } => return refuse("a segment must have at least one row"),
             TableSettings { segment_age_ms: Some(..10), .. } => return refuse("a segment's age must be at least 10ms"),
-            TableSettings { segment_bytes: Some(bytes), .. } if !(1 << 10..=MAX_SEGMENT_BYTES).contains(&bytes) => {
+            TableSettings { segment_bytes: Some(bytes), .. }
+                if !(MIN_SEGMENT_BYTES..=MAX_SEGMENT_BYTES).contains(&bytes) =>
+            {
                 return refuse(&format!("a segment's size must be from 1KiB to {}", text::size(MAX_SEGMENT_BYTES)));
             }
             TableSettings { replicas: Some(count), .. } if !(1..=MAX_REPLICAS).contains(&count) => {

@@ -1,16 +1,19 @@
 //! Keeps a node that may have missed a seek from serving the rows that the seek took away.
 //!
-//! A node learns of a seek from the catalog. It serves while it has lately read back a heartbeat of its own, and so all
-//! that came before that. If it cannot, Kafka may be away for everyone, and then no seek can happen: so it also serves
-//! while every other node with the store says that it has read no further. A seek that a node has not answered returns
-//! only when both kinds of lease have run out.
+//! A node learns of a seek from the catalog, so it serves only under one of two leases:
+//!
+//! - It has lately read back a heartbeat of its own, and so has read all of the catalog before that heartbeat.
+//! - Every other node with the store has lately reported that it has read the catalog no further than this one. This
+//!   covers the case that Kafka is away for everyone, in which no seek can happen.
+//!
+//! If a node does not answer a seek, the seek returns only when both leases have run out.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
-use weirgate_ids::NodeId;
+use weirgate_ids::{NodeId, Offset};
 
 use crate::catalog::Catalog;
 use crate::cluster::Cluster;
@@ -31,7 +34,7 @@ pub struct SeekLease {
 /// This is how far another node had read the catalog's content, when it last said so.
 struct CatalogReport {
     heard_at: Instant,
-    position: u64,
+    position: Offset,
 }
 
 impl SeekLease {
@@ -40,13 +43,13 @@ impl SeekLease {
     }
 
     /// Notes that another node has read the catalog's content up to `position`.
-    pub fn note_report(&self, node: NodeId, position: u64) {
+    pub fn note_report(&self, node: NodeId, position: Offset) {
         let mut others = self.others.lock();
         others.retain(|_, report| report.heard_at.elapsed() < REPORT_LEASE);
         others.insert(node, CatalogReport { heard_at: Instant::now(), position });
     }
 
-    /// Says whether this node can be sure that it has heard of every seek that has returned.
+    /// Returns true if this node can be sure that it has heard of every seek that has returned.
     pub fn is_held(&self) -> bool {
         let position = self.catalog.position();
         if !self.cluster.can_have_peers() || self.log.contact.has_recent_heartbeat_before(position, HEARTBEAT_LEASE) {
@@ -63,7 +66,8 @@ impl SeekLease {
         others.all(|member| has_read_no_further(member.id()))
     }
 
-    /// Waits for every node's lease to run out, unless as many nodes have answered a seek as could be serving its table.
+    /// Waits for every node's lease to run out, unless as many nodes have answered a seek as could be serving its
+    /// table.
     pub async fn wait_out_others(&self, announced_at: Instant, answers: usize) {
         let roster = self.catalog.roster();
         let may_serve = roster.alive.iter().chain(&roster.dead).filter(|member| member.has_store).count();

@@ -21,7 +21,7 @@ impl<'a> Hosts<'a> {
         self.0.iter().map(|(node, _)| *node)
     }
 
-    /// Gives the nodes for one partition of a table, its lead first. All partitions of an upsert table go together.
+    /// Returns the nodes for one partition of a table, its lead first. All partitions of an upsert table go together.
     pub fn for_partition(&self, def: &TableDef, partition: u32) -> Vec<NodeId> {
         let slice = if def.is_upsert { 0 } else { partition };
         place(def.id(), slice, def.replicas(), &self.0)

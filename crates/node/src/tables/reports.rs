@@ -34,12 +34,13 @@ impl HeardReports {
         self.reports.lock().heard_at(node)
     }
 
-    /// Gives each replica of each of a table's partitions, in order of partition. A node that is alone makes no reports.
+    /// Returns each replica of each of a table's partitions, in order of partition. A node that is alone makes no
+    /// reports.
     pub fn statuses(&self, table: TableId) -> Vec<ReplicaStatus> {
         self.reports.lock().statuses(table, Instant::now())
     }
 
-    /// Says whether another node may have a replica of a partition.
+    /// Returns true if another node may have a replica of a partition.
     ///
     /// Reports alone cannot show that none has: they come late, and a node makes none until it has seen another.
     pub fn may_another_hold(&self, table: TableId, partition: u32) -> bool {

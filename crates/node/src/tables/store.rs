@@ -1,4 +1,4 @@
-//! This node's way to the store that has the tables' files, and whether it is the cluster's own store.
+//! Holds this node's client of the store that has the tables' files, and checks that the store is the cluster's own.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -16,13 +16,13 @@ use crate::error::Result;
 /// This checks the store that the node was given, and tells the cluster whether replicas may be placed here.
 pub struct TableStore {
     store: Option<Arc<Store>>,
-    state: Mutex<State>,
+    state: Mutex<StoreState>,
     catalog: Arc<Catalog>,
     cluster: Arc<Cluster>,
 }
 
 #[derive(Default)]
-struct State {
+struct StoreState {
     trust: Trust,
     /// Whether the node is handing its tables over, before it stops.
     is_leaving: bool,
@@ -38,7 +38,7 @@ enum Trust {
     Ours,
 }
 
-impl State {
+impl StoreState {
     fn takes_replicas(&self) -> bool {
         self.trust != Trust::Unusable && !self.is_leaving
     }
@@ -68,7 +68,7 @@ impl TableStore {
         Ok(Self { store, state: Mutex::default(), catalog, cluster })
     }
 
-    /// Says whether the node was given a store at all.
+    /// Returns true if the node was given a store at all.
     pub fn is_configured(&self) -> bool {
         self.store.is_some()
     }
@@ -77,12 +77,14 @@ impl TableStore {
         self.state.lock().takes_replicas()
     }
 
-    /// Gives the store, if it has been seen to be the cluster's.
+    /// Returns the store, if it has been seen to be the cluster's.
     pub fn if_ours(&self) -> Option<Arc<Store>> {
-        self.store.clone().filter(|_| self.state.lock().trust == Trust::Ours)
+        let store = self.store.clone()?;
+        let is_ours = self.state.lock().trust == Trust::Ours;
+        is_ours.then_some(store)
     }
 
-    /// Gives the store. It is checked first, unless it is already trusted as far as it can be.
+    /// Returns the store. It is checked first, unless it is already trusted as far as it can be.
     pub async fn checked(&self) -> Result<Arc<Store>> {
         let store = self.store.clone().ok_or_else(no_store)?;
         let known = self.state.lock().trust;
@@ -104,7 +106,7 @@ impl TableStore {
         self.change_state(|state| state.is_leaving = true);
     }
 
-    fn change_state(&self, change: impl FnOnce(&mut State)) {
+    fn change_state(&self, change: impl FnOnce(&mut StoreState)) {
         let mut state = self.state.lock();
         change(&mut state);
         self.cluster.set_has_store(state.takes_replicas());

@@ -16,12 +16,14 @@ use crate::error::Result;
 use crate::tasks;
 
 const MAX_TARGETS: usize = 16;
+/// An error quotes at most this much of a name that the caller gave.
+const QUOTED_NAME_BYTES: usize = 120;
 
-/// Gives each target a percent. Those that have none share equally what the others leave.
+/// Fills in each target's percent. Those that have none share equally what the others leave.
 fn share_out(targets: &mut [AliasTarget]) -> Result<()> {
     let given: u64 = targets.iter().map(|target| u64::from(target.percent())).sum();
     let mut open: Vec<_> = targets.iter_mut().filter(|target| target.percent.is_none()).collect();
-    if given > 100 || given < 100 && open.is_empty() {
+    if given > 100 || (given < 100 && open.is_empty()) {
         return Err(Error::invalid(format!(
             "the percents add up to {given}; make that 100, or leave one out to give it the rest"
         )));
@@ -30,7 +32,8 @@ fn share_out(targets: &mut [AliasTarget]) -> Result<()> {
     let count = open.len() as u32;
     for (index, target) in (0..).zip(&mut open) {
         let gets_one_more = index < rest % count;
-        target.percent = Some(rest / count + u32::from(gets_one_more));
+        let equal_share = rest / count;
+        target.percent = Some(if gets_one_more { equal_share + 1 } else { equal_share });
     }
     Ok(())
 }
@@ -46,7 +49,8 @@ fn difference(one: &TableDef, other: &TableDef) -> Option<String> {
     Some(format!("table {name} has the column {} {}, and {other_name} has not", column.name, column.r#type))
 }
 
-/// Gives some offsets that another table has, from before a table began. Segments are by partition and offset.
+/// Returns the first range of offsets that `other_segments` have from before the table `def` began. `segments` are that
+/// table's own. Both lists are in order of partition and offset.
 fn first_lacked(def: &TableDef, segments: &[Segment], other_segments: &[Segment]) -> Option<OffsetRange> {
     let first_offset = |segments: &[Segment], partition| {
         let has_rows = |segment: &&Segment| segment.partition == partition && segment.state() != SegmentState::Skipped;
@@ -106,7 +110,8 @@ impl Tables {
         Ok(defs)
     }
 
-    /// Fails if a table that is new to an alias began later in its stream than another that the name has, or had, stood for.
+    /// Fails if a table that is new to an alias began later in its stream than another that the name has, or had, stood
+    /// for.
     async fn check_histories(&self, alias: &str, targets: &[Arc<TableDef>]) -> Result<()> {
         let former = match self.catalog.alias(alias) {
             Some(old) => old.targets.iter().map(|target| self.catalog.table(&target.table)).collect::<Result<_>>()?,
@@ -117,7 +122,7 @@ impl Tables {
         for one in targets {
             for other in targets.iter().chain(&former) {
                 let may_differ = other.stream_id() == one.stream_id() && other.starts != one.starts;
-                if !may_differ || is_former(one) && is_former(other) {
+                if !may_differ || (is_former(one) && is_former(other)) {
                     continue;
                 }
                 for def in [one, other] {
@@ -142,8 +147,10 @@ impl Tables {
         let name = request.name;
         self.check_present_targets(caller, &name)?;
         if self.catalog.alias(&name).is_none() {
-            let message =
-                format!("there is no alias named {}; `weirgate table alias` lists them", text::cut(&name, 120));
+            let message = format!(
+                "there is no alias named {}; `weirgate table alias` lists them",
+                text::cut(&name, QUOTED_NAME_BYTES)
+            );
             return Err(Error::new(Reason::NoSuchTable, message));
         }
         self.put_alias(Alias { name, ..Alias::default() }).await?;

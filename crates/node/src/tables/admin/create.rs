@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use weirgate_api::{CreateTableRequest, Error, OnLoss, Reason, Table, limits, text};
+use weirgate_ids::Offset;
 use weirgate_journal::FeatureLevel;
 use weirgate_log::{PartitionId, READ_BYTES, StreamInfo};
 use weirgate_peers::replica_command::Task;
@@ -25,10 +26,10 @@ const NULL_MARKER_BYTES: usize = 64;
 const SAMPLE_READS: usize = 32;
 const PARTITIONS_NAMED: usize = 4;
 
-/// Names the offsets before each of these starts, which come with their partitions.
-fn offsets_before(starts: impl Iterator<Item = (u32, u64)>) -> Option<String> {
+/// Describes the offsets before each of `starts`, which is a partition and an offset. Returns `None` if there are none.
+fn offsets_before(starts: impl Iterator<Item = (u32, Offset)>) -> Option<String> {
     let starts = Vec::from_iter(starts.filter(|(_, start)| *start > 0));
-    let describe = |(partition, start): &(u32, u64)| format!("0 to {} of partition {partition}", start - 1);
+    let describe = |(partition, start): &(u32, Offset)| format!("0 to {} of partition {partition}", start - 1);
     let mut ranges = Vec::from_iter(starts.iter().take(PARTITIONS_NAMED).map(describe));
     if let others @ 1.. = starts.len() - ranges.len() {
         ranges.push(format!("the first of {}", text::count(others as u64, "more partition")));
@@ -103,7 +104,8 @@ impl Tables {
         Ok(findings)
     }
 
-    /// Gives a table the columns that are `declared`, or if there are none, those that a sample of its stream has.
+    /// Sets a table's columns to those that are `declared`, or if there are none, to those that a sample of its stream
+    /// has.
     async fn choose_columns(
         &self,
         def: &mut TableDef,
@@ -142,7 +144,8 @@ impl Tables {
         Ok(())
     }
 
-    /// Gives `None` while a node of the cluster knows only the markers of feature level 1, since all must read a cell alike.
+    /// Checks the null markers of a new table. Returns `None` while a node of the cluster knows only the markers of
+    /// feature level 1, since all nodes must read a cell alike.
     fn nulls_for_new_table(&self, markers: Vec<String>) -> Result<Option<Nulls>> {
         if markers.len() > MAX_NULL_MARKERS || markers.iter().any(|marker| marker.len() > NULL_MARKER_BYTES) {
             let message =
@@ -197,7 +200,7 @@ impl Tables {
         &self,
         mut sample: Sample,
         partition: &PartitionId,
-        offsets: Range<u64>,
+        offsets: Range<Offset>,
         reads: u64,
     ) -> Result<Sample> {
         let step = (offsets.end - offsets.start) / reads;
@@ -210,7 +213,9 @@ impl Tables {
             };
             next = fetch.next;
             let add = move || {
-                fetch.records(from).for_each(|record| sample.add(record));
+                for record in fetch.records(from) {
+                    sample.add(record);
+                }
                 Ok(sample)
             };
             sample = blocking(add).await?;

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use weirgate_api::{Error, Reason, Seek, SeekTableRequest, SeekTableResponse};
+use weirgate_ids::Offset;
 use weirgate_log::StreamInfo;
 use weirgate_peers::replica_command::Task;
 use weirgate_peers::{ReplicaCommand, Target};
@@ -15,7 +16,7 @@ use crate::error::Result;
 use crate::node_log::position::{self, ResolvedPosition};
 use crate::tables::router::{SETTLE_WAIT, command};
 
-fn describe(partition: u32, from: u64, to: u64) -> Seek {
+fn describe(partition: u32, from: Offset, to: Offset) -> Seek {
     Seek { partition, from, to, skipped: to.saturating_sub(from), repeated: from.saturating_sub(to) }
 }
 
@@ -69,8 +70,8 @@ impl Tables {
         Ok(SeekTableResponse { partitions, drops_all_rows: false, unskipped })
     }
 
-    /// Counts a seek in the catalog, and returns once each replica that answers has taken it up. Any other replica has
-    /// stopped serving by then, until it takes the seek up too.
+    /// Raises the table's count of seeks in the catalog, and returns once each replica that answers has applied the
+    /// seek. Any other replica has stopped serving by then, until it applies the seek too.
     async fn announce_seek(&self, def: &TableDef) -> Result<()> {
         loop {
             let old = self.catalog.table_with_id(&def.name, def.id())?;

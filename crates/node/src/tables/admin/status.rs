@@ -9,6 +9,7 @@ use weirgate_api::{
     Replica, ReplicaState, Segment, Table, TableName, UnknownField, text,
 };
 use weirgate_freshness::ReplicaStatus;
+use weirgate_ids::Offset;
 use weirgate_peers::ReplicaCommand;
 use weirgate_peers::replica_command::Task;
 
@@ -25,7 +26,7 @@ use crate::tables::store::no_store;
 const REPORT_EXPIRED: &str = "its last report has expired: its node is frozen, or cut off from Kafka or from this one";
 const NO_REPORT: &str = "its node has made no report to this one";
 
-/// Gives the part of a table's status for partitions whose replica could not be asked.
+/// Returns the part of a table's status for partitions whose replica could not be asked.
 fn unknown_part(def: &TableDef, partitions: impl IntoIterator<Item = u32>, error: &Error) -> Table {
     let lag = lag_entry::of_failure(&def.stream, ConsumerKind::Table, &def.name, LagStatus::Unknown, error);
     Table { partitions: lag_entry::in_each(partitions, lag), ..Table::default() }
@@ -93,7 +94,7 @@ impl Tables {
         Ok(table)
     }
 
-    /// Gives only a table's counts and lag, and never fails. A partition that cannot be asked has an unknown lag.
+    /// Returns only a table's counts and lag, and never fails. A partition that cannot be asked has an unknown lag.
     pub async fn at_a_glance(&self, def: &TableDef) -> Table {
         // To settle, a replica asks the log for its ends. On a remote log that would slow down the records that flow.
         let settle = if self.log.capabilities.is_remote { Duration::ZERO } else { SETTLE_WAIT };
@@ -111,7 +112,7 @@ impl Tables {
         table
     }
 
-    /// A partition is not well while any of its replicas fails, even if the best one is well.
+    /// Marks a partition as retrying while any of its replicas fails, even if the best one is well.
     fn note_failing_replicas(&self, def: &TableDef, lags: &mut [Lag]) {
         for ReplicaStatus { node, progress, .. } in self.router.reports.statuses(def.id()) {
             if progress.is_failing
@@ -142,7 +143,7 @@ impl Tables {
         Ok(ListSegmentsResponse { segments })
     }
 
-    /// Gives a table's segments as its most caught-up replicas have them, in order of partition and offset.
+    /// Returns a table's segments as its most caught-up replicas have them, in order of partition and offset.
     pub(super) async fn segments(&self, def: &TableDef) -> Result<Vec<Segment>> {
         let results = self.router.run_on_best(def, &command(Task::Segments, SETTLE_WAIT)).await?;
         let mut segments: Vec<_> = results.into_iter().flat_map(|result| result.segments).collect();
@@ -201,6 +202,6 @@ impl Tables {
     }
 }
 
-fn segment_key(segment: &Segment) -> (u32, u64) {
+fn segment_key(segment: &Segment) -> (u32, Offset) {
     (segment.partition, segment.start)
 }

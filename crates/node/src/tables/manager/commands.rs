@@ -82,6 +82,7 @@ impl ReplicaManager {
         Ok(addressee)
     }
 
+    /// Waits at most `longest` for the slice's partitions to load, and fails if they are not all on this node soon.
     /// A slice with no partitions stands for all that this node has.
     async fn wait_to_load(&self, slice: &TableSlice, longest: Duration) -> Result<Addressee> {
         let began = Instant::now();

@@ -110,7 +110,7 @@ impl ReplicaManager {
         Some(self.running.lock().as_ref()?.get(&table)?.replica.clone())
     }
 
-    /// Gives this node's replica of a table, and starts one if there is none. It may still be loading.
+    /// Returns this node's replica of a table, and starts one if there is none. It may still be loading.
     async fn replica(&self, name: &str, id: TableId) -> Result<Arc<Replica>> {
         let catalog = &self.context.catalog;
         let def = catalog.table_with_id(name, id)?;
@@ -161,7 +161,7 @@ impl ReplicaManager {
         }
     }
 
-    /// Starts a replica of each table that has none. If some cannot be started, it gives the first one's error.
+    /// Starts a replica of each table that has none. If some cannot be started, it returns the first lasting error.
     async fn load_replicas(&self) -> Result<()> {
         self.store.checked().await?;
         if !self.loads_all {
@@ -178,7 +178,8 @@ impl ReplicaManager {
         result
     }
 
-    /// Ends the replica of a table that has been deleted, and removes its files. Any that are left go as strays.
+    /// Ends the replica of a table that has been deleted, and removes its files. [`strays`] later removes any that are
+    /// left.
     pub(super) async fn remove_table(&self, def: &TableDef) {
         if let Some(running) = &mut *self.running.lock() {
             running.remove(&def.id());

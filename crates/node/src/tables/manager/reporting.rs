@@ -1,4 +1,5 @@
-//! Nodes tell each other where their replicas stand. Each listens to the others, so it hears only those that it can call.
+//! Nodes tell each other where their replicas stand. Each listens to the others, so it hears only those that it can
+//! call.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -29,7 +30,7 @@ const LISTEN_AGAIN_AFTER: Duration = Duration::from_millis(200);
 /// This has the progress of a node's replicas by table id, each in order of partition.
 pub type ProgressByTable = BTreeMap<TableId, Arc<Vec<PartitionProgress>>>;
 
-/// Gives the tables of `new` that differ from `old`, and an empty list for each table that has gone.
+/// Returns the tables of `new` that differ from `old`, and an empty list for each table that has gone.
 fn changed_tables(old: &ProgressByTable, new: &ProgressByTable) -> Vec<(TableId, Vec<PartitionProgress>)> {
     let changed = new.iter().filter(|(table, partitions)| old.get(table) != Some(partitions));
     let gone = old.keys().filter(|table| !new.contains_key(table)).map(|table| (*table, Vec::new()));
@@ -61,7 +62,8 @@ fn from_report(report: PartitionReport, now: Instant) -> PartitionProgress {
 }
 
 impl ReplicaManager {
-    /// Gives each replica of each of a table's partitions. A node that is alone makes no reports, so it looks at its own.
+    /// Returns each replica of each of a table's partitions. A node that is alone makes no reports, so it looks at its
+    /// own.
     pub(in crate::tables) async fn statuses_even_if_alone(&self, def: &TableDef) -> Vec<ReplicaStatus> {
         let ReplicaContext { cluster, reports, .. } = &*self.context;
         if !cluster.is_alone() {
@@ -189,7 +191,7 @@ impl Listener<'_> {
             let table = TableId(table);
             let changed = Vec::from_iter(partitions.into_iter().map(|report| from_report(report, now)));
             if let Some(replica) = self.manager.running_replica(table) {
-                replica.hear_of_other(&changed);
+                replica.handle_peer_reports(&changed);
             }
             let known = self.tables.entry(table).or_default();
             known.extend(changed.into_iter().map(|progress| (progress.partition, progress)));

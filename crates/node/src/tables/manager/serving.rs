@@ -60,7 +60,7 @@ impl ReplicaManager {
         Ok(ReadResult { found, columns, ..result })
     }
 
-    /// Waits until the read's bound is met, and gives what `take` then takes of the rows.
+    /// Waits until the read's bound is met, and then returns what `take` reads from the rows.
     ///
     /// If the bound is not met in time, the error's text is only the cause. The router makes a sentence of it.
     pub(super) async fn read_when_fresh<T>(
@@ -81,7 +81,7 @@ impl ReplicaManager {
                 let _ = timeout(ENDS_FOR_REPORT_WAIT, probe).await;
             }
             let Err(obstacle) = replica.check_can_serve(&bound, &partitions) else {
-                // What is taken is judged again, since a seek may have come between.
+                // What is taken is judged again, since a seek may have come between the check and the taking.
                 if let Some((extent, taken)) = take(&replica.rows, &partitions)?
                     && let Ok(proven) = replica.judge(&bound, &extent)
                 {
@@ -89,10 +89,10 @@ impl ReplicaManager {
                 }
                 continue;
             };
-            if let Some(damage) = replica.damage_behind(&obstacle) {
+            if let Some(damage) = replica.damage_causing(&obstacle) {
                 return Err(damage);
             }
-            let least_wait = if obstacle.is_soon_over() { LEAST_WAIT } else { Duration::ZERO };
+            let least_wait = if obstacle.is_likely_brief() { LEAST_WAIT } else { Duration::ZERO };
             let deadline = came_at + Duration::from_micros(read.wait).max(least_wait);
             if Instant::now() >= deadline {
                 return Err(Error::new(Reason::TooStale, replica.explain(obstacle)));
@@ -108,7 +108,8 @@ impl ReplicaManager {
         opened.unwrap_or_else(|_| Err(Error::new(Reason::Unavailable, "it cannot read the catalog")))
     }
 
-    /// Pins a snapshot for another node. It responds once, and keeps the snapshot until the call ends or its time is up.
+    /// Pins a snapshot for another node. It responds once, and keeps the snapshot until the call ends or its time is
+    /// up.
     pub async fn pin_for_peer(self: &Arc<Self>, read: ReplicaRead) -> Result<Messages<ReadResult>> {
         self.accept_from_peer(&read.slice).await?;
         let (result, pinned) = self.pin(&read).await?;
@@ -134,7 +135,7 @@ impl ReplicaManager {
     }
 }
 
-/// Gives a read's bound, with its times on this node's clock.
+/// Returns a read's bound, with its times on this node's clock.
 fn bound_of(read: &ReplicaRead, came_at: Instant) -> Bound {
     Bound {
         asked_at: came_at.checked_sub(Duration::from_micros(read.waited)).unwrap_or(came_at),

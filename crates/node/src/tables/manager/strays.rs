@@ -1,4 +1,4 @@
-//! Removes the folders of tables that have been deleted, from the store and from this node's copies.
+//! Removes *strays*, the folders of tables that have been deleted, from the store and from this node's copies.
 //!
 //! A table is in the catalog before it has a folder, and is out of the catalog before that is removed.
 

@@ -44,8 +44,8 @@ impl QueryAdmission {
 
     /// Waits for the first response before any is sent, so that an early error fails the whole call.
     ///
-    /// If the query `spans_nodes`, it waits for as many as there is room for. Until the first one is sent, the query
-    /// can be begun again when a node fails.
+    /// If the query `spans_nodes`, this holds back as many responses as there is room for. Until the first one is sent,
+    /// the query can be begun again when a node fails.
     pub async fn hold_back(&self, responses: Responses, spans_nodes: bool) -> Result<Responses> {
         let mut responses = responses.fuse();
         let mut held = Vec::new();

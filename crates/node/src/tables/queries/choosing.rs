@@ -32,7 +32,7 @@ struct Candidate {
 }
 
 impl Queries {
-    /// Gives the tables that a name may stand for, in the order in which they are tried.
+    /// Returns the tables that a name may stand for, in the order in which they are tried.
     pub(super) async fn candidates_for(
         &self,
         caller: &Caller,
@@ -72,7 +72,7 @@ impl Queries {
         Ok(candidates.into_iter().map(|candidate| candidate.def).collect())
     }
 
-    /// Reads the first of `candidates` that can meet the bound. If none can, it gives the first one's error.
+    /// Reads the first of `candidates` that can meet the bound. If none can, it returns the first one's error.
     pub(super) async fn read_one_of<T, F: Future<Output = Result<(ReadResult, T)>>>(
         &self,
         candidates: &[Arc<TableDef>],

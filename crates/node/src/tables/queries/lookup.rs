@@ -13,7 +13,7 @@ use crate::tables::router::RoutingHints;
 const MAX_KEYS: usize = 1000;
 
 impl Queries {
-    /// Gives the row of each key. The response describes the table's columns only if the caller `wants_columns`.
+    /// Returns the row of each key. The response describes the table's columns only if the caller `wants_columns`.
     pub async fn lookup(&self, caller: &Caller, request: LookupRequest, wants_columns: bool) -> Result<LookupResponse> {
         caller.check_operation(Operation::Lookup)?;
         let LookupRequest { table, keys, bound } = request;

@@ -195,7 +195,7 @@ impl QueryCall<'_> {
         Ok(queries.lifecycle.fail_on_stop(responses))
     }
 
-    /// Says whether the try failed through some node that it did not avoid already. That node is avoided from now on.
+    /// Returns true if a node that the try did not avoid already made it fail. That node is avoided from now on.
     fn blame_a_node(&self, avoided: &[NodeId], error: &Error) -> bool {
         // A share that fails adds its own node.
         if self.failed_nodes.list().len() > avoided.len() {
@@ -213,7 +213,8 @@ impl QueryCall<'_> {
 }
 
 impl Answer {
-    /// Puts the freshness into the first response. The query keeps its `permit` and its `timer` until the responses are dropped.
+    /// Puts the freshness into the first response. The query keeps its `permit` and its `timer` until the responses are
+    /// dropped.
     fn into_responses(self, permit: OwnedSemaphorePermit, timer: QueryTimer) -> Responses {
         let mut freshness = Some(self.freshness);
         let add_freshness = move |response| {

@@ -52,7 +52,7 @@ impl FailedNodes {
     }
 }
 
-/// Says whether an error is one that the same query might not meet on another replica.
+/// Returns true if an error is one that the same query might not meet on another replica.
 pub fn is_one_replica_s_fault(error: &Error) -> bool {
     error.is_transient() || matches!(error.reason(), Reason::Damaged | Reason::StorageFailed)
 }
@@ -99,7 +99,7 @@ impl Queries {
     }
 }
 
-/// Gives a table's snapshot if all of it is on this node.
+/// Returns a table's snapshot if all of it is on this node.
 fn whole_local_snapshot(read: &TableRead<Pin>) -> Option<&Pinned> {
     match &read.shares[..] {
         [TableShare { taken: Pin::Local(pinned), .. }] => Some(pinned),
@@ -118,7 +118,7 @@ impl PinnedTables {
         aliases.map(|(name, index)| format!(" (alias {name} chose table {})", self.reads[*index].def.name)).collect()
     }
 
-    /// Gives each name with the source that the SQL engine reads it from.
+    /// Returns each name with the source that the SQL engine reads it from.
     pub fn into_sources(self, router: &ReplicaRouter, failed_nodes: &FailedNodes) -> Result<Vec<(String, Source)>> {
         let mut sources = Vec::new();
         for read in self.reads {

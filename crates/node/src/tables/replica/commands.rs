@@ -8,6 +8,7 @@ use futures::stream::FuturesUnordered;
 use futures::{FutureExt, TryStreamExt};
 use tokio::time::{sleep, timeout};
 use weirgate_api::{Error, Reason};
+use weirgate_ids::Offset;
 use weirgate_peers::replica_command::Task;
 use weirgate_peers::{CommandResult, ReplicaCommand};
 use weirgate_replica::Request;
@@ -18,15 +19,15 @@ use crate::tasks;
 
 /// A caller waits at most this long for rows to be stored.
 const SEAL_TIME: Duration = Duration::from_secs(120);
-/// A seal that makes no headway for this long fails, if the store has been failing.
-const TROUBLE_WAIT: Duration = Duration::from_secs(10);
-/// A store that takes no empty file in this time has stalled.
+/// A seal that makes no progress for this long fails, if the store has been failing.
+const NO_PROGRESS_WAIT: Duration = Duration::from_secs(10);
+/// The store has stalled if writing an empty file to it takes longer than this.
 pub const STORE_PATIENCE: Duration = Duration::from_secs(5);
 /// While a command waits, the store is tried this often.
 const TRY_STORE_EVERY: Duration = Duration::from_secs(1);
 
 impl Replica {
-    /// Carries out a command on these partitions. It is not safe to cancel.
+    /// Carries out a command on these partitions. Not cancel-safe.
     pub async fn run_command(self: &Arc<Self>, command: &ReplicaCommand, indexes: &[u32]) -> Result<CommandResult> {
         let partitions = self.partitions_at(indexes);
         let mut result = CommandResult::default();
@@ -58,6 +59,7 @@ impl Replica {
         Ok(result)
     }
 
+    /// Fails if one of these partitions has not loaded, with that partition's own error if it has one.
     pub(super) fn check_loaded(&self, partitions: &[Arc<PartitionHandle>]) -> Result<()> {
         let Some(unloaded) = partitions.iter().find(|partition| self.rows.position(partition.index).is_none()) else {
             return Ok(());
@@ -72,13 +74,15 @@ impl Replica {
         let begin_seal = |partition: &Arc<PartitionHandle>| {
             let replica = self.clone();
             let partition = partition.clone();
-            let seal = async move { replica.seal_until(&partition, u64::MAX).await };
+            let seal = async move { replica.seal_until(&partition, Offset::MAX).await };
             tasks::spawn_for_call("seal a partition", seal).map(Result::flatten)
         };
         let mut seals = FuturesUnordered::from_iter(partitions.iter().map(begin_seal));
         while !seals.is_empty() {
-            match timeout(TROUBLE_WAIT, seals.try_next()).await {
-                Ok(sealed) => _ = sealed?,
+            match timeout(NO_PROGRESS_WAIT, seals.try_next()).await {
+                Ok(sealed) => {
+                    sealed?;
+                }
                 Err(_) => {
                     if let Some(error) = partitions.iter().find_map(|partition| partition.status().failure) {
                         return Err(error);
@@ -90,7 +94,7 @@ impl Replica {
     }
 
     /// Returns once all that has been read before `until` is stored, by whichever replica.
-    pub(super) async fn seal_until(self: &Arc<Self>, partition: &Arc<PartitionHandle>, until: u64) -> Result<()> {
+    pub(super) async fn seal_until(self: &Arc<Self>, partition: &Arc<PartitionHandle>, until: Offset) -> Result<()> {
         timeout(SEAL_TIME, self.request(partition, Request::Seal { until })).await.map_err(|_| {
             let table = &self.loaded.name;
             let message = format!("table {table} is still being sealed; `weirgate table segments` shows how far it is");
@@ -102,17 +106,17 @@ impl Replica {
     async fn refresh(self: &Arc<Self>, partitions: &[Arc<PartitionHandle>]) {
         let refreshes = partitions.iter().map(|partition| self.request(partition, Request::Refresh));
         let _ = self.unless_store_stalls(join_all(refreshes)).await;
-        self.to_sweep.notify_one();
+        self.gc_wanted.notify_one();
     }
 
-    /// Stores what a clean stop must not leave unstored: the closed runs of the partitions that no other node serves. An
-    /// open run is stored too if the log has lost its records, or has limits that could take them.
+    /// Stores what a clean stop must not leave unstored: the closed runs of the partitions that no other node serves.
+    /// An open run is stored too if the log has lost its records, or has limits that could take them.
     pub async fn finish(self: &Arc<Self>) {
         let log = &self.context.log.engine;
         let has_limits = log.stream(&self.loaded.stream).await.is_ok_and(|stream| stream.layout.has_limits());
         let finish = |partition: Arc<PartitionHandle>| async move {
-            let mut until = u64::MAX;
-            if let Some(open_run) = self.rows.consuming(partition.index).filter(|_| !has_limits) {
+            let mut until = Offset::MAX;
+            if !has_limits && let Some(open_run) = self.rows.consuming(partition.index) {
                 let bounds = log.bounds(&self.loaded.stream_info().partition(partition.index)).await;
                 let has_lost_records = bounds.is_ok_and(|bounds| bounds.start > open_run.start);
                 if !has_lost_records {
@@ -124,7 +128,7 @@ impl Replica {
         join_all(self.partitions_served_alone().into_iter().map(finish)).await;
     }
 
-    /// Waits for `work` for as long as the store takes files. It must be safe to drop `work` half way.
+    /// Waits for `work`, but fails once the store stops accepting files. `work` must be cancel-safe.
     pub(super) async fn unless_store_stalls<T>(&self, work: impl Future<Output = T>) -> Result<T> {
         tokio::select! {
             done = work => Ok(done),
@@ -132,7 +136,7 @@ impl Replica {
         }
     }
 
-    /// Tries the store until it fails to take a file.
+    /// Writes a test file to the store at intervals, and returns the error of the first write that fails.
     pub(super) async fn store_stalls(&self) -> Error {
         loop {
             sleep(TRY_STORE_EVERY).await;

@@ -52,7 +52,7 @@ fn describe_read_trouble(trouble: ReadTrouble, def: &TableDef) -> Condition {
 }
 
 impl Replica {
-    /// Gives the gravest thing that there is to say of a partition.
+    /// Returns a partition's condition. If several things are wrong, it names the most serious.
     pub(super) fn condition(&self, partition: &PartitionHandle, def: &TableDef) -> Condition {
         let Status { manifest, read_trouble, failure, merge_failure, .. } = partition.status();
         let mut read_trouble = read_trouble.map(|trouble| describe_read_trouble(trouble, def));

@@ -32,8 +32,9 @@ pub struct ReplicaContext {
 pub struct ReplicaResources {
     pub(super) clock: Clock,
     pub(super) unsealed: UnsealedBudget,
-    /// There is one turn for each core.
+    /// A thread holds one of these turns while it decodes a large read. There is one for each core.
     pub(super) decoding_turns: Semaphore,
+    /// A partition holds one of these turns while it makes a segment's files.
     pub(super) writing_turns: Semaphore,
     /// This is notified when a replica has ended, so that another can be started.
     pub replica_ended: Notify,

@@ -1,5 +1,5 @@
-//! The task of one partition. It owns the partition's [`PartitionReplica`], which makes every decision, and does the I/O
-//! that this asks for.
+//! The task of one partition. It owns the partition's [`PartitionReplica`], which makes every decision, and does the
+//! I/O that this asks for.
 
 use std::future::poll_fn;
 use std::sync::Arc;
@@ -11,6 +11,7 @@ use futures::future::{BoxFuture, OptionFuture};
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use tokio::time::{sleep, sleep_until};
+use weirgate_ids::Offset;
 use weirgate_log::{EndWatch, StreamLayout};
 use weirgate_replica::{
     Action, Event, Gathered, Host, Now, Offer, PartitionReplica, ReadOutcome, ReadTrouble, Request, RequestId,
@@ -19,7 +20,7 @@ use weirgate_table::{Arrival, Draft};
 
 use super::handle::Caller;
 use super::host::NodeHost;
-use super::reading::Records;
+use super::ingest::Records;
 use super::{PartitionHandle, Replica};
 use crate::clock::time_of_day;
 use crate::error::{Result, interrupted};
@@ -37,7 +38,7 @@ struct Driver<'a> {
     /// The log announces its end for as long as this is kept.
     end_watch: Option<EndWatch>,
     /// The start of the open run for which the stream's limits were last looked up.
-    limits_are_for: Option<u64>,
+    limits_are_for: Option<Offset>,
     is_looking_up_limits: bool,
 
     // The state machine never sees records or files. They wait here for the action that uses them.
@@ -172,14 +173,17 @@ impl<'a> Driver<'a> {
         }
     }
 
-    /// Says whether the partition waits for memory.
+    /// Publishes the state machine's status, and logs a new failure. Returns true if the partition waits for memory.
     fn publish_status(&self) -> bool {
         let NodeHost { replica, partition, .. } = self.host;
         let status = self.machine.status();
         let waits_for_room = status.read_trouble == Some(ReadTrouble::NoRoom);
         let failure = status.failure.clone();
         let was_failing = partition.publish(status).failure.is_some();
-        if let Some(error) = failure.filter(|_| !was_failing && !replica.ended.is_cancelled()) {
+        if let Some(error) = failure
+            && !was_failing
+            && !replica.ended.is_cancelled()
+        {
             let table = &replica.loaded.name;
             tracing::error!("partition {} of table {table} is held up, and tries again: {error}", partition.index);
         }
@@ -288,7 +292,7 @@ impl<'a> Driver<'a> {
     }
 }
 
-/// Waits until one of the callers has left, and gives the id of its request.
+/// Waits until one of the callers has left, and returns the id of its request.
 fn first_to_leave(callers: &mut HashMap<RequestId, Caller>) -> impl Future<Output = RequestId> {
     poll_fn(|context| {
         let left =

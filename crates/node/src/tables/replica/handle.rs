@@ -6,6 +6,7 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, oneshot};
 use weirgate_api::Error;
+use weirgate_ids::Offset;
 use weirgate_manifest::Manifest;
 use weirgate_replica::{Event, ReadTrouble, Request, Role, Status};
 use weirgate_table::Reject;
@@ -26,12 +27,14 @@ pub struct PartitionHandle {
     has_mail: Notify,
     request_turns: Arc<Semaphore>,
     /// The end that the log has last announced.
-    pub announced_end: Mutex<Option<u64>>,
-    /// When it began to read with no rows, until it has first caught up.
-    pub first_load: Mutex<Option<Instant>>,
+    pub announced_end: Mutex<Option<Offset>>,
+    /// When the partition began to read with no rows. This is `None` once it has caught up.
+    pub first_load_began_at: Mutex<Option<Instant>>,
+    /// Where the partition ended at some earlier times. Only an upsert table records that.
     pub past_ends: Mutex<PastEnds>,
-    /// The last record that it stopped before, under `--on-reject stop`.
+    /// The last record that the partition stopped before, under `--on-reject stop`.
     pub last_reject: Mutex<Option<Reject>>,
+    /// Measures how fast the partition reads, for the lag report.
     pub meter: Mutex<Option<Box<Meter>>>,
 }
 
@@ -65,7 +68,7 @@ impl PartitionHandle {
             has_mail: Notify::new(),
             request_turns: Arc::new(Semaphore::new(MAX_REQUESTS)),
             announced_end: Mutex::default(),
-            first_load: Mutex::default(),
+            first_load_began_at: Mutex::default(),
             past_ends: Mutex::default(),
             last_reject: Mutex::default(),
             meter: Mutex::default(),
@@ -91,22 +94,22 @@ impl PartitionHandle {
         self.status.lock().clone()
     }
 
-    /// Gives the status that this one replaces.
+    /// Sets the status that the rest of the node sees, and returns the previous one.
     pub fn publish(&self, status: Status) -> Status {
         std::mem::replace(&mut self.status.lock(), status)
     }
 
-    /// Gives the latest manifest that the partition knows. The rows may not be in line with it yet.
+    /// Returns the latest manifest that the partition knows. The rows may not be in line with it yet.
     pub fn manifest(&self) -> Option<Arc<Manifest>> {
         self.status.lock().manifest.clone()
     }
 
-    /// Says whether the rows are known not to be from before any of the table's first `seeks` seeks.
-    pub fn has_taken_up(&self, seeks: u64) -> bool {
+    /// Returns true if the rows are known to reflect all of the table's first `seeks` seeks.
+    pub fn has_applied_seeks(&self, seeks: u64) -> bool {
         self.status.lock().seeks_taken_up >= seeks
     }
 
-    /// Gives the record that the partition now stops before, if there is one.
+    /// Returns the record that the partition now stops before, if there is one.
     pub fn stopped_before(&self) -> Option<Reject> {
         let Some(ReadTrouble::Rejected { offset, .. }) = self.status().read_trouble else { return None };
         self.last_reject.lock().clone().filter(|reject| reject.offset == offset)
@@ -145,7 +148,7 @@ impl PartitionHandle {
         });
     }
 
-    /// Leaves a request for the task, and gives the way to its reply. Dropping that cancels the request.
+    /// Leaves a request for the task, and returns the receiver of its reply. Dropping the receiver cancels the request.
     pub async fn post_request(&self, request: Request) -> Result<oneshot::Receiver<Result<()>>> {
         let turn = self.request_turns.clone().acquire_owned().await.map_err(|_| interrupted())?;
         let (reply, replied) = oneshot::channel();
@@ -153,12 +156,12 @@ impl PartitionHandle {
         Ok(replied)
     }
 
-    /// Says whether the caller must start the partition's task, because it has none.
+    /// Returns true if the caller must start the partition's task, because it has none.
     pub fn claim_task(&self) -> bool {
         !std::mem::replace(&mut self.inbox.lock().has_task, true)
     }
 
-    /// Lets the task end, unless a request has come meanwhile.
+    /// Returns true if the task may end, and records that it has. Returns false if a request has come meanwhile.
     pub fn try_release_task(&self) -> bool {
         let mut inbox = self.inbox.lock();
         inbox.has_task = !inbox.callers.is_empty();
@@ -169,7 +172,8 @@ impl PartitionHandle {
         self.has_mail.notified().await;
     }
 
-    /// Empties the inbox. The callers come after the events, so each finds what it has itself noted before.
+    /// Empties the inbox. The task handles the events before the callers, so a request sees what its caller noted
+    /// first.
     pub fn take_mail(&self) -> (impl Iterator<Item = Event> + use<>, Vec<Caller>) {
         let mail = std::mem::replace(&mut *self.inbox.lock(), Inbox { has_task: true, ..Inbox::default() });
         let events = [

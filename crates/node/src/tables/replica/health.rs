@@ -1,4 +1,4 @@
-//! A replica's report on its partitions: how far each is, what it lacks, and why.
+//! Builds a replica's part of a table's status: how far each partition has read, what it lacks, and why.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,62 +16,71 @@ use crate::catalog::TableDef;
 use crate::error::Result;
 use crate::lag_entry;
 
+/// A status waits at most this long for the log to say where the partitions end.
 const ENDS_WAIT: Duration = Duration::from_secs(5);
 
-/// Says what a partition lacks of the records that it has passed, but for losses, which every kind of consumer can have.
-fn describe_gaps(table: &str, PartitionSummary { gaps, unmatched_rows, .. }: &PartitionSummary) -> Vec<String> {
-    let (rejected, skipped) = (count(gaps.rejected, "record"), count(gaps.skipped, "offset"));
-    let unmatched = count(*unmatched_rows, "record");
-    let sentences = [
-        (gaps.rejected, format!("{rejected} did not fit; see `weirgate table rejects {table}`")),
-        (gaps.skipped, format!("a seek skipped {skipped}")),
-        (
-            *unmatched_rows,
-            format!("no field of {unmatched} is a column; `weirgate table show {table}` names the fields"),
-        ),
-    ];
-    sentences.into_iter().filter(|(number, _)| *number > 0).map(|(_, sentence)| sentence).collect()
+/// Returns a sentence for each way in which records before a partition's position have not become proper rows.
+///
+/// Lost records are left out. Every kind of consumer can have those, so [`lag_entry::conclude`] describes them.
+fn describe_gaps(table: &str, summary: &PartitionSummary) -> Vec<String> {
+    let mut sentences = Vec::new();
+    if summary.gaps.rejected > 0 {
+        let rejected = count(summary.gaps.rejected, "record");
+        sentences.push(format!("{rejected} did not fit; see `weirgate table rejects {table}`"));
+    }
+    if summary.gaps.skipped > 0 {
+        let skipped = count(summary.gaps.skipped, "offset");
+        sentences.push(format!("a seek skipped {skipped}"));
+    }
+    if summary.unmatched_rows > 0 {
+        let unmatched = count(summary.unmatched_rows, "record");
+        sentences.push(format!("no field of {unmatched} is a column; `weirgate table show {table}` names the fields"));
+    }
+    sentences
 }
 
-/// Names a field that is no column only because of its letter case.
-fn describe_missed_field<'a>(schema: &Schema, mut unknown: impl Iterator<Item = &'a String>) -> Option<String> {
-    unknown.find_map(|field| {
-        let is_column = |name: &str| schema.columns.iter().any(|column| column.name == name);
-        let column =
-            schema.columns.iter().find(|column| column.name.eq_ignore_ascii_case(field) && !is_column(field))?;
+/// Returns a warning about the first of `unknown_fields` that differs from a column's name only in letter case.
+fn describe_case_mismatch<'a>(schema: &Schema, mut unknown_fields: impl Iterator<Item = &'a String>) -> Option<String> {
+    unknown_fields.find_map(|field| {
+        if schema.columns.iter().any(|column| column.name == *field) {
+            return None;
+        }
+        let column = schema.columns.iter().find(|column| column.name.eq_ignore_ascii_case(field))?;
         Some(format!("some records have the field {field}, which is not read into the column {}", column.name))
     })
 }
 
+/// Names a damaged file and says what the user can do, which depends on whether the log still has the file's records.
 fn describe_damage(table: &str, partition: u32, damage: &Damage, usage: &Result<Usage>) -> String {
     let Damage { start, file, offsets } = damage;
-    let advice = match usage {
-        Ok(usage) if usage.bounds.start <= *start => {
-            format!("read them again with `weirgate table seek {table} --partition {partition} --to {start}`")
-        }
-        _ => format!("give them up with `weirgate table segments {table} --drop-damaged`"),
+    let log_has_the_records = usage.as_ref().is_ok_and(|usage| usage.bounds.start <= *start);
+    let advice = if log_has_the_records {
+        format!("read them again with `weirgate table seek {table} --partition {partition} --to {start}`")
+    } else {
+        format!("give them up with `weirgate table segments {table} --drop-damaged`")
     };
-    format!(
-        "{file} is damaged, and {} cannot be rebuilt as they were; restore it, or {advice}",
-        count(*offsets, "offset")
-    )
+    let offsets = count(*offsets, "offset");
+    format!("{file} is damaged, and {offsets} cannot be rebuilt as they were; restore it, or {advice}")
 }
 
 impl Replica {
+    /// Returns the counts and the lag of these partitions. The fields that describe the table itself are left empty.
     pub(super) async fn status(&self, partitions: &[Arc<PartitionHandle>]) -> Table {
         let def = self.def();
         let indexes = Vec::from_iter(partitions.iter().map(|partition| partition.index));
         let summary = self.rows.summary(&indexes);
-        let silence =
-            || vec![Err(Error::new(Reason::Unavailable, "Kafka does not say where it ends")); partitions.len()];
-        let usages = timeout(ENDS_WAIT, self.context.log.usages(&def.stream_info(), indexes, Freshness::Flowing)).await;
-        let places = partitions.iter().zip(&summary.partitions).zip(usages.unwrap_or_else(|_| silence()));
-        let mut lags = Vec::from_iter(places.map(|((partition, own), usage)| self.lag(partition, &def, own, usage)));
-        if let Some(missed) = describe_missed_field(&self.rows.schema, summary.unknown_fields.keys()) {
+        let usages = self.ask_for_usages(&def, indexes).await;
+
+        let mut lags = Vec::new();
+        for ((partition, partition_summary), usage) in partitions.iter().zip(&summary.partitions).zip(usages) {
+            lags.push(self.lag(partition, &def, partition_summary, usage));
+        }
+        if let Some(warning) = describe_case_mismatch(&self.rows.schema, summary.unknown_fields.keys()) {
             for lag in &mut lags {
-                lag.reason = if lag.reason.is_empty() { missed.clone() } else { format!("{}; {missed}", lag.reason) };
+                lag.reason = if lag.reason.is_empty() { warning.clone() } else { format!("{}; {warning}", lag.reason) };
             }
         }
+
         let unknown_fields = summary.unknown_fields.into_iter().map(|(name, records)| UnknownField { name, records });
         Table {
             rows: summary.rows,
@@ -86,6 +95,17 @@ impl Replica {
         }
     }
 
+    /// Asks the log for the bounds of these partitions. If it does not answer in time, each partition gets an error.
+    async fn ask_for_usages(&self, def: &TableDef, indexes: Vec<u32>) -> Vec<Result<Usage>> {
+        let partition_count = indexes.len();
+        let stream = def.stream_info();
+        match timeout(ENDS_WAIT, self.context.log.usages(&stream, indexes, Freshness::Flowing)).await {
+            Ok(usages) => usages,
+            Err(_) => vec![Err(Error::new(Reason::Unavailable, "Kafka does not say where it ends")); partition_count],
+        }
+    }
+
+    /// Builds one partition's entry in the lag report.
     fn lag(
         &self,
         partition: &PartitionHandle,
@@ -94,23 +114,16 @@ impl Replica {
         usage: Result<Usage>,
     ) -> Lag {
         let damage = self.known_damage(partition);
-        let is_unmatched = summary.unmatched_rows > 0 && summary.unmatched_rows >= summary.rows;
-        let Condition { status, reason } = match (self.condition(partition, def), &usage, &damage) {
-            (.., Some(damage)) => {
-                Condition::new(LagStatus::Stopped, describe_damage(&def.name, partition.index, damage, &usage))
-            }
-            (Condition { status: LagStatus::Ok, .. }, Err(error), _) => {
-                Condition::new(LagStatus::Unknown, error.to_string())
-            }
-            (Condition { status: LagStatus::Ok, reason }, ..) if is_unmatched => {
-                Condition::new(LagStatus::Unmatched, reason)
-            }
-            (condition, ..) => condition,
-        };
-        let reasons =
-            Some(reason).filter(|reason| !reason.is_empty()).into_iter().chain(describe_gaps(&def.name, summary));
-        // One that has not loaded has lost nothing of what is stored.
-        let position = summary.position.max(partition.manifest().map_or(0, |manifest| manifest.position));
+        let Condition { status, reason } = self.condition_for_lag(partition, def, summary, &usage, damage.as_ref());
+        let mut reasons = Vec::new();
+        if !reason.is_empty() {
+            reasons.push(reason);
+        }
+        reasons.extend(describe_gaps(&def.name, summary));
+
+        // The rows of a partition that has not loaded are behind its manifest. What is stored must not count as lost.
+        let stored_until = partition.manifest().map_or(0, |manifest| manifest.position);
+        let position = summary.position.max(stored_until);
         let consumer = Consumer { kind: ConsumerKind::Table.into(), name: def.name.clone(), position };
         let usage = usage.unwrap_or_default();
         let now = self.context.resources.clock.now();
@@ -123,6 +136,33 @@ impl Replica {
             damaged: damage.map_or(0, |damage| damage.offsets),
             ..lag
         };
-        lag_entry::conclude(lag, status, Vec::from_iter(reasons).join("; "), usage.uncommitted)
+        lag_entry::conclude(lag, status, reasons.join("; "), usage.uncommitted)
+    }
+
+    /// Returns a partition's condition as the lag report shows it. Damage overrides any other condition. A partition
+    /// that is otherwise well is `Unknown` if the log has not answered, and `Unmatched` if no record matched a column.
+    fn condition_for_lag(
+        &self,
+        partition: &PartitionHandle,
+        def: &TableDef,
+        summary: &PartitionSummary,
+        usage: &Result<Usage>,
+        damage: Option<&Damage>,
+    ) -> Condition {
+        let condition = self.condition(partition, def);
+        if let Some(damage) = damage {
+            return Condition::new(LagStatus::Stopped, describe_damage(&def.name, partition.index, damage, usage));
+        }
+        if condition.status != LagStatus::Ok {
+            return condition;
+        }
+        if let Err(error) = usage {
+            return Condition::new(LagStatus::Unknown, error.to_string());
+        }
+        let are_all_rows_unmatched = summary.unmatched_rows > 0 && summary.unmatched_rows >= summary.rows;
+        if are_all_rows_unmatched {
+            return Condition::new(LagStatus::Unmatched, condition.reason);
+        }
+        condition
     }
 }

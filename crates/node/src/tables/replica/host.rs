@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use weirgate_api::text::millis;
 use weirgate_api::{OnLoss, OnReject};
-use weirgate_ids::NodeId;
+use weirgate_ids::{NodeId, Offset};
 use weirgate_journal::FeatureLevel;
 use weirgate_log::StreamLayout;
 use weirgate_manifest::Manifest;
@@ -14,7 +14,8 @@ use weirgate_replica::{Host, OpenRun, Settings};
 
 use super::{PartitionHandle, Replica};
 
-/// Rows are stored within this fraction of any limit that could take their records, or themselves.
+/// Rows are stored this many times within any limit of age or size, so that retention does not overtake them. That goes
+/// for the stream's limits, which remove records, and for the table's, which removes rows.
 const SEALS_IN_LIMIT: u64 = 4;
 const SHORTEST_SEAL_AGE: Duration = Duration::from_millis(10);
 
@@ -56,7 +57,7 @@ impl Host for NodeHost<'_> {
         self.replica.context.reports.may_another_hold(self.replica.loaded.id(), self.partition.index)
     }
 
-    fn known_end(&self) -> Option<u64> {
+    fn known_end(&self) -> Option<Offset> {
         *self.partition.announced_end.lock()
     }
 
@@ -68,7 +69,7 @@ impl Host for NodeHost<'_> {
         has_room
     }
 
-    fn position(&self) -> Option<u64> {
+    fn position(&self) -> Option<Offset> {
         self.replica.rows.position(self.partition.index)
     }
 
@@ -81,15 +82,15 @@ impl Host for NodeHost<'_> {
         Some(OpenRun { start: run.start, end: run.end, log_bytes: run.log_bytes, since: run.since })
     }
 
-    fn first_closed_end(&self) -> Option<u64> {
+    fn first_closed_end(&self) -> Option<Offset> {
         self.replica.rows.proposed_end(self.partition.index)
     }
 
-    fn has_lost_before(&self, end: u64) -> bool {
+    fn has_lost_before(&self, end: Offset) -> bool {
         self.replica.rows.has_lost(self.partition.index, end)
     }
 
-    fn next_to_merge(&self, longest_span: Option<Duration>) -> Option<Range<u64>> {
+    fn next_to_merge(&self, longest_span: Option<Duration>) -> Option<Range<Offset>> {
         self.replica.rows.next_to_merge(self.partition.index, longest_span.map(millis))
     }
 
@@ -97,17 +98,17 @@ impl Host for NodeHost<'_> {
         self.replica.rows.folder.has_damage() && !self.replica.rows.damaged(manifest).is_empty()
     }
 
-    fn close_run_before(&self, offset: u64) {
+    fn close_run_before(&self, offset: Offset) {
         self.replica.rows.close_before(self.partition.index, offset);
     }
 
-    fn lose_until(&self, start: u64) {
+    fn lose_until(&self, start: Offset) {
         self.replica.rows.lose_until(self.partition.index, start);
         self.replica.note_pace(self.partition, start);
     }
 
     fn release(&self) {
         self.replica.rows.release(self.partition.index);
-        self.replica.to_sweep.notify_one();
+        self.replica.gc_wanted.notify_one();
     }
 }

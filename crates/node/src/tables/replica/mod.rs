@@ -1,7 +1,7 @@
 //! One table on this node, with the partitions that are placed here.
 //!
-//! Each partition has a task (`driver`), in which the crate `weirgate-replica` makes the decisions. `reading`, `segments`
-//! and `repair` do the I/O that it asks for. The rest of the node reaches the task through a `handle`.
+//! Each partition has a task (`driver`), in which the crate `weirgate-replica` makes the decisions. `ingest`,
+//! `segments` and `repair` do the I/O that it asks for. The rest of the node reaches the task through a `handle`.
 //!
 //! A replica ends, and another is loaded, when columns are added. An upsert table's also ends whenever rows must be
 //! taken back.
@@ -11,20 +11,20 @@ mod compaction;
 mod condition;
 mod context;
 mod driver;
+mod gc;
 mod handle;
 mod health;
 mod host;
+mod ingest;
 mod past_ends;
 mod probing;
 mod progress;
-mod reading;
 mod rejects;
 mod repair;
 mod roles;
 mod seek;
 mod segments;
 mod serving;
-mod sweep;
 mod unsealed;
 
 use std::sync::Arc;
@@ -35,6 +35,7 @@ use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use weirgate_api::LagStatus;
 use weirgate_freshness::{Proofs, is_replaced};
+use weirgate_ids::Offset;
 use weirgate_table::{Folder, Rows};
 
 pub use self::context::{ReplicaContext, ReplicaResources};
@@ -51,22 +52,26 @@ pub struct Replica {
     pub rows: Arc<Rows>,
     /// There is one for each of the table's partitions, whether or not it is placed here.
     partitions: RwLock<Arc<[Arc<PartitionHandle>]>>,
-    /// This is false while the others have yet to hear that this node has the store, and so place nothing on it.
+    /// False until the roster shows that this node has the store. Until then no partition is placed on it.
     has_roles: AtomicBool,
+    /// What the probes have shown of how fresh the rows are.
     pub proofs: Mutex<Proofs>,
-    /// These are held while the ends are asked for, so that queries share one call, and reports another.
+    /// Held while a probe is under way, so that queries share one.
     probing: Arc<tokio::sync::Mutex<()>>,
+    /// Held while [`Self::learn_ends`] asks the log, and for a while after a failure, so that its calls do not pile up.
     learning_ends: Arc<tokio::sync::Mutex<()>>,
     /// This is notified when a position has moved, or a probe has ended.
     pub progress: Notify,
-    to_sweep: Notify,
+    /// Notified to have garbage collected soon.
+    gc_wanted: Notify,
+    /// Cancelled when this replica must no longer serve, so that another can take its place.
     ended: CancellationToken,
 }
 
 impl Replica {
     pub fn new(context: Arc<ReplicaContext>, def: Arc<TableDef>, folder: Folder) -> Result<Arc<Self>> {
         let replica = Arc::new(Self {
-            rows: Arc::new(Rows::new(def.schema()?.into(), folder, context.resources.unsealed.bytes.clone())),
+            rows: Arc::new(Rows::new(def.schema()?.into(), folder, context.resources.unsealed.used_bytes.clone())),
             context,
             loaded: def,
             partitions: RwLock::default(),
@@ -75,7 +80,7 @@ impl Replica {
             probing: Arc::default(),
             learning_ends: Arc::default(),
             progress: Notify::new(),
-            to_sweep: Notify::new(),
+            gc_wanted: Notify::new(),
             ended: CancellationToken::new(),
         });
         replica.take_roles();
@@ -83,13 +88,17 @@ impl Replica {
         Ok(replica)
     }
 
-    /// Says whether this replica can serve the table as `def` defines it.
+    /// Returns true if this replica can serve the table as `def` defines it.
     pub fn is_of(&self, def: &Arc<TableDef>) -> bool {
-        let is_alike = || def.columns == self.loaded.columns && (!def.is_upsert || def.seeks == self.loaded.seeks);
-        !self.ended.is_cancelled() && (Arc::ptr_eq(def, &self.loaded) || is_alike())
+        if self.ended.is_cancelled() {
+            return false;
+        }
+        // An upsert table cannot take rows back, so it is loaded again after a seek.
+        let has_missed_seek = def.is_upsert && def.seeks != self.loaded.seeks;
+        Arc::ptr_eq(def, &self.loaded) || (def.columns == self.loaded.columns && !has_missed_seek)
     }
 
-    /// Gives the table's definition as it is now.
+    /// Returns the table's definition as it is now, or as it was loaded if the table has been deleted.
     pub fn def(&self) -> Arc<TableDef> {
         self.context.catalog.table_with_id(&self.loaded.name, self.loaded.id()).unwrap_or_else(|_| self.loaded.clone())
     }
@@ -103,7 +112,7 @@ impl Replica {
         indexes.iter().filter_map(|index| partitions.get(*index as usize).cloned()).collect()
     }
 
-    /// Gives the partitions that this node has, in order.
+    /// Returns the partitions that this node has, in order.
     pub fn held_partitions(&self) -> Vec<u32> {
         self.partitions().iter().filter(|partition| partition.is_here()).map(|partition| partition.index).collect()
     }
@@ -117,14 +126,14 @@ impl Replica {
         !self.partitions_served_alone().is_empty()
     }
 
-    /// Gives a partition's position, if queries may read it.
-    fn served_position(&self, partition: &PartitionHandle, def: &TableDef) -> Option<u64> {
-        // Rows from before a seek are dropped before it is taken up, so the position must be read after this.
-        let may_serve = partition.is_here() && partition.has_taken_up(def.seeks);
-        self.rows.position(partition.index).filter(|_| may_serve)
+    /// Returns a partition's position, if queries may read it.
+    fn served_position(&self, partition: &PartitionHandle, def: &TableDef) -> Option<Offset> {
+        // A seek drops the old rows before it counts as applied, so the position must be read after this check.
+        let may_serve = partition.is_here() && partition.has_applied_seeks(def.seeks);
+        if may_serve { self.rows.position(partition.index) } else { None }
     }
 
-    /// Gives the partitions that this node serves, and no other node serves as well.
+    /// Returns the partitions that this node serves, and for which no other node could take its place.
     fn partitions_served_alone(&self) -> Vec<Arc<PartitionHandle>> {
         let statuses = self.context.reports.statuses(self.loaded.id());
         let roster = self.context.catalog.roster();

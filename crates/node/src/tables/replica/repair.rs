@@ -1,9 +1,10 @@
-//! Rebuilds a segment whose files are lost or have changed: from a good copy, from the stream, or from an upsert table's
-//! memory.
+//! Rebuilds a segment whose files are lost or have changed: from a good copy, from the stream, or from an upsert
+//! table's memory.
 
 use std::sync::Arc;
 
 use weirgate_api::{Error, Reason};
+use weirgate_ids::Offset;
 use weirgate_log::READ_BYTES;
 use weirgate_manifest::{Change, Manifest, Segment};
 use weirgate_replica::{Offer, Repaired, Request};
@@ -14,10 +15,11 @@ use crate::error::{Result, from_log};
 
 /// This is what a partition cannot read, and has not been able to rebuild.
 pub struct Damage {
-    /// Where the first such segment starts, and one of its files, as the store names it.
-    pub start: u64,
+    /// Where the first damaged segment starts.
+    pub start: Offset,
+    /// One of that segment's files, as the store names it.
     pub file: String,
-    /// How many offsets all such segments have.
+    /// How many offsets the damaged segments have together.
     pub offsets: u64,
 }
 
@@ -44,7 +46,7 @@ impl Replica {
         Ok(Repaired::StillDamaged(damaged))
     }
 
-    /// Gives a whole segment to put in a damaged one's place, if there is one.
+    /// Returns a whole segment to put in a damaged one's place, if there is one.
     async fn replacement_for(&self, index: u32, manifest: &Arc<Manifest>, damaged: &Segment) -> Result<Option<Offer>> {
         let rest = self.rows.without_damaged_files(damaged);
         if rest.lost == damaged.lost && rest.file == damaged.file {
@@ -55,8 +57,8 @@ impl Replica {
         Ok(draft.map(|Draft { segment, covered_until, .. }| Offer { segment, covered_until }))
     }
 
-    /// Gives the segments that are still damaged. A file may have been put back, or this node may have a copy of one
-    /// that another has marked.
+    /// Tries to restore each damaged file, and returns the segments that are still damaged. Someone may have put a file
+    /// back, or this node may have a copy of one that another node has marked as damaged.
     async fn restore_copies(&self, manifest: &Manifest) -> Result<Vec<Segment>> {
         let marked = manifest.segments.iter().filter(|segment| Some(segment.start) == manifest.damaged_from);
         for file in self.rows.damaged(manifest).iter().chain(marked).flat_map(Segment::files) {
@@ -65,7 +67,7 @@ impl Replica {
         Ok(self.rows.damaged(manifest))
     }
 
-    /// Gives the damage that this replica has found, or else what the manifest has marked.
+    /// Returns the damage that this replica has found, or else what the manifest has marked.
     pub(super) fn known_damage(&self, partition: &PartitionHandle) -> Option<Damage> {
         let status = partition.status();
         let manifest = status.manifest?;
@@ -78,7 +80,7 @@ impl Replica {
         Some(Damage { start: first.start, file: folder.describe(file), offsets })
     }
 
-    /// Uploads new files for a segment, if all its rows can still be had.
+    /// Uploads new files for a segment, and returns their draft. Returns `None` if some of its rows cannot be had.
     async fn rebuild(&self, index: u32, manifest: &Arc<Manifest>, segment: &Segment) -> Result<Option<Draft>> {
         let _turn = self.context.resources.writing_turns.acquire().await;
         let mut draft = self.draft_from_stream(index, Rebuild::new(index, manifest.clone(), segment.clone())).await?;
@@ -95,6 +97,7 @@ impl Replica {
         Ok(draft)
     }
 
+    /// Reads a segment's records from the log again. Returns `None` if the segment cannot be rebuilt from them.
     async fn draft_from_stream(&self, index: u32, mut rebuild: Rebuild) -> Result<Option<Draft>> {
         use weirgate_log::Error::{NoSuchStream, PastEnd, Trimmed};
         let source = self.loaded.stream_info().partition(index);
@@ -122,7 +125,7 @@ impl Replica {
         Ok(())
     }
 
-    /// Rebuilds all that can be rebuilt before it returns.
+    /// Looks for lost files, and returns once every damaged segment that can be rebuilt has been.
     pub(super) async fn check_files(self: &Arc<Self>, partitions: &[Arc<PartitionHandle>]) -> Result<()> {
         self.look_for_lost_files(partitions).await?;
         for partition in partitions {
@@ -131,7 +134,7 @@ impl Replica {
         Ok(())
     }
 
-    /// Gives up the files that cannot be rebuilt.
+    /// Returns up the files that cannot be rebuilt.
     pub(super) async fn drop_damaged(self: &Arc<Self>, partition: &Arc<PartitionHandle>) -> Result<()> {
         loop {
             self.request(partition, Request::Repair).await?;

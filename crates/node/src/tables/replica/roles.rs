@@ -20,24 +20,26 @@ use crate::tasks;
 const LOOK_AGAIN_EVERY: Duration = Duration::from_millis(250);
 
 /// This ends a replica when it is dropped.
-struct Ending(Arc<Replica>);
+struct EndOnDrop {
+    replica: Arc<Replica>,
+}
 
-impl Drop for Ending {
+impl Drop for EndOnDrop {
     fn drop(&mut self) {
-        self.0.ended.cancel();
-        self.0.progress.notify_waiters();
-        self.0.context.resources.replica_ended.notify_one();
+        self.replica.ended.cancel();
+        self.replica.progress.notify_waiters();
+        self.replica.context.resources.replica_ended.notify_one();
     }
 }
 
 impl Replica {
     /// Runs the replica until another must take its place. Dropping the future ends it too, even before its first poll.
     pub fn run(self: Arc<Self>) -> impl Future<Output = ()> {
-        let ending = Ending(self.clone());
+        let ending = EndOnDrop { replica: self.clone() };
         async move {
             let _ending = ending;
             let work = async {
-                futures::future::select(pin!(self.follow_catalog()), pin!(self.keep_sweeping())).await;
+                futures::future::select(pin!(self.follow_catalog()), pin!(self.keep_collecting_garbage())).await;
             };
             if tasks::catch_panic("look after a replica", work).await.is_err() {
                 sleep(PAUSE_AFTER_PANIC).await;
@@ -45,6 +47,7 @@ impl Replica {
         }
     }
 
+    /// Keeps the partitions' roles and tasks in line with the catalog and the roster, until the replica must end.
     async fn follow_catalog(self: &Arc<Self>) {
         let mut catalog_version = self.context.catalog.watch_version();
         let mut roster = self.context.catalog.watch_roster();
@@ -73,15 +76,21 @@ impl Replica {
                 _ = catalog_version.changed() => {}
                 _ = roster.changed() => {
                     known_def = None;
-                    self.to_sweep.notify_one();
+                    self.gc_wanted.notify_one();
                     let old_roster = std::mem::replace(&mut known_roster, self.context.catalog.roster());
                     // A node that has gone may have changed a manifest after its last report.
                     if old_roster.alive.iter().any(|member| !known_roster.is_alive(member.id())) {
-                        held().for_each(|partition| partition.note_manifest_may_have_changed());
+                        for partition in held() {
+                            partition.note_manifest_may_have_changed();
+                        }
                     }
                 }
                 () = sleep(LOOK_AGAIN_EVERY), if is_any_leaving || !has_all_partitions => {}
-                () = self.rows.folder.damage_changed.notified() => held().for_each(|partition| partition.note_host_changed()),
+                () = self.rows.folder.damage_changed.notified() => {
+                    for partition in held() {
+                        partition.note_host_changed();
+                    }
+                }
                 () = self.ended.cancelled() => {}
             }
         }
@@ -108,6 +117,7 @@ impl Replica {
         }
     }
 
+    /// Sets this node's role in each partition. An upsert table that has left this node ends its replica instead.
     pub(super) fn take_roles(&self) {
         let def = self.def();
         self.add_handles(&def);
@@ -124,18 +134,25 @@ impl Replica {
         for partitions in self.partitions().chunks(placed_together) {
             let placed_on = hosts.for_partition(&def, partitions[0].index);
             let is_still_needed = |partition: &Arc<PartitionHandle>| {
-                let position = self.rows.position(partition.index).filter(|_| partition.is_here());
+                let position = self.rows.position(partition.index);
                 let is_replaced_on = |node: &NodeId| is_replaced(&statuses, partition.index, position, *node);
-                position.is_some() && (placed_on.is_empty() || !placed_on.iter().all(is_replaced_on))
+                position.is_some()
+                    && partition.is_here()
+                    && (placed_on.is_empty() || !placed_on.iter().all(is_replaced_on))
             };
             let role = match placed_on.iter().position(|node| *node == me) {
                 Some(0) => Role::Lead,
                 Some(_) => Role::Follower,
                 None if partitions.iter().any(is_still_needed) => Role::Leaving,
-                None if def.is_upsert && partitions[0].is_here() => return self.ended.cancel(),
+                None if def.is_upsert && partitions[0].is_here() => {
+                    self.ended.cancel();
+                    return;
+                }
                 None => Role::Absent,
             };
-            partitions.iter().for_each(|partition| partition.set_role(role));
+            for partition in partitions {
+                partition.set_role(role);
+            }
         }
         self.has_roles.store(hosts.ids().any(|node| node == me), Relaxed);
     }

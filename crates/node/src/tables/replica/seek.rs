@@ -27,14 +27,14 @@ fn to_seek_target(&Target { id, to, start, from, generation, .. }: &Target) -> S
     SeekTarget { id, to, log_start: start, from, generation }
 }
 
-/// Gives the offsets, from a target on, that earlier seeks skipped.
+/// Returns the offsets, from a target on, that earlier seeks skipped.
 fn skipped_from(manifest: &Manifest, &Target { partition, to, .. }: &Target) -> Vec<OffsetRange> {
     let skipped = manifest.segments.iter().filter(|segment| segment.is_skipped && segment.end > to);
     skipped.map(|segment| OffsetRange { partition, start: segment.start.max(to), end: segment.end }).collect()
 }
 
 impl Replica {
-    /// Gives the targets with where each partition is now, and the skipped offsets that they would go back to read.
+    /// Returns the targets with where each partition is now, and the skipped offsets that they would go back to read.
     pub(super) async fn check_seeks(
         &self,
         partitions: &[Arc<PartitionHandle>],
@@ -61,7 +61,7 @@ impl Replica {
         let manifest = self.fetch_manifest(partition).await?;
         check_seek_uncovers_nothing(&self.loaded.name, index, &manifest, &to_seek_target(target))?;
         let are_rows_current = self.rows.manifest(index).generation == manifest.generation;
-        let read_until = self.rows.position(index).filter(|_| are_rows_current).unwrap_or(0);
+        let read_until = if are_rows_current { self.rows.position(index).unwrap_or(0) } else { 0 };
         let checked = Target {
             from: read_until.max(manifest.position),
             generation: manifest.generation,
@@ -78,15 +78,17 @@ impl Replica {
             seals.push(self.seal_until(partition, target.from.min(target.to)));
             seeks.push(self.request(partition, Request::Seek(to_seek_target(target))));
         }
-        // All are sealed before any seek begins, since an upsert table stops reading at its first.
+        // All are sealed before any seek begins, since an upsert table stops reading at its first seek.
         self.unless_store_stalls(join_all(seals)).await?.into_iter().collect::<Result<()>>()?;
-        // These are never dropped half way. Only a partition's task knows whether its seek can still be given up.
+        // The seeks are never cancelled. Only a partition's task knows whether its seek can still be given up.
         let mut seeks = join_all(seeks);
         loop {
             tokio::select! {
                 results = &mut seeks => return results.into_iter().collect(),
                 error = self.store_stalls() => {
-                    partitions.iter().for_each(|partition| partition.note_store_stalled(error.clone()));
+                    for partition in partitions {
+                        partition.note_store_stalled(error.clone());
+                    }
                 }
             }
         }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use futures::future::join_all;
 use futures::{StreamExt, TryStreamExt};
 use weirgate_api::CopySource;
+use weirgate_ids::Offset;
 use weirgate_manifest::{Change, Manifest, Segment};
 use weirgate_replica::{Gathered, Upload, unused_files};
 use weirgate_table::{Arrival, Draft, Rows, blocking};
@@ -28,8 +29,9 @@ enum Supply {
 }
 
 impl Replica {
-    /// Proposes a change on the grounds of `base`, if there is one. Gives the manifest as it is afterwards, whether or
-    /// not the change was taken.
+    /// Asks the shard's owner for a partition's manifest, of which `base` is an earlier version. If there is a
+    /// `change`, it is first proposed on the grounds of `base`. The manifest is returned whether or not the change was
+    /// accepted.
     pub(super) async fn ask_shard(&self, index: u32, base: &Manifest, change: Option<Change>) -> Result<Arc<Manifest>> {
         let def = self.def();
         let request = ChangeManifest { id: def.id(), columns: self.rows.schema.columns.len() as u32 };
@@ -56,13 +58,17 @@ impl Replica {
         change: Change,
     ) -> Result<Arc<Manifest>> {
         let answer = self.ask_shard(partition.index, base, Some(change)).await;
-        let manifest = answer.inspect_err(|_| partition.note_manifest_may_have_changed())?;
+        if answer.is_err() {
+            // The change may have been committed even so.
+            partition.note_manifest_may_have_changed();
+        }
+        let manifest = answer?;
         partition.note_manifest(manifest.clone());
         self.delete_files(unused_files(base, None, &manifest)).await;
         Ok(manifest)
     }
 
-    /// A sweep deletes any file that this fails to.
+    /// Deletes files from the store. Garbage collection later deletes any that this fails to.
     pub(super) async fn delete_files(&self, names: Vec<String>) {
         join_all(names.iter().map(|name| self.rows.folder.delete(name))).await;
     }
@@ -72,7 +78,7 @@ impl Replica {
         &self,
         index: u32,
         manifest: Arc<Manifest>,
-        read: Range<u64>,
+        read: Range<Offset>,
         own_source: CopySource,
         mut uploaded: Option<Draft>,
     ) -> Result<(Vec<Arrival>, Gathered)> {
@@ -114,7 +120,7 @@ impl Replica {
         }
     }
 
-    /// Does [`weirgate_replica::Action::Apply`].
+    /// Does [`weirgate_replica::Action::Apply`]. Returns false if the stored rows contradict an upsert table's own.
     pub(super) async fn apply(&self, index: u32, manifest: Arc<Manifest>, arrivals: Vec<Arrival>) -> Result<bool> {
         let do_rows_agree = self.on_rows(move |rows| rows.follow(index, manifest, arrivals)).await?;
         if !do_rows_agree {

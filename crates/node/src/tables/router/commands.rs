@@ -20,7 +20,8 @@ use crate::tables::store::no_store;
 /// A report waits this long for a replica to take in what was written just before it.
 pub const SETTLE_WAIT: Duration = Duration::from_secs(2);
 const LOAD_WAIT: Duration = Duration::from_secs(600);
-/// A command is tried again for this long. That is time for a node to be found dead, and its partitions placed on others.
+/// A command is tried again for this long. That is time for a node to be found dead, and its partitions placed on
+/// others.
 const RETRY_FOR: Duration = Duration::from_secs(15);
 
 /// This is what one replica made of a command.
@@ -78,7 +79,7 @@ impl ReplicaRouter {
         self.try_on_best(def, command, RETRY_FOR).await?.into_iter().map(|reply| reply.result).collect()
     }
 
-    /// Does the same as [`Self::run_on_best`], but tries other replicas only for `retry_for`, and gives every reply.
+    /// Does the same as [`Self::run_on_best`], but tries other replicas only for `retry_for`, and returns every reply.
     pub async fn try_on_best(
         &self,
         def: &TableDef,
@@ -126,12 +127,12 @@ impl ReplicaRouter {
         join_all(asks.into_iter().map(send)).await
     }
 
-    /// Gives the error for a table that no node can hold. This node's own trouble with the store is the likely cause.
+    /// Returns the error for a table that no node can hold. This node's own problem with the store is the likely cause.
     pub async fn why_no_host(&self) -> Error {
         self.store.checked().await.err().unwrap_or_else(no_store)
     }
 
-    /// Sends a command to each node that may have a replica, and gives the results of those that carried it out.
+    /// Sends a command to each node that may have a replica, and returns the results of those that carried it out.
     pub async fn send_to_all(&self, def: &TableDef, command: &ReplicaCommand) -> Vec<CommandResult> {
         let mut nodes: Vec<_> = self.reports.statuses(def.id()).iter().map(|status| status.node).collect();
         nodes.extend(Hosts::of(&self.cluster, &self.catalog.roster()).ids());

@@ -1,6 +1,7 @@
 //! Has each of a table's partitions read by exactly one replica that meets the bound.
 //!
-//! It goes in rounds. Each round asks one replica for every partition, and an answer is made of one round's results only.
+//! It goes in rounds. Each round asks one replica for every partition, and an answer is made of one round's results
+//! only.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -27,14 +28,14 @@ pub struct TableRead<T> {
     pub shares: Vec<TableShare<T>>,
 }
 
-/// This is what one replica gave.
+/// This is one replica's part in the read of a table.
 pub struct TableShare<T> {
     pub node: NodeId,
     pub result: ReadResult,
     pub taken: T,
 }
 
-/// These tip the choice among replicas.
+/// These influence the choice among replicas.
 #[derive(Clone, Copy)]
 pub struct RoutingHints<'a> {
     /// Whether this node is chosen among equals. Otherwise any is, to spread the load.

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::SemaphorePermit;
 use tokio::time::timeout;
 use weirgate_api::OnLoss;
+use weirgate_ids::Offset;
 use weirgate_log::{EndWatch, Error, Fetch, PartitionId, READ_BYTES};
 use weirgate_record::Chunk;
 use weirgate_replica::{ReadOutcome, TakeOutcome};
@@ -53,18 +54,18 @@ impl Replica {
         watch
     }
 
-    fn handle_new_end(&self, index: u32, end: u64) {
+    fn handle_new_end(&self, index: u32, end: Offset) {
         self.proofs.lock().handle_end(index, end);
         let partition = &self.partitions()[index as usize];
         *partition.announced_end.lock() = Some(end);
         partition.note_readable();
     }
 
-    /// Gives the records from an offset on, or else why there are none.
-    pub(super) async fn read(&self, partition: &PartitionHandle, from: u64) -> Result<Records<'_>, ReadOutcome> {
+    /// Returns the records from an offset on, or else why there are none.
+    pub(super) async fn read(&self, partition: &PartitionHandle, from: Offset) -> Result<Records<'_>, ReadOutcome> {
         let source = self.def().stream_info().partition(partition.index);
         if self.rows.newest(partition.index).is_none() {
-            *partition.first_load.lock() = Some(Instant::now());
+            *partition.first_load_began_at.lock() = Some(Instant::now());
         }
         let fetch = self.context.log.cache.read_on(&source, from, READ_BYTES).await.map_err(|error| match error {
             Error::Trimmed { start, .. } => ReadOutcome::Trimmed { start },
@@ -73,7 +74,7 @@ impl Replica {
             error => ReadOutcome::Failed(error.to_string()),
         })?;
         if fetch.next <= from {
-            *partition.first_load.lock() = None;
+            *partition.first_load_began_at.lock() = None;
             return Err(ReadOutcome::AtEnd);
         }
         let mut records = Records { fetch, turns: Vec::new() };
@@ -84,7 +85,7 @@ impl Replica {
         Ok(records)
     }
 
-    /// Gives a backlog the cores that other partitions leave free, each with a further read to decode.
+    /// Lets a backlog use the cores that other partitions leave free: for each, it adds a further read to decode.
     async fn read_for_free_cores<'a>(&'a self, source: &PartitionId, Records { fetch, turns }: &mut Records<'a>) {
         let cache = &self.context.log.cache;
         while size_of(fetch) > turns.len() * READ_BYTES / 2 && turns.len() < MAX_THREADS {
@@ -104,13 +105,14 @@ impl Replica {
         }
     }
 
-    /// Adds records to the rows, whose position is `from`.
+    /// Decodes records into the rows, whose position is `from`. It stops before a record that does not fit, if that is
+    /// at or after `strict_from`.
     pub(super) async fn take(
         self: &Arc<Self>,
         partition: &PartitionHandle,
         Records { fetch, turns }: Records<'_>,
-        from: u64,
-        strict_from: Option<u64>,
+        from: Offset,
+        strict_from: Option<Offset>,
     ) -> TakeOutcome {
         let index = partition.index;
         let settings = self.def().in_effect();
@@ -147,7 +149,8 @@ impl Replica {
         }
     }
 
-    pub(super) fn note_pace(&self, partition: &PartitionHandle, position: u64) {
+    /// Tells the partition's meter that it has reached `position`.
+    pub(super) fn note_pace(&self, partition: &PartitionHandle, position: Offset) {
         let end = partition.announced_end.lock().unwrap_or(0).max(position);
         Meter::note(&mut partition.meter.lock(), self.context.resources.clock.now(), (position, end));
     }
