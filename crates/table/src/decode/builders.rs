@@ -31,6 +31,10 @@ pub struct RecordContext<'a> {
     pub nulls: &'a NullMarkers,
     /// The number of values that the record's lists have added so far.
     pub list_values: usize,
+    /// The number of fields with no column that this try at the record has met so far.
+    pub unknown_met: usize,
+    /// The number of those that an earlier try at the same record has already counted.
+    pub unknown_counted: usize,
 }
 
 /// Builds the columns of a table, or of a struct, from JSON objects.
@@ -103,7 +107,10 @@ impl<'a> ObjectBuilder<'a> {
             let is_next_column = self.columns.get(next_column).is_some_and(|column| is_same(&column.name, name));
             let index = if is_next_column { Some(next_column) } else { self.index_by_name.get(name).copied() };
             let Some(index) = index else {
-                self.unknown_fields.add(name, 1);
+                context.unknown_met += 1;
+                if context.unknown_met > context.unknown_counted {
+                    self.unknown_fields.add(name, 1);
+                }
                 return Ok(());
             };
             next_column = index + 1;

@@ -118,24 +118,29 @@ impl<'a> Decoder<'a> {
         let RecordRef { offset, timestamp, body } = record;
         let key = body.key();
         let value = body.value();
-        let csv = Csv::of(record);
-        let Err(reason) = self.push_row(offset, timestamp, key, value, csv) else { return Ok(()) };
+        let mut context = self.new_context(Csv::of(record));
+        let Err(reason) = self.push_row(offset, timestamp, key, value, &mut context) else { return Ok(()) };
+        let mut context = RecordContext { unknown_counted: context.unknown_met, ..self.new_context(context.csv) };
 
         // The two cases below are looked for only after a failure, so that ordinary records do not pay for them.
         let Some(text) = value.and_then(|value| str::from_utf8(value).ok()) else { return Err(reason) };
         // Kafka Connect writes a delete as the JSON `null`, and so does any serializer that is given no value.
         if text.trim_ascii() == "null" {
-            return self.push_row(offset, timestamp, key, None, csv);
+            return self.push_row(offset, timestamp, key, None, &mut context);
         }
         // Common programs write JSON that a strict parser refuses, such as Python's bare `NaN`.
         let valid = make_valid(text).ok_or(reason)?;
-        self.push_row(offset, timestamp, key, Some(valid.as_bytes()), csv)
+        self.push_row(offset, timestamp, key, Some(valid.as_bytes()), &mut context)
     }
 
     /// Adds the row that a delete of `key` would make. That row has the primary key's columns filled in from `key`, so
     /// the caller can hash it in the same way as any other row.
     pub fn push_key(&mut self, key: &[u8]) -> Result<(), String> {
-        self.push_row(0, 0, Some(key), None, None)
+        self.push_row(0, 0, Some(key), None, &mut self.new_context(None))
+    }
+
+    fn new_context(&self, csv: Option<Csv>) -> RecordContext<'a> {
+        RecordContext { csv, nulls: &self.schema.nulls, list_values: 0, unknown_met: 0, unknown_counted: 0 }
     }
 
     /// Adds a whole row, or adds none of it and returns why the record does not fit. A `value` of `None` is a delete.
@@ -145,11 +150,10 @@ impl<'a> Decoder<'a> {
         timestamp: i64,
         key: Option<&[u8]>,
         value: Option<&[u8]>,
-        csv: Option<Csv>,
+        context: &mut RecordContext<'_>,
     ) -> Result<(), String> {
         let row = self.offsets.len();
-        let mut context = RecordContext { csv, nulls: &self.schema.nulls, list_values: 0 };
-        match self.push_user_columns(row, key, value, &mut context) {
+        match self.push_user_columns(row, key, value, context) {
             Ok(Some(version)) => self.versions.push(version),
             Ok(None) => {}
             Err(reason) => {
@@ -250,4 +254,16 @@ impl<'a> Decoder<'a> {
         let batch = RecordBatch::try_new(self.schema.arrow.clone(), arrays).map_err(unexpected)?;
         Ok(Decoded { batch, rejects: self.rejects, unknown_fields })
     }
+}
+
+#[test]
+fn a_field_with_no_column_is_counted_once_in_a_record_that_takes_two_tries() {
+    let columns = crate::schema::parse_columns("a DOUBLE").unwrap();
+    let schema = Schema::new(columns, None, Default::default()).unwrap();
+    let mut chunk = weirgate_record::ChunkBuilder::default();
+    chunk.push(0, None, Some(br#"{"x":1,"a":NaN,"y":2}"#), []);
+    let chunk = chunk.finish().unwrap();
+    let mut decoder = Decoder::new(&schema, 0);
+    decoder.try_push(chunk.records().next().unwrap()).unwrap();
+    assert_eq!(decoder.finish().unwrap().unknown_fields.counts, [("x".into(), 1), ("y".into(), 1)].into());
 }

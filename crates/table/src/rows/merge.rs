@@ -200,7 +200,10 @@ impl Rows {
         let batches = filter_and_join(&self.schema, batches, masks)?;
 
         let dismissed = rejects.partition_point(|reject| reject.offset < manifest.dismissed_until) as u64;
-        let metadata = Segment { dismissed, ..combine_metadata(old_segments, offsets.end) };
+        let mut metadata = Segment { dismissed, ..combine_metadata(old_segments, offsets.end) };
+        // A segment does not say which of its offsets were lost, so one that is cut short keeps all that it has room for.
+        let records = batches.iter().map(RecordBatch::num_rows).sum::<usize>() + rejects.len();
+        metadata.lost = metadata.lost.min((offsets.end - offsets.start).saturating_sub(records as u64));
         let origin = Origin { partition, offsets, generation: manifest.generation, rewrites: Some(manifest.rewrites) };
         let draft = self.encode(&origin, metadata, batches, &rejects)?;
         Ok(Draft { covered_until, ..draft })

@@ -333,6 +333,21 @@ async fn rows_that_the_stored_ones_contradict_are_not_kept() {
 }
 
 #[tokio::test]
+async fn the_start_of_a_segment_does_not_keep_the_losses_of_its_end() {
+    let _deadline = Deadline::start();
+    let write = |key| Some(Write { key, timestamp: 0, version: Some(0) });
+    let mut world = World::new(Upsert::default()).await;
+    world.log[0] = vec![write(0), write(1), None, None, write(2)];
+    world.read(0, 0, 5, 100);
+    world.replicas[0].count_as_lost(0, 2..4);
+    world.replicas[0].close_before(0, 5);
+    world.seal(0, 0, AfterUpload::Commit).await;
+    assert!(world.follow(0, 0).await);
+    let lost_before = |end| world.replicas[0].draft_start(0, &world.journal[0], 0..end).unwrap().segment.lost;
+    assert_eq!([2, 3, 4].map(lost_before), [0, 1, 2]);
+}
+
+#[tokio::test]
 async fn a_large_segment_has_the_same_bytes_however_it_was_read() {
     let _deadline = Deadline::start();
     let mut world = World::new(Upsert::default()).await;
