@@ -1,10 +1,15 @@
-//! The list of commands.
+//! Defines the top level of the command line: the list of commands, and the flags that all of them take.
+//!
+//! Throughout this crate, a doc comment on a type that derives one of clap's traits, or on its fields or variants, is
+//! `--help` text. Notes for programmers on those types are `//` comments.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::commands::{consume, cursor, doctor, group, lag, nodes, produce, serve, sql, stream, table, work};
+use crate::connect::OnMissingFolder;
 use crate::flags::{DEMO_WORKER, Format, GUARD, Target};
 use crate::logging::{Audience, LogFilter, LogFormat};
 use crate::settings;
@@ -62,18 +67,31 @@ pub struct Cli {
 }
 
 impl Cli {
-    /// A server's settings are filled in from its variables and its config file.
+    /// Parses the command line, and exits if it is invalid. For `serve` and `doctor`, the settings that no flag gives
+    /// are filled in from environment variables and the config file.
+    ///
+    /// An error in those variables or that file is returned beside the parsed flags, because the caller needs the flags
+    /// to set up the log before it can report the error.
     pub fn read() -> (Self, Result<(), weirgate_api::Error>) {
-        let (matches, words) = (Self::command().get_matches(), Vec::from_iter(std::env::args_os()));
-        let (flags, rest) = words.split_at(words.iter().position(|word| word == "--").unwrap_or(words.len()));
-        let more = match matches.subcommand() {
-            Some(("serve" | "doctor", given)) => settings::not_given::<serve::ServerFlags>(given),
+        let matches = Self::command().get_matches();
+        let extra_args = match matches.subcommand() {
+            Some(("serve" | "doctor", given)) => settings::args_from_environment_and_file::<serve::ServerFlags>(given),
             _ => Ok(Vec::new()),
         };
-        match more {
-            Ok(more) if !more.is_empty() => (Self::parse_from([flags, &more, rest].concat()), Ok(())),
-            more => (Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()), more.map(drop)),
+        let as_typed = || Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+        match extra_args {
+            Ok(extra_args) if extra_args.is_empty() => (as_typed(), Ok(())),
+            Ok(extra_args) => (Self::parse_with_extra_args(&extra_args), Ok(())),
+            Err(error) => (as_typed(), Err(error)),
         }
+    }
+
+    /// Parses the command line again, with `extra_args` inserted before any `--`, so that they count as flags.
+    fn parse_with_extra_args(extra_args: &[OsString]) -> Self {
+        let args: Vec<OsString> = std::env::args_os().collect();
+        let end_of_flags = args.iter().position(|arg| arg == "--").unwrap_or(args.len());
+        let (flags, rest) = args.split_at(end_of_flags);
+        Self::parse_from([flags, extra_args, rest].concat())
     }
 }
 
@@ -127,6 +145,7 @@ pub enum Command {
 }
 
 impl Command {
+    /// Returns who reads this command's log.
     pub fn audience(&self) -> Audience {
         match self {
             Self::Serve(_) => Audience::Operator,
@@ -135,9 +154,13 @@ impl Command {
         }
     }
 
-    /// For the others, a folder that does not exist is most likely a slip.
-    pub fn makes_folder(&self) -> bool {
-        matches!(self, Self::Produce(_) | Self::Stream(stream::Command::Create { .. }))
+    /// Returns what to do if `--data` names no data folder. Only the commands that can create a stream create the
+    /// folder. For any other command, a missing folder is most likely a typing mistake.
+    pub fn on_missing_folder(&self) -> OnMissingFolder {
+        match self {
+            Self::Produce(_) | Self::Stream(stream::Command::Create { .. }) => OnMissingFolder::Create,
+            _ => OnMissingFolder::Fail,
+        }
     }
 }
 

@@ -1,159 +1,199 @@
-//! Reaches a server, or a data folder through whoever holds it.
+//! Connects a command to a node: a server, the process that holds a data folder, or a node inside this process.
 
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use futures::FutureExt;
+use tokio::net::UnixStream;
 use tokio::sync::Mutex;
 use weirgate_api::{Error, Reason};
-use weirgate_client::internal;
-use weirgate_client::{Client, ClientBuilder};
+use weirgate_client::{Client, internal};
+use weirgate_log_embedded::Embedded;
 use weirgate_node::{Config, LocalReader, Node};
 
-use crate::flags::Target;
+use crate::flags::{Target, env_var};
 use crate::folder;
 
-/// It has no scheme, so that an authority for TLS is not ignored.
+/// Commands call this address by default. It has no scheme, because with `http://` the client would ignore `--tls-ca`.
 const DEFAULT_SERVER: &str = "127.0.0.1:7420";
-/// How long the folder's holder may take to start or stop.
+/// A command keeps trying for this long while the process that holds its data folder is starting or stopping.
 const HOLDER_WAIT: Duration = Duration::from_secs(10);
-const SLOW_HOLDER: Duration = Duration::from_secs(2);
+const HOLDER_RETRY_PAUSE: Duration = Duration::from_millis(10);
+/// The user is warned once the process that holds the data folder has left a connection unanswered for this long.
+const SLOW_HOLDER_WARNING_AFTER: Duration = Duration::from_secs(2);
 
+/// Says what a command does if `--data` names a path that is not a data folder.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum OnMissingFolder {
+    Create,
+    Fail,
+}
+
+/// Holds a command's client, and any node that this process runs for it. Call [`Self::close`] to stop that node.
 pub struct Connection {
     pub client: Client,
-    local: Option<Arc<Local>>,
-    /// A node that runs for as long as the command.
-    own: Option<Node>,
+    /// This is set if the client connects through the folder of `--data`.
+    data_folder: Option<Arc<DataFolder>>,
+    /// This is set if the command has started a node itself. The node runs for as long as the command does.
+    own_node: Option<Node>,
 }
 
-struct Local {
-    folder: PathBuf,
-    holding: Mutex<Holding>,
+/// Connects a client to the node of a data folder. This process runs that node if no other process does.
+struct DataFolder {
+    path: PathBuf,
+    ownership: Mutex<Ownership>,
 }
 
-enum Holding {
-    No,
-    Yes(Node),
+/// Says whether this process holds a data folder's lock.
+enum Ownership {
+    /// This process has not taken the lock. It tries to, each time that the client dials.
+    NotHeld,
+    /// This process holds the lock, and runs this node on the folder.
+    Held(Node),
+    /// The connection has been closed, so the lock must not be taken again.
     Closed,
 }
 
 impl Connection {
-    pub fn open(target: Target, makes_folder: bool) -> anyhow::Result<Self> {
-        match target {
-            Target { server: Some(_), data: Some(_), .. } => {
-                Err(Error::invalid("give --server or --data, not both").into())
-            }
-            Target { data: Some(folder), .. } => {
-                let advice = "check the path; `weirgate produce` and `weirgate stream create` make one";
-                anyhow::ensure!(
-                    makes_folder || weirgate_log_embedded::Embedded::is_at(&folder),
-                    "{} is not a data folder; {advice}",
-                    folder.display()
-                );
-                Ok(Self::to_folder(&folder))
-            }
-            Target { ref server, ref token, .. } => {
-                let or_variable = |flag: &Option<String>, name| {
-                    flag.clone().or_else(|| crate::flags::variable(name).map(|value| value.to_string_lossy().into()))
-                };
-                let client =
-                    Client::builder(or_variable(server, "WEIRGATE_SERVER").as_deref().unwrap_or(DEFAULT_SERVER))
-                        .token(or_variable(token, "WEIRGATE_TOKEN").unwrap_or_default().trim());
-                let client = target.authority().into_iter().fold(client, ClientBuilder::tls_ca).build()?;
-                Ok(Self { client, local: None, own: None })
-            }
+    /// Prepares a client for the server or the data folder that `target` names. It connects at its first call.
+    pub fn open(target: Target, on_missing_folder: OnMissingFolder) -> anyhow::Result<Self> {
+        let Some(folder) = &target.data else {
+            return Self::to_server(&target);
+        };
+        if target.server.is_some() {
+            return Err(Error::invalid("give --server or --data, not both").into());
+        }
+        if on_missing_folder == OnMissingFolder::Fail && !Embedded::is_at(folder) {
+            let advice = "check the path; `weirgate produce` and `weirgate stream create` make one";
+            anyhow::bail!("{} is not a data folder; {advice}", folder.display());
+        }
+        Ok(Self::to_folder(folder))
+    }
+
+    fn to_server(target: &Target) -> anyhow::Result<Self> {
+        let server = flag_or_env_var(target.server.as_deref(), "WEIRGATE_SERVER");
+        let token = flag_or_env_var(target.token.as_deref(), "WEIRGATE_TOKEN").unwrap_or_default();
+        let mut builder = Client::builder(server.as_deref().unwrap_or(DEFAULT_SERVER)).token(token.trim());
+        if let Some(file) = target.tls_ca_file() {
+            builder = builder.tls_ca(file);
+        }
+        Ok(Self { client: builder.build()?, data_folder: None, own_node: None })
+    }
+
+    fn to_folder(path: &Path) -> Self {
+        let data_folder = Arc::new(DataFolder { path: path.into(), ownership: Mutex::new(Ownership::NotHeld) });
+        let folder_to_dial = data_folder.clone();
+        let client = Client::with_dial(Arc::new(move || folder_to_dial.clone().dial().boxed()));
+        Self { client, data_folder: Some(data_folder), own_node: None }
+    }
+
+    /// Connects to a node that runs in this process. Closing the connection stops the node.
+    pub fn to_own_node(node: Node) -> Self {
+        Self { client: node.client(), data_folder: None, own_node: Some(node) }
+    }
+
+    /// Creates a reader's lock file in the data folder. Returns `None` if the connection is not to a data folder.
+    ///
+    /// The lock shows the node when the reader has died, so the next reader need not wait for its lease to run out.
+    pub fn create_reader_lock(&self) -> anyhow::Result<Option<LocalReader>> {
+        let Some(data_folder) = &self.data_folder else { return Ok(None) };
+        let lock = LocalReader::new(&data_folder.path).context("cannot write in the data folder")?;
+        Ok(Some(lock))
+    }
+
+    /// Returns true if the node runs in this process, and so cannot be restarted unless this process ends.
+    pub async fn is_node_in_this_process(&self) -> bool {
+        match &self.data_folder {
+            Some(data_folder) => matches!(*data_folder.ownership.lock().await, Ownership::Held(_)),
+            None => self.own_node.is_some(),
         }
     }
 
-    pub fn to_folder(folder: &Path) -> Self {
-        let local = Arc::new(Local { folder: folder.into(), holding: Mutex::new(Holding::No) });
-        let dialled = local.clone();
-        Self {
-            client: Client::with_dial(Arc::new(move || dialled.clone().dial().boxed())),
-            local: Some(local),
-            own: None,
+    /// Returns the text to append to a command that a message suggests, so that the command reaches the same data.
+    pub fn hint_suffix(&self) -> String {
+        if let Some(data_folder) = &self.data_folder {
+            format!(" --data {}", data_folder.path.display())
+        } else if self.own_node.is_some() {
+            " (it needs a node, such as `weirgate serve --kafka`)".into()
+        } else {
+            String::new()
         }
     }
 
-    pub fn to_own(node: Node) -> Self {
-        Self { client: node.client(), local: None, own: Some(node) }
-    }
-
-    /// In a data folder a reader leaves a mark, which spares its successor the wait for its lease.
-    pub fn mark(&self) -> anyhow::Result<Option<LocalReader>> {
-        self.local
-            .as_ref()
-            .map(|local| LocalReader::new(&local.folder))
-            .transpose()
-            .context("cannot write in the data folder")
-    }
-
-    /// Whether the node is in this process, so that only this process's end would restart it.
-    pub async fn is_to_itself(&self) -> bool {
-        match &self.local {
-            Some(local) => matches!(*local.holding.lock().await, Holding::Yes(_)),
-            None => self.own.is_some(),
-        }
-    }
-
-    /// What to add to a command that is suggested to the user.
-    pub fn flags(&self) -> String {
-        match (&self.local, &self.own) {
-            (Some(local), _) => format!(" --data {}", local.folder.display()),
-            (_, Some(_)) => " (it needs a node, such as `weirgate serve --kafka`)".into(),
-            _ => String::new(),
-        }
-    }
-
+    /// Drops the client, and stops the node if it runs in this process.
     pub async fn close(self) {
         drop(self.client);
-        if let Some(node) = self.own {
+        if let Some(node) = self.own_node {
             node.stop().await;
         }
-        if let Some(local) = self.local
-            && let Holding::Yes(node) = std::mem::replace(&mut *local.holding.lock().await, Holding::Closed)
-        {
-            node.stop().await;
+        if let Some(data_folder) = self.data_folder {
+            let mut ownership = data_folder.ownership.lock().await;
+            if let Ownership::Held(node) = std::mem::replace(&mut *ownership, Ownership::Closed) {
+                node.stop().await;
+            }
         }
     }
 }
 
-impl Local {
-    /// Takes the folder if it is free. So when its holder exits, a command that was using it carries on.
+/// Returns the flag's value if it was given, and otherwise that of the environment variable `name`.
+fn flag_or_env_var(flag: Option<&str>, name: &str) -> Option<String> {
+    match flag {
+        Some(value) => Some(value.to_owned()),
+        None => env_var(name).map(|value| value.to_string_lossy().into_owned()),
+    }
+}
+
+impl DataFolder {
+    /// Connects to the folder's socket, after starting a node on the folder if no process holds it.
+    ///
+    /// The client dials again whenever its connection breaks. So when the holder exits, a command that was using the
+    /// holder's node takes the folder over and carries on.
     async fn dial(self: Arc<Self>) -> Result<Box<dyn internal::Connection>, Error> {
-        let (mut holding, started) = (self.holding.lock().await, Instant::now());
+        let mut ownership = self.ownership.lock().await;
+        let started = Instant::now();
         loop {
-            let refusal = match *holding {
-                Holding::No => {
-                    folder::hold(&self.folder, Config::default()).await.map(|node| *holding = Holding::Yes(node)).err()
-                }
-                Holding::Yes(_) | Holding::Closed => None,
-            };
-            let connecting = folder::connect(&self.folder);
-            let warning = async {
-                tokio::time::sleep(SLOW_HOLDER).await;
-                refusal.iter().for_each(|_| {
-                    tracing::warn!(
-                        "waiting for the process in {}, which holds the folder and may be suspended",
-                        self.folder.join("lock").display()
-                    )
-                });
-                std::future::pending().await
-            };
-            let connected = tokio::select! { connected = connecting => connected, never = warning => never };
-            match (refusal, connected) {
-                (Some(error), _) if error.reason() != Reason::Unavailable => return Err(error),
-                (_, Ok(stream)) => return Ok(Box::new(stream)),
-                (Some(_), Err(_)) if started.elapsed() < HOLDER_WAIT => {
-                    tokio::time::sleep(Duration::from_millis(10)).await
-                }
-                (refusal, Err(error)) => {
-                    let message = format!("cannot reach the weirgate that holds {} ({error})", self.folder.display());
-                    return Err(refusal.unwrap_or_else(|| Error::new(Reason::Unavailable, message)));
+            let mut hold_error = None;
+            if matches!(*ownership, Ownership::NotHeld) {
+                match folder::hold(&self.path, Config::default()).await {
+                    Ok(node) => *ownership = Ownership::Held(node),
+                    Err(error) => hold_error = Some(error),
                 }
             }
+            let connected = if hold_error.is_some() {
+                self.connect_to_other_process().await
+            } else {
+                folder::connect(&self.path).await
+            };
+            match (hold_error, connected) {
+                // `Unavailable` only means that another process holds the folder. Any other error is final.
+                (Some(error), _) if error.reason() != Reason::Unavailable => return Err(error),
+                (_, Ok(stream)) => return Ok(Box::new(stream)),
+                (Some(_), Err(_)) if started.elapsed() < HOLDER_WAIT => tokio::time::sleep(HOLDER_RETRY_PAUSE).await,
+                (Some(error), Err(_)) => return Err(error),
+                (None, Err(error)) => {
+                    let message = format!("cannot reach the weirgate that holds {} ({error})", self.path.display());
+                    return Err(Error::new(Reason::Unavailable, message));
+                }
+            }
+        }
+    }
+
+    /// Connects to the process that holds the folder, and warns the user if that process is slow to answer.
+    async fn connect_to_other_process(&self) -> io::Result<UnixStream> {
+        let warn_if_slow = async {
+            tokio::time::sleep(SLOW_HOLDER_WARNING_AFTER).await;
+            tracing::warn!(
+                "waiting for the process in {}, which holds the folder and may be suspended",
+                self.path.join("lock").display()
+            );
+            std::future::pending().await
+        };
+        tokio::select! {
+            connected = folder::connect(&self.path) => connected,
+            never = warn_if_slow => never,
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The flags that several commands share, and the parsers of their values.
+//! Defines the flags that several commands share, and the parsers of their values.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -9,13 +9,17 @@ use clap::{Args, ValueEnum};
 use weirgate_api::text;
 use weirgate_wording::Named;
 
-/// Commands that weirgate runs for itself. They may change in any release.
-pub const GUARD: &str = "__guard";
+// The next two are hidden commands, which weirgate runs as its own child processes. They may change in any release.
 
+/// This command kills the children of a pool's workers if the pool's process dies.
+pub const GUARD: &str = "__guard";
+/// This command runs one worker of `weirgate demo`.
 pub const DEMO_WORKER: &str = "__demo-worker";
 
+/// This help text lists the ways to write a position in a stream.
 pub const POSITIONS: &str = "start, end, end-N, an offset, @2026-01-31T09:00:00Z, @-2h or kafka-group:NAME";
 
+// These flags say which server or data folder a command uses, and how it authenticates there.
 #[derive(Args)]
 #[command(next_help_heading = "Common options")]
 pub struct Target {
@@ -37,11 +41,13 @@ pub struct Target {
 }
 
 impl Target {
-    pub fn authority(&self) -> Option<PathBuf> {
-        self.tls_ca.clone().or_else(|| variable("WEIRGATE_TLS_CA").map(Into::into))
+    /// Returns the file of the certificate authority to trust, from `--tls-ca` or else from its environment variable.
+    pub fn tls_ca_file(&self) -> Option<PathBuf> {
+        self.tls_ca.clone().or_else(|| env_var("WEIRGATE_TLS_CA").map(Into::into))
     }
 }
 
+// This is the value of `--format`. `Format::print`, which prints a result in it, is in `output.rs`.
 #[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
 pub enum Format {
     #[default]
@@ -50,6 +56,7 @@ pub enum Format {
     Csv,
 }
 
+// `group seek` and `table seek` share these flags.
 #[derive(clap::Args)]
 pub struct SeekFlags {
     #[arg(long, value_name = "POS", value_parser = position, help = POSITIONS)]
@@ -62,31 +69,44 @@ pub struct SeekFlags {
     pub dry_run: bool,
 }
 
+/// Returns a parser that accepts the names of `T`'s values, and lists them in `--help`.
 pub fn named<T: Named + Send + Sync>() -> impl TypedValueParser<Value = T> {
     PossibleValuesParser::new(T::NAMES.iter().map(|(_, name)| name))
         .try_map(|name| T::from_name(&name).ok_or("unknown value"))
 }
 
+/// Parses a duration, and refuses zero.
 pub fn positive_duration(text: &str) -> Result<Duration, weirgate_api::Error> {
-    Some(text::parse_duration(text)?)
-        .filter(|duration| !duration.is_zero())
-        .ok_or_else(|| weirgate_api::Error::invalid("it must be more than 0"))
+    let duration = text::parse_duration(text)?;
+    if duration.is_zero() {
+        return Err(weirgate_api::Error::invalid("it must be more than 0"));
+    }
+    Ok(duration)
 }
 
-/// Gives 0 for `unlimited`, as the API has it.
+/// Parses a time limit into milliseconds. Returns 0 for `unlimited`, which is how the API writes "no limit".
 pub fn duration_limit(text: &str) -> Result<u64, weirgate_api::Error> {
-    if text == "unlimited" { Ok(0) } else { positive_duration(text).map(|duration| text::millis(duration).max(1)) }
+    if text == "unlimited" {
+        return Ok(0);
+    }
+    let limit_ms = text::millis(positive_duration(text)?);
+    // A limit of less than a millisecond must not become 0, which would mean no limit.
+    Ok(limit_ms.max(1))
 }
 
+/// Checks a bound on staleness, and returns it as text, which is how the API takes it.
 pub fn staleness(text: &str) -> Result<String, weirgate_api::Error> {
-    text::parse_staleness(text).map(|_| text.into())
+    text::parse_staleness(text)?;
+    Ok(text.into())
 }
 
+/// Checks a position in a stream, and returns it as text, which is how the API takes it.
 pub fn position(text: &str) -> Result<String, weirgate_api::Error> {
-    text.parse::<weirgate_api::Position>().map(|_| text.into())
+    text.parse::<weirgate_api::Position>()?;
+    Ok(text.into())
 }
 
-/// Gives an environment variable. An empty one counts as unset.
-pub fn variable(name: &str) -> Option<OsString> {
+/// Returns the value of an environment variable, or `None` if it is unset or empty.
+pub fn env_var(name: &str) -> Option<OsString> {
     std::env::var_os(name).filter(|value| !value.is_empty())
 }

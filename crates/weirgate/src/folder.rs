@@ -1,4 +1,7 @@
-//! Whoever holds a data folder serves it on a socket there, so that other commands can use it too.
+//! Lets several processes use one data folder.
+//!
+//! Only one process can hold the folder's lock. That process, the *holder*, runs a node and serves it on a Unix socket
+//! in the folder. Other commands connect to the socket.
 
 use std::fs::{self, File};
 use std::io;
@@ -14,35 +17,50 @@ use weirgate_log_embedded::Embedded;
 use weirgate_node::{Config, Node, from_log};
 
 const SOCKET: &str = "node.sock";
+/// A new connection waits this long for the holder's first bytes.
 const GREETING_WAIT: Duration = Duration::from_secs(10);
 
-/// A socket's path may have only about 100 bytes, so the folder is reached through a descriptor of it.
-fn socket_in(folder: &Path) -> io::Result<(File, PathBuf)> {
-    let folder = File::open(folder)?;
-    let path = format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd()).into();
-    Ok((folder, path))
+/// Opens `folder`, and returns it with a short path to its socket. The path is valid only while the `File` is open.
+///
+/// A socket's path may have only about 100 bytes, so this one goes through the folder's file descriptor.
+fn short_socket_path(folder: &Path) -> io::Result<(File, PathBuf)> {
+    let open_folder = File::open(folder)?;
+    let path = format!("/proc/self/fd/{}/{SOCKET}", open_folder.as_raw_fd()).into();
+    Ok((open_folder, path))
 }
 
+/// Takes the folder's lock, starts a node on the folder, and serves the node on the folder's socket.
+///
 /// Fails with [`Reason::Unavailable`] if another process holds the folder.
 pub async fn hold(folder: &Path, config: Config) -> Result<Node, Error> {
     let log = Embedded::open(folder).map_err(from_log)?;
-    let node = Node::open(Arc::new(log), Config { folder: Some(folder.into()), ..config }).await?.join().await?;
-    let listen = || {
-        let (_folder, path) = socket_in(folder)?;
-        let _ = fs::remove_file(&path);
-        UnixListener::bind(path)
-    };
-    let cannot_listen = |error| {
-        format!("cannot make the socket {}: {error}; use a folder on a local disk", folder.join(SOCKET).display())
-    };
-    node.serve_unix(listen().map_err(|error| Error::new(Reason::StorageFailed, cannot_listen(error)))?);
+    let node = Node::open(Arc::new(log), Config { folder: Some(folder.into()), ..config }).await?;
+    let node = node.join().await?;
+    let listener = bind_socket(folder).map_err(|error| {
+        let socket = folder.join(SOCKET);
+        let message = format!("cannot make the socket {}: {error}; use a folder on a local disk", socket.display());
+        Error::new(Reason::StorageFailed, message)
+    })?;
+    node.serve_unix(listener);
     Ok(node)
 }
 
+/// Creates the folder's socket, in place of any that an earlier holder has left.
+fn bind_socket(folder: &Path) -> io::Result<UnixListener> {
+    let (_open_folder, path) = short_socket_path(folder)?;
+    let _ = fs::remove_file(&path);
+    UnixListener::bind(path)
+}
+
+/// Connects to the folder's socket, and returns once the holder has accepted the connection.
 pub async fn connect(folder: &Path) -> io::Result<UnixStream> {
-    let (_folder, path) = socket_in(folder)?;
+    let (_open_folder, path) = short_socket_path(folder)?;
     let stream = UnixStream::connect(path).await?;
-    // A holder that is stopping may never accept it, and a call sent meanwhile would be in doubt.
-    let greeting = tokio::time::timeout(GREETING_WAIT, stream.ready(Interest::READABLE)).await??;
-    if greeting.is_read_closed() { Err(io::ErrorKind::ConnectionReset.into()) } else { Ok(stream) }
+    // Wait for the holder to send something first. A holder that is stopping may never accept the connection, and the
+    // client could not tell whether a call that it had already sent was carried out.
+    let readiness = tokio::time::timeout(GREETING_WAIT, stream.ready(Interest::READABLE)).await??;
+    if readiness.is_read_closed() {
+        return Err(io::ErrorKind::ConnectionReset.into());
+    }
+    Ok(stream)
 }

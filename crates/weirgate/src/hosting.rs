@@ -1,4 +1,4 @@
-//! The flags of a node, which `serve`, `doctor` and `work --kafka` share; and starting one on Kafka.
+//! Defines the flags of a node, which `serve`, `doctor` and `work --kafka` share, and starts a node on Kafka from them.
 
 use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
@@ -11,10 +11,15 @@ use weirgate_log_kafka::{Kafka, Settings};
 use weirgate_node::{Access, Config, Location, MAX_SHARDS, Node, from_log};
 
 use crate::flags::Target;
-use crate::settings::access::{AccessFlags, warn_if_open};
+use crate::settings::access::{AccessFlags, warn_if_world_readable};
 use crate::web;
 
+/// A node that is started without `--data` uses this data folder.
 pub const DEFAULT_FOLDER: &str = "./weirgate-data";
+/// `--query-memory` and `--table-memory` must be at least this large.
+const MIN_MEMORY_BYTES: u64 = 1 << 20;
+/// With these permissions, only its owner can use a folder.
+const OWNER_ONLY_MODE: u32 = 0o700;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Node settings")]
@@ -24,7 +29,7 @@ pub struct NodeFlags {
     kafka: Option<String>,
 
     /// A Kafka client setting, by its Java or librdkafka name; may be repeated, and wins over -F
-    // A plain string, so that no error of the parser can quote a secret.
+    // This is parsed later and not by clap, because clap's error would quote the value, which may be a secret.
     #[arg(short = 'X', long = "kafka-setting", value_name = "NAME=VALUE")]
     settings: Vec<String>,
 
@@ -72,31 +77,40 @@ pub struct NodeFlags {
     pub access: AccessFlags,
 }
 
+/// Parses a memory budget into bytes.
 fn memory_size(text: &str) -> Result<u64, Error> {
-    Some(weirgate_api::text::parse_size(text)?)
-        .filter(|size| *size >= 1 << 20)
-        .ok_or_else(|| Error::invalid("it must be at least 1MiB"))
+    let bytes = weirgate_api::text::parse_size(text)?;
+    if bytes < MIN_MEMORY_BYTES {
+        return Err(Error::invalid("it must be at least 1MiB"));
+    }
+    Ok(bytes)
 }
 
+/// Returns a parser that accepts, unchanged, any text that passes `check`.
 fn checked(check: fn(&str) -> Result<(), Error>) -> impl Fn(&str) -> Result<String, Error> + Clone {
     move |text| check(text).map(|()| text.into())
 }
 
+/// Checks that `text` is a single `HOST:PORT`, with no scheme or path.
 fn check_address(text: &str) -> Result<(), Error> {
     let has_port = text.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok_and(|port| port > 0));
-    match has_port && !text.contains([',', '/']) && weirgate_client::internal::Address::parse(text, false).is_ok() {
-        true => Ok(()),
-        false => Err(Error::invalid("write it as HOST:PORT")),
+    let is_list_or_url = text.contains([',', '/']);
+    if has_port && !is_list_or_url && weirgate_client::internal::Address::parse(text, false).is_ok() {
+        Ok(())
+    } else {
+        Err(Error::invalid("write it as HOST:PORT"))
     }
 }
 
-/// Whose calls a port takes.
+/// Says who may call the port that a process listens on.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Port {
-    /// It is a pool's, with no node behind it.
+pub enum PortCallers {
+    /// The port serves only a pool's probes and metrics. There is no node behind it.
     Probes,
-    /// The user did not ask for a port, so it does not lend the node's Kafka login to clients.
+    /// The port serves other nodes and probes, and refuses clients. The user did not ask for a port, so clients must
+    /// not be able to use the node's Kafka login through it.
     Nodes,
+    /// The port serves clients too.
     Everyone,
 }
 
@@ -105,89 +119,112 @@ impl NodeFlags {
         self.kafka.is_some() || !self.files.is_empty() || !self.settings.is_empty()
     }
 
-    /// Off Kafka, refuses the flags that would do nothing. A command that is no node refuses them all.
-    pub fn check(&self, is_a_node: bool) -> Result<(), Error> {
-        let given = [
-            ("--manage-topics", self.manage_topics),
-            ("--cluster", self.cluster.is_some()),
-            ("--advertise", self.advertise.is_some()),
-            ("--shards", self.shards.is_some() && !is_a_node),
-            ("--node", self.node.is_some() && !is_a_node),
-            ("--store", self.store.is_some() && !is_a_node),
-            ("--query-memory", self.query_memory.is_some() && !is_a_node),
-            ("--query-spill", self.query_spill.is_some() && !is_a_node),
-            ("--table-memory", self.table_memory.is_some() && !is_a_node),
-        ];
-        match given.into_iter().find(|(_, is_given)| *is_given && !self.is_on_kafka()) {
-            Some((flag, _)) => {
-                Err(Error::invalid(format!("{flag} is for a node on Kafka; add --kafka, or leave it out")))
-            }
-            None => Ok(()),
+    /// Refuses the flags that only work on Kafka, if the server is to run on the embedded log.
+    pub fn check_for_server(&self) -> Result<(), Error> {
+        self.require_kafka_for("--manage-topics", self.manage_topics)?;
+        self.require_kafka_for("--cluster", self.cluster.is_some())?;
+        self.require_kafka_for("--advertise", self.advertise.is_some())
+    }
+
+    /// Refuses the flags that would have no effect on `work`. Without Kafka it is only a client, so it takes none of a
+    /// node's settings.
+    pub fn check_for_pool(&self) -> Result<(), Error> {
+        self.check_for_server()?;
+        self.require_kafka_for("--shards", self.shards.is_some())?;
+        self.require_kafka_for("--node", self.node.is_some())?;
+        self.require_kafka_for("--store", self.store.is_some())?;
+        self.require_kafka_for("--query-memory", self.query_memory.is_some())?;
+        self.require_kafka_for("--query-spill", self.query_spill.is_some())?;
+        self.require_kafka_for("--table-memory", self.table_memory.is_some())
+    }
+
+    fn require_kafka_for(&self, flag: &str, is_given: bool) -> Result<(), Error> {
+        if is_given && !self.is_on_kafka() {
+            return Err(Error::invalid(format!("{flag} is for a node on Kafka; add --kafka, or leave it out")));
         }
+        Ok(())
     }
 
     pub fn has_store(&self) -> bool {
         self.store.is_some()
     }
 
+    /// Returns the node's configuration as far as these flags give it. The caller adds the address, folder and access.
     pub fn config(&self) -> Config {
-        let Self { cluster, shards, node, advertise, store, query_memory, query_spill, table_memory, .. } = self;
         Config {
-            shards: *shards,
-            cluster: cluster.clone(),
-            name: node.clone(),
-            advertise: advertise.clone(),
-            store: store.clone(),
-            query_memory: *query_memory,
-            query_spill: *query_spill,
-            table_memory: *table_memory,
+            shards: self.shards,
+            cluster: self.cluster.clone(),
+            name: self.node.clone(),
+            advertise: self.advertise.clone(),
+            store: self.store.clone(),
+            query_memory: self.query_memory,
+            query_spill: self.query_spill,
+            table_memory: self.table_memory,
             ..Config::default()
         }
     }
 
+    /// Reads the tokens and certificates that guard the port at `listen`, and starts to reload them on SIGHUP.
     pub fn start_access(
         &self,
         listen: &str,
         insecure: bool,
         target: &Target,
-        port: Port,
+        callers: PortCallers,
     ) -> anyhow::Result<Arc<Access>> {
-        let own_names =
-            self.advertise.as_deref().into_iter().chain([listen]).filter_map(|address| address.rsplit_once(':'));
-        let hosts = self.access.allow_host.iter().cloned().chain(own_names.map(|(host, _)| host.into())).collect();
-        let (authority, is_on_kafka) = (target.authority(), self.is_on_kafka());
-        let access =
-            Access::new(self.access.read(authority.as_deref(), is_on_kafka)?, hosts, insecure, port == Port::Nodes);
-        self.access.read_again_at_sighup(access.clone(), authority, is_on_kafka)?;
+        let tls_ca = target.tls_ca_file();
+        let is_on_kafka = self.is_on_kafka();
+        let keys = self.access.read_keys(tls_ca.as_deref(), is_on_kafka)?;
+        let refuses_clients = callers == PortCallers::Nodes;
+        let access = Access::new(keys, self.allowed_hosts(listen), insecure, refuses_clients);
+        self.access.reload_on_sighup(access.clone(), tls_ca, is_on_kafka)?;
         Ok(access)
     }
 
-    /// On a node with tokens, makes the data folder so that only its owner can read it, because its files need no token.
+    /// Returns the host names that HTTP clients may use: those of `--allow-host`, `--advertise` and `listen`.
+    fn allowed_hosts(&self, listen: &str) -> Vec<String> {
+        let mut hosts = self.access.allow_host.clone();
+        for address in self.advertise.as_deref().into_iter().chain([listen]) {
+            if let Some((host, _port)) = address.rsplit_once(':') {
+                hosts.push(host.into());
+            }
+        }
+        hosts
+    }
+
+    /// If the node has tokens, creates its data folder so that only the owner can read it, because reading the files
+    /// needs no token. A folder that exists is left as it is, with a warning if every user can read it.
     pub fn make_data_folder_private(&self, target: &Target) {
         let keeps_data = !self.is_on_kafka() || self.has_store();
         if self.access.tokens.is_some() && keeps_data {
             let data = target.data.as_deref().unwrap_or(DEFAULT_FOLDER.as_ref());
-            // If it cannot be made, opening it says why.
-            let _ = DirBuilder::new().recursive(true).mode(0o700).create(data);
-            warn_if_open(data);
+            // If the folder cannot be created, the node reports why when it opens the folder.
+            let _ = DirBuilder::new().recursive(true).mode(OWNER_ONLY_MODE).create(data);
+            warn_if_world_readable(data);
         }
     }
 
+    /// Reads the Kafka client's settings from `--kafka`, `-F` and `-X`.
     pub fn kafka_settings(&self) -> Result<Settings, Error> {
         Settings::read(self.kafka.as_deref(), &self.files, &self.settings).map_err(Error::invalid)
     }
 
-    /// Returns once the node has its shards. It also serves `probes`, and the console.
+    /// Starts a node on Kafka, and returns once it has claimed its shards. Besides the API, the node serves the routes
+    /// of `probes` and the console on `listener`.
     pub async fn start_on_kafka(
         &self,
         data: Option<PathBuf>,
-        (listener, access): (TcpListener, Arc<Access>),
+        listener: TcpListener,
+        access: Arc<Access>,
         probes: axum::Router,
     ) -> anyhow::Result<Node> {
         let settings = self.kafka_settings()?;
-        settings.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        for warning in &settings.warnings {
+            tracing::warn!("{warning}");
+        }
         let log = Kafka::connect(settings, self.manage_topics).await.map_err(from_log)?;
-        let (bound, data) = (Some(listener.local_addr()?), data.unwrap_or_else(|| DEFAULT_FOLDER.into()));
+        let bound = Some(listener.local_addr()?);
+        let data = data.unwrap_or_else(|| DEFAULT_FOLDER.into());
         let node = Node::open(Arc::new(log), Config { bound, data, access, ..self.config() }).await?;
         node.serve_tcp(listener, probes.merge(web::routes()));
         Ok(node.join().await?)

@@ -31,7 +31,7 @@ pub enum LogFormat {
     Json,
 }
 
-/// This says who reads the log.
+/// Says who reads the log. An operator's lines of text have a time and a level, and a user's are plain messages.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Audience {
     /// Someone has typed a command, and waits for it to end.
@@ -40,13 +40,14 @@ pub enum Audience {
     Operator,
 }
 
-/// This is the value of `--log-level`: one level for weirgate and its workers, and others for the parts that it names.
+/// Holds the value of `--log-level`: one level for weirgate and its workers, and a level for each target that it names.
 ///
-/// A library's events are left out unless it is named, because they can have tokens and records in them.
+/// A library's events are left out unless the filter names the library, because they can contain tokens and records.
 #[derive(Clone)]
 pub struct LogFilter {
     level: LevelFilter,
-    parts: Vec<(String, LevelFilter)>,
+    /// These come from the `target=level` items of the list.
+    target_levels: Vec<(String, LevelFilter)>,
 }
 
 impl FromStr for LogFilter {
@@ -57,10 +58,10 @@ impl FromStr for LogFilter {
             let advice = "give off, error, warn, info or debug, or a list such as warn,worker=info";
             level.trim().parse().map_err(|_| format!("{level:?} is no level; {advice}"))
         };
-        let mut filter = Self { level: LevelFilter::INFO, parts: Vec::new() };
+        let mut filter = Self { level: LevelFilter::INFO, target_levels: Vec::new() };
         for item in text.split(',').filter(|item| !item.trim().is_empty()) {
             match item.split_once('=') {
-                Some((part, level)) => filter.parts.push((part.trim().to_owned(), parse_level(level)?)),
+                Some((target, level)) => filter.target_levels.push((target.trim().to_owned(), parse_level(level)?)),
                 None => filter.level = parse_level(item)?,
             }
         }
@@ -69,6 +70,7 @@ impl FromStr for LogFilter {
 }
 
 impl LogFilter {
+    /// Converts this to the filter that `tracing_subscriber` takes.
     fn targets(&self, audience: Audience) -> Targets {
         // A user who waits for a query knows that it is slow.
         let slow_queries = if audience == Audience::Operator { self.level } else { LevelFilter::OFF };
@@ -76,10 +78,11 @@ impl LogFilter {
             .with_target("weirgate", self.level)
             .with_target(WORKER_LOG, self.level)
             .with_target(SLOW_QUERY_LOG, slow_queries)
-            .with_targets(self.parts.clone())
+            .with_targets(self.target_levels.clone())
     }
 }
 
+/// Installs the log for the whole process. Call it once.
 pub fn start(format: LogFormat, filter: &LogFilter, audience: Audience) {
     let fields = debug_fn(write_field).delimited(" ");
     let lines = tracing_subscriber::fmt::layer().fmt_fields(fields).with_writer(|| StandardError);
@@ -91,7 +94,7 @@ pub fn start(format: LogFormat, filter: &LogFilter, audience: Audience) {
     tracing_subscriber::registry().with(lines.with_filter(filter.targets(audience))).init();
 }
 
-/// Writes the message, or another field as `name=value`, with nothing in it that could steer a terminal.
+/// Writes an event's message, or another field as `name=value`. Characters that could control a terminal are escaped.
 fn write_field(writer: &mut Writer<'_>, field: &Field, value: &dyn Debug) -> fmt::Result {
     let value = defused(&format!("{value:?}"));
     match field.name() {
@@ -100,13 +103,15 @@ fn write_field(writer: &mut Writer<'_>, field: &Field, value: &dyn Debug) -> fmt
     }
 }
 
-/// This is standard error, written to above any progress bars.
+/// Writes the log's lines to standard error, above any progress bars.
 struct StandardError;
 
 impl Write for StandardError {
     fn write(&mut self, line: &[u8]) -> std::io::Result<usize> {
-        // A log that cannot be written must not stop the work, and there is nowhere to say so.
-        above_bars(|| _ = std::io::stderr().write_all(line));
+        above_bars(|| {
+            // A log that cannot be written must not stop the work, and there is nowhere to report the error.
+            let _ = std::io::stderr().write_all(line);
+        });
         Ok(line.len())
     }
 
@@ -115,7 +120,7 @@ impl Write for StandardError {
     }
 }
 
-/// This writes an event as a command's message: with no time, and with its level only if it is a warning or an error.
+/// Formats an event as a command's message: with no time, and with its level only if it is a warning or an error.
 struct PlainLine;
 
 impl<N: for<'a> FormatFields<'a> + 'static> FormatEvent<Registry, N> for PlainLine {
@@ -135,10 +140,10 @@ impl<N: for<'a> FormatFields<'a> + 'static> FormatEvent<Registry, N> for PlainLi
     }
 }
 
-/// This writes an event as the JSON object that the manual shows. The library's own JSON has other names.
+/// Formats an event as the JSON object that the manual shows. `tracing_subscriber`'s own JSON has other field names.
 struct JsonLine;
 
-/// These are the fields of one event, with its message among them.
+/// Collects the fields of one event, including its message.
 #[derive(Default)]
 struct JsonFields(Map<String, Value>);
 
@@ -174,9 +179,10 @@ impl<N: for<'a> FormatFields<'a> + 'static> FormatEvent<Registry, N> for JsonLin
     }
 }
 
-/// Gives the time of day, always at one width, so that lines sort as text.
+/// Returns the current time, such as `2026-01-31T09:00:00.250Z`. It always has three decimals, so lines sort as text.
 fn time_with_milliseconds() -> Option<String> {
-    let now = text::millis(UNIX_EPOCH.elapsed().unwrap_or_default()) as i64;
-    let second = text::time(now - now % 1000)?;
-    Some(second.replace('Z', &format!(".{:03}Z", now % 1000)))
+    let now_ms = text::millis(UNIX_EPOCH.elapsed().unwrap_or_default()) as i64;
+    let fraction_ms = now_ms % 1000;
+    let whole_seconds = text::time(now_ms - fraction_ms)?;
+    Some(whole_seconds.replace('Z', &format!(".{fraction_ms:03}Z")))
 }

@@ -6,24 +6,28 @@ use std::time::Duration;
 
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 
-/// Draws nothing unless standard error is a terminal.
+const BAR_REDRAW_INTERVAL: Duration = Duration::from_millis(200);
+
+/// Holds all the progress bars of the process. They are drawn only if standard error is a terminal.
 static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
+/// Hides the progress bars while `write` runs, so that what it prints appears above them.
 pub fn above_bars(write: impl FnOnce()) {
     BARS.suspend(write);
 }
 
-/// A bar in indicatif's `template`, which goes away when it is dropped.
+/// Shows a progress bar that is laid out by an indicatif `template`. The bar disappears when it is dropped.
 pub fn bar(template: &str) -> ProgressBar {
     let style =
         ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar()).progress_chars("=> ");
     let bar = BARS.add(ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear));
     if !bar.is_hidden() {
-        bar.enable_steady_tick(Duration::from_millis(200));
+        bar.enable_steady_tick(BAR_REDRAW_INTERVAL);
     }
     bar
 }
 
+/// Shows a bar that counts records up to `total`, or a spinner with a count if the total is unknown.
 pub fn records_bar(total: Option<u64>) -> ProgressBar {
     match total {
         Some(total) => {
@@ -35,8 +39,9 @@ pub fn records_bar(total: Option<u64>) -> ProgressBar {
     }
 }
 
-/// Asks before something is deleted, unless `--yes` was given.
-pub fn confirm(yes: bool, what: &str) -> anyhow::Result<()> {
+/// Asks the user whether to delete `what`, unless `--yes` was given. Returns an error if the user declines, or if there
+/// is no terminal to ask on.
+pub fn confirm_deletion(yes: bool, what: &str) -> anyhow::Result<()> {
     if yes {
         return Ok(());
     }
@@ -46,6 +51,7 @@ pub fn confirm(yes: bool, what: &str) -> anyhow::Result<()> {
     write!(std::io::stderr(), "Delete {what}? [y/N] ")?;
     let mut answer = String::new();
     std::io::stdin().read_line(&mut answer)?;
-    anyhow::ensure!(["y", "yes"].contains(&&*answer.trim().to_lowercase()), "nothing was deleted");
+    let answer = answer.trim().to_lowercase();
+    anyhow::ensure!(matches!(answer.as_str(), "y" | "yes"), "nothing was deleted");
     Ok(())
 }

@@ -1,8 +1,8 @@
 //! Puts librdkafka's waits on the monotonic clock.
 //!
-//! Its threads sleep until a time of day. Were the clock set back, its timers would stop for as long, and a new producer
-//! would send nothing. It has no setting for this, but all its timed waits make one call, which is linked to this one
-//! in place of glibc's.
+//! librdkafka's threads sleep until a wall-clock time. If the wall clock were set back, its timers would stop for as
+//! long, and a new producer would send nothing. It has no setting for this, but all its timed waits call C's
+//! `cnd_timedwait`. This module defines that function, and the linker uses it in place of glibc's.
 #![allow(unsafe_code, reason = "FFI")]
 
 use std::ffi::c_int;
@@ -10,8 +10,11 @@ use std::time::{Duration, SystemTime};
 
 use libc::{CLOCK_MONOTONIC, ETIMEDOUT, clockid_t, pthread_cond_t, pthread_mutex_t, timespec};
 
-/// The clock may also be set between librdkafka's look at it and this one. A wait that ends early is made again.
+/// Every wait is cut to this length, because the wall clock may also be set back after librdkafka has computed a
+/// deadline and before this module reads the clock. librdkafka repeats a wait that ends early.
 const LONGEST_WAIT: Duration = Duration::from_secs(1);
+
+// These are the return values of `cnd_timedwait`, from glibc's `<threads.h>`.
 const THRD_SUCCESS: c_int = 0;
 const THRD_ERROR: c_int = 2;
 const THRD_TIMEDOUT: c_int = 4;
@@ -25,25 +28,30 @@ unsafe extern "C" {
     ) -> c_int;
 }
 
-fn duration(time: &timespec) -> Duration {
+fn to_duration(time: &timespec) -> Duration {
     Duration::new(time.tv_sec.max(0) as u64, time.tv_nsec as u32)
 }
 
+/// Waits on `condition` until the wall-clock time `deadline`, but measures the wait on the monotonic clock.
+///
 /// # Safety
-/// As for C's function: all three are live, and the caller holds the mutex.
+/// As for the C function: all three arguments point to live values, and the caller holds the mutex.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cnd_timedwait(
     condition: *mut pthread_cond_t,
     mutex: *mut pthread_mutex_t,
     deadline: &timespec,
 ) -> c_int {
-    let left = duration(deadline).saturating_sub(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
+    let time_left = to_duration(deadline).saturating_sub(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
+    // The copy only initializes the variable. It then holds the monotonic time, and finally the monotonic deadline.
     let mut time = *deadline;
-    // SAFETY: as the caller promises. In glibc, C's conditions and mutexes are those of pthreads.
+    // SAFETY: the caller promises that the pointers are live and that it holds the mutex. In glibc, C's conditions and
+    // mutexes are those of pthreads.
     let code = unsafe {
         libc::clock_gettime(CLOCK_MONOTONIC, &mut time);
-        let until = duration(&time) + left.min(LONGEST_WAIT);
-        (time.tv_sec, time.tv_nsec) = (until.as_secs() as _, until.subsec_nanos() as _);
+        let monotonic_deadline = to_duration(&time) + time_left.min(LONGEST_WAIT);
+        time.tv_sec = monotonic_deadline.as_secs() as _;
+        time.tv_nsec = monotonic_deadline.subsec_nanos() as _;
         pthread_cond_clockwait(condition, mutex, CLOCK_MONOTONIC, &time)
     };
     match code {

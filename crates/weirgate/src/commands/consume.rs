@@ -1,3 +1,5 @@
+//! Implements `weirgate consume`, which prints a stream's records: by itself, from a cursor, or as a group's reader.
+
 use std::ffi::OsString;
 use std::io::{self, IsTerminal, Write};
 use std::os::unix::ffi::OsStringExt;
@@ -15,7 +17,7 @@ use crate::flags::{Format, POSITIONS, duration_limit, named, position};
 use crate::signals::Signals;
 use crate::{Exit, terminal};
 
-/// A cursor moves on each time that this much has been printed.
+/// With `--cursor`, the cursor is moved forward each time that this many bytes have been printed.
 const CURSOR_STEP_BYTES: usize = 16 << 10;
 
 const EXAMPLES: &str = "\
@@ -73,92 +75,134 @@ pub struct Args {
 }
 
 fn cursor_id(id: &str) -> Result<String, weirgate_api::Error> {
-    weirgate_api::limits::check_cursor_id(id).map(|()| id.into())
+    weirgate_api::limits::check_cursor_id(id)?;
+    Ok(id.into())
 }
 
-struct Printer {
+/// Writes records to standard output, one on each line, and counts them against `--count`.
+struct RecordPrinter {
     format: Format,
-    bytes: BytesAs,
+    bytes_as: BytesAs,
     is_terminal: bool,
-    left: u64,
-    piece_bytes: usize,
+    /// This many more records may be printed.
+    records_left: u64,
+    /// One call of [`Self::print`] takes no more records once it has gathered this many bytes.
+    max_write_bytes: usize,
 }
 
-impl Printer {
-    /// Prints no more once it has `piece_bytes`, and gives how many it printed.
+impl RecordPrinter {
+    /// Prints the first of `records`, up to `records_left` and `max_write_bytes`. Returns how many it has printed.
     async fn print(&mut self, records: impl IntoIterator<Item = Record>) -> io::Result<u64> {
-        let (mut text, mut printed) = (Vec::new(), 0);
-        for record in records.into_iter().take(self.left.try_into().unwrap_or(usize::MAX)) {
-            let value = record.value().unwrap_or_default();
-            match self.format {
-                Format::Json => {
-                    text.push(b'{');
-                    record.write_json_fields(&mut text, self.bytes);
-                    text.push(b'}');
-                }
-                _ if self.is_terminal => text.extend_from_slice(text::printable(value).as_bytes()),
-                _ => text.extend_from_slice(value),
-            }
-            text.push(b'\n');
+        let mut output = Vec::new();
+        let mut printed = 0;
+        for record in records.into_iter().take(self.records_left.try_into().unwrap_or(usize::MAX)) {
+            self.append_line(&mut output, &record);
             printed += 1;
-            if text.len() >= self.piece_bytes {
+            if output.len() >= self.max_write_bytes {
                 break;
             }
         }
-        self.left -= printed;
-        // On another thread, so that a signal is heard while a pipe is full.
-        let write = move || crate::output::write(&text).and_then(|()| io::stdout().flush());
-        weirgate_tasks::spawn_blocking("print records", write)
-            .await?
-            .map(|()| printed)
-            .map_err(|error| io::Error::new(error.kind(), format!("cannot write to standard output: {error}")))
+        self.records_left -= printed;
+        write_and_flush(output).await?;
+        Ok(printed)
     }
 
-    /// On a terminal the records themselves show the progress.
-    fn bar(&self, total: Option<u64>) -> ProgressBar {
+    fn append_line(&self, output: &mut Vec<u8>, record: &Record) {
+        let value = record.value().unwrap_or_default();
+        match self.format {
+            Format::Json => {
+                output.push(b'{');
+                record.write_json_fields(output, self.bytes_as);
+                output.push(b'}');
+            }
+            _ if self.is_terminal => output.extend_from_slice(text::printable(value).as_bytes()),
+            _ => output.extend_from_slice(value),
+        }
+        output.push(b'\n');
+    }
+
+    /// Returns a bar that counts up to `total` records. The bar is hidden if there is no total, or if the records go to
+    /// a terminal, where they show the progress themselves.
+    fn progress_bar(&self, total: Option<u64>) -> ProgressBar {
         if self.is_terminal || total.is_none() { ProgressBar::hidden() } else { terminal::records_bar(total) }
     }
 }
 
+/// Writes to standard output on another thread, so that the command can react to a signal while a pipe is full.
+async fn write_and_flush(output: Vec<u8>) -> io::Result<()> {
+    let write = move || -> io::Result<()> {
+        crate::output::write(&output)?;
+        io::stdout().flush()
+    };
+    let written = weirgate_tasks::spawn_blocking("print records", write).await?;
+    written.map_err(|error| io::Error::new(error.kind(), format!("cannot write to standard output: {error}")))
+}
+
 pub async fn run(args: Args, connection: &Connection, format: Format) -> anyhow::Result<Exit> {
-    let mut printer = Printer {
+    let mut printer = RecordPrinter {
         format,
-        bytes: args.bytes,
+        bytes_as: args.bytes,
         is_terminal: io::stdout().is_terminal(),
-        left: args.count.unwrap_or(u64::MAX),
-        piece_bytes: if args.cursor.is_some() { CURSOR_STEP_BYTES } else { usize::MAX },
+        records_left: args.count.unwrap_or(u64::MAX),
+        max_write_bytes: if args.cursor.is_some() { CURSOR_STEP_BYTES } else { usize::MAX },
     };
     let signals = Signals::listen()?;
-    let Some(group) = args.group.clone() else {
-        return read_alone(args, &connection.client, &mut printer, &signals).await;
-    };
+    match args.group.clone() {
+        Some(group) => read_in_group(args, group, connection, &mut printer, &signals).await,
+        None => read_alone(args, &connection.client, &mut printer, &signals).await,
+    }
+}
 
-    let (gave_position, from) = (args.from.is_some(), args.from.unwrap_or("start".into()));
+/// Joins `group` as one reader, and acks each record once it is printed.
+async fn read_in_group(
+    args: Args,
+    group: String,
+    connection: &Connection,
+    printer: &mut RecordPrinter,
+    signals: &Signals,
+) -> anyhow::Result<Exit> {
+    let gave_position = args.from.is_some();
+    let from = args.from.unwrap_or("start".into());
     let request = CreateGroupRequest { stream: args.stream, group, from, ..Default::default() };
     let group = reading::open_group(connection, request, gave_position).await?;
-    let bar = printer.bar(args.drain.then(|| group.progress.unwrap_or_default().runnable));
-    let mark = connection.mark()?;
-    let reader = mark.as_ref().map_or_else(|| fastrand::u64(1..), |mark| mark.id);
-    let reader =
-        Reader::join(&connection.client, Join { stream: group.stream.clone(), group: group.group.clone(), reader }, 1)
-            .await?;
-    let ending = tokio::select! {
-        printed = print_and_ack(&reader, &mut printer, &bar) => printed.map(|()| None),
-        drained = reading::watch(connection, &group, args.drain, |_| {}) => drained.map(Some).map_err(Into::into),
+    let progress_at_start = group.progress.unwrap_or_default();
+    let bar = printer.progress_bar(args.drain.then_some(progress_at_start.runnable));
+
+    let reader_lock = connection.create_reader_lock()?;
+    let reader_id = match &reader_lock {
+        Some(lock) => lock.id,
+        None => fastrand::u64(1..),
+    };
+    let join = Join { stream: group.stream.clone(), group: group.group.clone(), reader: reader_id };
+    let concurrency = 1;
+    let reader = Reader::join(&connection.client, join, concurrency).await?;
+    // The result is `Some` only if a drain has reached its end.
+    let drained = tokio::select! {
+        printed = print_and_ack(&reader, printer, &bar) => printed.map(|()| None),
+        drained = reading::watch_group(connection, &group, args.drain, |_| {}) => drained.map(Some).map_err(Into::into),
         () = signals.stop.cancelled() => Ok(None),
     };
     drop(bar);
     reader.leave().await?;
-    mark.into_iter().for_each(|mark| mark.remove());
-    let had_nothing = group.progress.unwrap_or_default().lag == 0;
-    Ok(match ending? {
-        Some(drained) => reading::conclude(connection, &group, drained, had_nothing),
-        None if printer.left == 0 => Exit::Done,
-        None => reading::stopped(args.drain),
+    if let Some(lock) = reader_lock {
+        lock.remove();
+    }
+
+    let had_nothing_to_do = progress_at_start.lag == 0;
+    Ok(match drained? {
+        Some(drained) => reading::report_drain(connection, &group, drained, had_nothing_to_do),
+        None if printer.records_left == 0 => Exit::Done,
+        None => reading::report_stop(args.drain),
     })
 }
 
-async fn read_alone(args: Args, client: &Client, printer: &mut Printer, signals: &Signals) -> anyhow::Result<Exit> {
+/// Reads the stream through a subscription, with no group, and saves the cursor at the end if there is one.
+async fn read_alone(
+    args: Args,
+    client: &Client,
+    printer: &mut RecordPrinter,
+    signals: &Signals,
+) -> anyhow::Result<Exit> {
     let mut subscribe = client.subscribe(&args.stream).from(&args.from.unwrap_or_default());
     if let Some(partition) = args.partition {
         subscribe = subscribe.partition(partition);
@@ -166,29 +210,34 @@ async fn read_alone(args: Args, client: &Client, printer: &mut Printer, signals:
     if let Some(key) = args.key {
         subscribe = subscribe.key(key.into_vec());
     }
-    if let Some(ttl) = args.ttl {
-        subscribe = subscribe.cursor_ttl(Duration::from_millis(ttl));
+    if let Some(ttl_ms) = args.ttl {
+        subscribe = subscribe.cursor_ttl(Duration::from_millis(ttl_ms));
     }
-    let subscribe = subscribe.cursor(&args.cursor.unwrap_or_default());
-    let starting = if args.drain { subscribe.drain() } else { subscribe }.start();
-    let Some(mut subscription) = signals.stop.run_until_cancelled(starting).await.transpose()? else {
-        return Ok(reading::stopped(args.drain));
+    subscribe = subscribe.cursor(&args.cursor.unwrap_or_default());
+    if args.drain {
+        subscribe = subscribe.drain();
+    }
+    let Some(started) = signals.stop.run_until_cancelled(subscribe.start()).await else {
+        return Ok(reading::report_stop(args.drain));
     };
+    let mut subscription = started?;
     let printed = signals.stop.run_until_cancelled(print_all(&mut subscription, printer, args.drain)).await;
+    // The cursor is saved even after an error or a signal. If both steps fail, the error of printing is reported.
     let saved = subscription.save().await;
-    let printed = printed.transpose()?;
+    let was_stopped = printed.transpose()?.is_none();
     saved?;
-    Ok(if printed.is_some() { Exit::Done } else { reading::stopped(args.drain) })
+    Ok(if was_stopped { reading::report_stop(args.drain) } else { Exit::Done })
 }
 
-async fn print_all(subscription: &mut Subscription, printer: &mut Printer, drains: bool) -> anyhow::Result<()> {
+/// Prints records until the subscription ends or `--count` is reached, and moves the cursor past what is printed.
+async fn print_all(subscription: &mut Subscription, printer: &mut RecordPrinter, is_drain: bool) -> anyhow::Result<()> {
     let total = subscription.remaining();
-    let bar = printer.bar(drains.then_some(total));
-    while printer.left > 0
+    let bar = printer.progress_bar(is_drain.then_some(total));
+    while printer.records_left > 0
         && let Some(records) = subscription.next().await?
     {
         let mut printed = 0;
-        while printed < records.len() && printer.left > 0 {
+        while printed < records.len() && printer.records_left > 0 {
             printed += printer.print(records[printed..].iter().cloned()).await? as usize;
             subscription.finished(&records[printed - 1]);
         }
@@ -197,14 +246,20 @@ async fn print_all(subscription: &mut Subscription, printer: &mut Printer, drain
     Ok(())
 }
 
-async fn print_and_ack(reader: &Reader, printer: &mut Printer, bar: &ProgressBar) -> anyhow::Result<()> {
-    while printer.left > 0
-        && let Some(mut job) = reader.next_job(true).await
+/// Prints and acks the reader's records until the reader stops or `--count` is reached.
+async fn print_and_ack(reader: &Reader, printer: &mut RecordPrinter, bar: &ProgressBar) -> anyhow::Result<()> {
+    let takes_several_runs = true;
+    while printer.records_left > 0
+        && let Some(mut job) = reader.next_job(takes_several_runs).await
     {
         let printed = printer.print(job.records()).await?;
-        (0..printed).for_each(|_| job.settle(Verdict::ack()));
+        for _ in 0..printed {
+            job.settle(Verdict::ack());
+        }
+        // Dropping the job reports its acks, and gives back any records that were not printed.
         drop(job);
         bar.inc(printed);
+        // Yield now and then, so that the caller's other futures run even while a job is always ready.
         tokio::task::coop::consume_budget().await;
     }
     Ok(())

@@ -1,6 +1,8 @@
+//! Implements `weirgate cursor`, which sets, shows, seeks and deletes cursors.
+
 use futures::{StreamExt, TryStreamExt};
 use serde_json::json;
-use weirgate_api::text::{count, duration, printable};
+use weirgate_api::text::{count, printable};
 use weirgate_api::*;
 use weirgate_client::Client;
 use weirgate_wording::json;
@@ -8,8 +10,9 @@ use weirgate_wording::json;
 use super::call;
 use crate::Exit;
 use crate::flags::{Format, POSITIONS, duration_limit, position};
-use crate::output::table;
+use crate::output::{duration_rounded_up, table};
 
+/// A command that makes one call for each partition has at most this many in flight.
 const CALLS_AT_ONCE: usize = 64;
 
 const EXAMPLES: &str = "\
@@ -85,83 +88,108 @@ pub enum Command {
 }
 
 pub async fn run(command: Command, client: &Client, format: Format) -> anyhow::Result<Exit> {
-    let print = |cursors: &[Cursor]| format.print(cursors.iter().map(json::cursor), || describe(cursors));
     match command {
-        Command::Set { name: Name { stream, id, partition }, offset, ttl } => {
-            let request = SetCursorRequest { stream, id, partition, offset, ttl_ms: ttl.ttl, ..Default::default() };
-            let cursor = call!(client.cursors().set_cursor(request))?;
-            if cursor.offset > offset {
-                tracing::info!(
-                    "it stays at {}, since a set only moves it forward; `weirgate cursor seek` goes back",
-                    cursor.offset
-                );
-            }
-            print(&[cursor])?;
-        }
-        Command::Get(Name { stream, id, partition }) => {
-            let get = async |partition| {
-                call!(client.cursors().get_cursor(CursorName { stream: stream.clone(), id: id.clone(), partition }))
-            };
-            print(&in_each(client, &stream, partition, get).await?)?;
-        }
-        Command::Earliest(Scope { stream, partition }) => {
-            let get = async |partition| {
-                call!(
-                    client
-                        .cursors()
-                        .query_earliest_cursor(QueryEarliestCursorRequest { stream: stream.clone(), partition })
-                )
-            };
-            print(&in_each(client, &stream, partition, get).await?)?;
-        }
-        Command::List(Scope { stream, partition }) => {
-            let mut request = ListCursorsRequest { stream, partition, ..ListCursorsRequest::default() };
-            loop {
-                let page = call!(client.cursors().list_cursors(request.clone()))?;
-                print(&page.cursors)?;
-                request.page_token = page.next_page_token;
-                if request.page_token.is_empty() {
-                    break;
-                }
-            }
-        }
-        Command::Delete { name: Name { stream, id, partition }, .. } => {
-            let request = CursorName { stream: stream.clone(), id: id.clone(), partition };
-            let deleted = call!(client.cursors().delete_cursor(request))?.deleted;
-            format.print([json!({"stream": stream, "id": id, "deleted": deleted > 0})], || match deleted {
-                0 => format!("there was no cursor {id}"),
-                _ => format!("deleted cursor {id} in {}", count(deleted.into(), "partition")),
-            })?;
-        }
-        Command::Seek { name: Name { stream, id, partition }, to, ttl } => {
-            let request = SeekCursorRequest { stream, id, to, partition, ttl_ms: ttl.ttl };
-            print(&call!(client.cursors().seek_cursor(request))?.cursors)?;
-        }
+        Command::Set { name, offset, ttl } => set(client, format, name, offset, ttl).await?,
+        Command::Get(name) => get(client, format, name).await?,
+        Command::List(scope) => list(client, format, scope).await?,
+        Command::Earliest(scope) => earliest(client, format, scope).await?,
+        Command::Delete { name, .. } => delete(client, format, name).await?,
+        Command::Seek { name, to, ttl } => seek(client, format, name, to, ttl).await?,
     }
     Ok(Exit::Done)
 }
 
-async fn in_each(
+async fn set(client: &Client, format: Format, name: Name, offset: i64, ttl: Ttl) -> anyhow::Result<()> {
+    let Name { stream, id, partition } = name;
+    let request = SetCursorRequest { stream, id, partition, offset, ttl_ms: ttl.ttl, ..Default::default() };
+    let cursor = call!(client.cursors().set_cursor(request))?;
+    if cursor.offset > offset {
+        tracing::info!(
+            "it stays at {}, since a set only moves it forward; `weirgate cursor seek` goes back",
+            cursor.offset
+        );
+    }
+    print_cursors(format, &[cursor])
+}
+
+async fn get(client: &Client, format: Format, Name { stream, id, partition }: Name) -> anyhow::Result<()> {
+    let get_one = async |partition| {
+        let request = CursorName { stream: stream.clone(), id: id.clone(), partition };
+        call!(client.cursors().get_cursor(request))
+    };
+    let cursors = get_in_each_partition(client, &stream, partition, get_one).await?;
+    print_cursors(format, &cursors)
+}
+
+/// Prints the cursors one page at a time, as the server returns them.
+async fn list(client: &Client, format: Format, Scope { stream, partition }: Scope) -> anyhow::Result<()> {
+    let mut request = ListCursorsRequest { stream, partition, ..ListCursorsRequest::default() };
+    loop {
+        let page = call!(client.cursors().list_cursors(request.clone()))?;
+        print_cursors(format, &page.cursors)?;
+        if page.next_page_token.is_empty() {
+            return Ok(());
+        }
+        request.page_token = page.next_page_token;
+    }
+}
+
+async fn earliest(client: &Client, format: Format, Scope { stream, partition }: Scope) -> anyhow::Result<()> {
+    let get_one = async |partition| {
+        let request = QueryEarliestCursorRequest { stream: stream.clone(), partition };
+        call!(client.cursors().query_earliest_cursor(request))
+    };
+    let cursors = get_in_each_partition(client, &stream, partition, get_one).await?;
+    print_cursors(format, &cursors)
+}
+
+async fn delete(client: &Client, format: Format, Name { stream, id, partition }: Name) -> anyhow::Result<()> {
+    let request = CursorName { stream: stream.clone(), id: id.clone(), partition };
+    let partitions = call!(client.cursors().delete_cursor(request))?.deleted;
+    format.print([json!({"stream": stream, "id": id, "deleted": partitions > 0})], || match partitions {
+        0 => format!("there was no cursor {id}"),
+        _ => format!("deleted cursor {id} in {}", count(partitions.into(), "partition")),
+    })?;
+    Ok(())
+}
+
+async fn seek(client: &Client, format: Format, name: Name, to: String, ttl: Ttl) -> anyhow::Result<()> {
+    let Name { stream, id, partition } = name;
+    let request = SeekCursorRequest { stream, id, to, partition, ttl_ms: ttl.ttl };
+    let cursors = call!(client.cursors().seek_cursor(request))?.cursors;
+    print_cursors(format, &cursors)
+}
+
+/// Calls `get_one` for the partition `only`, or else for every partition of `stream`. Returns the cursors in order.
+async fn get_in_each_partition(
     client: &Client,
     stream: &str,
     only: Option<u32>,
-    get: impl AsyncFn(Option<u32>) -> Result<Cursor, Error>,
+    get_one: impl AsyncFn(Option<u32>) -> Result<Cursor, Error>,
 ) -> Result<Vec<Cursor>, Error> {
     if only.is_some() {
-        return Ok(vec![get(only).await?]);
+        return Ok(vec![get_one(only).await?]);
     }
     let partitions = call!(client.streams().get_stream(StreamName { stream: stream.into() }))?.partitions;
-    futures::stream::iter(partitions).map(|one| get(Some(one.partition))).buffered(CALLS_AT_ONCE).try_collect().await
+    let calls = futures::stream::iter(partitions).map(|partition| get_one(Some(partition.partition)));
+    calls.buffered(CALLS_AT_ONCE).try_collect().await
 }
 
-fn describe(cursors: &[Cursor]) -> String {
-    let row = |cursor: &Cursor| {
-        let note = match cursor.expires_in_ms {
-            _ if cursor.offset < 0 => "(there is none)".into(),
-            Some(left) => format!("expires in {}", duration(left.div_ceil(1000).saturating_mul(1000))),
-            None => String::new(),
-        };
-        [printable(cursor.id.as_bytes()), cursor.partition.to_string(), cursor.offset.to_string(), note]
+fn print_cursors(format: Format, cursors: &[Cursor]) -> anyhow::Result<()> {
+    format.print(cursors.iter().map(json::cursor), || {
+        table(["ID", ">PARTITION", ">OFFSET", ""], cursors.iter().map(cursor_row))
+    })?;
+    Ok(())
+}
+
+fn cursor_row(cursor: &Cursor) -> [String; 4] {
+    // The API returns a missing cursor as one at offset -1.
+    let note = if cursor.offset < 0 {
+        "(there is none)".into()
+    } else if let Some(expires_in_ms) = cursor.expires_in_ms {
+        format!("expires in {}", duration_rounded_up(expires_in_ms))
+    } else {
+        String::new()
     };
-    table(["ID", ">PARTITION", ">OFFSET", ""], cursors.iter().map(row))
+    [printable(cursor.id.as_bytes()), cursor.partition.to_string(), cursor.offset.to_string(), note]
 }

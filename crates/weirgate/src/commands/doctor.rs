@@ -1,4 +1,4 @@
-//! Tries what a node would need, and changes nothing.
+//! Implements `weirgate doctor`, which checks everything that a node would need, and changes nothing.
 
 use std::collections::BTreeSet;
 use std::fmt::Display;
@@ -12,10 +12,11 @@ use weirgate_api::text::count;
 use weirgate_log::{Error, Log, SharedLog, StreamLayout};
 use weirgate_log_embedded::Embedded;
 use weirgate_log_kafka::Kafka;
-use weirgate_node::{DEFAULT_LAYOUT, GroupNeeds, Location, Needs, Store, needs_of_cluster};
+use weirgate_node::{Config, DEFAULT_LAYOUT, GroupNeeds, Location, Needs, Store, needs_of_cluster};
 
 use super::serve;
 use crate::flags::{Format, Target, position};
+use crate::hosting::NodeFlags;
 use crate::{Exit, listen};
 
 const EXAMPLES: &str = "\
@@ -51,163 +52,244 @@ pub struct Args {
     serve: serve::Args,
 }
 
+/// Prints the result of each check as soon as it is known, and counts the failures.
 struct Report {
     format: Format,
     failures: u64,
 }
 
 impl Report {
-    fn say(&mut self, status: &str, check: &str, detail: impl Display) {
-        for detail in detail.to_string().lines() {
-            self.failures += u64::from(status == "failed");
-            let object = json!({"check": check, "status": status, "detail": detail});
-            let _ = self.format.print([object], || format!("{status:<8}{check}: {detail}"));
+    fn pass(&self, check: &str, detail: impl Display) {
+        self.print("ok", check, &detail.to_string());
+    }
+
+    fn warn(&self, check: &str, detail: impl Display) {
+        self.print("warning", check, &detail.to_string());
+    }
+
+    /// Prints a failed check. Each line of `detail` counts as one failure.
+    fn fail(&mut self, check: &str, detail: impl Display) {
+        let detail = detail.to_string();
+        self.failures += detail.lines().count() as u64;
+        self.print("failed", check, &detail);
+    }
+
+    /// Prints a pass with the detail `if_ok`, or a failure with the error. Returns the result's value if it has one.
+    fn record<T>(&mut self, check: &str, result: Result<T, impl Display>, if_ok: impl Display) -> Option<T> {
+        match result {
+            Ok(value) => {
+                self.pass(check, if_ok);
+                Some(value)
+            }
+            Err(error) => {
+                self.fail(check, error);
+                None
+            }
         }
     }
 
-    fn judge<T>(&mut self, check: &str, result: Result<T, impl Display>, if_ok: impl Display) -> Option<T> {
-        result.inspect(|_| self.say("ok", check, if_ok)).inspect_err(|error| self.say("failed", check, error)).ok()
+    /// Prints one line of the report for each line of `detail`.
+    fn print(&self, status: &str, check: &str, detail: &str) {
+        for line in detail.lines() {
+            let object = json!({"check": check, "status": status, "detail": line});
+            let _ = self.format.print([object], || format!("{status:<8}{check}: {line}"));
+        }
     }
 }
 
 pub async fn run(args: Args, target: Target, format: Format) -> anyhow::Result<Exit> {
-    let (data, mut report) = (args.serve.check(&target)?, Report { format, failures: 0 });
-    args.streams.iter().try_for_each(|stream| limits::check_stream_name(stream))?;
+    let data = args.serve.check(&target)?;
+    for stream in &args.streams {
+        limits::check_stream_name(stream)?;
+    }
     limits::check_group_name(&args.group)?;
-    let serve::Args { listen, insecure, node, .. } = &args.serve;
+
+    let mut report = Report { format, failures: 0 };
+    let node = &args.serve.node;
     if node.access.has_keys() {
-        report.judge(
-            "access",
-            node.access.read(target.authority().as_deref(), node.is_on_kafka()),
-            "its files can be used",
-        );
+        let keys = node.access.read_keys(target.tls_ca_file().as_deref(), node.is_on_kafka());
+        report.record("access", keys, "its files can be used");
     }
-    match listen::resolve(listen, *insecure, &node.access).await {
-        Err(error) => report.say("failed", "address", error),
-        Ok(addresses) => match listen::bind(listen, &addresses).await {
-            Ok(_) => report.say("ok", "address", format!("{listen} is free")),
-            // It may be the very node that is asked about.
-            Err(error) => report.say("warning", "address", error),
-        },
-    }
+    check_address(&mut report, &args.serve).await;
     if node.is_on_kafka() {
         check_kafka(&mut report, &args).await;
     } else {
-        check_folder(&mut report, &data);
+        check_data_folder(&mut report, &data);
     }
-    match node.config().store {
-        Some(Location::Folder(path)) => {
-            report.judge(&format!("store {}", path.display()), may_write_in(&path, "--store"), "it can be written");
-        }
-        Some(s3) => {
-            _ = report.judge(
-                &format!("store {s3}"),
-                Store::try_out(&s3).await,
-                "files can be written, read, listed and deleted",
-            )
-        }
-        None => {}
+    if let Some(location) = node.config().store {
+        check_store(&mut report, &location).await;
     }
     if node.is_on_kafka() && node.has_store() {
-        report.judge(
-            &format!("folder {}", data.display()),
-            may_write_in(&data, "--data"),
-            "it can take copies of tables' files",
-        );
+        let check = format!("folder {}", data.display());
+        report.record(&check, check_may_write_in(&data, "--data"), "it can take copies of tables' files");
     }
+
     if report.failures > 0 {
         tracing::error!("{} to mend", count(report.failures, "thing"));
+        return Ok(Exit::Failed);
     }
-    Ok(if report.failures == 0 { Exit::Done } else { Exit::Failed })
+    Ok(Exit::Done)
 }
 
-fn check_folder(report: &mut Report, data: &Path) {
+/// Checks that a server may listen on the address of `--listen`, and that the address is free.
+async fn check_address(report: &mut Report, serve: &serve::Args) {
+    let addresses = match listen::resolve(&serve.listen, serve.insecure, &serve.node.access).await {
+        Ok(addresses) => addresses,
+        Err(error) => {
+            report.fail("address", error);
+            return;
+        }
+    };
+    match listen::bind(&serve.listen, &addresses).await {
+        Ok(_) => report.pass("address", format!("{} is free", serve.listen)),
+        // This is only a warning, because the node that the user asks about may itself be listening there.
+        Err(error) => report.warn("address", error),
+    }
+}
+
+/// Checks that the embedded log's data folder opens, or that it can be created if it does not exist.
+fn check_data_folder(report: &mut Report, data: &Path) {
     let check = &format!("folder {}", data.display());
-    if Embedded::is_at(data) {
-        return match Embedded::open(data) {
-            Err(held @ Error::Locked { .. }) => report.say("warning", check, held),
-            opened => {
-                drop(report.judge(check, opened, "it opens; its logs are not checked until `weirgate serve` starts"))
-            }
-        };
+    if !Embedded::is_at(data) {
+        report.record(check, check_may_write_in(data, "--data"), "it can be made");
+        return;
     }
-    report.judge(check, may_write_in(data, "--data"), "it can be made");
+    match Embedded::open(data) {
+        Ok(_) => report.pass(check, "it opens; its logs are not checked until `weirgate serve` starts"),
+        Err(error @ Error::Locked { .. }) => report.warn(check, error),
+        Err(error) => report.fail(check, error),
+    }
 }
 
-fn may_write_in(folder: &Path, flag: &str) -> Result<(), String> {
+/// Checks that tables' files can be kept at `location`.
+async fn check_store(report: &mut Report, location: &Location) {
+    if let Location::Folder(path) = location {
+        let check = format!("store {}", path.display());
+        report.record(&check, check_may_write_in(path, "--store"), "it can be written");
+    } else {
+        let check = format!("store {location}");
+        report.record(&check, Store::try_out(location).await, "files can be written, read, listed and deleted");
+    }
+}
+
+/// Checks that this process may write in `folder`, or in its nearest ancestor if `folder` does not exist yet. The error
+/// tells the user to change `flag`.
+fn check_may_write_in(folder: &Path, flag: &str) -> Result<(), String> {
     let nearest = folder.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
     let explain = |error| format!("cannot write in {} ({error}); name another folder with {flag}", nearest.display());
     access(nearest.join("."), Access::WRITE_OK | Access::EXEC_OK).map_err(explain)
 }
 
-async fn check_kafka(report: &mut Report, args: &Args) -> Option<()> {
-    let Args { streams, group, from, kafka_group, serve: serve::Args { node: flags, .. } } = args;
-    let settings = report.judge("settings", flags.kafka_settings(), "they can be read")?;
-    settings.warnings.iter().for_each(|warning| report.say("warning", "settings", warning));
-    let answers = format!("{} answers", settings.brokers());
-    let kafka = Arc::new(report.judge("brokers", Kafka::connect(settings, flags.manage_topics).await, answers)?);
-
+/// Checks the brokers, the journal's topic, and the rights that the cluster's groups and the user's new ones need.
+async fn check_kafka(report: &mut Report, args: &Args) {
+    let flags = &args.serve.node;
+    let Some(kafka) = connect_to_kafka(report, flags).await else { return };
     let config = flags.config();
-    let mut groups: Vec<_> = streams.iter().map(|stream| GroupNeeds::by_default(&config, stream, group)).collect();
-    kafka_group.iter().for_each(|name| groups.iter_mut().for_each(|group| group.kafka_group.clone_from(name)));
-    let (journal, layout) = config.journal(&*kafka);
-    if check_topic(report, &kafka, &journal, &Kafka::JOURNAL_RIGHTS, Some(layout)).await {
-        let check = &format!("state in {journal}");
-        match kafka.check_journal(&journal).await {
-            Ok(warnings) if !warnings.is_empty() => report.say("warning", check, warnings.join("\n")),
-            verdict => drop(report.judge(check, verdict, "the topic's settings keep it safe")),
-        }
-        let needs = report.judge(check, needs_of_cluster(kafka.clone(), &config).await, "it can be read");
-        if let Some(Needs { groups: existing, store }) = needs {
-            groups.retain(|new| !existing.iter().any(|old| (&old.stream, &old.name) == (&new.stream, &new.name)));
-            groups.extend(existing);
-            store.and_then(|checked| report.judge("store", checked, "this cluster may use it"));
-        }
-    }
+    let existing_groups = check_journal(report, &kafka, &config).await;
 
-    let each = |name: fn(&GroupNeeds) -> &str| groups.iter().map(name).collect::<BTreeSet<_>>();
-    let rights: &[_] = if flags.manage_topics { &["Read", "Delete", "Alter", "AlterConfigs"] } else { &["Read"] };
-    for topic in each(|group| &group.stream) {
-        check_topic(report, &kafka, topic, rights, None).await;
-    }
-    for topic in each(|group| &group.dead_letters) {
-        check_topic(report, &kafka, topic, &["Read", "Write"], Some(DEFAULT_LAYOUT)).await;
-    }
-    for mirror in each(|group| &group.kafka_group) {
-        report.judge(
-            &format!("Kafka group {mirror}"),
-            kafka.check_may_commit(mirror).await,
-            "progress can be mirrored to it",
-        );
-    }
-    if let Some(old) = from.as_ref().and_then(|from| from.strip_prefix("kafka-group:")) {
-        check_takeover(report, &kafka, old, streams).await;
+    // If a group that the user names exists already, it is checked with its real settings and not with the defaults.
+    let mut groups = groups_named_by_user(args, &config);
+    groups.retain(|new| !existing_groups.iter().any(|old| old.stream == new.stream && old.name == new.name));
+    groups.extend(existing_groups);
+    check_groups(report, &kafka, flags, &groups).await;
+
+    if let Some(old_group) = args.from.as_ref().and_then(|from| from.strip_prefix("kafka-group:")) {
+        check_takeover(report, &kafka, old_group, &args.streams).await;
     }
     if flags.manage_topics {
-        report.judge("truncation", kafka.check_may_list_groups().await, "other programs' groups can be seen");
+        report.record("truncation", kafka.check_may_list_groups().await, "other programs' groups can be seen");
     }
-    Some(())
 }
 
-async fn check_takeover(report: &mut Report, kafka: &Kafka, group: &str, topics: &[String]) -> Option<()> {
+/// Reads the Kafka client's settings, and connects to the brokers. Returns `None` after it has reported a failure.
+async fn connect_to_kafka(report: &mut Report, flags: &NodeFlags) -> Option<Arc<Kafka>> {
+    let settings = report.record("settings", flags.kafka_settings(), "they can be read")?;
+    for warning in &settings.warnings {
+        report.warn("settings", warning);
+    }
+    let if_ok = format!("{} answers", settings.brokers());
+    let kafka = report.record("brokers", Kafka::connect(settings, flags.manage_topics).await, if_ok)?;
+    Some(Arc::new(kafka))
+}
+
+/// Returns what the group of `--group` would need on each of the streams on the command line.
+fn groups_named_by_user(args: &Args, config: &Config) -> Vec<GroupNeeds> {
+    let mut groups = Vec::new();
+    for stream in &args.streams {
+        let mut group = GroupNeeds::by_default(config, stream, &args.group);
+        if let Some(kafka_group) = &args.kafka_group {
+            group.kafka_group.clone_from(kafka_group);
+        }
+        groups.push(group);
+    }
+    groups
+}
+
+/// Checks the journal's topic, and that the cluster may use the store. Returns the groups that the cluster already has,
+/// or none if its journal does not exist or cannot be read.
+async fn check_journal(report: &mut Report, kafka: &Arc<Kafka>, config: &Config) -> Vec<GroupNeeds> {
+    let (journal, layout) = config.journal(&**kafka);
+    let is_usable = check_topic(report, kafka, &journal, &Kafka::JOURNAL_RIGHTS, Some(layout)).await;
+    if !is_usable {
+        return Vec::new();
+    }
+    let check = &format!("state in {journal}");
+    match kafka.check_journal(&journal).await {
+        Ok(warnings) if warnings.is_empty() => report.pass(check, "the topic's settings keep it safe"),
+        Ok(warnings) => report.warn(check, warnings.join("\n")),
+        Err(error) => report.fail(check, error),
+    }
+    let needs = needs_of_cluster(kafka.clone(), config).await;
+    let Some(Needs { groups, store }) = report.record(check, needs, "it can be read") else { return Vec::new() };
+    if let Some(store_result) = store {
+        report.record("store", store_result, "this cluster may use it");
+    }
+    groups
+}
+
+/// Checks the rights on each topic that `groups` read, on their topics of dead letters, and on the Kafka groups that
+/// their progress is mirrored to.
+async fn check_groups(report: &mut Report, kafka: &Kafka, flags: &NodeFlags, groups: &[GroupNeeds]) {
+    let rights: &[_] = if flags.manage_topics { &["Read", "Delete", "Alter", "AlterConfigs"] } else { &["Read"] };
+    let topics: BTreeSet<&str> = groups.iter().map(|group| group.stream.as_str()).collect();
+    for topic in topics {
+        check_topic(report, kafka, topic, rights, None).await;
+    }
+    let dead_letter_topics: BTreeSet<&str> = groups.iter().map(|group| group.dead_letters.as_str()).collect();
+    for topic in dead_letter_topics {
+        check_topic(report, kafka, topic, &["Read", "Write"], Some(DEFAULT_LAYOUT)).await;
+    }
+    let mirrors: BTreeSet<&str> = groups.iter().map(|group| group.kafka_group.as_str()).collect();
+    for mirror in mirrors {
+        let check = format!("Kafka group {mirror}");
+        report.record(&check, kafka.check_may_commit(mirror).await, "progress can be mirrored to it");
+    }
+}
+
+/// Checks that a new group can start where the Kafka consumer group `group` has stopped in each of `topics`.
+async fn check_takeover(report: &mut Report, kafka: &Kafka, group: &str, topics: &[String]) {
     let check = &format!("starting from Kafka group {group}");
-    if report.judge(check, kafka.has_members(group).await, "it can be described")? {
-        report.say("warning", check, "it has members, which must stop first");
+    let Some(has_members) = report.record(check, kafka.has_members(group).await, "it can be described") else { return };
+    if has_members {
+        report.warn(check, "it has members, which must stop first");
     }
     for topic in topics {
-        let offsets =
-            kafka.offsets_of(group, &kafka.stream(topic).await.ok()?).await.map_err(|error| error.to_string());
-        let none = || format!("it has no offsets in topic {topic}; check its name");
-        report.judge(
-            check,
-            offsets.and_then(|offsets| offsets.into_values().next().ok_or_else(none)),
-            format!("it has offsets in topic {topic}"),
-        );
+        // `check_groups` has already reported a topic that cannot be found.
+        let Ok(stream) = kafka.stream(topic).await else { return };
+        match kafka.offsets_of(group, &stream).await {
+            Ok(offsets) if offsets.is_empty() => {
+                report.fail(check, format!("it has no offsets in topic {topic}; check its name"));
+            }
+            Ok(_) => report.pass(check, format!("it has offsets in topic {topic}")),
+            Err(error) => report.fail(check, error),
+        }
     }
-    Some(())
 }
 
-/// `layout` is for a topic that weirgate would make. True if it exists, with all the rights.
+/// Checks that the node has `rights` on `topic`. Returns true if the topic exists and no right is missing.
+///
+/// Pass a `layout` for a topic that weirgate creates when it needs it. If such a topic is missing, the check is whether
+/// the node may create it.
 async fn check_topic(
     report: &mut Report,
     kafka: &Kafka,
@@ -215,21 +297,26 @@ async fn check_topic(
     rights: &[&'static str],
     layout: Option<StreamLayout>,
 ) -> bool {
-    let (check, missing) = (&format!("topic {topic}"), kafka.missing_rights(topic, rights).await);
-    // Kafka does not say whether a topic exists to one who has no right on it.
+    let check = &format!("topic {topic}");
+    let missing_rights = kafka.missing_rights(topic, rights).await;
+    // A denial may also hide a missing topic: Kafka does not tell a client with no right on a topic whether it exists.
     let may_be_absent = matches!(kafka.stream(topic).await, Err(Error::NoSuchStream(_) | Error::Denied(_)));
-    if let Some(layout) = layout.filter(|_| may_be_absent) {
-        report.judge(check, kafka.check_may_create(topic, layout).await, "it will be made when it is needed");
+    if may_be_absent && let Some(layout) = layout {
+        report.record(check, kafka.check_may_create(topic, layout).await, "it will be made when it is needed");
     }
-    match missing {
-        Ok(missing) if missing.is_empty() => {
-            report.say("ok", check, format!("it allows {}", rights.join(", ")));
+    match missing_rights {
+        Ok(denials) if denials.is_empty() => {
+            report.pass(check, format!("it allows {}", rights.join(", ")));
             return true;
         }
-        Ok(missing) => missing.iter().for_each(|error| report.say("failed", check, error)),
+        Ok(denials) => {
+            for denial in denials {
+                report.fail(check, denial);
+            }
+        }
         Err(Error::NoSuchStream(_)) if layout.is_some() => {}
-        Err(Error::NoSuchStream(_)) => report.say("failed", check, "it does not exist; check its name"),
-        Err(error) => report.say("failed", check, error),
+        Err(Error::NoSuchStream(_)) => report.fail(check, "it does not exist; check its name"),
+        Err(error) => report.fail(check, error),
     }
     false
 }

@@ -1,4 +1,4 @@
-//! One module a command, each with its flags and its help.
+//! Has one module for each command, with that command's flags, help text and code.
 
 pub mod consume;
 pub mod cursor;
@@ -14,7 +14,9 @@ pub mod stream;
 pub mod table;
 pub mod work;
 
-/// `call!(client.groups().get_group(request))` makes the call, and again if it never reached the server.
+/// Makes a gRPC call, written as `call!(client.groups().get_group(request))`, and awaits its response.
+///
+/// The call is retried only if it is known not to have been carried out. `client` must be a variable of type `&Client`.
 macro_rules! call {
     ($client:ident.$service:ident().$method:ident($request:expr)) => {
         $client.call($request, |request| async move { $client.$service().$method(request).await }).await

@@ -1,10 +1,9 @@
-//! What `work` and `consume --group` share: making the group, following its status, and ending a drain.
+//! Has what `work` and `consume --group` share: opening the group, watching its status, and reporting a drain's end.
 
 use std::time::{Duration, Instant};
 
-use weirgate_api::Reason;
 use weirgate_api::text::count;
-use weirgate_api::{Condition, CreateGroupRequest, Group};
+use weirgate_api::{Condition, CreateGroupRequest, Group, Reason};
 use weirgate_client::Drained;
 use weirgate_client::internal::Drain;
 use weirgate_tasks::Backoff;
@@ -13,10 +12,22 @@ use super::call;
 use crate::Exit;
 use crate::connect::Connection;
 
-/// A group that is followed is looked at this often, only to tell the user what holds it up.
-const LOOK_EVERY: Duration = Duration::from_secs(2);
-const LONG_WAIT: Duration = Duration::from_secs(10);
+/// Outside a drain, a busy group's status is polled this often, only to tell the user what holds the group up.
+const POLL_INTERVAL: Duration = Duration::from_secs(2);
+const FIRST_POLL_AFTER: Duration = Duration::from_secs(1);
+/// The interval between polls of an idle group grows up to this.
+const MAX_POLL_INTERVAL: Duration = Duration::from_secs(60);
+/// No stall or loss is reported for this long after the start. Taking a group over from a reader that has crashed
+/// usually ends within that time, and is not worth a message.
+const QUIET_START: Duration = Duration::from_millis(500);
+/// The user is told once a group has had nothing but retries to wait for during this time.
+const LONG_RETRY_WAIT: Duration = Duration::from_secs(10);
+/// Records that retention has removed are reported at most this often.
+const LOSS_WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
+/// Creates the group, or applies the request's settings to it if it exists, and returns its status.
+///
+/// `gave_position` says that the user gave `--from`. An existing group ignores that flag, so the user is told.
 pub async fn open_group(
     connection: &Connection,
     request: CreateGroupRequest,
@@ -29,7 +40,8 @@ pub async fn open_group(
     } else if gave_position {
         tracing::info!("group {} exists, so it goes on where it was; `weirgate group seek` moves it", group.group);
     }
-    if let lost @ 1.. = group.progress.unwrap_or_default().lost {
+    let lost = group.progress.unwrap_or_default().lost;
+    if lost > 0 {
         tracing::warn!(
             "retention has overtaken group {}, which has lost {} so far",
             group.group,
@@ -39,41 +51,73 @@ pub async fn open_group(
     Ok(group)
 }
 
-/// Says, once each time, why a group is not moving.
-#[derive(Default)]
-struct Commentary {
-    said: Option<(bool, Option<Condition>, bool)>,
-    /// Since when all that is left has waited to be retried.
-    waiting_since: Option<Instant>,
-    /// The loss that was last told, and when.
-    lost: u64,
-    loss_told_at: Option<Instant>,
+/// Lists the reasons why a group may not be moving.
+#[derive(Clone, Copy, PartialEq)]
+struct StallReasons {
+    is_paused: bool,
+    /// This is the condition of the first partition whose condition is not `Ok`, if there is such a partition.
+    condition: Option<Condition>,
+    has_waited_long_for_retries: bool,
 }
 
-impl Commentary {
+/// Logs why a group is not moving, once each time that the reasons change. It also warns of lost records.
+#[derive(Default)]
+struct StallReporter {
+    last_reasons: Option<StallReasons>,
+    /// Since this time, the group has had records that wait for a retry, and none that can run.
+    only_retries_since: Option<Instant>,
+    /// The user has already been told of this many lost offsets.
+    reported_lost: u64,
+    loss_reported_at: Option<Instant>,
+}
+
+impl StallReporter {
     fn update(&mut self, group: &Group) {
-        let troubled = group.partitions.iter().find(|partition| partition.condition() != Condition::Ok);
-        let progress = group.progress.unwrap_or_default();
-        if progress.lost > self.lost && self.loss_told_at.is_none_or(|time| time.elapsed() > LONG_WAIT) {
-            tell_of_loss(group, progress.lost - self.lost);
-            (self.lost, self.loss_told_at) = (progress.lost, Some(Instant::now()));
+        self.report_new_loss(group);
+        self.track_wait_for_retries(group);
+        self.report_stall(group);
+    }
+
+    fn report_new_loss(&mut self, group: &Group) {
+        let lost = group.progress.unwrap_or_default().lost;
+        let is_warning_due = self.loss_reported_at.is_none_or(|time| time.elapsed() > LOSS_WARNING_INTERVAL);
+        if lost > self.reported_lost && is_warning_due {
+            warn_of_loss(group, lost - self.reported_lost);
+            self.reported_lost = lost;
+            self.loss_reported_at = Some(Instant::now());
         }
-        self.waiting_since =
-            (progress.delayed > 0 && progress.runnable == 0).then(|| self.waiting_since.unwrap_or_else(Instant::now));
-        let only_waits = self.waiting_since.is_some_and(|since| since.elapsed() > LONG_WAIT);
-        let state = (group.paused, troubled.map(|partition| partition.condition()), only_waits);
-        if self.said.replace(state) == Some(state) {
+    }
+
+    fn track_wait_for_retries(&mut self, group: &Group) {
+        let progress = group.progress.unwrap_or_default();
+        let has_only_retries = progress.delayed > 0 && progress.runnable == 0;
+        if !has_only_retries {
+            self.only_retries_since = None;
+        } else if self.only_retries_since.is_none() {
+            self.only_retries_since = Some(Instant::now());
+        }
+    }
+
+    fn report_stall(&mut self, group: &Group) {
+        let stalled_partition = group.partitions.iter().find(|partition| partition.condition() != Condition::Ok);
+        let reasons = StallReasons {
+            is_paused: group.paused,
+            condition: stalled_partition.map(|partition| partition.condition()),
+            has_waited_long_for_retries: self.only_retries_since.is_some_and(|since| since.elapsed() > LONG_RETRY_WAIT),
+        };
+        if self.last_reasons == Some(reasons) {
             return;
         }
-        if group.paused {
+        self.last_reasons = Some(reasons);
+        if reasons.is_paused {
             tracing::warn!(
                 "the group is paused; `weirgate group resume {} {}` lets it go on",
                 group.stream,
                 group.group
             );
-        } else if let Some(partition) = troubled {
+        } else if let Some(partition) = stalled_partition {
             tracing::warn!("partition {} of {}: {}", partition.partition, group.stream, partition.reason);
-        } else if only_waits {
+        } else if reasons.has_waited_long_for_retries {
             tracing::info!(
                 "what is left waits to be retried; `weirgate group show {} {}` says until when",
                 group.stream,
@@ -83,55 +127,68 @@ impl Commentary {
     }
 }
 
-fn tell_of_loss(group: &Group, lost: u64) {
-    let (lost, stream) = (count(lost, "offset"), &group.stream);
+fn warn_of_loss(group: &Group, lost_offsets: u64) {
+    let lost = count(lost_offsets, "offset");
+    let stream = &group.stream;
     tracing::warn!("retention removed {lost} of stream {stream} before group {} had finished them", group.group);
 }
 
-async fn may_be_mended(connection: &Connection, error: &weirgate_api::Error) -> bool {
-    error.reason() == Reason::DiskFull || error.reason() == Reason::StorageFailed && !connection.is_to_itself().await
+/// Returns true if `error` is a problem with the server's disk that can be fixed while this command waits.
+///
+/// A full disk can always be given space. Failed storage needs a restart of the node, which cannot happen if the node
+/// runs in this process.
+async fn is_fixable_disk_error(connection: &Connection, error: &weirgate_api::Error) -> bool {
+    match error.reason() {
+        Reason::DiskFull => true,
+        Reason::StorageFailed => !connection.is_node_in_this_process().await,
+        _ => false,
+    }
 }
 
-/// Shows `seen` the group's status from time to time. With `drains`, it returns when the drain ends.
-pub async fn watch(
+/// Polls the group's status, passes each status to `on_status`, and logs what holds the group up.
+///
+/// If `is_drain` is set, this returns once all that the stream held in the status `at_start` has been dealt with.
+/// Otherwise it returns only with an error.
+pub async fn watch_group(
     connection: &Connection,
-    group: &Group,
-    drains: bool,
-    mut seen: impl FnMut(&Group),
+    at_start: &Group,
+    is_drain: bool,
+    mut on_status: impl FnMut(&Group),
 ) -> Result<Drained, weirgate_api::Error> {
-    let (drain, started) = (Drain::of_all_in(group.clone()), Instant::now());
-    let mut commentary = Commentary { lost: group.progress.unwrap_or_default().lost, ..Commentary::default() };
-    let mut seen = |group: &Group| {
-        // A takeover after a crash mostly ends in a moment, and is not worth a word.
-        if started.elapsed() > Duration::from_millis(500) {
-            commentary.update(group);
-        }
-        seen(group);
-    };
+    let drain = Drain::of_all_in(at_start.clone());
+    let started = Instant::now();
+    let mut reporter =
+        StallReporter { reported_lost: at_start.progress.unwrap_or_default().lost, ..StallReporter::default() };
     let mut drain_backoff = Drain::BACKOFF;
-    let mut idle_backoff = Backoff::new(LOOK_EVERY, 30 * LOOK_EVERY);
-    let mut idle_pause = LOOK_EVERY / 2;
-    let mut has_warned = false;
+    let mut idle_backoff = Backoff::new(POLL_INTERVAL, MAX_POLL_INTERVAL);
+    let mut idle_pause = FIRST_POLL_AFTER;
+    let mut has_warned_of_disk = false;
     loop {
-        tokio::time::sleep(if drains { drain_backoff.next_pause() } else { idle_pause }).await;
-        let status = match drain.status(&connection.client, drains).await {
+        let pause = if is_drain { drain_backoff.next_pause() } else { idle_pause };
+        tokio::time::sleep(pause).await;
+        let status = match drain.status(&connection.client, is_drain).await {
             Ok(Some(status)) => status,
+            // The server cannot be reached just now.
             Ok(None) => continue,
-            // The reader waits for the server's disk to be mended, so a mere look at its progress must not end it.
-            Err(error) if may_be_mended(connection, &error).await => {
-                if !std::mem::replace(&mut has_warned, true) {
+            // The reader waits for the server's disk to be fixed, so a poll of its progress must not end the command.
+            Err(error) if is_fixable_disk_error(connection, &error).await => {
+                if !has_warned_of_disk {
+                    has_warned_of_disk = true;
                     tracing::warn!("waiting for the server's disk: {error}");
                 }
                 continue;
             }
             Err(error) => return Err(error),
         };
-        has_warned = false;
-        seen(&status);
-        if drains && let Some(drained) = drain.check(&status)? {
+        has_warned_of_disk = false;
+        if started.elapsed() > QUIET_START {
+            reporter.update(&status);
+        }
+        on_status(&status);
+        if is_drain && let Some(drained) = drain.check(&status)? {
             return Ok(drained);
         }
-        // Each look costs the server a commit, so an idle group is looked at less and less.
+        // Each poll costs the server a commit, so an idle group is polled less and less often.
         if status.progress.unwrap_or_default().lag > 0 {
             idle_backoff.reset();
         }
@@ -139,41 +196,49 @@ pub async fn watch(
     }
 }
 
-/// Says what a drain left, and what to do about it.
-pub fn conclude(connection: &Connection, at_start: &Group, drained: Drained, had_nothing: bool) -> Exit {
-    let (names, flags) = (format!("{} {}", at_start.stream, at_start.group), connection.flags());
-    if had_nothing {
+/// Logs what a drain has left unfinished and what to do about it, and returns the exit status for that.
+pub fn report_drain(connection: &Connection, at_start: &Group, drained: Drained, had_nothing_to_do: bool) -> Exit {
+    let names = format!("{} {}", at_start.stream, at_start.group);
+    let suffix = connection.hint_suffix();
+    if had_nothing_to_do {
         tracing::info!(
-            "the group had nothing left to do; to run its records again: weirgate group seek {names} --to start{flags}"
+            "the group had nothing left to do; to run its records again: weirgate group seek {names} --to start{suffix}"
         );
     }
     if drained.held > 0 {
-        tracing::warn!("{} held; to see why: weirgate group show {names}{flags}", count(drained.held, "key"));
+        tracing::warn!("{} held; to see why: weirgate group show {names}{suffix}", count(drained.held, "key"));
     }
     if drained.dead_letters > 0 {
         let stream = at_start.settings.as_ref().map_or("", |settings| settings.dead_letter());
         tracing::warn!(
-            "{} in {stream}; to run again: weirgate group redrive {names}{flags}",
+            "{} in {stream}; to run again: weirgate group redrive {names}{suffix}",
             count(drained.dead_letters, "new dead letter")
         );
     }
     if drained.lost > 0 {
-        tell_of_loss(at_start, drained.lost);
+        warn_of_loss(at_start, drained.lost);
     }
     if drained.dropped > 0 {
         tracing::warn!("{} dropped, with no dead letter", count(drained.dropped, "record"));
     }
-    match drained {
-        Drained { lost: 1.., .. } => Exit::Failed,
-        Drained { held: 0, dead_letters: 0, .. } => Exit::Done,
-        _ => Exit::LeftSome,
+
+    if drained.lost > 0 {
+        Exit::Failed
+    } else if drained.held > 0 || drained.dead_letters > 0 {
+        Exit::DrainIncomplete
+    } else {
+        Exit::Done
     }
 }
 
-/// Ends a command that a signal stopped. A drain has then failed, so that `&& next-step` does not run.
-pub fn stopped(drains: bool) -> Exit {
-    if drains {
+/// Returns the exit status of a command that a signal has stopped.
+///
+/// A stopped drain logs an error and fails, so that a shell does not go on to the command after `&&`.
+pub fn report_stop(is_drain: bool) -> Exit {
+    if is_drain {
         tracing::error!("the drain was stopped before its end; run it again to go on");
+        Exit::Failed
+    } else {
+        Exit::Done
     }
-    if drains { Exit::Failed } else { Exit::Done }
 }

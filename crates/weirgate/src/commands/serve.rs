@@ -1,3 +1,5 @@
+//! Implements `weirgate serve`, which runs a node until a signal stops it.
+
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
@@ -5,13 +7,15 @@ use weirgate_api::{Error, Reason};
 use weirgate_node::Config;
 
 use crate::flags::Target;
-use crate::hosting::{DEFAULT_FOLDER, NodeFlags};
+use crate::hosting::{DEFAULT_FOLDER, NodeFlags, PortCallers};
 use crate::logging::{LogFilter, LogFormat};
 use crate::signals::Signals;
 use crate::{Exit, folder, listen, settings, web};
 
-/// Long enough for a command that has the folder to end, or a killed server to be gone.
+/// A server waits this long for its port or its data folder to come free. That is long enough for a command that holds
+/// the folder to end, or for a killed server to be gone.
 const RELEASE_WAIT: Duration = Duration::from_secs(1);
+const RELEASE_RETRY_PAUSE: Duration = Duration::from_millis(20);
 
 pub const EXAMPLES: &str = "\
 The data folder is ./weirgate-data unless --data names another. On Kafka tables need --store, and the data
@@ -46,39 +50,40 @@ pub struct Args {
 }
 
 impl Args {
-    /// Gives the data folder.
+    /// Refuses the flags that a server cannot use, warns of likely mistakes, and returns the path of the data folder.
     pub fn check(&self, target: &Target) -> Result<PathBuf, Error> {
-        self.node.check(true)?;
+        self.node.check_for_server()?;
         settings::warn_of_misspelt_variables::<ServerFlags>();
         if self.node.is_on_kafka() && target.data.is_some() && !self.node.has_store() {
             tracing::warn!("--data is not used, since a node on Kafka keeps its state there");
         }
-        match target {
-            Target { server: Some(_), .. } => {
-                Err(Error::invalid("a node takes its address from --listen, not --server"))
-            }
-            Target { token: Some(_), .. } => {
-                Err(Error::invalid("a node takes its tokens from --tokens FILE, not --token"))
-            }
-            Target { data, .. } => Ok(data.clone().unwrap_or_else(|| DEFAULT_FOLDER.into())),
+        if target.server.is_some() {
+            return Err(Error::invalid("a node takes its address from --listen, not --server"));
         }
+        if target.token.is_some() {
+            return Err(Error::invalid("a node takes its tokens from --tokens FILE, not --token"));
+        }
+        Ok(target.data.clone().unwrap_or_else(|| DEFAULT_FOLDER.into()))
     }
 }
 
 pub async fn run(args: Args, target: Target) -> anyhow::Result<Exit> {
-    let (data, signals) = (args.check(&target)?, Signals::listen()?);
-    let access = args.node.start_access(&args.listen, args.insecure, &target, crate::hosting::Port::Everyone)?;
+    let data = args.check(&target)?;
+    let signals = Signals::listen()?;
+    let access = args.node.start_access(&args.listen, args.insecure, &target, PortCallers::Everyone)?;
     args.node.make_data_folder_private(&target);
     let addresses = listen::resolve(&args.listen, args.insecure, &args.node.access).await?;
-    let listener = patiently(async || listen::bind(&args.listen, &addresses).await).await?;
-    let (address, scheme, config) = (listener.local_addr()?, access.scheme(), args.node.config());
+    let listener = retry_while_in_use(async || listen::bind(&args.listen, &addresses).await).await?;
+    let address = listener.local_addr()?;
+    let scheme = access.scheme();
+    let config = args.node.config();
     let node = if args.node.is_on_kafka() {
-        let node = args.node.start_on_kafka(Some(data), (listener, access), axum::Router::new()).await?;
+        let node = args.node.start_on_kafka(Some(data), listener, access, axum::Router::new()).await?;
         tracing::info!("serving cluster {} on {scheme}://{address}", config.cluster());
         node
     } else {
         let config = Config { bound: Some(address), access, ..config };
-        let node = patiently(async || folder::hold(&data, config.clone()).await).await?;
+        let node = retry_while_in_use(async || folder::hold(&data, config.clone()).await).await?;
         tracing::info!("serving {} on {scheme}://{address}", data.display());
         node.serve_tcp(listener, web::routes());
         node.check_partitions();
@@ -90,12 +95,13 @@ pub async fn run(args: Args, target: Target) -> anyhow::Result<Exit> {
     Ok(Exit::Done)
 }
 
-async fn patiently<T>(take: impl AsyncFn() -> Result<T, Error>) -> Result<T, Error> {
+/// Calls `acquire`, and calls it again for up to [`RELEASE_WAIT`] while it fails with [`Reason::Unavailable`].
+async fn retry_while_in_use<T>(acquire: impl AsyncFn() -> Result<T, Error>) -> Result<T, Error> {
     let started = Instant::now();
     loop {
-        match take().await {
+        match acquire().await {
             Err(error) if error.reason() == Reason::Unavailable && started.elapsed() < RELEASE_WAIT => {
-                tokio::time::sleep(Duration::from_millis(20)).await
+                tokio::time::sleep(RELEASE_RETRY_PAUSE).await;
             }
             result => return result,
         }

@@ -1,3 +1,5 @@
+//! Implements `weirgate stream`, which creates, shows, changes, truncates and deletes streams.
+
 use serde_json::json;
 use weirgate_api::text::{count, duration, number, parse_size, printable, size};
 use weirgate_api::*;
@@ -9,7 +11,7 @@ use super::call;
 use crate::Exit;
 use crate::flags::{Format, duration_limit, named};
 use crate::output::table;
-use crate::terminal::confirm;
+use crate::terminal::confirm_deletion;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -35,8 +37,12 @@ pub struct Settings {
     file_size: Option<u64>,
 }
 
+/// Parses a limit on size into bytes. Returns 0, the API's "no limit", only for `unlimited`.
 fn size_limit(text: &str) -> Result<u64, Error> {
-    if text == "unlimited" { Ok(0) } else { parse_size(text).map(|size| size.max(1)) }
+    if text == "unlimited" {
+        return Ok(0);
+    }
+    Ok(parse_size(text)?.max(1))
 }
 
 impl From<Settings> for StreamSettings {
@@ -95,64 +101,99 @@ pub enum Command {
 }
 
 pub async fn run(command: Command, client: &Client, format: Format) -> anyhow::Result<Exit> {
-    let print = |stream: Stream, text: fn(&Stream) -> String| format.print([json::stream(&stream)], || text(&stream));
     match command {
         Command::Create { stream, partitions, settings } => {
-            let request = CreateStreamRequest { stream, partitions: Some(partitions), settings: Some(settings.into()) };
-            print(call!(client.streams().create_stream(request))?, |stream| {
-                format!("made stream {}, with {}", stream.stream, partitions_of(stream))
-            })?;
+            create(client, format, stream, partitions, settings).await?
         }
-        Command::List => {
-            let streams = call!(client.streams().list_streams(ListStreamsRequest {}))?.streams;
-            let row = |stream: &Stream| {
-                [
-                    stream.stream.clone(),
-                    stream.partitions.len().to_string(),
-                    number(records_in(stream)),
-                    size_if_known(stream.partitions.iter().map(|partition| partition.bytes).sum()),
-                ]
-            };
-            format.print(streams.iter().map(json::stream), || {
-                table(["STREAM", ">PARTITIONS", ">RECORDS", ">SIZE"], streams.iter().map(row))
-            })?;
-        }
-        Command::Show { stream } => print(call!(client.streams().get_stream(StreamName { stream }))?, describe)?,
-        Command::Set { stream, settings } => {
-            let settings = Some(settings.into()).filter(|settings| *settings != StreamSettings::default());
-            anyhow::ensure!(
-                settings.is_some(),
-                Error::invalid("give a setting to change; `weirgate stream set --help` lists them")
-            );
-            print(call!(client.streams().update_stream(UpdateStreamRequest { stream, settings }))?, describe)?;
-        }
+        Command::List => list(client, format).await?,
+        Command::Show { stream } => show(client, format, stream).await?,
+        Command::Set { stream, settings } => set(client, format, stream, settings).await?,
         Command::Truncate { stream, partition, dry_run } => {
-            let cuts =
-                call!(client.streams().truncate_stream(TruncateRequest { stream, partition, dry_run }))?.partitions;
-            format.print(cuts.iter().map(json::truncation), || describe_cuts(&cuts, dry_run))?;
+            truncate(client, format, TruncateRequest { stream, partition, dry_run }).await?
         }
-        Command::Grow { stream, partitions } => {
-            let grown = call!(client.streams().grow_stream(GrowStreamRequest { stream, partitions }))?;
-            tracing::warn!("a key may now go to another partition, where its new records can run before its old ones");
-            print(grown, |stream| format!("stream {} now has {}", stream.stream, partitions_of(stream)))?;
-        }
-        Command::Delete { stream, yes } => {
-            let found = call!(client.streams().get_stream(StreamName { stream: stream.clone() }))?;
-            confirm(
-                yes,
-                &format!("stream {stream}, its {}, and its groups and cursors", count(records_in(&found), "record")),
-            )?;
-            call!(client.streams().delete_stream(StreamName { stream: stream.clone() }))?;
-            format.print([json!({"stream": stream, "deleted": true})], || format!("deleted stream {stream}"))?;
-        }
+        Command::Grow { stream, partitions } => grow(client, format, stream, partitions).await?,
+        Command::Delete { stream, yes } => delete(client, format, stream, yes).await?,
     }
     Ok(Exit::Done)
 }
 
-fn partitions_of(stream: &Stream) -> String {
+async fn create(
+    client: &Client,
+    format: Format,
+    stream: String,
+    partitions: u32,
+    settings: Settings,
+) -> anyhow::Result<()> {
+    let request = CreateStreamRequest { stream, partitions: Some(partitions), settings: Some(settings.into()) };
+    let stream = call!(client.streams().create_stream(request))?;
+    print_stream(format, &stream, || format!("made stream {}, with {}", stream.stream, describe_partitions(&stream)))
+}
+
+async fn list(client: &Client, format: Format) -> anyhow::Result<()> {
+    let streams = call!(client.streams().list_streams(ListStreamsRequest {}))?.streams;
+    let row = |stream: &Stream| {
+        [
+            stream.stream.clone(),
+            stream.partitions.len().to_string(),
+            number(records_in(stream)),
+            size_if_known(stream.partitions.iter().map(|partition| partition.bytes).sum()),
+        ]
+    };
+    format.print(streams.iter().map(json::stream), || {
+        table(["STREAM", ">PARTITIONS", ">RECORDS", ">SIZE"], streams.iter().map(row))
+    })?;
+    Ok(())
+}
+
+async fn show(client: &Client, format: Format, stream: String) -> anyhow::Result<()> {
+    let stream = call!(client.streams().get_stream(StreamName { stream }))?;
+    print_stream(format, &stream, || describe(&stream))
+}
+
+async fn set(client: &Client, format: Format, stream: String, settings: Settings) -> anyhow::Result<()> {
+    let settings = StreamSettings::from(settings);
+    if settings == StreamSettings::default() {
+        return Err(Error::invalid("give a setting to change; `weirgate stream set --help` lists them").into());
+    }
+    let request = UpdateStreamRequest { stream, settings: Some(settings) };
+    let stream = call!(client.streams().update_stream(request))?;
+    print_stream(format, &stream, || describe(&stream))
+}
+
+async fn truncate(client: &Client, format: Format, request: TruncateRequest) -> anyhow::Result<()> {
+    let dry_run = request.dry_run;
+    let truncations = call!(client.streams().truncate_stream(request))?.partitions;
+    format.print(truncations.iter().map(json::truncation), || describe_truncations(&truncations, dry_run))?;
+    Ok(())
+}
+
+async fn grow(client: &Client, format: Format, stream: String, partitions: u32) -> anyhow::Result<()> {
+    let stream = call!(client.streams().grow_stream(GrowStreamRequest { stream, partitions }))?;
+    tracing::warn!("a key may now go to another partition, where its new records can run before its old ones");
+    print_stream(format, &stream, || format!("stream {} now has {}", stream.stream, describe_partitions(&stream)))
+}
+
+async fn delete(client: &Client, format: Format, stream: String, yes: bool) -> anyhow::Result<()> {
+    let found = call!(client.streams().get_stream(StreamName { stream: stream.clone() }))?;
+    let records = count(records_in(&found), "record");
+    confirm_deletion(yes, &format!("stream {stream}, its {records}, and its groups and cursors"))?;
+    call!(client.streams().delete_stream(StreamName { stream: stream.clone() }))?;
+    format.print([json!({"stream": stream, "deleted": true})], || format!("deleted stream {stream}"))?;
+    Ok(())
+}
+
+/// Prints `stream` as JSON, or else prints what `text` returns.
+fn print_stream(format: Format, stream: &Stream, text: impl FnOnce() -> String) -> anyhow::Result<()> {
+    format.print([json::stream(stream)], text)?;
+    Ok(())
+}
+
+/// Returns the stream's partition count as text, such as "4 partitions".
+fn describe_partitions(stream: &Stream) -> String {
     count(stream.partitions.len() as u64, "partition")
 }
 
+/// Counts the offsets between each partition's start and end. Where offsets have gaps, there are fewer records.
 fn records_in(stream: &Stream) -> u64 {
     stream.partitions.iter().map(|partition| partition.end.saturating_sub(partition.start)).sum()
 }
@@ -161,45 +202,65 @@ fn size_if_known(bytes: Option<u64>) -> String {
     bytes.map_or("-".into(), size)
 }
 
-fn holder(consumer: &Consumer) -> String {
+fn describe_consumer(consumer: &Consumer) -> String {
     format!("{} {}, at {}", consumer.kind().name(), printable(consumer.name.as_bytes()), consumer.position)
 }
 
+/// Returns the text of `stream show`: a summary, the rule of retention, and a table of the partitions.
 fn describe(stream: &Stream) -> String {
     let settings = stream.settings.unwrap_or_default();
-    let rules = [
-        (settings.retention() == Retention::Interest).then(|| "every consumer has finished it".into()),
-        settings.max_age_ms.map(|age| format!("it is {} old", duration(age))),
-        settings.max_size.map(|limit| format!("its partition is over {}", size(limit))),
-    ];
-    let rule = rules.into_iter().flatten().reduce(|rules, rule| rules + ", or " + &rule);
-    let row = |partition: &Partition| {
-        let note =
-            partition.held_by.as_ref().filter(|_| partition.error.is_empty()).map_or(partition.error.clone(), holder);
-        [
-            partition.partition.to_string(),
-            partition.start.to_string(),
-            partition.end.to_string(),
-            size_if_known(partition.bytes),
-            note,
-        ]
-    };
     format!(
         "stream {}: {} in {}, in files of {}\nA record is kept until {}.\n\n{}",
         stream.stream,
         count(records_in(stream), "record"),
-        partitions_of(stream),
+        describe_partitions(stream),
         size(settings.file_size()),
-        rule.unwrap_or_else(|| "it is truncated".into()),
-        table([">PARTITION", ">START", ">END", ">SIZE", "START HELD BY"], stream.partitions.iter().map(row))
+        describe_retention(&settings),
+        table([">PARTITION", ">START", ">END", ">SIZE", "START HELD BY"], stream.partitions.iter().map(partition_row))
     )
 }
 
-fn describe_cuts(cuts: &[Truncation], dry_run: bool) -> String {
-    let row = |cut: &Truncation| {
-        let held_by = cut.held_by.as_ref().map_or("no group, cursor or table, so all is kept".into(), holder);
-        [cut.partition.to_string(), number(cut.removed), cut.start.to_string(), held_by]
+/// Returns the end of the sentence "A record is kept until ...".
+fn describe_retention(settings: &StreamSettings) -> String {
+    let mut rules: Vec<String> = Vec::new();
+    if settings.retention() == Retention::Interest {
+        rules.push("every consumer has finished it".into());
+    }
+    if let Some(max_age_ms) = settings.max_age_ms {
+        rules.push(format!("it is {} old", duration(max_age_ms)));
+    }
+    if let Some(max_bytes) = settings.max_size {
+        rules.push(format!("its partition is over {}", size(max_bytes)));
+    }
+    if rules.is_empty() { "it is truncated".into() } else { rules.join(", or ") }
+}
+
+fn partition_row(partition: &Partition) -> [String; 5] {
+    // A partition that cannot be used shows its error in place of the consumer that holds its start back.
+    let note = match &partition.held_by {
+        Some(consumer) if partition.error.is_empty() => describe_consumer(consumer),
+        _ => partition.error.clone(),
     };
-    table([">PARTITION", ">REMOVED", ">START", "HELD BY"], cuts.iter().map(row))
-        + if dry_run { "Nothing was changed." } else { "" }
+    [
+        partition.partition.to_string(),
+        partition.start.to_string(),
+        partition.end.to_string(),
+        size_if_known(partition.bytes),
+        note,
+    ]
+}
+
+fn describe_truncations(truncations: &[Truncation], dry_run: bool) -> String {
+    let row = |truncation: &Truncation| {
+        let held_by = match &truncation.held_by {
+            Some(consumer) => describe_consumer(consumer),
+            None => "no group, cursor or table, so all is kept".into(),
+        };
+        [truncation.partition.to_string(), number(truncation.removed), truncation.start.to_string(), held_by]
+    };
+    let mut text = table([">PARTITION", ">REMOVED", ">START", "HELD BY"], truncations.iter().map(row));
+    if dry_run {
+        text += "Nothing was changed.";
+    }
+    text
 }

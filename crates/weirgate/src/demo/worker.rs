@@ -1,37 +1,38 @@
-//! The demo's worker: an ordinary long-lived worker, which also writes down all that it sees.
+//! Runs the demo's worker: an ordinary long-lived worker, which also appends all that it does to a trace file.
 
 use std::fs::File;
-use std::io::{BufRead, Write};
+use std::io::{self, BufRead, Write};
 use std::path::Path;
 use std::time::Duration;
 
 use serde_json::{Value, json};
 
-/// About how long an order takes.
-const MILLIS: std::ops::Range<u64> = 20..60;
+/// The worker pretends to work on each order for a random time in this range.
+const WORK_TIME_MS: std::ops::Range<u64> = 20..60;
 
-pub fn work(trace: &Path) -> anyhow::Result<()> {
-    let mut trace = File::options().append(true).open(trace)?;
-    for line in std::io::stdin().lock().lines() {
+/// Reads records from standard input until it ends. Acks each order whose total is a number, and asks for a retry of
+/// any other.
+pub fn run(trace_path: &Path) -> anyhow::Result<()> {
+    let mut trace = File::options().append(true).open(trace_path)?;
+    for line in io::stdin().lock().lines() {
         let record: Value = serde_json::from_str(&line?)?;
         let order: Value = serde_json::from_str(record["value"].as_str().unwrap_or_default())?;
-        // One write a line, so that workers' lines never mix.
-        let mut note = |event| {
-            trace.write_all(
-                format!("{event} {} {} {}\n", order["customer"], order["number"], std::process::id()).as_bytes(),
-            )
+        append_event(&mut trace, "start", &order)?;
+        std::thread::sleep(Duration::from_millis(fastrand::u64(WORK_TIME_MS)));
+        let reply = if order["total"].is_number() {
+            append_event(&mut trace, "done", &order)?;
+            json!({"ack": record["id"]})
+        } else {
+            append_event(&mut trace, "failed", &order)?;
+            json!({"retry": record["id"], "error": format!("the total {} is not a number", order["total"])})
         };
-        note("start")?;
-        std::thread::sleep(Duration::from_millis(fastrand::u64(MILLIS)));
-        let (event, reply) = match order["total"].is_number() {
-            true => ("done", json!({"ack": record["id"]})),
-            false => (
-                "failed",
-                json!({"retry": record["id"], "error": format!("the total {} is not a number", order["total"])}),
-            ),
-        };
-        note(event)?;
-        writeln!(std::io::stdout(), "{reply}")?;
+        writeln!(io::stdout(), "{reply}")?;
     }
     Ok(())
+}
+
+/// Appends one line to the trace. The line is a single write, so that the lines of different workers never mix.
+fn append_event(trace: &mut File, event: &str, order: &Value) -> io::Result<()> {
+    let line = format!("{event} {} {} {}\n", order["customer"], order["number"], std::process::id());
+    trace.write_all(line.as_bytes())
 }

@@ -1,3 +1,5 @@
+//! Defines the flags for a group's settings, which `group create`, `group set` and `work` share.
+
 use std::time::Duration;
 
 use weirgate_api::{GroupSettings, OnFailure, OnLoss, Order, text};
@@ -44,12 +46,16 @@ pub struct GroupFlags {
     kafka_group: Option<String>,
 }
 
+/// Parses the value of `--attempts`. Returns 0 for `unlimited`, which is how the API writes "no limit".
 fn attempts(text: &str) -> Result<u32, &'static str> {
-    if text == "unlimited" { Some(0) } else { text.parse().ok().filter(|count| *count > 0) }
-        .ok_or("give a number from 1, or `unlimited`")
+    if text == "unlimited" {
+        return Ok(0);
+    }
+    text.parse().ok().filter(|count| *count > 0).ok_or("give a number from 1, or `unlimited`")
 }
 
 impl GroupFlags {
+    /// Returns the settings for the API. A flag that was not given leaves its setting unspecified.
     pub fn to_settings(&self) -> GroupSettings {
         GroupSettings {
             order: self.order.unwrap_or_default().into(),

@@ -1,3 +1,5 @@
+//! Implements `weirgate group`, which creates, shows, changes and deletes groups, and deals with their failed records.
+
 pub mod describe;
 mod flags;
 
@@ -17,7 +19,7 @@ pub use self::flags::GroupFlags;
 use super::call;
 use crate::Exit;
 use crate::flags::{Format, POSITIONS, SeekFlags, position};
-use crate::terminal::confirm;
+use crate::terminal::confirm_deletion;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -134,117 +136,169 @@ fn key_bytes(key: Option<OsString>) -> Option<Bytes> {
 
 impl Select {
     fn into_request(self) -> SelectRecords {
-        let selection = key_bytes(self.key)
-            .map(Selection::Key)
-            .or(self.offset.map(Selection::Offset))
-            .or(Some(Selection::All(self.all)));
+        // Clap has checked that exactly one of `--key`, `--offset` and `--all` was given.
+        let selection = if let Some(key) = key_bytes(self.key) {
+            Selection::Key(key)
+        } else if let Some(offset) = self.offset {
+            Selection::Offset(offset)
+        } else {
+            Selection::All(self.all)
+        };
         SelectRecords {
             stream: self.name.stream,
             group: self.name.group,
             partition: self.partition,
-            selection,
+            selection: Some(selection),
             drop: false,
         }
     }
 }
 
 pub async fn run(command: Command, client: &Client, format: Format) -> anyhow::Result<Exit> {
-    let changed = |group: Group, done: &str| {
-        format.print([json::group(&group)], || {
-            format!("{done} group {} of stream {}: {}", group.group, group.stream, describe::settings(&group))
-        })
-    };
     match command {
-        Command::Create { name: Name { stream, group }, from, settings } => {
-            let request = CreateGroupRequest {
-                stream,
-                group,
-                settings: Some(settings.to_settings()),
-                from: from.unwrap_or_default(),
-                or_update: false,
-            };
-            changed(call!(client.groups().create_group(request))?, "made")?;
-        }
-        Command::Set { name: Name { stream, group }, settings } => {
-            let settings = Some(settings.to_settings()).filter(|settings| *settings != GroupSettings::default());
-            ensure!(
-                settings.is_some(),
-                Error::invalid("give a setting to change; `weirgate group set --help` lists them")
-            );
-            changed(call!(client.groups().update_group(UpdateGroupRequest { stream, group, settings }))?, "changed")?;
-        }
-        Command::List { stream } => {
-            let groups =
-                call!(client.groups().list_groups(ListGroupsRequest { stream: stream.unwrap_or_default() }))?.groups;
-            format.print(groups.iter().map(json::group), || describe::list(&groups))?;
-        }
-        Command::Show { name: Name { stream, group }, keys } => {
-            let group =
-                call!(client.groups().get_group(GetGroupRequest { stream, group, top_keys: keys, for_drain: false }))?;
-            format.print([json::group(&group)], || describe::status(&group))?;
-        }
-        Command::Pause(Name { stream, group }) => {
-            changed(call!(client.groups().pause_group(GroupName { stream, group }))?, "paused")?
-        }
-        Command::Resume(Name { stream, group }) => {
-            changed(call!(client.groups().resume_group(GroupName { stream, group }))?, "resumed")?
-        }
-        Command::Delete { name: Name { stream, group }, yes } => {
-            // One that cannot be described can still be deleted.
-            let request = GetGroupRequest { stream: stream.clone(), group: group.clone(), ..Default::default() };
-            call!(client.groups().get_group(request))
-                .iter()
-                .flat_map(describe::losses)
-                .for_each(|loss| tracing::warn!("{loss}"));
-            confirm(yes, &format!("group {group} of stream {stream}, with its position"))?;
-            call!(client.groups().delete_group(GroupName { stream: stream.clone(), group: group.clone() }))?;
-            format.print([json!({"stream": stream, "group": group, "deleted": true})], || {
-                format!("deleted group {group} of stream {stream}")
-            })?;
-        }
-        Command::Retry(select) => {
-            let request = select.into_request();
-            report(format, &request, call!(client.groups().retry_records(request.clone()))?, "released {} to run now")?;
-        }
-        Command::Skip { select, drop } => {
-            let request = SelectRecords { drop, ..select.into_request() };
-            let done = if drop { "dropped {}" } else { "skipped {}; `weirgate group redrive` runs dead letters again" };
-            report(format, &request, call!(client.groups().skip_records(request.clone()))?, done)?;
-        }
-        Command::Redrive { name: Name { stream, group }, key, count: limit, dry_run } => {
-            let records = call!(client.groups().redrive(RedriveRequest {
-                stream,
-                group,
-                key: key_bytes(key),
-                count: limit,
-                dry_run
-            }))?
-            .records;
-            let verb = if dry_run { "would give" } else { "gave" };
-            format.print([json!({"records": records})], || {
-                format!("{verb} {} back to the group", count(records, "dead letter"))
-            })?;
-        }
-        Command::Seek { name: Name { stream, group }, flags: SeekFlags { to, partition, dry_run } } => {
-            let seeks = call!(client.groups().seek_group(SeekGroupRequest { stream, group, to, partition, dry_run }))?
-                .partitions;
-            format.print(seeks.iter().map(json::seek), || describe::seeks(&seeks, ">RUN AGAIN", dry_run))?;
-        }
+        Command::Create { name, from, settings } => create(client, format, name, from, settings).await?,
+        Command::Set { name, settings } => set(client, format, name, settings).await?,
+        Command::List { stream } => list(client, format, stream).await?,
+        Command::Show { name, keys } => show(client, format, name, keys).await?,
+        Command::Pause(name) => pause(client, format, name).await?,
+        Command::Resume(name) => resume(client, format, name).await?,
+        Command::Delete { name, yes } => delete(client, format, name, yes).await?,
+        Command::Retry(select) => retry(client, format, select.into_request()).await?,
+        Command::Skip { select, drop } => skip(client, format, SelectRecords { drop, ..select.into_request() }).await?,
+        Command::Redrive { name, key, count, dry_run } => redrive(client, format, name, key, count, dry_run).await?,
+        Command::Seek { name, flags } => seek(client, format, name, flags).await?,
     }
     Ok(Exit::Done)
 }
 
-fn report(
+async fn create(
+    client: &Client,
     format: Format,
-    request: &SelectRecords,
-    RecordCount { records }: RecordCount,
-    text: &str,
+    Name { stream, group }: Name,
+    from: Option<String>,
+    settings: GroupFlags,
 ) -> anyhow::Result<()> {
+    let request = CreateGroupRequest {
+        stream,
+        group,
+        settings: Some(settings.to_settings()),
+        from: from.unwrap_or_default(),
+        or_update: false,
+    };
+    let group = call!(client.groups().create_group(request))?;
+    print_changed_group(format, &group, "made")
+}
+
+async fn set(client: &Client, format: Format, Name { stream, group }: Name, flags: GroupFlags) -> anyhow::Result<()> {
+    let settings = flags.to_settings();
+    if settings == GroupSettings::default() {
+        return Err(Error::invalid("give a setting to change; `weirgate group set --help` lists them").into());
+    }
+    let request = UpdateGroupRequest { stream, group, settings: Some(settings) };
+    let group = call!(client.groups().update_group(request))?;
+    print_changed_group(format, &group, "changed")
+}
+
+async fn list(client: &Client, format: Format, stream: Option<String>) -> anyhow::Result<()> {
+    let request = ListGroupsRequest { stream: stream.unwrap_or_default() };
+    let groups = call!(client.groups().list_groups(request))?.groups;
+    format.print(groups.iter().map(json::group), || describe::list(&groups))?;
+    Ok(())
+}
+
+async fn show(client: &Client, format: Format, Name { stream, group }: Name, top_keys: u32) -> anyhow::Result<()> {
+    let request = GetGroupRequest { stream, group, top_keys, for_drain: false };
+    let group = call!(client.groups().get_group(request))?;
+    format.print([json::group(&group)], || describe::status(&group))?;
+    Ok(())
+}
+
+async fn pause(client: &Client, format: Format, Name { stream, group }: Name) -> anyhow::Result<()> {
+    let group = call!(client.groups().pause_group(GroupName { stream, group }))?;
+    print_changed_group(format, &group, "paused")
+}
+
+async fn resume(client: &Client, format: Format, Name { stream, group }: Name) -> anyhow::Result<()> {
+    let group = call!(client.groups().resume_group(GroupName { stream, group }))?;
+    print_changed_group(format, &group, "resumed")
+}
+
+async fn delete(client: &Client, format: Format, Name { stream, group }: Name, yes: bool) -> anyhow::Result<()> {
+    // An error is ignored here, because a group whose status cannot be read can still be deleted.
+    let request = GetGroupRequest { stream: stream.clone(), group: group.clone(), ..Default::default() };
+    if let Ok(status) = call!(client.groups().get_group(request)) {
+        for warning in describe::deletion_warnings(&status) {
+            tracing::warn!("{warning}");
+        }
+    }
+    confirm_deletion(yes, &format!("group {group} of stream {stream}, with its position"))?;
+    call!(client.groups().delete_group(GroupName { stream: stream.clone(), group: group.clone() }))?;
+    format.print([json!({"stream": stream, "group": group, "deleted": true})], || {
+        format!("deleted group {group} of stream {stream}")
+    })?;
+    Ok(())
+}
+
+async fn retry(client: &Client, format: Format, request: SelectRecords) -> anyhow::Result<()> {
+    let records = call!(client.groups().retry_records(request.clone()))?.records;
+    check_that_selection_matched(&request, records)?;
+    format.print([json!({"records": records})], || format!("released {} to run now", count(records, "record")))?;
+    Ok(())
+}
+
+async fn skip(client: &Client, format: Format, request: SelectRecords) -> anyhow::Result<()> {
+    let records = call!(client.groups().skip_records(request.clone()))?.records;
+    check_that_selection_matched(&request, records)?;
+    format.print([json!({"records": records})], || {
+        if request.drop {
+            format!("dropped {}", count(records, "record"))
+        } else {
+            format!("skipped {}; `weirgate group redrive` runs dead letters again", count(records, "record"))
+        }
+    })?;
+    Ok(())
+}
+
+async fn redrive(
+    client: &Client,
+    format: Format,
+    Name { stream, group }: Name,
+    key: Option<OsString>,
+    max_records: Option<u64>,
+    dry_run: bool,
+) -> anyhow::Result<()> {
+    let request = RedriveRequest { stream, group, key: key_bytes(key), count: max_records, dry_run };
+    let records = call!(client.groups().redrive(request))?.records;
+    let verb = if dry_run { "would give" } else { "gave" };
+    format.print([json!({"records": records})], || {
+        format!("{verb} {} back to the group", count(records, "dead letter"))
+    })?;
+    Ok(())
+}
+
+async fn seek(client: &Client, format: Format, Name { stream, group }: Name, flags: SeekFlags) -> anyhow::Result<()> {
+    let SeekFlags { to, partition, dry_run } = flags;
+    let request = SeekGroupRequest { stream, group, to, partition, dry_run };
+    let seeks = call!(client.groups().seek_group(request))?.partitions;
+    format.print(seeks.iter().map(json::seek), || describe::seeks(&seeks, ">RUN AGAIN", dry_run))?;
+    Ok(())
+}
+
+/// Prints a group with its settings after a change. `verb`, such as "paused", says what was done to the group.
+fn print_changed_group(format: Format, group: &Group, verb: &str) -> anyhow::Result<()> {
+    format.print([json::group(group)], || {
+        format!("{verb} group {} of stream {}: {}", group.group, group.stream, describe::settings(group))
+    })?;
+    Ok(())
+}
+
+/// Fails if `request` named a key or an offset, and matched no record. `--all` may match none.
+fn check_that_selection_matched(request: &SelectRecords, matched_records: u64) -> anyhow::Result<()> {
     let SelectRecords { stream, group, selection, .. } = request;
-    let may_be_none = matches!(selection, Some(Selection::All(_)));
+    let selects_all = matches!(selection, Some(Selection::All(_)));
     ensure!(
-        records > 0 || may_be_none,
+        matched_records > 0 || selects_all,
         "no such record is held or delayed; `weirgate group show {stream} {group}` lists those that are"
     );
-    Ok(format.print([json!({"records": records})], || text.replace("{}", &count(records, "record")))?)
+    Ok(())
 }

@@ -1,3 +1,5 @@
+//! Implements `weirgate produce`, which writes the records of files or standard input to a stream.
+
 mod parsing;
 
 use std::ffi::OsString;
@@ -5,7 +7,7 @@ use std::io::IsTerminal;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
-use anyhow::{anyhow, bail};
+use anyhow::bail;
 use indicatif::ProgressBar;
 use serde_json::json;
 use tokio::sync::mpsc::Receiver;
@@ -20,6 +22,7 @@ use crate::flags::{Format, named};
 use crate::signals::Signals;
 use crate::{Exit, terminal};
 
+/// Batches that are already waiting are merged into one request until it has this many bytes.
 const REQUEST_BYTES: usize = 1 << 20;
 
 const EXAMPLES: &str = "\
@@ -75,16 +78,18 @@ pub struct Args {
     total_row: Option<TotalRow>,
 }
 
-struct Writer<'a> {
+/// Writes batches of records to one stream, and keeps track of what has been written.
+struct StreamWriter<'a> {
     client: &'a Client,
     stream: String,
     partition: Option<u32>,
-    records: u64,
+    written_records: u64,
+    /// The mark names the last record that was written to each partition.
     mark: Mark,
-    /// Names the last record written.
-    reached: String,
-    /// Records that may or may not have been written.
-    doubtful: u64,
+    /// This says where in the input the last written record is, such as "line 12 of orders.csv".
+    last_written_line: String,
+    /// A request of this many records has failed in such a way that some of them may have been written.
+    uncertain_records: u64,
 }
 
 pub async fn run(args: Args, client: &Client, format: Format) -> anyhow::Result<Exit> {
@@ -101,93 +106,124 @@ pub async fn run(args: Args, client: &Client, format: Format) -> anyhow::Result<
         total_row,
     };
     let inputs = Input::check_all(files)?;
-    let bar = match inputs.iter().map(|input| input.size).sum::<Option<u64>>() {
-        _ if inputs.iter().any(Input::is_stdin) && std::io::stdin().is_terminal() => {
-            tracing::info!("type one record a line; Ctrl-D ends");
-            ProgressBar::hidden()
-        }
-        Some(total) => {
-            let bar = terminal::bar("[{bar:30}] {bytes}/{total_bytes}, {eta} left, {msg}");
-            bar.set_length(total);
-            bar
-        }
-        None => terminal::bar("{spinner} {bytes}, {msg}"),
+    let bar = progress_bar(&inputs);
+    let mut writer = StreamWriter {
+        client,
+        stream,
+        partition,
+        written_records: 0,
+        mark: Mark::default(),
+        last_written_line: String::new(),
+        uncertain_records: 0,
     };
-    let mut writer =
-        Writer { client, stream, partition, records: 0, mark: Mark::default(), reached: String::new(), doubtful: 0 };
-    let result = writer.write_all(parsing::start(inputs, options)?, &bar).await;
+    let batches = parsing::start(inputs, options)?;
+    let result = writer.write_all(batches, &bar).await;
     drop(bar);
 
-    let summary = json!({"records": writer.records, "mark": writer.mark.to_string()});
-    match result {
-        Ok(()) => {
-            format.print([summary], || format!("wrote {} to {}", count(writer.records, "record"), writer.stream))?
+    let summary = json!({"records": writer.written_records, "mark": writer.mark.to_string()});
+    if let Err(error) = result {
+        // If the very first call failed and wrote nothing, its error is returned as it is, and decides the exit status.
+        let wrote_nothing = writer.written_records == 0 && writer.uncertain_records == 0;
+        if wrote_nothing && error.is::<weirgate_api::Error>() {
+            return Err(error);
         }
-        Err(error) if writer.records + writer.doubtful == 0 && error.is::<weirgate_api::Error>() => return Err(error),
-        Err(error) => {
-            format.print([summary], String::new)?;
-            bail!("{error:#}\n{}", writer.account());
-        }
+        format.print([summary], String::new)?;
+        bail!("{error:#}\n{}", writer.describe_partial_write());
     }
+    format.print([summary], || format!("wrote {} to {}", count(writer.written_records, "record"), writer.stream))?;
     Ok(Exit::Done)
 }
 
-impl Writer<'_> {
-    /// One request at a time, so that after a failure nothing later has been written.
+/// Returns a bar that counts the bytes of input, or a spinner if their total is unknown. If the user types the records,
+/// this says how to do that, and returns a hidden bar.
+fn progress_bar(inputs: &[Input]) -> ProgressBar {
+    if inputs.iter().any(Input::is_stdin) && std::io::stdin().is_terminal() {
+        tracing::info!("type one record a line; Ctrl-D ends");
+        return ProgressBar::hidden();
+    }
+    match inputs.iter().map(|input| input.size_bytes).sum::<Option<u64>>() {
+        Some(total_bytes) => {
+            let bar = terminal::bar("[{bar:30}] {bytes}/{total_bytes}, {eta} left, {msg}");
+            bar.set_length(total_bytes);
+            bar
+        }
+        None => terminal::bar("{spinner} {bytes}, {msg}"),
+    }
+}
+
+impl StreamWriter<'_> {
+    /// Writes all of `batches`, up to the first error or signal.
+    ///
+    /// Only one request is in flight at a time, so that after a failure no later record has been written.
     async fn write_all(&mut self, mut batches: Receiver<Batch>, bar: &ProgressBar) -> anyhow::Result<()> {
         let signals = Signals::listen()?;
-        while let Some(mut batch) =
-            signals.stop.run_until_cancelled(batches.recv()).await.ok_or_else(|| anyhow!("stopped by a signal"))?
-        {
-            while batch.bytes < REQUEST_BYTES
+        loop {
+            let Some(received) = signals.stop.run_until_cancelled(batches.recv()).await else {
+                bail!("stopped by a signal");
+            };
+            let Some(mut batch) = received else { break };
+            while batch.record_bytes < REQUEST_BYTES
                 && let Ok(next) = batches.try_recv()
             {
                 batch.append(next);
             }
             if !batch.records.is_empty() {
                 self.write(batch.records).await?;
-                self.reached = batch.reached;
+                self.last_written_line = batch.last_line;
             }
             bar.inc(batch.input_bytes);
-            bar.set_message(count(self.records, "record"));
-            batch.error.map_or(Ok(()), Err)?;
+            bar.set_message(count(self.written_records, "record"));
+            if let Some(error) = batch.error {
+                return Err(error);
+            }
         }
-        // Even empty input makes the stream.
-        if self.records == 0 { self.write(Vec::new()).await } else { Ok(()) }
+        // Even empty input creates the stream.
+        if self.written_records == 0 {
+            self.write(Vec::new()).await?;
+        }
+        Ok(())
     }
 
+    /// Writes `records` in one request. The first request also creates the stream if it is missing.
     async fn write(&mut self, records: Vec<weirgate_api::Record>) -> anyhow::Result<()> {
-        let (client, sent) = (self.client, records.len() as u64);
+        let client = self.client;
         let rest = rest::ProduceRequest {
             stream: self.stream.clone(),
             partition: self.partition,
-            create: self.records == 0,
+            create: self.written_records == 0,
             partial: false,
         };
         let request = ProduceRequest { records: records.iter().collect(), rest };
-        let response = call!(client.streams().produce(request)).inspect_err(|error| {
-            self.doubtful =
-                if matches!(error.reason(), Reason::Interrupted | Reason::PartlyWritten) { sent } else { 0 };
-        })?;
+        let response = match call!(client.streams().produce(request)) {
+            Ok(response) => response,
+            Err(error) => {
+                let may_be_written = matches!(error.reason(), Reason::Interrupted | Reason::PartlyWritten);
+                self.uncertain_records = if may_be_written { records.len() as u64 } else { 0 };
+                return Err(error.into());
+            }
+        };
         if response.created {
             tracing::info!("made stream {}, with 1 partition", self.stream);
         }
-        self.records += response.records;
+        self.written_records += response.records;
         self.mark.merge(response.mark.parse()?);
         Ok(())
     }
 
-    fn account(&self) -> String {
-        let written = match self.records {
-            0 if self.doubtful == 0 => return "Nothing was written.".into(),
+    /// Returns the sentences that tell the user, after a failure, how much of the input has been written.
+    fn describe_partial_write(&self) -> String {
+        let written = match self.written_records {
+            0 if self.uncertain_records == 0 => return "Nothing was written.".into(),
             0 => "No record is known to be written.".into(),
-            records => format!("Written: {}, up to and including {}.", count(records, "record"), self.reached),
+            records => {
+                format!("Written: {}, up to and including {}.", count(records, "record"), self.last_written_line)
+            }
         };
-        match self.doubtful {
+        match self.uncertain_records {
             0 => format!("{written} Nothing after that was written."),
-            doubtful => format!(
+            uncertain => format!(
                 "{written} Some of the next {} may have been; `weirgate consume` shows which.",
-                count(doubtful, "record")
+                count(uncertain, "record")
             ),
         }
     }

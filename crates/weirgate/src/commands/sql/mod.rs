@@ -1,4 +1,4 @@
-//! `sql` and `get`.
+//! Implements `weirgate sql`, which queries tables, and `weirgate get`, which looks up rows of an upsert table by key.
 
 mod printing;
 mod shell;
@@ -13,7 +13,7 @@ use weirgate_api::{Bound, Error, LookupRequest, Mark, QueryRequest, Reason};
 use weirgate_client::Client;
 use weirgate_client::internal::repeating;
 
-use self::printing::Printer;
+use self::printing::AnswerPrinter;
 pub use self::printing::Style;
 use super::call;
 use crate::Exit;
@@ -71,10 +71,10 @@ struct Output {
 
 impl Output {
     fn style(&self, format: Format) -> Result<Style, Error> {
-        match (self.raw, format) {
-            (true, Format::Text | Format::Json) => Err(Error::invalid("--raw is for CSV; add --format csv")),
-            (is_raw, _) => Ok(Style { format, is_raw }),
+        if self.raw && format != Format::Csv {
+            return Err(Error::invalid("--raw is for CSV; add --format csv"));
         }
+        Ok(Style { format, is_raw: self.raw })
     }
 }
 
@@ -108,65 +108,71 @@ pub struct GetArgs {
     freshness: Freshness,
 }
 
-pub async fn run(
-    Args { query, params, timeout, output, freshness }: Args,
-    client: &Client,
-    format: Format,
-) -> anyhow::Result<Exit> {
+pub async fn run(args: Args, client: &Client, format: Format) -> anyhow::Result<Exit> {
+    let Args { query, params, timeout, output, freshness } = args;
     let style = output.style(format)?;
-    // Beside a column of text, a number is taken as it was written.
-    let as_json = |text: String| {
-        if text.trim() == text && text.parse::<Number>().is_ok() { text } else { json!(text).to_string() }
-    };
-    let request = QueryRequest {
+    let template = QueryRequest {
         sql: String::new(),
-        params: params.into_iter().map(as_json).collect(),
+        params: params.into_iter().map(param_to_json).collect(),
         bound: freshness.into(),
         timeout_ms: timeout.map(millis),
     };
     match query {
-        Some(sql) => ask(client, QueryRequest { sql, ..request }, style).await?,
-        None => shell::run(client, request, style).await?,
+        Some(sql) => run_query(client, QueryRequest { sql, ..template }, style).await?,
+        None => shell::run(client, template, style).await?,
     }
     Ok(Exit::Done)
 }
 
-pub async fn ask(client: &Client, request: QueryRequest, style: Style) -> anyhow::Result<()> {
-    let begin = async || {
-        let mut responses = call!(client.tables().query(request.clone()))?;
-        let first = responses.message().await?.unwrap_or_default();
-        Ok((first, responses.message().await?, responses))
-    };
-    let (first, second, mut responses) = repeating(begin).await?;
-    let mut printer = Printer::new(first.columns, style);
-    second.map_or(Ok(()), |response| printer.add(response.rows.lines()))?;
-    while let Some(response) = responses.message().await.map_err(Error::from)? {
-        printer.add(response.rows.lines())?;
-    }
-    printer.finish(&first.freshness.unwrap_or_default())
+/// Returns the value of a `--param` as JSON: a number if it is written as one, and otherwise a string.
+///
+/// A number keeps its exact spelling, because that spelling is used if the query compares it with a column of text.
+fn param_to_json(text: String) -> String {
+    let is_number = text.trim() == text && text.parse::<Number>().is_ok();
+    if is_number { text } else { json!(text).to_string() }
 }
 
-pub async fn get(
-    GetArgs { table, keys, output, freshness }: GetArgs,
-    client: &Client,
-    format: Format,
-) -> anyhow::Result<Exit> {
+/// Runs one query, and prints its answer as it arrives.
+pub async fn run_query(client: &Client, request: QueryRequest, style: Style) -> anyhow::Result<()> {
+    // The first response has the columns and the freshness, and the later ones have rows. Nothing is printed until the
+    // second has arrived, so up to then the query can be repeated if its connection breaks.
+    let begin = async || {
+        let mut responses = call!(client.tables().query(request.clone()))?;
+        let header = responses.message().await?.unwrap_or_default();
+        let first_rows = responses.message().await?;
+        Ok((header, first_rows, responses))
+    };
+    let (header, first_rows, mut responses) = repeating(begin).await?;
+    let mut printer = AnswerPrinter::new(header.columns, style);
+    if let Some(response) = first_rows {
+        printer.add_rows(response.rows.lines())?;
+    }
+    while let Some(response) = responses.message().await.map_err(Error::from)? {
+        printer.add_rows(response.rows.lines())?;
+    }
+    printer.finish(&header.freshness.unwrap_or_default())
+}
+
+/// Runs `weirgate get`. It prints the rows that it finds, and then fails if any key has no row.
+pub async fn get(args: GetArgs, client: &Client, format: Format) -> anyhow::Result<Exit> {
+    let GetArgs { table, keys, output, freshness } = args;
     let style = output.style(format)?;
     let keys: Vec<_> = keys.into_iter().map(|key| key.into_vec().into()).collect();
     let request = LookupRequest { table: table.clone(), keys: keys.clone(), bound: freshness.into() };
-    let found = repeating(async || call!(client.tables().lookup(request.clone()))).await?;
-    let mut printer = Printer::new(found.columns, style);
-    printer.add(found.rows.iter().filter(|row| !row.is_empty()).map(String::as_str))?;
-    printer.finish(&found.freshness.unwrap_or_default())?;
-    let missing: Vec<_> = keys
+    // The response has one entry in `rows` for each key. The entry is empty if the key has no row.
+    let response = repeating(async || call!(client.tables().lookup(request.clone()))).await?;
+    let mut printer = AnswerPrinter::new(response.columns, style);
+    printer.add_rows(response.rows.iter().filter(|row| !row.is_empty()).map(String::as_str))?;
+    printer.finish(&response.freshness.unwrap_or_default())?;
+    let missing_keys: Vec<_> = keys
         .iter()
-        .zip(&found.rows)
+        .zip(&response.rows)
         .filter(|(_, row)| row.is_empty())
         .map(|(key, _)| format!("\"{}\"", printable(key)))
         .collect();
-    anyhow::ensure!(
-        missing.is_empty(),
-        Error::new(Reason::NoSuchRow, format!("table {table} has no row with the key {}", missing.join(" or ")))
-    );
+    if !missing_keys.is_empty() {
+        let message = format!("table {table} has no row with the key {}", missing_keys.join(" or "));
+        return Err(Error::new(Reason::NoSuchRow, message).into());
+    }
     Ok(Exit::Done)
 }

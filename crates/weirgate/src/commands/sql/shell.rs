@@ -1,4 +1,4 @@
-//! Reads queries from a person, with history, or from a pipe.
+//! Runs `weirgate sql` when it is given no query: as an interactive shell with history, or on SQL from a pipe.
 
 use std::io::{IsTerminal, Read};
 use std::path::PathBuf;
@@ -8,8 +8,8 @@ use rustyline::error::ReadlineError;
 use weirgate_api::{Error, ListTablesRequest, QueryRequest, TableName, limits};
 use weirgate_client::Client;
 
-use super::ask;
 use super::printing::Style;
+use super::run_query;
 use crate::commands::call;
 use crate::commands::table::describe;
 use crate::flags::Format;
@@ -17,97 +17,160 @@ use crate::flags::Format;
 const HELP: &str =
     r"End a query with ; and stop one with Ctrl-C. \d lists the tables, \d NAME shows one, and \q or Ctrl-D leaves.";
 
-/// Takes the text up to the first `;` that is in no string, name or comment. Gives nothing for one that is blank.
-fn take_query(text: &mut String) -> Option<Option<String>> {
-    let (mut rest, mut is_blank) = (text.as_str(), true);
+/// Lists the pairs of delimiters that open and close a comment.
+const COMMENT_DELIMITERS: [(&str, &str); 2] = [("--", "\n"), ("/*", "*/")];
+
+/// Holds the input up to one `;`.
+#[derive(Debug, PartialEq)]
+enum Statement {
+    /// The input had a query. This is its text, trimmed, with the `;`.
+    Query(String),
+    /// The input had only white space and comments.
+    Blank,
+}
+
+/// Removes the first statement from `input`, and returns it. A statement ends at the first `;` that is not inside a
+/// string, a quoted name or a comment. If there is no such `;` yet, this returns `None` and leaves `input` as it is.
+fn take_statement(input: &mut String) -> Option<Statement> {
+    let mut rest = input.as_str();
+    let mut is_blank = true;
     while !rest.starts_with(';') {
-        let quotes = [("--", "\n"), ("/*", "*/"), ("'", "'"), ("\"", "\"")];
-        let quote = quotes.into_iter().find(|(opening, _)| rest.starts_with(opening));
-        is_blank &= rest.starts_with(char::is_whitespace) || quote.is_some_and(|(opening, _)| opening.len() == 2);
-        rest = match quote {
-            Some((opening, closing)) => rest[opening.len()..].split_once(closing)?.1,
-            None => &rest[rest.chars().next()?.len_utf8()..],
-        };
-    }
-    let query: String = text.drain(..=text.len() - rest.len()).collect();
-    Some((!is_blank).then(|| query.trim().into()))
-}
-
-fn history_file() -> Option<PathBuf> {
-    let state = std::env::var_os("XDG_STATE_HOME")
-        .map(PathBuf::from)
-        .or_else(|| Some(std::env::home_dir()?.join(".local/state")));
-    let folder = state?.join("weirgate");
-    std::fs::create_dir_all(&folder).ok().map(|()| folder.join("sql-history"))
-}
-
-pub async fn run(client: &Client, request: QueryRequest, style: Style) -> anyhow::Result<()> {
-    let (mut text, ask) =
-        (String::new(), async |sql| ask(client, QueryRequest { sql, ..request.clone() }, style).await);
-    if !std::io::stdin().is_terminal() {
-        let len = std::io::stdin().take(limits::MESSAGE_BYTES as u64).read_to_string(&mut text)?;
-        anyhow::ensure!(
-            len < limits::MESSAGE_BYTES,
-            Error::invalid("standard input has over 16MiB of SQL; give it in parts")
-        );
-        text += "\n;";
-        while let Some(query) = take_query(&mut text) {
-            futures::future::OptionFuture::from(query.map(&ask)).await.transpose()?;
+        let comment = COMMENT_DELIMITERS.into_iter().find(|(opening, _)| rest.starts_with(opening));
+        if let Some((opening, closing)) = comment {
+            let (_comment, after) = rest[opening.len()..].split_once(closing)?;
+            rest = after;
+            continue;
         }
-        anyhow::ensure!(
-            text.trim().is_empty(),
-            Error::invalid("the last query has a quote or a comment that is never closed")
-        );
-        return Ok(());
+        let character = rest.chars().next()?;
+        rest = &rest[character.len_utf8()..];
+        if !character.is_whitespace() {
+            is_blank = false;
+        }
+        if matches!(character, '\'' | '"') {
+            let (_quoted, after) = rest.split_once(character)?;
+            rest = after;
+        }
     }
-    let (mut editor, history) = (DefaultEditor::new()?, history_file());
-    history.iter().for_each(|file| _ = editor.load_history(file));
+    let semicolon = input.len() - rest.len();
+    let statement: String = input.drain(..=semicolon).collect();
+    Some(if is_blank { Statement::Blank } else { Statement::Query(statement.trim().into()) })
+}
+
+/// Returns the path of the shell's history, after creating its folder. Returns `None` if there can be no such folder.
+fn history_file() -> Option<PathBuf> {
+    let state_folder = match std::env::var_os("XDG_STATE_HOME") {
+        Some(folder) => PathBuf::from(folder),
+        None => std::env::home_dir()?.join(".local/state"),
+    };
+    let folder = state_folder.join("weirgate");
+    std::fs::create_dir_all(&folder).ok()?;
+    Some(folder.join("sql-history"))
+}
+
+/// Runs the queries that come on standard input. Each is sent as a copy of `template` with its own SQL.
+pub async fn run(client: &Client, template: QueryRequest, style: Style) -> anyhow::Result<()> {
+    if std::io::stdin().is_terminal() {
+        run_interactively(client, &template, style).await
+    } else {
+        run_script(client, &template, style).await
+    }
+}
+
+/// Reads all of standard input, and runs its queries in order until one fails.
+async fn run_script(client: &Client, template: &QueryRequest, style: Style) -> anyhow::Result<()> {
+    let mut input = String::new();
+    let input_bytes = std::io::stdin().take(limits::MESSAGE_BYTES as u64).read_to_string(&mut input)?;
+    if input_bytes >= limits::MESSAGE_BYTES {
+        return Err(Error::invalid("standard input has over 16MiB of SQL; give it in parts").into());
+    }
+    // The last query need not have a `;` of its own. The newline ends any `--` comment before the one that is added.
+    input += "\n;";
+    while let Some(statement) = take_statement(&mut input) {
+        if let Statement::Query(sql) = statement {
+            run_query(client, QueryRequest { sql, ..template.clone() }, style).await?;
+        }
+    }
+    if !input.trim().is_empty() {
+        return Err(Error::invalid("the last query has a quote or a comment that is never closed").into());
+    }
+    Ok(())
+}
+
+/// Prompts for queries and commands until the user leaves. An error in one of them is logged, and the shell goes on.
+async fn run_interactively(client: &Client, template: &QueryRequest, style: Style) -> anyhow::Result<()> {
+    let mut editor = DefaultEditor::new()?;
+    let history = history_file();
+    if let Some(file) = &history {
+        let _ = editor.load_history(file);
+    }
     tracing::info!("{HELP}");
+    // This holds what has been typed since the last complete statement.
+    let mut input = String::new();
     loop {
-        let prompt = if text.trim().is_empty() { "sql> " } else { "  -> " };
+        let prompt = if input.trim().is_empty() { "sql> " } else { "  -> " };
         let line = match tokio::task::block_in_place(|| editor.readline(prompt)) {
+            Ok(line) => line,
             Err(ReadlineError::Eof) => return Ok(()),
             Err(ReadlineError::Interrupted) => {
-                text.clear();
+                input.clear();
                 continue;
             }
-            line => line?,
+            Err(error) => return Err(error.into()),
         };
         let words: Vec<_> = line.trim_end_matches([';', ' ']).split_whitespace().collect();
         match words[..] {
             [r"\q" | "exit" | "quit"] => return Ok(()),
-            [first, ..] if first.starts_with('\\') || words == ["help"] => report(command(client, &words).await),
-            _ => text += &(line + "\n"),
+            [first, ..] if first.starts_with('\\') || words == ["help"] => {
+                log_if_error(run_shell_command(client, &words).await);
+            }
+            _ => {
+                input.push_str(&line);
+                input.push('\n');
+            }
         }
-        while let Some(query) = take_query(&mut text) {
-            let Some(query) = query else { continue };
-            editor.add_history_entry(&query)?;
-            history.iter().for_each(|file| _ = editor.append_history(file));
+        while let Some(statement) = take_statement(&mut input) {
+            let Statement::Query(sql) = statement else { continue };
+            editor.add_history_entry(&sql)?;
+            if let Some(file) = &history {
+                let _ = editor.append_history(file);
+            }
+            let request = QueryRequest { sql, ..template.clone() };
             tokio::select! {
-                result = ask(query) => report(result),
+                result = run_query(client, request, style) => log_if_error(result),
                 _ = tokio::signal::ctrl_c() => tracing::info!("stopped"),
             }
         }
     }
 }
 
-fn report(result: anyhow::Result<()>) {
-    result.unwrap_or_else(|error| tracing::error!("{error:#}"));
+fn log_if_error(result: anyhow::Result<()>) {
+    if let Err(error) = result {
+        tracing::error!("{error:#}");
+    }
 }
 
-async fn command(client: &Client, words: &[&str]) -> anyhow::Result<()> {
+/// Runs `\d` or `\d NAME`. Any other command prints the help.
+async fn run_shell_command(client: &Client, words: &[&str]) -> anyhow::Result<()> {
     let text = match words {
-        [r"\d"] => describe::list(&call!(client.tables().list_tables(ListTablesRequest {}))?.tables),
-        [r"\d", table] => describe::table(&call!(client.tables().get_table(TableName { table: table.to_string() }))?),
+        [r"\d"] => {
+            let tables = call!(client.tables().list_tables(ListTablesRequest {}))?.tables;
+            describe::list(&tables)
+        }
+        [r"\d", name] => {
+            let table = call!(client.tables().get_table(TableName { table: name.to_string() }))?;
+            describe::table(&table)
+        }
         _ => HELP.into(),
     };
-    Ok(Format::Text.print([], || text)?)
+    Format::Text.print([], || text)?;
+    Ok(())
 }
 
 #[test]
 fn a_query_ends_at_a_bare_semicolon() {
-    let mut text = String::from("SELECT ';', \"a;\" -- b;\n/* ; */ é; /* c */ ; SELECT 'open;");
-    assert_eq!(take_query(&mut text), Some(Some("SELECT ';', \"a;\" -- b;\n/* ; */ é;".into())));
-    assert_eq!([take_query(&mut text), take_query(&mut text)], [Some(None), None]);
-    assert_eq!(text, " SELECT 'open;");
+    let mut input = String::from("SELECT ';', \"a;\" -- b;\n/* ; */ é; /* c */ ; SELECT 'open;");
+    assert_eq!(take_statement(&mut input), Some(Statement::Query("SELECT ';', \"a;\" -- b;\n/* ; */ é;".into())));
+    assert_eq!(take_statement(&mut input), Some(Statement::Blank));
+    assert_eq!(take_statement(&mut input), None);
+    assert_eq!(input, " SELECT 'open;");
 }

@@ -1,4 +1,4 @@
-//! `table alias`.
+//! Implements `weirgate table alias`, which sets, lists and deletes the names that queries can use for tables.
 
 use serde_json::json;
 use weirgate_api::text::printable;
@@ -35,6 +35,7 @@ pub struct Args {
     force: bool,
 }
 
+/// Parses `TABLE` or `TABLE=PERCENT`.
 fn target(text: &str) -> Result<AliasTarget, Error> {
     let Some((table, percent)) = text.split_once('=') else {
         return Ok(AliasTarget { table: text.into(), percent: None });
@@ -45,53 +46,71 @@ fn target(text: &str) -> Result<AliasTarget, Error> {
     }
 }
 
-fn describe(alias: &Alias) -> String {
-    let targets = alias.targets.iter().map(|target| format!("{}% to {}", target.percent(), target.table));
-    format!("queries of {} go {}", alias.name, Vec::from_iter(targets).join(", "))
+pub async fn run(args: Args, client: &Client, format: Format) -> anyhow::Result<()> {
+    let Args { name, tables: targets, delete: should_delete, force } = args;
+    match name {
+        Some(name) if should_delete => delete(client, format, name).await,
+        Some(name) if !targets.is_empty() => {
+            set(client, format, Alias { name, targets, force, ..Alias::default() }).await
+        }
+        name => list(client, format, name.as_deref()).await,
+    }
 }
 
-/// Beside a list of tables, or beside one that an alias may hide.
-pub async fn mention(client: &Client, only: Option<&str>) -> anyhow::Result<()> {
-    let aliases = call!(client.tables().list_aliases(ListAliasesRequest {}))?.aliases;
-    for alias in aliases.iter().filter(|alias| only.is_none_or(|name| alias.name.eq_ignore_ascii_case(name))) {
-        tracing::info!("{}", describe(alias));
+async fn delete(client: &Client, format: Format, name: String) -> anyhow::Result<()> {
+    call!(client.tables().delete_alias(DeleteAliasRequest { name: name.clone() }))?;
+    format.print([json!({"alias": name, "deleted": true})], || format!("deleted alias {name}"))?;
+    Ok(())
+}
+
+async fn set(client: &Client, format: Format, alias: Alias) -> anyhow::Result<()> {
+    let alias = call!(client.tables().set_alias(alias))?;
+    if !alias.warning.is_empty() {
+        tracing::warn!("{}; a query must suit each of them", printable(alias.warning.as_bytes()));
+    }
+    print_aliases(format, &[alias])
+}
+
+/// Prints all aliases, or only the one called `name`, which must then exist.
+async fn list(client: &Client, format: Format, name: Option<&str>) -> anyhow::Result<()> {
+    let aliases = fetch_aliases(client, name).await?;
+    if let Some(name) = name
+        && aliases.is_empty()
+    {
+        let message = format!("there is no alias named {name}; to make one, name its tables after it");
+        return Err(Error::new(Reason::NoSuchTable, message).into());
+    }
+    print_aliases(format, &aliases)
+}
+
+/// Logs all aliases, or only the one called `name`. `table list` and `table show` call this, because an alias hides the
+/// table of the same name from queries.
+pub async fn log_aliases(client: &Client, name: Option<&str>) -> anyhow::Result<()> {
+    for alias in fetch_aliases(client, name).await? {
+        tracing::info!("{}", describe(&alias));
     }
     Ok(())
 }
 
-pub async fn run(
-    Args { name, tables: targets, delete, force }: Args,
-    client: &Client,
-    format: Format,
-) -> anyhow::Result<()> {
-    let aliases = match name {
-        Some(name) if delete => {
-            call!(client.tables().delete_alias(DeleteAliasRequest { name: name.clone() }))?;
-            return Ok(format.print([json!({"alias": name, "deleted": true})], || format!("deleted alias {name}"))?);
-        }
-        Some(name) if !targets.is_empty() => {
-            let alias = call!(client.tables().set_alias(Alias { name, targets, force, ..Alias::default() }))?;
-            if !alias.warning.is_empty() {
-                tracing::warn!("{}; a query must suit each of them", printable(alias.warning.as_bytes()));
-            }
-            vec![alias]
-        }
-        name => {
-            let mut aliases = call!(client.tables().list_aliases(ListAliasesRequest {}))?.aliases;
-            aliases.retain(|alias| name.as_ref().is_none_or(|name| alias.name.eq_ignore_ascii_case(name)));
-            if let Some(name) = name.filter(|_| aliases.is_empty()) {
-                let message = format!("there is no alias named {name}; to make one, name its tables after it");
-                return Err(Error::new(Reason::NoSuchTable, message).into());
-            }
-            aliases
-        }
-    };
-    let lines = || {
-        aliases
-            .iter()
-            .map(describe)
-            .reduce(|all, one| all + "\n" + &one)
-            .unwrap_or_else(|| "there are no aliases".into())
-    };
-    Ok(format.print(aliases.iter().map(json::alias), lines)?)
+/// Returns all aliases, or only the one called `name`, whatever its letter case.
+async fn fetch_aliases(client: &Client, name: Option<&str>) -> anyhow::Result<Vec<Alias>> {
+    let mut aliases = call!(client.tables().list_aliases(ListAliasesRequest {}))?.aliases;
+    if let Some(name) = name {
+        aliases.retain(|alias| alias.name.eq_ignore_ascii_case(name));
+    }
+    Ok(aliases)
+}
+
+fn print_aliases(format: Format, aliases: &[Alias]) -> anyhow::Result<()> {
+    format.print(aliases.iter().map(json::alias), || {
+        let lines: Vec<String> = aliases.iter().map(describe).collect();
+        if lines.is_empty() { "there are no aliases".into() } else { lines.join("\n") }
+    })?;
+    Ok(())
+}
+
+fn describe(alias: &Alias) -> String {
+    let targets: Vec<String> =
+        alias.targets.iter().map(|target| format!("{}% to {}", target.percent(), target.table)).collect();
+    format!("queries of {} go {}", alias.name, targets.join(", "))
 }

@@ -1,4 +1,4 @@
-//! `table create`.
+//! Implements `weirgate table create`, which creates a table and warns of what did not fit its columns.
 
 use weirgate_api::CreateTableRequest;
 use weirgate_api::text::{count, printable};
@@ -53,18 +53,21 @@ impl From<Args> for CreateTableRequest {
 }
 
 pub async fn run(args: Args, connection: &Connection, format: Format) -> anyhow::Result<()> {
-    let (client, flags) = (&connection.client, connection.flags());
+    let client = &connection.client;
+    let suffix = connection.hint_suffix();
     let table = call!(client.tables().create_table(CreateTableRequest::from(args)))?;
     for note in &table.notes {
         tracing::warn!("{}", printable(note.as_bytes()));
     }
     if table.rejects > 0 {
-        let (rejects, name) = (count(table.rejects, "record"), &table.table);
-        tracing::warn!("{rejects} did not fit; `weirgate table rejects {name}{flags}` says why");
+        let rejects = count(table.rejects, "record");
+        let name = &table.table;
+        tracing::warn!("{rejects} did not fit; `weirgate table rejects {name}{suffix}` says why");
     }
-    if let Some(fields) = describe::unknown_fields(&table) {
-        tracing::warn!("{fields}");
+    if let Some(warning) = describe::unknown_fields(&table) {
+        tracing::warn!("{warning}");
     }
     warn_of_too_few_nodes(client, &table).await;
-    Ok(format.print([json::table(&table)], || describe::made(&table, &flags))?)
+    format.print([json::table(&table)], || describe::created(&table, &suffix))?;
+    Ok(())
 }

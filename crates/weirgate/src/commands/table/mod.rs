@@ -1,3 +1,5 @@
+//! Implements `weirgate table`, which creates, shows, changes and deletes tables. Queries are in the module `sql`.
+
 mod alias;
 mod create;
 pub mod describe;
@@ -16,7 +18,7 @@ use super::{call, group};
 use crate::Exit;
 use crate::connect::Connection;
 use crate::flags::{Format, SeekFlags, duration_limit, named, positive_duration, staleness};
-use crate::terminal::confirm;
+use crate::terminal::confirm_deletion;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -149,130 +151,177 @@ pub enum Command {
 
 pub async fn run(command: Command, connection: &Connection, format: Format) -> anyhow::Result<Exit> {
     let client = &connection.client;
-    let print = |table: Table, text: &dyn Fn(&Table) -> String| format.print([json::table(&table)], || text(&table));
     match command {
         Command::Create(args) => create::run(args, connection, format).await?,
-        Command::Set { table, add_columns, settings } => {
-            let settings = Some(settings.into()).filter(|settings| *settings != TableSettings::default());
-            anyhow::ensure!(
-                settings.is_some() || add_columns.is_some(),
-                Error::invalid("give a setting to change; `weirgate table set --help` lists them")
-            );
-            let request = UpdateTableRequest { table, settings, add_columns: add_columns.unwrap_or_default() };
-            let table = call!(client.tables().update_table(request))?;
-            warn_of_too_few_nodes(client, &table).await;
-            print(table, &describe::table)?;
-        }
-        Command::List => {
-            let tables = call!(client.tables().list_tables(ListTablesRequest {}))?.tables;
-            format.print(tables.iter().map(json::table), || describe::list(&tables))?;
-            if format != Format::Json {
-                alias::mention(client, None).await?;
-            }
-        }
-        Command::Show { table } => {
-            let table = call!(client.tables().get_table(TableName { table }))?;
-            if format != Format::Json {
-                alias::mention(client, Some(&table.table)).await?;
-                warn_of_too_few_nodes(client, &table).await;
-            }
-            print(table, &describe::table)?
-        }
-        Command::Segments { table, drop_damaged } => {
-            if drop_damaged {
-                call!(client.tables().drop_damaged_segments(TableName { table: table.clone() }))?;
-            }
-            let segments = call!(client.tables().list_segments(TableName { table }))?.segments;
-            format.print(segments.iter().map(json::segment), || describe::segments(&segments))?;
-        }
-        Command::Replicas { table } => {
-            let replicas = call!(client.tables().list_replicas(TableName { table }))?.replicas;
-            format.print(replicas.iter().map(json::replica), || describe::replicas(&replicas))?;
-        }
+        Command::Set { table, add_columns, settings } => set(client, format, table, add_columns, settings).await?,
+        Command::List => list(client, format).await?,
+        Command::Show { table } => show(client, format, table).await?,
+        Command::Segments { table, drop_damaged } => list_segments(client, format, table, drop_damaged).await?,
+        Command::Replicas { table } => list_replicas(client, format, table).await?,
         Command::Alias(args) => alias::run(args, client, format).await?,
-        Command::Rejects { table, dismiss: true } => {
-            let dismissed = call!(client.tables().dismiss_rejects(TableName { table: table.clone() }))?.dismissed;
-            let says = || format!("dismissed {} of table {table}", count(dismissed, "reject"));
-            format.print([json!({"table": table, "dismissed": dismissed})], says)?;
-        }
-        Command::Rejects { table, dismiss: false } => {
-            print_rejects(call!(client.tables().list_rejects(TableName { table }))?, format).await?
-        }
-        Command::Seal { table } => {
-            let says = |table: &Table| format!("table {} has {} stored", table.table, count(table.segments, "segment"));
-            print(call!(client.tables().seal_table(TableName { table }))?, &says)?;
-        }
-        Command::Pause { table } => print(call!(client.tables().pause_table(TableName { table }))?, &|table| {
-            format!("paused table {}", table.table)
-        })?,
-        Command::Resume { table } => print(call!(client.tables().resume_table(TableName { table }))?, &|table| {
-            format!("resumed table {}", table.table)
-        })?,
-        Command::Seek { table, flags: SeekFlags { to, partition, dry_run } } => {
-            let moved = call!(client.tables().seek_table(SeekTableRequest { table, to, partition, dry_run }))?;
-            let are = if dry_run { "would be" } else { "are" };
-            if moved.drops_all_rows {
-                tracing::warn!("its stream was deleted and made again, so all its rows {are} dropped");
-            }
-            for OffsetRange { partition, start, end } in &moved.unskipped {
-                let last = end - 1;
-                tracing::warn!(
-                    "offsets {start} to {last} of partition {partition}, which a seek had skipped, {are} read after all"
-                );
-            }
-            let lines = moved.partitions.iter().map(|seek| json::table_seek(seek, &moved.unskipped));
-            format.print(lines, || group::describe::seeks(&moved.partitions, ">READ AGAIN", dry_run))?;
-        }
-        Command::Delete { table, yes } => {
-            confirm(yes, &format!("table {table}, with its rows and files"))?;
-            call!(client.tables().delete_table(TableName { table: table.clone() }))?;
-            format.print([json!({"table": table, "deleted": true})], || format!("deleted table {table}"))?;
-        }
+        Command::Rejects { table, dismiss: true } => dismiss_rejects(client, format, table).await?,
+        Command::Rejects { table, dismiss: false } => list_rejects(client, format, table).await?,
+        Command::Seal { table } => seal(client, format, table).await?,
+        Command::Pause { table } => pause(client, format, table).await?,
+        Command::Resume { table } => resume(client, format, table).await?,
+        Command::Seek { table, flags } => seek(client, format, table, flags).await?,
+        Command::Delete { table, yes } => delete(client, format, table, yes).await?,
     }
     Ok(Exit::Done)
 }
 
-async fn warn_of_too_few_nodes(client: &Client, table: &Table) {
-    let wanted = table.settings.as_ref().map_or(1, TableSettings::replicas) as usize;
-    if wanted > 1
-        && let Ok(listed) = call!(client.nodes().list_nodes(ListNodesRequest {}))
-        && let hosts = listed.nodes.iter().filter(|node| node.has_store).count()
-        && hosts < wanted
-    {
-        tracing::warn!("it has {} until more nodes have the store", count(hosts as u64, "replica"));
+async fn set(
+    client: &Client,
+    format: Format,
+    table: String,
+    add_columns: Option<String>,
+    settings: Settings,
+) -> anyhow::Result<()> {
+    let settings = TableSettings::from(settings);
+    let changes_settings = settings != TableSettings::default();
+    if !changes_settings && add_columns.is_none() {
+        return Err(Error::invalid("give a setting to change; `weirgate table set --help` lists them").into());
     }
+    let request = UpdateTableRequest {
+        table,
+        settings: changes_settings.then_some(settings),
+        add_columns: add_columns.unwrap_or_default(),
+    };
+    let table = call!(client.tables().update_table(request))?;
+    warn_of_too_few_nodes(client, &table).await;
+    print_table(format, &table, || describe::table(&table))
 }
 
-async fn print_rejects(
-    mut responses: impl futures::TryStream<Ok = ListRejectsResponse, Error: Into<Error>> + Unpin,
-    format: Format,
-) -> anyhow::Result<()> {
-    let mut is_empty = true;
-    while let Some(ListRejectsResponse { stream, rejects }) =
-        futures::TryStreamExt::try_next(&mut responses).await.map_err(Into::into)?
-    {
-        let mut text = Vec::new();
-        for Reject { partition, record, reason } in &rejects {
-            let record = record.clone().unwrap_or_default();
-            if format == Format::Json {
-                text.push(b'{');
-                write_record_fields(
-                    &mut text,
-                    &stream,
-                    *partition,
-                    weirgate_api::Records::from_iter([&record]).get(0),
-                    BytesAs::Auto,
-                );
-                writeln!(text, r#","reason":{}}}"#, json!(reason))?;
-            } else {
-                text.extend(describe::reject(*partition, &record, reason).bytes());
-            }
-        }
-        crate::output::write(&text)?;
-        is_empty = false;
+async fn list(client: &Client, format: Format) -> anyhow::Result<()> {
+    let tables = call!(client.tables().list_tables(ListTablesRequest {}))?.tables;
+    format.print(tables.iter().map(json::table), || describe::list(&tables))?;
+    if format != Format::Json {
+        alias::log_aliases(client, None).await?;
     }
-    if is_empty {
+    Ok(())
+}
+
+async fn show(client: &Client, format: Format, table: String) -> anyhow::Result<()> {
+    let table = call!(client.tables().get_table(TableName { table }))?;
+    if format != Format::Json {
+        alias::log_aliases(client, Some(&table.table)).await?;
+        warn_of_too_few_nodes(client, &table).await;
+    }
+    print_table(format, &table, || describe::table(&table))
+}
+
+async fn list_segments(client: &Client, format: Format, table: String, drop_damaged: bool) -> anyhow::Result<()> {
+    if drop_damaged {
+        call!(client.tables().drop_damaged_segments(TableName { table: table.clone() }))?;
+    }
+    let segments = call!(client.tables().list_segments(TableName { table }))?.segments;
+    format.print(segments.iter().map(json::segment), || describe::segments(&segments))?;
+    Ok(())
+}
+
+async fn list_replicas(client: &Client, format: Format, table: String) -> anyhow::Result<()> {
+    let replicas = call!(client.tables().list_replicas(TableName { table }))?.replicas;
+    format.print(replicas.iter().map(json::replica), || describe::replicas(&replicas))?;
+    Ok(())
+}
+
+async fn dismiss_rejects(client: &Client, format: Format, table: String) -> anyhow::Result<()> {
+    let dismissed = call!(client.tables().dismiss_rejects(TableName { table: table.clone() }))?.dismissed;
+    format.print([json!({"table": table, "dismissed": dismissed})], || {
+        format!("dismissed {} of table {table}", count(dismissed, "reject"))
+    })?;
+    Ok(())
+}
+
+/// Prints the table's rejects as the server streams them, so that they are never all in memory.
+async fn list_rejects(client: &Client, format: Format, table: String) -> anyhow::Result<()> {
+    let mut responses = call!(client.tables().list_rejects(TableName { table }))?;
+    let mut has_rejects = false;
+    while let Some(ListRejectsResponse { stream, rejects }) = responses.message().await.map_err(Error::from)? {
+        let mut output = Vec::new();
+        for reject in &rejects {
+            append_reject(&mut output, format, &stream, reject)?;
+        }
+        crate::output::write(&output)?;
+        has_rejects = true;
+    }
+    if !has_rejects {
         tracing::info!("there are no rejects");
     }
     Ok(())
+}
+
+/// Appends one reject of `stream`. In JSON it has the fields that `consume` prints for a record, and a `reason`.
+fn append_reject(output: &mut Vec<u8>, format: Format, stream: &str, reject: &Reject) -> std::io::Result<()> {
+    let record = reject.record.clone().unwrap_or_default();
+    if format == Format::Json {
+        // `write_record_fields` takes a view of an encoded record, so this one is encoded as a list of one.
+        let encoded = Records::from_iter([&record]);
+        output.push(b'{');
+        write_record_fields(output, stream, reject.partition, encoded.get(0), BytesAs::Auto);
+        writeln!(output, r#","reason":{}}}"#, json!(reject.reason))?;
+    } else {
+        output.extend_from_slice(describe::reject(reject.partition, &record, &reject.reason).as_bytes());
+    }
+    Ok(())
+}
+
+async fn seal(client: &Client, format: Format, table: String) -> anyhow::Result<()> {
+    let table = call!(client.tables().seal_table(TableName { table }))?;
+    print_table(format, &table, || format!("table {} has {} stored", table.table, count(table.segments, "segment")))
+}
+
+async fn pause(client: &Client, format: Format, table: String) -> anyhow::Result<()> {
+    let table = call!(client.tables().pause_table(TableName { table }))?;
+    print_table(format, &table, || format!("paused table {}", table.table))
+}
+
+async fn resume(client: &Client, format: Format, table: String) -> anyhow::Result<()> {
+    let table = call!(client.tables().resume_table(TableName { table }))?;
+    print_table(format, &table, || format!("resumed table {}", table.table))
+}
+
+async fn seek(client: &Client, format: Format, table: String, flags: SeekFlags) -> anyhow::Result<()> {
+    let SeekFlags { to, partition, dry_run } = flags;
+    let response = call!(client.tables().seek_table(SeekTableRequest { table, to, partition, dry_run }))?;
+    let verb = if dry_run { "would be" } else { "are" };
+    if response.drops_all_rows {
+        tracing::warn!("its stream was deleted and made again, so all its rows {verb} dropped");
+    }
+    for OffsetRange { partition, start, end } in &response.unskipped {
+        let last = end - 1;
+        tracing::warn!(
+            "offsets {start} to {last} of partition {partition}, which a seek had skipped, {verb} read after all"
+        );
+    }
+    let objects = response.partitions.iter().map(|seek| json::table_seek(seek, &response.unskipped));
+    format.print(objects, || group::describe::seeks(&response.partitions, ">READ AGAIN", dry_run))?;
+    Ok(())
+}
+
+async fn delete(client: &Client, format: Format, table: String, yes: bool) -> anyhow::Result<()> {
+    confirm_deletion(yes, &format!("table {table}, with its rows and files"))?;
+    call!(client.tables().delete_table(TableName { table: table.clone() }))?;
+    format.print([json!({"table": table, "deleted": true})], || format!("deleted table {table}"))?;
+    Ok(())
+}
+
+/// Prints `table` as JSON, or else prints what `text` returns.
+fn print_table(format: Format, table: &Table, text: impl FnOnce() -> String) -> anyhow::Result<()> {
+    format.print([json::table(table)], text)?;
+    Ok(())
+}
+
+/// Warns if the table is to have more replicas than there are nodes with the store. If the nodes cannot be listed,
+/// there is no warning.
+async fn warn_of_too_few_nodes(client: &Client, table: &Table) {
+    let wanted_replicas = table.settings.as_ref().map_or(1, TableSettings::replicas) as usize;
+    if wanted_replicas <= 1 {
+        return;
+    }
+    let Ok(response) = call!(client.nodes().list_nodes(ListNodesRequest {})) else { return };
+    let nodes_with_store = response.nodes.iter().filter(|node| node.has_store).count();
+    if nodes_with_store < wanted_replicas {
+        tracing::warn!("it has {} until more nodes have the store", count(nodes_with_store as u64, "replica"));
+    }
 }

@@ -1,36 +1,56 @@
-//! The config file of a pool.
+//! Reads the config file of `work --config`, which has a `[pool]` table and one or more `[[pipeline]]` tables.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
+use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 use weirgate_api::Error;
 use weirgate_pool::MAX_PIPELINES;
 
 use super::flags::{PipelineFlags, PoolFlags};
-use crate::settings::file::{self, Mistake};
+use crate::settings::file::{self, FileError};
 
-pub fn read(path: &Path) -> Result<((PoolFlags, Vec<PipelineFlags>), AsStarted), Error> {
-    file::read(path, |all| Ok((take(all)?, AsStarted { path: path.into(), settings: settings_by_name(all) })))
+/// Holds the settings of a pool and of its pipelines, as flags.
+pub struct PoolConfig {
+    pub pool: PoolFlags,
+    pub pipelines: Vec<PipelineFlags>,
 }
 
-/// This is what a pool's file said when the pool started. A SIGHUP does not apply changes to it, so it names them.
-pub struct AsStarted {
+/// Remembers what a pool's config file said when the pool started.
+///
+/// SIGHUP does not apply changes to the file. The pool compares the file with this copy, to tell the user so.
+pub struct ConfigAtStart {
     path: PathBuf,
+    /// This maps the name of each setting, such as `pool.workers`, to its value as text.
     settings: BTreeMap<String, String>,
 }
 
-impl AsStarted {
-    pub fn refuse_changes(&self) {
-        let now = match file::read(&self.path, |all| Ok(settings_by_name(all))) {
-            Ok(now) => now,
-            Err(error) => return tracing::error!("{error}. The pool keeps the settings that it started with"),
+/// Reads the config file at `path`. Returns its settings, and a copy of them for noticing later changes to the file.
+pub fn read(path: &Path) -> Result<(PoolConfig, ConfigAtStart), Error> {
+    file::read(path, |root| {
+        let config = parse_config(root)?;
+        let at_start = ConfigAtStart { path: path.into(), settings: settings_by_name(root) };
+        Ok((config, at_start))
+    })
+}
+
+impl ConfigAtStart {
+    /// Reads the file again, and logs an error that names each setting which has changed since the pool started.
+    pub fn report_ignored_changes(&self) {
+        let current = match file::read(&self.path, |root| Ok(settings_by_name(root))) {
+            Ok(current) => current,
+            Err(error) => {
+                tracing::error!("{error}. The pool keeps the settings that it started with");
+                return;
+            }
         };
-        let names = BTreeSet::from_iter(self.settings.keys().chain(now.keys()));
-        let changed =
-            Vec::from_iter(names.into_iter().filter(|name| self.settings.get(*name) != now.get(*name)).cloned());
+        let names: BTreeSet<&String> = self.settings.keys().chain(current.keys()).collect();
+        let changed: Vec<String> =
+            names.into_iter().filter(|name| self.settings.get(*name) != current.get(*name)).cloned().collect();
         if !changed.is_empty() {
-            let (path, changed) = (self.path.display(), changed.join(", "));
+            let path = self.path.display();
+            let changed = changed.join(", ");
             tracing::error!(
                 "these changes to {path} are not applied, and take a restart: {changed}. The pool keeps the settings that it started with"
             );
@@ -38,74 +58,88 @@ impl AsStarted {
     }
 }
 
-/// Names each setting as `pool.workers` or `pipeline[2].stream`.
-fn settings_by_name(all: &DeTable<'_>) -> BTreeMap<String, String> {
+/// Returns every value in the file as text, under a name such as `pool.workers` or `pipeline[2].stream`.
+fn settings_by_name(root: &DeTable<'_>) -> BTreeMap<String, String> {
     let mut settings = BTreeMap::new();
-    all.iter().for_each(|(key, value)| flatten(key.get_ref().to_string(), value.get_ref(), &mut settings));
+    for (key, value) in root {
+        flatten(key.get_ref().to_string(), value.get_ref(), &mut settings);
+    }
     settings
 }
 
+/// Adds `value` to `settings` under `name`. A table or a list adds each of its items, and lists count from 1.
 fn flatten(name: String, value: &DeValue<'_>, settings: &mut BTreeMap<String, String>) {
     match value {
         DeValue::Table(table) => {
-            table
-                .iter()
-                .for_each(|(key, value)| flatten(format!("{name}.{}", key.get_ref()), value.get_ref(), settings));
+            for (key, item) in table {
+                flatten(format!("{name}.{}", key.get_ref()), item.get_ref(), settings);
+            }
         }
         DeValue::Array(list) => {
-            (1..)
-                .zip(list.iter())
-                .for_each(|(number, value)| flatten(format!("{name}[{number}]"), value.get_ref(), settings));
+            for (index, item) in list.iter().enumerate() {
+                flatten(format!("{name}[{}]", index + 1), item.get_ref(), settings);
+            }
         }
-        plain => _ = settings.insert(name, format!("{plain:?}")),
+        scalar => {
+            settings.insert(name, format!("{scalar:?}"));
+        }
     }
 }
 
-fn move_to<Other: clap::Args>(other: &str) -> impl Fn(&str, &DeValue<'_>) -> Option<String> {
-    move |key, _| file::keys_of::<Other>().iter().any(|known| known == key).then(|| format!("move it to {other}"))
+/// Returns a function that gives advice on an unknown key: to move it to `other_table`, if it is a key of `Other`.
+fn advise_moving_to<Other: clap::Args>(other_table: &str) -> impl Fn(&str, &DeValue<'_>) -> Option<String> {
+    move |key, _| {
+        let belongs_there = file::keys_of::<Other>().iter().any(|known| known == key);
+        belongs_there.then(|| format!("move it to {other_table}"))
+    }
 }
 
-fn take(all: &DeTable<'_>) -> Result<(PoolFlags, Vec<PipelineFlags>), Mistake> {
-    let (mut pool, mut pipelines) = (PoolFlags::default(), Vec::<PipelineFlags>::new());
-    for (key, value) in all {
-        match (&**key.get_ref(), value.get_ref()) {
-            ("pool", _) => pool = file::flags(value, "[pool]", move_to::<PipelineFlags>("[[pipeline]]"))?,
+/// Converts the root table of a config file.
+fn parse_config(root: &DeTable<'_>) -> Result<PoolConfig, FileError> {
+    let mut pool = PoolFlags::default();
+    let mut pipelines: Vec<PipelineFlags> = Vec::new();
+    for (key, value) in root {
+        let at_byte = key.span().start;
+        let key: &str = key.get_ref();
+        match (key, value.get_ref()) {
+            ("pool", _) => pool = file::to_flags(value, "[pool]", advise_moving_to::<PipelineFlags>("[[pipeline]]"))?,
             ("pipeline", DeValue::Array(tables)) => {
                 for table in tables.iter() {
-                    let pipeline: PipelineFlags = file::flags(table, "[[pipeline]]", move_to::<PoolFlags>("[pool]"))?;
-                    if pipelines
-                        .iter()
-                        .any(|other| (&other.stream, other.group()) == (&pipeline.stream, pipeline.group()))
-                    {
-                        return Err((
-                            table.span().start,
-                            "an earlier pipeline has this stream and group; give each its own group".into(),
-                        ));
-                    }
+                    let pipeline = parse_pipeline(table, &pipelines)?;
                     pipelines.push(pipeline);
                 }
             }
-            ("pipeline", _) => return Err((key.span().start, "write [[pipeline]], with two pairs of brackets".into())),
-            (name, _) => {
-                let advice = file::suggest(name, ["pool", "pipeline"].map(String::from))
+            ("pipeline", _) => return Err(FileError::new(at_byte, "write [[pipeline]], with two pairs of brackets")),
+            _ => {
+                let advice = file::suggest(key, ["pool", "pipeline"].map(String::from))
                     .unwrap_or("keys go under [pool] or [[pipeline]]".into());
-                return Err((key.span().start, format!("`{name}` is not known here; {advice}")));
+                return Err(FileError::new(at_byte, format!("`{key}` is not known here; {advice}")));
             }
         }
     }
-    match pipelines.len() {
-        1..=MAX_PIPELINES => Ok((pool, pipelines)),
-        _ => {
-            Err((0, format!("the file must have from 1 to {MAX_PIPELINES} [[pipeline]] tables, each with a `stream`")))
-        }
+    if !(1..=MAX_PIPELINES).contains(&pipelines.len()) {
+        let message = format!("the file must have from 1 to {MAX_PIPELINES} [[pipeline]] tables, each with a `stream`");
+        return Err(FileError::new(0, message));
     }
+    Ok(PoolConfig { pool, pipelines })
+}
+
+/// Converts one `[[pipeline]]` table. It is refused if one of the `earlier` pipelines has the same stream and group.
+fn parse_pipeline(table: &Spanned<DeValue<'_>>, earlier: &[PipelineFlags]) -> Result<PipelineFlags, FileError> {
+    let pipeline: PipelineFlags = file::to_flags(table, "[[pipeline]]", advise_moving_to::<PoolFlags>("[pool]"))?;
+    let is_duplicate = earlier.iter().any(|other| other.stream == pipeline.stream && other.group() == pipeline.group());
+    if is_duplicate {
+        let message = "an earlier pipeline has this stream and group; give each its own group";
+        return Err(FileError::new(table.span().start, message));
+    }
+    Ok(pipeline)
 }
 
 #[test]
 fn mistakes_are_named() {
     let good =
         "[pool]\ncommand = ['a', '-b']\nworkers = 1_6\nmin-share = 0\n[[pipeline]]\nstream = 's'\npriority = -1\n";
-    let (pool, pipelines) = file::parse(good, take).unwrap();
+    let PoolConfig { pool, pipelines } = file::parse(good, parse_config).unwrap();
     assert_eq!(
         (pool.command.len(), pool.workers, pool.min_share, pipelines[0].priority),
         (2, Some(16), Some(0.0), Some(-1))
@@ -122,7 +156,7 @@ fn mistakes_are_named() {
         ("[[pipeline]]\ngroup = 'g'", "needs a `stream`"),
         ("[[pipelines]]", "did you mean `pipeline`?"),
     ] {
-        let (at, cause) = file::parse(&format!("{good}{more}"), take).err().unwrap();
-        assert!(at >= good.len() && cause.contains(expected), "{more}: {at} {cause}");
+        let FileError { at_byte, message } = file::parse(&format!("{good}{more}"), parse_config).err().unwrap();
+        assert!(at_byte >= good.len() && message.contains(expected), "{more}: {at_byte} {message}");
     }
 }

@@ -1,4 +1,4 @@
-//! The settings of `work`. A config file's keys are these flags, so each is defined once.
+//! Defines the settings of `work` as flags. The keys of its config file are these same flags, so each is defined once.
 
 use std::ffi::OsString;
 use std::sync::Arc;
@@ -12,23 +12,42 @@ use weirgate_pool::{Handler, MAX_BATCH, MAX_WINDOW, MAX_WORKERS, Pipeline, Setti
 use crate::commands::group::GroupFlags;
 use crate::flags::{GUARD, POSITIONS, named, position, positive_duration};
 
+// Help texts and error messages repeat these limits and defaults, so change them together.
+const LARGEST_MIN_SHARE: f64 = 0.9;
+const MAX_WEIGHT: u32 = 1_000_000;
+const MIN_WORKER_MEMORY_BYTES: u64 = 1 << 20;
+const DEFAULT_MIN_SHARE: f64 = 0.05;
+const DEFAULT_GRACE: Duration = Duration::from_secs(25);
+const DEFAULT_PRIORITY: i32 = 10;
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
+
+/// Returns a parser of whole numbers from 1 to `most`.
 fn up_to(most: usize) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=most as u64)
 }
 
+/// Parses the value of `--min-share`.
 fn share(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|share| (0.0..=0.9).contains(share)).ok_or("give a fraction from 0 to 0.9, such as 0.05")
+    let share = text.parse::<f64>().ok().filter(|share| (0.0..=LARGEST_MIN_SHARE).contains(share));
+    share.ok_or("give a fraction from 0 to 0.9, such as 0.05")
 }
 
+/// Parses a pipeline's `weight`.
 fn weight(text: &str) -> Result<u32, &'static str> {
-    text.parse().ok().filter(|weight| (1..=1_000_000).contains(weight)).ok_or("give a whole number from 1 to 1,000,000")
+    let weight = text.parse::<u32>().ok().filter(|weight| (1..=MAX_WEIGHT).contains(weight));
+    weight.ok_or("give a whole number from 1 to 1,000,000")
 }
 
+/// Parses the value of `--max-memory` into bytes.
 fn memory(text: &str) -> Result<u64, Error> {
-    let size = Some(text::parse_size(text)?).filter(|size| *size >= 1 << 20);
-    size.ok_or_else(|| Error::invalid("it must be at least 1MiB; give it with its unit, as in 256MiB"))
+    let bytes = text::parse_size(text)?;
+    if bytes < MIN_WORKER_MEMORY_BYTES {
+        return Err(Error::invalid("it must be at least 1MiB; give it with its unit, as in 256MiB"));
+    }
+    Ok(bytes)
 }
 
+// These flags apply to the whole pool. In a config file, they are the keys under `[pool]`.
 #[derive(clap::Args, Default)]
 #[command(next_help_heading = "Pool settings")]
 pub struct PoolFlags {
@@ -118,6 +137,8 @@ pub struct SourceFlags {
     settings: GroupFlags,
 }
 
+// These are the keys of one `[[pipeline]]` in a config file. Without a file, `work` fills in the first three fields
+// from its command line.
 /// Only a config file has the last four.
 #[derive(clap::Args, Default)]
 pub struct PipelineFlags {
@@ -136,6 +157,7 @@ pub struct PipelineFlags {
 }
 
 impl TaskFlags {
+    /// Returns these flags, with each one that was not given taken from `other`.
     fn or(self, other: Self) -> Self {
         Self {
             timeout: self.timeout.or(other.timeout),
@@ -146,12 +168,15 @@ impl TaskFlags {
 }
 
 impl PoolFlags {
-    /// Fills in what is not given from `other`.
+    /// Returns these flags, with each one that was not given taken from `other`.
+    ///
+    /// A URL or a command here replaces both the URL and the command of `other`. A URL also overrides its `each`.
     pub fn or(self, other: Self) -> Self {
         let has_handler = self.url.is_some() || !self.command.is_empty();
+        let inherits_each = other.each && self.url.is_none();
         Self {
             workers: self.workers.or(other.workers),
-            each: self.each || other.each && self.url.is_none(),
+            each: self.each || inherits_each,
             url: if has_handler { self.url } else { other.url },
             command: if has_handler { self.command } else { other.command },
             window: self.window.or(other.window),
@@ -166,29 +191,39 @@ impl PoolFlags {
         }
     }
 
+    /// Returns what does the work, or an error if the flags name no such thing or contradict each other.
     fn handler(&self) -> Result<Handler, Error> {
-        let handler = match (&self.url, self.command.is_empty(), self.each) {
-            (None, false, false) => return Ok(Handler::LongLived(self.command.clone())),
-            (None, false, true) => Handler::Each(self.command.clone()),
-            (Some(url), true, false) => Handler::Url(url.clone()),
-            (Some(_), ..) => return Err(Error::invalid("give a URL or a command, not both")),
-            (None, true, _) => {
-                return Err(Error::invalid(
-                    "say what does the work: a command after `--`, or --url; in a config file, `command` or `url` under [pool]",
-                ));
+        let has_command = !self.command.is_empty();
+        match &self.url {
+            Some(_) if has_command || self.each => Err(Error::invalid("give a URL or a command, not both")),
+            Some(url) => {
+                self.refuse_flags_of_long_lived_workers()?;
+                Ok(Handler::Url(url.clone()))
             }
-        };
-        match (self.window, self.max_records, self.max_memory) {
-            (Some(2..), ..) => {
-                Err(Error::invalid("--window is for long-lived workers; with --each or --url, raise --workers"))
-            }
-            (_, None, None) => Ok(handler),
-            _ => Err(Error::invalid(
-                "--max-records and --max-memory are for long-lived workers; leave them out with --each or --url",
+            None if !has_command => Err(Error::invalid(
+                "say what does the work: a command after `--`, or --url; in a config file, `command` or `url` under [pool]",
             )),
+            None if self.each => {
+                self.refuse_flags_of_long_lived_workers()?;
+                Ok(Handler::Each(self.command.clone()))
+            }
+            None => Ok(Handler::LongLived(self.command.clone())),
         }
     }
 
+    fn refuse_flags_of_long_lived_workers(&self) -> Result<(), Error> {
+        if self.window.is_some_and(|window| window > 1) {
+            return Err(Error::invalid("--window is for long-lived workers; with --each or --url, raise --workers"));
+        }
+        if self.max_records.is_some() || self.max_memory.is_some() {
+            return Err(Error::invalid(
+                "--max-records and --max-memory are for long-lived workers; leave them out with --each or --url",
+            ));
+        }
+        Ok(())
+    }
+
+    /// Checks the flags of the pool and of its `pipelines`, and returns the pool's settings with defaults filled in.
     pub fn to_settings(&self, pipelines: &[PipelineFlags]) -> anyhow::Result<Settings> {
         Ok(Settings {
             handler: self.handler()?,
@@ -198,11 +233,11 @@ impl PoolFlags {
                 .collect::<Result<_, _>>()?,
             workers: self.workers.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from)),
             window: self.window.unwrap_or(1),
-            min_share: self.min_share.unwrap_or(0.05),
+            min_share: self.min_share.unwrap_or(DEFAULT_MIN_SHARE),
             bytes: self.bytes.unwrap_or_default(),
             max_records: self.max_records,
             max_memory: self.max_memory,
-            grace: self.grace.unwrap_or(Duration::from_secs(25)),
+            grace: self.grace.unwrap_or(DEFAULT_GRACE),
             reader: fastrand::u64(1..),
             guard: vec![std::env::current_exe()?.into(), GUARD.into()],
             inherited: None,
@@ -215,6 +250,7 @@ impl PipelineFlags {
         self.source.group.as_deref().unwrap_or("default")
     }
 
+    /// Returns the request that creates the pipeline's group, or updates its settings if it exists.
     pub fn to_request(&self) -> CreateGroupRequest {
         CreateGroupRequest {
             stream: self.stream.clone(),
@@ -225,29 +261,33 @@ impl PipelineFlags {
         }
     }
 
+    /// Checks this pipeline's flags, and fills in those that were not given from `pool` and then from the defaults.
     fn to_pipeline(&self, pool: &PoolFlags) -> Result<Pipeline, Error> {
-        let (tasks, output) = (self.tasks.or(pool.tasks), self.source.output.clone());
+        let tasks = self.tasks.or(pool.tasks);
+        let output = self.source.output.clone();
         limits::check_stream_name(&self.stream)?;
         limits::check_group_name(self.group())?;
-        output.as_deref().map(limits::check_stream_name).transpose()?;
-        let mistake = match () {
-            () if output.as_ref() == Some(&self.stream) => {
-                "its output cannot go to its own stream, where it would be worked on for ever"
-            }
-            () if pool.each && tasks.batch.is_some() => "--each runs one record at a time; leave out --batch",
-            () if self.tasks.batch_wait.is_some() && tasks.batch.is_none() => "--batch-wait needs --batch",
-            () => "",
-        };
-        if !mistake.is_empty() {
-            return Err(Error::invalid(format!("stream {}: {mistake}", self.stream)));
+        if let Some(output) = &output {
+            limits::check_stream_name(output)?;
+        }
+        let invalid = |mistake: &str| Error::invalid(format!("stream {}: {mistake}", self.stream));
+        if output.as_ref() == Some(&self.stream) {
+            return Err(invalid("its output cannot go to its own stream, where it would be worked on for ever"));
+        }
+        if pool.each && tasks.batch.is_some() {
+            return Err(invalid("--each runs one record at a time; leave out --batch"));
+        }
+        // Only the pipeline's own `batch-wait` is refused, because the pool's may be meant for other pipelines.
+        if self.tasks.batch_wait.is_some() && tasks.batch.is_none() {
+            return Err(invalid("--batch-wait needs --batch"));
         }
         Ok(Pipeline {
             stream: self.stream.clone(),
             group: self.group().into(),
-            priority: self.priority.unwrap_or(10),
+            priority: self.priority.unwrap_or(DEFAULT_PRIORITY),
             weight: self.weight.unwrap_or(1),
             max_workers: self.max_workers,
-            timeout: tasks.timeout.unwrap_or(Duration::from_secs(300)),
+            timeout: tasks.timeout.unwrap_or(DEFAULT_TIMEOUT),
             batch: tasks.batch,
             batch_wait: tasks.batch_wait.unwrap_or_default(),
             output,

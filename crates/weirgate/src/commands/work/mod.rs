@@ -1,29 +1,34 @@
+//! Implements `weirgate work`, which runs records through a pool of workers. The pool itself is in `weirgate-pool`.
+
 mod config;
 pub mod flags;
 mod opening;
 mod probes;
+mod summary;
 mod watching;
 
 use std::path::PathBuf;
+use std::pin::pin;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use serde_json::json;
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use weirgate_api::text::{self, count};
-use weirgate_api::{Error, Group};
-use weirgate_client::Drained;
-use weirgate_pool::{Controls, Handler, Pipeline, Settings, Status};
+use weirgate_api::{Error, text};
+use weirgate_pool::{Controls, Handler, Settings};
 
+use self::config::{ConfigAtStart, PoolConfig};
 use self::flags::{PipelineFlags, PoolFlags, SourceFlags};
-use self::opening::{open_groups, runnable};
-use self::watching::{follow, watch};
-use super::reading;
-use crate::connect::Connection;
+use self::opening::{open_groups, runnable_records};
+use self::summary::Summary;
+use self::watching::{show_acked_records, watch_groups};
+use crate::connect::{Connection, OnMissingFolder};
 use crate::flags::{Format, Target};
-use crate::hosting::{NodeFlags, Port};
+use crate::hosting::{NodeFlags, PortCallers};
 use crate::signals::Signals;
 use crate::{Exit, listen, terminal};
+
+/// With `--kafka` and no `--listen`, the pool's own node listens on any free port of the loopback address.
+const DEFAULT_NODE_ADDRESS: &str = "127.0.0.1:0";
 
 const EXAMPLES: &str = r#"A worker reads one record a line, as JSON, and writes one reply a line:
   {"ack":17}   {"retry":17,"error":"why","delay":"5s"}   {"reject":17,"error":"why"}   {"hold":17,"error":"why"}
@@ -78,162 +83,149 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, target: Target, format: Format) -> anyhow::Result<Exit> {
-    let (signals, hangups) = (Signals::listen()?, signal(SignalKind::hangup())?);
-    args.node.check(false)?;
-    let (read, config_file) = args.config.as_deref().map(config::read).transpose()?.unzip();
-    let (from_file, flags) = match read {
-        Some(read) => read,
+    let signals = Signals::listen()?;
+    let hangups = signal(SignalKind::hangup())?;
+    args.node.check_for_pool()?;
+    let (config, config_at_start) = match &args.config {
+        Some(path) => {
+            let (config, at_start) = config::read(path)?;
+            (config, Some(at_start))
+        }
         None => {
-            let only = PipelineFlags {
+            let only_pipeline = PipelineFlags {
                 stream: args.stream.unwrap_or_default(),
                 source: args.source,
                 tasks: args.pool.tasks,
                 ..Default::default()
             };
-            (PoolFlags::default(), vec![only])
+            (PoolConfig { pool: PoolFlags::default(), pipelines: vec![only_pipeline] }, None)
         }
     };
-    let pool = args.pool.or(from_file);
-    let (settings, controls) = (pool.to_settings(&flags)?, Arc::new(Controls::default()));
-    let connection =
-        connect(target, &args.node, &pool, probes::start(settings.pipelines.clone(), controls.clone())?).await?;
-    let exit = Run { connection: &connection, controls, signals, hangups, config_file, drains: args.drain }
-        .until_it_ends(&flags, settings, format)
-        .await;
+    let pool = args.pool.or(config.pool);
+    let settings = pool.to_settings(&config.pipelines)?;
+    let controls = Arc::new(Controls::default());
+    let probe_routes = probes::start(settings.pipelines.clone(), controls.clone())?;
+    let connection = connect(target, &args.node, &pool, probe_routes).await?;
+    let pool_run =
+        PoolRun { connection: &connection, controls, signals, hangups, config_at_start, is_drain: args.drain };
+    let result = pool_run.run(&config.pipelines, settings, format).await;
     connection.close().await;
-    exit
+    result
 }
 
-/// A node of its own shares one port with the probes.
+/// Connects to the pool's server or data folder, or with `--kafka` starts a node in this process.
+///
+/// It also serves `probe_routes` if there is a port. A node in this process shares its one port with them.
 async fn connect(
     target: Target,
     node: &NodeFlags,
     pool: &PoolFlags,
-    probes: axum::Router,
+    probe_routes: axum::Router,
 ) -> anyhow::Result<Connection> {
-    let Some(address) = pool.listen.as_deref().or(node.is_on_kafka().then_some("127.0.0.1:0")) else {
-        let advice = "--tokens and --tls-cert guard the port of --listen; to call a server, give --token or --tls-ca";
-        anyhow::ensure!(!node.access.has_keys(), Error::invalid(advice));
-        return Connection::open(target, false);
+    let (address, callers) = match pool.listen.as_deref() {
+        Some(address) if node.is_on_kafka() => (address, PortCallers::Everyone),
+        Some(address) => (address, PortCallers::Probes),
+        None if node.is_on_kafka() => (DEFAULT_NODE_ADDRESS, PortCallers::Nodes),
+        None => return connect_without_port(target, node),
     };
-    let port = match (&pool.listen, node.is_on_kafka()) {
-        (_, false) => Port::Probes,
-        (None, true) => Port::Nodes,
-        (Some(_), true) => Port::Everyone,
-    };
-    let access = node.start_access(address, pool.insecure, &target, port)?;
-    let listener = listen::bind(address, &listen::resolve(address, pool.insecure, &node.access).await?).await?;
-    let (bound, scheme) = (listener.local_addr()?, access.scheme());
+    let access = node.start_access(address, pool.insecure, &target, callers)?;
+    let addresses = listen::resolve(address, pool.insecure, &node.access).await?;
+    let listener = listen::bind(address, &addresses).await?;
+    let bound = listener.local_addr()?;
+    let scheme = access.scheme();
     if !node.is_on_kafka() {
         tracing::info!("probes and metrics are on {scheme}://{bound}");
-        let routes = probes.route("/metrics", axum::routing::get(async || weirgate_node::metrics_of_process()));
+        let routes = probe_routes.route("/metrics", axum::routing::get(async || weirgate_node::metrics_of_process()));
         weirgate_tasks::spawn("serve probes", weirgate_node::serve_only(routes, listener, access));
-        return Connection::open(target, false);
+        return Connection::open(target, OnMissingFolder::Fail);
     }
-    anyhow::ensure!(target.server.is_none(), Error::invalid("give --server or --kafka, not both"));
+    if target.server.is_some() {
+        return Err(Error::invalid("give --server or --kafka, not both").into());
+    }
     node.make_data_folder_private(&target);
-    let own = node.start_on_kafka(target.data, (listener, access), probes).await?;
+    let own_node = node.start_on_kafka(target.data, listener, access, probe_routes).await?;
     tracing::info!("this is a node of cluster {}, on {scheme}://{bound}", node.config().cluster());
-    Ok(Connection::to_own(own))
+    Ok(Connection::to_own_node(own_node))
 }
 
-struct Run<'a> {
+/// Connects a pool that listens on no port, and so refuses the flags that guard one.
+fn connect_without_port(target: Target, node: &NodeFlags) -> anyhow::Result<Connection> {
+    if node.access.has_keys() {
+        let advice = "--tokens and --tls-cert guard the port of --listen; to call a server, give --token or --tls-ca";
+        return Err(Error::invalid(advice).into());
+    }
+    Connection::open(target, OnMissingFolder::Fail)
+}
+
+/// Holds what `work` needs while its pool runs.
+struct PoolRun<'a> {
     connection: &'a Connection,
     controls: Arc<Controls>,
     signals: Signals,
+    /// This receives SIGHUP, which makes the pool replace its workers.
     hangups: Signal,
-    config_file: Option<config::AsStarted>,
-    drains: bool,
+    /// This is set if the pool was started with `--config`.
+    config_at_start: Option<ConfigAtStart>,
+    is_drain: bool,
 }
 
-impl Run<'_> {
-    async fn until_it_ends(
-        self,
-        flags: &[PipelineFlags],
-        mut settings: Settings,
-        format: Format,
-    ) -> anyhow::Result<Exit> {
-        let (Self { connection, controls, signals, mut hangups, config_file, drains }, started) =
-            (self, Instant::now());
+impl PoolRun<'_> {
+    /// Opens the groups, runs the pool until a drain ends or a signal stops it, and reports what it has done.
+    async fn run(self, flags: &[PipelineFlags], mut settings: Settings, format: Format) -> anyhow::Result<Exit> {
+        let Self { connection, controls, signals, mut hangups, config_at_start, is_drain } = self;
+        let started = Instant::now();
         let groups = open_groups(connection, flags, &mut settings).await?;
-        let (pipelines, is_each) = (settings.pipelines.clone(), matches!(settings.handler, Handler::Each(_)));
+        let pipelines = settings.pipelines.clone();
+        let is_each = matches!(settings.handler, Handler::Each(_));
 
-        let bar = terminal::records_bar(drains.then(|| groups.iter().map(runnable).sum()));
-        let watching = async {
-            let mut following = std::pin::pin!(follow(&bar, &controls));
-            let mut watching = std::pin::pin!(watch(connection, &groups, &pipelines, drains, &bar));
+        let total_records = is_drain.then(|| groups.iter().map(runnable_records).sum());
+        let bar = terminal::records_bar(total_records);
+        let until_drained = async {
+            let mut showing_acks = pin!(show_acked_records(&bar, &controls));
+            let mut watching = pin!(watch_groups(connection, &groups, &pipelines, is_drain, &bar));
             loop {
                 tokio::select! {
                     drained = &mut watching => return drained,
-                    () = &mut following => {}
+                    () = &mut showing_acks => {}
                     _ = hangups.recv() => {
-                        config_file.iter().for_each(config::AsStarted::refuse_changes);
+                        if let Some(config) = &config_at_start {
+                            config.report_ignored_changes();
+                        }
                         controls.reload.notify_one();
                     }
                 }
             }
         };
-        let drained = work(connection, settings, &controls, &signals, watching).await;
+        let result = run_pool_until(connection, settings, &controls, &signals, until_drained).await;
         drop(bar);
+        let drained = result?;
 
-        let (drained, status) = (drained?, controls.status.lock().clone());
-        let (acked, failed) =
-            status.pipelines.iter().fold((0, 0), |sums, one| (sums.0 + one.acked, sums.1 + one.failed));
-        let failures = if failed > 0 { format!(", with {}", count(failed, "failure")) } else { String::new() };
-        tracing::info!(
-            "finished {} in {}{failures}",
-            count(acked, "record"),
-            text::duration(text::millis(started.elapsed()))
-        );
-        tell_of_shares(&status, &pipelines);
-        let mut exit = if drained.is_some() { Exit::Done } else { reading::stopped(drains) };
-        let drained = drained.unwrap_or_default();
-        // Standard output is the workers', if they use it.
-        if !status.has_printed && (!is_each || pipelines.iter().all(|pipeline| pipeline.output.is_some())) {
-            let sum = |figure: fn(&Drained) -> u64| drained.iter().map(figure).sum::<u64>();
-            let (held, dead_letters, each) =
-                (sum(|one| one.held), sum(|one| one.dead_letters), probes::describe_pipelines(&status, &pipelines));
-            format.print(
-            [json!({"acked": acked, "failed": failed, "held": held, "dead_letters": dead_letters, "pipelines": each})],
-            String::new,
-        )?;
-        }
-        let had_nothing = |group: &Group, acked| group.progress.unwrap_or_default().lag == 0 && acked == 0;
-        for ((group, drained), status) in groups.iter().zip(drained).zip(&status.pipelines) {
-            let ending = reading::conclude(connection, group, drained, had_nothing(group, status.acked));
-            if exit != Exit::Failed && ending != Exit::Done {
-                exit = ending;
-            }
-        }
-        Ok(exit)
+        let status = controls.status.lock().clone();
+        let elapsed = started.elapsed();
+        let summary = Summary { pipelines, groups_at_start: groups, status, elapsed, is_drain, drained, is_each };
+        summary.report(connection, format)
     }
 }
 
-fn tell_of_shares(status: &Status, pipelines: &[Arc<Pipeline>]) {
-    let total: Duration = status.pipelines.iter().map(|one| one.worker_time).sum();
-    for (pipeline, one) in pipelines.iter().zip(&status.pipelines).filter(|_| pipelines.len() > 1 && !total.is_zero()) {
-        let (share, waited) =
-            (100.0 * one.worker_time.div_duration_f64(total), text::duration(text::millis(one.longest_wait())));
-        let (stream, group, records) = (&pipeline.stream, &pipeline.group, count(one.acked, "record"));
-        tracing::info!("  {stream} {group}: {records}, {share:.0}% of worker time, longest wait {waited}");
-    }
-}
-
-/// Runs workers until `until` ends, which gives `Some`, or a signal comes.
-pub async fn work<T, E: Into<anyhow::Error>>(
+/// Runs a pool until the future `until` ends, a signal comes, or the pool fails. Then waits for the pool to stop.
+///
+/// Returns the value of `until`, or `None` if the pool was stopped before `until` ended.
+pub async fn run_pool_until<T, E: Into<anyhow::Error>>(
     connection: &Connection,
     mut settings: Settings,
     controls: &Arc<Controls>,
     signals: &Signals,
     until: impl Future<Output = Result<T, E>>,
 ) -> anyhow::Result<Option<T>> {
-    let (mark, grace) = (connection.mark()?, text::duration(text::millis(settings.grace)));
-    if let Some(mark) = &mark {
-        (settings.reader, settings.inherited) = (mark.id, Some(mark.lock.clone()));
+    let reader_lock = connection.create_reader_lock()?;
+    if let Some(reader_lock) = &reader_lock {
+        settings.reader = reader_lock.id;
+        settings.inherited = Some(reader_lock.lock.clone());
     }
-    let steering = async {
-        let ending = tokio::select! {
-            ending = until => ending.map(Some).map_err(Into::into),
+    let grace = text::duration(text::millis(settings.grace));
+    let stopping = async {
+        let until_result = tokio::select! {
+            result = until => result.map(Some).map_err(Into::into),
             () = controls.stop.cancelled() => Ok(None),
             () = signals.stop.cancelled() => {
                 tracing::info!("stopping: running records have {grace} to finish, or until a second signal");
@@ -241,16 +233,21 @@ pub async fn work<T, E: Into<anyhow::Error>>(
             }
         };
         controls.stop.cancel();
+        // Wait for a second signal, unless the pool ends first. The pool's end cancels `controls.abort`, below.
         controls.abort.run_until_cancelled(signals.abort.cancelled()).await;
         controls.abort.cancel();
-        ending
+        until_result
     };
     let working = async {
-        let _when_it_ends = [&controls.stop, &controls.abort].map(|token| token.drop_guard_ref());
+        // These guards cancel both tokens when the pool ends, for whatever reason, so that `stopping` ends too.
+        let _cancel_on_drop = [controls.stop.drop_guard_ref(), controls.abort.drop_guard_ref()];
         weirgate_pool::run(connection.client.clone(), settings, controls.clone()).await
     };
-    let (ending, worked) = tokio::join!(steering, working);
-    mark.filter(|_| worked.is_ok()).into_iter().for_each(|mark| mark.remove());
-    worked?;
-    ending
+    let (until_result, pool_result) = tokio::join!(stopping, working);
+    // A pool that has failed may not have left its groups. Its lock file stays, so that the node sees that it is dead.
+    pool_result?;
+    if let Some(reader_lock) = reader_lock {
+        reader_lock.remove();
+    }
+    until_result
 }
