@@ -275,7 +275,7 @@ async fn check_takeover(report: &mut Report, kafka: &Kafka, group: &str, topics:
     }
     for topic in topics {
         // `check_groups` has already reported a topic that cannot be found.
-        let Ok(stream) = kafka.stream(topic).await else { return };
+        let Ok(stream) = kafka.stream(topic).await else { continue };
         match kafka.offsets_of(group, &stream).await {
             Ok(offsets) if offsets.is_empty() => {
                 report.fail(check, format!("it has no offsets in topic {topic}; check its name"));

@@ -70,8 +70,8 @@ impl AnswerPrinter {
 
     /// Buffers `row` if widths are still being measured. Otherwise appends it to `output`, after any buffered rows.
     fn add_text_row(&mut self, row: &str, output: &mut String) -> io::Result<()> {
-        let cells: Vec<String> =
-            self.cells(row)?.into_iter().zip(&self.columns).map(|(cell, column)| text_cell(cell, column)).collect();
+        let is_explanation = self.columns.iter().map(|column| &*column.name).eq(["plan_type", "plan"]);
+        let cells: Vec<String> = self.cells(row)?.into_iter().map(|cell| text_cell(cell, is_explanation)).collect();
         self.received_bytes += row.len();
         if let Some(buffered_rows) = &mut self.buffered_rows
             && buffered_rows.len() < MEASURED_ROWS
@@ -143,11 +143,11 @@ fn alignment_of(column: &Column) -> Alignment {
 }
 
 /// Returns a cell as it is shown in a text table.
-fn text_cell(cell: Option<Cow<'_, str>>, column: &Column) -> String {
+fn text_cell(cell: Option<Cow<'_, str>>, is_explanation: bool) -> String {
     match cell {
         None => "NULL".into(),
         // EXPLAIN returns its plan as several lines of text in one cell, so these line breaks are kept.
-        Some(plan) if column.name == "plan" => {
+        Some(plan) if is_explanation => {
             plan.lines().map(|line| printable(line.as_bytes())).collect::<Vec<_>>().join("\n  ")
         }
         Some(text) => printable(text.as_bytes()),

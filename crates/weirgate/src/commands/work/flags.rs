@@ -195,7 +195,8 @@ impl PoolFlags {
     fn handler(&self) -> Result<Handler, Error> {
         let has_command = !self.command.is_empty();
         match &self.url {
-            Some(_) if has_command || self.each => Err(Error::invalid("give a URL or a command, not both")),
+            Some(_) if has_command => Err(Error::invalid("give a URL or a command, not both")),
+            Some(_) if self.each => Err(Error::invalid("--each is for a command; leave it out with --url")),
             Some(url) => {
                 self.refuse_flags_of_long_lived_workers()?;
                 Ok(Handler::Url(url.clone()))

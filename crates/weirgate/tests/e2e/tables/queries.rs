@@ -129,6 +129,8 @@ fn filters_and_projections_reach_the_files() {
     let site = site_with_table(1, "--segment-rows 1000", "n BIGINT");
     write_numbers(&site, "", 0..4000);
     site.run("table seal t").ok();
+    let no_plan = site.sql("SELECT 'a' || chr(10) || 'b' AS plan", "").ok().stdout;
+    assert!(no_plan.contains(r"a\nb"), "only a real plan keeps its line breaks: {no_plan}");
     let plan = site.sql("EXPLAIN ANALYZE SELECT n FROM t WHERE n = 2500", "").ok().stdout;
     assert!(
         plan.contains("projection=[n]") && plan.contains("row_groups_pruned_statistics=4 total → 1 matched"),
