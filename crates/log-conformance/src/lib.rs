@@ -1,4 +1,4 @@
-//! This suite checks what every engine of the log must do. An engine runs it with
+//! Checks what every engine of the log must do. An engine runs the suite with
 //! `conformance_suite!(#[attribute of each test] module, Rig)`.
 
 use std::sync::Arc;
@@ -9,12 +9,12 @@ pub use weirgate_deadline::Deadline;
 use weirgate_log::*;
 use weirgate_record::{Chunk, ChunkBuilder, RecordRef};
 
-/// Gives a check its own empty log.
+/// A rig is an engine's test fixture. It provides each check with an empty log of its own.
 #[expect(async_fn_in_trait, reason = "no check sends a rig to another thread")]
 pub trait Rig: Sized {
     async fn start() -> Self;
     fn log(&self) -> &dyn Log;
-    /// The same log, as the next process would find it.
+    /// Opens the same log again, as the next process would find it.
     async fn restart(self) -> Self;
 }
 
@@ -47,18 +47,24 @@ macro_rules! conformance_suite {
     };
 }
 
+/// The checks' streams have this layout: one partition, and files of 1 MiB.
 pub const LAYOUT: StreamLayout = StreamLayout::new(1, 1 << 20);
 
+/// Returns [`chunk`]'s one chunk as a list, which is what [`Log::append`] takes.
 pub fn chunks(values: &[&str]) -> Vec<Chunk> {
     vec![chunk(values)]
 }
 
+/// Builds a chunk with one record for each of `values`. The records have no key and no headers.
 pub fn chunk(values: &[&str]) -> Chunk {
     let mut builder = ChunkBuilder::default();
-    values.iter().for_each(|value| builder.push(1, None, Some(value.as_bytes()), []));
+    for value in values {
+        builder.push(1, None, Some(value.as_bytes()), []);
+    }
     builder.finish().unwrap()
 }
 
+/// Creates the stream `s`, makes one append for each of `batches`, and returns the stream's only partition.
 pub async fn stream_with(log: &dyn Log, batches: &[&[&str]]) -> PartitionId {
     let partition = log.create_stream("s", LAYOUT).await.unwrap().partition(0);
     for values in batches {
@@ -67,10 +73,12 @@ pub async fn stream_with(log: &dyn Log, batches: &[&[&str]]) -> PartitionId {
     partition
 }
 
+/// Returns the values of a fetch's records at offset `from` and later, as text.
 pub fn values(fetch: &Fetch, from: u64) -> Vec<String> {
     fetch.records(from).map(|record| String::from_utf8_lossy(record.body.value().unwrap()).into()).collect()
 }
 
+/// Returns the values from offset `from` to the end. It reads them with the smallest reads that can be asked for.
 pub async fn read_to_end(log: &dyn Log, partition: &PartitionId, mut from: u64) -> Result<Vec<String>> {
     let mut all = Vec::new();
     while from < log.bounds(partition).await?.end {
@@ -99,7 +107,9 @@ pub async fn records_come_back_unchanged(rig: impl Rig) {
         [(b"a", Some(b"1")), (b"b", None), (b"a", Some(b"2")), (b"c", Some(b""))];
     let fields: [Option<&[u8]>; 4] = [None, Some(b""), Some(b"\n"), Some(b"\xff\xfe")];
     let mut builder = ChunkBuilder::default();
-    fields.iter().for_each(|field| builder.push(42, *field, *field, headers));
+    for field in fields {
+        builder.push(42, field, field, headers);
+    }
     rig.log().append(&partition, vec![builder.finish().unwrap()]).await.unwrap();
 
     let fetch = rig.log().read(&partition, 0, 1 << 20).await.unwrap();
@@ -163,6 +173,7 @@ pub async fn streams_are_made_listed_grown_and_deleted(rig: impl Rig) {
     assert_eq!((grown.id, grown.layout), (first.id, layout));
     assert_eq!(log.append(&grown.partition(2), chunks(&["x"])).await, Ok(0));
     assert!(matches!(log.alter_stream("a", LAYOUT).await, Err(Error::CannotShrink { .. })));
+    // Kafka also lists internal topics, whose names start with two underscores.
     let listed =
         async |log: &dyn Log| log.streams().await.unwrap().into_iter().filter(|stream| !stream.name.starts_with("__"));
     assert_eq!(listed(log).await.map(|stream| stream.name.to_string()).collect::<Vec<_>>(), ["a", "b"]);
@@ -188,7 +199,9 @@ pub async fn offsets_are_found_by_time(rig: impl Rig) {
     let filler = vec![0; 300_000];
     for times in [[10, 20], [15, 40], [30, 35], [50, 60]] {
         let mut builder = ChunkBuilder::default();
-        times.iter().for_each(|time| builder.push(*time, None, Some(&filler), []));
+        for time in times {
+            builder.push(time, None, Some(&filler), []);
+        }
         rig.log().append(&partition, vec![builder.finish().unwrap()]).await.unwrap();
     }
     for (time, offset) in [(-5, 0), (11, 1), (21, 3), (33, 3), (41, 6), (60, 7), (61, 8)] {
@@ -197,6 +210,7 @@ pub async fn offsets_are_found_by_time(rig: impl Rig) {
 }
 
 pub async fn watchers_hear_of_appends(rig: impl Rig) {
+    /// Passes each end that the log announces to a channel.
     struct Ends(watch::Sender<u64>);
     impl Watcher for Ends {
         fn moved(&self, end: u64) {

@@ -1,4 +1,4 @@
-//! What `fuzz/` calls. It panics if a rule is broken.
+//! Lets the fuzzer in `fuzz/` reach the code that recovers and reads log files.
 
 use std::fs;
 use std::path::Path;
@@ -8,7 +8,9 @@ use weirgate_log::Error;
 use super::recovery;
 use super::segment::{HEADER_LEN, Segment};
 
-/// Recovers and reads a log file in `folder` that has these bytes after its header.
+/// Writes a log file in `folder` that has `chunks` after its header, and then recovers and reads that file.
+///
+/// Panics if the index or a record claims more bytes than there are, or if a reader would make no progress.
 pub fn log_file(folder: &Path, chunks: &[u8]) {
     let segment = Segment::at(folder, 0);
     fs::write(&segment.path, [&segment.header(), chunks].concat()).expect("the folder can be written");

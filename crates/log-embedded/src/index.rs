@@ -1,4 +1,5 @@
-//! Where the chunks of a synced prefix of a log file are. It can always be rebuilt, so it is never synced.
+//! An index says where the chunks are in a prefix of a log file that has been synced. An index can always be rebuilt
+//! from its log file, so it is never synced itself.
 //!
 //! ```text
 //! size
@@ -16,67 +17,83 @@ use std::ops::Range;
 use std::path::Path;
 
 use bytes::{Buf, BufMut};
+use weirgate_ids::Offset;
 
 const MAGIC: &[u8; 8] = b"WGIDX\0\0\x01";
 const MARK_LEN: usize = 24;
-const STRIDE: u64 = 32 << 10;
+/// A chunk gets a mark if it starts at least this far after the previous mark.
+const MARK_SPACING_BYTES: u64 = 32 << 10;
 
+/// A mark is a boundary between chunks in a log file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Mark {
-    pub offset: u64,
+    /// The chunk after the mark starts at this offset.
+    pub offset: Offset,
+    /// The mark is this many bytes from the start of the file.
     pub position: u64,
-    latest_before: i64,
+    /// No indexed record before the mark in this file has a greater timestamp.
+    max_timestamp_before: i64,
 }
 
+/// A sparse index maps offsets and timestamps to byte positions in one log file.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Index {
+    /// The marks are in the order of the file. There is always at least one, for the first chunk.
     marks: Vec<Mark>,
+    /// The indexed part of the file ends at this mark.
     pub end: Mark,
 }
 
 impl Index {
-    pub fn new(offset: u64, position: u64) -> Self {
-        let start = Mark { offset, position, latest_before: i64::MIN };
+    /// Makes an empty index, for a file whose first chunk will have this offset and byte position.
+    pub fn new(offset: Offset, position: u64) -> Self {
+        let start = Mark { offset, position, max_timestamp_before: i64::MIN };
         Self { marks: vec![start], end: start }
     }
 
-    pub fn base(&self) -> u64 {
+    /// Returns the file's first offset.
+    pub fn base(&self) -> Offset {
         self.marks[0].offset
     }
 
-    /// Adds `bytes` that hold `offsets` offsets.
-    pub fn push(&mut self, offsets: u64, bytes: usize, max_timestamp: i64) {
-        if self.marks.last().is_some_and(|last| self.end.position - last.position >= STRIDE) {
+    /// Extends the index by one chunk, or one damaged range, which covers `offset_count` offsets and takes `bytes`.
+    pub fn push(&mut self, offset_count: u64, bytes: usize, max_timestamp: i64) {
+        if self.marks.last().is_some_and(|last| self.end.position - last.position >= MARK_SPACING_BYTES) {
             self.marks.push(self.end);
         }
-        self.end.offset += offsets;
+        self.end.offset += offset_count;
         self.end.position += bytes as u64;
-        self.end.latest_before = self.end.latest_before.max(max_timestamp);
+        self.end.max_timestamp_before = self.end.max_timestamp_before.max(max_timestamp);
     }
 
-    /// Goes on from a later chunk, with no word of those between.
-    pub fn skip_to(&mut self, offset: u64, position: u64) {
+    /// Moves the end forward to a later chunk, and leaves the chunks in between out of the index.
+    pub fn skip_to(&mut self, offset: Offset, position: u64) {
         self.end = Mark { offset, position, ..self.end };
         self.marks.push(self.end);
     }
 
-    /// The first mark at or after a byte, or else the last.
+    /// Returns the first mark at or after the byte `position`, or the last mark if all are before it.
     pub fn mark_from(&self, position: u64) -> Mark {
-        self.marks[self.marks.partition_point(|mark| mark.position < position).min(self.marks.len() - 1)]
+        let marks_before = self.marks.partition_point(|mark| mark.position < position);
+        self.marks[marks_before.min(self.marks.len() - 1)]
     }
 
-    /// Whole chunks, about `max_bytes` of them, that include `offset`.
-    pub fn span(&self, offset: u64, max_bytes: usize) -> Range<Mark> {
+    /// Returns the part of the file to read for `offset`: about `max_bytes` of whole chunks, from the last mark at or
+    /// before that offset.
+    pub fn span(&self, offset: Offset, max_bytes: usize) -> Range<Mark> {
         let after = self.marks.partition_point(|mark| mark.offset <= offset).max(1);
-        let (start, later) = (self.marks[after - 1], &self.marks[after..]);
-        let enough = later.partition_point(|mark| mark.position - start.position < max_bytes as u64);
-        start..later.get(enough).copied().unwrap_or(self.end)
+        let start = self.marks[after - 1];
+        let later = &self.marks[after..];
+        let first_far_enough = later.partition_point(|mark| mark.position - start.position < max_bytes as u64);
+        let end = later.get(first_far_enough).copied().unwrap_or(self.end);
+        start..end
     }
 
-    /// An offset shortly before the first record that is as late as `timestamp`, if there is one.
-    pub fn offset_near(&self, timestamp: i64) -> Option<u64> {
-        let after = self.marks.partition_point(|mark| mark.latest_before < timestamp).max(1);
-        (self.end.latest_before >= timestamp).then_some(self.marks[after - 1].offset)
+    /// Returns an offset at or shortly before the first record whose timestamp is at least `timestamp`, or `None` if
+    /// the file has no such record.
+    pub fn offset_near(&self, timestamp: i64) -> Option<Offset> {
+        let after = self.marks.partition_point(|mark| mark.max_timestamp_before < timestamp).max(1);
+        (self.end.max_timestamp_before >= timestamp).then_some(self.marks[after - 1].offset)
     }
 
     fn encode(&self) -> Vec<u8> {
@@ -84,29 +101,35 @@ impl Index {
         for mark in self.marks.iter().chain([&self.end]) {
             bytes.put_u64(mark.offset);
             bytes.put_u64(mark.position);
-            bytes.put_i64(mark.latest_before);
+            bytes.put_i64(mark.max_timestamp_before);
         }
         bytes.put_u32(crc32c::crc32c(&bytes));
         bytes
     }
 
+    /// Returns `None` if the bytes are damaged, or are of another format version.
     fn decode(bytes: &[u8]) -> Option<Self> {
         let (checked, crc) = bytes.split_last_chunk()?;
-        let marks = checked.strip_prefix(MAGIC).filter(|_| crc32c::crc32c(checked).to_be_bytes() == *crc)?;
-        let mut marks: Vec<_> = marks
+        let encoded_marks = checked.strip_prefix(MAGIC)?;
+        if crc32c::crc32c(checked).to_be_bytes() != *crc {
+            return None;
+        }
+        let mut marks: Vec<_> = encoded_marks
             .chunks_exact(MARK_LEN)
-            .map(|mut at| Mark { offset: at.get_u64(), position: at.get_u64(), latest_before: at.get_i64() })
+            .map(|mut at| Mark { offset: at.get_u64(), position: at.get_u64(), max_timestamp_before: at.get_i64() })
             .collect();
-        let rising = marks.is_sorted_by(|a, b| a.offset <= b.offset && a.position <= b.position);
+        let is_in_order = marks.is_sorted_by(|a, b| a.offset <= b.offset && a.position <= b.position);
         let end = marks.pop()?;
-        (rising && !marks.is_empty()).then_some(Self { marks, end })
+        (is_in_order && !marks.is_empty()).then_some(Self { marks, end })
     }
 
+    /// Reads a saved index. Returns `None` if it is missing, damaged or of another version, and so must be rebuilt.
     pub fn load(path: &Path) -> Option<Self> {
         Self::decode(&fs::read(path).ok()?)
     }
 
-    /// A failure only costs the next start a longer scan.
+    /// Writes the index to `path`. A failure is ignored, because it only means that the next start scans more of the
+    /// log.
     pub fn save(&self, path: &Path) {
         let _ = fs::write(path, self.encode());
     }

@@ -1,4 +1,4 @@
-//! The embedded engine: streams as files in one folder, which one process holds.
+//! The embedded engine keeps streams as files in one folder, which only one process can use at a time.
 //!
 //! ```text
 //! folder.json                 {"version":1}
@@ -31,6 +31,7 @@ use std::sync::{Arc, Weak};
 
 use async_trait::async_trait;
 use parking_lot::{Mutex, RwLock};
+use weirgate_ids::Offset;
 use weirgate_log::{
     Appending, Bounds, Error, Fetch, Freshness, Log, PartitionId, Result, StreamInfo, StreamLayout, Usage, Watcher,
 };
@@ -40,38 +41,46 @@ use self::folder::Folder;
 use self::partition::Partition;
 use self::stream::Stream;
 
-pub struct Embedded(Arc<Engine>);
+/// Implements [`Log`] on a data folder.
+pub struct Embedded {
+    engine: Arc<Engine>,
+}
 
+/// Holds the log's state, which is shared with the threads that do its blocking work.
 struct Engine {
     folder: Arc<Folder>,
     streams: RwLock<BTreeMap<Arc<str>, Arc<Stream>>>,
-    /// Held while a stream is made, changed or deleted, so that lookups never wait for the disk.
+    /// This lock is held while a stream is created, changed or deleted. It is separate from the lock on `streams`, so
+    /// that looking a stream up never waits for the disk.
     changing: Mutex<()>,
 }
 
 impl Embedded {
-    /// Opens or makes the folder and takes its lock. Partitions are checked when first used.
+    /// Opens or creates the folder, and takes its lock. Each partition's files are checked when it is first used.
     pub fn open(path: &Path) -> Result<Self> {
         let folder = Arc::new(Folder::open(path)?);
         let streams = Stream::find_all(&folder)?.into_iter().map(|stream| (stream.info().name, stream));
-        Ok(Self(Arc::new(Engine { streams: RwLock::new(streams.collect()), folder, changing: Mutex::new(()) })))
+        let engine = Engine { streams: RwLock::new(streams.collect()), folder, changing: Mutex::new(()) };
+        Ok(Self { engine: Arc::new(engine) })
     }
 
-    /// Whether `path` has been made a data folder.
+    /// Returns true if `path` has been made a data folder.
     pub fn is_at(path: &Path) -> bool {
-        path.join(folder::MARKER).exists()
+        path.join(folder::MARKER_FILE).exists()
     }
 
     fn partition(&self, id: &PartitionId) -> Result<Arc<Partition>> {
-        self.0.stream(&id.stream)?.partition(id)
+        self.engine.stream(&id.stream)?.partition(id)
     }
 
+    /// Runs `change` for the stream `name` on a blocking thread, once no other change to any stream is under way.
     async fn change<T: Send + 'static>(
         &self,
         name: &str,
         change: impl FnOnce(&Engine, &str) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (engine, name) = (self.0.clone(), name.to_owned());
+        let engine = self.engine.clone();
+        let name = name.to_owned();
         blocking(move || {
             let _one_at_a_time = engine.changing.lock();
             change(&engine, &name)
@@ -86,6 +95,7 @@ impl Engine {
     }
 }
 
+/// Runs `work` on a thread that may block. Fails with [`Error::Closed`] if the runtime shuts down first.
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     weirgate_tasks::spawn_blocking("use the log's files", work).await.unwrap_or(Err(Error::Closed))
 }
@@ -105,11 +115,11 @@ impl Log for Embedded {
     }
 
     async fn stream(&self, name: &str) -> Result<StreamInfo> {
-        Ok(self.0.stream(name)?.info())
+        Ok(self.engine.stream(name)?.info())
     }
 
     async fn streams(&self) -> Result<Vec<StreamInfo>> {
-        Ok(self.0.streams.read().values().map(|stream| stream.info()).collect())
+        Ok(self.engine.streams.read().values().map(|stream| stream.info()).collect())
     }
 
     async fn alter_stream(&self, name: &str, layout: StreamLayout) -> Result<StreamInfo> {
@@ -117,8 +127,13 @@ impl Log for Embedded {
     }
 
     async fn delete_stream(&self, name: &str) -> Result<()> {
-        self.change(name, |engine, name| engine.stream(name)?.delete(|| drop(engine.streams.write().remove(name))))
-            .await
+        self.change(name, |engine, name| {
+            let unlist = || {
+                engine.streams.write().remove(name);
+            };
+            engine.stream(name)?.delete(unlist)
+        })
+        .await
     }
 
     fn append(&self, partition: &PartitionId, chunks: Vec<Chunk>) -> Appending {
@@ -126,7 +141,7 @@ impl Log for Embedded {
         Box::pin(async move { queued?.await.unwrap_or(Err(Error::Closed)) })
     }
 
-    async fn read(&self, partition: &PartitionId, from: u64, max_bytes: usize) -> Result<Fetch> {
+    async fn read(&self, partition: &PartitionId, from: Offset, max_bytes: usize) -> Result<Fetch> {
         let partition = self.partition(partition)?;
         blocking(move || partition.read(from, max_bytes)).await
     }
@@ -141,29 +156,34 @@ impl Log for Embedded {
 
     async fn usage(&self, partition: &PartitionId, _: Freshness) -> Result<Usage> {
         let partition = self.partition(partition)?;
+        // The disk is read only to recover the partition at its first use, or to find where a limit of size falls.
         let may_block = partition.known_bounds().is_none() || partition.stream.read().layout.max_size.is_some();
         if may_block { blocking(move || partition.usage()).await } else { partition.usage() }
     }
 
-    async fn offset_at(&self, partition: &PartitionId, timestamp: i64) -> Result<u64> {
+    async fn offset_at(&self, partition: &PartitionId, timestamp: i64) -> Result<Offset> {
         let partition = self.partition(partition)?;
         blocking(move || partition.offset_at(timestamp)).await
     }
 
-    async fn trim(&self, partition: &PartitionId, start: u64) -> Result<()> {
+    async fn trim(&self, partition: &PartitionId, start: Offset) -> Result<()> {
         let partition = self.partition(partition)?;
         blocking(move || partition.trim(start)).await
     }
 
     fn watch(&self, partition: &PartitionId, watcher: Weak<dyn Watcher>) -> Result<()> {
-        self.partition(partition).map(|partition| partition.watch(watcher))
+        self.partition(partition)?.watch(watcher);
+        Ok(())
     }
 
     async fn close(&self) {
-        let partitions: Vec<_> = self.0.streams.read().values().flat_map(|stream| stream.used_partitions()).collect();
-        let _ = weirgate_tasks::spawn_blocking("close the log", move || {
-            partitions.iter().for_each(|partition| partition.close())
-        })
-        .await;
+        let partitions: Vec<_> =
+            self.engine.streams.read().values().flat_map(|stream| stream.used_partitions()).collect();
+        let close_all = move || {
+            for partition in &partitions {
+                partition.close();
+            }
+        };
+        let _ = weirgate_tasks::spawn_blocking("close the log", close_all).await;
     }
 }

@@ -1,4 +1,4 @@
-//! A stream's folder and settings.
+//! Creates, loads, changes and deletes a stream's folder, with the settings that are stored in it.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -13,13 +13,16 @@ use super::folder::Folder;
 use super::partition::Partition;
 use super::small_file;
 
-const SETTINGS: &str = "stream.json";
-/// No stream's name has this character, so no live folder is taken for a deleted one.
-const DELETED: &str = "~deleted";
+const SETTINGS_FILE: &str = "stream.json";
+/// A stream is deleted by adding this to its folder's name, and then removing the folder. No stream's name has a `~`,
+/// so no live folder is taken for a deleted one.
+const DELETED_SUFFIX: &str = "~deleted";
 
+/// These are the fields of [`SETTINGS_FILE`].
 #[derive(Serialize, Deserialize)]
 struct Settings {
     name: String,
+    /// The stream's id is written in hexadecimal.
     id: String,
     partitions: u32,
     file_size: u64,
@@ -28,16 +31,19 @@ struct Settings {
     max_size: Option<u64>,
 }
 
+/// A `Stream` is one stream's folder, its settings, and its partitions.
 pub struct Stream {
     folder: Arc<Folder>,
     path: PathBuf,
+    /// The partitions share this, so that they see each change to the layout.
     info: Arc<RwLock<StreamInfo>>,
-    /// Only those that have been used.
+    /// A partition is added here, under its index, when it is first used.
     partitions: Mutex<HashMap<u32, Arc<Partition>>>,
 }
 
-fn has_records(stream: &Path) -> Result<bool> {
-    Ok(small_file::list(stream)?.iter().any(|name| name.parse::<u32>().is_ok()))
+/// Returns true if a stream has a folder for some partition. Only an append creates such a folder.
+fn has_records(stream_folder: &Path) -> Result<bool> {
+    Ok(small_file::list(stream_folder)?.iter().any(|name| name.parse::<u32>().is_ok()))
 }
 
 impl Stream {
@@ -45,35 +51,47 @@ impl Stream {
         Arc::new(Self { folder: folder.clone(), path, info: Arc::new(info.into()), partitions: Mutex::default() })
     }
 
+    /// Durably creates a stream, with a new random id.
     pub fn create(folder: &Arc<Folder>, name: &str, layout: StreamLayout) -> Result<Arc<Self>> {
         let info = StreamInfo { name: name.into(), id: StreamId(fastrand::u128(..)), layout };
         // The id is in the path, so a late write never reaches a stream made again under this name.
         let stream = Self::new(folder, folder.streams.join(format!("{name:.100}-{}", info.id)), info.clone());
         let make = || small_file::create_dir(&stream.path).and_then(|()| stream.save(&info));
-        // If only the last sync failed, the next start would find it beside the stream that a second try makes.
-        folder.reserve.around(layout.uses_reserve, make).inspect_err(|_| _ = fs::remove_dir_all(&stream.path))?;
+        if let Err(error) = folder.reserve.write_for_stream(&layout, make) {
+            // If only the last sync failed, the folder is complete. Unless it is removed, the next start would find it
+            // beside the stream that a second try creates under the same name.
+            let _ = fs::remove_dir_all(&stream.path);
+            return Err(error);
+        }
         Ok(stream)
     }
 
-    /// Of two with one name, the later is the one that was used.
+    /// Loads every stream in the data folder, and finishes any deletion that a crash interrupted.
+    ///
+    /// A failed creation can leave two streams with one name. Streams that have records come last in the list, so the
+    /// caller should keep the later of the two.
     pub fn find_all(folder: &Arc<Folder>) -> Result<Vec<Arc<Self>>> {
         let mut streams = Vec::new();
         for name in small_file::list(&folder.streams)? {
             let path = folder.streams.join(&name);
-            if name.ends_with(DELETED) {
+            if name.ends_with(DELETED_SUFFIX) {
                 small_file::sync_parent(&path)?;
                 fs::remove_dir_all(&path).map_err(Error::io("finish deleting", &path))?;
-            } else if fs::metadata(&path).map_err(Error::io("read", &path))?.is_dir() {
-                streams.extend(Self::load(folder, path)?);
+                continue;
+            }
+            let is_folder = fs::metadata(&path).map_err(Error::io("read", &path))?.is_dir();
+            if is_folder && let Some(stream) = Self::load(folder, path)? {
+                streams.push(stream);
             }
         }
         streams.sort_by_cached_key(|stream| has_records(&stream.path).unwrap_or(true));
         Ok(streams)
     }
 
-    /// `None` for what a crash left of a stream that was never made.
+    /// Loads the stream whose folder is `path`. Returns `None` if a crash interrupted its creation, so that the folder
+    /// has neither settings nor records.
     fn load(folder: &Arc<Folder>, path: PathBuf) -> Result<Option<Arc<Self>>> {
-        let file = path.join(SETTINGS);
+        let file = path.join(SETTINGS_FILE);
         let unreadable = |cause: &str| Error::Unreadable { file: file.clone(), cause: cause.into() };
         let Some(settings) = small_file::read_json::<Settings>(&file)? else {
             return if has_records(&path)? { Err(unreadable("it is missing")) } else { Ok(None) };
@@ -89,15 +107,17 @@ impl Stream {
 
     fn save(&self, info: &StreamInfo) -> Result<()> {
         let StreamLayout { partitions, file_size, uses_reserve, max_age: max_age_ms, max_size } = info.layout;
-        let (name, id) = (info.name.to_string(), info.id.to_string());
+        let name = info.name.to_string();
+        let id = info.id.to_string();
         let settings = Settings { name, id, partitions, file_size, uses_reserve, max_age_ms, max_size };
-        small_file::write_json(&self.path.join(SETTINGS), &settings)
+        small_file::write_json(&self.path.join(SETTINGS_FILE), &settings)
     }
 
     pub fn info(&self) -> StreamInfo {
         self.info.read().clone()
     }
 
+    /// Durably changes the stream's layout. Fails if the new layout has fewer partitions.
     pub fn alter(&self, layout: StreamLayout) -> Result<StreamInfo> {
         let mut info = self.info();
         let count = info.layout.partitions;
@@ -105,27 +125,36 @@ impl Stream {
             return Err(Error::CannotShrink { stream: info.name.to_string(), count });
         }
         info.layout = layout;
-        self.folder.reserve.around(true, || self.save(&info))?;
+        self.folder.reserve.use_if_needed(|| self.save(&info))?;
         *self.info.write() = info.clone();
         Ok(info)
     }
 
-    /// Calls `unlist` at the moment when the stream is gone for good.
+    /// Deletes the stream and its files.
+    ///
+    /// Calls `unlist` as soon as the folder has been renamed. From then on the stream is gone, even if removing its
+    /// files fails.
     pub fn delete(&self, unlist: impl FnOnce()) -> Result<()> {
-        let mut grave = self.path.clone().into_os_string();
-        grave.push(DELETED);
-        let rename = || fs::rename(&self.path, &grave).map_err(Error::io("delete", &self.path));
-        self.folder.reserve.around(true, rename)?;
+        let mut renamed_path = self.path.clone().into_os_string();
+        renamed_path.push(DELETED_SUFFIX);
+        let rename = || fs::rename(&self.path, &renamed_path).map_err(Error::io("delete", &self.path));
+        self.folder.reserve.use_if_needed(rename)?;
         unlist();
-        self.partitions.lock().values().for_each(|partition| partition.mark_deleted());
+        for partition in self.partitions.lock().values() {
+            partition.mark_deleted();
+        }
         small_file::sync_parent(&self.path)?;
-        fs::remove_dir_all(&grave).map_err(Error::io("delete", &self.path))
+        fs::remove_dir_all(&renamed_path).map_err(Error::io("delete", &self.path))
     }
 
+    /// Returns the partitions that have been used since the log was opened.
     pub fn used_partitions(&self) -> Vec<Arc<Partition>> {
         self.partitions.lock().values().cloned().collect()
     }
 
+    /// Returns one of this stream's partitions, without touching the disk.
+    ///
+    /// Fails if `id` is for another stream of the same name, or if the stream has no partition with that index.
     pub fn partition(&self, id: &PartitionId) -> Result<Arc<Partition>> {
         let (stream_id, count) = {
             let info = self.info.read();

@@ -1,3 +1,5 @@
+//! Runs the conformance suite on the embedded log, and tests its recovery from tears and damage, and its limits.
+
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -11,12 +13,13 @@ use weirgate_log_conformance::*;
 use super::segment::{HEADER_LEN, Segment};
 use crate::Embedded;
 
-struct Files {
+/// Holds an embedded log together with the temporary folder that it is in.
+struct FolderRig {
     log: Embedded,
     folder: TempDir,
 }
 
-impl Rig for Files {
+impl Rig for FolderRig {
     async fn start() -> Self {
         let folder = tempfile::tempdir().unwrap();
         Self { log: Embedded::open(folder.path()).unwrap(), folder }
@@ -31,19 +34,21 @@ impl Rig for Files {
     }
 }
 
-impl Files {
+impl FolderRig {
+    /// Drops the log without closing it, as a crash would, runs `meddle` on its files, and opens it again.
     async fn restart_after(self, meddle: impl FnOnce()) -> Self {
         drop(self.log);
         meddle();
         loop {
             match Embedded::open(self.folder.path()) {
-                // The thread that answered the last append may not have let go yet.
+                // The thread that answered the last append may still hold the folder, and with it the lock.
                 Err(Error::Locked { .. }) => tokio::task::yield_now().await,
                 log => return Self { log: log.unwrap(), folder: self.folder },
             }
         }
     }
 
+    /// Returns the paths of the first partition's files that have the extension `ending`, in order.
     fn files(&self, ending: &str) -> Vec<PathBuf> {
         let stream = fs::read_dir(self.folder.path().join("streams")).unwrap().next().unwrap().unwrap();
         let all = fs::read_dir(stream.path().join("0")).unwrap().map(|entry| entry.unwrap().path());
@@ -56,14 +61,15 @@ impl Files {
 conformance_suite!(
     #[cfg(test)]
     conformance,
-    Files
+    FolderRig
 );
 
 const THREE: [&[&str]; 3] = [&["a", "b"], &["c", "d"], &["e", "f"]];
 
-/// A partition of three equal chunks, with its file's path and bytes and the length of a chunk.
-async fn three_chunks() -> (Files, PartitionId, PathBuf, Vec<u8>, usize) {
-    let rig = Files::start().await;
+/// Writes three chunks of equal length to one partition. Returns the rig, the partition, its log file's path, that
+/// file's bytes, and the length of one chunk.
+async fn three_chunks() -> (FolderRig, PartitionId, PathBuf, Vec<u8>, usize) {
+    let rig = FolderRig::start().await;
     let partition = stream_with(rig.log(), &THREE).await;
     let file = rig.files("log").remove(0);
     let bytes = fs::read(&file).unwrap();
@@ -117,7 +123,8 @@ async fn any_flipped_byte_is_reported_and_nothing_is_deleted() {
     let _deadline = Deadline::start();
     let (mut rig, partition, file, bytes, chunk_len) = three_chunks().await;
     for at in HEADER_LEN as usize..bytes.len() {
-        let (number, within) = ((at - HEADER_LEN as usize) / chunk_len, (at - HEADER_LEN as usize) % chunk_len);
+        let number = (at - HEADER_LEN as usize) / chunk_len;
+        let within = (at - HEADER_LEN as usize) % chunk_len;
         let mut flipped = bytes.clone();
         flipped[at] ^= 0xff;
         rig = rig.restart_after(|| fs::write(&file, &flipped).unwrap()).await;
@@ -126,7 +133,8 @@ async fn any_flipped_byte_is_reported_and_nothing_is_deleted() {
             assert_eq!(all.unwrap(), THREE.concat(), "the leader epoch is no part of any record");
             continue;
         }
-        let (first, position) = (number as u64 * 2, (at - within) as u64);
+        let first = number as u64 * 2;
+        let position = (at - within) as u64;
         assert_eq!(all, Err(Error::Damaged { file: file.clone(), position, first, resume: first + 2 }), "byte {at}");
         assert_eq!(read_to_end(rig.log(), &partition, first + 2).await.unwrap(), THREE[number + 1..].concat());
         assert_eq!(rig.log.append(&partition, chunks(&["x"])).await, Ok(6), "byte {at}");
@@ -137,7 +145,7 @@ async fn any_flipped_byte_is_reported_and_nothing_is_deleted() {
 #[tokio::test]
 async fn after_a_clean_stop_nothing_is_taken_for_a_tear() {
     let _deadline = Deadline::start();
-    let rig = Files::start().await;
+    let rig = FolderRig::start().await;
     let partition = stream_with(rig.log(), &[&["\0".repeat(2000).as_str()]]).await;
     rig.log.close().await;
     let file = rig.files("log").remove(0);
@@ -147,8 +155,9 @@ async fn after_a_clean_stop_nothing_is_taken_for_a_tear() {
     assert!(matches!(rig.log.read(&partition, 0, 1).await, Err(Error::Damaged { first: 0, resume: 1, .. })));
 }
 
-async fn three_files() -> (Files, PartitionId, Vec<PathBuf>) {
-    let rig = Files::start().await;
+/// Writes six large records, two to each log file. Returns the rig, the partition and the paths of the three files.
+async fn three_files() -> (FolderRig, PartitionId, Vec<PathBuf>) {
+    let rig = FolderRig::start().await;
     let large = "x".repeat(600_000);
     let partition = stream_with(rig.log(), &[&[large.as_str()][..]; 6]).await;
     let files = rig.files("log");
@@ -192,9 +201,9 @@ async fn trimming_gives_back_the_space() {
     assert_eq!(rig.files("log"), [Segment::at(files[0].parent().unwrap(), 6).path]);
 }
 
-/// A hundred records of 40,000 bytes, in one append.
-async fn hundred_records(layout: StreamLayout) -> (Files, PartitionId) {
-    let rig = Files::start().await;
+/// Creates a stream with `layout`, and writes a hundred records of 40,000 bytes to it in one append.
+async fn hundred_records(layout: StreamLayout) -> (FolderRig, PartitionId) {
+    let rig = FolderRig::start().await;
     let partition = rig.log.create_stream("s", layout).await.unwrap().partition(0);
     rig.log.append(&partition, vec![chunk(&[&"x".repeat(40_000)]); 100]).await.unwrap();
     (rig, partition)
@@ -208,10 +217,12 @@ async fn trimming_within_a_file_leaves_a_hole_that_is_not_taken_for_damage() {
     let written_at = file.metadata().unwrap().modified().unwrap();
     for start in [50, 90] {
         rig.log.trim(&partition, start).await.unwrap();
-        let (facts, left) = (file.metadata().unwrap(), (100 - start) * 40_000);
-        let bytes = [facts.blocks() * 512, rig.log.usage(&partition, Freshness::Exact).await.unwrap().bytes.unwrap()];
+        let metadata = file.metadata().unwrap();
+        let left = (100 - start) * 40_000;
+        let usage = rig.log.usage(&partition, Freshness::Exact).await.unwrap();
+        let bytes = [metadata.blocks() * 512, usage.bytes.unwrap()];
         assert!(bytes.iter().all(|bytes| (left..left + 20_000).contains(bytes)), "{bytes:?}");
-        assert_eq!(facts.modified().unwrap(), written_at);
+        assert_eq!(metadata.modified().unwrap(), written_at);
         rig = rig.restart().await;
         assert_eq!(read_to_end(rig.log(), &partition, start).await.unwrap().len() as u64, 100 - start);
         assert_eq!((rig.files("torn"), rig.log.offset_at(&partition, 0).await), (Vec::new(), Ok(start)));
@@ -235,8 +246,12 @@ async fn age_goes_by_when_a_file_was_written_and_not_by_timestamps() {
     let (rig, partition) = hundred_records(StreamLayout { max_age: Some(100 * 60_000), ..LAYOUT }).await;
     assert_eq!(rig.log.usage(&partition, Freshness::Exact).await.unwrap().expired_before, 0);
     let files = rig.files("log").into_iter().map(|path| fs::File::open(path).unwrap()).zip([101, 90, 50, 20]);
-    let age = || files.for_each(|(file, age)| file.set_modified(SystemTime::now() - age * MINUTE).unwrap());
-    let rig = rig.restart_after(age).await;
+    let backdate = || {
+        for (file, age_minutes) in files {
+            file.set_modified(SystemTime::now() - age_minutes * MINUTE).unwrap();
+        }
+    };
+    let rig = rig.restart_after(backdate).await;
     let usage = rig.log.usage(&partition, Freshness::Exact).await.unwrap();
     assert_eq!((usage.expired_before, usage.expiring_before), (27, 54));
     assert!((9 * MINUTE..=10 * MINUTE).contains(&usage.next_expiry.unwrap()));

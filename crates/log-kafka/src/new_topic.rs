@@ -1,43 +1,50 @@
-//! Makes a topic, with as much of what weirgate would choose as the cluster's policy allows.
+//! Creates a topic, with as many of the settings that weirgate would choose as the cluster's policy allows.
 
 use rdkafka::bindings::rd_kafka_resp_err_t::*;
 use weirgate_log::{Error, Result, StreamLayout};
 
-use super::cluster::{Cluster, Need};
-use super::native::Fault;
-use super::topic_settings::settings_for;
+use super::cluster::{Cluster, NeededRight};
+use super::ffi::{ClientResult, CreateMode, Fault};
+use super::topic_settings::{NO_LIMIT, settings_for};
 
-/// Room for the largest record, as a dead letter.
+/// A topic with this `max.message.bytes` has room for the largest record, even once that has become a dead letter.
 const MAX_MESSAGE_BYTES: u64 = 8 << 20;
-/// The least size of a segment, and the greatest of a record, that every managed service is known to allow.
+/// This is the smallest `segment.bytes` that every managed service is known to allow.
 const PORTABLE_SEGMENT_BYTES: u64 = 64 << 20;
+/// This is the largest `max.message.bytes` that every managed service is known to allow.
 const PORTABLE_MESSAGE_BYTES: u64 = 2 << 20;
+/// A topic gets this many replicas, or one on each broker if there are fewer brokers.
+const WANTED_REPLICAS: u32 = 3;
 
+/// Lists the name and the value of some of a topic's settings.
 type Settings = Vec<(&'static str, String)>;
 
+/// Describes a topic that is about to be created.
 pub struct NewTopic<'a> {
     cluster: &'a Cluster,
     name: &'a str,
     partitions: u32,
     replicas: u32,
-    /// The limits that the user asked for. The topic is not made without them.
+    /// These are the limits of age and size that the user asked for. The topic is not created without them.
     required: Settings,
-    /// The others. Where a name comes twice, the later value is the second choice.
+    /// The topic goes without any of these that the policy refuses. If a name comes twice, the later value is the
+    /// second choice.
     wanted: Settings,
 }
 
+/// Returns true if Kafka refused the request because of one of its settings.
 fn is_refused_setting(fault: &Fault) -> bool {
     matches!(fault.code, RD_KAFKA_RESP_ERR_POLICY_VIOLATION | RD_KAFKA_RESP_ERR_INVALID_CONFIG)
 }
 
-fn has(settings: &Settings, name: &str) -> bool {
+fn has_setting(settings: &Settings, name: &str) -> bool {
     settings.iter().any(|(other, _)| *other == name)
 }
 
 impl<'a> NewTopic<'a> {
-    pub fn new(cluster: &'a Cluster, name: &'a str, layout: StreamLayout, brokers: usize) -> Self {
-        let replicas = brokers.clamp(1, 3) as u32;
-        let is_limit = |(name, value): &(&str, String)| name.starts_with("retention.") && value != "-1";
+    pub fn new(cluster: &'a Cluster, name: &'a str, layout: StreamLayout, broker_count: usize) -> Self {
+        let replicas = broker_count.clamp(1, WANTED_REPLICAS as usize) as u32;
+        let is_limit = |(name, value): &(&str, String)| name.starts_with("retention.") && value != NO_LIMIT;
         let (required, mut wanted): (Settings, Settings) = settings_for(layout, None).into_iter().partition(is_limit);
         wanted.extend([
             ("segment.bytes", layout.file_size.max(PORTABLE_SEGMENT_BYTES).to_string()),
@@ -46,51 +53,68 @@ impl<'a> NewTopic<'a> {
             ("max.message.bytes", PORTABLE_MESSAGE_BYTES.to_string()),
             ("unclean.leader.election.enable", "false".into()),
         ]);
-        wanted.extend((replicas == 3).then(|| ("min.insync.replicas", "2".into())));
-        wanted.extend(super::is_own(name).then(|| ("message.timestamp.type", "LogAppendTime".into())));
+        if replicas == WANTED_REPLICAS {
+            wanted.push(("min.insync.replicas", "2".into()));
+        }
+        if super::is_internal(name) {
+            wanted.push(("message.timestamp.type", "LogAppendTime".into()));
+        }
         Self { cluster, name, partitions: layout.partitions, replicas, required, wanted }
     }
 
-    pub async fn create(&self, only_check: bool) -> Result<()> {
-        let mut settings = self.required.clone();
-        for setting in &self.wanted {
-            if !has(&settings, setting.0) {
-                settings.push(setting.clone());
-            }
-        }
-        let refusal = match self.ask(&settings, only_check).await {
+    /// Creates the topic with the first choice of every setting. If Kafka refuses a setting, this finds out which ones
+    /// it allows, creates the topic with those, and warns of the rest.
+    pub async fn create(&self, mode: CreateMode) -> Result<()> {
+        let mut settings = self.first_choices();
+        let refusal = match self.ask(&settings, mode).await {
             Err(fault) if is_refused_setting(&fault) => fault,
-            made => return made.map_err(|fault| self.explain(fault)),
+            result => return result.map_err(|fault| self.explain(fault)),
         };
         let Some(allowed) = self.find_allowed().await.map_err(|fault| self.explain(fault))? else {
             return Err(self.explain(refusal));
         };
-        self.ask(&allowed, only_check).await.map_err(|fault| self.explain(fault))?;
+        self.ask(&allowed, mode).await.map_err(|fault| self.explain(fault))?;
         settings.retain(|setting| !allowed.contains(setting));
         let refused = Vec::from_iter(settings.iter().map(|(name, value)| format!("{name}={value}"))).join(", ");
         tracing::warn!("Kafka's policy refuses {refused}, so topic {} goes without", self.name);
         Ok(())
     }
 
-    async fn ask(&self, settings: &Settings, only_check: bool) -> Result<(), Fault> {
-        self.cluster.admin.create_topic(self.name, [self.partitions, self.replicas], settings, only_check).await
+    /// Returns the required settings, and the first choice for each wanted one.
+    fn first_choices(&self) -> Settings {
+        let mut settings = self.required.clone();
+        for (name, value) in &self.wanted {
+            if !has_setting(&settings, name) {
+                settings.push((*name, value.clone()));
+            }
+        }
+        settings
     }
 
-    async fn is_allowed(&self, settings: &Settings) -> Result<bool, Fault> {
-        match self.ask(settings, true).await {
+    /// Sends one request to create the topic with exactly these settings.
+    async fn ask(&self, settings: &Settings, mode: CreateMode) -> ClientResult<()> {
+        self.cluster.admin.create_topic(self.name, self.partitions, self.replicas, settings, mode).await
+    }
+
+    /// Returns true if Kafka would accept these settings. This does not create the topic.
+    async fn is_allowed(&self, settings: &Settings) -> ClientResult<bool> {
+        match self.ask(settings, CreateMode::ValidateOnly).await {
             Err(fault) if is_refused_setting(&fault) => Ok(false),
             checked => checked.map(|()| true),
         }
     }
 
-    /// Adds the wanted settings one at a time. A policy may also demand one, so there is a second pass.
-    async fn find_allowed(&self) -> Result<Option<Settings>, Fault> {
+    /// Returns the required settings with as many wanted ones as Kafka accepts, or `None` if it accepts no such list.
+    ///
+    /// The wanted settings are tried one at a time, in two passes. A policy may demand some setting, and until that has
+    /// been added, every other one seems to be refused.
+    async fn find_allowed(&self) -> ClientResult<Option<Settings>> {
         let mut allowed = self.required.clone();
-        for setting in self.wanted.iter().chain(&self.wanted) {
-            if has(&allowed, setting.0) {
+        for (name, value) in self.wanted.iter().chain(&self.wanted) {
+            if has_setting(&allowed, name) {
                 continue;
             }
-            allowed.push(setting.clone());
+            allowed.push((*name, value.clone()));
             if !self.is_allowed(&allowed).await? {
                 allowed.pop();
             }
@@ -98,6 +122,8 @@ impl<'a> NewTopic<'a> {
         Ok(self.is_allowed(&allowed).await?.then_some(allowed))
     }
 
+    /// Turns a fault into an error. If the ACLs or a policy are in the way, the error has a command for an admin to
+    /// run.
     fn explain(&self, fault: Fault) -> Error {
         let Self { name, partitions, replicas, .. } = self;
         let is_denied = matches!(
@@ -107,9 +133,10 @@ impl<'a> NewTopic<'a> {
                 | RD_KAFKA_RESP_ERR_POLICY_VIOLATION
         );
         if !is_denied {
-            return self.cluster.explain(fault, Need::Topic("Create", name));
+            return self.cluster.explain(fault, NeededRight::Topic("Create", name));
         }
-        // The command has only what keeps records safe, since a policy may refuse the rest of an admin too.
+        // The command has only the settings that keep records safe, because a policy may refuse the others even to an
+        // admin.
         let keeps_records =
             |name: &str| name.starts_with("retention.") || ["cleanup.policy", "min.insync.replicas"].contains(&name);
         let settings = self.required.iter().chain(&self.wanted).filter(|(name, _)| keeps_records(name));

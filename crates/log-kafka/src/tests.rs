@@ -1,4 +1,5 @@
-//! The conformance suite, on the broker that `WEIRGATE_TEST_KAFKA` names first. Each check deletes all its topics.
+//! Runs the conformance suite on the first broker that `WEIRGATE_TEST_KAFKA` names. Each check begins by deleting all
+//! the topics on that broker, except the internal ones.
 
 use tokio::sync::{Mutex, MutexGuard};
 use weirgate_log::Log;
@@ -6,11 +7,12 @@ use weirgate_log_conformance::*;
 
 use super::{Kafka, Settings};
 
+/// Each check holds this lock, because the checks use the same topic names on the one broker.
 static BROKER: Mutex<()> = Mutex::const_new(());
 
 struct Broker {
     log: Kafka,
-    turn: MutexGuard<'static, ()>,
+    exclusive_use: MutexGuard<'static, ()>,
 }
 
 async fn connect() -> Kafka {
@@ -20,11 +22,12 @@ async fn connect() -> Kafka {
 
 impl Rig for Broker {
     async fn start() -> Self {
-        let (turn, log) = (BROKER.lock().await, connect().await);
+        let exclusive_use = BROKER.lock().await;
+        let log = connect().await;
         for stream in log.streams().await.unwrap().iter().filter(|stream| !stream.name.starts_with("__")) {
             log.delete_stream(&stream.name).await.unwrap();
         }
-        Self { log, turn }
+        Self { log, exclusive_use }
     }
 
     fn log(&self) -> &dyn Log {
@@ -32,7 +35,7 @@ impl Rig for Broker {
     }
 
     async fn restart(self) -> Self {
-        Self { log: connect().await, turn: self.turn }
+        Self { log: connect().await, exclusive_use: self.exclusive_use }
     }
 }
 

@@ -1,4 +1,4 @@
-//! How a task hears that a partition has new records.
+//! Lets a task hear that a partition has new records.
 
 use std::hash::Hash;
 use std::sync::Arc;
@@ -10,11 +10,13 @@ use weirgate_ids::Offset;
 
 use crate::{Log, PartitionId, Result, Watcher};
 
-/// For as long as this is kept, the log announces one partition's end.
+/// The log announces one partition's new ends for as long as its `EndWatch` is kept.
 pub struct EndWatch {
+    /// The log has only a `Weak` to the watcher, so dropping this reference ends the announcements.
     _watcher: Arc<dyn Watcher>,
 }
 
+/// Makes a [`Watcher`] of a closure.
 struct Callback<F>(F);
 
 impl<F: Fn(Offset) + Send + Sync> Watcher for Callback<F> {
@@ -24,7 +26,7 @@ impl<F: Fn(Offset) + Send + Sync> Watcher for Callback<F> {
 }
 
 impl EndWatch {
-    /// Has the log call `on_end` with each new end. That runs on the engine's threads, so it must not block.
+    /// Has the log call `on_end` with each new end. `on_end` runs on the engine's threads, so it must not block.
     pub fn start(
         log: &dyn Log,
         partition: &PartitionId,
@@ -36,7 +38,7 @@ impl EndWatch {
     }
 }
 
-/// These are the new ends of some partitions, on their way from the engine's threads to one task.
+/// Carries the new ends of some partitions from the engine's threads to one task.
 ///
 /// The task knows each partition by a key of its own. Only the latest end is kept for each key.
 pub struct NewEnds<K> {
@@ -65,7 +67,7 @@ impl<K: Copy + Eq + Hash + Send + Sync + 'static> NewEnds<K> {
         std::mem::take(&mut *self.by_key.lock())
     }
 
-    /// Waits until there may be ends to take. It is cancel-safe.
+    /// Waits until there may be ends to take. The wait is cancel-safe.
     pub async fn changed(&self) {
         self.has_changed.notified().await;
     }

@@ -7,8 +7,8 @@ use weirgate_log::{Fetch, Log, READ_BYTES, ReadCache};
 use weirgate_log_conformance::{chunks, stream_with, values};
 use weirgate_log_embedded::Embedded;
 
-/// Two reads have the same address only if they share their bytes.
-fn memory(fetch: &Fetch) -> *const u8 {
+/// Returns the address of a fetch's last chunk. Two fetches have the same address only if they share their bytes.
+fn address_of(fetch: &Fetch) -> *const u8 {
     fetch.chunks.last().unwrap().bytes().as_ptr()
 }
 
@@ -22,9 +22,9 @@ async fn nearby_readers_share_one_read() {
 
     let (first, second) = tokio::join!(cache.read(&partition, 0, READ_BYTES), cache.read(&partition, 0, READ_BYTES));
     let first = first.unwrap();
-    assert_eq!(memory(&first), memory(&second.unwrap()));
+    assert_eq!(address_of(&first), address_of(&second.unwrap()));
     let later = cache.read(&partition, 2, READ_BYTES).await.unwrap();
-    assert_eq!((memory(&first), values(&later, 2)), (memory(&later), vec!["c".into()]));
+    assert_eq!((address_of(&first), values(&later, 2)), (address_of(&later), vec!["c".into()]));
 
     assert_eq!(cache.read(&partition, 3, READ_BYTES).await.unwrap().next, 3);
     log.append(&partition, chunks(&["d"])).await.unwrap();
@@ -66,11 +66,11 @@ async fn stays_within_its_budget() {
         from = next;
     }
 
-    // The newest come first, since a miss makes the cache drop something.
+    // Check the newest reads first, because a miss makes the cache evict another read.
     let mut kept = 0;
     for (from, first) in reads.iter().rev() {
         let again = cache.read(&partition, *from, first.chunks.iter().map(|chunk| chunk.size()).sum()).await.unwrap();
-        if memory(&again) == memory(first) {
+        if address_of(&again) == address_of(first) {
             kept += first.chunks.len() * large.len();
         }
     }

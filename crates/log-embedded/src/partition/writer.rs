@@ -1,4 +1,6 @@
-//! Appends. A thread runs, and a file is open, only while appends wait.
+//! Appends chunks to a partition. Appends that are waiting at the same time share one write and one sync.
+//!
+//! A thread runs, and a file is open, only while there are appends to write.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -7,201 +9,299 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
+use weirgate_ids::Offset;
 use weirgate_log::{Error, Result};
 use weirgate_record::{Chunk, MAX_CHUNK_BYTES};
 
-use super::usage::{self, Stored};
+use super::usage::{self, FileInfo};
 use super::{Files, Partition};
 use crate::segment::{Hole, Segment};
 use crate::small_file;
 
-/// The most that shares one sync, beyond a first append.
-const WRITE_BYTES: usize = 4 << 20;
-/// The index is saved this often, which bounds what the next start must scan.
-const INDEX_EVERY: u64 = 4 << 20;
+/// No more appends are added to a batch once it has this many bytes. One append is never split between batches.
+const BATCH_BYTES: usize = 4 << 20;
+/// The index is saved each time that the file has grown by this much, which bounds what the next start must scan.
+const SAVE_INDEX_EVERY_BYTES: u64 = 4 << 20;
 
-type Reply = oneshot::Sender<Result<u64>>;
-
-/// Appends that wait for their turn. Their callers wait too, and that bounds it.
+/// Holds the appends that wait to be written. It needs no limit, because each append's caller waits for it.
 #[derive(Default)]
-pub struct Queue {
-    waiting: Vec<(Vec<Chunk>, Reply)>,
-    flushing: bool,
+pub struct AppendQueue {
+    waiting: Vec<Append>,
+    /// This is true while a thread is running [`Partition::flush`].
+    is_flushing: bool,
 }
 
+struct Append {
+    chunks: Vec<Chunk>,
+    /// The caller is sent the offset of the append's last record, once that is durable.
+    reply: oneshot::Sender<Result<Offset>>,
+}
+
+/// Holds what must be remembered from one change of the partition's files to the next.
 #[derive(Default)]
 pub struct Writer {
-    /// Set by a failed sync: what the file holds is then unknown, and a later sync would not say.
-    pub stopped: Option<Error>,
+    /// A failed sync sets this, and every later write fails with it. What the file holds is then unknown, and a later
+    /// sync that succeeded would not prove that the earlier bytes were on the disk.
+    pub stopped_by: Option<Error>,
+    /// This is true if chunks have been written since the partition was opened or last closed.
     has_written: bool,
-    /// A file, and the length beyond which it may hold part of a write that failed.
-    leftover: Option<(PathBuf, u64)>,
-    /// A new file may be there, though making it failed. The next start would take it for the last, so the old must not grow.
-    owes_file: bool,
-    /// The last that this process made.
-    pub punched: Option<Hole>,
+    leftover: Option<Leftover>,
+    /// This is true if creating a new log file failed. That file may exist even so, and the next start would take it
+    /// for the last one. So the old file must not grow, and the next write must create the new one.
+    must_start_file: bool,
+    /// This process has already punched this hole, or tried to.
+    pub last_punched: Option<Hole>,
+}
+
+/// A leftover is what a failed write may have left at the end of a file. It must be cut off before the next write.
+#[derive(Clone)]
+struct Leftover {
+    path: PathBuf,
+    /// The file had this many bytes before the write.
+    valid_len: u64,
+}
+
+/// Says which chunks one write has made durable.
+struct Written {
+    first_offset: Offset,
+    chunk_count: usize,
+}
+
+/// Says what became of the chunks of a batch of appends.
+struct BatchResult {
+    /// The batch's first chunk got this offset. It is 0 if no chunk was written.
+    first_offset: Offset,
+    /// This many of the batch's first chunks are durable.
+    written_chunks: usize,
+    /// This error kept the other chunks from being written.
+    failure: Option<Error>,
 }
 
 impl Partition {
-    pub fn append(self: Arc<Self>, chunks: Vec<Chunk>) -> oneshot::Receiver<Result<u64>> {
+    /// Queues an append, and starts a thread to write it unless one is running.
+    ///
+    /// The receiver gets the offset of the last record, once all the chunks are durable.
+    pub fn append(self: Arc<Self>, chunks: Vec<Chunk>) -> oneshot::Receiver<Result<Offset>> {
         assert!(chunks.iter().all(|chunk| chunk.size() <= MAX_CHUNK_BYTES), "callers limit the size of records");
-        let (reply, landed) = oneshot::channel();
+        let (reply, result) = oneshot::channel();
         let mut queue = self.queue.lock();
-        queue.waiting.push((chunks, reply));
-        if !std::mem::replace(&mut queue.flushing, true) {
+        queue.waiting.push(Append { chunks, reply });
+        if !queue.is_flushing {
+            queue.is_flushing = true;
             drop(queue);
             weirgate_tasks::spawn_blocking("write a partition", move || self.flush());
         }
-        landed
+        result
     }
 
+    /// Writes and answers the waiting appends, a batch at a time, until none is left.
     fn flush(&self) {
-        while let Some(appends) = self.next_write() {
-            let chunks: Vec<_> = appends.iter().flat_map(|(chunks, _)| chunks).collect();
-            let (mut next, mut landed, failure) = self.write_all(&chunks);
-            if landed > 0 {
+        while let Some(appends) = self.take_batch() {
+            let chunks: Vec<_> = appends.iter().flat_map(|append| &append.chunks).collect();
+            let result = self.write_batch(&chunks);
+            if result.written_chunks > 0 {
                 self.tell_watchers();
             }
-            for (chunks, reply) in appends {
-                next += chunks.iter().map(Chunk::span).sum::<u64>();
-                let _ = reply.send(match failure.clone() {
-                    Some(error) if landed == 0 => Err(error),
-                    Some(error) if landed < chunks.len() => {
-                        let records = chunks[..landed].iter().map(Chunk::span).sum();
-                        Err(Error::PartWay { landed: records, cause: error.into() })
-                    }
-                    _ => Ok(next.saturating_sub(1)),
-                });
-                landed = landed.saturating_sub(chunks.len());
-            }
+            reply_to_each(appends, result);
         }
     }
 
-    /// Gives the offset of the first chunk, how many landed, and why the rest did not.
-    fn write_all(&self, chunks: &[&Chunk]) -> (u64, usize, Option<Error>) {
-        let (mut first, mut landed) = (None, 0);
+    /// Takes the next batch from the queue. If the queue is empty, notes that flushing has ended and returns `None`.
+    fn take_batch(&self) -> Option<Vec<Append>> {
+        let mut queue = self.queue.lock();
+        if queue.waiting.is_empty() {
+            queue.is_flushing = false;
+            return None;
+        }
+        let mut count = 0;
+        let mut bytes = 0;
+        while bytes < BATCH_BYTES
+            && let Some(append) = queue.waiting.get(count)
+        {
+            bytes += append.chunks.iter().map(Chunk::size).sum::<usize>();
+            count += 1;
+        }
+        Some(queue.waiting.drain(..count).collect())
+    }
+
+    /// Writes a batch's chunks, with one write for each log file that they go in. It stops at the first error.
+    fn write_batch(&self, chunks: &[&Chunk]) -> BatchResult {
+        let mut first_offset = None;
+        let mut written_chunks = 0;
         let failure = loop {
-            match self.files().and_then(|files| self.write(files, &chunks[landed..])) {
-                Ok((offset, count)) => (first, landed) = (first.or(Some(offset)), landed + count),
+            let written = match self.files().and_then(|files| self.write(files, &chunks[written_chunks..])) {
+                Ok(written) => written,
                 Err(error) => break Some(error),
+            };
+            if first_offset.is_none() {
+                first_offset = Some(written.first_offset);
             }
-            if landed == chunks.len() {
+            written_chunks += written.chunk_count;
+            if written_chunks == chunks.len() {
                 break None;
             }
         };
-        (first.unwrap_or(0), landed, failure)
+        BatchResult { first_offset: first_offset.unwrap_or(0), written_chunks, failure }
     }
 
-    fn next_write(&self) -> Option<Vec<(Vec<Chunk>, Reply)>> {
-        let mut queue = self.queue.lock();
-        let mut bytes = 0;
-        let fits = |(chunks, _): &&(Vec<Chunk>, _)| {
-            let before = bytes;
-            bytes += chunks.iter().map(Chunk::size).sum::<usize>();
-            before < WRITE_BYTES
-        };
-        let count = queue.waiting.iter().take_while(fits).count();
-        queue.flushing = count > 0;
-        queue.flushing.then(|| queue.waiting.drain(..count).collect())
-    }
-
-    /// Writes and syncs as many chunks as go in one file. Gives the offset of the first, and their number.
-    fn write(&self, files: &Mutex<Files>, chunks: &[&Chunk]) -> Result<(u64, usize)> {
+    /// Writes and syncs as many of `chunks` as go in one log file, and then lets readers see them.
+    fn write(&self, files: &Mutex<Files>, chunks: &[&Chunk]) -> Result<Written> {
         let mut writer = self.writer.lock();
-        writer.stopped.clone().map_or(Ok(()), Err)?;
+        if let Some(error) = &writer.stopped_by {
+            return Err(error.clone());
+        }
         self.cut_leftover(&mut writer)?;
         let layout = self.stream.read().layout;
-        if writer.owes_file || files.lock().all.last().is_none_or(|last| last.is_closed(&layout)) {
-            self.folder.reserve.around(layout.uses_reserve, || self.start_file(&mut writer, files))?;
+        let needs_new_file =
+            writer.must_start_file || files.lock().all.last().is_none_or(|last| last.is_closed(&layout));
+        if needs_new_file {
+            self.folder.reserve.write_for_stream(&layout, || self.start_file(&mut writer, files))?;
         }
-        let (segment, first, position) = {
-            let last = &files.lock().last;
-            (Segment::at(&self.path, last.base()), last.end.offset, last.end.position)
+        let (segment, end) = {
+            let files = files.lock();
+            (Segment::at(&self.path, files.last_index.base()), files.last_index.end)
         };
 
-        let mut bytes = Vec::with_capacity(chunks.iter().map(|chunk| chunk.size()).sum());
-        let (mut offset, mut count) = (first, 0);
-        while let Some(chunk) = chunks.get(count)
-            && (count == 0 || position + (bytes.len() as u64) < usage::file_size(&layout))
-        {
-            chunk.write_at(offset, count == 0, &mut bytes);
-            (offset, count) = (offset + chunk.span(), count + 1);
-        }
-        let write = || self.write_durably(&mut writer, &segment, position, &bytes);
-        self.folder.reserve.around(layout.uses_reserve, write)?;
+        let room_bytes = usage::full_file_bytes(&layout).saturating_sub(end.position);
+        let (bytes, chunk_count) = encode_write(chunks, end.offset, room_bytes);
+        let write = || self.write_durably(&mut writer, &segment, end.position, &bytes);
+        self.folder.reserve.write_for_stream(&layout, write)?;
 
         writer.has_written = true;
-        let mut files = files.lock();
-        for chunk in &chunks[..count] {
-            files.last.push(chunk.span(), chunk.size(), chunk.max_timestamp());
-        }
-        files.all.last_mut().into_iter().for_each(|last| last.grew_to(position + bytes.len() as u64));
-        let due = (position / INDEX_EVERY < files.last.end.position / INDEX_EVERY).then(|| files.last.clone());
-        drop(files);
-        due.inspect(|index| index.save(&segment.index_path()));
-        Ok((first, count))
+        publish(files, &segment, &chunks[..chunk_count]);
+        Ok(Written { first_offset: end.offset, chunk_count })
     }
 
+    /// Writes `bytes` at the byte `position` and syncs them. If the write fails, cuts off whatever part of it was made.
     fn write_durably(&self, writer: &mut Writer, segment: &Segment, position: u64, bytes: &[u8]) -> Result<()> {
         let path = &segment.path;
         let file = File::options().write(true).open(path).map_err(Error::io("open", path))?;
         let Err(error) = file.write_all_at(bytes, position).map_err(Error::io("write", path)) else {
             return self.sync(writer, &file, path);
         };
-        writer.leftover = Some((path.clone(), position));
+        writer.leftover = Some(Leftover { path: path.clone(), valid_len: position });
         match self.cut_leftover(writer) {
             Ok(()) => Err(error),
-            // After a crash, its whole chunks would count.
-            Err(_) => Err(writer.stopped.clone().unwrap_or(Error::PartWay { landed: 0, cause: error.into() })),
+            // After a crash, recovery would keep any whole chunks in the leftover. So the error must not be one which
+            // says that nothing was written.
+            Err(_) => Err(writer.stopped_by.clone().unwrap_or(Error::PartWay { landed: 0, cause: error.into() })),
         }
     }
 
+    /// Durably removes what a failed write left at the end of a file, if there is any such leftover.
     fn cut_leftover(&self, writer: &mut Writer) -> Result<()> {
-        let Some((path, len)) = writer.leftover.clone() else { return Ok(()) };
+        let Some(Leftover { path, valid_len }) = writer.leftover.clone() else { return Ok(()) };
         let file = File::options().write(true).open(&path).map_err(Error::io("open", &path))?;
-        file.set_len(len).map_err(Error::io("shorten", &path))?;
-        self.sync(writer, &file, &path).map(|()| writer.leftover = None)
+        file.set_len(valid_len).map_err(Error::io("shorten", &path))?;
+        self.sync(writer, &file, &path)?;
+        writer.leftover = None;
+        Ok(())
     }
 
+    /// Syncs `file`. If that fails, the partition takes no more writes until the process is restarted.
     fn sync(&self, writer: &mut Writer, file: &File, path: &Path) -> Result<()> {
         let Err(error) = file.sync_data() else { return Ok(()) };
         let cause = format!("a sync of {} failed ({error})", path.display());
         let error = Error::WritesStopped { partition: self.id.clone(), cause };
         tracing::error!("{error}");
-        Err(writer.stopped.insert(error).clone())
+        writer.stopped_by = Some(error.clone());
+        Err(error)
     }
 
+    /// Creates a new log file at the partition's end, to which later appends go.
     pub fn start_file(&self, writer: &mut Writer, files: &Mutex<Files>) -> Result<()> {
         self.cut_leftover(writer)?;
-        let (is_first, old) = {
+        let (is_first, old_index) = {
             let files = files.lock();
-            (files.all.is_empty(), files.last.clone())
+            (files.all.is_empty(), files.last_index.clone())
         };
         if is_first {
             small_file::create_dir(&self.path)?;
         } else {
-            old.save(&Segment::at(&self.path, old.base()).index_path());
+            old_index.save(&Segment::at(&self.path, old_index.base()).index_path());
         }
-        let segment = Segment::at(&self.path, old.end.offset);
-        writer.owes_file = true;
+        let segment = Segment::at(&self.path, old_index.end.offset);
+        writer.must_start_file = true;
         segment.create()?;
-        writer.owes_file = false;
-        // If the file is ever lost, its index is what shows that it was there.
+        writer.must_start_file = false;
+        // If the log file is ever lost, its index file is what shows that it was there.
         segment.empty_index().save(&segment.index_path());
         let mut files = files.lock();
-        files.all.push(Stored::empty(segment.base));
-        files.last = segment.empty_index();
+        files.all.push(FileInfo::empty(segment.base));
+        files.last_index = segment.empty_index();
         Ok(())
     }
 
-    /// Saves the index, which tells the next start that no write was torn.
+    /// Saves the last file's index if anything has been written. That tells the next start that no write was torn.
     pub fn close(&self) {
         let mut writer = self.writer.lock();
-        if std::mem::take(&mut writer.has_written)
-            && let Ok(files) = self.files()
-        {
-            let index = files.lock().last.clone();
+        if !writer.has_written {
+            return;
+        }
+        writer.has_written = false;
+        // The partition was recovered before it was written to, so `files` will not try to lock `writer`.
+        if let Ok(files) = self.files() {
+            let index = files.lock().last_index.clone();
             index.save(&Segment::at(&self.path, index.base()).index_path());
         }
+    }
+}
+
+/// Encodes the first of `chunks` as one write that starts at `first_offset`, and adds more of them until the write has
+/// `room_bytes` or more. Returns the write's bytes, and how many chunks are in it.
+fn encode_write(chunks: &[&Chunk], first_offset: Offset, room_bytes: u64) -> (Vec<u8>, usize) {
+    let mut bytes = Vec::with_capacity(chunks.iter().map(|chunk| chunk.size()).sum());
+    let mut offset = first_offset;
+    let mut count = 0;
+    while let Some(chunk) = chunks.get(count) {
+        let starts_write = count == 0;
+        let is_file_full = bytes.len() as u64 >= room_bytes;
+        if is_file_full && !starts_write {
+            break;
+        }
+        chunk.write_at(offset, starts_write, &mut bytes);
+        offset += chunk.span();
+        count += 1;
+    }
+    (bytes, count)
+}
+
+/// Lets readers see `chunks`, which have just been synced at the end of `segment`. Saves the index if that is due.
+fn publish(files: &Mutex<Files>, segment: &Segment, chunks: &[&Chunk]) {
+    let mut files = files.lock();
+    let old_len = files.last_index.end.position;
+    for chunk in chunks {
+        files.last_index.push(chunk.span(), chunk.size(), chunk.max_timestamp());
+    }
+    let new_len = files.last_index.end.position;
+    if let Some(last_file) = files.all.last_mut() {
+        last_file.grew_to(new_len);
+    }
+    let is_save_due = old_len / SAVE_INDEX_EVERY_BYTES < new_len / SAVE_INDEX_EVERY_BYTES;
+    if is_save_due {
+        // Save a copy, so that readers do not wait for the disk.
+        let index = files.last_index.clone();
+        drop(files);
+        index.save(&segment.index_path());
+    }
+}
+
+/// Tells each append of a batch the offset of its last record, or why it was not written whole.
+fn reply_to_each(appends: Vec<Append>, result: BatchResult) {
+    let mut end = result.first_offset;
+    // This counts the written chunks that belong to the appends which have not been answered yet.
+    let mut written_chunks = result.written_chunks;
+    for Append { chunks, reply } in appends {
+        end += chunks.iter().map(Chunk::span).sum::<u64>();
+        let answer = match result.failure.clone() {
+            Some(error) if written_chunks == 0 => Err(error),
+            Some(error) if written_chunks < chunks.len() => {
+                let landed = chunks[..written_chunks].iter().map(Chunk::span).sum();
+                Err(Error::PartWay { landed, cause: error.into() })
+            }
+            _ => Ok(end.saturating_sub(1)),
+        };
+        let _ = reply.send(answer);
+        written_chunks = written_chunks.saturating_sub(chunks.len());
     }
 }

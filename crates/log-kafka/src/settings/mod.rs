@@ -1,15 +1,19 @@
-//! The user's client settings, in Java's or librdkafka's spelling. No message here quotes a secret.
+//! Reads the user's client settings, which may have Java's names or librdkafka's, and translates them for librdkafka.
+//!
+//! No error or warning from this module quotes a secret.
 
 pub mod properties;
 mod stores;
 
 use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Read;
 use std::path::Path;
 
-use self::stores::Kind;
-use super::native::{Refusal, check_setting};
+use self::stores::StoreFormat;
+use super::ffi::{SettingError, check_setting};
 
-/// Java's names, and librdkafka's.
+/// Each pair has a setting's name in Java, or an alias of it in librdkafka, and then the name that is used here.
 const RENAMED: [(&str, &str); 11] = [
     ("metadata.broker.list", "bootstrap.servers"),
     ("sasl.mechanisms", "sasl.mechanism"),
@@ -23,160 +27,257 @@ const RENAMED: [(&str, &str); 11] = [
     ("queue.buffering.max.ms", "linger.ms"),
     ("message.timeout.ms", "delivery.timeout.ms"),
 ];
-/// Weirgate's promises, or its bounds on memory, rest on these. A name that ends in a dot is a prefix.
-const DECIDED: &str = "group. auto. enable.auto. enable.idempotence enable.gapless.guarantee enable.partition.eof acks request.required.acks \
-    isolation.level transactional.id allow.auto.create.topics partitioner max.in.flight max.in.flight. retries \
-    message.send.max.retries fetch. max.partition.fetch.bytes queued. queue. max.poll. session.timeout.ms \
-    heartbeat.interval.ms partition.assignment.strategy delivery.report.only.error statistics.interval.ms";
+/// The user's values for these settings are ignored, because weirgate's promises or its bounds on memory rest on them.
+/// A name that ends in a dot stands for all the names that start with it.
+const DECIDED_BY_WEIRGATE: &[&str] = &[
+    "group.",
+    "auto.",
+    "enable.auto.",
+    "enable.idempotence",
+    "enable.gapless.guarantee",
+    "enable.partition.eof",
+    "acks",
+    "request.required.acks",
+    "isolation.level",
+    "transactional.id",
+    "allow.auto.create.topics",
+    "partitioner",
+    "max.in.flight",
+    "max.in.flight.",
+    "retries",
+    "message.send.max.retries",
+    "fetch.",
+    "max.partition.fetch.bytes",
+    "queued.",
+    "queue.",
+    "max.poll.",
+    "session.timeout.ms",
+    "heartbeat.interval.ms",
+    "partition.assignment.strategy",
+    "delivery.report.only.error",
+    "statistics.interval.ms",
+];
+/// No more than this is read of a settings file or a store of certificates.
+const MAX_FILE_BYTES: u64 = 4 << 20;
+/// Messages name this as the source of a setting that was given with the flag `-X`.
+const FLAG_SOURCE: &str = "-X";
 
+/// Holds the user's settings for Kafka's clients, under librdkafka's names.
 #[derive(Clone, Default)]
 pub struct Settings {
     values: BTreeMap<String, String>,
-    /// For the user: each names a setting that has no effect, and says why.
+    /// These are to be shown to the user. Each names a setting that has no effect, and says why.
     pub warnings: Vec<String>,
 }
 
+/// Holds a setting's value as the user gave it.
+struct GivenValue {
+    value: String,
+    /// Messages say that the setting came from here: a file and a line, or a flag.
+    source: String,
+}
+
+/// Holds the name and the value of each of librdkafka's settings that one of the user's settings becomes.
+type Translated<'a> = Vec<(&'a str, String)>;
+
+/// Returns true if a setting's value may be a secret, and so must not be quoted.
 fn is_secret(name: &str) -> bool {
     ["password", "passphrase", "secret", "key.pem", ".config"].iter().any(|part| name.contains(part))
 }
 
-impl Settings {
-    /// Later ones win: the files, then each `name=value`, then `brokers`.
-    pub fn read(brokers: Option<&str>, files: &[impl AsRef<Path>], flags: &[String]) -> Result<Self, String> {
-        let mut given = BTreeMap::new();
-        let mut give = |name: &str, value: String, source: String| {
-            let name = RENAMED.iter().find(|(other, _)| *other == name).map_or(name, |(_, ours)| ours);
-            given.insert(name.to_owned(), (value, source));
-        };
-        for file in files.iter().map(AsRef::as_ref) {
-            for (line, name, value) in properties::parse(&String::from_utf8_lossy(&read(file)?)) {
-                let source = format!("{}, line {line}", file.display());
-                // A secret that has lost its name, or its line's backslash, would be quoted as a name.
-                if !name.chars().all(|letter| letter.is_ascii_alphanumeric() || "._-".contains(letter))
-                    || value.is_empty() && !name.contains('.')
-                {
-                    return Err(format!("{source} is not NAME=VALUE; a line that goes on must end in a backslash"));
-                }
-                give(&name, value, source);
-            }
-        }
-        for flag in flags {
-            let (name, value) = flag.split_once('=').ok_or("write each -X as NAME=VALUE")?;
-            give(name.trim(), value.into(), "-X".into());
-        }
-        brokers.into_iter().for_each(|brokers| give("bootstrap.servers", brokers.into(), "--kafka".into()));
+fn is_decided_by_weirgate(name: &str) -> bool {
+    DECIDED_BY_WEIRGATE.iter().any(|&decided| {
+        let is_prefix = decided.ends_with('.');
+        if is_prefix { name.starts_with(decided) } else { name == decided }
+    })
+}
 
+/// Returns true if it is an error, and not only a warning, that librdkafka has no setting of this name.
+///
+/// That is so for a setting about security, which it would be unsafe to ignore, and for one that was given with `-X`.
+fn must_be_known(name: &str, source: &str) -> bool {
+    let is_for_security = ["ssl.", "sasl.", "security."].iter().any(|start| name.starts_with(start));
+    let is_harmless = ["ssl.protocol", "ssl.enabled.protocols"].contains(&name);
+    (is_for_security || source == FLAG_SOURCE) && !is_harmless
+}
+
+impl Settings {
+    /// Reads the settings in `files`, then the `name=value` in each of `flags`, and then `brokers`. Later ones win.
+    ///
+    /// The error is a message for the user.
+    pub fn read(brokers: Option<&str>, files: &[impl AsRef<Path>], flags: &[String]) -> Result<Self, String> {
+        let mut given = collect_given(brokers, files, flags)?;
+        // librdkafka has no such setting. The password is only needed here, to open the truststore.
+        let truststore_password = given.remove("ssl.truststore.password").map(|given| given.value).unwrap_or_default();
         let mut settings = Self::default();
-        let truststore_password = given.remove("ssl.truststore.password").unwrap_or_default().0;
-        for (name, (value, source)) in given {
+        for (name, GivenValue { value, source }) in given {
             let translated =
                 translate(&name, value, &truststore_password).map_err(|cause| format!("{source}: {name} {cause}"))?;
-            translated.into_iter().try_for_each(|(name, value)| settings.add(name, value, &source))?;
-        }
-        match settings.brokers() {
-            "" => Err("say where Kafka is, with --kafka HOST:PORT".into()),
-            brokers if brokers.starts_with("kafka://") || brokers.starts_with("http") && brokers.contains("://") => {
-                Err("write the brokers as HOST:PORT, with nothing before".into())
+            for (name, value) in translated {
+                settings.add(name, value, &source)?;
             }
-            _ => Ok(settings),
         }
+        check_brokers(settings.brokers())?;
+        Ok(settings)
     }
 
+    /// Adds a setting that has librdkafka's name. If it cannot be used, this adds a warning or fails instead.
     fn add(&mut self, name: &str, value: String, source: &str) -> Result<(), String> {
-        let is_decided =
-            DECIDED.split(' ').any(|decided| name == decided || decided.ends_with('.') && name.starts_with(decided));
-        let is_for_safety = ["ssl.", "sasl.", "security."].iter().any(|start| name.starts_with(start));
-        let is_harmless = ["ssl.protocol", "ssl.enabled.protocols"].contains(&name);
-        match check_setting(name, &value) {
-            _ if is_decided => self.warnings.push(format!("{source}: {name} is not used, since weirgate decides it")),
-            Ok(()) => _ = self.values.insert(name.into(), value),
-            Err(Refusal::Unknown) if (is_for_safety || source == "-X") && !is_harmless => {
-                return Err(format!(
-                    "{source}: {name} has no counterpart in librdkafka, which weirgate uses; check its spelling, or remove it"
-                ));
-            }
-            Err(Refusal::Unknown) => {
-                self.warnings.push(format!("{source}: {name} is not used, since librdkafka has no counterpart"))
-            }
-            Err(Refusal::Invalid(_)) if is_secret(name) => {
-                return Err(format!("{source}: {name} cannot have that value"));
-            }
-            Err(Refusal::Invalid(cause)) => return Err(format!("{source}: {cause}")),
+        if is_decided_by_weirgate(name) {
+            self.warnings.push(format!("{source}: {name} is not used, since weirgate decides it"));
+            return Ok(());
         }
-        Ok(())
+        match check_setting(name, &value) {
+            Ok(()) => {
+                self.values.insert(name.into(), value);
+                Ok(())
+            }
+            Err(SettingError::Unknown) if must_be_known(name, source) => Err(format!(
+                "{source}: {name} has no counterpart in librdkafka, which weirgate uses; check its spelling, or remove it"
+            )),
+            Err(SettingError::Unknown) => {
+                self.warnings.push(format!("{source}: {name} is not used, since librdkafka has no counterpart"));
+                Ok(())
+            }
+            // librdkafka's own reason may quote the value.
+            Err(SettingError::Invalid(_)) if is_secret(name) => Err(format!("{source}: {name} cannot have that value")),
+            Err(SettingError::Invalid(cause)) => Err(format!("{source}: {cause}")),
+        }
     }
 
+    /// Returns the user's value for a setting, by librdkafka's name for it.
     pub fn get(&self, name: &str) -> Option<&str> {
         self.values.get(name).map(String::as_str)
     }
 
+    /// Returns the addresses of the brokers to connect to first, with commas between them.
     pub fn brokers(&self) -> &str {
         self.get("bootstrap.servers").unwrap_or_default()
     }
 
-    /// Whether certificates are trusted of which none signs itself.
+    /// Returns true if the user has named certificates to trust, but none of them is a root, which signs itself.
     pub(super) fn trusts_no_root(&self) -> bool {
-        let in_file = || read(Path::new(self.get("ssl.ca.location")?)).ok();
+        let in_file = || read_file(Path::new(self.get("ssl.ca.location")?)).ok();
         self.get("ssl.ca.pem").map(Vec::from).or_else(in_file).is_some_and(|pem| stores::lacks_a_root(&pem))
     }
 
+    /// Iterates over the name and the value of every setting.
     pub(super) fn all(&self) -> impl Iterator<Item = (&str, &str)> {
         self.values.iter().map(|(name, value)| (name.as_str(), value.as_str()))
     }
 }
 
-fn read(path: &Path) -> Result<Vec<u8>, String> {
-    let (mut bytes, cannot) = (Vec::new(), |error| format!("cannot read {}: {error}", path.display()));
-    let file = std::fs::File::open(path).map_err(cannot)?;
-    std::io::Read::read_to_end(&mut std::io::Read::take(file, 4 << 20), &mut bytes).map_err(cannot).map(|_| bytes)
+/// Collects the last value that was given for each setting, with the names in [`RENAMED`] replaced.
+fn collect_given(
+    brokers: Option<&str>,
+    files: &[impl AsRef<Path>],
+    flags: &[String],
+) -> Result<BTreeMap<String, GivenValue>, String> {
+    let mut given = BTreeMap::new();
+    let mut give = |name: &str, value: String, source: String| {
+        let name = RENAMED.iter().find(|(other, _)| *other == name).map_or(name, |(_, ours)| ours);
+        given.insert(name.to_owned(), GivenValue { value, source });
+    };
+    for file in files.iter().map(AsRef::as_ref) {
+        for (line, name, value) in properties::parse(&String::from_utf8_lossy(&read_file(file)?)) {
+            let source = format!("{}, line {line}", file.display());
+            if may_be_stray_secret(&name, &value) {
+                return Err(format!("{source} is not NAME=VALUE; a line that goes on must end in a backslash"));
+            }
+            give(&name, value, source);
+        }
+    }
+    for flag in flags {
+        let (name, value) = flag.split_once('=').ok_or("write each -X as NAME=VALUE")?;
+        give(name.trim(), value.into(), FLAG_SOURCE.into());
+    }
+    if let Some(brokers) = brokers {
+        give("bootstrap.servers", brokers.into(), "--kafka".into());
+    }
+    Ok(given)
 }
 
-/// What librdkafka needs for a setting. The error follows the setting's name.
-fn translate<'a>(name: &'a str, value: String, truststore_password: &str) -> Result<Vec<(&'a str, String)>, String> {
-    let store = || read(Path::new(&value)).map_err(|error| format!("is of no use: {error}"));
+/// Returns true if a line of a file does not look like a setting.
+///
+/// Such a line may be a secret whose name is missing, or whose previous line lacks its backslash. The secret would then
+/// be taken for a name, and later messages would quote it.
+fn may_be_stray_secret(name: &str, value: &str) -> bool {
+    let has_odd_character = !name.chars().all(|letter| letter.is_ascii_alphanumeric() || "._-".contains(letter));
+    let is_lone_word = value.is_empty() && !name.contains('.');
+    has_odd_character || is_lone_word
+}
+
+/// Fails if no broker is named, or if the brokers are written as a URL.
+fn check_brokers(brokers: &str) -> Result<(), String> {
+    if brokers.is_empty() {
+        return Err("say where Kafka is, with --kafka HOST:PORT".into());
+    }
+    let is_http_url = brokers.starts_with("http") && brokers.contains("://");
+    if brokers.starts_with("kafka://") || is_http_url {
+        return Err("write the brokers as HOST:PORT, with nothing before".into());
+    }
+    Ok(())
+}
+
+/// Reads a file, up to [`MAX_FILE_BYTES`]. The error is a message for the user.
+fn read_file(path: &Path) -> Result<Vec<u8>, String> {
+    let cannot_read = |error: std::io::Error| format!("cannot read {}: {error}", path.display());
+    let file = File::open(path).map_err(cannot_read)?;
+    let mut bytes = Vec::new();
+    file.take(MAX_FILE_BYTES).read_to_end(&mut bytes).map_err(cannot_read)?;
+    Ok(bytes)
+}
+
+/// Translates one of the user's settings into those that librdkafka needs for it, which may be none or several.
+///
+/// The error is the rest of a sentence that starts with the setting's name.
+fn translate<'a>(name: &'a str, value: String, truststore_password: &str) -> Result<Translated<'a>, String> {
+    let read_store = || read_file(Path::new(&value)).map_err(|error| format!("is of no use: {error}"));
     Ok(match name {
-        "sasl.jaas.config" => {
-            let (module, options) =
-                properties::jaas(&value).ok_or(r#"must be MODULE required username="..." password="...";"#)?;
-            let option = |(name, value): (String, String)| match &*name {
-                "username" => Ok(("sasl.username", value)),
-                "password" => Ok(("sasl.password", value)),
-                _ => Err("may have only the options username and password".to_owned()),
-            };
-            match module.ends_with(".PlainLoginModule") || module.ends_with(".ScramLoginModule") {
-                true => options.into_iter().map(option).collect::<Result<_, _>>()?,
-                false => {
-                    return Err(
-                        "has a login module with no counterpart; weirgate has PLAIN, SCRAM and TLS certificates".into(),
-                    );
-                }
-            }
-        }
+        "sasl.jaas.config" => translate_jaas(&value)?,
         "ssl.truststore.location" => {
             let cause = "has no certificate that can be read; check ssl.truststore.password";
-            vec![("ssl.ca.pem", stores::trusted(&store()?, truststore_password).ok_or(cause)?)]
+            vec![("ssl.ca.pem", stores::truststore_to_pem(&read_store()?, truststore_password).ok_or(cause)?)]
         }
-        "ssl.keystore.location" => match stores::kind(&store()?) {
-            Kind::Pem => vec![("ssl.certificate.location", value.clone()), ("ssl.key.location", value)],
-            Kind::Pkcs12 => {
+        "ssl.keystore.location" => match stores::format_of(&read_store()?) {
+            StoreFormat::Pem => vec![("ssl.certificate.location", value.clone()), ("ssl.key.location", value)],
+            StoreFormat::Pkcs12 => {
                 stores::allow_old_ciphers();
                 vec![(name, value)]
             }
-            Kind::Jks => {
+            StoreFormat::Jks => {
                 return Err(format!(
                     "is a JKS file; convert it with `keytool -importkeystore -srckeystore {value} -destkeystore client.p12 -deststoretype PKCS12`"
                 ));
             }
         },
-        // The files show their own types.
+        // These are not needed, because a store's format is told from its content.
         "ssl.truststore.type" | "ssl.keystore.type" => Vec::new(),
         "ssl.ca.pem" | "ssl.certificate.pem" | "ssl.key.pem" if !value.contains('\n') => {
             vec![(name, stores::with_line_breaks(&value))]
         }
+        // Java turns the check of host names off with an empty value.
         "ssl.endpoint.identification.algorithm" if value.is_empty() => vec![(name, "none".into())],
+        // Java asks for the system's default size with -1, and librdkafka with 0.
         "socket.send.buffer.bytes" | "socket.receive.buffer.bytes" if value == "-1" => vec![(name, "0".into())],
         _ => vec![(name, value)],
     })
+}
+
+/// Translates Java's `sasl.jaas.config` into a user name and a password. The error is as for [`translate`].
+fn translate_jaas(config: &str) -> Result<Translated<'static>, String> {
+    let (module, options) =
+        properties::jaas(config).ok_or(r#"must be MODULE required username="..." password="...";"#)?;
+    let is_supported = module.ends_with(".PlainLoginModule") || module.ends_with(".ScramLoginModule");
+    if !is_supported {
+        return Err("has a login module with no counterpart; weirgate has PLAIN, SCRAM and TLS certificates".into());
+    }
+    let translate_option = |(name, value): (String, String)| match &*name {
+        "username" => Ok(("sasl.username", value)),
+        "password" => Ok(("sasl.password", value)),
+        _ => Err("may have only the options username and password".to_owned()),
+    };
+    options.into_iter().map(translate_option).collect()
 }
 
 #[test]
@@ -198,9 +299,8 @@ fn java_s_settings_are_translated_or_named() {
         ("sasl.username", "me"),
     ];
     assert_eq!(settings.all().collect::<Vec<_>>(), expected);
-    assert!(
-        matches!(&settings.warnings[..], [acks, other] if acks.contains("line 4: acks") && other.contains("key.serializer"))
-    );
+    let [acks, other] = &settings.warnings[..] else { panic!("{:?}", settings.warnings) };
+    assert!(acks.contains("line 4: acks") && other.contains("key.serializer"));
     for (text, flag, cause) in [
         ("security.protocl=SSL", "client.id=a", "security.protocl has no counterpart"),
         ("", "client.rak=a", "client.rak has no counterpart"),

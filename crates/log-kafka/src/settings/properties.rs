@@ -1,49 +1,81 @@
-//! Reads a Java properties file, which librdkafka's and kcat's files also are.
+//! Parses a Java properties file, and the `sasl.jaas.config` that may be in one. The settings files of librdkafka and
+//! kcat have the same format.
 
-/// Each line's number, name and value.
+const BYTE_ORDER_MARK: char = '\u{feff}';
+
+/// Returns the line number, the name and the value of each setting in `text`. Lines are counted from 1.
 pub fn parse(text: &str) -> Vec<(usize, String, String)> {
-    let (mut entries, mut lines) =
-        (Vec::new(), text.trim_start_matches('\u{feff}').lines().map(str::trim_start).zip(1..));
+    let mut entries = Vec::new();
+    let mut lines = text.trim_start_matches(BYTE_ORDER_MARK).lines().map(str::trim_start).zip(1..);
     while let Some((line, number)) = lines.next() {
         if line.is_empty() || line.starts_with(['#', '!']) {
             continue;
         }
-        // Java has no such settings, and kcat takes a backslash as it is.
-        let (is_literal, mut line) =
-            (line.starts_with("sasl.password") || line.starts_with("sasl.username"), line.to_owned());
-        while !is_literal && (line.len() - line.trim_end_matches('\\').len()) % 2 == 1 {
+        // Java's clients do not have these two settings, so they come from a file for kcat. That takes a backslash as
+        // an ordinary character.
+        let is_literal = line.starts_with("sasl.password") || line.starts_with("sasl.username");
+        let mut line = line.to_owned();
+        while !is_literal && goes_on_in_next_line(&line) {
             line.pop();
             line += lines.next().map_or("", |(next, _)| next);
         }
-        let (name, rest) = line.split_at(line.find(['=', ':', ' ', '\t']).unwrap_or(line.len()));
+        let name_end = line.find(['=', ':', ' ', '\t']).unwrap_or(line.len());
+        let (name, rest) = line.split_at(name_end);
         let value = rest.trim_start().strip_prefix(['=', ':']).unwrap_or(rest).trim();
-        entries.push((number, name.into(), if is_literal { value.into() } else { unescape(value) }));
+        let value = if is_literal { value.to_owned() } else { unescape(value) };
+        entries.push((number, name.into(), value));
     }
     entries
 }
 
+/// Returns true if `line` ends in a backslash that is not itself escaped by another.
+fn goes_on_in_next_line(line: &str) -> bool {
+    let trailing_backslashes = line.len() - line.trim_end_matches('\\').len();
+    trailing_backslashes % 2 == 1
+}
+
+/// Replaces Java's backslash escapes. A `\u` escape that is not a valid character is left out.
 fn unescape(text: &str) -> String {
-    let (mut plain, mut characters) = (String::new(), text.chars());
+    let mut plain = String::new();
+    let mut characters = text.chars();
     while let Some(character) = characters.next() {
-        plain.extend(match (character == '\\').then(|| characters.next()) {
-            None => Some(character),
-            Some(Some('n')) => Some('\n'),
-            Some(Some('t')) => Some('\t'),
-            Some(Some('r')) => Some('\r'),
-            Some(Some('u')) => {
-                u32::from_str_radix(&characters.by_ref().take(4).collect::<String>(), 16).ok().and_then(char::from_u32)
+        if character != '\\' {
+            plain.push(character);
+            continue;
+        }
+        match characters.next() {
+            Some('n') => plain.push('\n'),
+            Some('t') => plain.push('\t'),
+            Some('r') => plain.push('\r'),
+            Some('u') => {
+                let hex_digits: String = characters.by_ref().take(4).collect();
+                if let Some(decoded) = u32::from_str_radix(&hex_digits, 16).ok().and_then(char::from_u32) {
+                    plain.push(decoded);
+                }
             }
-            Some(other) => other,
-        });
+            Some(other) => plain.push(other),
+            None => {}
+        }
     }
     plain
 }
 
-/// The login module of a `sasl.jaas.config`, and its options.
+/// Parses a `sasl.jaas.config`, which has the form `MODULE required name="value" ...;`.
+///
+/// Returns the login module, and the name and value of each option. Returns `None` if the text does not have that form.
 pub fn jaas(text: &str) -> Option<(String, Vec<(String, String)>)> {
-    let (mut words, mut characters) = (Vec::new(), text.chars().peekable());
-    let is_between = |character: &char| character.is_whitespace() || ['=', ';'].contains(character);
-    while let Some(first) = characters.find(|character| !is_between(character)) {
+    let words = jaas_words(text)?;
+    let [module, _required, option_words @ ..] = words.as_slice() else { return None };
+    let (options, []) = option_words.as_chunks::<2>() else { return None };
+    Some((module.clone(), options.iter().map(|[name, value]| (name.clone(), value.clone())).collect()))
+}
+
+/// Splits a `sasl.jaas.config` into words, and removes their quotes. Returns `None` if a quote is never closed.
+fn jaas_words(text: &str) -> Option<Vec<String>> {
+    let mut words = Vec::new();
+    let mut characters = text.chars().peekable();
+    let is_separator = |character: &char| character.is_whitespace() || ['=', ';'].contains(character);
+    while let Some(first) = characters.find(|character| !is_separator(character)) {
         let mut word = String::new();
         if first == '"' || first == '\'' {
             loop {
@@ -54,14 +86,14 @@ pub fn jaas(text: &str) -> Option<(String, Vec<(String, String)>)> {
                 }
             }
         } else {
-            word.extend(
-                std::iter::once(first).chain(std::iter::from_fn(|| characters.next_if(|next| !is_between(next)))),
-            );
+            word.push(first);
+            while let Some(next) = characters.next_if(|next| !is_separator(next)) {
+                word.push(next);
+            }
         }
         words.push(word);
     }
-    let (options, []) = words.get(2..)?.as_chunks::<2>() else { return None };
-    Some((words[0].clone(), options.iter().map(|[name, value]| (name.clone(), value.clone())).collect()))
+    Some(words)
 }
 
 #[test]

@@ -1,0 +1,172 @@
+//! Asks Kafka to describe topics, and updates the cache with its answers.
+//!
+//! Any broker may answer, and one that is out of date can report a topic that was deleted, or too few partitions. Such
+//! an answer does not replace what is already known.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use weirgate_log::{Error, Result, StreamId, StreamInfo};
+
+use super::{CachedDescription, QUICK_TIMEOUT, TopicDescription, Topics};
+use crate::cluster::{NeededRight, retry};
+use crate::ffi::{ClientResult, Fault, TopicMetadata};
+use crate::topic_settings::{TopicSettings, layout_from};
+
+/// A topic's settings cost a call of their own, so they are read again only once they are this old.
+const SETTINGS_LIFETIME: Duration = Duration::from_secs(5);
+
+/// This lock is held while Kafka is asked about one topic. It keeps the last answer for the callers that wait for it.
+pub type RefreshLock = tokio::sync::Mutex<Option<LastRefresh>>;
+
+pub struct LastRefresh {
+    /// The call to Kafka began at this time.
+    asked_at: Instant,
+    answer: Result<Arc<TopicDescription>>,
+}
+
+/// This has the settings that one call has read, or the fault that came in their place, by the topic's name.
+type SettingsByTopic = BTreeMap<String, ClientResult<TopicSettings>>;
+
+impl Topics {
+    /// Describes a topic as of some moment after this call began. Callers that wait at the same time share one answer.
+    pub async fn refresh(&self, name: &str) -> Result<Arc<TopicDescription>> {
+        let lock = self.refresh_lock(name);
+        let called_at = Instant::now();
+        let mut last_refresh = lock.lock().await;
+        if let Some(last) = &*last_refresh
+            && last.asked_at > called_at
+        {
+            return last.answer.clone();
+        }
+        let asked_at = Instant::now();
+        let answer = match self.refresh_all(&[name]).await {
+            Ok(mut answers) => answers.pop().unwrap_or_else(|| Err(Error::NoSuchStream(name.into()))),
+            Err(error) => Err(error),
+        };
+        *last_refresh = Some(LastRefresh { asked_at, answer: answer.clone() });
+        answer
+    }
+
+    /// Returns the lock that the callers who are refreshing a topic share, or a new one if there are no such callers.
+    fn refresh_lock(&self, name: &str) -> Arc<RefreshLock> {
+        let mut locks = self.refresh_locks.lock();
+        // Before the map would have to grow, remove the locks that no caller has any more.
+        if locks.len() == locks.capacity() {
+            locks.retain(|_, lock| lock.strong_count() > 0);
+        }
+        let lock = locks.get(name).and_then(Weak::upgrade).unwrap_or_default();
+        locks.insert(name.into(), Arc::downgrade(&lock));
+        lock
+    }
+
+    /// Describes several topics together, and returns a result for each, in the order of their names.
+    ///
+    /// The outer error means that a call to Kafka failed as a whole.
+    pub async fn refresh_all(&self, names: &[&str]) -> Result<Vec<Result<Arc<TopicDescription>>>> {
+        let found = retry(|| self.cluster.quick.describe_topics(names, QUICK_TIMEOUT)).await;
+        let found = found.map_err(|fault| self.explain(fault, names.first().copied().unwrap_or("")))?;
+        let needing_settings = self.names_needing_settings(&found);
+        let mut new_settings = SettingsByTopic::new();
+        if !needing_settings.is_empty() {
+            let settings = retry(|| self.cluster.quick.topic_settings(&needing_settings, QUICK_TIMEOUT)).await;
+            new_settings = settings.map_err(|fault| self.explain(fault, needing_settings[0]))?;
+        }
+        let mut descriptions = Vec::with_capacity(found.len());
+        for (name, metadata) in found {
+            descriptions.push(self.handle_answer(name, metadata, &mut new_settings));
+        }
+        Ok(descriptions)
+    }
+
+    fn explain(&self, fault: Fault, name: &str) -> Error {
+        self.cluster.explain(fault, NeededRight::Topic("Describe", name))
+    }
+
+    /// Returns the names of those topics that Kafka has described, and for which the cache has no recent settings.
+    fn names_needing_settings<'a>(&self, found: &'a BTreeMap<String, ClientResult<TopicMetadata>>) -> Vec<&'a str> {
+        let mut names = Vec::new();
+        for (name, metadata) in found {
+            if let Ok(metadata) = metadata
+                && self.cached_with_recent_settings(name, metadata.id).is_none()
+            {
+                names.push(name.as_str());
+            }
+        }
+        names
+    }
+
+    /// Returns the cached description of `name`, if that is of the topic `id` and its settings are recent enough to
+    /// keep.
+    fn cached_with_recent_settings(&self, name: &str, id: u128) -> Option<Arc<TopicDescription>> {
+        self.cached(name)
+            .filter(|cached| cached.metadata.id == id && cached.settings_read_at.elapsed() < SETTINGS_LIFETIME)
+    }
+
+    /// Updates the cache with Kafka's answer about one topic, and returns the description that callers should use.
+    fn handle_answer(
+        &self,
+        name: String,
+        answer: ClientResult<TopicMetadata>,
+        new_settings: &mut SettingsByTopic,
+    ) -> Result<Arc<TopicDescription>> {
+        // A broker that reports a deleted topic is out of date, so any cached description is better than its answer.
+        let is_outdated = answer.as_ref().is_ok_and(|metadata| self.is_deleted(StreamId(metadata.id)));
+        if is_outdated && let Some(cached) = self.cached(&name) {
+            return Ok(cached);
+        }
+        let checked = match answer {
+            Err(fault) => Err(self.explain(fault, &name)),
+            Ok(metadata) if metadata.id == 0 => {
+                Err(Error::Refused("this Kafka gives its topics no ids; weirgate needs version 2.8 or later".into()))
+            }
+            Ok(metadata) if metadata.leaders.is_empty() || is_outdated => Err(Error::NoSuchStream(name.clone())),
+            Ok(metadata) => Ok(metadata),
+        };
+        let metadata = match checked {
+            Ok(metadata) => metadata,
+            Err(error) => {
+                self.cache.lock().remove(name.as_str());
+                return Err(error);
+            }
+        };
+        let (settings, settings_read_at) = match self.cached_with_recent_settings(&name, metadata.id) {
+            Some(cached) => (cached.settings.clone(), cached.settings_read_at),
+            None => {
+                let settings = new_settings.remove(&name).and_then(Result::ok).unwrap_or_default();
+                (Arc::new(settings), Instant::now())
+            }
+        };
+        Ok(self.store(name, metadata, settings, settings_read_at))
+    }
+
+    /// Makes a topic's new description, and puts it in the cache.
+    fn store(
+        &self,
+        name: String,
+        mut metadata: TopicMetadata,
+        settings: Arc<TopicSettings>,
+        settings_read_at: Instant,
+    ) -> Arc<TopicDescription> {
+        let mut cache = self.cache.lock();
+        let previous_id = self.last_ids.lock().insert(name.clone(), metadata.id);
+        if let Some(previous_id) = previous_id
+            && previous_id != metadata.id
+        {
+            // The name has a new id, so the topic that had it before has been deleted.
+            self.note_deleted(previous_id);
+        } else if let Some(cached) = cache.get(name.as_str())
+            && cached.description.metadata.leaders.len() > metadata.leaders.len()
+        {
+            // A topic never loses partitions, so this answer is from a broker that has not heard of the latest ones.
+            metadata.leaders = cached.description.metadata.leaders.clone();
+        }
+        let layout = layout_from(metadata.leaders.len(), &settings);
+        let info = StreamInfo { name: name.into(), id: StreamId(metadata.id), layout };
+        let description = Arc::new(TopicDescription { info, metadata, settings, settings_read_at });
+        let cached = CachedDescription { description: description.clone(), asked_at: Instant::now() };
+        cache.insert(description.info.name.clone(), cached);
+        description
+    }
+}
