@@ -26,8 +26,11 @@ pub struct LastRefresh {
     answer: Result<Arc<TopicDescription>>,
 }
 
-/// This has the settings that one call has read, or the fault that came in their place, by the topic's name.
-type SettingsByTopic = BTreeMap<String, ClientResult<TopicSettings>>;
+/// A topic's settings, with the time at which Kafka gave them.
+struct DatedSettings {
+    settings: Arc<TopicSettings>,
+    read_at: Instant,
+}
 
 impl Topics {
     /// Describes a topic as of some moment after this call began. Callers that wait at the same time share one answer.
@@ -67,15 +70,11 @@ impl Topics {
     pub async fn refresh_all(&self, names: &[&str]) -> Result<Vec<Result<Arc<TopicDescription>>>> {
         let found = retry(|| self.cluster.quick.describe_topics(names, QUICK_TIMEOUT)).await;
         let found = found.map_err(|fault| self.explain(fault, names.first().copied().unwrap_or("")))?;
-        let needing_settings = self.names_needing_settings(&found);
-        let mut new_settings = SettingsByTopic::new();
-        if !needing_settings.is_empty() {
-            let settings = retry(|| self.cluster.quick.topic_settings(&needing_settings, QUICK_TIMEOUT)).await;
-            new_settings = settings.map_err(|fault| self.explain(fault, needing_settings[0]))?;
-        }
+        let mut settings = self.settings_of(&found).await?;
         let mut descriptions = Vec::with_capacity(found.len());
         for (name, metadata) in found {
-            descriptions.push(self.handle_answer(name, metadata, &mut new_settings));
+            let topic_settings = settings.remove(&name);
+            descriptions.push(self.handle_answer(name, metadata, topic_settings));
         }
         Ok(descriptions)
     }
@@ -84,17 +83,33 @@ impl Topics {
         self.cluster.explain(fault, NeededRight::Topic("Describe", name))
     }
 
-    /// Returns the names of those topics that Kafka has described, and for which the cache has no recent settings.
-    fn names_needing_settings<'a>(&self, found: &'a BTreeMap<String, ClientResult<TopicMetadata>>) -> Vec<&'a str> {
-        let mut names = Vec::new();
+    /// Returns the settings of the topics that Kafka has described, and asks Kafka for those that are not cached. A
+    /// topic whose settings Kafka refuses is left out.
+    ///
+    /// The cache is looked at only once for each topic, because an entry can expire while Kafka is being asked.
+    async fn settings_of(
+        &self,
+        found: &BTreeMap<String, ClientResult<TopicMetadata>>,
+    ) -> Result<BTreeMap<String, DatedSettings>> {
+        let mut by_name = BTreeMap::new();
+        let mut missing = Vec::new();
         for (name, metadata) in found {
-            if let Ok(metadata) = metadata
-                && self.cached_with_recent_settings(name, metadata.id).is_none()
-            {
-                names.push(name.as_str());
+            let Ok(metadata) = metadata else { continue };
+            if let Some(cached) = self.cached_with_recent_settings(name, metadata.id) {
+                let dated = DatedSettings { settings: cached.settings.clone(), read_at: cached.settings_read_at };
+                by_name.insert(name.clone(), dated);
+            } else {
+                missing.push(name.as_str());
             }
         }
-        names
+        let Some(first_missing) = missing.first() else { return Ok(by_name) };
+        let answers = retry(|| self.cluster.quick.topic_settings(&missing, QUICK_TIMEOUT)).await;
+        for (name, answer) in answers.map_err(|fault| self.explain(fault, first_missing))? {
+            if let Ok(settings) = answer {
+                by_name.insert(name, DatedSettings { settings: Arc::new(settings), read_at: Instant::now() });
+            }
+        }
+        Ok(by_name)
     }
 
     /// Returns the cached description of `name`, if that is of the topic `id` and its settings are recent enough to
@@ -109,7 +124,7 @@ impl Topics {
         &self,
         name: String,
         answer: ClientResult<TopicMetadata>,
-        new_settings: &mut SettingsByTopic,
+        settings: Option<DatedSettings>,
     ) -> Result<Arc<TopicDescription>> {
         // A broker that reports a deleted topic is out of date, so any cached description is better than its answer.
         let is_outdated = answer.as_ref().is_ok_and(|metadata| self.is_deleted(StreamId(metadata.id)));
@@ -131,14 +146,8 @@ impl Topics {
                 return Err(error);
             }
         };
-        let (settings, settings_read_at) = match self.cached_with_recent_settings(&name, metadata.id) {
-            Some(cached) => (cached.settings.clone(), cached.settings_read_at),
-            None => {
-                let settings = new_settings.remove(&name).and_then(Result::ok).unwrap_or_default();
-                (Arc::new(settings), Instant::now())
-            }
-        };
-        Ok(self.store(name, metadata, settings, settings_read_at))
+        let settings = settings.unwrap_or_else(|| DatedSettings { settings: Arc::default(), read_at: Instant::now() });
+        Ok(self.store(name, metadata, settings))
     }
 
     /// Makes a topic's new description, and puts it in the cache.
@@ -146,8 +155,7 @@ impl Topics {
         &self,
         name: String,
         mut metadata: TopicMetadata,
-        settings: Arc<TopicSettings>,
-        settings_read_at: Instant,
+        DatedSettings { settings, read_at: settings_read_at }: DatedSettings,
     ) -> Arc<TopicDescription> {
         let mut cache = self.cache.lock();
         let previous_id = self.last_ids.lock().insert(name.clone(), metadata.id);
