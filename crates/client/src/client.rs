@@ -1,3 +1,5 @@
+//! Defines the [`Client`], with its builder, its calls that write, and its rules for trying a call again.
+
 use std::iter::Peekable;
 use std::path::PathBuf;
 
@@ -14,22 +16,31 @@ use crate::dial::{Dial, RETRY_BACKOFF};
 use crate::security::{Bearer, Trust};
 use crate::{Error, NewRecord, Reason, Result};
 
-/// A call that was not carried out is made again this often, which covers a change of server.
-const TRIES: u32 = 4;
+/// A failed call is made again at most this many times, which is enough to cover a change of server.
+const MAX_RETRIES: u32 = 4;
 /// Records are sent in requests of about this size.
 const REQUEST_BYTES: usize = 1 << 20;
-/// What a record counts for beyond its content. It keeps the number of empty ones in a request within the limit.
-const RECORD_ROOM: usize = 16;
-/// This many requests are built before the first is sent, so that a bad record among them means that nothing is written.
-const REQUESTS_AHEAD: usize = 16;
+/// Each record counts as this many bytes more than its content. That keeps a request of empty records within the
+/// server's limit on their number.
+const RECORD_OVERHEAD_BYTES: usize = 16;
+/// Requests are built this many at a time, and only then sent. So if a record in the first so many is invalid, nothing
+/// at all is written.
+const REQUESTS_BUILT_AHEAD: usize = 16;
 
-/// A connection to weirgate. Clones share it.
+/// A handle to a weirgate server, or to several nodes of one cluster.
+///
+/// Create one with [`Client::new`], or with [`Client::builder`] if the server needs a token or TLS. The client connects
+/// when it is first used, and again whenever its connection is lost.
+///
+/// Cloning a `Client` is cheap, and the clones share their connections. So create one, and clone it for each task.
 #[derive(Clone)]
 pub struct Client {
     channel: Calls,
 }
 
-/// Says how to reach a server that has TLS or tokens.
+/// Configures a [`Client`] for a server that needs a token or TLS.
+///
+/// Created by [`Client::builder`].
 #[must_use]
 pub struct ClientBuilder {
     servers: String,
@@ -38,88 +49,153 @@ pub struct ClientBuilder {
 }
 
 impl ClientBuilder {
-    /// The secret of one of the server's tokens.
+    /// Sets the token that is sent with every call, which is the secret of one of the server's tokens.
+    ///
+    /// By default, or if `token` is empty, no token is sent.
     pub fn token(self, token: impl Into<String>) -> Self {
         Self { token: token.into(), ..self }
     }
 
-    /// Trusts the authorities in this PEM file, in place of the system's. An address with no scheme then means TLS.
+    /// Trusts the certificate authorities in this PEM file, in place of the system's.
+    ///
+    /// Every server must then have TLS. An address with no scheme is taken as `https://`, and `http://` is an error.
     pub fn tls_ca(self, file: impl Into<PathBuf>) -> Self {
         Self { tls_ca: Some(file.into()), ..self }
     }
 
-    /// As [`Client::new`].
+    /// Creates the client. It does not connect until it is first used.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`Reason::InvalidArgument`] if:
+    ///
+    /// - an address is malformed, or only some of the addresses have TLS;
+    /// - the [`tls_ca`](Self::tls_ca) file cannot be read or has no certificate, or an address is `http://` despite it;
+    /// - the token has a space, or any other character that is not printable ASCII.
+    ///
+    /// # Panics
+    ///
+    /// Panics if it is called outside a Tokio runtime.
     pub fn build(self) -> Result<Client> {
-        let channel = Channel::to_servers(&self.servers, self.tls_ca.as_deref().map(Trust::only).transpose()?)?;
-        Ok(Client { channel: Bearer::new(&self.token)?.on(channel) })
+        let trust = self.tls_ca.as_deref().map(Trust::only).transpose()?;
+        let channel = Channel::to_servers(&self.servers, trust)?;
+        let bearer = Bearer::new(&self.token)?;
+        Ok(Client { channel: bearer.on(channel) })
     }
 }
 
-/// What [`Client::produce`] wrote.
+/// Describes the records that [`Client::produce`] wrote.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Produced {
-    /// How many records.
+    /// The number of records that were written.
     pub records: u64,
-    /// Names the last record written to each partition.
+    /// A *mark*, which names the last record that was written to each partition.
+    ///
+    /// Pass it to [`Bound::after`](crate::Bound::after) to make sure that a query's answer includes these records.
     pub mark: String,
 }
 
 impl Client {
-    /// Takes a URL such as `http://127.0.0.1:7420`, or a comma-separated list to fail over among.
-    /// It connects when first used, and must be made inside a Tokio runtime.
+    /// Creates a client for the server at a URL such as `http://127.0.0.1:7420`.
+    ///
+    /// `servers` may also be a comma-separated list of a cluster's nodes. The client then uses one node at a time, and
+    /// moves to another if that node fails. The port is 7420 by default. An `https://` server's certificate is checked
+    /// against the system's authorities.
+    ///
+    /// The client does not connect until it is first used, so this succeeds even if no server is running.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`Reason::InvalidArgument`] if an address is malformed, or if only some of the addresses have TLS.
+    ///
+    /// # Panics
+    ///
+    /// Panics if it is called outside a Tokio runtime.
     pub fn new(servers: &str) -> Result<Self> {
         Self::builder(servers).build()
     }
 
-    /// The same, with a token or an authority for TLS.
+    /// Returns a builder for a client that has a token, or its own certificate authority for TLS.
+    ///
+    /// `servers` is as in [`Client::new`].
     pub fn builder(servers: &str) -> ClientBuilder {
         ClientBuilder { servers: servers.into(), token: String::new(), tls_ca: None }
     }
 
-    /// Makes a stream. It fails with [`Reason::StreamExists`] if there is one of that name.
+    /// Creates a stream that has the given number of partitions.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`Reason::StreamExists`] if there is already a stream of that name.
     pub async fn create_stream(&self, stream: &str, partitions: u32) -> Result<()> {
         let request = CreateStreamRequest { stream: stream.into(), partitions: Some(partitions), settings: None };
-        self.call(request, |request| async { self.streams().create_stream(request).await }).await.map(drop)
+        self.call(request, |request| async { self.streams().create_stream(request).await }).await?;
+        Ok(())
     }
 
-    /// Writes records in order, and returns once all are durable. On the embedded log, a missing stream is made.
+    /// Writes records to a stream in order, and returns once they are all durable.
     ///
-    /// They are sent about a megabyte at a time. If some were written before a failure, the error's reason is
-    /// [`Reason::PartlyWritten`], and [`Error::written`] counts them. Part of the request that failed may be written too.
+    /// If the server uses its embedded log, a missing stream is created, with one partition. The records are sent about
+    /// a megabyte at a time, so a large write is not atomic.
+    ///
+    /// # Errors
+    ///
+    /// If some records were written before a failure, the error's reason is [`Reason::PartlyWritten`], and
+    /// [`Error::written`] returns how many. Some records of the request that failed may have been written too.
+    ///
+    /// Otherwise the reason is that of the failure itself, such as [`Reason::TooLarge`] for a record of over 4 MiB.
+    /// After [`Reason::Interrupted`], the client cannot know whether the first request was written, and does not send
+    /// it again.
     pub async fn produce(&self, stream: &str, records: impl IntoIterator<Item = NewRecord>) -> Result<Produced> {
-        let (mut records, mut count, mut mark) = (records.into_iter().peekable(), 0, Mark::default());
+        let mut records = records.into_iter().peekable();
+        let mut written = 0;
+        let mut mark = Mark::default();
         let write_all = async {
             while records.peek().is_some() {
-                let requests =
-                    std::iter::from_fn(|| records.peek().is_some().then(|| fill_request(stream, &mut records)));
-                let requests = requests.take(REQUESTS_AHEAD).collect::<Result<Vec<_>>>()?;
+                let requests = build_requests(stream, &mut records)?;
                 for request in requests {
                     let response =
                         self.call(request, |request| async { self.streams().produce(request).await }).await?;
-                    count += response.records;
+                    written += response.records;
                     mark.merge(response.mark.parse()?);
                 }
             }
             Ok::<_, Error>(())
         };
         match write_all.await {
-            Ok(()) => Ok(Produced { records: count, mark: mark.to_string() }),
-            Err(error) if count > 0 => Err(error.after_writing(count)),
+            Ok(()) => Ok(Produced { records: written, mark: mark.to_string() }),
+            Err(error) if written > 0 => Err(error.after_writing(written)),
             Err(error) => Err(error),
         }
     }
 }
 
-fn fill_request(stream: &str, records: &mut Peekable<impl Iterator<Item = NewRecord>>) -> Result<ProduceRequest> {
+/// Builds up to [`REQUESTS_BUILT_AHEAD`] requests from the next `records`. Fails if one of those is too large.
+fn build_requests(
+    stream: &str,
+    records: &mut Peekable<impl Iterator<Item = NewRecord>>,
+) -> Result<Vec<ProduceRequest>> {
+    let mut requests = Vec::new();
+    while requests.len() < REQUESTS_BUILT_AHEAD && records.peek().is_some() {
+        requests.push(build_request(stream, records)?);
+    }
+    Ok(requests)
+}
+
+/// Builds one request of about [`REQUEST_BYTES`] from the next `records`. Fails if one of those is too large.
+fn build_request(stream: &str, records: &mut Peekable<impl Iterator<Item = NewRecord>>) -> Result<ProduceRequest> {
     let mut request =
         ProduceRequest::from(rest::ProduceRequest { stream: stream.into(), create: true, ..Default::default() });
-    while let Some(NewRecord(record)) =
-        records.next_if(|_| request.records.bytes() + RECORD_ROOM * request.records.len() < REQUEST_BYTES)
-    {
+    let has_room = |request: &ProduceRequest| {
+        request.records.bytes() + RECORD_OVERHEAD_BYTES * request.records.len() < REQUEST_BYTES
+    };
+    while let Some(NewRecord(record)) = records.next_if(|_| has_room(&request)) {
         limits::check_record_size(record.size())?;
         if request.records.is_empty() {
-            let likely_bytes = (records.size_hint().0 + 1).saturating_mul(record.size() + RECORD_ROOM);
+            // The buffer is sized on the guess that the remaining records are as large as the first.
+            let likely_records = records.size_hint().0 + 1;
+            let likely_bytes = likely_records.saturating_mul(record.size() + RECORD_OVERHEAD_BYTES);
             request.records.reserve(likely_bytes.min(REQUEST_BYTES));
         }
         request.records.add(&record);
@@ -127,7 +203,9 @@ fn fill_request(stream: &str, records: &mut Peekable<impl Iterator<Item = NewRec
     Ok(request)
 }
 
-/// Runs something that is safe to repeat, and again if its connection breaks.
+/// Calls `run`, and calls it again a few times if it fails with [`Reason::Interrupted`].
+///
+/// `run` must be safe to repeat, because an interrupted try may have been carried out.
 pub async fn repeating<T, F: Future<Output = Result<T>>>(mut run: impl FnMut() -> F) -> Result<T> {
     let mut backoff = RETRY_BACKOFF;
     let mut interruption = None;
@@ -137,8 +215,9 @@ pub async fn repeating<T, F: Future<Output = Result<T>>>(mut run: impl FnMut() -
             Err(error) => error,
         };
         match (error.reason(), interruption) {
-            (Reason::Interrupted, _) if backoff.pauses_taken() < TRIES => interruption = Some(error),
-            // `Unavailable` would promise that no try was carried out. Its message is still what names the cause.
+            (Reason::Interrupted, _) if backoff.pauses_taken() < MAX_RETRIES => interruption = Some(error),
+            // `Unavailable` would promise that no try was carried out, but an earlier try was interrupted. So the
+            // reason becomes `Interrupted`, and the message keeps the later error, which names the cause.
             (Reason::Unavailable, Some(interruption)) => {
                 return Err(Error::new(Reason::Interrupted, format!("{interruption}. On trying again: {error}")));
             }
@@ -148,10 +227,14 @@ pub async fn repeating<T, F: Future<Output = Result<T>>>(mut run: impl FnMut() -
     }
 }
 
+/// These methods give weirgate's own crates the raw gRPC services. They are not part of the public API.
 #[doc(hidden)]
 impl Client {
+    /// Returns a client that has no token, and opens its connections with `dial`, for example to a Unix socket.
     pub fn with_dial(dial: Dial) -> Self {
-        Self { channel: Bearer::default().on(Channel::to_one(http::Uri::from_static("http://localhost"), dial, false)) }
+        let is_patient = false;
+        let channel = Channel::to_one(http::Uri::from_static("http://localhost"), dial, is_patient);
+        Self { channel: Bearer::default().on(channel) }
     }
 
     pub fn streams(&self) -> StreamsClient<Calls> {
@@ -174,7 +257,8 @@ impl Client {
         NodesClient::new(self.channel.clone())
     }
 
-    /// Makes a call that is safe to repeat, and makes it again even if it may have been carried out.
+    /// Makes a call that is safe to repeat. If the connection fails, it tries again a few times, even if the call may
+    /// have been carried out.
     pub async fn call_safely<R: Clone, T, F>(&self, request: R, call: impl Fn(R) -> F) -> Result<T, Error>
     where
         F: Future<Output = Result<Response<T>, Status>>,
@@ -182,7 +266,7 @@ impl Client {
         repeating(|| self.call(request.clone(), &call)).await
     }
 
-    /// Makes a call, and makes it again only if it is known not to have been carried out.
+    /// Makes a call. It tries again a few times, but only if the call is known not to have been carried out.
     pub async fn call<R: Clone, T, F>(&self, request: R, call: impl Fn(R) -> F) -> Result<T, Error>
     where
         F: Future<Output = Result<Response<T>, Status>>,
@@ -190,8 +274,8 @@ impl Client {
         let mut backoff = RETRY_BACKOFF;
         loop {
             match call(request.clone()).await.map_err(explain) {
-                Err(error) if error.reason() == Reason::Unavailable && backoff.pauses_taken() < TRIES => {
-                    backoff.wait_with_jitter().await
+                Err(error) if error.reason() == Reason::Unavailable && backoff.pauses_taken() < MAX_RETRIES => {
+                    backoff.wait_with_jitter().await;
                 }
                 result => return result.map(Response::into_inner),
             }

@@ -1,4 +1,4 @@
-//! Records that one handler or worker has taken, to run one after another.
+//! Defines the [`Job`]: the records that one handler or worker has taken from a reader, to run one after another.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,45 +10,59 @@ use crate::inbox::{Inbox, RunOutcome, Span};
 use crate::reader_state::ReaderState;
 use crate::{Record, Verdict};
 
-/// Quick handlers report this often, rather than after each record.
-const REPORT_EVERY: Duration = Duration::from_millis(1);
+/// A quick handler reports its acks this often, and not after each record, because each report locks the inbox.
+const REPORT_INTERVAL: Duration = Duration::from_millis(1);
 
-/// Dropping it reports its acks, and gives back the rest untried. Its work must have stopped by then.
+/// One or more runs of records, which one handler must process in order.
+///
+/// Dropping a job reports its acks, and gives its other records back to the group untried. Work on those records must
+/// have stopped by then, because another reader may get them.
 pub struct Job {
     shared: Arc<ReaderState>,
-    /// What has no verdict. Those from `acked_from` up to it are acked and not yet reported.
+    /// The records that have no verdict yet. The first of them is running, or is the next to run.
     rest: Span,
-    acked_from: usize,
+    /// The records from this index in the grant up to the start of `rest` are acked, but the inbox has not been told.
+    unreported_from: usize,
+    /// The handler's time since this moment has not yet been reported to the inbox.
     timed_from: Instant,
-    last_started: Instant,
+    /// The time of the latest call of [`Self::start_next`].
+    last_started_at: Instant,
 }
 
 impl Job {
-    pub(crate) fn new(shared: Arc<ReaderState>, rest: Span) -> Self {
+    pub(crate) fn new(shared: Arc<ReaderState>, span: Span) -> Self {
         let now = Instant::now();
-        Self { shared, acked_from: rest.range.start, rest, timed_from: now, last_started: now }
+        Self { shared, unreported_from: span.range.start, rest: span, timed_from: now, last_started_at: now }
     }
 
-    /// The record to run now. `None` if none is left, the lease is over, the rest is withdrawn, or the reader is stopping.
+    /// Returns the record to run now.
+    ///
+    /// Returns `None` if no record is left, the lease has ended, the records are withdrawn, or the reader is stopping.
     #[inline]
     pub fn start_next(&mut self) -> Option<Record> {
-        self.last_started = Instant::now();
-        let has_lease = self.shared.millis_at(self.last_started) < self.rest.deadline();
-        self.rest.first().filter(|_| has_lease && !self.is_withdrawn() && !self.shared.is_stopping.load(Relaxed))
+        self.last_started_at = Instant::now();
+        let has_lease = self.shared.millis_at(self.last_started_at) < self.rest.deadline();
+        if !has_lease || self.is_withdrawn() || self.shared.is_stopping.load(Relaxed) {
+            return None;
+        }
+        self.rest.first()
     }
 
-    /// Whether a seek or a pause has taken its records back, so that no more of them may start.
+    /// Returns true if a seek or a pause of the group has taken the records back, so that no more of them may start.
     #[inline]
     pub fn is_withdrawn(&self) -> bool {
         self.rest.is_withdrawn()
     }
 
-    /// All that has no verdict, in an order in which it may run.
+    /// Returns the records that have no verdict yet, in an order in which they may run.
     pub fn records(&self) -> impl Iterator<Item = Record> {
         self.rest.range.clone().map(|index| Record { batch: self.rest.batch.clone(), index })
     }
 
-    /// Gives the verdict on the running record. An ack waits for [`Self::report`].
+    /// Gives the verdict on the first record that has none.
+    ///
+    /// An ack is only remembered until the next [`Self::report`]. A failure is reported at once, and the rest of the
+    /// record's run goes back to the group with it.
     #[inline]
     pub fn settle(&mut self, verdict: Verdict) {
         match verdict.0 {
@@ -57,86 +71,117 @@ impl Job {
         }
     }
 
+    /// Reports that the first record of `rest` has failed, and removes its whole run from the job.
     fn end_run(&mut self, outcome: RunOutcome) {
-        self.update(1, |inbox, rest| inbox.settle(rest.split_run(), outcome));
-    }
-
-    pub(crate) fn is_report_due(&self) -> bool {
-        self.last_started.saturating_duration_since(self.timed_from) >= REPORT_EVERY
-    }
-
-    /// Hands on the acks so far. Runs after the present one go back in line, so that none waits for a slow record.
-    pub fn report(&mut self) {
-        if self.acked_from < self.rest.range.start
-            || self.rest.batch.run_end(self.rest.range.start) < self.rest.range.end
-        {
-            let now = self.shared.now();
-            self.update(0, |inbox, rest| {
-                let run = rest.split_run();
-                inbox.untake(now, std::mem::replace(rest, run));
-            });
-        }
-    }
-
-    fn update(&mut self, failed: usize, change: impl FnOnce(&mut Inbox, &mut Span)) {
-        let acked = Span { batch: self.rest.batch.clone(), range: self.acked_from..self.rest.range.start };
-        let mut inbox = self.shared.inbox.lock();
-        if let records @ 1.. = acked.range.len() + failed {
-            let now = Instant::now();
-            inbox.timed(records, now - std::mem::replace(&mut self.timed_from, now));
-        }
-        inbox.settle(acked, RunOutcome::Acked);
-        change(&mut inbox, &mut self.rest);
-        self.acked_from = self.rest.range.start;
-        if inbox.has_work() {
-            self.shared.work.notify_one();
-        }
-        drop(inbox);
-        self.shared.news.notify_one();
-    }
-
-    /// Hands on the acks so far, and puts the rest back in line.
-    pub fn put_back(mut self) {
-        let now = self.shared.now();
-        self.update(0, |inbox, rest| match rest.range.is_empty() {
-            true => inbox.expect_successor(now),
-            false => inbox.untake(now, rest.split_run()),
+        let failed_records = 1;
+        self.update_inbox(failed_records, |inbox, rest| {
+            let run = rest.split_run();
+            inbox.settle(run, outcome);
         });
     }
 
-    /// Whether it has been with readers that died, so that nothing may run beside it.
+    /// Returns true if the handler has gone so long without a report that it should call [`Self::report`].
+    pub(crate) fn is_report_due(&self) -> bool {
+        self.last_started_at.saturating_duration_since(self.timed_from) >= REPORT_INTERVAL
+    }
+
+    /// Reports the acks so far. The runs after the present one go back to the inbox's queue, so that they do not wait
+    /// for a slow record while other handlers are free.
+    pub fn report(&mut self) {
+        let has_unreported_acks = self.unreported_from < self.rest.range.start;
+        if !has_unreported_acks && !self.has_later_runs() {
+            return;
+        }
+        let now = self.shared.now();
+        self.update_inbox(0, |inbox, rest| {
+            let present_run = rest.split_run();
+            let later_runs = std::mem::replace(rest, present_run);
+            inbox.untake(now, later_runs);
+        });
+    }
+
+    fn has_later_runs(&self) -> bool {
+        self.rest.batch.run_end(self.rest.range.start) < self.rest.range.end
+    }
+
+    /// Locks the inbox once, to report the acks so far and the time that they took, and then to call `change` with the
+    /// inbox and `rest`. `failed_records` is the number of records that also ran in that time, but failed.
+    fn update_inbox(&mut self, failed_records: usize, change: impl FnOnce(&mut Inbox, &mut Span)) {
+        let acked = Span { batch: self.rest.batch.clone(), range: self.unreported_from..self.rest.range.start };
+        let mut inbox = self.shared.inbox.lock();
+        let timed_records = acked.range.len() + failed_records;
+        if timed_records > 0 {
+            let now = Instant::now();
+            inbox.timed(timed_records, now - self.timed_from);
+            self.timed_from = now;
+        }
+        inbox.settle(acked, RunOutcome::Acked);
+        change(&mut inbox, &mut self.rest);
+        self.unreported_from = self.rest.range.start;
+        if inbox.has_work() {
+            self.shared.wake_handler.notify_one();
+        }
+        drop(inbox);
+        self.shared.wake_driver.notify_one();
+    }
+
+    /// Reports the acks so far, and puts the rest of the present run back in the inbox's queue, for a later job.
+    ///
+    /// If no record is left, the inbox expects the server to send another run in place of this one.
+    pub fn put_back(mut self) {
+        let now = self.shared.now();
+        self.update_inbox(0, |inbox, rest| {
+            if rest.range.is_empty() {
+                inbox.expect_successor(now);
+            } else {
+                let run = rest.split_run();
+                inbox.untake(now, run);
+            }
+        });
+    }
+
+    /// Returns true if nothing may run beside the next record, because it was with earlier readers that died.
     pub fn must_run_alone(&self) -> bool {
         self.rest.batch.note(self.rest.range.start).is_some_and(|note| note.alone)
     }
 
-    /// When its work must stop, unless the lease is renewed.
+    /// Returns the time by which work on the job must stop, unless the lease is renewed before then.
     pub fn lease_ends_at(&self) -> Instant {
         self.shared.instant_of(self.rest.deadline())
     }
 
-    /// Waits until the running record must stop.
+    /// Waits until the running record must stop, because the lease has ended or the record has run for over `timeout`.
     pub(crate) async fn time_up(&self, timeout: Duration) -> TimeUp {
-        let timeout_at = self.shared.millis_at(self.last_started).saturating_add(text::millis(timeout));
+        let timeout_at = self.shared.millis_at(self.last_started_at).saturating_add(text::millis(timeout));
         loop {
-            match (self.shared.now(), self.rest.deadline()) {
-                (now, deadline) if now >= deadline => return TimeUp::Lease,
-                (now, _) if now > timeout_at => return TimeUp::Timeout,
-                (_, deadline) => self.shared.sleep_until(deadline.min(timeout_at.saturating_add(1))).await,
+            let now = self.shared.now();
+            // A renewal moves the end of the lease, so it is read again after each sleep.
+            let lease_ends_at = self.rest.deadline();
+            if now >= lease_ends_at {
+                return TimeUp::LeaseEnded;
             }
+            // Times are rounded down to milliseconds, so the whole timeout has passed only after `timeout_at`.
+            if now > timeout_at {
+                return TimeUp::TimedOut;
+            }
+            self.shared.sleep_until(lease_ends_at.min(timeout_at.saturating_add(1))).await;
         }
     }
 }
 
+/// Says why a running record must stop.
 pub(crate) enum TimeUp {
-    /// It could not be renewed.
-    Lease,
-    Timeout,
+    /// The lease could not be renewed, so the record may soon go to another reader.
+    LeaseEnded,
+    /// The record has run for longer than the handler's timeout.
+    TimedOut,
 }
 
 impl Drop for Job {
     fn drop(&mut self) {
-        if self.acked_from < self.rest.range.end {
-            self.update(0, |inbox, rest| inbox.settle(rest.clone(), RunOutcome::Untried));
+        let has_unreported_records = self.unreported_from < self.rest.range.end;
+        if has_unreported_records {
+            self.update_inbox(0, |inbox, rest| inbox.settle(rest.clone(), RunOutcome::Untried));
         }
     }
 }

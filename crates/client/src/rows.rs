@@ -1,4 +1,4 @@
-//! Reads a row of an answer into the caller's type.
+//! Deserializes a row of an answer into the caller's type.
 
 use serde::de::value::{MapDeserializer, SeqDeserializer};
 use serde::de::{DeserializeOwned, IntoDeserializer, Visitor};
@@ -10,17 +10,28 @@ use crate::{Error, Result};
 /// JSON has no number for these doubles, so the server writes them as strings.
 const NON_FINITE: [(&str, f64); 3] = [("NaN", f64::NAN), ("Infinity", f64::INFINITY), ("-Infinity", f64::NEG_INFINITY)];
 
+/// Deserializes the JSON text of one row as a `T`.
+///
+/// It first tries plain `serde_json`, which is faster and keeps a `RawValue` exact. Only if that fails does it try to
+/// read the strings in [`NON_FINITE`] as floats. If both tries fail, the error is that of the first.
 pub fn decode<T: DeserializeOwned>(row: &str) -> Result<T> {
-    let with_non_finite =
-        |error| serde_json::from_str(row).and_then(|row| T::deserialize(Cell(row))).map_err(|_| error);
-    let decoded: Result<T, serde_json::Error> = serde_json::from_str(row).or_else(with_non_finite);
-    decoded.map_err(|error| Error::invalid(format!("a row is not a {}: {error}", std::any::type_name::<T>())))
+    let error = match serde_json::from_str::<T>(row) {
+        Ok(decoded) => return Ok(decoded),
+        Err(error) => error,
+    };
+    if let Ok(value) = serde_json::from_str::<Value>(row)
+        && let Ok(decoded) = T::deserialize(NonFiniteDeserializer(value))
+    {
+        return Ok(decoded);
+    }
+    Err(Error::invalid(format!("a row is not a {}: {error}", std::any::type_name::<T>())))
 }
 
-/// A JSON value that gives one of those strings as a double, to a type that asks for a double.
-struct Cell(Value);
+/// Deserializes a JSON value as `serde_json` does, except that a string in [`NON_FINITE`] becomes a float wherever the
+/// target type asks for a float.
+struct NonFiniteDeserializer(Value);
 
-impl<'de> Deserializer<'de> for Cell {
+impl<'de> Deserializer<'de> for NonFiniteDeserializer {
     type Error = serde_json::Error;
 
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Self::Error> {
@@ -66,7 +77,7 @@ impl<'de> Deserializer<'de> for Cell {
     }
 }
 
-impl IntoDeserializer<'_, serde_json::Error> for Cell {
+impl IntoDeserializer<'_, serde_json::Error> for NonFiniteDeserializer {
     type Deserializer = Self;
 
     fn into_deserializer(self) -> Self {

@@ -1,4 +1,6 @@
-//! Runs the client's background work. It is in the user's process, so a panic fails a call and never ends that process.
+//! Catches panics in the client's background tasks.
+//!
+//! The client runs in the user's process, so a panic in one of its tasks must fail a call, and never end that process.
 
 use weirgate_api::{Error, Reason};
 use weirgate_tasks::catch_panic;

@@ -1,17 +1,21 @@
-//! One set of workers, fed from several pipelines. Start at [`run`]. It uses only the client.
+//! A pool of workers that serves several pipelines. Start at [`run`].
 //!
-//! Invariant: a worker is dead, with its children, before a record that it had is given back or fails.
-//! Invariant: no worker outlives the pool's process, however that ends.
-//! Invariant: a record is charged only for an attempt that was its own.
+//! A *pipeline* is a stream together with one of its groups. The pool joins each group as one reader, and reaches the
+//! server only through the client library. One task, the scheduler, owns all of the pool's state. It groups records
+//! into *tasks* (one record, or one batch), gives each task to a worker, and turns the worker's reply into a verdict.
+//!
+//! Invariant: a worker and its children are dead before a record that it left unanswered is given back or fails.
+//! Invariant: no worker outlives the pool's process, however that process ends.
+//! Invariant: a failure uses up one of a record's attempts only if that record is known to have caused it.
 
-mod foreman;
 pub mod fuzzing;
 mod guard;
 mod handlers;
-mod lane;
 mod lines;
 mod memory;
+mod pipeline_runner;
 mod process;
+mod scheduler;
 mod settings;
 mod shares;
 mod sink;
@@ -29,19 +33,22 @@ use weirgate_client::Client;
 
 pub use self::guard::stand_guard;
 pub use self::handlers::Url;
+use self::scheduler::Scheduler;
 pub use self::settings::*;
 pub use self::status::{PipelineStatus, Status};
 
-/// The `tracing` target of what workers print.
+/// The `tracing` target under which the pool logs what its workers print.
 pub const WORKER_LOG: &str = "worker";
 
+/// An error that ends the whole pool. A record's failure is a verdict, and never one of these errors.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot start {program:?}: {cause}; check its path, and that it is executable. No record was charged")]
     CannotStart { program: OsString, cause: std::io::Error },
 
     #[error(
-        "the worker {ending} before it read a record, each time it was started; try the command by itself. No record was charged"
+        "the worker {ending} before it read a record, each time it was started; try the command by itself. \
+         No record was charged"
     )]
     NeverReads { ending: String },
 
@@ -58,23 +65,26 @@ pub enum Error {
     Server(#[from] weirgate_client::Error),
 }
 
-/// Steers and watches a pool from outside.
+/// Lets the caller of [`run`] control and watch the pool while it runs.
 #[derive(Default)]
 pub struct Controls {
-    /// Start nothing new, and end when what runs has finished or its grace is over.
+    /// Cancel this to stop gracefully. The pool starts no new records, and ends when the running ones have finished or
+    /// [`Settings::grace`] has passed.
     pub stop: CancellationToken,
-    /// Kill what runs, and give it back.
+    /// Cancel this to kill the workers at once, and give their records back to the groups.
     pub abort: CancellationToken,
-    /// Replace the workers one by one, once a new one has shown that it works.
+    /// Notify this to replace the workers one by one. That begins once a new worker has shown that it works.
     pub reload: Notify,
+    /// The scheduler updates this status each time that it has handled some events.
     pub status: Mutex<Status>,
 }
 
-/// Works until it is stopped or fails, and then leaves its groups, which must exist.
+/// Runs a pool until it is stopped or fails, and then leaves the pipelines' groups. The groups must already exist.
 pub async fn run(client: Client, settings: Settings, controls: Arc<Controls>) -> Result<(), Error> {
-    // Spawned, so that it shares a thread with the tasks that it talks to.
-    let working = weirgate_tasks::spawn("schedule workers", async move {
-        foreman::Foreman::start(client, settings, controls).await?.run().await
+    // The scheduler is spawned, not awaited here, so that it can share a thread with the tasks that it talks to.
+    let scheduling = weirgate_tasks::spawn("schedule workers", async move {
+        let scheduler = Scheduler::start(client, settings, controls).await?;
+        scheduler.run().await
     });
-    working.await.expect("nothing aborts the task, and a panic in it ends the process")
+    scheduling.await.expect("nothing aborts the task, and a panic in it ends the process")
 }

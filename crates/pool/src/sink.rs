@@ -1,4 +1,6 @@
-//! Holds back the acks of tasks that gave output, until that is written.
+//! Writes the outputs that workers return, to a stream or to standard output.
+//!
+//! A task's acks are held back until its outputs are written, so a crash can repeat an output but never lose one.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::Write;
@@ -12,187 +14,291 @@ use crate::Error;
 use crate::handlers::Output;
 use crate::task::Task;
 
-/// A pipeline starts nothing while this much of its output is unwritten.
-const UNWRITTEN_BYTES: usize = 32 << 20;
-const ORIGIN_BYTES: usize = 320;
-/// A write that has taken longer than this is not about to end.
-const USUAL_WRITE: Duration = Duration::from_millis(100);
-const RETRY_AFTER: Duration = Duration::from_millis(250);
-
+/// A pipeline starts no task while this much of its output waits for the next write.
+const MAX_WAITING_BYTES: usize = 32 << 20;
+/// The size check leaves this much room in each record for the `weirgate-origin` header.
+const ORIGIN_HEADER_BYTES: usize = 320;
+/// A write that has taken longer than this is no longer expected to end soon.
+const USUAL_WRITE_TIME: Duration = Duration::from_millis(100);
+/// The pause before outputs are sent again, after a failure that may pass.
+const RETRY_PAUSE: Duration = Duration::from_millis(250);
 /// Outputs are sent in requests of about this size.
 const REQUEST_BYTES: usize = 1 << 20;
-/// No topic is expected to refuse an output of this size.
-const SURELY_FITS: usize = 16 << 10;
+/// No topic is expected to refuse an output of this size or less for being too large.
+const SURELY_FITS_BYTES: usize = 16 << 10;
 
-/// These are the outputs of one task that the stream will never take.
+/// The verdicts for those outputs of one task that the stream will never accept.
 #[derive(Default)]
 pub struct Refusals {
-    /// Of an output for a whole batch.
-    pub of_all: Option<Verdict>,
-    /// By the record's place in the task.
+    /// This is set if the stream refused an output that stands for the whole task.
+    pub of_whole_task: Option<Verdict>,
+    /// The verdicts for single records, by each record's index in the task.
     pub of_records: BTreeMap<usize, Verdict>,
 }
 
-/// A write gives the refusals by their task's place in the write.
-pub type Written = Result<BTreeMap<usize, Refusals>, Error>;
+/// The result of a write: the refusals, by each task's index in the write. A task with no entry was written in full.
+pub type WriteResult = Result<BTreeMap<usize, Refusals>, Error>;
 
-struct Item {
+/// One output that has not been written yet.
+struct PendingOutput {
+    /// The index of the output's task among the tasks of its write.
     task: usize,
-    /// The place of its record in the task, and that record's run; `None` if it is for the whole task.
-    of: Option<(usize, usize)>,
+    /// Where the output's record is in the task, or `None` if the output stands for the whole task.
+    position: Option<RecordPosition>,
+    /// The record that the output was made from. For an output of the whole task, this is the task's last record.
     source: Record,
+    /// Whether the output gets the key of `source`. An output of a whole batch does not if the batch's keys differ.
     has_key: bool,
     value: Bytes,
 }
 
-#[derive(Default)]
-pub struct Sink {
-    waiting: Vec<Task>,
-    items: Vec<Item>,
-    waiting_bytes: usize,
-    /// One write is under way at a time, and takes all that waited.
-    writing: Vec<Task>,
-    began_at: Option<Instant>,
+/// Locates a record in its task.
+#[derive(Clone, Copy)]
+struct RecordPosition {
+    /// The record's index in [`Task::records`].
+    index: usize,
+    /// The record's run, as [`Task::runs`] numbers it.
+    run: usize,
 }
 
-/// Whether each output would fit in a record, with its source's key.
-pub fn check(task: &Task, outputs: &[Output]) -> Result<(), weirgate_client::Error> {
-    let key_bytes = task.records().filter_map(Record::key).map(<[u8]>::len).max().unwrap_or(0);
-    outputs.iter().try_for_each(|output| limits::check_record_size(output.value.len() + key_bytes + ORIGIN_BYTES))
+/// Predicts that the sink will soon release some tasks. Their acks let the server grant more records.
+#[derive(Clone, Copy)]
+pub struct ImminentAcks {
+    pub tasks: usize,
+    /// The prediction no longer holds after this time.
+    pub expected_until: Instant,
+}
+
+/// Holds one pipeline's tasks while their outputs are written.
+///
+/// One write is under way at a time. The next write takes all the outputs that have been added meanwhile.
+#[derive(Default)]
+pub struct Sink {
+    /// The tasks whose outputs wait for the next write.
+    waiting_tasks: Vec<Task>,
+    waiting_outputs: Vec<PendingOutput>,
+    waiting_bytes: usize,
+    /// The tasks whose outputs are in the write that is under way.
+    writing_tasks: Vec<Task>,
+    write_started_at: Option<Instant>,
+}
+
+/// Returns an error if an output would be too large for a record, once it has a key and the origin header.
+pub fn check_output_sizes(task: &Task, outputs: &[Output]) -> Result<(), weirgate_client::Error> {
+    let longest_key_bytes = task.records().filter_map(Record::key).map(<[u8]>::len).max().unwrap_or(0);
+    for output in outputs {
+        limits::check_record_size(output.value.len() + longest_key_bytes + ORIGIN_HEADER_BYTES)?;
+    }
+    Ok(())
+}
+
+/// Returns the verdict for a record whose output can never be written.
+pub fn cannot_write(cause: impl std::fmt::Display) -> Verdict {
+    Verdict::crash(format_args!("the output cannot be written: {cause}"))
 }
 
 impl Sink {
+    /// Queues a task's outputs for the next write, and holds the task until that write has ended.
     pub fn add(&mut self, task: Task, outputs: Vec<Output>) {
-        let (records, runs) = (Vec::from_iter(task.records()), Vec::from_iter(task.runs()));
-        for Output { of, value } in outputs {
-            let Some(source) = of.map_or(records.last(), |index| records.get(index)) else { continue };
-            let has_key = of.is_some() || records.iter().all(|record| record.key() == source.key());
+        let records: Vec<&Record> = task.records().collect();
+        let runs: Vec<usize> = task.runs().collect();
+        for Output { record_index, value } in outputs {
+            let source = match record_index {
+                Some(index) => records.get(index),
+                None => records.last(),
+            };
+            let Some(&source) = source else { continue };
+            let has_key = record_index.is_some() || records.iter().all(|record| record.key() == source.key());
             self.waiting_bytes += value.len();
-            let of = of.map(|place| (place, runs[place]));
-            self.items.push(Item { task: self.waiting.len(), of, source: Record::clone(source), has_key, value });
+            self.waiting_outputs.push(PendingOutput {
+                task: self.waiting_tasks.len(),
+                position: record_index.map(|index| RecordPosition { index, run: runs[index] }),
+                source: source.clone(),
+                has_key,
+                value,
+            });
         }
-        self.waiting.push(task);
+        self.waiting_tasks.push(task);
     }
 
+    /// Returns true if so much output waits that the pipeline must start no more tasks.
     pub fn is_full(&self) -> bool {
-        self.waiting_bytes >= UNWRITTEN_BYTES
+        self.waiting_bytes >= MAX_WAITING_BYTES
     }
 
-    /// How many tasks will soon be acked, and so make room for others; and until when that is likely.
-    pub fn ending_soon(&self, now: Instant) -> Option<(usize, Instant)> {
-        let until = self.began_at.unwrap_or(now) + USUAL_WRITE;
-        (!self.is_idle() && now < until).then_some((self.waiting.len() + self.writing.len(), until))
+    /// Returns the tasks that are likely to be acked soon, or `None` if there are none or the present write is slow.
+    pub fn imminent_acks(&self, now: Instant) -> Option<ImminentAcks> {
+        let expected_until = self.write_started_at.unwrap_or(now) + USUAL_WRITE_TIME;
+        if self.is_idle() || now >= expected_until {
+            return None;
+        }
+        Some(ImminentAcks { tasks: self.waiting_tasks.len() + self.writing_tasks.len(), expected_until })
     }
 
     pub fn is_idle(&self) -> bool {
-        self.waiting.is_empty() && self.writing.is_empty()
+        self.waiting_tasks.is_empty() && self.writing_tasks.is_empty()
     }
 
-    /// The next write, if one is due. Call [`Self::written`] when it has ended.
-    pub fn start(&mut self, client: &Client, stream: &Option<String>) -> Option<impl Future<Output = Written> + use<>> {
-        if self.waiting.is_empty() || !self.writing.is_empty() {
+    /// Returns a future that writes the waiting outputs to `stream`, or to standard output if there is no stream.
+    /// Call [`Self::finish_write`] when that future has completed.
+    ///
+    /// Returns `None` if no output waits, or if a write is already under way.
+    pub fn start_write(
+        &mut self,
+        client: &Client,
+        stream: &Option<String>,
+    ) -> Option<impl Future<Output = WriteResult> + use<>> {
+        if self.waiting_tasks.is_empty() || !self.writing_tasks.is_empty() {
             return None;
         }
-        (self.writing, self.waiting_bytes) = (std::mem::take(&mut self.waiting), 0);
-        self.began_at = Some(Instant::now());
-        let (client, stream, items) = (client.clone(), stream.clone(), std::mem::take(&mut self.items));
+        self.writing_tasks = std::mem::take(&mut self.waiting_tasks);
+        self.waiting_bytes = 0;
+        self.write_started_at = Some(Instant::now());
+        let client = client.clone();
+        let stream = stream.clone();
+        let outputs = std::mem::take(&mut self.waiting_outputs);
         Some(async move {
             match stream {
-                Some(stream) => produce(&client, &stream, items).await,
-                None => print(items).await.map(|()| BTreeMap::new()),
+                Some(stream) => write_to_stream(&client, &stream, outputs).await,
+                None => write_to_stdout(outputs).await.map(|()| BTreeMap::new()),
             }
         })
     }
 
-    pub fn written(&mut self) -> Vec<Task> {
-        self.began_at = None;
-        std::mem::take(&mut self.writing)
+    /// Ends the present write, and returns its tasks in the order by which its [`WriteResult`] numbers them.
+    pub fn finish_write(&mut self) -> Vec<Task> {
+        self.write_started_at = None;
+        std::mem::take(&mut self.writing_tasks)
     }
 }
 
-impl Item {
+impl PendingOutput {
     fn to_record(&self) -> weirgate_api::Record {
-        let Self { source, has_key, value, .. } = self;
+        let source = &self.source;
         let origin = format!("{}:{}:{}", source.stream(), source.partition(), source.offset());
+        let key = if self.has_key { source.key() } else { None };
         weirgate_api::Record {
-            key: source.key().filter(|_| *has_key).map(Bytes::copy_from_slice),
-            value: Some(value.clone()),
+            key: key.map(Bytes::copy_from_slice),
+            value: Some(self.value.clone()),
             headers: vec![Header { name: "weirgate-origin".into(), value: Some(origin.into()) }],
             ..Default::default()
         }
     }
 
-    /// Whether it comes after `other` in one run, and so will be made again if that fails.
-    fn is_behind(&self, other: &Self) -> bool {
-        self.task == other.task && self.of.zip(other.of).is_some_and(|(own, other)| own.1 == other.1 && own.0 > other.0)
+    /// Returns true if this output's record follows `other`'s in the same run. If `other` is refused, this output's
+    /// record then runs again too, and makes this output again.
+    fn follows_in_run(&self, other: &Self) -> bool {
+        let Some(own_position) = self.position else { return false };
+        let Some(other_position) = other.position else { return false };
+        self.task == other.task && own_position.run == other_position.run && own_position.index > other_position.index
+    }
+
+    /// Returns true if `next` must not be sent in the same request as this output.
+    ///
+    /// If this output is refused, the later outputs of its run must not be written. The server sees to that only for
+    /// records that have the same key.
+    fn must_be_written_before(&self, next: &Self) -> bool {
+        let may_be_refused = self.value.len() > SURELY_FITS_BYTES || self.source.key().is_none();
+        may_be_refused && next.follows_in_run(self) && next.source.key() != self.source.key()
     }
 }
 
-/// Writes each item once, or finds that the stream refuses it. It waits out faults that may pass.
-async fn produce(client: &Client, stream: &str, items: Vec<Item>) -> Written {
-    let (mut unwritten, mut refusals, mut has_warned) = (VecDeque::from(items), BTreeMap::<_, Refusals>::new(), false);
+/// Writes each output to `stream`, or finds that the stream refuses it. Failures that may pass are retried for ever.
+async fn write_to_stream(client: &Client, stream: &str, outputs: Vec<PendingOutput>) -> WriteResult {
+    let mut unwritten = VecDeque::from(outputs);
+    let mut refusals = BTreeMap::new();
+    let mut has_warned = false;
     while !unwritten.is_empty() {
         let rest = rest::ProduceRequest { stream: stream.into(), create: true, partial: true, partition: None };
-        let (mut request, mut sent) = (ProduceRequest::from(rest), Vec::new());
-        while let Some(item) = unwritten.pop_front_if(|_| request.records.bytes() < REQUEST_BYTES) {
-            request.records.add(&item.to_record());
-            // What is behind it must not land if it is refused, and the server knows that only of the same key.
-            let may_be_refused = item.value.len() > SURELY_FITS || item.source.key().is_none();
-            let is_last = may_be_refused
-                && unwritten
-                    .front()
-                    .is_some_and(|next| next.is_behind(&item) && next.source.key() != item.source.key());
-            sent.push(item);
-            if is_last {
-                break;
-            }
-        }
-        let failures = match client.call(request, |request| async { client.streams().produce(request).await }).await {
-            Ok(response) => response.unwritten,
-            Err(error) if error.may_pass() || error.reason() == Reason::PartlyWritten => {
-                vec![Unwritten { records: (0..sent.len() as u32).collect(), error: error.to_string(), refused: false }]
-            }
-            Err(error) => return Err(error.into()),
-        };
-        let by_place =
-            failures.iter().flat_map(|failure| failure.records.iter().map(move |place| (*place as usize, failure)));
-        let by_place = BTreeMap::from_iter(by_place);
-        for (place, item) in sent.into_iter().enumerate().rev() {
-            match by_place.get(&place) {
-                None => {}
-                Some(Unwritten { refused: false, .. }) => unwritten.push_front(item),
-                Some(Unwritten { error, .. }) => {
-                    unwritten.retain(|later| !later.is_behind(&item));
-                    let (verdict, of_task) = (cannot_write(error), refusals.entry(item.task).or_default());
-                    match item.of {
-                        Some((place, _)) => _ = of_task.of_records.insert(place, verdict),
-                        None => of_task.of_all = Some(verdict),
-                    }
-                }
-            }
-        }
-        if let Some(failure) = failures.first().filter(|_| failures.iter().all(|failure| !failure.refused)) {
-            if !std::mem::replace(&mut has_warned, true) {
+        let mut request = ProduceRequest::from(rest);
+        let sent = fill_request(&mut request, &mut unwritten);
+        let failures = send_request(client, request, sent.len()).await?;
+        requeue_or_refuse(sent, &failures, &mut unwritten, &mut refusals);
+
+        let has_refusal = failures.iter().any(|failure| failure.refused);
+        if !has_refusal && let Some(failure) = failures.first() {
+            if !has_warned {
+                has_warned = true;
                 tracing::warn!("output cannot be written to {stream}, so its records wait: {}", failure.error);
             }
-            tokio::time::sleep(RETRY_AFTER).await;
+            tokio::time::sleep(RETRY_PAUSE).await;
         }
     }
     Ok(refusals)
 }
 
-pub fn cannot_write(cause: impl std::fmt::Display) -> Verdict {
-    Verdict::crash(format_args!("the output cannot be written: {cause}"))
+/// Adds outputs from the front of `unwritten` to `request`, and returns those outputs in the same order.
+fn fill_request(request: &mut ProduceRequest, unwritten: &mut VecDeque<PendingOutput>) -> Vec<PendingOutput> {
+    let mut added = Vec::new();
+    while request.records.bytes() < REQUEST_BYTES
+        && let Some(output) = unwritten.pop_front()
+    {
+        request.records.add(&output.to_record());
+        let must_be_last = unwritten.front().is_some_and(|next| output.must_be_written_before(next));
+        added.push(output);
+        if must_be_last {
+            break;
+        }
+    }
+    added
 }
 
-async fn print(items: Vec<Item>) -> Result<(), Error> {
-    let write = move || {
-        let mut out = std::io::BufWriter::new(std::io::stdout().lock());
-        items.iter().try_for_each(|item| out.write_all(&weirgate_wording::for_stdout(&item.value)))?;
-        out.flush()
+/// Sends a request of `record_count` records, and returns the failures of those that are not known to be written.
+///
+/// If the whole call fails in a way that may pass, every record counts as unwritten. Any other error is returned.
+async fn send_request(client: &Client, request: ProduceRequest, record_count: usize) -> Result<Vec<Unwritten>, Error> {
+    match client.call(request, |request| async { client.streams().produce(request).await }).await {
+        Ok(response) => Ok(response.unwritten),
+        Err(error) if error.may_pass() || error.reason() == Reason::PartlyWritten => {
+            let records = (0..record_count as u32).collect();
+            Ok(vec![Unwritten { records, error: error.to_string(), refused: false }])
+        }
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// Deals with the outputs in `sent` that failed. Those that can be sent again go back to the front of `unwritten`.
+/// Those that the stream refused go into `refusals`, and the later outputs of their runs are dropped.
+fn requeue_or_refuse(
+    sent: Vec<PendingOutput>,
+    failures: &[Unwritten],
+    unwritten: &mut VecDeque<PendingOutput>,
+    refusals: &mut BTreeMap<usize, Refusals>,
+) {
+    let mut failures_by_index = BTreeMap::new();
+    for failure in failures {
+        for &index in &failure.records {
+            failures_by_index.insert(index as usize, failure);
+        }
+    }
+    // Going backwards keeps the requeued outputs in order, and lets a refusal drop the later ones that were requeued.
+    for (index, output) in sent.into_iter().enumerate().rev() {
+        let Some(failure) = failures_by_index.get(&index) else { continue };
+        if !failure.refused {
+            unwritten.push_front(output);
+            continue;
+        }
+        unwritten.retain(|later| !later.follows_in_run(&output));
+        let verdict = cannot_write(&failure.error);
+        let task_refusals = refusals.entry(output.task).or_default();
+        if let Some(position) = output.position {
+            task_refusals.of_records.insert(position.index, verdict);
+        } else {
+            task_refusals.of_whole_task = Some(verdict);
+        }
+    }
+}
+
+async fn write_to_stdout(outputs: Vec<PendingOutput>) -> Result<(), Error> {
+    let write = move || -> std::io::Result<()> {
+        let mut stdout = std::io::BufWriter::new(std::io::stdout().lock());
+        for output in &outputs {
+            stdout.write_all(&weirgate_wording::for_stdout(&output.value))?;
+        }
+        stdout.flush()
     };
-    weirgate_tasks::spawn_blocking("print outputs", write)
-        .await
-        .unwrap_or_else(|error| Err(error.into()))
-        .map_err(Error::Output)
+    match weirgate_tasks::spawn_blocking("print outputs", write).await {
+        Ok(written) => written.map_err(Error::Output),
+        Err(join_error) => Err(Error::Output(join_error.into())),
+    }
 }

@@ -1,4 +1,7 @@
-//! Records that go to a worker together: one, or a batch. A batch that fails is halved until the cause is alone.
+//! Defines the *task*: the records that go to a worker in one request, which are a single record or a batch.
+//!
+//! A batch that fails is split in two and each half is run, until the record that fails is alone. Only that record uses
+//! up an attempt.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -9,82 +12,118 @@ use weirgate_client::{Record, Verdict};
 
 use crate::PipelineStatus;
 
-/// A batch takes no further record once it has this many bytes.
+/// A batch takes no further record once its values have this many bytes.
 const BATCH_BYTES: usize = 8 << 20;
-
-/// A failed batch that was given a delay waits that long before its halves run, and no longer than this.
+/// If a failed batch's verdict has a delay, the batch waits for that long before its halves run, up to this limit.
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+/// The log shows at most this much of a failed record's key.
+const LOGGED_KEY_BYTES: usize = 100;
 
-/// Dropping it gives back what has no verdict, untried.
+/// One record or one batch, from when it is taken from the reader until all its records have verdicts.
+///
+/// Dropping a task gives its records that have no verdict back to the group, untried.
 pub struct Task {
+    /// The reader's jobs that the records came from. Each job is one run: records of one key that must finish in order.
     jobs: Vec<Job>,
-    /// What is left, each record with its job. They run one after another, from the last.
-    parts: Vec<Vec<(usize, Record)>>,
-    /// Whether it must have its worker to itself, so that a death would be known to be its own.
+    /// The records that have no verdict, in parts that run one after another. The last part in the list runs first.
+    /// There is only one part until a batch is halved.
+    parts: Vec<Vec<TaskRecord>>,
+    /// Whether the task may have killed a worker. It then gets a worker to itself, so that another death would be known
+    /// to be its fault.
     pub is_suspect: bool,
-    pub not_before: Option<Instant>,
+    /// The task may not run before this time, because its batch failed with a delay.
+    pub paused_until: Option<Instant>,
+}
+
+struct TaskRecord {
+    /// The index in [`Task::jobs`] of the job that the record came from.
+    job: usize,
+    record: Record,
 }
 
 impl Task {
-    pub fn take(reader: &Reader, most: usize) -> Option<Self> {
-        let (mut jobs, mut part, mut bytes) = (Vec::new(), Vec::new(), 0);
-        while part.len() < most
+    /// Takes up to `max_records` records from `reader`. Returns `None` if the reader has none ready.
+    pub fn take(reader: &Reader, max_records: usize) -> Option<Self> {
+        let mut jobs = Vec::new();
+        let mut part: Vec<TaskRecord> = Vec::new();
+        let mut bytes = 0;
+        while part.len() < max_records
             && bytes < BATCH_BYTES
             && let Some(job) = reader.try_job()
         {
-            for record in job.records().take(most - part.len()) {
-                if bytes < BATCH_BYTES {
-                    bytes += record.value().map_or(0, <[u8]>::len);
-                    part.push((jobs.len(), record));
+            for record in job.records().take(max_records - part.len()) {
+                if bytes >= BATCH_BYTES {
+                    break;
                 }
+                bytes += record.value().map_or(0, <[u8]>::len);
+                part.push(TaskRecord { job: jobs.len(), record });
             }
             jobs.push(job);
         }
-        part.sort_by_key(|(_, record)| (record.partition(), record.offset()));
-        Some(Self { is_suspect: jobs.first()?.must_run_alone(), jobs, parts: vec![part], not_before: None })
+        part.sort_by_key(|entry| (entry.record.partition(), entry.record.offset()));
+        let is_suspect = jobs.first()?.must_run_alone();
+        Some(Self { jobs, parts: vec![part], is_suspect, paused_until: None })
     }
 
-    /// Those to run now.
+    fn current_part(&self) -> &[TaskRecord] {
+        self.parts.last().map(Vec::as_slice).unwrap_or_default()
+    }
+
+    /// Returns the records to run now. After a batch has been halved, they are only a part of the task.
     pub fn records(&self) -> impl ExactSizeIterator<Item = &Record> + DoubleEndedIterator {
-        self.parts.last().map_or(&[][..], Vec::as_slice).iter().map(|(_, record)| record)
+        self.current_part().iter().map(|entry| &entry.record)
     }
 
+    /// Returns, for each of [`Self::records`], a number that identifies its run. A run's records must finish in order.
+    pub fn runs(&self) -> impl Iterator<Item = usize> {
+        self.current_part().iter().map(|entry| entry.job)
+    }
+
+    /// Returns when the first lease of the unfinished records ends, or `None` if no record is unfinished.
     pub fn lease_ends_at(&self) -> Option<Instant> {
-        self.parts.iter().flatten().map(|(job, _)| self.jobs[*job].lease_ends_at()).min()
+        self.parts.iter().flatten().map(|entry| self.jobs[entry.job].lease_ends_at()).min()
     }
 
-    /// Whether a seek or a pause has taken some of it back. It must then be dropped, and not run.
+    /// Returns true if a seek or a pause of the group has taken some records back. The task must then be dropped.
     pub fn is_withdrawn(&self) -> bool {
         self.jobs.iter().any(Job::is_withdrawn)
     }
 
-    /// Which run each of [`Self::records`] is in. A run's records must finish in order.
-    pub fn runs(&self) -> impl Iterator<Item = usize> {
-        self.parts.last().into_iter().flatten().map(|(job, _)| *job)
+    pub fn is_paused(&self, now: Instant) -> bool {
+        self.paused_until.is_some_and(|time| time > now)
     }
 
-    /// Takes one verdict on all of [`Self::records`]. Gives the task back if it has more to run.
+    /// Applies one verdict to all of [`Self::records`]. A failure of several records halves them, and fails none.
+    ///
+    /// Returns the task if it has more to run.
     pub fn settle(mut self, verdict: Verdict, status: &mut PipelineStatus) -> Option<Self> {
-        match verdict.as_failure() {
-            None => self.settle_each(BTreeMap::new(), status),
-            Some(_) if self.records().len() == 1 => self.settle_each([(0, verdict)].into(), status),
-            Some(failure) => {
-                let delay = failure.delay_ms.map(Duration::from_millis);
-                self.not_before = delay.map(|delay| Instant::now() + delay.min(LONGEST_PAUSE));
-                let mut first_half = self.parts.pop()?;
-                let second_half = first_half.split_off(first_half.len() / 2);
-                self.parts.extend([second_half, first_half]);
-                self.go_on()
-            }
+        let Some(failure) = verdict.as_failure() else {
+            return self.settle_each(BTreeMap::new(), status);
+        };
+        if self.records().len() == 1 {
+            return self.settle_each(BTreeMap::from([(0, verdict)]), status);
         }
+        let delay = failure.delay_ms.map(Duration::from_millis);
+        self.paused_until = delay.map(|delay| Instant::now() + delay.min(LONGEST_PAUSE));
+        let mut first_half = self.parts.pop()?;
+        let second_half = first_half.split_off(first_half.len() / 2);
+        self.parts.push(second_half);
+        self.parts.push(first_half);
+        self.report_progress()
     }
 
-    /// Fails those of [`Self::records`] that are at these places, and acks the others unless they are behind one.
+    /// Fails the records whose indexes in [`Self::records`] are in `failures`, and acks the others. A record that
+    /// follows a failed one in its run gets no verdict, and goes back to the group.
+    ///
+    /// Returns the task if it has more to run.
     pub fn settle_each(mut self, mut failures: BTreeMap<usize, Verdict>, status: &mut PipelineStatus) -> Option<Self> {
+        let part = self.parts.pop()?;
         let mut failed_jobs = Vec::new();
-        for (place, (job, record)) in self.parts.pop()?.into_iter().enumerate() {
-            match failures.remove(&place) {
-                _ if failed_jobs.contains(&job) => {}
+        for (index, TaskRecord { job, record }) in part.into_iter().enumerate() {
+            if failed_jobs.contains(&job) {
+                continue;
+            }
+            match failures.remove(&index) {
                 None => {
                     status.acked += 1;
                     self.jobs[job].settle(Verdict::ack());
@@ -98,41 +137,60 @@ impl Task {
             }
         }
         if !failed_jobs.is_empty() {
-            // The rest of a run has gone back with the record that failed.
-            self.parts.iter_mut().for_each(|part| part.retain(|(job, _)| !failed_jobs.contains(job)));
-            self.parts.retain(|part| !part.is_empty());
+            // The rest of a run has gone back to the group with the record that failed, so no later part may run it.
+            for later_part in &mut self.parts {
+                later_part.retain(|entry| !failed_jobs.contains(&entry.job));
+            }
+            self.parts.retain(|later_part| !later_part.is_empty());
         }
-        self.go_on()
+        self.report_progress()
     }
 
-    fn go_on(mut self) -> Option<Self> {
+    /// Reports the acks so far to the reader. Returns the task if it has more to run.
+    fn report_progress(mut self) -> Option<Self> {
         if self.parts.is_empty() {
-            self.jobs.into_iter().for_each(Job::put_back);
+            self.return_jobs_to_reader();
             return None;
         }
-        self.jobs.iter_mut().for_each(Job::report);
+        for job in &mut self.jobs {
+            job.report();
+        }
         Some(self)
     }
 
-    /// For one that got no verdict. Gives it back if it knows more than its records would by themselves.
+    /// Puts the records of a task that got no verdict back in the reader's queue, and returns `None`.
+    ///
+    /// A task that is a suspect or has several parts is returned whole instead, because the reader would forget that.
     pub fn put_back(self) -> Option<Self> {
         if self.is_suspect || self.parts.len() > 1 {
             return Some(self);
         }
-        self.jobs.into_iter().for_each(Job::put_back);
+        self.return_jobs_to_reader();
         None
+    }
+
+    /// Reports the jobs' acks, and puts their other records back in the reader's queue for a later task.
+    fn return_jobs_to_reader(self) {
+        for job in self.jobs {
+            job.put_back();
+        }
     }
 }
 
 fn log_failure(record: &Record, verdict: &Verdict) {
     let Some(failure) = verdict.as_failure() else { return };
-    let key = record.key().map(|key| format!(", key {}", text::printable(&key[..key.len().min(100)])));
-    let what = match failure.kind() {
+    let key = match record.key() {
+        Some(key) => format!(", key {}", text::printable(&key[..key.len().min(LOGGED_KEY_BYTES)])),
+        None => String::new(),
+    };
+    let outcome = match failure.kind() {
         FailureKind::Reject => "was rejected".into(),
         FailureKind::Hold => "is held".into(),
         FailureKind::Retry | FailureKind::Crash => format!("failed attempt {}", record.attempt()),
     };
-    let (stream, partition, offset) = (record.stream(), record.partition(), record.offset());
+    let stream = record.stream();
+    let partition = record.partition();
+    let offset = record.offset();
     let error = text::printable(failure.error.as_bytes());
-    tracing::warn!("{stream}, partition {partition}, offset {offset}{} {what}: {error}", key.unwrap_or_default());
+    tracing::warn!("{stream}, partition {partition}, offset {offset}{key} {outcome}: {error}");
 }

@@ -1,4 +1,7 @@
-//! The three kinds of worker. Each is a task that takes requests and gives replies, and at last says how it ended.
+//! The three kinds of worker: a long-lived process, a command that runs once for each record, and a URL.
+//!
+//! Each worker is a Tokio task that does only I/O. It takes requests from the scheduler, sends back replies, and at
+//! last reports how the worker ended.
 
 mod each;
 mod long_lived;
@@ -14,110 +17,169 @@ use tokio_util::sync::CancellationToken;
 use weirgate_client::{Record, Verdict};
 use weirgate_tasks::spawn;
 
+use self::long_lived::LongLivedWorker;
 pub use self::url::Url;
 use crate::process::Program;
 use crate::{Error, Handler, Pipeline, Settings};
 
+/// Asks a worker to process one record or one batch.
 pub struct Request {
+    /// Each request of a pool has a higher id than the one before.
     pub id: u64,
     pub pipeline: Arc<Pipeline>,
     pub records: Vec<Record>,
 }
 
+/// A worker's answer to the [`Request`] that has the same id.
 #[derive(Debug, PartialEq)]
 pub struct Reply {
     pub id: u64,
     pub verdict: Verdict,
-    /// Only with an ack.
+    /// The worker's results. The list is empty unless the verdict is an ack.
     pub outputs: Vec<Output>,
-    pub retires: bool,
+    /// Whether the worker asks to be replaced, with `"exit":true`.
+    pub asks_to_exit: bool,
 }
 
+/// One result that a worker returned with an ack.
 #[derive(Debug, PartialEq)]
 pub struct Output {
-    /// The place in the request of the record that it is for; `None` if it is for them all.
-    pub of: Option<usize>,
+    /// The index in the request of the record that the output belongs to, or `None` if it belongs to them all.
+    pub record_index: Option<usize>,
     pub value: Bytes,
 }
 
+/// Says how a worker ended, so that the scheduler can decide what becomes of its unanswered requests.
 #[derive(Default)]
-pub struct End {
-    /// The id of the last request that it had begun to read.
-    pub last_read: u64,
-    /// How it ended, ready to follow its name; and as the error of a record that it died of.
+pub struct WorkerEnd {
+    /// The id of the last unanswered request that the worker had begun to read, or 0 if there is none.
+    pub last_read_id: u64,
+    /// How the worker ended, as the rest of a sentence whose subject is the worker: "exited with status 1".
     pub ending: String,
-    pub error: String,
-    /// What it last printed, ready to follow a sentence; or nothing.
-    pub last_words: String,
-    /// It was on trial, and left a record unread.
+    /// The error to give a record that is found to have caused the end.
+    pub record_error: String,
+    /// What the worker printed last, as text to append to a sentence. It may be empty.
+    pub last_output: String,
+    /// Whether the worker was on trial, and was ended because it left its first record unread.
     pub was_not_reading: bool,
-    /// It ends when a request that the URL has not answered does. Dropping it closes the connection.
+    /// An HTTP request that the URL had not answered. The future completes when that request ends, and dropping the
+    /// future closes the connection.
     pub open_request: Option<BoxFuture<'static, ()>>,
 }
 
-/// Each bears the worker's place.
-pub enum Event {
-    Replies(usize, Vec<Reply>),
-    /// It has said that it has finished starting.
-    Ready(usize),
-    /// It is over the limit on memory.
-    Outgrown(usize),
-    /// Nothing of it is running any more.
-    Ended(usize, End),
+/// A message to the scheduler from the worker in `slot`.
+pub enum WorkerEvent {
+    Replies {
+        slot: usize,
+        replies: Vec<Reply>,
+    },
+    /// The worker has said that it has finished starting.
+    Ready {
+        slot: usize,
+    },
+    /// The worker and its children use more memory than [`Settings::max_memory`].
+    OverMemoryLimit {
+        slot: usize,
+    },
+    /// The worker has ended, and any process group that it had is dead. This is a worker's last event.
+    Ended {
+        slot: usize,
+        end: WorkerEnd,
+    },
+    /// The worker has met an error that must stop the whole pool.
     Failed(Error),
 }
 
-/// A worker's end of its line to the foreman. When `requests` closes, it is to exit.
-pub struct Line {
-    pub index: usize,
+/// A worker's end of its channels to and from the scheduler.
+pub struct SchedulerLink {
+    /// The index of the worker's slot in the scheduler.
+    pub slot: usize,
+    /// The scheduler closes this channel to tell the worker to exit.
     pub requests: UnboundedReceiver<Vec<Request>>,
-    pub events: UnboundedSender<Event>,
+    pub events: UnboundedSender<WorkerEvent>,
+    /// The scheduler cancels this token to have the worker killed at once.
     pub kill: CancellationToken,
-    /// If so, it is ended rather than keep a record waiting while it starts.
+    /// Whether this is a reload's trial worker, which is ended rather than allowed to keep a record waiting while it
+    /// starts.
     pub is_on_trial: bool,
 }
 
-impl Line {
-    fn tell(&self, event: Event) {
+impl SchedulerLink {
+    /// Returns the number by which users know the worker, counted from 1.
+    fn worker_number(&self) -> usize {
+        self.slot + 1
+    }
+
+    /// Sends an event to the scheduler. If the scheduler has ended, the event is dropped.
+    fn send(&self, event: WorkerEvent) {
         let _ = self.events.send(event);
     }
 
-    /// For kinds that have a window of one. `answer` gives the worker's end instead, if it was killed.
-    async fn answer_each<F>(mut self, answer: impl Fn(Request, CancellationToken) -> F)
+    /// Acts as a worker whose window is one request: calls `process` on each request, until the worker must end.
+    async fn answer_one_by_one<F>(mut self, process: impl Fn(Request, CancellationToken) -> F)
     where
-        F: Future<Output = Result<(Verdict, Bytes), Unanswered>>,
+        F: Future<Output = Result<Answer, Unanswered>>,
     {
         let end = loop {
-            let next = self.kill.run_until_cancelled(self.requests.recv()).await;
-            let Some(request) = next.flatten().and_then(|mut requests| requests.pop()) else { break End::default() };
+            let Some(request) = self.next_single_request().await else { break WorkerEnd::default() };
             let id = request.id;
-            match answer(request, self.kill.clone()).await {
-                Ok((verdict, value)) => {
-                    let outputs = Vec::from_iter((!value.is_empty()).then_some(Output { of: None, value }));
-                    self.tell(Event::Replies(self.index, vec![Reply { id, verdict, outputs, retires: false }]));
+            match process(request, self.kill.clone()).await {
+                Ok(answer) => self.send(WorkerEvent::Replies { slot: self.slot, replies: vec![answer.into_reply(id)] }),
+                Err(Unanswered::Killed { last_output }) => {
+                    break WorkerEnd { last_read_id: id, last_output, ..WorkerEnd::default() };
                 }
-                Err(Unanswered::Killed { last_words }) => break End { last_read: id, last_words, ..End::default() },
                 Err(Unanswered::StillOpen(request)) => {
-                    break End { last_read: id, open_request: Some(request), ..End::default() };
+                    break WorkerEnd { last_read_id: id, open_request: Some(request), ..WorkerEnd::default() };
                 }
                 Err(Unanswered::Failed(error)) => {
-                    self.tell(Event::Failed(error));
-                    break End::default();
+                    self.send(WorkerEvent::Failed(error));
+                    break WorkerEnd::default();
                 }
             }
         };
-        self.tell(Event::Ended(self.index, end));
+        self.send(WorkerEvent::Ended { slot: self.slot, end });
+    }
+
+    /// Waits for a request, which comes alone if the window is one. Returns `None` if the worker must end instead.
+    async fn next_single_request(&mut self) -> Option<Request> {
+        let received = self.kill.run_until_cancelled(self.requests.recv()).await;
+        let mut requests = received.flatten()?;
+        requests.pop()
     }
 }
 
+/// What one run of a command, or one POST to a URL, made of a request.
+struct Answer {
+    verdict: Verdict,
+    /// The output for the whole request. If it is empty, the request has no output.
+    output: Bytes,
+}
+
+impl Answer {
+    fn without_output(verdict: Verdict) -> Self {
+        Self { verdict, output: Bytes::new() }
+    }
+
+    fn into_reply(self, id: u64) -> Reply {
+        let outputs =
+            if self.output.is_empty() { Vec::new() } else { vec![Output { record_index: None, value: self.output }] };
+        Reply { id, verdict: self.verdict, outputs, asks_to_exit: false }
+    }
+}
+
+/// Says why a command or a URL gave no [`Answer`]. Each of these reasons ends the worker.
 enum Unanswered {
-    Killed { last_words: String },
+    /// The scheduler had the command killed. `last_output` is as in [`WorkerEnd`].
+    Killed { last_output: String },
+    /// The scheduler gave up on an HTTP request, which this future keeps open.
     StillOpen(BoxFuture<'static, ()>),
+    /// The command could not be started.
     Failed(Error),
 }
 
+/// Starts workers of the kind that the settings name, and holds what those workers share.
 pub enum Launcher {
-    LongLived(Arc<Program>, Arc<Settings>),
+    LongLived { program: Arc<Program>, settings: Arc<Settings> },
     Each(Arc<Program>),
     Url(Arc<url::Poster>),
 }
@@ -125,30 +187,34 @@ pub enum Launcher {
 impl Launcher {
     pub fn new(settings: Arc<Settings>) -> Result<Self, Error> {
         Ok(match &settings.handler {
-            Handler::LongLived(command) => Self::LongLived(Program::new(command, &settings)?, settings),
+            Handler::LongLived(command) => Self::LongLived { program: Program::new(command, &settings)?, settings },
             Handler::Each(command) => Self::Each(Program::new(command, &settings)?),
             Handler::Url(url) => Self::Url(Arc::new(url::Poster::new(url.clone(), settings.bytes)?)),
         })
     }
 
-    pub fn launch(&self, line: Line) -> Result<(), Error> {
-        let number = line.index + 1;
+    /// Starts one worker. Returns an error if a long-lived worker's process cannot be started.
+    pub fn launch(&self, link: SchedulerLink) -> Result<(), Error> {
         match self {
-            Self::LongLived(program, settings) => {
-                spawn("run a worker", long_lived::Worker::start(program, settings, line)?.live());
+            Self::LongLived { program, settings } => {
+                let worker = LongLivedWorker::start(program, settings, link)?;
+                spawn("run a worker", worker.run());
             }
             Self::Each(program) => {
                 let program = program.clone();
+                let worker_number = link.worker_number();
                 spawn(
                     "run a command for each record",
-                    line.answer_each(move |request, kill| each::run(program.clone(), number, request, kill)),
+                    link.answer_one_by_one(move |request, kill| {
+                        each::run(program.clone(), worker_number, request, kill)
+                    }),
                 );
             }
             Self::Url(poster) => {
                 let poster = poster.clone();
                 spawn(
                     "post records to a URL",
-                    line.answer_each(move |request, kill| poster.clone().post(request, kill)),
+                    link.answer_one_by_one(move |request, kill| poster.clone().post(request, kill)),
                 );
             }
         }
