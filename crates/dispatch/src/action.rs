@@ -1,36 +1,43 @@
-//! What a dispatcher asks its node to do.
+//! Defines what a dispatcher asks its node to do, and the results that the node hands back.
 
 use weirgate_api::{SeatResponse, seat_response};
-use weirgate_ids::{Epoch, SeatId};
+use weirgate_ids::{Epoch, Offset, SeatId};
 
 use crate::{GrantBatch, Link, Redrive};
 
+/// A message for the node to send to a reader, or an I/O request for it to carry out.
 #[derive(Debug)]
 pub enum Action {
+    /// Send a reply to the reader on this connection.
     Send(Link, Reply),
-    /// The reader's node is to fetch these, and to answer by [`crate::Dispatcher::handle_range_report`].
+    /// Have the reader's own node fetch a range of offsets for it. That node reports back through
+    /// [`crate::Dispatcher::handle_range_report`].
     Range(Link, weirgate_peers::Range),
-    /// Answered by [`crate::Dispatcher::handle_found_bounds`].
+    /// Ask the log where the partition starts and ends. Answer with [`crate::Dispatcher::handle_found_bounds`].
     FindBounds {
         token: IoToken,
-        reached: u64,
+        /// How far the group has read. An end before this offset stops the group, so the log must make sure of it.
+        reached: Offset,
     },
-    /// Answered by [`crate::Dispatcher::handle_read`].
-    Read(IoToken, u64),
-    /// Read these redriven records, by their first offsets. Answered by [`crate::Dispatcher::handle_redrives_fetched`].
-    FetchRedrives(IoToken, Vec<(u64, Redrive)>),
-    /// Write these dead letters. Answered by [`crate::Dispatcher::handle_dead_letters_written`].
+    /// Read the partition from this offset. Answer with [`crate::Dispatcher::handle_read`].
+    Read(IoToken, Offset),
+    /// Read redriven records from their dead letters. Each is given with its original offset in the partition.
+    /// Answer with [`crate::Dispatcher::handle_redrives_fetched`].
+    FetchRedrives(IoToken, Vec<(Offset, Redrive)>),
+    /// Write these dead letters. Answer with [`crate::Dispatcher::handle_dead_letters_written`].
     WriteDeadLetters(IoToken, Vec<DeadLetterWrite>),
 }
 
-/// Comes back with the answer. One from before a seek is ignored.
+/// Identifies an I/O request. The node passes it back with the result, so that the dispatcher can ignore the result
+/// of a request from before a seek.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct IoToken {
+    /// How many times the dispatcher had rebuilt its working state when it made the request.
     pub(crate) generation: u64,
     pub(crate) kind: IoKind,
 }
 
-/// One errand of each purpose runs at a time.
+/// The purpose of an I/O request. At most one request of each kind runs at a time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum IoKind {
     Bounds,
@@ -40,63 +47,73 @@ pub(crate) enum IoKind {
     DeadLetters,
 }
 
+impl IoKind {
+    /// The number of variants.
+    pub(crate) const COUNT: usize = 5;
+}
+
+/// A message from a dispatcher to the reader of one seat.
 #[derive(Debug)]
 pub struct Reply {
     pub(crate) seat: SeatId,
     pub(crate) epoch: Epoch,
-    pub(crate) content: Content,
+    pub(crate) content: ReplyContent,
 }
 
 #[derive(Debug)]
-pub(crate) enum Content {
+pub(crate) enum ReplyContent {
+    /// Any message but a grant, ready to be sent.
     Message(seat_response::Message),
+    /// A grant, whose unordered records have yet to be decoded.
     Records(GrantBatch),
 }
 
 impl Reply {
-    /// About how much memory it holds beyond its own size.
+    /// Returns roughly how many bytes the reply holds on the heap.
     pub fn size(&self) -> usize {
         match &self.content {
-            Content::Message(seat_response::Message::Confirm(confirm)) => size_of_val(&*confirm.refused),
-            Content::Message(_) => 0,
-            Content::Records(batch) => batch.bytes,
+            ReplyContent::Message(seat_response::Message::Confirm(confirm)) => size_of_val(&*confirm.refused),
+            ReplyContent::Message(_) => 0,
+            ReplyContent::Records(batch) => batch.bytes,
         }
     }
 
-    /// Decodes any records, which is best done away from the dispatcher's thread.
+    /// Converts the reply to its form in the API. This decodes records, so call it away from the dispatcher's thread.
     pub fn into_response(self, partition: u32) -> SeatResponse {
         let message = match self.content {
-            Content::Message(message) => message,
-            Content::Records(batch) => seat_response::Message::Grant(batch.into_grant()),
+            ReplyContent::Message(message) => message,
+            ReplyContent::Records(batch) => seat_response::Message::Grant(batch.into_grant()),
         };
         SeatResponse { partition, seat: self.seat.0, epoch: self.epoch.0, message: Some(message) }
     }
 }
 
+/// A record that the node is to copy to the group's stream of dead letters.
 #[derive(Clone, Debug)]
 pub struct DeadLetterWrite {
-    pub offset: u64,
+    pub offset: Offset,
     pub attempts: u32,
     pub error: String,
-    /// Where its content is, if it was redriven.
+    /// If the record was redriven, this is the earlier dead letter that its content must be read from.
     pub redrive: Option<Redrive>,
 }
 
-/// A record that is in none of the lists is asked for again.
+/// What became of the records of an [`Action::WriteDeadLetters`]. The dispatcher asks again for any record that is in
+/// none of the lists.
 #[derive(Debug, Default)]
 pub struct DeadLetterResults {
-    pub written: Vec<u64>,
-    /// The log no longer has these.
-    pub gone: Vec<u64>,
-    /// The stream for dead letters will never take these, each for the reason given.
-    pub refused: Vec<(u64, String)>,
+    pub written: Vec<Offset>,
+    /// Records that could not be copied, because the log no longer has them.
+    pub gone: Vec<Offset>,
+    /// Records that the stream of dead letters will never take, each with the reason.
+    pub refused: Vec<(Offset, String)>,
 }
 
-/// This is why an errand failed. It is tried again in any case.
+/// Why an I/O request failed. The dispatcher tries again whatever the cause.
 #[derive(Clone, Debug)]
 pub struct IoFailure {
     pub cause: String,
-    /// Whether it may pass by itself, so that a drain should wait for it.
+    /// Whether the failure may end by itself, in which case a drain should wait rather than give up.
     pub may_pass: bool,
 }
 

@@ -1,11 +1,31 @@
-//! Decides which reader gets which record of one group on one partition. Start at [`Dispatcher`].
-//!
-//! Invariant: a key's records are out with at most one seat, and go out in offset order.
-//! Invariant: a key moves to another seat only once the commit that freed it has counted.
-//! Invariant: a record is finished only by a verdict, a seek, or the log no longer having it.
-//! Invariant: a record that has not been tried is never held back because others have failed.
+//! Decides which reader gets which record, for one group on one partition. Start at [`Dispatcher`].
 //!
 //! Nothing here does I/O or reads a clock, so the node and the simulation run the same code.
+//!
+//! # Invariants
+//!
+//! - A key's records are out with at most one seat, and go out in offset order.
+//! - A key moves to another seat only after the change that freed it is committed to the journal.
+//! - A record is finished only by a verdict, a seek, or the log no longer having it.
+//! - A record that has not been tried is never held back because others have failed.
+//!
+//! # The life of a record
+//!
+//! 1. The *scan* reads the record for the first time. A record with a key joins that key's queue (`keys`). One that
+//!    needs no order stays in its chunk (`unordered`).
+//! 2. If the record's key cannot take it yet, or memory is short, the record is *parked*: only its offset is kept.
+//!    A *sweep* reads it again when its key can take it.
+//! 3. When a reader has credit, the record goes out in a grant. It is then *out* with the reader's *seat* (`seats`),
+//!    which holds it under a lease. The records of one key that go out together are a *run*.
+//! 4. An ack *finishes* the record. After a failure it is parked again and *blocks* its key, while it waits for its
+//!    backoff, for an operator or for its dead letter to be written (`waits`). To *release* a failed record is to
+//!    let it run again.
+//!
+//! # What is durable
+//!
+//! Only the [`DeliveryState`] is stored in the journal, and a new owner of the shard derives the rest from it. Grants
+//! are not normally stored, so the new owner asks each reader what it holds. An effect that must not outrun the
+//! journal, such as confirming an ack or moving a key to another seat, waits for the [`Ticket`] of its cause.
 
 mod action;
 mod dispatcher;
@@ -30,16 +50,26 @@ pub use seats::{Credit, Link};
 pub use settings::{Budget, Settings};
 pub use state::{DeliveryState, Delta, Redrive};
 
-/// Milliseconds on a clock that never goes back, and that started from the time since 1970.
+/// A time or a duration in milliseconds. Times are on a clock that started from the Unix time and never goes back.
 pub type Millis = u64;
 
-/// Numbers a dispatcher's commits, from 1. What changes now goes into the next one.
+/// The number of one of a dispatcher's commits, counted from 1. A change that is made now goes into the next commit.
+///
+/// A ticket "is committed" once [`Dispatcher::handle_committed`] has been called with it or with a later one.
 pub type Ticket = u64;
 
-/// This is the hash by which a key is known. Two keys with one hash would share one order, which is slower for both
-/// and wrong for neither.
+/// An entry of a queue, whose `item` may be acted on only after `ticket` is committed.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct AwaitingCommit<T> {
+    ticket: Ticket,
+    item: T,
+}
+
+/// The hash by which a key is known. Two keys with one hash would share one order, which is slower for both and wrong
+/// for neither.
 type KeyId = u64;
 
-/// Hashing is not seeded at random, so that a simulation can be replayed.
+/// A hash map with a fixed seed. Its order is the same in every run, so that a simulation can be replayed.
 type Map<K, V> = std::collections::HashMap<K, V, foldhash::fast::FixedState>;
+/// A hash set with a fixed seed, for the same reason as [`Map`].
 type Set<K> = std::collections::HashSet<K, foldhash::fast::FixedState>;

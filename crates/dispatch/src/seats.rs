@@ -1,117 +1,153 @@
-//! A reader's place at one partition: its lease and the records that it holds.
+//! Keeps the seats of one partition. A seat is a reader's place there: its lease, and the records that it holds.
 
 use std::collections::BTreeMap;
 
 use weirgate_api::NO_KEY_ID;
-use weirgate_ids::{ReaderId, SeatId};
+use weirgate_ids::{Offset, ReaderId, SeatId};
 
-use crate::KeyId;
 use crate::keys::{Key, Keys};
 use crate::offsets::{self, Offsets};
-use crate::{DeliveryState, Map, Millis, Ticket};
+use crate::{DeliveryState, KeyId, Map, Millis, Ticket};
 
-/// One connection of one reader.
+/// A reader is slow if a record takes it this long. Beside such a record, it costs little to wait for a commit or
+/// behind another reader.
+const SLOW_RECORD_MS: Millis = 250;
+
+/// Identifies one connection of one reader.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Link {
     pub reader: ReaderId,
     pub connection: u64,
 }
 
-/// What a reader will take, or what a grant used of that.
+/// How much a reader will take, or how much of that a grant has used.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Credit {
+    /// A number of runs. Each unordered record is a run by itself.
     pub runs: u64,
     pub bytes: usize,
+    /// The most records that one run may have.
     pub run_length: usize,
-    /// How long a range it would take; 0 if it would take none.
+    /// The most offsets that the reader would take as a range, or 0 if it would take no range.
     pub range_length: u64,
 }
 
+/// How much the dispatcher knows of what a seat holds, and so whether the seat may have grants.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Phase {
-    /// From an earlier owner, and not yet heard from: what it holds is unknown.
+pub enum SeatPhase {
+    /// An earlier owner made the seat, and its reader has not reported to this one. What it holds is unknown.
     Inherited,
-    /// It owes a report on its present link.
-    Recalled,
-    /// It may have grants once this ticket, which holds its report, has counted.
+    /// The seat is new, or its reader has connected again. The reader must report what it holds before it gets more.
+    AwaitingReport,
+    /// The reader has reported. The seat may have grants once this ticket, which has the report, is committed.
     Active(Ticket),
-    /// Its verdicts no longer count, but it may still be running records.
+    /// The seat's verdicts are no longer accepted, but its reader may still be running records.
     Revoked,
 }
 
+/// One reader's place at the partition. It outlasts both the reader's connection and the shard's owner.
 pub struct Seat {
     pub reader: ReaderId,
+    /// The reader's current connection, if it has one.
     pub link: Option<Link>,
-    pub phase: Phase,
-    pub expires: Millis,
-    /// Its keys, each by the first offset that it holds of that key; and how many records they have in all.
-    pub runs: Map<u64, KeyId>,
-    pub in_runs: u64,
+    pub phase: SeatPhase,
+    /// When the lease ends, unless the reader renews it.
+    pub expires_at: Millis,
+    /// The key of each run that the seat holds, by the first offset of the run that has no verdict yet. That is the
+    /// offset which the run's next verdict must name. The run's other offsets are in the key's queue.
+    pub runs: Map<Offset, KeyId>,
+    /// How many records those runs have in all.
+    pub keyed_records: u64,
+    /// The records that the seat holds and that are in no order.
     pub unordered: Offsets,
-    /// After it gives records back, it gets no younger ones until this ticket has counted and they are read again,
-    /// or until this time.
-    pub gave_back: Option<(Ticket, Millis)>,
-    /// One keyed record at a time is timed from its grant to its verdict. This has its offset, and when it was granted.
-    pub timed: Option<(u64, Millis)>,
-    /// How long the last of those took, if that was long; otherwise 0.
-    pub slowness: Millis,
+    /// Set when the reader gives records back, and cleared by the seat's next grant.
+    pub grant_pause: Option<GrantPause>,
+    /// The record that is measuring the reader's speed. One keyed record is timed at a time.
+    pub timed: Option<TimedRecord>,
+    /// How long the last timed record took, if that was at least [`SLOW_RECORD_MS`]. Otherwise this is 0.
+    pub slowness_ms: Millis,
+}
+
+/// A pause in the grants to a seat that has given records back, so that it does not get younger records in their
+/// place. The pause ends once the returned records can go out again: `ticket` is committed, and they have been read.
+#[derive(Clone, Copy)]
+pub struct GrantPause {
+    pub ticket: Ticket,
+    /// When the pause ends in any case.
+    pub until: Millis,
+}
+
+/// A record that is being timed from its grant to its verdict.
+#[derive(Clone, Copy)]
+pub struct TimedRecord {
+    pub offset: Offset,
+    pub granted_at: Millis,
 }
 
 impl Seat {
-    pub fn new(reader: ReaderId, phase: Phase, expires: Millis) -> Self {
+    /// Returns a seat that holds nothing and has no connection.
+    pub fn new(reader: ReaderId, phase: SeatPhase, expires_at: Millis) -> Self {
         Self {
             reader,
             link: None,
             phase,
-            expires,
+            expires_at,
             runs: Map::default(),
-            in_runs: 0,
+            keyed_records: 0,
             unordered: Offsets::new(),
-            gave_back: None,
+            grant_pause: None,
             timed: None,
-            slowness: 0,
+            slowness_ms: 0,
         }
     }
 
-    /// Ends the timing, if its record has had a verdict.
-    pub fn note_speed(&mut self, now: Millis) {
-        /// Waiting for a commit, or behind another reader, costs little beside a record that takes this long.
-        const SLOW_RECORD: Millis = 250;
-        if let Some((_, granted_at)) = self.timed.take_if(|(offset, _)| !self.runs.contains_key(offset)) {
-            self.slowness = Some(now.saturating_sub(granted_at)).filter(|took| *took >= SLOW_RECORD).unwrap_or(0);
+    /// Updates `slowness_ms` and ends the timing, if the timed record has had a verdict.
+    pub fn update_slowness(&mut self, now: Millis) {
+        if let Some(timed) = self.timed
+            && !self.runs.contains_key(&timed.offset)
+        {
+            self.timed = None;
+            let took_ms = now.saturating_sub(timed.granted_at);
+            self.slowness_ms = if took_ms >= SLOW_RECORD_MS { took_ms } else { 0 };
         }
     }
 
-    pub fn held(&self) -> u64 {
-        self.in_runs + self.unordered.len()
+    /// Returns how many records the seat holds.
+    pub fn record_count(&self) -> u64 {
+        self.keyed_records + self.unordered.len()
     }
 
-    /// Each offset that it holds in a run, with its key.
-    pub fn keyed<'a>(&'a self, keys: &'a Keys) -> impl Iterator<Item = (u64, KeyId)> {
+    /// Returns each keyed record that the seat holds, with its key. The records of a run come together and in order.
+    pub fn keyed_offsets<'a>(&'a self, keys: &'a Keys) -> impl Iterator<Item = (Offset, KeyId)> {
         let run = |id: &'a KeyId| keys.get(*id).into_iter().flat_map(Key::offsets_out).map(|offset| (offset, *id));
         self.runs.values().flat_map(run)
     }
 
+    /// Returns every record that the seat holds, keyed or unordered.
     pub fn offsets(&self, keys: &Keys) -> Offsets {
-        offsets::from_unsorted(self.keyed(keys).map(|(offset, _)| offset).collect()) | &self.unordered
+        offsets::from_unsorted(self.keyed_offsets(keys).map(|(offset, _)| offset).collect()) | &self.unordered
     }
 
-    /// The key of `offset`, if the seat holds it and no earlier record of that key.
-    pub fn key_if_first(&self, offset: u64) -> Option<KeyId> {
+    /// Returns the key of the record at `offset`, if the seat holds that record and no earlier one of its run. The key
+    /// of an unordered record is [`NO_KEY_ID`].
+    pub fn key_if_first(&self, offset: Offset) -> Option<KeyId> {
         self.runs.get(&offset).copied().or_else(|| self.unordered.contains(offset).then_some(NO_KEY_ID))
     }
 
-    /// Whether it is known to hold nothing.
+    /// Returns true if the seat is known to hold nothing, which an inherited or revoked seat never is.
     pub fn is_idle(&self) -> bool {
-        matches!(self.phase, Phase::Recalled | Phase::Active(_)) && self.runs.is_empty() && self.unordered.is_empty()
+        let is_known = matches!(self.phase, SeatPhase::AwaitingReport | SeatPhase::Active(_));
+        is_known && self.runs.is_empty() && self.unordered.is_empty()
     }
 
-    /// An idle seat ends early, so that it costs no renewals and a next owner does not wait for it.
-    pub fn ends_at(&self, lease: Millis) -> Millis {
-        self.expires.saturating_sub(if self.is_idle() { lease / 2 } else { 0 })
+    /// Returns when the dispatcher ends the seat. An idle seat ends half a lease early, so that it costs no renewals
+    /// and the next owner does not wait for it.
+    pub fn ends_at(&self, lease_ms: Millis) -> Millis {
+        if self.is_idle() { self.expires_at.saturating_sub(lease_ms / 2) } else { self.expires_at }
     }
 }
 
+/// All the seats of the partition. A reader has at most one that is not revoked.
 #[derive(Default)]
 pub struct Seats {
     seats: BTreeMap<SeatId, Seat>,
@@ -120,18 +156,22 @@ pub struct Seats {
 }
 
 impl Seats {
-    /// The last owner's leases cannot outlast their length, counted from the claim.
+    /// Returns the seats that the last owner left in `state`.
+    ///
+    /// That owner could confirm no lease after this owner's claim. So each lease has ended once its full length has
+    /// passed since `claimed_at`.
     pub fn inherit(state: &DeliveryState, claimed_at: Millis) -> Self {
         let mut seats = Self::default();
-        for (id, entry) in state.seats.iter() {
-            let phase = if entry.revoked { Phase::Revoked } else { Phase::Inherited };
-            seats.insert(SeatId(id), Seat::new(ReaderId(entry.reader), phase, claimed_at.saturating_add(entry.lease)));
+        for (id, stored) in state.seats.iter() {
+            let phase = if stored.revoked { SeatPhase::Revoked } else { SeatPhase::Inherited };
+            let expires_at = claimed_at.saturating_add(stored.lease_ms);
+            seats.insert(SeatId(id), Seat::new(ReaderId(stored.reader), phase, expires_at));
         }
         seats
     }
 
     pub fn insert(&mut self, id: SeatId, seat: Seat) {
-        if seat.phase != Phase::Revoked {
+        if seat.phase != SeatPhase::Revoked {
             self.by_reader.insert(seat.reader, id);
         }
         self.seats.insert(id, seat);
@@ -145,6 +185,7 @@ impl Seats {
         Some(seat)
     }
 
+    /// Returns the reader's seat that is not revoked, if it has one.
     pub fn of_reader(&self, reader: ReaderId) -> Option<SeatId> {
         self.by_reader.get(&reader).copied()
     }
@@ -157,15 +198,30 @@ impl Seats {
         self.seats.get_mut(&id)
     }
 
+    pub fn count(&self) -> usize {
+        self.seats.len()
+    }
+
     pub fn all(&self) -> impl Iterator<Item = &Seat> {
         self.seats.values()
     }
 
-    pub fn ids_where(&self, wanted: impl Fn(&Seat) -> bool) -> Vec<SeatId> {
-        self.seats.iter().filter(|(_, seat)| wanted(seat)).map(|(id, _)| *id).collect()
+    /// Returns the ids of the seats that match. They are collected, so the caller can change seats as it goes.
+    pub fn ids_where(&self, is_wanted: impl Fn(&Seat) -> bool) -> Vec<SeatId> {
+        self.seats.iter().filter(|(_, seat)| is_wanted(seat)).map(|(id, _)| *id).collect()
     }
 
-    pub fn any_in(&self, phase: Phase) -> bool {
+    pub fn any_in(&self, phase: SeatPhase) -> bool {
         self.all().any(|seat| seat.phase == phase)
+    }
+
+    /// Returns how many records the seats hold in all.
+    pub fn record_count(&self) -> u64 {
+        self.all().map(Seat::record_count).sum()
+    }
+
+    /// Returns every record that some seat holds.
+    pub fn offsets(&self, keys: &Keys) -> Offsets {
+        self.all().fold(Offsets::new(), |all, seat| all | seat.offsets(keys))
     }
 }

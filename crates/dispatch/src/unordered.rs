@@ -1,127 +1,151 @@
-//! Records that are in no order: all of them under `order none`, and else those with no key.
-//! They stay in their chunks, and are never decoded here.
+//! Holds the runnable records that are in no order: all records under `order none`, and keyless ones under `order key`.
+//!
+//! They need no queue for each key, so they stay in their chunks and are never decoded here.
 
 use std::collections::{BTreeMap, VecDeque};
 
+use weirgate_ids::Offset;
 use weirgate_record::Chunk;
 
-use crate::Ticket;
-use crate::grant_batch::{GrantBatch, RECORD_OVERHEAD};
+use crate::grant_batch::{GrantBatch, GrantedChunk, RECORD_OVERHEAD};
 use crate::offsets::Offsets;
+use crate::{AwaitingCommit, Ticket};
 
+/// The unordered records that wait for a reader.
+///
+/// A record that comes back from a seat goes through `awaiting_commit`, then `unread`, and then into a span again.
 #[derive(Default)]
 pub struct Unordered {
-    /// Runnable records, by the first offset of each span.
-    spans: BTreeMap<u64, Span>,
-    ready: u64,
+    /// The records that are in memory and ready to be granted, by the first offset of each span.
+    spans: BTreeMap<Offset, Span>,
+    /// How many records the spans have in all.
+    ready_count: u64,
+    /// The memory that the spans take.
     bytes: usize,
-    /// Runnable records that must be read again.
+    /// Runnable records that a sweep must read again.
     pub unread: Offsets,
-    /// These join `unread` when their ticket has counted.
-    awaiting_commit: VecDeque<(Ticket, Offsets)>,
+    /// Records that were given back or released. They join `unread` once that is committed.
+    awaiting_commit: VecDeque<AwaitingCommit<Offsets>>,
 }
 
+/// A chunk, with those of its records that are ready to be granted.
 struct Span {
     chunk: Chunk,
-    offsets: VecDeque<u64>,
+    /// The ready offsets, in ascending order.
+    offsets: VecDeque<Offset>,
 }
 
 impl Unordered {
-    pub fn ready(&self) -> u64 {
-        self.ready
+    /// Returns how many records are in memory and could be granted now.
+    pub fn ready_count(&self) -> u64 {
+        self.ready_count
     }
 
     pub fn bytes(&self) -> usize {
         self.bytes
     }
 
-    pub fn first_ready(&self) -> Option<u64> {
+    /// Returns the oldest record that could be granted now.
+    pub fn first_ready(&self) -> Option<Offset> {
         self.spans.keys().next().copied()
     }
 
-    /// How many are ready, or will be once they are read again.
-    pub fn runnable(&self) -> u64 {
-        self.ready + self.unread.len() + self.awaiting_commit.iter().map(|(_, offsets)| offsets.len()).sum::<u64>()
+    /// Returns how many records are ready, or will be once they are read again.
+    pub fn runnable_count(&self) -> u64 {
+        let awaiting_commit: u64 = self.awaiting_commit.iter().map(|entry| entry.item.len()).sum();
+        self.ready_count + self.unread.len() + awaiting_commit
     }
 
-    pub fn oldest(&self) -> Option<u64> {
-        let awaiting_commit = self.awaiting_commit.iter().filter_map(|(_, offsets)| offsets.min());
+    /// Returns the oldest record that is ready, or will be once it is read again.
+    pub fn oldest(&self) -> Option<Offset> {
+        let awaiting_commit = self.awaiting_commit.iter().filter_map(|entry| entry.item.min());
         awaiting_commit.chain(self.first_ready()).chain(self.unread.min()).min()
     }
 
-    /// `offsets` must be in order.
-    pub fn load(&mut self, chunk: &Chunk, offsets: Vec<u64>) {
+    /// Makes the records of `chunk` at `offsets` ready. The offsets must be in ascending order.
+    pub fn load(&mut self, chunk: &Chunk, offsets: Vec<Offset>) {
         if !offsets.is_empty() {
-            // A copy, since the chunk shares its memory with all else that was read with it.
-            self.insert(Span { chunk: chunk.placed_at(chunk.base()), offsets: offsets.into() });
+            // The chunk shares its memory with all else that was read with it. A copy lets that memory be freed.
+            let copy = chunk.placed_at(chunk.base());
+            self.insert(Span { chunk: copy, offsets: offsets.into() });
         }
     }
 
+    /// Adds a span, or drops it if it has no offsets left.
     fn insert(&mut self, span: Span) {
         if let Some(&first) = span.offsets.front() {
-            self.ready += span.offsets.len() as u64;
+            self.ready_count += span.offsets.len() as u64;
             self.bytes += span.chunk.size() + RECORD_OVERHEAD;
             self.spans.insert(first, span);
         }
     }
 
-    fn remove(&mut self, first: u64) -> Option<Span> {
+    fn remove(&mut self, first: Offset) -> Option<Span> {
         let span = self.spans.remove(&first)?;
-        self.ready -= span.offsets.len() as u64;
+        self.ready_count -= span.offsets.len() as u64;
         self.bytes -= span.chunk.size() + RECORD_OVERHEAD;
         Some(span)
     }
 
-    /// Takes the oldest records that lie in one chunk and before `before`: at least one, and then within the limits.
-    pub fn take(&mut self, before: u64, max_records: u64, max_bytes: usize, batch: &mut GrantBatch) {
-        let Some(mut span) = self.first_ready().and_then(|first| self.remove(first)) else { return };
-        let fitting = (max_bytes / record_cost(&span.chunk)).min(max_records as usize);
-        let count = span.offsets.partition_point(|offset| *offset < before).min(fitting).max(1);
-        pack(&span.chunk, span.offsets.drain(..count), batch);
+    /// Moves the oldest ready record into `batch`, whatever the limits. More records of the same chunk follow it, as
+    /// long as they lie before the offset `before` and fit within `max_records` and `max_bytes`.
+    pub fn take(&mut self, before: Offset, max_records: u64, max_bytes: usize, batch: &mut GrantBatch) {
+        let Some(first) = self.first_ready() else { return };
+        let Some(mut span) = self.remove(first) else { return };
+        let fitting = (max_bytes / mean_record_bytes(&span.chunk)).min(max_records as usize);
+        let old_enough = span.offsets.partition_point(|offset| *offset < before);
+        let count = old_enough.min(fitting).max(1);
+        add_to_batch(&span.chunk, span.offsets.drain(..count), batch);
         self.insert(span);
     }
 
-    pub fn take_one(&mut self, offset: u64, batch: &mut GrantBatch) {
-        let first = self.spans.iter().find(|(_, span)| span.offsets.contains(&offset)).map(|(first, _)| *first);
-        let Some(mut span) = first.and_then(|first| self.remove(first)) else { return };
+    /// Drops one ready record from memory. Does nothing if the record is not ready.
+    pub fn unload(&mut self, offset: Offset) {
+        let Some((&first, _)) = self.spans.iter().find(|(_, span)| span.offsets.contains(&offset)) else { return };
+        let Some(mut span) = self.remove(first) else { return };
         span.offsets.retain(|other| *other != offset);
-        pack(&span.chunk, [offset].into_iter(), batch);
         self.insert(span);
     }
 
+    /// Has `offsets` read and granted again, once `ticket` is committed.
     pub fn put_back(&mut self, offsets: &Offsets, ticket: Ticket) {
-        match self.awaiting_commit.back_mut() {
-            Some((last, awaiting_commit)) if *last == ticket => *awaiting_commit |= offsets,
-            _ if offsets.is_empty() => {}
-            _ => self.awaiting_commit.push_back((ticket, offsets.clone())),
+        if let Some(last) = self.awaiting_commit.back_mut()
+            && last.ticket == ticket
+        {
+            last.item |= offsets;
+        } else if !offsets.is_empty() {
+            self.awaiting_commit.push_back(AwaitingCommit { ticket, item: offsets.clone() });
         }
     }
 
     pub fn handle_committed(&mut self, committed: Ticket) {
-        while let Some((_, offsets)) = self.awaiting_commit.pop_front_if(|(ticket, _)| *ticket <= committed) {
-            self.unread |= offsets;
+        while let Some(entry) = self.awaiting_commit.pop_front_if(|entry| entry.ticket <= committed) {
+            self.unread |= entry.item;
         }
     }
 
-    /// A reader turns out to have these already.
-    pub fn forget(&mut self, offsets: &Offsets) {
+    /// Undoes [`Self::put_back`] for records that have not been read again yet, for example because a reader turns out
+    /// to hold them already.
+    pub fn cancel_put_back(&mut self, offsets: &Offsets) {
         self.unread -= offsets;
-        self.awaiting_commit.iter_mut().for_each(|(_, awaiting_commit)| *awaiting_commit -= offsets);
+        for entry in &mut self.awaiting_commit {
+            entry.item -= offsets;
+        }
     }
 }
 
-/// The mean, since no record is decoded.
-fn record_cost(chunk: &Chunk) -> usize {
+/// Returns what one record of `chunk` costs in credit. It is the mean over the chunk, because no record is decoded.
+fn mean_record_bytes(chunk: &Chunk) -> usize {
     chunk.size() / chunk.span() as usize + RECORD_OVERHEAD
 }
 
-fn pack(chunk: &Chunk, offsets: impl ExactSizeIterator<Item = u64>, batch: &mut GrantBatch) {
+fn add_to_batch(chunk: &Chunk, offsets: impl ExactSizeIterator<Item = Offset>, batch: &mut GrantBatch) {
     batch.runs += offsets.len() as u64;
     batch.records += offsets.len() as u64;
-    batch.bytes += offsets.len() * record_cost(chunk);
+    batch.bytes += offsets.len() * mean_record_bytes(chunk);
     match batch.unordered.last_mut() {
-        // The same memory is the same span, so these follow in order.
-        Some((last, packed)) if last.bytes().as_ptr() == chunk.bytes().as_ptr() => packed.extend(offsets),
-        _ => batch.unordered.push((chunk.clone(), offsets.collect())),
+        // Each span has its own copy of its chunk. So the same memory means the same span, whose offsets ascend.
+        Some(last) if last.chunk.bytes().as_ptr() == chunk.bytes().as_ptr() => last.offsets.extend(offsets),
+        _ => batch.unordered.push(GrantedChunk { chunk: chunk.clone(), offsets: offsets.collect() }),
     }
 }

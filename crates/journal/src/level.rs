@@ -1,9 +1,10 @@
-//! Feature levels, which let a cluster be upgraded one node at a time.
+//! Defines feature levels, which let a cluster be upgraded one node at a time.
 
 /// A feature level says what a node may store, send to other nodes and demand of them.
 ///
-/// A cluster runs at the level of its earliest node. Each journal record bears the level that it was written at, as
-/// its format version, so a node of a lower level refuses the record rather than dropping what it does not know.
+/// A cluster runs at the level of the node with the earliest release. Each journal record bears the level that it was
+/// written at as its format version. So a node of a lower level refuses the record, rather than reading it and dropping
+/// the parts that it does not know.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct FeatureLevel(pub u8);
 

@@ -1,34 +1,42 @@
-//! A shard's durable state, kept in one partition of any [`weirgate_log::Log`]. Start at [`Journal`], or at
-//! [`SharedJournal`] for one that every node follows.
+//! Keeps a shard's durable state in one partition of any [`weirgate_log::Log`]. Start at [`Journal`], or at
+//! [`SharedJournal`] for a journal that every node follows.
 //!
-//! A node takes the shard by appending a claim, whose offset is its epoch. A commit *counts* only if
-//! it bears the epoch of the last claim before it and the next sequence number. So the log's order is
-//! all that fences an old owner. A claim or commit of a lower [`FeatureLevel`] than an earlier one is ignored.
+//! A node takes the shard by appending a *claim*, whose offset is the node's *epoch*. It then appends its changes as
+//! *commits*, which it numbers from 0. A commit in the log *is committed* only if it bears the epoch of the last claim
+//! before it and the next sequence number. Replay ignores every other commit. So the order of the log is all that it
+//! takes to fence an old owner: whatever that owner appends after a new claim has no effect.
+//!
+//! A claim or a commit is also ignored if its [`FeatureLevel`] is lower than that of an earlier one.
 //!
 //! This crate starts no task and reads no clock, so a simulation can run it step by step.
 
-mod entry;
 pub mod fuzzing;
 mod level;
+mod record;
 mod replay;
 mod shared;
 #[cfg(test)]
 mod tests;
 mod writer;
 
+use weirgate_ids::Offset;
+
 pub use level::FeatureLevel;
+pub use record::Sequence;
 pub use replay::State;
 pub use shared::{Observer, SharedJournal};
-pub use writer::{Journal, Sequence};
+pub use writer::Journal;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// After any of these the owner must drop its memory, claim again and replay.
+/// A failure of a journal. After any of these, the owner must drop what it has in memory, claim again and replay.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
+    /// A later claim has fenced this writer, so its commit had no effect.
     #[error("another node has claimed the shard")]
     Fenced,
 
+    /// There is no telling whether a commit took effect. Only a replay can show that.
     #[error("a commit may not have counted")]
     Doubtful,
 
@@ -36,10 +44,10 @@ pub enum Error {
         "the journal record at offset {offset} has format version {found}, which this weirgate does not know; \
          run the version that wrote it, or a later one"
     )]
-    UnknownVersion { offset: u64, found: u8 },
+    UnknownVersion { offset: Offset, found: u8 },
 
     #[error("the journal cannot be read at offset {offset}: {cause}. Nothing was deleted; restore it from a backup")]
-    Unreadable { offset: u64, cause: String },
+    Unreadable { offset: Offset, cause: String },
 
     #[error(transparent)]
     Log(weirgate_log::Error),

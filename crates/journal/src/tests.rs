@@ -1,16 +1,18 @@
+//! Tests journals on the embedded log: fencing, feature levels, split commits, snapshots and shared journals.
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use weirgate_deadline::Deadline;
-use weirgate_ids::Epoch;
+use weirgate_ids::Offset;
 use weirgate_log::{Log, PartitionId, StreamLayout};
 use weirgate_log_embedded::Embedded;
 use weirgate_record::ChunkBuilder;
 
-use crate::entry::{JournalRecord, MAX_PAYLOAD};
-use crate::{Error, FeatureLevel, Journal, State};
+use crate::record::{JournalRecord, MAX_PAYLOAD_BYTES};
+use crate::{Error, FeatureLevel, Journal, Observer, Sequence, SharedJournal, State};
 
-/// A commit `a=text` restates the part `a`, and `a+text` adds to it.
+/// A state made of named texts. The commit `a=text` replaces the part `a`, as a snapshot does, and `a+text` adds to it.
 #[derive(Default, Debug)]
 struct Parts(BTreeMap<u8, String>);
 
@@ -26,6 +28,7 @@ impl State for Parts {
     }
 }
 
+/// One journal's partition, in a temporary folder.
 struct Shard {
     log: Arc<dyn Log>,
     partition: PartitionId,
@@ -37,38 +40,43 @@ impl Shard {
         let folder = tempfile::tempdir().unwrap();
         let log = Arc::new(Embedded::open(folder.path()).unwrap());
         let layout = StreamLayout { uses_reserve: true, ..StreamLayout::new(1, 1 << 16) };
-        Self { partition: log.create_stream("j", layout).await.unwrap().partition(0), log, _folder: folder }
+        let partition = log.create_stream("j", layout).await.unwrap().partition(0);
+        Self { log, partition, _folder: folder }
     }
 
     async fn claim(&self) -> Result<(Journal, Vec<String>), Error> {
         self.claim_at(FeatureLevel::LATEST).await
     }
 
+    /// Claims the journal, and returns it with the text of each part that replay found.
     async fn claim_at(&self, level: FeatureLevel) -> Result<(Journal, Vec<String>), Error> {
         let (journal, parts) = Journal::claim::<Parts>(self.log.clone(), self.partition.clone(), level).await?;
         Ok((journal, parts.0.into_values().collect()))
     }
 
     async fn owner(&self) -> Journal {
-        self.claim().await.unwrap().0
+        let (journal, _) = self.claim().await.unwrap();
+        journal
     }
 
+    /// Replays the journal. This claims it too, and so fences its owner.
     async fn state(&self) -> Vec<String> {
-        self.claim().await.unwrap().1
+        let (_, parts) = self.claim().await.unwrap();
+        parts
     }
 
-    async fn forge(&self, epoch: Epoch, sequence: u64, continues: bool, payload: &[u8]) {
-        let entry = JournalRecord::Commit { epoch, sequence, continues, starts_snapshot: false, payload };
-        self.log.append(&self.partition, vec![entry.to_chunk(FeatureLevel::LATEST)]).await.unwrap();
+    /// Appends a record directly to the log, so that a test can write what no [`Journal`] would.
+    async fn forge(&self, record: JournalRecord<'_>) {
+        self.log.append(&self.partition, vec![record.to_chunk(FeatureLevel::LATEST)]).await.unwrap();
     }
 
-    async fn start(&self) -> u64 {
+    async fn start(&self) -> Offset {
         self.log.bounds(&self.partition).await.unwrap().start
     }
 }
 
 #[tokio::test]
-async fn pipelined_commits_count_in_order() {
+async fn pipelined_commits_are_committed_in_order() {
     let _deadline = Deadline::start();
     let shard = Shard::new().await;
     let mut journal = shard.owner().await;
@@ -82,7 +90,8 @@ async fn pipelined_commits_count_in_order() {
 async fn a_claim_fences_the_old_owner_whose_commits_then_disturb_no_one() {
     let _deadline = Deadline::start();
     let shard = Shard::new().await;
-    let (mut old, mut new) = (shard.owner().await, shard.owner().await);
+    let mut old = shard.owner().await;
+    let mut new = shard.owner().await;
     old.commit(b"a+old");
     assert_eq!(old.committed().await, Err(Error::Fenced));
     old.commit(b"a+older");
@@ -109,12 +118,13 @@ async fn a_higher_level_takes_over_a_lower_one_which_can_never_fence_it() {
 }
 
 #[tokio::test]
-async fn a_commit_that_is_doubled_or_follows_a_lost_one_does_not_count() {
+async fn a_commit_that_is_doubled_or_follows_a_lost_one_is_ignored() {
     let _deadline = Deadline::start();
     let shard = Shard::new().await;
     let epoch = shard.owner().await.epoch();
-    for (sequence, payload) in [(0, b"a+1"), (0, b"a+1"), (2, b"a+3")] {
-        shard.forge(epoch, sequence, false, payload).await;
+    let commits: [(Sequence, &[u8]); 3] = [(0, b"a+1"), (0, b"a+1"), (2, b"a+3")];
+    for (sequence, payload) in commits {
+        shard.forge(JournalRecord::Commit { epoch, sequence, continues: false, starts_snapshot: false, payload }).await;
     }
     assert_eq!(shard.state().await, ["1"]);
 }
@@ -124,10 +134,17 @@ async fn a_large_commit_takes_effect_whole_or_not_at_all() {
     let _deadline = Deadline::start();
     let shard = Shard::new().await;
     let mut journal = shard.owner().await;
-    let text = "x".repeat(2 * MAX_PAYLOAD);
+    let text = "x".repeat(2 * MAX_PAYLOAD_BYTES);
     let sequence = journal.commit(format!("a={text}").as_bytes());
     assert_eq!((sequence, journal.committed().await), (2, Ok(2)));
-    shard.forge(journal.epoch(), 3, true, b"a=half of a commit").await;
+    let first_half = JournalRecord::Commit {
+        epoch: journal.epoch(),
+        sequence: 3,
+        continues: true,
+        starts_snapshot: false,
+        payload: b"a=half of a commit",
+    };
+    shard.forge(first_half).await;
 
     let mut next = shard.owner().await;
     next.commit(b"b=whole");
@@ -136,7 +153,7 @@ async fn a_large_commit_takes_effect_whole_or_not_at_all() {
 }
 
 #[tokio::test]
-async fn a_snapshot_is_trimmed_to_only_when_its_last_commit_has_counted() {
+async fn a_snapshot_is_trimmed_to_only_when_its_last_commit_is_committed() {
     let _deadline = Deadline::start();
     let shard = Shard::new().await;
     let mut journal = shard.owner().await;
@@ -160,7 +177,8 @@ async fn a_snapshot_is_trimmed_to_only_when_its_last_commit_has_counted() {
 async fn a_read_back_that_meets_a_trim_is_doubtful() {
     let _deadline = Deadline::start();
     let shard = Shard::new().await;
-    let (mut old, mut new) = (shard.owner().await, shard.owner().await);
+    let mut old = shard.owner().await;
+    let mut new = shard.owner().await;
     new.begin_snapshot();
     new.end_snapshot(b"a=new");
     new.flush().await.unwrap();
@@ -170,7 +188,7 @@ async fn a_read_back_that_meets_a_trim_is_doubtful() {
 }
 
 #[tokio::test]
-async fn its_size_follows_the_state_and_not_the_history() {
+async fn a_journal_s_size_follows_the_state_and_not_the_history() {
     let _deadline = Deadline::start();
     let shard = Shard::new().await;
     let mut journal = shard.owner().await;
@@ -200,16 +218,17 @@ async fn what_cannot_be_understood_is_refused() {
     assert!(matches!(shard.claim().await, Err(Error::Unreadable { offset: 1, .. })));
 }
 
+/// An observer that keeps each note, and the first four bytes of each commit.
 #[derive(Default)]
 struct Shown(std::sync::Mutex<Vec<String>>);
 
-impl crate::Observer for Shown {
+impl Observer for Shown {
     fn commit(&self, payload: &[u8]) -> Result<(), String> {
         self.note(0, &payload[..payload.len().min(4)]);
         Ok(())
     }
 
-    fn note(&self, _: u64, payload: &[u8]) {
+    fn note(&self, _: Offset, payload: &[u8]) {
         self.0.lock().unwrap().push(String::from_utf8_lossy(payload).into());
     }
 }
@@ -221,14 +240,18 @@ async fn a_shared_journal_takes_a_commit_only_from_one_who_has_seen_all_before_i
     let log: Arc<dyn Log> = Arc::new(Embedded::open(folder.path()).unwrap());
     let partition = log.create_stream("j", StreamLayout::new(1, 1 << 16)).await.unwrap().partition(0);
     let [(mut a, by_a), (mut b, by_b), (mut late, by_late)] =
-        [(); 3].map(|()| (crate::SharedJournal::new(log.clone(), partition.clone()), Shown::default()));
-    crate::SharedJournal::note(&*log, &partition, b"note").await.unwrap();
-    a.commit(b"a1", false, &by_a).await.unwrap();
+        [(); 3].map(|()| (SharedJournal::new(log.clone(), partition.clone()), Shown::default()));
+    SharedJournal::note(&*log, &partition, b"note").await.unwrap();
+    let is_snapshot = false;
+    a.commit(b"a1", is_snapshot, &by_a).await.unwrap();
     late.read_to(a.position(), &by_late).await.unwrap();
-    assert_eq!(b.commit(b"lost", false, &by_b).await, Err(crate::Error::Fenced));
-    b.commit(b"b1", false, &by_b).await.unwrap();
-    assert_eq!(a.commit(b"lost", false, &by_a).await, Err(crate::Error::Fenced));
-    let snapshot = a.commit(&vec![b's'; 600_000], true, &by_a).await.unwrap();
+    assert_eq!(b.commit(b"lost", is_snapshot, &by_b).await, Err(Error::Fenced));
+    b.commit(b"b1", is_snapshot, &by_b).await.unwrap();
+    assert_eq!(a.commit(b"lost", is_snapshot, &by_a).await, Err(Error::Fenced));
+
+    // This snapshot takes two records. The trim then overtakes `late`, which must go on from the snapshot.
+    let is_snapshot = true;
+    let snapshot = a.commit(&vec![b's'; 600_000], is_snapshot, &by_a).await.unwrap();
     b.read_to(a.position(), &by_b).await.unwrap();
     log.trim(&partition, snapshot).await.unwrap();
     late.read_to(a.position(), &by_late).await.unwrap();

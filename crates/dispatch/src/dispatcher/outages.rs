@@ -1,92 +1,119 @@
-//! Tells an outage from bad records. An outage decides only whether failures use up attempts.
+//! Tells an outage, in which every record fails through no fault of its own, from bad records.
 //!
-//! The streak of failures is the whole group's, and nothing tells one partition of another's verdicts. So a partition
-//! that has a part in the streak looks at it every second.
+//! A *streak* is the group's failures on this node since its last success. It becomes an outage once a few different
+//! records have failed their first attempt. Failures in an outage use up no attempts, and failed records are tried
+//! early to see whether it is over. An outage never holds back a record that has not been tried.
+//!
+//! The streak is the whole group's, and nothing wakes one partition when another has a verdict. So a partition that has
+//! a part in the streak checks it every second.
+
+use weirgate_ids::Offset;
 
 use super::Dispatcher;
 use crate::Millis;
-use crate::group_wide::PROBE_EVERY;
+use crate::group_wide::PROBE_INTERVAL_MS;
 use crate::state::{EarlyTry, FailedRecord, Wait};
-use crate::waits::Round;
+use crate::waits::RoundRobin;
 
-/// A record gets one try when an outage ends. It gets another only from an outage that had lasted this long when it
-/// failed: many bad records make short outages all the time, and a late success can cut a real one in two.
-const LONG_OUTAGE: Millis = 10_000;
+/// A record gets one early try when an outage ends. It gets another only from an outage that had lasted this long when
+/// the record failed. Many bad records make short outages all the time, so those must not earn tries. But a late
+/// success can cut a real outage in two, and then the second part must.
+const LONG_OUTAGE_MS: Millis = 10_000;
 
+/// One partition's view of the group's streak. It is reset when that streak ends.
 #[derive(Default)]
 pub(super) struct Outage {
-    /// The number of the group's streak that the rest is of.
-    streak: u64,
+    /// The number of the streak that the other fields describe.
+    streak_number: u64,
+    /// When the streak became an outage, or `None` if this partition has not seen it become one.
     since: Option<Millis>,
     /// This partition's records that began the streak. They get their attempts back if it becomes an outage.
-    first_failures: Vec<u64>,
+    first_failures: Vec<Offset>,
+    /// How many failures here have used up no attempt in this outage.
     pub free_failures: u64,
+    /// The turn to probe that this partition has reserved.
     probe_at: Option<Millis>,
-    probes: Round,
+    probe_round_robin: RoundRobin,
 }
 
 impl Outage {
+    /// Returns true if the partition is in an outage.
     pub fn is_on(&self) -> bool {
         self.since.is_some()
     }
 
-    pub fn next_look_at(&self, now: Millis) -> Option<Millis> {
-        let look_at = (self.is_on() || !self.first_failures.is_empty()).then_some(now + PROBE_EVERY);
-        look_at.into_iter().chain(self.probe_at.filter(|time| *time > now)).min()
+    /// Returns when the partition must next check the group's streak or send a probe, if it has to do either.
+    pub fn next_check_at(&self, now: Millis) -> Option<Millis> {
+        let has_part_in_streak = self.is_on() || !self.first_failures.is_empty();
+        let check_at = has_part_in_streak.then_some(now + PROBE_INTERVAL_MS);
+        let probe_at = self.probe_at.filter(|time| *time > now);
+        check_at.into_iter().chain(probe_at).min()
     }
 
-    /// What a record that has just failed, and now waits for its backoff, is owed.
-    pub fn early_try(&self, now: Millis, before: EarlyTry) -> EarlyTry {
+    /// Returns the [`EarlyTry`] of a record that has just failed and will wait for its backoff. `before` is the one
+    /// that it had until this failure.
+    pub fn early_try_after_failure(&self, now: Millis, before: EarlyTry) -> EarlyTry {
+        let has_had_early_try = before == EarlyTry::Used;
         match self.since {
-            Some(since) if before != EarlyTry::Used || now >= since + LONG_OUTAGE => EarlyTry::Owed,
-            _ if before == EarlyTry::Used => EarlyTry::Used,
+            Some(since) if !has_had_early_try || now >= since + LONG_OUTAGE_MS => EarlyTry::Owed,
+            _ if has_had_early_try => EarlyTry::Used,
             _ => EarlyTry::NotOwed,
         }
     }
 }
 
 impl Dispatcher {
-    /// Takes up the outage that the ledger speaks of, if any.
+    /// Goes on with the outage that the delivery state records. If it records none, any early tries that are still owed
+    /// may go now.
     pub(super) fn restore_outage(&mut self, now: Millis) {
-        self.work.outage = Outage { streak: self.group.streak().number, ..Outage::default() };
+        self.work.outage = Outage { streak_number: self.group_wide.streak().number, ..Outage::default() };
         if self.state.head.in_outage {
-            self.group.resume_outage(now);
+            self.group_wide.inherit_outage(now);
         } else {
             self.work.waits.end_outage();
         }
     }
 
-    /// Ends an outage with no success, so that failures use up attempts again.
+    /// Ends the group's outage with no success, so that failures use up attempts again. A drain does this once every
+    /// record has been tried, because it would otherwise wait for ever on bad records.
     pub fn end_outage(&mut self, now: Millis) {
-        self.group.end_streak(0);
+        self.group_wide.abandon_streak();
         self.follow_streak(now);
     }
 
-    /// Whether a failure of this record counts in the streak: it is its first, or its first since an outage that may go on.
-    pub(super) fn counts_in_streak(&self, offset: u64) -> bool {
-        self.state.failed_records.get(offset).is_none_or(|failed| {
-            failed.attempts == 0 && self.group.streak().outage_since.is_none() && self.group.may_relapse()
-        })
+    /// Returns true if a failure of this record would add to the streak. A record's first failure does. So does that of
+    /// a record which has failed only in an outage, if that outage has ended and may still turn out to continue.
+    pub(super) fn counts_in_streak(&self, offset: Offset) -> bool {
+        let Some(failed) = self.state.failed_records.get(offset) else { return true };
+        failed.attempts == 0 && self.group_wide.streak().outage_since.is_none() && self.group_wide.may_continue_outage()
     }
 
-    pub(super) fn count_first_failure(&mut self, now: Millis, offset: u64) {
-        self.group.count_first_failure(now, self.state.failed_records.contains(offset));
-        self.catch_up_with_streak(now, true);
+    /// Adds a record that has failed its first attempt to the streak, which may begin an outage.
+    pub(super) fn count_first_failure(&mut self, now: Millis, offset: Offset) {
+        let has_failed_before = self.state.failed_records.contains(offset);
+        self.group_wide.count_first_failure(now, has_failed_before);
+        // This failure is not in the delivery state yet, but it is about to be.
+        let has_failures = true;
+        self.catch_up_with_streak(now, has_failures);
         if !self.work.outage.is_on() {
             self.work.outage.first_failures.push(offset);
         }
     }
 
+    /// Catches up with the group's streak if it can matter here. So a partition with no failures takes no lock.
     pub(super) fn follow_streak(&mut self, now: Millis) {
-        if !self.state.failed_records.is_empty() || self.state.head.in_outage {
-            self.catch_up_with_streak(now, !self.state.failed_records.is_empty());
+        let has_failures = !self.state.failed_records.is_empty();
+        if has_failures || self.state.head.in_outage {
+            self.catch_up_with_streak(now, has_failures);
         }
     }
 
+    /// Ends or begins this partition's outage, to match the group's streak. A partition that has no failed records is
+    /// never in an outage.
     fn catch_up_with_streak(&mut self, now: Millis, has_failures: bool) {
-        let streak = self.group.streak();
-        if streak.number != self.work.outage.streak || !has_failures {
-            self.work.outage = Outage { streak: streak.number, ..Outage::default() };
+        let streak = self.group_wide.streak();
+        if streak.number != self.work.outage.streak_number || !has_failures {
+            self.work.outage = Outage { streak_number: streak.number, ..Outage::default() };
             self.work.waits.end_outage();
         }
         if has_failures && streak.outage_since.is_some() && !self.work.outage.is_on() {
@@ -99,38 +126,46 @@ impl Dispatcher {
         self.state.head.in_outage = self.work.outage.is_on();
     }
 
-    fn give_attempts_back(&mut self, now: Millis, offset: u64) {
+    /// Treats a record that began the streak as if it had failed in the outage that the streak has become. It is too
+    /// late for a record that is becoming a dead letter or has been trimmed.
+    fn give_attempts_back(&mut self, now: Millis, offset: Offset) {
         let Some(failed) = self.state.failed_records.get(offset) else { return };
-        let given_back = FailedRecord { attempts: 0, ..failed.clone() };
+        if self.work.waits.trimmed.contains(offset) {
+            return;
+        }
+        let failed = FailedRecord { attempts: 0, ..failed.clone() };
         match failed.wait {
             Wait::DeadLetter => {}
-            _ if self.work.waits.gone.contains(offset) => {}
-            _ if failed.released => self.change_released(offset, FailedRecord { wait: Wait::Delayed, ..given_back }),
-            Wait::Delayed if failed.early_try == EarlyTry::Never => self.set_failed(offset, given_back),
-            Wait::Delayed => self.set_failed(offset, FailedRecord { early_try: EarlyTry::Owed, ..given_back }),
+            _ if failed.released => self.update_released(offset, FailedRecord { wait: Wait::Delayed, ..failed }),
+            Wait::Delayed if failed.early_try == EarlyTry::Never => self.set_failed(offset, failed),
+            Wait::Delayed => self.set_failed(offset, FailedRecord { early_try: EarlyTry::Owed, ..failed }),
+            // The record is held because it had run out of attempts, so now it waits for a backoff instead.
             Wait::Held => {
-                let backoff = self.settings.wait_after(1, &mut self.random);
-                let owed = FailedRecord { failed_at: now, early_try: EarlyTry::Owed, ..given_back };
-                self.set_failed(offset, owed.waiting(Wait::Delayed, Some(backoff)));
+                let backoff_ms = self.settings.backoff_after(1, &mut self.random);
+                let owed = FailedRecord { failed_at: now, early_try: EarlyTry::Owed, ..failed };
+                self.set_failed(offset, owed.waiting_for(Wait::Delayed, Some(backoff_ms)));
             }
         }
     }
 
-    /// For a record that is finished, or held on purpose, and stays so whatever the streak becomes.
-    pub(super) fn take_out_of_streak(&mut self, offset: u64) {
+    /// Makes sure that a record is left alone if the streak becomes an outage. Call it for a record that is finished,
+    /// or that its worker has rejected or held.
+    pub(super) fn take_out_of_streak(&mut self, offset: Offset) {
         self.work.outage.first_failures.retain(|other| *other != offset);
     }
 
-    /// In an outage, gives a failed record to try before its time, if it is this partition's turn.
-    pub(super) fn next_probe(&mut self, now: Millis) -> Option<u64> {
-        let (outage, candidates) = (&mut self.work.outage, &self.work.waits.may_probe);
+    /// In an outage, returns a failed record to try before its backoff is over, if it is this partition's turn.
+    pub(super) fn next_probe(&mut self, now: Millis) -> Option<Offset> {
+        let outage = &mut self.work.outage;
+        let candidates = &self.work.waits.may_probe;
         if !outage.is_on() || candidates.is_empty() {
             return None;
         }
-        if *outage.probe_at.get_or_insert_with(|| self.group.take_probe_turn(now)) > now {
+        let probe_at = *outage.probe_at.get_or_insert_with(|| self.group_wide.take_probe_turn(now));
+        if probe_at > now {
             return None;
         }
-        outage.probe_at = Some(self.group.take_probe_turn(now));
-        outage.probes.take(candidates, 1).pop()
+        outage.probe_at = Some(self.group_wide.take_probe_turn(now));
+        outage.probe_round_robin.take(candidates, 1).pop()
     }
 }

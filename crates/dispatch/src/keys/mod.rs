@@ -1,43 +1,66 @@
-//! Records that are in order: a queue for each key that has unfinished records.
+//! Holds the records that must run in order, in a queue for each key that has unfinished records.
 //!
-//! A key's unfinished records are, in order: those that are out with a seat, those queued in
-//! memory, those parked in its backlog, and those not yet read. Redriven records go before all that wait.
+//! A key's unfinished records are, from the oldest to the newest:
 //!
-//! A key that only waits for a failed record is *dormant*: it has no slot, and nothing of it is here but its id.
+//! ```text
+//! out with a seat | queued in memory | parked, in the key's backlog | not yet read
+//! ```
+//!
+//! A redriven record goes before all the records of its key that are not out.
+//!
+//! These words describe a key:
+//!
+//! - *Running*: some of its records are out with a seat.
+//! - *Blocked*: a failed record of it waits, so none of its records may run.
+//! - *Ready*: it is neither running nor blocked, and its next record is in memory.
+//! - *Sweepable*: it has parked records and is not blocked, so a sweep may queue them.
+//! - *Dormant*: it only waits for one failed record, and has no record in memory. Nothing of it is kept here but its
+//!   id, so that a million failing keys take little memory.
 
 mod arena;
 mod backlog;
 mod queue;
 mod ready_queue;
 mod redrives;
+mod schedule;
 mod table;
-
-use std::collections::VecDeque;
+#[cfg(test)]
+mod tests;
 
 use weirgate_api::{NO_KEY_ID, Order};
-use weirgate_ids::SeatId;
+use weirgate_ids::{Offset, SeatId};
 use xxhash_rust::xxh3::xxh3_64;
 
 use self::arena::RecordArena;
-pub use self::backlog::Parking;
+pub use self::backlog::{ParkedByScan, Sweep, SweepPriority};
 use self::queue::Queue;
-use self::ready_queue::ReadyQueue;
+pub use self::queue::RunStep;
+use self::ready_queue::ReadyKey;
 use self::redrives::KeyRedrives;
+pub use self::redrives::WantedRedrive;
+use self::schedule::KeySchedule;
 use self::table::{KeyTable, Slot};
-use crate::KeyId;
 use crate::grant_batch::GrantBatch;
-use crate::{DeliveryState, Map, Set, Ticket};
+use crate::{AwaitingCommit, DeliveryState, KeyId, Set, Ticket};
 
+/// Under `order partition`, every record has this key.
 const WHOLE_PARTITION: KeyId = 1;
-/// About what a key costs in memory, without its records.
+/// Roughly what a key costs in memory, without its records.
 pub const KEY_BYTES: usize = 256;
+/// The arena is compacted once it wastes more than this, plus [`TOLERATED_WASTE_BYTES_PER_SLOT`] for each key's slot.
+const TOLERATED_WASTE_BYTES: usize = 4096;
+const TOLERATED_WASTE_BYTES_PER_SLOT: usize = 16;
 
-/// The journal stores these, so the function must never change.
+/// Hashes a record's key. The result is [`NO_KEY_ID`] only if the record has no key.
+///
+/// The journal stores these hashes, so this function must never change.
 #[inline]
 pub fn key_hash(key: Option<&[u8]>) -> u64 {
     key.map_or(NO_KEY_ID, |key| xxh3_64(key).max(1))
 }
 
+/// Returns the key under which a record is ordered, or [`NO_KEY_ID`] if it is unordered. `hash` must return the
+/// record's [`key_hash`], and is called only if the order needs that.
 #[inline]
 pub fn key_id(order: Order, hash: impl FnOnce() -> u64) -> KeyId {
     match order {
@@ -47,125 +70,121 @@ pub fn key_id(order: Order, hash: impl FnOnce() -> u64) -> KeyId {
     }
 }
 
+/// What is in memory of one key.
 #[derive(Default)]
 pub struct Key {
     id: KeyId,
-    has_slot: bool,
+    /// False if this is only the filler of a free slot in the [`KeyTable`].
+    is_in_use: bool,
     queue: Queue,
-    /// Until this has counted, only the favoured seat may have the key.
-    gate: Ticket,
-    favoured: Option<SeatId>,
-    /// The offset under which it is in the line of ready keys.
-    listed: Option<u64>,
-    /// Its failed records that wait. There can be two, since a redriven record goes before one that was let go.
+    /// The commit with the change that last freed the key, such as an ack. Until it is committed, a crash could undo
+    /// that change, so no seat but `exempt_seat` may have the key.
+    awaited_commit: Ticket,
+    /// The seat that may have the key without waiting for `awaited_commit`, because only its own acks are uncommitted.
+    /// After a crash it would send those again, so the key's order is safe with it.
+    exempt_seat: Option<SeatId>,
+    /// The offset under which the key is in the queue of ready keys, if it is there.
+    ready_offset: Option<Offset>,
+    /// How many failed records block the key. There can be two: a redriven record goes before a record that was
+    /// released, and can fail too.
     blockers: u32,
+    /// Whether the key has parked records, and so a backlog in the delivery state.
     has_backlog: bool,
+    /// The key's redriven records. They are boxed because few keys have any.
     redrives: Option<Box<KeyRedrives>>,
 }
 
 impl Key {
-    pub fn first(&self) -> Option<u64> {
+    /// Returns the offset of the key's first record that is out or queued.
+    pub fn first(&self) -> Option<Offset> {
         self.queue.first()
     }
 
+    /// Returns true if some of the key's records are out with a seat.
     pub fn is_running(&self) -> bool {
-        self.queue.out() > 0
+        self.queue.out_count() > 0
     }
 
-    pub fn offsets_out(&self) -> impl Iterator<Item = u64> {
+    /// Returns the records that are out with a seat, in the order in which they run.
+    pub fn offsets_out(&self) -> impl Iterator<Item = Offset> {
         self.queue.offsets_out()
     }
 
+    /// Returns the memory that the key's records take.
     #[inline]
     fn bytes(&self) -> usize {
         self.queue.bytes() + self.redrives.as_ref().map_or(0, |redrives| redrives.bytes())
     }
 
+    /// Returns true if a failed record of the key waits, so that none of its records may run.
     pub fn is_blocked(&self) -> bool {
         self.blockers > 0
     }
 
-    fn is_flowing(&self) -> bool {
+    fn is_sweepable(&self) -> bool {
         self.has_backlog && !self.is_blocked()
     }
 
-    /// Whether it has a record that is running, or could be.
-    pub fn is_runnable(&self) -> bool {
-        !self.is_blocked() && (self.queue.len() > 0 || self.has_backlog || self.redrives.is_some())
+    /// Returns true if the key has a record that is out, queued, parked or redriven.
+    #[inline]
+    fn has_records(&self) -> bool {
+        self.queue.len() > 0 || self.has_backlog || self.redrives.is_some()
     }
 
-    /// Its gate need not be kept, since freeing it closes the gate anew.
+    /// Returns true if the key has a record that is running, or that could be.
+    pub fn is_runnable(&self) -> bool {
+        !self.is_blocked() && self.has_records()
+    }
+
+    /// Returns true if the key could be rebuilt from its id alone. Its `awaited_commit` need not be kept, because
+    /// unblocking the key sets that anew.
     fn may_be_dormant(&self) -> bool {
         self.blockers == 1 && self.has_backlog && self.queue.len() == 0 && self.redrives.is_none()
     }
 
-    pub fn in_memory(&self) -> u64 {
+    /// Returns how many of the key's records are out or queued.
+    pub fn queue_length(&self) -> u64 {
         self.queue.len() as u64
     }
 
-    fn close_gate(&mut self, ticket: Ticket) {
-        (self.gate, self.favoured) = (ticket, None);
+    /// Keeps the key from every seat until `ticket` is committed.
+    fn wait_for_commit(&mut self, ticket: Ticket) {
+        self.awaited_commit = ticket;
+        self.exempt_seat = None;
     }
 }
 
+/// The effect of acks on one key.
+pub struct AckedRun {
+    /// How many records were acked.
+    pub count: usize,
+    /// The key's first record that is still out, if any is.
+    pub next_out: Option<Offset>,
+}
+
+/// All the keys that have unfinished records.
+///
+/// A key is changed through [`Self::change`] or [`Self::change_at`], which keep the other fields in step with it.
 #[derive(Default)]
 pub struct Keys {
-    keys: KeyTable,
+    /// Every key but the dormant ones.
+    table: KeyTable,
+    /// The bodies of all queued records.
     arena: RecordArena,
-    lists: Lists,
+    schedule: KeySchedule,
+    /// The memory that all the keys' records take.
     bytes: usize,
+    /// The keys that only wait for one failed record, and so have given up their slots in `table`.
     dormant: Set<KeyId>,
     /// The keys that have parked records and are not blocked. Sweeps serve only these.
-    flowing: Set<KeyId>,
-}
-
-/// Which keys want what. All is derived from the keys, by [`Lists::refresh`].
-#[derive(Default)]
-struct Lists {
-    /// An entry is stale unless its slot's key is `listed` under its offset.
-    ready: ReadyQueue,
-    ready_count: u64,
-    /// Keys to look at again once a ticket has counted.
-    awaiting_commit: VecDeque<(Ticket, Slot)>,
-    /// Keys that have run out of queued records and have parked ones, each with its place in line.
-    awaiting_sweep: Map<KeyId, u64>,
-    turn: u64,
-    /// Keys whose next redriven record must be fetched.
-    wanting_redrives: VecDeque<KeyId>,
-    committed: Ticket,
-}
-
-impl Lists {
-    /// Must follow every change to a key. True if nothing is left of the key.
-    #[inline(always)]
-    fn refresh(&mut self, slot: Slot, key: &mut Key) -> bool {
-        let id = key.id;
-        let next = match &mut key.redrives {
-            _ if key.queue.out() > 0 || key.blockers > 0 => None,
-            Some(redrives) => redrives.next_or_ask(|| self.wanting_redrives.push_back(id)),
-            None => key.first(),
-        };
-        if next != key.listed {
-            self.ready_count = self.ready_count + u64::from(next.is_some()) - u64::from(key.listed.is_some());
-            next.into_iter().for_each(|offset| self.ready.push(offset, slot));
-            key.listed = next;
-        }
-        if key.has_backlog {
-            self.refresh_sweep_need(key);
-        }
-        let is_empty = key.queue.len() == 0 && !key.has_backlog && !key.is_blocked() && key.redrives.is_none();
-        if is_empty && key.gate > self.committed {
-            self.awaiting_commit.push_back((key.gate, slot));
-        }
-        is_empty && key.gate <= self.committed
-    }
+    sweepable: Set<KeyId>,
 }
 
 impl Keys {
-    /// The keys that a ledger knows, with nothing in memory.
+    /// Rebuilds the keys that `state` knows of, with no records in memory. `committed` is the last committed ticket.
     pub fn new(state: &DeliveryState, committed: Ticket) -> Self {
         let mut keys = Self::default();
-        keys.lists.committed = committed;
+        keys.schedule.committed = committed;
         for failed in state.failed_records.values().filter(|failed| !failed.released && failed.key != NO_KEY_ID) {
             keys.change(failed.key, |key, _| {
                 key.blockers += 1;
@@ -183,122 +202,152 @@ impl Keys {
         keys
     }
 
+    /// Applies `change` to a key, which is first created if it is new, or rebuilt if it is dormant.
     #[inline]
     fn change<T>(&mut self, id: KeyId, change: impl FnOnce(&mut Key, &mut RecordArena) -> T) -> T {
-        let slot = self.keys.find_or_add(id);
-        if !self.dormant.is_empty() && self.dormant.remove(&id) {
-            let key = &mut self.keys.slots()[slot as usize];
+        let slot = self.table.find_or_add(id);
+        // The first test spares each record a second hash lookup, as long as no key is dormant.
+        let was_dormant = !self.dormant.is_empty() && self.dormant.remove(&id);
+        if was_dormant {
+            let key = self.table.at_mut(slot);
             key.blockers = 1;
             key.has_backlog = true;
         }
         self.change_at(slot, change)
     }
 
+    /// Applies `change` to the key in `slot`, and updates all that is derived from that key. The slot is freed if
+    /// nothing is left of the key, or if the key has become dormant.
     #[inline]
     fn change_at<T>(&mut self, slot: Slot, change: impl FnOnce(&mut Key, &mut RecordArena) -> T) -> T {
-        let key = &mut self.keys.slots()[slot as usize];
-        let (bytes_before, was_flowing) = (key.bytes(), key.is_flowing());
+        let key = self.table.at_mut(slot);
+        let bytes_before = key.bytes();
+        let was_sweepable = key.is_sweepable();
+
         let result = change(key, &mut self.arena);
+
         self.bytes = self.bytes + key.bytes() - bytes_before;
-        match (was_flowing, key.is_flowing()) {
-            (false, true) => _ = self.flowing.insert(key.id),
-            (true, false) => _ = self.flowing.remove(&key.id),
-            _ => {}
+        let is_sweepable = key.is_sweepable();
+        if is_sweepable && !was_sweepable {
+            self.sweepable.insert(key.id);
+        } else if was_sweepable && !is_sweepable {
+            self.sweepable.remove(&key.id);
         }
-        if self.lists.refresh(slot, key) {
-            self.keys.remove(slot);
+        let may_be_forgotten = self.schedule.update(slot, key);
+        if may_be_forgotten {
+            self.table.remove(slot);
         } else if key.may_be_dormant() {
             self.dormant.insert(key.id);
-            self.keys.remove(slot);
+            self.table.remove(slot);
         }
         result
     }
 
-    /// `None` for a dormant key too.
+    /// Returns a key, or `None` if it is unknown or dormant.
     pub fn get(&self, id: KeyId) -> Option<&Key> {
-        self.keys.get(id)
+        self.table.get(id)
     }
 
-    /// All but the dormant keys.
+    /// Returns every key but the dormant ones.
     pub fn iter(&self) -> impl Iterator<Item = (KeyId, &Key)> {
-        self.keys.iter().map(|key| (key.id, key))
+        self.table.iter().map(|key| (key.id, key))
     }
 
+    /// Returns the memory that all the keys' records take.
     pub fn bytes(&self) -> usize {
         self.bytes
     }
 
-    pub fn ready(&self) -> u64 {
-        self.lists.ready_count
+    /// Returns how many keys are in the queue of ready keys. Some may yet turn out to be waiting for a commit.
+    pub fn ready_count(&self) -> u64 {
+        self.schedule.ready_count
     }
 
-    pub fn flowing(&self) -> &Set<KeyId> {
-        &self.flowing
+    /// Returns the keys that have parked records and are not blocked.
+    pub fn sweepable(&self) -> &Set<KeyId> {
+        &self.sweepable
     }
 
+    /// Returns true if a failed record blocks the key, whether or not the key is dormant.
     pub fn is_blocked(&self, id: KeyId) -> bool {
         self.dormant.contains(&id) || self.get(id).is_some_and(Key::is_blocked)
     }
 
-    /// Whether no new record of the partition could be queued, under `order partition`.
-    pub fn partition_is_behind(&self) -> bool {
-        self.is_blocked(WHOLE_PARTITION) || self.flowing.contains(&WHOLE_PARTITION)
+    /// Under `order partition`, returns true if every new record would have to be parked, because the partition's one
+    /// key is blocked or already has parked records.
+    pub fn would_park_whole_partition(&self) -> bool {
+        self.is_blocked(WHOLE_PARTITION) || self.sweepable.contains(&WHOLE_PARTITION)
     }
 
-    /// The oldest record that `seat` could have now, and where its key is. With no seat, the oldest that any could.
+    /// Returns the key with the oldest record that `seat` could have now. With no seat, it considers only the keys
+    /// that every seat could have.
+    ///
+    /// Keys that are passed over because they wait for a commit leave the queue of ready keys until that commit.
     #[inline]
-    pub fn first_ready(&mut self, seat: Option<SeatId>) -> Option<(u64, Slot)> {
-        let lists = &mut self.lists;
+    pub fn first_ready(&mut self, seat: Option<SeatId>) -> Option<ReadyKey> {
+        let schedule = &mut self.schedule;
         loop {
-            let (offset, slot) = lists.ready.first()?;
-            let key = &mut self.keys.slots()[slot as usize];
-            if key.listed == Some(offset) {
-                if key.gate <= lists.committed || seat.is_some() && key.favoured == seat {
-                    return Some((offset, slot));
+            let ready = schedule.ready.first()?;
+            let key = self.table.at_mut(ready.slot);
+            let is_current = key.ready_offset == Some(ready.offset);
+            if is_current {
+                let is_exempt = seat.is_some() && key.exempt_seat == seat;
+                if key.awaited_commit <= schedule.committed || is_exempt {
+                    return Some(ready);
                 }
-                key.listed = None;
-                lists.ready_count -= 1;
-                lists.awaiting_commit.push_back((key.gate, slot));
+                key.ready_offset = None;
+                schedule.ready_count -= 1;
+                schedule.awaiting_commit.push_back(AwaitingCommit { ticket: key.awaited_commit, item: ready.slot });
             }
-            lists.ready.pop();
+            schedule.ready.pop();
         }
     }
 
-    /// Moves a run of a ready key into `batch`: its first record, and more while `goes_on` says so.
-    /// `goes_on` is given the parcel so far, the length of the run, and the offsets of the last and next records.
+    /// Moves one run of the ready key in `slot` into `batch`.
+    ///
+    /// The run has the key's first record, and then each next one for as long as `may_continue` returns true. That is
+    /// called with the batch so far. A redriven record is always a run by itself.
     #[inline]
     pub fn take_run(
         &mut self,
         slot: Slot,
         batch: &mut GrantBatch,
-        goes_on: impl Fn(&GrantBatch, usize, [u64; 2]) -> bool,
+        may_continue: impl Fn(&GrantBatch, RunStep) -> bool,
     ) {
         batch.runs += 1;
         self.change_at(slot, |key, arena| {
-            if !key.grant_redrive(batch) {
-                key.queue.grant((key.id, arena), batch, goes_on);
+            if key.redrives.is_some() {
+                key.grant_redrive(batch);
+            } else {
+                key.queue.grant(key.id, arena, batch, may_continue);
             }
         });
     }
 
-    /// Takes off a key those of its records that `acks` starts with. Gives their number, and the next that is out.
+    /// Removes from a key those of its records that are out and that `acks` starts with. The rest of `acks` is ignored.
+    ///
+    /// `seat` has sent the acks, and `ticket` is the commit that will store them.
     #[inline]
-    pub fn ack(&mut self, id: KeyId, acks: &[u64], seat: SeatId, ticket: Ticket) -> (usize, Option<u64>) {
-        let committed = self.lists.committed;
+    pub fn ack(&mut self, id: KeyId, acks: &[Offset], seat: SeatId, ticket: Ticket) -> AckedRun {
+        let committed = self.schedule.committed;
         self.change(id, |key, _| {
             let count = key.queue.ack(acks);
             if key.redrives.is_some() {
-                acks[..count].iter().for_each(|offset| key.remove_redrive(*offset));
+                for offset in &acks[..count] {
+                    key.remove_redrive(*offset);
+                }
             }
-            // What was given back must not return, even to the same seat, before that has counted.
-            key.favoured = (key.gate <= committed || key.favoured == Some(seat)).then_some(seat);
-            key.gate = ticket;
-            (count, key.offsets_out().next())
+            // The seat is not exempt if the key waits for some other change. For example, records that were given back
+            // must not go out again, even to the same seat, before that is committed.
+            let waits_only_for_acks = key.awaited_commit <= committed || key.exempt_seat == Some(seat);
+            key.exempt_seat = waits_only_for_acks.then_some(seat);
+            key.awaited_commit = ticket;
+            AckedRun { count, next_out: key.offsets_out().next() }
         })
     }
 
-    /// Notes that a seat has `offset`, from an earlier owner. Nothing of the key may be queued.
-    pub fn adopt(&mut self, state: &mut DeliveryState, id: KeyId, offset: u64) {
+    /// Notes that a record is out with a seat, by a grant of an earlier owner. No record of the key may be queued.
+    pub fn adopt(&mut self, state: &mut DeliveryState, id: KeyId, offset: Offset) {
         if state.parked.contains(offset)
             && let Some(backlog) = state.backlogs.get_mut(id)
         {
@@ -307,71 +356,52 @@ impl Keys {
         self.change(id, |key, _| key.queue.push_out(offset));
     }
 
-    /// Nothing of the key may be in memory.
+    /// Blocks a key behind one more failed record. No record of the key may be in memory.
     pub fn block(&mut self, id: KeyId) {
         self.change(id, |key, _| key.blockers += 1);
     }
 
+    /// Undoes one [`Self::block`]. No seat may have the key until `ticket` is committed.
     pub fn unblock(&mut self, id: KeyId, ticket: Ticket) {
         self.change(id, |key, _| {
             key.blockers -= 1;
-            key.close_gate(ticket);
+            key.wait_for_commit(ticket);
         });
     }
 
-    /// Keeps the memory that is used within a few times what [`Self::bytes`] says. It looks at every key, so it waits
-    /// for enough waste to pay for that.
+    /// Copies the queued records to a new arena if the old one wastes much. This keeps the memory in use within a few
+    /// times what [`Self::bytes`] returns. It looks at every slot, so it waits for enough waste to pay for that.
     fn compact_arena(&mut self) {
-        if self.arena.waste() > 4096 + 16 * self.keys.slots().len() {
+        let slots = self.table.slots_mut();
+        if self.arena.wasted_bytes() > TOLERATED_WASTE_BYTES + TOLERATED_WASTE_BYTES_PER_SLOT * slots.len() {
             let old = std::mem::take(&mut self.arena);
-            self.keys.slots().iter_mut().for_each(|key| key.queue.move_bodies(&old, &mut self.arena));
+            for key in slots {
+                key.queue.move_bodies(&old, &mut self.arena);
+            }
         }
     }
 
+    /// Looks again at the keys that waited for `committed`. Each becomes ready, or is forgotten if it has no records.
     pub fn handle_committed(&mut self, committed: Ticket) {
         self.compact_arena();
-        self.lists.committed = committed;
-        for _ in 0..self.lists.awaiting_commit.len() {
-            let Some((_, slot)) = self.lists.awaiting_commit.pop_front_if(|(gate, _)| *gate <= committed) else {
+        self.schedule.committed = committed;
+        for _ in 0..self.schedule.awaiting_commit.len() {
+            let Some(entry) = self.schedule.awaiting_commit.pop_front_if(|entry| entry.ticket <= committed) else {
                 break;
             };
-            self.change_at(slot, |_, _| {});
+            // An empty change only updates the schedule, which does no harm if the slot has since been freed or reused.
+            self.change_at(entry.item, |_, _| {});
         }
-        if self.keys.is_empty() && self.lists.awaiting_commit.is_empty() {
-            // An idle partition keeps no memory from its busy times.
-            let mut dormant = std::mem::take(&mut self.dormant);
-            dormant.shrink_to(2 * dormant.len());
-            *self = Self { dormant, lists: Lists { committed, ..Lists::default() }, ..Self::default() };
+        if self.table.is_empty() && self.schedule.awaiting_commit.is_empty() {
+            self.free_memory();
         }
     }
-}
 
-#[test]
-fn key_hashes_are_pinned() {
-    assert_eq!([key_hash(None), key_hash(Some(b""))], [0, 0x2d06_8005_38d3_94c2]);
-}
-
-#[test]
-fn a_slow_key_s_records_do_not_keep_the_memory_of_those_that_have_gone() {
-    use weirgate_record::ChunkBuilder;
-
-    const SLOW: KeyId = 1;
-    let (mut keys, state, mut chunk) = (Keys::default(), DeliveryState::default(), ChunkBuilder::default());
-    let value = |offset: u64| format!("{offset:0100}").into_bytes();
-    (0..20_000).for_each(|offset| chunk.push(offset as i64, None, Some(&value(offset)), []));
-    for record in chunk.finish().unwrap().records() {
-        keys.admit(&state, &mut Parking::default(), if record.offset % 100 == 0 { SLOW } else { 2 }, record);
+    /// Drops all but the ids of the dormant keys, so that an idle partition keeps no memory from its busy times.
+    fn free_memory(&mut self) {
+        let mut dormant = std::mem::take(&mut self.dormant);
+        dormant.shrink_to(2 * dormant.len());
+        let schedule = KeySchedule { committed: self.schedule.committed, ..KeySchedule::default() };
+        *self = Self { dormant, schedule, ..Self::default() };
     }
-    let take_all = |keys: &mut Keys, id| {
-        let (mut batch, slot) = (GrantBatch::default(), keys.keys.find_or_add(id));
-        keys.take_run(slot, &mut batch, |_, _, _| true);
-        let is_whole = |record: weirgate_api::RecordView<'_>| {
-            (record.timestamp, record.value) == (Some(record.offset as i64), Some(&value(record.offset)[..]))
-        };
-        batch.keyed.iter().filter(|record| is_whole(*record)).count()
-    };
-    assert_eq!(take_all(&mut keys, 2), 19_800);
-    assert!(keys.arena.waste() > 2_000_000);
-    keys.handle_committed(1);
-    assert_eq!((keys.arena.waste(), take_all(&mut keys, SLOW), keys.bytes()), (0, 200, 0));
 }

@@ -1,41 +1,45 @@
-//! What is kept of an unfinished record that has failed. There can be millions, so it is smaller than its stored form.
+//! Defines what is kept in memory of an unfinished record that has failed, and converts it to and from its stored form.
 
 use prost::Message;
 use weirgate_journal::FeatureLevel;
 
 use super::format::{EarlyTry, StoredFailedRecord, Wait};
 use super::tracked_map::Stored;
-use crate::Millis;
+use crate::{KeyId, Millis};
 
+/// An unfinished record that has failed. There can be millions, so this is smaller than a [`StoredFailedRecord`].
 #[derive(Clone, Debug, PartialEq)]
 pub struct FailedRecord {
-    pub key: u64,
-    /// The failures that count against the group's limit on attempts.
+    /// The record's key, or `NO_KEY_ID` if the record is unordered.
+    pub key: KeyId,
+    /// The number of failures that count against the group's limit on attempts.
     pub attempts: u32,
-    /// All its failures, with those in outages.
+    /// The number of all failures, including those in outages, which use up no attempt.
     pub failures: u32,
     pub wait: Wait,
     pub failed_at: Millis,
-    /// How many milliseconds after that it is next tried unaided. It is set only if `is_timed`.
-    pub delay: u32,
+    /// How long after `failed_at` the record is retried automatically. It has meaning only if `is_timed`.
+    pub delay_ms: u32,
+    /// Whether the record is retried automatically. This and `delay_ms` take less room than an `Option` would.
     pub is_timed: bool,
     pub early_try: EarlyTry,
-    /// It is empty if it was not kept.
+    /// The error of the last failure. It is empty if the budget for errors had no room for it.
     pub error: Box<str>,
-    /// It may run again, and no longer blocks its key.
+    /// Whether the record may run again. A released record no longer blocks its key.
     pub released: bool,
 }
 
 impl FailedRecord {
-    /// When it is next tried unaided.
-    pub fn due(&self) -> Option<Millis> {
-        self.is_timed.then(|| self.failed_at.saturating_add(self.delay.into()))
+    /// Returns when the record is next retried automatically, or `None` if it never is.
+    pub fn due_at(&self) -> Option<Millis> {
+        self.is_timed.then(|| self.failed_at.saturating_add(self.delay_ms.into()))
     }
 
-    /// Makes it block its key, and wait for `wait`. With a delay, it is tried that long after its failure.
-    pub fn waiting(self, wait: Wait, delay: Option<Millis>) -> Self {
-        let millis = delay.unwrap_or(0).try_into().unwrap_or(u32::MAX);
-        Self { wait, delay: millis, is_timed: delay.is_some(), released: false, ..self }
+    /// Returns the record changed so that it blocks its key and waits for `wait`. With a delay, it is retried
+    /// automatically that long after its failure.
+    pub fn waiting_for(self, wait: Wait, delay: Option<Millis>) -> Self {
+        let delay_ms = delay.unwrap_or(0).try_into().unwrap_or(u32::MAX);
+        Self { wait, delay_ms, is_timed: delay.is_some(), released: false, ..self }
     }
 }
 
@@ -45,7 +49,7 @@ impl Stored for FailedRecord {
             key: self.key,
             attempts: self.attempts,
             wait: self.wait.into(),
-            due: self.due(),
+            due_at: self.due_at(),
             failed_at: self.failed_at,
             error: self.error.to_string(),
             released: self.released,
@@ -60,15 +64,15 @@ impl Stored for FailedRecord {
 
     fn from_bytes(bytes: &[u8]) -> Result<Self, prost::DecodeError> {
         let stored = StoredFailedRecord::decode(bytes)?;
-        let delay = stored.due.unwrap_or(0).saturating_sub(stored.failed_at);
+        let delay_ms = stored.due_at.unwrap_or(0).saturating_sub(stored.failed_at);
         Ok(Self {
             key: stored.key,
             attempts: stored.attempts,
             failures: stored.attempts.saturating_add(stored.free_failures),
             wait: stored.wait(),
             failed_at: stored.failed_at,
-            delay: delay.try_into().unwrap_or(u32::MAX),
-            is_timed: stored.due.is_some(),
+            delay_ms: delay_ms.try_into().unwrap_or(u32::MAX),
+            is_timed: stored.due_at.is_some(),
             early_try: stored.early_try(),
             released: stored.released,
             error: stored.error.into(),

@@ -1,4 +1,4 @@
-//! A map that remembers what changed since the last commit, and takes little memory for a million rows.
+//! Provides a map that remembers what has changed since the last commit, and takes little memory for a million rows.
 
 use std::hash::BuildHasher;
 
@@ -6,12 +6,15 @@ use foldhash::fast::FixedState;
 use hashbrown::HashTable;
 use weirgate_journal::FeatureLevel;
 
-use super::format::Row;
+use super::format::RowChange;
 use crate::Set;
 
-/// A value that can be a table's row in the journal.
+/// Room for this many rows is not worth giving back.
+const SPARE_ROWS: usize = 64;
+
+/// A value that can be stored in the journal as a row of a [`TrackedMap`].
 pub trait Stored: Sized {
-    /// Leaves out whatever a node of `level` does not know.
+    /// Encodes the value, leaving out whatever a node of `level` does not know.
     fn to_bytes(&self, level: FeatureLevel) -> Vec<u8>;
     fn from_bytes(bytes: &[u8]) -> Result<Self, prost::DecodeError>;
 }
@@ -26,15 +29,25 @@ impl<M: prost::Message + Default> Stored for M {
     }
 }
 
-/// The rows lie side by side, and the hash table has only their positions. A `HashMap` can be half empty, and each
-/// empty bucket of one would take as much as a row.
+/// A map from ids to values, with its uncommitted changes.
+///
+/// The rows lie side by side in a vector, and the hash table has only their positions. A `HashMap` would take more
+/// memory: it can be half empty, and each empty bucket takes as much as a row.
 #[derive(Clone, Debug)]
 pub struct TrackedMap<V> {
-    rows: Vec<(u64, V)>,
+    rows: Vec<Row<V>>,
+    /// The index of each row in `rows`, found by the hash of the row's id.
     positions: HashTable<u32>,
+    /// The ids of the rows that the next change will write or remove.
     changed: Set<u64>,
-    /// In a snapshot, the rows before this position have yet to be restated.
+    /// During a snapshot, the rows before this position have yet to be added to it.
     snapshot_end: usize,
+}
+
+#[derive(Clone, Debug)]
+struct Row<V> {
+    id: u64,
+    value: V,
 }
 
 impl<V> Default for TrackedMap<V> {
@@ -43,6 +56,7 @@ impl<V> Default for TrackedMap<V> {
     }
 }
 
+/// Two maps are equal if they have the same rows, in any order and whatever their uncommitted changes.
 impl<V: PartialEq> PartialEq for TrackedMap<V> {
     fn eq(&self, other: &Self) -> bool {
         self.len() == other.len() && self.iter().all(|(id, value)| other.get(id) == Some(value))
@@ -64,21 +78,21 @@ impl<V> TrackedMap<V> {
 
     #[inline]
     fn position(&self, id: u64) -> Option<usize> {
-        self.positions.find(hash(id), |at| self.rows[*at as usize].0 == id).map(|at| *at as usize)
+        self.positions.find(hash(id), |at| self.rows[*at as usize].id == id).map(|at| *at as usize)
     }
 
     #[inline]
     pub fn get(&self, id: u64) -> Option<&V> {
-        self.position(id).map(|at| &self.rows[at].1)
+        self.position(id).map(|at| &self.rows[at].value)
     }
 
     pub fn contains(&self, id: u64) -> bool {
         self.position(id).is_some()
     }
 
-    /// In no order.
+    /// Returns each id with its value, in no particular order.
     pub fn iter(&self) -> impl Iterator<Item = (u64, &V)> {
-        self.rows.iter().map(|(id, value)| (*id, value))
+        self.rows.iter().map(|row| (row.id, &row.value))
     }
 
     pub fn ids(&self) -> impl Iterator<Item = u64> {
@@ -91,87 +105,101 @@ impl<V> TrackedMap<V> {
 
     pub fn insert(&mut self, id: u64, value: V) {
         self.changed.insert(id);
-        self.insert_unrecorded(id, value);
+        self.insert_untracked(id, value);
     }
 
-    fn insert_unrecorded(&mut self, id: u64, value: V) {
+    fn insert_untracked(&mut self, id: u64, value: V) {
         if let Some(at) = self.position(id) {
-            self.rows[at].1 = value;
+            self.rows[at].value = value;
             return;
         }
-        self.positions.insert_unique(hash(id), self.rows.len() as u32, |at| hash(self.rows[*at as usize].0));
-        self.rows.push((id, value));
+        self.positions.insert_unique(hash(id), self.rows.len() as u32, |at| hash(self.rows[*at as usize].id));
+        self.rows.push(Row { id, value });
     }
 
     pub fn remove(&mut self, id: u64) -> Option<V> {
-        let value = self.remove_unrecorded(id)?;
+        let value = self.remove_untracked(id)?;
         self.changed.insert(id);
         Some(value)
     }
 
-    fn remove_unrecorded(&mut self, id: u64) -> Option<V> {
-        let (at, _) = self.positions.find_entry(hash(id), |at| self.rows[*at as usize].0 == id).ok()?.remove();
-        let (_, value) = self.rows.swap_remove(at as usize);
-        let last = self.rows.len() as u32;
-        if let Some((moved, _)) = self.rows.get(at as usize)
-            && let Some(position) = self.positions.find_mut(hash(*moved), |position| *position == last)
+    fn remove_untracked(&mut self, id: u64) -> Option<V> {
+        let entry = self.positions.find_entry(hash(id), |at| self.rows[*at as usize].id == id).ok()?;
+        let (at, _) = entry.remove();
+        let removed = self.rows.swap_remove(at as usize);
+        // Unless the removed row was the last, the last row has moved into its place.
+        let moved_from = self.rows.len() as u32;
+        if let Some(moved) = self.rows.get(at as usize)
+            && let Some(position) = self.positions.find_mut(hash(moved.id), |position| *position == moved_from)
         {
             *position = at;
         }
-        if self.rows.capacity() > 4 * self.rows.len() + 64 {
-            self.rows.shrink_to(2 * self.rows.len());
-            self.positions.shrink_to(2 * self.rows.len(), |at| hash(self.rows[*at as usize].0));
-        }
-        Some(value)
+        self.shrink_if_sparse();
+        Some(removed.value)
     }
 
+    /// Gives memory back once less than about a quarter of it is in use.
+    fn shrink_if_sparse(&mut self) {
+        if self.rows.capacity() > 4 * self.rows.len() + SPARE_ROWS {
+            self.rows.shrink_to(2 * self.rows.len());
+            self.positions.shrink_to(2 * self.rows.len(), |at| hash(self.rows[*at as usize].id));
+        }
+    }
+
+    /// Returns a value to change, and adds its row to the next change whether or not the caller changes it.
     pub fn get_mut(&mut self, id: u64) -> Option<&mut V> {
         let at = self.position(id)?;
         self.changed.insert(id);
-        Some(&mut self.rows[at].1)
+        Some(&mut self.rows[at].value)
     }
 
-    /// For a change that a next owner can do without.
-    pub fn get_mut_unrecorded(&mut self, id: u64) -> Option<&mut V> {
-        self.position(id).map(|at| &mut self.rows[at].1)
+    /// Returns a value to change, without having it journaled. Use it for a change that the next owner can do without.
+    pub fn get_mut_untracked(&mut self, id: u64) -> Option<&mut V> {
+        self.position(id).map(|at| &mut self.rows[at].value)
     }
 
-    /// For changes that a next owner can do without.
-    pub fn iter_mut_unrecorded(&mut self) -> impl Iterator<Item = (u64, &mut V)> {
-        self.rows.iter_mut().map(|(id, value)| (*id, value))
+    /// Returns each id with its value, for changes that are not journaled because the next owner can do without them.
+    pub fn iter_mut_untracked(&mut self) -> impl Iterator<Item = (u64, &mut V)> {
+        self.rows.iter_mut().map(|row| (row.id, &mut row.value))
     }
 
     pub fn is_changed(&self) -> bool {
         !self.changed.is_empty()
     }
 
+    /// Begins a snapshot of the rows that there are now. Rows that are added later are journaled as ordinary changes.
     pub fn begin_snapshot(&mut self) {
         self.snapshot_end = self.rows.len();
     }
 
-    /// Adds up to `most` more rows to the next change. True once all have been added.
+    /// Adds up to `max_rows` more rows of the snapshot to the next change. Returns true once all have been added.
     ///
-    /// It goes from the last row to the first. A removal moves a row only towards the first, so none is missed.
-    pub fn continue_snapshot(&mut self, most: usize) -> bool {
+    /// The snapshot goes from the last row to the first. A removal moves a row only towards the first, so the snapshot
+    /// misses no row.
+    pub fn continue_snapshot(&mut self, max_rows: usize) -> bool {
         let end = self.snapshot_end.min(self.rows.len());
-        self.snapshot_end = end.saturating_sub(most);
-        self.changed.extend(self.rows[self.snapshot_end..end].iter().map(|(id, _)| *id));
+        self.snapshot_end = end.saturating_sub(max_rows);
+        self.changed.extend(self.rows[self.snapshot_end..end].iter().map(|row| row.id));
         self.snapshot_end == 0
     }
 }
 
 impl<V: Stored> TrackedMap<V> {
-    pub fn take_change(&mut self, whole: bool, level: FeatureLevel) -> Vec<Row> {
+    /// Takes the rows that have changed since the last call, or all rows if `is_whole`.
+    pub fn take_change(&mut self, is_whole: bool, level: FeatureLevel) -> Vec<RowChange> {
         let changed = std::mem::take(&mut self.changed);
-        let row = |id: u64| Row { id, value: self.get(id).map(|value| value.to_bytes(level)) };
-        if whole { self.ids().map(row).collect() } else { changed.into_iter().map(row).collect() }
+        let encode = |id: u64| RowChange { id, value: self.get(id).map(|value| value.to_bytes(level)) };
+        if is_whole { self.ids().map(encode).collect() } else { changed.into_iter().map(encode).collect() }
     }
 
-    pub fn apply(&mut self, rows: Vec<Row>) -> Result<(), String> {
-        for Row { id, value } in rows {
-            match value {
-                Some(bytes) => self.insert_unrecorded(id, V::from_bytes(&bytes).map_err(|error| error.to_string())?),
-                None => drop(self.remove_unrecorded(id)),
+    /// Replays changes from the journal, without recording them as new ones.
+    pub fn apply(&mut self, changes: Vec<RowChange>) -> Result<(), String> {
+        for RowChange { id, value } in changes {
+            if let Some(bytes) = value {
+                let value = V::from_bytes(&bytes).map_err(|error| error.to_string())?;
+                self.insert_untracked(id, value);
+            } else {
+                self.remove_untracked(id);
             }
         }
         Ok(())
@@ -180,31 +208,38 @@ impl<V: Stored> TrackedMap<V> {
 
 #[test]
 fn replay_from_a_finished_snapshot_gives_the_same_rows() {
+    use std::collections::BTreeMap;
+
+    const SNAPSHOT_AT_STEP: u32 = 300;
+    let is_whole = false;
     for seed in 0..200 {
         let mut random = fastrand::Rng::with_seed(seed);
-        let (mut table, mut model) = (TrackedMap::<u64>::default(), std::collections::BTreeMap::new());
+        let mut map = TrackedMap::<u64>::default();
+        let mut model = BTreeMap::new();
         let mut replayed = TrackedMap::<u64>::default();
         for step in 0.. {
             let id = random.u64(..300);
+            // Removals become more likely with each step, so the map shrinks during the snapshot.
             if random.u32(..500) > step {
-                table.insert(id, step.into());
+                map.insert(id, step.into());
                 model.insert(id, u64::from(step));
             } else {
-                assert_eq!(table.remove(id), model.remove(&id));
+                assert_eq!(map.remove(id), model.remove(&id));
             }
-            if step == 300 {
-                table.take_change(false, FeatureLevel::LATEST);
-                table.begin_snapshot();
+            if step == SNAPSHOT_AT_STEP {
+                // Replay never sees the changes from before the snapshot.
+                map.take_change(is_whole, FeatureLevel::LATEST);
+                map.begin_snapshot();
             }
-            if step >= 300 && random.u32(..8) == 0 {
-                let is_whole = table.continue_snapshot(2);
-                replayed.apply(table.take_change(false, FeatureLevel::LATEST)).unwrap();
-                if is_whole {
+            if step >= SNAPSHOT_AT_STEP && random.u32(..8) == 0 {
+                let is_complete = map.continue_snapshot(2);
+                replayed.apply(map.take_change(is_whole, FeatureLevel::LATEST)).unwrap();
+                if is_complete {
                     break;
                 }
             }
         }
-        assert_eq!(std::collections::BTreeMap::from_iter(replayed.iter().map(|(id, value)| (id, *value))), model);
-        assert_eq!(replayed, table);
+        assert_eq!(BTreeMap::from_iter(replayed.iter().map(|(id, value)| (id, *value))), model);
+        assert_eq!(replayed, map);
     }
 }

@@ -1,14 +1,19 @@
-//! A set of offsets that remembers what changed since the last commit.
+//! Provides a set of offsets that remembers what has changed since the last commit.
 
-use std::ops::Deref;
+use std::ops::{Deref, RangeBounds};
+
+use weirgate_ids::Offset;
 
 use super::format::SetChange;
 use crate::offsets::Offsets;
 
+/// A set of offsets with its uncommitted changes. It dereferences to the whole set, for reading only.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct TrackedOffsets {
     all: Offsets,
+    /// The offsets that the next change adds.
     added: Offsets,
+    /// The offsets that the next change removes.
     removed: Offsets,
 }
 
@@ -36,8 +41,9 @@ impl TrackedOffsets {
         }
     }
 
-    /// Not recorded as a change: whoever replays must do the same.
-    pub fn forget(&mut self, range: impl std::ops::RangeBounds<u64> + Clone) {
+    /// Removes a range without recording that in the next change. So either replay must remove the same range by
+    /// itself, or the next change must be a whole one.
+    pub fn remove_untracked(&mut self, range: impl RangeBounds<Offset> + Clone) {
         self.all.remove_range(range.clone());
         self.added.remove_range(range);
     }
@@ -51,15 +57,19 @@ impl TrackedOffsets {
         !self.added.is_empty() || !self.removed.is_empty()
     }
 
-    pub fn take_change(&mut self, whole: bool) -> Option<SetChange> {
-        let (mut added, mut removed) = (std::mem::take(&mut self.added), std::mem::take(&mut self.removed));
-        let change = match whole {
-            true => SetChange { added: encode(&mut self.all), removed: Vec::new() },
-            false => SetChange { added: encode(&mut added), removed: encode(&mut removed) },
+    /// Takes what has changed since the last call, or the whole set if `is_whole`. Returns `None` if that is nothing.
+    pub fn take_change(&mut self, is_whole: bool) -> Option<SetChange> {
+        let mut added = std::mem::take(&mut self.added);
+        let mut removed = std::mem::take(&mut self.removed);
+        let change = if is_whole {
+            SetChange { added: encode(&mut self.all), removed: Vec::new() }
+        } else {
+            SetChange { added: encode(&mut added), removed: encode(&mut removed) }
         };
         (change != SetChange::default()).then_some(change)
     }
 
+    /// Replays a change from the journal, without recording it as a new one.
     pub fn apply(&mut self, change: Option<SetChange>) -> Result<(), String> {
         if let Some(SetChange { added, removed }) = change {
             self.all -= decode(&removed)?;
@@ -69,6 +79,7 @@ impl TrackedOffsets {
     }
 }
 
+/// Serializes a set, or returns no bytes for an empty one. It takes `&mut` because it first compresses the set.
 fn encode(offsets: &mut Offsets) -> Vec<u8> {
     let mut bytes = Vec::new();
     if !offsets.is_empty() {

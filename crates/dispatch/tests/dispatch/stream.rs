@@ -1,71 +1,106 @@
-//! A partition in memory, which can lose records as a real one does.
+//! Models a partition in memory, which can lose records as a real one does, and carries out a dispatcher's I/O on it.
+
+use std::ops::Range;
 
 use weirgate_dispatch::{
     Action, Budget, DeadLetterResults, DeadLetterWrite, Dispatcher, IoFailure, Millis, Redrive, key_hash,
 };
+use weirgate_ids::Offset;
 use weirgate_log::{Bounds, Error, Fetch, PartitionId, StreamId};
 use weirgate_record::{Chunk, ChunkBuilder};
 
+/// Chunks are cut at multiples of this many offsets, so a read can start inside one.
+const OFFSETS_PER_CHUNK: u64 = 3;
+/// A fetch of redriven records returns no more than this many, so the dispatcher has to ask again for the rest.
+const REDRIVES_PER_FETCH: usize = 3;
+
+/// What the partition has at one offset. A record's value is always its offset, as text.
+#[derive(Clone, PartialEq)]
+pub enum OffsetContent {
+    /// There is no record, as after compaction.
+    Gap,
+    Keyless,
+    Keyed(String),
+}
+
 #[derive(Default)]
 pub struct Stream {
-    /// By offset: `None` is a gap, and `Some(None)` a record with no key.
-    pub records: Vec<Option<Option<String>>>,
-    pub start: u64,
-    pub offsets_in_a_read: u64,
-    /// The origin of each dead letter.
-    pub dead_letters: Vec<u64>,
-    /// While set, reads and dead letters fail with it.
+    /// The content of each offset from 0 on, including those before `start`.
+    pub contents: Vec<OffsetContent>,
+    /// A read before this offset fails, as if retention had removed those records.
+    pub start: Offset,
+    /// How many offsets one read returns, before that is rounded up to whole chunks.
+    pub offsets_per_read: u64,
+    /// The original offset of each dead letter, in the order in which they were written.
+    pub dead_letters: Vec<Offset>,
+    /// While this is set, all reads and all writes of dead letters fail with it as their cause.
     pub failure: Option<String>,
     /// The records whose dead letters are refused.
-    pub too_large: Vec<u64>,
+    pub too_large: Vec<Offset>,
 }
 
 impl Stream {
     pub fn bounds(&self) -> Bounds {
-        Bounds { start: self.start, end: self.records.len() as u64 }
+        Bounds { start: self.start, end: self.contents.len() as u64 }
     }
 
-    pub fn key(&self, offset: u64) -> Option<&str> {
-        self.records[offset as usize].as_ref()?.as_deref()
+    /// Returns false if the offset is a gap.
+    pub fn has_record(&self, offset: Offset) -> bool {
+        self.contents[offset as usize] != OffsetContent::Gap
     }
 
-    fn chunk(&self, offsets: std::ops::Range<u64>) -> Option<Chunk> {
+    /// Returns the key of the record at `offset`, or `None` if there is no record or it has no key.
+    pub fn key(&self, offset: Offset) -> Option<&str> {
+        match &self.contents[offset as usize] {
+            OffsetContent::Keyed(key) => Some(key.as_str()),
+            OffsetContent::Gap | OffsetContent::Keyless => None,
+        }
+    }
+
+    /// Returns a chunk of the records at `offsets`, or `None` if they are all gaps.
+    fn chunk(&self, offsets: Range<Offset>) -> Option<Chunk> {
         let mut builder = ChunkBuilder::default();
         for offset in offsets.clone() {
-            match &self.records[offset as usize] {
-                Some(key) => {
-                    builder.push(0, key.as_deref().map(str::as_bytes), Some(offset.to_string().as_bytes()), [])
-                }
-                None => builder.skip_offset(),
+            if self.has_record(offset) {
+                let value = offset.to_string();
+                builder.push(0, self.key(offset).map(str::as_bytes), Some(value.as_bytes()), []);
+            } else {
+                builder.skip_offset();
             }
         }
         Some(builder.finish()?.placed_at(offsets.start))
     }
 
-    /// Chunks hold three offsets, so a read can start inside one.
-    fn read(&self, from: u64) -> Result<Fetch, Error> {
+    fn read(&self, from: Offset) -> Result<Fetch, Error> {
+        if let Some(cause) = &self.failure {
+            return Err(Error::Io { action: "read", path: "log".into(), cause: cause.clone() });
+        }
         let partition = PartitionId { stream: "s".into(), stream_id: StreamId(1), index: 0 };
         let Bounds { start, end } = self.bounds();
-        match &self.failure {
-            Some(cause) => Err(Error::Io { action: "read", path: "log".into(), cause: cause.clone() }),
-            None if from < start => Err(Error::Trimmed { partition, start }),
-            None if from > end => Err(Error::PastEnd { partition, end }),
-            None => {
-                let next = (from + self.offsets_in_a_read).next_multiple_of(3).min(end);
-                let chunks = (from / 3 * 3..next).step_by(3).filter_map(|base| self.chunk(base..next.min(base + 3)));
-                Ok(Fetch { chunks: chunks.collect(), next })
-            }
+        if from < start {
+            return Err(Error::Trimmed { partition, start });
         }
+        if from > end {
+            return Err(Error::PastEnd { partition, end });
+        }
+        let first_base = from / OFFSETS_PER_CHUNK * OFFSETS_PER_CHUNK;
+        let next = (from + self.offsets_per_read).next_multiple_of(OFFSETS_PER_CHUNK).min(end);
+        let bases = (first_base..next).step_by(OFFSETS_PER_CHUNK as usize);
+        let chunks = bases.filter_map(|base| self.chunk(base..next.min(base + OFFSETS_PER_CHUNK))).collect();
+        Ok(Fetch { chunks, next })
     }
 
     fn check_disk(&self) -> Result<(), IoFailure> {
-        self.failure.clone().map_or(Ok(()), |cause| Err(IoFailure { cause, may_pass: true }))
+        match &self.failure {
+            Some(cause) => Err(IoFailure { cause: cause.clone(), may_pass: true }),
+            None => Ok(()),
+        }
     }
 
-    fn write_dead_letters(&mut self, dead_letter_writes: &[DeadLetterWrite]) -> Result<DeadLetterResults, IoFailure> {
+    fn write_dead_letters(&mut self, writes: &[DeadLetterWrite]) -> Result<DeadLetterResults, IoFailure> {
         self.check_disk()?;
         let mut results = DeadLetterResults::default();
-        for DeadLetterWrite { offset, redrive, .. } in dead_letter_writes {
+        for DeadLetterWrite { offset, redrive, .. } in writes {
             if *offset < self.start && redrive.is_none() {
                 results.gone.push(*offset);
             } else if self.too_large.contains(offset) {
@@ -78,25 +113,29 @@ impl Stream {
         Ok(results)
     }
 
-    pub fn letters(&self) -> Vec<(u64, Redrive)> {
-        let redrive = |(offset, origin): (u64, &u64)| {
-            let key_hash = key_hash(self.key(*origin).map(str::as_bytes));
-            (*origin, Redrive { stream: "dead".into(), partition: 0, offset, key_hash, redrive_id: 0 })
+    /// Returns every dead letter that was ever written, in the form that [`Dispatcher::redrive`] takes.
+    pub fn dead_letters_to_redrive(&self) -> Vec<(Offset, Redrive)> {
+        let redrive = |(offset, original): (Offset, &Offset)| {
+            let key_hash = key_hash(self.key(*original).map(str::as_bytes));
+            (*original, Redrive { stream: "dead".into(), partition: 0, offset, key_hash, redrive_id: 0 })
         };
         (0..).zip(&self.dead_letters).map(redrive).collect()
     }
 
-    /// Does what a node would, for any action but a send.
-    pub fn run_errand(&mut self, dispatcher: &mut Dispatcher, now: Millis, action: Action, budget: Budget) {
+    /// Carries out an I/O request as a node would, and hands the result to the dispatcher. Panics if the action is a
+    /// message for a reader.
+    pub fn carry_out_io(&mut self, dispatcher: &mut Dispatcher, now: Millis, action: Action, budget: Budget) {
         match action {
-            Action::Send(..) | Action::Range(..) => panic!("a send is no errand"),
+            Action::Send(..) | Action::Range(..) => panic!("a message for a reader is no I/O request"),
             Action::FindBounds { token, .. } => dispatcher.handle_found_bounds(now, token, Ok(self.bounds())),
             Action::Read(token, from) => dispatcher.handle_read(now, token, self.read(from), budget),
-            Action::WriteDeadLetters(token, dead_letter_writes) => {
-                dispatcher.handle_dead_letters_written(now, token, self.write_dead_letters(&dead_letter_writes))
+            Action::WriteDeadLetters(token, writes) => {
+                let result = self.write_dead_letters(&writes);
+                dispatcher.handle_dead_letters_written(now, token, result);
             }
-            Action::FetchRedrives(token, letters) => {
-                let found = letters.iter().take(3).map(|(offset, _)| (*offset, self.chunk(*offset..offset + 1)));
+            Action::FetchRedrives(token, redrives) => {
+                let answered = redrives.iter().take(REDRIVES_PER_FETCH);
+                let found = answered.map(|(offset, _)| (*offset, self.chunk(*offset..offset + 1)));
                 dispatcher.handle_redrives_fetched(now, token, self.check_disk().map(|()| found.collect()));
             }
         }

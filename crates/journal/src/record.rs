@@ -1,4 +1,4 @@
-//! The value of one journal record. Integers are big-endian.
+//! Encodes and decodes the value of one journal record. Integers are big-endian.
 //!
 //! ```text
 //! size
@@ -20,37 +20,53 @@ use weirgate_record::{Chunk, ChunkBuilder, RecordRef};
 
 use crate::{Error, FeatureLevel, Result};
 
-const CLAIM: u8 = 1;
-const COMMIT: u8 = 2;
-const NOTE: u8 = 3;
-const CONTINUES: u8 = 1;
-const STARTS_SNAPSHOT: u8 = 2;
+const KIND_CLAIM: u8 = 1;
+const KIND_COMMIT: u8 = 2;
+const KIND_NOTE: u8 = 3;
+const FLAG_CONTINUES: u8 = 1;
+const FLAG_STARTS_SNAPSHOT: u8 = 2;
+/// The size of a commit's epoch and sequence number together.
+const COMMIT_ID_BYTES: usize = 16;
 
-/// Keeps a record under 512 KiB, which any Kafka broker takes.
-pub const MAX_PAYLOAD: usize = 500 << 10;
+/// The largest payload of one record. It keeps the record under 512 KiB, which any Kafka broker takes.
+pub const MAX_PAYLOAD_BYTES: usize = 500 << 10;
+
+/// The number of a commit within its epoch, from 0. Commits are committed in this order.
+pub type Sequence = u64;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum JournalRecord<'a> {
+    /// Begins a new epoch, whose number is this record's offset.
     Claim,
-    /// Anyone may write one, and it is no part of the state.
+    /// A message that any node may write without a claim, such as a heartbeat. It is no part of the state.
     Note(&'a [u8]),
+    /// A change to the state, or one part of a change that is too large for a record.
     Commit {
         epoch: Epoch,
-        sequence: u64,
+        sequence: Sequence,
+        /// Whether the payload goes on in the next commit.
         continues: bool,
+        /// Whether this is the first commit of a snapshot, and so a record that replay may start at.
         starts_snapshot: bool,
         payload: &'a [u8],
     },
 }
 
 impl<'a> JournalRecord<'a> {
+    /// Encodes the record at a feature level, as a chunk that is ready to be appended.
     pub fn to_chunk(&self, FeatureLevel(version): FeatureLevel) -> Chunk {
         let value = match *self {
-            Self::Claim => vec![version, CLAIM],
-            Self::Note(payload) => [&[version, NOTE], payload].concat(),
+            Self::Claim => vec![version, KIND_CLAIM],
+            Self::Note(payload) => [&[version, KIND_NOTE], payload].concat(),
             Self::Commit { epoch, sequence, continues, starts_snapshot, payload } => {
-                let flags = (CONTINUES * u8::from(continues)) | (STARTS_SNAPSHOT * u8::from(starts_snapshot));
-                [&[version, COMMIT, flags][..], &epoch.0.to_be_bytes(), &sequence.to_be_bytes(), payload].concat()
+                let mut flags = 0u8;
+                if continues {
+                    flags |= FLAG_CONTINUES;
+                }
+                if starts_snapshot {
+                    flags |= FLAG_STARTS_SNAPSHOT;
+                }
+                [&[version, KIND_COMMIT, flags][..], &epoch.0.to_be_bytes(), &sequence.to_be_bytes(), payload].concat()
             }
         };
         let mut builder = ChunkBuilder::default();
@@ -58,6 +74,7 @@ impl<'a> JournalRecord<'a> {
         builder.finish().expect("a record was pushed")
     }
 
+    /// Decodes a record of the log, and returns it with the feature level that it was written at.
     pub fn decode(record: RecordRef<'a>) -> Result<(FeatureLevel, Self)> {
         let offset = record.offset;
         let unreadable = || Error::Unreadable { offset, cause: "it is no claim, commit or note".into() };
@@ -66,22 +83,22 @@ impl<'a> JournalRecord<'a> {
         if !(FeatureLevel::FIRST..=FeatureLevel::LATEST).contains(&level) {
             return Err(Error::UnknownVersion { offset, found: version });
         }
-        let entry = match rest {
-            [CLAIM, ..] => Self::Claim,
-            [NOTE, payload @ ..] => Self::Note(payload),
-            [COMMIT, flags, rest @ ..] if rest.len() >= 16 => {
-                let (mut numbers, payload) = rest.split_at(16);
+        let decoded = match rest {
+            [KIND_CLAIM, ..] => Self::Claim,
+            [KIND_NOTE, payload @ ..] => Self::Note(payload),
+            [KIND_COMMIT, flags, rest @ ..] if rest.len() >= COMMIT_ID_BYTES => {
+                let (mut numbers, payload) = rest.split_at(COMMIT_ID_BYTES);
                 Self::Commit {
                     epoch: Epoch(numbers.get_u64()),
                     sequence: numbers.get_u64(),
-                    continues: flags & CONTINUES != 0,
-                    starts_snapshot: flags & STARTS_SNAPSHOT != 0,
+                    continues: flags & FLAG_CONTINUES != 0,
+                    starts_snapshot: flags & FLAG_STARTS_SNAPSHOT != 0,
                     payload,
                 }
             }
             _ => return Err(unreadable()),
         };
-        Ok((level, entry))
+        Ok((level, decoded))
     }
 }
 
@@ -100,10 +117,10 @@ fn bytes_are_as_drawn() {
         (FeatureLevel::FIRST, JournalRecord::Note(b"hi"), b"\x01\x03hi"),
         (FeatureLevel::FIRST, commit, b"\x01\x02\x02\0\0\0\0\0\0\x01\x02\0\0\0\0\0\0\0\x03hi"),
     ];
-    for (level, entry, bytes) in pinned {
-        let chunk = entry.to_chunk(level);
+    for (level, original, bytes) in pinned {
+        let chunk = original.to_chunk(level);
         let record = chunk.records().next().unwrap();
         assert_eq!(record.body.value(), Some(bytes));
-        assert_eq!(JournalRecord::decode(record), Ok((level, entry)));
+        assert_eq!(JournalRecord::decode(record), Ok((level, original)));
     }
 }
