@@ -32,7 +32,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, job: weirgate, stream: s, kind: group, name: g}
             exp_annotations: {summary: group g of s has lost records, description: "Run: weirgate lag s"}
-  - name: a damaged table gives one alert until it is mended, and a table that stops for another cause gives its own
+  - name: a damaged table gives one alert until it is fixed, and a table that stops for another cause gives its own
     interval: 1m
     input_series:
       - {series: 'weirgate_table_damaged_offsets{job="weirgate",stream="s",kind="table",name="t",instance="a"}', values: 7+0x5 0+0x5}

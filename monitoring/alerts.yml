@@ -32,7 +32,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "retention will soon remove records that {{ $labels.kind }} {{ $labels.name }} has not finished"
-          description: "Raise the limit of {{ $labels.stream }}, or mend the consumer."
+          description: "Raise the limit of {{ $labels.stream }}, or fix the consumer."
       - alert: WeirgateRecordsLost
         expr: max by (job, stream, kind, name) (delta(weirgate_consumer_lost_offsets[15m])) > 0
         labels: {severity: critical}
@@ -78,7 +78,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "group {{ $labels.name }} of {{ $labels.stream }} has new dead letters"
-          description: "Mend the cause, then run: weirgate group redrive {{ $labels.stream }} {{ $labels.name }}"
+          description: "Fix the cause, then run: weirgate group redrive {{ $labels.stream }} {{ $labels.name }}"
       - alert: WeirgateRecordsRejected
         # Answers are incomplete until the rejects are dismissed. That lowers the count, so its growth would miss new ones.
         expr: max by (job, name) (weirgate_table_rejected_records) > 0

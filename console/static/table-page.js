@@ -80,7 +80,7 @@ function settingsCard({ settings, upsert, primary_key, version_column, null_mark
 
 /** @param {Api.Table} table */
 function unknownFields({ unknown_fields }) {
-  return unknown_fields.length > 0 && h("p.inset", {}, muted("Fields that are no column: "),
+  return unknown_fields.length > 0 && h("p.inset", {}, muted("Fields that have no column: "),
     unknown_fields.map(({ name, records }, index) => [index > 0 && ", ", data(name), muted(` in ${number(records)}`)]));
 }
 

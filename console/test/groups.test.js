@@ -18,7 +18,7 @@ consoleTest("a held key is found from the overview, read, retried, and the lag f
   await hasFigure(page, "Lag", "5");
   await hasFigure(page, "Readers", "1");
 
-  await server.mend();
+  await server.fix();
   await button(keys, "Retry 0:0").click();
   await shows(page, "1 record will run again now.");
   await hasFigure(page, "Lag", "0");
@@ -47,7 +47,7 @@ consoleTest("skip and redrive ask first, and the dead letter can be read", async
   await button(page, "Record 0:0").click();
   await shows(page, "weirgate-origin: orders:0:0");
 
-  await server.mend();
+  await server.fix();
   await page.goBack();
   await button(page, "Redrive").click();
   await shows(dialog, "gets back 1 dead letter");

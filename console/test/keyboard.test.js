@@ -17,7 +17,7 @@ async function activate(page, target, key) {
   await page.keyboard.press("Enter");
 }
 
-consoleTest("the keyboard alone mends a key, runs a query and switches the theme", async ({ server, page }) => {
+consoleTest("the keyboard alone frees a key, runs a query and switches the theme", async ({ server, page }) => {
   await heldOrder(server);
   await page.goto("");
   await activate(page, button(page, "Skip to the content"));

@@ -29,7 +29,7 @@ libfuzzer_sys::fuzz_target!(
 impl Drop for Input<'_> {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            eprintln!("Mend it, and add this line to fuzz/cases/{}.txt:\n{}", CHOSEN.0, as_case(self.0));
+            eprintln!("Fix it, and add this line to fuzz/cases/{}.txt:\n{}", CHOSEN.0, as_case(self.0));
         }
     }
 }

@@ -147,7 +147,7 @@ func nothingSucceeds(group *pb.Group) error {
 	if count := group.Progress.GetDead() + group.Progress.GetDropped(); count > 0 {
 		setAside = fmt.Sprintf(" (%d ran out of attempts, and will not run again unaided)", count)
 	}
-	return errorf(ErrStuck, "in group %s of stream %s, no record has succeeded, and many have failed%s; mend the cause and run this again. The last error was: %q",
+	return errorf(ErrStuck, "in group %s of stream %s, no record has succeeded, and many have failed%s; fix the cause and run this again. The last error was: %q",
 		group.Group, group.Stream, setAside, group.LastError)
 }
 

@@ -8,7 +8,7 @@ import (
 	"weirgate.invalid/sdk/go/internal/pb"
 )
 
-// A server with a storage fault may take a call and fail it at once. One that lasts this long shows that it has mended.
+// A server with a storage fault may take a call and fail it at once. One that lasts this long shows that it has recovered.
 const mendedAfter = time.Second
 
 // A link carries a reader's messages, across any number of calls. All that can block is done here.

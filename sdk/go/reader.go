@@ -44,10 +44,10 @@ type reader struct {
 	graceEndsAt time.Time
 	givesUpAt   time.Time
 	failures    int   // Calls that have broken, or not begun, since one last began.
-	failure     error // One that no new call can mend.
+	failure     error // One that no new call can fix.
 }
 
-// read takes part in a group until ctx ends, or there is an error that no new call can mend.
+// read takes part in a group until ctx ends, or there is an error that no new call can fix.
 func (c *Client) read(ctx context.Context, group Group, concurrency int, handler Handler) error {
 	join := &pb.Join{Stream: group.Stream, Group: group.Name, Reader: 1 + rand.Uint64N(math.MaxUint64)}
 	abandoned := abandonedOf(c.servers, group)

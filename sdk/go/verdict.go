@@ -64,7 +64,7 @@ func failureOf(err error) *pb.Failure {
 	return failure
 }
 
-// newFailure mends the text, since a batch with text that is not UTF-8 could never be sent.
+// newFailure repairs the text, since a batch with text that is not UTF-8 could never be sent.
 func newFailure(kind pb.FailureKind, text string) *pb.Failure {
 	text = strings.ToValidUTF8(text, "\uFFFD")
 	return &pb.Failure{Kind: kind, Error: strings.ToValidUTF8(text[:min(len(text), maxErrorBytes)], "")}

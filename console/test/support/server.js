@@ -125,7 +125,7 @@ export class Server {
   /** Starts `worker.js`, and waits until the group's progress has the figures in `awaited`. */
   async work(stream, group, awaited = {}, flags = []) {
     const command = ["work", stream, "--group", group, "--server", this.url, "--workers", "1", ...flags];
-    const worker = [process.execPath, WORKER, join(this.#folder, "mended")];
+    const worker = [process.execPath, WORKER, join(this.#folder, "fixed")];
     this.#workers.push(spawn(binary(), [...command, "--", ...worker], { stdio: "ignore" }));
     await until(`${group} has ${JSON.stringify(awaited)}`, async () => {
       const status = await this.group(stream, group).catch(() => undefined);
@@ -134,7 +134,7 @@ export class Server {
   }
 
   /** From now on the workers ack every record. */
-  mend() {
-    return writeFile(join(this.#folder, "mended"), "");
+  fix() {
+    return writeFile(join(this.#folder, "fixed"), "");
   }
 }

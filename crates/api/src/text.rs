@@ -101,17 +101,17 @@ pub fn cut(text: &str, max_bytes: usize) -> &str {
 
 /// Returns true if a terminal might act on a character instead of showing it. That goes for control characters, and for
 /// those that change the direction of the text.
-pub fn can_steer(character: char) -> bool {
+pub fn is_terminal_control(character: char) -> bool {
     character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// Turns any bytes into one line that is safe to print on a terminal, by escaping invalid UTF-8 and each character for
-/// which [`can_steer`] is true.
+/// which [`is_terminal_control`] is true.
 pub fn printable(bytes: &[u8]) -> String {
     let mut text = String::with_capacity(bytes.len());
     for part in bytes.utf8_chunks() {
         for character in part.valid().chars() {
-            if can_steer(character) {
+            if is_terminal_control(character) {
                 text.extend(character.escape_default());
             } else {
                 text.push(character);

@@ -206,7 +206,7 @@ fn build_request(stream: &str, records: &mut Peekable<impl Iterator<Item = NewRe
 /// Calls `run`, and calls it again a few times if it fails with [`Reason::Interrupted`].
 ///
 /// `run` must be safe to repeat, because an interrupted try may have been carried out.
-pub async fn repeating<T, F: Future<Output = Result<T>>>(mut run: impl FnMut() -> F) -> Result<T> {
+pub async fn retry_if_interrupted<T, F: Future<Output = Result<T>>>(mut run: impl FnMut() -> F) -> Result<T> {
     let mut backoff = RETRY_BACKOFF;
     let mut interruption = None;
     loop {
@@ -259,11 +259,11 @@ impl Client {
 
     /// Makes a call that is safe to repeat. If the connection fails, it tries again a few times, even if the call may
     /// have been carried out.
-    pub async fn call_safely<R: Clone, T, F>(&self, request: R, call: impl Fn(R) -> F) -> Result<T, Error>
+    pub async fn call_idempotent<R: Clone, T, F>(&self, request: R, call: impl Fn(R) -> F) -> Result<T, Error>
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
-        repeating(|| self.call(request.clone(), &call)).await
+        retry_if_interrupted(|| self.call(request.clone(), &call)).await
     }
 
     /// Makes a call. It tries again a few times, but only if the call is known not to have been carried out.

@@ -69,7 +69,7 @@ impl Cursor {
         let request =
             SetCursorRequest { offset: offset.try_into().unwrap_or(i64::MAX), last_seen, ..self.request.clone() };
         let cursor =
-            client.call_safely(request, |request| async { client.cursors().set_cursor(request).await }).await?;
+            client.call_idempotent(request, |request| async { client.cursors().set_cursor(request).await }).await?;
         Ok(cursor.offset as Offset)
     }
 
@@ -77,7 +77,7 @@ impl Cursor {
     pub async fn get(&self) -> Result<Option<u64>> {
         let client = &self.client;
         let cursor =
-            client.call_safely(self.name(), |request| async { client.cursors().get_cursor(request).await }).await?;
+            client.call_idempotent(self.name(), |request| async { client.cursors().get_cursor(request).await }).await?;
         // The server answers with the offset -1 if there is no such cursor.
         Ok(cursor.offset.try_into().ok())
     }

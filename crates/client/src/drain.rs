@@ -138,7 +138,7 @@ fn nothing_succeeds(group: &Group) -> Error {
     };
     let message = format!(
         "in group {} of stream {}, no record has succeeded, and many have failed{given_up}; \
-         mend the cause and run this again. The last error was: {}",
+         fix the cause and run this again. The last error was: {}",
         group.group,
         group.stream,
         text::printable(group.last_error.as_bytes())

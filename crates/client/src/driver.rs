@@ -83,7 +83,7 @@ impl Driver {
                 return Err(error);
             }
             if backoff.pauses_taken() == PAUSES_BEFORE_WARNING {
-                tracing::warn!("{error}. Trying again until it is back");
+                tracing::warn!("{error}. Trying again until the server is back");
             }
             // A reader that is stopping still tries to connect once more, so that it can leave its seats.
             let has_tried_again = backoff.pauses_taken() > 0;

@@ -219,7 +219,7 @@ impl Group {
         let Self { client, request, timeout, stop } = self;
         let join = Join { stream: request.stream.clone(), group: request.group.clone(), reader: fastrand::u64(1..) };
         let group =
-            client.call_safely(request, |request| async { client.groups().create_group(request).await }).await?;
+            client.call_idempotent(request, |request| async { client.groups().create_group(request).await }).await?;
         let drain = Drain::of_all_in(group);
         let reader = Reader::join(&client, join, concurrency).await?;
 

@@ -96,7 +96,7 @@ impl Job {
         self.update_inbox(0, |inbox, rest| {
             let present_run = rest.split_run();
             let later_runs = std::mem::replace(rest, present_run);
-            inbox.untake(now, later_runs);
+            inbox.requeue(now, later_runs);
         });
     }
 
@@ -135,7 +135,7 @@ impl Job {
                 inbox.expect_successor(now);
             } else {
                 let run = rest.split_run();
-                inbox.untake(now, run);
+                inbox.requeue(now, run);
             }
         });
     }

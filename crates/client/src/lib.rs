@@ -94,7 +94,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::channel::{Calls, Channel, explain};
-    pub use crate::client::repeating;
+    pub use crate::client::retry_if_interrupted;
     pub use crate::dial::{Address, ConnectFailure, Connection, Dial};
     pub use crate::drain::Drain;
     pub use crate::inbox::{Forecast, Inbox, RunOutcome, Span};

@@ -91,7 +91,9 @@ impl Trust {
         let pem = read_small(file)
             .map_err(|error| Error::invalid(format!("cannot read the TLS authority {name}: {error}")))?;
         let Some(authorities) = certificates(&pem) else {
-            return Err(Error::invalid(format!("{name} is no certificate; give a PEM file, with BEGIN CERTIFICATE")));
+            return Err(Error::invalid(format!(
+                "{name} is not a certificate; give a PEM file, with BEGIN CERTIFICATE"
+            )));
         };
         Ok(Self::from_authorities(authorities))
     }

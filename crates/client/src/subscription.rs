@@ -11,7 +11,7 @@ use weirgate_ids::Offset;
 
 use crate::channel::{ended_early, explain};
 use crate::checkpoints::Checkpoints;
-use crate::client::repeating;
+use crate::client::retry_if_interrupted;
 use crate::dial::{PAUSES_BEFORE_WARNING, RETRY_BACKOFF};
 use crate::record::RecordBatch;
 use crate::{Client, Cursor, Record, Result};
@@ -108,7 +108,7 @@ impl Subscribe {
             last_returned: None,
         };
         let asked_at = Instant::now();
-        let opened = repeating(|| open_call(&subscription.client, subscription.request.clone())).await?;
+        let opened = retry_if_interrupted(|| open_call(&subscription.client, subscription.request.clone())).await?;
         let made_cursor = opened.first_response.made_cursor;
         let ttl_ms = opened.first_response.cursor_ttl_ms;
         subscription.use_call(opened);
@@ -193,7 +193,7 @@ impl Subscription {
                 }
                 Err(error) if error.may_pass() => {
                     if backoff.pauses_taken() == PAUSES_BEFORE_WARNING {
-                        tracing::warn!("{error}. Trying again until it is back");
+                        tracing::warn!("{error}. Trying again until the server is back");
                     }
                     self.call = None;
                     backoff.wait_with_jitter().await;

@@ -8,7 +8,7 @@ use serde_json::Value;
 use weirgate_api::{self as api, LookupRequest, QueryRequest, text};
 
 use crate::channel::explain;
-use crate::client::repeating;
+use crate::client::retry_if_interrupted;
 use crate::rows::decode;
 use crate::{Client, Result};
 
@@ -148,7 +148,7 @@ impl Client {
     pub async fn sql<T: DeserializeOwned>(&self, query: &str, params: &[Value], bound: Bound) -> Result<Answer<T>> {
         let params = params.iter().map(Value::to_string).collect();
         let request = QueryRequest { sql: query.into(), params, bound: Some(bound.0), timeout_ms: None };
-        repeating(|| self.run_query(request.clone())).await
+        retry_if_interrupted(|| self.run_query(request.clone())).await
     }
 
     /// Makes one try at a query. Its first response has the columns and the freshness, and the others have the rows.
@@ -184,7 +184,7 @@ impl Client {
     ) -> Result<Answer<Option<T>>> {
         let keys = keys.into_iter().map(Into::into).collect();
         let request = LookupRequest { table: table.into(), keys, bound: Some(bound.0) };
-        let found = self.call_safely(request, |request| async { self.tables().lookup(request).await }).await?;
+        let found = self.call_idempotent(request, |request| async { self.tables().lookup(request).await }).await?;
         let mut rows = Vec::with_capacity(found.rows.len());
         for row in &found.rows {
             // The server sends an empty string for a key that has no row.

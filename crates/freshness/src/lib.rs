@@ -20,7 +20,7 @@ use std::time::{Duration, Instant};
 pub use placement::{is_replaced, place};
 pub use proofs::{End, PROBE_AGAIN_AFTER, Probe, Proofs, Shortfall};
 pub use reports::{END_DUE, PartitionProgress, REPORT_LASTS, ReplicaStatus, Reports, least_lag};
-pub use route::{Ask, Miss, ReadOutcome, Route, Step};
+pub use route::{Ask, ReadOutcome, RoundFailure, Route, Step};
 use weirgate_ids::Offset;
 
 /// A replica *keeps up* with another replica, or with its partition's end, if it is at most this many offsets behind.

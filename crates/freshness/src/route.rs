@@ -77,7 +77,7 @@ pub enum ReadOutcome {
 
 /// Why a round made no answer.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Miss {
+pub enum RoundFailure {
     /// The [`Ask`] at this index was refused, or failed.
     Ask(usize),
     /// The stream has this partition, or the query's mark names it, but no replica served it.
@@ -235,7 +235,7 @@ impl Route {
     /// Judges a round, given the outcome of each of its `asks`, and returns the freshness of the whole answer.
     ///
     /// An answer is made of all of one round's replies or of none. After an error, the caller starts a new round.
-    pub fn judge(&mut self, asks: &[Ask], outcomes: &[ReadOutcome]) -> Result<Proven, Miss> {
+    pub fn judge(&mut self, asks: &[Ask], outcomes: &[ReadOutcome]) -> Result<Proven, RoundFailure> {
         let mut combined: Option<Proven> = None;
         let mut served_partitions = 0;
         let mut first_missed_ask = None;
@@ -253,14 +253,14 @@ impl Route {
             first_missed_ask.get_or_insert(index);
         }
         if let Some(index) = first_missed_ask {
-            return Err(Miss::Ask(index));
+            return Err(RoundFailure::Ask(index));
         }
-        let Some(combined) = combined else { return Err(Miss::Ask(0)) };
+        let Some(combined) = combined else { return Err(RoundFailure::Ask(0)) };
 
         // A replica has seen that the stream has gained partitions, so the next round asks for those too.
         if combined.partitions > self.partition_count.max(served_partitions) {
             self.partition_count = combined.partitions;
-            return Err(Miss::Unfound(served_partitions));
+            return Err(RoundFailure::Unfound(served_partitions));
         }
         if let Err(miss) = self.check_whole_answer(combined.lag, served_partitions) {
             for ask in asks {
@@ -273,12 +273,12 @@ impl Route {
 
     /// Checks the parts of the bound that no single replica can: that every partition of the mark was served, and that
     /// the sum of the lags is small enough.
-    fn check_whole_answer(&self, total_lag: Option<u64>, served_partitions: u32) -> Result<(), Miss> {
+    fn check_whole_answer(&self, total_lag: Option<u64>, served_partitions: u32) -> Result<(), RoundFailure> {
         if let Some((partition, _)) = self.bound.after.iter().find(|(partition, _)| *partition >= served_partitions) {
-            return Err(Miss::Unfound(*partition));
+            return Err(RoundFailure::Unfound(*partition));
         }
         match (total_lag, self.bound.max_lag) {
-            (Some(lag), Some(max_lag)) if lag > max_lag => Err(Miss::Lag(lag)),
+            (Some(lag), Some(max_lag)) if lag > max_lag => Err(RoundFailure::Lag(lag)),
             _ => Ok(()),
         }
     }

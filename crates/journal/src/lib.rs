@@ -19,12 +19,11 @@ mod shared;
 mod tests;
 mod writer;
 
-use weirgate_ids::Offset;
-
 pub use level::FeatureLevel;
 pub use record::Sequence;
 pub use replay::State;
 pub use shared::{Observer, SharedJournal};
+use weirgate_ids::Offset;
 pub use writer::Journal;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -37,7 +36,7 @@ pub enum Error {
     Fenced,
 
     /// There is no telling whether a commit took effect. Only a replay can show that.
-    #[error("a commit may not have counted")]
+    #[error("a commit may not have taken effect")]
     Doubtful,
 
     #[error(

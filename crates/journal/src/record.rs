@@ -77,7 +77,7 @@ impl<'a> JournalRecord<'a> {
     /// Decodes a record of the log, and returns it with the feature level that it was written at.
     pub fn decode(record: RecordRef<'a>) -> Result<(FeatureLevel, Self)> {
         let offset = record.offset;
-        let unreadable = || Error::Unreadable { offset, cause: "it is no claim, commit or note".into() };
+        let unreadable = || Error::Unreadable { offset, cause: "it is not a claim, a commit or a note".into() };
         let (&version, rest) = record.body.value().unwrap_or_default().split_first().ok_or_else(unreadable)?;
         let level = FeatureLevel(version);
         if !(FeatureLevel::FIRST..=FeatureLevel::LATEST).contains(&level) {

@@ -48,7 +48,7 @@ pub fn scan(segment: &Segment, hole: Option<Hole>) -> Result<Scan> {
     let is_beyond_index = |hole: &Hole| hole.base == segment.base && hole.position > index.end.position;
     if let Some(hole) = hole.filter(is_beyond_index) {
         if hole.position > file_len || hole.offset < index.end.offset {
-            return Err(Error::Unreadable { file: segment.path.clone(), cause: "start.json does not fit it".into() });
+            return Err(Error::Unreadable { file: segment.path.clone(), cause: "start.json does not match it".into() });
         }
         index.skip_to(hole.offset, hole.position);
     }

@@ -63,7 +63,7 @@ impl Kafka {
         let fixed = Vec::from_iter(fixes.iter().map(|(setting, value)| format!("{setting}={value}"))).join(",");
         let command = self.command_to_set(name, &fixed);
         Err(Error::Refused(format!(
-            "topic {name} holds weirgate's state, and with {now} Kafka could drop some; mend it with: {command}"
+            "topic {name} holds weirgate's state, and with {now} Kafka could drop some; fix it with: {command}"
         )))
     }
 

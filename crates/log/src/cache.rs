@@ -93,7 +93,12 @@ impl ReadCache {
     }
 
     /// Does what [`Self::read`] does, and then begins the next read at once, for a caller that will go on reading.
-    pub async fn read_on(self: &Arc<Self>, partition: &PartitionId, from: Offset, max_bytes: usize) -> Result<Fetch> {
+    pub async fn read_and_prefetch(
+        self: &Arc<Self>,
+        partition: &PartitionId,
+        from: Offset,
+        max_bytes: usize,
+    ) -> Result<Fetch> {
         let fetch = self.read(partition, from, max_bytes).await?;
         if is_worth_reading_past(&fetch) {
             self.read_ahead(partition, fetch.next, max_bytes, 1);
@@ -119,7 +124,7 @@ impl ReadCache {
     fn lifetime(&self, partition: &PartitionId) -> Duration {
         match self.log.shared().map_or(Compaction::Off, |log| log.compaction(&partition.stream)) {
             Compaction::Off => Duration::MAX,
-            Compaction::On { deletes_last } => COMPACTED_READ_LIFETIME.min(deletes_last / 4),
+            Compaction::On { delete_retention } => COMPACTED_READ_LIFETIME.min(delete_retention / 4),
             Compaction::Unknown => MAYBE_COMPACTED_READ_LIFETIME,
         }
     }

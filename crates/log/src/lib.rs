@@ -73,10 +73,10 @@ impl StreamLayout {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Compaction {
     Off,
-    /// The log compacts the stream, and also removes a delete once that has been there for `deletes_last`. A reader
+    /// The log compacts the stream, and also removes a delete once that has been there for `delete_retention`. A reader
     /// that takes longer than that to go from a record to its delete may never see the delete.
     On {
-        deletes_last: Duration,
+        delete_retention: Duration,
     },
     /// The stream's settings cannot be read.
     Unknown,

@@ -35,7 +35,7 @@ fn send(mut socket: &UnixStream, message: i32) {
 }
 
 impl Guard {
-    /// Starts the guard. `command` is a program and its arguments, and must end up calling [`stand_guard`].
+    /// Starts the guard. `command` is a program and its arguments, and must end up calling [`run_guard`].
     pub fn start(command: &[OsString]) -> Result<Self, Error> {
         let program = command.first().cloned().unwrap_or_default();
         let start = || -> io::Result<Self> {
@@ -75,7 +75,7 @@ impl Drop for Guard {
 
 /// Does the guard process's work: reads messages until `input` ends, and then kills every process group that it has
 /// been told to watch and not told to forget.
-pub fn stand_guard(mut input: impl Read) {
+pub fn run_guard(mut input: impl Read) {
     let mut groups = HashSet::new();
     let mut bytes = [0; 4];
     while input.read_exact(&mut bytes).is_ok() {

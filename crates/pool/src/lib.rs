@@ -31,7 +31,7 @@ use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use weirgate_client::Client;
 
-pub use self::guard::stand_guard;
+pub use self::guard::run_guard;
 pub use self::handlers::Url;
 use self::scheduler::Scheduler;
 pub use self::settings::*;
@@ -43,12 +43,14 @@ pub const WORKER_LOG: &str = "worker";
 /// An error that ends the whole pool. A record's failure is a verdict, and never one of these errors.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("cannot start {program:?}: {cause}; check its path, and that it is executable. No record was charged")]
+    #[error(
+        "cannot start {program:?}: {cause}; check its path, and that it is executable. No record used up an attempt"
+    )]
     CannotStart { program: OsString, cause: std::io::Error },
 
     #[error(
         "the worker {ending} before it read a record, each time it was started; try the command by itself. \
-         No record was charged"
+         No record used up an attempt"
     )]
     NeverReads { ending: String },
 

@@ -47,7 +47,7 @@ pub struct Settings {
     pub grace: Duration,
     /// The pool's reader id in each group. It must be chosen at random, since no other reader may have the same one.
     pub reader: u64,
-    /// The program and arguments that start the guard process, which must call [`crate::stand_guard`].
+    /// The program and arguments that start the guard process, which must call [`crate::run_guard`].
     pub guard: Vec<OsString>,
     /// Every worker inherits this open file, so that the file's lock shows whether any worker is still alive.
     pub inherited: Option<Arc<File>>,

@@ -10,7 +10,7 @@ pub struct Status {
     /// The number of long-lived workers that have been replaced since the pool started.
     pub replaced: u64,
     /// Why the pool cannot take work just now, or `None` if it can.
-    pub hindrance: Option<&'static str>,
+    pub reason_not_ready: Option<&'static str>,
     /// Whether any worker's output has gone to standard output.
     pub has_printed: bool,
     /// Each pipeline's status, in the order of the settings. The list is empty until the pool has started.

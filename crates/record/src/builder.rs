@@ -31,7 +31,7 @@ impl Default for ChunkBuilder {
 
 impl ChunkBuilder {
     /// Makes a builder that has memory for a full chunk. Use it when the chunk is likely to be filled.
-    pub fn roomy() -> Self {
+    pub fn with_full_capacity() -> Self {
         Self::with_capacity(USUAL_CHUNK_BYTES)
     }
 

@@ -15,6 +15,6 @@ pub use self::host::{Host, Now, OpenRun, Role, Settings};
 pub use self::messages::{
     Action, Event, Gathered, Offer, ReadOutcome, Repaired, Request, RequestId, SeekTarget, TakeOutcome, Upload,
 };
-pub use self::partition::{PartitionReplica, ReadTrouble, Status, check_seek_uncovers_nothing, unused_files};
+pub use self::partition::{PartitionReplica, ReadProblem, Status, check_seek_uncovers_nothing, unused_files};
 
 type Result<T, E = weirgate_api::Error> = std::result::Result<T, E>;

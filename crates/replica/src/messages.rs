@@ -31,7 +31,7 @@ pub enum Action {
     Apply { manifest: Arc<Manifest> },
     /// Write a segment's files to the store.
     Upload(Upload),
-    /// Delete these files from the store. Any that are left go in a later sweep.
+    /// Delete these files from the store. Any that are left go in a later garbage collection.
     Delete(Vec<String>),
     /// Check the damaged files of `manifest` again, and rebuild one segment that is not among `beyond_repair`.
     Repair { manifest: Arc<Manifest>, beyond_repair: Vec<Segment> },

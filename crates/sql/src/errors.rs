@@ -81,7 +81,10 @@ const REWORDINGS: &[(&str, &str)] = &[
         r"only support Literal types for field at idx",
         "the offset and default of lag, lead and nth_value must be constants; for another default, use coalesce",
     ),
-    (r"^Schema contains duplicate qualified field name", "a table comes twice; give each a name of its own, with AS"),
+    (
+        r"^Schema contains duplicate qualified field name",
+        "a table is named twice; give each a name of its own, with AS",
+    ),
     (r"Divide by zero", "division by zero; nullif(divisor, 0) gives null instead"),
     (
         r#"must be in GROUP BY or an aggregate function: .*?column "(.*?)" must appear"#,

@@ -16,7 +16,7 @@ use foldhash::HashMap;
 use futures::StreamExt;
 use futures::stream::BoxStream;
 use weirgate_manifest::StoredFile;
-use weirgate_table::{Folder, Held, Snapshot};
+use weirgate_table::{FileHandle, Folder, Snapshot};
 
 use crate::budget::fail;
 
@@ -33,7 +33,7 @@ pub struct CheckedFiles {
 #[derive(Debug)]
 struct SnapshotFile {
     /// Keeps the local file from being deleted.
-    held: Arc<Held>,
+    held: Arc<FileHandle>,
     stored: StoredFile,
 }
 
@@ -54,7 +54,7 @@ fn refuse<T>() -> Result<T> {
 
 impl CheckedFiles {
     pub fn of(snapshot: &Snapshot) -> Self {
-        let by_path = |(held, file, _): &(Arc<Held>, StoredFile, u64)| {
+        let by_path = |(held, file, _): &(Arc<FileHandle>, StoredFile, u64)| {
             (describe(file).object_meta.location, SnapshotFile { held: held.clone(), stored: file.clone() })
         };
         Self { folder: snapshot.folder.clone(), files: snapshot.files.iter().map(by_path).collect() }

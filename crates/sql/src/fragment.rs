@@ -82,7 +82,7 @@ impl Fragment {
         let is_forbidden =
             |operator: &Plan| Ok(!ALLOWED_OPERATORS.contains(&operator.name()) || operator.children().len() > 1);
         if plan.exists(is_forbidden)? {
-            return Err(external(Error::invalid("a node runs no such plan for another")));
+            return Err(external(Error::invalid("a node does not run such a plan for another node")));
         }
         Ok(plan)
     }
@@ -95,5 +95,5 @@ async fn a_fragment_that_would_touch_a_file_is_refused() {
     let copy = format!("COPY (SELECT 1) TO '{}/out.csv'", folder.path().display());
     let plan = session.sql(&copy).await.unwrap().create_physical_plan().await.unwrap();
     let refusal = Fragment::new(plan, Selection::default()).unwrap().decode_plan(&session.task_ctx()).unwrap_err();
-    assert!(refusal.to_string().contains("no such plan"), "{refusal}");
+    assert!(refusal.to_string().contains("such a plan"), "{refusal}");
 }

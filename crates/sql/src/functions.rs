@@ -11,7 +11,7 @@ use md5::{Digest, Md5};
 use regex::{Captures, Regex};
 use weirgate_api::text::cut;
 use weirgate_table::json::{Value, each_part};
-use weirgate_table::json_rows::kind_name;
+use weirgate_table::json_rows::sql_type_name;
 
 use crate::budget::texts;
 use crate::wrapping::{Wrapper, wrap};
@@ -60,7 +60,7 @@ impl Wrapper for PatternCheck {
         if kind.is_string() || kind.is_null() {
             call.args[0] = call.args[0].cast_to(&DataType::Timestamp(TimeUnit::Microsecond, None), None)?;
         } else if !kind.is_temporal() || matches!(kind, DataType::Interval(_)) {
-            return exec_err!("to_char takes a date or a time, not {}; cast that to TEXT", kind_name(&kind));
+            return exec_err!("to_char takes a date or a time, not {}; cast that to TEXT", sql_type_name(&kind));
         }
         call.args[1] = call.args[1].cast_to(&DataType::Utf8, None)?;
         for pattern in ColumnarValue::values_to_arrays(&call.args[1..])?[0].as_string::<i32>().iter().flatten() {

@@ -6,7 +6,7 @@ use datafusion::arrow::datatypes::{DataType, IntervalUnit, TimeUnit};
 use datafusion::common::{DataFusionError, ScalarValue};
 use datafusion::logical_expr::LogicalPlan;
 use weirgate_api::text;
-use weirgate_table::json_rows::kind_name;
+use weirgate_table::json_rows::sql_type_name;
 
 use crate::exact::{decimal, has_time_of_day};
 
@@ -69,7 +69,7 @@ fn value_of(name: &str, json: &str, expected_kind: Option<&DataType>) -> Result<
             let value = as_time(&as_text, kind).or_else(|| as_length_of_time(&own, kind));
             value.ok_or_else(|| refuse("is no date, time or interval"))
         }
-        Some(kind) => as_text.cast_to(kind).map_err(|_| refuse(&format!("is not {}", kind_name(kind)))),
+        Some(kind) => as_text.cast_to(kind).map_err(|_| refuse(&format!("is not {}", sql_type_name(kind)))),
         None => Ok(own),
     }
 }

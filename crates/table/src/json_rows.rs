@@ -123,7 +123,7 @@ impl Encoder for JsonEncoder<'_> {
 }
 
 /// Returns the SQL name of an Arrow type.
-pub fn kind_name(kind: &DataType) -> String {
+pub fn sql_type_name(kind: &DataType) -> String {
     type_name(&Field::new("", kind.clone(), true))
 }
 

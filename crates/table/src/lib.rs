@@ -11,11 +11,11 @@ mod times;
 
 pub use decode::{Inferred, Reject, Sample, json};
 pub use rows::{
-    Arrival, Consuming, Draft, Extent, Gaps, Limits, PartitionSummary, RangeFilter, Ranges, Rebuild, Rejects, Rows,
+    Draft, Extent, Gaps, Limits, LocalSegment, PartitionSummary, RangeFilter, Ranges, Rebuild, Rejects, Rows, RunStats,
     Snapshot, Summary,
 };
-pub use schema::{Column, HIDDEN, NullMarkers, SHOWN, Schema, Type, Upsert, parse_columns, write_columns};
-pub use store::{Folder, Held, Location, Store, read_error, storage_error};
+pub use schema::{Column, HIDDEN_COLUMNS, NullMarkers, SHOWN, Schema, Type, Upsert, parse_columns, write_columns};
+pub use store::{FileHandle, Folder, Location, Store, read_error, storage_error};
 use weirgate_api::{Error, Reason};
 
 type Result<T, E = Error> = std::result::Result<T, E>;

@@ -53,7 +53,7 @@ pub struct Cli {
     )]
     pub log_format: LogFormat,
 
-    /// What the log has: off, error, warn, info or debug, or a list such as `warn,worker=info`
+    /// Which lines the log shows: off, error, warn, info or debug, or a list such as `warn,worker=info`
     #[arg(
         long,
         global = true,

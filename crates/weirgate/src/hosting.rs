@@ -45,7 +45,7 @@ pub struct NodeFlags {
     #[arg(long, value_name = "NAME", value_parser = checked(limits::check_cluster_name))]
     cluster: Option<String>,
 
-    /// How many slices the state has; fixed at the first start [default: 8; on Kafka, 16]
+    /// How many shards the state is split into; fixed at the first start [default: 8; on Kafka, 16]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_SHARDS)))]
     shards: Option<u32>,
 

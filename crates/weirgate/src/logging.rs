@@ -20,7 +20,7 @@ use tracing_subscriber::{Layer, Registry};
 use weirgate_api::text;
 use weirgate_node::SLOW_QUERY_LOG;
 use weirgate_pool::WORKER_LOG;
-use weirgate_wording::defused;
+use weirgate_wording::escape_for_terminal;
 
 use crate::terminal::above_bars;
 
@@ -56,7 +56,7 @@ impl FromStr for LogFilter {
     fn from_str(text: &str) -> Result<Self, String> {
         let parse_level = |level: &str| {
             let advice = "give off, error, warn, info or debug, or a list such as warn,worker=info";
-            level.trim().parse().map_err(|_| format!("{level:?} is no level; {advice}"))
+            level.trim().parse().map_err(|_| format!("{level:?} is not a level; {advice}"))
         };
         let mut filter = Self { level: LevelFilter::INFO, target_levels: Vec::new() };
         for item in text.split(',').filter(|item| !item.trim().is_empty()) {
@@ -96,7 +96,7 @@ pub fn start(format: LogFormat, filter: &LogFilter, audience: Audience) {
 
 /// Writes an event's message, or another field as `name=value`. Characters that could control a terminal are escaped.
 fn write_field(writer: &mut Writer<'_>, field: &Field, value: &dyn Debug) -> fmt::Result {
-    let value = defused(&format!("{value:?}"));
+    let value = escape_for_terminal(&format!("{value:?}"));
     match field.name() {
         "message" => writer.write_str(&value),
         name => write!(writer, "{name}={value}"),
@@ -175,7 +175,7 @@ impl<N: for<'a> FormatFields<'a> + 'static> FormatEvent<Registry, N> for JsonLin
         if !fields.is_empty() {
             line["fields"] = fields.into();
         }
-        writeln!(writer, "{}", defused(&line.to_string()))
+        writeln!(writer, "{}", escape_for_terminal(&line.to_string()))
     }
 }
 

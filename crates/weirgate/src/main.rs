@@ -63,7 +63,7 @@ fn main() {
         Command::Completions { shell } => reference::print_completions(shell),
         Command::Man { folder } => reference::write_man_pages(&folder),
         Command::Guard => {
-            weirgate_pool::stand_guard(std::io::stdin().lock());
+            weirgate_pool::run_guard(std::io::stdin().lock());
             return;
         }
         Command::DemoWorker { trace } => demo::worker::run(&trace).map(|()| Exit::Done),

@@ -7,4 +7,4 @@ mod names;
 mod terminal;
 
 pub use names::Named;
-pub use terminal::{defused, for_stdout};
+pub use terminal::{escape_for_terminal, for_stdout};

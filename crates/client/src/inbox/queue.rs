@@ -84,7 +84,7 @@ impl Inbox {
     /// Puts whole runs that were taken and not started back in the queue, for another handler.
     ///
     /// They are given back to the server instead if they can no longer wait here, or if they must run alone.
-    pub fn untake(&mut self, now: Millis, span: Span) {
+    pub fn requeue(&mut self, now: Millis, span: Span) {
         let must_give_back = self.is_closing
             || self.is_solo_running
             || span.is_withdrawn()

@@ -205,13 +205,13 @@ impl Dispatcher {
 
     /// Returns true if a reader that has just acked may be able to have records that no other reader can have yet. The
     /// node then offers to that reader first, because its keys can go on without waiting for a commit.
-    pub fn favours_holders(&self) -> bool {
+    pub fn has_ready_keys(&self) -> bool {
         self.work.keys.ready_count() > 0
     }
 
     /// Returns true once the group is deleted and no reader can still be running its records. The node may then drop
     /// the dispatcher.
-    pub fn is_spent(&self) -> bool {
+    pub fn may_be_dropped(&self) -> bool {
         self.state.group_id().is_none() && self.state.seats.is_empty() && self.outbox.awaiting_commit.is_empty()
     }
 

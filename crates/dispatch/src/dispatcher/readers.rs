@@ -61,7 +61,7 @@ impl Dispatcher {
     }
 
     /// Ends a reader's seats without waiting for their leases. The reader and all its workers must be known to be dead.
-    pub fn handle_gone(&mut self, now: Millis, reader: ReaderId) {
+    pub fn handle_reader_died(&mut self, now: Millis, reader: ReaderId) {
         for id in self.seats.ids_where(|seat| seat.reader == reader) {
             self.end_seat(now, id, SeatEnding::Died);
         }

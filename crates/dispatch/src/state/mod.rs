@@ -100,7 +100,7 @@ impl DeliveryState {
         let top = self.running_alone.ids().fold(self.known_end(), Offset::max);
         let holes = (top - self.head.floor).saturating_sub(self.finished.len() + self.parked.len());
         if holes > MAX_HOLES {
-            return Err(format!("it speaks of offset {top}, too far beyond its floor of {}", self.head.floor));
+            return Err(format!("it has offset {top}, too far beyond its floor of {}", self.head.floor));
         }
         Ok(())
     }

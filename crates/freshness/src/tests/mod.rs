@@ -85,7 +85,7 @@ fn the_most_caught_up_is_asked_and_a_laggard_only_when_the_others_fail() {
         let mut route = Route::new(Bound { max_lag, ..Bound::any(now) }, now + ms(deadline), false, NodeId(favourite));
         let round = || {
             let Step::Ask(asks) = route.next(now, 1, &statuses, |_| vec![NodeId(5), NodeId(1)]) else { return None };
-            assert_eq!(route.judge(&asks, &[outcome]), Err(Miss::Ask(0)));
+            assert_eq!(route.judge(&asks, &[outcome]), Err(RoundFailure::Ask(0)));
             Some(asks[0].node.0)
         };
         Vec::from_iter(std::iter::from_fn(round).take(6))

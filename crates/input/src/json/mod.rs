@@ -65,7 +65,7 @@ fn error_with_advice(error: serde_json::Error) -> String {
     if error.is_data() {
         "it is not a JSON object, so it has no field for --key-field".into()
     } else {
-        format!("it is not JSON ({}); mend it, or give --input lines for plain text", describe_error(&error))
+        format!("it is not JSON ({}); fix it, or give --input lines for plain text", describe_error(&error))
     }
 }
 

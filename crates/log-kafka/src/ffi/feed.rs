@@ -179,7 +179,7 @@ impl ChunkPacker {
         let is_full = self.open.is_full_for(message.key_len + message.len);
         if self.open.is_empty() || is_full || offset - self.open_base >= MAX_CHUNK_SPAN {
             // If one chunk has been filled, the next is likely to be filled too.
-            let builder = if is_full { ChunkBuilder::roomy() } else { ChunkBuilder::default() };
+            let builder = if is_full { ChunkBuilder::with_full_capacity() } else { ChunkBuilder::default() };
             self.start_chunk(builder, offset);
         }
         self.open.skip_to((offset - self.open_base) as u32);

@@ -162,7 +162,7 @@ impl Topics {
         }
         let retention_ms = description.settings.get("delete.retention.ms").and_then(|text| text.parse::<u64>().ok());
         match retention_ms {
-            Some(retention_ms) => Compaction::On { deletes_last: Duration::from_millis(retention_ms) },
+            Some(retention_ms) => Compaction::On { delete_retention: Duration::from_millis(retention_ms) },
             None => Compaction::Unknown,
         }
     }

@@ -10,7 +10,7 @@ use weirgate_wording::Named;
 use super::{Names, Role, Token};
 use crate::error::Result;
 
-const LIMITED_TO_SOME_NAMES: &str = "is limited to some names, and this tells of all";
+const LIMITED_TO_SOME_NAMES: &str = "is limited to some names, and this call reports on all of them";
 /// An error quotes at most this much of a name, which has not been checked yet and may be of any length.
 const MAX_QUOTED_STREAM_BYTES: usize = 249;
 const MAX_QUOTED_TABLE_BYTES: usize = 100;

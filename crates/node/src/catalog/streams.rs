@@ -40,7 +40,7 @@ impl Catalog {
     /// Notes a stream that this node has found in the log, and tells the shards if the stream is new or has grown.
     ///
     /// In that case it also returns the stream that had the same name before, if this node has seen one.
-    pub fn see(&self, stream: &StreamInfo) -> Option<StreamInfo> {
+    pub fn note_stream(&self, stream: &StreamInfo) -> Option<StreamInfo> {
         if self.content.read().has_seen(stream) {
             return None;
         }
@@ -56,12 +56,12 @@ impl Catalog {
         earlier
     }
 
-    /// Undoes [`Self::see`] for a stream that has been deleted or replaced.
+    /// Undoes [`Self::note_stream`] for a stream that has been deleted or replaced.
     pub fn forget_seen_stream(&self, stream: StreamId) {
         self.content.write().seen_streams.remove(&stream);
     }
 
-    /// Returns a stream as [`Self::see`] last noted it, or `None` if this node has not seen the stream.
+    /// Returns a stream as [`Self::note_stream`] last noted it, or `None` if this node has not seen the stream.
     pub fn seen_stream(&self, stream: StreamId) -> Option<StreamInfo> {
         self.content.read().seen_streams.get(&stream).cloned()
     }

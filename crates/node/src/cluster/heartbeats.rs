@@ -52,7 +52,7 @@ impl Cluster {
     async fn begin_alone(&self) -> Result<()> {
         self.catalog.raise_level(FeatureLevel::LATEST).await?;
         for stream in self.log.user_streams().await? {
-            self.catalog.see(&stream);
+            self.catalog.note_stream(&stream);
         }
         self.catalog.change_members(|members| members.admit(0, self.me.clone()));
         Ok(())

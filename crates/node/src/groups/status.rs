@@ -112,7 +112,7 @@ impl Groups {
         let find = |key| Some(FoundGroup { stream: stream.clone(), def: self.catalog.group(&key)?, key });
         let groups: Vec<_> = self.catalog.groups_of(stream.id).into_iter().filter_map(find).collect();
         if !groups.is_empty() {
-            self.catalog.see(stream);
+            self.catalog.note_stream(stream);
         }
         let status_unless_deleted = move |found: FoundGroup| async move {
             match self.status(&found, Detail::LEAST).await {

@@ -75,7 +75,7 @@ impl NodeLog {
             let partition = partition.unwrap_or_else(|| partitioner.place(record.key, size));
             let batch = batches.entry(partition).or_default();
             if batch.open_chunk.is_full_for(size) {
-                let full = std::mem::replace(&mut batch.open_chunk, ChunkBuilder::roomy());
+                let full = std::mem::replace(&mut batch.open_chunk, ChunkBuilder::with_full_capacity());
                 batch.full_chunks.extend(full.finish());
             }
             push_to_chunk(&mut batch.open_chunk, record, now);

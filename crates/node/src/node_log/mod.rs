@@ -89,7 +89,7 @@ impl NodeLog {
     }
 
     fn note_stream(&self, stream: &StreamInfo) {
-        if let Some(earlier) = self.catalog.see(stream) {
+        if let Some(earlier) = self.catalog.note_stream(stream) {
             self.catalog.forget_seen_stream(earlier.id);
             self.replaced_streams.lock().push((Instant::now(), earlier));
         }

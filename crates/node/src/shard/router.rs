@@ -205,7 +205,7 @@ impl ShardRouter {
     async fn handle_json<R: ShardRequest>(&self, json: &[u8]) -> Result<Vec<u8>> {
         let call: ShardCall<R> = serde_json::from_slice(json).map_err(unreadable)?;
         if !R::OUTLIVES_STREAM {
-            self.catalog.see(&call.stream);
+            self.catalog.note_stream(&call.stream);
         }
         let responses = self.handle(Arc::new(call)).await?;
         let to_sent = |error: Error| SentError(error.reason().name().into(), error.to_string());

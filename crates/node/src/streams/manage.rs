@@ -118,7 +118,7 @@ impl Streams {
             kafka.check_may_change(&request.stream).map_err(from_log)?;
         }
         let stream = self.log.engine.create_stream(&request.stream, layout).await.map_err(from_log)?;
-        self.catalog.see(&stream);
+        self.catalog.note_stream(&stream);
         self.set_retention(&stream, given.retention()).await?;
         Ok(stream)
     }
@@ -150,7 +150,7 @@ impl Streams {
         let only_retention = StreamSettings { retention: given.retention, ..StreamSettings::default() };
         if partitions.is_some() || given != only_retention {
             stream = self.log.engine.alter_stream(&name, layout).await.map_err(from_log)?;
-            self.catalog.see(&stream);
+            self.catalog.note_stream(&stream);
         }
         self.set_retention(&stream, given.retention()).await?;
         drop(editing);

@@ -80,7 +80,7 @@ impl Streams {
         let fits_a_new_stream = request.partition.unwrap_or(0) == 0;
         if request.create && fits_a_new_stream && !self.log.capabilities.has_other_clients {
             let (stream, created) = self.log.find_or_create(&request.stream).await?;
-            self.catalog.see(&stream);
+            self.catalog.note_stream(&stream);
             return Ok((stream, created));
         }
         match self.log.stream(&request.stream).await {

@@ -248,7 +248,7 @@ impl Subscription {
 
     async fn fetch(&self, partition: &PartitionId, from: Offset) -> Result<Fetch> {
         let cursor = &self.request.cursor;
-        self.log.cache.read_on(partition, from, READ_BYTES).await.map_err(|error| match error {
+        self.log.cache.read_and_prefetch(partition, from, READ_BYTES).await.map_err(|error| match error {
             weirgate_log::Error::Trimmed { start, .. } => {
                 out_of_reach(cursor, partition, from, Bounds { start, end: start })
             }

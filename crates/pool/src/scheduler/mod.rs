@@ -300,7 +300,7 @@ impl Scheduler {
     fn publish_status(&self) {
         let mut status = self.controls.status.lock();
         status.workers = self.workers().count();
-        status.hindrance = self.reason_not_ready();
+        status.reason_not_ready = self.reason_not_ready();
         status.replaced = self.supervision.replaced_workers;
         status.has_printed = self.has_printed;
         status.pipelines.clear();

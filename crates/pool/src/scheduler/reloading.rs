@@ -61,7 +61,7 @@ impl Scheduler {
         };
         let pause = self.delay_restart(now, self.trial_slot());
         tracing::warn!(
-            "a new worker {ending}, so the old ones stay, and no record is charged. Trying again in {pause}"
+            "a new worker {ending}, so the old ones stay, and no record uses up an attempt. Trying again in {pause}"
         );
     }
 

@@ -202,7 +202,7 @@ impl Scheduler {
             0 | 1 => {}
             _ => tracing::warn!(
                 "worker {number} {ending} with {tasks_read} lines unanswered; \
-                 none is charged, and each runs again by itself"
+                 none uses up an attempt, and each runs again by itself"
             ),
         }
     }

@@ -17,7 +17,7 @@ const LOOK_FOR_ROOM_EVERY: Duration = Duration::from_millis(100);
 
 /// This says why a replica does not read on.
 #[derive(Clone, Debug, PartialEq)]
-pub enum ReadTrouble {
+pub enum ReadProblem {
     /// It waits for rows to be stored, which frees memory.
     NoRoom,
     /// It tries again soon.
@@ -50,7 +50,7 @@ pub struct Ingest {
     /// The start of the open run when it last looked.
     open_run_start: Option<Offset>,
     pub has_tried_the_log: bool,
-    pub trouble: Option<ReadTrouble>,
+    pub trouble: Option<ReadProblem>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -116,18 +116,18 @@ impl Ingest {
 
     pub fn note_manifest_failure(&mut self, error: &Error) {
         if let State::Overtaken { .. } | State::ReportingRewind(_) = self.state {
-            self.trouble = Some(ReadTrouble::Failed(error.to_string()));
+            self.trouble = Some(ReadProblem::Failed(error.to_string()));
         }
     }
 
     /// Stops for a cause that an operator must deal with. It still looks now and then whether the cause is gone.
-    fn stop(&mut self, now: Now, trouble: ReadTrouble) {
+    fn stop(&mut self, now: Now, trouble: ReadProblem) {
         self.trouble = Some(trouble);
         self.state = State::Waiting(Some(now.instant + RETRY_AFTER));
     }
 
     fn back_off(&mut self, now: Now, cause: String) {
-        self.trouble = Some(ReadTrouble::Failed(cause));
+        self.trouble = Some(ReadProblem::Failed(cause));
         self.state = State::BackingOff(now.instant + RETRY_AFTER);
     }
 
@@ -152,7 +152,7 @@ impl PartitionReplica {
                 ingest.state = State::Overtaken { from, start, fetch: self.fetcher.next_fetch() }
             }
             ReadOutcome::PastEnd { end } => ingest.state = State::PastEnd { from, end },
-            ReadOutcome::StreamDeleted => ingest.stop(now, ReadTrouble::StreamDeleted),
+            ReadOutcome::StreamDeleted => ingest.stop(now, ReadProblem::StreamDeleted),
             ReadOutcome::Failed(cause) => ingest.back_off(now, cause),
         }
     }
@@ -160,8 +160,8 @@ impl PartitionReplica {
     pub(super) fn handle_taken(&mut self, now: Now, outcome: TakeOutcome) {
         match outcome {
             TakeOutcome::Moved => self.ingest.go_on(State::Ready),
-            TakeOutcome::Rejected { offset, reason } => self.ingest.stop(now, ReadTrouble::Rejected { offset, reason }),
-            TakeOutcome::MayHideDeletes => self.ingest.stop(now, ReadTrouble::MayHideDeletes),
+            TakeOutcome::Rejected { offset, reason } => self.ingest.stop(now, ReadProblem::Rejected { offset, reason }),
+            TakeOutcome::MayHideDeletes => self.ingest.stop(now, ReadProblem::MayHideDeletes),
             TakeOutcome::Failed(cause) => self.ingest.back_off(now, cause),
         }
     }
@@ -231,11 +231,11 @@ impl PartitionReplica {
             ingest.has_tried_the_log = true;
             ingest.go_on(State::Waiting(None));
         } else if let Some(end) = marked_end {
-            ingest.stop(*now, ReadTrouble::WentBack { end });
+            ingest.stop(*now, ReadProblem::WentBack { end });
         } else if let Some(end) = ingest.saw_log_end_at {
             ingest.state = State::ReportingRewind(self.fetcher.propose(host.applied_manifest(), Change::WentBack(end)));
         } else if host.known_end().is_none_or(|end| from < end) && !host.find_room() {
-            ingest.trouble = Some(ReadTrouble::NoRoom);
+            ingest.trouble = Some(ReadProblem::NoRoom);
             ingest.state = State::Waiting(Some(now.instant + LOOK_FOR_ROOM_EVERY));
         } else {
             ingest.state = State::Reading { from: Some(from) };
@@ -265,7 +265,7 @@ impl PartitionReplica {
             self.ingest.state = State::Ready;
         } else if step.settings.stops_at_loss {
             self.ask_others_to_store(step, manifest, start);
-            self.ingest.stop(step.now, ReadTrouble::Lost { offsets: start - from });
+            self.ingest.stop(step.now, ReadProblem::Lost { offsets: start - from });
         } else {
             step.host.lose_until(start);
             self.ingest.go_on(State::Ready);

@@ -26,7 +26,7 @@ pub use self::commit::unused_files;
 use self::fetcher::{FetchNumber, Fetcher};
 use self::flush::SeenCut;
 use self::ingest::Ingest;
-pub use self::ingest::ReadTrouble;
+pub use self::ingest::ReadProblem;
 use self::repair::Repairs;
 use self::requests::Requests;
 pub use self::seek::check_seek_uncovers_nothing;
@@ -59,7 +59,7 @@ pub struct PartitionReplica {
     /// The generation that the rows are of, once the replica has begun to load any.
     rows_generation: Option<u64>,
     /// The count of seeks as of which the rows are known to be of the right generation.
-    seeks_taken_up: u64,
+    seeks_applied: u64,
     /// Since when the manifest has been past the rows' position.
     behind_since: Option<Instant>,
     seen_cut: Option<SeenCut>,
@@ -129,10 +129,10 @@ pub struct Status {
     /// The latest manifest that the replica knows. The rows may not be in line with it yet.
     pub manifest: Option<Arc<Manifest>>,
     /// The rows may be served only while this is at least the table's count of seeks.
-    pub seeks_taken_up: u64,
+    pub seeks_applied: u64,
     /// Until the log has answered a read, the records that the replica needs may be gone without its knowing.
     pub has_tried_the_log: bool,
-    pub read_trouble: Option<ReadTrouble>,
+    pub read_problem: Option<ReadProblem>,
     /// Why segments cannot be loaded, stored or repaired.
     pub failure: Option<Error>,
     pub merge_failure: Option<Error>,
@@ -173,7 +173,7 @@ impl PartitionReplica {
             repairs: Repairs::default(),
             requests: Requests::default(),
             rows_generation: None,
-            seeks_taken_up: 0,
+            seeks_applied: 0,
             behind_since: None,
             seen_cut: None,
             may_merge: false,
@@ -340,9 +340,9 @@ impl PartitionReplica {
         let own_failure = self.failure.as_ref().map(|failure| &failure.error);
         Status {
             manifest: self.fetcher.latest().cloned(),
-            seeks_taken_up: self.seeks_taken_up,
+            seeks_applied: self.seeks_applied,
             has_tried_the_log: self.ingest.has_tried_the_log,
-            read_trouble: self.ingest.trouble.clone(),
+            read_problem: self.ingest.trouble.clone(),
             failure: self.repairs.failure.as_ref().or(self.fetcher.failure()).or(own_failure).cloned(),
             merge_failure: self.merge_failure.clone(),
             damaged: self.repairs.damaged.clone(),

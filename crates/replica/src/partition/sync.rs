@@ -30,7 +30,7 @@ impl PartitionReplica {
     /// Lets the rows be served after a seek, once they are known not to be from before it.
     pub(super) fn take_up_seeks(&mut self) {
         if self.are_rows_of_latest_generation() {
-            self.seeks_taken_up = self.fetcher.seeks_shown;
+            self.seeks_applied = self.fetcher.seeks_shown;
         }
     }
 

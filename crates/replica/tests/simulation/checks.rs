@@ -55,8 +55,8 @@ impl Simulation {
                 true => node.is_serving() && *applied == *manifest && !node.host.knows_of_damage(&applied),
                 false => node.host.position().is_none(),
             };
-            if !is_done || status.failure.is_some() || status.read_trouble.is_some() {
-                let troubles = (status.failure, status.read_trouble);
+            if !is_done || status.failure.is_some() || status.read_problem.is_some() {
+                let troubles = (status.failure, status.read_problem);
                 return Some(format!("life {life} is at {:?} with {troubles:?}", applied.version()));
             }
         }

@@ -145,7 +145,7 @@ impl Simulation {
         uploaded: Option<Segment>,
     ) -> Result<Gathered> {
         let mut gathered = Gathered::All;
-        let lacking = self.node(life).host.rows.borrow().lacking(manifest);
+        let lacking = self.node(life).host.rows.borrow().missing_segments(manifest);
         for segment in lacking {
             let Some(file) = &segment.file else { continue };
             let is_read = read.start <= segment.start && segment.end <= read.end;

@@ -58,7 +58,7 @@ impl Node {
 
     /// Says whether a query could read its rows now.
     pub fn is_serving(&self) -> bool {
-        let has_taken_up_seeks = self.machine.status().seeks_taken_up >= self.host.catalog.settings.seeks;
+        let has_taken_up_seeks = self.machine.status().seeks_applied >= self.host.catalog.settings.seeks;
         self.is_placed() && self.host.position().is_some() && has_taken_up_seeks
     }
 }

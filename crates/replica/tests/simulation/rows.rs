@@ -88,7 +88,7 @@ impl Rows {
     }
 
     /// Gives the segments of a manifest that the rows do not have.
-    pub fn lacking<'a>(&self, manifest: &'a Manifest) -> Vec<&'a Segment> {
+    pub fn missing_segments<'a>(&self, manifest: &'a Manifest) -> Vec<&'a Segment> {
         let is_known = |segment: &Segment| self.manifest.segments.iter().any(|own| own.has_content_of(segment));
         manifest.segments.iter().filter(|segment| !is_known(segment)).collect()
     }

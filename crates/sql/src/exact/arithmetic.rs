@@ -16,7 +16,7 @@ use datafusion::logical_expr::{
     Volatility, lit,
 };
 use datafusion::physical_expr_common::datum::apply;
-use weirgate_table::json_rows::kind_name;
+use weirgate_table::json_rows::sql_type_name;
 
 use super::decimals::{decimal, rounded_quotient};
 use super::doubles;
@@ -63,7 +63,7 @@ pub fn overflow(what: &str, kind: &DataType) -> DataFusionError {
         DataType::Int64 => "cast a value to DECIMAL(38,0) first",
         _ => "round a value to fewer places, or cast it to DOUBLE",
     };
-    exec_datafusion_err!("{what} does not fit {}; {advice}", kind_name(kind))
+    exec_datafusion_err!("{what} does not fit {}; {advice}", sql_type_name(kind))
 }
 
 /// Returns the type of a quotient that can have `whole_digits` before the point. It keeps at least the `places` of its

@@ -14,7 +14,7 @@ use datafusion::logical_expr::{
 };
 use datafusion::sql::sqlparser::ast::{self, TimezoneInfo};
 use weirgate_table::cells::Number;
-use weirgate_table::json_rows::kind_name;
+use weirgate_table::json_rows::sql_type_name;
 
 use super::decimals::rounded_quotient;
 
@@ -127,7 +127,7 @@ impl ScalarUDFImpl for ToDecimal {
             let Some(value) = value else { return Ok(None) };
             let decimal = to_decimal(value, digits, places);
             if decimal.is_none() && self.on_failure == OnFailure::Error {
-                return Err(exec_datafusion_err!("{value:e} does not fit {}", kind_name(target)));
+                return Err(exec_datafusion_err!("{value:e} does not fit {}", sql_type_name(target)));
             }
             Ok(decimal)
         };

@@ -12,7 +12,7 @@ use datafusion::logical_expr::type_coercion::binary::type_union_coercion;
 use datafusion::logical_expr::{
     Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, Operator, Projection, SortExpr, Subquery, Values, lit,
 };
-use weirgate_table::json_rows::kind_name;
+use weirgate_table::json_rows::sql_type_name;
 
 use super::decimals::decimal;
 use super::operands::{Operand, Purpose};
@@ -272,9 +272,9 @@ fn with_planned_types(part: &Arc<LogicalPlan>, planned_schema: &DFSchema) -> Res
     for (found, planned) in part.schema().fields().iter().zip(planned_schema.fields()) {
         if would_be_cut(found.data_type(), planned.data_type()) {
             let name = planned.name();
-            let kind = kind_name(found.data_type());
+            let kind = sql_type_name(found.data_type());
             return plan_err!(
-                "column {name} of the recursive query comes to be {kind}; cast it to one type in both parts"
+                "column {name} of the recursive query ends up as {kind}; cast it to one type in both parts"
             );
         }
     }

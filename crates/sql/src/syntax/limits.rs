@@ -55,7 +55,9 @@ pub fn check_text(sql: &str) -> Result<()> {
         return Err(Error::new(Reason::TooLarge, format!("the query has more than {MAX_BRACKETS} of `[`; shorten it")));
     }
     if depth_of_position(sql) > MAX_POSITION_DEPTH {
-        return Err(Error::invalid(format!("the query has position more than {MAX_POSITION_DEPTH} deep; use strpos")));
+        return Err(Error::invalid(format!(
+            "the query nests position more than {MAX_POSITION_DEPTH} deep; use strpos"
+        )));
     }
     Ok(())
 }

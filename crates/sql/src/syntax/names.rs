@@ -6,7 +6,7 @@ use datafusion::common::DataFusionError;
 use datafusion::sql::parser::Statement;
 use datafusion::sql::sqlparser::ast::*;
 use foldhash::{HashMap, HashSet};
-use weirgate_table::{Column, HIDDEN, Type};
+use weirgate_table::{Column, HIDDEN_COLUMNS, Type};
 
 use super::query_in;
 use crate::{Source, catalog};
@@ -327,7 +327,7 @@ pub fn rewrite(
 ) -> Result<Vec<&'static str>, DataFusionError> {
     let Some(query) = query_in(statement) else { return Ok(Vec::new()) };
     let mut known = KnownNames::default();
-    for name in HIDDEN {
+    for name in HIDDEN_COLUMNS {
         known.add(name);
     }
     if reads_catalog {
@@ -340,7 +340,7 @@ pub fn rewrite(
         known.add_columns(&source.schema().columns);
     }
     let _ = VisitMut::visit(query, &mut known);
-    let hidden: Vec<_> = HIDDEN.into_iter().filter(|name| known.mentioned.contains(*name)).collect();
+    let hidden: Vec<_> = HIDDEN_COLUMNS.into_iter().filter(|name| known.mentioned.contains(*name)).collect();
     match VisitMut::visit(query, &mut NameRewriter { known, hidden: &hidden }) {
         Flow::Break(()) => Err(DataFusionError::Plan("for this `*`, give each part of FROM a name, with AS".into())),
         Flow::Continue(()) => Ok(hidden),

@@ -13,7 +13,7 @@ use weirgate_ids::Offset;
 use weirgate_manifest::{Origin, Segment, StoredFile};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Consuming, Rows, part, size_of_rejects};
+use super::{Rows, RunStats, part, size_of_rejects};
 use crate::schema::{ExtraColumn, Schema};
 use crate::store::formats;
 use crate::{Reject, Result};
@@ -45,7 +45,7 @@ fn newest_timestamp(schema: &Schema, batches: &[RecordBatch], rejects: &[Reject]
 
 impl Rows {
     /// Returns the partition's open run, which the manual calls its consuming segment, or `None` if no run is open.
-    pub fn consuming(&self, partition: u32) -> Option<Consuming> {
+    pub fn consuming(&self, partition: u32) -> Option<RunStats> {
         self.read_partition(partition, |rows| rows.unsealed.open_run())
     }
 

@@ -46,11 +46,11 @@ use self::rejected_keys::RejectedKeys;
 pub use self::rejects::Rejects;
 pub use self::snapshot::{Extent, Snapshot};
 pub use self::summary::{PartitionSummary, Summary};
-pub use self::sync::Arrival;
-pub use self::unsealed::Consuming;
+pub use self::sync::LocalSegment;
+pub use self::unsealed::RunStats;
 use self::unsealed::Unsealed;
 use crate::json_rows::json_names;
-use crate::store::{Folder, Held};
+use crate::store::{FileHandle, Folder};
 use crate::{Reject, Result, Schema};
 
 /// The memory that a reject takes, besides its body and its reason.
@@ -95,7 +95,7 @@ struct PartitionRows {
     /// The last manifest that was applied.
     manifest: Arc<Manifest>,
     /// The local file for each file name in `manifest`.
-    files: HashMap<String, Arc<Held>>,
+    files: HashMap<String, Arc<FileHandle>>,
     /// How each segment of `manifest` came to this node. The key is the segment's first offset.
     sources: HashMap<Offset, CopySource>,
     /// The rows that are not stored yet, in offset order. In an upsert table, a memory-mapped copy of the stored rows

@@ -6,7 +6,7 @@ use weirgate_ids::Offset;
 use weirgate_manifest::{Manifest, StoredFile};
 
 use super::Rows;
-use crate::store::{Folder, Held, formats};
+use crate::store::{FileHandle, Folder, formats};
 use crate::{Reject, Result, blocking};
 
 /// A group of one partition's rejects: either those of one stored segment, or those that are not stored yet.
@@ -20,7 +20,7 @@ enum RejectSource {
         folder: Folder,
         file: StoredFile,
         /// This keeps the local file from being deleted before it is read.
-        held: Arc<Held>,
+        held: Arc<FileHandle>,
         /// The file's rejects before this offset are left out.
         dismissed_until: Offset,
     },

@@ -10,7 +10,7 @@ use weirgate_manifest::StoredFile;
 use super::ranges::Ranges;
 use super::{Gaps, Rows, RowsState};
 use crate::Schema;
-use crate::store::{Folder, Held};
+use crate::store::{FileHandle, Folder};
 
 /// How far into the stream an answer reaches.
 #[derive(Clone)]
@@ -27,7 +27,7 @@ pub struct Snapshot {
     pub schema: Arc<Schema>,
     pub folder: Folder,
     /// An append table's Parquet files, each with its number of rows. An upsert table has all its rows in `batches`.
-    pub files: Vec<(Arc<Held>, StoredFile, u64)>,
+    pub files: Vec<(Arc<FileHandle>, StoredFile, u64)>,
     /// The rows that are not read from Parquet. In an upsert table, each batch has a mask of the rows that are shown.
     pub batches: Vec<(RecordBatch, Option<BooleanArray>, Ranges)>,
     pub extent: Extent,

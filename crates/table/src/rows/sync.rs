@@ -1,7 +1,7 @@
 //! Brings a partition into line with its manifest. Where the replica's rows differ from the files that the manifest
 //! lists, the files are right.
 //!
-//! The caller asks which segments are [lacking](Rows::lacking), makes an [`Arrival`] for each of them, and then hands
+//! The caller asks which segments are [lacking](Rows::lacking), makes an [`LocalSegment`] for each of them, and then hands
 //! those and the manifest to [`Rows::follow`].
 
 use std::ops::Range;
@@ -16,15 +16,15 @@ use weirgate_manifest::{Manifest, Segment, StoredFile};
 
 use super::part::{self, Part, offsets_of};
 use super::{Draft, Gaps, PartitionRows, Rows};
-use crate::store::{Held, formats};
+use crate::store::{FileHandle, formats};
 use crate::{Result, Schema, unexpected};
 
 /// A stored segment whose files are now on this node, and which is ready for [`Rows::follow`].
-pub struct Arrival {
+pub struct LocalSegment {
     segment: Segment,
     source: CopySource,
     /// The local file for each of the segment's files, in the order of [`Segment::files`].
-    files: Vec<Arc<Held>>,
+    files: Vec<Arc<FileHandle>>,
     /// In an upsert table, this is a memory-mapped copy of the segment's rows, if the replica made the same files
     /// itself.
     own_rows: Option<Vec<RecordBatch>>,
@@ -50,7 +50,7 @@ fn have_same_hashes(one: &Segment, other: &Segment) -> bool {
 
 impl Rows {
     /// Returns the segments of `manifest` that the partition does not have yet.
-    pub fn lacking(&self, partition: u32, manifest: &Manifest) -> Vec<Segment> {
+    pub fn missing_segments(&self, partition: u32, manifest: &Manifest) -> Vec<Segment> {
         let applied = self.manifest(partition);
         let has_already = |segment: &Segment| {
             let same_offsets = &applied.segments[applied.within(&(segment.start..segment.end))];
@@ -61,7 +61,12 @@ impl Rows {
 
     /// Makes a stored segment local from this replica's own draft of it, with no download. Returns `None` unless the
     /// draft's files have exactly the bytes of the stored ones.
-    pub fn arrive_as_drafted(&self, segment: &Segment, draft: Draft, source: CopySource) -> Result<Option<Arrival>> {
+    pub fn arrive_as_drafted(
+        &self,
+        segment: &Segment,
+        draft: Draft,
+        source: CopySource,
+    ) -> Result<Option<LocalSegment>> {
         if !have_same_hashes(segment, &draft.segment) {
             return Ok(None);
         }
@@ -70,11 +75,11 @@ impl Rows {
         for (file, content) in segment.files().zip(&draft.contents) {
             files.push(self.folder.keep(file, content)?);
         }
-        Ok(Some(Arrival { segment: segment.clone(), source, files, own_rows }))
+        Ok(Some(LocalSegment { segment: segment.clone(), source, files, own_rows }))
     }
 
     /// Makes a stored segment local by downloading those of its files of which this node has no copy.
-    pub async fn arrive_from_store(&self, segment: Segment) -> Result<Arrival> {
+    pub async fn arrive_from_store(&self, segment: Segment) -> Result<LocalSegment> {
         let mut files = Vec::new();
         let mut source = CopySource::Kept;
         for file in segment.files() {
@@ -97,7 +102,7 @@ impl Rows {
                 }
             }
         }
-        Ok(Arrival { segment, source, files, own_rows: None })
+        Ok(LocalSegment { segment, source, files, own_rows: None })
     }
 
     /// Returns a memory-mapped copy of `batches`. If that fails, as on a full disk, the batches stay in memory.
@@ -121,7 +126,7 @@ impl Rows {
     /// caller must not call [`Self::take`] meanwhile.
     ///
     /// Returns false if an upsert table has shown rows that the stored ones contradict. It must then be loaded again.
-    pub fn follow(&self, partition: u32, manifest: Arc<Manifest>, mut arrivals: Vec<Arrival>) -> Result<bool> {
+    pub fn follow(&self, partition: u32, manifest: Arc<Manifest>, mut arrivals: Vec<LocalSegment>) -> Result<bool> {
         let replacements = if self.schema.is_upsert {
             self.index_arrivals(partition, &manifest, &mut arrivals)?
         } else {
@@ -129,7 +134,7 @@ impl Rows {
         };
         let Some(replacements) = replacements else { return Ok(false) };
 
-        let apply = |rows: &mut PartitionRows| -> Result<(Vec<Part>, Vec<Arc<Held>>)> {
+        let apply = |rows: &mut PartitionRows| -> Result<(Vec<Part>, Vec<Arc<FileHandle>>)> {
             let old_parts = rows.remove_stored_parts(&self.schema, replacements, manifest.position)?;
             rows.add_arrivals(arrivals);
             rows.set_manifest(manifest);
@@ -151,12 +156,12 @@ impl Rows {
         &self,
         partition: u32,
         manifest: &Manifest,
-        arrivals: &mut [Arrival],
+        arrivals: &mut [LocalSegment],
     ) -> Result<Option<Vec<Replacement>>> {
         let first_new_offset = self.state.write().partitions[partition as usize].begin_indexing(manifest);
         let mut replacements = Vec::new();
         let mut to_compare = Vec::new();
-        for Arrival { segment, own_rows, .. } in arrivals {
+        for LocalSegment { segment, own_rows, .. } in arrivals {
             let offsets = segment.start..segment.end;
             let is_from_own_rows = own_rows.is_some();
             let batches = match (own_rows.take(), &segment.file) {
@@ -296,8 +301,8 @@ impl PartitionRows {
     }
 
     /// Holds the files of the segments that have arrived, and notes where each segment came from.
-    fn add_arrivals(&mut self, arrivals: Vec<Arrival>) {
-        for Arrival { segment, source, files, .. } in arrivals {
+    fn add_arrivals(&mut self, arrivals: Vec<LocalSegment>) {
+        for LocalSegment { segment, source, files, .. } in arrivals {
             let names = segment.files().map(|file| file.name.clone());
             self.files.extend(names.zip(files));
             self.sources.insert(segment.start, source);
@@ -319,7 +324,7 @@ impl PartitionRows {
     }
 
     /// Removes and returns the files that the manifest no longer lists.
-    fn take_unused_files(&mut self) -> Vec<Arc<Held>> {
+    fn take_unused_files(&mut self) -> Vec<Arc<FileHandle>> {
         let listed: HashSet<_> = self.manifest.files().map(|file| &file.name).collect();
         self.files.extract_if(|name, _| !listed.contains(name)).map(|(_, file)| file).collect()
     }

@@ -136,7 +136,7 @@ impl World {
         let manifest = &self.journal[partition];
         let unsealed = rows.manifest(index).position..rows.position(index).unwrap_or(0);
         let mut arrivals = Vec::new();
-        for segment in rows.lacking(index, manifest) {
+        for segment in rows.missing_segments(index, manifest) {
             let has_read = unsealed.start <= segment.start && segment.end <= unsealed.end;
             let kept = if has_read {
                 let draft = rows.draft(index, segment.start..segment.end, 0).unwrap();

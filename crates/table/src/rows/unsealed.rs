@@ -32,13 +32,13 @@ pub struct Unsealed {
 }
 
 struct Run {
-    stats: Consuming,
+    stats: RunStats,
     unknown_fields: UnknownFields,
 }
 
 /// The offsets, the size and the age of a run. If a cut has fallen inside the run, its counts are estimates.
 #[derive(Clone, Copy)]
-pub struct Consuming {
+pub struct RunStats {
     pub start: Offset,
     pub end: Offset,
     pub records: u64,
@@ -59,13 +59,13 @@ pub struct RunSpan {
 impl Run {
     /// Makes a run that spans these offsets, with nothing counted yet.
     fn new(start: Offset, end: Offset) -> Self {
-        let stats = Consuming { start, end, records: 0, size: 0, log_bytes: 0, since: Instant::now() };
+        let stats = RunStats { start, end, records: 0, size: 0, log_bytes: 0, since: Instant::now() };
         Self { stats, unknown_fields: UnknownFields::default() }
     }
 
     /// Estimates how much of `total` comes before `offset`, supposing that it is spread evenly over the run's offsets.
     fn share_before(&self, offset: Offset, total: u64) -> u64 {
-        let Consuming { start, end, .. } = self.stats;
+        let RunStats { start, end, .. } = self.stats;
         let offsets_before = u128::from(offset.clamp(start, end) - start);
         let all_offsets = u128::from(end - start).max(1);
         (u128::from(total) * offsets_before / all_offsets) as u64
@@ -78,7 +78,7 @@ impl Unsealed {
         self.runs.back().map(|run| run.stats.end)
     }
 
-    pub fn open_run(&self) -> Option<Consuming> {
+    pub fn open_run(&self) -> Option<RunStats> {
         if self.is_last_run_open { self.runs.back().map(|run| run.stats) } else { None }
     }
 
@@ -99,7 +99,7 @@ impl Unsealed {
         mut memory_bytes: u64,
         rejects: Vec<Reject>,
         unknown_fields: &UnknownFields,
-    ) -> &mut Consuming {
+    ) -> &mut RunStats {
         if !self.is_last_run_open {
             self.runs.push_back(Run::new(offsets.start, offsets.end));
             self.is_last_run_open = true;

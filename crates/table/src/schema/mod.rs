@@ -43,7 +43,7 @@ const EXTRA_COLUMNS: [(&str, Type); 6] = [
     ("_version", Type::BigInt),
 ];
 /// The extra columns that every table has. A query sees one only if it names it.
-pub const HIDDEN: [&str; 4] = ["_partition", "_offset", "_timestamp", "_key"];
+pub const HIDDEN_COLUMNS: [&str; 4] = ["_partition", "_offset", "_timestamp", "_key"];
 /// The name of the column that is added when a query scans an upsert table. It is true for each key's current row.
 pub const SHOWN: &str = "_shown";
 /// A record's field that has a reserved name goes in a column whose name ends with this suffix.

@@ -17,7 +17,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::blocks::BlockHashes;
 use super::errors::{damaged, read_error, timed_out};
-use super::{Held, Location, Store, names_in, trial_file_name};
+use super::{FileHandle, Location, Store, names_in, trial_file_name};
 use crate::{Result, blocking};
 
 /// The cause that an error gives for a file whose hash is wrong.
@@ -40,12 +40,12 @@ pub struct Folder {
 
 /// A file that [`Folder::obtain`] has made local.
 pub struct Obtained {
-    pub held: Arc<Held>,
+    pub held: Arc<FileHandle>,
     pub was_downloaded: bool,
 }
 
 /// Returns true if the local file is not there, or has the wrong size.
-fn is_missing(held: &Held, file: &StoredFile) -> bool {
+fn is_missing(held: &FileHandle, file: &StoredFile) -> bool {
     !fs::metadata(&held.path).is_ok_and(|local| local.len() == file.bytes)
 }
 
@@ -81,7 +81,7 @@ impl Folder {
     }
 
     /// Returns the handle for the local file called `name`, whether or not that file exists.
-    pub(crate) fn hold(&self, name: &str) -> Arc<Held> {
+    pub(crate) fn hold(&self, name: &str) -> Arc<FileHandle> {
         self.store.local.hold(self.local_path.join(name))
     }
 
@@ -90,7 +90,7 @@ impl Folder {
     }
 
     /// Makes a stored file local from `bytes`, which must be its content, to save a download. This may block.
-    pub(crate) fn keep(&self, file: &StoredFile, bytes: &[u8]) -> Result<Arc<Held>> {
+    pub(crate) fn keep(&self, file: &StoredFile, bytes: &[u8]) -> Result<Arc<FileHandle>> {
         let held = self.hold(&file.name);
         if self.store.local.has_copies() {
             self.store.local.write_copy(&held, bytes)?;
@@ -147,7 +147,7 @@ impl Folder {
     }
 
     /// Makes sure that a file is local, and is not known to be damaged. If that is already so, it reads nothing.
-    pub async fn prepare(&self, held: &Arc<Held>, file: &StoredFile) -> Result<()> {
+    pub async fn prepare(&self, held: &Arc<FileHandle>, file: &StoredFile) -> Result<()> {
         if self.is_damaged(file) || is_missing(held, file) {
             self.verify_or_download(held, file).await?;
         }
@@ -157,7 +157,7 @@ impl Folder {
     /// Makes sure that a file is local, and has been checked against its hash. A bad copy is downloaded again.
     ///
     /// The first check reads the whole file, since Parquet's reader would not notice a changed byte.
-    pub async fn check(&self, file: &StoredFile) -> Result<Arc<Held>> {
+    pub async fn check(&self, file: &StoredFile) -> Result<Arc<FileHandle>> {
         let held = self.hold(&file.name);
         let is_checked = held.blocks.lock().is_some();
         if !is_checked || self.is_damaged(file) || is_missing(&held, file) {
@@ -168,7 +168,7 @@ impl Folder {
 
     /// Reads part of a file, and checks that part against the hashes of its blocks. A copy that has changed is
     /// downloaded again.
-    pub async fn read_range(&self, held: &Arc<Held>, file: &StoredFile, range: Range<u64>) -> Result<Bytes> {
+    pub async fn read_range(&self, held: &Arc<FileHandle>, file: &StoredFile, range: Range<u64>) -> Result<Bytes> {
         let known_blocks = held.blocks.lock().clone();
         if let Some(blocks) = known_blocks
             && let Ok(Some(bytes)) = blocks.read(&held.path, range.clone())
@@ -182,7 +182,7 @@ impl Folder {
 
     /// Checks the whole local file against its hash, and downloads it if it is a bad or missing copy. Notes whether the
     /// file is damaged, and returns the hashes of its blocks.
-    async fn verify_or_download(&self, held: &Arc<Held>, file: &StoredFile) -> Result<BlockHashes> {
+    async fn verify_or_download(&self, held: &Arc<FileHandle>, file: &StoredFile) -> Result<BlockHashes> {
         *held.blocks.lock() = None;
         let _permit = self.store.read_permits.acquire().await;
         // Another caller may have checked the file while this one waited for its permit.
@@ -202,7 +202,7 @@ impl Folder {
     }
 
     /// Checks the whole local file against its hash, and gives `held` the hashes of its blocks.
-    async fn verify(&self, held: &Arc<Held>, file: &StoredFile) -> Result<()> {
+    async fn verify(&self, held: &Arc<FileHandle>, file: &StoredFile) -> Result<()> {
         let folder = self.clone();
         let held = held.clone();
         let file = file.clone();
@@ -215,7 +215,7 @@ impl Folder {
     }
 
     /// Downloads a file, checks it against its hash, and writes the local copy.
-    async fn download(&self, held: &Arc<Held>, file: &StoredFile) -> Result<()> {
+    async fn download(&self, held: &Arc<FileHandle>, file: &StoredFile) -> Result<()> {
         let content = self.store.get(&self.path_in_store(&file.name), file.bytes).await?;
         let folder = self.clone();
         let held = held.clone();

@@ -37,7 +37,7 @@ pub struct LocalFiles {
     /// this is `None`.
     root: Mutex<Option<Root>>,
     /// The handle of each file that is held, so that all who hold one file share one handle.
-    in_use: Mutex<HashMap<PathBuf, Weak<Held>>>,
+    in_use: Mutex<HashMap<PathBuf, Weak<FileHandle>>>,
 }
 
 /// The numbered copy folders from which this node can take one.
@@ -55,7 +55,7 @@ struct Root {
 
 /// A handle that keeps a local file from being deleted. A retired file is deleted when its last handle is dropped.
 #[derive(Debug, Default)]
-pub struct Held {
+pub struct FileHandle {
     pub path: PathBuf,
     /// The hashes of the file's blocks. They are set when the whole file has been checked, and are cleared when a read
     /// finds that it has changed.
@@ -65,7 +65,7 @@ pub struct Held {
     pub(super) is_orphan: AtomicBool,
 }
 
-impl Held {
+impl FileHandle {
     /// Notes that the local file has this content. The caller must have checked the content against the file's hash.
     pub(super) fn note_checked(&self, content: &[u8]) {
         *self.blocks.lock() = Some(BlockHashes::of(content));
@@ -77,12 +77,12 @@ impl Held {
     }
 }
 
-impl Drop for Held {
+impl Drop for FileHandle {
     fn drop(&mut self) {
         if !*self.is_retired.get_mut() {
             return;
         }
-        // If this fails, the next sweep for unused files tries again.
+        // If this fails, the next garbage collection tries again.
         let _ = fs::remove_file(&self.path);
         if self.is_orphan.load(Relaxed)
             && let Some(folder) = self.path.parent()
@@ -169,7 +169,7 @@ impl LocalFiles {
     }
 
     /// Returns the shared handle for the local file at `path`. The file need not exist.
-    pub fn hold(&self, path: PathBuf) -> Arc<Held> {
+    pub fn hold(&self, path: PathBuf) -> Arc<FileHandle> {
         let mut in_use = self.in_use.lock();
         if let Some(held) = in_use.get(&path).and_then(Weak::upgrade) {
             return held;
@@ -178,7 +178,7 @@ impl LocalFiles {
         if in_use.len() == in_use.capacity() {
             in_use.retain(|_, held| held.strong_count() > 0);
         }
-        let mut held = Held::default();
+        let mut held = FileHandle::default();
         held.path.clone_from(&path);
         let held = Arc::new(held);
         in_use.insert(path, Arc::downgrade(&held));
@@ -186,7 +186,7 @@ impl LocalFiles {
     }
 
     /// Writes the local copy of a file. The caller must have checked `bytes` against the file's hash.
-    pub fn write_copy(&self, held: &Held, bytes: &[u8]) -> Result<()> {
+    pub fn write_copy(&self, held: &FileHandle, bytes: &[u8]) -> Result<()> {
         let root = self.root()?;
         let write = || {
             fs::create_dir_all(held.path.parent().unwrap_or(&root))?;

@@ -33,7 +33,7 @@ pub use self::errors::{read_error, storage_error};
 use self::errors::{s3_error, timed_out};
 pub use self::folder::Folder;
 use self::health::StoreHealth;
-pub use self::local::Held;
+pub use self::local::FileHandle;
 use self::local::LocalFiles;
 pub use self::location::Location;
 use crate::{Result, blocking};

@@ -72,7 +72,7 @@ pub enum Command {
     Delete {
         #[command(flatten)]
         name: Name,
-        /// Never needed: it does not ask
+        /// Not needed, since this command does not ask
         #[arg(long)]
         yes: bool,
     },

@@ -27,7 +27,7 @@ Examples:
   weirgate doctor --data /var/lib/weirgate
   weirgate doctor --kafka kafka-1:9093 -F client.properties orders payments --group billing";
 
-/// Say what a node would lack: topics, settings and rights, with the commands that mend each
+/// Say what a node would lack: topics, settings and rights, with the commands that fix each
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 #[group(skip)]
@@ -125,7 +125,7 @@ pub async fn run(args: Args, target: Target, format: Format) -> anyhow::Result<E
     }
 
     if report.failures > 0 {
-        tracing::error!("{} to mend", count(report.failures, "thing"));
+        tracing::error!("{} to fix", count(report.failures, "thing"));
         return Ok(Exit::Failed);
     }
     Ok(Exit::Done)

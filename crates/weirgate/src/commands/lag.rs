@@ -87,7 +87,7 @@ impl LagReporter<'_> {
                 Ok(()) => has_warned = false,
                 Err(error) if error.downcast_ref().is_some_and(Error::is_transient) => {
                     if !has_warned {
-                        tracing::warn!("{error}. Trying again until it is back");
+                        tracing::warn!("{error}. Trying again until the server is back");
                         has_warned = true;
                     }
                 }

@@ -104,7 +104,7 @@ pub fn warn_of_misspelt_variables<Flags: clap::Args>() {
         }
         let meant = known.iter().find(|known| strsim::damerau_levenshtein(known, &name) <= MAX_MISSPELLING_EDITS);
         if let Some(meant) = meant {
-            tracing::warn!("{name} is no setting; did you mean {meant}?");
+            tracing::warn!("{name} is not a setting; did you mean {meant}?");
         }
     }
 }

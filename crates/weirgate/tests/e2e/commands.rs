@@ -246,7 +246,7 @@ fn servers_are_found_or_their_absence_is_explained() {
     site.run("serve --cluster other").exits(2, "add --kafka");
     assert_eq!(fields(&site.json("nodes"), "address shards alive"), json!([there, 8, true]));
     assert!(site.run("doctor --data data").ok().stdout.contains("warning folder data"));
-    site.run("doctor --data /dev/null/data").exits(1, "1 thing to mend");
+    site.run("doctor --data /dev/null/data").exits(1, "1 thing to fix");
 }
 
 /// It has a network of its own, so that it meets no other server and no other machine can reach it.

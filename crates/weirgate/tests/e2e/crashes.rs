@@ -61,7 +61,7 @@ fn work_stops_before_a_lease_that_cannot_be_renewed_ends() {
     site.write("go", "");
     site.start_server();
     work.wait().exits(0, "its lease could not be renewed");
-    assert!(site.read("runs").lines().all(|run| run.ends_with(" 1")), "it was charged");
+    assert!(site.read("runs").lines().all(|run| run.ends_with(" 1")), "it used up an attempt");
 }
 
 #[test]

@@ -194,13 +194,13 @@ fn only_the_killer_in_a_window_is_charged() {
     let script = format!("cat | {}", worker("echo $offset-$attempt >> runs; [ $offset != 7 ] || kill -9 0"));
     site.work("s --group g --workers 2 --window 8 --attempts 2 --backoff 10ms --drain", &script)
         .wait()
-        .exits(3, "none is charged");
+        .exits(3, "none uses up an attempt");
     assert_eq!(fields(&site.status(), "lag held"), json!([1, 1]));
     assert!(site.read("runs").lines().all(|run| run.ends_with("-1") || run == "7-2"), "{}", site.read("runs"));
 }
 
 #[test]
-fn a_failed_batch_is_split_before_anything_is_charged() {
+fn a_failed_batch_is_split_before_an_attempt_is_used() {
     if !machine_can("python3 -V") {
         return;
     }

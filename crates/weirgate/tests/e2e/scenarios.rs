@@ -174,7 +174,7 @@ fn many_holes() {
     }
 }
 
-/// Checks that offset 40 alone was ever charged, and gives the number of its runs.
+/// Checks that offset 40 alone ever used up an attempt, and gives the number of its runs.
 fn check_killer(site: &Site) -> usize {
     let runs: Vec<_> = site
         .read("runs")

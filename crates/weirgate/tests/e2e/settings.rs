@@ -31,7 +31,7 @@ fn a_flag_wins_over_a_variable_and_that_over_the_file() {
         weirgate(&site, &format!("nodes --format json --server {}", server.address()), &[]).wait().ok().json_lines();
     assert_eq!(fields(&nodes[0], "node shards"), serde_json::json!(["variable", 3]));
     assert_eq!(["flag", "variable", "file"].map(|folder| site.path(folder).exists()), [true, false, false]);
-    assert!(server.stderr().contains("WEIRGATE_SHARD is no setting; did you mean WEIRGATE_SHARDS?"));
+    assert!(server.stderr().contains("WEIRGATE_SHARD is not a setting; did you mean WEIRGATE_SHARDS?"));
 }
 
 #[test]
@@ -123,7 +123,7 @@ fn the_log_level_chooses_what_is_logged() {
     assert_eq!(log("a", "info"), [true, true, true]);
     assert_eq!(log("b", "warn"), [false, false, true]);
     assert_eq!(log("c", "error,worker=info"), [false, true, false]);
-    weirgate(&site, "stream list", &[("WEIRGATE_LOG_LEVEL", "warning")]).wait().exits(2, "is no level; give off");
+    weirgate(&site, "stream list", &[("WEIRGATE_LOG_LEVEL", "warning")]).wait().exits(2, "is not a level; give off");
 }
 
 #[test]

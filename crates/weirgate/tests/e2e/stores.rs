@@ -35,7 +35,7 @@ fn plain_store() -> (String, Arc<Mutex<Vec<String>>>) {
 fn a_store_needs_no_bulk_deletes_and_doctor_names_a_lack_of_conditional_puts() {
     let (address, requests) = plain_store();
     let report =
-        doctor(&address, &[("AWS_ACCESS_KEY_ID", "id"), ("AWS_SECRET_ACCESS_KEY", "secret")]).exits(1, "to mend");
+        doctor(&address, &[("AWS_ACCESS_KEY_ID", "id"), ("AWS_SECRET_ACCESS_KEY", "secret")]).exits(1, "to fix");
     assert!(report.stdout.contains("conditional put"), "{report:?}");
     assert!(requests.lock().unwrap().last().unwrap().starts_with("DELETE"));
 }
@@ -43,6 +43,6 @@ fn a_store_needs_no_bulk_deletes_and_doctor_names_a_lack_of_conditional_puts() {
 #[test]
 fn a_profile_is_refused_rather_than_ignored() {
     let (address, requests) = plain_store();
-    assert!(doctor(&address, &[("AWS_PROFILE", "work")]).exits(1, "to mend").stdout.contains("AWS_PROFILE is set"));
+    assert!(doctor(&address, &[("AWS_PROFILE", "work")]).exits(1, "to fix").stdout.contains("AWS_PROFILE is set"));
     assert!(requests.lock().unwrap().is_empty());
 }

@@ -79,7 +79,7 @@ func (s *seat) ack(job *Job) {
 	s.settle(job)
 }
 
-// fail charges the first of jobs. The owner takes back the rest of its run unasked.
+// fail uses up an attempt of the first of jobs. The owner takes back the rest of its run unasked.
 func (s *seat) fail(jobs []*Job, failure *pb.Failure) {
 	failure.Offset = jobs[0].Record.Offset
 	s.gathering.verdicts.Failures = append(s.gathering.verdicts.Failures, failure)

@@ -762,7 +762,7 @@ type Table struct {
 	Bytes    uint64 `protobuf:"varint,13,opt,name=bytes,proto3" json:"bytes,omitempty"`
 	// The memory that an upsert table's key index takes.
 	IndexBytes uint64 `protobuf:"varint,14,opt,name=index_bytes,json=indexBytes,proto3" json:"index_bytes,omitempty"`
-	// Fields that are no column, and in how many records. At most 32 are named.
+	// Fields that have no column, and in how many records. At most 32 are named.
 	UnknownFields []*UnknownField `protobuf:"bytes,15,rep,name=unknown_fields,json=unknownFields,proto3" json:"unknown_fields,omitempty"`
 	// The position here is of what has been read, sealed or not.
 	Partitions []*Lag `protobuf:"bytes,16,rep,name=partitions,proto3" json:"partitions,omitempty"`

@@ -48,12 +48,12 @@ class Backoff:
         await asyncio.sleep(random.uniform(longest / 2, longest))
 
     async def outlast(self, error: Error) -> None:
-        """Waits if trying again can mend `error`, and else raises it."""
+        """Waits if trying again can fix `error`, and else raises it."""
         if not may_pass(error):
             raise error
         if not self._has_warned and (self.tries >= 3 or is_storage_fault(error)):
             self._has_warned = True
-            log.warning("%s. Trying again until it is back", error)
+            log.warning("%s. Trying again until the server is back", error)
         await self.wait()
 
 

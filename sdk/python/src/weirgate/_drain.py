@@ -84,7 +84,7 @@ def check(at_start: api.Group, group: api.Group) -> Drained | None:
     if not group.progress.succeeded and any(now.failed_probes > then.failed_probes for then, now in pairs):
         count = group.progress.dead + group.progress.dropped
         set_aside = f" ({count} ran out of attempts, and will not run again unaided)" if count else ""
-        advice = f"mend the cause and run this again. The last error was {group.last_error!r}"
+        advice = f"fix the cause and run this again. The last error was {group.last_error!r}"
         raise Error("STUCK", f"in {name}, no record has succeeded, and many have failed{set_aside}; {advice}")
     unfinished = [
         now

@@ -11,7 +11,7 @@ from ._errors import Error, ended_early, is_transient, may_pass
 from ._inbox import Inbox
 from ._proto.reading_pb2 import Join, ReadRequest, ReadResponse
 
-# A server with a storage fault may take a call and fail it at once. One that lasts this long shows that it has mended.
+# A server with a storage fault may take a call and fail it at once. One that lasts this long shows that it has recovered.
 _MENDED_AFTER = 1.0
 
 
@@ -27,7 +27,7 @@ class Reader:
         self._news.set()
 
     async def run(self, on_response: Callable[[], None]) -> None:
-        """Ends when the inbox has left, or with an error that no reconnecting can mend."""
+        """Ends when the inbox has left, or with an error that no reconnecting can fix."""
         backoff = Backoff()
         while True:
             joined_at: float | None = None

@@ -104,7 +104,7 @@ impl Rig {
                     self.dispatcher.handle_detach(self.now, link);
                 }
             }
-            "is-gone" => self.dispatcher.handle_gone(self.now, id),
+            "is-gone" => self.dispatcher.handle_reader_died(self.now, id),
             "forgets" => reader.claims.retain(|claim| !offsets.contains(&claim.offset)),
             "leaves" => {
                 let message = seat_request::Message::Leave(Leave {});

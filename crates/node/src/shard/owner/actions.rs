@@ -74,7 +74,7 @@ impl IoTarget {
             }
             Action::Read(token, from) => {
                 let budget = resources.memory.budget(0);
-                let fetch = log.cache.read_on(partition, from, budget.records.min(READ_BYTES)).await;
+                let fetch = log.cache.read_and_prefetch(partition, from, budget.records.min(READ_BYTES)).await;
                 Box::new(move |dispatcher, now| dispatcher.handle_read(now, token, fetch, budget))
             }
             Action::FetchRedrives(token, redrives) => {

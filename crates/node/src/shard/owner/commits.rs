@@ -152,7 +152,7 @@ impl Owner {
     /// Takes a dispatcher's changes for a commit. One that has nothing left to do for a deleted group is removed.
     fn take_entry(&mut self, id: SlotId, slots: &mut Vec<SlotCommit>) -> Option<GroupEntry> {
         let slot = self.slots.get_mut(&id)?;
-        if slot.dispatcher.is_spent() {
+        if slot.dispatcher.may_be_dropped() {
             let entry = GroupEntry::new(&slot.group, slot.index, None);
             self.remove_slot(id);
             return Some(entry);

@@ -260,7 +260,7 @@ impl Owner {
                         && let Some(message) = request.message
                     {
                         slot.dispatcher.handle_request(now, link, SeatId(request.seat), message);
-                        slot.last_verdicts_from = slot.dispatcher.favours_holders().then_some(link);
+                        slot.last_verdicts_from = slot.dispatcher.has_ready_keys().then_some(link);
                     }
                 }
             }
@@ -326,7 +326,7 @@ impl Owner {
             } else {
                 slot.last_verdicts_from = None;
             }
-            if dispatcher.wants_commit() || dispatcher.is_spent() {
+            if dispatcher.wants_commit() || dispatcher.may_be_dropped() {
                 self.commits.add_slot_to_next(id);
             }
             let deadline = dispatcher.poll_deadline(now);

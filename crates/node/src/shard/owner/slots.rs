@@ -261,7 +261,7 @@ impl Owner {
     pub fn forget_reader(&mut self, now: Millis, reader: ReaderId) {
         for (id, slot) in &mut self.slots {
             if slot.dispatcher.has_seat_of(reader) {
-                slot.dispatcher.handle_gone(now, reader);
+                slot.dispatcher.handle_reader_died(now, reader);
                 self.touched.insert(*id);
             }
         }

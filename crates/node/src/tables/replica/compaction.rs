@@ -69,7 +69,7 @@ impl Replica {
             return None;
         }
         match self.context.log.engine.shared()?.compaction(&self.loaded.stream) {
-            Compaction::On { deletes_last } => Some(deletes_last),
+            Compaction::On { delete_retention } => Some(delete_retention),
             Compaction::Off | Compaction::Unknown => None,
         }
     }

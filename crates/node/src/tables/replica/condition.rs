@@ -1,7 +1,7 @@
 //! Puts into words why a partition does not move, and what to do about it.
 
 use weirgate_api::{LagStatus, Reason, text};
-use weirgate_replica::{ReadTrouble, Status};
+use weirgate_replica::{ReadProblem, Status};
 
 use super::{PartitionHandle, Replica};
 use crate::catalog::TableDef;
@@ -20,7 +20,7 @@ impl Condition {
     }
 }
 
-fn describe_read_trouble(trouble: ReadTrouble, def: &TableDef) -> Condition {
+fn describe_read_trouble(trouble: ReadProblem, def: &TableDef) -> Condition {
     let table = &def.name;
     let stopped = |cause: String, advice: String| Condition::new(LagStatus::Stopped, format!("{cause}; {advice}"));
     let after_loss = || {
@@ -31,20 +31,20 @@ fn describe_read_trouble(trouble: ReadTrouble, def: &TableDef) -> Condition {
     };
     let seek = || format!("go on with `weirgate table seek {table} --to POS`");
     match trouble {
-        ReadTrouble::NoRoom => Condition::new(LagStatus::Ok, "it waits for its segments to be stored"),
-        ReadTrouble::Failed(cause) => Condition::new(LagStatus::Retrying, cause),
-        ReadTrouble::Lost { offsets } => {
+        ReadProblem::NoRoom => Condition::new(LagStatus::Ok, "it waits for its segments to be stored"),
+        ReadProblem::Failed(cause) => Condition::new(LagStatus::Retrying, cause),
+        ReadProblem::Lost { offsets } => {
             stopped(format!("retention overtook it, and {} were lost", text::count(offsets, "offset")), after_loss())
         }
-        ReadTrouble::MayHideDeletes => stopped(
+        ReadProblem::MayHideDeletes => stopped(
             "it was away for longer than its topic keeps deletes, so it may have rows that were deleted".into(),
             after_loss(),
         ),
-        ReadTrouble::WentBack { end } => stopped(format!("the log has gone back behind it, to offset {end}"), seek()),
-        ReadTrouble::StreamDeleted => {
+        ReadProblem::WentBack { end } => stopped(format!("the log has gone back behind it, to offset {end}"), seek()),
+        ReadProblem::StreamDeleted => {
             stopped(format!("stream {} was deleted, so its position means nothing", def.stream), seek())
         }
-        ReadTrouble::Rejected { offset, reason } => stopped(
+        ReadProblem::Rejected { offset, reason } => stopped(
             format!("the record at offset {offset} does not fit ({})", text::cut(&reason, REJECT_REASON_BYTES)),
             format!("go past it with `weirgate table rejects {table} --dismiss`"),
         ),
@@ -54,12 +54,12 @@ fn describe_read_trouble(trouble: ReadTrouble, def: &TableDef) -> Condition {
 impl Replica {
     /// Returns a partition's condition. If several things are wrong, it names the most serious.
     pub(super) fn condition(&self, partition: &PartitionHandle, def: &TableDef) -> Condition {
-        let Status { manifest, read_trouble, failure, merge_failure, .. } = partition.status();
-        let mut read_trouble = read_trouble.map(|trouble| describe_read_trouble(trouble, def));
+        let Status { manifest, read_problem, failure, merge_failure, .. } = partition.status();
+        let mut read_problem = read_problem.map(|trouble| describe_read_trouble(trouble, def));
         if let Some(error) = failure.as_ref().filter(|error| error.reason() == Reason::Damaged) {
             return Condition::new(LagStatus::Stopped, error.to_string());
         }
-        if let Some(stop) = read_trouble.take_if(|trouble| trouble.status == LagStatus::Stopped) {
+        if let Some(stop) = read_problem.take_if(|trouble| trouble.status == LagStatus::Stopped) {
             return stop;
         }
         if let Some(error) = failure {
@@ -72,7 +72,7 @@ impl Replica {
             let reason = format!("it is paused; `weirgate table resume {}` lets it go on", def.name);
             return Condition::new(LagStatus::Paused, reason);
         }
-        if let Some(trouble) = read_trouble {
+        if let Some(trouble) = read_problem {
             return trouble;
         }
         if manifest.is_some_and(|manifest| manifest.position > position) {

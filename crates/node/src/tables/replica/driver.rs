@@ -14,9 +14,9 @@ use tokio::time::{sleep, sleep_until};
 use weirgate_ids::Offset;
 use weirgate_log::{EndWatch, StreamLayout};
 use weirgate_replica::{
-    Action, Event, Gathered, Host, Now, Offer, PartitionReplica, ReadOutcome, ReadTrouble, Request, RequestId,
+    Action, Event, Gathered, Host, Now, Offer, PartitionReplica, ReadOutcome, ReadProblem, Request, RequestId,
 };
-use weirgate_table::{Arrival, Draft};
+use weirgate_table::{Draft, LocalSegment};
 
 use super::handle::Caller;
 use super::host::NodeHost;
@@ -44,7 +44,7 @@ struct Driver<'a> {
     // The state machine never sees records or files. They wait here for the action that uses them.
     records: Option<Records<'a>>,
     uploaded: Option<Draft>,
-    gathered: Vec<Arrival>,
+    gathered: Vec<LocalSegment>,
 }
 
 /// This is the result of a piece of I/O.
@@ -52,7 +52,7 @@ enum Done<'a> {
     Event(Event),
     Read(Result<Records<'a>, ReadOutcome>),
     Uploaded(Result<Box<Draft>>),
-    Gathered(Result<(Vec<Arrival>, Gathered)>),
+    Gathered(Result<(Vec<LocalSegment>, Gathered)>),
     StreamLayout(Option<StreamLayout>),
 }
 
@@ -177,7 +177,7 @@ impl<'a> Driver<'a> {
     fn publish_status(&self) -> bool {
         let NodeHost { replica, partition, .. } = self.host;
         let status = self.machine.status();
-        let waits_for_room = status.read_trouble == Some(ReadTrouble::NoRoom);
+        let waits_for_room = status.read_problem == Some(ReadProblem::NoRoom);
         let failure = status.failure.clone();
         let was_failing = partition.publish(status).failure.is_some();
         if let Some(error) = failure

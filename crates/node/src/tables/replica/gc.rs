@@ -84,7 +84,7 @@ impl Replica {
         // The lead of the first partition cleans the store for the whole table.
         let leads_first_partition = partitions.first().is_some_and(|first| first.role() == Role::Lead);
         if leads_first_partition && let Err(error) = self.delete_unused_files(state).await {
-            tracing::debug!("table {} is swept later: {error}", def.name);
+            tracing::debug!("the unused files of table {} are deleted later: {error}", def.name);
         }
 
         let led = Vec::from_iter(partitions.iter().filter(|partition| partition.role() == Role::Lead).cloned());

@@ -8,7 +8,7 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, oneshot};
 use weirgate_api::Error;
 use weirgate_ids::Offset;
 use weirgate_manifest::Manifest;
-use weirgate_replica::{Event, ReadTrouble, Request, Role, Status};
+use weirgate_replica::{Event, ReadProblem, Request, Role, Status};
 use weirgate_table::Reject;
 
 use super::past_ends::PastEnds;
@@ -106,12 +106,12 @@ impl PartitionHandle {
 
     /// Returns true if the rows are known to reflect all of the table's first `seeks` seeks.
     pub fn has_applied_seeks(&self, seeks: u64) -> bool {
-        self.status.lock().seeks_taken_up >= seeks
+        self.status.lock().seeks_applied >= seeks
     }
 
     /// Returns the record that the partition now stops before, if there is one.
     pub fn stopped_before(&self) -> Option<Reject> {
-        let Some(ReadTrouble::Rejected { offset, .. }) = self.status().read_trouble else { return None };
+        let Some(ReadProblem::Rejected { offset, .. }) = self.status().read_problem else { return None };
         self.last_reject.lock().clone().filter(|reject| reject.offset == offset)
     }
 

@@ -101,7 +101,10 @@ impl Replica {
         let stream = def.stream_info();
         match timeout(ENDS_WAIT, self.context.log.usages(&stream, indexes, Freshness::Flowing)).await {
             Ok(usages) => usages,
-            Err(_) => vec![Err(Error::new(Reason::Unavailable, "Kafka does not say where it ends")); partition_count],
+            Err(_) => vec![
+                Err(Error::new(Reason::Unavailable, "Kafka does not say where the partition ends"));
+                partition_count
+            ],
         }
     }
 

@@ -67,12 +67,13 @@ impl Replica {
         if self.rows.newest(partition.index).is_none() {
             *partition.first_load_began_at.lock() = Some(Instant::now());
         }
-        let fetch = self.context.log.cache.read_on(&source, from, READ_BYTES).await.map_err(|error| match error {
-            Error::Trimmed { start, .. } => ReadOutcome::Trimmed { start },
-            Error::PastEnd { end, .. } => ReadOutcome::PastEnd { end },
-            Error::NoSuchStream(_) => ReadOutcome::StreamDeleted,
-            error => ReadOutcome::Failed(error.to_string()),
-        })?;
+        let fetch =
+            self.context.log.cache.read_and_prefetch(&source, from, READ_BYTES).await.map_err(|error| match error {
+                Error::Trimmed { start, .. } => ReadOutcome::Trimmed { start },
+                Error::PastEnd { end, .. } => ReadOutcome::PastEnd { end },
+                Error::NoSuchStream(_) => ReadOutcome::StreamDeleted,
+                error => ReadOutcome::Failed(error.to_string()),
+            })?;
         if fetch.next <= from {
             *partition.first_load_began_at.lock() = None;
             return Err(ReadOutcome::AtEnd);
@@ -90,7 +91,8 @@ impl Replica {
         let cache = &self.context.log.cache;
         while size_of(fetch) > turns.len() * READ_BYTES / 2 && turns.len() < MAX_THREADS {
             let Ok(turn) = self.context.resources.decoding_turns.try_acquire() else { break };
-            let Ok(Ok(further)) = timeout(FURTHER_READ_WAIT, cache.read_on(source, fetch.next, READ_BYTES)).await
+            let Ok(Ok(further)) =
+                timeout(FURTHER_READ_WAIT, cache.read_and_prefetch(source, fetch.next, READ_BYTES)).await
             else {
                 break;
             };

@@ -151,7 +151,7 @@ impl Replica {
             let cause = format!("stream {} was deleted and made again", def.stream);
             return Err(advise_seek(cause) + ", which drops all its rows");
         }
-        context.catalog.see(&stream);
+        context.catalog.note_stream(&stream);
 
         let usages = context.log.usages(&stream, partitions.clone(), Freshness::End).await;
         let mut ends = Vec::new();

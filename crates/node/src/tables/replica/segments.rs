@@ -9,7 +9,7 @@ use weirgate_api::CopySource;
 use weirgate_ids::Offset;
 use weirgate_manifest::{Change, Manifest, Segment};
 use weirgate_replica::{Gathered, Upload, unused_files};
-use weirgate_table::{Arrival, Draft, Rows, blocking};
+use weirgate_table::{Draft, LocalSegment, Rows, blocking};
 
 use super::{PartitionHandle, Replica};
 use crate::clock::time_of_day;
@@ -81,8 +81,8 @@ impl Replica {
         read: Range<Offset>,
         own_source: CopySource,
         mut uploaded: Option<Draft>,
-    ) -> Result<(Vec<Arrival>, Gathered)> {
-        let lacking = self.rows.lacking(index, &manifest);
+    ) -> Result<(Vec<LocalSegment>, Gathered)> {
+        let lacking = self.rows.missing_segments(index, &manifest);
         let mut arrivals = Vec::new();
         for segment in &lacking {
             let supply = match uploaded.take_if(|draft| draft.segment == *segment) {
@@ -98,7 +98,7 @@ impl Replica {
         Ok((arrivals, if is_any_damaged { Gathered::SomeDamaged } else { Gathered::All }))
     }
 
-    async fn get_files(&self, index: u32, segment: Segment, supply: Supply) -> Result<Arrival> {
+    async fn get_files(&self, index: u32, segment: Segment, supply: Supply) -> Result<LocalSegment> {
         let stored = segment.clone();
         let own_copy = match supply {
             Supply::Uploaded(draft) => {
@@ -121,7 +121,7 @@ impl Replica {
     }
 
     /// Does [`weirgate_replica::Action::Apply`]. Returns false if the stored rows contradict an upsert table's own.
-    pub(super) async fn apply(&self, index: u32, manifest: Arc<Manifest>, arrivals: Vec<Arrival>) -> Result<bool> {
+    pub(super) async fn apply(&self, index: u32, manifest: Arc<Manifest>, arrivals: Vec<LocalSegment>) -> Result<bool> {
         let do_rows_agree = self.on_rows(move |rows| rows.follow(index, manifest, arrivals)).await?;
         if !do_rows_agree {
             let table = &self.loaded.name;

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use futures::future::join_all;
 use weirgate_api::{Error, Reason, text};
-use weirgate_freshness::{Ask, Bound, Miss, Proven, ReadOutcome, Route, Step};
+use weirgate_freshness::{Ask, Bound, Proven, ReadOutcome, RoundFailure, Route, Step};
 use weirgate_ids::NodeId;
 use weirgate_peers::{PartitionOffset, ReadResult, ReplicaRead};
 
@@ -113,11 +113,13 @@ impl ReplicaRouter {
                     let shares = asks.iter().zip(results.into_iter().flatten()).map(share).collect();
                     return Ok(TableRead { def: def.clone(), proven, shares });
                 }
-                Err(Miss::Unfound(partition)) => too_stale(&format!("the table has not found partition {partition}")),
-                Err(Miss::Lag(lag)) => {
+                Err(RoundFailure::Unfound(partition)) => {
+                    too_stale(&format!("the table has not found partition {partition}"))
+                }
+                Err(RoundFailure::Lag(lag)) => {
                     too_stale(&format!("its partitions are {} behind in all", text::count(lag, "offset")))
                 }
-                Err(Miss::Ask(index)) => {
+                Err(RoundFailure::Ask(index)) => {
                     let error = results.swap_remove(index).err().unwrap_or_else(interrupted);
                     match self.cause_worth_waiting_out(&asks[index], &error) {
                         Some(cause) => too_stale(&cause),

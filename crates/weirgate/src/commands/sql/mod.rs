@@ -11,7 +11,7 @@ use serde_json::{Number, json};
 use weirgate_api::text::{millis, parse_duration, printable};
 use weirgate_api::{Bound, Error, LookupRequest, Mark, QueryRequest, Reason};
 use weirgate_client::Client;
-use weirgate_client::internal::repeating;
+use weirgate_client::internal::retry_if_interrupted;
 
 use self::printing::AnswerPrinter;
 pub use self::printing::Style;
@@ -142,7 +142,7 @@ pub async fn run_query(client: &Client, request: QueryRequest, style: Style) -> 
         let first_rows = responses.message().await?;
         Ok((header, first_rows, responses))
     };
-    let (header, first_rows, mut responses) = repeating(begin).await?;
+    let (header, first_rows, mut responses) = retry_if_interrupted(begin).await?;
     let mut printer = AnswerPrinter::new(header.columns, style);
     if let Some(response) = first_rows {
         printer.add_rows(response.rows.lines())?;
@@ -160,7 +160,7 @@ pub async fn get(args: GetArgs, client: &Client, format: Format) -> anyhow::Resu
     let keys: Vec<_> = keys.into_iter().map(|key| key.into_vec().into()).collect();
     let request = LookupRequest { table: table.clone(), keys: keys.clone(), bound: freshness.into() };
     // The response has one entry in `rows` for each key. The entry is empty if the key has no row.
-    let response = repeating(async || call!(client.tables().lookup(request.clone()))).await?;
+    let response = retry_if_interrupted(async || call!(client.tables().lookup(request.clone()))).await?;
     let mut printer = AnswerPrinter::new(response.columns, style);
     printer.add_rows(response.rows.iter().filter(|row| !row.is_empty()).map(String::as_str))?;
     printer.finish(&response.freshness.unwrap_or_default())?;

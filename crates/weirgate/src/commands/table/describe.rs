@@ -72,7 +72,7 @@ pub fn unknown_fields(table: &Table) -> Option<String> {
         .map(|field| format!("{} ({})", printable(field.name.as_bytes()), number(field.records)))
         .collect();
     let all = fields.join(", ");
-    Some(format!("fields that are no column: {all}. Letter case matters; `weirgate table set --add-columns` adds one"))
+    Some(format!("fields that have no column: {all}. Letter case matters; `weirgate table set --add-columns` adds one"))
 }
 
 /// Returns the text of `table show`: a summary, the columns, and the lag of the partitions.

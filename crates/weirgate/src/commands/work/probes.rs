@@ -66,8 +66,8 @@ pub fn start(pipelines: Vec<Arc<Pipeline>>, controls: Arc<Controls>) -> promethe
 
 /// Returns the response of `/readyz`: 200 if the pool can take work, and otherwise 503 with the reason.
 fn readiness(status: &Status) -> (StatusCode, String) {
-    let reason = match status.hindrance {
-        Some(hindrance) => hindrance,
+    let reason = match status.reason_not_ready {
+        Some(reason_not_ready) => reason_not_ready,
         // The status lists no pipelines until the pool has started.
         None if status.pipelines.is_empty() => "it is starting",
         None => return (StatusCode::OK, "ready\n".into()),

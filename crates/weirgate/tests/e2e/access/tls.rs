@@ -35,7 +35,7 @@ fn with_tls_no_call_is_taken_in_the_clear_and_each_mistake_is_named() {
     site.run_as("admin", "stream create s --tls-ca own.pem").ok();
     site.run_as("admin", "stream list").exits(1, "name its authority with --tls-ca");
     site.run_as("admin", "stream list --tls-ca other.pem").exits(1, "name its authority with --tls-ca");
-    site.run_as("admin", "stream list --tls-ca own.key").exits(2, "is no certificate");
+    site.run_as("admin", "stream list --tls-ca own.key").exits(2, "is not a certificate");
     site.run_as("admin", &format!("stream list --server {plain}")).exits(2, "write its address with https://");
     site.run_as("admin", &format!("stream list --server https://{plain},{plain}")).exits(2, "would drop TLS");
     assert_eq!([http(plain, "GET /readyz", "").0, http(plain, "GET /metrics", "").0], [200, 400]);

@@ -28,9 +28,9 @@ fn a_group_takes_over_from_a_kafka_group_that_has_stopped() {
     site.run("group create s g --from kafka-group:old").exits(1, "still has members");
     let doctor = |from| site.run(&format!("doctor {} --listen 127.0.0.1:0 s --from kafka-group:{from}", site.flags));
     assert!(doctor("old").ok().stdout.contains("it has members"));
-    assert!(doctor("typo").exits(1, "to mend").stdout.contains("no offsets in topic s"));
+    assert!(doctor("typo").exits(1, "to fix").stdout.contains("no offsets in topic s"));
     let after_a_missing_topic = format!("doctor {} --listen 127.0.0.1:0 none s --from kafka-group:typo", site.flags);
-    assert!(site.run(&after_a_missing_topic).exits(1, "to mend").stdout.contains("no offsets in topic s"));
+    assert!(site.run(&after_a_missing_topic).exits(1, "to fix").stdout.contains("no offsets in topic s"));
     site.run("group create s rash --from start --kafka-group old").exits(2, "a mirror would overwrite");
     site.run("group create s early --from 4 --kafka-group old").ok();
     site.run("group create s second --from 4 --kafka-group old").exits(2, "group early is mirrored to");

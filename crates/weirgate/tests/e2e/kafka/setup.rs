@@ -1,4 +1,4 @@
-//! What is wrong with a set-up is named, with the command that mends it.
+//! What is wrong with a set-up is named, with the command that fixes it.
 
 use std::collections::BTreeSet;
 
@@ -7,7 +7,7 @@ use serde_json::json;
 use super::*;
 
 /// Runs the commands that `text` gives an admin, and says how many there were.
-fn mend(site: &Site, text: &str) -> usize {
+fn fix(site: &Site, text: &str) -> usize {
     let commands: Vec<_> =
         text.lines().filter_map(|line| Some(format!("kafka-{}", line.split_once(": kafka-")?.1))).collect();
     shell(site, &commands.join("\n")).ok();
@@ -36,7 +36,7 @@ fn a_state_topic_that_could_lose_records_is_refused() {
     site.run(&serve)
         .exits(1, "with cleanup.policy=compact,retention.ms=604800000,retention.bytes=1000000000,")
         .exits(1, "unclean.leader.election.enable=true Kafka could drop some");
-    assert_eq!(mend(&site, &site.run(&doctor).exits(1, "1 thing to mend").stdout), 1);
+    assert_eq!(fix(&site, &site.run(&doctor).exits(1, "1 thing to fix").stdout), 1);
     assert!(site.run(&doctor).ok().stdout.contains("one replica of topic __weirgate is enough for a write"));
     assert_eq!(site.serving().json("nodes")["shards"], 2);
 }
@@ -101,7 +101,7 @@ fn the_least_rights_are_enough_over_sasl_and_tls() {
     assert!(refusals.iter().all(|refusal| !refusal.stderr.contains("-secret")));
 
     let doctor = format!("doctor {} --listen 127.0.0.1:0 orders --group billing", site.flags);
-    assert_eq!(mend(&site, &site.run(&doctor).exits(1, "to mend").stdout), 10);
+    assert_eq!(fix(&site, &site.run(&doctor).exits(1, "to fix").stdout), 10);
     site.run(&doctor).ok();
     assert_eq!(granted(&shell(&site, &format!("kafka-acls.sh {admin} --list")).ok().stdout), least_rights());
 
