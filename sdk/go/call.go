@@ -204,7 +204,7 @@ func (b *backoff) waitOut(ctx context.Context, cause error) error {
 	b.cause = cause
 	if !b.hasWarned && (b.tries >= 3 || isStorageFault(cause)) {
 		b.hasWarned = true
-		slog.WarnContext(ctx, "weirgate: the server is away or its storage has a fault; trying again until it is back", "error", cause)
+		slog.WarnContext(ctx, "weirgate: the server is away or its storage has a fault; trying again until the server is back", "error", cause)
 	}
 	return b.wait(ctx)
 }

@@ -20,7 +20,8 @@ use crate::{DESCRIPTORS, limits};
 
 /// A part takes at least this much on the wire: one byte for its field key and one for its length.
 const MIN_PART_BYTES: usize = 2;
-/// This many bytes of a packed list of numbers count as one part, which takes about as much memory.
+/// This many bytes of a packed list of numbers count as one part, because once decoded they can take about as much
+/// memory as a part.
 const PACKED_BYTES_PER_PART: usize = 8;
 
 /// The descriptors of one protocol's messages, by their full names with a leading dot.
@@ -42,6 +43,9 @@ impl MessageTypes {
 
 /// A set of gRPC services: the public API, or the calls between nodes.
 pub trait Protocol: 'static {
+    /// Returns true if the message of this name is one that a server receives.
+    fn is_request(name: &str) -> bool;
+
     fn message_types() -> &'static MessageTypes;
 }
 
@@ -49,6 +53,10 @@ pub trait Protocol: 'static {
 pub struct PublicApi;
 
 impl Protocol for PublicApi {
+    fn is_request(name: &str) -> bool {
+        name.ends_with("Request")
+    }
+
     fn message_types() -> &'static MessageTypes {
         static TYPES: LazyLock<MessageTypes> = LazyLock::new(|| MessageTypes::new(DESCRIPTORS));
         &TYPES
@@ -115,7 +123,7 @@ impl<T, U: Name + Default, P: Protocol> Decoder for Bounded<T, U, P> {
         let bytes = input.copy_to_bytes(input.remaining());
         let malformed = || Status::from(crate::Error::invalid(format!("those bytes are not a valid {}", U::NAME)));
         let could_have_too_many_parts = bytes.len() > MIN_PART_BYTES * limits::REQUEST_PARTS;
-        if could_have_too_many_parts && U::NAME.ends_with("Request") {
+        if could_have_too_many_parts && P::is_request(U::NAME) {
             let parts =
                 count_parts(P::message_types(), &format!(".{}", U::full_name()), &bytes).ok_or_else(malformed)?;
             limits::check_parts(parts)?;

@@ -23,7 +23,7 @@ const REQUEST_BYTES: usize = 1 << 20;
 /// Each record counts as this many bytes more than its content. That keeps a request of empty records within the
 /// server's limit on their number.
 const RECORD_OVERHEAD_BYTES: usize = 16;
-/// Requests are built this many at a time, and only then sent. So if a record in the first so many is invalid, nothing
+/// This many requests are built before any is sent. So an invalid record in one of the first of them means that nothing
 /// at all is written.
 const REQUESTS_BUILT_AHEAD: usize = 16;
 

@@ -17,7 +17,7 @@ pub struct Drain {
 
 impl Drain {
     /// The pauses between requests for the group's status.
-    pub const BACKOFF: Backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(100));
+    pub const BACKOFF: Backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(100)).growing_by(1.5);
 
     /// Begins a drain of all the records up to the partitions' ends in the status `at_start`.
     pub fn of_all_in(at_start: Group) -> Self {

@@ -35,7 +35,8 @@ pub enum Order {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum OnFailure {
-    /// The record is held, and the later records of its key wait for it. This is the default in an ordered group.
+    /// The record is held, and the later records of its key wait for it. This is the default in an ordered group. The
+    /// record is still tried again from time to time, unless its handler panicked or timed out.
     Hold,
     /// The record is copied to the group's stream of dead letters, and the later records of its key go on. This is the
     /// default with [`Order::None`].

@@ -50,7 +50,8 @@
 //! - [`Reason::Interrupted`] means that the call was cut off, and may or may not have been carried out.
 //!
 //! The client itself tries a call again a few times if it was not carried out, or if it is safe to repeat. Once a group
-//! or a subscription has started, it waits for a server that is away, however long that takes.
+//! or a subscription has started, it waits for a server that is away, however long that takes. Only the last save of a
+//! cursor has a time limit.
 //!
 //! # Logging
 //!

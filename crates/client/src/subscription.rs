@@ -174,7 +174,8 @@ impl Subscription {
     ///
     /// A lost connection is no error: the method waits until the server is back. It fails with
     /// [`Reason::CursorMoved`](crate::Reason::CursorMoved) if the cursor has been moved back or deleted, and on any
-    /// other error that will not [pass by itself](crate::Error::may_pass).
+    /// other error that will not [pass by itself](crate::Error::may_pass). At the end of a drain it also saves the
+    /// cursor, and can fail as [`save`](Self::save) does.
     ///
     /// # Cancel safety
     ///

@@ -6,7 +6,7 @@
 //!
 //! - A key's records are out with at most one seat, and go out in offset order.
 //! - A key moves to another seat only after the change that freed it is committed to the journal.
-//! - A record is finished only by a verdict, a seek, or the log no longer having it.
+//! - A record is finished only by a verdict, an operator's skip, drop or seek, or the log no longer having it.
 //! - A record that has not been tried is never held back because others have failed.
 //!
 //! # The life of a record

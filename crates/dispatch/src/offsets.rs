@@ -8,7 +8,7 @@ use weirgate_ids::Offset;
 /// A set of offsets. It has one 32-bit Roaring bitmap for each value of the offsets' upper 32 bits.
 pub type Offsets = roaring::RoaringTreemap;
 
-/// A list of no more than this many offsets is always sorted, however close together they are.
+/// A set of so few offsets is always built by sorting them, and never through a bitmap.
 const SHORT_LIST: usize = 16;
 /// A list of offsets is dense if a plain bitmap of its range has fewer than this many bits for each offset.
 const DENSE_BITS_PER_OFFSET: u64 = 256;

@@ -49,7 +49,7 @@ pub struct Bound {
 /// How fresh some partitions are proved to be.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Proven {
-    /// The partitions have every record that the log had at this time. `None` means unknown, not fresh.
+    /// The partitions have every record that the log had at this time. `None` means that no such time is known.
     pub complete_as_of: Option<Instant>,
     /// The sum of the partitions' lags. `None` means unknown, not zero.
     pub lag: Option<u64>,

@@ -31,7 +31,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// A failure of a journal. After any of these, the owner must drop what it has in memory, claim again and replay.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
-    /// A later claim has fenced this writer, so its commit had no effect.
+    /// Another writer came first, so this claim or commit had no effect. There is a later claim, a higher feature
+    /// level, or in a shared journal a commit that this node had not seen.
     #[error("another node has claimed the shard")]
     Fenced,
 

@@ -69,8 +69,8 @@ impl SharedJournal {
         }
     }
 
-    /// Appends a note, which needs no claim. Notes are always written at the first feature level, so that they cannot
-    /// raise the journal's level.
+    /// Appends a note, which needs no claim. Notes are always written at the first feature level, so that every release
+    /// can read them.
     pub fn note(log: &dyn Log, partition: &PartitionId, payload: &[u8]) -> Appending {
         log.append(partition, vec![JournalRecord::Note(payload).to_chunk(FeatureLevel::FIRST)])
     }

@@ -15,7 +15,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(6);
 /// [`retry`] begins no new try after this long.
 const RETRY_FOR: Duration = Duration::from_secs(10);
 /// These are the pauses between the tries of a call to Kafka.
-pub const RETRY_BACKOFF: Backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(250));
+pub const RETRY_BACKOFF: Backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(250)).growing_by(1.25);
 /// Every client has these settings, unless the user's own say otherwise.
 const DEFAULT_SETTINGS: [(&str, &str); 6] = [
     ("client.id", "weirgate"),

@@ -177,9 +177,9 @@ impl Drop for Feed {
     fn drop(&mut self) {
         // Stopping a fetch blocks for a moment, so it is done on a thread that may block. With no runtime, it is done
         // on this thread, when the field is dropped.
-        if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+        if tokio::runtime::Handle::try_current().is_ok() {
             let running = self.running.take();
-            runtime.spawn_blocking(move || drop(running));
+            weirgate_tasks::spawn_blocking("stop a fetch", move || drop(running));
         }
     }
 }

@@ -110,7 +110,7 @@ impl Ends {
         loop {
             let leader = self.topics.get_for(partition).await?.metadata.leaders[partition.index as usize];
             // A partition with no replica left to lead it may stay so for a long time. This does not wait for that,
-            // because the caller is taking up a slot that other partitions need.
+            // because the caller may hold one of the node's few I/O permits, which other partitions need.
             if leader < 0 {
                 return Err(self.explain(Fault::of(RD_KAFKA_RESP_ERR_LEADER_NOT_AVAILABLE), partition));
             }

@@ -60,7 +60,7 @@ pub struct PartitionState {
     pub appended_end: Offset,
     /// A fetch last brought records, or a gap, at this time.
     pub fetched_at: Option<Instant>,
-    /// A caller last read the partition at this time.
+    /// A caller last read the partition at this time. An empty read at the tail does not count.
     pub read_at: Option<Instant>,
     /// A read of the partition's backlog last needed a fetch with a long wait at this time.
     pub slow_read_at: Option<Instant>,

@@ -46,7 +46,7 @@ const MAX_PRODUCERS: usize = 64;
 
 /// This future resolves to what became of an append's records, or to `None` if the log shuts down first.
 type Delivering = BoxFuture<'static, Option<Delivery>>;
-/// This holds when the last record that one client wrote to one partition was sent, or `None` if there has been none.
+/// The time at which a client last sent records that landed in one partition, or `None` if none has landed.
 type LastWriteTime = Arc<Mutex<Option<Instant>>>;
 
 /// Writes to a set of topics, with producers of its own. There is one for the user's topics, and one for the journal.

@@ -102,10 +102,11 @@ pub struct Segment {
     pub rejects: u64,
     #[prost(message, optional, tag = "7")]
     pub reject_file: Option<StoredFile>,
-    /// For each field that is not a column of the table, the number of records that had it.
+    /// How often each field that is not a column of the table has appeared.
     #[prost(btree_map = "string, uint64", tag = "8")]
     pub unknown_fields: BTreeMap<String, u64>,
-    /// The number of offsets that retention removed before they were read.
+    /// The number of offsets that the log removed before they were read, or whose damaged files were given up. After a
+    /// seek into the segment, this is an upper bound.
     #[prost(uint64, tag = "9")]
     pub lost: u64,
     /// The greatest timestamp among the segment's records.

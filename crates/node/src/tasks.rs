@@ -8,6 +8,7 @@ use futures::stream::BoxStream;
 use futures::{FutureExt, Stream, StreamExt};
 use tokio_util::sync::CancellationToken;
 use weirgate_api::{Error, Reason};
+use weirgate_tasks::Panicked;
 pub use weirgate_tasks::{essential, spawn};
 
 use crate::error::{self, Result};
@@ -16,9 +17,21 @@ use crate::error::{self, Result};
 ///
 /// The caller must drop whatever state `work` was changing, since the panic may have left it half changed.
 pub async fn catch_panic<T>(name: &'static str, work: impl Future<Output = T>) -> Result<T> {
-    let to_error =
-        |_| Error::new(Reason::Interrupted, format!("the server's task \"{name}\" failed; its log says why"));
-    weirgate_tasks::catch_panic(name, work).await.map_err(to_error)
+    weirgate_tasks::catch_panic(name, work).await.map_err(panic_to_error)
+}
+
+fn panic_to_error(Panicked { task }: Panicked) -> Error {
+    Error::new(Reason::Interrupted, format!("the server's task \"{task}\" failed; its log says why"))
+}
+
+/// Runs one call's blocking work on a thread for such work. A panic in it fails that call.
+pub async fn run_blocking<T: Send + 'static>(
+    name: &'static str,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T> {
+    let task = tokio::task::spawn_blocking(move || weirgate_tasks::catch_blocking_panic(name, work));
+    // The task is cancelled only when the whole runtime shuts down.
+    task.await.map_err(|_| error::stopping())?.map_err(panic_to_error)
 }
 
 /// Starts the work of one call in a task of its own, so that it runs to its end even if the caller leaves.

@@ -3,6 +3,7 @@
 
 use std::sync::LazyLock;
 
+use prost::Name;
 use weirgate_api::{Bounded, MessageTypes, Protocol};
 
 tonic::include_proto!("weirgate.v1.peers");
@@ -14,6 +15,10 @@ pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descrip
 struct BetweenNodes;
 
 impl Protocol for BetweenNodes {
+    fn is_request(name: &str) -> bool {
+        name.ends_with("Request") || [ReplicaRead::NAME, ReplicaCommand::NAME].contains(&name)
+    }
+
     fn message_types() -> &'static MessageTypes {
         static TYPES: LazyLock<MessageTypes> = LazyLock::new(|| MessageTypes::new(DESCRIPTORS));
         &TYPES

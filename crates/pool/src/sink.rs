@@ -245,7 +245,8 @@ fn fill_request(request: &mut ProduceRequest, unwritten: &mut VecDeque<PendingOu
 
 /// Sends a request of `record_count` records, and returns the failures of those that are not known to be written.
 ///
-/// If the whole call fails in a way that may pass, every record counts as unwritten. Any other error is returned.
+/// If the whole call fails in a way that may pass, or was only partly written, every record counts as unwritten. Any
+/// other error is returned.
 async fn send_request(client: &Client, request: ProduceRequest, record_count: usize) -> Result<Vec<Unwritten>, Error> {
     match client.call(request, |request| async { client.streams().produce(request).await }).await {
         Ok(response) => Ok(response.unwritten),

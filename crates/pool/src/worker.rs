@@ -30,7 +30,8 @@ pub struct WaitingTask {
 pub enum KillReason {
     /// The worker did not answer this request within the pipeline's timeout.
     TimedOut { request_id: u64 },
-    /// The pool is aborting, or a lease has ended. The worker's tasks are given back without using up an attempt.
+    /// The pool is aborting, or a lease has ended. The worker's tasks are given back without using up an attempt,
+    /// except that a task whose HTTP request is still open at an abort fails with a delayed retry.
     Withdrawn,
 }
 

@@ -1,7 +1,7 @@
 //! This crate decides what one partition of a table's replica does next. Start at [`PartitionReplica`].
 //!
-//! It does no I/O, starts no task and reads no clock. Its driver hands it [`Event`]s, lets it look at the rows through a
-//! [`Host`], and carries out its [`Action`]s. So the node and the simulation run the same code.
+//! It does no I/O, starts no task and reads no clock. Its driver hands it [`Event`]s, lets it look at the rows through
+//! a [`Host`], and carries out its [`Action`]s. So the node and the simulation run the same code.
 //!
 //! A partition's manifest, in the journal, is the truth about which segments it has. Any replica may propose any change
 //! to it, and the manifest takes only a change whose grounds still hold. So no wait or role in this crate is needed for

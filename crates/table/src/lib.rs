@@ -27,5 +27,6 @@ pub fn unexpected(error: impl std::fmt::Display) -> Error {
 
 /// Runs `work` on one of Tokio's threads for blocking calls. A panic in `work` is returned as an error.
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(unexpected)?
+    let task = tokio::task::spawn_blocking(|| weirgate_tasks::catch_blocking_panic("work on a table's rows", work));
+    task.await.map_err(unexpected)?.map_err(unexpected)?
 }

@@ -19,6 +19,12 @@ pub struct Panicked {
     pub task: &'static str,
 }
 
+impl std::fmt::Display for Panicked {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "the task \"{}\" has panicked", self.task)
+    }
+}
+
 impl Panicked {
     fn log(task: &'static str) -> Self {
         tracing::error!(task, "a task has panicked; this is a fault in weirgate, so please report it");
@@ -50,8 +56,13 @@ pub fn spawn<T: Send + 'static>(name: &'static str, task: impl Future<Output = T
     tokio::spawn(essential(name, task))
 }
 
+/// Does the same as [`catch_panic`], for work that blocks.
+pub fn catch_blocking_panic<T>(name: &'static str, work: impl FnOnce() -> T) -> Result<T, Panicked> {
+    std::panic::catch_unwind(AssertUnwindSafe(work)).map_err(|_| Panicked::log(name))
+}
+
 fn run_essential<T>(name: &'static str, work: impl FnOnce() -> T) -> T {
-    std::panic::catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Panicked::log(name).end_process())
+    catch_blocking_panic(name, work).unwrap_or_else(|panicked| panicked.end_process())
 }
 
 /// Runs blocking work on one of the runtime's threads for such work. A panic in it ends the process.

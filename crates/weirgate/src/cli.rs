@@ -154,8 +154,8 @@ impl Command {
         }
     }
 
-    /// Returns what to do if `--data` names no data folder. Only the commands that can create a stream create the
-    /// folder. For any other command, a missing folder is most likely a typing mistake.
+    /// Returns what to do if `--data` names no data folder. Of the client commands, only `produce` and `stream create`
+    /// create the folder. For any other, a missing folder is most likely a typing mistake.
     pub fn on_missing_folder(&self) -> OnMissingFolder {
         match self {
             Self::Produce(_) | Self::Stream(stream::Command::Create { .. }) => OnMissingFolder::Create,

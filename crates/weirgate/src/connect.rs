@@ -17,7 +17,7 @@ use weirgate_node::{Config, LocalReader, Node};
 use crate::flags::{Target, env_var};
 use crate::folder;
 
-/// Commands call this address by default. It has no scheme, because with `http://` the client would ignore `--tls-ca`.
+/// Commands call this address by default. It has no scheme, so that it means TLS if `--tls-ca` is given.
 const DEFAULT_SERVER: &str = "127.0.0.1:7420";
 /// A command keeps trying for this long while the process that holds its data folder is starting or stopping.
 const HOLDER_WAIT: Duration = Duration::from_secs(10);

@@ -11,7 +11,7 @@ use weirgate_wording::Named;
 
 // The next two are hidden commands, which weirgate runs as its own child processes. They may change in any release.
 
-/// This command kills the children of a pool's workers if the pool's process dies.
+/// This command kills the process groups of a pool's workers if the pool's process dies.
 pub const GUARD: &str = "__guard";
 /// This command runs one worker of `weirgate demo`.
 pub const DEMO_WORKER: &str = "__demo-worker";

@@ -21,8 +21,8 @@ pub fn escape_for_terminal(lines: &str) -> String {
     text
 }
 
-/// Prepares bytes for standard output. They are escaped by [`escape_for_terminal`] if that is a terminal, and are left exactly as
-/// they are if it is a pipe or a file.
+/// Prepares bytes for standard output. They are escaped by [`escape_for_terminal`] if that is a terminal, and are left
+/// exactly as they are if it is a pipe or a file.
 pub fn for_stdout(bytes: &[u8]) -> Cow<'_, [u8]> {
     static IS_TERMINAL: LazyLock<bool> = LazyLock::new(|| std::io::stdout().is_terminal());
     if *IS_TERMINAL { escape_for_terminal(&String::from_utf8_lossy(bytes)).into_bytes().into() } else { bytes.into() }

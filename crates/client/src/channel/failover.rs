@@ -13,6 +13,7 @@ use weirgate_tasks::catch_panic;
 use super::server::{Health, Server};
 use crate::{Error, Reason, Result};
 
+const MAX_HEALTH_CHECK_RESTARTS: usize = 10;
 const HEALTH_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// A server has this long to say that it is healthy when the client is looking for a server to use.
 const CANDIDATE_TIMEOUT: Duration = Duration::from_secs(1);
@@ -33,7 +34,8 @@ pub struct Servers {
 struct Choice {
     /// The index in [`Servers::all`] of the server that is in use.
     index: usize,
-    /// This is false at the start and after a failed call. The servers are then checked before the next call.
+    /// This is false at the start, and after a call that did not reach a working server. The servers are then checked
+    /// before the next call.
     is_trusted: bool,
 }
 
@@ -88,7 +90,7 @@ impl Servers {
                     Health::Unreachable
                 }
             };
-            // Among equally healthy servers, any other is better than the one in use, which has just failed a call.
+            // If the server in use is not serving, prefer any other that is equally healthy.
             let is_better = health < best_health || (health == best_health && best_index == in_use);
             if is_better {
                 best_index = index;
@@ -126,8 +128,13 @@ impl Servers {
     pub fn start_health_checks(self: &Arc<Self>) {
         let servers = Arc::downgrade(self);
         tokio::spawn(async move {
-            // The checks keep no state of their own, so after a panic they simply start again.
-            while catch_panic("check the servers' health", Self::keep_checking(servers.clone())).await.is_err() {}
+            // The checks keep no state of their own, so after a panic they simply start again. A runtime with no timers
+            // would make them panic at once every time, so there is a limit.
+            for _ in 0..MAX_HEALTH_CHECK_RESTARTS {
+                if catch_panic("check the servers' health", Self::keep_checking(servers.clone())).await.is_ok() {
+                    break;
+                }
+            }
         });
     }
 

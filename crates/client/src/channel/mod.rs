@@ -87,8 +87,8 @@ impl Service<Request<Body>> for Channel {
         Poll::Ready(Ok(()))
     }
 
-    /// Sends the call to the server that is in use. A call that fails is not repeated here, but it makes the next call
-    /// check the servers first.
+    /// Sends the call to the server that is in use. A call that does not reach a working server is not repeated here,
+    /// but it makes the next call check the servers first.
     fn call(&mut self, request: Request<Body>) -> Self::Future {
         let servers = self.servers.clone();
         async move {

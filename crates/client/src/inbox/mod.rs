@@ -126,7 +126,7 @@ impl Inbox {
         self.pace.runs_set_aside = runs;
     }
 
-    /// Records that a handler `took` so long for this many records. The reader's credit follows that speed.
+    /// Notes that a handler spent `took` on `records` records. The reader's credit follows that speed.
     pub fn timed(&mut self, records: usize, took: Duration) {
         self.pace.note_timing(records, took);
     }

@@ -54,7 +54,7 @@ impl Pace {
         }
     }
 
-    /// Records that a handler `took` so long for this many records.
+    /// Notes that a handler spent `took` on `records` records.
     pub fn note_timing(&mut self, records: usize, took: Duration) {
         let sample_nanos = (took.as_nanos() as f64 / records as f64).max(1.0);
         self.mean_record_nanos = Some(match self.mean_record_nanos {

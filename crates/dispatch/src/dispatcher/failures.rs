@@ -9,7 +9,8 @@ use crate::offsets::Offsets;
 use crate::state::{EarlyTry, FailedRecord, Wait};
 use crate::{KeyId, Millis};
 
-/// A record that is held because its retries ran out is still tried this often, in case the cause has gone.
+/// A record that is held because its retries ran out is still tried this often, in case the cause has gone. One whose
+/// last failure was a crash is not.
 const HELD_RETRY_INTERVAL_MS: Millis = 300_000;
 /// No record is delayed for longer than 30 days, whatever its worker asks for.
 const MAX_DELAY_MS: Millis = 30 * 86_400_000;

@@ -30,7 +30,8 @@ impl Dispatcher {
         self.state.head.lost + self.trimmed_count() + self.work.waits.trimmed.len()
     }
 
-    /// Writes off the records that [`Self::trimmed_count`] counts, except for failed ones, whose keys it holds.
+    /// Writes off the records that [`Self::trimmed_count`] counts, except for failed records that have a key and are
+    /// not becoming dead letters. Those are held.
     pub(super) fn write_off_trimmed(&mut self) {
         let start = self.bounds.start;
         let unread = offsets::within(&self.work.unordered.unread, 0..start);

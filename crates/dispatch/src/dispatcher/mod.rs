@@ -64,7 +64,7 @@ pub struct Dispatcher {
     work: WorkingState,
     /// The highest start and the highest end that the partition is known to have had.
     bounds: Bounds,
-    /// Whether this owner has asked the log for its end, to see if it has gone backwards. Nothing is read before that.
+    /// Whether the log has told this owner its end, which shows if it has gone backwards. Nothing is read before that.
     has_checked_end: bool,
     outbox: Outbox,
     /// Whether the reader of some inherited seat never reported. That reader may have died together with the last
@@ -203,8 +203,8 @@ impl Dispatcher {
         &self.state
     }
 
-    /// Returns true if a reader that has just acked may be able to have records that no other reader can have yet. The
-    /// node then offers to that reader first, because its keys can go on without waiting for a commit.
+    /// Returns true if some key is ready. It may be one that only the reader which has just acked can have yet, so the
+    /// node then offers to that reader first.
     pub fn has_ready_keys(&self) -> bool {
         self.work.keys.ready_count() > 0
     }

@@ -53,7 +53,8 @@ impl Dispatcher {
         self.replace_group(now, Some(group_id), floor);
     }
 
-    /// Deletes the group. The dispatcher must be kept until [`Self::may_be_dropped`], since readers may still run records.
+    /// Deletes the group. The dispatcher must be kept until [`Self::may_be_dropped`], since readers may still run
+    /// records.
     pub fn delete(&mut self, now: Millis) {
         if self.state.group_id().is_some() {
             self.replace_group(now, None, 0);

@@ -17,7 +17,7 @@ use crate::waits::RoundRobin;
 
 /// A record gets one early try when an outage ends. It gets another only from an outage that had lasted this long when
 /// the record failed. Many bad records make short outages all the time, so those must not earn tries. But a late
-/// success can cut a real outage in two, and then the second part must.
+/// success can cut a real outage in two, and its long second part must earn the records another try.
 const LONG_OUTAGE_MS: Millis = 10_000;
 
 /// One partition's view of the group's streak. It is reset when that streak ends.

@@ -42,7 +42,8 @@ impl Dispatcher {
         let redriven = offsets::from_unsorted(taken.clone());
         self.state.dead.remove(&redriven);
         self.state.lost_dead_letters.remove(&redriven);
-        // A record can be redriven again only after another dead letter of it, which raises this count.
+        // Each new dead letter raises this count, so a record that dies again gets a new id. If a seek has undone an
+        // unfinished redrive, the next one may have the same id.
         let redrive_id = self.state.head.dead_total;
         for (offset, redrive) in redrives {
             let ticket = self.outbox.request_commit();

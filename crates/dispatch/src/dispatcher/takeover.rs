@@ -1,7 +1,8 @@
 //! Takes over the seats of an earlier owner.
 //!
 //! The journal has each seat and its lease, but normally not its records. So a new owner reads and grants nothing until
-//! the reader of each inherited seat has reported what it holds, or its lease has run out.
+//! the reader of each inherited seat has reported what it holds, or its lease has run out. In a group with no order, it
+//! waits at most `UNORDERED_TAKEOVER_MS`.
 //!
 //! A reader that never reports may have died together with the last owner, as when one process runs both. A record may
 //! have crashed them, and nothing says which records were out. So the new owner journals its next grants before it

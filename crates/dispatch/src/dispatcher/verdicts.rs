@@ -14,8 +14,9 @@ use crate::{KeyId, Millis};
 const MAX_GRANT_PAUSE_MS: Millis = 250;
 
 impl Dispatcher {
-    /// Applies one batch of a seat's verdicts. A verdict is refused if the seat does not hold its record, or still
-    /// holds an earlier record of that key. The offsets of refused verdicts are appended to `refused`.
+    /// Applies one batch of a seat's verdicts. An ack, a failure or a `starting` is refused if the seat does not hold
+    /// its record, or still holds an earlier one of its run, and its offset is then appended to `refused`. Lost or
+    /// untried offsets that the seat does not hold are ignored.
     pub(super) fn apply_verdicts(&mut self, now: Millis, id: SeatId, batch: &Verdicts, refused: &mut Vec<Offset>) {
         self.apply_acks(id, &batch.acks, refused);
         let context = if batch.acks.is_empty() { FailureContext::WithoutAcks } else { FailureContext::AmongAcks };

@@ -279,10 +279,10 @@ impl Keys {
         self.is_blocked(WHOLE_PARTITION) || self.sweepable.contains(&WHOLE_PARTITION)
     }
 
-    /// Returns the key with the oldest record that `seat` could have now. With no seat, it considers only the keys
-    /// that every seat could have.
+    /// Returns the ready key with the oldest record that `seat` could have now.
     ///
-    /// Keys that are passed over because they wait for a commit leave the queue of ready keys until that commit.
+    /// A key that waits for a commit may go only to the seat that has just acked it. Pass `None` to make no such
+    /// exception. A key that is passed over leaves the queue of ready keys, for every seat, until its commit.
     #[inline]
     pub fn first_ready(&mut self, seat: Option<SeatId>) -> Option<ReadyKey> {
         let schedule = &mut self.schedule;

@@ -166,7 +166,7 @@ pub enum EarlyTry {
 pub enum Wait {
     /// The record waits for its backoff, or for the delay that its worker chose.
     Delayed = 0,
-    /// The record waits for an operator. If its retries ran out, it is also retried now and then.
+    /// The record waits for an operator. If its retries ran out, and not by a crash, it is also retried now and then.
     Held = 1,
     /// The record waits for its dead letter to be written.
     DeadLetter = 2,

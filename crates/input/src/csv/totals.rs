@@ -22,7 +22,7 @@ const TOTAL_LABELS: [&str; 14] = [
 const AVERAGE_LABELS: [&str; 3] = ["average", "avg", "mean"];
 /// Sums are kept for this many rows, which is more than people total by hand. After that only a label marks a total.
 const MAX_ROWS_SUMMED: u64 = 100_000;
-/// A column still counts as numeric if it has this many more cells of text, such as `NA`, than numbers.
+/// A column still counts as numeric if it has at most this many more cells of text, such as `NA`, than numbers.
 const MAX_EXCESS_TEXT_CELLS: u64 = 2;
 /// A value matches a sum if it differs by at most this fraction of the sum.
 const SUM_TOLERANCE: f64 = 1e-6;

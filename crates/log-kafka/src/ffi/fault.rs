@@ -18,7 +18,7 @@ pub const NO_ERROR: c_int = 0;
 /// A fault is an error as librdkafka reports it. `Cluster::explain` turns one into an error for the user.
 #[derive(Clone, Debug)]
 pub struct Fault {
-    /// A negative code is librdkafka's own, and has two underscores after `ERR` in its name. A broker sends the others.
+    /// A code below -1 is librdkafka's own, and has two underscores after `ERR` in its name. A broker sends the others.
     pub code: Code,
     pub text: String,
 }

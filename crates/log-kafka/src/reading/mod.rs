@@ -1,8 +1,8 @@
 //! Reads and watches partitions. This file keeps each partition's bounds up to date, `reads` serves reads, and `tail`
 //! follows the ends of watched partitions.
 //!
-//! While records flow, the fetches say where each partition ends. Otherwise the ends of all watched partitions are
-//! asked for together, once a second.
+//! The fetches of a tail or a backlog say where a partition ends. A watched partition that has no tail is measured once
+//! a second, unless its records are flowing and no tail is wanted.
 
 mod reads;
 mod tail;

@@ -34,30 +34,29 @@ fn goes_on_in_next_line(line: &str) -> bool {
     trailing_backslashes % 2 == 1
 }
 
-/// Replaces Java's backslash escapes. A `\u` escape that is not a valid character is left out.
+/// Replaces Java's backslash escapes. Each `\u` escape is one unit of UTF-16, so a character may take two.
 fn unescape(text: &str) -> String {
-    let mut plain = String::new();
+    let mut units = Vec::new();
     let mut characters = text.chars();
-    while let Some(character) = characters.next() {
-        if character != '\\' {
-            plain.push(character);
-            continue;
-        }
-        match characters.next() {
-            Some('n') => plain.push('\n'),
-            Some('t') => plain.push('\t'),
-            Some('r') => plain.push('\r'),
-            Some('u') => {
-                let hex_digits: String = characters.by_ref().take(4).collect();
-                if let Some(decoded) = u32::from_str_radix(&hex_digits, 16).ok().and_then(char::from_u32) {
-                    plain.push(decoded);
+    while let Some(mut character) = characters.next() {
+        if character == '\\' {
+            character = match characters.next() {
+                Some('n') => '\n',
+                Some('t') => '\t',
+                Some('r') => '\r',
+                Some('f') => '\x0c',
+                Some('u') => {
+                    let hex_digits: String = characters.by_ref().take(4).collect();
+                    units.extend(u16::from_str_radix(&hex_digits, 16));
+                    continue;
                 }
-            }
-            Some(other) => plain.push(other),
-            None => {}
+                Some(other) => other,
+                None => break,
+            };
         }
+        units.extend_from_slice(character.encode_utf16(&mut [0; 2]));
     }
-    plain
+    String::from_utf16_lossy(&units)
 }
 
 /// Parses a `sasl.jaas.config`, which has the form `MODULE required name="value" ...;`.
@@ -110,4 +109,9 @@ fn java_s_spellings() {
         Some(("a.Module".into(), options.into()))
     );
     assert_eq!(jaas(r#"a.Module required password="open"#), None);
+}
+
+#[test]
+fn a_character_may_be_written_as_two_escapes() {
+    assert_eq!(unescape(r"\u00e9\uD83D\uDE00\f😀"), "é😀\x0c😀");
 }

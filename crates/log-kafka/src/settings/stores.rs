@@ -1,4 +1,4 @@
-//! Converts Java's truststores and keystores of certificates to the PEM that librdkafka takes.
+//! Converts Java's truststores to the PEM that librdkafka takes, and tells a store's format from its content.
 
 use std::sync::OnceLock;
 

@@ -26,7 +26,7 @@ pub struct LastRefresh {
     answer: Result<Arc<TopicDescription>>,
 }
 
-/// A topic's settings, with the time at which Kafka gave them.
+/// A topic's settings, with the time at which Kafka was asked for them.
 struct DatedSettings {
     settings: Arc<TopicSettings>,
     read_at: Instant,
@@ -103,10 +103,11 @@ impl Topics {
             }
         }
         let Some(first_missing) = missing.first() else { return Ok(by_name) };
+        let read_at = Instant::now();
         let answers = retry(|| self.cluster.quick.topic_settings(&missing, QUICK_TIMEOUT)).await;
         for (name, answer) in answers.map_err(|fault| self.explain(fault, first_missing))? {
             if let Ok(settings) = answer {
-                by_name.insert(name, DatedSettings { settings: Arc::new(settings), read_at: Instant::now() });
+                by_name.insert(name, DatedSettings { settings: Arc::new(settings), read_at });
             }
         }
         Ok(by_name)
@@ -155,7 +156,7 @@ impl Topics {
         &self,
         name: String,
         mut metadata: TopicMetadata,
-        DatedSettings { settings, read_at: settings_read_at }: DatedSettings,
+        DatedSettings { mut settings, read_at: mut settings_read_at }: DatedSettings,
     ) -> Arc<TopicDescription> {
         let mut cache = self.cache.lock();
         let previous_id = self.last_ids.lock().insert(name.clone(), metadata.id);
@@ -169,6 +170,14 @@ impl Topics {
         {
             // A topic never loses partitions, so this answer is from a broker that has not heard of the latest ones.
             metadata.leaders = cached.description.metadata.leaders.clone();
+        }
+        // Another caller may have stored newer settings while this one waited for Kafka.
+        if let Some(CachedDescription { description: cached, .. }) = cache.get(name.as_str())
+            && cached.metadata.id == metadata.id
+            && cached.settings_read_at > settings_read_at
+        {
+            settings = cached.settings.clone();
+            settings_read_at = cached.settings_read_at;
         }
         let layout = layout_from(metadata.leaders.len(), &settings);
         let info = StreamInfo { name: name.into(), id: StreamId(metadata.id), layout };

@@ -43,7 +43,7 @@ impl Cluster {
         self.lifecycle.spawn("log changes of the roster", log_roster_changes(self.catalog.watch_roster()));
         self.lifecycle.spawn("finish an upgrade", self.clone().finish_upgrade());
         self.lifecycle.spawn("look at streams", self.clone().keep_looking_at_streams());
-        self.lifecycle.spawn("tidy the catalog", self.clone().keep_snapshotting_catalog());
+        self.lifecycle.spawn("take the catalog's snapshots", self.clone().keep_snapshotting_catalog());
         Ok(())
     }
 

@@ -101,9 +101,9 @@ async fn records(
         let options = input_options(parameters, content_type.unwrap_or_default())?;
         let body = whole_body(request.into_body()).await?;
         let turn = PARSER_TURNS.acquire().await;
-        let parsing = tokio::task::spawn_blocking(move || parse(&body, options));
+        let parsing = crate::tasks::run_blocking("parse a request's body", move || parse(&body, options));
         // The reservation is kept until the records have been written.
-        let ParsedBody { records, notes, reservation: _reservation } = parsing.await.map_err(|_| stopping())??;
+        let ParsedBody { records, notes, reservation: _reservation } = parsing.await??;
         drop(turn);
         let rest = weirgate_api::rest::ProduceRequest { stream, partition, create: true, partial: false };
         let response = services.streams.produce(&caller, ProduceRequest { records, rest }).await?;

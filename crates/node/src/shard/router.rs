@@ -34,7 +34,7 @@ const RETRY_FOR: Duration = Duration::from_secs(20);
 const CALL_TIMEOUT: Duration = Duration::from_secs(40);
 /// A response that [`ShardRequest::WAITS_FOR_MIRROR`] waits at most this long for it.
 const MIRROR_WAIT: Duration = Duration::from_secs(5);
-const RETRY_BACKOFF: Backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(250));
+const RETRY_BACKOFF: Backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(250)).growing_by(1.25);
 
 /// This is a request with the partitions of one shard that it is for. It is what goes between nodes.
 #[derive(Serialize, Deserialize)]

@@ -1,4 +1,4 @@
-//! Makes calls on other nodes' replicas, and returns them up when a node falls silent.
+//! Makes calls on other nodes' replicas, and gives them up when a node falls silent.
 
 use std::pin::pin;
 use std::sync::Arc;

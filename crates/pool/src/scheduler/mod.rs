@@ -50,8 +50,8 @@ pub struct Scheduler {
     trial_boot_time: Duration,
     shares: Shares,
     supervision: Supervision,
-    /// Each worker gets a clone of this sender. The channel needs no bound, because each event answers something that
-    /// the scheduler sent.
+    /// Each worker gets a clone of this sender. The channel has no bound of its own, because replies are bounded by the
+    /// workers' windows, and each round takes all the events.
     event_sender: UnboundedSender<WorkerEvent>,
     event_receiver: UnboundedReceiver<WorkerEvent>,
     /// The writes of workers' outputs that are under way, at most one for each pipeline.

@@ -88,7 +88,7 @@ impl Scheduler {
         self.runners[running.turn.pipeline].handle_reply(running.task, verdict, outputs);
     }
 
-    /// Marks the worker in `slot` as slow if its last task, which `took` so long, was far slower than another worker's.
+    /// Marks the worker in `slot` as slow if `took`, the time of its last task, is far longer than another worker's.
     ///
     /// A slow worker that is now idle also rests for a moment. The next record of the key that it has just finished is
     /// the oldest that can run, so the slow worker would otherwise get that key again and again.

@@ -42,7 +42,8 @@ impl PartitionReplica {
         };
         let change = match purpose {
             Purpose::Seek(id) => {
-                // Its caller may have been told meanwhile that the seek has failed. Garbage collection deletes the files.
+                // Its caller may have been told meanwhile that the seek has failed. Garbage collection deletes the
+                // files.
                 let Some(target) = self.requests.seek_target(id) else { return };
                 Change::Seek { id: target.id, to: target.to, last: Some(segment) }
             }

@@ -23,7 +23,7 @@ pub fn take_net_bytes() -> isize {
     NET_BYTES.replace(0)
 }
 
-/// Returns the size of the largest block that this thread has allocated since the last call, or 0 if none had
+/// Returns the size of the largest block that this thread has allocated since the last call, or 0 if none had at least
 /// [`NOTABLE_BLOCK_BYTES`].
 pub fn take_largest_block() -> usize {
     LARGEST_BLOCK.replace(0)

@@ -16,7 +16,8 @@ use super::Account;
 const ALWAYS_GRANTED_BYTES: usize = 1 << 20;
 /// An operator whose spill is costly spills once it holds the budget divided by this.
 const COSTLY_SPILL_DIVISOR: usize = 16;
-/// Any other operator may hold the budget divided by this before it must spill, as long as the budget is not used up.
+/// Even when over half the budget is taken, any other operator may keep the budget divided by this, as long as the
+/// budget is not used up.
 const MIN_BUFFER_DIVISOR: usize = 8;
 
 thread_local! {

@@ -27,8 +27,8 @@ const MAX_POSITION_DEPTH: usize = 4;
 const MAX_DEPTH: usize = 256;
 const MAX_RELATIONS: usize = 128;
 const MAX_COLUMNS: usize = 2000;
-/// The most relations that a query may read once each `WITH` query is written out. The planner plans one again wherever
-/// it is named.
+/// The most relations that a query may read once each `WITH` query is written out. The planner plans a `WITH` query
+/// again wherever it is named.
 const MAX_EXPANDED_RELATIONS: usize = 512;
 const MAX_WINDOWS: usize = 256;
 /// The most levels of lists and structs that a query may build one inside another. The levels of all its subqueries are

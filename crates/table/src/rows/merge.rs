@@ -201,7 +201,8 @@ impl Rows {
 
         let dismissed = rejects.partition_point(|reject| reject.offset < manifest.dismissed_until) as u64;
         let mut metadata = Segment { dismissed, ..combine_metadata(old_segments, offsets.end) };
-        // A segment does not say which of its offsets were lost, so one that is cut short keeps all that it has room for.
+        // A segment does not say which of its offsets were lost. So one that is cut short keeps the whole count, up to
+        // the number of its offsets that have no row or reject.
         let records = batches.iter().map(RecordBatch::num_rows).sum::<usize>() + rejects.len();
         metadata.lost = metadata.lost.min((offsets.end - offsets.start).saturating_sub(records as u64));
         let origin = Origin { partition, offsets, generation: manifest.generation, rewrites: Some(manifest.rewrites) };

@@ -1,8 +1,8 @@
 //! Brings a partition into line with its manifest. Where the replica's rows differ from the files that the manifest
 //! lists, the files are right.
 //!
-//! The caller asks which segments are [lacking](Rows::lacking), makes an [`LocalSegment`] for each of them, and then hands
-//! those and the manifest to [`Rows::follow`].
+//! The caller asks which segments are [missing](Rows::missing_segments), makes a [`LocalSegment`] for each of them, and
+//! then hands those and the manifest to [`Rows::follow`].
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -121,8 +121,8 @@ impl Rows {
 
     /// Applies `manifest` to a partition. Queries see either the old segments or the new ones, never a mix.
     ///
-    /// `arrivals` must be all the segments that the partition [lacks](Self::lacking). If the partition already has a
-    /// manifest, the new one must be of the same generation. If the new one is past the partition's position, the
+    /// `arrivals` must be all the segments that the partition [lacks](Self::missing_segments). If the partition already
+    /// has a manifest, the new one must be of the same generation. If the new one is past the partition's position, the
     /// caller must not call [`Self::take`] meanwhile.
     ///
     /// Returns false if an upsert table has shown rows that the stored ones contradict. It must then be loaded again.

@@ -106,7 +106,7 @@ impl<'a> Parser<'a> {
             let name = self.name()?;
             if !(1..=MAX_NAME_BYTES).contains(&name.len()) {
                 return Err(format!(
-                    "expected a name of up to {MAX_NAME_BYTES} bytes, in double quotes if it has punctuation other than _"
+                    "expected a name of up to {MAX_NAME_BYTES} bytes, in double quotes if it has anything but letters, digits and _"
                 ));
             }
             if !names.insert(name.clone()) {

@@ -284,7 +284,7 @@ impl Folder {
         let held = self.hold(name);
         held.retire();
         // If this is the last handle, dropping it deletes the local file, which may block.
-        let _ = tokio::task::spawn_blocking(move || drop(held)).await;
+        let _ = weirgate_tasks::spawn_blocking("delete a table's file", move || drop(held)).await;
         // If there are no copies, that local file is the store's own.
         if self.store.local.has_copies() {
             self.store.delete(&self.path_in_store(name)).await?;

@@ -71,9 +71,7 @@ fn name(text: &str) -> Result<String, &'static str> {
 fn digest(text: &str) -> Result<[u8; 32], &'static str> {
     let bytes = (0..text.len()).step_by(2).map(|at| u8::from_str_radix(text.get(at..at + 2)?, 16).ok());
     let digest = bytes.collect::<Option<Vec<_>>>().and_then(|bytes| bytes.try_into().ok());
-    // The parser of numbers also takes a sign.
-    let has_only_digits = text.bytes().all(|byte| byte.is_ascii_hexdigit());
-    digest.filter(|_| has_only_digits).ok_or("give the 64 hex digits of `printf %s SECRET | sha256sum`")
+    digest.ok_or("give the 64 hex digits of `printf %s SECRET | sha256sum`")
 }
 
 /// Converts the root table of a tokens file, which must have at least one `[[token]]` and nothing else.

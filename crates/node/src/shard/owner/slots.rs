@@ -31,7 +31,8 @@ pub struct Slot {
     pub deadline: Option<Millis>,
     /// Whether it is in its group's `with_work`.
     pub has_work: bool,
-    /// The reader whose verdicts have just come. That reader may have its keys' next records at once.
+    /// The reader that has just sent a message, usually verdicts, to its seat. That reader may have its keys' next
+    /// records at once.
     pub last_verdicts_from: Option<Link>,
     pub memory: MemoryShare,
     pub meter: Option<Box<Meter>>,

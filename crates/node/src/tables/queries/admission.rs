@@ -32,7 +32,7 @@ impl Default for QueryAdmission {
 }
 
 impl QueryAdmission {
-    /// Counts a query for as long as the permit is kept.
+    /// Takes one of the node's [`MAX_QUERIES`] places until the permit is dropped. Fails at once if none is free.
     pub fn admit(&self) -> Result<OwnedSemaphorePermit> {
         self.queries.clone().try_acquire_owned().map_err(|_| {
             Error::new(

@@ -56,9 +56,9 @@ pub struct Replica {
     has_roles: AtomicBool,
     /// What the probes have shown of how fresh the rows are.
     pub proofs: Mutex<Proofs>,
-    /// FileHandle while a probe is under way, so that queries share one.
+    /// Held while a probe is under way, so that queries share one.
     probing: Arc<tokio::sync::Mutex<()>>,
-    /// FileHandle while [`Self::learn_ends`] asks the log, and for a while after a failure, so that its calls do not pile up.
+    /// Held while [`Self::learn_ends`] asks the log, and for a while after a failure, so that its calls do not pile up.
     learning_ends: Arc<tokio::sync::Mutex<()>>,
     /// This is notified when a position has moved, or a probe has ended.
     pub progress: Notify,

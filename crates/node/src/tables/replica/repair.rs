@@ -134,7 +134,7 @@ impl Replica {
         Ok(())
     }
 
-    /// Returns up the files that cannot be rebuilt.
+    /// Gives up the files that cannot be rebuilt.
     pub(super) async fn drop_damaged(self: &Arc<Self>, partition: &Arc<PartitionHandle>) -> Result<()> {
         loop {
             self.request(partition, Request::Repair).await?;

@@ -177,14 +177,14 @@ impl StreamWriter<'_> {
                 return Err(error);
             }
         }
-        // Even empty input creates the stream.
+        // Even empty input sends one request, so that the stream can be created.
         if self.written_records == 0 {
             self.write(Vec::new()).await?;
         }
         Ok(())
     }
 
-    /// Writes `records` in one request. The first request also creates the stream if it is missing.
+    /// Writes `records` in one request. The first request also asks the node to create the stream if it is missing.
     async fn write(&mut self, records: Vec<weirgate_api::Record>) -> anyhow::Result<()> {
         let client = self.client;
         let rest = rest::ProduceRequest {

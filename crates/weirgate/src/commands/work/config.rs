@@ -19,7 +19,7 @@ pub struct PoolConfig {
 
 /// Remembers what a pool's config file said when the pool started.
 ///
-/// SIGHUP does not apply changes to the file. The pool compares the file with this copy, to tell the user so.
+/// A pool does not take up changes in the file at SIGHUP. It compares the file with this copy, to tell the user so.
 pub struct ConfigAtStart {
     path: PathBuf,
     /// This maps the name of each setting, such as `pool.workers`, to its value as text.

@@ -139,7 +139,6 @@ pub struct SourceFlags {
 
 // These are the keys of one `[[pipeline]]` in a config file. Without a file, `work` fills in the first three fields
 // from its command line.
-/// Only a config file has the last four.
 #[derive(clap::Args, Default)]
 pub struct PipelineFlags {
     #[arg(long)]
