@@ -1,4 +1,6 @@
-//! Benchmarks that drive a real `weirgate serve` and its peers. Each checks that all the work was done.
+//! Benchmarks that drive a real `weirgate serve`, and its *peers*, which are other systems that do the same work.
+//!
+//! Each benchmark is a module with a `run` function, and checks that all of its work was really done.
 
 mod costs;
 mod cursors;
@@ -27,6 +29,8 @@ use self::rig::Broker;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+const SHORTEST_SCALED_TIME: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Benchmark {
@@ -81,7 +85,9 @@ pub struct Options {
 }
 
 impl Options {
-    /// All benchmarks share one, since Java takes minutes to reach its speed.
+    /// Returns the Kafka broker, which is started and warmed up at the first call.
+    ///
+    /// All benchmarks share one broker, because Java takes minutes to reach its full speed.
     fn broker(&self) -> anyhow::Result<Rc<Broker>> {
         if let Some(broker) = self.broker.get() {
             return Ok(broker.clone());
@@ -91,52 +97,90 @@ impl Options {
         Ok(self.broker.get_or_init(|| broker.into()).clone())
     }
 
+    /// Returns the engines that `--engine` allows.
     fn engines(&self) -> impl Iterator<Item = Engine> {
-        [Engine::Embedded, Engine::Kafka].into_iter().filter(|engine| self.has(*engine))
+        [Engine::Embedded, Engine::Kafka].into_iter().filter(|engine| self.allows_engine(*engine))
     }
 
-    fn has(&self, engine: Engine) -> bool {
+    fn allows_engine(&self, engine: Engine) -> bool {
         self.engine.is_none_or(|only| only == engine)
     }
 
-    fn count(&self, whole: u64) -> u64 {
-        whole.div_ceil(self.shrink)
+    /// Returns true if the benchmark was asked for, and can run on an engine that `--engine` allows.
+    fn selects(&self, benchmark: Benchmark) -> bool {
+        let is_asked_for = self.benchmarks.is_empty() || self.benchmarks.contains(&benchmark);
+        is_asked_for && benchmark.required_engine().is_none_or(|engine| self.allows_engine(engine))
     }
 
-    fn seconds(&self, whole: u64) -> Duration {
-        (Duration::from_secs(whole) / self.shrink as u32).max(Duration::from_millis(500))
+    /// Divides an amount of work by `--shrink`, rounding up.
+    fn scaled_count(&self, full_count: u64) -> u64 {
+        full_count.div_ceil(self.shrink)
+    }
+
+    /// Divides a time by `--shrink`, but never to less than [`SHORTEST_SCALED_TIME`].
+    fn scaled_seconds(&self, full_seconds: u64) -> Duration {
+        (Duration::from_secs(full_seconds) / self.shrink as u32).max(SHORTEST_SCALED_TIME)
+    }
+}
+
+impl Benchmark {
+    /// Returns the only engine that this benchmark runs on, or `None` if it runs on both.
+    fn required_engine(self) -> Option<Engine> {
+        match self {
+            Self::NoOp
+            | Self::SlowHandlers
+            | Self::HeldKey
+            | Self::FailingKeys
+            | Self::Latency
+            | Self::Cursors
+            | Self::Growth
+            | Self::TableLookups => None,
+            Self::Failover | Self::Replicas | Self::Costs => Some(Engine::Kafka),
+            Self::SlowWorker
+            | Self::Pool
+            | Self::Produce
+            | Self::TableScans
+            | Self::TableLatency
+            | Self::Idle
+            | Self::Overload
+            | Self::Soak => Some(Engine::Embedded),
+        }
+    }
+
+    async fn run(self, options: &Options, report: &mut Report) -> anyhow::Result<()> {
+        match self {
+            Self::NoOp => groups::no_op::run(options, report).await,
+            Self::SlowHandlers => groups::slow_handlers::run(options, report).await,
+            Self::HeldKey => groups::held_key::run(options, report).await,
+            Self::FailingKeys => groups::failing_keys::run(options, report).await,
+            Self::SlowWorker => groups::slow_worker::run(options, report).await,
+            Self::Latency => groups::latency::run(options, report).await,
+            Self::Pool => groups::pool::run(options, report).await,
+            Self::Cursors => cursors::run(options, report).await,
+            Self::Produce => produce::run(options, report).await,
+            Self::TableScans => tables::scans::run(options, report).await,
+            Self::TableLookups => tables::lookups::run(options, report).await,
+            Self::TableLatency => tables::latency::run(options, report).await,
+            Self::Idle => idle::run(options, report).await,
+            Self::Failover => groups::failover::run(options, report).await,
+            Self::Replicas => tables::replicas::run(options, report).await,
+            Self::Growth => growth::run(options, report).await,
+            Self::Costs => costs::run(options, report).await,
+            Self::Overload => overload::run(options, report).await,
+            Self::Soak => soak::run(options, report).await,
+        }
     }
 }
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
-    let options = &Options::parse();
-    let report = &mut Report::new(options)?;
-    for benchmark in Benchmark::value_variants() {
-        match benchmark {
-            _ if !options.benchmarks.is_empty() && !options.benchmarks.contains(benchmark) => continue,
-            Benchmark::NoOp => groups::no_op::run(options, report).await,
-            Benchmark::SlowHandlers => groups::slow_handlers::run(options, report).await,
-            Benchmark::HeldKey => groups::held_key::run(options, report).await,
-            Benchmark::FailingKeys => groups::failing_keys::run(options, report).await,
-            Benchmark::Latency => groups::latency::run(options, report).await,
-            Benchmark::Cursors => cursors::run(options, report).await,
-            Benchmark::Growth => growth::run(options, report).await,
-            Benchmark::TableLookups => tables::lookups::run(options, report).await,
-            Benchmark::Failover | Benchmark::Replicas | Benchmark::Costs if !options.has(Engine::Kafka) => continue,
-            Benchmark::Failover => groups::failover::run(options, report).await,
-            Benchmark::Replicas => tables::replicas::run(options, report).await,
-            Benchmark::Costs => costs::run(options, report).await,
-            _ if !options.has(Engine::Embedded) => continue,
-            Benchmark::SlowWorker => groups::slow_worker::run(options, report).await,
-            Benchmark::Pool => groups::pool::run(options, report).await,
-            Benchmark::Produce => produce::run(options, report).await,
-            Benchmark::TableScans => tables::scans::run(options, report).await,
-            Benchmark::TableLatency => tables::latency::run(options, report).await,
-            Benchmark::Idle => idle::run(options, report).await,
-            Benchmark::Overload => overload::run(options, report).await,
-            Benchmark::Soak => soak::run(options, report).await,
-        }?;
+    let options = Options::parse();
+    let mut report = Report::new(&options)?;
+    for &benchmark in Benchmark::value_variants() {
+        if !options.selects(benchmark) {
+            continue;
+        }
+        benchmark.run(&options, &mut report).await?;
         report.save(&options.out)?;
         if let Some(broker) = options.broker.get() {
             broker.delete_topics().await?;
@@ -147,8 +191,8 @@ async fn main() -> anyhow::Result<()> {
     Ok(())
 }
 
-/// A name for a stream, a group or a cluster that nothing has had yet.
+/// Returns a name for a stream, a group or a cluster that this process has not used yet.
 fn unused_name() -> String {
-    static USED: AtomicU64 = AtomicU64::new(0);
-    format!("n{}", USED.fetch_add(1, Relaxed))
+    static NAMES_USED: AtomicU64 = AtomicU64::new(0);
+    format!("n{}", NAMES_USED.fetch_add(1, Relaxed))
 }

@@ -1,5 +1,7 @@
-//! Drives real processes through a seeded schedule of faults, notes all that clients see, and checks it by the promises.
-//! Start at `schedule`.
+//! The campaign, weirgate's fault-injection test. Start reading at `schedule`.
+//!
+//! It runs real processes through a schedule of faults that follows from a seed, notes all that clients and workers see
+//! in a history, and checks that history against weirgate's promises.
 
 mod check;
 mod disk;
@@ -20,13 +22,19 @@ use std::{env, fs};
 use anyhow::{Context, Result};
 use clap::{Parser, ValueEnum};
 
+use crate::check::Violation;
 use crate::world::World;
 
-/// Set, to the run's folder, for the process that is inside the namespaces.
+/// This environment variable is set only inside the namespaces, where it has the path of the campaign's folder.
 const FOLDER_VARIABLE: &str = "CAMPAIGN_FOLDER";
+/// The path of the script that installs and runs Kafka.
 const DEV_KAFKA: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../dev/kafka");
-const START_TIME: Duration = Duration::from_secs(180);
-const VIOLATED: u8 = 3;
+/// The brokers and nodes must have started within this time.
+const START_TIMEOUT: Duration = Duration::from_secs(180);
+
+const EXIT_PASSED: u8 = 0;
+const EXIT_ERROR: u8 = 1;
+const EXIT_VIOLATED: u8 = 3;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Engine {
@@ -48,39 +56,48 @@ struct Options {
     seed: Option<u64>,
     /// Only these kinds of fault
     #[arg(long, value_delimiter = ',')]
-    only: Vec<faults::Kind>,
+    only: Vec<faults::FaultKind>,
     /// The binary to test [default: the one beside this]
     #[arg(long)]
     weirgate: Option<PathBuf>,
 }
 
 impl Options {
+    /// Returns the absolute path of the binary to test.
     fn weirgate(&self) -> Result<PathBuf> {
         let path = self.weirgate.clone().unwrap_or(env::current_exe()?.with_file_name("weirgate"));
         path.canonicalize().with_context(|| format!("there is no binary at {}", path.display()))
     }
 }
 
+/// The binary runs in one of three roles: as a pool's worker, as the command that the user started, or as the campaign
+/// itself, which that command starts inside new namespaces.
 fn main() -> Result<ExitCode> {
-    if let [_, role, folder] = &env::args().collect::<Vec<_>>()[..]
+    let arguments: Vec<String> = env::args().collect();
+    if let [_, role, folder] = arguments.as_slice()
         && role == "worker"
     {
-        return worker::run(folder.as_ref()).map(|()| ExitCode::SUCCESS);
+        worker::run(folder.as_ref())?;
+        return Ok(ExitCode::SUCCESS);
     }
     let options = Options::parse();
     let Some(folder) = env::var_os(FOLDER_VARIABLE) else { return run_in_namespaces(&options) };
-    let status = tokio::runtime::Runtime::new()?.block_on(async {
-        let status = campaign(&options, folder.as_ref()).await.unwrap_or_else(|error| {
+    let runtime = tokio::runtime::Runtime::new()?;
+    let status = match runtime.block_on(run_campaign(&options, folder.as_ref())) {
+        Ok(status) => status,
+        Err(error) => {
             eprintln!("error: {error:#}");
-            1
-        });
-        // The kernel ends all else in the namespaces, which no order of dropping would do as well.
-        std::process::exit(status.into())
-    });
-    Ok(status)
+            EXIT_ERROR
+        }
+    };
+    // Exit without dropping anything. The kernel then ends all else in the namespaces, which no order of drops would do
+    // as reliably.
+    std::process::exit(status.into())
 }
 
-/// There it is root, has no way to any other network, and leaves no process or mount behind.
+/// Runs this binary again, with the same arguments, in new namespaces. Returns its exit status.
+///
+/// There the campaign is root, cannot reach any other network, and leaves no process or mount behind.
 fn run_in_namespaces(options: &Options) -> Result<ExitCode> {
     if options.engine == Engine::Kafka {
         world::network::run(Command::new(DEV_KAFKA).arg("tools"))?;
@@ -88,35 +105,51 @@ fn run_in_namespaces(options: &Options) -> Result<ExitCode> {
     let folder = tempfile::Builder::new().prefix("weirgate-campaign-").tempdir()?;
     let mut unshare = Command::new("unshare");
     unshare.args(["--map-root-user", "--net", "--mount-proc", "--pid", "--fork", "--kill-child"]);
-    // As process 1, the shell reaps the workers of killed pools.
+    // A shell stays as process 1 of the namespace, where it reaps the workers of killed pools.
     unshare.args(["sh", "-c", r#""$@"; exit"#, "sh"]).arg(env::current_exe()?).args(env::args_os().skip(1));
     let status = unshare.env(FOLDER_VARIABLE, folder.path()).status().context("cannot run unshare")?;
     if !status.success() {
-        eprintln!("its history, logs and disks are in {}", folder.keep().display());
+        let kept = folder.keep();
+        eprintln!("its history, logs and disks are in {}", kept.display());
     }
-    Ok(status.code().map_or(1, |code| code as u8).into())
+    Ok(status.code().map_or(EXIT_ERROR, |code| code as u8).into())
 }
 
-async fn campaign(options: &Options, folder: &Path) -> Result<u8> {
+/// Builds the world, runs the schedule of faults in it, and prints the result. Returns the status to exit with.
+async fn run_campaign(options: &Options, folder: &Path) -> Result<u8> {
     let seed = options.seed.unwrap_or_else(|| fastrand::u32(..).into());
     println!("seed {seed}");
     let mut random = fastrand::Rng::with_seed(seed);
-    // Never dropped, since a disk that is in use cannot be unmounted.
+    // The world is never dropped, because a disk that is in use cannot be unmounted.
     let world = Box::leak(Box::new(World::new(options, folder, &mut random)?));
-    tokio::time::timeout(START_TIME, world.start(DEV_KAFKA.as_ref())).await.context("it did not start")??;
+    tokio::time::timeout(START_TIMEOUT, world.start(DEV_KAFKA.as_ref())).await.context("it did not start")??;
     let violations = schedule::run(options, world, random).await?;
-    let mut kinds = BTreeSet::new();
-    for first in violations.iter().filter(|violation| kinds.insert(violation.kind)) {
-        let count = violations.iter().filter(|other| other.kind == first.kind).count();
-        println!("VIOLATION, {}: {count} times, first at {}: {}", first.kind, first.at, first.what);
-    }
     if violations.is_empty() {
         println!("no violation");
-        return Ok(0);
+        return Ok(EXIT_PASSED);
     }
-    fs::create_dir(folder.join("disks"))?;
+    print_first_of_each_kind(&violations);
+    save_disks(world, &folder.join("disks"))?;
+    Ok(EXIT_VIOLATED)
+}
+
+/// Prints the first violation of each kind, and how many there are of that kind.
+fn print_first_of_each_kind(violations: &[Violation]) {
+    let mut printed_kinds = BTreeSet::new();
+    for Violation { kind, at, description } in violations {
+        let is_first = printed_kinds.insert(*kind);
+        if is_first {
+            let count = violations.iter().filter(|other| other.kind == *kind).count();
+            println!("VIOLATION, {kind}: {count} times, first at {at}: {description}");
+        }
+    }
+}
+
+/// Copies every disk into the new folder `to`, because the disks are in memory and end with this process.
+fn save_disks(world: &World, to: &Path) -> Result<()> {
+    fs::create_dir(to)?;
     for disk in world.disks() {
-        disk.save(&folder.join("disks").join(disk.path.file_name().unwrap_or_default()))?;
+        disk.save(&to.join(disk.path.file_name().unwrap_or_default()))?;
     }
-    Ok(VIOLATED)
+    Ok(())
 }

@@ -1,4 +1,6 @@
-//! The pools' worker. It notes all that it does in the history.
+//! The worker that the pools run. It notes all that it does in the history.
+//!
+//! A record's id decides whether it is slow or fails: each rule applies to the ids that are multiples of some prime.
 
 use std::env;
 use std::path::Path;
@@ -8,31 +10,55 @@ use anyhow::{Context, Result};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::history::STREAM;
-use crate::history::{Event, Group, History, Job, Run, Step, now};
+use crate::history::{Event, Group, History, JobEvent, Run, RunStep, STREAM, now};
 
-/// While there is this file, some records go on and on. So faults meet work that outlasts a lease.
+/// While a file of this name is in the campaign's folder, some records keep running. So faults meet work that outlasts
+/// a lease.
 pub const LINGER_FILE: &str = "linger";
-/// While there is this file, what the workers call is down, so every record fails.
+/// While a file of this name is in the campaign's folder, workers act as if a service that they call were down, and
+/// fail every payment and job.
 pub const OUTAGE_FILE: &str = "outage";
-pub const POOL_VARIABLE: &str = "CAMPAIGN_LIFE";
-/// It has the number of a worker that is far slower than the others.
-pub const SLOW_VARIABLE: &str = "CAMPAIGN_SLOW_WORKER";
-pub const GREETING: &str = "a worker is here";
-const TICK: Duration = Duration::from_millis(25);
-const SLOW_TICKS: u64 = 12;
+/// This environment variable has the number of a program's incarnation. A worker inherits it from its pool.
+pub const INCARNATION_VARIABLE: &str = "CAMPAIGN_LIFE";
+/// This environment variable has the number of the pool's one worker that is far slower than the others.
+pub const SLOW_WORKER_VARIABLE: &str = "CAMPAIGN_SLOW_WORKER";
+/// A worker prints this when it starts, which shows that its pool has started too.
+pub const READY_TEXT: &str = "a worker is here";
 
+/// A worker that is busy with a payment notes a [`RunStep::Tick`] this often.
+const TICK: Duration = Duration::from_millis(25);
+/// The slow worker takes this many ticks for every payment.
+const SLOW_WORKER_TICKS: u64 = 12;
+
+/// In the ordered group, one payment in this many takes up to three ticks.
+const SLOW_PAYMENT_EVERY: u64 = 5;
+/// In the ordered group, one payment in this many runs for as long as [`LINGER_FILE`] exists.
+const LINGERING_PAYMENT_EVERY: u64 = 61;
+/// One payment in this many fails its first attempt.
+const RETRIED_PAYMENT_EVERY: u64 = 37;
+/// One job in this many is rejected, unless it has been redriven.
+const REJECTED_JOB_EVERY: u64 = 13;
+/// One job in this many is held at its first attempt.
+const HELD_JOB_EVERY: u64 = 17;
+/// One job in this many fails its first attempt.
+const RETRIED_JOB_EVERY: u64 = 19;
+/// One probe in this many succeeds. The others fail every attempt.
+const GOOD_PROBE_EVERY: u64 = 41;
+
+/// A line from the pool, with either one record or a batch.
 #[derive(Deserialize)]
-struct Line {
+struct InputLine {
+    /// The id of the line, which the reply must repeat. It is not the id of a record.
     id: u64,
-    /// Only jobs come in batches.
-    records: Option<Vec<Given>>,
+    /// The records of a batch. Only jobs come in batches.
+    records: Option<Vec<InputRecord>>,
     #[serde(flatten)]
-    record: Option<Given>,
+    record: Option<InputRecord>,
 }
 
+/// A record as the pool gives it to a worker.
 #[derive(Deserialize)]
-struct Given {
+struct InputRecord {
     stream: String,
     group: Value,
     attempt: u32,
@@ -43,90 +69,160 @@ struct Given {
     value: String,
 }
 
-/// This is the value of a record of any stream.
+/// The field that the JSON value of every payment, job and probe has.
 #[derive(Deserialize)]
-pub struct Payment {
+pub struct RecordValue {
     pub id: u64,
 }
 
-impl Given {
+impl InputRecord {
     fn id(&self) -> Result<u64> {
-        Ok(serde_json::from_str::<Payment>(&self.value)?.id)
+        Ok(serde_json::from_str::<RecordValue>(&self.value)?.id)
     }
+}
+
+#[derive(Clone, Copy)]
+enum Verdict {
+    Ack,
+    Retry,
+    Hold,
+    Reject,
+}
+
+impl Verdict {
+    /// Returns the name of the field that gives this verdict in a reply.
+    fn name(self) -> &'static str {
+        match self {
+            Self::Ack => "ack",
+            Self::Retry => "retry",
+            Self::Hold => "hold",
+            Self::Reject => "reject",
+        }
+    }
+}
+
+/// What a worker replies to one line.
+struct Reply {
+    verdict: Verdict,
+    output: Value,
 }
 
 struct Worker<'a> {
     folder: &'a Path,
     history: History,
+    /// The incarnation of this worker's pool.
     pool: u64,
     is_slow: bool,
 }
 
+/// Answers the pool's lines until its input ends. `folder` is the campaign's folder.
 pub fn run(folder: &Path) -> Result<()> {
-    let is_slow = env::var_os(SLOW_VARIABLE) == env::var_os("WEIRGATE_WORKER");
-    let worker = Worker { folder, history: History::open(folder)?, pool: env::var(POOL_VARIABLE)?.parse()?, is_slow };
-    eprintln!("{GREETING}");
-    for line in std::io::stdin().lines() {
-        let Line { id, records, record } = serde_json::from_str(&line?)?;
-        let (verdict, output) = match (records, record) {
-            (Some(jobs), _) => worker.run_jobs(&jobs)?,
-            (_, Some(payment)) if payment.stream == STREAM => (worker.run_payment(&payment)?, Value::Null),
-            (_, probe) => (worker.run_probe(probe.context("the line has no record")?.id()?), Value::Null),
-        };
-        println!("{}", json!({verdict: id, "output": output}));
+    let is_slow = env::var_os(SLOW_WORKER_VARIABLE) == env::var_os("WEIRGATE_WORKER");
+    let history = History::open(folder)?;
+    let pool = env::var(INCARNATION_VARIABLE)?.parse()?;
+    let worker = Worker { folder, history, pool, is_slow };
+    eprintln!("{READY_TEXT}");
+    for text in std::io::stdin().lines() {
+        let line: InputLine = serde_json::from_str(&text?)?;
+        let Reply { verdict, output } = worker.handle(&line)?;
+        let verdict_name = verdict.name();
+        println!("{}", json!({verdict_name: line.id, "output": output}));
     }
     Ok(())
 }
 
 impl Worker<'_> {
+    fn handle(&self, line: &InputLine) -> Result<Reply> {
+        if let Some(jobs) = &line.records {
+            return self.run_jobs(jobs);
+        }
+        let record = line.record.as_ref().context("the line has no record")?;
+        let verdict = if record.stream == STREAM { self.run_payment(record)? } else { self.run_probe(record.id()?) };
+        Ok(Reply { verdict, output: Value::Null })
+    }
+
     fn is_in_outage(&self) -> bool {
         self.folder.join(OUTAGE_FILE).exists()
     }
 
-    fn run_payment(&self, given: &Given) -> Result<&'static str> {
-        let (id, group, began) = (given.id()?, Group::deserialize(&given.group)?, now());
-        let run = Run { group, pool: self.pool, partition: given.partition, offset: given.offset, id };
+    /// Works on a payment, and notes each step in the history.
+    fn run_payment(&self, record: &InputRecord) -> Result<Verdict> {
+        let id = record.id()?;
+        let group = Group::deserialize(&record.group)?;
+        let began = now();
+        let run = Run { group, pool: self.pool, partition: record.partition, offset: record.offset, id };
         let note = |step| self.history.note(began, Event::Ran(run, step));
-        note(Step::Start);
-        let ticks = match group {
-            _ if self.is_slow => SLOW_TICKS,
-            Group::Ordered if id.is_multiple_of(5) => id % 4,
-            _ => 0,
-        };
-        let lingers = || group == Group::Ordered && id.is_multiple_of(61) && self.folder.join(LINGER_FILE).exists();
-        for _ in (0..).take_while(|tick| *tick < ticks || lingers()) {
+        note(RunStep::Start);
+        let least_ticks = self.least_ticks(run);
+        let mut ticks = 0;
+        while ticks < least_ticks || self.must_linger(run) {
             std::thread::sleep(TICK);
-            note(Step::Tick);
+            note(RunStep::Tick);
+            ticks += 1;
         }
-        let fails = given.attempt == 1 && id.is_multiple_of(37) || self.is_in_outage();
-        note(if fails { Step::Retry } else { Step::Ack });
-        Ok(if fails { "retry" } else { "ack" })
+        let fails_once = record.attempt == 1 && id.is_multiple_of(RETRIED_PAYMENT_EVERY);
+        if fails_once || self.is_in_outage() {
+            note(RunStep::Retry);
+            Ok(Verdict::Retry)
+        } else {
+            note(RunStep::Ack);
+            Ok(Verdict::Ack)
+        }
     }
 
-    /// A batch fails if any of its jobs does. Each job's output is its id.
-    fn run_jobs(&self, jobs: &[Given]) -> Result<(&'static str, Value)> {
-        let ids = jobs.iter().map(Given::id).collect::<Result<Vec<_>>>()?;
-        let note = |job| self.history.note(now(), Event::Job(job));
-        note(Job::Started(self.pool, ids.clone()));
-        let failure = |(job, id): (&Given, &u64)| match job {
-            _ if self.is_in_outage() => Some("retry"),
-            Given { redriven: false, .. } if id.is_multiple_of(13) => Some("reject"),
-            Given { attempt: 1, .. } if id.is_multiple_of(17) => Some("hold"),
-            Given { attempt: 1, .. } if id.is_multiple_of(19) => Some("retry"),
-            _ => None,
-        };
-        let verdict = jobs.iter().zip(&ids).find_map(failure).unwrap_or("ack");
+    /// Returns how many ticks a payment takes if it does not linger.
+    fn least_ticks(&self, run: Run) -> u64 {
+        if self.is_slow {
+            SLOW_WORKER_TICKS
+        } else if run.group == Group::Ordered && run.id.is_multiple_of(SLOW_PAYMENT_EVERY) {
+            run.id % 4
+        } else {
+            0
+        }
+    }
+
+    /// Returns true if a payment must keep running for now.
+    fn must_linger(&self, run: Run) -> bool {
+        let can_linger = run.group == Group::Ordered && run.id.is_multiple_of(LINGERING_PAYMENT_EVERY);
+        can_linger && self.folder.join(LINGER_FILE).exists()
+    }
+
+    /// Runs a batch of jobs, which fails with the verdict of its first failing job. Each job's output is its id.
+    fn run_jobs(&self, jobs: &[InputRecord]) -> Result<Reply> {
+        let ids = jobs.iter().map(InputRecord::id).collect::<Result<Vec<_>>>()?;
+        let note = |event| self.history.note(now(), Event::Job(event));
+        note(JobEvent::Started(self.pool, ids.clone()));
+        let first_failure = jobs.iter().zip(&ids).find_map(|(job, id)| self.failure_of_job(job, *id));
+        let verdict = first_failure.unwrap_or(Verdict::Ack);
         match (verdict, &ids[..]) {
-            ("ack", _) => note(Job::Acked(ids.clone())),
-            ("reject", [id]) => note(Job::Rejected(*id)),
+            (Verdict::Ack, _) => note(JobEvent::Acked(ids.clone())),
+            // The pool splits a larger batch that fails, so a job is really rejected only when it runs alone.
+            (Verdict::Reject, [id]) => note(JobEvent::Rejected(*id)),
             _ => {}
         }
-        Ok((verdict, ids.into()))
+        Ok(Reply { verdict, output: ids.into() })
     }
 
-    /// Nearly all probes fail, and for good.
-    fn run_probe(&self, id: u64) -> &'static str {
+    /// Returns the verdict with which a job fails, or `None` if it succeeds.
+    fn failure_of_job(&self, job: &InputRecord, id: u64) -> Option<Verdict> {
+        if self.is_in_outage() {
+            return Some(Verdict::Retry);
+        }
+        let is_first_attempt = job.attempt == 1;
+        if !job.redriven && id.is_multiple_of(REJECTED_JOB_EVERY) {
+            Some(Verdict::Reject)
+        } else if is_first_attempt && id.is_multiple_of(HELD_JOB_EVERY) {
+            Some(Verdict::Hold)
+        } else if is_first_attempt && id.is_multiple_of(RETRIED_JOB_EVERY) {
+            Some(Verdict::Retry)
+        } else {
+            None
+        }
+    }
+
+    /// Notes that a probe has started. Nearly all probes then fail, at every attempt.
+    fn run_probe(&self, id: u64) -> Verdict {
         self.history.note(now(), Event::ProbeStarted(id));
-        if id.is_multiple_of(41) { "ack" } else { "retry" }
+        if id.is_multiple_of(GOOD_PROBE_EVERY) { Verdict::Ack } else { Verdict::Retry }
     }
 }

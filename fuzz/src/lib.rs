@@ -1,8 +1,9 @@
-//! Every parser that weirgate has, as a function of some bytes that panics if a rule is broken.
+//! Wraps each of weirgate's parsers as a fuzz target.
 //!
-//! `cases/TARGET.txt` has a percent-encoded input on each line: examples for the fuzzer to start from, and all that it
-//! has found. The tests run them.
+//! `cases/TARGET.txt` has one percent-encoded input on each line. They are examples for the fuzzer to start from, and
+//! every failing input that it has found. The tests run them all.
 
+use std::ops::Range;
 use std::sync::LazyLock;
 
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
@@ -11,8 +12,17 @@ use weirgate_api::{Mark, Position, ProduceRequest, Record, limits, text};
 use weirgate_input::{Format, Options, Quote, Records, TotalRow};
 use weirgate_log_kafka::properties;
 
+/// A target that needs several inputs splits its one input at these bytes.
+const PART_SEPARATOR: &[u8] = b"|||";
+/// These bytes of a chunk's header hold its length. `weirgate-record` has a drawing of the header.
+const LENGTH_FIELD: Range<usize> = 8..12;
+/// These bytes of a chunk's header hold its CRC-32C.
+const CHECKSUM_FIELD: Range<usize> = 17..21;
+
+/// A function that feeds arbitrary bytes to a parser, and panics if the parser panics or breaks one of its rules.
 pub type Target = fn(&[u8]);
 
+/// Every target, under the name of its file in `cases`.
 pub const TARGETS: [(&str, Target); 11] = [
     ("catalog", |bytes| weirgate_node::fuzzing::catalog(&parts(bytes))),
     ("chunks", chunks),
@@ -27,61 +37,83 @@ pub const TARGETS: [(&str, Target); 11] = [
     ("spellings", spellings),
 ];
 
+/// Reads and decodes the saved inputs of the target with this name.
 pub fn cases(target: &str) -> Vec<Vec<u8>> {
     let path = format!("{}/cases/{target}.txt", env!("CARGO_MANIFEST_DIR"));
     let text = std::fs::read_to_string(path).expect("each target has cases");
     text.lines().map(|line| percent_decode_str(line).collect()).collect()
 }
 
+/// Encodes an input as a line for a file in `cases`.
 pub fn as_case(bytes: &[u8]) -> String {
     const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
     percent_encode(bytes, ESCAPED).to_string()
 }
 
-/// Cuts one input into several, at each `|||`.
+/// Splits one input into several, at each [`PART_SEPARATOR`]. There is always at least one part.
 fn parts(mut bytes: &[u8]) -> Vec<&[u8]> {
     let mut parts = Vec::new();
-    while let Some(at) = bytes.windows(3).position(|window| window == b"|||") {
+    while let Some(at) = bytes.windows(PART_SEPARATOR.len()).position(|window| window == PART_SEPARATOR) {
         parts.push(&bytes[..at]);
-        bytes = &bytes[at + 3..];
+        bytes = &bytes[at + PART_SEPARATOR.len()..];
     }
     parts.push(bytes);
     parts
 }
 
-/// A part that starts with `+` is given a true length and checksum, which a fuzzer could not guess.
+/// Recovers and reads a file of the embedded log whose contents are the input's parts, one after the other.
 fn chunks(bytes: &[u8]) {
     static FOLDER: LazyLock<tempfile::TempDir> = LazyLock::new(|| tempfile::tempdir().expect("a temporary folder"));
-    let seal = |part: &[u8]| match part.strip_prefix(b"+").filter(|chunk| chunk.len() > 21) {
-        None => part.to_vec(),
-        Some(chunk) => {
-            let (length, checksum) = (chunk.len() as u32 - 12, crc32c::crc32c(&chunk[21..]));
-            [&chunk[..8], &length.to_be_bytes(), &chunk[12..17], &checksum.to_be_bytes(), &chunk[21..]].concat()
-        }
-    };
-    weirgate_log_embedded::fuzzing::log_file(
-        FOLDER.path(),
-        &parts(bytes).into_iter().flat_map(seal).collect::<Vec<_>>(),
-    );
+    let contents: Vec<u8> = parts(bytes).into_iter().flat_map(to_chunk).collect();
+    weirgate_log_embedded::fuzzing::log_file(FOLDER.path(), &contents);
 }
 
-/// The first three bytes choose the format, the key and the encoding.
+/// Returns the bytes that a part stands for in a log file.
+///
+/// A part that starts with `+` loses that sign and is given a correct length and checksum, which a fuzzer could not
+/// guess. Any other part, and one that is too short for those fields, stays as it is.
+fn to_chunk(part: &[u8]) -> Vec<u8> {
+    let Some(chunk) = part.strip_prefix(b"+").filter(|chunk| chunk.len() > CHECKSUM_FIELD.end) else {
+        return part.to_vec();
+    };
+    // Each of the two fields covers all the bytes that follow it.
+    let length = (chunk.len() - LENGTH_FIELD.end) as u32;
+    let checksum = crc32c::crc32c(&chunk[CHECKSUM_FIELD.end..]);
+    let mut chunk = chunk.to_vec();
+    chunk[LENGTH_FIELD].copy_from_slice(&length.to_be_bytes());
+    chunk[CHECKSUM_FIELD].copy_from_slice(&checksum.to_be_bytes());
+    chunk
+}
+
+/// Reads an input file as `produce` does, and checks that line numbers never fall and no record is too large.
+/// The first three bytes choose the options, and the rest are the file.
 fn input(bytes: &[u8]) {
     let [format, key, encoding, content @ ..] = bytes else { return };
-    let options = Options {
+    let Ok(records) = Records::new(content, input_options(*format, *key, *encoding)) else { return };
+    let mut last_line = 1;
+    for (line, record) in records.map_while(Result::ok) {
+        assert!(line >= last_line);
+        assert!(record.size() <= limits::RECORD_BYTES);
+        last_line = line;
+    }
+}
+
+/// Chooses the options for reading an input file from three bytes.
+///
+/// The low bits of the bytes choose the format, the key's fields and the encoding. The top two bits of `key` choose the
+/// quoting, and those of `encoding` what to do with a row of totals. A choice beyond its list leaves the option unset.
+fn input_options(format: u8, key: u8, encoding: u8) -> Options {
+    Options {
         format: <Format as weirgate_wording::Named>::NAMES.get(usize::from(format % 8)).map(|(format, _)| *format),
         key_fields: ["id", "a.b"].iter().take(usize::from(key % 4)).map(|field| field.to_string()).collect(),
         encoding: ["utf-16le", "shift_jis", "binary"].get(usize::from(encoding % 8)).map(|name| name.to_string()),
         quote: [Quote::Double, Quote::None].get(usize::from(key / 64)).copied(),
         total_row: [TotalRow::Skip, TotalRow::Keep].get(usize::from(encoding / 64)).copied(),
         ..Options::default()
-    };
-    let mut last_line = 1;
-    for (line, record) in Records::new(content, options).into_iter().flatten().map_while(Result::ok) {
-        assert!(line >= std::mem::replace(&mut last_line, line) && record.size() <= limits::RECORD_BYTES);
     }
 }
 
+/// Parses a file of Kafka properties, and each value as JAAS settings. Checks that every line number is in the file.
 fn java_properties(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
     for (line, _, value) in properties::parse(&text) {
@@ -90,12 +122,14 @@ fn java_properties(bytes: &[u8]) {
     }
 }
 
-/// Records are read in place by weirgate's own code, which must agree with Protocol Buffers' library.
+/// Decodes the input as a request to produce, and as a single record.
+///
+/// Weirgate reads encoded records in place with its own code, which must agree with the Protocol Buffers library.
 fn records(bytes: &[u8]) {
-    let _ = ProduceRequest::decode(bytes).inspect(|request| {
+    if let Ok(request) = ProduceRequest::decode(bytes) {
         let again = ProduceRequest::decode(&*request.encode_to_vec()).expect("it was just encoded");
         assert_eq!(format!("{again:?}"), format!("{request:?}"));
-    });
+    }
     if let Ok(record) = Record::decode(bytes) {
         let records: weirgate_api::Records = [&record].into_iter().collect();
         let view = records.get(0);
@@ -104,18 +138,27 @@ fn records(bytes: &[u8]) {
     }
 }
 
-/// The first part declares the columns. The rest are values, and came from CSV if it ends with `;`.
+/// Turns records' values into a table's rows. The first part declares the columns, and each other part is a value.
+/// If the first part ends with `;`, the values are treated as having come from CSV.
 fn rows(bytes: &[u8]) {
     let parts = parts(bytes);
     let columns = String::from_utf8_lossy(parts[0]);
-    weirgate_table::fuzzing::rows(columns.trim_end_matches(';'), &parts[1..], columns.ends_with(';'));
+    let is_from_csv = columns.ends_with(';');
+    weirgate_table::fuzzing::rows(columns.trim_end_matches(';'), &parts[1..], is_from_csv);
 }
 
-/// Positions, marks, durations and sizes.
+/// Parses the input as each short text that a user can type: a position, a size, a staleness and a mark.
+/// Also checks that the input's printable form has no control character.
 fn spellings(bytes: &[u8]) {
     let given = String::from_utf8_lossy(bytes);
-    let _ = (given.parse::<Position>(), text::parse_size(&given).map(text::size));
-    let _ = text::parse_staleness(&given).map(|bound| bound.map(text::millis).map(text::duration));
+    // The results are discarded where the only rule is that parsing and formatting do not panic.
+    let _ = given.parse::<Position>();
+    if let Ok(size) = text::parse_size(&given) {
+        let _ = text::size(size);
+    }
+    if let Ok(Some(staleness)) = text::parse_staleness(&given) {
+        let _ = text::duration(text::millis(staleness));
+    }
     if let Ok(mark) = given.parse::<Mark>() {
         assert_eq!(mark.to_string().parse(), Ok(mark));
     }

@@ -1,4 +1,4 @@
-//! Groups, beside the ways that Kafka and JetStream share work out.
+//! The benchmarks of groups. Some compare them with the ways in which Kafka and JetStream share out work.
 
 pub mod failing_keys;
 pub mod failover;
@@ -9,5 +9,5 @@ pub mod pool;
 pub mod slow_handlers;
 pub mod slow_worker;
 
-/// Of handlers that do nothing.
+/// A reader runs this many handlers at once, in the benchmarks whose handlers do nothing.
 pub const CONCURRENCY: usize = 64;

@@ -1,4 +1,4 @@
-//! Tables, beside DuckDB and Kafka Streams.
+//! The benchmarks of tables. Some compare them with DuckDB and Kafka Streams.
 
 pub mod latency;
 pub mod lookups;
@@ -10,16 +10,27 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 
 use crate::load::ORDER_COLUMNS;
-use crate::rig::{Done, Server};
+use crate::rig::{Http, Server, Timing};
 
-/// Makes the table `orders`, in place of any that there is, and waits until its `records` are `rows` in stored segments.
-pub fn ingest(server: &Server, stream: &str, flags: &str, [records, rows]: [u64; 2]) -> Result<Done> {
-    if server.json("table list", "")?.iter().any(|table| table["table"] == "orders") {
-        server.json("table delete orders --yes", "")?;
+/// Creates the table `orders` from a stream of `records`, in place of any earlier one, and times it until all of its
+/// rows are in stored segments. Fails unless it then has `expected_rows`.
+///
+/// `flags` are extra flags for `table create`, each with a space before it.
+pub fn ingest(server: &Server, stream: &str, flags: &str, records: u64, expected_rows: u64) -> Result<Timing> {
+    if server.run("table list")?.iter().any(|table| table["table"] == "orders") {
+        server.run("table delete orders --yes")?;
     }
     let started = Instant::now();
-    server.json(&format!("table create orders --stream {stream} --from start{flags} --columns"), ORDER_COLUMNS)?;
-    server.json("sql --wait 10m", "SELECT 1 FROM orders LIMIT 0")?;
-    ensure!(server.json("table seal orders", "")?[0]["rows"] == rows, "some record is no row");
-    Ok(Done::since(started, records))
+    server.run_with(&format!("table create orders --stream {stream} --from start{flags} --columns"), ORDER_COLUMNS)?;
+    // This query reads no rows, but waits until the table has caught up with its stream.
+    server.run_with("sql --wait 10m", "SELECT 1 FROM orders LIMIT 0")?;
+    let sealed = server.run("table seal orders")?;
+    ensure!(sealed[0]["rows"] == expected_rows, "some record is no row");
+    Ok(Timing::since(started, records))
+}
+
+/// Looks an order up in the upsert table `t`. Returns true if the answer has that order's id.
+async fn lookup_finds_order(http: &mut Http, id: u64) -> Result<bool> {
+    let row = http.call(&format!("GET /v1/tables/t/rows/order-{id}"), "").await?;
+    Ok(row.contains(&format!(":{id},")))
 }

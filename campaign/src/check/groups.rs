@@ -1,94 +1,145 @@
-//! No record is skipped, no key is in two hands, and a key goes back only to its first unconfirmed record.
+//! Checks the two groups of the main stream.
+//!
+//! No record may be skipped, and no floor may move backwards. In key order, two workers may not have one key at the
+//! same time, and a key may go back only as far as its first record whose ack is not confirmed.
 
 use std::collections::HashMap;
 
-use super::log::Log;
-use super::{Freezes, Rising, Violations};
-use crate::history::{Entry, Event, Group, Micros, PARTITIONS, Positions, Run, Step, key_of};
+use super::log::AuditedLog;
+use super::{Freezes, RunningMax, Violations};
+use crate::history::{Entry, Event, Group, Micros, PARTITIONS, Positions, Run, RunStep, key_of};
 
+/// What the history has shown of one group so far.
 #[derive(Default)]
-struct Progress {
-    /// The pools that have acked each record.
+struct GroupProgress {
+    /// The incarnations of pools that have acked each record, by the record's partition and offset.
     acked_by: HashMap<(usize, u64), Vec<u64>>,
-    /// All before these offsets has been acked.
+    /// Every record before these offsets has been acked. They are brought up to date only when floors are checked.
     acked_to: Positions,
-    floors: [Rising; PARTITIONS],
+    /// The floors that nodes have reported.
+    floors: [RunningMax; PARTITIONS],
 }
 
+/// What the history has shown so far of one key in the ordered group.
 #[derive(Default)]
-struct Key {
-    /// The run that started last, and when.
-    holder: Option<(Run, Micros)>,
+struct KeyProgress {
+    holder: Option<Holder>,
+    /// The acks of the key's records before this offset are known to have been confirmed.
     confirmed_to: u64,
 }
 
-struct Judge<'a> {
-    log: &'a Log,
-    groups: HashMap<Group, Progress>,
-    keys: HashMap<u64, Key>,
+/// The run of a key that started last, leaving out the runs that a freeze excuses.
+#[derive(Clone, Copy)]
+struct Holder {
+    run: Run,
+    since: Micros,
 }
 
-pub fn check(history: &[Entry], freezes: &Freezes, log: &Log, found: &mut Violations) {
-    let mut judge = Judge { log, groups: HashMap::new(), keys: HashMap::new() };
+struct GroupChecker<'a> {
+    log: &'a AuditedLog,
+    freezes: &'a Freezes,
+    groups: HashMap<Group, GroupProgress>,
+    keys: HashMap<u64, KeyProgress>,
+}
+
+pub fn check(history: &[Entry], freezes: &Freezes, log: &AuditedLog, found: &mut Violations) {
+    let mut checker = GroupChecker { log, freezes, groups: HashMap::new(), keys: HashMap::new() };
     for entry in history {
         match entry.event {
-            Event::Floors(group, floors) => judge.floors(entry, group, floors, found),
-            Event::Ran(run, step) => judge.step(entry, run, step, freezes.excuse(run.pool, entry.ended), found),
+            Event::Floors(group, floors) => checker.check_floors(entry, group, floors, found),
+            Event::Ran(run, step) => checker.check_step(entry, run, step, found),
             _ => {}
         }
     }
 }
 
-impl Judge<'_> {
-    fn floors(&mut self, entry: &Entry, group: Group, floors: Positions, found: &mut Violations) {
-        let Progress { acked_by, acked_to, floors: seen } = self.groups.entry(group).or_default();
+impl GroupChecker<'_> {
+    /// Checks that no floor has passed a record that was never acked, or is lower than an earlier report of it.
+    fn check_floors(&mut self, entry: &Entry, group: Group, floors: Positions, found: &mut Violations) {
+        let progress = self.groups.entry(group).or_default();
         for (partition, floor) in floors.into_iter().enumerate() {
-            while acked_by.contains_key(&(partition, acked_to[partition])) {
-                acked_to[partition] += 1;
+            while progress.acked_by.contains_key(&(partition, progress.acked_to[partition])) {
+                progress.acked_to[partition] += 1;
             }
-            if floor > acked_to[partition] {
-                let skipped = acked_to[partition];
-                found.add("skipped record", entry, format_args!("{partition}:{skipped} was never acked"));
+            let first_unacked = progress.acked_to[partition];
+            if floor > first_unacked {
+                found.add("skipped record", entry, format_args!("{partition}:{first_unacked} was never acked"));
             }
-            let earlier = seen[partition].before(entry.began);
+            let earlier = progress.floors[partition].before(entry.began);
             if floor < earlier {
                 found.add("floor went back", entry, format_args!("that of {partition} had reached {earlier}"));
             }
-            seen[partition].reach(entry.ended, floor);
+            progress.floors[partition].observe(entry.ended, floor);
         }
     }
 
-    fn step(&mut self, entry: &Entry, run: Run, step: Step, may_be_late: bool, found: &mut Violations) {
+    /// Checks one step that a worker took with a record.
+    fn check_step(&mut self, entry: &Entry, run: Run, step: RunStep, found: &mut Violations) {
+        let is_excused = self.freezes.excuses(run.pool, entry.ended);
         let progress = self.groups.entry(run.group).or_default();
-        if step == Step::Ack {
+        if step == RunStep::Ack {
             progress.acked_by.entry((run.partition, run.offset)).or_default().push(run.pool);
         }
-        if step == Step::Start && !may_be_late && run.offset < progress.floors[run.partition].before(entry.began) {
-            found.add("confirmed record ran again", entry, "the floor had passed it");
+        if step == RunStep::Start && !is_excused {
+            let floor = progress.floors[run.partition].before(entry.began);
+            if run.offset < floor {
+                found.add("confirmed record ran again", entry, "the floor had passed it");
+            }
         }
         if run.group == Group::Unordered {
             return;
         }
+
         let key = self.keys.entry(key_of(run.id)).or_default();
-        if step != Step::Start {
-            if let Some(rival) = key.holder.filter(|(_, since)| *since > entry.began && !may_be_late) {
-                found.add("key in two hands", entry, format_args!("it had gone to {rival:?}"));
+        if step == RunStep::Start {
+            if !is_excused {
+                key.hand_to(entry, run, found);
             }
+            key.check_previous_was_acked(entry, run, self.log, progress, found);
+        } else if !is_excused {
+            key.check_no_later_holder(entry, found);
+        }
+    }
+}
+
+impl KeyProgress {
+    /// Makes `run` the key's holder, and checks that its record's ack had not been confirmed already.
+    fn hand_to(&mut self, entry: &Entry, run: Run, found: &mut Violations) {
+        self.holder = Some(Holder { run, since: entry.began });
+        if run.offset < self.confirmed_to {
+            found.add("confirmed record ran again", entry, "its key had gone on with another reader");
+        }
+    }
+
+    /// Checks that no other run of the key has started since the run of `entry` did, which is still going on.
+    fn check_no_later_holder(&self, entry: &Entry, found: &mut Violations) {
+        if let Some(Holder { run, since }) = self.holder
+            && since > entry.began
+        {
+            found.add("key in two hands", entry, format_args!("it had gone to ({run:?}, {since})"));
+        }
+    }
+
+    /// Checks that the key's record before that of `run` has been acked, and notes if that ack must be confirmed.
+    fn check_previous_was_acked(
+        &mut self,
+        entry: &Entry,
+        run: Run,
+        log: &AuditedLog,
+        group: &GroupProgress,
+        found: &mut Violations,
+    ) {
+        let mut earlier_ids = log.ids[run.partition].iter().take(run.offset as usize);
+        let Some(previous) = earlier_ids.rposition(|id| key_of(*id) == key_of(run.id)) else { return };
+        let previous = previous as u64;
+        let Some(acking_pools) = group.acked_by.get(&(run.partition, previous)) else {
+            found.add("skipped record", entry, format_args!("{previous}, of its key, was never acked"));
             return;
-        }
-        if !may_be_late {
-            key.holder = Some((run, entry.began));
-            if run.offset < key.confirmed_to {
-                found.add("confirmed record ran again", entry, "its key had gone on with another reader");
-            }
-        }
-        let earlier = self.log.ids[run.partition].iter().take(run.offset as usize);
-        let Some(before) = earlier.clone().rposition(|id| key_of(*id) == key_of(run.id)) else { return };
-        match progress.acked_by.get(&(run.partition, before as u64)) {
-            None => found.add("skipped record", entry, format_args!("{before}, of its key, was never acked")),
-            // Another reader gets the key only once the ack is confirmed.
-            Some(pools) if !pools.contains(&run.pool) => key.confirmed_to = key.confirmed_to.max(before as u64 + 1),
-            Some(_) => {}
+        };
+        // A key goes to another reader only once its last ack is confirmed.
+        let has_changed_reader = !acking_pools.contains(&run.pool);
+        if has_changed_reader {
+            self.confirmed_to = self.confirmed_to.max(previous + 1);
         }
     }
 }

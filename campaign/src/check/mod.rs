@@ -1,4 +1,4 @@
-//! Judges a history by the promises. It has no I/O, and knows nothing of how weirgate keeps them.
+//! Checks a history against weirgate's promises. The checker does no I/O, and knows nothing of how they are kept.
 
 mod answers;
 mod cursors;
@@ -11,84 +11,120 @@ mod tests;
 
 use std::ops::Range;
 
-use self::log::Log;
+use self::log::AuditedLog;
 pub use self::progress::START_WITHIN;
 use crate::history::{Entry, Event, Micros};
 
 /// A broken promise.
 #[derive(Debug)]
 pub struct Violation {
+    /// A short name for this kind of violation, such as "lost record".
     pub kind: &'static str,
+    /// The time at which the entry that shows the violation ended.
     pub at: Micros,
-    pub what: String,
+    pub description: String,
 }
 
+/// The violations that have been found so far.
 #[derive(Default)]
-struct Violations(Vec<Violation>);
+struct Violations {
+    all: Vec<Violation>,
+}
 
 impl Violations {
-    fn add(&mut self, kind: &'static str, entry: &Entry, what: impl std::fmt::Display) {
-        let what = format!("{what}, in {:?}, which began at {}", entry.event, entry.began);
-        self.0.push(Violation { kind, at: entry.ended, what });
+    /// Adds a violation that `entry` shows. Its description is `detail`, followed by the entry.
+    fn add(&mut self, kind: &'static str, entry: &Entry, detail: impl std::fmt::Display) {
+        let description = format!("{detail}, in {:?}, which began at {}", entry.event, entry.began);
+        self.all.push(Violation { kind, at: entry.ended, description });
     }
 }
 
-/// These are the times at which pools were frozen. Such a pool cannot stop its workers, so they may act after its lease.
-struct Freezes(Vec<(u64, Range<Micros>)>);
+/// The times at which pools were frozen.
+///
+/// A frozen pool cannot stop its workers, so they are allowed to act after its lease has run out.
+struct Freezes {
+    all: Vec<Freeze>,
+}
+
+struct Freeze {
+    /// The incarnation of the pool that was frozen.
+    pool: u64,
+    /// The time for which the pool was frozen, plus the time that it then has to stop its workers.
+    excused: Range<Micros>,
+}
 
 impl Freezes {
-    /// How long a pool that has thawed may take to stop its workers.
+    /// A pool that is no longer frozen may take this long to stop its workers.
     const THAW_TIME: Micros = 1_000_000;
 
-    fn of(history: &[Entry]) -> Self {
-        let freeze = |entry: &Entry| match entry.event {
-            Event::Frozen(pool) => Some((pool, entry.began..entry.ended + Self::THAW_TIME)),
+    fn from_history(history: &[Entry]) -> Self {
+        let as_freeze = |entry: &Entry| match entry.event {
+            Event::Frozen(pool) => Some(Freeze { pool, excused: entry.began..entry.ended + Self::THAW_TIME }),
             _ => None,
         };
-        Self(history.iter().filter_map(freeze).collect())
+        Self { all: history.iter().filter_map(as_freeze).collect() }
     }
 
-    fn excuse(&self, pool: u64, at: Micros) -> bool {
-        self.0.iter().any(|(frozen, time)| *frozen == pool && time.contains(&at))
+    /// Returns true if a freeze allows the workers of `pool` to act without a lease at this time.
+    fn excuses(&self, pool: u64, at: Micros) -> bool {
+        self.all.iter().any(|freeze| freeze.pool == pool && freeze.excused.contains(&at))
     }
 }
 
-/// The greatest that some value was known to have reached, at each time.
+/// Tracks a value that must never fall, and can say how high it was known to be at any earlier time.
 #[derive(Clone, Default)]
-struct Rising(Vec<(Micros, u64)>);
+struct RunningMax {
+    /// Each observation that was higher than all before it, oldest first.
+    rises: Vec<Rise>,
+}
 
-impl Rising {
-    /// Calls come in the order of their times.
-    fn reach(&mut self, at: Micros, value: u64) {
+#[derive(Clone)]
+struct Rise {
+    at: Micros,
+    value: u64,
+}
+
+impl RunningMax {
+    /// Notes that the value was seen to be `value` at this time. Calls must come in the order of their times.
+    fn observe(&mut self, at: Micros, value: u64) {
         if value > self.before(Micros::MAX) {
-            self.0.push((at, value));
+            self.rises.push(Rise { at, value });
         }
     }
 
+    /// Returns the highest value that was observed before `time`, or 0 if none was.
     fn before(&self, time: Micros) -> u64 {
-        self.0[..self.0.partition_point(|(at, _)| *at < time)].last().map_or(0, |(_, value)| *value)
+        let earlier = self.rises.partition_point(|rise| rise.at < time);
+        self.rises[..earlier].last().map_or(0, |rise| rise.value)
     }
 }
 
-/// `history` is in the order of ends. The earliest violation comes first.
+/// Returns every violation in `history`, the earliest first. The entries must be sorted by when they ended.
 pub fn check(history: &[Entry]) -> Vec<Violation> {
     let mut found = Violations::default();
-    // What came after the last audit began may speak of records that are not audited yet.
-    let audit = history.iter().rfind(|entry| matches!(entry.event, Event::AuditEnded)).map_or(0, |entry| entry.began);
-    let audited = &history[..history.partition_point(|entry| entry.ended < audit)];
-    let log = Log::of(history, &mut found);
+    let audited = before_last_audit(history);
+    let log = AuditedLog::from_audits(history, &mut found);
     log.check_writes_and_reads(audited, &mut found);
-    let freezes = Freezes::of(history);
+    let freezes = Freezes::from_history(history);
     groups::check(audited, &freezes, &log, &mut found);
     jobs::check(history, &freezes, &mut found);
     progress::check(history, &mut found);
     answers::check(audited, &log, &mut found);
     cursors::check(history, &mut found);
     for entry in history {
-        if let Event::Broke(what) = &entry.event {
-            found.0.push(Violation { kind: "failure", at: entry.ended, what: what.clone() });
+        if let Event::Broke(description) = &entry.event {
+            found.all.push(Violation { kind: "failure", at: entry.ended, description: description.clone() });
         }
     }
-    found.0.sort_by_key(|violation| violation.at);
-    found.0
+    found.all.sort_by_key(|violation| violation.at);
+    found.all
+}
+
+/// Returns the entries that ended before the last complete audit began.
+///
+/// Only these can be compared with the log, because a later entry may mention records that no audit has read yet.
+fn before_last_audit(history: &[Entry]) -> &[Entry] {
+    let last_audit = history.iter().rfind(|entry| matches!(entry.event, Event::AuditEnded));
+    let audit_began = last_audit.map_or(0, |entry| entry.began);
+    &history[..history.partition_point(|entry| entry.ended < audit_began)]
 }

@@ -1,4 +1,4 @@
-//! The calls of FUSE, on a [`Shared`] disk.
+//! Serves the calls of FUSE from a [`SharedDisk`].
 
 use std::ffi::OsStr;
 use std::sync::Arc;
@@ -10,86 +10,112 @@ use fuser::{
     ReplyEntry, ReplyWrite, Request, TimeOrNow, WriteFlags,
 };
 
-use super::{Call, Shared, State};
+use super::{DiskCall, DiskState, SharedDisk};
 
-/// The kernel keeps no name or size, so it shows none that a loss of power took.
+/// Tells the kernel not to cache names or sizes, so that it never shows one that a loss of power has removed.
 const NO_CACHE: &Duration = &Duration::ZERO;
+/// `stat` counts a file's blocks in units of this size.
+const STAT_BLOCK_BYTES: u64 = 512;
 
 type Result<T> = std::result::Result<T, Errno>;
 
-pub struct Mount(pub Arc<Shared>);
+/// The file system that FUSE calls.
+pub struct Mount {
+    pub disk: Arc<SharedDisk>,
+}
 
 impl Mount {
-    fn with<T>(&self, call: Call, act: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
-        act(&mut *self.0.admit(call)?)
+    /// Runs `act` on the locked disk, unless one of the disk's faults fails the call first.
+    fn serve<T>(&self, call: DiskCall, act: impl FnOnce(&mut DiskState) -> Result<T>) -> Result<T> {
+        let mut state = self.disk.admit(call)?;
+        act(&mut state)
     }
 
     fn make(&self, folder: INodeNo, name: &OsStr, kind: FileType) -> Result<FileAttr> {
-        self.with(Call::Make, |state| state.tree.make(folder, name, kind).and_then(|id| state.describe(id)))
+        self.serve(DiskCall::Make, |state| {
+            let id = state.tree.make(folder, name, kind)?;
+            state.attributes(id)
+        })
     }
 
     fn remove(&self, folder: INodeNo, name: &OsStr) -> Result<()> {
-        self.with(Call::Remove, |state| state.tree.remove(folder, name).map(|bytes| state.give_room(bytes)))
+        self.serve(DiskCall::Remove, |state| {
+            let freed_bytes = state.tree.remove(folder, name)?;
+            state.release(freed_bytes);
+            Ok(())
+        })
     }
 
-    fn sync(&self, call: Call, id: INodeNo) -> Result<()> {
-        self.0.wait_to_sync(id);
-        self.with(call, |State { tree, troubles, random, .. }| {
-            if troubles.fails_syncs && random.bool() {
-                tree.node(id)?.file.fail_to_sync(random);
+    fn sync(&self, call: DiskCall, id: INodeNo) -> Result<()> {
+        self.disk.wait_while_sync_stalls(id);
+        self.serve(call, |DiskState { tree, faults, random, .. }| {
+            if faults.fails_syncs && random.bool() {
+                tree.inode(id)?.file.fail_to_sync(random);
                 return Err(Errno::EIO);
             }
-            tree.node(id).map(|node| node.sync())
+            tree.inode(id)?.sync();
+            Ok(())
         })
     }
 }
 
-impl State {
-    fn describe(&mut self, ino: INodeNo) -> Result<FileAttr> {
-        let node = self.tree.node(ino)?;
-        let (size, kind, time) = (node.file.len() as u64, node.kind, node.modified);
-        let (atime, mtime, ctime, crtime, blocks) = (time, time, time, time, size.div_ceil(512));
-        let (perm, nlink, uid, gid, rdev, blksize, flags) = (0o755, 1, 0, 0, 0, 4096, 0);
+impl DiskState {
+    fn attributes(&mut self, id: INodeNo) -> Result<FileAttr> {
+        let inode = self.tree.inode(id)?;
+        let size = inode.file.len() as u64;
         Ok(FileAttr {
-            ino,
+            ino: id,
             size,
-            blocks,
-            atime,
-            mtime,
-            ctime,
-            crtime,
-            kind,
-            perm,
-            nlink,
-            uid,
-            gid,
-            rdev,
-            blksize,
-            flags,
+            blocks: size.div_ceil(STAT_BLOCK_BYTES),
+            atime: inode.modified,
+            mtime: inode.modified,
+            ctime: inode.modified,
+            crtime: inode.modified,
+            kind: inode.kind,
+            perm: 0o755,
+            nlink: 1,
+            uid: 0,
+            gid: 0,
+            rdev: 0,
+            blksize: 4096,
+            flags: 0,
         })
     }
 
-    /// Writes what there is room for. Where writes fail, some are cut short first.
+    /// Writes as much of `bytes` as there is space for, and returns how much that was.
+    /// While the disk fails writes, the write is first cut to a random length.
     fn write(&mut self, id: INodeNo, at: usize, bytes: &[u8]) -> Result<usize> {
-        let wanted = if self.troubles.fails_writes { self.random.usize(1..=bytes.len()) } else { bytes.len() };
-        let growth = (at + wanted).saturating_sub(self.tree.node(id)?.file.len());
-        let len = wanted.saturating_sub(growth - self.take_room(growth));
+        let wanted = if self.faults.fails_writes { self.random.usize(1..=bytes.len()) } else { bytes.len() };
+        let growth = (at + wanted).saturating_sub(self.tree.inode(id)?.file.len());
+        let allocated = self.allocate(growth);
+        let shortfall = growth - allocated;
+        let len = wanted.saturating_sub(shortfall);
         if len == 0 {
             return Err(Errno::ENOSPC);
         }
-        let node = self.tree.node(id)?;
-        node.file.write(at, &bytes[..len]);
-        node.modified = SystemTime::now();
+        let inode = self.tree.inode(id)?;
+        inode.file.write(at, &bytes[..len]);
+        inode.modified = SystemTime::now();
         Ok(len)
     }
 
-    /// A file that cannot grow so far keeps the room that there was.
+    /// Sets a file's length. If there is too little space, the call fails, but the file keeps all the space there was.
     fn resize(&mut self, id: INodeNo, len: usize) -> Result<()> {
-        let old = self.tree.node(id)?.file.len();
-        self.give_room(old.saturating_sub(len));
-        let new = old.min(len) + self.take_room(len.saturating_sub(old));
-        self.tree.node(id)?.file.resize(new);
-        if new == len { Ok(()) } else { Err(Errno::ENOSPC) }
+        let old_len = self.tree.inode(id)?.file.len();
+        self.release(old_len.saturating_sub(len));
+        let allocated = self.allocate(len.saturating_sub(old_len));
+        let new_len = old_len.min(len) + allocated;
+        self.tree.inode(id)?.file.resize(new_len);
+        if new_len == len { Ok(()) } else { Err(Errno::ENOSPC) }
+    }
+
+    /// Overwrites `len` bytes from position `at` with zeros. The file's length and the free space stay as they are.
+    fn punch_hole(&mut self, id: INodeNo, at: usize, len: usize) -> Result<()> {
+        let file = &mut self.tree.inode(id)?.file;
+        let start = at.min(file.len());
+        let zeros = vec![0; file.read(at, len).len()];
+        file.write(start, &zeros);
+        Ok(())
     }
 }
 
@@ -114,16 +140,16 @@ fn answer_attributes(reply: ReplyAttr, result: Result<FileAttr>) {
     }
 }
 
-// One parameter a line would hide the few that matter.
+// rustfmt would give each parameter a line, and the many unused ones would hide the few that matter.
 #[rustfmt::skip]
 impl Filesystem for Mount {
     fn lookup(&self, _: &Request, folder: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let find = |state: &mut State| state.tree.find(folder, name).and_then(|id| state.describe(id));
-        answer_entry(reply, self.with(Call::Read, find));
+        let find = |state: &mut DiskState| state.tree.find(folder, name).and_then(|id| state.attributes(id));
+        answer_entry(reply, self.serve(DiskCall::Read, find));
     }
 
     fn getattr(&self, _: &Request, id: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        answer_attributes(reply, self.with(Call::Read, |state| state.describe(id)));
+        answer_attributes(reply, self.serve(DiskCall::Read, |state| state.attributes(id)));
     }
 
     fn setattr(
@@ -132,12 +158,14 @@ impl Filesystem for Mount {
         _: Option<SystemTime>, _: Option<SystemTime>, _: Option<SystemTime>, _: Option<BsdFileFlags>, _: bool,
         reply: ReplyAttr,
     ) {
-        answer_attributes(reply, self.with(Call::Write, |state| {
-            size.map_or(Ok(()), |size| state.resize(id, size as usize))?;
-            if let Some(TimeOrNow::SpecificTime(time)) = modified {
-                state.tree.node(id)?.modified = time;
+        answer_attributes(reply, self.serve(DiskCall::Write, |state| {
+            if let Some(size) = size {
+                state.resize(id, size as usize)?;
             }
-            state.describe(id)
+            if let Some(TimeOrNow::SpecificTime(time)) = modified {
+                state.tree.inode(id)?.modified = time;
+            }
+            state.attributes(id)
         }));
     }
 
@@ -160,8 +188,10 @@ impl Filesystem for Mount {
     }
 
     fn link(&self, _: &Request, id: INodeNo, folder: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let link = |state: &mut State| state.tree.link(id, folder, name).and_then(|()| state.describe(id));
-        answer_entry(reply, self.with(Call::Make, link));
+        answer_entry(reply, self.serve(DiskCall::Make, |state| {
+            state.tree.link(id, folder, name)?;
+            state.attributes(id)
+        }));
     }
 
     fn unlink(&self, _: &Request, folder: INodeNo, name: &OsStr, reply: ReplyEmpty) {
@@ -176,14 +206,18 @@ impl Filesystem for Mount {
         &self, _: &Request, folder: INodeNo, name: &OsStr, new_folder: INodeNo, new_name: &OsStr, _: RenameFlags,
         _: Option<Owner>, reply: ReplyEmpty,
     ) {
-        answer(reply, self.with(Call::Rename, |state| state.tree.rename((folder, name), (new_folder, new_name))));
+        answer(reply, self.serve(DiskCall::Rename, |state| state.tree.rename(folder, name, new_folder, new_name)));
     }
 
     fn read(
         &self, _: &Request, id: INodeNo, _: FileHandle, at: u64, len: u32, _: OpenFlags, _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        match self.with(Call::Read, |state| Ok(state.tree.node(id)?.file.read(at as usize, len as usize).to_vec())) {
+        let result = self.serve(DiskCall::Read, |state| {
+            let file = &state.tree.inode(id)?.file;
+            Ok(file.read(at as usize, len as usize).to_vec())
+        });
+        match result {
             Ok(bytes) => reply.data(&bytes),
             Err(error) => reply.error(error),
         }
@@ -193,40 +227,41 @@ impl Filesystem for Mount {
         &self, _: &Request, id: INodeNo, _: FileHandle, at: u64, bytes: &[u8], _: WriteFlags, _: OpenFlags,
         _: Option<LockOwner>, reply: ReplyWrite,
     ) {
-        match self.with(Call::Write, |state| state.write(id, at as usize, bytes)) {
+        match self.serve(DiskCall::Write, |state| state.write(id, at as usize, bytes)) {
             Ok(len) => reply.written(len as u32),
             Err(error) => reply.error(error),
         }
     }
 
     fn fallocate(&self, _: &Request, id: INodeNo, _: FileHandle, at: u64, len: u64, mode: i32, reply: ReplyEmpty) {
-        let (at, len) = (at as usize, len as usize);
-        answer(reply, self.with(Call::Write, |state| {
-            let file = &mut state.tree.node(id)?.file;
-            let end = file.len().max(at + len);
+        let at = at as usize;
+        let len = len as usize;
+        answer(reply, self.serve(DiskCall::Write, |state| {
             if FallocateFlags::from_bits_retain(mode).contains(FallocateFlags::FALLOC_FL_PUNCH_HOLE) {
-                file.write(at.min(file.len()), &vec![0; file.read(at, len).len()]);
-                return Ok(());
+                return state.punch_hole(id, at, len);
             }
-            state.resize(id, end)
+            let old_len = state.tree.inode(id)?.file.len();
+            state.resize(id, old_len.max(at + len))
         }));
     }
 
     fn fsync(&self, _: &Request, id: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
-        answer(reply, self.sync(Call::Sync, id));
+        answer(reply, self.sync(DiskCall::Sync, id));
     }
 
     fn fsyncdir(&self, _: &Request, id: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
-        answer(reply, self.sync(Call::SyncFolder, id));
+        answer(reply, self.sync(DiskCall::SyncFolder, id));
     }
 
-    /// In the order of their ids, so that a listing goes on in the right place though names come and go.
+    /// Lists a folder in the order of its inodes' numbers. So a listing that takes several calls resumes in the right
+    /// place, even if names are added or removed between the calls.
     fn readdir(&self, _: &Request, folder: INodeNo, _: FileHandle, after: u64, mut reply: ReplyDirectory) {
-        let listed = self.with(Call::Read, |state| {
-            let mut names: Vec<_> = state.tree.node(folder)?.names.clone().into_iter().collect();
+        let listed = self.serve(DiskCall::Read, |state| {
+            let mut names: Vec<_> = state.tree.inode(folder)?.names.clone().into_iter().collect();
             names.sort_by_key(|(_, id)| id.0);
             for (name, id) in names.into_iter().filter(|(_, id)| id.0 > after) {
-                if reply.add(id, id.0, state.tree.node(id)?.kind, name) {
+                let is_full = reply.add(id, id.0, state.tree.inode(id)?.kind, name);
+                if is_full {
                     break;
                 }
             }

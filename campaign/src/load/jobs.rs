@@ -1,4 +1,6 @@
-//! Jobs, and an operator who pauses, seeks, retries and redrives their group. A second group is drained again and again.
+//! Writes jobs, and acts as an operator who pauses, seeks, retries and redrives their group.
+//!
+//! A second group of the same stream is drained again and again.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,79 +12,107 @@ use weirgate_api::{GetGroupRequest, Group, GroupName, RedriveRequest, SeekGroupR
 use weirgate_client::internal::explain;
 use weirgate_client::{Error, NewRecord, Record};
 
-use super::{Load, PATIENCE};
-use crate::history::{Event, Job, key_of, now};
-use crate::worker::Payment;
-use crate::world::{JOB_GROUP, JOBS, OUTPUTS};
+use super::{CALL_TIMEOUT, Load};
+use crate::history::{Event, JobEvent, key_of, now};
+use crate::worker::RecordValue;
+use crate::world::{JOB_GROUP, JOB_STREAM, OUTPUT_STREAM};
 
-const STEP_EVERY: Duration = Duration::from_millis(150);
-/// How long the group stays paused after a seek, to see that nothing starts.
-const STILL_FOR: Duration = Duration::from_millis(300);
+const PAUSE_BETWEEN_STEPS: Duration = Duration::from_millis(150);
+/// The group stays paused for this long after a seek, so that the checker can see that no job starts.
+const PAUSE_AFTER_SEEK: Duration = Duration::from_millis(300);
+/// While the group still has jobs, `settle_jobs` asks again this many times before it fails.
+const SETTLE_RETRIES: u32 = 50;
+const SETTLE_RETRY_DELAY: Duration = Duration::from_millis(50);
+const PAUSE_BETWEEN_DRAINS: Duration = Duration::from_secs(1);
+const DRAIN_LEASE: Duration = Duration::from_secs(4);
+const DRAIN_CONCURRENCY: usize = 4;
 
+/// What the simulated operator remembers between steps.
 #[derive(Default)]
-pub struct Desk {
-    /// Whether a call that failed may still take effect. A late resume would end a pause unseen.
+pub struct Operator {
+    /// True if a call that failed may still take effect. The operator does not seek then, because a late resume could
+    /// end the pause without its knowledge.
     has_call_in_doubt: bool,
 }
 
-fn name() -> GroupName {
-    GroupName { stream: JOBS.into(), group: JOB_GROUP.into() }
+fn group_name() -> GroupName {
+    GroupName { stream: JOB_STREAM.into(), group: JOB_GROUP.into() }
+}
+
+/// Returns the id of the job whose output this record is, or `None` if its value is not a number.
+fn output_id(record: &Record) -> Option<u64> {
+    str::from_utf8(record.value()?).ok()?.parse().ok()
 }
 
 impl Load {
-    fn note_job(&self, job: Job) {
-        self.history.note(now(), Event::Job(job));
+    fn note_job(&self, event: JobEvent) {
+        self.history.note(now(), Event::Job(event));
     }
 
-    pub(super) async fn queue_and_steer_jobs(self: Arc<Self>) {
+    /// Takes one random step as the operator after another, until the process ends.
+    pub(super) async fn act_as_operator(self: Arc<Self>) {
         loop {
-            sleep(STEP_EVERY).await;
-            let mut desk = self.desk.lock().await;
-            let step = async {
-                match self.draw(0..12) {
-                    0 if !desk.has_call_in_doubt => self.pause_and_seek().await,
-                    1 => self.release().await,
-                    _ => self.queue_jobs().await,
+            sleep(PAUSE_BETWEEN_STEPS).await;
+            let mut operator = self.operator.lock().await;
+            let result = timeout(CALL_TIMEOUT, self.take_operator_step(&operator)).await;
+            match result {
+                Ok(Ok(())) => {}
+                Ok(Err(error)) => {
+                    self.check_error(&error);
+                    operator.has_call_in_doubt = true;
                 }
-            };
-            let result = timeout(PATIENCE, step).await.map(|result| result.map_err(|error| self.weigh(&error)));
-            desk.has_call_in_doubt |= result != Ok(Ok(()));
+                Err(_timed_out) => operator.has_call_in_doubt = true,
+            }
+        }
+    }
+
+    /// Usually writes jobs, and now and then seeks their group or releases what waits in it.
+    async fn take_operator_step(&self, operator: &Operator) -> Result<(), Error> {
+        match self.draw(0..12) {
+            0 if !operator.has_call_in_doubt => self.pause_and_seek().await,
+            1 => self.release_jobs().await,
+            _ => self.queue_jobs().await,
         }
     }
 
     async fn queue_jobs(&self) -> Result<(), Error> {
-        let ids = self.take_ids(self.draw(1..6));
+        let count = self.draw(1..6);
+        let ids = self.take_ids(count);
         let record = |id| NewRecord::new(format!(r#"{{"id":{id}}}"#)).key(key_of(id).to_string());
-        self.roaming.produce(JOBS, ids.clone().map(record)).await?;
-        self.note_job(Job::Queued(ids));
+        self.any_node.produce(JOB_STREAM, ids.clone().map(record)).await?;
+        self.note_job(JobEvent::Queued(ids));
         Ok(())
     }
 
-    async fn job_status(&self) -> Result<Group, Error> {
-        let request = GetGroupRequest { stream: JOBS.into(), group: JOB_GROUP.into(), ..Default::default() };
-        Ok(self.roaming.groups().get_group(request).await.map_err(explain)?.into_inner())
+    async fn job_group_status(&self) -> Result<Group, Error> {
+        let request = GetGroupRequest { stream: JOB_STREAM.into(), group: JOB_GROUP.into(), ..Default::default() };
+        Ok(self.any_node.groups().get_group(request).await.map_err(explain)?.into_inner())
     }
 
-    /// The seeks go only back, so that every job must still finish.
+    /// Pauses the group, seeks each of its partitions, waits for a while, and resumes the group.
+    ///
+    /// A seek goes to the floor or a little before it, and never forwards, so every job must still finish.
     async fn pause_and_seek(&self) -> Result<(), Error> {
-        let mut groups = self.roaming.groups();
-        groups.pause_group(name()).await.map_err(explain)?;
-        for partition in self.job_status().await?.partitions {
+        let mut groups = self.any_node.groups();
+        groups.pause_group(group_name()).await.map_err(explain)?;
+        for partition in self.job_group_status().await?.partitions {
             let to = partition.floor.saturating_sub(self.draw(0..4)).to_string();
-            let GroupName { stream, group } = name();
+            let GroupName { stream, group } = group_name();
             let request = SeekGroupRequest { stream, group, to, partition: Some(partition.partition), dry_run: false };
             groups.seek_group(request).await.map_err(explain)?;
         }
         let began = now();
-        sleep(STILL_FOR).await;
-        self.history.note(began, Event::Job(Job::Stilled));
-        groups.resume_group(name()).await.map_err(explain).map(drop)
+        sleep(PAUSE_AFTER_SEEK).await;
+        self.history.note(began, Event::Job(JobEvent::Stilled));
+        groups.resume_group(group_name()).await.map_err(explain)?;
+        Ok(())
     }
 
-    /// Lets all go on that waits for an operator.
-    async fn release(&self) -> Result<(), Error> {
-        let (mut groups, GroupName { stream, group }) = (self.roaming.groups(), name());
-        groups.resume_group(name()).await.map_err(explain)?;
+    /// Releases every job that waits for an operator: resumes the group, retries its records, and redrives the dead.
+    async fn release_jobs(&self) -> Result<(), Error> {
+        let mut groups = self.any_node.groups();
+        groups.resume_group(group_name()).await.map_err(explain)?;
+        let GroupName { stream, group } = group_name();
         let all = SelectRecords {
             stream: stream.clone(),
             group: group.clone(),
@@ -90,45 +120,59 @@ impl Load {
             ..Default::default()
         };
         groups.retry_records(all).await.map_err(explain)?;
-        groups.redrive(RedriveRequest { stream, group, ..Default::default() }).await.map_err(explain).map(drop)
+        groups.redrive(RedriveRequest { stream, group, ..Default::default() }).await.map_err(explain)?;
+        Ok(())
     }
 
     /// Holds new jobs back until the group has finished all that it has, and then reads their outputs.
     pub async fn settle_jobs(&self) -> anyhow::Result<()> {
-        let mut desk = self.desk.lock().await;
+        let mut operator = self.operator.lock().await;
         let began = now();
-        for tries in 0.. {
-            self.release().await?;
-            let left = self.job_status().await?.progress.unwrap_or_default();
-            if left.lag + left.dead + left.redriven == 0 {
-                break;
-            }
-            ensure!(tries < 50, "it has left {left:?}");
-            sleep(Duration::from_millis(50)).await;
-        }
-        let mut outputs = self.roaming.subscribe(OUTPUTS).cursor("audit").drain().start().await?;
-        while let Some(records) = outputs.next().await? {
-            let id = |record: &Record| str::from_utf8(record.value()?).ok()?.parse().ok();
-            self.note_job(Job::Outputs(records.iter().filter_map(id).collect()));
-        }
-        self.history.note(began, Event::Job(Job::Settled));
-        desk.has_call_in_doubt = false;
+        self.wait_until_no_job_is_left().await?;
+        self.note_new_outputs().await?;
+        self.history.note(began, Event::Job(JobEvent::Settled));
+        operator.has_call_in_doubt = false;
         Ok(())
     }
 
+    async fn wait_until_no_job_is_left(&self) -> anyhow::Result<()> {
+        let mut retries = 0;
+        loop {
+            self.release_jobs().await?;
+            let left = self.job_group_status().await?.progress.unwrap_or_default();
+            if left.lag + left.dead + left.redriven == 0 {
+                return Ok(());
+            }
+            ensure!(retries < SETTLE_RETRIES, "it has left {left:?}");
+            retries += 1;
+            sleep(SETTLE_RETRY_DELAY).await;
+        }
+    }
+
+    /// Reads the outputs that were written since the last call, and notes them in the history.
+    async fn note_new_outputs(&self) -> Result<(), Error> {
+        let mut outputs = self.any_node.subscribe(OUTPUT_STREAM).cursor("audit").drain().start().await?;
+        while let Some(records) = outputs.next().await? {
+            self.note_job(JobEvent::Outputs(records.iter().filter_map(output_id).collect()));
+        }
+        Ok(())
+    }
+
+    /// Drains the jobs' second group again and again, until the process ends.
     pub(super) async fn drain_jobs(self: Arc<Self>) {
         loop {
-            sleep(Duration::from_secs(1)).await;
-            let (load, began) = (self.clone(), now());
-            let note = move |record: Record| {
+            sleep(PAUSE_BETWEEN_DRAINS).await;
+            let load = self.clone();
+            let began = now();
+            let handler = move |record: Record| {
                 let job = serde_json::from_slice(record.value().unwrap_or_default());
-                load.note_job(Job::RanInDrain(job.map_or(0, |Payment { id }| id)));
+                load.note_job(JobEvent::RanInDrain(job.map_or(0, |RecordValue { id }| id)));
                 std::future::ready(())
             };
-            let group = self.roaming.group(JOBS, "drained").from("start").lease(Duration::from_secs(4));
-            match group.drain(4, note).await {
-                Ok(_) => self.history.note(began, Event::Job(Job::Drained)),
-                Err(error) => self.weigh(&error),
+            let group = self.any_node.group(JOB_STREAM, "drained").from("start").lease(DRAIN_LEASE);
+            match group.drain(DRAIN_CONCURRENCY, handler).await {
+                Ok(_) => self.history.note(began, Event::Job(JobEvent::Drained)),
+                Err(error) => self.check_error(&error),
             }
         }
     }

@@ -5,19 +5,20 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::Duration;
 use std::{io, process, thread};
 
-/// Only a test that has failed takes this long.
+/// The limit of [`Deadline::start`]. Only a test that has failed takes this long.
 const USUAL_LIMIT: Duration = Duration::from_secs(120);
 /// The test runner exits with this status when a test fails.
 const TEST_FAILED: i32 = 101;
 
 /// A deadline ends the whole test program, and names the test, unless it is dropped in time.
 ///
-/// A thread cannot be stopped from outside, so this is the only limit that also holds for a test that spins, or is
-/// blocked in C. It leaves child processes running: where a wait can have a timeout of its own, prefer that.
+/// A thread cannot be stopped from outside, so ending the program is the only limit that also holds for a test that
+/// spins, or is blocked in C. That leaves the test's child processes running. So where a wait can have a timeout of its
+/// own, prefer the timeout.
 #[must_use = "the deadline is lifted when this is dropped"]
 pub struct Deadline {
-    /// Dropping it wakes the thread that watches the time.
-    _lift: Sender<()>,
+    /// Nothing is sent on this channel. Dropping the sender wakes the thread that watches the time, which then ends.
+    _cancel: Sender<()>,
 }
 
 impl Deadline {
@@ -26,21 +27,22 @@ impl Deadline {
         Self::after(USUAL_LIMIT)
     }
 
-    /// Starts a deadline of another length.
+    /// Starts a deadline that expires after `limit`.
     pub fn after(limit: Duration) -> Self {
-        let test = thread::current().name().unwrap_or("a test").to_owned();
-        let (lift, lifted) = mpsc::channel();
+        let test_name = thread::current().name().unwrap_or("a test").to_owned();
+        let (cancel, cancelled) = mpsc::channel();
         thread::spawn(move || {
-            if lifted.recv_timeout(limit) == Err(RecvTimeoutError::Timeout) {
-                // Not eprintln, which the test runner would hide.
-                let _ = writeln!(io::stderr(), "{test} did not end within {limit:?}");
+            if cancelled.recv_timeout(limit) == Err(RecvTimeoutError::Timeout) {
+                // This writes to stderr directly, because the test runner would capture and hide `eprintln!`.
+                let _ = writeln!(io::stderr(), "{test_name} did not end within {limit:?}");
                 process::exit(TEST_FAILED);
             }
         });
-        Self { _lift: lift }
+        Self { _cancel: cancel }
     }
 }
 
+/// The test runs itself in a child process, where it drops one deadline in time and then outlasts another.
 #[test]
 fn only_a_test_that_outlasts_its_deadline_is_ended() {
     const IS_CHILD: &str = "WEIRGATE_DEADLINE_CHILD";

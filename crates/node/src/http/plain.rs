@@ -19,7 +19,7 @@ use weirgate_wording::json;
 use super::write_budget::ParsingReservation;
 use super::{error_json, error_response, metrics_response, rows, whole_body};
 use crate::access::Caller;
-use crate::error::{Result, stopping};
+use crate::error::Result;
 use crate::services::Services;
 
 /// A group's status names this many of the keys that hold back the most records.
