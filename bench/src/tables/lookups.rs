@@ -108,6 +108,10 @@ async fn compare_ingest(
         race.enter(&peer.name, "values unparsed; store not synced", sides, async move || peer.load_store(stream, keys));
     }
     let scores = race.run(options).await?;
+    if !ours.contains(&options.only) {
+        // `--only` has left weirgate out of this race, but the later steps still need its table.
+        ingest(server, stream, " --upsert", keys, keys)?;
+    }
     let engine = if peer.is_some() { "on Kafka" } else { "embedded" };
     report.add_race(&format!("Upsert ingest of {keys} keys, {engine}"), "record", &scores);
     let ratio = peer.and_then(|peer| scores.ratio(ours, &peer.name));
