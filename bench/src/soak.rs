@@ -54,7 +54,8 @@ pub async fn run(options: &Options, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-/// Creates the stream `s`, its group `g` and two tables. All have limits, so a node without leaks stops growing.
+/// Creates the stream `s`, its group `g` and two tables. Each is bounded, by a size, an age or its number of keys, so a
+/// node without leaks stops growing.
 fn create_streams_and_consumers(server: &Server) -> Result<()> {
     server.run("stream create s --partitions 4 --max-size 64MiB --file-size 8MiB")?;
     server.run("stream create s.g.dead --max-size 1MiB --file-size 64KiB")?;

@@ -101,7 +101,8 @@ fn input(bytes: &[u8]) {
 /// Chooses the options for reading an input file from three bytes.
 ///
 /// The low bits of the bytes choose the format, the key's fields and the encoding. The top two bits of `key` choose the
-/// quoting, and those of `encoding` what to do with a row of totals. A choice beyond its list leaves the option unset.
+/// quoting, and those of `encoding` what to do with a row of totals. Except for the key's fields, a choice beyond its
+/// list leaves the option unset.
 fn input_options(format: u8, key: u8, encoding: u8) -> Options {
     Options {
         format: <Format as weirgate_wording::Named>::NAMES.get(usize::from(format % 8)).map(|(format, _)| *format),

@@ -20,7 +20,7 @@ type Group struct {
 
 	From      string        // Where a new group starts, as in [SubscribeOptions]. On Kafka it must be given.
 	Order     Order         // It is an error if the group exists with another.
-	Attempts  int           // How often a record may fail, or [UnlimitedAttempts]. A new group has 5.
+	Attempts  int           // How many times a record may fail, or [UnlimitedAttempts]. A new group has 5.
 	Backoff   time.Duration // The wait after a first failure, which doubles up to 5 minutes. A new group has 1 second.
 	Lease     time.Duration // How long a silent reader keeps its records. A new group has 30 seconds.
 	OnFailure OnFailure

@@ -108,7 +108,8 @@ async fn compare_ingest(
         race.enter(&peer.name, "values unparsed; store not synced", sides, async move || peer.load_store(stream, keys));
     }
     let scores = race.run(options).await?;
-    if !ours.contains(&options.only) {
+    let times_only_the_peer = peer.is_some_and(|peer| peer.name.contains(&options.only));
+    if !ours.contains(&options.only) && !times_only_the_peer {
         // `--only` has left weirgate out of this race, but the later steps still need its table.
         ingest(server, stream, " --upsert", keys, keys)?;
     }

@@ -111,7 +111,7 @@ impl KeyProgress {
         }
     }
 
-    /// Checks that no other run of the key has started since the run of `entry` did, which is still going on.
+    /// `entry` shows a run that is still at work. Checks that no other run of its key has started since that run began.
     fn check_no_later_holder(&self, entry: &Entry, found: &mut Violations) {
         if let Some(Holder { run, since }) = self.holder
             && since > entry.began
@@ -120,7 +120,8 @@ impl KeyProgress {
         }
     }
 
-    /// Checks that the key's record before that of `run` has been acked, and notes if that ack must be confirmed.
+    /// Checks that the key's record before that of `run` has been acked. If another reader acked it, this notes that
+    /// the ack has been confirmed.
     fn check_previous_was_acked(
         &mut self,
         entry: &Entry,

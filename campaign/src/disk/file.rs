@@ -72,7 +72,7 @@ impl File {
         let new = self.len();
         let shorter = old.min(new);
         let longer = old.max(new);
-        // A disk changes a file's length a page at a time, so a length in between is rounded down to whole sectors.
+        // A length in between is rounded down to whole sectors, since a disk changes a file's length in whole blocks.
         let rounded = random.usize(shorter..=longer) / SECTOR_BYTES * SECTOR_BYTES;
         let between = rounded.max(shorter);
         let choices = [old, new, new, between];

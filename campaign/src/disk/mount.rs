@@ -99,7 +99,7 @@ impl DiskState {
         Ok(len)
     }
 
-    /// Sets a file's length. If there is too little space, the call fails, but the file keeps all the space there was.
+    /// Sets a file's length. If there is too little space, the file grows by all that is free, and the call fails.
     fn resize(&mut self, id: INodeNo, len: usize) -> Result<()> {
         let old_len = self.tree.inode(id)?.file.len();
         self.release(old_len.saturating_sub(len));

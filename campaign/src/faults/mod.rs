@@ -123,7 +123,7 @@ impl<'a> Round<'a> {
         sleep(Duration::from_millis(self.random.u64(range_ms))).await;
     }
 
-    /// Injects a fault, and notes it in the history. Returns false if its victim was not running, so nothing happened.
+    /// Injects a fault, and notes it in the history. Returns false, and notes nothing, if its victim was not running.
     pub async fn inject(&mut self, kind: FaultKind) -> Result<bool> {
         let began = now();
         let Some(victim) = self.inject_on_random_victim(kind, began).await? else { return Ok(false) };

@@ -99,7 +99,7 @@ const REWORDINGS: &[(&str, &str)] = &[
         r"^Schema contains .*field name (\S+) which would be ambiguous",
         "$1 is both a column and a name given with AS; give another name",
     ),
-    (r"Projections require unique expression names", "two columns have the same name; give one another, with AS"),
+    (r"Projections require unique expression names", "two columns have the same name; rename one with AS"),
     (r"Unsupported ast node in sqltorel: (\w+)", "this kind of expression ($1) is not supported"),
 ];
 

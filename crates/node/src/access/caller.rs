@@ -82,7 +82,7 @@ impl Caller {
     /// Fails unless the caller is an admin, which it must be to change an existing group in a way that could lose
     /// records. `change` says what the group would do from then on, such as "go on past a loss".
     pub fn check_may_risk_records(&self, change: &str) -> Result<()> {
-        let lack = || format!("lacks the role admin, which it needs to make a group that exists {change}");
+        let lack = || format!("lacks the role admin, which it needs to make an existing group {change}");
         self.require(|_| self.check_role(Role::Admin).is_ok(), lack)
     }
 

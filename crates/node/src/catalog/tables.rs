@@ -49,7 +49,7 @@ impl Catalog {
                 && let Some(alias) = content.alias_that_names(name)
             {
                 let message = format!(
-                    "alias {0} names table {name}; change it first, with `weirgate table alias {0}`",
+                    "alias {0} names table {name}; first point it at another table with `weirgate table alias {0} TABLE`, or add --delete",
                     alias.name
                 );
                 return Err(Error::new(Reason::TableInUse, message).into());

@@ -72,7 +72,7 @@ pub fn change_that_can_lose_records(def: &GroupDef, given: &GroupSettings, group
         _ => given.on_failure() == OnFailure::Skip,
     };
     if drops_more {
-        Some("drop more of its failures")
+        Some("skip more of the records that fail")
     } else if now.on_loss == OnLoss::Stop && given.on_loss() == OnLoss::Continue {
         Some("go on past a loss")
     } else if given.dead_letter.as_ref().is_some_and(|stream| *stream != def.configured_dead_letter_stream(group)) {

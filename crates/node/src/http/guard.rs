@@ -135,7 +135,9 @@ fn log_denial(call: &str, token_name: Option<&str>) {
     match token_name {
         Some(token) => tracing::warn!("{call} was denied to token {token}"),
         None => {
-            tracing::warn!("{call} was denied to a caller with no valid token, or from a place that is not allowed")
+            tracing::warn!(
+                "{call} was denied to a caller with no valid token, or whose address, Host or Origin is not allowed"
+            )
         }
     }
 }

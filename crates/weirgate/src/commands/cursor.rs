@@ -28,7 +28,7 @@ Examples:
 pub struct Name {
     stream: String,
     id: String,
-    /// `set` needs it if there are several; the others otherwise act on all
+    /// Only this partition [default: all, except that `set` needs it if there are several]
     #[arg(long, value_name = "P")]
     partition: Option<u32>,
 }

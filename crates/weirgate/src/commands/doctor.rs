@@ -20,14 +20,15 @@ use crate::hosting::NodeFlags;
 use crate::{Exit, listen};
 
 const EXAMPLES: &str = "\
-It takes the flags of `serve`, and changes nothing. On Kafka it also checks every group that exists.
+It takes the flags of `serve`, and changes nothing. A port or folder that is in use is only a warning,
+so that you can check a node that is running. On Kafka it also checks every group that exists.
 The exit status is 1 if anything failed.
 
 Examples:
   weirgate doctor --data /var/lib/weirgate
   weirgate doctor --kafka kafka-1:9093 -F client.properties orders payments --group billing";
 
-/// Say what a node would lack: topics, settings and rights, with the commands that fix each
+/// Check the topics, settings and rights that a node needs, and print a fix for each problem
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 #[group(skip)]

@@ -197,7 +197,7 @@ impl AccessFlags {
                         access.replace(keys);
                         tracing::info!("read its tokens and certificates again");
                     }
-                    Err(error) => tracing::error!("{error}. It keeps the tokens and certificates that it had"),
+                    Err(error) => tracing::error!("{error}. The earlier tokens and certificates stay in use"),
                 }
             }
         });

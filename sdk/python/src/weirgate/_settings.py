@@ -22,7 +22,7 @@ class GroupSettings:
     order: Literal["key", "partition", "none"] | None = None
     """What runs one at a time. It is an error if the group exists with another order."""
     attempts: int | None = None
-    """How often a record may fail; 0 is unlimited."""
+    """How many times a record may fail; 0 is unlimited."""
     backoff: Duration | None = None
     """The wait after a first failure, which doubles up to 5 minutes."""
     lease: Duration | None = None

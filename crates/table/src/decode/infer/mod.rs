@@ -329,7 +329,7 @@ mod tests {
     fn a_note_says_why_a_column_is_text_or_what_it_merges() {
         for (values, delimiter, kind, words) in [
             ("1|#DIV/0!|2", b',', "TEXT", r##""#DIV/0!" at offset 1 is not a number"##),
-            ("12|007", b',', "TEXT", r#""007" at offset 1"#),
+            ("12|007", b',', "TEXT", r#""007" at offset 1 has a leading zero"#),
             ("2026-01-31|soon", b',', "TEXT", "is not a date"),
             ("1,5|1.234", b';', "TEXT", r#"the point in "1.234""#),
             ("2.500|12", b';', "TEXT", r#"the point in "2.500""#),

@@ -13,7 +13,7 @@ pub struct GroupFlags {
     #[arg(long, value_parser = named::<Order>())]
     order: Option<Order>,
 
-    /// How often a record may fail [default: 5]
+    /// How many times a record may fail [default: 5]
     #[arg(long, value_name = "N|unlimited", value_parser = attempts)]
     attempts: Option<u32>,
 

@@ -121,7 +121,7 @@ pub enum Command {
         #[arg(long)]
         dry_run: bool,
     },
-    /// Move the group: all before the position is finished, and all from it on runs
+    /// Move the group: records before the position count as finished, and the rest run
     Seek {
         #[command(flatten)]
         name: Name,

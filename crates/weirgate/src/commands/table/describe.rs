@@ -21,13 +21,13 @@ fn columns(columns: &[Column]) -> String {
 fn rows_kept(table: &Table) -> String {
     let key = table.primary_key.join(", ");
     let by_version =
-        if table.version_column.is_empty() { String::new() } else { format!(", by {}", table.version_column) };
+        if table.version_column.is_empty() { String::new() } else { format!(" (by {})", table.version_column) };
     let phrase = if !table.upsert {
         "a row for each record".to_owned()
     } else if key.is_empty() {
-        format!("the latest row of each key{by_version}")
+        format!("the latest row{by_version} of each key")
     } else {
-        format!("the latest row of each ({key}){by_version}")
+        format!("the latest row{by_version} of each ({key})")
     };
     printable(phrase.as_bytes())
 }

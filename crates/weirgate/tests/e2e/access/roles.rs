@@ -14,7 +14,7 @@ fn allowed(method: &MethodDescriptor) -> Vec<&'static str> {
     let row = page.lines().find(|line| line.starts_with('|') && line.contains(&format!("`{}`", method.name())));
     match row.unwrap_or_else(|| panic!("the manual gives {} no role", method.name())).split('|').nth(1).unwrap().trim()
     {
-        "any but `node`" => vec!["read", "write", "work", "admin"],
+        "every role except `node`" => vec!["read", "write", "work", "admin"],
         "`read`" => vec!["read", "work", "admin"],
         "`write`" => vec!["write", "admin"],
         "`work`" => vec!["work", "admin"],

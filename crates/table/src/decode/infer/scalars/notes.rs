@@ -131,6 +131,12 @@ impl Scalars {
     fn quote_first_of(&self, tallies: &[&Tally], expected: &str) -> Option<String> {
         let examples = tallies.iter().filter_map(|tally| tally.first.as_ref());
         let Example { text, offset } = examples.min_by_key(|example| example.offset)?;
+        // A code such as 007 is a real value, so it must not be mistaken for a marker of null.
+        if text.len() > 1 && text.starts_with('0') && text.bytes().all(|byte| byte.is_ascii_digit()) {
+            return Some(format!(
+                "{text:?} at offset {offset} has a leading zero; to read it as a number, declare the type with --columns"
+            ));
+        }
         let as_null = if self.is_csv { "make it null with --null, or " } else { "" };
         Some(format!(
             "{text:?} at offset {offset} is not {expected}; {as_null}declare the type with --columns, which rejects a \
