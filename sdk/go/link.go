@@ -9,7 +9,7 @@ import (
 )
 
 // A server with a storage fault may take a call and fail it at once. One that lasts this long shows that it has recovered.
-const mendedAfter = time.Second
+const recoveredAfter = time.Second
 
 // A link carries a reader's messages, across any number of calls. All that can block is done here.
 type link struct {
@@ -67,7 +67,7 @@ func (l *link) converse(ctx context.Context, retries *backoff) error {
 	for {
 		response := &pb.ReadResponse{}
 		if err := call.receiveMore(response); err != nil {
-			if isTransient(err) || time.Since(joinedAt) >= mendedAfter {
+			if isTransient(err) || time.Since(joinedAt) >= recoveredAfter {
 				*retries = backoff{}
 			}
 			return err

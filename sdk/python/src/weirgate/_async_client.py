@@ -67,8 +67,8 @@ class AsyncClient:
         """Runs `handler` on up to `concurrency` records at once, and follows the stream until `stop` is set.
 
         Leases are renewed on this event loop, so blocking work belongs in the sync client. A handler is cancelled if
-        its lease is over, or if this call is cancelled; its record is then given back, and keeps its attempt. It is also
-        cancelled after `timeout`, which fails the attempt.
+        its lease is over, or if this call is cancelled; its record is then given back, with no attempt used. It is
+        also cancelled after `timeout`, which fails the attempt.
         """
         await self._new_work(stream, group, concurrency, settings, timeout).follow(attempt_of(handler), stop)
 

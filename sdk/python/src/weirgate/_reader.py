@@ -11,8 +11,8 @@ from ._errors import Error, ended_early, is_transient, may_pass
 from ._inbox import Inbox
 from ._proto.reading_pb2 import Join, ReadRequest, ReadResponse
 
-# A server with a storage fault may take a call and fail it at once. One that lasts this long shows that it has recovered.
-_MENDED_AFTER = 1.0
+# A server with a storage fault may take a call and fail it at once. A call this long shows that it has recovered.
+_RECOVERED_AFTER = 1.0
 
 
 class Reader:
@@ -36,7 +36,7 @@ class Reader:
                 joined_at = time.monotonic()
                 return await self._converse(call, on_response)
             except Error as error:
-                if joined_at is not None and (is_transient(error) or time.monotonic() >= joined_at + _MENDED_AFTER):
+                if joined_at is not None and (is_transient(error) or time.monotonic() >= joined_at + _RECOVERED_AFTER):
                     backoff = Backoff()
                 if may_pass(error) and backoff.tries and self._inbox.is_closing and self._inbox.is_settled():
                     return None
