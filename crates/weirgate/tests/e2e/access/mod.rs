@@ -101,7 +101,7 @@ fn tokens_are_replaced_at_sighup_and_may_be_given_as_digests() {
         site.server().signal(rustix::process::Signal::HUP);
         wait_until("it to read the file", || site.server().stderr().contains(saying));
     };
-    reload("[[token]]", "It keeps the tokens");
+    reload("[[token]]", "The earlier tokens");
     site.run_as("read", "stream list").ok();
     let digest = "f6d2dee96e3e602ed81ebed87aaf3f8b4a6de02b298b0f602746fe592150d6fc";
     reload(
