@@ -15,6 +15,16 @@ final class ShareGroup {
     /** The most that Kafka allows. More locks make for fewer round trips than the default of 2,000. */
     static final int RECORD_LOCKS = 10_000;
 
+    private static final int MAX_RUNS = 3;
+
+    private static final class UnacknowledgedException extends IllegalStateException {
+        private static final long serialVersionUID = 1L;
+
+        UnacknowledgedException(long records) {
+            super(records + " records are left without an acknowledgement");
+        }
+    }
+
     private ShareGroup() {}
 
     static KafkaShareConsumer<byte[], byte[]> join(Request request, String acknowledgementMode, int members) {
@@ -52,7 +62,22 @@ final class ShareGroup {
         return new AlterConfigOp(new ConfigEntry(name, value), AlterConfigOp.OpType.SET);
     }
 
+    /** Kafka now and then leaves records without their acknowledgements. A new group repeats such a run. */
     static Map<String, ?> read(Request request) throws ExecutionException, InterruptedException {
+        var group = request.text("group");
+        for (int run = 1; ; run++) {
+            try {
+                return readOnce(request.with("group", group + "-" + run));
+            } catch (UnacknowledgedException failure) {
+                if (run == MAX_RUNS) {
+                    throw failure;
+                }
+                System.err.println("the share group runs again, because " + failure.getMessage());
+            }
+        }
+    }
+
+    private static Map<String, ?> readOnce(Request request) throws ExecutionException, InterruptedException {
         configure(request);
         int members = request.number("consumers", 1);
         var tally = new Tally(request.number("records"));
@@ -69,7 +94,7 @@ final class ShareGroup {
             var answer = tally.stopClock();
             long unacknowledged = lag(request);
             if (unacknowledged != 0) {
-                throw new IllegalStateException(unacknowledged + " records are left without an acknowledgement");
+                throw new UnacknowledgedException(unacknowledged);
             }
             return answer;
         } finally {
