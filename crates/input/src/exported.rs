@@ -41,6 +41,11 @@ fn decode(field: Option<JsonBytes>) -> Result<Option<Bytes>, String> {
     }
 }
 
+/// Parses the JSON of one record, in the form that `produce --input records` takes. Its size is not checked.
+pub fn parse_record(json: &str) -> Result<Record, String> {
+    to_record(json.as_bytes(), &[])
+}
+
 /// Parses one exported line. If there are `key_fields`, the key is taken from the value, and the line's key is ignored.
 pub fn to_record(line: &[u8], key_fields: &[String]) -> Result<Record, String> {
     let Written { timestamp, key, headers, value } = serde_json::from_slice(line).map_err(|error| {

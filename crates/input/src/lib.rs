@@ -21,6 +21,7 @@ use bytes::Bytes;
 use weirgate_api::{Record, limits};
 use weirgate_wording::Named;
 
+pub use self::exported::parse_record;
 use self::lines::Lines;
 use self::source::Source;
 

@@ -1,6 +1,8 @@
 //! The entry points through which `fuzz/` reaches this crate's private parsers. Each panics if a rule is broken.
 
-use crate::handlers::protocol::{Destination, ParsedReply, WorkerLine, parse_line, parse_outputs};
+use crate::handlers::protocol::{
+    Destination, OutputJson, ParsedReply, WorkerLine, parse_line, parse_outputs, parse_records,
+};
 
 /// Parses `line` as if a long-lived worker had printed it, and then parses the reply's output, if there is one.
 pub fn reply(line: &[u8]) {
@@ -16,7 +18,11 @@ pub fn reply(line: &[u8]) {
     // An output for a single record must name a record that is in the batch.
     let Some(output_json) = output_json else { return };
     for batch_len in [None, Some(2)] {
-        let outputs = parse_outputs(&output_json, batch_len, Destination::Stdout).unwrap_or_default();
-        assert!(outputs.iter().all(|output| output.record_index.is_none() || output.record_index < batch_len));
+        let outputs = match &output_json {
+            OutputJson::Values(json) => parse_outputs(json, batch_len, Destination::Stdout),
+            OutputJson::Records(json) => parse_records(json, batch_len, Destination::Stdout),
+        };
+        let mut indexes = outputs.unwrap_or_default().into_iter().filter_map(|output| output.record_index);
+        assert!(indexes.all(|index| index < batch_len.unwrap_or(1)));
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! A task's acks are held back until its outputs are written, so a crash can repeat an output but never lose one.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::io::Write;
 use std::time::{Duration, Instant};
 
@@ -11,7 +11,7 @@ use weirgate_api::{Header, ProduceRequest, Reason, Unwritten, limits, rest};
 use weirgate_client::{Client, Record, Verdict};
 
 use crate::Error;
-use crate::handlers::Output;
+use crate::handlers::{Content, Output};
 use crate::task::Task;
 
 /// A pipeline starts no task while this much of its output waits for the next write.
@@ -45,11 +45,8 @@ struct PendingOutput {
     task: usize,
     /// Where the output's record is in the task, or `None` if the output stands for the whole task.
     position: Option<RecordPosition>,
-    /// The record that the output was made from. For an output of the whole task, this is the task's last record.
-    source: Record,
-    /// Whether the output gets the key of `source`. An output of a whole batch does not if the batch's keys differ.
-    has_key: bool,
-    value: Bytes,
+    /// The record to write. Standard output gets only its value.
+    record: weirgate_api::Record,
 }
 
 /// Locates a record in its task.
@@ -87,7 +84,11 @@ pub struct Sink {
 pub fn check_output_sizes(task: &Task, outputs: &[Output]) -> Result<(), weirgate_client::Error> {
     let longest_key_bytes = task.records().filter_map(Record::key).map(<[u8]>::len).max().unwrap_or(0);
     for output in outputs {
-        limits::check_record_size(output.value.len() + longest_key_bytes + ORIGIN_HEADER_BYTES)?;
+        let bytes = match &output.content {
+            Content::Value(value) => value.len() + longest_key_bytes,
+            Content::Record(record) => record.size(),
+        };
+        limits::check_record_size(bytes + ORIGIN_HEADER_BYTES)?;
     }
     Ok(())
 }
@@ -102,20 +103,21 @@ impl Sink {
     pub fn add(&mut self, task: Task, outputs: Vec<Output>) {
         let records: Vec<&Record> = task.records().collect();
         let runs: Vec<usize> = task.runs().collect();
-        for Output { record_index, value } in outputs {
+        for Output { record_index, content } in outputs {
+            // The origin of an output of the whole task is the task's last record.
             let source = match record_index {
                 Some(index) => records.get(index),
                 None => records.last(),
             };
             let Some(&source) = source else { continue };
             let has_key = record_index.is_some() || records.iter().all(|record| record.key() == source.key());
-            self.waiting_bytes += value.len();
+            let key = if has_key { source.key() } else { None };
+            let record = to_record(content, key, source);
+            self.waiting_bytes += record.size();
             self.waiting_outputs.push(PendingOutput {
                 task: self.waiting_tasks.len(),
                 position: record_index.map(|index| RecordPosition { index, run: runs[index] }),
-                source: source.clone(),
-                has_key,
-                value,
+                record,
             });
         }
         self.waiting_tasks.push(task);
@@ -172,34 +174,34 @@ impl Sink {
     }
 }
 
-impl PendingOutput {
-    fn to_record(&self) -> weirgate_api::Record {
-        let source = &self.source;
-        let origin = format!("{}:{}:{}", source.stream(), source.partition(), source.offset());
-        let key = if self.has_key { source.key() } else { None };
-        weirgate_api::Record {
-            key: key.map(Bytes::copy_from_slice),
-            value: Some(self.value.clone()),
-            headers: vec![Header { name: "weirgate-origin".into(), value: Some(origin.into()) }],
-            ..Default::default()
+/// Returns the record that is written for an output. `key` is used only if the worker gave no more than a value.
+///
+/// The origin header comes last, after any header of that name that the worker has copied from its own record.
+fn to_record(content: Content, key: Option<&[u8]>, source: &Record) -> weirgate_api::Record {
+    let mut record = match content {
+        Content::Record(record) => record,
+        Content::Value(value) => {
+            weirgate_api::Record { key: key.map(Bytes::copy_from_slice), value: Some(value), ..Default::default() }
         }
-    }
+    };
+    let origin = format!("{}:{}:{}", source.stream(), source.partition(), source.offset());
+    record.headers.push(Header { name: "weirgate-origin".into(), value: Some(origin.into()) });
+    record
+}
 
-    /// Returns true if this output's record follows `other`'s in the same run. If `other` is refused, this output's
-    /// record then runs again too, and makes this output again.
-    fn follows_in_run(&self, other: &Self) -> bool {
-        let Some(own_position) = self.position else { return false };
-        let Some(other_position) = other.position else { return false };
-        self.task == other.task && own_position.run == other_position.run && own_position.index > other_position.index
-    }
-
-    /// Returns true if `next` must not be sent in the same request as this output.
+impl PendingOutput {
+    /// Returns the output's task and its run in that task, or `None` if the output stands for the whole task.
     ///
-    /// If this output is refused, the later outputs of its run must not be written. The server sees to that only for
-    /// records that have the same key.
-    fn must_be_written_before(&self, next: &Self) -> bool {
-        let may_be_refused = self.value.len() > SURELY_FITS_BYTES || self.source.key().is_none();
-        may_be_refused && next.follows_in_run(self) && next.source.key() != self.source.key()
+    /// If an output is refused, the later outputs of its run must not be written. Their records run again too, and
+    /// make them again.
+    fn run(&self) -> Option<(usize, usize)> {
+        self.position.map(|position| (self.task, position.run))
+    }
+
+    /// Returns true if some topics would refuse this output, for its size, its lack of a key or its timestamp.
+    fn may_be_refused(&self) -> bool {
+        let has_odd_timestamp = self.record.timestamp.is_some_and(|timestamp| timestamp <= 0);
+        self.record.size() > SURELY_FITS_BYTES || self.record.key.is_none() || has_odd_timestamp
     }
 }
 
@@ -228,17 +230,26 @@ async fn write_to_stream(client: &Client, stream: &str, outputs: Vec<PendingOutp
 }
 
 /// Adds outputs from the front of `unwritten` to `request`, and returns those outputs in the same order.
+///
+/// After a refusal, the server leaves out only the later records that have the same key. So the request ends before an
+/// output with another key, if an earlier output of its run may be refused.
 fn fill_request(request: &mut ProduceRequest, unwritten: &mut VecDeque<PendingOutput>) -> Vec<PendingOutput> {
     let mut added = Vec::new();
+    let mut doubtful_keys_by_run = HashMap::new();
     while request.records.bytes() < REQUEST_BYTES
         && let Some(output) = unwritten.pop_front()
     {
-        request.records.add(&output.to_record());
-        let must_be_last = unwritten.front().is_some_and(|next| output.must_be_written_before(next));
-        added.push(output);
-        if must_be_last {
-            break;
+        if let Some(run) = output.run() {
+            if doubtful_keys_by_run.get(&run).is_some_and(|key| *key != output.record.key) {
+                unwritten.push_front(output);
+                break;
+            }
+            if output.may_be_refused() {
+                doubtful_keys_by_run.insert(run, output.record.key.clone());
+            }
         }
+        request.records.add(&output.record);
+        added.push(output);
     }
     added
 }
@@ -279,7 +290,9 @@ fn requeue_or_refuse(
             unwritten.push_front(output);
             continue;
         }
-        unwritten.retain(|later| !later.follows_in_run(&output));
+        if let Some(run) = output.run() {
+            unwritten.retain(|later| later.run() != Some(run));
+        }
         let verdict = cannot_write(&failure.error);
         let task_refusals = refusals.entry(output.task).or_default();
         if let Some(position) = output.position {
@@ -294,12 +307,48 @@ async fn write_to_stdout(outputs: Vec<PendingOutput>) -> Result<(), Error> {
     let write = move || -> std::io::Result<()> {
         let mut stdout = std::io::BufWriter::new(std::io::stdout().lock());
         for output in &outputs {
-            stdout.write_all(&weirgate_wording::for_stdout(&output.value))?;
+            stdout.write_all(&weirgate_wording::for_stdout(output.record.value.as_deref().unwrap_or_default()))?;
         }
         stdout.flush()
     };
     match weirgate_tasks::spawn_blocking("print outputs", write).await {
         Ok(written) => written.map_err(Error::Output),
         Err(join_error) => Err(Error::Output(join_error.into())),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Returns an output of the record at `index` in the only task. Each record is a run of its own.
+    fn output(index: usize, key: &'static str, value_bytes: usize) -> PendingOutput {
+        let value = Some(vec![0; value_bytes].into());
+        let record = weirgate_api::Record { key: Some(key.into()), value, ..Default::default() };
+        PendingOutput { task: 0, position: Some(RecordPosition { index, run: index }), record }
+    }
+
+    fn keys<'a>(outputs: impl IntoIterator<Item = &'a PendingOutput>) -> Vec<Bytes> {
+        outputs.into_iter().filter_map(|output| output.record.key.clone()).collect()
+    }
+
+    #[test]
+    fn nothing_of_a_run_is_written_after_its_refused_output() {
+        let large = output(0, "large", SURELY_FITS_BYTES + 1);
+        let mut unwritten = VecDeque::from([output(0, "a", 1), large, output(0, "b", 1), output(1, "c", 1)]);
+        let sent = fill_request(&mut ProduceRequest::default(), &mut unwritten);
+        assert_eq!(keys(&sent), ["a", "large"]);
+
+        let failures = [Unwritten { records: vec![1], error: "too large".into(), refused: true }];
+        let mut refusals = BTreeMap::new();
+        requeue_or_refuse(sent, &failures, &mut unwritten, &mut refusals);
+        assert_eq!(keys(&unwritten), ["c"]);
+        assert_eq!(refusals[&0].of_records, BTreeMap::from([(0, cannot_write("too large"))]));
+    }
+
+    #[test]
+    fn small_outputs_with_different_keys_share_a_request() {
+        let mut unwritten = VecDeque::from([output(0, "a", 1), output(0, "b", 1), output(1, "c", 1)]);
+        assert_eq!(keys(&fill_request(&mut ProduceRequest::default(), &mut unwritten)), ["a", "b", "c"]);
     }
 }

@@ -58,7 +58,7 @@ pub(super) async fn run(
     }
     let exit_code = exit.status.and_then(|status| status.code());
     if !was_killed && exit_code == Some(0) {
-        return Ok(Answer { verdict: Verdict::ack(), output: printed.into() });
+        return Ok(Answer::ack_with_value(printed.into()));
     }
     // What a failed attempt printed is not a result, so it goes to the log.
     for line in printed.split(|byte| *byte == b'\n') {

@@ -13,7 +13,7 @@ use tokio::process::{ChildStdin, ChildStdout};
 use tokio::time::{sleep, sleep_until};
 use weirgate_api::{limits, text};
 
-use super::protocol::{self, Destination, ParsedReply, WorkerLine};
+use super::protocol::{self, Destination, OutputJson, ParsedReply, WorkerLine};
 use super::{Reply, Request, SchedulerLink, WorkerEnd, WorkerEvent};
 use crate::lines::{self, LAST_OUTPUT_WAIT, LineReader};
 use crate::process::{Process, Program};
@@ -325,7 +325,8 @@ impl LongLivedWorker {
         };
         let request = &self.unanswered[index];
         let outputs = match output_json {
-            Some(json) => protocol::parse_outputs(&json, request.batch_len, request.destination)?,
+            Some(OutputJson::Values(json)) => protocol::parse_outputs(&json, request.batch_len, request.destination)?,
+            Some(OutputJson::Records(json)) => protocol::parse_records(&json, request.batch_len, request.destination)?,
             None => Vec::new(),
         };
         self.unanswered.remove(index);

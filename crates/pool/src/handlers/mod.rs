@@ -46,7 +46,16 @@ pub struct Reply {
 pub struct Output {
     /// The index in the request of the record that the output belongs to, or `None` if it belongs to them all.
     pub record_index: Option<usize>,
-    pub value: Bytes,
+    pub content: Content,
+}
+
+/// What a worker gave as one [`Output`].
+#[derive(Debug, PartialEq)]
+pub enum Content {
+    /// These bytes are printed, or become the value of a record that has the key of the worker's record.
+    Value(Bytes),
+    /// This record is written with its own key, headers and timestamp. It is never meant for standard output.
+    Record(weirgate_api::Record),
 }
 
 /// Says how a worker ended, so that the scheduler can decide what becomes of its unanswered requests.
@@ -151,19 +160,24 @@ impl SchedulerLink {
 /// What one run of a command, or one POST to a URL, made of a request.
 struct Answer {
     verdict: Verdict,
-    /// The output for the whole request. If it is empty, the request has no output.
-    output: Bytes,
+    outputs: Vec<Output>,
 }
 
 impl Answer {
     fn without_output(verdict: Verdict) -> Self {
-        Self { verdict, output: Bytes::new() }
+        Self { verdict, outputs: Vec::new() }
+    }
+
+    /// Returns an ack with one output for the whole request, or with no output if `value` is empty.
+    fn ack_with_value(value: Bytes) -> Self {
+        if value.is_empty() {
+            return Self::without_output(Verdict::ack());
+        }
+        Self { verdict: Verdict::ack(), outputs: vec![Output { record_index: None, content: Content::Value(value) }] }
     }
 
     fn into_reply(self, id: u64) -> Reply {
-        let outputs =
-            if self.output.is_empty() { Vec::new() } else { vec![Output { record_index: None, value: self.output }] };
-        Reply { id, verdict: self.verdict, outputs, asks_to_exit: false }
+        Reply { id, verdict: self.verdict, outputs: self.outputs, asks_to_exit: false }
     }
 }
 

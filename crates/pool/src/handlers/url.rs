@@ -1,5 +1,6 @@
 //! POSTs each request to a URL, as `--url` asks. The HTTP status is the verdict, and redirects are not followed.
 
+use std::collections::HashMap;
 use std::str::FromStr;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -8,7 +9,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use bytes::Bytes;
 use futures::FutureExt;
-use http::{HeaderValue, StatusCode, Uri, header};
+use http::{HeaderMap, HeaderValue, StatusCode, Uri, header};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::Client;
@@ -16,6 +17,7 @@ use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::client::legacy::connect::proxy::Tunnel;
 use hyper_util::client::proxy::matcher::Matcher;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use serde_json::value::RawValue;
 use tokio::net::TcpStream;
 use tokio_util::sync::CancellationToken;
 use tower::util::BoxCloneSyncService;
@@ -24,7 +26,8 @@ use weirgate_api::json::BytesAs;
 use weirgate_api::limits;
 use weirgate_client::Verdict;
 
-use super::{Answer, Request, Unanswered, protocol};
+use super::protocol::{self, Destination};
+use super::{Answer, Output, Request, Unanswered};
 use crate::{Error, lines};
 
 /// An idle connection is closed after this long. That is sooner than servers close theirs, so that few requests are
@@ -32,6 +35,8 @@ use crate::{Error, lines};
 const IDLE_TIMEOUT: Duration = Duration::from_secs(1);
 /// An idempotency key is this many bytes of a SHA-256 hash, in hexadecimal.
 const IDEMPOTENCY_KEY_BYTES: usize = 16;
+/// A response with this content type gives whole records. The body of any other response is one output's value.
+const RECORDS_CONTENT_TYPE: &str = "application/vnd.weirgate.records+json";
 
 /// An `http` or `https` URL to POST records to. A user and password in it are sent as basic authentication.
 #[derive(Clone)]
@@ -175,11 +180,16 @@ impl Poster {
     async fn exchange(&self, request: &Request) -> Result<Answer, BoxError> {
         let post = self.build_post(request)?;
         let (head, body) = self.client.request(post).await?.into_parts();
-        let body = Limited::new(body, limits::RECORD_BYTES).collect().await.map(|body| body.to_bytes());
+        let has_records = has_records_content_type(&head.headers);
+        let max_body_bytes = if has_records { limits::MESSAGE_BYTES } else { limits::RECORD_BYTES };
+        let body = Limited::new(body, max_body_bytes).collect().await.map(|body| body.to_bytes());
         if head.status.is_success() {
             // A body that is too large or is cut off matters only if it is wanted as the output.
-            let output = if request.pipeline.output.is_some() { body? } else { Bytes::new() };
-            return Ok(Answer { verdict: Verdict::ack(), output });
+            if request.pipeline.output.is_none() {
+                return Ok(Answer::without_output(Verdict::ack()));
+            }
+            let body = body?;
+            return Ok(if has_records { answer_with_records(request, &body) } else { Answer::ack_with_value(body) });
         }
         let error = format!("the URL answered {}: {}", head.status, lines::quote(&body.unwrap_or_default()));
         let error = error.trim_end_matches([':', ' ']);
@@ -208,6 +218,39 @@ impl Poster {
         }
         post.body(body.into())
     }
+}
+
+fn has_records_content_type(headers: &HeaderMap) -> bool {
+    let Some(content_type) = headers.get(header::CONTENT_TYPE) else { return false };
+    let media_type = content_type.as_bytes().split(|byte| *byte == b';').next().unwrap_or_default();
+    media_type.trim_ascii().eq_ignore_ascii_case(RECORDS_CONTENT_TYPE.as_bytes())
+}
+
+/// Returns an ack with the records in a response's body, or a retry if any of them cannot be used.
+fn answer_with_records(request: &Request, body: &[u8]) -> Answer {
+    let batch_len = request.pipeline.batch.is_some().then_some(request.records.len());
+    match parse_records_body(body, batch_len) {
+        Ok(outputs) => Answer { verdict: Verdict::ack(), outputs },
+        Err(cause) => {
+            let error = format!("the URL's response {} broke the protocol: {cause}", lines::quote(body));
+            Answer::without_output(Verdict::retry(error))
+        }
+    }
+}
+
+/// Parses a body of the form `{"records":[...]}`, whose list is as in a long-lived worker's reply. An empty body, as a
+/// response with the status 204 has, gives no records.
+fn parse_records_body(body: &[u8], batch_len: Option<usize>) -> Result<Vec<Output>, String> {
+    if body.is_empty() {
+        return Ok(Vec::new());
+    }
+    let fields: HashMap<String, &RawValue> =
+        serde_json::from_slice(body).map_err(|error| format!("it is not a JSON object: {error}"))?;
+    let records = fields.get("records").ok_or("it has no field named records")?;
+    if records.get() == "null" {
+        return Ok(Vec::new());
+    }
+    protocol::parse_records(records.get(), batch_len, Destination::Stream)
 }
 
 /// Parses a `Retry-After` header, which is a number of seconds or a date. A date in the past is a delay of zero.

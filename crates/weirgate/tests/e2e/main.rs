@@ -26,4 +26,5 @@ mod tables;
 mod terminal;
 mod trial;
 mod urls;
+mod whole_records;
 mod workers;

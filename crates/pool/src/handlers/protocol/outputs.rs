@@ -7,12 +7,12 @@ use base64::prelude::BASE64_STANDARD;
 use bytes::Bytes;
 use serde_json::value::RawValue;
 
-use crate::handlers::Output;
+use crate::handlers::{Content, Output};
 
 /// Says where a request's outputs are going.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Destination {
-    /// Each output becomes the value of a record.
+    /// Each output becomes a record.
     Stream,
     /// Each output becomes a line of the pool's standard output, so it gets a newline.
     Stdout,
@@ -32,12 +32,13 @@ pub fn parse_outputs(json: &str, batch_len: Option<usize>, destination: Destinat
         let mut outputs = Vec::new();
         for (index, item) in list.into_iter().enumerate() {
             if let Some(item) = item {
-                outputs.push(Output { record_index: Some(index), value: decode_output(item.get(), destination)? });
+                let value = decode_output(item.get(), destination)?;
+                outputs.push(Output { record_index: Some(index), content: Content::Value(value) });
             }
         }
         return Ok(outputs);
     }
-    Ok(vec![Output { record_index: None, value: decode_output(json, destination)? }])
+    Ok(vec![Output { record_index: None, content: Content::Value(decode_output(json, destination)?) }])
 }
 
 /// Returns the bytes of one output: those that `{"base64":"..."}` encodes, a string's text, or other JSON as written.

@@ -15,7 +15,7 @@ use weirgate_client::Verdict;
 /// A reply has exactly one of these fields, and its value is the request's id.
 const VERBS: [&str; 4] = ["ack", "retry", "reject", "hold"];
 /// A reply may have any of these fields too.
-const OPTIONAL_FIELDS: [&str; 4] = ["error", "delay", "exit", "output"];
+const OPTIONAL_FIELDS: [&str; 5] = ["error", "delay", "exit", "output", "records"];
 /// At most this many opening braces are tried as the start of a reply that follows other text. Each try is a parse.
 const MAX_REPLY_STARTS: usize = 16;
 /// A reply that follows one of these characters is only being quoted.
@@ -45,12 +45,20 @@ pub enum WorkerLine {
 pub struct ParsedReply {
     pub id: u64,
     pub verdict: Verdict,
-    /// The JSON of an ack's `output` field. It is kept as it was written, so that no number is rounded.
-    pub output_json: Option<String>,
+    pub output_json: Option<OutputJson>,
     /// Whether the reply has `"exit":true`.
     pub asks_to_exit: bool,
     /// Whether the reply directly follows other text, which the worker printed without a newline.
     pub follows_text: bool,
+}
+
+/// The JSON of the field in which an ack gives its outputs. It is kept as it was written, so that no number is rounded.
+#[derive(Debug, PartialEq)]
+pub enum OutputJson {
+    /// This is the field `output`, which gives only values.
+    Values(String),
+    /// This is the field `records`, which gives whole records.
+    Records(String),
 }
 
 /// Parses one line of a worker's standard output. `is_awaited` must return true for the ids of unanswered requests.
@@ -73,7 +81,8 @@ pub fn parse_line(line: &[u8], is_awaited: impl Fn(u64) -> bool) -> Result<Worke
     let had_invalid_utf8 = matches!(text, Cow::Owned(_));
     if had_invalid_utf8
         && let WorkerLine::Reply(ParsedReply { output_json: Some(output), .. }) = &parsed
-        && output.contains(char::REPLACEMENT_CHARACTER)
+        && let OutputJson::Values(json) | OutputJson::Records(json) = output
+        && json.contains(char::REPLACEMENT_CHARACTER)
     {
         return Err(r#"its output is not UTF-8; give other bytes as {"base64":"..."}"#.into());
     }
@@ -148,9 +157,19 @@ fn parse_object(fields: &Fields<'_>, is_awaited: &impl Fn(u64) -> bool) -> Resul
         warn_of_unknown_field(name);
     }
     let verdict = parse_verdict(fields, verb)?;
-    let output_json = if verb == "ack" { field(fields, "output").map(String::from) } else { None };
+    let output_json = if verb == "ack" { find_output_json(fields)? } else { None };
     let asks_to_exit = field(fields, "exit") == Some("true");
     Ok(WorkerLine::Reply(ParsedReply { id, verdict, output_json, asks_to_exit, follows_text: false }))
+}
+
+/// Returns the field that has an ack's outputs, if there is one. Fails if there are two, whose order would be a guess.
+fn find_output_json(fields: &Fields<'_>) -> Result<Option<OutputJson>, String> {
+    match (field(fields, "output"), field(fields, "records")) {
+        (Some(_), Some(_)) => Err("it has both output and records; give only one of them".into()),
+        (Some(json), None) => Ok(Some(OutputJson::Values(json.into()))),
+        (None, Some(json)) => Ok(Some(OutputJson::Records(json.into()))),
+        (None, None) => Ok(None),
+    }
 }
 
 /// Returns the JSON of a field's value, or `None` if the field is missing or null.
@@ -186,7 +205,9 @@ fn is_meant_as_verdict(fields: &Fields<'_>, verb: &str, is_awaited: &impl Fn(u64
     let Some(value) = field(fields, verb) else { return false };
     if let Ok(number) = value.trim_matches('"').parse::<f64>() {
         // A log line such as {"level":"info","retry":0} is no verdict. A bare {"ack":0} is one, with a wrong id.
-        return is_awaited(number as u64) || find_unknown_field(fields).is_none();
+        // A log line such as {"reject":3,"records":100} only counts records.
+        let counts_records = field(fields, "records").is_some_and(|json| !json.starts_with('['));
+        return is_awaited(number as u64) || (find_unknown_field(fields).is_none() && !counts_records);
     }
     // The value is no number, so only two well-known mistakes count: {"id":17,"ack":true} and {"ack":true}.
     let is_flag_beside_id = value != "false" && fields.len() == 2 && holds_awaited_id(fields, "id", is_awaited);
@@ -199,7 +220,7 @@ fn warn_of_unknown_field(name: &str) {
     static ONCE: Once = Once::new();
     let name = text::cut(name, LOGGED_NAME_BYTES);
     ONCE.call_once(|| {
-        tracing::warn!("a reply's field {name:?} is ignored; those that count are error, delay, exit and output");
+        tracing::warn!("a reply's field {name:?} is ignored; only error, delay, exit, output and records count");
     });
 }
 
