@@ -5,14 +5,50 @@ import (
 	"strings"
 )
 
-// A columnType says where the doubles are in a cell. It is nil for a type that has none.
+// A columnType says where a cell has the scalars that encoding/json may be unable to decode: doubles, bytes, UUIDs and
+// times of day. It is nil for a type that has none.
 type columnType struct {
+	scalar string                 // This is the SQL name of such a scalar.
 	item   *columnType            // This is set for a list.
-	fields map[string]*columnType // This is set for a struct, and has only the fields with doubles.
+	fields map[string]*columnType // This is set for a struct, and has only the fields with such scalars.
+	value  *columnType            // This is set for a map.
+}
+
+// hasTextScalar says whether a cell may have bytes, a UUID or a time of day in it. An answer writes those as text.
+func (c *columnType) hasTextScalar() bool {
+	if c == nil {
+		return false
+	}
+	for _, field := range c.fields {
+		if field.hasTextScalar() {
+			return true
+		}
+	}
+	return c.isTextScalar() || c.item.hasTextScalar() || c.value.hasTextScalar()
+}
+
+func (c *columnType) isTextScalar() bool {
+	return c == bytesType || c == uuidType || c == timeType
+}
+
+// isObject says whether a cell is a JSON object, as that of a struct or a map is.
+func (c *columnType) isObject() bool {
+	return c.fields != nil || c.value != nil
+}
+
+// member gives the type of a struct's field, or of a map's value.
+func (c *columnType) member(name string) *columnType {
+	if c.value != nil {
+		return c.value
+	}
+	return c.fields[name]
 }
 
 var (
-	doubleType = &columnType{}
+	doubleType = &columnType{scalar: "DOUBLE"}
+	bytesType  = &columnType{scalar: "BYTES"}
+	uuidType   = &columnType{scalar: "UUID"}
+	timeType   = &columnType{scalar: "TIME"}
 	typeToken  = regexp.MustCompile(`"(?:[^"]|"")*"|'(?:[^']|'')*'|\[\]|[(),]|[^\s(),\[]+`)
 )
 
@@ -53,11 +89,19 @@ func (t *typeTokens) takeType() (kind *columnType) {
 	switch name := t.take(); {
 	case name == "DOUBLE":
 		kind = doubleType
+	case name == "BYTES":
+		kind = bytesType
+	case name == "UUID":
+		kind = uuidType
+	case name == "TIME":
+		kind = timeType
+		t.skipDigits()
 	case name == "STRUCT" && t.takeIf("("):
 		kind = t.takeFields()
-	case t.takeIf("("):
-		for len(*t) > 0 && t.take() != ")" {
-		}
+	case name == "MAP" && t.takeIf("("):
+		kind = t.takeMap()
+	default:
+		t.skipDigits()
 	}
 	for t.takeIf("[]") {
 		if kind != nil {
@@ -69,6 +113,26 @@ func (t *typeTokens) takeType() (kind *columnType) {
 		t.take()
 	}
 	return kind
+}
+
+// skipDigits takes the numbers in brackets that may follow a type's name, as in `DECIMAL(4,1)`.
+func (t *typeTokens) skipDigits() {
+	if t.takeIf("(") {
+		for len(*t) > 0 && t.take() != ")" {
+		}
+	}
+}
+
+// takeMap takes the rest of a type such as `MAP(TEXT, DOUBLE)`. The keys are always text in an answer.
+func (t *typeTokens) takeMap() *columnType {
+	t.takeType()
+	t.takeIf(",")
+	value := t.takeType()
+	t.takeIf(")")
+	if value == nil {
+		return nil
+	}
+	return &columnType{value: value}
 }
 
 func (t *typeTokens) takeFields() *columnType {

@@ -19,15 +19,18 @@ func decodeRow(line string, kind *columnType, row any) error {
 }
 
 // decodeCell reads the doubles that are written as "NaN", "Infinity" and "-Infinity", which encoding/json cannot.
+// It also reads bytes, UUIDs and times of day into the Go types that are not text.
 // It leaves all else to that package, and so also the error for a target that cannot hold the cell.
 func decodeCell(cell string, kind *columnType, target reflect.Value) error {
-	if !mayHaveNonFinite(cell, kind) || decodesItself(target) {
+	if !needsOwnDecoding(cell, kind, target.Type()) || decodesItself(target) {
 		return decodeJSON(cell, target)
 	}
 	switch {
 	case target.Kind() == reflect.Pointer:
 		target.Set(reflect.New(target.Type().Elem()))
 		return decodeCell(cell, kind, target.Elem())
+	case kind.isTextScalar():
+		return decodeTextScalar(cell, kind, target)
 	case target.Type() == reflect.TypeFor[json.Number]() && kind == doubleType:
 		target.SetString(strings.Trim(cell, `"`))
 		return nil
@@ -42,12 +45,17 @@ func decodeCell(cell string, kind *columnType, target reflect.Value) error {
 		return err
 	case kind.item != nil && (target.Kind() == reflect.Slice || target.Kind() == reflect.Array):
 		return decodeList(cell, kind.item, target)
-	case kind.fields != nil && target.Kind() == reflect.Struct,
-		kind.fields != nil && target.Kind() == reflect.Map && target.Type().Key().Kind() == reflect.String:
-		return decodeObject(cell, kind.fields, target)
+	case kind.isObject() && target.Kind() == reflect.Struct,
+		kind.isObject() && target.Kind() == reflect.Map && target.Type().Key().Kind() == reflect.String:
+		return decodeObject(cell, kind, target)
 	default:
 		return decodeJSON(cell, target)
 	}
+}
+
+// needsOwnDecoding says whether encoding/json might fail to decode a cell into the target, or decode it wrongly.
+func needsOwnDecoding(cell string, kind *columnType, target reflect.Type) bool {
+	return mayHaveNonFinite(cell, kind) || cell != "null" && kind.hasTextScalar() && hasScalarTarget(target)
 }
 
 func mayHaveNonFinite(cell string, kind *columnType) bool {
@@ -74,7 +82,7 @@ func usualGoType(kind *columnType) reflect.Type {
 	switch {
 	case kind.item != nil:
 		return reflect.TypeFor[[]any]()
-	case kind.fields != nil:
+	case kind.isObject():
 		return reflect.TypeFor[map[string]any]()
 	default:
 		return reflect.TypeFor[float64]()
@@ -98,7 +106,7 @@ func decodeList(cell string, kind *columnType, target reflect.Value) error {
 }
 
 // decodeObject fills a struct or a map, one member at a time.
-func decodeObject(cell string, kinds map[string]*columnType, target reflect.Value) error {
+func decodeObject(cell string, kind *columnType, target reflect.Value) error {
 	if target.Kind() == reflect.Map && target.IsNil() {
 		target.Set(reflect.MakeMap(target.Type()))
 	}
@@ -116,7 +124,7 @@ func decodeObject(cell string, kinds map[string]*columnType, target reflect.Valu
 		if err := decoder.Decode(&member); err != nil {
 			return err
 		}
-		if err := decodeMember(name, string(member), kinds[name], target); err != nil {
+		if err := decodeMember(name, string(member), kind.member(name), target); err != nil {
 			return fmt.Errorf("in %q: %w", name, err)
 		}
 	}
@@ -130,7 +138,7 @@ func decodeMember(name, cell string, kind *columnType, target reflect.Value) err
 		target.SetMapIndex(reflect.ValueOf(name).Convert(target.Type().Key()), value)
 		return err
 	}
-	if mayHaveNonFinite(cell, kind) {
+	if needsOwnDecoding(cell, kind, target.Type()) {
 		if field, ok := fieldNamed(name, target); ok {
 			return decodeCell(cell, kind, field)
 		}

@@ -2,7 +2,6 @@ package weirgate
 
 import (
 	"context"
-	"encoding/json"
 	"io"
 	"iter"
 	"strings"
@@ -17,7 +16,8 @@ const readAheadBytes = 64 << 20
 
 // QueryOptions has what goes with a query's text.
 type QueryOptions struct {
-	// Params are for $1, $2 and so on. Each must be a string, a number, a boolean or null once it is JSON.
+	// Params are for $1, $2 and so on. Each must be a string, a number, a boolean or null once it is JSON,
+	// or a [16]byte, which is a UUID.
 	Params  []any
 	Bound   Bound
 	Timeout time.Duration // How long the server lets it run. Zero is 5 minutes.
@@ -44,11 +44,14 @@ type Answer[Row any] struct {
 // Query runs SQL, and returns once it has the whole answer, or its first 64 MiB. Range over its rows, or close it.
 // Until then, a query that is cut off is run again. The rest of a larger answer is read as you range over it.
 //
-// Each row is decoded as by [json.Unmarshal], so Row may be a struct, a map or a [json.RawMessage].
-// A number that is put in an interface is a [json.Number], which keeps every digit.
+// Each row is decoded as by [encoding/json.Unmarshal], so Row may be a struct, a map or a [encoding/json.RawMessage].
+// A number that is put in an interface is a [encoding/json.Number], which keeps every digit.
 //
 // A DOUBLE that is not finite becomes an infinity or NaN in a float, and a float64 in an interface.
 // A type that decodes itself is given the JSON string "Infinity", "-Infinity" or "NaN".
+//
+// BYTES can be read into a []byte, a UUID into a [16]byte, and a TIME into a [time.Duration] since midnight.
+// In a string or an interface they are text, which for BYTES is hexadecimal.
 func Query[Row any](ctx context.Context, client *Client, sql string, options QueryOptions) (*Answer[Row], error) {
 	var args arguments
 	request := &pb.QueryRequest{Sql: sql, Bound: options.Bound.encode(&args), TimeoutMs: args.millis("Timeout", unlessZero(options.Timeout))}
@@ -56,7 +59,7 @@ func Query[Row any](ctx context.Context, client *Client, sql string, options Que
 		return nil, args.err
 	}
 	for i, param := range options.Params {
-		text, err := json.Marshal(param)
+		text, err := encodeParam(param)
 		if err != nil {
 			return nil, errorf(ErrInvalidArgument, "$%d cannot be written as JSON (%w); give a string, a number, a boolean or nil", i+1, err)
 		}

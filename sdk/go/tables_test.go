@@ -91,3 +91,14 @@ func TestALookupOfARejectedKeyIsErrRejected(t *testing.T) {
 	_, err = weirgate.Lookup[json.RawMessage](t.Context(), client, "t", weirgate.Bound{}, "k")
 	failsWith(t, err, weirgate.ErrRejected)
 }
+
+func TestBytesAndUUIDsAreParameters(t *testing.T) {
+	client := connect(t, startServer(t).address)
+	type row struct {
+		Data []byte
+		ID   string
+	}
+	got := onlyRow[row](t, client, "SELECT decode($1, 'base64') AS data, $2 AS id", []byte{0, 255}, [16]byte{0: 0xab, 15: 1})
+	equal(t, string(got.Data), "\x00\xff")
+	equal(t, got.ID, "ab000000-0000-0000-0000-000000000001")
+}

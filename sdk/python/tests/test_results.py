@@ -3,16 +3,19 @@
 from datetime import date, datetime, time, timezone
 from decimal import Decimal
 from math import inf, nan
+from uuid import UUID
 
 import pandas
 import pyarrow
 import pytest
 from servers import Server
 
-from weirgate import Client, Error
+from weirgate import Client, Error, Result
 from weirgate._column_types import parse_type
+from weirgate._proto import tables_pb2
 
 UTC = timezone.utc
+ID = "123e4567-e89b-12d3-a456-426614174000"
 COLUMNS = """ok BOOLEAN, small INTEGER, big BIGINT, ratio DOUBLE, total DECIMAL(38,10), name TEXT, day DATE,
     moment TIMESTAMP, fine TIMESTAMP(9), ship STRUCT("a ""b"", (c)" DECIMAL(4,1)[], since DATE), extra JSON"""
 ROW = """{"ok": true, "small": -7, "big": 9223372036854775807, "ratio": 2,
@@ -108,6 +111,79 @@ def test_doubles_that_are_not_finite_are_floats_and_text_stays_text(client: Clie
         # NaN does not equal itself.
         assert repr(result.rows) == repr(result.to_arrow().to_pylist()) == repr([row])
         assert result.to_pandas()["x"][0] == inf
+
+
+def answer_of(kind: str, cell: str) -> Result[object]:
+    """Gives an answer whose column "x" has this type, with the cell in one row and null in another."""
+    return Result([tables_pb2.Column(name="x", type=kind)], tables_pb2.Freshness(), [f'{{"x":{cell}}}\n{{"x":null}}\n'])
+
+
+@pytest.mark.parametrize(
+    ("kind", "cell", "value"),
+    [
+        ("DOUBLE", '"NaN"', nan),
+        ("DOUBLE", '"Infinity"', inf),
+        ("DOUBLE", "1.5", 1.5),
+        ("TEXT", '"NaN"', "NaN"),
+        ("BIGINT", "18446744073709551615", 2**64 - 1),
+        ("DECIMAL(3,2)", "1.50", Decimal("1.50")),
+        ("DATE", '"2026-01-31"', date(2026, 1, 31)),
+        ("TIME", '"09:00:00.5"', time(9, 0, 0, 500_000)),
+        ("TIMESTAMP(6)", '"2026-01-31T09:00:00Z"', datetime(2026, 1, 31, 9, tzinfo=UTC)),
+        ("TIME(3)", '"12:34:56.789"', time(12, 34, 56, 789_000)),
+        ("TIME", '"24:00:00"', "24:00:00"),
+        ("BYTES", '"6869"', b"hi"),
+        ("UUID", f'"{ID}"', UUID(ID)),
+        ("UUID", '"from a union"', "from a union"),
+        ("NULL", "null", None),
+        ("DOUBLE[]", '["-Infinity",null]', [-inf, None]),
+        ("STRUCT(a DOUBLE, word TEXT)", '{"a":"NaN","word":"NaN"}', {"a": nan, "word": "NaN"}),
+    ],
+)
+def test_a_value_in_a_map_is_converted_by_its_type(kind: str, cell: str, value: object) -> None:
+    result = answer_of(f"MAP(TEXT, {kind})", f'{{"NaN":{cell},"none":null}}')
+    assert repr(result.rows) == repr([{"x": {"NaN": value, "none": None}}, {"x": None}])
+    maps, items = result.to_arrow()["x"].chunk(0), answer_of(f"{kind}[]", f"[{cell},null]").to_arrow()["x"].chunk(0)
+    assert maps.type == pyarrow.map_(pyarrow.string(), items.type.value_type)
+    assert maps.keys.to_pylist() == ["NaN", "none"]
+    assert repr(maps.items.to_pylist()) == repr(items.values.to_pylist())
+
+
+def test_maps_are_converted_at_any_depth() -> None:
+    kind = "STRUCT(maps MAP(TEXT, MAP(TEXT, DOUBLE[]))[], word TEXT)"
+    result = answer_of(kind, '{"maps":[{"a":{"b":["Infinity"]},"c":{}},null],"word":"NaN"}')
+    assert result.rows == [{"x": {"maps": [{"a": {"b": [inf]}, "c": {}}, None], "word": "NaN"}}, {"x": None}]
+    in_arrow = {"maps": [[("a", [("b", [inf])]), ("c", [])], None], "word": "NaN"}
+    assert result.to_arrow()["x"].to_pylist() == [in_arrow, None]
+    assert result.to_pandas()["x"][0] == in_arrow
+
+
+def test_a_map_whose_type_does_not_say_its_values_stays_json() -> None:
+    result = answer_of("MAP", '{"a":"NaN"}')
+    assert result.rows == [{"x": {"a": "NaN"}}, {"x": None}]
+    assert result.to_arrow()["x"].to_pylist() == ['{"a":"NaN"}', None]
+
+
+def test_uuids_times_and_maps_come_from_a_table_and_find_their_row(client: Client, server: Server) -> None:
+    value = f'{{"id": "{ID.upper()}", "at": "12:34:56.789", "ids": {{"a": ["{ID}", null]}}}}'
+    server.produce_rows([("k", value)], stream="typed")
+    columns = "id UUID, at TIME(3), ids MAP(TEXT, UUID[])"
+    server.call("Tables/CreateTable", table="typed", stream="typed", upsert=True, columns=columns)
+    at = time(12, 34, 56, 789_000)
+    result = client.sql("SELECT * FROM typed WHERE id = $1 AND at = $2", [UUID(ID), at])
+    assert (
+        result.rows
+        == client.lookup("typed", ["k"]).rows
+        == [{"id": UUID(ID), "at": at, "ids": {"a": [UUID(ID), None]}}]
+    )
+    assert result.to_arrow().to_pylist() == [{"id": ID, "at": at, "ids": [("a", [ID, None])]}]
+
+
+def test_bytes_are_a_parameter_only_as_hex(client: Client) -> None:
+    query = "SELECT X'00ff' = decode($1, 'hex') AS same"
+    assert client.sql(query, [b"\0\xff".hex()]).rows == [{"same": True}]
+    with pytest.raises(TypeError, match="hex"):
+        client.sql(query, [b"\0\xff"])  # type: ignore[list-item]
 
 
 def test_a_date_with_a_format_is_a_date(client: Client, server: Server) -> None:

@@ -14,6 +14,7 @@ _PLAIN_TYPES = {
     "INTEGER": pyarrow.int32(),
     "DOUBLE": pyarrow.float64(),
     "TEXT": pyarrow.string(),
+    "UUID": pyarrow.string(),
     "INTERVAL": pyarrow.string(),
     "BYTES": pyarrow.binary(),
     "DATE": pyarrow.date32(),
@@ -42,6 +43,8 @@ def _second_digits(kind: ColumnType) -> int:
 def _arrow_type(kind: ColumnType, bigint: Any) -> Any:
     if kind.item:
         return pyarrow.list_(_arrow_type(kind.item, bigint))
+    if kind.value:
+        return pyarrow.map_(pyarrow.string(), _arrow_type(kind.value, bigint))
     match kind.name:
         case "BIGINT":
             return bigint
@@ -64,4 +67,6 @@ def _as_arrow(kind: ColumnType) -> Convert | None:
             return lambda text: nanos_since_1970(text) // NANOS_IN_A_DAY
         case "TIME":
             return nanos_of_day
+        case "UUID":
+            return None
     return as_python(kind) if kind.name in ("BIGINT", "DECIMAL", *_PLAIN_TYPES) else json_text

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from typing import Any
+from uuid import UUID
 
 from ._column_types import ColumnType
 from ._errors import invalid
@@ -15,6 +16,7 @@ Convert = Callable[[Any], Any]
 _EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
 _CLOCK = re.compile(r"(\d\d):(\d\d):(\d\d)(?:\.(\d{1,9}))?")
 _MOMENT = re.compile(r"([+-]?\d+)-(\d\d)-(\d\d)(?:T([\d:.]+))?(?:Z|([+-])(\d\d):(\d\d))?")
+_UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 NANOS_IN_A_DAY = 86_400 * 10**9
 
 
@@ -36,6 +38,9 @@ def converter(kind: ColumnType, scalar: Callable[[ColumnType], Convert | None]) 
     if kind.item:
         item = converter(kind.item, scalar)
         convert = (lambda cells: [item(cell) for cell in cells]) if item else None
+    elif kind.value:
+        value = converter(kind.value, scalar)
+        convert = (lambda cells: {key: value(cell) for key, cell in cells.items()}) if value else None
     elif kind.name == "STRUCT":
         changes = {name: change for name, part in kind.fields.items() if (change := converter(part, scalar))}
         convert = (lambda cells: _changed(cells, changes)) if changes else None
@@ -84,8 +89,15 @@ def _date(text: str) -> date | str:
     return moment.date() if isinstance(moment, datetime) else text
 
 
-def _time(text: str) -> time:
-    return (_EPOCH + timedelta(microseconds=nanos_of_day(text) // 1000)).time()
+def _time(text: str) -> time | str:
+    """Returns the time of day, or the text if it is 24:00:00, which `time` cannot hold."""
+    nanos = nanos_of_day(text)
+    return (_EPOCH + timedelta(microseconds=nanos // 1000)).time() if nanos < NANOS_IN_A_DAY else text
+
+
+def _uuid(text: str) -> UUID | str:
+    """Returns the UUID, or the text if it is none. A `UNION` with a text column can put any text in a UUID column."""
+    return UUID(text) if _UUID.fullmatch(text) else text
 
 
 def _json_value(cell: Any) -> Any:
@@ -112,4 +124,5 @@ _PYTHON: dict[str, Convert] = {
     "TIME": _time,
     "TIMESTAMP": _datetime,
     "BYTES": bytes.fromhex,
+    "UUID": _uuid,
 }

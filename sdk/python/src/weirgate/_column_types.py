@@ -9,11 +9,13 @@ _TOKEN = re.compile(r""""(?:[^"]|"")*"|'(?:[^']|'')*'|\[\]|[(),]|[^\s(),\[]+""")
 @dataclass
 class ColumnType:
     name: str
-    # A decimal's digits and scale, or a timestamp's digits of a second.
+    # A decimal's digits and scale, or a time's or a timestamp's digits of a second.
     numbers: list[int] = field(default_factory=list)
     fields: dict[str, "ColumnType"] = field(default_factory=dict)
     # Set for a list.
     item: "ColumnType | None" = None
+    # This is set for a map whose type says what its values are, as `MAP(TEXT, DOUBLE)` does and `MAP` does not.
+    value: "ColumnType | None" = None
 
 
 def parse_type(text: str) -> ColumnType:
@@ -30,6 +32,12 @@ def _parse(tokens: list[str]) -> ColumnType:
                 continue
             if kind.name == "STRUCT":
                 kind.fields[token[1:-1].replace('""', '"') if token.startswith('"') else token] = _parse(tokens)
+            elif kind.name == "MAP":
+                # The token begins the type of the keys, which are always text in an answer. A comma follows that type.
+                tokens.append(token)
+                _parse(tokens)
+                tokens.pop()
+                kind.value = _parse(tokens)
             else:
                 kind.numbers.append(int(token))
     while tokens[-1] == "[]":
