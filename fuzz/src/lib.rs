@@ -23,9 +23,10 @@ const CHECKSUM_FIELD: Range<usize> = 17..21;
 pub type Target = fn(&[u8]);
 
 /// Every target, under the name of its file in `cases`.
-pub const TARGETS: [(&str, Target); 11] = [
+pub const TARGETS: [(&str, Target); 13] = [
     ("catalog", |bytes| weirgate_node::fuzzing::catalog(&parts(bytes))),
     ("chunks", chunks),
+    ("formats", |bytes| with_schema(bytes, weirgate_formats::fuzzing::decode)),
     ("heartbeats", |bytes| weirgate_node::fuzzing::heartbeats(&parts(bytes))),
     ("input", input),
     ("journal", |bytes| weirgate_journal::fuzzing::replay(&parts(bytes))),
@@ -35,6 +36,7 @@ pub const TARGETS: [(&str, Target); 11] = [
     ("rows", rows),
     ("shard", |bytes| weirgate_node::fuzzing::shard(&parts(bytes))),
     ("spellings", spellings),
+    ("typed_rows", |bytes| with_schema(bytes, weirgate_table::fuzzing::typed_rows)),
 ];
 
 /// Reads and decodes the saved inputs of the target with this name.
@@ -146,6 +148,12 @@ fn rows(bytes: &[u8]) {
     let columns = String::from_utf8_lossy(parts[0]);
     let is_from_csv = columns.ends_with(';');
     weirgate_table::fuzzing::rows(columns.trim_end_matches(';'), &parts[1..], is_from_csv);
+}
+
+/// Decodes records that have a schema. The first part is an Avro or Protobuf schema, and each other part is a value.
+fn with_schema(bytes: &[u8], decode: fn(&str, &[&[u8]])) {
+    let parts = parts(bytes);
+    decode(&String::from_utf8_lossy(parts[0]), &parts[1..]);
 }
 
 /// Parses the input as each short text that a user can type: a position, a size, a staleness and a mark.

@@ -42,7 +42,7 @@ use self::ends::{Ends, Wants};
 use self::ffi::{CreateMode, PartitionOffset};
 use self::partition::ExpiringBefore;
 use self::reading::{Extent, Reading};
-pub use self::settings::{Settings, properties};
+pub use self::settings::{GivenSettings, RegistryProperties, Settings, properties};
 use self::share_groups::ShareGroups;
 use self::topics::{LIST_TIMEOUT, TopicDescription, Topics};
 use self::writing::Writing;

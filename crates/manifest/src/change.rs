@@ -100,8 +100,8 @@ impl Manifest {
         Some(changed_offsets)
     }
 
-    /// Adds columns to the manifest, for a replica that reads records into `columns` columns, and starts a new
-    /// generation. Returns false, and changes nothing, if the manifest has at least that many already.
+    /// Raises the version of the manifest's columns to `columns`, and starts a new generation. Returns false, and
+    /// changes nothing, if the manifest has that version or a later one already.
     pub fn widen(&mut self, columns: u32) -> bool {
         if columns <= self.columns {
             return false;

@@ -51,7 +51,8 @@ pub struct Manifest {
     /// the cut prefers that another replica writes the segment.
     #[prost(fixed64, optional, tag = "8")]
     pub writer: Option<u64>,
-    /// The number of columns that the records from `position` on are read into.
+    /// The version of the columns that the records from `position` on are read into. It is the number of columns, plus
+    /// the number of times that they have changed other than by growing at their end.
     #[prost(uint32, tag = "9")]
     pub columns: u32,
     /// The id of the last seek. A seek that is requested twice is recognised by this, and is not carried out again.

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use weirgate_log::{Log, StreamLayout};
+use weirgate_registry::Registry;
 use weirgate_table::Location;
 
 use crate::access::Access;
@@ -39,6 +40,8 @@ pub struct Config {
     /// The bytes of memory that all tables may take together for rows that they have not stored yet.
     pub table_memory: Option<u64>,
     pub access: Arc<Access>,
+    /// The schema registry that has the schemas of framed records.
+    pub registry: Option<Arc<Registry>>,
 }
 
 impl Config {

@@ -41,6 +41,7 @@ mod retention_queue;
 mod access;
 mod clock;
 mod config;
+mod decoding;
 mod error;
 mod meter;
 mod partition_key;

@@ -15,9 +15,9 @@ use crate::Result;
 pub enum Action {
     /// Read the log, and keep the records for a `Take`. If that is not among the next actions, drop them.
     Read { from: Offset },
-    /// Add the records that have just been read to the rows. Stop before one that does not fit, if it is at or after
-    /// `strict_from`.
-    Take { from: Offset, strict_from: Option<Offset> },
+    /// Decode the records that were just read into the rows, whose position is `from`. With `stops_at_reject`, stop
+    /// before a record that does not fit. No reject before `passed_until` stops it.
+    Take { from: Offset, stops_at_reject: bool, passed_until: Offset },
     /// Get the manifest as it is now. `base` is an earlier one, on which `change` is proposed first if there is one.
     FetchManifest { base: Arc<Manifest>, change: Option<Change> },
     /// Propose a change on the grounds of `base`, and get the manifest as it is afterwards.

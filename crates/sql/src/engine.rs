@@ -9,11 +9,12 @@ use datafusion::common::DataFusionError;
 use datafusion::execution::context::SessionConfig;
 use datafusion::execution::disk_manager::{DiskManagerBuilder, DiskManagerMode};
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
-use datafusion::execution::{SessionState, SessionStateBuilder, TaskContext};
+use datafusion::execution::{FunctionRegistry, SessionState, SessionStateBuilder, TaskContext};
 use datafusion::optimizer::{Analyzer, AnalyzerRule};
 use tokio::runtime::Runtime;
 use tokio_util::task::AbortOnDropHandle;
 use weirgate_api::{Error, Reason};
+use weirgate_table::Type;
 
 use crate::budget::{self, Account};
 use crate::errors::explain;
@@ -161,6 +162,10 @@ impl Engine {
             session = session.with_physical_optimizer_rule(Arc::new(shipping));
         }
         let mut session = session.build();
+        let mut columns = inputs.tables.iter().flat_map(|(_, source)| &source.schema().columns);
+        if columns.any(|column| column.kind == Type::Null) {
+            session.register_udaf(exact::lenient_sum())?;
+        }
         let execution = &mut session.config_mut().options_mut().execution;
         let merge_bytes = account.budget.memory_bytes() / MERGE_BUDGET_DIVISOR / execution.target_partitions;
         execution.sort_spill_reservation_bytes = execution.sort_spill_reservation_bytes.min(merge_bytes);

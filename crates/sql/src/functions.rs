@@ -10,7 +10,7 @@ use datafusion::logical_expr::{ColumnarValue, ScalarFunctionArgs, ScalarUDF, Sig
 use md5::{Digest, Md5};
 use regex::{Captures, Regex};
 use weirgate_api::text::cut;
-use weirgate_table::json::{Value, each_part};
+use weirgate_formats::json::{JsonValue, each_part};
 use weirgate_table::json_rows::sql_type_name;
 
 use crate::budget::texts;
@@ -136,9 +136,9 @@ fn text_at(json: &str, path: &str) -> Option<String> {
         raw = step.json;
         path = step.rest_of_path;
     }
-    match Value::of(raw).ok()? {
-        Value::Null => None,
-        Value::Text(text) => Some(text.into()),
+    match JsonValue::of(raw).ok()? {
+        JsonValue::Null => None,
+        JsonValue::Text(text) => Some(text.into()),
         _ => Some(raw.into()),
     }
 }

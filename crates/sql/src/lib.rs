@@ -17,11 +17,14 @@ mod fragment;
 mod frames;
 mod functions;
 mod gather;
+mod older_files;
 mod parameters;
 mod pinned;
 mod running;
 mod scan;
 mod syntax;
+#[cfg(test)]
+mod tests;
 mod wrapping;
 
 use std::sync::Arc;

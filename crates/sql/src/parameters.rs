@@ -8,7 +8,7 @@ use datafusion::logical_expr::LogicalPlan;
 use weirgate_api::text;
 use weirgate_table::json_rows::sql_type_name;
 
-use crate::exact::{decimal, has_time_of_day};
+use crate::exact::{bytes_of_text, decimal, has_time_of_day};
 
 /// An error quotes at most this much of a parameter.
 const MAX_QUOTED_BYTES: usize = 60;
@@ -69,6 +69,7 @@ fn value_of(name: &str, json: &str, expected_kind: Option<&DataType>) -> Result<
             let value = as_time(&as_text, kind).or_else(|| as_length_of_time(&own, kind));
             value.ok_or_else(|| refuse("is no date, time or interval"))
         }
+        Some(DataType::Binary) if let Some(Some(text)) = own.try_as_str() => bytes_of_text(text),
         Some(kind) => as_text.cast_to(kind).map_err(|_| refuse(&format!("is not {}", sql_type_name(kind)))),
         None => Ok(own),
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, RecordBatch, RecordBatchOptions, StructArray, make_array};
-use datafusion::arrow::datatypes::DataType;
+use datafusion::arrow::datatypes::{DataType, Field, Schema};
 use datafusion::arrow::ipc::writer::StreamWriter;
 use datafusion::common::DataFusionError;
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
@@ -14,10 +14,12 @@ use datafusion::physical_planner::DefaultPhysicalPlanner;
 use futures::TryStreamExt;
 use futures::stream::BoxStream;
 use prost::Message;
+use weirgate_api::{Error, Reason};
 use weirgate_table::{Snapshot, unexpected};
 
 use crate::budget::{self, Budget, unmetered};
 use crate::engine::Engine;
+use crate::errors::external;
 use crate::fragment::{Fragment, Plan, Selection};
 use crate::running::{self, Attempt, Output};
 use crate::scan;
@@ -40,6 +42,7 @@ pub struct Pinned {
 fn compact(column: &ArrayRef) -> Result<ArrayRef, DataFusionError> {
     Ok(match column.data_type() {
         DataType::Utf8View => Arc::new(column.as_string_view().gc()),
+        DataType::BinaryView => Arc::new(column.as_binary_view().gc()),
         DataType::Struct(fields) => {
             let columns = column.as_struct().columns().iter().map(compact).collect::<Result<_, _>>()?;
             Arc::new(StructArray::try_new_with_length(fields.clone(), columns, column.nulls().cloned(), column.len())?)
@@ -47,6 +50,10 @@ fn compact(column: &ArrayRef) -> Result<ArrayRef, DataFusionError> {
         DataType::List(_) => {
             let items = compact(column.as_list::<i32>().values())?.into_data();
             make_array(column.to_data().into_builder().child_data(vec![items]).build()?)
+        }
+        DataType::Map(..) => {
+            let entries: ArrayRef = Arc::new(column.as_map().entries().clone());
+            make_array(column.to_data().into_builder().child_data(vec![compact(&entries)?.into_data()]).build()?)
         }
         _ => column.clone(),
     })
@@ -91,6 +98,21 @@ fn replace_leaf(plan: Plan, scan: &Plan) -> Result<Plan, DataFusionError> {
     plan.transform_up(replace).data()
 }
 
+/// Returns the index in `schema` of a column that a fragment scans. It is found by name, since the table may have new
+/// columns that the sender does not know of yet.
+///
+/// Fails unless both nodes have the same type for it, which they do not while one has yet to learn of a change. The
+/// fragment's expressions and range filters are right only for the sender's type.
+fn find_column(schema: &Schema, wanted: &Field) -> Result<usize, DataFusionError> {
+    match schema.fields().find(wanted.name()) {
+        Some((index, own)) if own.data_type() == wanted.data_type() && own.metadata() == wanted.metadata() => Ok(index),
+        _ => {
+            let message = format!("column {} is being changed; run the query again", wanted.name());
+            Err(external(Error::new(Reason::Unavailable, message)))
+        }
+    }
+}
+
 async fn send_in_pieces(written: Vec<u8>, output: &mut Output<Bytes>) {
     for piece in written.chunks(MAX_PIECE_BYTES) {
         output.send(unmetered(|| Bytes::copy_from_slice(piece)), piece.len()).await;
@@ -111,9 +133,8 @@ impl Attempt<Bytes> for FragmentRun {
         let plan = fragment.decode_plan(&session.task_ctx())?;
         let leaf = leaf_of(&plan);
         let schema = scan::scanned_schema(&self.snapshot.schema);
-        // Columns are found by name, since the table may have new ones that the sender does not know of yet.
         let columns =
-            leaf.schema().fields().iter().map(|field| schema.index_of(field.name())).collect::<Result<_, _>>()?;
+            leaf.schema().fields().iter().map(|field| find_column(&schema, field)).collect::<Result<_, _>>()?;
         let selection = Selection { range_filters: fragment.range_filters.clone(), only_shown: fragment.only_shown };
         let scan = scan::scan(&self.snapshot, &schema, &session, Some(columns), &selection).await?;
         let plan = replace_leaf(plan, &scan)?;

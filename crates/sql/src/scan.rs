@@ -8,6 +8,7 @@ use datafusion::arrow::array::{ArrayRef, AsArray, RecordBatch};
 use datafusion::arrow::compute::filter_record_batch;
 use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::catalog::{Session, TableProvider};
+use datafusion::common::metadata::FieldMetadata;
 use datafusion::common::stats::Precision;
 use datafusion::common::tree_node::TreeNode;
 use datafusion::common::{Column, Result, ScalarValue, Statistics, TableReference};
@@ -25,13 +26,13 @@ use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
 use datafusion::physical_plan::union::UnionExec;
-use weirgate_table::{RangeFilter, SHOWN, Snapshot};
+use weirgate_table::{RangeFilter, SHOWN, Snapshot, Type};
 
-use crate::Source;
 use crate::errors::external;
 use crate::files::{self, CheckedFiles};
 use crate::fragment::Selection;
 use crate::gather::GatherExec;
+use crate::{Source, older_files};
 
 /// A table with all the columns of [`scanned_schema`]. A query sees it only through [`view`].
 struct ScannedTable {
@@ -56,8 +57,19 @@ pub fn view(name: &str, source: &Source, hidden: &[&str]) -> Result<Arc<dyn Tabl
     if table.is_upsert() {
         plan = plan.filter(column(SHOWN))?;
     }
-    let names = table.columns.iter().map(|column| &*column.name).chain(hidden.iter().copied());
-    Ok(Arc::new(ViewTable::new(plan.project(names.map(column))?.build()?, None)))
+    let own_columns = table.columns.iter().zip(table.arrow.fields()).map(|(own, field)| match own.kind {
+        Type::Null => untyped_null(name, field),
+        _ => column(&own.name),
+    });
+    let columns = own_columns.chain(hidden.iter().copied().map(column));
+    Ok(Arc::new(ViewTable::new(plan.project(columns)?.build()?, None)))
+}
+
+/// Builds what a query sees of a column that has been null so far. It is held as text, but may yet become any type. So
+/// it is shown as SQL's `NULL`, which every operator takes.
+fn untyped_null(table: &str, field: &Field) -> Expr {
+    let null = Expr::Literal(ScalarValue::Null, Some(FieldMetadata::from(field)));
+    null.alias_qualified(Some(TableReference::bare(table)), field.name())
 }
 
 /// Returns the range that `filter` keeps a column within. Returns `None` unless the filter compares a column of
@@ -111,6 +123,7 @@ async fn scan_files(
             split_evenly(&files, session.config().target_partitions()).into_iter().map(FileGroup::new).collect(),
         )
         .with_statistics(Statistics::new_unknown(schema).with_num_rows(Precision::Exact(rows)))
+        .with_expr_adapter(older_files::adapters(&snapshot.schema))
         .with_projection_indices(projection)?;
     Ok(DataSourceExec::from_data_source(scan.build()))
 }

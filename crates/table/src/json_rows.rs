@@ -47,6 +47,36 @@ struct ListEncoder<'a> {
     items: NullableEncoder<'a>,
 }
 
+/// Writes maps whose keys are text, for the same reason as [`ListEncoder`].
+struct MapEncoder<'a> {
+    offsets: &'a [i32],
+    keys: NullableEncoder<'a>,
+    values: NullableEncoder<'a>,
+}
+
+/// Writes times of day, of which Arrow cannot write 24:00:00.
+struct TimeEncoder<'a> {
+    nanos: &'a [i64],
+}
+
+/// Writes the values of one column as JSON, one at a time.
+pub(crate) struct CellWriter<'a> {
+    encoder: NullableEncoder<'a>,
+    json: Vec<u8>,
+}
+
+impl<'a> CellWriter<'a> {
+    pub fn new(field: &'a FieldRef, values: &'a dyn Array) -> Result<Self, ArrowError> {
+        Ok(Self { encoder: make_encoder(field, values, &OPTIONS)?, json: Vec::new() })
+    }
+
+    pub fn json_of(&mut self, row: usize) -> &str {
+        self.json.clear();
+        encode_or_null(&mut self.encoder, row, &mut self.json);
+        str::from_utf8(&self.json).unwrap_or_default()
+    }
+}
+
 impl EncoderFactory for CustomEncoders {
     fn make_default_encoder<'a>(
         &self,
@@ -64,6 +94,16 @@ impl EncoderFactory for CustomEncoders {
                 let lists = array.as_list::<i32>();
                 let items = make_encoder(item, lists.values(), options)?;
                 Box::new(ListEncoder { offsets: lists.value_offsets(), items })
+            }
+            DataType::Map(..) if array.as_map().key_type().is_string() => {
+                let maps = array.as_map();
+                let fields = maps.entries().fields();
+                let keys = make_encoder(&fields[0], maps.keys(), &PLAIN_OPTIONS)?;
+                let values = make_encoder(&fields[1], maps.values(), options)?;
+                Box::new(MapEncoder { offsets: maps.value_offsets(), keys, values })
+            }
+            DataType::Time64(arrow::datatypes::TimeUnit::Nanosecond) => {
+                Box::new(TimeEncoder { nanos: array.as_primitive::<arrow::datatypes::Time64NanosecondType>().values() })
             }
             _ => return Ok(None),
         };
@@ -106,6 +146,32 @@ impl Encoder for ListEncoder<'_> {
     }
 }
 
+impl Encoder for MapEncoder<'_> {
+    fn encode(&mut self, row: usize, out: &mut Vec<u8>) {
+        let first = self.offsets[row] as usize;
+        out.push(b'{');
+        for entry in first..self.offsets[row + 1] as usize {
+            // It is safe to stop early, as it is in a list.
+            if out.len() > limits::ROWS_BYTES {
+                break;
+            }
+            if entry > first {
+                out.push(b',');
+            }
+            self.keys.encode(entry, out);
+            out.push(b':');
+            encode_or_null(&mut self.values, entry, out);
+        }
+        out.push(b'}');
+    }
+}
+
+impl Encoder for TimeEncoder<'_> {
+    fn encode(&mut self, row: usize, out: &mut Vec<u8>) {
+        write_string(out, &weirgate_formats::times::write_time_of_day(self.nanos[row]));
+    }
+}
+
 impl Encoder for JsonEncoder<'_> {
     fn encode(&mut self, row: usize, out: &mut Vec<u8>) {
         let text = match self.texts.as_string_view_opt() {
@@ -113,7 +179,7 @@ impl Encoder for JsonEncoder<'_> {
             None => self.texts.as_string::<i32>().value(row),
         };
         // A `UNION` with a text column can put any text in a JSON column, and each row must stay on one line.
-        let is_json_on_one_line = serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok() && !text.contains('\n');
+        let is_json_on_one_line = weirgate_formats::json::is_valid(text) && !text.contains('\n');
         if is_json_on_one_line {
             out.extend_from_slice(text.as_bytes());
         } else {
@@ -137,6 +203,15 @@ fn short_name(name: &str) -> &str {
     if path.contains('.') && !is_expression && !is_subscript { field } else { name }
 }
 
+/// Returns the SQL name of the type of an answer's column.
+///
+/// A query has a column that has been null so far as Arrow's `Null`, with the marks of its field. It gets the name that
+/// the table has for it.
+fn column_type_name(field: &Field) -> String {
+    let as_held = field.clone().with_data_type(DataType::Utf8View);
+    type_name(if field.data_type().is_null() && is_json(&as_held) { &as_held } else { field })
+}
+
 /// Returns the names and types of an answer's columns.
 ///
 /// Rows are JSON objects, so their names must differ. A name that is already taken gets a number, as in `id_2`.
@@ -149,7 +224,7 @@ pub fn columns(schema: &Schema) -> Vec<Column> {
         let mut candidates = std::iter::once(base.to_owned()).chain(numbered);
         let name: String = candidates.find(|name| !taken.contains(name)).unwrap_or_default();
         taken.insert(name.clone());
-        columns.push(Column { name, r#type: type_name(field) });
+        columns.push(Column { name, r#type: column_type_name(field) });
     }
     columns
 }

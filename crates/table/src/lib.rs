@@ -1,20 +1,24 @@
 //! This crate turns records into a table's rows, as Arrow batches, and keeps them in Parquet files. Start at [`Rows`].
 
-pub mod cells;
 mod decode;
 pub mod fuzzing;
 pub mod json_rows;
+pub mod recast;
 mod rows;
 mod schema;
 mod store;
-mod times;
 
-pub use decode::{Inferred, Reject, Sample, json};
+pub use decode::{KeyForm, Obstacle, Reject, Source, Survey, SurveyRequest, survey};
 pub use rows::{
-    Draft, Extent, Gaps, Limits, LocalSegment, PartitionSummary, RangeFilter, Ranges, Rebuild, Rejects, Rows, RunStats,
-    Snapshot, Summary,
+    Draft, Extent, Gaps, Limits, LocalSegment, OldTable, PartitionSummary, RangeFilter, Ranges, Rebuild, Rejects,
+    Retake, Retaken, Rows, RunStats, Snapshot, Stop, Summary, TakeRules,
 };
-pub use schema::{Column, HIDDEN_COLUMNS, NullMarkers, SHOWN, Schema, Type, Upsert, parse_columns, write_columns};
+pub use schema::widening::stop_evolving;
+pub use schema::{
+    Certainty, Column, ColumnRules, HIDDEN_COLUMNS, NullMarkers, SHOWN, Schema, Type, Upsert, add_columns,
+    alter_columns, is_uuid,
+};
+pub use store::formats::COLUMNS_KEY;
 pub use store::{FileHandle, Folder, Location, Store, read_error, storage_error};
 use weirgate_api::{Error, Reason};
 

@@ -12,10 +12,12 @@ use tokio::sync::Mutex;
 use weirgate_api::{Error, Reason};
 use weirgate_client::{Client, internal};
 use weirgate_log_embedded::Embedded;
+use weirgate_log_kafka::GivenSettings;
 use weirgate_node::{Config, LocalReader, Node};
+use weirgate_registry::Registry;
 
 use crate::flags::{Target, env_var};
-use crate::folder;
+use crate::{folder, registry};
 
 /// Commands call this address by default. It has no scheme, so that it means TLS if `--tls-ca` is given.
 const DEFAULT_SERVER: &str = "127.0.0.1:7420";
@@ -44,6 +46,8 @@ pub struct Connection {
 /// Connects a client to the node of a data folder. This process runs that node if no other process does.
 struct DataFolder {
     path: PathBuf,
+    /// The node uses this registry if it runs in this process.
+    registry: Option<Arc<Registry>>,
     ownership: Mutex<Ownership>,
 }
 
@@ -59,8 +63,18 @@ enum Ownership {
 
 impl Connection {
     /// Prepares a client for the server or the data folder that `target` names. It connects at its first call.
-    pub fn open(target: Target, on_missing_folder: OnMissingFolder) -> anyhow::Result<Self> {
+    ///
+    /// `given` has the settings of `-F` and `-X`, if the command has any. Only those of a schema registry are used.
+    pub fn open(
+        target: Target,
+        given: Option<&GivenSettings>,
+        on_missing_folder: OnMissingFolder,
+    ) -> anyhow::Result<Self> {
         let Some(folder) = &target.data else {
+            if target.schema_registry.is_some() || given.is_some() {
+                let advice = "give it to `weirgate serve`, and leave it out here";
+                return Err(Error::invalid(format!("a server has its own schema registry; {advice}")).into());
+            }
             return Self::to_server(&target);
         };
         if target.server.is_some() {
@@ -70,7 +84,7 @@ impl Connection {
             let advice = "check the path; `weirgate produce` and `weirgate stream create` make one";
             anyhow::bail!("{} is not a data folder; {advice}", folder.display());
         }
-        Ok(Self::to_folder(folder))
+        Ok(Self::to_folder(folder, registry::open(&target, given)?))
     }
 
     fn to_server(target: &Target) -> anyhow::Result<Self> {
@@ -83,8 +97,9 @@ impl Connection {
         Ok(Self { client: builder.build()?, data_folder: None, own_node: None })
     }
 
-    fn to_folder(path: &Path) -> Self {
-        let data_folder = Arc::new(DataFolder { path: path.into(), ownership: Mutex::new(Ownership::NotHeld) });
+    fn to_folder(path: &Path, registry: Option<Arc<Registry>>) -> Self {
+        let data_folder =
+            Arc::new(DataFolder { path: path.into(), registry, ownership: Mutex::new(Ownership::NotHeld) });
         let folder_to_dial = data_folder.clone();
         let client = Client::with_dial(Arc::new(move || folder_to_dial.clone().dial().boxed()));
         Self { client, data_folder: Some(data_folder), own_node: None }
@@ -157,7 +172,8 @@ impl DataFolder {
         loop {
             let mut hold_error = None;
             if matches!(*ownership, Ownership::NotHeld) {
-                match folder::hold(&self.path, Config::default()).await {
+                let config = Config { registry: self.registry.clone(), ..Config::default() };
+                match folder::hold(&self.path, config).await {
                     Ok(node) => *ownership = Ownership::Held(node),
                     Err(error) => hold_error = Some(error),
                 }

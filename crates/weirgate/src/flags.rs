@@ -38,12 +38,23 @@ pub struct Target {
     /// For https://, trust this authority, in PEM, in place of the system's [env: WEIRGATE_TLS_CA]
     #[arg(long, global = true, value_name = "FILE")]
     tls_ca: Option<PathBuf>,
+
+    /// The schema registry, or a comma-separated list of its URLs, for a node that this command runs [env: WEIRGATE_SCHEMA_REGISTRY]
+    // This is parsed later and not by clap, because clap's error would quote the value, which may have a password.
+    #[arg(long, global = true, value_name = "URL")]
+    pub schema_registry: Option<String>,
 }
 
 impl Target {
     /// Returns the file of the certificate authority to trust, from `--tls-ca` or else from its environment variable.
     pub fn tls_ca_file(&self) -> Option<PathBuf> {
         self.tls_ca.clone().or_else(|| env_var("WEIRGATE_TLS_CA").map(Into::into))
+    }
+
+    /// Returns the schema registry's URLs, from `--schema-registry` or else from its environment variable.
+    pub fn registry_urls(&self) -> Option<String> {
+        let from_variable = || env_var("WEIRGATE_SCHEMA_REGISTRY").map(|urls| urls.to_string_lossy().into_owned());
+        self.schema_registry.clone().or_else(from_variable)
     }
 }
 

@@ -3,16 +3,16 @@
 use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use tokio::net::TcpListener;
 use weirgate_api::{Error, limits};
-use weirgate_log_kafka::{Kafka, Settings};
+use weirgate_log_kafka::{GivenSettings, Kafka, Settings};
 use weirgate_node::{Access, Config, Location, MAX_SHARDS, Node, from_log};
 
 use crate::flags::Target;
 use crate::settings::access::{AccessFlags, warn_if_world_readable};
-use crate::web;
+use crate::{registry, web};
 
 /// A node that is started without `--data` uses this data folder.
 pub const DEFAULT_FOLDER: &str = "./weirgate-data";
@@ -28,14 +28,18 @@ pub struct NodeFlags {
     #[arg(long, value_name = "BROKERS", alias = "bootstrap-server")]
     kafka: Option<String>,
 
-    /// A Kafka client setting, by its Java or librdkafka name; may be repeated, and wins over -F
+    /// A client setting for Kafka or the schema registry, by its Java or librdkafka name; may be repeated, and wins over -F
     // This is parsed later and not by clap, because clap's error would quote the value, which may be a secret.
     #[arg(short = 'X', long = "kafka-setting", value_name = "NAME=VALUE")]
     settings: Vec<String>,
 
-    /// A file of Kafka client settings, such as Java's client.properties
+    /// A file of client settings for Kafka or the schema registry, such as Java's client.properties
     #[arg(short = 'F', long = "kafka-file", value_name = "FILE")]
     files: Vec<PathBuf>,
+
+    // The files are read only once, because one may be a pipe.
+    #[arg(skip)]
+    given: OnceLock<Result<GivenSettings, String>>,
 
     /// Let calls change, truncate and delete Kafka's topics
     #[arg(long)]
@@ -115,8 +119,24 @@ pub enum PortCallers {
 }
 
 impl NodeFlags {
+    /// Returns true if Kafka is named, or there are client settings that are not only for a schema registry.
     pub fn is_on_kafka(&self) -> bool {
-        self.kafka.is_some() || !self.files.is_empty() || !self.settings.is_empty()
+        match self.given_settings() {
+            Ok(given) => given.is_some_and(|given| !given.is_only_for_registry()),
+            // The error is reported when Kafka's settings are asked for.
+            Err(_) => true,
+        }
+    }
+
+    /// Returns what `--kafka`, `-F` and `-X` give, or `None` if none of them is used.
+    pub fn given_settings(&self) -> Result<Option<&GivenSettings>, Error> {
+        let is_any_used = self.kafka.is_some() || !self.files.is_empty() || !self.settings.is_empty();
+        is_any_used.then(|| self.read_settings()).transpose()
+    }
+
+    fn read_settings(&self) -> Result<&GivenSettings, Error> {
+        let given = self.given.get_or_init(|| GivenSettings::read(self.kafka.as_deref(), &self.files, &self.settings));
+        given.as_ref().map_err(Error::invalid)
     }
 
     /// Refuses the flags that only work on Kafka, if the server is to run on the embedded log.
@@ -149,7 +169,8 @@ impl NodeFlags {
         self.store.is_some()
     }
 
-    /// Returns the node's configuration as far as these flags give it. The caller adds the address, folder and access.
+    /// Returns the node's configuration as far as these flags give it. The caller adds the address, folder, access
+    /// and registry.
     pub fn config(&self) -> Config {
         Config {
             shards: self.shards,
@@ -206,14 +227,14 @@ impl NodeFlags {
 
     /// Reads the Kafka client's settings from `--kafka`, `-F` and `-X`.
     pub fn kafka_settings(&self) -> Result<Settings, Error> {
-        Settings::read(self.kafka.as_deref(), &self.files, &self.settings).map_err(Error::invalid)
+        self.read_settings()?.for_kafka().map_err(Error::invalid)
     }
 
     /// Starts a node on Kafka, and returns once it has claimed its shards. Besides the API, the node serves the routes
     /// of `probes` and the console on `listener`.
     pub async fn start_on_kafka(
         &self,
-        data: Option<PathBuf>,
+        target: &Target,
         listener: TcpListener,
         access: Arc<Access>,
         probes: axum::Router,
@@ -222,10 +243,11 @@ impl NodeFlags {
         for warning in &settings.warnings {
             tracing::warn!("{warning}");
         }
+        let registry = registry::open(target, self.given_settings()?)?;
         let log = Kafka::connect(settings, self.manage_topics).await.map_err(from_log)?;
         let bound = Some(listener.local_addr()?);
-        let data = data.unwrap_or_else(|| DEFAULT_FOLDER.into());
-        let node = Node::open(Arc::new(log), Config { bound, data, access, ..self.config() }).await?;
+        let data = target.data.clone().unwrap_or_else(|| DEFAULT_FOLDER.into());
+        let node = Node::open(Arc::new(log), Config { bound, data, access, registry, ..self.config() }).await?;
         node.serve_tcp(listener, probes.merge(web::routes()));
         Ok(node.join().await?)
     }

@@ -3,6 +3,7 @@
 mod cli;
 mod commands;
 mod connect;
+mod decoding;
 mod demo;
 mod flags;
 mod folder;
@@ -12,6 +13,7 @@ mod listen;
 mod logging;
 mod output;
 mod reference;
+mod registry;
 mod settings;
 mod signals;
 mod terminal;
@@ -107,7 +109,7 @@ async fn run(Cli { command, target, format, .. }: Cli) -> anyhow::Result<Exit> {
         Command::Doctor(args) => commands::doctor::run(args, target, format).await,
         Command::Demo { stay } => demo::run(stay).await,
         _ => {
-            let connection = Connection::open(target, command.on_missing_folder())?;
+            let connection = Connection::open(target, None, command.on_missing_folder())?;
             let result = run_client_command(command, &connection, format).await;
             connection.close().await;
             result

@@ -215,6 +215,8 @@ pub fn table(table: &Table) -> Value {
         "upsert": table.upsert,
         "primary_key": table.primary_key,
         "version_column": unless_empty(&table.version_column),
+        "envelope": table.envelope().name(),
+        "schema": unless_empty(&table.schema_file),
         "paused": table.paused,
         "rows": table.rows,
         "rejects": table.rejects,
@@ -237,6 +239,7 @@ pub fn table(table: &Table) -> Value {
             "replicas": settings.replicas,
             "on_loss": settings.on_loss().name(),
             "on_reject": settings.on_reject().name(),
+            "evolve": settings.evolve(),
             "null": (!table.null_markers.is_empty()).then_some(&table.null_markers),
         },
     })

@@ -2,8 +2,8 @@
 
 use weirgate_api::json::BytesAs;
 use weirgate_api::{
-    Condition, ConsumerKind, CopySource, KeyState, LagStatus, OnFailure, OnLoss, OnReject, Order, ReplicaState,
-    Retention, SegmentState,
+    Condition, ConsumerKind, CopySource, Envelope, KeyState, LagStatus, OnFailure, OnLoss, OnReject, Order,
+    ReplicaState, Retention, SegmentState,
 };
 
 /// An enum whose values have the names that the command line uses.
@@ -38,6 +38,11 @@ impl Named for OnLoss {
 
 impl Named for OnReject {
     const NAMES: &'static [(Self, &'static str)] = &[(Self::Continue, "continue"), (Self::Stop, "stop")];
+}
+
+impl Named for Envelope {
+    const NAMES: &'static [(Self, &'static str)] =
+        &[(Self::Debezium, "debezium"), (Self::Connect, "connect"), (Self::None, "none")];
 }
 
 impl Named for KeyState {

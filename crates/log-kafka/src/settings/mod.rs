@@ -1,8 +1,12 @@
 //! Reads the user's client settings, which may have Java's names or librdkafka's, and translates them for librdkafka.
+//! Those of a schema registry are set apart, for `registry` to read.
 //!
 //! No error or warning from this module quotes a secret.
 
 pub mod properties;
+mod registry;
+#[cfg(test)]
+mod registry_tests;
 mod stores;
 
 use std::collections::BTreeMap;
@@ -10,6 +14,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
+pub use self::registry::RegistryProperties;
 use self::stores::StoreFormat;
 use super::ffi::{SettingError, check_setting};
 
@@ -70,7 +75,14 @@ pub struct Settings {
     pub warnings: Vec<String>,
 }
 
+/// Holds the last value that the user gave for each setting, before any is checked.
+pub struct GivenSettings {
+    kafka: BTreeMap<String, GivenValue>,
+    registry: BTreeMap<String, GivenValue>,
+}
+
 /// Holds a setting's value as the user gave it.
+#[derive(Clone)]
 struct GivenValue {
     value: String,
     /// Messages say that the setting came from here: a file and a line, or a flag.
@@ -101,15 +113,37 @@ fn must_be_known(name: &str, source: &str) -> bool {
     (is_for_security || source == FLAG_SOURCE) && !is_harmless
 }
 
-impl Settings {
+/// Returns the name that is used here for a setting that may be in [`RENAMED`].
+fn renamed(name: &str) -> &str {
+    RENAMED.iter().find(|(other, _)| *other == name).map_or(name, |(_, ours)| ours)
+}
+
+impl GivenSettings {
     /// Reads the settings in `files`, then the `name=value` in each of `flags`, and then `brokers`. Later ones win.
     ///
-    /// The error is a message for the user.
+    /// This and the other methods' errors are messages for the user.
     pub fn read(brokers: Option<&str>, files: &[impl AsRef<Path>], flags: &[String]) -> Result<Self, String> {
-        let mut given = collect_given(brokers, files, flags)?;
+        let given = collect_given(brokers, files, flags)?;
+        let (registry, kafka) = given.into_iter().partition(|(name, _)| registry::canonical_name(name).is_some());
+        Ok(Self { kafka, registry })
+    }
+
+    /// Returns true if there are settings for a schema registry, and none for Kafka.
+    pub fn is_only_for_registry(&self) -> bool {
+        self.kafka.is_empty() && !self.registry.is_empty()
+    }
+
+    /// Returns the settings for a schema registry. `urls` wins over `schema.registry.url`.
+    pub fn for_registry(&self, urls: Option<&str>) -> Result<RegistryProperties, String> {
+        registry::read(urls, &self.registry, &self.kafka)
+    }
+
+    /// Translates the settings for Kafka, and checks them.
+    pub fn for_kafka(&self) -> Result<Settings, String> {
+        let mut given = self.kafka.clone();
         // librdkafka has no such setting. The password is only needed here, to open the truststore.
         let truststore_password = given.remove("ssl.truststore.password").map(|given| given.value).unwrap_or_default();
-        let mut settings = Self::default();
+        let mut settings = Settings::default();
         for (name, GivenValue { value, source }) in given {
             let translated =
                 translate(&name, value, &truststore_password).map_err(|cause| format!("{source}: {name} {cause}"))?;
@@ -119,6 +153,13 @@ impl Settings {
         }
         check_brokers(settings.brokers())?;
         Ok(settings)
+    }
+}
+
+impl Settings {
+    /// Reads the settings for Kafka, from the same sources as [`GivenSettings::read`].
+    pub fn read(brokers: Option<&str>, files: &[impl AsRef<Path>], flags: &[String]) -> Result<Self, String> {
+        GivenSettings::read(brokers, files, flags)?.for_kafka()
     }
 
     /// Adds a setting that has librdkafka's name. If it cannot be used, this adds a warning or fails instead.
@@ -175,8 +216,8 @@ fn collect_given(
 ) -> Result<BTreeMap<String, GivenValue>, String> {
     let mut given = BTreeMap::new();
     let mut give = |name: &str, value: String, source: String| {
-        let name = RENAMED.iter().find(|(other, _)| *other == name).map_or(name, |(_, ours)| ours);
-        given.insert(name.to_owned(), GivenValue { value, source });
+        let name = registry::canonical_name(name).unwrap_or_else(|| renamed(name).into());
+        given.insert(name, GivenValue { value, source });
     };
     for file in files.iter().map(AsRef::as_ref) {
         for (line, name, value) in properties::parse(&String::from_utf8_lossy(&read_file(file)?)) {
@@ -245,11 +286,7 @@ fn translate<'a>(name: &'a str, value: String, truststore_password: &str) -> Res
                 stores::allow_old_ciphers();
                 vec![(name, value)]
             }
-            StoreFormat::Jks => {
-                return Err(format!(
-                    "is a JKS file; convert it with `keytool -importkeystore -srckeystore {value} -destkeystore client.p12 -deststoretype PKCS12`"
-                ));
-            }
+            StoreFormat::Jks => return Err(jks_advice(&value)),
         },
         // These are not needed, because a store's format is told from its content.
         "ssl.truststore.type" | "ssl.keystore.type" => Vec::new(),
@@ -262,6 +299,12 @@ fn translate<'a>(name: &'a str, value: String, truststore_password: &str) -> Res
         "socket.send.buffer.bytes" | "socket.receive.buffer.bytes" if value == "-1" => vec![(name, "0".into())],
         _ => vec![(name, value)],
     })
+}
+
+/// Says how to convert a JKS keystore, as the rest of a sentence that starts with the setting's name.
+fn jks_advice(path: &str) -> String {
+    let command = format!("keytool -importkeystore -srckeystore {path} -destkeystore client.p12 -deststoretype PKCS12");
+    format!("is a JKS file; convert it with `{command}`")
 }
 
 /// Translates Java's `sasl.jaas.config` into a user name and a password. The error is as for [`translate`].

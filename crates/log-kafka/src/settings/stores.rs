@@ -1,9 +1,10 @@
-//! Converts Java's truststores to the PEM that librdkafka takes, and tells a store's format from its content.
+//! Converts Java's truststores and keystores to PEM, and tells a store's format from its content.
 
 use std::sync::OnceLock;
 
 use bytes::Buf;
 use openssl::pkcs12::Pkcs12;
+use openssl::pkey::PKey;
 use openssl::provider::Provider;
 use openssl::x509::{X509, X509VerifyResult};
 
@@ -63,6 +64,19 @@ pub fn truststore_to_pem(store: &[u8], password: &str) -> Option<String> {
     };
     let pem: Vec<_> = certificates.iter().map(|certificate| certificate.to_pem().ok()).collect::<Option<_>>()?;
     String::from_utf8(pem.concat()).ok().filter(|pem| !pem.is_empty())
+}
+
+/// Returns a keystore's chain of certificates and then its key, as PEM with no encryption. Returns `None` if either is
+/// missing, if the password is wrong, or if the store is a JKS file. The password must not contain NUL.
+pub fn keystore_to_pem(store: &[u8], password: &str) -> Option<String> {
+    allow_old_ciphers();
+    let key = match format_of(store) {
+        StoreFormat::Pem => PKey::private_key_from_pem_passphrase(store, password.as_bytes()).ok()?,
+        StoreFormat::Pkcs12 => Pkcs12::from_der(store).ok()?.parse2(password).ok()?.pkey?,
+        StoreFormat::Jks => return None,
+    };
+    let key = String::from_utf8(key.private_key_to_pem_pkcs8().ok()?).ok()?;
+    Some(truststore_to_pem(store, password)? + &key)
 }
 
 /// Returns the certificates in a JKS file, or `None` if the file is damaged. They are not encrypted, so this needs no

@@ -83,6 +83,9 @@ impl Scope for SubscribeRequest {
 impl Scope for CreateTableRequest {
     fn check_names(&self, caller: &Caller) -> Result<()> {
         caller.check_table(&self.table)?;
+        if !self.from_table.is_empty() {
+            caller.check_table(&self.from_table)?;
+        }
         caller.check_stream(&self.stream)
     }
 }

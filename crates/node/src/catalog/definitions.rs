@@ -124,6 +124,18 @@ pub struct TableDef {
     /// This is `None` for a table that was made below feature level 2, which keeps the null markers of that level.
     #[prost(message, optional, tag = "13")]
     pub nulls: Option<Nulls>,
+    /// This is `None` for a table that reads only plain JSON, as those do that were made below feature level 2.
+    #[prost(message, optional, tag = "14")]
+    pub decoding: Option<TableDecoding>,
+    /// This count goes up whenever the way in which records become rows changes, except by new columns at the end.
+    #[prost(uint32, tag = "15")]
+    pub column_changes: u32,
+    /// Once the type of a column has changed, this has the columns as they were before the first such change.
+    #[prost(string, optional, tag = "16")]
+    pub first_columns: Option<String>,
+    /// Whether the table began with another's rows, so that `starts` may be before the start of the stream.
+    #[prost(bool, tag = "17")]
+    pub is_copy: bool,
 }
 
 impl TableDef {
@@ -142,4 +154,19 @@ pub struct Nulls {
     /// The list is empty if the user chose no markers, and the table then has the usual ones.
     #[prost(string, repeated, tag = "1")]
     pub markers: Vec<String>,
+}
+
+/// Says how a table decodes its stream's records.
+#[derive(Clone, PartialEq, Message)]
+pub struct TableDecoding {
+    /// This has the schema that the user gave, if any, and the envelope that was given or found.
+    #[prost(message, required, tag = "1")]
+    pub chosen: weirgate_api::Decoding,
+    /// Whether a key that seems to have a registry's frame really has one. This is `None` if no sample has shown it.
+    #[prost(bool, optional, tag = "2")]
+    pub are_keys_framed: Option<bool>,
+    /// Whether a registry has ever given the table a schema. A node with no registry then waits at a schema id that it
+    /// does not know, and otherwise it rejects the record.
+    #[prost(bool, tag = "3")]
+    pub uses_registry: bool,
 }

@@ -103,7 +103,7 @@ pub fn change_of_interest(stream: &StreamInfo, follows_interest: bool) -> Vec<u8
 fn a_table_s_stored_bytes_are_pinned() {
     use weirgate_api::TableSettings;
 
-    use super::definitions::Nulls;
+    use super::definitions::{Nulls, TableDecoding};
 
     let settings = TableSettings {
         segment_rows: Some(1),
@@ -114,6 +114,7 @@ fn a_table_s_stored_bytes_are_pinned() {
         on_loss: 2,
         replicas: Some(3),
         on_reject: 0,
+        evolve: None,
     };
     let def = TableDef {
         stored_id: 9,
@@ -128,7 +129,7 @@ fn a_table_s_stored_bytes_are_pinned() {
         paused: true,
         starts: vec![5],
         seeks: 6,
-        nulls: None,
+        ..TableDef::default()
     };
     #[rustfmt::skip]
     let pinned = [
@@ -143,6 +144,22 @@ fn a_table_s_stored_bytes_are_pinned() {
         ..TableDef::default()
     };
     assert_eq!(of_level_2.encode_to_vec(), [74, 2, 64, 2, 106, 3, 10, 1, b'-']);
+    let schema_files = vec![weirgate_api::SchemaFile { name: "n".into(), text: "t".into() }];
+    let chosen = weirgate_api::Decoding { schema_files, message: "m".into(), envelope: 3 };
+    let decoding_and_changed = TableDef {
+        settings: TableSettings { evolve: Some(true), ..TableSettings::default() },
+        decoding: Some(TableDecoding { chosen, are_keys_framed: Some(false), uses_registry: true }),
+        column_changes: 4,
+        first_columns: Some("c".into()),
+        is_copy: true,
+        ..TableDef::default()
+    };
+    #[rustfmt::skip]
+    let pinned = [
+        74, 2, 72, 1,  114, 19,  10, 13, 10, 6, 10, 1, b'n', 18, 1, b't', 18, 1, b'm', 24, 3,  16, 0,  24, 1,
+        120, 4,  130, 1, 1, b'c',  136, 1, 1,
+    ];
+    assert_eq!(decoding_and_changed.encode_to_vec(), pinned);
     let targets = vec![weirgate_api::AliasTarget { table: "T".into(), percent: Some(100) }];
     assert_eq!(
         change_of_alias(&Alias { name: "a".into(), targets, ..Alias::default() }),

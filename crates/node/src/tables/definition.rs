@@ -1,10 +1,13 @@
 //! What a table's definition in the catalog means: its settings and their defaults, its schema, and its partitions.
 
-use weirgate_api::{Error, OnLoss, OnReject, TableSettings, text};
+use weirgate_api::{Envelope, Error, OnLoss, OnReject, TableSettings, text};
+use weirgate_formats::columns::{Column, parse_stored_columns, write_columns};
 use weirgate_log::{StreamInfo, StreamLayout};
-use weirgate_table::{NullMarkers, Schema, Upsert, parse_columns};
+use weirgate_table::recast::is_held_alike;
+use weirgate_table::{ColumnRules, KeyForm, NullMarkers, Schema, Source, Upsert};
 
-use crate::catalog::TableDef;
+use crate::catalog::{TableDecoding, TableDef};
+use crate::decoding;
 use crate::error::Result;
 use crate::node_log::position::ResolvedPosition;
 
@@ -17,12 +20,19 @@ const MAX_REPLICAS: u32 = 16;
 /// These are null in every column of a table that was made below feature level 2.
 const FIRST_NULL_MARKERS: [&str; 6] = ["NA", "N/A", "n/a", "#N/A", "NULL", "\\N"];
 
+impl TableDecoding {
+    /// Returns the decoding for a table that has read only plain JSON so far. Its keys stay as they are.
+    pub fn after_plain_json() -> Self {
+        Self { are_keys_framed: Some(false), ..Self::default() }
+    }
+}
+
 impl TableDef {
     /// Returns a new table, with this one's name, columns and settings, that starts at these positions of `stream`.
     pub fn starting_at(self, stream: &StreamInfo, positions: &[ResolvedPosition]) -> Self {
         let stream_id_bytes = stream.id.0.to_be_bytes().into();
         let starts = positions.iter().map(|position| position.offset).collect();
-        Self { stored_id: fastrand::u64(..), stream_id_bytes, starts, ..self }
+        Self { stored_id: fastrand::u64(..), stream_id_bytes, starts, is_copy: false, ..self }
     }
 
     /// Returns the table's settings, with the defaults filled in.
@@ -38,6 +48,7 @@ impl TableDef {
             on_loss: if given.on_loss() == OnLoss::Stop { OnLoss::Stop } else { OnLoss::Continue }.into(),
             replicas: Some(self.replicas()),
             on_reject: if given.on_reject() == OnReject::Stop { OnReject::Stop } else { OnReject::Continue }.into(),
+            evolve: Some(given.evolve()),
         }
     }
 
@@ -71,9 +82,52 @@ impl TableDef {
         }
     }
 
+    pub fn envelope(&self) -> Envelope {
+        match self.decoding.as_ref().map(|decoding| decoding.chosen.envelope()) {
+            None | Some(Envelope::Unspecified) => Envelope::None,
+            Some(envelope) => envelope,
+        }
+    }
+
+    pub fn uses_registry(&self) -> bool {
+        self.decoding.as_ref().is_some_and(|decoding| decoding.uses_registry)
+    }
+
+    /// Returns how the table decodes records. The result knows no schema of a registry yet.
+    pub fn source(&self) -> Result<Source> {
+        let Some(stored) = &self.decoding else { return Ok(Source::default()) };
+        let keys = match stored.are_keys_framed {
+            None => KeyForm::Unknown,
+            Some(true) => KeyForm::Framed,
+            Some(false) => KeyForm::Bytes,
+        };
+        Ok(Source { decoding: Some(decoding::compile(&stored.chosen)?), keys })
+    }
+
     pub fn schema(&self) -> Result<Schema> {
-        let upsert = || Upsert { primary_key: self.primary_key.clone(), version_column: self.version_column.clone() };
-        Schema::new(parse_columns(&self.columns)?, self.is_upsert.then(upsert), self.nulls())
+        let upsert = || Upsert {
+            primary_key: self.primary_key.clone(),
+            version_column: self.version_column.clone(),
+            // Debezium's changes may have had their envelope taken off, and then look like any others of Connect's.
+            follows_changes: self.envelope() != Envelope::None && self.version_column.is_none(),
+        };
+        let first_columns = self.first_columns.as_deref().map(parse_stored_columns).transpose()?;
+        let rules = ColumnRules { nulls: self.nulls(), evolves: self.settings.evolve(), first_columns };
+        Schema::new(parse_stored_columns(&self.columns)?, self.is_upsert.then(upsert), rules)
+    }
+
+    /// Gives the table other columns. Those that it has must come first among them, in the same order.
+    pub fn change_columns(&mut self, new: &[Column]) -> Result<()> {
+        let old = parse_stored_columns(&self.columns)?;
+        if !new.starts_with(&old) {
+            self.column_changes += 1;
+        }
+        let are_types_kept = old.iter().zip(new).all(|(old, new)| is_held_alike(&old.kind, &new.kind));
+        if !are_types_kept && self.first_columns.is_none() {
+            self.first_columns = Some(self.columns.clone());
+        }
+        self.columns = write_columns(new);
+        Ok(())
     }
 
     /// Checks the settings that are given and takes them. The others stay as they are.
@@ -112,6 +166,7 @@ impl TableDef {
             replicas: given.replicas.or(old.replicas),
             on_loss: if on_loss == OnLoss::Unspecified { old.on_loss } else { given.on_loss },
             on_reject: if on_reject == OnReject::Unspecified { old.on_reject } else { given.on_reject },
+            evolve: given.evolve.or(old.evolve),
         };
         Ok(())
     }

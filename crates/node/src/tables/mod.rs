@@ -32,7 +32,7 @@ use self::replica::ReplicaContext;
 use self::reports::HeardReports;
 use self::router::ReplicaRouter;
 use self::store::TableStore;
-use crate::catalog::Catalog;
+use crate::catalog::{Catalog, EditError, TableDef};
 use crate::cluster::Cluster;
 use crate::config::Config;
 use crate::error::Result;
@@ -80,6 +80,7 @@ impl TableServices {
             shard_router,
             reports: reports.clone(),
             lease: lease.clone(),
+            registry: config.registry.clone(),
             lifecycle: lifecycle.clone(),
             resources: replica::ReplicaResources::new(config.table_memory.unwrap_or(DEFAULT_TABLE_MEMORY)),
         };
@@ -98,7 +99,33 @@ impl TableServices {
         });
         let queries =
             Queries::new(catalog.clone(), log.clone(), cluster.clone(), router.clone(), query_budget, lifecycle);
-        let tables = Tables::new(catalog, log, cluster, router, lease);
+        let tables = Tables::new(catalog, log, cluster, router, lease, config.registry.clone());
         Ok(Self { tables: Arc::new(tables), queries: Arc::new(queries), replicas })
     }
+}
+
+/// Changes a table's definition as it then is, and tells the other nodes. Not cancel-safe.
+///
+/// `change` is applied again if another change comes between. Nothing is committed if it changes nothing.
+async fn amend(
+    catalog: &Catalog,
+    cluster: &Cluster,
+    table: &TableDef,
+    change: impl Fn(&mut TableDef) -> Result<()>,
+) -> Result<()> {
+    loop {
+        let old = catalog.table_with_id(&table.name, table.id())?;
+        let mut new = TableDef::clone(&old);
+        change(&mut new)?;
+        if new == *old {
+            return Ok(());
+        }
+        match catalog.put_table(&old.name, Some(&old), Some(&new)).await {
+            Ok(()) => break,
+            Err(EditError::Conflict) => {}
+            Err(EditError::Failed(error)) => return Err(error),
+        }
+    }
+    cluster.announce_catalog_change().await;
+    Ok(())
 }

@@ -17,7 +17,7 @@ pub fn register(router: &ShardRouter) {
 pub struct ChangeManifest {
     /// The table's id.
     pub id: TableId,
-    /// How many columns the replica reads records into.
+    /// The version of the columns that the replica reads records into.
     pub columns: u32,
 }
 

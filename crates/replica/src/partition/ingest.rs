@@ -250,9 +250,9 @@ impl PartitionReplica {
         }
         // A reject that another replica has stored was passed there, so it cannot stop this one.
         let stored = self.fetcher.latest().map_or(0, |manifest| manifest.position);
-        let strict_from = step.settings.stops_at_reject.then(|| stored.max(self.ingest.dismissing_until));
+        let passed_until = stored.max(self.ingest.dismissing_until);
         self.ingest.state = State::Taking;
-        self.actions.push_back(Action::Take { from, strict_from });
+        self.actions.push_back(Action::Take { from, stops_at_reject: step.settings.stops_at_reject, passed_until });
     }
 
     /// Decides what to do about the offsets `from..start`, which the log no longer has.

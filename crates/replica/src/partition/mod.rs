@@ -47,7 +47,7 @@ pub struct PartitionReplica {
     index: u32,
     node: NodeId,
     is_upsert: bool,
-    /// How many columns this replica reads records into.
+    /// The version of the columns that this replica reads records into, as in [`Manifest::columns`].
     columns: u32,
 
     ingest: Ingest,

@@ -55,7 +55,7 @@ impl PartitionReplica {
 
     /// Begins to gather the segments that the rows lack, unless it is better to wait for them to catch up.
     pub(super) fn sync(&mut self, step: &Step<'_, impl Host>, manifest: &Arc<Manifest>) -> Turn {
-        // The table has gained columns, and a replica that has them is about to take this one's place.
+        // The table's columns have changed, and a replica that has the new ones is about to take this one's place.
         if manifest.columns > self.columns {
             self.fail(step.now, reloading());
             // This is called only to set the deadline for the retry.

@@ -13,10 +13,11 @@ use datafusion::logical_expr::{
     Volatility, lit,
 };
 use datafusion::sql::sqlparser::ast::{self, TimezoneInfo};
-use weirgate_table::cells::Number;
+use weirgate_formats::cells::Number;
 use weirgate_table::json_rows::sql_type_name;
 
 use super::decimals::rounded_quotient;
+use super::uuids;
 
 /// Marks the type of a cast that asks for nanoseconds. DataFusion also gives them to a `TIMESTAMP` with no precision.
 const NANOSECONDS_MARK: &str = "weirgate.nanoseconds";
@@ -29,6 +30,7 @@ impl TypePlanner for TableTypes {
     fn plan_type_field(&self, named: &ast::DataType) -> Result<Option<FieldRef>> {
         let field = match named {
             ast::DataType::Float(_) | ast::DataType::Real => Field::new("", DataType::Float64, true),
+            ast::DataType::Uuid => uuids::field(),
             ast::DataType::Timestamp(Some(9), zone) => {
                 let zone = matches!(zone, TimezoneInfo::Tz | TimezoneInfo::WithTimeZone).then(|| "UTC".into());
                 let mark = HashMap::from([(NANOSECONDS_MARK.to_owned(), String::new())]);

@@ -2,7 +2,7 @@
 
 use datafusion::arrow::datatypes::{DECIMAL128_MAX_PRECISION, i256};
 use datafusion::common::ScalarValue;
-use weirgate_table::cells::Number;
+use weirgate_formats::cells::Number;
 
 /// Parses a decimal, with as many places as it needs. Returns `None` if the text is no number, or needs over 38 digits.
 pub fn decimal(text: &str) -> Option<ScalarValue> {

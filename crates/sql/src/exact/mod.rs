@@ -10,8 +10,10 @@
 //! 3. `arithmetic`, `casts`, `doubles`, `percentiles`, `rounding` and `sums` put exact functions in place of those that
 //!    wrap or round wrongly.
 //!
-//! Other modules each prevent one kind of wrong answer:
+//! Other modules each prevent one kind of wrong answer or needless refusal:
 //!
+//! - `bytes` and `uuids` read text as the bytes or the UUID that it spells.
+//! - `null_sums` lets a column that has been null so far be summed.
 //! - `orders` refuses an `ORDER BY` that would have no effect.
 //! - `intervals` refuses whatever would misjudge the length of an interval.
 //! - `crate::frames` keeps rounding errors out of moving windows.
@@ -20,10 +22,12 @@
 //! - `statistics` keeps scans from skipping NaN.
 
 mod arithmetic;
+mod bytes;
 mod casts;
 mod decimals;
 mod doubles;
 mod intervals;
+mod null_sums;
 mod operands;
 mod optimizer;
 mod orders;
@@ -36,6 +40,7 @@ mod sums;
 mod times;
 mod totals;
 mod unifying;
+mod uuids;
 
 use std::sync::Arc;
 
@@ -49,8 +54,10 @@ use datafusion::optimizer::AnalyzerRule;
 use datafusion::optimizer::analyzer::type_coercion::TypeCoercionRewriter;
 
 use self::arithmetic::DecimalContext;
+pub use self::bytes::bytes_of_text;
 pub use self::casts::TableTypes;
 pub use self::decimals::decimal;
+pub use self::null_sums::lenient_sum;
 pub use self::optimizer::rules as optimizer_rules;
 pub use self::short_circuit::guard_conditions;
 pub use self::statistics::SkippingByDoubles;
@@ -65,6 +72,7 @@ pub fn scalar_functions() -> impl Iterator<Item = Arc<ScalarUDF>> {
         .chain(doubles::functions())
         .chain(times::functions())
         .chain(rounding::functions())
+        .chain(uuids::functions())
         .chain(sums::list_functions())
 }
 
@@ -183,6 +191,13 @@ impl TreeNodeRewriter for ExprRewriter<'_> {
         let decimal_context = self.decimal_contexts.pop().unwrap_or_default();
         self.rewrite_links_to_other_queries(&mut expr)?;
         intervals::check_expression(&expr, schema)?;
+
+        // Deal with the types that DataFusion would take for text, or would refuse.
+        let expr = uuids::make_casts_exact(expr, schema)?;
+        let expr = uuids::make_calls_exact(expr, schema)?;
+        let mut expr = bytes::make_casts_exact(expr)?;
+        bytes::make_lengths_exact(&mut expr, schema)?;
+        null_sums::resolve(&mut expr, schema)?;
 
         // Choose the operands' types, and let DataFusion cast the rest.
         ranges::choose_types(&mut expr, schema)?;

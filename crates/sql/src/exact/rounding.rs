@@ -9,7 +9,7 @@ use datafusion::arrow::compute::binary;
 use datafusion::arrow::datatypes::{DataType, Float64Type, Int64Type};
 use datafusion::common::{DFSchema, Result};
 use datafusion::logical_expr::{ColumnarValue, Expr, ExprSchemable, ScalarUDF, Volatility, create_udf};
-use weirgate_table::cells::Number;
+use weirgate_formats::cells::Number;
 
 use super::decimals::rounded_quotient;
 

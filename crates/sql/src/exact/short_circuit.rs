@@ -10,6 +10,7 @@ use datafusion::logical_expr::utils::{merge_schema, split_binary_owned, split_co
 use datafusion::logical_expr::{Case, Expr, ExprSchemable, LogicalPlan, Operator, lit};
 
 use super::arithmetic::CHECKED_DIVIDE;
+use super::uuids;
 
 /// Returns true if an expression divides by something that may be zero, or casts text that may not fit.
 fn needs_guard(expr: &Expr, schema: &DFSchema) -> bool {
@@ -20,6 +21,7 @@ fn needs_guard(expr: &Expr, schema: &DFSchema) -> bool {
                 is_variable(&binary.right) && !binary.right.get_type(schema)?.is_floating()
             }
             Expr::ScalarFunction(call) if call.name() == CHECKED_DIVIDE => call.args.get(1).is_some_and(is_variable),
+            Expr::ScalarFunction(call) => uuids::is_failing_cast(&call.func),
             Expr::Cast(cast) => !cast.field.data_type().is_string() && cast.expr.get_type(schema)?.is_string(),
             _ => false,
         })

@@ -16,7 +16,7 @@ use weirgate_table::json_rows::sql_type_name;
 
 use super::decimals::decimal;
 use super::operands::{Operand, Purpose};
-use super::{intervals, times};
+use super::{bytes, intervals, times, uuids};
 
 /// These functions return one of their arguments, or a list of them.
 const CHOOSING: [&str; 8] = ["coalesce", "nvl", "nvl2", "nullif", "greatest", "least", "nanvl", "make_array"];
@@ -110,6 +110,8 @@ fn unify(mut operands: Vec<Operand<'_>>, purpose: Purpose) -> Result<()> {
     }
     unify_numbers(&mut operands, purpose)?;
     times::unify(&mut operands, purpose)?;
+    uuids::unify(&mut operands, purpose)?;
+    bytes::unify(&mut operands)?;
     match purpose {
         // Bare intervals have been replaced with their lengths by now, so any that remain are in lists or structs.
         Purpose::Comparison => {
@@ -302,6 +304,7 @@ pub fn unify_columns(mut plan: LogicalPlan, schema: &DFSchema) -> Result<Logical
             }
             let inputs = union.inputs.iter().zip(columns).map(|(input, columns)| with_columns(input, columns));
             union.inputs = inputs.collect::<Result<_>>()?;
+            uuids::update_marks(union)?;
         }
         LogicalPlan::Sort(sort) => unify_keys(keys_of(&mut sort.expr), schema)?,
         // The recursive part reads the rows so far with the types that they were planned with, so both parts keep

@@ -54,6 +54,10 @@ pub(super) fn last_of(name: &ObjectName) -> &str {
 struct KnownNames {
     /// All spellings of each name that exists, by the name in lowercase.
     spellings: HashMap<String, HashSet<String>>,
+    /// The names that a map has, in lowercase.
+    maps: HashSet<String>,
+    /// The names that anything but a map has, in lowercase.
+    others: HashSet<String>,
     /// Every identifier in the query, in lowercase.
     mentioned: HashSet<String>,
     /// The names of the `WITH` queries, which hide tables of the same name.
@@ -61,13 +65,24 @@ struct KnownNames {
 }
 
 impl KnownNames {
-    fn add(&mut self, name: &str) {
+    fn add_spelling(&mut self, name: &str) {
         self.spellings.entry(name.to_lowercase()).or_default().insert(name.into());
+    }
+
+    fn add(&mut self, name: &str) {
+        self.add_spelling(name);
+        self.others.insert(name.to_lowercase());
+    }
+
+    /// Returns true if this name can only be that of a map.
+    fn is_map(&self, name: &str) -> bool {
+        let name = name.to_lowercase();
+        self.maps.contains(&name) && !self.others.contains(&name)
     }
 
     fn add_type(&mut self, kind: &Type) {
         match kind {
-            Type::List(item) => self.add_type(item),
+            Type::List(item) | Type::Map(item) => self.add_type(item),
             Type::Struct(columns) => self.add_columns(columns),
             _ => {}
         }
@@ -75,7 +90,12 @@ impl KnownNames {
 
     fn add_columns(&mut self, columns: &[Column]) {
         for column in columns {
-            self.add(&column.name);
+            if matches!(column.kind, Type::Map(_)) {
+                self.add_spelling(&column.name);
+                self.maps.insert(column.name.to_lowercase());
+            } else {
+                self.add(&column.name);
+            }
             self.add_type(&column.kind);
         }
     }
@@ -121,6 +141,10 @@ impl VisitorMut for KnownNames {
     }
 }
 
+fn as_name(expr: &mut Expr) -> Option<&mut Ident> {
+    if let Expr::Identifier(name) = expr { Some(name) } else { None }
+}
+
 fn alias_of(factor: &TableFactor) -> Option<&TableAlias> {
     match factor {
         TableFactor::Table { alias, .. } | TableFactor::Derived { alias, .. } | TableFactor::UNNEST { alias, .. } => {
@@ -156,6 +180,19 @@ impl NameRewriter<'_> {
             && let Some(spelling) = spellings.iter().next()
         {
             ident.value.clone_from(spelling);
+        }
+    }
+
+    /// Puts quotes on each step of a path that follows a map, as `env` does in `tags.env`. That is a key, which must
+    /// keep its letter case even if a column is named `Env`. A step that is not a name is `None`.
+    fn quote_keys<'i>(&self, path: impl IntoIterator<Item = Option<&'i mut Ident>>) {
+        let mut follows_map = false;
+        for step in path {
+            let is_map = !follows_map && step.as_ref().is_some_and(|name| self.known.is_map(&name.value));
+            if follows_map && let Some(key) = step {
+                key.quote_style = Some('"');
+            }
+            follows_map = is_map;
         }
     }
 
@@ -279,6 +316,21 @@ impl VisitorMut for NameRewriter<'_> {
 
     fn pre_visit_ident(&mut self, ident: &mut Ident) -> Flow {
         self.respell(ident);
+        Flow::Continue(())
+    }
+
+    fn pre_visit_expr(&mut self, expr: &mut Expr) -> Flow {
+        match expr {
+            Expr::CompoundIdentifier(path) => self.quote_keys(path.iter_mut().map(Some)),
+            Expr::CompoundFieldAccess { root, access_chain } => {
+                let steps = access_chain.iter_mut().map(|step| match step {
+                    AccessExpr::Dot(name) => as_name(name),
+                    AccessExpr::Subscript(_) => None,
+                });
+                self.quote_keys(std::iter::once(as_name(root)).chain(steps));
+            }
+            _ => {}
+        }
         Flow::Continue(())
     }
 

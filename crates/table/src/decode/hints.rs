@@ -5,10 +5,10 @@ use std::ops::Range;
 use weirgate_api::text::cut;
 
 use super::csv::Csv;
-use super::json::Value;
-use crate::cells::{self, Number};
 use crate::schema::{MAX_DECIMAL_DIGITS, Type};
-use crate::times::{self, NANOSECOND_DIGITS, SECONDS_FORMAT, USUAL_FORMATS};
+use weirgate_formats::cells::{self, Number};
+use weirgate_formats::json::JsonValue;
+use weirgate_formats::times::{self, NANOSECOND_DIGITS, SECONDS_FORMAT, USUAL_FORMATS};
 
 /// Most times that are written as numbers lie in this range of seconds since 1970, which is from 1973 to 2286.
 const LIKELY_SECONDS: Range<f64> = 1e8..1e10;
@@ -17,7 +17,7 @@ const MAX_QUOTED_BYTES: usize = 60;
 const MAX_SUGGESTED_FORMATS: usize = 2;
 
 /// Returns the least precise timestamp type that holds a time exactly.
-fn timestamp_type_for(nanos: i128) -> Option<Type> {
+pub fn timestamp_type_for(nanos: i128) -> Option<Type> {
     [3, 6, 9].into_iter().find(|digits| times::nanos_to_timestamp(nanos, *digits).is_some()).map(Type::Timestamp)
 }
 
@@ -78,12 +78,13 @@ fn suggest_number_type(text: &str, kind: &Type) -> Option<Type> {
 /// Returns the reason for a reject, one of whose values does not fit a column of type `kind`. `raw` is the JSON of that
 /// value.
 pub fn explain_misfit(raw: &str, kind: &Type, format: Option<&str>, csv: Option<Csv>) -> String {
-    let text = match Value::of(raw) {
-        Ok(Value::Text(text)) => text,
+    let text = match JsonValue::of(raw) {
+        Ok(JsonValue::Text(text)) => text,
         _ => raw.into(),
     };
     let text = text.trim();
     let suggestion = match kind {
+        Type::Date | Type::Timestamp(_) if text.ends_with("infinity") => Some(Type::Text.to_string()),
         Type::Date | Type::Timestamp(_) => suggest_time_type(text),
         Type::Integer | Type::BigInt | Type::Double | Type::Decimal(..) => {
             let number = csv.map_or(text.into(), |csv| csv.to_json_number(text));

@@ -6,24 +6,10 @@
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::json::each_part;
-
-/// Returns the name and the JSON of each part of an object or a list. Returns `None` for any other JSON value.
-fn parts_of(json: &str) -> Option<Vec<(String, &str)>> {
-    if !json.starts_with(['{', '[']) {
-        return None;
-    }
-    let mut parts = Vec::new();
-    let add = |name: &str, raw| {
-        parts.push((name.to_owned(), raw));
-        Ok(())
-    };
-    each_part(json, add).ok()?;
-    Some(parts)
-}
+use weirgate_formats::json::parts_of;
 
 /// Writes a JSON object that pairs each name with a value. The values are already JSON.
-fn object_of<'a>(names: &[&str], values: impl IntoIterator<Item = &'a str>) -> String {
+pub fn object_of<'a>(names: &[&str], values: impl IntoIterator<Item = &'a str>) -> String {
     let members = names.iter().zip(values).map(|(name, json)| format!("{}:{json}", Value::from(*name)));
     format!("{{{}}}", Vec::from_iter(members).join(","))
 }

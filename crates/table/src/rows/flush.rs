@@ -108,7 +108,7 @@ impl Rows {
         };
         let mut contents = Vec::new();
         if segment.rows > 0 {
-            let content = formats::encode_rows(&self.schema.arrow, &batches)?;
+            let content = formats::encode_rows(&self.schema, &batches)?;
             segment.file = Some(new_stored_file(origin, "parquet", &content));
             contents.push(Bytes::from(content));
         }

@@ -20,6 +20,7 @@ use super::PartitionRows;
 use super::part::{Part, locate};
 use crate::schema::{ExtraColumn, Schema};
 use crate::{Result, unexpected};
+use arrow::array::Array;
 
 /// The keys are spread over this many hash tables. Each table grows by itself, so no write waits long for a rehash.
 const HASH_TABLES: usize = 256;
@@ -112,6 +113,13 @@ impl RowRank {
     }
 }
 
+/// Returns true if a row of an upsert table stands for a truncate of the source table. That is a delete with no key.
+#[inline]
+pub fn is_truncate(schema: &Schema, batch: &RecordBatch, row: usize) -> bool {
+    let column = |extra| batch.column(schema.index_of(extra));
+    column(ExtraColumn::Key).is_null(row) && column(ExtraColumn::Deleted).as_boolean().value(row)
+}
+
 /// Holds the winners of all keys, and keeps each part's `shown` bits in step with them.
 pub struct KeyIndex {
     tables: Vec<HashTable<Winner>>,
@@ -174,6 +182,9 @@ impl KeyIndex {
             *highest = rank.version.max(*highest);
             versions.push(if rank.is_deleted { *highest } else { rank.version });
         }
+        if versions == **batch.column(schema.index_of(ExtraColumn::Version)).as_primitive::<Int64Type>().values() {
+            return Ok(batch);
+        }
         let mut columns = batch.columns().to_vec();
         columns[schema.index_of(ExtraColumn::Version)] = Arc::new(Int64Array::from(versions));
         RecordBatch::try_new(batch.schema(), columns).map_err(unexpected)
@@ -196,6 +207,9 @@ impl KeyIndex {
         let deleted = batch.column(schema.index_of(ExtraColumn::Deleted)).as_boolean();
 
         for (row, &key) in keys.iter().enumerate() {
+            if deleted.value(row) && is_truncate(schema, &batch, row) {
+                self.truncate(&mut partitions[partition].parts, partition);
+            }
             let parts = &mut partitions[partition].parts;
             let table = &mut self.tables[key.table_index()];
             let offset = offsets[row] as Offset;
@@ -231,6 +245,18 @@ impl KeyIndex {
                 self.choose_among_partitions(schema, partitions, key);
             } else {
                 self.set_shown(&mut parts[new_part], row, !deleted.value(row));
+            }
+        }
+    }
+
+    /// Hides all the rows that a partition has so far, and forgets its winners.
+    fn truncate(&mut self, parts: &mut [Part], partition: usize) {
+        for table in &mut self.tables {
+            table.retain(|winner| winner.partition as usize != partition);
+        }
+        for part in parts {
+            for row in 0..part.len() {
+                self.set_shown(part, row, false);
             }
         }
     }

@@ -7,8 +7,10 @@ use weirgate_log::Fetch;
 use weirgate_record::RecordRef;
 
 use super::index::KeyHash;
+use super::unchanged::Placing;
 use super::{PartitionRows, Rows, size_of_rejects};
 use crate::decode::{BATCH_ROWS, Decoded, Decoder};
+use crate::decode::{Obstacle, columns_for};
 use crate::{Reject, Result, Schema};
 
 /// A part with fewer rows than this is joined to the next, so that a trickle of records does not slow queries down.
@@ -26,6 +28,28 @@ pub struct Limits {
     pub bytes: u64,
 }
 
+/// Says how [`Rows::take`] goes about one read.
+#[derive(Clone, Copy)]
+pub struct TakeRules {
+    pub limits: Limits,
+    pub threads: usize,
+    /// Whether every record that does not fit stops the partition. A truncate that cannot be followed always does.
+    pub stops_at_reject: bool,
+    /// No reject before this offset stops it.
+    pub passed_until: Offset,
+    /// Whether it may stop with [`Stop::WaitsForOldKey`]. Otherwise that record is rejected.
+    pub may_wait: bool,
+}
+
+/// Says why a partition has stopped before a record.
+pub enum Stop {
+    Rejected(Reject),
+    Obstacle(Obstacle),
+    /// The record needs a row that another partition may not have read yet. This holds the sum of those partitions'
+    /// positions, which shows whether they move.
+    WaitsForOldKey(u64),
+}
+
 /// Consecutive records that are decoded into one batch.
 #[derive(Clone, Copy)]
 struct Slice<'a> {
@@ -35,10 +59,13 @@ struct Slice<'a> {
 }
 
 /// The rows and rejects of one [`Slice`], with the hash of each row's key if the table is an upsert table.
-struct DecodedSlice {
-    decoded: Decoded,
-    keys: Vec<KeyHash>,
+pub(super) struct DecodedSlice {
+    pub decoded: Decoded,
+    pub keys: Vec<KeyHash>,
 }
+
+/// Either a whole slice, or the offset of the record in it that cannot be taken, with the reason.
+type Attempt = Result<DecodedSlice, (Offset, Stop)>;
 
 /// Cuts the records of one read into slices, none of which crosses a segment's limit of records.
 struct Slicer<'a> {
@@ -94,51 +121,89 @@ impl PartitionRows {
 }
 
 impl Rows {
-    /// Decodes the records of `fetch`, on up to `threads` threads, and appends them to a partition. The read must have
-    /// begun at or before the partition's position.
+    /// Decodes the records of `fetch`, and appends them to a partition. The read must have begun at or before the
+    /// partition's position.
     ///
-    /// A record that does not fit is kept as a reject, unless its offset is at or after `strict_from`. In that case the
-    /// partition stops just before the record, and this returns it. Otherwise this returns `None`.
-    pub fn take(
-        &self,
-        partition: u32,
-        fetch: &Fetch,
-        limits: Limits,
-        threads: usize,
-        strict_from: Option<Offset>,
-    ) -> Result<Option<Reject>> {
+    /// Returns `None` if it has taken them all. Otherwise the partition is just before the record that has stopped it.
+    pub fn take(&self, partition: u32, fetch: &Fetch, rules: TakeRules) -> Result<Option<Stop>> {
         let position = || self.read_partition(partition, PartitionRows::position);
         let records: Vec<_> = fetch.records(position()).collect();
-        let records_per_thread = records.len().div_ceil(threads);
+        let records_per_thread = records.len().div_ceil(rules.threads);
         let mut slicer = Slicer {
             rest: &records,
             end: fetch.next,
             max_slice_records: records_per_thread.clamp(SMALL_PART_ROWS, BATCH_ROWS).min(self.schema.max_batch_rows()),
-            max_segment_records: limits.records,
+            max_segment_records: rules.limits.records,
         };
-        let is_strict = |reject: &&Reject| strict_from.is_some_and(|from| reject.offset >= from);
-
         while position() < fetch.next {
             let records_in_run = self.consuming(partition).map_or(0, |run| run.records);
-            let slices = slicer.next_slices(threads, records_in_run);
-            let outputs = self.decode_in_parallel(partition, &slices)?;
-            for (slice, output) in slices.into_iter().zip(outputs) {
-                if let Some(reject) = output.decoded.rejects.iter().find(is_strict) {
-                    if reject.offset > position() {
-                        self.append_records_before(partition, slice, reject.offset, limits)?;
-                    }
-                    return Ok(Some(reject.clone()));
+            let slices = slicer.next_slices(rules.threads, records_in_run);
+            let attempts = self.decode_in_parallel(partition, &slices)?;
+            for (slice, attempt) in slices.into_iter().zip(attempts) {
+                let Some(mut stop) = self.append_until_stop(partition, slice, attempt, rules)? else { continue };
+                if let Stop::Obstacle(Obstacle::NeedsColumns(columns)) = &mut stop {
+                    // Each change has the table loaded again, so this one is made to serve all the records at hand.
+                    let rest = &records[records.partition_point(|record| record.offset < slice.records[0].offset)..];
+                    *columns = columns_for(self.schema.with_columns(columns.clone())?, &self.source, rest)?;
                 }
-                self.append(partition as usize, slice, output, limits)?;
+                return Ok(Some(stop));
             }
         }
         Ok(None)
     }
 
+    /// Appends a slice, or as much of it as comes before the first record that stops the partition.
+    fn append_until_stop(
+        &self,
+        partition: u32,
+        mut slice: Slice<'_>,
+        mut attempt: Attempt,
+        rules: TakeRules,
+    ) -> Result<Option<Stop>> {
+        let mut first_stop = None;
+        loop {
+            if let Ok(output) = attempt {
+                attempt = self.complete(partition, output, rules)?;
+            }
+            match attempt {
+                Ok(output) => {
+                    if slice.end > self.read_partition(partition, PartitionRows::position) {
+                        self.append(partition as usize, slice, output, rules.limits)?;
+                    }
+                    return Ok(first_stop);
+                }
+                Err((end, stop)) => {
+                    first_stop = Some(stop);
+                    slice = Slice {
+                        records: &slice.records[..slice.records.partition_point(|record| record.offset < end)],
+                        end,
+                    };
+                    attempt = self.decode(partition, slice)?;
+                }
+            }
+        }
+    }
+
+    /// Fills in what a slice's records have left out, and finds the first of them that stops the partition, if any does.
+    fn complete(&self, partition: u32, mut output: DecodedSlice, rules: TakeRules) -> Result<Attempt> {
+        let filled = self.fill_unchanged(partition, &mut output, Placing::AtEnd { may_wait: rules.may_wait })?;
+        if let Some((offset, positions)) = filled.waits {
+            return Ok(Err((offset, Stop::WaitsForOldKey(positions))));
+        }
+        let Decoded { rejects, refused_truncates, .. } = &output.decoded;
+        let stops = |reject: &&Reject| {
+            reject.offset >= rules.passed_until && (rules.stops_at_reject || refused_truncates.contains(&reject.offset))
+        };
+        Ok(match rejects.iter().find(stops) {
+            Some(reject) => Err((reject.offset, Stop::Rejected(reject.clone()))),
+            None => Ok(output),
+        })
+    }
+
     /// Decodes the first slice on this thread, and each other slice on a thread of its own. If a thread cannot start,
     /// or panics, this thread decodes that slice too.
-    fn decode_in_parallel(&self, partition: u32, slices: &[Slice<'_>]) -> Result<Vec<DecodedSlice>> {
-        std::thread::scope(|scope| -> Result<Vec<DecodedSlice>> {
+    fn decode_in_parallel(&self, partition: u32, slices: &[Slice<'_>]) -> Result<Vec<Attempt>> {
+        std::thread::scope(|scope| -> Result<Vec<Attempt>> {
             let mut threads = vec![None];
             for slice in &slices[1..] {
                 let spawned = std::thread::Builder::new().spawn_scoped(scope, move || self.decode(partition, *slice));
@@ -153,28 +218,34 @@ impl Rows {
         })
     }
 
-    fn decode(&self, partition: u32, slice: Slice<'_>) -> Result<DecodedSlice> {
-        let mut decoder = Decoder::new(&self.schema, partition);
-        for record in slice.records {
-            decoder.push(*record);
+    /// Makes a decoder for records that are to follow all those that a partition has.
+    pub(super) fn decoder(&self, partition: u32) -> Decoder<'_> {
+        let mut decoder = Decoder::new(&self.schema, &self.source, partition);
+        if self.state.read().partitions.len() == 1 {
+            decoder.follow_truncates();
         }
-        let decoded = decoder.finish()?;
-        let keys = self.keys_of(&decoded.batch)?;
-        Ok(DecodedSlice { decoded, keys })
+        decoder
     }
 
-    /// Decodes again those records of `slice` that come before `end`, and appends only them.
-    fn append_records_before(&self, partition: u32, slice: Slice<'_>, end: Offset, limits: Limits) -> Result<()> {
-        let count = slice.records.partition_point(|record| record.offset < end);
-        let slice = Slice { records: &slice.records[..count], end };
-        let output = self.decode(partition, slice)?;
-        self.append(partition as usize, slice, output, limits)
+    fn decode(&self, partition: u32, slice: Slice<'_>) -> Result<Attempt> {
+        let mut decoder = self.decoder(partition);
+        for record in slice.records {
+            if let Err(obstacle) = decoder.push(*record) {
+                return Ok(Err((record.offset, Stop::Obstacle(obstacle))));
+            }
+        }
+        Ok(Ok(self.with_keys(decoder.finish()?)?))
+    }
+
+    pub(super) fn with_keys(&self, decoded: Decoded) -> Result<DecodedSlice> {
+        let keys = self.keys_of(&decoded.batch)?;
+        Ok(DecodedSlice { decoded, keys })
     }
 
     /// Appends a slice's rows and rejects to the partition's open run, and closes that run if it is now full.
     fn append(&self, partition: usize, slice: Slice<'_>, output: DecodedSlice, limits: Limits) -> Result<()> {
         let schema = &*self.schema;
-        let DecodedSlice { decoded: Decoded { batch, rejects, unknown_fields }, keys } = output;
+        let DecodedSlice { decoded: Decoded { batch, rejects, unknown_fields, .. }, keys } = output;
         let rejected_keys = self.keys_of_rejects(&rejects)?;
         let newest_timestamp = slice.records.iter().map(|record| record.timestamp).max();
         let log_bytes: u64 =

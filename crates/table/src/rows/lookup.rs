@@ -1,23 +1,16 @@
 //! Looks up the rows of an upsert table by key. One lookup sees all the partitions as they were at one moment.
 
-use arrow::array::RecordBatch;
 use weirgate_api::{Error, Reason, limits, text};
 
 use super::index::{KeyHash, RowId};
 use super::part::locate;
+use super::unchanged::RowOf;
 use super::{Extent, Rows, RowsState};
 use crate::Result;
-use crate::decode::{Decoder, key_text, keys};
 use crate::json_rows::write_rows;
 
 /// An error quotes at most this much of a key.
 const MAX_QUOTED_KEY_BYTES: usize = 200;
-
-/// A row that a lookup has found. It shares its part's buffers, so it can be written out after the lock is released.
-struct FoundRow {
-    batch: RecordBatch,
-    row: usize,
-}
 
 /// Makes the error for a lookup of a key whose newest record is a reject.
 fn rejected_key_error(table: &str, key: &[u8], reject: RowId) -> Error {
@@ -33,12 +26,12 @@ fn rejected_key_error(table: &str, key: &[u8], reject: RowId) -> Error {
 
 impl RowsState {
     /// Returns the row that queries see for `key`, or `None` if the key is unknown or deleted.
-    fn find_shown_row(&self, key: KeyHash) -> Option<FoundRow> {
+    fn find_shown_row(&self, key: KeyHash) -> Option<RowOf> {
         self.index.winners(key).find_map(|winner| {
             let parts = &self.partitions[winner.partition].parts;
             let location = locate(parts, winner.offset);
             let part = &parts[location.part];
-            part.shown.get_bit(location.row).then(|| FoundRow { batch: part.batch.clone(), row: location.row })
+            part.shown.get_bit(location.row).then(|| RowOf { batch: part.batch.clone(), row: location.row })
         })
     }
 }
@@ -55,8 +48,15 @@ impl Rows {
         partitions: &[u32],
         given_keys: &[impl AsRef<[u8]>],
     ) -> Result<Option<(Vec<String>, Extent)>> {
-        let hashes = self.hash_given_keys(given_keys)?;
+        let mut hashes = self.hash_given_keys(given_keys)?;
         let state = self.state.read();
+        for (hash, key) in hashes.iter_mut().zip(given_keys) {
+            if !state.knows(*hash)
+                && let Some(other) = self.hash_of_other_spelling(&state, key.as_ref())
+            {
+                *hash = other;
+            }
+        }
         let Some(extent) = state.extent(&self.schema, partitions) else { return Ok(None) };
         if extent.gaps.rejected > 0 {
             for (hash, key) in hashes.iter().zip(given_keys) {
@@ -70,26 +70,12 @@ impl Rows {
         Ok(Some((self.write_found_rows(found)?, extent)))
     }
 
-    /// Hashes the keys that a user gave, in the same way as the keys of the table's rows.
-    fn hash_given_keys(&self, given_keys: &[impl AsRef<[u8]>]) -> Result<Vec<KeyHash>> {
-        if self.schema.primary_key.is_empty() {
-            let texts = given_keys.iter().map(|key| key_text(key.as_ref()));
-            return Ok(texts.map(|key| KeyHash::of(key.as_bytes(), self.key_seed)).collect());
-        }
-        let mut decoder = Decoder::new(&self.schema, 0);
-        for key in given_keys {
-            let key = keys::from_lookup(key.as_ref(), self.schema.primary_key.len());
-            decoder.push_key(&key).map_err(Error::invalid)?;
-        }
-        self.keys_of(&decoder.finish()?.batch)
-    }
-
     /// Writes each row as a JSON object, and each `None` as an empty string. Fails if one answer cannot hold them.
-    fn write_found_rows(&self, found: Vec<Option<FoundRow>>) -> Result<Vec<String>> {
+    fn write_found_rows(&self, found: Vec<Option<RowOf>>) -> Result<Vec<String>> {
         let mut objects = Vec::with_capacity(found.len());
         let mut total_bytes = 0;
         for found_row in found {
-            let Some(FoundRow { batch, row }) = found_row else {
+            let Some(RowOf { batch, row }) = found_row else {
                 objects.push(String::new());
                 continue;
             };

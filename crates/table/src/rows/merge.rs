@@ -184,7 +184,7 @@ impl Rows {
             if let Some(file) = &segment.file {
                 batches.extend(match superseded {
                     SupersededRows::Drop => self.indexed_rows(partition, segment),
-                    SupersededRows::Keep => formats::read_rows(&self.folder, file, &self.schema.arrow)?,
+                    SupersededRows::Keep => formats::read_rows(&self.folder, file, &self.schema)?,
                 });
             }
             if let Some(file) = &segment.reject_file {

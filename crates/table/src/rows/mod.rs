@@ -7,8 +7,10 @@
 //! This module starts no task, and most of its calls may block. For each partition, the caller may make only one call
 //! to [`Rows::take`] at a time, and only one to [`Rows::follow`].
 
+mod copy;
 mod flush;
 mod gaps;
+mod given_keys;
 mod index;
 mod ingest;
 mod lookup;
@@ -18,11 +20,13 @@ mod ranges;
 mod rebuild;
 mod rejected_keys;
 mod rejects;
+mod retake;
 mod snapshot;
 mod summary;
 mod sync;
 #[cfg(test)]
 mod tests;
+mod unchanged;
 mod unsealed;
 
 use std::sync::Arc;
@@ -35,20 +39,23 @@ use weirgate_api::CopySource;
 use weirgate_ids::Offset;
 use weirgate_manifest::Manifest;
 
+pub use self::copy::OldTable;
 pub use self::flush::Draft;
 pub use self::gaps::Gaps;
 use self::index::{KeyHash, KeyIndex};
-pub use self::ingest::Limits;
+pub use self::ingest::{Limits, Stop, TakeRules};
 use self::part::Part;
 pub use self::ranges::{RangeFilter, Ranges};
 pub use self::rebuild::Rebuild;
 use self::rejected_keys::RejectedKeys;
 pub use self::rejects::Rejects;
+pub use self::retake::{Retake, Retaken};
 pub use self::snapshot::{Extent, Snapshot};
 pub use self::summary::{PartitionSummary, Summary};
 pub use self::sync::LocalSegment;
 pub use self::unsealed::RunStats;
 use self::unsealed::Unsealed;
+use crate::decode::Source;
 use crate::json_rows::json_names;
 use crate::store::{FileHandle, Folder};
 use crate::{Reject, Result, Schema};
@@ -59,6 +66,7 @@ const REJECT_OVERHEAD_BYTES: usize = 100;
 /// The rows of one table's replica.
 pub struct Rows {
     pub schema: Arc<Schema>,
+    pub source: Source,
     pub folder: Folder,
     /// Each column's name, encoded for the JSON that a lookup returns.
     json_names: Vec<Vec<u8>>,
@@ -155,11 +163,11 @@ impl RowsState {
 impl Rows {
     /// Makes a replica with no partitions. It adds the memory of its unsealed rows to `all_unsealed_bytes`, which all
     /// the tables of a node share.
-    pub fn new(schema: Arc<Schema>, folder: Folder, all_unsealed_bytes: Arc<AtomicU64>) -> Self {
+    pub fn new(schema: Arc<Schema>, source: Source, folder: Folder, all_unsealed_bytes: Arc<AtomicU64>) -> Self {
         let state =
             RowsState { partitions: Vec::new(), index: KeyIndex::default(), unsealed_bytes: 0, all_unsealed_bytes };
         let json_names = json_names(schema.columns.iter().map(|column| &*column.name));
-        Self { schema, folder, json_names, key_seed: fastrand::u64(..), state: RwLock::new(state) }
+        Self { schema, source, folder, json_names, key_seed: fastrand::u64(..), state: RwLock::new(state) }
     }
 
     /// Makes room for at least `count` partitions. A new partition is not loaded until [`Self::follow`] gives it a

@@ -8,7 +8,7 @@ use weirgate_log::Fetch;
 use weirgate_manifest::{Manifest, Origin, Segment};
 
 use super::{Draft, Rows};
-use crate::decode::{BATCH_ROWS, Decoder};
+use crate::decode::BATCH_ROWS;
 use crate::{Reject, Result};
 
 /// Gathers the rows and rejects of a damaged segment while its records are read again.
@@ -23,16 +23,26 @@ pub struct Rebuild {
     pub next: Offset,
     batches: Vec<RecordBatch>,
     rejects: Vec<Reject>,
+    /// This is set if a record has been met whose row the records alone do not give.
+    is_hopeless: bool,
 }
 
 impl Rebuild {
     pub fn new(partition: u32, manifest: Arc<Manifest>, segment: Segment) -> Self {
-        Self { partition, manifest, next: segment.start, segment, batches: Vec::new(), rejects: Vec::new() }
+        Self {
+            partition,
+            manifest,
+            next: segment.start,
+            segment,
+            batches: Vec::new(),
+            rejects: Vec::new(),
+            is_hopeless: false,
+        }
     }
 
-    /// Returns true once the log has been read to the segment's end.
+    /// Returns true once the log has been read to the segment's end, or there is no use in reading on.
     pub fn is_done(&self) -> bool {
-        self.next >= self.segment.end
+        self.next >= self.segment.end || self.is_hopeless
     }
 }
 
@@ -55,16 +65,19 @@ impl Rows {
         }
     }
 
-    /// Decodes the segment's records in `fetch`, which must be a read that began at `rebuild.next`.
+    /// Decodes the segment's records in `fetch`, which must be a read that began at `rebuild.next`. Their
+    /// schemas must be among the known ones.
     pub fn read_again(&self, rebuild: &mut Rebuild, fetch: &Fetch) -> Result<()> {
         let end = rebuild.segment.end;
         let records = Vec::from_iter(fetch.records(rebuild.next).take_while(|record| record.offset < end));
         for batch_records in records.chunks(BATCH_ROWS.min(self.schema.max_batch_rows())) {
-            let mut decoder = Decoder::new(&self.schema, rebuild.partition);
-            for record in batch_records {
-                decoder.push(*record);
+            let mut decoder = self.decoder(rebuild.partition);
+            if batch_records.iter().any(|record| decoder.push(*record).is_err()) {
+                rebuild.is_hopeless = true;
+                return Ok(());
             }
             let decoded = decoder.finish()?;
+            rebuild.is_hopeless |= !decoded.omissions.is_empty();
             rebuild.batches.push(decoded.batch);
             rebuild.rejects.extend(decoded.rejects);
         }
@@ -75,6 +88,9 @@ impl Rows {
     /// Makes a segment of the records that were read again. Returns `None` unless that segment is certain to have
     /// everything that the damaged one had.
     pub fn draft_rebuilt(&self, rebuild: Rebuild) -> Result<Option<Draft>> {
+        if rebuild.is_hopeless {
+            return Ok(None);
+        }
         let Rebuild { partition, manifest, segment: old, batches, rejects, .. } = rebuild;
         let origin = Origin {
             partition,

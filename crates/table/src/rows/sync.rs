@@ -166,9 +166,7 @@ impl Rows {
             let is_from_own_rows = own_rows.is_some();
             let batches = match (own_rows.take(), &segment.file) {
                 (Some(batches), _) => batches,
-                (None, Some(file)) => {
-                    self.mapped_if_possible(formats::read_rows(&self.folder, file, &self.schema.arrow)?)
-                }
+                (None, Some(file)) => self.mapped_if_possible(formats::read_rows(&self.folder, file, &self.schema)?),
                 (None, None) => Vec::new(),
             };
             self.add_stored_rows(partition, &batches, first_new_offset)?;
@@ -199,7 +197,11 @@ impl Rows {
             let known_rows = offsets_of(&self.schema, batch).partition_point(|offset| (*offset as Offset) < from);
             let new_rows = batch.slice(known_rows, batch.num_rows() - known_rows);
             let keys = self.keys_of(&new_rows)?;
-            self.state.write().add_part(&self.schema, partition as usize, new_rows, &keys);
+            let state = &mut *self.state.write();
+            // A reject that has been taken back may have a higher version than a stored delete of its key was given.
+            let parts = &state.partitions[partition as usize].parts;
+            let new_rows = state.index.fill_in_versions(&self.schema, partition as usize, parts, new_rows, &keys)?;
+            state.add_part(&self.schema, partition as usize, new_rows, &keys);
         }
         Ok(())
     }

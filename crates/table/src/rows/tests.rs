@@ -12,8 +12,10 @@ use weirgate_log::Fetch;
 use weirgate_manifest::{Change, Manifest, Segment};
 use weirgate_record::ChunkBuilder;
 
+use super::TakeRules;
 use super::{Limits, Rows};
-use crate::{Location, Schema, Store, Upsert, parse_columns};
+use crate::{Location, Schema, Store, Upsert};
+use weirgate_formats::columns::parse_columns;
 
 const KEYS: u8 = 6;
 const REPLICAS: usize = 3;
@@ -82,7 +84,12 @@ impl World {
         for _ in 0..REPLICAS {
             let store = Store::new(&location, String::new(), folder.path().join("copies"), true).unwrap();
             store.claim().await.unwrap();
-            replicas.push(Rows::new(schema.clone(), store.folder("t", TableId(1)).await.unwrap(), Arc::default()));
+            replicas.push(Rows::new(
+                schema.clone(),
+                Default::default(),
+                store.folder("t", TableId(1)).await.unwrap(),
+                Arc::default(),
+            ));
         }
         let mut world =
             Self { log: Vec::new(), journal: Vec::new(), replicas, sources: BTreeMap::new(), _folder: folder };
@@ -102,7 +109,7 @@ impl World {
     /// Drops a replica's memory, and loads it again from the manifests.
     async fn restart(&mut self, replica: usize) {
         let old = &self.replicas[replica];
-        self.replicas[replica] = Rows::new(old.schema.clone(), old.folder.clone(), Arc::default());
+        self.replicas[replica] = Rows::new(old.schema.clone(), old.source.clone(), old.folder.clone(), Arc::default());
         self.replicas[replica].grow(self.log.len());
         for partition in 0..self.log.len() {
             assert!(self.follow(replica, partition).await);
@@ -126,7 +133,8 @@ impl World {
         let fetch = Fetch { chunks, next: next as Offset };
         let limits = Limits { records: segment_records, bytes: 1 << 20 };
         let threads = 1 + max_offsets % 3;
-        rows.take(partition as u32, &fetch, limits, threads, None).unwrap();
+        let rules = TakeRules { limits, threads, stops_at_reject: false, passed_until: 0, may_wait: false };
+        rows.take(partition as u32, &fetch, rules).unwrap();
     }
 
     /// Applies the committed manifest to a replica, as a node would. Returns false if the replica's rows contradict it.
@@ -281,6 +289,7 @@ async fn each_replica_of_an_upsert_table_agrees_with_its_model() {
         let upsert = Upsert {
             primary_key: if random.bool() { vec!["k".into()] } else { Vec::new() },
             version_column: random.bool().then(|| "v".into()),
+            follows_changes: false,
         };
         let mut world = World { sources, ..World::new(upsert).await };
         for step in 0..300 {

@@ -1,21 +1,25 @@
 //! A table's schema: the user's columns, the extra columns that every table adds, and an upsert table's key.
 
-mod declare;
+mod alter;
 mod nulls;
 mod types;
+pub mod widening;
+
+use std::borrow::Cow;
 
 use arrow::datatypes::SchemaRef;
+pub use weirgate_formats::columns::{Column, MAX_DECIMAL_DIGITS, MAX_DEPTH, Type, quoted, total_width};
+use weirgate_formats::columns::{parse_stored_columns, write_columns};
 
-pub use self::declare::parse_columns;
+pub use self::alter::{Certainty, add_columns, alter_columns};
 pub use self::nulls::NullMarkers;
-pub use self::types::{Column, MAX_DECIMAL_DIGITS, Nesting, Type, is_json, quoted, type_name, write_columns};
+pub use self::types::{Nesting, field_of, field_of_type, is_json, is_uuid, type_name};
 use crate::{Error, Result};
 
 /// A table may have this many columns. Each column inside a struct counts as one.
 pub const MAX_COLUMNS: usize = 1000;
-/// Lists and structs may be nested this deep.
-pub const MAX_DEPTH: usize = 16;
-pub const MAX_NAME_BYTES: usize = 255;
+/// A table's columns may take this much in the catalog.
+const MAX_COLUMNS_BYTES: usize = 400 << 10;
 /// A batch may hold this many values, counted over all its rows and columns.
 const MAX_BATCH_VALUES: usize = 1 << 20;
 /// The error for an unknown column lists at most this many of the table's columns.
@@ -29,7 +33,9 @@ pub enum ExtraColumn {
     Key,
     /// Only an upsert table has this column.
     Deleted,
-    /// Only a table with a version column has this column. A delete has the version of the row that it deletes.
+    /// Only a table with a version column has this column, and a delete there has the version of the row that it
+    /// deletes. A table that [follows changes](Upsert::follows_changes) has it too. There it is 0, except that a delete
+    /// which is part of a change of key has that change's position in the database's log.
     Version,
 }
 
@@ -71,6 +77,19 @@ pub struct Upsert {
     pub primary_key: Vec<String>,
     /// The column whose greatest value decides which row of a key is the latest.
     pub version_column: Option<String>,
+    /// Whether the records are a database's changes, in which a large value that has not changed may be left out.
+    pub follows_changes: bool,
+}
+
+/// The settings of a table's columns, other than the columns themselves.
+#[derive(Clone, Debug, Default)]
+pub struct ColumnRules {
+    pub nulls: NullMarkers,
+    /// Whether the table adds and widens columns as its records need.
+    pub evolves: bool,
+    /// If a column has ever changed, these are the columns as they were until then. Each file that was written since
+    /// says itself which columns it has.
+    pub first_columns: Option<Vec<Column>>,
 }
 
 /// A table's columns and keys, which have been checked against each other.
@@ -83,7 +102,8 @@ pub struct Schema {
     pub(crate) primary_key: Vec<usize>,
     /// The index in `columns` of the version column.
     pub(crate) version_column: Option<usize>,
-    pub(crate) nulls: NullMarkers,
+    pub(crate) follows_changes: bool,
+    pub(crate) rules: ColumnRules,
     /// The schema of the table's batches, which have the user's columns and then the extra ones.
     pub arrow: SchemaRef,
 }
@@ -100,7 +120,7 @@ struct ColumnRole {
 const PRIMARY_KEY_ROLE: ColumnRole = ColumnRole {
     name: "the primary key",
     allowed_types: "text, an integer, a decimal, a boolean, a date or a timestamp",
-    allows: |kind| !matches!(kind, Type::Double | Type::Json | Type::List(_) | Type::Struct(_)),
+    allows: can_be_key,
 };
 
 const VERSION_ROLE: ColumnRole = ColumnRole {
@@ -108,6 +128,11 @@ const VERSION_ROLE: ColumnRole = ColumnRole {
     allowed_types: "an integer, a date or a timestamp",
     allows: |kind| matches!(kind, Type::Integer | Type::BigInt | Type::Date | Type::Timestamp(_)),
 };
+
+/// Returns true if a column of this type can be part of a primary key.
+pub fn can_be_key(kind: &Type) -> bool {
+    kind.depth() == 0 && !matches!(kind, Type::Double | Type::Json | Type::Null)
+}
 
 /// Returns the index of the column called `name`. Fails if there is none, or if its type does not suit `role`.
 fn find_column(columns: &[Column], name: &str, role: &ColumnRole) -> Result<usize> {
@@ -126,17 +151,16 @@ fn find_column(columns: &[Column], name: &str, role: &ColumnRole) -> Result<usiz
     Ok(index)
 }
 
-/// Returns the number of Parquet columns that `columns` take together.
-pub fn total_width(columns: &[Column]) -> usize {
-    columns.iter().map(|column| column.kind.width()).sum()
-}
-
 /// Fails if there are too many columns, or if a name is reserved or is used twice.
 fn check_columns(columns: &[Column]) -> Result<()> {
     if total_width(columns) > MAX_COLUMNS {
         return Err(Error::invalid(format!(
             "a table may have {MAX_COLUMNS} columns, nested ones included; declare fewer, or some as JSON"
         )));
+    }
+    if write_columns(columns).len() > MAX_COLUMNS_BYTES {
+        let message = "the columns' names are too long together; declare fewer with --columns";
+        return Err(Error::new(weirgate_api::Reason::TooLarge, message));
     }
     for (index, Column { name, .. }) in columns.iter().enumerate() {
         if is_reserved(name) {
@@ -154,7 +178,7 @@ fn check_columns(columns: &[Column]) -> Result<()> {
 
 impl Schema {
     /// Checks the columns and keys, and makes their schema. If `upsert` is `None`, the table is an append table.
-    pub fn new(columns: Vec<Column>, upsert: Option<Upsert>, nulls: NullMarkers) -> Result<Self> {
+    pub fn new(columns: Vec<Column>, upsert: Option<Upsert>, rules: ColumnRules) -> Result<Self> {
         check_columns(&columns)?;
         let is_upsert = upsert.is_some();
         let upsert = upsert.unwrap_or_default();
@@ -165,7 +189,8 @@ impl Schema {
         let version_column =
             upsert.version_column.map(|name| find_column(&columns, &name, &VERSION_ROLE)).transpose()?;
 
-        let last_extra = if version_column.is_some() {
+        let follows_changes = upsert.follows_changes;
+        let last_extra = if version_column.is_some() || follows_changes {
             ExtraColumn::Version
         } else if is_upsert {
             ExtraColumn::Deleted
@@ -173,11 +198,40 @@ impl Schema {
             ExtraColumn::Key
         };
         let extra_columns = &EXTRA_COLUMNS[..=last_extra as usize];
-        let user_fields = columns.iter().map(|column| column.field(Nesting::TopLevel));
-        let extra_fields = extra_columns.iter().map(|(name, kind)| kind.field(name, Nesting::TopLevel));
+        let user_fields = columns.iter().map(|column| field_of(column, Nesting::TopLevel));
+        let extra_fields = extra_columns.iter().map(|(name, kind)| field_of_type(name, kind, Nesting::TopLevel));
         let fields: Vec<_> = user_fields.chain(extra_fields).collect();
         let arrow = SchemaRef::new(arrow::datatypes::Schema::new(fields));
-        Ok(Self { columns, is_upsert, primary_key, version_column, nulls, arrow })
+        Ok(Self { columns, is_upsert, primary_key, version_column, follows_changes, rules, arrow })
+    }
+
+    /// Returns the schema of the same table with other columns.
+    pub fn with_columns(&self, columns: Vec<Column>) -> Result<Self> {
+        let upsert = self.is_upsert.then(|| Upsert {
+            primary_key: self.key_names().map(String::from).collect(),
+            version_column: self.version_column.map(|index| self.columns[index].name.clone()),
+            follows_changes: self.follows_changes,
+        });
+        Self::new(columns, upsert, self.rules.clone())
+    }
+
+    /// Returns the names of the primary key's columns.
+    pub(crate) fn key_names(&self) -> impl Iterator<Item = &str> {
+        self.primary_key.iter().map(|index| &*self.columns[*index].name)
+    }
+
+    /// Returns true if some of the table's files may have a column of another type than the table has now.
+    pub fn has_changed_columns(&self) -> bool {
+        self.rules.first_columns.is_some()
+    }
+
+    /// Returns the columns that one of the table's files was written with, given those that its footer names, if any.
+    /// The file may still lack the last of them.
+    pub fn columns_of_file(&self, in_footer: Option<&str>) -> Result<Cow<'_, [Column]>> {
+        Ok(match in_footer {
+            Some(text) => parse_stored_columns(text)?.into(),
+            None => self.rules.first_columns.as_ref().unwrap_or(&self.columns).into(),
+        })
     }
 
     /// Returns the schema of an upsert table whose only columns are this table's primary key.
@@ -187,7 +241,8 @@ impl Schema {
         // A primary key may name a column twice, but a table may not have two columns of one name.
         columns.sort_by(|one, other| one.name.cmp(&other.name));
         columns.dedup();
-        Self::new(columns, Some(Upsert { primary_key, version_column: None }), self.nulls.clone())
+        let rules = ColumnRules { evolves: false, ..self.rules.clone() };
+        Self::new(columns, Some(Upsert { primary_key, ..Upsert::default() }), rules)
     }
 
     pub fn is_upsert(&self) -> bool {

@@ -1,42 +1,13 @@
-//! The types that a column can have, with their names in SQL and their Arrow types.
+//! The Arrow types that hold a table's columns, and the SQL names of Arrow types.
 
 use std::collections::HashMap;
-use std::fmt;
 
 use arrow::datatypes::{DataType, Field, TimeUnit};
+use weirgate_formats::columns::{Column, Type, quoted};
 
-/// An Arrow text field has this key in its metadata if its values are JSON.
+/// An Arrow text field has one of these keys in its metadata if its values are JSON, or are UUIDs.
 const JSON_METADATA_KEY: &str = "weirgate.json";
-/// A decimal has at most this many digits, which is the limit of Arrow's `Decimal128`.
-pub const MAX_DECIMAL_DIGITS: u8 = 38;
-
-/// A column of a table or of a struct.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Column {
-    pub name: String,
-    pub kind: Type,
-    /// A `strftime` pattern that the values of a date or timestamp column may follow. ISO 8601 is accepted as well.
-    pub format: Option<String>,
-}
-
-/// The SQL type of a column.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Type {
-    Boolean,
-    Integer,
-    BigInt,
-    Double,
-    /// Holds the total number of digits, and then how many of them follow the point.
-    Decimal(u8, u8),
-    Text,
-    Json,
-    Date,
-    /// Holds the number of fractional digits of a second: 0, 3, 6 or 9. If a record has a number for the column, the
-    /// number counts seconds, milliseconds, microseconds or nanoseconds accordingly.
-    Timestamp(u8),
-    List(Box<Type>),
-    Struct(Vec<Column>),
-}
+const UUID_METADATA_KEY: &str = "weirgate.uuid";
 
 /// Says where a field is, which decides how Arrow holds its text.
 ///
@@ -49,66 +20,49 @@ pub enum Nesting {
     Nested,
 }
 
-impl Column {
-    /// Returns the column's type as it is declared, with its `FORMAT` clause if it has one.
-    pub fn type_name(&self) -> String {
-        match &self.format {
-            Some(format) => format!("{} FORMAT '{}'", self.kind, format.replace('\'', "''")),
-            None => self.kind.to_string(),
-        }
-    }
-
-    /// Returns true if this column, or a column inside it, has a format.
-    pub fn has_format(&self) -> bool {
-        let mut kind = &self.kind;
-        while let Type::List(item) = kind {
-            kind = item;
-        }
-        self.format.is_some() || matches!(kind, Type::Struct(columns) if columns.iter().any(Self::has_format))
-    }
-
-    /// Returns the Arrow field that holds this column.
-    pub(crate) fn field(&self, nesting: Nesting) -> Field {
-        self.kind.field(&self.name, nesting)
-    }
+/// Returns the Arrow field that holds a column.
+pub fn field_of(column: &Column, nesting: Nesting) -> Field {
+    field_of_type(&column.name, &column.kind, nesting)
 }
 
-impl Type {
-    /// Returns a nullable Arrow field that holds values of this type.
-    pub(crate) fn field(&self, name: &str, nesting: Nesting) -> Field {
-        let data_type = match self {
-            Self::Boolean => DataType::Boolean,
-            Self::Integer => DataType::Int32,
-            Self::BigInt => DataType::Int64,
-            Self::Double => DataType::Float64,
-            Self::Decimal(digits, scale) => DataType::Decimal128(*digits, *scale as i8),
-            Self::Text | Self::Json if nesting == Nesting::Nested => DataType::Utf8,
-            Self::Text | Self::Json => DataType::Utf8View,
-            Self::Date => DataType::Date32,
-            // Parquet has no unit of whole seconds, so `TIMESTAMP(0)` is held in milliseconds too.
-            Self::Timestamp(..=3) => DataType::Timestamp(TimeUnit::Millisecond, Some("UTC".into())),
-            Self::Timestamp(..=6) => DataType::Timestamp(TimeUnit::Microsecond, Some("UTC".into())),
-            Self::Timestamp(_) => DataType::Timestamp(TimeUnit::Nanosecond, Some("UTC".into())),
-            Self::List(item) => DataType::List(item.field("item", Nesting::Nested).into()),
-            Self::Struct(columns) => {
-                DataType::Struct(columns.iter().map(|column| column.field(Nesting::Nested)).collect())
-            }
-        };
-        let mut metadata = HashMap::new();
-        if *self == Self::Json {
-            metadata.insert(JSON_METADATA_KEY.to_owned(), String::new());
+/// Returns a nullable Arrow field that holds values of the type `kind`.
+pub fn field_of_type(name: &str, kind: &Type, nesting: Nesting) -> Field {
+    let data_type = match kind {
+        Type::Boolean => DataType::Boolean,
+        Type::Integer => DataType::Int32,
+        Type::BigInt => DataType::Int64,
+        Type::Double => DataType::Float64,
+        Type::Decimal(digits, scale) => DataType::Decimal128(*digits, *scale as i8),
+        // A UUID is held as its text in lower case, so that SQL can compare it with text.
+        Type::Null | Type::Text | Type::Json | Type::Uuid if nesting == Nesting::Nested => DataType::Utf8,
+        Type::Null | Type::Text | Type::Json | Type::Uuid => DataType::Utf8View,
+        Type::Bytes => DataType::Binary,
+        Type::Date => DataType::Date32,
+        Type::Time(_) => DataType::Time64(TimeUnit::Nanosecond),
+        // Parquet has no unit of whole seconds, so `TIMESTAMP(0)` is held in milliseconds too.
+        Type::Timestamp(..=3) => DataType::Timestamp(TimeUnit::Millisecond, Some("UTC".into())),
+        Type::Timestamp(..=6) => DataType::Timestamp(TimeUnit::Microsecond, Some("UTC".into())),
+        Type::Timestamp(_) => DataType::Timestamp(TimeUnit::Nanosecond, Some("UTC".into())),
+        Type::List(item) => DataType::List(field_of_type("item", item, Nesting::Nested).into()),
+        Type::Map(value) => {
+            let entry = [Field::new("key", DataType::Utf8, false), field_of_type("value", value, Nesting::Nested)];
+            DataType::Map(Field::new_struct("key_value", Vec::from(entry), false).into(), false)
         }
-        Field::new(name, data_type, true).with_metadata(metadata)
-    }
+        Type::Struct(columns) => {
+            DataType::Struct(columns.iter().map(|column| field_of(column, Nesting::Nested)).collect())
+        }
+    };
+    let mark = match kind {
+        Type::Null | Type::Json => Some(JSON_METADATA_KEY),
+        Type::Uuid => Some(UUID_METADATA_KEY),
+        _ => None,
+    };
+    Field::new(name, data_type, true).with_metadata(HashMap::from_iter(mark.map(|key| (key.to_owned(), String::new()))))
+}
 
-    /// Returns the number of Parquet columns that this type takes. Only a struct makes it more than one.
-    pub fn width(&self) -> usize {
-        match self {
-            Self::List(item) => item.width(),
-            Self::Struct(columns) => columns.iter().map(|column| column.kind.width()).sum(),
-            _ => 1,
-        }
-    }
+/// Returns true if `field` holds the values of a `UUID` column.
+pub fn is_uuid(field: &Field) -> bool {
+    field.metadata().contains_key(UUID_METADATA_KEY) && field.data_type().is_string()
 }
 
 /// Returns true if `field` holds the values of a `JSON` column.
@@ -121,6 +75,7 @@ pub fn type_name(field: &Field) -> String {
     use DataType::*;
     match field.data_type() {
         _ if is_json(field) => "JSON".into(),
+        _ if is_uuid(field) => "UUID".into(),
         Null => "NULL".into(),
         Boolean => "BOOLEAN".into(),
         Int8 | Int16 | Int32 | UInt8 | UInt16 => "INTEGER".into(),
@@ -140,47 +95,11 @@ pub fn type_name(field: &Field) -> String {
             let fields = fields.iter().map(|field| format!("{} {}", quoted(field.name()), type_name(field)));
             format!("STRUCT({})", fields.collect::<Vec<_>>().join(", "))
         }
-        Map(..) => "MAP".into(),
+        Map(entry, _) => match entry.data_type() {
+            Struct(parts) if parts.len() == 2 => format!("MAP({}, {})", type_name(&parts[0]), type_name(&parts[1])),
+            _ => "MAP".into(),
+        },
         Dictionary(_, values) => type_name(&Field::new("", *values.clone(), true)),
         _ => "TEXT".into(),
-    }
-}
-
-/// Returns true if `letter` may appear in a name that has no quotes.
-pub fn is_name_character(letter: char) -> bool {
-    letter.is_alphanumeric() || letter == '_'
-}
-
-/// Returns `name` as a declaration writes it, which is in double quotes unless it is a plain identifier.
-pub fn quoted(name: &str) -> String {
-    let is_identifier = name.chars().all(is_name_character) && name.starts_with(|first: char| !first.is_numeric());
-    if is_identifier { name.into() } else { format!("\"{}\"", name.replace('"', "\"\"")) }
-}
-
-/// Writes columns as the text that [`super::parse_columns`] reads. The catalog stores a table's columns in this form.
-pub fn write_columns(columns: &[Column]) -> String {
-    columns
-        .iter()
-        .map(|column| format!("{} {}", quoted(&column.name), column.type_name()))
-        .collect::<Vec<_>>()
-        .join(", ")
-}
-
-impl fmt::Display for Type {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Boolean => f.write_str("BOOLEAN"),
-            Self::Integer => f.write_str("INTEGER"),
-            Self::BigInt => f.write_str("BIGINT"),
-            Self::Double => f.write_str("DOUBLE"),
-            Self::Decimal(digits, scale) => write!(f, "DECIMAL({digits},{scale})"),
-            Self::Text => f.write_str("TEXT"),
-            Self::Json => f.write_str("JSON"),
-            Self::Date => f.write_str("DATE"),
-            Self::Timestamp(3) => f.write_str("TIMESTAMP"),
-            Self::Timestamp(digits) => write!(f, "TIMESTAMP({digits})"),
-            Self::List(item) => write!(f, "{item}[]"),
-            Self::Struct(columns) => write!(f, "STRUCT({})", write_columns(columns)),
-        }
     }
 }

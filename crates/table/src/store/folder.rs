@@ -19,9 +19,13 @@ use super::blocks::BlockHashes;
 use super::errors::{damaged, read_error, timed_out};
 use super::{FileHandle, Location, Store, names_in, trial_file_name};
 use crate::{Result, blocking};
+use weirgate_formats::{MAX_SCHEMA_BYTES, SchemaId, SchemaSource};
 
 /// The cause that an error gives for a file whose hash is wrong.
 const CHANGED: &str = "it is not as it was written";
+const SCHEMA_SUFFIX: &str = ".schema.json";
+/// In JSON, each character of a schema's text may take an escape.
+const MAX_KEPT_SCHEMA_BYTES: u64 = 4 * MAX_SCHEMA_BYTES as u64;
 
 /// Uploads, downloads, checks and deletes one table's files, and remembers which of them are damaged.
 ///
@@ -42,6 +46,15 @@ pub struct Folder {
 pub struct Obtained {
     pub held: Arc<FileHandle>,
     pub was_downloaded: bool,
+}
+
+fn schema_file_name(id: SchemaId) -> String {
+    format!("{id}{SCHEMA_SUFFIX}")
+}
+
+/// Returns true if the table has written a file of this name. No other is ever deleted.
+fn is_own_file(name: &str) -> bool {
+    Origin::of(name).is_some() || name.ends_with(SCHEMA_SUFFIX)
 }
 
 /// Returns true if the local file is not there, or has the wrong size.
@@ -253,6 +266,19 @@ impl Folder {
         Err(error)
     }
 
+    /// Returns the schema that the table has kept under `id`, if it has.
+    pub async fn kept_schema(&self, id: SchemaId) -> Result<Option<SchemaSource>> {
+        let content = self.store.get(&self.path_in_store(&schema_file_name(id)), MAX_KEPT_SCHEMA_BYTES).await?;
+        // A file that cannot be read is as good as none, and is written again.
+        Ok(content.and_then(|content| serde_json::from_slice(&content).ok()))
+    }
+
+    /// Keeps a registry's schema with the table, which can then read its records and rejects without the registry.
+    pub async fn keep_schema(&self, id: SchemaId, source: &SchemaSource) -> Result<()> {
+        let content = serde_json::to_vec(source).map_err(crate::unexpected)?;
+        self.store.put(&self.path_in_store(&schema_file_name(id)), content.into()).await
+    }
+
     /// Fails unless a temporary file can be written to the store and deleted again within `timeout`.
     pub async fn try_store(&self, timeout: Duration) -> Result<()> {
         let name = trial_file_name();
@@ -315,8 +341,8 @@ impl Folder {
         })
         .await?;
         if in_store && self.store.local.has_copies() {
-            for (name, _) in self.list().await? {
-                self.store.delete(&self.path_in_store(&name)).await?;
+            for name in self.store.list(&self.name).await?.iter().filter(|name| is_own_file(name)) {
+                self.store.delete(&self.path_in_store(name)).await?;
             }
             if let Location::Folder(root) = &self.store.location {
                 let _ = fs::remove_dir(root.join(&*self.name));
@@ -325,10 +351,10 @@ impl Folder {
         Ok(())
     }
 
-    /// Removes the local segment files and their folder. A file that a query holds goes when that query ends.
+    /// Removes the local files and their folder. A file that a query holds goes when that query ends.
     fn remove_local_files(&self) {
         for name in names_in(&self.local_path) {
-            if Origin::of(&name).is_some() {
+            if is_own_file(&name) {
                 let held = self.hold(&name);
                 held.is_orphan.store(true, Relaxed);
                 held.retire();

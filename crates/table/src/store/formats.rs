@@ -2,14 +2,16 @@
 //!
 //! A file of rows is plain Parquet, with the key `weirgate.version` in its footer. It has the columns that the table
 //! had when the file was written, and then the extra columns of [`crate::schema`]. The rows are in offset order.
+//! Once a column of the table has changed, each file also has the key `weirgate.columns`, with its columns as the
+//! catalog writes them. Parquet's own types would not say which text is JSON.
 //!
 //! A file of rejects is one byte of version, and then [`Reject`] messages, each after its length as a varint.
 
 use std::io::{self, BufWriter, Seek};
 
-use arrow::array::{AsArray, RecordBatch, new_null_array};
+use arrow::array::{AsArray, RecordBatch};
 use arrow::buffer::Buffer;
-use arrow::compute::{BatchCoalescer, cast};
+use arrow::compute::BatchCoalescer;
 use arrow::datatypes::{Float64Type, SchemaRef};
 use arrow::error::ArrowError;
 use arrow::ipc::reader::StreamDecoder;
@@ -28,11 +30,16 @@ use weirgate_manifest::StoredFile;
 use super::Folder;
 use super::errors::damaged;
 use crate::decode::BATCH_ROWS;
+use crate::recast::conform;
+use crate::schema::{Column, Schema};
 use crate::{Reject, Result, unexpected};
+use weirgate_formats::columns::write_columns;
 
 /// The format version of both kinds of file, and of the store's marker.
 pub const VERSION: u64 = 1;
 const VERSION_KEY: &str = "weirgate.version";
+/// The key in a footer whose value is the file's columns.
+pub const COLUMNS_KEY: &str = "weirgate.columns";
 /// The number of rows in a Parquet row group. A query skips each group that its statistics rule out, and shares the
 /// other groups among its threads.
 const ROW_GROUP_ROWS: usize = 128 << 10;
@@ -55,12 +62,16 @@ fn has_nan(batches: &[RecordBatch], column: usize) -> bool {
 }
 
 /// Chooses the Parquet settings for a file that is to hold `batches`.
-fn writer_properties(schema: &SchemaRef, batches: &[RecordBatch]) -> WriterProperties {
+fn writer_properties(schema: &Schema, batches: &[RecordBatch]) -> WriterProperties {
+    let mut footer = vec![KeyValue::new(VERSION_KEY.into(), VERSION.to_string())];
+    if schema.has_changed_columns() {
+        footer.push(KeyValue::new(COLUMNS_KEY.into(), write_columns(&schema.columns)));
+    }
     let mut properties = WriterProperties::builder()
         .set_compression(Compression::SNAPPY)
         .set_max_row_group_row_count(Some(ROW_GROUP_ROWS))
         .set_dictionary_page_size_limit(MAX_DICTIONARY_BYTES)
-        .set_key_value_metadata(Some(vec![KeyValue::new(VERSION_KEY.into(), VERSION.to_string())]));
+        .set_key_value_metadata(Some(footer));
     // These columns mostly rise from row to row, so their differences take less room than a dictionary would.
     for rising in ["_offset", "_timestamp"] {
         properties = properties
@@ -69,7 +80,7 @@ fn writer_properties(schema: &SchemaRef, batches: &[RecordBatch]) -> WriterPrope
     }
     // Parquet leaves NaN out of a column's least and greatest value. A reader that trusted those would skip rows with
     // NaN, although they pass a filter such as `x > 100`.
-    for (column, field) in schema.fields().iter().enumerate() {
+    for (column, field) in schema.arrow.fields().iter().enumerate() {
         if has_nan(batches, column) {
             properties =
                 properties.set_column_statistics_enabled(field.name().as_str().into(), EnabledStatistics::None);
@@ -82,13 +93,14 @@ fn writer_properties(schema: &SchemaRef, batches: &[RecordBatch]) -> WriterPrope
 ///
 /// The same rows give the same bytes, however they are split into batches. So replicas can compare their rows by
 /// comparing the hashes of their files.
-pub fn encode_rows(schema: &SchemaRef, batches: &[RecordBatch]) -> Result<Vec<u8>> {
+pub fn encode_rows(schema: &Schema, batches: &[RecordBatch]) -> Result<Vec<u8>> {
     // Arrow's own schema is left out of the footer, because it would name types that older readers lack.
     let options =
         ArrowWriterOptions::new().with_properties(writer_properties(schema, batches)).with_skip_arrow_metadata(true);
-    let mut writer = ArrowWriter::try_new_with_options(Vec::new(), schema.clone(), options).map_err(unexpected)?;
+    let mut writer =
+        ArrowWriter::try_new_with_options(Vec::new(), schema.arrow.clone(), options).map_err(unexpected)?;
     // Where a Parquet page ends depends on where the batches end, so the rows are regrouped into batches of one size.
-    let mut coalescer = BatchCoalescer::new(schema.clone(), BATCH_ROWS);
+    let mut coalescer = BatchCoalescer::new(schema.arrow.clone(), BATCH_ROWS);
     for batch in batches {
         coalescer.push_batch(batch.clone()).map_err(unexpected)?;
         write_completed_batches(&mut coalescer, &mut writer)?;
@@ -105,27 +117,36 @@ fn write_completed_batches(coalescer: &mut BatchCoalescer, writer: &mut ArrowWri
     Ok(())
 }
 
-/// Reads a local file of rows, as batches of `schema`. Columns that were added since the file was written are null.
-pub fn read_rows(folder: &Folder, file: &StoredFile, schema: &SchemaRef) -> Result<Vec<RecordBatch>> {
+/// Reads a local file of rows, and converts them to the columns that `schema` has.
+pub fn read_rows(folder: &Folder, file: &StoredFile, schema: &Schema) -> Result<Vec<RecordBatch>> {
+    let mut batches = Vec::new();
+    read_stored_rows(folder, file, schema, |batch, stored| {
+        batches.push(conform(&batch, stored, schema).map_err(|error| damaged(folder.describe(file), error))?);
+        Ok(())
+    })?;
+    Ok(batches)
+}
+
+/// Calls `visit` with each batch of one of a table's local files as it is stored, and with the file's columns.
+pub fn read_stored_rows(
+    folder: &Folder,
+    file: &StoredFile,
+    schema: &Schema,
+    mut visit: impl FnMut(RecordBatch, &[Column]) -> Result<()>,
+) -> Result<()> {
     let path = &folder.describe(file);
     let reader = ParquetRecordBatchReaderBuilder::try_new(folder.read(file)?).map_err(|error| damaged(path, error))?;
-    let mut keys = reader.metadata().file_metadata().key_value_metadata().into_iter().flatten();
-    let version = keys.find(|key| key.key == VERSION_KEY).and_then(|key| key.value.clone()).unwrap_or_default();
+    let footer = reader.metadata().file_metadata().key_value_metadata().cloned().unwrap_or_default();
+    let value_of = |key: &str| footer.iter().find(|entry| entry.key == key).and_then(|entry| entry.value.as_deref());
+    let version = value_of(VERSION_KEY).unwrap_or_default();
     if version != VERSION.to_string() {
         return Err(unknown_version(path, version));
     }
-    let batches = reader.with_batch_size(BATCH_ROWS).build().map_err(|error| damaged(path, error))?;
-    let conformed = batches.map(|batch| conform(&batch?, schema));
-    conformed.collect::<Result<_, _>>().map_err(|error| damaged(path, error))
-}
-
-/// Gives a batch from a file the columns and the Arrow types of `schema`. A column that the batch lacks is null.
-fn conform(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch, ArrowError> {
-    let columns = schema.fields().iter().map(|field| match batch.column_by_name(field.name()) {
-        Some(column) => cast(column, field.data_type()),
-        None => Ok(new_null_array(field.data_type(), batch.num_rows())),
-    });
-    RecordBatch::try_new(schema.clone(), columns.collect::<Result<_, _>>()?)
+    let stored = schema.columns_of_file(value_of(COLUMNS_KEY))?;
+    for batch in reader.with_batch_size(BATCH_ROWS).build().map_err(|error| damaged(path, error))? {
+        visit(batch.map_err(|error| damaged(path, error))?, &stored)?;
+    }
+    Ok(())
 }
 
 /// Encodes a file of rejects.
@@ -184,6 +205,7 @@ pub fn mapped_copy(
 
 #[test]
 fn stored_bytes_are_pinned() {
-    let reject = Reject { offset: 2, timestamp: 3, body: "b".into(), reason: "r".into() };
+    let reject = Reject { offset: 2, timestamp: 3, body: "b".into(), reason: "r".into(), decoded_key: None };
     assert_eq!(encode_rejects(&[reject]), [1, 10, 8, 2, 16, 3, 26, 1, b'b', 34, 1, b'r']);
+    assert_eq!(encode_rejects(&[Reject { decoded_key: Some("k".into()), ..Reject::default() }]), [1, 3, 42, 1, b'k']);
 }

@@ -5,6 +5,7 @@
 //! TABLE-ID/
 //!   ORIGIN-RANDOM.parquet        a segment's rows (see `formats`, and `weirgate_manifest::Origin`)
 //!   ORIGIN-RANDOM.rejects        its records that did not fit
+//!   ID.schema.json               a registry's schema that its records have used, as a `SchemaSource`
 //! ```
 //!
 //! A file is part of a table only if a manifest in the journal lists it. Queries never read from the store directly,

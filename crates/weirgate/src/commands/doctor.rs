@@ -17,7 +17,7 @@ use weirgate_node::{Config, DEFAULT_LAYOUT, GroupNeeds, Location, Needs, Store, 
 use super::serve;
 use crate::flags::{Format, Target, position};
 use crate::hosting::NodeFlags;
-use crate::{Exit, listen};
+use crate::{Exit, listen, registry};
 
 const EXAMPLES: &str = "\
 It takes the flags of `serve`, and changes nothing. A port or folder that is in use is only a warning,
@@ -117,6 +117,7 @@ pub async fn run(args: Args, target: Target, format: Format) -> anyhow::Result<E
     } else {
         check_data_folder(&mut report, &data);
     }
+    check_registry(&mut report, node, &target).await;
     if let Some(location) = node.config().store {
         check_store(&mut report, &location).await;
     }
@@ -158,6 +159,20 @@ fn check_data_folder(report: &mut Report, data: &Path) {
     match Embedded::open(data) {
         Ok(_) => report.pass(check, "it opens; its logs are not checked until `weirgate serve` starts"),
         Err(error @ Error::Locked { .. }) => report.warn(check, error),
+        Err(error) => report.fail(check, error),
+    }
+}
+
+/// Checks the schema registry's settings, and that it accepts them. It prints no result if there is no registry.
+async fn check_registry(report: &mut Report, flags: &NodeFlags, target: &Target) {
+    let check = "schema registry";
+    // `check_kafka` has already reported settings that cannot be read.
+    let Ok(given) = flags.given_settings() else { return };
+    match registry::open_with(target, given, |warning| report.warn(check, warning)) {
+        Ok(None) => {}
+        Ok(Some(registry)) => {
+            report.record(check, registry.check().await, format!("{} answers", registry.address()));
+        }
         Err(error) => report.fail(check, error),
     }
 }

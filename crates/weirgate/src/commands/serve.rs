@@ -10,7 +10,7 @@ use crate::flags::Target;
 use crate::hosting::{DEFAULT_FOLDER, NodeFlags, PortCallers};
 use crate::logging::{LogFilter, LogFormat};
 use crate::signals::Signals;
-use crate::{Exit, folder, listen, settings, web};
+use crate::{Exit, folder, listen, registry, settings, web};
 
 /// A server waits this long for its port or its data folder to come free. That is long enough for a command that holds
 /// the folder to end, or for a killed server to be gone.
@@ -28,6 +28,7 @@ Examples:
   weirgate serve
   weirgate serve --data /var/lib/weirgate --listen 127.0.0.1:8000
   weirgate serve --kafka kafka-1:9092,kafka-2:9092 -F client.properties --store s3://bucket/weirgate
+  weirgate serve --kafka kafka-1:9092 --schema-registry http://registry:8081
   weirgate serve --listen 0.0.0.0:7420 --tokens tokens.toml --tls-cert cert.pem --tls-key key.pem
   weirgate serve --config /etc/weirgate/weirgate.toml";
 
@@ -78,11 +79,12 @@ pub async fn run(args: Args, target: Target) -> anyhow::Result<Exit> {
     let scheme = access.scheme();
     let config = args.node.config();
     let node = if args.node.is_on_kafka() {
-        let node = args.node.start_on_kafka(Some(data), listener, access, axum::Router::new()).await?;
+        let node = args.node.start_on_kafka(&target, listener, access, axum::Router::new()).await?;
         tracing::info!("serving cluster {} on {scheme}://{address}", config.cluster());
         node
     } else {
-        let config = Config { bound: Some(address), access, ..config };
+        let registry = registry::open(&target, args.node.given_settings()?)?;
+        let config = Config { bound: Some(address), access, registry, ..config };
         let node = retry_while_in_use(async || folder::hold(&data, config.clone()).await).await?;
         tracing::info!("serving {} on {scheme}://{address}", data.display());
         node.serve_tcp(listener, web::routes());
@@ -116,6 +118,8 @@ pub struct ServerFlags {
     data: Option<PathBuf>,
     #[arg(long)]
     tls_ca: Option<PathBuf>,
+    #[arg(long)]
+    schema_registry: Option<String>,
     #[arg(long, value_enum)]
     log_format: Option<LogFormat>,
     #[arg(long)]

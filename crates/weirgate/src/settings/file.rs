@@ -45,14 +45,20 @@ fn unreadable(path: &Path, cause: impl std::fmt::Display) -> Error {
     Error::invalid(format!("cannot read {}: {cause}", path.display()))
 }
 
-/// Reads the TOML file at `path`, and passes its root table to `convert`. An error names the file and the line.
-pub fn read<T>(path: &Path, convert: impl FnOnce(&DeTable<'_>) -> Result<T, FileError>) -> Result<T, Error> {
+/// Reads a small file of text.
+pub fn read_text(path: &Path) -> Result<String, Error> {
     let bytes = read_small(path)?;
     // `decode` obeys a byte-order mark, so it also reads a file that was saved as UTF-16 with one.
     let (content, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
     if is_malformed || content.contains('\0') {
         return Err(unreadable(path, "it is not UTF-8 text; save it as that"));
     }
+    Ok(content.into())
+}
+
+/// Reads the TOML file at `path`, and passes its root table to `convert`. An error names the file and the line.
+pub fn read<T>(path: &Path, convert: impl FnOnce(&DeTable<'_>) -> Result<T, FileError>) -> Result<T, Error> {
+    let content = read_text(path)?;
     parse(&content, convert).map_err(|FileError { at_byte, message }| {
         let line = 1 + text::cut(&content, at_byte).matches('\n').count();
         Error::invalid(format!("{}, line {line}: {}", path.display(), text::printable(message.as_bytes())))

@@ -34,6 +34,9 @@ pub struct ManifestProposal {
     pub known: ManifestVersion,
     /// With no change, the replica only asks what is new.
     pub change: Option<Change>,
+    /// Whether the table begins with another's rows, so that `start` holds even if the stream now starts later.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_copy: bool,
 }
 
 /// Logs how much each of these cursors had not read.
@@ -98,7 +101,7 @@ impl Owner {
     }
 
     /// Takes a replica's change to a table's manifest, unless it comes too late. Either way it returns what the replica
-    /// lacks of the manifest. `columns` is how many the replica reads records into.
+    /// lacks of the manifest. `columns` is the version of those that the replica reads records into.
     pub fn change_manifest(
         &mut self,
         table: TableId,
@@ -109,7 +112,8 @@ impl Owner {
         let key = ManifestKey { table, partition: partition.index };
         let start = self.partitions.start(PartitionKey::of(partition));
         // A truncation may have come between the choice of the table's start and the catalog's commit.
-        self.manifests.open(key, proposal.start.max(start), columns);
+        let first_offset = if proposal.is_copy { proposal.start } else { proposal.start.max(start) };
+        self.manifests.open(key, first_offset, columns);
         let position = self.manifests.position(key).unwrap_or(0);
         if let Some(change) = &proposal.change {
             if let Change::Seek { to, .. } = change

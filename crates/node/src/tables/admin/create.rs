@@ -1,20 +1,19 @@
-//! Makes a table, and finds its columns in a sample of its stream if none are declared.
+//! Makes a table. `sample` finds what the user has not said of it, unless it starts as a `copy` of another.
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use weirgate_api::{CreateTableRequest, Error, OnLoss, Reason, Table, limits, text};
+use weirgate_api::{CreateTableRequest, Envelope, Error, OnLoss, Reason, Table, limits, text};
 use weirgate_ids::Offset;
 use weirgate_journal::FeatureLevel;
-use weirgate_log::{PartitionId, READ_BYTES, StreamInfo};
+use weirgate_log::StreamInfo;
 use weirgate_peers::replica_command::Task;
-use weirgate_table::{Inferred, NullMarkers, Sample, blocking, parse_columns, write_columns};
 
 use super::Tables;
+use super::sample::Findings;
 use crate::access::{Caller, Operation};
 use crate::catalog::{EditResult, Nulls, TableDef, run_edit};
-use crate::error::{Result, from_log};
+use crate::error::Result;
 use crate::node_log::position::{self, ResolvedPosition};
 use crate::tables::placement::Hosts;
 use crate::tables::router::{SETTLE_WAIT, command};
@@ -22,8 +21,6 @@ use crate::tables::router::{SETTLE_WAIT, command};
 const MAX_TABLES: usize = 1000;
 const MAX_NULL_MARKERS: usize = 32;
 const NULL_MARKER_BYTES: usize = 64;
-/// A sample is so many reads, spread over the partitions and over each one's offsets.
-const SAMPLE_READS: usize = 32;
 const PARTITIONS_NAMED: usize = 4;
 
 /// Describes the offsets before each of `starts`, which is a partition and an offset. Returns `None` if there are none.
@@ -50,16 +47,24 @@ pub(super) fn note_on_starts(def: &TableDef) -> Option<String> {
         .map(|offsets| format!("it was made without offsets {offsets}"))
 }
 
-/// This is what the making of a table has found out, which its response tells the user.
-#[derive(Default)]
-struct Findings {
-    /// How many records its columns were found in.
-    sampled: u64,
-    notes: Vec<String>,
+/// Fails if a table has a key or a version that does not suit its kind.
+fn check_kind(def: &TableDef) -> Result<()> {
+    if !def.is_upsert && (!def.primary_key.is_empty() || def.version_column.is_some()) {
+        return Err(Error::invalid("a primary key and a version column are for an upsert table; add --upsert"));
+    }
+    if def.envelope() == Envelope::Debezium && def.version_column.is_some() {
+        return Err(Error::invalid("Debezium's changes come in the database's own order; leave out --version-column"));
+    }
+    Ok(())
 }
 
 impl Tables {
-    pub async fn create(self: &Arc<Self>, caller: &Caller, request: CreateTableRequest) -> Result<Table> {
+    pub async fn create(self: &Arc<Self>, caller: &Caller, mut request: CreateTableRequest) -> Result<Table> {
+        if request.stream.is_empty() && !request.from_table.is_empty() {
+            caller.check_operation(Operation::CreateTable)?;
+            caller.check_table(&request.from_table)?;
+            request.stream = self.catalog.table(&request.from_table)?.stream.clone();
+        }
         caller.authorize(Operation::CreateTable, &request)?;
         let name = request.table.clone();
         let Findings { sampled, notes } = run_edit("create a table", self, |tables| tables.try_create(request)).await?;
@@ -68,65 +73,50 @@ impl Tables {
 
     async fn try_create(self: Arc<Self>, request: CreateTableRequest) -> EditResult<Findings> {
         // Its stream must not be deleted meanwhile.
-        let _editing = self.catalog.editing.lock().await;
+        let editing = self.catalog.editing.lock().await;
         self.check_new_name(&request.table)?;
-        if !request.upsert && (!request.primary_key.is_empty() || !request.version_column.is_empty()) {
-            let message = "a primary key and a version column are for an upsert table; add --upsert";
-            return Err(Error::invalid(message).into());
-        }
+        let old = if request.from_table.is_empty() { None } else { Some(self.catalog.table(&request.from_table)?) };
         let stream = self.log.fresh_stream(&request.stream).await?;
         position::check_start(&stream, &request.from, "table")?;
         let starts = self.log.resolve(&stream, None, &request.from).await?;
         let def = TableDef {
-            name: request.table,
+            name: request.table.clone(),
             stream: stream.name.to_string(),
             is_upsert: request.upsert,
-            primary_key: request.primary_key,
-            version_column: Some(request.version_column).filter(|name| !name.is_empty()),
-            nulls: self.nulls_for_new_table(request.null_markers)?,
+            primary_key: request.primary_key.clone(),
+            version_column: Some(request.version_column.clone()).filter(|name| !name.is_empty()),
+            nulls: self.nulls_for_new_table(request.null_markers.clone())?,
             ..TableDef::default()
         };
         let mut def = def.starting_at(&stream, &starts);
         def.settings.set_on_loss(OnLoss::Stop);
-        def.apply_settings(request.settings.unwrap_or_default())?;
-        let mut findings = self.choose_columns(&mut def, request.columns.trim(), &stream, &starts).await?;
+        def.apply_settings(request.settings.clone().unwrap_or_default())?;
+        let mut findings = Findings::default();
+        match &old {
+            Some(old) => self.define_copy(&mut def, old, &request, &stream).await?,
+            None => findings = self.define_by_sample(&mut def, &request, &stream, &starts).await?,
+        }
+        check_kind(&def)?;
+        // The table may have turned out to be an upsert table, which cannot have every setting.
+        def.apply_settings(def.settings.clone())?;
         self.check_definition(&def)?;
         self.claim_store(&def).await?;
         self.put(None, &def).await?;
+        drop(editing);
 
+        if let Some(old) = &old {
+            self.fill_copy(&def, old).await?;
+            findings.notes.extend(note_on_starts(&def));
+            return Ok(findings);
+        }
         findings.notes.extend(note_on_removed_offsets(&stream, &starts));
         if def.nulls.is_none() {
             let markers = def.null_markers().join(", ");
-            findings
-                .notes
-                .push(format!("not every node is upgraded, so this table takes {markers} for null even in text"));
+            findings.notes.push(format!(
+                "not every node is upgraded, so this table takes {markers} for null even in text, reads only JSON, \
+                 and does not evolve"
+            ));
         }
-        Ok(findings)
-    }
-
-    /// Sets a table's columns to those that are `declared`, or if there are none, to those that a sample of its stream
-    /// has.
-    async fn choose_columns(
-        &self,
-        def: &mut TableDef,
-        declared: &str,
-        stream: &StreamInfo,
-        starts: &[ResolvedPosition],
-    ) -> Result<Findings> {
-        let (columns, findings) = if declared.is_empty() {
-            let sample = self.sample(stream, starts, def.nulls()).await?;
-            let Inferred { columns, notes } = sample.infer();
-            (columns, Findings { sampled: sample.records, notes })
-        } else {
-            (parse_columns(declared)?, Findings::default())
-        };
-        if columns.is_empty() {
-            return Err(Error::invalid(format!(
-                "stream {} has no JSON objects to find columns in; write some first, or give --columns \"id BIGINT, name TEXT\"",
-                stream.name
-            )));
-        }
-        def.columns = write_columns(&columns);
         Ok(findings)
     }
 
@@ -175,54 +165,5 @@ impl Tables {
             Some(error) => Err(error),
             None => Err(self.router.why_no_host().await),
         }
-    }
-
-    /// Samples what the table will read. If that is nothing yet, it samples all of the stream.
-    async fn sample(&self, stream: &StreamInfo, starts: &[ResolvedPosition], nulls: NullMarkers) -> Result<Sample> {
-        let reads_nothing = starts.iter().all(|start| start.offset >= start.bounds.end);
-        let mut spans = Vec::new();
-        for ResolvedPosition { partition, offset, bounds, .. } in starts {
-            let first = if reads_nothing { bounds.start } else { bounds.start.max(*offset) };
-            if first < bounds.end && spans.len() < SAMPLE_READS {
-                spans.push((stream.partition(*partition), first..bounds.end));
-            }
-        }
-        let reads_in_each = (SAMPLE_READS / spans.len().max(1)) as u64;
-        let mut sample = Sample::new(nulls);
-        for (partition, offsets) in spans {
-            sample = self.sample_partition(sample, &partition, offsets, reads_in_each).await?;
-        }
-        Ok(sample)
-    }
-
-    /// Adds to `sample` the records of so many reads, spread evenly over `offsets`.
-    async fn sample_partition(
-        &self,
-        mut sample: Sample,
-        partition: &PartitionId,
-        offsets: Range<Offset>,
-        reads: u64,
-    ) -> Result<Sample> {
-        let step = (offsets.end - offsets.start) / reads;
-        let mut next = offsets.start;
-        for read in 0..reads {
-            let from = next.max(offsets.start + step * read);
-            let fetch = match self.log.engine.read(partition, from.min(offsets.end), READ_BYTES).await {
-                Err(weirgate_log::Error::Trimmed { .. }) => continue,
-                fetch => fetch.map_err(from_log)?,
-            };
-            next = fetch.next;
-            let add = move || {
-                for record in fetch.records(from) {
-                    sample.add(record);
-                }
-                Ok(sample)
-            };
-            sample = blocking(add).await?;
-            if next >= offsets.end {
-                break;
-            }
-        }
-        Ok(sample)
     }
 }

@@ -1,70 +1,23 @@
-//! Changes, seals, repairs and deletes tables.
+//! Pauses, seals, repairs and deletes tables.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::Stream;
 use weirgate_api::{
-    Alias, DeleteTableResponse, DismissRejectsResponse, Error, ListRejectsResponse, OnReject, Reason, Table, TableName,
-    UpdateTableRequest,
+    Alias, DeleteTableResponse, DismissRejectsResponse, Error, ListRejectsResponse, Reason, Table, TableName,
 };
 use weirgate_journal::FeatureLevel;
 use weirgate_peers::replica_command::Task;
-use weirgate_table::{Column, Schema, parse_columns, write_columns};
 
 use super::Tables;
 use crate::access::{Caller, Operation};
 use crate::catalog::{EditResult, TableDef, run_edit};
 use crate::error::Result;
-use crate::tables::router::{SETTLE_WAIT, command, command_without_loading};
+use crate::tables::router::{SEAL_WAIT, SETTLE_WAIT, command, command_without_loading};
 use crate::tasks;
 
-const MAX_COLUMNS_BYTES: usize = 400 << 10;
-/// A seal waits this long to take in what was written before it.
-const SEAL_WAIT: Duration = Duration::from_secs(10);
-
 impl Tables {
-    /// Fails if a table's columns are wrong, or it needs something that an earlier node of the cluster does not know.
-    pub(super) fn check_definition(&self, def: &TableDef) -> Result<()> {
-        if def.columns.len() > MAX_COLUMNS_BYTES {
-            let message = "the columns' names are too long together; declare fewer with --columns";
-            return Err(Error::new(Reason::TooLarge, message));
-        }
-        if def.schema()?.columns.iter().any(Column::has_format) {
-            self.cluster.require_level(FeatureLevel::SECOND, "a column with a FORMAT")?;
-        }
-        if def.settings.on_reject() == OnReject::Stop {
-            self.cluster.require_level(FeatureLevel::SECOND, "--on-reject stop")?;
-        }
-        Ok(())
-    }
-
-    pub async fn update(self: &Arc<Self>, caller: &Caller, request: UpdateTableRequest) -> Result<Table> {
-        caller.authorize(Operation::UpdateTable, &request)?;
-        if !request.add_columns.is_empty() {
-            self.check_stream_of(caller, &request.table)?;
-        }
-        let name = request.table.clone();
-        run_edit("update a table", self, |tables| tables.try_update(request)).await?;
-        self.status(&name, SETTLE_WAIT).await
-    }
-
-    async fn try_update(self: Arc<Self>, request: UpdateTableRequest) -> EditResult<()> {
-        let old = self.catalog.table(&request.table)?;
-        let mut new = TableDef::clone(&old);
-        new.apply_settings(request.settings.unwrap_or_default())?;
-        if !request.add_columns.trim().is_empty() {
-            let columns = [parse_columns(&new.columns)?, parse_columns(&request.add_columns)?].concat();
-            new.columns = write_columns(&Schema::new(columns, None, new.nulls())?.columns);
-        }
-        self.check_definition(&new)?;
-        // New columns are read from the end of what is stored when a replica first has them. So all is stored first.
-        if new.columns != old.columns {
-            self.router.run_on_best(&old, &command(Task::Seal, SEAL_WAIT)).await?;
-        }
-        self.put(Some(&old), &new).await
-    }
-
     pub async fn pause(self: &Arc<Self>, caller: &Caller, name: TableName) -> Result<Table> {
         caller.authorize(Operation::PauseTable, &name)?;
         let table = name.table.clone();
@@ -125,9 +78,13 @@ impl Tables {
 
     async fn try_delete(self: Arc<Self>, name: String) -> EditResult<()> {
         let def = self.catalog.table(&name)?;
-        self.catalog.put_table(&name, Some(&def), None).await?;
+        self.remove(&def).await
+    }
+
+    pub(super) async fn remove(&self, def: &TableDef) -> EditResult<()> {
+        self.catalog.put_table(&def.name, Some(def), None).await?;
         self.cluster.announce_catalog_change().await;
-        self.router.replicas.remove_table(&def).await;
+        self.router.replicas.remove_table(def).await;
         Ok(())
     }
 

@@ -1,12 +1,17 @@
 //! The calls that make, change and describe tables. The catalog is written first, and replicas follow it.
 
 mod aliases;
+mod columns;
+mod copy;
 mod create;
 mod manage;
+mod sample;
 mod seek;
 mod status;
 
 use std::sync::Arc;
+
+use weirgate_registry::Registry;
 
 use super::lease::SeekLease;
 use super::router::ReplicaRouter;
@@ -23,6 +28,7 @@ pub struct Tables {
     cluster: Arc<Cluster>,
     router: Arc<ReplicaRouter>,
     lease: Arc<SeekLease>,
+    registry: Option<Arc<Registry>>,
 }
 
 impl Tables {
@@ -32,8 +38,9 @@ impl Tables {
         cluster: Arc<Cluster>,
         router: Arc<ReplicaRouter>,
         lease: Arc<SeekLease>,
+        registry: Option<Arc<Registry>>,
     ) -> Self {
-        Self { catalog, log, cluster, router, lease }
+        Self { catalog, log, cluster, router, lease, registry }
     }
 
     /// Checks the right on a table's stream. A call needs it if it shows more of the stream than the table's rows have,
@@ -46,5 +53,14 @@ impl Tables {
         self.catalog.put_table(&new.name, old, Some(new)).await?;
         self.cluster.announce_catalog_change().await;
         Ok(())
+    }
+
+    /// Applies `change` to a table's definition as it then is.
+    async fn amend(&self, table: &TableDef, change: impl Fn(&mut TableDef)) -> Result<()> {
+        let change = |def: &mut TableDef| {
+            change(def);
+            Ok(())
+        };
+        super::amend(&self.catalog, &self.cluster, table, change).await
     }
 }

@@ -11,7 +11,7 @@ use weirgate_peers::{ReplicaCommand, Target};
 
 use super::Tables;
 use crate::access::{Caller, Operation};
-use crate::catalog::{EditError, EditResult, TableDef, run_edit};
+use crate::catalog::{EditResult, TableDef, run_edit};
 use crate::error::Result;
 use crate::node_log::position::{self, ResolvedPosition};
 use crate::tables::router::{SETTLE_WAIT, command};
@@ -73,14 +73,7 @@ impl Tables {
     /// Raises the table's count of seeks in the catalog, and returns once each replica that answers has applied the
     /// seek. Any other replica has stopped serving by then, until it applies the seek too.
     async fn announce_seek(&self, def: &TableDef) -> Result<()> {
-        loop {
-            let old = self.catalog.table_with_id(&def.name, def.id())?;
-            match self.put(Some(&old), &TableDef { seeks: old.seeks + 1, ..TableDef::clone(&old) }).await {
-                Ok(()) => break,
-                Err(EditError::Conflict) => {}
-                Err(EditError::Failed(error)) => return Err(error),
-            }
-        }
+        self.amend(def, |def| def.seeks += 1).await?;
         let announced_at = Instant::now();
         let answers = self.router.send_to_all(def, &command(Task::Refresh, Duration::ZERO)).await;
         self.lease.wait_out_others(announced_at, answers.len()).await;

@@ -75,6 +75,7 @@ impl Tables {
     /// Describes a table. Its replicas first get up to `settle` to read what has been written.
     pub(super) async fn status(&self, name: &str, settle: Duration) -> Result<Table> {
         let def = self.catalog.table(name)?;
+        let given_schema = def.decoding.as_ref().and_then(|decoding| decoding.chosen.schema_files.first());
         let table = Table {
             table: def.name.clone(),
             stream: def.stream.clone(),
@@ -85,6 +86,8 @@ impl Tables {
             settings: Some(def.in_effect()),
             paused: def.paused,
             null_markers: def.null_markers(),
+            envelope: def.envelope().into(),
+            schema_file: given_schema.map(|file| file.name.clone()).unwrap_or_default(),
             notes: Vec::from_iter(note_on_starts(&def)),
             ..Table::default()
         };

@@ -43,6 +43,11 @@ impl ReplicaManager {
             return Ok(CommandResult::default());
         }
         let Addressee { replica, partitions } = self.prepare_for(&command).await?;
+        if let (Task::CopySegments, Some(old)) = (command.task(), &command.old_table) {
+            let old = self.replica(&old.table, TableId(old.id)).await?;
+            replica.copy_segments(&old, &partitions).await?;
+            return Ok(CommandResult::default());
+        }
         let result = replica.run_command(&command, &partitions).await?;
         // A refresh may have found a seek, after which the partitions are loaded again.
         if command.task() == Task::Refresh {

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use futures::TryStreamExt;
 use tokio::time::{sleep, timeout, timeout_at};
 use weirgate_api::{Error, Reason};
+use weirgate_formats::{SchemaId, Side};
 use weirgate_freshness::{Bound, PROBE_AGAIN_AFTER, Proven};
 use weirgate_ids::TableId;
 use weirgate_peers::{Fragment, FragmentBatch, PartitionOffset, ReadResult, ReplicaRead, TableSlice};
@@ -52,6 +53,13 @@ impl ReplicaManager {
     /// Looks up the read's keys, once the table meets its bound.
     pub(in crate::tables) async fn look_up(&self, read: &ReplicaRead) -> Result<ReadResult> {
         let table = read.slice.as_ref().map_or("", |slice| &slice.table);
+        if let Some(slice) = &read.slice
+            && read.keys.iter().any(|key| may_be_framed(key))
+        {
+            // This future is large, and is seldom needed.
+            let load = async { self.replica(table, TableId(slice.id)).await?.load_schemas_of_keys(&read.keys).await };
+            Box::pin(load).await?;
+        }
         let take = |rows: &Rows, partitions: &[u32]| {
             let columns = if read.wants_columns { rows.schema.described() } else { Vec::new() };
             Ok(rows.lookup(table, partitions, &read.keys)?.map(|(found, extent)| (extent, (found, columns))))
@@ -85,7 +93,8 @@ impl ReplicaManager {
                 if let Some((extent, taken)) = take(&replica.rows, &partitions)?
                     && let Ok(proven) = replica.judge(&bound, &extent)
                 {
-                    return Ok((read_result(came_at, proven, extent), taken));
+                    let column_changes = replica.loaded.column_changes;
+                    return Ok((ReadResult { column_changes, ..read_result(came_at, proven, extent) }, taken));
                 }
                 continue;
             };
@@ -133,6 +142,11 @@ impl ReplicaManager {
         self.accept_from_peer(&read.slice).await?;
         self.look_up(&read).await
     }
+}
+
+/// Returns true if a key that a user has given may have a registry's frame, as it is or in base64.
+fn may_be_framed(key: &[u8]) -> bool {
+    key.starts_with(b"base64:") || SchemaId::of(Side::Key, key, None).is_some()
 }
 
 /// Returns a read's bound, with its times on this node's clock.

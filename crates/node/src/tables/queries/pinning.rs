@@ -1,13 +1,14 @@
 //! Pins a snapshot of each table that a query reads, on each node that gives a share of it.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures::future::try_join_all;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
+use tokio::time::sleep;
 use weirgate_api::{Error, Reason};
 use weirgate_ids::NodeId;
 use weirgate_peers::{Fragment, ReadResult, ReplicaRead};
@@ -21,6 +22,10 @@ use crate::peer_client::Messages;
 use crate::tables::consistency::ReadConsistency;
 use crate::tables::peers::ReplicaPeers;
 use crate::tables::router::{ReplicaRouter, RoutingHints, TableRead, TableShare};
+
+/// Beyond its own wait, a query waits this long for all its nodes to have the same columns.
+const SAME_COLUMNS_WAIT: Duration = Duration::from_secs(2);
+const PIN_AGAIN_AFTER: Duration = Duration::from_millis(10);
 
 /// This is a snapshot of one replica, which is kept for as long as this is.
 pub enum Pin {
@@ -59,7 +64,29 @@ pub fn is_one_replica_s_fault(error: &Error) -> bool {
 
 impl Queries {
     /// Pins the tables with these names. Another node keeps a snapshot for at most `keep_for`.
+    ///
+    /// One plan cannot serve two versions of a table's columns, so it begins again if they have changed meanwhile.
     pub(super) async fn pin_tables(
+        &self,
+        caller: &Caller,
+        names: &[String],
+        consistency: &ReadConsistency,
+        avoided: &[NodeId],
+        keep_for: Duration,
+    ) -> Result<PinnedTables> {
+        let began = Instant::now();
+        loop {
+            let pinned = self.pin_once(caller, names, consistency, avoided, keep_for).await?;
+            let Some(changed) = pinned.reads.iter().find(|read| has_other_columns(read)) else { return Ok(pinned) };
+            if began.elapsed() > consistency.wait + SAME_COLUMNS_WAIT {
+                let message = format!("the columns of table {} are changing; try again", changed.def.name);
+                return Err(Error::new(Reason::Unavailable, message));
+            }
+            sleep(PIN_AGAIN_AFTER).await;
+        }
+    }
+
+    async fn pin_once(
         &self,
         caller: &Caller,
         names: &[String],
@@ -97,6 +124,12 @@ impl Queries {
         let result = peers.next_from(node, &mut call).await?.ok_or_else(interrupted)?;
         Ok((result, Pin::Remote { _call: call.into() }))
     }
+}
+
+/// Returns true if a share of a table has columns of other types than the definition that the query is planned by.
+fn has_other_columns(read: &TableRead<Pin>) -> bool {
+    let differs = |share: &TableShare<Pin>| share.result.column_changes != read.def.column_changes;
+    whole_local_snapshot(read).is_none() && read.shares.iter().any(differs)
 }
 
 /// Returns a table's snapshot if all of it is on this node.

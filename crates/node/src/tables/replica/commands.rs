@@ -54,7 +54,12 @@ impl Replica {
                 let results = join_all(partitions.iter().map(|partition| self.drop_damaged(partition))).await;
                 results.into_iter().collect::<Result<()>>()?
             }
-            Task::Unspecified | Task::ClaimStore => return Err(unknown_peer_call()),
+            Task::CheckColumns => self.check_rows_fit(&partitions, &command.columns).await?,
+            Task::RetakeRejects => {
+                self.check_loaded(&partitions)?;
+                result = self.retake_rejects(&partitions).await?
+            }
+            Task::Unspecified | Task::ClaimStore | Task::CopySegments => return Err(unknown_peer_call()),
         }
         Ok(result)
     }

@@ -20,7 +20,7 @@ use weirgate_table::{Draft, LocalSegment};
 
 use super::handle::Caller;
 use super::host::NodeHost;
-use super::ingest::Records;
+use super::ingest::{Records, Strictness};
 use super::{PartitionHandle, Replica};
 use crate::clock::time_of_day;
 use crate::error::{Result, interrupted};
@@ -90,7 +90,7 @@ impl<'a> Driver<'a> {
     fn new(replica: &'a Arc<Replica>, partition: &'a PartitionHandle) -> Self {
         let table = &replica.loaded;
         let node = replica.context.cluster.me.id();
-        let columns = replica.rows.schema.columns.len() as u32;
+        let columns = replica.columns_version();
         Self {
             machine: PartitionReplica::new(table.name.as_str().into(), partition.index, node, table.is_upsert, columns),
             host: NodeHost { replica, partition, stream_layout: None },
@@ -208,9 +208,10 @@ impl<'a> Driver<'a> {
         let index = partition.index;
         match action {
             Action::Read { from } => self.begin(replica.read(partition, from).map(Done::Read)),
-            Action::Take { from, strict_from } => {
+            Action::Take { from, stops_at_reject, passed_until } => {
                 let records = self.records.take().expect("a take comes right after its read");
-                self.begin_for_event(replica.take(partition, records, from, strict_from).map(Event::Taken));
+                let strictness = Strictness { stops_at_reject, passed_until };
+                self.begin_for_event(replica.take(partition, records, from, strictness).map(Event::Taken));
             }
             Action::FetchManifest { base, change } => {
                 self.begin_for_event(async move { Event::Fetched(replica.ask_shard(index, &base, change).await) })

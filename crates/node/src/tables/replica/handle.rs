@@ -11,6 +11,7 @@ use weirgate_manifest::Manifest;
 use weirgate_replica::{Event, ReadProblem, Request, Role, Status};
 use weirgate_table::Reject;
 
+use super::ingest::OldKeyWait;
 use super::past_ends::PastEnds;
 use crate::error::{Result, interrupted};
 use crate::meter::Meter;
@@ -32,8 +33,10 @@ pub struct PartitionHandle {
     pub first_load_began_at: Mutex<Option<Instant>>,
     /// Where the partition ended at some earlier times. Only an upsert table records that.
     pub past_ends: Mutex<PastEnds>,
-    /// The last record that the partition stopped before, under `--on-reject stop`.
+    /// The last record that the partition stopped before because it does not fit.
     pub last_reject: Mutex<Option<Reject>>,
+    /// The partition's last wait for a row of another partition, unless it has reached its end since.
+    pub old_key_wait: Mutex<Option<OldKeyWait>>,
     /// Measures how fast the partition reads, for the lag report.
     pub meter: Mutex<Option<Box<Meter>>>,
 }
@@ -71,6 +74,7 @@ impl PartitionHandle {
             first_load_began_at: Mutex::default(),
             past_ends: Mutex::default(),
             last_reject: Mutex::default(),
+            old_key_wait: Mutex::default(),
             meter: Mutex::default(),
         }
     }

@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tokio::sync::SemaphorePermit;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use weirgate_api::OnLoss;
 use weirgate_ids::Offset;
 use weirgate_log::{EndWatch, Error, Fetch, PartitionId, READ_BYTES};
 use weirgate_record::Chunk;
 use weirgate_replica::{ReadOutcome, TakeOutcome};
-use weirgate_table::{Limits, blocking};
+use weirgate_table::{Limits, Obstacle, Stop, TakeRules, blocking};
 
 use super::{PartitionHandle, Replica};
 use crate::meter::Meter;
@@ -21,6 +21,24 @@ const SMALL_READ_BYTES: usize = 32 << 10;
 const MAX_THREADS: usize = 8;
 /// A partition waits only this long for a further read, because meanwhile it keeps its cores from the others.
 const FURTHER_READ_WAIT: Duration = Duration::from_millis(100);
+/// A record waits for a row of another partition only until the other partitions have stood still for this long.
+const OLD_KEY_PATIENCE: Duration = Duration::from_secs(3);
+const LOOK_FOR_OLD_KEY_EVERY: Duration = Duration::from_millis(20);
+
+/// Says which records that do not fit stop a partition, as [`weirgate_replica::Action::Take`] does.
+#[derive(Clone, Copy)]
+pub struct Strictness {
+    pub stops_at_reject: bool,
+    pub passed_until: Offset,
+}
+
+/// Describes a wait for the row of a key that has changed, which another partition may be about to read.
+#[derive(Clone, Copy)]
+pub struct OldKeyWait {
+    /// The sum of the other partitions' positions.
+    positions: u64,
+    unmoved_since: Instant,
+}
 
 /// These are records that have been read, with a turn on a core for each thread that is to decode them.
 pub struct Records<'a> {
@@ -76,6 +94,7 @@ impl Replica {
             })?;
         if fetch.next <= from {
             *partition.first_load_began_at.lock() = None;
+            *partition.old_key_wait.lock() = None;
             return Err(ReadOutcome::AtEnd);
         }
         let mut records = Records { fetch, turns: Vec::new() };
@@ -107,14 +126,14 @@ impl Replica {
         }
     }
 
-    /// Decodes records into the rows, whose position is `from`. It stops before a record that does not fit, if that is
-    /// at or after `strict_from`.
+    /// Decodes records into the rows, whose position is `from`. If one needs a schema or other columns, it sees to
+    /// that, and the record is then read again.
     pub(super) async fn take(
         self: &Arc<Self>,
         partition: &PartitionHandle,
         Records { fetch, turns }: Records<'_>,
         from: Offset,
-        strict_from: Option<Offset>,
+        Strictness { stops_at_reject, passed_until }: Strictness,
     ) -> TakeOutcome {
         let index = partition.index;
         let settings = self.def().in_effect();
@@ -124,31 +143,55 @@ impl Replica {
         }
 
         let limits = Limits { records: settings.segment_rows(), bytes: settings.segment_bytes() };
-        let threads = turns.len().max(1);
+        let may_wait = partition.old_key_wait.lock().is_none_or(|wait| wait.unmoved_since.elapsed() < OLD_KEY_PATIENCE);
+        let rules = TakeRules { limits, threads: turns.len().max(1), stops_at_reject, passed_until, may_wait };
         let rows = self.rows.clone();
         let take = move || {
-            let taken = rows.take(index, &fetch, limits, threads, strict_from);
+            let taken = rows.take(index, &fetch, rules);
             let position = rows.position(index).unwrap_or(from);
             for gap in doubtful_gaps.into_iter().filter(|gap| gap.end <= position) {
                 rows.count_as_lost(index, gap);
             }
-            taken.map(|reject| (position, reject))
+            taken.map(|stop| (position, stop, fetch))
         };
         let taken = if turns.is_empty() { take() } else { blocking(take).await };
+        drop(turns);
+        let (position, stop, fetch) = match taken {
+            Ok(taken) => taken,
+            Err(error) => return TakeOutcome::Failed(error.to_string()),
+        };
+        self.note_pace(partition, position);
+        self.seal_if_over_budget();
 
-        match taken {
-            Ok((position, Some(reject))) if position == from => {
+        let cleared = match stop {
+            // The rows that came before the record are shown first.
+            _ if position > from => Ok(()),
+            None => Ok(()),
+            Some(Stop::Rejected(reject)) => {
                 let outcome = TakeOutcome::Rejected { offset: reject.offset, reason: reject.reason.clone() };
                 *partition.last_reject.lock() = Some(reject);
-                outcome
+                return outcome;
             }
-            Ok((position, _)) => {
-                self.note_pace(partition, position);
-                self.seal_if_over_budget();
-                TakeOutcome::Moved
+            // These two futures are large, and are seldom needed.
+            Some(Stop::Obstacle(Obstacle::NeedsSchema(id))) => {
+                Box::pin(self.load_needed_schema(id, self.missing_schemas(fetch.records(position)))).await
             }
-            Err(error) => TakeOutcome::Failed(error.to_string()),
+            Some(Stop::Obstacle(Obstacle::NeedsColumns(columns))) => Box::pin(self.evolve(&columns)).await,
+            Some(Stop::WaitsForOldKey(positions)) => {
+                self.wait_for_old_key(partition, positions).await;
+                Ok(())
+            }
+        };
+        cleared.map_or_else(|error| TakeOutcome::Failed(error.to_string()), |()| TakeOutcome::Moved)
+    }
+
+    /// Gives the other partitions a moment to move. `positions` is the sum of where they are now.
+    async fn wait_for_old_key(&self, partition: &PartitionHandle, positions: u64) {
+        let have_moved = partition.old_key_wait.lock().is_none_or(|wait| wait.positions != positions);
+        if have_moved {
+            *partition.old_key_wait.lock() = Some(OldKeyWait { positions, unmoved_since: Instant::now() });
         }
+        sleep(LOOK_FOR_OLD_KEY_EVERY).await;
     }
 
     /// Tells the partition's meter that it has reached `position`.

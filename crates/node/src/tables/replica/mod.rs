@@ -3,13 +3,15 @@
 //! Each partition has a task (`driver`), in which the crate `weirgate-replica` makes the decisions. `ingest`,
 //! `segments` and `repair` do the I/O that it asks for. The rest of the node reaches the task through a `handle`.
 //!
-//! A replica ends, and another is loaded, when columns are added. An upsert table's also ends whenever rows must be
+//! A replica ends, and another is loaded, when the columns change. An upsert table's also ends whenever rows must be
 //! taken back.
 
+mod columns;
 mod commands;
 mod compaction;
 mod condition;
 mod context;
+mod copy;
 mod driver;
 mod gc;
 mod handle;
@@ -21,7 +23,9 @@ mod probing;
 mod progress;
 mod rejects;
 mod repair;
+mod retake;
 mod roles;
+mod schemas;
 mod seek;
 mod segments;
 mod serving;
@@ -70,8 +74,9 @@ pub struct Replica {
 
 impl Replica {
     pub fn new(context: Arc<ReplicaContext>, def: Arc<TableDef>, folder: Folder) -> Result<Arc<Self>> {
+        let unsealed_bytes = context.resources.unsealed.used_bytes.clone();
         let replica = Arc::new(Self {
-            rows: Arc::new(Rows::new(def.schema()?.into(), folder, context.resources.unsealed.used_bytes.clone())),
+            rows: Arc::new(Rows::new(def.schema()?.into(), def.source()?, folder, unsealed_bytes)),
             context,
             loaded: def,
             partitions: RwLock::default(),
@@ -95,7 +100,8 @@ impl Replica {
         }
         // An upsert table cannot take rows back, so it is loaded again after a seek.
         let has_missed_seek = def.is_upsert && def.seeks != self.loaded.seeks;
-        Arc::ptr_eq(def, &self.loaded) || (def.columns == self.loaded.columns && !has_missed_seek)
+        let reads_alike = || def.column_changes == self.loaded.column_changes && def.columns == self.loaded.columns;
+        Arc::ptr_eq(def, &self.loaded) || (reads_alike() && !has_missed_seek)
     }
 
     /// Returns the table's definition as it is now, or as it was loaded if the table has been deleted.

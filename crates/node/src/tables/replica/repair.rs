@@ -82,6 +82,7 @@ impl Replica {
 
     /// Uploads new files for a segment, and returns their draft. Returns `None` if some of its rows cannot be had.
     async fn rebuild(&self, index: u32, manifest: &Arc<Manifest>, segment: &Segment) -> Result<Option<Draft>> {
+        self.check_knows_columns_of(manifest)?;
         let _turn = self.context.resources.writing_turns.acquire().await;
         let mut draft = self.draft_from_stream(index, Rebuild::new(index, manifest.clone(), segment.clone())).await?;
         let is_in_memory =
@@ -110,6 +111,7 @@ impl Replica {
                 let message = "the log does not give the records of a damaged segment yet";
                 return Err(Error::new(Reason::Unavailable, message));
             }
+            self.load_schemas(self.missing_schemas(fetch.records(rebuild.next))).await?;
             rebuild = self.on_rows(move |rows| rows.read_again(&mut rebuild, &fetch).map(|()| rebuild)).await?;
         }
         self.on_rows(move |rows| rows.draft_rebuilt(rebuild)).await

@@ -3,13 +3,13 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use futures::future::join_all;
+use futures::future::{join_all, try_join_all};
 use futures::{StreamExt, TryStreamExt};
-use weirgate_api::CopySource;
+use weirgate_api::{CopySource, Error};
 use weirgate_ids::Offset;
 use weirgate_manifest::{Change, Manifest, Segment};
 use weirgate_replica::{Gathered, Upload, unused_files};
-use weirgate_table::{Draft, LocalSegment, Rows, blocking};
+use weirgate_table::{Draft, FileHandle, LocalSegment, Rows, blocking};
 
 use super::{PartitionHandle, Replica};
 use crate::clock::time_of_day;
@@ -34,9 +34,9 @@ impl Replica {
     /// accepted.
     pub(super) async fn ask_shard(&self, index: u32, base: &Manifest, change: Option<Change>) -> Result<Arc<Manifest>> {
         let def = self.def();
-        let request = ChangeManifest { id: def.id(), columns: self.rows.schema.columns.len() as u32 };
+        let request = ChangeManifest { id: def.id(), columns: self.columns_version() };
         let start = def.starts.get(index as usize).copied().unwrap_or(0);
-        let proposal = ManifestProposal { start, known: base.version(), change };
+        let proposal = ManifestProposal { start, known: base.version(), change, is_copy: def.is_copy };
         let delta = self.context.shard_router.call_one(&def.stream_info(), index, request, proposal).await?;
         let mut manifest = base.clone();
         manifest.apply(delta);
@@ -66,6 +66,23 @@ impl Replica {
         partition.note_manifest(manifest.clone());
         self.delete_files(unused_files(base, None, &manifest)).await;
         Ok(manifest)
+    }
+
+    /// Makes a segment's files local, and keeps them so for as long as the result is kept.
+    pub(super) async fn hold_files(&self, segment: &Segment) -> Result<Vec<Arc<FileHandle>>> {
+        try_join_all(segment.files().map(|file| self.rows.folder.check(file))).await
+    }
+
+    /// Explains a failure to read a file of `known`, which a merge may have replaced. Returns the latest manifest if
+    /// there has been such a rewrite, and otherwise `error`.
+    pub(super) async fn manifest_rewritten_since(
+        &self,
+        index: u32,
+        known: &Manifest,
+        error: Error,
+    ) -> Result<Arc<Manifest>> {
+        let latest = self.ask_shard(index, known, None).await?;
+        if latest.rewrites > known.rewrites { Ok(latest) } else { Err(error) }
     }
 
     /// Deletes files from the store. Garbage collection later deletes any that this fails to.
@@ -147,13 +164,17 @@ impl Replica {
                 self.draft_and_upload(move |rows| rows.draft_merged(index, offsets)).await
             }
             Upload::FirstPart { manifest, offsets } => {
+                self.check_knows_columns_of(&manifest)?;
                 self.rows.check_files(&manifest, &offsets).await?;
                 self.draft_and_upload(move |rows| rows.draft_start(index, &manifest, offsets)).await
             }
         }
     }
 
-    async fn draft_and_upload(&self, draft: impl FnOnce(&Rows) -> Result<Draft> + Send + 'static) -> Result<Draft> {
+    pub(super) async fn draft_and_upload(
+        &self,
+        draft: impl FnOnce(&Rows) -> Result<Draft> + Send + 'static,
+    ) -> Result<Draft> {
         let _turn = self.context.resources.writing_turns.acquire().await;
         let draft = self.on_rows(draft).await?;
         self.rows.upload(&draft).await?;

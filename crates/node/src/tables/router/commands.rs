@@ -19,6 +19,8 @@ use crate::tables::store::no_store;
 
 /// A report waits this long for a replica to take in what was written just before it.
 pub const SETTLE_WAIT: Duration = Duration::from_secs(2);
+/// A seal waits this long to take in what was written before it.
+pub const SEAL_WAIT: Duration = Duration::from_secs(10);
 const LOAD_WAIT: Duration = Duration::from_secs(600);
 /// A command is tried again for this long. That is time for a node to be found dead, and its partitions placed on
 /// others.

@@ -10,7 +10,7 @@ use weirgate_freshness::{Route, Step};
 use weirgate_ids::NodeId;
 use weirgate_peers::TableSlice;
 
-pub use self::commands::{SETTLE_WAIT, command, command_without_loading};
+pub use self::commands::{SEAL_WAIT, SETTLE_WAIT, command, command_without_loading};
 pub use self::reads::{RoutingHints, TableRead, TableShare};
 use super::manager::ReplicaManager;
 use super::peers::ReplicaPeers;

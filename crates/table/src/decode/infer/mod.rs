@@ -10,15 +10,15 @@ use weirgate_api::json::make_valid;
 use weirgate_ids::Offset;
 use weirgate_record::RecordRef;
 
+pub use self::numbers::{MAX_DOUBLE_DIGITS, starts_like_a_code};
 use self::scalars::Scalars;
 use super::csv::Csv;
-use super::json::{Value, each_part, object_text};
-use crate::schema::{
-    Column, MAX_COLUMNS, MAX_DEPTH, MAX_NAME_BYTES, NullMarkers, Type, column_for_field, quoted, total_width,
-};
+use crate::schema::{Column, MAX_COLUMNS, MAX_DEPTH, NullMarkers, Type, column_for_field, quoted, total_width};
+use weirgate_formats::columns::is_usable_name;
+use weirgate_formats::json::{JsonValue, each_part, object_text};
 
 /// A nested object with more names than this is taken for a map, and is kept as JSON.
-const MAX_STRUCT_FIELDS: usize = 200;
+pub const MAX_STRUCT_FIELDS: usize = 200;
 /// Once a sample has this many members at all depths, it tracks no further nested ones. That bounds its memory.
 const MAX_MEMBERS: usize = 50 * MAX_COLUMNS;
 const MAX_NOTES: usize = 20;
@@ -94,9 +94,9 @@ impl Sample {
         Self { root: Shape::default(), records: 0, member_count: 0, nulls }
     }
 
-    /// Adds a record to the sample, unless its value is not a JSON object.
-    pub fn add(&mut self, record: RecordRef<'_>) {
-        let Some(object) = record.body.value().and_then(|value| object_text(value).ok()) else { return };
+    /// Adds the row of a record to the sample, unless `json` is not an object.
+    pub fn add(&mut self, record: RecordRef<'_>, json: &[u8]) {
+        let Ok(object) = object_text(json) else { return };
         // The decoder repairs some invalid JSON, so the sample must too. An escape may be half of a surrogate pair,
         // which `is_valid_json` does not notice in a value.
         let may_need_repair = !is_valid_json(object) || object.contains(r"\u");
@@ -129,6 +129,14 @@ impl Sample {
         notes.truncate(MAX_NOTES);
         Inferred { columns, notes }
     }
+}
+
+/// Infers a column from one valid JSON value. `depth` is the number of lists and structs around it.
+pub fn infer_column(name: &str, raw: &str, depth: usize, csv: Option<Csv>, nulls: &NullMarkers) -> Column {
+    let mut shape = Shape::default();
+    shape.add(raw, depth + 1, &mut SampleContext { offset: 0, csv, nulls, member_count: 0 });
+    let InferredType { kind, format } = shape.infer_type(name, &mut Vec::new());
+    Column { format, ..Column::new(name, kind) }
 }
 
 /// Adds a note for each name that differs from an earlier one only in letter case, as when a header has changed between
@@ -184,8 +192,7 @@ impl MemberShapes {
         } else {
             self.in_order.len() < MAX_STRUCT_FIELDS && context.member_count < MAX_MEMBERS
         };
-        let is_usable_name = (1..=MAX_NAME_BYTES).contains(&name.len());
-        if has_room && is_usable_name && !self.index_by_name.contains_key(name) {
+        if has_room && is_usable_name(name) && !self.index_by_name.contains_key(name) {
             self.index_by_name.insert(name.into(), self.in_order.len());
             self.in_order.push((name.into(), Shape::default()));
             context.member_count += 1;
@@ -201,7 +208,7 @@ impl MemberShapes {
         let mut columns = Vec::with_capacity(self.in_order.len());
         for (name, shape) in &self.in_order {
             let InferredType { kind, format } = shape.infer_type(&format!("{path}{}", quoted(name)), notes);
-            columns.push(Column { name: name.clone(), kind, format });
+            columns.push(Column { format, ..Column::new(name, kind) });
         }
         columns
     }
@@ -214,10 +221,10 @@ impl Shape {
         if self.exceeds_limits && depth > 0 {
             return;
         }
-        match Value::of(raw).unwrap_or(Value::Null) {
-            Value::List | Value::Object if depth > MAX_DEPTH => self.exceeds_limits = true,
-            Value::List => self.add_list(raw, depth, context),
-            Value::Object => self.add_object(raw, depth, context),
+        match JsonValue::of(raw).unwrap_or(JsonValue::Null) {
+            JsonValue::List | JsonValue::Object if depth > MAX_DEPTH => self.exceeds_limits = true,
+            JsonValue::List => self.add_list(raw, depth, context),
+            JsonValue::Object => self.add_object(raw, depth, context),
             scalar => self.scalars.add(scalar, context),
         }
     }
@@ -279,7 +286,7 @@ mod tests {
             shape.add(&raw, 1, &mut SampleContext { offset, csv, nulls: &NullMarkers::Usual, member_count: 0 });
         }
         let InferredType { kind, format } = shape.infer_type("c", &mut notes);
-        [vec![Column { name: String::new(), kind, format }.type_name()], notes].concat().join(": ")
+        [vec![Column { format, ..Column::new("", kind) }.type_name()], notes].concat().join(": ")
     }
 
     #[test]

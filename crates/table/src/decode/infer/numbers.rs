@@ -4,12 +4,12 @@ use std::ops::Range;
 
 use foldhash::HashMap;
 
-use crate::cells::{self, Number};
 use crate::decode::csv::Csv;
 use crate::schema::{MAX_DECIMAL_DIGITS, Type};
+use weirgate_formats::cells::{self, Number};
 
 /// A number with more significant digits than this would lose some of them as a double.
-const MAX_DOUBLE_DIGITS: i32 = 17;
+pub const MAX_DOUBLE_DIGITS: i32 = 17;
 /// A number that is too long to parse counts as having this many digits, which is more than any type holds.
 const TOO_MANY_DIGITS: i32 = 99;
 /// The spellings of this many different values of a column are remembered.

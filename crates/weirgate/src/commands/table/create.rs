@@ -1,12 +1,13 @@
 //! Implements `weirgate table create`, which creates a table and warns of what did not fit its columns.
 
-use weirgate_api::CreateTableRequest;
 use weirgate_api::text::{count, printable};
+use weirgate_api::{CreateTableRequest, Error};
 use weirgate_wording::json;
 
 use super::{Settings, describe, warn_of_too_few_nodes};
 use crate::commands::call;
 use crate::connect::Connection;
+use crate::decoding::DecodingFlags;
 use crate::flags::{Format, POSITIONS, position};
 
 #[derive(clap::Args)]
@@ -15,16 +16,19 @@ pub struct Args {
     /// The stream that it reads [default: the one of its name]
     #[arg(long)]
     stream: Option<String>,
-    /// "name TYPE, ..." [default: inferred from a sample of the stream]
+    /// "name TYPE, ..." [default: those of the records' schemas, or inferred from a sample of the stream]
     #[arg(long)]
     columns: Option<String>,
     #[arg(long, value_name = "POS", value_parser = position, help = format!("Where it starts: {POSITIONS} [default: start]"))]
     from: Option<String>,
+    /// Start with this table's rows, and read on from where they end. What is not given is as in that table
+    #[arg(long, value_name = "OLD", conflicts_with = "from")]
+    from_table: Option<String>,
     /// Show only the latest row of each key; a null value deletes
     #[arg(long)]
     upsert: bool,
     /// The columns that are the key [default: the record's key]
-    #[arg(long, value_name = "COL,...", value_delimiter = ',', requires = "upsert")]
+    #[arg(long, value_name = "COL,...", value_delimiter = ',')]
     primary_key: Vec<String>,
     /// The integer, date or timestamp that says which row is the latest [default: the order of the records]
     #[arg(long, value_name = "COL", requires = "upsert")]
@@ -33,13 +37,19 @@ pub struct Args {
     #[arg(long = "null", value_name = "TEXT,...", value_delimiter = ',', allow_hyphen_values = true)]
     null_markers: Vec<String>,
     #[command(flatten)]
+    decoding: DecodingFlags,
+    #[command(flatten)]
     settings: Settings,
 }
 
-impl From<Args> for CreateTableRequest {
-    fn from(args: Args) -> Self {
-        Self {
-            stream: args.stream.unwrap_or_else(|| args.table.clone()),
+impl TryFrom<Args> for CreateTableRequest {
+    type Error = Error;
+
+    fn try_from(args: Args) -> Result<Self, Error> {
+        // The node knows which stream the old table reads.
+        let default_stream = if args.from_table.is_some() { String::new() } else { args.table.clone() };
+        Ok(Self {
+            stream: args.stream.unwrap_or(default_stream),
             table: args.table,
             columns: args.columns.unwrap_or_default(),
             from: args.from.unwrap_or_default(),
@@ -48,14 +58,17 @@ impl From<Args> for CreateTableRequest {
             version_column: args.version_column.unwrap_or_default(),
             settings: Some(args.settings.into()),
             null_markers: args.null_markers,
-        }
+            decoding: args.decoding.load()?,
+            from_table: args.from_table.unwrap_or_default(),
+        })
     }
 }
 
 pub async fn run(args: Args, connection: &Connection, format: Format) -> anyhow::Result<()> {
     let client = &connection.client;
     let suffix = connection.hint_suffix();
-    let table = call!(client.tables().create_table(CreateTableRequest::from(args)))?;
+    let request = CreateTableRequest::try_from(args)?;
+    let table = call!(client.tables().create_table(request))?;
     for note in &table.notes {
         tracing::warn!("{}", printable(note.as_bytes()));
     }

@@ -1,7 +1,7 @@
 //! Formats tables as text for people. Their JSON is in `weirgate_wording::json`.
 
 use weirgate_api::text::{count, cut, duration, number, printable, size};
-use weirgate_api::{Column, LagStatus, Record, Replica, Segment, Table};
+use weirgate_api::{Column, Envelope, LagStatus, Record, Replica, Segment, Table};
 use weirgate_wording::Named;
 
 use crate::commands::lag;
@@ -36,14 +36,30 @@ fn rows_kept(table: &Table) -> String {
 pub fn created(table: &Table, hint_suffix: &str) -> String {
     let name = &table.table;
     let stream = &table.stream;
+    let decoding = decoding_line(table).map(|line| line + "\n").unwrap_or_default();
     let inference = inference_note(table, hint_suffix);
     let needs_quotes = name.contains('-') || name.starts_with(char::is_numeric);
     let name_in_sql = if needs_quotes { format!("\"{name}\"") } else { name.clone() };
     format!(
-        "made table {name}, with {} of stream {stream}\n{inference}\n{}\nTry: weirgate sql 'SELECT * FROM {name_in_sql} LIMIT 5'{hint_suffix}",
+        "made table {name}, with {} of stream {stream}\n{decoding}{inference}\n{}\nTry: weirgate sql 'SELECT * FROM {name_in_sql} LIMIT 5'{hint_suffix}",
         rows_kept(table),
         columns(&table.columns)
     )
+}
+
+/// Returns a sentence on how the table decodes records, if it has an envelope or was given a schema.
+fn decoding_line(table: &Table) -> Option<String> {
+    let by_schema = match &*table.schema_file {
+        "" => String::new(),
+        file => format!(" by the schema {}", printable(file.as_bytes())),
+    };
+    let records = match table.envelope() {
+        Envelope::Debezium => "Debezium's changes",
+        Envelope::Connect => "Kafka Connect's records",
+        _ if by_schema.is_empty() => return None,
+        _ => "values",
+    };
+    Some(format!("It reads {records}{by_schema}."))
 }
 
 /// Returns the lines that say that a new table's columns were inferred, or an empty string if the user gave them.
@@ -87,6 +103,7 @@ fn summary_lines(table: &Table) -> Vec<String> {
         format!("{}; {} stored, in {}", count(table.rows, "row"), count(table.segments, "segment"), size(table.bytes)),
         settings_line(table),
     ];
+    lines.extend(decoding_line(table));
     if table.rejects > 0 {
         let rejects = count(table.rejects, "record");
         lines.push(format!("{rejects} did not fit; `weirgate table rejects {name}` says why"));
@@ -109,7 +126,7 @@ fn summary_lines(table: &Table) -> Vec<String> {
 fn settings_line(table: &Table) -> String {
     let settings = table.settings.clone().unwrap_or_default();
     format!(
-        "{}; seals at {}, {} or {}{}; staleness {}; on loss, {}; on reject, {}",
+        "{}; seals at {}, {} or {}{}; staleness {}; on loss, {}; on reject, {}{}",
         count(settings.replicas().into(), "replica"),
         count(settings.segment_rows(), "record"),
         size(settings.segment_bytes()),
@@ -117,7 +134,8 @@ fn settings_line(table: &Table) -> String {
         settings.max_age_ms.map_or(String::new(), |age_ms| format!(", and drops after {}", duration(age_ms))),
         settings.staleness(),
         settings.on_loss().name(),
-        settings.on_reject().name()
+        settings.on_reject().name(),
+        if settings.evolve() { "; evolves" } else { "" }
     )
 }
 

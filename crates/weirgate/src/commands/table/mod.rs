@@ -27,12 +27,15 @@ Examples:
   weirgate table show orders
   weirgate table rejects orders
   weirgate table set orders --add-columns \"coupon TEXT\"
+  weirgate table set orders --alter-columns \"zip TEXT\"
   weirgate table set orders --replicas 2
+  weirgate table create orders_v2 --from-table orders --upsert
   weirgate table seek orders --to start --dry-run
   weirgate table alias orders orders orders_v2=10";
 
 const TYPES: &str = "\
-The types are BOOLEAN, INTEGER, BIGINT, DOUBLE, DECIMAL(p,s), TEXT, JSON, DATE, TIMESTAMP, STRUCT(name TYPE, ...) and TYPE[].
+The types are BOOLEAN, INTEGER, BIGINT, DOUBLE, DECIMAL(p,s), TEXT, BYTES, UUID, JSON, DATE, TIME, TIMESTAMP,
+STRUCT(name TYPE, ...), MAP(TEXT, TYPE) and TYPE[].
 A number in a TIMESTAMP is milliseconds since 1970; in TIMESTAMP(0), (6) and (9), seconds, microseconds and nanoseconds.
 A DATE or TIMESTAMP that is not written as in ISO 8601 takes a pattern of strftime, as in: day DATE FORMAT '%d/%m/%Y'";
 
@@ -63,6 +66,9 @@ pub struct Settings {
     /// What to do at a record that does not fit [default: continue]
     #[arg(long, value_name = "WHAT", value_parser = named::<OnReject>())]
     on_reject: Option<OnReject>,
+    /// Add and widen columns as the records need [default: true, unless --columns is given]
+    #[arg(long, value_name = "true|false", hide_possible_values = true)]
+    evolve: Option<bool>,
 }
 
 impl From<Settings> for TableSettings {
@@ -76,24 +82,28 @@ impl From<Settings> for TableSettings {
             replicas: given.replicas,
             on_loss: given.on_loss.unwrap_or_default().into(),
             on_reject: given.on_reject.unwrap_or_default().into(),
+            evolve: given.evolve,
         }
     }
 }
 
-/// Make and look after tables, which turn a stream of JSON into rows for `sql` and `get`
+/// Make and look after tables, which turn a stream's records into rows for `sql` and `get`
 #[derive(clap::Subcommand)]
 #[command(after_help = EXAMPLES)]
 pub enum Command {
     /// Make a table, which follows its stream from then on
     #[command(after_help = TYPES)]
     Create(create::Args),
-    /// Change a table's settings, or add columns
+    /// Change a table's settings or columns
     #[command(after_help = TYPES)]
     Set {
         table: String,
         /// "name TYPE, ...". They are null in the rows that it has; a seek back fills them in
         #[arg(long, value_name = "COLUMNS")]
         add_columns: Option<String>,
+        /// "name TYPE, ...". No stored value may be lost. The rejects that then fit become rows
+        #[arg(long, value_name = "COLUMNS")]
+        alter_columns: Option<String>,
         #[command(flatten)]
         settings: Settings,
     },
@@ -121,6 +131,9 @@ pub enum Command {
         /// Mark them all as dealt with, so that answers are complete again
         #[arg(long)]
         dismiss: bool,
+        /// Decode them again, as after their schema has been registered. Those that fit become rows
+        #[arg(long, conflicts_with = "dismiss")]
+        retry: bool,
     },
     /// Store all that it has read, now
     Seal {
@@ -153,14 +166,26 @@ pub async fn run(command: Command, connection: &Connection, format: Format) -> a
     let client = &connection.client;
     match command {
         Command::Create(args) => create::run(args, connection, format).await?,
-        Command::Set { table, add_columns, settings } => set(client, format, table, add_columns, settings).await?,
+        Command::Set { table, add_columns, alter_columns, settings } => {
+            let request = UpdateTableRequest {
+                table,
+                settings: Some(settings.into()).filter(|settings| *settings != TableSettings::default()),
+                add_columns: add_columns.unwrap_or_default(),
+                alter_columns: alter_columns.unwrap_or_default(),
+                retry_rejects: false,
+            };
+            set(client, format, request).await?
+        }
         Command::List => list(client, format).await?,
         Command::Show { table } => show(client, format, table).await?,
         Command::Segments { table, drop_damaged } => list_segments(client, format, table, drop_damaged).await?,
         Command::Replicas { table } => list_replicas(client, format, table).await?,
         Command::Alias(args) => alias::run(args, client, format).await?,
-        Command::Rejects { table, dismiss: true } => dismiss_rejects(client, format, table).await?,
-        Command::Rejects { table, dismiss: false } => list_rejects(client, format, table).await?,
+        Command::Rejects { table, dismiss: true, .. } => dismiss_rejects(client, format, table).await?,
+        Command::Rejects { table, retry: true, .. } => {
+            set(client, format, UpdateTableRequest { table, retry_rejects: true, ..Default::default() }).await?
+        }
+        Command::Rejects { table, .. } => list_rejects(client, format, table).await?,
         Command::Seal { table } => seal(client, format, table).await?,
         Command::Pause { table } => pause(client, format, table).await?,
         Command::Resume { table } => resume(client, format, table).await?,
@@ -170,23 +195,11 @@ pub async fn run(command: Command, connection: &Connection, format: Format) -> a
     Ok(Exit::Done)
 }
 
-async fn set(
-    client: &Client,
-    format: Format,
-    table: String,
-    add_columns: Option<String>,
-    settings: Settings,
-) -> anyhow::Result<()> {
-    let settings = TableSettings::from(settings);
-    let changes_settings = settings != TableSettings::default();
-    if !changes_settings && add_columns.is_none() {
+async fn set(client: &Client, format: Format, request: UpdateTableRequest) -> anyhow::Result<()> {
+    let changes_nothing = request == UpdateTableRequest { table: request.table.clone(), ..Default::default() };
+    if changes_nothing {
         return Err(Error::invalid("give a setting to change; `weirgate table set --help` lists them").into());
     }
-    let request = UpdateTableRequest {
-        table,
-        settings: changes_settings.then_some(settings),
-        add_columns: add_columns.unwrap_or_default(),
-    };
     let table = call!(client.tables().update_table(request))?;
     warn_of_too_few_nodes(client, &table).await;
     print_table(format, &table, || describe::table(&table))

@@ -137,13 +137,13 @@ async fn connect(
         tracing::info!("probes and metrics are on {scheme}://{bound}");
         let routes = probe_routes.route("/metrics", axum::routing::get(async || weirgate_node::metrics_of_process()));
         weirgate_tasks::spawn("serve probes", weirgate_node::serve_only(routes, listener, access));
-        return Connection::open(target, OnMissingFolder::Fail);
+        return Connection::open(target, node.given_settings()?, OnMissingFolder::Fail);
     }
     if target.server.is_some() {
         return Err(Error::invalid("give --server or --kafka, not both").into());
     }
     node.make_data_folder_private(&target);
-    let own_node = node.start_on_kafka(target.data, listener, access, probe_routes).await?;
+    let own_node = node.start_on_kafka(&target, listener, access, probe_routes).await?;
     tracing::info!("this is a node of cluster {}, on {scheme}://{bound}", node.config().cluster());
     Ok(Connection::to_own_node(own_node))
 }
@@ -154,7 +154,7 @@ fn connect_without_port(target: Target, node: &NodeFlags) -> anyhow::Result<Conn
         let advice = "--tokens and --tls-cert guard the port of --listen; to call a server, give --token or --tls-ca";
         return Err(Error::invalid(advice).into());
     }
-    Connection::open(target, OnMissingFolder::Fail)
+    Connection::open(target, node.given_settings()?, OnMissingFolder::Fail)
 }
 
 /// Holds what `work` needs while its pool runs.

@@ -9,11 +9,11 @@ use weirgate_ids::Offset;
 
 use super::numbers::{Numbers, starts_like_a_code};
 use super::{InferredType, SampleContext};
-use crate::cells::{self, Number};
 use crate::decode::csv::{Csv, without_currency};
-use crate::decode::json::Value;
 use crate::schema::Type;
-use crate::times::{self, USUAL_FORMATS};
+use weirgate_formats::cells::{self, Number};
+use weirgate_formats::json::JsonValue;
+use weirgate_formats::times::{self, USUAL_FORMATS};
 
 /// A note quotes at most this much of a value.
 const MAX_EXAMPLE_BYTES: usize = 40;
@@ -134,12 +134,12 @@ impl Scalars {
         self.iso_times.count + self.formatted_times.count
     }
 
-    pub(super) fn add(&mut self, value: Value<'_>, context: &SampleContext<'_>) {
+    pub(super) fn add(&mut self, value: JsonValue<'_>, context: &SampleContext<'_>) {
         self.is_csv |= context.csv.is_some();
         match value {
-            Value::Boolean => self.booleans.add("true", context.offset),
-            Value::Number(text) => self.numbers.add(text),
-            Value::Text(text) => {
+            JsonValue::Boolean => self.booleans.add("true", context.offset),
+            JsonValue::Number(text) => self.numbers.add(text),
+            JsonValue::Text(text) => {
                 if text.starts_with(' ') || text.ends_with(' ') {
                     self.padded.add(&text, context.offset);
                 }
@@ -148,7 +148,7 @@ impl Scalars {
                     None => self.add_text(&text, context.offset, None),
                 }
             }
-            Value::Null | Value::List | Value::Object => {}
+            JsonValue::Null | JsonValue::List | JsonValue::Object => {}
         }
     }
 
@@ -260,7 +260,7 @@ impl Scalars {
     pub(super) fn infer_type(&self, name: &str, notes: &mut Vec<String>) -> InferredType {
         let total = self.count();
         if total == 0 {
-            let kind = if self.is_csv { Type::Text } else { Type::Json };
+            let kind = if self.is_csv { Type::Text } else { Type::Null };
             return kind.into();
         }
         if total == self.booleans.count {

@@ -51,6 +51,11 @@ impl Number {
         self.digits.checked_mul(10i128.checked_pow(power)?)
     }
 
+    /// Returns how many digits the number has before its point, which is 0 or less for a number below one.
+    pub fn whole_digits(&self) -> i32 {
+        self.significant_digits() + self.exponent
+    }
+
     /// Returns the number of decimal digits in `digits`, or 0 if the number is zero.
     pub fn significant_digits(&self) -> i32 {
         self.digits.unsigned_abs().checked_ilog10().map_or(0, |log| log as i32 + 1)

@@ -82,8 +82,7 @@ impl<'a> MemberScanner<'a> {
     #[inline]
     pub fn finish(&mut self) -> bool {
         let is_closed = self.position > 0 && self.take(b'}').is_some();
-        self.skip_spaces();
-        is_closed && self.position == self.text.len()
+        is_closed && self.is_at_end()
     }
 
     /// Returns the next byte, or 0 at the end of the text.
@@ -101,7 +100,7 @@ impl<'a> MemberScanner<'a> {
 
     /// Consumes any spaces and then `byte`. Returns `None` if another byte comes after the spaces.
     #[inline(always)]
-    fn take(&mut self, byte: u8) -> Option<()> {
+    pub fn take(&mut self, byte: u8) -> Option<()> {
         if self.peek() != byte {
             self.skip_spaces();
         }
@@ -120,13 +119,35 @@ impl<'a> MemberScanner<'a> {
         let name = self.position..self.closing_quote(self.position)?;
         self.position = name.end + 1;
         self.take(b':')?;
+        Some((&self.text[name], self.take_value()?))
+    }
+
+    /// Consumes any spaces and then one value, and returns its JSON. Returns `None` if the value is not valid.
+    #[inline(always)]
+    pub fn take_value(&mut self) -> Option<&'a str> {
         self.skip_spaces();
-        let value_start = self.position;
+        let start = self.position;
         self.position = match self.simple_value_end() {
             Some(end) => end,
-            None => value_start + any_value_len(self.text.get(value_start..)?)?,
+            None => start + any_value_len(self.text.get(start..)?)?,
         };
-        Some((&self.text[name], &self.text[value_start..self.position]))
+        Some(&self.text[start..self.position])
+    }
+
+    /// Consumes `token` and returns true, if it comes next with no spaces before it.
+    #[inline(always)]
+    pub fn take_token(&mut self, token: &str) -> bool {
+        let is_next = self.text.as_bytes()[self.position..].starts_with(token.as_bytes());
+        if is_next {
+            self.position += token.len();
+        }
+        is_next
+    }
+
+    /// Returns true if only spaces are left.
+    pub fn is_at_end(&mut self) -> bool {
+        self.skip_spaces();
+        self.position == self.text.len()
     }
 
     /// Returns the index of the quote that closes a string whose content begins at `start`. Returns `None` if an

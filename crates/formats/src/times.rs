@@ -1,9 +1,11 @@
 //! Parses dates and times, in ISO 8601 or in a column's format. Each parser returns `None` rather than round a value.
 
 use std::borrow::Cow;
+use std::fmt;
 use std::ops::RangeInclusive;
 use std::sync::LazyLock;
 
+use jiff::SignedDuration;
 use jiff::civil::{Date, DateTime, Time, date};
 use jiff::fmt::strtime::BrokenDownTime;
 use jiff::tz::{Offset, TimeZone};
@@ -14,7 +16,7 @@ const UNIX_EPOCH: Date = date(1970, 1, 1);
 /// The seconds since 1970 that a timestamp may have. They run from the year 1 to the year 9999.
 const VALID_SECONDS: RangeInclusive<i64> = -62_135_596_800..=253_402_300_799;
 const NANOS_PER_SECOND: i128 = 1_000_000_000;
-const NANOS_PER_DAY: i128 = 86_400 * NANOS_PER_SECOND;
+pub const NANOS_PER_DAY: i128 = 86_400 * NANOS_PER_SECOND;
 /// A time in nanoseconds has this many fractional digits of a second.
 pub const NANOSECOND_DIGITS: u8 = 9;
 /// A timestamp is held with at least this many fractional digits, because Parquet has no unit of whole seconds.
@@ -69,32 +71,103 @@ pub static USUAL_FORMATS: LazyLock<Vec<String>> =
     LazyLock::new(|| DATE_FORMATS.iter().flat_map(|date| TIME_FORMATS.map(|time| format!("{date}{time}"))).collect());
 
 /// A time as whole seconds since 1970, and the nanoseconds that follow them.
-#[derive(Clone, Copy)]
-struct UnixTime {
-    seconds: i64,
-    nanos: u32,
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct UnixTime {
+    pub seconds: i64,
+    pub nanos: u32,
 }
 
 impl UnixTime {
     /// Splits nanoseconds since 1970. Returns `None` if the seconds overflow.
-    fn from_nanos(nanos: i128) -> Option<Self> {
+    pub fn from_nanos(nanos: i128) -> Option<Self> {
         let seconds = i64::try_from(nanos.div_euclid(NANOS_PER_SECOND)).ok()?;
         Some(Self { seconds, nanos: nanos.rem_euclid(NANOS_PER_SECOND) as u32 })
+    }
+
+    /// Splits a count of units since 1970, where a second has ten to the power of `digits` units.
+    #[inline]
+    pub fn from_units(units: i64, digits: u8) -> Self {
+        // Each arm divides by a constant, which is several times quicker than dividing by a variable.
+        let split = |units_per_second: i64| Self {
+            seconds: units.div_euclid(units_per_second),
+            nanos: (units.rem_euclid(units_per_second) * (1_000_000_000 / units_per_second)) as u32,
+        };
+        match digits {
+            0 => split(1),
+            3 => split(1_000),
+            6 => split(1_000_000),
+            _ => split(1_000_000_000),
+        }
+    }
+
+    pub fn to_nanos(self) -> i128 {
+        i128::from(self.seconds) * NANOS_PER_SECOND + i128::from(self.nanos)
     }
 
     /// Converts the time to the unit in which a `TIMESTAMP(digits)` column is held. Returns `None` if the time is out
     /// of range, or is more precise than that unit.
     #[inline]
-    fn in_column_units(self, digits: u8) -> Option<i64> {
-        let stored_digits = digits.max(MIN_STORED_DIGITS);
-        let units_per_second = 10u32.pow(u32::from(stored_digits));
-        let nanos_per_unit = 10u32.pow(u32::from(NANOSECOND_DIGITS - stored_digits));
-        if !self.nanos.is_multiple_of(nanos_per_unit) || !VALID_SECONDS.contains(&self.seconds) {
+    pub fn in_column_units(self, digits: u8) -> Option<i64> {
+        if !VALID_SECONDS.contains(&self.seconds) {
             return None;
         }
-        let units = i128::from(self.seconds) * i128::from(units_per_second) + i128::from(self.nanos / nanos_per_unit);
-        i64::try_from(units).ok()
+        let join = |units_per_second: u32| {
+            let nanos_per_unit = 1_000_000_000 / units_per_second;
+            let units =
+                i128::from(self.seconds) * i128::from(units_per_second) + i128::from(self.nanos / nanos_per_unit);
+            if self.nanos.is_multiple_of(nanos_per_unit) { i64::try_from(units).ok() } else { None }
+        };
+        match digits.max(MIN_STORED_DIGITS) {
+            3 => join(1_000),
+            6 => join(1_000_000),
+            _ => join(1_000_000_000),
+        }
     }
+}
+
+/// Writes the time in ISO 8601. One that is beyond the calendar is written as its seconds, which no parser here accepts.
+impl fmt::Display for UnixTime {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match DateTime::from(UNIX_EPOCH).checked_add(SignedDuration::new(self.seconds, self.nanos as i32)) {
+            Ok(civil) => write!(f, "{civil}Z"),
+            Err(_) => write!(f, "{} seconds from 1970", self.seconds),
+        }
+    }
+}
+
+/// Returns the date that is `days` after 1970-01-01, or `None` if its year would have more than four digits.
+pub fn date_of(days: i64) -> Option<Date> {
+    UNIX_EPOCH.checked_add(SignedDuration::from_secs(days.checked_mul(86_400)?)).ok()
+}
+
+/// Returns true if `nanos` is a time of day. That includes 24:00:00, as it does in PostgreSQL.
+pub fn is_time_of_day(nanos: i64) -> bool {
+    (0..=NANOS_PER_DAY).contains(&nanos.into())
+}
+
+/// Writes nanoseconds since midnight as `09:30:00`, with three, six or nine digits of a second if it has a fraction.
+pub fn write_time_of_day(nanos: i64) -> String {
+    let sign = if nanos < 0 { "-" } else { "" };
+    let seconds = nanos.unsigned_abs() / 1_000_000_000;
+    let fraction = format!(".{:09}", nanos.unsigned_abs() % 1_000_000_000);
+    let fraction = fraction.trim_end_matches("000").trim_end_matches('.');
+    format!("{sign}{:02}:{:02}:{:02}{fraction}", seconds / 3600, seconds / 60 % 60, seconds % 60)
+}
+
+/// Parses a value for a `TIME(digits)` column, and returns nanoseconds since midnight. The text is such as `09:30:00`,
+/// with an optional `Z`, or is a number of the column's units.
+pub fn parse_time_of_day(text: &str, digits: u8) -> Option<i64> {
+    let nanos = match text.strip_suffix('Z').unwrap_or(text) {
+        "24:00:00" | "24:00" => NANOS_PER_DAY,
+        // The parser would drop a date or an offset, and would read a leap second as the second before it.
+        clock if clock.contains(':') => {
+            let is_plain =
+                clock.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b':' | b'.')) && !clock.contains(":60");
+            clock.parse::<Time>().ok().filter(|_| is_plain)?.duration_since(Time::midnight()).as_nanos()
+        }
+        _ => parse_number_of_units(text, digits)?,
+    };
+    i64::try_from(nanos).ok().filter(|nanos| is_time_of_day(*nanos))
 }
 
 fn nanos_since_1970(civil: DateTime, offset: Offset) -> i128 {
@@ -185,8 +258,13 @@ fn parse_iso_utc(text: &str) -> Option<UnixTime> {
     Some(UnixTime { seconds, nanos: number(fraction)? * 10u32.pow(missing_digits) })
 }
 
+/// Parses a timestamp in ISO 8601.
+pub fn parse_iso_time(text: &str) -> Option<UnixTime> {
+    parse_iso_utc(text).or_else(|| UnixTime::from_nanos(parse_iso(text)?))
+}
+
 /// Parses a number of units since 1970, where a second has ten to the power of `digits` units. Returns nanoseconds.
-fn parse_number_of_units(text: &str, digits: u8) -> Option<i128> {
+pub fn parse_number_of_units(text: &str, digits: u8) -> Option<i128> {
     let number = match text.parse::<i128>() {
         Ok(integer) => Number { digits: integer, exponent: 0 },
         Err(_) => Number::parse(text)?,
@@ -263,4 +341,13 @@ fn the_fast_path_reads_a_time_as_the_general_parser_does() {
         }
     }
     assert!(read > 5000, "{read}");
+}
+
+#[test]
+fn a_time_of_day_is_read_and_written_exactly() {
+    for text in ["00:00:00", "09:30:00.500", "23:59:59.000001", "23:59:59.999999999", "24:00:00"] {
+        assert_eq!(write_time_of_day(parse_time_of_day(text, 6).unwrap()), text);
+    }
+    assert_eq!([parse_time_of_day("1500", 3), parse_time_of_day("00:00:01.5Z", 6)], [Some(1_500_000_000); 2]);
+    assert_eq!(["09:30+02:00", "2026-01-31T09:30", "25:00", "-1"].map(|text| parse_time_of_day(text, 6)), [None; 4]);
 }

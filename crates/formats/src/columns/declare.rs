@@ -4,24 +4,52 @@
 
 use std::collections::HashSet;
 
+use weirgate_api::Error;
 use weirgate_api::text::cut;
 
-use super::types::{Column, MAX_DECIMAL_DIGITS, Type, is_name_character};
-use super::{MAX_DEPTH, MAX_NAME_BYTES};
+use super::{
+    Audience, Column, Guarantee, MAX_DECIMAL_DIGITS, MAX_DEPTH, MAX_NAME_BYTES, Type, is_name_character, is_usable_name,
+};
 use crate::times::check_format;
-use crate::{Error, Result};
 
 /// The list of types that errors show.
-const TYPES: &str = "BOOLEAN, INTEGER, BIGINT, DOUBLE, DECIMAL(p,s), TEXT, JSON, DATE, TIMESTAMP, TIMESTAMP(0|3|6|9), \
-    STRUCT(name TYPE, ...) or TYPE[]";
+const TYPES: &str = "BOOLEAN, INTEGER, BIGINT, DOUBLE, DECIMAL(p,s), TEXT, JSON, BYTES, UUID, DATE, TIME, TIMESTAMP, \
+    TIMESTAMP(0|3|6|9), STRUCT(name TYPE, ...), MAP(TEXT, TYPE) or TYPE[]";
 /// An error quotes at most this much of the user's text.
 const MAX_QUOTED_BYTES: usize = 30;
 
-/// Parses a declaration such as `id BIGINT, name TEXT`. An error says where in the text the parser stopped, and why.
-pub fn parse_columns(text: &str) -> Result<Vec<Column>> {
-    let mut parser = Parser { rest: text };
-    let cause = match parser.columns(0) {
-        Ok(columns) if parser.rest.trim().is_empty() => return Ok(columns),
+/// A column that may lie inside structs, as `ship.zip TEXT` declares one.
+#[derive(Debug)]
+pub struct PathColumn {
+    /// The names of the structs around the column, from the outermost in.
+    pub parents: Vec<String>,
+    pub column: Column,
+}
+
+/// Parses a declaration such as `id BIGINT, name TEXT`.
+pub fn parse_columns(text: &str) -> Result<Vec<Column>, Error> {
+    parse_whole(text, Audience::User, |parser| parser.columns(0))
+}
+
+/// Parses what [`super::write_columns`] has written.
+pub fn parse_stored_columns(text: &str) -> Result<Vec<Column>, Error> {
+    parse_whole(text, Audience::Catalog, |parser| parser.columns(0))
+}
+
+/// Parses a declaration whose names may be nested, such as `coupon TEXT, ship.zip TEXT`.
+pub fn parse_path_columns(text: &str) -> Result<Vec<PathColumn>, Error> {
+    parse_whole(text, Audience::User, |parser| parser.path_columns())
+}
+
+/// Runs `parse`, which must consume all of `text`. An error says where in the text the parser stopped, and why.
+fn parse_whole<T>(
+    text: &str,
+    audience: Audience,
+    parse: impl FnOnce(&mut Parser<'_>) -> Result<T, String>,
+) -> Result<T, Error> {
+    let mut parser = Parser { rest: text, audience };
+    let cause = match parse(&mut parser) {
+        Ok(parsed) if parser.rest.trim().is_empty() => return Ok(parsed),
         Ok(_) => "expected a comma".to_owned(),
         Err(cause) => cause,
     };
@@ -36,6 +64,7 @@ pub fn parse_columns(text: &str) -> Result<Vec<Column>> {
 struct Parser<'a> {
     /// The text that has not been parsed yet.
     rest: &'a str,
+    audience: Audience,
 }
 
 impl<'a> Parser<'a> {
@@ -66,7 +95,17 @@ impl<'a> Parser<'a> {
 
     /// Parses a column's name, which may be in double quotes.
     fn name(&mut self) -> Result<String, String> {
-        if self.take("\"") { self.rest_of_quoted('"') } else { Ok(self.word().into()) }
+        let name = if self.take("\"") { self.rest_of_quoted('"')? } else { self.word().into() };
+        if !is_usable_name(&name) {
+            return Err(format!(
+                "expected a name of up to {MAX_NAME_BYTES} bytes, in double quotes if it has anything but letters, digits and _"
+            ));
+        }
+        Ok(name)
+    }
+
+    fn number<T: std::str::FromStr>(&mut self) -> Result<T, String> {
+        self.word().parse().map_err(|_| "expected a number".into())
     }
 
     /// Parses quoted text whose opening quote has been consumed. A doubled quote stands for one quote in the text.
@@ -104,19 +143,48 @@ impl<'a> Parser<'a> {
         let mut names = HashSet::new();
         while columns.is_empty() || self.take(",") {
             let name = self.name()?;
-            if !(1..=MAX_NAME_BYTES).contains(&name.len()) {
-                return Err(format!(
-                    "expected a name of up to {MAX_NAME_BYTES} bytes, in double quotes if it has anything but letters, digits and _"
-                ));
-            }
             if !names.insert(name.clone()) {
                 return Err(format!("two are named {name:?}"));
             }
-            let kind = self.column_type(depth)?;
-            let format = self.format(&kind)?;
-            columns.push(Column { name, kind, format });
+            columns.push(self.rest_of_column(name, depth)?);
         }
         Ok(columns)
+    }
+
+    fn path_columns(&mut self) -> Result<Vec<PathColumn>, String> {
+        let mut columns = Vec::new();
+        while columns.is_empty() || self.take(",") {
+            let mut parents = Vec::new();
+            let mut name = self.name()?;
+            while self.take(".") {
+                parents.push(name);
+                name = self.name()?;
+            }
+            let column = self.rest_of_column(name, parents.len())?;
+            columns.push(PathColumn { parents, column });
+        }
+        Ok(columns)
+    }
+
+    /// Parses all that follows a column's name.
+    fn rest_of_column(&mut self, name: String, depth: usize) -> Result<Column, String> {
+        let mut column = Column::new(name, self.column_type(depth)?);
+        column.format = self.format(&column.kind)?;
+        if self.audience == Audience::User {
+            return Ok(column);
+        }
+        if self.take("DIGITS") {
+            column.guarantee = Some(Guarantee::WholeDigits(self.number()?));
+        } else if self.take("NANOS") {
+            column.guarantee = Some(Guarantee::NanosecondRange);
+        }
+        if self.take("UNIT") {
+            column.number_digits = Some(self.number()?);
+        }
+        if self.take("DEFAULT '") {
+            column.default = Some(self.rest_of_quoted('\'')?);
+        }
+        Ok(column)
     }
 
     /// Parses the numbers that follow a type's name, as in `DECIMAL(12,2)`. Returns none if no bracket comes next.
@@ -126,7 +194,7 @@ impl<'a> Parser<'a> {
             return Ok(numbers);
         }
         while numbers.is_empty() || self.take(",") {
-            numbers.push(self.word().parse().map_err(|_| "expected a number")?);
+            numbers.push(self.number()?);
         }
         self.expect(")")?;
         Ok(numbers)
@@ -137,7 +205,7 @@ impl<'a> Parser<'a> {
         let mut kind = self.base_type(depth)?;
         while self.take("[]") {
             kind = Type::List(kind.into());
-            if depth + depth_of(&kind) > MAX_DEPTH {
+            if depth + kind.depth() > MAX_DEPTH {
                 return Err(too_deep());
             }
         }
@@ -161,8 +229,13 @@ impl<'a> Parser<'a> {
                 Ok(Type::Text)
             }
             "JSON" | "JSONB" => Ok(Type::Json),
+            "BYTES" | "BYTEA" | "BLOB" => Ok(Type::Bytes),
+            "UUID" => Ok(Type::Uuid),
             "DATE" => Ok(Type::Date),
-            "TIMESTAMP" | "TIMESTAMPTZ" | "DATETIME" => self.rest_of_timestamp(),
+            "TIME" => Ok(Type::Time(self.second_digits()?.unwrap_or(6))),
+            "TIMESTAMP" | "TIMESTAMPTZ" | "DATETIME" => Ok(Type::Timestamp(self.second_digits()?.unwrap_or(3))),
+            "MAP" => self.rest_of_map(depth),
+            "NULL" if self.audience == Audience::Catalog => Ok(Type::Null),
             "STRUCT" => self.rest_of_struct(depth),
             "" => Err(format!("expected a type: {TYPES}")),
             other => Err(format!("{} is not a type; use {TYPES}", cut(other, MAX_QUOTED_BYTES))),
@@ -178,12 +251,26 @@ impl<'a> Parser<'a> {
         }
     }
 
-    fn rest_of_timestamp(&mut self) -> Result<Type, String> {
+    /// Parses the digits of a second that may follow `TIME` or `TIMESTAMP`.
+    fn second_digits(&mut self) -> Result<Option<u8>, String> {
         match self.type_arguments()?[..] {
-            [] => Ok(Type::Timestamp(3)),
-            [digits @ (0 | 3 | 6 | 9)] => Ok(Type::Timestamp(digits as u8)),
-            _ => Err("a timestamp has 0, 3, 6 or 9 digits of a second".into()),
+            [] => Ok(None),
+            [digits @ (0 | 3 | 6 | 9)] => Ok(Some(digits as u8)),
+            _ => Err("a time or a timestamp has 0, 3, 6 or 9 digits of a second".into()),
         }
+    }
+
+    fn rest_of_map(&mut self, depth: usize) -> Result<Type, String> {
+        if depth >= MAX_DEPTH {
+            return Err(too_deep());
+        }
+        let has_text_keys = self.take("(") && self.base_type(depth + 1)? == Type::Text && self.take(",");
+        if !has_text_keys {
+            return Err("the keys of a map are text, as in MAP(TEXT, BIGINT)".into());
+        }
+        let value = self.column_type(depth + 1)?;
+        self.expect(")")?;
+        Ok(Type::Map(value.into()))
     }
 
     fn rest_of_struct(&mut self, depth: usize) -> Result<Type, String> {
@@ -201,15 +288,6 @@ fn too_deep() -> String {
     format!("types may be nested {MAX_DEPTH} deep; use JSON")
 }
 
-/// Returns how many levels of lists and structs a type has.
-fn depth_of(kind: &Type) -> usize {
-    match kind {
-        Type::List(item) => 1 + depth_of(item),
-        Type::Struct(columns) => 1 + columns.iter().map(|column| depth_of(&column.kind)).max().unwrap_or(0),
-        _ => 0,
-    }
-}
-
 #[test]
 fn written_columns_parse_again_and_mistakes_are_explained() {
     let given = r#"Id int,"a ""b""" varchar(9) , at datetime(0), p struct(x numeric(5,2)[], "1" double precision)[]"#;
@@ -218,7 +296,15 @@ fn written_columns_parse_again_and_mistakes_are_explained() {
     assert_eq!(parse_columns(stored), parse_columns(given));
     let formatted = "d DATE FORMAT '%d %b ''%y', t TIMESTAMP(6) FORMAT '%s'";
     assert_eq!(super::write_columns(&parse_columns(formatted).unwrap()), formatted);
+    let newer = "b BYTES, u UUID, t TIME, s TIME(3), m MAP(TEXT, STRUCT(a UUID)[])";
+    assert_eq!(super::write_columns(&parse_columns(newer).unwrap()), newer);
+    let learnt = "a NULL[], n BIGINT DIGITS 15 DEFAULT '7', t TIMESTAMP(6) NANOS UNIT 3, s TEXT DEFAULT '\"it''s\"'";
+    assert_eq!(super::write_columns(&parse_stored_columns(learnt).unwrap()), learnt);
     for (text, cause) in [
+        ("a NULL", "NULL is not a type"),
+        ("a BIGINT DIGITS 15", "expected a comma"),
+        ("a MAP(INT, INT)", "keys of a map are text"),
+        (&format!("a {}", "MAP(".repeat(99)), "nested"),
         ("a", "expected a type"),
         ("first name TEXT", "NAME is not a type"),
         ("a INT b INT", "expected a comma"),

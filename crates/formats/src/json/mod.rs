@@ -2,16 +2,18 @@
 //!
 //! A *part* is a member of an object, or an item of a list.
 
+mod members;
+
 use std::borrow::Cow;
 use std::fmt;
 
 use serde::de::{self, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 
-use super::members::MemberScanner;
+pub use self::members::MemberScanner;
 
 /// The type of one JSON value, with its content if it is a number or a string.
-pub enum Value<'a> {
+pub enum JsonValue<'a> {
     Null,
     Boolean,
     /// Holds the number as it was written.
@@ -22,7 +24,7 @@ pub enum Value<'a> {
     Object,
 }
 
-impl<'a> Value<'a> {
+impl<'a> JsonValue<'a> {
     /// Classifies `raw`, which must be one valid JSON value. Fails if a string's escapes are not valid Unicode.
     #[inline]
     pub fn of(raw: &'a str) -> Result<Self, String> {
@@ -43,6 +45,31 @@ impl<'a> Value<'a> {
 /// It stops at the first error from `visit`, or where the JSON is not valid.
 pub fn each_part<'a>(text: &'a str, visit: impl FnMut(&str, &'a str) -> Result<(), String>) -> Result<(), String> {
     each_remaining_part(MemberScanner::new(text), visit)
+}
+
+/// Returns the name and the JSON of each part of an object or a list. Returns `None` for any other text.
+pub fn parts_of(json: &str) -> Option<Vec<(String, &str)>> {
+    if !json.starts_with(['{', '[']) {
+        return None;
+    }
+    let mut parts = Vec::new();
+    let add = |name: &str, raw| {
+        parts.push((name.to_owned(), raw));
+        Ok(())
+    };
+    each_part(json, add).ok()?;
+    Some(parts)
+}
+
+/// Returns true if `text` is one valid JSON value.
+pub fn is_valid(text: &str) -> bool {
+    serde_json::from_str::<de::IgnoredAny>(text).is_ok()
+}
+
+/// Returns the text of a JSON string, and any other JSON as it is written.
+pub fn unquoted(raw: &str) -> Cow<'_, str> {
+    let is_string = raw.len() >= 2 && raw.starts_with('"') && raw.ends_with('"');
+    if is_string && let Ok(JsonValue::Text(text)) = JsonValue::of(raw) { text } else { raw.into() }
 }
 
 /// Works like [`each_part`], but leaves out the members that `scanner` has already returned.
