@@ -25,14 +25,6 @@ pub fn read<'a>(tree: &'a Tree, root: &'a Node, bytes: &'a [u8]) -> Result<Value
     if !input.rest.is_empty() {
         return Err(format!("{} left over", weirgate_api::text::count(input.rest.len() as u64, "byte")));
     }
-    #[cfg(test)]
-    let value = match value {
-        Value::List(mut l) if std::env::var("MUTATE").is_ok() => {
-            l.reverse();
-            Value::List(l)
-        }
-        v => v,
-    }; // MUTANT
     Ok(value)
 }
 

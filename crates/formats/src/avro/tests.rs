@@ -72,7 +72,7 @@ struct Generator {
 
 impl Generator {
     fn namespace(&self) -> &str {
-        self.open.last().map_or("top", |record| &record.namespace)
+        self.open.last().map_or("", |record| &record.namespace)
     }
 
     /// Names a new type, in one of the three ways in which it can get its namespace.

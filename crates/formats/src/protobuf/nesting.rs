@@ -6,7 +6,9 @@ use prost_types::FileDescriptorProto;
 /// A file's brackets may be nested this deep.
 const MAX_BRACKET_DEPTH: usize = 64;
 
-/// Fails if a file's source has brackets that are nested too deeply. An option's value may nest in any kind of them.
+/// Fails if a file's source has brackets that are nested too deeply.
+///
+/// The compiler limits the depth of messages itself, but not that of an option's value, which may use any bracket.
 pub fn check_source(text: &str) -> Result<(), &'static str> {
     let mut closing_brackets = Vec::new();
     let mut rest = text.as_bytes();

@@ -104,8 +104,6 @@ fn scalar<'a>(scalar: Scalar, written: Written<'a>) -> Result<Value<'a>, &'stati
         Scalar::Int64 | Scalar::Sfixed64 => Value::Integer(bits as i64),
         Scalar::Uint32 | Scalar::Fixed32 => Value::Integer((bits as u32).into()),
         Scalar::Uint64 | Scalar::Fixed64 => Value::Decimal { digits: bits.into(), scale: 0 },
-        #[cfg(test)]
-        Scalar::Sint32 if std::env::var("MUTATE").is_ok() => Value::Integer((bits as i32).into()), // MUTANT
         Scalar::Sint32 => Value::Integer(unzigzag((bits as u32).into())),
         Scalar::Sint64 => Value::Integer(unzigzag(bits)),
         Scalar::Float => Value::Double(f32::from_bits(bits as u32).into()),

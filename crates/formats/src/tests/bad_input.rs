@@ -1,4 +1,4 @@
-//! Records and schemas that are broken or far too large. Each must give one short error, before it has taken much memory.
+//! Records and schemas that are broken or far too large. Each must give one short error, and take little memory.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -139,31 +139,30 @@ fn long_names_cannot_make_the_json_of_a_small_record_huge() {
 #[test]
 fn a_schema_that_is_nested_too_deeply_is_refused() {
     const DEPTH: usize = 20_000;
-    let messages = |opening: &str| opening.repeat(DEPTH) + &"}".repeat(DEPTH);
-    let option = |depth: usize| {
-        let value = "next < ".repeat(depth) + &">".repeat(depth);
+    let option = |opening: &str, closing: &str, depth: usize| {
+        let value = opening.repeat(depth) + &closing.repeat(depth);
         format!(
             r#"import "google/protobuf/descriptor.proto"; {PROTO}
             extend google.protobuf.FileOptions {{ optional M m = 5000; }} option (m) = {{ {value} }};"#
         )
     };
-    let file = protox::file::File::from_source("a.proto", &option(DEPTH)).unwrap();
+    let file = protox::file::File::from_source("a.proto", &option("next {", "}", DEPTH)).unwrap();
     let descriptor = BASE64_STANDARD.encode(file.file_descriptor_proto().encode_to_vec());
     for (format, text, cause) in [
         (Format::Avro, r#"{"type":"array","items":"#.repeat(DEPTH), "recursion limit"),
-        (Format::Protobuf, messages("message M {"), "nested too deeply"),
-        (Format::Protobuf, messages("message M { /* } */"), "nested too deeply"),
-        (Format::Protobuf, messages("message M { // }\n"), "nested too deeply"),
-        (Format::Protobuf, messages("message M { # }\n"), "nested too deeply"),
-        (Format::Protobuf, messages(r#"message M { reserved "\"}";"#), "nested too deeply"),
-        (Format::Protobuf, option(DEPTH), "nested too deeply"),
+        (Format::Protobuf, "message M {".repeat(DEPTH), "nested too deeply"),
+        (Format::Protobuf, option("next {", "}", DEPTH), "nested too deeply"),
+        (Format::Protobuf, option("next <", ">", DEPTH), "nested too deeply"),
+        (Format::Protobuf, option("next { /* } */", "}", DEPTH), "nested too deeply"),
+        (Format::Protobuf, option("next { // }\n", "}", DEPTH), "nested too deeply"),
+        (Format::Protobuf, option("next { # }\n", "}", DEPTH), "nested too deeply"),
+        (Format::Protobuf, option(r#"next { text: "\"}" "#, "}", DEPTH), "nested too deeply"),
         (Format::Protobuf, descriptor, "an option that is not compiled"),
     ] {
         let error = compile(format, &text).err().unwrap();
         assert!(error.contains(cause), "{error}");
     }
-    compile(Format::Protobuf, &format!("// {}\n{}", "{".repeat(100), option(60))).unwrap();
-    compile(Format::Protobuf, &("message M {".repeat(60) + &"}".repeat(60))).unwrap();
+    compile(Format::Protobuf, &format!("// {}\n{}", "{".repeat(100), option("next {", "}", 60))).unwrap();
 }
 
 #[test]

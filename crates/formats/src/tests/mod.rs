@@ -4,7 +4,6 @@ mod bad_input;
 mod debezium;
 mod framing;
 mod keys;
-mod samples;
 mod types;
 
 use std::fmt::Display;
