@@ -179,11 +179,11 @@ def test_uuids_times_and_maps_come_from_a_table_and_find_their_row(client: Clien
     assert result.to_arrow().to_pylist() == [{"id": ID, "at": at, "ids": [("a", [ID, None])]}]
 
 
-def test_bytes_are_a_parameter_only_as_hex(client: Client) -> None:
-    query = "SELECT X'00ff' = decode($1, 'hex') AS same"
-    assert client.sql(query, [b"\0\xff".hex()]).rows == [{"same": True}]
-    with pytest.raises(TypeError, match="hex"):
-        client.sql(query, [b"\0\xff"])  # type: ignore[list-item]
+def test_bytes_find_their_row_as_a_parameter(client: Client, server: Server) -> None:
+    server.produce_rows([("binary", '{"data": "AP8="}'), ("empty", '{"data": ""}')], stream="blobs")
+    server.call("Tables/CreateTable", table="blobs", stream="blobs", upsert=True, columns="data BYTES")
+    for data in (b"\0\xff", b""):
+        assert client.sql("SELECT data FROM blobs WHERE data = $1", [data]).rows == [{"data": data}]
 
 
 def test_a_date_with_a_format_is_a_date(client: Client, server: Server) -> None:
@@ -202,7 +202,7 @@ def test_what_python_has_no_type_for(client: Client) -> None:
     result = client.sql("SELECT CAST(3000000 AS DATE) AS far, MAP {'a': 1.5} AS map, INTERVAL '2 days' AS span")
     assert result.rows == [{"far": "+10183-09-21", "map": {"a": 1.5}, "span": "2 days"}]
     far, map_, span = (column[0] for column in result.to_arrow().columns)
-    assert (far.value, map_.as_py(), span.as_py()) == (3_000_000, '{"a":1.5}', "2 days")
+    assert (far.value, map_.as_py(), span.as_py()) == (3_000_000, [("a", Decimal("1.5"))], "2 days")
 
 
 def test_every_value_finds_its_row_as_a_parameter(client: Client) -> None:

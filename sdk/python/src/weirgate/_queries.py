@@ -14,7 +14,7 @@ from ._errors import invalid
 from ._proto.tables_pb2 import Bound, LookupRequest, LookupResponse, QueryRequest, QueryResponse
 from ._results import Result
 
-Parameter = str | int | float | Decimal | date | time | UUID | None
+Parameter = str | bytes | int | float | Decimal | date | time | UUID | None
 Staleness = Duration | Literal["any", "low", "medium", "high"]
 
 
@@ -56,8 +56,8 @@ def _as_json(param: object) -> str:
     if isinstance(param, UUID):
         param = str(param)
     if isinstance(param, bytes | bytearray | memoryview):
-        # The server would compare a BYTES column with the characters of any text, and so would silently find no row.
-        raise TypeError("a parameter cannot be bytes; give its hex(), and write decode($1, 'hex') in the query")
+        # The server reads this form as bytes where the parameter is compared with BYTES.
+        param = "\\x" + param.hex()
     if isinstance(param, str | bool | None):
         return json.dumps(param)
     if isinstance(param, numbers.Integral):
@@ -67,4 +67,6 @@ def _as_json(param: object) -> str:
         if not Decimal(text).is_finite():
             raise invalid(f"a parameter is {text}; give a finite number")
         return text
-    raise TypeError(f"a parameter must be text, a number, a date, a time, a UUID or None, not {type(param).__name__}")
+    raise TypeError(
+        f"a parameter must be text, bytes, a number, a date, a time, a UUID or None, not {type(param).__name__}"
+    )
