@@ -10,7 +10,7 @@ declare namespace Api {
     "Streams/ListStreams": { streams: Stream[] };
     "Streams/GetStream": Stream;
     "Streams/GetLag": { lags: Lag[] };
-    "Streams/Subscribe": { stream_id: string; spans: Span[]; partition: number; records: Record[]; next: Int };
+    "Streams/Subscribe": SubscribeResponse;
     "Groups/ListGroups": { groups: Group[] };
     "Groups/GetGroup": Group;
     "Groups/PauseGroup": Group;
@@ -21,6 +21,7 @@ declare namespace Api {
     "Tables/ListTables": { tables: Table[] };
     "Tables/ListAliases": { aliases: Alias[] };
     "Tables/GetTable": Table;
+    "Tables/UpdateTable": Table;
     "Tables/PauseTable": Table;
     "Tables/ResumeTable": Table;
     "Tables/ListSegments": { segments: Segment[] };
@@ -38,6 +39,20 @@ declare namespace Api {
     key?: Base64;
     value?: Base64;
     headers: { name: string; value?: Base64 }[];
+  }
+
+  interface SubscribeResponse {
+    stream_id: string;
+    spans: Span[];
+    partition: number;
+    records: Record[];
+    next: Int;
+    decode_errors: DecodeError[];
+  }
+
+  interface DecodeError {
+    index: number;
+    reason: string;
   }
 
   interface Span {
@@ -149,6 +164,7 @@ declare namespace Api {
     attempt: number;
     error: string;
     retry_in_ms?: Int;
+    key_text?: string;
   }
 
   interface Column {
@@ -173,6 +189,8 @@ declare namespace Api {
     unknown_fields: { name: string; records: Int }[];
     partitions: Lag[];
     null_markers: string[];
+    envelope: string;
+    schema_file: string;
   }
 
   interface TableSettings {
@@ -184,6 +202,7 @@ declare namespace Api {
     on_loss: string;
     replicas: number;
     on_reject: string;
+    evolve?: boolean;
   }
 
   interface Segment {

@@ -2,7 +2,7 @@
 
 /** @import { Consumer, State } from "./consumers.js" */
 /** @import { Child } from "./dom.js" */
-import { inlineBytes } from "./bytes.js";
+import { inlineKey } from "./bytes.js";
 import { stateBadge, toneOf } from "./consumers.js";
 import { h } from "./dom.js";
 import { count, cut, duration, number } from "./format.js";
@@ -44,8 +44,8 @@ export function consumerItem(consumer, group) {
     [link(consumerHref(consumer), name), " ", muted(`${kind} on ${stream}`)],
     [
       h("p", {}, cause(consumer, group)),
-      keys.map(({ key, error }) => {
-        return h("p.sample", {}, inlineBytes(key, 40), " ", errorText(cut(error, ERROR_CHARACTERS)));
+      keys.map((status) => {
+        return h("p.sample", {}, inlineKey(status, 40), " ", errorText(cut(status.error, ERROR_CHARACTERS)));
       }),
     ],
     [h("strong", {}, `${number(lag)} behind`), oldestAgeMs !== undefined && muted(`oldest ${duration(oldestAgeMs)}`)]);

@@ -9,10 +9,9 @@ const HEX_BYTES = 1024;
 /** @param {Api.Base64} base64 */
 export const byteLength = (base64) => (base64.length / 4) * 3 - (base64.slice(-2).split("=").length - 1);
 
-/** The bytes of text, or of `base64:...` as SQL writes a key that is not UTF-8. @param {string} typed */
-export function typedBytes(typed) {
-  if (typed.startsWith("base64:")) return typed.slice("base64:".length);
-  return btoa(Array.from(new TextEncoder().encode(typed), (byte) => String.fromCharCode(byte)).join(""));
+/** Returns the UTF-8 of `text`. @param {string} text @returns {Api.Base64} */
+export function textBytes(text) {
+  return btoa(Array.from(new TextEncoder().encode(text), (byte) => String.fromCharCode(byte)).join(""));
 }
 
 /** Decodes no more than `limit` bytes. There is no `text` if they are binary. @param {Api.Base64} base64 */
@@ -43,6 +42,11 @@ export function inlineBytes(base64, limit = 120) {
   // A byte takes three characters.
   const shown = bytes.subarray(0, limit / 3);
   return h("span.data.hex", {}, marker("binary"), " ", hex(shown), byteLength(base64) > shown.length && marker("…"));
+}
+
+/** Shows a group's key as a person would type it. @param {Api.KeyStatus} status @param {number} [limit] */
+export function inlineKey({ key, key_text }, limit) {
+  return inlineBytes(key_text === undefined ? key : textBytes(key_text), limit);
 }
 
 /** @param {Api.Base64 | undefined} base64 @param {number} limit */

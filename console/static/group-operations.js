@@ -2,7 +2,7 @@
 
 /** @import { Child } from "./dom.js" */
 import { call } from "./api.js";
-import { inlineBytes } from "./bytes.js";
+import { inlineKey } from "./bytes.js";
 import { h } from "./dom.js";
 import { count } from "./format.js";
 import { ask } from "./operations.js";
@@ -30,7 +30,7 @@ export async function skip(group, only) {
   const letters = h("code", {}, group.settings.dead_letter);
   /** @type {Child} */
   const effect = only
-    ? [`Offset ${only.offset} of partition ${only.partition}, with the key `, inlineBytes(only.key),
+    ? [`Offset ${only.offset} of partition ${only.partition}, with the key `, inlineKey(only),
       ", becomes a dead letter in ", letters, `. Its key goes on, with ${count(only.waiting, "record")} waiting.`]
     : [`Every held or delayed record (now ${total}) becomes a dead letter in `, letters, ". Their keys go on."];
   const body = [h("p", {}, effect), h("p", {}, "A redrive can bring a dead letter back, but not in its first order.")];

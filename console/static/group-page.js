@@ -2,7 +2,7 @@
 /** @import { Context, Page } from "./page.js" */
 import { call } from "./api.js";
 import { cause, isWaiting } from "./attention.js";
-import { inlineBytes } from "./bytes.js";
+import { inlineKey } from "./bytes.js";
 import { lagCharts } from "./charts.js";
 import { consumerId, stateBadge, toneOf } from "./consumers.js";
 import { h } from "./dom.js";
@@ -68,7 +68,7 @@ export function groupPage({ lags, refresh }, stream, name) {
     pageRows: 5,
     keyOf: placeOf,
     columns: /** @type {Column<Api.KeyStatus>[]} */ ([
-      { title: "Key", look: "wide", cell: ({ key }) => inlineBytes(key) },
+      { title: "Key", look: "wide", cell: (status) => inlineKey(status) },
       { title: "Partition:offset", look: "number", cell: (status) => placeLink(stream, status) },
       { title: "Behind it", look: "number", cell: ({ waiting }) => number(waiting) },
     ]),

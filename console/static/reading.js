@@ -1,7 +1,7 @@
 // Reads a bounded page of a stream's records. It moves no cursor.
 
 /** @import { PlacedRecord } from "./record-list.js" */
-import { responses } from "./api.js";
+import { ApiError, responses } from "./api.js";
 
 const PAGE_BASE64_CHARACTERS = (16 * 1024 * 1024 * 4) / 3;
 /** A search for a rare key would otherwise read the whole stream. */
@@ -12,9 +12,16 @@ const PAGE_TIME_MS = 5000;
  * @property {string} stream
  * @property {string} [from]
  * @property {number} [partition]
- * @property {Api.Base64} [key]
+ * @property {Api.Base64} [key] the UTF-8 of a key as it was typed
  * @property {string} [stream_id]
  * @property {Api.Span[]} [resume]
+ */
+
+/**
+ * @typedef {object} RecordPage
+ * @property {PlacedRecord[]} records
+ * @property {ReadRequest} [rest] the request for the next page, if there is one
+ * @property {ApiError} [decodeFailure] why the records are not decoded, though that was asked for
  */
 
 /** About what a record takes in memory. @param {Api.Record} record */
@@ -47,28 +54,50 @@ export class Haul {
 }
 
 /**
- * `rest` is the request for the next page, if there is one.
+ * Reads records as they are stored.
  * @param {ReadRequest} request @param {number} limit @param {AbortSignal} signal
- * @returns {Promise<{ records: PlacedRecord[], rest?: ReadRequest }>}
  */
-export async function readRecords(request, limit, signal) {
+export const readBytes = (request, limit, signal) => readPage(request, undefined, limit, signal);
+
+/**
+ * Reads records decoded, or as they are stored if the schema registry cannot be reached. They are only for showing.
+ * @param {ReadRequest} request @param {number} limit @param {AbortSignal} signal
+ * @returns {Promise<RecordPage>}
+ */
+export async function readDecoded(request, limit, signal) {
+  try {
+    return await readPage(request, {}, limit, signal);
+  } catch (error) {
+    if (!(error instanceof ApiError) || error.reason !== "UNAVAILABLE") throw error;
+    // If it is the stream that is unavailable, this read fails too.
+    const page = await readBytes(request, limit, signal);
+    return { ...page, decodeFailure: error };
+  }
+}
+
+/**
+ * @param {ReadRequest} request @param {object | undefined} decoding @param {number} limit @param {AbortSignal} signal
+ * @returns {Promise<RecordPage>}
+ */
+async function readPage(request, decoding, limit, signal) {
   const haul = new Haul(limit);
   const deadline = performance.now() + PAGE_TIME_MS;
   /** @type {Map<number, Api.Span>} */
   const spans = new Map();
   let streamId = "";
-  for await (const response of responses("Streams/Subscribe", { ...request, drain: true }, { signal })) {
+  for await (const response of responses("Streams/Subscribe", { ...request, decoding, drain: true }, { signal })) {
     streamId ||= response.stream_id;
     response.spans.forEach((span) => spans.set(span.partition, span));
     const span = spans.get(response.partition);
     if (response.stream_id || !span) continue;
     span.next = response.next;
-    for (const record of response.records) {
+    const reasons = new Map(response.decode_errors.map(({ index, reason }) => [index, reason]));
+    for (const [index, record] of response.records.entries()) {
       if (haul.isFull) {
         span.next = record.offset;
         break;
       }
-      haul.add({ ...record, partition: response.partition });
+      haul.add({ ...record, partition: response.partition, decodeError: reasons.get(index) });
     }
     if (haul.isFull || performance.now() > deadline) break;
   }

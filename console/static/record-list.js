@@ -6,7 +6,7 @@ import { timestamp } from "./format.js";
 import { grid } from "./grid.js";
 import { placeOf, recordButton, recordView } from "./record-view.js";
 
-/** @typedef {Api.Record & { partition: number, reason?: string }} PlacedRecord */
+/** @typedef {Api.Record & { partition: number, reason?: string, decodeError?: string }} PlacedRecord */
 
 /** @param {string} label @param {Column<PlacedRecord>[]} more columns that follow the value */
 export function recordList(label, more) {

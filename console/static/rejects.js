@@ -7,7 +7,7 @@ import { number } from "./format.js";
 import { Task } from "./loading.js";
 import { Haul } from "./reading.js";
 import { recordList } from "./record-list.js";
-import { dismissRejects } from "./table-operations.js";
+import { dismissRejects, retryRejects } from "./table-operations.js";
 import { button, card, errorText, failure, loading, prose } from "./widgets.js";
 
 const REJECTS = 500;
@@ -53,6 +53,13 @@ export function rejectsCard(name, operation) {
   /** @type {{ count: Int, stops: string }} */
   let seen = { count: 0, stops: "" };
 
+  /** Those that are left may have other reasons now, so they are read again. @param {Api.Table} table */
+  async function retry(table) {
+    const report = await retryRejects(table);
+    rejects.clear();
+    return report;
+  }
+
   /** @param {Api.Table} table */
   async function dismiss(table) {
     const report = await dismissRejects(table);
@@ -78,6 +85,7 @@ export function rejectsCard(name, operation) {
       ];
       const buttons = [
         button("Read again", load, { off: rejects.isRunning }),
+        operation("Retry rejects", () => retry(table)),
         operation("Dismiss rejects", () => dismiss(table)),
       ];
       return card("Rejects", { note, buttons }, error ? failure(error) : value ? list(value) : loading());

@@ -1,4 +1,4 @@
-// Pause, resume, dismiss rejects and give up damaged segments. Each gives the sentence that reports it.
+// Pause, resume, retry or dismiss rejects, and give up damaged segments. Each gives the sentence that reports it.
 
 import { call } from "./api.js";
 import { h } from "./dom.js";
@@ -10,6 +10,14 @@ import { ask } from "./operations.js";
 export async function togglePause({ table, paused }) {
   await call(paused ? "Tables/ResumeTable" : "Tables/PauseTable", { table });
   return paused ? `Resumed ${table}.` : `Paused ${table}. Queries that need newer rows fail until it is resumed.`;
+}
+
+/** @param {Api.Table} table */
+export async function retryRejects({ table, settings }) {
+  const { rejects } = await call("Tables/UpdateTable", { table, retry_rejects: true });
+  if (rejects > 0) return `Retried the rejects. ${table} still has ${count(rejects, "reject")}.`;
+  // A table does not count a reject that it has stopped before, so it may still have one.
+  return settings.on_reject === "ON_REJECT_STOP" ? "Retried the rejects." : "Retried the rejects. None is left.";
 }
 
 /** @param {Api.Table} table */

@@ -19,6 +19,9 @@ const NAME_CHARACTERS = 256;
 /** @type {{ [state: string]: Tone | undefined }} */
 const TONES = { online: "good", serving: "good", skipped: "warn", loading: "warn", damaged: "bad", unknown: "bad" };
 
+/** @type {{ [envelope: string]: string | undefined }} */
+const ENVELOPES = { ENVELOPE_CONNECT: "Kafka Connect", ENVELOPE_DEBEZIUM: "Debezium" };
+
 /** @param {string} state */
 const phase = (state) => badge(TONES[state] ?? "plain", capitalized(state));
 
@@ -62,7 +65,7 @@ const REPLICA_COLUMNS = [
 ];
 
 /** @param {Api.Table} table */
-function settingsCard({ settings, upsert, primary_key, version_column, null_markers }) {
+function settingsCard({ settings, upsert, primary_key, version_column, null_markers, envelope, schema_file }) {
   const limits = [count(settings.segment_rows, "row"), size(settings.segment_bytes), duration(settings.segment_age_ms)];
   return card("Settings", { note: prose("`weirgate table set` changes them.") },
     facts(
@@ -70,6 +73,9 @@ function settingsCard({ settings, upsert, primary_key, version_column, null_mark
       upsert && ["Key", primary_key.length > 0 ? data(primary_key.join(", ")) : "the record's"],
       version_column !== "" && ["Version column", data(version_column)],
       null_markers.length > 0 && ["Null in CSV", data(null_markers.map((text) => JSON.stringify(text)).join(", "))],
+      ["Envelope", ENVELOPES[envelope] ?? "none"],
+      schema_file !== "" && ["Schema file", data(schema_file)],
+      ["Evolves", settings.evolve ? "yes" : "no"],
       ["Sealed at", limits.join(", ")],
       ["Segments kept", settings.max_age_ms ? duration(settings.max_age_ms) : "unlimited"],
       ["Replicas", number(settings.replicas)],

@@ -2,16 +2,16 @@
 
 /** @import { Column } from "./grid.js" */
 /** @import { operationButtons } from "./operations.js" */
-/** @import { PlacedRecord } from "./record-list.js" */
+/** @import { RecordPage } from "./reading.js" */
 import { isWaiting } from "./attention.js";
-import { inlineBytes } from "./bytes.js";
+import { inlineKey } from "./bytes.js";
 import { h } from "./dom.js";
 import { count, duration, number } from "./format.js";
 import { grid } from "./grid.js";
 import { retry, skip } from "./group-operations.js";
 import { Task } from "./loading.js";
-import { readRecords } from "./reading.js";
-import { placeOf, recordButton, recordView } from "./record-view.js";
+import { readDecoded } from "./reading.js";
+import { decodeFailureCallout, placeOf, recordButton, recordView } from "./record-view.js";
 import { href } from "./routes.js";
 import { actions, badge, card, empty, errorText, failure, link, loading, muted } from "./widgets.js";
 
@@ -35,7 +35,7 @@ function steadyOrder(/** @type {Api.KeyStatus} */ a, /** @type {Api.KeyStatus} *
  * @param {ReturnType<typeof operationButtons>} operation
  */
 export function waitingKeys(group, operation) {
-  /** @type {Task<PlacedRecord | undefined>} */
+  /** @type {Task<RecordPage>} */
   const record = new Task();
   let open = "";
   const waiting = () => group.top_keys.filter(isWaiting).sort(steadyOrder);
@@ -46,16 +46,16 @@ export function waitingKeys(group, operation) {
     open = open === placeOf(status) ? "" : placeOf(status);
     if (!open) return;
     const request = { stream: group.stream, partition: status.partition, from: String(status.offset) };
-    record.run(async (signal) => {
-      return (await readRecords(request, 1, signal)).records.find((found) => placeOf(found) === placeOf(status));
-    });
+    record.run((signal) => readDecoded(request, 1, signal));
   }
 
   function detail() {
     const gone = "If it was redriven, it is among the dead letters.";
     if (record.isRunning) return loading();
     if (record.error) return failure(record.error, record.error.reason === "OFFSET_OUT_OF_RANGE" && gone);
-    return record.value ? recordView(record.value) : empty("The stream no longer has this record", gone);
+    const found = record.value?.records.find((candidate) => placeOf(candidate) === open);
+    if (!found) return empty("The stream no longer has this record", gone);
+    return [decodeFailureCallout(record.value?.decodeFailure), recordView(found)];
   }
 
   /** @param {Api.KeyStatus} status */
@@ -81,7 +81,7 @@ export function waitingKeys(group, operation) {
     detailOf: (status) => open === placeOf(status) && detail(),
     columns: /** @type {Column<Api.KeyStatus>[]} */ ([
       { title: "State", cell: (status) => (isHeld(status) ? badge("bad", "Held") : badge("warn", "Delayed")) },
-      { title: "Key", cell: ({ key }) => inlineBytes(key, 40) },
+      { title: "Key", cell: (status) => inlineKey(status, 40) },
       { title: "Error", look: "wide", cell: trouble },
       { title: "Partition:offset", look: "number", cell: (status) => placeLink(group.stream, status) },
       { title: "Behind it", look: "number", cell: (status) => number(status.waiting) },

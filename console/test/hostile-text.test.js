@@ -33,7 +33,8 @@ consoleTest("markup, escapes and direction overrides stay visible text on every 
   await page.goto("#/groups/orders/billing");
   for (const part of ["error", "value", "name", "header"]) await isInert(page, page, `${part} ${SPELLED}`);
   await button(page, "Skip 0:0").click();
-  await isInert(page, page.getByRole("dialog"));
+  // A key with a control character cannot be typed, so the server gives it in base64.
+  await isInert(page, page.getByRole("dialog"), `base64:${Buffer.from(HOSTILE).toString("base64")}`);
 
   await page.goto("#/streams/orders.billing.dead");
   await isInert(page, card(page, "Records"), `error ${SPELLED}`);

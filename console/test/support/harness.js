@@ -3,20 +3,26 @@
 import assert from "node:assert/strict";
 import { after, before, test } from "node:test";
 import { launch, newPage } from "./browser.js";
+import { Registry } from "./registry.js";
 import { Server } from "./server.js";
 
 let browser;
 before(async () => (browser = await launch()));
 after(() => browser?.close());
 
-/** `front` may put something before the server, and gives the console's address there. */
-export function consoleTest(name, body, { tokens, front, ...pageOptions } = {}) {
+/**
+ * `front` may put something before the server, and gives the console's address there.
+ * With `schemas`, the server has a registry that holds them by their ids.
+ */
+export function consoleTest(name, body, { tokens, schemas, front, ...pageOptions } = {}) {
   test(name, { timeout: 120_000 }, async (t) => {
-    const server = await Server.start({ tokens });
+    const registry = schemas && (await Registry.start(schemas));
+    t.after(() => registry?.close());
+    const server = await Server.start({ tokens, registry });
     t.after(() => server.close());
     const { page, faults } = await newPage(browser, (await front?.(server, t)) ?? `${server.url}/`, pageOptions);
     try {
-      await body({ server, page });
+      await body({ server, page, registry });
     } finally {
       await page.context().close();
       assert.deepEqual(faults, []);

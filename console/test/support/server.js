@@ -53,7 +53,7 @@ export class Server {
   #workers = [];
 
   /** `tokens` has a secret for each role. The server's own calls use the admin's. */
-  static async start({ tokens } = {}) {
+  static async start({ tokens, registry } = {}) {
     const server = new Server();
     server.#folder = await mkdtemp(join(tmpdir(), "weirgate-console-"));
     server.port = await freePort();
@@ -65,6 +65,7 @@ export class Server {
       server.#flags = ["--tokens", file];
       server.#secret = tokens.admin;
     }
+    if (registry) server.#flags.push("--schema-registry", registry.url);
     await server.up().catch(async (error) => {
       await server.close();
       throw error;
