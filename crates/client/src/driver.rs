@@ -13,6 +13,7 @@ use crate::channel::{ended_early, explain};
 use crate::dial::{PAUSES_BEFORE_WARNING, RETRY_BACKOFF};
 use crate::inbox::Millis;
 use crate::reader_state::ReaderState;
+use crate::subscription::check_decodes;
 use crate::{Client, Result};
 
 /// While handlers are quick and have enough work, their verdicts are gathered for this long after each request.
@@ -51,7 +52,8 @@ impl Driver {
         let outgoing =
             futures::stream::iter([join]).chain(futures::stream::poll_fn(move |context| queue.poll_recv(context)));
         let mut responses = self.client.groups().read(outgoing).await.map_err(explain)?.into_inner();
-        responses.message().await.map_err(explain)?.ok_or_else(ended_early)?;
+        let first = responses.message().await.map_err(explain)?.ok_or_else(ended_early)?;
+        check_decodes(self.join.decoding.as_ref(), first.decodes)?;
         Ok(ReadCall { requests, responses })
     }
 
@@ -61,6 +63,7 @@ impl Driver {
     /// away. Fails on an error that will not pass by itself.
     pub async fn run(&self, mut call: Result<ReadCall>) -> Result<()> {
         let mut backoff = RETRY_BACKOFF;
+        let mut is_held_up = false;
         loop {
             let result = match call {
                 Ok(call) => {
@@ -70,7 +73,7 @@ impl Driver {
                     }
                     backoff.reset();
                     self.set_connected(true);
-                    let result = self.exchange_messages(call).await;
+                    let result = self.exchange_messages(call, &mut is_held_up).await;
                     if result.is_err() {
                         self.set_connected(false);
                     }
@@ -106,7 +109,9 @@ impl Driver {
     }
 
     /// Sends the inbox's requests and passes it the responses, until the reader has left or the call breaks.
-    async fn exchange_messages(&self, call: ReadCall) -> Result<()> {
+    ///
+    /// `is_held_up` says whether the user has been told that records cannot be decoded for now.
+    async fn exchange_messages(&self, call: ReadCall, is_held_up: &mut bool) -> Result<()> {
         let ReadCall { requests, mut responses } = call;
         let shared = &self.shared;
         shared.inbox.lock().handle_connected();
@@ -115,6 +120,7 @@ impl Driver {
             tokio::select! {
                 response = responses.message() => {
                     let response = response.map_err(explain)?.ok_or_else(ended_early)?;
+                    self.report_wait(&response, is_held_up);
                     self.handle_response(response);
                 }
                 () = shared.wake_driver.notified(), if !wait.is_gathering => {}
@@ -161,6 +167,18 @@ impl Driver {
             inbox.poll_deadline()
         };
         Some(Wait { deadline, is_gathering, is_queue_full })
+    }
+
+    /// Tells the user when records begin to wait for a schema, and when they come again.
+    fn report_wait(&self, response: &ReadResponse, is_held_up: &mut bool) {
+        let has_records = || response.seats.iter().any(|seat| matches!(seat.message, Some(Message::Grant(_))));
+        if !*is_held_up && !response.waits_because.is_empty() {
+            tracing::warn!("the records of stream {} wait: {}", self.join.stream, response.waits_because);
+            *is_held_up = true;
+        } else if *is_held_up && has_records() {
+            tracing::info!("the records of stream {} come again", self.join.stream);
+            *is_held_up = false;
+        }
     }
 
     /// Passes a response to the inbox, and wakes a handler if the response concerns it.

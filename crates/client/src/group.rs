@@ -218,7 +218,12 @@ impl Group {
             return Err(Error::invalid(format!("the concurrency must be from 1 to {MAX_CONCURRENCY}")));
         }
         let Self { client, request, timeout, stop } = self;
-        let join = Join { stream: request.stream.clone(), group: request.group.clone(), reader: fastrand::u64(1..) };
+        let join = Join {
+            stream: request.stream.clone(),
+            group: request.group.clone(),
+            reader: fastrand::u64(1..),
+            ..Join::default()
+        };
         let group =
             client.call_idempotent(request, |request| async { client.groups().create_group(request).await }).await?;
         let drain = Drain::of_all_in(group);

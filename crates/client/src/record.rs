@@ -5,18 +5,23 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use bytes::Bytes;
+use weirgate_api::DecodeError;
 use weirgate_api::json::{self, BytesAs};
 use weirgate_api::{self as api, NO_KEY_ID, Note, RecordView, Records};
 use weirgate_ids::{Offset, SeatId};
 
 /// The records of one partition that arrived in one message. Each [`Record`] is an index into a shared batch.
 ///
-/// A subscription sets only `stream`, `partition` and `records`. The other fields describe a group's grant.
+/// A subscription sets only the first four fields. The other fields describe a group's grant.
 #[derive(Debug, Default)]
 pub struct RecordBatch {
     pub stream: Arc<str>,
     pub partition: u32,
     pub records: Records,
+    /// Says why some values could not be decoded, in the order of their records.
+    pub decode_errors: Vec<DecodeError>,
+    /// If this is not empty, it has each record's key as a person would type it.
+    pub key_texts: Vec<String>,
     /// The seat that the records were granted to.
     pub seat: SeatId,
     /// The grant's number among all that the reader has received, counted from 1.
@@ -124,6 +129,20 @@ impl Record {
     /// Such a record is out of order: later records of its key may have run before it.
     pub fn is_redriven(&self) -> bool {
         self.batch.note(self.index).is_some_and(|note| note.redriven)
+    }
+
+    /// Returns the reason why the value could not be decoded, if decoding was asked for and has failed.
+    #[doc(hidden)]
+    pub fn decode_error(&self) -> Option<&str> {
+        let errors = &self.batch.decode_errors;
+        let position = errors.binary_search_by_key(&self.index, |error| error.index as usize).ok()?;
+        Some(&errors[position].reason)
+    }
+
+    /// Returns the key as a person would type it, if the server has sent that.
+    #[doc(hidden)]
+    pub fn key_text(&self) -> Option<&str> {
+        self.batch.key_texts.get(self.index).map(String::as_str)
     }
 
     /// Returns a number that differs for each time that the record is redriven, or 0 if it has not been redriven.

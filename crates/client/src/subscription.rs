@@ -15,6 +15,7 @@ use crate::client::retry_if_interrupted;
 use crate::dial::{PAUSES_BEFORE_WARNING, RETRY_BACKOFF};
 use crate::record::RecordBatch;
 use crate::{Client, Cursor, Record, Result};
+use weirgate_api::{Decoding, Error, Reason};
 
 /// A builder for a [`Subscription`].
 ///
@@ -85,6 +86,13 @@ impl Subscribe {
     /// Ends the subscription after the records that the stream holds when it starts, and does not wait for new ones.
     pub fn drain(mut self) -> Self {
         self.request.drain = true;
+        self
+    }
+
+    /// Has the server turn the keys and values that have schemas into JSON text.
+    #[doc(hidden)]
+    pub fn decode(mut self, decoding: Decoding) -> Self {
+        self.request.decoding = Some(decoding);
         self
     }
 
@@ -194,7 +202,7 @@ impl Subscription {
                 }
                 Err(error) if error.may_pass() => {
                     if backoff.pauses_taken() == PAUSES_BEFORE_WARNING {
-                        tracing::warn!("{error}. Trying again until the server is back");
+                        tracing::warn!("{error}. Trying again until it is back");
                     }
                     self.call = None;
                     backoff.wait_with_jitter().await;
@@ -296,10 +304,17 @@ impl Subscription {
             let is_drained = self.request.drain && self.remaining() == 0;
             return if is_drained { Ok(None) } else { Err(ended_early()) };
         };
-        let SubscribeResponse { records, rest: rest::SubscribeResponse { partition, next, .. } } = response;
+        let SubscribeResponse { records, rest: rest::SubscribeResponse { partition, next, decode_errors, .. } } =
+            response;
         self.last_returned = Some(PartitionPosition { partition, next_offset: next });
         self.set_resume_position(partition, next);
-        let batch = Arc::new(RecordBatch { stream: self.stream.clone(), partition, records, ..RecordBatch::default() });
+        let batch = Arc::new(RecordBatch {
+            stream: self.stream.clone(),
+            partition,
+            records,
+            decode_errors,
+            ..RecordBatch::default()
+        });
         Ok(Some((0..batch.records.len()).map(|index| Record { batch: batch.clone(), index }).collect()))
     }
 
@@ -315,9 +330,19 @@ impl Subscription {
 
 /// Begins a `Subscribe` call, and waits for its first response.
 async fn open_call(client: &Client, request: SubscribeRequest) -> Result<OpenedCall> {
+    let decoding = request.decoding.clone();
     let mut responses = client.call(request, |request| async { client.streams().subscribe(request).await }).await?;
     let first = responses.message().await.map_err(explain)?.ok_or_else(ended_early)?;
+    check_decodes(decoding.as_ref(), first.decodes)?;
     Ok(OpenedCall { responses, first_response: first.rest })
+}
+
+/// Fails if a call has asked for decoded records, and its first response shows that the server does not decode.
+pub(crate) fn check_decodes(asked: Option<&Decoding>, decodes: bool) -> Result<()> {
+    if asked.is_some() && !decodes {
+        return Err(Error::new(Reason::UpgradeNeeded, "the server cannot decode records; upgrade it"));
+    }
+    Ok(())
 }
 
 impl Client {

@@ -85,7 +85,8 @@ impl GrantBatch {
             }
         }
         key_ids.resize(records.len(), NO_KEY_ID);
-        Grant { records, rest: rest::Grant { key_ids, notes, bytes: bytes as u64, more: has_more } }
+        let rest = rest::Grant { key_ids, notes, bytes: bytes as u64, more: has_more, ..Default::default() };
+        Grant { records, rest }
     }
 }
 

@@ -4,8 +4,8 @@ use uuid::{Uuid, uuid};
 use weirgate_record::Body;
 
 pub use crate::connect::read_untyped_decimal;
+use crate::decoded::{Decoded, Types};
 use crate::json;
-use crate::reader::{Decoded, Types};
 use crate::tree::{Kind, Node, Record};
 use crate::value::{Value, write_object};
 

@@ -14,7 +14,7 @@ use std::fmt;
 use uuid::Uuid;
 use weirgate_record::Body;
 
-use crate::avro::take_long;
+use crate::zigzag::take_long;
 
 /// Kafka's own serializers write a long in 8 bytes, and a UUID may be written in 16. Such a key may well begin with a
 /// zero, so it is taken for a frame only if its id is below this.

@@ -9,7 +9,7 @@ use weirgate_api::json::write_string;
 use crate::connect::{self, Wrapper};
 use crate::framing::{Frame, Side};
 use crate::json;
-use crate::tree::RecordOrigin;
+use crate::tree::Field;
 use crate::value::{Value, sorted_entries, write_object};
 
 /// A key that is not text is written in base64, after this prefix.
@@ -59,14 +59,16 @@ pub fn without_schema(key: &[u8]) -> &[u8] {
 /// Appends the text of a decoded key. Tables store this text and groups store its hash, so it must never change.
 ///
 /// A single value is written with no quotes. A struct is JSON, with its fields sorted by name. It leaves out those that
-/// are null, and in Protobuf those that are zero, so that adding such a field to the schema changes no key.
+/// are null, and those that Protobuf does not write when they are zero. So adding such a field to the schema
+/// changes no key.
 pub fn write_text(key: &Value<'_>, out: &mut Vec<u8>) {
     match key {
         Value::Struct(_, values) if values.len() == 1 => key.write_json(out),
         Value::Struct(record, values) => {
             let is_absent =
-                |value: &Value<'_>| value.is_null() || (record.origin == RecordOrigin::Protobuf && is_zero(value));
-            let mut fields = Vec::from_iter(record.names().zip(values).filter(|(_, value)| !is_absent(value)));
+                |field: &Field, value: &Value<'_>| value.is_null() || (field.is_zero_if_unwritten && is_zero(value));
+            let present = record.fields.iter().zip(values).filter(|(field, value)| !is_absent(field, value));
+            let mut fields = Vec::from_iter(present.map(|(field, value)| (&*field.name, value)));
             if fields.is_empty() {
                 fields.extend(record.names().zip(values).take(1));
             }

@@ -1,6 +1,8 @@
 //! The schemas that have been fetched or parsed so far, which the threads that decode share.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use foldhash::{HashMap, HashSet};
@@ -9,7 +11,8 @@ use weirgate_record::RecordRef;
 
 use crate::connect::ConnectSchema;
 use crate::framing::{SchemaHeaders, SchemaId, Side};
-use crate::schema::{Format, Schema};
+use crate::schema::Schema;
+use crate::source::Format;
 
 /// At most this many ids are remembered. The cache is emptied when it is full, and fills again with those in use.
 const MAX_IDS: usize = 10_000;
@@ -24,6 +27,7 @@ pub struct KnownSchemas {
     by_id: RwLock<HashMap<SchemaId, Entry>>,
     /// The most recently parsed is the last.
     of_connect: Mutex<Vec<Arc<ConnectSchema>>>,
+    has_protobuf: AtomicBool,
 }
 
 struct Entry {
@@ -35,6 +39,9 @@ struct Entry {
 impl KnownSchemas {
     /// Notes the schema that has an id, or the reason why records with that id cannot be read.
     pub fn insert(&self, id: SchemaId, schema: Result<Arc<Schema>, String>, now: Instant) {
+        if schema.as_ref().is_ok_and(|schema| schema.source.format == Format::Protobuf) {
+            self.note_protobuf();
+        }
         self.by_id.write().insert(id, Entry { schema, added_at: now });
     }
 
@@ -63,10 +70,14 @@ impl KnownSchemas {
         self.by_id.read().get(&id).map(|entry| entry.schema.clone())
     }
 
+    /// Returns true if any of the schemas is Protobuf's, or is known to have been.
     pub fn has_protobuf(&self) -> bool {
-        let is_protobuf =
-            |entry: &Entry| entry.schema.as_ref().is_ok_and(|schema| schema.source.format == Format::Protobuf);
-        self.by_id.read().values().any(is_protobuf)
+        self.has_protobuf.load(Relaxed)
+    }
+
+    /// Notes that a schema of Protobuf has been used, whether or not it is here.
+    pub fn note_protobuf(&self) {
+        self.has_protobuf.store(true, Relaxed);
     }
 
     /// Returns those of `ids` that have not been asked for, each once.

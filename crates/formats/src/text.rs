@@ -3,10 +3,11 @@
 use weirgate_api::limits;
 
 use crate::debezium::Change;
+use crate::decoded::Decoded;
 use crate::framing::{SchemaHeaders, Side};
 use crate::json;
 use crate::keys::{self, TypedKey};
-use crate::reader::{Decoded, Decoding, Envelope, Failure, Reader};
+use crate::reader::{Decoding, Envelope, Failure, Reader};
 use crate::value::Value;
 
 /// A decoded value may be this large.

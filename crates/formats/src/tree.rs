@@ -8,8 +8,9 @@ use foldhash::HashMap;
 
 use crate::columns::{Column, MAX_DEPTH, Type, is_usable_name};
 use crate::logical::Logical;
-use crate::value::TEXT_BYTES_PER_VALUE;
 
+/// Text that is not in the record's own bytes, such as a name from its schema, counts as one value for each so many.
+pub(crate) const TEXT_BYTES_PER_VALUE: usize = 64;
 /// Once this many nested fields have been given types, each further struct is JSON. A small schema that uses each of
 /// its records twice would otherwise have billions of columns.
 const MAX_TYPED_FIELDS: usize = 10_000;
@@ -53,6 +54,8 @@ pub struct Field {
     pub(crate) node: Node,
     /// The JSON of the default that Kafka Connect gives for the field, if there is one that can be believed.
     pub(crate) default: Option<String>,
+    /// Whether the field is zero when it is not written, as most of Protobuf's are. Any other is then null.
+    pub(crate) is_zero_if_unwritten: bool,
 }
 
 /// One type in a schema.

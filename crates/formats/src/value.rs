@@ -16,8 +16,6 @@ use crate::tree::Record;
 pub(crate) const MAX_NESTING: usize = 100;
 /// One record may have this many values, at all depths.
 pub(crate) const MAX_VALUES: usize = 2 << 20;
-/// Text that is not in the record's own bytes, such as a name from its schema, counts as one value for each so many.
-pub(crate) const TEXT_BYTES_PER_VALUE: usize = 64;
 
 /// A decoded value. It borrows from the record's bytes, and from the writer's schema.
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -33,6 +33,7 @@ mod shard;
 // Layer: the journal and the log
 mod catalog;
 mod dead_letters;
+mod decoding;
 mod members;
 mod node_log;
 mod retention_queue;
@@ -41,7 +42,6 @@ mod retention_queue;
 mod access;
 mod clock;
 mod config;
-mod decoding;
 mod error;
 mod meter;
 mod partition_key;

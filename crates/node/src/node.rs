@@ -66,7 +66,13 @@ impl Base {
         let lifecycle = Lifecycle::default();
         let catalog = Arc::new(catalog);
         let retention_queue = Arc::new(RetentionQueue::default());
-        let log = Arc::new(NodeLog::new(engine, catalog.clone(), retention_queue.clone(), me.name.clone()));
+        let log = Arc::new(NodeLog::new(
+            engine,
+            catalog.clone(),
+            retention_queue.clone(),
+            config.registry.clone(),
+            me.name.clone(),
+        ));
         let mirror = Arc::new(Mirror::new(config.cluster(), me.id(), catalog.clone(), log.clone(), lifecycle.clone()));
         let resources = ShardResources::new(catalog.clone(), log.clone(), mirror.clone(), retention_queue.clone());
         let shards = Arc::new(Shards::start(resources, journal, me.id()));

@@ -69,7 +69,13 @@ impl PipelineRunner {
             // The reader's clock starts at 0, and the size of the backlog is not known.
             inbox.expect(0, usize::MAX, FIRST_GRANT_WAIT_MS);
         }
-        let join = Join { stream: pipeline.stream.clone(), group: pipeline.group.clone(), reader: settings.reader };
+        let join = Join {
+            stream: pipeline.stream.clone(),
+            group: pipeline.group.clone(),
+            reader: settings.reader,
+            decoding: pipeline.decoding.clone(),
+            wants_key_texts: true,
+        };
         let reader = Reader::join_with(client, inbox, join, reader_changed.clone()).await?;
         Ok(Self {
             pipeline: pipeline.clone(),
@@ -124,7 +130,7 @@ impl PipelineRunner {
     pub fn take_task(&mut self, now: Instant) -> Option<Task> {
         let task = match self.take_resumable(now) {
             Some(task) => task,
-            None => Task::take(&self.reader, self.pipeline.batch.unwrap_or(1))?,
+            None => Task::take(&self.reader, self.pipeline.batch.unwrap_or(1), &mut self.status)?,
         };
         if let Some(waiting_since) = self.status.waiting_since.take() {
             self.status.longest_wait = self.status.longest_wait.max(now - waiting_since);

@@ -72,6 +72,8 @@ pub struct Pipeline {
     pub batch_wait: Duration,
     /// The stream that the workers' outputs are written to. With `None`, they go to standard output.
     pub output: Option<String>,
+    /// How the node decodes records for the workers. With `None`, they get them as they are.
+    pub decoding: Option<weirgate_api::Decoding>,
     /// Whether the group had runnable records just before the pool started. If so, workers are kept free for them.
     pub has_backlog: bool,
 }

@@ -11,6 +11,7 @@ use weirgate_client::internal::{Job, Reader};
 use weirgate_client::{Record, Verdict};
 
 use crate::PipelineStatus;
+use weirgate_formats::keys;
 
 /// A batch takes no further record once its values have this many bytes.
 const BATCH_BYTES: usize = 8 << 20;
@@ -43,16 +44,22 @@ struct TaskRecord {
 
 impl Task {
     /// Takes up to `max_records` records from `reader`. Returns `None` if the reader has none ready.
-    pub fn take(reader: &Reader, max_records: usize) -> Option<Self> {
+    ///
+    /// A record that the node could not decode goes to no worker. It is rejected once it is the first of its run.
+    pub fn take(reader: &Reader, max_records: usize, status: &mut PipelineStatus) -> Option<Self> {
         let mut jobs = Vec::new();
         let mut part: Vec<TaskRecord> = Vec::new();
         let mut bytes = 0;
         while part.len() < max_records
             && bytes < BATCH_BYTES
-            && let Some(job) = reader.try_job()
+            && let Some(mut job) = reader.try_job()
         {
+            if reject_if_undecoded(&mut job) {
+                status.failed += 1;
+                continue;
+            }
             for record in job.records().take(max_records - part.len()) {
-                if bytes >= BATCH_BYTES {
+                if bytes >= BATCH_BYTES || record.decode_error().is_some() {
                     break;
                 }
                 bytes += record.value().map_or(0, <[u8]>::len);
@@ -177,10 +184,23 @@ impl Task {
     }
 }
 
+/// Rejects a job's first record if that could not be decoded. Returns true if it has, and the job is then empty.
+fn reject_if_undecoded(job: &mut Job) -> bool {
+    let Some(record) = job.records().next() else { return false };
+    let Some(reason) = record.decode_error() else { return false };
+    let verdict = Verdict::reject(reason);
+    log_failure(&record, &verdict);
+    job.settle(verdict);
+    true
+}
+
 fn log_failure(record: &Record, verdict: &Verdict) {
     let Some(failure) = verdict.as_failure() else { return };
     let key = match record.key() {
-        Some(key) => format!(", key {}", text::printable(&key[..key.len().min(LOGGED_KEY_BYTES)])),
+        Some(key) => {
+            let typeable = record.key_text().map_or_else(|| keys::typeable(key), Into::into);
+            format!(", key {}", text::printable(text::cut(&typeable, LOGGED_KEY_BYTES).as_bytes()))
+        }
         None => String::new(),
     };
     let outcome = match failure.kind() {

@@ -16,7 +16,7 @@ pub use rows::{
 pub use schema::widening::stop_evolving;
 pub use schema::{
     Certainty, Column, ColumnRules, HIDDEN_COLUMNS, NullMarkers, SHOWN, Schema, Type, Upsert, add_columns,
-    alter_columns, is_uuid,
+    alter_columns, is_uuid, notes_on_letter_case,
 };
 pub use store::formats::COLUMNS_KEY;
 pub use store::{FileHandle, Folder, Location, Store, read_error, storage_error};

@@ -9,16 +9,15 @@ use crate::flags::named;
 use crate::settings::file::read_text;
 
 #[derive(clap::Args, Clone, Default, PartialEq)]
-#[command(next_help_heading = "Decoding")]
 pub struct DecodingFlags {
     /// The schema of the values, if no registry has it: Avro (.avsc) or Protobuf (.proto)
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, help_heading = "Decoding", value_name = "FILE")]
     schema: Option<PathBuf>,
     /// The message that the values are, if the .proto file has several
-    #[arg(long, value_name = "NAME", requires = "schema")]
+    #[arg(long, help_heading = "Decoding", value_name = "NAME", requires = "schema")]
     message: Option<String>,
     /// What Kafka Connect has wrapped the values in
-    #[arg(long, value_name = "WHAT", value_parser = named::<Envelope>())]
+    #[arg(long, help_heading = "Decoding", value_name = "WHAT", value_parser = named::<Envelope>())]
     envelope: Option<Envelope>,
 }
 
@@ -33,6 +32,23 @@ impl DecodingFlags {
             message: self.message.clone().unwrap_or_default(),
             envelope: self.envelope.unwrap_or_default().into(),
         }))
+    }
+}
+
+/// These are the flags of a command that reads records, and decodes them only if it is asked to.
+#[derive(clap::Args, Default)]
+pub struct DecodeFlags {
+    /// Turn keys and values that have schemas into JSON text. --schema and --envelope imply this
+    #[arg(long, help_heading = "Decoding")]
+    decode: bool,
+    #[command(flatten)]
+    how: DecodingFlags,
+}
+
+impl DecodeFlags {
+    /// Reads the schema, and returns what the flags ask for. Returns `None` if the records are to stay as they are.
+    pub fn load(&self) -> Result<Option<Decoding>, Error> {
+        Ok(self.how.load()?.or(self.decode.then(Decoding::default)))
     }
 }
 

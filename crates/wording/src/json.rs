@@ -124,6 +124,7 @@ pub fn group(group: &Group) -> Value {
     let top_keys = group.top_keys.iter().map(|key| {
         json!({
             "key": bytes_to_json(key.key.as_deref()),
+            "key_text": key.key_text,
             "partition": key.partition,
             "offset": key.offset,
             "state": key.state().name(),

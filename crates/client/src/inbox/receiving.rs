@@ -63,7 +63,7 @@ impl Inbox {
 
     /// Queues a grant's records, unless the grant is out of date. Even a grant that is dropped uses credit.
     fn handle_grant(&mut self, now: Millis, key: SeatKey, epoch: Epoch, grant: Grant) {
-        let Grant { records, rest: rest::Grant { mut key_ids, notes, bytes, more } } = grant;
+        let Grant { records, rest: rest::Grant { mut key_ids, notes, bytes, more, decode_errors, key_texts } } = grant;
         key_ids.resize(records.len(), NO_KEY_ID);
         // A seat that the reader does not know starts as ended, so the reader holds nothing for it, and leaves it.
         let seat = self.seats.entry(key).or_insert_with(|| Seat::new(now, SeatState::Ended));
@@ -83,6 +83,8 @@ impl Inbox {
             permission: seat.permission.clone(),
             min_rank,
             records,
+            decode_errors,
+            key_texts,
             key_ids,
             notes,
         });

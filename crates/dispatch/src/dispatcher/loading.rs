@@ -7,9 +7,13 @@ use weirgate_record::{Chunk, RecordRef};
 
 use super::Dispatcher;
 use crate::action::IoKind;
-use crate::keys::{ParkedByScan, Sweep, key_hash, key_id};
+use crate::keys::{ParkedByScan, Sweep, key_id};
 use crate::offsets::{self, Offsets};
 use crate::{Budget, IoFailure, IoToken, KeyId, Millis};
+
+/// Returns the [`crate::key_hash`] of the bytes by which a record's key is compared. For one record of one group, it
+/// must always return the same.
+type HashKey<'a> = &'a mut dyn FnMut(RecordRef<'_>) -> u64;
 
 /// What one sweep is looking for, and what it has found so far.
 struct SweepSearch {
@@ -25,7 +29,14 @@ struct SweepSearch {
 
 impl Dispatcher {
     /// Takes the result of an [`crate::Action::Read`].
-    pub fn handle_read(&mut self, now: Millis, token: IoToken, result: Result<Fetch, Error>, budget: Budget) {
+    pub fn handle_read(
+        &mut self,
+        now: Millis,
+        token: IoToken,
+        result: Result<Fetch, Error>,
+        budget: Budget,
+        hash_key: HashKey<'_>,
+    ) {
         if !self.work.io.is_current(token) {
             return;
         }
@@ -40,9 +51,9 @@ impl Dispatcher {
                 let oversized = fetch.records_larger_than(limits::SENT_RECORD_BYTES);
                 self.work.oversized.extend(oversized.map(|record| record.offset));
                 if token.kind == IoKind::Scan {
-                    self.load_scan(&fetch, budget);
+                    self.load_scan(&fetch, budget, hash_key);
                 } else {
-                    self.load_sweep(&fetch, budget);
+                    self.load_sweep(&fetch, budget, hash_key);
                 }
             }
             Err(Error::Trimmed { start, .. }) => self.handle_bounds(Bounds { start, end: start }),
@@ -51,14 +62,21 @@ impl Dispatcher {
         }
     }
 
+    /// Takes the news that the records of an [`crate::Action::Read`] cannot be taken in for now.
+    pub fn handle_read_failure(&mut self, now: Millis, token: IoToken, failure: IoFailure) {
+        if self.work.io.is_current(token) {
+            self.work.io.finish(now, token.kind, Some(failure));
+        }
+    }
+
     /// Returns the key under which a record is ordered, or [`NO_KEY_ID`] if it is unordered.
     #[inline]
-    fn key_of(&self, record: RecordRef<'_>) -> KeyId {
-        key_id(self.settings.order, || key_hash(record.body.key()))
+    fn key_of(&self, record: RecordRef<'_>, hash_key: HashKey<'_>) -> KeyId {
+        key_id(self.settings.order, || hash_key(record))
     }
 
     /// Takes in records for the first time, until the memory is full. The rest of the fetch is left for a later scan.
-    fn load_scan(&mut self, fetch: &Fetch, budget: Budget) {
+    fn load_scan(&mut self, fetch: &Fetch, budget: Budget, hash_key: HashKey<'_>) {
         self.handle_bounds(Bounds { start: 0, end: fetch.next });
         let bytes_before = self.buffered_bytes();
         let mut present = Offsets::new();
@@ -70,7 +88,7 @@ impl Dispatcher {
             } else {
                 present.insert_range(chunk.base()..chunk.end());
             }
-            let stopped_at = self.scan_chunk(chunk, budget, &mut parked);
+            let stopped_at = self.scan_chunk(chunk, budget, &mut parked, hash_key);
             if stopped_at < chunk.end() || self.buffered_bytes() >= budget.records {
                 reached = stopped_at;
                 break;
@@ -88,7 +106,13 @@ impl Dispatcher {
 
     /// Takes in those records of a chunk that the scan has yet to read. Returns the first offset that it has not looked
     /// at, which is the chunk's end unless the memory became full.
-    fn scan_chunk(&mut self, chunk: &Chunk, budget: Budget, parked: &mut ParkedByScan) -> Offset {
+    fn scan_chunk(
+        &mut self,
+        chunk: &Chunk,
+        budget: Budget,
+        parked: &mut ParkedByScan,
+        hash_key: HashKey<'_>,
+    ) -> Offset {
         let mut unordered = Vec::new();
         let mut reached = chunk.end();
         if self.settings.order == Order::None && !chunk.has_gaps() {
@@ -97,7 +121,7 @@ impl Dispatcher {
         } else {
             for record in chunk.records() {
                 if self.work.scan.wants(record.offset) {
-                    match self.key_of(record) {
+                    match self.key_of(record, hash_key) {
                         NO_KEY_ID => unordered.push(record.offset),
                         key => self.work.keys.queue_or_park(&self.state, parked, key, record),
                     }
@@ -114,7 +138,7 @@ impl Dispatcher {
     }
 
     /// Takes in the records of a fetch that were parked or given back, until the memory for a sweep is full.
-    fn load_sweep(&mut self, fetch: &Fetch, budget: Budget) {
+    fn load_sweep(&mut self, fetch: &Fetch, budget: Budget, hash_key: HashKey<'_>) {
         let from = self.work.io.sweep_from;
         // Parked records beyond the scan's position must wait, because the scan may yet find earlier ones of their key.
         let keyed_end = fetch.next.min(self.work.scan.position()).max(from);
@@ -127,7 +151,7 @@ impl Dispatcher {
         let mut sweep = self.work.keys.begin_sweep(from..keyed_end, budget.records / 4);
         let mut reached = fetch.next;
         for chunk in &fetch.chunks {
-            self.sweep_chunk(chunk, &mut sweep, &mut search);
+            self.sweep_chunk(chunk, &mut sweep, &mut search, hash_key);
             if !self.has_room_to_sweep(budget) {
                 reached = chunk.end();
                 break;
@@ -148,7 +172,7 @@ impl Dispatcher {
     }
 
     /// Takes in those records of a chunk that the sweep is looking for.
-    fn sweep_chunk(&mut self, chunk: &Chunk, sweep: &mut Sweep, search: &mut SweepSearch) {
+    fn sweep_chunk(&mut self, chunk: &Chunk, sweep: &mut Sweep, search: &mut SweepSearch, hash_key: HashKey<'_>) {
         let mut unordered = Vec::new();
         for record in chunk.records() {
             if search.unread.contains(record.offset) {
@@ -156,7 +180,7 @@ impl Dispatcher {
                 unordered.push(record.offset);
             } else if search.parked.contains(record.offset) {
                 search.present.push(record.offset);
-                let key = self.key_of(record);
+                let key = self.key_of(record, hash_key);
                 // A parked record with no key has failed. It stays parked until it is released.
                 if key == NO_KEY_ID {
                     continue;

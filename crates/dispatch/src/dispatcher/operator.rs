@@ -18,7 +18,8 @@ const RETRIED_AT_ONCE: u64 = 4;
 /// Names the failed records that an operator's command applies to.
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub enum Selection {
-    /// The records of one key. A dispatcher knows keys only under `order key`, and under other orders this selects all.
+    /// The records of one key, which is given in the form in which the group compares keys. A dispatcher knows keys
+    /// only under `order key`, and under other orders this selects all.
     Key(bytes::Bytes),
     Offsets(Vec<Offset>),
     All,

@@ -128,7 +128,9 @@ impl Stream {
         match action {
             Action::Send(..) | Action::Range(..) => panic!("a message for a reader is no I/O request"),
             Action::FindBounds { token, .. } => dispatcher.handle_found_bounds(now, token, Ok(self.bounds())),
-            Action::Read(token, from) => dispatcher.handle_read(now, token, self.read(from), budget),
+            Action::Read(token, from) => dispatcher.handle_read(now, token, self.read(from), budget, &mut |record| {
+                weirgate_dispatch::key_hash(record.body.key())
+            }),
             Action::WriteDeadLetters(token, writes) => {
                 let result = self.write_dead_letters(&writes);
                 dispatcher.handle_dead_letters_written(now, token, result);

@@ -9,4 +9,4 @@ mod read;
 mod tests;
 
 pub use self::parse::parse;
-pub use self::read::{read, split_big_decimal, take_long};
+pub use self::read::read;

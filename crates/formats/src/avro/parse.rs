@@ -3,8 +3,9 @@
 use foldhash::HashMap;
 use serde_json::Value as Json;
 
-use crate::logical::{Logical, default_json};
-use crate::schema::SchemaFile;
+use crate::logical::Logical;
+use crate::resolve::default_json;
+use crate::source::SchemaFile;
 use crate::tree::{Field, Kind, Node, RecordOrigin, Tree, check_name};
 use crate::value::Value;
 
@@ -120,7 +121,7 @@ impl Parser {
             shorten_floats(&mut node);
             default = default_of(&node, &field["default"]);
         }
-        self.tree.add_field(record, Field { name: name.into(), node, default })
+        self.tree.add_field(record, Field { name: name.into(), node, default, is_zero_if_unwritten: false })
     }
 }
 

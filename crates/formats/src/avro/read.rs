@@ -2,14 +2,15 @@
 
 use std::borrow::Cow;
 
+use crate::tree::TEXT_BYTES_PER_VALUE;
 use crate::tree::{Kind, Node, Tree};
-use crate::value::{Allowance, MAX_NESTING, MAX_VALUES, TEXT_BYTES_PER_VALUE, Value, too_deep};
+use crate::value::{Allowance, MAX_NESTING, MAX_VALUES, Value, too_deep};
+use crate::zigzag::{CUT_SHORT, take_bytes, take_long};
 
 /// A record may have this many values for each of its bytes. Only nulls and empty records take no bytes at all.
 const VALUES_PER_BYTE: usize = 32;
 /// It may have this many more, so that a record of nothing but nulls can be read.
 const SPARE_VALUES: usize = 1024;
-const CUT_SHORT: &str = "it ends too soon";
 
 struct Input<'a> {
     tree: &'a Tree,
@@ -26,36 +27,6 @@ pub fn read<'a>(tree: &'a Tree, root: &'a Node, bytes: &'a [u8]) -> Result<Value
         return Err(format!("{} left over", weirgate_api::text::count(input.rest.len() as u64, "byte")));
     }
     Ok(value)
-}
-
-/// Takes a zigzag varint from the start of `rest`.
-#[inline(always)]
-pub fn take_long(rest: &mut &[u8]) -> Result<i64, &'static str> {
-    let mut zigzag = 0u64;
-    for (index, byte) in rest.iter().take(10).enumerate() {
-        zigzag |= u64::from(byte & 0x7f) << (7 * index);
-        if *byte < 0x80 {
-            if index == 9 && *byte > 1 {
-                break;
-            }
-            *rest = &rest[index + 1..];
-            return Ok((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64));
-        }
-    }
-    Err(if rest.len() < 10 { CUT_SHORT } else { "a number is too long" })
-}
-
-/// Takes a length from the start of `rest`, and then that many bytes.
-#[inline(always)]
-fn take_bytes<'a>(rest: &mut &'a [u8]) -> Result<&'a [u8], &'static str> {
-    let len = usize::try_from(take_long(rest)?).map_err(|_| "a length is negative")?;
-    rest.split_off(..len).ok_or(CUT_SHORT)
-}
-
-/// Returns the unscaled integer and the scale of a `big-decimal`.
-pub fn split_big_decimal(mut bytes: &[u8]) -> Result<(&[u8], i64), &'static str> {
-    let unscaled = take_bytes(&mut bytes)?;
-    Ok((unscaled, take_long(&mut bytes)?))
 }
 
 impl<'a> Input<'a> {

@@ -3,7 +3,8 @@
 use serde_json::Value as Json;
 
 use super::read::read_scalar;
-use crate::logical::{Logical, default_json};
+use crate::logical::Logical;
+use crate::resolve::default_json;
 use crate::tree::{Field, Kind, Node, RecordOrigin, Tree};
 
 /// Parses a schema, and returns its structs and its own type.
@@ -45,5 +46,5 @@ fn parse_field(tree: &mut Tree, schema: &Json) -> Result<Field, String> {
     let node = node(tree, schema).map_err(|cause| format!("{name}: {cause}"))?;
     let written = schema["default"].to_string();
     let default = read_scalar(&node.kind, &written).and_then(|value| default_json(node.logical, value));
-    Ok(Field { name: name.into(), node, default })
+    Ok(Field { name: name.into(), node, default, is_zero_if_unwritten: false })
 }

@@ -9,7 +9,7 @@ use weirgate_api::text::cut;
 use crate::json::{self, JsonValue, MemberScanner};
 use crate::tree::{Kind, Node, Record, Tree};
 use crate::value::{Allowance, MAX_VALUES, Value};
-use crate::{cells, logical};
+use crate::{cells, resolve};
 
 const NOT_JSON: &str = "the payload is not valid JSON";
 const MAX_QUOTED_BYTES: usize = 60;
@@ -66,7 +66,7 @@ pub fn read_untyped_decimal(raw: &str, scale: u8) -> Option<String> {
         (raw.starts_with('"').then(|| json::unquoted(raw))?.into_owned(), i64::from(scale))
     };
     let bytes = BASE64_STANDARD.decode(unscaled).ok().filter(|bytes| !bytes.is_empty())?;
-    Some(logical::decimal(&bytes, scale, &mut Allowance(MAX_VALUES)).ok()?.to_json())
+    Some(resolve::decimal(&bytes, scale, &mut Allowance(MAX_VALUES)).ok()?.to_json())
 }
 
 impl<'a> Input<'a> {

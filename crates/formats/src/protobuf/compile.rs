@@ -10,7 +10,7 @@ use protox::file::{File, FileResolver, GoogleFileResolver};
 
 use super::{Cardinality, Content, Declared, Layout, Messages, Scalar, WireField, builtin, nesting};
 use crate::logical::Logical;
-use crate::schema::SchemaFile;
+use crate::source::SchemaFile;
 use crate::tree::{Field, Kind, Node, RecordOrigin, Tree, check_name};
 
 /// The name that the schema's own file has in the compiler's messages.
@@ -140,7 +140,9 @@ impl Builder {
                 Cardinality::Implicit
             };
             let node = self.node_of(field)?;
-            self.tree.add_field(record, Field { name: field.name().into(), node, default: None })?;
+            let is_zero_if_unwritten = !matches!(cardinality, Cardinality::Optional);
+            self.tree
+                .add_field(record, Field { name: field.name().into(), node, default: None, is_zero_if_unwritten })?;
             let oneof = oneof_by_number.get(&field.number()).copied();
             wire_fields.push(WireField { number: field.number(), content, cardinality, oneof });
         }

@@ -5,8 +5,9 @@ use std::borrow::Cow;
 use prost::encoding::WireType;
 
 use super::{Cardinality, Content, Messages, Scalar, WireField};
+use crate::tree::TEXT_BYTES_PER_VALUE;
 use crate::tree::{Kind, Node};
-use crate::value::{Allowance, MAX_NESTING, MAX_VALUES, TEXT_BYTES_PER_VALUE, Value, too_deep};
+use crate::value::{Allowance, MAX_NESTING, MAX_VALUES, Value, too_deep};
 
 const CUT_SHORT: &str = "it ends too soon";
 const UNMATCHED_GROUP: &str = "a group ends that has not begun";

@@ -162,8 +162,15 @@ fn stored_bytes_are_pinned() {
 
     let settings = GroupSettings { attempts: Some(3), ..GroupSettings::default() };
     let dead_letter_streams = vec!["d".into()];
-    let group =
-        GroupDef { stored_id: 9, settings, paused: true, starts: vec![4], dead_letter_streams, stream: "s".into() };
+    let group = GroupDef {
+        stored_id: 9,
+        settings,
+        paused: true,
+        starts: vec![4],
+        dead_letter_streams,
+        stream: "s".into(),
+        key_comparison: 0,
+    };
     #[rustfmt::skip]
     let pinned = [
         8, 2,  18, 47,  10, 16, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 7,  18, 1, b'g',

@@ -58,6 +58,19 @@ pub struct GroupDef {
     /// This is the name of the group's stream. If that stream has been deleted, another may have the name now.
     #[prost(string, tag = "6")]
     pub stream: String,
+    #[prost(enumeration = "KeyComparison", tag = "7")]
+    pub key_comparison: i32,
+}
+
+/// Says when two records of a group have the same key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
+pub enum KeyComparison {
+    /// Their keys have the same bytes. This holds for every group that was made below feature level 2.
+    Bytes = 0,
+    /// Their keys have the same bytes once a registry's frame or Kafka Connect's wrapper is taken off.
+    WithoutSchema = 1,
+    /// Their keys decode to the same value. Keys that cannot be decoded are compared without their frames.
+    Decoded = 2,
 }
 
 impl GroupDef {
@@ -169,4 +182,7 @@ pub struct TableDecoding {
     /// does not know, and otherwise it rejects the record.
     #[prost(bool, tag = "3")]
     pub uses_registry: bool,
+    /// Whether one of those schemas was Protobuf's. A key that a user types may then have zeros that its text lacks.
+    #[prost(bool, tag = "4")]
+    pub uses_protobuf: bool,
 }

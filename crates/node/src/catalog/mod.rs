@@ -23,7 +23,7 @@ use weirgate_journal::{FeatureLevel, Observer, SharedJournal};
 use weirgate_log::{Log, PartitionId, StreamInfo};
 
 pub use self::content::{ChangedPart, Content};
-pub use self::definitions::{GroupDef, GroupKey, Nulls, TableDecoding, TableDef, decode_stream_id};
+pub use self::definitions::{GroupDef, GroupKey, KeyComparison, Nulls, TableDecoding, TableDef, decode_stream_id};
 pub use self::edit::{EditError, EditResult, run_edit};
 pub use self::groups::GroupChange;
 use crate::error::{Result, from_journal, from_log};

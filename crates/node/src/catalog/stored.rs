@@ -148,7 +148,12 @@ fn a_table_s_stored_bytes_are_pinned() {
     let chosen = weirgate_api::Decoding { schema_files, message: "m".into(), envelope: 3 };
     let decoding_and_changed = TableDef {
         settings: TableSettings { evolve: Some(true), ..TableSettings::default() },
-        decoding: Some(TableDecoding { chosen, are_keys_framed: Some(false), uses_registry: true }),
+        decoding: Some(TableDecoding {
+            chosen,
+            are_keys_framed: Some(false),
+            uses_registry: true,
+            uses_protobuf: true,
+        }),
         column_changes: 4,
         first_columns: Some("c".into()),
         is_copy: true,
@@ -156,7 +161,7 @@ fn a_table_s_stored_bytes_are_pinned() {
     };
     #[rustfmt::skip]
     let pinned = [
-        74, 2, 72, 1,  114, 19,  10, 13, 10, 6, 10, 1, b'n', 18, 1, b't', 18, 1, b'm', 24, 3,  16, 0,  24, 1,
+        74, 2, 72, 1,  114, 21,  10, 13, 10, 6, 10, 1, b'n', 18, 1, b't', 18, 1, b'm', 24, 3,  16, 0,  24, 1,  32, 1,
         120, 4,  130, 1, 1, b'c',  136, 1, 1,
     ];
     assert_eq!(decoding_and_changed.encode_to_vec(), pinned);

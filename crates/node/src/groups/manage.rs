@@ -7,6 +7,7 @@ use weirgate_api::{
     CreateGroupRequest, DeleteGroupResponse, Error, Group, GroupName, GroupSettings, Order, Reason, UpdateGroupRequest,
     limits,
 };
+use weirgate_journal::FeatureLevel;
 use weirgate_log::{Freshness, StreamInfo};
 use weirgate_wording::Named;
 
@@ -15,6 +16,7 @@ use super::requests::{Admit, FlushMirror};
 use super::{Groups, settings};
 use crate::access::{Caller, Operation};
 use crate::catalog::{EditError, EditResult, GroupChange, GroupDef, GroupKey, run_edit};
+use crate::decoding::choose_key_comparison;
 use crate::error::{Result, from_log};
 use crate::node_log::position::{self, ResolvedPosition};
 use crate::shard::each;
@@ -100,6 +102,9 @@ impl Groups {
         let mut def = starting_at(&positions, GroupDef { stream: stream.name.to_string(), ..GroupDef::default() });
         settings::apply(&mut def, given, name, self.mirror.is_on())?;
         self.check_kafka_group(&stream, name, &def, from).await?;
+        if self.catalog.level() >= FeatureLevel::SECOND {
+            def.set_key_comparison(choose_key_comparison(&self.log, &stream, &positions).await?);
+        }
         let key = GroupKey { stream_id: stream.id, name: name.into() };
         self.put(&[GroupChange { key: &key, old: None, new: Some(&def) }]).await?;
 

@@ -18,14 +18,20 @@ use super::requests::{Intervene, SeekGroup, Select};
 use super::status::Detail;
 use crate::access::{Caller, Operation};
 use crate::catalog::{EditResult, run_edit};
+use crate::decoding::{KeyHasher, RecordDecoder, schema_headers};
 use crate::error::{Result, interrupted};
 use crate::node_log::position::{self, ResolvedPosition};
 use crate::shard::each;
+use bytes::Bytes;
+use weirgate_formats::keys::TypedKey;
+use weirgate_formats::{SchemaId, Side};
 
 /// A record that is running is looked at again this often.
 const LOOK_EVERY: Duration = Duration::from_millis(20);
 /// A pause waits this long for records that are running. Readers have heard of it well before then.
 const PAUSE_WAIT: Duration = Duration::from_secs(2);
+/// If so many failed records of a partition have plain keys, the others are taken to have such keys too.
+const KEYS_THAT_SHOW_THEIR_FORM: usize = 1000;
 
 /// Each pair is a partition, with the offsets of some of its records.
 type OffsetsByPartition = Vec<(u32, Vec<Offset>)>;
@@ -71,7 +77,7 @@ impl Groups {
 
     async fn select(&self, found: &FoundGroup, request: SelectRecords) -> Result<OffsetsByPartition> {
         let selection = match request.selection {
-            Some(select_records::Selection::Key(key)) => Selection::Key(key),
+            Some(select_records::Selection::Key(key)) => return self.select_key(found, request.partition, &key).await,
             Some(select_records::Selection::All(true)) => Selection::All,
             Some(select_records::Selection::Offset(offset)) => {
                 position::require_partition(&found.stream, request.partition, "an offset")?;
@@ -79,29 +85,69 @@ impl Groups {
             }
             _ => return Err(Error::invalid("say which records, with a key, an offset or all")),
         };
-        let partitions = each(position::partitions(&found.stream, request.partition)?);
-        let mut selected =
-            self.router.call(&found.stream, Select(found.key.clone(), selection.clone()), partitions).await?;
-        // Only a group in key order knows its records' keys. Any other has selected all its failed records.
-        if let Selection::Key(key) = &selection
-            && found.def.resolved_settings().order != Order::Key
-        {
-            for (partition, offsets) in &mut selected {
-                *offsets = self.offsets_with_key(&found.stream.partition(*partition), offsets, key).await?;
+        self.ask_for_selection(found, request.partition, selection).await
+    }
+
+    async fn ask_for_selection(
+        &self,
+        found: &FoundGroup,
+        partition: Option<u32>,
+        selection: Selection,
+    ) -> Result<OffsetsByPartition> {
+        let partitions = each(position::partitions(&found.stream, partition)?);
+        self.router.call(&found.stream, Select(found.key.clone(), selection), partitions).await
+    }
+
+    /// Selects the failed records of a key that a user has typed.
+    ///
+    /// A group in key order finds a key by its hash, if it is typed as the group compares it. Otherwise the failed
+    /// records are read.
+    async fn select_key(&self, found: &FoundGroup, partition: Option<u32>, key: &[u8]) -> Result<OffsetsByPartition> {
+        let typed = TypedKey::new(key);
+        let is_in_key_order = found.def.resolved_settings().order == Order::Key;
+        if is_in_key_order {
+            for exact in [key, typed.bytes()] {
+                let ids = || Vec::from_iter(SchemaId::of(Side::Key, exact, None));
+                let mut keys = KeyHasher::new(&found.def, &self.log, ids).await?;
+                let selection = Selection::Key(Bytes::copy_from_slice(keys.comparable(exact, None)));
+                let selected = self.ask_for_selection(found, partition, selection).await?;
+                if selected.iter().any(|(_, offsets)| !offsets.is_empty()) {
+                    return Ok(selected);
+                }
+            }
+        }
+        let mut decoder = RecordDecoder::for_keys(self.log.registry.clone());
+        let typed = decoder.read_typed_key(key).await?;
+        let mut selected = self.ask_for_selection(found, partition, Selection::All).await?;
+        for (partition, offsets) in &mut selected {
+            let partition = found.stream.partition(*partition);
+            if is_in_key_order && self.are_keys_plain(&partition, offsets).await? {
+                offsets.clear();
+            }
+            for offset in std::mem::take(offsets) {
+                if let Some(record) = self.log.record_at(&partition, offset).await?
+                    && decoder.has_key(&record, &typed).await?
+                {
+                    offsets.push(offset);
+                }
             }
         }
         Ok(selected)
     }
 
-    async fn offsets_with_key(&self, partition: &PartitionId, offsets: &[Offset], key: &[u8]) -> Result<Vec<Offset>> {
-        let mut matching = Vec::new();
-        for offset in offsets {
-            let record = self.log.record_at(partition, *offset).await?;
-            if record.is_some_and(|record| record.key.as_deref() == Some(key)) {
-                matching.push(*offset);
+    /// Returns true if there are many `offsets`, and the keys of the first can each be typed in only one way. That
+    /// spares reading a million records for a key that is misspelt.
+    async fn are_keys_plain(&self, partition: &PartitionId, offsets: &[Offset]) -> Result<bool> {
+        let Some(first_offsets) = offsets.get(..KEYS_THAT_SHOW_THEIR_FORM) else { return Ok(false) };
+        for offset in first_offsets {
+            let Some(record) = self.log.record_at(partition, *offset).await? else { continue };
+            let may_be_encoded =
+                record.key.as_ref().is_some_and(|key| matches!(key.first(), Some(0 | 1 | b'{' | b'"')));
+            if may_be_encoded || schema_headers(&record).key.is_some() {
+                return Ok(false);
             }
         }
-        Ok(matching)
+        Ok(true)
     }
 
     async fn wait_to_look_again(&self) -> Result<()> {

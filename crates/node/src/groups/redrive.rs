@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use bytes::Bytes;
 use foldhash::HashSet;
 use weirgate_api::{RecordCount, RedriveRequest};
 use weirgate_dispatch::{Redrive, key_hash};
@@ -13,13 +12,18 @@ use super::found::FoundGroup;
 use super::{Groups, requests};
 use crate::access::{Caller, Operation};
 use crate::dead_letters::{self, Origin};
+use crate::decoding::{KeyHasher, RecordDecoder, schema_headers};
 use crate::error::{Result, from_log};
+use weirgate_api::Record;
+use weirgate_formats::keys::TypedKey;
+use weirgate_formats::{SchemaId, Side};
 
 /// This is one redrive that is under way.
 struct RedriveRun<'a> {
     groups: &'a Groups,
     found: &'a FoundGroup,
-    only_key: Option<Bytes>,
+    only_key: Option<TypedKey>,
+    decoder: RecordDecoder,
     dry_run: bool,
     /// How many more records it may take.
     left: u64,
@@ -40,10 +44,16 @@ impl Groups {
             }
         }
         let limit = request.count.unwrap_or(u64::MAX);
+        let mut decoder = RecordDecoder::for_keys(self.log.registry.clone());
+        let only_key = match &request.key {
+            Some(typed) => Some(decoder.read_typed_key(typed).await?),
+            None => None,
+        };
         let mut run = RedriveRun {
             groups: self,
             found: &found,
-            only_key: request.key,
+            only_key,
+            decoder,
             dry_run: request.dry_run,
             left: limit,
             taken: HashSet::default(),
@@ -67,17 +77,26 @@ impl RedriveRun<'_> {
         let mut unread = bounds.start..bounds.end;
         while !unread.is_empty() && self.left > 0 {
             let mut by_partition = BTreeMap::<u32, Vec<_>>::new();
-            for record in self.groups.read_letters(source, &mut unread).await? {
-                let Some(origin) = dead_letters::origin(&record, self.found.def.id()) else { continue };
-                let has_other_key = self.only_key.is_some() && self.only_key != record.key;
-                if has_other_key || self.taken.contains(&origin) {
+            let letters = self.groups.read_letters(source, &mut unread).await?;
+            let id_of = |letter: &Record| SchemaId::of(Side::Key, letter.key.as_ref()?, schema_headers(letter).key);
+            let ids = || letters.iter().filter_map(id_of).collect();
+            let mut keys = KeyHasher::new(&self.found.def, &self.groups.log, ids).await?;
+            for record in &letters {
+                let Some(origin) = dead_letters::origin(record, self.found.def.id()) else { continue };
+                if self.taken.contains(&origin) {
                     continue;
                 }
+                if let Some(only_key) = &self.only_key
+                    && !self.decoder.has_key(record, only_key).await?
+                {
+                    continue;
+                }
+                let key = record.key.as_deref().map(|key| keys.comparable(key, schema_headers(record).key));
                 let redrive = Redrive {
                     stream: source.stream.to_string(),
                     partition: source.index,
                     offset: record.offset,
-                    key_hash: key_hash(record.key.as_deref()),
+                    key_hash: key_hash(key),
                     ..Redrive::default()
                 };
                 by_partition.entry(origin.partition).or_default().push((origin.offset, redrive));

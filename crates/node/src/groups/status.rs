@@ -17,9 +17,12 @@ use super::requests::GroupStatus;
 use super::{Groups, settings};
 use crate::access::{Caller, Operation};
 use crate::dead_letters;
+use crate::decoding::RecordDecoder;
 use crate::error::Result;
 use crate::node_log::Backlog;
 use crate::shard::each;
+use weirgate_api::{Records, text};
+use weirgate_formats::keys;
 
 const MAX_TOP_KEYS: u32 = 1000;
 /// The statuses of so many partitions are asked for together, so that they share their commits.
@@ -188,9 +191,10 @@ impl Groups {
             group.last_error = error;
         }
         if detail.top_keys > 0 {
+            let mut decoder = RecordDecoder::for_keys(self.log.registry.clone());
             keys.sort_unstable_by_key(|(key, _)| Status::rank(key));
             for (status, redrive) in keys.into_iter().take(detail.top_keys) {
-                group.top_keys.push(self.with_key(found, status, redrive).await);
+                group.top_keys.push(self.with_key(found, status, redrive, &mut decoder).await);
             }
             let backlog = |status: &GroupPartition| Backlog {
                 partition: status.partition,
@@ -205,10 +209,23 @@ impl Groups {
 
     /// Fills in the key of `status` by reading its record, because a dispatcher knows a key only by its hash. The key
     /// stays empty if the record cannot be read.
-    async fn with_key(&self, found: &FoundGroup, status: KeyStatus, redrive: Option<Redrive>) -> KeyStatus {
+    async fn with_key(
+        &self,
+        found: &FoundGroup,
+        status: KeyStatus,
+        redrive: Option<Redrive>,
+        decoder: &mut RecordDecoder,
+    ) -> KeyStatus {
         let source = found.stream.partition(status.partition);
         let record = dead_letters::original(&self.log, &source, found.def.id(), status.offset, redrive.as_ref()).await;
-        let key = record.ok().flatten().and_then(|record| record.key);
-        KeyStatus { key: key.map(|key| key.slice(..key.len().min(KEY_BYTES_SHOWN))), ..status }
+        let Ok(Some(record)) = record else { return status };
+        let Some(key) = &record.key else { return status };
+        let decoded = decoder.key_texts(&Records::from_iter([&record])).await.pop();
+        let key_text = decoded.unwrap_or_else(|| keys::typeable(key).into());
+        KeyStatus {
+            key: Some(key.slice(..key.len().min(KEY_BYTES_SHOWN))),
+            key_text: Some(text::cut(&key_text, KEY_BYTES_SHOWN).into()),
+            ..status
+        }
     }
 }

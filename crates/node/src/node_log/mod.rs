@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 use weirgate_api::{Error, Reason, limits};
 use weirgate_log::{Capabilities, Freshness, Log, ReadCache, StreamInfo, StreamLayout, Usage};
+use weirgate_registry::Registry;
 
 pub use self::append::{AppendFailure, Appended, push_to_chunk};
 pub use self::contact::LogContact;
@@ -39,6 +40,8 @@ pub struct NodeLog {
     pub capabilities: Capabilities,
     pub cache: Arc<ReadCache>,
     pub contact: LogContact,
+    /// This has the schemas that the log's records name, if the node was given one.
+    pub registry: Option<Arc<Registry>>,
     catalog: Arc<Catalog>,
     retention_queue: Arc<RetentionQueue>,
     /// These are streams whose names other streams have taken, each with the time when that was noticed.
@@ -59,6 +62,7 @@ impl NodeLog {
         engine: Arc<dyn Log>,
         catalog: Arc<Catalog>,
         retention_queue: Arc<RetentionQueue>,
+        registry: Option<Arc<Registry>>,
         node_name: String,
     ) -> Self {
         Self {
@@ -66,6 +70,7 @@ impl NodeLog {
             cache: Arc::new(ReadCache::new(engine.clone(), CACHE_BYTES)),
             engine,
             contact: LogContact::new(node_name),
+            registry,
             catalog,
             retention_queue,
             replaced_streams: Mutex::default(),

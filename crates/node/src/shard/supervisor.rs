@@ -228,7 +228,7 @@ mod tests {
             let catalog = Arc::new(Catalog::read(engine.clone(), &journal).await.unwrap());
             catalog.initialize(1).await.unwrap();
             let queue = Arc::new(RetentionQueue::default());
-            let log = Arc::new(NodeLog::new(engine, catalog.clone(), queue.clone(), "node".into()));
+            let log = Arc::new(NodeLog::new(engine, catalog.clone(), queue.clone(), None, "node".into()));
             let mirror = Arc::new(Mirror::new("cluster", NODE, catalog.clone(), log.clone(), Default::default()));
             let shards = Shards::start(ShardResources::new(catalog.clone(), log, mirror, queue), &journal, NODE);
             Self { catalog, shards, stream: journal.id, _folder: folder, _deadline: deadline }

@@ -16,15 +16,19 @@ use weirgate_record::{Chunk, RecordRef};
 use super::Streams;
 use crate::access::{Caller, Operation};
 use crate::cursors::Placement;
+use crate::decoding::{KeyHasher, RecordDecoder};
 use crate::error::{Result, from_log, stopping};
 use crate::node_log::position::out_of_reach;
 use crate::node_log::{NodeLog, check_same_stream};
 use crate::tasks;
+use weirgate_formats::SchemaHeaders;
 
 const LOOK_FOR_PARTITIONS_EVERY: Duration = Duration::from_secs(1);
 /// After a failure to renew a cursor, its time to live is taken to be this long.
 const TTL_AFTER_FAILURE_MS: u64 = 3000;
 const SHORTEST_RENEWAL_PAUSE: Duration = Duration::from_millis(10);
+/// A response takes no further record once its decoded records have this many bytes.
+const DECODED_RESPONSE_BYTES: usize = 4 << 20;
 
 /// This is where a subscription begins.
 struct Beginning {
@@ -39,6 +43,8 @@ struct Beginning {
 struct Subscription {
     log: Arc<NodeLog>,
     request: SubscribeRequest,
+    /// This finds the request's key, and decodes the records if the request asks for that.
+    decoder: RecordDecoder,
     stream: StreamInfo,
     spans: BTreeMap<u32, Span>,
     /// The partitions that may have records to read.
@@ -57,6 +63,7 @@ impl Streams {
         request: SubscribeRequest,
     ) -> Result<impl Stream<Item = Result<SubscribeResponse>> + use<>> {
         caller.authorize(Operation::Subscribe, &request)?;
+        let decoder = RecordDecoder::new(&request.decoding.clone().unwrap_or_default(), self.log.registry.clone())?;
         let Beginning { stream, spans, cursors } =
             self.log.contact.unless_cut_off(Reason::Unavailable, self.find_beginning(&request)).await?;
         // The cursor is renewed by a task of its own, since a slow caller leaves the call unpolled.
@@ -65,10 +72,11 @@ impl Streams {
             let task = tasks::spawn("renew a cursor", self.clone().keep_cursor_alive(request.clone()));
             renewing = Some(AbortOnDropHandle::new(task));
         }
-        let mut subscription = Subscription::new(self.log.clone(), request, stream, spans)?;
+        let mut subscription = Subscription::new(self.log.clone(), request, decoder, stream, spans)?;
         let first = rest::SubscribeResponse {
             stream_id: subscription.stream.id.to_string(),
             spans: subscription.spans.values().copied().collect(),
+            decodes: subscription.request.decoding.is_some(),
             made_cursor: cursors.iter().any(|cursor| cursor.created),
             cursor_ttl_ms: shortest_ttl(&cursors).unwrap_or(0),
             ..Default::default()
@@ -175,10 +183,17 @@ fn too_large(cursor: &str, partition: &PartitionId, record: RecordRef<'_>) -> Er
 }
 
 impl Subscription {
-    fn new(log: Arc<NodeLog>, request: SubscribeRequest, stream: StreamInfo, spans: Vec<Span>) -> Result<Self> {
+    fn new(
+        log: Arc<NodeLog>,
+        request: SubscribeRequest,
+        decoder: RecordDecoder,
+        stream: StreamInfo,
+        spans: Vec<Span>,
+    ) -> Result<Self> {
         let mut subscription = Self {
             log,
             request,
+            decoder,
             stream,
             spans: BTreeMap::new(),
             unread: BTreeSet::new(),
@@ -267,8 +282,16 @@ impl Subscription {
         }
         let partition_id = self.stream.partition(partition);
         let fetch = self.fetch(&partition_id, from).await?;
-        let key = self.request.key.as_deref();
-        let is_wanted = |record: &RecordRef<'_>| key.is_none() || record.body.key() == key;
+        let mut key = None;
+        if let Some(typed) = &self.request.key {
+            key = Some(self.decoder.read_typed_key(typed).await?);
+            self.decoder.load(KeyHasher::ids_in(fetch.records(from))).await?;
+        }
+        let decoder = &mut self.decoder;
+        let mut is_wanted = |record: &RecordRef<'_>| {
+            key.as_ref()
+                .is_none_or(|key| decoder.key_matches(key, record.body.key(), SchemaHeaders::of(record.body).key))
+        };
 
         // The records before one that is too large are sent first, and the call then fails at that one.
         let mut next = fetch.next.min(end);
@@ -282,8 +305,6 @@ impl Subscription {
         if next == from {
             return Ok(None);
         }
-        self.spans.insert(partition, Span { next, ..span });
-        self.unread.insert(partition);
 
         let mut response = SubscribeResponse::from(rest::SubscribeResponse { partition, next, ..Default::default() });
         if key.is_none() {
@@ -294,6 +315,26 @@ impl Subscription {
         let wanted = fetch.records(from).filter(|record| record.offset < next && is_wanted(record));
         // Every record passes here, and `for_each` goes through nested iterators faster than a `for` loop does.
         wanted.for_each(|record| push_record(&mut response.records, record));
+        drop(oversized);
+        if self.request.decoding.is_some() {
+            self.decode(&mut response).await?;
+        }
+        self.spans.insert(partition, Span { next: response.next, ..span });
+        self.unread.insert(partition);
         Ok(Some(response))
+    }
+
+    /// Decodes a response's records. If they grow too large, it leaves the last of them for the next response.
+    async fn decode(&mut self, response: &mut SubscribeResponse) -> Result<()> {
+        let encoded = std::mem::take(&mut response.records);
+        self.decoder.load_for(&encoded).await?;
+        for record in encoded.iter() {
+            if response.records.bytes() >= DECODED_RESPONSE_BYTES {
+                response.next = record.offset;
+                break;
+            }
+            self.decoder.decode(&record, &mut response.records, &mut response.rest.decode_errors);
+        }
+        Ok(())
     }
 }

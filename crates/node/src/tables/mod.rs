@@ -80,7 +80,6 @@ impl TableServices {
             shard_router,
             reports: reports.clone(),
             lease: lease.clone(),
-            registry: config.registry.clone(),
             lifecycle: lifecycle.clone(),
             resources: replica::ReplicaResources::new(config.table_memory.unwrap_or(DEFAULT_TABLE_MEMORY)),
         };
@@ -99,7 +98,7 @@ impl TableServices {
         });
         let queries =
             Queries::new(catalog.clone(), log.clone(), cluster.clone(), router.clone(), query_budget, lifecycle);
-        let tables = Tables::new(catalog, log, cluster, router, lease, config.registry.clone());
+        let tables = Tables::new(catalog, log, cluster, router, lease);
         Ok(Self { tables: Arc::new(tables), queries: Arc::new(queries), replicas })
     }
 }

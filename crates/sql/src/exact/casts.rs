@@ -17,6 +17,7 @@ use weirgate_formats::cells::Number;
 use weirgate_table::json_rows::sql_type_name;
 
 use super::decimals::rounded_quotient;
+use super::operands::OnFailure;
 use super::uuids;
 
 /// Marks the type of a cast that asks for nanoseconds. DataFusion also gives them to a `TIMESTAMP` with no precision.
@@ -45,15 +46,6 @@ impl TypePlanner for TableTypes {
 /// Returns true if the target of a cast was written as `TIMESTAMP(9)`.
 pub fn asks_for_nanoseconds(target: &Field) -> bool {
     target.metadata().contains_key(NANOSECONDS_MARK)
-}
-
-/// Says what a cast does with a value that does not fit.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum OnFailure {
-    /// The query fails, as with `CAST`.
-    Error,
-    /// The result is null, as with `TRY_CAST`.
-    Null,
 }
 
 /// The function `to_decimal(double, null)`. It returns a decimal of the null's type, from the shortest digits that read

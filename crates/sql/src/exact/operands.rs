@@ -56,3 +56,12 @@ pub fn has_part(kind: &DataType, test: fn(&DataType) -> bool) -> bool {
         other => test(other),
     }
 }
+
+/// Says what a cast does with a value that does not fit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum OnFailure {
+    /// The query fails, as with `CAST`.
+    Error,
+    /// The result is null, as with `TRY_CAST`.
+    Null,
+}

@@ -20,7 +20,8 @@ use datafusion::logical_expr::{
     Signature, TryCast, Volatility, cast as cast_expr, lit, try_cast,
 };
 
-use super::casts::{self, OnFailure, asks_for_nanoseconds};
+use super::casts::{self, asks_for_nanoseconds};
+use super::operands::OnFailure;
 use super::operands::{Operand, Purpose};
 use crate::wrapping::{Wrapper, wrap};
 

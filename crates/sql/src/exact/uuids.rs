@@ -16,7 +16,7 @@ use weirgate_table::json_rows::sql_type_name;
 use weirgate_table::recast::field_for;
 use weirgate_table::{Type, is_uuid};
 
-use super::casts::OnFailure;
+use super::operands::OnFailure;
 use super::operands::{Operand, Purpose};
 use crate::budget::texts;
 

@@ -7,7 +7,6 @@ use uuid::Uuid;
 use weirgate_formats::cells::{self, Number};
 use weirgate_formats::{debezium, json, times};
 
-use super::builders::Dialect;
 use crate::schema::{Column, Type};
 
 /// Converts a value for any type that is built as an `i64`: a boolean, an integer, a date, a time or a timestamp.
@@ -68,4 +67,15 @@ pub fn from_connect(kind: &Type, raw: &str) -> Result<Option<String>, String> {
         }
         _ => None,
     })
+}
+
+/// Says who wrote some JSON, where that decides what its values mean.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Dialect {
+    /// Bytes are in base64.
+    Plain,
+    /// Kafka Connect wrote it with no schema. So a decimal is in base64 too, and a date is a number of days.
+    Connect,
+    /// It is as a query's answer has it, so bytes are in hexadecimal.
+    Answer,
 }

@@ -37,6 +37,9 @@ use crate::schema::{Column, Schema};
 
 /// The usual number of rows in a full batch.
 pub const BATCH_ROWS: usize = 8192;
+/// This names no time to start again from, since changes on both sides of a truncate can have the same timestamp.
+const REFUSED_TRUNCATE: &str = "the source table was truncated, which only an upsert table of one partition can \
+                                follow; make the table again, from a new snapshot in a new topic";
 
 /// A record that did not fit the table's columns. This message is stored, so its tags must never be reused.
 #[derive(Clone, PartialEq, prost::Message)]
@@ -173,9 +176,7 @@ impl<'a> Output<'a> {
             // This tombstone follows the delete from a table that has no key, and says nothing more.
             (Content::Delete, _) if opened.key.is_none() && opened.operation.is_none() => return Ok(()),
             (Content::Truncate, _) if !self.follows_truncates => {
-                let since = weirgate_api::text::time(record.timestamp).unwrap_or_default();
-                let reason = format!("the source table was truncated; make the table again, --from @{since}");
-                self.rejects.push(Reject::of(record, reason));
+                self.rejects.push(Reject::of(record, REFUSED_TRUNCATE.into()));
                 self.refused_truncates.push(record.offset);
                 return Ok(());
             }

@@ -46,9 +46,18 @@ pub fn explain_unavailable(column: &str) -> String {
     )
 }
 
-/// Returns true if Debezium has no placeholder for a column of this type, and writes null instead.
-fn has_no_placeholder(kind: &Type) -> bool {
-    matches!(kind, Type::List(item) if matches!(**item, Type::Boolean | Type::Double | Type::Decimal(..) | Type::Time(_) | Type::Timestamp(_)))
+/// Returns the reason for rejecting a record whose `column` is a null that may stand for a list which was left out.
+pub fn explain_doubtful(column: &str) -> String {
+    format!(
+        "{column}: this null may be a large array that Debezium left out because it did not change; set REPLICA \
+         IDENTITY FULL on the source table, and update the row"
+    )
+}
+
+/// Returns true if Debezium may have no placeholder for a column of this type, and write null instead. That includes
+/// lists of integers and of text: `integer[]` and `text[]` have one, but `smallint[]` and `inet[]` do not.
+fn may_lack_placeholder(kind: &Type) -> bool {
+    matches!(kind, Type::List(item) if !matches!(**item, Type::Bytes | Type::Date | Type::Json | Type::Uuid))
 }
 
 /// Replaces each placeholder in a record's row with null, and returns what the row needs, if anything. A row that is
@@ -75,7 +84,7 @@ pub fn take_out<'a>(
             columns.extend(builder.index_of(field));
         } else if may_hide_as_null && value.is_null() {
             doubtful_columns
-                .extend(builder.index_of(field).filter(|index| has_no_placeholder(&schema.columns[*index].kind)));
+                .extend(builder.index_of(field).filter(|index| may_lack_placeholder(&schema.columns[*index].kind)));
         }
         is_left_out
     };

@@ -52,15 +52,34 @@ fn check_keys(schema: &Schema, batch: &RecordBatch) -> Result<()> {
 impl Rows {
     /// Fails unless every stored row of a segment can be given the columns of `new`. Its files must have been
     /// [checked](Self::check_files).
-    pub fn check_rows_fit(&self, segment: &Segment, new: &Schema) -> Result<()> {
-        if let Some(file) = &segment.file {
-            formats::read_stored_rows(&self.folder, file, &self.schema, |batch, stored| {
-                let as_stored = Schema::new(stored.to_vec(), None, Default::default())?;
-                convert(&batch, &as_stored, new)?;
-                Ok(())
-            })?;
+    ///
+    /// A file is converted straight from its own columns, which may be older than the table's. If that would not give
+    /// what the table's present values become, as when a stored `1` is now `1.0` and is to be text, this returns a
+    /// segment with the present columns. That must take the old one's place before the columns change.
+    pub fn check_rows_fit(
+        &self,
+        partition: u32,
+        manifest: &Manifest,
+        segment: &Segment,
+        new: &Schema,
+    ) -> Result<Option<Draft>> {
+        let Some(file) = &segment.file else { return Ok(None) };
+        let mut needs_rewrite = false;
+        formats::read_stored_rows(&self.folder, file, &self.schema, |batch, stored| {
+            let present = conform(&batch, stored, &self.schema).map_err(crate::unexpected)?;
+            let wanted = convert(&present, &self.schema, new)?;
+            if stored != self.schema.columns {
+                needs_rewrite |= conform(&batch, stored, new).ok() != Some(wanted);
+            }
+            Ok(())
+        })?;
+        if !needs_rewrite {
+            return Ok(None);
         }
-        Ok(())
+        let offsets = segment.start..segment.end;
+        let origin = Origin { partition, offsets, generation: manifest.generation, rewrites: Some(manifest.rewrites) };
+        let batches = formats::read_rows(&self.folder, file, &self.schema)?;
+        self.encode(&origin, segment.clone(), batches, &self.stored_rejects(segment)?).map(Some)
     }
 
     /// Makes the next segment after `manifest` from what `segment` of `old` has from there on. The old segment's files

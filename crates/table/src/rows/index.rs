@@ -18,6 +18,7 @@ use xxhash_rust::xxh3::xxh3_128_with_seed;
 
 use super::PartitionRows;
 use super::part::{Part, locate};
+use crate::decode::Decoded;
 use crate::schema::{ExtraColumn, Schema};
 use crate::{Result, unexpected};
 use arrow::array::Array;
@@ -291,4 +292,10 @@ impl KeyIndex {
             self.set_shown(&mut parts[location.part], location.row, Some(id.partition) == shown_partition);
         }
     }
+}
+
+/// The rows and rejects of some consecutive records, with the hash of each row's key if the table is an upsert table.
+pub(super) struct DecodedSlice {
+    pub decoded: Decoded,
+    pub keys: Vec<KeyHash>,
 }

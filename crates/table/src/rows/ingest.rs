@@ -6,7 +6,7 @@ use weirgate_ids::Offset;
 use weirgate_log::Fetch;
 use weirgate_record::RecordRef;
 
-use super::index::KeyHash;
+use super::index::DecodedSlice;
 use super::unchanged::Placing;
 use super::{PartitionRows, Rows, size_of_rejects};
 use crate::decode::{BATCH_ROWS, Decoded, Decoder};
@@ -56,12 +56,6 @@ struct Slice<'a> {
     records: &'a [RecordRef<'a>],
     /// The partition's position once these records are added. Offsets may have gaps, so the last record does not say.
     end: Offset,
-}
-
-/// The rows and rejects of one [`Slice`], with the hash of each row's key if the table is an upsert table.
-pub(super) struct DecodedSlice {
-    pub decoded: Decoded,
-    pub keys: Vec<KeyHash>,
 }
 
 /// Either a whole slice, or the offset of the record in it that cannot be taken, with the reason.

@@ -13,6 +13,7 @@ use weirgate_manifest::{Manifest, Origin, Segment};
 
 use super::index::{KeyHash, RowRank};
 use super::part::{self, Part, offsets_of};
+use super::unchanged::has_old_row;
 use super::{Draft, Rows};
 use crate::decode::{BATCH_ROWS, UnknownFields};
 use crate::store::formats;
@@ -26,6 +27,9 @@ const MAX_MERGED_BYTES: u64 = 64 << 20;
 const MAX_MERGED_WEIGHT: u64 = 1 << 20;
 /// A segment is rewritten by itself once at least this many of its rows are superseded, and at least half of them.
 const MIN_SUPERSEDED_ROWS: u64 = 4096;
+/// A merge keeps at most this many deletes of changed keys that it would otherwise drop. That is fewer than
+/// [`MIN_SUPERSEDED_ROWS`], so they never make a segment worth rewriting again.
+const MAX_KEPT_OLD_KEYS: usize = 1024;
 
 /// Says what a rewrite does with the superseded rows of an upsert table.
 #[derive(Clone, Copy)]
@@ -112,6 +116,17 @@ fn keep_rows_before(schema: &Schema, batches: &[RecordBatch], end: Offset) -> Ke
         offsets_of(schema, batch).iter().map(|offset| (*offset as Offset) < end).collect()
     };
     KeptRows { masks: batches.iter().map(mask).collect(), covered_until: 0 }
+}
+
+/// Keeps the latest deletes of changed keys, even if they are superseded. The new key's insert takes its large values
+/// from such a delete, and its partition may not have stored that insert yet.
+fn keep_old_keys(schema: &Schema, batches: &[RecordBatch], masks: &mut [Vec<bool>]) {
+    let rows = batches.iter().zip(masks).flat_map(|(batch, mask)| {
+        mask.iter_mut().enumerate().filter(move |(row, is_kept)| !**is_kept && has_old_row(schema, batch, *row))
+    });
+    for (_, is_kept) in rows.rev().take(MAX_KEPT_OLD_KEYS) {
+        *is_kept = true;
+    }
 }
 
 /// Filters each batch by its mask, and joins what is left into batches that have at least [`BATCH_ROWS`] rows each,
@@ -252,6 +267,9 @@ impl Rows {
                     best_rows.insert(key, earlier);
                 }
             }
+        }
+        if self.state.read().partitions.len() > 1 {
+            keep_old_keys(&self.schema, batches, &mut masks);
         }
         Ok(KeptRows { masks, covered_until })
     }

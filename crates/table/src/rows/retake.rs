@@ -6,8 +6,8 @@ use foldhash::HashMap;
 use weirgate_ids::Offset;
 use weirgate_manifest::{Manifest, Origin, Segment};
 
+use super::index::DecodedSlice;
 use super::index::KeyHash;
-use super::ingest::DecodedSlice;
 use super::part::offsets_of;
 use super::unchanged::{Earlier, Placing, RowOf};
 use super::{Draft, Rows};

@@ -59,6 +59,20 @@ impl Rows {
         manifest.segments.iter().filter(|segment| !has_already(segment)).cloned().collect()
     }
 
+    /// Returns true if a rewrite has left a segment of `manifest` with fewer rejects than the partition has for the
+    /// same offsets. That segment may then have rows which the partition lacks, although no replica has gone wrong.
+    pub fn has_rejects_taken_back(&self, partition: u32, manifest: &Manifest) -> bool {
+        self.read_partition(partition, |rows| {
+            let applied = &rows.manifest;
+            let has_fewer_rejects = |segment: &Segment| {
+                let offsets = segment.start..segment.end;
+                let stored: u64 = applied.segments[applied.within(&offsets)].iter().map(|known| known.rejects).sum();
+                segment.rejects < stored + rows.unsealed.rejects_in(&offsets).len() as u64
+            };
+            manifest.rewrites > applied.rewrites && manifest.segments.iter().any(has_fewer_rejects)
+        })
+    }
+
     /// Makes a stored segment local from this replica's own draft of it, with no download. Returns `None` unless the
     /// draft's files have exactly the bytes of the stored ones.
     pub fn arrive_as_drafted(

@@ -3,18 +3,21 @@
 //!
 //! A change of key is a delete of the old key, and an insert of the new one that may leave values out too. So that
 //! delete keeps the old row's values, and the change's position in the database's log. The insert finds it by those.
+//! If the table does not have the old row, the delete keeps that position negated.
 
-use arrow::array::{Array, AsArray, BooleanArray, RecordBatch};
+use std::sync::Arc;
+
+use arrow::array::{Array, AsArray, BooleanArray, Int64Array, RecordBatch};
 use arrow::compute::{filter_record_batch, interleave};
 use arrow::datatypes::Int64Type;
 use foldhash::HashMap;
 use weirgate_ids::Offset;
 
+use super::index::DecodedSlice;
 use super::index::{KeyHash, RowRank, is_truncate};
-use super::ingest::DecodedSlice;
 use super::part::{self, locate, offsets_of};
 use super::{Rows, RowsState};
-use crate::decode::omissions::{Need, OldKey, Omission, explain_unavailable};
+use crate::decode::omissions::{Need, OldKey, Omission, explain_doubtful, explain_unavailable};
 use crate::schema::{ExtraColumn, Schema};
 use crate::{Result, unexpected};
 
@@ -59,8 +62,8 @@ type Cell = (usize, usize);
 /// Says what became of one row.
 enum Verdict {
     Filled,
-    /// This column cannot be had.
-    Unavailable(usize),
+    /// A value cannot be had, for this reason.
+    Rejected(String),
     /// Holds the second part of [`Filled::waits`].
     Waits(u64),
 }
@@ -123,13 +126,13 @@ impl Rows {
                 filler.is_truncated = true;
             }
             if let Some(mut omission) = omissions.next_if(|omission| omission.row == row) {
-                match filler.fill(key, &omission) {
+                match filler.fill(key, &omission)? {
                     Verdict::Filled => {}
                     Verdict::Waits(positions) => {
                         return Ok(Filled { waits: Some((offset, positions)), covered_until: 0 });
                     }
-                    Verdict::Unavailable(column) => {
-                        omission.record.reason = explain_unavailable(&schema.columns[column].name);
+                    Verdict::Rejected(reason) => {
+                        omission.record.reason = reason;
                         slice.decoded.rejects.push(omission.record);
                         is_kept[row] = false;
                     }
@@ -169,56 +172,93 @@ impl Filler<'_> {
         &self.rows.schema
     }
 
-    fn fill(&mut self, key: KeyHash, omission: &Omission) -> Verdict {
+    fn fill(&mut self, key: KeyHash, omission: &Omission) -> Result<Verdict> {
         let row = omission.row;
         if let Some(later) =
             self.state.index.winner_in(self.partition, key).filter(|winner| *winner > omission.record.offset)
         {
             // No query will see this row, unless a seek goes back to before the one that replaces it.
             self.covered_until = self.covered_until.max(later + 1);
-            return Verdict::Filled;
+            return Ok(Verdict::Filled);
         }
         let Need::Unchanged { columns, doubtful_columns, moved_from } = &omission.need else {
-            self.keep_old_row(key, row);
-            return Verdict::Filled;
+            self.keep_old_row(key, row)?;
+            return Ok(Verdict::Filled);
         };
         let earlier = match moved_from {
             Some(old_key) => self.moved_row(old_key),
             None => self.latest_row(key).filter(|earlier| !self.is_delete(*earlier)),
         };
-        let Some(earlier) = earlier else {
-            let Some(column) = columns.first() else { return Verdict::Filled };
-            let positions =
-                moved_from.as_ref().and_then(|old_key| self.positions_to_wait_for(old_key, omission.record.timestamp));
-            return positions.map_or(Verdict::Unavailable(*column), Verdict::Waits);
+        if earlier.is_none()
+            && let Some(old_key) = moved_from
+            && let Some(positions) = self.positions_to_wait_for(old_key, omission.record.timestamp)
+        {
+            return Ok(Verdict::Waits(positions));
+        }
+        let Some(earlier) = earlier.filter(|earlier| self.log_position(*earlier) >= 0) else {
+            // On a compacted topic most keys begin with an update. To doubt its nulls would reject most of the table.
+            let is_first_of_key = moved_from.is_none() && !self.has_had_record(key);
+            return Ok(self.verdict(columns.first(), doubtful_columns.first().filter(|_| !is_first_of_key)));
         };
         // A value that was left out is never null.
         let unknown = columns.iter().find(|column| self.read(earlier, **column, |values, row| values.is_null(row)));
         let doubtful = doubtful_columns.iter().find(|column| self.read(earlier, **column, is_large_list));
-        if let Some(column) = unknown.or(doubtful) {
-            return Verdict::Unavailable(*column);
+        let verdict = self.verdict(unknown, doubtful);
+        if matches!(verdict, Verdict::Filled) {
+            for column in columns {
+                self.copy(earlier, row, *column);
+            }
         }
-        for column in columns {
-            self.copy(earlier, row, *column);
-        }
-        Verdict::Filled
+        Ok(verdict)
     }
 
-    /// Gives the delete of a key that is being changed the values of the row that it deletes. The tombstone that follows
-    /// it, and a delete that is written again, get them from that delete.
-    fn keep_old_row(&mut self, key: KeyHash, row: usize) {
-        let Some(earlier) = self.latest_row(key) else { return };
+    /// Rejects a row if it has a column whose value is `unknown`, or one whose null is `doubtful`.
+    fn verdict(&self, unknown: Option<&usize>, doubtful: Option<&usize>) -> Verdict {
+        let columns = &self.schema().columns;
+        match (unknown, doubtful) {
+            (Some(column), _) => Verdict::Rejected(explain_unavailable(&columns[*column].name)),
+            (None, Some(column)) => Verdict::Rejected(explain_doubtful(&columns[*column].name)),
+            (None, None) => Verdict::Filled,
+        }
+    }
+
+    /// Returns true if the table knows of an earlier record of this key, be it a row or a reject.
+    fn has_had_record(&self, key: KeyHash) -> bool {
+        let is_known = || self.latest_before_batch(key).is_some() || self.state.index.winners(key).next().is_some();
+        self.latest.contains_key(&key) || (!self.is_truncated && is_known())
+    }
+
+    /// Gives the delete of a key that is being changed the values of the row that it deletes. The tombstone that
+    /// follows it, and a delete that is written again, get them from that delete.
+    fn keep_old_row(&mut self, key: KeyHash, row: usize) -> Result<()> {
         let schema = &*self.rows.schema;
         let own_position = self.log_position((0, row));
-        if self.is_delete(earlier) && own_position != 0 && own_position != self.log_position(earlier) {
-            return;
-        }
+        let earlier = self.latest_row(key).filter(|earlier| {
+            !self.is_delete(*earlier) || own_position == 0 || own_position == self.log_position(*earlier)
+        });
+        let Some(earlier) = earlier else { return self.negate_log_position(row) };
         for column in 0..schema.columns.len() {
             self.copy(earlier, row, column);
         }
         if self.is_delete(earlier) && schema.version_column.is_none() {
             self.copy(earlier, row, schema.index_of(ExtraColumn::Version));
         }
+        Ok(())
+    }
+
+    /// Marks the delete of a key that is being changed as one that lacks the old row's values.
+    fn negate_log_position(&mut self, row: usize) -> Result<()> {
+        let position = self.log_position((0, row));
+        if position <= 0 {
+            return Ok(());
+        }
+        let column = self.schema().index_of(ExtraColumn::Version);
+        let mut arrays = self.batches[0].slice(row, 1).columns().to_vec();
+        arrays[column] = Arc::new(Int64Array::from(vec![-position]));
+        let batch = RecordBatch::try_new(self.schema().arrow.clone(), arrays).map_err(unexpected)?;
+        let marked = self.add_batch(RowOf { batch, row: 0 });
+        self.copy(marked, row, column);
+        Ok(())
     }
 
     /// Returns where a row has its value of `column`, which for a row of this batch may be another row.
@@ -250,8 +290,7 @@ impl Filler<'_> {
 
     fn add_batch(&mut self, RowOf { batch, row }: RowOf) -> Cell {
         let offset_column = self.schema().index_of(ExtraColumn::Offset);
-        let is_same =
-            |known: &RecordBatch| std::sync::Arc::ptr_eq(known.column(offset_column), batch.column(offset_column));
+        let is_same = |known: &RecordBatch| Arc::ptr_eq(known.column(offset_column), batch.column(offset_column));
         let index = self.batches.iter().rposition(is_same).unwrap_or_else(|| {
             self.batches.push(batch.clone());
             self.batches.len() - 1
@@ -298,7 +337,7 @@ impl Filler<'_> {
         let position = old_key.log_position.filter(|_| self.schema().version_column.is_none());
         if let Some(own) = self.latest_row(key)
             && self.is_delete(own)
-            && position.is_none_or(|position| position == self.log_position(own))
+            && position.is_none_or(|position| is_at(self.log_position(own), position))
         {
             return Some(own);
         }
@@ -315,7 +354,7 @@ impl Filler<'_> {
             let latest = locate(parts, winner.offset);
             for part in parts[..=latest.part].iter().rev() {
                 let positions = part.batch.column(schema.index_of(ExtraColumn::Version)).as_primitive::<Int64Type>();
-                let at_position = positions.values().iter().enumerate().filter(|(_, other)| **other == position);
+                let at_position = positions.values().iter().enumerate().filter(|(_, other)| is_at(**other, position));
                 for (row, _) in at_position.rev() {
                     if self.rows.keys_of(&part.batch.slice(row, 1)).is_ok_and(|keys| keys == [key]) {
                         return Some(RowOf { batch: part.batch.clone(), row });
@@ -338,6 +377,17 @@ impl Filler<'_> {
             .filter(|(_, rows)| !rows.is_loaded || rows.newest_timestamp.is_none_or(|newest| newest <= timestamp));
         behind.map(|(_, rows)| rows.position()).reduce(u64::wrapping_add)
     }
+}
+
+/// Returns true if a row is the delete of a key that was changed, and has the old row's values.
+pub(super) fn has_old_row(schema: &Schema, batch: &RecordBatch, row: usize) -> bool {
+    let position = || batch.column(schema.index_of(ExtraColumn::Version)).as_primitive::<Int64Type>().value(row);
+    schema.follows_changes && schema.version_column.is_none() && position() > 0
+}
+
+/// Returns true if the position that a delete keeps is this one, whether or not it is negated.
+fn is_at(kept: i64, position: i64) -> bool {
+    kept.unsigned_abs() == position.unsigned_abs()
 }
 
 fn is_large_list(lists: &dyn Array, row: usize) -> bool {

@@ -75,8 +75,8 @@ pub fn alter_columns(columns: &mut Vec<Column>, declared: &str) -> Result<Certai
 
 /// Judges a change of a column's type. Returns `None` if it is not allowed.
 ///
-/// A file is converted straight from its own type to the latest. So only changes are allowed for which that gives what
-/// converting it step by step would: those within numbers, within dates and times, and to text or JSON.
+/// The changes that are allowed are those within numbers, within dates and times, to text, and to or from JSON. The
+/// judgement holds only for files that have the type `from`.
 fn judge(from: &Type, guarantee: Option<Guarantee>, to: &Type) -> Option<Certainty> {
     let is_number = |kind: &Type| matches!(kind, Type::Integer | Type::BigInt | Type::Double | Type::Decimal(..));
     let is_time = |kind: &Type| matches!(kind, Type::Date | Type::Timestamp(_));

@@ -8,6 +8,7 @@ pub mod widening;
 use std::borrow::Cow;
 
 use arrow::datatypes::SchemaRef;
+use foldhash::HashMap;
 pub use weirgate_formats::columns::{Column, MAX_DECIMAL_DIGITS, MAX_DEPTH, Type, quoted, total_width};
 use weirgate_formats::columns::{parse_stored_columns, write_columns};
 
@@ -68,6 +69,22 @@ pub fn column_for_field(field: &str) -> String {
 /// Returns the field that a renamed column reads, such as `_key` for `_key_field`. Returns `None` for other columns.
 pub fn renamed_field(column: &str) -> Option<&str> {
     column.strip_suffix(RENAMED_SUFFIX).filter(|field| is_reserved(field))
+}
+
+/// Returns a note for each name that differs from an earlier one only in letter case, as when a header has changed
+/// between two files.
+pub fn notes_on_letter_case(columns: &[Column]) -> Vec<String> {
+    let mut first_spellings = HashMap::<String, &String>::default();
+    let mut notes = Vec::new();
+    for Column { name, .. } in columns {
+        let first = *first_spellings.entry(name.to_lowercase()).or_insert(name);
+        if first != name {
+            notes.push(format!(
+                "{first} and {name} are two columns; if they are one, write coalesce(\"{first}\", \"{name}\") in SQL"
+            ));
+        }
+    }
+    notes
 }
 
 /// The settings of an upsert table, which shows only the latest row of each key.

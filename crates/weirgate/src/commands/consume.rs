@@ -13,18 +13,22 @@ use weirgate_client::{Client, Record, Subscription, Verdict};
 
 use super::reading;
 use crate::connect::Connection;
+use crate::decoding::DecodeFlags;
 use crate::flags::{Format, POSITIONS, duration_limit, named, position};
 use crate::signals::Signals;
 use crate::{Exit, terminal};
 
 /// With `--cursor`, the cursor is moved forward each time that this many bytes have been printed.
 const CURSOR_STEP_BYTES: usize = 16 << 10;
+/// Only the first records that cannot be decoded get a warning of their own.
+const MAX_DECODE_WARNINGS: u64 = 10;
 
 const EXAMPLES: &str = "\
 Examples:
   weirgate consume orders --drain                  all that is there now
   weirgate consume orders --from end-10            the last ten of each partition, then follow
   weirgate consume orders --from @-2h --key c-7 --format json
+  weirgate consume orders --decode --key 7         Avro or Protobuf, as JSON
   weirgate consume orders --cursor audit --drain   what is new since the last time
   weirgate consume orders --group export --ack --drain >> orders.jsonl";
 
@@ -41,7 +45,7 @@ pub struct Args {
     #[arg(long, value_name = "P", conflicts_with = "group")]
     partition: Option<u32>,
 
-    /// Only records with this key
+    /// Only records with this key: as it is, decoded, as the value of its only field, or as base64:...
     #[arg(long, conflicts_with = "group")]
     key: Option<OsString>,
 
@@ -72,6 +76,9 @@ pub struct Args {
     /// How --format json writes keys and values; `auto` uses base64 only for what is not UTF-8
     #[arg(long, value_parser = named::<BytesAs>(), default_value = "auto")]
     bytes: BytesAs,
+
+    #[command(flatten)]
+    decode: DecodeFlags,
 }
 
 fn cursor_id(id: &str) -> Result<String, weirgate_api::Error> {
@@ -88,6 +95,8 @@ struct RecordPrinter {
     records_left: u64,
     /// One call of [`Self::print`] takes no more records once it has gathered this many bytes.
     max_write_bytes: usize,
+    /// So many of the printed records could not be decoded.
+    undecoded: u64,
 }
 
 impl RecordPrinter {
@@ -97,6 +106,7 @@ impl RecordPrinter {
         let mut printed = 0;
         for record in records.into_iter().take(self.records_left.try_into().unwrap_or(usize::MAX)) {
             self.append_line(&mut output, &record);
+            self.warn_if_undecoded(&record);
             printed += 1;
             if output.len() >= self.max_write_bytes {
                 break;
@@ -107,12 +117,28 @@ impl RecordPrinter {
         Ok(printed)
     }
 
+    fn warn_if_undecoded(&mut self, record: &Record) {
+        let Some(reason) = record.decode_error() else { return };
+        self.undecoded += 1;
+        if self.undecoded <= MAX_DECODE_WARNINGS {
+            let reason = text::printable(reason.as_bytes());
+            tracing::warn!(
+                "partition {}, offset {} is printed as it is: {reason}",
+                record.partition(),
+                record.offset()
+            );
+        }
+    }
+
     fn append_line(&self, output: &mut Vec<u8>, record: &Record) {
         let value = record.value().unwrap_or_default();
         match self.format {
             Format::Json => {
                 output.push(b'{');
                 record.write_json_fields(output, self.bytes_as);
+                if let Some(reason) = record.decode_error() {
+                    output.extend_from_slice(format!(r#","decode_error":{}"#, serde_json::json!(reason)).as_bytes());
+                }
                 output.push(b'}');
             }
             _ if self.is_terminal => output.extend_from_slice(text::printable(value).as_bytes()),
@@ -145,12 +171,18 @@ pub async fn run(args: Args, connection: &Connection, format: Format) -> anyhow:
         is_terminal: io::stdout().is_terminal(),
         records_left: args.count.unwrap_or(u64::MAX),
         max_write_bytes: if args.cursor.is_some() { CURSOR_STEP_BYTES } else { usize::MAX },
+        undecoded: 0,
     };
     let signals = Signals::listen()?;
-    match args.group.clone() {
-        Some(group) => read_in_group(args, group, connection, &mut printer, &signals).await,
-        None => read_alone(args, &connection.client, &mut printer, &signals).await,
+    let exit = match args.group.clone() {
+        Some(group) => read_in_group(args, group, connection, &mut printer, &signals).await?,
+        None => read_alone(args, &connection.client, &mut printer, &signals).await?,
+    };
+    if printer.undecoded > 0 {
+        tracing::error!("{} could not be decoded", text::count(printer.undecoded, "record"));
+        return Ok(Exit::Failed);
     }
+    Ok(exit)
 }
 
 /// Joins `group` as one reader, and acks each record once it is printed.
@@ -161,6 +193,7 @@ async fn read_in_group(
     printer: &mut RecordPrinter,
     signals: &Signals,
 ) -> anyhow::Result<Exit> {
+    let decoding = args.decode.load()?;
     let gave_position = args.from.is_some();
     let from = args.from.unwrap_or("start".into());
     let request = CreateGroupRequest { stream: args.stream, group, from, ..Default::default() };
@@ -173,7 +206,13 @@ async fn read_in_group(
         Some(lock) => lock.id,
         None => fastrand::u64(1..),
     };
-    let join = Join { stream: group.stream.clone(), group: group.group.clone(), reader: reader_id };
+    let join = Join {
+        stream: group.stream.clone(),
+        group: group.group.clone(),
+        reader: reader_id,
+        decoding,
+        ..Join::default()
+    };
     let concurrency = 1;
     let reader = Reader::join(&connection.client, join, concurrency).await?;
     // The result is `Some` only if a drain has reached its end.
@@ -209,6 +248,9 @@ async fn read_alone(
     }
     if let Some(key) = args.key {
         subscribe = subscribe.key(key.into_vec());
+    }
+    if let Some(decoding) = args.decode.load()? {
+        subscribe = subscribe.decode(decoding);
     }
     if let Some(ttl_ms) = args.ttl {
         subscribe = subscribe.cursor_ttl(Duration::from_millis(ttl_ms));

@@ -118,7 +118,7 @@ async fn ack_every_second(site: &Site, count: u64) {
             })
             .unwrap();
     };
-    let join = Some(api::Join { stream: "s".into(), group: "g".into(), reader: 1 });
+    let join = Some(api::Join { stream: "s".into(), group: "g".into(), reader: 1, ..Default::default() });
     requests
         .unbounded_send(api::ReadRequest {
             join,

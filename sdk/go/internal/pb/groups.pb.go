@@ -858,7 +858,9 @@ type KeyStatus struct {
 	Attempt uint32 `protobuf:"varint,6,opt,name=attempt,proto3" json:"attempt,omitempty"`
 	Error   string `protobuf:"bytes,7,opt,name=error,proto3" json:"error,omitempty"`
 	// When it is next tried unaided.
-	RetryInMs     *uint64 `protobuf:"varint,8,opt,name=retry_in_ms,json=retryInMs,proto3,oneof" json:"retry_in_ms,omitempty"`
+	RetryInMs *uint64 `protobuf:"varint,8,opt,name=retry_in_ms,json=retryInMs,proto3,oneof" json:"retry_in_ms,omitempty"`
+	// The key as a person would type it: decoded if it can be, and as "base64:..." if it is not text.
+	KeyText       *string `protobuf:"bytes,9,opt,name=key_text,json=keyText,proto3,oneof" json:"key_text,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -947,6 +949,13 @@ func (x *KeyStatus) GetRetryInMs() uint64 {
 		return *x.RetryInMs
 	}
 	return 0
+}
+
+func (x *KeyStatus) GetKeyText() string {
+	if x != nil && x.KeyText != nil {
+		return *x.KeyText
+	}
+	return ""
 }
 
 type GroupName struct {
@@ -1863,7 +1872,7 @@ const file_weirgate_sdk_groups_proto_rawDesc = "" +
 	" \x01(\v2\x12.weirgate_sdk.PaceR\x04pace\x12 \n" +
 	"\vuncommitted\x18\v \x01(\x04R\vuncommitted\x12!\n" +
 	"\fmirror_error\x18\f \x01(\tR\vmirrorError\x12\x19\n" +
-	"\bmay_pass\x18\r \x01(\bR\amayPass\"\x8d\x02\n" +
+	"\bmay_pass\x18\r \x01(\bR\amayPass\"\xba\x02\n" +
 	"\tKeyStatus\x12\x15\n" +
 	"\x03key\x18\x01 \x01(\fH\x00R\x03key\x88\x01\x01\x12\x1c\n" +
 	"\tpartition\x18\x02 \x01(\rR\tpartition\x12\x16\n" +
@@ -1872,9 +1881,11 @@ const file_weirgate_sdk_groups_proto_rawDesc = "" +
 	"\awaiting\x18\x05 \x01(\x04R\awaiting\x12\x18\n" +
 	"\aattempt\x18\x06 \x01(\rR\aattempt\x12\x14\n" +
 	"\x05error\x18\a \x01(\tR\x05error\x12#\n" +
-	"\vretry_in_ms\x18\b \x01(\x04H\x01R\tretryInMs\x88\x01\x01B\x06\n" +
+	"\vretry_in_ms\x18\b \x01(\x04H\x01R\tretryInMs\x88\x01\x01\x12\x1e\n" +
+	"\bkey_text\x18\t \x01(\tH\x02R\akeyText\x88\x01\x01B\x06\n" +
 	"\x04_keyB\x0e\n" +
-	"\f_retry_in_ms\"9\n" +
+	"\f_retry_in_msB\v\n" +
+	"\t_key_text\"9\n" +
 	"\tGroupName\x12\x16\n" +
 	"\x06stream\x18\x01 \x01(\tR\x06stream\x12\x14\n" +
 	"\x05group\x18\x02 \x01(\tR\x05group\"\xac\x01\n" +

@@ -141,7 +141,11 @@ type Join struct {
 	Stream string                 `protobuf:"bytes,1,opt,name=stream,proto3" json:"stream,omitempty"`
 	Group  string                 `protobuf:"bytes,2,opt,name=group,proto3" json:"group,omitempty"`
 	// Chosen at random, and kept across connections. A later call with it ends the earlier one.
-	Reader        uint64 `protobuf:"varint,3,opt,name=reader,proto3" json:"reader,omitempty"`
+	Reader uint64 `protobuf:"varint,3,opt,name=reader,proto3" json:"reader,omitempty"`
+	// As in SubscribeRequest.
+	Decoding *Decoding `protobuf:"bytes,4,opt,name=decoding,proto3" json:"decoding,omitempty"`
+	// Asks for Grant.key_texts.
+	WantsKeyTexts bool `protobuf:"varint,5,opt,name=wants_key_texts,json=wantsKeyTexts,proto3" json:"wants_key_texts,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -195,6 +199,20 @@ func (x *Join) GetReader() uint64 {
 		return x.Reader
 	}
 	return 0
+}
+
+func (x *Join) GetDecoding() *Decoding {
+	if x != nil {
+		return x.Decoding
+	}
+	return nil
+}
+
+func (x *Join) GetWantsKeyTexts() bool {
+	if x != nil {
+		return x.WantsKeyTexts
+	}
+	return false
 }
 
 // Credit starts at 0 on each call. Every grant uses some, even a grant that the reader drops.
@@ -710,7 +728,11 @@ func (*Leave) Descriptor() ([]byte, []int) {
 type ReadResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Empty in the first response, which says that the reader has joined.
-	Seats         []*SeatResponse `protobuf:"bytes,1,rep,name=seats,proto3" json:"seats,omitempty"`
+	Seats []*SeatResponse `protobuf:"bytes,1,rep,name=seats,proto3" json:"seats,omitempty"`
+	// As in SubscribeResponse.
+	Decodes bool `protobuf:"varint,2,opt,name=decodes,proto3" json:"decodes,omitempty"`
+	// Why its records cannot be decoded for now. The call then ends, and the reader connects again.
+	WaitsBecause  string `protobuf:"bytes,3,opt,name=waits_because,json=waitsBecause,proto3" json:"waits_because,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -750,6 +772,20 @@ func (x *ReadResponse) GetSeats() []*SeatResponse {
 		return x.Seats
 	}
 	return nil
+}
+
+func (x *ReadResponse) GetDecodes() bool {
+	if x != nil {
+		return x.Decodes
+	}
+	return false
+}
+
+func (x *ReadResponse) GetWaitsBecause() string {
+	if x != nil {
+		return x.WaitsBecause
+	}
+	return ""
 }
 
 type SeatResponse struct {
@@ -1027,7 +1063,10 @@ type Grant struct {
 	// The byte credit that this grant used.
 	Bytes uint64 `protobuf:"varint,4,opt,name=bytes,proto3" json:"bytes,omitempty"`
 	// A hint that the partition has more, which may follow as soon as there is credit or a key is free.
-	More          bool `protobuf:"varint,5,opt,name=more,proto3" json:"more,omitempty"`
+	More         bool           `protobuf:"varint,5,opt,name=more,proto3" json:"more,omitempty"`
+	DecodeErrors []*DecodeError `protobuf:"bytes,6,rep,name=decode_errors,json=decodeErrors,proto3" json:"decode_errors,omitempty"`
+	// If they were asked for and a key has a registry's frame, there is one for each record, as in KeyStatus.
+	KeyTexts      []string `protobuf:"bytes,7,rep,name=key_texts,json=keyTexts,proto3" json:"key_texts,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1095,6 +1134,20 @@ func (x *Grant) GetMore() bool {
 		return x.More
 	}
 	return false
+}
+
+func (x *Grant) GetDecodeErrors() []*DecodeError {
+	if x != nil {
+		return x.DecodeErrors
+	}
+	return nil
+}
+
+func (x *Grant) GetKeyTexts() []string {
+	if x != nil {
+		return x.KeyTexts
+	}
+	return nil
 }
 
 type Note struct {
@@ -1261,11 +1314,13 @@ const file_weirgate_sdk_reading_proto_rawDesc = "" +
 	"\vReadRequest\x12&\n" +
 	"\x04join\x18\x01 \x01(\v2\x12.weirgate_sdk.JoinR\x04join\x12,\n" +
 	"\x06credit\x18\x02 \x01(\v2\x14.weirgate_sdk.CreditR\x06credit\x12/\n" +
-	"\x05seats\x18\x03 \x03(\v2\x19.weirgate_sdk.SeatRequestR\x05seats\"L\n" +
+	"\x05seats\x18\x03 \x03(\v2\x19.weirgate_sdk.SeatRequestR\x05seats\"\xa8\x01\n" +
 	"\x04Join\x12\x16\n" +
 	"\x06stream\x18\x01 \x01(\tR\x06stream\x12\x14\n" +
 	"\x05group\x18\x02 \x01(\tR\x05group\x12\x16\n" +
-	"\x06reader\x18\x03 \x01(\x04R\x06reader\"Q\n" +
+	"\x06reader\x18\x03 \x01(\x04R\x06reader\x122\n" +
+	"\bdecoding\x18\x04 \x01(\v2\x16.weirgate_sdk.DecodingR\bdecoding\x12&\n" +
+	"\x0fwants_key_texts\x18\x05 \x01(\bR\rwantsKeyTexts\"Q\n" +
 	"\x06Credit\x12\x12\n" +
 	"\x04runs\x18\x01 \x01(\x12R\x04runs\x12\x14\n" +
 	"\x05bytes\x18\x02 \x01(\x12R\x05bytes\x12\x1d\n" +
@@ -1302,9 +1357,11 @@ const file_weirgate_sdk_reading_proto_rawDesc = "" +
 	"\x06key_id\x18\x02 \x01(\x06R\x05keyId\x12\x1d\n" +
 	"\n" +
 	"settled_in\x18\x03 \x01(\x04R\tsettledIn\"\a\n" +
-	"\x05Leave\"@\n" +
+	"\x05Leave\"\x7f\n" +
 	"\fReadResponse\x120\n" +
-	"\x05seats\x18\x01 \x03(\v2\x1a.weirgate_sdk.SeatResponseR\x05seats\"\xd5\x02\n" +
+	"\x05seats\x18\x01 \x03(\v2\x1a.weirgate_sdk.SeatResponseR\x05seats\x12\x18\n" +
+	"\adecodes\x18\x02 \x01(\bR\adecodes\x12#\n" +
+	"\rwaits_because\x18\x03 \x01(\tR\fwaitsBecause\"\xd5\x02\n" +
 	"\fSeatResponse\x12\x1c\n" +
 	"\tpartition\x18\x01 \x01(\rR\tpartition\x12\x12\n" +
 	"\x04seat\x18\x02 \x01(\x04R\x04seat\x12\x14\n" +
@@ -1320,13 +1377,15 @@ const file_weirgate_sdk_reading_proto_rawDesc = "" +
 	"\aConfirm\x12\x1a\n" +
 	"\bsequence\x18\x01 \x01(\x04R\bsequence\x12\x19\n" +
 	"\blease_ms\x18\x02 \x01(\x04R\aleaseMs\x12\x18\n" +
-	"\arefused\x18\x03 \x03(\x04R\arefused\"\xa4\x01\n" +
+	"\arefused\x18\x03 \x03(\x04R\arefused\"\x81\x02\n" +
 	"\x05Grant\x12.\n" +
 	"\arecords\x18\x01 \x03(\v2\x14.weirgate_sdk.RecordR\arecords\x12\x17\n" +
 	"\akey_ids\x18\x02 \x03(\x06R\x06keyIds\x12(\n" +
 	"\x05notes\x18\x03 \x03(\v2\x12.weirgate_sdk.NoteR\x05notes\x12\x14\n" +
 	"\x05bytes\x18\x04 \x01(\x04R\x05bytes\x12\x12\n" +
-	"\x04more\x18\x05 \x01(\bR\x04more\"\x87\x01\n" +
+	"\x04more\x18\x05 \x01(\bR\x04more\x12>\n" +
+	"\rdecode_errors\x18\x06 \x03(\v2\x19.weirgate_sdk.DecodeErrorR\fdecodeErrors\x12\x1b\n" +
+	"\tkey_texts\x18\a \x03(\tR\bkeyTexts\"\x87\x01\n" +
 	"\x04Note\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\rR\x05index\x12\x18\n" +
 	"\aattempt\x18\x02 \x01(\rR\aattempt\x12\x14\n" +
@@ -1376,32 +1435,36 @@ var file_weirgate_sdk_reading_proto_goTypes = []any{
 	(*Note)(nil),         // 15: weirgate_sdk.Note
 	(*Ended)(nil),        // 16: weirgate_sdk.Ended
 	(*GiveBack)(nil),     // 17: weirgate_sdk.GiveBack
-	(*Record)(nil),       // 18: weirgate_sdk.Record
+	(*Decoding)(nil),     // 18: weirgate_sdk.Decoding
+	(*Record)(nil),       // 19: weirgate_sdk.Record
+	(*DecodeError)(nil),  // 20: weirgate_sdk.DecodeError
 }
 var file_weirgate_sdk_reading_proto_depIdxs = []int32{
 	2,  // 0: weirgate_sdk.ReadRequest.join:type_name -> weirgate_sdk.Join
 	3,  // 1: weirgate_sdk.ReadRequest.credit:type_name -> weirgate_sdk.Credit
 	4,  // 2: weirgate_sdk.ReadRequest.seats:type_name -> weirgate_sdk.SeatRequest
-	5,  // 3: weirgate_sdk.SeatRequest.verdicts:type_name -> weirgate_sdk.Verdicts
-	7,  // 4: weirgate_sdk.SeatRequest.report:type_name -> weirgate_sdk.Report
-	9,  // 5: weirgate_sdk.SeatRequest.leave:type_name -> weirgate_sdk.Leave
-	6,  // 6: weirgate_sdk.Verdicts.failures:type_name -> weirgate_sdk.Failure
-	0,  // 7: weirgate_sdk.Failure.kind:type_name -> weirgate_sdk.FailureKind
-	5,  // 8: weirgate_sdk.Report.batches:type_name -> weirgate_sdk.Verdicts
-	8,  // 9: weirgate_sdk.Report.claims:type_name -> weirgate_sdk.Claim
-	11, // 10: weirgate_sdk.ReadResponse.seats:type_name -> weirgate_sdk.SeatResponse
-	12, // 11: weirgate_sdk.SeatResponse.recall:type_name -> weirgate_sdk.Recall
-	13, // 12: weirgate_sdk.SeatResponse.confirm:type_name -> weirgate_sdk.Confirm
-	14, // 13: weirgate_sdk.SeatResponse.grant:type_name -> weirgate_sdk.Grant
-	16, // 14: weirgate_sdk.SeatResponse.ended:type_name -> weirgate_sdk.Ended
-	17, // 15: weirgate_sdk.SeatResponse.give_back:type_name -> weirgate_sdk.GiveBack
-	18, // 16: weirgate_sdk.Grant.records:type_name -> weirgate_sdk.Record
-	15, // 17: weirgate_sdk.Grant.notes:type_name -> weirgate_sdk.Note
-	18, // [18:18] is the sub-list for method output_type
-	18, // [18:18] is the sub-list for method input_type
-	18, // [18:18] is the sub-list for extension type_name
-	18, // [18:18] is the sub-list for extension extendee
-	0,  // [0:18] is the sub-list for field type_name
+	18, // 3: weirgate_sdk.Join.decoding:type_name -> weirgate_sdk.Decoding
+	5,  // 4: weirgate_sdk.SeatRequest.verdicts:type_name -> weirgate_sdk.Verdicts
+	7,  // 5: weirgate_sdk.SeatRequest.report:type_name -> weirgate_sdk.Report
+	9,  // 6: weirgate_sdk.SeatRequest.leave:type_name -> weirgate_sdk.Leave
+	6,  // 7: weirgate_sdk.Verdicts.failures:type_name -> weirgate_sdk.Failure
+	0,  // 8: weirgate_sdk.Failure.kind:type_name -> weirgate_sdk.FailureKind
+	5,  // 9: weirgate_sdk.Report.batches:type_name -> weirgate_sdk.Verdicts
+	8,  // 10: weirgate_sdk.Report.claims:type_name -> weirgate_sdk.Claim
+	11, // 11: weirgate_sdk.ReadResponse.seats:type_name -> weirgate_sdk.SeatResponse
+	12, // 12: weirgate_sdk.SeatResponse.recall:type_name -> weirgate_sdk.Recall
+	13, // 13: weirgate_sdk.SeatResponse.confirm:type_name -> weirgate_sdk.Confirm
+	14, // 14: weirgate_sdk.SeatResponse.grant:type_name -> weirgate_sdk.Grant
+	16, // 15: weirgate_sdk.SeatResponse.ended:type_name -> weirgate_sdk.Ended
+	17, // 16: weirgate_sdk.SeatResponse.give_back:type_name -> weirgate_sdk.GiveBack
+	19, // 17: weirgate_sdk.Grant.records:type_name -> weirgate_sdk.Record
+	15, // 18: weirgate_sdk.Grant.notes:type_name -> weirgate_sdk.Note
+	20, // 19: weirgate_sdk.Grant.decode_errors:type_name -> weirgate_sdk.DecodeError
+	20, // [20:20] is the sub-list for method output_type
+	20, // [20:20] is the sub-list for method input_type
+	20, // [20:20] is the sub-list for extension type_name
+	20, // [20:20] is the sub-list for extension extendee
+	0,  // [0:20] is the sub-list for field type_name
 }
 
 func init() { file_weirgate_sdk_reading_proto_init() }

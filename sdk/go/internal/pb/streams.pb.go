@@ -201,6 +201,61 @@ func (LagStatus) EnumDescriptor() ([]byte, []int) {
 	return file_weirgate_sdk_streams_proto_rawDescGZIP(), []int{2}
 }
 
+// What a stream's values are wrapped in.
+type Envelope int32
+
+const (
+	Envelope_ENVELOPE_UNSPECIFIED Envelope = 0
+	Envelope_ENVELOPE_NONE        Envelope = 1
+	// Kafka Connect wrote them, with or without a schema in each.
+	Envelope_ENVELOPE_CONNECT Envelope = 2
+	// They are Debezium's changes to a database's table.
+	Envelope_ENVELOPE_DEBEZIUM Envelope = 3
+)
+
+// Enum value maps for Envelope.
+var (
+	Envelope_name = map[int32]string{
+		0: "ENVELOPE_UNSPECIFIED",
+		1: "ENVELOPE_NONE",
+		2: "ENVELOPE_CONNECT",
+		3: "ENVELOPE_DEBEZIUM",
+	}
+	Envelope_value = map[string]int32{
+		"ENVELOPE_UNSPECIFIED": 0,
+		"ENVELOPE_NONE":        1,
+		"ENVELOPE_CONNECT":     2,
+		"ENVELOPE_DEBEZIUM":    3,
+	}
+)
+
+func (x Envelope) Enum() *Envelope {
+	p := new(Envelope)
+	*p = x
+	return p
+}
+
+func (x Envelope) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Envelope) Descriptor() protoreflect.EnumDescriptor {
+	return file_weirgate_sdk_streams_proto_enumTypes[3].Descriptor()
+}
+
+func (Envelope) Type() protoreflect.EnumType {
+	return &file_weirgate_sdk_streams_proto_enumTypes[3]
+}
+
+func (x Envelope) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Envelope.Descriptor instead.
+func (Envelope) EnumDescriptor() ([]byte, []int) {
+	return file_weirgate_sdk_streams_proto_rawDescGZIP(), []int{3}
+}
+
 // An absent key, value or header value is null, which differs from empty.
 type Record struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1168,7 +1223,7 @@ type SubscribeRequest struct {
 	From string `protobuf:"bytes,2,opt,name=from,proto3" json:"from,omitempty"`
 	// Only this partition.
 	Partition *uint32 `protobuf:"varint,3,opt,name=partition,proto3,oneof" json:"partition,omitempty"`
-	// Only records with this key.
+	// Only records with this key: as it is, decoded, as the value of its only field, or as "base64:...".
 	Key []byte `protobuf:"bytes,4,opt,name=key,proto3,oneof" json:"key,omitempty"`
 	// Ends the call after all that the stream held when it began.
 	Drain bool `protobuf:"varint,5,opt,name=drain,proto3" json:"drain,omitempty"`
@@ -1179,7 +1234,9 @@ type SubscribeRequest struct {
 	// Reads from this cursor, which is made at `from` where it is missing. The caller moves it, with SetCursor.
 	Cursor string `protobuf:"bytes,8,opt,name=cursor,proto3" json:"cursor,omitempty"`
 	// As in SetCursorRequest. The call renews a cursor's time to live for as long as it is read.
-	CursorTtlMs   *uint64 `protobuf:"varint,9,opt,name=cursor_ttl_ms,json=cursorTtlMs,proto3,oneof" json:"cursor_ttl_ms,omitempty"`
+	CursorTtlMs *uint64 `protobuf:"varint,9,opt,name=cursor_ttl_ms,json=cursorTtlMs,proto3,oneof" json:"cursor_ttl_ms,omitempty"`
+	// If it is given, even empty, the keys and values that have schemas come as JSON text.
+	Decoding      *Decoding `protobuf:"bytes,10,opt,name=decoding,proto3" json:"decoding,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1277,6 +1334,13 @@ func (x *SubscribeRequest) GetCursorTtlMs() uint64 {
 	return 0
 }
 
+func (x *SubscribeRequest) GetDecoding() *Decoding {
+	if x != nil {
+		return x.Decoding
+	}
+	return nil
+}
+
 // What is left to read of a partition.
 type Span struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
@@ -1351,7 +1415,10 @@ type SubscribeResponse struct {
 	// In the first response: whether the call made its cursor in some partition, because it was new or had expired.
 	MadeCursor bool `protobuf:"varint,6,opt,name=made_cursor,json=madeCursor,proto3" json:"made_cursor,omitempty"`
 	// In the first response: the cursor's time to live, or 0. A reader that is slower than its call must keep setting it.
-	CursorTtlMs   uint64 `protobuf:"varint,7,opt,name=cursor_ttl_ms,json=cursorTtlMs,proto3" json:"cursor_ttl_ms,omitempty"`
+	CursorTtlMs uint64 `protobuf:"varint,7,opt,name=cursor_ttl_ms,json=cursorTtlMs,proto3" json:"cursor_ttl_ms,omitempty"`
+	// In the first response: whether it decodes. A server of release 0.1.0 does not, even if it is asked to.
+	Decodes       bool           `protobuf:"varint,8,opt,name=decodes,proto3" json:"decodes,omitempty"`
+	DecodeErrors  []*DecodeError `protobuf:"bytes,9,rep,name=decode_errors,json=decodeErrors,proto3" json:"decode_errors,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1435,6 +1502,74 @@ func (x *SubscribeResponse) GetCursorTtlMs() uint64 {
 	return 0
 }
 
+func (x *SubscribeResponse) GetDecodes() bool {
+	if x != nil {
+		return x.Decodes
+	}
+	return false
+}
+
+func (x *SubscribeResponse) GetDecodeErrors() []*DecodeError {
+	if x != nil {
+		return x.DecodeErrors
+	}
+	return nil
+}
+
+// Says why a record's value could not be decoded. The value comes as it is.
+type DecodeError struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The record's place in its message.
+	Index         uint32 `protobuf:"varint,1,opt,name=index,proto3" json:"index,omitempty"`
+	Reason        string `protobuf:"bytes,2,opt,name=reason,proto3" json:"reason,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DecodeError) Reset() {
+	*x = DecodeError{}
+	mi := &file_weirgate_sdk_streams_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DecodeError) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DecodeError) ProtoMessage() {}
+
+func (x *DecodeError) ProtoReflect() protoreflect.Message {
+	mi := &file_weirgate_sdk_streams_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DecodeError.ProtoReflect.Descriptor instead.
+func (*DecodeError) Descriptor() ([]byte, []int) {
+	return file_weirgate_sdk_streams_proto_rawDescGZIP(), []int{19}
+}
+
+func (x *DecodeError) GetIndex() uint32 {
+	if x != nil {
+		return x.Index
+	}
+	return 0
+}
+
+func (x *DecodeError) GetReason() string {
+	if x != nil {
+		return x.Reason
+	}
+	return ""
+}
+
 type TruncateRequest struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Stream string                 `protobuf:"bytes,1,opt,name=stream,proto3" json:"stream,omitempty"`
@@ -1447,7 +1582,7 @@ type TruncateRequest struct {
 
 func (x *TruncateRequest) Reset() {
 	*x = TruncateRequest{}
-	mi := &file_weirgate_sdk_streams_proto_msgTypes[19]
+	mi := &file_weirgate_sdk_streams_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1459,7 +1594,7 @@ func (x *TruncateRequest) String() string {
 func (*TruncateRequest) ProtoMessage() {}
 
 func (x *TruncateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_weirgate_sdk_streams_proto_msgTypes[19]
+	mi := &file_weirgate_sdk_streams_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1472,7 +1607,7 @@ func (x *TruncateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TruncateRequest.ProtoReflect.Descriptor instead.
 func (*TruncateRequest) Descriptor() ([]byte, []int) {
-	return file_weirgate_sdk_streams_proto_rawDescGZIP(), []int{19}
+	return file_weirgate_sdk_streams_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *TruncateRequest) GetStream() string {
@@ -1505,7 +1640,7 @@ type TruncateResponse struct {
 
 func (x *TruncateResponse) Reset() {
 	*x = TruncateResponse{}
-	mi := &file_weirgate_sdk_streams_proto_msgTypes[20]
+	mi := &file_weirgate_sdk_streams_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1517,7 +1652,7 @@ func (x *TruncateResponse) String() string {
 func (*TruncateResponse) ProtoMessage() {}
 
 func (x *TruncateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_weirgate_sdk_streams_proto_msgTypes[20]
+	mi := &file_weirgate_sdk_streams_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1530,7 +1665,7 @@ func (x *TruncateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TruncateResponse.ProtoReflect.Descriptor instead.
 func (*TruncateResponse) Descriptor() ([]byte, []int) {
-	return file_weirgate_sdk_streams_proto_rawDescGZIP(), []int{20}
+	return file_weirgate_sdk_streams_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *TruncateResponse) GetPartitions() []*Truncation {
@@ -1554,7 +1689,7 @@ type Truncation struct {
 
 func (x *Truncation) Reset() {
 	*x = Truncation{}
-	mi := &file_weirgate_sdk_streams_proto_msgTypes[21]
+	mi := &file_weirgate_sdk_streams_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1566,7 +1701,7 @@ func (x *Truncation) String() string {
 func (*Truncation) ProtoMessage() {}
 
 func (x *Truncation) ProtoReflect() protoreflect.Message {
-	mi := &file_weirgate_sdk_streams_proto_msgTypes[21]
+	mi := &file_weirgate_sdk_streams_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1579,7 +1714,7 @@ func (x *Truncation) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Truncation.ProtoReflect.Descriptor instead.
 func (*Truncation) Descriptor() ([]byte, []int) {
-	return file_weirgate_sdk_streams_proto_rawDescGZIP(), []int{21}
+	return file_weirgate_sdk_streams_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *Truncation) GetPartition() uint32 {
@@ -1620,7 +1755,7 @@ type GetLagRequest struct {
 
 func (x *GetLagRequest) Reset() {
 	*x = GetLagRequest{}
-	mi := &file_weirgate_sdk_streams_proto_msgTypes[22]
+	mi := &file_weirgate_sdk_streams_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1632,7 +1767,7 @@ func (x *GetLagRequest) String() string {
 func (*GetLagRequest) ProtoMessage() {}
 
 func (x *GetLagRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_weirgate_sdk_streams_proto_msgTypes[22]
+	mi := &file_weirgate_sdk_streams_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1645,7 +1780,7 @@ func (x *GetLagRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetLagRequest.ProtoReflect.Descriptor instead.
 func (*GetLagRequest) Descriptor() ([]byte, []int) {
-	return file_weirgate_sdk_streams_proto_rawDescGZIP(), []int{22}
+	return file_weirgate_sdk_streams_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *GetLagRequest) GetStream() string {
@@ -1664,7 +1799,7 @@ type GetLagResponse struct {
 
 func (x *GetLagResponse) Reset() {
 	*x = GetLagResponse{}
-	mi := &file_weirgate_sdk_streams_proto_msgTypes[23]
+	mi := &file_weirgate_sdk_streams_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1676,7 +1811,7 @@ func (x *GetLagResponse) String() string {
 func (*GetLagResponse) ProtoMessage() {}
 
 func (x *GetLagResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_weirgate_sdk_streams_proto_msgTypes[23]
+	mi := &file_weirgate_sdk_streams_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1689,7 +1824,7 @@ func (x *GetLagResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetLagResponse.ProtoReflect.Descriptor instead.
 func (*GetLagResponse) Descriptor() ([]byte, []int) {
-	return file_weirgate_sdk_streams_proto_rawDescGZIP(), []int{23}
+	return file_weirgate_sdk_streams_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *GetLagResponse) GetLags() []*Lag {
@@ -1728,7 +1863,7 @@ type Lag struct {
 
 func (x *Lag) Reset() {
 	*x = Lag{}
-	mi := &file_weirgate_sdk_streams_proto_msgTypes[24]
+	mi := &file_weirgate_sdk_streams_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1740,7 +1875,7 @@ func (x *Lag) String() string {
 func (*Lag) ProtoMessage() {}
 
 func (x *Lag) ProtoReflect() protoreflect.Message {
-	mi := &file_weirgate_sdk_streams_proto_msgTypes[24]
+	mi := &file_weirgate_sdk_streams_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1753,7 +1888,7 @@ func (x *Lag) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Lag.ProtoReflect.Descriptor instead.
 func (*Lag) Descriptor() ([]byte, []int) {
-	return file_weirgate_sdk_streams_proto_rawDescGZIP(), []int{24}
+	return file_weirgate_sdk_streams_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *Lag) GetStream() string {
@@ -1867,7 +2002,7 @@ type Pace struct {
 
 func (x *Pace) Reset() {
 	*x = Pace{}
-	mi := &file_weirgate_sdk_streams_proto_msgTypes[25]
+	mi := &file_weirgate_sdk_streams_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1879,7 +2014,7 @@ func (x *Pace) String() string {
 func (*Pace) ProtoMessage() {}
 
 func (x *Pace) ProtoReflect() protoreflect.Message {
-	mi := &file_weirgate_sdk_streams_proto_msgTypes[25]
+	mi := &file_weirgate_sdk_streams_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1892,7 +2027,7 @@ func (x *Pace) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Pace.ProtoReflect.Descriptor instead.
 func (*Pace) Descriptor() ([]byte, []int) {
-	return file_weirgate_sdk_streams_proto_rawDescGZIP(), []int{25}
+	return file_weirgate_sdk_streams_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *Pace) GetRate() float64 {
@@ -1907,6 +2042,123 @@ func (x *Pace) GetCatchUpMs() uint64 {
 		return *x.CatchUpMs
 	}
 	return 0
+}
+
+// How records are decoded. Those that have a schema registry's frame need none of this.
+type Decoding struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The schema of every value, in Avro's JSON or as a .proto file, and then the files that it imports.
+	SchemaFiles []*SchemaFile `protobuf:"bytes,1,rep,name=schema_files,json=schemaFiles,proto3" json:"schema_files,omitempty"`
+	// The message of the .proto file, if it has several.
+	Message string `protobuf:"bytes,2,opt,name=message,proto3" json:"message,omitempty"`
+	// If a new table is not told, it goes by a sample of its stream. A reader that is not told has ENVELOPE_CONNECT.
+	Envelope      Envelope `protobuf:"varint,3,opt,name=envelope,proto3,enum=weirgate_sdk.Envelope" json:"envelope,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Decoding) Reset() {
+	*x = Decoding{}
+	mi := &file_weirgate_sdk_streams_proto_msgTypes[27]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Decoding) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Decoding) ProtoMessage() {}
+
+func (x *Decoding) ProtoReflect() protoreflect.Message {
+	mi := &file_weirgate_sdk_streams_proto_msgTypes[27]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Decoding.ProtoReflect.Descriptor instead.
+func (*Decoding) Descriptor() ([]byte, []int) {
+	return file_weirgate_sdk_streams_proto_rawDescGZIP(), []int{27}
+}
+
+func (x *Decoding) GetSchemaFiles() []*SchemaFile {
+	if x != nil {
+		return x.SchemaFiles
+	}
+	return nil
+}
+
+func (x *Decoding) GetMessage() string {
+	if x != nil {
+		return x.Message
+	}
+	return ""
+}
+
+func (x *Decoding) GetEnvelope() Envelope {
+	if x != nil {
+		return x.Envelope
+	}
+	return Envelope_ENVELOPE_UNSPECIFIED
+}
+
+type SchemaFile struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// As it is imported.
+	Name          string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Text          string `protobuf:"bytes,2,opt,name=text,proto3" json:"text,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SchemaFile) Reset() {
+	*x = SchemaFile{}
+	mi := &file_weirgate_sdk_streams_proto_msgTypes[28]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SchemaFile) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SchemaFile) ProtoMessage() {}
+
+func (x *SchemaFile) ProtoReflect() protoreflect.Message {
+	mi := &file_weirgate_sdk_streams_proto_msgTypes[28]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SchemaFile.ProtoReflect.Descriptor instead.
+func (*SchemaFile) Descriptor() ([]byte, []int) {
+	return file_weirgate_sdk_streams_proto_rawDescGZIP(), []int{28}
+}
+
+func (x *SchemaFile) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *SchemaFile) GetText() string {
+	if x != nil {
+		return x.Text
+	}
+	return ""
 }
 
 var File_weirgate_sdk_streams_proto protoreflect.FileDescriptor
@@ -1995,7 +2247,7 @@ const file_weirgate_sdk_streams_proto_rawDesc = "" +
 	"\arecords\x18\x01 \x01(\x04R\arecords\x12\x12\n" +
 	"\x04mark\x18\x02 \x01(\tR\x04mark\x12\x18\n" +
 	"\acreated\x18\x03 \x01(\bR\acreated\x125\n" +
-	"\tunwritten\x18\x04 \x03(\v2\x17.weirgate_sdk.UnwrittenR\tunwritten\"\xc0\x02\n" +
+	"\tunwritten\x18\x04 \x03(\v2\x17.weirgate_sdk.UnwrittenR\tunwritten\"\xf4\x02\n" +
 	"\x10SubscribeRequest\x12\x16\n" +
 	"\x06stream\x18\x01 \x01(\tR\x06stream\x12\x12\n" +
 	"\x04from\x18\x02 \x01(\tR\x04from\x12!\n" +
@@ -2005,7 +2257,9 @@ const file_weirgate_sdk_streams_proto_rawDesc = "" +
 	"\tstream_id\x18\x06 \x01(\tR\bstreamId\x12*\n" +
 	"\x06resume\x18\a \x03(\v2\x12.weirgate_sdk.SpanR\x06resume\x12\x16\n" +
 	"\x06cursor\x18\b \x01(\tR\x06cursor\x12'\n" +
-	"\rcursor_ttl_ms\x18\t \x01(\x04H\x02R\vcursorTtlMs\x88\x01\x01B\f\n" +
+	"\rcursor_ttl_ms\x18\t \x01(\x04H\x02R\vcursorTtlMs\x88\x01\x01\x122\n" +
+	"\bdecoding\x18\n" +
+	" \x01(\v2\x16.weirgate_sdk.DecodingR\bdecodingB\f\n" +
 	"\n" +
 	"_partitionB\x06\n" +
 	"\x04_keyB\x10\n" +
@@ -2014,7 +2268,7 @@ const file_weirgate_sdk_streams_proto_rawDesc = "" +
 	"\tpartition\x18\x01 \x01(\rR\tpartition\x12\x12\n" +
 	"\x04next\x18\x02 \x01(\x04R\x04next\x12\x15\n" +
 	"\x03end\x18\x03 \x01(\x04H\x00R\x03end\x88\x01\x01B\x06\n" +
-	"\x04_end\"\x81\x02\n" +
+	"\x04_end\"\xdb\x02\n" +
 	"\x11SubscribeResponse\x12\x1b\n" +
 	"\tstream_id\x18\x01 \x01(\tR\bstreamId\x12(\n" +
 	"\x05spans\x18\x02 \x03(\v2\x12.weirgate_sdk.SpanR\x05spans\x12\x1c\n" +
@@ -2023,7 +2277,12 @@ const file_weirgate_sdk_streams_proto_rawDesc = "" +
 	"\x04next\x18\x05 \x01(\x04R\x04next\x12\x1f\n" +
 	"\vmade_cursor\x18\x06 \x01(\bR\n" +
 	"madeCursor\x12\"\n" +
-	"\rcursor_ttl_ms\x18\a \x01(\x04R\vcursorTtlMs\"s\n" +
+	"\rcursor_ttl_ms\x18\a \x01(\x04R\vcursorTtlMs\x12\x18\n" +
+	"\adecodes\x18\b \x01(\bR\adecodes\x12>\n" +
+	"\rdecode_errors\x18\t \x03(\v2\x19.weirgate_sdk.DecodeErrorR\fdecodeErrors\";\n" +
+	"\vDecodeError\x12\x14\n" +
+	"\x05index\x18\x01 \x01(\rR\x05index\x12\x16\n" +
+	"\x06reason\x18\x02 \x01(\tR\x06reason\"s\n" +
 	"\x0fTruncateRequest\x12\x16\n" +
 	"\x06stream\x18\x01 \x01(\tR\x06stream\x12!\n" +
 	"\tpartition\x18\x02 \x01(\rH\x00R\tpartition\x88\x01\x01\x12\x17\n" +
@@ -2064,7 +2323,15 @@ const file_weirgate_sdk_streams_proto_rawDesc = "" +
 	"\x04Pace\x12\x12\n" +
 	"\x04rate\x18\x01 \x01(\x01R\x04rate\x12#\n" +
 	"\vcatch_up_ms\x18\x02 \x01(\x04H\x00R\tcatchUpMs\x88\x01\x01B\x0e\n" +
-	"\f_catch_up_ms*\xb8\x01\n" +
+	"\f_catch_up_ms\"\x95\x01\n" +
+	"\bDecoding\x12;\n" +
+	"\fschema_files\x18\x01 \x03(\v2\x18.weirgate_sdk.SchemaFileR\vschemaFiles\x12\x18\n" +
+	"\amessage\x18\x02 \x01(\tR\amessage\x122\n" +
+	"\benvelope\x18\x03 \x01(\x0e2\x16.weirgate_sdk.EnvelopeR\benvelope\"4\n" +
+	"\n" +
+	"SchemaFile\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
+	"\x04text\x18\x02 \x01(\tR\x04text*\xb8\x01\n" +
 	"\fConsumerKind\x12\x1d\n" +
 	"\x19CONSUMER_KIND_UNSPECIFIED\x10\x00\x12\x18\n" +
 	"\x14CONSUMER_KIND_CURSOR\x10\x01\x12\x17\n" +
@@ -2085,7 +2352,12 @@ const file_weirgate_sdk_streams_proto_rawDesc = "" +
 	"\x13LAG_STATUS_RETRYING\x10\x05\x12\x15\n" +
 	"\x11LAG_STATUS_OUTAGE\x10\x06\x12\x16\n" +
 	"\x12LAG_STATUS_STOPPED\x10\a\x12\x18\n" +
-	"\x14LAG_STATUS_UNMATCHED\x10\b2\xef\x05\n" +
+	"\x14LAG_STATUS_UNMATCHED\x10\b*d\n" +
+	"\bEnvelope\x12\x18\n" +
+	"\x14ENVELOPE_UNSPECIFIED\x10\x00\x12\x11\n" +
+	"\rENVELOPE_NONE\x10\x01\x12\x14\n" +
+	"\x10ENVELOPE_CONNECT\x10\x02\x12\x15\n" +
+	"\x11ENVELOPE_DEBEZIUM\x10\x032\xef\x05\n" +
 	"\aStreams\x12G\n" +
 	"\fCreateStream\x12!.weirgate_sdk.CreateStreamRequest\x1a\x14.weirgate_sdk.Stream\x12R\n" +
 	"\vListStreams\x12 .weirgate_sdk.ListStreamsRequest\x1a!.weirgate_sdk.ListStreamsResponse\x12;\n" +
@@ -2111,85 +2383,93 @@ func file_weirgate_sdk_streams_proto_rawDescGZIP() []byte {
 	return file_weirgate_sdk_streams_proto_rawDescData
 }
 
-var file_weirgate_sdk_streams_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_weirgate_sdk_streams_proto_msgTypes = make([]protoimpl.MessageInfo, 26)
+var file_weirgate_sdk_streams_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
+var file_weirgate_sdk_streams_proto_msgTypes = make([]protoimpl.MessageInfo, 29)
 var file_weirgate_sdk_streams_proto_goTypes = []any{
 	(ConsumerKind)(0),            // 0: weirgate_sdk.ConsumerKind
 	(Retention)(0),               // 1: weirgate_sdk.Retention
 	(LagStatus)(0),               // 2: weirgate_sdk.LagStatus
-	(*Record)(nil),               // 3: weirgate_sdk.Record
-	(*Header)(nil),               // 4: weirgate_sdk.Header
-	(*Stream)(nil),               // 5: weirgate_sdk.Stream
-	(*Partition)(nil),            // 6: weirgate_sdk.Partition
-	(*Consumer)(nil),             // 7: weirgate_sdk.Consumer
-	(*StreamSettings)(nil),       // 8: weirgate_sdk.StreamSettings
-	(*StreamName)(nil),           // 9: weirgate_sdk.StreamName
-	(*CreateStreamRequest)(nil),  // 10: weirgate_sdk.CreateStreamRequest
-	(*ListStreamsRequest)(nil),   // 11: weirgate_sdk.ListStreamsRequest
-	(*ListStreamsResponse)(nil),  // 12: weirgate_sdk.ListStreamsResponse
-	(*UpdateStreamRequest)(nil),  // 13: weirgate_sdk.UpdateStreamRequest
-	(*GrowStreamRequest)(nil),    // 14: weirgate_sdk.GrowStreamRequest
-	(*DeleteStreamResponse)(nil), // 15: weirgate_sdk.DeleteStreamResponse
-	(*ProduceRequest)(nil),       // 16: weirgate_sdk.ProduceRequest
-	(*Unwritten)(nil),            // 17: weirgate_sdk.Unwritten
-	(*ProduceResponse)(nil),      // 18: weirgate_sdk.ProduceResponse
-	(*SubscribeRequest)(nil),     // 19: weirgate_sdk.SubscribeRequest
-	(*Span)(nil),                 // 20: weirgate_sdk.Span
-	(*SubscribeResponse)(nil),    // 21: weirgate_sdk.SubscribeResponse
-	(*TruncateRequest)(nil),      // 22: weirgate_sdk.TruncateRequest
-	(*TruncateResponse)(nil),     // 23: weirgate_sdk.TruncateResponse
-	(*Truncation)(nil),           // 24: weirgate_sdk.Truncation
-	(*GetLagRequest)(nil),        // 25: weirgate_sdk.GetLagRequest
-	(*GetLagResponse)(nil),       // 26: weirgate_sdk.GetLagResponse
-	(*Lag)(nil),                  // 27: weirgate_sdk.Lag
-	(*Pace)(nil),                 // 28: weirgate_sdk.Pace
+	(Envelope)(0),                // 3: weirgate_sdk.Envelope
+	(*Record)(nil),               // 4: weirgate_sdk.Record
+	(*Header)(nil),               // 5: weirgate_sdk.Header
+	(*Stream)(nil),               // 6: weirgate_sdk.Stream
+	(*Partition)(nil),            // 7: weirgate_sdk.Partition
+	(*Consumer)(nil),             // 8: weirgate_sdk.Consumer
+	(*StreamSettings)(nil),       // 9: weirgate_sdk.StreamSettings
+	(*StreamName)(nil),           // 10: weirgate_sdk.StreamName
+	(*CreateStreamRequest)(nil),  // 11: weirgate_sdk.CreateStreamRequest
+	(*ListStreamsRequest)(nil),   // 12: weirgate_sdk.ListStreamsRequest
+	(*ListStreamsResponse)(nil),  // 13: weirgate_sdk.ListStreamsResponse
+	(*UpdateStreamRequest)(nil),  // 14: weirgate_sdk.UpdateStreamRequest
+	(*GrowStreamRequest)(nil),    // 15: weirgate_sdk.GrowStreamRequest
+	(*DeleteStreamResponse)(nil), // 16: weirgate_sdk.DeleteStreamResponse
+	(*ProduceRequest)(nil),       // 17: weirgate_sdk.ProduceRequest
+	(*Unwritten)(nil),            // 18: weirgate_sdk.Unwritten
+	(*ProduceResponse)(nil),      // 19: weirgate_sdk.ProduceResponse
+	(*SubscribeRequest)(nil),     // 20: weirgate_sdk.SubscribeRequest
+	(*Span)(nil),                 // 21: weirgate_sdk.Span
+	(*SubscribeResponse)(nil),    // 22: weirgate_sdk.SubscribeResponse
+	(*DecodeError)(nil),          // 23: weirgate_sdk.DecodeError
+	(*TruncateRequest)(nil),      // 24: weirgate_sdk.TruncateRequest
+	(*TruncateResponse)(nil),     // 25: weirgate_sdk.TruncateResponse
+	(*Truncation)(nil),           // 26: weirgate_sdk.Truncation
+	(*GetLagRequest)(nil),        // 27: weirgate_sdk.GetLagRequest
+	(*GetLagResponse)(nil),       // 28: weirgate_sdk.GetLagResponse
+	(*Lag)(nil),                  // 29: weirgate_sdk.Lag
+	(*Pace)(nil),                 // 30: weirgate_sdk.Pace
+	(*Decoding)(nil),             // 31: weirgate_sdk.Decoding
+	(*SchemaFile)(nil),           // 32: weirgate_sdk.SchemaFile
 }
 var file_weirgate_sdk_streams_proto_depIdxs = []int32{
-	4,  // 0: weirgate_sdk.Record.headers:type_name -> weirgate_sdk.Header
-	6,  // 1: weirgate_sdk.Stream.partitions:type_name -> weirgate_sdk.Partition
-	8,  // 2: weirgate_sdk.Stream.settings:type_name -> weirgate_sdk.StreamSettings
-	7,  // 3: weirgate_sdk.Partition.held_by:type_name -> weirgate_sdk.Consumer
+	5,  // 0: weirgate_sdk.Record.headers:type_name -> weirgate_sdk.Header
+	7,  // 1: weirgate_sdk.Stream.partitions:type_name -> weirgate_sdk.Partition
+	9,  // 2: weirgate_sdk.Stream.settings:type_name -> weirgate_sdk.StreamSettings
+	8,  // 3: weirgate_sdk.Partition.held_by:type_name -> weirgate_sdk.Consumer
 	0,  // 4: weirgate_sdk.Consumer.kind:type_name -> weirgate_sdk.ConsumerKind
 	1,  // 5: weirgate_sdk.StreamSettings.retention:type_name -> weirgate_sdk.Retention
-	8,  // 6: weirgate_sdk.CreateStreamRequest.settings:type_name -> weirgate_sdk.StreamSettings
-	5,  // 7: weirgate_sdk.ListStreamsResponse.streams:type_name -> weirgate_sdk.Stream
-	8,  // 8: weirgate_sdk.UpdateStreamRequest.settings:type_name -> weirgate_sdk.StreamSettings
-	3,  // 9: weirgate_sdk.ProduceRequest.records:type_name -> weirgate_sdk.Record
-	17, // 10: weirgate_sdk.ProduceResponse.unwritten:type_name -> weirgate_sdk.Unwritten
-	20, // 11: weirgate_sdk.SubscribeRequest.resume:type_name -> weirgate_sdk.Span
-	20, // 12: weirgate_sdk.SubscribeResponse.spans:type_name -> weirgate_sdk.Span
-	3,  // 13: weirgate_sdk.SubscribeResponse.records:type_name -> weirgate_sdk.Record
-	24, // 14: weirgate_sdk.TruncateResponse.partitions:type_name -> weirgate_sdk.Truncation
-	7,  // 15: weirgate_sdk.Truncation.held_by:type_name -> weirgate_sdk.Consumer
-	27, // 16: weirgate_sdk.GetLagResponse.lags:type_name -> weirgate_sdk.Lag
-	7,  // 17: weirgate_sdk.Lag.consumer:type_name -> weirgate_sdk.Consumer
-	2,  // 18: weirgate_sdk.Lag.status:type_name -> weirgate_sdk.LagStatus
-	28, // 19: weirgate_sdk.Lag.pace:type_name -> weirgate_sdk.Pace
-	10, // 20: weirgate_sdk.Streams.CreateStream:input_type -> weirgate_sdk.CreateStreamRequest
-	11, // 21: weirgate_sdk.Streams.ListStreams:input_type -> weirgate_sdk.ListStreamsRequest
-	9,  // 22: weirgate_sdk.Streams.GetStream:input_type -> weirgate_sdk.StreamName
-	13, // 23: weirgate_sdk.Streams.UpdateStream:input_type -> weirgate_sdk.UpdateStreamRequest
-	14, // 24: weirgate_sdk.Streams.GrowStream:input_type -> weirgate_sdk.GrowStreamRequest
-	9,  // 25: weirgate_sdk.Streams.DeleteStream:input_type -> weirgate_sdk.StreamName
-	16, // 26: weirgate_sdk.Streams.Produce:input_type -> weirgate_sdk.ProduceRequest
-	19, // 27: weirgate_sdk.Streams.Subscribe:input_type -> weirgate_sdk.SubscribeRequest
-	22, // 28: weirgate_sdk.Streams.TruncateStream:input_type -> weirgate_sdk.TruncateRequest
-	25, // 29: weirgate_sdk.Streams.GetLag:input_type -> weirgate_sdk.GetLagRequest
-	5,  // 30: weirgate_sdk.Streams.CreateStream:output_type -> weirgate_sdk.Stream
-	12, // 31: weirgate_sdk.Streams.ListStreams:output_type -> weirgate_sdk.ListStreamsResponse
-	5,  // 32: weirgate_sdk.Streams.GetStream:output_type -> weirgate_sdk.Stream
-	5,  // 33: weirgate_sdk.Streams.UpdateStream:output_type -> weirgate_sdk.Stream
-	5,  // 34: weirgate_sdk.Streams.GrowStream:output_type -> weirgate_sdk.Stream
-	15, // 35: weirgate_sdk.Streams.DeleteStream:output_type -> weirgate_sdk.DeleteStreamResponse
-	18, // 36: weirgate_sdk.Streams.Produce:output_type -> weirgate_sdk.ProduceResponse
-	21, // 37: weirgate_sdk.Streams.Subscribe:output_type -> weirgate_sdk.SubscribeResponse
-	23, // 38: weirgate_sdk.Streams.TruncateStream:output_type -> weirgate_sdk.TruncateResponse
-	26, // 39: weirgate_sdk.Streams.GetLag:output_type -> weirgate_sdk.GetLagResponse
-	30, // [30:40] is the sub-list for method output_type
-	20, // [20:30] is the sub-list for method input_type
-	20, // [20:20] is the sub-list for extension type_name
-	20, // [20:20] is the sub-list for extension extendee
-	0,  // [0:20] is the sub-list for field type_name
+	9,  // 6: weirgate_sdk.CreateStreamRequest.settings:type_name -> weirgate_sdk.StreamSettings
+	6,  // 7: weirgate_sdk.ListStreamsResponse.streams:type_name -> weirgate_sdk.Stream
+	9,  // 8: weirgate_sdk.UpdateStreamRequest.settings:type_name -> weirgate_sdk.StreamSettings
+	4,  // 9: weirgate_sdk.ProduceRequest.records:type_name -> weirgate_sdk.Record
+	18, // 10: weirgate_sdk.ProduceResponse.unwritten:type_name -> weirgate_sdk.Unwritten
+	21, // 11: weirgate_sdk.SubscribeRequest.resume:type_name -> weirgate_sdk.Span
+	31, // 12: weirgate_sdk.SubscribeRequest.decoding:type_name -> weirgate_sdk.Decoding
+	21, // 13: weirgate_sdk.SubscribeResponse.spans:type_name -> weirgate_sdk.Span
+	4,  // 14: weirgate_sdk.SubscribeResponse.records:type_name -> weirgate_sdk.Record
+	23, // 15: weirgate_sdk.SubscribeResponse.decode_errors:type_name -> weirgate_sdk.DecodeError
+	26, // 16: weirgate_sdk.TruncateResponse.partitions:type_name -> weirgate_sdk.Truncation
+	8,  // 17: weirgate_sdk.Truncation.held_by:type_name -> weirgate_sdk.Consumer
+	29, // 18: weirgate_sdk.GetLagResponse.lags:type_name -> weirgate_sdk.Lag
+	8,  // 19: weirgate_sdk.Lag.consumer:type_name -> weirgate_sdk.Consumer
+	2,  // 20: weirgate_sdk.Lag.status:type_name -> weirgate_sdk.LagStatus
+	30, // 21: weirgate_sdk.Lag.pace:type_name -> weirgate_sdk.Pace
+	32, // 22: weirgate_sdk.Decoding.schema_files:type_name -> weirgate_sdk.SchemaFile
+	3,  // 23: weirgate_sdk.Decoding.envelope:type_name -> weirgate_sdk.Envelope
+	11, // 24: weirgate_sdk.Streams.CreateStream:input_type -> weirgate_sdk.CreateStreamRequest
+	12, // 25: weirgate_sdk.Streams.ListStreams:input_type -> weirgate_sdk.ListStreamsRequest
+	10, // 26: weirgate_sdk.Streams.GetStream:input_type -> weirgate_sdk.StreamName
+	14, // 27: weirgate_sdk.Streams.UpdateStream:input_type -> weirgate_sdk.UpdateStreamRequest
+	15, // 28: weirgate_sdk.Streams.GrowStream:input_type -> weirgate_sdk.GrowStreamRequest
+	10, // 29: weirgate_sdk.Streams.DeleteStream:input_type -> weirgate_sdk.StreamName
+	17, // 30: weirgate_sdk.Streams.Produce:input_type -> weirgate_sdk.ProduceRequest
+	20, // 31: weirgate_sdk.Streams.Subscribe:input_type -> weirgate_sdk.SubscribeRequest
+	24, // 32: weirgate_sdk.Streams.TruncateStream:input_type -> weirgate_sdk.TruncateRequest
+	27, // 33: weirgate_sdk.Streams.GetLag:input_type -> weirgate_sdk.GetLagRequest
+	6,  // 34: weirgate_sdk.Streams.CreateStream:output_type -> weirgate_sdk.Stream
+	13, // 35: weirgate_sdk.Streams.ListStreams:output_type -> weirgate_sdk.ListStreamsResponse
+	6,  // 36: weirgate_sdk.Streams.GetStream:output_type -> weirgate_sdk.Stream
+	6,  // 37: weirgate_sdk.Streams.UpdateStream:output_type -> weirgate_sdk.Stream
+	6,  // 38: weirgate_sdk.Streams.GrowStream:output_type -> weirgate_sdk.Stream
+	16, // 39: weirgate_sdk.Streams.DeleteStream:output_type -> weirgate_sdk.DeleteStreamResponse
+	19, // 40: weirgate_sdk.Streams.Produce:output_type -> weirgate_sdk.ProduceResponse
+	22, // 41: weirgate_sdk.Streams.Subscribe:output_type -> weirgate_sdk.SubscribeResponse
+	25, // 42: weirgate_sdk.Streams.TruncateStream:output_type -> weirgate_sdk.TruncateResponse
+	28, // 43: weirgate_sdk.Streams.GetLag:output_type -> weirgate_sdk.GetLagResponse
+	34, // [34:44] is the sub-list for method output_type
+	24, // [24:34] is the sub-list for method input_type
+	24, // [24:24] is the sub-list for extension type_name
+	24, // [24:24] is the sub-list for extension extendee
+	0,  // [0:24] is the sub-list for field type_name
 }
 
 func init() { file_weirgate_sdk_streams_proto_init() }
@@ -2205,16 +2485,16 @@ func file_weirgate_sdk_streams_proto_init() {
 	file_weirgate_sdk_streams_proto_msgTypes[13].OneofWrappers = []any{}
 	file_weirgate_sdk_streams_proto_msgTypes[16].OneofWrappers = []any{}
 	file_weirgate_sdk_streams_proto_msgTypes[17].OneofWrappers = []any{}
-	file_weirgate_sdk_streams_proto_msgTypes[19].OneofWrappers = []any{}
-	file_weirgate_sdk_streams_proto_msgTypes[24].OneofWrappers = []any{}
+	file_weirgate_sdk_streams_proto_msgTypes[20].OneofWrappers = []any{}
 	file_weirgate_sdk_streams_proto_msgTypes[25].OneofWrappers = []any{}
+	file_weirgate_sdk_streams_proto_msgTypes[26].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_weirgate_sdk_streams_proto_rawDesc), len(file_weirgate_sdk_streams_proto_rawDesc)),
-			NumEnums:      3,
-			NumMessages:   26,
+			NumEnums:      4,
+			NumMessages:   29,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -307,8 +307,10 @@ type TableSettings struct {
 	// A new table stops.
 	OnLoss OnLoss `protobuf:"varint,6,opt,name=on_loss,json=onLoss,proto3,enum=weirgate_sdk.OnLoss" json:"on_loss,omitempty"`
 	// How many nodes hold each partition, if there are so many.
-	Replicas      *uint32  `protobuf:"varint,7,opt,name=replicas,proto3,oneof" json:"replicas,omitempty"`
-	OnReject      OnReject `protobuf:"varint,8,opt,name=on_reject,json=onReject,proto3,enum=weirgate_sdk.OnReject" json:"on_reject,omitempty"`
+	Replicas *uint32  `protobuf:"varint,7,opt,name=replicas,proto3,oneof" json:"replicas,omitempty"`
+	OnReject OnReject `protobuf:"varint,8,opt,name=on_reject,json=onReject,proto3,enum=weirgate_sdk.OnReject" json:"on_reject,omitempty"`
+	// Whether it adds and widens columns as its records need. A new table does, unless its columns are declared.
+	Evolve        *bool `protobuf:"varint,9,opt,name=evolve,proto3,oneof" json:"evolve,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -399,6 +401,13 @@ func (x *TableSettings) GetOnReject() OnReject {
 	return OnReject_ON_REJECT_UNSPECIFIED
 }
 
+func (x *TableSettings) GetEvolve() bool {
+	if x != nil && x.Evolve != nil {
+		return *x.Evolve
+	}
+	return false
+}
+
 type CreateTableRequest struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Table  string                 `protobuf:"bytes,1,opt,name=table,proto3" json:"table,omitempty"`
@@ -416,7 +425,10 @@ type CreateTableRequest struct {
 	Settings      *TableSettings `protobuf:"bytes,8,opt,name=settings,proto3" json:"settings,omitempty"`
 	// The cells of CSV that are null in every column. If there are none, the usual markers, such as NA, are null in
 	// columns that are not text. An empty cell is always null.
-	NullMarkers   []string `protobuf:"bytes,9,rep,name=null_markers,json=nullMarkers,proto3" json:"null_markers,omitempty"`
+	NullMarkers []string  `protobuf:"bytes,9,rep,name=null_markers,json=nullMarkers,proto3" json:"null_markers,omitempty"`
+	Decoding    *Decoding `protobuf:"bytes,10,opt,name=decoding,proto3" json:"decoding,omitempty"`
+	// It starts with this table's rows, and reads on from where they end. What is not given is as in that table.
+	FromTable     string `protobuf:"bytes,11,opt,name=from_table,json=fromTable,proto3" json:"from_table,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -514,12 +526,30 @@ func (x *CreateTableRequest) GetNullMarkers() []string {
 	return nil
 }
 
+func (x *CreateTableRequest) GetDecoding() *Decoding {
+	if x != nil {
+		return x.Decoding
+	}
+	return nil
+}
+
+func (x *CreateTableRequest) GetFromTable() string {
+	if x != nil {
+		return x.FromTable
+	}
+	return ""
+}
+
 type UpdateTableRequest struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	Table    string                 `protobuf:"bytes,1,opt,name=table,proto3" json:"table,omitempty"`
 	Settings *TableSettings         `protobuf:"bytes,2,opt,name=settings,proto3" json:"settings,omitempty"`
 	// "name TYPE, ...". They are null in the rows that have been read already.
-	AddColumns    string `protobuf:"bytes,3,opt,name=add_columns,json=addColumns,proto3" json:"add_columns,omitempty"`
+	AddColumns string `protobuf:"bytes,3,opt,name=add_columns,json=addColumns,proto3" json:"add_columns,omitempty"`
+	// "name TYPE, ...". It fails if a stored value would be lost. The rejects that then fit become rows.
+	AlterColumns string `protobuf:"bytes,4,opt,name=alter_columns,json=alterColumns,proto3" json:"alter_columns,omitempty"`
+	// Decode the rejects again, as after their schema has been registered. Those that fit become rows.
+	RetryRejects  bool `protobuf:"varint,5,opt,name=retry_rejects,json=retryRejects,proto3" json:"retry_rejects,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -573,6 +603,20 @@ func (x *UpdateTableRequest) GetAddColumns() string {
 		return x.AddColumns
 	}
 	return ""
+}
+
+func (x *UpdateTableRequest) GetAlterColumns() string {
+	if x != nil {
+		return x.AlterColumns
+	}
+	return ""
+}
+
+func (x *UpdateTableRequest) GetRetryRejects() bool {
+	if x != nil {
+		return x.RetryRejects
+	}
+	return false
 }
 
 type ListTablesRequest struct {
@@ -771,7 +815,10 @@ type Table struct {
 	// What its users should know, such as offsets that it was made without. CreateTable also says why a column is text.
 	Notes []string `protobuf:"bytes,18,rep,name=notes,proto3" json:"notes,omitempty"`
 	// As in CreateTableRequest.
-	NullMarkers   []string `protobuf:"bytes,19,rep,name=null_markers,json=nullMarkers,proto3" json:"null_markers,omitempty"`
+	NullMarkers []string `protobuf:"bytes,19,rep,name=null_markers,json=nullMarkers,proto3" json:"null_markers,omitempty"`
+	Envelope    Envelope `protobuf:"varint,20,opt,name=envelope,proto3,enum=weirgate_sdk.Envelope" json:"envelope,omitempty"`
+	// The name of the file that it was given as the schema of its values, if any.
+	SchemaFile    string `protobuf:"bytes,21,opt,name=schema_file,json=schemaFile,proto3" json:"schema_file,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -937,6 +984,20 @@ func (x *Table) GetNullMarkers() []string {
 		return x.NullMarkers
 	}
 	return nil
+}
+
+func (x *Table) GetEnvelope() Envelope {
+	if x != nil {
+		return x.Envelope
+	}
+	return Envelope_ENVELOPE_UNSPECIFIED
+}
+
+func (x *Table) GetSchemaFile() string {
+	if x != nil {
+		return x.SchemaFile
+	}
+	return ""
 }
 
 type DismissRejectsResponse struct {
@@ -2447,7 +2508,7 @@ const file_weirgate_sdk_tables_proto_rawDesc = "" +
 	"\n" +
 	"\x19weirgate_sdk/tables.proto\x12\fweirgate_sdk\x1a\x19weirgate_sdk/groups.proto\x1a\x1aweirgate_sdk/streams.proto\"!\n" +
 	"\tTableName\x12\x14\n" +
-	"\x05table\x18\x01 \x01(\tR\x05table\"\xb7\x03\n" +
+	"\x05table\x18\x01 \x01(\tR\x05table\"\xdf\x03\n" +
 	"\rTableSettings\x12&\n" +
 	"\fsegment_rows\x18\x01 \x01(\x04H\x00R\vsegmentRows\x88\x01\x01\x12(\n" +
 	"\rsegment_bytes\x18\x02 \x01(\x04H\x01R\fsegmentBytes\x88\x01\x01\x12)\n" +
@@ -2457,14 +2518,16 @@ const file_weirgate_sdk_tables_proto_rawDesc = "" +
 	"\tstaleness\x18\x05 \x01(\tH\x04R\tstaleness\x88\x01\x01\x12-\n" +
 	"\aon_loss\x18\x06 \x01(\x0e2\x14.weirgate_sdk.OnLossR\x06onLoss\x12\x1f\n" +
 	"\breplicas\x18\a \x01(\rH\x05R\breplicas\x88\x01\x01\x123\n" +
-	"\ton_reject\x18\b \x01(\x0e2\x16.weirgate_sdk.OnRejectR\bonRejectB\x0f\n" +
+	"\ton_reject\x18\b \x01(\x0e2\x16.weirgate_sdk.OnRejectR\bonReject\x12\x1b\n" +
+	"\x06evolve\x18\t \x01(\bH\x06R\x06evolve\x88\x01\x01B\x0f\n" +
 	"\r_segment_rowsB\x10\n" +
 	"\x0e_segment_bytesB\x11\n" +
 	"\x0f_segment_age_msB\r\n" +
 	"\v_max_age_msB\f\n" +
 	"\n" +
 	"_stalenessB\v\n" +
-	"\t_replicas\"\xac\x02\n" +
+	"\t_replicasB\t\n" +
+	"\a_evolve\"\xff\x02\n" +
 	"\x12CreateTableRequest\x12\x14\n" +
 	"\x05table\x18\x01 \x01(\tR\x05table\x12\x16\n" +
 	"\x06stream\x18\x02 \x01(\tR\x06stream\x12\x18\n" +
@@ -2475,19 +2538,25 @@ const file_weirgate_sdk_tables_proto_rawDesc = "" +
 	"primaryKey\x12%\n" +
 	"\x0eversion_column\x18\a \x01(\tR\rversionColumn\x127\n" +
 	"\bsettings\x18\b \x01(\v2\x1b.weirgate_sdk.TableSettingsR\bsettings\x12!\n" +
-	"\fnull_markers\x18\t \x03(\tR\vnullMarkers\"\x84\x01\n" +
+	"\fnull_markers\x18\t \x03(\tR\vnullMarkers\x122\n" +
+	"\bdecoding\x18\n" +
+	" \x01(\v2\x16.weirgate_sdk.DecodingR\bdecoding\x12\x1d\n" +
+	"\n" +
+	"from_table\x18\v \x01(\tR\tfromTable\"\xce\x01\n" +
 	"\x12UpdateTableRequest\x12\x14\n" +
 	"\x05table\x18\x01 \x01(\tR\x05table\x127\n" +
 	"\bsettings\x18\x02 \x01(\v2\x1b.weirgate_sdk.TableSettingsR\bsettings\x12\x1f\n" +
 	"\vadd_columns\x18\x03 \x01(\tR\n" +
-	"addColumns\"\x13\n" +
+	"addColumns\x12#\n" +
+	"\ralter_columns\x18\x04 \x01(\tR\falterColumns\x12#\n" +
+	"\rretry_rejects\x18\x05 \x01(\bR\fretryRejects\"\x13\n" +
 	"\x11ListTablesRequest\"A\n" +
 	"\x12ListTablesResponse\x12+\n" +
 	"\x06tables\x18\x01 \x03(\v2\x13.weirgate_sdk.TableR\x06tables\"\x15\n" +
 	"\x13DeleteTableResponse\"0\n" +
 	"\x06Column\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
-	"\x04type\x18\x02 \x01(\tR\x04type\"\xfa\x04\n" +
+	"\x04type\x18\x02 \x01(\tR\x04type\"\xcf\x05\n" +
 	"\x05Table\x12\x14\n" +
 	"\x05table\x18\x01 \x01(\tR\x05table\x12\x16\n" +
 	"\x06stream\x18\x02 \x01(\tR\x06stream\x12.\n" +
@@ -2512,7 +2581,10 @@ const file_weirgate_sdk_tables_proto_rawDesc = "" +
 	"partitions\x12\x18\n" +
 	"\asampled\x18\x11 \x01(\x04R\asampled\x12\x14\n" +
 	"\x05notes\x18\x12 \x03(\tR\x05notes\x12!\n" +
-	"\fnull_markers\x18\x13 \x03(\tR\vnullMarkers\"6\n" +
+	"\fnull_markers\x18\x13 \x03(\tR\vnullMarkers\x122\n" +
+	"\benvelope\x18\x14 \x01(\x0e2\x16.weirgate_sdk.EnvelopeR\benvelope\x12\x1f\n" +
+	"\vschema_file\x18\x15 \x01(\tR\n" +
+	"schemaFile\"6\n" +
 	"\x16DismissRejectsResponse\x12\x1c\n" +
 	"\tdismissed\x18\x01 \x01(\x04R\tdismissed\"<\n" +
 	"\fUnknownField\x12\x12\n" +
@@ -2735,81 +2807,85 @@ var file_weirgate_sdk_tables_proto_goTypes = []any{
 	(*LookupRequest)(nil),          // 35: weirgate_sdk.LookupRequest
 	(*LookupResponse)(nil),         // 36: weirgate_sdk.LookupResponse
 	(OnLoss)(0),                    // 37: weirgate_sdk.OnLoss
-	(*Lag)(nil),                    // 38: weirgate_sdk.Lag
-	(*Seek)(nil),                   // 39: weirgate_sdk.Seek
-	(*Record)(nil),                 // 40: weirgate_sdk.Record
+	(*Decoding)(nil),               // 38: weirgate_sdk.Decoding
+	(*Lag)(nil),                    // 39: weirgate_sdk.Lag
+	(Envelope)(0),                  // 40: weirgate_sdk.Envelope
+	(*Seek)(nil),                   // 41: weirgate_sdk.Seek
+	(*Record)(nil),                 // 42: weirgate_sdk.Record
 }
 var file_weirgate_sdk_tables_proto_depIdxs = []int32{
 	37, // 0: weirgate_sdk.TableSettings.on_loss:type_name -> weirgate_sdk.OnLoss
 	0,  // 1: weirgate_sdk.TableSettings.on_reject:type_name -> weirgate_sdk.OnReject
 	5,  // 2: weirgate_sdk.CreateTableRequest.settings:type_name -> weirgate_sdk.TableSettings
-	5,  // 3: weirgate_sdk.UpdateTableRequest.settings:type_name -> weirgate_sdk.TableSettings
-	12, // 4: weirgate_sdk.ListTablesResponse.tables:type_name -> weirgate_sdk.Table
-	11, // 5: weirgate_sdk.Table.columns:type_name -> weirgate_sdk.Column
-	5,  // 6: weirgate_sdk.Table.settings:type_name -> weirgate_sdk.TableSettings
-	14, // 7: weirgate_sdk.Table.unknown_fields:type_name -> weirgate_sdk.UnknownField
-	38, // 8: weirgate_sdk.Table.partitions:type_name -> weirgate_sdk.Lag
-	39, // 9: weirgate_sdk.SeekTableResponse.partitions:type_name -> weirgate_sdk.Seek
-	17, // 10: weirgate_sdk.SeekTableResponse.unskipped:type_name -> weirgate_sdk.OffsetRange
-	1,  // 11: weirgate_sdk.Segment.state:type_name -> weirgate_sdk.SegmentState
-	19, // 12: weirgate_sdk.Segment.replicas:type_name -> weirgate_sdk.SegmentCopy
-	2,  // 13: weirgate_sdk.SegmentCopy.source:type_name -> weirgate_sdk.CopySource
-	3,  // 14: weirgate_sdk.Replica.state:type_name -> weirgate_sdk.ReplicaState
-	20, // 15: weirgate_sdk.ListReplicasResponse.replicas:type_name -> weirgate_sdk.Replica
-	23, // 16: weirgate_sdk.Alias.targets:type_name -> weirgate_sdk.AliasTarget
-	22, // 17: weirgate_sdk.ListAliasesResponse.aliases:type_name -> weirgate_sdk.Alias
-	18, // 18: weirgate_sdk.ListSegmentsResponse.segments:type_name -> weirgate_sdk.Segment
-	40, // 19: weirgate_sdk.Reject.record:type_name -> weirgate_sdk.Record
-	29, // 20: weirgate_sdk.ListRejectsResponse.rejects:type_name -> weirgate_sdk.Reject
-	31, // 21: weirgate_sdk.QueryRequest.bound:type_name -> weirgate_sdk.Bound
-	11, // 22: weirgate_sdk.QueryResponse.columns:type_name -> weirgate_sdk.Column
-	32, // 23: weirgate_sdk.QueryResponse.freshness:type_name -> weirgate_sdk.Freshness
-	31, // 24: weirgate_sdk.LookupRequest.bound:type_name -> weirgate_sdk.Bound
-	11, // 25: weirgate_sdk.LookupResponse.columns:type_name -> weirgate_sdk.Column
-	32, // 26: weirgate_sdk.LookupResponse.freshness:type_name -> weirgate_sdk.Freshness
-	6,  // 27: weirgate_sdk.Tables.CreateTable:input_type -> weirgate_sdk.CreateTableRequest
-	7,  // 28: weirgate_sdk.Tables.UpdateTable:input_type -> weirgate_sdk.UpdateTableRequest
-	8,  // 29: weirgate_sdk.Tables.ListTables:input_type -> weirgate_sdk.ListTablesRequest
-	4,  // 30: weirgate_sdk.Tables.GetTable:input_type -> weirgate_sdk.TableName
-	4,  // 31: weirgate_sdk.Tables.DeleteTable:input_type -> weirgate_sdk.TableName
-	4,  // 32: weirgate_sdk.Tables.PauseTable:input_type -> weirgate_sdk.TableName
-	4,  // 33: weirgate_sdk.Tables.ResumeTable:input_type -> weirgate_sdk.TableName
-	4,  // 34: weirgate_sdk.Tables.SealTable:input_type -> weirgate_sdk.TableName
-	15, // 35: weirgate_sdk.Tables.SeekTable:input_type -> weirgate_sdk.SeekTableRequest
-	4,  // 36: weirgate_sdk.Tables.ListSegments:input_type -> weirgate_sdk.TableName
-	4,  // 37: weirgate_sdk.Tables.ListReplicas:input_type -> weirgate_sdk.TableName
-	22, // 38: weirgate_sdk.Tables.SetAlias:input_type -> weirgate_sdk.Alias
-	24, // 39: weirgate_sdk.Tables.ListAliases:input_type -> weirgate_sdk.ListAliasesRequest
-	26, // 40: weirgate_sdk.Tables.DeleteAlias:input_type -> weirgate_sdk.DeleteAliasRequest
-	4,  // 41: weirgate_sdk.Tables.ListRejects:input_type -> weirgate_sdk.TableName
-	4,  // 42: weirgate_sdk.Tables.DismissRejects:input_type -> weirgate_sdk.TableName
-	4,  // 43: weirgate_sdk.Tables.DropDamagedSegments:input_type -> weirgate_sdk.TableName
-	33, // 44: weirgate_sdk.Tables.Query:input_type -> weirgate_sdk.QueryRequest
-	35, // 45: weirgate_sdk.Tables.Lookup:input_type -> weirgate_sdk.LookupRequest
-	12, // 46: weirgate_sdk.Tables.CreateTable:output_type -> weirgate_sdk.Table
-	12, // 47: weirgate_sdk.Tables.UpdateTable:output_type -> weirgate_sdk.Table
-	9,  // 48: weirgate_sdk.Tables.ListTables:output_type -> weirgate_sdk.ListTablesResponse
-	12, // 49: weirgate_sdk.Tables.GetTable:output_type -> weirgate_sdk.Table
-	10, // 50: weirgate_sdk.Tables.DeleteTable:output_type -> weirgate_sdk.DeleteTableResponse
-	12, // 51: weirgate_sdk.Tables.PauseTable:output_type -> weirgate_sdk.Table
-	12, // 52: weirgate_sdk.Tables.ResumeTable:output_type -> weirgate_sdk.Table
-	12, // 53: weirgate_sdk.Tables.SealTable:output_type -> weirgate_sdk.Table
-	16, // 54: weirgate_sdk.Tables.SeekTable:output_type -> weirgate_sdk.SeekTableResponse
-	28, // 55: weirgate_sdk.Tables.ListSegments:output_type -> weirgate_sdk.ListSegmentsResponse
-	21, // 56: weirgate_sdk.Tables.ListReplicas:output_type -> weirgate_sdk.ListReplicasResponse
-	22, // 57: weirgate_sdk.Tables.SetAlias:output_type -> weirgate_sdk.Alias
-	25, // 58: weirgate_sdk.Tables.ListAliases:output_type -> weirgate_sdk.ListAliasesResponse
-	27, // 59: weirgate_sdk.Tables.DeleteAlias:output_type -> weirgate_sdk.DeleteAliasResponse
-	30, // 60: weirgate_sdk.Tables.ListRejects:output_type -> weirgate_sdk.ListRejectsResponse
-	13, // 61: weirgate_sdk.Tables.DismissRejects:output_type -> weirgate_sdk.DismissRejectsResponse
-	12, // 62: weirgate_sdk.Tables.DropDamagedSegments:output_type -> weirgate_sdk.Table
-	34, // 63: weirgate_sdk.Tables.Query:output_type -> weirgate_sdk.QueryResponse
-	36, // 64: weirgate_sdk.Tables.Lookup:output_type -> weirgate_sdk.LookupResponse
-	46, // [46:65] is the sub-list for method output_type
-	27, // [27:46] is the sub-list for method input_type
-	27, // [27:27] is the sub-list for extension type_name
-	27, // [27:27] is the sub-list for extension extendee
-	0,  // [0:27] is the sub-list for field type_name
+	38, // 3: weirgate_sdk.CreateTableRequest.decoding:type_name -> weirgate_sdk.Decoding
+	5,  // 4: weirgate_sdk.UpdateTableRequest.settings:type_name -> weirgate_sdk.TableSettings
+	12, // 5: weirgate_sdk.ListTablesResponse.tables:type_name -> weirgate_sdk.Table
+	11, // 6: weirgate_sdk.Table.columns:type_name -> weirgate_sdk.Column
+	5,  // 7: weirgate_sdk.Table.settings:type_name -> weirgate_sdk.TableSettings
+	14, // 8: weirgate_sdk.Table.unknown_fields:type_name -> weirgate_sdk.UnknownField
+	39, // 9: weirgate_sdk.Table.partitions:type_name -> weirgate_sdk.Lag
+	40, // 10: weirgate_sdk.Table.envelope:type_name -> weirgate_sdk.Envelope
+	41, // 11: weirgate_sdk.SeekTableResponse.partitions:type_name -> weirgate_sdk.Seek
+	17, // 12: weirgate_sdk.SeekTableResponse.unskipped:type_name -> weirgate_sdk.OffsetRange
+	1,  // 13: weirgate_sdk.Segment.state:type_name -> weirgate_sdk.SegmentState
+	19, // 14: weirgate_sdk.Segment.replicas:type_name -> weirgate_sdk.SegmentCopy
+	2,  // 15: weirgate_sdk.SegmentCopy.source:type_name -> weirgate_sdk.CopySource
+	3,  // 16: weirgate_sdk.Replica.state:type_name -> weirgate_sdk.ReplicaState
+	20, // 17: weirgate_sdk.ListReplicasResponse.replicas:type_name -> weirgate_sdk.Replica
+	23, // 18: weirgate_sdk.Alias.targets:type_name -> weirgate_sdk.AliasTarget
+	22, // 19: weirgate_sdk.ListAliasesResponse.aliases:type_name -> weirgate_sdk.Alias
+	18, // 20: weirgate_sdk.ListSegmentsResponse.segments:type_name -> weirgate_sdk.Segment
+	42, // 21: weirgate_sdk.Reject.record:type_name -> weirgate_sdk.Record
+	29, // 22: weirgate_sdk.ListRejectsResponse.rejects:type_name -> weirgate_sdk.Reject
+	31, // 23: weirgate_sdk.QueryRequest.bound:type_name -> weirgate_sdk.Bound
+	11, // 24: weirgate_sdk.QueryResponse.columns:type_name -> weirgate_sdk.Column
+	32, // 25: weirgate_sdk.QueryResponse.freshness:type_name -> weirgate_sdk.Freshness
+	31, // 26: weirgate_sdk.LookupRequest.bound:type_name -> weirgate_sdk.Bound
+	11, // 27: weirgate_sdk.LookupResponse.columns:type_name -> weirgate_sdk.Column
+	32, // 28: weirgate_sdk.LookupResponse.freshness:type_name -> weirgate_sdk.Freshness
+	6,  // 29: weirgate_sdk.Tables.CreateTable:input_type -> weirgate_sdk.CreateTableRequest
+	7,  // 30: weirgate_sdk.Tables.UpdateTable:input_type -> weirgate_sdk.UpdateTableRequest
+	8,  // 31: weirgate_sdk.Tables.ListTables:input_type -> weirgate_sdk.ListTablesRequest
+	4,  // 32: weirgate_sdk.Tables.GetTable:input_type -> weirgate_sdk.TableName
+	4,  // 33: weirgate_sdk.Tables.DeleteTable:input_type -> weirgate_sdk.TableName
+	4,  // 34: weirgate_sdk.Tables.PauseTable:input_type -> weirgate_sdk.TableName
+	4,  // 35: weirgate_sdk.Tables.ResumeTable:input_type -> weirgate_sdk.TableName
+	4,  // 36: weirgate_sdk.Tables.SealTable:input_type -> weirgate_sdk.TableName
+	15, // 37: weirgate_sdk.Tables.SeekTable:input_type -> weirgate_sdk.SeekTableRequest
+	4,  // 38: weirgate_sdk.Tables.ListSegments:input_type -> weirgate_sdk.TableName
+	4,  // 39: weirgate_sdk.Tables.ListReplicas:input_type -> weirgate_sdk.TableName
+	22, // 40: weirgate_sdk.Tables.SetAlias:input_type -> weirgate_sdk.Alias
+	24, // 41: weirgate_sdk.Tables.ListAliases:input_type -> weirgate_sdk.ListAliasesRequest
+	26, // 42: weirgate_sdk.Tables.DeleteAlias:input_type -> weirgate_sdk.DeleteAliasRequest
+	4,  // 43: weirgate_sdk.Tables.ListRejects:input_type -> weirgate_sdk.TableName
+	4,  // 44: weirgate_sdk.Tables.DismissRejects:input_type -> weirgate_sdk.TableName
+	4,  // 45: weirgate_sdk.Tables.DropDamagedSegments:input_type -> weirgate_sdk.TableName
+	33, // 46: weirgate_sdk.Tables.Query:input_type -> weirgate_sdk.QueryRequest
+	35, // 47: weirgate_sdk.Tables.Lookup:input_type -> weirgate_sdk.LookupRequest
+	12, // 48: weirgate_sdk.Tables.CreateTable:output_type -> weirgate_sdk.Table
+	12, // 49: weirgate_sdk.Tables.UpdateTable:output_type -> weirgate_sdk.Table
+	9,  // 50: weirgate_sdk.Tables.ListTables:output_type -> weirgate_sdk.ListTablesResponse
+	12, // 51: weirgate_sdk.Tables.GetTable:output_type -> weirgate_sdk.Table
+	10, // 52: weirgate_sdk.Tables.DeleteTable:output_type -> weirgate_sdk.DeleteTableResponse
+	12, // 53: weirgate_sdk.Tables.PauseTable:output_type -> weirgate_sdk.Table
+	12, // 54: weirgate_sdk.Tables.ResumeTable:output_type -> weirgate_sdk.Table
+	12, // 55: weirgate_sdk.Tables.SealTable:output_type -> weirgate_sdk.Table
+	16, // 56: weirgate_sdk.Tables.SeekTable:output_type -> weirgate_sdk.SeekTableResponse
+	28, // 57: weirgate_sdk.Tables.ListSegments:output_type -> weirgate_sdk.ListSegmentsResponse
+	21, // 58: weirgate_sdk.Tables.ListReplicas:output_type -> weirgate_sdk.ListReplicasResponse
+	22, // 59: weirgate_sdk.Tables.SetAlias:output_type -> weirgate_sdk.Alias
+	25, // 60: weirgate_sdk.Tables.ListAliases:output_type -> weirgate_sdk.ListAliasesResponse
+	27, // 61: weirgate_sdk.Tables.DeleteAlias:output_type -> weirgate_sdk.DeleteAliasResponse
+	30, // 62: weirgate_sdk.Tables.ListRejects:output_type -> weirgate_sdk.ListRejectsResponse
+	13, // 63: weirgate_sdk.Tables.DismissRejects:output_type -> weirgate_sdk.DismissRejectsResponse
+	12, // 64: weirgate_sdk.Tables.DropDamagedSegments:output_type -> weirgate_sdk.Table
+	34, // 65: weirgate_sdk.Tables.Query:output_type -> weirgate_sdk.QueryResponse
+	36, // 66: weirgate_sdk.Tables.Lookup:output_type -> weirgate_sdk.LookupResponse
+	48, // [48:67] is the sub-list for method output_type
+	29, // [29:48] is the sub-list for method input_type
+	29, // [29:29] is the sub-list for extension type_name
+	29, // [29:29] is the sub-list for extension extendee
+	0,  // [0:29] is the sub-list for field type_name
 }
 
 func init() { file_weirgate_sdk_tables_proto_init() }

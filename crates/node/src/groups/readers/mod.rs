@@ -3,6 +3,7 @@
 //! Whenever a shard moves, or the way to one breaks or comes back, the call is ended. The reader then connects again at
 //! once, and reports to every owner what it holds. So nothing that was lost on the way matters.
 
+mod decode;
 mod local;
 mod ranges;
 mod read_call;

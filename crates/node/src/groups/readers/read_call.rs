@@ -16,6 +16,7 @@ use weirgate_api::{Error, Join, ReadRequest, ReadResponse, Reason};
 use weirgate_ids::NodeId;
 use weirgate_peers::{Loan, RelayRequest};
 
+use super::decode::GrantDecoder;
 use super::ranges::{self, RangeQueue};
 use super::relay_out::{self, Relays};
 use super::{RELAY_QUEUE, Readers, Session, rerouted};
@@ -32,6 +33,8 @@ const CHECK_STREAM_EVERY: Duration = Duration::from_secs(2);
 const CHECK_SEATS_EVERY: Duration = Duration::from_millis(100);
 /// A call that ends well waits this long for its last messages to reach the other nodes.
 const LAST_MESSAGES_WAIT: Duration = Duration::from_secs(2);
+/// A call whose records cannot be decoded for now ends after this long, so that its reader does not spin.
+const PAUSE_FOR_REGISTRY: Duration = Duration::from_secs(1);
 
 /// This is the reader's side of a call.
 struct ReaderInput {
@@ -54,6 +57,9 @@ impl Readers {
         let join =
             first.join.take().ok_or_else(|| Error::invalid("the first request of a Read call must have a join"))?;
         caller.check_stream(&join.stream)?;
+        let mut decoder = GrantDecoder::new(&join, &self.log)?;
+        // The nodes that the call is relayed to do no decoding.
+        let join = Join { decoding: None, ..join };
         let (session, mut outgoing) = self.open(&join).await?;
 
         let (to_fetch, range_queue) = mpsc::unbounded_channel();
@@ -64,7 +70,7 @@ impl Readers {
         Ok(async_stream::try_stream! {
             let _hang_up_when_dropped = hang_up;
             // An empty response tells the reader that it has joined.
-            yield ReadResponse::default();
+            yield ReadResponse { decodes: decoder.decodes_records(), ..ReadResponse::default() };
             loop {
                 let next = tokio::select! {
                     Some(first) = outgoing.recv() => Ok(Some(first)),
@@ -76,8 +82,17 @@ impl Readers {
                     // This fails only once the call is ending.
                     let _ = to_fetch.send((range, Instant::now()));
                 }
-                if !batch.seats.is_empty() {
-                    yield ReadResponse { seats: batch.seats };
+                if batch.seats.is_empty() {
+                    continue;
+                }
+                let responses = decoder.apply(batch.seats).await;
+                if let Err(error) = &responses {
+                    // The call ends, so that the reader's verdicts are still confirmed on its later calls.
+                    yield ReadResponse { waits_because: error.to_string(), ..ReadResponse::default() };
+                    sleep(PAUSE_FOR_REGISTRY).await;
+                }
+                for seats in responses? {
+                    yield ReadResponse { seats, ..ReadResponse::default() };
                 }
             }
         })

@@ -13,8 +13,10 @@ use super::Owner;
 use super::slots::{Group, SlotId};
 use crate::catalog::GroupDef;
 use crate::dead_letters;
+use crate::decoding::KeyHasher;
 use crate::shard::link::Outgoing;
 use crate::shard::resources::ShardResources;
+use weirgate_api::Order;
 
 /// This hands the result of some I/O to the dispatcher that asked for it.
 pub type Deliver = Box<dyn FnOnce(&mut Dispatcher, Millis) + Send>;
@@ -66,7 +68,7 @@ impl IoTarget {
     async fn run(self, action: Action) -> Deliver {
         let Self { resources, partition, group_name, def } = &self;
         let log = &resources.log;
-        let _turn = resources.io_turns.acquire().await;
+        let turn = resources.io_turns.acquire().await;
         match action {
             Action::FindBounds { token, reached } => {
                 let bounds = log.engine.bounds_for(partition, reached).await.map_err(|error| IoFailure::from(&error));
@@ -75,7 +77,20 @@ impl IoTarget {
             Action::Read(token, from) => {
                 let budget = resources.memory.budget(0);
                 let fetch = log.cache.read_and_prefetch(partition, from, budget.records.min(READ_BYTES)).await;
-                Box::new(move |dispatcher, now| dispatcher.handle_read(now, token, fetch, budget))
+                // A registry that is slow must not hold up other groups.
+                drop(turn);
+                let needs_keys = def.resolved_settings().order == Order::Key;
+                let ids = || {
+                    fetch.iter().filter(|_| needs_keys).flat_map(|fetch| KeyHasher::ids_in(fetch.records(0))).collect()
+                };
+                match KeyHasher::new(def, log, ids).boxed().await {
+                    Ok(mut keys) => Box::new(move |dispatcher, now| {
+                        dispatcher.handle_read(now, token, fetch, budget, &mut |record| keys.hash(record))
+                    }),
+                    Err(error) => Box::new(move |dispatcher, now| {
+                        dispatcher.handle_read_failure(now, token, to_io_failure(error))
+                    }),
+                }
             }
             Action::FetchRedrives(token, redrives) => {
                 let found =

@@ -43,7 +43,12 @@ fn updated(old: &TableDef, request: UpdateTableRequest) -> Result<(TableDef, Cer
     }
     let mut certainty = Certainty::Certain;
     if !request.alter_columns.trim().is_empty() {
+        let unaltered = columns.clone();
         certainty = alter_columns(&mut columns, &request.alter_columns)?;
+        // Some files may have older types than those by which the change was judged.
+        if old.first_columns.is_some() && columns != unaltered {
+            certainty = Certainty::NeedsCheck;
+        }
     }
     if evolves != old.settings.evolve() {
         new.column_changes += 1;

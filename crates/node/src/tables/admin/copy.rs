@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use weirgate_api::{CreateTableRequest, Error, Reason};
+use weirgate_api::{CreateTableRequest, Error, Reason, TableSettings};
 use weirgate_formats::columns::{parse_columns, parse_stored_columns, write_columns};
 use weirgate_log::StreamInfo;
 use weirgate_peers::replica_command::Task;
@@ -38,6 +38,12 @@ fn check_can_follow(old: &TableDef, request: &CreateTableRequest, stream: &Strea
         )));
     }
     Ok(())
+}
+
+/// Returns the settings that a copy of `old` has unless it is given others. Whether it evolves depends on its columns.
+pub(super) fn settings_to_inherit(old: &TableDef, is_upsert: bool) -> TableSettings {
+    let max_age_ms = old.settings.max_age_ms.filter(|_| !is_upsert);
+    TableSettings { max_age_ms, evolve: None, ..old.settings.clone() }
 }
 
 impl Tables {
@@ -98,7 +104,7 @@ impl Tables {
         Ok(())
     }
 
-    /// Gives a new table the rows of `old`, and lets it read on. If the rows cannot be copied, it deletes the new table.
+    /// Gives a new table the rows of `old`, and lets it read on. If they cannot be copied, it deletes the new table.
     pub(super) async fn fill_copy(&self, def: &TableDef, old: &TableDef) -> Result<()> {
         let old_table = Some(TableSlice { table: old.name.clone(), id: old.id().0, ..TableSlice::default() });
         let copy = ReplicaCommand { old_table, ..command(Task::CopySegments, Duration::ZERO) };

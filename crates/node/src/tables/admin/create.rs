@@ -10,6 +10,7 @@ use weirgate_log::StreamInfo;
 use weirgate_peers::replica_command::Task;
 
 use super::Tables;
+use super::copy::settings_to_inherit;
 use super::sample::Findings;
 use crate::access::{Caller, Operation};
 use crate::catalog::{EditResult, Nulls, TableDef, run_edit};
@@ -89,7 +90,10 @@ impl Tables {
             ..TableDef::default()
         };
         let mut def = def.starting_at(&stream, &starts);
-        def.settings.set_on_loss(OnLoss::Stop);
+        match &old {
+            Some(old) => def.settings = settings_to_inherit(old, request.upsert),
+            None => def.settings.set_on_loss(OnLoss::Stop),
+        }
         def.apply_settings(request.settings.clone().unwrap_or_default())?;
         let mut findings = Findings::default();
         match &old {

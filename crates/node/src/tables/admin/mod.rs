@@ -11,8 +11,6 @@ mod status;
 
 use std::sync::Arc;
 
-use weirgate_registry::Registry;
-
 use super::lease::SeekLease;
 use super::router::ReplicaRouter;
 use crate::access::Caller;
@@ -28,7 +26,6 @@ pub struct Tables {
     cluster: Arc<Cluster>,
     router: Arc<ReplicaRouter>,
     lease: Arc<SeekLease>,
-    registry: Option<Arc<Registry>>,
 }
 
 impl Tables {
@@ -38,9 +35,8 @@ impl Tables {
         cluster: Arc<Cluster>,
         router: Arc<ReplicaRouter>,
         lease: Arc<SeekLease>,
-        registry: Option<Arc<Registry>>,
     ) -> Self {
-        Self { catalog, log, cluster, router, lease, registry }
+        Self { catalog, log, cluster, router, lease }
     }
 
     /// Checks the right on a table's stream. A call needs it if it shows more of the stream than the table's rows have,

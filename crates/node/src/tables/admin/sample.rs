@@ -13,7 +13,7 @@ use weirgate_table::{KeyForm, Survey, SurveyRequest, blocking, survey};
 
 use super::Tables;
 use crate::catalog::{TableDecoding, TableDef};
-use crate::decoding::{self, NO_REGISTRY};
+use crate::decoding;
 use crate::error::{Result, from_log};
 use crate::node_log::position::ResolvedPosition;
 
@@ -98,7 +98,8 @@ impl Tables {
         };
         let mut survey = blocking(move || survey(survey_request, &Vec::from_iter(sample.records()))).await?;
         if survey.columns.is_empty() {
-            return Err(no_columns(&stream.name, survey.only_failure));
+            let of_schema = chosen.schema_files.first().map(|file| format!("{} is no record with fields", file.name));
+            return Err(no_columns(&stream.name, survey.only_failure.or(of_schema)));
         }
 
         def.columns = write_columns(&survey.columns);
@@ -109,7 +110,7 @@ impl Tables {
                 KeyForm::Framed => Some(true),
                 KeyForm::Bytes => Some(false),
             };
-            def.decoding = Some(TableDecoding { chosen, are_keys_framed, uses_registry });
+            def.decoding = Some(TableDecoding { chosen, are_keys_framed, uses_registry, uses_protobuf: false });
         }
         if survey.source.envelope() == Envelope::Debezium {
             follow_changes(def, &mut survey);
@@ -119,10 +120,7 @@ impl Tables {
 
     /// Loads the schemas that a sample's records name. Returns true if the registry has any of them.
     async fn load_schemas_of(&self, sample: &Sample, decoding: &Decoding) -> Result<bool> {
-        let fetch = async |id| match &self.registry {
-            Some(registry) => registry.fetch(id).await,
-            None => Ok(Err(NO_REGISTRY.into())),
-        };
+        let fetch = |id| decoding::fetch_from(self.log.registry.as_deref(), id);
         let sides: &[Side] = if decoding.given.is_some() { &[Side::Key] } else { &[Side::Value, Side::Key] };
         let mut has_any = false;
         for side in sides {

@@ -12,6 +12,7 @@ use weirgate_freshness::ReplicaStatus;
 use weirgate_ids::Offset;
 use weirgate_peers::ReplicaCommand;
 use weirgate_peers::replica_command::Task;
+use weirgate_table::notes_on_letter_case;
 
 use super::Tables;
 use super::create::note_on_starts;
@@ -22,6 +23,8 @@ use crate::lag_entry;
 use crate::tables::placement::Hosts;
 use crate::tables::router::{SETTLE_WAIT, command, command_without_loading};
 use crate::tables::store::no_store;
+
+const MAX_LETTER_CASE_NOTES: usize = 20;
 
 const REPORT_EXPIRED: &str = "its last report has expired: its node is frozen, or cut off from Kafka or from this one";
 const NO_REPORT: &str = "its node has made no report to this one";
@@ -76,10 +79,15 @@ impl Tables {
     pub(super) async fn status(&self, name: &str, settle: Duration) -> Result<Table> {
         let def = self.catalog.table(name)?;
         let given_schema = def.decoding.as_ref().and_then(|decoding| decoding.chosen.schema_files.first());
+        let schema = def.schema()?;
+        let mut notes = Vec::from_iter(note_on_starts(&def));
+        if def.settings.evolve() {
+            notes.extend(notes_on_letter_case(&schema.columns).into_iter().take(MAX_LETTER_CASE_NOTES));
+        }
         let table = Table {
             table: def.name.clone(),
             stream: def.stream.clone(),
-            columns: def.schema()?.described(),
+            columns: schema.described(),
             upsert: def.is_upsert,
             primary_key: def.primary_key.clone(),
             version_column: def.version_column.clone().unwrap_or_default(),
@@ -88,7 +96,7 @@ impl Tables {
             null_markers: def.null_markers(),
             envelope: def.envelope().into(),
             schema_file: given_schema.map(|file| file.name.clone()).unwrap_or_default(),
-            notes: Vec::from_iter(note_on_starts(&def)),
+            notes,
             ..Table::default()
         };
         let results = self.router.run_on_best(&def, &command(Task::Status, settle)).await?;

@@ -9,7 +9,8 @@ use std::time::Duration;
 use tokio::time::timeout;
 use weirgate_api::{Error, Reason};
 use weirgate_formats::columns::{Column, parse_stored_columns};
-use weirgate_manifest::Manifest;
+use weirgate_manifest::{Change, Manifest, Segment};
+use weirgate_table::Schema;
 
 use super::{PartitionHandle, Replica};
 use crate::catalog::TableDef;
@@ -54,26 +55,45 @@ impl Replica {
         crate::tasks::spawn_for_call("change a table's definition", amend).await?
     }
 
-    /// Fails unless every stored row of these partitions can be given `columns`, which are in their stored form.
+    /// Fails unless every stored row of these partitions can be given `columns`, which are in their stored form. It
+    /// rewrites the older files that would otherwise be converted to other values than the newer ones.
     pub(super) async fn check_rows_fit(&self, partitions: &[Arc<PartitionHandle>], columns: &str) -> Result<()> {
         let new = Arc::new(self.rows.schema.with_columns(parse_stored_columns(columns)?)?);
         for partition in partitions {
             let mut checked_until = 0;
             let mut manifest = self.fetch_manifest(partition).await?;
             while let Some(segment) = manifest.segments.iter().find(|segment| segment.end > checked_until).cloned() {
-                let offsets = segment.start..segment.end;
-                let new = new.clone();
-                let check = async {
-                    let _files = self.hold_files(&segment).await?;
-                    let segment = segment.clone();
-                    self.on_rows(move |rows| rows.check_rows_fit(&segment, &new)).await
-                };
-                match check.await {
-                    Ok(()) => checked_until = offsets.end,
+                self.check_knows_columns_of(&manifest)?;
+                match self.check_segment(partition.index, &manifest, &segment, &new).await {
+                    Ok(None) => checked_until = segment.end,
+                    // Whichever segment has these offsets afterwards is checked next.
+                    Ok(Some(segment)) => {
+                        let change = Change::Replace { segment, covered_until: 0 };
+                        manifest = self.propose(partition, &manifest, change).await?;
+                    }
                     Err(error) => manifest = self.manifest_rewritten_since(partition.index, &manifest, error).await?,
                 }
             }
         }
         Ok(())
+    }
+
+    /// Checks one segment's rows. If it must be rewritten, this returns its replacement, whose files are in the store.
+    async fn check_segment(
+        &self,
+        index: u32,
+        manifest: &Arc<Manifest>,
+        segment: &Segment,
+        new: &Arc<Schema>,
+    ) -> Result<Option<Segment>> {
+        let _files = self.hold_files(segment).await?;
+        let _turn = self.context.resources.writing_turns.acquire().await;
+        let manifest = manifest.clone();
+        let segment = segment.clone();
+        let new = new.clone();
+        let draft = self.on_rows(move |rows| rows.check_rows_fit(index, &manifest, &segment, &new)).await?;
+        let Some(draft) = draft else { return Ok(None) };
+        self.rows.upload(&draft).await?;
+        Ok(Some(draft.segment))
     }
 }

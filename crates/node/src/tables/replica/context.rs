@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use tokio::sync::{Notify, Semaphore};
-use weirgate_registry::Registry;
 
 use super::unsealed::UnsealedBudget;
 use crate::catalog::Catalog;
@@ -25,7 +24,6 @@ pub struct ReplicaContext {
     pub shard_router: Arc<ShardRouter>,
     pub reports: Arc<HeardReports>,
     pub lease: Arc<SeekLease>,
-    pub registry: Option<Arc<Registry>>,
     pub lifecycle: Lifecycle,
     pub resources: ReplicaResources,
 }

@@ -11,7 +11,6 @@ use weirgate_manifest::Manifest;
 use weirgate_replica::{Event, ReadProblem, Request, Role, Status};
 use weirgate_table::Reject;
 
-use super::ingest::OldKeyWait;
 use super::past_ends::PastEnds;
 use crate::error::{Result, interrupted};
 use crate::meter::Meter;
@@ -39,6 +38,14 @@ pub struct PartitionHandle {
     pub old_key_wait: Mutex<Option<OldKeyWait>>,
     /// Measures how fast the partition reads, for the lag report.
     pub meter: Mutex<Option<Box<Meter>>>,
+}
+
+/// Describes a wait for the row of a key that has changed, which another partition may be about to read.
+#[derive(Clone, Copy)]
+pub struct OldKeyWait {
+    /// The sum of the other partitions' positions.
+    pub positions: u64,
+    pub unmoved_since: Instant,
 }
 
 /// This is what the task has yet to take. News of one kind is merged, so that it cannot pile up.

@@ -12,6 +12,7 @@ use weirgate_record::Chunk;
 use weirgate_replica::{ReadOutcome, TakeOutcome};
 use weirgate_table::{Limits, Obstacle, Stop, TakeRules, blocking};
 
+use super::handle::OldKeyWait;
 use super::{PartitionHandle, Replica};
 use crate::meter::Meter;
 
@@ -30,14 +31,6 @@ const LOOK_FOR_OLD_KEY_EVERY: Duration = Duration::from_millis(20);
 pub struct Strictness {
     pub stops_at_reject: bool,
     pub passed_until: Offset,
-}
-
-/// Describes a wait for the row of a key that has changed, which another partition may be about to read.
-#[derive(Clone, Copy)]
-pub struct OldKeyWait {
-    /// The sum of the other partitions' positions.
-    positions: u64,
-    unmoved_since: Instant,
 }
 
 /// These are records that have been read, with a turn on a core for each thread that is to decode them.

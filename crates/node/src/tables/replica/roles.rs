@@ -121,6 +121,7 @@ impl Replica {
     pub(super) fn take_roles(&self) {
         let def = self.def();
         self.add_handles(&def);
+        self.note_formats(&def);
         let me = self.context.cluster.me.id();
         let roster = self.context.catalog.roster();
         // A node that was taken for dead is about to get back what it had.

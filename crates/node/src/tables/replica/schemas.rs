@@ -5,11 +5,12 @@ use std::time::Instant;
 
 use weirgate_api::{Error, Reason};
 use weirgate_formats::keys::TypedKey;
-use weirgate_formats::{KnownSchemas, Schema, SchemaId, Side};
+use weirgate_formats::{Format, KnownSchemas, Schema, SchemaId, Side};
 use weirgate_record::RecordRef;
 use weirgate_table::blocking;
 
 use super::Replica;
+use crate::catalog::TableDef;
 use crate::decoding::{self, NO_REGISTRY, SchemaOrRefusal};
 use crate::error::Result;
 
@@ -39,6 +40,15 @@ impl Replica {
         Ok(())
     }
 
+    /// Takes note of the formats that `def` says have been read, since the rows may have come with no record decoded.
+    pub(super) fn note_formats(&self, def: &TableDef) {
+        if let Some(known) = self.known_schemas()
+            && def.decoding.as_ref().is_some_and(|decoding| decoding.uses_protobuf)
+        {
+            known.note_protobuf();
+        }
+    }
+
     /// Forgets the ids that the registry did not have, so that they are asked for again.
     pub(super) fn forget_refused_schemas(&self) {
         if let Some(known) = self.known_schemas() {
@@ -63,7 +73,7 @@ impl Replica {
         if uses_registry && let Some(source) = self.rows.folder.kept_schema(id).await? {
             return blocking(|| Ok(Schema::compile(source).map(Arc::new))).await;
         }
-        let Some(registry) = &self.context.registry else {
+        let Some(registry) = &self.context.log.registry else {
             if uses_registry {
                 return Err(Error::new(
                     Reason::Unavailable,
@@ -74,16 +84,18 @@ impl Replica {
         };
         let fetched = registry.fetch(id).await?;
         if let Ok(schema) = &fetched {
+            // A schema that is kept is not fetched again, so its use is noted first.
+            self.note_use_of_registry(schema.source.format).await?;
             self.rows.folder.keep_schema(id, &schema.source).await?;
-            self.note_use_of_registry().await?;
         }
         Ok(fetched)
     }
 
-    async fn note_use_of_registry(&self) -> Result<()> {
-        self.amend_def(|def| {
+    async fn note_use_of_registry(&self, format: Format) -> Result<()> {
+        self.amend_def(move |def| {
             if let Some(decoding) = &mut def.decoding {
                 decoding.uses_registry = true;
+                decoding.uses_protobuf |= format == Format::Protobuf;
             }
             Ok(())
         })

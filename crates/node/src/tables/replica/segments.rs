@@ -139,8 +139,9 @@ impl Replica {
 
     /// Does [`weirgate_replica::Action::Apply`]. Returns false if the stored rows contradict an upsert table's own.
     pub(super) async fn apply(&self, index: u32, manifest: Arc<Manifest>, arrivals: Vec<LocalSegment>) -> Result<bool> {
+        let is_reload_expected = self.rows.has_rejects_taken_back(index, &manifest);
         let do_rows_agree = self.on_rows(move |rows| rows.follow(index, manifest, arrivals)).await?;
-        if !do_rows_agree {
+        if !do_rows_agree && !is_reload_expected {
             let table = &self.loaded.name;
             tracing::warn!(
                 "table {table} is loaded again, since its rows differ from those that another replica stored"

@@ -19,23 +19,13 @@ use weirgate_formats::json::MemberScanner;
 pub use self::json::text_of_cell;
 use self::typed::FieldPlan;
 use super::UnknownFields;
+pub use super::convert::Dialect;
 use super::csv::Csv;
 use crate::schema::{Column, Nesting, NullMarkers, Type, field_of, renamed_field, widening};
 
 /// The lists of one record may add this many values. Without a limit a small record could use a lot of memory, since
 /// each `{}` in a list of structs adds a null to every column of the struct.
 const MAX_LIST_VALUES: usize = 2 << 20;
-
-/// Says who wrote some JSON, where that decides what its values mean.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Dialect {
-    /// Bytes are in base64.
-    Plain,
-    /// Kafka Connect wrote it with no schema. So a decimal is in base64 too, and a date is a number of days.
-    Connect,
-    /// It is as a query's answer has it, so bytes are in hexadecimal.
-    Answer,
-}
 
 /// What the builders need to know about the record that is being decoded.
 pub struct RecordContext<'a> {

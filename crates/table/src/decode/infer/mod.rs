@@ -13,7 +13,9 @@ use weirgate_record::RecordRef;
 pub use self::numbers::{MAX_DOUBLE_DIGITS, starts_like_a_code};
 use self::scalars::Scalars;
 use super::csv::Csv;
-use crate::schema::{Column, MAX_COLUMNS, MAX_DEPTH, NullMarkers, Type, column_for_field, quoted, total_width};
+use crate::schema::{
+    Column, MAX_COLUMNS, MAX_DEPTH, NullMarkers, Type, column_for_field, notes_on_letter_case, quoted, total_width,
+};
 use weirgate_formats::columns::is_usable_name;
 use weirgate_formats::json::{JsonValue, each_part, object_text};
 
@@ -123,7 +125,7 @@ impl Sample {
             Some(members) => members.infer_columns("", &mut notes),
             None => Vec::new(),
         };
-        note_case_differences(&columns, &mut notes);
+        notes.extend(notes_on_letter_case(&columns));
         columns = rename_reserved(columns, &mut notes);
         fit_column_limit(&mut columns);
         notes.truncate(MAX_NOTES);
@@ -137,20 +139,6 @@ pub fn infer_column(name: &str, raw: &str, depth: usize, csv: Option<Csv>, nulls
     shape.add(raw, depth + 1, &mut SampleContext { offset: 0, csv, nulls, member_count: 0 });
     let InferredType { kind, format } = shape.infer_type(name, &mut Vec::new());
     Column { format, ..Column::new(name, kind) }
-}
-
-/// Adds a note for each name that differs from an earlier one only in letter case, as when a header has changed between
-/// two files.
-fn note_case_differences(columns: &[Column], notes: &mut Vec<String>) {
-    let mut first_spellings = HashMap::<String, &String>::default();
-    for Column { name, .. } in columns {
-        let first = *first_spellings.entry(name.to_lowercase()).or_insert(name);
-        if first != name {
-            notes.push(format!(
-                "{first} and {name} are two columns; if they are one, write coalesce(\"{first}\", \"{name}\") in SQL"
-            ));
-        }
-    }
 }
 
 /// Renames each column whose name is reserved, such as `_key` to `_key_field`, and adds a note of that. A column is

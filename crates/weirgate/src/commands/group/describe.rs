@@ -192,7 +192,8 @@ pub fn keys(keys: &[KeyStatus]) -> String {
 }
 
 fn key_row(key: &KeyStatus) -> [String; 7] {
-    let name = key.key.as_deref().map_or("(none)".into(), printable);
+    // A server of release 0.1.0 gives only the bytes.
+    let name = key.key_text.as_ref().map(String::as_bytes).or(key.key.as_deref()).map_or("(none)".into(), printable);
     let state = match key.retry_in_ms {
         Some(wait_ms) => format!("{}, next try in {}", key.state().name(), duration(wait_ms.next_multiple_of(1000))),
         None => key.state().name().into(),

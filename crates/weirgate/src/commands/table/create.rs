@@ -4,7 +4,7 @@ use weirgate_api::text::{count, printable};
 use weirgate_api::{CreateTableRequest, Error};
 use weirgate_wording::json;
 
-use super::{Settings, describe, warn_of_too_few_nodes};
+use super::{Settings, check_server_is_new, describe, warn_of_too_few_nodes};
 use crate::commands::call;
 use crate::connect::Connection;
 use crate::decoding::DecodingFlags;
@@ -68,7 +68,11 @@ pub async fn run(args: Args, connection: &Connection, format: Format) -> anyhow:
     let client = &connection.client;
     let suffix = connection.hint_suffix();
     let request = CreateTableRequest::try_from(args)?;
+    let needs_new_server = request.decoding.is_some() || !request.from_table.is_empty();
     let table = call!(client.tables().create_table(request))?;
+    if needs_new_server {
+        check_server_is_new(&table, "has made the table without --schema, --envelope or --from-table")?;
+    }
     for note in &table.notes {
         tracing::warn!("{}", printable(note.as_bytes()));
     }

@@ -200,9 +200,23 @@ async fn set(client: &Client, format: Format, request: UpdateTableRequest) -> an
     if changes_nothing {
         return Err(Error::invalid("give a setting to change; `weirgate table set --help` lists them").into());
     }
+    let sets_evolve = request.settings.as_ref().is_some_and(|settings| settings.evolve.is_some());
+    let needs_new_server = sets_evolve || request.retry_rejects || !request.alter_columns.is_empty();
     let table = call!(client.tables().update_table(request))?;
+    if needs_new_server {
+        check_server_is_new(&table, "has ignored --alter-columns, --evolve and --retry")?;
+    }
     warn_of_too_few_nodes(client, &table).await;
     print_table(format, &table, || describe::table(&table))
+}
+
+/// Fails if `table` comes from a server of release 0.1.0, which ignores the fields of a request that it does not know.
+fn check_server_is_new(table: &Table, what_it_did: &str) -> Result<(), Error> {
+    if table.envelope() == Envelope::Unspecified {
+        let message = format!("the server is of an earlier release, and {what_it_did}; upgrade it");
+        return Err(Error::new(Reason::UpgradeNeeded, message));
+    }
+    Ok(())
 }
 
 async fn list(client: &Client, format: Format) -> anyhow::Result<()> {

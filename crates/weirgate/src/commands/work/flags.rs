@@ -10,6 +10,7 @@ use weirgate_api::{CreateGroupRequest, Error, limits, text};
 use weirgate_pool::{Handler, MAX_BATCH, MAX_WINDOW, MAX_WORKERS, Pipeline, Settings, Url};
 
 use crate::commands::group::GroupFlags;
+use crate::decoding::DecodeFlags;
 use crate::flags::{GUARD, POSITIONS, named, position, positive_duration};
 
 // Help texts and error messages repeat these limits and defaults, so change them together.
@@ -132,6 +133,9 @@ pub struct SourceFlags {
     /// Write the workers' output to this stream, durably before each ack; it is made if it is missing
     #[arg(long, value_name = "STREAM")]
     output: Option<String>,
+
+    #[command(flatten)]
+    decode: DecodeFlags,
 
     #[command(flatten)]
     settings: GroupFlags,
@@ -286,6 +290,7 @@ impl PipelineFlags {
             group: self.group().into(),
             priority: self.priority.unwrap_or(DEFAULT_PRIORITY),
             weight: self.weight.unwrap_or(1),
+            decoding: self.source.decode.load()?,
             max_workers: self.max_workers,
             timeout: tasks.timeout.unwrap_or(DEFAULT_TIMEOUT),
             batch: tasks.batch,

@@ -65,7 +65,7 @@ pub struct Args {
     stream: Option<String>,
 
     /// Take the pipelines and the pool's settings from this TOML file; pool settings that are given here win
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["stream", "group", "from", "output", "GroupFlags"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["stream", "group", "from", "output", "decode", "DecodingFlags", "GroupFlags"])]
     config: Option<PathBuf>,
 
     /// End when all that the stream holds now is finished, held, or behind a held key

@@ -18,23 +18,23 @@ from . import reading_pb2 as weirgate_dot_v1_dot_reading__pb2
 from . import streams_pb2 as weirgate_dot_v1_dot_streams__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18weirgate/v1/groups.proto\x12\x0bweirgate.v1\x1a\x19weirgate/v1/reading.proto\x1a\x19weirgate/v1/streams.proto\"\x82\x03\n\rGroupSettings\x12!\n\x05order\x18\x01 \x01(\x0e\x32\x12.weirgate.v1.Order\x12\x15\n\x08\x61ttempts\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x17\n\nbackoff_ms\x18\x03 \x01(\x04H\x01\x88\x01\x01\x12\x15\n\x08lease_ms\x18\x04 \x01(\x04H\x02\x88\x01\x01\x12*\n\non_failure\x18\x05 \x01(\x0e\x32\x16.weirgate.v1.OnFailure\x12\x18\n\x0b\x64\x65\x61\x64_letter\x18\x06 \x01(\tH\x03\x88\x01\x01\x12$\n\x07on_loss\x18\x07 \x01(\x0e\x32\x13.weirgate.v1.OnLoss\x12 \n\x13partition_in_flight\x18\x08 \x01(\x04H\x04\x88\x01\x01\x12\x18\n\x0bkafka_group\x18\t \x01(\tH\x05\x88\x01\x01\x42\x0b\n\t_attemptsB\r\n\x0b_backoff_msB\x0b\n\t_lease_msB\x0e\n\x0c_dead_letterB\x16\n\x14_partition_in_flightB\x0e\n\x0c_kafka_group\"\xcc\x02\n\x05Group\x12\x0e\n\x06stream\x18\x01 \x01(\t\x12\r\n\x05group\x18\x02 \x01(\t\x12,\n\x08settings\x18\x03 \x01(\x0b\x32\x1a.weirgate.v1.GroupSettings\x12\x0e\n\x06paused\x18\x04 \x01(\x08\x12\x0f\n\x07readers\x18\x05 \x01(\r\x12\'\n\x08progress\x18\x06 \x01(\x0b\x32\x15.weirgate.v1.Progress\x12/\n\npartitions\x18\x07 \x03(\x0b\x32\x1b.weirgate.v1.GroupPartition\x12(\n\x08top_keys\x18\x08 \x03(\x0b\x32\x16.weirgate.v1.KeyStatus\x12\x1a\n\roldest_age_ms\x18\t \x01(\x04H\x00\x88\x01\x01\x12\x12\n\nlast_error\x18\n \x01(\t\x12\x0f\n\x07\x63reated\x18\x0b \x01(\x08\x42\x10\n\x0e_oldest_age_ms\"\xfa\x01\n\x08Progress\x12\x0b\n\x03lag\x18\x01 \x01(\x04\x12\x10\n\x08runnable\x18\x02 \x01(\x04\x12\x0f\n\x07running\x18\x03 \x01(\x04\x12\x0f\n\x07\x64\x65layed\x18\x04 \x01(\x04\x12\x0c\n\x04held\x18\x05 \x01(\x04\x12\x0c\n\x04\x64\x65\x61\x64\x18\x06 \x01(\x04\x12\x0c\n\x04lost\x18\x07 \x01(\x04\x12\x12\n\ndead_total\x18\x08 \x01(\x04\x12\x11\n\tredriving\x18\t \x01(\x04\x12\x11\n\tsucceeded\x18\n \x01(\x08\x12\x0f\n\x07\x64ropped\x18\x0b \x01(\x04\x12\x0f\n\x07\x61t_risk\x18\x0c \x01(\x04\x12\x15\n\rrunnable_keys\x18\r \x01(\x04\x12\x10\n\x08redriven\x18\x0e \x01(\x04\"\xbf\x02\n\x0eGroupPartition\x12\x11\n\tpartition\x18\x01 \x01(\r\x12\r\n\x05\x66loor\x18\x02 \x01(\x04\x12\x0b\n\x03\x65nd\x18\x03 \x01(\x04\x12\x12\n\ndrained_to\x18\x04 \x01(\x04\x12\'\n\x08progress\x18\x05 \x01(\x0b\x32\x15.weirgate.v1.Progress\x12)\n\tcondition\x18\x06 \x01(\x0e\x32\x16.weirgate.v1.Condition\x12\x0e\n\x06reason\x18\x07 \x01(\t\x12\x11\n\tgrantable\x18\x08 \x01(\x04\x12\x15\n\rfailed_probes\x18\t \x01(\x04\x12\x1f\n\x04pace\x18\n \x01(\x0b\x32\x11.weirgate.v1.Pace\x12\x13\n\x0buncommitted\x18\x0b \x01(\x04\x12\x14\n\x0cmirror_error\x18\x0c \x01(\t\x12\x10\n\x08may_pass\x18\r \x01(\x08\"\xc9\x01\n\tKeyStatus\x12\x10\n\x03key\x18\x01 \x01(\x0cH\x00\x88\x01\x01\x12\x11\n\tpartition\x18\x02 \x01(\r\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12$\n\x05state\x18\x04 \x01(\x0e\x32\x15.weirgate.v1.KeyState\x12\x0f\n\x07waiting\x18\x05 \x01(\x04\x12\x0f\n\x07\x61ttempt\x18\x06 \x01(\r\x12\r\n\x05\x65rror\x18\x07 \x01(\t\x12\x18\n\x0bretry_in_ms\x18\x08 \x01(\x04H\x01\x88\x01\x01\x42\x06\n\x04_keyB\x0e\n\x0c_retry_in_ms\"*\n\tGroupName\x12\x0e\n\x06stream\x18\x01 \x01(\t\x12\r\n\x05group\x18\x02 \x01(\t\"\x82\x01\n\x12\x43reateGroupRequest\x12\x0e\n\x06stream\x18\x01 \x01(\t\x12\r\n\x05group\x18\x02 \x01(\t\x12,\n\x08settings\x18\x03 \x01(\x0b\x32\x1a.weirgate.v1.GroupSettings\x12\x0c\n\x04\x66rom\x18\x04 \x01(\t\x12\x11\n\tor_update\x18\x05 \x01(\x08\"a\n\x12UpdateGroupRequest\x12\x0e\n\x06stream\x18\x01 \x01(\t\x12\r\n\x05group\x18\x02 \x01(\t\x12,\n\x08settings\x18\x03 \x01(\x0b\x32\x1a.weirgate.v1.GroupSettings\"#\n\x11ListGroupsRequest\x12\x0e\n\x06stream\x18\x01 \x01(\t\"8\n\x12ListGroupsResponse\x12\"\n\x06groups\x18\x01 \x03(\x0b\x32\x12.weirgate.v1.Group\"U\n\x0fGetGroupRequest\x12\x0e\n\x06stream\x18\x01 \x01(\t\x12\r\n\x05group\x18\x02 \x01(\t\x12\x10\n\x08top_keys\x18\x03 \x01(\r\x12\x11\n\tfor_drain\x18\x04 \x01(\x08\"\x15\n\x13\x44\x65leteGroupResponse\"\x9f\x01\n\rSelectRecords\x12\x0e\n\x06stream\x18\x01 \x01(\t\x12\r\n\x05group\x18\x02 \x01(\t\x12\x16\n\tpartition\x18\x03 \x01(\rH\x01\x88\x01\x01\x12\r\n\x03key\x18\x04 \x01(\x0cH\x00\x12\x10\n\x06offset\x18\x05 \x01(\x04H\x00\x12\r\n\x03\x61ll\x18\x06 \x01(\x08H\x00\x12\x0c\n\x04\x64rop\x18\x07 \x01(\x08\x42\x0b\n\tselectionB\x0c\n\n_partition\"\x1e\n\x0bRecordCount\x12\x0f\n\x07records\x18\x01 \x01(\x04\"x\n\x0eRedriveRequest\x12\x0e\n\x06stream\x18\x01 \x01(\t\x12\r\n\x05group\x18\x02 \x01(\t\x12\x10\n\x03key\x18\x03 \x01(\x0cH\x00\x88\x01\x01\x12\x12\n\x05\x63ount\x18\x04 \x01(\x04H\x01\x88\x01\x01\x12\x0f\n\x07\x64ry_run\x18\x05 \x01(\x08\x42\x06\n\x04_keyB\x08\n\x06_count\"t\n\x10SeekGroupRequest\x12\x0e\n\x06stream\x18\x01 \x01(\t\x12\r\n\x05group\x18\x02 \x01(\t\x12\n\n\x02to\x18\x03 \x01(\t\x12\x16\n\tpartition\x18\x04 \x01(\rH\x00\x88\x01\x01\x12\x0f\n\x07\x64ry_run\x18\x05 \x01(\x08\x42\x0c\n\n_partition\":\n\x11SeekGroupResponse\x12%\n\npartitions\x18\x01 \x03(\x0b\x32\x11.weirgate.v1.Seek\"V\n\x04Seek\x12\x11\n\tpartition\x18\x01 \x01(\r\x12\x0c\n\x04\x66rom\x18\x02 \x01(\x04\x12\n\n\x02to\x18\x03 \x01(\x04\x12\x0f\n\x07skipped\x18\x04 \x01(\x04\x12\x10\n\x08repeated\x18\x05 \x01(\x04*R\n\x05Order\x12\x15\n\x11ORDER_UNSPECIFIED\x10\x00\x12\r\n\tORDER_KEY\x10\x01\x12\x13\n\x0fORDER_PARTITION\x10\x02\x12\x0e\n\nORDER_NONE\x10\x03*m\n\tOnFailure\x12\x1a\n\x16ON_FAILURE_UNSPECIFIED\x10\x00\x12\x13\n\x0fON_FAILURE_HOLD\x10\x01\x12\x1a\n\x16ON_FAILURE_DEAD_LETTER\x10\x02\x12\x13\n\x0fON_FAILURE_SKIP\x10\x03*I\n\x06OnLoss\x12\x17\n\x13ON_LOSS_UNSPECIFIED\x10\x00\x12\x14\n\x10ON_LOSS_CONTINUE\x10\x01\x12\x10\n\x0cON_LOSS_STOP\x10\x02*\x95\x01\n\tCondition\x12\x10\n\x0c\x43ONDITION_OK\x10\x00\x12\x15\n\x11\x43ONDITION_WAITING\x10\x01\x12\x14\n\x10\x43ONDITION_OUTAGE\x10\x02\x12\x18\n\x14\x43ONDITION_KEY_BUDGET\x10\x03\x12\x18\n\x14\x43ONDITION_READ_ERROR\x10\x04\x12\x15\n\x11\x43ONDITION_STOPPED\x10\x05*g\n\x08KeyState\x12\x19\n\x15KEY_STATE_UNSPECIFIED\x10\x00\x12\x12\n\x0eKEY_STATE_HELD\x10\x01\x12\x15\n\x11KEY_STATE_DELAYED\x10\x02\x12\x15\n\x11KEY_STATE_RUNNING\x10\x03\x32\xb5\x06\n\x06Groups\x12\x42\n\x0b\x43reateGroup\x12\x1f.weirgate.v1.CreateGroupRequest\x1a\x12.weirgate.v1.Group\x12\x42\n\x0bUpdateGroup\x12\x1f.weirgate.v1.UpdateGroupRequest\x1a\x12.weirgate.v1.Group\x12M\n\nListGroups\x12\x1e.weirgate.v1.ListGroupsRequest\x1a\x1f.weirgate.v1.ListGroupsResponse\x12<\n\x08GetGroup\x12\x1c.weirgate.v1.GetGroupRequest\x1a\x12.weirgate.v1.Group\x12\x38\n\nPauseGroup\x12\x16.weirgate.v1.GroupName\x1a\x12.weirgate.v1.Group\x12\x39\n\x0bResumeGroup\x12\x16.weirgate.v1.GroupName\x1a\x12.weirgate.v1.Group\x12G\n\x0b\x44\x65leteGroup\x12\x16.weirgate.v1.GroupName\x1a .weirgate.v1.DeleteGroupResponse\x12\x44\n\x0cRetryRecords\x12\x1a.weirgate.v1.SelectRecords\x1a\x18.weirgate.v1.RecordCount\x12\x43\n\x0bSkipRecords\x12\x1a.weirgate.v1.SelectRecords\x1a\x18.weirgate.v1.RecordCount\x12@\n\x07Redrive\x12\x1b.weirgate.v1.RedriveRequest\x1a\x18.weirgate.v1.RecordCount\x12J\n\tSeekGroup\x12\x1d.weirgate.v1.SeekGroupRequest\x1a\x1e.weirgate.v1.SeekGroupResponse\x12?\n\x04Read\x12\x18.weirgate.v1.ReadRequest\x1a\x19.weirgate.v1.ReadResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18weirgate/v1/groups.proto\x12\x0bweirgate.v1\x1a\x19weirgate/v1/reading.proto\x1a\x19weirgate/v1/streams.proto\"\x82\x03\n\rGroupSettings\x12!\n\x05order\x18\x01 \x01(\x0e\x32\x12.weirgate.v1.Order\x12\x15\n\x08\x61ttempts\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x17\n\nbackoff_ms\x18\x03 \x01(\x04H\x01\x88\x01\x01\x12\x15\n\x08lease_ms\x18\x04 \x01(\x04H\x02\x88\x01\x01\x12*\n\non_failure\x18\x05 \x01(\x0e\x32\x16.weirgate.v1.OnFailure\x12\x18\n\x0b\x64\x65\x61\x64_letter\x18\x06 \x01(\tH\x03\x88\x01\x01\x12$\n\x07on_loss\x18\x07 \x01(\x0e\x32\x13.weirgate.v1.OnLoss\x12 \n\x13partition_in_flight\x18\x08 \x01(\x04H\x04\x88\x01\x01\x12\x18\n\x0bkafka_group\x18\t \x01(\tH\x05\x88\x01\x01\x42\x0b\n\t_attemptsB\r\n\x0b_backoff_msB\x0b\n\t_lease_msB\x0e\n\x0c_dead_letterB\x16\n\x14_partition_in_flightB\x0e\n\x0c_kafka_group\"\xcc\x02\n\x05Group\x12\x0e\n\x06stream\x18\x01 \x01(\t\x12\r\n\x05group\x18\x02 \x01(\t\x12,\n\x08settings\x18\x03 \x01(\x0b\x32\x1a.weirgate.v1.GroupSettings\x12\x0e\n\x06paused\x18\x04 \x01(\x08\x12\x0f\n\x07readers\x18\x05 \x01(\r\x12\'\n\x08progress\x18\x06 \x01(\x0b\x32\x15.weirgate.v1.Progress\x12/\n\npartitions\x18\x07 \x03(\x0b\x32\x1b.weirgate.v1.GroupPartition\x12(\n\x08top_keys\x18\x08 \x03(\x0b\x32\x16.weirgate.v1.KeyStatus\x12\x1a\n\roldest_age_ms\x18\t \x01(\x04H\x00\x88\x01\x01\x12\x12\n\nlast_error\x18\n \x01(\t\x12\x0f\n\x07\x63reated\x18\x0b \x01(\x08\x42\x10\n\x0e_oldest_age_ms\"\xfa\x01\n\x08Progress\x12\x0b\n\x03lag\x18\x01 \x01(\x04\x12\x10\n\x08runnable\x18\x02 \x01(\x04\x12\x0f\n\x07running\x18\x03 \x01(\x04\x12\x0f\n\x07\x64\x65layed\x18\x04 \x01(\x04\x12\x0c\n\x04held\x18\x05 \x01(\x04\x12\x0c\n\x04\x64\x65\x61\x64\x18\x06 \x01(\x04\x12\x0c\n\x04lost\x18\x07 \x01(\x04\x12\x12\n\ndead_total\x18\x08 \x01(\x04\x12\x11\n\tredriving\x18\t \x01(\x04\x12\x11\n\tsucceeded\x18\n \x01(\x08\x12\x0f\n\x07\x64ropped\x18\x0b \x01(\x04\x12\x0f\n\x07\x61t_risk\x18\x0c \x01(\x04\x12\x15\n\rrunnable_keys\x18\r \x01(\x04\x12\x10\n\x08redriven\x18\x0e \x01(\x04\"\xbf\x02\n\x0eGroupPartition\x12\x11\n\tpartition\x18\x01 \x01(\r\x12\r\n\x05\x66loor\x18\x02 \x01(\x04\x12\x0b\n\x03\x65nd\x18\x03 \x01(\x04\x12\x12\n\ndrained_to\x18\x04 \x01(\x04\x12\'\n\x08progress\x18\x05 \x01(\x0b\x32\x15.weirgate.v1.Progress\x12)\n\tcondition\x18\x06 \x01(\x0e\x32\x16.weirgate.v1.Condition\x12\x0e\n\x06reason\x18\x07 \x01(\t\x12\x11\n\tgrantable\x18\x08 \x01(\x04\x12\x15\n\rfailed_probes\x18\t \x01(\x04\x12\x1f\n\x04pace\x18\n \x01(\x0b\x32\x11.weirgate.v1.Pace\x12\x13\n\x0buncommitted\x18\x0b \x01(\x04\x12\x14\n\x0cmirror_error\x18\x0c \x01(\t\x12\x10\n\x08may_pass\x18\r \x01(\x08\"\xed\x01\n\tKeyStatus\x12\x10\n\x03key\x18\x01 \x01(\x0cH\x00\x88\x01\x01\x12\x11\n\tpartition\x18\x02 \x01(\r\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12$\n\x05state\x18\x04 \x01(\x0e\x32\x15.weirgate.v1.KeyState\x12\x0f\n\x07waiting\x18\x05 \x01(\x04\x12\x0f\n\x07\x61ttempt\x18\x06 \x01(\r\x12\r\n\x05\x65rror\x18\x07 \x01(\t\x12\x18\n\x0bretry_in_ms\x18\x08 \x01(\x04H\x01\x88\x01\x01\x12\x15\n\x08key_text\x18\t \x01(\tH\x02\x88\x01\x01\x42\x06\n\x04_keyB\x0e\n\x0c_retry_in_msB\x0b\n\t_key_text\"*\n\tGroupName\x12\x0e\n\x06stream\x18\x01 \x01(\t\x12\r\n\x05group\x18\x02 \x01(\t\"\x82\x01\n\x12\x43reateGroupRequest\x12\x0e\n\x06stream\x18\x01 \x01(\t\x12\r\n\x05group\x18\x02 \x01(\t\x12,\n\x08settings\x18\x03 \x01(\x0b\x32\x1a.weirgate.v1.GroupSettings\x12\x0c\n\x04\x66rom\x18\x04 \x01(\t\x12\x11\n\tor_update\x18\x05 \x01(\x08\"a\n\x12UpdateGroupRequest\x12\x0e\n\x06stream\x18\x01 \x01(\t\x12\r\n\x05group\x18\x02 \x01(\t\x12,\n\x08settings\x18\x03 \x01(\x0b\x32\x1a.weirgate.v1.GroupSettings\"#\n\x11ListGroupsRequest\x12\x0e\n\x06stream\x18\x01 \x01(\t\"8\n\x12ListGroupsResponse\x12\"\n\x06groups\x18\x01 \x03(\x0b\x32\x12.weirgate.v1.Group\"U\n\x0fGetGroupRequest\x12\x0e\n\x06stream\x18\x01 \x01(\t\x12\r\n\x05group\x18\x02 \x01(\t\x12\x10\n\x08top_keys\x18\x03 \x01(\r\x12\x11\n\tfor_drain\x18\x04 \x01(\x08\"\x15\n\x13\x44\x65leteGroupResponse\"\x9f\x01\n\rSelectRecords\x12\x0e\n\x06stream\x18\x01 \x01(\t\x12\r\n\x05group\x18\x02 \x01(\t\x12\x16\n\tpartition\x18\x03 \x01(\rH\x01\x88\x01\x01\x12\r\n\x03key\x18\x04 \x01(\x0cH\x00\x12\x10\n\x06offset\x18\x05 \x01(\x04H\x00\x12\r\n\x03\x61ll\x18\x06 \x01(\x08H\x00\x12\x0c\n\x04\x64rop\x18\x07 \x01(\x08\x42\x0b\n\tselectionB\x0c\n\n_partition\"\x1e\n\x0bRecordCount\x12\x0f\n\x07records\x18\x01 \x01(\x04\"x\n\x0eRedriveRequest\x12\x0e\n\x06stream\x18\x01 \x01(\t\x12\r\n\x05group\x18\x02 \x01(\t\x12\x10\n\x03key\x18\x03 \x01(\x0cH\x00\x88\x01\x01\x12\x12\n\x05\x63ount\x18\x04 \x01(\x04H\x01\x88\x01\x01\x12\x0f\n\x07\x64ry_run\x18\x05 \x01(\x08\x42\x06\n\x04_keyB\x08\n\x06_count\"t\n\x10SeekGroupRequest\x12\x0e\n\x06stream\x18\x01 \x01(\t\x12\r\n\x05group\x18\x02 \x01(\t\x12\n\n\x02to\x18\x03 \x01(\t\x12\x16\n\tpartition\x18\x04 \x01(\rH\x00\x88\x01\x01\x12\x0f\n\x07\x64ry_run\x18\x05 \x01(\x08\x42\x0c\n\n_partition\":\n\x11SeekGroupResponse\x12%\n\npartitions\x18\x01 \x03(\x0b\x32\x11.weirgate.v1.Seek\"V\n\x04Seek\x12\x11\n\tpartition\x18\x01 \x01(\r\x12\x0c\n\x04\x66rom\x18\x02 \x01(\x04\x12\n\n\x02to\x18\x03 \x01(\x04\x12\x0f\n\x07skipped\x18\x04 \x01(\x04\x12\x10\n\x08repeated\x18\x05 \x01(\x04*R\n\x05Order\x12\x15\n\x11ORDER_UNSPECIFIED\x10\x00\x12\r\n\tORDER_KEY\x10\x01\x12\x13\n\x0fORDER_PARTITION\x10\x02\x12\x0e\n\nORDER_NONE\x10\x03*m\n\tOnFailure\x12\x1a\n\x16ON_FAILURE_UNSPECIFIED\x10\x00\x12\x13\n\x0fON_FAILURE_HOLD\x10\x01\x12\x1a\n\x16ON_FAILURE_DEAD_LETTER\x10\x02\x12\x13\n\x0fON_FAILURE_SKIP\x10\x03*I\n\x06OnLoss\x12\x17\n\x13ON_LOSS_UNSPECIFIED\x10\x00\x12\x14\n\x10ON_LOSS_CONTINUE\x10\x01\x12\x10\n\x0cON_LOSS_STOP\x10\x02*\x95\x01\n\tCondition\x12\x10\n\x0c\x43ONDITION_OK\x10\x00\x12\x15\n\x11\x43ONDITION_WAITING\x10\x01\x12\x14\n\x10\x43ONDITION_OUTAGE\x10\x02\x12\x18\n\x14\x43ONDITION_KEY_BUDGET\x10\x03\x12\x18\n\x14\x43ONDITION_READ_ERROR\x10\x04\x12\x15\n\x11\x43ONDITION_STOPPED\x10\x05*g\n\x08KeyState\x12\x19\n\x15KEY_STATE_UNSPECIFIED\x10\x00\x12\x12\n\x0eKEY_STATE_HELD\x10\x01\x12\x15\n\x11KEY_STATE_DELAYED\x10\x02\x12\x15\n\x11KEY_STATE_RUNNING\x10\x03\x32\xb5\x06\n\x06Groups\x12\x42\n\x0b\x43reateGroup\x12\x1f.weirgate.v1.CreateGroupRequest\x1a\x12.weirgate.v1.Group\x12\x42\n\x0bUpdateGroup\x12\x1f.weirgate.v1.UpdateGroupRequest\x1a\x12.weirgate.v1.Group\x12M\n\nListGroups\x12\x1e.weirgate.v1.ListGroupsRequest\x1a\x1f.weirgate.v1.ListGroupsResponse\x12<\n\x08GetGroup\x12\x1c.weirgate.v1.GetGroupRequest\x1a\x12.weirgate.v1.Group\x12\x38\n\nPauseGroup\x12\x16.weirgate.v1.GroupName\x1a\x12.weirgate.v1.Group\x12\x39\n\x0bResumeGroup\x12\x16.weirgate.v1.GroupName\x1a\x12.weirgate.v1.Group\x12G\n\x0b\x44\x65leteGroup\x12\x16.weirgate.v1.GroupName\x1a .weirgate.v1.DeleteGroupResponse\x12\x44\n\x0cRetryRecords\x12\x1a.weirgate.v1.SelectRecords\x1a\x18.weirgate.v1.RecordCount\x12\x43\n\x0bSkipRecords\x12\x1a.weirgate.v1.SelectRecords\x1a\x18.weirgate.v1.RecordCount\x12@\n\x07Redrive\x12\x1b.weirgate.v1.RedriveRequest\x1a\x18.weirgate.v1.RecordCount\x12J\n\tSeekGroup\x12\x1d.weirgate.v1.SeekGroupRequest\x1a\x1e.weirgate.v1.SeekGroupResponse\x12?\n\x04Read\x12\x18.weirgate.v1.ReadRequest\x1a\x19.weirgate.v1.ReadResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'weirgate._proto.groups_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_ORDER']._serialized_start=2661
-  _globals['_ORDER']._serialized_end=2743
-  _globals['_ONFAILURE']._serialized_start=2745
-  _globals['_ONFAILURE']._serialized_end=2854
-  _globals['_ONLOSS']._serialized_start=2856
-  _globals['_ONLOSS']._serialized_end=2929
-  _globals['_CONDITION']._serialized_start=2932
-  _globals['_CONDITION']._serialized_end=3081
-  _globals['_KEYSTATE']._serialized_start=3083
-  _globals['_KEYSTATE']._serialized_end=3186
+  _globals['_ORDER']._serialized_start=2697
+  _globals['_ORDER']._serialized_end=2779
+  _globals['_ONFAILURE']._serialized_start=2781
+  _globals['_ONFAILURE']._serialized_end=2890
+  _globals['_ONLOSS']._serialized_start=2892
+  _globals['_ONLOSS']._serialized_end=2965
+  _globals['_CONDITION']._serialized_start=2968
+  _globals['_CONDITION']._serialized_end=3117
+  _globals['_KEYSTATE']._serialized_start=3119
+  _globals['_KEYSTATE']._serialized_end=3222
   _globals['_GROUPSETTINGS']._serialized_start=96
   _globals['_GROUPSETTINGS']._serialized_end=482
   _globals['_GROUP']._serialized_start=485
@@ -44,33 +44,33 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_GROUPPARTITION']._serialized_start=1073
   _globals['_GROUPPARTITION']._serialized_end=1392
   _globals['_KEYSTATUS']._serialized_start=1395
-  _globals['_KEYSTATUS']._serialized_end=1596
-  _globals['_GROUPNAME']._serialized_start=1598
-  _globals['_GROUPNAME']._serialized_end=1640
-  _globals['_CREATEGROUPREQUEST']._serialized_start=1643
-  _globals['_CREATEGROUPREQUEST']._serialized_end=1773
-  _globals['_UPDATEGROUPREQUEST']._serialized_start=1775
-  _globals['_UPDATEGROUPREQUEST']._serialized_end=1872
-  _globals['_LISTGROUPSREQUEST']._serialized_start=1874
-  _globals['_LISTGROUPSREQUEST']._serialized_end=1909
-  _globals['_LISTGROUPSRESPONSE']._serialized_start=1911
-  _globals['_LISTGROUPSRESPONSE']._serialized_end=1967
-  _globals['_GETGROUPREQUEST']._serialized_start=1969
-  _globals['_GETGROUPREQUEST']._serialized_end=2054
-  _globals['_DELETEGROUPRESPONSE']._serialized_start=2056
-  _globals['_DELETEGROUPRESPONSE']._serialized_end=2077
-  _globals['_SELECTRECORDS']._serialized_start=2080
-  _globals['_SELECTRECORDS']._serialized_end=2239
-  _globals['_RECORDCOUNT']._serialized_start=2241
-  _globals['_RECORDCOUNT']._serialized_end=2271
-  _globals['_REDRIVEREQUEST']._serialized_start=2273
-  _globals['_REDRIVEREQUEST']._serialized_end=2393
-  _globals['_SEEKGROUPREQUEST']._serialized_start=2395
-  _globals['_SEEKGROUPREQUEST']._serialized_end=2511
-  _globals['_SEEKGROUPRESPONSE']._serialized_start=2513
-  _globals['_SEEKGROUPRESPONSE']._serialized_end=2571
-  _globals['_SEEK']._serialized_start=2573
-  _globals['_SEEK']._serialized_end=2659
-  _globals['_GROUPS']._serialized_start=3189
-  _globals['_GROUPS']._serialized_end=4010
+  _globals['_KEYSTATUS']._serialized_end=1632
+  _globals['_GROUPNAME']._serialized_start=1634
+  _globals['_GROUPNAME']._serialized_end=1676
+  _globals['_CREATEGROUPREQUEST']._serialized_start=1679
+  _globals['_CREATEGROUPREQUEST']._serialized_end=1809
+  _globals['_UPDATEGROUPREQUEST']._serialized_start=1811
+  _globals['_UPDATEGROUPREQUEST']._serialized_end=1908
+  _globals['_LISTGROUPSREQUEST']._serialized_start=1910
+  _globals['_LISTGROUPSREQUEST']._serialized_end=1945
+  _globals['_LISTGROUPSRESPONSE']._serialized_start=1947
+  _globals['_LISTGROUPSRESPONSE']._serialized_end=2003
+  _globals['_GETGROUPREQUEST']._serialized_start=2005
+  _globals['_GETGROUPREQUEST']._serialized_end=2090
+  _globals['_DELETEGROUPRESPONSE']._serialized_start=2092
+  _globals['_DELETEGROUPRESPONSE']._serialized_end=2113
+  _globals['_SELECTRECORDS']._serialized_start=2116
+  _globals['_SELECTRECORDS']._serialized_end=2275
+  _globals['_RECORDCOUNT']._serialized_start=2277
+  _globals['_RECORDCOUNT']._serialized_end=2307
+  _globals['_REDRIVEREQUEST']._serialized_start=2309
+  _globals['_REDRIVEREQUEST']._serialized_end=2429
+  _globals['_SEEKGROUPREQUEST']._serialized_start=2431
+  _globals['_SEEKGROUPREQUEST']._serialized_end=2547
+  _globals['_SEEKGROUPRESPONSE']._serialized_start=2549
+  _globals['_SEEKGROUPRESPONSE']._serialized_end=2607
+  _globals['_SEEK']._serialized_start=2609
+  _globals['_SEEK']._serialized_end=2695
+  _globals['_GROUPS']._serialized_start=3225
+  _globals['_GROUPS']._serialized_end=4046
 # @@protoc_insertion_point(module_scope)

@@ -178,7 +178,7 @@ class GroupPartition(_message.Message):
     def __init__(self, partition: _Optional[int] = ..., floor: _Optional[int] = ..., end: _Optional[int] = ..., drained_to: _Optional[int] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., condition: _Optional[_Union[Condition, str]] = ..., reason: _Optional[str] = ..., grantable: _Optional[int] = ..., failed_probes: _Optional[int] = ..., pace: _Optional[_Union[_streams_pb2.Pace, _Mapping]] = ..., uncommitted: _Optional[int] = ..., mirror_error: _Optional[str] = ..., may_pass: bool = ...) -> None: ...
 
 class KeyStatus(_message.Message):
-    __slots__ = ("key", "partition", "offset", "state", "waiting", "attempt", "error", "retry_in_ms")
+    __slots__ = ("key", "partition", "offset", "state", "waiting", "attempt", "error", "retry_in_ms", "key_text")
     KEY_FIELD_NUMBER: _ClassVar[int]
     PARTITION_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
@@ -187,6 +187,7 @@ class KeyStatus(_message.Message):
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     RETRY_IN_MS_FIELD_NUMBER: _ClassVar[int]
+    KEY_TEXT_FIELD_NUMBER: _ClassVar[int]
     key: bytes
     partition: int
     offset: int
@@ -195,7 +196,8 @@ class KeyStatus(_message.Message):
     attempt: int
     error: str
     retry_in_ms: int
-    def __init__(self, key: _Optional[bytes] = ..., partition: _Optional[int] = ..., offset: _Optional[int] = ..., state: _Optional[_Union[KeyState, str]] = ..., waiting: _Optional[int] = ..., attempt: _Optional[int] = ..., error: _Optional[str] = ..., retry_in_ms: _Optional[int] = ...) -> None: ...
+    key_text: str
+    def __init__(self, key: _Optional[bytes] = ..., partition: _Optional[int] = ..., offset: _Optional[int] = ..., state: _Optional[_Union[KeyState, str]] = ..., waiting: _Optional[int] = ..., attempt: _Optional[int] = ..., error: _Optional[str] = ..., retry_in_ms: _Optional[int] = ..., key_text: _Optional[str] = ...) -> None: ...
 
 class GroupName(_message.Message):
     __slots__ = ("stream", "group")

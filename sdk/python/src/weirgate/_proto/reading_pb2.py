@@ -17,47 +17,47 @@ _sym_db = _symbol_database.Default()
 from . import streams_pb2 as weirgate_dot_v1_dot_streams__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19weirgate/v1/reading.proto\x12\x0bweirgate.v1\x1a\x19weirgate/v1/streams.proto\"|\n\x0bReadRequest\x12\x1f\n\x04join\x18\x01 \x01(\x0b\x32\x11.weirgate.v1.Join\x12#\n\x06\x63redit\x18\x02 \x01(\x0b\x32\x13.weirgate.v1.Credit\x12\'\n\x05seats\x18\x03 \x03(\x0b\x32\x18.weirgate.v1.SeatRequest\"5\n\x04Join\x12\x0e\n\x06stream\x18\x01 \x01(\t\x12\r\n\x05group\x18\x02 \x01(\t\x12\x0e\n\x06reader\x18\x03 \x01(\x04\"9\n\x06\x43redit\x12\x0c\n\x04runs\x18\x01 \x01(\x12\x12\r\n\x05\x62ytes\x18\x02 \x01(\x12\x12\x12\n\nrun_length\x18\x03 \x01(\r\"\xb0\x01\n\x0bSeatRequest\x12\x11\n\tpartition\x18\x01 \x01(\r\x12\x0c\n\x04seat\x18\x02 \x01(\x04\x12)\n\x08verdicts\x18\x03 \x01(\x0b\x32\x15.weirgate.v1.VerdictsH\x00\x12%\n\x06report\x18\x04 \x01(\x0b\x32\x13.weirgate.v1.ReportH\x00\x12#\n\x05leave\x18\x05 \x01(\x0b\x32\x12.weirgate.v1.LeaveH\x00\x42\t\n\x07message\"\x95\x01\n\x08Verdicts\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x0c\n\x04\x61\x63ks\x18\x02 \x03(\x04\x12&\n\x08\x66\x61ilures\x18\x03 \x03(\x0b\x32\x14.weirgate.v1.Failure\x12\x0f\n\x07untried\x18\x04 \x03(\x04\x12\x0c\n\x04lost\x18\x05 \x03(\x04\x12\x15\n\x08starting\x18\x06 \x01(\x04H\x00\x88\x01\x01\x42\x0b\n\t_starting\"\x86\x01\n\x07\x46\x61ilure\x12\x0e\n\x06offset\x18\x01 \x01(\x04\x12&\n\x04kind\x18\x02 \x01(\x0e\x32\x18.weirgate.v1.FailureKind\x12\r\n\x05\x65rror\x18\x03 \x01(\t\x12\x15\n\x08\x64\x65lay_ms\x18\x04 \x01(\x04H\x00\x88\x01\x01\x12\x10\n\x08\x61t_least\x18\x05 \x01(\x08\x42\x0b\n\t_delay_ms\"c\n\x06Report\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12&\n\x07\x62\x61tches\x18\x02 \x03(\x0b\x32\x15.weirgate.v1.Verdicts\x12\"\n\x06\x63laims\x18\x03 \x03(\x0b\x32\x12.weirgate.v1.Claim\";\n\x05\x43laim\x12\x0e\n\x06offset\x18\x01 \x01(\x04\x12\x0e\n\x06key_id\x18\x02 \x01(\x06\x12\x12\n\nsettled_in\x18\x03 \x01(\x04\"\x07\n\x05Leave\"8\n\x0cReadResponse\x12(\n\x05seats\x18\x01 \x03(\x0b\x32\x19.weirgate.v1.SeatResponse\"\x8f\x02\n\x0cSeatResponse\x12\x11\n\tpartition\x18\x01 \x01(\r\x12\x0c\n\x04seat\x18\x02 \x01(\x04\x12\r\n\x05\x65poch\x18\x03 \x01(\x04\x12%\n\x06recall\x18\x04 \x01(\x0b\x32\x13.weirgate.v1.RecallH\x00\x12\'\n\x07\x63onfirm\x18\x05 \x01(\x0b\x32\x14.weirgate.v1.ConfirmH\x00\x12#\n\x05grant\x18\x06 \x01(\x0b\x32\x12.weirgate.v1.GrantH\x00\x12#\n\x05\x65nded\x18\x07 \x01(\x0b\x32\x12.weirgate.v1.EndedH\x00\x12*\n\tgive_back\x18\x08 \x01(\x0b\x32\x15.weirgate.v1.GiveBackH\x00\x42\t\n\x07message\"\x19\n\x06Recall\x12\x0f\n\x07\x61pplied\x18\x01 \x01(\x04\">\n\x07\x43onfirm\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x10\n\x08lease_ms\x18\x02 \x01(\x04\x12\x0f\n\x07refused\x18\x03 \x03(\x04\"}\n\x05Grant\x12$\n\x07records\x18\x01 \x03(\x0b\x32\x13.weirgate.v1.Record\x12\x0f\n\x07key_ids\x18\x02 \x03(\x06\x12 \n\x05notes\x18\x03 \x03(\x0b\x32\x11.weirgate.v1.Note\x12\r\n\x05\x62ytes\x18\x04 \x01(\x04\x12\x0c\n\x04more\x18\x05 \x01(\x08\"[\n\x04Note\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12\r\n\x05\x61lone\x18\x03 \x01(\x08\x12\x10\n\x08redriven\x18\x04 \x01(\x08\x12\x12\n\nredrive_id\x18\x05 \x01(\x04\"\x07\n\x05\x45nded\"\n\n\x08GiveBack*m\n\x0b\x46\x61ilureKind\x12\x16\n\x12\x46\x41ILURE_KIND_RETRY\x10\x00\x12\x17\n\x13\x46\x41ILURE_KIND_REJECT\x10\x01\x12\x15\n\x11\x46\x41ILURE_KIND_HOLD\x10\x02\x12\x16\n\x12\x46\x41ILURE_KIND_CRASH\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19weirgate/v1/reading.proto\x12\x0bweirgate.v1\x1a\x19weirgate/v1/streams.proto\"|\n\x0bReadRequest\x12\x1f\n\x04join\x18\x01 \x01(\x0b\x32\x11.weirgate.v1.Join\x12#\n\x06\x63redit\x18\x02 \x01(\x0b\x32\x13.weirgate.v1.Credit\x12\'\n\x05seats\x18\x03 \x03(\x0b\x32\x18.weirgate.v1.SeatRequest\"w\n\x04Join\x12\x0e\n\x06stream\x18\x01 \x01(\t\x12\r\n\x05group\x18\x02 \x01(\t\x12\x0e\n\x06reader\x18\x03 \x01(\x04\x12\'\n\x08\x64\x65\x63oding\x18\x04 \x01(\x0b\x32\x15.weirgate.v1.Decoding\x12\x17\n\x0fwants_key_texts\x18\x05 \x01(\x08\"9\n\x06\x43redit\x12\x0c\n\x04runs\x18\x01 \x01(\x12\x12\r\n\x05\x62ytes\x18\x02 \x01(\x12\x12\x12\n\nrun_length\x18\x03 \x01(\r\"\xb0\x01\n\x0bSeatRequest\x12\x11\n\tpartition\x18\x01 \x01(\r\x12\x0c\n\x04seat\x18\x02 \x01(\x04\x12)\n\x08verdicts\x18\x03 \x01(\x0b\x32\x15.weirgate.v1.VerdictsH\x00\x12%\n\x06report\x18\x04 \x01(\x0b\x32\x13.weirgate.v1.ReportH\x00\x12#\n\x05leave\x18\x05 \x01(\x0b\x32\x12.weirgate.v1.LeaveH\x00\x42\t\n\x07message\"\x95\x01\n\x08Verdicts\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x0c\n\x04\x61\x63ks\x18\x02 \x03(\x04\x12&\n\x08\x66\x61ilures\x18\x03 \x03(\x0b\x32\x14.weirgate.v1.Failure\x12\x0f\n\x07untried\x18\x04 \x03(\x04\x12\x0c\n\x04lost\x18\x05 \x03(\x04\x12\x15\n\x08starting\x18\x06 \x01(\x04H\x00\x88\x01\x01\x42\x0b\n\t_starting\"\x86\x01\n\x07\x46\x61ilure\x12\x0e\n\x06offset\x18\x01 \x01(\x04\x12&\n\x04kind\x18\x02 \x01(\x0e\x32\x18.weirgate.v1.FailureKind\x12\r\n\x05\x65rror\x18\x03 \x01(\t\x12\x15\n\x08\x64\x65lay_ms\x18\x04 \x01(\x04H\x00\x88\x01\x01\x12\x10\n\x08\x61t_least\x18\x05 \x01(\x08\x42\x0b\n\t_delay_ms\"c\n\x06Report\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12&\n\x07\x62\x61tches\x18\x02 \x03(\x0b\x32\x15.weirgate.v1.Verdicts\x12\"\n\x06\x63laims\x18\x03 \x03(\x0b\x32\x12.weirgate.v1.Claim\";\n\x05\x43laim\x12\x0e\n\x06offset\x18\x01 \x01(\x04\x12\x0e\n\x06key_id\x18\x02 \x01(\x06\x12\x12\n\nsettled_in\x18\x03 \x01(\x04\"\x07\n\x05Leave\"`\n\x0cReadResponse\x12(\n\x05seats\x18\x01 \x03(\x0b\x32\x19.weirgate.v1.SeatResponse\x12\x0f\n\x07\x64\x65\x63odes\x18\x02 \x01(\x08\x12\x15\n\rwaits_because\x18\x03 \x01(\t\"\x8f\x02\n\x0cSeatResponse\x12\x11\n\tpartition\x18\x01 \x01(\r\x12\x0c\n\x04seat\x18\x02 \x01(\x04\x12\r\n\x05\x65poch\x18\x03 \x01(\x04\x12%\n\x06recall\x18\x04 \x01(\x0b\x32\x13.weirgate.v1.RecallH\x00\x12\'\n\x07\x63onfirm\x18\x05 \x01(\x0b\x32\x14.weirgate.v1.ConfirmH\x00\x12#\n\x05grant\x18\x06 \x01(\x0b\x32\x12.weirgate.v1.GrantH\x00\x12#\n\x05\x65nded\x18\x07 \x01(\x0b\x32\x12.weirgate.v1.EndedH\x00\x12*\n\tgive_back\x18\x08 \x01(\x0b\x32\x15.weirgate.v1.GiveBackH\x00\x42\t\n\x07message\"\x19\n\x06Recall\x12\x0f\n\x07\x61pplied\x18\x01 \x01(\x04\">\n\x07\x43onfirm\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x10\n\x08lease_ms\x18\x02 \x01(\x04\x12\x0f\n\x07refused\x18\x03 \x03(\x04\"\xc1\x01\n\x05Grant\x12$\n\x07records\x18\x01 \x03(\x0b\x32\x13.weirgate.v1.Record\x12\x0f\n\x07key_ids\x18\x02 \x03(\x06\x12 \n\x05notes\x18\x03 \x03(\x0b\x32\x11.weirgate.v1.Note\x12\r\n\x05\x62ytes\x18\x04 \x01(\x04\x12\x0c\n\x04more\x18\x05 \x01(\x08\x12/\n\rdecode_errors\x18\x06 \x03(\x0b\x32\x18.weirgate.v1.DecodeError\x12\x11\n\tkey_texts\x18\x07 \x03(\t\"[\n\x04Note\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12\r\n\x05\x61lone\x18\x03 \x01(\x08\x12\x10\n\x08redriven\x18\x04 \x01(\x08\x12\x12\n\nredrive_id\x18\x05 \x01(\x04\"\x07\n\x05\x45nded\"\n\n\x08GiveBack*m\n\x0b\x46\x61ilureKind\x12\x16\n\x12\x46\x41ILURE_KIND_RETRY\x10\x00\x12\x17\n\x13\x46\x41ILURE_KIND_REJECT\x10\x01\x12\x15\n\x11\x46\x41ILURE_KIND_HOLD\x10\x02\x12\x16\n\x12\x46\x41ILURE_KIND_CRASH\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'weirgate._proto.reading_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_FAILUREKIND']._serialized_start=1612
-  _globals['_FAILUREKIND']._serialized_end=1721
+  _globals['_FAILUREKIND']._serialized_start=1787
+  _globals['_FAILUREKIND']._serialized_end=1896
   _globals['_READREQUEST']._serialized_start=69
   _globals['_READREQUEST']._serialized_end=193
   _globals['_JOIN']._serialized_start=195
-  _globals['_JOIN']._serialized_end=248
-  _globals['_CREDIT']._serialized_start=250
-  _globals['_CREDIT']._serialized_end=307
-  _globals['_SEATREQUEST']._serialized_start=310
-  _globals['_SEATREQUEST']._serialized_end=486
-  _globals['_VERDICTS']._serialized_start=489
-  _globals['_VERDICTS']._serialized_end=638
-  _globals['_FAILURE']._serialized_start=641
-  _globals['_FAILURE']._serialized_end=775
-  _globals['_REPORT']._serialized_start=777
-  _globals['_REPORT']._serialized_end=876
-  _globals['_CLAIM']._serialized_start=878
-  _globals['_CLAIM']._serialized_end=937
-  _globals['_LEAVE']._serialized_start=939
-  _globals['_LEAVE']._serialized_end=946
-  _globals['_READRESPONSE']._serialized_start=948
-  _globals['_READRESPONSE']._serialized_end=1004
-  _globals['_SEATRESPONSE']._serialized_start=1007
-  _globals['_SEATRESPONSE']._serialized_end=1278
-  _globals['_RECALL']._serialized_start=1280
-  _globals['_RECALL']._serialized_end=1305
-  _globals['_CONFIRM']._serialized_start=1307
-  _globals['_CONFIRM']._serialized_end=1369
-  _globals['_GRANT']._serialized_start=1371
-  _globals['_GRANT']._serialized_end=1496
-  _globals['_NOTE']._serialized_start=1498
-  _globals['_NOTE']._serialized_end=1589
-  _globals['_ENDED']._serialized_start=1591
-  _globals['_ENDED']._serialized_end=1598
-  _globals['_GIVEBACK']._serialized_start=1600
-  _globals['_GIVEBACK']._serialized_end=1610
+  _globals['_JOIN']._serialized_end=314
+  _globals['_CREDIT']._serialized_start=316
+  _globals['_CREDIT']._serialized_end=373
+  _globals['_SEATREQUEST']._serialized_start=376
+  _globals['_SEATREQUEST']._serialized_end=552
+  _globals['_VERDICTS']._serialized_start=555
+  _globals['_VERDICTS']._serialized_end=704
+  _globals['_FAILURE']._serialized_start=707
+  _globals['_FAILURE']._serialized_end=841
+  _globals['_REPORT']._serialized_start=843
+  _globals['_REPORT']._serialized_end=942
+  _globals['_CLAIM']._serialized_start=944
+  _globals['_CLAIM']._serialized_end=1003
+  _globals['_LEAVE']._serialized_start=1005
+  _globals['_LEAVE']._serialized_end=1012
+  _globals['_READRESPONSE']._serialized_start=1014
+  _globals['_READRESPONSE']._serialized_end=1110
+  _globals['_SEATRESPONSE']._serialized_start=1113
+  _globals['_SEATRESPONSE']._serialized_end=1384
+  _globals['_RECALL']._serialized_start=1386
+  _globals['_RECALL']._serialized_end=1411
+  _globals['_CONFIRM']._serialized_start=1413
+  _globals['_CONFIRM']._serialized_end=1475
+  _globals['_GRANT']._serialized_start=1478
+  _globals['_GRANT']._serialized_end=1671
+  _globals['_NOTE']._serialized_start=1673
+  _globals['_NOTE']._serialized_end=1764
+  _globals['_ENDED']._serialized_start=1766
+  _globals['_ENDED']._serialized_end=1773
+  _globals['_GIVEBACK']._serialized_start=1775
+  _globals['_GIVEBACK']._serialized_end=1785
 # @@protoc_insertion_point(module_scope)

@@ -31,14 +31,18 @@ class ReadRequest(_message.Message):
     def __init__(self, join: _Optional[_Union[Join, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., seats: _Optional[_Iterable[_Union[SeatRequest, _Mapping]]] = ...) -> None: ...
 
 class Join(_message.Message):
-    __slots__ = ("stream", "group", "reader")
+    __slots__ = ("stream", "group", "reader", "decoding", "wants_key_texts")
     STREAM_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
     READER_FIELD_NUMBER: _ClassVar[int]
+    DECODING_FIELD_NUMBER: _ClassVar[int]
+    WANTS_KEY_TEXTS_FIELD_NUMBER: _ClassVar[int]
     stream: str
     group: str
     reader: int
-    def __init__(self, stream: _Optional[str] = ..., group: _Optional[str] = ..., reader: _Optional[int] = ...) -> None: ...
+    decoding: _streams_pb2.Decoding
+    wants_key_texts: bool
+    def __init__(self, stream: _Optional[str] = ..., group: _Optional[str] = ..., reader: _Optional[int] = ..., decoding: _Optional[_Union[_streams_pb2.Decoding, _Mapping]] = ..., wants_key_texts: bool = ...) -> None: ...
 
 class Credit(_message.Message):
     __slots__ = ("runs", "bytes", "run_length")
@@ -119,10 +123,14 @@ class Leave(_message.Message):
     def __init__(self) -> None: ...
 
 class ReadResponse(_message.Message):
-    __slots__ = ("seats",)
+    __slots__ = ("seats", "decodes", "waits_because")
     SEATS_FIELD_NUMBER: _ClassVar[int]
+    DECODES_FIELD_NUMBER: _ClassVar[int]
+    WAITS_BECAUSE_FIELD_NUMBER: _ClassVar[int]
     seats: _containers.RepeatedCompositeFieldContainer[SeatResponse]
-    def __init__(self, seats: _Optional[_Iterable[_Union[SeatResponse, _Mapping]]] = ...) -> None: ...
+    decodes: bool
+    waits_because: str
+    def __init__(self, seats: _Optional[_Iterable[_Union[SeatResponse, _Mapping]]] = ..., decodes: bool = ..., waits_because: _Optional[str] = ...) -> None: ...
 
 class SeatResponse(_message.Message):
     __slots__ = ("partition", "seat", "epoch", "recall", "confirm", "grant", "ended", "give_back")
@@ -161,18 +169,22 @@ class Confirm(_message.Message):
     def __init__(self, sequence: _Optional[int] = ..., lease_ms: _Optional[int] = ..., refused: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Grant(_message.Message):
-    __slots__ = ("records", "key_ids", "notes", "bytes", "more")
+    __slots__ = ("records", "key_ids", "notes", "bytes", "more", "decode_errors", "key_texts")
     RECORDS_FIELD_NUMBER: _ClassVar[int]
     KEY_IDS_FIELD_NUMBER: _ClassVar[int]
     NOTES_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
     MORE_FIELD_NUMBER: _ClassVar[int]
+    DECODE_ERRORS_FIELD_NUMBER: _ClassVar[int]
+    KEY_TEXTS_FIELD_NUMBER: _ClassVar[int]
     records: _containers.RepeatedCompositeFieldContainer[_streams_pb2.Record]
     key_ids: _containers.RepeatedScalarFieldContainer[int]
     notes: _containers.RepeatedCompositeFieldContainer[Note]
     bytes: int
     more: bool
-    def __init__(self, records: _Optional[_Iterable[_Union[_streams_pb2.Record, _Mapping]]] = ..., key_ids: _Optional[_Iterable[int]] = ..., notes: _Optional[_Iterable[_Union[Note, _Mapping]]] = ..., bytes: _Optional[int] = ..., more: bool = ...) -> None: ...
+    decode_errors: _containers.RepeatedCompositeFieldContainer[_streams_pb2.DecodeError]
+    key_texts: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, records: _Optional[_Iterable[_Union[_streams_pb2.Record, _Mapping]]] = ..., key_ids: _Optional[_Iterable[int]] = ..., notes: _Optional[_Iterable[_Union[Note, _Mapping]]] = ..., bytes: _Optional[int] = ..., more: bool = ..., decode_errors: _Optional[_Iterable[_Union[_streams_pb2.DecodeError, _Mapping]]] = ..., key_texts: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Note(_message.Message):
     __slots__ = ("index", "attempt", "alone", "redriven", "redrive_id")

@@ -34,6 +34,13 @@ class LagStatus(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     LAG_STATUS_OUTAGE: _ClassVar[LagStatus]
     LAG_STATUS_STOPPED: _ClassVar[LagStatus]
     LAG_STATUS_UNMATCHED: _ClassVar[LagStatus]
+
+class Envelope(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    ENVELOPE_UNSPECIFIED: _ClassVar[Envelope]
+    ENVELOPE_NONE: _ClassVar[Envelope]
+    ENVELOPE_CONNECT: _ClassVar[Envelope]
+    ENVELOPE_DEBEZIUM: _ClassVar[Envelope]
 CONSUMER_KIND_UNSPECIFIED: ConsumerKind
 CONSUMER_KIND_CURSOR: ConsumerKind
 CONSUMER_KIND_GROUP: ConsumerKind
@@ -52,6 +59,10 @@ LAG_STATUS_RETRYING: LagStatus
 LAG_STATUS_OUTAGE: LagStatus
 LAG_STATUS_STOPPED: LagStatus
 LAG_STATUS_UNMATCHED: LagStatus
+ENVELOPE_UNSPECIFIED: Envelope
+ENVELOPE_NONE: Envelope
+ENVELOPE_CONNECT: Envelope
+ENVELOPE_DEBEZIUM: Envelope
 
 class Record(_message.Message):
     __slots__ = ("offset", "timestamp", "key", "value", "headers")
@@ -208,7 +219,7 @@ class ProduceResponse(_message.Message):
     def __init__(self, records: _Optional[int] = ..., mark: _Optional[str] = ..., created: bool = ..., unwritten: _Optional[_Iterable[_Union[Unwritten, _Mapping]]] = ...) -> None: ...
 
 class SubscribeRequest(_message.Message):
-    __slots__ = ("stream", "partition", "key", "drain", "stream_id", "resume", "cursor", "cursor_ttl_ms")
+    __slots__ = ("stream", "partition", "key", "drain", "stream_id", "resume", "cursor", "cursor_ttl_ms", "decoding")
     STREAM_FIELD_NUMBER: _ClassVar[int]
     FROM_FIELD_NUMBER: _ClassVar[int]
     PARTITION_FIELD_NUMBER: _ClassVar[int]
@@ -218,6 +229,7 @@ class SubscribeRequest(_message.Message):
     RESUME_FIELD_NUMBER: _ClassVar[int]
     CURSOR_FIELD_NUMBER: _ClassVar[int]
     CURSOR_TTL_MS_FIELD_NUMBER: _ClassVar[int]
+    DECODING_FIELD_NUMBER: _ClassVar[int]
     stream: str
     partition: int
     key: bytes
@@ -226,7 +238,8 @@ class SubscribeRequest(_message.Message):
     resume: _containers.RepeatedCompositeFieldContainer[Span]
     cursor: str
     cursor_ttl_ms: int
-    def __init__(self, stream: _Optional[str] = ..., partition: _Optional[int] = ..., key: _Optional[bytes] = ..., drain: bool = ..., stream_id: _Optional[str] = ..., resume: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., cursor: _Optional[str] = ..., cursor_ttl_ms: _Optional[int] = ..., **kwargs) -> None: ...
+    decoding: Decoding
+    def __init__(self, stream: _Optional[str] = ..., partition: _Optional[int] = ..., key: _Optional[bytes] = ..., drain: bool = ..., stream_id: _Optional[str] = ..., resume: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., cursor: _Optional[str] = ..., cursor_ttl_ms: _Optional[int] = ..., decoding: _Optional[_Union[Decoding, _Mapping]] = ..., **kwargs) -> None: ...
 
 class Span(_message.Message):
     __slots__ = ("partition", "next", "end")
@@ -239,7 +252,7 @@ class Span(_message.Message):
     def __init__(self, partition: _Optional[int] = ..., next: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
 
 class SubscribeResponse(_message.Message):
-    __slots__ = ("stream_id", "spans", "partition", "records", "next", "made_cursor", "cursor_ttl_ms")
+    __slots__ = ("stream_id", "spans", "partition", "records", "next", "made_cursor", "cursor_ttl_ms", "decodes", "decode_errors")
     STREAM_ID_FIELD_NUMBER: _ClassVar[int]
     SPANS_FIELD_NUMBER: _ClassVar[int]
     PARTITION_FIELD_NUMBER: _ClassVar[int]
@@ -247,6 +260,8 @@ class SubscribeResponse(_message.Message):
     NEXT_FIELD_NUMBER: _ClassVar[int]
     MADE_CURSOR_FIELD_NUMBER: _ClassVar[int]
     CURSOR_TTL_MS_FIELD_NUMBER: _ClassVar[int]
+    DECODES_FIELD_NUMBER: _ClassVar[int]
+    DECODE_ERRORS_FIELD_NUMBER: _ClassVar[int]
     stream_id: str
     spans: _containers.RepeatedCompositeFieldContainer[Span]
     partition: int
@@ -254,7 +269,17 @@ class SubscribeResponse(_message.Message):
     next: int
     made_cursor: bool
     cursor_ttl_ms: int
-    def __init__(self, stream_id: _Optional[str] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., partition: _Optional[int] = ..., records: _Optional[_Iterable[_Union[Record, _Mapping]]] = ..., next: _Optional[int] = ..., made_cursor: bool = ..., cursor_ttl_ms: _Optional[int] = ...) -> None: ...
+    decodes: bool
+    decode_errors: _containers.RepeatedCompositeFieldContainer[DecodeError]
+    def __init__(self, stream_id: _Optional[str] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., partition: _Optional[int] = ..., records: _Optional[_Iterable[_Union[Record, _Mapping]]] = ..., next: _Optional[int] = ..., made_cursor: bool = ..., cursor_ttl_ms: _Optional[int] = ..., decodes: bool = ..., decode_errors: _Optional[_Iterable[_Union[DecodeError, _Mapping]]] = ...) -> None: ...
+
+class DecodeError(_message.Message):
+    __slots__ = ("index", "reason")
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    index: int
+    reason: str
+    def __init__(self, index: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class TruncateRequest(_message.Message):
     __slots__ = ("stream", "partition", "dry_run")
@@ -335,3 +360,21 @@ class Pace(_message.Message):
     rate: float
     catch_up_ms: int
     def __init__(self, rate: _Optional[float] = ..., catch_up_ms: _Optional[int] = ...) -> None: ...
+
+class Decoding(_message.Message):
+    __slots__ = ("schema_files", "message", "envelope")
+    SCHEMA_FILES_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    ENVELOPE_FIELD_NUMBER: _ClassVar[int]
+    schema_files: _containers.RepeatedCompositeFieldContainer[SchemaFile]
+    message: str
+    envelope: Envelope
+    def __init__(self, schema_files: _Optional[_Iterable[_Union[SchemaFile, _Mapping]]] = ..., message: _Optional[str] = ..., envelope: _Optional[_Union[Envelope, str]] = ...) -> None: ...
+
+class SchemaFile(_message.Message):
+    __slots__ = ("name", "text")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    text: str
+    def __init__(self, name: _Optional[str] = ..., text: _Optional[str] = ...) -> None: ...

@@ -67,7 +67,7 @@ class TableName(_message.Message):
     def __init__(self, table: _Optional[str] = ...) -> None: ...
 
 class TableSettings(_message.Message):
-    __slots__ = ("segment_rows", "segment_bytes", "segment_age_ms", "max_age_ms", "staleness", "on_loss", "replicas", "on_reject")
+    __slots__ = ("segment_rows", "segment_bytes", "segment_age_ms", "max_age_ms", "staleness", "on_loss", "replicas", "on_reject", "evolve")
     SEGMENT_ROWS_FIELD_NUMBER: _ClassVar[int]
     SEGMENT_BYTES_FIELD_NUMBER: _ClassVar[int]
     SEGMENT_AGE_MS_FIELD_NUMBER: _ClassVar[int]
@@ -76,6 +76,7 @@ class TableSettings(_message.Message):
     ON_LOSS_FIELD_NUMBER: _ClassVar[int]
     REPLICAS_FIELD_NUMBER: _ClassVar[int]
     ON_REJECT_FIELD_NUMBER: _ClassVar[int]
+    EVOLVE_FIELD_NUMBER: _ClassVar[int]
     segment_rows: int
     segment_bytes: int
     segment_age_ms: int
@@ -84,10 +85,11 @@ class TableSettings(_message.Message):
     on_loss: _groups_pb2.OnLoss
     replicas: int
     on_reject: OnReject
-    def __init__(self, segment_rows: _Optional[int] = ..., segment_bytes: _Optional[int] = ..., segment_age_ms: _Optional[int] = ..., max_age_ms: _Optional[int] = ..., staleness: _Optional[str] = ..., on_loss: _Optional[_Union[_groups_pb2.OnLoss, str]] = ..., replicas: _Optional[int] = ..., on_reject: _Optional[_Union[OnReject, str]] = ...) -> None: ...
+    evolve: bool
+    def __init__(self, segment_rows: _Optional[int] = ..., segment_bytes: _Optional[int] = ..., segment_age_ms: _Optional[int] = ..., max_age_ms: _Optional[int] = ..., staleness: _Optional[str] = ..., on_loss: _Optional[_Union[_groups_pb2.OnLoss, str]] = ..., replicas: _Optional[int] = ..., on_reject: _Optional[_Union[OnReject, str]] = ..., evolve: bool = ...) -> None: ...
 
 class CreateTableRequest(_message.Message):
-    __slots__ = ("table", "stream", "columns", "upsert", "primary_key", "version_column", "settings", "null_markers")
+    __slots__ = ("table", "stream", "columns", "upsert", "primary_key", "version_column", "settings", "null_markers", "decoding", "from_table")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     STREAM_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
@@ -97,6 +99,8 @@ class CreateTableRequest(_message.Message):
     VERSION_COLUMN_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     NULL_MARKERS_FIELD_NUMBER: _ClassVar[int]
+    DECODING_FIELD_NUMBER: _ClassVar[int]
+    FROM_TABLE_FIELD_NUMBER: _ClassVar[int]
     table: str
     stream: str
     columns: str
@@ -105,17 +109,23 @@ class CreateTableRequest(_message.Message):
     version_column: str
     settings: TableSettings
     null_markers: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, table: _Optional[str] = ..., stream: _Optional[str] = ..., columns: _Optional[str] = ..., upsert: bool = ..., primary_key: _Optional[_Iterable[str]] = ..., version_column: _Optional[str] = ..., settings: _Optional[_Union[TableSettings, _Mapping]] = ..., null_markers: _Optional[_Iterable[str]] = ..., **kwargs) -> None: ...
+    decoding: _streams_pb2.Decoding
+    from_table: str
+    def __init__(self, table: _Optional[str] = ..., stream: _Optional[str] = ..., columns: _Optional[str] = ..., upsert: bool = ..., primary_key: _Optional[_Iterable[str]] = ..., version_column: _Optional[str] = ..., settings: _Optional[_Union[TableSettings, _Mapping]] = ..., null_markers: _Optional[_Iterable[str]] = ..., decoding: _Optional[_Union[_streams_pb2.Decoding, _Mapping]] = ..., from_table: _Optional[str] = ..., **kwargs) -> None: ...
 
 class UpdateTableRequest(_message.Message):
-    __slots__ = ("table", "settings", "add_columns")
+    __slots__ = ("table", "settings", "add_columns", "alter_columns", "retry_rejects")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     ADD_COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    ALTER_COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    RETRY_REJECTS_FIELD_NUMBER: _ClassVar[int]
     table: str
     settings: TableSettings
     add_columns: str
-    def __init__(self, table: _Optional[str] = ..., settings: _Optional[_Union[TableSettings, _Mapping]] = ..., add_columns: _Optional[str] = ...) -> None: ...
+    alter_columns: str
+    retry_rejects: bool
+    def __init__(self, table: _Optional[str] = ..., settings: _Optional[_Union[TableSettings, _Mapping]] = ..., add_columns: _Optional[str] = ..., alter_columns: _Optional[str] = ..., retry_rejects: bool = ...) -> None: ...
 
 class ListTablesRequest(_message.Message):
     __slots__ = ()
@@ -140,7 +150,7 @@ class Column(_message.Message):
     def __init__(self, name: _Optional[str] = ..., type: _Optional[str] = ...) -> None: ...
 
 class Table(_message.Message):
-    __slots__ = ("table", "stream", "columns", "upsert", "primary_key", "version_column", "settings", "paused", "rows", "rejects", "skipped", "segments", "bytes", "index_bytes", "unknown_fields", "partitions", "sampled", "notes", "null_markers")
+    __slots__ = ("table", "stream", "columns", "upsert", "primary_key", "version_column", "settings", "paused", "rows", "rejects", "skipped", "segments", "bytes", "index_bytes", "unknown_fields", "partitions", "sampled", "notes", "null_markers", "envelope", "schema_file")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     STREAM_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
@@ -160,6 +170,8 @@ class Table(_message.Message):
     SAMPLED_FIELD_NUMBER: _ClassVar[int]
     NOTES_FIELD_NUMBER: _ClassVar[int]
     NULL_MARKERS_FIELD_NUMBER: _ClassVar[int]
+    ENVELOPE_FIELD_NUMBER: _ClassVar[int]
+    SCHEMA_FILE_FIELD_NUMBER: _ClassVar[int]
     table: str
     stream: str
     columns: _containers.RepeatedCompositeFieldContainer[Column]
@@ -179,7 +191,9 @@ class Table(_message.Message):
     sampled: int
     notes: _containers.RepeatedScalarFieldContainer[str]
     null_markers: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, table: _Optional[str] = ..., stream: _Optional[str] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., upsert: bool = ..., primary_key: _Optional[_Iterable[str]] = ..., version_column: _Optional[str] = ..., settings: _Optional[_Union[TableSettings, _Mapping]] = ..., paused: bool = ..., rows: _Optional[int] = ..., rejects: _Optional[int] = ..., skipped: _Optional[int] = ..., segments: _Optional[int] = ..., bytes: _Optional[int] = ..., index_bytes: _Optional[int] = ..., unknown_fields: _Optional[_Iterable[_Union[UnknownField, _Mapping]]] = ..., partitions: _Optional[_Iterable[_Union[_streams_pb2.Lag, _Mapping]]] = ..., sampled: _Optional[int] = ..., notes: _Optional[_Iterable[str]] = ..., null_markers: _Optional[_Iterable[str]] = ...) -> None: ...
+    envelope: _streams_pb2.Envelope
+    schema_file: str
+    def __init__(self, table: _Optional[str] = ..., stream: _Optional[str] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., upsert: bool = ..., primary_key: _Optional[_Iterable[str]] = ..., version_column: _Optional[str] = ..., settings: _Optional[_Union[TableSettings, _Mapping]] = ..., paused: bool = ..., rows: _Optional[int] = ..., rejects: _Optional[int] = ..., skipped: _Optional[int] = ..., segments: _Optional[int] = ..., bytes: _Optional[int] = ..., index_bytes: _Optional[int] = ..., unknown_fields: _Optional[_Iterable[_Union[UnknownField, _Mapping]]] = ..., partitions: _Optional[_Iterable[_Union[_streams_pb2.Lag, _Mapping]]] = ..., sampled: _Optional[int] = ..., notes: _Optional[_Iterable[str]] = ..., null_markers: _Optional[_Iterable[str]] = ..., envelope: _Optional[_Union[_streams_pb2.Envelope, str]] = ..., schema_file: _Optional[str] = ...) -> None: ...
 
 class DismissRejectsResponse(_message.Message):
     __slots__ = ("dismissed",)

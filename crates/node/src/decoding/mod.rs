@@ -1,12 +1,23 @@
-//! Turns a request's `Decoding` into what `weirgate-formats` decodes by, and fetches the schemas that records name.
+//! The node's side of decoding. `weirgate-formats` decodes, and this fetches the schemas that it needs.
+//!
+//! This file compiles a request's `Decoding`. `records` decodes for readers, and `keys` compares a group's keys.
+
+mod keys;
+mod records;
 
 use std::sync::Arc;
 use std::time::Instant;
 
 use futures::StreamExt;
 use weirgate_api::{Error, Reason, text};
-use weirgate_formats::{Decoding, Envelope, Format, KnownSchemas, Schema, SchemaFile, SchemaId, SchemaSource};
+use weirgate_formats::{
+    Decoding, Envelope, Format, KnownSchemas, Schema, SchemaFile, SchemaHeaders, SchemaId, SchemaSource,
+};
 
+use weirgate_registry::Registry;
+
+pub use self::keys::{KeyHasher, choose_key_comparison};
+pub use self::records::RecordDecoder;
 use crate::error::Result;
 
 /// The files of a schema that a user gives may be this large together, since a table keeps them in the catalog.
@@ -68,6 +79,22 @@ fn compile_given(request: &weirgate_api::Decoding) -> Result<Option<Arc<Schema>>
     Ok(Some(Arc::new(schema)))
 }
 
+/// Asks the node's registry for a schema. A node with no registry refuses every id.
+pub async fn fetch_from(registry: Option<&Registry>, id: SchemaId) -> Result<SchemaOrRefusal> {
+    match registry {
+        Some(registry) => registry.fetch(id).await,
+        None => Ok(Err(NO_REGISTRY.into())),
+    }
+}
+
+/// Makes sure that each of `ids` is among the `known` ones, with its schema or with a refusal.
+async fn load_all(known: &KnownSchemas, registry: Option<&Registry>, ids: Vec<SchemaId>) -> Result<()> {
+    for some in ids.chunks(MAX_SCHEMAS_LOADED) {
+        load_schemas(known, some.into(), |id| fetch_from(registry, id)).await?;
+    }
+    Ok(())
+}
+
 /// Fetches the first [`MAX_SCHEMAS_LOADED`] of `ids` in order, and adds them to `known`. It stops at the first error.
 pub async fn load_schemas<F: Future<Output = Result<SchemaOrRefusal>>>(
     known: &KnownSchemas,
@@ -81,4 +108,9 @@ pub async fn load_schemas<F: Future<Output = Result<SchemaOrRefusal>>>(
         known.insert(id, schema?, Instant::now());
     }
     Ok(())
+}
+
+/// Returns those of a record's headers that name its schemas.
+pub fn schema_headers(record: &weirgate_api::Record) -> SchemaHeaders<'_> {
+    SchemaHeaders::among(record.headers.iter().map(|header| (&header.name, header.value.as_deref())))
 }
