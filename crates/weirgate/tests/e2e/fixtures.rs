@@ -5,6 +5,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use crate::harness::*;
+use crate::tables::evolution::columns_of;
 
 fn each(site: &Site, line: &str, names: &str) -> Value {
     site.run(&format!("{line} --format json")).ok().json_lines().iter().map(|line| fields(line, names)).collect()
@@ -84,4 +85,15 @@ fn go_on(site: &Site) {
     site.feed("produce s --key-field n", "n,k\n1001,NA\n").ok();
     assert_eq!(site.rows("SELECT k FROM latest WHERE n = 1001"), json!([[null]]), "it keeps its markers, in text too");
     assert_eq!(site.json("table rejects latest --dismiss")["dismissed"], 1);
+    evolve_once_told(site);
+}
+
+fn evolve_once_told(site: &Site) {
+    site.feed("produce s --key-field k", r#"{"n":0.5,"k":"k2","new":true}"#).ok();
+    assert_eq!(each(site, "table rejects latest", "key"), json!([["k2"]]));
+    assert_eq!(columns_of(site, "latest"), "n BIGINT, k TEXT");
+    site.run("table set latest --evolve true").ok();
+    assert_eq!(columns_of(site, "latest"), "n DECIMAL(38,1), k TEXT, new BOOLEAN");
+    let rows = site.rows("SELECT n, new FROM latest WHERE n < 96 ORDER BY n");
+    assert_eq!(rows, json!([[0.5, true], [90.0, null], [95.0, null]]));
 }

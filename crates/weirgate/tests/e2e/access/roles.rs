@@ -168,10 +168,25 @@ fn a_table_needs_its_own_right_and_gives_none_on_its_stream() {
         "table rejects s",
         "table seek s --to start",
         "table set s --add-columns x",
+        "table set s --alter-columns x",
+        "table set s --evolve true",
+        "table rejects s --retry",
+        "table create other --from-table s",
         "consume s",
     ] {
         site.run_as("tables", line).exits(1, "no right on stream s");
     }
+}
+
+#[test]
+fn a_copy_needs_a_right_on_the_old_table() {
+    let site = site_with_tokens(&token("limited", "admin", "streams = ['s']\ntables = ['mine*']")).serving();
+    site.furnish("s");
+    for flags in ["--from-table s", "--from-table s --stream s", "--from-table absent"] {
+        site.run_as("limited", &format!("table create mine {flags}")).exits(1, "no right on table");
+    }
+    site.run_as("limited", "table create mine --stream s").ok();
+    site.run_as("limited", "table create mine2 --from-table mine").ok();
 }
 
 #[test]

@@ -125,9 +125,13 @@ fn csv_for_a_program_can_leave_out_the_guard_against_formulas() {
 #[test]
 fn a_header_that_changes_its_letter_case_is_named() {
     let (site, _) = load("jan.csv", "id,amount\n1,10\n", "");
+    site.run("table create fixed --stream t --evolve false").ok();
     site.write("feb.csv", "id,Amount\n2,30\n");
     site.run("produce t feb.csv").ok();
-    site.rows("SELECT * FROM t");
+    assert_eq!(site.rows("SELECT * FROM t ORDER BY id"), json!([[1, 10, null], [2, null, 30]]));
+    assert!(site.run("table show t").ok().stdout.contains("amount and Amount are two columns"));
+    site.run("table delete t --yes").ok();
+    site.rows("SELECT * FROM fixed");
     let lag = site.json("lag t");
     assert!(lag["reason"].as_str().unwrap().contains("Amount, which is not read into the column amount"), "{lag}");
     site.run("table create both --stream t").exits(0, "amount and Amount are two columns");

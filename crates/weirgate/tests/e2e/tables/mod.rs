@@ -3,7 +3,9 @@
 mod aliases;
 mod budget;
 pub mod completeness;
+pub mod copies;
 mod damage;
+pub mod evolution;
 mod files;
 pub mod freshness;
 mod input;

@@ -1,5 +1,6 @@
 //! Tables on several nodes. The table is `t`, and its stream `s`.
 
+mod evolution;
 mod faults;
 mod outages;
 mod placement;
@@ -36,6 +37,12 @@ again_on_three_nodes! {
     completeness::a_reject_shows_everywhere_until_it_is_dismissed,
     completeness::a_lookup_fails_while_the_newest_record_of_its_key_is_a_reject,
     completeness::a_table_can_stop_at_a_reject_until_that_is_dismissed,
+    copies::a_copy_has_the_rows_that_the_stream_has_lost_and_reads_on_with_no_gap_or_repeat,
+    copies::an_upsert_copy_of_an_append_table_follows_its_tombstones,
+    copies::a_copy_that_fails_leaves_no_table_and_no_file,
+    evolution::a_word_among_numbers_is_a_reject_until_its_column_is_altered,
+    evolution::a_narrowing_that_would_lose_a_value_is_refused_and_the_table_reads_on,
+    evolution::a_column_that_changes_twice_has_the_same_values_in_old_and_new_files,
     upserts::steady_count,
     upserts::deleted_stays_deleted,
     upserts::a_primary_key_and_a_version_decide_across_partitions_and_filters_come_after,
