@@ -24,6 +24,8 @@ const MAX_THREADS: usize = 8;
 const FURTHER_READ_WAIT: Duration = Duration::from_millis(100);
 /// A record waits for a row of another partition only until the other partitions have stood still for this long.
 const OLD_KEY_PATIENCE: Duration = Duration::from_secs(3);
+/// It waits this long if one of them has records that it has yet to read.
+const OLD_KEY_PATIENCE_IF_BEHIND: Duration = Duration::from_secs(30);
 const LOOK_FOR_OLD_KEY_EVERY: Duration = Duration::from_millis(20);
 
 /// Says which records that do not fit stop a partition, as [`weirgate_replica::Action::Take`] does.
@@ -136,7 +138,7 @@ impl Replica {
         }
 
         let limits = Limits { records: settings.segment_rows(), bytes: settings.segment_bytes() };
-        let may_wait = partition.old_key_wait.lock().is_none_or(|wait| wait.unmoved_since.elapsed() < OLD_KEY_PATIENCE);
+        let may_wait = self.may_wait_for_old_key(partition);
         let rules = TakeRules { limits, threads: turns.len().max(1), stops_at_reject, passed_until, may_wait };
         let rows = self.rows.clone();
         let take = move || {
@@ -153,6 +155,10 @@ impl Replica {
             Ok(taken) => taken,
             Err(error) => return TakeOutcome::Failed(error.to_string()),
         };
+        if position > from {
+            // A later record's wait must not begin with the time that this one has used.
+            *partition.old_key_wait.lock() = None;
+        }
         self.note_pace(partition, position);
         self.seal_if_over_budget();
 
@@ -176,6 +182,17 @@ impl Replica {
             }
         };
         cleared.map_or_else(|error| TakeOutcome::Failed(error.to_string()), |()| TakeOutcome::Moved)
+    }
+
+    /// Returns false once a partition has waited so long for an old key's row that the row is taken to be lost.
+    fn may_wait_for_old_key(&self, partition: &PartitionHandle) -> bool {
+        let Some(wait) = *partition.old_key_wait.lock() else { return true };
+        let is_behind = |other: &PartitionHandle| {
+            let end = *other.announced_end.lock();
+            self.rows.position(other.index).is_none_or(|position| end.is_some_and(|end| position < end))
+        };
+        let is_any_behind = self.partitions().iter().any(|other| other.index != partition.index && is_behind(other));
+        wait.unmoved_since.elapsed() < if is_any_behind { OLD_KEY_PATIENCE_IF_BEHIND } else { OLD_KEY_PATIENCE }
     }
 
     /// Gives the other partitions a moment to move. `positions` is the sum of where they are now.
