@@ -5,6 +5,7 @@ mod budget;
 pub mod completeness;
 pub mod copies;
 mod damage;
+mod debezium;
 pub mod evolution;
 mod files;
 pub mod freshness;
