@@ -9,6 +9,7 @@ use tokio::time::{Instant, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 use weirgate_api::{Cursor, Error, Reason, Span, SubscribeRequest, SubscribeResponse, limits, rest, text};
 use weirgate_dispatch::push_record;
+use weirgate_formats::SchemaHeaders;
 use weirgate_ids::Offset;
 use weirgate_log::{Bounds, EndWatch, Fetch, NewEnds, PartitionId, READ_BYTES, StreamInfo};
 use weirgate_record::{Chunk, RecordRef};
@@ -21,7 +22,6 @@ use crate::error::{Result, from_log, stopping};
 use crate::node_log::position::out_of_reach;
 use crate::node_log::{NodeLog, check_same_stream};
 use crate::tasks;
-use weirgate_formats::SchemaHeaders;
 
 const LOOK_FOR_PARTITIONS_EVERY: Duration = Duration::from_secs(1);
 /// After a failure to renew a cursor, its time to live is taken to be this long.

@@ -42,8 +42,10 @@ fn the_manual_s_commands_work() {
     let mut missing = ["grpcurl ", "node ", "php ", "openssl "].to_vec();
     missing.retain(|tool| !machine_can(&format!("command -v {tool}")));
     let pages = fs::read_dir(project_root().join("docs")).unwrap().map(|entry| entry.unwrap().path());
+    let needs_services =
+        |page: &Path| ["kafka.md", "debezium.md", "formats.md"].iter().any(|name| page.ends_with(name));
     let pages = pages
-        .filter(|page| page.extension().unwrap() == "md" && !page.ends_with("kafka.md"))
+        .filter(|page| page.extension().unwrap() == "md" && !needs_services(page))
         .chain([project_root().join("README.md")]);
     let commands: usize = pages.map(|page| run_page(&Site::embedded(), &page, &path_with_weirgate(), &missing)).sum();
     assert!(commands > 20, "only {commands} commands were found");

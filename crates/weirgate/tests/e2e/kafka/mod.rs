@@ -2,6 +2,8 @@
 
 mod cluster;
 mod compaction;
+mod debezium;
+mod formats;
 mod limits;
 mod neighbours;
 mod replicas;
