@@ -19,6 +19,7 @@ pub const ORDER_COLUMNS: &str =
 const CUSTOMERS: u32 = 100_000;
 const PRODUCTS: u32 = 1000;
 const ORDERS_A_SECOND: u64 = 10;
+const SECONDS_IN_JANUARY: u64 = 31 * 86_400;
 const STATUSES: [&str; 4] = ["placed", "paid", "shipped", "returned"];
 /// An order's id is multiplied by this odd number to get its seed, so that neighbouring ids get very different seeds.
 const SEED_MULTIPLIER: u64 = 0x9e37_79b9_7f4a_7c15;
@@ -77,24 +78,45 @@ pub async fn create_stream(client: &Client, records: impl Iterator<Item = NewRec
     Ok(stream)
 }
 
+/// Holds the fields of one order.
+pub struct Order {
+    pub id: u64,
+    pub customer: String,
+    pub product: u32,
+    pub quantity: u8,
+    pub price: f64,
+    pub status: &'static str,
+    /// It was placed this many seconds into January 2026.
+    pub placed_second: u64,
+}
+
+impl Order {
+    pub fn with_id(id: u64) -> Self {
+        let mut random = fastrand::Rng::with_seed(id.wrapping_mul(SEED_MULTIPLIER));
+        Self {
+            id,
+            customer: format!("c-{:05}", random.u32(..CUSTOMERS)),
+            product: random.u32(..PRODUCTS),
+            quantity: random.u8(1..10),
+            price: f64::from(random.u32(100..50_000)) / 100.0,
+            status: STATUSES[random.usize(..STATUSES.len())],
+            placed_second: id / ORDERS_A_SECOND % SECONDS_IN_JANUARY,
+        }
+    }
+}
+
 /// Returns the order with this id, as about 135 bytes of JSON.
 pub fn order(id: u64) -> String {
-    let mut random = fastrand::Rng::with_seed(id.wrapping_mul(SEED_MULTIPLIER));
-    let customer = random.u32(..CUSTOMERS);
-    let product = random.u32(..PRODUCTS);
-    let quantity = random.u8(1..10);
-    let cents = random.u32(100..50_000);
-    let status = STATUSES[random.usize(..STATUSES.len())];
-    let placed = time_in_january(id / ORDERS_A_SECOND);
-    let price = f64::from(cents) / 100.0;
+    let Order { customer, product, quantity, price, status, placed_second, .. } = Order::with_id(id);
+    let placed = time_in_january(placed_second);
     format!(
-        r#"{{"id":{id},"customer":"c-{customer:05}","product":{product},"quantity":{quantity},"price":{price},"status":"{status}","placed":"{placed}"}}"#
+        r#"{{"id":{id},"customer":"{customer}","product":{product},"quantity":{quantity},"price":{price},"status":"{status}","placed":"{placed}"}}"#
     )
 }
 
-/// Formats the time that is this many seconds into January 2026. After the month's end it starts again.
+/// Formats the time that is this many seconds into January 2026.
 fn time_in_january(seconds: u64) -> String {
-    let day = 1 + seconds / 86_400 % 31;
+    let day = 1 + seconds / 86_400;
     let hour = seconds / 3600 % 24;
     let minute = seconds / 60 % 60;
     let second = seconds % 60;

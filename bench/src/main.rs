@@ -44,6 +44,7 @@ enum Benchmark {
     Cursors,
     Produce,
     TableScans,
+    TableFormats,
     TableLookups,
     TableLatency,
     Idle,
@@ -140,6 +141,7 @@ impl Benchmark {
             | Self::Pool
             | Self::Produce
             | Self::TableScans
+            | Self::TableFormats
             | Self::TableLatency
             | Self::Idle
             | Self::Overload
@@ -159,6 +161,7 @@ impl Benchmark {
             Self::Cursors => cursors::run(options, report).await,
             Self::Produce => produce::run(options, report).await,
             Self::TableScans => tables::scans::run(options, report).await,
+            Self::TableFormats => tables::formats::run(options, report).await,
             Self::TableLookups => tables::lookups::run(options, report).await,
             Self::TableLatency => tables::latency::run(options, report).await,
             Self::Idle => idle::run(options, report).await,

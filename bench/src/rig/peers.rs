@@ -52,6 +52,11 @@ impl Peer {
         Self::start("python3 bench/peers/duck.py", json!({}), Vec::new())
     }
 
+    /// Starts ClickHouse, as the library `chdb`.
+    pub fn clickhouse() -> Result<Self> {
+        Self::start("python3 bench/peers/clickhouse.py", json!({}), Vec::new())
+    }
+
     /// Returns the processes to measure when this program is the client of its servers.
     pub fn sides(&self) -> Sides {
         Sides { servers: self.server_pids.clone(), clients: vec![self.process.id()] }
