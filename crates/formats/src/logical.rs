@@ -49,7 +49,8 @@ pub(crate) enum Logical {
 }
 
 impl Logical {
-    /// Returns the logical type that Kafka Connect or Debezium calls `name`. `parameter` looks up one of its parameters.
+    /// Returns the logical type that Kafka Connect or Debezium calls `name`. `parameter` looks up one of its
+    /// parameters.
     pub fn of_connect(name: &str, parameter: impl Fn(&str) -> Option<i64>) -> Option<Self> {
         let short_name = ["org.apache.kafka.connect.data.", "io.debezium.time.", "io.debezium.data."]
             .into_iter()

@@ -125,7 +125,8 @@ impl UnixTime {
     }
 }
 
-/// Writes the time in ISO 8601. One that is beyond the calendar is written as its seconds, which no parser here accepts.
+/// Writes the time in ISO 8601. One that is beyond the calendar is written as its seconds, which no parser here
+/// accepts.
 impl fmt::Display for UnixTime {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match DateTime::from(UNIX_EPOCH).checked_add(SignedDuration::new(self.seconds, self.nanos as i32)) {

@@ -52,6 +52,11 @@ impl Cache {
         entry.fetched.clone()
     }
 
+    pub fn forget_refusals(&self) {
+        let is_refusal = |entry: &Entry| matches!(entry.fetched, Ok(Err(_)));
+        self.cells.lock().retain(|_, cell| !cell.get().is_some_and(is_refusal));
+    }
+
     fn cell_of(&self, id: SchemaId) -> Arc<OnceCell<Entry>> {
         let mut cells = self.cells.lock();
         if let Some(cell) = cells.get(&id).filter(|cell| cell.get().is_none_or(Entry::is_current)) {

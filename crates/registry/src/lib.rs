@@ -61,6 +61,11 @@ impl Registry {
         self.cache.get_or_fetch(id, self.fetch_anew(id)).await
     }
 
+    /// Forgets the ids that have had no usable schema, so that the registry is asked for them again at once.
+    pub fn forget_refusals(&self) {
+        self.cache.forget_refusals();
+    }
+
     /// Asks the registry for its types of schema, which proves the URL, the certificates and the login.
     pub async fn check(&self) -> Result<(), Error> {
         self.client.check().await

@@ -65,7 +65,7 @@ pub struct GroupDef {
 /// Says when two records of a group have the same key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
 pub enum KeyComparison {
-    /// Their keys have the same bytes. This holds for every group that was made below feature level 2.
+    /// Their keys have the same bytes. This also holds for every group that was made below feature level 2.
     Bytes = 0,
     /// Their keys have the same bytes once a registry's frame or Kafka Connect's wrapper is taken off.
     WithoutSchema = 1,

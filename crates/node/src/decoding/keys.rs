@@ -3,10 +3,13 @@
 //! One key has other bytes under another schema id. So a group compares keys in the way that was chosen when it was
 //! made. That never changes, since the journal stores the keys' hashes.
 
+use std::time::Duration;
+
+use tokio::time::timeout;
 use weirgate_api::{Error, Reason};
 use weirgate_dispatch::key_hash;
 use weirgate_formats::{Decoding, Reader, SchemaHeaders, SchemaId, Side, TextDecoder};
-use weirgate_log::{READ_BYTES, StreamInfo};
+use weirgate_log::StreamInfo;
 use weirgate_record::RecordRef;
 
 use super::NO_REGISTRY;
@@ -17,6 +20,8 @@ use crate::node_log::position::ResolvedPosition;
 
 /// A new group looks at the keys in one read of each of so many partitions.
 const PARTITIONS_SAMPLED: usize = 2;
+const SAMPLE_BYTES: usize = 64 << 10;
+const SAMPLE_WAIT: Duration = Duration::from_secs(2);
 
 /// Hashes keys as one group compares them.
 pub struct KeyHasher {
@@ -75,28 +80,37 @@ pub async fn choose_key_comparison(
     stream: &StreamInfo,
     positions: &[ResolvedPosition],
 ) -> Result<KeyComparison> {
-    let Some(registry) = &log.registry else { return Ok(KeyComparison::WithoutSchema) };
     let decoding = Decoding::default();
     let mut reader = Reader::new(&decoding, Side::Key);
-    let mut has_lookalikes = false;
+    let mut has_undecoded_frames = false;
+    let mut has_framed_values = false;
     let with_records = positions.iter().filter(|position| position.bounds.start < position.bounds.end);
     for ResolvedPosition { partition, offset, bounds, .. } in with_records.take(PARTITIONS_SAMPLED) {
         let from = (*offset).clamp(bounds.start, bounds.end - 1);
+        let partition = stream.partition(*partition);
         // A read that fails here fails for the group too, which then shows why.
-        let Ok(fetch) = log.engine.read(&stream.partition(*partition), from, READ_BYTES).await else { continue };
+        let Ok(Ok(fetch)) = timeout(SAMPLE_WAIT, log.engine.read(&partition, from, SAMPLE_BYTES)).await else {
+            continue;
+        };
         let ids = decoding.known.missing(KeyHasher::ids_in(fetch.records(from)));
-        super::load_schemas(&decoding.known, ids, |id| registry.fetch(id)).await?;
+        super::load_schemas(&decoding.known, ids, |id| super::fetch_from(log.registry.as_deref(), id)).await?;
         for record in fetch.records(from) {
-            let header = SchemaHeaders::of(record.body).key;
-            let Some(key) = record.body.key().filter(|key| SchemaId::of(Side::Key, key, header).is_some()) else {
-                continue;
-            };
-            if reader.read(key, header).is_ok() {
+            let headers = SchemaHeaders::of(record.body);
+            let is_framed = |side, bytes, header| SchemaId::of(side, bytes, header).is_some();
+            has_framed_values |= record.body.value().is_some_and(|value| is_framed(Side::Value, value, headers.value));
+            let Some(key) = record.body.key().filter(|key| is_framed(Side::Key, key, headers.key)) else { continue };
+            if reader.read(key, headers.key).is_ok() {
                 return Ok(KeyComparison::Decoded);
             }
-            has_lookalikes = true;
+            has_undecoded_frames = true;
         }
     }
-    // A group whose keys only seem to be framed must not depend on the registry.
-    Ok(if has_lookalikes { KeyComparison::WithoutSchema } else { KeyComparison::Decoded })
+    Ok(if has_undecoded_frames && !has_framed_values {
+        // The keys are bytes that only seem to be framed. Without their first bytes, many of them might be alike.
+        KeyComparison::Bytes
+    } else if has_undecoded_frames || log.registry.is_none() {
+        KeyComparison::WithoutSchema
+    } else {
+        KeyComparison::Decoded
+    })
 }

@@ -55,8 +55,8 @@ impl Manifests {
 
     /// Prepares a manifest for a replica that reads records into this version of the columns.
     ///
-    /// If there is no manifest yet, it makes one that begins at `start`. If the manifest has an older version, it widens
-    /// the manifest, which starts a new generation.
+    /// If there is no manifest yet, it makes one that begins at `start`. If the manifest has an older version, it
+    /// widens the manifest, which starts a new generation.
     pub fn open(&mut self, key: ManifestKey, start: Offset, columns: u32) {
         let is_new = !self.all.contains_key(&key);
         let manifest = self.all.entry(key).or_insert_with(|| Manifest { position: start, ..Manifest::default() });

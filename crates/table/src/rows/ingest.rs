@@ -178,7 +178,8 @@ impl Rows {
         }
     }
 
-    /// Fills in what a slice's records have left out, and finds the first of them that stops the partition, if any does.
+    /// Fills in what a slice's records have left out, and finds the first of them that stops the partition, if any
+    /// does.
     fn complete(&self, partition: u32, mut output: DecodedSlice, rules: TakeRules) -> Result<Attempt> {
         let filled = self.fill_unchanged(partition, &mut output, Placing::AtEnd { may_wait: rules.may_wait })?;
         if let Some((offset, positions)) = filled.waits {

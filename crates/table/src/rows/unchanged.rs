@@ -41,7 +41,8 @@ pub struct Earlier {
 
 /// Says how a batch relates to the rows that a partition has.
 pub enum Placing<'a> {
-    /// It comes after them all. With `may_wait`, filling stops at a row whose old key may yet come in another partition.
+    /// It comes after them all. With `may_wait`, filling stops at a row whose old key may yet come in another
+    /// partition.
     AtEnd { may_wait: bool },
     /// It is of rejects that are being taken back. This has the latest of those that came before it, for each key.
     Among(&'a HashMap<KeyHash, Earlier>),

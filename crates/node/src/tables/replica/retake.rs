@@ -67,7 +67,8 @@ impl Replica {
         Ok(())
     }
 
-    /// Decodes a segment's rejects again. If any fits, it uploads the files of a segment that can take that one's place.
+    /// Decodes a segment's rejects again. If any fits, it uploads the files of a segment that can take that one's
+    /// place.
     async fn decode_again(
         &self,
         retake: &mut Retake,
@@ -93,7 +94,8 @@ impl Replica {
             let (so_far, retaken) = draft.await?;
             *retake = so_far;
             drop(turn);
-            // A value that a record has left out is taken from the rows, which are not whole once the replica has ended.
+            // A value that a record has left out is taken from the rows, which are not whole once the replica has
+            // ended.
             if self.ended.is_cancelled() || self.rows.position(index).is_none() {
                 return Ok(Attempt::Interrupted);
             }

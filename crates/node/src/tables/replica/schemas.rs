@@ -54,6 +54,9 @@ impl Replica {
         if let Some(known) = self.known_schemas() {
             known.forget_refusals();
         }
+        if let Some(registry) = &self.context.log.registry {
+            registry.forget_refusals();
+        }
     }
 
     /// Loads the schemas of those keys of a lookup that are given as they are in the log.

@@ -30,7 +30,8 @@ pub fn write_numbers(site: &Site, flags: &str, numbers: std::ops::Range<u64>) ->
     output.ok().json_lines()[0]["mark"].as_str().unwrap().into()
 }
 
-/// Gives the `WITH` queries `t0` to `t14`. The first is `start`, and each other makes `step` of the column `s` before it.
+/// Gives the `WITH` queries `t0` to `t14`. The first is `start`, and each other makes `step` of the column `s` before
+/// it.
 pub fn with_chain(start: &str, step: &str) -> String {
     let steps = String::from_iter((1..15).map(|at| format!(", t{at} AS (SELECT {step} AS s FROM t{})", at - 1)));
     format!("WITH t0 AS ({start}){steps}")
