@@ -105,8 +105,8 @@ fn copy_to_parquet(clickhouse: &Peer, server: &Server, records: u64) -> Result<T
          SETTINGS engine_file_truncate_on_insert = 1"
     );
     let TimedAnswer { seconds, .. } = clickhouse.ask_timed(json!({"sql": copy}))?;
-    let sum_of_ids = clickhouse.ask(json!({"sql": format!("SELECT sum(id) FROM {parquet}")}))?["text"].take();
-    Timing::checked(sum_of_ids.as_str().unwrap_or_default().parse()?, records, seconds)
+    let checksum = clickhouse.ask(json!({"sql": format!("SELECT sum(id + 1) FROM {parquet}")}))?["text"].take();
+    Timing::checked(checksum.as_str().unwrap_or_default().parse()?, records, seconds)
 }
 
 async fn compare_changes(options: &Options, report: &mut Report) -> Result<()> {
