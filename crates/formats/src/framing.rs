@@ -60,6 +60,18 @@ impl fmt::Display for SchemaId {
     }
 }
 
+impl Side {
+    /// Returns the side whose schema a header of this name gives, or `None` for any other header.
+    #[inline]
+    pub fn of_header(name: &[u8]) -> Option<Self> {
+        match name {
+            b"__key_schema_id" => Some(Self::Key),
+            b"__value_schema_id" => Some(Self::Value),
+            _ => None,
+        }
+    }
+}
+
 impl fmt::Display for Side {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(if *self == Self::Key { "key" } else { "value" })
@@ -77,13 +89,22 @@ impl<'a> SchemaHeaders<'a> {
     pub fn among(headers: impl Iterator<Item = (impl AsRef<[u8]>, Option<&'a [u8]>)>) -> Self {
         let mut found = Self::default();
         for (name, value) in headers {
-            match name.as_ref() {
-                b"__key_schema_id" => found.key = value,
-                b"__value_schema_id" => found.value = value,
-                _ => {}
+            match Side::of_header(name.as_ref()) {
+                Some(Side::Key) => found.key = value,
+                Some(Side::Value) => found.value = value,
+                None => {}
             }
         }
         found
+    }
+
+    /// Returns the id that one side of a record names, if any. The record has these headers, this key and this value.
+    #[inline]
+    pub fn id_of(&self, side: Side, key: Option<&[u8]>, value: Option<&[u8]>) -> Option<SchemaId> {
+        match side {
+            Side::Key => SchemaId::of(side, key?, self.key),
+            Side::Value => SchemaId::of(side, value?, self.value),
+        }
     }
 }
 
@@ -106,6 +127,12 @@ impl SchemaId {
     #[inline]
     pub fn of(side: Side, bytes: &[u8], header: Option<&[u8]>) -> Option<Self> {
         Frame::of(side, bytes, header).map(|frame| frame.id)
+    }
+
+    /// Returns the id that one side of a stored record names, if any.
+    #[inline]
+    pub fn in_body(body: Body<'_>, side: Side) -> Option<Self> {
+        SchemaHeaders::of(body).id_of(side, body.key(), body.value())
     }
 }
 

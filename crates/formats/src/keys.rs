@@ -13,7 +13,7 @@ use crate::tree::Field;
 use crate::value::{Value, sorted_entries, write_object};
 
 /// A key that is not text is written in base64, after this prefix.
-const BASE64_PREFIX: &str = "base64:";
+pub const BASE64_PREFIX: &str = "base64:";
 
 /// Returns the text of a key that is not decoded.
 ///

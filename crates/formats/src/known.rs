@@ -10,7 +10,7 @@ use parking_lot::{Mutex, RwLock};
 use weirgate_record::RecordRef;
 
 use crate::connect::ConnectSchema;
-use crate::framing::{SchemaHeaders, SchemaId, Side};
+use crate::framing::{SchemaId, Side};
 use crate::schema::Schema;
 use crate::source::Format;
 
@@ -96,14 +96,9 @@ impl KnownSchemas {
 
     /// Returns the ids on these `sides` of `records` that have not been asked for, each once.
     pub fn missing_in<'a>(&self, records: impl Iterator<Item = RecordRef<'a>>, sides: &[Side]) -> Vec<SchemaId> {
-        let id_of = |record: RecordRef<'a>, side: Side| {
-            let headers = SchemaHeaders::of(record.body);
-            match side {
-                Side::Key => SchemaId::of(side, record.body.key()?, headers.key),
-                Side::Value => SchemaId::of(side, record.body.value()?, headers.value),
-            }
-        };
-        self.missing(records.flat_map(|record| sides.iter().filter_map(move |side| id_of(record, *side))))
+        self.missing(
+            records.flat_map(|record| sides.iter().filter_map(move |side| SchemaId::in_body(record.body, *side))),
+        )
     }
 
     /// Finds the schema that a wrapper begins with, if it is one that has been parsed.

@@ -52,9 +52,7 @@ impl KeyHasher {
 
     /// Returns the ids of the schemas that the keys of `records` name, some of them more than once.
     pub fn ids_in<'a>(records: impl Iterator<Item = RecordRef<'a>>) -> Vec<SchemaId> {
-        let id_of =
-            |record: RecordRef<'_>| SchemaId::of(Side::Key, record.body.key()?, SchemaHeaders::of(record.body).key);
-        records.filter_map(id_of).collect()
+        records.filter_map(|record| SchemaId::in_body(record.body, Side::Key)).collect()
     }
 
     /// Returns the bytes by which a key is compared. `header` is the value of its record's header for its schema.
@@ -92,14 +90,13 @@ pub async fn choose_key_comparison(
         let Ok(Ok(fetch)) = timeout(SAMPLE_WAIT, log.engine.read(&partition, from, SAMPLE_BYTES)).await else {
             continue;
         };
-        let ids = decoding.known.missing(KeyHasher::ids_in(fetch.records(from)));
+        let ids = decoding.known.missing_in(fetch.records(from), &[Side::Key]);
         super::load_schemas(&decoding.known, ids, |id| super::fetch_from(log.registry.as_deref(), id)).await?;
         for record in fetch.records(from) {
-            let headers = SchemaHeaders::of(record.body);
-            let is_framed = |side, bytes, header| SchemaId::of(side, bytes, header).is_some();
-            has_framed_values |= record.body.value().is_some_and(|value| is_framed(Side::Value, value, headers.value));
-            let Some(key) = record.body.key().filter(|key| is_framed(Side::Key, key, headers.key)) else { continue };
-            if reader.read(key, headers.key).is_ok() {
+            let is_framed = |side| SchemaId::in_body(record.body, side).is_some();
+            has_framed_values |= is_framed(Side::Value);
+            let Some(key) = record.body.key().filter(|_| is_framed(Side::Key)) else { continue };
+            if reader.read(key, SchemaHeaders::of(record.body).key).is_ok() {
                 return Ok(KeyComparison::Decoded);
             }
             has_undecoded_frames = true;

@@ -11,7 +11,7 @@ use std::time::Instant;
 use futures::StreamExt;
 use weirgate_api::{Error, Reason, text};
 use weirgate_formats::{
-    Decoding, Envelope, Format, KnownSchemas, Schema, SchemaFile, SchemaHeaders, SchemaId, SchemaSource,
+    Decoding, Envelope, Format, KnownSchemas, Schema, SchemaFile, SchemaHeaders, SchemaId, SchemaSource, Side,
 };
 
 use weirgate_registry::Registry;
@@ -113,4 +113,9 @@ pub async fn load_schemas<F: Future<Output = Result<SchemaOrRefusal>>>(
 /// Returns those of a record's headers that name its schemas.
 pub fn schema_headers(record: &weirgate_api::Record) -> SchemaHeaders<'_> {
     SchemaHeaders::among(record.headers.iter().map(|header| (&header.name, header.value.as_deref())))
+}
+
+/// Returns the id of the schema that a record's key names, if it names any.
+pub fn key_schema_id(record: &weirgate_api::Record) -> Option<SchemaId> {
+    schema_headers(record).id_of(Side::Key, record.key.as_deref(), record.value.as_deref())
 }

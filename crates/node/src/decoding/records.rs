@@ -13,8 +13,6 @@ use crate::error::Result;
 
 /// A key that is only to be shown waits this long for its schema. After that it is shown in base64.
 const KEY_TEXT_WAIT: Duration = Duration::from_secs(1);
-const KEY_SCHEMA_HEADER: &str = "__key_schema_id";
-const VALUE_SCHEMA_HEADER: &str = "__value_schema_id";
 
 /// Decodes the records of one call. Their schemas must be loaded first.
 pub struct RecordDecoder {
@@ -25,11 +23,7 @@ pub struct RecordDecoder {
 
 /// Returns the id of the schema that one side of a record names, if it names any.
 fn schema_id(record: &RecordView<'_>, side: Side) -> Option<SchemaId> {
-    let headers = SchemaHeaders::among(record.headers());
-    match side {
-        Side::Key => SchemaId::of(side, record.key?, headers.key),
-        Side::Value => SchemaId::of(side, record.value?, headers.value),
-    }
+    SchemaHeaders::among(record.headers()).id_of(side, record.key, record.value)
 }
 
 impl RecordDecoder {
@@ -69,10 +63,10 @@ impl RecordDecoder {
     pub fn decode(&mut self, record: &RecordView<'_>, out: &mut Records, errors: &mut Vec<DecodeError>) {
         let text = self.decoder.decode(record.key, record.value, SchemaHeaders::among(record.headers()));
         // A header that names a schema would be wrong for the JSON, were a worker to copy it.
-        let is_still_true = |(name, _): &(&str, _)| match *name {
-            KEY_SCHEMA_HEADER => text.key == record.key,
-            VALUE_SCHEMA_HEADER => text.error.is_some(),
-            _ => true,
+        let is_still_true = |(name, _): &(&str, _)| match Side::of_header(name.as_bytes()) {
+            Some(Side::Key) => text.key == record.key,
+            Some(Side::Value) => text.error.is_some(),
+            None => true,
         };
         let index = out.len() as u32;
         out.push((record.offset, record.timestamp), [text.key, text.value], record.headers().filter(is_still_true));
@@ -98,9 +92,8 @@ impl RecordDecoder {
 
     /// Loads the schema of a record's key if it has one, and returns true if `typed` names that key.
     pub async fn has_key(&mut self, record: &weirgate_api::Record, typed: &TypedKey) -> Result<bool> {
-        let header = super::schema_headers(record).key;
-        self.load(record.key.as_ref().and_then(|key| SchemaId::of(Side::Key, key, header))).await?;
-        Ok(self.key_matches(typed, record.key.as_deref(), header))
+        self.load(super::key_schema_id(record)).await?;
+        Ok(self.key_matches(typed, record.key.as_deref(), super::schema_headers(record).key))
     }
 
     /// Returns each record's key as a person would type it, or nothing if no key has a registry's frame.

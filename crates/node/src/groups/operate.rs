@@ -106,7 +106,10 @@ impl Groups {
         let typed = TypedKey::new(key);
         let is_in_key_order = found.def.resolved_settings().order == Order::Key;
         if is_in_key_order {
-            for exact in [key, typed.bytes()] {
+            // The two differ only if the key is typed in base64.
+            let mut spellings = vec![key, typed.bytes()];
+            spellings.dedup();
+            for exact in spellings {
                 let ids = || Vec::from_iter(SchemaId::of(Side::Key, exact, None));
                 let mut keys = KeyHasher::new(&found.def, &self.log, ids).await?;
                 let selection = Selection::Key(Bytes::copy_from_slice(keys.comparable(exact, None)));

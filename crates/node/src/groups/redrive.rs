@@ -12,11 +12,9 @@ use super::found::FoundGroup;
 use super::{Groups, requests};
 use crate::access::{Caller, Operation};
 use crate::dead_letters::{self, Origin};
-use crate::decoding::{KeyHasher, RecordDecoder, schema_headers};
+use crate::decoding::{KeyHasher, RecordDecoder, key_schema_id, schema_headers};
 use crate::error::{Result, from_log};
-use weirgate_api::Record;
 use weirgate_formats::keys::TypedKey;
-use weirgate_formats::{SchemaId, Side};
 
 /// This is one redrive that is under way.
 struct RedriveRun<'a> {
@@ -78,8 +76,7 @@ impl RedriveRun<'_> {
         while !unread.is_empty() && self.left > 0 {
             let mut by_partition = BTreeMap::<u32, Vec<_>>::new();
             let letters = self.groups.read_letters(source, &mut unread).await?;
-            let id_of = |letter: &Record| SchemaId::of(Side::Key, letter.key.as_ref()?, schema_headers(letter).key);
-            let ids = || letters.iter().filter_map(id_of).collect();
+            let ids = || letters.iter().filter_map(key_schema_id).collect();
             let mut keys = KeyHasher::new(&self.found.def, &self.groups.log, ids).await?;
             for record in &letters {
                 let Some(origin) = dead_letters::origin(record, self.found.def.id()) else { continue };

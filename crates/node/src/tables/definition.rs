@@ -116,6 +116,11 @@ impl TableDef {
         Schema::new(parse_stored_columns(&self.columns)?, self.is_upsert.then(upsert), rules)
     }
 
+    /// Returns true if a replica that was loaded with `other` reads records into the same columns, in the same way.
+    pub fn has_columns_of(&self, other: &Self) -> bool {
+        self.column_changes == other.column_changes && self.columns == other.columns
+    }
+
     /// Gives the table other columns. Those that it has must come first among them, in the same order.
     pub fn change_columns(&mut self, new: &[Column]) -> Result<()> {
         let old = parse_stored_columns(&self.columns)?;

@@ -118,7 +118,7 @@ impl Tables {
         let (new, certainty) = updated(&old, request)?;
         self.check_definition(&new)?;
         // A replica with other columns reads on from the end of what is stored. So all is stored first.
-        if new.columns != old.columns || new.column_changes != old.column_changes {
+        if !new.has_columns_of(&old) {
             self.router.run_on_best(&old, &command(Task::Seal, SEAL_WAIT)).await?;
         }
         match certainty {

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use futures::TryStreamExt;
 use tokio::time::{sleep, timeout, timeout_at};
 use weirgate_api::{Error, Reason};
+use weirgate_formats::keys::BASE64_PREFIX;
 use weirgate_formats::{SchemaId, Side};
 use weirgate_freshness::{Bound, PROBE_AGAIN_AFTER, Proven};
 use weirgate_ids::TableId;
@@ -146,7 +147,7 @@ impl ReplicaManager {
 
 /// Returns true if a key that a user has given may have a registry's frame, as it is or in base64.
 fn may_be_framed(key: &[u8]) -> bool {
-    key.starts_with(b"base64:") || SchemaId::of(Side::Key, key, None).is_some()
+    key.starts_with(BASE64_PREFIX.as_bytes()) || SchemaId::of(Side::Key, key, None).is_some()
 }
 
 /// Returns a read's bound, with its times on this node's clock.

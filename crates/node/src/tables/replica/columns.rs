@@ -40,8 +40,7 @@ impl Replica {
         let loaded = self.loaded.clone();
         let columns = columns.to_vec();
         let change = move |def: &mut TableDef| {
-            let is_as_loaded = def.columns == loaded.columns && def.column_changes == loaded.column_changes;
-            if is_as_loaded { def.change_columns(&columns) } else { Ok(()) }
+            if def.has_columns_of(&loaded) { def.change_columns(&columns) } else { Ok(()) }
         };
         self.amend_def(change).await?;
         let _ = timeout(END_WAIT, self.ended.cancelled()).await;

@@ -100,8 +100,7 @@ impl Replica {
         }
         // An upsert table cannot take rows back, so it is loaded again after a seek.
         let has_missed_seek = def.is_upsert && def.seeks != self.loaded.seeks;
-        let reads_alike = || def.column_changes == self.loaded.column_changes && def.columns == self.loaded.columns;
-        Arc::ptr_eq(def, &self.loaded) || (reads_alike() && !has_missed_seek)
+        Arc::ptr_eq(def, &self.loaded) || (def.has_columns_of(&self.loaded) && !has_missed_seek)
     }
 
     /// Returns the table's definition as it is now, or as it was loaded if the table has been deleted.
